@@ -1,0 +1,1 @@
+"""Back ends that turn tokens into logits."""

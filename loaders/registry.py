@@ -1,0 +1,91 @@
+"""Every known loader: the built-in ones, and those that packages register under `gramarye.loaders`."""
+
+import logging
+import re
+from importlib import metadata
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoaderOption, LoaderSpec
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "gramarye.loaders"
+
+CPU = LoaderOption("cpu", False, "Use the CPU even where there is a GPU.")
+
+TRANSFORMERS = LoaderSpec(
+    name="transformers",
+    factory="loaders.transformers_loader:TransformersLoader",
+    formats=frozenset({"safetensors", "pytorch"}),
+    packages=("transformers",),
+    extra="transformers",
+    aliases=("hf", "huggingface"),
+    options=(
+        CPU,
+        LoaderOption(
+            "dtype",
+            "auto",
+            "The type of the weights; auto suits the device.",
+            choices=("auto", "float32", "float16", "bfloat16"),
+        ),
+        LoaderOption("bf16", False, "Short for --dtype bfloat16."),
+        LoaderOption("trust_remote_code", False, "Run a model's own Python code and open its pickled weights."),
+    ),
+)
+
+LLAMA_CPP = LoaderSpec(
+    name="llama.cpp",
+    factory="loaders.llama_cpp_loader:LlamaCppLoader",
+    formats=frozenset({"gguf"}),
+    packages=("llama-cpp-python",),
+    extra="llama-cpp",
+    aliases=("llama-cpp-python", "llamacpp_HF"),
+    options=(
+        CPU,
+        LoaderOption("gpu_layers", -1, "Layers to put on the GPU; -1 is all.", flag_aliases=("--n-gpu-layers",)),
+    ),
+)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.specs = [TRANSFORMERS, LLAMA_CPP]
+        for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+            try:
+                self.specs.append(entry_point.load())
+            except Exception as error:  # One broken package must not keep the server from starting.
+                logger.warning("The loader %s is switched off: importing it raised %r.", entry_point.name, error)
+
+    def named(self, name: str) -> LoaderSpec:
+        for spec in self.specs:
+            if _plain(name) in map(_plain, (spec.name, *spec.aliases)):
+                return spec
+        known = ", ".join(spec.name for spec in self.specs)
+        raise GramaryeError(ErrorCode.UNSUPPORTED, f"There is no loader named {name}. Choose one of: {known}.")
+
+    def choose(self, model_format: str, name: str | None) -> LoaderSpec:
+        """The named loader if it opens this format, or else the first that does."""
+        fitting = next((spec for spec in self.specs if model_format in spec.formats), None)
+        if fitting is None:
+            message = f"No loader opens {model_format} models. Use a GGUF or safetensors version of this one."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message)
+        spec = self.named(name) if name else fitting
+        if model_format not in spec.formats:
+            message = f"This is a {model_format} model, which the {spec.name} loader cannot open."
+            raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use --loader {fitting.name}.")
+        require_installed(spec)
+        return spec
+
+
+def require_installed(spec: LoaderSpec) -> None:
+    for package in spec.packages:
+        if not any(metadata.distributions(name=package)):
+            command = f"pip install {package}"
+            if spec.extra:
+                command = f"python3 scripts/start.py --install {spec.extra} (or {command})"
+            message = f"The {spec.name} loader needs {package}, which is not installed. Run: {command}"
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())

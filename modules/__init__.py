@@ -1,0 +1,1 @@
+"""Gramarye's packages. Imports point down the layers listed in pyproject.toml."""

@@ -1,0 +1,62 @@
+"""The request fields that carry a constraint."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import ErrorCode, GramaryeError
+
+Schema = dict[str, Any] | bool | str
+
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+
+
+class NamedSchema(BaseModel):
+    definition: Schema = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    inline_schema: Schema | None = Field(None, alias="schema")  # As llama-server's clients send it.
+
+    def to_schema(self) -> Schema | None:
+        schema = self.json_schema.definition if self.json_schema else self.inline_schema
+        if schema is None and self.type == "json_schema":
+            message = 'response_format needs "json_schema": {"schema": {...}}.'
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "response_format")
+        return {"type": "object"} if schema is None and self.type == "json_object" else schema
+
+
+class ConstraintFields(BaseModel):
+    grammar: str = ""
+    grammar_string: str = ""
+    grammar_format: Literal["gbnf"] | None = None
+    json_schema: Schema | None = None
+    response_format: ResponseFormat | None = None
+
+    def constraint(self) -> Constraint | None:
+        given = {
+            "grammar": self._grammar(self.grammar),
+            "grammar_string": self._grammar(self.grammar_string),
+            "json_schema": _schema(self.json_schema),
+            "response_format": _schema(self.response_format.to_schema() if self.response_format else None),
+        }
+        fields = {constraint: name for name, constraint in given.items() if constraint}
+        if len(fields) > 1:
+            message = f"A request carries one constraint, and this one has {' and '.join(fields.values())}. Keep one."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, next(iter(fields.values())))
+        return next(iter(fields), None)
+
+    def _grammar(self, text: str) -> Constraint | None:
+        return Constraint(ConstraintKind.GBNF, text) if text.strip() else None
+
+
+def _schema(schema: Schema | None) -> Constraint | None:
+    if schema is None or (isinstance(schema, str) and not schema.strip()):
+        return None
+    if isinstance(schema, dict) and isinstance(schema.get("schema"), dict) and schema.keys() <= _WRAPPER_KEYS:
+        schema = schema["schema"]  # OpenAI's wrapper; read as a schema it would allow anything.
+    return Constraint(ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema))

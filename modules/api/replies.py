@@ -1,0 +1,76 @@
+"""The engine's events as OpenAI's objects."""
+
+import time
+import uuid
+from typing import ClassVar
+
+from modules.contracts.generation import Finished, Usage
+
+Json = dict[str, object]
+
+
+class CompletionReply:
+    id_prefix: ClassVar[str] = "cmpl"
+    whole_type: ClassVar[str] = "text_completion"
+    chunk_type: ClassVar[str] = "text_completion"
+
+    def __init__(self, model: str) -> None:
+        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+
+    def whole(self, text: str, finished: Finished) -> Json:
+        choice = _choice(self._whole_content(text), finished)
+        return self._object(self.whole_type, [choice], finished) | {"usage": _usage(finished.usage)}
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, text: str, finished: Finished | None = None) -> Json:
+        return self._object(self.chunk_type, [_choice(self._chunk_content(text), finished)], finished)
+
+    def usage_chunk(self, finished: Finished) -> Json:
+        return self._object(self.chunk_type, []) | {"usage": _usage(finished.usage)}
+
+    def _whole_content(self, text: str) -> Json:
+        return {"text": text}
+
+    def _chunk_content(self, text: str) -> Json:
+        return {"text": text}
+
+    def _object(self, object_type: str, choices: list[Json], finished: Finished | None = None) -> Json:
+        warnings = {"warnings": finished.warnings} if finished and finished.warnings else {}
+        return {**self._header, "object": object_type, "choices": choices, **warnings}
+
+
+class ChatReply(CompletionReply):
+    id_prefix = "chatcmpl"
+    whole_type = "chat.completion"
+    chunk_type = "chat.completion.chunk"
+
+    def opening_chunks(self) -> list[Json]:
+        return [self._object(self.chunk_type, [_choice({"delta": {"role": "assistant", "content": ""}}, None)])]
+
+    def _whole_content(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text}}
+
+    def _chunk_content(self, text: str) -> Json:
+        return {"delta": {"content": text} if text else {}}
+
+
+def _choice(content: Json, finished: Finished | None) -> Json:
+    choice = {"index": 0, **content, "logprobs": None, "finish_reason": finished.reason if finished else None}
+    if finished and finished.constraint_status:
+        choice["constraint"] = {"status": finished.constraint_status}
+    return choice
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.num_prompt_tokens,
+        "completion_tokens": usage.num_completion_tokens,
+        "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+        "completion_tokens_details": {
+            "forced_tokens": usage.num_forced_tokens,
+            "repaired_logits": usage.num_repaired_logits,
+        },
+    }

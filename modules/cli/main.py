@@ -1,0 +1,35 @@
+"""Runs a subcommand, and turns its failure into a message and an exit status."""
+
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from loaders.registry import Registry
+from modules.cli.flags import parse_arguments
+from modules.contracts.errors import GramaryeError
+
+# Named, not imported: each pays only for its own libraries, and the server never imports torch.
+_COMMANDS = {None: "modules.cli.serve:run", "convert": "modules.cli.convert:run"}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str]) -> int:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    logging.basicConfig(format="%(message)s")
+    registry = Registry()
+    flags = parse_arguments(arguments, registry)
+    logging.getLogger("modules").setLevel(logging.INFO)
+    try:
+        return int(pkgutil.resolve_name(_COMMANDS[flags.command])(flags, registry))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if flags.verbose:
+            raise
+        is_explained = isinstance(error, GramaryeError)
+        message = error if is_explained else f"{type(error).__name__}: {error} (--verbose shows the traceback)"
+        print(f"Error: {message}", file=sys.stderr)
+        return 1

@@ -1,0 +1,87 @@
+"""The engine interface: a frozen request in, a stream of typed events out."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from modules.contracts.constraints import CompiledConstraint
+from modules.contracts.parameters import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+ConstraintStatus = Literal["complete", "incomplete"]
+
+
+@dataclass(frozen=True)
+class ReplySettings:
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    max_tokens: int | None = None  # None writes until the context is full.
+    shrink_to_fit: bool = False  # Lower max_tokens to the room that is left instead of refusing.
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt: str | tuple[int, ...]
+    settings: ReplySettings = field(default_factory=ReplySettings)
+    constraint: CompiledConstraint | None = None
+    add_bos: bool = True  # Off for a rendered chat, whose template writes its own.
+
+
+@dataclass(frozen=True)
+class Started:
+    """The request has left the queue."""
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass
+class Usage:
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_completion_tokens: int = 0
+    num_forced_tokens: int = 0
+    num_repaired_logits: int = 0
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: FinishReason
+    constraint_status: ConstraintStatus | None
+    usage: Usage
+    warnings: tuple[str, ...] = ()
+
+
+Event = Started | TextDelta | Finished
+EventStream = AsyncGenerator[Event, None]
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    template: str | None = None
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # Template variables, such as bos_token.
+    wants_bos: bool = False
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    loader: str
+    device: str
+    context_length: int
+    chat_format: ChatFormat
+    warnings: tuple[str, ...] = ()
+
+
+class Engine(Protocol):
+    """Every call waits while the model loads, and raises GramaryeError when it cannot be served."""
+
+    async def describe(self) -> ModelInfo: ...
+
+    async def tokenize(self, text: str) -> list[int]: ...
+
+    async def decode(self, token_ids: Sequence[int]) -> str: ...
+
+    def generate(self, request: GenerationRequest) -> EventStream:
+        """Yields Started, any TextDeltas, then Finished. Closing the stream cancels the request."""

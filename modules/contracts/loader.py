@@ -1,0 +1,97 @@
+"""The loader contract. A loader turns tokens into logits; sampling and constraints are the engine's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from modules.contracts.generation import ChatFormat
+from modules.contracts.vocabulary import Vocabulary
+
+# A float32 array of shape (rows, vocabulary width) that the caller owns: a torch tensor on any device, or numpy.
+Logits = Any
+OptionValue = bool | int | str
+
+DEFAULT_CONTEXT_LENGTH = 8192
+
+
+@dataclass(frozen=True)
+class ForwardItem:
+    """Tokens to append to a slot, and how many of the last ones need logits (0 during prefill)."""
+
+    slot: int
+    tokens: Sequence[int]
+    num_logit_rows: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context_length: int  # Per sequence.
+    num_slots: int
+    max_batch_tokens: int  # Per forward call.
+    max_cached_tokens: int  # Over all slots; at least context_length.
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    context_length: int = 0  # 0 is automatic.
+    num_slots: int = 4
+    num_threads: int = 0  # 0 is automatic.
+    options: Mapping[str, OptionValue] = field(default_factory=dict)  # Values for LoaderSpec.options.
+
+    def context_for(self, trained_length: int | None) -> int:
+        """Never above the trained length, where a position table would be indexed out of range."""
+        wanted = self.context_length or DEFAULT_CONTEXT_LENGTH
+        return min(wanted, trained_length or wanted)
+
+
+class Loader(Protocol):
+    """A loaded model. `tokenize` may be called from any thread; the rest are called from one."""
+
+    vocabulary: Vocabulary
+    capacity: Capacity
+    chat_format: ChatFormat
+    device: str
+    warnings: Sequence[str]
+
+    def forward(self, batch: Sequence[ForwardItem]) -> list[Logits]:
+        """Appends each item's tokens to its slot and returns each item's logits."""
+
+    def rewind(self, slot: int, num_tokens: int) -> int:
+        """Keeps at most `num_tokens` of the slot and returns how many it kept. Rewinding to 0 always works."""
+
+    def tokenize(self, text: str) -> list[int]:
+        """Reads special tokens in the text as such, and adds none."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoaderOption:
+    """Becomes the flag `--name`; its type is the default's."""
+
+    name: str
+    default: OptionValue
+    help: str
+    choices: tuple[str, ...] = ()
+    flag_aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LoaderSpec:
+    """What the server knows of a loader without importing its back end."""
+
+    name: str
+    factory: str  # "module:callable", called in the worker as factory(path, settings) -> Loader.
+    formats: frozenset[str]  # Model formats that it opens, such as "gguf".
+    packages: tuple[str, ...] = ()  # Distributions that it needs; their versions appear in errors.
+    extra: str | None = None  # The extra of this project that installs them.
+    aliases: tuple[str, ...] = ()
+    options: tuple[LoaderOption, ...] = ()
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    spec: LoaderSpec
+    path: Path
+    settings: LoadSettings = field(default_factory=LoadSettings)

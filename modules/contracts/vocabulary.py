@@ -1,0 +1,22 @@
+"""What each column of a model's logits means."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    token_bytes: Sequence[bytes]  # One entry per logit. Empty for padding and special tokens.
+    special_tokens: Mapping[int, str]
+    stop_ids: frozenset[int]
+    num_embeddings: int  # A prompt may hold only ids below this.
+    bos_id: int | None = None
+    wants_bos: bool = False
+
+    @property
+    def width(self) -> int:
+        return len(self.token_bytes)
+
+    def spell(self, token_ids: Iterable[int]) -> bytes:
+        """The bytes of the text tokens among these ids."""
+        return b"".join(self.token_bytes[token_id] for token_id in token_ids if 0 <= token_id < self.width)

@@ -1,0 +1,1 @@
+"""From messages and a constraint to an engine request."""

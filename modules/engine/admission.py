@@ -1,0 +1,83 @@
+"""Turns a request into a reply that is safe to run. It may be slow, so the worker keeps it off the decode thread."""
+
+from collections.abc import Sequence
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import GenerationRequest, ReplySettings
+from modules.contracts.loader import Loader
+from modules.engine.reply import Reply, ReplyRules
+from modules.grammar.matcher import Matcher
+from modules.grammar.token_table import TokenTable
+from modules.sampling.permissions import Permissions, text_token_mask
+
+
+class Admission:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._vocabulary = loader.vocabulary
+        self._context_length = loader.capacity.context_length
+        self._table = TokenTable(loader.vocabulary, loader.tokenize)
+        self._text_tokens = text_token_mask(loader.vocabulary)
+        self._longest_token = max(
+            map(len, [*loader.vocabulary.token_bytes, *loader.vocabulary.special_tokens.values()])
+        )
+
+    def admit(self, request: GenerationRequest) -> Reply:
+        prompt = self._prompt_tokens(request)
+        self._check_embedded(prompt)
+        rules = ReplyRules(
+            vocabulary=self._vocabulary,
+            max_tokens=self._token_limit(len(prompt), request.settings),
+            permissions=Permissions(request.settings.sampling, self._text_tokens, self._vocabulary.stop_ids),
+            matcher=Matcher(self._table, request.constraint) if request.constraint else None,
+        )
+        return Reply(prompt, request.settings, rules)
+
+    def _prompt_tokens(self, request: GenerationRequest) -> list[int]:
+        bos_id = self._vocabulary.bos_id
+        if isinstance(request.prompt, str):
+            tokens = self._tokenize(request.prompt)
+            needs_bos = not tokens or (request.add_bos and self._vocabulary.wants_bos)
+            if needs_bos and bos_id is not None and tokens[:1] != [bos_id]:
+                tokens.insert(0, bos_id)
+        else:
+            tokens = list(request.prompt)
+        if not tokens:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The prompt is empty. Give it some text.", "prompt")
+        return tokens
+
+    def _tokenize(self, text: str) -> list[int]:
+        fewest_tokens = len(text) // self._longest_token
+        if fewest_tokens > self._context_length:  # Refused without the cost of tokenizing it.
+            raise self._too_long(f"The prompt has at least {fewest_tokens} tokens")
+        return self._loader.tokenize(text)
+
+    def _check_embedded(self, prompt: Sequence[int]) -> None:
+        num_embeddings = self._vocabulary.num_embeddings
+        for token_id in prompt:
+            if not 0 <= token_id < num_embeddings:
+                name = self._vocabulary.special_tokens.get(token_id)
+                raise GramaryeError(
+                    ErrorCode.TOKEN_OUT_OF_RANGE,
+                    f"The prompt holds the token id {token_id}{f' ({name})' if name else ''}, but the model has "
+                    f"embeddings only for 0 to {num_embeddings - 1}. Remove that token; if the tokenizer made it, "
+                    "the tokenizer and the weights come from different models.",
+                    "prompt",
+                )
+
+    def _token_limit(self, num_prompt_tokens: int, settings: ReplySettings) -> int:
+        room = self._context_length - num_prompt_tokens
+        if room < 1:
+            raise self._too_long(f"The prompt has {num_prompt_tokens} tokens and a reply needs at least one more")
+        if settings.max_tokens is None:
+            return room
+        if settings.max_tokens > room and not settings.shrink_to_fit:
+            raise self._too_long(f"The prompt has {num_prompt_tokens} tokens and max_tokens is {settings.max_tokens}")
+        return min(settings.max_tokens, room)
+
+    def _too_long(self, need: str) -> GramaryeError:
+        return GramaryeError(
+            ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+            f"{need}, but the context holds {self._context_length} tokens. "
+            "Shorten the request, or load the model with a larger --ctx-size.",
+        )

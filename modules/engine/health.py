@@ -1,0 +1,61 @@
+"""Finds out whether a loaded model works, and puts a back end's failure into words."""
+
+import logging
+import time
+from importlib import metadata
+
+import torch
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import ForwardItem, Loader, LoaderSpec
+from modules.sampling.processor import DTYPE_ADVICE
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_TEXT = "one two\nthree"
+
+
+def trial_pass(loader: Loader, slot: int) -> float:
+    """Prefills and decodes in an empty slot, as a request would. Returns the seconds that a token took."""
+    vocabulary = loader.vocabulary
+    token_id = next((i for i in loader.tokenize(_SAMPLE_TEXT) if i < vocabulary.num_embeddings), 0)
+    loader.forward([ForwardItem(slot, [token_id] * 2, num_logit_rows=0)])
+    began = time.monotonic()
+    logits = torch.as_tensor(loader.forward([ForwardItem(slot, [token_id], num_logit_rows=1)])[0])
+    if logits.shape != (1, vocabulary.width):
+        raise ValueError(f"forward gave logits of shape {tuple(logits.shape)}, not (1, {vocabulary.width})")
+    if not logits.isfinite().any():
+        message = f"The model gave only non-finite logits (NaN or infinity) in a trial pass. {DTYPE_ADVICE}"
+        raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
+    seconds = time.monotonic() - began
+    loader.rewind(slot, 0)
+    return seconds
+
+
+def vocabulary_warnings(loader: Loader) -> list[str]:
+    warnings = []
+    spelled = loader.vocabulary.spell(loader.tokenize(_SAMPLE_TEXT)).decode(errors="replace")
+    if spelled.removeprefix(" ") != _SAMPLE_TEXT:
+        warnings.append(
+            f"The tokenizer turns {_SAMPLE_TEXT!r} into {spelled!r}, so some text cannot be read or written. "
+            "Check that the tokenizer files belong to this model."
+        )
+    if not loader.vocabulary.stop_ids:
+        warnings.append("The model has no usable stop token, so a reply ends only at a limit or the grammar's end.")
+    return warnings
+
+
+def explain(error: BaseException, spec: LoaderSpec) -> GramaryeError:
+    if isinstance(error, GramaryeError):
+        return error
+    logger.error("The %s loader raised", spec.name, exc_info=error)  # Shown with --verbose.
+    cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in cause.lower():
+        advice = "Lower --ctx-size or --parallel, or use a smaller model or quantization."
+        return GramaryeError(ErrorCode.OUT_OF_MEMORY, f"The model ran out of memory ({cause}). {advice}")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in dict.fromkeys([*spec.packages, "torch"]))
+    return GramaryeError(
+        ErrorCode.GENERATION_FAILED,
+        f"The {spec.name} loader failed with {cause} (running {versions}). "
+        "Try the versions in requirements.txt or another loader; --verbose shows the traceback.",
+    )

@@ -1,0 +1,54 @@
+"""What the supervisor and the worker say to each other, after the LoadPlan that comes first."""
+
+from dataclasses import dataclass
+
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Event, GenerationRequest, ModelInfo
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    text: str
+
+
+@dataclass(frozen=True)
+class Decode:
+    token_ids: tuple[int, ...]
+
+
+Task = GenerationRequest | Tokenize | Decode
+Output = Event | GramaryeError | list[int] | str
+
+
+@dataclass(frozen=True)
+class Submit:
+    job_id: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class Cancel:
+    job_id: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class Exiting:
+    """The worker could not load, or cannot go on."""
+
+    error: GramaryeError
+
+
+@dataclass(frozen=True)
+class StepBegan:
+    expected_seconds: float
+
+
+@dataclass(frozen=True)
+class JobOutput:
+    job_id: int
+    output: Output

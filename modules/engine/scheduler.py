@@ -1,0 +1,96 @@
+"""Decides which tokens go into the next forward pass, and which slot holds which sequence. Touches no tensor."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from modules.contracts.loader import Capacity, ForwardItem
+
+
+@dataclass(eq=False)
+class Sequence:
+    """The tokens past `num_cached` are the work to do, be they a prompt, a drawn token or forced ones."""
+
+    job_id: int
+    tokens: list[int]
+    num_cached: int = 0
+    num_reused: int | None = None  # Found in the slot when it first ran.
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_cached
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, rewind: Callable[[int, int], int]) -> None:
+        self._capacity = capacity
+        self._rewind = rewind
+        self._waiting: deque[Sequence] = deque()
+        self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
+        # What each free slot still holds, least recently used first.
+        self._free: dict[int, list[int]] = {slot: [] for slot in range(capacity.num_slots)}
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence, *, keep_cache: bool) -> None:
+        if sequence not in self._slots:
+            self._waiting.remove(sequence)
+            return
+        slot = self._slots.pop(sequence)
+        sequence.num_cached = sequence.num_cached if keep_cache else 0
+        self._free[slot] = sequence.tokens[: sequence.num_cached]
+        if not keep_cache:
+            self._rewind(slot, 0)
+
+    def schedule(self) -> dict[Sequence, ForwardItem]:
+        self._preempt_until_running_fit()
+        self._admit_waiting()
+        self._evict_until_all_fit()
+        batch = {}
+        budget = self._capacity.max_batch_tokens
+        # Short work first, so that a long prompt does not freeze replies that are being written.
+        for sequence in sorted(self._slots, key=lambda sequence: sequence.num_pending):
+            if count := min(budget, sequence.num_pending):
+                tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
+                batch[sequence] = ForwardItem(self._slots[sequence], tokens, int(count == sequence.num_pending))
+                budget -= count
+        return batch
+
+    def _room(self) -> int:
+        return self._capacity.max_cached_tokens - sum(len(sequence.tokens) for sequence in self._slots)
+
+    def _preempt_until_running_fit(self) -> None:
+        while self._room() < 0:
+            youngest = next(reversed(self._slots))
+            self.remove(youngest, keep_cache=False)
+            self._waiting.appendleft(youngest)  # It keeps its tokens, and is replayed when there is room.
+
+    def _admit_waiting(self) -> None:
+        while self._waiting and self._free and len(self._waiting[0].tokens) <= self._room():
+            sequence = self._waiting.popleft()
+            slot = self._best_slot(sequence.tokens)
+            self._slots[sequence] = slot
+            # Rewinding gives no logits, so the last token is always fed again.
+            sequence.num_cached = self._rewind(slot, _shared_length(self._free.pop(slot), sequence.tokens[:-1]))
+            if sequence.num_reused is None:
+                sequence.num_reused = sequence.num_cached
+
+    def _best_slot(self, tokens: list[int]) -> int:
+        slot = max(self._free, key=lambda slot: _shared_length(self._free[slot], tokens))
+        held = self._free[slot]
+        # A few shared tokens are not worth overwriting another conversation.
+        if 2 * _shared_length(held, tokens) >= min(len(held), len(tokens)):
+            return slot
+        return min(self._free, key=lambda slot: bool(self._free[slot]))
+
+    def _evict_until_all_fit(self) -> None:
+        for slot, held in self._free.items():
+            if held and sum(map(len, self._free.values())) > self._room():
+                held.clear()
+                self._rewind(slot, 0)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

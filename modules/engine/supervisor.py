@@ -1,0 +1,200 @@
+"""The engine as the server sees it: one worker process, restarted when it dies or stalls."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import cast
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Event, EventStream, Finished, GenerationRequest, ModelInfo
+from modules.contracts.loader import LoadPlan
+from modules.engine.messages import (
+    Cancel,
+    Decode,
+    Exiting,
+    JobOutput,
+    Loaded,
+    Output,
+    StepBegan,
+    Submit,
+    Task,
+    Tokenize,
+)
+from modules.engine.watchdog import Watchdog
+from modules.isolation.child import Child, ChildExitedError
+from modules.isolation.racing import first_of
+
+logger = logging.getLogger(__name__)
+
+MAX_JOBS = 512
+_MAX_FAILED_RELOADS = 3
+_MAX_SUBMISSIONS = 3  # A queued job that outlives this many workers may be what kills them.
+_BACK_OFF_SECONDS = (0, 0.5, 1, 2, 5, 10)
+
+
+@dataclass(frozen=True)
+class Supervision:
+    stall_timeout_seconds: float = 60
+    show_worker_output: bool = False
+
+
+@dataclass
+class _Job:
+    task: Task
+    outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+    has_started: bool = False
+    num_submissions: int = 0
+
+
+class Supervisor:
+    """Implements Engine. It starts loading at once, and lives on the event loop that made it."""
+
+    def __init__(self, plan: LoadPlan, supervision: Supervision) -> None:
+        self.info: ModelInfo | None = None  # Set by the first load that succeeds.
+        self.failure: GramaryeError | None = None  # Set when no worker will come any more.
+        self._plan = plan
+        self._supervision = supervision
+        self._watchdog = Watchdog(supervision.stall_timeout_seconds)
+        self._worker: Child | None = None  # Set while it is ready.
+        self._jobs: dict[int, _Job] = {}
+        self._job_ids = itertools.count()
+        self._num_restarts_in_a_row = 0
+        self._first_load_over = asyncio.Event()
+        self._task = asyncio.create_task(self._supervise())
+
+    @property
+    def worker_pid(self) -> int | None:
+        return self._worker.pid if self._worker else None
+
+    async def describe(self) -> ModelInfo:
+        await self._first_load_over.wait()
+        self._raise_if_failed()
+        return cast(ModelInfo, self.info)
+
+    async def tokenize(self, text: str) -> list[int]:
+        return cast(list[int], await self._ask(Tokenize(text)))
+
+    async def decode(self, token_ids: Sequence[int]) -> str:
+        return cast(str, await self._ask(Decode(tuple(token_ids))))
+
+    async def generate(self, request: GenerationRequest) -> EventStream:
+        async with aclosing(self._run_job(request)) as outputs:
+            async for event in outputs:
+                yield cast(Event, event)
+                if isinstance(event, Finished):
+                    self._num_restarts_in_a_row = 0
+                    return
+
+    async def aclose(self) -> None:
+        self._give_up(GramaryeError(ErrorCode.MODEL_UNLOADED, "The model was unloaded. Send the request again."))
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _ask(self, task: Task) -> Output:
+        async with aclosing(self._run_job(task)) as outputs:
+            return await anext(outputs)
+
+    async def _run_job(self, task: Task) -> AsyncGenerator[Output, None]:
+        self._raise_if_failed()
+        if len(self._jobs) >= MAX_JOBS:
+            raise GramaryeError(ErrorCode.OVERLOADED, f"{MAX_JOBS} requests are already waiting. Try again shortly.")
+        job_id, job = next(self._job_ids), _Job(task)
+        self._jobs[job_id] = job
+        try:
+            self._submit(job_id)
+            while not isinstance(output := await job.outputs.get(), GramaryeError):
+                yield output
+            raise output
+        finally:
+            self._forget(job_id)
+
+    def _raise_if_failed(self) -> None:
+        if self.failure:
+            raise self.failure.with_traceback(None)  # Or the traceback grows with every request.
+
+    def _submit(self, job_id: int) -> None:
+        if self._worker:
+            self._jobs[job_id].num_submissions += 1
+            self._worker.send(Submit(job_id, self._jobs[job_id].task))
+
+    def _deliver(self, job_id: int, output: Output) -> None:
+        if job := self._jobs.get(job_id):
+            job.has_started = True
+            job.outputs.put_nowait(output)
+            if isinstance(output, Finished | GramaryeError):
+                self._forget(job_id)  # At once: a slow reader must not look like a stalled worker.
+
+    def _forget(self, job_id: int) -> None:
+        if self._jobs.pop(job_id, None) and self._worker:
+            self._worker.send(Cancel(job_id))
+
+    def _give_up(self, error: GramaryeError) -> None:
+        self.failure = error
+        self._first_load_over.set()
+        for job_id in list(self._jobs):
+            self._deliver(job_id, error)
+
+    async def _supervise(self) -> None:
+        num_failed_loads = 0
+        while True:
+            try:
+                await self._run_worker()
+                num_failed_loads = 0
+            except GramaryeError as error:
+                num_failed_loads += 1
+                if self.info is None or num_failed_loads >= _MAX_FAILED_RELOADS:
+                    self._give_up(error)
+                    return
+                logger.warning("The model failed to load again: %s", error)
+            await asyncio.sleep(_BACK_OFF_SECONDS[min(self._num_restarts_in_a_row, len(_BACK_OFF_SECONDS) - 1)])
+            self._num_restarts_in_a_row += 1
+
+    async def _run_worker(self) -> None:
+        """Raises if the worker does not load; returns once a loaded one has ended."""
+        try:
+            child = await Child.start("modules.engine.worker:main", show_output=self._supervision.show_worker_output)
+        except OSError as error:
+            raise GramaryeError(ErrorCode.WORKER_CRASHED, f"No worker process could be started: {error}.") from error
+        try:
+            child.send(self._plan)
+            loaded = await first_of(_receive(child), self._watchdog.watch_load(child.cpu_seconds))
+            if isinstance(loaded, GramaryeError):
+                raise loaded
+            self.info, self._worker = cast(Loaded, loaded).info, child
+            self._first_load_over.set()
+            for job_id in self._jobs:
+                self._submit(job_id)
+            ending = await first_of(self._relay(child), self._watchdog.watch(lambda: not self._jobs))
+            logger.warning("%s Restarting it.", ending)
+            for job_id, job in list(self._jobs.items()):
+                if job.has_started or job.num_submissions >= _MAX_SUBMISSIONS:
+                    self._deliver(job_id, ending)
+        finally:
+            self._worker = None
+            await child.kill()
+
+    async def _relay(self, child: Child) -> GramaryeError:
+        while True:
+            match await _receive(child):
+                case JobOutput(job_id, output):
+                    self._deliver(job_id, output)
+                case StepBegan(expected_seconds):
+                    self._watchdog.expect_step(expected_seconds)
+                case GramaryeError() as ending:
+                    return ending
+
+
+async def _receive(child: Child) -> object:
+    """The worker's next message, or the error that ended it."""
+    try:
+        message = await child.receive()
+    except ChildExitedError as exited:
+        return GramaryeError(
+            ErrorCode.WORKER_CRASHED,
+            f"The model's worker process died ({exited}). Try again; if it keeps happening, lower --ctx-size "
+            "or use a smaller model, and run with --verbose to see the back end's log.",
+        )
+    return message.error if isinstance(message, Exiting) else message

@@ -1,0 +1,51 @@
+"""From token bytes to text that is safe to send: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Callable, Sequence
+
+
+class TextStream:
+    """`may_stop_after(num_bytes)` says whether a stop string counts after that much of the text."""
+
+    def __init__(self, stops: Sequence[str], may_stop_after: Callable[[int], bool] = lambda _: True) -> None:
+        self._stops = sorted(filter(None, stops), key=len, reverse=True)
+        self._first_characters = {stop[0] for stop in self._stops}
+        self._longest_stop = max(map(len, self._stops), default=0)
+        self._may_stop_after = may_stop_after
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._num_released = 0
+        self.text = ""
+        self.has_stopped = False
+
+    def feed(self, data: bytes) -> str:
+        """Returns the text that can be released now."""
+        # One character at a time, so that the result does not depend on where tokens end.
+        for character in self._decoder.decode(data):
+            self.text += character
+            if stop := self._stop_at_end():
+                self.text = self.text.removesuffix(stop)
+                self.has_stopped = True
+                return self.flush()
+        return self._release(self._start_of_possible_stop())
+
+    def flush(self) -> str:
+        """Releases what was held back. The bytes of a cut-off character are dropped."""
+        return self._release(len(self.text))
+
+    def _stop_at_end(self) -> str | None:
+        for stop in self._stops:
+            if self.text.endswith(stop) and self._may_stop_after(len(self.text.removesuffix(stop).encode())):
+                return stop
+        return None
+
+    def _start_of_possible_stop(self) -> int:
+        for start in range(max(self._num_released, len(self.text) - self._longest_stop + 1), len(self.text)):
+            if self.text[start] in self._first_characters:
+                tail = self.text[start:]
+                if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(self.text)
+
+    def _release(self, end: int) -> str:
+        released, self._num_released = self.text[self._num_released : end], end
+        return released

@@ -1,0 +1,1 @@
+"""Parse, analyse, lower and match constraints. Knows no model and no torch."""

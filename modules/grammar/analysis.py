@@ -1,0 +1,57 @@
+"""Facts about a grammar's language."""
+
+import heapq
+from collections import defaultdict
+
+from modules.grammar.diagnostics import refuse
+from modules.grammar.form import Chars, Concat, Node, Repeat, Rule, Text, children, reachable
+
+
+def shortest_lengths(root: Node) -> dict[Node, int]:
+    """Each node's shortest sentence, in characters, shortest first. A node that cannot finish is left out."""
+    nodes = reachable(root)
+    order = {node: index for index, node in enumerate(nodes)}
+    parents: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for child in children(node):
+            parents[child].append(node)
+    num_missing = {node: len(node.items) for node in nodes if isinstance(node, Concat)}
+    queue = [(length, order[node]) for node in nodes if (length := _own_length(node)) is not None]
+    heapq.heapify(queue)
+    lengths: dict[Node, int] = {}
+    while queue:  # Dijkstra's algorithm, as Knuth extended it to grammars.
+        length, index = heapq.heappop(queue)
+        if nodes[index] in lengths:
+            continue
+        lengths[nodes[index]] = length
+        for parent in parents[nodes[index]]:
+            if not isinstance(parent, Concat):
+                heapq.heappush(queue, (length * (parent.low if isinstance(parent, Repeat) else 1), order[parent]))
+                continue
+            num_missing[parent] -= 1
+            if not num_missing[parent]:
+                heapq.heappush(queue, (sum(lengths[item] for item in parent.items), order[parent]))
+    return lengths
+
+
+def _own_length(node: Node) -> int | None:
+    match node:
+        case Chars():
+            return 1
+        case Text():
+            return len(node.text)
+        case Concat(items=[]) | Repeat(low=0):
+            return 0
+    return None
+
+
+def check_rules_finish(root: Rule) -> None:
+    """A model could enter a rule that cannot finish, and its text would no longer be a valid prefix."""
+    lengths = shortest_lengths(root)
+    for node in reachable(root):  # Innermost first: that rule is the cause.
+        if isinstance(node, Rule) and node not in lengths:
+            refuse(
+                f"The rule {node.name} cannot finish: each of its alternatives leads back into a rule without end. "
+                "Add an alternative that does not recurse.",
+                node.position,
+            )

@@ -1,0 +1,82 @@
+"""A vocabulary in the form that llguidance needs."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from modules.contracts.vocabulary import Vocabulary
+
+# llguidance marks special tokens with this byte. No UTF-8 text holds it.
+_SPECIAL_MARK = b"\xff"
+
+
+class TokenTable:
+    """The model's tokens, then one token per byte, then an end token.
+
+    The added ones lie past the logits, so they are never drawn. They let a matcher be asked about any bytes, and
+    keep a gap in the vocabulary from looking like the end of the grammar.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, tokenize: Callable[[str], list[int]]) -> None:
+        self.vocabulary = vocabulary
+        self._tokenize = tokenize
+        self._ids_by_bytes = sorted(
+            (token_id for token_id, piece in enumerate(vocabulary.token_bytes) if piece),
+            key=vocabulary.token_bytes.__getitem__,
+        )
+        pieces = [*vocabulary.token_bytes, *(bytes([byte]) for byte in range(256))]
+        tokens = [b"" if _SPECIAL_MARK in piece else piece for piece in pieces]
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_Source([*tokens, _SPECIAL_MARK + b"<end>"], self._encode)))
+
+    @classmethod
+    def of_bytes(cls) -> "TokenTable":
+        """For judging text with no model."""
+        return cls(Vocabulary((), {}, frozenset(), num_embeddings=0), lambda _: [])
+
+    def byte_tokens(self, data: bytes) -> list[int]:
+        return [self.vocabulary.width + byte for byte in data]
+
+    def tokens_matching(self, data: bytes) -> list[int]:
+        """The tokens that begin with these bytes, and those that these bytes begin with."""
+        starts = (data[:length] for length in range(1, min(len(data), 1024)))
+        shorter = [token_id for start in starts for token_id in self._between(start, start + b"\0")]
+        return shorter + self._between(data, data + _SPECIAL_MARK)
+
+    def _between(self, low: bytes, high: bytes) -> list[int]:
+        key = self.vocabulary.token_bytes.__getitem__
+        ids = self._ids_by_bytes
+        return ids[bisect.bisect_left(ids, low, key=key) : bisect.bisect_left(ids, high, key=key)]
+
+    def _encode(self, data: bytes) -> list[int]:
+        """The model's own tokens for exactly these bytes, or else byte tokens, which are never forced."""
+        text = data.decode(errors="replace")
+        # SentencePiece puts a space before any text; after a line break it does not.
+        for lead in ("", "\n"):
+            token_ids = self._tail_spelling(self._tokenize(lead + text), data)
+            if token_ids is not None:
+                return token_ids
+        return self.byte_tokens(data)
+
+    def _tail_spelling(self, token_ids: list[int], data: bytes) -> list[int] | None:
+        start, num_bytes = len(token_ids), 0
+        while start and num_bytes < len(data):
+            start -= 1
+            piece = self.vocabulary.spell([token_ids[start]])
+            if not piece:
+                return None
+            num_bytes += len(piece)
+        return token_ids[start:] if self.vocabulary.spell(token_ids[start:]) == data else None
+
+
+class _Source:
+    """The attributes that TokenizerWrapper reads."""
+
+    def __init__(self, tokens: Sequence[bytes], encode: Callable[[bytes], list[int]]) -> None:
+        self.tokens = tokens
+        self.eos_token_id = len(tokens) - 1
+        self.bos_token_id = None
+        self._encode = encode
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._encode(data)

@@ -1,0 +1,60 @@
+"""Length-prefixed pickles, and the child's end of the pipes that carry them."""
+
+import ctypes
+import os
+import pickle
+import pkgutil
+import signal
+import struct
+import sys
+import threading
+from typing import BinaryIO
+
+HEADER = struct.Struct("!Q")
+_PR_SET_PDEATHSIG = 1
+_THREAD_STACK_BYTES = 128 * 2**20  # llguidance compiles a chain of rules recursively.
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message)
+    return HEADER.pack(len(payload)) + payload
+
+
+class Channel:
+    """The child's end. Any thread may send; one thread receives."""
+
+    def __init__(self, reader: BinaryIO, writer: BinaryIO) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._write_lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        data = frame(message)
+        with self._write_lock:
+            self._writer.write(data)
+            self._writer.flush()
+
+    def receive(self) -> bytes:
+        """Returns the next pickle, or ends the process if the parent has gone."""
+        (size,) = HEADER.unpack(self._read(HEADER.size))
+        return self._read(size)
+
+    def _read(self, size: int) -> bytes:
+        data = self._reader.read(size)
+        if len(data) < size:
+            os._exit(0)
+        return data
+
+
+def run_child(entry: str) -> None:
+    """The first code of a child process: calls `module:function` with its channel."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches the whole group; the parent ends its children.
+    if sys.platform == "linux":
+        # Works even while native code holds the GIL and no thread can notice the closed pipe.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    # Libraries print and prompt; neither may touch the channel.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    threading.stack_size(_THREAD_STACK_BYTES)
+    pkgutil.resolve_name(entry)(channel)

@@ -1,0 +1,125 @@
+"""The parent's end of a child process."""
+
+import asyncio
+import contextlib
+import pickle
+import signal
+import sys
+from pathlib import Path
+from typing import Self, cast
+
+import psutil
+
+from modules.isolation.channel import HEADER, frame
+
+_SOURCE_ROOT = Path(__file__).resolve().parents[2]
+# Not multiprocessing: it would import the server's main module again, and cannot capture stderr.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from modules.isolation.channel import run_child; run_child(sys.argv[2])"
+)
+_KEPT_OUTPUT_BYTES = 2000
+_EXIT_GRACE_SECONDS = 0.5
+
+
+class ChildExitedError(Exception):
+    """The child's pipe has closed."""
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, show_output: bool) -> None:
+        self._process = process
+        self._show_output = show_output
+        self._last_output = b""
+        self._output_reader = asyncio.create_task(self._read_output())
+
+    @classmethod
+    async def start(cls, entry: str, *, show_output: bool = False) -> Self:
+        """Runs `module:function(channel)` in a fresh interpreter."""
+        pipe = asyncio.subprocess.PIPE
+        arguments = ["-P", "-c", _BOOTSTRAP, str(_SOURCE_ROOT), entry]
+        process = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdin=pipe, stdout=pipe, stderr=pipe)
+        return cls(process, show_output)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    def send(self, message: object) -> None:
+        """Never blocks. A message to a dead child is lost; `receive` reports the death."""
+        pipe = cast(asyncio.StreamWriter, self._process.stdin)
+        if not pipe.is_closing():
+            pipe.write(frame(message))
+
+    async def receive(self) -> object:
+        pipe = cast(asyncio.StreamReader, self._process.stdout)
+        try:
+            (size,) = HEADER.unpack(await pipe.readexactly(HEADER.size))
+            return pickle.loads(await pipe.readexactly(size))
+        except asyncio.IncompleteReadError:
+            await self._wait_briefly()
+            raise ChildExitedError(self._describe_exit()) from None
+
+    def memory_bytes(self) -> int:
+        total = 0
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                times = process.cpu_times()
+                total += times.user + times.system
+        return total
+
+    async def kill(self) -> None:
+        """Ends the child and whatever it started, and returns once its memory is free."""
+        for process in self._family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        cast(asyncio.StreamWriter, self._process.stdin).close()
+        # A pipe that is left unread would keep wait() from returning.
+        await cast(asyncio.StreamReader, self._process.stdout).read()
+        await self._process.wait()
+        await self._output_reader
+
+    def _family(self) -> list[psutil.Process]:
+        if not self.is_alive:
+            return []
+        try:
+            process = psutil.Process(self.pid)
+            return [*process.children(recursive=True), process]
+        except psutil.NoSuchProcess:
+            return []
+
+    async def _read_output(self) -> None:
+        pipe = cast(asyncio.StreamReader, self._process.stderr)
+        while chunk := await pipe.read(65536):
+            self._last_output = (self._last_output + chunk)[-_KEPT_OUTPUT_BYTES:]
+            if self._show_output:
+                print(chunk.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+    async def _wait_briefly(self) -> None:
+        with contextlib.suppress(TimeoutError):  # The exit status is a detail; the news must not wait for it.
+            async with asyncio.timeout(_EXIT_GRACE_SECONDS):
+                await self._process.wait()
+
+    def _describe_exit(self) -> str:
+        status = self._process.returncode
+        if status is None:
+            cause = "it closed its pipe"
+        elif status >= 0:
+            cause = f"exit status {status}"
+        elif -status == signal.SIGKILL:
+            cause = "killed by SIGKILL, which is also how the system ends a process when memory runs out"
+        else:
+            cause = f"signal {-status}, {signal.strsignal(-status)}"
+        last_lines = self._last_output.decode(errors="replace").strip().splitlines()[-3:]
+        return f"{cause}; its last output: {' / '.join(last_lines)}" if last_lines else cause

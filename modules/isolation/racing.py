@@ -1,0 +1,19 @@
+"""Waits for whichever of several things happens first."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+async def first_of(*rivals: Awaitable[Result]) -> Result:
+    """Returns or raises as the first to finish does, once the others have been cancelled and have cleaned up."""
+    tasks = [asyncio.ensure_future(rival) for rival in rivals]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,53 @@
+"""The bundled grammars and the user's own."""
+
+import codecs
+from pathlib import Path
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.limits import MAX_SOURCE_CHARACTERS
+
+_KINDS = {".gbnf": ConstraintKind.GBNF, ".json": ConstraintKind.JSON_SCHEMA}
+_MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
+
+
+class GrammarLibrary:
+    """A file in a later folder hides one of the same name in an earlier one."""
+
+    def __init__(self, *folders: Path) -> None:
+        self._folders = folders
+
+    def names(self) -> list[str]:
+        return sorted(self._files())
+
+    def read(self, name: str) -> Constraint:
+        path = self._files().get(name)  # Only a listed name is opened, so none can leave the folders.
+        if path is None:
+            raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no grammar named {name}. Reload the page.")
+        return Constraint(_KINDS[path.suffix.lower()], read_grammar_text(path))
+
+    def _files(self) -> dict[str, Path]:
+        paths = (path for folder in self._folders for path in folder.glob("[!.]*"))
+        return {path.name: path for path in paths if path.suffix.lower() in _KINDS and path.is_file()}
+
+
+def read_grammar_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise GramaryeError(ErrorCode.NOT_FOUND, f"{path} cannot be read: {error.strerror}.") from error
+    if len(data) > _MAX_FILE_BYTES:
+        raise _invalid(f"{path.name} is larger than the limit of {_MAX_FILE_BYTES:,} bytes.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
+        raise _invalid(f"{path.name} is saved as UTF-16. Save it as UTF-8.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        message = f"{path.name} is not UTF-8 (line {line}); it may be in a Windows code page. Save it as UTF-8."
+        raise _invalid(message) from error
+
+
+def _invalid(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.GRAMMAR_INVALID, message)

@@ -1,0 +1,29 @@
+"""Where things are kept."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+BUNDLED_GRAMMARS = Path(__file__).resolve().parents[2] / "grammars"
+
+
+def default_user_data_dir() -> Path:
+    return platformdirs.user_data_path("gramarye", appauthor=False)
+
+
+@dataclass(frozen=True)
+class UserData:
+    root: Path
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def grammars(self) -> Path:
+        return self.root / "grammars"
+
+    @property
+    def last_model(self) -> Path:
+        return self.root / "last-model.txt"

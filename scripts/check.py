@@ -1,0 +1,38 @@
+"""Sets up .venv and runs every check: ruff, mypy, import-linter and the tests. Arguments go to pytest."""
+
+import shutil
+import subprocess
+import sys
+
+from back_ends import install_base, install_extra
+from environment import Environment
+
+
+def main() -> int:
+    environment = Environment()
+    install_base(environment)
+    tools = environment.project["dependency-groups"]["check"]
+    environment.ensure("check-tools", tools, lambda: environment.pip_install(*tools), "Check the connection.")
+    install_extra(environment, "llama-cpp")
+    python = str(environment.python)
+    if not shutil.which("chromium"):
+        fetch = [python, "-m", "playwright", "install", "chromium"]
+        environment.ensure("chromium", tools, lambda: not subprocess.call(fetch), "Or put chromium on the PATH.")
+    checks = {
+        "ruff": [python, "-m", "ruff", "check"],
+        "ruff format": [python, "-m", "ruff", "format", "--check"],
+        "mypy": [python, "-m", "mypy"],
+        "import-linter": [str(environment.python.with_name("lint-imports"))],
+        "pytest": [python, "-m", "pytest", *sys.argv[1:]],
+    }
+    failed = []
+    for name, command in checks.items():
+        print(f"==> {name}", flush=True)
+        if subprocess.call(command, cwd=environment.root):
+            failed.append(name)
+    print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,51 @@
+"""Creates .venv and keeps it in step with the project's pins. Standard library only."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+if sys.version_info < (3, 11):  # noqa: UP036 - this is what an older Python sees.
+    sys.exit(f"Gramarye needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+
+import tomllib
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Environment:
+    def __init__(self, root: Path = ROOT) -> None:
+        self.root = root
+        self.folder = root / ".venv"
+        self.python = self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        self.pins = root / "requirements.txt"
+        self.project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))
+
+    def create(self) -> None:
+        marker = self.folder / "pyvenv.cfg"
+        if self.python.exists() and marker.exists() and any(self.python.parent.glob("pip*")):
+            return
+        print(f"==> Creating {self.folder}", flush=True)
+        if subprocess.call([sys.executable, "-m", "venv", "--clear", self.folder]):
+            sys.exit("Could not create .venv. On Debian or Ubuntu, first run: sudo apt install python3-venv")
+
+    def ensure(self, name: str, requirements: Sequence[str], install: Callable[[], bool], advice: str) -> None:
+        """Runs `install` unless these very requirements were installed before."""
+        stamp = self.folder / f"gramarye-{name}.stamp"
+        digest = hashlib.sha256("\n".join(requirements).encode()).hexdigest()
+        if stamp.exists() and stamp.read_text() == digest:
+            return
+        print(f"==> Installing {name}", flush=True)
+        if not install():
+            sys.exit(f"Installing {name} failed; pip's output above has the cause. {advice}")
+        stamp.write_text(digest)
+
+    def pip_install(self, *arguments: str, variables: dict[str, str] | None = None) -> bool:
+        command = [str(self.python), "-m", "pip", "install", "--disable-pip-version-check", "-c", self.pins.name, *arguments]
+        return subprocess.call(command, cwd=self.root, env={**os.environ, **(variables or {})}) == 0
+
+    def ask(self, code: str) -> str:
+        """What a line of Python prints inside the environment."""
+        return subprocess.check_output([self.python, "-c", code], text=True).strip()

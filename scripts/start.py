@@ -1,0 +1,46 @@
+"""Sets up .venv and starts Gramarye. Every flag but --install goes to server.py."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from back_ends import EXTRAS, install_base, install_extra
+from environment import Environment
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, add_help=False, allow_abbrev=False)
+    parser.add_argument("--install", action="append", default=[], choices=EXTRAS, help="Add a loader's library.")
+    own_flags, arguments = parser.parse_known_args()
+    environment = Environment()
+    install_base(environment)
+    if {"-h", "--help"} & set(arguments):
+        print(parser.format_help(), flush=True)
+    else:
+        plan = _plan_launch(environment, arguments)
+        arguments += plan["flags"]
+        for extra in (extra for extra in EXTRAS if extra in (plan["extra"], *own_flags.install)):
+            install_extra(environment, extra)
+    command = [str(environment.python), str(environment.root / "server.py"), *arguments]
+    if os.name != "nt":  # Windows has no true exec.
+        os.execv(command[0], command)
+    return subprocess.call(command)
+
+
+def _plan_launch(environment: Environment, arguments: list[str]) -> dict[str, Any]:
+    search_path = os.pathsep.join(filter(None, [str(environment.root), os.environ.get("PYTHONPATH")]))
+    command = [str(environment.python), "-P", "-m", "modules.cli.launch_plan", *arguments]
+    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": search_path}, stdout=subprocess.PIPE, check=False)
+    if result.returncode:
+        sys.exit(result.returncode)
+    return dict(json.loads(result.stdout))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
