@@ -43,7 +43,16 @@ class Environment:
         stamp.write_text(digest)
 
     def pip_install(self, *arguments: str, variables: dict[str, str] | None = None) -> bool:
-        command = [str(self.python), "-m", "pip", "install", "--disable-pip-version-check", "-c", self.pins.name, *arguments]
+        command = [
+            str(self.python),
+            "-m",
+            "pip",
+            "install",
+            "--disable-pip-version-check",
+            "-c",
+            self.pins.name,
+            *arguments,
+        ]
         return subprocess.call(command, cwd=self.root, env={**os.environ, **(variables or {})}) == 0
 
     def ask(self, code: str) -> str:

@@ -13,7 +13,7 @@ from modules.contracts.errors import as_coded
 from modules.contracts.generation import Finished, TextDelta
 from modules.conversation.responder import Chat, Responder
 from modules.store.grammar_files import GrammarLibrary
-from modules.webui.grammar_picker import GrammarPicker, constraint_from
+from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.model_picker import ModelPicker
 from modules.webui.sampling_controls import SamplingControls
 from modules.webui.transcript import Transcript, Turn
@@ -39,7 +39,7 @@ class ChatTab:
         gr.on(
             [self._message.submit, self._send.click],
             self._reply,
-            {self._message, self._transcript, self._grammar.source, *self._sampling.inputs},
+            {self._message, self._transcript, *self._grammar.inputs, *self._sampling.inputs},
             [self._chat, self._message, self._send, self._stop],
             concurrency_limit=None,  # Gradio's default is one reply at a time over all users.
             show_progress="hidden",
@@ -80,7 +80,7 @@ class ChatTab:
         if not message.strip() or request.session_hash in self._writing:
             yield {self._chat: transcript.render()}
             return
-        turn = Turn(message, is_constrained=constraint_from(values[self._grammar.source]) is not None)
+        turn = Turn(message)
         chat = Chat(transcript.messages_with(message))
         transcript.turns.append(turn)
         # A task of its own, so that Stop works during a prefill and the pace of the page never slows the engine.
@@ -99,7 +99,8 @@ class ChatTab:
     async def _write(self, turn: Turn, chat: Chat, values: Values) -> None:
         began = time.monotonic()
         try:
-            constraint = constraint_from(values[self._grammar.source])
+            constraint = self._grammar.constraint(values)
+            turn.is_constrained = constraint is not None
             async with aclosing(self._responder.respond(chat, self._sampling.settings(values), constraint)) as events:
                 async for event in events:
                     if isinstance(event, TextDelta):

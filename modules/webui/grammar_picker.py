@@ -1,5 +1,8 @@
 """Chooses the constraint: a file from the library, which can be edited in place, or text typed from scratch."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
@@ -13,8 +16,8 @@ NO_GRAMMAR = "None"
 class GrammarPicker:
     def __init__(self, page: gr.Blocks, library: GrammarLibrary) -> None:
         self._library = library
-        name = gr.Dropdown([NO_GRAMMAR], label="Grammar", filterable=False, elem_id="grammar")
-        self.source = gr.Textbox(
+        self._name = gr.Dropdown([NO_GRAMMAR], label="Grammar", filterable=False, elem_id="grammar")
+        self._source = gr.Textbox(
             show_label=False,
             placeholder='Pick one above, or write GBNF or a JSON Schema here:\nroot ::= "yes" | "no"',
             lines=7,
@@ -23,22 +26,26 @@ class GrammarPicker:
             elem_id="grammar-source",
         )
         problem = gr.HTML(elem_id="grammar-problem")
-        page.load(self._choices, outputs=name, show_progress="hidden")
-        name.change(self._open, name, [self.source, problem], show_progress="hidden")
+        self._name_of_source = gr.Textbox(NO_GRAMMAR, visible="hidden")
+        self.inputs = {self._name, self._source, self._name_of_source}
+        page.load(self._choices, outputs=self._name, show_progress="hidden")
+        self._name.change(self._open, self._name, [self._source, self._name_of_source, problem], show_progress="hidden")
+
+    def constraint(self, values: Mapping[object, Any]) -> Constraint | None:
+        name, source = values[self._name], values[self._source]
+        # The box lags behind the list, and stays empty if the file is damaged. Neither may drop the constraint.
+        if name != values[self._name_of_source]:
+            return None if name == NO_GRAMMAR else self._library.read(name)
+        if not source.strip():
+            return None
+        kind = ConstraintKind.JSON_SCHEMA if source.lstrip().startswith("{") else ConstraintKind.GBNF
+        return Constraint(kind, source)
 
     def _choices(self) -> gr.Dropdown:
         return gr.Dropdown(choices=[NO_GRAMMAR, *self._library.names()])
 
-    def _open(self, name: str) -> tuple[str, str]:
-        if name == NO_GRAMMAR:
-            return "", ""
+    def _open(self, name: str) -> tuple[str, str, str]:
         try:
-            return self._library.read(name).source, ""
+            return "" if name == NO_GRAMMAR else self._library.read(name).source, name, ""
         except GramaryeError as error:
-            return "", notice(error.message, "problem")
-
-
-def constraint_from(source: str) -> Constraint | None:
-    if not source.strip():
-        return None
-    return Constraint(ConstraintKind.JSON_SCHEMA if source.lstrip().startswith("{") else ConstraintKind.GBNF, source)
+            return "", "", notice(error.message, "problem")

@@ -11,6 +11,7 @@ from modules.store.grammar_files import GrammarLibrary
 from modules.webui.chat_tab import ChatTab
 
 _STATIC = Path(__file__).parent / "static"
+_FONTS = (gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif")
 
 
 def mount_page(app: FastAPI, host: ModelHost, responder: Responder, grammars: GrammarLibrary) -> None:
@@ -22,7 +23,7 @@ def mount_page(app: FastAPI, host: ModelHost, responder: Responder, grammars: Gr
         app,
         page,
         "/",
-        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate"),
+        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=_FONTS),
         css_paths=_STATIC / "style.css",
         favicon_path=str(_STATIC / "favicon.svg"),
         footer_links=[],

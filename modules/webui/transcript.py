@@ -13,7 +13,7 @@ from modules.conversation.templates import Message
 @dataclass
 class Turn:
     message: str
-    is_constrained: bool
+    is_constrained: bool = False
     reply: str = ""
     finished: Finished | None = None
     error: GramaryeError | None = None
@@ -55,7 +55,7 @@ def _reply_html(turn: Turn) -> str:
         markdown = MarkdownIt("js-default", {"breaks": True}).disable("image")  # This preset escapes HTML.
         html = f'<div class="reply">{markdown.render(turn.reply)}</div>'
     if turn.error:
-        return html + notice(f"{turn.error.message} ({turn.error.code})", "problem")
+        return html + notice(turn.error.message, "problem") + f'<div class="reply-facts">{turn.error.code}</div>'
     warnings = "".join(notice(warning, "warning") for warning in (turn.finished.warnings if turn.finished else ()))
     return f'{html}{warnings}<div class="reply-facts">{" · ".join(_facts(turn))}</div>'
 

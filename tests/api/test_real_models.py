@@ -1,0 +1,91 @@
+"""The official client against SmolLM2 on both loaders."""
+
+import json
+import os
+import re
+import signal
+import time
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.local_engine import ROLE_PLAY, ROLE_PLAY_PATTERN
+from tests.support.server import error_of, sse_chunks, text_of
+
+
+@pytest.fixture
+def client(real_server):
+    with openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def asking(question, **fields):
+    return {"model": "any", "messages": [{"role": "user", "content": question}], "temperature": 0, **fields}
+
+
+def test_plain_chat_answers(client, real_server):
+    reply = client.chat.completions.create(**asking("What is the capital of France?", max_tokens=30))
+    assert "Paris" in reply.choices[0].message.content
+    assert "constraint" not in reply.choices[0].model_extra
+    assert [model.id for model in client.models.list()] == [reply.model] == [real_server.health()["model"]]
+
+
+def test_streamed_text_equals_whole_text(client):
+    fields = asking("Name an animal.", extra_body={"grammar": 'root ::= " " [a-z]{3,8} " 🦊 " [α-ω]{2}'})
+    whole = client.chat.completions.create(**fields)
+    *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert re.fullmatch(" [a-z]{3,8} 🦊 [α-ω]{2}", text)
+    assert text == whole.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert chunks[-1].choices[0].constraint == whole.choices[0].constraint == {"status": "complete"}
+    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+
+
+def test_a_pydantic_model_is_parsed(client):
+    class City(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=20)
+        size: Literal["small", "large"]
+
+    reply = client.chat.completions.parse(**asking("Give the capital of France as JSON.", response_format=City))
+    assert reply.choices[0].message.parsed.size in ("small", "large")
+
+
+def test_a_completion_stops_at_a_stop_string_or_after_sixteen_tokens(client):
+    fields = {"model": "any", "prompt": "1, 2, 3,", "temperature": 0}
+    stopped = client.completions.create(**fields, stop=", 6").choices[0]
+    assert (stopped.text, stopped.finish_reason) == (" 4, 5", "stop")
+    assert client.completions.create(**fields).usage.completion_tokens == 16
+
+
+def test_json_cut_by_the_limit_is_marked_incomplete(real_server):
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 8}
+    choice = real_server.chat("List fruit.", json_schema=schema, max_tokens=5).json()["choices"][0]
+    assert (choice["finish_reason"], choice["constraint"]) == ("length", {"status": "incomplete"})
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(choice["message"]["content"])
+
+
+def test_the_role_play_grammar_completes_or_names_its_dead_end(real_server, smollm_loader):
+    pieces = smollm_loader("transformers").vocabulary.token_bytes
+    spaces = [token_id for token_id, piece in enumerate(pieces) if b" " in piece]
+    message = 'Reply like this: *Waves* "Hello there"'
+    blocked = real_server.chat(message, grammar=ROLE_PLAY, banned_tokens=spaces)
+    assert error_of(blocked) == (422, "grammar_dead_end")
+    assert re.fullmatch(ROLE_PLAY_PATTERN, text_of(real_server.chat(message, grammar=ROLE_PLAY)))
+
+
+def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):
+    pid = real_server.wait_for("ready")["worker_pid"]
+    with real_server.stream("Once upon a time", ignore_eos=True) as response:
+        chunks = sse_chunks(response)
+        next(chunks)
+        os.kill(pid, signal.SIGKILL)
+        killed_at = time.monotonic()
+        assert list(chunks)[-1]["error"]["code"] == "worker_crashed"
+    assert time.monotonic() - killed_at < 2
+    health = real_server.http.get("/health")
+    assert (health.status_code, health.json()["status"]) == (503, "restarting")
+    assert text_of(real_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")

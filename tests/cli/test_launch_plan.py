@@ -1,0 +1,38 @@
+import pytest
+
+from modules.cli.launch_plan import DEFAULT_MODEL, plan_launch
+from modules.store.last_model import remember_model
+from modules.store.paths import UserData
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "models/exl").mkdir(parents=True)
+    (tmp_path / "models/exl/config.json").write_text('{"quantization_config": {"quant_method": "exl3"}}')
+    (tmp_path / "models/exl/model.safetensors").touch()
+    (tmp_path / "models/a.gguf").write_text("GGUF")
+    return lambda *arguments: plan_launch(["--user-data-dir", str(tmp_path), *arguments])
+
+
+def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
+    default = {"flags": [f"--model={DEFAULT_MODEL}"], "extra": None}
+    assert plan() == default
+    remember_model(UserData(tmp_path), "a.gguf")
+    assert plan() == {"flags": ["--model=a.gguf"], "extra": "llama-cpp"}
+    (tmp_path / "models/a.gguf").unlink()
+    assert plan() == default
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [
+        (["--model", "a.gguf"], "llama-cpp"),
+        (["--model", "exl"], "exllamav3"),
+        (["--model", "missing"], None),
+        (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
+        (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
+        (["convert", "x", "--quant", "f16"], None),
+    ],
+)
+def test_the_model_or_the_user_picks_the_extra(plan, arguments, extra):
+    assert plan(*arguments) == {"flags": [], "extra": extra}

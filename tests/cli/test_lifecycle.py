@@ -1,0 +1,79 @@
+"""Starting and stopping the server, and the command line's failures."""
+
+import signal
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.scripted_loader import script
+from tests.support.server import SERVER, Server, error_of, sse_chunks, wait_until
+
+
+def run(*arguments):
+    return subprocess.run([*SERVER, *arguments], capture_output=True, text=True, check=False)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
+    with Server.scripted(tmp_path, scripted_model, "--nowebui") as server:
+        with server.stream(script("abc", fault="hang", at=2), grammar="root ::= [a-z]+") as response:
+            chunks = sse_chunks(response)
+            next(chunks)
+            children = psutil.Process(server.process.pid).children(recursive=True)
+            assert len(children) == 2
+            server.process.send_signal(ending)
+            if ending != signal.SIGKILL:
+                assert list(chunks)[-1]["error"]["code"] == "model_unloaded"
+        server.process.wait(20)
+        wait_until(lambda: not any(map(is_running, children)), seconds=5)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
+    with Server(tmp_path, "--nowebui") as server:
+        assert server.http.get("/health").status_code == 200
+        assert server.http.get("/v1/models").json()["data"] == []
+        assert error_of(server.chat("hi")) == (503, "model_unloaded")
+        assert {link.laddr.ip for link in psutil.Process(server.process.pid).net_connections()} == {"127.0.0.1"}
+        taken = run("--nowebui", "--listen-port", str(httpx.URL(server.url).port))
+        assert (taken.returncode, "--listen-port" in taken.stderr) == (1, True)
+
+
+def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
+    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    with Server(tmp_path, "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", variables=variables) as server:
+        assert "Connect to the internet" in server.wait_for("failed")["error"]["message"]
+        assert (server.http.get("/").status_code, server.http.get("/health").status_code) == (200, 503)
+        assert error_of(server.chat("hi")) == (404, "model_not_found")
+
+
+def test_the_web_process_holds_no_torch(scripted_server):
+    def libraries(pid):
+        return " ".join(region.path for region in psutil.Process(pid).memory_maps())
+
+    assert "libtorch" in libraries(scripted_server.wait_for("ready")["worker_pid"])
+    assert "libtorch" not in libraries(scripted_server.process.pid)
+
+
+def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, tiny_model):
+    arguments = ["convert", tiny_model(), "--quant", "Q8_0", "--user-data-dir", tmp_path]
+    assert run(*arguments).returncode == 0
+    assert (tmp_path / "models/byte_level-q8_0.gguf").read_bytes().startswith(b"GGUF")
+    again = run(*arguments)
+    assert (again.returncode, "--force" in again.stderr, "Traceback" in again.stderr) == (1, True, False)
+
+
+@pytest.mark.parametrize("flags", [("--loader", "nonesuch"), ("--parallel", "0")])
+def test_a_bad_flag_is_a_message(flags):
+    result = run(*flags)
+    assert (result.returncode != 0, "Traceback" in result.stderr) == (True, False)
+    assert flags[0].lstrip("-") in result.stderr

@@ -1,0 +1,51 @@
+"""Caching, batching and our own loop change nothing."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
+from tests.support.local_engine import LocalEngine, request
+
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, " * 30 + "there was"]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_greedy_output_equals_generate(smollm_folder, smollm_loader, penalty):
+    model = AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(smollm_folder)
+    engine = LocalEngine(smollm_loader("transformers"))
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=16, repetition_penalty=penalty)
+        expected = output[0, inputs.input_ids.shape[1] :].tolist()
+        outcome = engine.run(prompt, max_tokens=16, repetition_penalty=penalty)
+        assert (outcome.tokens, outcome.text) == (expected, tokenizer.decode(expected, skip_special_tokens=True))
+
+
+@pytest.mark.parametrize("back_end", ["transformers", "llama.cpp"])
+def test_cached_and_concurrent_equal_alone_on_a_real_model(smollm_loader, back_end):
+    requests = [request(prompt, max_tokens=12) for prompt in PROMPTS]
+    alone = [LocalEngine(smollm_loader(back_end)).run_together([item])[0] for item in requests]
+    engine = LocalEngine(smollm_loader(back_end))
+    together, cached = engine.run_together(requests), engine.run_together(requests)
+    assert [o.tokens for o in alone] == [o.tokens for o in together] == [o.tokens for o in cached]
+    assert all(o.finished.usage.num_cached_tokens == 0 for o in alone)
+    assert all(o.finished.usage.num_cached_tokens == o.finished.usage.num_prompt_tokens - 1 for o in cached)
+
+
+@pytest.mark.parametrize("back_end", TORCH_BACK_ENDS)
+def test_seeded_draws_do_not_depend_on_what_else_runs(tiny_engine, back_end):
+    engine = tiny_engine(back_end)
+    grammars = [None, "root ::= [a-z ]+", None]
+    requests = [request("one two " * n, grammars[n % 3], 30, temperature=1, seed=n) for n in range(1, 10)]
+    alone = [engine.run_together([item])[0].tokens for item in requests]
+    assert [outcome.tokens for outcome in engine.run_together(requests)] == alone
+    assert len(set(map(tuple, alone))) == len(requests)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_replies_that_outgrow_a_shared_cache_all_finish(tiny_model, back_end):
+    engine = LocalEngine(open_loader(back_end, tiny_model(), context_length=256))
+    outcomes = engine.run_together([request(f"{n} up", max_tokens=200, ignore_eos=True) for n in range(5)])
+    assert [len(outcome.tokens) for outcome in outcomes] == [200] * 5

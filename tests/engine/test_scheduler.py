@@ -1,0 +1,64 @@
+from modules.contracts.loader import Capacity
+from modules.engine.scheduler import Scheduler, Sequence
+
+
+def scheduler_with(num_slots=2, batch=100, cache=100, rewind=lambda _, count: count):
+    return Scheduler(Capacity(cache, num_slots, batch, cache), rewind)
+
+
+def add(scheduler, tokens):
+    sequence = Sequence(0, list(tokens))
+    scheduler.add(sequence)
+    return sequence
+
+
+def step(scheduler):
+    batch = scheduler.schedule()
+    for sequence, item in batch.items():
+        sequence.num_cached += len(item.tokens)
+        sequence.tokens += [0] * item.num_logit_rows
+    return batch
+
+
+def run_and_leave(scheduler, tokens):
+    sequence = add(scheduler, tokens)
+    step(scheduler)
+    scheduler.remove(sequence, keep_cache=True)
+    return sequence.num_reused
+
+
+def test_a_long_prompt_is_chunked_behind_running_replies():
+    scheduler = scheduler_with(batch=10)
+    short = add(scheduler, range(3))
+    step(scheduler)
+    long = add(scheduler, range(30))
+    batch = step(scheduler)
+    assert [(len(batch[s].tokens), batch[s].num_logit_rows) for s in (short, long)] == [(1, 1), (9, 0)]
+
+
+def test_a_sequence_waits_for_a_slot():
+    scheduler = scheduler_with(num_slots=1)
+    first, second = add(scheduler, [1]), add(scheduler, [2])
+    assert list(step(scheduler)) == [first]
+    scheduler.remove(first, keep_cache=True)
+    assert list(step(scheduler)) == [second]
+
+
+def test_two_conversations_keep_their_own_prefixes():
+    scheduler = scheduler_with()
+    one, two = [7, *range(10, 20)], [7, *range(20, 30)]
+    assert [run_and_leave(scheduler, tokens) for tokens in (one, two, [*one, 1], two)] == [0, 0, 11, 10]
+
+
+def test_a_loader_that_cannot_rewind_is_replayed():
+    scheduler = scheduler_with(rewind=lambda _, count: 0)
+    assert [run_and_leave(scheduler, range(9)) for _ in range(2)] == [0, 0]
+
+
+def test_a_full_cache_sets_the_youngest_aside_until_there_is_room():
+    scheduler = scheduler_with(cache=10)
+    old, young = add(scheduler, range(5)), add(scheduler, range(5, 10))
+    assert list(step(scheduler)) == [old, young]
+    assert list(step(scheduler)) == [old]
+    scheduler.remove(old, keep_cache=True)
+    assert step(scheduler)[young].tokens == [5, 6, 7, 8, 9, 0]

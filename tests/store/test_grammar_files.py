@@ -1,0 +1,32 @@
+import pytest
+
+from modules.contracts.errors import GramaryeError
+from modules.store.grammar_files import GrammarLibrary
+from modules.store.paths import BUNDLED_GRAMMARS
+from tests.support.grammars import assert_verdicts, matcher_for
+
+SOURCE = 'root ::= w\r\nw ::= "süß"\r\n'
+
+
+def test_a_file_saved_on_windows_is_read(tmp_path):
+    (tmp_path / "Sweet.GBNF").write_bytes(SOURCE.encode("utf-8-sig"))
+    assert_verdicts(matcher_for(GrammarLibrary(tmp_path).read("Sweet.GBNF").source), ["süß"])
+
+
+@pytest.mark.parametrize(("encoding", "words"), [("utf-16", "UTF-16"), ("utf-16-be", "UTF-16"), ("cp1252", "line 2")])
+def test_another_encoding_is_named(tmp_path, encoding, words):
+    (tmp_path / "a.gbnf").write_bytes(SOURCE.encode(encoding))
+    with pytest.raises(GramaryeError, match=words):
+        GrammarLibrary(tmp_path).read("a.gbnf")
+
+
+def test_the_users_file_hides_the_bundled_one(tmp_path):
+    (tmp_path / "json.gbnf").write_text('root ::= "mine"')
+    assert GrammarLibrary(BUNDLED_GRAMMARS, tmp_path).read("json.gbnf").source == 'root ::= "mine"'
+
+
+def test_a_name_cannot_leave_the_folder(tmp_path):
+    (tmp_path / "grammars").mkdir()
+    (tmp_path / "canary.gbnf").write_text(SOURCE)
+    with pytest.raises(GramaryeError, match="no grammar named"):
+        GrammarLibrary(tmp_path / "grammars").read("../canary.gbnf")

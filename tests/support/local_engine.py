@@ -1,0 +1,78 @@
+"""Runs the worker's own admission and decode loop inside the test process."""
+
+from dataclasses import dataclass, field
+
+from loaders.registry import TRANSFORMERS
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
+from modules.contracts.parameters import SamplingParams
+from modules.engine.admission import Admission
+from modules.engine.decode_loop import DecodeLoop
+from modules.engine.messages import JobOutput, StepBegan
+from modules.grammar.compiler import compile_constraint
+
+ROLE_PLAY = r'root ::= "*" [A-ZÀ-Ü] [a-zà-ü]+ "*" " " "\"" [A-Z] [a-z ]+ "\""'
+ROLE_PLAY_PATTERN = r'\*[A-ZÀ-Ü][a-zà-ü]+\* "[A-Z][a-z ]+"'
+
+
+def request(prompt, grammar=None, max_tokens=64, stop=(), **sampling):
+    """Greedy unless a temperature is given."""
+    constraint = Constraint(ConstraintKind.GBNF, grammar) if isinstance(grammar, str) else grammar
+    settings = ReplySettings(SamplingParams(**{"temperature": 0} | sampling), max_tokens, stop=tuple(stop))
+    return GenerationRequest(prompt, settings, compile_constraint(constraint) if constraint else None)
+
+
+@dataclass
+class Outcome:
+    text: str = ""
+    tokens: list = field(default_factory=list)
+    finished: Finished | None = None
+    error: GramaryeError | None = None
+
+    @property
+    def ending(self):
+        return self.error.code if self.error else (self.finished.reason, self.finished.constraint_status)
+
+
+class LocalEngine:
+    def __init__(self, loader):
+        self.loader = loader
+        self.num_passes = 0
+        self.outcomes = {}
+        for slot in range(loader.capacity.num_slots):
+            loader.rewind(slot, 0)
+        self.admission = Admission(loader)
+        self.loop = DecodeLoop(loader, TRANSFORMERS, self.receive)
+
+    def receive(self, message):
+        match message:
+            case StepBegan():
+                self.num_passes += 1
+            case JobOutput(job_id, TextDelta(text)):
+                self.outcomes[job_id].text += text
+            case JobOutput(job_id, Finished() as finished):
+                self.outcomes[job_id].finished = finished
+            case JobOutput(job_id, GramaryeError() as error):
+                self.outcomes[job_id].error = error
+
+    def run_together(self, requests):
+        self.outcomes = {job_id: Outcome() for job_id in range(len(requests))}
+        replies = {}
+        for job_id, item in enumerate(requests):
+            try:
+                replies[job_id] = self.admission.admit(item)
+                self.loop.add(job_id, replies[job_id])
+            except GramaryeError as error:
+                self.outcomes[job_id].error = error
+        while self.loop.has_work:
+            self.loop.step()
+        for job_id, reply in replies.items():
+            self.outcomes[job_id].tokens = reply.tokens[reply.usage.num_prompt_tokens :]
+        return list(self.outcomes.values())
+
+    def run(self, *arguments, **options):
+        return self.run_together([request(*arguments, **options)])[0]
+
+    def ids_holding(self, data):
+        return [token_id for token_id, piece in enumerate(self.loader.vocabulary.token_bytes) if data in piece]

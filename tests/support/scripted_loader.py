@@ -1,0 +1,97 @@
+"""A loader for injecting faults. Its tokens are bytes, and the first line of each prompt is its script."""
+
+import json
+import os
+import signal
+import time
+
+import numpy as np
+
+from modules.contracts.generation import ChatFormat
+from modules.contracts.loader import Capacity, LoaderSpec
+from modules.contracts.vocabulary import Vocabulary
+
+EOS = 256
+WIDTH = 260
+SPEC = LoaderSpec("scripted", "tests.support.scripted_loader:ScriptedLoader", frozenset({"safetensors"}), ("numpy",))
+
+
+def script(say="", **directions):
+    """It writes `say` and stops, or repeats it if `loop`. A pass takes `delay` seconds; `fault` strikes at `at`."""
+    return json.dumps({"say": say, **directions}) + "\n"
+
+
+def write_scripted_model(folder, **config):
+    """Also registers the loader for any process that has the folder on its path."""
+    (folder / "scripted-1.dist-info").mkdir(parents=True)
+    (folder / "scripted-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
+    (folder / "scripted-1.dist-info/entry_points.txt").write_text(f"[gramarye.loaders]\nscripted = {__name__}:SPEC\n")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").touch()
+    return folder
+
+
+class ScriptedLoader:
+    device = "cpu"
+    warnings = ()
+
+    def __init__(self, path, settings):
+        self.config = json.loads((path / "config.json").read_text())
+        self.log = path / "passes.log"
+        self.slots = [[] for _ in range(settings.num_slots)]
+        self.is_poisoned = False
+        context = settings.context_for(None)
+        self.capacity = Capacity(context, settings.num_slots, self.config.get("batch_tokens", 512), context)
+        pieces = [bytes([byte]) for byte in range(256)] + [b""] * (WIDTH - 256)
+        self.vocabulary = Vocabulary(pieces, {EOS: "</s>"}, frozenset({EOS}), WIDTH)
+        self.chat_format = ChatFormat(self.config.get("template", "{{ messages[-1].content | trim }}\n\n"))
+        self.strike(self.config.get("load_fault"))
+
+    def forward(self, batch):
+        self.strike("device_assert" if self.is_poisoned else self.config.get("forward_fault"))
+        with self.log.open("a") as log:
+            log.write(".")
+        time.sleep(self.config.get("seconds_per_token", 0) * sum(len(item.tokens) for item in batch))
+        for item in batch:
+            self.slots[item.slot] += item.tokens
+        return [self.logits(self.slots[item.slot])[: item.num_logit_rows] for item in batch]
+
+    def logits(self, tokens):
+        line, ended, written = bytes(tokens).partition(b"\n")
+        directions = json.loads(line) if ended and line.startswith(b"{") else {"say": ""}
+        time.sleep(directions.get("delay", 0))
+        row = np.zeros((1, WIDTH), dtype=np.float32)
+        say = directions["say"].encode()
+        position = len(written) % len(say) if directions.get("loop") else len(written)
+        row[0, say[position] if position < len(say) else EOS] = 50
+        for token_id, value in directions.get("logits", {}).items():
+            row[0, int(token_id)] = float(value)
+        if len(written) == directions.get("at", 0):
+            self.strike(directions.get("fault"))
+        return row
+
+    def strike(self, fault):
+        if fault == "abort":
+            os.write(2, b"GGML_ASSERT(scripted) failed\n")
+            os.abort()
+        if fault == "hang":
+            time.sleep(3600)
+        if fault == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if fault == "type_error":
+            raise TypeError("forward() got an unexpected keyword argument 'seen_tokens'")
+        if fault == "memory":
+            raise MemoryError("cannot allocate 80 GiB")
+        if fault == "device_assert":
+            self.is_poisoned = True
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def rewind(self, slot, num_tokens):
+        del self.slots[slot][num_tokens:]
+        return len(self.slots[slot])
+
+    def tokenize(self, text):
+        return list(text.encode())
+
+    def close(self):
+        self.slots.clear()

@@ -1,0 +1,94 @@
+"""A real server on a free loopback port."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+ROOT = Path(__file__).resolve().parents[2]
+SERVER = (sys.executable, ROOT / "server.py")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def sse_chunks(response):
+    for line in response.iter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line.removeprefix("data: "))
+
+
+class Server:
+    def __init__(self, folder, *flags, command=SERVER, variables=None):
+        self.data = folder / "data"
+        self.log = folder / "server.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "--listen-port", "0", "--user-data-dir", self.data, *flags],
+                cwd=folder,
+                env=os.environ | (variables or {}),
+                stdout=log,
+                stderr=log,
+            )
+        self.url = wait_until(self._announced_url)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    @classmethod
+    def scripted(cls, folder, model, *flags):
+        variables = {"PYTHONPATH": f"{model}{os.pathsep}{ROOT}"}
+        return cls(folder, "--model", model, "--loader", "scripted", *flags, variables=variables)
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log.read_text()
+        match = re.search(r"Gramarye is at (\S+) ", self.log.read_text())
+        return match and match[1]
+
+    def health(self):
+        return self.http.get("/health").json()
+
+    def wait_for(self, *states):
+        return wait_until(lambda: (health := self.health())["status"] in states and health)
+
+    def complete(self, prompt, **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0, "max_tokens": 64} | fields)
+
+    def chat(self, message, **fields):
+        body = {"messages": [{"role": "user", "content": message}], "temperature": 0, "max_tokens": 64}
+        return self.http.post("/v1/chat/completions", json=body | fields)
+
+    def stream(self, prompt, **fields):
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": 900, "stream": True}
+        return self.http.stream("POST", "/v1/completions", json=body | fields)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+
+def text_of(response):
+    assert response.status_code == 200, response.text
+    choice = response.json()["choices"][0]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+def error_of(response):
+    error = response.json()["error"]
+    assert {"message", "type", "param", "code"} <= error.keys()
+    return response.status_code, error["code"]
