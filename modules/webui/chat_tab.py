@@ -51,7 +51,8 @@ class ChatTab:
     def _build_conversation(self) -> None:
         self._chat = gr.Chatbot(
             show_label=False,
-            height="68vh",
+            height="calc(100vh - 270px)",
+            min_height=300,
             render_markdown=False,
             latex_delimiters=[],
             buttons=[],

@@ -11,7 +11,8 @@ from modules.store.grammar_files import GrammarLibrary
 from modules.webui.chat_tab import ChatTab
 
 _STATIC = Path(__file__).parent / "static"
-_FONTS = (gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif")
+# The bold file that Gradio bundles lacks most letters.
+_FONTS = (gr.themes.LocalFont("IBM Plex Sans", weights=(400,)), "system-ui", "sans-serif")
 
 
 def mount_page(app: FastAPI, host: ModelHost, responder: Responder, grammars: GrammarLibrary) -> None:
