@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils import logging as transformers_logging
@@ -124,9 +125,14 @@ def _load_model(path: Path, dtype: torch.dtype, trust: bool) -> Any:
     if not trust and not any(path.glob("*.safetensors")):
         message = f"{path} holds only pickled weights, which can run code. If you trust them, add --trust-remote-code."
         raise GramaryeError(ErrorCode.MODEL_INVALID, message)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        path, dtype=dtype, trust_remote_code=trust, use_safetensors=None if trust else True, output_loading_info=True
-    )
+    safetensors = None if trust else True
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            path, dtype=dtype, trust_remote_code=trust, use_safetensors=safetensors, output_loading_info=True
+        )
+    except (SafetensorError, FileNotFoundError) as error:
+        message = f"A weights file in {path} is damaged, cut short or missing ({error}). Download it again."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
         message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from modules.api.constraint_fields import ConstraintFields
 from modules.api.unsupported import refuse_unsupported_fields
@@ -75,6 +84,14 @@ class GenerationBody(SamplingParams, ConstraintFields):
 
 class CompletionBody(GenerationBody):
     prompt: str | list[int] | list[str] | list[list[int]]
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _explain_prompt(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError as error:  # It would list a complaint for each form.
+            raise ValueError("give a string or a list of token ids") from error
 
     def settings(self) -> ReplySettings:
         if self.max_tokens is None and self.constraint() is None:  # A constrained reply runs to the grammar's end.

@@ -10,7 +10,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 
 Schema = dict[str, Any] | bool | str
 
-_WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+_WRAPPER_KEYS = {"name", "title", "description", "strict", "schema"}
 
 
 class NamedSchema(BaseModel):
@@ -24,7 +24,7 @@ class ResponseFormat(BaseModel):
 
     def to_schema(self) -> Schema | None:
         schema = self.json_schema.definition if self.json_schema else self.inline_schema
-        if schema is None and self.type == "json_schema":
+        if _is_blank(schema) and (self.type == "json_schema" or schema is not None):
             message = 'response_format needs "json_schema": {"schema": {...}}.'
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "response_format")
         return {"type": "object"} if schema is None and self.type == "json_object" else schema
@@ -54,9 +54,16 @@ class ConstraintFields(BaseModel):
         return Constraint(ConstraintKind.GBNF, text) if text.strip() else None
 
 
+def _is_blank(schema: Schema | None) -> bool:
+    return schema is None or (isinstance(schema, str) and not schema.strip())
+
+
 def _schema(schema: Schema | None) -> Constraint | None:
-    if schema is None or (isinstance(schema, str) and not schema.strip()):
+    if _is_blank(schema):
         return None
-    if isinstance(schema, dict) and isinstance(schema.get("schema"), dict) and schema.keys() <= _WRAPPER_KEYS:
-        schema = schema["schema"]  # OpenAI's wrapper; read as a schema it would allow anything.
+    if isinstance(schema, dict) and "schema" in schema:  # OpenAI's wrapper; read as a schema it would allow anything.
+        if not schema.keys() <= _WRAPPER_KEYS:
+            message = 'This schema has a key named "schema", which JSON Schema would ignore. Send its value instead.'
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "json_schema")
+        schema = schema["schema"]
     return Constraint(ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema))

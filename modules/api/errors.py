@@ -25,6 +25,6 @@ def error_response(error: GramaryeError) -> JSONResponse:
 
 def invalid_body(error: ValidationError) -> GramaryeError:
     first = error.errors()[0]
-    place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))  # Less the names of union members.
+    place = ".".join(map(str, first["loc"])).partition(".dict[")[0]  # Less the name of a union's member.
     message = f"{place or 'The request body'}: {first['msg'].removeprefix('Value error, ')}."
     return GramaryeError(ErrorCode.INVALID_PARAMETER, message, str(first["loc"][0]) if first["loc"] else None)

@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import time
-from http import HTTPStatus
+from http import HTTPMethod, HTTPStatus
 from typing import TypeVar
 
 from fastapi import FastAPI, Request
@@ -29,11 +29,12 @@ def create_api(host: ModelHost, responder: Responder, loopback_only: bool) -> Fa
     app.add_middleware(Guard, loopback_only=loopback_only)
     for error_type in (GramaryeError, Exception):
         app.add_exception_handler(error_type, lambda _, error: error_response(as_coded(error)))
-    app.get("/health")(routes.health)
+    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
     app.get("/v1/models")(routes.models)
     app.post("/v1/completions")(routes.completions)
     app.post("/v1/chat/completions")(routes.chat_completions)
-    app.api_route("/v1/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(routes.unknown)
+    for path in ("/v1/{rest:path}", "/health", "/models", "/completions", "/chat/completions"):
+        app.api_route(path, methods=list(HTTPMethod))(routes.unknown)
     return app
 
 
@@ -48,7 +49,7 @@ class _Routes:
         body: dict[str, object] = {"status": status.state, "model": status.name, "worker_pid": status.worker_pid}
         if status.info:
             body["warnings"] = status.info.warnings
-        if status.error:
+        if status.state == "failed" and status.error:
             body |= error_body(status.error)
         is_healthy = status.state in ("ready", "no_model")
         return JSONResponse(body, HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE)
@@ -56,7 +57,7 @@ class _Routes:
     async def models(self) -> Response:
         status = self._host.status()
         entry = {"id": status.name, "object": "model", "created": self._started_at, "owned_by": "gramarye"}
-        return JSONResponse({"object": "list", "data": [entry] if status.name and not status.error else []})
+        return JSONResponse({"object": "list", "data": [entry] if status.name and status.state != "failed" else []})
 
     async def completions(self, request: Request) -> Response:
         return self._generate(await _read_body(request, CompletionBody), CompletionReply)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 _CONSTRAINTS = (
-    "regex choice regex_pattern guided_json guided_regex guided_choice guided_grammar structured_outputs "
+    "regex choice regex_pattern guided_regex guided_choice guided_grammar structured_outputs "
     "tools functions banned_strings bad_words allowed_token_ids stop_token_ids"
 )
 _OTHERS = (
@@ -19,6 +19,7 @@ _OFF_AT_ONE = frozenset({"n", "best_of", "typical_p", "tfs", "encoder_repetition
 
 def refuse_unsupported_fields(fields: Mapping[str, object]) -> None:
     for name, value in fields.items():
-        if (name in _OFF_WHEN_EMPTY and value) or (name in _OFF_AT_ONE and value != 1):
+        is_schema = name in ("guided_json", "format") and value != ""  # Even {} constrains.
+        if is_schema or (name in _OFF_WHEN_EMPTY and value) or (name in _OFF_AT_ONE and value != 1):
             message = f"{name} is not supported, and ignoring it would change the reply. Leave it out."
             raise GramaryeError(ErrorCode.UNSUPPORTED, message, name)

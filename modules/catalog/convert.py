@@ -21,6 +21,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 
 Array = NDArray[np.float16] | NDArray[np.float32]
 
+_LAYER_PARTS = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
+
 
 def convert(folder: Path, quant: str, out: Path) -> None:
     """`quant` is f16, q8_0 or q4_k_m. `out` appears only when it is whole."""
@@ -59,6 +61,9 @@ def _write_f16(folder: Path, config: Any, path: Path, name: str) -> None:
     # Two passes, so that only one tensor is in memory at a time.
     for tensor_name, array in _tensors(folder, config):
         writer.add_tensor_info(tensor_name, array.shape, array.dtype, array.nbytes)
+    if missing := sorted(_needed_tensors(config) - writer.tensors[0].keys()):
+        message = f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. Download it again."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -86,6 +91,12 @@ def _write_hyperparameters(writer: gguf.GGUFWriter, config: Any) -> None:
     if config.rope_parameters["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_parameters["factor"])
+
+
+def _needed_tensors(config: Any) -> set[str]:
+    names = [f"blk.{layer}.{part}" for layer in range(config.num_hidden_layers) for part in _LAYER_PARTS]
+    names += ["token_embd", "output_norm"] + ([] if config.tie_word_embeddings else ["output"])
+    return {f"{name}.weight" for name in names}
 
 
 def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Array]]:

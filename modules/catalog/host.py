@@ -11,7 +11,7 @@ from typing import Literal
 from loaders.registry import Registry
 from modules.catalog import hub
 from modules.catalog.locate import find_on_disk, identify, list_models
-from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Engine, ModelInfo
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.engine.supervisor import Supervision, Supervisor
@@ -47,41 +47,43 @@ class ModelHost:
         self._downloader = Sandbox(SandboxLimits(seconds=math.inf, memory_bytes=2**40), show_output=True)
         self._supervisor: Supervisor | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._status = HostStatus("no_model")
+        self._name: str | None = None
+        self._change: HostStatus | None = None  # Set while a load is under way.
+        self._refusal: GramaryeError | None = None  # Why the last load failed.
+        self._chosen_loaders: dict[str, str] = {}
 
     def available_models(self) -> list[str]:
         return list_models(self._settings.models_dir)
 
     def status(self) -> HostStatus:
-        supervisor, name = self._supervisor, self._status.name
-        if self._status.state != "ready" or supervisor is None:
-            return self._status
+        if self._change:
+            return self._change
+        supervisor = self._supervisor
+        if supervisor is None:
+            return HostStatus("failed" if self._refusal else "no_model", self._name, error=self._refusal)
         if supervisor.failure:
-            return HostStatus("failed", name, error=supervisor.failure)
+            return HostStatus("failed", self._name, error=self._refusal or supervisor.failure)
         pid = supervisor.worker_pid
-        return HostStatus("ready" if pid else "restarting", name, supervisor.info, worker_pid=pid)
+        return HostStatus("ready" if pid else "restarting", self._name, supervisor.info, self._refusal, pid)
 
     def load(self, name: str, loader_name: str | None = None) -> None:
         """Returns at once; `status` follows the load. It replaces a load that is under way."""
-        self._status = HostStatus("loading", name)
+        if loader_name:
+            self._chosen_loaders[name] = loader_name
+        self._change, self._refusal = HostStatus("loading", name), None
         if self._loading:
             self._loading.cancel()
-        self._loading = asyncio.create_task(self._load(name, loader_name, self._loading))
-
-    def check(self, name: str) -> None:
-        """Raises if the name cannot be a model, so that a slip need not cost the one that is loaded."""
-        if path := find_on_disk(name, self._settings.models_dir):
-            self._registry.choose(identify(path).format, None)
+        self._loading = asyncio.create_task(self._load(name, self._loading))
 
     async def engine(self) -> Engine:
-        """Waits while the model loads."""
+        """Waits while a model loads, but not for a download while the old model is still there."""
         while self._loading and not self._loading.done():
+            if self._supervisor and self.status().state == "downloading":
+                break
             await asyncio.wait([self._loading])
-        if error := self._status.error:
-            raise error.with_traceback(None)
         if self._supervisor is None:
             message = "No model is loaded. Choose one in the page, or start the server with --model."
-            raise GramaryeError(ErrorCode.MODEL_UNLOADED, message)
+            raise (self._refusal or GramaryeError(ErrorCode.MODEL_UNLOADED, message)).with_traceback(None)
         return self._supervisor
 
     async def aclose(self) -> None:
@@ -89,32 +91,34 @@ class ModelHost:
             self._loading.cancel()
             await asyncio.wait([self._loading])
         await self._unload()
-        self._status = HostStatus("no_model")
 
-    async def _load(self, name: str, loader_name: str | None, previous: asyncio.Task[None] | None) -> None:
+    async def _load(self, name: str, previous: asyncio.Task[None] | None) -> None:
         if previous:
             await asyncio.wait([previous])
         try:
-            await self._unload()
-            path = find_on_disk(name, self._settings.models_dir)
-            model = identify(path or await self._download(name))
-            plan = LoadPlan(self._registry.choose(model.format, loader_name), model.path, self._settings.load)
-            self._status = HostStatus("loading", name)
-            self._supervisor = Supervisor(plan, self._settings.supervision)
-            info = await self._supervisor.describe()
-        except GramaryeError as error:
-            logger.error("Could not load %s: %s", name, error)
-            self._status = HostStatus("failed", name, error=error)
-            return
-        self._status = HostStatus("ready", name)
+            await self._replace_model(name)
+        except Exception as error:
+            self._refusal = as_coded(error)
+            self._name = self._name if self._supervisor else name
+            logger.error("Could not load %s: %s", name, self._refusal)
+        self._change = None
+
+    async def _replace_model(self, name: str) -> None:
+        path = find_on_disk(name, self._settings.models_dir)
+        model = identify(path or await self._download(name))
+        spec = self._registry.choose(model.format, self._chosen_loaders.get(name))
+        self._change = HostStatus("loading", name)
+        await self._unload()  # Only now, so that a slip in the name does not cost the model that works.
+        self._name = name
+        self._supervisor = Supervisor(LoadPlan(spec, model.path, self._settings.load), self._settings.supervision)
+        info = await self._supervisor.describe()
         logger.info("Loaded %s (%s, %s, context of %d tokens).", name, info.loader, info.device, info.context_length)
         for warning in info.warnings:
             logger.warning("%s", warning)
-        is_bare_name = path is None or path.parent == self._settings.models_dir
-        self._on_loaded(name if is_bare_name else str(path))
+        self._on_loaded(name if path is None else path.name if path.parent == self._settings.models_dir else str(path))
 
     async def _download(self, repo_id: str) -> Path:
-        self._status = HostStatus("downloading", repo_id)
+        self._change = HostStatus("downloading", repo_id)
         try:
             return await self._downloader.run(hub.fetch, repo_id)
         except SandboxError as error:

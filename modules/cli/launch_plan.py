@@ -24,7 +24,8 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
         return {"flags": [], "extra": "llama-cpp" if flags.command == "convert" and flags.quant != "f16" else None}
     model = flags.model or _remembered(flags) or DEFAULT_MODEL
     extra = _extra_for_loader(flags.loader, registry) if flags.loader else _extra_for_model(model, flags)
-    return {"flags": [] if flags.model else [f"--model={model}"], "extra": extra}
+    is_unfit = model == DEFAULT_MODEL and extra in _EXTRA_BY_FORMAT.values()  # The page then asks for a model.
+    return {"flags": [] if flags.model or is_unfit else [f"--model={model}"], "extra": extra}
 
 
 def _remembered(flags: Namespace) -> str | None:

@@ -1,5 +1,6 @@
 """Turns a request into a reply that is safe to run. It may be slow, so the worker keeps it off the decode thread."""
 
+import re
 from collections.abc import Sequence
 
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -18,9 +19,9 @@ class Admission:
         self._context_length = loader.capacity.context_length
         self._table = TokenTable(loader.vocabulary, loader.tokenize)
         self._text_tokens = text_token_mask(loader.vocabulary)
-        self._longest_token = max(
-            map(len, [*loader.vocabulary.token_bytes, *loader.vocabulary.special_tokens.values()])
-        )
+        self._longest_token = max(map(len, loader.vocabulary.token_bytes))
+        names = sorted(filter(None, loader.vocabulary.special_tokens.values()), key=len, reverse=True)
+        self._special_token = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
     def admit(self, request: GenerationRequest) -> Reply:
         prompt = self._prompt_tokens(request)
@@ -47,7 +48,8 @@ class Admission:
         return tokens
 
     def _tokenize(self, text: str) -> list[int]:
-        fewest_tokens = len(text) // self._longest_token
+        plain, num_special = self._special_token.subn("", text)  # llama.cpp is quadratic in their number.
+        fewest_tokens = num_special + len(plain) // self._longest_token
         if fewest_tokens > self._context_length:  # Refused without the cost of tokenizing it.
             raise self._too_long(f"The prompt has at least {fewest_tokens} tokens")
         return self._loader.tokenize(text)
@@ -79,5 +81,5 @@ class Admission:
         return GramaryeError(
             ErrorCode.CONTEXT_LENGTH_EXCEEDED,
             f"{need}, but the context holds {self._context_length} tokens. "
-            "Shorten the request, or load the model with a larger --ctx-size.",
+            "Shorten the request, or raise --ctx-size if the model was trained for more.",
         )

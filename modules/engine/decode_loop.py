@@ -45,31 +45,43 @@ class DecodeLoop:
             reply.usage.num_cached_tokens = min(sequence.num_reused or 0, reply.usage.num_prompt_tokens)
             self._send_events(sequence.job_id, reply)
         try:
-            self._run(batch)
+            outputs = self._forward(list(batch.values()))
         except Exception as error:
-            struck = [sequence for sequence in batch if sequence.job_id in self._jobs]
-            for sequence in struck:
-                self._fail(sequence.job_id, explain(error, self._spec))
-            trial_pass(self._loader, batch[struck[0]].slot)  # After a device assert every call fails.
-
-    def _run(self, batch: dict[Sequence, ForwardItem]) -> None:
-        num_tokens = sum(len(item.tokens) for item in batch.values())
-        self._send(StepBegan(expected_seconds=num_tokens * self._seconds_per_token))
-        began = time.monotonic()
-        outputs = self._loader.forward(list(batch.values()))
-        self._seconds_per_token = (time.monotonic() - began) / num_tokens
+            self._recover(batch, error)
+            return
         for (sequence, item), logits in zip(batch.items(), outputs, strict=True):
             sequence.num_cached += len(item.tokens)
             if item.num_logit_rows:
-                self._process(sequence.job_id, logits[-1])
+                sequence.must_run_alone = False
+                self._process(sequence.job_id, item.slot, logits[-1])
 
-    def _process(self, job_id: int, logits: Logits) -> None:
+    def _forward(self, items: list[ForwardItem]) -> list[Logits]:
+        num_tokens = sum(len(item.tokens) for item in items)
+        self._send(StepBegan(expected_seconds=num_tokens * self._seconds_per_token))
+        began = time.monotonic()
+        outputs = self._loader.forward(items)
+        self._seconds_per_token = (time.monotonic() - began) / num_tokens
+        return outputs
+
+    def _recover(self, batch: dict[Sequence, ForwardItem], error: Exception) -> None:
+        """Several sequences are replayed one by one, so that only the one at fault fails."""
+        for sequence in reversed(batch):
+            if len(batch) == 1:
+                self._fail(sequence.job_id, explain(error, self._spec))
+            else:
+                sequence.must_run_alone = True
+                self._scheduler.set_aside(sequence)
+        trial_pass(self._loader, next(iter(batch.values())).slot)  # After a device assert every call fails.
+
+    def _process(self, job_id: int, slot: int, logits: Logits) -> None:
         reply = self._jobs[job_id][1]
         try:
             reply.advance(logits)
-        except GramaryeError as error:
+        except Exception as error:
             self._send_events(job_id, reply)
-            self._fail(job_id, error)
+            self._fail(job_id, explain(error, self._spec))
+            if not isinstance(error, GramaryeError):  # A device reports its errors late, when the token is read.
+                trial_pass(self._loader, slot)
             return
         self._send_events(job_id, reply)
         if reply.is_finished:

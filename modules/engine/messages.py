@@ -44,6 +44,12 @@ class Exiting:
 
 
 @dataclass(frozen=True)
+class Preparing:
+    job_id: int
+    is_under_way: bool
+
+
+@dataclass(frozen=True)
 class StepBegan:
     expected_seconds: float
 

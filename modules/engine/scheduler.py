@@ -15,6 +15,7 @@ class Sequence:
     tokens: list[int]
     num_cached: int = 0
     num_reused: int | None = None  # Found in the slot when it first ran.
+    must_run_alone: bool = False
 
     @property
     def num_pending(self) -> int:
@@ -43,14 +44,20 @@ class Scheduler:
         if not keep_cache:
             self._rewind(slot, 0)
 
+    def set_aside(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and is replayed as soon as there is room."""
+        self.remove(sequence, keep_cache=False)
+        self._waiting.appendleft(sequence)
+
     def schedule(self) -> dict[Sequence, ForwardItem]:
         self._preempt_until_running_fit()
         self._admit_waiting()
         self._evict_until_all_fit()
         batch = {}
         budget = self._capacity.max_batch_tokens
+        alone = [sequence for sequence in self._slots if sequence.must_run_alone]
         # Short work first, so that a long prompt does not freeze replies that are being written.
-        for sequence in sorted(self._slots, key=lambda sequence: sequence.num_pending):
+        for sequence in alone[:1] or sorted(self._slots, key=lambda sequence: sequence.num_pending):
             if count := min(budget, sequence.num_pending):
                 tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
                 batch[sequence] = ForwardItem(self._slots[sequence], tokens, int(count == sequence.num_pending))
@@ -62,9 +69,7 @@ class Scheduler:
 
     def _preempt_until_running_fit(self) -> None:
         while self._room() < 0:
-            youngest = next(reversed(self._slots))
-            self.remove(youngest, keep_cache=False)
-            self._waiting.appendleft(youngest)  # It keeps its tokens, and is replayed when there is room.
+            self.set_aside(next(reversed(self._slots)))
 
     def _admit_waiting(self) -> None:
         while self._waiting and self._free and len(self._waiting[0].tokens) <= self._room():

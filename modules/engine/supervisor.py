@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import cast
 
-from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Event, EventStream, Finished, GenerationRequest, ModelInfo
 from modules.contracts.loader import LoadPlan
 from modules.engine.messages import (
@@ -18,6 +18,7 @@ from modules.engine.messages import (
     JobOutput,
     Loaded,
     Output,
+    Preparing,
     StepBegan,
     Submit,
     Task,
@@ -143,10 +144,10 @@ class Supervisor:
             try:
                 await self._run_worker()
                 num_failed_loads = 0
-            except GramaryeError as error:
+            except Exception as error:
                 num_failed_loads += 1
                 if self.info is None or num_failed_loads >= _MAX_FAILED_RELOADS:
-                    self._give_up(error)
+                    self._give_up(as_coded(error))
                     return
                 logger.warning("The model failed to load again: %s", error)
             await asyncio.sleep(_BACK_OFF_SECONDS[min(self._num_restarts_in_a_row, len(_BACK_OFF_SECONDS) - 1)])
@@ -170,7 +171,7 @@ class Supervisor:
             ending = await first_of(self._relay(child), self._watchdog.watch(lambda: not self._jobs))
             logger.warning("%s Restarting it.", ending)
             for job_id, job in list(self._jobs.items()):
-                if job.has_started or job.num_submissions >= _MAX_SUBMISSIONS:
+                if job.has_started or job.num_submissions >= _MAX_SUBMISSIONS or job_id in self._watchdog.stuck_jobs():
                     self._deliver(job_id, ending)
         finally:
             self._worker = None
@@ -181,6 +182,8 @@ class Supervisor:
             match await _receive(child):
                 case JobOutput(job_id, output):
                     self._deliver(job_id, output)
+                case Preparing(job_id, is_under_way):
+                    self._watchdog.note_preparing(job_id, is_under_way)
                 case StepBegan(expected_seconds):
                     self._watchdog.expect_step(expected_seconds)
                 case GramaryeError() as ending:

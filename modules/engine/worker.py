@@ -8,11 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from modules.contracts.generation import GenerationRequest, ModelInfo
-from modules.contracts.loader import Loader, LoaderSpec, LoadPlan
+from modules.contracts.loader import Loader, LoadPlan
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
 from modules.engine.health import explain, vocabulary_warnings
-from modules.engine.messages import Cancel, Decode, Exiting, JobOutput, Loaded, Submit, Tokenize
+from modules.engine.messages import Cancel, Decode, Exiting, JobOutput, Loaded, Preparing, Submit, Tokenize
 from modules.engine.reply import Reply
 from modules.isolation.channel import Channel
 
@@ -21,7 +21,7 @@ _NUM_ADMISSION_THREADS = 4
 
 def main(channel: Channel) -> None:
     plan: LoadPlan = pickle.loads(channel.receive())
-    worker = Worker(channel, plan.spec)
+    worker = Worker(channel, plan)
     # Listening starts before the load, so that the server's death is noticed during it.
     threading.Thread(target=worker.listen, daemon=True).start()
     try:
@@ -36,9 +36,10 @@ class Worker:
     _loader: Loader
     _admission: Admission
 
-    def __init__(self, channel: Channel, spec: LoaderSpec) -> None:
+    def __init__(self, channel: Channel, plan: LoadPlan) -> None:
         self._channel = channel
-        self._spec = spec
+        self._spec = plan.spec
+        self._settings = plan.settings
         self._preparers = ThreadPoolExecutor(_NUM_ADMISSION_THREADS)
         self._inbox: queue.SimpleQueue[Cancel | tuple[int, Reply]] = queue.SimpleQueue()
         self._wanted: set[int] = set()  # The supervisor ends every job with Cancel, finished or not.
@@ -58,6 +59,8 @@ class Worker:
         self._admission = Admission(loader)
         loop = DecodeLoop(loader, self._spec, self._channel.send)
         warnings = (*loader.warnings, *vocabulary_warnings(loader))
+        if self._settings.context_length > loader.capacity.context_length:
+            warnings += (f"--ctx-size is lowered to {loader.capacity.context_length}, the most that this model takes.",)
         info = ModelInfo(self._spec.name, loader.device, loader.capacity.context_length, loader.chat_format, warnings)
         self._channel.send(Loaded(info))
         while True:
@@ -72,6 +75,7 @@ class Worker:
     def _prepare(self, submit: Submit) -> None:
         if submit.job_id not in self._wanted:
             return
+        self._channel.send(Preparing(submit.job_id, is_under_way=True))
         try:
             match submit.task:
                 case GenerationRequest():
@@ -83,3 +87,4 @@ class Worker:
                     self._channel.send(JobOutput(submit.job_id, text))
         except BaseException as error:  # The pool would keep it to itself, and the request would hang.
             self._channel.send(JobOutput(submit.job_id, explain(error, self._spec)))
+        self._channel.send(Preparing(submit.job_id, is_under_way=False))

@@ -48,7 +48,7 @@ class Channel:
 
 def run_child(entry: str) -> None:
     """The first code of a child process: calls `module:function` with its channel."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C reaches the whole group; the parent ends its children.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows sends Ctrl+C here too; the parent ends its children.
     if sys.platform == "linux":
         # Works even while native code holds the GIL and no thread can notice the closed pipe.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import signal
 import sys
@@ -20,6 +21,7 @@ _BOOTSTRAP = (
 )
 _KEPT_OUTPUT_BYTES = 2000
 _EXIT_GRACE_SECONDS = 0.5
+_KILL_SECONDS = 30
 
 
 class ChildExitedError(Exception):
@@ -38,7 +40,9 @@ class Child:
         """Runs `module:function(channel)` in a fresh interpreter."""
         pipe = asyncio.subprocess.PIPE
         arguments = ["-P", "-c", _BOOTSTRAP, str(_SOURCE_ROOT), entry]
-        process = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdin=pipe, stdout=pipe, stderr=pipe)
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
         return cls(process, show_output)
 
     @property
@@ -80,15 +84,26 @@ class Child:
         return total
 
     async def kill(self) -> None:
-        """Ends the child and whatever it started, and returns once its memory is free."""
+        """Ends the child and whatever it started, and returns once its memory is free, even if cancelled."""
+        killing = asyncio.create_task(self._kill())
+        try:
+            await asyncio.shield(killing)
+        finally:
+            await killing
+
+    async def _kill(self) -> None:
         for process in self._family():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        if os.name == "posix":  # A dead child's own children are found only by their group.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
         cast(asyncio.StreamWriter, self._process.stdin).close()
-        # A pipe that is left unread would keep wait() from returning.
-        await cast(asyncio.StreamReader, self._process.stdout).read()
-        await self._process.wait()
-        await self._output_reader
+        with contextlib.suppress(TimeoutError):  # A process that is stuck in a driver must not hold up its successor.
+            async with asyncio.timeout(_KILL_SECONDS):
+                await cast(asyncio.StreamReader, self._process.stdout).read()  # Unread, it keeps wait() from returning.
+                await self._process.wait()
+                await self._output_reader
 
     def _family(self) -> list[psutil.Process]:
         if not self.is_alive:

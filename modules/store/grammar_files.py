@@ -37,6 +37,8 @@ def read_grammar_text(path: Path) -> str:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise GramaryeError(ErrorCode.NOT_FOUND, f"{path} cannot be read: {error.strerror}.") from error
+    if not data.removeprefix(codecs.BOM_UTF8).strip():
+        raise _invalid(f"{path.name} is empty. Write a grammar in it.")
     if len(data) > _MAX_FILE_BYTES:
         raise _invalid(f"{path.name} is larger than the limit of {_MAX_FILE_BYTES:,} bytes.")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:

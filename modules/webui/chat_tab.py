@@ -1,6 +1,7 @@
 """The Chat tab."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -9,7 +10,7 @@ from typing import Any
 import gradio as gr
 
 from modules.catalog.host import ModelHost
-from modules.contracts.errors import as_coded
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Finished, TextDelta
 from modules.conversation.responder import Chat, Responder
 from modules.store.grammar_files import GrammarLibrary
@@ -36,14 +37,17 @@ class ChatTab:
                 ModelPicker(page, host)
                 self._grammar = GrammarPicker(page, grammars)
                 self._sampling = SamplingControls()
-        gr.on(
+        self._unsent = gr.Textbox(visible="hidden")
+        replying = gr.on(
             [self._message.submit, self._send.click],
             self._reply,
             {self._message, self._transcript, *self._grammar.inputs, *self._sampling.inputs},
-            [self._chat, self._message, self._send, self._stop],
+            [self._chat, self._message, self._unsent, self._send, self._stop],
             concurrency_limit=None,  # Gradio's default is one reply at a time over all users.
             show_progress="hidden",
         )
+        # A message that failed goes back into the box, unless the next one is already being typed there.
+        replying.then(None, [self._message, self._unsent], self._message, js="(typed, unsent) => typed || unsent")
         self._stop.click(self._stop_writing, queue=False)
         self._new_chat.click(self._start_over, self._transcript, self._chat, show_progress="hidden")
         page.unload(self._stop_writing)
@@ -79,7 +83,7 @@ class ChatTab:
         transcript: Transcript = values[self._transcript]
         message = values[self._message] or ""
         if not message.strip() or request.session_hash in self._writing:
-            yield {self._chat: transcript.render()}
+            yield {self._unsent: ""}
             return
         turn = Turn(message)
         chat = Chat(transcript.messages_with(message))
@@ -94,22 +98,35 @@ class ChatTab:
                 shown = turn.reply
                 yield {self._chat: transcript.render()}
         turn.was_stopped = writing.cancelled()
-        retry: Values = {self._message: message} if turn.error else {}
-        yield {self._chat: transcript.render(), **retry, **self._buttons(is_writing=False)}
+        yield {
+            self._chat: transcript.render(),
+            self._unsent: message if turn.error else "",
+            **self._buttons(is_writing=False),
+        }
 
     async def _write(self, turn: Turn, chat: Chat, values: Values) -> None:
-        began = time.monotonic()
         try:
-            constraint = self._grammar.constraint(values)
-            turn.is_constrained = constraint is not None
-            async with aclosing(self._responder.respond(chat, self._sampling.settings(values), constraint)) as events:
-                async for event in events:
-                    if isinstance(event, TextDelta):
-                        turn.reply += event.text
-                    elif isinstance(event, Finished):
-                        turn.finished, turn.seconds = event, time.monotonic() - began
+            while True:
+                try:
+                    return await self._stream_into(turn, Chat(chat.messages[turn.num_messages_left_out :]), values)
+                except GramaryeError as error:
+                    num_old_turns = (len(chat.messages) - turn.num_messages_left_out) // 2
+                    if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED or not num_old_turns:
+                        raise
+                    turn.num_messages_left_out += 2 * math.ceil(num_old_turns / 3)
         except Exception as error:
             turn.error = as_coded(error)
+
+    async def _stream_into(self, turn: Turn, chat: Chat, values: Values) -> None:
+        began = time.monotonic()
+        constraint = self._grammar.constraint(values)
+        turn.is_constrained = constraint is not None
+        async with aclosing(self._responder.respond(chat, self._sampling.settings(values), constraint)) as events:
+            async for event in events:
+                if isinstance(event, TextDelta):
+                    turn.reply += event.text
+                elif isinstance(event, Finished):
+                    turn.finished, turn.seconds = event, time.monotonic() - began
 
     def _buttons(self, is_writing: bool) -> Values:
         return {self._send: gr.Button(interactive=not is_writing), self._stop: gr.Button(interactive=is_writing)}

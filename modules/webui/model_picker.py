@@ -5,7 +5,6 @@ from html import escape
 import gradio as gr
 
 from modules.catalog.host import HostStatus, ModelHost
-from modules.contracts.errors import GramaryeError
 from modules.webui.transcript import notice
 
 _POLL_SECONDS = 1
@@ -25,11 +24,10 @@ class ModelPicker:
         with gr.Row(equal_height=False, elem_id="model-row"):
             name = gr.Dropdown(label="Model", allow_custom_value=True, elem_id="model", scale=4, container=True)
             load = gr.Button("Load", scale=0, min_width=70, elem_id="load")
-        refusal = gr.HTML(elem_id="model-refusal")
         status = gr.HTML(elem_id="model-status")
         page.load(self._choices, outputs=name, show_progress="hidden")
-        load.click(self._load, name, refusal, show_progress="hidden")
-        triggers = [page.load, load.click, gr.Timer(_POLL_SECONDS).tick]
+        load.click(self._load, name, status, show_progress="hidden")
+        triggers = [page.load, gr.Timer(_POLL_SECONDS).tick]
         gr.on(triggers, self._status, outputs=status, show_progress="hidden", queue=False)
 
     async def _choices(self) -> gr.Dropdown:
@@ -38,13 +36,8 @@ class ModelPicker:
         return gr.Dropdown(choices=list(names), value=current)
 
     async def _load(self, name: str | None) -> str:
-        name = (name or "").strip()
-        try:
-            self._host.check(name)
-        except GramaryeError as error:
-            return notice(error.message, "problem")
-        self._host.load(name)
-        return ""
+        self._host.load((name or "").strip())
+        return await self._status()
 
     async def _status(self) -> str:
         return _status_html(self._host.status())

@@ -19,6 +19,7 @@ class Turn:
     error: GramaryeError | None = None
     was_stopped: bool = False
     seconds: float = 0
+    num_messages_left_out: int = 0
 
 
 @dataclass
@@ -69,5 +70,7 @@ def _facts(turn: Turn) -> list[str]:
     facts = [f'<span class="{status}">Grammar {status}</span>'] if status else []
     if turn.finished.reason == "length":
         facts.append("reached the token limit")
+    if turn.num_messages_left_out:
+        facts.append(f"the {turn.num_messages_left_out} oldest messages no longer fit the context")
     count = turn.finished.usage.num_completion_tokens
     return [*facts, f"{count} token{'' if count == 1 else 's'}", f"{turn.seconds:.1f} s"]

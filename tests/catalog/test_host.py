@@ -50,8 +50,11 @@ async def test_models_replace_each_other_and_only_good_ones_are_remembered(tmp_p
         host.load("whole.gguf")
         assert (await (await host.engine()).describe()).loader == "llama.cpp"
         pid = host.status().worker_pid
+        host.load("typo")
+        await host.engine()
+        assert (host.status().worker_pid, host.status().error.code) == (pid, "model_not_found")
         host.load("cut.gguf")
         with pytest.raises(GramaryeError, match="corrupted or incomplete"):
-            await host.engine()
+            await (await host.engine()).describe()
         assert not psutil.pid_exists(pid)
     assert loaded == ["whole.gguf"]

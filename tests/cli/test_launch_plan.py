@@ -29,6 +29,7 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
         (["--model", "a.gguf"], "llama-cpp"),
         (["--model", "exl"], "exllamav3"),
         (["--model", "missing"], None),
+        (["--loader", "llama.cpp"], "llama-cpp"),
         (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
         (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
         (["convert", "x", "--quant", "f16"], None),

@@ -8,18 +8,11 @@ import psutil
 import pytest
 
 from tests.support.scripted_loader import script
-from tests.support.server import SERVER, Server, error_of, sse_chunks, wait_until
+from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, wait_until
 
 
 def run(*arguments):
     return subprocess.run([*SERVER, *arguments], capture_output=True, text=True, check=False)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
@@ -34,7 +27,7 @@ def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
             if ending != signal.SIGKILL:
                 assert list(chunks)[-1]["error"]["code"] == "model_unloaded"
         server.process.wait(20)
-        wait_until(lambda: not any(map(is_running, children)), seconds=5)
+        wait_until(lambda: not any(is_running(child.pid) for child in children), seconds=5)
         assert "Traceback" not in server.log.read_text()
 
 

@@ -48,6 +48,7 @@ def test_ids_and_positions_are_checked_before_any_pass(tiny_engine, back_end):
     assert engine.run((5,) * 1024, max_tokens=None).ending == "context_length_exceeded"
     assert re.search(r"1000 tokens.*is 25.*1024", engine.run((5,) * 1000, max_tokens=25).error.message)
     assert "at least" in engine.run("a" * 10**6).error.message
+    assert "at least 1100" in engine.run("<s>" * 1100).error.message
     assert engine.num_passes == before
     assert len(engine.run((5,) * 1000, max_tokens=None, ignore_eos=True).tokens) == 24
 

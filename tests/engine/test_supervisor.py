@@ -18,6 +18,7 @@ from modules.engine.supervisor import Supervision, Supervisor
 from tests.support.back_ends import BACK_ENDS, plan_for
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
+from tests.support.server import is_running
 
 pytestmark = pytest.mark.anyio
 
@@ -29,9 +30,9 @@ async def supervised(plan, stall_timeout=60):
     assert not [child for child in psutil.Process().children() if "modules.engine.worker:main" in child.cmdline()]
 
 
-def scripted(tmp_path, stall_timeout=60, **config):
+def scripted(tmp_path, stall_timeout=60, num_slots=1, **config):
     model = write_scripted_model(tmp_path / "model", **config)
-    return supervised(LoadPlan(SPEC, model, LoadSettings(num_slots=1)), stall_timeout)
+    return supervised(LoadPlan(SPEC, model, LoadSettings(num_slots=num_slots)), stall_timeout)
 
 
 async def text_of(events):
@@ -101,6 +102,33 @@ async def test_a_stalled_worker_is_replaced(tmp_path, fault):
 async def test_a_load_that_hangs_or_aborts_ends_in_an_error(tmp_path, fault, code):
     async with scripted(tmp_path, stall_timeout=2, load_fault=fault) as engine:
         assert (await failure(say(engine, "hi"))).code == code
+
+
+async def test_a_request_that_hangs_while_it_is_prepared_costs_one_worker(tmp_path):
+    async with scripted(tmp_path, stall_timeout=2) as engine:
+        assert "could not prepare" in (await failure(say(engine, "hang"))).message
+        assert await say(engine, script("fine")) == "fine"
+        pid = engine.worker_pid
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(say(engine, "hang"), 0.5)
+        async with asyncio.timeout(30):  # Its client has left, and yet the stuck thread is cleared away.
+            while engine.worker_pid == pid:
+                await asyncio.sleep(0.1)
+
+
+async def test_a_crashed_workers_own_children_are_ended(tmp_path):
+    async with scripted(tmp_path) as engine:
+        assert (await failure(say(engine, script(fault="abandon_child")))).code == "worker_crashed"
+        assert await say(engine, script("fine")) == "fine"
+        assert not is_running(int((tmp_path / "model/child.pid").read_text()))
+
+
+async def test_a_request_that_raises_takes_no_other_in_its_batch(tmp_path):
+    async with scripted(tmp_path, num_slots=2) as engine:
+        healthy = engine.generate(request(script("0123456789", delay=0.05)))
+        await anext(healthy)
+        assert (await failure(say(engine, script(fault="memory")))).code == "out_of_memory"
+        assert await text_of(healthy) == "0123456789"
 
 
 async def test_slow_prefill_and_idleness_are_not_stalls(tmp_path):

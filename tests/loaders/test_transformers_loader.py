@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from loaders.transformers_loader import choose_dtype
 from modules.contracts.errors import GramaryeError
-from tests.support.back_ends import open_loader
+from tests.support.back_ends import gguf_of, open_loader
 from tests.support.tiny_models import edit_json
 
 
@@ -36,6 +36,15 @@ def test_missing_weights_are_not_filled_with_noise(folder):
     del weights["lm_head.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(GramaryeError, match=r"lacks 1 .* lm_head\.weight"):
+        open_loader("transformers", folder)
+    with pytest.raises(GramaryeError, match=r"lacks 1 .* output\.weight"):
+        gguf_of(folder)
+
+
+def test_truncated_weights_are_called_that(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1000])
+    with pytest.raises(GramaryeError, match="cut short"):
         open_loader("transformers", folder)
 
 

@@ -20,6 +20,12 @@ def test_another_encoding_is_named(tmp_path, encoding, words):
         GrammarLibrary(tmp_path).read("a.gbnf")
 
 
+def test_an_empty_file_is_not_taken_for_no_constraint(tmp_path):
+    (tmp_path / "a.gbnf").write_text("\n", encoding="utf-8-sig")
+    with pytest.raises(GramaryeError, match="is empty"):
+        GrammarLibrary(tmp_path).read("a.gbnf")
+
+
 def test_the_users_file_hides_the_bundled_one(tmp_path):
     (tmp_path / "json.gbnf").write_text('root ::= "mine"')
     assert GrammarLibrary(BUNDLED_GRAMMARS, tmp_path).read("json.gbnf").source == 'root ::= "mine"'

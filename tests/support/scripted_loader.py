@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -71,6 +72,9 @@ class ScriptedLoader:
         return row
 
     def strike(self, fault):
+        if fault == "abandon_child":
+            self.log.with_name("child.pid").write_text(str(subprocess.Popen(["sleep", "200"]).pid))
+            os.abort()
         if fault == "abort":
             os.write(2, b"GGML_ASSERT(scripted) failed\n")
             os.abort()
@@ -91,6 +95,7 @@ class ScriptedLoader:
         return len(self.slots[slot])
 
     def tokenize(self, text):
+        self.strike("hang" if text == "hang" else None)
         return list(text.encode())
 
     def close(self):

@@ -105,6 +105,23 @@ def test_errors_appear_in_place_and_keep_the_message(visit, scripted_server):
     expect(chat.replies).to_have_count(0)
 
 
+def test_a_failure_leaves_the_next_draft_alone(visit, scripted_server):
+    chat = visit(scripted_server)
+    chat.send(script("abcdef", delay=0.5, fault="type_error", at=4))
+    chat.message.fill("my draft")
+    expect(chat.problem).to_contain_text("TypeError")
+    chat.page.wait_for_timeout(500)
+    expect(chat.message).to_have_value("my draft")
+
+
+def test_old_turns_are_left_out_when_the_context_is_full(visit, gguf_server):
+    chat = visit(gguf_server)
+    chat.source.fill('root ::= "Noted."')
+    for words in ("Grammar complete", "2 oldest messages no longer fit"):
+        chat.send("word " * 600)
+        expect(chat.facts).to_contain_text(words)
+
+
 def test_html_stays_text_and_images_are_not_fetched(visit, scripted_server):
     chat = visit(scripted_server)
     html = '<b id="probe" onclick="document.title=1">hi</b>'
@@ -118,7 +135,7 @@ def test_html_stays_text_and_images_are_not_fetched(visit, scripted_server):
 def test_the_model_picker_loads_a_model_and_survives_a_slip(visit, gguf_server, smollm_gguf):
     chat = visit(gguf_server)
     chat.load("no-such-model")
-    expect(chat.page.locator("#model-refusal")).to_contain_text("no model named no-such-model")
+    expect(chat.page.locator("#model-status")).to_contain_text("no model named no-such-model")
     assert gguf_server.health()["status"] == "ready"
     (gguf_server.data / "models/picked.gguf").symlink_to(smollm_gguf("q8_0"))
     chat.load("picked.gguf")
