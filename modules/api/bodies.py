@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from modules.api.constraint_fields import ConstraintFields
+from modules.api.constraint_fields import ConstraintFields, without_nulls
 from modules.api.unsupported import refuse_unsupported_fields
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
@@ -58,6 +59,10 @@ class GenerationBody(SamplingParams, ConstraintFields):
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
         default_factory=list, max_length=MAX_STOP_STRINGS
     )
+    finish_in_budget: bool = False
+    reasoning_budget: int | None = Field(
+        None, ge=-1, validation_alias=AliasChoices("reasoning_budget", "thinking_budget")
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -66,7 +71,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
     def _read_wire_fields(cls, body: Any) -> Any:
         if not isinstance(body, Mapping):
             return body
-        fields = {name: value for name, value in body.items() if value is not None}  # null means the default.
+        fields = without_nulls(body)
         refuse_unsupported_fields(fields)
         if bans := fields.get("banned_tokens") or fields.get("custom_token_bans"):
             fields["banned_tokens"] = _token_ids(bans)
@@ -76,7 +81,13 @@ class GenerationBody(SamplingParams, ConstraintFields):
 
     def settings(self) -> ReplySettings:
         sampling = SamplingParams(**{name: getattr(self, name) for name in SamplingParams.model_fields})
-        return ReplySettings(sampling, self.max_tokens, stop=tuple(self.stop))
+        return ReplySettings(
+            sampling,
+            self.max_tokens,
+            stop=tuple(self.stop),
+            finish_in_budget=self.finish_in_budget,
+            reasoning_budget=None if self.reasoning_budget == -1 else self.reasoning_budget,
+        )
 
     def to_prompt(self) -> Prompt:
         raise NotImplementedError
@@ -115,7 +126,11 @@ class ChatMessage(BaseModel):
 
 class ChatBody(GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    enable_thinking: bool | None = Field(
+        None, validation_alias=AliasChoices("enable_thinking", AliasPath("chat_template_kwargs", "enable_thinking"))
+    )
 
     def to_prompt(self) -> Prompt:
         roles = {"developer": "system"}  # Templates know only the older name.
-        return Chat([{"role": roles.get(item.role, item.role), "content": item.content} for item in self.messages])
+        messages = [{"role": roles.get(item.role, item.role), "content": item.content} for item in self.messages]
+        return Chat(messages, self.enable_thinking)

@@ -1,12 +1,15 @@
 """The request fields that carry a constraint."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.readers.detection import detect_grammar_kind
 
 Schema = dict[str, Any] | bool | str
 
@@ -33,7 +36,10 @@ class ResponseFormat(BaseModel):
 class ConstraintFields(BaseModel):
     grammar: str = ""
     grammar_string: str = ""
-    grammar_format: Literal["gbnf"] | None = None
+    grammar_format: Literal["gbnf", "lark"] | None = None
+    regex: str = ""
+    choice: list[str] | None = None
+    json_indent: bool = False
     json_schema: Schema | None = None
     response_format: ResponseFormat | None = None
 
@@ -41,6 +47,8 @@ class ConstraintFields(BaseModel):
         given = {
             "grammar": self._grammar(self.grammar),
             "grammar_string": self._grammar(self.grammar_string),
+            "regex": Constraint(ConstraintKind.REGEX, self.regex) if self.regex else None,
+            "choice": None if self.choice is None else Constraint(ConstraintKind.CHOICE, json.dumps(self.choice)),
             "json_schema": _schema(self.json_schema),
             "response_format": _schema(self.response_format.to_schema() if self.response_format else None),
         }
@@ -48,10 +56,21 @@ class ConstraintFields(BaseModel):
         if len(fields) > 1:
             message = f"A request carries one constraint, and this one has {' and '.join(fields.values())}. Keep one."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, next(iter(fields.values())))
-        return next(iter(fields), None)
+        return next((replace(constraint, indent_json=self.json_indent) for constraint in fields), None)
 
     def _grammar(self, text: str) -> Constraint | None:
-        return Constraint(ConstraintKind.GBNF, text) if text.strip() else None
+        kind = ConstraintKind(self.grammar_format or detect_grammar_kind(text))
+        return Constraint(kind, text) if text.strip() else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        return without_nulls(body) if isinstance(body, dict) else body
+
+
+def without_nulls(body: Mapping[str, Any]) -> dict[str, Any]:
+    """null means the default."""
+    return {name: value for name, value in body.items() if value is not None}
 
 
 def _is_blank(schema: Schema | None) -> bool:
@@ -66,4 +85,6 @@ def _schema(schema: Schema | None) -> Constraint | None:
             message = 'This schema has a key named "schema", which JSON Schema would ignore. Send its value instead.'
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "json_schema")
         schema = schema["schema"]
-    return Constraint(ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema))
+    return Constraint(
+        ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+    )

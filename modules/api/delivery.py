@@ -10,7 +10,7 @@ from modules.api.bodies import GenerationBody
 from modules.api.errors import error_body, error_response
 from modules.api.replies import CompletionReply, Json
 from modules.contracts.errors import as_coded
-from modules.contracts.generation import EventStream, Finished, TextDelta
+from modules.contracts.generation import EventStream, Finished, ReasoningDelta, TextDelta
 from modules.isolation.racing import first_of
 
 _STREAM_HEADERS = [
@@ -49,17 +49,21 @@ class Delivery(Response):
             await send({"type": "http.response.body"})
 
     async def _collect(self) -> Json:
-        pieces = []
+        pieces, thoughts = [], []
         while not isinstance(event := await anext(self._events), Finished):
             if isinstance(event, TextDelta):
                 pieces.append(event.text)
-        return self._reply.whole("".join(pieces), event)
+            elif isinstance(event, ReasoningDelta):
+                thoughts.append(event.text)
+        return self._reply.whole("".join(pieces), "".join(thoughts), event)
 
     async def _stream(self, send: Send) -> None:
         while not isinstance(event := await anext(self._events), Finished):
             if isinstance(event, TextDelta):
                 await self._send_chunk(send, self._reply.chunk(event.text))
-        await self._send_chunk(send, self._reply.chunk("", event))
+            elif isinstance(event, ReasoningDelta):
+                await self._send_chunk(send, self._reply.chunk(reasoning=event.text))
+        await self._send_chunk(send, self._reply.chunk(finished=event))
         if self._request.stream_options.include_usage:
             await self._send_chunk(send, self._reply.usage_chunk(event))
         await _send_data(send, "[DONE]")

@@ -17,24 +17,25 @@ class CompletionReply:
     def __init__(self, model: str) -> None:
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
-    def whole(self, text: str, finished: Finished) -> Json:
-        choice = _choice(self._whole_content(text), finished)
+    def whole(self, text: str, reasoning: str, finished: Finished) -> Json:
+        choice = _choice(self._whole_content(text, _reasoning(reasoning)), finished)
         return self._object(self.whole_type, [choice], finished) | {"usage": _usage(finished.usage)}
 
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunk(self, text: str, finished: Finished | None = None) -> Json:
-        return self._object(self.chunk_type, [_choice(self._chunk_content(text), finished)], finished)
+    def chunk(self, text: str = "", reasoning: str = "", finished: Finished | None = None) -> Json:
+        choice = _choice(self._chunk_content(text, _reasoning(reasoning)), finished)
+        return self._object(self.chunk_type, [choice], finished)
 
     def usage_chunk(self, finished: Finished) -> Json:
         return self._object(self.chunk_type, []) | {"usage": _usage(finished.usage)}
 
-    def _whole_content(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_content(self, text: str, reasoning: Json) -> Json:
+        return {"text": text, **reasoning}
 
-    def _chunk_content(self, text: str) -> Json:
-        return {"text": text}
+    def _chunk_content(self, text: str, reasoning: Json) -> Json:
+        return {"text": text, **reasoning}
 
     def _object(self, object_type: str, choices: list[Json], finished: Finished | None = None) -> Json:
         warnings = {"warnings": finished.warnings} if finished and finished.warnings else {}
@@ -49,17 +50,23 @@ class ChatReply(CompletionReply):
     def opening_chunks(self) -> list[Json]:
         return [self._object(self.chunk_type, [_choice({"delta": {"role": "assistant", "content": ""}}, None)])]
 
-    def _whole_content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _whole_content(self, text: str, reasoning: Json) -> Json:
+        return {"message": {"role": "assistant", "content": text, **reasoning}}
 
-    def _chunk_content(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _chunk_content(self, text: str, reasoning: Json) -> Json:
+        return {"delta": {"content": text} if text else reasoning}
+
+
+def _reasoning(text: str) -> Json:
+    return {"reasoning_content": text} if text else {}
 
 
 def _choice(content: Json, finished: Finished | None) -> Json:
     choice = {"index": 0, **content, "logprobs": None, "finish_reason": finished.reason if finished else None}
     if finished and finished.constraint_status:
-        choice["constraint"] = {"status": finished.constraint_status}
+        choice["constraint"] = {"status": finished.constraint_status} | (
+            {"steered": True} if finished.was_steered else {}
+        )
     return choice
 
 
@@ -70,6 +77,7 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.num_reasoning_tokens,
             "forced_tokens": usage.num_forced_tokens,
             "repaired_logits": usage.num_repaired_logits,
         },

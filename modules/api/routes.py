@@ -12,19 +12,21 @@ from starlette.responses import JSONResponse, Response
 from modules.api.bodies import ChatBody, CompletionBody, GenerationBody
 from modules.api.delivery import Delivery
 from modules.api.errors import error_body, error_response, invalid_body
+from modules.api.grammar_check import CheckBody, check_reply
 from modules.api.guard import Guard
 from modules.api.replies import ChatReply, CompletionReply
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.conversation.responder import Responder
+from modules.grammar.service import GrammarService
 
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
 
 
-def create_api(host: ModelHost, responder: Responder, loopback_only: bool) -> FastAPI:
-    routes = _Routes(host, responder)
+def create_api(host: ModelHost, responder: Responder, grammars: GrammarService, loopback_only: bool) -> FastAPI:
+    routes = _Routes(host, responder, grammars)
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, loopback_only=loopback_only)
     for error_type in (GramaryeError, Exception):
@@ -33,13 +35,15 @@ def create_api(host: ModelHost, responder: Responder, loopback_only: bool) -> Fa
     app.get("/v1/models")(routes.models)
     app.post("/v1/completions")(routes.completions)
     app.post("/v1/chat/completions")(routes.chat_completions)
+    app.post("/v1/grammar/check")(routes.grammar_check)
     for path in ("/v1/{rest:path}", "/health", "/models", "/completions", "/chat/completions"):
         app.api_route(path, methods=list(HTTPMethod))(routes.unknown)
     return app
 
 
 class _Routes:
-    def __init__(self, host: ModelHost, responder: Responder) -> None:
+    def __init__(self, host: ModelHost, responder: Responder, grammars: GrammarService) -> None:
+        self._grammars = grammars
         self._host = host
         self._responder = responder
         self._started_at = int(time.time())
@@ -65,8 +69,15 @@ class _Routes:
     async def chat_completions(self, request: Request) -> Response:
         return self._generate(await _read_body(request, ChatBody), ChatReply)
 
+    async def grammar_check(self, request: Request) -> Response:
+        body = await _read_body(request, CheckBody)
+        constraint = body.required_constraint()
+        return JSONResponse(
+            check_reply(constraint, await self._grammars.check(constraint, body.texts, self._host.engine))
+        )
+
     async def unknown(self, request: Request) -> Response:
-        known = "GET /v1/models, POST /v1/completions and POST /v1/chat/completions"
+        known = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions or POST /v1/grammar/check"
         raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no {request.method} {request.url.path}. Try {known}.")
 
     def _generate(self, body: GenerationBody, reply_type: type[CompletionReply]) -> Response:

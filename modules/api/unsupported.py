@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 _CONSTRAINTS = (
-    "regex choice regex_pattern guided_regex guided_choice guided_grammar structured_outputs "
+    "regex_pattern guided_regex guided_choice guided_grammar structured_outputs "
     "tools functions banned_strings bad_words allowed_token_ids stop_token_ids"
 )
 _OTHERS = (

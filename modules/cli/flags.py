@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loaders.registry import Registry
+from modules.contracts.constraints import ConstraintKind
 from modules.contracts.loader import DEFAULT_CONTEXT_LENGTH, LoaderOption, LoadSettings
 from modules.store.paths import UserData, default_user_data_dir
 
@@ -24,6 +25,10 @@ def parse_arguments(arguments: Sequence[str], registry: Registry) -> argparse.Na
         _add_loader_option(parser, option, names)
     commands = parser.add_subparsers(dest="command", title="subcommands (with none, the server starts)")
     _add_convert(commands.add_parser("convert", help="Write a Llama-family model as a GGUF file."))
+    grammar = commands.add_parser("grammar", help="Work with a grammar file.").add_subparsers(
+        required=True, dest="action"
+    )
+    _add_grammar_check(grammar.add_parser("check", help="Report its errors and warnings; needs no model."))
     return parser.parse_args(arguments)
 
 
@@ -81,6 +86,15 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quant", type=str.lower, choices=("f16", "q8_0", "q4_k_m"), default="q8_0")
     parser.add_argument("--out", type=_path, help="The file to write; by default, one in the models folder.")
     parser.add_argument("--force", action="store_true", help="Replace the file if it exists.")
+
+
+def _add_grammar_check(parser: argparse.ArgumentParser) -> None:
+    _add_common_flags(parser)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--format", choices=[kind.value for kind in ConstraintKind], help="By default it is detected.")
+    parser.add_argument("--text", action="append", default=[], help="A text to judge; may be given several times.")
+    parser.add_argument("--examples", type=_within(0, 50), default=0, help="Print this many random sentences.")
+    parser.add_argument("--indent", action="store_true", help="For a schema: allow indented JSON.")
 
 
 def _loader_options(registry: Registry) -> dict[LoaderOption, list[str]]:

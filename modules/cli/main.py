@@ -11,7 +11,11 @@ from modules.cli.flags import parse_arguments
 from modules.contracts.errors import GramaryeError
 
 # Named, not imported: each pays only for its own libraries, and the server never imports torch.
-_COMMANDS = {None: "modules.cli.serve:run", "convert": "modules.cli.convert:run"}
+_COMMANDS = {
+    None: "modules.cli.serve:run",
+    "convert": "modules.cli.convert:run",
+    "grammar": "modules.cli.grammar_check:run",
+}
 _INTERRUPTED = 130
 
 

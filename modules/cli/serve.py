@@ -56,7 +56,7 @@ async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) 
         )
         grammars = await services.enter_async_context(aclosing(GrammarService()))
         responder = await services.enter_async_context(aclosing(Responder(host.engine, grammars)))
-        app = create_api(host, responder, loopback_only=is_loopback(listener.getsockname()[0]))
+        app = create_api(host, responder, grammars, loopback_only=is_loopback(listener.getsockname()[0]))
         if not flags.nowebui:  # Importing gradio takes seconds.
             mount_page = pkgutil.resolve_name("modules.webui.page:mount_page")
             mount_page(app, host, responder, GrammarLibrary(BUNDLED_GRAMMARS, data.grammars))

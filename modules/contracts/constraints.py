@@ -2,17 +2,51 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal, NamedTuple
 
 
 class ConstraintKind(StrEnum):
     GBNF = "gbnf"
+    LARK = "lark"
     JSON_SCHEMA = "json_schema"
+    REGEX = "regex"
+    CHOICE = "choice"  # The source is a JSON list of strings.
 
 
 @dataclass(frozen=True)
 class Constraint:
     kind: ConstraintKind
     source: str
+    indent_json: bool = False
+
+
+class Position(NamedTuple):
+    line: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    severity: Literal["error", "warning"]
+    message: str
+    position: Position | None = None
+    pointer: str | None = None  # A JSON pointer into a schema.
+    excerpt: str = ""  # The source line, and a caret under the place.
+
+    def __str__(self) -> str:
+        if self.position:
+            return f"Line {self.position.line}, column {self.position.column}: {self.message}\n{self.excerpt}"
+        return self.message if self.pointer is None else f"At #{self.pointer}: {self.message}"
+
+
+@dataclass(frozen=True)
+class TokenTerminal:
+    """One whole token: the one with this `name`, or one with an id in these inclusive `ranges`."""
+
+    name: str | None
+    ranges: tuple[tuple[int, int], ...]
+    is_negated: bool
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -20,4 +54,12 @@ class CompiledConstraint:
     """`program` is llguidance's grammar text: unlike a matcher, text can cross a process boundary."""
 
     program: str
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
+    token_terminals: tuple[TokenTerminal, ...] = ()  # The program calls them t0, t1, ...; a vocabulary defines them.
+    guide: bytes | None = None  # The packed grammar from which short endings are found, if it was asked for.
+    can_force: bool = True  # Off where the text that must come next could be enormous.
+
+
+class Verdict(NamedTuple):
+    status: Literal["complete", "prefix", "invalid"]
+    offset: int  # How many characters matched.

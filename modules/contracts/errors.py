@@ -27,6 +27,7 @@ class ErrorCode(StrEnum):
     NOT_FOUND = "not_found", 404
     TOO_LARGE = "too_large", 413
     GRAMMAR_DEAD_END = "grammar_dead_end", 422
+    CONSTRAINT_VIOLATED = "constraint_violated", 422
     NON_FINITE_LOGITS = "non_finite_logits", 500
     GENERATION_FAILED = "generation_failed", 500
     OUT_OF_MEMORY = "out_of_memory", 503

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from modules.contracts.constraints import CompiledConstraint
+from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.parameters import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -17,6 +17,17 @@ class ReplySettings:
     max_tokens: int | None = None  # None writes until the context is full.
     shrink_to_fit: bool = False  # Lower max_tokens to the room that is left instead of refusing.
     stop: tuple[str, ...] = ()
+    finish_in_budget: bool = False  # Steer to a short valid ending before max_tokens is reached.
+    reasoning_budget: int | None = None  # Tokens of thought; None is no limit.
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    """The model may think between these before it answers; the constraint applies to the answer alone."""
+
+    opening: str
+    closing: str
+    is_open: bool  # The prompt has already written the opening tag.
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class GenerationRequest:
     settings: ReplySettings = field(default_factory=ReplySettings)
     constraint: CompiledConstraint | None = None
     add_bos: bool = True  # Off for a rendered chat, whose template writes its own.
+    reasoning: ReasoningTags | None = None
 
 
 @dataclass(frozen=True)
@@ -37,11 +49,17 @@ class TextDelta:
     text: str
 
 
+@dataclass(frozen=True)
+class ReasoningDelta:
+    text: str
+
+
 @dataclass
 class Usage:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_completion_tokens: int = 0
+    num_reasoning_tokens: int = 0
     num_forced_tokens: int = 0
     num_repaired_logits: int = 0
 
@@ -52,9 +70,10 @@ class Finished:
     constraint_status: ConstraintStatus | None
     usage: Usage
     warnings: tuple[str, ...] = ()
+    was_steered: bool = False
 
 
-Event = Started | TextDelta | Finished
+Event = Started | ReasoningDelta | TextDelta | Finished
 EventStream = AsyncGenerator[Event, None]
 
 
@@ -83,5 +102,8 @@ class Engine(Protocol):
 
     async def decode(self, token_ids: Sequence[int]) -> str: ...
 
+    async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
+        """With the model's vocabulary, which token terminals need."""
+
     def generate(self, request: GenerationRequest) -> EventStream:
-        """Yields Started, any TextDeltas, then Finished. Closing the stream cancels the request."""
+        """Yields Started, the deltas, then Finished. Closing the stream cancels the request."""

@@ -17,6 +17,11 @@ class Vocabulary:
     def width(self) -> int:
         return len(self.token_bytes)
 
+    def written(self, token_id: int) -> bytes:
+        """A token's text, or its name if it is special."""
+        piece = self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
+        return piece or self.special_tokens.get(token_id, "").encode()
+
     def spell(self, token_ids: Iterable[int]) -> bytes:
         """The bytes of the text tokens among these ids."""
         return b"".join(self.token_bytes[token_id] for token_id in token_ids if 0 <= token_id < self.width)

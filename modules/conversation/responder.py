@@ -5,7 +5,17 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from modules.contracts.constraints import Constraint
-from modules.contracts.generation import ChatFormat, Engine, EventStream, Finished, GenerationRequest, ReplySettings
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import (
+    ChatFormat,
+    Engine,
+    EventStream,
+    Finished,
+    GenerationRequest,
+    ReplySettings,
+    TextDelta,
+)
+from modules.conversation.reasoning import find_reasoning
 from modules.conversation.templates import FALLBACK_STOPS, FALLBACK_WARNING, Message, broken_template, render_chat
 from modules.grammar.service import GrammarService
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
@@ -16,6 +26,7 @@ MAX_TEMPLATE_SECONDS = 4.0
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
+    enable_thinking: bool | None = None  # None leaves it to the template.
 
 
 Prompt = Chat | str | tuple[int, ...]
@@ -30,26 +41,50 @@ class Responder:
 
     async def respond(self, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None) -> EventStream:
         """Closing the stream cancels the request."""
-        compiled = await self._grammars.compile(constraint) if constraint else None
-        warnings = compiled.warnings if compiled else ()
+        compiled = await self._grammars.compile(constraint, settings.finish_in_budget) if constraint else None
+        warnings = [str(warning) for warning in compiled.warnings] if compiled else []
+        if compiled and settings.finish_in_budget and compiled.guide is None:
+            warnings.append("finish_in_budget has no effect on a grammar with token terminals.")
         engine = await self._get_engine()
+        request = GenerationRequest("" if isinstance(prompt, Chat) else prompt, settings, compiled)
         if isinstance(prompt, Chat):
             chat_format = (await engine.describe()).chat_format
             if chat_format.template is None:
-                warnings += (FALLBACK_WARNING,)
+                warnings.append(FALLBACK_WARNING)
                 settings = replace(settings, stop=settings.stop + FALLBACK_STOPS)
-            request = GenerationRequest(await self._render(chat_format, prompt), settings, compiled, add_bos=False)
-        else:
-            request = GenerationRequest(prompt, settings, compiled)
+            text = await self._render(chat_format, prompt)
+            template = "" if prompt.enable_thinking is False else chat_format.template or ""
+            request = GenerationRequest(text, settings, compiled, False, find_reasoning(text, template, constraint))
+        elif constraint and isinstance(prompt, str):
+            request = replace(request, reasoning=find_reasoning(prompt, "", constraint))
+        answer = []
         async with aclosing(engine.generate(request)) as events:
             async for event in events:
-                yield replace(event, warnings=warnings + event.warnings) if isinstance(event, Finished) else event
+                if isinstance(event, TextDelta):
+                    answer.append(event.text)
+                if isinstance(event, Finished):
+                    finished = await self._checked(event, constraint, "".join(answer))
+                    yield replace(finished, warnings=(*warnings, *finished.warnings))
+                else:
+                    yield event
+
+    async def _checked(self, finished: Finished, constraint: Constraint | None, answer: str) -> Finished:
+        """The final check, for what masks cannot enforce."""
+        if not constraint or finished.constraint_status != "complete":
+            return finished
+        violation = await self._grammars.find_violation(constraint, answer)
+        if violation and finished.reason == "length":  # More digits might have mended it.
+            return replace(finished, constraint_status="incomplete")
+        if violation:
+            advice = "Try again with another seed, or state the rule in the prompt."
+            raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
+        return finished
 
     async def aclose(self) -> None:
         await self._templates.aclose()
 
     async def _render(self, chat_format: ChatFormat, chat: Chat) -> str:
         try:
-            return await self._templates.run(render_chat, chat_format, chat.messages)
+            return await self._templates.run(render_chat, chat_format, chat.messages, chat.enable_thinking)
         except SandboxError as error:
             raise broken_template(str(error)) from error

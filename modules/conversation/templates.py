@@ -27,8 +27,10 @@ _FALLBACK_TEMPLATE = (
 )
 
 
-def render_chat(chat_format: ChatFormat, messages: Sequence[Message]) -> str:
+def render_chat(chat_format: ChatFormat, messages: Sequence[Message], enable_thinking: bool | None = None) -> str:
     variables = {**chat_format.special_tokens, "wants_bos": chat_format.wants_bos, "tools": None, "documents": None}
+    if enable_thinking is not None:  # Templates ask whether it is defined.
+        variables["enable_thinking"] = enable_thinking
     try:
         template = _compile(chat_format.template or _FALLBACK_TEMPLATE)
         pieces, length = [], 0

@@ -7,7 +7,10 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
 from modules.engine.reply import Reply, ReplyRules
+from modules.engine.steering import Steering
+from modules.engine.thinking import Thinking
 from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import MatcherCache
 from modules.grammar.token_table import TokenTable
 from modules.sampling.permissions import Permissions, text_token_mask
 
@@ -18,6 +21,8 @@ class Admission:
         self._vocabulary = loader.vocabulary
         self._context_length = loader.capacity.context_length
         self._table = TokenTable(loader.vocabulary, loader.tokenize)
+        self.matchers = MatcherCache(self._table)
+        self._line_breaks = [i for i, piece in enumerate(loader.vocabulary.token_bytes) if piece in (b"\n", b"\n\n")]
         self._text_tokens = text_token_mask(loader.vocabulary)
         self._longest_token = max(map(len, loader.vocabulary.token_bytes))
         names = sorted(filter(None, loader.vocabulary.special_tokens.values()), key=len, reverse=True)
@@ -26,13 +31,21 @@ class Admission:
     def admit(self, request: GenerationRequest) -> Reply:
         prompt = self._prompt_tokens(request)
         self._check_embedded(prompt)
-        rules = ReplyRules(
-            vocabulary=self._vocabulary,
-            max_tokens=self._token_limit(len(prompt), request.settings),
-            permissions=Permissions(request.settings.sampling, self._text_tokens, self._vocabulary.stop_ids),
-            matcher=Matcher(self._table, request.constraint) if request.constraint else None,
+        settings = request.settings
+        max_tokens = self._token_limit(len(prompt), settings)
+        permissions = Permissions(settings.sampling, self._text_tokens, self._vocabulary.stop_ids)
+        matcher, column = self.matchers.start(request.constraint) if request.constraint else (None, None)
+        steering = None
+        if settings.finish_in_budget and column and isinstance(matcher, Matcher):
+            steering = Steering(self._table, matcher, column, permissions, max_tokens)
+        thinking = None
+        if request.reasoning:
+            thinking = Thinking(request.reasoning, self._table, self._line_breaks, settings.reasoning_budget)
+            if steering:  # The answer gets a quarter of the tokens, or what its shortest form needs.
+                thinking.end_within(max_tokens - max(max_tokens // 4, len(steering.ending or ())))
+        return Reply(
+            prompt, settings, ReplyRules(self._vocabulary, permissions, max_tokens, matcher, steering, thinking)
         )
-        return Reply(prompt, request.settings, rules)
 
     def _prompt_tokens(self, request: GenerationRequest) -> list[int]:
         bos_id = self._vocabulary.bos_id

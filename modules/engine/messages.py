@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Event, GenerationRequest, ModelInfo
 
@@ -16,8 +17,14 @@ class Decode:
     token_ids: tuple[int, ...]
 
 
-Task = GenerationRequest | Tokenize | Decode
-Output = Event | GramaryeError | list[int] | str
+@dataclass(frozen=True)
+class Judge:
+    constraint: CompiledConstraint
+    texts: tuple[str, ...]
+
+
+Task = GenerationRequest | Tokenize | Decode | Judge
+Output = Event | GramaryeError | list[int] | list[Verdict] | str
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import cast
 
+from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Event, EventStream, Finished, GenerationRequest, ModelInfo
 from modules.contracts.loader import LoadPlan
@@ -16,6 +17,7 @@ from modules.engine.messages import (
     Decode,
     Exiting,
     JobOutput,
+    Judge,
     Loaded,
     Output,
     Preparing,
@@ -80,6 +82,9 @@ class Supervisor:
 
     async def decode(self, token_ids: Sequence[int]) -> str:
         return cast(str, await self._ask(Decode(tuple(token_ids))))
+
+    async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
+        return cast(list[Verdict], await self._ask(Judge(constraint, tuple(texts))))
 
     async def generate(self, request: GenerationRequest) -> EventStream:
         async with aclosing(self._run_job(request)) as outputs:

@@ -12,10 +12,14 @@ class TextStream:
         self._first_characters = {stop[0] for stop in self._stops}
         self._longest_stop = max(map(len, self._stops), default=0)
         self._may_stop_after = may_stop_after
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")  # Keeps the count of bytes.
         self._num_released = 0
         self.text = ""
         self.has_stopped = False
+
+    @property
+    def num_bytes(self) -> int:
+        return _num_bytes(self.text)
 
     def feed(self, data: bytes) -> str:
         """Returns the text that can be released now."""
@@ -34,7 +38,7 @@ class TextStream:
 
     def _stop_at_end(self) -> str | None:
         for stop in self._stops:
-            if self.text.endswith(stop) and self._may_stop_after(len(self.text.removesuffix(stop).encode())):
+            if self.text.endswith(stop) and self._may_stop_after(_num_bytes(self.text.removesuffix(stop))):
                 return stop
         return None
 
@@ -48,4 +52,8 @@ class TextStream:
 
     def _release(self, end: int) -> str:
         released, self._num_released = self.text[self._num_released : end], end
-        return released
+        return released.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _num_bytes(text: str) -> int:
+    return len(text.encode(errors="surrogateescape"))

@@ -12,7 +12,7 @@ from modules.contracts.loader import Loader, LoadPlan
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
 from modules.engine.health import explain, vocabulary_warnings
-from modules.engine.messages import Cancel, Decode, Exiting, JobOutput, Loaded, Preparing, Submit, Tokenize
+from modules.engine.messages import Cancel, Decode, Exiting, JobOutput, Judge, Loaded, Preparing, Submit, Tokenize
 from modules.engine.reply import Reply
 from modules.isolation.channel import Channel
 
@@ -82,6 +82,9 @@ class Worker:
                     self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
                 case Tokenize(text):
                     self._channel.send(JobOutput(submit.job_id, self._loader.tokenize(text)))
+                case Judge(constraint, texts):
+                    matcher, _ = self._admission.matchers.start(constraint)
+                    self._channel.send(JobOutput(submit.job_id, [matcher.judge(text) for text in texts]))
                 case Decode(token_ids):
                     text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
                     self._channel.send(JobOutput(submit.job_id, text))

@@ -3,8 +3,10 @@
 import heapq
 from collections import defaultdict
 
+from modules.contracts.constraints import Diagnostic
 from modules.grammar.diagnostics import refuse
-from modules.grammar.form import Chars, Concat, Node, Repeat, Rule, Text, children, reachable
+from modules.grammar.form import Chars, Concat, Grammar, Node, OneToken, Repeat, Rule, Text, children, reachable, walk
+from modules.grammar.limits import MAX_CHAIN_DEPTH
 
 
 def shortest_lengths(root: Node) -> dict[Node, int]:
@@ -36,7 +38,7 @@ def shortest_lengths(root: Node) -> dict[Node, int]:
 
 def _own_length(node: Node) -> int | None:
     match node:
-        case Chars():
+        case Chars() | OneToken():
             return 1
         case Text():
             return len(node.text)
@@ -45,7 +47,7 @@ def _own_length(node: Node) -> int | None:
     return None
 
 
-def check_rules_finish(root: Rule) -> None:
+def check_rules_finish(root: Node) -> None:
     """A model could enter a rule that cannot finish, and its text would no longer be a valid prefix."""
     lengths = shortest_lengths(root)
     for node in reachable(root):  # Innermost first: that rule is the cause.
@@ -55,3 +57,18 @@ def check_rules_finish(root: Rule) -> None:
                 "Add an alternative that does not recurse.",
                 node.position,
             )
+
+
+def check_depth(root: Node) -> None:
+    """llguidance follows a chain of rules by recursion."""
+    if any(depth > MAX_CHAIN_DEPTH for _, depth in walk(root)):
+        refuse(f"Rules, groups and repeats form a chain longer than the limit of {MAX_CHAIN_DEPTH:,}. Flatten it.")
+
+
+def unreachable_rules(grammar: Grammar) -> list[Diagnostic]:
+    used = {node.name for node in reachable(grammar.root) if isinstance(node, Rule)}
+    return [
+        Diagnostic("warning", f"The rule {rule.name} is never reached. Use it or remove it.", rule.position)
+        for rule in grammar.rules
+        if rule.name not in used
+    ]

@@ -1,5 +1,6 @@
 """Sets of Unicode characters as sorted, disjoint, inclusive ranges."""
 
+import bisect
 from collections.abc import Iterable
 
 Range = tuple[int, int]
@@ -40,5 +41,16 @@ def complement(charset: CharSet) -> CharSet:
     return from_ranges((low, high) for low, high in zip(starts, ends, strict=True) if low <= high)
 
 
-def is_character(code_point: int) -> bool:
-    return any(low <= code_point <= high for low, high in ANY_CHARACTER)
+def of(characters: str) -> CharSet:
+    return from_ranges((ord(character), ord(character)) for character in characters)
+
+
+def contains(charset: CharSet, code_point: int) -> bool:
+    index = bisect.bisect_right(charset, (code_point, MAX_CODE_POINT))
+    return index > 0 and code_point <= charset[index - 1][1]
+
+
+def to_regex(charset: CharSet) -> str:
+    """In Rust's syntax, which llguidance reads."""
+    parts = (f"\\x{{{low:x}}}" + (f"-\\x{{{high:x}}}" if high > low else "") for low, high in charset)
+    return f"[{''.join(parts)}]"

@@ -1,34 +1,98 @@
 """From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox."""
 
-from llguidance import LLMatcher
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 
-from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind
-from modules.grammar.analysis import check_rules_finish
-from modules.grammar.diagnostics import SourceError, refuse
-from modules.grammar.gbnf import read_gbnf
-from modules.grammar.json_schema import lower_schema
-from modules.grammar.limits import MAX_SOURCE_CHARACTERS, matcher_limits
-from modules.grammar.lowering import lower
+from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind, Diagnostic
+from modules.grammar.analysis import check_depth, check_rules_finish, shortest_lengths, unreachable_rules
+from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
+from modules.grammar.form import Grammar
+from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS
+from modules.grammar.lowering.loops import rewrite_recursion_as_loops
+from modules.grammar.lowering.program import lower
+from modules.grammar.objections import objection_to
+from modules.grammar.packing import pack
+from modules.grammar.readers.gbnf import read_gbnf
+from modules.grammar.readers.json_text import read_choice, read_json
+from modules.grammar.readers.lark_reader import read_lark
+from modules.grammar.readers.regex_reader import read_regex
+from modules.grammar.schema.canonical import canonicalize
+from modules.grammar.schema.outline import outline
+from modules.grammar.schema.program import program_for
+from modules.grammar.schema.rewrite import rewrite
+from modules.grammar.schema.validation import Validator
+
+_READERS: dict[ConstraintKind, Callable[[str], Grammar]] = {
+    ConstraintKind.GBNF: read_gbnf,
+    ConstraintKind.LARK: read_lark,
+    ConstraintKind.REGEX: read_regex,
+    ConstraintKind.CHOICE: read_choice,
+}
+_MAX_WARNINGS = 50
 
 
-def compile_constraint(constraint: Constraint) -> CompiledConstraint:
-    source = constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def compile_constraint(constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
+    """Raises SourceError."""
+    source = _normalized(constraint)
     try:
-        return CompiledConstraint(_compile(constraint.kind, source))
+        compiled = _compile(replace(constraint, source=source), with_guide)
     except SourceError as error:
-        raise error.diagnostic.as_error(source) from None
+        raise SourceError(with_excerpt(error.diagnostic, source.split("\n"))) from None
+    except RecursionError:
+        refuse("The constraint nests too deeply. Move inner parts into rules or definitions of their own.")
+    lines = source.split("\n")
+    warnings = [with_excerpt(warning, lines) for warning in compiled.warnings[:_MAX_WARNINGS]]
+    if (num_more := len(compiled.warnings) - _MAX_WARNINGS) > 0:
+        warnings.append(Diagnostic("warning", f"There are {num_more} more warnings."))
+    return replace(compiled, warnings=tuple(warnings))
 
 
-def _compile(kind: ConstraintKind, source: str) -> str:
-    if len(source) > MAX_SOURCE_CHARACTERS:
-        refuse(f"The constraint has {len(source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}.")
-    if kind is ConstraintKind.JSON_SCHEMA:
-        program = lower_schema(source)
+def find_violation(constraint: Constraint, text: str) -> str | None:
+    """The final check of a text that the matcher calls complete. Only a schema can fail it."""
+    if constraint.kind is not ConstraintKind.JSON_SCHEMA:
+        return None
+    return _validator(_normalized(constraint)).violation(text)
+
+
+@lru_cache(maxsize=8)
+def _validator(source: str) -> Validator:
+    return Validator(canonicalize(read_json(source)))
+
+
+def _normalized(constraint: Constraint) -> str:
+    if len(constraint.source) > MAX_SOURCE_CHARACTERS:
+        refuse(f"The constraint has {len(constraint.source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}.")
+    if constraint.kind is ConstraintKind.REGEX:  # Every character of a pattern counts.
+        return constraint.source
+    return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
+    if constraint.kind is ConstraintKind.JSON_SCHEMA:
+        schema = rewrite(canonicalize(read_json(constraint.source)))
+        root = outline(schema, constraint.indent_json)
+        compiled = CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
+        objection = _objection(compiled)
     else:
-        root = read_gbnf(source)
+        grammar = _READERS[constraint.kind](constraint.source)
+        root = grammar.root
         check_rules_finish(root)
-        program = lower(root)
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(program, limits=matcher_limits())
-    if is_error:
-        refuse(f"The constraint cannot be enforced: {messages[0].splitlines()[0].split('): ', 1)[-1]}")
-    return program
+        warnings = (*grammar.warnings, *unreachable_rules(grammar))
+        rewrite_recursion_as_loops(root)
+        check_depth(root)
+        for is_fused in (True, False):  # Single characters are slower, but ask less of llguidance's regex engine.
+            compiled = replace(lower(root, is_fused), warnings=warnings)
+            if not (objection := _objection(compiled)):
+                break
+    if objection:
+        refuse(f"The constraint is past what can be enforced ({objection}). Make it smaller or lower its counts.")
+    return replace(
+        compiled,
+        guide=pack(root) if with_guide and not compiled.token_terminals else None,
+        can_force=max(shortest_lengths(root).values()) <= MAX_FORCED_CHARACTERS,
+    )
+
+
+def _objection(compiled: CompiledConstraint) -> str:
+    return objection_to(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))

@@ -18,6 +18,8 @@ def dead_end_error(text: str, expected: Sequence[bytes], blocking_settings: Sequ
 
 
 def _describe(expected: Sequence[bytes]) -> str:
+    if not expected:
+        return "a particular token"
     if len(expected) == 1:
         return repr(expected[0].decode(errors="backslashreplace")[:_MAX_SHOWN_CHARACTERS])
     characters = b"".join(piece for piece in expected if piece.isascii()).decode()

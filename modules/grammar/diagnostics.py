@@ -1,44 +1,49 @@
 """Errors and warnings that point into a constraint's source."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, NoReturn
+import difflib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NoReturn
 
+from modules.contracts.constraints import Diagnostic, Position
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 _EXCERPT_RADIUS = 50
 
 
-class Position(NamedTuple):
-    line: int
-    column: int
-
-
-@dataclass(frozen=True)
-class Diagnostic:
-    severity: Literal["error", "warning"]
-    message: str
-    position: Position | None = None
-
-    def render(self, source: str) -> str:
-        """The message, then the source line with a caret under the place."""
-        if self.position is None:
-            return self.message
-        line, column = self.position
-        text = source.split("\n")[line - 1].replace("\t", " ")
-        start = max(0, column - 1 - _EXCERPT_RADIUS)
-        excerpt = text[start : column + _EXCERPT_RADIUS]
-        return f"Line {line}, column {column}: {self.message}\n    {excerpt}\n    {' ' * (column - 1 - start)}^"
-
-    def as_error(self, source: str) -> GramaryeError:
-        details = self.position._asdict() if self.position else {}
-        return GramaryeError(ErrorCode.GRAMMAR_INVALID, self.render(source), **details)
-
-
-class SourceError(Exception):
+class SourceError(GramaryeError):
     def __init__(self, diagnostic: Diagnostic) -> None:
-        super().__init__(diagnostic)
+        super().__init__(ErrorCode.GRAMMAR_INVALID, str(diagnostic).rstrip())
         self.diagnostic = diagnostic
+        if diagnostic.position:
+            self.details |= diagnostic.position._asdict()
+        if diagnostic.pointer is not None:
+            self.details["pointer"] = diagnostic.pointer
+
+    def __reduce__(self) -> tuple[type, tuple[Diagnostic]]:
+        return SourceError, (self.diagnostic,)
 
 
-def refuse(message: str, position: Position | None = None) -> NoReturn:
-    raise SourceError(Diagnostic("error", message, position))
+def refuse(message: str, position: Position | None = None, pointer: str | None = None) -> NoReturn:
+    raise SourceError(Diagnostic("error", message, position, pointer))
+
+
+def with_excerpt(diagnostic: Diagnostic, lines: list[str]) -> Diagnostic:
+    if diagnostic.position is None:
+        return diagnostic
+    line, column = diagnostic.position
+    start = max(0, column - 1 - _EXCERPT_RADIUS)
+    text = lines[min(line, len(lines)) - 1][start : column + _EXCERPT_RADIUS].replace("\t", " ")
+    return replace(diagnostic, excerpt=f"    {text}\n    {' ' * (column - 1 - start)}^")
+
+
+def position_in(text: str, offset: int, start: Position | None = None) -> Position:
+    """Where an offset falls, in a text that itself begins at `start`."""
+    line, column = start or (1, 1)
+    before = text[:offset]
+    return Position(line + before.count("\n"), offset - before.rfind("\n") if "\n" in before else column + offset)
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else otherwise

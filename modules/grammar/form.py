@@ -3,10 +3,11 @@
 Nodes compare by identity and every walk is iterative, so a long chain of rules cannot overflow the stack.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from modules.contracts.constraints import Diagnostic, Position, TokenTerminal
 from modules.grammar.charsets import CharSet
-from modules.grammar.diagnostics import Position
 
 
 @dataclass(eq=False, repr=False)
@@ -19,6 +20,11 @@ class Chars:
 @dataclass(eq=False, repr=False)
 class Text:
     text: str
+
+
+@dataclass(eq=False, repr=False)
+class OneToken:
+    terminal: TokenTerminal
 
 
 @dataclass(eq=False, repr=False)
@@ -45,9 +51,27 @@ class Rule:
     name: str
     position: Position | None
     body: "Node" = field(default_factory=lambda: Choice([]))
+    is_last_resort: bool = False  # An ending reads the text this way only where there is no other.
 
 
-Node = Chars | Text | Concat | Choice | Repeat | Rule
+Node = Chars | Text | OneToken | Concat | Choice | Repeat | Rule
+
+
+@dataclass
+class Grammar:
+    root: Node
+    rules: list[Rule] = field(default_factory=list)  # Those that the user wrote, used or not.
+    warnings: list[Diagnostic] = field(default_factory=list)
+
+
+def concat(items: Iterable[Node]) -> Node:
+    listed = list(items)
+    return listed[0] if len(listed) == 1 else Concat(listed)
+
+
+def choice(items: Iterable[Node]) -> Node:
+    listed = list(items)
+    return listed[0] if len(listed) == 1 else Choice(listed)
 
 
 def children(node: Node) -> list[Node]:
@@ -63,7 +87,11 @@ def children(node: Node) -> list[Node]:
 
 def reachable(root: Node) -> list[Node]:
     """Every node under the root once, children before parents except across a cycle."""
-    order = []
+    return [node for node, _ in walk(root)]
+
+
+def walk(root: Node) -> Iterator[tuple[Node, int]]:
+    """In the same order, with the depth at which each was first met."""
     seen = {root}
     stack = [(root, iter(children(root)))]
     while stack:
@@ -74,6 +102,5 @@ def reachable(root: Node) -> list[Node]:
                 stack.append((child, iter(children(child))))
                 break
         else:
-            order.append(node)
+            yield node, len(stack)
             stack.pop()
-    return order

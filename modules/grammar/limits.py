@@ -2,19 +2,33 @@
 
 from llguidance import LLParserLimits
 
+from modules.contracts.constraints import CompiledConstraint
+
 MAX_SOURCE_CHARACTERS = 2_000_000
 MAX_NESTING = 500
+MAX_CHAIN_DEPTH = 25_000  # A child process's threads have stack for 40,000.
 MAX_COUNT = 1_000_000
+MAX_TEMPLATE_USES = 10_000
+MAX_SCHEMA_DEPTH = 150
+MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, however few tokens are wanted.
+MAX_TOKEN_TERMINALS = 256
+MAX_TOKEN_READINGS = 32
 MAX_COMPILE_SECONDS = 4.0
+MAX_JUDGE_SECONDS = 20.0
 
 
 def matcher_limits() -> LLParserLimits:
     """llguidance's defaults assume long lexemes; exact grammars need more parser items per mask."""
     return LLParserLimits(
         max_items_in_row=100_000,
-        step_max_items=20_000_000,
+        step_max_items=10_000_000,
         initial_lexer_fuel=50_000_000,
         step_lexer_fuel=10_000_000,
         max_grammar_size=2_000_000,
         verbose_errors=False,
     )
+
+
+def cache_cost(constraint: CompiledConstraint) -> int:
+    """In bytes, with a floor that bounds the number of small entries."""
+    return len(constraint.program) + len(constraint.guide or b"") + 2**16

@@ -3,32 +3,37 @@
 import copy
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from modules.contracts.constraints import CompiledConstraint
-from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.constraints import CompiledConstraint, Diagnostic, Verdict
+from modules.grammar.diagnostics import SourceError
 from modules.grammar.limits import matcher_limits
 from modules.grammar.token_table import TokenTable
 
 Mask = NDArray[np.bool_]
 
-
-class Verdict(NamedTuple):
-    status: Literal["complete", "prefix", "invalid"]
-    offset: int  # How many characters matched.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Matcher:
     def __init__(self, table: TokenTable, constraint: CompiledConstraint) -> None:
         self._table = table
         self._width = table.vocabulary.width
-        self._matcher = LLMatcher(table.tokenizer, constraint.program, log_level=0, limits=matcher_limits())
+        self._can_force = constraint.can_force
+        program = constraint.program if constraint.can_force else _NO_FORCING + constraint.program
+        self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
         self._pieces: list[bytes] = []
+        self._fast_forward: list[int] | None = None  # For the current position.
         self._check()
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher, twin._pieces = self._matcher.deep_copy(), self._pieces.copy()
+        return twin
 
     @property
     def is_accepting(self) -> bool:
@@ -36,29 +41,48 @@ class Matcher:
         self._check()
         return is_accepting
 
-    def consume(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+    def consume(self, token_id: int, stands_for: int | None = None) -> None:
+        if not self._matcher.consume_token(token_id):
+            self._check()
+        self._fast_forward = None
+        self._pieces.append(self._table.vocabulary.written(token_id if stands_for is None else stands_for))
+
+    def consume_bytes(self, data: bytes) -> int:
+        """Takes as many of the bytes as fit, and returns how many that was."""
+        num_matched = self._matcher.try_consume_tokens(self._table.byte_tokens(data))
         self._check()
-        self._pieces.append(self._table.vocabulary.token_bytes[token_id])
+        self._fast_forward = None
+        self._pieces += [data[index : index + 1] for index in range(num_matched)]
+        return num_matched
+
+    def allows(self, token_id: int) -> bool:
+        return self._validate([token_id]) == 1
+
+    def try_bytes(self, data: bytes) -> tuple[int, bool]:
+        """How many of the bytes would fit, and whether the text would be complete after all. Nothing moves."""
+        if self._matcher.is_stopped():
+            return 0, not data and self.is_accepting
+        count = self._validate([*self._table.byte_tokens(data), self._table.end_token])
+        return min(count, len(data)), count > len(data)
 
     def compute_forced_tokens(self) -> list[int]:
         """The model's usual tokens for the text that must come next."""
-        return list(takewhile(lambda token_id: token_id < self._width, self._compute_fast_forward()))
+        token_ids = self._compute_fast_forward()
+        return list(takewhile(self._width.__gt__, token_ids)) if token_ids else []
 
     def compute_mask(self) -> Mask:
-        """Every text token that can come next. Stop tokens are not its business."""
+        """Every token that can come next. Ending the text is not its business."""
         if not self._compute_fast_forward():
             return self._compute_bits()[: self._width]
         # Here llguidance would allow the usual token alone, and a ban on it would look like a dead end.
         mask = np.zeros(self._width, dtype=np.bool_)
         for token_id in self._table.tokens_matching(self._matcher.compute_ff_bytes()):
-            mask[token_id] = self._matcher.validate_tokens([token_id]) == 1
-        self._check()
+            mask[token_id] = self.allows(token_id)
         return mask
 
     def compute_next_bytes(self) -> list[bytes]:
         """The one text that must come next, or else each byte that may."""
-        if forced := self._matcher.compute_ff_bytes():
+        if self._can_force and (forced := self._matcher.compute_ff_bytes()):
             return [forced]
         return [bytes([byte]) for byte in np.flatnonzero(self._compute_bits()[self._width : self._width + 255])]
 
@@ -71,34 +95,30 @@ class Matcher:
         while len(undone) < num_extra_bytes:
             num_undone += 1
             undone = self._pieces[-num_undone] + undone
-        earlier = self._copy()
+        earlier = self.copy()
         earlier._matcher.rollback(num_undone)
-        earlier._try_bytes(undone[: len(undone) - num_extra_bytes])
-        return earlier.is_accepting
+        kept = undone[: len(undone) - num_extra_bytes]
+        return earlier.consume_bytes(kept) == len(kept) and earlier.is_accepting
 
     def judge(self, text: str) -> Verdict:
         """How the text would fare from here. The matcher itself does not move."""
-        trial = self._copy()
+        trial = self.copy()
         data = text.encode()
-        num_matched = trial._try_bytes(data)
+        num_matched = trial.consume_bytes(data)
         if num_matched < len(data):
             return Verdict("invalid", len(data[:num_matched].decode(errors="ignore")))
         return Verdict("complete" if trial.is_accepting else "prefix", len(text))
 
-    def _copy(self) -> "Matcher":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
-
-    def _try_bytes(self, data: bytes) -> int:
-        num_matched = self._matcher.try_consume_tokens(self._table.byte_tokens(data))
+    def _validate(self, token_ids: list[int]) -> int:
+        count = self._matcher.validate_tokens(token_ids)
         self._check()
-        return num_matched
+        return count
 
     def _compute_fast_forward(self) -> Sequence[int]:
-        token_ids = self._matcher.compute_ff_tokens()
-        self._check()
-        return token_ids
+        """An error here shows in the next call, as the matcher stays in it."""
+        if self._fast_forward is None:
+            self._fast_forward = self._matcher.compute_ff_tokens() if self._can_force else []
+        return self._fast_forward
 
     def _compute_bits(self) -> Mask:
         packed = self._matcher.compute_bitmask()
@@ -107,8 +127,9 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().splitlines()[0]
-            raise GramaryeError(
-                ErrorCode.GRAMMAR_INVALID,
-                f"The constraint is past what the matcher can follow ({cause}). Make it smaller or less ambiguous.",
-            )
+            raise too_complex(self._matcher.get_error().splitlines()[0][:300])
+
+
+def too_complex(cause: str) -> SourceError:
+    message = f"The constraint is past what the matcher can follow ({cause}). Make it smaller or less ambiguous."
+    return SourceError(Diagnostic("error", message))

@@ -1,22 +1,105 @@
-"""Compiles constraints for the server, in processes that are killed at the time limit."""
+"""Works on constraints for the server, in processes that are killed at the time limit."""
 
-from modules.contracts.constraints import CompiledConstraint, Constraint
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from cachetools import LRUCache
+
+from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.grammar.compiler import compile_constraint
-from modules.grammar.limits import MAX_COMPILE_SECONDS
+from modules.contracts.generation import Engine
+from modules.grammar.compiler import compile_constraint, find_violation
+from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
+from modules.grammar.explorer import Judgement, judge_texts
+from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_JUDGE_SECONDS, cache_cost
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+
+Result = TypeVar("Result")
+
+_CACHE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    diagnostics: Sequence[Diagnostic]
+    judgements: Sequence[Judgement] = ()
+
+    @property
+    def is_ok(self) -> bool:
+        return all(diagnostic.severity != "error" for diagnostic in self.diagnostics)
 
 
 class GrammarService:
     def __init__(self) -> None:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
+        # Its own processes, so that slow compiles cannot hold up a reply that is already written.
+        self._judges = Sandbox(SandboxLimits(MAX_JUDGE_SECONDS))
+        self._compiled: LRUCache[tuple[Constraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
+            _CACHE_BYTES, getsizeof=lambda entry: entry[1]
+        )
 
-    async def compile(self, constraint: Constraint) -> CompiledConstraint:
+    async def compile(self, constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
+        entry = self._compiled.get((constraint, with_guide))
+        if entry is None:
+            compiled = await self.run(compile_constraint, constraint, with_guide)
+            cost = min(_CACHE_BYTES, cache_cost(compiled) + len(constraint.source))
+            entry = self._compiled[constraint, with_guide] = (compiled, cost)
+        return entry[0]
+
+    async def run(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Calls one of this package's functions under the limits."""
         try:
-            return await self._sandbox.run(compile_constraint, constraint)
+            return await self._sandbox.run(function, *arguments)
         except SandboxError as error:
-            message = f"Compiling the constraint {error}. Make it smaller or less deeply nested."
-            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error
+            refuse(f"Working on the constraint {error}. Make it smaller or less deeply nested.")
+
+    async def check(
+        self, constraint: Constraint, texts: Sequence[str], get_engine: Callable[[], Awaitable[Engine]] | None = None
+    ) -> CheckReport:
+        warnings: Sequence[Diagnostic] = ()
+        try:
+            compiled = await self.compile(constraint)
+            warnings = compiled.warnings
+            if compiled.token_terminals:
+                return CheckReport(warnings, await _judge_with_model(constraint, compiled, texts, get_engine))
+            return CheckReport(
+                warnings, await self._judges.run(judge_texts, constraint, compiled, texts) if texts else ()
+            )
+        except SourceError as error:
+            return CheckReport([error.diagnostic, *warnings])
+        except SandboxError as error:
+            return CheckReport(
+                [Diagnostic("error", f"Judging the texts {error}. Send fewer or shorter ones."), *warnings]
+            )
+
+    async def find_violation(self, constraint: Constraint, text: str) -> str | None:
+        if constraint.kind is not ConstraintKind.JSON_SCHEMA:
+            return None
+        try:
+            return await self._judges.run(find_violation, constraint, text)
+        except SandboxError as error:
+            return f"checking it {error}"
 
     async def aclose(self) -> None:
         await self._sandbox.aclose()
+        await self._judges.aclose()
+
+
+async def _judge_with_model(
+    constraint: Constraint,
+    compiled: CompiledConstraint,
+    texts: Sequence[str],
+    get_engine: Callable[[], Awaitable[Engine]] | None,
+) -> list[Judgement]:
+    message = "Token terminals need a loaded model. Check this grammar on a server that has one."
+    diagnostic = Diagnostic("error", message, compiled.token_terminals[0].position)
+    try:
+        if get_engine:
+            return [Judgement(verdict) for verdict in await (await get_engine()).judge(compiled, texts)]
+    except SourceError as error:
+        diagnostic = error.diagnostic
+    except GramaryeError as error:
+        if error.code not in (ErrorCode.MODEL_UNLOADED, ErrorCode.MODEL_INVALID, ErrorCode.MODEL_NOT_FOUND):
+            raise
+    raise SourceError(with_excerpt(diagnostic, constraint.source.splitlines()))

@@ -2,17 +2,19 @@
 
 import bisect
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from modules.contracts.vocabulary import Vocabulary
+from modules.grammar.limits import MAX_TOKEN_TERMINALS
 
 # llguidance marks special tokens with this byte. No UTF-8 text holds it.
 _SPECIAL_MARK = b"\xff"
 
 
 class TokenTable:
-    """The model's tokens, then one token per byte, then an end token.
+    """The model's tokens, then one token per byte, a stand-in for each token terminal, and an end token.
 
     The added ones lie past the logits, so they are never drawn. They let a matcher be asked about any bytes, and
     keep a gap in the vocabulary from looking like the end of the grammar.
@@ -27,7 +29,13 @@ class TokenTable:
         )
         pieces = [*vocabulary.token_bytes, *(bytes([byte]) for byte in range(256))]
         tokens = [b"" if _SPECIAL_MARK in piece else piece for piece in pieces]
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_Source([*tokens, _SPECIAL_MARK + b"<end>"], self._encode)))
+        for token_id in vocabulary.stop_ids:
+            tokens[token_id] = b""
+        tokens += [_SPECIAL_MARK + f"<t{index}>".encode() for index in range(MAX_TOKEN_TERMINALS)]
+        self.first_stand_in = vocabulary.width + 256
+        self.end_token = len(tokens)
+        encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_Source([*tokens, _SPECIAL_MARK + b"<end>"], encode)))
 
     @classmethod
     def of_bytes(cls) -> "TokenTable":
@@ -48,25 +56,37 @@ class TokenTable:
         ids = self._ids_by_bytes
         return ids[bisect.bisect_left(ids, low, key=key) : bisect.bisect_left(ids, high, key=key)]
 
-    def _encode(self, data: bytes) -> list[int]:
+    def token_spelled(self, data: bytes) -> int:
+        """The text token with these bytes, or else one past the logits."""
+        return next(iter(self._between(data, data + b"\0")), self.end_token)
+
+    def token_named(self, name: str) -> int | None:
+        """The one token, special or not, that is written this way."""
+        special = (token_id for token_id, written in self.vocabulary.special_tokens.items() if written == name)
+        found = [*special, self.token_spelled(name.encode())]
+        return next((token_id for token_id in found if token_id < self.vocabulary.width), None)
+
+    def encode(self, data: bytes, with_special: bool = False) -> list[int]:
         """The model's own tokens for exactly these bytes, or else byte tokens, which are never forced."""
         text = data.decode(errors="replace")
         # SentencePiece puts a space before any text; after a line break it does not.
         for lead in ("", "\n"):
-            token_ids = self._tail_spelling(self._tokenize(lead + text), data)
+            token_ids = self._tail_spelling(self._tokenize(lead + text), data, with_special)
             if token_ids is not None:
                 return token_ids
         return self.byte_tokens(data)
 
-    def _tail_spelling(self, token_ids: list[int], data: bytes) -> list[int] | None:
-        start, num_bytes = len(token_ids), 0
-        while start and num_bytes < len(data):
+    def _tail_spelling(self, token_ids: list[int], data: bytes, with_special: bool) -> list[int] | None:
+        start, end = len(token_ids), len(data)
+        while start and end:
             start -= 1
-            piece = self.vocabulary.spell([token_ids[start]])
-            if not piece:
+            token_id = token_ids[start]
+            is_text = token_id < self.vocabulary.width and self.vocabulary.token_bytes[token_id]
+            piece = self.vocabulary.written(token_id) if is_text or with_special else b""
+            if not piece or not data.endswith(piece, 0, end):
                 return None
-            num_bytes += len(piece)
-        return token_ids[start:] if self.vocabulary.spell(token_ids[start:]) == data else None
+            end -= len(piece)
+        return None if end else token_ids[start:]
 
 
 class _Source:

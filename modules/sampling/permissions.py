@@ -30,14 +30,16 @@ class Permissions:
         }
         banned = {token_id for token_ids in self._bans.values() for token_id in token_ids}
         self._stop_ids = list(stop_ids - banned)
-        self._text_tokens = text_tokens.copy()
-        self._text_tokens[list(banned)] = False
+        self._text_tokens = text_tokens
+        self._unbanned = np.ones_like(text_tokens)
+        self._unbanned[list(banned)] = False
 
-    def permits_text(self, token_id: int) -> bool:
-        return bool(self._text_tokens[token_id])
+    def permits(self, token_id: int) -> bool:
+        return token_id < len(self._unbanned) and bool(self._unbanned[token_id])
 
     def allowed_text(self, grammar_mask: Mask | None) -> Mask:
-        return self._text_tokens.copy() if grammar_mask is None else self._text_tokens & grammar_mask
+        """A grammar's mask holds a special token only where the grammar names it."""
+        return self._unbanned & (self._text_tokens if grammar_mask is None else grammar_mask)
 
     def allowed_stop_ids(self, num_generated: int) -> list[int]:
         return [] if self._params.ignore_eos or num_generated < self._params.min_tokens else self._stop_ids

@@ -6,8 +6,14 @@ from pathlib import Path
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
+from modules.grammar.readers.detection import detect_kind
 
-_KINDS = {".gbnf": ConstraintKind.GBNF, ".json": ConstraintKind.JSON_SCHEMA}
+_KINDS = {
+    ".gbnf": ConstraintKind.GBNF,
+    ".lark": ConstraintKind.LARK,
+    ".json": ConstraintKind.JSON_SCHEMA,
+    ".regex": ConstraintKind.REGEX,
+}
 _MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
 
 
@@ -24,14 +30,23 @@ class GrammarLibrary:
         path = self._files().get(name)  # Only a listed name is opened, so none can leave the folders.
         if path is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no grammar named {name}. Reload the page.")
-        return Constraint(_KINDS[path.suffix.lower()], read_grammar_text(path))
+        return read_constraint(path)
 
     def _files(self) -> dict[str, Path]:
         paths = (path for folder in self._folders for path in folder.glob("[!.]*"))
         return {path.name: path for path in paths if path.suffix.lower() in _KINDS and path.is_file()}
 
 
-def read_grammar_text(path: Path) -> str:
+def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:
+    """The kind follows from the file's ending, or else from its text."""
+    text = _read_text(path)
+    kind = kind or _KINDS.get(path.suffix.lower()) or detect_kind(text)
+    if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
+        kind = ConstraintKind.CHOICE
+    return Constraint(kind, text.rstrip("\r\n") if kind is ConstraintKind.REGEX else text)
+
+
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)

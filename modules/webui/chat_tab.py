@@ -11,7 +11,7 @@ import gradio as gr
 
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.contracts.generation import Finished, TextDelta
+from modules.contracts.generation import Finished, ReasoningDelta, TextDelta
 from modules.conversation.responder import Chat, Responder
 from modules.store.grammar_files import GrammarLibrary
 from modules.webui.grammar_picker import GrammarPicker
@@ -92,10 +92,10 @@ class ChatTab:
         writing = self._writing[request.session_hash] = asyncio.create_task(self._write(turn, chat, values))
         writing.add_done_callback(lambda _: self._writing.pop(request.session_hash))
         yield {self._chat: transcript.render(), self._message: "", **self._buttons(is_writing=True)}
-        shown = ""
+        shown = ("", "")
         while not (await asyncio.wait([writing], timeout=_REDRAW_SECONDS))[0]:
-            if turn.reply != shown:
-                shown = turn.reply
+            if (turn.reasoning, turn.reply) != shown:
+                shown = (turn.reasoning, turn.reply)
                 yield {self._chat: transcript.render()}
         turn.was_stopped = writing.cancelled()
         yield {
@@ -125,6 +125,8 @@ class ChatTab:
             async for event in events:
                 if isinstance(event, TextDelta):
                     turn.reply += event.text
+                elif isinstance(event, ReasoningDelta):
+                    turn.reasoning += event.text
                 elif isinstance(event, Finished):
                     turn.finished, turn.seconds = event, time.monotonic() - began
 

@@ -7,10 +7,19 @@ import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
+from modules.grammar.readers.detection import detect_kind
 from modules.store.grammar_files import GrammarLibrary
 from modules.webui.transcript import notice
 
 NO_GRAMMAR = "None"
+_KIND_LABELS = [
+    ("Whatever it looks like", ""),
+    ("GBNF", ConstraintKind.GBNF.value),
+    ("Lark", ConstraintKind.LARK.value),
+    ("JSON Schema", ConstraintKind.JSON_SCHEMA.value),
+    ("Regex", ConstraintKind.REGEX.value),
+    ("List of choices", ConstraintKind.CHOICE.value),
+]
 
 
 class GrammarPicker:
@@ -19,17 +28,20 @@ class GrammarPicker:
         self._name = gr.Dropdown([NO_GRAMMAR], label="Grammar", filterable=False, elem_id="grammar")
         self._source = gr.Textbox(
             show_label=False,
-            placeholder='Pick one above, or write GBNF or a JSON Schema here:\nroot ::= "yes" | "no"',
+            placeholder='Pick one above, or write your own:\nroot ::= "yes" | "no"',
             lines=7,
             max_lines=14,
             autoscroll=False,
             elem_id="grammar-source",
         )
+        self._kind = gr.Dropdown(_KIND_LABELS, value="", label="Read as", filterable=False, elem_id="grammar-kind")
         problem = gr.HTML(elem_id="grammar-problem")
         self._name_of_source = gr.Textbox(NO_GRAMMAR, visible="hidden")
-        self.inputs = {self._name, self._source, self._name_of_source}
+        self.inputs = {self._name, self._source, self._kind, self._name_of_source}
         page.load(self._choices, outputs=self._name, show_progress="hidden")
-        self._name.change(self._open, self._name, [self._source, self._name_of_source, problem], show_progress="hidden")
+        self._name.change(
+            self._open, self._name, [self._source, self._kind, self._name_of_source, problem], show_progress="hidden"
+        )
 
     def constraint(self, values: Mapping[object, Any]) -> Constraint | None:
         name, source = values[self._name], values[self._source]
@@ -38,14 +50,17 @@ class GrammarPicker:
             return None if name == NO_GRAMMAR else self._library.read(name)
         if not source.strip():
             return None
-        kind = ConstraintKind.JSON_SCHEMA if source.lstrip().startswith("{") else ConstraintKind.GBNF
-        return Constraint(kind, source)
+        return Constraint(ConstraintKind(values[self._kind] or detect_kind(source)), source)
 
     def _choices(self) -> gr.Dropdown:
         return gr.Dropdown(choices=[NO_GRAMMAR, *self._library.names()])
 
-    def _open(self, name: str) -> tuple[str, str, str]:
+    def _open(self, name: str) -> tuple[str, str, str, str]:
+        if name == NO_GRAMMAR:
+            return "", "", name, ""
         try:
-            return "" if name == NO_GRAMMAR else self._library.read(name).source, name, ""
+            constraint = self._library.read(name)
         except GramaryeError as error:
-            return "", "", notice(error.message, "problem")
+            return "", "", "", notice(error.message, "problem")
+        is_evident = detect_kind(constraint.source) is constraint.kind
+        return constraint.source, "" if is_evident else constraint.kind.value, name, ""

@@ -14,6 +14,7 @@ from modules.conversation.templates import Message
 class Turn:
     message: str
     is_constrained: bool = False
+    reasoning: str = ""
     reply: str = ""
     finished: Finished | None = None
     error: GramaryeError | None = None
@@ -55,6 +56,9 @@ def _reply_html(turn: Turn) -> str:
     else:
         markdown = MarkdownIt("js-default", {"breaks": True}).disable("image")  # This preset escapes HTML.
         html = f'<div class="reply">{markdown.render(turn.reply)}</div>'
+    if thoughts := turn.reasoning.strip():
+        is_open = "" if turn.reply or turn.finished else " open"
+        html = f'<details class="reasoning"{is_open}><summary>Reasoning</summary>{_verbatim(thoughts)}</details>{html}'
     if turn.error:
         return html + notice(turn.error.message, "problem") + f'<div class="reply-facts">{turn.error.code}</div>'
     warnings = "".join(notice(warning, "warning") for warning in (turn.finished.warnings if turn.finished else ()))
@@ -70,6 +74,8 @@ def _facts(turn: Turn) -> list[str]:
     facts = [f'<span class="{status}">Grammar {status}</span>'] if status else []
     if turn.finished.reason == "length":
         facts.append("reached the token limit")
+    if turn.finished.was_steered:
+        facts.append("steered to an ending to fit max_tokens")
     if turn.num_messages_left_out:
         facts.append(f"the {turn.num_messages_left_out} oldest messages no longer fit the context")
     count = turn.finished.usage.num_completion_tokens

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from modules.contracts.errors import GramaryeError
+from modules.grammar.compiler import compile_constraint
 from modules.grammar.limits import MAX_NESTING, MAX_SOURCE_CHARACTERS
-from tests.support.grammars import assert_verdicts, matcher_for
+from tests.support.grammars import assert_verdicts, constraint_of, matcher_for, refusal, warnings_of
 
 CASES = json.loads(Path(__file__).with_name("gbnf_cases.json").read_bytes())
 WORDS_BY_FAULT = {
@@ -19,13 +19,6 @@ WORDS_BY_FAULT = {
     "typographic quotes": "curly quote",
     "comments only": "has no rule",
 }
-
-
-def refusal(source):
-    with pytest.raises(GramaryeError) as raised:
-        matcher_for(source)
-    assert raised.value.code == "grammar_invalid"
-    return raised.value
 
 
 @pytest.mark.parametrize("case", CASES["accepted"], ids=lambda case: case["about"])
@@ -80,3 +73,43 @@ def test_nesting_and_size_have_limits():
 
 def test_an_invalid_text_reports_how_many_characters_matched():
     assert matcher_for('root ::= "süß" [à-ü]').judge("süßÿ") == ("invalid", 3)
+
+
+@pytest.mark.parametrize(
+    ("source", "column", "words"),
+    [
+        ("root ::= [a-z,;-à]", 15, "The range ;-à"),
+        ("root ::= [A-z]", 11, "The range A-z"),
+        ('root ::= "a" spare ::= "b"', 14, "spare is never reached"),
+        ('root ::= "a" root ::= "b"', 14, "defined again"),
+    ],
+)
+def test_likely_slips_are_warned_about(source, column, words):
+    (warning,) = warnings_of(source)
+    assert (warning.position, words in warning.message) == ((1, column), True)
+
+
+def test_usual_ranges_draw_no_warning():
+    assert warnings_of(r"root ::= [ -~] [!#-\[\]-~] [a-zA-Z0-9À-ÿ一-鿿] [\x41-\xff] [!-/] [a-]") == ()
+
+
+@pytest.mark.parametrize("template", ['root ::= [ab]{N} "c"', 'root ::= ("(" root ")" | "a"){1,N} "c"'])
+def test_large_counts_are_counted_and_not_unrolled(template):
+    assert len(compile_constraint(constraint_of(template.replace("N", "1000000"))).program) < 500
+    matcher = matcher_for(template.replace("N", "3000"))
+    assert_verdicts(matcher, ["a" * 3000 + "c"], invalid=["a" * 3001])
+
+
+def test_overlapping_alternatives_that_llguidance_cannot_simplify_still_work():
+    source = 'root ::= wide | ("a"{0} (wide | [bè]) | "cc")\nwide ::= [bèé]'
+    assert_verdicts(matcher_for(source), ["b", "é", "cc"], invalid=["a"])
+
+
+def test_text_is_fused_where_that_is_safe_and_split_where_it_is_not():
+    def loops_in_rules(source):
+        program = compile_constraint(constraint_of(source)).program
+        return sum(line.startswith("n") and line.endswith(("+", "*")) for line in program.splitlines())
+
+    assert loops_in_rules('root ::= [a-z]+ ("(" root ")" "!")?') == 0
+    assert loops_in_rules('root ::= [a-z]+ ("s" root ")" "!")?') == 1
+    assert loops_in_rules('root ::= [à-ü]+ ("ÿ" root ")" "!")?') == 1  # They share their first byte.

@@ -1,13 +1,36 @@
 """Judges text with no model."""
 
+import json
+
+import pytest
+
 from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import GramaryeError
 from modules.grammar.compiler import compile_constraint
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
 
 
-def matcher_for(source, kind="gbnf", table=None):
-    return Matcher(table or TokenTable.of_bytes(), compile_constraint(Constraint(ConstraintKind(kind), source)))
+def constraint_of(source, kind="gbnf", **options):
+    """Anything but text is a schema."""
+    if isinstance(source, str):
+        return Constraint(ConstraintKind(kind), source, **options)
+    return Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(source), **options)
+
+
+def matcher_for(source, kind="gbnf", table=None, **options):
+    return Matcher(table or TokenTable.of_bytes(), compile_constraint(constraint_of(source, kind, **options)))
+
+
+def warnings_of(source, kind="gbnf"):
+    return compile_constraint(constraint_of(source, kind)).warnings
+
+
+def refusal(source, kind="gbnf"):
+    with pytest.raises(GramaryeError) as raised:
+        matcher_for(source, kind)
+    assert raised.value.code == "grammar_invalid"
+    return raised.value
 
 
 def assert_verdicts(matcher, complete=(), prefix=(), invalid=()):

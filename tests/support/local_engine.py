@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from loaders.registry import TRANSFORMERS
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
+from modules.contracts.generation import Finished, GenerationRequest, ReasoningDelta, ReplySettings, TextDelta
 from modules.contracts.parameters import SamplingParams
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
@@ -16,16 +16,19 @@ ROLE_PLAY = r'root ::= "*" [A-ZÀ-Ü] [a-zà-ü]+ "*" " " "\"" [A-Z] [a-z ]+ "\"
 ROLE_PLAY_PATTERN = r'\*[A-ZÀ-Ü][a-zà-ü]+\* "[A-Z][a-z ]+"'
 
 
-def request(prompt, grammar=None, max_tokens=64, stop=(), **sampling):
+def request(prompt, grammar=None, max_tokens=64, stop=(), reasoning=None, **options):
     """Greedy unless a temperature is given."""
     constraint = Constraint(ConstraintKind.GBNF, grammar) if isinstance(grammar, str) else grammar
-    settings = ReplySettings(SamplingParams(**{"temperature": 0} | sampling), max_tokens, stop=tuple(stop))
-    return GenerationRequest(prompt, settings, compile_constraint(constraint) if constraint else None)
+    budgets = {name: options.pop(name) for name in ("finish_in_budget", "reasoning_budget") if name in options}
+    settings = ReplySettings(SamplingParams(**{"temperature": 0} | options), max_tokens, stop=tuple(stop), **budgets)
+    compiled = compile_constraint(constraint, settings.finish_in_budget) if constraint else None
+    return GenerationRequest(prompt, settings, compiled, reasoning=reasoning)
 
 
 @dataclass
 class Outcome:
     text: str = ""
+    reasoning: str = ""
     tokens: list = field(default_factory=list)
     finished: Finished | None = None
     error: GramaryeError | None = None
@@ -51,6 +54,8 @@ class LocalEngine:
                 self.num_passes += 1
             case JobOutput(job_id, TextDelta(text)):
                 self.outcomes[job_id].text += text
+            case JobOutput(job_id, ReasoningDelta(text)):
+                self.outcomes[job_id].reasoning += text
             case JobOutput(job_id, Finished() as finished):
                 self.outcomes[job_id].finished = finished
             case JobOutput(job_id, GramaryeError() as error):

@@ -77,6 +77,16 @@ def test_a_real_model_obeys_the_grammar_that_was_picked(visit, gguf_server):
     assert re.fullmatch(r"  \*[a-z]{4}\*", chat.replies.last.inner_text())
 
 
+def test_a_regex_is_steered_to_its_end_by_default(visit, scripted_server):
+    chat = visit(scripted_server)
+    chat.source.fill("a+!")
+    chat.page.locator("#grammar-kind input").click()
+    chat.page.get_by_role("option", name="Regex").click()
+    chat.send(script("a", loop=True))
+    expect(chat.facts).to_contain_text("Grammar complete · steered")
+    assert chat.replies.last.inner_text() == "a" * 511 + "!"
+
+
 def test_text_streams_and_stop_or_leaving_frees_the_slot(visit, scripted_server):
     chat = visit(scripted_server)
     endless = script("la ", loop=True, delay=1)

@@ -1,17 +1,19 @@
-"""The insides of GBNF's literals, character classes and counts."""
+"""The insides of GBNF's literals, character classes, token terminals and counts."""
 
 import re
 from typing import NamedTuple
 
 from lark import Token
 
+from modules.contracts.constraints import Diagnostic, Position, TokenTerminal
 from modules.grammar import charsets
-from modules.grammar.diagnostics import Position, refuse
+from modules.grammar.diagnostics import position_in, refuse
 from modules.grammar.limits import MAX_COUNT
 
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n", **{character: character for character in '\\"[]-'}}
 _COUNT = re.compile(r"\{\s*([0-9]*)\s*(,\s*([0-9]*)\s*)?\}")
+_ID_RANGE = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
 _COUNT_SYMBOLS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -22,15 +24,13 @@ class _Character(NamedTuple):
 
 
 def position_of(token: Token, offset: int = 0) -> Position:
-    before = token[:offset]
-    line = (token.line or 1) + before.count("\n")
-    return Position(line, offset - before.rfind("\n") if "\n" in before else (token.column or 1) + offset)
+    return position_in(token, offset, Position(token.line or 1, token.column or 1))
 
 
 def read_literal(token: Token) -> str:
     characters = _read_characters(token, start=1)
     for character in characters:
-        if not charsets.is_character(character.code_point):
+        if not charsets.contains(charsets.ANY_CHARACTER, character.code_point):
             refuse(
                 f"{character.written} is not a character. Write one beyond \\uFFFF as \\U and eight digits.",
                 position_of(token, character.offset),
@@ -38,7 +38,7 @@ def read_literal(token: Token) -> str:
     return "".join(chr(character.code_point) for character in characters)
 
 
-def read_class(token: Token) -> charsets.CharSet:
+def read_class(token: Token, warnings: list[Diagnostic]) -> charsets.CharSet:
     is_negated = token[1] == "^"
     rest = _read_characters(token, start=2 if is_negated else 1)[::-1]
     ranges = []
@@ -53,6 +53,12 @@ def read_class(token: Token) -> charsets.CharSet:
                 f"Write {high.written}-{low.written}, or \\- for a dash.",
                 position_of(token, low.offset),
             )
+        if _is_suspicious(low.written, high.written):
+            message = (
+                f"The range {low.written}-{high.written} holds all {high.code_point - low.code_point + 1} characters "
+                "between its ends. If you meant a dash, write \\-; if you meant the range, write its ends as \\xHH."
+            )
+            warnings.append(Diagnostic("warning", message, position_of(token, low.offset)))
         ranges.append((low.code_point, high.code_point))
     charset = charsets.from_ranges(ranges)
     if is_negated:
@@ -60,6 +66,27 @@ def read_class(token: Token) -> charsets.CharSet:
     if not charset:
         refuse("This class matches no character. Write \\] for a bracket inside a class.", position_of(token))
     return charset
+
+
+def _is_suspicious(low: str, high: str) -> bool:
+    """Whether a range runs across kinds of characters, as a stray dash makes one do."""
+    if low == high or len(low) > 1 or len(high) > 1 or not low.isascii() or high in "~[":
+        return False
+    if not high.isascii():
+        return True
+    kinds = {(chr(code).isdigit(), chr(code).isupper(), chr(code).islower()) for code in range(ord(low), ord(high) + 1)}
+    return len(kinds) > 1
+
+
+def read_token_terminal(token: Token) -> TokenTerminal:
+    text, is_negated = token.removeprefix("!"), token.startswith("!")
+    if not text.startswith("<["):
+        return TokenTerminal(text, (), is_negated, position_of(token))
+    matches = [_ID_RANGE.fullmatch(part) for part in text[2:-2].split(",")]
+    ranges = tuple((int(match[1]), int(match[2] or match[1])) for match in matches if match)
+    if not text.endswith("]>") or len(ranges) < len(matches) or any(low > high for low, high in ranges):
+        refuse("Token ids look like <[12]> or <[12,20-29]>.", position_of(token))
+    return TokenTerminal(None, ranges, is_negated, position_of(token))
 
 
 def read_count(token: Token) -> tuple[int, int | None]:

@@ -1,6 +1,5 @@
 """Reads llama.cpp's GBNF into our grammar form."""
 
-import difflib
 import re
 from functools import cache
 from typing import NoReturn
@@ -8,11 +7,12 @@ from typing import NoReturn
 from lark import Lark, Token, Transformer_NonRecursive, UnexpectedCharacters, UnexpectedToken
 from lark.exceptions import VisitError
 
+from modules.contracts.constraints import Diagnostic, Position
 from modules.grammar import charsets
-from modules.grammar.diagnostics import Position, refuse
-from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Rule, Text
-from modules.grammar.gbnf_tokens import position_of, read_class, read_count, read_literal
+from modules.grammar.diagnostics import did_you_mean, refuse
+from modules.grammar.form import Chars, Grammar, Node, OneToken, Repeat, Rule, Text, choice, concat
 from modules.grammar.limits import MAX_NESTING
+from modules.grammar.readers.gbnf_tokens import position_of, read_class, read_count, read_literal, read_token_terminal
 
 # A rule ends where the next `name ::=` begins, so line breaks may fall anywhere.
 _SYNTAX = r"""
@@ -23,6 +23,7 @@ concat: item*
 ?item: LITERAL -> literal
      | CLASS -> char_class
      | DOT -> any_character
+     | TOKEN -> one_token
      | NAME -> reference
      | _OPEN choice _CLOSE
      | item COUNT -> repeat
@@ -32,6 +33,7 @@ NAME: /[A-Za-z0-9_-]+/
 LITERAL: /"(?:[^"\\]|\\.)*"/s
 CLASS: /\[(?:[^\]\\]|\\.)*\]/s
 COUNT: /[*+?]|\{[0-9,\s]*\}/
+TOKEN: /!?<[^>\n]+>/
 DOT: "."
 _BAR: "|"
 _OPEN: "("
@@ -45,6 +47,7 @@ _STRAY_CHARACTER_HELP = {
     '"': 'This quote is never closed. End the text with ", and write \\" for a quote inside it.',
     "[": "This bracket is never closed. End the character class with ].",
     "{": "A count looks like {3}, {2,} or {2,5}.",
+    "<": 'A token looks like <think> or <[12]>. To match < as text, write "<".',
     "'": 'Text goes in double quotes ("), not single ones.',
     ":": "A rule is written as: name ::= body",
     "=": "A rule is written as: name ::= body",
@@ -57,8 +60,7 @@ def _parser() -> Lark:
     return Lark(_SYNTAX, parser="lalr", lexer="basic")
 
 
-def read_gbnf(source: str) -> Rule:
-    """Returns the root rule."""
+def read_gbnf(source: str) -> Grammar:
     interactive = _parser().parse_interactive(source)
     open_groups: list[Token] = []
     tokens: list[Token] = []
@@ -78,7 +80,7 @@ def read_gbnf(source: str) -> Rule:
         builder.transform(tree)
     except VisitError as wrapped:
         raise wrapped.orig_exc from None
-    return builder.root()
+    return builder.grammar()
 
 
 def _track_groups(token: Token, open_groups: list[Token]) -> None:
@@ -118,21 +120,19 @@ class _Builder(Transformer_NonRecursive[Token, object]):
         super().__init__(visit_tokens=False)
         self._rules: dict[str, Rule] = {}
         self._defined: set[str] = set()
+        self._warnings: list[Diagnostic] = []
 
-    def root(self) -> Rule:
+    def grammar(self) -> Grammar:
         if not self._defined:
             refuse('The grammar has no rule. Add one, such as: root ::= "yes" | "no"')
         for name, rule in self._rules.items():
             if name not in self._defined:
-                refuse(f"The rule {name} is not defined. {self._suggest(name)}", rule.position)
+                advice = did_you_mean(name, self._defined, f'Define it, or write "{name}" to match it as text.')
+                refuse(f"The rule {name} is not defined. {advice}", rule.position)
         if "root" not in self._rules:
             first = next(iter(self._rules.values()))
             refuse(f"There is no rule named root, where a grammar starts. Add: root ::= {first.name}", first.position)
-        return self._rules["root"]
-
-    def _suggest(self, name: str) -> str:
-        close = difflib.get_close_matches(name, self._defined, n=1)
-        return f"Did you mean {close[0]}?" if close else f'Define it, or write "{name}" to match it as text.'
+        return Grammar(self._rules["root"], list(self._rules.values()), self._warnings)
 
     def _rule(self, name: str, token: Token) -> Rule:
         return self._rules.setdefault(name, Rule(name, position_of(token)))
@@ -140,23 +140,29 @@ class _Builder(Transformer_NonRecursive[Token, object]):
     def definition(self, parts: tuple[Token, Node]) -> None:
         head, body = parts
         rule = self._rule(head.removesuffix("::=").rstrip(), head)
+        if rule.name in self._defined:
+            message = f"The rule {rule.name} is defined again, and only this definition counts. Join them with |."
+            self._warnings.append(Diagnostic("warning", message, position_of(head)))
         rule.body, rule.position = body, position_of(head)
         self._defined.add(rule.name)
 
     def choice(self, items: list[Node]) -> Node:
-        return items[0] if len(items) == 1 else Choice(items)
+        return choice(items)
 
     def concat(self, items: list[Node]) -> Node:
-        return items[0] if len(items) == 1 else Concat(items)
+        return concat(items)
 
     def literal(self, tokens: list[Token]) -> Node:
         return Text(read_literal(tokens[0]))
 
     def char_class(self, tokens: list[Token]) -> Node:
-        return Chars(read_class(tokens[0]))
+        return Chars(read_class(tokens[0], self._warnings))
 
     def any_character(self, _: list[Token]) -> Node:
         return Chars(charsets.ANY_CHARACTER)
+
+    def one_token(self, tokens: list[Token]) -> Node:
+        return OneToken(read_token_terminal(tokens[0]))
 
     def reference(self, tokens: list[Token]) -> Node:
         return self._rule(tokens[0].value, tokens[0])

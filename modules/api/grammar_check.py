@@ -1,0 +1,39 @@
+"""The body and the reply of POST /v1/grammar/check."""
+
+from pydantic import Field
+
+from modules.api.constraint_fields import ConstraintFields
+from modules.contracts.constraints import Constraint, Diagnostic
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.service import CheckReport
+
+MAX_TEXTS = 10_000
+
+
+class CheckBody(ConstraintFields):
+    texts: list[str] = Field(default_factory=list, max_length=MAX_TEXTS)
+
+    def required_constraint(self) -> Constraint:
+        if constraint := self.constraint():
+            return constraint
+        message = "Give one constraint to check: grammar, json_schema, response_format, regex or choice."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "grammar")
+
+
+def check_reply(constraint: Constraint, report: CheckReport) -> dict[str, object]:
+    results = [
+        verdict._asdict() | ({"message": violation} if violation else {}) for verdict, violation in report.judgements
+    ]
+    diagnostics = [_diagnostic(diagnostic) for diagnostic in report.diagnostics]
+    return {"ok": report.is_ok, "format": constraint.kind, "diagnostics": diagnostics, "results": results}
+
+
+def _diagnostic(diagnostic: Diagnostic) -> dict[str, object]:
+    line, column = diagnostic.position or (None, None)
+    fields: dict[str, object] = {
+        "severity": diagnostic.severity,
+        "message": diagnostic.message,
+        "line": line,
+        "column": column,
+    }
+    return fields | {"pointer": diagnostic.pointer, "excerpt": diagnostic.excerpt or None}

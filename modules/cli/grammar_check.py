@@ -1,0 +1,53 @@
+"""The `grammar check` subcommand."""
+
+import asyncio
+from argparse import Namespace
+from contextlib import aclosing
+from dataclasses import replace
+
+from loaders.registry import Registry
+from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
+from modules.grammar import explorer
+from modules.grammar.service import GrammarService
+from modules.store.grammar_files import read_constraint
+
+_MAX_SHOWN = 12
+
+
+def run(flags: Namespace, _: Registry) -> int:
+    constraint = read_constraint(flags.file, ConstraintKind(flags.format) if flags.format else None)
+    return asyncio.run(_check(replace(constraint, indent_json=flags.indent), flags))
+
+
+async def _check(constraint: Constraint, flags: Namespace) -> int:
+    async with aclosing(GrammarService()) as service:
+        report = await service.check(constraint, flags.text)
+        for diagnostic in report.diagnostics:
+            print(_located(str(flags.file), diagnostic))
+        print(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
+        for text, ((status, offset), violation) in zip(flags.text, report.judgements, strict=False):
+            print(f"{text!r}: {status}")
+            if violation:
+                print(f"    {violation}")
+            elif status != "complete":
+                following = await service.run(explorer.continuations, constraint, text[:offset])
+                print(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
+        if report.is_ok and flags.examples:
+            for example in await service.run(explorer.examples, constraint, flags.examples):
+                print(f"example: {example!r}")
+    is_any_invalid = any(judgement.verdict.status == "invalid" for judgement in report.judgements)
+    return int(is_any_invalid or not report.is_ok)
+
+
+def _located(file: str, diagnostic: Diagnostic) -> str:
+    place = file + "".join(f":{number}" for number in diagnostic.position or ())
+    place += "" if diagnostic.pointer is None else f"#{diagnostic.pointer}"
+    return f"{place}: {diagnostic.severity}: {diagnostic.message}\n{diagnostic.excerpt}".rstrip()
+
+
+def _describe(following: explorer.Continuations) -> str:
+    options = [repr(text) for text in following.texts]
+    for low, high in following.characters:
+        options.append(repr(chr(low)) if low == high else f"{chr(low)!r} to {chr(high)!r}")
+    shown = options[:_MAX_SHOWN] + ["others"] * (len(options) > _MAX_SHOWN) + ["the end"] * following.may_end
+    return " or ".join(shown)

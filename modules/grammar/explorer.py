@@ -1,0 +1,116 @@
+"""Answers questions about a constraint with no model: how a text fares, what may follow it, and what it can say."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from modules.contracts.constraints import CompiledConstraint, Constraint, Verdict
+from modules.grammar import charsets
+from modules.grammar.chart import ChartTooLargeError, Column, next_characters, plain_character, start_chart
+from modules.grammar.compiler import compile_constraint, find_violation
+from modules.grammar.diagnostics import refuse
+from modules.grammar.endings import find_ending
+from modules.grammar.form import Text
+from modules.grammar.matcher import Matcher
+from modules.grammar.token_table import TokenTable
+
+_ASCII = ((0, 0x7F),)
+_READABLE = ((0x20, 0x7E),)
+_NUM_FREE_CHARACTERS = (0, 10, 20, 40, 80)
+_MAX_EXAMPLE_CHARACTERS = 5000
+_ATTEMPTS_PER_EXAMPLE = 5
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    violation: str | None = None  # Why a text that the masks allow fails the final check.
+
+
+class Continuations(NamedTuple):
+    texts: list[str]  # What is left of each literal that may come next.
+    characters: charsets.CharSet  # Other characters that may.
+    may_end: bool
+
+
+def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[Judgement]:
+    matcher = Matcher(TokenTable.of_bytes(), compiled)
+    judgements = []
+    for text in texts:
+        verdict = matcher.judge(text)
+        violation = find_violation(constraint, text) if verdict.status == "complete" else None
+        judgements.append(Judgement(verdict._replace(status="invalid") if violation else verdict, violation))
+    return judgements
+
+
+def continuations(constraint: Constraint, text: str) -> Continuations:
+    """Nothing follows a text that is already invalid."""
+    matcher, start = _begin(constraint)
+    data = text.encode()
+    column = start.after(text) if matcher.consume_bytes(data) == len(data) else None
+    if column is None:
+        return Continuations([], (), may_end=False)
+    texts: set[str] = set()
+    ranges: list[charsets.Range] = []
+    for node, dot, origin in column.scans:
+        if isinstance(node, Text):
+            rest = node.text[dot:].encode()
+            texts.add(rest[: matcher.try_bytes(rest)[0]].decode(errors="ignore"))
+        else:
+            ranges += next_characters((node, dot, origin))
+    offered = charsets.from_ranges(ranges)
+    refused = "".join(chr(code) for code in range(0x80) if not matcher.try_bytes(bytes([code]))[0])
+    allowed = charsets.intersection(offered, charsets.complement(charsets.of(refused)))
+    if not any(matcher.try_bytes(bytes([byte]))[0] for byte in range(0xC2, 0xF5)):
+        allowed = charsets.intersection(allowed, _ASCII)
+    return Continuations(sorted(texts - {""}), allowed, matcher.is_accepting)
+
+
+def examples(constraint: Constraint, count: int, seed: int | None = None) -> list[str]:
+    """Up to `count` different sentences, each of which the constraint accepts."""
+    matcher, start = _begin(constraint)
+    rng = random.Random(seed)
+    found: dict[str, None] = {}
+    for _ in range(count * _ATTEMPTS_PER_EXAMPLE):
+        try:
+            text = _random_sentence(matcher.copy(), start, rng)
+        except ChartTooLargeError:
+            continue
+        if text is not None and not find_violation(constraint, text):
+            found[text] = None
+        if len(found) == count:
+            break
+    return list(found)
+
+
+def _begin(constraint: Constraint) -> tuple[Matcher, Column]:
+    compiled = compile_constraint(constraint, with_guide=True)
+    if compiled.token_terminals:
+        refuse(
+            "Token terminals need a loaded model, so this grammar cannot be explored.",
+            compiled.token_terminals[0].position,
+        )
+    if (start := start_chart(compiled.guide)) is None:
+        refuse("The grammar has too many ways to begin to be explored.")
+    return Matcher(TokenTable.of_bytes(), compiled), start
+
+
+def _random_sentence(matcher: Matcher, column: Column, rng: random.Random) -> str | None:
+    """Wanders among the grammar's items for a while, then takes a short way out."""
+    text, num_free = "", rng.choice(_NUM_FREE_CHARACTERS)
+    for _ in range(num_free):
+        if not column.scans or (column.is_complete and rng.random() < 0.1):
+            break
+        item = rng.choice(column.scans)
+        step = item[0].text[item[1] :] if isinstance(item[0], Text) else _random_character(next_characters(item), rng)
+        if matcher.try_bytes(step.encode())[0] == len(step.encode()) and (reached := column.after(step)):
+            matcher.consume_bytes(step.encode())
+            text, column = text + step, reached
+    ending = find_ending(column, matcher, b"", _MAX_EXAMPLE_CHARACTERS)
+    return None if ending is None else text + ending
+
+
+def _random_character(charset: charsets.CharSet, rng: random.Random) -> str:
+    letters = charsets.intersection(charset, ((ord("a"), ord("z")),))
+    ranges = letters if letters and rng.random() < 0.8 else charsets.intersection(charset, _READABLE) or charset
+    character = chr(rng.randint(*rng.choice(ranges)))
+    return character if character.isprintable() else plain_character(charset)

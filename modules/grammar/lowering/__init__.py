@@ -1,0 +1,1 @@
+"""From our grammar form to a program for llguidance with exactly the same language."""

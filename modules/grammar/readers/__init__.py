@@ -1,0 +1,1 @@
+"""Each syntax, read into our one grammar form."""

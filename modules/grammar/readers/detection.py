@@ -1,0 +1,18 @@
+"""Tells the syntaxes apart by how the text begins, so literals and comments cannot mislead it."""
+
+import re
+
+from modules.contracts.constraints import ConstraintKind
+
+_COMMENTS = r"\ufeff?(?:\s|(?:#|//)[^\r\n]*+)*+"
+_LARK_START = re.compile(_COMMENTS + r"(?:%|[?!]{0,2}\w++\s*+(?:\{[\w\s,]*+\})?(?:\.-?\d+)?\s*+:(?!:?=))")
+
+
+def detect_grammar_kind(source: str) -> ConstraintKind:
+    return ConstraintKind.LARK if _LARK_START.match(source) else ConstraintKind.GBNF
+
+
+def detect_kind(source: str) -> ConstraintKind:
+    """For a box or a file that may also hold a schema or a choice."""
+    first = source.removeprefix("\ufeff").lstrip()[:1]
+    return {"{": ConstraintKind.JSON_SCHEMA, "[": ConstraintKind.CHOICE}.get(first) or detect_grammar_kind(source)

@@ -1,0 +1,128 @@
+"""JSON Schema's keywords: their older spellings, and the values that they take. Any other keyword is an annotation."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from modules.grammar.diagnostics import did_you_mean, refuse
+from modules.grammar.readers.regex_dialect import ECMA_CLASSES, respell
+from modules.grammar.readers.regex_reader import read_pattern
+from modules.grammar.schema.formats import KNOWN_FORMATS
+
+
+class SchemaObject(dict[str, Any]):
+    """A schema that knows where the user wrote it."""
+
+    def __init__(self, pointer: str, **members: Any) -> None:
+        super().__init__(members)
+        self.pointer = pointer
+        self.spellings: dict[str, str] = {}  # How each keyword was written.
+
+
+Schema = SchemaObject | bool
+
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+COUNTS = frozenset(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
+NUMBERS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+ASSERTIONS = COUNTS | NUMBERS | {"type", "enum", "required", "pattern", "format", "uniqueItems"}
+# With the container that the schemas come in, if any.
+HOLDING_SCHEMAS: dict[str, type | None] = {
+    **dict.fromkeys(["items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"]),
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"]),
+    **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], list),
+    **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], dict),
+}
+_EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+
+
+def modernize(raw: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Each keyword as draft 2020-12 has it, the name under which it was written, and its value."""
+    has_tuple = isinstance(raw.get("items"), list)
+    renamed = {"$recursiveRef": "$ref", "$dynamicRef": "$ref"}
+    renamed |= {"items": "prefixItems", "additionalItems": "items"} if has_tuple else {}
+    renamed |= {bound: flag for bound, flag in _EXCLUSIVE.items() if raw.get(flag) is True}
+    dependents: dict[str, Any] = {}
+    for keyword, value in raw.items():
+        if keyword in ("dependencies", "dependentRequired", "dependentSchemas") and isinstance(value, dict):
+            for name, need in value.items():
+                schema = (
+                    need if isinstance(need, dict | bool) else {"required": [need] if isinstance(need, str) else need}
+                )
+                dependents[name] = {"allOf": [dependents[name], schema]} if name in dependents else schema
+            yield "dependentSchemas", keyword, dependents
+        elif not _is_empty_of_meaning(keyword, value):
+            yield renamed.get(keyword, keyword), keyword, value
+    if "const" in raw:
+        is_listed = not isinstance(raw.get("enum"), list) or value_key(raw["const"]) in map(value_key, raw["enum"])
+        yield "enum", "const", [raw["const"]] * is_listed
+    properties = raw.get("properties")
+    flagged = [name for name, item in properties.items() if _is_flagged(item)] if isinstance(properties, dict) else []
+    if flagged and not isinstance(raw.get("required"), list):
+        yield "required", "properties", flagged
+
+
+def _is_flagged(raw: Any) -> bool:
+    return isinstance(raw, dict) and raw.get("required") is True  # Draft 3's way to require a property.
+
+
+def _is_empty_of_meaning(keyword: str, value: Any) -> bool:
+    if keyword == "format":
+        return not isinstance(value, str) or value not in KNOWN_FORMATS
+    if keyword == "uniqueItems":
+        return value is False
+    return keyword in ("exclusiveMinimum", "exclusiveMaximum", "required") and isinstance(value, bool)
+
+
+def value_key(value: Any) -> object:
+    """Equal exactly for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((name, value_key(member)) for name, member in value.items())
+    if isinstance(value, list):
+        return tuple(map(value_key, value))
+    return ("boolean", value) if isinstance(value, bool) else value
+
+
+def read_assertion(keyword: str, value: Any, pointer: str) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if keyword == "type":
+        return _read_types(value if isinstance(value, list) else [value], pointer)
+    if keyword == "pattern" and isinstance(value, str):
+        return _read_pattern(value, pointer)
+    if keyword in COUNTS:
+        if not is_number or value < 0 or value != int(value):
+            refuse(f"{keyword} takes a whole number of 0 or more.", pointer=pointer)
+        return int(value)
+    if keyword in NUMBERS and (not is_number or (keyword == "multipleOf" and value <= 0)):
+        refuse(f"{keyword} takes a number{' above 0' * (keyword == 'multipleOf')}.", pointer=pointer)
+    if keyword == "required" and not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+        refuse("This takes a list of property names.", pointer=pointer)
+    shape, words = {"enum": (list, "a list"), "pattern": (str, "a string"), "uniqueItems": (bool, "true or false")}.get(
+        keyword, (object, "")
+    )
+    if not isinstance(value, shape):
+        refuse(f"{keyword} takes {words}.", pointer=pointer)
+    return value
+
+
+def _read_types(names: list[Any], pointer: str) -> list[str]:
+    for name in names:
+        if name not in TYPES:
+            advice = did_you_mean(str(name), TYPES, f"The types are {', '.join(TYPES)}.")
+            refuse(f"{name} is not a type. {advice}", pointer=pointer)
+    return names
+
+
+def _read_pattern(source: str, pointer: str) -> str:
+    """Returns it in Python's dialect, for the masks and the final check alike."""
+    try:
+        return _respelled(source)
+    except re.error as error:
+        refuse(f"The pattern is not a valid regex: {error.msg}.", pointer=pointer)
+
+
+@lru_cache(maxsize=1024)
+def _respelled(source: str) -> str:
+    pattern = respell(source, ECMA_CLASSES).pattern
+    read_pattern(pattern)
+    return pattern

@@ -1,0 +1,82 @@
+"""Checks a value against the whole schema, with `jsonschema`."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cache, partial
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
+from jsonschema.exceptions import best_match
+
+from modules.contracts.constraints import CompiledConstraint
+from modules.grammar.matcher import Matcher
+from modules.grammar.readers.regex_dialect import ECMA_CLASSES, respell
+from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
+from modules.grammar.schema.formats import FORMAT_PATTERNS, KNOWN_FORMATS
+from modules.grammar.schema.keywords import Schema, SchemaObject
+from modules.grammar.schema.program import program_for
+from modules.grammar.token_table import TokenTable
+
+_MAX_REASON_CHARACTERS = 300
+
+
+class Validator:
+    def __init__(self, schema: CanonicalSchema) -> None:
+        formats = FormatChecker(())
+        for name in KNOWN_FORMATS:
+            formats.checks(name, raises=re.error)(partial(_has_format, name))
+        self._root = schema.root
+        self._validator = _validator_class()({"$defs": schema.definitions}, format_checker=formats)
+
+    def accepts(self, schema: Schema, value: Any) -> bool:
+        return bool(self._validator.evolve(schema=schema).is_valid(value))
+
+    def violation(self, text: str) -> str | None:
+        try:
+            value = json.loads(text)
+        except ValueError as error:
+            return f"it cannot be read as JSON: {error}"
+        found = best_match(self._validator.evolve(schema=self._root).iter_errors(value))
+        if found is None:
+            return None
+        rule = "the schema"
+        if isinstance(found.schema, SchemaObject):
+            rule = "#" + pointer_to(
+                found.schema.pointer, found.schema.spellings.get(str(found.validator), found.validator)
+            )
+        return f"the value at {found.json_path} breaks {rule}: {found.message[:_MAX_REASON_CHARACTERS]}"
+
+
+def exactly(number: float) -> Fraction:
+    """The decimal that was written, not the float nearest to it."""
+    return Fraction(repr(number))
+
+
+@cache
+def _validator_class() -> Any:
+    return validators.extend(Draft202012Validator, {"multipleOf": _multiple_of})
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[ValidationError]:
+    """jsonschema divides floats, and finds 19.99 to be no multiple of 0.01."""
+    if validator.is_type(value, "number") and (value in (math.inf, -math.inf) or exactly(value) % exactly(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _has_format(name: str, value: object) -> bool:
+    if not isinstance(value, str):
+        return True
+    if name == "regex":
+        return bool(re.compile(respell(value, ECMA_CLASSES).pattern))
+    if name in FORMAT_PATTERNS:
+        return bool(re.search(FORMAT_PATTERNS[name], value))
+    return _format_matcher(name).judge(json.dumps(value, ensure_ascii=False)).status == "complete"
+
+
+@cache
+def _format_matcher(name: str) -> Matcher:
+    """The masks' own definition, so that the two cannot disagree."""
+    return Matcher(TokenTable.of_bytes(), CompiledConstraint(program_for({"type": "string", "format": name})))

@@ -1,0 +1,137 @@
+"""Every kind of constraint, and /v1/grammar/check, over HTTP."""
+
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.scripted_loader import script, write_scripted_model
+from tests.support.server import Server, error_of, sse_chunks, text_of
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+PARITY = {"enum": ["odd", "even"]}
+
+
+def check(server, **fields):
+    response = server.http.post("/v1/grammar/check", json=fields)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"up down\n\d{2}"}, r"up down\n\d{2}"),
+        ({"choice": ["Paris", "Rome (Italy)"]}, r"Paris"),
+        ({"grammar": 'start: "capital=" NAME\nNAME: /[A-Z][a-z]{4}/'}, r"capital=[A-Z][a-z]{4}"),
+        ({"grammar": 'root ::= items\nitems ::= items ";" [x-z] | [x-z]', "max_tokens": 5}, r"[x-z](;[x-z])*"),
+        ({"grammar": "root ::= [A-Z] <|im_start|> !<|im_end|>"}, r"(?s)[A-Z]<\|im_start\|>.+"),
+        ({"json_schema": {"oneOf": [{"const": 1}, {"type": "null"}]}}, r"1|null"),
+    ],
+)
+def test_a_real_model_obeys_each_kind(real_server, fields, pattern):
+    assert re.fullmatch(pattern, text_of(real_server.chat("What is the capital of France? One word.", **fields)))
+
+
+def test_a_real_model_finishes_in_budget_only_when_asked(real_server):
+    schema = {"type": "array", "items": {"type": "string", "minLength": 3}, "minItems": 4}
+    choice = real_server.chat("List long sayings.", json_schema=schema, max_tokens=24, finish_in_budget=True).json()
+    assert choice["choices"][0]["constraint"] == {"status": "complete", "steered": True}
+    assert len(json.loads(choice["choices"][0]["message"]["content"])) >= 4
+    assert choice["usage"]["completion_tokens"] <= 24
+
+
+def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(real_server):
+    reply = real_server.complete("Is 7 odd or even?\n<think>\n", json_schema=PARITY, reasoning_budget=10).json()
+    assert json.loads(reply["choices"][0]["text"]) in PARITY["enum"]
+    assert reply["choices"][0]["reasoning_content"].strip()
+
+
+def test_reasoning_comes_apart_from_the_answer(tmp_path):
+    template = "{{ messages[-1].content | trim }}\n{# </think> #}{{ '<think>' if enable_thinking }}"
+    with Server.scripted(tmp_path, write_scripted_model(tmp_path / "m", template=template), "--nowebui") as server:
+        prompt = script('<think>7 is odd</think>\n\n"odd"')
+        for fields in ({}, {"chat_template_kwargs": {"enable_thinking": True}}):
+            message = server.chat(prompt, json_schema=PARITY, **fields).json()["choices"][0]["message"]
+            assert (message["reasoning_content"], message["content"]) == ("7 is odd", '"odd"')
+        deltas = [
+            chunk["choices"][0]["delta"] for chunk in sse_chunks(server.chat(prompt, json_schema=PARITY, stream=True))
+        ]
+        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "7 is odd"
+        assert "reasoning_content" not in server.chat(prompt, json_schema=PARITY, enable_thinking=False).text
+
+
+def test_a_reply_that_fails_the_final_check_is_an_error(scripted_server):
+    response = scripted_server.complete(script("[true, true]"), json_schema=UNIQUE)
+    assert (error_of(response), "#/uniqueItems" in response.text) == ((422, "constraint_violated"), True)
+    *_, last = sse_chunks(scripted_server.complete(script("[true, true]"), json_schema=UNIQUE, stream=True))
+    assert last["error"]["code"] == "constraint_violated"
+    assert "#/uniqueItems" in scripted_server.complete(script("[true, 1]"), json_schema=UNIQUE).json()["warnings"][0]
+
+
+def test_indented_json_is_an_option(scripted_server):
+    text = json.dumps({"a": [1]}, indent=2)
+    assert text_of(scripted_server.complete(script(text), json_schema={"type": "object"}, json_indent=True)) == text
+
+
+def test_check_needs_no_model_except_for_token_terminals(tmp_path, gguf_server):
+    with Server(tmp_path, "--nowebui") as server:
+        assert check(server, grammar='start: "süß" "!"?', texts=["süß", "sü", "süx"]) == {
+            "ok": True,
+            "format": "lark",
+            "diagnostics": [],
+            "results": [
+                {"status": "complete", "offset": 3},
+                {"status": "prefix", "offset": 2},
+                {"status": "invalid", "offset": 2},
+            ],
+        }
+        broken = check(server, grammar="\nroot ::= missing", texts=["a"])
+        assert (broken["ok"], broken["results"]) == (False, [])
+        assert {"severity": "error", "line": 2, "column": 10}.items() <= broken["diagnostics"][0].items()
+        deferred = check(server, json_schema=UNIQUE, texts=["[1, 1]"])
+        assert (deferred["diagnostics"][0]["pointer"], deferred["results"][0]["status"]) == ("/uniqueItems", "invalid")
+        assert error_of(server.http.post("/v1/grammar/check", json={"grammar": ""})) == (400, "invalid_parameter")
+        tokens = {"grammar": 'root ::= "a" <|im_end|>', "texts": ["a<|im_end|>", "a<"]}
+        assert "need a loaded model" in check(server, **tokens)["diagnostics"][0]["message"]
+    assert [result["status"] for result in check(gguf_server, **tokens)["results"]] == ["complete", "invalid"]
+
+
+def test_a_remote_reference_is_never_fetched(scripted_server):
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        schema = {"$ref": f"http://127.0.0.1:{mock.getsockname()[1]}/schema.json"}
+        error = scripted_server.complete("hi", json_schema=schema).json()["error"]
+        assert (error["code"], error["pointer"]) == ("grammar_invalid", "/$ref")
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
+
+
+def test_large_real_sized_constraints_pass_and_larger_ones_are_refused(scripted_server):
+    def chain(length):
+        return (
+            "root ::= r0\n" + "".join(f'r{i} ::= "k{i}" | "-" r{i + 1}\n' for i in range(length)) + f'r{length} ::= "!"'
+        )
+
+    assert text_of(scripted_server.complete(script("---k3"), grammar=chain(2000))) == "---k3"
+    fields = {f"field{i}": {"type": "string", "description": "A field of the record. " * 8} for i in range(50)}
+    schema = {
+        "type": "object",
+        "properties": {f"group{i}": {"type": "object", "properties": fields} for i in range(45)},
+    }
+    assert len(json.dumps(schema)) > 500_000
+    text = '{"group44": {"field7": "a"}}'
+    assert text_of(scripted_server.complete(script(text), json_schema=schema, finish_in_budget=True)) == text
+    response = scripted_server.complete("hi", grammar=chain(9000))
+    assert (error_of(response), "limit" in response.text) == ((400, "grammar_invalid"), True)
+
+
+def test_a_slow_compile_is_cut_off_and_holds_up_nobody(scripted_server):
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(scripted_server.complete, "hi", grammar="root ::= " + '("a"|b)? ' * 200_000 + 'b ::= "b"')
+        for _ in range(3):
+            assert text_of(scripted_server.complete(script("abc"), regex="[a-c]+")) == "abc"
+        assert not slow.done()
+        assert (error_of(slow.result()), "limit" in slow.result().text) == ((400, "grammar_invalid"), True)

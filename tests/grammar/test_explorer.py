@@ -1,0 +1,46 @@
+import json
+import re
+
+import jsonschema
+
+from modules.grammar import charsets
+from modules.grammar.explorer import continuations, examples
+from tests.support.grammars import constraint_of
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "count": {"type": "integer", "minimum": 5000, "multipleOf": 25},
+        "share": {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.01},
+        "when": {"type": "string", "format": "date-time"},
+        "mail": {"type": "string", "format": "email"},
+        "code": {"type": "string", "pattern": "^[A-Z]+-[0-9]+$", "minLength": 9},
+    },
+    "required": ["count", "share", "when", "mail", "code"],
+    "additionalProperties": False,
+}
+
+
+def test_what_may_come_next():
+    grammar = constraint_of('root ::= "n" ("o" | "ever" | [0-3é]+)?')
+    assert continuations(grammar, "n") == (["ever", "o"], charsets.of("0123é"), True)
+    assert continuations(grammar, "ne") == (["ver"], (), False)
+    assert continuations(grammar, "x") == ([], (), False)
+    assert continuations(constraint_of({"type": "integer", "minimum": 10, "maximum": 12}), "1").characters == (
+        (48, 50),
+    )
+
+
+def test_examples_are_varied_valid_and_repeatable():
+    pattern = r"[a-z]{2,5}(, [A-Zé]\d+)*\."
+    sentences = examples(constraint_of(pattern, "regex"), 10, seed=1)
+    assert len(set(sentences)) == 10
+    assert all(re.fullmatch(pattern, sentence) for sentence in sentences)
+    assert sentences == examples(constraint_of(pattern, "regex"), 10, seed=1)
+
+
+def test_examples_meet_the_bounds_that_only_the_matcher_knows():
+    sentences = examples(constraint_of(SCHEMA), 10, seed=1)
+    assert len(sentences) == 10
+    for sentence in sentences:
+        jsonschema.validate(json.loads(sentence), SCHEMA)

@@ -1,0 +1,67 @@
+import itertools
+import json
+import random
+import re
+
+import pytest
+
+from tests.support.grammars import assert_verdicts, matcher_for, refusal, warnings_of
+
+TEXTS = ["".join(letters) for length in range(4) for letters in itertools.product('aB1"\n', repeat=length)]
+
+
+def random_pattern(rng, depth=3, anchors=()):
+    if depth == 0:
+        return rng.choice(["a", "b", "B", ".", r"\d", r"\W", "[a-z]", "[^a]", '"', r"\n", r"[\s\d]", *anchors])
+    one, two = (random_pattern(rng, rng.randrange(depth), anchors) for _ in range(2))
+    repeat = rng.choice(["*", "+", "?", "{2}", "{0,2}", "*?"])
+    return rng.choice([one + two, one + two, f"({one}|{two})", f"({one}){repeat}", f"{one}|{two}"])
+
+
+def test_a_regex_matches_what_python_fully_matches():
+    rng = random.Random(1)
+    for _ in range(200):
+        pattern = rng.choice(["", "(?i)", "(?s)", "^"]) + random_pattern(rng)
+        matcher = matcher_for(pattern, "regex")
+        for text in TEXTS:
+            assert (matcher.judge(text).status == "complete") == bool(re.fullmatch(pattern, text)), (pattern, text)
+
+
+def test_a_schemas_pattern_matches_anywhere_and_never_allows_too_little():
+    rng = random.Random(2)
+    for _ in range(200):
+        pattern = rng.choice(["", "^"]) + random_pattern(rng, anchors="^$") + rng.choice(["", "$"])
+        schema = {"type": "string", "pattern": pattern}
+        matcher, is_exact = matcher_for(schema), not warnings_of(schema)
+        for text in TEXTS:
+            is_masked_in = matcher.judge(json.dumps(text)).status == "complete"
+            is_valid = bool(re.search(pattern.replace("$", r"\Z"), text))
+            assert is_masked_in == is_valid or (is_masked_in and not is_exact), (pattern, text)
+
+
+def test_other_dialects_idioms_are_understood():
+    matcher = matcher_for(r"^(?<word>\p{Lu}[\p{L}-]*)\u{1F98A}\d[\w-.]$", "regex")
+    assert_verdicts(matcher, ["Éa-ß🦊7."], invalid=["é", "A🦊٣", "A🦊7/"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "column", "words"),
+    [
+        ("[a-f", 1, "unterminated character set"),
+        (r"\d(ab{2,1}", 7, "min repeat greater than max"),
+        (r"a\p{Nope}", 2, "not a Unicode property"),
+        ("a{2000000}", 1, "at most"),
+        ("(?!a).", None, "lookahead"),
+        ("a^b", None, "anchor"),
+        (r"[^\s\S]", None, "matches no character"),
+    ],
+)
+def test_a_bad_regex_is_refused(pattern, column, words):
+    error = refusal(pattern, "regex")
+    assert (error.details.get("column"), words in error.message) == (column, True)
+
+
+def test_a_choice_is_any_one_of_its_strings_taken_literally():
+    options = ["no", "not sure", "", "a.*", 'é"\\\n\x00\x7f/']
+    assert_verdicts(matcher_for(json.dumps(options), "choice"), options, ["not"], ["ab", "nono"])
+    assert "at least one string" in refusal("[]", "choice").message
