@@ -2,7 +2,7 @@ import pytest
 
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
-from tests.support.grammars import assert_verdicts, matcher_for
+from tests.support.grammars import assert_verdicts, matcher_for, warnings_of
 
 LIBRARY = GrammarLibrary(BUNDLED_GRAMMARS)
 # Texts that are complete, and texts that are invalid.
@@ -12,6 +12,22 @@ EXAMPLES = {
     "json.gbnf": (['{"a": [1, -2.5e3, null], "é\\n": {}}', '{\n  "a": true\n}'], ['{"a": 01}', '{"a": 1,}', "{}\n"]),
     "list.gbnf": (["- tea\n- crème brûlée"], ["tea", "- tea\n\n- milk"]),
     "roleplay.gbnf": (['*Émile hausse les épaules* "Ça va?"', '*nods* "Yes." *sighs* "¿Qué?"'], ['*nods*"Yes."', "Hi"]),
+    "c_subset.gbnf": (
+        ["int fact(int n) {\n  if (n <= 1) {\n    return 1;\n  }\n  // recurse\n  return n * fact(n - 1);\n}"],
+        ["int f() {\n  return 1\n}", "int 1f"],
+    ),
+    "calls.lark": (['move(x=-3.5, to=["a\\"b", True])\nstop()'], ["move(3)", "a()b"]),
+    "csv.gbnf": (['name,city,note\nAda,,"said ""hi"", left"'], ["a,b\n", "a,b,c,d"]),
+    "japanese.gbnf": (["今日は、コーヒーを「二杯」飲みました。元気？"], ["Hello", "。"]),
+    "markdown_table.gbnf": (["| a | b |\n|---|:---:|\n| 1 | é |"], ["| a | b |\n|---|---|---|", "| a |\n"]),
+    "review.json": (
+        ['{"summary": "Good.", "sentiment": "mixed", "stars": 4, "topics": ["price"]}'],
+        ['{"summary": "", "sentiment": "mixed", "stars": 6'],
+    ),
+    "sql_select.gbnf": (
+        ["SELECT u.name, COUNT(*) AS n FROM users AS u LEFT JOIN t ON t.id = u.id WHERE a IN (1, 'it''s') LIMIT 5;"],
+        ["DROP TABLE t;", "SELECT * FROM t; x"],
+    ),
     "yes_no.gbnf": (["Yes", "No"], ["Maybe", "Yes."]),
 }
 
@@ -20,4 +36,6 @@ EXAMPLES = {
 def test_each_bundled_grammar_matches_its_examples(name):
     constraint = LIBRARY.read(name)
     complete, invalid = EXAMPLES[name]
+    assert warnings_of(constraint.source, constraint.kind) == ()
+    assert constraint.source.startswith(("# ", "// ", '{\n  "description"'))
     assert_verdicts(matcher_for(constraint.source, constraint.kind), complete, invalid=invalid)
