@@ -1,0 +1,97 @@
+"""How often finish_in_budget gets a complete document out of a model with random weights.
+
+    .venv/bin/python -m benchmarks.finishing [SAMPLE.jsonl]
+
+The model has SmolLM2's vocabulary. A sample schema counts unless the shortest text of its outline, which no instance
+can undercut, is already longer than the budget.
+"""
+
+import argparse
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.schemas import read_sample, schema_constraint
+from benchmarks.vocabulary import open_vocabulary
+from loaders.transformers_loader import TransformersLoader
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
+from modules.contracts.loader import ForwardItem, LoadSettings
+from modules.contracts.parameters import SamplingParams
+from modules.engine.admission import Admission
+from modules.grammar.chart import start_chart
+from modules.grammar.compiler import compile_constraint, find_violation
+from modules.store.grammar_files import GrammarLibrary
+from modules.store.paths import BUNDLED_GRAMMARS
+
+MAX_TOKENS = 128
+NUM_SEEDS_PER_GRAMMAR = 20
+
+
+class Bench:
+    def __init__(self, scratch: Path) -> None:
+        folder, self._table = open_vocabulary()
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 32}
+        config = AutoConfig.from_pretrained(folder, num_attention_heads=1, num_key_value_heads=1, **sizes)
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
+        for path in folder.glob("tokenizer*.json"):
+            shutil.copy(path, scratch)
+        self._loader = TransformersLoader(scratch, LoadSettings(num_threads=1, options={"cpu": True}))
+        self._admission = Admission(self._loader)
+
+    def outcome(self, constraint: Constraint, seed: int, finish_in_budget: bool) -> str:
+        compiled = compile_constraint(constraint, with_guide=True)
+        column = start_chart(compiled.guide)
+        if column and len(self._table.encode(column.ending().encode())) > MAX_TOKENS:
+            return "does not fit"
+        settings = ReplySettings(SamplingParams(seed=seed), MAX_TOKENS, finish_in_budget=finish_in_budget)
+        reply = self._admission.admit(GenerationRequest("Write:", settings, compiled))
+        num_cached = self._loader.rewind(0, 0)
+        while not reply.is_finished:
+            item, num_cached = ForwardItem(0, reply.tokens[num_cached:], 1), len(reply.tokens)
+            reply.advance(self._loader.forward([item])[0][-1])
+        *events, last = reply.take_events()
+        if not isinstance(last, Finished) or last.constraint_status != "complete":
+            return "incomplete"
+        text = "".join(event.text for event in events if isinstance(event, TextDelta))
+        return "constraint_violated" if find_violation(constraint, text) else "complete"
+
+    def report(self, label: str, runs: Sequence[tuple[str, Constraint]], finish_in_budget: bool) -> None:
+        outcomes: Counter[str] = Counter()
+        for seed, (name, constraint) in enumerate(runs):
+            try:
+                outcome = self.outcome(constraint, seed, finish_in_budget)
+            except GramaryeError as error:
+                outcome = error.code
+            outcomes[outcome] += 1
+            if finish_in_budget and outcome not in ("complete", "does not fit"):
+                print(f"  {name}: {outcome}", flush=True)
+        share = outcomes["complete"] / (len(runs) - outcomes["does not fit"])
+        print(f"{label}, finish_in_budget {'on' if finish_in_budget else 'off'}: {share:.1%} complete {dict(outcomes)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sample", type=Path, nargs="?")
+    parser.add_argument("--every", type=int, default=1, help="Take every nth schema.")
+    flags = parser.parse_args()
+    library = GrammarLibrary(BUNDLED_GRAMMARS)
+    bundled = [(name, library.read(name)) for name in library.names()] * NUM_SEEDS_PER_GRAMMAR
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch))
+        for finish_in_budget in (False, True):
+            bench.report("Bundled grammars", bundled, finish_in_budget)
+        if flags.sample:
+            cases = read_sample(flags.sample)[:: flags.every]
+            bench.report("Sample schemas", [(case["name"], schema_constraint(case)) for case in cases], True)
+
+
+if __name__ == "__main__":
+    main()
