@@ -132,18 +132,19 @@ def report_scaling(table: TokenTable) -> None:
 
     json_source = GrammarLibrary(BUNDLED_GRAMMARS).read("json.gbnf").source
     right_recursive = 'root ::= item ("," root)?\nitem ::= [a-z]+ | "(" root ")"'
-    for label, cost in {
+    costs: dict[str, Callable[[int], float]] = {
         "compiling 200 and 2,000 rules": compile_seconds,
         "JSON of 200 and 2,000 items": partial(output_seconds, json_source, '{"a": [', '{"key": "some text"}, '),
         "a right-recursive list of 200 and 2,000": partial(output_seconds, right_recursive, "", "(word),"),
-    }.items():
+    }
+    for label, cost in costs.items():
         small, large = (statistics.median(cost(size) for _ in range(3)) for size in (200, 2000))
         print(f"{label}: {small * 1000:.0f} ms and {large * 1000:.0f} ms, {large / small:.1f} times")
 
 
 def main() -> None:
     folder, table = open_vocabulary()
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     engines: dict[str, Callable[[str], Start]] = {
         "ours": partial(ours, table),
         "llguidance": partial(converter, llguidance.hf.from_tokenizer(tokenizer)),

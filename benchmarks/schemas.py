@@ -20,6 +20,7 @@ from modules.contracts.errors import GramaryeError
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.limits import MAX_COMPILE_SECONDS
 from modules.grammar.matcher import Matcher
+from modules.grammar.schema.deferred import CHECKED_AFTERWARDS
 from modules.grammar.token_table import TokenTable
 
 
@@ -39,7 +40,8 @@ def judge(case: dict[str, Any], seconds: list[float]) -> tuple[str, str]:
     if seconds[-1] > MAX_COMPILE_SECONDS:
         return "refused", "past the time limit"
     matcher = Matcher(TokenTable.of_bytes(), compiled)
-    outcome = "passes with deferred keywords, by masks alone" if compiled.warnings else "passes, fully masked", ""
+    has_deferred = any(CHECKED_AFTERWARDS in warning.message for warning in compiled.warnings)
+    outcome = "passes with deferred keywords, by masks alone" if has_deferred else "passes, fully masked", ""
     for test in sorted(case["tests"], key=lambda test: test["valid"]):
         text = json.dumps(test["data"], ensure_ascii=False)
         status, offset = matcher.judge(text)
@@ -50,7 +52,7 @@ def judge(case: dict[str, Any], seconds: list[float]) -> tuple[str, str]:
         if test["valid"] and not is_accepted:
             return "rejects a valid instance", violation or f"{text[max(0, offset - 70) : offset]}▶{text[offset:][:40]}"
         if violation:
-            outcome = "passes by the final check" if compiled.warnings else "passes by the final check, unwarned", ""
+            outcome = "passes by the final check" if has_deferred else "passes by the final check, unwarned", ""
     return outcome
 
 

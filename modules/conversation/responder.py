@@ -77,6 +77,8 @@ class Responder:
             return replace(finished, constraint_status="incomplete")
         if violation:
             advice = "Try again with another seed, or state the rule in the prompt."
+            if finished.was_steered:
+                advice = "Its ending was filled in to fit max_tokens; raise that."
             raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
         return finished
 

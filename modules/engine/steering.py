@@ -11,6 +11,7 @@ from modules.sampling.permissions import Permissions
 _MAX_CHARACTERS_PER_TOKEN = 16
 _MAX_ENDING_CHARACTERS = 20_000
 _AMPLE_TOKENS = 64
+_TOKENS_BETWEEN_FAILED_SEARCHES = 16
 _CONTINUATION_BYTES = [bytes([byte]) for byte in range(0x80, 0xC0)]
 
 
@@ -31,7 +32,8 @@ class Steering:
         """Refuses a token after which no ending fits in `room` more. An approved token must then be written."""
         piece = self._table.vocabulary.token_bytes[token_id]
         ending = self._reuse_ending(piece, room)
-        if ending is None:
+        is_resting = self.ending is None and room > _AMPLE_TOKENS and room % _TOKENS_BETWEEN_FAILED_SEARCHES
+        if ending is None and not is_resting:
             ending = self._plan(piece, room)
         if ending is None and self.ending is not None and not self._may_find_one_later(piece, room):
             return False

@@ -12,7 +12,7 @@ _MAX_LINE_BREAK_TOKENS = 2
 
 
 class _Stage(Enum):
-    BEFORE = auto()  # The model may open the tag, or answer at once.
+    BEFORE = auto()  # The model may open the tag, perhaps on a new line, or answer at once.
     INSIDE = auto()
     AFTER = auto()  # Models put a blank line before the answer.
 
@@ -43,30 +43,31 @@ class Thinking:
         return self._budget is not None and self._num_in_stage >= self._budget
 
     def end_within(self, num_tokens: int) -> None:
-        most = num_tokens - len(self._opening) - len(self._closing) - _MAX_LINE_BREAK_TOKENS
+        most = num_tokens - len(self._opening) - len(self._closing) - 2 * _MAX_LINE_BREAK_TOKENS
         self._budget = most if self._budget is None else min(most, self._budget)
 
     def own_tokens(self) -> list[int]:
         """Allowed now, beside free text while inside, and beside the answer's tokens otherwise."""
-        if self._stage is _Stage.AFTER:
-            return self._line_breaks if self._num_in_stage < _MAX_LINE_BREAK_TOKENS else []
         if self._stage is _Stage.INSIDE:
             return self._closing[:1]
-        return [] if self.is_over_budget else self._opening[:1]
+        line_breaks = self._line_breaks if self._num_in_stage < _MAX_LINE_BREAK_TOKENS else []
+        if self._stage is _Stage.AFTER:
+            return line_breaks
+        return [] if self.is_over_budget else self._opening[:1] + line_breaks
 
     def claims(self, token_id: int, fits_the_answer: bool) -> bool:
         if self.is_inside:
             return True
         # A tag of several tokens may begin like the answer, with "<"; then it is the answer.
-        is_ambiguous = self._stage is _Stage.BEFORE and len(self._opening) > 1 and fits_the_answer
+        is_ambiguous = self._stage is _Stage.BEFORE and [token_id] != self._opening and fits_the_answer
         return token_id in self.own_tokens() and not is_ambiguous
 
     def take(self, token_id: int) -> Thought:
         self._num_in_stage += 1
-        if self._stage is _Stage.BEFORE:
+        if self._stage is _Stage.BEFORE and token_id not in self._line_breaks:
             self._enter(_Stage.INSIDE)
             return Thought(self._opening)
-        if self._stage is _Stage.AFTER:
+        if not self.is_inside:
             return Thought([token_id])
         piece = self._table.vocabulary.written(token_id)
         _, tag, overshoot = (self._recent + piece).partition(self._closing_tag)

@@ -15,7 +15,7 @@ def shortest_lengths(root: Node) -> dict[Node, int]:
     order = {node: index for index, node in enumerate(nodes)}
     parents: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
-        for child in children(node):
+        for child in () if isinstance(node, Rule) and node.filler else children(node):
             parents[child].append(node)
     num_missing = {node: len(node.items) for node in nodes if isinstance(node, Concat)}
     queue = [(length, order[node]) for node in nodes if (length := _own_length(node)) is not None]
@@ -42,6 +42,8 @@ def _own_length(node: Node) -> int | None:
             return 1
         case Text():
             return len(node.text)
+        case Rule(filler=str(filler)):
+            return len(filler)
         case Concat(items=[]) | Repeat(low=0):
             return 0
     return None

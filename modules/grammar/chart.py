@@ -61,6 +61,8 @@ class Shortest:
                 continue
             if isinstance(node, Text | Chars):
                 pieces.append(node.text[dot:] if isinstance(node, Text) else plain_character(node.charset))
+            elif isinstance(node, Rule) and node.filler:
+                pieces.append(node.filler)
             else:
                 pending += [(child, 0) for child in reversed(self._children_after(node, dot))]
         return "".join(pieces)

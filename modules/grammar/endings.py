@@ -8,6 +8,7 @@ from modules.grammar.chart import Column, next_characters, plain_character
 from modules.grammar.matcher import Matcher
 
 _MAX_REPAIRS = 200
+_MAX_REPAIR_WORK = 50_000  # Characters proposed over all repairs: other replies wait meanwhile.
 _NUM_CHARACTERS_TRIED = 12
 # Zero first: it is the digit that leads to round numbers.
 _CANDIDATES = string.digits + string.ascii_letters + string.punctuation + " "
@@ -19,7 +20,7 @@ def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: i
     For a grammar the first proposal is right. A schema's outline lacks ranges and the like, so wherever the matcher
     disagrees, the most promising character that it allows is taken, and the chart proposes again.
     """
-    text = ""
+    text, work = "", 0
     for _ in range(_MAX_REPAIRS):
         if len(text) + column.ending_length > max_characters:
             return None
@@ -30,6 +31,9 @@ def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: i
         text += agreed
         if is_complete:
             return text
+        work += len(text) + column.ending_length
+        if work > _MAX_REPAIR_WORK:
+            return None
         reached = column.after(agreed)
         step = reached and _best_step(reached, matcher, lead + text.encode(), max_characters)
         if not step:

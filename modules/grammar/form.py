@@ -52,6 +52,7 @@ class Rule:
     position: Position | None
     body: "Node" = field(default_factory=lambda: Choice([]))
     is_last_resort: bool = False  # An ending reads the text this way only where there is no other.
+    filler: str | None = None  # What an ending writes here, where the body's shortest text would not do.
 
 
 Node = Chars | Text | OneToken | Concat | Choice | Repeat | Rule

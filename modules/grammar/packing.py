@@ -37,5 +37,5 @@ def _own_fields(node: Node) -> tuple[object, ...]:
         case Repeat():
             return (None, node.low, node.high)
         case Rule():
-            return (node.name, None, None, node.is_last_resort)
+            return (node.name, None, None, node.is_last_resort, node.filler)
     return (None,)

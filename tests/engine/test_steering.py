@@ -2,7 +2,9 @@
 
 import pytest
 
-from modules.grammar.compiler import find_violation
+from modules.grammar.chart import start_chart
+from modules.grammar.compiler import compile_constraint, find_violation
+from modules.grammar.schema.formats import KNOWN_FORMATS
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
 from tests.support.back_ends import BACK_ENDS
@@ -43,6 +45,21 @@ def test_a_schema_with_bounds_and_formats_is_closed_in_time(tiny_engine, back_en
     assert (outcome.ending, outcome.finished.was_steered) == (COMPLETE, True)
     assert find_violation(constraint, outcome.text) is None
     assert 80 < len(outcome.tokens) <= 100
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "integer", "minimum": 1000, "multipleOf": 7},
+        {"type": "number", "exclusiveMinimum": -0.5, "exclusiveMaximum": -0.25},
+        {"type": "string", "pattern": "^[a-z]+$", "minLength": 5},
+        *({"type": "string", "format": name} for name in sorted(KNOWN_FORMATS)),
+    ],
+)
+def test_a_long_ending_needs_no_search(item):
+    constraint = constraint_of({"type": "array", "items": item, "minItems": 300})
+    compiled = compile_constraint(constraint, with_guide=True)
+    assert find_violation(constraint, start_chart(compiled.guide).ending()) is None
 
 
 def test_a_reply_that_fits_is_left_alone(tiny_engine):

@@ -53,6 +53,13 @@ def test_a_model_may_skip_thinking_and_one_without_tags_cannot_begin(engine):
         assert (outcome.finished.usage.num_reasoning_tokens, outcome.ending) == (0, COMPLETE)
 
 
+def test_a_model_may_open_its_tag_on_a_new_line(engine):
+    opening, (line_break,) = tag_ids(engine)[0], engine.loader.tokenize("\n")[-1:]
+    bias = {line_break: 100, opening: 50}
+    outcome = engine.run("hi", PARITY, reasoning=OPTIONAL, reasoning_budget=4, logit_bias=bias)
+    assert (outcome.tokens[:3], outcome.ending) == ([line_break, line_break, opening], COMPLETE)
+
+
 def test_endless_thought_is_incomplete_unless_it_must_finish_in_budget(engine):
     settings = {"reasoning": OPEN, "logit_bias": {tag_ids(engine)[1]: -50}, "ignore_eos": True}
     outcome = engine.run("hi", PARITY, 40, **settings)
@@ -76,6 +83,8 @@ def test_text_that_a_token_carries_past_the_tag_never_reaches_the_answer(tiny_en
         ("A:<think>\n\n</think>\n\n", "<think>", PARITY, None),
         ("Q: what is <think>?\nA:", "plain", PARITY, None),
         ("A:<think>", "<think>", 'root ::= [a-z]* "</think>" "odd"', None),
+        ("A:<think>", "<think>", 'root ::= "#" [#] "</think>"', None),
+        ("A:<think>", "<think>", "# Applies after </think>.\n" + PARITY, OPEN),
     ],
 )
 def test_reasoning_is_found_from_the_prompt_and_the_template(prompt, template, grammar, expected):

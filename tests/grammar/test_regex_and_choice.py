@@ -42,6 +42,7 @@ def test_a_schemas_pattern_matches_anywhere_and_never_allows_too_little():
 def test_other_dialects_idioms_are_understood():
     matcher = matcher_for(r"^(?<word>\p{Lu}[\p{L}-]*)\u{1F98A}\d[\w-.]$", "regex")
     assert_verdicts(matcher, ["Éa-ß🦊7."], invalid=["é", "A🦊٣", "A🦊7/"])
+    assert_verdicts(matcher_for("(?x) a # [ or\n \\d", "regex"), ["a1"], invalid=["a٣"])
 
 
 @pytest.mark.parametrize(
@@ -51,9 +52,10 @@ def test_other_dialects_idioms_are_understood():
         (r"\d(ab{2,1}", 7, "min repeat greater than max"),
         (r"a\p{Nope}", 2, "not a Unicode property"),
         ("a{2000000}", 1, "at most"),
-        ("(?!a).", None, "lookahead"),
-        ("a^b", None, "anchor"),
-        (r"[^\s\S]", None, "matches no character"),
+        (r"\([(?!](?!a).", 8, "lookahead"),
+        ("^[^a]^b", 6, "anchor"),
+        ("a[_[:alpha:]]", 2, "POSIX"),
+        (r"[^\s\S]", 1, "matches no character"),
     ],
 )
 def test_a_bad_regex_is_refused(pattern, column, words):

@@ -1,3 +1,4 @@
+import calendar
 import datetime
 import itertools
 import json
@@ -7,7 +8,7 @@ import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 
-from modules.grammar.compiler import compile_constraint
+from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.explorer import judge_texts
 from tests.support.grammars import assert_verdicts, constraint_of, matcher_for, refusal, warnings_of
 
@@ -41,7 +42,12 @@ def dumps(values):
         ({"properties": {"a": {}, "b": {}}, "additionalProperties": False, "minProperties": 1}, [{"b": 1}], [{}]),
         ({"type": "string", "format": "binary", "x-anything": 1, "uniqueItems": False}, ["?"], [1]),
         ({"format": "uri-reference"}, ["../a?b#c", "a:b"], ["a b", ":a"]),
-        ({"format": "date"}, ["2026-02-28"], ["2026-13-01"]),
+        ({"format": "date-time"}, ["2024-02-29T23:59:59.5+01:00"], ["2023-02-29T00:00:00Z", "2023-01-01T00:00:60Z"]),
+        ({"format": "uuid4"}, ["12345678-1234-4234-a234-123456789abc"], ["12345678-1234-1234-a234-123456789abc"]),
+        ({"type": "number", "multipleOf": 0.125}, [0.125, 0.25, 1.5, 3], [0.1, 0.26]),
+        ({"oneOf": [{"maxLength": 3}, {"const": 1}]}, [2, 0.5], [1]),
+        ({"enum": [1e-7, 2**53]}, [2**53], [0, 2**53 + 1]),
+        ({"pattern": r"^\ud83e\udd8a$"}, ["🦊"], ["a"]),
         ({"properties": {"a": {"type": "string", "pattern": "^aaa$", "maxLength": 2}}}, [{}], [{"a": "aa"}]),
         ({"type": "integer", "x-guidance": {"lenient": True, "whitespace_flexible": True}}, [1], ["1"]),
     ],
@@ -63,6 +69,8 @@ def test_masks_alone_enforce(schema, valid, invalid):
         ({"not": {"pattern": "x"}}, "/not", "y", "x"),
         ({"oneOf": [{"format": "date"}, {"pattern": "^2"}]}, "/oneOf", "1999-01-01", "2000-01-01"),
         ({"type": "integer", "maximum": 2**70}, "/maximum", 2**70, 2**70 + 1),
+        ({"const": 2**53 + 1}, "/const", 2**53 + 1, 2**53),
+        ({"enum": [[2**53 + 1], 1]}, "/enum", [2**53 + 1], [2**53]),
     ],
 )
 def test_the_rest_is_warned_about_and_checked_afterwards(schema, pointer, valid, invalid):
@@ -72,6 +80,27 @@ def test_the_rest_is_warned_about_and_checked_afterwards(schema, pointer, valid,
     good, bad = judge_texts(constraint, compiled, dumps([valid, invalid]))
     assert (good.verdict.status, bad.verdict.status) == ("complete", "invalid")
     assert f"#{pointer}" in bad.violation
+
+
+@pytest.mark.parametrize(
+    ("schema", "pointer", "words"),
+    [
+        ({"name": "x", "schema": {"type": "object"}}, "/schema", "inner schema"),
+        ({"title": "x", "propertes": {}}, "/propertes", "Did you mean properties?"),
+        ({**DRAFT_4, "$ref": "#/definitions/a", "maxLength": 1, "definitions": {"a": {}}}, "/maxLength", "beside $ref"),
+        ({**DRAFT_4, "type": "string", "nullable": True}, "/nullable", "no effect"),
+    ],
+)
+def test_a_keyword_that_has_no_effect_is_pointed_out(schema, pointer, words):
+    (warning,) = warnings_of(schema)
+    assert (warning.pointer, words in warning.message) == (pointer, True)
+
+
+def test_dates_are_those_of_the_calendar():
+    matcher = matcher_for({"type": "string", "format": "date"})
+    for year, month, day in itertools.product([0, 1, 1900, 2000, 2023, 2024], range(14), [0, 1, 28, 29, 30, 31, 32]):
+        exists = year > 0 and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
+        assert matcher.try_bytes(f'"{year:04}-{month:02}-{day:02}"'.encode())[1] == exists, (year, month, day)
 
 
 def test_number_ranges_are_exact_at_and_near_their_ends():
@@ -127,6 +156,7 @@ def test_properties_come_in_an_order_that_the_schema_gives():
         ({"type": "integer", "minimum": 3, "maximum": 2}, "", "No value satisfies"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "", "No value satisfies"),
         ({"pattern": "[a"}, "/pattern", "not a valid regex"),
+        ({"pattern": "(?<=a+)b"}, "/pattern", "fixed-width"),
         ({"minLength": "3"}, "/minLength", "whole number"),
         ({"required": "a"}, "/required", "list of property names"),
         ({"properties": {"a": "string"}}, "/properties/a", "A schema is an object"),
@@ -140,4 +170,5 @@ def test_a_faulty_schema_is_refused_at_its_pointer(schema, pointer, words):
 def test_broken_or_endlessly_nested_json_is_refused():
     assert refusal('{\n"type" "string"}', "json_schema").details == {"line": 2, "column": 8}
     assert "nests" in refusal('{"items": ' * 200 + "{}" + "}" * 200, "json_schema").message
+    assert "nests" in find_violation(constraint_of({"items": {"$ref": "#"}}), "[" * 900 + "]" * 900)
     assert "nests" in refusal("[" * 100_000, "json_schema").message

@@ -18,8 +18,11 @@ ECMA_CLASSES = ASCII_DIGITS | {
     ),
 }
 
+_SURROGATE_PAIR = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_VERBOSE = re.compile(r"\(\?[a-z]*x[a-z]*\)")
 _PIECE = re.compile(
-    r"\\[pP](?:\{[^}]*\}|[A-Z])|\\[ux]\{[0-9a-fA-F]{1,6}\}|\\k<\w+>|\\.|\(\?<(?![=!])|\[\^?\]?|.", re.DOTALL
+    _SURROGATE_PAIR + r"|\\[pP](?:\{[^}]*\}|[A-Z])|\\[ux]\{[0-9a-fA-F]{1,6}\}|\\k<\w+>|\\.|\(\?<(?![=!])|\[\^?\]?|.",
+    re.DOTALL,
 )
 
 
@@ -32,10 +35,12 @@ def respell(source: str, classes: dict[str, CharSet]) -> Respelled:
     """Raises re.error for an unknown Unicode property."""
     pieces: list[str] = []
     offsets: list[int] = []
-    in_class = False
+    in_class, in_comment, has_comments = False, False, bool(_VERBOSE.match(source))
     for match in _PIECE.finditer(source):
         piece = match[0]
-        if (charset := _class_of(piece, classes, match.start())) is not None:
+        if in_comment or (has_comments and piece == "#" and not in_class):
+            in_comment = not piece.endswith("\n")
+        elif (charset := _class_of(piece, classes, match.start())) is not None:
             if in_class and pieces[-1] == "-":  # A dash beside a class is no range.
                 pieces[-1] = r"\-"
                 offsets.append(offsets[-1])
@@ -59,6 +64,8 @@ def respell(source: str, classes: dict[str, CharSet]) -> Respelled:
 def _outside_class(piece: str) -> str:
     if piece.startswith((r"\u{", r"\x{")):
         return f"\\U{int(piece[3:-1], 16):08x}"
+    if re.fullmatch(_SURROGATE_PAIR, piece):  # JavaScript's way to write one character.
+        return _escape(ord(bytes.fromhex(piece.replace(r"\u", "")).decode("utf-16-be")))
     if piece.startswith(r"\k<"):
         return f"(?P={piece[3:-1]})"
     return {"(?<": "(?P<", r"\z": r"\Z", "$": r"\Z"}.get(piece, piece)

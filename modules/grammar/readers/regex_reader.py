@@ -19,6 +19,16 @@ Item = tuple[Any, Any]
 _CATEGORIES = {"DIGIT": r"\d", "NOT_DIGIT": r"\D", "SPACE": r"\s", "NOT_SPACE": r"\S", "WORD": r"\w", "NOT_WORD": r"\W"}
 _STARTS = (_sre.AT_BEGINNING, _sre.AT_BEGINNING_STRING)
 _ENDS = (_sre.AT_END, _sre.AT_END_STRING)
+_BOUNDARY, _ANCHOR, _LOOKAROUND = r"a word boundary (\b)", "an inner anchor (^ or $)", "a lookahead or lookbehind"
+_REFERENCE, _ATOMIC = "a backreference", "an atomic group or possessive repeat"
+_SIGNS = {
+    _BOUNDARY: r"\\[bB]",
+    _ANCHOR: r"(?<=[^(|:])\^|\$(?=[^)|])",
+    _LOOKAROUND: r"\(\?<?[=!]",
+    _REFERENCE: r"\\[1-9k]|\(\?(?:P=|\()",
+    _ATOMIC: r"\(\?>|[*+?}]\+",
+}
+_FOREIGN_CLASS = r"\[(?:\\.|[^\]\\])*?(?:\[:\^?[a-z]+:\]|&&\[)"  # Python would read these as plain characters.
 
 
 class Pattern(NamedTuple):
@@ -46,8 +56,19 @@ def read_regex(source: str) -> Grammar:
     except re.error as error:
         refuse(f"The regex is not valid: {error.msg}.", position_in(source, offsets[error.pos or 0]))
     if pattern.unenforced:
-        refuse(f"The regex uses {pattern.unenforced[0]}, which cannot be enforced. Write it without.")
+        offset = _find(_SIGNS.get(pattern.unenforced[0], r"\["), source) or 0
+        message = f"The regex uses {pattern.unenforced[0]}, which cannot be enforced. Write it without."
+        refuse(message, position_in(source, offset))
+    if (start := _find(_FOREIGN_CLASS, source)) is not None:
+        message = "POSIX classes and && are not supported. Write the characters out, as in [A-Za-z], or use \\p{L}."
+        refuse(message, position_in(source, start))
     return Grammar(pattern.node)
+
+
+def _find(sign: str, source: str) -> int | None:
+    """Where the sign first stands outside escapes and classes. Python's parser keeps no positions."""
+    pieces = re.finditer(rf"({sign})|\\.|\[\^?\]?(?:\\.|[^\]\\])*+", source, re.DOTALL)
+    return next((piece.start() for piece in pieces if piece[1]), None)
 
 
 def read_pattern(pattern: str, *, search: bool = False, anchors: bool = True) -> Pattern:
@@ -113,12 +134,12 @@ class _Reader:
 
     def _leave_out(self, op: Any, value: Any) -> Node:
         if op is _sre.AT:
-            self.unenforced.append(r"a word boundary (\b)" if "BOUNDARY" in str(value) else "an inner anchor (^ or $)")
+            self.unenforced.append(_BOUNDARY if "BOUNDARY" in str(value) else _ANCHOR)
         elif op in (_sre.ASSERT, _sre.ASSERT_NOT, _sre.FAILURE):
-            self.unenforced.append("a lookahead or lookbehind")
+            self.unenforced.append(_LOOKAROUND)
         else:
             is_reference = op in (_sre.GROUPREF, _sre.GROUPREF_EXISTS)
-            self.unenforced.append("a backreference" if is_reference else "an atomic group or possessive repeat")
+            self.unenforced.append(_REFERENCE if is_reference else _ATOMIC)
             return any_text()
         return Concat([])
 

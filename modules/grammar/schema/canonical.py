@@ -11,7 +11,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT201909, DRAFT202012
 
 from modules.contracts.constraints import Diagnostic
-from modules.grammar.diagnostics import SourceError, refuse
+from modules.grammar.diagnostics import SourceError, did_you_mean, refuse
 from modules.grammar.limits import MAX_SCHEMA_DEPTH
 from modules.grammar.schema import keywords
 from modules.grammar.schema.keywords import Schema, SchemaObject
@@ -23,6 +23,7 @@ _DRAFTS = {r"draft-0[0-4]": DRAFT4, r"draft-0[5-7]": DRAFT7, r"2019-09": DRAFT20
 @dataclass(frozen=True)
 class CanonicalSchema:
     definitions: dict[str, Schema]  # The root is "0".
+    warnings: tuple[Diagnostic, ...] = ()
 
     @property
     def root(self) -> Schema:
@@ -33,7 +34,24 @@ class CanonicalSchema:
 
 
 def canonicalize(document: Any) -> CanonicalSchema:
-    return CanonicalSchema(_Translator(document).translate_all())
+    translator = _Translator(document)
+    definitions = translator.translate_all()
+    warnings = translator.warnings
+    if definitions["0"] is True and isinstance(document, dict):
+        warnings += _unknown_keywords(document)
+    return CanonicalSchema(definitions, tuple(warnings))
+
+
+def _unknown_keywords(document: dict[str, Any]) -> list[Diagnostic]:
+    """A schema that says nothing is most often a slip, or a wrapper round the real one."""
+    unknown = [name for name in document if name not in keywords.ANNOTATIONS and not name.startswith("$")]
+    if not unknown:
+        return []
+    name = "schema" if "schema" in unknown else unknown[0]
+    known = [*keywords.ASSERTIONS, *keywords.HOLDING_SCHEMAS]
+    advice = "Send the inner schema alone." if name == "schema" else did_you_mean(name, known, "Add a type.")
+    message = f"This schema allows any JSON value, since {name} is not a keyword. {advice}"
+    return [Diagnostic("warning", message, pointer=pointer_to("", name))]
 
 
 def pointer_to(pointer: str, *steps: object) -> str:
@@ -50,6 +68,7 @@ class _Translator:
         self._draft: Specification[Any] = self._declared or (DRAFT4 if has_old_id else DRAFT202012)
         self._names: dict[int, str] = {}
         self._untranslated: list[tuple[Any, Any, str]] = []
+        self.warnings: list[Diagnostic] = []
 
     def translate_all(self) -> dict[str, Schema]:
         self._root_resolver = META_SCHEMAS.resolver()
@@ -81,8 +100,7 @@ class _Translator:
             refuse('A schema is an object, such as {"type": "string"}.', pointer=pointer)
         if not is_target and self._own_id(raw):
             resolver = resolver.in_subresource(self._draft.create_resource(raw))
-        if "$ref" in raw and self._declared in (DRAFT4, DRAFT7):
-            raw = {"$ref": raw["$ref"]}  # These drafts ignore whatever stands beside a reference.
+        raw = self._without_ignored(raw, pointer)
         schema = SchemaObject(pointer)
         for keyword, written, value in keywords.modernize(raw):
             place, schema.spellings[keyword] = pointer_to(pointer, written), written
@@ -92,9 +110,22 @@ class _Translator:
                 schema[keyword] = self._translate_inner(keyword, value, resolver, place)
             elif keyword in keywords.ASSERTIONS:
                 schema[keyword] = keywords.read_assertion(keyword, value, place)
-        if raw.get("nullable") is True and self._declared is None:  # OpenAPI 3.0 has no $schema.
+        if raw.get("nullable") is True:
             return SchemaObject(pointer, anyOf=[schema, SchemaObject(pointer, type=["null"])])
         return schema or True
+
+    def _without_ignored(self, raw: dict[str, Any], pointer: str) -> dict[str, Any]:
+        if raw.get("nullable") is True and self._declared:  # OpenAPI 3.0 has no $schema.
+            self._warn("nullable", 'has no effect in a schema with $schema. Add "null" to its type.', pointer)
+            raw = raw | {"nullable": False}
+        if "$ref" not in raw or self._declared not in (DRAFT4, DRAFT7):
+            return raw
+        for keyword in sorted(raw.keys() & {*keywords.ASSERTIONS, *keywords.HOLDING_SCHEMAS, "const"} - {"type"}):
+            self._warn(keyword, "has no effect beside $ref in this draft. Put both under allOf.", pointer)
+        return {"$ref": raw["$ref"]}
+
+    def _warn(self, keyword: str, problem: str, pointer: str) -> None:
+        self.warnings.append(Diagnostic("warning", f"{keyword} {problem}", pointer=pointer_to(pointer, keyword)))
 
     def _translate_inner(self, keyword: str, value: Any, resolver: Any, pointer: str) -> Any:
         shape = keywords.HOLDING_SCHEMAS[keyword]

@@ -5,6 +5,8 @@ from modules.grammar.schema.canonical import pointer_to
 from modules.grammar.schema.keywords import SchemaObject
 from modules.grammar.schema.negation import EXCLUDED
 
+CHECKED_AFTERWARDS = "is checked only after the reply is written; a reply that breaks it ends in constraint_violated."
+
 
 class Deferred:
     def __init__(self) -> None:
@@ -16,5 +18,7 @@ class Deferred:
             self._keywords[pointer_to(schema.pointer, written)] = written
 
     def warnings(self) -> tuple[Diagnostic, ...]:
-        rest = "is checked only after the reply is written; a reply that breaks it ends in constraint_violated."
-        return tuple(Diagnostic("warning", f"{name} {rest}", pointer=place) for place, name in self._keywords.items())
+        return tuple(
+            Diagnostic("warning", f"{name} {CHECKED_AFTERWARDS}", pointer=place)
+            for place, name in self._keywords.items()
+        )

@@ -10,11 +10,12 @@ from modules.grammar.schema.branches import Branch, Joiner
 from modules.grammar.schema.canonical import CanonicalSchema
 from modules.grammar.schema.deferred import Deferred
 from modules.grammar.schema.keywords import Schema, SchemaObject
-from modules.grammar.schema.negation import KINDS, InexpressibleError, negate
+from modules.grammar.schema.negation import FRACTION, KINDS, InexpressibleError, negate
 
 _MAX_BRANCHES = 256
 _MAX_CONDITION_BRANCHES = 32  # Conditions multiply, and the parser follows every branch at once.
 _MAX_JOINS_FOR_CONDITIONS = 30_000
+_NUMBERS = frozenset({"integer", FRACTION})
 
 
 class Expander:
@@ -127,6 +128,7 @@ class Expander:
         for branch in option:
             shared = self._joiner.join(self._joiner.join([branch], other), context)
             kinds = frozenset(kind for both in shared for kind in both.kinds)
+            kinds |= _NUMBERS if kinds & _NUMBERS else set()  # Masks cannot allow fractions alone.
             safe += self._joiner.join([branch], [Branch(KINDS - kinds)]) if kinds else [branch]
             clashing += self._joiner.join([branch], [Branch(kinds)]) if kinds else []
         if not clashing:

@@ -33,6 +33,7 @@ HOLDING_SCHEMAS: dict[str, type | None] = {
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], list),
     **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], dict),
 }
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "id", "definitions", "format", "deprecated"})
 _EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 
@@ -124,5 +125,6 @@ def _read_pattern(source: str, pointer: str) -> str:
 @lru_cache(maxsize=1024)
 def _respelled(source: str) -> str:
     pattern = respell(source, ECMA_CLASSES).pattern
-    read_pattern(pattern)
+    if read_pattern(pattern).unenforced:
+        re.compile(pattern)  # The final check will need it, and Python refuses a lookbehind of varying width.
     return pattern

@@ -3,6 +3,8 @@
 import math
 import operator
 from collections.abc import Iterable
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from modules.grammar.schema.validation import exactly
@@ -26,7 +28,7 @@ def split_around(schema: dict[str, Any], holes: Iterable[float]) -> list[dict[st
 
 
 def mended(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    """Works round two faults in llguidance's ranges of fractions: (1, 1.25] accepts 1, and rejects 1.2."""
+    """Works round faults in llguidance's fractions: (1, 1.25] accepts 1 and rejects 1.2; steps of 0.25 skip 0.5."""
     if schema["type"] != "number":
         return [schema]
     bounds = [schema[keyword] for keyword in _TESTS if keyword in schema]
@@ -40,11 +42,29 @@ def mended(schema: dict[str, Any]) -> list[dict[str, Any]]:
             inside = fixed.pop(exclusive) + way * _RELATIVE_STEP * max(1, abs(bound))
             fixed[inclusive] = tightest(inside, schema.get(inclusive, inside))
     bounds = [fixed[keyword] for keyword in _TESTS if keyword in fixed]
-    cut_short = {
-        math.trunc(exactly(bound) * 10**digits) / 10**digits for bound in bounds for digits in range(1, 16)
-    } - set(bounds)
+    cut_short = {math.trunc(exactly(bound) * 10**digits) / 10**digits for bound in bounds for digits in range(1, 16)}
     lost = sorted(value for value in cut_short if not value.is_integer() and _holds(schema, value))
-    return [fixed, {"enum": lost}] if lost else [fixed]
+    coarser = [fixed | {"multipleOf": step} for step in _coarser_steps(schema.get("multipleOf", 1))]
+    return [fixed, *coarser, *[{"enum": lost}] * bool(lost)]
+
+
+def example_number(schema: dict[str, Any]) -> str | None:
+    """A short number that the schema allows, as JSON."""
+    step = exactly(schema.get("multipleOf", 1))
+    step = Fraction(step.numerator) if schema["type"] == "integer" else step
+    bounds = [exactly(schema[keyword]) for keyword in _TESTS if keyword in schema]
+    values = [(bound // step + offset) * step for bound in (Fraction(0), *bounds) for offset in (1, 0, -1)]
+    if schema["type"] == "number" and bounds:
+        values += [*bounds, (min(bounds) + max(bounds)) / 2]
+    numbers = (int(value) if value.denominator == 1 else float(value) for value in values)
+    return min((f"{Decimal(repr(number)):f}" for number in numbers if _holds(schema, number)), key=len, default=None)
+
+
+def _coarser_steps(step: float) -> list[float]:
+    """The steps of those multiples that have fewer decimals."""
+    exact = exactly(step)
+    steps = (exact * (exact * 10**digits).denominator for digits in range(1, 16))
+    return sorted({float(coarser) for coarser in steps if coarser != exact})
 
 
 def _holds(schema: dict[str, Any], value: float) -> bool:

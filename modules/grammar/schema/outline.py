@@ -5,22 +5,18 @@ import json
 from typing import Any
 
 from modules.grammar import charsets
+from modules.grammar.chart import ChartTooLargeError, Column, Shortest
 from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.readers.regex_reader import any_text, read_pattern
-from modules.grammar.schema.formats import BUILT_IN_OUTLINES
+from modules.grammar.schema.formats import BUILT_IN_FORMATS
+from modules.grammar.schema.number_ranges import example_number
 from modules.grammar.schema.program import INDENTATION
 from modules.grammar.schema.pruning import name_of
-from modules.grammar.schema.rewrite import PlainSchema
+from modules.grammar.schema.rewrite import ANY_OF_TYPE, PlainSchema
 from modules.grammar.schema.scalars import Plain
 
 _ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])
-_ANY_VALUE: list[Plain] = [
-    {"enum": [None, True, False]},
-    {"type": "number"},
-    {"type": "string"},
-    {"type": "array", "prefixItems": [], "items": True},
-    {"type": "object", "properties": {}, "required": [], "additionalProperties": True},
-]
+_MAX_EXAMPLE_LENGTH = 64
 
 
 def outline(schema: PlainSchema, indent: bool) -> Node:
@@ -29,6 +25,17 @@ def outline(schema: PlainSchema, indent: bool) -> Node:
 
 def _regex(pattern: str) -> Node:
     return read_pattern(pattern).node
+
+
+def _example_of_length(pattern: Node, length: int) -> str | None:
+    if not 1 < length <= _MAX_EXAMPLE_LENGTH:
+        return None
+    try:
+        start = Column(Shortest(pattern))
+        texts = (character * length for character in "1aA")
+        return next((text for text in texts if (end := start.after(text)) and end.is_complete), None)
+    except ChartTooLargeError:
+        return None
 
 
 class _Outliner:
@@ -42,7 +49,7 @@ class _Outliner:
         self._strings: dict[str, Node] = {}
         self._characters: dict[charsets.CharSet, Node] = {}
         self._any_value = Rule("any", None)
-        self._any_value.body = choice(map(self._alternative, _ANY_VALUE))
+        self._any_value.body = choice(map(self._alternative, [{"enum": [None, True, False]}, *ANY_OF_TYPE.values()]))
         self.rules = {name: Rule(name, None) for name in schema.definitions}
         for name, alternatives in schema.definitions.items():
             self.rules[name].body = choice(map(self._alternative, alternatives))
@@ -57,9 +64,9 @@ class _Outliner:
             return self._string(plain)
         if plain["type"] == "array":
             return self._bracketed("[]", self._items(plain))
-        return (
-            self._bracketed("{}", self._members(plain)) if plain["type"] == "object" else self._numbers[plain["type"]]
-        )
+        if plain["type"] == "object":
+            return self._bracketed("{}", self._members(plain))
+        return Rule("number", None, self._numbers[plain["type"]], filler=example_number(plain))
 
     def _bracketed(self, brackets: str, inside: Node) -> Node:
         return Concat([Text(brackets[0]), *self._gap, inside, *self._gap, Text(brackets[1])])
@@ -85,10 +92,13 @@ class _Outliner:
 
     def _new_string(self, plain: Plain) -> Node:
         if parts := plain.get("allOf"):
-            first = parts[0]
-            return self._quoted(
-                self._patterns[first["pattern"]] if "pattern" in first else _regex(BUILT_IN_OUTLINES[first["format"]])
-            )
+            if "pattern" in parts[0]:
+                node = self._patterns[parts[0]["pattern"]]
+                example = _example_of_length(node, plain.get("minLength", 0))
+            else:
+                built_in = BUILT_IN_FORMATS[parts[0]["format"]]
+                node, example = _regex(built_in.outline), built_in.example
+            return Rule("string", None, self._quoted(node), filler=example and json.dumps(example))
         return self._quoted(Repeat(Chars(charsets.ANY_CHARACTER), plain.get("minLength", 0), None))
 
     def _quoted(self, node: Node) -> Node:

@@ -15,8 +15,15 @@ from modules.grammar.schema.expansion import Expander
 from modules.grammar.schema.keywords import Schema, value_key
 from modules.grammar.schema.negation import EXCLUDED, FRACTION
 from modules.grammar.schema.pruning import name_of, prune
-from modules.grammar.schema.scalars import Plain, Scalars
+from modules.grammar.schema.scalars import LARGEST_EXACT_NUMBER, Plain, Scalars
 from modules.grammar.schema.validation import Validator
+
+ANY_OF_TYPE: dict[str, Plain] = {
+    "number": {"type": "number"},
+    "string": {"type": "string"},
+    "array": {"type": "array", "prefixItems": [], "items": True},
+    "object": {"type": "object", "properties": {}, "required": [], "additionalProperties": True},
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class PlainSchema:
 
     def _inlined(self, plain: Plain) -> Plain:
         if len(plain.get("allOf", ())) == 1:
-            return {keyword: value for keyword, value in plain.items() if keyword != "allOf"} | plain["allOf"][0]
+            return {keyword: value for keyword, value in (plain | plain["allOf"][0]).items() if keyword != "allOf"}
         properties = {
             key: self._united(name_of(inner)) if isinstance(inner, dict) and self._is_scalar(name_of(inner)) else inner
             for key, inner in plain.get("properties", {}).items()
@@ -75,7 +82,7 @@ class _Rewriter:
                 "is not allowed, or recursion with no way out.",
                 pointer=self._first_impossible(definitions),
             )
-        return PlainSchema(possible, self._scalars.pattern_nodes, self._deferred.warnings())
+        return PlainSchema(possible, self._scalars.pattern_nodes, self._canonical.warnings + self._deferred.warnings())
 
     def _first_impossible(self, definitions: dict[str, list[Plain]]) -> str:
         empty = (self._conjunctions[int(name)][0] for name, alternatives in definitions.items() if not alternatives)
@@ -116,4 +123,14 @@ class _Rewriter:
         for schema in branch.schemas:
             if schema.keys() - {"type", "enum", "anyOf", "oneOf"}:  # The branch has already dealt with these.
                 kept = [value for value in kept if self._validator.accepts(schema, value)]
-        return [{"enum": kept}] if kept else []
+        exact = [value for value in kept if not _would_be_rounded(value)]
+        kinds = sorted({kind_of(value) for value in kept if _would_be_rounded(value)})
+        if kinds:
+            self._deferred.add("enum", *branch.having("enum"))
+        return [{"enum": exact}] * bool(exact) + [ANY_OF_TYPE.get(kind, ANY_OF_TYPE["number"]) for kind in kinds]
+
+
+def _would_be_rounded(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_would_be_rounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > LARGEST_EXACT_NUMBER

@@ -12,7 +12,7 @@ from modules.grammar.objections import objection_to
 from modules.grammar.readers.regex_reader import any_text, read_pattern
 from modules.grammar.schema.branches import Branch
 from modules.grammar.schema.deferred import Deferred
-from modules.grammar.schema.formats import BUILT_IN_OUTLINES, FORMAT_PATTERNS
+from modules.grammar.schema.formats import BUILT_IN_FORMATS, FORMAT_PATTERNS
 from modules.grammar.schema.keywords import SchemaObject
 from modules.grammar.schema.negation import EXCLUDED, FRACTION
 from modules.grammar.schema.number_ranges import mended, split_around
@@ -22,7 +22,7 @@ from modules.grammar.schema.validation import exactly
 Plain = dict[str, Any]
 
 _MAX_LENGTH = 2**31
-_LARGEST_EXACT_BOUND = 2**53  # llguidance holds bounds as doubles.
+LARGEST_EXACT_NUMBER = 2**53  # llguidance holds numbers as doubles.
 
 
 class Scalars:
@@ -36,7 +36,7 @@ class Scalars:
         schema: Plain = {"type": "string", **counts(branch, "Length")}
         parts = [{"pattern": self.pattern(owner["pattern"], owner)} for owner in branch.having("pattern")]
         for owner in branch.having("format"):
-            if owner["format"] in BUILT_IN_OUTLINES:
+            if owner["format"] in BUILT_IN_FORMATS:
                 parts.append({"format": owner["format"]})
             elif owner["format"] in FORMAT_PATTERNS:
                 parts.append({"pattern": self.pattern(FORMAT_PATTERNS[owner["format"]], owner)})
@@ -55,7 +55,7 @@ class Scalars:
         bounds = {keyword: branch.highest(keyword) for keyword in ("minimum", "exclusiveMinimum")}
         bounds |= {keyword: branch.lowest(keyword) for keyword in ("maximum", "exclusiveMaximum")}
         for keyword, bound in bounds.items():
-            if bound is not None and abs(bound) > _LARGEST_EXACT_BOUND:
+            if bound is not None and abs(bound) > LARGEST_EXACT_NUMBER:
                 self._deferred.add(keyword, *branch.having(keyword))
             elif bound is not None:
                 schema[keyword] = bound
@@ -109,7 +109,7 @@ def _is_surely_fine(schema: Plain) -> bool:
     if schema.keys() <= {"type", "minLength", "maxLength"}:
         return bool(schema.get("minLength", 0) <= schema.get("maxLength", math.inf))
     if schema.get("type") == "integer" and schema.keys() <= {"type", "minimum", "maximum"}:
-        return bool(math.ceil(schema.get("minimum", -_LARGEST_EXACT_BOUND)) <= schema.get("maximum", math.inf))
+        return bool(math.ceil(schema.get("minimum", -LARGEST_EXACT_NUMBER)) <= schema.get("maximum", math.inf))
     return False
 
 

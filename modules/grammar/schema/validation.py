@@ -36,10 +36,11 @@ class Validator:
 
     def violation(self, text: str) -> str | None:
         try:
-            value = json.loads(text)
+            found = best_match(self._validator.evolve(schema=self._root).iter_errors(json.loads(text)))
         except ValueError as error:
             return f"it cannot be read as JSON: {error}"
-        found = best_match(self._validator.evolve(schema=self._root).iter_errors(value))
+        except RecursionError:
+            return "it nests too deeply to be checked"
         if found is None:
             return None
         rule = "the schema"
@@ -47,7 +48,9 @@ class Validator:
             rule = "#" + pointer_to(
                 found.schema.pointer, found.schema.spellings.get(str(found.validator), found.validator)
             )
-        return f"the value at {found.json_path} breaks {rule}: {found.message[:_MAX_REASON_CHARACTERS]}"
+        # jsonschema would quote our respelling of a pattern.
+        reason = f"{found.instance!r} does not match" if found.validator == "pattern" else found.message
+        return f"the value at {found.json_path} breaks {rule}: {reason[:_MAX_REASON_CHARACTERS]}"
 
 
 def exactly(number: float) -> Fraction:
