@@ -7,6 +7,7 @@ Every engine follows the same random sentences, cut into the model's tokens. A s
 token: find the allowed set as one flag per token, then consume the token. Each sentence starts from a fresh matcher.
 """
 
+import gc
 import statistics
 import threading
 import time
@@ -150,6 +151,7 @@ def main() -> None:
         "llguidance": partial(converter, llguidance.hf.from_tokenizer(tokenizer)),
         "xgrammar": partial(with_xgrammar, xgrammar.TokenizerInfo.from_huggingface(tokenizer)),
     }
+    gc.freeze()  # The server's compiling process does not hold the peers' objects for the collector to scan.
     library, rows = GrammarLibrary(BUNDLED_GRAMMARS), []
     print("| Grammar | Ours, µs | llguidance, µs | Ratio | xgrammar, µs | Our compile, ms |\n|---|--:|--:|--:|--:|--:|")
     for name in (name for name in library.names() if name.endswith(".gbnf")):

@@ -3,11 +3,13 @@
 # ruff: noqa: PLC0415
 
 import functools
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from modules.isolation.channel import RECURSION_LIMIT
 from tests.support.back_ends import open_loader
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted_loader import write_scripted_model
@@ -16,6 +18,10 @@ from tests.support.tiny_models import write_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
+
+
+def pytest_configure():
+    sys.setrecursionlimit(RECURSION_LIMIT)  # Tests compile in this process what the server compiles in a child.
 
 
 def pytest_ignore_collect(collection_path, config):

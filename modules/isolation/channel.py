@@ -13,7 +13,7 @@ from typing import BinaryIO
 HEADER = struct.Struct("!Q")
 _PR_SET_PDEATHSIG = 1
 THREAD_STACK_BYTES = 128 * 2**20  # llguidance compiles a chain of rules recursively.
-_RECURSION_LIMIT = 10_000  # Enough for the nesting that constraints are allowed.
+RECURSION_LIMIT = 10_000  # Enough for the nesting that constraints are allowed.
 
 
 def frame(message: object) -> bytes:
@@ -57,6 +57,6 @@ def run_child(entry: str) -> None:
     # Libraries print and prompt; neither may touch the channel.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.setrecursionlimit(_RECURSION_LIMIT)
+    sys.setrecursionlimit(RECURSION_LIMIT)
     threading.stack_size(THREAD_STACK_BYTES)
     pkgutil.resolve_name(entry)(channel)

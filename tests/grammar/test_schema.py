@@ -170,5 +170,5 @@ def test_a_faulty_schema_is_refused_at_its_pointer(schema, pointer, words):
 def test_broken_or_endlessly_nested_json_is_refused():
     assert refusal('{\n"type" "string"}', "json_schema").details == {"line": 2, "column": 8}
     assert "nests" in refusal('{"items": ' * 200 + "{}" + "}" * 200, "json_schema").message
-    assert "nests" in find_violation(constraint_of({"items": {"$ref": "#"}}), "[" * 900 + "]" * 900)
+    assert "nests" in find_violation(constraint_of({"items": {"$ref": "#"}}), "[" * 5000 + "]" * 5000)
     assert "nests" in refusal("[" * 100_000, "json_schema").message
