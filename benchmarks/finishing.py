@@ -43,7 +43,7 @@ class Bench:
         AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
         for path in folder.glob("tokenizer*.json"):
             shutil.copy(path, scratch)
-        self._loader = TransformersLoader(scratch, LoadSettings(num_threads=1, options={"cpu": True}))
+        self._loader = TransformersLoader(scratch, LoadSettings(num_threads=1, device="cpu"))
         self._admission = Admission(self._loader)
 
     def outcome(self, constraint: Constraint, seed: int, finish_in_budget: bool) -> str:

@@ -22,7 +22,7 @@ class LlamaCppLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         torch.set_num_threads(1)  # The sampler's idle threads would spin against llama.cpp's.
         self._log = NativeLog(echo=True)
-        use_gpu = llama_cpp.llama_supports_gpu_offload() and not settings.options.get("cpu")
+        use_gpu = llama_cpp.llama_supports_gpu_offload() and settings.device != "cpu"
         gpu_layers = int(settings.options.get("gpu_layers", -1)) if use_gpu else 0
         self._model = self._load_model(path, gpu_layers)
         context_length = settings.context_for(llama_cpp.llama_model_n_ctx_train(self._model))

@@ -4,52 +4,19 @@ import logging
 import re
 from importlib import metadata
 
+from loaders.exllama_specs import EXLLAMA_SPECS
+from loaders.specs import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import LoaderOption, LoaderSpec
+from modules.contracts.loader import LoaderSpec
 
 logger = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "gramarye.loaders"
 
-CPU = LoaderOption("cpu", False, "Use the CPU even where there is a GPU.")
-
-TRANSFORMERS = LoaderSpec(
-    name="transformers",
-    factory="loaders.transformers_loader:TransformersLoader",
-    formats=frozenset({"safetensors", "pytorch"}),
-    packages=("transformers",),
-    extra="transformers",
-    aliases=("hf", "huggingface"),
-    options=(
-        CPU,
-        LoaderOption(
-            "dtype",
-            "auto",
-            "The type of the weights; auto suits the device.",
-            choices=("auto", "float32", "float16", "bfloat16"),
-        ),
-        LoaderOption("bf16", False, "Short for --dtype bfloat16."),
-        LoaderOption("trust_remote_code", False, "Run a model's own Python code and open its pickled weights."),
-    ),
-)
-
-LLAMA_CPP = LoaderSpec(
-    name="llama.cpp",
-    factory="loaders.llama_cpp_loader:LlamaCppLoader",
-    formats=frozenset({"gguf"}),
-    packages=("llama-cpp-python",),
-    extra="llama-cpp",
-    aliases=("llama-cpp-python", "llamacpp_HF"),
-    options=(
-        CPU,
-        LoaderOption("gpu_layers", -1, "Layers to put on the GPU; -1 is all.", flag_aliases=("--n-gpu-layers",)),
-    ),
-)
-
 
 class Registry:
     def __init__(self) -> None:
-        self.specs = [TRANSFORMERS, LLAMA_CPP]
+        self.specs = [TRANSFORMERS, LLAMA_CPP, *EXLLAMA_SPECS]
         for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
             try:
                 self.specs.append(entry_point.load())

@@ -34,7 +34,7 @@ class TransformersLoader:
         if settings.num_threads:
             torch.set_num_threads(settings.num_threads)
         trust = bool(settings.options.get("trust_remote_code"))  # None would ask on stdin.
-        self._device = choose_device(settings.options)
+        self._device = choose_device(settings.device)
         dtype = choose_dtype(self._device, settings.options)
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
         self._tokenizer = HFTokenizer(path, config, trust)
@@ -101,8 +101,8 @@ class TransformersLoader:
         raise GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
-def choose_device(options: Mapping[str, OptionValue]) -> torch.device:
-    if options.get("cpu"):
+def choose_device(device: str) -> torch.device:
+    if device == "cpu":
         return torch.device("cpu")
     return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
 

@@ -24,7 +24,16 @@ def parse_arguments(arguments: Sequence[str], registry: Registry) -> argparse.Na
     for option, names in _loader_options(registry).items():
         _add_loader_option(parser, option, names)
     commands = parser.add_subparsers(dest="command", title="subcommands (with none, the server starts)")
-    _add_convert(commands.add_parser("convert", help="Write a Llama-family model as a GGUF file."))
+    _add_convert(
+        commands.add_parser("convert", help="Write a Llama, Mistral or Qwen2 model, or a LoRA, as a GGUF file.")
+    )
+    download = commands.add_parser("download", help="Fetch a model, and only the files that it needs.")
+    _add_common_flags(download)
+    download.add_argument("model", help="A Hugging Face id, id:quant, a pasted link, or a URL such as s3://bucket/key.")
+    inspect = commands.add_parser("inspect", help="Say what a model is and whether it can load, without loading it.")
+    _add_common_flags(inspect)
+    inspect.add_argument("model", help="A folder, a GGUF file, a name in the models folder or a downloaded id.")
+    inspect.add_argument("--json", action="store_true", help="Print the report as JSON.")
     grammar = commands.add_parser("grammar", help="Work with a grammar file.").add_subparsers(
         required=True, dest="action"
     )

@@ -14,6 +14,8 @@ from modules.contracts.errors import GramaryeError
 _COMMANDS = {
     None: "modules.cli.serve:run",
     "convert": "modules.cli.convert:run",
+    "download": "modules.cli.download:run",
+    "inspect": "modules.cli.inspect:run",
     "grammar": "modules.cli.grammar_check:run",
 }
 _INTERRUPTED = 130

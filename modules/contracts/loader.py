@@ -1,9 +1,9 @@
 """The loader contract. A loader turns tokens into logits; sampling and constraints are the engine's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from modules.contracts.generation import ChatFormat
 from modules.contracts.vocabulary import Vocabulary
@@ -11,8 +11,9 @@ from modules.contracts.vocabulary import Vocabulary
 # A float32 array of shape (rows, vocabulary width) that the caller owns: a torch tensor on any device, or numpy.
 Logits = Any
 OptionValue = bool | int | str
+Purpose = Literal["generation", "embedding"]
 
-DEFAULT_CONTEXT_LENGTH = 8192
+DEFAULT_CONTEXT_LENGTH = 8192  # Where nothing is known of the model's needs.
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,27 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """A model's size, from its headers."""
+
+    weight_bytes: int  # As stored.
+    num_parameters: int
+    num_layers: int
+    cache_bytes_per_token: int  # At 16 bits.
+    trained_length: int | None
+    is_quantized: bool = False
+
+
+@dataclass(frozen=True)
 class LoadSettings:
     context_length: int = 0  # 0 is automatic.
     num_slots: int = 4
     num_threads: int = 0  # 0 is automatic.
     options: Mapping[str, OptionValue] = field(default_factory=dict)  # Values for LoaderSpec.options.
+    # "auto", "cpu", "mps", "cuda" or "cuda:0,2". The worker hides all other GPUs, so a loader counts its own from 0.
+    device: str = "auto"
+    loras: tuple[Path, ...] = ()  # Adapters to apply, all at once.
+    footprint: Footprint | None = None
 
     def context_for(self, trained_length: int | None) -> int:
         """Never above the trained length, where a position table would be indexed out of range."""
@@ -45,6 +62,7 @@ class LoadSettings:
         return min(wanted, trained_length or wanted)
 
 
+@runtime_checkable
 class Loader(Protocol):
     """A loaded model. `tokenize` may be called from any thread; the rest are called from one."""
 
@@ -67,6 +85,30 @@ class Loader(Protocol):
 
 
 @dataclass(frozen=True)
+class EmbeddingCapacity:
+    width: int
+    max_tokens: int  # Per text.
+    max_batch_tokens: int  # Per call, counting each text as long as the longest. One text is always taken.
+
+
+@runtime_checkable
+class Embedder(Protocol):
+    """A model that turns texts into vectors. A Loader may be one as well."""
+
+    embedding_capacity: EmbeddingCapacity
+    device: str
+    warnings: Sequence[str]
+
+    def embedding_tokens(self, text: str) -> list[int]:
+        """With the special tokens that the model expects. It may be called from any thread."""
+
+    def embed(self, batch: Sequence[Sequence[int]]) -> Logits:
+        """One pooled float32 row for each text; the engine normalizes it. No slot's cache may change."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
 class LoaderOption:
     """Becomes the flag `--name`; its type is the default's."""
 
@@ -75,6 +117,7 @@ class LoaderOption:
     help: str
     choices: tuple[str, ...] = ()
     flag_aliases: tuple[str, ...] = ()
+    limits: tuple[int, int] = (-1, 2**31 - 1)  # For a number.
 
 
 @dataclass(frozen=True)
@@ -88,6 +131,13 @@ class LoaderSpec:
     extra: str | None = None  # The extra of this project that installs them.
     aliases: tuple[str, ...] = ()
     options: tuple[LoaderOption, ...] = ()
+    embedder_factory: str | None = None  # Like `factory`, for models that only embed -> Embedder.
+    takes_loras: bool = False
+    needs_cuda: bool = False
+    # Globs for the files of a format of its own. Such a model is left to the loader, with no further inspection.
+    file_patterns: tuple[str, ...] = ()
+    # The memory that loaded weights take, where that is not their stored size. The flag says whether a GPU is used.
+    weight_bytes: Callable[[Footprint, LoadSettings, bool], int] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,3 +145,4 @@ class LoadPlan:
     spec: LoaderSpec
     path: Path
     settings: LoadSettings = field(default_factory=LoadSettings)
+    purpose: Purpose = "generation"

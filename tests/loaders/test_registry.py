@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from loaders.registry import LLAMA_CPP, TRANSFORMERS, Registry, require_installed
+from loaders.registry import Registry, require_installed
+from loaders.specs import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import GramaryeError
 
 

@@ -4,7 +4,7 @@ import pkgutil
 
 import pytest
 
-from loaders.registry import LLAMA_CPP, TRANSFORMERS
+from loaders.specs import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.loader import LoadPlan, LoadSettings
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -22,8 +22,9 @@ def gguf_of(folder):
 
 
 def plan_for(back_end, path, dtype="float32", **settings):
-    options = {"cpu": back_end != "cuda", "dtype": dtype}
-    load_settings = LoadSettings(**{"context_length": 1024, "options": options} | settings)
+    options = {"dtype": dtype}
+    device = "cuda" if back_end == "cuda" else "cpu"
+    load_settings = LoadSettings(**{"context_length": 1024, "options": options, "device": device} | settings)
     if back_end == "llama.cpp":
         return LoadPlan(LLAMA_CPP, gguf_of(path) if path.is_dir() else path, load_settings)
     return LoadPlan(TRANSFORMERS, path, load_settings)

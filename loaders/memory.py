@@ -1,0 +1,88 @@
+"""How much memory is free, and how much context fits in it. It opens no GPU, so the server may use it too."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from modules.contracts.loader import LoadSettings
+
+logger = logging.getLogger(__name__)
+
+MAX_AUTOMATIC_CONTEXT = 32768
+MIN_AUTOMATIC_CONTEXT = 2048
+GPU_RESERVE_BYTES = 2**30  # Per GPU, for the runtime and a step's scratch space.
+_CONTEXT_STEP = 256
+_SHARE_FOR_CACHE = 0.75
+# A container's limit, its use, and the part of that use which is file cache; for cgroups 2 and 1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", "file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_cache"),
+)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    free_bytes: int
+    total_bytes: int
+
+
+def free_ram_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    free = int(psutil.virtual_memory().available)
+    for limit, used, statistics, cache_key in _CGROUP_FILES:
+        if (cgroup / limit).is_file() and (allowed := (cgroup / limit).read_text().strip()).isdigit():
+            cached = dict(map(str.split, (cgroup / statistics).read_text().splitlines())).get(cache_key, 0)
+            free = min(free, int(allowed) - int((cgroup / used).read_text()) + int(cached))
+    return free
+
+
+def nvidia_gpus(device: str = "auto") -> list[Gpu]:
+    """Those that `device` selects, from among those that CUDA_VISIBLE_DEVICES leaves."""
+    kind, _, indexes = device.partition(":")
+    if kind not in ("auto", "cuda"):
+        return []
+    gpus = _installed_gpus()
+    for selection in (os.environ.get("CUDA_VISIBLE_DEVICES"), indexes or None):
+        if selection is not None:
+            names = [name.strip() for name in selection.split(",") if name.strip()]
+            gpus = [gpu for name in names for i, gpu in enumerate(gpus) if name == str(i) or gpu.uuid.startswith(name)]
+    return gpus
+
+
+def usable_bytes(free_gpu_bytes: Sequence[int]) -> int:
+    return sum(max(0, free - GPU_RESERVE_BYTES) for free in free_gpu_bytes)
+
+
+def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes: int, cache_scale: float = 1) -> int:
+    """The length asked for, or else what fits in the memory that the weights leave.
+
+    `cache_scale` is the size of all the loader's caches against one of 16 bits.
+    """
+    if settings.context_length or not settings.footprint:
+        return settings.context_for(trained_length)
+    token_bytes = max(1.0, settings.footprint.cache_bytes_per_token * cache_scale)
+    fitting = int(spare_bytes * _SHARE_FOR_CACHE / token_bytes) // _CONTEXT_STEP * _CONTEXT_STEP
+    return min(max(fitting, MIN_AUTOMATIC_CONTEXT), MAX_AUTOMATIC_CONTEXT, trained_length or MAX_AUTOMATIC_CONTEXT)
+
+
+def _installed_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+        try:
+            return [_read_gpu(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:  # No driver, on most machines.
+        logger.debug("No NVIDIA GPU can be seen: %s", error)
+        return []
+
+
+def _read_gpu(handle: object) -> Gpu:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory.free, memory.total)

@@ -1,0 +1,66 @@
+"""The declarations of the transformers and llama.cpp loaders. They import no back end."""
+
+from modules.contracts.loader import Footprint, LoaderOption, LoaderSpec, LoadSettings
+
+TRUST_REMOTE_CODE = LoaderOption("trust_remote_code", False, "Run a model's own Python code and open pickled weights.")
+CACHE_TYPE = LoaderOption(
+    "cache_type",
+    "fp16",
+    "The type of the attention cache: fp16, or a smaller one such as q8 or q4.",
+    (),
+    ("--cache_type",),
+)
+
+
+def _transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
+    options = settings.options
+    if footprint.is_quantized:
+        return footprint.weight_bytes
+    if options.get("load_in_4bit") or options.get("load_in_8bit"):  # Embeddings and scales take the extra.
+        return int(footprint.num_parameters * (0.75 if options.get("load_in_4bit") else 1.2))
+    dtype = "bfloat16" if options.get("bf16") else options.get("dtype", "auto")
+    return footprint.num_parameters * (4 if dtype == "float32" or (dtype == "auto" and not has_gpu) else 2)
+
+
+TRANSFORMERS = LoaderSpec(
+    name="transformers",
+    factory="loaders.transformers_loader:TransformersLoader",
+    embedder_factory="loaders.transformers_embedder:TransformersEmbedder",
+    formats=frozenset({"safetensors", "pytorch"}),
+    packages=("transformers",),
+    extra="transformers",
+    aliases=("hf", "huggingface"),
+    options=(
+        LoaderOption(
+            "dtype",
+            "auto",
+            "The type of the weights; auto suits the device.",
+            choices=("auto", "float32", "float16", "bfloat16"),
+        ),
+        LoaderOption("bf16", False, "Short for --dtype bfloat16."),
+        LoaderOption("load_in_4bit", False, "Quantize the weights to 4 bits while loading, with bitsandbytes."),
+        LoaderOption("load_in_8bit", False, "Quantize the weights to 8 bits while loading, with bitsandbytes."),
+        LoaderOption("use_double_quant", False, "With 4 bits, quantize the scales too.", (), ("--use_double_quant",)),
+        LoaderOption("quant_type", "nf4", "The 4-bit type.", ("nf4", "fp4"), ("--quant_type",)),
+        LoaderOption("gpu_memory", "", "GiB of weights for each GPU, as in 10,20; the rest is offloaded to the CPU."),
+        LoaderOption("cpu_memory", "", "GiB of weights for the CPU; the rest is read from disk at each step."),
+        TRUST_REMOTE_CODE,
+    ),
+    takes_loras=True,
+    weight_bytes=_transformers_weight_bytes,
+)
+
+LLAMA_CPP = LoaderSpec(
+    name="llama.cpp",
+    factory="loaders.llama_cpp_loader:LlamaCppLoader",
+    embedder_factory="loaders.llama_cpp_embedder:LlamaCppEmbedder",
+    formats=frozenset({"gguf"}),
+    packages=("llama-cpp-python",),
+    extra="llama-cpp",
+    aliases=("llama-cpp-python", "llamacpp_HF"),
+    options=(
+        LoaderOption("gpu_layers", -1, "Layers to put on the GPU; -1 is as many as fit.", (), ("--n-gpu-layers",)),
+        CACHE_TYPE,
+    ),
+    takes_loras=True,
+)

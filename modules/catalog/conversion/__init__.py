@@ -1,0 +1,1 @@
+"""Writes Hugging Face models and adapters as GGUF files."""

@@ -1,0 +1,1 @@
+"""Fetches models from Hugging Face and from other stores."""
