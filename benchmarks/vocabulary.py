@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from loaders.hf_tokenizer import HFTokenizer
-from modules.catalog import hub
+from modules.catalog.downloads import hub
 from modules.grammar.token_table import TokenTable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

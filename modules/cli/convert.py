@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from loaders.registry import Registry
-from modules.catalog import hub
-from modules.catalog.convert import convert
+from modules.catalog.downloads import hub
+from modules.catalog.conversion.convert import convert
 from modules.catalog.locate import find_on_disk
 from modules.cli.flags import models_dir
 from modules.contracts.errors import ErrorCode, GramaryeError

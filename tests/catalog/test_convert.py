@@ -2,7 +2,7 @@ import gguf
 import pytest
 import torch
 
-from modules.catalog.convert import convert
+from modules.catalog.conversion.convert import convert
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import ForwardItem
 from tests.support.back_ends import open_loader

@@ -1,1 +1,1 @@
-"""Writes Hugging Face models and adapters as GGUF files."""
+"""Write Hugging Face models and LoRA adapters as GGUF files."""

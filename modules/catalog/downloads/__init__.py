@@ -1,1 +1,1 @@
-"""Fetches models from Hugging Face and from other stores."""
+"""Fetch models from the Hugging Face hub and from object stores."""

@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from loaders.hf_tokenizer import HFTokenizer
 from loaders.registry import require_installed
 from loaders.specs import LLAMA_CPP
-from modules.catalog.gguf_vocabulary import write_vocabulary
+from modules.catalog.conversion.gguf_vocabulary import write_vocabulary
 from modules.catalog.locate import identify, weight_files
 from modules.contracts.errors import ErrorCode, GramaryeError
 
