@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from modules.catalog.downloads.names import is_downloadable
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 _MAX_NAME_LENGTH = 4096
 
@@ -25,18 +25,18 @@ def list_models(models_dir: Path) -> list[str]:
 
 
 def find_on_disk(name: str, models_dir: Path) -> Path | None:
-    """Returns None for a Hugging Face id."""
+    """Returns None for a name that can be downloaded."""
     if not name.strip() or len(name) > _MAX_NAME_LENGTH:
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"A model's name has 1 to {_MAX_NAME_LENGTH} characters.")
     for path in (models_dir / name, os.path.expanduser(name)):
         if os.path.exists(path):  # Unlike Path.exists, it takes any text.
             return Path(path).absolute()
-    if _HUB_ID.fullmatch(name) and not name.lower().endswith(".gguf"):
+    if is_downloadable(name):
         return None
     raise GramaryeError(
         ErrorCode.MODEL_NOT_FOUND,
-        f"There is no model named {name}. Give a folder, a GGUF file, a name in {models_dir} "
-        "or a Hugging Face id such as owner/name.",
+        f"There is no model named {name}. Give a folder, a GGUF file, a name in {models_dir}, "
+        "a Hugging Face id such as owner/name, or a URL.",
     )
 
 

@@ -1,59 +1,135 @@
-"""Fetches models from Hugging Face into its cache."""
+"""Fetches models from Hugging Face into its cache, and finds those that are there."""
 
+import json
+import logging
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import HfApi, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 
-from modules.catalog.locate import weight_files
+from modules.catalog.downloads import quants
+from modules.catalog.downloads.cache import CachedRepo, cached_repos
+from modules.catalog.downloads.hub_errors import explained
+from modules.catalog.downloads.hub_revision import HubRevision
+from modules.catalog.downloads.names import HubName, parse_hub_name, without_secrets
+from modules.catalog.downloads.selection import NoModelError, Selection, select
+from modules.catalog.downloads.transfer import OnProgress
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-_SMALL_FILES = (".json", ".jinja", ".model", "merges.txt")
-_LISTING_TIMEOUT_SECONDS = 20
+logger = logging.getLogger(__name__)
 
 
-def fetch(repo_id: str) -> Path:
-    """Uses the network only when the cache lacks part of the model."""
-    try:
-        return _whole_cached_copy(repo_id) or _download(repo_id)
-    except GramaryeError:
-        raise
-    except GatedRepoError as error:
-        raise _not_found(f"{repo_id} is gated. Accept its terms on huggingface.co and set HF_TOKEN.") from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        message = f"{repo_id} is neither on this disk nor on huggingface.co. Check the name; if private, set HF_TOKEN."
-        raise _not_found(message) from error
-    except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise _not_found(
-            f"{repo_id} could not be downloaded ({cause}). Connect to the internet and load it again, "
-            "or load a model folder or GGUF file that is already on this machine."
-        ) from error
+def fetch(name: str, on_progress: OnProgress = lambda _: None, trust_remote_code: bool = False) -> Path:
+    """Returns a folder or a GGUF file. Uses the network only when the cache lacks part of the model."""
+    wanted = _parse(name)
+    with explained(wanted.repo_id):
+        if path := cached_copy(name, trust_remote_code):
+            return path
+        revision, selection = _resolve(wanted, trust_remote_code)
+        if selection.note:
+            logger.info("%s For another, write %s:QUANT.", selection.note, wanted.repo_id)
+        revision.fetch(selection.files, on_progress)
+        return revision.snapshot / selection.entry
 
 
-def _whole_cached_copy(repo_id: str) -> Path | None:
-    config = try_to_load_from_cache(repo_id, "config.json")
-    if not isinstance(config, str):
+def fetch_config(name: str, revision: str = "main") -> Path:
+    """Returns a folder that has the model's config.json, and perhaps nothing else."""
+    repo_id = _parse(name).repo_id
+    with explained(repo_id):
+        cached = try_to_load_from_cache(repo_id, "config.json", revision=revision)
+        if isinstance(cached, str):
+            return Path(cached).parent
+        remote = HubRevision(repo_id, revision)
+        remote.fetch(["config.json"], lambda _: None)
+        return remote.snapshot
+
+
+def cached_copy(name: str, trust_remote_code: bool = False) -> Path | None:
+    """Never uses the network. With `trust_remote_code`, a copy without the model's own code does not count."""
+    if (wanted := parse_hub_name(name)) is None:
         return None
-    folder = Path(config).parent
-    has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    return folder if has_tokenizer and all(path.is_file() for path in weight_files(folder)) else None
+    repo = CachedRepo(wanted.repo_id)
+    try:
+        # Pickles that are already here are found; whether to open them is decided at load.
+        return repo.whole_copy(wanted, True) or (None if trust_remote_code else repo.whole_copy(wanted, False))
+    except HFValidationError:  # No such id can be in the cache.
+        return None
 
 
-def _download(repo_id: str) -> Path:
-    siblings = HfApi().model_info(repo_id, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
-    names = [sibling.rfilename for sibling in siblings if "/" not in sibling.rfilename]
-    weights = [name for name in names if name.startswith("model") and name.endswith(".safetensors")]
-    if not weights or "config.json" not in names:
-        raise GramaryeError(
-            ErrorCode.MODEL_INVALID,
-            f"{repo_id} holds no safetensors model with a config.json. "
-            "If it holds GGUF files, download one into the models folder and load that.",
-        )
-    # Weights come last, so a cache that has them has everything.
-    snapshot_download(repo_id, allow_patterns=[name for name in names if name.endswith(_SMALL_FILES)])
-    return Path(snapshot_download(repo_id, allow_patterns=weights))
+def cached_models() -> list[str]:
+    """The whole language and embedding models in the cache, by names that load them."""
+    names: list[str] = []
+    for repo in cached_repos():
+        try:
+            names += _models_of(repo)
+        except (OSError, ValueError, AttributeError, TypeError) as error:  # One damaged model must not hide the rest.
+            logger.warning("%s in the hub's cache cannot be read: %s", repo.repo_id, error)
+    return sorted(names, key=str.lower)
 
 
-def _not_found(message: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+def _models_of(repo: CachedRepo) -> list[str]:
+    branches = [repo.repo_id if ref == "main" else f"{repo.repo_id}:{ref}" for ref in repo.refs()]
+    folders = [name for name in branches if (path := cached_copy(name)) and path.is_dir() and _is_text_model(path)]
+    return folders + [name for tag in repo.gguf_tags() if cached_copy(name := f"{repo.repo_id}:{tag}")]
+
+
+def _is_text_model(folder: Path) -> bool:
+    if not (folder / "config.json").is_file():
+        return False
+    config = json.loads((folder / "config.json").read_bytes())
+    architecture = (config.get("architectures") or [""])[0]
+    if (folder / "modules.json").is_file():
+        return not architecture.endswith("Classification")
+    if config.get("is_encoder_decoder"):
+        return False
+    if architecture.endswith("ForConditionalGeneration"):
+        return "text_config" in config
+    is_bare = architecture.endswith("Model") and "vocab_size" in config and "max_position_embeddings" in config
+    return is_bare or architecture.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def _parse(name: str) -> HubName:
+    if wanted := parse_hub_name(name):
+        return wanted
+    message = f"{without_secrets(name)} is not a Hugging Face id or link. Write owner/name, or owner/name:quant."
+    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+
+
+def _resolve(wanted: HubName, trust_remote_code: bool) -> tuple[HubRevision, Selection]:
+    revision, tag = _open_revision(wanted.repo_id, wanted.revision, []), wanted.tag
+    ggufs = quants.gguf_models(revision.listing.names)
+    if tag and not quants.matching(tag, ggufs):
+        revision, tag = _open_revision(wanted.repo_id, tag, ggufs), ""
+    try:
+        return revision, select(revision.listing, wanted.path, tag, trust_remote_code)
+    except NoModelError as error:
+        if wanted.tag or not (branches := _branches(wanted.repo_id)):
+            raise
+        message = f"{revision.listing.source} has no model on this branch. Write {wanted.repo_id}:BRANCH, with one of"
+        raise GramaryeError(error.code, f"{message}: {', '.join(branches)}.") from error
+
+
+def _open_revision(repo_id: str, revision: str, ggufs: list[quants.GGUFModel]) -> HubRevision:
+    try:
+        return HubRevision(repo_id, revision)
+    except HfHubHTTPError as error:
+        # A mirror may not say that it is the revision that it lacks.
+        if not isinstance(error, RevisionNotFoundError) and not (ggufs and error.response.status_code in (403, 404)):
+            raise
+    branches = _branches(repo_id)
+    for branch in branches:
+        if branch != revision and branch.lower() == revision.lower():
+            return HubRevision(repo_id, branch)
+    offers = {"quantizations": quants.tags_of(ggufs), "branches": ", ".join(branches)}
+    advice = " ".join(f"Its {kind} are: {names}." for kind, names in offers.items() if names)
+    message = f"{repo_id} has no quantization or branch named {revision}. {advice or 'Give its id alone.'}"
+    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+
+
+def _branches(repo_id: str) -> list[str]:
+    """Other than main."""
+    try:
+        return sorted(branch.name for branch in HfApi().list_repo_refs(repo_id).branches if branch.name != "main")
+    except HfHubHTTPError as error:  # They only add to another error's advice.
+        logger.info("The branches of %s could not be listed (HTTP %d).", repo_id, error.response.status_code)
+        return []

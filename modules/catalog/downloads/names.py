@@ -1,0 +1,77 @@
+"""Reads what the user typed or pasted as the name of something to download."""
+
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+
+_PART = r"\w[\w.-]{0,95}"
+_ID = re.compile(rf"({_PART}(?:/{_PART})?)(?::(\w[\w.+/-]*))?", re.ASCII)
+_URL = re.compile(r"[a-z][a-z0-9+-]+://.", re.IGNORECASE)
+_SITE = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)"
+_LINK = re.compile(r"(?P<id>[^/]+(?:/[^/]+)??)/(?:tree|blob|resolve|raw|blame|commits?)/(?P<rest>.+)")
+_HF_URL = re.compile(r"hf://(?:models/)?(?P<id>[^/]+/[^/@]+)(?:@(?P<rest>.+)|/(?P<path>.*))?")
+_REVISION_AND_PATH = re.compile(r"(refs/[^/]+/[^/]+|[^/]+)/?(.*)")
+_NOT_MODELS = ("datasets", "spaces", "collections", "buckets", "papers", "docs", "blog", "models")
+# Any other single word is far more likely a slip in a local name, which should not go to the network.
+_OWNERS = {"distilgpt2": "distilbert"} | dict.fromkeys(
+    ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community"
+)
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo_id: str
+    revision: str = "main"
+    path: str = ""  # A file or folder in the repository.
+    tag: str = ""  # What follows the colon: a GGUF quantization or a branch.
+
+
+def is_downloadable(name: str) -> bool:
+    return parse_hub_name(name) is not None or _URL.match(name.strip()) is not None
+
+
+def parse_hub_name(name: str) -> HubName | None:
+    name = name.strip()
+    sites = filter(None, (_SITE, re.escape(os.environ.get("HF_ENDPOINT", "").rstrip("/"))))
+    if link := re.match(rf"(?:{'|'.join(sites)})/([^?#]*)", name, re.IGNORECASE):
+        return _from_link(link[1].strip("/"), unquote(urlsplit(name).query))
+    if url := _HF_URL.fullmatch(name):
+        return _from_link(f"{url['id']}/tree/{url['rest'] or 'main/' + (url['path'] or '')}", "")
+    match = _ID.fullmatch(name)
+    if not match or not is_plain_path(name):
+        return None
+    repo_id, tag = _with_owner(match[1]), match[2] or ""
+    is_local = "/" not in repo_id or (not tag and repo_id.lower().endswith(".gguf"))
+    return None if is_local else HubName(repo_id, tag=tag)
+
+
+def is_plain_path(path: str) -> bool:
+    """Whether it stays inside any folder that it is joined to, on any system."""
+    return not re.search(r"[\\\x00]|(^|/)[A-Za-z]:", path) and all(part.strip(". ") for part in path.split("/"))
+
+
+def without_secrets(text: str) -> str:
+    """Drops the login and the query, where signatures go, from every URL."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
+
+
+def _from_link(location: str, query: str) -> HubName:
+    revision, path = "main", ""
+    if (link := _LINK.fullmatch(location)) and (rest := _REVISION_AND_PATH.fullmatch(link["rest"])):
+        repository, revision, path = link["id"], unquote(rest[1]), unquote(rest[2]).strip("/")
+    else:
+        repository = "/".join(location.split("/")[:2])  # The rest is a tab, such as /discussions.
+    if shown := re.search(r"(?:^|&)show_file_info=([^&]+)", query):
+        path = shown[1]
+    match = _ID.fullmatch(unquote(repository))
+    if not match or location.split("/")[0] in _NOT_MODELS or not all(map(is_plain_path, (revision, path or "x"))):
+        message = f"The link to /{location} is not a model's. Paste the address of a model's page, or its id."
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+    return HubName(_with_owner(match[1]), revision, path, match[2] or "")
+
+
+def _with_owner(repo_id: str) -> str:
+    return f"{_OWNERS[repo_id]}/{repo_id}" if repo_id in _OWNERS else repo_id
