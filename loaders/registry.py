@@ -3,11 +3,13 @@
 import logging
 import re
 from importlib import metadata
+from pathlib import Path
 
+from loaders import memory
 from loaders.exllama_specs import EXLLAMA_SPECS
 from loaders.specs import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import LoaderSpec
+from modules.contracts.loader import LoaderSpec, LoadSettings, Purpose
 
 logger = logging.getLogger(__name__)
 
@@ -28,30 +30,94 @@ class Registry:
             if _plain(name) in map(_plain, (spec.name, *spec.aliases)):
                 return spec
         known = ", ".join(spec.name for spec in self.specs)
-        raise GramaryeError(ErrorCode.UNSUPPORTED, f"There is no loader named {name}. Choose one of: {known}.")
+        raise _unsupported(f"There is no loader named {name}. Choose one of: {known}.")
+
+    def owner_of(self, path: Path, preferred: LoaderSpec | None = None) -> LoaderSpec | None:
+        """The loader whose `file_patterns` match the file, or a file in the folder."""
+        for spec in (preferred, *self.specs) if preferred else self.specs:
+            if any(path.match(pattern) or any(path.glob(pattern)) for pattern in spec.file_patterns):
+                return spec
+        return None
+
+    def default_for(self, model_format: str, purpose: Purpose = "generation") -> LoaderSpec:
+        """The first loader that fits, and of those an installed one."""
+        fitting = [spec for spec in self.specs if _fits(spec, model_format, purpose)]
+        if not fitting:
+            kind = f"{model_format} embedding" if purpose == "embedding" else model_format
+            raise _unsupported(f"No loader opens {kind} models. Use a GGUF or safetensors version of this one.")
+        return next(filter(is_installed, fitting), fitting[0])
 
     def choose(self, model_format: str, name: str | None) -> LoaderSpec:
         """The named loader if it opens this format, or else the first that does."""
-        fitting = next((spec for spec in self.specs if model_format in spec.formats), None)
-        if fitting is None:
-            message = f"No loader opens {model_format} models. Use a GGUF or safetensors version of this one."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message)
-        spec = self.named(name) if name else fitting
-        if model_format not in spec.formats:
-            message = f"This is a {model_format} model, which the {spec.name} loader cannot open."
-            raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use --loader {fitting.name}.")
+        default = self.default_for(model_format)
+        spec = self.named(name) if name else default
+        require_fit(spec, model_format, "generation", default)
         require_installed(spec)
         return spec
 
 
+def require_fit(spec: LoaderSpec, model_format: str, purpose: Purpose, fitting: LoaderSpec) -> None:
+    advice = f"Use --loader {fitting.name}."
+    if model_format not in spec.formats:
+        message = f"This model is in the {model_format} format, which the {spec.name} loader cannot open. {advice}"
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
+    if not _fits(spec, model_format, purpose):
+        raise _unsupported(f"This is an embedding model, which the {spec.name} loader cannot run. {advice}")
+
+
+def require_usable(spec: LoaderSpec, settings: LoadSettings) -> None:
+    """The GPU comes first, so that nobody builds a library that cannot run."""
+    if spec.needs_cuda:
+        _require_gpu(spec, settings.device)
+    require_installed(spec)
+    if settings.loras and not spec.takes_loras:
+        raise _unsupported(f"The {spec.name} loader takes no LoRA adapters. Leave out --lora, or use a merged model.")
+    for option in spec.options:
+        needs_bitsandbytes = option.name in ("load_in_4bit", "load_in_8bit") and settings.options.get(option.name)
+        if needs_bitsandbytes and not is_package_installed("bitsandbytes"):
+            message = f"--{option.name.replace('_', '-')} needs bitsandbytes, which is not installed."
+            raise _unsupported(f"{message} Run: {install_command('bitsandbytes', 'bitsandbytes')}")
+
+
 def require_installed(spec: LoaderSpec) -> None:
     for package in spec.packages:
-        if not any(metadata.distributions(name=package)):
-            command = f"pip install {package}"
-            if spec.extra:
-                command = f"python3 scripts/start.py --install {spec.extra} (or {command})"
-            message = f"The {spec.name} loader needs {package}, which is not installed. Run: {command}"
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message)
+        if not is_package_installed(package):
+            message = f"The {spec.name} loader needs {package}, which is not installed."
+            raise _unsupported(f"{message} Run: {install_command(package, spec.extra)}")
+
+
+def is_installed(spec: LoaderSpec) -> bool:
+    return all(map(is_package_installed, spec.packages))
+
+
+def is_package_installed(package: str) -> bool:
+    return any(metadata.distributions(name=package))
+
+
+def install_command(package: str, extra: str | None) -> str:
+    command = f"pip install {package}"
+    return f"python3 scripts/start.py --install {extra} (or {command})" if extra else command
+
+
+def _require_gpu(spec: LoaderSpec, device: str) -> None:
+    kind = device.partition(":")[0]
+    # AMD's cards go by the name of CUDA in torch, but NVIDIA's library cannot see them.
+    has_rocm = any("rocm" in torch.version for torch in metadata.distributions(name="torch"))
+    if memory.nvidia_gpus(device) or (has_rocm and kind in ("auto", "cuda")):
+        return
+    cause = "none was found" if device == "auto" else f"the device {device} selects none"
+    raise _unsupported(
+        f"The {spec.name} loader needs an NVIDIA GPU with CUDA, and {cause}. "
+        "Use a GGUF version of the model, or an unquantized one with --loader transformers: both run on a CPU."
+    )
+
+
+def _fits(spec: LoaderSpec, model_format: str, purpose: Purpose) -> bool:
+    return model_format in spec.formats and (purpose == "generation" or spec.embedder_factory is not None)
+
+
+def _unsupported(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
 def _plain(name: str) -> str:

@@ -1,0 +1,104 @@
+"""Opens a model's files, and says so when a download left something else under the name."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from modules.catalog.inspection.findings import invalid, size_text
+from modules.contracts.errors import GramaryeError
+
+_MAX_JSON_BYTES = 2**27
+_SNIFFED_BYTES = 512
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec")
+_WEB_PAGE = re.compile(rb"<(!doctype|html|head|body|meta|script|title|\?xml|!--)", re.IGNORECASE)
+_SERVER_REPLY = re.compile(
+    rb'\{\s*"error"\s*:|(entry|repository|revision) not found|(404:? )?not found|invalid (username|credentials)'
+    rb"|access to model|(temporary |found\. )redirect",
+    re.IGNORECASE,
+)
+_FETCH = "fetch the model with: python server.py download OWNER/NAME"
+
+
+def open_checked(path: Path) -> BinaryIO:
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise _not_a_file(path)
+    with path.open("rb") as file:
+        _refuse_stand_in(path, file.read(_SNIFFED_BYTES))
+    return path.open("rb")
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with open_checked(path) as file:
+        return file.read(count)
+
+
+def is_present(path: Path) -> bool:
+    """A broken link counts, so that it is reported as one."""
+    return os.path.lexists(path)
+
+
+def read_json(path: Path) -> Any:
+    with open_checked(path) as file:
+        if (size := path.stat().st_size) > _MAX_JSON_BYTES:
+            raise invalid(f"{path} holds {size_text(size)}, far too much for such a file. Download it again.")
+        data = file.read()
+    advice = "Correct it, or download it again."
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise invalid(f"{path} is not valid JSON ({error.msg}: {where}). {advice}") from error
+    except (ValueError, RecursionError) as error:
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else "a value is too long or too deep"
+        raise invalid(f"{path} is not valid JSON: {cause}. {advice}") from error
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty where there is no such file."""
+    value = read_json(path) if is_present(path) else {}
+    if not isinstance(value, dict):
+        raise invalid(f"{path} should hold a JSON object, in braces. Correct it, or download it again.")
+    return value
+
+
+def require_plain_utf8(path: Path) -> None:
+    """We read what editors on Windows write, but the back ends do not."""
+    if path.is_file() and (encoding := json.detect_encoding(first_bytes(path, 4))) != "utf-8":
+        found = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is saved as {encoding[:6].upper()}"
+        raise invalid(f"{path} {found}, which the loader cannot read. Save it as UTF-8 without a BOM.")
+
+
+def cut_short(path: Path, expected_bytes: int, advice: str = "Download it again.") -> GramaryeError:
+    size = path.stat().st_size
+    sizes = f"it has {size:,} bytes, but its header describes {expected_bytes:,}"
+    return invalid(f"{path} is truncated: {sizes} ({100 * size // expected_bytes}% is there). {advice}")
+
+
+def _not_a_file(path: Path) -> GramaryeError:
+    if path.exists():
+        return invalid(f"{path} is not a regular file. Replace it with the model's file of that name.")
+    if path.is_symlink():
+        return invalid(
+            f"{path} is a broken link to {path.readlink()}. A folder copied out of the Hugging Face cache loses its "
+            "files this way: copy it with cp -rL, or download the model again."
+        )
+    return invalid(f"{path} is missing. Check the path, or download the model again.")
+
+
+def _refuse_stand_in(path: Path, head: bytes) -> None:
+    if not head:
+        raise invalid(f"{path} is empty (0 bytes): its download failed, or the disk was full. Download it again.")
+    if not head.strip(b"\0"):
+        raise invalid(f"{path} starts with nothing but zeros: its download has not finished. Download it again.")
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if _LFS_POINTER.match(text):
+        raise invalid(f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull in its folder, or {_FETCH}")
+    if _WEB_PAGE.match(text):
+        advice = "Use a link with /resolve/ in place of /blob/ (and HF_TOKEN for a gated model), or"
+        raise invalid(f"{path} is a saved web page (HTML), not a model's file. {advice} {_FETCH}")
+    if _SERVER_REPLY.match(text):
+        reply = " ".join(text[:120].decode(errors="replace").split())
+        raise invalid(f"{path} holds a server's reply ({reply!r}), not a model's file. Check the link, or {_FETCH}")

@@ -1,0 +1,83 @@
+"""A report in the making, and the wording that its messages share."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modules.catalog.inspection.report import ModelReport
+from modules.contracts.errors import ErrorCode, GramaryeError
+
+logger = logging.getLogger(__name__)
+
+# What a value of the wrong type or size in a model's files can raise, beyond the cases with a message of their own.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Findings:
+    def __init__(self, path: Path) -> None:
+        self.report = ModelReport(path)
+
+    def record(self, **fields: Any) -> None:
+        self.report = replace(self.report, **fields)
+
+    def warn(self, message: str) -> None:
+        self.record(warnings=(*self.report.warnings, message))
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Keeps the first error and lets the inspection go on, so that later steps still fill in their fields."""
+        try:
+            yield
+        except GramaryeError as error:
+            self._refuse(error)
+        except OSError as error:
+            where = error.filename or self.report.path
+            self._refuse(invalid(f"{where} cannot be read: {error.strerror}. Check the path and its permissions."))
+        except _MALFORMED as error:
+            logger.debug("Inspecting %s failed", self.report.path, exc_info=error)
+            cause = f"{type(error).__name__}: {error}"
+            self._refuse(invalid(f"{self.report.path} holds a malformed value ({cause}). Download it again."))
+
+    def _refuse(self, error: GramaryeError) -> None:
+        if self.report.error is None:
+            self.record(error=error.with_traceback(None))
+
+
+def invalid(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.MODEL_INVALID, message)
+
+
+def unsupported(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.UNSUPPORTED, message)
+
+
+def wrong_kind(path: Path, kind: str) -> GramaryeError:
+    return unsupported(f"{path} is {kind}. Gramarye runs chat, completion and text embedding models; choose one.")
+
+
+def pickle_refusal(path: Path) -> GramaryeError:
+    return invalid(
+        f"{path} holds only pickled weights, which can run code when opened. Download its safetensors version, "
+        "or add --trust-remote-code if you trust it."
+    )
+
+
+def missing_shards(folder: Path, missing: list[str], count: int) -> GramaryeError:
+    share = f"{len(missing)} of the model's {count} shards" if count > 1 else "the model's weights"
+    return invalid(f"{folder} is missing {share}: {listed(missing)}. Download what is missing into that folder.")
+
+
+def listed(names: Iterable[str], limit: int = 6) -> str:
+    items = list(names)
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def size_text(num_bytes: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if num_bytes >= size:
+            return f"{num_bytes / size:,.1f} {unit}"
+    return f"{num_bytes} bytes"

@@ -1,0 +1,178 @@
+"""Inspects a GGUF model, with all its shards."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+
+from gguf import GGMLQuantizationType, LlamaFileType, PoolingType
+
+from modules.catalog.inspection.adapters import BaseModel, adapter_as_model
+from modules.catalog.inspection.files import is_present
+from modules.catalog.inspection.findings import Findings, invalid, missing_shards, unsupported, wrong_kind
+from modules.catalog.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
+from modules.catalog.inspection.layout import GGUF_SHARD
+from modules.catalog.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_knows, llama_cpp_type_count, version_of
+from modules.catalog.inspection.report import StopToken
+from modules.catalog.inspection.vocabulary import END_OF_TURN_NAMES, record_vocabulary
+from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings, Purpose
+
+_TYPE_NAMES = {member.value: member.name for member in GGMLQuantizationType}
+_FILE_TYPE_NAMES = {member.value: member.name.partition("_")[2] for member in LlamaFileType}
+_PLAIN_TYPES = ("F32", "F16", "BF16")
+_OTHER_KINDS = {
+    "an encoder-decoder model": ("t5",),
+    "a text diffusion model": ("dream", "llada", "llada-moe", "rnd1"),
+    "a diffusion model for images or video": ("flux", "sd1", "sd3", "sdxl", "wan", "ltxv", "hyvid", "qwen_image"),
+    "a speech model": ("whisper", "wavtokenizer-dec"),
+    "a control vector": ("controlvector",),
+}
+
+
+class GgufModel:
+    def __init__(self, path: Path, findings: Findings) -> None:
+        self._path, self._findings = path, findings
+        if not is_present(path) and (match := GGUF_SHARD.fullmatch(path.name)):
+            findings.record(format="gguf")
+            _shard_paths(path.parent, match)
+        self._header = header = read_gguf(path)
+        self._tensors: dict[str, GgufTensor] = dict(header.tensors)
+        self._weight_bytes = path.stat().st_size
+        findings.record(format="gguf", architecture=header.architecture)
+        findings.record(context_length=header.number("{arch}.context_length") or None)
+        with findings.step():
+            header.require_whole()
+            self._read_later_shards()
+        findings.record(quantization=self._quantization(), footprint=self._footprint())
+        with findings.step():
+            findings.record(purpose=self._purpose())
+            self._read_vocabulary()
+
+    def as_base(self) -> BaseModel:
+        return BaseModel("gguf", self._header.architecture, {name: t.shape for name, t in self._tensors.items()})
+
+    def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
+        if "llama-cpp-python" not in spec.packages:
+            return
+        library = f"the installed llama.cpp (llama-cpp-python {version_of('llama-cpp-python')})"
+        architecture = self._header.architecture or ""
+        if llama_cpp_knows(architecture) is False:
+            message = f"{self._path} has the architecture {architecture!r}, which is too new for {library}."
+            raise unsupported(f"{message} {UPGRADE_LLAMA_CPP}")
+        num_types = llama_cpp_type_count()
+        for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
+            start = f"{self._path} has weights of quantization type {type_id}, which {library}"
+            if num_types and type_id >= num_types:
+                raise unsupported(f"{start} does not know. Download a common one, such as Q4_K_M.")
+            if type_id < max(_TYPE_NAMES) and type_id not in _TYPE_NAMES:
+                raise unsupported(f"{start} no longer reads. Download a common one, such as Q4_0 or Q4_K_M.")
+
+    def _read_later_shards(self) -> None:
+        match = GGUF_SHARD.fullmatch(self._path.name)
+        count = self._header.number("split.count")
+        if count is None:
+            count = int(match["count"]) if match else 1
+        if count <= 1:
+            return
+        if not match or int(match["count"]) != count or self._header.number("split.no"):
+            number = (self._header.number("split.no") or 0) + 1
+            raise invalid(
+                f"{self._path} is shard {number} of {count}, but its name does not say so. Put all the shards in one "
+                f"folder under their own names, which end as in -{number:05d}-of-{count:05d}.gguf."
+            )
+        for number, path in enumerate(_shard_paths(self._path.parent, match)[1:], start=1):
+            shard = read_gguf(path)
+            shard.require_whole()
+            if shard.number("split.no") not in (None, number):
+                raise invalid(f"{path} holds another shard than its name says. Download it again.")
+            self._tensors |= shard.tensors
+            self._weight_bytes += path.stat().st_size
+        if (expected := self._header.number("split.tensors.count")) not in (None, len(self._tensors)):
+            message = f"The shards of {self._path} hold {len(self._tensors)} tensors where {expected} are expected"
+            raise invalid(f"{message}, so they come from different uploads. Download them all again.")
+
+    def _purpose(self) -> Purpose:
+        header, architecture = self._header, self._header.architecture
+        if header.text("general.type") == "adapter" or header.text("adapter.type"):
+            base = header.text("general.base_model.0.name") or header.text("general.base_model.0.repo_url")
+            raise adapter_as_model(self._path, base)
+        if architecture == "clip" or header.text("general.type") == "mmproj":
+            message = f"{self._path} is an mmproj file: the image or sound encoder of a model, not the model."
+            raise unsupported(f"{message} Name the larger GGUF file from the same repository.")
+        if header.text("general.type") == "imatrix":
+            raise wrong_kind(self._path, "an importance matrix, which is used to quantize a model")
+        for kind, architectures in _OTHER_KINDS.items():
+            if architecture in architectures:
+                raise wrong_kind(self._path, f"{kind} ({architecture})")
+        pooling = header.number("{arch}.pooling_type")
+        if pooling == PoolingType.RANK or "cls.output.weight" in self._tensors:
+            raise wrong_kind(self._path, f"a reranker or classifier ({architecture})")
+        if not architecture or not self._tensors:
+            lacking = "holds no weights" if architecture else "names no architecture"
+            raise invalid(f"{self._path} {lacking}, so it is not a whole model. Download another GGUF of the model.")
+        is_encoder = header.number("{arch}.attention.causal") == 0 or architecture == "t5encoder"
+        return "embedding" if is_encoder or (pooling or 0) > 0 else "generation"
+
+    def _read_vocabulary(self) -> None:
+        header = self._header
+        tokens = header.metadata.get(TOKENS_KEY)
+        if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], bytes):
+            message = f"{self._path} ({header.architecture}) holds no vocabulary, so it cannot read or write text."
+            raise invalid(f"{message} Download a GGUF of a language model.")
+        template = header.text("tokenizer.chat_template")
+        stop_ids = [header.number(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        names = [name.encode() for name in END_OF_TURN_NAMES if name in (template or "")]
+        stop_ids += [tokens.index(name) for name in names if name in tokens]
+        stops = [
+            StopToken(i, tokens[i].decode(errors="replace") if i < len(tokens) else None)
+            for i in dict.fromkeys(stop_ids)
+            if i is not None and i >= 0
+        ]
+        record_vocabulary(self._findings, "GGUF metadata" if template else None, stops, len(tokens))
+        embedding = self._tensors.get("token_embd.weight")
+        if embedding and len(embedding.shape) == 2 and embedding.shape[0] != len(tokens):
+            raise invalid(
+                f"{self._path} has {len(tokens)} tokens but {embedding.shape[0]} embeddings, so its tokenizer and "
+                "weights come from different models. Convert it again with the right tokenizer, or take another GGUF."
+            )
+
+    def _quantization(self) -> str | None:
+        if declared := _FILE_TYPE_NAMES.get(self._header.number("general.file_type")):  # type: ignore[arg-type]
+            return declared
+        sizes = Counter[int]()
+        for tensor in self._tensors.values():
+            sizes[tensor.type_id] += math.prod(tensor.shape)
+        return _TYPE_NAMES.get(sizes.most_common(1)[0][0]) if sizes else None
+
+    def _footprint(self) -> Footprint:
+        header = self._header
+        return Footprint(
+            weight_bytes=max(self._weight_bytes, header.expected_bytes),
+            num_parameters=sum(math.prod(tensor.shape) for tensor in self._tensors.values()),
+            num_layers=header.number("{arch}.block_count") or 0,
+            cache_bytes_per_token=_cache_bytes_per_token(header),
+            trained_length=header.number("{arch}.context_length") or None,
+            is_quantized=self._quantization() not in _PLAIN_TYPES,
+        )
+
+
+def _shard_paths(folder: Path, name: re.Match[str]) -> list[Path]:
+    count = int(name["count"])
+    names = [f"{name['stem']}-{number:05d}-of-{name['count']}{name['suffix']}" for number in range(1, count + 1)]
+    if missing := [shard for shard in names if not is_present(folder / shard)]:
+        raise missing_shards(folder, missing, count)
+    return [folder / shard for shard in names]
+
+
+def _cache_bytes_per_token(header: GgufHeader) -> int:
+    def over_layers(key: str) -> int:
+        value = header.metadata.get(f"{header.architecture}.attention.{key}")
+        return sum(value) if isinstance(value, list) else num_layers * (value if isinstance(value, int) else 0)
+
+    num_layers = header.number("{arch}.block_count") or 0
+    if not (num_heads := over_layers("head_count")):
+        return 0  # A recurrent model's state does not grow.
+    head_width = (header.number("{arch}.embedding_length") or 0) * num_layers // num_heads
+    width = sum(header.number(f"{{arch}}.attention.{part}_length") or head_width for part in ("key", "value"))
+    interval = header.number("{arch}.full_attention_interval") or 1
+    return int(2 * width * (over_layers("head_count_kv") or num_heads) // interval)

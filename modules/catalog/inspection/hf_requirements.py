@@ -1,0 +1,145 @@
+"""What each back end asks of a Hugging Face folder whose files are whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from loaders.registry import is_package_installed
+from modules.catalog.inspection import hf_sizes
+from modules.catalog.inspection.files import is_present, require_plain_utf8
+from modules.catalog.inspection.findings import Findings, invalid, listed, pickle_refusal, unsupported, wrong_kind
+from modules.catalog.inspection.hf_config import HfConfig
+from modules.catalog.inspection.hf_quantization import Quantization, require_library
+from modules.catalog.inspection.libraries import (
+    UPGRADE_TRANSFORMERS,
+    TransformersTables,
+    exllama_knows,
+    transformers_indexes_padding,
+    version_of,
+)
+from modules.catalog.inspection.weights import SAFETENSORS_INDEX, Shapes, loose_safetensors
+from modules.contracts.loader import LoaderSpec, LoadSettings
+
+_EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
+_STRICT_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_MERGE_ADVICE = (
+    "They come from different models, as happens in merges. Correct config.json, or take the one that belongs "
+    "to these weights."
+)
+
+
+@dataclass(frozen=True)
+class HfFolder:
+    path: Path
+    config: HfConfig
+    shapes: Shapes
+    entry: Path | None  # The weights file or index from which transformers starts.
+    quantization: Quantization | None
+
+
+def check_for_loader(
+    model: HfFolder, spec: LoaderSpec, settings: LoadSettings, tables: TransformersTables, findings: Findings
+) -> None:
+    is_trusted = bool(settings.options.get("trust_remote_code"))
+    if findings.report.format == "pytorch" and not is_trusted:
+        raise pickle_refusal(model.path)
+    if package := next((name for name in _EXLLAMA_PACKAGES if name in spec.packages), None):
+        _check_for_exllama(model, spec, package, findings)
+    elif "transformers" in spec.packages:
+        _check_for_transformers(model, is_trusted, tables, findings)
+    else:
+        return  # What a plugin needs is for it to say.
+    _require_tokenizer(model.path, findings)
+    for name in _STRICT_JSON_FILES:
+        require_plain_utf8(model.path / name)
+
+
+def _check_for_exllama(model: HfFolder, spec: LoaderSpec, package: str, findings: Findings) -> None:
+    if model.quantization and model.quantization.method not in spec.formats:
+        message = f"{model.path} is quantized with {model.quantization.method}, which {spec.name} cannot read."
+        raise unsupported(f"{message} Use --loader transformers.")
+    if not (class_name := model.config.class_name):
+        raise invalid(f"{model.path / 'config.json'} lists no architectures. Download it again.")
+    if exllama_knows(package, class_name) is False:
+        message = f"The architecture {class_name} is too new for the installed {package} {version_of(package)}."
+        if package == "exllamav3":
+            raise unsupported(f"{message} Run: pip install --upgrade {package}, or use a GGUF of the model.")
+        findings.warn(f"{message} It is read as Llama; if replies are nonsense, use an EXL3 or GGUF version.")
+    for disagreement in hf_sizes.disagreements(model.config, model.shapes):
+        findings.warn(f"config.json says {disagreement}. {_MERGE_ADVICE}")
+
+
+def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> None:
+    is_native = _check_architecture(model, is_trusted, tables, findings)
+    if model.quantization:
+        require_library(model.path, model.quantization)
+    if model.entry is None:
+        names = listed(file.name for file in loose_safetensors(model.path) or model.path.glob("pytorch_model*.bin"))
+        raise invalid(
+            f"{model.path} has {names}, but neither model.safetensors nor the list of shards, {SAFETENSORS_INDEX}. "
+            "Download the one that is missing from the model's repository."
+        )
+    if model.entry.suffix == ".json":
+        require_plain_utf8(model.entry)
+    for disagreement in hf_sizes.disagreements(model.config, model.shapes):
+        if is_native and not model.config.is_composite:
+            raise invalid(f"In {model.path}, config.json says {disagreement}. {_MERGE_ADVICE}")
+        findings.warn(f"config.json says {disagreement}. If the model fails to load, they come from different models.")
+    pad_id, vocab_size = model.config.number("pad_token_id") or 0, model.config.number("vocab_size")
+    if is_native and vocab_size and pad_id >= vocab_size and transformers_indexes_padding(str(model.config.model_type)):
+        message = f"In {model.path}, config.json says pad_token_id is {pad_id}, past the {vocab_size} embeddings."
+        raise invalid(f"{message} Set it to null.")
+
+
+def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> bool:
+    """Returns whether transformers' own code will run the model."""
+    model_type, is_generator = model.config.model_type, findings.report.purpose == "generation"
+    auto_map = model.config.section("auto_map")
+    auto_class = "AutoModelForCausalLM" if is_generator else "AutoModel"
+    is_known = tables.has("CAUSAL_LM", model_type) if is_generator else tables.knows(model_type)
+    if is_trusted and auto_class in auto_map:
+        _require_code(model.path, [auto_map[name] for name in ("AutoConfig", auto_class) if name in auto_map])
+        return False
+    if not tables.is_readable:
+        findings.warn(f"Whether the installed transformers knows the architecture {model_type} could not be checked.")
+        return False
+    if is_known:
+        return True
+    if auto_class in auto_map:
+        raise unsupported(
+            f"{model.path} needs its own Python code ({auto_map[auto_class]}), since transformers does not know the "
+            f"architecture {model_type}. That is remote code: read it, and add --trust-remote-code if you trust it."
+        )
+    if model_type is None:
+        raise invalid(
+            f"{model.path / 'config.json'} names no model_type. Download it again from the model's repository."
+        )
+    name = model.config.class_name or model_type
+    if tables.has("IMAGE_TEXT_TO_TEXT", model_type):
+        message = f"{model.path} is a vision-language model ({name}) that transformers cannot run on text alone."
+        raise unsupported(f"{message} Use a GGUF of it.")
+    if tables.knows(model_type):
+        raise wrong_kind(model.path, f"a model that does not write text ({name})")
+    library = f"the installed transformers {version_of('transformers')}"
+    raise unsupported(
+        f"{model.path} has the architecture {model_type!r}, too new for {library}. {UPGRADE_TRANSFORMERS}"
+    )
+
+
+def _require_code(folder: Path, references: list[object]) -> None:
+    for reference in map(str, references):
+        file = folder / f"{reference.rpartition('.')[0]}.py"
+        if "--" not in reference and not file.is_file():  # With "--" it names another repository.
+            raise invalid(f"{folder} lacks {file.name}, the code that config.json names. Download it into the folder.")
+
+
+def _require_tokenizer(folder: Path, findings: Findings) -> None:
+    if is_present(folder / "tokenizer.json"):
+        return
+    advice = "Copy tokenizer.json there from the model's repository, or from its base model's."
+    if is_present(folder / "vocab.json") or (findings.report.purpose == "embedding" and any(folder.glob("vocab.txt"))):
+        return
+    if not (files := sorted(folder.glob("*.model"))):
+        raise invalid(f"{folder} has no usable tokenizer. {advice}")
+    if not any(map(is_package_installed, ("sentencepiece", "tiktoken"))):
+        message = f"{folder} has its tokenizer only as {files[0].name}, and the library for that is not installed."
+        raise unsupported(f"{message} {advice} Or run: pip install sentencepiece protobuf")

@@ -1,0 +1,112 @@
+"""Reads a Hugging Face folder's tokenizer files and chat template."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modules.catalog.inspection.files import first_bytes, is_present, read_object
+from modules.catalog.inspection.findings import Findings, invalid
+from modules.catalog.inspection.hf_config import HfConfig
+from modules.catalog.inspection.report import StopToken
+from modules.catalog.inspection.vocabulary import END_OF_TURN_NAMES, record_vocabulary
+
+_MAX_TEMPLATE_BYTES = 2**22
+_MAX_PADDING_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class _Template:
+    source: str
+    text: str
+
+
+def inspect_vocabulary(folder: Path, config: HfConfig, num_embeddings: int | None, findings: Findings) -> None:
+    settings = read_object(folder / "tokenizer_config.json")
+    named = read_object(folder / "special_tokens_map.json")
+    template = _find_template(folder, settings)
+    findings.record(template_source=template.source if template else None)
+    generation = read_object(folder / "generation_config.json")
+    learned = _learned_ids(folder)
+    ids = learned | _added_ids(folder, settings)
+    names = [_content(settings.get("eos_token") or named.get("eos_token"))]
+    declared = [ids.get(name) for name in names]
+    declared += [part.get("eos_token_id") for part in (config.values, config.text_part, generation)]
+    declared += [ids.get(name) for name in END_OF_TURN_NAMES if template and name in template.text]
+    flat = (token_id for entry in declared for token_id in (entry if isinstance(entry, list) else [entry]))
+    texts: dict[int, str | None] = dict.fromkeys(i for i in flat if type(i) is int and i >= 0)
+    texts |= {token_id: text for text, token_id in ids.items() if token_id in texts}
+    if learned and num_embeddings:
+        _compare_sizes(max(ids.values()) + 1, num_embeddings, findings)
+    stops = [StopToken(*item) for item in texts.items()]
+    record_vocabulary(findings, template.source if template else None, stops, num_embeddings)
+
+
+def _compare_sizes(num_ids: int, num_embeddings: int, findings: Findings) -> None:
+    if num_ids > num_embeddings:
+        findings.warn(
+            f"The tokenizer has {num_ids} ids but the model has only {num_embeddings} embeddings, so they may "
+            "come from different models. A prompt that holds one of the extra tokens will be refused."
+        )
+    elif num_embeddings - num_ids > max(_MAX_PADDING_ROWS, num_embeddings // 10):
+        findings.warn(
+            f"The tokenizer has only {num_ids} ids for the model's {num_embeddings} embeddings, so they may "
+            "come from different models. If replies are nonsense, take the tokenizer of the base model."
+        )
+
+
+def _learned_ids(folder: Path) -> dict[str, int]:
+    """Empty for a tokenizer that is not in JSON."""
+    path = folder / "tokenizer.json"
+    if not is_present(path):
+        for other in folder.glob("*.model"):
+            first_bytes(other, 1)
+        return {text: i for text, i in read_object(folder / "vocab.json").items() if type(i) is int}
+    definition = read_object(path)
+    try:
+        vocab = definition["model"]["vocab"]
+        ids = vocab if isinstance(vocab, dict) else {entry[0]: index for index, entry in enumerate(vocab)}
+        ids |= {token["content"]: token["id"] for token in definition.get("added_tokens") or ()}
+        if set(map(type, ids.values())) != {int}:
+            raise ValueError("its ids are not whole numbers")
+    except (LookupError, TypeError, ValueError) as error:
+        raise invalid(f"{path} is JSON, but holds no tokenizer's vocabulary. Download it again.") from error
+    return ids
+
+
+def _added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
+    added = settings.get("added_tokens_decoder")
+    if isinstance(added, dict):
+        return {_content(token): int(token_id) for token_id, token in added.items() if token_id.isdecimal()}
+    return {text: i for text, i in read_object(folder / "added_tokens.json").items() if type(i) is int}
+
+
+def _content(token: object) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _find_template(folder: Path, settings: dict[str, Any]) -> _Template | None:
+    for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+        if is_present(folder / name) and (text := _read_template(folder / name)):
+            return _Template(name, text)
+    if text := _default_template(settings):
+        return _Template("tokenizer_config.json", text)
+    text = _default_template(read_object(folder / "chat_template.json"))
+    return _Template("chat_template.json", text) if text else None
+
+
+def _read_template(path: Path) -> str:
+    if path.is_file() and not path.stat().st_size:
+        return ""
+    try:
+        return first_bytes(path, _MAX_TEMPLATE_BYTES).decode().strip()
+    except UnicodeDecodeError as error:
+        raise invalid(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from error
+
+
+def _default_template(settings: dict[str, Any]) -> str | None:
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) and template.strip() else None
