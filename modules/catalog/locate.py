@@ -50,8 +50,9 @@ def identify(path: Path) -> LocalModel:
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that a whole model has."""
     index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    return [folder / name for name in sorted(names)]
+    if (folder / "model.safetensors").is_file() or not index.is_file():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def _identify_file(path: Path) -> LocalModel:

@@ -1,0 +1,85 @@
+"""Writes a model's sizes and position encoding into a GGUF file, and refuses what llama.cpp would get wrong."""
+
+import logging
+import math
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.catalog.conversion.architectures import Architecture, unsupported
+
+logger = logging.getLogger(__name__)
+
+# A GGUF file for these architectures has no place for other values.
+_YARN_DEFAULTS = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale": None,
+    "mscale_all_dim": None,
+}
+
+
+def require_convertible(architecture: Architecture) -> None:
+    config, rope = architecture.config, architecture.config.rope_parameters
+    if getattr(config, "quantization_config", None):
+        raise unsupported("This model is already quantized.", "Convert the original weights.")
+    if config.hidden_act != "silu":
+        raise unsupported(f"llama.cpp's {architecture.name} architecture has no {config.hidden_act} activation.")
+    is_llama = architecture.kind == gguf.MODEL_ARCH.LLAMA
+    if rope["rope_type"] not in ("default", "linear", "yarn", *(["llama3"] if is_llama else [])):
+        raise unsupported(f"convert does not handle {rope['rope_type']} RoPE scaling in a {config.model_type} model.")
+    for name, default in _YARN_DEFAULTS.items():
+        if rope["rope_type"] == "yarn" and rope.get(name) not in (None, default):
+            raise unsupported(f"convert does not handle YaRN scaling with {name} set to {rope[name]}.")
+    if not is_llama and architecture.head_dim * config.num_attention_heads != config.hidden_size:
+        raise unsupported("llama.cpp's qwen2 architecture needs head_dim to be hidden_size / num_attention_heads.")
+
+
+def write_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+    config, rope = architecture.config, architecture.config.rope_parameters
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(_exact_context_length(config))
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(architecture.head_dim)
+    writer.add_value_length(architecture.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(architecture.head_dim)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+
+def llama3_frequency_divisors(architecture: Architecture) -> NDArray[np.float32]:
+    """Llama 3 slows long wavelengths by a factor, leaves short ones, and blends in between."""
+    rope, head_dim = architecture.config.rope_parameters, architecture.head_dim
+    frequencies = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), dtype=np.float32)
+
+
+def _exact_context_length(config: Any) -> int:
+    """Within the window, attending to everything is the same as attending to the window."""
+    length, window = int(config.max_position_embeddings), getattr(config, "sliding_window", None)
+    is_used = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    if not is_used or not window or window >= length:
+        return length
+    logger.warning(
+        "This model attends through a sliding window of %d tokens, which llama.cpp does not apply to its architecture. "
+        "So that results stay right, the file's context is that long, not %d. For more, load it with transformers.",
+        window,
+        length,
+    )
+    return int(window)

@@ -1,0 +1,133 @@
+"""A stand-in for the Hugging Face hub on loopback, which can stall, drop or corrupt a transfer."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+TOKEN = "hf_dummyTokenOfTheTests"
+
+
+class MockHub(ThreadingHTTPServer):
+    """Like the real one, it redirects downloads to another origin, `storage`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.storage = ThreadingHTTPServer(("127.0.0.1", 0), _StorageHandler)
+        self.storage.hub = self
+        self.branches, self.commits, self.access = {}, {}, {}
+        self.num_requests = 0
+        self.downloads = []  # Each file's name, and the offset that was asked for.
+        self.storage_saw_token = False
+        self.stall_at = self.drop_after = None
+        self.ignores_ranges = self.corrupts = False
+        self.closing = threading.Event()
+
+    def add(self, repo_id, files, branch="main", access="public"):
+        files = {name: data if isinstance(data, bytes) else json.dumps(data).encode() for name, data in files.items()}
+        commit = f"{len(self.commits) + 1:040x}"
+        self.commits[commit] = files
+        self.branches.setdefault(repo_id, {})[branch] = commit
+        self.access[repo_id] = access
+        return commit
+
+
+class _Replies(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def begin(self, status, size, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": size, **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def reply(self, content):
+        body = json.dumps(content).encode()
+        self.begin(200, len(body), {"Content-Type": "application/json"})
+        self.wfile.write(body)
+
+
+class _Handler(_Replies):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.num_requests += 1
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(refs|revision|resolve)/?([^/]*)/?(.*))?", path)
+        repo_id, action, revision, name = (unquote(part or "") for part in route.groups())
+        has_token = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if repo_id not in hub.branches or (hub.access[repo_id] == "private" and not has_token):
+            return self.begin(401, 0, {"X-Error-Code": "RepoNotFound"})
+        branches = hub.branches[repo_id]
+        if action == "refs":
+            refs = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": sha} for name, sha in branches.items()]
+            return self.reply({"branches": refs, "converts": [], "tags": []})
+        if (commit := branches.get(revision or "main", revision)) not in hub.commits:
+            return self.begin(404, 0, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
+        if action != "resolve":
+            return self.reply({"id": repo_id, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        if hub.access[repo_id] == "gated" and not has_token:
+            return self.begin(401, 0, {"X-Error-Code": "GatedRepo"})
+        if name not in files:
+            return self.begin(404, 0, {"X-Error-Code": "EntryNotFound"})
+        headers = {
+            "Location": f"http://localhost:{hub.storage.server_port}/{commit}/{quote(name)}?Signature=secret",
+            "X-Repo-Commit": commit,
+            "X-Linked-Etag": hashlib.sha256(files[name]).hexdigest(),
+            "X-Linked-Size": len(files[name]),
+        }
+        return self.begin(302, 0, headers)
+
+    do_HEAD = do_GET  # noqa: N815
+
+
+class _StorageHandler(_Replies):
+    def do_HEAD(self):
+        self.begin(200, len(self._file()[1]), {})
+
+    def do_GET(self):
+        hub, (name, data) = self.server.hub, self._file()
+        offset = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        hub.downloads.append((name, offset))
+        hub.storage_saw_token |= "Authorization" in self.headers
+        offset *= not hub.ignores_ranges
+        self.begin(206 if offset else 200, len(data) - offset, {})
+        self.wfile.write((data[::-1] if hub.corrupts else data)[offset : hub.stall_at][: hub.drop_after])
+        if hub.stall_at and len(data) > hub.stall_at:
+            hub.closing.wait()
+
+    def _file(self):
+        _, commit, name = unquote(urlsplit(self.path).path).split("/", 2)
+        return name, self.server.hub.commits[commit][name]
+
+
+@contextmanager
+def mock_hub(home):
+    """Points this process and its children at a new hub, and at an empty cache in `home`."""
+    with MockHub() as hub, hub.storage, pytest.MonkeyPatch.context() as patch:
+        places = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_TOKEN_PATH": home / "token"}
+        for name, path in places.items():
+            patch.setenv(name, str(path))
+            patch.setattr(constants, name, str(path))
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("HF_ENDPOINT", hub.url)
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
+        patch.setattr(constants, "ENDPOINT", hub.url)
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+        for server in (hub, hub.storage):
+            threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.closing.set()
+            hub.shutdown()
+            hub.storage.shutdown()
