@@ -7,20 +7,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from loaders.registry import Registry
-from modules.catalog.downloads.hub import cached_copy
+from modules.catalog.downloads.names import without_secrets
 from modules.catalog.inspection.findings import size_text
 from modules.catalog.inspection.inspector import inspect_model
 from modules.catalog.inspection.report import ModelReport
-from modules.catalog.locate import find_on_disk
-from modules.cli.flags import load_settings, models_dir
+from modules.cli.model_flags import own_values, planner_for
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 
 def run(flags: Namespace, registry: Registry) -> int:
     try:
-        report = inspect_model(_find(flags), registry, flags.loader, load_settings(flags, registry))
+        report = _inspect(flags, registry)
     except GramaryeError as error:
-        report = ModelReport(Path(flags.model), error=error)
+        report = ModelReport(Path(without_secrets(flags.model)), error=error)
     if flags.json:
         print(json.dumps(_as_json(report), indent=2))
     else:
@@ -28,11 +27,16 @@ def run(flags: Namespace, registry: Registry) -> int:
     return 1 if report.error else 0
 
 
-def _find(flags: Namespace) -> Path:
-    if path := find_on_disk(flags.model, models_dir(flags)) or cached_copy(flags.model):
-        return path
-    message = f"{flags.model} is not on this machine. To fetch it, run: python server.py download {flags.model}"
-    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
+    """With the settings that a load would have, saved ones included."""
+    planner = planner_for(flags, registry)
+    values = planner.values_for(flags.model, own_values(flags, registry))
+    # A cached model that needs trust is still found, so that the report can say so.
+    if (path := planner.local_path(flags.model, {})) is None:
+        name = without_secrets(flags.model)
+        message = f"There is no whole copy of {name} on this machine. Run: python server.py download {name}"
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+    return inspect_model(path, registry, values.get("loader"), planner.settings_from(values))
 
 
 def _as_json(report: ModelReport) -> dict[str, object]:
@@ -45,7 +49,7 @@ def _print_report(report: ModelReport) -> None:
     stops = [f"{stop.text} ({stop.id})" if stop.text else str(stop.id) for stop in report.stop_tokens]
     is_generator = footprint and report.purpose == "generation"
     rows = {
-        "Path": report.path,
+        "Path": report.format and report.path,
         "Format": report.format,
         "Purpose": report.purpose if footprint and not report.error else None,
         "Architecture": report.architecture,

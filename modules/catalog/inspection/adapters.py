@@ -18,7 +18,7 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks|blk)\.(\d{1,6})\.")
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class AdapterBase:
     adapter_format: str  # "peft" or "gguf".
     architecture: str | None
     shapes: Shapes  # Empty where they are not known.
@@ -35,7 +35,7 @@ def declared_base(folder: Path) -> object:
     return read_object(folder / "adapter_config.json").get("base_model_name_or_path")
 
 
-def check_adapter(path: Path, base: BaseModel, is_trusted: bool) -> int:
+def check_adapter(path: Path, base: AdapterBase, is_trusted: bool) -> int:
     """Returns its size in bytes."""
     if not is_present(path):
         raise invalid(f"There is no adapter at {path}. Give --lora a PEFT folder or a GGUF adapter.")
@@ -44,7 +44,7 @@ def check_adapter(path: Path, base: BaseModel, is_trusted: bool) -> int:
     return _check_gguf(path, base)
 
 
-def _check_peft(folder: Path, base: BaseModel, is_trusted: bool) -> int:
+def _check_peft(folder: Path, base: AdapterBase, is_trusted: bool) -> int:
     if not folder.is_dir():
         raise invalid(f"{folder} is one file of a PEFT adapter. Give --lora its folder, {folder.parent}.")
     if not is_adapter_folder(folder):
@@ -59,8 +59,8 @@ def _check_peft(folder: Path, base: BaseModel, is_trusted: bool) -> int:
             f"Run: python server.py convert {folder}, and give --lora the file that it writes."
         )
     method = read_object(folder / "adapter_config.json").get("peft_type", "LORA")
-    if method != "LORA":
-        raise unsupported(f"{folder} is an adapter of the kind {method}, not a LoRA. Merge it into its base model.")
+    if str(method).endswith(("_TUNING", "_PROMPT")):  # These add virtual tokens, and change no weights.
+        raise unsupported(f"{folder} is an adapter of the kind {method}, which no loader applies. Use a LoRA.")
     require_plain_utf8(folder / "adapter_config.json")
     files = [folder / name for name in ("adapter_model.safetensors", "adapter_model.bin") if is_present(folder / name)]
     if not files:
@@ -73,7 +73,7 @@ def _check_peft(folder: Path, base: BaseModel, is_trusted: bool) -> int:
     return weights.num_bytes
 
 
-def _check_gguf(path: Path, base: BaseModel) -> int:
+def _check_gguf(path: Path, base: AdapterBase) -> int:
     if path.suffix.lower() in (".safetensors", ".pt", ".pth"):
         raise invalid(f"{path} has no adapter_config.json beside it. Download the whole adapter, and name its folder.")
     header = read_gguf(path)
@@ -98,7 +98,7 @@ def _require_fit(path: Path, misfits: Iterator[str], trained_on: object) -> None
         raise invalid(f"The adapter {path} does not fit this model: {misfit}. Use the model it was trained on{base}.")
 
 
-def _misfits(shapes: Shapes, factor_name: re.Pattern[str], base: BaseModel) -> Iterator[str]:
+def _misfits(shapes: Shapes, factor_name: re.Pattern[str], base: AdapterBase) -> Iterator[str]:
     layers = {int(match[1]) for name in base.shapes if (match := _LAYER.search(name))}
     factors = {
         (m["module"], m["side"].lower()): shape for n, shape in shapes.items() if (m := factor_name.fullmatch(n))

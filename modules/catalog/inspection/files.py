@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from modules.catalog.inspection.findings import invalid, size_text
 from modules.contracts.errors import GramaryeError
 
-_MAX_JSON_BYTES = 2**27
+_MAX_TEXT_BYTES = 2**27
 _SNIFFED_BYTES = 512
 _LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec")
 _WEB_PAGE = re.compile(rb"<(!doctype|html|head|body|meta|script|title|\?xml|!--)", re.IGNORECASE)
@@ -25,6 +25,8 @@ _FETCH = "fetch the model with: python server.py download OWNER/NAME"
 def open_checked(path: Path) -> BinaryIO:
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise _not_a_file(path)
+    if is_present(path.with_name(f"{path.name[:200]}.aria2")):  # The file has its full size from the start.
+        raise invalid(f"{path} is an unfinished download. Let aria2 finish it; if it has, delete the .aria2 file.")
     with path.open("rb") as file:
         _refuse_stand_in(path, file.read(_SNIFFED_BYTES))
     return path.open("rb")
@@ -40,11 +42,15 @@ def is_present(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def read_json(path: Path) -> Any:
+def read_whole(path: Path) -> bytes:
     with open_checked(path) as file:
-        if (size := path.stat().st_size) > _MAX_JSON_BYTES:
+        if (size := path.stat().st_size) > _MAX_TEXT_BYTES:
             raise invalid(f"{path} holds {size_text(size)}, far too much for such a file. Download it again.")
-        data = file.read()
+        return file.read()
+
+
+def read_json(path: Path) -> Any:
+    data = read_whole(path)
     advice = "Correct it, or download it again."
     try:
         return json.loads(data)

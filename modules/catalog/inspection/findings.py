@@ -28,7 +28,7 @@ class Findings:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Keeps the first error and lets the inspection go on, so that later steps still fill in their fields."""
+        """Lets the inspection go on after an error. The first is the report's, and further ones become warnings."""
         try:
             yield
         except GramaryeError as error:
@@ -44,6 +44,8 @@ class Findings:
     def _refuse(self, error: GramaryeError) -> None:
         if self.report.error is None:
             self.record(error=error.with_traceback(None))
+        elif error.message != self.report.error.message:
+            self.warn(error.message)
 
 
 def invalid(message: str) -> GramaryeError:

@@ -24,6 +24,10 @@ _OTHER_RUNTIMES = {
 }
 
 
+def is_weights_name(path: Path) -> bool:
+    return path.suffix == ".safetensors" or path.match("pytorch_model*")
+
+
 def explain_file(path: Path, neighbours: list[Path]) -> GramaryeError:
     head = first_bytes(path, 9)
     if head[:4] in _OLD_GGML_MAGICS:
@@ -59,13 +63,17 @@ def explain_folder(folder: Path, files: list[Path]) -> GramaryeError:
             f"{folder} is a LoRA adapter that lacks its adapter_config.json; {holds}. "
             "Download that file too, then use --model BASE --lora with this folder."
         )
-    if misnamed := [name for name in names if "config" in name.lower() and name.lower().startswith("config.")]:
+    if misnamed := [name for name in names if name.lower().startswith("config.")]:
         return invalid(
             f"{folder} has no config.json, but it has {misnamed[0]}. If that is the model's JSON "
             "configuration, rename it; otherwise download config.json from the model's repository."
         )
     start = f"{folder} has no config.json and no GGUF file; {holds}."
-    if any(file.suffix == ".safetensors" or file.match("pytorch_model*") for file in files):
+    if weights := next(filter(is_weights_name, files), None):
+        try:
+            first_bytes(weights, 1)
+        except GramaryeError as error:
+            return invalid(f"{start} Besides, {error}")
         return invalid(f"{start} Download config.json and the tokenizer from the model's repository into it.")
     return other_format(folder, files) or invalid(f"{start} Name the folder of a whole model, or a GGUF file.")
 
@@ -84,7 +92,7 @@ def other_format(path: Path, files: list[Path]) -> GramaryeError | None:
 
 
 def _native_layout(folder: Path, names: list[str]) -> GramaryeError:
-    is_mistral = "tekken.json" in names or any(name.endswith((".safetensors", ".v3", ".v7")) for name in names)
+    is_mistral = any(name in ("tekken.json", "consolidated.safetensors", "tokenizer.model.v3") for name in names)
     vendor, example = (
         ("Mistral", "mistralai/Mistral-7B-Instruct-v0.3") if is_mistral else ("Meta", "meta-llama/Llama-2-7b-chat-hf")
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType, LlamaFileType, PoolingType
 
-from modules.catalog.inspection.adapters import BaseModel, adapter_as_model
+from modules.catalog.inspection.adapters import AdapterBase, adapter_as_model
 from modules.catalog.inspection.files import is_present
 from modules.catalog.inspection.findings import Findings, invalid, missing_shards, unsupported, wrong_kind
 from modules.catalog.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
@@ -44,24 +44,22 @@ class GgufModel:
             header.require_whole()
             self._read_later_shards()
         findings.record(quantization=self._quantization(), footprint=self._footprint())
+        self.is_text_model = False
         with findings.step():
             findings.record(purpose=self._purpose())
+            self.is_text_model = True
+            self._require_known_architecture()
             self._read_vocabulary()
 
-    def as_base(self) -> BaseModel:
-        return BaseModel("gguf", self._header.architecture, {name: t.shape for name, t in self._tensors.items()})
+    def as_base(self) -> AdapterBase:
+        return AdapterBase("gguf", self._header.architecture, {name: t.shape for name, t in self._tensors.items()})
 
     def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
         if "llama-cpp-python" not in spec.packages:
             return
-        library = f"the installed llama.cpp (llama-cpp-python {version_of('llama-cpp-python')})"
-        architecture = self._header.architecture or ""
-        if llama_cpp_knows(architecture) is False:
-            message = f"{self._path} has the architecture {architecture!r}, which is too new for {library}."
-            raise unsupported(f"{message} {UPGRADE_LLAMA_CPP}")
         num_types = llama_cpp_type_count()
         for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
-            start = f"{self._path} has weights of quantization type {type_id}, which {library}"
+            start = f"{self._path} has weights of quantization type {type_id}, which {_llama_cpp()}"
             if num_types and type_id >= num_types:
                 raise unsupported(f"{start} does not know. Download a common one, such as Q4_K_M.")
             if type_id < max(_TYPE_NAMES) and type_id not in _TYPE_NAMES:
@@ -107,11 +105,17 @@ class GgufModel:
         pooling = header.number("{arch}.pooling_type")
         if pooling == PoolingType.RANK or "cls.output.weight" in self._tensors:
             raise wrong_kind(self._path, f"a reranker or classifier ({architecture})")
-        if not architecture or not self._tensors:
-            lacking = "holds no weights" if architecture else "names no architecture"
-            raise invalid(f"{self._path} {lacking}, so it is not a whole model. Download another GGUF of the model.")
+        if not architecture:
+            raise invalid(f"{self._path} names no architecture, so it is not a model. Download another GGUF.")
         is_encoder = header.number("{arch}.attention.causal") == 0 or architecture == "t5encoder"
         return "embedding" if is_encoder or (pooling or 0) > 0 else "generation"
+
+    def _require_known_architecture(self) -> None:
+        architecture = self._header.architecture or ""
+        if llama_cpp_knows(architecture) is False:
+            doubt = "" if TOKENS_KEY in self._header.metadata else " It has no vocabulary, so it may not be for text."
+            message = f"{self._path} has the architecture {architecture!r}, which is too new for {_llama_cpp()}."
+            raise unsupported(f"{message}{doubt} {UPGRADE_LLAMA_CPP}")
 
     def _read_vocabulary(self) -> None:
         header = self._header
@@ -129,6 +133,8 @@ class GgufModel:
             if i is not None and i >= 0
         ]
         record_vocabulary(self._findings, "GGUF metadata" if template else None, stops, len(tokens))
+        if not self._tensors and not header.number("split.count"):
+            raise invalid(f"{self._path} holds a vocabulary but no weights. Download a GGUF of the whole model.")
         embedding = self._tensors.get("token_embd.weight")
         if embedding and len(embedding.shape) == 2 and embedding.shape[0] != len(tokens):
             raise invalid(
@@ -154,6 +160,10 @@ class GgufModel:
             trained_length=header.number("{arch}.context_length") or None,
             is_quantized=self._quantization() not in _PLAIN_TYPES,
         )
+
+
+def _llama_cpp() -> str:
+    return f"the installed llama.cpp (llama-cpp-python {version_of('llama-cpp-python')})"
 
 
 def _shard_paths(folder: Path, name: re.Match[str]) -> list[Path]:

@@ -33,7 +33,7 @@ class HfConfig:
 
     @property
     def num_layers(self) -> int:
-        return self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 0
+        return self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers") or 0
 
     @property
     def width(self) -> int | None:
@@ -45,7 +45,7 @@ class HfConfig:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        num_heads = self.number("num_attention_heads", "n_head", "n_heads")
+        num_heads = self.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
         if not num_heads:
             return 0  # A recurrent model's state does not grow.
         is_shared = self.text_part.get("multi_query") and not self.text_part.get("new_decoder_architecture")

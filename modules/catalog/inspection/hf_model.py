@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from modules.catalog.inspection import hf_sizes
-from modules.catalog.inspection.adapters import BaseModel
+from modules.catalog.inspection.adapters import AdapterBase
 from modules.catalog.inspection.files import read_object
 from modules.catalog.inspection.findings import Findings, invalid
 from modules.catalog.inspection.hf_config import HfConfig
-from modules.catalog.inspection.hf_purpose import find_purpose
+from modules.catalog.inspection.hf_purpose import check_sentence_modules, find_purpose
 from modules.catalog.inspection.hf_quantization import OWN_FORMATS, declared_quantization, quantization_by_tensors
 from modules.catalog.inspection.hf_requirements import HfFolder, check_for_loader
 from modules.catalog.inspection.hf_vocabulary import inspect_vocabulary
@@ -33,20 +33,26 @@ class HfModel:
         findings.record(architecture=config.model_type or config.class_name or None)
         findings.record(context_length=config.trained_length)
         self._record_format()
+        self.is_text_model = False
         with findings.step():
             findings.record(purpose=find_purpose(folder, config, self._tables))
+            self.is_text_model = True
         with findings.step():
             self._read_weights()
             self._record_format()
             findings.record(footprint=self._footprint())
+        if not self.is_text_model:
+            return
+        with findings.step():
             self._check_output_layer()
+            check_sentence_modules(folder, findings)
         with findings.step():
             num_embeddings = hf_sizes.embedding_rows(self._weights.shapes) or config.number("vocab_size")
             inspect_vocabulary(folder, config, num_embeddings, findings)
 
-    def as_base(self) -> BaseModel:
+    def as_base(self) -> AdapterBase:
         shapes = {} if self._quantization else self._weights.shapes  # Packed tensors have other shapes.
-        return BaseModel("peft", self._config.model_type, shapes)
+        return AdapterBase("peft", self._config.model_type, shapes)
 
     def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
         model = HfFolder(self._folder, self._config, self._weights.shapes, self._entry, self._quantization)
@@ -54,7 +60,8 @@ class HfModel:
 
     def _read_weights(self) -> None:
         loose = loose_safetensors(self._folder)
-        if loose and not self._quantization and not any(file.match("model[.-]*") for file in loose):
+        has_usual_names = any(file.name.startswith(("model.", "model-", "consolidated")) for file in loose)
+        if loose and not self._quantization and not has_usual_names:
             sample = Weights()  # Such names are a quantizer's, and any index beside them is the original model's.
             sample.add(loose[0])
             self._quantization = quantization_by_tensors(sample.shapes)

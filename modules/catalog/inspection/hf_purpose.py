@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-from modules.catalog.inspection.files import is_present
-from modules.catalog.inspection.findings import wrong_kind
+from modules.catalog.inspection.files import is_present, read_json, read_object
+from modules.catalog.inspection.findings import Findings, invalid, wrong_kind
 from modules.catalog.inspection.hf_config import HfConfig
 from modules.catalog.inspection.libraries import TransformersTables
+from modules.catalog.inspection.weights import Weights
 from modules.contracts.loader import Purpose
 
 _KINDS_BY_CLASS = (
@@ -42,6 +43,24 @@ def find_purpose(folder: Path, config: HfConfig, tables: TransformersTables) -> 
     remote_classes = config.section("auto_map")
     is_remote_encoder = "AutoModel" in remote_classes and "AutoModelForCausalLM" not in remote_classes
     return "embedding" if is_remote_encoder and not is_decoder and not is_two_part else "generation"
+
+
+def check_sentence_modules(folder: Path, findings: Findings) -> None:
+    """A sentence-transformers model keeps its pooling in subfolders, which a download of the top files misses."""
+    if folder.name.startswith("0_") and is_present(folder.parent / "modules.json"):
+        findings.warn(f"The pooling that {folder.parent} declares is not used. Move {folder.name}'s files up into it.")
+    path = folder / "modules.json"
+    modules = read_json(path) if is_present(path) else []
+    if not isinstance(modules, list) or not all(isinstance(m, dict) and {"type", "path"} <= m.keys() for m in modules):
+        raise invalid(f"{path} is not a list of sentence-transformers modules. Download it again.")
+    usual_length = HfConfig(read_object(folder / "sentence_bert_config.json")).number("max_seq_length")
+    if modules and usual_length:
+        findings.record(context_length=usual_length)
+    for module in modules:
+        if str(module["type"]).endswith((".Pooling", ".Dense")):
+            read_json(folder / module["path"] / "config.json")
+            if is_present(weights := folder / module["path"] / "model.safetensors"):
+                Weights().add(weights)
 
 
 def _refuse_other_tasks(folder: Path, config: HfConfig, tables: TransformersTables) -> None:

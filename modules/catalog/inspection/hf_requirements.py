@@ -13,7 +13,7 @@ from modules.catalog.inspection.libraries import (
     UPGRADE_TRANSFORMERS,
     TransformersTables,
     exllama_knows,
-    transformers_indexes_padding,
+    transformers_code_matches,
     version_of,
 )
 from modules.catalog.inspection.weights import SAFETENSORS_INDEX, Shapes, loose_safetensors
@@ -21,9 +21,10 @@ from modules.contracts.loader import LoaderSpec, LoadSettings
 
 _EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
 _STRICT_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_MERGE_DOUBT = "If the model fails or writes nonsense, its config and its weights come from different models."
 _MERGE_ADVICE = (
-    "They come from different models, as happens in merges. Correct config.json, or take the one that belongs "
-    "to these weights."
+    "The config and the weights come from different models, as happens in merges. Correct config.json, "
+    "or take the one that belongs to these weights."
 )
 
 
@@ -41,7 +42,8 @@ def check_for_loader(
 ) -> None:
     is_trusted = bool(settings.options.get("trust_remote_code"))
     if findings.report.format == "pytorch" and not is_trusted:
-        raise pickle_refusal(model.path)
+        with findings.step():
+            raise pickle_refusal(model.path)
     if package := next((name for name in _EXLLAMA_PACKAGES if name in spec.packages), None):
         _check_for_exllama(model, spec, package, findings)
     elif "transformers" in spec.packages:
@@ -65,29 +67,25 @@ def _check_for_exllama(model: HfFolder, spec: LoaderSpec, package: str, findings
             raise unsupported(f"{message} Run: pip install --upgrade {package}, or use a GGUF of the model.")
         findings.warn(f"{message} It is read as Llama; if replies are nonsense, use an EXL3 or GGUF version.")
     for disagreement in hf_sizes.disagreements(model.config, model.shapes):
-        findings.warn(f"config.json says {disagreement}. {_MERGE_ADVICE}")
+        findings.warn(f"config.json says {disagreement.claim}. {_MERGE_DOUBT}")
 
 
 def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> None:
     is_native = _check_architecture(model, is_trusted, tables, findings)
     if model.quantization:
         require_library(model.path, model.quantization)
-    if model.entry is None:
+    if model.entry is None and findings.report.footprint:
         names = listed(file.name for file in loose_safetensors(model.path) or model.path.glob("pytorch_model*.bin"))
         raise invalid(
             f"{model.path} has {names}, but neither model.safetensors nor the list of shards, {SAFETENSORS_INDEX}. "
             "Download the one that is missing from the model's repository."
         )
-    if model.entry.suffix == ".json":
+    if model.entry and model.entry.suffix == ".json":
         require_plain_utf8(model.entry)
     for disagreement in hf_sizes.disagreements(model.config, model.shapes):
-        if is_native and not model.config.is_composite:
-            raise invalid(f"In {model.path}, config.json says {disagreement}. {_MERGE_ADVICE}")
-        findings.warn(f"config.json says {disagreement}. If the model fails to load, they come from different models.")
-    pad_id, vocab_size = model.config.number("pad_token_id") or 0, model.config.number("vocab_size")
-    if is_native and vocab_size and pad_id >= vocab_size and transformers_indexes_padding(str(model.config.model_type)):
-        message = f"In {model.path}, config.json says pad_token_id is {pad_id}, past the {vocab_size} embeddings."
-        raise invalid(f"{message} Set it to null.")
+        if is_native and transformers_code_matches(str(model.config.model_type), disagreement.fatal_code):
+            raise invalid(f"In {model.path}, config.json says {disagreement.claim}. {_MERGE_ADVICE}")
+        findings.warn(f"config.json says {disagreement.claim}. {_MERGE_DOUBT}")
 
 
 def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> bool:

@@ -27,7 +27,7 @@ def inspect_model(path: Path, registry: Registry, loader_name: str | None, setti
 def _resolve(path: Path, registry: Registry, named: LoaderSpec | None) -> Path:
     if named and not named.file_patterns:  # The folder may hold the model in a plugin's format as well.
         try:
-            return resolve(path, is_owned=lambda _: False)
+            return resolve(path, is_owned=lambda _: False, prefers_gguf="gguf" in named.formats)
         except GramaryeError:
             if not registry.owner_of(path):
                 raise
@@ -45,16 +45,17 @@ def _inspect(findings: Findings, registry: Registry, named: LoaderSpec | None, s
         raise adapter_as_model(path, declared_base(path))
     model = HfModel(path, findings) if path.is_dir() else GgufModel(path, findings)
     report = findings.report
-    if report.format is None:
+    if report.format is None or not model.is_text_model:
         return
     spec = _choose(findings, named, registry.default_for(report.format, report.purpose))
     with findings.step():
         require_usable(spec, settings)
+    with findings.step():
         model.check_for(spec, settings)
     adapter_bytes = 0
-    with findings.step():
-        is_trusted = bool(settings.options.get("trust_remote_code"))
-        adapter_bytes = sum(check_adapter(lora, model.as_base(), is_trusted) for lora in settings.loras)
+    for lora in settings.loras:
+        with findings.step():
+            adapter_bytes += check_adapter(lora, model.as_base(), bool(settings.options.get("trust_remote_code")))
     estimate_memory(findings, spec, settings, adapter_bytes)
 
 

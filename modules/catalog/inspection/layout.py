@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from modules.catalog.inspection import foreign
@@ -16,31 +17,30 @@ _PIECE = re.compile(
     r"|(?:split|part)[._-]?(?:[a-z]{1,2}|\d+)|\d{1,3}|[a-h]|a[a-z])",
     re.IGNORECASE,
 )
+_GGUF_ACCESSORY = re.compile(r"mmproj|^imatrix", re.IGNORECASE)
+_MODEL_PART = re.compile(r"^(config|params)\.json|\.(gguf|safetensors|pth)|^pytorch_model", re.IGNORECASE)
 _UNFINISHED_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload", ".download", ".aria2", ".tmp")
 _FOLDER_PART_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".pth", ".pt")
 _MAX_DEPTH = 3  # The hub's cache keeps a GGUF under snapshots/REVISION/QUANT/.
 _MAX_FOLDERS = 500
 
 
-def resolve(path: Path, is_owned: Callable[[Path], bool]) -> Path:
+def resolve(path: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool = False) -> Path:
     """`is_owned` tells a model in a plugin's format."""
     if is_owned(path):
         return path
     if not path.is_dir():
         return _resolve_file(path, is_owned)
-    if (path / "refs/main").is_file():  # An entry of the hub's cache, which may hold several revisions.
-        snapshot = path / "snapshots" / (path / "refs/main").read_text().strip()
-        path = snapshot if snapshot.is_dir() else path
-    found = _models_in(path, is_owned) or _nested_models(path, is_owned)
+    folder = _current_snapshot(path)
+    found = (prefers_gguf and _gguf_models(folder)) or _models_in(folder, is_owned)
+    for level in () if found else _levels_below(folder):
+        if found := [model for child in level for model in _models_in(child, is_owned)]:
+            break
+    found = [model for model in found if not is_adapter_folder(model)] or found
     if len(found) > 1:
-        names = listed(str(model.relative_to(path)) for model in found)
-        raise invalid(f"{path} holds several models: {names}. Name one, such as {found[0]}.")
-    if found:
-        return found[0]
-    refuse_leftovers(path)
-    if not is_present(path / "config.json"):
-        raise foreign.explain_folder(path, entries(path))
-    return path
+        names = listed(str(model.relative_to(folder)) for model in found)
+        raise invalid(f"{folder} holds several models: {names}. Name one, such as {found[0]}.")
+    return found[0] if found else _nearest_miss(folder)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -81,30 +81,42 @@ def _resolve_file(path: Path, is_owned: Callable[[Path], bool]) -> Path:
     raise foreign.explain_file(path, entries(path.parent))
 
 
+def _current_snapshot(folder: Path) -> Path:
+    """An entry of the hub's cache may hold several revisions."""
+    reference = folder / "refs/main"
+    snapshot = folder / "snapshots" / reference.read_text().strip() if reference.is_file() else folder
+    return snapshot if snapshot.is_dir() else folder
+
+
 def _models_in(folder: Path, is_owned: Callable[[Path], bool]) -> list[Path]:
-    files = entries(folder)
-    has_weights = any(file.suffix == ".safetensors" or file.match("pytorch_model*") for file in files)
-    if is_owned(folder) or is_adapter_folder(folder) or (has_weights and is_present(folder / "config.json")):
-        return [folder]
     if is_present(folder / "model_index.json"):  # Its text encoder is not the model that is meant.
-        raise foreign.explain_folder(folder, files)
-    ggufs = sorted({first_shard(file) for file in files if _is_gguf_name(file) and not file.is_dir()})
-    return [file for file in ggufs if not re.search("mmproj|imatrix[^-_]*$", file.name.lower())] or ggufs
+        raise foreign.explain_folder(folder, entries(folder))
+    is_whole = is_present(folder / "config.json") and any(map(foreign.is_weights_name, entries(folder)))
+    return [folder] if is_whole or is_owned(folder) or is_adapter_folder(folder) else _gguf_models(folder)
 
 
-def _nested_models(folder: Path, is_owned: Callable[[Path], bool]) -> list[Path]:
+def _gguf_models(folder: Path) -> list[Path]:
+    files = {first_shard(file) for file in entries(folder) if _is_gguf_name(file) and not file.is_dir()}
+    return sorted(file for file in files if not _GGUF_ACCESSORY.search(file.name))
+
+
+def _levels_below(folder: Path) -> Iterator[list[Path]]:
     level = [folder]
     for _ in range(_MAX_DEPTH):
         level = [entry for parent in level for entry in entries(parent) if _can_enter(entry)][:_MAX_FOLDERS]
-        found = [model for child in level for model in _models_in(child, is_owned)]
-        found = found or [child for child in level if is_present(child / "config.json") and _is_bare(folder)]
-        if found:
-            return found
-    return []
+        yield level
 
 
-def _is_bare(folder: Path) -> bool:
-    return not any(is_present(folder / name) for name in ("config.json", "params.json"))
+def _nearest_miss(folder: Path) -> Path:
+    """With no model to be found, what looks most like one is the thing to explain."""
+    candidates = chain([folder], chain.from_iterable(_levels_below(folder)))
+    nearest = next((each for each in candidates if any(_MODEL_PART.search(e.name) for e in entries(each))), folder)
+    refuse_leftovers(nearest)
+    if is_present(nearest / "config.json"):
+        return nearest
+    if accessories := [file for file in entries(nearest) if _is_gguf_name(file) and not file.is_dir()]:
+        return accessories[0]
+    raise foreign.explain_folder(nearest, entries(nearest))
 
 
 def _can_enter(path: Path) -> bool:

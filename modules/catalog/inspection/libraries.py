@@ -38,10 +38,9 @@ class TransformersTables:
         return model_type in self._types.get(f"MODEL_FOR_{task}_MAPPING_NAMES", ())
 
 
-def transformers_indexes_padding(model_type: str) -> bool:
-    """Whether pad_token_id is taken for a row of the embedding."""
-    source = _source("transformers", f"models/{model_type}/modeling_{model_type}.py")
-    return "self.padding_idx = config.pad_token_id" in source
+def transformers_code_matches(model_type: str, pattern: str) -> bool:
+    module = model_type.replace("-", "_").removesuffix("_text")
+    return bool(re.search(pattern, _source("transformers", f"models/{module}/modeling_{module}.py")))
 
 
 def transformers_knows_quantization(method: str) -> bool | None:

@@ -27,7 +27,8 @@ def estimate_memory(findings: Findings, spec: LoaderSpec, settings: LoadSettings
 
     advice = _advice(set(options), footprint)
     ceiling = sum(gpu.total_bytes for gpu in gpus) + (0 if spec.needs_cuda else _all_host_bytes())
-    can_stay_on_disk = findings.report.format == "gguf" or options.get("cpu_memory")
+    offloads_to_disk = options.get("cpu_memory") or (gpus and "cpu_memory" in options)
+    can_stay_on_disk = findings.report.format == "gguf" or offloads_to_disk
     if 0 < ceiling < weights and not can_stay_on_disk:
         message = f"The weights need {size_text(weights)}, but there is only {size_text(ceiling)} of memory in all."
         raise GramaryeError(ErrorCode.OUT_OF_MEMORY, f"{message} {advice}")

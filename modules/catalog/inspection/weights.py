@@ -126,10 +126,7 @@ def _read_safetensors(path: Path) -> Shapes:
 
 
 def _check_pickle(path: Path) -> None:
-    """torch writes a zip file, whose directory comes last, or in old versions a bare pickle."""
-    start = first_bytes(path, 2)
-    if start == b"PK" and not zipfile.is_zipfile(path):
+    """torch writes a zip file, whose directory comes last. The bare pickles of old versions cannot be checked."""
+    if first_bytes(path, 2) == b"PK" and not zipfile.is_zipfile(path):
         size = path.stat().st_size
         raise invalid(f"{path} is truncated: it ends after {size:,} bytes, before its directory. Download it again.")
-    if start != b"PK" and start[:1] != b"\x80":
-        raise invalid(f"{path} is damaged: it does not start as PyTorch's pickled weights do. Download it again.")
