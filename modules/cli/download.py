@@ -40,7 +40,7 @@ class _Bar:
 
     def show(self, progress: Progress) -> None:
         if self._bar is None:
-            self._bar = tqdm(
+            self._bar = tqdm(  # type: ignore[no-untyped-call]
                 desc="Downloading",
                 total=progress.total_bytes,
                 initial=progress.done_bytes,

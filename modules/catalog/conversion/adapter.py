@@ -34,12 +34,8 @@ _UNSUPPORTED_SETTINGS = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _MERGE_ADVICE = "Load it with transformers, or merge it into its base with PEFT and convert the result."
-
-
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file() and not any(folder.glob("model*.safetensors"))
 
 
 def convert_adapter(folder: Path, out: Path, models_dir: Path | None = None) -> None:

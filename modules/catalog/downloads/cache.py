@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,15 +51,21 @@ class CachedRepo:
         names = json.loads(record.read_bytes()) if record.is_file() else _files_in(snapshot)
         return Listing(self.repo_id, frozenset(names), lambda name: (snapshot / name).read_bytes())
 
-    def link(self, commit: str, name: str, blob: Path) -> None:
-        path = self.snapshot(commit) / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = _scratch_name(path)
-        if are_symlinks_supported(self.folder.parent):
-            scratch.symlink_to(os.path.relpath(blob, path.parent))
-        else:
-            scratch.hardlink_to(blob)
-        scratch.replace(path)
+    def link(self, commit: str, blobs: Mapping[str, Path]) -> None:
+        """Gives each blob its name in the snapshot. Without symbolic links, the cache keeps the files themselves."""
+        users = Counter(blobs.values())
+        for name, blob in blobs.items():
+            path = self.snapshot(commit) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = _scratch_name(path)
+            users[blob] -= 1
+            if are_symlinks_supported(self.folder.parent):
+                scratch.symlink_to(os.path.relpath(blob, path.parent))
+            elif users[blob]:
+                shutil.copyfile(blob, scratch)
+            else:
+                blob.replace(scratch)
+            scratch.replace(path)
 
     def remember(self, revision: str, commit: str, names: Sequence[str]) -> None:
         """With the list of files, a name means the same model with and without the network."""
@@ -107,8 +115,8 @@ class CachedRepo:
 
 
 def cached_repos() -> list[CachedRepo]:
-    names = (folder.name.split("--")[1:] for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*"))
-    return [CachedRepo("/".join(parts)) for parts in names if len(parts) == 2]
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    return [CachedRepo(folder.name.removeprefix("models--").replace("--", "/", 1)) for folder in folders]
 
 
 def _looks_whole(listing: Listing, trust_remote_code: bool) -> bool:

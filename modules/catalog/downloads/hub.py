@@ -1,7 +1,7 @@
 """Fetches models from Hugging Face into its cache, and finds those that are there."""
 
-import json
 import logging
+import posixpath
 from pathlib import Path
 
 from huggingface_hub import HfApi, try_to_load_from_cache
@@ -11,9 +11,11 @@ from modules.catalog.downloads import quants
 from modules.catalog.downloads.cache import CachedRepo, cached_repos
 from modules.catalog.downloads.hub_errors import explained
 from modules.catalog.downloads.hub_revision import HubRevision
+from modules.catalog.downloads.kinds import is_text_model, refuse_remote_code
 from modules.catalog.downloads.names import HubName, parse_hub_name, without_secrets
 from modules.catalog.downloads.selection import NoModelError, Selection, select
 from modules.catalog.downloads.transfer import OnProgress
+from modules.catalog.inspection.libraries import TransformersTables
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 logger = logging.getLogger(__name__)
@@ -25,10 +27,26 @@ def fetch(name: str, on_progress: OnProgress = lambda _: None, trust_remote_code
     with explained(wanted.repo_id):
         if path := cached_copy(name, trust_remote_code):
             return path
+        if others := _models_of(CachedRepo(wanted.repo_id), TransformersTables()):
+            logger.info("Already on this machine: %s.", ", ".join(sorted(others)))
         revision, selection = _resolve(wanted, trust_remote_code)
+        if not trust_remote_code:
+            refuse_remote_code(revision.listing, selection)
         if selection.note:
             logger.info("%s For another, write %s:QUANT.", selection.note, wanted.repo_id)
         revision.fetch(selection.files, on_progress)
+        return revision.snapshot / selection.entry
+
+
+def preview(name: str) -> Path:
+    """Where the model will be once it is fetched. Its config.json is there already, if it has one."""
+    wanted = _parse(name)
+    with explained(wanted.repo_id):
+        if path := cached_copy(name):
+            return path
+        revision, selection = _resolve(wanted, trust_remote_code=False)
+        if (config := posixpath.join(selection.entry, "config.json")) in selection.files:
+            revision.fetch_one(config)
         return revision.snapshot / selection.entry
 
 
@@ -48,10 +66,11 @@ def cached_copy(name: str, trust_remote_code: bool = False) -> Path | None:
     """Never uses the network. With `trust_remote_code`, a copy without the model's own code does not count."""
     if (wanted := parse_hub_name(name)) is None:
         return None
-    repo = CachedRepo(wanted.repo_id)
     try:
         # Pickles that are already here are found; whether to open them is decided at load.
-        return repo.whole_copy(wanted, True) or (None if trust_remote_code else repo.whole_copy(wanted, False))
+        trusts = (True,) if trust_remote_code else (True, False)
+        copies = (CachedRepo(repo_id).whole_copy(wanted, trust) for repo_id in wanted.spellings for trust in trusts)
+        return next(filter(None, copies), None)
     except HFValidationError:  # No such id can be in the cache.
         return None
 
@@ -59,33 +78,20 @@ def cached_copy(name: str, trust_remote_code: bool = False) -> Path | None:
 def cached_models() -> list[str]:
     """The whole language and embedding models in the cache, by names that load them."""
     names: list[str] = []
+    tables = TransformersTables()
     for repo in cached_repos():
         try:
-            names += _models_of(repo)
+            names += _models_of(repo, tables)
         except (OSError, ValueError, AttributeError, TypeError) as error:  # One damaged model must not hide the rest.
             logger.warning("%s in the hub's cache cannot be read: %s", repo.repo_id, error)
     return sorted(names, key=str.lower)
 
 
-def _models_of(repo: CachedRepo) -> list[str]:
+def _models_of(repo: CachedRepo, tables: TransformersTables) -> list[str]:
     branches = [repo.repo_id if ref == "main" else f"{repo.repo_id}:{ref}" for ref in repo.refs()]
-    folders = [name for name in branches if (path := cached_copy(name)) and path.is_dir() and _is_text_model(path)]
-    return folders + [name for tag in repo.gguf_tags() if cached_copy(name := f"{repo.repo_id}:{tag}")]
-
-
-def _is_text_model(folder: Path) -> bool:
-    if not (folder / "config.json").is_file():
-        return False
-    config = json.loads((folder / "config.json").read_bytes())
-    architecture = (config.get("architectures") or [""])[0]
-    if (folder / "modules.json").is_file():
-        return not architecture.endswith("Classification")
-    if config.get("is_encoder_decoder"):
-        return False
-    if architecture.endswith("ForConditionalGeneration"):
-        return "text_config" in config
-    is_bare = architecture.endswith("Model") and "vocab_size" in config and "max_position_embeddings" in config
-    return is_bare or architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    ggufs = [f"{repo.repo_id}:{tag}" for tag in repo.gguf_tags()]
+    paths = {name: path for name in (*branches, *ggufs) if (path := cached_copy(name))}
+    return [name for name, path in paths.items() if (path.is_dir() or name in ggufs) and is_text_model(path, tables)]
 
 
 def _parse(name: str) -> HubName:

@@ -16,6 +16,7 @@ from modules.catalog.downloads.transfer import OnProgress, Progress, RemoteFile,
 
 _TIMEOUT_SECONDS = 20
 _PARALLEL_LOOKUPS = 8
+_LARGEST_PLAIN_BYTES = constants.MAX_HTTP_DOWNLOAD_SIZE  # The hub serves larger files only through its own client.
 
 
 class HubRevision:
@@ -44,8 +45,7 @@ class HubRevision:
     def _fetch(self, names: Sequence[str], on_progress: OnProgress) -> None:
         with ThreadPoolExecutor(_PARALLEL_LOOKUPS) as pool:
             files = list(pool.map(self._look_up, (name for name in names if not (self.snapshot / name).is_file())))
-        # The hub serves its very largest files only through its own client.
-        huge = [file for file in files if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE and not file.target.is_file()]
+        huge = [file for file in files if file.size > _LARGEST_PLAIN_BYTES and not file.target.is_file()]
         huge_bytes, total = sum(file.size for file in huge), sum(file.size for file in files)
         if huge:
             require_space(self._repo.folder, total - sum(file.bytes_on_disk() for file in files))
@@ -59,9 +59,8 @@ class HubRevision:
             hf_hub_download(self._repo.repo_id, file.name, revision=self._commit)
             huge_bytes -= file.size
             on_progress(Progress(total - huge_bytes, total))
-        for file in files:  # Only now, so that no program finds half a model.
-            if file not in huge:
-                self._repo.link(self._commit, file.name, file.target)
+        # Only now, so that no program finds half a model.
+        self._repo.link(self._commit, {file.name: file.target for file in files if file not in huge})
 
     def _look_up(self, name: str) -> RemoteFile:
         url = hf_hub_url(self._repo.repo_id, name, revision=self._commit)

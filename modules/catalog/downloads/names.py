@@ -11,7 +11,7 @@ _PART = r"\w[\w.-]{0,95}"
 _ID = re.compile(rf"({_PART}(?:/{_PART})?)(?::(\w[\w.+/-]*))?", re.ASCII)
 _URL = re.compile(r"[a-z][a-z0-9+-]+://.", re.IGNORECASE)
 _SITE = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)"
-_LINK = re.compile(r"(?P<id>[^/]+(?:/[^/]+)??)/(?:tree|blob|resolve|raw|blame|commits?)/(?P<rest>.+)")
+_LINK = re.compile(r"(?P<id>[^/]+(?:/[^/]+)?)/(?:tree|blob|resolve|raw|blame|commits?)/(?P<rest>.+)")
 _HF_URL = re.compile(r"hf://(?:models/)?(?P<id>[^/]+/[^/@]+)(?:@(?P<rest>.+)|/(?P<path>.*))?")
 _REVISION_AND_PATH = re.compile(r"(refs/[^/]+/[^/]+|[^/]+)/?(.*)")
 _NOT_MODELS = ("datasets", "spaces", "collections", "buckets", "papers", "docs", "blog", "models")
@@ -28,6 +28,12 @@ class HubName:
     path: str = ""  # A file or folder in the repository.
     tag: str = ""  # What follows the colon: a GGUF quantization or a branch.
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """Other programs cache a model under the id that they were given, which may lack the owner."""
+        short = self.repo_id.partition("/")[2]
+        return (self.repo_id, short) if _with_owner(short) == self.repo_id else (self.repo_id,)
+
 
 def is_downloadable(name: str) -> bool:
     return parse_hub_name(name) is not None or _URL.match(name.strip()) is not None
@@ -41,7 +47,7 @@ def parse_hub_name(name: str) -> HubName | None:
     if url := _HF_URL.fullmatch(name):
         return _from_link(f"{url['id']}/tree/{url['rest'] or 'main/' + (url['path'] or '')}", "")
     match = _ID.fullmatch(name)
-    if not match or not is_plain_path(name):
+    if not match or not is_plain_path(match[2] or "x"):
         return None
     repo_id, tag = _with_owner(match[1]), match[2] or ""
     is_local = "/" not in repo_id or (not tag and repo_id.lower().endswith(".gguf"))
@@ -67,7 +73,7 @@ def _from_link(location: str, query: str) -> HubName:
     if shown := re.search(r"(?:^|&)show_file_info=([^&]+)", query):
         path = shown[1]
     match = _ID.fullmatch(unquote(repository))
-    if not match or location.split("/")[0] in _NOT_MODELS or not all(map(is_plain_path, (revision, path or "x"))):
+    if not match or location.partition("/")[0] in _NOT_MODELS or not all(map(is_plain_path, (revision, path or "x"))):
         message = f"The link to /{location} is not a model's. Paste the address of a model's page, or its id."
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
     return HubName(_with_owner(match[1]), revision, path, match[2] or "")

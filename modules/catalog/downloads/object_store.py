@@ -16,6 +16,7 @@ import fsspec
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from modules.catalog.downloads import quants
+from modules.catalog.downloads.kinds import refuse_remote_code
 from modules.catalog.downloads.names import is_plain_path, without_secrets
 from modules.catalog.downloads.selection import Listing, Selection, select
 from modules.catalog.downloads.transfer import OnProgress, RemoteFile, as_disk_error, copy_files, describe, read_url
@@ -65,14 +66,18 @@ class _Store:
             root = posixpath.dirname(self._path)  # One file of a folder is no use without the others.
             self.name = posixpath.basename(root)
         else:
-            paths = {name: name.join(self._path.rsplit(self.name, 1)) for name in quants.all_shards(self.name)}
-            objects = {name: self._files.info(path) for name, path in paths.items()}
+            address, mark, query = self._path.partition("?")
+            shards = zip(quants.all_shards(self.name), quants.all_shards(address), strict=True)
+            objects = {name: self._files.info(path + mark + query) for name, path in shards}
             return objects, Selection(next(iter(objects)), tuple(objects))
         found = self._files.find(root, detail=True)
         named = {path.removeprefix(f"{root}/"): info for path, info in found.items()}
         objects = {name: info for name, info in named.items() if is_plain_path(name)}
         listing = Listing(self.shown, objects.keys(), lambda name: self._files.cat_file(objects[name]["name"]))
-        return objects, select(listing, trust_remote_code=trust_remote_code)
+        selection = select(listing, trust_remote_code=trust_remote_code)
+        if not trust_remote_code:
+            refuse_remote_code(listing, selection)
+        return objects, selection
 
     def read(self, path: str, offset: int) -> Iterator[bytes]:
         if self._scheme in _WEB:  # fsspec cannot go on from an offset on a server that ignores ranges.
@@ -91,8 +96,9 @@ class _Store:
 def _connect(url: str, scheme: str) -> tuple[Any, str]:
     if scheme not in fsspec.available_protocols():
         raise _not_found(f"Nothing reads {scheme}:// URLs. Use s3://, gs://, https:// or another that fsspec knows.")
+    options = {"client_kwargs": {"trust_env": True}} if scheme in _WEB else {}  # To use the system's proxy.
     try:
-        files, path = fsspec.core.url_to_fs(url)
+        files, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = f"fsspec says: {error}. Install it with pip."
         if scheme in ("s3", "s3a", *_WEB):
@@ -140,6 +146,7 @@ def _publish(files: list[RemoteFile], entry: str, name: str, workshop: Path) -> 
     target = _free_place(models_dir, re.sub(r"[^\w.+-]", "_", name).strip(".") or "model")
     whole.rename(target)
     (workshop / "result").write_text(posixpath.join(target.name, entry), "utf-8")
+    shutil.rmtree(workshop / "parts")
     return (target / entry).absolute()
 
 

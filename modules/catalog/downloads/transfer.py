@@ -76,7 +76,7 @@ def require_space(folder: Path, num_bytes: int) -> None:
         raise GramaryeError(
             ErrorCode.TOO_LARGE,
             f"The download needs {_size(num_bytes + _SPARE_BYTES)} of disk space, and {folder} has {_size(free)} free. "
-            "Make room, choose a smaller quantization, or move to another disk with HF_HOME (hub) or --model-dir (URLs).",
+            "Make room, choose a smaller quantization, or use another disk: HF_HOME for the hub, else --model-dir.",
         )
 
 
