@@ -96,6 +96,12 @@ def test_a_keyword_that_has_no_effect_is_pointed_out(schema, pointer, words):
     assert (warning.pointer, words in warning.message) == (pointer, True)
 
 
+def test_a_named_property_may_also_match_a_pattern_that_counts_properties():
+    schema = {"properties": {"b": {"properties": {"a": {}}}}, "patternProperties": {"b": {"minProperties": 1}}}
+    assert_verdicts(matcher_for(schema), ['{"b": {"a": 1}}'])
+    assert "minProperties" in find_violation(constraint_of(schema), '{"b": {}}')
+
+
 def test_dates_are_those_of_the_calendar():
     matcher = matcher_for({"type": "string", "format": "date"})
     for year, month, day in itertools.product([0, 1, 1900, 2000, 2023, 2024], range(14), [0, 1, 28, 29, 30, 31, 32]):

@@ -16,6 +16,7 @@ Define = Callable[[Iterable[Schema]], Any]
 
 _MAX_ALTERNATIVES = 32
 _MAX_REORDERED_PROPERTIES = 64
+_HARD_TO_INTERSECT = re.compile(r"'(\$ref|(min|max|pattern)Properties|propertyNames)':")
 
 
 class Containers:
@@ -85,7 +86,7 @@ class Containers:
         if (
             len(owners) == 1
             and is_exact
-            and not (self._scalars.objection(probe) or _refers_under_pattern(branch, owners[0]))
+            and not (self._scalars.objection(probe) or _is_hard_under_pattern(branch, owners[0]))
         ):
             return {"patternProperties": by_pattern, "additionalProperties": self._define(others)}
         self._deferred.add("patternProperties", *owners)  # llguidance needs patterns that cannot overlap.
@@ -162,11 +163,11 @@ def _property_orders(schema: Plain, branch: Branch) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(tuple(dict.fromkeys(lead + names)) for lead in leads))
 
 
-def _refers_under_pattern(branch: Branch, owner: SchemaObject) -> bool:
-    """llguidance intersects a named property with each pattern that matches it, and cannot follow recursion there."""
+def _is_hard_under_pattern(branch: Branch, owner: SchemaObject) -> bool:
+    """llguidance intersects a named property with each pattern that matches it, and fails at some keywords there."""
     names = [name for schema in branch.schemas for name in schema.get("properties", ())] + list(branch.required)
     matching = (name for name in names if any(re.search(pattern, name) for pattern in owner["patternProperties"]))
-    return any("'$ref'" in repr(branch.schemas_for_property(name)) for name in matching)
+    return any(_HARD_TO_INTERSECT.search(repr(branch.schemas_for_property(name))) for name in matching)
 
 
 def _item_at(schema: SchemaObject, index: int) -> Schema:
