@@ -7,40 +7,43 @@ from modules.catalog.inspection.adapters import adapter_as_model, check_adapter,
 from modules.catalog.inspection.findings import Findings
 from modules.catalog.inspection.gguf_model import GgufModel
 from modules.catalog.inspection.hf_model import HfModel
-from modules.catalog.inspection.layout import is_adapter_folder, resolve
+from modules.catalog.inspection.layout import is_adapter_folder, models_in, resolve
 from modules.catalog.inspection.memory_estimate import estimate_memory
 from modules.catalog.inspection.report import ModelReport
-from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import LoaderSpec, LoadSettings
 
 
 def inspect_model(path: Path, registry: Registry, loader_name: str | None, settings: LoadSettings) -> ModelReport:
     """Never raises for a bad model: the report holds the error."""
-    findings = Findings(path)
+    findings, named = Findings(path), None
     with findings.step():
         named = registry.named(loader_name) if loader_name else None
-        findings.record(path=_resolve(path, registry, named))
-        _inspect(findings, registry, named, settings)
+    with findings.step():
+        path, owner = _locate(path, registry, named)
+        findings.record(path=path)
+        if owner:
+            findings.record(format=min(owner.formats, default=None))
+            require_usable(_choose(findings, named, owner), settings)
+        else:
+            _inspect(path, findings, registry, named, settings)
     return findings.report
 
 
-def _resolve(path: Path, registry: Registry, named: LoaderSpec | None) -> Path:
-    if named and not named.file_patterns:  # The folder may hold the model in a plugin's format as well.
-        try:
-            return resolve(path, is_owned=lambda _: False, prefers_gguf="gguf" in named.formats)
-        except GramaryeError:
-            if not registry.owner_of(path):
-                raise
-    return resolve(path, is_owned=lambda candidate: registry.owner_of(candidate) is not None)
-
-
-def _inspect(findings: Findings, registry: Registry, named: LoaderSpec | None, settings: LoadSettings) -> None:
-    path = findings.report.path
+def _locate(path: Path, registry: Registry, named: LoaderSpec | None) -> tuple[Path, LoaderSpec | None]:
+    """The model, and the plugin whose own format it is in."""
+    prefers_gguf = named is not None and "gguf" in named.formats
+    path = resolve(path, lambda candidate: registry.owner_of(candidate) is not None, prefers_gguf)
     owner = registry.owner_of(path, named)
-    if owner and (named in (None, owner) or not (path / "config.json").is_file()):
-        findings.record(format=min(owner.formats, default=None))
-        require_usable(_choose(findings, named, owner), settings)
-        return
+    if owner and named not in (None, owner) and path.is_dir():  # A folder may hold the model in both formats.
+        others = models_in(path, lambda _: False, prefers_gguf)
+        if len(others) == 1:
+            return others[0], None
+    return path, owner
+
+
+def _inspect(
+    path: Path, findings: Findings, registry: Registry, named: LoaderSpec | None, settings: LoadSettings
+) -> None:
     if path.is_dir() and is_adapter_folder(path):
         raise adapter_as_model(path, declared_base(path))
     model = HfModel(path, findings) if path.is_dir() else GgufModel(path, findings)

@@ -32,15 +32,26 @@ def resolve(path: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool = F
     if not path.is_dir():
         return _resolve_file(path, is_owned)
     folder = _current_snapshot(path)
-    found = (prefers_gguf and _gguf_models(folder)) or _models_in(folder, is_owned)
+    found = models_in(folder, is_owned, prefers_gguf)
     for level in () if found else _levels_below(folder):
-        if found := [model for child in level for model in _models_in(child, is_owned)]:
+        if found := [model for child in level for model in models_in(child, is_owned, prefers_gguf)]:
             break
     found = [model for model in found if not is_adapter_folder(model)] or found
     if len(found) > 1:
         names = listed(str(model.relative_to(folder)) for model in found)
         raise invalid(f"{folder} holds several models: {names}. Name one, such as {found[0]}.")
     return found[0] if found else _nearest_miss(folder)
+
+
+def models_in(folder: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool) -> list[Path]:
+    """The folder itself, or its GGUF files."""
+    if is_owned(folder):
+        return [folder]
+    if is_present(folder / "model_index.json"):  # Its text encoder is not the model that is meant.
+        raise foreign.explain_folder(folder, entries(folder))
+    ggufs = _gguf_models(folder)
+    is_whole = is_present(folder / "config.json") and any(map(foreign.is_weights_name, entries(folder)))
+    return [folder] if (is_whole or is_adapter_folder(folder)) and not (prefers_gguf and ggufs) else ggufs
 
 
 def entries(folder: Path) -> list[Path]:
@@ -86,13 +97,6 @@ def _current_snapshot(folder: Path) -> Path:
     reference = folder / "refs/main"
     snapshot = folder / "snapshots" / reference.read_text().strip() if reference.is_file() else folder
     return snapshot if snapshot.is_dir() else folder
-
-
-def _models_in(folder: Path, is_owned: Callable[[Path], bool]) -> list[Path]:
-    if is_present(folder / "model_index.json"):  # Its text encoder is not the model that is meant.
-        raise foreign.explain_folder(folder, entries(folder))
-    is_whole = is_present(folder / "config.json") and any(map(foreign.is_weights_name, entries(folder)))
-    return [folder] if is_whole or is_owned(folder) or is_adapter_folder(folder) else _gguf_models(folder)
 
 
 def _gguf_models(folder: Path) -> list[Path]:
