@@ -6,10 +6,15 @@ import sys
 from collections import deque
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from modules.contracts.loader import ForwardItem
 
 _ERROR_LEVEL = 4
+_GPU_DEVICE_TYPES = (1, 2)  # Dedicated and integrated.
 
 
 class NativeLog:
@@ -43,6 +48,33 @@ def set_fields(struct: ctypes.Structure, **values: object) -> None:
         if name not in known:
             raise AttributeError(f"{type(struct).__name__} has no field {name} in this llama-cpp-python")
         setattr(struct, name, value)
+
+
+def add_to_batch(batch: Any, item: ForwardItem, position: int) -> range:
+    """Returns the batch indexes that will have an output. Nothing checks that the batch has room."""
+    start = batch.n_tokens
+    batch.n_tokens += len(item.tokens)
+    outputs = range(batch.n_tokens - item.num_logit_rows, batch.n_tokens)
+    for index, token_id in enumerate(item.tokens, start):
+        batch.token[index] = token_id
+        batch.pos[index] = position + index - start
+        batch.n_seq_id[index] = 1
+        batch.seq_id[index][0] = item.slot
+        batch.logits[index] = index in outputs
+    return outputs
+
+
+def free_gpu_bytes() -> list[int]:
+    """For each GPU of any make that this build can use. llama-cpp-python does not bind these calls."""
+    ggml, base = (load_shared_library(name, llama_cpp.llama_cpp._base_path) for name in ("ggml", "ggml-base"))
+    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    found = []
+    for index in range(ggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        base.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+        found += [free.value] * (base.ggml_backend_dev_type(device) in _GPU_DEVICE_TYPES)
+    return found
 
 
 def quantize(source: Path, target: Path, quant: str) -> None:

@@ -20,12 +20,12 @@ class GgufTokenizer:
             raise ValueError("the GGUF file holds no vocabulary")
         self._vocab = vocab
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         data = text.encode()
         size = len(data) + 8
         while True:
             buffer = (llama_cpp.llama_token * size)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, size, False, True)
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, size, add_special, True)
             if count >= 0:
                 return list(buffer[:count])
             size = -count

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from modules.contracts.loader import LoadSettings
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import Footprint, LoadSettings
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +67,48 @@ def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes:
     """
     if settings.context_length or not settings.footprint:
         return settings.context_for(trained_length)
-    token_bytes = max(1.0, settings.footprint.cache_bytes_per_token * cache_scale)
-    fitting = int(spare_bytes * _SHARE_FOR_CACHE / token_bytes) // _CONTEXT_STEP * _CONTEXT_STEP
+    fitting = fitting_tokens(settings.footprint, spare_bytes, cache_scale)
     return min(max(fitting, MIN_AUTOMATIC_CONTEXT), MAX_AUTOMATIC_CONTEXT, trained_length or MAX_AUTOMATIC_CONTEXT)
+
+
+def fitting_tokens(footprint: Footprint, spare_bytes: int, cache_scale: float) -> int:
+    token_bytes = max(1.0, footprint.cache_bytes_per_token * cache_scale)
+    return int(spare_bytes * _SHARE_FOR_CACHE / token_bytes) // _CONTEXT_STEP * _CONTEXT_STEP
+
+
+def fit_layers(settings: LoadSettings, gpu_bytes: int, ram_bytes: int, cache_scale: float) -> tuple[int, int]:
+    """The context, and the layers for the GPU, where the rest can run on the CPU. -1 is every layer."""
+    footprint, asked = settings.footprint, int(settings.options.get("gpu_layers", -1))
+    if footprint is None:
+        return settings.context_for(None), asked
+
+    def context_in(free_bytes: int) -> int:
+        return fit_context(settings, footprint.trained_length, free_bytes - footprint.weight_bytes, cache_scale)
+
+    def bytes_with(context: int) -> float:
+        return footprint.weight_bytes + footprint.cache_bytes_per_token * cache_scale * context
+
+    if not gpu_bytes or asked == 0:
+        return context_in(ram_bytes), max(0, asked)
+    if asked >= footprint.num_layers or (asked < 0 and bytes_with(context_in(gpu_bytes)) <= gpu_bytes):
+        return context_in(gpu_bytes), asked
+    # A long context would push further layers off the GPU.
+    context = min(context_in(gpu_bytes + ram_bytes), settings.context_for(footprint.trained_length))
+    return context, asked if asked > 0 else int(footprint.num_layers * gpu_bytes / bytes_with(context))
+
+
+def hide_other_gpus(device: str) -> None:
+    """For the worker, before anything opens a GPU."""
+    kind, _, indexes = device.partition(":")
+    if kind in ("cpu", "mps"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif indexes:
+        gpus = nvidia_gpus(device)
+        if len(gpus) != len(indexes.split(",")):
+            found = ", ".join(f"{index}: {gpu.name}" for index, gpu in enumerate(nvidia_gpus())) or "none"
+            message = f"--device {device} names a GPU that is not there. The NVIDIA GPUs are: {found}."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "device")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)  # CUDA may number them otherwise.
 
 
 def _installed_gpus() -> list[Gpu]:

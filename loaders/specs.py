@@ -12,7 +12,7 @@ CACHE_TYPE = LoaderOption(
 )
 
 
-def _transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
+def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
     options = settings.options
     if footprint.is_quantized:
         return footprint.weight_bytes
@@ -47,7 +47,7 @@ TRANSFORMERS = LoaderSpec(
         TRUST_REMOTE_CODE,
     ),
     takes_loras=True,
-    weight_bytes=_transformers_weight_bytes,
+    weight_bytes=transformers_weight_bytes,
 )
 
 LLAMA_CPP = LoaderSpec(

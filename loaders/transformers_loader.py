@@ -1,20 +1,21 @@
 """The transformers back end. Its caches have no length per row, so each slot has its own and they run in turn."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.utils import logging as transformers_logging
 
 from loaders.hf_tokenizer import HFTokenizer
+from loaders.memory import fit_context, fitting_tokens
+from loaders.transformers_embedder import token_states
+from loaders.transformers_weights import Weights
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import Capacity, ForwardItem, LoadSettings, OptionValue
+from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings
 
 # The argument has been renamed, and a model's **kwargs would swallow the wrong name without a word.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -30,28 +31,23 @@ class _Slot:
 
 class TransformersLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
-        transformers_logging.disable_progress_bar()
-        if settings.num_threads:
-            torch.set_num_threads(settings.num_threads)
-        trust = bool(settings.options.get("trust_remote_code"))  # None would ask on stdin.
-        self._device = choose_device(settings.device)
-        dtype = choose_dtype(self._device, settings.options)
-        config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
-        self._tokenizer = HFTokenizer(path, config, trust)
-        self._model = _load_model(path, dtype, trust).to(self._device)
+        weights = Weights(AutoModelForCausalLM, path, settings)
+        self._model, self._device = weights.model, weights.device
+        self._tokenizer = HFTokenizer(path, self._model.config, bool(settings.options.get("trust_remote_code")))
         self._parameters = inspect.signature(self._model.forward).parameters
         self._cache_argument = self._find_cache_argument()
         self._can_crop = _has_attention_only(self._model)
         self._slots = [_Slot() for _ in range(settings.num_slots)]
 
-        num_embeddings = self._model.get_input_embeddings().weight.shape[0]
-        context = settings.context_for(getattr(config.get_text_config(), "max_position_embeddings", None))
-        batch_tokens = _CPU_BATCH_TOKENS if self._device.type == "cpu" else _GPU_BATCH_TOKENS
-        self.capacity = Capacity(context, settings.num_slots, batch_tokens, context * settings.num_slots)
+        num_embeddings, hidden_size = self._model.get_input_embeddings().weight.shape
+        self.capacity = _capacity(weights, settings)
+        self.embedding_capacity = EmbeddingCapacity(
+            hidden_size, self.capacity.context_length, self.capacity.max_batch_tokens
+        )
         width = self._append(_Slot(), [0], num_logit_rows=1).shape[-1]
         self.vocabulary = self._tokenizer.vocabulary(width, num_embeddings)
         self.chat_format = self._tokenizer.chat_format()
-        self.device = f"{self._device.type}, {str(dtype).removeprefix('torch.')}"
+        self.device = weights.describe()
         self.warnings: Sequence[str] = list(self._tokenizer.mismatch_warnings(num_embeddings))
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
@@ -68,6 +64,12 @@ class TransformersLoader:
 
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.tokenize(text)
+
+    def embedding_tokens(self, text: str) -> list[int]:
+        return self.vocabulary.with_bos(self.tokenize(text))
+
+    def embed(self, batch: Sequence[Sequence[int]]) -> torch.Tensor:
+        return torch.stack([rows.mean(0) for rows in token_states(self._model.base_model, batch, self._device)])
 
     def close(self) -> None:
         self._slots.clear()
@@ -101,43 +103,15 @@ class TransformersLoader:
         raise GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
-def choose_device(device: str) -> torch.device:
-    if device == "cpu":
-        return torch.device("cpu")
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
-
-
-def choose_dtype(device: torch.device, options: Mapping[str, OptionValue]) -> torch.dtype:
-    name = "bfloat16" if options.get("bf16") else str(options.get("dtype", "auto"))
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
-    if device.type == "cpu":
-        return torch.float32  # Half types are emulated on most CPUs.
-    if device.type == "cuda":
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
-    return torch.bfloat16 if has_bfloat16 else torch.float16  # Some models overflow float16.
-
-
-def _load_model(path: Path, dtype: torch.dtype, trust: bool) -> Any:
-    if not trust and not any(path.glob("*.safetensors")):
-        message = f"{path} holds only pickled weights, which can run code. If you trust them, add --trust-remote-code."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
-    safetensors = None if trust else True
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            path, dtype=dtype, trust_remote_code=trust, use_safetensors=safetensors, output_loading_info=True
-        )
-    except (SafetensorError, FileNotFoundError) as error:
-        message = f"A weights file in {path} is damaged, cut short or missing ({error}). Download it again."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
-        message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Check that it is a whole text-generation model.")
-    return model
+def _capacity(weights: Weights, settings: LoadSettings) -> Capacity:
+    trained_length = getattr(weights.model.config.get_text_config(), "max_position_embeddings", None)
+    spare_bytes, cache_scale = weights.spare_bytes(settings), weights.dtype.itemsize / 2
+    context = fit_context(settings, trained_length, spare_bytes, cache_scale)
+    cached_tokens = context * settings.num_slots
+    if settings.footprint:
+        cached_tokens = min(cached_tokens, max(context, fitting_tokens(settings.footprint, spare_bytes, cache_scale)))
+    batch_tokens = _CPU_BATCH_TOKENS if weights.device.type == "cpu" else _GPU_BATCH_TOKENS
+    return Capacity(context, settings.num_slots, batch_tokens, cached_tokens)
 
 
 def _has_attention_only(model: Any) -> bool:

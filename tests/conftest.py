@@ -17,6 +17,7 @@ from tests.support.server import Server
 from tests.support.tiny_models import write_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
 
 
@@ -57,14 +58,14 @@ def tiny_engine(tiny_model):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    from modules.catalog import hub
+    from modules.catalog.downloads import hub
 
     return hub.fetch(SMOLLM)
 
 
 @pytest.fixture(scope="session")
 def smollm_gguf(smollm_folder, tmp_path_factory):
-    from modules.catalog.convert import convert
+    from modules.catalog.conversion.convert import convert
 
     @functools.cache
     def converted(quant):
@@ -80,6 +81,20 @@ def smollm_loader(smollm_folder, smollm_gguf):
     return functools.cache(
         lambda back_end: open_loader(back_end, smollm_gguf("f16") if back_end == "llama.cpp" else smollm_folder)
     )
+
+
+@pytest.fixture(scope="session")
+def minilm_folder():
+    from modules.catalog.downloads import hub
+
+    return hub.fetch(MINILM)
+
+
+@pytest.fixture(scope="session")
+def minilm_gguf(minilm_folder, tmp_path_factory):
+    from tests.support.bert_gguf import write_bert_gguf
+
+    return write_bert_gguf(minilm_folder, tmp_path_factory.mktemp("gguf") / "minilm.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -55,6 +55,7 @@ class StreamOptions(BaseModel):
 
 
 class GenerationBody(SamplingParams, ConstraintFields):
+    model: str | None = None
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
         default_factory=list, max_length=MAX_STOP_STRINGS

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from modules.api.bodies import GenerationBody
 from modules.api.errors import error_body, error_response
+from modules.api.reading import wait_for_disconnect
 from modules.api.replies import CompletionReply, Json
 from modules.contracts.errors import as_coded
 from modules.contracts.generation import EventStream, Finished, ReasoningDelta, TextDelta
@@ -31,7 +32,7 @@ class Delivery(Response):
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await first_of(self._deliver(scope, receive, send), _wait_for_disconnect(receive))
+        await first_of(self._deliver(scope, receive, send), wait_for_disconnect(receive))
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -79,8 +80,3 @@ class Delivery(Response):
 
 async def _send_data(send: Send, data: str) -> None:
     await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        continue

@@ -14,8 +14,9 @@ class CompletionReply:
     whole_type: ClassVar[str] = "text_completion"
     chunk_type: ClassVar[str] = "text_completion"
 
-    def __init__(self, model: str) -> None:
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self) -> None:
+        self.model = ""  # Known once the request has found its engine.
+        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
 
     def whole(self, text: str, reasoning: str, finished: Finished) -> Json:
         choice = _choice(self._whole_content(text, _reasoning(reasoning)), finished)
@@ -39,7 +40,7 @@ class CompletionReply:
 
     def _object(self, object_type: str, choices: list[Json], finished: Finished | None = None) -> Json:
         warnings = {"warnings": finished.warnings} if finished and finished.warnings else {}
-        return {**self._header, "object": object_type, "choices": choices, **warnings}
+        return {**self._header, "model": self.model, "object": object_type, "choices": choices, **warnings}
 
 
 class ChatReply(CompletionReply):

@@ -1,132 +1,179 @@
-"""Holds the server's model: finds it, downloads it, starts its worker and replaces it with another."""
+"""Holds the server's models: loads, switches and unloads them, and hands each request its engine."""
 
 import asyncio
 import logging
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-from loaders.registry import Registry
-from modules.catalog import hub
-from modules.catalog.locate import find_on_disk, identify, list_models
+from modules.catalog import routing
+from modules.catalog.hosted import HostedModel, LoadRequest, ModelStatus
+from modules.catalog.model_settings import Values
+from modules.catalog.planner import Planner
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.contracts.generation import Engine, ModelInfo
-from modules.contracts.loader import LoadPlan, LoadSettings
+from modules.contracts.generation import Engine
+from modules.contracts.loader import LoadPlan, Purpose
 from modules.engine.supervisor import Supervision, Supervisor
-from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
 logger = logging.getLogger(__name__)
 
-State = Literal["no_model", "downloading", "loading", "ready", "restarting", "failed"]
-
-
-@dataclass(frozen=True)
-class HostStatus:
-    state: State
-    name: str | None = None
-    info: ModelInfo | None = None
-    error: GramaryeError | None = None
-    worker_pid: int | None = None
+MAX_MODELS = 32
 
 
 @dataclass(frozen=True)
 class HostSettings:
-    models_dir: Path
-    load: LoadSettings
-    supervision: Supervision
+    supervision: Supervision = field(default_factory=Supervision)
+    drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # To the name under which the model is loaded.
+    embedding_model: str | None = None  # For embedding requests that name no known model.
 
 
 class ModelHost:
-    def __init__(self, registry: Registry, settings: HostSettings, on_loaded: Callable[[str], None]) -> None:
-        self._registry = registry
+    def __init__(self, planner: Planner, settings: HostSettings, on_switched: Callable[[str], None]) -> None:
+        self.planner = planner
         self._settings = settings
-        self._on_loaded = on_loaded
-        # A process of its own, because the hub's client cannot be cancelled.
-        self._downloader = Sandbox(SandboxLimits(seconds=math.inf, memory_bytes=2**40), show_output=True)
-        self._supervisor: Supervisor | None = None
-        self._loading: asyncio.Task[None] | None = None
-        self._name: str | None = None
-        self._change: HostStatus | None = None  # Set while a load is under way.
-        self._refusal: GramaryeError | None = None  # Why the last load failed.
-        self._chosen_loaders: dict[str, str] = {}
+        self._on_switched = on_switched
+        self._models: list[HostedModel] = []  # In the order in which they were asked for.
+        self._last_values: dict[str, Values] = {}
+        self._turn = asyncio.Lock()  # One change at a time, so that each load sees the memory that is really free.
 
-    def available_models(self) -> list[str]:
-        return list_models(self._settings.models_dir)
+    def status(self) -> ModelStatus:
+        return routing.overall_status(self._models)
 
-    def status(self) -> HostStatus:
-        if self._change:
-            return self._change
-        supervisor = self._supervisor
-        if supervisor is None:
-            return HostStatus("failed" if self._refusal else "no_model", self._name, error=self._refusal)
-        if supervisor.failure:
-            return HostStatus("failed", self._name, error=self._refusal or supervisor.failure)
-        pid = supervisor.worker_pid
-        return HostStatus("ready" if pid else "restarting", self._name, supervisor.info, self._refusal, pid)
+    def statuses(self) -> list[ModelStatus]:
+        return [model.status() for model in self._models if not model.successor]
 
-    def load(self, name: str, loader_name: str | None = None) -> None:
-        """Returns at once; `status` follows the load. It replaces a load that is under way."""
-        if loader_name:
-            self._chosen_loaders[name] = loader_name
-        self._change, self._refusal = HostStatus("loading", name), None
-        if self._loading:
-            self._loading.cancel()
-        self._loading = asyncio.create_task(self._load(name, self._loading))
+    def load(self, request: LoadRequest) -> HostedModel:
+        """Returns at once. A switch takes the place of any switch that is under way."""
+        self._models = [
+            model for model in self._models if model.is_pending or model.supervisor or _stays(model, request)
+        ]
+        if len(self._models) >= MAX_MODELS:
+            raise GramaryeError(ErrorCode.OVERLOADED, f"The server holds at most {MAX_MODELS} models. Unload one.")
+        for other in self._models:
+            if other.name == request.name or not (request.keep_others or other.request.keep_others):
+                other.loading.cancel()
+        aliases = tuple(alias for alias, target in self._settings.aliases.items() if target == request.name)
+        model = HostedModel(request, aliases)
+        self._models.append(model)
+        model.loading = asyncio.create_task(self._load(model))
+        model.loading.add_done_callback(lambda task: self._forget([model] * task.cancelled()))
+        return model
+
+    async def unload(self, name: str | None = None) -> None:
+        """With no name, every model. It also cancels a download or a load."""
+        chosen = self._models.copy() if name is None else self._called(name)
+        if name is not None and not chosen:
+            raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"No model named {name[:200]} is loaded.", "model_name")
+        await asyncio.shield(self._unload(chosen, self._settings.drain_seconds))
+
+    async def find(self, name: str | None = None, purpose: Purpose = "generation") -> tuple[str, Engine]:
+        """The real name and the engine. Waits while that model loads."""
+        while (model := self._choose(name, purpose)).is_pending or model.successor:
+            await asyncio.wait([(model.successor or model).loading])
+        if model.supervisor is None:
+            raise (model.error or GramaryeError(ErrorCode.MODEL_UNLOADED, "Its load was cancelled.")).with_traceback(
+                None
+            )
+        return model.name, model.supervisor
 
     async def engine(self) -> Engine:
-        """Waits while a model loads, but not for a download while the old model is still there."""
-        while self._loading and not self._loading.done():
-            if self._supervisor and self.status().state == "downloading":
-                break
-            await asyncio.wait([self._loading])
-        if self._supervisor is None:
-            message = "No model is loaded. Choose one in the page, or start the server with --model."
-            raise (self._refusal or GramaryeError(ErrorCode.MODEL_UNLOADED, message)).with_traceback(None)
-        return self._supervisor
+        return (await self.find())[1]
 
     async def aclose(self) -> None:
-        if self._loading:
-            self._loading.cancel()
-            await asyncio.wait([self._loading])
-        await self._unload()
+        await self._unload(self._models.copy(), drain_seconds=0)
 
-    async def _load(self, name: str, previous: asyncio.Task[None] | None) -> None:
-        if previous:
-            await asyncio.wait([previous])
+    def _called(self, name: str) -> list[HostedModel]:
+        found = routing.named(self._models, name)
+        return [model for model in self._models if found and model.name == found.name]
+
+    def _choose(self, name: str | None, purpose: Purpose) -> HostedModel:
+        if model := routing.named(self._models, name):
+            return model
+        if name and name in self._settings.aliases:
+            message = f"{name} is an alias of {self._settings.aliases[name]}, which is not loaded. Load that model."
+            raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+        usual = routing.named(self._models, self._settings.embedding_model) if purpose == "embedding" else None
+        return usual or routing.unnamed(self._models, name, purpose)
+
+    async def _load(self, model: HostedModel) -> None:
+        request = model.request
+        own_values = self._last_values.get(model.name, {}) if request.values is None else request.values
         try:
-            await self._replace_model(name)
+            values = self.planner.values_for(model.name, own_values)
+            model.aliases += tuple(values.get("aliases", ()))
+            model.plan, report = await self.planner.plan(model.name, values, partial(setattr, model, "progress"))
+            model.warnings = tuple(report.warnings)
+            async with self._turn:  # Only now, so that a slip in the name does not cost the model that works.
+                await self._take_over(model, model.plan)
         except Exception as error:
-            self._refusal = as_coded(error)
-            self._name = self._name if self._supervisor else name
-            logger.error("Could not load %s: %s", name, self._refusal)
-        self._change = None
+            model.error = as_coded(error)
+            logger.error("Could not load %s: %s", model.name, model.error)
+            return
+        self._last_values[model.name] = own_values
+        self._record(model, values)
 
-    async def _replace_model(self, name: str) -> None:
-        path = find_on_disk(name, self._settings.models_dir)
-        model = identify(path or await self._download(name))
-        spec = self._registry.choose(model.format, self._chosen_loaders.get(name))
-        self._change = HostStatus("loading", name)
-        await self._unload()  # Only now, so that a slip in the name does not cost the model that works.
-        self._name = name
-        self._supervisor = Supervisor(LoadPlan(spec, model.path, self._settings.load), self._settings.supervision)
-        info = await self._supervisor.describe()
-        logger.info("Loaded %s (%s, %s, context of %d tokens).", name, info.loader, info.device, info.context_length)
-        for warning in info.warnings:
-            logger.warning("%s", warning)
-        self._on_loaded(name if path is None else path.name if path.parent == self._settings.models_dir else str(path))
-
-    async def _download(self, repo_id: str) -> Path:
-        self._change = HostStatus("downloading", repo_id)
+    async def _take_over(self, model: HostedModel, plan: LoadPlan) -> None:
+        """The replaced models go first, to make room, and come back if the new one does not load."""
+        is_switch = not model.request.keep_others
+        replaced = [
+            other
+            for other in self._models[: self._models.index(model)]
+            if other.is_loaded and (other.name == model.name or (other.purpose == plan.purpose and is_switch))
+        ]
+        for other in replaced:
+            other.successor = model
         try:
-            return await self._downloader.run(hub.fetch, repo_id)
-        except SandboxError as error:
-            raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"The download of {repo_id} {error}. Try again.") from error
-        finally:
-            await self._downloader.aclose()
+            await _stop(replaced, self._settings.drain_seconds)
+            model.supervisor = Supervisor(plan, self._settings.supervision)
+            info = await model.supervisor.describe()
+        except BaseException:
+            try:
+                await _stop([model], drain_seconds=0)
+            finally:
+                model.supervisor = None
+                self._bring_back(replaced)
+            raise
+        self._forget(replaced)
+        logger.info(
+            "Loaded %s (%s, %s, context of %d tokens).", model.name, info.loader, info.device, info.context_length
+        )
+        for warning in dict.fromkeys([*model.warnings, *info.warnings]):
+            logger.warning("%s", warning)
 
-    async def _unload(self) -> None:
-        if self._supervisor:
-            await self._supervisor.aclose()
-            self._supervisor = None
+    def _bring_back(self, models: Sequence[HostedModel]) -> None:
+        for model in models:
+            model.successor = None
+            if model in self._models and model.plan and model.supervisor and model.supervisor.failure:
+                model.supervisor = Supervisor(model.plan, self._settings.supervision)
+
+    def _record(self, model: HostedModel, values: Values) -> None:
+        try:
+            if model.request.should_save:
+                self.planner.save(model.name, values)
+            if model.purpose == "generation" and not model.request.keep_others:
+                self._on_switched(self.planner.lasting_name(model.name))
+        except (GramaryeError, OSError) as error:
+            model.warnings += (f"Its settings could not be saved: {error}",)
+            logger.warning("%s", model.warnings[-1])
+
+    async def _unload(self, models: Sequence[HostedModel], drain_seconds: float) -> None:
+        for model in models:
+            model.loading.cancel()
+        await asyncio.gather(*(model.loading for model in models), return_exceptions=True)
+        self._forget(models)
+        await _stop(models, drain_seconds)
+
+    def _forget(self, models: Sequence[HostedModel]) -> None:
+        self._models = [model for model in self._models if model not in models]
+
+
+def _stays(failed: HostedModel, request: LoadRequest) -> bool:
+    """A failure is kept, to answer the requests for that model, until the next try."""
+    return request.keep_others and not failed.request.keep_others and failed.name != request.name
+
+
+async def _stop(models: Sequence[HostedModel], drain_seconds: float) -> None:
+    supervisors = [model.supervisor for model in models if model.supervisor]
+    await asyncio.gather(*(supervisor.drain(drain_seconds) for supervisor in supervisors))
+    await asyncio.shield(asyncio.gather(*(supervisor.aclose() for supervisor in supervisors)))

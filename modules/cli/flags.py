@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from loaders.registry import Registry
+from loaders.specs import TRUST_REMOTE_CODE
+from modules.catalog.model_settings import COMMON_OPTIONS, declared_options
 from modules.contracts.constraints import ConstraintKind
-from modules.contracts.loader import DEFAULT_CONTEXT_LENGTH, LoaderOption, LoadSettings
+from modules.contracts.loader import LoaderOption
 from modules.store.paths import UserData, default_user_data_dir
 
 
@@ -18,11 +20,12 @@ def parse_arguments(arguments: Sequence[str], registry: Registry) -> argparse.Na
         allow_abbrev=False,
     )
     _add_common_flags(parser)
-    parser.set_defaults(verbose=False, user_data_dir=default_user_data_dir(), model_dir=None)
-    _add_model_flags(parser.add_argument_group("model"), registry)
+    parser.set_defaults(
+        verbose=False, user_data_dir=default_user_data_dir(), model_dir=None, lora_dir=None, loader=None
+    )
+    _add_model_flags(parser.add_argument_group("models"))
+    _add_load_flags(parser.add_argument_group("loading"), registry)
     _add_server_flags(parser.add_argument_group("server"))
-    for option, names in _loader_options(registry).items():
-        _add_loader_option(parser, option, names)
     commands = parser.add_subparsers(dest="command", title="subcommands (with none, the server starts)")
     _add_convert(
         commands.add_parser("convert", help="Write a Llama, Mistral or Qwen2 model, or a LoRA, as a GGUF file.")
@@ -30,10 +33,12 @@ def parse_arguments(arguments: Sequence[str], registry: Registry) -> argparse.Na
     download = commands.add_parser("download", help="Fetch a model, and only the files that it needs.")
     _add_common_flags(download)
     download.add_argument("model", help="A Hugging Face id, id:quant, a pasted link, or a URL such as s3://bucket/key.")
+    _add_option(download, TRUST_REMOTE_CODE, "")
     inspect = commands.add_parser("inspect", help="Say what a model is and whether it can load, without loading it.")
     _add_common_flags(inspect)
     inspect.add_argument("model", help="A folder, a GGUF file, a name in the models folder or a downloaded id.")
     inspect.add_argument("--json", action="store_true", help="Print the report as JSON.")
+    _add_load_flags(inspect.add_argument_group("loading"), registry)
     grammar = commands.add_parser("grammar", help="Work with a grammar file.").add_subparsers(
         required=True, dest="action"
     )
@@ -45,11 +50,6 @@ def models_dir(flags: argparse.Namespace) -> Path:
     return Path(flags.model_dir or UserData(flags.user_data_dir).models)
 
 
-def load_settings(flags: argparse.Namespace, registry: Registry) -> LoadSettings:
-    options = {option.name: getattr(flags, option.name) for option in _loader_options(registry)}
-    return LoadSettings(flags.ctx_size, flags.parallel, flags.threads, options)
-
-
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     """With no defaults of their own, so that they work before and after a subcommand."""
     unset = argparse.SUPPRESS
@@ -58,21 +58,45 @@ def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", default=unset, help="Show tracebacks and back ends' logs.")
 
 
-def _add_model_flags(group: Any, registry: Registry) -> None:
-    group.add_argument("--model", help="A folder, a GGUF file, a name in the models folder or a Hugging Face id.")
+def _add_load_flags(group: Any, registry: Registry) -> None:
+    """With no defaults, so that a model's saved settings count wherever no flag was given."""
+    names, unset = ", ".join(spec.name for spec in registry.specs), argparse.SUPPRESS
+    group.add_argument("--loader", default=unset, help=f"{names}; by default, the first that fits.")
+    group.add_argument("--lora", nargs="+", action="extend", default=unset, help="Adapters to apply to --model.")
+    group.add_argument("--lora-dir", type=_path, default=unset, help="The adapters folder, if not in the data folder.")
+    for option in reversed(declared_options(registry).values()):
+        users = [spec.name for spec in registry.specs if option.name in (own.name for own in spec.options)]
+        _add_option(group, option, "" if option in COMMON_OPTIONS else f" [{', '.join(users)}]")
+
+
+def _add_model_flags(group: Any) -> None:
     group.add_argument(
-        "--loader", help=f"{', '.join(spec.name for spec in registry.specs)}; by default, the first that fits."
+        "--model", help="A folder, a GGUF file, a name in the models folder, a Hugging Face id or a URL."
     )
+    group.add_argument("--embedding-model", metavar="MODEL", help="A further model, for embedding requests.")
+    group.add_argument("--also-load", metavar="MODEL", nargs="+", action="extend", default=[], help="Further models.")
     group.add_argument(
-        "--ctx-size",
-        "--n_ctx",
-        "--max_seq_len",
-        type=_within(0, 2**24),
+        "--alias",
+        metavar="NAME[=MODEL]",
+        action="append",
+        default=[],
+        help="A further name for a model, by default --model; may be given several times.",
+    )
+    group.add_argument("--save-settings", action="store_true", help="Keep the loading flags as --model's settings.")
+    group.add_argument(
+        "--idle-timeout",
+        metavar="MINUTES",
+        type=_within(0, 10**6, float),
         default=0,
-        help=f"Tokens of context, at most the model's own; 0 means {DEFAULT_CONTEXT_LENGTH}.",
+        help="Free an unused model's memory after this long; the next request loads it again.",
     )
-    group.add_argument("--parallel", type=_within(1, 256), default=4, help="Replies written at once (default 4).")
-    group.add_argument("--threads", type=_within(0, 1024), default=0, help="CPU threads; 0 is automatic.")
+    group.add_argument(
+        "--drain-timeout",
+        metavar="SECONDS",
+        type=_within(0, 86400, float),
+        default=30,
+        help="How long running replies may hold up a switch or an unload (default 30).",
+    )
     group.add_argument(
         "--stall-timeout",
         type=_within(1, 86400),
@@ -106,22 +130,18 @@ def _add_grammar_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--indent", action="store_true", help="For a schema: allow indented JSON.")
 
 
-def _loader_options(registry: Registry) -> dict[LoaderOption, list[str]]:
-    users: dict[LoaderOption, list[str]] = {}
-    for spec in registry.specs:
-        for option in spec.options:
-            users.setdefault(option, []).append(spec.name)
-    return users
-
-
-def _add_loader_option(parser: argparse.ArgumentParser, option: LoaderOption, loader_names: list[str]) -> None:
-    kind: dict[str, Any] = {"type": type(option.default), "choices": option.choices or None}
+def _add_option(parser: Any, option: LoaderOption, users: str) -> None:
+    kinds: dict[type, dict[str, Any]] = {
+        bool: {"action": "store_true"},
+        int: {"type": _within(*option.limits), "metavar": "N"},
+        str: {"choices": option.choices or None},
+    }
     parser.add_argument(
         f"--{option.name.replace('_', '-')}",
         *option.flag_aliases,
-        default=option.default,
-        help=f"{option.help} [{', '.join(loader_names)}]",
-        **({"action": "store_true"} if isinstance(option.default, bool) else kind),
+        default=argparse.SUPPRESS,
+        help=f"{option.help}{users}".replace("%", "%%"),
+        **kinds[type(option.default)],
     )
 
 
@@ -129,10 +149,10 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def _within(low: int, high: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not low <= int(text) <= high:
+def _within(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
             raise argparse.ArgumentTypeError(f"must be from {low} to {high}")
-        return int(text)
+        return kind(text)
 
-    return whole_number
+    return number

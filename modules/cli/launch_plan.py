@@ -1,31 +1,39 @@
-"""Tells scripts/start.py, as JSON, which flags to add and which extra the model needs."""
+"""Tells scripts/start.py, as JSON, which flags to add and which extras the models need."""
 
 import json
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
 from loaders.registry import Registry
-from modules.catalog.locate import find_on_disk, identify
+from modules.catalog.inspection.inspector import inspect_model
+from modules.catalog.locate import find_on_disk
+from modules.catalog.model_settings import Values
+from modules.catalog.planner import Planner
 from modules.cli.flags import models_dir, parse_arguments
+from modules.cli.model_flags import own_values, planner_for
 from modules.contracts.errors import GramaryeError
 from modules.store.last_model import recall_model
 from modules.store.paths import UserData
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_EXTRA_BY_FORMAT = {"gguf": "llama-cpp", "exl2": "exllamav2", "exl3": "exllamav3"}
+_FORMATS_IN_NAMES = ("gguf", "exl2", "exl3", "gptq")
 
 
 def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     registry = Registry()
     flags = parse_arguments(arguments, registry)
     if flags.command:
-        return {"flags": [], "extra": "llama-cpp" if flags.command == "convert" and flags.quant != "f16" else None}
+        needs_quantizer = flags.command == "convert" and flags.quant != "f16"
+        return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(getattr(flags, "model", ""))}
+    planner, values = planner_for(flags, registry), own_values(flags, registry)
     model = flags.model or _remembered(flags) or DEFAULT_MODEL
-    extra = _extra_for_loader(flags.loader, registry) if flags.loader else _extra_for_model(model, flags)
-    is_unfit = model == DEFAULT_MODEL and extra in _EXTRA_BY_FORMAT.values()  # The page then asks for a model.
-    return {"flags": [] if flags.model or is_unfit else [f"--model={model}"], "extra": extra}
+    extras = _extras_for(model, values, planner)
+    for other in filter(None, [flags.embedding_model, *flags.also_load]):
+        extras += _extras_for(other, {}, planner)
+    # The page then asks for a model.
+    is_unfit = model == DEFAULT_MODEL and flags.loader and registry.named(flags.loader).extra != "transformers"
+    return {"flags": [] if flags.model or is_unfit else [f"--model={model}"], "extras": sorted(set(extras))}
 
 
 def _remembered(flags: Namespace) -> str | None:
@@ -39,18 +47,28 @@ def _remembered(flags: Namespace) -> str | None:
     return name
 
 
-def _extra_for_loader(name: str, registry: Registry) -> str | None:
-    if exllama := re.match(r"ex_?l+ama[-_]?v?([23])", name.lower()):
-        return f"exllamav{exllama[1]}"
-    return registry.named(name).extra
-
-
-def _extra_for_model(name: str, flags: Namespace) -> str | None:
+def _extras_for(name: str, own: Values, planner: Planner) -> list[str]:
+    registry, loader, values = planner.registry, own.get("loader"), {**planner.flag_values, **own}
+    is_quantized = False
     try:
-        path = find_on_disk(name, models_dir(flags))
-        return _EXTRA_BY_FORMAT.get(identify(path).format) if path else None
-    except GramaryeError:
-        return None  # The server meets the same error, and shows it in the page.
+        values = dict(planner.values_for(name, own))
+        loader = values.get("loader")
+        if path := planner.local_path(name, values):
+            report = inspect_model(path, registry, loader, planner.settings_from(values))
+            loader, is_quantized = loader or report.loader, "bitsandbytes" in (report.quantization or "")
+        elif not loader:  # Until it is downloaded, there is only its name to go by.
+            loader = next((registry.default_for(kind).name for kind in _FORMATS_IN_NAMES if kind in name.lower()), None)
+    except GramaryeError as error:  # The server meets the same error, and shows it in the page.
+        print(f"Warning: {error}", file=sys.stderr)
+    extra = registry.named(loader).extra if loader else "transformers"
+    if extra != "transformers":
+        return [extra, *_store_extras(name)] if extra else []
+    is_quantized = is_quantized or bool(values.get("load_in_4bit") or values.get("load_in_8bit"))
+    return ["bitsandbytes"] * is_quantized + _store_extras(name)
+
+
+def _store_extras(name: str) -> list[str]:
+    return ["s3"] * name.startswith("s3://")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from loaders.registry import Registry
 from modules.access.origins import is_loopback
 from modules.api.routes import create_api
 from modules.catalog.host import HostSettings, ModelHost
-from modules.cli.flags import load_settings, models_dir
+from modules.catalog.hosted import LoadRequest
+from modules.cli.model_flags import aliases, own_values, planner_for
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.responder import Responder
 from modules.engine.supervisor import Supervision
@@ -28,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 
 def run(flags: Namespace, registry: Registry) -> int:
-    if flags.loader:
-        registry.named(flags.loader)  # A slip is refused now, not after a download.
     address = flags.listen_host or ("0.0.0.0" if flags.listen else "127.0.0.1")
     with _bind(address, flags.listen_port) as listener:
         asyncio.run(_serve(flags, registry, listener))
@@ -46,25 +45,30 @@ def _bind(address: str, port: int) -> socket.socket:
 
 async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) -> None:
     data = UserData(flags.user_data_dir)
-    for folder in (models_dir(flags), data.grammars):
+    planner, loads = planner_for(flags, registry), _first_loads(flags, registry)
+    for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)
-    supervision = Supervision(flags.stall_timeout, show_worker_output=flags.verbose)
-    settings = HostSettings(models_dir(flags), load_settings(flags, registry), supervision)
+    supervision = Supervision(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
+    settings = HostSettings(supervision, flags.drain_timeout, aliases(flags), flags.embedding_model)
     async with AsyncExitStack() as services:
-        host = await services.enter_async_context(
-            aclosing(ModelHost(registry, settings, partial(remember_model, data)))
-        )
+        host = await services.enter_async_context(aclosing(ModelHost(planner, settings, partial(remember_model, data))))
         grammars = await services.enter_async_context(aclosing(GrammarService()))
-        responder = await services.enter_async_context(aclosing(Responder(host.engine, grammars)))
+        responder = await services.enter_async_context(aclosing(Responder(grammars)))
         app = create_api(host, responder, grammars, loopback_only=is_loopback(listener.getsockname()[0]))
         if not flags.nowebui:  # Importing gradio takes seconds.
             mount_page = pkgutil.resolve_name("modules.webui.page:mount_page")
             mount_page(app, host, responder, GrammarLibrary(BUNDLED_GRAMMARS, data.grammars))
-        if flags.model:
-            host.load(flags.model, flags.loader)
+        for request in loads:
+            host.load(request)
         _announce(listener, flags)
         config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1)
         await _Server(config, services).serve([listener])
+
+
+def _first_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
+    first = LoadRequest(flags.model, own_values(flags, registry), should_save=flags.save_settings)
+    further = dict.fromkeys(name for name in (flags.embedding_model, *flags.also_load) if name and name != flags.model)
+    return [first] * bool(flags.model) + [LoadRequest(name, keep_others=True) for name in further]
 
 
 class _Server(uvicorn.Server):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.parameters import SamplingParams
@@ -91,6 +91,13 @@ class ModelInfo:
     context_length: int
     chat_format: ChatFormat
     warnings: tuple[str, ...] = ()
+    embedding_width: int | None = None  # None if it gives no embeddings.
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    vectors: Any  # A float32 numpy array with one row of length 1 for each text.
+    num_tokens: int
 
 
 class Engine(Protocol):
@@ -104,6 +111,8 @@ class Engine(Protocol):
 
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
         """With the model's vocabulary, which token terminals need."""
+
+    async def embed(self, texts: Sequence[str]) -> Embeddings: ...
 
     def generate(self, request: GenerationRequest) -> EventStream:
         """Yields Started, the deltas, then Finished. Closing the stream cancels the request."""

@@ -17,6 +17,11 @@ class Vocabulary:
     def width(self) -> int:
         return len(self.token_bytes)
 
+    def with_bos(self, token_ids: list[int]) -> list[int]:
+        """For a text that no template has dressed."""
+        is_wanted = self.wants_bos and token_ids[:1] != [self.bos_id]
+        return [self.bos_id, *token_ids] if is_wanted and self.bos_id is not None else token_ids
+
     def written(self, token_id: int) -> bytes:
         """A token's text, or its name if it is special."""
         piece = self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""

@@ -33,19 +33,24 @@ Prompt = Chat | str | tuple[int, ...]
 
 
 class Responder:
-    def __init__(self, get_engine: Callable[[], Awaitable[Engine]], grammars: GrammarService) -> None:
-        self._get_engine = get_engine
+    def __init__(self, grammars: GrammarService) -> None:
         self._grammars = grammars
         # Not the grammars' sandbox, so that slow grammars cannot hold up plain chat.
         self._templates = Sandbox(SandboxLimits(MAX_TEMPLATE_SECONDS))
 
-    async def respond(self, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None) -> EventStream:
+    async def respond(
+        self,
+        get_engine: Callable[[], Awaitable[Engine]],
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+    ) -> EventStream:
         """Closing the stream cancels the request."""
         compiled = await self._grammars.compile(constraint, settings.finish_in_budget) if constraint else None
         warnings = [str(warning) for warning in compiled.warnings] if compiled else []
         if compiled and settings.finish_in_budget and compiled.guide is None:
             warnings.append("finish_in_budget has no effect on a grammar with token terminals.")
-        engine = await self._get_engine()
+        engine = await get_engine()
         request = GenerationRequest("" if isinstance(prompt, Chat) else prompt, settings, compiled)
         if isinstance(prompt, Chat):
             chat_format = (await engine.describe()).chat_format

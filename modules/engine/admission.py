@@ -51,9 +51,9 @@ class Admission:
         bos_id = self._vocabulary.bos_id
         if isinstance(request.prompt, str):
             tokens = self._tokenize(request.prompt)
-            needs_bos = not tokens or (request.add_bos and self._vocabulary.wants_bos)
-            if needs_bos and bos_id is not None and tokens[:1] != [bos_id]:
-                tokens.insert(0, bos_id)
+            tokens = self._vocabulary.with_bos(tokens) if request.add_bos else tokens
+            if not tokens and bos_id is not None:
+                tokens = [bos_id]
         else:
             tokens = list(request.prompt)
         if not tokens:

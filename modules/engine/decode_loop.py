@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits
 from modules.engine.health import explain, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
@@ -47,7 +47,7 @@ class DecodeLoop:
         try:
             outputs = self._forward(list(batch.values()))
         except Exception as error:
-            self._recover(batch, error)
+            self._recover(batch, explain(error, self._spec))
             return
         for (sequence, item), logits in zip(batch.items(), outputs, strict=True):
             sequence.num_cached += len(item.tokens)
@@ -63,11 +63,16 @@ class DecodeLoop:
         self._seconds_per_token = (time.monotonic() - began) / num_tokens
         return outputs
 
-    def _recover(self, batch: dict[Sequence, ForwardItem], error: Exception) -> None:
+    def _recover(self, batch: dict[Sequence, ForwardItem], failure: GramaryeError) -> None:
         """Several sequences are replayed one by one, so that only the one at fault fails."""
+        if failure.code is ErrorCode.OUT_OF_MEMORY:
+            if not self._scheduler.shrink(batch):
+                self._fail(next(iter(batch)).job_id, failure)
+                self._scheduler.lift_limits()
+            return
         for sequence in reversed(batch):
             if len(batch) == 1:
-                self._fail(sequence.job_id, explain(error, self._spec))
+                self._fail(sequence.job_id, failure)
             else:
                 sequence.must_run_alone = True
                 self._scheduler.set_aside(sequence)

@@ -1,6 +1,7 @@
 """Finds out whether a loaded model works, and puts a back end's failure into words."""
 
 import logging
+import re
 import time
 from importlib import metadata
 
@@ -13,6 +14,7 @@ from modules.sampling.processor import DTYPE_ADVICE
 logger = logging.getLogger(__name__)
 
 _SAMPLE_TEXT = "one two\nthree"
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
 
 
 def trial_pass(loader: Loader, slot: int) -> float:
@@ -50,7 +52,7 @@ def explain(error: BaseException, spec: LoaderSpec) -> GramaryeError:
         return error
     logger.error("The %s loader raised", spec.name, exc_info=error)  # Shown with --verbose.
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in cause.lower():
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(cause):
         advice = "Lower --ctx-size or --parallel, or use a smaller model or quantization."
         return GramaryeError(ErrorCode.OUT_OF_MEMORY, f"The model ran out of memory ({cause}). {advice}")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in dict.fromkeys([*spec.packages, "torch"]))

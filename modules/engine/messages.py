@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import Event, GenerationRequest, ModelInfo
+from modules.contracts.generation import Embeddings, Event, GenerationRequest, ModelInfo
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,13 @@ class Judge:
     texts: tuple[str, ...]
 
 
-Task = GenerationRequest | Tokenize | Decode | Judge
-Output = Event | GramaryeError | list[int] | list[Verdict] | str
+@dataclass(frozen=True)
+class Embed:
+    texts: tuple[str, ...]
+
+
+Task = GenerationRequest | Tokenize | Decode | Judge | Embed
+Output = Event | Embeddings | GramaryeError | list[int] | list[Verdict] | str
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from modules.contracts.loader import Capacity, ForwardItem
 
+# A long cache that has outgrown the memory would otherwise be replayed token by token before it fails.
+_FEWEST_TOKENS_AFTER_A_CACHE = 8
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -30,8 +33,31 @@ class Scheduler:
         self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
         # What each free slot still holds, least recently used first.
         self._free: dict[int, list[int]] = {slot: [] for slot in range(capacity.num_slots)}
+        self.lift_limits()
+
+    def lift_limits(self) -> None:
+        self._max_batch_tokens, self._max_running = self._capacity.max_batch_tokens, self._capacity.num_slots
+
+    def shrink(self, batch: dict[Sequence, ForwardItem]) -> bool:
+        """For a batch that ran out of memory. False if it was one sequence, and nothing is left to give up."""
+        num_tokens = sum(len(item.tokens) for item in batch.values())
+        fewest = _FEWEST_TOKENS_AFTER_A_CACHE if any(sequence.num_cached for sequence in batch) else 1
+        if num_tokens > max(fewest, len(batch)):
+            self._max_batch_tokens = num_tokens // 2
+        elif len(self._slots) > 1:
+            self._max_running = len(self._slots) // 2
+        elif not any(self._free.values()):
+            return False
+        for sequence in reversed(list(self._slots)):
+            if sequence in batch:  # What a failed pass left in the cache is unknown.
+                self.set_aside(sequence)
+        for slot in self._free:
+            self._evict(slot)
+        return True
 
     def add(self, sequence: Sequence) -> None:
+        if not self._slots and not self._waiting:
+            self.lift_limits()
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence, *, keep_cache: bool) -> None:
@@ -54,7 +80,7 @@ class Scheduler:
         self._admit_waiting()
         self._evict_until_all_fit()
         batch = {}
-        budget = self._capacity.max_batch_tokens
+        budget = self._max_batch_tokens
         alone = [sequence for sequence in self._slots if sequence.must_run_alone]
         # Short work first, so that a long prompt does not freeze replies that are being written.
         for sequence in alone[:1] or sorted(self._slots, key=lambda sequence: sequence.num_pending):
@@ -68,11 +94,11 @@ class Scheduler:
         return self._capacity.max_cached_tokens - sum(len(sequence.tokens) for sequence in self._slots)
 
     def _preempt_until_running_fit(self) -> None:
-        while self._room() < 0:
+        while self._room() < 0 or len(self._slots) > self._max_running:
             self.set_aside(next(reversed(self._slots)))
 
     def _admit_waiting(self) -> None:
-        while self._waiting and self._free and len(self._waiting[0].tokens) <= self._room():
+        while self._waiting and len(self._slots) < self._max_running and len(self._waiting[0].tokens) <= self._room():
             sequence = self._waiting.popleft()
             slot = self._best_slot(sequence.tokens)
             self._slots[sequence] = slot
@@ -92,8 +118,11 @@ class Scheduler:
     def _evict_until_all_fit(self) -> None:
         for slot, held in self._free.items():
             if held and sum(map(len, self._free.values())) > self._room():
-                held.clear()
-                self._rewind(slot, 0)
+                self._evict(slot)
+
+    def _evict(self, slot: int) -> None:
+        self._free[slot].clear()
+        self._rewind(slot, 0)
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

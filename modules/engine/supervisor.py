@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -10,11 +12,12 @@ from typing import cast
 
 from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.contracts.generation import Event, EventStream, Finished, GenerationRequest, ModelInfo
+from modules.contracts.generation import Embeddings, Event, EventStream, Finished, GenerationRequest, ModelInfo, Started
 from modules.contracts.loader import LoadPlan
 from modules.engine.messages import (
     Cancel,
     Decode,
+    Embed,
     Exiting,
     JobOutput,
     Judge,
@@ -36,12 +39,14 @@ MAX_JOBS = 512
 _MAX_FAILED_RELOADS = 3
 _MAX_SUBMISSIONS = 3  # A queued job that outlives this many workers may be what kills them.
 _BACK_OFF_SECONDS = (0, 0.5, 1, 2, 5, 10)
+_DRAIN_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Supervision:
     stall_timeout_seconds: float = 60
     show_worker_output: bool = False
+    idle_seconds: float = 0  # After this long with no request the worker is ended, until the next. 0 is never.
 
 
 @dataclass
@@ -58,6 +63,7 @@ class Supervisor:
     def __init__(self, plan: LoadPlan, supervision: Supervision) -> None:
         self.info: ModelInfo | None = None  # Set by the first load that succeeds.
         self.failure: GramaryeError | None = None  # Set when no worker will come any more.
+        self.is_idle = False
         self._plan = plan
         self._supervision = supervision
         self._watchdog = Watchdog(supervision.stall_timeout_seconds)
@@ -66,6 +72,8 @@ class Supervisor:
         self._job_ids = itertools.count()
         self._num_restarts_in_a_row = 0
         self._first_load_over = asyncio.Event()
+        self._job_arrived = asyncio.Event()
+        self._last_used = 0.0
         self._task = asyncio.create_task(self._supervise())
 
     @property
@@ -86,6 +94,9 @@ class Supervisor:
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
         return cast(list[Verdict], await self._ask(Judge(constraint, tuple(texts))))
 
+    async def embed(self, texts: Sequence[str]) -> Embeddings:
+        return cast(Embeddings, await self._ask(Embed(tuple(texts))))
+
     async def generate(self, request: GenerationRequest) -> EventStream:
         async with aclosing(self._run_job(request)) as outputs:
             async for event in outputs:
@@ -94,6 +105,12 @@ class Supervisor:
                     self._num_restarts_in_a_row = 0
                     return
 
+    async def drain(self, seconds: float) -> None:
+        """Gives the requests in flight this long to finish."""
+        deadline = time.monotonic() + seconds
+        while self._jobs and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
     async def aclose(self) -> None:
         self._give_up(GramaryeError(ErrorCode.MODEL_UNLOADED, "The model was unloaded. Send the request again."))
         self._task.cancel()
@@ -101,7 +118,9 @@ class Supervisor:
 
     async def _ask(self, task: Task) -> Output:
         async with aclosing(self._run_job(task)) as outputs:
-            return await anext(outputs)
+            while isinstance(output := await anext(outputs), Started):
+                continue
+            return output
 
     async def _run_job(self, task: Task) -> AsyncGenerator[Output, None]:
         self._raise_if_failed()
@@ -109,6 +128,7 @@ class Supervisor:
             raise GramaryeError(ErrorCode.OVERLOADED, f"{MAX_JOBS} requests are already waiting. Try again shortly.")
         job_id, job = next(self._job_ids), _Job(task)
         self._jobs[job_id] = job
+        self._job_arrived.set()
         try:
             self._submit(job_id)
             while not isinstance(output := await job.outputs.get(), GramaryeError):
@@ -134,6 +154,7 @@ class Supervisor:
                 self._forget(job_id)  # At once: a slow reader must not look like a stalled worker.
 
     def _forget(self, job_id: int) -> None:
+        self._last_used = time.monotonic()
         if self._jobs.pop(job_id, None) and self._worker:
             self._worker.send(Cancel(job_id))
 
@@ -149,6 +170,9 @@ class Supervisor:
             try:
                 await self._run_worker()
                 num_failed_loads = 0
+                if self.is_idle:
+                    await self._wait_for_a_job()
+                    continue
             except Exception as error:
                 num_failed_loads += 1
                 if self.info is None or num_failed_loads >= _MAX_FAILED_RELOADS:
@@ -173,7 +197,11 @@ class Supervisor:
             self._first_load_over.set()
             for job_id in self._jobs:
                 self._submit(job_id)
-            ending = await first_of(self._relay(child), self._watchdog.watch(lambda: not self._jobs))
+            watching = self._watchdog.watch(lambda: not self._jobs)
+            ending = await first_of(self._relay(child), watching, self._wait_until_unused())
+            if ending is None:
+                self.is_idle = True
+                return
             logger.warning("%s Restarting it.", ending)
             for job_id, job in list(self._jobs.items()):
                 if job.has_started or job.num_submissions >= _MAX_SUBMISSIONS or job_id in self._watchdog.stuck_jobs():
@@ -181,6 +209,19 @@ class Supervisor:
         finally:
             self._worker = None
             await child.kill()
+
+    async def _wait_until_unused(self) -> GramaryeError | None:
+        seconds = self._supervision.idle_seconds or math.inf
+        self._last_used = time.monotonic()
+        while (left := seconds if self._jobs else self._last_used + seconds - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        return None
+
+    async def _wait_for_a_job(self) -> None:
+        while not self._jobs:
+            self._job_arrived.clear()
+            await self._job_arrived.wait()
+        self.is_idle = False
 
     async def _relay(self, child: Child) -> GramaryeError:
         while True:

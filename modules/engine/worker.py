@@ -7,12 +7,26 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from modules.contracts.generation import GenerationRequest, ModelInfo
-from modules.contracts.loader import Loader, LoadPlan
+from loaders.memory import hide_other_gpus
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ChatFormat, GenerationRequest, ModelInfo
+from modules.contracts.loader import Embedder, Loader, LoadPlan
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
+from modules.engine.embed_loop import EmbedJob, EmbedLoop
 from modules.engine.health import explain, vocabulary_warnings
-from modules.engine.messages import Cancel, Decode, Exiting, JobOutput, Judge, Loaded, Preparing, Submit, Tokenize
+from modules.engine.messages import (
+    Cancel,
+    Decode,
+    Embed,
+    Exiting,
+    JobOutput,
+    Judge,
+    Loaded,
+    Preparing,
+    Submit,
+    Tokenize,
+)
 from modules.engine.reply import Reply
 from modules.isolation.channel import Channel
 
@@ -25,7 +39,9 @@ def main(channel: Channel) -> None:
     # Listening starts before the load, so that the server's death is noticed during it.
     threading.Thread(target=worker.listen, daemon=True).start()
     try:
-        worker.serve(pkgutil.resolve_name(plan.spec.factory)(plan.path, plan.settings))
+        hide_other_gpus(plan.settings.device)
+        factory = plan.spec.embedder_factory if plan.purpose == "embedding" else None
+        worker.serve(pkgutil.resolve_name(factory or plan.spec.factory)(plan.path, plan.settings))
     except BaseException as error:  # Also a Rust panic.
         channel.send(Exiting(explain(error, plan.spec)))
     finally:
@@ -33,15 +49,17 @@ def main(channel: Channel) -> None:
 
 
 class Worker:
-    _loader: Loader
+    _loader: Loader | None = None
+    _embed_loop: EmbedLoop | None = None
     _admission: Admission
+    _decode_loop: DecodeLoop
 
     def __init__(self, channel: Channel, plan: LoadPlan) -> None:
         self._channel = channel
         self._spec = plan.spec
         self._settings = plan.settings
         self._preparers = ThreadPoolExecutor(_NUM_ADMISSION_THREADS)
-        self._inbox: queue.SimpleQueue[Cancel | tuple[int, Reply]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Cancel | tuple[int, Reply | EmbedJob]] = queue.SimpleQueue()
         self._wanted: set[int] = set()  # The supervisor ends every job with Cancel, finished or not.
 
     def listen(self) -> None:
@@ -54,40 +72,79 @@ class Worker:
                 self._wanted.discard(message.job_id)
                 self._inbox.put(message)
 
-    def serve(self, loader: Loader) -> None:
-        self._loader = loader
-        self._admission = Admission(loader)
-        loop = DecodeLoop(loader, self._spec, self._channel.send)
-        warnings = (*loader.warnings, *vocabulary_warnings(loader))
-        if self._settings.context_length > loader.capacity.context_length:
-            warnings += (f"--ctx-size is lowered to {loader.capacity.context_length}, the most that this model takes.",)
-        info = ModelInfo(self._spec.name, loader.device, loader.capacity.context_length, loader.chat_format, warnings)
-        self._channel.send(Loaded(info))
+    def serve(self, model: Loader | Embedder) -> None:
+        loops: list[DecodeLoop | EmbedLoop] = []
+        if isinstance(model, Loader):
+            self._loader, self._admission = model, Admission(model)
+            self._decode_loop = DecodeLoop(model, self._spec, self._channel.send)
+            loops.append(self._decode_loop)
+        if isinstance(model, Embedder):
+            self._embed_loop = EmbedLoop(model, self._spec, self._channel.send)
+            loops.append(self._embed_loop)
+            if self._loader is None:
+                self._embed_loop.trial_pass()
+        self._channel.send(Loaded(self._describe(model)))
         while True:
-            while not (loop.has_work and self._inbox.empty()):
-                message = self._inbox.get()
-                if isinstance(message, Cancel):
-                    loop.drop(message.job_id)
-                elif message[0] in self._wanted:
-                    loop.add(*message)
-            loop.step()
+            while not (any(loop.has_work for loop in loops) and self._inbox.empty()):
+                self._take(self._inbox.get(), loops)
+            for loop in loops:
+                if loop.has_work:
+                    loop.step()
+
+    def _take(self, message: Cancel | tuple[int, Reply | EmbedJob], loops: list[DecodeLoop | EmbedLoop]) -> None:
+        match message:
+            case Cancel(job_id):
+                for loop in loops:
+                    loop.drop(job_id)
+            case (job_id, Reply() as reply) if job_id in self._wanted:
+                self._decode_loop.add(job_id, reply)
+            case (job_id, EmbedJob() as job) if job_id in self._wanted and self._embed_loop:
+                self._embed_loop.add(job_id, job)
+
+    def _describe(self, model: Loader | Embedder) -> ModelInfo:
+        if isinstance(model, Loader):
+            context, chat_format, warnings = (
+                model.capacity.context_length,
+                model.chat_format,
+                vocabulary_warnings(model),
+            )
+        elif isinstance(model, Embedder):
+            context, chat_format, warnings = model.embedding_capacity.max_tokens, ChatFormat(), []
+        else:
+            raise TypeError(f"{type(model).__name__} lacks part of the Loader contract; docs/loaders.md lists it")
+        if self._settings.context_length > context:
+            warnings.append(f"--ctx-size is lowered to {context}, the most that this model takes.")
+        width = model.embedding_capacity.width if isinstance(model, Embedder) else None
+        return ModelInfo(self._spec.name, model.device, context, chat_format, (*model.warnings, *warnings), width)
 
     def _prepare(self, submit: Submit) -> None:
         if submit.job_id not in self._wanted:
             return
         self._channel.send(Preparing(submit.job_id, is_under_way=True))
         try:
-            match submit.task:
-                case GenerationRequest():
-                    self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
-                case Tokenize(text):
-                    self._channel.send(JobOutput(submit.job_id, self._loader.tokenize(text)))
-                case Judge(constraint, texts):
-                    matcher, _ = self._admission.matchers.start(constraint)
-                    self._channel.send(JobOutput(submit.job_id, [matcher.judge(text) for text in texts]))
-                case Decode(token_ids):
-                    text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
-                    self._channel.send(JobOutput(submit.job_id, text))
+            self._start(submit)
         except BaseException as error:  # The pool would keep it to itself, and the request would hang.
             self._channel.send(JobOutput(submit.job_id, explain(error, self._spec)))
         self._channel.send(Preparing(submit.job_id, is_under_way=False))
+
+    def _start(self, submit: Submit) -> None:
+        if isinstance(submit.task, Embed):
+            if self._embed_loop is None:
+                message = f"The {self._spec.name} loader gives no embeddings. Load a model with --embedding-model."
+                raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
+            self._inbox.put((submit.job_id, self._embed_loop.prepare(submit.task.texts)))
+            return
+        if self._loader is None:
+            message = "This is an embedding model, and it cannot write text. Load a language model beside it."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
+        match submit.task:
+            case GenerationRequest():
+                self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
+            case Tokenize(text):
+                self._channel.send(JobOutput(submit.job_id, self._loader.tokenize(text)))
+            case Judge(constraint, texts):
+                matcher, _ = self._admission.matchers.start(constraint)
+                self._channel.send(JobOutput(submit.job_id, [matcher.judge(text) for text in texts]))
+            case Decode(token_ids):
+                text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
+                self._channel.send(JobOutput(submit.job_id, text))

@@ -3,17 +3,15 @@
 import logging
 import os
 
+from modules.store.atomic import write_atomically
 from modules.store.paths import UserData
 
 logger = logging.getLogger(__name__)
 
 
 def remember_model(data: UserData, name: str) -> None:
-    scratch = data.last_model.with_suffix(f".{os.getpid()}.tmp")
     try:
-        data.root.mkdir(parents=True, exist_ok=True)
-        scratch.write_bytes(os.fsencode(name) + b"\n")
-        scratch.replace(data.last_model)
+        write_atomically(data.last_model, os.fsencode(name) + b"\n")
     except OSError as error:
         logger.warning("The model could not be remembered for the next start: %s", error)
 

@@ -21,6 +21,14 @@ class UserData:
         return self.root / "models"
 
     @property
+    def loras(self) -> Path:
+        return self.root / "loras"
+
+    @property
+    def model_settings(self) -> Path:
+        return self.root / "model-settings.json"
+
+    @property
     def grammars(self) -> Path:
         return self.root / "grammars"
 

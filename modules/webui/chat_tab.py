@@ -27,6 +27,7 @@ Values = dict[object, Any]
 
 class ChatTab:
     def __init__(self, page: gr.Blocks, host: ModelHost, responder: Responder, grammars: GrammarLibrary) -> None:
+        self._host = host
         self._responder = responder
         self._writing: dict[str | None, asyncio.Task[None]] = {}  # By browser tab.
         self._transcript = gr.State(Transcript())
@@ -121,7 +122,8 @@ class ChatTab:
         began = time.monotonic()
         constraint = self._grammar.constraint(values)
         turn.is_constrained = constraint is not None
-        async with aclosing(self._responder.respond(chat, self._sampling.settings(values), constraint)) as events:
+        events = self._responder.respond(self._host.engine, chat, self._sampling.settings(values), constraint)
+        async with aclosing(events):
             async for event in events:
                 if isinstance(event, TextDelta):
                     turn.reply += event.text

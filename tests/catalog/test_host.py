@@ -1,3 +1,7 @@
+"""Loading, switching and unloading, with real worker processes."""
+
+import asyncio
+import json
 import shutil
 from contextlib import aclosing
 
@@ -6,38 +10,42 @@ import pytest
 
 from loaders.registry import Registry
 from modules.catalog.host import HostSettings, ModelHost
+from modules.catalog.hosted import LoadRequest
+from modules.catalog.planner import Planner
 from modules.contracts.errors import GramaryeError
-from modules.contracts.loader import LoadSettings
+from modules.contracts.generation import TextDelta
 from modules.engine.supervisor import Supervision
+from modules.store.model_settings_file import ModelSettingsFile
 from tests.support.back_ends import gguf_of
+from tests.support.local_engine import request
+from tests.support.scripted_loader import SPEC, script, write_scripted_model
 
 pytestmark = pytest.mark.anyio
 
 
-def host_in(folder, on_loaded=lambda _: None):
-    return aclosing(ModelHost(Registry(), HostSettings(folder, LoadSettings(), Supervision()), on_loaded))
+def host_in(folder, on_switched=lambda _: None, flags=None, **settings):
+    registry = Registry()
+    registry.specs.append(SPEC)
+    planner = Planner(registry, folder, folder, ModelSettingsFile(folder / "settings.json"), flags or {})
+    return aclosing(ModelHost(planner, HostSettings(**settings), on_switched))
 
 
-@pytest.mark.parametrize(
-    ("files", "code", "words"),
-    [
-        ({}, "model_not_found", "no model named m"),
-        ({"m/params.json": "{}"}, "model_invalid", "no config.json .* holds params.json"),
-        ({"m/config.json": "{}"}, "model_invalid", "no weights"),
-        ({"m/config.json": "{", "m/model.safetensors": ""}, "model_invalid", "config.json is damaged"),
-        ({"m/w.gguf": "<html></html>"}, "model_invalid", "not a GGUF file"),
-        ({"m/a.gguf": "GGUF", "m/b.gguf": "GGUF"}, "model_invalid", "several GGUF files"),
-    ],
-)
-async def test_what_is_not_a_model_is_named(tmp_path, files, code, words):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    async with host_in(tmp_path) as host:
-        host.load("m")
-        with pytest.raises(GramaryeError, match=words):
-            await host.engine()
-        assert (host.status().state, host.status().error.code) == ("failed", code)
+@pytest.fixture
+def folder(tmp_path):
+    for name in "ab":
+        write_scripted_model(tmp_path / name)
+    write_scripted_model(tmp_path / "huge", load_fault="memory")
+    return tmp_path
+
+
+async def text_of(events):
+    return "".join([event.text async for event in events if isinstance(event, TextDelta)])
+
+
+async def says_fine(host, name=None):
+    real_name, engine = await host.find(name)
+    assert await text_of(engine.generate(request(script("fine")))) == "fine"
+    return real_name
 
 
 async def test_models_replace_each_other_and_only_good_ones_are_remembered(tmp_path, tiny_model):
@@ -45,16 +53,111 @@ async def test_models_replace_each_other_and_only_good_ones_are_remembered(tmp_p
     (tmp_path / "cut.gguf").write_bytes(whole.read_bytes()[: whole.stat().st_size * 6 // 10])
     loaded = []
     async with host_in(tmp_path, loaded.append) as host:
-        assert host.available_models() == ["cut.gguf", "whole.gguf"]
-        host.load("cut.gguf")
-        host.load("whole.gguf")
+        assert host.planner.available_models()[:2] == ["cut.gguf", "whole.gguf"]
+        host.load(LoadRequest("cut.gguf"))
+        host.load(LoadRequest("whole.gguf"))
         assert (await (await host.engine()).describe()).loader == "llama.cpp"
         pid = host.status().worker_pid
-        host.load("typo")
-        await host.engine()
-        assert (host.status().worker_pid, host.status().error.code) == (pid, "model_not_found")
-        host.load("cut.gguf")
-        with pytest.raises(GramaryeError, match="corrupted or incomplete"):
-            await (await host.engine()).describe()
-        assert not psutil.pid_exists(pid)
-    assert loaded == ["whole.gguf"]
+        for name, code in (("no such model", "model_not_found"), ("cut.gguf", "model_invalid")):
+            host.load(LoadRequest(name))
+            assert (await host.find())[0] == "whole.gguf"
+            assert (host.status().worker_pid, host.status().error.code) == (pid, code)
+    assert (loaded, psutil.pid_exists(pid)) == (["whole.gguf"], False)
+
+
+async def test_running_out_of_memory_at_load_brings_the_old_model_back(folder):
+    async with host_in(folder) as host:
+        await host.load(LoadRequest("a")).loading
+        host.load(LoadRequest("huge"))
+        assert await says_fine(host) == "a"
+        assert (host.status().state, host.status().error.code) == ("ready", "out_of_memory")
+        with pytest.raises(GramaryeError, match="Lower --ctx-size"):
+            await host.find("huge")
+
+
+@pytest.mark.parametrize("drain_seconds", [60, 0.1])
+async def test_a_switch_lets_a_reply_finish_or_ends_it_with_a_cause(folder, drain_seconds):
+    async with host_in(folder, drain_seconds=drain_seconds) as host:
+        old = host.load(LoadRequest("a"))
+        running = (await host.engine()).generate(request(script("x", loop=True, delay=0.05), max_tokens=900))
+        await anext(running)
+        pid = host.status().worker_pid
+        host.load(LoadRequest("b"))
+        if drain_seconds < 1:
+            with pytest.raises(GramaryeError, match="was unloaded"):
+                await text_of(running)
+        else:
+            while not old.successor:
+                await anext(running)
+            assert await text_of(old.supervisor.generate(request(script("last")))) == "last"
+            await running.aclose()
+        assert (await says_fine(host), psutil.pid_exists(pid)) == ("b", False)
+
+
+async def test_requests_find_their_model_among_several(folder):
+    async with host_in(folder, aliases={"gpt-4": "b", "gone": "c"}) as host:
+        host.load(LoadRequest("a"))
+        host.load(LoadRequest("b", {"aliases": ["bee"]}, keep_others=True))
+        assert [await says_fine(host, name) for name in (None, "b", "gpt-4", "bee", "a")] == list("abbba")
+        for name, words in (("other", "Name one of: a, b"), ("gone", "alias of c")):
+            with pytest.raises(GramaryeError, match=words):
+                await host.find(name)
+        await host.unload("a")
+        assert await says_fine(host, "other") == "b"
+        await host.unload()
+        assert host.status().state == "no_model"
+
+
+async def test_an_unused_model_gives_its_memory_back_until_the_next_request(folder):
+    async with host_in(folder, supervision=Supervision(idle_seconds=0.3)) as host:
+        host.load(LoadRequest("a"))
+        slow = (await host.engine()).generate(request(script("longer than the timeout", delay=0.03)))
+        pid = host.status().worker_pid
+        assert await text_of(slow) == "longer than the timeout"
+        async with asyncio.timeout(30):
+            while psutil.pid_exists(pid):
+                await asyncio.sleep(0.05)
+        assert (host.status().state, host.status().info.context_length) == ("idle", 8192)
+        await says_fine(host)
+
+
+async def test_saved_settings_count_where_no_flag_is_given(folder):
+    async with host_in(folder) as host:
+        await host.load(LoadRequest("a", {"ctx_size": 300, "parallel": 2, "cpu": True}, should_save=True)).loading
+    assert json.loads((folder / "settings.json").read_text())["models"] == {
+        "a": {"ctx_size": 300, "parallel": 2, "device": "cpu"}
+    }
+    async with host_in(folder, flags={"parallel": 3}) as host:
+        model = host.load(LoadRequest(str(folder / "a")))
+        await model.loading
+        assert (model.status().info.context_length, model.plan.settings.num_slots) == (300, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("{", "settings.json cannot be read"),
+        ('{"version": 2, "models": {}}', "format version is 2"),
+        ('{"models": {"a": {"ctx_sise": 1}}}', "did you mean ctx_size"),
+        ('{"models": {"a": {"n_ctx": "big"}}}', "takes a whole number"),
+        ('{"models": {"a": {"lora": "nothing"}}}', "no adapter named nothing"),
+    ],
+)
+async def test_faulty_saved_settings_are_named_and_kept(folder, text, words):
+    (folder / "settings.json").write_text(text)
+    async with host_in(folder) as host:
+        host.load(LoadRequest("a", should_save=True))
+        with pytest.raises(GramaryeError, match=words):
+            await host.engine()
+    assert (folder / "settings.json").read_text() == text
+
+
+async def test_unloading_cancels_a_load(folder):
+    write_scripted_model(folder / "slow", load_fault="hang")
+    async with host_in(folder) as host:
+        model = host.load(LoadRequest("slow"))
+        while not model.supervisor:
+            await asyncio.sleep(0.05)
+        await host.unload("slow")
+        assert host.status().state == "no_model"
+        assert not [child for child in psutil.Process().children() if "modules.engine.worker:main" in child.cmdline()]

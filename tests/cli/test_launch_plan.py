@@ -3,22 +3,23 @@ import pytest
 from modules.cli.launch_plan import DEFAULT_MODEL, plan_launch
 from modules.store.last_model import remember_model
 from modules.store.paths import UserData
+from tests.support.back_ends import gguf_of
 
 
 @pytest.fixture
-def plan(tmp_path):
+def plan(tmp_path, tiny_model):
     (tmp_path / "models/exl").mkdir(parents=True)
     (tmp_path / "models/exl/config.json").write_text('{"quantization_config": {"quant_method": "exl3"}}')
     (tmp_path / "models/exl/model.safetensors").touch()
-    (tmp_path / "models/a.gguf").write_text("GGUF")
+    (tmp_path / "models/a.gguf").symlink_to(gguf_of(tiny_model()))
     return lambda *arguments: plan_launch(["--user-data-dir", str(tmp_path), *arguments])
 
 
 def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
-    default = {"flags": [f"--model={DEFAULT_MODEL}"], "extra": None}
+    default = {"flags": [f"--model={DEFAULT_MODEL}"], "extras": []}
     assert plan() == default
     remember_model(UserData(tmp_path), "a.gguf")
-    assert plan() == {"flags": ["--model=a.gguf"], "extra": "llama-cpp"}
+    assert plan() == {"flags": ["--model=a.gguf"], "extras": ["llama-cpp"]}
     (tmp_path / "models/a.gguf").unlink()
     assert plan() == default
 
@@ -29,6 +30,11 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
         (["--model", "a.gguf"], "llama-cpp"),
         (["--model", "exl"], "exllamav3"),
         (["--model", "missing"], None),
+        (["--model", "owner/Some-GGUF:Q4_K_M"], "llama-cpp"),
+        (["--model", "missing", "--embedding-model", "a.gguf"], "llama-cpp"),
+        (["--model", "owner/name", "--load-in-4bit"], "bitsandbytes"),
+        (["--model", "a.gguf", "--load-in-4bit"], "llama-cpp"),
+        (["download", "s3://bucket/model"], "s3"),
         (["--loader", "llama.cpp"], "llama-cpp"),
         (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
         (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
@@ -36,4 +42,4 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
     ],
 )
 def test_the_model_or_the_user_picks_the_extra(plan, arguments, extra):
-    assert plan(*arguments) == {"flags": [], "extra": extra}
+    assert plan(*arguments) == {"flags": [], "extras": [extra] if extra else []}

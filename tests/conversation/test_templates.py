@@ -60,7 +60,7 @@ async def test_a_bad_template_ends_in_an_error(template, code, words):
     async def get_engine():
         return SimpleNamespace(describe=describe)
 
-    async with aclosing(Responder(get_engine, GrammarService())) as responder:
+    async with aclosing(Responder(GrammarService())) as responder:
         with pytest.raises(GramaryeError, match=words) as raised:
-            await anext(responder.respond(Chat(MESSAGES), ReplySettings(), None))
+            await anext(responder.respond(get_engine, Chat(MESSAGES), ReplySettings(), None))
     assert raised.value.code == code

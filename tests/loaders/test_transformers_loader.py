@@ -1,13 +1,16 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from loaders.transformers_loader import choose_dtype
+from loaders.transformers_loader import TransformersLoader
+from loaders.transformers_weights import choose_dtype
 from modules.contracts.errors import GramaryeError
-from tests.support.back_ends import gguf_of, open_loader
-from tests.support.tiny_models import edit_json
+from modules.contracts.loader import Footprint, ForwardItem
+from tests.support.back_ends import gguf_of, open_loader, plan_for
+from tests.support.tiny_models import edit_json, write_model
 
 
 @pytest.fixture
@@ -68,3 +71,46 @@ def test_the_cpu_gets_float32_unless_told_otherwise():
 @pytest.mark.gpu
 def test_cuda_gets_a_half_type(tiny_model):
     assert open_loader("cuda", tiny_model(), dtype="auto").device in ("cuda, bfloat16", "cuda, float16")
+
+
+def logits_with(back_end, folder, **options):
+    plan = plan_for(back_end, folder)
+    loader = TransformersLoader(folder, replace(plan.settings, options=options))
+    loader.forward([ForwardItem(0, list(range(10, 30)), 0)])
+    assert loader.embed([[5, 6, 7]]).isfinite().all()
+    return loader.device, loader.forward([ForwardItem(0, [30, 31], 2)])[0].cpu()
+
+
+@pytest.mark.parametrize(
+    ("back_end", "options", "device", "least_cosine"),
+    [
+        ("transformers", {"load_in_4bit": True, "use_double_quant": True}, "cpu, 4-bit", 0.8),
+        ("transformers", {"load_in_8bit": True}, "cpu, 8-bit", 0.99),
+        ("transformers", {"cpu_memory": "0.0003"}, "cpu and disk, float32", 0.9999),
+        *(
+            pytest.param("cuda", *case, marks=pytest.mark.gpu)
+            for case in [
+                ({"load_in_4bit": True}, "cuda, 4-bit", 0.8),
+                ({"gpu_memory": "0.0003", "dtype": "float32"}, "cuda and cpu, float32", 0.9999),
+                ({"gpu_memory": "0.00017", "load_in_8bit": True}, "cuda and cpu, 8-bit", 0.98),
+            ]
+        ),
+    ],
+)
+def test_quantized_and_offloaded_weights_give_nearly_the_same_logits(
+    tiny_model, back_end, options, device, least_cosine
+):
+    expected = logits_with("transformers", tiny_model())[1]
+    described, logits = logits_with(back_end, tiny_model(), **options)
+    assert described == device
+    assert torch.cosine_similarity(logits, expected).min() > least_cosine
+
+
+def test_the_context_shrinks_to_the_free_memory_unless_given(tmp_path):
+    folder = write_model(tmp_path / "long", max_position_embeddings=100_000)
+    small, vast = (Footprint(1, 1, 2, token_bytes, 100_000) for token_bytes in (256, 2**30))
+    lengths = [
+        open_loader("transformers", folder, context_length=given, footprint=footprint).capacity.context_length
+        for given, footprint in ((0, small), (0, vast), (50_000, vast))
+    ]
+    assert lengths == [32768, 2048, 50_000]

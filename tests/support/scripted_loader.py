@@ -9,12 +9,18 @@ import time
 import numpy as np
 
 from modules.contracts.generation import ChatFormat
-from modules.contracts.loader import Capacity, LoaderSpec
+from modules.contracts.loader import Capacity, EmbeddingCapacity, LoaderSpec
 from modules.contracts.vocabulary import Vocabulary
 
 EOS = 256
 WIDTH = 260
-SPEC = LoaderSpec("scripted", "tests.support.scripted_loader:ScriptedLoader", frozenset({"safetensors"}), ("numpy",))
+SPEC = LoaderSpec(
+    "scripted",
+    "tests.support.scripted_loader:ScriptedLoader",
+    frozenset({"scripted"}),
+    ("numpy",),
+    file_patterns=("*.scripted",),
+)
 
 
 def script(say="", **directions):
@@ -28,7 +34,7 @@ def write_scripted_model(folder, **config):
     (folder / "scripted-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
     (folder / "scripted-1.dist-info/entry_points.txt").write_text(f"[gramarye.loaders]\nscripted = {__name__}:SPEC\n")
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").touch()
+    (folder / "model.scripted").touch()
     return folder
 
 
@@ -46,16 +52,31 @@ class ScriptedLoader:
         pieces = [bytes([byte]) for byte in range(256)] + [b""] * (WIDTH - 256)
         self.vocabulary = Vocabulary(pieces, {EOS: "</s>"}, frozenset({EOS}), WIDTH)
         self.chat_format = ChatFormat(self.config.get("template", "{{ messages[-1].content | trim }}\n\n"))
-        self.strike(self.config.get("load_fault"))
+        self.embedding_capacity = EmbeddingCapacity(2, context, 4096)
+        self.strike(
+            self.config.get("load_fault") or ("memory" if context > self.config.get("most_context", context) else None)
+        )
 
     def forward(self, batch):
         self.strike("device_assert" if self.is_poisoned else self.config.get("forward_fault"))
+        self.use_memory(sum(len(item.tokens) for item in batch), "most_batch_tokens")
+        self.use_memory(sum(map(len, self.slots)) + sum(len(item.tokens) for item in batch), "most_cached_tokens")
         with self.log.open("a") as log:
             log.write(".")
         time.sleep(self.config.get("seconds_per_token", 0) * sum(len(item.tokens) for item in batch))
         for item in batch:
             self.slots[item.slot] += item.tokens
         return [self.logits(self.slots[item.slot])[: item.num_logit_rows] for item in batch]
+
+    def embedding_tokens(self, text):
+        return self.tokenize(text)
+
+    def embed(self, batch):
+        self.use_memory(len(batch) * max(map(len, batch)), "most_batch_tokens")
+        return np.array([[len(tokens), tokens[0]] for tokens in batch], dtype=np.float32)
+
+    def use_memory(self, num_tokens, limit):
+        self.strike("memory" if num_tokens > self.config.get(limit, num_tokens) else None)
 
     def logits(self, tokens):
         line, ended, written = bytes(tokens).partition(b"\n")

@@ -1,0 +1,110 @@
+"""A GGUF model's weights and adapters in llama.cpp, and the contexts made from them."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import psutil
+import torch
+
+from loaders.llama_cpp_native import NativeLog, free_gpu_bytes, set_fields
+from loaders.llama_cpp_vocabulary import GgufTokenizer
+from loaders.memory import fit_layers, free_ram_bytes, usable_bytes
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoadSettings
+
+# ggml's type, and its size against 16 bits.
+_CACHE_TYPES = {
+    "fp16": (llama_cpp.GGML_TYPE_F16, 1.0),
+    "q8": (llama_cpp.GGML_TYPE_Q8_0, 8.5 / 16),
+    "q4": (llama_cpp.GGML_TYPE_Q4_0, 4.5 / 16),
+}
+_NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|cannot allocate", re.IGNORECASE)
+_NO_MEMORY_STATUSES = (1, -2)
+_MEMORY_ADVICE = "Lower --ctx-size or --gpu-layers, or use a smaller quantization."
+
+
+class GgufModel:
+    def __init__(self, path: Path, settings: LoadSettings) -> None:
+        torch.set_num_threads(1)  # The sampler's idle threads would spin against llama.cpp's.
+        self._log = NativeLog(echo=True)
+        self._num_threads = settings.num_threads or _num_usable_cores()
+        self.cache_type, cache_scale = _cache_type(str(settings.options.get("cache_type", "fp16")))
+        self._uses_gpu = llama_cpp.llama_supports_gpu_offload() and settings.device != "cpu"
+        if settings.device not in ("auto", "cpu") and not self._uses_gpu:
+            message = f"--device is {settings.device}, but this build of llama-cpp-python finds no GPU."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Install a GPU build, or use --device auto.")
+        gpu_bytes = usable_bytes(free_gpu_bytes()) if self._uses_gpu else 0
+        context_length, gpu_layers = fit_layers(settings, gpu_bytes, free_ram_bytes(), cache_scale)
+        gpu_layers *= self._uses_gpu
+        self.pointer = self._load(path, gpu_layers)
+        self.context_length = min(context_length, llama_cpp.llama_model_n_ctx_train(self.pointer) or context_length)
+        self._adapters: list[Any] = [self._load_adapter(adapter) for adapter in settings.loras]
+        self.tokenizer = GgufTokenizer(self.pointer)
+        num_layers = llama_cpp.llama_model_n_layer(self.pointer)
+        self.device = "gpu" if gpu_layers else "cpu"
+        if 0 < gpu_layers < num_layers:
+            self.device = f"gpu and cpu, {gpu_layers} of {num_layers} layers on the GPU"
+
+    def new_context(self, **fields: int) -> llama_cpp.llama_context_p:
+        params = llama_cpp.llama_context_default_params()
+        threads = self._num_threads
+        set_fields(params, n_threads=threads, n_threads_batch=threads, op_offload=self._uses_gpu, **fields)
+        context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.pointer, params)
+        if not context:
+            raise self._failure(f"make a context of {fields['n_ctx']} tokens", "Try --cache-type fp16.")
+        if count := len(self._adapters):
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*self._adapters)
+            if llama_cpp.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*[1] * count)):
+                raise self._failure("apply the adapters", "Load the model without them.")
+        return context
+
+    def decode(self, context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:
+        if status := llama_cpp.llama_decode(context, batch):
+            kind = MemoryError if status in _NO_MEMORY_STATUSES else RuntimeError
+            raise kind(f"llama_decode returned {status}: {self._log.last_errors()}")
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.pointer)  # And its adapters with it.
+        self._log.close()
+
+    def _load(self, path: Path, gpu_layers: int) -> llama_cpp.llama_model_p:
+        params = llama_cpp.llama_model_default_params()
+        set_fields(params, n_gpu_layers=gpu_layers)
+        model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not model:
+            raise self._failure(f"load {path.name}", "Download the file again.")
+        return model
+
+    def _load_adapter(self, path: Path) -> llama_cpp.llama_adapter_lora_p:
+        adapter: llama_cpp.llama_adapter_lora_p | None
+        adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not adapter:
+            raise self._failure(f"load the adapter {path.name}", "It must be a GGUF adapter for this base model.")
+        return adapter
+
+    def _failure(self, action: str, advice: str) -> GramaryeError:
+        cause = self._log.last_errors()
+        code, advice = (
+            (ErrorCode.OUT_OF_MEMORY, _MEMORY_ADVICE) if _NO_MEMORY.search(cause) else (ErrorCode.MODEL_INVALID, advice)
+        )
+        return GramaryeError(code, f"llama.cpp could not {action} ({cause}). {advice}")
+
+
+def _cache_type(name: str) -> tuple[int, float]:
+    plain = name.lower().removesuffix("_0").replace("f16", "fp16")
+    if plain not in _CACHE_TYPES:
+        message = f"llama.cpp has no cache type {name}. Choose one of: {', '.join(_CACHE_TYPES)}."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "cache_type")
+    return _CACHE_TYPES[plain]
+
+
+def _num_usable_cores() -> int:
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if not hasattr(os, "sched_getaffinity"):
+        return physical
+    # More threads than cores make llama.cpp crawl; yet a small VM's two "threads" are best both used.
+    return min(max(physical, 2), len(os.sched_getaffinity(0)))

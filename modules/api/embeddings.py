@@ -1,0 +1,63 @@
+"""POST /v1/embeddings."""
+
+import asyncio
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import Request
+from pydantic import BaseModel, BeforeValidator, Field
+from starlette.responses import JSONResponse, Response
+
+from modules.api.reading import client_leaves, read_body
+from modules.catalog.host import ModelHost
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Embeddings
+from modules.isolation.racing import first_of
+
+MAX_INPUTS = 2048
+
+
+def _texts(value: object) -> object:
+    if isinstance(value, list) and any(isinstance(item, int | list) for item in value):
+        message = (
+            "The input holds token ids, which are most likely OpenAI's and mean nothing to this model. Send text; "
+            "in LangChain, pass check_embedding_ctx_length=False."
+        )
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "input")
+    return [value] if isinstance(value, str) else value
+
+
+class EmbeddingBody(BaseModel):
+    input: Annotated[list[str], BeforeValidator(_texts)] = Field(min_length=1, max_length=MAX_INPUTS)
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1)
+
+
+async def embeddings(host: ModelHost, request: Request) -> Response:
+    body = await read_body(request, EmbeddingBody)
+    return await first_of(_embed(host, request.path_params.get("model", body.model), body), client_leaves(request))
+
+
+async def _embed(host: ModelHost, name: str | None, body: EmbeddingBody) -> Response:
+    name, engine = await host.find(name, "embedding")
+    width = (await engine.describe()).embedding_width
+    if width and body.dimensions and body.dimensions > width:
+        message = f"dimensions is {body.dimensions}, but {name} gives {width}. Lower it or leave it out."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "dimensions")
+    return await asyncio.to_thread(_response, name, await engine.embed(body.input), body)
+
+
+def _response(name: str, result: Embeddings, body: EmbeddingBody) -> Response:
+    vectors = result.vectors[:, : body.dimensions]
+    if body.dimensions:
+        vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+    def encoded(vector: Any) -> object:
+        is_base64 = body.encoding_format == "base64"
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_base64 else vector.tolist()
+
+    data = [{"object": "embedding", "index": index, "embedding": encoded(row)} for index, row in enumerate(vectors)]
+    usage = {"prompt_tokens": result.num_tokens, "total_tokens": result.num_tokens}
+    return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})

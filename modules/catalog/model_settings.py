@@ -1,0 +1,114 @@
+"""A model's settings as flags, requests and the saved file give them: one flat map, declared and checked here."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loaders.registry import Registry
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoaderOption, LoadSettings
+
+Values = Mapping[str, Any]  # Only what was given.
+
+COMMON_OPTIONS = (
+    LoaderOption(
+        "ctx_size",
+        0,
+        "Tokens of context, at most the model's own; 0 is as many as fit.",
+        flag_aliases=("--n_ctx", "--max_seq_len"),
+        limits=(0, 2**24),
+    ),
+    LoaderOption("parallel", 4, "Replies written at once (default 4).", limits=(1, 256)),
+    LoaderOption("threads", 0, "CPU threads; 0 is automatic.", limits=(0, 1024)),
+    LoaderOption("device", "auto", "auto, cpu, mps, cuda, or the only GPUs to touch, as in cuda:1 or cuda:0,2."),
+    LoaderOption("cpu", False, "Short for --device cpu."),
+)
+_DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3}(,\d{1,3})*)?")
+_LISTS = ("lora", "aliases")
+_MAX_LIST_LENGTH = 64
+_MAX_TEXT_LENGTH = 4096
+
+
+def declared_options(registry: Registry) -> dict[str, LoaderOption]:
+    options = [*COMMON_OPTIONS, *(option for spec in registry.specs for option in spec.options)]
+    return {option.name: option for option in reversed(options)}  # The first declaration of a name counts.
+
+
+def checked(values: Values, registry: Registry) -> dict[str, Any]:
+    """Under their own names, whatever alias they came by."""
+    options = declared_options(registry)
+    names = {_plain(alias): name for name, option in options.items() for alias in (name, *option.flag_aliases)}
+    names |= {name: name for name in ("loader", *_LISTS)}
+    result = {}
+    for written, value in values.items():
+        if (name := names.get(_plain(written))) is None:
+            close = difflib.get_close_matches(written[:100], names, n=1)
+            raise _invalid(written[:100], f"is not a setting{f'; did you mean {close[0]}' if close else ''}")
+        if value is not None:
+            result[name] = _checked_value(options[name], value) if name in options else _checked_names(name, value)
+    if "loader" in result:
+        registry.named(str(result["loader"]))
+    return result
+
+
+def merged(*layers: Values) -> dict[str, Any]:
+    """Later layers win. A shorthand is spelled out first, so that a later layer can undo it."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        result |= {name: value for name, value in layer.items() if name != "cpu"}
+        result |= {"device": "cpu"} if layer.get("cpu") else {}
+    return result
+
+
+def to_load_settings(values: Values, registry: Registry, lora_dir: Path) -> LoadSettings:
+    given = merged(values)
+    options = {name: given.get(name, option.default) for name, option in declared_options(registry).items()}
+    return LoadSettings(
+        context_length=options["ctx_size"],
+        num_slots=options["parallel"],
+        num_threads=options["threads"],
+        options=options,
+        device=options["device"],
+        loras=tuple(_find_adapter(name, lora_dir) for name in given.get("lora", ())),
+    )
+
+
+def _checked_value(option: LoaderOption, value: object) -> object:
+    if isinstance(option.default, str) and type(value) in (int, float):  # Sizes are text, since they may be lists.
+        value = str(value)
+    if type(value) is not type(option.default) or len(str(value)) > _MAX_TEXT_LENGTH:
+        kind = {bool: "true or false", int: "a whole number", str: "a short text"}[type(option.default)]
+        raise _invalid(option.name, f"takes {kind}")
+    if option.choices and value not in option.choices:
+        raise _invalid(option.name, f"takes one of {', '.join(option.choices)}")
+    if type(value) is int and not option.limits[0] <= value <= option.limits[1]:
+        raise _invalid(option.name, f"must be from {option.limits[0]} to {option.limits[1]}")
+    if option.name == "device" and not _DEVICE.fullmatch(str(value)):
+        raise _invalid(option.name, "takes auto, cpu, mps, cuda, or GPU numbers as in cuda:0,2")
+    return value
+
+
+def _checked_names(name: str, value: object) -> object:
+    items = value if isinstance(value, list) and name in _LISTS else [value]
+    if len(items) > _MAX_LIST_LENGTH or not all(isinstance(i, str) and 0 < len(i) <= _MAX_TEXT_LENGTH for i in items):
+        raise _invalid(name, f"takes a list of up to {_MAX_LIST_LENGTH} names" if name in _LISTS else "takes a name")
+    return items if name in _LISTS else value
+
+
+def _find_adapter(name: str, lora_dir: Path) -> Path:
+    for path in (lora_dir / name, os.path.expanduser(name)):
+        if os.path.exists(path):
+            return Path(path).absolute()
+    message = f"There is no adapter named {name}. Give a folder, a GGUF file or a name in {lora_dir}."
+    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "lora")
+
+
+def _plain(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
+
+
+def _invalid(name: str, problem: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} {problem}.", name)

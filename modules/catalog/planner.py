@@ -1,0 +1,87 @@
+"""From a model's name to a plan that a worker can load: find or download it, gather its settings, inspect it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from loaders.registry import Registry
+from modules.catalog.downloads import hub
+from modules.catalog.downloads.downloader import Progress, download, downloaded_copy
+from modules.catalog.inspection.inspector import inspect_model
+from modules.catalog.inspection.report import ModelReport
+from modules.catalog.locate import find_on_disk, list_models
+from modules.catalog.model_settings import Values, checked, merged, to_load_settings
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoadPlan, LoadSettings
+from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+
+_MAX_INSPECTION_SECONDS = 120  # A network disk may be slow to wake.
+
+
+class SavedSettings(Protocol):
+    path: Path
+
+    def read(self, model: str) -> Values: ...
+
+    def write(self, model: str, values: Values) -> None: ...
+
+
+@dataclass(frozen=True)
+class Planner:
+    registry: Registry
+    models_dir: Path
+    lora_dir: Path
+    saved: SavedSettings
+    flag_values: Values  # For every model.
+
+    def available_models(self) -> list[str]:
+        return [*list_models(self.models_dir), *hub.cached_models()]
+
+    def lasting_name(self, name: str) -> str:
+        """The one name that finds this model again, from any working folder."""
+        path = find_on_disk(name, self.models_dir)
+        return name if path is None else path.name if path.parent == self.models_dir else str(path)
+
+    def values_for(self, name: str, own_values: Values) -> Values:
+        saved = self.saved.read(self.lasting_name(name))
+        try:
+            return merged(checked(saved, self.registry), self.flag_values, own_values)
+        except GramaryeError as error:
+            message = f"The saved settings of {name} are faulty: {error} Correct {self.saved.path}."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+
+    def save(self, name: str, values: Values) -> None:
+        key = self.lasting_name(name)
+        self.saved.write(key, merged(self.saved.read(key), values))
+
+    def settings_from(self, values: Values) -> LoadSettings:
+        return to_load_settings(values, self.registry, self.lora_dir)
+
+    def local_path(self, name: str, values: Values) -> Path | None:
+        """None if it has yet to be downloaded."""
+        trust = bool(values.get("trust_remote_code"))
+        return find_on_disk(name, self.models_dir) or downloaded_copy(name, self.models_dir, trust)
+
+    async def plan(
+        self, name: str, values: Values, on_progress: Callable[[Progress | None], None]
+    ) -> tuple[LoadPlan, ModelReport]:
+        """`on_progress` gets None when a download has ended."""
+        settings = self.settings_from(values)
+        if (path := await asyncio.to_thread(self.local_path, name, values)) is None:
+            on_progress(Progress(0, 0))
+            path = await download(name, self.models_dir, on_progress, bool(values.get("trust_remote_code")))
+            on_progress(None)
+        # In a process of its own, so that the server does not grow by the size of each tokenizer that it reads.
+        async with aclosing(Sandbox(SandboxLimits(_MAX_INSPECTION_SECONDS))) as sandbox:
+            try:
+                report = await sandbox.run(inspect_model, path, self.registry, values.get("loader"), settings)
+            except SandboxError as error:
+                message = f"Reading the headers of {path} {error}. Check the disk, or download the model again."
+                raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
+        if report.error:
+            raise report.error
+        spec = self.registry.named(str(report.loader))
+        return LoadPlan(spec, report.path, replace(settings, footprint=report.footprint), report.purpose), report

@@ -1,0 +1,33 @@
+"""What the parsed flags say about models."""
+
+from argparse import Namespace
+
+from loaders.registry import Registry
+from modules.catalog.model_settings import Values, checked, declared_options
+from modules.catalog.planner import Planner
+from modules.cli.flags import models_dir
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.store.model_settings_file import ModelSettingsFile
+from modules.store.paths import UserData
+
+
+def planner_for(flags: Namespace, registry: Registry) -> Planner:
+    data = UserData(flags.user_data_dir)
+    given = {name: value for name, value in vars(flags).items() if name in declared_options(registry)}
+    saved = ModelSettingsFile(data.model_settings)
+    return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, checked(given, registry))
+
+
+def own_values(flags: Namespace, registry: Registry) -> Values:
+    """The flags that count for --model alone."""
+    return checked({"loader": flags.loader, "lora": getattr(flags, "lora", None)}, registry)
+
+
+def aliases(flags: Namespace) -> dict[str, str]:
+    found = {}
+    for written in flags.alias:
+        alias, _, target = written.partition("=")
+        found[alias] = target or flags.model
+        if not alias or not found[alias]:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--alias {written} names no model. Write NAME=MODEL.")
+    return found

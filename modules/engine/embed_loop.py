@@ -1,0 +1,115 @@
+"""Embeds texts, one batch to a step, so that replies and other requests go on in between."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn import functional
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Embeddings, Started
+from modules.contracts.loader import Embedder, LoaderSpec
+from modules.engine.health import explain
+from modules.engine.messages import JobOutput, StepBegan
+from modules.sampling.processor import DTYPE_ADVICE
+
+_MAX_CHARACTERS_PER_TOKEN = 100  # Past this a text is refused without the cost of tokenizing it.
+
+
+@dataclass
+class EmbedJob:
+    texts: list[list[int]]
+    batch_tokens: int
+    waiting: list[int]  # Indexes, shortest text first, so that a batch needs little padding.
+    vectors: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+class EmbedLoop:
+    """Raises when the back end is beyond use."""
+
+    def __init__(self, embedder: Embedder, spec: LoaderSpec, send: Callable[[JobOutput | StepBegan], None]) -> None:
+        self._embedder = embedder
+        self._capacity = embedder.embedding_capacity
+        self._spec = spec
+        self._send = send
+        self._jobs: dict[int, EmbedJob] = {}
+        self._seconds_per_token = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    def trial_pass(self) -> None:
+        self._embed([self._embedder.embedding_tokens("one two three")])
+
+    def prepare(self, texts: Sequence[str]) -> EmbedJob:
+        """It may run on any thread."""
+        tokens = [self._tokenize(index, text) for index, text in enumerate(texts)]
+        order = sorted(range(len(tokens)), key=lambda index: len(tokens[index]))
+        return EmbedJob(tokens, self._capacity.max_batch_tokens, order)
+
+    def add(self, job_id: int, job: EmbedJob) -> None:
+        self._jobs[job_id] = job
+
+    def drop(self, job_id: int) -> None:
+        self._jobs.pop(job_id, None)
+
+    def step(self) -> None:
+        job_id = next(iter(self._jobs))
+        job = self._jobs.pop(job_id)  # It goes to the back, so that jobs take turns.
+        if not job.vectors:
+            self._send(JobOutput(job_id, Started()))
+        sizes = (count for count, i in enumerate(job.waiting, 1) if count * len(job.texts[i]) <= job.batch_tokens)
+        indexes = job.waiting[: max(sizes, default=1)]
+        batch = [job.texts[index] for index in indexes]
+        if not self._seconds_per_token:
+            self.trial_pass()
+        self._send(StepBegan(len(batch) * len(batch[-1]) * self._seconds_per_token))
+        try:
+            job.vectors |= zip(indexes, self._embed(batch), strict=True)
+        except Exception as error:
+            self._recover(job_id, job, batch, explain(error, self._spec))
+            return
+        del job.waiting[: len(indexes)]
+        if job.waiting:
+            self._jobs[job_id] = job
+        else:
+            vectors = torch.stack([job.vectors[index] for index in range(len(job.texts))]).numpy()
+            self._send(JobOutput(job_id, Embeddings(vectors, sum(map(len, job.texts)))))
+
+    def _recover(self, job_id: int, job: EmbedJob, batch: list[list[int]], failure: GramaryeError) -> None:
+        if failure.code is ErrorCode.OUT_OF_MEMORY and len(batch) > 1:
+            job.batch_tokens = len(batch) * len(batch[-1]) // 2
+            self._jobs[job_id] = job
+            return
+        if failure.code is ErrorCode.OUT_OF_MEMORY:
+            message = f"One input of {len(batch[0])} tokens was too much; send shorter ones. {failure.message}"
+            failure = GramaryeError(failure.code, message, "input")
+        self._send(JobOutput(job_id, failure))
+        if failure.code is ErrorCode.GENERATION_FAILED:
+            self.trial_pass()  # After a device assert every call fails.
+
+    def _embed(self, batch: list[list[int]]) -> torch.Tensor:
+        began = time.monotonic()
+        vectors = torch.as_tensor(self._embedder.embed(batch)).cpu()
+        self._seconds_per_token = (time.monotonic() - began) / (len(batch) * len(batch[-1]))
+        if not vectors.isfinite().all():
+            message = f"The model gave a non-finite embedding (NaN or infinity). {DTYPE_ADVICE}"
+            raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
+        return functional.normalize(vectors, dim=1)
+
+    def _tokenize(self, index: int, text: str) -> list[int]:
+        limit = self._capacity.max_tokens
+        if len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+            size = f"{len(text)} characters"
+        elif not (tokens := self._embedder.embedding_tokens(text)):
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"Input {index} has no tokens. Give it text.", "input")
+        elif len(tokens) > limit:
+            size = f"{len(tokens)} tokens"
+        else:
+            return tokens
+        message = (
+            f"Input {index} has {size}, but this model embeds at most {limit} tokens. Split it into shorter texts."
+        )
+        raise GramaryeError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message, "input")

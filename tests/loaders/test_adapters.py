@@ -1,0 +1,53 @@
+"""LoRA adapters give the logits of the model that they were merged into."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from modules.contracts.errors import GramaryeError
+from modules.contracts.loader import ForwardItem
+from tests.support.back_ends import CUDA, open_loader
+from tests.support.tiny_models import write_model
+
+TOKENS = list(range(10, 40))
+pytestmark = pytest.mark.parametrize("back_end", ["transformers", "llama.cpp", CUDA])
+
+
+def write_adapter(base, folder, seed, modules):
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=modules, init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+    return folder
+
+
+def as_read_by(back_end, folder):
+    if back_end != "llama.cpp":
+        return folder
+    from modules.catalog.conversion.adapter import convert_adapter  # noqa: PLC0415 - the GPU tests do without gguf.
+
+    convert_adapter(folder, folder.with_suffix(".gguf"))
+    return folder.with_suffix(".gguf")
+
+
+def test_several_adapters_apply_at_once(back_end, tiny_model, tmp_path):
+    folders = [
+        write_adapter(tiny_model(), tmp_path / "one", 1, ["q_proj", "v_proj"]),
+        write_adapter(tiny_model(), tmp_path / "two", 2, ["k_proj", "v_proj", "down_proj"]),
+    ]
+    merged = AutoModelForCausalLM.from_pretrained(tiny_model())
+    plain = merged(torch.tensor([TOKENS])).logits[0].detach()
+    for folder in folders:
+        merged = PeftModel.from_pretrained(merged, folder).merge_and_unload()
+    expected = merged(torch.tensor([TOKENS])).logits[0].detach()
+    loader = open_loader(back_end, tiny_model(), loras=tuple(as_read_by(back_end, folder) for folder in folders))
+    logits = torch.as_tensor(loader.forward([ForwardItem(0, TOKENS, len(TOKENS))])[0]).cpu()
+    assert (expected - plain).abs().max() > 1
+    torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("other_base", [{"hidden_size": 32}, {"num_hidden_layers": 3}])
+def test_an_adapter_of_another_model_is_refused(back_end, tiny_model, tmp_path, other_base):
+    adapter = write_adapter(write_model(tmp_path / "base", **other_base), tmp_path / "adapter", 1, ["q_proj"])
+    with pytest.raises(GramaryeError, match="this base model"):
+        open_loader(back_end, tiny_model(), loras=(as_read_by(back_end, adapter),))
