@@ -5,7 +5,6 @@ import threading
 import uuid
 
 import boto3
-import fsspec
 import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
@@ -174,5 +173,18 @@ def test_a_signed_web_address_is_copied_and_its_signature_not_shown(tmp_path):
 
 
 def test_any_other_driver_works(tmp_path):
-    fsspec.filesystem("memory").pipe({"/shelf/m-Q8_0.gguf": b"8", "/shelf/m-Q4_K_M.gguf": b"4"})
-    assert fetch("memory://shelf", tmp_path) == tmp_path / "m-Q4_K_M.gguf"
+    (shelf := tmp_path / "shelf").mkdir()
+    (shelf / "m-Q8_0.gguf").write_bytes(b"8")
+    (shelf / "blob").write_bytes(b"4")
+    os.utime(shelf / "blob", (0, 0))
+    (shelf / "m-Q4_K_M.gguf").symlink_to("blob")
+    path = fetch(shelf.as_uri(), tmp_path / "models")
+    assert (path, path.read_bytes()) == (tmp_path / "models/m-Q4_K_M.gguf", b"4")
+
+
+def test_an_object_that_changes_during_the_copy_is_not_kept(tmp_path):
+    (source := tmp_path / "m.gguf").write_bytes(b"1")
+    os.utime(source, (0, 0))
+    with pytest.raises(GramaryeError, match=r"changed .* while it was being copied"):
+        fetch(source.as_uri(), tmp_path / "models", lambda _: source.write_bytes(b"2"))
+    assert list_models(tmp_path / "models") == []

@@ -81,7 +81,7 @@ def _require_plain_lora(settings: dict[str, Any]) -> None:
 
 def _find_base(settings: dict[str, Any], places: list[Path]) -> Path:
     name = str(settings.get("base_model_name_or_path") or "")
-    for path in (os.path.expanduser(name), *(place / name for place in places)):
+    for path in (os.path.expanduser(name), *(os.path.join(place, name) for place in places)):
         if name and os.path.isfile(os.path.join(path, "config.json")):
             return Path(path)
     if parse_hub_name(name):

@@ -120,7 +120,8 @@ def _open_revision(repo_id: str, revision: str, ggufs: list[quants.GGUFModel]) -
         return HubRevision(repo_id, revision)
     except HfHubHTTPError as error:
         # A mirror may not say that it is the revision that it lacks.
-        if not isinstance(error, RevisionNotFoundError) and not (ggufs and error.response.status_code in (403, 404)):
+        is_suspect = revision != "main" and type(error) is HfHubHTTPError and error.response.status_code in (403, 404)
+        if not isinstance(error, RevisionNotFoundError) and not is_suspect:
             raise
     branches = _branches(repo_id)
     for branch in branches:

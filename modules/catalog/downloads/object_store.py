@@ -77,7 +77,8 @@ class _Store:
         selection = select(listing, trust_remote_code=trust_remote_code)
         if not trust_remote_code:
             refuse_remote_code(listing, selection)
-        return objects, selection
+        # A listing may describe a link, and not the file behind it.
+        return {name: self._files.info(objects[name]["name"]) for name in selection.files}, selection
 
     def read(self, path: str, offset: int) -> Iterator[bytes]:
         if self._scheme in _WEB:  # fsspec cannot go on from an offset on a server that ignores ranges.
