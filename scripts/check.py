@@ -6,6 +6,7 @@ import sys
 
 from back_ends import install_base, install_extra
 from environment import Environment
+from exllama import install_sources
 
 
 def main() -> int:
@@ -14,6 +15,7 @@ def main() -> int:
     tools = environment.project["dependency-groups"]["check"]
     environment.ensure("check-tools", tools, lambda: environment.pip_install(*tools), "Check the connection.")
     install_extra(environment, "llama-cpp")
+    install_sources(environment)
     python = str(environment.python)
     if not shutil.which("chromium"):
         fetch = [python, "-m", "playwright", "install", "chromium"]

@@ -39,7 +39,7 @@ class Environment:
             return
         print(f"==> Installing {name}", flush=True)
         if not install():
-            sys.exit(f"Installing {name} failed; pip's output above has the cause. {advice}")
+            sys.exit(f"Installing {name} failed; the output above has the cause. {advice}")
         stamp.write_text(digest)
 
     def pip_install(self, *arguments: str, variables: dict[str, str] | None = None) -> bool:
@@ -54,6 +54,17 @@ class Environment:
             *arguments,
         ]
         return subprocess.call(command, cwd=self.root, env={**os.environ, **(variables or {})}) == 0
+
+    def try_prebuilt(self, *arguments: str) -> bool:
+        if os.environ.get("GRAMARYE_BUILD_FROM_SOURCE"):
+            return False
+        print("==> Looking for a prebuilt wheel", flush=True)
+        return self.pip_install("--retries", "1", "--timeout", "20", *arguments)
+
+    def can_import(self, module: str) -> bool:
+        """With the environment's programs on the PATH, since an import may run a build."""
+        search_path = os.pathsep.join([os.environ.get("PATH", ""), str(self.python.parent)])
+        return subprocess.call([self.python, "-c", f"import {module}"], env={**os.environ, "PATH": search_path}) == 0
 
     def ask(self, code: str) -> str:
         """What a line of Python prints inside the environment."""

@@ -13,7 +13,7 @@ from environment import Environment
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, add_help=False, allow_abbrev=False)
-    parser.add_argument("--install", action="append", default=[], choices=EXTRAS, help="Add a loader's library.")
+    parser.add_argument("--install", action="append", default=[], choices=EXTRAS, help="Add an optional library.")
     own_flags, arguments = parser.parse_known_args()
     environment = Environment()
     install_base(environment)
@@ -22,7 +22,7 @@ def main() -> int:
     else:
         plan = _plan_launch(environment, arguments)
         arguments += plan["flags"]
-        for extra in (extra for extra in EXTRAS if extra in (plan["extra"], *own_flags.install)):
+        for extra in (extra for extra in EXTRAS if extra in (*plan["extras"], *own_flags.install)):
             install_extra(environment, extra)
     command = [str(environment.python), str(environment.root / "server.py"), *arguments]
     if os.name != "nt":  # Windows has no true exec.
