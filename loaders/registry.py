@@ -47,14 +47,6 @@ class Registry:
             raise _unsupported(f"No loader opens {kind} models. Use a GGUF or safetensors version of this one.")
         return next(filter(is_installed, fitting), fitting[0])
 
-    def choose(self, model_format: str, name: str | None) -> LoaderSpec:
-        """The named loader if it opens this format, or else the first that does."""
-        default = self.default_for(model_format)
-        spec = self.named(name) if name else default
-        require_fit(spec, model_format, "generation", default)
-        require_installed(spec)
-        return spec
-
 
 def require_fit(spec: LoaderSpec, model_format: str, purpose: Purpose, fitting: LoaderSpec) -> None:
     advice = f"Use --loader {fitting.name}."

@@ -42,6 +42,9 @@ def test_the_report_agrees_with_the_loaded_model(kind, tiny_model):
         ({"hidden_size": 128}, "hidden_size is 128, but the weights are 64 wide"),
         ({"num_hidden_layers": 3}, "there are 3 layers, but the weights have 2"),
         ({"pad_token_id": 999}, "pad_token_id is 999, but there are only 360 embeddings"),
+        ({"intermediate_size": 256}, "intermediate_size is 256, but the weights have 128"),
+        ({"num_key_value_heads": 2}, "2 query and 2 key heads, but the weights have 64 query and 32 key rows"),
+        ({"vocab_size": "360"}, "gives vocab_size as '360'. Write a whole number"),
         ({"eos_token_id": 999}, None),
         ({"num_hidden_layers": 1}, None),
         ({"auto_map": {"AutoModelForCausalLM": "modeling_absent.Model"}}, None),
@@ -56,10 +59,11 @@ def test_a_changed_config_is_refused_exactly_when_it_cannot_load(changes, phrase
     assert (phrase or "") in str(error)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+@pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config", "generation_config", "special_tokens_map"])
 def test_a_byte_order_mark_is_refused_exactly_where_it_cannot_load(name, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    write_files(folder, {name: codecs.BOM_UTF8 + (folder / name).read_bytes()})
+    path = folder / f"{name}.json"
+    path.write_bytes(codecs.BOM_UTF8 + (path.read_bytes() if path.exists() else b"{}"))
     assert (report_on(folder).error is None) == loads(folder)
 
 
@@ -198,6 +202,13 @@ def test_exllama_formats_are_told_by_config_or_tensors_despite_a_stale_index(sec
     assert (report.format, report.quantization, report.loader) == expected
     assert "needs an NVIDIA GPU" in report.error.message
     assert f"Use --loader {report.loader}" in report_on(tmp_path, "transformers").error.message
+
+
+def test_a_quantizers_own_settings_count_only_beside_its_tensors(tmp_path):
+    files, packed = {"quantize_config.json": {"bits": 4}}, SHAPES | {"model.layers.0.mlp.up_proj.qweight": (8, 8)}
+    assert report_on(write_folder(tmp_path, SHAPES, files)).format == "safetensors"
+    assert report_on(write_folder(tmp_path, packed)).quantization == "gptq, 4 bits"
+    assert report_on(write_files(tmp_path, {"quant_config.json": {"w_bit": 4}})).quantization == "awq, 4 bits"
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def test_adapters_that_fit_add_to_the_memory(tmp_path):
     [
         (lambda f: write_adapter(f, width=32), "q_proj is 32 by 32, and the model's is 64 by 64"),
         (lambda f: write_adapter(f, layer=7), "changes layer 7, and the model has 2 layers"),
+        (lambda f: write_adapter(f, kind="c_attn"), "it changes c_attn, and the model has no such weights"),
         (lambda f: write_adapter(f, peft_type="PROMPT_TUNING"), "of the kind PROMPT_TUNING"),
         (lambda f: cut(write_adapter(f) / "adapter_model.safetensors").parent, "is truncated"),
         (lambda f: write_adapter(f) / "adapter_model.safetensors", "Give --lora its folder"),

@@ -83,8 +83,8 @@ FAULTS = {
         ["byte-split", "cat m.gguf.part1of2 m.gguf.part2of2 > m.gguf"],
     ),
     "broken JSON": (
-        lambda f: write_folder(f, files={"config.json": '{\n "a": 1,\n}'}),
-        ["config.json is not valid JSON", "line ", "column "],
+        lambda f: write_folder(f, files={"config.json": '{\n "a": 1\n// b\n}'}),
+        ["config.json is not valid JSON", "line 3, column 1, at '// b }'", "no comments"],
     ),
     "config of another model": (
         lambda f: write_folder(f, vocab_size=32000),

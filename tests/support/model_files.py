@@ -95,8 +95,8 @@ def write_shards(folder):
     return write_files(folder, {"model.safetensors.index.json": {"weight_map": names}})
 
 
-def write_adapter(folder, width=64, layer=0, **config):
-    module = f"base_model.model.model.layers.{layer}.self_attn.q_proj"
+def write_adapter(folder, width=64, layer=0, kind="q_proj", **config):
+    module = f"base_model.model.model.layers.{layer}.self_attn.{kind}"
     shapes = {f"{module}.lora_A.weight": (4, width), f"{module}.lora_B.weight": (width, 4)}
     write_safetensors(folder / "adapter_model.safetensors", shapes)
     settings = {"peft_type": "LORA", "base_model_name_or_path": "acme/base-7b"}

@@ -103,6 +103,9 @@ def _misfits(shapes: Shapes, factor_name: re.Pattern[str], base: AdapterBase) ->
     factors = {
         (m["module"], m["side"].lower()): shape for n, shape in shapes.items() if (m := factor_name.fullmatch(n))
     }
+    kinds = {module.rpartition(".")[2] for module, _ in factors}
+    if kinds and base.shapes and not any(kinds & set(name.split(".")) for name in base.shapes):
+        yield f"it changes {listed(sorted(kinds))}, and the model has no such weights"
     for (module, side), first in factors.items():
         if layers and (layer := _LAYER.search(module)) and int(layer[1]) not in layers:
             yield f"it changes layer {layer[1]}, and the model has {len(layers)} layers"

@@ -55,8 +55,10 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise invalid(f"{path} is not valid JSON ({error.msg}: {where}). {advice}") from error
+        near = " ".join(error.doc[error.pos : error.pos + 20].split())
+        where = f"line {error.lineno}, column {error.colno}, at {repr(near) if near else 'its end'}"
+        rule = " JSON allows no comments, and no comma before a closing bracket." if near[:1] in tuple("/#}]") else ""
+        raise invalid(f"{path} is not valid JSON ({error.msg}: {where}).{rule} {advice}") from error
     except (ValueError, RecursionError) as error:
         cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else "a value is too long or too deep"
         raise invalid(f"{path} is not valid JSON: {cause}. {advice}") from error

@@ -29,7 +29,7 @@ class HfModel:
         self._tables = TransformersTables()
         self._weights = Weights()
         self._entry = entry_file(folder, config.values)
-        self._quantization = declared_quantization(folder, config)
+        self._quantization = declared_quantization(config)
         findings.record(architecture=config.model_type or config.class_name or None)
         findings.record(context_length=config.trained_length)
         self._record_format()
@@ -64,13 +64,13 @@ class HfModel:
         if loose and not self._quantization and not has_usual_names:
             sample = Weights()  # Such names are a quantizer's, and any index beside them is the original model's.
             sample.add(loose[0])
-            self._quantization = quantization_by_tensors(sample.shapes)
+            self._quantization = quantization_by_tensors(self._folder, sample.shapes)
         is_packed = bool(loose and self._quantization and self._quantization.method in OWN_FORMATS)
         weights = Weights()
         for file in every_safetensors_file(self._folder) if is_packed else weight_files(self._folder, self._entry):
             weights.add(file)
         self._weights = weights
-        self._quantization = self._quantization or quantization_by_tensors(weights.shapes)
+        self._quantization = self._quantization or quantization_by_tensors(self._folder, weights.shapes)
 
     def _record_format(self) -> None:
         has_safetensors = bool(loose_safetensors(self._folder))

@@ -39,24 +39,25 @@ class Quantization:
         return f"{self.method}, {self.bits:g} bits" if self.bits else self.method
 
 
-def declared_quantization(folder: Path, config: HfConfig) -> Quantization | None:
+def declared_quantization(config: HfConfig) -> Quantization | None:
     section = config.section("quantization_config")
     method, bits = section.get("quant_method"), section.get("bits")
     if section.get("load_in_4bit") or section.get("load_in_8bit"):
         method, bits = "bitsandbytes", 4 if section.get("load_in_4bit") else 8
     elif not method and "group_size" in config.section("quantization"):
         method, bits = "mlx", config.section("quantization").get("bits")
-    elif not method and (older := read_object(folder / "quantize_config.json")):
-        method, bits = "gptq", older.get("bits")
-    elif not method and "w_bit" in (older := read_object(folder / "quant_config.json")):
-        method, bits = "awq", older["w_bit"]
-    return Quantization(str(method).lower(), bits if isinstance(bits, int | float) else None) if method else None
+    return _quantization(str(method).lower(), bits) if method else None
 
 
-def quantization_by_tensors(shapes: Shapes) -> Quantization | None:
-    """Early EXL2 and GPTQ uploads kept the config of the original model."""
+def quantization_by_tensors(folder: Path, shapes: Shapes) -> Quantization | None:
+    """Early quantizers kept the config of the original model, and wrote their own settings beside it."""
     endings = {name.rpartition(".")[2] for name in shapes}
-    return next((Quantization(method) for ending, method in _METHODS_BY_TENSOR.items() if ending in endings), None)
+    method = next((method for ending, method in _METHODS_BY_TENSOR.items() if ending in endings), None)
+    if method != "gptq":
+        return Quantization(method) if method else None
+    if bits := read_object(folder / "quant_config.json").get("w_bit"):
+        return _quantization("awq", bits)
+    return _quantization(method, read_object(folder / "quantize_config.json").get("bits"))
 
 
 def require_library(folder: Path, quantization: Quantization) -> None:
@@ -71,3 +72,7 @@ def require_library(folder: Path, quantization: Quantization) -> None:
         command = install_command(package, package if package == "bitsandbytes" else None)
         message = f"{folder} is quantized with {method}, which needs {package}, and that is not installed."
         raise unsupported(f"{message} Use a GGUF of the model, or run: {command}")
+
+
+def _quantization(method: str, bits: object) -> Quantization:
+    return Quantization(method, bits if isinstance(bits, int | float) else None)

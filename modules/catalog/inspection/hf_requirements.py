@@ -20,6 +20,7 @@ from modules.catalog.inspection.weights import SAFETENSORS_INDEX, Shapes, loose_
 from modules.contracts.loader import LoaderSpec, LoadSettings
 
 _EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
+_WHOLE_NUMBER_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 _STRICT_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _MERGE_DOUBT = "If the model fails or writes nonsense, its config and its weights come from different models."
 _MERGE_ADVICE = (
@@ -82,6 +83,10 @@ def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: Transform
         )
     if model.entry and model.entry.suffix == ".json":
         require_plain_utf8(model.entry)
+    for key in _WHOLE_NUMBER_KEYS if is_native else ():
+        if isinstance(value := model.config.text_part.get(key), str | float):
+            message = f"In {model.path}, config.json gives {key} as {value!r}."
+            raise invalid(f"{message} Write a whole number, with no quotes and no decimal point.")
     for disagreement in hf_sizes.disagreements(model.config, model.shapes):
         if is_native and transformers_code_matches(str(model.config.model_type), disagreement.fatal_code):
             raise invalid(f"In {model.path}, config.json says {disagreement.claim}. {_MERGE_ADVICE}")
@@ -134,7 +139,8 @@ def _require_tokenizer(folder: Path, findings: Findings) -> None:
     if is_present(folder / "tokenizer.json"):
         return
     advice = "Copy tokenizer.json there from the model's repository, or from its base model's."
-    if is_present(folder / "vocab.json") or (findings.report.purpose == "embedding" and any(folder.glob("vocab.txt"))):
+    is_word_piece = findings.report.purpose == "embedding" and is_present(folder / "vocab.txt")
+    if is_word_piece or (is_present(folder / "vocab.json") and is_present(folder / "merges.txt")):
         return
     if not (files := sorted(folder.glob("*.model"))):
         raise invalid(f"{folder} has no usable tokenizer. {advice}")

@@ -44,12 +44,7 @@ def disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
             f"vocab_size is {vocab_size}, but the output layer has {head[0]} rows",
             r"lm_head = nn\.Linear\(config\.\w+, config\.vocab_size,",
         )
-    norm, width = shapes.get("model.layers.0.input_layernorm.weight", ()), config.number("hidden_size")
-    if len(norm) == 1 and width and norm[0] != width:
-        yield Disagreement(
-            f"hidden_size is {width}, but the weights are {norm[0]} wide",
-            r"input_layernorm = [\w.]+\(config\.hidden_size\b",
-        )
+    yield from _width_disagreements(config, shapes)
     layers = {int(match[1]) for name, _ in _text_tensors(shapes) if (match := _LAYER.search(name))}
     if layers and len(layers) < config.num_layers:
         yield Disagreement(
@@ -62,6 +57,39 @@ def disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
             f"pad_token_id is {pad_id}, but there are only {vocab_size} embeddings",
             r"self\.padding_idx = config\.pad_token_id",
         )
+
+
+def _width_disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
+    """For the many architectures that name their tensors as Llama does."""
+
+    def rows_of(name: str) -> int | None:
+        shape = shapes.get(f"model.layers.0.{name}.weight", ())
+        return shape[0] if shape and shape[1:] in ((), (width,)) else None  # A quantized one may be packed.
+
+    if not (width := config.number("hidden_size")):
+        return
+    if (rows := rows_of("input_layernorm")) and rows != width:
+        yield Disagreement(
+            f"hidden_size is {width}, but the weights are {rows} wide",
+            r"input_layernorm = [\w.]+\(config\.hidden_size\b",
+        )
+    inner_width = config.number("intermediate_size")
+    if inner_width and (rows := rows_of("mlp.up_proj")) and rows != inner_width:
+        yield Disagreement(
+            f"intermediate_size is {inner_width}, but the weights have {rows}",
+            r"(?s)^(?!.*MLP\(\s*config(=config)?,).*self\.intermediate_size = config\.intermediate_size\n",
+        )
+    num_heads, num_cached_heads = config.number("num_attention_heads"), config.number("num_key_value_heads")
+    if num_heads and num_cached_heads and (rows := rows_of("self_attn.k_proj")):
+        queries = rows_of("self_attn.q_proj") or 0
+        # The ratio needs no head width, whose default differs by architecture. Some that norm their queries gate them.
+        factors = (1, 2) if "model.layers.0.self_attn.q_norm.weight" in shapes else (1,)
+        if queries and all(queries * num_cached_heads != factor * rows * num_heads for factor in factors):
+            yield Disagreement(
+                f"there are {num_heads} query and {num_cached_heads} key heads, "
+                f"but the weights have {queries} query and {rows} key rows",
+                r"k_proj = nn\.Linear\(\s*config\.hidden_size, config\.num_key_value_heads \* self\.head_dim",
+            )
 
 
 def _text_tensors(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -6,7 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from modules.catalog.inspection.files import first_bytes, is_present, read_json, read_object, read_whole
+from modules.catalog.inspection.files import (
+    first_bytes,
+    is_present,
+    read_json,
+    read_object,
+    read_whole,
+    require_plain_utf8,
+)
 from modules.catalog.inspection.findings import Findings, invalid
 from modules.catalog.inspection.hf_config import HfConfig
 from modules.catalog.inspection.report import StopToken
@@ -37,13 +44,13 @@ class _Tokenizer(BaseModel):
 
 def inspect_vocabulary(folder: Path, config: HfConfig, num_embeddings: int | None, findings: Findings) -> None:
     settings = read_object(folder / "tokenizer_config.json")
-    named = read_object(folder / "special_tokens_map.json")
     template = _find_template(folder, settings)
     findings.record(template_source=template.source if template else None)
     generation = read_object(folder / "generation_config.json")
     learned = _learned_ids(folder)
-    ids = learned | _added_ids(folder, settings)
-    end_token = settings.get("eos_token") or named.get("eos_token")
+    added, named = _added_and_named(folder, settings)
+    ids = learned | added
+    end_token = named.get("eos_token") or settings.get("eos_token")
     declared = [ids.get(_content(end_token))] if end_token else []
     declared += [part.get("eos_token_id") for part in (config.values, config.text_part, generation)]
     declared += [ids.get(name) for name in END_OF_TURN_NAMES if template and name in template.text]
@@ -94,11 +101,16 @@ def _read_tokenizer(path: Path) -> _Tokenizer:
         raise invalid(f"{path} is JSON, but holds no tokenizer's vocabulary. Download it again.") from error
 
 
-def _added_ids(folder: Path, settings: dict[str, Any]) -> dict[str, int]:
+def _added_and_named(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+    """Like transformers, it opens the two older files only where tokenizer_config.json does not replace them."""
     added = settings.get("added_tokens_decoder")
     if isinstance(added, dict):
-        return {_content(token): int(token_id) for token_id, token in added.items() if token_id.isdecimal()}
-    return {text: i for text, i in read_object(folder / "added_tokens.json").items() if type(i) is int}
+        return {_content(token): int(token_id) for token_id, token in added.items() if token_id.isdecimal()}, {}
+    paths = [folder / "added_tokens.json", folder / "special_tokens_map.json"]
+    for path in paths:
+        require_plain_utf8(path)
+    added, named = map(read_object, paths)
+    return {text: token_id for text, token_id in added.items() if type(token_id) is int}, named
 
 
 def _content(token: object) -> str:
@@ -107,8 +119,8 @@ def _content(token: object) -> str:
 
 def _find_template(folder: Path, settings: dict[str, Any]) -> _Template | None:
     for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
-        if is_present(folder / name) and (text := _read_template(folder / name)):
-            return _Template(name, text)
+        if is_present(folder / name):  # Even an empty one hides the older places.
+            return _Template(name, text) if (text := _read_template(folder / name)) else None
     if inline := _default_template(settings):
         return _Template("tokenizer_config.json", inline)
     separate = _default_template(read_object(folder / "chat_template.json"))

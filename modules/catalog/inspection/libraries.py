@@ -40,6 +40,8 @@ class TransformersTables:
 
 def transformers_code_matches(model_type: str, pattern: str) -> bool:
     module = model_type.replace("-", "_").removesuffix("_text")
+    if re.search(r"self\.\w+ (//|\*)= ", _source("transformers", f"models/{module}/configuration_{module}.py")):
+        return False  # It scales what config.json says.
     return bool(re.search(pattern, _source("transformers", f"models/{module}/modeling_{module}.py")))
 
 
