@@ -95,7 +95,7 @@ def _resolve_file(path: Path, is_owned: Callable[[Path], bool]) -> Path:
 def _current_snapshot(folder: Path) -> Path:
     """An entry of the hub's cache may hold several revisions."""
     reference = folder / "refs/main"
-    snapshot = folder / "snapshots" / reference.read_text().strip() if reference.is_file() else folder
+    snapshot = folder / "snapshots" / reference.read_text().strip() if os.path.isfile(reference) else folder
     return snapshot if snapshot.is_dir() else folder
 
 

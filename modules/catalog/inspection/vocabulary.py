@@ -20,6 +20,6 @@ def record_vocabulary(
         if stop not in usable:
             findings.warn(f"The stop token id {stop.id} is past the model's {num_embeddings} ids and is ignored.")
     if not usable:
-        findings.warn("The model declares no usable stop token, so set max_tokens or a stop string to end its replies.")
+        findings.warn("The model has no usable stop token, so a reply ends only at a limit or the grammar's end.")
     if not template_source:
         findings.warn("The model has no chat template, so chats use a plain fallback. An instruct model chats better.")
