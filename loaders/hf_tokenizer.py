@@ -27,8 +27,7 @@ class HFTokenizer:
         self.pieces: dict[int, str] = {token_id: piece for piece, token_id in self._backend.get_vocab().items()}
         self.added_ids = {token["id"] for token in self.definition["added_tokens"]}
         self.decoder_types = {step["type"] for step in pipeline_steps(self.definition["decoder"])}
-        template = self._tokenizer.chat_template
-        self._template: str | None = template.get("default") if isinstance(template, dict) else template
+        self._template = self._find_template(folder)
         self.stop_ids = self._find_stop_ids(folder, config)
         self.special_tokens = self._find_special_tokens()
         self.bos_id, self.wants_bos = self._find_bos(config)
@@ -78,6 +77,13 @@ class HFTokenizer:
             return piece.encode()
         # Decoders strip a space from the first token, so ask what this one adds after another.
         return str(decoder.decode(["a", piece])).removeprefix("a").encode()
+
+    def _find_template(self, folder: Path) -> str | None:
+        template = self._tokenizer.chat_template
+        if not template and (path := folder / "chat_template.json").is_file():  # Where a processor keeps it.
+            template = json.loads(path.read_bytes()).get("chat_template")
+        text = template.get("default") if isinstance(template, dict) else template
+        return text.removeprefix("\ufeff") or None if isinstance(text, str) else None
 
     def _find_stop_ids(self, folder: Path, config: PreTrainedConfig) -> list[int]:
         declared = [self._tokenizer.eos_token_id]

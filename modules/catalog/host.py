@@ -51,7 +51,7 @@ class ModelHost:
         if len(self._models) >= MAX_MODELS:
             raise GramaryeError(ErrorCode.OVERLOADED, f"The server holds at most {MAX_MODELS} models. Unload one.")
         for other in self._models:
-            if other.name == request.name or not (request.keep_others or other.request.keep_others):
+            if other.request.name == request.name or not (request.keep_others or other.request.keep_others):
                 other.loading.cancel()
         aliases = tuple(alias for alias, target in self._settings.aliases.items() if target == request.name)
         model = HostedModel(request, aliases)
@@ -102,7 +102,7 @@ class ModelHost:
         try:
             values = self.planner.values_for(model.name, own_values)
             model.aliases += tuple(values.get("aliases", ()))
-            model.plan, report = await self.planner.plan(model.name, values, partial(setattr, model, "progress"))
+            model.plan, report = await self.planner.plan(request.name, values, partial(setattr, model, "progress"))
             model.warnings = tuple(report.warnings)
             async with self._turn:  # Only now, so that a slip in the name does not cost the model that works.
                 await self._take_over(model, model.plan)

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from modules.catalog.downloads.downloader import Progress
+from modules.catalog.downloads.names import without_secrets
 from modules.catalog.model_settings import Values
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ModelInfo
@@ -50,7 +51,7 @@ class HostedModel:
 
     @property
     def name(self) -> str:
-        return self.request.name
+        return without_secrets(self.request.name)
 
     @property
     def purpose(self) -> Purpose | None:
@@ -66,7 +67,7 @@ class HostedModel:
 
     def answers_to(self, name: str | None) -> bool:
         last_part = PurePath(self.name).name
-        return name in (self.name, last_part, last_part.removesuffix(".gguf"), *self.aliases)
+        return name in (self.name, self.request.name, last_part, last_part.removesuffix(".gguf"), *self.aliases)
 
     def status(self) -> ModelStatus:
         loras = tuple(path.name for path in self.plan.settings.loras) if self.plan else ()

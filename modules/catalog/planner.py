@@ -10,6 +10,7 @@ from typing import Protocol
 from loaders.registry import Registry
 from modules.catalog.downloads import hub
 from modules.catalog.downloads.downloader import Progress, download, downloaded_copy
+from modules.catalog.downloads.names import without_secrets
 from modules.catalog.inspection.inspector import inspect_model
 from modules.catalog.inspection.report import ModelReport
 from modules.catalog.locate import find_on_disk, list_models
@@ -43,7 +44,9 @@ class Planner:
     def lasting_name(self, name: str) -> str:
         """The one name that finds this model again, from any working folder."""
         path = find_on_disk(name, self.models_dir)
-        return name if path is None else path.name if path.parent == self.models_dir else str(path)
+        if path is None:
+            return without_secrets(name)
+        return path.name if path.parent == self.models_dir else str(path)
 
     def values_for(self, name: str, own_values: Values) -> Values:
         saved = self.saved.read(self.lasting_name(name))

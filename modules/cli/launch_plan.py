@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from loaders.registry import Registry
+from modules.catalog.downloads.names import parse_hub_name
 from modules.catalog.inspection.inspector import inspect_model
 from modules.catalog.locate import find_on_disk
 from modules.catalog.model_settings import Values
@@ -68,7 +69,8 @@ def _extras_for(name: str, own: Values, planner: Planner) -> list[str]:
 
 
 def _store_extras(name: str) -> list[str]:
-    return ["s3"] * name.startswith("s3://")
+    is_on_the_hub = parse_hub_name(name)
+    return ["s3"] * (name.startswith(("s3://", "s3a://", "http://", "https://")) and not is_on_the_hub)
 
 
 if __name__ == "__main__":

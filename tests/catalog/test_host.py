@@ -152,6 +152,12 @@ async def test_faulty_saved_settings_are_named_and_kept(folder, text, words):
     assert (folder / "settings.json").read_text() == text
 
 
+async def test_a_urls_login_and_signature_are_not_shown(folder):
+    async with host_in(folder) as host:
+        await host.load(LoadRequest("nonesuch://me:secret@store/model.gguf?sig=secret")).loading
+        assert (host.status().name, "secret" in repr(host.status())) == ("nonesuch://store/model.gguf", False)
+
+
 async def test_unloading_cancels_a_load(folder):
     write_scripted_model(folder / "slow", load_fault="hang")
     async with host_in(folder) as host:

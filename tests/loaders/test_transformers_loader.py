@@ -34,6 +34,15 @@ def test_an_end_of_turn_token_in_the_template_stops_a_reply(folder):
     assert open_loader("transformers", folder).vocabulary.stop_ids == {2, 3}
 
 
+def test_a_template_is_found_wherever_it_is_kept(folder):
+    (folder / "chat_template.jinja").write_text("plain", encoding="utf-8-sig")
+    assert open_loader("transformers", folder).chat_format.template == "plain"
+    (folder / "chat_template.jinja").unlink()
+    assert open_loader("transformers", folder).chat_format.template is None
+    (folder / "chat_template.json").write_text('{"chat_template": "wrapped"}')
+    assert open_loader("transformers", folder).chat_format.template == "wrapped"
+
+
 def test_missing_weights_are_not_filled_with_noise(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["lm_head.weight"]
