@@ -54,8 +54,7 @@ class ExLlamaLoader(ABC):
         return self._tokenizer.tokenize(text)
 
     def embedding_tokens(self, text: str) -> list[int]:
-        bos_id = self.vocabulary.bos_id
-        return ([bos_id] if self.vocabulary.wants_bos and bos_id is not None else []) + self.tokenize(text)
+        return self.vocabulary.with_bos(self.tokenize(text))
 
     @torch.inference_mode()
     def embed(self, batch: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -117,4 +116,5 @@ def _read_config(path: Path, raw_config: dict[str, Any]) -> PreTrainedConfig:
     if raw_config.get("model_type") in CONFIG_MAPPING:
         config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=False)
         return config
-    return PreTrainedConfig(**{name: raw_config.get(name) for name in ("bos_token_id", "eos_token_id")})
+    token_ids: dict[str, Any] = {name: raw_config.get(name) for name in ("bos_token_id", "eos_token_id")}
+    return PreTrainedConfig(**token_ids)

@@ -32,7 +32,7 @@ class ExLlamaV3Loader(ExLlamaLoader):
         groups: dict[tuple[int, int], list[ForwardItem]] = {}
         for item in batch:
             groups.setdefault((len(item.tokens), item.num_logit_rows), []).append(item)
-        logits = {}
+        logits: dict[int, torch.Tensor] = {}
         for items in groups.values():
             logits |= dict(zip((item.slot for item in items), self._run_together(items), strict=True))
         return [logits[item.slot] for item in batch]

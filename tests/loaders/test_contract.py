@@ -1,116 +1,179 @@
-"""What the engine relies on, checked on every loader."""
+"""What the engine relies on, checked on every loader with every family that it opens."""
+
+import functools
+from contextlib import closing
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 from modules.contracts.loader import ForwardItem
-from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
-from tests.support.tiny_models import CHAT_TEMPLATE, STOP_IDS, TOKENIZER_KINDS, write_model
+from tests.support.back_ends import BACK_ENDS, EXLLAMAS, marks_of, open_loader
+from tests.support.families import (
+    FAMILIES,
+    TOKENS,
+    append,
+    assert_same,
+    reference_logits,
+    reference_model,
+    write_family,
+)
+from tests.support.tiny_models import CHAT_TEMPLATE, STOP_IDS, TOKENIZER_KINDS
 
-TOKENS = list(range(10, 50))
+REAL_MODELS = {"smollm": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
+OPENS = {
+    "transformers": [*FAMILIES, *REAL_MODELS],
+    "cuda": [*FAMILIES],
+    "llama.cpp": ["llama", "gemma2", "qwen2", "lfm2", "smollm"],
+    "exllamav2": ["llama", "gpt2", "mistral", "gemma2", "qwen2"],
+    "exllamav3": ["llama", "mistral", "gemma2", "qwen2", "lfm2"],
+}
+CASES = [
+    pytest.param((back_end, name), marks=marks_of(back_end), id=f"{back_end}-{name}")
+    for back_end, names in OPENS.items()
+    for name in names
+]
+PROSE = (
+    "The lighthouse keeper climbed the stairs every evening, lit the great lamp, and wrote the weather in a small "
+    "green book. In winter the ships were few, so he read, mended nets and waited for the boat that brought the post."
+)
 
 
-@pytest.fixture(scope="module", params=BACK_ENDS)
-def back_end(request):
-    return request.param
+@dataclass
+class Subject:
+    loader: object
+    tokens: list
+    expected: torch.Tensor  # From one plain pass of transformers, with no cache.
+    is_recurrent: bool
+    is_float32: bool
 
 
-@pytest.fixture
-def loader(back_end, tiny_model):
-    loader = open_loader(back_end, tiny_model())
-    yield loader
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def find(name, kind="byte_level"):
+        if name in REAL_MODELS:
+            from modules.catalog.downloads import hub  # noqa: PLC0415 - the GPU tests do without the hub.
+
+            return hub.fetch(REAL_MODELS[name])
+        return write_family(tmp_path_factory.mktemp("family") / name, name, kind)
+
+    return find
+
+
+@pytest.fixture(scope="module")
+def expected_of(folder_of):
+    return functools.cache(lambda name, *tokens: reference_logits(reference_model(folder_of(name)), tokens))
+
+
+@pytest.fixture(scope="module", params=CASES)
+def opened(request, folder_of, expected_of):
+    back_end, name = request.param
+    path = folder_of(name)
+    if back_end == "llama.cpp" and name == "smollm":
+        path = request.getfixturevalue("smollm_gguf")("f16")
+    elif back_end == "llama.cpp" and name in ("gemma2", "lfm2"):
+        from tests.support.family_ggufs import write_gguf  # noqa: PLC0415 - the GPU tests do without gguf.
+
+        path = write_gguf(path)
+    loader = open_loader(back_end, path, context_length=128 if name in REAL_MODELS else 300)
+    tokens = loader.tokenize(PROSE)[: len(TOKENS)] if name in REAL_MODELS else TOKENS
+    yield Subject(loader, tokens, expected_of(name, *tokens), name == "lfm2", back_end in ("transformers", "cuda"))
     loader.close()
 
 
-def append(loader, tokens, slot=0, rows=1):
-    return torch.as_tensor(loader.forward([ForwardItem(slot, tokens, rows)])[0])
+@pytest.fixture
+def subject(opened):
+    for slot in range(opened.loader.capacity.num_slots):
+        assert opened.loader.rewind(slot, 0) == 0
+    return opened
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)  # llama.cpp's cache is float16.
-
-
-def test_logits_are_float32_rows_of_the_vocabulary_width(loader):
+def test_logits_are_float32_rows_of_the_vocabulary_width(subject):
     for rows in (0, 1, 3):
-        logits = append(loader, TOKENS, rows=rows)
-        assert (logits.shape, logits.dtype) == ((rows, loader.vocabulary.width), torch.float32)
+        logits = append(subject.loader, subject.tokens[:5], rows=rows)
+        assert (logits.shape, logits.dtype) == ((rows, subject.expected.shape[1]), torch.float32)
+    assert subject.loader.vocabulary.width == subject.expected.shape[1]
 
 
-def test_the_caller_owns_the_logits(loader):
-    first = append(loader, TOKENS)
+def test_the_caller_owns_the_logits(subject):
+    first = torch.as_tensor(subject.loader.forward([ForwardItem(0, subject.tokens[:5], 1)])[0])
     copy = first.clone()
-    append(loader, [7])
+    append(subject.loader, [7])
     assert torch.equal(first, copy)
 
 
-def test_pieces_equal_the_whole(loader):
-    whole = append(loader, TOKENS, rows=len(TOKENS))
-    append(loader, TOKENS[:17], slot=1, rows=0)
-    assert_same(append(loader, TOKENS[17:18], slot=1), whole[17:18])
-    assert_same(append(loader, TOKENS[18:], slot=1, rows=4), whole[-4:])
-    assert (whole[-1] - whole[-2]).abs().max() > 1
+def test_every_row_equals_that_of_transformers(subject):
+    """An early row that saw later tokens, or a wrong window or position, would differ."""
+    assert_same(append(subject.loader, subject.tokens, rows=len(subject.tokens)), subject.expected)
+    assert (subject.expected[-1] - subject.expected[-2]).abs().max() > 1
 
 
-def test_a_ragged_batch_equals_each_sequence_alone(loader):
-    sequences = [TOKENS, TOKENS[5:8], TOKENS[::-1][:11]]
-    together = loader.forward([ForwardItem(slot, tokens, 2) for slot, tokens in enumerate(sequences)])
-    for tokens, logits in zip(sequences, together, strict=True):
+def test_pieces_equal_the_whole(subject):
+    loader, tokens = subject.loader, subject.tokens
+    append(loader, tokens[:17], slot=1, rows=0)
+    assert_same(append(loader, tokens[17:18], slot=1), subject.expected[17:18])
+    assert_same(append(loader, tokens[18:], slot=1, rows=4), subject.expected[-4:])
+
+
+def test_a_ragged_batch_equals_each_sequence_alone(subject):
+    loader, tokens = subject.loader, subject.tokens
+    sequences = [tokens, tokens[5:9], tokens[::-1][:11]]
+    prompts = loader.forward([ForwardItem(slot, sequence[:-1], 2) for slot, sequence in enumerate(sequences)])
+    steps = loader.forward([ForwardItem(slot, sequence[-1:], 1) for slot, sequence in enumerate(sequences)])
+    for sequence, *parts in zip(sequences, prompts, steps, strict=True):
         loader.rewind(3, 0)
-        assert_same(torch.as_tensor(logits), append(loader, tokens, slot=3, rows=2))
+        together = torch.cat([torch.as_tensor(part).cpu() for part in parts])
+        assert_same(together, append(loader, sequence, slot=3, rows=3))
 
 
-def test_rewind_reports_where_it_got_to(loader):
-    expected = append(loader, TOKENS)
-    for target in (len(TOKENS) - 1, 20, 0):
-        assert loader.rewind(0, target) == target
-        assert_same(append(loader, TOKENS[target:]), expected)
-    assert loader.rewind(0, 999) == len(TOKENS)
+def test_rewind_reports_where_it_got_to(subject):
+    loader, tokens = subject.loader, subject.tokens
+    expected = append(loader, tokens)
+    for target in (len(tokens) - 1, 20, 0):
+        reached = loader.rewind(0, target)
+        assert reached == (0 if subject.is_recurrent else target)
+        assert_same(append(loader, tokens[reached:]), expected, 1e-3 if subject.is_float32 else 0.05)
+    assert loader.rewind(0, 999) == len(tokens)
 
 
-def test_the_whole_context_can_be_filled(loader):
-    size = loader.capacity.max_batch_tokens
-    for start in range(0, loader.capacity.context_length, size):
-        logits = append(loader, [9] * min(size, loader.capacity.context_length - start))
+def test_tokens_that_were_rewound_leave_no_trace(subject):
+    loader, tokens = subject.loader, subject.tokens
+    append(loader, tokens[:20] + tokens[::-1], rows=0)  # Several windows past the point of return.
+    append(loader, tokens[loader.rewind(0, 20) : 22], rows=0)
+    assert_same(append(loader, tokens[22:26], rows=4), subject.expected[22:26])
+
+
+def test_the_whole_context_can_be_filled(subject):
+    capacity = subject.loader.capacity
+    for start in range(0, capacity.context_length, capacity.max_batch_tokens):
+        logits = append(subject.loader, [9] * min(capacity.max_batch_tokens, capacity.context_length - start))
     assert logits.isfinite().all()
 
 
-def test_the_context_never_passes_the_trained_length(back_end, tiny_model):
-    assert open_loader(back_end, tiny_model(), context_length=5000).capacity.context_length == 1024
+@pytest.mark.parametrize("back_end", [*BACK_ENDS, *EXLLAMAS])
+def test_the_context_never_passes_the_trained_length(back_end, folder_of):
+    with closing(open_loader(back_end, folder_of("llama"), context_length=5000)) as loader:
+        assert loader.capacity.context_length == 1024
+
+
+def test_llama_cpp_keeps_mistral_within_the_window_that_it_would_not_apply(folder_of, expected_of):
+    with closing(open_loader("llama.cpp", folder_of("mistral"))) as loader:
+        assert loader.capacity.context_length == 8
+        assert_same(append(loader, TOKENS[:8], rows=8), expected_of("mistral", *TOKENS)[:8])
 
 
 @pytest.mark.parametrize("kind", TOKENIZER_KINDS)
-def test_tokens_spell_real_bytes(back_end, kind, tiny_engine):
-    loader = tiny_engine(back_end, kind).loader
-    text = "up down\nsüß" + (" 🦊語" if kind != "unigram" else "")
-    assert loader.vocabulary.spell(loader.tokenize(text)).decode() == (text if kind == "byte_level" else f" {text}")
-    assert loader.tokenize(text) == tiny_engine("transformers", kind).loader.tokenize(text)
-
-
-@pytest.mark.parametrize("kind", TOKENIZER_KINDS)
-def test_special_and_padding_ids_have_no_text(back_end, kind, tiny_engine):
-    loader = tiny_engine(back_end, kind).loader
+@pytest.mark.parametrize("back_end", [*BACK_ENDS, *EXLLAMAS])
+def test_tokens_spell_real_bytes_and_special_or_padding_ids_none(back_end, kind, folder_of, tiny_engine, request):
+    loader = open_loader(back_end, folder_of("llama", kind))
+    request.addfinalizer(loader.close)
     vocabulary = loader.vocabulary
+    text = "up down\nsüß" + (" 🦊語" if kind != "unigram" else "")
+    assert vocabulary.spell(loader.tokenize(text)).decode() == (text if kind == "byte_level" else f" {text}")
+    assert loader.tokenize(text) == tiny_engine("transformers", kind).loader.tokenize(text)
     assert set(vocabulary.token_bytes[:4]) == set(vocabulary.token_bytes[-20:]) == {b""}
     assert all(vocabulary.token_bytes[4:-20])
     assert (vocabulary.stop_ids, vocabulary.bos_id, vocabulary.wants_bos) == (set(STOP_IDS), 1, True)
     assert loader.tokenize("<s></s>") == [1, 2]
     assert (loader.chat_format.template, loader.chat_format.special_tokens["bos_token"]) == (CHAT_TEMPLATE, "<s>")
-
-
-@pytest.mark.parametrize("torch_back_end", TORCH_BACK_ENDS)
-@pytest.mark.parametrize(
-    ("config", "can_rewind"),
-    [
-        ({"model_type": "gpt2"}, True),
-        ({"model_type": "mistral", "sliding_window": 8}, True),
-        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False),
-    ],
-    ids=["positions", "sliding", "hybrid"],
-)
-def test_other_architectures_are_right_after_a_rewind(torch_back_end, config, can_rewind, tmp_path):
-    loader = open_loader(torch_back_end, write_model(tmp_path / "model", **config))
-    expected = append(loader, TOKENS)
-    reached = loader.rewind(0, 20)
-    assert reached == (20 if can_rewind else 0)
-    append(loader, TOKENS[reached:25])
-    torch.testing.assert_close(append(loader, TOKENS[25:]), expected, atol=1e-3, rtol=0)
