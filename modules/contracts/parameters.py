@@ -1,54 +1,42 @@
-"""Sampling parameters, each declared once: the API's fields and the page's controls come from here."""
+"""One request's sampling parameters, read from any of the spellings that clients use."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import model_validator
 
-BAN_BIAS = -100
-MAX_LISTED_TOKENS = 500_000
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.parameter_forms import BAN_BIAS
+from modules.contracts.parameter_groups import Cutoffs, Drawing, Guidance, Repetition, Shape, Surprise
 
+__all__ = ["BAN_BIAS", "GROUPS", "SamplingParams"]
 
-@dataclass(frozen=True)
-class Slider:
-    """The span that the page offers; the API accepts the field's whole range."""
-
-    low: float
-    high: float
-    step: float
+GROUPS = (Shape, Cutoffs, Repetition, Surprise, Guidance, Drawing)
+_BAN_SPELLINGS = {"banned_tokens": "custom_token_bans", "ignore_eos": "ban_eos_token"}
 
 
-class SamplingParams(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  # Pydantic lists the last base first.
+    @model_validator(mode="before")
+    @classmethod
+    def _reconcile_spellings(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        fields = {name: value for name, value in given.items() if value is not None}
+        for name, other in _BAN_SPELLINGS.items():
+            if fields.get(other) and not fields.get(name):  # An idle spelling must not lift the other's ban.
+                fields.pop(name, None)
+        low, high = fields.get("min_temp", 1), fields.get("max_temp", 1)
+        if isinstance(low, int | float) and isinstance(high, int | float) and low < high:
+            fields.setdefault("dynamic_temperature", True)  # tabbyAPI's clients have no switch for it.
+        return fields
 
-    temperature: Annotated[float, Slider(0, 2, 0.05)] = Field(
-        default=1, ge=0, le=1000, description="Higher is more varied; 0 always takes the likeliest token."
-    )
-    top_k: Annotated[int, Slider(0, 200, 1)] = Field(
-        default=0, ge=-1, description="Keep this many of the likeliest tokens; 0 keeps all."
-    )
-    top_p: Annotated[float, Slider(0, 1, 0.01)] = Field(
-        default=1, ge=0, le=1, description="Keep the likeliest tokens that add up to this probability."
-    )
-    min_p: Annotated[float, Slider(0, 1, 0.01)] = Field(
-        default=0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
-    )
-    repetition_penalty: Annotated[float, Slider(1, 1.5, 0.01)] = Field(
-        default=1, ge=0.001, le=1000, description="Above 1, discourages tokens that already appeared."
-    )
-    repetition_penalty_range: int = Field(
-        default=1024, ge=0, description="How many recent tokens the penalty sees, prompt included; 0 is all."
-    )
-    logit_bias: dict[int, Annotated[float, Field(ge=BAN_BIAS, le=100)]] = Field(
-        default_factory=dict,
-        max_length=MAX_LISTED_TOKENS,
-        description="Added to the logits of these token ids; -100 bans a token.",
-    )
-    banned_tokens: tuple[int, ...] = Field(
-        default=(), max_length=MAX_LISTED_TOKENS, description="Token ids that are never written."
-    )
-    ignore_eos: bool = Field(default=False, description="Never draw a stop token.")
-    min_tokens: int = Field(default=0, ge=0, description="Draw no stop token before this many tokens.")
-    seed: int | None = Field(
-        default=None, ge=-(2**63), lt=2**64, description="Makes the draws repeatable; -1 or none is random."
-    )
+    @model_validator(mode="after")
+    def _refuse_contrastive_search(self) -> Self:
+        if self.penalty_alpha > 0:
+            message = "penalty_alpha asks for contrastive search, which is not supported. Set it to 0 or leave it out."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "penalty_alpha")
+        return self
+
+    def given_values(self) -> dict[str, Any]:
+        """The sampling parameters that were set, under their own names: what to lay over a preset."""
+        return {name: getattr(self, name) for name in SamplingParams.model_fields if name in self.model_fields_set}

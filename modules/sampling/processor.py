@@ -11,6 +11,7 @@ from torch import Tensor
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Logits
 from modules.contracts.parameters import SamplingParams
+from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import samplers
 from modules.sampling.permissions import Mask
 
@@ -23,17 +24,20 @@ DTYPE_ADVICE = (
 class Draw(NamedTuple):
     token_id: int
     num_repaired_logits: int
+    scores: Tensor  # After the mask and the samplers, before the noise.
 
 
 class Processor:
     """Works in float32 on the logits' own device, and waits for that device once per token."""
 
-    def __init__(self, params: SamplingParams) -> None:
+    def __init__(self, params: SamplingParams, vocabulary: Vocabulary, num_prompt_tokens: int) -> None:
         self._params = params
         self._seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
         self._generator: torch.Generator | None = None
 
-    def draw(self, logits: Logits, allowed: Mask, history: Sequence[int]) -> Draw:
+    def draw(
+        self, logits: Logits, allowed: Mask, history: Sequence[int], negative_logits: Logits | None = None
+    ) -> Draw:
         """`history` is every token so far, prompt included."""
         row = torch.as_tensor(logits).float()
         # -inf needs no repair: it is how a model says "never".
@@ -41,14 +45,16 @@ class Processor:
         scores = row.nan_to_num(nan=-math.inf, posinf=samplers.LARGEST, neginf=-math.inf)
         scores = scores.masked_fill(~torch.from_numpy(allowed).to(row.device), -math.inf)
         scores = self._apply_penalties(scores, history)
+        raced = scores
         if self._params.temperature >= samplers.GREEDY_BELOW_TEMPERATURE:
-            scores = samplers.add_race_noise(self._truncate(scores), self._generator_on(row.device))
-        best = scores.max(0)
+            scores = self._truncate(scores)
+            raced = samplers.add_race_noise(scores, self._generator_on(row.device))
+        best = raced.max(0)
         token_id, is_usable, count = torch.stack([best.indices, best.values.isfinite(), num_repaired]).tolist()
         if not (is_usable and allowed[token_id]):
             message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
             raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
-        return Draw(token_id, count)
+        return Draw(token_id, count, scores)
 
     def _apply_penalties(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         params = self._params

@@ -7,6 +7,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
+from modules.store.named_files import files_in, look_up_named, not_found
 
 _KINDS = {
     ".gbnf": ConstraintKind.GBNF,
@@ -24,17 +25,14 @@ class GrammarLibrary:
         self._folders = folders
 
     def names(self) -> list[str]:
-        return sorted(self._files())
+        """With their endings, since one language may come in several notations."""
+        return sorted({path.name for folder in self._folders for path in files_in(folder, tuple(_KINDS))})
 
     def read(self, name: str) -> Constraint:
-        path = self._files().get(name)  # Only a listed name is opened, so none can leave the folders.
-        if path is None:
-            raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no grammar named {name}. Reload the page.")
-        return read_constraint(path)
-
-    def _files(self) -> dict[str, Path]:
-        paths = (path for folder in self._folders for path in folder.glob("[!.]*"))
-        return {path.name: path for path in paths if path.suffix.lower() in _KINDS and path.is_file()}
+        for folder in reversed(self._folders):
+            if path := look_up_named(folder, name, tuple(_KINDS)):
+                return read_constraint(path)
+        raise not_found(name, "grammar", self.names())
 
 
 def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:

@@ -33,5 +33,9 @@ class UserData:
         return self.root / "grammars"
 
     @property
+    def presets(self) -> Path:
+        return self.root / "presets"
+
+    @property
     def last_model(self) -> Path:
         return self.root / "last-model.txt"

@@ -14,6 +14,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Finished, ReasoningDelta, TextDelta
 from modules.conversation.responder import Chat, Responder
 from modules.store.grammar_files import GrammarLibrary
+from modules.store.presets import PresetLibrary
 from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.model_picker import ModelPicker
 from modules.webui.sampling_controls import SamplingControls
@@ -26,7 +27,9 @@ Values = dict[object, Any]
 
 
 class ChatTab:
-    def __init__(self, page: gr.Blocks, host: ModelHost, responder: Responder, grammars: GrammarLibrary) -> None:
+    def __init__(
+        self, page: gr.Blocks, host: ModelHost, responder: Responder, grammars: GrammarLibrary, presets: PresetLibrary
+    ) -> None:
         self._host = host
         self._responder = responder
         self._writing: dict[str | None, asyncio.Task[None]] = {}  # By browser tab.
@@ -37,7 +40,7 @@ class ChatTab:
             with gr.Column(scale=3, min_width=300):
                 ModelPicker(page, host)
                 self._grammar = GrammarPicker(page, grammars)
-                self._sampling = SamplingControls()
+                self._sampling = SamplingControls(presets)
         self._unsent = gr.Textbox(visible="hidden")
         replying = gr.on(
             [self._message.submit, self._send.click],

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from modules.catalog.host import ModelHost
 from modules.conversation.responder import Responder
 from modules.store.grammar_files import GrammarLibrary
+from modules.store.presets import PresetLibrary
 from modules.webui.chat_tab import ChatTab
 
 _STATIC = Path(__file__).parent / "static"
@@ -15,11 +16,13 @@ _STATIC = Path(__file__).parent / "static"
 _FONTS = (gr.themes.LocalFont("IBM Plex Sans", weights=(400,)), "system-ui", "sans-serif")
 
 
-def mount_page(app: FastAPI, host: ModelHost, responder: Responder, grammars: GrammarLibrary) -> None:
+def mount_page(
+    app: FastAPI, host: ModelHost, responder: Responder, grammars: GrammarLibrary, presets: PresetLibrary
+) -> None:
     with gr.Blocks(title="Gramarye", analytics_enabled=False) as page:
         gr.HTML('<h1 id="brand">Gramarye <small>local models that obey a grammar</small></h1>')
         with gr.Tab("Chat"):
-            ChatTab(page, host, responder, grammars)
+            ChatTab(page, host, responder, grammars, presets)
     gr.mount_gradio_app(
         app,
         page,

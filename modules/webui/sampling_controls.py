@@ -6,14 +6,16 @@ from typing import Any
 import gradio as gr
 
 from modules.contracts.generation import ReplySettings
-from modules.contracts.parameters import SamplingParams, Slider
+from modules.contracts.parameter_groups import Slider
+from modules.contracts.parameters import SamplingParams
+from modules.store.presets import PresetLibrary
 
 # Calmer than the API's neutral values, which make small models ramble.
 _CHAT_DEFAULTS = {"temperature": 0.7, "min_p": 0.05}
 
 
 class SamplingControls:
-    def __init__(self) -> None:
+    def __init__(self, presets: PresetLibrary) -> None:
         self._sliders: dict[str, gr.Slider] = {}
         with gr.Accordion("Sampling", open=False):
             self._max_tokens = gr.Slider(1, 4096, 512, step=1, label="max_tokens", info="The longest reply.")

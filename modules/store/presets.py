@@ -1,0 +1,50 @@
+"""Named sampler settings: the built-in ones and the user's YAML files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.parameters import SamplingParams
+from modules.store.named_files import list_named, look_up_named, not_found
+
+DEFAULT_PRESET = "Balanced"
+_BUILT_IN: Mapping[str, Mapping[str, object]] = MappingProxyType(
+    {
+        DEFAULT_PRESET: {"temperature": 0.7, "min_p": 0.05},
+        "Greedy": {"do_sample": False},
+        "Neutral": {},
+        "Precise": {"temperature": 0.3, "min_p": 0.1},
+        "Storyteller": {"min_p": 0.03, "dry_multiplier": 0.8, "xtc_probability": 0.3, "xtc_threshold": 0.15},
+    }
+)
+_SUFFIXES = (".yaml", ".yml")
+
+
+class PresetLibrary:
+    """A user's file hides the built-in preset of the same name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def names(self) -> list[str]:
+        return sorted({*_BUILT_IN, *list_named(self._folder, _SUFFIXES)}, key=str.casefold)
+
+    def read(self, name: str) -> dict[str, Any]:
+        """The values that the preset sets, under their own names. Whatever it leaves out is neutral."""
+        if path := look_up_named(self._folder, name, _SUFFIXES):
+            return read_preset(path)
+        if name not in _BUILT_IN:
+            raise not_found(name, "preset", self.names())
+        return SamplingParams.model_validate(_BUILT_IN[name]).given_values()
+
+
+def read_preset(path: Path) -> dict[str, Any]:
+    try:
+        return SamplingParams.model_validate(yaml.safe_load(path.read_bytes()) or {}).given_values()
+    except (yaml.YAMLError, ValidationError) as error:
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{path.name}: {error}", "preset") from error
