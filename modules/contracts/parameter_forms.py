@@ -20,16 +20,34 @@ def read_strings(value: object) -> object:
     text = value.strip()
     if '"' not in text and text != "[]":
         return [item.strip(" ").replace("\\n", "\n") for item in value.split(",") if item.strip(" ")]
-    try:
-        return json.loads(text if text.startswith("[") else f"[{text.rstrip(',')}]", strict=False)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(r'give a list, or JSON strings between commas such as "\n", ":"') from error
+    advice = r'give a list, or JSON strings between commas such as "\n", ":"'
+    return _parse_json(text if text.startswith("[") else f"[{text.rstrip(',')}]", advice)
 
 
 def read_biases(value: object) -> object:
-    """llama.cpp's clients send pairs of id and bias, with false for a ban."""
+    """llama.cpp's clients send pairs of id and bias, with false for a ban. A text box holds either form as JSON."""
+    advice = 'give a map from token id to bias such as {"42": -1.5}, or a list of [id, bias] pairs'
+    if isinstance(value, str):
+        value = _parse_json(value.strip() or "{}", advice)
     if not isinstance(value, list):
         return value
     if not all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int | str) for pair in value):
-        raise ValueError("give a map from token id to bias, or a list of [id, bias] pairs")
+        raise ValueError(advice)
     return {token_id: BAN_BIAS if bias is False else bias for token_id, bias in value}
+
+
+def as_text(value: object) -> str:
+    """A value as a person would type it; the readers above take it back."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if isinstance(value, tuple):
+        is_plain = all(isinstance(item, int) or item.isidentifier() for item in value)
+        return ", ".join(str(item) if is_plain else json.dumps(item, ensure_ascii=False) for item in value)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _parse_json(text: str, advice: str) -> object:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(advice) from error

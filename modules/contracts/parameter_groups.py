@@ -9,6 +9,7 @@ from modules.contracts.parameter_forms import BAN_BIAS, read_biases, read_list, 
 
 MAX_LISTED_TOKENS = 500_000
 MAX_LISTED_NAMES = 256
+MAX_DRY_RUN_TOKENS = 50
 MAX_NEGATIVE_PROMPT_CHARACTERS = 1_000_000
 DEFAULT_SAMPLER_ORDER = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "dry", "top_n_sigma"),
@@ -37,13 +38,13 @@ class ParameterGroup(BaseModel):
 
 
 class Shape(ParameterGroup):
-    """Temperature"""
+    """Temperature and smoothing"""
 
     temperature: Annotated[float, Slider(0, 2, 0.05)] = Field(
         default=1, ge=0, le=1000, description="Higher is more varied; 0 always takes the likeliest token."
     )
     dynamic_temperature: bool = Field(
-        default=False, description="Raise the temperature with the uncertainty of each step."
+        default=False, description="Replaces temperature with one that rises with uncertainty."
     )
     dynatemp_low: Annotated[float, Slider(0, 5, 0.05)] = Field(
         default=1,
@@ -144,7 +145,7 @@ class Repetition(ParameterGroup):
         default=1, ge=0.001, le=1000, description="Above 1, favours the prompt's tokens."
     )
     no_repeat_ngram_size: Annotated[int, Slider(0, 20, 1)] = Field(
-        default=0, ge=0, le=1000, description="Never repeat a run of this many tokens; 0 is off."
+        default=0, ge=0, le=100, description="Never repeat a run of this many tokens; 0 is off."
     )
     dry_multiplier: Annotated[float, Slider(0, 5, 0.05)] = Field(
         default=0, ge=0, le=100, description="DRY: the penalty for extending a repeated run; 0 is off."
@@ -153,7 +154,7 @@ class Repetition(ParameterGroup):
         default=1.75, ge=0, le=100, description="How much that penalty grows with each further token."
     )
     dry_allowed_length: Annotated[int, Slider(1, 20, 1)] = Field(
-        default=2, ge=0, le=1000, description="The longest repeated run that DRY leaves alone."
+        default=2, ge=0, le=MAX_DRY_RUN_TOKENS, description="The longest repeated run that DRY leaves alone."
     )
     dry_range: Annotated[int, Slider(0, 4096, 64)] = Field(
         default=0,

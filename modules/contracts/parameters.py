@@ -1,15 +1,16 @@
 """One request's sampling parameters, read from any of the spellings that clients use."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.parameter_forms import BAN_BIAS
 from modules.contracts.parameter_groups import Cutoffs, Drawing, Guidance, Repetition, Shape, Surprise
 
-__all__ = ["BAN_BIAS", "GROUPS", "SamplingParams"]
+__all__ = ["BAN_BIAS", "GROUPS", "SamplingParams", "parse_sampling"]
 
 GROUPS = (Shape, Cutoffs, Repetition, Surprise, Guidance, Drawing)
 _BAN_SPELLINGS = {"banned_tokens": "custom_token_bans", "ignore_eos": "ban_eos_token"}
@@ -40,3 +41,14 @@ class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  
     def given_values(self) -> dict[str, Any]:
         """The sampling parameters that were set, under their own names: what to lay over a preset."""
         return {name: getattr(self, name) for name in SamplingParams.model_fields if name in self.model_fields_set}
+
+
+def parse_sampling(fields: Mapping[str, object]) -> SamplingParams:
+    """For values that a person wrote, in a file or on the page."""
+    try:
+        return SamplingParams.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, reason = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
+        message = f"{name} cannot be {reprlib.repr(first['input'])}. {reason[0].upper()}{reason[1:]}."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, name) from error

@@ -1,10 +1,11 @@
-"""One request's way from logits to a token: sanitize, mask, samplers, check, draw."""
+"""One request's way from logits to a token: sanitize, guidance, mask, samplers, check, draw."""
 
 import math
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from modules.contracts.loader import Logits
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import samplers
+from modules.sampling.chain import Chain, is_greedy
+from modules.sampling.penalties import beside, biases_beside
 from modules.sampling.permissions import Mask
 
 DTYPE_ADVICE = (
@@ -27,59 +30,76 @@ class Draw(NamedTuple):
     scores: Tensor  # After the mask and the samplers, before the noise.
 
 
+class _Lesson(NamedTuple):
+    """What the chain's learners take from a draw, once the history shows that it was kept."""
+
+    position: int
+    token_id: int
+    probabilities: list[float]
+
+
 class Processor:
     """Works in float32 on the logits' own device, and waits for that device once per token."""
 
     def __init__(self, params: SamplingParams, vocabulary: Vocabulary, num_prompt_tokens: int) -> None:
         self._params = params
-        self._seed = secrets.randbits(63) if params.seed in (None, -1) else params.seed
+        self._seed = secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed
+        self._chain = Chain(params, vocabulary, num_prompt_tokens, self._seed)
         self._generator: torch.Generator | None = None
+        self._biases: tuple[Tensor, Tensor] | None = None
+        self._lesson: _Lesson | None = None
 
     def draw(
         self, logits: Logits, allowed: Mask, history: Sequence[int], negative_logits: Logits | None = None
     ) -> Draw:
-        """`history` is every token so far, prompt included."""
-        row = torch.as_tensor(logits).float()
-        # -inf needs no repair: it is how a model says "never".
-        num_repaired = (row.isnan() | row.isposinf()).sum()
-        scores = row.nan_to_num(nan=-math.inf, posinf=samplers.LARGEST, neginf=-math.inf)
-        scores = scores.masked_fill(~torch.from_numpy(allowed).to(row.device), -math.inf)
-        scores = self._apply_penalties(scores, history)
-        raced = scores
-        if self._params.temperature >= samplers.GREEDY_BELOW_TEMPERATURE:
-            scores = self._truncate(scores)
-            raced = samplers.add_race_noise(scores, self._generator_on(row.device))
-        best = raced.max(0)
-        token_id, is_usable, count = torch.stack([best.indices, best.values.isfinite(), num_repaired]).tolist()
-        if not (is_usable and allowed[token_id]):
+        """`history` is every token so far, prompt included. A draw counts as kept once a later `history` holds it."""
+        self._learn_from(history)
+        scores, num_repaired = self._repair_and_guide(logits, negative_logits)
+        scores = scores.masked_fill(~beside(scores, allowed), -math.inf)
+        is_usable = scores.max() > -math.inf  # If not, the samplers give nonsense, but none of them can fail.
+        scores = self._chain.apply(self._add_bias(scores), history)
+        winner = self._race(scores).argmax(0, keepdim=True)
+        judged = [learner.probabilities[winner][0] for learner in self._chain.learners]
+        # One transfer. Float32 holds whole numbers up to 16 million.
+        facts = torch.stack([fact.float() for fact in (winner[0], is_usable, num_repaired, *judged)]).tolist()
+        token_id = int(facts[0])
+        if not (facts[1] and allowed[token_id]):
             message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
             raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
-        return Draw(token_id, count, scores)
+        if judged and np.count_nonzero(allowed) > 1:  # A token without rivals is as good as forced.
+            self._lesson = _Lesson(len(history), token_id, facts[3:])
+        return Draw(token_id, int(facts[2]), scores)
 
-    def _apply_penalties(self, scores: Tensor, history: Sequence[int]) -> Tensor:
-        params = self._params
-        if params.logit_bias:
-            token_ids = torch.tensor(list(params.logit_bias), device=scores.device)
-            scores = samplers.apply_bias(scores, token_ids, scores.new_tensor(list(params.logit_bias.values())))
-        if params.repetition_penalty != 1:
-            # A prompt may hold ids that have an embedding but no logit; indexing with one is a device assert.
-            seen = {token_id for token_id in history[-params.repetition_penalty_range :] if token_id < len(scores)}
-            token_ids = torch.tensor(list(seen), dtype=torch.long, device=scores.device)
-            scores = samplers.apply_repetition_penalty(scores, token_ids, params.repetition_penalty)
-        return scores
+    def _learn_from(self, history: Sequence[int]) -> None:
+        lesson, self._lesson = self._lesson, None
+        if lesson and lesson.position < len(history) and history[lesson.position] == lesson.token_id:
+            for learner, probability in zip(self._chain.learners, lesson.probabilities, strict=True):
+                learner.learn(probability)
 
-    def _truncate(self, scores: Tensor) -> Tensor:
-        params = self._params
-        scores = samplers.apply_temperature(scores, params.temperature)
-        if params.top_k > 0:
-            scores = samplers.apply_top_k(scores, params.top_k)
-        if params.top_p < 1:
-            scores = samplers.apply_top_p(scores, params.top_p)
-        if params.min_p > 0:
-            scores = samplers.apply_min_p(scores, params.min_p)
-        return scores
+    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Tensor, Tensor]:
+        scores, num_repaired = _repair(torch.as_tensor(logits))
+        if negative_logits is None or self._params.guidance_scale == 1:
+            return scores, num_repaired
+        negative, num_negative_repaired = _repair(torch.as_tensor(negative_logits, device=scores.device))
+        guided = samplers.apply_guidance(scores, negative, self._params.guidance_scale)
+        return guided, num_repaired + num_negative_repaired
 
-    def _generator_on(self, device: torch.device) -> torch.Generator:
+    def _add_bias(self, scores: Tensor) -> Tensor:
+        if not self._params.logit_bias:
+            return scores
+        if self._biases is None:
+            self._biases = biases_beside(scores, self._params.logit_bias)
+        return samplers.apply_bias(scores, *self._biases)
+
+    def _race(self, scores: Tensor) -> Tensor:
+        if is_greedy(self._params):
+            return scores
         if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(self._seed)
-        return self._generator
+            self._generator = torch.Generator(scores.device).manual_seed(self._seed)
+        return samplers.add_race_noise(scores, self._generator)
+
+
+def _repair(row: Tensor) -> tuple[Tensor, Tensor]:
+    """Also counts the repairs. -inf needs none: it is how a model says "never"."""
+    row = row.float()
+    return samplers.sanitize(row), (row.isnan() | row.isposinf()).sum()

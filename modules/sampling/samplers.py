@@ -1,4 +1,4 @@
-"""Samplers over one float32 row in which -inf means "not allowed". None can drop the best token or revive another."""
+"""Samplers that reshape one float32 row, in which -inf means "not allowed". None changes which tokens are allowed."""
 
 import math
 
@@ -9,44 +9,56 @@ LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW_TEMPERATURE = 1e-5
 
 
+def sanitize(row: Tensor) -> Tensor:
+    return row.nan_to_num(nan=-math.inf, posinf=LARGEST, neginf=-math.inf)
+
+
+def bounded(new_scores: Tensor, old_scores: Tensor) -> Tensor:
+    """Whatever the arithmetic gave, an allowed token stays finite and any other stays -inf."""
+    return torch.where(old_scores > -math.inf, new_scores.nan_to_num(nan=-LARGEST), -math.inf)
+
+
+def entropy_of(probabilities: Tensor) -> Tensor:
+    return -torch.xlogy(probabilities, probabilities).sum()
+
+
+def apply_guidance(scores: Tensor, negative_scores: Tensor, scale: float) -> Tensor:
+    wanted, unwanted = scores.log_softmax(0), negative_scores.log_softmax(0)
+    # A token that the negative prompt rules out would otherwise gain without limit.
+    return bounded(torch.where(unwanted.isfinite(), unwanted + scale * (wanted - unwanted), wanted), scores)
+
+
 def apply_repetition_penalty(scores: Tensor, token_ids: Tensor, penalty: float) -> Tensor:
     seen = scores[token_ids]
-    return _replace(scores, token_ids, torch.where(seen > 0, seen / penalty, seen * penalty))
+    return scores.index_put((token_ids,), bounded(torch.where(seen > 0, seen / penalty, seen * penalty), seen))
 
 
-def apply_bias(scores: Tensor, token_ids: Tensor, biases: Tensor) -> Tensor:
-    return _replace(scores, token_ids, scores[token_ids] + biases)
+def apply_bias(scores: Tensor, token_ids: Tensor, biases: Tensor | float) -> Tensor:
+    chosen = scores[token_ids]
+    return scores.index_put((token_ids,), bounded(chosen + biases, chosen))
 
 
-def _replace(scores: Tensor, token_ids: Tensor, values: Tensor) -> Tensor:
-    """An overflow must not turn an allowed token into -inf or +inf."""
-    values = torch.where(scores[token_ids] > -math.inf, values.clamp(-LARGEST, LARGEST), -math.inf)
-    return scores.index_put((token_ids,), values)
+def apply_temperature(scores: Tensor, temperature: Tensor | float) -> Tensor:
+    return bounded(scores / temperature, scores)  # Not shifted first: a later repetition penalty depends on the sign.
 
 
-def apply_temperature(scores: Tensor, temperature: float) -> Tensor:
-    return (scores - scores.max()) / temperature  # The best token is 0 before the division, so it cannot overflow.
+def apply_dynamic_temperature(scores: Tensor, low: float, high: float, exponent: float) -> Tensor:
+    greatest_entropy = scores.isfinite().sum().clamp(min=2).log()
+    uncertainty = (entropy_of(scores.softmax(0)) / greatest_entropy).clamp(0, 1)
+    temperature = low + (high - low) * uncertainty.pow(exponent)
+    return apply_temperature(scores, temperature.clamp(min=GREEDY_BELOW_TEMPERATURE))
 
 
-def apply_top_k(scores: Tensor, top_k: int) -> Tensor:
-    best = scores.topk(min(top_k, len(scores)))
-    return torch.full_like(scores, -math.inf).scatter(0, best.indices, best.values)
-
-
-def apply_top_p(scores: Tensor, top_p: float) -> Tensor:
-    ranked = scores.sort(descending=True, stable=True)
-    probabilities = ranked.values.softmax(0)
-    is_dropped = probabilities.cumsum(0) - probabilities >= top_p
-    is_dropped[0] = False
-    return scores.scatter(0, ranked.indices, ranked.values.masked_fill(is_dropped, -math.inf))
-
-
-def apply_min_p(scores: Tensor, min_p: float) -> Tensor:
-    return scores.masked_fill(scores < scores.max() + math.log(min_p), -math.inf)
+def apply_smoothing(scores: Tensor, factor: float, curve: float) -> Tensor:
+    """A token's gap to the best becomes a blend of its square (curve 1) and its cube (curve 3)."""
+    best = scores.max()
+    gap, cubic_share = best - scores, (curve - 1) / 2
+    return bounded(best - factor * gap.square() * (1 - cubic_share + cubic_share * gap), scores)
 
 
 def add_race_noise(scores: Tensor, generator: torch.Generator) -> Tensor:
     """The argmax of the result is a draw from softmax(scores). Unlike torch.multinomial, it cannot assert."""
     uniform = torch.rand(scores.shape, generator=generator, device=scores.device)
     limits = torch.finfo(torch.float32)
-    return scores - uniform.clamp(limits.tiny, 1 - limits.eps).log().neg().log()
+    # Next to a large score, the noise would be lost to rounding.
+    return scores - scores.max() - uniform.clamp(limits.tiny, 1 - limits.eps).log().neg().log()

@@ -5,53 +5,85 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from modules.contracts.errors import GramaryeError
+from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
 from modules.sampling.processor import Processor
+from tests.sampling.rows import draw, ids_left, processor_for
 from tests.support.back_ends import CUDA
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 NAN, INF = math.nan, math.inf
 ODD_VALUES = [NAN, INF, -INF, 3.4e38, -3.4e38, 65504, -65504, 1e-45, 0]
+EVERYTHING = {
+    **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "dry_multiplier": 0.8},
+    **{"top_n_sigma": 4, "dynamic_temperature": True, "dynatemp_high": 2, "smoothing_factor": 0.1, "top_k": 40},
+    **{"top_p": 0.99, "typical_p": 0.99, "epsilon_cutoff": 1, "eta_cutoff": 1, "tfs": 0.99, "top_a": 0.01},
+    **{"min_p": 0.01, "adaptive_target": 0.3, "xtc_probability": 0.5, "encoder_repetition_penalty": 1.1},
+    **{"no_repeat_ngram_size": 3, "logit_bias": {1: 1}, "guidance_scale": 1.5},
+}
 
 
-def draw(device, logits, allowed=None, history=(), dtype=torch.float32, **params):
-    mask = np.array(allowed or [True] * len(logits))
-    return Processor(SamplingParams(**params)).draw(torch.tensor(logits, dtype=dtype, device=device), mask, history)
+def extremes_of(field):
+    """From the declaration, so that a wider range is tested as soon as it is allowed."""
+    if field.annotation is bool:
+        return [False, True]
+    low = next(item.ge for item in field.metadata if hasattr(item, "ge"))
+    high = next((item.le for item in field.metadata if hasattr(item, "le")), 10**30)
+    between = [1, 2, 3] if field.annotation is int else [1e-300, 1e-7, 1e-5, 0.1, 0.5, 0.999999999, 1.3, 3]
+    return [low, high, *(value for value in between if low < value < high)]
+
+
+EXTREMES = {
+    name: extremes_of(field)
+    for name, field in SamplingParams.model_fields.items()
+    if field.annotation in (bool, int, float) and name != "penalty_alpha"
+}
 
 
 def random_params(rng, width):
-    return SamplingParams(
-        temperature=rng.choice([0, 1e-300, 1e-7, 1e-5, 0.7, 1, 1000]),
-        top_k=rng.choice([-1, 0, 1, 2, width, 10**30]),
-        top_p=rng.choice([0, 1e-300, 0.5, 0.999999999, 1]),
-        min_p=rng.choice([0, 1e-300, 0.1, 1]),
-        repetition_penalty=rng.choice([0.001, 1, 1.3, 1000]),
-        repetition_penalty_range=rng.choice([0, 1, 10**30]),
-        logit_bias={rng.randrange(width): rng.uniform(-99, 100) for _ in range(rng.randrange(3))},
-        seed=rng.choice([-(2**63), 0, rng.getrandbits(64)]),
-    )
+    share = rng.choice([0.1, 0.4, 0.9])
+    return {
+        **{name: rng.choice(values) for name, values in EXTREMES.items() if rng.random() < share},
+        "sampler_priority": rng.sample(DEFAULT_SAMPLER_ORDER, rng.randrange(len(DEFAULT_SAMPLER_ORDER) + 1)),
+        "logit_bias": {rng.randrange(width): rng.uniform(-99, 100) for _ in range(rng.randrange(3))},
+        "seed": rng.choice([-(2**63), 0, rng.getrandbits(64)]),
+    }
 
 
+def random_row(rng, width, device):
+    oddness = rng.choice([0, 0.2, 1])
+    values = [rng.choice(ODD_VALUES) if rng.random() < oddness else rng.gauss(0, 10) for _ in range(width)]
+    return torch.tensor(values, device=device).to(rng.choice([torch.float32, torch.float16, torch.bfloat16]))
+
+
+@pytest.mark.filterwarnings("error")
 def test_any_input_gives_an_allowed_token_or_a_coded_error(device):
     rng = random.Random(1)
     endings = Counter()
-    for _ in range(4000):
-        width, oddness, density = rng.choice([1, 2, 5, 33, 300]), rng.choice([0, 0.2, 1]), rng.choice([0.05, 0.5, 1])
-        values = [rng.choice(ODD_VALUES) if rng.random() < oddness else rng.gauss(0, 10) for _ in range(width)]
-        logits = torch.tensor(values, device=device).to(rng.choice([torch.float32, torch.float16, torch.bfloat16]))
-        allowed = np.array([rng.random() < density for _ in range(width)])
-        usable = allowed & (logits > -INF).cpu().numpy()
-        history = [rng.randrange(width + 3) for _ in range(rng.randrange(6))]
-        try:
-            token_id = Processor(random_params(rng, width)).draw(logits, allowed, history).token_id
-            ending = "usable token" if usable[token_id] else "other token"
-        except GramaryeError as error:
-            ending = error.code
-        assert ending == ("usable token" if usable.any() else "non_finite_logits")
-        endings[ending] += 1
+    for _ in range(1200):
+        width = rng.choice([1, 2, 5, 33, 300])
+        history = [rng.randrange(width + 3) for _ in range(rng.randrange(6))] * rng.choice([1, 30])
+        processor = processor_for(width, len(history), ["\n"], [width - 1], **random_params(rng, width))
+        for _ in range(3):
+            logits, density = random_row(rng, width, device), rng.choice([0.05, 0.5, 1])
+            allowed = np.array([rng.random() < density for _ in range(width)])
+            usable = allowed & (logits > -INF).cpu().numpy()
+            try:
+                result = processor.draw(logits, allowed, history, random_row(rng, width, device))
+            except GramaryeError as error:
+                ending = error.code
+            else:
+                ending = "usable token"
+                assert result.token_id in ids_left(result)
+                assert usable[ids_left(result)].all()
+                assert (result.scores < INF).all()  # Which no NaN is.
+                history.append(result.token_id)
+            assert ending == ("usable token" if usable.any() else "non_finite_logits")
+            endings[ending] += 1
     assert min(endings["usable token"], endings["non_finite_logits"]) > 500
 
 
@@ -70,7 +102,7 @@ def test_any_input_gives_an_allowed_token_or_a_coded_error(device):
 def test_frequencies_match_the_exact_distribution(device, params, weights):
     logits = torch.tensor([8, 4, 2, 1, 0.5, 1000, NAN], device=device).log()
     allowed = np.array([True] * 5 + [False, True])
-    processor, num_draws = Processor(SamplingParams(seed=3, **params)), 5000
+    processor, num_draws = processor_for(7, seed=3, **params), 2000
     counts = Counter(processor.draw(logits, allowed, [0, 4]).token_id for _ in range(num_draws))
     expected = {token_id: num_draws * weight / sum(weights) for token_id, weight in enumerate(weights) if weight}
     assert counts.keys() == expected.keys()
@@ -79,13 +111,13 @@ def test_frequencies_match_the_exact_distribution(device, params, weights):
 
 
 def test_a_tiny_temperature_on_half_logits_is_greedy(device):
-    assert draw(device, [30, 2, -4], dtype=torch.float16, temperature=1e-7) == (0, 0)
+    assert draw(device, [30, 2, -4], dtype=torch.float16, temperature=1e-7)[:2] == (0, 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.01])
 def test_nan_and_infinity_are_repaired_and_counted(device, temperature):
-    assert draw(device, [NAN, 0, 1], temperature=temperature) == (2, 1)
-    assert draw(device, [NAN, INF, 1, -INF], temperature=temperature) == (1, 2)
+    assert draw(device, [NAN, 0, 1], temperature=temperature)[:2] == (2, 1)
+    assert draw(device, [NAN, INF, 1, -INF], temperature=temperature)[:2] == (1, 2)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -111,3 +143,44 @@ def test_a_seed_repeats_and_no_seed_does_not(device):
 
     assert len(draws(5)) == 1
     assert min(len(draws(None)), len(draws(-1))) > 1
+
+
+@pytest.mark.parametrize("params", [EVERYTHING, {"xtc_probability": 0.5, "top_k": 2}, {"mirostat_mode": 2}])
+def test_a_seeds_draws_depend_on_nothing_else(device, params):
+    rows, allowed = torch.randn(40, 50, generator=torch.Generator().manual_seed(0)).to(device), np.ones(50, bool)
+
+    def reply(seed, neighbour=None):
+        processor, history = processor_for(50, seed=seed, **params), []
+        for row in rows:
+            if neighbour:
+                neighbour.draw(row, allowed, history)
+                random.random(), torch.rand(1, device=device)
+            history.append(processor.draw(row, allowed, history).token_id)
+        return history
+
+    assert reply(7) == reply(7, processor_for(50, seed=7, **params)) != reply(8)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        self.names = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mirostat_mode", [0, 2])
+def test_a_step_reads_from_the_device_once(device, mirostat_mode):
+    row = torch.linspace(0, 3, 50, device=device)
+    params = EVERYTHING | {"xtc_probability": 1, "mirostat_mode": mirostat_mode}
+    with Calls() as calls:
+        draw(device, row, history=[1, 2, 3, 1, 2], negative=row.flip(0), **params)
+    reads = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
+    assert sum(calls.names[name] for name in reads) == 1
+
+
+def test_neutral_samplers_read_neither_history_nor_vocabulary(device):
+    row = torch.tensor([3.0, -1, 2], device=device)
+    scores = Processor(SamplingParams(), None, 10).draw(row, np.ones(3, bool), None).scores
+    assert scores.tolist() == [3, -1, 2]

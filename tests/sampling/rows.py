@@ -1,0 +1,28 @@
+"""Small rows of logits, and a processor to put them through."""
+
+import numpy as np
+import torch
+
+from modules.contracts.parameters import SamplingParams
+from modules.contracts.vocabulary import Vocabulary
+from modules.sampling.processor import Processor
+
+
+def vocabulary_of(width, pieces=(), stop_ids=()):
+    """The first tokens are spelled by `pieces`, and the rest as x."""
+    token_bytes = [piece.encode() for piece in pieces] + [b"x"] * (width - len(pieces))
+    return Vocabulary(token_bytes, {}, frozenset(stop_ids), width + 3)
+
+
+def processor_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
+    return Processor(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
+
+
+def draw(device, logits, allowed=None, history=(), dtype=torch.float32, negative=None, **params):
+    mask = np.array(allowed or [True] * len(logits))
+    row = torch.as_tensor(logits, dtype=dtype, device=device)
+    return processor_for(len(logits), **params).draw(row, mask, history, negative)
+
+
+def ids_left(result):
+    return result.scores.isfinite().nonzero().flatten().tolist()
