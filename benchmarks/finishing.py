@@ -57,7 +57,7 @@ class Bench:
         while not reply.is_finished:
             item, num_cached = ForwardItem(0, reply.tokens[num_cached:], 1), len(reply.tokens)
             reply.advance(self._loader.forward([item])[0][-1])
-        *events, last = reply.take_events()
+        *events, last = reply.output.take()
         if not isinstance(last, Finished) or last.constraint_status != "complete":
             return "incomplete"
         text = "".join(event.text for event in events if isinstance(event, TextDelta))

@@ -1,12 +1,11 @@
-"""The bodies of completion requests."""
+"""The fields that every request for text shares, and the body of a plain completion."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import (
     AliasChoices,
-    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
@@ -19,35 +18,21 @@ from pydantic import (
 from modules.api.constraint_fields import ConstraintFields, without_nulls
 from modules.api.unsupported import refuse_unsupported_fields
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ReplySettings
+from modules.contracts.generation import ReplySettings, Scoring
 from modules.contracts.parameters import SamplingParams
-from modules.conversation.responder import Chat, Prompt
+from modules.conversation.chat import Infill, Prompt
+from modules.store.paths import UserData
+from modules.store.presets import PresetLibrary
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1000
-MAX_MESSAGES = 10_000
+MAX_CHOICES = 128  # Of one request: its prompts times n.
+MAX_TOP_LOGPROBS = 100
 OPENAI_COMPLETION_TOKENS = 16
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
-
-
-def _token_ids(value: object) -> object:
-    """text-generation-webui's clients send them as comma-separated text."""
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _text_of(content: object) -> object:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text", ""), str):
-            raise ValueError('a content part looks like {"type": "text", "text": "..."}')
-        if part.get("type") != "text":
-            message = f"A content part of type {part.get('type')} cannot be read. Send text only."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "messages")
-    return "".join(part.get("text", "") for part in content)
 
 
 class StreamOptions(BaseModel):
@@ -56,10 +41,23 @@ class StreamOptions(BaseModel):
 
 class GenerationBody(SamplingParams, ConstraintFields):
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
-    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
-        default_factory=list, max_length=MAX_STOP_STRINGS
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices("max_tokens", "max_new_tokens", "max_length")
     )
+    max_completion_tokens: int | None = Field(None, ge=1, description="Goes before max_tokens.")
+    auto_max_new_tokens: bool = Field(False, description="Write until the context is full, whatever max_tokens says.")
+    truncation_length: int = Field(
+        0, ge=0, description="Cut the prompt's oldest part to fit this context; 0 never cuts."
+    )
+    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
+        default_factory=list,
+        max_length=MAX_STOP_STRINGS,
+        validation_alias=AliasChoices("stop", "stop_sequence", "stopping_strings"),
+    )
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
+    add_bos_token: bool = True
+    preset: str = Field("", description="A preset's name. Fields of the request go before its values.")
     finish_in_budget: bool = False
     reasoning_budget: int | None = Field(
         None, ge=-1, validation_alias=AliasChoices("reasoning_budget", "thinking_budget")
@@ -74,28 +72,34 @@ class GenerationBody(SamplingParams, ConstraintFields):
             return body
         fields = without_nulls(body)
         refuse_unsupported_fields(fields)
-        if bans := fields.get("banned_tokens") or fields.get("custom_token_bans"):
-            fields["banned_tokens"] = _token_ids(bans)
-        if fields.get("ban_eos_token"):
-            fields["ignore_eos"] = fields["ban_eos_token"]
         return fields
 
-    def settings(self) -> ReplySettings:
-        sampling = SamplingParams(**{name: getattr(self, name) for name in SamplingParams.model_fields})
+    def settings(self, data: UserData) -> ReplySettings:
+        values = PresetLibrary(data.presets).read(self.preset) if self.preset else {}
         return ReplySettings(
-            sampling,
-            self.max_tokens,
+            SamplingParams(**values | self.given_values()),
+            None if self.auto_max_new_tokens else self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop),
             finish_in_budget=self.finish_in_budget,
             reasoning_budget=None if self.reasoning_budget == -1 else self.reasoning_budget,
+            scoring=self.scoring(),
+            stop_token_ids=tuple(self.stop_token_ids),
+            add_bos=self.add_bos_token,
+            context_limit=self.truncation_length or None,
         )
 
-    def to_prompt(self) -> Prompt:
+    def scoring(self) -> Scoring | None:
+        return None
+
+    def prompts(self, data: UserData) -> list[Prompt]:
         raise NotImplementedError
 
 
 class CompletionBody(GenerationBody):
     prompt: str | list[int] | list[str] | list[list[int]]
+    suffix: str = ""
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("prompt", mode="wrap")
     @classmethod
@@ -103,35 +107,35 @@ class CompletionBody(GenerationBody):
         try:
             return validate(value)
         except ValidationError as error:  # It would list a complaint for each form.
-            raise ValueError("give a string or a list of token ids") from error
+            raise ValueError("give a string, a list of token ids, or a list of either") from error
 
-    def settings(self) -> ReplySettings:
-        if self.max_tokens is None and self.constraint() is None:  # A constrained reply runs to the grammar's end.
-            return replace(super().settings(), max_tokens=OPENAI_COMPLETION_TOKENS, shrink_to_fit=True)
-        return super().settings()
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _read_false_as_off(cls, value: object) -> object:
+        return None if value is False else value
 
-    def to_prompt(self) -> Prompt:
-        if isinstance(self.prompt, str):
-            return self.prompt
-        batch = [item for item in self.prompt if not isinstance(item, int)]
-        if len(batch) > 1:
-            raise GramaryeError(ErrorCode.UNSUPPORTED, "Send one prompt per request.", "prompt")
-        prompt: Any = batch[0] if batch else self.prompt
-        return prompt if isinstance(prompt, str) else tuple(prompt)
+    def settings(self, data: UserData) -> ReplySettings:
+        settings = super().settings(data)
+        # A constrained reply runs to the grammar's end.
+        if settings.max_tokens is None and self.constraint() is None and not self.auto_max_new_tokens:
+            return replace(settings, max_tokens=OPENAI_COMPLETION_TOKENS, shrink_to_fit=True)
+        return settings
 
+    def scoring(self) -> Scoring | None:
+        return None if self.logprobs is None else Scoring(self.logprobs, with_prompt=self.echo)
 
-class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    def plain_prompts(self) -> list[str | tuple[int, ...]]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        batch: Any = self.prompt if is_batch else [self.prompt]
+        if len(batch) * self.n > MAX_CHOICES:
+            message = f"{len(batch)} prompts with n = {self.n} are more than {MAX_CHOICES} replies. Send fewer at once."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "prompt")
+        return [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in batch]
 
-
-class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    enable_thinking: bool | None = Field(
-        None, validation_alias=AliasChoices("enable_thinking", AliasPath("chat_template_kwargs", "enable_thinking"))
-    )
-
-    def to_prompt(self) -> Prompt:
-        roles = {"developer": "system"}  # Templates know only the older name.
-        messages = [{"role": roles.get(item.role, item.role), "content": item.content} for item in self.messages]
-        return Chat(messages, self.enable_thinking)
+    def prompts(self, data: UserData) -> list[Prompt]:
+        prompts = self.plain_prompts()
+        if not self.suffix:
+            return list(prompts)
+        if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "suffix needs a text prompt, and no echo.", "suffix")
+        return [Infill(str(prompt), self.suffix) for prompt in prompts]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -33,6 +33,18 @@ class ResponseFormat(BaseModel):
         return {"type": "object"} if schema is None and self.type == "json_object" else schema
 
 
+class StructuredOutputs(BaseModel):
+    """vLLM's way to write the fields below."""
+
+    model_config = ConfigDict(extra="forbid")  # Any other key is a kind of constraint that would be dropped.
+
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
 class ConstraintFields(BaseModel):
     grammar: str = ""
     grammar_string: str = ""
@@ -42,15 +54,27 @@ class ConstraintFields(BaseModel):
     json_indent: bool = False
     json_schema: Schema | None = None
     response_format: ResponseFormat | None = None
+    # tabbyAPI's and vLLM's names. They are no aliases, so that two of them that differ are noticed.
+    regex_pattern: str = ""
+    guided_grammar: str = ""
+    guided_regex: str = ""
+    guided_choice: list[str] | None = None
+    guided_json: Schema | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
 
     def constraint(self) -> Constraint | None:
+        inner = self.structured_outputs
         given = {
-            "grammar": self._grammar(self.grammar),
-            "grammar_string": self._grammar(self.grammar_string),
-            "regex": Constraint(ConstraintKind.REGEX, self.regex) if self.regex else None,
-            "choice": None if self.choice is None else Constraint(ConstraintKind.CHOICE, json.dumps(self.choice)),
-            "json_schema": _schema(self.json_schema),
+            **{name: self._grammar(getattr(self, name)) for name in ("grammar", "grammar_string", "guided_grammar")},
+            **{name: _regex(getattr(self, name)) for name in ("regex", "regex_pattern", "guided_regex")},
+            **{name: _choice(getattr(self, name)) for name in ("choice", "guided_choice")},
+            **{name: _schema(getattr(self, name)) for name in ("json_schema", "guided_json")},
             "response_format": _schema(self.response_format.to_schema() if self.response_format else None),
+            "structured_outputs.grammar": self._grammar(inner.grammar or ""),
+            "structured_outputs.regex": _regex(inner.regex),
+            "structured_outputs.choice": _choice(inner.choice),
+            "structured_outputs.json": _schema(inner.json_schema),
+            "structured_outputs.json_object": _schema({"type": "object"} if inner.json_object else None),
         }
         fields = {constraint: name for name, constraint in given.items() if constraint}
         if len(fields) > 1:
@@ -71,6 +95,14 @@ class ConstraintFields(BaseModel):
 def without_nulls(body: Mapping[str, Any]) -> dict[str, Any]:
     """null means the default."""
     return {name: value for name, value in body.items() if value is not None}
+
+
+def _regex(pattern: str | None) -> Constraint | None:
+    return Constraint(ConstraintKind.REGEX, pattern) if pattern else None
+
+
+def _choice(options: list[str] | None) -> Constraint | None:
+    return None if options is None else Constraint(ConstraintKind.CHOICE, json.dumps(options))
 
 
 def _is_blank(schema: Schema | None) -> bool:

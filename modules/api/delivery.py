@@ -1,18 +1,21 @@
-"""Sends a reply over HTTP, whole or as server-sent events, and cancels it when the client leaves."""
+"""Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves."""
 
+import asyncio
 import json
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from modules.api.bodies import GenerationBody
+from modules.api.choices import Choice
 from modules.api.errors import error_body, error_response
 from modules.api.reading import wait_for_disconnect
-from modules.api.replies import CompletionReply, Json
-from modules.contracts.errors import as_coded
-from modules.contracts.generation import EventStream, Finished, ReasoningDelta, TextDelta
+from modules.contracts.errors import GramaryeError, as_coded
+from modules.contracts.generation import Event, EventStream
 from modules.isolation.racing import first_of
+
+Json = dict[str, object]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,62 +24,102 @@ _STREAM_HEADERS = [
 ]
 
 
-class Delivery(Response):
-    """Holds its headers back until there is text, so that an early error gets its true status."""
+def frame(data: object, event: str | None = None) -> str:
+    return (f"event: {event}\n" if event else "") + f"data: {json.dumps(data, allow_nan=False)}\n\n"
 
-    def __init__(self, events: EventStream, reply: CompletionReply, body: GenerationBody) -> None:
+
+class Encoder:
+    """One wire format. Frames are made only when streaming."""
+
+    def __init__(self) -> None:
+        self.model = ""  # Known once the request has found its engine.
+        self.choices: list[Choice] = []
+
+    def take(self, index: int, event: Event) -> None:
+        self.choices[index].take(event)
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def opening_frames(self) -> list[str]:
+        """Sent just before the first other frame."""
+        return []
+
+    def frames(self, index: int, event: Event) -> list[str]:
+        """Called after `take`."""
+        raise NotImplementedError
+
+    def closing_frames(self) -> list[str]:
+        return []
+
+    def failure_frames(self, error: GramaryeError) -> list[str]:
+        return [frame(error_body(error))]
+
+
+class Delivery(Response):
+    """Holds its headers back until there is something to say, so that an early error gets its true status."""
+
+    def __init__(self, streams: Sequence[EventStream], encoder: Encoder, should_stream: bool) -> None:
         super().__init__()
-        self._events = events
-        self._reply = reply
-        self._request = body
+        encoder.choices = [Choice() for _ in streams]
+        self._streams = streams
+        self._encoder = encoder
+        self._should_stream = should_stream
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await first_of(self._deliver(scope, receive, send), wait_for_disconnect(receive))
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        encoder = self._encoder
         try:
-            async with aclosing(self._events):
-                if self._request.stream:
-                    await self._stream(send)
-                else:
-                    await JSONResponse(await self._collect())(scope, receive, send)
+            async with aclosing(_merged(self._streams)) as events:
+                async for index, event in events:
+                    encoder.take(index, event)
+                    if self._should_stream:
+                        await self._send_frames(send, encoder.frames(index, event))
+            if self._should_stream:
+                await self._send_frames(send, encoder.closing_frames())
+            else:
+                await JSONResponse(encoder.whole())(scope, receive, send)
         except Exception as error:
             if self._is_streaming:
-                await self._send_chunk(send, error_body(as_coded(error)))
+                await self._send_frames(send, encoder.failure_frames(as_coded(error)))
             else:
                 await error_response(as_coded(error))(scope, receive, send)
         if self._is_streaming:
             await send({"type": "http.response.body"})
 
-    async def _collect(self) -> Json:
-        pieces, thoughts = [], []
-        while not isinstance(event := await anext(self._events), Finished):
-            if isinstance(event, TextDelta):
-                pieces.append(event.text)
-            elif isinstance(event, ReasoningDelta):
-                thoughts.append(event.text)
-        return self._reply.whole("".join(pieces), "".join(thoughts), event)
-
-    async def _stream(self, send: Send) -> None:
-        while not isinstance(event := await anext(self._events), Finished):
-            if isinstance(event, TextDelta):
-                await self._send_chunk(send, self._reply.chunk(event.text))
-            elif isinstance(event, ReasoningDelta):
-                await self._send_chunk(send, self._reply.chunk(reasoning=event.text))
-        await self._send_chunk(send, self._reply.chunk(finished=event))
-        if self._request.stream_options.include_usage:
-            await self._send_chunk(send, self._reply.usage_chunk(event))
-        await _send_data(send, "[DONE]")
-
-    async def _send_chunk(self, send: Send, chunk: Json) -> None:
-        if not self._is_streaming:
+    async def _send_frames(self, send: Send, frames: list[str]) -> None:
+        if frames and not self._is_streaming:
+            frames = self._encoder.opening_frames() + frames
             self._is_streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            for opening in self._reply.opening_chunks():
-                await _send_data(send, json.dumps(opening))
-        await _send_data(send, json.dumps(chunk))
+        if frames:
+            await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": True})
 
 
-async def _send_data(send: Send, data: str) -> None:
-    await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
+async def _merged(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[int, Event], None]:
+    """The first failure ends them all."""
+    arrivals: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue()
+
+    async def relay(index: int, stream: EventStream) -> None:
+        try:
+            async with aclosing(stream):
+                async for event in stream:
+                    arrivals.put_nowait((index, event))
+            arrivals.put_nowait(None)
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    tasks = [asyncio.create_task(relay(index, stream)) for index, stream in enumerate(streams)]
+    try:
+        for _ in tasks:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

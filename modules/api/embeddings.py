@@ -5,11 +5,12 @@ import base64
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
-from modules.api.reading import client_leaves, read_body
+from modules.api.endpoints import add_post
+from modules.api.reading import client_leaves
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Embeddings
@@ -35,9 +36,14 @@ class EmbeddingBody(BaseModel):
     dimensions: int | None = Field(None, ge=1)
 
 
-async def embeddings(host: ModelHost, request: Request) -> Response:
-    body = await read_body(request, EmbeddingBody)
-    return await first_of(_embed(host, request.path_params.get("model", body.model), body), client_leaves(request))
+def embedding_routes(host: ModelHost) -> APIRouter:
+    async def embed(body: EmbeddingBody, request: Request) -> Response:
+        return await first_of(_embed(host, request.path_params.get("model", body.model), body), client_leaves(request))
+
+    router = APIRouter()
+    for path in ("/v1/embeddings", "/v1/engines/{model:path}/embeddings"):
+        add_post(router, path, EmbeddingBody, embed, "Turn texts into vectors")
+    return router
 
 
 async def _embed(host: ModelHost, name: str | None, body: EmbeddingBody) -> Response:

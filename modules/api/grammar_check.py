@@ -1,8 +1,12 @@
-"""The body and the reply of POST /v1/grammar/check."""
+"""POST /v1/grammar/check."""
 
+from fastapi import APIRouter, Request
 from pydantic import Field
+from starlette.responses import JSONResponse, Response
 
 from modules.api.constraint_fields import ConstraintFields
+from modules.api.endpoints import add_post
+from modules.api.services import Services
 from modules.contracts.constraints import Constraint, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.service import CheckReport
@@ -20,7 +24,19 @@ class CheckBody(ConstraintFields):
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "grammar")
 
 
-def check_reply(constraint: Constraint, report: CheckReport) -> dict[str, object]:
+def grammar_routes(services: Services) -> APIRouter:
+    async def check(body: CheckBody, _: Request) -> Response:
+        constraint = body.required_constraint()
+        return JSONResponse(
+            _reply(constraint, await services.grammars.check(constraint, body.texts, services.host.engine))
+        )
+
+    router = APIRouter()
+    add_post(router, "/v1/grammar/check", CheckBody, check, "Check a constraint, and judge texts by it")
+    return router
+
+
+def _reply(constraint: Constraint, report: CheckReport) -> dict[str, object]:
     results = [
         verdict._asdict() | ({"message": violation} if violation else {}) for verdict, violation in report.judgements
     ]

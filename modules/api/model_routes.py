@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
@@ -9,10 +10,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response
 
+from modules.api.endpoints import add_post
 from modules.api.errors import error_body
-from modules.api.reading import read_body
 from modules.catalog.host import ModelHost
 from modules.catalog.hosted import LoadRequest, ModelStatus
+from modules.catalog.locate import list_models
 from modules.catalog.model_settings import checked
 from modules.contracts.errors import ErrorCode, GramaryeError
 
@@ -22,6 +24,12 @@ class LoadBody(BaseModel):
     args: dict[str, Any] | None = Field(None, max_length=1000)
     keep_others: bool = False
     save_settings: bool = False
+    instruction_template: str | None = None
+    instruction_template_str: str | None = None
+
+
+class LoraBody(BaseModel):
+    lora_names: list[str]
 
 
 class UnloadBody(BaseModel):
@@ -32,13 +40,19 @@ class ModelRoutes:
     def __init__(self, host: ModelHost) -> None:
         self._host = host
         self._started_at = int(time.time())
-        self.router = APIRouter()
-        self.router.api_route("/health", methods=["GET", "HEAD"])(self.health)
-        self.router.get("/v1/models")(self.models)
-        self.router.get("/v1/models/{name:path}")(self.model)
-        self.router.get("/v1/internal/model/list")(self.available)
-        self.router.post("/v1/internal/model/load")(self.load)
-        self.router.post("/v1/internal/model/unload")(self.unload)
+        self.router = router = APIRouter()
+        router.head("/health", include_in_schema=False)(self.health)
+        for path in ("/health", "/v1/internal/health"):
+            router.get(path, summary="The state of the server and its models")(self.health)
+        router.get("/v1/models", summary="The loaded models and their aliases")(self.models)
+        router.get("/v1/models/{name:path}", summary="One loaded model")(self.model)
+        router.get("/v1/internal/model/info", summary="The main model and its adapters")(self.info)
+        router.get("/v1/internal/model/list", summary="The models that can be loaded")(self.available)
+        router.get("/v1/internal/lora/list", summary="The adapters that can be loaded")(self.available_loras)
+        add_post(router, "/v1/internal/model/load", LoadBody, self.load, "Load a model")
+        add_post(router, "/v1/internal/model/unload", UnloadBody, self.unload, "Unload one model, or all")
+        add_post(router, "/v1/internal/lora/load", LoraBody, self.load_loras, "Load the main model with these adapters")
+        router.post("/v1/internal/lora/unload", summary="Load the main model without adapters")(self.unload_loras)
 
     async def health(self) -> Response:
         status = self._host.status()
@@ -56,23 +70,48 @@ class ModelRoutes:
     async def available(self) -> Response:
         return JSONResponse({"model_names": await asyncio.to_thread(self._host.planner.available_models)})
 
-    async def load(self, request: Request) -> Response:
-        """The load goes on if the client leaves."""
-        body = await read_body(request, LoadBody)
-        values = None if body.args is None else checked(body.args, self._host.planner.registry)
-        if values and values.get("trust_remote_code"):
+    async def info(self) -> Response:
+        """text-generation-webui's clients take the text "None" for no model."""
+        status = self._host.status()
+        name = status.name if status.name and status.state != "failed" else "None"
+        return JSONResponse({"model_name": name, "lora_names": status.loras, **_facts(status)})
+
+    async def available_loras(self) -> Response:
+        return JSONResponse({"lora_names": await asyncio.to_thread(list_models, self._host.planner.lora_dir)})
+
+    async def load(self, body: LoadBody, _: Request) -> Response:
+        values = checked(body.args or {}, self._host.planner.registry)
+        if values.get("trust_remote_code"):
             message = "A request cannot allow a model's own code. Start the server with --trust-remote-code."
             raise GramaryeError(ErrorCode.FORBIDDEN, message, "args")
-        model = self._host.load(LoadRequest(body.model_name, values, body.keep_others, body.save_settings))
+        if body.instruction_template or body.instruction_template_str:
+            message = "A load cannot set the template. Send instruction_template with each chat request instead."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "instruction_template")
+        return await self._load(LoadRequest(body.model_name, values, body.keep_others, body.save_settings))
+
+    async def unload(self, body: UnloadBody, _: Request) -> Response:
+        await self._host.unload(body.model_name)
+        return JSONResponse("OK")
+
+    async def load_loras(self, body: LoraBody, _: Request) -> Response:
+        return await self._reload_with(body.lora_names)
+
+    async def unload_loras(self) -> Response:
+        return await self._reload_with([])
+
+    async def _reload_with(self, lora_names: list[str]) -> Response:
+        loras, request = checked({"lora": lora_names}, self._host.planner.registry), await self._host.main_request()
+        values = {**(request.values or {}), **loras}
+        return await self._load(replace(request, values=values, keep_others=True, should_save=False))
+
+    async def _load(self, request: LoadRequest) -> Response:
+        """The load goes on if the client leaves."""
+        model = self._host.load(request)
         await asyncio.wait([model.loading])
         if model.loading.cancelled():
             raise GramaryeError(ErrorCode.MODEL_UNLOADED, "A later load or unload took the place of this one.")
         if model.error:
             raise model.error.with_traceback(None)
-        return JSONResponse("OK")
-
-    async def unload(self, request: Request) -> Response:
-        await self._host.unload((await read_body(request, UnloadBody)).model_name)
         return JSONResponse("OK")
 
     def _entries(self) -> dict[str, dict[str, object]]:

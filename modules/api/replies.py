@@ -1,85 +1,157 @@
-"""The engine's events as OpenAI's objects."""
+"""The engine's events as OpenAI's completions and chat completions."""
 
 import time
 import uuid
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import ClassVar
 
-from modules.contracts.generation import Finished, Usage
+from modules.api import logprobs
+from modules.api.bodies import GenerationBody
+from modules.api.choices import Call, Choice
+from modules.api.delivery import Encoder, Json, frame
+from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished, ReasoningDelta, TextDelta
 
-Json = dict[str, object]
 
+class _OpenAIEncoder(Encoder):
+    id_prefix: ClassVar[str]
+    whole_type: ClassVar[str]
+    chunk_type: ClassVar[str]
 
-class CompletionReply:
-    id_prefix: ClassVar[str] = "cmpl"
-    whole_type: ClassVar[str] = "text_completion"
-    chunk_type: ClassVar[str] = "text_completion"
-
-    def __init__(self) -> None:
-        self.model = ""  # Known once the request has found its engine.
+    def __init__(self, body: GenerationBody) -> None:
+        super().__init__()
+        self._body = body
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
+        self._scores: dict[int, logprobs.PendingScores] = defaultdict(logprobs.PendingScores)
 
-    def whole(self, text: str, reasoning: str, finished: Finished) -> Json:
-        choice = _choice(self._whole_content(text, _reasoning(reasoning)), finished)
-        return self._object(self.whole_type, [choice], finished) | {"usage": _usage(finished.usage)}
+    def take(self, index: int, event: Event) -> None:
+        super().take(index, event)
+        self._scores[index].take(event)
 
-    def opening_chunks(self) -> list[Json]:
-        return []
+    def whole(self) -> Json:
+        choices = [self._choice(i, self._whole_content(i, c), c.finished) for i, c in enumerate(self.choices)]
+        return self._object(self.whole_type, choices, [c.finished for c in self.choices]) | {"usage": self._usage()}
 
-    def chunk(self, text: str = "", reasoning: str = "", finished: Finished | None = None) -> Json:
-        choice = _choice(self._chunk_content(text, _reasoning(reasoning)), finished)
-        return self._object(self.chunk_type, [choice], finished)
+    def frames(self, index: int, event: Event) -> list[str]:
+        if (content := self._chunk_content(index, event)) is None:
+            return []
+        finished = event if isinstance(event, Finished) else None
+        choice = self._choice(index, content, finished)
+        return [frame(self._object(self.chunk_type, [choice], [finished] if finished else []))]
 
-    def usage_chunk(self, finished: Finished) -> Json:
-        return self._object(self.chunk_type, []) | {"usage": _usage(finished.usage)}
+    def closing_frames(self) -> list[str]:
+        usage = frame(self._object(self.chunk_type, []) | {"usage": self._usage()})
+        return [usage] * bool(self._body.stream_options.include_usage) + ["data: [DONE]\n\n"]
 
-    def _whole_content(self, text: str, reasoning: Json) -> Json:
-        return {"text": text, **reasoning}
+    def _whole_content(self, index: int, choice: Choice) -> Json:
+        raise NotImplementedError
 
-    def _chunk_content(self, text: str, reasoning: Json) -> Json:
-        return {"text": text, **reasoning}
+    def _chunk_content(self, index: int, event: Event) -> Json | None:
+        raise NotImplementedError
 
-    def _object(self, object_type: str, choices: list[Json], finished: Finished | None = None) -> Json:
-        warnings = {"warnings": finished.warnings} if finished and finished.warnings else {}
-        return {**self._header, "model": self.model, "object": object_type, "choices": choices, **warnings}
+    def _logprobs(self, index: int) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, index: int, content: Json, finished: Finished | None) -> Json:
+        scores = self._logprobs(index) if self._body.scoring() else None
+        choice = {"index": index, **content, "logprobs": scores, "finish_reason": finished and finished.reason}
+        return choice | (constraint_field(finished) if finished else {})
+
+    def _object(self, object_type: str, choices: list[Json], endings: Sequence[Finished] = ()) -> Json:
+        return {
+            **self._header,
+            "model": self.model,
+            "object": object_type,
+            "choices": choices,
+            **warnings_field(endings),
+        }
+
+    def _usage(self) -> Json:
+        usages = [choice.finished.usage for choice in self.choices]
+        prompts = usages[:: self._body.n]  # A prompt counts once, however many choices it has.
+        num_read, num_written = sum(u.num_prompt_tokens for u in prompts), sum(u.num_completion_tokens for u in usages)
+        return {
+            "prompt_tokens": num_read,
+            "completion_tokens": num_written,
+            "total_tokens": num_read + num_written,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.num_cached_tokens for usage in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(usage.num_reasoning_tokens for usage in usages),
+                "forced_tokens": sum(usage.num_forced_tokens for usage in usages),
+                "repaired_logits": sum(usage.num_repaired_logits for usage in usages),
+            },
+        }
 
 
-class ChatReply(CompletionReply):
+class CompletionEncoder(_OpenAIEncoder):
+    id_prefix = "cmpl"
+    whole_type = chunk_type = "text_completion"
+
+    def __init__(self, body: GenerationBody, echoes: Sequence[str] = ()) -> None:
+        """`echoes` has a text for each prompt, or none."""
+        super().__init__(body)
+        self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
+
+    def _whole_content(self, index: int, choice: Choice) -> Json:
+        return {"text": self._echoes.get(index, "") + choice.text, **_reasoning(choice.reasoning)}
+
+    def _chunk_content(self, index: int, event: Event) -> Json | None:
+        if not isinstance(event, TextDelta | ReasoningDelta | Finished):
+            return None
+        text = self._echoes.pop(index, "") + (event.text if isinstance(event, TextDelta) else "")
+        return {"text": text, **_reasoning(event.text if isinstance(event, ReasoningDelta) else "")}
+
+    def _logprobs(self, index: int) -> Json:
+        return logprobs.for_completion(self._scores[index])
+
+
+class ChatEncoder(_OpenAIEncoder):
     id_prefix = "chatcmpl"
     whole_type = "chat.completion"
     chunk_type = "chat.completion.chunk"
 
-    def opening_chunks(self) -> list[Json]:
-        return [self._object(self.chunk_type, [_choice({"delta": {"role": "assistant", "content": ""}}, None)])]
+    def opening_frames(self) -> list[str]:
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [frame(self._object(self.chunk_type, [{"index": i, **opening}])) for i in range(len(self.choices))]
 
-    def _whole_content(self, text: str, reasoning: Json) -> Json:
-        return {"message": {"role": "assistant", "content": text, **reasoning}}
+    def _whole_content(self, index: int, choice: Choice) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None, **_reasoning(choice.reasoning)}
+        if calls := choice.whole_calls:
+            message |= {"content": choice.text if choice.text.strip() else None, "tool_calls": list(map(_call, calls))}
+        return {"message": message}
 
-    def _chunk_content(self, text: str, reasoning: Json) -> Json:
-        return {"delta": {"content": text} if text else reasoning}
+    def _chunk_content(self, index: int, event: Event) -> Json | None:
+        position = {"index": len(self.choices[index].calls) - 1}
+        match event:
+            case TextDelta(text):
+                return {"delta": {"content": text}}
+            case ReasoningDelta(text):
+                return {"delta": _reasoning(text)}
+            case CallBegan(call_id, name):
+                return {"delta": {"tool_calls": [position | _call(Call(call_id, name))]}}
+            case ArgumentsDelta(text):
+                return {"delta": {"tool_calls": [position | {"function": {"arguments": text}}]}}
+        return {"delta": {}} if isinstance(event, Finished) else None
+
+    def _logprobs(self, index: int) -> Json:
+        return logprobs.for_chat(self._scores[index])
+
+
+def constraint_field(finished: Finished) -> Json:
+    steered = {"steered": True} if finished.was_steered else {}
+    return {"constraint": {"status": finished.constraint_status, **steered}} if finished.constraint_status else {}
+
+
+def warnings_field(endings: Sequence[Finished]) -> Json:
+    warnings = [warning for finished in endings for warning in finished.warnings]
+    if num_dropped := max((finished.num_dropped_messages for finished in endings), default=0):
+        warnings.append(f"The {num_dropped} oldest messages were left out to fit truncation_length.")
+    return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
+
+
+def _call(call: Call) -> Json:
+    return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _reasoning(text: str) -> Json:
     return {"reasoning_content": text} if text else {}
-
-
-def _choice(content: Json, finished: Finished | None) -> Json:
-    choice = {"index": 0, **content, "logprobs": None, "finish_reason": finished.reason if finished else None}
-    if finished and finished.constraint_status:
-        choice["constraint"] = {"status": finished.constraint_status} | (
-            {"steered": True} if finished.was_steered else {}
-        )
-    return choice
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.num_prompt_tokens,
-        "completion_tokens": usage.num_completion_tokens,
-        "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
-        "completion_tokens_details": {
-            "reasoning_tokens": usage.num_reasoning_tokens,
-            "forced_tokens": usage.num_forced_tokens,
-            "repaired_logits": usage.num_repaired_logits,
-        },
-    }

@@ -4,22 +4,37 @@ from collections.abc import Mapping
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-_CONSTRAINTS = (
-    "regex_pattern guided_regex guided_choice guided_grammar structured_outputs "
-    "tools functions banned_strings bad_words allowed_token_ids stop_token_ids"
+_ADVICE = {
+    "functions": "Send them as tools.",
+    "banned_strings": "Use banned_tokens, or a grammar.",
+    "bad_words": "Use banned_tokens, or a grammar.",
+    "allowed_token_ids": "Use a grammar with token terminals.",
+    "response_prefix": "End the messages with that text from the assistant, and set continue_.",
+}
+_OFF_WHEN_EMPTY = frozenset(
+    {
+        *_ADVICE,
+        "images",
+        "image_data",
+        "audio",
+        "structural_tag",
+        "use_beam_search",
+        "include_stop_str_in_output",
+        "truncate_prompt_tokens",
+        "token_healing",
+    }
 )
-_OTHERS = (
-    "echo suffix logprobs top_logprobs presence_penalty frequency_penalty negative_prompt preset "
-    "dynamic_temperature smoothing_factor top_n_sigma top_a epsilon_cutoff eta_cutoff xtc_probability "
-    "adaptive_target no_repeat_ngram_size dry_multiplier penalty_alpha mirostat_mode"
-)
-_OFF_WHEN_EMPTY = frozenset(f"{_CONSTRAINTS} {_OTHERS}".split())
-_OFF_AT_ONE = frozenset({"n", "best_of", "typical_p", "tfs", "encoder_repetition_penalty", "guidance_scale"})
 
 
 def refuse_unsupported_fields(fields: Mapping[str, object]) -> None:
+    refused = {
+        "format": fields.get("format", "") != "",  # Even {} constrains.
+        "web_search_options": "web_search_options" in fields,
+        "modalities": fields.get("modalities", ["text"]) not in ([], ["text"]),
+        "best_of": fields.get("best_of", 1) not in (1, fields.get("n")),
+        "num_beams": fields.get("num_beams", 1) not in (0, 1),
+    }
     for name, value in fields.items():
-        is_schema = name in ("guided_json", "format") and value != ""  # Even {} constrains.
-        if is_schema or (name in _OFF_WHEN_EMPTY and value) or (name in _OFF_AT_ONE and value != 1):
-            message = f"{name} is not supported, and ignoring it would change the reply. Leave it out."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message, name)
+        if refused.get(name) or (name in _OFF_WHEN_EMPTY and value):
+            message = f"{name} is not supported, and ignoring it would change the reply."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {_ADVICE.get(name, 'Leave it out.')}", name)

@@ -80,6 +80,15 @@ class ModelHost:
     async def engine(self) -> Engine:
         return (await self.find())[1]
 
+    async def main_request(self) -> LoadRequest:
+        """The one that loaded the model which a request with no name gets."""
+        return self._called((await self.find())[0])[0].request
+
+    def stop_replies(self) -> None:
+        for model in self._models:
+            if model.supervisor:
+                model.supervisor.stop_replies()
+
     async def aclose(self) -> None:
         await self._unload(self._models.copy(), drain_seconds=0)
 

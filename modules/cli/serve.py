@@ -14,6 +14,7 @@ import uvicorn
 from loaders.registry import Registry
 from modules.access.origins import is_loopback
 from modules.api.routes import create_api
+from modules.api.services import Services
 from modules.catalog.host import HostSettings, ModelHost
 from modules.catalog.hosted import LoadRequest
 from modules.cli.model_flags import aliases, own_values, planner_for
@@ -24,6 +25,7 @@ from modules.grammar.service import GrammarService
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.last_model import remember_model
 from modules.store.paths import BUNDLED_GRAMMARS, UserData
+from modules.store.presets import PresetLibrary
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +56,14 @@ async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) 
         host = await services.enter_async_context(aclosing(ModelHost(planner, settings, partial(remember_model, data))))
         grammars = await services.enter_async_context(aclosing(GrammarService()))
         responder = await services.enter_async_context(aclosing(Responder(grammars)))
-        app = create_api(host, responder, grammars, loopback_only=is_loopback(listener.getsockname()[0]))
+        app = create_api(
+            Services(host, responder, grammars, data), loopback_only=is_loopback(listener.getsockname()[0])
+        )
         if not flags.nowebui:  # Importing gradio takes seconds.
             mount_page = pkgutil.resolve_name("modules.webui.page:mount_page")
-            mount_page(app, host, responder, GrammarLibrary(BUNDLED_GRAMMARS, data.grammars))
+            mount_page(
+                app, host, responder, GrammarLibrary(BUNDLED_GRAMMARS, data.grammars), PresetLibrary(data.presets)
+            )
         for request in loads:
             host.load(request)
         _announce(listener, flags)

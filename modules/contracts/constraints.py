@@ -20,6 +20,29 @@ class Constraint:
     indent_json: bool = False
 
 
+@dataclass(frozen=True)
+class CallLayout:
+    """How a model writes tool calls: opener, first, NAME, middle, ARGUMENTS, after; then `between` or `closing`."""
+
+    openers: tuple[str, ...]  # The usual one first.
+    first: str
+    middle: str
+    after: str
+    between: str | None  # Up to the next name; None where there is only ever one call.
+    closing: str = ""
+    is_only_at_start: bool = False  # The opener is too common to count in the middle of a text.
+    special_tokens: tuple[str, ...] = ()  # Parts of the texts above that are one special token each.
+
+
+@dataclass(frozen=True)
+class CallConstraint:
+    """What follows the opener."""
+
+    layout: CallLayout
+    schemas: tuple[tuple[str, Constraint], ...]  # Each tool's name and the schema of its arguments.
+    is_parallel: bool
+
+
 class Position(NamedTuple):
     line: int
     column: int

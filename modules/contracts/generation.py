@@ -2,13 +2,22 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from modules.contracts.constraints import CompiledConstraint, Verdict
+from modules.contracts.constraints import CallLayout, CompiledConstraint, Verdict
 from modules.contracts.parameters import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 ConstraintStatus = Literal["complete", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for log-probabilities: the model's own, before the constraint and the samplers."""
+
+    num_top: int = 0
+    with_prompt: bool = False
+    is_after_samplers: bool = False  # For drawn tokens; forced ones never meet the samplers.
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,10 @@ class ReplySettings:
     stop: tuple[str, ...] = ()
     finish_in_budget: bool = False  # Steer to a short valid ending before max_tokens is reached.
     reasoning_budget: int | None = None  # Tokens of thought; None is no limit.
+    scoring: Scoring | None = None
+    stop_token_ids: tuple[int, ...] = ()  # Beside the model's own.
+    add_bos: bool = True  # Where the model wants one. A chat template writes its own.
+    context_limit: int | None = None  # A shorter context than the model's. A plain prompt loses its start to fit.
 
 
 @dataclass(frozen=True)
@@ -31,12 +44,23 @@ class ReasoningTags:
 
 
 @dataclass(frozen=True)
+class CallGate:
+    """Once the layout's opener is written, the rest of the reply follows this constraint."""
+
+    layout: CallLayout
+    constraint: CompiledConstraint
+    is_required: bool
+
+
+@dataclass(frozen=True)
 class GenerationRequest:
     prompt: str | tuple[int, ...]
     settings: ReplySettings = field(default_factory=ReplySettings)
     constraint: CompiledConstraint | None = None
-    add_bos: bool = True  # Off for a rendered chat, whose template writes its own.
+    is_chat: bool = False  # The prompt is a rendered chat, to be taken as it is.
     reasoning: ReasoningTags | None = None
+    calls: CallGate | None = None
+    suffix: str | None = None  # The reply fills in the middle, between the prompt and this.
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,42 @@ class TextDelta:
 @dataclass(frozen=True)
 class ReasoningDelta:
     text: str
+
+
+@dataclass(frozen=True)
+class CallText:
+    """Tool calls as the model writes them. The responder turns it into the two events below."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallBegan:
+    call_id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ArgumentsDelta:
+    """Part of the latest call's JSON."""
+
+    text: str
+    is_last: bool
+
+
+class Candidate(NamedTuple):
+    token_id: int
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """It comes before the text that the token is part of."""
+
+    token: Candidate
+    top: tuple[Candidate, ...]
+    role: Literal["prompt", "text", "other"]  # The last is thought, tool calls and the stop token.
 
 
 @dataclass
@@ -71,9 +131,11 @@ class Finished:
     usage: Usage
     warnings: tuple[str, ...] = ()
     was_steered: bool = False
+    stop_string: str | None = None
+    num_dropped_messages: int = 0
 
 
-Event = Started | ReasoningDelta | TextDelta | Finished
+Event = Started | TokenScore | ReasoningDelta | TextDelta | CallText | CallBegan | ArgumentsDelta | Finished
 EventStream = AsyncGenerator[Event, None]
 
 
@@ -105,7 +167,7 @@ class Engine(Protocol):
 
     async def describe(self) -> ModelInfo: ...
 
-    async def tokenize(self, text: str) -> list[int]: ...
+    async def tokenize(self, text: str, add_bos: bool = False) -> list[int]: ...
 
     async def decode(self, token_ids: Sequence[int]) -> str: ...
 

@@ -4,9 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from modules.contracts.constraints import Constraint
+from modules.contracts.constraints import CallConstraint, Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
+    CallGate,
+    CallText,
     ChatFormat,
     Engine,
     EventStream,
@@ -15,21 +17,25 @@ from modules.contracts.generation import (
     ReplySettings,
     TextDelta,
 )
+from modules.conversation.calls import CallReader, constrain_calls
+from modules.conversation.chat import Chat, Infill, Prompt
+from modules.conversation.prompting import RenderedChat, render_prompt, without_oldest_turns
 from modules.conversation.reasoning import find_reasoning
-from modules.conversation.templates import FALLBACK_STOPS, FALLBACK_WARNING, Message, broken_template, render_chat
+from modules.conversation.templates import broken_template
 from modules.grammar.service import GrammarService
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
 MAX_TEMPLATE_SECONDS = 4.0
 
+EngineSource = Callable[[], Awaitable[Engine]]
+
 
 @dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]
-    enable_thinking: bool | None = None  # None leaves it to the template.
-
-
-Prompt = Chat | str | tuple[int, ...]
+class _Task:
+    request: GenerationRequest
+    constraint: Constraint | None
+    calls: CallConstraint | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Responder:
@@ -39,59 +45,103 @@ class Responder:
         self._templates = Sandbox(SandboxLimits(MAX_TEMPLATE_SECONDS))
 
     async def respond(
-        self,
-        get_engine: Callable[[], Awaitable[Engine]],
-        prompt: Prompt,
-        settings: ReplySettings,
-        constraint: Constraint | None,
+        self, get_engine: EngineSource, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None
     ) -> EventStream:
         """Closing the stream cancels the request."""
         compiled = await self._grammars.compile(constraint, settings.finish_in_budget) if constraint else None
-        warnings = [str(warning) for warning in compiled.warnings] if compiled else []
-        if compiled and settings.finish_in_budget and compiled.guide is None:
-            warnings.append("finish_in_budget has no effect on a grammar with token terminals.")
+        task = _Task(GenerationRequest("", settings, compiled), constraint)
         engine = await get_engine()
-        request = GenerationRequest("" if isinstance(prompt, Chat) else prompt, settings, compiled)
-        if isinstance(prompt, Chat):
-            chat_format = (await engine.describe()).chat_format
-            if chat_format.template is None:
-                warnings.append(FALLBACK_WARNING)
-                settings = replace(settings, stop=settings.stop + FALLBACK_STOPS)
-            text = await self._render(chat_format, prompt)
-            template = "" if prompt.enable_thinking is False else chat_format.template or ""
-            request = GenerationRequest(text, settings, compiled, False, find_reasoning(text, template, constraint))
-        elif constraint and isinstance(prompt, str):
-            request = replace(request, reasoning=find_reasoning(prompt, "", constraint))
-        answer = []
-        async with aclosing(engine.generate(request)) as events:
-            async for event in events:
-                if isinstance(event, TextDelta):
-                    answer.append(event.text)
-                if isinstance(event, Finished):
-                    finished = await self._checked(event, constraint, "".join(answer))
-                    yield replace(finished, warnings=(*warnings, *finished.warnings))
-                else:
-                    yield event
+        num_dropped = 0
+        while True:
+            try:
+                async with aclosing(self._run(engine, await self._with_prompt(engine, task, prompt))) as events:
+                    async for event in events:
+                        yield replace(event, num_dropped_messages=num_dropped) if isinstance(event, Finished) else event
+                return
+            except GramaryeError as error:
+                if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED or not isinstance(prompt, Chat):
+                    raise
+                if not prompt.may_drop_turns or (shorter := without_oldest_turns(prompt)) is None:
+                    raise
+                num_dropped, prompt = num_dropped + len(prompt.messages) - len(shorter.messages), shorter
 
-    async def _checked(self, finished: Finished, constraint: Constraint | None, answer: str) -> Finished:
-        """The final check, for what masks cannot enforce."""
-        if not constraint or finished.constraint_status != "complete":
-            return finished
-        violation = await self._grammars.find_violation(constraint, answer)
-        if violation and finished.reason == "length":  # More digits might have mended it.
-            return replace(finished, constraint_status="incomplete")
-        if violation:
-            advice = "Try again with another seed, or state the rule in the prompt."
-            if finished.was_steered:
-                advice = "Its ending was filled in to fit max_tokens; raise that."
-            raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
-        return finished
+    async def render(self, chat_format: ChatFormat, chat: Chat, has_constraint: bool = False) -> RenderedChat:
+        try:
+            return await self._templates.run(render_prompt, chat_format, chat, has_constraint)
+        except SandboxError as error:
+            raise broken_template(str(error)) from error
 
     async def aclose(self) -> None:
         await self._templates.aclose()
 
-    async def _render(self, chat_format: ChatFormat, chat: Chat) -> str:
-        try:
-            return await self._templates.run(render_chat, chat_format, chat.messages, chat.enable_thinking)
-        except SandboxError as error:
-            raise broken_template(str(error)) from error
+    async def _with_prompt(self, engine: Engine, task: _Task, prompt: Prompt) -> _Task:
+        request, constraint = task.request, task.constraint
+        if isinstance(prompt, Infill):
+            return replace(task, request=replace(request, prompt=prompt.before, suffix=prompt.after))
+        if not isinstance(prompt, Chat):
+            reasoning = find_reasoning(prompt, "", constraint) if constraint and isinstance(prompt, str) else None
+            return replace(task, request=replace(request, prompt=prompt, reasoning=reasoning))
+        use = prompt.tool_use
+        if use and use.is_required:  # The reply is all calls, so no text is left to constrain.
+            request, constraint = replace(request, constraint=None), None
+        rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None)
+        request = replace(
+            request,
+            prompt=rendered.text,
+            settings=replace(request.settings, stop=request.settings.stop + rendered.stops),
+            is_chat=True,
+            reasoning=find_reasoning(rendered.text, rendered.template, constraint),
+        )
+        if not (use and rendered.layout):
+            return _Task(request, constraint, warnings=rendered.warnings)
+        calls = constrain_calls(use, rendered.layout)
+        gate = CallGate(
+            calls.layout, await self._grammars.compile(calls, request.settings.finish_in_budget), use.is_required
+        )
+        return _Task(replace(request, calls=gate), constraint, calls, rendered.warnings)
+
+    async def _run(self, engine: Engine, task: _Task) -> EventStream:
+        answer: list[str] = []
+        reader = CallReader(task.calls.layout) if task.calls else None
+        is_calling = False
+        async with aclosing(engine.generate(task.request)) as events:
+            async for event in events:
+                if isinstance(event, CallText) and reader:
+                    is_calling = True
+                    for part in reader.feed(event.text):
+                        yield part
+                elif isinstance(event, Finished):
+                    results = [(task.constraint, "".join(answer))] if task.constraint else []
+                    if is_calling and task.calls and reader:
+                        results = [(dict(task.calls.schemas)[name], text) for name, text in reader.finished_calls]
+                    finished = await self._checked(event, results, is_calling)
+                    yield replace(finished, warnings=(*_warnings(task), *finished.warnings))
+                else:
+                    answer += [event.text] if isinstance(event, TextDelta) else []
+                    yield event
+
+    async def _checked(
+        self, finished: Finished, results: Sequence[tuple[Constraint, str]], is_calling: bool
+    ) -> Finished:
+        """The final check, for what masks cannot enforce."""
+        if finished.constraint_status != "complete" and not is_calling:
+            return finished
+        for constraint, text in results:
+            violation = await self._grammars.find_violation(constraint, text)
+            if violation and finished.reason == "length" and not is_calling:  # More digits might have mended it.
+                return replace(finished, constraint_status="incomplete")
+            if violation:
+                advice = "Try again with another seed, or state the rule in the prompt."
+                if finished.was_steered:
+                    advice = "Its ending was filled in to fit max_tokens; raise that."
+                raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
+        return finished
+
+
+def _warnings(task: _Task) -> list[str]:
+    request, warnings = task.request, list(task.warnings)
+    for compiled in filter(None, [request.constraint, request.calls.constraint if request.calls else None]):
+        warnings += map(str, compiled.warnings)
+        if request.settings.finish_in_budget and compiled.guide is None:
+            warnings.append("finish_in_budget has no effect on a grammar with token terminals.")
+    return warnings

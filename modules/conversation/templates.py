@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,8 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat
-
-Message = Mapping[str, str]
+from modules.conversation.chat import Message
 
 MAX_PROMPT_CHARACTERS = 20_000_000
 FALLBACK_WARNING = "This model has no chat template, so a plain transcript is used. An instruct model chats better."
@@ -25,16 +25,31 @@ _FALLBACK_TEMPLATE = (
     "{{ bos_token if wants_bos else '' }}"
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}Assistant:"
 )
+_END_MARK = "\ue000end\ue000"  # Also keeps a template from trimming the last message's end.
 
 
-def render_chat(chat_format: ChatFormat, messages: Sequence[Message], enable_thinking: bool | None = None) -> str:
-    variables = {**chat_format.special_tokens, "wants_bos": chat_format.wants_bos, "tools": None, "documents": None}
-    if enable_thinking is not None:  # Templates ask whether it is defined.
-        variables["enable_thinking"] = enable_thinking
+def render_chat(
+    chat_format: ChatFormat,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any] = MappingProxyType({}),
+    continues: bool = False,
+) -> str:
+    """With `continues`, the text ends where the last message's content does."""
+    if not continues:
+        return _render(chat_format, messages, {"add_generation_prompt": True, **variables})
+    marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END_MARK}]
+    text, mark, _ = _render(chat_format, marked, {**variables, "add_generation_prompt": False}).rpartition(_END_MARK)
+    if not mark:
+        raise broken_template("leaves the last message out, so it cannot be continued")
+    return text
+
+
+def _render(chat_format: ChatFormat, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
+    variables = {"tools": None, "documents": None, **given, **chat_format.special_tokens}
     try:
         template = _compile(chat_format.template or _FALLBACK_TEMPLATE)
         pieces, length = [], 0
-        for piece in template.generate(variables, messages=list(messages), add_generation_prompt=True):
+        for piece in template.generate(variables, messages=list(messages), wants_bos=chat_format.wants_bos):
             pieces.append(piece)
             length += len(piece)
             if length > MAX_PROMPT_CHARACTERS:

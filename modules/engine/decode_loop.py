@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits
@@ -9,6 +10,17 @@ from modules.engine.health import explain, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
 from modules.engine.reply import Reply
 from modules.engine.scheduler import Scheduler, Sequence
+
+
+@dataclass
+class _Job:
+    reply: Reply
+    sequences: list[Sequence]  # The reply's own, and then that of its negative prompt, if any.
+    last_rows: dict[Sequence, Logits] = field(default_factory=dict)
+
+    @property
+    def is_done(self) -> bool:
+        return self.reply.is_finished and self.reply.output.logits_from is None
 
 
 class DecodeLoop:
@@ -19,7 +31,7 @@ class DecodeLoop:
         self._spec = spec
         self._send = send
         self._scheduler = Scheduler(loader.capacity, loader.rewind)
-        self._jobs: dict[int, tuple[Sequence, Reply]] = {}
+        self._jobs: dict[int, _Job] = {}
         self._seconds_per_token = trial_pass(loader, slot=0)
 
     @property
@@ -27,33 +39,46 @@ class DecodeLoop:
         return bool(self._jobs)
 
     def add(self, job_id: int, reply: Reply) -> None:
-        if reply.is_finished:  # The grammar forced all of it.
+        job = _Job(reply, [Sequence(job_id, reply.tokens, scored_from=reply.output.logits_from)])
+        if job.is_done:  # The grammar forced all of it.
             self._send_events(job_id, reply)
             return
-        sequence = Sequence(job_id, reply.tokens)
-        self._jobs[job_id] = (sequence, reply)
-        self._scheduler.add(sequence)
+        if reply.negative_prompt and not reply.is_finished:
+            job.sequences.append(Sequence(job_id, _negative_tokens(reply)))
+        self._jobs[job_id] = job
+        for sequence in job.sequences:
+            self._scheduler.add(sequence)
 
     def drop(self, job_id: int, *, keep_cache: bool = True) -> None:
         if job := self._jobs.pop(job_id, None):
-            self._scheduler.remove(job[0], keep_cache=keep_cache)
+            for sequence in job.sequences:
+                self._scheduler.remove(sequence, keep_cache=keep_cache)
+
+    def stop_all(self) -> None:
+        for job_id, job in list(self._jobs.items()):
+            if not job.reply.is_finished:
+                job.reply.stop()
+            job.reply.output.give_up_scores()
+            self._send_events(job_id, job.reply)
+            self.drop(job_id)
 
     def step(self) -> None:
         batch = self._scheduler.schedule()
         for sequence in batch:
-            reply = self._jobs[sequence.job_id][1]
-            reply.usage.num_cached_tokens = min(sequence.num_reused or 0, reply.usage.num_prompt_tokens)
-            self._send_events(sequence.job_id, reply)
+            job = self._jobs[sequence.job_id]
+            job.reply.usage.num_cached_tokens = min(job.sequences[0].num_reused or 0, job.reply.usage.num_prompt_tokens)
+            self._send_events(sequence.job_id, job.reply)
         try:
             outputs = self._forward(list(batch.values()))
         except Exception as error:
             self._recover(batch, explain(error, self._spec))
             return
-        for (sequence, item), logits in zip(batch.items(), outputs, strict=True):
+        for sequence, item in batch.items():
             sequence.num_cached += len(item.tokens)
-            if item.num_logit_rows:
+        for (sequence, item), logits in zip(batch.items(), outputs, strict=True):
+            if item.num_logit_rows and sequence.job_id in self._jobs:
                 sequence.must_run_alone = False
-                self._process(sequence.job_id, item.slot, logits[-1])
+                self._process(sequence, item.slot, logits)
 
     def _forward(self, items: list[ForwardItem]) -> list[Logits]:
         num_tokens = sum(len(item.tokens) for item in items)
@@ -78,10 +103,12 @@ class DecodeLoop:
                 self._scheduler.set_aside(sequence)
         trial_pass(self._loader, next(iter(batch.values())).slot)  # After a device assert every call fails.
 
-    def _process(self, job_id: int, slot: int, logits: Logits) -> None:
-        reply = self._jobs[job_id][1]
+    def _process(self, sequence: Sequence, slot: int, logits: Logits) -> None:
+        job_id = sequence.job_id
+        job = self._jobs[job_id]
+        reply = job.reply
         try:
-            reply.advance(logits)
+            self._advance(job, sequence, logits)
         except Exception as error:
             self._send_events(job_id, reply)
             self._fail(job_id, explain(error, self._spec))
@@ -89,13 +116,33 @@ class DecodeLoop:
                 trial_pass(self._loader, slot)
             return
         self._send_events(job_id, reply)
-        if reply.is_finished:
+        if job.is_done:
             self.drop(job_id)
+
+    def _advance(self, job: _Job, sequence: Sequence, logits: Logits) -> None:
+        reply, (own, *others) = job.reply, job.sequences
+        if sequence is own:
+            reply.output.score(logits, sequence.num_cached)
+        if not sequence.num_pending and not reply.is_finished:
+            job.last_rows[sequence] = logits[-1]
+            if others:  # Holding the slot while its partner waits for one could block both.
+                self._scheduler.remove(sequence, keep_cache=True)
+        if len(job.last_rows) == len(job.sequences):
+            reply.advance(*map(job.last_rows.pop, job.sequences))
+            for negative in others:
+                negative.tokens = _negative_tokens(reply)
+                for resumed in [own] if reply.is_finished else [negative, own]:
+                    self._scheduler.resume(resumed)
+        own.scored_from = reply.output.logits_from
 
     def _fail(self, job_id: int, error: GramaryeError) -> None:
         self._send(JobOutput(job_id, error))
         self.drop(job_id, keep_cache=False)
 
     def _send_events(self, job_id: int, reply: Reply) -> None:
-        for event in reply.take_events():
+        for event in reply.output.take():
             self._send(JobOutput(job_id, event))
+
+
+def _negative_tokens(reply: Reply) -> list[int]:
+    return [*(reply.negative_prompt or ()), *reply.tokens[reply.usage.num_prompt_tokens :]]

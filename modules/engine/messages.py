@@ -10,6 +10,7 @@ from modules.contracts.generation import Embeddings, Event, GenerationRequest, M
 @dataclass(frozen=True)
 class Tokenize:
     text: str
+    add_bos: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Submit:
 @dataclass(frozen=True)
 class Cancel:
     job_id: int
+
+
+@dataclass(frozen=True)
+class StopReplies:
+    """Each ends where it is, as if max_tokens were reached."""
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,26 @@ from itertools import takewhile
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
+    CallText,
     ConstraintStatus,
-    Event,
     Finished,
     FinishReason,
     ReasoningDelta,
     ReplySettings,
-    Started,
     TextDelta,
     Usage,
 )
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
+from modules.engine.call_opener import CallOpener
+from modules.engine.reply_output import ReplyOutput
 from modules.engine.steering import Steering
+from modules.engine.tags import Passage
 from modules.engine.text_stream import TextStream
-from modules.engine.thinking import Thinking, Thought
+from modules.engine.thinking import Thinking
 from modules.grammar.dead_end import dead_end_error
 from modules.grammar.matcher_cache import AnyMatcher
+from modules.sampling.logprobs import Scorer
 from modules.sampling.permissions import Mask, Permissions
 from modules.sampling.processor import DTYPE_ADVICE, Processor
 
@@ -39,44 +42,60 @@ class ReplyRules:
     matcher: AnyMatcher | None
     steering: Steering | None
     thinking: Thinking | None
+    opener: CallOpener | None
+    warnings: tuple[str, ...]
 
 
 class Reply:
-    def __init__(self, prompt: Sequence[int], settings: ReplySettings, rules: ReplyRules) -> None:
+    def __init__(
+        self, prompt: Sequence[int], settings: ReplySettings, rules: ReplyRules, negative_prompt: Sequence[int] | None
+    ) -> None:
         self.tokens = list(prompt)
+        self.negative_prompt = negative_prompt
         self.usage = Usage(num_prompt_tokens=len(prompt))
         self.is_finished = False
+        scoring = settings.scoring
+        self.output = ReplyOutput(self.tokens, Scorer(scoring, rules.vocabulary, len(prompt)) if scoring else None)
+        self._scores_after_samplers = bool(scoring and scoring.is_after_samplers)
         self._rules = rules
-        self._matcher = rules.matcher
+        self._matcher, self._steering = rules.matcher, rules.steering
         self._thinking = rules.thinking  # None once the answer has begun.
-        self._processor = Processor(settings.sampling)
+        self._opener = rules.opener  # None once no call can begin any more.
+        self._is_calling = False
+        self._processor = Processor(settings.sampling, rules.vocabulary, len(prompt))
         self._stream = TextStream(settings.stop, self._is_complete_after)
-        self._events: list[Event] = [Started()]
         self._was_steered = False
         self._answer_tokens: Mask
         self._allowed: Mask
         self._look_ahead()
 
-    def advance(self, logits: Logits) -> None:
+    def advance(self, logits: Logits, negative_logits: Logits | None = None) -> None:
         """Draws a token from the logits of the last one, and appends whatever that forces."""
-        draw = self._processor.draw(logits, self._allowed, self.tokens)
+        num_cached, thinking = len(self.tokens), self._thinking
+        draw = self._processor.draw(logits, self._allowed, self.tokens, negative_logits)
         self.usage.num_repaired_logits += draw.num_repaired_logits
-        token_id, thinking = draw.token_id, self._thinking
-        if thinking and thinking.is_inside and token_id in self._rules.vocabulary.stop_ids and self._matcher:
-            self._think(thinking.close())  # A constraint is still owed its answer.
+        token_id = draw.token_id
+        if thinking and thinking.is_inside and token_id in self._rules.vocabulary.stop_ids and self._owes_an_answer:
+            self._think(thinking.close())
         elif self._is_ending(token_id):
             self._count(token_id)
             self._finish("stop")
         elif thinking and thinking.claims(token_id, self._answer_tokens[token_id]):
             self._think(thinking.take(token_id))
+        elif self._opener and self._owes_an_answer and (self._opener.is_required or not self._answer_tokens[token_id]):
+            self._open_calls(self._opener, self._opener.tokens)
         else:
             self._thinking = None
-            self._answer(token_id, logits)
+            self._answer(token_id, logits, negative_logits)
         self._look_ahead()
+        self.output.score([draw.scores if self._scores_after_samplers else logits], num_cached)
 
-    def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
-        return events
+    def stop(self) -> None:
+        self._finish("length")
+
+    @property
+    def _owes_an_answer(self) -> bool:
+        return bool(self._matcher or (self._opener and self._opener.is_required))
 
     @property
     def _room(self) -> int:
@@ -92,17 +111,26 @@ class Reply:
         is_thinking = bool(self._thinking and self._thinking.is_inside)
         if not (is_thinking or own_tokens):
             self._thinking = None
-            self._write_forced_tokens()
+            if self._opener and self._opener.is_required:
+                self._open_calls(self._opener, self._opener.tokens)
+            if self._opener is None:
+                self._write_forced_tokens()
         if not self.is_finished:
-            self._choose_allowed(None if is_thinking else self._matcher, own_tokens)
+            self._choose_allowed(is_thinking, own_tokens)
 
-    def _choose_allowed(self, matcher: AnyMatcher | None, own_tokens: list[int]) -> None:
+    def _choose_allowed(self, is_thinking: bool, own_tokens: list[int]) -> None:
         permissions = self._rules.permissions
+        matcher, opener = (None, None) if is_thinking else (self._matcher, self._opener)
         grammar_mask = matcher.compute_mask() if matcher else None
         self._answer_tokens = permissions.allowed_text(grammar_mask)
+        if must_call := bool(opener and opener.is_required):
+            self._answer_tokens[:] = False
+        if opener:
+            self._answer_tokens[opener.tokens[0]] |= must_call
+            own_tokens = [*own_tokens, *filter(permissions.permits, opener.tokens[:1])]
         self._allowed = self._answer_tokens.copy()
         self._allowed[own_tokens] = True
-        may_end = matcher is None or matcher.is_accepting
+        may_end = not must_call and (matcher is None or matcher.is_accepting)
         if matcher and may_end and not self._allowed.any():
             self._finish("stop")  # Whatever ignore_eos and min_tokens say: there is nothing else to write.
         elif not self._room:
@@ -122,15 +150,25 @@ class Reply:
         """A stop token ends the reply, unless the grammar asked for it by name before its own end."""
         return token_id in self._rules.vocabulary.stop_ids and (self._matcher is None or self._matcher.is_accepting)
 
-    def _think(self, thought: Thought) -> None:
+    def _think(self, thought: Passage) -> None:
         for token_id in thought.tokens[: self._room]:
             self._count(token_id)
             self.usage.num_reasoning_tokens += 1
         if thought.text:
-            self._events.append(ReasoningDelta(thought.text))
+            self.output.add(ReasoningDelta(thought.text))
 
-    def _answer(self, token_id: int, logits: Logits) -> None:
-        steering = self._rules.steering
+    def _open_calls(self, opener: CallOpener, tokens: Sequence[int]) -> None:
+        for token_id in tokens[: self._room]:
+            self._count(token_id)
+        self._emit(self._stream.flush())
+        self._thinking, self._opener, self._is_calling = None, None, True
+        self._matcher, self._steering, self._stream = opener.matcher, opener.steering, TextStream(())
+
+    def _answer(self, token_id: int, logits: Logits, negative_logits: Logits | None) -> None:
+        if self._opener and self._matcher is None:
+            self._write_watched(self._opener, token_id)
+            return
+        self._opener, steering = None, self._steering
         for num_redraws in range(_MAX_REDRAWS + 1):
             if steering is None or steering.approve(token_id, self._room - 1):
                 self._write(token_id)
@@ -139,14 +177,14 @@ class Reply:
             has_room = self._room - len(steering.ending or ()) >= _SPARE_TOKENS_FOR_REDRAW
             if num_redraws == _MAX_REDRAWS or not has_room or not self._answer_tokens.any():
                 break
-            token_id = self._processor.draw(logits, self._answer_tokens, self.tokens).token_id
+            token_id = self._processor.draw(logits, self._answer_tokens, self.tokens, negative_logits).token_id
         self._write_ending()
 
     def _write_forced_tokens(self) -> None:
         """They ride along in the next forward pass instead of costing one each."""
         if self._matcher is None or self.is_finished:
             return
-        steering = self._rules.steering
+        steering = self._steering
         for token_id in takewhile(self._rules.permissions.permits, self._matcher.compute_forced_tokens()):
             if self.is_finished or not self._room:
                 return
@@ -157,7 +195,7 @@ class Reply:
 
     def _write_ending(self) -> None:
         self._was_steered = True
-        for token_id in (self._rules.steering and self._rules.steering.ending) or ():
+        for token_id in (self._steering and self._steering.ending) or ():
             if not self.is_finished and self._room:
                 self._write(token_id, is_forced=True)
         if not self.is_finished:
@@ -168,7 +206,20 @@ class Reply:
         self.usage.num_forced_tokens += is_forced
         if self._matcher:
             self._matcher.consume(token_id)
-        self._emit(self._stream.feed(self._rules.vocabulary.written(token_id)))
+        self._feed(self._rules.vocabulary.written(token_id))
+
+    def _write_watched(self, opener: CallOpener, token_id: int) -> None:
+        passage = opener.watcher.take(token_id)
+        for written in passage.tokens[: self._room]:
+            self._count(written)
+        self._feed(passage.text.encode())
+        if opener.watcher.has_met_tag and not self.is_finished:
+            self._open_calls(opener, ())
+
+    def _feed(self, data: bytes) -> None:
+        if not self._is_calling:
+            self.output.mark_last_as_text()
+        self._emit(self._stream.feed(data))
         if self._stream.has_stopped:
             self._finish("stop")
 
@@ -181,18 +232,23 @@ class Reply:
 
     def _emit(self, text: str) -> None:
         if text:
-            self._events.append(TextDelta(text))
+            self.output.add(CallText(text) if self._is_calling else TextDelta(text))
 
     def _finish(self, reason: FinishReason) -> None:
         if self._thinking:
-            self._think(Thought([], self._thinking.flush()))
+            self._think(Passage([], self._thinking.flush()))
             self._thinking = None
+        if self._opener and not self._stream.has_stopped:
+            self._emit(self._stream.feed(self._opener.watcher.flush().encode()))
         self._emit(self._stream.flush())
-        status: ConstraintStatus | None = None
-        if self._matcher:
-            status = "complete" if self._is_complete_after(self._stream.num_bytes) else "incomplete"
-        warnings = []
+        status: ConstraintStatus | None = "incomplete" if self._owes_an_answer else None
+        if self._matcher and self._is_complete_after(self._stream.num_bytes):
+            status = "complete"
+        reason = "tool_calls" if self._is_calling and reason == "stop" else reason
+        warnings = list(self._rules.warnings)
         if count := self.usage.num_repaired_logits:
             warnings.append(f"Repaired {count:,} non-finite logits (NaN or infinity). {DTYPE_ADVICE}")
-        self._events.append(Finished(reason, status, self.usage, tuple(warnings), self._was_steered))
+        self.output.add(
+            Finished(reason, status, self.usage, tuple(warnings), self._was_steered, self._stream.stop_string)
+        )
         self.is_finished = True

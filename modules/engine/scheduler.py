@@ -19,6 +19,11 @@ class Sequence:
     num_cached: int = 0
     num_reused: int | None = None  # Found in the slot when it first ran.
     must_run_alone: bool = False
+    scored_from: int | None = None  # The first position whose logits are wanted, if not only the last.
+
+    @property
+    def first_logit_position(self) -> int:
+        return len(self.tokens) - 1 if self.scored_from is None else self.scored_from
 
     @property
     def num_pending(self) -> int:
@@ -62,7 +67,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, *, keep_cache: bool) -> None:
         if sequence not in self._slots:
-            self._waiting.remove(sequence)
+            if sequence in self._waiting:
+                self._waiting.remove(sequence)
             return
         slot = self._slots.pop(sequence)
         sequence.num_cached = sequence.num_cached if keep_cache else 0
@@ -73,6 +79,9 @@ class Scheduler:
     def set_aside(self, sequence: Sequence) -> None:
         """It keeps its tokens, and is replayed as soon as there is room."""
         self.remove(sequence, keep_cache=False)
+        self.resume(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
         self._waiting.appendleft(sequence)
 
     def schedule(self) -> dict[Sequence, ForwardItem]:
@@ -86,7 +95,8 @@ class Scheduler:
         for sequence in alone[:1] or sorted(self._slots, key=lambda sequence: sequence.num_pending):
             if count := min(budget, sequence.num_pending):
                 tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
-                batch[sequence] = ForwardItem(self._slots[sequence], tokens, int(count == sequence.num_pending))
+                num_rows = min(count, max(0, sequence.num_cached + count - sequence.first_logit_position))
+                batch[sequence] = ForwardItem(self._slots[sequence], tokens, num_rows)
                 budget -= count
         return batch
 
@@ -102,8 +112,8 @@ class Scheduler:
             sequence = self._waiting.popleft()
             slot = self._best_slot(sequence.tokens)
             self._slots[sequence] = slot
-            # Rewinding gives no logits, so the last token is always fed again.
-            sequence.num_cached = self._rewind(slot, _shared_length(self._free.pop(slot), sequence.tokens[:-1]))
+            reusable = sequence.tokens[: sequence.first_logit_position]  # Rewinding gives no logits.
+            sequence.num_cached = self._rewind(slot, _shared_length(self._free.pop(slot), reusable))
             if sequence.num_reused is None:
                 sequence.num_reused = sequence.num_cached
 

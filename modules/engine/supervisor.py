@@ -25,6 +25,7 @@ from modules.engine.messages import (
     Output,
     Preparing,
     StepBegan,
+    StopReplies,
     Submit,
     Task,
     Tokenize,
@@ -85,8 +86,8 @@ class Supervisor:
         self._raise_if_failed()
         return cast(ModelInfo, self.info)
 
-    async def tokenize(self, text: str) -> list[int]:
-        return cast(list[int], await self._ask(Tokenize(text)))
+    async def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
+        return cast(list[int], await self._ask(Tokenize(text, add_bos)))
 
     async def decode(self, token_ids: Sequence[int]) -> str:
         return cast(str, await self._ask(Decode(tuple(token_ids))))
@@ -104,6 +105,10 @@ class Supervisor:
                 if isinstance(event, Finished):
                     self._num_restarts_in_a_row = 0
                     return
+
+    def stop_replies(self) -> None:
+        if self._worker:
+            self._worker.send(StopReplies())
 
     async def drain(self, seconds: float) -> None:
         """Gives the requests in flight this long to finish."""

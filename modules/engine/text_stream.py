@@ -15,7 +15,11 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")  # Keeps the count of bytes.
         self._num_released = 0
         self.text = ""
-        self.has_stopped = False
+        self.stop_string: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def num_bytes(self) -> int:
@@ -28,7 +32,7 @@ class TextStream:
             self.text += character
             if stop := self._stop_at_end():
                 self.text = self.text.removesuffix(stop)
-                self.has_stopped = True
+                self.stop_string = stop
                 return self.flush()
         return self._release(self._start_of_possible_stop())
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple
 
 from modules.contracts.generation import ReasoningTags
-from modules.engine.text_stream import TextStream
+from modules.engine.tags import Passage, TagWatcher, encode_tag
 from modules.grammar.token_table import TokenTable
 
 _MAX_LINE_BREAK_TOKENS = 2
@@ -17,21 +16,13 @@ class _Stage(Enum):
     AFTER = auto()  # Models put a blank line before the answer.
 
 
-class Thought(NamedTuple):
-    tokens: list[int]
-    text: str = ""
-
-
 class Thinking:
     def __init__(self, tags: ReasoningTags, table: TokenTable, line_breaks: Sequence[int], budget: int | None) -> None:
-        self._table = table
-        self._closing_tag = tags.closing.encode()
-        self._opening, self._closing = (self._encode(tag.encode()) for tag in (tags.opening, tags.closing))
+        self._opening, self._closing = (encode_tag(table, tag.encode()) for tag in (tags.opening, tags.closing))
         self._line_breaks = list(line_breaks)
         self._budget = budget
         self._stage = _Stage.INSIDE if tags.is_open else _Stage.BEFORE
-        self._stream = TextStream([tags.closing])
-        self._recent = b""
+        self._watcher = TagWatcher([tags.closing], table)
         self._num_in_stage = 0
 
     @property
@@ -62,33 +53,24 @@ class Thinking:
         is_ambiguous = self._stage is _Stage.BEFORE and [token_id] != self._opening and fits_the_answer
         return token_id in self.own_tokens() and not is_ambiguous
 
-    def take(self, token_id: int) -> Thought:
+    def take(self, token_id: int) -> Passage:
         self._num_in_stage += 1
         if self._stage is _Stage.BEFORE and token_id not in self._line_breaks:
             self._enter(_Stage.INSIDE)
-            return Thought(self._opening)
+            return Passage(self._opening)
         if not self.is_inside:
-            return Thought([token_id])
-        piece = self._table.vocabulary.written(token_id)
-        _, tag, overshoot = (self._recent + piece).partition(self._closing_tag)
-        self._recent = (self._recent + piece)[-len(self._closing_tag) :]
-        text = self._stream.feed(piece)
-        if tag:
+            return Passage([token_id])
+        passage = self._watcher.take(token_id)
+        if self._watcher.has_met_tag:
             self._enter(_Stage.AFTER)
-        # What a token holds beyond the tag never met the constraint, so the model must not believe it wrote that.
-        return Thought(self._encode(piece.removesuffix(overshoot)) if overshoot else [token_id], text)
+        return passage
 
-    def close(self) -> Thought:
+    def close(self) -> Passage:
         self._enter(_Stage.AFTER)
-        return Thought(self._closing, self.flush())
+        return Passage(self._closing, self.flush())
 
     def flush(self) -> str:
-        return self._stream.flush()
+        return self._watcher.flush()
 
     def _enter(self, stage: _Stage) -> None:
         self._stage, self._num_in_stage = stage, 0
-
-    def _encode(self, data: bytes) -> list[int]:
-        vocabulary = self._table.vocabulary
-        limit = min(vocabulary.width, vocabulary.num_embeddings)
-        return [token_id for token_id in self._table.encode(data, with_special=True) if token_id < limit]

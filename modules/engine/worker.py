@@ -24,6 +24,7 @@ from modules.engine.messages import (
     Judge,
     Loaded,
     Preparing,
+    StopReplies,
     Submit,
     Tokenize,
 )
@@ -59,7 +60,7 @@ class Worker:
         self._spec = plan.spec
         self._settings = plan.settings
         self._preparers = ThreadPoolExecutor(_NUM_ADMISSION_THREADS)
-        self._inbox: queue.SimpleQueue[Cancel | tuple[int, Reply | EmbedJob]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Cancel | StopReplies | tuple[int, Reply | EmbedJob]] = queue.SimpleQueue()
         self._wanted: set[int] = set()  # The supervisor ends every job with Cancel, finished or not.
 
     def listen(self) -> None:
@@ -68,9 +69,10 @@ class Worker:
             if isinstance(message, Submit):
                 self._wanted.add(message.job_id)
                 self._preparers.submit(self._prepare, message)
-            else:
+                continue
+            if isinstance(message, Cancel):
                 self._wanted.discard(message.job_id)
-                self._inbox.put(message)
+            self._inbox.put(message)
 
     def serve(self, model: Loader | Embedder) -> None:
         loops: list[DecodeLoop | EmbedLoop] = []
@@ -91,11 +93,15 @@ class Worker:
                 if loop.has_work:
                     loop.step()
 
-    def _take(self, message: Cancel | tuple[int, Reply | EmbedJob], loops: list[DecodeLoop | EmbedLoop]) -> None:
+    def _take(
+        self, message: Cancel | StopReplies | tuple[int, Reply | EmbedJob], loops: list[DecodeLoop | EmbedLoop]
+    ) -> None:
         match message:
             case Cancel(job_id):
                 for loop in loops:
                     loop.drop(job_id)
+            case StopReplies() if self._loader:
+                self._decode_loop.stop_all()
             case (job_id, Reply() as reply) if job_id in self._wanted:
                 self._decode_loop.add(job_id, reply)
             case (job_id, EmbedJob() as job) if job_id in self._wanted and self._embed_loop:
@@ -140,8 +146,11 @@ class Worker:
         match submit.task:
             case GenerationRequest():
                 self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
-            case Tokenize(text):
-                self._channel.send(JobOutput(submit.job_id, self._loader.tokenize(text)))
+            case Tokenize(text, add_bos):
+                tokens = self._loader.tokenize(text)
+                self._channel.send(
+                    JobOutput(submit.job_id, self._loader.vocabulary.with_bos(tokens) if add_bos else tokens)
+                )
             case Judge(constraint, texts):
                 matcher, _ = self._admission.matchers.start(constraint)
                 self._channel.send(JobOutput(submit.job_id, [matcher.judge(text) for text in texts]))

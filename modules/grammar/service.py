@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 
-from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind, Diagnostic
+from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
+from modules.grammar.calls import compile_calls
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
 from modules.grammar.explorer import Judgement, judge_texts
@@ -35,15 +36,16 @@ class GrammarService:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
         # Its own processes, so that slow compiles cannot hold up a reply that is already written.
         self._judges = Sandbox(SandboxLimits(MAX_JUDGE_SECONDS))
-        self._compiled: LRUCache[tuple[Constraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
+        self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
 
-    async def compile(self, constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
+    async def compile(self, constraint: Constraint | CallConstraint, with_guide: bool = False) -> CompiledConstraint:
         entry = self._compiled.get((constraint, with_guide))
         if entry is None:
-            compiled = await self.run(compile_constraint, constraint, with_guide)
-            cost = min(_CACHE_BYTES, cache_cost(compiled) + len(constraint.source))
+            function = compile_constraint if isinstance(constraint, Constraint) else compile_calls
+            compiled: CompiledConstraint = await self.run(function, constraint, with_guide)
+            cost = min(_CACHE_BYTES, cache_cost(compiled) + len(repr(constraint)))
             entry = self._compiled[constraint, with_guide] = (compiled, cost)
         return entry[0]
 

@@ -1,7 +1,6 @@
 """The Chat tab."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -10,9 +9,10 @@ from typing import Any
 import gradio as gr
 
 from modules.catalog.host import ModelHost
-from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
+from modules.contracts.errors import as_coded
 from modules.contracts.generation import Finished, ReasoningDelta, TextDelta
-from modules.conversation.responder import Chat, Responder
+from modules.conversation.chat import Chat
+from modules.conversation.responder import Responder
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.presets import PresetLibrary
 from modules.webui.grammar_picker import GrammarPicker
@@ -90,7 +90,7 @@ class ChatTab:
             yield {self._unsent: ""}
             return
         turn = Turn(message)
-        chat = Chat(transcript.messages_with(message))
+        chat = Chat(transcript.messages_with(message), may_drop_turns=True)
         transcript.turns.append(turn)
         # A task of its own, so that Stop works during a prefill and the pace of the page never slows the engine.
         writing = self._writing[request.session_hash] = asyncio.create_task(self._write(turn, chat, values))
@@ -110,14 +110,7 @@ class ChatTab:
 
     async def _write(self, turn: Turn, chat: Chat, values: Values) -> None:
         try:
-            while True:
-                try:
-                    return await self._stream_into(turn, Chat(chat.messages[turn.num_messages_left_out :]), values)
-                except GramaryeError as error:
-                    num_old_turns = (len(chat.messages) - turn.num_messages_left_out) // 2
-                    if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED or not num_old_turns:
-                        raise
-                    turn.num_messages_left_out += 2 * math.ceil(num_old_turns / 3)
+            await self._stream_into(turn, chat, values)
         except Exception as error:
             turn.error = as_coded(error)
 
@@ -134,6 +127,7 @@ class ChatTab:
                     turn.reasoning += event.text
                 elif isinstance(event, Finished):
                     turn.finished, turn.seconds = event, time.monotonic() - began
+                    turn.num_messages_left_out = event.num_dropped_messages
 
     def _buttons(self, is_writing: bool) -> Values:
         return {self._send: gr.Button(interactive=not is_writing), self._stop: gr.Button(interactive=is_writing)}

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Finished
-from modules.conversation.templates import Message
+from modules.conversation.chat import Message
 
 
 @dataclass

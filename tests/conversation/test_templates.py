@@ -6,7 +6,8 @@ from transformers import AutoTokenizer
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat, GenerationRequest, ReplySettings
-from modules.conversation.responder import Chat, Responder
+from modules.conversation.chat import Chat
+from modules.conversation.responder import Responder
 from modules.conversation.templates import render_chat
 from modules.grammar.service import GrammarService
 from tests.support.tiny_models import TOKENIZER_KINDS
@@ -26,8 +27,8 @@ def test_a_prompt_has_one_bos_and_the_same_ids_on_every_loader(tiny_engine, kind
     prompts = set()
     for engine in (tiny_engine("transformers", kind), tiny_engine("llama.cpp", kind)):
         chat = render_chat(engine.loader.chat_format, [{"role": "user", "content": "up"}])
-        for text, add_bos in ((chat, False), (chat, True), (chat.removeprefix("<s>"), True)):
-            prompts.add(tuple(engine.admission.admit(GenerationRequest(text, add_bos=add_bos)).tokens))
+        for text, is_chat in ((chat, True), (chat, False), (chat.removeprefix("<s>"), False)):
+            prompts.add(tuple(engine.admission.admit(GenerationRequest(text, is_chat=is_chat)).tokens))
     (prompt,) = prompts
     assert (prompt[0], prompt.count(1)) == (1, 1)
 

@@ -1,0 +1,95 @@
+"""text-generation-webui's routes for tokens, prompts and logits."""
+
+import math
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+from starlette.responses import JSONResponse, Response
+
+from modules.api.bodies import CompletionBody
+from modules.api.chat_body import ChatBody
+from modules.api.endpoints import add_post
+from modules.api.logprobs import by_text
+from modules.api.reading import client_leaves
+from modules.api.services import Services
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Engine, Scoring, TokenScore
+from modules.contracts.parameters import SamplingParams
+from modules.isolation.racing import first_of
+
+MAX_TEXT_CHARACTERS = 4_000_000
+MAX_TOP_LOGITS = 1000
+
+
+class TextBody(BaseModel):
+    text: str = Field(max_length=MAX_TEXT_CHARACTERS)
+    model: str | None = None
+    add_bos_token: bool = True
+
+
+class TokensBody(BaseModel):
+    tokens: list[int] = Field(max_length=MAX_TEXT_CHARACTERS)
+    model: str | None = None
+
+
+class LogitsBody(CompletionBody):
+    prompt: str
+    use_samplers: bool = False
+    top_logits: int = Field(50, ge=1, le=MAX_TOP_LOGITS)
+
+
+class InternalRoutes:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self.router = router = APIRouter(prefix="/v1/internal")
+        add_post(router, "/encode", TextBody, self.encode, "A text's token ids")
+        add_post(router, "/token-count", TextBody, self.count, "The number of a text's tokens")
+        add_post(router, "/decode", TokensBody, self.decode, "The text of token ids")
+        add_post(router, "/chat-prompt", ChatBody, self.chat_prompt, "The prompt that a chat becomes")
+        add_post(router, "/logits", LogitsBody, self.logits, "The likeliest next tokens")
+        router.post("/stop-generation", summary="End every running reply where it is")(self.stop_generation)
+
+    async def encode(self, body: TextBody, _: Request) -> Response:
+        tokens = await self._tokens(body)
+        return JSONResponse({"tokens": tokens, "length": len(tokens)})
+
+    async def count(self, body: TextBody, _: Request) -> Response:
+        return JSONResponse({"length": len(await self._tokens(body))})
+
+    async def decode(self, body: TokensBody, _: Request) -> Response:
+        return JSONResponse({"text": await (await self._engine(body.model)).decode(body.tokens)})
+
+    async def chat_prompt(self, body: ChatBody, _: Request) -> Response:
+        chat, info = body.chat(self._services.data), await (await self._engine(body.model)).describe()
+        rendered = await self._services.responder.render(info.chat_format, chat, body.constraint() is not None)
+        return JSONResponse({"prompt": rendered.text})
+
+    async def logits(self, body: LogitsBody, request: Request) -> Response:
+        return await first_of(self._next_tokens(body), client_leaves(request))
+
+    async def stop_generation(self) -> Response:
+        self._services.host.stop_replies()
+        return JSONResponse("OK")
+
+    async def _next_tokens(self, body: LogitsBody) -> Response:
+        scoring = Scoring(body.top_logits, is_after_samplers=body.use_samplers)
+        settings = replace(body.settings(self._services.data), max_tokens=1, scoring=scoring)
+        if not body.use_samplers:
+            settings = replace(settings, sampling=SamplingParams())
+        constraint = body.constraint() if body.use_samplers else None
+        events = self._services.responder.respond(lambda: self._engine(body.model), body.prompt, settings, constraint)
+        async with aclosing(events):
+            scores = [event async for event in events if isinstance(event, TokenScore)]
+        if not scores:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The constraint allows no next token. Leave it out.")
+        likely: dict[str, Any] = by_text(scores[0].top)
+        return JSONResponse({text: share for text, logprob in likely.items() if (share := math.exp(logprob))})
+
+    async def _tokens(self, body: TextBody) -> list[int]:
+        return await (await self._engine(body.model)).tokenize(body.text, body.add_bos_token)
+
+    async def _engine(self, name: str | None) -> Engine:
+        return (await self._services.host.find(name))[1]

@@ -1,0 +1,16 @@
+"""What the routes work with."""
+
+from dataclasses import dataclass
+
+from modules.catalog.host import ModelHost
+from modules.conversation.responder import Responder
+from modules.grammar.service import GrammarService
+from modules.store.paths import UserData
+
+
+@dataclass(frozen=True)
+class Services:
+    host: ModelHost
+    responder: Responder
+    grammars: GrammarService
+    data: UserData

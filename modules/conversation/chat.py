@@ -1,0 +1,56 @@
+"""What the front ends ask the responder to answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# `role` and a text `content`; perhaps `reasoning_content`, `tool_call_id`, or `tool_calls` as templates read them.
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: Sequence[Tool]
+    is_required: bool = False
+    allowed_names: Sequence[str] | None = None  # The model is still told of them all.
+    is_parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Persona:
+    """Makes the chat a transcript of two named speakers, for a model that plays a character."""
+
+    user_name: str
+    bot_name: str
+    context: str = ""
+    user_bio: str = ""
+    greeting: str = ""
+    template: str | None = None  # For the transcript.
+    command: str | None = None  # Wraps the transcript in one instruction to the model's own template.
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template, such as enable_thinking.
+    tool_use: ToolUse | None = None
+    template: str | None = None  # In place of the model's.
+    continues: bool = False  # The reply goes on from the last message.
+    may_drop_turns: bool = False  # The oldest go, though never the system prompt, until the rest fit.
+    persona: Persona | None = None
+
+
+@dataclass(frozen=True)
+class Infill:
+    before: str
+    after: str
+
+
+Prompt = Chat | Infill | str | tuple[int, ...]

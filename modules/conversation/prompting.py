@@ -1,0 +1,74 @@
+"""From a chat to the text that the model reads. It runs templates: call it in a sandbox."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from modules.contracts.constraints import CallLayout
+from modules.contracts.generation import ChatFormat
+from modules.conversation.call_formats import choose_format, prepare
+from modules.conversation.chat import Chat, Message, Persona
+from modules.conversation.templates import FALLBACK_STOPS, FALLBACK_WARNING, render_chat
+
+_TRANSCRIPT = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
+    "{% else %}{{ name1 if m.role == 'user' else name2 }}: {{ m.content }}\n{% endif %}{% endfor %}"
+)
+_PLACEHOLDER = re.compile(r"\{\{(user|char)\}\}|<(USER|BOT)>")
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    template: str  # Empty where the model may not begin a thought by itself.
+    layout: CallLayout | None = None
+    stops: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat:
+    chat_format = replace(chat_format, template=chat.template or chat_format.template)
+    template = chat_format.template or ""
+    call_format = choose_format("" if chat.persona else template, has_constraint)
+    messages, tools = prepare(call_format, chat.messages, chat.tool_use.tools if chat.tool_use else ())
+    if chat.persona:
+        return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(
+            layout=call_format.layout
+        )
+    text = render_chat(chat_format, messages, {**chat.variables, "tools": tools}, chat.continues)
+    if not template:
+        return RenderedChat(text, "", call_format.layout, FALLBACK_STOPS, (FALLBACK_WARNING,))
+    may_think = chat.variables.get("enable_thinking") is not False and not chat.continues
+    return RenderedChat(text, template if may_think else "", call_format.layout)
+
+
+def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> RenderedChat:
+    def filled(text: str) -> str:
+        return _PLACEHOLDER.sub(lambda m: persona.user_name if "user" in m[0].lower() else persona.bot_name, text)
+
+    messages = list(chat.messages)
+    start = f" {messages.pop()['content']}" if chat.continues else ""
+    num_system = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if persona.greeting and [m["role"] for m in messages[num_system : num_system + 1]] != ["assistant"]:
+        messages.insert(num_system, {"role": "assistant", "content": filled(persona.greeting)})
+    background = [persona.context, "" if persona.template else persona.user_bio]  # A template places the bio itself.
+    messages[:0] = [{"role": "system", "content": filled(text)} for text in background if text.strip()]
+    names = {"name1": persona.user_name, "name2": persona.bot_name, "user_bio": filled(persona.user_bio)}
+    plain = replace(chat_format, template=persona.template or _TRANSCRIPT)
+    transcript = render_chat(plain, messages, {**names, "add_generation_prompt": False})
+    cue, stops = f"{persona.bot_name}:{start}", (f"\n{persona.user_name}:", f"\n{persona.bot_name}:")
+    if persona.command is None:
+        bos = chat_format.special_tokens.get("bos_token", "") if chat_format.wants_bos else ""
+        return RenderedChat(bos + transcript + cue, "", stops=stops)
+    command = filled(persona.command).replace("<|character|>", persona.bot_name).replace("<|prompt|>", transcript)
+    wrapped: list[Message] = [{"role": "user", "content": command}, {"role": "assistant", "content": cue}]
+    return RenderedChat(render_chat(chat_format, wrapped, chat.variables, continues=True), "", stops=stops)
+
+
+def without_oldest_turns(chat: Chat) -> Chat | None:
+    """Less about a third of them; None if only the last is left."""
+    starts = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
+    if len(starts) < 2:
+        return None
+    cut = starts[max(1, (len(starts) + 1) // 3)]
+    kept = [message for message in chat.messages[:cut] if message["role"] == "system"]
+    return replace(chat, messages=[*kept, *chat.messages[cut:]])

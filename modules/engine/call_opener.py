@@ -1,0 +1,22 @@
+"""The way from a reply's text into its tool calls."""
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import CallGate
+from modules.engine.steering import Steering
+from modules.engine.tags import TagWatcher, encode_tag
+from modules.grammar.matcher_cache import AnyMatcher
+from modules.grammar.token_table import TokenTable
+
+
+class CallOpener:
+    """Free text is watched for the opener. Beside a constraint, the reply's first token decides between the two."""
+
+    def __init__(self, gate: CallGate, table: TokenTable, matcher: AnyMatcher, steering: Steering | None) -> None:
+        self.is_required = gate.is_required
+        self.matcher = matcher
+        self.steering = steering
+        self.watcher = TagWatcher(gate.layout.openers, table, gate.layout.is_only_at_start)
+        self.tokens = encode_tag(table, gate.layout.openers[0].encode())
+        if not self.tokens:
+            message = f"This model's tokenizer cannot write {gate.layout.openers[0]}, which begins a tool call."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Use another model.", "tools")

@@ -1,0 +1,138 @@
+"""From a request's prompt to token ids that the model can take."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import GenerationRequest, ReplySettings
+from modules.contracts.loader import Loader
+from modules.grammar.token_table import TokenTable
+
+# Each family's tokens for filling in the middle, with the places of the text before (0) and after (1).
+_INFILL_LAYOUTS: tuple[tuple[str | int, ...], ...] = (
+    ("<|fim_prefix|>", 0, "<|fim_suffix|>", 1, "<|fim_middle|>"),
+    ("<fim_prefix>", 0, "<fim_suffix>", 1, "<fim_middle>"),
+    ("<｜fim▁begin｜>", 0, "<｜fim▁hole｜>", 1, "<｜fim▁end｜>"),
+    ("▁<PRE>", 0, "▁<SUF>", 1, "▁<MID>"),
+    ("[SUFFIX]", 1, "[PREFIX]", 0),
+)
+_INFILL_ENDS = ("<|endoftext|>", "<|file_sep|>", "<|fim_pad|>", "<|file_separator|>", "<file_sep>", "▁<EOT>")
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    warnings: tuple[str, ...]
+
+
+class PromptReader:
+    def __init__(self, loader: Loader, table: TokenTable) -> None:
+        self._loader = loader
+        self._table = table
+        self._vocabulary = loader.vocabulary
+        self._context_length = loader.capacity.context_length
+        self._longest_token = max(map(len, loader.vocabulary.token_bytes))
+        names = sorted(filter(None, loader.vocabulary.special_tokens.values()), key=len, reverse=True)
+        self._special_token = re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    def read(self, request: GenerationRequest) -> Prompt:
+        settings = request.settings
+        context = min(self._context_length, settings.context_limit or self._context_length)
+        may_cut = bool(settings.context_limit) and not request.is_chat and request.suffix is None
+        tokens, warnings = self._tokens(request, may_cut), []
+        if may_cut and 1 < (room := context - (settings.max_tokens or 1)) < len(tokens):
+            num_bos = int(tokens[0] == self._vocabulary.bos_id)
+            warnings.append(f"The prompt lost its start, and only its last {room} tokens were read.")
+            tokens = tokens[:num_bos] + tokens[num_bos - room :]
+        self._check_embedded(tokens)
+        stop_ids = set(settings.stop_token_ids)
+        if strays := [token_id for token_id in stop_ids if not 0 <= token_id < self._vocabulary.width]:
+            message = f"stop_token_ids names {strays[0]}, but this model's ids end at {self._vocabulary.width - 1}."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "stop_token_ids")
+        if request.suffix is not None:
+            stop_ids |= {token_id for name in _INFILL_ENDS if (token_id := self._named(name)) is not None}
+        return Prompt(tokens, self._token_limit(len(tokens), context, settings), frozenset(stop_ids), tuple(warnings))
+
+    def read_negative(self, prompt: Prompt, settings: ReplySettings) -> Prompt:
+        """With no text of its own, guidance is away from a prompt that holds only its last token."""
+        text = settings.sampling.negative_prompt
+        tokens = self._vocabulary.with_bos(self._tokenize(text)) if text else prompt.tokens[-1:]
+        self._check_embedded(tokens)
+        limit = self._token_limit(len(tokens), self._context_length, settings)
+        return prompt._replace(tokens=tokens, max_tokens=min(limit, prompt.max_tokens))
+
+    def _tokens(self, request: GenerationRequest, may_cut: bool) -> list[int]:
+        if isinstance(request.prompt, str):
+            if request.suffix is not None:
+                tokens = self._infill(request.prompt, request.suffix)
+            else:
+                most = self._context_length * self._longest_token // 2
+                tokens = self._tokenize(request.prompt[-most:] if may_cut else request.prompt)
+            if request.settings.add_bos and not request.is_chat:
+                tokens = self._vocabulary.with_bos(tokens)
+            if not tokens and self._vocabulary.bos_id is not None:
+                tokens = [self._vocabulary.bos_id]
+        else:
+            tokens = list(request.prompt)
+        if not tokens:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The prompt is empty. Give it some text.", "prompt")
+        return tokens
+
+    def _infill(self, *texts: str) -> list[int]:
+        for layout in _INFILL_LAYOUTS:
+            marks = {part: token_id for part in layout if isinstance(part, str) and (token_id := self._named(part))}
+            if len(marks) == len(layout) - len(texts):
+                parts = ([marks[p]] if isinstance(p, str) else self._exact_tokens(texts[p]) for p in layout)
+                return [token_id for part in parts for token_id in part]
+        message = "This model has no tokens for filling in the middle. Leave suffix out, or load a code model."
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "suffix")
+
+    def _exact_tokens(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts first, which would change code's indentation."""
+        usual = self._tokenize(text)
+        exact = self._table.encode(text.encode(), with_special=True)
+        return exact if all(token_id < self._vocabulary.width for token_id in exact) else usual
+
+    def _named(self, name: str) -> int | None:
+        found = (self._table.token_named(spelling) for spelling in (name, name.replace("▁", " ")))
+        return next((token_id for token_id in found if token_id is not None), None)
+
+    def _tokenize(self, text: str) -> list[int]:
+        plain, num_special = self._special_token.subn("", text)  # llama.cpp is quadratic in their number.
+        fewest_tokens = num_special + len(plain) // self._longest_token
+        if fewest_tokens > self._context_length:  # Refused without the cost of tokenizing it.
+            raise _too_long(f"The prompt has at least {fewest_tokens} tokens", self._context_length)
+        return self._loader.tokenize(text)
+
+    def _check_embedded(self, prompt: Sequence[int]) -> None:
+        num_embeddings = self._vocabulary.num_embeddings
+        for token_id in prompt:
+            if not 0 <= token_id < num_embeddings:
+                name = self._vocabulary.special_tokens.get(token_id)
+                raise GramaryeError(
+                    ErrorCode.TOKEN_OUT_OF_RANGE,
+                    f"The prompt holds the token id {token_id}{f' ({name})' if name else ''}, but the model has "
+                    f"embeddings only for 0 to {num_embeddings - 1}. Remove that token; if the tokenizer made it, "
+                    "the tokenizer and the weights come from different models.",
+                    "prompt",
+                )
+
+    def _token_limit(self, num_prompt_tokens: int, context: int, settings: ReplySettings) -> int:
+        room, has = context - num_prompt_tokens, f"The prompt has {num_prompt_tokens} tokens"
+        if room < (settings.max_tokens != 0):
+            raise _too_long(f"{has} and a reply needs at least one more", context)
+        if settings.max_tokens is None:
+            return room
+        if settings.max_tokens > room and not settings.shrink_to_fit:
+            raise _too_long(f"{has} and max_tokens is {settings.max_tokens}", context)
+        return min(settings.max_tokens, room)
+
+
+def _too_long(need: str, context: int) -> GramaryeError:
+    return GramaryeError(
+        ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+        f"{need}, but the context holds {context} tokens. "
+        "Shorten the request, or raise --ctx-size if the model was trained for more.",
+    )
