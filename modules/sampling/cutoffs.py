@@ -14,13 +14,17 @@ def apply_top_k(scores: Tensor, top_k: int) -> Tensor:
 
 
 def apply_top_p(scores: Tensor, top_p: float) -> Tensor:
-    return _keep_mass(scores, _ranking(scores), top_p)
+    probabilities = scores.softmax(0)
+    # Tokens this unlikely cannot reach 1 - top_p together, so they need no sorting.
+    candidates = _drop_below(scores, probabilities, (1 - top_p) / len(scores))
+    return _keep_mass(scores, probabilities, _ranking(candidates), top_p)
 
 
 def apply_typical_p(scores: Tensor, typical_p: float) -> Tensor:
     log_probabilities = scores.log_softmax(0)
-    distance = (log_probabilities + entropy_of(log_probabilities.exp())).abs()
-    return _keep_mass(scores, _ranking(-distance), typical_p)
+    probabilities = log_probabilities.exp()
+    distance = (log_probabilities + entropy_of(probabilities)).abs()
+    return _keep_mass(scores, probabilities, _ranking(-distance), typical_p)
 
 
 def apply_tail_free(scores: Tensor, tfs: float) -> Tensor:
@@ -79,9 +83,9 @@ def _ranking(merits: Tensor) -> Tensor:
     return token_ids[merits[token_ids].argsort(descending=True, stable=True)]
 
 
-def _keep_mass(scores: Tensor, ranking: Tensor, mass: float) -> Tensor:
-    probabilities = scores[ranking].softmax(0)
-    return _keep(scores, ranking, probabilities.cumsum(0) - probabilities >= mass)
+def _keep_mass(scores: Tensor, probabilities: Tensor, ranking: Tensor, mass: float) -> Tensor:
+    ranked = probabilities[ranking]
+    return _keep(scores, ranking, ranked.cumsum(0) - ranked >= mass)
 
 
 def _keep(scores: Tensor, ranking: Tensor, is_dropped: Tensor) -> Tensor:

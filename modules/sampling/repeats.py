@@ -21,7 +21,7 @@ def ngram_completions(tokens: TokenIds, size: int) -> TokenIds:
     if size == 1:
         return np.unique(tokens)
     followers, run_lengths = _earlier_runs(tokens, size - 1)
-    return followers[run_lengths == size - 1]
+    return followers.compress(run_lengths == size - 1)
 
 
 class RunFinder:

@@ -11,20 +11,13 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
 from modules.sampling.processor import Processor
-from tests.sampling.rows import draw, ids_left, processor_for
+from tests.sampling.rows import EVERYTHING, draw, ids_left, processor_for
 from tests.support.back_ends import CUDA
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 NAN, INF = math.nan, math.inf
 ODD_VALUES = [NAN, INF, -INF, 3.4e38, -3.4e38, 65504, -65504, 1e-45, 0]
-EVERYTHING = {
-    **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "dry_multiplier": 0.8},
-    **{"top_n_sigma": 4, "dynamic_temperature": True, "dynatemp_high": 2, "smoothing_factor": 0.1, "top_k": 40},
-    **{"top_p": 0.99, "typical_p": 0.99, "epsilon_cutoff": 1, "eta_cutoff": 1, "tfs": 0.99, "top_a": 0.01},
-    **{"min_p": 0.01, "adaptive_target": 0.3, "xtc_probability": 0.5, "encoder_repetition_penalty": 1.1},
-    **{"no_repeat_ngram_size": 3, "logit_bias": {1: 1}, "guidance_scale": 1.5},
-}
 
 
 def extremes_of(field):

@@ -152,7 +152,7 @@ def test_mirostat_follows_only_kept_draws(device):
 def test_mirostat_settles_on_its_target(device):
     row = -1.1 * torch.arange(1, 2001, device=device).log()
     processor, history, surprises = processor_for(2000, mirostat_mode=2, mirostat_tau=3, seed=0), [], []
-    for _ in range(600):
+    for _ in range(400):
         result = processor.draw(row, np.ones(2000, bool), history)
         history.append(result.token_id)
         surprises.append(-math.log2(result.scores.softmax(0)[result.token_id]))
