@@ -1,11 +1,25 @@
 """Adds a route that takes a JSON body."""
 
 from collections.abc import Awaitable, Callable
+from typing import Generic
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from modules.api.reading import Body, read_body
+from modules.api.reading import Body, client_leaves, read_body
+from modules.isolation.racing import first_of
+
+
+class JsonEndpoint(Generic[Body]):
+    """An object, so that the OpenAPI document can ask it for its body's type."""
+
+    def __init__(self, body_type: type[Body], handle: Callable[[Body, Request], Awaitable[Response]]) -> None:
+        self.body_type = body_type
+        self._handle = handle
+
+    async def __call__(self, request: Request) -> Response:
+        body = await read_body(request, self.body_type)
+        return await first_of(self._handle(body, request), client_leaves(request))  # Leaving frees its place.
 
 
 def add_post(
@@ -15,7 +29,4 @@ def add_post(
     handle: Callable[[Body, Request], Awaitable[Response]],
     summary: str,
 ) -> None:
-    async def endpoint(request: Request) -> Response:
-        return await handle(await read_body(request, body_type), request)
-
-    router.post(path, summary=summary)(endpoint)
+    router.post(path, summary=summary, name="post")(JsonEndpoint(body_type, handle))

@@ -5,6 +5,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modules.access.origins import check_request_source
 from modules.api.errors import error_response
+from modules.api.reading import check_body_size
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 # A reply may hold Markdown that names an image on another host; the browser must not fetch it.
@@ -37,3 +38,5 @@ class Guard:
         check_request_source(headers.get("host", ""), headers.get("origin"), self._loopback_only)
         if scope["path"].startswith(_FILE_ROUTES):
             raise GramaryeError(ErrorCode.FORBIDDEN, "This server does not serve or accept files.")
+        if (length := headers.get("content-length", "")).isdecimal():
+            check_body_size(int(length))

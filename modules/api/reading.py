@@ -1,5 +1,6 @@
 """Reads a request's body, within a limit."""
 
+import asyncio
 from typing import NoReturn, TypeVar
 
 from fastapi import Request
@@ -13,19 +14,29 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_UPLOAD_SECONDS = 120  # Or a client that stalls would keep its place in the queue for ever.
+
+
+def check_body_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        message = f"A request may have at most {MAX_BODY_BYTES >> 20} MiB. Send less at once."
+        raise GramaryeError(ErrorCode.TOO_LARGE, message)
 
 
 async def read_body(request: Request, body_type: type[Body]) -> Body:
     data = bytearray()
     try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise GramaryeError(ErrorCode.TOO_LARGE, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB.")
+        async with asyncio.timeout(MAX_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                check_body_size(len(data))
         # This parser also refuses lone surrogates and endless nesting.
         return body_type.model_validate_json(data or b"{}")
     except ClientDisconnect as error:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The request ended before its body did.") from error
+    except TimeoutError as error:
+        message = f"The request's body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
     except ValidationError as error:
         raise invalid_body(error) from error
 

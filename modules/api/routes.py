@@ -1,39 +1,53 @@
 """The HTTP application."""
 
-from http import HTTPMethod
+from functools import cache, partial
 
-from fastapi import FastAPI, Request
-from starlette.responses import Response
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
 
 from modules.api.completions import completion_routes
 from modules.api.embeddings import embedding_routes
-from modules.api.errors import error_response
 from modules.api.grammar_check import grammar_routes
 from modules.api.guard import Guard
 from modules.api.internal_routes import InternalRoutes
+from modules.api.metrics_route import metrics_routes
 from modules.api.model_routes import ModelRoutes
+from modules.api.openapi import methods_of, openapi_document
+from modules.api.queueing import Queueing
 from modules.api.services import Services
-from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
+from modules.api.tracking import Tracking
+from modules.api.unknown import UnknownApiRoute, raise_with_a_code
 
 
 def create_api(services: Services, loopback_only: bool) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPIOffline(
+        title="Gramarye",
+        version="v1",
+        description="An OpenAI-compatible API for local language models whose output obeys a grammar.",
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"defaultModelsExpandDepth": 0},
+    )
+    # The last one added is the first that a request meets.
+    app.add_middleware(Queueing, queue=services.monitor.queue)
     app.add_middleware(Guard, loopback_only=loopback_only)
-    for error_type in (GramaryeError, Exception):
-        app.add_exception_handler(error_type, lambda _, error: error_response(as_coded(error)))
+    app.add_middleware(Tracking, monitor=services.monitor)
+    for error_type in (HTTPException, RequestValidationError):
+        app.add_exception_handler(error_type, raise_with_a_code)
+    routes: list[APIRoute] = []
     for router in (
         completion_routes(services),
         embedding_routes(services.host),
         grammar_routes(services),
         ModelRoutes(services.host).router,
         InternalRoutes(services).router,
+        metrics_routes(services),
     ):
         app.include_router(router)
-    for path in ("/v1/{rest:path}", "/health", "/models", "/completions", "/chat/completions"):
-        app.api_route(path, methods=list(HTTPMethod), include_in_schema=False)(_unknown)
+        routes += [route for route in router.routes if isinstance(route, APIRoute)]
+    app.router.routes.append(UnknownApiRoute({route.path: method for route in routes for method in methods_of(route)}))
+    app.openapi = cache(partial(openapi_document, app, routes))  # type: ignore[method-assign]
     return app
-
-
-async def _unknown(request: Request) -> Response:
-    known = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions or POST /v1/embeddings"
-    raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no {request.method} {request.url.path}. Try {known}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from modules.catalog.host import ModelHost
 from modules.conversation.responder import Responder
 from modules.grammar.service import GrammarService
+from modules.operations.monitor import Monitor
 from modules.store.paths import UserData
 
 
@@ -14,3 +15,4 @@ class Services:
     responder: Responder
     grammars: GrammarService
     data: UserData
+    monitor: Monitor

@@ -110,6 +110,15 @@ def _add_server_flags(group: Any) -> None:
     group.add_argument("--listen-host", help="The address to bind (default 127.0.0.1, or 0.0.0.0 with --listen).")
     group.add_argument("--listen-port", type=_within(0, 65535), default=7860, help="Default 7860; 0 picks a free one.")
     group.add_argument("--nowebui", action="store_true", help="Serve only the API.")
+    group.add_argument("--api", action="store_true", help="Serve the API, without the page, on --api-port as well.")
+    group.add_argument("--api-port", type=_within(0, 65535), help="Default 5000; 0 picks a free one. Implies --api.")
+    group.add_argument(
+        "--max-queue",
+        metavar="N",
+        type=_within(1, 10**6),
+        default=512,
+        help="Requests that may wait or run at once; further ones are refused (default 512).",
+    )
     group.add_argument("--auto-launch", action="store_true", help="Open the page in a browser.")
 
 

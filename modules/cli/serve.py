@@ -18,10 +18,13 @@ from modules.api.services import Services
 from modules.catalog.host import HostSettings, ModelHost
 from modules.catalog.hosted import LoadRequest
 from modules.cli.model_flags import aliases, own_values, planner_for
-from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.responder import Responder
+from modules.cli.ports import Ports, listen, url_of
 from modules.engine.supervisor import Supervision
 from modules.grammar.service import GrammarService
+from modules.operations.log_format import ServerFormatter
+from modules.operations.monitor import Monitor
+from modules.operations.observed_responder import ObservedResponder
+from modules.operations.request_queue import RequestQueue
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.last_model import remember_model
 from modules.store.paths import BUNDLED_GRAMMARS, UserData
@@ -31,21 +34,15 @@ logger = logging.getLogger(__name__)
 
 
 def run(flags: Namespace, registry: Registry) -> int:
-    address = flags.listen_host or ("0.0.0.0" if flags.listen else "127.0.0.1")
-    with _bind(address, flags.listen_port) as listener:
-        asyncio.run(_serve(flags, registry, listener))
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(ServerFormatter(flags.verbose))
+    with listen(flags) as ports:
+        asyncio.run(_serve(flags, registry, ports))
     return 0
 
 
-def _bind(address: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except OSError as error:
-        message = f"Cannot listen on {address}:{port} ({error.strerror}). Choose another with --listen-port."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-
-
-async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) -> None:
+async def _serve(flags: Namespace, registry: Registry, ports: Ports) -> None:
+    monitor = Monitor(flags.max_queue, logs_text=flags.verbose)
     data = UserData(flags.user_data_dir)
     planner, loads = planner_for(flags, registry), _first_loads(flags, registry)
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
@@ -55,10 +52,9 @@ async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) 
     async with AsyncExitStack() as services:
         host = await services.enter_async_context(aclosing(ModelHost(planner, settings, partial(remember_model, data))))
         grammars = await services.enter_async_context(aclosing(GrammarService()))
-        responder = await services.enter_async_context(aclosing(Responder(grammars)))
-        app = create_api(
-            Services(host, responder, grammars, data), loopback_only=is_loopback(listener.getsockname()[0])
-        )
+        responder = await services.enter_async_context(aclosing(ObservedResponder(grammars, monitor)))
+        new_api = partial(create_api, Services(host, responder, grammars, data, monitor), is_loopback(ports.address))
+        app = new_api()
         if not flags.nowebui:  # Importing gradio takes seconds.
             mount_page = pkgutil.resolve_name("modules.webui.page:mount_page")
             mount_page(
@@ -66,9 +62,11 @@ async def _serve(flags: Namespace, registry: Registry, listener: socket.socket) 
             )
         for request in loads:
             host.load(request)
-        _announce(listener, flags)
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1)
-        await _Server(config, services).serve([listener])
+        _announce(ports, flags)
+        config = uvicorn.Config(
+            ports.dispatch(app, new_api), log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1
+        )
+        await _Server(config, services, monitor.queue).serve(ports.sockets)
 
 
 def _first_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
@@ -80,22 +78,24 @@ def _first_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
 class _Server(uvicorn.Server):
     """Closes the services first, so that running replies end with `model_unloaded` and not a broken connection."""
 
-    def __init__(self, config: uvicorn.Config, services: AsyncExitStack) -> None:
+    def __init__(self, config: uvicorn.Config, services: AsyncExitStack, queue: RequestQueue) -> None:
         super().__init__(config)
         self._services = services
+        self._queue = queue
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._queue.closed.set()
         await self._services.aclose()
         logging.getLogger("uvicorn.error").disabled = True  # An open page's connections never end by themselves.
         await super().shutdown(sockets)
 
 
-def _announce(listener: socket.socket, flags: Namespace) -> None:
-    address, port = listener.getsockname()[:2]
-    if not is_loopback(address):
-        logger.warning("Listening on %s with no login: anyone who can reach it can chat and load models.", address)
-    shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}"
-    print(f"Gramarye is at {url} (API: {url}/v1). Your files: {flags.user_data_dir}", flush=True)
+def _announce(ports: Ports, flags: Namespace) -> None:
+    if not is_loopback(ports.address):
+        logger.warning(
+            "Listening on %s with no login: anyone who can reach it can chat and load models.", ports.address
+        )
+    url, apis = url_of(ports.main), " and ".join(f"{url_of(listener)}/v1" for listener in ports.sockets)
+    print(f"Gramarye is at {url} (API: {apis}). Your files: {flags.user_data_dir}", flush=True)
     if flags.auto_launch and not flags.nowebui:
         asyncio.get_running_loop().run_in_executor(None, webbrowser.open, url)

@@ -1,0 +1,65 @@
+"""The responder that the server uses, so that replies to the page and to the API are bounded and counted alike."""
+
+from contextlib import AbstractContextManager, aclosing, nullcontext
+
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
+from modules.contracts.generation import ArgumentsDelta, EventStream, ReasoningDelta, ReplySettings, TextDelta
+from modules.conversation.chat import Chat, Infill, Prompt
+from modules.conversation.responder import EngineSource, Responder
+from modules.grammar.service import GrammarService
+from modules.operations.monitor import Monitor
+from modules.operations.reports import CANCELLED, Report
+from modules.operations.visits import Visit, current_visit, working_for
+
+
+class ObservedResponder(Responder):
+    def __init__(self, grammars: GrammarService, monitor: Monitor) -> None:
+        super().__init__(grammars)
+        self._monitor = monitor
+
+    async def respond(
+        self, get_engine: EngineSource, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None
+    ) -> EventStream:
+        visit = current_visit()
+        if visit is None or not visit.holds_place:  # The page's replies outlive the HTTP requests that ask for them.
+            visit = Visit("page")
+        visit.num_replies += 1
+        report = Report(visit.route, texts={"prompt": _shown(prompt)})
+        written: list[str] = []
+        try:
+            with self._place_for(visit):
+                async with aclosing(super().respond(get_engine, prompt, settings, constraint)) as events:
+                    async for event in events:
+                        report.take(event)
+                        if self._monitor.logs_text and isinstance(event, TextDelta | ReasoningDelta | ArgumentsDelta):
+                            written.append(event.text)
+                        yield event
+        except GramaryeError as error:
+            report.fail(error)
+            raise
+        except Exception as error:
+            with working_for(visit):
+                coded = as_coded(error)
+            report.fail(coded)
+            raise coded from error
+        except BaseException:
+            report.end(ErrorCode.MODEL_UNLOADED if self._monitor.queue.closed.is_set() else CANCELLED)
+            raise
+        finally:
+            report.texts["reply"] = "".join(written)
+            with working_for(visit):
+                self._monitor.record(report)
+
+    def _place_for(self, visit: Visit) -> AbstractContextManager[None]:
+        queue = self._monitor.queue
+        if visit.num_replies > queue.limit:  # No retry would help.
+            message = f"The request asks for more replies than this server's --max-queue of {queue.limit}. Lower n."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "n")
+        return nullcontext() if visit.holds_place and visit.num_replies == 1 else queue.place()
+
+
+def _shown(prompt: Prompt) -> object:
+    if isinstance(prompt, Chat):
+        return [dict(message) for message in prompt.messages]
+    return [prompt.before, prompt.after] if isinstance(prompt, Infill) else prompt
