@@ -29,6 +29,7 @@ MAX_STOP_CHARACTERS = 1000
 MAX_CHOICES = 128  # Of one request: its prompts times n.
 MAX_TOP_LOGPROBS = 100
 OPENAI_COMPLETION_TOKENS = 16
+_STOP_SPELLINGS = ("stop", "stop_sequence", "stopping_strings")
 
 
 def _listed(value: object) -> object:
@@ -53,7 +54,6 @@ class GenerationBody(SamplingParams, ConstraintFields):
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
         default_factory=list,
         max_length=MAX_STOP_STRINGS,
-        validation_alias=AliasChoices("stop", "stop_sequence", "stopping_strings"),
     )
     stop_token_ids: list[int] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
     add_bos_token: bool = True
@@ -71,7 +71,9 @@ class GenerationBody(SamplingParams, ConstraintFields):
         if not isinstance(body, Mapping):
             return body
         fields = without_nulls(body)
-        refuse_unsupported_fields(fields)
+        refuse_unsupported_fields(fields, has_tools="tools" in cls.model_fields)
+        if stops := [fields[name] for name in _STOP_SPELLINGS if fields.get(name)]:
+            fields["stop"] = stops[0]  # An empty spelling must not hide a full one.
         return fields
 
     def settings(self, data: UserData) -> ReplySettings:

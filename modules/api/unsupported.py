@@ -26,8 +26,9 @@ _OFF_WHEN_EMPTY = frozenset(
 )
 
 
-def refuse_unsupported_fields(fields: Mapping[str, object]) -> None:
+def refuse_unsupported_fields(fields: Mapping[str, object], has_tools: bool) -> None:
     refused = {
+        "tools": not has_tools and bool(fields.get("tools")),
         "format": fields.get("format", "") != "",  # Even {} constrains.
         "web_search_options": "web_search_options" in fields,
         "modalities": fields.get("modalities", ["text"]) not in ([], ["text"]),

@@ -1,8 +1,10 @@
 """Works on constraints for the server, in processes that are killed at the time limit."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -39,8 +41,15 @@ class GrammarService:
         self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
+        self._compiling: WeakValueDictionary[Constraint | CallConstraint, asyncio.Lock] = WeakValueDictionary()
 
     async def compile(self, constraint: Constraint | CallConstraint, with_guide: bool = False) -> CompiledConstraint:
+        async with self._compiling.setdefault(
+            constraint, asyncio.Lock()
+        ):  # The choices of a request share one compile.
+            return await self._compile(constraint, with_guide)
+
+    async def _compile(self, constraint: Constraint | CallConstraint, with_guide: bool) -> CompiledConstraint:
         entry = self._compiled.get((constraint, with_guide))
         if entry is None:
             function = compile_constraint if isinstance(constraint, Constraint) else compile_calls

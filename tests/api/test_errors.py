@@ -49,13 +49,14 @@ def num_passes(scripted_model):
         ({"custom_token_bans": "3, 999"}, "invalid_parameter"),
         ({"stop": ["x" * 1001]}, "invalid_parameter"),
         ({"max_tokens": 9000}, "context_length_exceeded"),
-        ({"guided_json": {"type": "object"}}, "unsupported"),
-        ({"guided_json": {}}, "unsupported"),
+        ({"guided_json": {"type": "strnig"}}, "grammar_invalid"),
+        ({"guided_json": {}, "regex": "a"}, "invalid_parameter"),
         ({"format": "json"}, "unsupported"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": ""}}}, "invalid_parameter"),
         ({"json_schema": {"name": "x", "schema": '{"type": "strnig"}'}}, "grammar_invalid"),
         ({"json_schema": {"type": "json_schema", "schema": {"enum": [1]}}}, "invalid_parameter"),
-        ({"n": 2}, "unsupported"),
+        ({"penalty_alpha": 0.6}, "unsupported"),
+        ({"tools": [{"type": "web_search"}]}, "unsupported"),
     ],
 )
 def test_a_bad_request_gets_400_before_any_generation(server, num_passes, stream, fields, code):
@@ -81,7 +82,7 @@ def test_other_refusals_have_codes_too(server):
     assert error_of(server.http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1))) == (413, "too_large")
     assert error_of(server.http.get("/v1/nothing")) == (404, "not_found")
     assert error_of(server.http.post("/chat/completions")) == (404, "not_found")
-    assert "string or a list of token ids" in server.complete([1, "a"]).text
+    assert "a string, a list of token ids" in server.complete([1, "a"]).text
     assert error_of(server.complete([1, 999])) == (400, "token_out_of_range")
     assert error_of(server.chat([{"type": "image_url", "image_url": {"url": "data:,"}}])) == (400, "unsupported")
 

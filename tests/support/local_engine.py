@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from loaders.specs import TRANSFORMERS
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import Finished, GenerationRequest, ReasoningDelta, ReplySettings, TextDelta
+from modules.contracts.generation import (
+    CallText,
+    Finished,
+    GenerationRequest,
+    ReasoningDelta,
+    ReplySettings,
+    TextDelta,
+    TokenScore,
+)
 from modules.contracts.parameters import SamplingParams
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
@@ -19,10 +27,11 @@ ROLE_PLAY_PATTERN = r'\*[A-ZÀ-Ü][a-zà-ü]+\* "[A-Z][a-z ]+"'
 def request(prompt, grammar=None, max_tokens=64, stop=(), reasoning=None, **options):
     """Greedy unless a temperature is given."""
     constraint = Constraint(ConstraintKind.GBNF, grammar) if isinstance(grammar, str) else grammar
-    budgets = {name: options.pop(name) for name in ("finish_in_budget", "reasoning_budget") if name in options}
+    budgets = {name: options.pop(name) for name in ReplySettings.__annotations__ if name in options}
+    suffix = options.pop("suffix", None)
     settings = ReplySettings(SamplingParams(**{"temperature": 0} | options), max_tokens, stop=tuple(stop), **budgets)
     compiled = compile_constraint(constraint, settings.finish_in_budget) if constraint else None
-    return GenerationRequest(prompt, settings, compiled, reasoning=reasoning)
+    return GenerationRequest(prompt, settings, compiled, reasoning=reasoning, suffix=suffix)
 
 
 @dataclass
@@ -30,6 +39,8 @@ class Outcome:
     text: str = ""
     reasoning: str = ""
     tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    call_text: str = ""
     finished: Finished | None = None
     error: GramaryeError | None = None
 
@@ -56,6 +67,10 @@ class LocalEngine:
                 self.outcomes[job_id].text += text
             case JobOutput(job_id, ReasoningDelta(text)):
                 self.outcomes[job_id].reasoning += text
+            case JobOutput(job_id, TokenScore() as score):
+                self.outcomes[job_id].scores.append(score)
+            case JobOutput(job_id, CallText(text)):
+                self.outcomes[job_id].call_text += text
             case JobOutput(job_id, Finished() as finished):
                 self.outcomes[job_id].finished = finished
             case JobOutput(job_id, GramaryeError() as error):

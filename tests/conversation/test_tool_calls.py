@@ -1,0 +1,132 @@
+"""Every call format, from the template to the parsed call, on random weights that know none of them."""
+
+import json
+import re
+from contextlib import aclosing
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from modules.api.choices import Choice
+from modules.contracts.generation import ChatFormat, ReplySettings
+from modules.contracts.parameters import SamplingParams
+from modules.conversation.chat import Chat, Tool, ToolUse
+from modules.conversation.prompting import render_prompt
+from modules.conversation.responder import Responder
+from modules.engine.supervisor import Supervision, Supervisor
+from modules.grammar.service import GrammarService
+from tests.support.back_ends import plan_for
+from tests.support.grammars import constraint_of
+from tests.support.tiny_models import write_model
+
+pytestmark = pytest.mark.anyio
+
+BODY = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}"
+TEMPLATES = {
+    "generic": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+    "hermes": "{# <tool_call> #}" + BODY,
+    "llama": '{# <|start_header_id|> "parameters" #}' + BODY,
+    "mistral": "{# [TOOL_CALLS] [ #}" + BODY,
+    "mistral with tokens": "{# [TOOL_CALLS] [ARGS] #}" + BODY,
+}
+ARGUMENTS = {"text": {"enum": ['a "}\\', "é"]}, "n": {"type": "integer", "minimum": 7, "maximum": 9}}
+TOOLS = [Tool(name, "", {"properties": ARGUMENTS, "required": ["text", "n"]}) for name in ("get", "get_more")]
+ASK = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module", params=["transformers", "llama.cpp"])
+async def ask(request, tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("caller") / "model", max_position_embeddings=4096)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(["<tool_call>", "<think>", "</think>"])
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    plan = plan_for(request.param, folder, context_length=4096)
+    async with (
+        aclosing(Supervisor(plan, Supervision())) as engine,
+        aclosing(GrammarService()) as grammars,
+        aclosing(Responder(grammars)) as responder,
+    ):
+
+        async def get_engine():
+            return engine
+
+        async def run(template, use, liking=(), constraint=None, **settings):
+            bias = {tokenizer.convert_tokens_to_ids(token): value for token, value in dict(liking).items()}
+            settings = ReplySettings(SamplingParams(seed=1, logit_bias=bias), **{"max_tokens": 300} | settings)
+            choice = Choice()
+            async for event in responder.respond(get_engine, Chat(ASK, {}, use, template), settings, constraint):
+                choice.take(event)
+            return choice
+
+        yield run
+
+
+def assert_calls_parse(choice, names=("get", "get_more")):
+    assert (choice.finished.reason, choice.finished.constraint_status) == ("tool_calls", "complete")
+    assert choice.calls == choice.whole_calls != []
+    for call in choice.calls:
+        arguments = json.loads(call.arguments)
+        assert (call.name in names, arguments["text"] in ARGUMENTS["text"]["enum"], arguments["n"] in (7, 8, 9)) == (
+            True,
+        ) * 3
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+async def test_a_required_call_parses_and_a_named_one_is_alone(ask, name):
+    assert_calls_parse(await ask(TEMPLATES[name], ToolUse(TOOLS, True), {"</s>": 100, "]": 100}, stop=('"',)))
+    named = await ask(TEMPLATES[name], ToolUse(TOOLS, True, ["get_more"], is_parallel=False), {"</s>": -100})
+    assert_calls_parse(named, ["get_more"])
+    assert (len(named.calls), named.text) == (1, "")
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral", "mistral with tokens"])
+async def test_a_call_starts_with_the_models_own_token_and_more_may_follow(ask, name):
+    liking = {"<tool_call>" if name == "hermes" else "[TOOL_CALLS]": 90, "</s>": -100, "<|im_end|>": -100, "]": -100}
+    choice = await ask(TEMPLATES[name], ToolUse(TOOLS), liking, max_tokens=200)
+    assert (len(choice.whole_calls) > 1, choice.finished.reason, choice.text) == (True, "length", "")
+    assert all(json.loads(call.arguments) for call in choice.whole_calls)
+
+
+async def test_calls_end_in_time_and_may_follow_a_thought(ask):
+    template, endless = TEMPLATES["hermes"] + "<think>", {"</s>": -100, "<|im_end|>": -100}
+    choice = await ask(
+        template, ToolUse(TOOLS, True), endless, max_tokens=200, finish_in_budget=True, reasoning_budget=9
+    )
+    assert_calls_parse(choice)
+    assert choice.reasoning
+
+
+@pytest.mark.parametrize("name", ["generic", "llama", "mistral"])
+async def test_beside_a_constraint_the_reply_is_a_call_or_obeys_it(ask, name):
+    use, opener = ToolUse(TOOLS, is_parallel=False), "[TOOL_CALLS]" if name == "mistral" else "<tool_call>"
+    constraint = constraint_of({"const": {"name": 1}})
+    assert_calls_parse(await ask(TEMPLATES[name], use, {opener: 100}, constraint))
+    answer = await ask(TEMPLATES[name], use, {opener: -50}, constraint)
+    assert (answer.text, answer.calls, answer.finished.constraint_status) == ('{"name": 1}', [], "complete")
+
+
+def test_past_calls_reach_the_template_in_a_form_that_it_takes():
+    call = {"id": "call_1", "type": "function", "function": {"name": "get", "arguments": {"n": 7}}}
+    history = [
+        *ASK,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "42", "tool_call_id": "call_1"},
+    ]
+    generic, hermes, mistral = (
+        render_prompt(ChatFormat(TEMPLATES[name]), Chat(history, tool_use=ToolUse(TOOLS)), False).text
+        for name in ("generic", "hermes", "mistral")
+    )
+    assert '"name": "get_more"' in generic
+    assert generic.endswith(
+        'assistant: <tool_call>\n{"name": "get", "arguments": {"n": 7}}\n</tool_call>\n'
+        "user: <tool_response>\n42\n</tool_response>\n"
+    )
+    assert (json.dumps(call) in hermes, "You may call" in hermes) == (True, False)
+    ids = re.findall(r'id": "(.*?)"', mistral)
+    assert (len(ids), len(set(ids)), len(ids[0])) == (2, 1, 9)
