@@ -1,0 +1,30 @@
+"""Anthropic's Messages API."""
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from modules.api.anthropic_body import CountTokensBody, MessagesBody
+from modules.api.anthropic_encoder import AnthropicEncoder
+from modules.api.anthropic_errors import AnthropicRoute
+from modules.api.endpoints import add_post
+from modules.api.generation import generate
+from modules.api.services import Services
+
+
+def anthropic_routes(services: Services) -> APIRouter:
+    async def answer(body: MessagesBody, _: Request) -> Response:
+        chat = body.for_chat()
+        return generate(services, chat, AnthropicEncoder(chat.stop))
+
+    async def count_tokens(body: CountTokensBody, _: Request) -> Response:
+        fields = body.for_chat()
+        chat = fields.chat(services.data)
+        has_constraint = fields.constraint() is not None and not (chat.tool_use and chat.tool_use.is_required)
+        engine = (await services.host.find(body.model))[1]
+        rendered = await services.responder.render((await engine.describe()).chat_format, chat, has_constraint)
+        return JSONResponse({"input_tokens": len(await engine.tokenize(rendered.text))})
+
+    router = APIRouter(route_class=AnthropicRoute)
+    add_post(router, "/v1/messages", MessagesBody, answer, "Answer a chat in Anthropic's API")
+    add_post(router, "/v1/messages/count_tokens", CountTokensBody, count_tokens, "The number of a chat's tokens")
+    return router
