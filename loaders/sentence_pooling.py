@@ -44,6 +44,8 @@ class SentencePooling:
             _read(folder / "sentence_bert_config.json"),
             _read(folder / "config_sentence_transformers.json"),
         )
+        if "message" in (limits.get("modality_config") or ()):
+            raise _unsupported("a chat template round each text")
         self.max_tokens: int | None = limits.get("max_seq_length")
         self.lowers_case = bool(limits.get("do_lower_case"))
         self.prompt: str = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, AutoTokenizer
 
 from loaders.sentence_pooling import SentencePooling
 from loaders.transformers_weights import Weights
@@ -20,9 +20,10 @@ _GPU_BATCH_TOKENS = 16384
 class TransformersEmbedder:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         self._pooling = SentencePooling(path)
-        weights = Weights(AutoModel, path, settings)
-        self._model, self._device = weights.model, weights.device
         trust = bool(settings.options.get("trust_remote_code"))
+        has_decoder = "t5" in AutoConfig.from_pretrained(path, trust_remote_code=trust).model_type
+        weights = Weights(AutoModelForTextEncoding if has_decoder else AutoModel, path, settings)
+        self._model, self._device = weights.model, weights.device
         tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()

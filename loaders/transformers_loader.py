@@ -105,6 +105,8 @@ class TransformersLoader:
 
 def _capacity(weights: Weights, settings: LoadSettings) -> Capacity:
     trained_length = getattr(weights.model.config.get_text_config(), "max_position_embeddings", None)
+    if settings.footprint:  # It knows the other names that architectures give to this.
+        trained_length = trained_length or settings.footprint.trained_length
     spare_bytes, cache_scale = weights.spare_bytes(settings), weights.dtype.itemsize / 2
     context = fit_context(settings, trained_length, spare_bytes, cache_scale)
     cached_tokens = context * settings.num_slots

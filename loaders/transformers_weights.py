@@ -1,7 +1,9 @@
 """Opens a model's weights with transformers: type, quantization, devices and adapters."""
 
+import importlib
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +31,18 @@ class Weights:
         trust = bool(settings.options.get("trust_remote_code"))  # None would ask on stdin.
         arguments = {"dtype": self.dtype, **self._placement(settings), **self._quantization(settings.options)}
         self.model = _load(model_class, path, trust, arguments)
-        self._places = set(getattr(self.model, "hf_device_map", {}).values())
-        self._gpus = sorted(place for place in self._places if isinstance(place, int))
+        places = set(getattr(self.model, "hf_device_map", {}).values())
+        self._gpus = sorted(place for place in places if isinstance(place, int))
+        self._offloaded = sorted(places & {"cpu", "disk"} - {self.device.type})
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self._gpus[0] if self._gpus else 0)
-        for index, adapter in enumerate(settings.loras):
-            _add_adapter(self.model, adapter, f"adapter{index}", trust)
         if settings.loras:
-            self.model.set_adapter([f"adapter{index}" for index in range(len(settings.loras))])
-            self.model.eval()
+            self._add_adapters(settings.loras, trust)
 
     def describe(self) -> str:
-        offloaded = sorted(self._places & {"cpu", "disk"} - {self.device.type})
         kind = str(self.dtype).removeprefix("torch.")
         kind = next((f"{n}-bit" for n in (4, 8) if getattr(self.model, f"is_loaded_in_{n}bit", False)), kind)
-        return f"{' and '.join([self.device.type, *offloaded])}, {kind}"
+        return f"{' and '.join([self.device.type, *self._offloaded])}, {kind}"
 
     def spare_bytes(self, settings: LoadSettings) -> int:
         """What is left for the cache."""
@@ -51,6 +50,23 @@ class Weights:
             return usable_bytes([torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus or [0]])
         # Weights that are mapped from their file count as free memory, though every step reads them.
         return min(free_ram_bytes(), self._free_ram_before - _weight_bytes(settings, has_gpu=False))
+
+    def _add_adapters(self, folders: Sequence[Path], trust: bool) -> None:
+        """They are put into the model's own layers, so the wrapper is not kept."""
+        if self._offloaded:  # Their weights would never reach the offloaded layers.
+            raise GramaryeError(
+                ErrorCode.UNSUPPORTED,
+                f"Adapters cannot be applied while part of the model is offloaded to {self._offloaded[0]}. "
+                "Make it fit with --load-in-4bit, merge the adapter into it, or use a GGUF of both.",
+                "lora",
+            )
+        peft = importlib.import_module("peft")  # It takes seconds.
+        wrapper = None
+        for index, folder in enumerate(folders):
+            _refuse_pickles(folder, trust)
+            wrapper = _add_adapter(peft, wrapper or self.model, folder, f"adapter{index}")
+            wrapper.base_model.set_adapter(list(wrapper.peft_config))
+        self.model.eval()
 
     def _placement(self, settings: LoadSettings) -> dict[str, Any]:
         self._free_ram_before = free_ram_bytes()
@@ -64,6 +80,9 @@ class Weights:
     def _quantization(self, options: Mapping[str, OptionValue]) -> dict[str, Any]:
         if not (options.get("load_in_4bit") or options.get("load_in_8bit")):
             return {}
+        if self.device.type == "cpu" and options.get("cpu_memory"):
+            message = "Weights that are quantized while loading cannot be left on disk. Leave out --cpu-memory."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "cpu_memory")
         config = BitsAndBytesConfig(
             load_in_4bit=bool(options.get("load_in_4bit")),
             load_in_8bit=not options.get("load_in_4bit"),
@@ -145,29 +164,42 @@ def _refuse_pickles(folder: Path, trust: bool) -> None:
 
 def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) -> Any:
     _refuse_pickles(path, trust)
+    config = json.loads((path / "config.json").read_bytes())
+    if "flash" in str(config.get("attn_implementation") or config.get("_attn_implementation")):
+        arguments = arguments | {"attn_implementation": None}  # The author's own set-up, which needs a further package.
     try:
         model, report = model_class.from_pretrained(
             path,
             trust_remote_code=trust,
             use_safetensors=None if trust else True,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
             **arguments,
         )
     except (SafetensorError, FileNotFoundError) as error:
         message = f"A weights file in {path} is damaged, cut short or missing ({error}). Download it again."
         raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
-    # transformers would fill them with random numbers.
+    # transformers would fill both kinds with random numbers.
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        message = f"In {path}, {name} has the shape {list(stored)}, but config.json implies {list(expected)}."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use the config.json that came with these weights.")
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED_WEIGHTS)):
         message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
         raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Check that it is a whole model.")
     return model
 
 
-def _add_adapter(model: Any, folder: Path, name: str, trust: bool) -> None:
-    _refuse_pickles(folder, trust)
+def _add_adapter(peft: Any, model: Any, folder: Path, name: str) -> Any:
     advice = "Check that it was trained on this base model."
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
+        message = (
+            f"The adapter {folder} is a learned prompt ({config.peft_type.value}). Only LoRA and its kin are used."
+        )
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "lora")
     try:
-        report = model.load_adapter(str(folder), adapter_name=name)
+        wrapper = model if isinstance(model, peft.PeftModel) else peft.PeftModel(model, config, name)
+        report = wrapper.load_adapter(str(folder), name, torch_device="cpu")
     except (ValueError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -176,3 +208,4 @@ def _add_adapter(model: Any, folder: Path, name: str, trust: bool) -> None:
     if strays := sorted({*report.missing_keys, *report.unexpected_keys}):
         message = f"The adapter {folder} and this model differ in {len(strays)} weights, such as {strays[0]}. {advice}"
         raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora")
+    return wrapper

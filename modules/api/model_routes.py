@@ -59,8 +59,8 @@ class ModelRoutes:
     async def load(self, request: Request) -> Response:
         """The load goes on if the client leaves."""
         body = await read_body(request, LoadBody)
-        values = None if body.args is None else checked(body.args, self._host.planner.registry)
-        if values and values.get("trust_remote_code"):
+        values = checked(body.args or {}, self._host.planner.registry)
+        if values.get("trust_remote_code"):
             message = "A request cannot allow a model's own code. Start the server with --trust-remote-code."
             raise GramaryeError(ErrorCode.FORBIDDEN, message, "args")
         model = self._host.load(LoadRequest(body.model_name, values, body.keep_others, body.save_settings))

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from modules.catalog import routing
 from modules.catalog.hosted import HostedModel, LoadRequest, ModelStatus
@@ -18,13 +19,14 @@ from modules.engine.supervisor import Supervision, Supervisor
 logger = logging.getLogger(__name__)
 
 MAX_MODELS = 32
+_MAX_KEPT_FAILURES = 8
 
 
 @dataclass(frozen=True)
 class HostSettings:
     supervision: Supervision = field(default_factory=Supervision)
     drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
-    aliases: Mapping[str, str] = field(default_factory=dict)  # To the name under which the model is loaded.
+    aliases: Mapping[str, str | None] = field(default_factory=dict)  # None follows the switches of language model.
     embedding_model: str | None = None  # For embedding requests that name no known model.
 
 
@@ -35,6 +37,7 @@ class ModelHost:
         self._on_switched = on_switched
         self._models: list[HostedModel] = []  # In the order in which they were asked for.
         self._last_values: dict[str, Values] = {}
+        self._draining: dict[asyncio.Task[None], Sequence[HostedModel]] = {}  # Unloaded, but still in memory.
         self._turn = asyncio.Lock()  # One change at a time, so that each load sees the memory that is really free.
 
     def status(self) -> ModelStatus:
@@ -44,18 +47,20 @@ class ModelHost:
         return [model.status() for model in self._models if not model.successor]
 
     def load(self, request: LoadRequest) -> HostedModel:
-        """Returns at once. A switch takes the place of any switch that is under way."""
-        self._models = [
-            model for model in self._models if model.is_pending or model.supervisor or _stays(model, request)
-        ]
-        if len(self._models) >= MAX_MODELS:
+        """Returns at once. It takes the place of a load of the same model that is under way."""
+        if sum(not model.error for model in self._models) >= MAX_MODELS:
             raise GramaryeError(ErrorCode.OVERLOADED, f"The server holds at most {MAX_MODELS} models. Unload one.")
-        for other in self._models:
-            if other.request.name == request.name or not (request.keep_others or other.request.keep_others):
-                other.loading.cancel()
-        aliases = tuple(alias for alias, target in self._settings.aliases.items() if target == request.name)
-        model = HostedModel(request, aliases)
-        self._models.append(model)
+        model = HostedModel(request)
+        targets = self._settings.aliases.items()
+        model.aliases = tuple(alias for alias, target in targets if target and model.answers_to(target))
+        failed = [other for other in self._models if other.error]
+        self._forget(failed[:-_MAX_KEPT_FAILURES])
+        self._forget([other for other in failed if other.name == model.name or (other.is_switch and model.is_switch)])
+        namesakes = [other for other in self._models if other.name == model.name]
+        for other in namesakes:
+            other.loading.cancel()
+        keeps_place = namesakes and not model.is_switch
+        self._models.insert(self._models.index(namesakes[-1]) + 1 if keeps_place else len(self._models), model)
         model.loading = asyncio.create_task(self._load(model))
         model.loading.add_done_callback(lambda task: self._forget([model] * task.cancelled()))
         return model
@@ -65,23 +70,25 @@ class ModelHost:
         chosen = self._models.copy() if name is None else self._called(name)
         if name is not None and not chosen:
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"No model named {name[:200]} is loaded.", "model_name")
-        await asyncio.shield(self._unload(chosen, self._settings.drain_seconds))
+        unloading = asyncio.create_task(self._unload(chosen, self._settings.drain_seconds))
+        self._draining[unloading] = chosen
+        unloading.add_done_callback(self._draining.pop)
+        await asyncio.shield(unloading)
 
     async def find(self, name: str | None = None, purpose: Purpose = "generation") -> tuple[str, Engine]:
         """The real name and the engine. Waits while that model loads."""
         while (model := self._choose(name, purpose)).is_pending or model.successor:
             await asyncio.wait([(model.successor or model).loading])
         if model.supervisor is None:
-            raise (model.error or GramaryeError(ErrorCode.MODEL_UNLOADED, "Its load was cancelled.")).with_traceback(
-                None
-            )
+            error = model.error or GramaryeError(ErrorCode.MODEL_UNLOADED, "Its load was cancelled.")
+            raise error.with_traceback(None)
         return model.name, model.supervisor
 
     async def engine(self) -> Engine:
         return (await self.find())[1]
 
     async def aclose(self) -> None:
-        await self._unload(self._models.copy(), drain_seconds=0)
+        await self._unload([*self._models, *chain(*self._draining.values())], drain_seconds=0)
 
     def _called(self, name: str) -> list[HostedModel]:
         found = routing.named(self._models, name)
@@ -90,43 +97,72 @@ class ModelHost:
     def _choose(self, name: str | None, purpose: Purpose) -> HostedModel:
         if model := routing.named(self._models, name):
             return model
-        if name and name in self._settings.aliases:
+        if name and self._settings.aliases.get(name):
             message = f"{name} is an alias of {self._settings.aliases[name]}, which is not loaded. Load that model."
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model")
-        usual = routing.named(self._models, self._settings.embedding_model) if purpose == "embedding" else None
-        return usual or routing.unnamed(self._models, name, purpose)
+        usual_name = self._settings.embedding_model if purpose == "embedding" else None
+        if usual_name is None:
+            return routing.unnamed(self._models, name, purpose)
+        # Another kind of model's vectors must not end up in the same index.
+        usual = routing.named(self._models, usual_name)
+        others = [model for model in self._models if model.purpose == purpose and not model.error]
+        if not (usual or others):
+            raise GramaryeError(ErrorCode.MODEL_UNLOADED, f"{usual_name} is not loaded. Load an embedding model.")
+        return usual if usual and not (usual.error and others) else others[-1]
 
     async def _load(self, model: HostedModel) -> None:
         request = model.request
         own_values = self._last_values.get(model.name, {}) if request.values is None else request.values
         try:
-            values = self.planner.values_for(model.name, own_values)
-            model.aliases += tuple(values.get("aliases", ()))
-            model.plan, report = await self.planner.plan(request.name, values, partial(setattr, model, "progress"))
-            model.warnings = tuple(report.warnings)
-            async with self._turn:  # Only now, so that a slip in the name does not cost the model that works.
-                await self._take_over(model, model.plan)
+            model.values = self.planner.values_for(model.name, own_values)
+            model.aliases += tuple(model.values.get("aliases", ()))
+            plan = await self._plan(model)
+            self._settle_rivals(model)  # Only now, so that a slip in the name does not cost another model.
+            async with self._turn:
+                await self._take_over(model, plan)
         except Exception as error:
             model.error = as_coded(error)
             logger.error("Could not load %s: %s", model.name, model.error)
             return
         self._last_values[model.name] = own_values
-        self._record(model, values)
+        self._record(model)
+
+    async def _plan(self, model: HostedModel) -> LoadPlan:
+        on_progress = partial(setattr, model, "progress")
+        model.plan, report = await self.planner.plan(model.request.name, model.values, on_progress)
+        model.warnings = tuple(report.warnings)
+        return model.plan
+
+    def _settle_rivals(self, model: HostedModel) -> None:
+        """Of the switches that have one purpose, the last one asked for wins."""
+        rivals = [m for m in self._models if m.is_switch and m.purpose == model.purpose and not m.error]
+        if model.is_switch:
+            for loser in rivals[:-1]:
+                loser.loading.cancel()
+            if model is not rivals[-1]:
+                raise asyncio.CancelledError
+        if model.is_switch and model.purpose == "generation":
+            model.aliases += tuple(alias for alias, target in self._settings.aliases.items() if target is None)
+
+    def _start(self, model: HostedModel, plan: LoadPlan) -> Supervisor:
+        model.supervisor = Supervisor(plan, self._settings.supervision, partial(self._plan, model))
+        return model.supervisor
 
     async def _take_over(self, model: HostedModel, plan: LoadPlan) -> None:
         """The replaced models go first, to make room, and come back if the new one does not load."""
-        is_switch = not model.request.keep_others
         replaced = [
             other
             for other in self._models[: self._models.index(model)]
-            if other.is_loaded and (other.name == model.name or (other.purpose == plan.purpose and is_switch))
+            if other.is_loaded and (other.name == model.name or (other.purpose == plan.purpose and model.is_switch))
         ]
         for other in replaced:
             other.successor = model
+            model.aliases += tuple(a for a in other.aliases if other.name == model.name and a not in model.aliases)
         try:
             await _stop(replaced, self._settings.drain_seconds)
-            model.supervisor = Supervisor(plan, self._settings.supervision)
-            info = await model.supervisor.describe()
+            if self._draining:
+                await asyncio.wait(self._draining)
+            info = await self._start(model, plan).describe()
         except BaseException:
             try:
                 await _stop([model], drain_seconds=0)
@@ -145,13 +181,13 @@ class ModelHost:
         for model in models:
             model.successor = None
             if model in self._models and model.plan and model.supervisor and model.supervisor.failure:
-                model.supervisor = Supervisor(model.plan, self._settings.supervision)
+                self._start(model, model.plan)
 
-    def _record(self, model: HostedModel, values: Values) -> None:
+    def _record(self, model: HostedModel) -> None:
         try:
             if model.request.should_save:
-                self.planner.save(model.name, values)
-            if model.purpose == "generation" and not model.request.keep_others:
+                self.planner.save(model.name, model.values)
+            if model.purpose == "generation" and model.is_switch:
                 self._on_switched(self.planner.lasting_name(model.name))
         except (GramaryeError, OSError) as error:
             model.warnings += (f"Its settings could not be saved: {error}",)
@@ -166,11 +202,6 @@ class ModelHost:
 
     def _forget(self, models: Sequence[HostedModel]) -> None:
         self._models = [model for model in self._models if model not in models]
-
-
-def _stays(failed: HostedModel, request: LoadRequest) -> bool:
-    """A failure is kept, to answer the requests for that model, until the next try."""
-    return request.keep_others and not failed.request.keep_others and failed.name != request.name
 
 
 async def _stop(models: Sequence[HostedModel], drain_seconds: float) -> None:

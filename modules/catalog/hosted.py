@@ -35,6 +35,7 @@ class ModelStatus:
     purpose: Purpose | None = None
     aliases: tuple[str, ...] = ()
     loras: tuple[str, ...] = ()
+    num_restarts: int = 0
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class HostedModel:
     aliases: tuple[str, ...] = ()
     loading: asyncio.Task[None] = field(init=False)
     progress: Progress | None = None  # Set during a download.
+    values: Values = field(default_factory=dict)  # Its saved settings, the flags and the request's, merged.
     plan: LoadPlan | None = None
     supervisor: Supervisor | None = None
     warnings: tuple[str, ...] = ()  # From its inspection.
@@ -56,6 +58,10 @@ class HostedModel:
     @property
     def purpose(self) -> Purpose | None:
         return self.plan.purpose if self.plan else None
+
+    @property
+    def is_switch(self) -> bool:
+        return not self.request.keep_others
 
     @property
     def is_pending(self) -> bool:
@@ -84,4 +90,6 @@ class HostedModel:
             return replace(status, state="loading")
         state: State = "idle" if supervisor.is_idle else "ready" if supervisor.worker_pid else "restarting"
         info = replace(info, warnings=tuple(dict.fromkeys([*self.warnings, *info.warnings])))
-        return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid)
+        return replace(
+            status, state=state, info=info, worker_pid=supervisor.worker_pid, num_restarts=supervisor.num_restarts
+        )

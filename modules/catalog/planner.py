@@ -57,7 +57,9 @@ class Planner:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
 
     def save(self, name: str, values: Values) -> None:
-        key = self.lasting_name(name)
+        key, paths = self.lasting_name(name), self.settings_from(values).loras
+        if paths:
+            values = {**values, "lora": [path.name if path.parent == self.lora_dir else str(path) for path in paths]}
         self.saved.write(key, merged(self.saved.read(key), values))
 
     def settings_from(self, values: Values) -> LoadSettings:

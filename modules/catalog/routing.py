@@ -20,8 +20,9 @@ def unnamed(models: Sequence[HostedModel], name: str | None, purpose: Purpose) -
     fitting = [model for model in loaded if model.purpose == purpose]
     for index, model in enumerate(models):
         has_stand_in = any(earlier in fitting or (earlier in loaded and not fitting) for earlier in models[:index])
-        # A switch is waited for, but not its download while the old model is still there.
-        if model.is_pending and not model.request.keep_others and not (model.progress and has_stand_in):
+        has_stand_in |= any(later.is_switch and not later.error for later in models[index + 1 :])
+        # A switch is waited for, but not its download while another model is there.
+        if model.is_pending and model.is_switch and not (model.progress and has_stand_in):
             return model
     pending = [model for model in models if model.is_pending]
     failed = [model for model in reversed(models) if model.error]

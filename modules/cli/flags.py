@@ -80,7 +80,7 @@ def _add_model_flags(group: Any) -> None:
         metavar="NAME[=MODEL]",
         action="append",
         default=[],
-        help="A further name for a model, by default --model; may be given several times.",
+        help="A further name for a model, by default the main one; may be given several times.",
     )
     group.add_argument("--save-settings", action="store_true", help="Keep the loading flags as --model's settings.")
     group.add_argument(

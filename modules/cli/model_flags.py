@@ -23,11 +23,11 @@ def own_values(flags: Namespace, registry: Registry) -> Values:
     return checked({"loader": flags.loader, "lora": getattr(flags, "lora", None)}, registry)
 
 
-def aliases(flags: Namespace) -> dict[str, str]:
+def aliases(flags: Namespace) -> dict[str, str | None]:
     found = {}
     for written in flags.alias:
         alias, _, target = written.partition("=")
-        found[alias] = target or flags.model
-        if not alias or not found[alias]:
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--alias {written} names no model. Write NAME=MODEL.")
+        found[alias] = target or None
+        if not alias:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--alias {written} has no name. Write NAME=MODEL.")
     return found

@@ -14,6 +14,7 @@ from modules.engine.health import explain
 from modules.engine.messages import JobOutput, StepBegan
 from modules.sampling.processor import DTYPE_ADVICE
 
+_NUM_TRIAL_TOKENS = 8
 _MAX_CHARACTERS_PER_TOKEN = 100  # Past this a text is refused without the cost of tokenizing it.
 
 
@@ -63,10 +64,10 @@ class EmbedLoop:
         sizes = (count for count, i in enumerate(job.waiting, 1) if count * len(job.texts[i]) <= job.batch_tokens)
         indexes = job.waiting[: max(sizes, default=1)]
         batch = [job.texts[index] for index in indexes]
-        if not self._seconds_per_token:
-            self.trial_pass()
-        self._send(StepBegan(len(batch) * len(batch[-1]) * self._seconds_per_token))
         try:
+            if not self._seconds_per_token:  # To tell the watchdog how long the batch may take.
+                self._embed([batch[0][:_NUM_TRIAL_TOKENS]])
+            self._send(StepBegan(len(batch) * len(batch[-1]) * self._seconds_per_token))
             job.vectors |= zip(indexes, self._embed(batch), strict=True)
         except Exception as error:
             self._recover(job_id, job, batch, explain(error, self._spec))
@@ -87,7 +88,7 @@ class EmbedLoop:
             message = f"One input of {len(batch[0])} tokens was too much; send shorter ones. {failure.message}"
             failure = GramaryeError(failure.code, message, "input")
         self._send(JobOutput(job_id, failure))
-        if failure.code is ErrorCode.GENERATION_FAILED:
+        if failure.code is ErrorCode.GENERATION_FAILED and self._seconds_per_token:
             self.trial_pass()  # After a device assert every call fails.
 
     def _embed(self, batch: list[list[int]]) -> torch.Tensor:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import cast
@@ -60,11 +60,16 @@ class _Job:
 class Supervisor:
     """Implements Engine. It starts loading at once, and lives on the event loop that made it."""
 
-    def __init__(self, plan: LoadPlan, supervision: Supervision) -> None:
+    def __init__(
+        self, plan: LoadPlan, supervision: Supervision, plan_again: Callable[[], Awaitable[LoadPlan]] | None = None
+    ) -> None:
+        """`plan_again` is called when an idle model is wanted, since its files may have changed."""
         self.info: ModelInfo | None = None  # Set by the first load that succeeds.
         self.failure: GramaryeError | None = None  # Set when no worker will come any more.
         self.is_idle = False
+        self.num_restarts = 0
         self._plan = plan
+        self._plan_again = plan_again
         self._supervision = supervision
         self._watchdog = Watchdog(supervision.stall_timeout_seconds)
         self._worker: Child | None = None  # Set while it is ready.
@@ -161,6 +166,9 @@ class Supervisor:
     def _give_up(self, error: GramaryeError) -> None:
         self.failure = error
         self._first_load_over.set()
+        self._fail_jobs(error)
+
+    def _fail_jobs(self, error: GramaryeError) -> None:
         for job_id in list(self._jobs):
             self._deliver(job_id, error)
 
@@ -170,9 +178,9 @@ class Supervisor:
             try:
                 await self._run_worker()
                 num_failed_loads = 0
-                if self.is_idle:
-                    await self._wait_for_a_job()
-                    continue
+                while self.is_idle:
+                    await self._wake_when_wanted()
+                self.num_restarts += 1
             except Exception as error:
                 num_failed_loads += 1
                 if self.info is None or num_failed_loads >= _MAX_FAILED_RELOADS:
@@ -217,11 +225,18 @@ class Supervisor:
             await asyncio.sleep(left)
         return None
 
-    async def _wait_for_a_job(self) -> None:
+    async def _wake_when_wanted(self) -> None:
+        """A failure costs the waiting requests, and the next one tries again."""
         while not self._jobs:
             self._job_arrived.clear()
             await self._job_arrived.wait()
         self.is_idle = False
+        try:
+            self._plan = await self._plan_again() if self._plan_again else self._plan
+            await self._run_worker()
+        except Exception as error:
+            self.is_idle = True
+            self._fail_jobs(as_coded(error))
 
     async def _relay(self, child: Child) -> GramaryeError:
         while True:

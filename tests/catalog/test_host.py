@@ -97,13 +97,13 @@ async def test_a_switch_lets_a_reply_finish_or_ends_it_with_a_cause(folder, drai
 async def test_requests_find_their_model_among_several(folder):
     async with host_in(folder, aliases={"gpt-4": "b", "gone": "c"}) as host:
         host.load(LoadRequest("a"))
-        host.load(LoadRequest("b", {"aliases": ["bee"]}, keep_others=True))
-        assert [await says_fine(host, name) for name in (None, "b", "gpt-4", "bee", "a")] == list("abbba")
-        for name, words in (("other", "Name one of: a, b"), ("gone", "alias of c")):
+        host.load(LoadRequest(str(folder / "b"), {"aliases": ["bee"]}, keep_others=True))
+        assert [(await says_fine(host, name))[-1] for name in (None, "b", "gpt-4", "bee", "a")] == list("abbba")
+        for name, words in (("other", "Name one of: a, .*b"), ("gone", "alias of c")):
             with pytest.raises(GramaryeError, match=words):
                 await host.find(name)
         await host.unload("a")
-        assert await says_fine(host, "other") == "b"
+        assert await says_fine(host, "other") == str(folder / "b")
         await host.unload()
         assert host.status().state == "no_model"
 
@@ -118,7 +118,32 @@ async def test_an_unused_model_gives_its_memory_back_until_the_next_request(fold
             while psutil.pid_exists(pid):
                 await asyncio.sleep(0.05)
         assert (host.status().state, host.status().info.context_length) == ("idle", 8192)
+        (folder / "a").rename(folder / "moved")
+        with pytest.raises(GramaryeError, match="no model named a"):
+            await says_fine(host)
+        (folder / "moved").rename(folder / "a")
         await says_fine(host)
+
+
+async def test_a_switch_gives_way_only_to_a_later_good_one(folder):
+    async with host_in(folder, aliases={"gpt-4": None}, embedding_model="gone") as host:
+        host.load(LoadRequest("gone", keep_others=True))
+        for name in ("b", "a", "no such model"):
+            host.load(LoadRequest(name))
+        assert await says_fine(host, "gpt-4") == await says_fine(host) == "a"
+        assert [status.name for status in host.statuses() if status.state == "ready"] == ["a"]
+        with pytest.raises(GramaryeError, match="no model named gone"):
+            await host.find(None, "embedding")
+        await host.unload("gone")
+        with pytest.raises(GramaryeError, match="gone is not loaded"):
+            await host.find(None, "embedding")
+        running = (await host.engine()).generate(request(script("x", loop=True, delay=0.05), max_tokens=900))
+        await anext(running)
+        unloading = asyncio.create_task(host.unload())
+        await asyncio.sleep(0.1)
+    with pytest.raises(GramaryeError, match="was unloaded"):  # Closing the host does not wait for the drain.
+        await text_of(running)
+    await unloading
 
 
 async def test_saved_settings_count_where_no_flag_is_given(folder):

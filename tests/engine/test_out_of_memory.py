@@ -2,9 +2,12 @@
 
 import pytest
 
+from modules.contracts.generation import Started
 from modules.contracts.loader import LoadSettings
+from modules.engine.embed_loop import EmbedLoop
+from modules.engine.messages import JobOutput
 from tests.support.local_engine import LocalEngine, request
-from tests.support.scripted_loader import ScriptedLoader, script, write_scripted_model
+from tests.support.scripted_loader import SPEC, ScriptedLoader, script, write_scripted_model
 
 
 @pytest.fixture
@@ -32,3 +35,14 @@ def test_only_the_request_that_cannot_fit_fails(engine_with):
     passes_before = engine.num_passes
     assert engine.run(script("a", pad="y" * 80)).text == "a"
     assert engine.num_passes - passes_before <= 4  # The batch has its full size again.
+
+
+def test_a_first_embedding_that_does_not_fit_costs_only_its_request(tmp_path):
+    sent = []
+    loader = ScriptedLoader(write_scripted_model(tmp_path / "m", most_batch_tokens=4), LoadSettings())
+    loop = EmbedLoop(loader, SPEC, sent.append)
+    for job_id, text in enumerate(["too long to fit", "fit"]):
+        loop.add(job_id, loop.prepare([text]))
+        loop.step()
+    failure, result = (m.output for m in sent if isinstance(m, JobOutput) and not isinstance(m.output, Started))
+    assert (failure.code, result.num_tokens) == ("out_of_memory", 3)

@@ -11,12 +11,12 @@ from tests.support.back_ends import CUDA, open_loader
 from tests.support.tiny_models import write_model
 
 TOKENS = list(range(10, 40))
-pytestmark = pytest.mark.parametrize("back_end", ["transformers", "llama.cpp", CUDA])
+on_each_loader = pytest.mark.parametrize("back_end", ["transformers", "llama.cpp", CUDA])
 
 
-def write_adapter(base, folder, seed, modules):
+def write_adapter(base, folder, seed, modules, **options):
     torch.manual_seed(seed)
-    config = LoraConfig(r=4, lora_alpha=8, target_modules=modules, init_lora_weights=False)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=modules, init_lora_weights=False, **options)
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
     return folder
 
@@ -30,10 +30,11 @@ def as_read_by(back_end, folder):
     return folder.with_suffix(".gguf")
 
 
+@on_each_loader
 def test_several_adapters_apply_at_once(back_end, tiny_model, tmp_path):
     folders = [
-        write_adapter(tiny_model(), tmp_path / "one", 1, ["q_proj", "v_proj"]),
-        write_adapter(tiny_model(), tmp_path / "two", 2, ["k_proj", "v_proj", "down_proj"]),
+        write_adapter(tiny_model(), tmp_path / "one", 1, ["q_proj", "v_proj"], use_dora=back_end != "llama.cpp"),
+        write_adapter(tiny_model(), tmp_path / "two", 2, ["k_proj", "down_proj"]),
     ]
     merged = AutoModelForCausalLM.from_pretrained(tiny_model())
     plain = merged(torch.tensor([TOKENS])).logits[0].detach()
@@ -46,8 +47,15 @@ def test_several_adapters_apply_at_once(back_end, tiny_model, tmp_path):
     torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)
 
 
+@on_each_loader
 @pytest.mark.parametrize("other_base", [{"hidden_size": 32}, {"num_hidden_layers": 3}])
 def test_an_adapter_of_another_model_is_refused(back_end, tiny_model, tmp_path, other_base):
     adapter = write_adapter(write_model(tmp_path / "base", **other_base), tmp_path / "adapter", 1, ["q_proj"])
     with pytest.raises(GramaryeError, match="this base model"):
         open_loader(back_end, tiny_model(), loras=(as_read_by(back_end, adapter),))
+
+
+def test_adapters_are_refused_where_they_would_miss_offloaded_layers(tiny_model, tmp_path):
+    adapter = write_adapter(tiny_model(), tmp_path / "adapter", 1, ["q_proj"])
+    with pytest.raises(GramaryeError, match="offloaded to disk"):
+        open_loader("transformers", tiny_model(), loras=(adapter,), options={"cpu_memory": "0.0003"})

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from transformers import AutoModel
+from transformers import AutoModel, T5Config, T5EncoderModel
 
 from loaders.transformers_embedder import TransformersEmbedder
 from modules.contracts.errors import GramaryeError
@@ -68,3 +68,17 @@ def test_positions_that_start_past_the_padding_id_lower_the_limit(tmp_path):
     assert embedder.embed([[9] * 64]).isfinite().all()
     with pytest.raises(GramaryeError, match="token id 5000"):
         embedder.embed([[5000]])
+
+
+def test_a_t5_encoder_needs_no_decoder_and_a_chat_template_is_refused(tmp_path):
+    folder = write_model(tmp_path / "model")
+    config = T5Config(vocab_size=400, d_model=32, d_ff=32, num_layers=1, num_heads=2)
+    reference = T5EncoderModel(config).eval()
+    reference.save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    embedder = TransformersEmbedder(folder, ON_CPU)
+    expected = reference(torch.tensor([embedder.embedding_tokens("one two")]))[0].mean(1).detach()
+    assert_close(embedder, expected, ["one two"])
+    (folder / "sentence_bert_config.json").write_text('{"modality_config": {"message": {}}}')
+    with pytest.raises(GramaryeError, match="chat template"):
+        TransformersEmbedder(folder, ON_CPU)

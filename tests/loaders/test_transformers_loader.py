@@ -53,6 +53,21 @@ def test_missing_weights_are_not_filled_with_noise(folder):
         gguf_of(folder)
 
 
+def test_a_weight_of_another_shape_is_named_and_a_missing_kernel_is_not_needed(folder):
+    edit_json(folder / "config.json", attn_implementation="flash_attention_2")
+    assert open_loader("transformers", folder).device == "cpu, float32"
+    edit_json(folder / "config.json", head_dim=16)
+    with pytest.raises(
+        GramaryeError, match=r"k_proj.weight has the shape \[32, 64\], but config.json implies \[16, 64\]"
+    ):
+        open_loader("transformers", folder)
+
+
+def test_the_trained_length_counts_under_any_name(tmp_path):
+    folder = write_model(tmp_path / "model", model_type="mpt", max_seq_len=128, max_position_embeddings=None)
+    assert open_loader("transformers", folder, footprint=Footprint(1, 1, 2, 256, 128)).capacity.context_length == 128
+
+
 def test_truncated_weights_are_called_that(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-1000])

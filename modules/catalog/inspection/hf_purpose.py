@@ -54,7 +54,9 @@ def check_sentence_modules(folder: Path, findings: Findings) -> None:
     if not isinstance(modules, list) or not all(isinstance(m, dict) and {"type", "path"} <= m.keys() for m in modules):
         raise invalid(f"{path} is not a list of sentence-transformers modules. Download it again.")
     usual_length = HfConfig(read_object(folder / "sentence_bert_config.json")).number("max_seq_length")
-    if modules and usual_length:
+    if not usual_length:  # Newer releases keep it with the tokenizer, where a vast number means that none is set.
+        usual_length = HfConfig(read_object(folder / "tokenizer_config.json")).number("model_max_length")
+    if modules and usual_length and usual_length <= (findings.report.context_length or 2**31):
         findings.record(context_length=usual_length)
     for module in modules:
         if str(module["type"]).endswith((".Pooling", ".Dense")):

@@ -51,6 +51,8 @@ def disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
             f"there are {config.num_layers} layers, but the weights have {len(layers)}",
             r"ModuleList\(\s*\[[^\]]* in range\(config\.num_hidden_layers\)\s*\]",
         )
+    if config.num_layers and len(layers) > config.num_layers + (config.number("num_nextn_predict_layers") or 0):
+        yield Disagreement(f"there are {config.num_layers} layers, but the weights have {len(layers)}", "(?!)")
     pad_id = config.number("pad_token_id") or 0
     if vocab_size and pad_id >= vocab_size:
         yield Disagreement(
