@@ -18,12 +18,13 @@ _GPU_DEVICE_TYPES = (1, 2)  # Dedicated and integrated.
 
 
 class NativeLog:
-    """Starts llama.cpp and takes over its log, where the cause of a failure is found. Keep it alive while in use."""
+    """Starts llama.cpp and takes over its log, where the cause of a failure is found."""
 
     def __init__(self, *, echo: bool) -> None:
         self._echo = echo
         self._errors: deque[str] = deque(maxlen=3)
         self._callback = llama_cpp.llama_log_callback(self._write)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._callback))  # llama.cpp may call it after this object is gone.
         llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
         llama_cpp.llama_backend_init()
 
