@@ -103,6 +103,8 @@ def _cache_type(name: str) -> tuple[int, float]:
 
 
 def _num_usable_cores() -> int:
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):  # As torch reads it.
+        return int(given)
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if not hasattr(os, "sched_getaffinity"):
         return physical

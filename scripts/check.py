@@ -1,5 +1,6 @@
 """Sets up .venv and runs every check: ruff, mypy, import-linter and the tests. Arguments go to pytest."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -25,8 +26,9 @@ def main() -> int:
         "ruff format": [python, "-m", "ruff", "format", "--check"],
         "mypy": [python, "-m", "mypy"],
         "import-linter": [str(environment.python.with_name("lint-imports"))],
-        "pytest": [python, "-m", "pytest", *sys.argv[1:]],
+        "pytest": [python, "-m", "pytest", "-n", "2", "--dist", "loadfile", *sys.argv[1:]],
     }
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and two tests run at once.
     failed = []
     for name, command in checks.items():
         print(f"==> {name}", flush=True)
