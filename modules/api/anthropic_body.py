@@ -10,7 +10,8 @@ from pydantic import Field
 from modules.api.anthropic_content import AnthropicMessage, TextBlocks, text_of
 from modules.api.bodies import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from modules.api.chat_body import MAX_MESSAGES, ChatBody
-from modules.api.responses_translation import (
+from modules.api.tool_fields import MAX_TOOLS
+from modules.api.translation import (
     MAX_PARTS,
     Name,
     Transcript,
@@ -21,7 +22,6 @@ from modules.api.responses_translation import (
     paragraphs,
     unsupported,
 )
-from modules.api.tool_fields import MAX_TOOLS
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.conversation.chat import Chat

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from modules.api.responses_translation import (
+from modules.api.translation import (
     MAX_PARTS,
     Name,
     Transcript,

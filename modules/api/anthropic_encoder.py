@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from modules.api.anthropic_errors import in_anthropic_shape
+from modules.api.blocks import Block, BlockEncoder, Change
 from modules.api.delivery import Json, frame
 from modules.api.errors import error_body
-from modules.api.responses_blocks import Block, BlockEncoder, Change
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Event, Usage
 

@@ -9,7 +9,8 @@ from pydantic import Field
 from modules.api.bodies import MAX_TOP_LOGPROBS
 from modules.api.chat_body import MAX_MESSAGES, ChatBody
 from modules.api.responses_input import AnyItem, InputItem
-from modules.api.responses_translation import (
+from modules.api.tool_fields import MAX_TOOLS
+from modules.api.translation import (
     Name,
     Transcript,
     TranslatedBody,
@@ -18,7 +19,6 @@ from modules.api.responses_translation import (
     only_types,
     text_as_list,
 )
-from modules.api.tool_fields import MAX_TOOLS
 
 MAX_METADATA_KEYS = 64
 MAX_INCLUDES = 64

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import cast
 
 from modules.api import logprobs
+from modules.api.blocks import Block, BlockEncoder, Change
 from modules.api.chat_body import ChatBody
 from modules.api.delivery import Json, frame
 from modules.api.errors import error_body
-from modules.api.responses_blocks import Block, BlockEncoder, Change
 from modules.api.responses_body import ResponsesBody
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Event
