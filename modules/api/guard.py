@@ -4,7 +4,6 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modules.access.origins import check_request_source
-from modules.api.errors import error_response
 from modules.api.reading import check_body_size
 from modules.contracts.errors import ErrorCode, GramaryeError
 
@@ -25,13 +24,9 @@ class Guard:
                 MutableHeaders(scope=message).append("Content-Security-Policy", _CONTENT_POLICY)
             await send(message)
 
-        try:
-            if scope["type"] == "http":
-                self._check(scope)
-        except GramaryeError as error:
-            await error_response(error)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send_with_policy)
+        if scope["type"] == "http":
+            self._check(scope)
+        await self._app(scope, receive, send_with_policy)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)

@@ -15,6 +15,7 @@ from modules.api.errors import ErrorReply
 Json = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
+_STREAMING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 _QUESTION = "Is the sky blue?"
 _CHAT = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 16}
 # The page would make up a value for every field, and such a request conflicts with itself.
@@ -23,7 +24,9 @@ _EXAMPLES: dict[str, Json] = {
     "/v1/chat/completions": _CHAT | {"grammar": 'root ::= "yes" | "no"'},
     "/v1/responses": {"input": _QUESTION, "max_output_tokens": 16},
     "/v1/messages": _CHAT,
+    "/v1/messages/count_tokens": {"messages": _CHAT["messages"]},
     "/v1/embeddings": {"input": [_QUESTION]},
+    "/v1/engines/{model}/embeddings": {"input": [_QUESTION]},
     "/v1/grammar/check": {"regex": "[0-9]{4}", "texts": ["2024", "20", "year"]},
     "/v1/internal/chat-prompt": _CHAT,
     "/v1/internal/logits": {"prompt": _QUESTION, "top_logits": 5},
@@ -48,15 +51,18 @@ def openapi_document(app: FastAPI, routes: Sequence[APIRoute]) -> Json:
             operation["tags"] = [_tag(route.path)]
             operation.pop("description", None)  # A docstring, which is for those who read the code.
             operation["responses"] = {"200": operation["responses"]["200"], "default": failure}
-            if not isinstance(route.endpoint, JsonEndpoint):
-                continue
-            body_type = route.endpoint.body_type
-            operation["parameters"] = [_path_parameter(name) for name in route.param_convertors]
-            content = _json(references[body_type, "validation"], _EXAMPLES.get(route.path))
-            operation["requestBody"] = {"required": True, "content": content}
-            if "stream" in body_type.model_fields and _tag(route.path) != "Internal":
-                operation["responses"]["200"]["content"]["text/event-stream"] = {}
+            if route.path.endswith("/health"):
+                operation["responses"]["503"] = {"description": "The same body, while a model is not ready"}
+            if isinstance(route.endpoint, JsonEndpoint):
+                _describe_body(operation, route, references[route.endpoint.body_type, "validation"])
     return document
+
+
+def _describe_body(operation: Json, route: APIRoute, schema: Json) -> None:
+    operation["parameters"] = [_path_parameter(name) for name in route.param_convertors]
+    operation["requestBody"] = {"required": True, "content": _json(schema, _EXAMPLES.get(route.path_format))}
+    if route.path in _STREAMING:
+        operation["responses"]["200"]["content"]["text/event-stream"] = {}
 
 
 def methods_of(route: APIRoute) -> list[str]:

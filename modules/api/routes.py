@@ -8,8 +8,10 @@ from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from modules.api.anthropic import anthropic_routes
 from modules.api.completions import completion_routes
 from modules.api.embeddings import embedding_routes
+from modules.api.errors import error_response
 from modules.api.grammar_check import grammar_routes
 from modules.api.guard import Guard
 from modules.api.internal_routes import InternalRoutes
@@ -17,9 +19,11 @@ from modules.api.metrics_route import metrics_routes
 from modules.api.model_routes import ModelRoutes
 from modules.api.openapi import methods_of, openapi_document
 from modules.api.queueing import Queueing
+from modules.api.responses import responses_routes
 from modules.api.services import Services
 from modules.api.tracking import Tracking
 from modules.api.unknown import UnknownApiRoute, raise_with_a_code
+from modules.contracts.errors import GramaryeError, as_coded
 
 
 def create_api(services: Services, loopback_only: bool) -> FastAPI:
@@ -35,11 +39,14 @@ def create_api(services: Services, loopback_only: bool) -> FastAPI:
     app.add_middleware(Queueing, queue=services.monitor.queue)
     app.add_middleware(Guard, loopback_only=loopback_only)
     app.add_middleware(Tracking, monitor=services.monitor)
+    app.add_exception_handler(GramaryeError, lambda _, error: error_response(as_coded(error)))
     for error_type in (HTTPException, RequestValidationError):
         app.add_exception_handler(error_type, raise_with_a_code)
     routes: list[APIRoute] = []
     for router in (
         completion_routes(services),
+        responses_routes(services),
+        anthropic_routes(services),
         embedding_routes(services.host),
         grammar_routes(services),
         ModelRoutes(services.host).router,

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from modules.api.anthropic_errors import reshaping_errors
 from modules.api.errors import error_response
 from modules.contracts.errors import as_coded
 from modules.operations.monitor import Monitor
@@ -17,6 +18,7 @@ _ROUTE_LABELS = {
     "/v1/chat/completions": "chat",
     "/v1/responses": "responses",
     "/v1/messages": "messages",
+    "/v1/messages/count_tokens": "messages",
     "/v1/grammar/check": "grammar_check",
 }
 
@@ -38,7 +40,8 @@ class Tracking:
             except Exception as error:
                 coded = as_coded(error)
                 if not visit.is_answering:  # Otherwise the connection is closed with the answer unfinished.
-                    await error_response(coded)(scope, exchange.receive, exchange.send)
+                    send_error = reshaping_errors(exchange.send) if visit.route == "messages" else exchange.send
+                    await error_response(coded)(scope, exchange.receive, send_error)
             finally:
                 if exchange.is_worth_recording:
                     self._monitor.record(exchange.report())

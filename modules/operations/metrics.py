@@ -21,6 +21,8 @@ class Metrics:
         self._requests = self._counter("requests", "Replies, and requests that led to none.", "route", "outcome")
         self._tokens = self._counter("tokens", "Tokens of finished replies.", "kind")
         self._repaired = self._counter("repaired_logits", "Logits that were NaN or +infinity.")
+        self._restarts = self._counter("worker_restarts", "Workers restarted after a crash or a stall.")
+        self._seen_restarts: dict[str | None, int] = {}
         self._queue_time = self._histogram("queue_seconds", "From a reply's arrival until it runs.", _SECONDS)
         self._first_token = self._histogram("first_token_seconds", "From its arrival to its first output.", _SECONDS)
         self._speed = self._histogram("tokens_per_second", "A reply's drawn tokens after the first.", _SPEEDS)
@@ -46,8 +48,17 @@ class Metrics:
             self._repaired.inc(usage.num_repaired_logits)
 
     async def render(self, statuses: Sequence[ModelStatus]) -> bytes:
+        self._count_restarts(statuses)
         worker_pids = {status.worker_pid for status in statuses if status.worker_pid}
         return await asyncio.to_thread(self._render, worker_pids)  # A busy GPU's driver can be slow to answer.
+
+    def _count_restarts(self, statuses: Sequence[ModelStatus]) -> None:
+        """A model's count goes when it is unloaded, and a counter must never fall."""
+        counts = {status.name: status.num_restarts for status in statuses if status.num_restarts}
+        for name, count in counts.items():
+            seen = self._seen_restarts.get(name, 0)
+            self._restarts.inc(count - seen if count >= seen else count)
+        self._seen_restarts = counts
 
     def _render(self, worker_pids: set[int]) -> bytes:
         for process, num_bytes in resident_bytes(worker_pids).items():
