@@ -29,6 +29,9 @@ MAX_STOP_CHARACTERS = 1000
 MAX_CHOICES = 128  # Of one request: its prompts times n.
 MAX_TOP_LOGPROBS = 100
 OPENAI_COMPLETION_TOKENS = 16
+
+_Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
 _STOP_SPELLINGS = ("stop", "stop_sequence", "stopping_strings")
 
 
@@ -51,7 +54,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
     truncation_length: int = Field(
         0, ge=0, description="Cut the prompt's oldest part to fit this context; 0 never cuts."
     )
-    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)] = Field(
+    stop: Annotated[list[_Stop], BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field(
         default_factory=list,
         max_length=MAX_STOP_STRINGS,
     )

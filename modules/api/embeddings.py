@@ -30,7 +30,9 @@ def _texts(value: object) -> object:
 
 
 class EmbeddingBody(BaseModel):
-    input: Annotated[list[str], BeforeValidator(_texts)] = Field(min_length=1, max_length=MAX_INPUTS)
+    input: Annotated[list[str], BeforeValidator(_texts, json_schema_input_type=str | list[str])] = Field(
+        min_length=1, max_length=MAX_INPUTS
+    )
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
