@@ -61,7 +61,10 @@ def url_of(listener: socket.socket) -> str:
 
 def _bind(address: str, port: int, flag: str) -> socket.socket:
     try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError as error:
         message = f"Cannot listen on {address}:{port} ({error.strerror}). Choose another with {flag}."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+    # Connections inherit it. asyncio skips it for such a socket, and a body would wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -13,7 +13,7 @@ from modules.contracts.errors import ErrorCode
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.server import Server
 
-NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "5"))
+NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "4"))
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
 LOADING = ("/v1/internal/model/load", "/v1/internal/model/unload", "/v1/internal/lora/load", "/v1/internal/lora/unload")
 

@@ -36,15 +36,15 @@ def test_every_body_has_a_schema_and_every_example_works(small_server):
             assert small_server.http.post(path, json=example).status_code == 200, path
 
 
-def test_the_page_needs_no_other_host(server):
+def test_the_page_needs_no_other_host(scripted_server):
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update"]
         page, urls = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page(), []
         page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"{server.url}/docs")
+        page.goto(f"{scripted_server.url}/docs")
         page.get_by_text("Check a constraint, and judge texts by it").click()
         expect(page.locator(".opblock-body")).to_contain_text("[0-9]{4}", timeout=30_000)
-    assert [url for url in urls if not url.startswith(server.url)] == []
+    assert [url for url in urls if not url.startswith(scripted_server.url)] == []
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,13 @@ def test_a_taken_port_is_named_with_its_flag():
             pytest.fail("the port was bound twice")
 
 
+def test_connections_send_small_writes_at_once():
+    with listen(flags_of("--listen-port", 0)) as ports, socket.create_connection(ports.main.getsockname()):
+        connection, _ = ports.main.accept()
+        with connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
 def test_the_second_port_has_the_api_and_the_guard_but_no_page(tmp_path):
     get = partial(httpx.get, trust_env=False)
     with Server(tmp_path, "--api-port", "0") as server:
