@@ -40,7 +40,9 @@ class HFTokenizer:
         by_id = {"bos_token": self.bos_id, "eos_token": next(iter(self.stop_ids), None)}
         names = {name: self.pieces[token_id] for name, token_id in by_id.items() if token_id in self.pieces}
         names |= {name: text for name, text in self._tokenizer.special_tokens_map.items() if isinstance(text, str)}
-        return ChatFormat(self._template, names, self.wants_bos)
+        templates = self._tokenizer.chat_template
+        tool_template = templates.get("tool_use") if isinstance(templates, dict) else None
+        return ChatFormat(self._template, names, self.wants_bos, tool_template)
 
     def vocabulary(self, width: int, num_embeddings: int) -> Vocabulary:
         usable = min(width, num_embeddings)  # A drawn token is fed back, so it needs an embedding as well.

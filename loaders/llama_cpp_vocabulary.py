@@ -47,7 +47,7 @@ class GgufTokenizer:
         )
 
     def chat_format(self) -> ChatFormat:
-        template = llama_cpp.llama_model_chat_template(self._model, None)
+        template, for_tools = (llama_cpp.llama_model_chat_template(self._model, name) for name in (None, b"tool_use"))
         named_ids = {
             "bos_token": llama_cpp.llama_vocab_bos(self._vocab),
             "eos_token": llama_cpp.llama_vocab_eos(self._vocab),
@@ -55,6 +55,7 @@ class GgufTokenizer:
         token_ids = range(llama_cpp.llama_vocab_n_tokens(self._vocab))  # Any other id would throw in C++.
         return ChatFormat(
             template=template.decode(errors="replace") if template else None,
+            tool_template=for_tools.decode(errors="replace") if for_tools else None,
             special_tokens={name: self._name(i) for name, i in named_ids.items() if i in token_ids},
             wants_bos=llama_cpp.llama_vocab_get_add_bos(self._vocab),
         )

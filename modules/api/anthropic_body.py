@@ -46,7 +46,7 @@ class AnthropicTool(WireModel):
 class AnthropicToolChoice(WireModel):
     type: Literal["auto", "any", "tool", "none"]
     name: Name = ""
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
     def for_chat(self) -> object:
         return {"tool": function_tool(self.name), "any": "required"}.get(self.type, self.type)
@@ -121,7 +121,7 @@ class CountTokensBody(TranslatedBody):
             **self._conversation(),
             "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
-            "parallel_tool_calls": False if self.tool_choice.disable_parallel_tool_use else None,
+            "parallel_tool_calls": {True: False, False: True, None: None}[self.tool_choice.disable_parallel_tool_use],
             "enable_thinking": self.thinking and self.thinking.type != "disabled",
             "reasoning_budget": self.thinking and self.thinking.budget_tokens,
             "reasoning_effort": self.output_config.effort,

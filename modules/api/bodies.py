@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import (
@@ -32,10 +33,11 @@ OPENAI_COMPLETION_TOKENS = 16
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
+_ROOM_AFTER_CUTTING = 512
 _STOP_SPELLINGS = ("stop", "stop_sequence", "stopping_strings")
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -75,12 +77,13 @@ class GenerationBody(SamplingParams, ConstraintFields):
             return body
         fields = without_nulls(body)
         refuse_unsupported_fields(fields, has_tools="tools" in cls.model_fields)
-        if stops := [fields[name] for name in _STOP_SPELLINGS if fields.get(name)]:
-            fields["stop"] = stops[0]  # An empty spelling must not hide a full one.
+        stops = [_listed(fields[name]) for name in _STOP_SPELLINGS if fields.get(name)]
+        if stops and all(isinstance(spelling, list) for spelling in stops):  # Clients send the same ones under each.
+            fields["stop"] = list({repr(stop): stop for stop in chain(*stops)}.values())
         return fields
 
     def settings(self, data: UserData) -> ReplySettings:
-        values = PresetLibrary(data.presets).read(self.preset) if self.preset else {}
+        values = PresetLibrary(data.presets).read(self.preset) if self.preset not in ("", "None") else {}
         return ReplySettings(
             SamplingParams(**values | self.given_values()),
             None if self.auto_max_new_tokens else self.max_completion_tokens or self.max_tokens,
@@ -90,6 +93,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
             scoring=self.scoring(),
             stop_token_ids=tuple(self.stop_token_ids),
             add_bos=self.add_bos_token,
+            min_room=(self.max_tokens or _ROOM_AFTER_CUTTING) if self.truncation_length else 1,
             context_limit=self.truncation_length or None,
         )
 

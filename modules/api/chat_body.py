@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from modules.api.bodies import MAX_TOP_LOGPROBS, GenerationBody
 from modules.api.persona_fields import PersonaFields
@@ -29,7 +29,7 @@ def _text_of(content: object) -> object:
         if not isinstance(text := part.get(part["type"], ""), str):
             raise ValueError("a content part's text is a string")
         texts.append(text)
-    return "".join(texts)
+    return "\n".join(texts)
 
 
 class PastFunction(BaseModel):
@@ -58,6 +58,16 @@ class ChatMessage(BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = Field(None, max_length=MAX_TOOLS)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, given: Any) -> Any:
+        for name in ("images", "audio", "function_call") if isinstance(given, dict) else ():
+            if given.get(name):
+                raise GramaryeError(
+                    ErrorCode.UNSUPPORTED, f"A message's {name} cannot be read. Leave it out.", "messages"
+                )
+        return given
 
     def for_template(self) -> Message:
         """Templates ask whether a key is there, so empty ones are left out."""

@@ -12,11 +12,11 @@ from starlette.responses import JSONResponse, Response
 from modules.api.bodies import CompletionBody
 from modules.api.chat_body import ChatBody
 from modules.api.endpoints import add_post
-from modules.api.logprobs import by_text
+from modules.api.logprobs import by_text, token_text
 from modules.api.reading import client_leaves
 from modules.api.services import Services
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine, Scoring, TokenScore
+from modules.contracts.generation import Engine, Finished, Scoring, TokenScore
 from modules.contracts.parameters import SamplingParams
 from modules.isolation.racing import first_of
 
@@ -82,9 +82,12 @@ class InternalRoutes:
         constraint = body.constraint() if body.use_samplers else None
         events = self._services.responder.respond(lambda: self._engine(body.model), body.prompt, settings, constraint)
         async with aclosing(events):
-            scores = [event async for event in events if isinstance(event, TokenScore)]
+            outputs = [event async for event in events]
+        scores = [event for event in outputs if isinstance(event, TokenScore)]
         if not scores:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The constraint allows no next token. Leave it out.")
+        if any(isinstance(event, Finished) and event.usage.num_forced_tokens for event in outputs):
+            return JSONResponse({token_text(scores[0].token): 1.0})
         likely: dict[str, Any] = by_text(scores[0].top)
         return JSONResponse({text: share for text, logprob in likely.items() if (share := math.exp(logprob))})
 

@@ -91,6 +91,7 @@ class CompletionEncoder(_OpenAIEncoder):
         """`echoes` has a text for each prompt, or none."""
         super().__init__(body)
         self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
+        self._scores.update({index: logprobs.PendingScores(text) for index, text in self._echoes.items()})
 
     def _whole_content(self, index: int, choice: Choice) -> Json:
         return {"text": self._echoes.get(index, "") + choice.text, **_reasoning(choice.reasoning)}

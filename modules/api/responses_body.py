@@ -124,7 +124,7 @@ class ResponsesBody(TranslatedBody):
             "max_tokens": self.max_output_tokens,
             "tools": [function_tool(tool.name, tool.description, tool.parameters) for tool in self.tools],
             "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
-            "parallel_tool_calls": self.parallel_tool_calls,
+            "parallel_tool_calls": self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None,
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
             "logprobs": "message.output_text.logprobs" in self.include or None,

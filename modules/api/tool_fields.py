@@ -48,7 +48,7 @@ class AllowedChoice(BaseModel):
 class ToolFields(BaseModel):
     tools: list[FunctionTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
 
     def tool_use(self) -> ToolUse | None:
         choice = self.tool_choice

@@ -7,6 +7,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 _ADVICE = {
     "functions": "Send them as tools.",
     "banned_strings": "Use banned_tokens, or a grammar.",
+    "custom_stopping_strings": "Send them as a list in stop.",
     "bad_words": "Use banned_tokens, or a grammar.",
     "allowed_token_ids": "Use a grammar with token terminals.",
     "response_prefix": "End the messages with that text from the assistant, and set continue_.",

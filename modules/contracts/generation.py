@@ -31,6 +31,7 @@ class ReplySettings:
     scoring: Scoring | None = None
     stop_token_ids: tuple[int, ...] = ()  # Beside the model's own.
     add_bos: bool = True  # Where the model wants one. A chat template writes its own.
+    min_room: int = 1  # With no max_tokens, a prompt must leave this many tokens, or half of the context.
     context_limit: int | None = None  # A shorter context than the model's. A plain prompt loses its start to fit.
 
 
@@ -50,6 +51,7 @@ class CallGate:
     layout: CallLayout
     constraint: CompiledConstraint
     is_required: bool
+    names: tuple[str, ...]  # Of the tools that may be called.
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class TokenScore:
 
     token: Candidate
     top: tuple[Candidate, ...]
-    role: Literal["prompt", "text", "other"]  # The last is thought, tool calls and the stop token.
+    role: Literal["prompt", "text", "stop", "other"]  # The last is thought and tool calls.
 
 
 @dataclass
@@ -144,6 +146,7 @@ class ChatFormat:
     template: str | None = None
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # Template variables, such as bos_token.
     wants_bos: bool = False
+    tool_template: str | None = None  # Where a model has a second one for chats with tools.
 
 
 @dataclass(frozen=True)

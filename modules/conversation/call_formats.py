@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from modules.contracts.constraints import CallLayout
@@ -63,13 +62,18 @@ def prepare(
 
 
 def _in_plain_roles(messages: Sequence[Message]) -> list[Message]:
+    """Results become the user's words, in one turn with what the user says next, as many templates demand."""
     plain: list[Message] = []
-    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_as_text, run)
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        text = f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+        if follows_result and message["role"] in ("tool", "user"):
+            text = f"{plain.pop()['content']}\n{text}"
+        plain.append(
+            {"role": "user", "content": text} if is_result else _with_calls_as_text({**message, "content": text})
+        )
+        follows_result = is_result
     return plain
 
 

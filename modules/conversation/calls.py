@@ -9,6 +9,7 @@ from typing import Any
 from modules.contracts.constraints import CallConstraint, CallLayout, Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ArgumentsDelta, CallBegan
+from modules.conversation.call_formats import CallFormat
 from modules.conversation.chat import Tool, ToolUse
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -28,7 +29,7 @@ _SAY_MORE_OF_KEYS = {
 }
 
 
-def constrain_calls(use: ToolUse, layout: CallLayout) -> CallConstraint:
+def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
     names = [tool.name for tool in use.tools]
     for name in names:
         if not _NAME.fullmatch(name) or names.count(name) > 1:
@@ -37,7 +38,9 @@ def constrain_calls(use: ToolUse, layout: CallLayout) -> CallConstraint:
     if unknown := [name for name in allowed if name not in names] or ([] if allowed else ["nothing"]):
         raise _invalid(f"tool_choice names {unknown[0][:200]}, but the tools are: {', '.join(names)}.", "tool_choice")
     schemas = tuple((tool.name, _arguments_schema(tool)) for tool in use.tools if tool.name in allowed)
-    return CallConstraint(layout, schemas, use.is_parallel)
+    # Made to call in a format that it never learned, a small model repeats one call until the tokens run out.
+    is_parallel = (call_format.is_native or not use.is_required) if use.is_parallel is None else use.is_parallel
+    return CallConstraint(call_format.layout, schemas, is_parallel)
 
 
 def _arguments_schema(tool: Tool) -> Constraint:
@@ -51,7 +54,7 @@ def _arguments_schema(tool: Tool) -> Constraint:
     if names_all and not schema.keys() & _SAY_MORE_OF_KEYS:  # A function fails on a parameter that it lacks.
         schema["additionalProperties"] = False
     if "$ref" in schema:  # Older drafts would ignore the type beside it.
-        schema["allOf"] = [{"$ref": schema.pop("$ref")}]
+        schema["allOf"] = [{"$ref": schema.pop("$ref")}, {"allOf": schema.get("allOf", [])}]
     return Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(schema, ensure_ascii=False))
 
 

@@ -20,7 +20,7 @@ class ToolUse:
     tools: Sequence[Tool]
     is_required: bool = False
     allowed_names: Sequence[str] | None = None  # The model is still told of them all.
-    is_parallel: bool = True
+    is_parallel: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from modules.contracts.constraints import CallLayout
 from modules.contracts.generation import ChatFormat
-from modules.conversation.call_formats import choose_format, prepare
+from modules.conversation.call_formats import CallFormat, choose_format, prepare
 from modules.conversation.chat import Chat, Message, Persona
 from modules.conversation.templates import FALLBACK_STOPS, FALLBACK_WARNING, render_chat
 
@@ -20,25 +19,26 @@ _PLACEHOLDER = re.compile(r"\{\{(user|char)\}\}|<(USER|BOT)>")
 class RenderedChat(NamedTuple):
     text: str
     template: str  # Empty where the model may not begin a thought by itself.
-    layout: CallLayout | None = None
+    call_format: CallFormat | None = None
     stops: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat:
-    chat_format = replace(chat_format, template=chat.template or chat_format.template)
+    own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
+    chat_format = replace(chat_format, template=chat.template or own_template)
     template = chat_format.template or ""
     call_format = choose_format("" if chat.persona else template, has_constraint)
     messages, tools = prepare(call_format, chat.messages, chat.tool_use.tools if chat.tool_use else ())
     if chat.persona:
         return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(
-            layout=call_format.layout
+            call_format=call_format
         )
     text = render_chat(chat_format, messages, {**chat.variables, "tools": tools}, chat.continues)
     if not template:
-        return RenderedChat(text, "", call_format.layout, FALLBACK_STOPS, (FALLBACK_WARNING,))
+        return RenderedChat(text, "", call_format, FALLBACK_STOPS, (FALLBACK_WARNING,))
     may_think = chat.variables.get("enable_thinking") is not False and not chat.continues
-    return RenderedChat(text, template if may_think else "", call_format.layout)
+    return RenderedChat(text, template if may_think else "", call_format)
 
 
 def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> RenderedChat:

@@ -82,8 +82,10 @@ class Responder:
             reasoning = find_reasoning(prompt, "", constraint) if constraint and isinstance(prompt, str) else None
             return replace(task, request=replace(request, prompt=prompt, reasoning=reasoning))
         use = prompt.tool_use
-        if use and use.is_required:  # The reply is all calls, so no text is left to constrain.
+        warnings: tuple[str, ...] = ()
+        if use and use.is_required and constraint:
             request, constraint = replace(request, constraint=None), None
+            warnings = ("tool_choice asks for calls alone, so there is no text for the constraint to apply to.",)
         rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None)
         request = replace(
             request,
@@ -92,13 +94,12 @@ class Responder:
             is_chat=True,
             reasoning=find_reasoning(rendered.text, rendered.template, constraint),
         )
-        if not (use and rendered.layout):
+        if not (use and rendered.call_format):
             return _Task(request, constraint, warnings=rendered.warnings)
-        calls = constrain_calls(use, rendered.layout)
-        gate = CallGate(
-            calls.layout, await self._grammars.compile(calls, request.settings.finish_in_budget), use.is_required
-        )
-        return _Task(replace(request, calls=gate), constraint, calls, rendered.warnings)
+        calls = constrain_calls(use, rendered.call_format)
+        compiled = await self._grammars.compile(calls, request.settings.finish_in_budget)
+        gate = CallGate(calls.layout, compiled, use.is_required, tuple(name for name, _ in calls.schemas))
+        return _Task(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
 
     async def _run(self, engine: Engine, task: _Task) -> EventStream:
         answer: list[str] = []

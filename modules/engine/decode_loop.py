@@ -125,14 +125,12 @@ class DecodeLoop:
             reply.output.score(logits, sequence.num_cached)
         if not sequence.num_pending and not reply.is_finished:
             job.last_rows[sequence] = logits[-1]
-            if others:  # Holding the slot while its partner waits for one could block both.
-                self._scheduler.remove(sequence, keep_cache=True)
         if len(job.last_rows) == len(job.sequences):
             reply.advance(*map(job.last_rows.pop, job.sequences))
-            for negative in others:
+            for negative in () if reply.is_finished else others:
                 negative.tokens = _negative_tokens(reply)
-                for resumed in [own] if reply.is_finished else [negative, own]:
-                    self._scheduler.resume(resumed)
+                self._scheduler.resume(negative)
+            self._scheduler.resume(own)
         own.scored_from = reply.output.logits_from
 
     def _fail(self, job_id: int, error: GramaryeError) -> None:

@@ -42,10 +42,9 @@ class PromptReader:
         context = min(self._context_length, settings.context_limit or self._context_length)
         may_cut = bool(settings.context_limit) and not request.is_chat and request.suffix is None
         tokens, warnings = self._tokens(request, may_cut), []
-        if may_cut and 1 < (room := context - (settings.max_tokens or 1)) < len(tokens):
-            num_bos = int(tokens[0] == self._vocabulary.bos_id)
-            warnings.append(f"The prompt lost its start, and only its last {room} tokens were read.")
-            tokens = tokens[:num_bos] + tokens[num_bos - room :]
+        if may_cut and len(cut := self._cut(tokens, context, settings)) < len(tokens):
+            warnings.append(f"The prompt lost its start, and only its last {len(cut)} tokens were read.")
+            tokens = cut
         self._check_embedded(tokens)
         stop_ids = set(settings.stop_token_ids)
         if strays := [token_id for token_id in stop_ids if not 0 <= token_id < self._vocabulary.width]:
@@ -58,10 +57,20 @@ class PromptReader:
     def read_negative(self, prompt: Prompt, settings: ReplySettings) -> Prompt:
         """With no text of its own, guidance is away from a prompt that holds only its last token."""
         text = settings.sampling.negative_prompt
-        tokens = self._vocabulary.with_bos(self._tokenize(text)) if text else prompt.tokens[-1:]
-        self._check_embedded(tokens)
-        limit = self._token_limit(len(tokens), self._context_length, settings)
+        try:
+            tokens = self._vocabulary.with_bos(self._tokenize(text)) if text else prompt.tokens[-1:]
+            if settings.context_limit:
+                tokens = self._cut(tokens, min(self._context_length, settings.context_limit), settings)
+            self._check_embedded(tokens)
+            limit = self._token_limit(len(tokens), self._context_length, settings)
+        except GramaryeError as error:
+            raise GramaryeError(error.code, f"In negative_prompt: {error}", "negative_prompt") from error
         return prompt._replace(tokens=tokens, max_tokens=min(limit, prompt.max_tokens))
+
+    def _cut(self, tokens: list[int], context: int, settings: ReplySettings) -> list[int]:
+        room = context - (settings.max_tokens or _least_room(context, settings))
+        num_bos = int(tokens[:1] == [self._vocabulary.bos_id])
+        return tokens[:num_bos] + tokens[num_bos - room :] if 1 < room < len(tokens) else tokens
 
     def _tokens(self, request: GenerationRequest, may_cut: bool) -> list[int]:
         if isinstance(request.prompt, str):
@@ -121,13 +130,17 @@ class PromptReader:
 
     def _token_limit(self, num_prompt_tokens: int, context: int, settings: ReplySettings) -> int:
         room, has = context - num_prompt_tokens, f"The prompt has {num_prompt_tokens} tokens"
-        if room < (settings.max_tokens != 0):
-            raise _too_long(f"{has} and a reply needs at least one more", context)
+        if room < (least := _least_room(context, settings)):
+            raise _too_long(f"{has} and a reply needs at least {least} more", context)
         if settings.max_tokens is None:
             return room
         if settings.max_tokens > room and not settings.shrink_to_fit:
             raise _too_long(f"{has} and max_tokens is {settings.max_tokens}", context)
         return min(settings.max_tokens, room)
+
+
+def _least_room(context: int, settings: ReplySettings) -> int:
+    return max(1, min(settings.min_room, context // 2)) if settings.max_tokens is None else min(1, settings.max_tokens)
 
 
 def _too_long(need: str, context: int) -> GramaryeError:

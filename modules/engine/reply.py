@@ -213,8 +213,9 @@ class Reply:
         for written in passage.tokens[: self._room]:
             self._count(written)
         self._feed(passage.text.encode())
-        if opener.watcher.has_met_tag and not self.is_finished:
+        if opener.watcher.met_tag and not self.is_finished:
             self._open_calls(opener, ())
+            self._feed(opener.catch_up(self._room))
 
     def _feed(self, data: bytes) -> None:
         if not self._is_calling:

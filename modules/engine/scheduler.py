@@ -82,11 +82,16 @@ class Scheduler:
         self.resume(sequence)
 
     def resume(self, sequence: Sequence) -> None:
-        self._waiting.appendleft(sequence)
+        if sequence not in self._slots and sequence not in self._waiting:
+            self._waiting.appendleft(sequence)
 
     def schedule(self) -> dict[Sequence, ForwardItem]:
         self._preempt_until_running_fit()
         self._admit_waiting()
+        # Each half of a guided reply waits for the other. If all wait for halves that have no slot, one gives way.
+        while self._waiting and self._slots and not any(sequence.num_pending for sequence in self._slots):
+            self.remove(next(reversed(self._slots)), keep_cache=True)
+            self._admit_waiting()
         self._evict_until_all_fit()
         batch = {}
         budget = self._max_batch_tokens

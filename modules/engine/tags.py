@@ -20,14 +20,14 @@ class TagWatcher:
         self._recent = b""
 
     @property
-    def has_met_tag(self) -> bool:
-        return self._stream.has_stopped
+    def met_tag(self) -> str | None:
+        return self._stream.stop_string
 
     def take(self, token_id: int) -> Passage:
         piece = self._table.vocabulary.written(token_id)
         text, recent = self._stream.feed(piece), self._recent + piece
         self._recent = recent[-self._num_kept_bytes :]
-        overshoot = recent.rpartition(tag.encode())[2] if (tag := self._stream.stop_string) else b""
+        overshoot = recent.rpartition(tag.encode())[2] if (tag := self.met_tag) else b""
         # What a token holds beyond the tag never met the constraint, so the model must not believe it wrote that.
         return Passage(encode_tag(self._table, piece.removesuffix(overshoot)) if overshoot else [token_id], text)
 

@@ -61,7 +61,7 @@ class Thinking:
         if not self.is_inside:
             return Passage([token_id])
         passage = self._watcher.take(token_id)
-        if self._watcher.has_met_tag:
+        if self._watcher.met_tag:
             self._enter(_Stage.AFTER)
         return passage
 

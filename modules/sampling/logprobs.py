@@ -40,7 +40,9 @@ class Scorer:
         token = self._candidate(token_id, logprob)
         if index < self._num_prompt_tokens:
             return TokenScore(token, top, "prompt")
-        return TokenScore(token, top, "text" if index in self.text_indexes else "other")
+        if index in self.text_indexes:
+            return TokenScore(token, top, "text")
+        return TokenScore(token, top, "stop" if token_id in self._vocabulary.stop_ids else "other")
 
     def _candidate(self, token_id: int, logprob: float | None) -> Candidate:
         return Candidate(token_id, self._vocabulary.written(token_id), logprob)

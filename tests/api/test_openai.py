@@ -47,7 +47,7 @@ def test_a_tool_round_trip(real_server):
         [{"role": "user", "content": "How is the weather in Paris?"}],
     )
     asked = {"model": "m", "tools": [WEATHER], "temperature": 0, "max_tokens": 60}
-    with chat.stream(messages=messages, tool_choice="required", parallel_tool_calls=False, **asked) as stream:
+    with chat.stream(messages=messages, tool_choice="required", **asked) as stream:
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name, json.loads(call.function.arguments)) == (
@@ -93,14 +93,16 @@ def test_free_text_runs_until_a_call_starts(scripted_server, stream):
     [
         ('{"name": "weather", "parameters": {"city": "Rome"}}', None, 1),
         ('As in {"name": 1}', 'As in {"name": 1}', 0),
+        ('{"name": "Alice"}', '{"name": "Alice"}', 0),
+        ('{"type": "function", "name": "weather", "parameters": {"city": "Rome"}}', None, 1),
         ('{"nam', '{"nam', 0),
     ],
 )
 def test_llamas_opener_counts_only_at_the_start(scripted_server, said, content, num_calls):
     template = '{# tools <|start_header_id|> "parameters" #}' + LAST_MESSAGE
-    message = scripted_server.chat(script(said), tools=[WEATHER], chat_template=template).json()["choices"][0][
-        "message"
-    ]
+    message = scripted_server.chat(script(said), tools=[WEATHER], chat_template=template, max_tokens=99).json()[
+        "choices"
+    ][0]["message"]
     assert (message["content"], len(message.get("tool_calls", ()))) == (content, num_calls)
 
 
@@ -133,6 +135,7 @@ def test_a_call_that_is_cut_short_or_breaks_its_schema_is_never_a_success(script
         ({"structured_outputs": {"structural_tag": "x"}}, "invalid_parameter"),
         ({"banned_strings": ["a"]}, "unsupported"),
         ({"best_of": 3}, "unsupported"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["x"]}]}, "unsupported"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(scripted_server, fields, code):
@@ -199,6 +202,11 @@ def test_logprobs_cover_the_text_and_nothing_else(real_server):
     assert bytes(byte for entry in whole for byte in entry.bytes).decode() == "Hello 🦊 there"
     assert [entry.token for entry in streamed] == [entry.token for entry in whole]
     assert all(len(entry.top_logprobs) == 3 and entry.logprob <= entry.top_logprobs[0].logprob for entry in whole)
+
+
+def test_an_echos_offsets_skip_what_it_does_not_show(gguf_server):
+    choice = gguf_server.complete([1, 4093, 198, 2], echo=True, logprobs=0, max_tokens=0).json()["choices"][0]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("user\n", [0, 0, 4, 5])
 
 
 def test_logprobs_are_valid_json_whatever_the_logits(scripted_server):

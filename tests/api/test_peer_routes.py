@@ -33,6 +33,7 @@ def test_logits_before_and_after_the_samplers(gguf_server):
     before, after = (post(gguf_server, "logits", use_samplers=flag, **asked).json() for flag in (False, True))
     assert (" Paris" in before, len(before), sum(before.values()) < 1) == (True, 5, True)
     assert (list(after), sum(after.values())) == (list(before)[:2], pytest.approx(1, abs=1e-4))
+    assert post(gguf_server, "logits", use_samplers=True, choice=["Hello there"], **asked).json() == {"Hello": 1}
 
 
 def test_chat_modes_characters_and_templates(scripted_server):
@@ -68,6 +69,16 @@ def test_a_preset_lies_under_the_requests_own_fields(scripted_server):
 def test_only_truncation_length_cuts_a_prompt_and_it_says_so(gguf_server):
     reply = gguf_server.complete("word " * 2000, truncation_length=64, max_tokens=4).json()
     assert (reply["usage"]["prompt_tokens"], "lost its start" in reply["warnings"][0]) == (60, True)
+    roomy = {
+        "truncation_length": 64,
+        "max_tokens": 20,
+        "auto_max_new_tokens": True,
+        "preset": "None",
+        "ignore_eos": True,
+    }
+    guided = {"negative_prompt": "no " * 1100, "guidance_scale": 2}
+    usage = gguf_server.complete("word " * 2000, **roomy | guided).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (44, 20)
     turns = [{"role": "user", "content": "word " * 30}, {"role": "assistant", "content": "Yes."}] * 5
     messages = [{"role": "system", "content": "Be brief."}, *turns, *HISTORY]
     reply = gguf_server.chat("", messages=messages, truncation_length=100, max_tokens=4).json()

@@ -130,3 +130,20 @@ def test_past_calls_reach_the_template_in_a_form_that_it_takes():
     assert (json.dumps(call) in hermes, "You may call" in hermes) == (True, False)
     ids = re.findall(r'id": "(.*?)"', mistral)
     assert (len(ids), len(set(ids)), len(ids[0])) == (2, 1, 9)
+
+
+def test_results_join_the_users_next_words_and_a_template_for_tools_is_used():
+    messages = [{"role": "tool", "content": "42"}, *ASK]
+    chat_format = ChatFormat(TEMPLATES["generic"], tool_template=TEMPLATES["hermes"])
+    assert render_prompt(chat_format, Chat(messages), False).text == "user: <tool_response>\n42\n</tool_response>\nhi\n"
+    assert render_prompt(chat_format, Chat(ASK, tool_use=ToolUse(TOOLS)), False).call_format.is_native
+
+
+async def test_what_stands_beside_a_reference_still_counts(ask):
+    schema = {
+        "$ref": "#/$defs/a",
+        "$defs": {"a": {"additionalProperties": False, "properties": {"n": {"const": 1}}}},
+        "allOf": [{"required": ["n"]}],
+    }
+    (call,) = (await ask(TEMPLATES["generic"], ToolUse([Tool("f", "", schema)], True), {"}": 100})).calls
+    assert call.arguments == '{"n": 1}'

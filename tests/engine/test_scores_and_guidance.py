@@ -59,6 +59,16 @@ def test_guidance_moves_away_from_the_negative_prompt(tiny_model, reference, bac
     assert (guided.tokens != plain.tokens, twin.tokens, framed.ending) == (True, guided.tokens, ("stop", "complete"))
 
 
+def test_guided_replies_that_outnumber_the_slots_read_each_prompt_once(tiny_model, back_end):
+    engine, num_read = LocalEngine(open_loader(back_end, tiny_model())), []
+    forward = engine.loader.forward
+    engine.loader.forward = lambda batch: num_read.extend(len(item.tokens) for item in batch) or forward(batch)
+    settings = {"guidance_scale": 2, "negative_prompt": "up " * 30, "ignore_eos": True}
+    requests = [request((first,) * 100, None, 20, **settings if first > 5 else {}) for first in range(5, 9)]
+    assert [len(outcome.tokens) for outcome in engine.run_together(requests)[1:]] == [20] * 3
+    assert sum(num_read) <= 4 * 120 + 3 * (len(engine.loader.tokenize("up " * 30)) + 21)
+
+
 def test_a_suffix_is_laid_out_with_the_models_own_tokens(tiny_engine, back_end, tmp_path):
     assert "no tokens for filling" in tiny_engine(back_end).run("a", suffix="b").error.message
     folder = write_model(tmp_path / "coder", "byte_fallback")
