@@ -3,6 +3,7 @@
 # ruff: noqa: PLC0415
 
 import functools
+import signal
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
 
 def pytest_configure():
     sys.setrecursionlimit(RECURSION_LIMIT)  # Tests compile in this process what the server compiles in a child.
+    # A shell's background job ignores Ctrl+C, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):
