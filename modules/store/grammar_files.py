@@ -1,6 +1,5 @@
 """The bundled grammars and the user's own."""
 
-import codecs
 from pathlib import Path
 
 from modules.contracts.constraints import Constraint, ConstraintKind
@@ -8,6 +7,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
 from modules.store.named_files import files_in, look_up_named, not_found
+from modules.store.text_files import UnusableFileError, read_text
 
 _KINDS = {
     ".gbnf": ConstraintKind.GBNF,
@@ -37,32 +37,18 @@ class GrammarLibrary:
 
 def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:
     """The kind follows from the file's ending, or else from its text."""
-    text = _read_text(path)
+    text = _read_source(path)
     kind = kind or _KINDS.get(path.suffix.lower()) or detect_kind(text)
     if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
         kind = ConstraintKind.CHOICE
     return Constraint(kind, text.rstrip("\r\n") if kind is ConstraintKind.REGEX else text)
 
 
-def _read_text(path: Path) -> str:
+def _read_source(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise GramaryeError(ErrorCode.NOT_FOUND, f"{path} cannot be read: {error.strerror}.") from error
-    if not data.removeprefix(codecs.BOM_UTF8).strip():
-        raise _invalid(f"{path.name} is empty. Write a grammar in it.")
-    if len(data) > _MAX_FILE_BYTES:
-        raise _invalid(f"{path.name} is larger than the limit of {_MAX_FILE_BYTES:,} bytes.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
-        raise _invalid(f"{path.name} is saved as UTF-16. Save it as UTF-8.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        message = f"{path.name} is not UTF-8 (line {line}); it may be in a Windows code page. Save it as UTF-8."
-        raise _invalid(message) from error
-
-
-def _invalid(message: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
+        text = read_text(path, _MAX_FILE_BYTES)
+    except UnusableFileError as error:
+        raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{path.name} cannot be used: {error}") from error
+    if not text.strip():
+        raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{path.name} is empty. Write a grammar in it.")
+    return text

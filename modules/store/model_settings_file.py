@@ -40,7 +40,8 @@ class ModelSettingsFile:
         if not isinstance(models, dict) or not all(isinstance(values, dict) for values in models.values()):
             raise self._damaged('it should look like {"version": 1, "models": {"NAME": {"ctx_size": 4096}}}')
         if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise self._damaged(f"its format version is {document['version']}, and this release reads {FORMAT_VERSION}")
+            found = json.dumps(document["version"])
+            raise self._damaged(f"its format version is {found}, and this release reads {FORMAT_VERSION}")
         return empty | dict(document)
 
     def _damaged(self, cause: str) -> GramaryeError:

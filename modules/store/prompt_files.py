@@ -2,13 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.named_files import find_named
 from modules.store.paths import UserData
+from modules.store.text_files import UnusableFileError, as_named_values, parse_yaml_map, read_text
 
 _MAX_BYTES = 2**20
 _CHARACTER_FIELDS = {
@@ -17,48 +15,48 @@ _CHARACTER_FIELDS = {
     "context": ("context", "char_persona"),
     "greeting": ("greeting", "char_greeting"),
 }
+_CHARACTER_FORM = "A character has a name, a context and a greeting, each a text."
+_TEMPLATE_FORM = "In YAML, the Jinja template goes under instruction_template."
 
 
 def read_instruction_template(data: UserData, name: str) -> str:
     path = find_named(data.root / "instruction-templates", name, (".jinja", ".jinja2", ".yaml", ".yml"), "template")
-    template = _text(path) if path.suffix.lower().startswith(".jinja") else _mapping(path).get("instruction_template")
+    try:
+        text = read_text(path, _MAX_BYTES).replace("\r\n", "\n")
+        is_jinja = path.suffix.lower().startswith(".jinja")
+        template = text if is_jinja else parse_yaml_map(text, _TEMPLATE_FORM).get("instruction_template")
+    except UnusableFileError as error:
+        raise _unusable(path, str(error)) from error
     if not isinstance(template, str) or not template.strip():
-        raise _unreadable(path, "it holds no Jinja template; in YAML that goes under instruction_template")
+        raise _unusable(path, f"it holds no template. {_TEMPLATE_FORM}")
     return template
 
 
 def read_character(data: UserData, name: str) -> dict[str, str]:
     """Those of bot_name, user_name, context and greeting that it has."""
-    saved = _mapping(find_named(data.root / "characters", name, (".yml", ".yaml", ".json"), "character"))
-    return {
-        field: str(saved[key])
-        for field, keys in _CHARACTER_FIELDS.items()
-        for key in reversed(keys)
-        if isinstance(saved.get(key), str | int) and saved[key] != ""
-    }
-
-
-def _mapping(path: Path) -> dict[str, Any]:
-    text = _text(path)
+    path = find_named(data.root / "characters", name, (".yml", ".yaml", ".json"), "character")
     try:
-        value = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise _unreadable(path, " ".join(str(error).split())[:300]) from error
-    if not isinstance(value, dict):
-        raise _unreadable(path, "it is not a map of names to values")
-    return value
+        text = read_text(path, _MAX_BYTES)
+        saved = _parse_json_map(text) if path.suffix.lower() == ".json" else parse_yaml_map(text, _CHARACTER_FORM)
+    except UnusableFileError as error:
+        raise _unusable(path, str(error)) from error
+    character = {}
+    for field, keys in _CHARACTER_FIELDS.items():
+        if key := next((key for key in keys if saved.get(key) not in (None, "")), None):
+            if type(saved[key]) not in (str, int):  # YAML reads an unquoted No, date or {{char}} as something else.
+                raise _unusable(path, f"its {key} is not a text. Put it in quotes.")
+            character[field] = str(saved[key])
+    if not character:
+        raise _unusable(path, f"it describes no character. {_CHARACTER_FORM}")
+    return character
 
 
-def _text(path: Path) -> str:
+def _parse_json_map(text: str) -> dict[str, object]:
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise _unreadable(path, f"it is larger than {_MAX_BYTES >> 20} MiB")
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise _unreadable(path, "it is not saved as UTF-8") from error
-    except OSError as error:
-        raise _unreadable(path, str(error.strerror)) from error
+        return as_named_values(json.loads(text), _CHARACTER_FORM)
+    except (ValueError, RecursionError) as error:
+        raise UnusableFileError(f"it is not valid JSON ({error}). {_CHARACTER_FORM}") from error
 
 
-def _unreadable(path: Path, cause: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{path.name} cannot be used: {cause}. Correct the file.")
+def _unusable(path: Path, cause: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{path.name} cannot be used: {cause}")

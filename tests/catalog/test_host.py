@@ -163,6 +163,7 @@ async def test_saved_settings_count_where_no_flag_is_given(folder):
     [
         ("{", "settings.json cannot be read"),
         ('{"version": 2, "models": {}}', "format version is 2"),
+        ('{"version": "1", "models": {}}', 'format version is "1"'),
         ('{"models": {"a": {"ctx_sise": 1}}}', "did you mean ctx_size"),
         ('{"models": {"a": {"n_ctx": "big"}}}', "takes a whole number"),
         ('{"models": {"a": {"lora": "nothing"}}}', "no adapter named nothing"),

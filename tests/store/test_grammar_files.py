@@ -8,12 +8,13 @@ from tests.support.grammars import assert_verdicts, matcher_for
 SOURCE = 'root ::= w\r\nw ::= "süß"\r\n'
 
 
-def test_a_file_saved_on_windows_is_read(tmp_path):
-    (tmp_path / "Sweet.GBNF").write_bytes(SOURCE.encode("utf-8-sig"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
+    (tmp_path / "Sweet.GBNF").write_bytes(SOURCE.encode(encoding))
     assert_verdicts(matcher_for(GrammarLibrary(tmp_path).read("Sweet.GBNF").source), ["süß"])
 
 
-@pytest.mark.parametrize(("encoding", "words"), [("utf-16", "UTF-16"), ("utf-16-be", "UTF-16"), ("cp1252", "line 2")])
+@pytest.mark.parametrize(("encoding", "words"), [("utf-16-be", "UTF-16"), ("cp1252", "line 2")])
 def test_another_encoding_is_named(tmp_path, encoding, words):
     (tmp_path / "a.gbnf").write_bytes(SOURCE.encode(encoding))
     with pytest.raises(GramaryeError, match=words):

@@ -102,7 +102,7 @@ def test_text_streams_and_stop_or_leaving_frees_the_slot(visit, scripted_server)
 
 
 def test_errors_appear_in_place_and_keep_the_message(visit, scripted_server):
-    (scripted_server.data / "grammars/damaged.gbnf").write_text('root ::= "a"', encoding="utf-16")
+    (scripted_server.data / "grammars/damaged.gbnf").write_text('root ::= "é"', encoding="cp1252")
     chat = visit(scripted_server)
     chat.source.fill("root ::= missing")
     chat.send("hello")
@@ -110,7 +110,7 @@ def test_errors_appear_in_place_and_keep_the_message(visit, scripted_server):
     expect(chat.message).to_have_value("hello")
     chat.pick_grammar("damaged.gbnf")
     chat.send("hello")
-    expect(chat.problem).to_contain_text("UTF-16")
+    expect(chat.problem).to_contain_text("not UTF-8")
     chat.click("New chat")
     expect(chat.replies).to_have_count(0)
 

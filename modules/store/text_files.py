@@ -1,0 +1,62 @@
+"""Reads the text and YAML files that people write by hand, as their editors save them."""
+
+import codecs
+from pathlib import Path
+
+import yaml
+
+_MAX_YAML_DEPTH = 10
+
+
+class UnusableFileError(Exception):
+    """The cause and the next step, worded to follow "FILE cannot be used: "."""
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8, or UTF-16 with a byte order mark. A code page could only be guessed, so it is refused."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UnusableFileError(f"{error.strerror}. Check that it is a file that you may read.") from error
+    if len(data) > max_bytes:
+        raise UnusableFileError(f"it is larger than the limit of {max_bytes:,} bytes. Shorten it.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if data.startswith(codecs.BOM_UTF32_LE) or (not is_utf16 and b"\0" in data[:4]):
+        raise UnusableFileError("it looks like UTF-32, or UTF-16 without a byte order mark. Save it as UTF-8.")
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        cause = "it is damaged UTF-16" if is_utf16 else f"line {line} is not UTF-8; it may be in a Windows code page"
+        raise UnusableFileError(f"{cause}. Save it as UTF-8.") from error
+
+
+def parse_yaml_map(text: str, form: str) -> dict[str, object]:
+    """Keys are in lower case, with underscores. `form` is a sentence on what the file should look like."""
+    try:
+        _check_structure(text, form)
+        document = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise UnusableFileError(f"{place} is not valid YAML ({error.problem}). {form}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # From bad tags too.
+        raise UnusableFileError(f"it is not valid YAML. {form}") from error
+    return as_named_values({} if document is None else document, form)
+
+
+def as_named_values(document: object, form: str) -> dict[str, object]:
+    if not isinstance(document, dict):
+        raise UnusableFileError(f"it holds no named values. {form}")
+    return {"_".join(str(name).lower().replace("-", " ").split()): value for name, value in document.items()}
+
+
+def _check_structure(text: str, form: str) -> None:
+    """A few lines of aliases can expand to gigabytes, and deep nesting is slow to parse."""
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_YAML_DEPTH:
+            raise UnusableFileError(f"it is nested more than {_MAX_YAML_DEPTH} levels deep. {form}")
+        if isinstance(event, yaml.AliasEvent):
+            raise UnusableFileError("it has a YAML alias (a value that starts with *). Write it out, or quote the *.")
