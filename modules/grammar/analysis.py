@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 
 from modules.contracts.constraints import Diagnostic
 from modules.grammar.diagnostics import refuse
@@ -49,9 +50,8 @@ def _own_length(node: Node) -> int | None:
     return None
 
 
-def check_rules_finish(root: Node) -> None:
+def check_rules_finish(root: Node, lengths: dict[Node, int]) -> None:
     """A model could enter a rule that cannot finish, and its text would no longer be a valid prefix."""
-    lengths = shortest_lengths(root)
     for node in reachable(root):  # Innermost first: that rule is the cause.
         if isinstance(node, Rule) and node not in lengths:
             refuse(
@@ -67,8 +67,8 @@ def check_depth(root: Node) -> None:
         refuse(f"Rules, groups and repeats form a chain longer than the limit of {MAX_CHAIN_DEPTH:,}. Flatten it.")
 
 
-def unreachable_rules(grammar: Grammar) -> list[Diagnostic]:
-    used = {node.name for node in reachable(grammar.root) if isinstance(node, Rule)}
+def unreachable_rules(grammar: Grammar, reached: Iterable[Node]) -> list[Diagnostic]:
+    used = {node.name for node in reached if isinstance(node, Rule)}
     return [
         Diagnostic("warning", f"The rule {rule.name} is never reached. Use it or remove it.", rule.position)
         for rule in grammar.rules

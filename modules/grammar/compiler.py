@@ -72,13 +72,15 @@ def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
         schema = rewrite(canonicalize(read_json(constraint.source)))
         root = outline(schema, constraint.indent_json)
+        lengths = shortest_lengths(root)
         compiled = CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
         objection = _objection(compiled)
     else:
         grammar = _READERS[constraint.kind](constraint.source)
         root = grammar.root
-        check_rules_finish(root)
-        warnings = (*grammar.warnings, *unreachable_rules(grammar))
+        lengths = shortest_lengths(root)
+        check_rules_finish(root, lengths)
+        warnings = (*grammar.warnings, *unreachable_rules(grammar, lengths))
         rewrite_recursion_as_loops(root)
         check_depth(root)
         for is_fused in (True, False):  # Single characters are slower, but ask less of llguidance's regex engine.
@@ -90,7 +92,7 @@ def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
     return replace(
         compiled,
         guide=pack(root) if with_guide and not compiled.token_terminals else None,
-        can_force=max(shortest_lengths(root).values()) <= MAX_FORCED_CHARACTERS,
+        can_force=max(lengths.values()) <= MAX_FORCED_CHARACTERS,
     )
 
 

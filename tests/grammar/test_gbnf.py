@@ -100,6 +100,12 @@ def test_large_counts_are_counted_and_not_unrolled(template):
     assert_verdicts(matcher, ["a" * 3000 + "c"], invalid=["a" * 3001])
 
 
+def test_a_grammar_with_too_many_lexemes_to_fuse_keeps_its_language():
+    rules = (f'r{i} ::= "k{i}" [a-z]+ "a" root? ")" root? "]" root? "."' for i in range(2100))
+    source = "\n".join(["root ::= " + " | ".join(f"r{i}" for i in range(2100)), *rules])
+    assert_verdicts(matcher_for(source), ["k7aa)].", "k2099xa)k0ba)].]."], prefix=["k7a"], invalid=["k7a)", "k2100"])
+
+
 def test_overlapping_alternatives_that_llguidance_cannot_simplify_still_work():
     source = 'root ::= wide | ("a"{0} (wide | [bè]) | "cc")\nwide ::= [bèé]'
     assert_verdicts(matcher_for(source), ["b", "é", "cc"], invalid=["a"])

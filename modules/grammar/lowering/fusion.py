@@ -9,6 +9,7 @@ at worst that leaves single characters, which cannot run on.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from modules.grammar.analysis import shortest_lengths
 from modules.grammar.form import Chars, Choice, Node, OneToken, Repeat, Text, children
@@ -20,6 +21,7 @@ Skeleton = Mapping[Node, list[Part]]
 Lexemes = int  # A set of lexemes, one bit each.
 
 _BUDGET_STEPS = 250_000  # Under a second.
+_MAX_LEXEMES = 8_000  # A step takes time in proportion to the width of a set.
 
 
 def cut_into_lexemes(root: Node, is_fused: bool) -> tuple[Node, Skeleton]:
@@ -44,11 +46,15 @@ class _Facts:
 
     def __init__(self, root: Node) -> None:
         self.budget = Budget(_BUDGET_STEPS)
-        self._lengths = shortest_lengths(root)
+        self._root = root
         self._languages: dict[Node, Node] = {}
         self._spellings: dict[object, Node] = {}
         self._automata: dict[Node, Automaton] = {}
         self._overlaps: dict[tuple[Node, Node], Overlap] = {}
+
+    @cached_property
+    def _lengths(self) -> dict[Node, int]:
+        return shortest_lengths(self._root)
 
     def is_nullable(self, part: Part) -> bool:
         node = part.node if isinstance(part, Lexeme) else part
@@ -99,6 +105,8 @@ class _Neighbours:
         self._skeleton = skeleton
         self._facts = facts
         self._lexemes = [part for parts in skeleton.values() for part in parts if isinstance(part, Lexeme)]
+        if len(self._lexemes) > _MAX_LEXEMES:
+            raise OutOfBudgetError
         self._first: dict[Part, Lexemes] = defaultdict(int, {part: 1 << i for i, part in enumerate(self._lexemes)})
         self._follow: dict[Part, Lexemes] = defaultdict(int)
         self._groups: dict[Lexemes, list[_Group]] = {}

@@ -29,6 +29,7 @@ class Cutter:
         self._split: set[Node] = {self.root}
         self._is_all_split = False
         self._items: dict[Node, list[Node]] = {}
+        self._characters: dict[str, Node] = {}
         for node in reachable(root):
             self._classify(node)
 
@@ -61,7 +62,7 @@ class Cutter:
         if node not in self._items:
             items = children(node)
             if isinstance(node, Text):
-                items = [self._made(Chars(charsets.of(character))) for character in node.text]
+                items = list(map(self._character, node.text))
             elif isinstance(node, Concat | Choice) and node not in self._depths:
                 items = self._merge_neighbours(node)
             self._items[node] = items
@@ -74,6 +75,11 @@ class Cutter:
             run = list(group)
             items += [self._made(type(node)(run))] if is_whole and len(run) > 1 else run
         return items
+
+    def _character(self, character: str) -> Node:
+        if character not in self._characters:
+            self._characters[character] = self._made(Chars(charsets.of(character)))
+        return self._characters[character]
 
     def _made(self, node: Node) -> Node:
         self._depths[node] = _MAX_LEXEME_DEPTH

@@ -135,7 +135,9 @@ class _Builder(Transformer_NonRecursive[Token, object]):
         return Grammar(self._rules["root"], list(self._rules.values()), self._warnings)
 
     def _rule(self, name: str, token: Token) -> Rule:
-        return self._rules.setdefault(name, Rule(name, position_of(token)))
+        if name not in self._rules:
+            self._rules[name] = Rule(name, position_of(token))
+        return self._rules[name]
 
     def definition(self, parts: tuple[Token, Node]) -> None:
         head, body = parts

@@ -1,6 +1,7 @@
 """The insides of GBNF's literals, character classes, token terminals and counts."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from lark import Token
@@ -28,6 +29,8 @@ def position_of(token: Token, offset: int = 0) -> Position:
 
 
 def read_literal(token: Token) -> str:
+    if token.isascii() and "\\" not in token:
+        return token[1:-1]
     characters = _read_characters(token, start=1)
     for character in characters:
         if not charsets.contains(charsets.ANY_CHARACTER, character.code_point):
@@ -68,6 +71,7 @@ def read_class(token: Token, warnings: list[Diagnostic]) -> charsets.CharSet:
     return charset
 
 
+@lru_cache(maxsize=256)
 def _is_suspicious(low: str, high: str) -> bool:
     """Whether a range runs across kinds of characters, as a stray dash makes one do."""
     if low == high or len(low) > 1 or len(high) > 1 or not low.isascii() or high in "~[":
