@@ -18,8 +18,7 @@ def anthropic_routes(services: Services) -> APIRouter:
 
     async def count_tokens(body: CountTokensBody, _: Request) -> Response:
         fields = body.for_chat()
-        chat = fields.chat(services.data)
-        has_constraint = fields.constraint() is not None and not (chat.tool_use and chat.tool_use.is_required)
+        chat, has_constraint = fields.chat(services.data), fields.constraint() is not None
         engine = (await services.host.find(body.model))[1]
         rendered = await services.responder.render((await engine.describe()).chat_format, chat, has_constraint)
         return JSONResponse({"input_tokens": len(await engine.tokenize(rendered.text))})

@@ -28,7 +28,8 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> 
     own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
     chat_format = replace(chat_format, template=chat.template or own_template)
     template = chat_format.template or ""
-    call_format = choose_format("" if chat.persona else template, has_constraint)
+    must_call = bool(chat.tool_use and chat.tool_use.is_required)  # Then there is no text to constrain.
+    call_format = choose_format("" if chat.persona else template, has_constraint and not must_call)
     messages, tools = prepare(call_format, chat.messages, chat.tool_use.tools if chat.tool_use else ())
     if chat.persona:
         return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(

@@ -106,6 +106,16 @@ def test_llamas_opener_counts_only_at_the_start(scripted_server, said, content, 
     assert (message["content"], len(message.get("tool_calls", ()))) == (content, num_calls)
 
 
+def test_the_shown_prompt_ignores_a_constraint_that_a_required_call_sets_aside(scripted_server):
+    def shown(**fields):
+        template = '{# <|start_header_id|> "parameters" #}{{ "native " if tools }}' + LAST_MESSAGE
+        body = {"messages": [{"role": "user", "content": "hi"}], "tools": [WEATHER], "chat_template": template}
+        return scripted_server.http.post("/v1/internal/chat-prompt", json=body | fields).json()["prompt"]
+
+    assert shown(regex="a+", tool_choice="required") == shown() == "native hi"
+    assert "<tool_call>" in shown(regex="a+")
+
+
 def test_a_call_that_is_cut_short_or_breaks_its_schema_is_never_a_success(scripted_server):
     def call(arguments, schema, **fields):
         tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": schema}}}}
