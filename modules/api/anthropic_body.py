@@ -20,8 +20,8 @@ from modules.api.translation import (
     function_tool,
     only_types,
     paragraphs,
-    unsupported,
 )
+from modules.api.unsupported import unsupported
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.conversation.chat import Chat

@@ -10,11 +10,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
 from modules.api.endpoints import add_post
-from modules.api.reading import client_leaves
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Embeddings
-from modules.isolation.racing import first_of
 
 MAX_INPUTS = 2048
 
@@ -40,7 +38,7 @@ class EmbeddingBody(BaseModel):
 
 def embedding_routes(host: ModelHost) -> APIRouter:
     async def embed(body: EmbeddingBody, request: Request) -> Response:
-        return await first_of(_embed(host, request.path_params.get("model", body.model), body), client_leaves(request))
+        return await _embed(host, request.path_params.get("model", body.model), body)
 
     router = APIRouter()
     for path in ("/v1/embeddings", "/v1/engines/{model:path}/embeddings"):

@@ -13,12 +13,10 @@ from modules.api.bodies import CompletionBody
 from modules.api.chat_body import ChatBody
 from modules.api.endpoints import add_post
 from modules.api.logprobs import by_text, token_text
-from modules.api.reading import client_leaves
 from modules.api.services import Services
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, Finished, Scoring, TokenScore
 from modules.contracts.parameters import SamplingParams
-from modules.isolation.racing import first_of
 
 MAX_TEXT_CHARACTERS = 4_000_000
 MAX_TOP_LOGITS = 1000
@@ -67,14 +65,11 @@ class InternalRoutes:
         rendered = await self._services.responder.render(info.chat_format, chat, body.constraint() is not None)
         return JSONResponse({"prompt": rendered.text})
 
-    async def logits(self, body: LogitsBody, request: Request) -> Response:
-        return await first_of(self._next_tokens(body), client_leaves(request))
-
     async def stop_generation(self) -> Response:
         self._services.host.stop_replies()
         return JSONResponse("OK")
 
-    async def _next_tokens(self, body: LogitsBody) -> Response:
+    async def logits(self, body: LogitsBody, _: Request) -> Response:
         scoring = Scoring(body.top_logits, is_after_samplers=body.use_samplers)
         settings = replace(body.settings(self._services.data), max_tokens=1, scoring=scoring)
         if not body.use_samplers:

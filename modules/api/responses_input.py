@@ -12,8 +12,8 @@ from modules.api.translation import (
     only_types,
     paragraphs,
     text_as_list,
-    unsupported,
 )
+from modules.api.unsupported import unsupported
 
 
 class InputPart(WireModel):

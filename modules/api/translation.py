@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from modules.api.chat_body import ChatBody
 from modules.api.constraint_fields import without_nulls
 from modules.api.errors import invalid_body
+from modules.api.unsupported import unsupported
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 MAX_PARTS = 10_000  # Of one message.
@@ -50,11 +51,6 @@ class TranslatedBody(WireModel):
         if body.n != 1:
             raise unsupported("n", "This API has one reply for each request; use /v1/chat/completions.", "n")
         return body
-
-
-def unsupported(what: str, advice: str, param: str) -> GramaryeError:
-    message = f"{what} is not supported, and ignoring it would change the reply. {advice}"
-    return GramaryeError(ErrorCode.UNSUPPORTED, message, param)
 
 
 def only_types(kinds: tuple[str, ...], noun: str, param: str) -> BeforeValidator:

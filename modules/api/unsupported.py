@@ -38,5 +38,9 @@ def refuse_unsupported_fields(fields: Mapping[str, object], has_tools: bool) -> 
     }
     for name, value in fields.items():
         if refused.get(name) or (name in _OFF_WHEN_EMPTY and value):
-            message = f"{name} is not supported, and ignoring it would change the reply."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {_ADVICE.get(name, 'Leave it out.')}", name)
+            raise unsupported(name, _ADVICE.get(name, "Leave it out."), name)
+
+
+def unsupported(what: str, advice: str, param: str) -> GramaryeError:
+    message = f"{what} is not supported, and ignoring it would change the reply. {advice}"
+    return GramaryeError(ErrorCode.UNSUPPORTED, message, param)

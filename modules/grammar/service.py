@@ -44,9 +44,8 @@ class GrammarService:
         self._compiling: WeakValueDictionary[Constraint | CallConstraint, asyncio.Lock] = WeakValueDictionary()
 
     async def compile(self, constraint: Constraint | CallConstraint, with_guide: bool = False) -> CompiledConstraint:
-        async with self._compiling.setdefault(
-            constraint, asyncio.Lock()
-        ):  # The choices of a request share one compile.
+        # The choices of a request share one compile.
+        async with self._compiling.setdefault(constraint, asyncio.Lock()):
             return await self._compile(constraint, with_guide)
 
     async def _compile(self, constraint: Constraint | CallConstraint, with_guide: bool) -> CompiledConstraint:

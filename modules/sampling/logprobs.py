@@ -1,6 +1,5 @@
 """Log-probabilities of a sequence's tokens, in order, as their logits come in."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from modules.contracts.generation import Candidate, Scoring, TokenScore
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
+from modules.sampling.samplers import sanitize
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -infinity.
 
@@ -26,7 +26,7 @@ class Scorer:
         first, end = max(1, self.num_done), min(num_cached + 1, len(tokens))
         offset = num_cached + 1 - len(rows)
         for index in range(first, end):
-            row = torch.as_tensor(rows[index - offset]).float().nan_to_num(nan=-math.inf, neginf=-math.inf)
+            row = sanitize(torch.as_tensor(rows[index - offset]).float())
             logprobs = row.log_softmax(0).nan_to_num(nan=LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
             best = logprobs.topk(self._num_top)
             top = tuple(map(self._candidate, best.indices.tolist(), best.values.tolist()))
