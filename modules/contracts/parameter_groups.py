@@ -43,9 +43,7 @@ class Shape(ParameterGroup):
     temperature: Annotated[float, Slider(0, 2, 0.05)] = Field(
         default=1, ge=0, le=1000, description="Higher is more varied; 0 always takes the likeliest token."
     )
-    dynamic_temperature: bool = Field(
-        default=False, description="Replaces temperature with one that rises with uncertainty."
-    )
+    dynamic_temperature: bool = Field(default=False, description="Adds a temperature that rises with uncertainty.")
     dynatemp_low: Annotated[float, Slider(0, 5, 0.05)] = Field(
         default=1,
         ge=0,

@@ -14,6 +14,8 @@ __all__ = ["BAN_BIAS", "GROUPS", "SamplingParams", "parse_sampling"]
 
 GROUPS = (Shape, Cutoffs, Repetition, Surprise, Guidance, Drawing)
 _BAN_SPELLINGS = {"banned_tokens": "custom_token_bans", "ignore_eos": "ban_eos_token"}
+# Of servers whose dynamic temperature replaces the fixed one. SillyTavern sends the span's middle as that.
+_REPLACING_SPELLINGS = {"min_temp", "max_temp", "dynatemp_range"}
 
 
 class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  # Pydantic lists the last base first.
@@ -29,6 +31,8 @@ class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  
         low, high = fields.get("min_temp", 1), fields.get("max_temp", 1)
         if isinstance(low, int | float) and isinstance(high, int | float) and low < high:
             fields.setdefault("dynamic_temperature", True)  # tabbyAPI's clients have no switch for it.
+        if fields.get("dynamic_temperature") is True and fields.keys() & _REPLACING_SPELLINGS:
+            fields["temperature"] = 1
         return fields
 
     @model_validator(mode="after")

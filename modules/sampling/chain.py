@@ -34,8 +34,8 @@ def sampler_order(params: SamplingParams) -> list[str]:
 
 
 def is_greedy(params: SamplingParams) -> bool:
-    temperature = max(params.dynatemp_low, params.dynatemp_high) if params.dynamic_temperature else params.temperature
-    return not params.do_sample or temperature < samplers.GREEDY_BELOW_TEMPERATURE
+    dynamic = max(params.dynatemp_low, params.dynatemp_high) if params.dynamic_temperature else 1
+    return not params.do_sample or min(params.temperature, dynamic) < samplers.GREEDY_BELOW_TEMPERATURE
 
 
 class Chain:
@@ -69,10 +69,9 @@ def _penalties(params: SamplingParams, penalties: Penalties) -> dict[str, Penalt
 def _samplers(params: SamplingParams, xtc: Sampler) -> dict[str, Sampler]:
     dynamic = (params.dynatemp_low, params.dynatemp_high, params.dynatemp_exponent)
     smoothing = (params.smoothing_factor, params.smoothing_curve)
-    is_fixed = params.temperature != 1 and not params.dynamic_temperature
     epsilon, eta = params.epsilon_cutoff * _CUTOFF_UNIT, params.eta_cutoff * _CUTOFF_UNIT
     table: dict[str, tuple[bool, Sampler]] = {
-        "temperature": (is_fixed, lambda row: samplers.apply_temperature(row, params.temperature)),
+        "temperature": (params.temperature != 1, lambda row: samplers.apply_temperature(row, params.temperature)),
         "dynamic_temperature": (
             params.dynamic_temperature,
             lambda row: samplers.apply_dynamic_temperature(row, *dynamic),

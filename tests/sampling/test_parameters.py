@@ -25,7 +25,7 @@ TAVERN_BODY = {
 def test_a_body_from_sillytavern():
     params = SamplingParams.model_validate_json(json.dumps(TAVERN_BODY))
     assert params.model_dump(exclude_defaults=True) == {
-        **{"temperature": 1.25, "top_k": -1, "seed": -1, "typical_p": 0.9, "adaptive_target": -0.01},
+        **{"top_k": -1, "seed": -1, "typical_p": 0.9, "adaptive_target": -0.01},
         **{"repetition_penalty": 1.1, "repetition_penalty_range": 0, "dry_sequence_breakers": ("\n", "Ann")},
         **{"dynamic_temperature": True, "dynatemp_low": 0.5, "dynatemp_high": 2, "banned_tokens": (5, 6)},
         **{"logit_bias": {7: -2}, "sampler_priority": ("temperature", "from_the_future", "min_p")},
@@ -39,8 +39,8 @@ def test_a_body_from_sillytavern():
         ({"rep_pen": 2, "repetition_penalty": 1}, {"repetition_penalty": 1}),
         ({"rep_pen": 2, "repetition_penalty": None}, {"repetition_penalty": 2}),
         (
-            {"max_temp": 2, "temp_exponent": 3},
-            {"dynamic_temperature": True, "dynatemp_high": 2, "dynatemp_exponent": 3},
+            {"max_temp": 2, "temp_exponent": 3, "temperature": 1.5},
+            {"temperature": 1, "dynamic_temperature": True, "dynatemp_high": 2, "dynatemp_exponent": 3},
         ),
         ({"max_temp": 2, "dynamic_temperature": False}, {"dynamic_temperature": False, "dynatemp_high": 2}),
         ({"min_temp": 1, "max_temp": 1}, {"dynatemp_low": 1, "dynatemp_high": 1}),

@@ -67,12 +67,14 @@ def test_smoothing(device):
     assert scores_of(device, [5, 4, 2], smoothing_factor=0.5, smoothing_curve=2) == [5, 5 - 2 / 4, 5 - (9 + 27) / 4]
 
 
-def test_dynamic_temperature_replaces_the_fixed_one(device):
+def test_dynamic_temperature_follows_the_fixed_one_or_replaces_it_for_other_servers_clients(device):
     logits = [math.log(share) for share in (0.5, 0.25, 0.25, 0.9)]
     uncertainty = 1.5 / math.log2(3)  # Of three allowed tokens.
     expected = [logit / (0.5 + 1.5 * uncertainty**2) for logit in logits[:3]] + [-math.inf]
     params = {"dynamic_temperature": True, "dynatemp_low": 0.5, "dynatemp_high": 2, "dynatemp_exponent": 2}
-    assert scores_of(device, logits, [True, True, True, False], temperature=1.25, **params) == expected
+    allowed = [True, True, True, False]
+    assert scores_of(device, logits, allowed, temperature=1.25, dynatemp_range=0.75, **params) == expected
+    assert scores_of(device, [2 * logit for logit in logits], allowed, temperature=2, **params) == expected
 
 
 def test_without_sampling_only_the_penalties_count(device):
