@@ -64,6 +64,8 @@ class GenerationBody(SamplingParams, ConstraintFields):
     add_bos_token: bool = True
     preset: str = Field("", description="A preset's name. Fields of the request go before its values.")
     finish_in_budget: bool = False
+    forced_tokens: bool = Field(True, description="Write text that the constraint fixes without asking the model.")
+    drafts: bool | None = Field(None, description="Check guessed tokens in one pass. On, unless sampling with a seed.")
     reasoning_budget: int | None = Field(
         None, ge=-1, validation_alias=AliasChoices("reasoning_budget", "thinking_budget")
     )
@@ -89,6 +91,8 @@ class GenerationBody(SamplingParams, ConstraintFields):
             None if self.auto_max_new_tokens else self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop),
             finish_in_budget=self.finish_in_budget,
+            forced_tokens=self.forced_tokens,
+            drafts=self.drafts,
             reasoning_budget=None if self.reasoning_budget == -1 else self.reasoning_budget,
             scoring=self.scoring(),
             stop_token_ids=tuple(self.stop_token_ids),

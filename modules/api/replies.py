@@ -68,7 +68,9 @@ class _OpenAIEncoder(Encoder):
 
     def _usage(self) -> Json:
         usages = [choice.finished.usage for choice in self.choices]
-        prompts = usages[:: self._body.n]  # A prompt counts once, however many choices it has.
+        # A prompt counts once, however many choices it has: for the one that read it, and that the others copied.
+        groups = (usages[start : start + self._body.n] for start in range(0, len(usages), self._body.n))
+        prompts = [min(group, key=lambda usage: usage.num_cached_tokens) for group in groups]
         num_read, num_written = sum(u.num_prompt_tokens for u in prompts), sum(u.num_completion_tokens for u in usages)
         return {
             "prompt_tokens": num_read,
@@ -78,6 +80,8 @@ class _OpenAIEncoder(Encoder):
             "completion_tokens_details": {
                 "reasoning_tokens": sum(usage.num_reasoning_tokens for usage in usages),
                 "forced_tokens": sum(usage.num_forced_tokens for usage in usages),
+                "accepted_prediction_tokens": sum(usage.num_accepted_draft_tokens for usage in usages),
+                "rejected_prediction_tokens": sum(usage.num_rejected_draft_tokens for usage in usages),
                 "repaired_logits": sum(usage.num_repaired_logits for usage in usages),
             },
         }

@@ -36,6 +36,7 @@ class ModelStatus:
     aliases: tuple[str, ...] = ()
     loras: tuple[str, ...] = ()
     num_restarts: int = 0
+    num_passes: int = 0
     values: Values = field(default_factory=dict)  # The settings that it is loaded with.
 
 
@@ -97,6 +98,5 @@ class HostedModel:
             return replace(status, state="loading")
         state: State = "idle" if supervisor.is_idle else "ready" if supervisor.worker_pid else "restarting"
         info = replace(info, warnings=tuple(dict.fromkeys([*self.warnings, *info.warnings])))
-        return replace(
-            status, state=state, info=info, worker_pid=supervisor.worker_pid, num_restarts=supervisor.num_restarts
-        )
+        status = replace(status, num_restarts=supervisor.num_restarts, num_passes=supervisor.num_passes)
+        return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid)

@@ -39,6 +39,8 @@ class ReplySettings:
     context_limit: int | None = None  # A shorter context than the model's. A plain prompt loses its start to fit.
     may_lose_start: bool = False  # A plain prompt is cut to leave `min_room`, also with no context_limit.
     begun_with: str = ""  # The prompt ends with this start of the answer, which the constraint counts.
+    forced_tokens: bool = True  # Text that the constraint fixes is written without asking the model.
+    drafts: bool | None = None  # None: unless a seed asks for repeatable draws, which a pass's rounding could upset.
     user: str = OWNER  # Users take turns, and neither share a cache nor stop each other.
 
 
@@ -160,6 +162,8 @@ class Usage:
     num_completion_tokens: int = 0
     num_reasoning_tokens: int = 0
     num_forced_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    num_rejected_draft_tokens: int = 0
     num_repaired_logits: int = 0
 
 

@@ -68,6 +68,7 @@ class Reply:
         self.output = ReplyOutput(self.tokens, Scorer(scoring, rules.vocabulary, len(prompt)) if scoring else None)
         self._is_scored = scoring is not None
         self._rules = rules
+        self._writes_forced_tokens = settings.forced_tokens
         self._matcher, self._steering = rules.matcher, rules.steering
         self._thinking = rules.thinking  # None once the answer has begun.
         self._opener = rules.opener  # None once no call can begin any more.
@@ -214,7 +215,7 @@ class Reply:
 
     def _write_forced_tokens(self) -> None:
         """They ride along in the next forward pass instead of costing one each."""
-        if self._matcher is None or self.is_finished:
+        if self._matcher is None or self.is_finished or not self._writes_forced_tokens:
             return
         steering = self._steering
         for token_id in takewhile(self._rules.permissions.permits, self._matcher.compute_forced_tokens()):

@@ -78,6 +78,7 @@ class Supervisor:
         self.failure: GramaryeError | None = None  # Set when no worker will come any more.
         self.is_idle = False
         self.num_restarts = 0
+        self.num_passes = 0
         self._plan = plan
         self._plan_again = plan_again
         self._supervision = supervision
@@ -263,6 +264,7 @@ class Supervisor:
                 case Preparing(job_id, is_under_way):
                     self._watchdog.note_preparing(job_id, is_under_way)
                 case StepBegan(expected_seconds):
+                    self.num_passes += 1
                     self._watchdog.expect_step(expected_seconds)
                 case GramaryeError() as ending:
                     return ending

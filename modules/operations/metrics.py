@@ -14,6 +14,20 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 _SPEEDS = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
 
 
+class _ModelTotal:
+    """A model's count goes when it is unloaded, and a counter must never fall."""
+
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self._seen: dict[str | None, int] = {}
+
+    def update(self, counts: dict[str | None, int]) -> None:
+        for name, count in counts.items():
+            seen = self._seen.get(name, 0)
+            self._counter.inc(count - seen if count >= seen else count)
+        self._seen = counts
+
+
 class Metrics:
     def __init__(self, queue: RequestQueue) -> None:
         self._registry = CollectorRegistry()
@@ -21,8 +35,8 @@ class Metrics:
         self._requests = self._counter("requests", "Replies, and requests that led to none.", "route", "outcome")
         self._tokens = self._counter("tokens", "Tokens of finished replies.", "kind")
         self._repaired = self._counter("repaired_logits", "Logits that were NaN or +infinity.")
-        self._restarts = self._counter("worker_restarts", "Workers restarted after a crash or a stall.")
-        self._seen_restarts: dict[str | None, int] = {}
+        self._restarts = _ModelTotal(self._counter("worker_restarts", "Workers restarted after a crash or a stall."))
+        self._passes = _ModelTotal(self._counter("forward_passes", "Passes through a model, each for a whole batch."))
         self._queue_time = self._histogram("queue_seconds", "From a reply's arrival until it runs.", _SECONDS)
         self._first_token = self._histogram("first_token_seconds", "From its arrival to its first output.", _SECONDS)
         self._speed = self._histogram("tokens_per_second", "A reply's drawn tokens after the first.", _SPEEDS)
@@ -45,20 +59,15 @@ class Metrics:
             self._tokens.labels("completion").inc(usage.num_completion_tokens)
             self._tokens.labels("reasoning").inc(usage.num_reasoning_tokens)
             self._tokens.labels("forced").inc(usage.num_forced_tokens)
+            self._tokens.labels("draft_accepted").inc(usage.num_accepted_draft_tokens)
+            self._tokens.labels("draft_rejected").inc(usage.num_rejected_draft_tokens)
             self._repaired.inc(usage.num_repaired_logits)
 
     async def render(self, statuses: Sequence[ModelStatus]) -> bytes:
-        self._count_restarts(statuses)
+        self._restarts.update({status.name: status.num_restarts for status in statuses if status.num_restarts})
+        self._passes.update({status.name: status.num_passes for status in statuses if status.num_passes})
         worker_pids = {status.worker_pid for status in statuses if status.worker_pid}
         return await asyncio.to_thread(self._render, worker_pids)  # A busy GPU's driver can be slow to answer.
-
-    def _count_restarts(self, statuses: Sequence[ModelStatus]) -> None:
-        """A model's count goes when it is unloaded, and a counter must never fall."""
-        counts = {status.name: status.num_restarts for status in statuses if status.num_restarts}
-        for name, count in counts.items():
-            seen = self._seen_restarts.get(name, 0)
-            self._restarts.inc(count - seen if count >= seen else count)
-        self._seen_restarts = counts
 
     def _render(self, worker_pids: set[int]) -> bytes:
         for process, num_bytes in resident_bytes(worker_pids).items():
