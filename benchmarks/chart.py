@@ -1,0 +1,61 @@
+"""Draws the README's chart: how long each contender takes over one extraction."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks import races
+from benchmarks.figures import Lap, Results, Spread
+from benchmarks.races import OURS, TITLES, RaceName
+from benchmarks.targets import speed_ratio
+
+PEERS = {
+    RaceName.EXTRACTION: (races.LLAMA_SERVER, races.LLAMA_CPP_PYTHON),
+    RaceName.EXTRACTION_4: (races.LLAMA_SERVER,),
+    RaceName.EXTRACTION_TRANSFORMERS: (races.XGRAMMAR,),
+}
+# Middle tones on no background, for light and dark pages alike.
+_INK, _OUR_BAR, _PEER_BAR = "#757e89", "#8670e0", "#8b949e80"
+_STYLE: dict[str, object] = {"font.size": 10, "text.color": _INK, "ytick.labelcolor": _INK, "svg.hashsalt": "chart"}
+
+
+def draw(results: Results, path: Path) -> None:
+    shown = [race for race in PEERS if race in results.races]
+    heights = [1 + len(PEERS[race]) for race in shown]
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(8, 0.4 + 0.3 * sum(heights) + 0.4 * len(shown)), layout="constrained")
+        figure.set_layout_engine("constrained", hspace=0.08)
+        panels = figure.subplots(len(shown), height_ratios=heights, squeeze=False)[:, 0]
+        for panel, race in zip(panels, shown, strict=True):
+            _draw_race(panel, results, race)
+        figure.supxlabel(_caption(results), x=0.01, ha="left", fontsize=8)
+        figure.savefig(path, transparent=True, metadata={"Date": None})
+
+
+def _draw_race(panel: Axes, results: Results, race: RaceName) -> None:
+    peers = PEERS[race]
+    names = [OURS, *peers]
+    seconds = [Spread.of(map(Lap.seconds_per_reply, results.races[race][name].laps)).median for name in names]
+    labels = [f"{value:.2f} s" for value in seconds]
+    labels[0] += f", {speed_ratio(results, race, peers[0]).median:.1f} times as fast as {peers[0]}"
+    bars = panel.barh(names, seconds, height=0.68, color=[_OUR_BAR, *[_PEER_BAR] * len(peers)])
+    panel.bar_label(bars, labels, padding=6)
+    panel.set_title(TITLES[race], loc="left", fontsize=10, fontweight="bold")
+    panel.set(xlim=(0, max(1.12 * max(seconds), 2.4 * seconds[0])), ylim=(len(names) - 0.5, -0.5), xticks=[])
+    panel.tick_params(length=0, pad=8)
+    panel.spines[:].set_visible(False)
+
+
+def _caption(results: Results) -> str:
+    """Names each llama.cpp build's widest instructions, since they can differ and decide much."""
+    lines = [f"Median seconds for one record. {results.setup['Model']}; {results.setup['Hardware']}."]
+    builds = [
+        f"{name.split()[0]} for {[word for word in features.split() if word.startswith(('SSE', 'AVX'))][-1]}"
+        for name, features in results.builds.items()
+        if name.startswith("llama") and "SSE" in features
+    ]
+    if builds:
+        lines.append(f"Built: {', '.join(builds)}. Gramarye runs on llama-cpp-python's build.")
+    return "\n".join(lines)

@@ -1,0 +1,115 @@
+"""Who runs against whom in the serving benchmark, and on what."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.contender import Contender, Settings
+from benchmarks.figures import Lap
+from benchmarks.heats import Entry, Race
+from benchmarks.peers import ChildPeer
+from benchmarks.servers import LlamaServer, OurServer
+from benchmarks.workloads import Prompt
+from modules.store.paths import BUNDLED_GRAMMARS
+
+OURS = "Gramarye"
+NO_DRAFTS = "Gramarye, no drafts"
+PLAIN = "Gramarye, no drafts or forced tokens"
+LLAMA_SERVER = "llama-server"
+LLAMA_CPP_PYTHON = "llama-cpp-python"
+XGRAMMAR = "generate with xgrammar"
+BARE_LOOP = "a bare llama_decode loop"
+FREE = "unconstrained"
+FREE_PLAIN = "unconstrained, no drafts"
+ONE_CLIENT = "one client"
+UNCACHED = "uncached"
+
+_NUM_SLOTS = 4
+_NUM_TURNS = 10
+_TEMPLATE_OPENING_TOKENS = 5  # Such as "<|im_start|>system\n", with which every prompt begins.
+_SHORTCUTS_OFF = {"drafts": False, "forced_tokens": False}
+
+
+class RaceName(StrEnum):
+    EXTRACTION = "extraction"
+    EXTRACTION_4 = "extraction-4"
+    EXTRACTION_TRANSFORMERS = "extraction-transformers"
+    GRAMMAR = "grammar"
+    CHAT = "chat"
+    CLIENTS_8 = "clients-8"
+    CONVERSATION = "conversation"
+
+
+TITLES = {
+    RaceName.EXTRACTION: "Schema extraction, GGUF, 1 client",
+    RaceName.EXTRACTION_4: "Schema extraction, GGUF, 4 clients",
+    RaceName.EXTRACTION_TRANSFORMERS: "Schema extraction, transformers",
+    RaceName.GRAMMAR: "Free-text grammar, GGUF",
+    RaceName.CHAT: "Plain chat, GGUF",
+    RaceName.CLIENTS_8: "8 clients, transformers",
+    RaceName.CONVERSATION: "First token of turn ten, GGUF",
+}
+
+
+def define_races(
+    settings: Settings, workload: Path, llama_server: Sequence[str], num_rounds: int, num_cases: int
+) -> dict[RaceName, Race]:
+    def on_gguf(**fields: Any) -> Entry:
+        return Entry(partial(OurServer, settings, [f"--model={settings.gguf}", f"--parallel={_NUM_SLOTS}"], **fields))
+
+    def on_transformers(num_slots: int) -> Entry:
+        flags = [f"--model={settings.model}", "--loader=transformers", "--dtype=float32", f"--parallel={num_slots}"]
+        return Entry(partial(OurServer, settings, flags))
+
+    def library(entry: str) -> Entry:
+        return Entry(partial(ChildPeer, f"benchmarks.{entry}", settings))
+
+    cases, chats, num_heats = workloads.extraction(workload), workloads.plain_chat(), num_rounds * num_cases
+    grammar = (BUNDLED_GRAMMARS / "roleplay.gbnf").read_text(encoding="utf-8")
+    servers = {
+        OURS: on_gguf(),
+        NO_DRAFTS: on_gguf(drafts=False),
+        PLAIN: on_gguf(**_SHORTCUTS_OFF),
+        LLAMA_SERVER: Entry(partial(LlamaServer, settings, llama_server, _NUM_SLOTS)),
+    }
+    alone = servers | {LLAMA_CPP_PYTHON: library("peer_llama_cpp:schema_support")}
+    crowded = {name: replace(entry, num_clients=_NUM_SLOTS) for name, entry in servers.items()}
+    generators = {OURS: on_transformers(_NUM_SLOTS), XGRAMMAR: library("peer_xgrammar:generate")}
+    actors = {
+        OURS: on_gguf(grammar=grammar),
+        FREE: on_gguf(),
+        PLAIN: on_gguf(grammar=grammar, **_SHORTCUTS_OFF),
+        FREE_PLAIN: on_gguf(**_SHORTCUTS_OFF),
+    }
+    talkers = {OURS: on_gguf(), BARE_LOOP: library("peer_llama_cpp:bare_loop"), PLAIN: on_gguf(**_SHORTCUTS_OFF)}
+    batchers = {
+        OURS: replace(on_transformers(8), num_clients=8),
+        ONE_CLIENT: replace(on_transformers(8), max_prompts=2),
+    }
+    tutors = {OURS: on_gguf(), UNCACHED: on_gguf()}
+    return {
+        RaceName.EXTRACTION: Race(alone, cases, num_heats),
+        RaceName.EXTRACTION_4: Race(crowded, cases, num_rounds, heat_size=max(_NUM_SLOTS, 2 * num_cases)),
+        RaceName.EXTRACTION_TRANSFORMERS: Race(generators, cases, num_heats),
+        RaceName.GRAMMAR: Race(actors, workloads.role_play(), num_heats),
+        RaceName.CHAT: Race(talkers, chats, num_heats),
+        RaceName.CLIENTS_8: Race(batchers, chats, num_rounds, heat_size=8),
+        RaceName.CONVERSATION: Race(tutors, workloads.first_turns(), num_rounds, prepare=_converse, check=_check_cold),
+    }
+
+
+def _converse(contenders: Mapping[str, Contender], prompt: Prompt) -> Prompt:
+    """Only one server sees the turns before the last."""
+    for _ in range(_NUM_TURNS - 1):
+        prompt = workloads.next_turn(prompt, contenders[OURS].answer([prompt], 1)[0].text)
+    return prompt
+
+
+def _check_cold(name: str, lap: Lap) -> None:
+    num_cached = lap.replies[0].num_cached_tokens
+    if name == UNCACHED and (num_cached is None or num_cached > _TEMPLATE_OPENING_TOKENS):
+        raise RuntimeError(f"The prompt that should be uncached has cached_tokens = {num_cached}.")

@@ -1,0 +1,73 @@
+"""The serving benchmark's results as Markdown."""
+
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+from benchmarks.figures import Lap, Results, Spread, Standing
+from benchmarks.races import TITLES, RaceName
+from benchmarks.targets import judge
+
+_OUTCOMES = {True: "met", False: "**missed**", None: ""}
+_LEGEND = """\
+Times and speeds are medians, with the lowest and highest in brackets. A ratio is taken for each pair of turns on the
+same prompts. Counts are means for one reply. Layout tokens are those that the text would not have on one line. Other
+load is the cores that the client, the idle contenders and other programs used meanwhile."""
+
+
+def render(results: Results) -> str:
+    verdicts = [
+        {
+            "Work": v.work,
+            "Against": v.against,
+            "Measured": v.measured,
+            "Target": v.target,
+            "Result": _OUTCOMES[v.is_met],
+        }
+        for v in judge(results)
+    ]
+    facts = results.setup | {"A process that only imports torch": f"{_mebibytes(results.torch_bytes)} MiB"}
+    parts = ["## Setup", "\n".join(f"- {name}: {value}" for name, value in facts.items())]
+    if results.builds:
+        parts.append(_table([{"Build": name, "CPU features": value} for name, value in results.builds.items()]))
+    parts += ["## Targets", _table(verdicts), _LEGEND]
+    for race, standings in results.races.items():
+        parts += [f"## {TITLES[RaceName(race)]}", _table([_row(*pair) for pair in standings.items()])]
+    return "\n\n".join(parts)
+
+
+def _row(name: str, standing: Standing) -> dict[str, str]:
+    laps, accuracy = standing.laps, standing.accuracy()
+    replies = [reply for lap in laps for reply in lap.replies]
+    passes = [None if lap.num_passes is None else lap.num_passes / len(lap.replies) for lap in laps]
+    return {
+        "Contender": name,
+        "Replies": str(len(replies)),
+        "Seconds a reply": f"{Spread.of(map(Lap.seconds_per_reply, laps)):.2f}",
+        "Tokens/s": f"{Spread.of(map(Lap.tokens_per_second, laps)):.1f}",
+        "After the first": f"{Spread.of(map(Lap.decode_speed, laps)):.1f}" if accuracy is None else "",
+        "First token, ms": f"{Spread.of(1000 * reply.first_token_seconds for reply in replies):.0f}",
+        "Prompt tokens": _mean(reply.num_prompt_tokens for reply in replies),
+        "Cached": _mean(reply.num_cached_tokens for reply in replies),
+        "Written": _mean(reply.num_tokens for reply in replies),
+        "Layout": "" if accuracy is None else _mean(marks.num_layout_tokens for lap in laps for marks in lap.marks),
+        "Passes": _mean(passes),
+        "Right fields": "" if accuracy is None else f"{accuracy:.1f}%",
+        "Peak MiB": _mebibytes(standing.peak_bytes),
+        "Other load": f"{sum(lap.other_cpu_seconds for lap in laps) / sum(lap.seconds for lap in laps):.2f}",
+    }
+
+
+def _mean(values: Iterable[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return f"{statistics.fmean(known):.1f}" if known else ""
+
+
+def _mebibytes(num_bytes: int) -> str:
+    return f"{num_bytes / 2**20:.0f}"
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Leaves out the columns that are empty."""
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
