@@ -90,9 +90,11 @@ class ExLlamaV3Loader(ExLlamaLoader):
         plan = plan_cache(settings, self._model.config.max_position_embeddings, free_bytes, scale)
         chunk_tokens = min(MAX_CHUNK_TOKENS, num_pages(plan.context_length) * PAGE_TOKENS)
         max_cached_tokens = plan.context_length * plan.num_full_contexts
-        self.capacity = Capacity(plan.context_length, settings.num_slots, chunk_tokens, max_cached_tokens)
-        self._pages = PageTable(max_cached_tokens, settings.num_slots)
         self._is_recurrent = bool(self._model.caps.get("recurrent_states"))
+        self.capacity = Capacity(
+            plan.context_length, settings.num_slots, chunk_tokens, max_cached_tokens, not self._is_recurrent
+        )
+        self._pages = PageTable(max_cached_tokens, settings.num_slots)
         self._states: dict[int, Any] = {}
         self._cache = self._attach_cache(settings.num_slots)  # Loading allocates it, so it comes first.
         self._model.load(

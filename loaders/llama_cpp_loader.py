@@ -30,6 +30,7 @@ class LlamaCppLoader:
             num_slots=settings.num_slots,
             max_batch_tokens=llama_cpp.llama_n_batch(self._context),
             max_cached_tokens=llama_cpp.llama_n_ctx(self._context),
+            rewinds_anywhere=not self._model.has_recurrent_layers,
         )
         self._batch = llama_cpp.llama_batch_init(self.capacity.max_batch_tokens, 0, 1)
         self.vocabulary = self._tokenizer.vocabulary()
@@ -57,6 +58,10 @@ class LlamaCppLoader:
             llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
         self._slot_lengths[slot] = kept
         return kept
+
+    def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, num_tokens)  # The two share the cells.
+        self._slot_lengths[target] = num_tokens
 
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.tokenize(text)

@@ -44,6 +44,9 @@ class GgufModel:
         self.context_length = min(context_length, llama_cpp.llama_model_n_ctx_train(self.pointer) or context_length)
         self._adapters: list[Any] = [self._load_adapter(adapter) for adapter in settings.loras]
         self.tokenizer = GgufTokenizer(self.pointer)
+        self.has_recurrent_layers = llama_cpp.llama_model_is_recurrent(self.pointer) or llama_cpp.llama_model_is_hybrid(
+            self.pointer
+        )
         num_layers = llama_cpp.llama_model_n_layer(self.pointer)
         self.device = "gpu" if gpu_layers else "cpu"
         if 0 < gpu_layers < num_layers:

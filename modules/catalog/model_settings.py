@@ -23,7 +23,7 @@ COMMON_OPTIONS = (
         flag_aliases=("--n_ctx", "--max_seq_len"),
         limits=(0, 2**24),
     ),
-    LoaderOption("parallel", 4, "Replies written at once (default 4).", limits=(1, 256)),
+    LoaderOption("parallel", 8, "Replies written at once (default 8).", limits=(1, 256)),
     LoaderOption("threads", 0, "CPU threads; 0 is automatic.", limits=(0, 1024)),
     LoaderOption("device", "auto", "auto, cpu, mps, cuda, or the only GPUs to touch, as in cuda:1 or cuda:0,2."),
     LoaderOption("cpu", False, "Short for --device cpu."),

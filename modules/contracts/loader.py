@@ -32,6 +32,7 @@ class Capacity:
     num_slots: int
     max_batch_tokens: int  # Per forward call.
     max_cached_tokens: int  # Over all slots; at least context_length.
+    rewinds_anywhere: bool = False  # `rewind` always reaches its target, so a wrong draft costs no replay.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Footprint:
 @dataclass(frozen=True)
 class LoadSettings:
     context_length: int = 0  # 0 is automatic.
-    num_slots: int = 4
+    num_slots: int = 8
     num_threads: int = 0  # 0 is automatic.
     options: Mapping[str, OptionValue] = field(default_factory=dict)  # Values for LoaderSpec.options.
     # "auto", "cpu", "mps", "cuda" or "cuda:0,2". The worker hides all other GPUs, so a loader counts its own from 0.
@@ -84,6 +85,14 @@ class Loader(Protocol):
         """Reads special tokens in the text as such, and adds none."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class PrefixCopier(Protocol):
+    """A Loader that can give one slot what another has computed. Used only where it `rewinds_anywhere`."""
+
+    def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
+        """Fills the empty slot `target` with the first tokens of `source`, which does not change."""
 
 
 @dataclass(frozen=True)
