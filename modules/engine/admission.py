@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from modules.contracts.constraints import CompiledConstraint
-from modules.contracts.generation import GenerationRequest
+from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
+from modules.drafting.drafter import Drafter
+from modules.drafting.habits import HabitStore
 from modules.engine.beginning import begin_with
 from modules.engine.call_opener import CallOpener
 from modules.engine.prompts import PromptReader
@@ -16,7 +18,10 @@ from modules.grammar.matcher_cache import AnyMatcher, MatcherCache
 from modules.grammar.token_table import TokenTable
 from modules.plugins.worker_hooks import WorkerHooks
 from modules.plugins.worker_scripts import WorkerScripts
+from modules.sampling.chain import is_greedy, is_seeded
 from modules.sampling.permissions import Permissions, text_token_mask
+
+_WITNESSES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
 
 
 class Admission:
@@ -28,6 +33,8 @@ class Admission:
         self.matchers = MatcherCache(self._table)
         self._line_breaks = [i for i, piece in enumerate(loader.vocabulary.token_bytes) if piece in (b"\n", b"\n\n")]
         self._text_tokens = text_token_mask(loader.vocabulary)
+        self._witnesses = list(map(self._table.token_spelled, _WITNESSES))
+        self._habits = HabitStore(self._table) if loader.capacity.rewinds_anywhere else None
 
     def admit(self, request: GenerationRequest) -> Reply:
         hooks = WorkerHooks(self._scripts, request) if request.extensions else None
@@ -59,8 +66,27 @@ class Admission:
                 shortest = len(owed.ending or ()) + len(opener.tokens if opener else ())
                 thinking.end_within(max_tokens - max(max_tokens // 4, shortest))
         rules = ReplyRules(
-            vocabulary, permissions, max_tokens, matcher, steering, thinking, opener, prompt.warnings, begun_with
+            vocabulary,
+            permissions,
+            max_tokens,
+            matcher,
+            steering,
+            thinking,
+            opener,
+            prompt.warnings,
+            begun_with,
+            self._witnesses,
         )
         if hooks:
             hooks.start(prompt.tokens)
-        return Reply(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks)
+        drafter = None
+        if self._habits and _wants_drafts(settings) and not negative:
+            drafter = Drafter(self._table, self._habits.of(request), prompt.tokens)
+        return Reply(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
+
+
+def _wants_drafts(settings: ReplySettings) -> bool:
+    if settings.scoring:
+        return False
+    is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
+    return not is_repeatable if settings.drafts is None else settings.drafts

@@ -19,6 +19,7 @@ from modules.contracts.generation import (
 )
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
+from modules.drafting.drafter import Drafter, Step
 from modules.engine.call_opener import CallOpener
 from modules.engine.reply_output import ReplyOutput
 from modules.engine.steering import Steering
@@ -26,10 +27,11 @@ from modules.engine.tags import Passage
 from modules.engine.text_stream import TextStream
 from modules.engine.thinking import Thinking
 from modules.grammar.dead_end import dead_end_error
+from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.plugins.worker_hooks import WorkerHooks
 from modules.sampling.logprobs import Choice, Scorer
-from modules.sampling.permissions import Mask, Permissions
+from modules.sampling.permissions import AnyMask, LazyMask, Mask, Permissions
 from modules.sampling.processor import DTYPE_ADVICE, Draw, Processor
 
 # With this much room to spare, a token that leads too far is drawn again rather than the reply being ended.
@@ -48,6 +50,7 @@ class ReplyRules:
     opener: CallOpener | None
     warnings: tuple[str, ...]
     begun_with: str  # The matcher and the steering have read it.
+    witnesses: Sequence[int]  # A few tokens, of which most grammars allow one wherever they leave much choice.
 
 
 class Reply:
@@ -58,6 +61,7 @@ class Reply:
         rules: ReplyRules,
         negative_prompt: Sequence[int] | None,
         hooks: WorkerHooks | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.tokens = list(prompt)
         self.user = settings.user
@@ -74,13 +78,18 @@ class Reply:
         self._opener = rules.opener  # None once no call can begin any more.
         self._is_calling = False
         self._hooks = hooks
-        self._processor = Processor(settings.sampling, rules.vocabulary, len(prompt), hooks)
+        self._processor = Processor(
+            settings.sampling, rules.vocabulary, len(prompt), hooks, may_take_shortcut=not scoring
+        )
+        self._drafter = drafter
         self._stream = TextStream(settings.stop, self._is_complete_after, rules.begun_with)
         self._was_steered = False
-        self._answer_tokens: Mask
-        self._allowed: Mask
+        self._answer_tokens: AnyMask
+        self._allowed: AnyMask
         self._fitting: Mask | None = None  # For scores: what the constraint allows, whatever the settings ban.
         self._look_ahead()
+        if drafter:
+            drafter.observe(None, self.tokens[len(prompt) :])
 
     def advance(self, logits: Logits, negative_logits: Logits | None = None) -> None:
         """Draws a token from the logits of the last one, and appends whatever that forces."""
@@ -94,7 +103,7 @@ class Reply:
         elif self._is_ending(token_id):
             self._count(token_id)
             self._finish("stop")
-        elif thinking and thinking.claims(token_id, self._answer_tokens[token_id]):
+        elif thinking and thinking.claims(token_id, bool(self._answer_tokens[token_id])):
             self._think(thinking.take(token_id))
         elif self._opener and self._owes_an_answer and (self._opener.is_required or not self._answer_tokens[token_id]):
             self._open_calls(self._opener, self._opener.tokens)
@@ -105,6 +114,21 @@ class Reply:
         choice = Choice(draw, self._fitting, int(np.count_nonzero(self._allowed)) > 1) if is_chosen else None
         self._look_ahead()
         self.output.score([logits], num_cached, choice)
+        if self._drafter:
+            drawn, *forced = self.tokens[num_cached:] or [token_id]  # Steering may end a reply in its place.
+            self._drafter.observe(drawn, forced)
+            if self.is_finished:
+                self._drafter.finish()
+
+    def propose(self, least_chance: float) -> list[Step]:
+        """How the reply may go on. A wrong guess costs only time, since every token is still drawn by `advance`."""
+        matcher = None if self._thinking and self._thinking.is_inside else self._matcher
+        if self._drafter is None or self.is_finished or not isinstance(matcher, Matcher | None):
+            return []
+        return self._drafter.propose(matcher, self._writes_forced_tokens, least_chance, self._room - 1)
+
+    def stop_drafting(self) -> None:
+        self._drafter = None
 
     def stop(self) -> None:
         self._finish("length")
@@ -135,31 +159,46 @@ class Reply:
                 self._open_calls(self._opener, self._opener.tokens)
             if self._opener is None:
                 self._write_forced_tokens()
-        if not self.is_finished:
+        if not (self.is_finished or self._allow_lazily()):
             self._choose_allowed(is_thinking, own_tokens)
+
+    def _allow_lazily(self) -> bool:
+        """Where one allowed token shows that the grammar goes on, the mask is left until a draw needs it."""
+        matcher, permissions = self._matcher, self._rules.permissions
+        if not isinstance(matcher, Matcher) or self._thinking or self._opener or self._is_scored or not self._room:
+            return False
+        answers = LazyMask(
+            lambda token_id: permissions.permits(token_id) and matcher.allows(token_id),
+            lambda: permissions.allowed_text(matcher.compute_mask()),
+        )
+        if not any(answers[token_id] for token_id in self._rules.witnesses):
+            return False
+        stop_ids = permissions.allowed_stop_ids(self.usage.num_completion_tokens) if matcher.is_accepting else []
+        self._answer_tokens, self._allowed = answers, answers.with_tokens(stop_ids)
+        return True
 
     def _choose_allowed(self, is_thinking: bool, own_tokens: list[int]) -> None:
         permissions = self._rules.permissions
         matcher, opener = (None, None) if is_thinking else (self._matcher, self._opener)
         grammar_mask = matcher.compute_mask() if matcher else None
-        self._answer_tokens = permissions.allowed_text(grammar_mask)
+        self._answer_tokens = answers = permissions.allowed_text(grammar_mask)
         if must_call := bool(opener and opener.is_required):
-            self._answer_tokens[:] = False
+            answers[:] = False
         if opener:
-            self._answer_tokens[opener.tokens[0]] |= must_call
+            answers[opener.tokens[0]] |= must_call
             own_tokens = [*own_tokens, *filter(permissions.permits, opener.tokens[:1])]
-        self._allowed = self._answer_tokens.copy()
-        self._allowed[own_tokens] = True
+        self._allowed = allowed = answers.copy()
+        allowed[own_tokens] = True
         may_end = not must_call and (matcher is None or matcher.is_accepting)
         if self._is_scored:
-            self._fitting = self._find_fitting(self._answer_tokens if must_call else grammar_mask, own_tokens, may_end)
-        if matcher and may_end and not self._allowed.any():
+            self._fitting = self._find_fitting(answers if must_call else grammar_mask, own_tokens, may_end)
+        if matcher and may_end and not allowed.any():
             self._finish("stop")  # Whatever ignore_eos and min_tokens say: there is nothing else to write.
         elif not self._room:
             self._finish("length")
         elif may_end:
-            self._allowed[permissions.allowed_stop_ids(self.usage.num_completion_tokens)] = True
-        if self.is_finished or self._allowed.any():
+            allowed[permissions.allowed_stop_ids(self.usage.num_completion_tokens)] = True
+        if self.is_finished or allowed.any():
             return
         if matcher is None or grammar_mask is None:
             message = "The settings ban every token. Shorten banned_tokens or logit_bias."
@@ -203,13 +242,14 @@ class Reply:
             if steering is None or steering.approve(draw.token_id, self._room - 1):
                 self._write(draw.token_id)
                 return draw
-            self._answer_tokens[draw.token_id] = False
+            self._answer_tokens = rest = np.asarray(self._answer_tokens)
+            rest[draw.token_id] = False
             if self._fitting is not None:
                 self._fitting[draw.token_id] = False
             has_room = self._room - len(steering.ending or ()) >= _SPARE_TOKENS_FOR_REDRAW
-            if num_redraws == _MAX_REDRAWS or not has_room or not self._answer_tokens.any():
+            if num_redraws == _MAX_REDRAWS or not has_room or not rest.any():
                 break
-            draw = self._processor.draw(logits, self._answer_tokens, self.tokens, negative_logits)
+            draw = self._processor.draw(logits, rest, self.tokens, negative_logits)
         self._write_ending()
         return draw
 

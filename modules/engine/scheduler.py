@@ -1,14 +1,17 @@
-"""Decides which tokens go into the next forward pass, and which slot holds which sequence. Touches no tensor."""
+"""Decides which tokens go into the next forward pass. Touches no tensor."""
 
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from modules.contracts.loader import Capacity, ForwardItem
 from modules.contracts.users import OWNER
+from modules.engine.prefixes import FreeSlots, shared_length
 
 # A long cache that has outgrown the memory would otherwise be replayed token by token before it fails.
 _FEWEST_TOKENS_AFTER_A_CACHE = 8
+_FEWEST_TOKENS_TO_COPY = 8
 
 
 @dataclass(eq=False)
@@ -19,7 +22,9 @@ class Sequence:
     tokens: list[int]
     num_cached: int = 0
     num_reused: int | None = None  # Found in the slot when it first ran.
+    is_replying: bool = False  # Someone is reading its tokens as they come.
     must_run_alone: bool = False
+    seeks_prefix: bool = False  # It has its slot, and has yet to look in the others.
     scored_from: int | None = None  # The first position whose logits are wanted, if not only the last.
     user: str = OWNER
 
@@ -33,14 +38,19 @@ class Sequence:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, rewind: Callable[[int, int], int]) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        rewind: Callable[[int, int], int],
+        copy_prefix: Callable[[int, int, int], int] | None = None,
+    ) -> None:
+        """`copy_prefix(source, target, num_tokens)` returns how many tokens the target holds afterwards."""
+        self._copy_prefix = copy_prefix
         self._capacity = capacity
         self._rewind = rewind
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
-        # What each free slot still holds, least recently used first.
-        self._free: dict[int, list[int]] = {slot: [] for slot in range(capacity.num_slots)}
-        self._last_users: dict[int, str] = {}  # By slot. A shared cache would tell one user what another has written.
+        self._free = FreeSlots(capacity.num_slots, rewind)
         self._last_turns: dict[str, int] = {}  # By user.
         self.lift_limits()
 
@@ -55,13 +65,12 @@ class Scheduler:
             self._max_batch_tokens = num_tokens // 2
         elif len(self._slots) > 1:
             self._max_running = len(self._slots) // 2
-        elif not any(self._free.values()):
+        elif not self._free.num_tokens:
             return False
         for sequence in reversed(list(self._slots)):
             if sequence in batch:  # What a failed pass left in the cache is unknown.
                 self.set_aside(sequence)
-        for slot in self._free:
-            self._evict(slot)
+        self._free.evict_down_to(0)
         return True
 
     def add(self, sequence: Sequence) -> None:
@@ -75,10 +84,8 @@ class Scheduler:
                 self._waiting.remove(sequence)
             return
         slot = self._slots.pop(sequence)
-        sequence.num_cached = sequence.num_cached if keep_cache else 0
-        self._free[slot] = sequence.tokens[: sequence.num_cached]
-        if not keep_cache:
-            self._rewind(slot, 0)
+        sequence.num_cached, sequence.is_replying = sequence.num_cached if keep_cache else 0, False
+        self._free.give_back(slot, sequence.tokens[: sequence.num_cached], sequence.user)
 
     def set_aside(self, sequence: Sequence) -> None:
         """It keeps its tokens, and is replayed as soon as there is room."""
@@ -89,7 +96,7 @@ class Scheduler:
         if sequence not in self._slots and sequence not in self._waiting:
             self._waiting.appendleft(sequence)
 
-    def schedule(self) -> dict[Sequence, ForwardItem]:
+    def schedule(self, max_tokens_beside_a_reply: int | None = None) -> dict[Sequence, ForwardItem]:
         self._preempt_until_running_fit()
         self._admit_waiting()
         self._share_out_slots()
@@ -97,18 +104,27 @@ class Scheduler:
         while self._waiting and self._slots and not any(sequence.num_pending for sequence in self._slots):
             self.remove(next(reversed(self._slots)), keep_cache=True)
             self._admit_waiting()
-        self._evict_until_all_fit()
+        for sequence in self._slots:
+            sequence.seeks_prefix = sequence.seeks_prefix and not self._take_prefix(sequence)
+        self._free.evict_down_to(self._room())
         batch = {}
         budget = self._max_batch_tokens
+        if max_tokens_beside_a_reply and any(sequence.is_replying for sequence in self._slots):
+            budget = min(budget, len(self._slots) + max_tokens_beside_a_reply)
         alone = [sequence for sequence in self._slots if sequence.must_run_alone]
         # Short work first, so that a long prompt does not freeze replies that are being written.
         for sequence in alone[:1] or sorted(self._slots, key=lambda sequence: sequence.num_pending):
-            if count := min(budget, sequence.num_pending):
+            if not sequence.seeks_prefix and (count := min(budget, sequence.num_pending)):
+                sequence.num_reused = sequence.num_cached if sequence.num_reused is None else sequence.num_reused
                 tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
                 num_rows = min(count, max(0, sequence.num_cached + count - sequence.first_logit_position))
                 batch[sequence] = ForwardItem(self._slots[sequence], tokens, num_rows)
                 budget -= count
         return batch
+
+    def num_spare_tokens(self, num_scheduled: int) -> int:
+        """How many more tokens the pass and the cache would take, as drafts."""
+        return min(self._max_batch_tokens - num_scheduled, self._room() - self._free.num_tokens)
 
     def _room(self) -> int:
         return self._capacity.max_cached_tokens - sum(len(sequence.tokens) for sequence in self._slots)
@@ -145,37 +161,27 @@ class Scheduler:
             if len((sequence := self._next_in_turn()).tokens) > self._room():
                 return
             self._waiting.remove(sequence)
-            self._slots[sequence] = slot = self._best_slot(sequence)
-            reusable = min(
-                self._num_shared(slot, sequence), sequence.first_logit_position
-            )  # Rewinding gives no logits.
-            del self._free[slot]
-            sequence.num_cached = self._rewind(slot, reusable)
-            if sequence.num_reused is None:
-                sequence.num_reused = sequence.num_cached
-            self._last_users[slot] = sequence.user
+            slot, num_shared = self._free.take(sequence.tokens, sequence.user)
+            self._slots[sequence] = slot
+            # Rewinding gives no logits, so the last token is read again.
+            sequence.num_cached = self._rewind(slot, min(num_shared, sequence.first_logit_position))
+            sequence.seeks_prefix = True
             self._last_turns[sequence.user] = max(self._last_turns.values(), default=0) + 1
 
-    def _best_slot(self, sequence: Sequence) -> int:
-        slot = max(self._free, key=lambda slot: self._num_shared(slot, sequence))
-        # A few shared tokens are not worth overwriting another conversation.
-        if 2 * self._num_shared(slot, sequence) >= min(len(self._free[slot]), len(sequence.tokens)):
-            return slot
-        return min(self._free, key=lambda slot: bool(self._free[slot]))
-
-    def _num_shared(self, slot: int, sequence: Sequence) -> int:
-        return _shared_length(self._free[slot], sequence.tokens) if self._last_users.get(slot) == sequence.user else 0
-
-    def _evict_until_all_fit(self) -> None:
-        for slot, held in self._free.items():
-            if held and sum(map(len, self._free.values())) > self._room():
-                self._evict(slot)
-
-    def _evict(self, slot: int) -> None:
-        self._free[slot].clear()
-        self._rewind(slot, 0)
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    def _take_prefix(self, sequence: Sequence) -> bool:
+        """Copies the longest that any slot has. False while an older sequence is still reading a longer one."""
+        if self._copy_prefix is None or sequence.must_run_alone:
+            return True
+        wanted = sequence.tokens[: sequence.first_logit_position]
+        ready, num_coming = self._free.shared_lengths(wanted, sequence.user), 0
+        for older in takewhile(lambda other: other is not sequence, self._slots):
+            if older.user == sequence.user:
+                num_shared = shared_length(older.tokens, wanted)
+                ready[self._slots[older]], num_coming = min(num_shared, older.num_cached), max(num_coming, num_shared)
+        num_ready = max(ready.values(), default=0)
+        if num_coming >= max(num_ready, sequence.num_cached) + _FEWEST_TOKENS_TO_COPY:
+            return False
+        if num_ready >= sequence.num_cached + _FEWEST_TOKENS_TO_COPY:
+            source = max(ready, key=ready.__getitem__)
+            sequence.num_cached = self._copy_prefix(source, self._slots[sequence], num_ready)
+        return True

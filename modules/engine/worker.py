@@ -29,6 +29,7 @@ from modules.engine.messages import (
     Submit,
     Tokenize,
 )
+from modules.engine.outbox import Outbox
 from modules.engine.reply import Reply
 from modules.isolation.channel import Channel
 from modules.plugins.importing import import_script
@@ -48,6 +49,7 @@ def main(channel: Channel) -> None:
         factory = plan.spec.embedder_factory if plan.purpose == "embedding" else None
         worker.serve(pkgutil.resolve_name(factory or plan.spec.factory)(plan.path, plan.settings))
     except BaseException as error:  # Also a Rust panic.
+        worker.outbox.flush()
         channel.send(Exiting(explain(error, plan.spec)))
     finally:
         os._exit(1)  # A normal exit would wait for threads and for a device that may be hung.
@@ -61,6 +63,7 @@ class Worker:
 
     def __init__(self, channel: Channel, plan: LoadPlan) -> None:
         self._channel = channel
+        self.outbox = Outbox(channel.send)
         self._spec = plan.spec
         self._model_name = plan.path.name
         self._settings = plan.settings
@@ -83,16 +86,18 @@ class Worker:
         loops: list[DecodeLoop | EmbedLoop] = []
         if isinstance(model, Loader):
             self._loader, self._admission = model, Admission(model, self._model_name)
-            self._decode_loop = DecodeLoop(model, self._spec, self._channel.send)
+            self._decode_loop = DecodeLoop(model, self._spec, self.outbox.add)
             loops.append(self._decode_loop)
         if isinstance(model, Embedder):
-            self._embed_loop = EmbedLoop(model, self._spec, self._channel.send)
+            self._embed_loop = EmbedLoop(model, self._spec, self.outbox.add)
             loops.append(self._embed_loop)
             if self._loader is None:
                 self._embed_loop.trial_pass()
         self._channel.send(Loaded(self._describe(model)))
         while True:
             while not (any(loop.has_work for loop in loops) and self._inbox.empty()):
+                if not any(loop.has_work for loop in loops):
+                    self.outbox.flush()
                 self._take(self._inbox.get(), loops)
             for loop in loops:
                 if loop.has_work:
@@ -103,6 +108,7 @@ class Worker:
     ) -> None:
         match message:
             case Cancel(job_id):
+                self.outbox.forget(job_id)
                 for loop in loops:
                     loop.drop(job_id)
             case StopReplies(user) if self._loader:

@@ -41,6 +41,11 @@ class Matcher:
         self._check()
         return is_accepting
 
+    @property
+    def is_over(self) -> bool:
+        """Nothing more can follow."""
+        return self._matcher.is_stopped()
+
     def consume(self, token_id: int, stands_for: int | None = None) -> None:
         if not self._matcher.consume_token(token_id):
             self._check()
@@ -61,7 +66,8 @@ class Matcher:
         return len(data[: self.consume_bytes(data)].decode(errors="ignore"))
 
     def allows(self, token_id: int) -> bool:
-        return self._validate([token_id]) == 1
+        """As the mask would say."""
+        return not self.is_over and self._table.is_matchable(token_id) and self._validate([token_id]) == 1
 
     def try_bytes(self, data: bytes) -> tuple[int, bool]:
         """How many of the bytes would fit, and whether the text would be complete after all. Nothing moves."""

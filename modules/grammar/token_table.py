@@ -32,6 +32,7 @@ class TokenTable:
         for token_id in vocabulary.stop_ids:
             tokens[token_id] = b""
         tokens += [_SPECIAL_MARK + f"<t{index}>".encode() for index in range(MAX_TOKEN_TERMINALS)]
+        self._unmatchable = {token_id for token_id, piece in enumerate(tokens) if not piece}
         self.first_stand_in = vocabulary.width + 256
         self.end_token = len(tokens)
         encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
@@ -41,6 +42,10 @@ class TokenTable:
     def of_bytes(cls) -> "TokenTable":
         """For judging text with no model."""
         return cls(Vocabulary((), {}, frozenset(), num_embeddings=0), lambda _: [])
+
+    def is_matchable(self, token_id: int) -> bool:
+        """llguidance lets a token without bytes through anywhere, though its masks never hold one."""
+        return token_id not in self._unmatchable
 
     def byte_tokens(self, data: bytes) -> list[int]:
         return [self.vocabulary.width + byte for byte in data]

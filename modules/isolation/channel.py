@@ -31,8 +31,8 @@ class Channel:
         self._writer = writer
         self._write_lock = threading.Lock()
 
-    def send(self, message: object) -> None:
-        data = frame(message)
+    def send(self, *messages: object) -> None:
+        data = b"".join(map(frame, messages))
         with self._write_lock:
             self._writer.write(data)
             self._writer.flush()

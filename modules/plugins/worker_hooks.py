@@ -69,6 +69,10 @@ class WorkerHooks:
                         hooks.append((code, f"its {name}", row_hook))
         self._before.sort(key=lambda hook: [*self._modules, hook[0]].index(hook[0]))
 
+    @property
+    def changes_rows(self) -> bool:
+        return bool(self._before or self._after)
+
     def before_mask(self, scores: Tensor, history: Sequence[int], allowed: Tensor) -> Tensor:
         if not self._before:
             return scores
@@ -128,4 +132,4 @@ class WorkerHooks:
 
 
 def _as_transformers_does(processor: Callable[[Tensor, Tensor], Any], row: Tensor, history: Sequence[int]) -> Tensor:
-    return expect(processor(torch.tensor([history], device=row.device), row[None]), Tensor).squeeze(0)
+    return expect(processor(torch.tensor([history]), row[None]), Tensor).squeeze(0)

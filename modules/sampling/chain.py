@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
@@ -12,11 +13,13 @@ from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import cutoffs, samplers
 from modules.sampling.feedback import AdaptiveP, FeedbackSampler, Mirostat
-from modules.sampling.penalties import Penalties, beside
+from modules.sampling.penalties import Penalties
 from modules.sampling.repeats import TokenIds
 
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
+# Each drops a token only for the sake of better ones, and is the readier to the fewer worse ones there are.
+_RANK_CUTOFFS = {"top_k", "top_p", "min_p"}
 
 Penalty = Callable[[Tensor, Sequence[int]], Tensor]
 Sampler = Callable[[Tensor], Tensor]
@@ -38,6 +41,10 @@ def is_greedy(params: SamplingParams) -> bool:
     return not params.do_sample or min(params.temperature, dynamic) < samplers.GREEDY_BELOW_TEMPERATURE
 
 
+def is_seeded(params: SamplingParams) -> bool:
+    return params.seed not in (None, -1)
+
+
 class Chain:
     """A neutral sampler is not in it, and a greedy request has only the penalties."""
 
@@ -47,6 +54,24 @@ class Chain:
         self._order = [name for name in sampler_order(params) if name in self._penalties or name in self._samplers]
         in_use = (self._samplers.get(name) for name in self._order)
         self.learners = [sampler for sampler in in_use if isinstance(sampler, FeedbackSampler)]
+        self.temperature = params.temperature
+        self.has_cutoffs = bool(_RANK_CUTOFFS & self._samplers.keys())
+        # Whether a token's score does not depend on the mask, and the cut-offs come after the penalties.
+        self.is_plain = (
+            "no_repeat_ngram" not in self._penalties
+            and self._samplers.keys() <= {"temperature", *_RANK_CUTOFFS}
+            and self._order == sorted(self._order, key=self._samplers.__contains__)
+        )
+
+    def apply_penalties(self, scores: Tensor, history: Sequence[int]) -> Tensor:
+        for name in filter(self._penalties.__contains__, self._order):
+            scores = self._penalties[name](scores, history)
+        return scores
+
+    def apply_samplers(self, scores: Tensor) -> Tensor:
+        for name in filter(self._samplers.__contains__, self._order):
+            scores = self._samplers[name](scores)
+        return scores
 
     def apply(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         for name in self._order:
@@ -102,7 +127,7 @@ class _Xtc:
     def __call__(self, scores: Tensor) -> Tensor:
         if self._coin.random() >= self._params.xtc_probability:
             return scores
-        return cutoffs.exclude_top_choices(scores, self._params.xtc_threshold, beside(scores, self._spared_ids))
+        return cutoffs.exclude_top_choices(scores, self._params.xtc_threshold, torch.from_numpy(self._spared_ids))
 
     @cached_property
     def _spared_ids(self) -> TokenIds:

@@ -1,11 +1,14 @@
-"""Samplers that drop tokens from a row. Each leaves at least one of those allowed, and none waits for a GPU."""
+"""Samplers that drop tokens from a row. Each leaves at least one of those allowed."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from modules.sampling.samplers import entropy_of
+
+_TOP_P_FLOORS = (1e-3, 1e-5)
 
 
 def apply_top_k(scores: Tensor, top_k: int) -> Tensor:
@@ -15,9 +18,12 @@ def apply_top_k(scores: Tensor, top_k: int) -> Tensor:
 
 def apply_top_p(scores: Tensor, top_p: float) -> Tensor:
     probabilities = scores.softmax(0)
-    # Tokens this unlikely cannot reach 1 - top_p together, so they need no sorting.
-    candidates = _drop_below(scores, probabilities, (1 - top_p) / len(scores))
-    return _keep_mass(scores, probabilities, _ranking(candidates), top_p)
+    # Only the head is sorted. Tokens below the last floor cannot reach 1 - top_p together.
+    for floor in (*_TOP_P_FLOORS, (1 - top_p) / len(scores)):
+        head = _ids_where(probabilities >= probabilities.max().clamp(max=floor))
+        if probabilities[head].sum() >= top_p:
+            break
+    return _keep_mass(scores, probabilities, _ranked(head, scores), top_p)
 
 
 def apply_typical_p(scores: Tensor, typical_p: float) -> Tensor:
@@ -76,11 +82,16 @@ def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor | float) ->
 
 
 def _ranking(merits: Tensor) -> Tensor:
-    """Token ids, best first. A CPU sorts only those still allowed; to count them, a GPU would have to be awaited."""
-    if not merits.is_cpu:
-        return merits.argsort(descending=True, stable=True)
-    token_ids = (merits > -math.inf).nonzero().squeeze(1)
+    """The ids of the tokens still allowed, best first."""
+    return _ranked(_ids_where(merits > -math.inf), merits)
+
+
+def _ranked(token_ids: Tensor, merits: Tensor) -> Tensor:
     return token_ids[merits[token_ids].argsort(descending=True, stable=True)]
+
+
+def _ids_where(condition: Tensor) -> Tensor:
+    return torch.from_numpy(np.flatnonzero(condition.numpy()))  # Several times as fast as torch's own.
 
 
 def _keep_mass(scores: Tensor, probabilities: Tensor, ranking: Tensor, mass: float) -> Tensor:

@@ -64,7 +64,7 @@ class Scorer:
         return TokenScore(token, top, "stop" if token_id in self._vocabulary.stop_ids else "other", origin, odds)
 
     def _odds(self, token_id: int, own: Tensor, top: Sequence[Candidate], choice: Choice | None) -> tuple[Odds, ...]:
-        if choice:
+        if choice and choice.draw.scores is not None:
             weights = _logprobs(choice.draw.scores)
         else:
             weights = torch.full_like(own, LOWEST_LOGPROB)

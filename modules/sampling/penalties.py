@@ -2,22 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import cutoffs, samplers
 from modules.sampling.repeats import RunFinder, TokenIds, ngram_completions, recent
-
-
-def beside(scores: Tensor, values: NDArray[Any]) -> Tensor:
-    """Copies to the row's device. CUDA stages the array at once, so there is no need to wait for it."""
-    return torch.from_numpy(values).to(scores.device, non_blocking=scores.is_cuda)
 
 
 class Penalties:
@@ -37,17 +30,17 @@ class Penalties:
 
     def frequency(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         token_ids, counts = self._count_recent(scores, history)
-        return samplers.apply_bias(scores, token_ids, beside(scores, counts) * -self._params.frequency_penalty)
+        return samplers.apply_bias(scores, token_ids, torch.from_numpy(counts) * -self._params.frequency_penalty)
 
     def favour_prompt(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         if self._prompt_ids is None:
             prompt = recent(history, 0)[: self._num_prompt_tokens]
-            self._prompt_ids = beside(scores, np.unique(_with_logits(prompt, scores)))
+            self._prompt_ids = torch.from_numpy(np.unique(_with_logits(prompt, scores)))
         return samplers.apply_repetition_penalty(scores, self._prompt_ids, 1 / self._params.encoder_repetition_penalty)
 
     def ban_ngrams(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         token_ids = _with_logits(ngram_completions(recent(history, 0), self._params.no_repeat_ngram_size), scores)
-        return cutoffs.ban_unless_last(scores, beside(scores, token_ids)) if len(token_ids) else scores
+        return cutoffs.ban_unless_last(scores, torch.from_numpy(token_ids)) if len(token_ids) else scores
 
     def dry(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         params = self._params
@@ -57,7 +50,7 @@ class Penalties:
             for token_id, length in self._runs.continuations(tokens, params.dry_allowed_length).items()
             if token_id < len(scores)
         }
-        return samplers.apply_bias(scores, *biases_beside(scores, biases)) if biases else scores
+        return samplers.apply_bias(scores, *bias_tensors(biases)) if biases else scores
 
     @cached_property
     def _runs(self) -> RunFinder:
@@ -66,14 +59,14 @@ class Penalties:
     def _count_recent(self, scores: Tensor, history: Sequence[int]) -> tuple[Tensor, TokenIds]:
         tokens = _with_logits(recent(history, self._params.repetition_penalty_range), scores)
         token_ids, counts = np.unique(tokens, return_counts=True)
-        return beside(scores, token_ids), counts
+        return torch.from_numpy(token_ids), counts
 
 
-def biases_beside(scores: Tensor, biases: dict[int, float]) -> tuple[Tensor, Tensor]:
+def bias_tensors(biases: dict[int, float]) -> tuple[Tensor, Tensor]:
     values = np.array(list(biases.values()), dtype=np.float64).clip(min=-samplers.LARGEST).astype(np.float32)
-    return beside(scores, np.array(list(biases), dtype=np.int64)), beside(scores, values)
+    return torch.from_numpy(np.array(list(biases), dtype=np.int64)), torch.from_numpy(values)
 
 
 def _with_logits(token_ids: TokenIds, scores: Tensor) -> TokenIds:
-    """A prompt may hold ids that have an embedding but no logit; indexing with one is a device assert."""
+    """A prompt may hold ids that have an embedding but no logit."""
     return token_ids[token_ids < len(scores)]

@@ -1,6 +1,7 @@
-"""Which tokens a request's settings permit. Kept on the host, so an empty set is seen before any device work."""
+"""Which tokens a request's settings permit."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,31 @@ from modules.contracts.parameters import BAN_BIAS, SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]
+
+
+class LazyMask:
+    """Answers for one token at a time, and is computed whole only when it is used as an array."""
+
+    def __init__(self, holds: Callable[[int], bool], compute: Callable[[], Mask]) -> None:
+        self._holds = holds
+        self._compute = cache(compute)
+
+    def __getitem__(self, token_id: int) -> bool:
+        return self._holds(token_id)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Mask:
+        return self._compute().copy() if copy else self._compute()
+
+    def with_tokens(self, token_ids: list[int]) -> "LazyMask":
+        def compute() -> Mask:
+            mask = self._compute().copy()
+            mask[token_ids] = True
+            return mask
+
+        return LazyMask(lambda token_id: token_id in token_ids or self[token_id], compute) if token_ids else self
+
+
+AnyMask = Mask | LazyMask
 
 
 def text_token_mask(vocabulary: Vocabulary) -> Mask:

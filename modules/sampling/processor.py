@@ -14,9 +14,10 @@ from modules.contracts.loader import Logits
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import samplers
-from modules.sampling.chain import Chain, is_greedy
-from modules.sampling.penalties import beside, biases_beside
-from modules.sampling.permissions import Mask
+from modules.sampling.chain import Chain, is_greedy, is_seeded
+from modules.sampling.penalties import bias_tensors
+from modules.sampling.permissions import AnyMask, Mask
+from modules.sampling.shortcut import Row, find_winner
 
 DTYPE_ADVICE = (
     "This is usually float16 overflow or damaged weights: load the model with --dtype bfloat16 or --dtype float32, "
@@ -27,7 +28,7 @@ DTYPE_ADVICE = (
 class Draw(NamedTuple):
     token_id: int
     num_repaired_logits: int
-    scores: Tensor  # After the mask and the samplers, before the noise.
+    scores: Tensor | None  # After the mask and the samplers, before the noise. None if the shortcut did without.
     is_greedy: bool
 
 
@@ -42,52 +43,73 @@ class _Lesson(NamedTuple):
 class RowHooks(Protocol):
     """Each gives a row with no NaN, in which some allowed token is usable if one was before."""
 
+    @property
+    def changes_rows(self) -> bool: ...
+
     def before_mask(self, scores: Tensor, history: Sequence[int], allowed: Tensor) -> Tensor: ...
 
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor: ...
 
 
 class Processor:
-    """Works in float32 on the logits' own device, and waits for that device once per token."""
+    """Works in float32 on the host."""
 
     def __init__(
-        self, params: SamplingParams, vocabulary: Vocabulary, num_prompt_tokens: int, hooks: RowHooks | None = None
+        self,
+        params: SamplingParams,
+        vocabulary: Vocabulary,
+        num_prompt_tokens: int,
+        hooks: RowHooks | None = None,
+        *,
+        may_take_shortcut: bool = False,
     ) -> None:
-        self._hooks = hooks
+        self._hooks = hooks if hooks and hooks.changes_rows else None
         self._params = params
         self._is_greedy = is_greedy(params)
-        self._seed = secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed
-        self._chain = Chain(params, vocabulary, num_prompt_tokens, self._seed)
-        self._generator: torch.Generator | None = None
-        self._biases: tuple[Tensor, Tensor] | None = None
+        seed = params.seed if is_seeded(params) else None
+        seed = secrets.randbits(63) if seed is None else seed % 2**64
+        self._chain = Chain(params, vocabulary, num_prompt_tokens, seed)
+        self._generator = np.random.default_rng(seed)
+        self._biases = bias_tensors(params.logit_bias) if params.logit_bias else None
         self._lesson: _Lesson | None = None
+        self._has_shortcut = may_take_shortcut and self._chain.is_plain and self._hooks is None
 
     def draw(
-        self, logits: Logits, allowed: Mask, history: Sequence[int], negative_logits: Logits | None = None
+        self, logits: Logits, allowed: AnyMask, history: Sequence[int], negative_logits: Logits | None = None
     ) -> Draw:
         """`history` is every token so far, prompt included. A draw counts as kept once a later `history` holds it."""
         self._learn_from(history)
         scores, num_repaired = self._repair_and_guide(logits, negative_logits)
-        mask = beside(scores, allowed)
+        # Both ways read the same noise, so they agree on the token and not only on its odds.
+        noise = None if self._is_greedy else samplers.race_noise(self._generator, len(scores))
+        if self._has_shortcut:
+            row = self._chain.apply_penalties(self._add_bias(scores), history).numpy()
+            if (token_id := find_winner(row, noise, allowed, self._chain)) is not None:
+                return Draw(token_id, num_repaired, None, self._is_greedy)
+        token_id, scores = self._draw_in_full(scores, noise, np.asarray(allowed), history)
+        return Draw(token_id, num_repaired, scores, self._is_greedy)
+
+    def _draw_in_full(
+        self, scores: Tensor, noise: Row | None, allowed: Mask, history: Sequence[int]
+    ) -> tuple[int, Tensor]:
+        mask = torch.from_numpy(allowed)
         if self._hooks:
             scores = self._hooks.before_mask(scores, history, mask)
         scores = scores.masked_fill(~mask, -math.inf)
-        is_usable = scores.max() > -math.inf  # If not, the samplers give nonsense, but none of them can fail.
+        if scores.max() == -math.inf:
+            message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
+            raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
         scores = self._add_bias(scores)
         if self._hooks:
             scores = self._hooks.after_mask(scores, history)
         scores = self._chain.apply(scores, history)
-        winner = self._race(scores).argmax(0, keepdim=True)
-        judged = [learner.probabilities[winner][0] for learner in self._chain.learners]
-        # One transfer. Float32 holds whole numbers up to 16 million.
-        facts = torch.stack([fact.float() for fact in (winner[0], is_usable, num_repaired, *judged)]).tolist()
-        token_id = int(facts[0])
-        if not (facts[1] and allowed[token_id]):
-            message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
-            raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
-        if judged and np.count_nonzero(allowed) > 1:  # A token without rivals is as good as forced.
-            self._lesson = _Lesson(len(history), token_id, facts[3:])
-        return Draw(token_id, int(facts[2]), scores, self._is_greedy)
+        # Next to a large score, the noise would be lost to rounding.
+        race = scores.numpy() if noise is None else (scores - scores.max()).numpy() + noise
+        token_id = int(race.argmax())
+        learners = self._chain.learners
+        if learners and np.count_nonzero(allowed) > 1:  # A token without rivals is as good as forced.
+            self._lesson = _Lesson(len(history), token_id, [float(each.probabilities[token_id]) for each in learners])
+        return token_id, scores
 
     def _learn_from(self, history: Sequence[int]) -> None:
         lesson, self._lesson = self._lesson, None
@@ -95,30 +117,21 @@ class Processor:
             for learner, probability in zip(self._chain.learners, lesson.probabilities, strict=True):
                 learner.learn(probability)
 
-    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Tensor, Tensor]:
+    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Tensor, int]:
         scores, num_repaired = _repair(torch.as_tensor(logits))
         if negative_logits is None or self._params.guidance_scale == 1:
             return scores, num_repaired
-        negative, num_negative_repaired = _repair(torch.as_tensor(negative_logits, device=scores.device))
+        negative, num_negative_repaired = _repair(torch.as_tensor(negative_logits))
         guided = samplers.apply_guidance(scores, negative, self._params.guidance_scale)
         return guided, num_repaired + num_negative_repaired
 
     def _add_bias(self, scores: Tensor) -> Tensor:
-        if not self._params.logit_bias:
-            return scores
-        if self._biases is None:
-            self._biases = biases_beside(scores, self._params.logit_bias)
-        return samplers.apply_bias(scores, *self._biases)
-
-    def _race(self, scores: Tensor) -> Tensor:
-        if self._is_greedy:
-            return scores
-        if self._generator is None:
-            self._generator = torch.Generator(scores.device).manual_seed(self._seed)
-        return samplers.add_race_noise(scores, self._generator)
+        return samplers.apply_bias(scores, *self._biases) if self._biases else scores
 
 
-def _repair(row: Tensor) -> tuple[Tensor, Tensor]:
+def _repair(row: Tensor) -> tuple[Tensor, int]:
     """Also counts the repairs. -inf needs none: it is how a model says "never"."""
     row = row.float()
-    return samplers.sanitize(row), (row.isnan() | row.isposinf()).sum()
+    if row.numpy().max() < math.inf:  # A NaN anywhere makes the maximum one.
+        return row, 0
+    return samplers.sanitize(row), int((row.isnan() | row.isposinf()).sum())

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 LARGEST = torch.finfo(torch.float32).max
@@ -56,9 +58,7 @@ def apply_smoothing(scores: Tensor, factor: float, curve: float) -> Tensor:
     return bounded(best - factor * gap.square() * (1 - cubic_share + cubic_share * gap), scores)
 
 
-def add_race_noise(scores: Tensor, generator: torch.Generator) -> Tensor:
-    """The argmax of the result is a draw from softmax(scores). Unlike torch.multinomial, it cannot assert."""
-    uniform = torch.rand(scores.shape, generator=generator, device=scores.device)
-    limits = torch.finfo(torch.float32)
-    # Next to a large score, the noise would be lost to rounding.
-    return scores - scores.max() - uniform.clamp(limits.tiny, 1 - limits.eps).log().neg().log()
+def race_noise(generator: np.random.Generator, width: int) -> NDArray[np.float32]:
+    """Gumbel noise: the argmax of a row plus this is a draw from the row's softmax."""
+    uniform = torch.from_numpy(generator.random(width, dtype=np.float32))
+    return uniform.clamp_(min=torch.finfo(torch.float32).tiny).log_().neg_().log_().neg_().numpy()

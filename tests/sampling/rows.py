@@ -26,9 +26,9 @@ def processor_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
     return Processor(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
 
 
-def draw(device, logits, allowed=None, history=(), dtype=torch.float32, negative=None, **params):
+def draw(logits, allowed=None, history=(), dtype=torch.float32, negative=None, **params):
     mask = np.array(allowed or [True] * len(logits))
-    row = torch.as_tensor(logits, dtype=dtype, device=device)
+    row = torch.as_tensor(logits, dtype=dtype)
     return processor_for(len(logits), **params).draw(row, mask, history, negative)
 
 

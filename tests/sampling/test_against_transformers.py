@@ -8,9 +8,6 @@ import torch
 from transformers.generation import logits_process as theirs
 
 from tests.sampling.rows import draw
-from tests.support.back_ends import CUDA
-
-pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 WIDTH = 200
 NUM_PROMPT_TOKENS = 20
@@ -36,34 +33,32 @@ def random_steps():
         yield logits, allowed, torch.randint((4, 30, WIDTH)[step % 3], (1, 60), generator=generator)
 
 
-def assert_same(device, params):
+def assert_same(params):
     for logits, allowed, history in random_steps():
         expected = logits.masked_fill(~allowed, -math.inf)[None]
         for name, value in params.items():
             expected = COUNTERPARTS[name][1](value, history[:, :NUM_PROMPT_TOKENS])(history, expected)
-        ours = draw(
-            device, logits, allowed.tolist(), history[0].tolist(), num_prompt_tokens=NUM_PROMPT_TOKENS, **params
-        )
-        torch.testing.assert_close(ours.scores.cpu(), expected[0])
+        ours = draw(logits, allowed.tolist(), history[0].tolist(), num_prompt_tokens=NUM_PROMPT_TOKENS, **params)
+        torch.testing.assert_close(ours.scores, expected[0])
 
 
 @pytest.mark.parametrize("name", COUNTERPARTS)
-def test_each_sampler(device, name):
+def test_each_sampler(name):
     for value in COUNTERPARTS[name][0]:
-        assert_same(device, {name: value})
+        assert_same({name: value})
 
 
-def test_several_in_the_default_order(device):
+def test_several_in_the_default_order():
     params = {"repetition_penalty": 1.2, "temperature": 1.4, "top_k": 40, "top_p": 0.9, "typical_p": 0.9}
-    assert_same(device, params | {"min_p": 0.05, "encoder_repetition_penalty": 1.2})
+    assert_same(params | {"min_p": 0.05, "encoder_repetition_penalty": 1.2})
 
 
 @pytest.mark.parametrize("scale", [0.5, 1.5, 3])
-def test_guidance(device, scale):
+def test_guidance(scale):
     for logits, allowed, history in random_steps():
         negative = logits.roll(1)
         guidance = theirs.UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, SimpleNamespace())
         guidance.get_unconditional_logits = lambda _, row=negative: row[None, None]
         expected = guidance(history, logits[None])[0].masked_fill(~allowed, -math.inf)
-        ours = draw(device, logits, allowed.tolist(), negative=negative.numpy(), guidance_scale=scale)
-        torch.testing.assert_close(ours.scores.cpu(), expected)
+        ours = draw(logits, allowed.tolist(), negative=negative.numpy(), guidance_scale=scale)
+        torch.testing.assert_close(ours.scores, expected)

@@ -5,16 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
 from modules.sampling.processor import Processor
 from tests.sampling.rows import EVERYTHING, draw, ids_left, processor_for
-from tests.support.back_ends import CUDA
-
-pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 NAN, INF = math.nan, math.inf
 ODD_VALUES = [NAN, INF, -INF, 3.4e38, -3.4e38, 65504, -65504, 1e-45, 0]
@@ -47,14 +43,14 @@ def random_params(rng, width):
     }
 
 
-def random_row(rng, width, device):
+def random_row(rng, width):
     oddness = rng.choice([0, 0.2, 1])
     values = [rng.choice(ODD_VALUES) if rng.random() < oddness else rng.gauss(0, 10) for _ in range(width)]
-    return torch.tensor(values, device=device).to(rng.choice([torch.float32, torch.float16, torch.bfloat16]))
+    return torch.tensor(values).to(rng.choice([torch.float32, torch.float16, torch.bfloat16]))
 
 
 @pytest.mark.filterwarnings("error")
-def test_any_input_gives_an_allowed_token_or_a_coded_error(device):
+def test_any_input_gives_an_allowed_token_or_a_coded_error():
     rng = random.Random(1)
     endings = Counter()
     for _ in range(1200):
@@ -62,11 +58,11 @@ def test_any_input_gives_an_allowed_token_or_a_coded_error(device):
         history = [rng.randrange(width + 3) for _ in range(rng.randrange(6))] * rng.choice([1, 30])
         processor = processor_for(width, len(history), ["\n"], [width - 1], **random_params(rng, width))
         for _ in range(3):
-            logits, density = random_row(rng, width, device), rng.choice([0.05, 0.5, 1])
+            logits, density = random_row(rng, width), rng.choice([0.05, 0.5, 1])
             allowed = np.array([rng.random() < density for _ in range(width)])
-            usable = allowed & (logits > -INF).cpu().numpy()
+            usable = allowed & (logits > -INF).numpy()
             try:
-                result = processor.draw(logits, allowed, history, random_row(rng, width, device))
+                result = processor.draw(logits, allowed, history, random_row(rng, width))
             except GramaryeError as error:
                 ending = error.code
             else:
@@ -92,8 +88,8 @@ def test_any_input_gives_an_allowed_token_or_a_coded_error(device):
         ({"logit_bias": {3: math.log(6), 5: 100}}, [8, 4, 2, 6, 0.5]),
     ],
 )
-def test_frequencies_match_the_exact_distribution(device, params, weights):
-    logits = torch.tensor([8, 4, 2, 1, 0.5, 1000, NAN], device=device).log()
+def test_frequencies_match_the_exact_distribution(params, weights):
+    logits = torch.tensor([8, 4, 2, 1, 0.5, 1000, NAN]).log()
     allowed = np.array([True] * 5 + [False, True])
     processor, num_draws = processor_for(7, seed=3, **params), 2000
     counts = Counter(processor.draw(logits, allowed, [0, 4]).token_id for _ in range(num_draws))
@@ -103,77 +99,58 @@ def test_frequencies_match_the_exact_distribution(device, params, weights):
     assert chi_squared < 18.5  # The 99.9th percentile with four degrees of freedom.
 
 
-def test_a_tiny_temperature_on_half_logits_is_greedy(device):
-    assert draw(device, [30, 2, -4], dtype=torch.float16, temperature=1e-7)[:2] == (0, 0)
+def test_a_tiny_temperature_on_half_logits_is_greedy():
+    assert draw([30, 2, -4], dtype=torch.float16, temperature=1e-7)[:2] == (0, 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.01])
-def test_nan_and_infinity_are_repaired_and_counted(device, temperature):
-    assert draw(device, [NAN, 0, 1], temperature=temperature)[:2] == (2, 1)
-    assert draw(device, [NAN, INF, 1, -INF], temperature=temperature)[:2] == (1, 2)
+def test_nan_and_infinity_are_repaired_and_counted(temperature):
+    assert draw([NAN, 0, 1], temperature=temperature)[:2] == (2, 1)
+    assert draw([NAN, INF, 1, -INF], temperature=temperature)[:2] == (1, 2)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [[-INF, -INF, 1], [NAN, NAN, 1]])
-def test_no_usable_logit_suggests_another_dtype(device, temperature, logits):
+def test_no_usable_logit_suggests_another_dtype(temperature, logits):
     with pytest.raises(GramaryeError, match=r"non-finite.*bfloat16.*float32"):
-        draw(device, logits, [True, True, False], temperature=temperature)
+        draw(logits, [True, True, False], temperature=temperature)
 
 
-def test_the_mask_comes_before_truncation(device):
-    assert draw(device, [9, 8, -30], [False, False, True], top_k=1, top_p=0.01, min_p=0.9).token_id == 2
+def test_the_mask_comes_before_truncation():
+    assert draw([9, 8, -30], [False, False, True], top_k=1, top_p=0.01, min_p=0.9).token_id == 2
 
 
-def test_the_penalty_sees_only_its_range(device):
+def test_the_penalty_sees_only_its_range():
     settings = {"history": [0, 2, 2], "temperature": 0, "repetition_penalty": 5}
-    assert draw(device, [2, 1, 0], repetition_penalty_range=2, **settings).token_id == 0
-    assert draw(device, [2, 1, 0], repetition_penalty_range=0, **settings).token_id == 1
+    assert draw([2, 1, 0], repetition_penalty_range=2, **settings).token_id == 0
+    assert draw([2, 1, 0], repetition_penalty_range=0, **settings).token_id == 1
 
 
-def test_a_seed_repeats_and_no_seed_does_not(device):
+def test_a_seed_repeats_and_no_seed_does_not():
     def draws(seed):
-        return {draw(device, [0] * 1000, seed=seed).token_id for _ in range(8)}
+        return {draw([0] * 1000, seed=seed).token_id for _ in range(8)}
 
     assert len(draws(5)) == 1
     assert min(len(draws(None)), len(draws(-1))) > 1
 
 
 @pytest.mark.parametrize("params", [EVERYTHING, {"xtc_probability": 0.5, "top_k": 2}, {"mirostat_mode": 2}])
-def test_a_seeds_draws_depend_on_nothing_else(device, params):
-    rows, allowed = torch.randn(40, 50, generator=torch.Generator().manual_seed(0)).to(device), np.ones(50, bool)
+def test_a_seeds_draws_depend_on_nothing_else(params):
+    rows, allowed = torch.randn(40, 50, generator=torch.Generator().manual_seed(0)), np.ones(50, bool)
 
     def reply(seed, neighbour=None):
         processor, history = processor_for(50, seed=seed, **params), []
         for row in rows:
             if neighbour:
                 neighbour.draw(row, allowed, history)
-                random.random(), torch.rand(1, device=device)
+                random.random(), torch.rand(1)
             history.append(processor.draw(row, allowed, history).token_id)
         return history
 
     assert reply(7) == reply(7, processor_for(50, seed=7, **params)) != reply(8)
 
 
-class Calls(TorchFunctionMode):
-    def __init__(self):
-        self.names = Counter()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.names[function.__name__] += 1
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("mirostat_mode", [0, 2])
-def test_a_step_reads_from_the_device_once(device, mirostat_mode):
-    row = torch.linspace(0, 3, 50, device=device)
-    params = EVERYTHING | {"xtc_probability": 1, "mirostat_mode": mirostat_mode}
-    with Calls() as calls:
-        draw(device, row, history=[1, 2, 3, 1, 2], negative=row.flip(0), **params)
-    reads = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
-    assert sum(calls.names[name] for name in reads) == 1
-
-
-def test_neutral_samplers_read_neither_history_nor_vocabulary(device):
-    row = torch.tensor([3.0, -1, 2], device=device)
+def test_neutral_samplers_read_neither_history_nor_vocabulary():
+    row = torch.tensor([3.0, -1, 2])
     scores = Processor(SamplingParams(), None, 10).draw(row, np.ones(3, bool), None).scores
     assert scores.tolist() == [3, -1, 2]

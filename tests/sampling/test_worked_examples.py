@@ -7,9 +7,6 @@ import pytest
 import torch
 
 from tests.sampling.rows import draw, ids_left, processor_for
-from tests.support.back_ends import CUDA
-
-pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 FALLING = [math.log(probability) for probability in (0.5, 0.25, 0.15, 0.06, 0.04)]
 
@@ -46,39 +43,39 @@ def scores_of(*args, **params):
     ],
 )
 @pytest.mark.parametrize("masked", [[], [9, 9, 9]])
-def test_the_tokens_that_are_left(device, params, kept, masked):
-    assert ids_left(draw(device, FALLING + masked, [True] * 5 + [False] * len(masked), **params)) == kept
+def test_the_tokens_that_are_left(params, kept, masked):
+    assert ids_left(draw(FALLING + masked, [True] * 5 + [False] * len(masked), **params)) == kept
 
 
-def test_xtc_acts_as_often_as_asked(device):
-    processor, row = processor_for(5, xtc_probability=0.25, seed=1), torch.tensor(FALLING, device=device)
+def test_xtc_acts_as_often_as_asked():
+    processor, row = processor_for(5, xtc_probability=0.25, seed=1), torch.tensor(FALLING)
     num_cuts = sum(0 not in ids_left(processor.draw(row, np.ones(5, bool), [])) for _ in range(400))
     assert 74 <= num_cuts <= 126  # Three standard deviations.
 
 
-def test_presence_and_frequency(device):
+def test_presence_and_frequency():
     settings = {"history": [2, 0, 1, 1, 1], "repetition_penalty_range": 4}
-    assert scores_of(device, [1, 1, 1], presence_penalty=0.5, **settings) == [0.5, 0.5, 1]
-    assert scores_of(device, [1, 1, 1], frequency_penalty=0.5, **settings) == [0.5, -0.5, 1]
+    assert scores_of([1, 1, 1], presence_penalty=0.5, **settings) == [0.5, 0.5, 1]
+    assert scores_of([1, 1, 1], frequency_penalty=0.5, **settings) == [0.5, -0.5, 1]
 
 
-def test_smoothing(device):
-    assert scores_of(device, [5, 4, 2], smoothing_factor=0.5) == [5, 5 - 1 / 2, 5 - 9 / 2]
-    assert scores_of(device, [5, 4, 2], smoothing_factor=0.5, smoothing_curve=2) == [5, 5 - 2 / 4, 5 - (9 + 27) / 4]
+def test_smoothing():
+    assert scores_of([5, 4, 2], smoothing_factor=0.5) == [5, 5 - 1 / 2, 5 - 9 / 2]
+    assert scores_of([5, 4, 2], smoothing_factor=0.5, smoothing_curve=2) == [5, 5 - 2 / 4, 5 - (9 + 27) / 4]
 
 
-def test_dynamic_temperature_follows_the_fixed_one_or_replaces_it_for_other_servers_clients(device):
+def test_dynamic_temperature_follows_the_fixed_one_or_replaces_it_for_other_servers_clients():
     logits = [math.log(share) for share in (0.5, 0.25, 0.25, 0.9)]
     uncertainty = 1.5 / math.log2(3)  # Of three allowed tokens.
     expected = [logit / (0.5 + 1.5 * uncertainty**2) for logit in logits[:3]] + [-math.inf]
     params = {"dynamic_temperature": True, "dynatemp_low": 0.5, "dynatemp_high": 2, "dynatemp_exponent": 2}
     allowed = [True, True, True, False]
-    assert scores_of(device, logits, allowed, temperature=1.25, dynatemp_range=0.75, **params) == expected
-    assert scores_of(device, [2 * logit for logit in logits], allowed, temperature=2, **params) == expected
+    assert scores_of(logits, allowed, temperature=1.25, dynatemp_range=0.75, **params) == expected
+    assert scores_of([2 * logit for logit in logits], allowed, temperature=2, **params) == expected
 
 
-def test_without_sampling_only_the_penalties_count(device):
-    assert draw(device, FALLING, history=[0], do_sample=False, presence_penalty=2, xtc_probability=1).token_id == 1
+def test_without_sampling_only_the_penalties_count():
+    assert draw(FALLING, history=[0], do_sample=False, presence_penalty=2, xtc_probability=1).token_id == 1
 
 
 @pytest.mark.parametrize(
@@ -100,10 +97,10 @@ def test_without_sampling_only_the_penalties_count(device):
         ("a" * 80, {"dry_allowed_length": 48}, {"a": 18}),
     ],
 )
-def test_dry(device, text, params, penalties):
+def test_dry(text, params, penalties):
     pieces = "abcd.:"
     history = [pieces.index(piece) for piece in text]
-    scores = scores_of(device, [0] * 6, history=history, pieces=pieces, dry_multiplier=2, dry_base=3, **params)
+    scores = scores_of([0] * 6, history=history, pieces=pieces, dry_multiplier=2, dry_base=3, **params)
     assert scores == [-penalties.get(piece, 0) for piece in pieces]
 
 
@@ -115,14 +112,14 @@ def adaptive_scores(probabilities, aim):
 class Steps:
     """A step among four equal tokens, and a probe that shows what was learned from it."""
 
-    def __init__(self, device, **params):
-        self._device, self._processor = device, processor_for(5, seed=0, **params)
+    def __init__(self, **params):
+        self._processor = processor_for(5, seed=0, **params)
 
     def draw(self, history, num_allowed=4):
-        return self._processor.draw(torch.zeros(5, device=self._device), np.arange(5) < num_allowed, history).token_id
+        return self._processor.draw(torch.zeros(5), np.arange(5) < num_allowed, history).token_id
 
     def probe(self, history):
-        return self._processor.draw(torch.tensor(FALLING, device=self._device), np.ones(5, bool), history)
+        return self._processor.draw(torch.tensor(FALLING), np.ones(5, bool), history)
 
 
 @pytest.mark.parametrize(
@@ -137,22 +134,22 @@ class Steps:
     ],
     ids=["first", "kept", "then forced", "redrawn", "replaced", "no rival"],
 )
-def test_adaptive_p_follows_only_kept_draws(device, play, aim):
-    steps = Steps(device, adaptive_target=0.4, adaptive_decay=0.5)
+def test_adaptive_p_follows_only_kept_draws(play, aim):
+    steps = Steps(adaptive_target=0.4, adaptive_decay=0.5)
     history = play(steps)
     for _ in range(2):
         assert steps.probe(history).scores.tolist() == adaptive_scores(map(math.exp, FALLING), aim)
 
 
-def test_mirostat_follows_only_kept_draws(device):
-    kept, replaced = (Steps(device, mirostat_mode=2, mirostat_tau=1.5, mirostat_eta=1) for _ in range(2))
+def test_mirostat_follows_only_kept_draws():
+    kept, replaced = (Steps(mirostat_mode=2, mirostat_tau=1.5, mirostat_eta=1) for _ in range(2))
     assert ids_left(kept.probe([kept.draw([])])) == [0, 1]  # 2 bits of surprise take the limit from 3 to 2.5.
     replaced.draw([])
     assert ids_left(replaced.probe([4])) == [0, 1, 2]
 
 
-def test_mirostat_settles_on_its_target(device):
-    row = -1.1 * torch.arange(1, 2001, device=device).log()
+def test_mirostat_settles_on_its_target():
+    row = -1.1 * torch.arange(1, 2001).log()
     processor, history, surprises = processor_for(2000, mirostat_mode=2, mirostat_tau=3, seed=0), [], []
     for _ in range(400):
         result = processor.draw(row, np.ones(2000, bool), history)
