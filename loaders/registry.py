@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from loaders import memory
 from loaders.exllama_specs import EXLLAMA_SPECS
 from loaders.specs import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -96,6 +95,8 @@ def install_command(package: str, extra: str | None) -> str:
 
 
 def _require_gpu(spec: LoaderSpec, device: str) -> None:
+    from loaders import memory  # noqa: PLC0415  # Its libraries would be a fifth of the time that --help takes.
+
     kind = device.partition(":")[0]
     # AMD's cards go by the name of CUDA in torch, but NVIDIA's library cannot see them.
     has_rocm = any("rocm" in torch.version for torch in metadata.distributions(name="torch"))

@@ -1,5 +1,6 @@
 """Builds the services, the API and the page from the flags."""
 
+import asyncio
 import pkgutil
 from argparse import Namespace
 from collections.abc import Callable
@@ -39,21 +40,22 @@ class Application:
     main: FastAPI
     new_api: Callable[[], FastAPI]  # Without the page, for a second port.
     page: Any  # Gradio's Blocks, or None.
-    first_loads: list[LoadRequest]
 
 
 async def build_application(stack: AsyncExitStack, flags: Namespace, registry: Registry, address: str) -> Application:
-    """Closing the stack stops it all."""
+    """Also begins to load the flags' models. Closing the stack stops it all."""
     policy, made_up = access_policy(flags, address)
     services = await _build_services(stack, flags, registry)
     await start_extensions(services, flags, registry, policy)
-    loads = _first_loads(flags, registry)  # Only now, since an extension may bring the loader.
+    for request in _first_loads(flags, registry):  # Only now, since an extension may bring the loader.
+        services.host.load(request)
     new_api = partial(create_api, services, policy)
     main, page = new_api(has_page=not flags.nowebui), None
-    if not flags.nowebui:  # Importing gradio takes seconds.
-        mounted_page = pkgutil.resolve_name("modules.webui.page:mounted_page")
+    if not flags.nowebui:
+        # Importing gradio takes seconds, in which the event loop can plan the loads and start a worker.
+        mounted_page = await asyncio.to_thread(pkgutil.resolve_name, "modules.webui.page:mounted_page")
         page = await stack.enter_async_context(mounted_page(main, services, policy))
-    return Application(services, policy, made_up, main, new_api, page, loads)
+    return Application(services, policy, made_up, main, new_api, page)
 
 
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry) -> Services:

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from loaders.registry import Registry
 from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
-from modules.grammar import explorer
+from modules.grammar.findings import Continuations
 from modules.grammar.service import GrammarService
 from modules.store.grammar_files import read_constraint
 
 _MAX_SHOWN = 12
+_CONTINUATIONS = "modules.grammar.explorer:continuations"
+_EXAMPLES = "modules.grammar.explorer:examples"
 
 
 def run(flags: Namespace, _: Registry) -> int:
@@ -30,10 +32,11 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
             if violation:
                 print(f"    {violation}")
             elif status != "complete":
-                following = await service.run(explorer.continuations, constraint, text[:offset])
+                following: Continuations = await service.run(_CONTINUATIONS, constraint, text[:offset])
                 print(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
         if report.is_ok and flags.examples:
-            for example in await service.run(explorer.examples, constraint, flags.examples):
+            examples: list[str] = await service.run(_EXAMPLES, constraint, flags.examples)
+            for example in examples:
                 print(f"example: {example!r}")
     is_any_invalid = any(judgement.verdict.status == "invalid" for judgement in report.judgements)
     return int(is_any_invalid or not report.is_ok)
@@ -45,7 +48,7 @@ def _located(file: str, diagnostic: Diagnostic) -> str:
     return f"{place}: {diagnostic.severity}: {diagnostic.message}\n{diagnostic.excerpt}".rstrip()
 
 
-def _describe(following: explorer.Continuations) -> str:
+def _describe(following: Continuations) -> str:
     options = [repr(text) for text in following.texts]
     for low, high in following.characters:
         options.append(repr(chr(low)) if low == high else f"{chr(low)!r} to {chr(high)!r}")

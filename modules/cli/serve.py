@@ -16,6 +16,7 @@ from modules.access.policy import AccessPolicy
 from modules.access.tunnel import keep_tunnel
 from modules.cli.access_setup import check_tls
 from modules.cli.application import build_application
+from modules.cli.gradio_import import lean_gradio_import
 from modules.cli.ports import Ports, listen, local_address, url_of
 from modules.contracts.errors import GramaryeError
 from modules.operations.log_format import ServerFormatter
@@ -36,9 +37,8 @@ def run(flags: Namespace, registry: Registry) -> int:
 
 async def _serve(flags: Namespace, registry: Registry, ports: Ports) -> None:
     async with AsyncExitStack() as stack:
-        app = await build_application(stack, flags, registry, ports.address)
-        for request in app.first_loads:
-            app.services.host.load(request)
+        with lean_gradio_import():
+            app = await build_application(stack, flags, registry, ports.address)
         _announce(ports, flags, app.policy, app.made_up_credentials)
         if flags.share:
             stack.push_async_callback(_cancel, asyncio.create_task(_share(ports, app.services.data, app.policy)))

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from modules.contracts.extension_code import ExtensionCode
-from modules.contracts.generation import ChatFormat
 from modules.contracts.vocabulary import Vocabulary
+
+if TYPE_CHECKING:  # It brings pydantic, which the command line and the inspection can do without.
+    from modules.contracts.generation import ChatFormat
 
 # A float32 array of shape (rows, vocabulary width) that the caller owns: a torch tensor on any device, or numpy.
 Logits = Any
@@ -71,7 +73,7 @@ class Loader(Protocol):
 
     vocabulary: Vocabulary
     capacity: Capacity
-    chat_format: ChatFormat
+    chat_format: "ChatFormat"
     device: str
     warnings: Sequence[str]
 

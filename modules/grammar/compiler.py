@@ -1,8 +1,7 @@
 """From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox."""
 
-from collections.abc import Callable
+import pkgutil
 from dataclasses import replace
-from functools import lru_cache
 
 from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.grammar.analysis import check_depth, check_rules_finish, shortest_lengths, unreachable_rules
@@ -13,21 +12,14 @@ from modules.grammar.lowering.loops import rewrite_recursion_as_loops
 from modules.grammar.lowering.program import lower
 from modules.grammar.objections import objection_to
 from modules.grammar.packing import pack
-from modules.grammar.readers.gbnf import read_gbnf
-from modules.grammar.readers.json_text import read_choice, read_json
-from modules.grammar.readers.lark_reader import read_lark
-from modules.grammar.readers.regex_reader import read_regex
-from modules.grammar.schema.canonical import canonicalize
-from modules.grammar.schema.outline import outline
-from modules.grammar.schema.program import program_for
-from modules.grammar.schema.rewrite import rewrite
-from modules.grammar.schema.validation import Validator
 
-READERS: dict[ConstraintKind, Callable[[str], Grammar]] = {
-    ConstraintKind.GBNF: read_gbnf,
-    ConstraintKind.LARK: read_lark,
-    ConstraintKind.REGEX: read_regex,
-    ConstraintKind.CHOICE: read_choice,
+# Each notation's libraries are imported when it is first met, since a short grammar takes less to compile than they do
+# to import.
+_READERS = {
+    ConstraintKind.GBNF: "modules.grammar.readers.gbnf:read_gbnf",
+    ConstraintKind.LARK: "modules.grammar.readers.lark_reader:read_lark",
+    ConstraintKind.REGEX: "modules.grammar.readers.regex_reader:read_regex",
+    ConstraintKind.CHOICE: "modules.grammar.readers.json_text:read_choice",
 }
 _MAX_WARNINGS = 50
 
@@ -52,12 +44,15 @@ def find_violation(constraint: Constraint, text: str) -> str | None:
     """The final check of a text that the matcher calls complete. Only a schema can fail it."""
     if constraint.kind is not ConstraintKind.JSON_SCHEMA:
         return None
-    return _validator(normalized_source(constraint)).violation(text)
+    from modules.grammar.schema.compiling import validator_for  # noqa: PLC0415
+
+    return validator_for(normalized_source(constraint)).violation(text)
 
 
-@lru_cache(maxsize=8)
-def _validator(source: str) -> Validator:
-    return Validator(canonicalize(read_json(source)))
+def read_grammar(kind: ConstraintKind, source: str) -> Grammar:
+    """For every kind but a schema."""
+    grammar: Grammar = pkgutil.resolve_name(_READERS[kind])(source)
+    return grammar
 
 
 def normalized_source(constraint: Constraint) -> str:
@@ -70,13 +65,13 @@ def normalized_source(constraint: Constraint) -> str:
 
 def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        schema = rewrite(canonicalize(read_json(constraint.source)))
-        root = outline(schema, constraint.indent_json)
+        from modules.grammar.schema.compiling import compile_schema  # noqa: PLC0415
+
+        root, compiled = compile_schema(constraint)
         lengths = shortest_lengths(root)
-        compiled = CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
         objection = _objection(compiled)
     else:
-        grammar = READERS[constraint.kind](constraint.source)
+        grammar = read_grammar(constraint.kind, constraint.source)
         root = grammar.root
         lengths = shortest_lengths(root)
         check_rules_finish(root, lengths)

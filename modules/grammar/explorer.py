@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from modules.contracts.constraints import CompiledConstraint, Constraint, Verdict
+from modules.contracts.constraints import CompiledConstraint, Constraint
 from modules.grammar import charsets
 from modules.grammar.chart import ChartTooLargeError, Column, next_characters, plain_character, start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.diagnostics import refuse
 from modules.grammar.endings import find_ending
+from modules.grammar.findings import Continuations, Judgement
 from modules.grammar.form import Text
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
@@ -26,17 +26,6 @@ _ATTEMPTS_PER_EXAMPLE = 5
 _MAX_SINGLE_CHARACTERS = 20
 _MAX_LENGTHENED = 100
 _MAX_FORCED_BYTES = 200
-
-
-class Judgement(NamedTuple):
-    verdict: Verdict
-    violation: str | None = None  # Why a text that the masks allow fails the final check.
-
-
-class Continuations(NamedTuple):
-    texts: list[str]  # What is left of each literal that may come next.
-    characters: charsets.CharSet  # Other characters that may.
-    may_end: bool
 
 
 def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[Judgement]:

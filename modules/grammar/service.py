@@ -3,24 +3,29 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
 from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine
-from modules.grammar.calls import compile_calls
-from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
-from modules.grammar.explorer import Judgement, judge_texts
+from modules.grammar.findings import Judgement
 from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_JUDGE_SECONDS, cache_cost
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+
+if TYPE_CHECKING:
+    from modules.contracts.generation import Engine
 
 Result = TypeVar("Result")
 
 _CACHE_BYTES = 32 * 2**20
+# Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
+_COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
+_COMPILE_CALLS = "modules.grammar.calls:compile_calls"
+_FIND_VIOLATION = "modules.grammar.compiler:find_violation"
+_JUDGE_TEXTS = "modules.grammar.explorer:judge_texts"
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class CheckReport:
 class GrammarService:
     def __init__(self) -> None:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
-        # Its own processes, so that slow compiles cannot hold up a reply that is already written.
-        self._judges = Sandbox(SandboxLimits(MAX_JUDGE_SECONDS))
+        # Its own turns, so that slow compiles cannot hold up a reply that is already written.
+        self._judges = self._sandbox.with_limits(SandboxLimits(MAX_JUDGE_SECONDS))
         self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
@@ -51,13 +56,13 @@ class GrammarService:
     async def _compile(self, constraint: Constraint | CallConstraint, with_guide: bool) -> CompiledConstraint:
         entry = self._compiled.get((constraint, with_guide))
         if entry is None:
-            function = compile_constraint if isinstance(constraint, Constraint) else compile_calls
+            function = _COMPILE_CONSTRAINT if isinstance(constraint, Constraint) else _COMPILE_CALLS
             compiled: CompiledConstraint = await self.run(function, constraint, with_guide)
             cost = min(_CACHE_BYTES, cache_cost(compiled) + len(repr(constraint)))
             entry = self._compiled[constraint, with_guide] = (compiled, cost)
         return entry[0]
 
-    async def run(self, function: Callable[..., Result], *arguments: object) -> Result:
+    async def run(self, function: Callable[..., Result] | str, *arguments: object) -> Result:
         """Calls one of this package's functions under the limits."""
         try:
             return await self._sandbox.run(function, *arguments)
@@ -65,7 +70,7 @@ class GrammarService:
             refuse(f"Working on the constraint {error}. Make it smaller or less deeply nested.")
 
     async def check(
-        self, constraint: Constraint, texts: Sequence[str], get_engine: Callable[[], Awaitable[Engine]] | None = None
+        self, constraint: Constraint, texts: Sequence[str], get_engine: Callable[[], Awaitable["Engine"]] | None = None
     ) -> CheckReport:
         warnings: Sequence[Diagnostic] = ()
         try:
@@ -74,7 +79,7 @@ class GrammarService:
             if compiled.token_terminals:
                 return CheckReport(warnings, await _judge_with_model(constraint, compiled, texts, get_engine))
             return CheckReport(
-                warnings, await self._judges.run(judge_texts, constraint, compiled, texts) if texts else ()
+                warnings, await self._judges.run(_JUDGE_TEXTS, constraint, compiled, texts) if texts else ()
             )
         except SourceError as error:
             return CheckReport([error.diagnostic, *warnings])
@@ -87,20 +92,19 @@ class GrammarService:
         if constraint.kind is not ConstraintKind.JSON_SCHEMA:
             return None
         try:
-            return await self._judges.run(find_violation, constraint, text)
+            return await self._judges.run(_FIND_VIOLATION, constraint, text)
         except SandboxError as error:
             return f"checking it {error}"
 
     async def aclose(self) -> None:
         await self._sandbox.aclose()
-        await self._judges.aclose()
 
 
 async def _judge_with_model(
     constraint: Constraint,
     compiled: CompiledConstraint,
     texts: Sequence[str],
-    get_engine: Callable[[], Awaitable[Engine]] | None,
+    get_engine: Callable[[], Awaitable["Engine"]] | None,
 ) -> list[Judgement]:
     message = "Token terminals need a loaded model. Check this grammar on a server that has one."
     diagnostic = Diagnostic("error", message, compiled.token_terminals[0].position)

@@ -1,18 +1,12 @@
 """Runs functions in reusable child processes that are killed when they pass a time or memory limit."""
 
 import asyncio
-import os
-import pickle
-import queue
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar, cast
 
 from modules.contracts.errors import GramaryeError
-from modules.isolation.channel import Channel
 from modules.isolation.child import Child, ChildExitedError
 from modules.isolation.racing import first_of
 
@@ -39,8 +33,17 @@ class Sandbox:
         self._turns = asyncio.Semaphore(limits.num_processes)
         self._idle: list[Child] = []
 
-    async def run(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """Returns the function's result, or raises its GramaryeError or a SandboxError."""
+    def with_limits(self, limits: SandboxLimits) -> "Sandbox":
+        """Its calls wait for none of this one's, but the two share their idle processes. Closing one closes both."""
+        twin = Sandbox(limits, show_output=self._show_output)
+        twin._idle = self._idle
+        return twin
+
+    async def run(self, function: Callable[..., Result] | str, *arguments: object) -> Result:
+        """Returns the function's result, or raises its GramaryeError or a SandboxError.
+
+        A function that is named, as `module:function`, is imported by the child alone.
+        """
         async with self._turns:
             child = await self._take_child()
             try:
@@ -68,7 +71,7 @@ class Sandbox:
             if child.is_alive:
                 return child
             await child.kill()
-        return await Child.start(f"{__name__}:serve_calls", show_output=self._show_output)
+        return await Child.start("modules.isolation.sandboxed:serve_calls", show_output=self._show_output)
 
     async def _enforce_limits(self, child: Child) -> NoReturn:
         deadline = time.monotonic() + self._limits.seconds
@@ -77,25 +80,3 @@ class Sandbox:
             if child.memory_bytes() > self._limits.memory_bytes:
                 raise SandboxError(f"needed more than the limit of {self._limits.memory_bytes >> 20} MiB")
         raise SandboxError(f"took longer than the limit of {self._limits.seconds:g} seconds")
-
-
-def serve_calls(channel: Channel) -> None:
-    """The child's side. Calls run off the main thread, which stays free to notice the parent's death."""
-    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_run_calls, args=(channel, calls), daemon=True).start()
-    while True:
-        calls.put(channel.receive())
-
-
-def _run_calls(channel: Channel, calls: "queue.SimpleQueue[bytes]") -> None:
-    try:
-        while True:
-            function, arguments = pickle.loads(calls.get())
-            channel.send(None)
-            try:
-                channel.send(function(*arguments))
-            except GramaryeError as error:
-                channel.send(error)
-    except BaseException:  # Also a Rust panic. The parent reports the last lines of the traceback.
-        traceback.print_exc()
-        os._exit(1)

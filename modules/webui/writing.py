@@ -105,9 +105,6 @@ class Writer:
         self._responder = responder
         self._running: dict[Hashable, tuple[Writing, asyncio.Task[None]]] = {}
 
-    def find(self, key: Hashable) -> Writing | None:
-        return self._running[key][0] if key in self._running else None
-
     def require_idle(self, key: Hashable) -> None:
         if key in self._running:
             raise GramaryeError(ErrorCode.OVERLOADED, "The model is still writing here. Wait for it, or press Stop.")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from modules.contracts.constraints import Constraint, ConstraintKind
-from modules.grammar.compiler import READERS, normalized_source
+from modules.grammar.compiler import normalized_source, read_grammar
 from modules.grammar.diagnostics import refuse
 from modules.grammar.diagrams.lark_sketch import sketch_lark
 from modules.grammar.diagrams.schema_sketch import sketch_schema
@@ -56,6 +56,6 @@ def _sketch(constraint: Constraint) -> Sketch:
         return sketch_schema(source)
     if constraint.kind is ConstraintKind.LARK:
         return sketch_lark(source)
-    grammar = READERS[constraint.kind](source)
+    grammar = read_grammar(constraint.kind, source)
     written = sorted(grammar.rules, key=lambda rule: (rule is not grammar.root, rule.position))
     return Sketch(written or [Rule("the reply", None, grammar.root)])

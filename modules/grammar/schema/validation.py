@@ -6,19 +6,21 @@ import re
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
 
 from modules.contracts.constraints import CompiledConstraint
-from modules.grammar.matcher import Matcher
 from modules.grammar.readers.regex_dialect import ECMA_CLASSES, respell
 from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
 from modules.grammar.schema.formats import FORMAT_PATTERNS, KNOWN_FORMATS
 from modules.grammar.schema.keywords import Schema, SchemaObject
 from modules.grammar.schema.program import program_for
 from modules.grammar.token_table import TokenTable
+
+if TYPE_CHECKING:
+    from modules.grammar.matcher import Matcher
 
 _MAX_REASON_CHARACTERS = 300
 
@@ -80,6 +82,8 @@ def _has_format(name: str, value: object) -> bool:
 
 
 @cache
-def _format_matcher(name: str) -> Matcher:
+def _format_matcher(name: str) -> "Matcher":
     """The masks' own definition, so that the two cannot disagree."""
+    from modules.grammar.matcher import Matcher  # noqa: PLC0415  # It brings numpy, which few schemas need.
+
     return Matcher(TokenTable.of_bytes(), CompiledConstraint(program_for({"type": "string", "format": name})))

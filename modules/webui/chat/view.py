@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request
 from markupsafe import Markup
 from pydantic import BaseModel, Field
-from starlette.responses import HTMLResponse, Response, StreamingResponse
+from starlette.responses import HTMLResponse, Response
 
 from modules.access.policy import identity_of
 from modules.api.reading import read_body
@@ -24,6 +24,7 @@ from modules.webui.chat.messages import arguments_of
 from modules.webui.markdown import render_markdown
 from modules.webui.markup import notice, render
 from modules.webui.routes import avatar_address
+from modules.webui.streaming import event_stream
 
 _MAX_LAID_OUT_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
 _AWAITING_SECONDS = 0.5
@@ -125,11 +126,9 @@ class ChatRoutes:
         key, wanted = ChatKey(identity_of(request.scope).user, chat_id), await read_body(request, _Wanted)
         if wanted.awaits_reply:
             await self._desk.await_reply(key, _AWAITING_SECONDS)
-        views = self._views(key, wanted.known)
-        events = (f"data: {json.dumps(view)}\n\n" async for view in views)
-        return StreamingResponse(events, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+        return event_stream(self._views(key, wanted.known))
 
-    async def _views(self, key: ChatKey, known: Collection[str]) -> AsyncIterator[Mapping[str, object]]:
+    async def _views(self, key: ChatKey, known: Collection[str]) -> AsyncGenerator[Mapping[str, object], None]:
         """The chat; and while a reply is written, that reply again and again."""
         try:
             chat, live = await self._desk.look(key)

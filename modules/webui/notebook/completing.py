@@ -3,16 +3,15 @@
 A Gradio event reads the controls, and a route streams the reply, since each of Gradio's updates holds up typing.
 """
 
-import json
 import secrets
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from dataclasses import replace
 
 import gradio as gr
 from cachetools import TTLCache
 from fastapi import APIRouter, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 
 from modules.access.policy import identity_of
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -22,6 +21,7 @@ from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.markup import render
 from modules.webui.notebook.sheet import sent_text, to_sheet
 from modules.webui.shell import Shell
+from modules.webui.streaming import event_stream
 from modules.webui.wiring import script
 from modules.webui.writing import Order, Writing
 
@@ -60,12 +60,12 @@ class Completing:
         if (order := self._orders.pop(key := _key(identity_of(request.scope).user, ticket), None)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That request is no longer waiting. Try again.")
 
-        async def events() -> AsyncIterator[str]:
+        async def views() -> AsyncGenerator[object, None]:
             async with aclosing(self._shell.writer.watch(key, order)) as steps:
                 async for writing in steps:
-                    yield f"data: {json.dumps(describe(writing))}\n\n"
+                    yield describe(writing)
 
-        return StreamingResponse(events(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+        return event_stream(views())
 
     async def _stop(self, request: Request, ticket: str) -> Response:
         await self._shell.writer.stop(_key(identity_of(request.scope).user, ticket))
