@@ -28,6 +28,13 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.support.scheduling import SharedServerScheduling
+
+    return SharedServerScheduling(config, log) if config.option.dist == "loadfile" else None
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` does not even import the tests of the page and the API."""
     is_test_folder = collection_path.is_dir() and collection_path.parent == Path(__file__).parent

@@ -72,30 +72,30 @@ async def test_a_forward_that_always_raises_is_caught_at_load(tmp_path):
         assert (await failure(say(engine, "hi"))).message == error.message
 
 
-async def test_a_forward_that_raises_later_costs_one_request(tmp_path):
-    async with scripted(tmp_path) as engine:
+async def test_a_forward_that_raises_later_costs_one_request_and_no_other_in_its_batch(tmp_path):
+    async with scripted(tmp_path, num_slots=2) as engine:
         error = await failure(say(engine, script("abcdef", fault="type_error", at=3)))
         pid = engine.worker_pid
         assert error.code == "generation_failed"
         assert all(part in error.message for part in ("TypeError", "seen_tokens", "numpy 2.", "torch 2."))
         assert (await failure(say(engine, script(fault="memory")))).code == "out_of_memory"
         assert (await say(engine, script("fine")), engine.worker_pid) == ("fine", pid)
+        healthy = engine.generate(request(script("0123456789", delay=0.05)))
+        await anext(healthy)
+        assert (await failure(say(engine, script(fault="memory")))).code == "out_of_memory"
+        assert await text_of(healthy) == "0123456789"
 
 
-async def test_a_poisoned_device_or_an_abort_gets_a_new_worker(tmp_path):
+async def test_a_poisoned_device_or_an_abort_gets_a_new_worker_and_leaves_no_child(tmp_path):
     async with scripted(tmp_path) as engine:
         assert "device-side assert" in (await failure(say(engine, script(fault="device_assert")))).message
         assert await say(engine, script("fine")) == "fine"
         error = await failure(say(engine, script("abcdef", fault="abort", at=3)))
         assert (error.code, "GGML_ASSERT(scripted)" in error.message) == ("worker_crashed", True)
         assert await say(engine, script("fine")) == "fine"
-
-
-@pytest.mark.parametrize("fault", ["hang", "freeze"])
-async def test_a_stalled_worker_is_replaced(tmp_path, fault):
-    async with scripted(tmp_path, stall_timeout=2) as engine:
-        assert (await failure(say(engine, script("abcdef", fault=fault, at=3)))).code == "worker_stalled"
+        assert (await failure(say(engine, script(fault="abandon_child")))).code == "worker_crashed"
         assert await say(engine, script("fine")) == "fine"
+        assert not is_running(int((tmp_path / "model/child.pid").read_text()))
 
 
 @pytest.mark.parametrize(("fault", "code"), [("hang", "worker_stalled"), ("abort", "worker_crashed")])
@@ -104,8 +104,11 @@ async def test_a_load_that_hangs_or_aborts_ends_in_an_error(tmp_path, fault, cod
         assert (await failure(say(engine, "hi"))).code == code
 
 
-async def test_a_request_that_hangs_while_it_is_prepared_costs_one_worker(tmp_path):
+async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_replaced(tmp_path):
     async with scripted(tmp_path, stall_timeout=2) as engine:
+        for fault in ("hang", "freeze"):
+            assert (await failure(say(engine, script("abcdef", fault=fault, at=3)))).code == "worker_stalled", fault
+            assert await say(engine, script("fine")) == "fine"
         assert "could not prepare" in (await failure(say(engine, "hang"))).message
         assert await say(engine, script("fine")) == "fine"
         pid = engine.worker_pid
@@ -116,32 +119,13 @@ async def test_a_request_that_hangs_while_it_is_prepared_costs_one_worker(tmp_pa
                 await asyncio.sleep(0.1)
 
 
-async def test_a_crashed_workers_own_children_are_ended(tmp_path):
-    async with scripted(tmp_path) as engine:
-        assert (await failure(say(engine, script(fault="abandon_child")))).code == "worker_crashed"
-        assert await say(engine, script("fine")) == "fine"
-        assert not is_running(int((tmp_path / "model/child.pid").read_text()))
-
-
-async def test_a_request_that_raises_takes_no_other_in_its_batch(tmp_path):
-    async with scripted(tmp_path, num_slots=2) as engine:
-        healthy = engine.generate(request(script("0123456789", delay=0.05)))
-        await anext(healthy)
-        assert (await failure(say(engine, script(fault="memory")))).code == "out_of_memory"
-        assert await text_of(healthy) == "0123456789"
-
-
-async def test_slow_prefill_and_idleness_are_not_stalls(tmp_path):
+async def test_slow_prefill_and_idleness_are_not_stalls_and_unloading_ends_replies_with_a_cause(tmp_path):
     async with scripted(tmp_path, stall_timeout=2, seconds_per_token=0.02) as engine:
         await engine.describe()
         pid = engine.worker_pid
         await asyncio.sleep(2.6)
         assert await say(engine, script("ok", padding="x" * 170)) == "ok"  # One pass of four seconds.
         assert engine.worker_pid == pid
-
-
-async def test_unloading_ends_running_replies_with_a_cause(tmp_path):
-    async with scripted(tmp_path) as engine:
         running = engine.generate(request(script("a", loop=True, delay=0.05), max_tokens=900))
         await anext(running)
         await engine.aclose()

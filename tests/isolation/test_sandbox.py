@@ -39,3 +39,17 @@ async def test_a_cancelled_call_is_killed_and_holds_up_no_other():
         slow.cancel()
         await asyncio.wait([slow])
         assert not psutil.pid_exists(pid)
+
+
+async def test_sandboxes_share_idle_processes_but_not_turns_or_limits():
+    async with aclosing(Sandbox(SandboxLimits(60, num_processes=1))) as patient:
+        hasty = patient.with_limits(SandboxLimits(0.3))
+        pid = await patient.run("os:getpid")
+        assert await hasty.run(os.getpid) == pid
+        slow = asyncio.create_task(patient.run(time.sleep, 60))
+        await asyncio.sleep(0)
+        with pytest.raises(SandboxError, match="longer than the limit"):
+            await hasty.run(time.sleep, 60)
+        assert psutil.pid_exists(pid)
+        slow.cancel()
+        await asyncio.wait([slow])

@@ -41,8 +41,19 @@ def install(target, folder):
     """Into a new environment that borrows this one's libraries, and so needs no network."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(folder / "bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation", target)
+    run(folder / "bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-compile", target)
     return folder / "bin/gramarye"
+
+
+@pytest.fixture(scope="module")
+def installed_wheel(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("installed") / "env")
+
+
+def installed_files(command):
+    tree = next(command.parents[1].glob("lib/*/site-packages/gramarye"))
+    files = (path for path in tree.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(tree).as_posix(): path.read_bytes() for path in files}
 
 
 def test_the_wheel_holds_the_whole_tree_under_one_name(repository, wheel):
@@ -50,10 +61,15 @@ def test_the_wheel_holds_the_whole_tree_under_one_name(repository, wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_chats_under_a_grammar(tmp_path, repository, wheel, smollm_gguf, source):
-    command = install(wheel if source == "wheel" else f"git+{repository.as_uri()}", tmp_path / "env")
-    grammar = next(tmp_path.glob("env/lib/*/site-packages/gramarye/grammars/yes_no.gbnf")).read_text()
-    with Server(tmp_path, "--model", smollm_gguf("q8_0"), command=[command]) as server:
+def test_an_installed_copy_chats_under_a_grammar(tmp_path, installed_wheel, smollm_gguf):
+    grammar = installed_files(installed_wheel)["grammars/yes_no.gbnf"].decode()
+    with Server(tmp_path, "--model", smollm_gguf("q8_0"), command=[installed_wheel]) as server:
         assert text_of(server.chat("Is snow cold?", grammar=grammar)) in ("Yes", "No")
         assert server.http.get("/").status_code == 200
+
+
+def test_installing_from_git_gives_the_same_copy(tmp_path, repository, installed_wheel):
+    command = install(f"git+{repository.as_uri()}", tmp_path / "env")
+    assert installed_files(command) == installed_files(installed_wheel)
+    (tmp_path / "a.gbnf").write_text('root ::= "a"')
+    assert "'a': complete" in run(command, "grammar", "check", "a.gbnf", "--text", "a", cwd=tmp_path)

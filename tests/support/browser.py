@@ -6,9 +6,19 @@ from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
 
+# Chromium takes only the last such list, so those of Playwright's that bear on these tests are repeated.
+DISABLED_FEATURES = (
+    "WebUIOmniboxPopup",  # With the next, two pages for each window's address bar: a quarter of a visit's CPU time.
+    "WebUIOmniboxAimPopup",
+    *("AimEnabled", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying", "OptimizationHints"),
+    *("PreconnectToSearch", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "PaintHolding"),
+    *("DestroyProfileOnBrowserClose", "AvoidUnnecessaryBeforeUnloadCheckSync", "AvoidCorsURLLoaderRestartOnRedirect"),
+)
+
 
 def launch(playwright):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
+    flags.append(f"--disable-features={','.join(DISABLED_FEATURES)}")
     return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 

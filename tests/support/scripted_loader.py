@@ -104,6 +104,10 @@ class ScriptedLoader:
             os.abort()
         if fault == "hang":
             time.sleep(3600)
+        if fault == "hold":  # Until the test removes this file.
+            (held := self.log.with_name("held")).touch()
+            while held.exists():
+                time.sleep(0.02)
         if fault == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
         if fault == "type_error":

@@ -1,0 +1,52 @@
+"""What keeps the start quick: the libraries that are not imported."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import ROOT
+
+HEAVY = {"torch", "transformers", "gradio", "fastapi", "huggingface_hub", "pydantic", "numpy", "jsonschema", "lark"}
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["grammar", "check", "grammars/review.json", "--text", "{", "--examples", "1"]]
+)
+def test_a_quick_command_imports_no_heavy_library(arguments):
+    imported = imported_by("server.py", *arguments)
+    assert ("argparse" in imported, imported & HEAVY) == (True, set())
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "needed"),
+    [("gbnf", 'root ::= "a"', "lark"), ("lark", 'start: "a"', "lark"), ("json_schema", "{}", "jsonschema")],
+)
+def test_a_sandbox_imports_only_what_the_notation_needs(kind, source, needed):
+    program = f"""
+import modules.isolation.sandboxed
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.grammar.compiler import compile_constraint
+compile_constraint(Constraint(ConstraintKind({kind!r}), {source!r}))
+"""
+    assert imported_by("-c", program) & {*HEAVY, "asyncio"} == {needed}
+
+
+def test_gradio_is_imported_without_its_stubs_and_mcp():
+    program = """
+import sys
+from modules.cli.gradio_import import lean_gradio_import
+parsed = []
+sys.addaudithook(lambda event, details: event == "open" and str(details[0]).endswith(".pyi") and parsed.append(details))
+with lean_gradio_import():
+    import gradio
+assert (parsed, "mcp" in sys.modules) == ([], False), parsed
+"""
+    assert "gradio" in imported_by("-c", program)
