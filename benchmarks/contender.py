@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.figures import Reply
@@ -47,22 +48,24 @@ class Contender(ABC):
 class Stopwatch:
     """Times one reply as its text arrives."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompt: Prompt) -> None:
+        self._first_choice = re.compile(prompt.first_choice)
+        self._pieces: list[tuple[float, str]] = []
         self._began = time.perf_counter()
-        self._pieces: list[str] = []
-        self._first_seconds = 0.0
 
     def note(self, piece: str | None) -> None:
         if piece:
-            self._first_seconds = self._first_seconds or time.perf_counter() - self._began
-            self._pieces.append(piece)
+            self._pieces.append((time.perf_counter() - self._began, piece))
 
     def stop(self, num_prompt_tokens: int, num_tokens: int, num_cached_tokens: int | None = None) -> Reply:
         seconds = time.perf_counter() - self._began
         if not self._pieces:
             raise RuntimeError("A reply had no text.")
-        text, first = "".join(self._pieces), self._pieces[0]
-        return Reply(text, first, num_prompt_tokens, num_cached_tokens, num_tokens, self._first_seconds, seconds)
+        times, pieces = zip(*self._pieces, strict=True)
+        texts = list(accumulate(pieces))
+        chosen = next((index for index, text in enumerate(texts) if self._first_choice.search(text)), 0)
+        counts = num_prompt_tokens, num_cached_tokens, num_tokens
+        return Reply(texts[-1], texts[chosen], *counts, times[0], times[chosen], seconds)
 
 
 def peak_bytes(pid: int) -> int:

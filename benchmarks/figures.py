@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Reply:
     text: str
-    first_piece: str
+    opening: str  # Up to the first piece that the model chose. A constraint's fixed start needs no forward pass.
     num_prompt_tokens: int
     num_cached_tokens: int | None  # None where the contender does not say.
     num_tokens: int
     first_token_seconds: float
+    opening_seconds: float
     seconds: float
 
 
@@ -20,7 +21,7 @@ class Reply:
 class Marks:
     """What is read from a reply's text afterwards, in the same way for every contender."""
 
-    num_first_tokens: int
+    num_opening_tokens: int
     num_layout_tokens: int = 0
     num_right_fields: int = 0
     num_fields: int = 0
@@ -43,9 +44,9 @@ class Lap:
         return sum(reply.num_tokens for reply in self.replies) / self.seconds
 
     def decode_speed(self) -> float:
-        """Tokens per second after the first piece of text, and so without the prompt's cost."""
-        num_tokens = sum(r.num_tokens for r in self.replies) - sum(marks.num_first_tokens for marks in self.marks)
-        return num_tokens / sum(reply.seconds - reply.first_token_seconds for reply in self.replies)
+        """Tokens per second after the opening, and so without the prompt's cost."""
+        num_tokens = sum(r.num_tokens for r in self.replies) - sum(marks.num_opening_tokens for marks in self.marks)
+        return num_tokens / sum(reply.seconds - reply.opening_seconds for reply in self.replies)
 
     def first_token_seconds(self) -> float:
         return statistics.median(reply.first_token_seconds for reply in self.replies)

@@ -13,11 +13,11 @@ _Path = tuple[str | int, ...]
 
 
 def mark(reply: Reply, expected: Any, count_tokens: Callable[[str], int]) -> Marks:
-    num_first_tokens = count_tokens(reply.first_piece)
+    num_opening_tokens = count_tokens(reply.opening)
     if expected is None:
-        return Marks(num_first_tokens)
+        return Marks(num_opening_tokens)
     num_layout_tokens = count_tokens(reply.text) - count_tokens(on_one_line(reply.text))
-    return Marks(num_first_tokens, num_layout_tokens, *count_fields(reply.text, expected))
+    return Marks(num_opening_tokens, num_layout_tokens, *count_fields(reply.text, expected))
 
 
 def count_fields(text: str, expected: Any) -> tuple[int, int]:

@@ -43,7 +43,7 @@ class _SchemaSupport(_Llama):
     def answer(self, prompt: Prompt) -> Reply:
         num_prompt_tokens, passes_before = len(self._prompt_tokens(prompt)), self.num_passes
         messages: Any = prompt.messages
-        stopwatch = Stopwatch()
+        stopwatch = Stopwatch(prompt)
         chunks: Any = self.create_chat_completion(
             messages,
             response_format={"type": "json_object", "schema": prompt.schema},
@@ -61,7 +61,7 @@ class _BareLoop(_Llama):
     def answer(self, prompt: Prompt) -> Reply:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.ctx), False)
         prompt_tokens = self._prompt_tokens(prompt)
-        stopwatch = Stopwatch()
+        stopwatch = Stopwatch(prompt)
         written = [self._step(prompt_tokens)]
         stopwatch.note(self.detokenize(written, special=True).decode(errors="replace"))
         while len(written) < prompt.max_tokens:

@@ -16,19 +16,26 @@ from benchmarks.workloads import Prompt
 from modules.isolation.channel import Channel
 
 
-class _FirstToken(BaseStreamer):
+class _Streamer(BaseStreamer):
+    """`TextStreamer` would hold each word back until it ends."""
+
     def __init__(self, stopwatch: Stopwatch, tokenizer: Any) -> None:
         self._stopwatch = stopwatch
         self._tokenizer = tokenizer
-        self._num_calls = 0
+        self._is_past_prompt = False
+        self._ids: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
-        self._num_calls += 1
-        if self._num_calls == 2:  # The first call has the prompt.
-            self._stopwatch.note(self._tokenizer.decode(value))
+        if self._is_past_prompt:
+            self._ids += value.tolist()
+            text = self._tokenizer.decode(self._ids, skip_special_tokens=True)
+            if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # Or else the next token completes a character.
+                self._stopwatch.note(text)
+                self._ids = []
+        self._is_past_prompt = True
 
     def end(self) -> None:
-        """The rest of the text is decoded in one go."""
+        self._stopwatch.note(self._tokenizer.decode(self._ids, skip_special_tokens=True))
 
 
 class _Generate:
@@ -43,7 +50,7 @@ class _Generate:
         self.num_passes = 0
 
     def answer(self, prompt: Prompt) -> Reply:
-        stopwatch = Stopwatch()
+        stopwatch = Stopwatch(prompt)
         inputs = self._tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, return_tensors="pt")
         grammar = self._compiler.compile_json_schema(json.dumps(prompt.schema))
         output = self._model.generate(
@@ -51,13 +58,12 @@ class _Generate:
             max_new_tokens=prompt.max_tokens,
             do_sample=False,
             logits_processor=[xgrammar.contrib.hf.LogitsProcessor(grammar)],
-            streamer=_FirstToken(stopwatch, self._tokenizer),
+            streamer=_Streamer(stopwatch, self._tokenizer),
         )
         num_prompt_tokens = inputs["input_ids"].shape[1]
-        written = output[0, num_prompt_tokens:]
-        stopwatch.note(self._tokenizer.decode(written[1:], skip_special_tokens=True))
-        self.num_passes += len(written)
-        return stopwatch.stop(num_prompt_tokens, len(written))
+        num_written = output.shape[1] - num_prompt_tokens
+        self.num_passes += num_written
+        return stopwatch.stop(num_prompt_tokens, num_written)
 
 
 def generate(channel: Channel) -> None:

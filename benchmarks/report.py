@@ -11,7 +11,8 @@ _OUTCOMES = {True: "met", False: "**missed**", None: ""}
 _LEGEND = """\
 Times and speeds are medians, with the lowest and highest in brackets. A ratio is taken for each pair of turns on the
 same prompts. Counts are means for one reply. Layout tokens are those that the text would not have on one line. Other
-load is the cores that the client, the idle contenders and other programs used meanwhile."""
+load is the cores that the client, the idle contenders and other programs used meanwhile. A forced first token is sent
+before the prompt is read, so for a schema the time to the first value is given too."""
 
 
 def render(results: Results) -> str:
@@ -44,8 +45,9 @@ def _row(name: str, standing: Standing) -> dict[str, str]:
         "Replies": str(len(replies)),
         "Seconds a reply": f"{Spread.of(map(Lap.seconds_per_reply, laps)):.2f}",
         "Tokens/s": f"{Spread.of(map(Lap.tokens_per_second, laps)):.1f}",
-        "After the first": f"{Spread.of(map(Lap.decode_speed, laps)):.1f}" if accuracy is None else "",
+        "Decode tokens/s": f"{Spread.of(map(Lap.decode_speed, laps)):.1f}" if accuracy is None else "",
         "First token, ms": f"{Spread.of(1000 * reply.first_token_seconds for reply in replies):.0f}",
+        "First value, ms": "" if accuracy is None else f"{Spread.of(1000 * r.opening_seconds for r in replies):.0f}",
         "Prompt tokens": _mean(reply.num_prompt_tokens for reply in replies),
         "Cached": _mean(reply.num_cached_tokens for reply in replies),
         "Written": _mean(reply.num_tokens for reply in replies),

@@ -61,7 +61,7 @@ class _HttpContender(Contender):
                 "type": "json_schema",
                 "json_schema": {"name": "record", "schema": prompt.schema},
             }
-        stopwatch, usage = Stopwatch(), {}
+        stopwatch, usage = Stopwatch(prompt), {}
         with self._request("/v1/chat/completions", json.dumps(body)) as response:
             for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
                 if "error" in chunk:

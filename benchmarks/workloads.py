@@ -12,6 +12,7 @@ _CHAT_TOKENS = 64
 _TURN_TOKENS = 40
 _WARM_UP_TOKENS = 24
 _COMMON_SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_FIRST_VALUE = r':\s*"?[^\s"\[{]'
 _TOPICS = (
     "bread baking", "tide pools", "chess openings", "medieval castles", "bicycle repair", "jazz piano",
     "volcanoes", "beekeeping", "sailing", "photography", "coffee roasting", "ancient Egypt",
@@ -45,13 +46,20 @@ class Prompt:
     schema: dict[str, Any] | None = None
     expected: Any = None
     fields: dict[str, Any] = field(default_factory=dict)  # For servers. Without any, decoding is greedy.
+    first_choice: str = r"(?s)."  # A pattern for the first text that no constraint fixes.
 
 
 def extraction(workload: Path) -> list[Prompt]:
     """The file holds `system`, `schema` and `cases`, each with a `message` and the `expected` record."""
     document = json.loads(workload.read_text(encoding="utf-8"))
     return [
-        Prompt(_messages(document["system"], case["message"]), _EXTRACTION_TOKENS, document["schema"], case["expected"])
+        Prompt(
+            _messages(document["system"], case["message"]),
+            _EXTRACTION_TOKENS,
+            document["schema"],
+            case["expected"],
+            first_choice=_FIRST_VALUE,
+        )
         for case in document["cases"]
     ]
 
@@ -70,6 +78,7 @@ def role_play() -> list[Prompt]:
             _messages(system, f'*sits down by the fire* "What do you know of {topic}?"'),
             _CHAT_TOKENS,
             fields=_COMMON_SAMPLING | {"ignore_eos": True, "seed": seed},
+            first_choice=r"\w",
         )
         for seed, topic in enumerate(_TOPICS)
     ]
