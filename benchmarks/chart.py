@@ -1,6 +1,7 @@
 """Draws the README's chart: how long each contender takes over one extraction."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -18,15 +19,15 @@ PEERS = {
 }
 # Middle tones on no background, for light and dark pages alike.
 _INK, _OUR_BAR, _PEER_BAR = "#757e89", "#8670e0", "#8b949e80"
-_STYLE: dict[str, object] = {"font.size": 10, "text.color": _INK, "ytick.labelcolor": _INK, "svg.hashsalt": "chart"}
+_STYLE: dict[Any, Any] = {"font.size": 10, "text.color": _INK, "ytick.labelcolor": _INK, "svg.hashsalt": "chart"}
 
 
 def draw(results: Results, path: Path) -> None:
     shown = [race for race in PEERS if race in results.races]
     heights = [1 + len(PEERS[race]) for race in shown]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(8, 0.4 + 0.3 * sum(heights) + 0.4 * len(shown)), layout="constrained")
-        figure.set_layout_engine("constrained", hspace=0.08)
+        figure = Figure(figsize=(8, 0.6 + 0.3 * sum(heights) + 0.45 * len(shown)))
+        figure.set_layout_engine("constrained", hspace=0.08, w_pad=0.1, h_pad=0.08)
         panels = figure.subplots(len(shown), height_ratios=heights, squeeze=False)[:, 0]
         for panel, race in zip(panels, shown, strict=True):
             _draw_race(panel, results, race)
@@ -39,7 +40,9 @@ def _draw_race(panel: Axes, results: Results, race: RaceName) -> None:
     names = [OURS, *peers]
     seconds = [Spread.of(map(Lap.seconds_per_reply, results.races[race][name].laps)).median for name in names]
     labels = [f"{value:.2f} s" for value in seconds]
-    labels[0] += f", {speed_ratio(results, race, peers[0]).median:.1f} times as fast as {peers[0]}"
+    labels[0] += f", {speed_ratio(results, race, peers[0]).median:.1f} times as fast"
+    if len(peers) > 1:
+        labels[0] += f" as {peers[0]}"
     bars = panel.barh(names, seconds, height=0.68, color=[_OUR_BAR, *[_PEER_BAR] * len(peers)])
     panel.bar_label(bars, labels, padding=6)
     panel.set_title(TITLES[race], loc="left", fontsize=10, fontweight="bold")

@@ -35,6 +35,7 @@ class Race:
     prompts: Sequence[Prompt]
     num_heats: int
     heat_size: int = 1  # The prompts that a contender gets at once.
+    warm_up_like: Prompt | None = None  # Where the prompts do not share one system message.
     prepare: Callable[[Mapping[str, Contender], Prompt], Prompt] = lambda _, prompt: prompt  # Not timed.
     check: Callable[[str, Lap], None] = lambda _name, _lap: None
 
@@ -61,8 +62,8 @@ def run_race(race: Race, count_tokens: Callable[[str], int]) -> tuple[dict[str, 
             for contender in contenders.values():
                 builds |= contender.wait_until_ready()
             for name, entry in race.entries.items():
-                # The last prompt's system message, which in a conversation is not the first heat's.
-                warm_ups = [workloads.warm_up(race.prompts[-1], number) for number in range(entry.num_clients)]
+                like = race.warm_up_like or race.prompts[0]
+                warm_ups = [workloads.warm_up(like, number) for number in range(entry.num_clients)]
                 contenders[name].answer(warm_ups, entry.num_clients)
             for heat in heats:
                 prompts = [race.prepare(contenders, prompt) for prompt in heat]

@@ -98,7 +98,9 @@ def define_races(
         RaceName.GRAMMAR: Race(actors, workloads.role_play(), num_heats),
         RaceName.CHAT: Race(talkers, chats, num_heats),
         RaceName.CLIENTS_8: Race(batchers, chats, num_rounds, heat_size=8),
-        RaceName.CONVERSATION: Race(tutors, workloads.first_turns(), num_rounds, prepare=_converse, check=_check_cold),
+        RaceName.CONVERSATION: Race(
+            tutors, workloads.first_turns(), num_rounds, warm_up_like=chats[0], prepare=_converse, check=_check_cold
+        ),
     }
 
 

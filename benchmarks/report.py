@@ -8,6 +8,7 @@ from benchmarks.races import TITLES, RaceName
 from benchmarks.targets import judge
 
 _OUTCOMES = {True: "met", False: "**missed**", None: ""}
+_BUSY_CORES = 0.25
 _LEGEND = """\
 Times and speeds are medians, with the lowest and highest in brackets. A ratio is taken for each pair of turns on the
 same prompts. Counts are means for one reply. Layout tokens are those that the text would not have on one line. Other
@@ -30,10 +31,18 @@ def render(results: Results) -> str:
     parts = ["## Setup", "\n".join(f"- {name}: {value}" for name, value in facts.items())]
     if results.builds:
         parts.append(_table([{"Build": name, "CPU features": value} for name, value in results.builds.items()]))
-    parts += ["## Targets", _table(verdicts), _LEGEND]
+    parts += ["## Targets", _table(verdicts), *_warn_of_load(results), _LEGEND]
     for race, standings in results.races.items():
         parts += [f"## {TITLES[RaceName(race)]}", _table([_row(*pair) for pair in standings.items()])]
     return "\n\n".join(parts)
+
+
+def _warn_of_load(results: Results) -> list[str]:
+    """Threads that wait for each other slow down several times over when one of them loses its core."""
+    laps = [lap for standings in results.races.values() for standing in standings.values() for lap in standing.laps]
+    num_disturbed = sum(lap.other_cpu_seconds > _BUSY_CORES * lap.seconds for lap in laps)
+    warning = f"**In {num_disturbed} of {len(laps)} turns, other processes used over {_BUSY_CORES} cores.**"
+    return [warning] if num_disturbed else []
 
 
 def _row(name: str, standing: Standing) -> dict[str, str]:

@@ -61,7 +61,8 @@ class _HttpContender(Contender):
                 "type": "json_schema",
                 "json_schema": {"name": "record", "schema": prompt.schema},
             }
-        stopwatch, usage = Stopwatch(prompt), {}
+        usage: dict[str, Any] = {}
+        stopwatch = Stopwatch(prompt)
         with self._request("/v1/chat/completions", json.dumps(body)) as response:
             for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
                 if "error" in chunk:

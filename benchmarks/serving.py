@@ -13,6 +13,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -112,6 +113,7 @@ def measure(flags: argparse.Namespace) -> Results:
 
 def main() -> None:
     flags = parse_flags()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped too.
     results = _RESULTS.validate_json(flags.from_json.read_bytes()) if flags.from_json else measure(flags)
     print(report.render(results))
     if flags.chart:
