@@ -9,7 +9,7 @@ from modules.drafting.pass_costs import PassCosts
 Key = TypeVar("Key", bound=Hashable)
 
 _LEAST_CHANCE = 0.15
-_CAUTION = 0.9  # The pass that a draft saves might have had a draft of its own.
+_CAUTION = 0.7  # The best of several estimates is too high, and the pass that is saved might have had a draft too.
 
 
 def least_useful_chance(costs: PassCosts, width: int, num_replies: int) -> float:

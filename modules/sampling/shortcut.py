@@ -13,6 +13,7 @@ Row = NDArray[np.float32]
 
 _MAX_CANDIDATES = 8
 _MAX_RIVALS = 2048
+_MAX_SCORE = 1e4  # Only a broken model goes beyond, and there the samplers round and saturate.
 _MAX_GAP = 100  # Further below the best score, rounding begins to eat the noise.
 
 
@@ -21,7 +22,7 @@ def find_winner(scores: Row, noise: Row | None, allowed: AnyMask, chain: Chain) 
 
     The best runner of all that is allowed also wins among any smaller field that it is part of.
     """
-    if (best := scores.max()) == -math.inf:
+    if abs(best := scores.max()) > _MAX_SCORE:
         return None
     with np.errstate(over="ignore"):
         race = scores - best

@@ -49,3 +49,26 @@ def test_replies_that_outgrow_a_shared_cache_all_finish(tiny_model, back_end):
     engine = LocalEngine(open_loader(back_end, tiny_model(), context_length=256))
     outcomes = engine.run_together([request(f"{n} up", max_tokens=200, ignore_eos=True) for n in range(5)])
     assert [len(outcome.tokens) for outcome in outcomes] == [200] * 5
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_the_choices_of_a_prompt_read_it_once(tiny_model, back_end):
+    loader = open_loader(back_end, tiny_model())
+    requests = [request("one two three " * 20, None, 5, temperature=1, seed=seed) for seed in range(12)]
+    together = LocalEngine(loader).run_together(requests)
+    num_read = [o.finished.usage.num_prompt_tokens - o.finished.usage.num_cached_tokens for o in together]
+    assert num_read[1:] == [1] * 11
+    if back_end != "llama.cpp":  # Its cache is float16.
+        fresh = LocalEngine(loader)
+        alone = [fresh.run("one two three " * 20, None, 5, temperature=1, seed=n, user=str(n)) for n in range(12)]
+        assert [o.tokens for o in together] == [o.tokens for o in alone]
+
+
+def test_a_prefix_that_is_too_large_to_copy_is_read(tiny_engine, monkeypatch):
+    def copy_prefix(*_):
+        raise MemoryError
+
+    engine = tiny_engine("transformers")
+    monkeypatch.setattr(engine.loader, "copy_prefix", copy_prefix)
+    first, second = engine.run_together([request("three up " * 20, None, 5, user="copier")] * 2)
+    assert (second.tokens, second.finished.usage.num_cached_tokens) == (first.tokens, 0)

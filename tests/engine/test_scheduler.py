@@ -66,6 +66,53 @@ def test_a_full_cache_sets_the_youngest_aside_until_there_is_room():
     assert step(scheduler)[young].tokens == [5, 6, 7, 8, 9, 0]
 
 
+def copying_scheduler(copies, batch=100):
+    def copy_prefix(source, target, num_tokens):
+        copies.append((source, target, num_tokens))
+        return num_tokens
+
+    return Scheduler(Capacity(1000, 4, batch, 1000), lambda _, count: count, copy_prefix)
+
+
+def test_choices_of_one_prompt_wait_for_the_first_and_copy_it():
+    scheduler = copying_scheduler(copies := [], batch=20)
+    choices = [add(scheduler, range(1, 31)) for _ in range(3)]
+    widths = [[len(item.tokens) for item in step(scheduler).values()] for _ in range(3)]
+    assert (widths, copies) == ([[20], [10], [1, 1, 1]], [(0, 1, 29), (0, 2, 29)])
+    assert [choice.num_reused for choice in choices] == [0, 29, 29]
+
+
+def test_those_who_wait_go_on_when_the_first_is_cancelled():
+    scheduler = copying_scheduler(copies := [], batch=20)
+    first, second = (add(scheduler, range(1, 31)) for _ in range(2))
+    step(scheduler)
+    scheduler.remove(first, keep_cache=True)
+    assert (step(scheduler)[second].tokens, copies) == (list(range(21, 31)), [(0, 1, 20)])
+
+
+def test_a_shared_start_is_copied_and_the_other_conversation_is_kept():
+    scheduler, system = copying_scheduler([]), range(1, 11)
+    one, two = [*system, *range(100, 140)], [*system, *range(200, 240)]
+    assert [run_and_leave(scheduler, tokens) for tokens in (one, two, [*one, 1], [*two, 1])] == [0, 10, 50, 50]
+
+
+def test_another_user_neither_waits_nor_copies():
+    scheduler = copying_scheduler(copies := [])
+    for user in "ab":
+        scheduler.add(Sequence(0, list(range(1, 31)), user=user))
+    assert [len(item.tokens) for item in step(scheduler).values()] == [30, 30]
+    scheduler.add(Sequence(0, list(range(1, 31)), user="c"))
+    assert ([len(item.tokens) for item in step(scheduler).values()], copies) == ([1, 1, 30], [])
+
+
+def test_a_prompt_gets_narrow_passes_only_while_a_reply_is_being_written():
+    scheduler = scheduler_with(cache=1000)
+    short, long = add(scheduler, [1]), add(scheduler, range(500))
+    assert len(scheduler.schedule(10)[long].tokens) == 99
+    short.is_replying = True
+    assert len(scheduler.schedule(10)[long].tokens) == 11
+
+
 JOB_IDS = itertools.count()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from modules.contracts.loader import ForwardItem
+from modules.contracts.loader import ForwardItem, PrefixCopier
 from tests.support.back_ends import BACK_ENDS, EXLLAMAS, marks_of, open_loader
 from tests.support.families import (
     FAMILIES,
@@ -135,6 +135,7 @@ def test_rewind_reports_where_it_got_to(subject):
         assert reached == (0 if subject.is_recurrent else target)
         assert_same(append(loader, tokens[reached:]), expected, 1e-3 if subject.is_float32 else 0.05)
     assert loader.rewind(0, 999) == len(tokens)
+    assert loader.capacity.rewinds_anywhere != subject.is_recurrent
 
 
 def test_tokens_that_were_rewound_leave_no_trace(subject):
@@ -142,6 +143,20 @@ def test_tokens_that_were_rewound_leave_no_trace(subject):
     append(loader, tokens[:20] + tokens[::-1], rows=0)  # Several windows past the point of return.
     append(loader, tokens[loader.rewind(0, 20) : 22], rows=0)
     assert_same(append(loader, tokens[22:26], rows=4), subject.expected[22:26])
+
+
+def test_a_copied_prefix_is_the_targets_own(subject):
+    loader, tokens = subject.loader, subject.tokens
+    if subject.is_recurrent or not isinstance(loader, PrefixCopier):
+        pytest.skip("this loader copies no prefix")
+    append(loader, tokens[:25], rows=0)
+    for slot in (1, 2):
+        loader.copy_prefix(0, slot, 20)
+    append(loader, tokens[::-1], slot=1, rows=0)
+    assert_same(append(loader, tokens[25:28], rows=3), subject.expected[25:28])
+    loader.rewind(0, 0)
+    append(loader, tokens[::-1], rows=0)
+    assert_same(append(loader, tokens[20:24], slot=2, rows=4), subject.expected[20:24])
 
 
 def test_the_whole_context_can_be_filled(subject):
