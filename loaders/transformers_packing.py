@@ -38,8 +38,8 @@ class PackedRunner:
             wanted += range(len(tokens) - item.num_logit_rows, len(tokens))
         numbers = torch.tensor(tokens + positions + (wanted or [0]))
         numbers = numbers.to(self._device, non_blocking=self._device.type == "cuda")
-        inputs = numbers.tensor_split([len(tokens), 2 * len(tokens)])
-        logits = self._run_model(*inputs, Packing(self._config._attn_implementation, pasts, lengths))
+        ids, places, rows = numbers.tensor_split([len(tokens), 2 * len(tokens)])
+        logits = self._run_model(ids, places, rows, Packing(self._config._attn_implementation, pasts, lengths))
         for past, length in zip(pasts, lengths, strict=True):
             past.num_tokens += length
         return list(logits[: len(wanted)].float().split([item.num_logit_rows for item in batch]))

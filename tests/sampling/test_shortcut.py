@@ -55,7 +55,7 @@ def test_the_shortcut_and_the_full_way_draw_the_same_tokens():
             mask, history = numbers.random(WIDTH) < rng.choice([0.05, 0.6, 0.95]), rng.choices(range(WIDTH), k=30)
             lazy = LazyMask(mask.__getitem__, lambda mask=mask: masks_computed.append(1) or mask)
             assert outcome(quick, logits, lazy, history) == outcome(full, logits, mask, history), params
-    assert 500 < len(masks_computed) < 2500
+    assert 1000 < len(masks_computed) < 3000  # Of 4,000 draws, so each way was taken often.
 
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9}])
