@@ -95,8 +95,9 @@ def define_races(
         RaceName.EXTRACTION: Race(alone, cases, num_heats),
         RaceName.EXTRACTION_4: Race(crowded, cases, num_rounds, heat_size=max(_NUM_SLOTS, 2 * num_cases)),
         RaceName.EXTRACTION_TRANSFORMERS: Race(generators, cases, num_heats),
-        RaceName.GRAMMAR: Race(actors, workloads.role_play(), num_heats),
-        RaceName.CHAT: Race(talkers, chats, num_heats),
+        # These two are short and close, so they get twice the turns.
+        RaceName.GRAMMAR: Race(actors, workloads.role_play(), 2 * num_heats),
+        RaceName.CHAT: Race(talkers, chats, 2 * num_heats),
         RaceName.CLIENTS_8: Race(batchers, chats, num_rounds, heat_size=8),
         RaceName.CONVERSATION: Race(
             tutors, workloads.first_turns(), num_rounds, warm_up_like=chats[0], prepare=_converse, check=_check_cold

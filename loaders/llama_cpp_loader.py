@@ -1,5 +1,6 @@
 """The llama.cpp back end, on llama-cpp-python's low-level batch API. All slots share one pass and one cache."""
 
+import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -98,6 +99,9 @@ class LlamaCppLoader:
 
     def _copy_logits(self, indexes: range) -> NDArray[np.float32]:
         logits = np.empty((len(indexes), self.vocabulary.width), dtype=np.float32)
-        for row, index in zip(logits, indexes, strict=True):
-            row[:] = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, index), row.shape)
+        address, row_bytes = logits.__array_interface__["data"][0], self.vocabulary.width * logits.itemsize
+        for row, index in enumerate(indexes):
+            if not (source := llama_cpp.llama_get_logits_ith(self._context, index)):
+                raise RuntimeError(f"llama.cpp has no logits for token {index} of the batch")
+            ctypes.memmove(address + row * row_bytes, source, row_bytes)
         return logits

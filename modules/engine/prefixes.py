@@ -13,10 +13,7 @@ class FreeSlots:
     def __init__(self, num_slots: int, rewind: Callable[[int, int], int]) -> None:
         self._rewind = rewind
         self._held = dict.fromkeys(range(num_slots), _Held())  # Least recently used first.
-
-    @property
-    def num_tokens(self) -> int:
-        return sum(len(held.tokens) for held in self._held.values())
+        self.num_tokens = 0
 
     def shared_lengths(self, tokens: Sequence[int], user: str) -> dict[int, int]:
         return {slot: shared_length(held.tokens, tokens) * (held.user == user) for slot, held in self._held.items()}
@@ -28,18 +25,22 @@ class FreeSlots:
         # A few shared tokens are not worth overwriting another conversation.
         if 2 * shared[slot] < min(len(self._held[slot].tokens), len(tokens)):
             slot = min(self._held, key=lambda slot: bool(self._held[slot].tokens))
-        del self._held[slot]
+        self.num_tokens -= len(self._held.pop(slot).tokens)
         return slot, shared[slot]
 
     def give_back(self, slot: int, tokens: Sequence[int], user: str) -> None:
         self._held[slot] = _Held(tokens, user)
+        self.num_tokens += len(tokens)
         if not tokens:
             self._rewind(slot, 0)
 
     def evict_down_to(self, num_tokens: int) -> None:
         for slot, held in self._held.items():
-            if held.tokens and self.num_tokens > num_tokens:
+            if self.num_tokens <= num_tokens:
+                return
+            if held.tokens:
                 self._held[slot] = _Held()
+                self.num_tokens -= len(held.tokens)
                 self._rewind(slot, 0)
 
 

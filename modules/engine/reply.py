@@ -163,17 +163,25 @@ class Reply:
             self._choose_allowed(is_thinking, own_tokens)
 
     def _allow_lazily(self) -> bool:
-        """Where one allowed token shows that the grammar goes on, the mask is left until a draw needs it."""
+        """Where one allowed token shows that the reply can go on, the mask is left until a draw needs it."""
         matcher, permissions = self._matcher, self._rules.permissions
-        if not isinstance(matcher, Matcher) or self._thinking or self._opener or self._is_scored or not self._room:
+        if (
+            self._thinking
+            or self._opener
+            or self._is_scored
+            or not self._room
+            or not isinstance(matcher, Matcher | None)
+        ):
             return False
+        fits = matcher.allows if matcher else permissions.is_text
         answers = LazyMask(
-            lambda token_id: permissions.permits(token_id) and matcher.allows(token_id),
-            lambda: permissions.allowed_text(matcher.compute_mask()),
+            lambda token_id: permissions.permits(token_id) and fits(token_id),
+            lambda: permissions.allowed_text(matcher.compute_mask() if matcher else None),
         )
-        if not any(answers[token_id] for token_id in self._rules.witnesses):
+        if not any(map(answers.__getitem__, self._rules.witnesses)):
             return False
-        stop_ids = permissions.allowed_stop_ids(self.usage.num_completion_tokens) if matcher.is_accepting else []
+        may_end = matcher is None or matcher.is_accepting
+        stop_ids = permissions.allowed_stop_ids(self.usage.num_completion_tokens) if may_end else []
         self._answer_tokens, self._allowed = answers, answers.with_tokens(stop_ids)
         return True
 

@@ -98,8 +98,9 @@ class Scheduler:
 
     def schedule(self, max_tokens_beside_a_reply: int | None = None) -> dict[Sequence, ForwardItem]:
         self._preempt_until_running_fit()
-        self._admit_waiting()
-        self._share_out_slots()
+        if self._waiting:
+            self._admit_waiting()
+            self._share_out_slots()
         # Each half of a guided reply waits for the other. If all wait for halves that have no slot, one gives way.
         while self._waiting and self._slots and not any(sequence.num_pending for sequence in self._slots):
             self.remove(next(reversed(self._slots)), keep_cache=True)

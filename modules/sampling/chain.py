@@ -55,6 +55,7 @@ class Chain:
         in_use = (self._samplers.get(name) for name in self._order)
         self.learners = [sampler for sampler in in_use if isinstance(sampler, FeedbackSampler)]
         self.temperature = params.temperature
+        self.has_penalties = bool(self._penalties)
         self.has_cutoffs = bool(_RANK_CUTOFFS & self._samplers.keys())
         # Whether a token's score does not depend on the mask, and the cut-offs come after the penalties.
         self.is_plain = (

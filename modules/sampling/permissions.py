@@ -1,7 +1,6 @@
 """Which tokens a request's settings permit."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +17,20 @@ class LazyMask:
 
     def __init__(self, holds: Callable[[int], bool], compute: Callable[[], Mask]) -> None:
         self._holds = holds
-        self._compute = cache(compute)
+        self._compute = compute
+        self._mask: Mask | None = None
 
     def __getitem__(self, token_id: int) -> bool:
         return self._holds(token_id)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Mask:
-        return self._compute().copy() if copy else self._compute()
+        if self._mask is None:
+            self._mask = self._compute()
+        return self._mask.copy() if copy else self._mask
 
     def with_tokens(self, token_ids: list[int]) -> "LazyMask":
         def compute() -> Mask:
-            mask = self._compute().copy()
+            mask = np.array(self)
             mask[token_ids] = True
             return mask
 
@@ -62,6 +64,9 @@ class Permissions:
 
     def permits(self, token_id: int) -> bool:
         return token_id < len(self._unbanned) and bool(self._unbanned[token_id])
+
+    def is_text(self, token_id: int) -> bool:
+        return bool(self._text_tokens[token_id])
 
     def allowed_text(self, grammar_mask: Mask | None) -> Mask:
         """A grammar's mask holds a special token only where the grammar names it."""

@@ -15,9 +15,10 @@ from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import samplers
 from modules.sampling.chain import Chain, is_greedy, is_seeded
+from modules.sampling.noise import Dice, Row, gumbel, roll
 from modules.sampling.penalties import bias_tensors
 from modules.sampling.permissions import AnyMask, Mask
-from modules.sampling.shortcut import Row, find_winner
+from modules.sampling.shortcut import find_winner
 
 DTYPE_ADVICE = (
     "This is usually float16 overflow or damaged weights: load the model with --dtype bfloat16 or --dtype float32, "
@@ -69,7 +70,7 @@ class Processor:
         seed = params.seed if is_seeded(params) else None
         seed = secrets.randbits(63) if seed is None else seed % 2**64
         self._chain = Chain(params, vocabulary, num_prompt_tokens, seed)
-        self._generator = np.random.default_rng(seed)
+        self._generator = np.random.SFC64(seed)
         self._biases = bias_tensors(params.logit_bias) if params.logit_bias else None
         self._lesson: _Lesson | None = None
         self._has_shortcut = may_take_shortcut and self._chain.is_plain and self._hooks is None
@@ -79,18 +80,23 @@ class Processor:
     ) -> Draw:
         """`history` is every token so far, prompt included. A draw counts as kept once a later `history` holds it."""
         self._learn_from(history)
-        scores, num_repaired = self._repair_and_guide(logits, negative_logits)
-        # Both ways read the same noise, so they agree on the token and not only on its odds.
-        noise = None if self._is_greedy else samplers.race_noise(self._generator, len(scores))
+        row, num_repaired = self._repair_and_guide(logits, negative_logits)
+        # Both ways read the same dice, so they agree on the token and not only on its odds.
+        dice = None if self._is_greedy else roll(self._generator, len(row))
         if self._has_shortcut:
-            row = self._chain.apply_penalties(self._add_bias(scores), history).numpy()
-            if (token_id := find_winner(row, noise, allowed, self._chain)) is not None:
+            token_id = find_winner(self._penalized(row, history), dice, allowed, self._chain)
+            if token_id is not None:
                 return Draw(token_id, num_repaired, None, self._is_greedy)
-        token_id, scores = self._draw_in_full(scores, noise, np.asarray(allowed), history)
+        token_id, scores = self._draw_in_full(torch.from_numpy(row), dice, np.asarray(allowed), history)
         return Draw(token_id, num_repaired, scores, self._is_greedy)
 
+    def _penalized(self, row: Row, history: Sequence[int]) -> Row:
+        if not (self._biases or self._chain.has_penalties):
+            return row
+        return self._chain.apply_penalties(self._add_bias(torch.from_numpy(row)), history).numpy()
+
     def _draw_in_full(
-        self, scores: Tensor, noise: Row | None, allowed: Mask, history: Sequence[int]
+        self, scores: Tensor, dice: Dice | None, allowed: Mask, history: Sequence[int]
     ) -> tuple[int, Tensor]:
         mask = torch.from_numpy(allowed)
         if self._hooks:
@@ -103,9 +109,7 @@ class Processor:
         if self._hooks:
             scores = self._hooks.after_mask(scores, history)
         scores = self._chain.apply(scores, history)
-        # Next to a large score, the noise would be lost to rounding.
-        race = scores.numpy() if noise is None else (scores - scores.max()).numpy() + noise
-        token_id = int(race.argmax())
+        token_id = int(scores.numpy().argmax()) if dice is None else _race(scores.numpy(), dice)
         learners = self._chain.learners
         if learners and np.count_nonzero(allowed) > 1:  # A token without rivals is as good as forced.
             self._lesson = _Lesson(len(history), token_id, [float(each.probabilities[token_id]) for each in learners])
@@ -117,21 +121,27 @@ class Processor:
             for learner, probability in zip(self._chain.learners, lesson.probabilities, strict=True):
                 learner.learn(probability)
 
-    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Tensor, int]:
-        scores, num_repaired = _repair(torch.as_tensor(logits))
+    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Row, int]:
+        row, num_repaired = _repair(logits)
         if negative_logits is None or self._params.guidance_scale == 1:
-            return scores, num_repaired
-        negative, num_negative_repaired = _repair(torch.as_tensor(negative_logits))
-        guided = samplers.apply_guidance(scores, negative, self._params.guidance_scale)
-        return guided, num_repaired + num_negative_repaired
+            return row, num_repaired
+        negative, num_negative_repaired = _repair(negative_logits)
+        guided = samplers.apply_guidance(torch.from_numpy(row), torch.from_numpy(negative), self._params.guidance_scale)
+        return guided.numpy(), num_repaired + num_negative_repaired
 
     def _add_bias(self, scores: Tensor) -> Tensor:
         return samplers.apply_bias(scores, *self._biases) if self._biases else scores
 
 
-def _repair(row: Tensor) -> tuple[Tensor, int]:
+def _repair(logits: Logits) -> tuple[Row, int]:
     """Also counts the repairs. -inf needs none: it is how a model says "never"."""
-    row = row.float()
-    if row.numpy().max() < math.inf:  # A NaN anywhere makes the maximum one.
+    row = logits.float().numpy() if isinstance(logits, Tensor) else np.asarray(logits, np.float32)
+    if row.max() < math.inf:  # A NaN anywhere makes the maximum one.
         return row, 0
-    return samplers.sanitize(row), int((row.isnan() | row.isposinf()).sum())
+    return samplers.sanitize(torch.from_numpy(row)).numpy(), int(np.count_nonzero(np.isnan(row) | np.isposinf(row)))
+
+
+def _race(scores: Row, dice: Dice) -> int:
+    runners = np.flatnonzero(scores > -math.inf)
+    # Next to a large score, the noise would be lost to rounding.
+    return int(runners[(scores[runners].astype(np.float64) - scores.max() + gumbel(dice[runners])).argmax()])

@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 LARGEST = torch.finfo(torch.float32).max
@@ -56,9 +54,3 @@ def apply_smoothing(scores: Tensor, factor: float, curve: float) -> Tensor:
     best = scores.max()
     gap, cubic_share = best - scores, (curve - 1) / 2
     return bounded(best - factor * gap.square() * (1 - cubic_share + cubic_share * gap), scores)
-
-
-def race_noise(generator: np.random.Generator, width: int) -> NDArray[np.float32]:
-    """Gumbel noise: the argmax of a row plus this is a draw from the row's softmax."""
-    uniform = torch.from_numpy(generator.random(width, dtype=np.float32))
-    return uniform.clamp_(min=torch.finfo(torch.float32).tiny).log_().neg_().log_().neg_().numpy()
