@@ -56,7 +56,7 @@ class Drafter:
                 if (room := room - len(step.tokens)) < 0:
                     break
                 steps.append(step)
-        except SourceError:  # The copy met one of the matcher's limits, on a path that the reply may never take.
+        except SourceError:  # A limit of the matcher. If it bars the reply's own way too, the next draw says so.
             return []
         return steps
 

@@ -41,6 +41,9 @@ class PassCosts:
         share = (width - below) / (above - below)
         return (1 - share) * self._seconds[below] + share * self._seconds[above]
 
+    def seconds_at_worst(self, width: int) -> float:
+        return max(self._samples.get(width) or [self.seconds(width)])
+
     def widest_within(self, seconds: float) -> int:
         """At the rate of the widest pass, since a token is cheapest there."""
         widest = self._widths[-1]

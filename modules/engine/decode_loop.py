@@ -1,5 +1,6 @@
 """The one decode loop. A step is: schedule, forward, process."""
 
+import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from modules.engine.messages import JobOutput, StepBegan
 from modules.engine.prefixes import shared_length
 from modules.engine.reply import Reply
 from modules.engine.scheduler import Scheduler, Sequence
+
+logger = logging.getLogger(__name__)
 
 # A prompt is read in passes of about this length while others are being answered.
 _SHARED_PASS_SECONDS = 0.3
@@ -97,10 +100,9 @@ class DecodeLoop:
         self._loader.rewind(target, 0)
         try:
             cast(PrefixCopier, self._loader).copy_prefix(source, target, num_tokens)
-        except Exception as error:
-            if explain(error, self._spec).code is not ErrorCode.OUT_OF_MEMORY:
-                raise
-            return self._loader.rewind(target, 0)  # Reading the prompt in chunks may yet fit.
+        except Exception:
+            logger.warning("A prefix could not be copied, so it is read again.", exc_info=True)
+            return self._loader.rewind(target, 0)
         return num_tokens
 
     def _draft(self, batch: dict[Sequence, ForwardItem]) -> dict[Sequence, list[int]]:
@@ -114,7 +116,7 @@ class DecodeLoop:
 
     def _forward(self, items: list[ForwardItem]) -> list[Logits]:
         width = sum(len(item.tokens) for item in items)
-        self._send(StepBegan(expected_seconds=self._costs.seconds(width)))
+        self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(width)))
         began = time.perf_counter()
         outputs = _on_host(self._loader.forward(items))
         self._costs.record(width, time.perf_counter() - began)
@@ -138,7 +140,16 @@ class DecodeLoop:
                 sequence.must_run_alone = True
                 self._scheduler.set_aside(sequence)
         if failure.code is not ErrorCode.OUT_OF_MEMORY:
-            trial_pass(self._loader, next(iter(batch.values())).slot)  # After a device assert every call fails.
+            self._check_device(next(iter(batch.values())).slot)
+
+    def _check_device(self, slot: int) -> None:
+        """After a device assert every call fails."""
+        try:
+            trial_pass(self._loader, slot)
+        except Exception as error:
+            if explain(error, self._spec).code is not ErrorCode.OUT_OF_MEMORY:
+                raise
+            self._loader.rewind(slot, 0)  # The other replies hold the memory, and the device is alive.
 
     def _process(self, sequence: Sequence, slot: int, logits: Logits, draft: list[int]) -> None:
         job_id = sequence.job_id

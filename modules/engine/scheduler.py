@@ -105,16 +105,16 @@ class Scheduler:
         while self._waiting and self._slots and not any(sequence.num_pending for sequence in self._slots):
             self.remove(next(reversed(self._slots)), keep_cache=True)
             self._admit_waiting()
+        self._free.evict_down_to(self._room())
         for sequence in self._slots:
             sequence.seeks_prefix = sequence.seeks_prefix and not self._take_prefix(sequence)
-        self._free.evict_down_to(self._room())
         batch = {}
         budget = self._max_batch_tokens
         if max_tokens_beside_a_reply and any(sequence.is_replying for sequence in self._slots):
             budget = min(budget, len(self._slots) + max_tokens_beside_a_reply)
         alone = [sequence for sequence in self._slots if sequence.must_run_alone]
         # Short work first, so that a long prompt does not freeze replies that are being written.
-        for sequence in alone[:1] or sorted(self._slots, key=lambda sequence: sequence.num_pending):
+        for sequence in alone[:1] or sorted(self._slots, key=self._urgency):
             if not sequence.seeks_prefix and (count := min(budget, sequence.num_pending)):
                 sequence.num_reused = sequence.num_cached if sequence.num_reused is None else sequence.num_reused
                 tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
@@ -126,6 +126,11 @@ class Scheduler:
     def num_spare_tokens(self, num_scheduled: int) -> int:
         """How many more tokens the pass and the cache would take, as drafts."""
         return min(self._max_batch_tokens - num_scheduled, self._room() - self._free.num_tokens)
+
+    def _urgency(self, sequence: Sequence) -> int:
+        """Lower goes first. One that others may be waiting for ranks as the shortest of them."""
+        waiting = (other.num_pending for other in self._slots if other.seeks_prefix and other.user == sequence.user)
+        return min([sequence.num_pending, *waiting])
 
     def _room(self) -> int:
         return self._capacity.max_cached_tokens - sum(len(sequence.tokens) for sequence in self._slots)

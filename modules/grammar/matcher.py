@@ -17,6 +17,8 @@ from modules.grammar.token_table import TokenTable
 Mask = NDArray[np.bool_]
 
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
+# llguidance refills a step's fuel only when it computes a mask, so a long reply would run dry without one.
+_CHECKS_BETWEEN_MASKS = 64
 
 
 class Matcher:
@@ -28,6 +30,7 @@ class Matcher:
         self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
         self._pieces: list[bytes] = []
         self._fast_forward: list[int] | None = None  # For the current position.
+        self._num_checks = 0  # Since the last mask.
         self._check()
 
     def copy(self) -> Self:
@@ -67,6 +70,9 @@ class Matcher:
 
     def allows(self, token_id: int) -> bool:
         """As the mask would say."""
+        self._num_checks += 1
+        if self._num_checks > _CHECKS_BETWEEN_MASKS and not self.is_over and not self._compute_fast_forward():
+            self._compute_bits()
         return not self.is_over and self._table.is_matchable(token_id) and self._validate([token_id]) == 1
 
     def try_bytes(self, data: bytes) -> tuple[int, bool]:
@@ -130,6 +136,7 @@ class Matcher:
         return self._fast_forward
 
     def _compute_bits(self) -> Mask:
+        self._num_checks = 0
         packed = self._matcher.compute_bitmask()
         self._check()
         return np.unpackbits(np.frombuffer(packed, dtype=np.uint8), bitorder="little").view(np.bool_)

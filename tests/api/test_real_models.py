@@ -44,6 +44,24 @@ def test_streamed_text_equals_whole_text(client):
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
 
+def test_forced_tokens_and_drafts_are_counted_and_can_be_switched_off(client):
+    def counts(**fields):
+        body = {"grammar": 'root ::= "Sure: " [a-z ]{30}', **fields}
+        reply = client.chat.completions.create(**asking("Say: the cat sat on the mat all day long", extra_body=body))
+        assert reply.choices[0].message.content.startswith("Sure: ")
+        details = reply.usage.completion_tokens_details
+        return details.forced_tokens, details.accepted_prediction_tokens + details.rejected_prediction_tokens
+
+    assert counts(forced_tokens=False, drafts=False) == (0, 0)
+    assert counts()[0] > 0
+
+
+def test_choices_share_their_prompt_and_do_not_count_that_as_cached(client):
+    prompt = "Nobody has asked this before: what would a lighthouse keeper write in a small green book?"
+    usage = client.completions.create(model="any", prompt=prompt, n=3, max_tokens=1).usage
+    assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (3, 0)
+
+
 def test_a_pydantic_model_is_parsed(client):
     class City(pydantic.BaseModel):
         name: str = pydantic.Field(max_length=20)

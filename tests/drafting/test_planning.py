@@ -43,6 +43,7 @@ def test_a_width_is_judged_by_its_own_passes_until_they_are_old():
     for seconds in (30, 500, 31):
         costs.record(4, seconds)
     assert [costs.seconds(width) for width in (1, 4, 128)] == [10, 31, 146]
+    assert costs.seconds_at_worst(4) == 500
     for _ in range(400):
         costs.record(1, 10)
     assert costs.seconds(4) == pytest.approx(13)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from modules.drafting.pass_costs import PassCosts
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.local_engine import LocalEngine, request
 
@@ -64,11 +65,22 @@ def test_the_choices_of_a_prompt_read_it_once(tiny_model, back_end):
         assert [o.tokens for o in together] == [o.tokens for o in alone]
 
 
-def test_a_prefix_that_is_too_large_to_copy_is_read(tiny_engine, monkeypatch):
+def test_a_long_prompt_does_not_freeze_a_running_reply(tiny_engine, monkeypatch):
+    engine, widths = tiny_engine("transformers"), []
+    forward = engine.loader.forward
+    monkeypatch.setattr(PassCosts, "widest_within", lambda *_: 40)
+    monkeypatch.setattr(engine.loader, "forward", lambda b: widths.append([len(i.tokens) for i in b]) or forward(b))
+    options = {"user": "chunked", "drafts": False, "ignore_eos": True}
+    engine.run_together([request((9,), max_tokens=20, **options), request((8,) * 400, max_tokens=1, **options)])
+    assert widths[:8] == [[1, 127], *[[1, 41]] * 6, [1, 27]]
+
+
+@pytest.mark.parametrize("fault", [MemoryError, RuntimeError])
+def test_a_prefix_that_cannot_be_copied_is_read(tiny_engine, monkeypatch, fault):
     def copy_prefix(*_):
-        raise MemoryError
+        raise fault
 
     engine = tiny_engine("transformers")
     monkeypatch.setattr(engine.loader, "copy_prefix", copy_prefix)
-    first, second = engine.run_together([request("three up " * 20, None, 5, user="copier")] * 2)
+    first, second = engine.run_together([request("three up " * 20, None, 5, user=fault.__name__)] * 2)
     assert (second.tokens, second.finished.usage.num_cached_tokens) == (first.tokens, 0)

@@ -37,6 +37,16 @@ def test_only_the_request_that_cannot_fit_fails(engine_with):
     assert engine.num_passes - passes_before <= 4  # The batch has its full size again.
 
 
+def test_a_full_memory_after_anothers_fault_is_not_a_broken_device(engine_with, monkeypatch):
+    def trial_pass(*_):
+        raise MemoryError
+
+    engine = engine_with()
+    monkeypatch.setattr("modules.engine.decode_loop.trial_pass", trial_pass)
+    broken, fine = engine.run_together([request(script(fault="type_error")), request(script("yes"))])
+    assert (broken.ending, fine.text) == ("generation_failed", "yes")
+
+
 def test_a_first_embedding_that_does_not_fit_costs_only_its_request(tmp_path):
     sent = []
     loader = ScriptedLoader(write_scripted_model(tmp_path / "m", most_batch_tokens=4), LoadSettings())

@@ -90,6 +90,14 @@ def test_those_who_wait_go_on_when_the_first_is_cancelled():
     assert (step(scheduler)[second].tokens, copies) == (list(range(21, 31)), [(0, 1, 20)])
 
 
+def test_a_short_prompt_is_not_held_up_by_waiting_for_a_long_one():
+    scheduler, system = copying_scheduler([], batch=30), range(1, 21)
+    add(scheduler, [*system, *[50] * 500])
+    scheduler.add(Sequence(1, [60] * 300, user="other"))
+    short = add(scheduler, [*system, 70])
+    assert [short in step(scheduler) for _ in range(2)] == [False, True]
+
+
 def test_a_shared_start_is_copied_and_the_other_conversation_is_kept():
     scheduler, system = copying_scheduler([]), range(1, 11)
     one, two = [*system, *range(100, 140)], [*system, *range(200, 240)]

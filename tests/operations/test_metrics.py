@@ -21,6 +21,7 @@ def test_a_reply_is_counted_as_its_usage_says_and_timed(small_server):
     assert grown("requests_total") == grown("requests_total", route="completions", outcome="stop") == 1
     assert grown("tokens_total", kind="prompt") == usage["prompt_tokens"]
     assert grown("tokens_total", kind="completion") == usage["completion_tokens"]
+    assert grown("forward_passes_total") == len("abcde") + 1
     assert grown("repaired_logits_total") == usage["completion_tokens_details"]["repaired_logits"] > 0
     assert grown("queue_seconds_count") == grown("first_token_seconds_count") == grown("tokens_per_second_count") == 1
     assert grown("first_token_seconds_sum") >= max(0.05, grown("queue_seconds_sum"))
