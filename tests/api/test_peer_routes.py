@@ -60,8 +60,8 @@ def test_chat_modes_characters_and_templates(scripted_server):
 
 def test_a_preset_lies_under_the_requests_own_fields(scripted_server):
     (scripted_server.data / "presets").mkdir(exist_ok=True)
-    (scripted_server.data / "presets/Wild.yaml").write_text("temperature: 1000\n")
-    body = {"prompt": script("calm words"), "preset": "Wild", "seed": 1, "max_new_tokens": 10, "unheard_of": 1}
+    (scripted_server.data / "presets/Hot.yaml").write_text("temperature: 1000\n")
+    body = {"prompt": script("calm words"), "preset": "Hot", "seed": 1, "max_new_tokens": 10, "unheard_of": 1}
     assert text_of(scripted_server.http.post("/v1/completions", json=body)) != "calm words"
     assert text_of(scripted_server.http.post("/v1/completions", json=body | {"temperature": 0})) == "calm words"
 

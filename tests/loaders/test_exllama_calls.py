@@ -187,7 +187,7 @@ def test_where_one_cache_fits_v2_has_one_slot_and_v3_shares_it(models):
     v2, v3 = (open_loader(back_end, models["llama"], footprint=footprint) for back_end in EXLLAMA_SPECS)
     assert [(loader.capacity.num_slots, loader.capacity.max_cached_tokens) for loader in (v2, v3)] == [
         (1, 1024),
-        (4, 1024),
+        (8, 1024),
     ]
     assert "--parallel is lowered to 1" in v2.warnings[0]
 
