@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
-import psutil
 import torch
 
 from loaders.llama_cpp_native import NativeLog, free_gpu_bytes, set_fields
 from loaders.llama_cpp_vocabulary import GgufTokenizer
-from loaders.memory import fit_layers, free_ram_bytes, usable_bytes
+from loaders.memory import fit_layers, free_ram_bytes, num_usable_cores, usable_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings
 
@@ -31,7 +30,7 @@ class GgufModel:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         torch.set_num_threads(1)  # The sampler's idle threads would spin against llama.cpp's.
         self._log = NativeLog(echo=True)
-        self._num_threads = settings.num_threads or _num_usable_cores()
+        self._num_threads = settings.num_threads or num_usable_cores()
         self.cache_type, cache_scale = _cache_type(str(settings.options.get("cache_type", "fp16")))
         self._uses_gpu = llama_cpp.llama_supports_gpu_offload() and settings.device != "cpu"
         if settings.device not in ("auto", "cpu") and not self._uses_gpu:
@@ -103,13 +102,3 @@ def _cache_type(name: str) -> tuple[int, float]:
         message = f"llama.cpp has no cache type {name}. Choose one of: {', '.join(_CACHE_TYPES)}."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "cache_type")
     return _CACHE_TYPES[plain]
-
-
-def _num_usable_cores() -> int:
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):  # As torch reads it.
-        return int(given)
-    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if not hasattr(os, "sched_getaffinity"):
-        return physical
-    # More threads than cores make llama.cpp crawl; yet a small VM's two "threads" are best both used.
-    return min(max(physical, 2), len(os.sched_getaffinity(0)))

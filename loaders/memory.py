@@ -1,4 +1,4 @@
-"""How much memory is free, and how much context fits in it. It opens no GPU, so the server may use it too."""
+"""The free memory and cores, and how much context fits. It opens no GPU, so the server may use it too."""
 
 import logging
 import os
@@ -41,6 +41,16 @@ def free_ram_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             cached = dict(map(str.split, (cgroup / statistics).read_text().splitlines())).get(cache_key, 0)
             free = min(free, int(allowed) - int((cgroup / used).read_text()) + int(cached))
     return free
+
+
+def num_usable_cores() -> int:
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):  # As torch reads it.
+        return int(given)
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if not hasattr(os, "sched_getaffinity"):
+        return physical
+    # More threads than cores make llama.cpp crawl; yet a small VM's two "threads" are best both used.
+    return min(max(physical, 2), len(os.sched_getaffinity(0)))
 
 
 def nvidia_gpus(device: str = "auto") -> list[Gpu]:

@@ -8,7 +8,7 @@ import exllama
 import nvidia
 from environment import Environment
 
-EXTRAS = ("llama-cpp", *exllama.LIBRARIES, "bitsandbytes", "s3")
+EXTRAS = ("llama-cpp", *exllama.LIBRARIES, "bitsandbytes", "s3", "ray")
 
 _LLAMA_CPP_WHEELS = "https://abetlen.github.io/llama-cpp-python/whl"
 _LLAMA_CPP_CUDA_VERSIONS = ((13, 2), (13, 0), (12, 5), (12, 4), (12, 3), (12, 2), (12, 1), (11, 8))

@@ -143,6 +143,8 @@ def _state(status: ModelStatus) -> dict[str, object]:
     body: dict[str, object] = {"status": status.state, "model": status.name, "worker_pid": status.worker_pid}
     if status.info:
         body["warnings"] = status.info.warnings
+    if status.replicas:
+        body["replicas"] = [vars(replica) for replica in status.replicas]
     if status.progress:
         body["download"] = {"done_bytes": status.progress.done_bytes, "total_bytes": status.progress.total_bytes}
     if status.state == "failed" and status.error:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -28,6 +28,7 @@ class HostSettings:
     drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
     aliases: Mapping[str, str | None] = field(default_factory=dict)  # None follows the switches of language model.
     embedding_model: str | None = None  # For embedding requests that name no known model.
+    supervise: Callable[[LoadPlan, Supervision, Callable[[], Awaitable[LoadPlan]]], Supervisor] = Supervisor
 
 
 class ModelHost:
@@ -158,7 +159,7 @@ class ModelHost:
             model.aliases += tuple(alias for alias, target in self._settings.aliases.items() if target is None)
 
     def _start(self, model: HostedModel, plan: LoadPlan) -> Supervisor:
-        model.supervisor = Supervisor(plan, self._settings.supervision, partial(self._plan, model))
+        model.supervisor = self._settings.supervise(plan, self._settings.supervision, partial(self._plan, model))
         return model.supervisor
 
     async def _take_over(self, model: HostedModel, plan: LoadPlan) -> None:

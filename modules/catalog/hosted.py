@@ -11,6 +11,7 @@ from modules.catalog.model_settings import Values
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ModelInfo
 from modules.contracts.loader import LoadPlan, Purpose
+from modules.engine.messages import ReplicaStatus
 from modules.engine.supervisor import Supervisor
 
 State = Literal["no_model", "downloading", "loading", "ready", "idle", "restarting", "failed"]
@@ -37,6 +38,7 @@ class ModelStatus:
     loras: tuple[str, ...] = ()
     num_restarts: int = 0
     num_passes: int = 0
+    replicas: tuple[ReplicaStatus, ...] = ()
     values: Values = field(default_factory=dict)  # The settings that it is loaded with.
 
 
@@ -99,4 +101,4 @@ class HostedModel:
         state: State = "idle" if supervisor.is_idle else "ready" if supervisor.worker_pid else "restarting"
         info = replace(info, warnings=tuple(dict.fromkeys([*self.warnings, *info.warnings])))
         status = replace(status, num_restarts=supervisor.num_restarts, num_passes=supervisor.num_passes)
-        return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid)
+        return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid, replicas=supervisor.replicas)

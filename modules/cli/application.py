@@ -15,14 +15,13 @@ from loaders.registry import Registry
 from modules.access.policy import AccessPolicy
 from modules.api.routes import create_api
 from modules.api.services import Services
-from modules.catalog.host import HostSettings, ModelHost
 from modules.catalog.hosted import LoadRequest
 from modules.catalog.inventory import Inventory
 from modules.catalog.jobs import Jobs
 from modules.cli.access_setup import access_policy
 from modules.cli.extension_setup import start_extensions
-from modules.cli.model_flags import aliases, own_values, planner_for
-from modules.engine.supervisor import Supervision
+from modules.cli.hosting import open_host
+from modules.cli.model_flags import own_values
 from modules.grammar.service import GrammarService
 from modules.operations.monitor import Monitor
 from modules.operations.observed_responder import ObservedResponder
@@ -60,12 +59,11 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
 
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry) -> Services:
     monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue)
-    data, planner = UserData(flags.user_data_dir), planner_for(flags, registry)
+    data = UserData(flags.user_data_dir)
+    host = await open_host(stack, flags, registry, partial(remember_model, data))
+    planner = host.planner
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)
-    supervision = Supervision(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
-    settings = HostSettings(supervision, flags.drain_timeout, aliases(flags), flags.embedding_model)
-    host = await stack.enter_async_context(aclosing(ModelHost(planner, settings, partial(remember_model, data))))
     grammars = await stack.enter_async_context(aclosing(GrammarService()))
     extensions = Extensions(data.extensions, data.root, ExtensionChoices(data.extension_choices), host)
     stack.push_async_callback(extensions.aclose)

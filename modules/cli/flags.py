@@ -1,7 +1,7 @@
 """The command line. It imports nothing heavy, so that --help is instant."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from loaders.registry import Registry
 from loaders.specs import TRUST_REMOTE_CODE
 from modules.catalog.model_settings import COMMON_OPTIONS, declared_options
 from modules.cli.access_flags import add_access_flags
+from modules.cli.cluster_flags import add_cluster_flags
+from modules.cli.flag_types import within
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.loader import LoaderOption
 from modules.migration.flags import translate
@@ -40,6 +42,7 @@ def _parser(registry: Registry) -> argparse.ArgumentParser:
     _add_load_flags(parser.add_argument_group("loading"), registry)
     _add_server_flags(parser.add_argument_group("server"))
     add_access_flags(parser.add_argument_group("access"))
+    add_cluster_flags(parser)
     commands = parser.add_subparsers(dest="command", title="subcommands (with none, the server starts)")
     _add_convert(
         commands.add_parser("convert", help="Write a Llama, Mistral or Qwen2 model, or a LoRA, as a GGUF file.")
@@ -108,20 +111,20 @@ def _add_model_flags(group: Any) -> None:
     group.add_argument(
         "--idle-timeout",
         metavar="MINUTES",
-        type=_within(0, 10**6, float),
+        type=within(0, 10**6, float),
         default=0,
         help="Free an unused model's memory after this long; the next request loads it again.",
     )
     group.add_argument(
         "--drain-timeout",
         metavar="SECONDS",
-        type=_within(0, 86400, float),
+        type=within(0, 86400, float),
         default=30,
         help="How long running replies may hold up a switch or an unload (default 30).",
     )
     group.add_argument(
         "--stall-timeout",
-        type=_within(1, 86400),
+        type=within(1, 86400),
         default=60,
         help="Seconds beyond a step's expected time after which the worker is restarted (default 60).",
     )
@@ -130,21 +133,21 @@ def _add_model_flags(group: Any) -> None:
 def _add_server_flags(group: Any) -> None:
     group.add_argument("--listen", action="store_true", help="Accept other machines, with a login.")
     group.add_argument("--listen-host", help="The address to bind (default 127.0.0.1, or 0.0.0.0 with --listen).")
-    group.add_argument("--listen-port", type=_within(0, 65535), default=7860, help="Default 7860; 0 picks a free one.")
+    group.add_argument("--listen-port", type=within(0, 65535), default=7860, help="Default 7860; 0 picks a free one.")
     group.add_argument("--nowebui", action="store_true", help="Serve only the API.")
     group.add_argument("--api", action="store_true", help="Serve the API, without the page, on --api-port as well.")
-    group.add_argument("--api-port", type=_within(0, 65535), help="Default 5000; 0 picks a free one. Implies --api.")
+    group.add_argument("--api-port", type=within(0, 65535), help="Default 5000; 0 picks a free one. Implies --api.")
     group.add_argument(
         "--max-queue",
         metavar="N",
-        type=_within(1, 10**6),
+        type=within(1, 10**6),
         default=512,
         help="Requests that may wait or run at once; further ones are refused (default 512).",
     )
     group.add_argument(
         "--max-user-queue",
         metavar="N",
-        type=_within(1, 10**6),
+        type=within(1, 10**6),
         default=64,
         help="The same for each user but the owner (default 64).",
     )
@@ -172,7 +175,7 @@ def _add_grammar_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--format", choices=[kind.value for kind in ConstraintKind], help="By default it is detected.")
     parser.add_argument("--text", action="append", default=[], help="A text to judge; may be given several times.")
-    parser.add_argument("--examples", type=_within(0, 50), default=0, help="Print this many random sentences.")
+    parser.add_argument("--examples", type=within(0, 50), default=0, help="Print this many random sentences.")
     parser.add_argument("--indent", action="store_true", help="For a schema: allow indented JSON.")
 
 
@@ -187,7 +190,7 @@ def _add_import(parser: argparse.ArgumentParser) -> None:
 def _add_option(parser: Any, option: LoaderOption, users: str) -> None:
     kinds: dict[type, dict[str, Any]] = {
         bool: {"action": "store_true"},
-        int: {"type": _within(*option.limits), "metavar": "N"},
+        int: {"type": within(*option.limits), "metavar": "N"},
         str: {"choices": option.choices or None},
     }
     parser.add_argument(
@@ -201,12 +204,3 @@ def _add_option(parser: Any, option: LoaderOption, users: str) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
-
-
-def _within(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}")
-        return kind(text)
-
-    return number

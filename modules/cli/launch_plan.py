@@ -11,6 +11,7 @@ from modules.catalog.inspection.inspector import inspect_model
 from modules.catalog.locate import find_on_disk
 from modules.catalog.model_settings import Values
 from modules.catalog.planner import Planner
+from modules.cli.cluster_flags import cluster_settings
 from modules.cli.flags import models_dir, parse_arguments
 from modules.cli.model_flags import own_values, planner_for
 from modules.contracts.errors import GramaryeError
@@ -24,12 +25,13 @@ _FORMATS_IN_NAMES = ("gguf", "exl2", "exl3", "gptq")
 def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     registry = Registry()
     flags = parse_arguments(arguments, registry)
+    for_cluster = ["ray"] * bool(cluster_settings(flags))
     if flags.command:
         needs_quantizer = flags.command == "convert" and flags.quant != "f16"
-        return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(flags.model or "")}
+        return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(flags.model or "") + for_cluster}
     planner, values = planner_for(flags, registry), own_values(flags, registry)
     model = flags.model or _remembered(flags) or DEFAULT_MODEL
-    extras = _extras_for(model, values, planner)
+    extras = _extras_for(model, values, planner) + for_cluster
     for other in filter(None, [flags.embedding_model, *flags.also_load]):
         extras += _extras_for(other, {}, planner)
     # The page then asks for a model.

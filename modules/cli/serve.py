@@ -51,6 +51,7 @@ def _config(app: ASGIApp, flags: Namespace) -> uvicorn.Config:
         app,
         log_config=None,
         access_log=False,
+        http="h11",  # Ray's extra brings httptools, which uvicorn would take instead.
         ws="none",
         timeout_graceful_shutdown=1,
         ssl_certfile=flags.ssl_certfile,

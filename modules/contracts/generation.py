@@ -214,6 +214,7 @@ class ModelInfo:
     chat_format: ChatFormat
     warnings: tuple[str, ...] = ()
     embedding_width: int | None = None  # None if it gives no embeddings.
+    num_slots: int = 1  # Replies that are written at once; for a deployment, over all replicas.
 
 
 class Token(NamedTuple):

@@ -79,3 +79,14 @@ class StepBegan:
 class JobOutput:
     job_id: int
     output: Output
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    """Where a worker passes its jobs on to a cluster."""
+
+    name: str
+    node: str
+    worker_pid: int | None  # None while it restarts.
+    num_passes: int
+    num_restarts: int

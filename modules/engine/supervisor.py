@@ -33,6 +33,7 @@ from modules.engine.messages import (
     Loaded,
     Output,
     Preparing,
+    ReplicaStatus,
     StepBegan,
     StopReplies,
     Submit,
@@ -79,6 +80,8 @@ class Supervisor:
         self.is_idle = False
         self.num_restarts = 0
         self.num_passes = 0
+        self.replicas: tuple[ReplicaStatus, ...] = ()
+        self._max_jobs = MAX_JOBS
         self._plan = plan
         self._plan_again = plan_again
         self._supervision = supervision
@@ -102,19 +105,19 @@ class Supervisor:
         return cast(ModelInfo, self.info)
 
     async def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
-        return cast(list[int], await self._ask(Tokenize(text, add_bos)))
+        return cast(list[int], await self.ask(Tokenize(text, add_bos)))
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
-        return cast(list[Token], await self._ask(Tokenize(text, add_bos, with_pieces=True)))
+        return cast(list[Token], await self.ask(Tokenize(text, add_bos, with_pieces=True)))
 
     async def decode(self, token_ids: Sequence[int]) -> str:
-        return cast(str, await self._ask(Decode(tuple(token_ids))))
+        return cast(str, await self.ask(Decode(tuple(token_ids))))
 
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
-        return cast(list[Verdict], await self._ask(Judge(constraint, tuple(texts))))
+        return cast(list[Verdict], await self.ask(Judge(constraint, tuple(texts))))
 
     async def embed(self, texts: Sequence[str]) -> Embeddings:
-        return cast(Embeddings, await self._ask(Embed(tuple(texts))))
+        return cast(Embeddings, await self.ask(Embed(tuple(texts))))
 
     async def generate(self, request: GenerationRequest) -> EventStream:
         async with aclosing(self._run_job(request)) as outputs:
@@ -139,7 +142,8 @@ class Supervisor:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def _ask(self, task: Task) -> Output:
+    async def ask(self, task: Task) -> Output:
+        """For any task that has one answer."""
         async with aclosing(self._run_job(task)) as outputs:
             while isinstance(output := await anext(outputs), Started):
                 continue
@@ -147,8 +151,9 @@ class Supervisor:
 
     async def _run_job(self, task: Task) -> AsyncGenerator[Output, None]:
         self._raise_if_failed()
-        if len(self._jobs) >= MAX_JOBS:
-            raise GramaryeError(ErrorCode.OVERLOADED, f"{MAX_JOBS} requests are already waiting. Try again shortly.")
+        if len(self._jobs) >= self._max_jobs:
+            message = f"{self._max_jobs} requests are already waiting. Try again shortly."
+            raise GramaryeError(ErrorCode.OVERLOADED, message)
         job_id, job = next(self._job_ids), _Job(task)
         self._jobs[job_id] = job
         self._job_arrived.set()
@@ -208,10 +213,13 @@ class Supervisor:
             await asyncio.sleep(_BACK_OFF_SECONDS[min(self._num_restarts_in_a_row, len(_BACK_OFF_SECONDS) - 1)])
             self._num_restarts_in_a_row += 1
 
+    async def _start_worker(self) -> Child:
+        return await Child.start("modules.engine.worker:main", show_output=self._supervision.show_worker_output)
+
     async def _run_worker(self) -> None:
         """Raises if the worker does not load; returns once a loaded one has ended."""
         try:
-            child = await Child.start("modules.engine.worker:main", show_output=self._supervision.show_worker_output)
+            child = await self._start_worker()
         except OSError as error:
             raise GramaryeError(ErrorCode.WORKER_CRASHED, f"No worker process could be started: {error}.") from error
         try:

@@ -134,7 +134,9 @@ class Worker:
         if self._settings.context_length > context:
             warnings.append(f"--ctx-size is lowered to {context}, the most that this model takes.")
         width = model.embedding_capacity.width if isinstance(model, Embedder) else None
-        return ModelInfo(self._spec.name, model.device, context, chat_format, (*model.warnings, *warnings), width)
+        num_slots = model.capacity.num_slots if isinstance(model, Loader) else 1
+        warnings = [*model.warnings, *warnings]
+        return ModelInfo(self._spec.name, model.device, context, chat_format, tuple(warnings), width, num_slots)
 
     def _prepare(self, submit: Submit) -> None:
         if submit.job_id not in self._wanted:

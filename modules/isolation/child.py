@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self, cast
 
@@ -36,12 +37,13 @@ class Child:
         self._output_reader = asyncio.create_task(self._read_output())
 
     @classmethod
-    async def start(cls, entry: str, *, show_output: bool = False) -> Self:
+    async def start(cls, entry: str, *, show_output: bool = False, variables: Mapping[str, str] | None = None) -> Self:
         """Runs `module:function(channel)` in a fresh interpreter."""
         pipe = asyncio.subprocess.PIPE
         arguments = ["-P", "-c", _BOOTSTRAP, str(_SOURCE_ROOT), entry]
+        env = {**os.environ, **variables} if variables else None
         process = await asyncio.create_subprocess_exec(
-            sys.executable, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            sys.executable, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
         )
         return cls(process, show_output)
 

@@ -50,3 +50,7 @@ with lean_gradio_import():
 assert (parsed, "mcp" in sys.modules) == ([], False), parsed
 """
     assert "gradio" in imported_by("-c", program)
+
+
+def test_the_server_imports_no_ray():
+    assert "ray" not in imported_by("-c", "import modules.cli.serve")

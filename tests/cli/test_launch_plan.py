@@ -36,6 +36,7 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
         (["--model", "a.gguf", "--load-in-4bit"], "llama-cpp"),
         (["download", "s3://bucket/model"], "s3"),
         (["--loader", "llama.cpp"], "llama-cpp"),
+        (["--model", "missing", "--replicas", "2"], "ray"),
         (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
         (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
         (["convert", "x", "--quant", "f16"], None),

@@ -1,0 +1,1 @@
+"""Runs the engine as a Ray Serve deployment. Only child processes import Ray."""
