@@ -1,0 +1,135 @@
+"""Makes a table of the records of a CSV file or a sheet: names the columns, and fits each record to them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from modules.store.text_files import UnusableFileError
+from modules.tables.faults import check_width, listed
+from modules.tables.header import find_header
+from modules.tables.records import Record, is_blank, take_sample
+from modules.tables.table import Row, Table, column_key, tidy_name, unique_names
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    records: Callable[[], Iterable[Record]]
+    delimiter: str | None  # None for a sheet, whose cells cannot slip into another column.
+    surveyed_rows: int | None = None  # How many are read in advance, for the notes and for columns without a name.
+
+    def place(self, record: Record) -> str:
+        return f"{'row' if self.delimiter is None else 'line'} {record.number}"
+
+
+def grid_table(grid: Grid, wanted: Sequence[str], header_row: int | None, notes: Sequence[str]) -> Table:
+    sample = take_sample(grid.records(), header_row)
+    if header_row is not None and (not sample or sample[0].number != header_row):
+        raise UnusableFileError(f"no row starts at --header-row {header_row}. Count from 1, blank rows included.")
+    if not sample:
+        raise UnusableFileError("it is empty. It needs a header and rows below it.")
+    index = 0 if header_row is not None else find_header(sample, wanted)
+    header = sample[index]
+    if header.problem:
+        raise UnusableFileError(f"its header, {grid.place(header)}, cannot be read. {header.problem}")
+    check_width(len(header.cells))
+    body = _Body(grid, header, sample[index + 1 :], wanted)
+    if index:
+        title = listed([" ".join(" ".join(record.cells).split()) for record in sample[:index]])
+        where = f"The header was taken to be {grid.place(header)}; if it is not, set --header-row."
+        notes = [*notes, f"{where} Skipped above it: {title}."]
+    return Table(grid.name, list(body.columns.values()), [*notes, *body.notes], body.rows)
+
+
+class _Body:
+    """The records below the header."""
+
+    def __init__(self, grid: Grid, header: Record, sample: Sequence[Record], wanted: Sequence[str]) -> None:
+        self._grid = grid
+        self._header = header
+        self._width = len(header.cells)
+        widths = Counter(len(record.cells) for record in sample).most_common(1)
+        # Some programs end every row but the header with a delimiter.
+        self._padded_width = max(self._width, widths[0][0]) if widths else self._width
+        self._named = {position for position, name in enumerate(header.cells) if tidy_name(name)}
+        self.notes: list[str] = []
+        self.columns = self._name_columns(sorted(self._named | self._survey()))
+        keys = set(map(column_key, wanted))
+        self._wanted = {position: name for position, name in self.columns.items() if column_key(name) in keys}
+
+    def rows(self) -> Iterator[Row]:
+        for record in self._records():
+            if not self._is_header_again(record):
+                cells = record.cells
+                values = {name: cells[at] if at < len(cells) else "" for at, name in self.columns.items()}
+                yield Row(self._grid.place(record), values, record.problem or self._misfit(record))
+
+    def _records(self) -> Iterator[Record]:
+        return (record for record in self._grid.records() if record.number > self._header.number)
+
+    def _survey(self) -> set[int]:
+        """Takes the notes, and gives the positions that hold values."""
+        used: set[int] = set()
+        counts: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        for record in islice(self._records(), self._grid.surveyed_rows):
+            if record.problem or self._overflows(record):
+                continue
+            if len(record.cells) > len(self._named) or len(self._named) < self._width:
+                used.update(record.filled())
+            if doubt := self._doubt(record):
+                counts[doubt] += 1
+                first.setdefault(doubt, self._grid.place(record))
+        for doubt, count in counts.items():
+            self.notes.append(f"{first[doubt].capitalize()}{f' (and {count - 1:,} more)' * (count > 1)} {doubt}")
+        return used
+
+    def _name_columns(self, positions: Sequence[int]) -> dict[int, str]:
+        given = [tidy_name(self._header.cells[at]) if at < self._width else "" for at in positions]
+        names = unique_names(given)
+        if made_up := [name for name, old in zip(names, given, strict=True) if name != old]:
+            self.notes.append(f"Columns with a blank or repeated name are called {listed(made_up)}.")
+        return dict(zip(positions, names, strict=True))
+
+    def _is_header_again(self, record: Record) -> bool:
+        return len(self._named) > 1 and record.cells == self._header.cells
+
+    def _doubt(self, record: Record) -> str | None:
+        """What may be a fault, though the row can be read."""
+        delimiter = self._grid.delimiter
+        if self._is_header_again(record):
+            return "repeats the header, and was skipped."
+        if delimiter is None:
+            return None
+        if len(record.cells) <= max(self._named, default=0):
+            return "has fewer cells than the header, so the last ones are empty. Check for a line break out of quotes."
+        if len(record.cells) > self._padded_width:
+            return "has more cells than the header. The last ones are empty, and were left out."
+        if record.num_lines > 2 and self._width > 1:
+            lines = delimiter.join(record.cells).split("\n")
+            if all(line.count(delimiter) == self._width - 1 for line in lines):
+                return "has a quoted cell whose lines look like rows. If they are, remove the stray quote."
+        return None
+
+    def _overflows(self, record: Record) -> bool:
+        if self._grid.delimiter is None or len(record.cells) <= self._width:
+            return False
+        # The comma of a sentence pushes the later cells along, and the last of them may well be empty.
+        has_split_sentence = any(cell.startswith(" ") and cell.strip() for cell in record.cells[1:])
+        return not is_blank(record.cells[self._width :]) or (
+            len(record.cells) > self._padded_width and has_split_sentence
+        )
+
+    def _misfit(self, record: Record) -> str | None:
+        if self._grid.delimiter is None:
+            if all(position in self.columns for position in record.filled()):
+                return None
+            return "It has a value in a column without a name. Give that column a name in the header."
+        if self._overflows(record):
+            advice = f"Put quotes around a cell that holds {self._grid.delimiter!r}, or set --delimiter."
+            return f"It has {len(record.cells)} cells, but the header has {self._width}. {advice}"
+        if missing := [name for position, name in self._wanted.items() if position >= len(record.cells)]:
+            advice = "Complete it, or put quotes around a cell that holds a line break."
+            return f"It has {len(record.cells)} of {self._width} cells, and none for {listed(missing)}. {advice}"
+        return None

@@ -1,0 +1,91 @@
+"""The text of a sheet's numbers and dates, as a CSV file would have it. A format may add zeros, but never rounds."""
+
+import math
+import re
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+
+from openpyxl.styles.numbers import BUILTIN_FORMATS
+from openpyxl.utils.datetime import from_excel, from_ISO8601
+
+_ASIAN_DATE_IDS = (*range(27, 37), *range(50, 59))
+_DURATION = re.compile(r"\[(h+|m+|s+)\]", re.IGNORECASE)
+_LITERAL = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
+_CODE_PIECE = re.compile(r'"([^"]*)"|\\(.)|([-+/ ()])|(0)')  # As in 00000, 000-00-0000 or "No. "0000.
+
+
+def built_in_format(format_id: int) -> str:
+    return "yyyy-mm-dd" if format_id in _ASIAN_DATE_IDS else BUILTIN_FORMATS.get(format_id, "General")
+
+
+def number_text(value: str, code: str, epoch: datetime) -> str:
+    number = float(value)
+    if not math.isfinite(number):
+        return value
+    # A sheet shows 15 digits, which hides that 0.1 + 0.2 is stored as 0.30000000000000004.
+    exact = Decimal(value if value.lstrip("-").isdecimal() else f"{number:.15g}")
+    if code == "General":
+        return _plain(exact)
+    signs = _signs(code)
+    if _DURATION.search(code):
+        return _duration(number * 86_400)
+    if re.search("[dmyhs]", signs):
+        try:
+            return _moment(from_excel(number, epoch), signs)
+        except OverflowError:  # No date: a number in a column that is formatted for dates.
+            return _plain(exact)
+    if "%" in signs:
+        return _padded(exact.scaleb(2), signs) + "%"
+    return _as_code(exact, code.partition(";")[0]) or _padded(exact, signs)
+
+
+def date_text(value: str, code: str) -> str:
+    """For the few programs that store a date as ISO 8601."""
+    return _moment(from_ISO8601(value), _signs(code))
+
+
+def _signs(code: str) -> str:
+    """The part of a format that is for positive numbers, without its literal text."""
+    return _LITERAL.sub("", code).partition(";")[0].lower()
+
+
+def _plain(number: Decimal) -> str:
+    return f"{number:f}" if abs(number.adjusted()) <= 20 else str(number)
+
+
+def _padded(number: Decimal, signs: str) -> str:
+    zeros = re.search(r"(0*)(?:\.(0*)#*)?[^0#]*$", signs)
+    if zeros is None or "e" in signs or "E" in _plain(number):
+        return _plain(number)
+    whole, _, fraction = _plain(number.copy_abs()).partition(".")
+    fraction = fraction.ljust(len(zeros[2] or ""), "0")
+    return "-" * (number < 0) + whole.zfill(len(zeros[1])) + (f".{fraction}" if fraction else "")
+
+
+def _as_code(number: Decimal, code: str) -> str | None:
+    """A postal code or the like, whose format has zeros and text alone."""
+    pieces = _CODE_PIECE.findall(code)
+    num_digits = sum(bool(zero) for *_, zero in pieces)
+    digits = _plain(number).zfill(num_digits)
+    if _CODE_PIECE.sub("", code) or num_digits < 2 or len(digits) > num_digits or not digits.isdecimal():
+        return None
+    remaining = iter(digits)
+    return "".join(next(remaining) if zero else "".join(text) for *text, zero in pieces)
+
+
+def _moment(moment: object, signs: str) -> str:
+    if isinstance(moment, timedelta):
+        return _duration(moment.total_seconds())
+    if not isinstance(moment, datetime | time):
+        return str(moment)
+    if isinstance(moment, datetime) and moment.time() == time() and "h" not in signs:
+        return moment.date().isoformat()
+    precision = "milliseconds" if moment.microsecond else "seconds" if moment.second or "s" in signs else "minutes"
+    return moment.isoformat(timespec=precision).replace("T", " ")
+
+
+def _duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return str(seconds)
+    minutes, second = divmod(round(abs(seconds)), 60)
+    return f"{'-' * (seconds < 0)}{minutes // 60}:{minutes % 60:02}:{second:02}"

@@ -1,0 +1,49 @@
+"""Chooses the sheet of an XLSX file, and opens it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from modules.store.text_files import UnusableFileError
+from modules.tables.faults import listed
+from modules.tables.grid import Grid, grid_table
+from modules.tables.header import count_wanted, find_header
+from modules.tables.records import take_sample
+from modules.tables.table import ReadOptions, Table, column_key
+from modules.tables.workbook import Sheet, Workbook
+
+_SURVEYED_ROWS = 5000  # A sheet is slow to read, and the page's preview waits for this.
+
+
+def open_sheet(path: Path, wanted: Sequence[str], options: ReadOptions) -> Table:
+    book = Workbook(path)
+    sheet = _named(book.sheets, options.sheet) if options.sheet else _likeliest(book, wanted, options.header_row)
+    notes = []
+    if not options.sheet and (others := [other.name for other in book.sheets if other != sheet]):
+        notes.append(f"The sheet {sheet.name!r} was read, and not {listed(others)}. Choose another with --sheet.")
+    grid = Grid(path.name, lambda: book.records(sheet), None, _SURVEYED_ROWS)
+    return grid_table(grid, wanted, options.header_row, notes)
+
+
+def _named(sheets: Sequence[Sheet], name: str) -> Sheet:
+    by_number = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
+    by_name = {column_key(sheet.name): sheet for sheet in sheets}
+    if (sheet := (by_number | by_name).get(column_key(name))) is None:
+        names = listed([sheet.name for sheet in sheets])
+        raise UnusableFileError(f"it has no sheet {name[:80]!r}. Give --sheet a number, or one of {names}.")
+    return sheet
+
+
+def _likeliest(book: Workbook, wanted: Sequence[str], header_row: int | None) -> Sheet:
+    """The first visible sheet with the most wanted columns, and with rows below its header."""
+    scores: dict[Sheet, tuple[int, bool]] = {}
+    for sheet in book.sheets:
+        if not sheet.is_hidden and (sample := take_sample(book.records(sheet), header_row)):
+            index = find_header(sample, wanted) if header_row is None else 0
+            scores[sheet] = (count_wanted(sample[index], wanted), index + 1 < len(sample))
+            if scores[sheet] == (len(wanted), True):
+                break
+    if not scores:
+        hidden = [sheet.name for sheet in book.sheets if sheet.is_hidden]
+        advice = f"Choose a hidden one with --sheet: {listed(hidden)}." if hidden else "It needs a header and rows."
+        raise UnusableFileError(f"its visible sheets are empty{' from --header-row on' * bool(header_row)}. {advice}")
+    return max(scores, key=lambda sheet: scores[sheet])

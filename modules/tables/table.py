@@ -1,0 +1,67 @@
+"""A table of any format, as its readers hand it over."""
+
+import unicodedata
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from modules.tables.faults import reporting_faults
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "line 12", "row 7" or the file's name, for messages.
+    values: dict[str, Any]  # JSON-able, keyed by column in order.
+    problem: str | None = None  # This row alone could not be read.
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each replaces a guess."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: Sequence[str]
+    notes: Sequence[str]  # Short sentences on what was guessed or skipped.
+    read_rows: Callable[[], Iterable[Row]]
+
+    def rows(self) -> Generator[Row, None, None]:
+        """Streams the rows, from the start at each call."""
+        with reporting_faults(self.name):
+            yield from self.read_rows()
+
+
+def column_key(name: str) -> str:
+    """The form under which names match regardless of case and stray spaces."""
+    return tidy_name(unicodedata.normalize("NFKC", name)).casefold()
+
+
+def tidy_name(name: str) -> str:
+    """Without stray spaces, those of no width included."""
+    return " ".join(name.translate(dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\xad"))).split())
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Numbers a name that is blank or repeated, so that each has a key of its own."""
+    given = [tidy_name(name) or f"column {position}" for position, name in enumerate(names, 1)]
+    taken = set(map(column_key, given))
+    last_number: dict[str, int] = {}
+    unique = []
+    for name in given:
+        key = column_key(name)
+        if key not in last_number:
+            last_number[key] = 1
+            unique.append(name)
+            continue
+        last_number[key] += 1
+        while f"{key} {last_number[key]}" in taken:
+            last_number[key] += 1
+        unique.append(f"{name} {last_number[key]}")
+    return unique

@@ -1,0 +1,138 @@
+"""Reads the cells of an XLSX file.
+
+openpyxl's own reader grows with the rows, and cannot tell a formula that has no stored value from an empty cell.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from openpyxl.utils import column_index_from_string, get_column_letter
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
+
+from modules.tables.faults import check_width
+from modules.tables.number_formats import built_in_format, date_text, number_text
+from modules.tables.records import Record, is_blank
+from modules.tables.xlsx_parts import Parts, open_parts
+
+MAX_SHEET_BYTES = 4096 * 2**20
+MAX_SHARED_STRING_BYTES = 1024 * 2**20
+_TRUE = ("1", "true")
+_ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    part: str
+    is_hidden: bool
+
+
+class Workbook:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._epoch = WINDOWS_EPOCH
+        self._is_uncalculated = False
+        self.sheets: list[Sheet] = []
+        with open_parts(path) as parts:
+            main_part = parts.workbook()
+            links = parts.links(main_part)
+            for element in parts.elements(main_part, "sheet", "workbookPr", "calcPr"):
+                self._take_setting(element, links)
+            by_kind = dict(links.values())
+            self._formats = _read_formats(parts, by_kind["styles"]) if "styles" in by_kind else {}
+            self._strings = _read_strings(parts, by_kind["sharedStrings"]) if "sharedStrings" in by_kind else []
+
+    def records(self, sheet: Sheet) -> Iterator[Record]:
+        """The sheet's own record of its size is often wrong, so it is not looked at."""
+        number = 0
+        with open_parts(self._path) as parts:
+            for row in parts.elements(sheet.part, "row", "sheetData", max_bytes=MAX_SHEET_BYTES):
+                if row.tag.endswith("sheetData"):
+                    return
+                number = int(row.get("r", number + 1))
+                record = self._record(number, row)
+                if record.problem or not is_blank(record.cells):
+                    yield record
+
+    def _take_setting(self, element: Any, links: dict[str, tuple[str, str]]) -> None:
+        if element.get("date1904") in _TRUE:
+            self._epoch = MAC_EPOCH
+        if element.get("fullCalcOnLoad") in _TRUE:
+            self._is_uncalculated = True
+        link_id = next((value for name, value in element.items() if name.endswith("}id")), "")
+        kind, part = links.get(link_id, ("", ""))
+        if kind == "worksheet":
+            self.sheets.append(Sheet(element.get("name", ""), part, element.get("state", "visible") != "visible"))
+
+    def _record(self, number: int, row: Any) -> Record:
+        cells: list[str] = []
+        problem = None
+        column = 0
+        for cell in row.iterchildren("{*}c"):
+            address = cell.get("r")
+            column = column_index_from_string(address.rstrip("0123456789")) if address else column + 1
+            check_width(column)
+            if (text := self._text(cell)) is None:
+                problem = (
+                    f"The formula in {get_column_letter(column)}{number} has no stored value. "
+                    "Open the file in a spreadsheet, and save it again."
+                )
+            elif text:
+                cells += [""] * (column - len(cells))
+                cells[column - 1] = text
+        return Record(number, cells, problem)
+
+    def _text(self, cell: Any) -> str | None:
+        """None for a formula that was never calculated."""
+        kind = cell.get("t", "n")
+        children = {child.tag.rpartition("}")[2]: child for child in cell.iterchildren("*")}
+        if "is" in children:
+            return _rich_text(children["is"])
+        value: str = children["v"].text or "" if "v" in children else ""
+        if "f" in children:
+            is_placeholder = self._is_uncalculated and value == "0"  # As XlsxWriter leaves it.
+            if is_placeholder or not (value or (kind == "str" and "v" in children)):
+                return None
+        if not value:
+            return ""
+        if kind == "s":
+            return self._strings[int(value)]
+        if kind == "b":
+            return "TRUE" if value in _TRUE else "FALSE"
+        code = self._formats.get(cell.get("s", "0"), "General")
+        if kind == "d":
+            return date_text(value, code)
+        return number_text(value, code, self._epoch) if kind == "n" else _unescape(value)
+
+
+def _read_formats(parts: Parts, part: str) -> dict[str, str]:
+    """The number format of each style, by its index."""
+    custom: dict[str, str] = {}
+    ids = []
+    for element in parts.elements(part, "numFmt", "xf", "dxf", "font", "cellStyle"):  # The last three only to drop.
+        parent = element.getparent().tag
+        if parent.endswith("numFmts"):
+            custom[element.get("numFmtId")] = element.get("formatCode", "General")
+        elif parent.endswith("cellXfs"):
+            ids.append(element.get("numFmtId", "0"))
+    return {str(index): custom.get(id_) or built_in_format(int(id_)) for index, id_ in enumerate(ids)}
+
+
+def _read_strings(parts: Parts, part: str) -> list[str]:
+    return [_rich_text(item) for item in parts.elements(part, "si", max_bytes=MAX_SHARED_STRING_BYTES)]
+
+
+def _rich_text(element: Any) -> str:
+    """Without the guides to pronunciation that Japanese text has."""
+    runs = (run.text or "" for run in element.iter("{*}t") if not run.getparent().tag.endswith("rPh"))
+    return _unescape("".join(runs))
+
+
+def _unescape(text: str) -> str:
+    if "_x" in text:
+        text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Joins the halves of a pair.
+    return text.replace("\r\n", "\n").replace("\r", "\n")
