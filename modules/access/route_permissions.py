@@ -18,6 +18,7 @@ _DECLARED = {
         *("/logout", "/page/status", "/page/static/{name}", "/page/uploads", "/page/downloads/{ticket}"),
         *("/page/avatars/{kind}/{name}", "/page/chats", "/page/chats/{chat_id}"),
         *("/page/notebook/draft", "/page/notebook/replies/{ticket}", "/page/notebook/replies/{ticket}/stop"),
+        *("/page/extract/progress", "/page/extract/results/{suffix}"),
         # What the page needs of Gradio. Its handlers check their own permission.
         *("/", "/config", "/theme.css", "/favicon.ico", "/manifest.json", "/assets/{path:path}", "/static/{path:path}"),
         *("/svelte/{path:path}", "/gradio_api/info", "/gradio_api/app_id", "/gradio_api/heartbeat/{session_hash}"),

@@ -1,7 +1,12 @@
-"""Types of flags that several groups share."""
+"""Readers of flags' values."""
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
 
 
 def within(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:

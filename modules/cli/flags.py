@@ -10,7 +10,8 @@ from loaders.specs import TRUST_REMOTE_CODE
 from modules.catalog.model_settings import COMMON_OPTIONS, declared_options
 from modules.cli.access_flags import add_access_flags
 from modules.cli.cluster_flags import add_cluster_flags
-from modules.cli.flag_types import within
+from modules.cli.extract_flags import add_extract_flags
+from modules.cli.flag_types import path, within
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.loader import LoaderOption
 from modules.migration.flags import translate
@@ -61,6 +62,11 @@ def _parser(registry: Registry) -> argparse.ArgumentParser:
     )
     _add_grammar_check(grammar.add_parser("check", help="Report its errors and warnings; needs no model."))
     _add_import(commands.add_parser("import", help="Bring over a text-generation-webui installation."))
+    extract = commands.add_parser("extract", help="Turn each row of a table, or each file of a folder, into a record.")
+    _add_common_flags(extract)
+    add_extract_flags(extract)
+    add_cluster_flags(extract)
+    _add_load_flags(extract.add_argument_group("loading"), registry)
     return parser
 
 
@@ -71,8 +77,8 @@ def models_dir(flags: argparse.Namespace) -> Path:
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     """With no defaults of their own, so that they work before and after a subcommand."""
     unset = argparse.SUPPRESS
-    parser.add_argument("--user-data-dir", type=_path, default=unset, help="Where your models and grammars are kept.")
-    parser.add_argument("--model-dir", type=_path, default=unset, help="The models folder, if not in the data folder.")
+    parser.add_argument("--user-data-dir", type=path, default=unset, help="Where your models and grammars are kept.")
+    parser.add_argument("--model-dir", type=path, default=unset, help="The models folder, if not in the data folder.")
     parser.add_argument("--verbose", action="store_true", default=unset, help="Show tracebacks and back ends' logs.")
 
 
@@ -81,11 +87,11 @@ def _add_load_flags(group: Any, registry: Registry) -> None:
     names, unset = ", ".join(spec.name for spec in registry.specs), argparse.SUPPRESS
     group.add_argument("--loader", default=unset, help=f"{names}; by default, the first that fits.")
     group.add_argument("--lora", nargs="+", action="extend", default=unset, help="Adapters to apply to --model.")
-    group.add_argument("--lora-dir", type=_path, default=unset, help="The adapters folder, if not in the data folder.")
+    group.add_argument("--lora-dir", type=path, default=unset, help="The adapters folder, if not in the data folder.")
     group.add_argument(
         "--chat-template-file",
         metavar="FILE",
-        type=_path,
+        type=path,
         default=unset,
         help="A Jinja or YAML file whose template replaces --model's own.",
     )
@@ -166,7 +172,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     _add_common_flags(parser)
     parser.add_argument("model", help="A folder, a name in the models folder or a Hugging Face id.")
     parser.add_argument("--quant", type=str.lower, choices=("f16", "q8_0", "q4_k_m"), default="q8_0")
-    parser.add_argument("--out", type=_path, help="The file to write; by default, one in the models folder.")
+    parser.add_argument("--out", type=path, help="The file to write; by default, one in the models folder.")
     parser.add_argument("--force", action="store_true", help="Replace the file if it exists.")
 
 
@@ -181,8 +187,8 @@ def _add_grammar_check(parser: argparse.ArgumentParser) -> None:
 
 def _add_import(parser: argparse.ArgumentParser) -> None:
     _add_common_flags(parser)
-    parser.add_argument("folder", type=_path, help="The installation, or its user_data folder. It is never changed.")
-    parser.add_argument("--lora-dir", type=_path, default=argparse.SUPPRESS, help="The adapters folder to link into.")
+    parser.add_argument("folder", type=path, help="The installation, or its user_data folder. It is never changed.")
+    parser.add_argument("--lora-dir", type=path, default=argparse.SUPPRESS, help="The adapters folder to link into.")
     parser.add_argument("--dry-run", action="store_true", help="List what would be brought, and write nothing.")
     parser.add_argument("--restore", action="store_true", help="Bring again what you have removed since an import.")
 
@@ -200,7 +206,3 @@ def _add_option(parser: Any, option: LoaderOption, users: str) -> None:
         help=f"{option.help}{users}".replace("%", "%%"),
         **kinds[type(option.default)],
     )
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()

@@ -26,6 +26,10 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     registry = Registry()
     flags = parse_arguments(arguments, registry)
     for_cluster = ["ray"] * bool(cluster_settings(flags))
+    if flags.command == "extract":
+        model = flags.model or recall_model(UserData(flags.user_data_dir))
+        needed = _extras_for(model, own_values(flags, registry), planner_for(flags, registry)) if model else []
+        return {"flags": [], "extras": needed + for_cluster}
     if flags.command:
         needs_quantizer = flags.command == "convert" and flags.quant != "f16"
         return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(flags.model or "") + for_cluster}

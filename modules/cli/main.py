@@ -17,6 +17,7 @@ _COMMANDS = {
     None: "modules.cli.serve:run",
     "convert": "modules.cli.convert:run",
     "download": "modules.cli.download:run",
+    "extract": "modules.cli.extract:run",
     "import": "modules.cli.import_folder:run",
     "inspect": "modules.cli.inspect:run",
     "grammar": "modules.cli.grammar_check:run",

@@ -1,4 +1,4 @@
-"""Shows a download's or a conversion's progress in the terminal."""
+"""Shows the progress of a download, a conversion or an extraction in the terminal."""
 
 import sys
 
@@ -29,6 +29,16 @@ class ProgressBar:
                 unit="B",
                 unit_scale=True,
                 unit_divisor=1024,
-                mininterval=0.1 if sys.stderr.isatty() else 5,
+                mininterval=_redraw_seconds(),
             )
         self._bar.update(progress.done_bytes - self._bar.n)
+
+
+def row_bar(num_done: int, num_rows: int) -> tqdm:
+    """Rows finish in bursts, so the time left goes by the average."""
+    options = {"unit": " rows", "smoothing": 0, "mininterval": _redraw_seconds()}
+    return tqdm(total=num_rows, initial=num_done, **options)  # type: ignore[no-untyped-call]
+
+
+def _redraw_seconds() -> float:
+    return 0.1 if sys.stderr.isatty() else 5

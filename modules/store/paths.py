@@ -62,6 +62,10 @@ class UserData:
         return self.root / "instruction-templates"
 
     @property
+    def extraction(self) -> Path:
+        return self.root / "extraction"
+
+    @property
     def database(self) -> Path:
         return self.root / "gramarye.db"
 

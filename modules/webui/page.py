@@ -16,6 +16,8 @@ from modules.webui.chat.tab import ChatTab
 from modules.webui.chat.view import ChatRoutes
 from modules.webui.extensions.guarded_blocks import GuardedBlocks
 from modules.webui.extensions.tab import ExtensionsTab
+from modules.webui.extract.runs import Runs
+from modules.webui.extract.tab import ExtractTab
 from modules.webui.login import LoginRoutes
 from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
@@ -29,7 +31,7 @@ from modules.webui.wiring import Wiring, widget
 from modules.webui.workbench.tab import WorkbenchTab
 from modules.webui.writing import Writer
 
-_TABS = ("chat", "notebook", "grammar", "characters", "models", "parameters", "extensions")
+_TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
 _MAX_READING_SECONDS = 60
 _QUEUE_POLL_SECONDS = 0.03
 
@@ -40,11 +42,12 @@ async def mounted_page(app: FastAPI, services: Services, policy: AccessPolicy) -
         async with (
             aclosing(Writer(services.host, services.responder)) as writer,
             aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
+            aclosing(Runs(services)) as extractions,
         ):
             transfers, desk = Transfers(), Desk(database, writer)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
                 shell = _build_frame(services, Wiring(page, services.data, database, transfers), database, writer)
-                _build_tabs(app, shell, desk, file_readers)
+                _build_tabs(app, shell, desk, file_readers, extractions)
                 with shell.tabs["extensions"]:
                     ExtensionsTab(shell, page)
                 shell.wiring.finish()
@@ -63,15 +66,18 @@ def _build_frame(services: Services, wiring: Wiring, database: Database, writer:
         return Shell(services, database, wiring, writer, tabs, ParametersTab(wiring, tabs["parameters"]))
 
 
-def _build_tabs(app: FastAPI, shell: Shell, desk: Desk, file_readers: Sandbox) -> None:
+def _build_tabs(app: FastAPI, shell: Shell, desk: Desk, file_readers: Sandbox, extractions: Runs) -> None:
     """Each after those that it hands things to."""
     with shell.tabs["notebook"]:
         notebook = NotebookTab(shell)
         app.include_router(notebook.router)
     with shell.tabs["chat"]:
         chat = ChatTab(shell, notebook, desk, file_readers)
+    with shell.tabs["extract"]:
+        extract = ExtractTab(shell, extractions)
+        app.include_router(extract.router)
     with shell.tabs["grammar"]:
-        WorkbenchTab(shell, chat.grammar, notebook.grammar)
+        WorkbenchTab(shell, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
     with shell.tabs["characters"]:
         CharactersTab(shell, chat)
     with shell.tabs["models"]:

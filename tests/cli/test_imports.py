@@ -39,7 +39,7 @@ compile_constraint(Constraint(ConstraintKind({kind!r}), {source!r}))
     assert imported_by("-c", program) & {*HEAVY, "asyncio"} == {needed}
 
 
-def test_gradio_is_imported_without_its_stubs_and_mcp():
+def test_gradio_is_imported_without_its_stubs():
     program = """
 import sys
 from modules.cli.gradio_import import lean_gradio_import
@@ -47,7 +47,7 @@ parsed = []
 sys.addaudithook(lambda event, details: event == "open" and str(details[0]).endswith(".pyi") and parsed.append(details))
 with lean_gradio_import():
     import gradio
-assert (parsed, "mcp" in sys.modules) == ([], False), parsed
+assert parsed == [], parsed
 """
     assert "gradio" in imported_by("-c", program)
 

@@ -40,6 +40,7 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
         (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
         (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
         (["convert", "x", "--quant", "f16"], None),
+        (["extract", "in.csv", "--model=a/b-GGUF", "--prompt=x", "--schema=s", "--out=o"], "llama-cpp"),
     ],
 )
 def test_the_model_or_the_user_picks_the_extra(plan, arguments, extra):

@@ -170,7 +170,7 @@ def test_with_no_model_a_phone_is_shown_the_next_step(visit, empty_server):
     chat.page.mouse.click(10, 400)
     click(chat.page, "Choose a model to begin")
     expect(chat.page.locator("#models-tab")).to_be_visible()
-    for tab in ("Chat", "Notebook", "Grammar", "Characters", "Models", "Parameters"):
+    for tab in ("Chat", "Notebook", "Grammar", "Extract", "Characters", "Models", "Parameters"):
         open_tab(chat.page, tab)
         expect(chat.page.locator(f"#{tab.lower()}-tab .block:visible").first).to_be_visible()
         assert chat.page.evaluate("document.documentElement.scrollWidth") <= 390, tab

@@ -99,7 +99,7 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
     upload(file_input, "Pets.JSON", '["cat",\r\n"émeu"]'.encode("utf-16"))
     answer(page)
     expect(editor(page)).to_have_value("cat\némeu")
-    for tab in ("Notebook", "Chat"):
+    for tab in ("Notebook", "Extract", "Chat"):
         open_tab(page, "Grammar")
         click(page, f"Use in {tab}")
         expect(page.get_by_role("tab", name=tab, exact=True)).to_have_attribute("aria-selected", "true")

@@ -1,5 +1,7 @@
 """The Grammar tab: an editor, and beside it the ways to look at what it holds."""
 
+from collections.abc import Mapping
+
 import gradio as gr
 
 from modules.contracts.constraints import Constraint
@@ -21,9 +23,9 @@ _LEAST_DIAGRAM_WIDTH = 320
 
 
 class WorkbenchTab:
-    def __init__(self, shell: Shell, chat_grammar: GrammarPicker, notebook_grammar: GrammarPicker) -> None:
+    def __init__(self, shell: Shell, pickers: Mapping[str, GrammarPicker]) -> None:
         self._grammars = shell.services.grammars
-        self._pickers = {"chat": chat_grammar, "notebook": notebook_grammar}
+        self._pickers = pickers  # By the tab that each is in.
         self._editor = editor = Editor(shell)
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=5, min_width=340, elem_id="workbench-editor"):

@@ -1,0 +1,112 @@
+"""The extract subcommand."""
+
+import asyncio
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, aclosing, closing
+
+from loaders.registry import Registry
+from modules.catalog.hosted import LoadRequest
+from modules.cli.hosting import open_host
+from modules.cli.model_flags import own_values
+from modules.cli.progress_bar import ProgressBar, row_bar
+from modules.contracts.constraints import ConstraintKind
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Engine, ReplySettings
+from modules.contracts.parameters import SamplingParams
+from modules.conversation.responder import Responder
+from modules.extraction.export import check_output, export
+from modules.extraction.job import Job, Tally
+from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.prompt_template import named_columns
+from modules.extraction.recipe import Recipe
+from modules.grammar.service import GrammarService
+from modules.store.grammar_files import read_constraint
+from modules.store.last_model import recall_model
+from modules.store.paths import UserData
+from modules.store.presets import PresetLibrary
+from modules.tables.reading import open_table
+from modules.tables.table import ReadOptions
+
+_DOWNLOAD_POLL_SECONDS = 0.5
+
+
+def run(flags: Namespace, registry: Registry) -> int:
+    _check_paths(flags)
+    recipe, journal = _recipe(flags), Journal(flags.out)
+    options = ReadOptions(flags.encoding, flags.delimiter, flags.sheet, flags.header_row)
+    table = open_table(flags.input, named_columns(flags.prompt), options)
+    _tell("Note", table.notes)
+    job = Job(table, recipe, journal)
+    job.survey()
+    check_output(flags.out, job.tally.num_rows)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
+    try:
+        with journal.locked():
+            asyncio.run(_extract(job, recipe, journal, flags, registry))
+            _tell("Warning", [*job.warnings, *export(journal, flags.out, job.tally.num_done)])
+    except CannotResumeError as error:
+        raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
+    except (KeyboardInterrupt, GramaryeError):
+        if job.tally.num_done:
+            print(f"{job.tally.num_done:,} rows are saved. The same command goes on from there.", file=sys.stderr)
+        raise
+    _report(job.tally, flags)
+    return int(job.tally.num_failed == job.tally.num_done)
+
+
+def _check_paths(flags: Namespace) -> None:
+    check_output(flags.out)
+    if any(flags.out.resolve().is_relative_to(read.resolve()) for read in (flags.input, flags.schema or flags.grammar)):
+        message = "--out would replace, or become part of, what is being read. Choose another place."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
+
+
+def _recipe(flags: Namespace) -> Recipe:
+    data = UserData(flags.user_data_dir)
+    if not (model := flags.model or recall_model(data)):
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, "No model has been loaded here before. Name one with --model.")
+    kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
+    sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
+    settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
+    return Recipe(model, flags.prompt, read_constraint(flags.schema or flags.grammar, kind), settings, flags.system)
+
+
+async def _extract(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+    async with AsyncExitStack() as stack:
+        grammars = await stack.enter_async_context(aclosing(GrammarService()))
+        await grammars.compile(recipe.constraint, flags.finish_in_budget)
+        if flags.restart:
+            journal.discard()
+        job.resume()
+        if job.tally.num_done:
+            print(f"{job.tally.num_done:,} of {job.tally.num_rows:,} rows were done earlier.", file=sys.stderr)
+        if not job.num_left(flags.limit):
+            return
+        engine = await _load(stack, recipe.model, flags, registry)
+        responder = await stack.enter_async_context(aclosing(Responder(grammars)))
+        with row_bar(job.tally.num_done, job.tally.num_done + job.num_left(flags.limit)) as bar:
+            await job.run(responder, engine, flags.limit, bar.update)
+
+
+async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Registry) -> Engine:
+    host = await open_host(stack, flags, registry, on_switched=lambda _: None)
+    model = host.load(LoadRequest(name, own_values(flags, registry)))
+    with closing(ProgressBar()) as bar:
+        while model.is_pending:
+            await asyncio.wait([model.loading], timeout=_DOWNLOAD_POLL_SECONDS)
+            if model.progress:
+                bar.show(model.progress)
+    return await host.engine()
+
+
+def _tell(kind: str, messages: Iterable[str]) -> None:
+    for message in messages:
+        print(f"{kind}: {message}", file=sys.stderr)
+
+
+def _report(tally: Tally, flags: Namespace) -> None:
+    _tell("Failed", (f"{error['place']}: {error['message']}" for error in tally.first_errors))
+    print(f"Wrote {tally.num_done:,} of {tally.num_rows:,} rows to {flags.out}; {tally.num_failed:,} failed.")

@@ -1,0 +1,56 @@
+"""What is asked of each row, and the digests by which a later run knows that it asks the same."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.generation import ReplySettings
+from modules.tables.table import Row
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    prompt: str
+    constraint: Constraint
+    settings: ReplySettings
+    system: str = ""
+
+    @property
+    def gives_json(self) -> bool:
+        return self.constraint.kind is ConstraintKind.JSON_SCHEMA
+
+    def fingerprint(self) -> dict[str, str]:
+        """Keyed by the words that an error uses. Saved on disk, so a key's meaning must never change.
+
+        The constraint must have compiled.
+        """
+        sampling = self.settings.sampling.model_dump(mode="json", exclude_defaults=True)
+        source = self.constraint.source.replace("\r\n", "\n")
+        parts = {
+            "model": PurePath(self.model).name,
+            "prompt": [self.system, self.prompt],
+            "schema or grammar": json.dumps(json.loads(source)) if self.gives_json else source,
+            "sampling": [sampling, self.settings.max_tokens, self.settings.finish_in_budget],
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
+
+
+class InputDigest:
+    """Of the values and not the bytes, so that saving a file again is no change."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self.num_rows = 0
+
+    def add(self, row: Row) -> Row:
+        self._hash.update(json.dumps(row.values).encode())
+        self.num_rows += 1
+        return row
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()

@@ -1,0 +1,125 @@
+"""Gets each row its record, with the engine kept full and the order kept."""
+
+import asyncio
+import json
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Engine, Finished, TextDelta
+from modules.conversation.chat import Chat
+from modules.conversation.responder import Responder
+from modules.extraction.journal import Record
+from modules.extraction.prompt_template import PromptTemplate
+from modules.extraction.recipe import Recipe
+from modules.tables.table import Row
+
+INCOMPLETE = "incomplete"
+_RUNNING_PER_SLOT = 2  # So that the next row is ready when a slot comes free.
+_HELD_PER_SLOT = 32  # Finished rows wait behind a slow one.
+_MAX_RUNNING = 256
+_PASSING_FAULTS = (ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED, ErrorCode.OUT_OF_MEMORY)
+# Whether each runs alone. The last does, so that a row which kills the worker takes no other with it.
+_ATTEMPTS = (False, False, True)
+_BUSY_SECONDS = 1
+_MAX_WARNINGS = 20
+
+
+class RowRunner:
+    def __init__(
+        self, recipe: Recipe, template: PromptTemplate, responder: Responder, engine: Engine, num_slots: int
+    ) -> None:
+        self._recipe, self._template = recipe, template
+        self._responder, self._engine = responder, engine
+        self._num_places, self._max_held = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots), _HELD_PER_SLOT * num_slots
+        self._places = asyncio.Semaphore(self._num_places)
+        self._clearing = asyncio.Lock()
+        self.warnings: dict[str, None] = {}
+
+    async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
+        """Raises only when the model is gone, which no row should be blamed for."""
+        tasks: deque[asyncio.Task[Record]] = deque()
+        try:
+            async for row in rows:
+                tasks.append(asyncio.create_task(self._record(row)))
+                while tasks and (len(tasks) >= self._max_held or tasks[0].done()):
+                    yield await tasks.popleft()
+            while tasks:
+                yield await tasks.popleft()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _record(self, row: Row) -> Record:
+        try:
+            if row.problem:
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, row.problem)
+            prompt = self._template.fill(row.values)
+        except GramaryeError as error:
+            return _failed(row, error.code, error.message)
+        for is_alone in _ATTEMPTS:
+            async with self._alone() if is_alone else self._places:
+                record = await self._attempt(row, prompt)
+                is_final = not record["error"] or record["error"]["code"] not in _PASSING_FAULTS
+                if record["error"] and (is_final or is_alone):
+                    await self._engine.tokenize("")  # Raises if the fault is the model's and not the row's.
+            if is_final:
+                break
+        return record
+
+    async def _attempt(self, row: Row, prompt: str) -> Record:
+        while True:
+            try:
+                return self._finished(row, *await self._ask(prompt))
+            except GramaryeError as error:
+                if error.code is ErrorCode.MODEL_UNLOADED:
+                    raise
+                if error.code is not ErrorCode.OVERLOADED:
+                    return _failed(row, error.code, error.message)
+            await asyncio.sleep(_BUSY_SECONDS)
+
+    def _finished(self, row: Row, text: str, finished: Finished) -> Record:
+        self.warnings |= dict.fromkeys(finished.warnings[: _MAX_WARNINGS - len(self.warnings)])
+        if finished.constraint_status != "complete":
+            cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
+            return _failed(row, INCOMPLETE, f"{cause} Allow more, or bound its strings and lists.", text=text)
+        output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
+        return Record(input=row.values, output=output, error=None)
+
+    async def _ask(self, prompt: str) -> tuple[str, Finished]:
+        recipe, pieces = self._recipe, []
+        system = [{"role": "system", "content": recipe.system}] if recipe.system else []
+        chat = Chat([*system, {"role": "user", "content": prompt}])
+        async with aclosing(
+            self._responder.answer(self._get_engine, chat, recipe.settings, recipe.constraint)
+        ) as events:
+            async for event in events:
+                if isinstance(event, TextDelta):
+                    pieces.append(event.text)
+                elif isinstance(event, Finished):
+                    finished = event
+        return "".join(pieces), finished
+
+    async def _get_engine(self) -> Engine:
+        return self._engine
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        async with self._clearing, AsyncExitStack() as places:
+            for _ in range(self._num_places):
+                await places.enter_async_context(self._places)
+            yield
+
+
+def _failed(row: Row, code: str, message: str, **more: str) -> Record:
+    return Record(input=row.values, output=None, error={"code": code, "message": message, "place": row.place, **more})
+
+
+def _number(text: str) -> int | float | str:
+    """One that a double cannot hold stays text."""
+    if math.isinf(float(text)):
+        return text
+    return int(text) if text.lstrip("-").isdecimal() else float(text)

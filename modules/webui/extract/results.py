@@ -1,0 +1,67 @@
+"""What the Extract tab shows of a run, and its downloads. The browser asks for these while the tab is open."""
+
+import asyncio
+import math
+from itertools import islice
+from typing import Literal, get_args
+
+from fastapi import APIRouter, Request
+from starlette.responses import FileResponse, Response
+
+from modules.access.policy import identity_of
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.columns import Layout
+from modules.extraction.export import check_output, export
+from modules.store.paths import UserData
+from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
+from modules.webui.markup import render
+
+Suffix = Literal["csv", "xlsx", "jsonl"]
+
+_SHOWN_RECORDS = 20
+
+
+class ResultRoutes:
+    def __init__(self, runs: Runs, data: UserData) -> None:
+        self._runs, self._data = runs, data
+        self.router = APIRouter(include_in_schema=False)
+        self.router.get("/page/extract/progress")(self.progress)
+        self.router.get("/page/extract/results/{suffix}")(self.download)
+
+    async def progress(self, request: Request) -> dict[str, str]:
+        """By element, so that the browser replaces only what has changed, and no button under the pointer."""
+        run = await self._run_of(request)
+        records = await asyncio.to_thread(list, islice(run.journal.records(), min(_SHOWN_RECORDS, run.tally.num_done)))
+        layout, seconds = Layout(records), run.job.seconds_left if run.job else None
+        return {
+            "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
+            "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
+            "extract-downloads": render("extract", "downloads", run),
+            "extract-records": render("extract", "records", layout, [layout.cells(record) for record in records]),
+        }
+
+    async def download(self, request: Request, suffix: Suffix) -> Response:
+        path = (await self._run_of(request)).folder / f"download.{suffix}"
+        if not path.exists():
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer waiting. Try again.")
+        headers = {"Cache-Control": "no-store"}
+        return FileResponse(path, media_type="application/octet-stream", filename=f"results.{suffix}", headers=headers)
+
+    async def _run_of(self, request: Request) -> Run:
+        return await self._runs.of(self._data.of(identity_of(request.scope).user).extraction)
+
+
+async def prepare_download(run: Run, suffix: str) -> list[str]:
+    """Returns warnings."""
+    if suffix not in get_args(Suffix) or not run.tally.num_done:
+        raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
+    check_output(path := run.folder / f"download.{suffix}", run.tally.num_done)
+    async with run.exporting:
+        return await asyncio.to_thread(export, run.journal, path, run.tally.num_done)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 60:
+        return f"{math.ceil(seconds)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"

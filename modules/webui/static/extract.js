@@ -1,0 +1,26 @@
+// Keeps the Extract tab's panel true while it can be seen. The run itself belongs to the server.
+import { create } from "./page.js";
+
+const POLL_MS = 1000;
+
+export function watch() {
+  document.getElementById("extract-panel").timer ??= setInterval(poll, POLL_MS);
+  poll();
+}
+
+export async function poll() {
+  const panel = document.getElementById("extract-panel");
+  if (document.hidden || !panel.offsetParent || document.body.dataset.model === "offline") return;
+  const turn = (panel.turn = (panel.turn ?? 0) + 1);
+  const parts = await fetch("page/extract/progress").then((reply) => reply.ok && reply.json(), () => null);
+  if (!parts || turn < panel.shownTurn) return;
+  panel.shownTurn = turn;
+  for (const [id, html] of Object.entries(parts)) {
+    const part = document.getElementById(id);
+    if (part.shown !== html) part.innerHTML = part.shown = html;
+  }
+}
+
+export function download(suffix) {
+  create("a", { href: `page/extract/results/${suffix}`, download: "" }).click();
+}

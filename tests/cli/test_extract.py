@@ -1,0 +1,104 @@
+"""The extract command, as a process."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.scripted_loader import script
+from tests.support.server import ROOT, SERVER, is_running, wait_until
+
+
+def command(folder, *arguments):
+    return [*SERVER, "extract", "--user-data-dir", folder / "data", *arguments]
+
+
+def run(folder, *arguments, **options):
+    return subprocess.run(
+        command(folder, *arguments), cwd=folder, capture_output=True, text=True, check=False, **options
+    )
+
+
+def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path, smollm_gguf):
+    lines = [
+        "Orders;",
+        "",
+        "Zip; Message ",
+        "01234;I am Zoë and I live in Paris.",
+        '00501;"Hello.\nI live in Tokyo."',
+        "9;",
+    ]
+    (tmp_path / "in.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    city = {"properties": {"city": {"enum": ["Rome", "Paris", "Tokyo"]}}, "required": ["city"]}
+    closed = {"type": "object", "additionalProperties": False}
+    schema = {"properties": {"home": city | closed}, "required": ["home"]} | closed
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    flags = ["--model", smollm_gguf("q8_0"), "--schema", "schema.json", "--out", "out.csv", "--ctx-size", "512"]
+    result = run(tmp_path, "in.csv", "--prompt", "{message} Which city is named? Answer in JSON.", *flags)
+    assert (result.returncode, result.stdout) == (0, f"Wrote 3 of 3 rows to {tmp_path / 'out.csv'}; 1 failed.\n")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["Zip", "Message", "home.city", "error"],
+            ["01234", "I am Zoë and I live in Paris.", "Paris", ""],
+            ["00501", "Hello.\nI live in Tokyo.", "Tokyo", ""],
+            ["9", "", "", "invalid_parameter: It has nothing in {Message}."],
+        ]
+
+
+def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_model):
+    (tmp_path / "texts").mkdir()
+    for number in range(60):
+        (tmp_path / f"texts/{number}.txt").write_text(script(str(number), delay=0.01))
+    (tmp_path / "number.gbnf").write_text("root ::= [0-9]+")
+    flags = [
+        "texts",
+        "--model",
+        scripted_model,
+        "--loader",
+        "scripted",
+        "--grammar",
+        "number.gbnf",
+        "--out",
+        "out.jsonl",
+    ]
+    variables, out = os.environ | {"PYTHONPATH": f"{scripted_model}{os.pathsep}{ROOT}"}, tmp_path / "out.jsonl"
+    with subprocess.Popen(command(tmp_path, *flags, "--prompt", "{text}"), cwd=tmp_path, env=variables) as process:
+        wait_until(lambda: process.poll() is not None or (out.exists() and out.stat().st_size))
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not any(is_running(child.pid) for child in children))
+    assert 0 < len(out.read_text().splitlines()) < 60
+
+    changed = run(tmp_path, *flags, "--prompt", "{text}?", env=variables)
+    assert (changed.returncode, "prompt has changed" in changed.stderr, "--restart" in changed.stderr) == (
+        1,
+        True,
+        True,
+    )
+    resumed = run(tmp_path, *flags, "--prompt", "{text}", env=variables)
+    assert (resumed.returncode, "were done earlier" in resumed.stderr) == (0, True)
+    records = list(map(json.loads, out.read_text().splitlines()))
+    assert [(r["input"]["file"], r["output"]) for r in records] == [(f"{n}.txt", str(n)) for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--prompt", "{txt}"], "The columns are {text}"),
+        (["--out", "in.csv"], "what is being read"),
+        (["--schema", "in.csv", "--restart"], "JSON"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_is_loaded(tmp_path, flags, words):
+    (tmp_path / "in.csv").write_text("text\nhello\n")
+    (tmp_path / "any.json").write_text("{}")
+    (tmp_path / "out.csv").write_text("kept")
+    result = run(
+        tmp_path, "in.csv", "--model", "none", "--prompt", "{text}", "--schema", "any.json", "--out", "out.csv", *flags
+    )
+    assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (1, True, False), result.stderr
+    assert (tmp_path / "out.csv").read_text() == "kept"

@@ -1,0 +1,175 @@
+"""Jobs on one worker with the scripted loader: each row's cell is its script."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from dataclasses import replace
+
+import pytest
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import ReplySettings
+from modules.contracts.loader import LoadPlan, LoadSettings
+from modules.contracts.parameters import SamplingParams
+from modules.conversation.responder import Responder
+from modules.engine.supervisor import Supervision, Supervisor
+from modules.extraction.job import Job
+from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.recipe import Recipe
+from modules.grammar.service import GrammarService
+from modules.tables.reading import open_table
+from tests.support.scripted_loader import SPEC, script
+
+pytestmark = pytest.mark.anyio
+
+SCHEMA = Constraint(ConstraintKind.JSON_SCHEMA, '{"type": "array", "uniqueItems": true}')
+RECIPE = Recipe("model", "{script}", SCHEMA, ReplySettings(SamplingParams(temperature=0), 40))
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+async def responder():
+    async with aclosing(GrammarService()) as grammars, aclosing(Responder(grammars)) as responder:
+        yield responder
+
+
+@pytest.fixture(scope="module")
+async def engine(scripted_model):
+    plan = LoadPlan(SPEC, scripted_model, LoadSettings(num_slots=2))
+    async with aclosing(Supervisor(plan, Supervision())) as supervisor:
+        yield supervisor
+
+
+def numbered(count, **directions):
+    return [script(f"[{number}]", **directions) for number in range(count)]
+
+
+def prepared(folder, scripts, recipe=RECIPE, out="out.jsonl"):
+    (folder / "in.jsonl").write_text("".join(json.dumps({"script": each}) + "\n" for each in scripts))
+    job = Job(open_table(folder / "in.jsonl"), recipe, Journal(folder / out))
+    job.survey()
+    job.resume()
+    return job
+
+
+def outcomes(folder):
+    return [r["error"]["code"] if r["error"] else r["output"] for r in Journal(folder / "out.jsonl").records()]
+
+
+async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_path, responder, engine):
+    slow, endless = script('["slow"]', delay=0.02), script("[", loop=True)
+    scripts = [
+        slow,
+        endless,
+        script("[1, 1]"),
+        script("[2]", fault="type_error", at=1),
+        " ",
+        "x" * 9000,
+        script("[1e999]"),
+    ]
+    job = prepared(tmp_path, [*scripts, *numbered(100)])
+    await job.run(responder, engine)
+    failures = [
+        "incomplete",
+        "constraint_violated",
+        "generation_failed",
+        "invalid_parameter",
+        "context_length_exceeded",
+    ]
+    assert outcomes(tmp_path) == [["slow"], *failures, ["1e999"], *([number] for number in range(100))]
+    assert (job.tally.num_done, job.tally.num_failed, job.seconds_left) == (107, 5, 0)
+    first, second, *_ = Journal(tmp_path / "out.jsonl").records()
+    assert first == {"input": {"script": slow}, "output": ["slow"], "error": None}
+    assert (second["error"]["text"], second["error"]["place"]) == ("[" * 40, "line 2")
+
+
+async def test_the_engine_is_kept_full_and_no_fuller(tmp_path, responder, engine):
+    counts, job = [], prepared(tmp_path, numbered(60))
+    num_passes = engine.num_passes
+    await job.run(responder, engine, on_row=lambda: counts.append(len(engine._jobs)))
+    assert 2 <= max(counts) <= 4
+    assert engine.num_passes - num_passes < 0.8 * sum(len(f"[{number}]") for number in range(60))
+
+
+async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_path, responder, engine):
+    scripts = numbered(30)
+    await prepared(tmp_path, scripts).run(responder, engine, limit=3)
+    job = prepared(tmp_path, scripts)
+    assert (job.tally.num_done, job.num_left(), job.num_left(2)) == (3, 27, 0)
+    task = asyncio.create_task(job.run(responder, engine, on_row=lambda: job.tally.num_done == 9 and task.cancel()))
+    await asyncio.wait([task])
+    assert (task.cancelled(), engine._jobs) == (True, {})
+    with (tmp_path / "out.jsonl").open("ab") as file:
+        file.write(b'{"input": {"scr')
+    await prepared(tmp_path, scripts).run(responder, engine)
+    assert outcomes(tmp_path) == [[number] for number in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"prompt": "{script} "}, "The prompt has changed"),
+        ({"system": "Be brief."}, "The prompt has changed"),
+        ({"constraint": replace(SCHEMA, source="{}"), "model": "other"}, "model and the schema or grammar have"),
+        ({"settings": replace(RECIPE.settings, max_tokens=9)}, "sampling"),
+        ({"scripts": numbered(4)}, "The input has changed"),
+        ({"scripts": [*numbered(2), "later"]}, "The input has changed"),
+    ],
+)
+async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engine, change, words):
+    await prepared(tmp_path, numbered(3)).run(responder, engine, limit=2)
+    recipe = replace(RECIPE, **{name: value for name, value in change.items() if name != "scripts"})
+    with pytest.raises(CannotResumeError, match=words):
+        prepared(tmp_path, change.get("scripts", numbered(3)), recipe)
+    respelled = replace(RECIPE, model="/elsewhere/model", constraint=replace(SCHEMA, source=f" {SCHEMA.source}\r\n"))
+    assert prepared(tmp_path, numbered(3), respelled).tally.num_done == 2
+
+
+@pytest.mark.parametrize(("edit", "words"), [(lambda lines: lines[1:], "edited"), (lambda _: ["?\n"], "Line 1")])
+async def test_an_edited_output_is_noticed(tmp_path, responder, engine, edit, words):
+    await prepared(tmp_path, numbered(3)).run(responder, engine)
+    out = tmp_path / "out.jsonl"
+    out.write_text("".join(edit(out.read_text().splitlines(keepends=True))))
+    with pytest.raises(CannotResumeError, match=words):
+        prepared(tmp_path, numbered(3))
+
+
+async def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, responder, engine):
+    job = prepared(tmp_path, numbered(3))
+    (tmp_path / "in.jsonl").write_text(json.dumps({"script": script("[9]")}))
+    with pytest.raises(GramaryeError, match="changed while"):
+        await job.run(responder, engine)
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+def test_someone_elses_file_is_not_overwritten(tmp_path, out):
+    (tmp_path / out).write_text("precious")
+    with pytest.raises(CannotResumeError, match="exists already"):
+        prepared(tmp_path, numbered(1), out=out)
+    assert (tmp_path / out).read_text() == "precious"
+
+
+def test_two_runs_cannot_share_an_output(tmp_path):
+    first, second = (Journal(tmp_path / "out.csv") for _ in range(2))
+    with first.locked(), pytest.raises(GramaryeError, match="Another run"), second.locked():
+        pass
+
+
+async def test_a_row_that_kills_the_worker_takes_no_other_with_it(tmp_path, responder, engine):
+    await prepared(tmp_path, [script("[0]", fault="abort", at=1), *numbered(5)]).run(responder, engine)
+    assert outcomes(tmp_path) == ["worker_crashed", *([number] for number in range(5))]
+
+
+async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, responder, engine):
+    """Last, since it closes the engine."""
+    job, closing = prepared(tmp_path, numbered(200)), []
+    with pytest.raises(GramaryeError, match="unloaded"):
+        await job.run(responder, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
+    await asyncio.wait(closing)
+    assert 0 < job.tally.num_done < 200
+    assert outcomes(tmp_path) == [[number] for number in range(job.tally.num_done)]
