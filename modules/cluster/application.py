@@ -116,6 +116,7 @@ class Application:
             max_ongoing_requests=MAX_JOBS,
             max_constructor_retry_count=1,
             health_check_period_s=1,
+            health_check_timeout_s=10,
             graceful_shutdown_wait_loop_s=0.1,  # The server has let its requests finish.
             graceful_shutdown_timeout_s=3,
             logging_config={"enable_access_log": False},

@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from modules.cluster.application import Application
 from modules.cluster.forwarding import forward
 from modules.cluster.messages import Deploy, Undeploy
-from modules.cluster.roll_call import RollCaller
+from modules.cluster.roll_call import RollCaller, ask_all
 from modules.contracts.errors import as_coded
 from modules.contracts.generation import ModelInfo
 from modules.contracts.loader import LoadPlan
@@ -35,6 +35,7 @@ class Driver:
         self._deploy = deploy
         self._application = Application(deploy, plan)
         self._jobs: dict[int, asyncio.Task[None]] = {}
+        self._stops: set[asyncio.Task[object]] = set()
 
     async def run(self) -> None:
         try:
@@ -57,7 +58,9 @@ class Driver:
                 case Cancel(job_id) if job_id in self._jobs:  # The supervisor ends every job with it.
                     self._jobs.pop(job_id).cancel()
                 case StopReplies(user):
-                    self._handle.broadcast("stop_replies", user)
+                    stopping = asyncio.create_task(ask_all(self._handle, "stop_replies", user))
+                    self._stops.add(stopping)
+                    stopping.add_done_callback(self._stops.discard)
                 case Undeploy():
                     return
 

@@ -14,6 +14,7 @@ def main(channel: Channel) -> None:
         address="local",
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
+        resources={"TPU": 0},  # Ray would ask a metadata address about them.
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(Path.home() / "ray"),

@@ -1,7 +1,6 @@
 """The server's way to a cluster: one that exists, or one that it starts on loopback."""
 
 import asyncio
-import ipaddress
 import os
 import secrets
 import site
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from loaders.registry import install_command, is_package_installed
+from modules.access.origins import is_loopback
 from modules.cluster.settings import ClusterSettings, host_and_port
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.isolation.child import Child, ChildExitedError
@@ -95,18 +95,10 @@ def _variables(settings: ClusterSettings, home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
     }
-    if settings.is_local or _is_loopback(settings.address):
+    if settings.is_local or is_loopback(cast(tuple[str, int], host_and_port(settings.address))[0]):
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too: Ray takes 127.0.0.1 as its own address.
     if settings.is_local:  # Whoever can reach a cluster can run code on it, and other users can reach loopback.
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     elif (token := Path.home() / ".ray" / "auth_token").is_file():
         variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     return variables
-
-
-def _is_loopback(address: str) -> bool:
-    host, _ = cast(tuple[str, int], host_and_port(address))
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -9,7 +9,9 @@ from contextlib import aclosing
 
 import ray
 from ray import serve
+from ray.serve._private import replica as serve_replica
 
+from modules.access.origins import is_loopback
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import GenerationRequest, ModelInfo
 from modules.contracts.loader import LoadPlan
@@ -23,6 +25,8 @@ class Replica:
     async def __init__(self, plan: LoadPlan, supervision: Supervision) -> None:  # type: ignore[misc]
         """Serve awaits it, and sends nothing here before it has returned."""
         self._node = ray.util.get_node_ip_address()
+        if is_loopback(self._node):
+            _keep_grpc_on_loopback()
         try:
             _require_files(plan, self._node)
             self._engine = Supervisor(plan, supervision)
@@ -96,6 +100,12 @@ def error_in(text: str) -> GramaryeError | None:
 
 def _written(error: GramaryeError) -> str:
     return f"<gramarye>{json.dumps([error.code, error.message, error.param, error.details])}</gramarye>"
+
+
+def _keep_grpc_on_loopback() -> None:
+    """Once the constructor has returned, Serve opens a port on every interface. It has no setting for that."""
+    add_port = vars(serve_replica)["add_port_to_grpc_server"]
+    vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
 def _require_files(plan: LoadPlan, node: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from modules.cluster.link import require_reachable
@@ -51,13 +52,19 @@ class RollCaller:
         )
 
     async def _answers(self) -> tuple[ReplicaStatus, ...]:
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                answers = await self._handle.broadcast("answer_roll_call").results_async(return_exceptions=True)
-        except Exception as error:
-            logger.debug("No replica answered: %r", error)
-            answers = []
+        answers = await ask_all(self._handle, "answer_roll_call")
         replicas = tuple(sorted((each for each in answers if isinstance(each, ReplicaStatus)), key=lambda r: r.name))
         if not replicas:
             await require_reachable(self._deploy.address)
         return replicas
+
+
+async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[object]:
+    """Each replica's answer or exception; none if there is no replica, or one keeps silent."""
+    try:
+        return await handle.broadcast(method, *arguments).results_async(
+            timeout_s=_ANSWER_SECONDS, return_exceptions=True
+        )
+    except (TimeoutError, RayServeException) as error:
+        logger.debug("The replicas did not answer %s: %r", method, error)
+        return []
