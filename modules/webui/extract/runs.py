@@ -87,9 +87,9 @@ class Runs:
 def _saved_run(folder: Path) -> Run:
     run = Run(folder, Journal(folder / "results.jsonl"))
     try:
-        run.tally.num_rows = run.journal.num_rows() or 0
         for record in run.journal.records():
             run.tally.count(record)
+        run.tally.num_rows = run.journal.num_rows() or 0
     except CannotResumeError as error:
         run.problem = error.message
     return run

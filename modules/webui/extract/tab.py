@@ -22,14 +22,14 @@ class ExtractTab:
     def __init__(self, shell: Shell, runs: Runs) -> None:
         self._runs = runs
         with gr.Row(elem_classes="columns"):
-            with gr.Column(scale=2, min_width=320), gr.Column(elem_classes="card"):
-                self._build_recipe(shell)
-            with gr.Column(scale=3, min_width=320, elem_id="extract-work"):
+            with gr.Column(scale=2, min_width=320):
                 with gr.Column(elem_classes="card"):
                     self._source = Source(runs)
                 with gr.Column(elem_classes="card"):
-                    panel = widget(render("extract", "panel"), elem_id="extract-panel")
-                    problem = widget(elem_id="extract-problem")
+                    self._build_recipe(shell)
+            with gr.Column(scale=3, min_width=320), gr.Column(elem_classes="card"):
+                panel = widget(render("extract", "panel"), elem_id="extract-panel")
+                problem = widget(elem_id="extract-problem")
         self._source.wire(shell, self._prompt)
         own = {"prompt": self._prompt, "system": self._system, "max_tokens": self._max_tokens}
         for name, control in own.items():
@@ -43,7 +43,7 @@ class ExtractTab:
             label="Prompt",
             info="Asked once for each row. A column's name in braces stands for its cell.",
             placeholder="Extract the customer and the product from this message: {message}",
-            lines=5,
+            lines=3,
             max_lines=14,
             elem_id="extract-prompt",
         )
