@@ -42,10 +42,11 @@ def xlsx_cell(sheet: Any, value: object, warnings: CellWarnings) -> object:
     if not isinstance(value, str):
         warnings.add("Numbers that a spreadsheet cannot hold exactly are stored as text")
     text = _shortened(_escaped(_encodable(str(value), warnings), warnings), warnings)
+    if not (_FORMULA.match(text) or text.startswith("#")):
+        return text
     cell = WriteOnlyCell(sheet, text)
     cell.data_type = "s"  # openpyxl takes "=A1" for a formula, and "#N/A" for an error.
-    if _FORMULA.match(text):
-        cell.quotePrefix = True  # A style, which keeps it text even after it is edited.
+    cell.quotePrefix = True  # A style, which keeps it text even after it is edited.
     return cell
 
 

@@ -1,6 +1,7 @@
 """Splits text into records, so that a broken quote costs one line and not the rest of the file."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from modules.tables.records import Record, is_blank
 
 ONE_COLUMN = "\uffff"  # A delimiter that no text holds.
 _MAX_REREAD_CHARACTERS = 8 * MAX_ROW_CHARACTERS
+_GUARDED_DIGITS = re.compile(r'\A="([0-9]+)"\Z')  # How exporters make Excel keep leading zeros.
 _QUOTE_PROBLEM = 'It has a quote that is not closed, or one inside a quoted cell that is not doubled (""). Mend it.'
 
 
@@ -70,6 +72,8 @@ def read_records(text: Iterable[str], dialect: Dialect, first_number: int = 1) -
             return
         if any(map(has_undecoded, lines.current)):
             cells, problem = list(map(replace_undecoded, cells)), UNDECODED_PROBLEM
+        if any('="' in line for line in lines.current):
+            cells = [_GUARDED_DIGITS.sub(r"\1", cell) for cell in cells]
         if not is_blank(cells):
             yield Record(number, cells, problem, len(lines.current))
         number += len(lines.current)

@@ -11,6 +11,7 @@ from typing import TextIO
 import chardet
 
 from modules.store.text_files import UnusableFileError
+from modules.tables.code_pages import likeliest_code_page
 from modules.tables.faults import MAX_ROW_CHARACTERS, TooLargeError
 
 UNDECODED_PROBLEM = "It has bytes that are not valid in the file's encoding. Mend them, or set --encoding."
@@ -22,8 +23,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-# What spreadsheets and editors save. Each rarer candidate would only add wrong guesses.
-_CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5hkscs", "mac-roman")
+_WORD = re.compile('[^ \t\n,;"]+')
 _CONTROL = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -71,10 +71,8 @@ def as_text_file(path: Path, head: bytes, encoding: str | None) -> TextFile | No
     """None for a binary file. A byte order mark is no guess, so it comes before the given `encoding`."""
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return TextFile(path, marked)
-    if encoding in (None, "utf-16", "utf-32") and b"\0" in head:
-        found = chardet.detect(head, compat_names=False)["encoding"] or ""
-        if found.startswith(("utf-16", "utf-32")) and _is_text(head.decode(found, "replace")):
-            return TextFile(path, found, is_guessed=True)
+    if encoding in (None, "utf-16", "utf-32") and b"\0" in head and (wide := _guess_wide(head)):
+        return TextFile(path, wide, is_guessed=True)
     if not _is_text(head.decode(encoding or "latin-1", "replace").rstrip("\0") or head.decode("latin-1")):
         return None
     if encoding is None and (code_page := _guess_code_page(path)):
@@ -94,6 +92,16 @@ def _is_text(head: str) -> bool:
     return len(_CONTROL.findall(head)) <= max(len(head) // 100, 2 if len(head) > 16 else 0)
 
 
+def _guess_wide(head: bytes) -> str | None:
+    found = chardet.detect(head, compat_names=False)["encoding"] or ""
+    if not found.startswith(("utf-16", "utf-32")):
+        # chardet needs many zero bytes, which Chinese or a short file lacks. The line ends tell as well.
+        found = max(("utf-16-le", "utf-16-be"), key=lambda name: head.decode(name, "replace").count("\n"))
+        if 2 * head.decode(found, "replace").count("\n") <= head.count(b"\n"):
+            return None
+    return found if _is_text(head.decode(found, "replace")) else None
+
+
 def _guess_code_page(path: Path) -> str | None:
     """None for UTF-8, even with some damage. The first byte beyond ASCII may lie anywhere, so all lines are seen."""
     sample = bytearray()
@@ -102,18 +110,15 @@ def _guess_code_page(path: Path) -> str | None:
         for line in iter(partial(file.readline, MAX_ROW_CHARACTERS), ""):
             if line.isascii():
                 continue
-            if (bad_byte := _SURROGATE.search(line)) is None:
+            if not has_undecoded(line):
                 num_valid += 1
                 continue
             num_invalid += 1
-            start = max(bad_byte.start() - 200, 0)
-            sample += line[start : start + _SAMPLE_BYTES].encode(errors="surrogateescape")
+            # English all around would drown a few foreign names.
+            words = (word for word in _WORD.findall(line) if not word.isascii())
+            sample += " ".join(words)[:_SAMPLE_BYTES].encode(errors="surrogateescape") + b"\n"
             if len(sample) >= _SAMPLE_BYTES:
                 break
     if num_invalid <= 4 * num_valid:  # Text in a code page is seldom valid UTF-8 by chance.
         return None
-    return _likeliest_code_page(bytes(sample))
-
-
-def _likeliest_code_page(sample: bytes) -> str:
-    return chardet.detect(sample, include_encodings=_CODE_PAGES, compat_names=False)["encoding"] or "cp1252"
+    return likeliest_code_page(bytes(sample))

@@ -56,6 +56,8 @@ class _Reading:
         self._num_wanted = count_wanted(self._header, wanted)
 
     def score(self) -> tuple[int, float]:
+        if not self._header.cells:
+            return 0, 0.1  # The file holds nothing but this delimiter.
         if self.delimiter == ONE_COLUMN:
             # The header may be a title above a table, so a delimiter that fits well still wins.
             is_one_name = not set(_DELIMITERS).intersection("".join(self._header.cells))

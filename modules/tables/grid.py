@@ -106,7 +106,7 @@ class _Body:
             return "has fewer cells than the header, so the last ones are empty. Check for a line break out of quotes."
         if len(record.cells) > self._padded_width:
             return "has more cells than the header. The last ones are empty, and were left out."
-        if record.num_lines > 2 and self._width > 1:
+        if record.num_lines > 1 and self._width > 1:
             lines = delimiter.join(record.cells).split("\n")
             if all(line.count(delimiter) == self._width - 1 for line in lines):
                 return "has a quoted cell whose lines look like rows. If they are, remove the stray quote."
@@ -127,9 +127,13 @@ class _Body:
                 return None
             return "It has a value in a column without a name. Give that column a name in the header."
         if self._overflows(record):
+            cause = f"It has {len(record.cells)} cells, but the header has {self._width}."
             advice = f"Put quotes around a cell that holds {self._grid.delimiter!r}, or set --delimiter."
-            return f"It has {len(record.cells)} cells, but the header has {self._width}. {advice}"
-        if missing := [name for position, name in self._wanted.items() if position >= len(record.cells)]:
+        elif missing := [name for position, name in self._wanted.items() if position >= len(record.cells)]:
+            cause = f"It has {len(record.cells)} of {self._width} cells, and none for {listed(missing)}."
             advice = "Complete it, or put quotes around a cell that holds a line break."
-            return f"It has {len(record.cells)} of {self._width} cells, and none for {listed(missing)}. {advice}"
-        return None
+        else:
+            return None
+        if record.num_lines > 1:
+            advice = f"It runs on to line {record.number + record.num_lines - 1}, so check for a stray quote."
+        return f"{cause} {advice}"

@@ -11,8 +11,8 @@ _MAX_TITLE_ROWS = 100
 _MAX_NAME_CHARACTERS = 1000
 _NEARLY = 0.75  # Of the best score, for the earlier row to win.
 _NUMBER_OR_DATE = re.compile(r"[\W\d_]*\d[\W\d_TZ]*")
-# A sentence, a label such as "Author:", a comment, a year or an address, or cells that were not split.
-_UNLIKE_NAME = re.compile(r"(\S+\s+){4}|[.!:]$|^# |\d{4}|@|[;\t]")
+# A sentence or what follows its comma, a label such as "Author:", a comment, a year, an address, or unsplit cells.
+_UNLIKE_NAME = re.compile(r"^(\S+\s+){4}|^ |[.!:]$|^# |\d{4}|@|[;\t]")
 
 
 def find_header(sample: Sequence[Record], wanted: Sequence[str]) -> int:
@@ -45,7 +45,7 @@ def count_wanted(record: Record, wanted: Sequence[str]) -> int:
 
 def name_share(record: Record) -> float:
     """How much the cells look like names, from 0 to 1."""
-    cells = [record.cells[position].strip()[:100] for position in record.filled()]
+    cells = [record.cells[position][:100].rstrip() for position in record.filled()]
     scores = [0 if _NUMBER_OR_DATE.fullmatch(cell) else 0.5 if _UNLIKE_NAME.search(cell) else 1 for cell in cells]
     return sum(scores) / max(len(scores), 1)
 
@@ -65,10 +65,10 @@ def _guess(candidates: Sequence[Record], used: set[int]) -> int:
         rivals = [
             scores[later]
             for later in range(index + 1, len(scores))
-            if coverages[index] < 1 or (starts_block[later] and later < index + 10)
+            if coverages[index] < 1 or (starts_block[later] and not ends_block[later] and later < index + 10)
         ]
         if score > 0 and score >= _NEARLY * max(rivals, default=0):
-            return index
+            return next(at for at in range(index, -1, -1) if starts_block[at] or coverages[at - 1] < 1)
     return 0
 
 

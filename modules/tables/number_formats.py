@@ -29,10 +29,10 @@ def number_text(value: str, code: str, epoch: datetime) -> str:
     signs = _signs(code)
     if _DURATION.search(code):
         return _duration(number * 86_400)
-    if re.search("[dmyhs]", signs):
+    if re.search("[dmyhs]", signs) and not re.search(r"#|(?<![.0])0", signs):  # Not "0 USD", but "ss.00".
         try:
             return _moment(from_excel(number, epoch), signs)
-        except OverflowError:  # No date: a number in a column that is formatted for dates.
+        except (OverflowError, ValueError):  # No date: a number in a column that is formatted for dates.
             return _plain(exact)
     if "%" in signs:
         return _padded(exact.scaleb(2), signs) + "%"

@@ -11,6 +11,7 @@ from modules.tables.records import take_sample
 from modules.tables.table import ReadOptions, Table, column_key
 from modules.tables.workbook import Sheet, Workbook
 
+_MAX_COVER_ROWS = 10
 _SURVEYED_ROWS = 5000  # A sheet is slow to read, and the page's preview waits for this.
 
 
@@ -34,13 +35,17 @@ def _named(sheets: Sequence[Sheet], name: str) -> Sheet:
 
 
 def _likeliest(book: Workbook, wanted: Sequence[str], header_row: int | None) -> Sheet:
-    """The first visible sheet with the most wanted columns, and with rows below its header."""
-    scores: dict[Sheet, tuple[int, bool]] = {}
+    """The first visible sheet with the most wanted columns, and with rows below its header.
+
+    Where no columns are wanted, a few lines in one column are taken for a cover sheet.
+    """
+    scores: dict[Sheet, tuple[int, bool, bool]] = {}
     for sheet in book.sheets:
         if not sheet.is_hidden and (sample := take_sample(book.records(sheet), header_row)):
             index = find_header(sample, wanted) if header_row is None else 0
-            scores[sheet] = (count_wanted(sample[index], wanted), index + 1 < len(sample))
-            if scores[sheet] == (len(wanted), True):
+            is_table = bool(wanted) or len(sample[index].filled()) > 1 or len(sample) > _MAX_COVER_ROWS
+            scores[sheet] = (count_wanted(sample[index], wanted), index + 1 < len(sample), is_table)
+            if scores[sheet] == (len(wanted), True, True):
                 break
     if not scores:
         hidden = [sheet.name for sheet in book.sheets if sheet.is_hidden]

@@ -1,11 +1,14 @@
 """A table of any format, as its readers hand it over."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from modules.tables.faults import reporting_faults
+
+_NO_WIDTH = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def column_key(name: str) -> str:
 
 def tidy_name(name: str) -> str:
     """Without stray spaces, those of no width included."""
-    return " ".join(name.translate(dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\xad"))).split())
+    return " ".join(_NO_WIDTH.sub("", name).split())
 
 
 def unique_names(names: Iterable[str]) -> list[str]:

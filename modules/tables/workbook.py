@@ -19,6 +19,7 @@ from modules.tables.xlsx_parts import Parts, open_parts
 
 MAX_SHEET_BYTES = 4096 * 2**20
 MAX_SHARED_STRING_BYTES = 1024 * 2**20
+_MAX_FORMAT_CHARACTERS = 255  # As in Excel.
 _TRUE = ("1", "true")
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 
@@ -115,7 +116,7 @@ def _read_formats(parts: Parts, part: str) -> dict[str, str]:
     for element in parts.elements(part, "numFmt", "xf", "dxf", "font", "cellStyle"):  # The last three only to drop.
         parent = element.getparent().tag
         if parent.endswith("numFmts"):
-            custom[element.get("numFmtId")] = element.get("formatCode", "General")
+            custom[element.get("numFmtId")] = element.get("formatCode", "")[:_MAX_FORMAT_CHARACTERS]
         elif parent.endswith("cellXfs"):
             ids.append(element.get("numFmtId", "0"))
     return {str(index): custom.get(id_) or built_in_format(int(id_)) for index, id_ in enumerate(ids)}

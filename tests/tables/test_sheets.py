@@ -1,0 +1,132 @@
+import io
+from datetime import date, datetime, time, timedelta
+
+import openpyxl
+import pytest
+from openpyxl.utils.datetime import MAC_EPOCH
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.tables import sheets, workbook, xlsx_parts
+from tests.support.tables import problems, raw_workbook, values
+
+DATA = [["id", "text"], [1, "Good"], [2, "Bad"]]
+SHOWN = [
+    (5.0, "General", "5"),
+    (0.1 + 0.2, "General", "0.3"),
+    (0.00001, "General", "0.00001"),
+    (4006381333931, "General", "4006381333931"),
+    ("007", "@", "007"),
+    (501, "00000", "00501"),
+    (-501, "00000", "-00501"),
+    (12345678, "000\\-00\\-0000", "012-34-5678"),
+    (7, '"No. "000', "No. 007"),
+    (1234.5, '#,##0.00\\ "USD"', "1234.50"),
+    (1.2345, "0.00", "1.2345"),
+    (12, "#,##0 USD", "12"),
+    (0.15, "0%", "15%"),
+    (1500, "0.00E+00", "1500"),
+    (True, "General", "TRUE"),
+    ("#N/A", "General", "#N/A"),
+    (date(2024, 3, 5), "dd/mm/yyyy", "2024-03-05"),
+    (datetime(2024, 3, 5, 9, 30), "m/d/yy h:mm:ss", "2024-03-05 09:30:00"),
+    (time(9, 30), "h:mm AM/PM", "09:30"),
+    (timedelta(hours=26, seconds=5), "[h]:mm:ss", "26:00:05"),
+    (10**12, "yyyy-mm-dd", "1000000000000"),
+]
+
+
+def book_of(**rows_by_sheet):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in rows_by_sheet.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "Hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def saved(book):
+    book.save(data := io.BytesIO())
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("setting", [{}, {"epoch": MAC_EPOCH}, {"iso_dates": True}])
+def test_cells_have_the_text_of_a_csv_twin(opened, setting):
+    book = book_of(One=[["text"], *([value] for value, _, _ in SHOWN)])
+    for name, value in setting.items():
+        setattr(book, name, value)
+    for number, (_, code, _) in enumerate(SHOWN, 2):
+        book["One"].cell(number, 1).number_format = code
+    assert values(opened(saved(book), name="in.xlsx")) == [{"text": text} for _, _, text in SHOWN]
+
+
+@pytest.mark.parametrize("wanted", [(), ("Text",)])
+def test_titles_margins_and_blank_rows_are_passed_over(opened, wanted):
+    rows = [[None, "Reviews"], [None, "Exported", date(2024, 1, 1)], [], *([None, *row] for row in DATA), [], [" "]]
+    table = opened(saved(book_of(One=rows)), wanted)
+    assert values(table) == values(opened("id,text\n1,Good\n2,Bad\n", name="twin.csv"))
+    assert [row.place for row in table.rows()] == ["row 5", "row 6"]
+
+
+def test_the_sheet_is_chosen_by_the_wanted_names_or_by_the_option(opened):
+    data = saved(book_of(Empty=[], Hidden=[["text"], ["old"]], Codes=[["code"], ["x"]], Data=DATA))
+    assert opened(data).columns == ["id", "text"]
+    assert opened(data, ["Code"]).columns == opened(data, sheet="3").columns == ["code"]
+    assert values(opened(data, sheet=" hidden")) == [{"text": "old"}]
+    table = opened(data, ["text"])
+    assert table.columns == ["id", "text"]
+    assert "'Data' was read, and not 'Empty', 'Hidden', 'Codes'" in table.notes[0]
+    with pytest.raises(GramaryeError, match=r"no sheet 'Other'.*'Data'"):
+        opened(data, sheet="Other")
+    with pytest.raises(GramaryeError, match="hidden one with --sheet: 'Hidden'"):
+        opened(saved(book_of(Empty=[], Hidden=DATA)))
+
+
+def test_a_value_in_a_column_without_a_name_is_never_dropped(opened, monkeypatch):
+    data = saved(book_of(One=[*DATA, [3, "Fair"], [4, "Odd", "aside"]]))
+    assert values(opened(data))[-1] == {"id": "4", "text": "Odd", "column 3": "aside"}
+    monkeypatch.setattr(sheets, "_SURVEYED_ROWS", 2)
+    assert "without a name" in problems(opened(data))["row 5"]
+
+
+def test_a_formula_gives_its_stored_value_or_a_problem(opened):
+    cells = ["<c><f>1+1</f><v>2</v></c>", '<c t="str"><f>A1</f><v>text!</v></c>', "<c><f>1+1</f><v/></c>"]
+    cells += ['<c t="str"><f>""</f><v/></c>', "<c><f>1+1</f><v>0</v></c>"]
+    rows = "".join(f"<row>{cell}</row>" for cell in cells)
+    table = opened(raw_workbook(rows))
+    assert [row.values["text"] for row in table.rows()] == ["2", "text!", "", "0"]
+    assert "formula in A4 has no stored value" in problems(table)["row 4"]
+    assert list(problems(opened(raw_workbook(rows, settings='<calcPr fullCalcOnLoad="1"/>')))) == ["row 4", "row 6"]
+
+
+def test_shared_strings_are_read_whatever_the_dimension_says(opened):
+    strings = "<si><r><t>Bo</t></r><r><t>ld</t></r><rPh><t>x</t></rPh></si><si><t>a_x000D_\nb_x005F_x0041_</t></si>"
+    rows = '<row r="2"><c r="A2" t="s"><v>0</v></c></row><row r="900"><c r="A900" t="s"><v>1</v></c></row>'
+    table = opened(raw_workbook(rows, strings, before_rows='<dimension ref="A1"/>'))
+    assert values(table) == [{"text": "Bold"}, {"text": "a\nb_x0041_"}]
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "words"),
+    [
+        (workbook, "MAX_SHEET_BYTES", "unpacks to more"),
+        (xlsx_parts, "_SMALL_PART_BYTES", "times its size"),
+        (xlsx_parts, "MAX_ROW_CHARACTERS", "one entry"),
+    ],
+)
+def test_a_zip_bomb_is_refused(opened, monkeypatch, module, limit, words):
+    monkeypatch.setattr(module, limit, 100_000)
+    with pytest.raises(GramaryeError, match=words) as caught:
+        opened(raw_workbook(f"<row>{'<c/>' * 500_000}</row>"))
+    assert caught.value.code == ErrorCode.TOO_LARGE
+
+
+@pytest.mark.parametrize(
+    "data",
+    [raw_workbook("")[:-30], raw_workbook("<row>"), raw_workbook('<row><c t="s"><v>5</v></c></row>')],
+    ids=["cut off", "bad XML", "no such string"],
+)
+def test_damage_is_named(opened, data):
+    with pytest.raises(GramaryeError, match="damaged XLSX"):
+        opened(data)
