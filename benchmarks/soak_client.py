@@ -1,0 +1,95 @@
+"""Sends one request, and puts together what comes back, streamed or not."""
+
+import json
+import time
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from itertools import islice
+
+from benchmarks.soak_constraints import Json
+
+DEADLINE_SECONDS = 300  # A request may wait for a restart and then for a switch, on a busy machine.
+
+
+@dataclass
+class Call:
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class Choice:
+    text: str = ""
+    calls: defaultdict[int, Call] = field(default_factory=lambda: defaultdict(Call))
+    finish_reason: str | None = None
+    status: str | None = None
+    logprobs: list[Json] = field(default_factory=list)  # One for each chunk.
+
+    def take(self, part: Json) -> None:
+        message = part.get("message") or part.get("delta") or {}
+        self.text += part.get("text") or message.get("content") or ""
+        for position, call in enumerate(message.get("tool_calls", ())):
+            known = self.calls[call.get("index", position)]
+            known.name += call["function"].get("name", "")
+            known.arguments += call["function"]["arguments"]
+        self.finish_reason = part["finish_reason"]
+        self.status = part.get("constraint", {}).get("status")
+        self.logprobs += filter(None, [part["logprobs"]])
+
+
+@dataclass
+class Answer:
+    choices: defaultdict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
+    model: str | None = None
+    num_tokens: int = 0
+    error: Json | None = None
+    is_whole: bool = False
+    was_left: bool = False
+    breakdown: str | None = None  # Of the connection, or of the wire format.
+
+    def take(self, chunk: Json) -> None:
+        self.error = chunk.get("error")
+        self.model = chunk.get("model", self.model)
+        self.num_tokens = chunk.get("usage", {}).get("completion_tokens", self.num_tokens)
+        for part in chunk.get("choices", ()):
+            self.choices[part["index"]].take(part)
+
+
+def ask(address: str, path: str, body: Json, most_lines: int | None = None) -> Answer:
+    """Hangs up after `most_lines` of a stream."""
+    answer, began = Answer(), time.monotonic()
+    try:
+        with closing(HTTPConnection(address, timeout=DEADLINE_SECONDS)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                _read(response, answer, most_lines)
+    except (OSError, HTTPException, ValueError, KeyError) as error:
+        answer.breakdown = repr(error)
+    if time.monotonic() - began > DEADLINE_SECONDS:
+        answer.breakdown = f"it took over {DEADLINE_SECONDS} seconds"
+    return answer
+
+
+def ask_and_leave(address: str, path: str, body: Json, seconds: float, num_unsent_bytes: int) -> None:
+    data = json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", "Content-Length": str(len(data))}
+    with closing(HTTPConnection(address, timeout=DEADLINE_SECONDS)) as connection:
+        connection.request("POST", path, data[: len(data) - num_unsent_bytes], headers)
+        time.sleep(seconds)
+
+
+def _read(response: HTTPResponse, answer: Answer, most_lines: int | None) -> None:
+    if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
+        answer.take(json.load(response))
+        answer.is_whole = response.status == HTTPStatus.OK
+        if answer.is_whole == bool(answer.error):
+            answer.breakdown = f"status {response.status} came with the error {answer.error}"
+        return
+    for count, line in enumerate(islice(response, most_lines), 1):
+        answer.was_left = count == most_lines
+        if line.startswith(b"data: {"):
+            answer.take(json.loads(line.removeprefix(b"data: ")))
+        answer.is_whole |= line.startswith(b"data: [DONE]")

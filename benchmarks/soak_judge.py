@@ -1,0 +1,98 @@
+"""Holds an answer to what the API promises."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from benchmarks.soak_cases import Case
+from benchmarks.soak_client import Answer, Choice
+
+_TIE = 0.05  # In log-probability. Passes of different widths round differently, and may swap two such tokens.
+
+
+def find_faults(case: Case, answer: Answer, excused_codes: Collection[str] = ()) -> Iterator[str]:
+    """`excused_codes` are those of the kills and switches that fell within the request."""
+    if answer.breakdown:
+        yield f"no answer: {answer.breakdown}"
+    elif answer.error:
+        expected = {case.must_fail_with, *case.may_fail_with, *excused_codes}
+        if not (answer.error.get("code") and answer.error.get("message")):
+            yield f"error without a code: {answer.error}"
+        elif answer.error["code"] not in expected:
+            yield f"unexpected error: {answer.error}"
+    elif case.must_fail_with:
+        yield f"bad request accepted: it should have got {case.must_fail_with}"
+    elif answer.is_whole:
+        yield from _count_faults(case, answer)
+    elif not answer.was_left:
+        yield "no answer: the stream ended without [DONE] or an error"
+    for choice in answer.choices.values():
+        for fault in (*_ending_faults(case, choice), *_content_faults(case, choice), *_score_faults(case, choice)):
+            yield f"invalid output: {fault}, in {choice.text!r} {list(choice.calls.values())}"
+
+
+def outcome_of(answer: Answer) -> str:
+    if answer.error:
+        return str(answer.error.get("code"))
+    if not answer.is_whole:
+        return "left during the stream" if answer.was_left else "broke off"
+    first = answer.choices[0]
+    return ", ".join(filter(None, [first.finish_reason, first.status]))
+
+
+def certain_start(scored: Answer) -> str:
+    """A greedy completion's text, up to the first token that had a close rival."""
+    (scores,) = scored.choices[0].logprobs
+    data = b""
+    for token, top in list(zip(scores["tokens"], scores["top_logprobs"], strict=True))[-scored.num_tokens :]:
+        if any(abs(logprob - top[token]) < _TIE for rival, logprob in top.items() if rival != token):
+            break
+        data += re.sub(rb"\\x([0-9a-f]{2})", lambda escape: bytes([int(escape[1], 16)]), token.encode())
+    return data.decode(errors="replace").rstrip("\ufffd")
+
+
+def _count_faults(case: Case, answer: Answer) -> Iterator[str]:
+    num_choices = case.body.get("n", 1)
+    if sorted(index for index, choice in answer.choices.items() if choice.finish_reason) != list(range(num_choices)):
+        yield f"no answer: not all of {num_choices} choices were finished"
+    if answer.num_tokens > num_choices * case.body["max_tokens"]:
+        yield f"invalid output: {answer.num_tokens} tokens are more than max_tokens"
+
+
+def _ending_faults(case: Case, choice: Choice) -> Iterator[str]:
+    reason, is_constrained = choice.finish_reason, bool(case.oracle or case.must_call or choice.calls)
+    if reason and is_constrained and choice.status not in ("complete", "incomplete" if reason == "length" else ""):
+        yield f"{reason} came with the status {choice.status}"
+    if reason == "tool_calls" and not choice.calls:
+        yield "tool_calls came without a call"
+    if case.must_call and (choice.text or reason == "stop" or (choice.status == "complete" and not choice.calls)):
+        yield "a call was required"
+
+
+def _content_faults(case: Case, choice: Choice) -> Iterator[str]:
+    for index, call in choice.calls.items():
+        may_be_cut = case.body["stream"] and choice.status != "complete" and index == len(choice.calls) - 1
+        status = case.tools[call.name](call.arguments) if call.name in case.tools else "invalid"
+        if status == "invalid" or (status == "prefix" and not may_be_cut):
+            yield f"the call of {call.name} is {status}"
+    if case.oracle is None:
+        yield from (f"it holds the stop string {stop!r}" for stop in case.body.get("stop", ()) if stop in choice.text)
+    elif choice.calls:
+        yield from ["it has both text and calls"] * bool(choice.text)
+    elif (status := case.oracle(choice.text)) != "complete" and choice.status == "complete":
+        yield f"it is marked complete, but is {status}"
+    elif status == "invalid" and not ("constraint_violated" in case.may_fail_with and choice.text.endswith("]")):
+        yield "the constraint does not allow it"
+    elif status == "complete" and choice.status == "incomplete" and not case.tools:
+        yield "it is marked incomplete, but is complete"
+
+
+def _score_faults(case: Case, choice: Choice) -> Iterator[str]:
+    entries = [entry for chunk in choice.logprobs for entry in chunk.get("content", ())]
+    values = [entry["logprob"] for entry in entries]
+    values += [value for chunk in choice.logprobs for value in chunk.get("token_logprobs", ())]
+    if not case.body.get("echo") and not all(value is not None and -9999 <= value <= 0 for value in values):
+        yield f"the log-probabilities are {values}"
+    if case.body.get("logprobs") is True and choice.finish_reason:
+        spelled = bytes(byte for entry in entries for byte in entry["bytes"]).decode(errors="replace")
+        if not spelled.startswith(choice.text):
+            yield f"the scored tokens spell {spelled!r}"
