@@ -1,4 +1,4 @@
-"""One reply as it grows: what may come next, what was written, and when it is over."""
+"""One reply as it grows: its thought, its answer or its calls, and its end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from itertools import takewhile
 
 import numpy as np
 
-from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
     CallText,
     ConstraintStatus,
@@ -21,17 +20,17 @@ from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
 from modules.drafting.drafter import Drafter, Step
 from modules.engine.call_opener import CallOpener
+from modules.engine.next_tokens import NextTokens
 from modules.engine.reply_output import ReplyOutput
 from modules.engine.steering import Steering
 from modules.engine.tags import Passage
 from modules.engine.text_stream import TextStream
 from modules.engine.thinking import Thinking
-from modules.grammar.dead_end import dead_end_error
 from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.plugins.worker_hooks import WorkerHooks
 from modules.sampling.logprobs import Choice, Scorer
-from modules.sampling.permissions import AnyMask, LazyMask, Mask, Permissions
+from modules.sampling.permissions import Permissions
 from modules.sampling.processor import DTYPE_ADVICE, Draw, Processor
 
 # With this much room to spare, a token that leads too far is drawn again rather than the reply being ended.
@@ -84,9 +83,7 @@ class Reply:
         self._drafter = drafter
         self._stream = TextStream(settings.stop, self._is_complete_after, rules.begun_with)
         self._was_steered = False
-        self._answer_tokens: AnyMask
-        self._allowed: AnyMask
-        self._fitting: Mask | None = None  # For scores: what the constraint allows, whatever the settings ban.
+        self._next = NextTokens(rules.permissions, rules.vocabulary.stop_ids, rules.witnesses, self._is_scored)
         self._look_ahead()
         if drafter:
             drafter.observe(None, self.tokens[len(prompt) :])
@@ -94,7 +91,7 @@ class Reply:
     def advance(self, logits: Logits, negative_logits: Logits | None = None) -> None:
         """Draws a token from the logits of the last one, and appends whatever that forces."""
         num_cached, thinking = len(self.tokens), self._thinking
-        draw = self._processor.draw(logits, self._allowed, self.tokens, negative_logits)
+        draw = self._processor.draw(logits, self._next.allowed, self.tokens, negative_logits)
         self._report_hook_failures()
         self.usage.num_repaired_logits += draw.num_repaired_logits
         token_id = draw.token_id
@@ -103,15 +100,15 @@ class Reply:
         elif self._is_ending(token_id):
             self._count(token_id)
             self._finish("stop")
-        elif thinking and thinking.claims(token_id, bool(self._answer_tokens[token_id])):
+        elif thinking and thinking.claims(token_id, bool(self._next.answers[token_id])):
             self._think(thinking.take(token_id))
-        elif self._opener and self._owes_an_answer and (self._opener.is_required or not self._answer_tokens[token_id]):
+        elif self._opener and self._owes_an_answer and (self._opener.is_required or not self._next.answers[token_id]):
             self._open_calls(self._opener, self._opener.tokens)
         else:
             self._thinking = None
             draw = self._answer(draw, logits, negative_logits)
         is_chosen = self._is_scored and not self._was_steered
-        choice = Choice(draw, self._fitting, int(np.count_nonzero(self._allowed)) > 1) if is_chosen else None
+        choice = Choice(draw, self._next.fitting, int(np.count_nonzero(self._next.allowed)) > 1) if is_chosen else None
         self._look_ahead()
         self.output.score([logits], num_cached, choice)
         if self._drafter:
@@ -159,68 +156,17 @@ class Reply:
                 self._open_calls(self._opener, self._opener.tokens)
             if self._opener is None:
                 self._write_forced_tokens()
-        if not (self.is_finished or self._allow_lazily()):
-            self._choose_allowed(is_thinking, own_tokens)
-
-    def _allow_lazily(self) -> bool:
-        """Where one allowed token shows that the reply can go on, the mask is left until a draw needs it."""
-        matcher, permissions = self._matcher, self._rules.permissions
-        if (
-            self._thinking
-            or self._opener
-            or self._is_scored
-            or not self._room
-            or not isinstance(matcher, Matcher | None)
-        ):
-            return False
-        fits = matcher.allows if matcher else permissions.is_text
-        answers = LazyMask(
-            lambda token_id: permissions.permits(token_id) and fits(token_id),
-            lambda: permissions.allowed_text(matcher.compute_mask() if matcher else None),
-        )
-        if not any(map(answers.__getitem__, self._rules.witnesses)):
-            return False
-        may_end = matcher is None or matcher.is_accepting
-        stop_ids = permissions.allowed_stop_ids(self.usage.num_completion_tokens) if may_end else []
-        self._answer_tokens, self._allowed = answers, answers.with_tokens(stop_ids)
-        return True
-
-    def _choose_allowed(self, is_thinking: bool, own_tokens: list[int]) -> None:
-        permissions = self._rules.permissions
-        matcher, opener = (None, None) if is_thinking else (self._matcher, self._opener)
-        grammar_mask = matcher.compute_mask() if matcher else None
-        self._answer_tokens = answers = permissions.allowed_text(grammar_mask)
-        if must_call := bool(opener and opener.is_required):
-            answers[:] = False
-        if opener:
-            answers[opener.tokens[0]] |= must_call
-            own_tokens = [*own_tokens, *filter(permissions.permits, opener.tokens[:1])]
-        self._allowed = allowed = answers.copy()
-        allowed[own_tokens] = True
-        may_end = not must_call and (matcher is None or matcher.is_accepting)
-        if self._is_scored:
-            self._fitting = self._find_fitting(answers if must_call else grammar_mask, own_tokens, may_end)
-        if matcher and may_end and not allowed.any():
-            self._finish("stop")  # Whatever ignore_eos and min_tokens say: there is nothing else to write.
-        elif not self._room:
-            self._finish("length")
-        elif may_end:
-            allowed[permissions.allowed_stop_ids(self.usage.num_completion_tokens)] = True
-        if self.is_finished or allowed.any():
+        if self.is_finished:
             return
-        if matcher is None or grammar_mask is None:
-            message = "The settings ban every token. Shorten banned_tokens or logit_bias."
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "banned_tokens")
-        raise dead_end_error(
-            self._stream.text, matcher.compute_next_bytes(), permissions.settings_blocking(grammar_mask)
-        )
-
-    def _find_fitting(self, mask: Mask | None, own_tokens: list[int], may_end: bool) -> Mask | None:
-        if mask is None:
-            return None
-        fitting = mask.copy()
-        fitting[[*own_tokens, *(self._rules.vocabulary.stop_ids if may_end else ())]] = True
-        return fitting
+        num_written, has_room = self.usage.num_completion_tokens, bool(self._room)
+        if has_room and not (self._thinking or self._opener) and self._next.find_lazily(self._matcher, num_written):
+            return
+        matcher, opener = (None, None) if is_thinking else (self._matcher, self._opener)
+        text = self._stream.text
+        if reason := self._next.find(
+            matcher, opener, own_tokens, text=text, num_written=num_written, has_room=has_room
+        ):
+            self._finish(reason)
 
     def _is_ending(self, token_id: int) -> bool:
         """A stop token ends the reply, unless the grammar asked for it by name before its own end."""
@@ -250,10 +196,7 @@ class Reply:
             if steering is None or steering.approve(draw.token_id, self._room - 1):
                 self._write(draw.token_id)
                 return draw
-            self._answer_tokens = rest = np.asarray(self._answer_tokens)
-            rest[draw.token_id] = False
-            if self._fitting is not None:
-                self._fitting[draw.token_id] = False
+            rest = self._next.rule_out(draw.token_id)
             has_room = self._room - len(steering.ending or ()) >= _SPARE_TOKENS_FOR_REDRAW
             if num_redraws == _MAX_REDRAWS or not has_room or not rest.any():
                 break
