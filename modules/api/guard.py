@@ -41,23 +41,24 @@ class Guard:
             await self._app(scope, receive, send)
             return
         request, path = Request(scope, receive), route_path(scope)
-        identity = scope[IDENTITY_KEY] = self._identify(request, path)
+        permission = self._policy.routes.needed_for(path)
+        identity = scope[IDENTITY_KEY] = self._identify(request, path, permission)
         if identity is None and self._should_see_login(request, path):
             login = f"{self._policy.subpath}/login{'?' * bool(request.url.query)}{request.url.query}"
             await RedirectResponse(login, HTTPStatus.SEE_OTHER)(scope, receive, send)
             return
-        self._check(request, path, identity)
+        _check(request, path, permission, identity)
         if identity and (visit := current_visit()):
             visit.user = identity.user
         if identity and path.startswith(_GRADIO) and self._policy.accounts.is_locked:
             receive = await self._check_event(request, path, identity)
         await self._app(scope, receive, send_with_headers)
 
-    def _identify(self, request: Request, path: str) -> Identity | None:
+    def _identify(self, request: Request, path: str, permission: Permission | None) -> Identity | None:
         is_own_page = self._policy.sources.check(request.headers)
         if not is_own_page and not path.startswith(("/v1/", "/health", "/extensions/")):
             raise GramaryeError(ErrorCode.FORBIDDEN, "Pages from another site may use only the API.")
-        is_open = self._policy.routes.needed_for(path) is Permission.PUBLIC or self._should_see_login(request, path)
+        is_open = permission is Permission.PUBLIC or self._should_see_login(request, path)
         try:
             # A proxy may send a login of its own, which must neither hide ours nor count as a wrong guess.
             return self._policy.accounts.identify(request, may_use_cookie=is_own_page, may_use_password=not is_open)
@@ -69,16 +70,6 @@ class Guard:
     def _should_see_login(self, request: Request, path: str) -> bool:
         is_navigation = request.method == "GET" and "text/html" in request.headers.get("accept", "")
         return self._has_page and is_navigation and path in ("/", "/docs")
-
-    def _check(self, request: Request, path: str, identity: Identity | None) -> None:
-        permission = self._policy.routes.needed_for(path)
-        require(permission or Permission.USER, identity)
-        if permission is None and path.startswith(_GRADIO):  # Its file routes would fetch any URL, for instance.
-            raise GramaryeError(ErrorCode.FORBIDDEN, "This route of Gradio's is closed.")
-        if permission is None:
-            raise no_such_route(request.scope, None)
-        if (length := request.headers.get("content-length", "")).isdecimal():
-            check_body_size(path, int(length))
 
     async def _check_event(self, request: Request, path: str, identity: Identity) -> Receive:
         """Returns what the body can be read from once more."""
@@ -98,6 +89,16 @@ class Guard:
             return unread.pop() if unread else await request.receive()
 
         return receive
+
+
+def _check(request: Request, path: str, permission: Permission | None, identity: Identity | None) -> None:
+    require(permission or Permission.USER, identity)
+    if permission is None and path.startswith(_GRADIO):  # Its file routes would fetch any URL, for instance.
+        raise GramaryeError(ErrorCode.FORBIDDEN, "This route of Gradio's is closed.")
+    if permission is None:
+        raise no_such_route(request.scope, None)
+    if (length := request.headers.get("content-length", "")).isdecimal():
+        check_body_size(path, int(length))
 
 
 def _without_files(value: dict[str, object]) -> dict[str, object]:
