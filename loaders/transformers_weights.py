@@ -1,6 +1,5 @@
 """Opens a model's weights with transformers: type, quantization, devices and adapters."""
 
-import importlib
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from loaders.memory import GPU_RESERVE_BYTES, free_ram_bytes, usable_bytes
 from loaders.specs import transformers_weight_bytes
+from loaders.transformers_adapters import add_adapters, refuse_pickles
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings, OptionValue
 
@@ -52,7 +52,6 @@ class Weights:
         return min(free_ram_bytes(), self._free_ram_before - _weight_bytes(settings, has_gpu=False))
 
     def _add_adapters(self, folders: Sequence[Path], trust: bool) -> None:
-        """They are put into the model's own layers, so the wrapper is not kept."""
         if self._offloaded:  # Their weights would never reach the offloaded layers.
             raise GramaryeError(
                 ErrorCode.UNSUPPORTED,
@@ -60,13 +59,7 @@ class Weights:
                 "Make it fit with --load-in-4bit, merge the adapter into it, or use a GGUF of both.",
                 "lora",
             )
-        peft = importlib.import_module("peft")  # It takes seconds.
-        wrapper = None
-        for index, folder in enumerate(folders):
-            _refuse_pickles(folder, trust)
-            wrapper = _add_adapter(peft, wrapper or self.model, folder, f"adapter{index}")
-            wrapper.base_model.set_adapter(list(wrapper.peft_config))
-        self.model.eval()
+        add_adapters(self.model, folders, trust)
 
     def _placement(self, settings: LoadSettings) -> dict[str, Any]:
         self._free_ram_before = free_ram_bytes()
@@ -154,16 +147,8 @@ def _gibibytes(options: Mapping[str, OptionValue], name: str) -> list[int]:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, name) from None
 
 
-def _refuse_pickles(folder: Path, trust: bool) -> None:
-    if not trust and not any(folder.glob("*.safetensors")):
-        message = (
-            f"{folder} holds only pickled weights, which can run code. If you trust them, add --trust-remote-code."
-        )
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
-
-
 def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) -> Any:
-    _refuse_pickles(path, trust)
+    refuse_pickles(path, trust)
     config = json.loads((path / "config.json").read_bytes())
     if "flash" in str(config.get("attn_implementation") or config.get("_attn_implementation")):
         arguments = arguments | {"attn_implementation": None}  # The author's own set-up, which needs a further package.
@@ -187,25 +172,3 @@ def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) 
         message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
         raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Check that it is a whole model.")
     return model
-
-
-def _add_adapter(peft: Any, model: Any, folder: Path, name: str) -> Any:
-    advice = "Check that it was trained on this base model."
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    if config.is_prompt_learning:
-        message = (
-            f"The adapter {folder} is a learned prompt ({config.peft_type.value}). Only LoRA and its kin are used."
-        )
-        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "lora")
-    try:
-        wrapper = model if isinstance(model, peft.PeftModel) else peft.PeftModel(model, config, name)
-        report = wrapper.load_adapter(str(folder), name, torch_device="cpu")
-    except (ValueError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        message = f"The adapter {folder} does not fit this model ({str(error)[:300]}). {advice}"
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora") from error
-    if strays := sorted({*report.missing_keys, *report.unexpected_keys}):
-        message = f"The adapter {folder} and this model differ in {len(strays)} weights, such as {strays[0]}. {advice}"
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora")
-    return wrapper
