@@ -1,11 +1,11 @@
 """Several models on one server, and their embeddings, through the official client."""
 
 import numpy as np
-import openai
 import psutil
 import pytest
 
 from tests.support.back_ends import gguf_of
+from tests.support.clients import openai_client
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.server import Server, error_of, text_of
 
@@ -38,7 +38,7 @@ def load(server, name, **fields):
 
 
 def test_a_chat_model_and_an_embedding_model_serve_side_by_side(pair):
-    client = openai.OpenAI(base_url=f"{pair.url}/v1", api_key="none")
+    client = openai_client(pair)
     reply = client.embeddings.create(
         model="anything", input=["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
     )

@@ -3,10 +3,10 @@
 import json
 from typing import Literal
 
-import openai
 import pydantic
 import pytest
 
+from tests.support.clients import openai_client
 from tests.support.scripted_loader import script
 from tests.support.server import error_of, text_of
 
@@ -22,10 +22,6 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_
 LAST_MESSAGE = "{{ messages[-1].content }}"
 
 
-def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-
-
 def test_parse_gives_a_pydantic_model(real_server):
     class Capital(pydantic.BaseModel):
         city: Literal["Rome", "Paris", "Oslo"]
@@ -35,7 +31,7 @@ def test_parse_gives_a_pydantic_model(real_server):
         {"role": "developer", "content": "Answer in JSON."},
         {"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]},
     ]
-    reply = client_of(real_server).chat.completions.parse(
+    reply = openai_client(real_server).chat.completions.parse(
         model="m", messages=messages, response_format=Capital, temperature=0
     )
     assert isinstance(reply.choices[0].message.parsed, Capital)
@@ -43,7 +39,7 @@ def test_parse_gives_a_pydantic_model(real_server):
 
 def test_a_tool_round_trip(real_server):
     chat, messages = (
-        client_of(real_server).chat.completions,
+        openai_client(real_server).chat.completions,
         [{"role": "user", "content": "How is the weather in Paris?"}],
     )
     asked = {"model": "m", "tools": [WEATHER], "temperature": 0, "max_tokens": 60}
@@ -75,7 +71,7 @@ def test_free_text_runs_until_a_call_starts(scripted_server, stream):
         "temperature": 0,
         "extra_body": {"chat_template": LAST_MESSAGE},
     }
-    chat = client_of(scripted_server).chat.completions
+    chat = openai_client(scripted_server).chat.completions
     if stream:
         with chat.stream(**asked) as events:
             message = events.get_final_completion().choices[0].message
@@ -168,7 +164,7 @@ def test_other_servers_spellings_of_a_constraint_count(scripted_server, fields):
 def test_choices_and_prompts_come_back_in_order_and_repeat_with_a_seed(gguf_server):
     def ask(**more):
         fields = {"model": "m", "prompt": ["The cat", "My plan is"], "n": 2, "seed": 5, "max_tokens": 6, "echo": True}
-        return client_of(gguf_server).completions.create(**fields | more)
+        return openai_client(gguf_server).completions.create(**fields | more)
 
     reply = ask()
     texts = [choice.text for choice in reply.choices]
@@ -182,7 +178,7 @@ def test_choices_and_prompts_come_back_in_order_and_repeat_with_a_seed(gguf_serv
 
 
 def test_logprobs_cover_the_text_and_nothing_else(real_server):
-    client = client_of(real_server)
+    client = openai_client(real_server)
     choice = client.completions.create(
         model="m", prompt="Count: 1, 2,", echo=True, logprobs=2, temperature=0, stop=" 5"
     ).choices[0]

@@ -7,17 +7,17 @@ import signal
 import time
 from typing import Literal
 
-import openai
 import pydantic
 import pytest
 
+from tests.support.clients import openai_client
 from tests.support.local_engine import ROLE_PLAY, ROLE_PLAY_PATTERN
 from tests.support.server import error_of, sse_chunks, text_of
 
 
 @pytest.fixture
 def client(real_server):
-    with openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="unused", max_retries=0) as client:
+    with openai_client(real_server) as client:
         yield client
 
 

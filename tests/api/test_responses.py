@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from tests.support.clients import openai_client
 from tests.support.scripted_loader import script
 from tests.support.server import error_of, sse_chunks
 
@@ -26,19 +27,15 @@ class Animal(pydantic.BaseModel):
     legs: int = pydantic.Field(ge=0, le=8)
 
 
-def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-
-
 @pytest.fixture
 def real(gguf_server):
-    with client_of(gguf_server) as client:
+    with openai_client(gguf_server) as client:
         yield client.responses
 
 
 @pytest.fixture
 def scripted(scripted_server):
-    with client_of(scripted_server) as client:
+    with openai_client(scripted_server) as client:
         yield client.responses
 
 
