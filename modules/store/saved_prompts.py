@@ -4,7 +4,7 @@ from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.named_files import find_named, list_named, remove_named, save_named
-from modules.store.text_files import UnusableFileError, read_text
+from modules.store.text_files import read_text, reporting_unusable
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 _MAX_FILE_BYTES = 4 * MAX_PROMPT_CHARACTERS
@@ -49,9 +49,7 @@ def _stem(name: str) -> str:
 
 def _read_prompt(path: Path) -> str:
     """Line ends become line feeds, as in a browser's text box; all other whitespace is kept."""
-    try:
+    with reporting_unusable(path.name):
         text = read_text(path, _MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
-    except UnusableFileError as error:
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{path.name} cannot be used: {error}") from error
     check_length(text, path.name)
     return text
