@@ -13,7 +13,7 @@ from modules.api.errors import error_body, error_response
 from modules.api.reading import wait_for_disconnect
 from modules.contracts.errors import GramaryeError, as_coded
 from modules.contracts.generation import Event, EventStream
-from modules.isolation.racing import first_of
+from modules.isolation.racing import cancel_all, first_of
 
 Json = dict[str, object]
 
@@ -120,6 +120,4 @@ async def _merged(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[int, E
                     raise arrival
                 yield arrival
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)

@@ -7,7 +7,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
 from modules.store.named_files import files_in, look_up_named, not_found, remove_named, save_named
-from modules.store.text_files import UnusableFileError, decode_text, read_bytes
+from modules.store.text_files import decode_text, read_bytes, reporting_unusable
 
 _KINDS = {
     ".gbnf": ConstraintKind.GBNF,
@@ -51,25 +51,17 @@ class GrammarLibrary:
 
 
 def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:
-    try:
+    with reporting_unusable(path.name, ErrorCode.GRAMMAR_INVALID):
         return parse_constraint(path.name, read_bytes(path, _MAX_FILE_BYTES), kind)
-    except UnusableFileError as error:
-        raise _unusable(path.name, error) from error
 
 
 def parse_constraint(file_name: str, data: bytes, kind: ConstraintKind | None = None) -> Constraint:
     """The kind follows from the file's ending, or else from its text."""
-    try:
+    with reporting_unusable(file_name, ErrorCode.GRAMMAR_INVALID):
         text = decode_text(data)
-    except UnusableFileError as error:
-        raise _unusable(file_name, error) from error
     if not text.strip():
         raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{file_name} is empty. Write a grammar in it.")
     kind = kind or _KINDS.get(Path(file_name).suffix.lower()) or detect_kind(text)
     if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
         kind = ConstraintKind.CHOICE
     return Constraint(kind, text.rstrip("\r\n") if kind is ConstraintKind.REGEX else text)
-
-
-def _unusable(file_name: str, cause: UnusableFileError) -> GramaryeError:
-    return GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{file_name} cannot be used: {cause}")

@@ -19,11 +19,11 @@ class UnusableFileError(Exception):
 
 
 @contextmanager
-def reporting_unusable(file_name: str) -> Iterator[None]:
+def reporting_unusable(file_name: str, code: ErrorCode = ErrorCode.INVALID_PARAMETER) -> Iterator[None]:
     try:
         yield
     except UnusableFileError as error:
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{file_name[:250]} cannot be used: {error}") from error
+        raise GramaryeError(code, f"{file_name[:250]} cannot be used: {error}") from error
 
 
 def read_text(path: Path, max_bytes: int) -> str:
