@@ -9,12 +9,13 @@ import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import cast
 
 from modules.cluster.link import ClusterLink
 from modules.cluster.messages import Deploy, RollCall, Undeploy
 from modules.contracts.loader import LoadPlan
 from modules.engine.supervisor import Supervision, Supervisor
-from modules.isolation.child import Child, ChildExitedError
+from modules.isolation.child import Child
 
 _SILENT_DRIVER_SECONDS = 120
 _UNDEPLOY_SECONDS = 15
@@ -64,9 +65,8 @@ class _Driver(Child):
     async def _kill(self) -> None:
         """A deployment would outlive it. Where the driver cannot delete it in time, the replicas do."""
         self.send(Undeploy())
-        with contextlib.suppress(ChildExitedError, TimeoutError):
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_UNDEPLOY_SECONDS):
-                while True:
-                    await self.receive()
+                await cast(asyncio.StreamReader, self._process.stdout).read()  # Until it exits.
         self.on_roll_call(RollCall())
         await super()._kill()

@@ -79,7 +79,7 @@ class Driver:
         return replace(
             min(infos, key=lambda info: info.context_length),
             warnings=tuple(dict.fromkeys(warnings)),
-            num_slots=sum(info.num_slots for info in infos),
+            num_slots=min(info.num_slots for info in infos) * self._deploy.cluster.num_replicas,
         )
 
     async def _forward(self, submit: Submit) -> None:

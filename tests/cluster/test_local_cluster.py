@@ -173,7 +173,7 @@ def test_killing_a_replica_loses_and_repeats_no_row_of_an_extraction(server, mod
     variables = {name: head.environ()[name] for name in ("PYTHONPATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
     words, others = [f"row{number:04}" for number in range(120)], workers_in(head)
     rows, grammar, out = tmp_path / "in.jsonl", tmp_path / "word.gbnf", tmp_path / "out.jsonl"
-    rows.write_text("".join(json.dumps({"text": script(word, delay=0.005)}) + "\n" for word in words))
+    rows.write_text("".join(json.dumps({"text": script(word, delay=0.01)}) + "\n" for word in words))
     grammar.write_text("root ::= [a-z0-9]+")
     job = ["extract", rows, "--grammar", grammar, "--prompt", "{text}", "--out", out, "--user-data-dir", tmp_path]
     job += ["--model", model, "--threads", "1", "--replicas", "2", "--ray-address", address_of(head)]
