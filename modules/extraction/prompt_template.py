@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class PromptTemplate:
     def fill(self, values: Mapping[str, Any]) -> str:
         """In one go, so that braces in a cell stay text."""
         cells = {name: _cell(values, column) for name, column in self._columns.items()}
-        if not any(cell.strip() for cell in cells.values()):
+        if not any(cells.values()):
             message = f"It has nothing in {_listed(list(dict.fromkeys(self._columns.values())))}."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
         return _BRACES.sub(lambda match: match[1] or cells.get(match[2], match[0]), self._prompt)
@@ -59,7 +60,8 @@ def _cell(values: Mapping[str, Any], column: str) -> str:
     if value is None:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
+    text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # However the file was saved.
 
 
 def _listed(columns: Sequence[str]) -> str:

@@ -51,8 +51,10 @@ def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path
 
 def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_model):
     (tmp_path / "texts").mkdir()
+    (gate := tmp_path / "gate").touch()
     for number in range(60):
-        (tmp_path / f"texts/{number}.txt").write_text(script(str(number), delay=0.01))
+        held = {"loop_while": str(gate), "delay": 0.1} if number == 30 else {}
+        (tmp_path / f"texts/{number}.txt").write_text(script(str(number), **held))
     (tmp_path / "number.gbnf").write_text("root ::= [0-9]+")
     flags = [
         "texts",
@@ -72,6 +74,7 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
         process.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(is_running(child.pid) for child in children))
     assert 0 < len(out.read_text().splitlines()) < 60
+    gate.unlink()
 
     changed = run(tmp_path, *flags, "--prompt", "{text}?", env=variables)
     assert (changed.returncode, "prompt has changed" in changed.stderr, "--restart" in changed.stderr) == (

@@ -42,6 +42,10 @@ def test_an_exact_name_wins_and_a_row_may_spell_its_keys_otherwise():
     assert PromptTemplate("{city}", ["city"]).fill({" City": "Ghent\ud800"}) == "Ghent?"
 
 
+def test_the_model_reads_the_same_however_a_cell_was_saved():
+    assert PromptTemplate("<{a}>", ["a"]).fill({"a": " Zoe\u0308\r\nx "}) == "<Zo\u00eb\nx>"
+
+
 def test_a_row_with_nothing_to_read_is_not_put_to_the_model():
     with pytest.raises(GramaryeError, match=r"nothing in \{a\}, \{b\}"):
         PromptTemplate("{a} {b}", ["a", "b", "c"]).fill({"a": " ", "c": "x"})

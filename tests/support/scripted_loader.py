@@ -25,7 +25,10 @@ SPEC = LoaderSpec(
 
 
 def script(say="", **directions):
-    """It writes `say` and stops, or repeats it if `loop`. A pass takes `delay` seconds; `fault` strikes at `at`."""
+    """It writes `say` and stops, or repeats it if `loop`, or while the file `loop_while` exists.
+
+    A pass takes `delay` seconds; `fault` strikes at `at`.
+    """
     return json.dumps({"say": say, **directions}) + "\n"
 
 
@@ -85,7 +88,8 @@ class ScriptedLoader:
         time.sleep(directions.get("delay", 0))
         row = np.zeros((1, WIDTH), dtype=np.float32)
         say = directions["say"].encode()
-        position = len(written) % len(say) if directions.get("loop") else len(written)
+        is_looping = directions.get("loop") or os.path.exists(directions.get("loop_while", ""))
+        position = len(written) % len(say) if is_looping else len(written)
         row[0, say[position] if position < len(say) else EOS] = 50
         for token_id, value in directions.get("logits", {}).items():
             row[0, int(token_id)] = float(value)

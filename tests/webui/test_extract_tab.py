@@ -36,8 +36,10 @@ def test_a_real_model_fills_a_workbook(visit, gguf_server):
     assert [(cell.value, cell.data_type) for cell in sheet["A"][1:3]] == [("007", "s"), ("=1+1", "s")]
 
 
-def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, scripted_server):
-    page, rows = visit(scripted_server, "Extract"), [script(str(n), delay=0.04) for n in range(80)]
+def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, scripted_server, tmp_path):
+    page, rows = visit(scripted_server, "Extract"), [script(str(n)) for n in range(30)]
+    (gate := tmp_path / "gate").touch()
+    rows[15] = script("15", delay=0.2, loop_while=str(gate))
     data = "".join(json.dumps({"script": row}) + "\n" for row in rows).encode()
     set_up(page, "../rows.jsonl", data, "{script}", "root ::= [0-9]+")
     expect(page.locator("#extract-source tbody tr")).to_have_count(5)
@@ -52,15 +54,16 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     expect(page.locator("#extract-records tbody tr").nth(6)).to_be_visible()
     click(page, "Cancel")
     expect(progress).to_contain_text("Stopped")
+    gate.unlink()
     page.locator("#extract-prompt textarea").fill("{script} ")
     click(page, "Resume")
     expect(progress).to_contain_text("The prompt has changed")
     page.locator("#extract-prompt textarea").fill("{script}")
     click(page, "Resume")
-    expect(progress).to_contain_text("80 of 80 rows")
+    expect(progress).to_contain_text("30 of 30 rows")
     _, table = downloaded(page, lambda: click(page, "CSV"))
     outputs = [row["output"] for row in csv.DictReader(io.StringIO(table.decode("utf-8-sig"), newline=""))]
-    assert outputs == list(map(str, range(80)))
+    assert outputs == list(map(str, range(30)))
     click(page, "Discard")
     answer(page)
     expect(page.locator("#extract-records")).to_be_empty()
