@@ -1,10 +1,16 @@
-"""The child process that holds a local cluster. Ray's own processes die with it."""
+"""The child process that holds a local cluster."""
 
+import contextlib
+import os
+import pickle
+import shutil
+import time
 from pathlib import Path
 
+import psutil
 import ray
 
-from modules.isolation.channel import Channel
+from modules.isolation.channel import Channel, die_with_parent
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Only requests and events pass through it; Ray would take a third of the memory.
 _SYSTEM_CONFIG = {
@@ -15,6 +21,22 @@ _SYSTEM_CONFIG = {
 
 
 def main(channel: Channel) -> None:
+    """Outlives a killed server for a moment, to clear up: Ray's agents would stay."""
+    scratch, server = pickle.loads(channel.receive()), psutil.Process(os.getppid())
+    die_with_parent(False)
+    try:
+        channel.send(_start(scratch))
+        while os.getppid() == server.pid and server.is_running():
+            time.sleep(0.2)
+    finally:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _start(scratch: Path) -> str:
     context = ray.init(
         address="local",
         include_dashboard=False,
@@ -22,8 +44,7 @@ def main(channel: Channel) -> None:
         resources={"TPU": 0},  # Ray would ask a metadata address about them.
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
-        _temp_dir=str(Path.home() / "ray"),
+        _temp_dir=str(scratch / "ray"),
         _system_config=_SYSTEM_CONFIG,
     )
-    channel.send(context.address_info["gcs_address"])
-    channel.receive()
+    return str(context.address_info["gcs_address"])

@@ -55,6 +55,7 @@ class ClusterLink:
     async def _start_head(self) -> str:
         entry = "modules.cluster.head:main"
         self._head = await Child.start(entry, show_output=self._show_output, variables=self.variables)
+        self._head.send(Path(self._home.name))
         try:
             async with asyncio.timeout(_START_SECONDS):
                 return cast(str, await self._head.receive())

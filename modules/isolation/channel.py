@@ -49,12 +49,16 @@ class Channel:
         return data
 
 
+def die_with_parent(should_die: bool) -> None:
+    """Works even while native code holds the GIL and no thread can notice the closed pipe."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if should_die else 0)
+
+
 def run_child(entry: str) -> None:
     """The first code of a child process: calls `module:function` with its channel."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows sends Ctrl+C here too; the parent ends its children.
-    if sys.platform == "linux":
-        # Works even while native code holds the GIL and no thread can notice the closed pipe.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent(True)
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     # Libraries print and prompt; neither may touch the channel.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
