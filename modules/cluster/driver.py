@@ -67,14 +67,17 @@ class Driver:
     async def _serve(self) -> None:
         self._handle = await self._application.submit()
         caller = RollCaller(self._handle, self._deploy, self._channel.send)
-        await first_of(caller.keep_calling(), self._application.wait_until_loaded())
+        await asyncio.gather(caller.keep_calling(), self._announce(caller))
+
+    async def _announce(self, caller: RollCaller) -> None:
+        await self._application.wait_until_loaded()
         await caller.call()
         self._channel.send(Loaded(await self._describe()))
-        await caller.keep_calling()
 
     async def _describe(self) -> ModelInfo:
         """The nodes may differ, and a request must fit whichever it reaches."""
-        infos: list[ModelInfo] = await self._handle.broadcast("describe").results_async()
+        while not (infos := [each for each in await ask_all(self._handle, "describe") if isinstance(each, ModelInfo)]):
+            await asyncio.sleep(1)  # The router may not know of the replicas yet.
         warnings = [*(warning for info in infos for warning in info.warnings), *await self._application.warnings()]
         return replace(
             min(infos, key=lambda info: info.context_length),

@@ -62,9 +62,9 @@ class RollCaller:
 async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[object]:
     """Each replica's answer or exception; none if there is no replica, or one keeps silent."""
     try:
-        return await handle.broadcast(method, *arguments).results_async(
-            timeout_s=_ANSWER_SECONDS, return_exceptions=True
-        )
+        # Ray's own timeout uses wait_for, which in Python 3.11 loses a cancellation that comes with the answer.
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await handle.broadcast(method, *arguments).results_async(return_exceptions=True)
     except (TimeoutError, RayServeException) as error:
         logger.debug("The replicas did not answer %s: %r", method, error)
         return []
