@@ -94,12 +94,12 @@ def error_in(text: str) -> GramaryeError | None:
     """Of a replica that did not start, Serve keeps only the traceback's text."""
     if match := re.search(r"<gramarye>(\[.*\])</gramarye>", text):
         code, message, param, details = json.loads(match[1])
-        return GramaryeError(ErrorCode(code), message, param, **details)
+        return GramaryeError(ErrorCode[code], message, param, **details)
     return None
 
 
 def _written(error: GramaryeError) -> str:
-    return f"<gramarye>{json.dumps([error.code, error.message, error.param, error.details])}</gramarye>"
+    return f"<gramarye>{json.dumps([error.code.name, error.message, error.param, error.details])}</gramarye>"
 
 
 def _keep_grpc_on_loopback() -> None:
