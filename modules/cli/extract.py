@@ -51,7 +51,8 @@ def run(flags: Namespace, registry: Registry) -> int:
         raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
     except (KeyboardInterrupt, GramaryeError):
         if job.tally.num_done:
-            print(f"{job.tally.num_done:,} rows are saved. The same command goes on from there.", file=sys.stderr)
+            command = "The same command" + " without --restart" * flags.restart
+            print(f"{job.tally.num_done:,} rows are saved. {command} goes on from there.", file=sys.stderr)
         raise
     _report(job.tally, flags)
     return int(job.tally.num_failed == job.tally.num_done)
@@ -71,21 +72,24 @@ def _recipe(flags: Namespace) -> Recipe:
     kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
-    return Recipe(model, flags.prompt, read_constraint(flags.schema or flags.grammar, kind), settings, flags.system)
+    constraint = read_constraint(flags.schema or flags.grammar, kind)
+    return Recipe(model, flags.prompt, constraint, settings, flags.system, tuple(getattr(flags, "lora", ())))
 
 
 async def _extract(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
     async with AsyncExitStack() as stack:
         grammars = await stack.enter_async_context(aclosing(GrammarService()))
         await grammars.compile(recipe.constraint, flags.finish_in_budget)
-        if flags.restart:
-            journal.discard()
-        job.resume()
+        if not flags.restart:
+            job.resume()
         if job.tally.num_done:
             print(f"{job.tally.num_done:,} of {job.tally.num_rows:,} rows were done earlier.", file=sys.stderr)
         if not job.num_left(flags.limit):
             return
         engine = await _load(stack, recipe.model, flags, registry)
+        if flags.restart:  # Only now, so that a slip in the model's name costs nothing.
+            journal.discard()
+            job.resume()
         responder = await stack.enter_async_context(aclosing(Responder(grammars)))
         with row_bar(job.tally.num_done, job.tally.num_done + job.num_left(flags.limit)) as bar:
             await job.run(responder, engine, flags.limit, bar.update)

@@ -8,7 +8,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.journal import Record
 from modules.tables.table import column_key
 
-MAX_COLUMNS = 10_000
+MAX_FIELDS = 10_000
 
 _Path = tuple[str, ...]
 
@@ -25,8 +25,8 @@ class Layout:
                 if path not in has_value:  # An optional field goes where the schema has it, however late it shows.
                     self._outputs.insert(0 if previous is None else self._outputs.index(previous) + 1, path)
                 has_value[path], previous = has_value.get(path, False) or value is not None, path
-            if len(self._inputs) + len(self._outputs) > MAX_COLUMNS:
-                message = f"The records have more than {MAX_COLUMNS:,} different fields. Take them as JSON Lines."
+            if len(self._outputs) > MAX_FIELDS:
+                message = f"The records have more than {MAX_FIELDS:,} different fields. Take them as JSON Lines."
                 raise GramaryeError(ErrorCode.TOO_LARGE, message)
         parents = {path[:length] for path in self._outputs for length in range(len(path))}
         self._outputs = [path for path in self._outputs if has_value[path] or path not in parents]

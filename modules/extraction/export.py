@@ -6,6 +6,7 @@ from pathlib import Path
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.columns import Layout
 from modules.extraction.journal import JSON_SUFFIXES, Journal, write_record
+from modules.store.atomic import open_atomically
 from modules.tables.writing import max_rows, write_table
 
 _SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".xlsx")
@@ -25,9 +26,12 @@ def export(journal: Journal, path: Path, num_records: int) -> list[str]:
     if path == journal.path:
         return []
     if path.suffix.lower() in JSON_SUFFIXES:
-        with path.open("wb") as file:
+        with open_atomically(path) as file:
             for record in islice(journal.records(), num_records):
                 write_record(file, record)
         return []
     layout = Layout(islice(journal.records(), num_records))
-    return write_table(path, layout.names, map(layout.cells, islice(journal.records(), num_records)))
+    warnings = write_table(path, layout.names, map(layout.cells, islice(journal.records(), num_records)))
+    if path == journal.out:
+        journal.note_table_written()
+    return warnings

@@ -1,5 +1,6 @@
 """The finished records of a job, as JSON Lines in input order, and a note of what they were made from."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from modules.store.atomic import write_atomically
 
 FORMAT_VERSION = 1
 JSON_SUFFIXES = (".jsonl", ".ndjson")
+_RECORD_START = b'{"input"'
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # Some readers split lines at these.
 
 
@@ -36,15 +38,20 @@ class Journal:
         self.out = out
         self.path = out if out.suffix.lower() in JSON_SUFFIXES else out.with_name(f".{out.name}.rows")
         self._note = out.with_name(f".{out.name}.job")
+        self._lock_path = out.with_name(f".{out.name}.lock")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.out.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.out.with_name(f".{self.out.name}.lock"), blocking=False).acquire()
+            self.out.parent.mkdir(parents=True, exist_ok=True)
+            self._lock_path.touch()
+            lock = FileLock(self._lock_path, blocking=False).acquire()
         except Timeout:
             message = f"Another run is writing {self.out.name}. Wait for it, or choose another file."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from None
+        except OSError as error:
+            message = f"Nothing can be written in {self.out.parent} ({error.strerror}). Choose another folder."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
         with lock:
             yield
 
@@ -67,8 +74,10 @@ class Journal:
     def claim(self, fingerprint: Mapping[str, str], num_rows: int) -> None:
         """Raises unless what is there, if anything, was made from the same."""
         note = self._read_note()
-        if note is None and self.out.exists() and self.out.stat().st_size:
-            raise CannotResumeError(f"{self.out.name} exists already, and is not the output of an earlier run.")
+        if self.out.exists() and self.out.stat().st_size and not (note and self._is_own_output(note)):
+            raise CannotResumeError(
+                f"{self.out.name} exists already, and is not as an earlier run left it. Move it away to keep it."
+            )
         if note and next(self.records(), None):
             if changed := [part for part, digest in fingerprint.items() if note["made_from"].get(part) != digest]:
                 have = "has" if len(changed) == 1 else "have"
@@ -77,12 +86,27 @@ class Journal:
                 )
             return
         self.path.write_bytes(b"")
-        note = {"format": FORMAT_VERSION, "made_from": fingerprint, "rows": num_rows}
-        write_atomically(self._note, json.dumps(note, indent=1).encode())
+        self._write_note({"format": FORMAT_VERSION, "made_from": fingerprint, "rows": num_rows})
+
+    def note_table_written(self) -> None:
+        self._write_note({**(self._read_note() or {}), "table": self._digest_of_output()})
 
     def cut_torn_end(self) -> None:
         with self.path.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def _is_own_output(self, note: Mapping[str, Any]) -> bool:
+        if self.out != self.path:
+            return bool(note.get("table") == self._digest_of_output())
+        with self.out.open("rb") as file:  # Its lines are checked as the job resumes.
+            return _RECORD_START.startswith(file.read(len(_RECORD_START)))
+
+    def _digest_of_output(self) -> str:
+        with self.out.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _write_note(self, note: Mapping[str, Any]) -> None:
+        write_atomically(self._note, json.dumps(note, indent=1).encode())
 
     def _parsed(self, line: bytes, number: int) -> Record:
         try:

@@ -12,7 +12,7 @@ from modules.tables.table import column_key
 MAX_PROMPT_CHARACTERS = 200_000
 _MAX_LISTED_COLUMNS = 30
 _BRACES = re.compile(r"\{(\{[^{}\"]+\})\}|\{([^{}]+)\}")
-_NOT_A_NAME = re.compile(r"[\"':]|^[\W_]*$")  # So that an example in JSON needs no escaping.
+_NOT_A_NAME = re.compile(r"[\":]|^\s*'|^[\W_]*$")  # So that an example in JSON needs no escaping.
 
 
 def named_columns(prompt: str) -> list[str]:

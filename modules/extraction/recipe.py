@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import ReplySettings
@@ -17,6 +18,7 @@ class Recipe:
     constraint: Constraint
     settings: ReplySettings
     system: str = ""
+    adapters: tuple[str, ...] = ()
 
     @property
     def gives_json(self) -> bool:
@@ -30,7 +32,7 @@ class Recipe:
         sampling = self.settings.sampling.model_dump(mode="json", exclude_defaults=True)
         source = self.constraint.source.replace("\r\n", "\n")
         parts = {
-            "model": PurePath(self.model).name,
+            "model": [_short_name(self.model), *(PurePath(name).name for name in self.adapters)],
             "prompt": [self.system, self.prompt],
             "schema or grammar": json.dumps(json.loads(source)) if self.gives_json else source,
             "sampling": [sampling, self.settings.max_tokens, self.settings.finish_in_budget],
@@ -38,6 +40,11 @@ class Recipe:
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
         }
+
+
+def _short_name(model: str) -> str:
+    """With its owner or folder, since many are called "final"; but no more, so that a job can move to another disk."""
+    return "/".join((Path(model).resolve() if os.path.exists(model) else PurePath(model)).parts[-2:])
 
 
 class InputDigest:

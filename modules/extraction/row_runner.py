@@ -6,9 +6,13 @@ import math
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import replace
+from http import HTTPStatus
+from typing import cast
 
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine, Finished, TextDelta
+from modules.contracts.generation import Engine, Finished, ReplySettings, TextDelta
 from modules.conversation.chat import Chat
 from modules.conversation.responder import Responder
 from modules.extraction.journal import Record
@@ -20,7 +24,7 @@ INCOMPLETE = "incomplete"
 _RUNNING_PER_SLOT = 2  # So that the next row is ready when a slot comes free.
 _HELD_PER_SLOT = 32  # Finished rows wait behind a slow one.
 _MAX_RUNNING = 256
-_PASSING_FAULTS = (ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED, ErrorCode.OUT_OF_MEMORY)
+_HARMLESS_PROMPT = "Hello."
 # Whether each runs alone. The last does, so that a row which kills the worker takes no other with it.
 _ATTEMPTS = (False, False, True)
 _BUSY_SECONDS = 1
@@ -39,7 +43,7 @@ class RowRunner:
         self.warnings: dict[str, None] = {}
 
     async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
-        """Raises only when the model is gone, which no row should be blamed for."""
+        """Raises only when the model cannot answer at all, which no row should be blamed for."""
         tasks: deque[asyncio.Task[Record]] = deque()
         try:
             async for row in rows:
@@ -62,24 +66,30 @@ class RowRunner:
             return _failed(row, error.code, error.message)
         for is_alone in _ATTEMPTS:
             async with self._alone() if is_alone else self._places:
-                record = await self._attempt(row, prompt)
-                is_final = not record["error"] or record["error"]["code"] not in _PASSING_FAULTS
-                if record["error"] and (is_final or is_alone):
-                    await self._engine.tokenize("")  # Raises if the fault is the model's and not the row's.
-            if is_final:
+                record, may_pass = await self._attempt(row, prompt, is_alone)
+            if not may_pass:
                 break
         return record
 
-    async def _attempt(self, row: Row, prompt: str) -> Record:
-        while True:
-            try:
-                return self._finished(row, *await self._ask(prompt))
-            except GramaryeError as error:
-                if error.code is ErrorCode.MODEL_UNLOADED:
-                    raise
-                if error.code is not ErrorCode.OVERLOADED:
-                    return _failed(row, error.code, error.message)
-            await asyncio.sleep(_BUSY_SECONDS)
+    async def _attempt(self, row: Row, prompt: str, is_alone: bool) -> tuple[Record, bool]:
+        """Also says whether another attempt might end otherwise."""
+        settings = self._recipe.settings
+        try:
+            text, finished = await self._ask(prompt, settings, self._recipe.constraint)
+        except GramaryeError as error:
+            if is_alone or not _is_the_servers(error):
+                await self._require_working_model(is_alone)
+            return _failed(row, error.code, error.message), _is_the_servers(error)
+        record = self._finished(row, text, finished)
+        was_stopped = bool(record["error"]) and finished.usage.num_completion_tokens != settings.max_tokens
+        return record, was_stopped
+
+    async def _require_working_model(self, is_alone: bool) -> None:
+        try:
+            await self._ask(_HARMLESS_PROMPT, replace(self._recipe.settings, max_tokens=1), None)
+        except GramaryeError as error:
+            if is_alone or not _is_the_servers(error):  # Otherwise another row may have caused it.
+                raise
 
     def _finished(self, row: Row, text: str, finished: Finished) -> Record:
         self.warnings |= dict.fromkeys(finished.warnings[: _MAX_WARNINGS - len(self.warnings)])
@@ -89,19 +99,18 @@ class RowRunner:
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
         return Record(input=row.values, output=output, error=None)
 
-    async def _ask(self, prompt: str) -> tuple[str, Finished]:
-        recipe, pieces = self._recipe, []
-        system = [{"role": "system", "content": recipe.system}] if recipe.system else []
+    async def _ask(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> tuple[str, Finished]:
+        system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
         chat = Chat([*system, {"role": "user", "content": prompt}])
-        async with aclosing(
-            self._responder.answer(self._get_engine, chat, recipe.settings, recipe.constraint)
-        ) as events:
-            async for event in events:
-                if isinstance(event, TextDelta):
-                    pieces.append(event.text)
-                elif isinstance(event, Finished):
-                    finished = event
-        return "".join(pieces), finished
+        while True:
+            try:
+                async with aclosing(self._responder.answer(self._get_engine, chat, settings, constraint)) as stream:
+                    events = [event async for event in stream]
+                return "".join(e.text for e in events if isinstance(e, TextDelta)), cast(Finished, events[-1])
+            except GramaryeError as error:
+                if error.code is not ErrorCode.OVERLOADED:
+                    raise
+            await asyncio.sleep(_BUSY_SECONDS)
 
     async def _get_engine(self) -> Engine:
         return self._engine
@@ -112,6 +121,10 @@ class RowRunner:
             for _ in range(self._num_places):
                 await places.enter_async_context(self._places)
             yield
+
+
+def _is_the_servers(error: GramaryeError) -> bool:
+    return error.code.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def _failed(row: Row, code: str, message: str, **more: str) -> Record:

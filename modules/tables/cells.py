@@ -12,6 +12,8 @@ from modules.tables.decoding import has_undecoded, replace_undecoded
 MAX_CELL_CHARACTERS = 32_767  # Excel counts in UTF-16.
 _MAX_EXACT_INTEGER = 10**15 - 1
 _FORMULA = re.compile(r" *[\t\r]|[\s\0-\x1f\ufeff\u200b]*[-=+@＝＋－＠]")
+# Where Excel expects semicolons, it splits a comma file at them and at line breaks, whatever the quotes say.
+_BEFORE_INNER_FORMULA = re.compile(r"[;\r\n](?=[=@]|[-+][^;\r\n]{0,200}[(|])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)*([eE][-+]?[0-9]+)?")
 _FRAGILE_NUMBER = re.compile(r"0[0-9]+|-?[0-9]{16,}")
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -28,7 +30,12 @@ def csv_cell(value: object, warnings: CellWarnings) -> str:
         warnings.add("Excel drops leading zeros and digits past the 15th when it opens a CSV file; XLSX keeps them")
     if len(text) > MAX_CELL_CHARACTERS:
         warnings.add(f"Text of over {MAX_CELL_CHARACTERS:,} characters is whole in the file, but too long for Excel")
-    if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
+    start = opening.end() if (opening := _FORMULA.match(text)) else 0
+    rest, count = _BEFORE_INNER_FORMULA.subn(r"\g<0>'", text[start:])
+    if count:
+        text = text[:start] + rest
+        warnings.add("Text like a formula after a semicolon or a line break has an apostrophe before it")
+    if opening and not _NEGATIVE_NUMBER.fullmatch(text):
         warnings.add("Text that looks like a formula has an apostrophe before it; XLSX and JSON Lines need none")
         return f"'{text}"
     return text

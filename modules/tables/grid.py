@@ -106,9 +106,11 @@ class _Body:
             return "has fewer cells than the header, so the last ones are empty. Check for a line break out of quotes."
         if len(record.cells) > self._padded_width:
             return "has more cells than the header. The last ones are empty, and were left out."
-        if record.num_lines > 1 and self._width > 1:
+        if record.num_lines > 1 and self._width == 1:
+            return "has a quoted cell of several lines. If they are rows, remove the stray quote."
+        if record.num_lines > 1:
             lines = delimiter.join(record.cells).split("\n")
-            if all(line.count(delimiter) == self._width - 1 for line in lines):
+            if all(line.count(delimiter) >= self._width - 1 for line in lines):
                 return "has a quoted cell whose lines look like rows. If they are, remove the stray quote."
         return None
 

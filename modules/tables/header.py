@@ -25,7 +25,9 @@ def find_header(sample: Sequence[Record], wanted: Sequence[str]) -> int:
     guess = _guess(candidates, used)
     matches = [count_wanted(record, wanted) for record in sample[:_MAX_TITLE_ROWS]]
     if matches[guess] == max(matches):
-        return guess
+        # A title or a line such as "Product, Kettle" may hold a column's name too.
+        rivals = (at for at in range(guess + 1, min(len(candidates), 10)) if 0 < matches[at] == matches[guess])
+        return next((at for at in rivals if _is_set_off_header(sample, at, guess)), guess)
     named = matches.index(max(matches))
     is_value = (  # A cell below a good header may happen to equal a name that the header lacks.
         named > guess
@@ -34,6 +36,11 @@ def find_header(sample: Sequence[Record], wanted: Sequence[str]) -> int:
         and name_share(sample[named]) < name_share(sample[guess])
     )
     return guess if is_value else named
+
+
+def _is_set_off_header(sample: Sequence[Record], index: int, earlier: int) -> bool:
+    record = sample[index]
+    return not record.follows(sample[index - 1]) and name_share(record) == 1 and record.cells != sample[earlier].cells
 
 
 def count_wanted(record: Record, wanted: Sequence[str]) -> int:

@@ -12,6 +12,7 @@ _ASIAN_DATE_IDS = (*range(27, 37), *range(50, 59))
 _DURATION = re.compile(r"\[(h+|m+|s+)\]", re.IGNORECASE)
 _LITERAL = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
 _CODE_PIECE = re.compile(r'"([^"]*)"|\\(.)|([-+/ ()])|(0)')  # As in 00000, 000-00-0000 or "No. "0000.
+_WRITTEN_ZEROS = re.compile(r'(\\0|"0+")(?:#+|0)')  # A common way to keep a phone number's first digit.
 
 
 def built_in_format(format_id: int) -> str:
@@ -64,6 +65,9 @@ def _padded(number: Decimal, signs: str) -> str:
 
 def _as_code(number: Decimal, code: str) -> str | None:
     """A postal code or the like, whose format has zeros and text alone."""
+    if zeros := _WRITTEN_ZEROS.fullmatch(code):
+        return zeros[1].strip('\\"') + _plain(number)
+    code = code.replace("#", "0") if code.startswith("0") else code  # After a zero, every place is filled.
     pieces = _CODE_PIECE.findall(code)
     num_digits = sum(bool(zero) for *_, zero in pieces)
     digits = _plain(number).zfill(num_digits)

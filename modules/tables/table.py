@@ -42,8 +42,8 @@ class Table:
 
 
 def column_key(name: str) -> str:
-    """The form under which names match regardless of case and stray spaces."""
-    return tidy_name(unicodedata.normalize("NFKC", name)).casefold()
+    """The form under which names match regardless of case, stray spaces and the kind of apostrophe."""
+    return tidy_name(unicodedata.normalize("NFKC", name)).casefold().replace("’", "'")
 
 
 def tidy_name(name: str) -> str:

@@ -92,11 +92,13 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
     ("flags", "words"),
     [
         (["--prompt", "{txt}"], "The columns are {text}"),
+        (["--restart"], "none"),
+        (["--out", "out.csv/out.csv"], "Nothing can be written"),
         (["--out", "in.csv"], "what is being read"),
         (["--schema", "in.csv", "--restart"], "JSON"),
     ],
 )
-def test_a_mistake_is_named_before_any_model_is_loaded(tmp_path, flags, words):
+def test_a_mistake_is_named_and_costs_no_earlier_output(tmp_path, flags, words):
     (tmp_path / "in.csv").write_text("text\nhello\n")
     (tmp_path / "any.json").write_text("{}")
     (tmp_path / "out.csv").write_text("kept")

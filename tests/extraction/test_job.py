@@ -8,12 +8,14 @@ from dataclasses import replace
 import pytest
 
 from modules.contracts.constraints import Constraint, ConstraintKind
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.contracts.parameters import SamplingParams
+from modules.contracts.users import OWNER
 from modules.conversation.responder import Responder
 from modules.engine.supervisor import Supervision, Supervisor
+from modules.extraction.export import export
 from modules.extraction.job import Job
 from modules.extraction.journal import CannotResumeError, Journal
 from modules.extraction.recipe import Recipe
@@ -24,7 +26,7 @@ from tests.support.scripted_loader import SPEC, script
 pytestmark = pytest.mark.anyio
 
 SCHEMA = Constraint(ConstraintKind.JSON_SCHEMA, '{"type": "array", "uniqueItems": true}')
-RECIPE = Recipe("model", "{script}", SCHEMA, ReplySettings(SamplingParams(temperature=0), 40))
+RECIPE = Recipe("owner/model", "{script}", SCHEMA, ReplySettings(SamplingParams(temperature=0), 40))
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +118,8 @@ async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_pa
         ({"prompt": "{script} "}, "The prompt has changed"),
         ({"system": "Be brief."}, "The prompt has changed"),
         ({"constraint": replace(SCHEMA, source="{}"), "model": "other"}, "model and the schema or grammar have"),
+        ({"model": "rival/model"}, "The model has"),
+        ({"adapters": ("legal",)}, "The model has"),
         ({"settings": replace(RECIPE.settings, max_tokens=9)}, "sampling"),
         ({"scripts": numbered(4)}, "The input has changed"),
         ({"scripts": [*numbered(2), "later"]}, "The input has changed"),
@@ -126,11 +130,15 @@ async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engi
     recipe = replace(RECIPE, **{name: value for name, value in change.items() if name != "scripts"})
     with pytest.raises(CannotResumeError, match=words):
         prepared(tmp_path, change.get("scripts", numbered(3)), recipe)
-    respelled = replace(RECIPE, model="/elsewhere/model", constraint=replace(SCHEMA, source=f" {SCHEMA.source}\r\n"))
+    respelled = replace(
+        RECIPE, model="/elsewhere/owner/model", constraint=replace(SCHEMA, source=f" {SCHEMA.source}\r\n")
+    )
     assert prepared(tmp_path, numbered(3), respelled).tally.num_done == 2
 
 
-@pytest.mark.parametrize(("edit", "words"), [(lambda lines: lines[1:], "edited"), (lambda _: ["?\n"], "Line 1")])
+@pytest.mark.parametrize(
+    ("edit", "words"), [(lambda lines: lines[1:], "edited"), (lambda lines: [lines[0], "?\n"], "Line 2")]
+)
 async def test_an_edited_output_is_noticed(tmp_path, responder, engine, edit, words):
     await prepared(tmp_path, numbered(3)).run(responder, engine)
     out = tmp_path / "out.jsonl"
@@ -147,11 +155,43 @@ async def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, respond
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
-def test_someone_elses_file_is_not_overwritten(tmp_path, out):
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_someone_elses_file_is_not_overwritten(tmp_path, out, has_begun):
+    if has_begun:
+        prepared(tmp_path, numbered(1), out=out)
     (tmp_path / out).write_text("precious")
     with pytest.raises(CannotResumeError, match="exists already"):
         prepared(tmp_path, numbered(1), out=out)
     assert (tmp_path / out).read_text() == "precious"
+
+
+async def test_a_table_that_was_edited_is_not_overwritten(tmp_path, responder, engine):
+    out = tmp_path / "out.csv"
+    await prepared(tmp_path, numbered(3), out=out.name).run(responder, engine, limit=2)
+    export(Journal(out), out, 2)
+    assert prepared(tmp_path, numbered(3), out=out.name).num_left() == 1
+    out.write_bytes(out.read_bytes() + b"corrected")
+    with pytest.raises(CannotResumeError, match="Move it away"):
+        prepared(tmp_path, numbered(3), out=out.name)
+    out.unlink()
+    assert prepared(tmp_path, numbered(3), out=out.name).num_left() == 1
+
+
+@pytest.mark.parametrize("code", [ErrorCode.OUT_OF_MEMORY, ErrorCode.GENERATION_FAILED, ErrorCode.MODEL_INVALID])
+async def test_a_model_that_fails_every_prompt_stops_the_job(tmp_path, responder, engine, monkeypatch, code):
+    def generate(_):
+        raise GramaryeError(code, "broken")
+
+    monkeypatch.setattr(engine, "generate", generate)
+    with pytest.raises(GramaryeError, match="broken"):
+        await prepared(tmp_path, numbered(9)).run(responder, engine)
+    assert outcomes(tmp_path) == []
+
+
+async def test_rows_that_a_stop_request_cuts_short_are_asked_again(tmp_path, responder, engine):
+    job = prepared(tmp_path, numbered(9, delay=0.01))
+    await job.run(responder, engine, on_row=lambda: job.tally.num_done == 1 and engine.stop_replies(OWNER))
+    assert outcomes(tmp_path) == [[number] for number in range(9)]
 
 
 def test_two_runs_cannot_share_an_output(tmp_path):

@@ -25,6 +25,7 @@ def test_a_prompt_is_filled(prompt, filled):
     ("prompt", "words"),
     [
         ("{nmae}", r"\{nmae\}, which is no column.*\{Name\}, \{name\}, \{city\}"),
+        ("{city} {Ann's note}", "no column"),
         ("{NAME}", "fits several"),
         ("no braces", "names no column"),
         ("{{city}}", "names no column"),
@@ -44,6 +45,10 @@ def test_an_exact_name_wins_and_a_row_may_spell_its_keys_otherwise():
 
 def test_the_model_reads_the_same_however_a_cell_was_saved():
     assert PromptTemplate("<{a}>", ["a"]).fill({"a": " Zoe\u0308\r\nx "}) == "<Zo\u00eb\nx>"
+
+
+def test_either_apostrophe_matches():
+    assert PromptTemplate("{ann's}", ["Ann’s"]).fill({"Ann’s": "x"}) == "x"
 
 
 def test_a_row_with_nothing_to_read_is_not_put_to_the_model():

@@ -177,3 +177,25 @@ def test_a_fault_of_the_whole_file_names_its_cause(opened, text, options, words)
 
 def test_names_match_regardless_of_case_spaces_and_composition():
     assert column_key(" Gro\u0308ße\xa0 des\nTexts\u200b") == column_key("GRÖSSE DES TEXTS")
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "row"),
+    [
+        (
+            "Product,Kettle\nExported,2024-01-01\n\nproduct,review\nA,good\n",
+            "product",
+            {"product": "A", "review": "good"},
+        ),
+        ("Reviews\n\nreviews\ngood one\n", "reviews", {"reviews": "good one"}),
+    ],
+)
+def test_a_title_that_holds_a_columns_name_is_still_a_title(opened, content, name, row):
+    assert values(opened(content, [name])) == [row]
+
+
+@pytest.mark.parametrize(
+    "content", ['id,text\n1,"A TV\n2,fine, ok\n3,it is 55"\n4,x', 'text\n"A TV\nfine\nit is 55"\nx']
+)
+def test_rows_between_two_stray_quotes_are_pointed_out(opened, content):
+    assert "stray quote" in " ".join(opened(content, ["text"]).notes)

@@ -102,3 +102,10 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, name):
 
     monkeypatch.setattr(sheets, "_SURVEYED_ROWS", 10)
     assert peak_bytes(300) * 1.5 > peak_bytes(1500)
+
+
+def test_a_formula_inside_a_cell_stays_text_where_excel_splits_at_semicolons(tmp_path):
+    cells = ["ok;=1+1;", "a\n+cmd|x", "a;-5", "list:\n- milk"]
+    assert write_table(tmp_path / "out.csv", ["text"], [[cell] for cell in cells])
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [cell for [cell] in csv.reader(file)][1:] == ["ok;'=1+1;", "a\n'+cmd|x", *cells[2:]]

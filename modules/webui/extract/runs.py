@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from modules.api.services import Services
@@ -68,7 +68,8 @@ class Runs:
     async def _work(self, run: Run, read: Callable[[], Table], recipe_for: Callable[[str], Recipe]) -> None:
         try:
             model, engine = await self._services.host.find()
-            recipe = recipe_for(model)
+            adapters = next(status.loras for status in self._services.host.statuses() if status.name == model)
+            recipe = replace(recipe_for(model), adapters=adapters)
             await self._services.grammars.compile(recipe.constraint)
             job = Job(await asyncio.to_thread(read), recipe, run.journal)
             await asyncio.to_thread(job.survey)
@@ -79,7 +80,7 @@ class Runs:
                 run.job, run.tally = job, job.tally
                 await job.run(self._services.responder, engine, TRIAL_ROWS if run.is_trial else None)
         except CannotResumeError as error:
-            run.problem = f"{error} Download the results if you want them, and then discard them."
+            run.problem = f"{error} Change that back to go on, or download the results and discard them."
         except Exception as error:
             run.problem = as_coded(error).message
 

@@ -90,13 +90,18 @@ def _store(folder: Path, files: Sequence[File]) -> None:
     names = [_plain_name(file.name) for file in files]
     if len({name.casefold() for name in names}) < len(names):
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Two of the files have the same name. Rename one.")
-    is_table = len(files) == 1 and not names[0].lower().endswith(_TEXT_SUFFIXES)
+    is_table = len(files) == 1 and (not names[0].lower().endswith(_TEXT_SUFFIXES) or _has_tabbed_header(files[0]))
     if (folder / "input").exists():
         shutil.rmtree(folder / "input")
     place = folder / "input" if is_table else folder / "input" / "texts"
     place.mkdir(parents=True)
     for name, file in zip(names, files, strict=True):
         (place / name).write_bytes(file.data)
+
+
+def _has_tabbed_header(file: File) -> bool:
+    """As Excel's "Unicode Text" has, which ends in .txt."""
+    return bool(re.match(rb"[^\t\r\n]+\t", file.data))
 
 
 def _plain_name(name: str) -> str:
