@@ -1,6 +1,7 @@
 """The server's way to a cluster: one that exists, or one that it starts on loopback."""
 
 import asyncio
+import logging
 import os
 import secrets
 import site
@@ -13,6 +14,8 @@ from modules.access.origins import is_loopback
 from modules.cluster.settings import ClusterSettings, host_and_port
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.isolation.child import Child, ChildExitedError
+
+logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _START_SECONDS = 120
@@ -45,7 +48,11 @@ class ClusterLink:
         async with self._starting:
             if not (self._head and self._head.is_alive and self._head_address):
                 await self._stop_head()
-                self._head_address = await self._start_head()
+                try:
+                    self._head_address = await self._start_head()
+                except GramaryeError as error:  # Ray gives its node 30 seconds, which a busy machine can miss.
+                    logger.warning("%s Trying once more.", error)
+                    self._head_address = await self._start_head()
             return self._head_address
 
     async def aclose(self) -> None:
