@@ -64,7 +64,7 @@ async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> 
     try:
         # Ray's own timeout uses wait_for, which in Python 3.11 loses a cancellation that comes with the answer.
         async with asyncio.timeout(_ANSWER_SECONDS):
-            return await handle.broadcast(method, *arguments).results_async(return_exceptions=True)
+            return list(await handle.broadcast(method, *arguments).results_async(return_exceptions=True))
     except (TimeoutError, RayServeException) as error:
         logger.debug("The replicas did not answer %s: %r", method, error)
         return []
