@@ -29,7 +29,7 @@ from modules.webui.theme import theme
 from modules.webui.transfers import Transfers
 from modules.webui.wiring import Wiring, widget
 from modules.webui.workbench.tab import WorkbenchTab
-from modules.webui.writing import Writer
+from modules.webui.writer import Writer
 
 _TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
 _MAX_READING_SECONDS = 60

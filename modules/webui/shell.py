@@ -9,7 +9,7 @@ from modules.api.services import Services
 from modules.store.database import Database
 from modules.webui.parameters_tab import ParametersTab
 from modules.webui.wiring import Wiring
-from modules.webui.writing import Writer
+from modules.webui.writer import Writer
 
 
 @dataclass(frozen=True)

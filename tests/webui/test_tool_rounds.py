@@ -32,7 +32,7 @@ from modules.webui.chat.cast import Cast
 from modules.webui.chat.desk import ChatKey, Desk
 from modules.webui.chat.reply import Reply
 from modules.webui.chat.toolbox import Toolbox, TrustedTools
-from modules.webui.writing import Writer
+from modules.webui.writer import Writer
 from tests.support.extensions import application_in, write_extension
 
 pytestmark = pytest.mark.anyio

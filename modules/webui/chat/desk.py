@@ -12,7 +12,8 @@ from modules.store.chat_records import MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.database import Database
 from modules.webui.chat.reply import Decision, Reply, no_longer_waiting
-from modules.webui.writing import Writer, Writing
+from modules.webui.writer import Writer
+from modules.webui.writing import Writing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
