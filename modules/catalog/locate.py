@@ -1,18 +1,17 @@
 """From what the user typed to a model on disk."""
 
-import json
 import logging
 import os
 import re
 from pathlib import Path
 
 from modules.catalog.downloads.names import is_downloadable
+from modules.catalog.inspection.layout import first_shard
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 logger = logging.getLogger(__name__)
 
 _UNDECODED = re.compile(r"[\ud800-\udfff]")  # No reply can carry such a name.
-_LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 _MAX_NAME_LENGTH = 4096
 
 
@@ -44,13 +43,5 @@ def find_on_disk(name: str, models_dir: Path) -> Path | None:
     )
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a whole model has."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").is_file() or not index.is_file():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-
-
 def _is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and not _LATER_SHARD.search(path.name)
+    return path.suffix.lower() == ".gguf" and first_shard(path) == path

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import gradio as gr
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from modules.api.bodies import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from modules.api.errors import invalid_body
 from modules.contracts.generation import ReplySettings
 from modules.contracts.parameter_forms import as_text, read_strings
@@ -20,13 +21,13 @@ _COMMON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed
 _NOT_SHOWN = ("penalty_alpha",)
 _KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # They belong to an experiment, not to a style.
 _LEAST_ROOM = 512  # Old turns are dropped before a reply gets less than this.
-_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class _Length(BaseModel):
     max_tokens: int = Field(ge=0, le=2**24)
     context_limit: int = Field(ge=0, le=2**24)
-    stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=256)
+    stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=MAX_STOP_STRINGS)
     finish_in_budget: bool
     add_bos: bool
 

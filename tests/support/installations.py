@@ -1,12 +1,12 @@
 """text-generation-webui installations, in its old and its new layout."""
 
 import hashlib
-import io
 import json
 import os
 
 import yaml
-from PIL import Image
+
+from tests.support.cards import picture
 
 GREETING = ["<|BEGIN-VISIBLE-CHAT|>", "Welcome."]
 TURN_TEMPLATE = {
@@ -30,11 +30,6 @@ def write_files(root, files):
 
 def history(*rows, **metadata):
     return {"internal": rows, "visible": [["&lt;", "<audio>"] for _ in rows], "metadata": metadata}
-
-
-def picture(kind):
-    Image.new("RGB", (8, 8), "teal").save(buffer := io.BytesIO(), kind)
-    return buffer.getvalue()
 
 
 def fingerprint(root):

@@ -1,5 +1,6 @@
 """Writes a Llama, Mistral or Qwen2 Hugging Face model as a GGUF file."""
 
+import json
 from pathlib import Path
 
 import gguf
@@ -18,7 +19,6 @@ from modules.catalog.conversion.hyperparameters import (
 )
 from modules.catalog.conversion.scratch import scratch_for
 from modules.catalog.downloads.transfer import OnProgress, Progress
-from modules.catalog.locate import weight_files
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 _LAYER_PARTS = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
@@ -31,7 +31,7 @@ def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambd
     require_convertible(architecture)
     if quant != "f16":
         require_installed(LLAMA_CPP)
-    checkpoint = Checkpoint(weight_files(folder))
+    checkpoint = Checkpoint(_weight_files(folder))
     sources = _sources(checkpoint, architecture)
     if missing := sorted(_needed_tensors(architecture) - sources.keys()):
         message = f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. Download it again."
@@ -88,3 +88,11 @@ def _tensors(checkpoint: Checkpoint, sources: dict[str, str], architecture: Arch
     for name, source_name in sources.items():
         values = architecture.arrange_rows(name, checkpoint.read(source_name))
         yield name, values.to(torch.float16 if values.ndim > 1 else torch.float32).numpy()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a whole model has."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").is_file() or not index.is_file():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modules.catalog.downloads import quants
+from modules.catalog.inspection.findings import invalid
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -31,9 +32,9 @@ class Listing:
         try:
             content = json.loads(self.read(name))
         except ValueError as error:
-            raise _invalid(f"{name} in {self.source} is damaged ({error}). Use another copy of the model.") from error
+            raise invalid(f"{name} in {self.source} is damaged ({error}). Use another copy of the model.") from error
         if not isinstance(content, kind):
-            raise _invalid(f"{name} in {self.source} is not what its name says. Use another copy of the model.")
+            raise invalid(f"{name} in {self.source} is not what its name says. Use another copy of the model.")
         return content
 
     def inside(self, folder: str) -> "Listing":
@@ -132,7 +133,7 @@ def module_folders(listing: Listing) -> list[str]:
 def _one_folder(listing: Listing, trust_remote_code: bool) -> Selection:
     weights = _safetensors(listing)
     if not weights and (weights := _pickles(listing)) and not trust_remote_code:
-        raise _invalid(
+        raise invalid(
             f"{listing.source} has only pickled weights ({weights[-1]}), which can run code when they are opened. "
             "Use a safetensors or GGUF version, or add --trust-remote-code if you trust its authors."
         )
@@ -179,9 +180,5 @@ def _without_numbers(name: str) -> str:
 
 def _all_present(listing: Listing, selection: Selection) -> Selection:
     if missing := [name for name in selection.files if name not in listing.names]:
-        raise _invalid(f"{listing.source} is incomplete: it lacks {', '.join(missing[:4])}. Use another copy.")
+        raise invalid(f"{listing.source} is incomplete: it lacks {', '.join(missing[:4])}. Use another copy.")
     return selection
-
-
-def _invalid(message: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.MODEL_INVALID, message)
