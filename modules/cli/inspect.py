@@ -34,7 +34,7 @@ def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
     # A cached model that needs trust is still found, so that the report can say so.
     if (path := planner.local_path(flags.model, {})) is None:
         name = without_secrets(flags.model)
-        message = f"There is no whole copy of {name} on this machine. Run: python server.py download {name}"
+        message = f"There is no whole copy of {name} on this machine. Run: python3 scripts/start.py download {name}"
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
     return inspect_model(path, registry, values.get("loader"), planner.settings_from(values))
 

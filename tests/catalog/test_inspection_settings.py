@@ -94,7 +94,7 @@ def test_a_faulty_adapter_of_a_folder_is_refused(make, phrase, tmp_path):
 @pytest.mark.parametrize(
     ("make", "phrase"),
     [
-        (write_adapter, "python server.py convert"),
+        (write_adapter, "python3 scripts/start.py convert"),
         (lambda f: write_gguf_adapter(f, width=32), "attn_q is 32 by 32, and the model's is 64 by 64"),
         (lambda f: write_gguf_adapter(f, architecture="qwen2"), "architecture qwen2, and the model is llama"),
         (lambda f: cut(write_gguf_adapter(f)), "is truncated"),

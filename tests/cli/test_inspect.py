@@ -181,7 +181,7 @@ def test_a_template_file_counts_as_the_models_template(inspect, tmp_path):
 def test_a_hub_id_is_looked_up_in_the_cache_and_never_downloaded(inspect, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     status, _, error = inspect("acme/chat")
-    assert (status, "python server.py download acme/chat" in error) == (1, True)
+    assert (status, "python3 scripts/start.py download acme/chat" in error) == (1, True)
     snapshot = write_folder(tmp_path / f"models--acme--chat/snapshots/{'a' * 40}")
     write_files(tmp_path, {"models--acme--chat/refs/main": snapshot.name})
     assert json.loads(inspect("acme/chat", "--json")[1])["path"] == str(snapshot)

@@ -56,7 +56,7 @@ def _check_peft(folder: Path, base: AdapterBase, is_trusted: bool) -> int:
     if base.adapter_format == "gguf":
         raise unsupported(
             f"{folder} is a PEFT adapter, but a GGUF model takes only GGUF adapters. "
-            f"Run: python server.py convert {folder}, and give --lora the file that it writes."
+            f"Run: python3 scripts/start.py convert {folder}, and give --lora the file that it writes."
         )
     method = read_object(folder / "adapter_config.json").get("peft_type", "LORA")
     if str(method).endswith(("_TUNING", "_PROMPT")):  # These add virtual tokens, and change no weights.

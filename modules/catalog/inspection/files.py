@@ -19,7 +19,7 @@ _SERVER_REPLY = re.compile(
     rb"|access to model|(temporary |found\. )redirect",
     re.IGNORECASE,
 )
-_FETCH = "fetch the model with: python server.py download OWNER/NAME"
+_FETCH = "fetch the model with: python3 scripts/start.py download OWNER/NAME"
 
 
 def open_checked(path: Path) -> BinaryIO:

@@ -78,7 +78,7 @@ def _unindexed_files(folder: Path) -> list[Path]:
     holds = listed(entry.name for entry in entries(folder))
     raise foreign.other_format(folder, entries(folder)) or invalid(
         f"{folder} has config.json but no weights (*.safetensors); it holds {holds}. "
-        "Download the weights into it, or fetch the whole model with: python server.py download OWNER/NAME"
+        "Download the weights into it, or fetch the whole model with: python3 scripts/start.py download OWNER/NAME"
     )
 
 
