@@ -27,7 +27,7 @@ _UNUSED = (
     ),
     ("--dtype sets the type to compute in", "", "compute-dtype"),
     (
-        "there is no speculative decoding",
+        "drafts are made without a second model",
         "",
         "model-draft draft-max gpu-layers-draft device-draft ctx-size-draft spec-type spec-ngram-size-n"
         " spec-ngram-size-m spec-ngram-min-hits",
