@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from loaders.registry import Registry
 from modules.cli.flags import flag_names, models_dir
+from modules.cli.terminal import printable
 from modules.migration.installation import Destination, import_installation
 from modules.migration.job import Entry
 from modules.store.paths import UserData, default_user_data_dir
@@ -26,7 +27,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     print(f"Importing {flags.folder} into {data.root}", flush=True)
     report = import_installation(flags.folder, destination, flags.dry_run, flags.restore)
     for line in _account(report.entries, flags):
-        print("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))
+        print(printable(line))
     if report.flags:
         command = shlex.join(["python3", "scripts/start.py", *_folder_flags(flags), *report.flags])
         print(f"\nTo start as CMD_FLAGS.txt did:\n  {command}")

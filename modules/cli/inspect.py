@@ -12,6 +12,7 @@ from modules.catalog.inspection.inspector import inspect_model
 from modules.catalog.inspection.report import ModelReport
 from modules.catalog.inspection.wording import report_rows
 from modules.cli.model_flags import own_values, planner_for
+from modules.cli.terminal import printable
 from modules.contracts.errors import ErrorCode, GramaryeError
 
 
@@ -48,13 +49,6 @@ def _print_report(report: ModelReport) -> None:
     lines = [f"{label + ':':<16}{value}" for label, value in report_rows(report).items()]
     lines += [f"Warning: {warning}" for warning in report.warnings]
     for line in lines if report.error else [*lines, "Nothing was found that keeps this model from loading."]:
-        print(_printable(line), flush=True)
+        print(printable(line), flush=True)
     if report.error:
-        print(_printable(f"Error: {report.error}"), file=sys.stderr)
-
-
-def _printable(line: str) -> str:
-    """Tokens and names come from the model's files: they may hold escape codes, or what the terminal cannot show."""
-    escaped = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+        print(printable(f"Error: {report.error}"), file=sys.stderr)
