@@ -33,20 +33,24 @@ class Resources:
         self._most_children = 0
         self.lives: dict[tuple[str, psutil.Process], list[Usage]] = defaultdict(list)
         # A client holds a socket only part of the time, and sandboxes come and go with their pipes.
-        self._allowed = {"server": Usage(8, 4, num_clients), "worker": Usage(16, 1, 1), "sandbox": Usage(16, 1, 1)}
+        self._allowed = {"server": Usage(8, 4, num_clients), "worker": Usage(16, 1, 1), "sandbox": Usage(4, 1, 1)}
 
     def sample(self, worker_pid: int | None) -> None:
         """A worker counts from when it is ready."""
         children = self._server.children(recursive=True)
         self._children.update(children)
         self._most_children = max(self._most_children, len(children))
+        sandboxes = []
         for process in (self._server, *children):
             with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # It has just ended.
                 usage = Usage(process.memory_info().rss / 2**20, process.num_threads(), process.num_fds())
                 if process == self._server or process.pid == worker_pid:
                     self.lives["server" if process == self._server else "worker", process].append(usage)
                 elif "sandboxed" in " ".join(process.cmdline()):
-                    self.lives["sandbox", process].append(usage)
+                    sandboxes.append(usage)
+        # A sandbox imports what a call needs, however late that call comes, so the largest speaks for them all.
+        if sandboxes:
+            self.lives["sandbox", self._server].append(Usage(*map(max, zip(*sandboxes, strict=True))))
 
     def find_faults(self) -> Iterator[str]:
         """For after the shutdown."""
