@@ -48,9 +48,9 @@ class Resources:
                     self.lives["server" if process == self._server else "worker", process].append(usage)
                 elif "sandboxed" in " ".join(process.cmdline()):
                     sandboxes.append(usage)
-        # A sandbox imports what a call needs, however late that call comes, so the largest speaks for them all.
-        if sandboxes:
-            self.lives["sandbox", self._server].append(Usage(*map(max, zip(*sandboxes, strict=True))))
+        # Sandboxes come and go, and each imports what its calls need, so what must stop rising is their record.
+        records = self.lives["sandbox", self._server]
+        records.append(Usage(*map(max, zip(*(records[-1:] or [Usage(0, 0, 0)]), *sandboxes, strict=True))))
 
     def find_faults(self) -> Iterator[str]:
         """For after the shutdown."""
