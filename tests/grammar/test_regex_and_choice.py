@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from modules.grammar.readers.regex_dialect import characters_matching
 from tests.support.grammars import assert_verdicts, matcher_for, refusal, warnings_of
 
 TEXTS = ["".join(letters) for length in range(4) for letters in itertools.product('aB1"\n', repeat=length)]
@@ -67,3 +68,9 @@ def test_a_choice_is_any_one_of_its_strings_taken_literally():
     options = ["no", "not sure", "", "a.*", 'é"\\\n\x00\x7f/']
     assert_verdicts(matcher_for(json.dumps(options), "choice"), options, ["not"], ["ab", "nono"])
     assert "at least one string" in refusal("[]", "choice").message
+
+
+def test_a_class_keeps_its_place_on_both_sides_of_the_surrogates():
+    assert characters_matching("[\\x00\\ud7ff\\ue000\\U0010ffff]") == tuple(
+        (code, code) for code in (0, 0xD7FF, 0xE000, 0x10FFFF)
+    )

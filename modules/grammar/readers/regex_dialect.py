@@ -1,6 +1,7 @@
 """Respells JavaScript's and Rust's regex idioms for Python's parser, and works out Unicode classes."""
 
 import re
+from array import array
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -90,7 +91,8 @@ def _escape(code_point: int) -> str:
 
 @cache
 def _every_character() -> str:
-    return "".join(map(chr, range(charsets.MAX_CODE_POINT + 1)))
+    """Decoded at once, since a string for each on the way would take 100 MB."""
+    return array("I", range(charsets.MAX_CODE_POINT + 1)).tobytes().decode("utf-32", "surrogatepass")
 
 
 @lru_cache(maxsize=256)
