@@ -16,7 +16,9 @@ class FreeSlots:
         self.num_tokens = 0
 
     def shared_lengths(self, tokens: Sequence[int], user: str) -> dict[int, int]:
-        return {slot: shared_length(held.tokens, tokens) * (held.user == user) for slot, held in self._held.items()}
+        return {
+            slot: shared_length(held.tokens, tokens) if held.user == user else 0 for slot, held in self._held.items()
+        }
 
     def take(self, tokens: Sequence[int], user: str) -> tuple[int, int]:
         """A slot for these tokens, and how many of them it holds."""
