@@ -13,6 +13,7 @@ import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.prompt_template import named_columns
+from modules.store.named_files import fit_name
 from modules.tables.reading import open_table
 from modules.tables.table import ReadOptions, Table
 from modules.webui.calls import Call, Updates
@@ -23,7 +24,6 @@ from modules.webui.transfers import File
 from modules.webui.wiring import widget
 
 MAX_FILES = 2000
-_MAX_NAME_BYTES = 200
 _TEXT_SUFFIXES = (".txt", ".md", ".eml", ".html")  # One such file is one row, not a table.
 _OPTIONS = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", "header-row": "3"}
 
@@ -105,5 +105,5 @@ def _has_tabbed_header(file: File) -> bool:
 
 
 def _plain_name(name: str) -> str:
-    plain = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode(errors="replace")[-_MAX_NAME_BYTES:]
-    return plain.decode(errors="ignore").strip(". ") or "input"
+    """The ending by itself, so that a long name keeps it."""
+    return ".".join(map(fit_name, name.rsplit(".", 1)))
