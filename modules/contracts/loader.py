@@ -26,6 +26,7 @@ class ForwardItem:
     slot: int
     tokens: Sequence[int]
     num_logit_rows: int
+    num_tokens_to_come: int = 0  # The rest of a prompt that is read in chunks.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Capacity:
     max_batch_tokens: int  # Per forward call.
     max_cached_tokens: int  # Over all slots; at least context_length.
     rewinds_anywhere: bool = False  # `rewind` always reaches its target, so a wrong draft costs no replay.
+    rewinds_last_pass: bool = False  # It does so at least for the tokens of the latest `forward`, which drafts need.
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,14 @@ class PrefixCopier(Protocol):
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         """Fills the empty slot `target` with the first tokens of `source`, which does not change."""
+
+
+@runtime_checkable
+class StateSaver(Protocol):
+    """A Loader that can go back to a state that it has saved. Used only where it does not rewind anywhere."""
+
+    def save_state(self, slot: int) -> None:
+        """Lets a later `rewind` reach the slot's present length. A loader keeps only a few states for each slot."""
 
 
 @dataclass(frozen=True)
