@@ -34,7 +34,8 @@ class Admission:
         self._line_breaks = [i for i, piece in enumerate(loader.vocabulary.token_bytes) if piece in (b"\n", b"\n\n")]
         self._text_tokens = text_token_mask(loader.vocabulary)
         self._witnesses = list(map(self._table.token_spelled, _WITNESSES))
-        self._habits = HabitStore(self._table) if loader.capacity.rewinds_anywhere else None
+        can_draft = loader.capacity.rewinds_anywhere or loader.capacity.rewinds_last_pass
+        self._habits = HabitStore(self._table) if can_draft else None
 
     def admit(self, request: GenerationRequest) -> Reply:
         hooks = WorkerHooks(self._scripts, request) if request.extensions else None

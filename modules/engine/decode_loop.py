@@ -1,15 +1,13 @@
 """The one decode loop. A step is: schedule, forward, process."""
 
-import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, PrefixCopier
+from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits
 from modules.drafting.pass_costs import PassCosts
 from modules.drafting.planner import choose_drafts, least_useful_chance
 from modules.engine.health import explain, trial_pass
@@ -17,8 +15,6 @@ from modules.engine.messages import JobOutput, StepBegan
 from modules.engine.prefixes import shared_length
 from modules.engine.reply import Reply
 from modules.engine.scheduler import Scheduler, Sequence
-
-logger = logging.getLogger(__name__)
 
 # A prompt is read in passes of about this length while others are being answered.
 _SHARED_PASS_SECONDS = 0.3
@@ -43,8 +39,7 @@ class DecodeLoop:
         self._loader = loader
         self._spec = spec
         self._send = send
-        can_copy = loader.capacity.rewinds_anywhere and isinstance(loader, PrefixCopier)
-        self._scheduler = Scheduler(loader.capacity, loader.rewind, self._copy_prefix if can_copy else None)
+        self._scheduler = Scheduler.for_loader(loader)
         self._jobs: dict[int, _Job] = {}
         self._costs = PassCosts(trial_pass(loader, slot=0))
 
@@ -95,15 +90,6 @@ class DecodeLoop:
             if item.num_logit_rows and sequence.job_id in self._jobs:
                 sequence.must_run_alone = False
                 self._process(sequence, item.slot, logits, drafts.get(sequence, []))
-
-    def _copy_prefix(self, source: int, target: int, num_tokens: int) -> int:
-        self._loader.rewind(target, 0)
-        try:
-            cast(PrefixCopier, self._loader).copy_prefix(source, target, num_tokens)
-        except Exception:
-            logger.warning("A prefix could not be copied, so it is read again.", exc_info=True)
-            return self._loader.rewind(target, 0)
-        return num_tokens
 
     def _draft(self, batch: dict[Sequence, ForwardItem]) -> dict[Sequence, list[int]]:
         drawing = [sequence for sequence, item in batch.items() if len(item.tokens) == sequence.num_pending]

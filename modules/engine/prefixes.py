@@ -1,6 +1,6 @@
 """What the loader's free slots still hold. Only its writer may reuse it: a hit would tell what another has written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -20,15 +20,17 @@ class FreeSlots:
             slot: shared_length(held.tokens, tokens) if held.user == user else 0 for slot, held in self._held.items()
         }
 
-    def take(self, tokens: Sequence[int], user: str) -> tuple[int, int]:
-        """A slot for these tokens, and how many of them it holds."""
-        shared = self.shared_lengths(tokens, user)
-        slot = max(shared, key=shared.__getitem__)
+    def length(self, slot: int) -> int:
+        return len(self._held[slot].tokens)
+
+    def take(self, reusable: Mapping[int, int], num_tokens: int) -> int:
+        """A slot for a prompt of `num_tokens`, given how many of them each slot would spare."""
+        slot = max(reusable, key=reusable.__getitem__)
         # A few shared tokens are not worth overwriting another conversation.
-        if 2 * shared[slot] < min(len(self._held[slot].tokens), len(tokens)):
+        if 2 * reusable[slot] < min(self.length(slot), num_tokens):
             slot = min(self._held, key=lambda slot: bool(self._held[slot].tokens))
         self.num_tokens -= len(self._held.pop(slot).tokens)
-        return slot, shared[slot]
+        return slot
 
     def give_back(self, slot: int, tokens: Sequence[int], user: str) -> None:
         self._held[slot] = _Held(tokens, user)

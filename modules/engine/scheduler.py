@@ -1,13 +1,19 @@
 """Decides which tokens go into the next forward pass. Touches no tensor."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
+from typing import Self, cast
 
-from modules.contracts.loader import Capacity, ForwardItem
+from modules.contracts.loader import Capacity, ForwardItem, Loader, PrefixCopier, StateSaver
 from modules.contracts.users import OWNER
 from modules.engine.prefixes import FreeSlots, shared_length
+from modules.engine.save_points import SavePoints
+
+logger = logging.getLogger(__name__)
 
 # A long cache that has outgrown the memory would otherwise be replayed token by token before it fails.
 _FEWEST_TOKENS_AFTER_A_CACHE = 8
@@ -22,6 +28,7 @@ class Sequence:
     tokens: list[int]
     num_cached: int = 0
     num_reused: int | None = None  # Found in the slot when it first ran.
+    num_shared: int = 0  # The longest start that it has in common with any slot, whether or not that can be reused.
     is_replying: bool = False  # Someone is reading its tokens as they come.
     must_run_alone: bool = False
     seeks_prefix: bool = False  # It has its slot, and has yet to look in the others.
@@ -43,9 +50,11 @@ class Scheduler:
         capacity: Capacity,
         rewind: Callable[[int, int], int],
         copy_prefix: Callable[[int, int, int], int] | None = None,
+        save_points: SavePoints | None = None,
     ) -> None:
         """`copy_prefix(source, target, num_tokens)` returns how many tokens the target holds afterwards."""
         self._copy_prefix = copy_prefix
+        self._save_points = save_points
         self._capacity = capacity
         self._rewind = rewind
         self._waiting: deque[Sequence] = deque()
@@ -53,6 +62,14 @@ class Scheduler:
         self._free = FreeSlots(capacity.num_slots, rewind)
         self._last_turns: dict[str, int] = {}  # By user.
         self.lift_limits()
+
+    @classmethod
+    def for_loader(cls, loader: Loader) -> Self:
+        capacity, save_points = loader.capacity, None
+        if isinstance(loader, StateSaver) and not capacity.rewinds_anywhere:
+            save_points = SavePoints(loader.vocabulary, partial(_save_state, loader))
+        can_copy = isinstance(loader, PrefixCopier) and (capacity.rewinds_anywhere or save_points is not None)
+        return cls(capacity, loader.rewind, partial(_copy_prefix, loader) if can_copy else None, save_points)
 
     def lift_limits(self) -> None:
         self._max_batch_tokens, self._max_running = self._capacity.max_batch_tokens, self._capacity.num_slots
@@ -107,7 +124,9 @@ class Scheduler:
             self._admit_waiting()
         self._free.evict_down_to(self._room())
         for sequence in self._slots:
-            sequence.seeks_prefix = sequence.seeks_prefix and not self._take_prefix(sequence)
+            if sequence.seeks_prefix and self._take_prefix(sequence):
+                sequence.seeks_prefix = False
+                self._plan_saves(sequence)
         batch = {}
         budget = self._max_batch_tokens
         if max_tokens_beside_a_reply and any(sequence.is_replying for sequence in self._slots):
@@ -116,16 +135,20 @@ class Scheduler:
         # Short work first, so that a long prompt does not freeze replies that are being written.
         for sequence in alone[:1] or sorted(self._slots, key=self._urgency):
             if not sequence.seeks_prefix and (count := min(budget, sequence.num_pending)):
-                sequence.num_reused = sequence.num_cached if sequence.num_reused is None else sequence.num_reused
-                tokens = sequence.tokens[sequence.num_cached : sequence.num_cached + count]
-                num_rows = min(count, max(0, sequence.num_cached + count - sequence.first_logit_position))
-                batch[sequence] = ForwardItem(self._slots[sequence], tokens, num_rows)
-                budget -= count
+                batch[sequence] = self._next_chunk(sequence, count)
+                budget -= len(batch[sequence].tokens)
         return batch
 
     def num_spare_tokens(self, num_scheduled: int) -> int:
         """How many more tokens the pass and the cache would take, as drafts."""
         return min(self._max_batch_tokens - num_scheduled, self._room() - self._free.num_tokens)
+
+    def _next_chunk(self, sequence: Sequence, max_tokens: int) -> ForwardItem:
+        slot, start = self._slots[sequence], sequence.num_cached
+        count = self._save_points.begin_chunk(slot, start, max_tokens) if self._save_points else max_tokens
+        sequence.num_reused = start if sequence.num_reused is None else sequence.num_reused
+        num_rows = min(count, max(0, start + count - sequence.first_logit_position))
+        return ForwardItem(slot, sequence.tokens[start : start + count], num_rows, sequence.num_pending - count)
 
     def _urgency(self, sequence: Sequence) -> int:
         """Lower goes first. One that others may be waiting for ranks as the shortest of them."""
@@ -167,27 +190,67 @@ class Scheduler:
             if len((sequence := self._next_in_turn()).tokens) > self._room():
                 return
             self._waiting.remove(sequence)
-            slot, num_shared = self._free.take(sequence.tokens, sequence.user)
-            self._slots[sequence] = slot
             # Rewinding gives no logits, so the last token is read again.
-            sequence.num_cached = self._rewind(slot, min(num_shared, sequence.first_logit_position))
+            shared = self._free.shared_lengths(sequence.tokens[: sequence.first_logit_position], sequence.user)
+            reusable = {slot: self._reusable(slot, count, self._free.length(slot)) for slot, count in shared.items()}
+            slot = self._slots[sequence] = self._free.take(reusable, len(sequence.tokens))
+            sequence.num_cached, sequence.num_shared = self._rewind(slot, shared[slot]), max(shared.values())
+            if self._save_points:
+                self._save_points.inherit(slot, slot, sequence.num_cached)
             sequence.seeks_prefix = True
             self._last_turns[sequence.user] = max(self._last_turns.values(), default=0) + 1
+
+    def _reusable(self, slot: int, num_shared: int, num_held: int) -> int:
+        """How many of the tokens that a slot shares with a prompt it can be expected to go back to."""
+        if self._save_points and num_shared < num_held:
+            return self._save_points.latest(slot, num_shared)
+        return min(num_shared, num_held)
 
     def _take_prefix(self, sequence: Sequence) -> bool:
         """Copies the longest that any slot has. False while an older sequence is still reading a longer one."""
         if self._copy_prefix is None or sequence.must_run_alone:
             return True
         wanted = sequence.tokens[: sequence.first_logit_position]
-        ready, num_coming = self._free.shared_lengths(wanted, sequence.user), 0
+        shared, num_coming = self._free.shared_lengths(wanted, sequence.user), 0
+        ready = {slot: self._reusable(slot, count, self._free.length(slot)) for slot, count in shared.items()}
         for older in takewhile(lambda other: other is not sequence, self._slots):
             if older.user == sequence.user:
-                num_shared = shared_length(older.tokens, wanted)
-                ready[self._slots[older]], num_coming = min(num_shared, older.num_cached), max(num_coming, num_shared)
+                slot, num_shared = self._slots[older], shared_length(older.tokens, wanted)
+                if self._save_points and num_shared > older.num_cached and not older.seeks_prefix:
+                    self._save_points.add(slot, num_shared)
+                shared[slot] = min(num_shared, older.num_cached)
+                ready[slot] = self._reusable(slot, num_shared, older.num_cached)
+                num_coming = max(num_coming, self._reusable(slot, num_shared, len(older.tokens) + 1))
         num_ready = max(ready.values(), default=0)
         if num_coming >= max(num_ready, sequence.num_cached) + _FEWEST_TOKENS_TO_COPY:
             return False
+        sequence.num_shared = max([sequence.num_shared, *shared.values()])
         if num_ready >= sequence.num_cached + _FEWEST_TOKENS_TO_COPY:
-            source = max(ready, key=ready.__getitem__)
-            sequence.num_cached = self._copy_prefix(source, self._slots[sequence], num_ready)
+            source, target = max(ready, key=ready.__getitem__), self._slots[sequence]
+            sequence.num_cached = self._copy_prefix(source, target, shared[source])
+            if self._save_points:
+                self._save_points.inherit(source, target, sequence.num_cached)
         return True
+
+    def _plan_saves(self, sequence: Sequence) -> None:
+        if self._save_points:
+            self._save_points.plan(self._slots[sequence], sequence.tokens, sequence.num_cached)
+            # Where two prompts have parted, a third is likely to, as with one instruction over many texts.
+            self._save_points.add(self._slots[sequence], max(sequence.num_shared, sequence.num_cached))
+
+
+def _copy_prefix(loader: Loader, source: int, target: int, num_tokens: int) -> int:
+    loader.rewind(target, 0)
+    try:
+        cast(PrefixCopier, loader).copy_prefix(source, target, num_tokens)
+    except Exception:
+        logger.warning("A prefix could not be copied, so it is read again.", exc_info=True)
+        return loader.rewind(target, 0)
+    return loader.rewind(target, num_tokens)  # A StateSaver may have copied fewer.
+
+
+def _save_state(loader: StateSaver, slot: int) -> None:
+    try:
+        loader.save_state(slot)
+    except Exception:
+        logger.warning("A state could not be saved, so a later prompt may be read again.", exc_info=True)
