@@ -64,6 +64,7 @@ class Environment:
 
     def try_prebuilt(self, *arguments: str) -> bool:
         if os.environ.get("GRAMARYE_BUILD_FROM_SOURCE"):
+            print("==> GRAMARYE_BUILD_FROM_SOURCE is set, so no prebuilt wheel is used", flush=True)
             return False
         print("==> Looking for a prebuilt wheel", flush=True)
         return self.pip_install("--retries", "1", "--timeout", "20", *arguments)
@@ -73,9 +74,14 @@ class Environment:
         search_path = os.pathsep.join([os.environ.get("PATH", ""), str(self.python.parent)])
         return subprocess.call([self.python, "-c", f"import {module}"], env={**os.environ, "PATH": search_path}) == 0
 
-    def ask(self, code: str) -> str:
-        """What a line of Python prints inside the environment."""
-        return subprocess.check_output([self.python, "-c", code], text=True).strip()
+    def output_of(self, code: str) -> str | None:
+        """What Python code prints inside the environment. None if it fails; its traceback is shown."""
+        result = subprocess.run([self.python, "-c", code], stdout=subprocess.PIPE, text=True, check=False)
+        return None if result.returncode else result.stdout.strip()
+
+    def version_of(self, distribution: str) -> str | None:
+        versions = f"(found.version for found in metadata.distributions(name={distribution!r}))"
+        return self.output_of(f"from importlib import metadata; print(next({versions}, ''))") or None
 
 
 class RunningEnvironment(Environment):

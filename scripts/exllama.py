@@ -28,7 +28,7 @@ class Torch:
 
 def install_library(environment: Environment, name: str) -> None:
     version = _tested_version(environment, name)
-    torch_version = environment.ask("from importlib.metadata import version; print(version('torch'))")
+    torch_version = str(environment.version_of("torch"))
     advice = "A build needs the CUDA toolkit (nvcc), a C++ compiler that it supports, and Python's headers."
     # Kernels fit one torch, so another one installs them again.
     environment.ensure(name, [version, torch_version], lambda: _install(environment, name, version), advice)
@@ -68,7 +68,9 @@ def _cuda_torch(environment: Environment, name: str) -> Torch:
     driver = nvidia.driver_cuda_version()
     if not driver:
         sys.exit(f"{name} needs an NVIDIA GPU, and none was found. Use a GGUF or safetensors version of the model.")
-    version, cuda, python_tag = environment.ask(_REPORT_TORCH).split()
+    if not (report := environment.output_of(_REPORT_TORCH)):
+        sys.exit(f"{name} needs torch, which does not import; the output above has the cause.")
+    version, cuda, python_tag = report.split()
     if cuda == "None":
         sys.exit(f"{name} needs CUDA, and torch {version} is built without it. Delete .venv and run this again.")
     cuda_major = int(cuda.split(".")[0])

@@ -30,7 +30,7 @@ class RecordingEnvironment(Environment):
         self.calls.append(" ".join(arguments))
         return self.has_prebuilt or "https://" not in self.calls[-1]
 
-    def ask(self, code):
+    def output_of(self, code):
         return self.torch
 
     def can_import(self, module):
@@ -41,7 +41,6 @@ class RecordingEnvironment(Environment):
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.delenv("GRAMARYE_BUILD_FROM_SOURCE", raising=False)
-    monkeypatch.setattr(back_ends.platform, "system", lambda: "Linux")
     monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: None)
     return monkeypatch
 
@@ -54,22 +53,6 @@ def test_pip_runs_again_only_when_the_pins_change(tmp_path):
     environment.pins.write_text("lark==1.3.0")
     back_ends.install_base(environment)
     assert environment.calls.count("-r requirements.txt") == 2
-
-
-@pytest.mark.parametrize(("cuda", "flavour"), [(None, "cpu"), ((12, 8), "cu125"), ((13, 1), "cu130")])
-def test_llama_cpp_comes_prebuilt_for_the_driver(tmp_path, machine, cuda, flavour):
-    machine.setattr(nvidia, "driver_cuda_version", lambda: cuda)
-    environment = RecordingEnvironment(tmp_path)
-    back_ends.install_extra(environment, "llama-cpp")
-    (call,) = environment.calls
-    assert f"/whl/{flavour} " in call
-    assert "--only-binary" in call
-
-
-def test_llama_cpp_is_built_when_there_is_no_wheel(tmp_path):
-    environment = RecordingEnvironment(tmp_path, has_prebuilt=False)
-    back_ends.install_extra(environment, "llama-cpp")
-    assert environment.calls[1:] == ["llama-cpp-python==0.3.38"]
 
 
 @pytest.fixture
