@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,10 @@ class Past:
     """A sequence's keys and values, in buffers with some room to spare. Rewinding is lowering `num_tokens`."""
 
     num_tokens: int = 0
-    buffers: dict[int, Tensor] = field(default_factory=dict)  # Two for each attention call of a pass, in order.
+    buffers: dict[int, Tensor] = field(default_factory=dict)  # In the order in which a pass stores them.
 
-    def extended(self, index: int, states: Tensor) -> Tensor:
-        start, end = self.num_tokens, self.num_tokens + states.shape[2]
+    def extended(self, index: int, start: int, states: Tensor) -> Tensor:
+        end = start + states.shape[2]
         buffer = self.buffers.get(index)
         if buffer is None or not end <= buffer.shape[2] <= 2 * (end + _GROWTH_TOKENS):
             resized = states.new_empty(*states.shape[:2], end + max(_GROWTH_TOKENS, end // 16), states.shape[3])
@@ -34,14 +34,31 @@ class Past:
         return buffer.narrow(2, 0, end)
 
 
+class Span(NamedTuple):
+    """Tokens of one sequence that lie side by side in the row."""
+
+    past: Past
+    start: int  # The position of the first.
+    length: int
+
+
 @dataclass
 class Packing:
     """One pass: whose tokens lie where in the row."""
 
     implementation: str  # The model's own, which does the arithmetic.
-    pasts: Sequence[Past]
-    lengths: list[int]
-    num_buffers: int = 0
+    spans: Sequence[Span]
+    stored: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
+
+    def with_pasts(self, states: Tensor) -> list[Tensor]:
+        """Stores a layer's keys or values, and returns all of them up to the end of each span."""
+        for earlier, extended in self.stored:
+            if earlier is states:  # A layer that shares another's keys and values.
+                return extended
+        parts = zip(self.spans, states.split_with_sizes([span.length for span in self.spans], 2), strict=True)
+        extended = [span.past.extended(len(self.stored), span.start, part) for span, part in parts]
+        self.stored.append((states, extended))
+        return extended
 
 
 class _MaskRule:
@@ -49,19 +66,24 @@ class _MaskRule:
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
-        self._masks: dict[torch.device, list[Tensor | None]] = {}
+        self._masks: dict[tuple[int, int, torch.device], Tensor | None] = {}
 
-    def masks(self, packing: Packing, device: torch.device) -> list[Tensor | None]:
-        if device not in self._masks:
-            make = ALL_MASK_ATTENTION_FUNCTIONS[packing.implementation]
-            shared = self._arguments | {"attention_mask": None, "kv_offset": 0, "device": device}
-            self._masks[device] = [
-                make(
-                    **shared | {"q_length": length, "q_offset": past.num_tokens, "kv_length": past.num_tokens + length}
-                )
-                for past, length in zip(packing.pasts, packing.lengths, strict=True)
-            ]
-        return self._masks[device]
+    def __getitem__(self, rows: object) -> "_MaskRule":
+        """A model cuts its mask where it drops the queries whose logits are not wanted."""
+        return self
+
+    def first_visible(self, span: Span) -> int:
+        """A sliding window hides all keys before this position from the whole span."""
+        window = self._arguments.get("local_size")
+        return max(0, span.start - window + 1) if window else 0
+
+    def mask(self, implementation: str, span: Span, device: torch.device) -> Tensor | None:
+        if (key := (span.start, span.length, device)) not in self._masks:
+            first, end = self.first_visible(span), span.start + span.length
+            sizes = {"q_offset": span.start, "q_length": span.length, "kv_offset": first, "kv_length": end - first}
+            make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+            self._masks[key] = make(**self._arguments | sizes | {"attention_mask": None, "device": device})
+        return self._masks[key]
 
 
 def register() -> None:
@@ -83,11 +105,13 @@ def _attend(
         attend = sys.modules[type(module).__module__].eager_attention_forward
     else:
         attend = ALL_ATTENTION_FUNCTIONS[packing.implementation]
-    index, packing.num_buffers = packing.num_buffers, packing.num_buffers + 2
-    parts = [states.split_with_sizes(packing.lengths, 2) for states in (query, key, value)]
-    masks = attention_mask.masks(packing, query.device)
-    outputs = [
-        attend(module, queries, past.extended(index, keys), past.extended(index + 1, values), mask, **options)[0]
-        for past, mask, queries, keys, values in zip(packing.pasts, masks, *parts, strict=True)
-    ]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), None
+    outputs, end = [], query.shape[2]
+    parts = list(zip(packing.spans, packing.with_pasts(key), packing.with_pasts(value), strict=True))
+    while end:  # From the back, since layers that store nothing may be given only the last queries.
+        span, keys, values = parts.pop()
+        end -= span.length
+        if first := attention_mask.first_visible(span):
+            keys, values = keys[:, :, first:], values[:, :, first:]
+        mask = attention_mask.mask(packing.implementation, span, query.device)
+        outputs.append(attend(module, query.narrow(2, end, span.length), keys, values, mask, **options)[0])
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs[::-1], 1), None

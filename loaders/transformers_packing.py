@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from loaders import transformers_attention
-from loaders.transformers_attention import Packing, Past
-from loaders.transformers_turns import TurnRunner
-from modules.contracts.loader import Capacity, ForwardItem
+from loaders.transformers_attention import Packing, Past, Span
+from loaders.transformers_turns import TurnRunner, are_same_logits, trial_tokens
+from modules.contracts.loader import ForwardItem
 
 logger = logging.getLogger(__name__)
-
-# Of the logits' spread. Rounding stays well below it, and a past that is lost or mixed up goes well above.
-_TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 class PackedRunner:
@@ -28,21 +25,22 @@ class PackedRunner:
 
     @torch.inference_mode()
     def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
-        pasts, lengths = [self._pasts[item.slot] for item in batch], [len(item.tokens) for item in batch]
+        nums_rows = [item.num_logit_rows for item in batch]
+        parts = row_layout(batch)
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
-        for item, past in zip(batch, pasts, strict=True):
-            tokens += item.tokens
-            positions += range(past.num_tokens, past.num_tokens + len(item.tokens))
-            wanted += range(len(tokens) - item.num_logit_rows, len(tokens))
-        numbers = torch.tensor(tokens + positions + (wanted or [0]))
-        numbers = numbers.to(self._device, non_blocking=self._device.type == "cuda")
-        ids, places, rows = numbers.tensor_split([len(tokens), 2 * len(tokens)])
-        logits = self._run_model(ids, places, rows, Packing(self._config._attn_implementation, pasts, lengths))
-        for past, length in zip(pasts, lengths, strict=True):
-            past.num_tokens += length
-        return list(logits[: len(wanted)].float().split([item.num_logit_rows for item in batch]))
+        spans = []
+        for index, part in parts:
+            past = self._pasts[batch[index].slot]
+            spans.append(Span(past, past.num_tokens + part.start, len(part)))
+            tokens += batch[index].tokens[part.start : part.stop]
+            positions += range(past.num_tokens + part.start, past.num_tokens + part.stop)
+        numbers = torch.tensor([tokens, positions]).to(self._device, non_blocking=self._device.type == "cuda")
+        packing = Packing(self._config._attn_implementation, spans)
+        logits = self._run_model(numbers[:1], numbers[1:], max(1, sum(nums_rows)), packing)
+        for item in batch:
+            self._pasts[item.slot].num_tokens += len(item.tokens)
+        return list(logits[len(logits) - sum(nums_rows) :].float().split(nums_rows))
 
     def rewind(self, slot: int, num_tokens: int) -> int:
         past = self._pasts[slot]
@@ -55,18 +53,21 @@ class PackedRunner:
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         past = self._pasts[target]
         for index, buffer in self._pasts[source].buffers.items():
-            past.extended(index, buffer[:, :, :num_tokens])
+            past.extended(index, 0, buffer[:, :, :num_tokens])
         past.num_tokens = num_tokens
 
-    def _run_model(self, tokens: Tensor, positions: Tensor, wanted: Tensor, packing: Packing) -> Tensor:
+    def save_state(self, slot: int) -> None:
+        """Every position can be reached as it is."""
+
+    def _run_model(self, tokens: Tensor, positions: Tensor, num_logit_rows: int, packing: Packing) -> Tensor:
         self._config._attn_implementation = transformers_attention.NAME  # Only for now: embeddings use the model's own.
         try:
             logits: Tensor = self._model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                attention_mask=torch.ones_like(tokens)[None],  # Or transformers adds a rule of its own for such rows.
+                input_ids=tokens,
+                position_ids=positions,
+                attention_mask=torch.ones_like(tokens),  # Or transformers adds a rule of its own for such rows.
                 use_cache=False,
-                logits_to_keep=wanted,
+                logits_to_keep=num_logit_rows,
                 packing=packing,
             ).logits[0]
         finally:
@@ -74,31 +75,34 @@ class PackedRunner:
         return logits
 
 
-def packed_runner(model: Any, device: torch.device, capacity: Capacity, turns: TurnRunner) -> PackedRunner | None:
-    """None unless the model gives the same logits that way. It leaves `turns` empty."""
-    parameters = inspect.signature(model.forward).parameters
-    if not (turns.can_crop and model.is_backend_compatible() and {"position_ids", "logits_to_keep"} <= set(parameters)):
-        return None
-    if _differs_only_far_in(model.config.get_text_config(), capacity.context_length):
-        return None
-    tokens = [7 * index % model.get_input_embeddings().weight.shape[0] for index in range(3, 9)]
+def row_layout(batch: Sequence[ForwardItem]) -> list[tuple[int, range]]:
+    """The parts of the row, each as an item's index and a range of its tokens.
+
+    All tokens whose logits are wanted come last, so that a model can leave the others out of layers that store nothing.
+    """
+    cuts = [len(item.tokens) - item.num_logit_rows for item in batch]
+    if not any(item.num_logit_rows for item in batch):
+        cuts[-1] -= 1  # A model cannot be asked for no logits.
+    heads = [(index, range(cut)) for index, cut in enumerate(cuts)]
+    tails = [(index, range(cut, len(batch[index].tokens))) for index, cut in enumerate(cuts)]
+    return [(index, part) for index, part in heads + tails if part]
+
+
+def can_pack(model: Any, device: torch.device, turns: TurnRunner) -> bool:
+    """Whether the model gives the same logits that way. It leaves `turns` empty."""
+    takes_arguments = {"position_ids", "logits_to_keep"} <= set(inspect.signature(model.forward).parameters)
+    if not (turns.caches_keys_only and model.is_backend_compatible() and takes_arguments):
+        return False
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return False  # That scale follows the cache's length, which a short trial cannot show.
+    tokens = trial_tokens(model)
     expected = turns.forward([ForwardItem(0, tokens, 2)])[0]
     turns.rewind(0, 0)
     trial = PackedRunner(model, device, 2)
     try:
-        trial.forward([ForwardItem(0, tokens[::-2], 0), ForwardItem(1, tokens[:-2], 0)])
-        actual = trial.forward([ForwardItem(0, tokens[:1], 1), ForwardItem(1, tokens[-2:], 2)])[1]
-        is_same = (actual - expected).square().mean().sqrt() <= expected.std() * _TOLERANCES.get(model.dtype, 0)
+        trial.forward([ForwardItem(0, tokens[::-2], 0), ForwardItem(1, tokens[:-3], 0)])
+        actual = trial.forward([ForwardItem(1, tokens[-3:], 2), ForwardItem(0, tokens[:2], 1)])[0]
+        return are_same_logits(actual, expected, model.dtype)
     except (TypeError, AttributeError, ValueError, LookupError, RuntimeError):
         logger.warning("This model's sequences take turns, since it failed on a packed row.", exc_info=True)
-        return None
-    return PackedRunner(model, device, capacity.num_slots) if is_same else None
-
-
-def _differs_only_far_in(config: Any, context_length: int) -> bool:
-    """What a short trial cannot show: scales that follow the longest sequence of a pass, or the cache's length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") == "longrope":
-            return bool(context_length > parameters.get("original_max_position_embeddings", 0))
-    return bool(getattr(config, "attn_temperature_tuning", False))
+        return False

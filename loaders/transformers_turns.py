@@ -2,19 +2,26 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from loaders.saved_states import SavedStates
+from loaders.transformers_cache import CacheSnapshot, holds_keys_only, is_croppable, recurrent_states
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem
 
+logger = logging.getLogger(__name__)
+
 # The argument has been renamed, and a model's **kwargs would swallow the wrong name without a word.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+# Of the logits' spread. Rounding stays well below it, and a past that is lost or mixed up goes well above.
+_TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 @dataclass
@@ -29,43 +36,93 @@ class TurnRunner:
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_argument = self._find_cache_argument()
         self._slots = [_Slot() for _ in range(num_slots)]
-        self.can_crop = _has_attention_only(model)
+        self._saved: SavedStates[CacheSnapshot] = SavedStates()
 
-    def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
+        # The cache that the model makes for itself tells what its layers keep.
+        trial = _Slot()
+        tokens = trial_tokens(model)[:-2]
+        logits = self._run_model(trial, tokens, len(tokens))
+        self.logits_width: int = logits.shape[-1]
+        self._require_causal(tokens, logits)
+        is_stateful = getattr(model, "_is_stateful", False)
+        self.caches_keys_only = holds_keys_only(trial.cache) and not is_stateful
+        self.can_crop = self.caches_keys_only or (is_croppable(trial.cache) and not is_stateful)
+        self._takes_chunks = self.can_crop or self._continues_in_chunks(trial)
+        if not self._takes_chunks:
+            logger.warning("This model cannot continue with several tokens at once, so long prompts will be slow.")
+
+    def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
         return [self._append(self._slots[item.slot], item.tokens, item.num_logit_rows) for item in batch]
 
+    @torch.inference_mode()
     def rewind(self, slot: int, num_tokens: int) -> int:
         state = self._slots[slot]
-        if num_tokens == 0 or (num_tokens < state.num_tokens and not self.can_crop):
-            state.cache, state.num_tokens = None, 0
-        elif num_tokens < state.num_tokens:
+        if num_tokens >= state.num_tokens > 0:
+            return state.num_tokens
+        if self.can_crop and 0 < num_tokens < state.num_tokens:
             state.cache.crop(num_tokens - state.num_tokens)  # A negative count, of tokens to remove.
             state.num_tokens = num_tokens
+        elif saved := self._saved.latest(slot, num_tokens):
+            saved.state.restore(state.cache, saved.num_tokens)
+            state.num_tokens = saved.num_tokens
+        else:
+            state.cache, state.num_tokens = None, 0
+        self._saved.truncate(slot, state.num_tokens)
         return state.num_tokens
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         self._slots[target] = copy.deepcopy(self._slots[source])
+        self._saved.copy(source, target, num_tokens)
         self.rewind(target, num_tokens)
 
-    def _append(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> torch.Tensor:
-        if self.can_crop or not slot.num_tokens:
+    @torch.inference_mode()
+    def save_state(self, slot: int) -> None:
+        state = self._slots[slot]
+        # A model's own class of cache may keep its state anywhere.
+        if type(state.cache) is DynamicCache and not self.can_crop and not self._saved.has(slot, state.num_tokens):
+            snapshot = CacheSnapshot(state.cache)
+            self._saved.add(slot, state.num_tokens, snapshot, snapshot.num_bytes)
+
+    def _append(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> Tensor:
+        if slot.cache is None and self.caches_keys_only:
+            slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
+        if self._takes_chunks or not slot.num_tokens:
             logits = self._run_model(slot, tokens, max(1, num_logit_rows))
-        else:  # Recurrent layers may start afresh when they are given several tokens.
+        else:
             logits = torch.cat([self._run_model(slot, [token], 1) for token in tokens])
         return logits[len(logits) - num_logit_rows :].float()
 
     @torch.inference_mode()
-    def _run_model(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> torch.Tensor:
-        if slot.cache is None and self.can_crop:
-            slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
+    def _run_model(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> Tensor:
         arguments = {self._cache_argument: slot.cache, "use_cache": True}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = num_logit_rows
         output = self._model(input_ids=torch.tensor([tokens], device=self._device), **arguments)
         slot.cache = output[self._cache_argument]
         slot.num_tokens += len(tokens)
-        logits: torch.Tensor = output.logits[0]
+        logits: Tensor = output.logits[0]
         return logits
+
+    def _require_causal(self, tokens: list[int], logits: Tensor) -> None:
+        """Chunks and reused prefixes would change what a prefix language model writes."""
+        other = self._run_model(_Slot(), [*tokens[:-2], *tokens[:2]], len(tokens))
+        is_comparable = len(logits) == len(tokens) and logits.isfinite().all() and other.isfinite().all()
+        if is_comparable and not are_same_logits(other[:-2], logits[:-2], self._model.dtype):
+            message = f"In {type(self._model).__name__} each token of a prompt sees later tokens, as in an encoder."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Only causal language models can be served.")
+
+    @torch.inference_mode()
+    def _continues_in_chunks(self, begun: _Slot) -> bool:
+        """Some recurrent layers start afresh when they are given several tokens. `begun` lacks the trial's last two."""
+        tokens, shifted = trial_tokens(self._model), copy.deepcopy(begun)
+        expected = self._run_model(_Slot(), tokens, 2)[-2:]
+        if not are_same_logits(self._run_model(begun, tokens[-2:], 2), expected, self._model.dtype):
+            return False
+        # In half precision a lost state can hide within the tolerance. It cannot hide that its value had no effect.
+        for state in recurrent_states(shifted.cache):
+            state.add_(1)
+        self._run_model(shifted, tokens[-2:], 1)
+        return not any(map(torch.equal, recurrent_states(shifted.cache), recurrent_states(begun.cache)))
 
     def _find_cache_argument(self) -> str:
         for name in _CACHE_ARGUMENTS:
@@ -75,7 +132,10 @@ class TurnRunner:
         raise GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
-def _has_attention_only(model: Any) -> bool:
-    layers = DynamicCache(config=model.config).layers
-    is_stateful = getattr(model, "_is_stateful", False)
-    return not is_stateful and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+def trial_tokens(model: Any) -> list[int]:
+    return [7 * index % model.get_input_embeddings().weight.shape[0] for index in range(3, 9)]
+
+
+def are_same_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    error = (actual.float() - expected.float()).square().mean().sqrt()
+    return bool(error <= expected.float().std() * _TOLERANCES.get(dtype, 0))

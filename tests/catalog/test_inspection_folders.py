@@ -170,7 +170,7 @@ def test_a_sentence_model_has_its_own_length_and_needs_its_subfolders(tmp_path):
         ("wav2vec2", "Wav2Vec2ForCTC", "a speech model"),
         ("llama", "LlamaForSequenceClassification", "a classifier"),
         ("clip", "CLIPModel", "an image model"),
-        ("llava", "LlavaForConditionalGeneration", "a vision-language model"),
+        ("t5gemma2", "T5Gemma2ForConditionalGeneration", "an encoder-decoder model"),
         ("patchtst", "PatchTSTModel", "does not write text"),
     ],
 )

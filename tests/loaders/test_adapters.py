@@ -3,12 +3,15 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import ForwardItem
-from tests.support.back_ends import CUDA, open_loader
-from tests.support.tiny_models import write_model
+from tests.support.back_ends import CUDA, TORCH_BACK_ENDS, open_loader
+from tests.support.checkpoints import LAYOUTS, inspection_of, plain_model, write_checkpoint
+from tests.support.families import append, assert_same, reference_logits
+from tests.support.tiny_models import edit_json, write_model
 
 TOKENS = list(range(10, 40))
 on_each_loader = pytest.mark.parametrize("back_end", ["transformers", "llama.cpp", CUDA])
@@ -59,3 +62,38 @@ def test_adapters_are_refused_where_they_would_miss_offloaded_layers(tiny_model,
     adapter = write_adapter(tiny_model(), tmp_path / "adapter", 1, ["q_proj"])
     with pytest.raises(GramaryeError, match="offloaded to disk"):
         open_loader("transformers", tiny_model(), loras=(adapter,), options={"cpu_memory": "0.0003"})
+
+
+def write_wrapper_adapter(base, layout, folder, decoder_path):
+    """As if it was trained with the language model at `decoder_path`. Returns the merged model."""
+    torch.manual_seed(1)
+    targets = ["q_proj", "down_proj", "linear_fc1"]  # Each vision tower has one of them.
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False)
+    adapted = get_peft_model(plain_model(base, layout), config)
+    adapted.save_pretrained(folder)
+    weights = load_file(folder / "adapter_model.safetensors")
+    if decoder_path == "model":
+        weights = {key: tensor for key, tensor in weights.items() if "language_model" in key}
+        edit_json(folder / "adapter_config.json", target_modules=r"model\.layers\..*\.(q|down)_proj")
+    weights = {key.replace("model.language_model", decoder_path): tensor for key, tensor in weights.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    return adapted.merge_and_unload()
+
+
+@pytest.mark.parametrize("back_end", TORCH_BACK_ENDS)
+@pytest.mark.parametrize("decoder_path", ["model.language_model", "language_model.model", "model"])
+@pytest.mark.parametrize("family", ["ministral-3", "qwen3-vl", "qwen3.5", "gemma-3"])
+def test_an_adapter_fits_whether_or_not_it_was_trained_in_the_wrapper(back_end, tmp_path, family, decoder_path):
+    base, adapter = write_checkpoint(tmp_path / "base", LAYOUTS[family]), tmp_path / "adapter"
+    expected = reference_logits(write_wrapper_adapter(base, LAYOUTS[family], adapter, decoder_path), TOKENS)
+    assert (expected - reference_logits(plain_model(base, LAYOUTS[family]), TOKENS)).abs().max() > 0.1
+    assert inspection_of(base, loras=(adapter,)).error is None
+    assert_same(append(open_loader(back_end, base, loras=(adapter,)), TOKENS, rows=len(TOKENS)), expected, 1e-3)
+
+
+def test_a_wrappers_adapter_with_further_layers_is_refused(tmp_path):
+    layout = LAYOUTS["ministral-3"]
+    deeper = write_checkpoint(tmp_path / "deeper", layout, num_hidden_layers=3)
+    write_wrapper_adapter(deeper, layout, tmp_path / "adapter", "model")
+    with pytest.raises(GramaryeError, match=r"differ in 4 weights, such as .*layers\.2"):
+        open_loader("transformers", write_checkpoint(tmp_path / "base", layout), loras=(tmp_path / "adapter",))

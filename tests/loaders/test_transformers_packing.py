@@ -23,7 +23,7 @@ MODELS = [
     ("mixtral", EXPERTS, 1),
     ("gpt_oss", EXPERTS | {"sliding_window": 8}, 1),
     ("bloom", {}, 2),
-    ("llama", {"rope_parameters": LONG_ROPE}, 2),
+    ("llama", {"rope_parameters": LONG_ROPE}, 1),
 ]
 
 

@@ -54,16 +54,21 @@ def _unigram():
     return tokenizer
 
 
-def write_model(folder, kind="byte_level", extra_rows=20, model_type="llama", **config_overrides):
-    """`extra_rows` pads the embedding past the tokenizer, or cuts it short when negative."""
+def write_tokenizer(folder, kind="byte_level"):
+    """Returns its number of ids."""
     backend = {"byte_level": _byte_level, "byte_fallback": _byte_fallback, "unigram": _unigram}[kind]()
     backend.add_special_tokens(SPECIAL_TOKENS)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
+    return backend.get_vocab_size()
+
+
+def write_model(folder, kind="byte_level", extra_rows=20, model_type="llama", **config_overrides):
+    """`extra_rows` pads the embedding past the tokenizer, or cuts it short when negative."""
     settings = {
-        "vocab_size": backend.get_vocab_size() + extra_rows,
+        "vocab_size": write_tokenizer(folder, kind) + extra_rows,
         "hidden_size": 64,
         "intermediate_size": 128,
         "num_hidden_layers": 2,

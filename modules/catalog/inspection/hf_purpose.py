@@ -37,12 +37,19 @@ def find_purpose(folder: Path, config: HfConfig, tables: TransformersTables) -> 
         return "generation"
     if class_name.endswith("ForMaskedLM") or (tables.has("MASKED_LM", model_type) and not is_two_part):
         return "embedding"
-    if (is_causal and not is_two_part) or tables.has("IMAGE_TEXT_TO_TEXT", model_type):
+    if (is_causal and not is_two_part) or is_multimodal_decoder(config, tables):
         return "generation"
     _refuse_other_tasks(folder, config, tables)
     remote_classes = config.section("auto_map")
     is_remote_encoder = "AutoModel" in remote_classes and "AutoModelForCausalLM" not in remote_classes
     return "embedding" if is_remote_encoder and not is_decoder and not is_two_part else "generation"
+
+
+def is_multimodal_decoder(config: HfConfig, tables: TransformersTables) -> bool:
+    """A causal language model inside a vision-language wrapper, which writes from plain tokens too."""
+    has_encoder = config.values.get("is_encoder_decoder") or config.text_part.get("is_encoder_decoder")
+    is_seq2seq = has_encoder or tables.has("SEQ_TO_SEQ_CAUSAL_LM", config.model_type)
+    return tables.has("IMAGE_TEXT_TO_TEXT", config.model_type) and not is_seq2seq
 
 
 def check_sentence_modules(folder: Path, findings: Findings) -> None:

@@ -98,7 +98,8 @@ def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersT
     model_type, is_generator = model.config.model_type, findings.report.purpose == "generation"
     auto_map = model.config.section("auto_map")
     auto_class = "AutoModelForCausalLM" if is_generator else "AutoModel"
-    is_known = tables.has("CAUSAL_LM", model_type) if is_generator else tables.knows(model_type)
+    writes_text = tables.has("CAUSAL_LM", model_type) or tables.has("IMAGE_TEXT_TO_TEXT", model_type)
+    is_known = writes_text if is_generator else tables.knows(model_type)
     if is_trusted and auto_class in auto_map:
         _require_code(model.path, [auto_map[name] for name in ("AutoConfig", auto_class) if name in auto_map])
         return False
@@ -117,9 +118,6 @@ def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersT
             f"{model.path / 'config.json'} names no model_type. Download it again from the model's repository."
         )
     name = model.config.class_name or model_type
-    if tables.has("IMAGE_TEXT_TO_TEXT", model_type):
-        message = f"{model.path} is a vision-language model ({name}) that transformers cannot run on text alone."
-        raise unsupported(f"{message} Use a GGUF of it.")
     if tables.knows(model_type):
         raise wrong_kind(model.path, f"a model that does not write text ({name})")
     library = f"the installed transformers {version_of('transformers')}"
