@@ -22,8 +22,9 @@ from loaders.transformers_turns import TurnRunner
 from loaders.transformers_weights import Weights
 from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings
 
-_CPU_BATCH_TOKENS = 128
+_CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 1024
+_CPU_SCAN_TOKENS = 64
 
 
 class TransformersLoader:
@@ -33,6 +34,8 @@ class TransformersLoader:
         self._model, self._device = weights.model, weights.device
         self._decoder = _decoder_of(self._model)
         tune_linear_layers(self._model)
+        if self._device.type == "cpu":
+            _shorten_scans(self._model)
         self._tokenizer = HFTokenizer(path, self._model.config, trusts_code, settings.chat_template)
         turns = TurnRunner(self._model, self._device, CACHES_PER_SLOT * settings.num_slots)
         self.capacity = _capacity(weights, settings, turns.can_crop)
@@ -89,6 +92,13 @@ def _auto_class(path: Path, trusts_code: bool) -> Any:
     is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in remote_classes
     is_wrapper = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_causal
     return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+
+
+def _shorten_scans(model: Any) -> None:
+    """Mamba-2 pads each pass to whole chunks, at a cost of their length squared. Any length gives the same result."""
+    for module in model.modules():
+        if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
+            module.chunk_size = min(module.chunk_size, _CPU_SCAN_TOKENS)
 
 
 def _decoder_of(model: Any) -> Any:

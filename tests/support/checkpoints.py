@@ -89,7 +89,7 @@ _LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _INDEXER = {"index_topk": 32, "index_head_dim": 16, "index_n_heads": 32}
 _GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.4}
 _GRANITE |= _TIED | {"logits_scaling": 0.5, "shared_intermediate_size": 96}
-_GRANITE_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "num_local_experts": 4}
+_GRANITE_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 128, "num_local_experts": 4}
 _NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 32}
 _NEMOTRON |= {"hybrid_override_pattern": "MEM*E", "num_hidden_layers": 5, "moe_shared_expert_intermediate_size": 32}
 
