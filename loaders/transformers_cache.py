@@ -1,6 +1,7 @@
 """What a transformers cache holds, and how to bring it back to an earlier token."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ class CacheSnapshot:
                 self._stored({name: value for name, value in vars(layer).items() if name not in skipped})
             )
 
-    def restore(self, cache: DynamicCache, num_tokens: int) -> None:
+    def restore(self, cache: Any, num_tokens: int) -> None:
         """`cache` has gone on from the snapshot, which was taken at `num_tokens`."""
         for layer, attributes in zip(cache.layers, self._layers, strict=True):
             vars(layer).update(_restored(attributes))
@@ -62,7 +63,7 @@ def _restored(value: Any) -> Any:
     return _map_entries(_restored, value)
 
 
-def _map_entries(function: Any, value: Any) -> Any:
+def _map_entries(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, dict):
         return copy.deepcopy(value)
     mapped = copy.copy(value)  # It keeps a defaultdict one.

@@ -98,6 +98,8 @@ class TurnRunner:
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = num_logit_rows
         output = self._model(input_ids=torch.tensor([tokens], device=self._device), **arguments)
+        if self._cache_argument not in output:  # It keeps its state in its layers, where slots would share it.
+            raise self._unknown_cache()
         slot.cache = output[self._cache_argument]
         slot.num_tokens += len(tokens)
         logits: Tensor = output.logits[0]
@@ -128,8 +130,11 @@ class TurnRunner:
         for name in _CACHE_ARGUMENTS:
             if name in self._parameters:
                 return name
+        raise self._unknown_cache()
+
+    def _unknown_cache(self) -> GramaryeError:
         message = f"{type(self._model).__name__} keeps no cache that this loader knows. Try a GGUF of the model."
-        raise GramaryeError(ErrorCode.UNSUPPORTED, message)
+        return GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
 def trial_tokens(model: Any) -> list[int]:

@@ -135,6 +135,19 @@ def test_a_multimodal_model_is_measured_by_its_text_part(tmp_path):
     assert (report.footprint.num_layers, report.footprint.cache_bytes_per_token) == (2, 256)
 
 
+@pytest.mark.parametrize(
+    ("settings", "num_bytes"),
+    [
+        ({"hybrid_override_pattern": "M*"}, 128),
+        ({"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "global_head_dim": 32}, 256),
+        ({"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 64}, 128 + 512),
+        ({"layer_types": ["full_attention"] * 2, "attention_k_eq_v": True, "num_global_key_value_heads": 1}, 128),
+    ],
+)
+def test_the_cache_is_counted_under_the_names_that_published_configs_use(tmp_path, settings, num_bytes):
+    assert report_on(write_folder(tmp_path, **settings)).footprint.cache_bytes_per_token == num_bytes
+
+
 def test_an_output_layer_is_needed_unless_it_is_tied(tmp_path):
     assert report_on(write_folder(tmp_path, HEADLESS, tie_word_embeddings=True)).error is None
     assert "no output layer (lm_head.weight)" in report_on(write_folder(tmp_path, HEADLESS)).error.message

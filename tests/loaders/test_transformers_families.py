@@ -152,6 +152,19 @@ def test_layers_that_share_keys_store_none_and_skip_tokens_that_need_no_logits(e
     assert len(loader._runner._pasts[0].buffers) == 2 * 2  # Of its five layers, two have keys and values.
 
 
+@pytest.mark.parametrize("family", sorted(set(LAYOUTS) - {"deepseek-v4"}), indirect=True)  # Its cache is compressed.
+def test_the_inspection_counts_the_cache_that_a_token_really_takes(family, engine):
+    append(engine.loader, PROMPT[:20], rows=0)
+    runner = getattr(engine.loader._runner, "_runner", engine.loader._runner)
+    if family.name in HYBRIDS | SPARSE:
+        layers = [layer for layer in runner._slots[0].cache.layers if getattr(layer, "keys", None) is not None]
+        held = [part for layer in layers for part in (layer.keys, layer.values)]
+        held += [part for layer in layers for part in getattr(layer, "compressed_states", {}).values()]
+    else:
+        held = runner._pasts[0].buffers.values()
+    assert family.report.footprint.cache_bytes_per_token == 2 * sum(part[..., 0, :].numel() for part in held)
+
+
 @on_hybrids
 def test_a_rewind_reaches_the_latest_saved_state_as_often_as_asked(family, engine):
     loader, expected = engine.loader, reference_logits(family.plain, PROMPT)
@@ -231,3 +244,9 @@ def test_an_embedding_comes_from_the_decoder_where_a_model_names_no_base(tmp_pat
     loader = open_loader("transformers", write_checkpoint(tmp_path, layout))
     expected = plain_model(tmp_path, layout).model(torch.tensor([PROMPT[:9]])).last_hidden_state.mean(1)
     assert_same(loader.embed([PROMPT[:9]]), expected.detach(), 2e-4)
+
+
+def test_a_model_that_keeps_its_state_in_its_layers_is_refused(tmp_path):
+    layout = Layout("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64})
+    with pytest.raises(GramaryeError, match="keeps no cache that this loader knows"):
+        open_loader("transformers", write_checkpoint(tmp_path, layout))

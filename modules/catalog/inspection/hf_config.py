@@ -5,7 +5,8 @@ from typing import Any
 
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
-_STATEFUL_LAYERS = ("linear", "mamba", "conv", "recurrent")
+_LAYERS_WITHOUT_KEYS = ("linear", "mamba", "conv", "recurrent", "moe", "mlp")
+_LATENT_WIDTHS = ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "index_head_dim")
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,22 @@ class HfConfig:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        num_heads = self.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
-        if not num_heads:
-            return 0  # A recurrent model's state does not grow.
-        is_shared = self.text_part.get("multi_query") and not self.text_part.get("new_decoder_architecture")
-        num_cached_heads = 1 if is_shared else self.number("num_key_value_heads", "num_kv_heads") or num_heads
-        head_width = self.number("head_dim", "v_head_dim") or (self.width or 0) // num_heads
+        """At two bytes a number."""
         kinds = self.text_part.get("layer_types") or self.text_part.get("layers_block_type")
-        num_layers = self.num_layers
-        if isinstance(kinds, list):
-            num_layers = sum(not any(word in str(kind) for word in _STATEFUL_LAYERS) for kind in kinds)
-        return num_layers * num_cached_heads * head_width * 2 * 2  # A key and a value, of two bytes.
+        if isinstance(pattern := self.text_part.get("hybrid_override_pattern"), str):
+            kinds = ["attention" if letter == "*" else "mamba" for letter in pattern]
+        if not isinstance(kinds, list):
+            return self.num_layers * self._cached_width("attention") * 2
+        storing = kinds[: max(0, len(kinds) - (self.number("num_kv_shared_layers") or 0))]
+        overrides = {
+            str(index).lstrip("0") or "0": values for index, values in self.section("per_layer_config").items()
+        }
+        widths = (
+            self._with(overrides.get(str(index)))._cached_width(str(kind))
+            for index, kind in enumerate(storing)
+            if not any(word in str(kind) for word in _LAYERS_WITHOUT_KEYS)
+        )
+        return sum(widths) * 2
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.values.get(key) or self.text_part.get(key)
@@ -65,3 +71,24 @@ class HfConfig:
         """The first that is a positive whole number."""
         values = (part.get(key) for part in (self.text_part, self.values) for key in keys)
         return next((value for value in values if type(value) is int and value > 0), None)
+
+    def _with(self, overrides: object) -> "HfConfig":
+        return HfConfig(self.text_part | overrides) if isinstance(overrides, dict) else self
+
+    def _cached_width(self, layer_kind: str) -> int:
+        """How many numbers one layer keeps for a token."""
+        num_heads = self.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
+        if not num_heads:
+            return 0  # A recurrent model's state does not grow.
+        if rank := self.number("kv_lora_rank"):
+            rope, plain, value, index = (self.number(key) or 0 for key in _LATENT_WIDTHS)
+            # Latent attention is cached expanded where replies share a pass, which a sparse indexer rules out.
+            return rank + rope + index if index else num_heads * (rope + plain + value)
+        is_shared = self.text_part.get("multi_query") and not self.text_part.get("new_decoder_architecture")
+        num_cached_heads = 1 if is_shared else self.number("num_key_value_heads", "num_kv_heads") or num_heads
+        head_width = self.number("head_dim", "v_head_dim") or (self.width or 0) // num_heads
+        if layer_kind == "full_attention":
+            head_width = self.number("global_head_dim") or head_width
+            if self.text_part.get("attention_k_eq_v"):
+                num_cached_heads = self.number("num_global_key_value_heads") or num_cached_heads
+        return num_cached_heads * head_width * 2  # A key and a value.
