@@ -53,6 +53,10 @@ class TransformersLoader:
     def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
         return self._runner.forward(batch)
 
+    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
+        """How many earlier tokens `forward` would read besides these, which makes that call so much slower."""
+        return self._runner.num_tokens_to_reread(batch) if isinstance(self._runner, LongRopeRunner) else 0
+
     def rewind(self, slot: int, num_tokens: int) -> int:
         return self._runner.rewind(slot, num_tokens)
 

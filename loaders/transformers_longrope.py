@@ -68,6 +68,10 @@ class LongRopeRunner:
         rows = iter(self._read([piece for pieces in plans for piece in pieces]))
         return [next(rows) if len(pieces) == 1 else torch.cat([next(rows), next(rows)]) for pieces in plans]
 
+    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
+        pieces = (piece for item in batch for piece in self._plan(item))
+        return sum(piece.start - self._num_held(piece.slot, piece.is_long) for piece in pieces)
+
     def rewind(self, slot: int, num_tokens: int) -> int:
         num_kept = max(self._runner.rewind(_cache_of(slot, is_long), num_tokens) for is_long in (False, True))
         del self._tokens[slot][num_kept:]

@@ -101,6 +101,18 @@ def test_drafts_across_give_each_row_its_own_factors_and_read_the_past_again_onl
     assert sum(widths) < 2 * BOUNDARY
 
 
+def test_the_loader_tells_beforehand_what_it_will_read_again(loader):
+    counts = []
+    for start, end, num_rows in [(0, 90, 1), (90, 100, 10), (100, 101, 1), (101, 200, 1), (200, 201, 1), (30, 31, 1)]:
+        loader.rewind(0, start)
+        batch = [ForwardItem(0, TOKENS[start:end], num_rows)]
+        counts.append(loader.num_tokens_to_reread(batch))
+        with tokens_per_call(loader) as widths:
+            loader.forward(batch)
+        assert sum(widths) == end - start + counts[-1]
+    assert counts == [0, BOUNDARY, 0, 0, 0, 30]
+
+
 def test_short_and_long_sequences_share_a_pass(back_end, folder, plain):
     loader = open_loader(back_end, folder)
     loader.forward([ForwardItem(0, TOKENS[:120], 0), ForwardItem(1, TOKENS[:10], 0)])
