@@ -8,6 +8,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from loaders.llama_cpp_cache import SlotCache
 from loaders.llama_cpp_embedder import EmbeddingContext
 from loaders.llama_cpp_model import GgufModel
 from loaders.llama_cpp_native import add_to_batch
@@ -22,16 +23,16 @@ class LlamaCppLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         self._model = GgufModel(path, settings)
         self._context, context_length = self._create_context(self._model.context_length, settings)
-        self._memory = llama_cpp.llama_get_memory(self._context)
+        self._cache = SlotCache(self._model, self._context, settings.num_slots)
         self._tokenizer = self._model.tokenizer
-        self._slot_lengths = [0] * settings.num_slots
 
         self.capacity = Capacity(
             context_length=min(context_length, llama_cpp.llama_n_ctx_seq(self._context)),
             num_slots=settings.num_slots,
             max_batch_tokens=llama_cpp.llama_n_batch(self._context),
             max_cached_tokens=llama_cpp.llama_n_ctx(self._context),
-            rewinds_anywhere=not self._model.has_recurrent_layers,
+            rewinds_anywhere=self._cache.rewinds_anywhere,
+            rewinds_last_pass=self._cache.rewinds_last_pass,
         )
         self._batch = llama_cpp.llama_batch_init(self.capacity.max_batch_tokens, 0, 1)
         self.vocabulary = self._tokenizer.vocabulary()
@@ -46,23 +47,18 @@ class LlamaCppLoader:
         if sum(len(item.tokens) for item in batch) > self.capacity.max_batch_tokens:
             raise ValueError(f"a batch holds at most {self.capacity.max_batch_tokens} tokens")
         self._batch.n_tokens = 0
-        logit_rows = [add_to_batch(self._batch, item, self._slot_lengths[item.slot]) for item in batch]
-        self._model.decode(self._context, self._batch)
-        for item in batch:
-            self._slot_lengths[item.slot] += len(item.tokens)
+        logit_rows = [add_to_batch(self._batch, item, self._cache.lengths[item.slot]) for item in batch]
+        self._cache.decode(self._batch, batch)
         return [self._copy_logits(rows) for rows in logit_rows]
 
     def rewind(self, slot: int, num_tokens: int) -> int:
-        kept = min(num_tokens, self._slot_lengths[slot])
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, kept, -1):  # Recurrent layers cannot go back.
-            kept = 0
-            llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
-        self._slot_lengths[slot] = kept
-        return kept
+        return self._cache.rewind(slot, num_tokens)
+
+    def save_state(self, slot: int) -> None:
+        self._cache.save_state(slot)
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, num_tokens)  # The two share the cells.
-        self._slot_lengths[target] = num_tokens
+        self._cache.copy_prefix(source, target, num_tokens)
 
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.tokenize(text)
@@ -85,10 +81,9 @@ class LlamaCppLoader:
             return self._model.new_context(
                 n_ctx=max(length, _BATCH_TOKENS),
                 n_batch=_BATCH_TOKENS,
-                n_ubatch=_BATCH_TOKENS,
+                n_ubatch=_BATCH_TOKENS,  # A second micro-batch could evict what a rejected draft goes back to.
                 n_seq_max=settings.num_slots,
                 kv_unified=True,  # Otherwise each slot gets only its share of the context.
-                swa_full=True,  # Otherwise a rewind past a sliding window succeeds and gives wrong logits.
                 type_k=self._model.cache_type,
                 type_v=self._model.cache_type,
             ), length

@@ -55,6 +55,7 @@ class GgufModel:
         params = llama_cpp.llama_context_default_params()
         threads = self._num_threads
         set_fields(params, n_threads=threads, n_threads_batch=threads, op_offload=self._uses_gpu, **fields)
+        set_fields(params, swa_full=False)  # Windowed layers get cells for one window a slot, not for the context.
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.pointer, params)
         if not context:
             raise self._failure(f"make a context of {fields['n_ctx']} tokens", "Try --cache-type fp16.")

@@ -225,8 +225,11 @@ class Scheduler:
         if num_coming >= max(num_ready, sequence.num_cached) + _FEWEST_TOKENS_TO_COPY:
             return False
         sequence.num_shared = max([sequence.num_shared, *shared.values()])
+        # A windowed cache may go back further than its saved states. An empty slot loses nothing by asking.
+        if self._capacity.rewinds_last_pass and not sequence.num_cached:
+            num_ready = max(shared.values(), default=0)
         if num_ready >= sequence.num_cached + _FEWEST_TOKENS_TO_COPY:
-            source, target = max(ready, key=ready.__getitem__), self._slots[sequence]
+            source, target = max(ready, key=lambda slot: (ready[slot], shared[slot])), self._slots[sequence]
             sequence.num_cached = self._copy_prefix(source, target, shared[source])
             if self._save_points:
                 self._save_points.inherit(source, target, sequence.num_cached)

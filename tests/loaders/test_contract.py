@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from modules.contracts.loader import ForwardItem, PrefixCopier
+from modules.contracts.loader import ForwardItem, PrefixCopier, StateSaver
 from tests.support.back_ends import BACK_ENDS, EXLLAMAS, marks_of, open_loader
 from tests.support.families import (
     FAMILIES,
@@ -46,6 +46,7 @@ class Subject:
     expected: torch.Tensor  # From one plain pass of transformers, with no cache.
     is_recurrent: bool
     is_float32: bool
+    evicts_windows: bool
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,8 @@ def opened(request, folder_of, expected_of):
         path = write_gguf(path)
     loader = open_loader(back_end, path, context_length=128 if name in REAL_MODELS else 300)
     tokens = loader.tokenize(PROSE)[: len(TOKENS)] if name in REAL_MODELS else TOKENS
-    yield Subject(loader, tokens, expected_of(name, *tokens), name == "lfm2", back_end in ("transformers", "cuda"))
+    is_float32, evicts_windows = back_end in ("transformers", "cuda"), request.param == ("llama.cpp", "gemma2")
+    yield Subject(loader, tokens, expected_of(name, *tokens), name == "lfm2", is_float32, evicts_windows)
     loader.close()
 
 
@@ -135,7 +137,24 @@ def test_rewind_reports_where_it_got_to(subject):
         assert reached == (0 if subject.is_recurrent else target)
         assert_same(append(loader, tokens[reached:]), expected, 1e-3 if subject.is_float32 else 0.05)
     assert loader.rewind(0, 999) == len(tokens)
-    assert loader.capacity.rewinds_anywhere != subject.is_recurrent
+    assert loader.capacity.rewinds_anywhere != (subject.is_recurrent or subject.evicts_windows)
+
+
+def test_a_saved_state_can_be_gone_back_to_again_and_again(subject):
+    loader, tokens = subject.loader, subject.tokens
+    if loader.capacity.rewinds_anywhere or not isinstance(loader, StateSaver):
+        pytest.skip("this loader saves no state")
+    append(loader, tokens[:20], rows=0)
+    loader.save_state(0)
+    for _ in range(2):
+        append(loader, tokens[::-1], rows=0)
+        assert loader.rewind(0, 20) == 20
+        assert_same(append(loader, tokens[20:24], rows=4), subject.expected[20:24])
+    loader.rewind(0, 0)
+    append(loader, tokens[::-1], rows=0)
+    reached = loader.rewind(0, 20)  # The state was of other tokens, perhaps another user's.
+    append(loader, tokens[::-1][reached:21], rows=0)
+    assert_same(append(loader, [9]), append(loader, [*tokens[::-1][:21], 9], slot=1))
 
 
 def test_tokens_that_were_rewound_leave_no_trace(subject):
@@ -147,11 +166,16 @@ def test_tokens_that_were_rewound_leave_no_trace(subject):
 
 def test_a_copied_prefix_is_the_targets_own(subject):
     loader, tokens = subject.loader, subject.tokens
-    if subject.is_recurrent or not isinstance(loader, PrefixCopier):
+    saves_states = isinstance(loader, StateSaver) and not loader.capacity.rewinds_anywhere
+    if not isinstance(loader, PrefixCopier) or not (loader.capacity.rewinds_anywhere or saves_states):
         pytest.skip("this loader copies no prefix")
-    append(loader, tokens[:25], rows=0)
+    append(loader, tokens[:20], rows=0)
+    if saves_states:
+        loader.save_state(0)
+    append(loader, tokens[20:25], rows=0)
     for slot in (1, 2):
         loader.copy_prefix(0, slot, 20)
+        assert loader.rewind(slot, 20) == 20
     append(loader, tokens[::-1], slot=1, rows=0)
     assert_same(append(loader, tokens[25:28], rows=3), subject.expected[25:28])
     loader.rewind(0, 0)
