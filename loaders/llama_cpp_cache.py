@@ -84,7 +84,8 @@ class SlotCache:
 
     def _copy_through_host(self, source: int, target: int, num_tokens: int) -> None:
         """Some recurrent caches put off `seq_cp` until the next pass, where it would overwrite a restored state."""
-        is_worthwhile = self.lengths[source] <= _TOKENS_COPIED_PER_TOKEN_READ * num_tokens
+        room = llama_cpp.llama_n_ctx(self._context) - sum(self.lengths)  # All of `source` is copied, and then cut.
+        is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_READ * num_tokens)
         if is_worthwhile and self._restore(target, self._snapshot(source, _WHOLE), _WHOLE):
             self.lengths[target] = self.lengths[source]
         self.rewind(target, num_tokens)  # It clears a target that is still empty.

@@ -180,6 +180,31 @@ def test_copies_that_grow_apart_leave_room_for_a_full_batch(opened):
         assert_same(logits, reference_logits(reference, prompt + rest)[-1:])
 
 
+def test_a_recurrent_slot_is_not_copied_where_all_of_it_would_not_fit(opened, caplog):
+    loader, reference = opened("delta_net", context_length=512)
+    tokens = words(random.Random(0), 300)
+    read(loader, tokens[:100])
+    loader.save_state(0)
+    read(loader, tokens[100:])
+    loader.copy_prefix(0, 1, 100)
+    assert (loader.rewind(1, 100), caplog.text) == (0, "")
+    assert_same(read(loader, tokens[:101], slot=1), reference_logits(reference, tokens[:101])[-1:])
+
+
+@pytest.mark.parametrize("layout", ["windowed", "delta_net"])
+def test_a_quantized_cache_is_restored_and_copied(model_of, layout):
+    rng, options = random.Random(0), {"cache_type": "q8"}
+    with closing(open_loader("llama.cpp", model_of(layout)[0], num_slots=2, num_threads=1, options=options)) as loader:
+        read(loader, words(rng, 100))
+        loader.save_state(0)
+        expected = append(loader, [9])
+        read(loader, words(rng, 340))
+        loader.copy_prefix(0, 1, 100)
+        for slot in (0, 1):
+            assert loader.rewind(slot, 100) == 100
+            assert_same(append(loader, [9], slot), expected)
+
+
 def test_the_windowed_layers_get_a_window_for_each_slot(model_of, capfd):
     with closing(open_loader("llama.cpp", model_of("windowed")[0], context_length=4096, num_slots=NUM_SLOTS)):
         assert "creating     SWA KV cache, size = 512 cells" in capfd.readouterr().err
