@@ -1,6 +1,7 @@
 """The free memory and cores, and how much context fits. It opens no GPU, so the server may use it too."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ logger = logging.getLogger(__name__)
 MAX_AUTOMATIC_CONTEXT = 32768
 MIN_AUTOMATIC_CONTEXT = 2048
 GPU_RESERVE_BYTES = 2**30  # Per GPU, for the runtime and a step's scratch space.
-_CONTEXT_STEP = 256
+_CONTEXT_STEP = 256  # llama.cpp pads its caches to this.
+_WINDOW_BATCH_TOKENS = 256  # Beside the windows, llama.cpp keeps room for one batch.
 _SHARE_FOR_CACHE = 0.75
 # A container's limit, its use, and the part of that use which is file cache; for cgroups 2 and 1.
 _CGROUP_FILES = (
@@ -32,6 +34,7 @@ class Gpu:
     name: str
     free_bytes: int
     total_bytes: int
+    compute_capability: tuple[int, int] = (0, 0)
 
 
 def free_ram_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -77,13 +80,26 @@ def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes:
     """
     if settings.context_length or not settings.footprint:
         return settings.context_for(trained_length)
-    fitting = fitting_tokens(settings.footprint, spare_bytes, cache_scale)
+    fitting = fitting_tokens(settings.footprint, spare_bytes, cache_scale, settings.num_slots)
     return min(max(fitting, MIN_AUTOMATIC_CONTEXT), MAX_AUTOMATIC_CONTEXT, trained_length or MAX_AUTOMATIC_CONTEXT)
 
 
-def fitting_tokens(footprint: Footprint, spare_bytes: int, cache_scale: float) -> int:
-    token_bytes = max(1.0, footprint.cache_bytes_per_token * cache_scale)
-    return int(spare_bytes * _SHARE_FOR_CACHE / token_bytes) // _CONTEXT_STEP * _CONTEXT_STEP
+def cache_bytes(footprint: Footprint, num_tokens: int, num_slots: int, cache_scale: float = 1) -> int:
+    """Of a cache that the slots share. Windows and recurrent states grow with the slots, and not with the tokens."""
+    past_windows = max(0, num_tokens - _window_tokens(footprint, num_slots))
+    kv_bytes = num_tokens * footprint.cache_bytes_per_token - past_windows * footprint.window_bytes_per_token
+    return int(kv_bytes * cache_scale) + num_slots * footprint.state_bytes_per_slot
+
+
+def fitting_tokens(footprint: Footprint, spare_bytes: int, cache_scale: float, num_slots: int = 1) -> int:
+    """The inverse of `cache_bytes`, within the cache's share of the spare memory."""
+    kv_bytes = (spare_bytes * _SHARE_FOR_CACHE - num_slots * footprint.state_bytes_per_slot) / cache_scale
+    window_bytes = _window_tokens(footprint, num_slots) * footprint.window_bytes_per_token
+    within_windows = kv_bytes / max(1, footprint.cache_bytes_per_token)
+    past_windows = (kv_bytes - window_bytes) / max(
+        1, footprint.cache_bytes_per_token - footprint.window_bytes_per_token
+    )
+    return int(max(within_windows, past_windows)) // _CONTEXT_STEP * _CONTEXT_STEP
 
 
 def fit_layers(settings: LoadSettings, gpu_bytes: int, ram_bytes: int, cache_scale: float) -> tuple[int, int]:
@@ -96,7 +112,7 @@ def fit_layers(settings: LoadSettings, gpu_bytes: int, ram_bytes: int, cache_sca
         return fit_context(settings, footprint.trained_length, free_bytes - footprint.weight_bytes, cache_scale)
 
     def bytes_with(context: int) -> float:
-        return footprint.weight_bytes + footprint.cache_bytes_per_token * cache_scale * context
+        return footprint.weight_bytes + cache_bytes(footprint, context, settings.num_slots, cache_scale)
 
     if not gpu_bytes or asked == 0:
         return context_in(ram_bytes), max(0, asked)
@@ -121,6 +137,10 @@ def hide_other_gpus(device: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)  # CUDA may number them otherwise.
 
 
+def _window_tokens(footprint: Footprint, num_slots: int) -> int:
+    return math.ceil((footprint.window_length * num_slots + _WINDOW_BATCH_TOKENS) / _CONTEXT_STEP) * _CONTEXT_STEP
+
+
 def _installed_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
@@ -135,4 +155,5 @@ def _installed_gpus() -> list[Gpu]:
 
 def _read_gpu(handle: object) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory.free, memory.total)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(uuid, name, memory.free, memory.total, pynvml.nvmlDeviceGetCudaComputeCapability(handle))

@@ -13,13 +13,20 @@ CACHE_TYPE = LoaderOption(
 
 
 def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
+    from loaders.dequantization import dequantization_cause  # noqa: PLC0415  # Its libraries would slow --help.
+
     options = settings.options
-    if footprint.is_quantized:
-        return footprint.weight_bytes
-    if options.get("load_in_4bit") or options.get("load_in_8bit"):  # Embeddings and scales take the extra.
-        return int(footprint.num_parameters * (0.75 if options.get("load_in_4bit") else 1.2))
     dtype = "bfloat16" if options.get("bf16") else options.get("dtype", "auto")
-    return footprint.num_parameters * (4 if dtype == "float32" or (dtype == "auto" and not has_gpu) else 2)
+    value_bytes = 4 if dtype == "float32" or (dtype == "auto" and not has_gpu) else 2
+    if method := footprint.dequantizable_method:
+        if footprint.num_quantized_parameters and not dequantization_cause(method, settings, has_gpu):
+            num_plain = footprint.num_parameters - footprint.num_quantized_parameters
+            return footprint.weight_bytes + num_plain * (value_bytes - 2)  # Those are stored in 16 bits.
+    elif footprint.is_quantized:
+        return footprint.weight_bytes
+    elif options.get("load_in_4bit") or options.get("load_in_8bit"):  # Embeddings and scales take the extra.
+        return int(footprint.num_parameters * (0.75 if options.get("load_in_4bit") else 1.2))
+    return footprint.num_parameters * value_bytes
 
 
 TRANSFORMERS = LoaderSpec(

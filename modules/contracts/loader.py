@@ -46,9 +46,14 @@ class Footprint:
     weight_bytes: int  # As stored.
     num_parameters: int
     num_layers: int
-    cache_bytes_per_token: int  # At 16 bits.
+    cache_bytes_per_token: int  # At 16 bits, over all layers.
     trained_length: int | None
     is_quantized: bool = False
+    window_length: int = 0  # Of the sliding-window layers, where the loader keeps only their windows.
+    window_bytes_per_token: int = 0  # Those layers' part of `cache_bytes_per_token`.
+    state_bytes_per_slot: int = 0  # Of the recurrent layers.
+    dequantizable_method: str | None = None  # A quantization that the loader may expand, such as "mxfp4".
+    num_quantized_parameters: int = 0  # That method's part of `num_parameters`.
 
 
 @dataclass(frozen=True)

@@ -45,3 +45,18 @@ def test_only_the_gpus_asked_for_stay_visible(monkeypatch):
     for device, visible in (("auto", "2,0"), ("cuda:0", "GPU-c"), ("cpu", "")):
         memory.hide_other_gpus(device)
         assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.parametrize("num_slots", [1, 8])
+@pytest.mark.parametrize("spare", [2 * GIB, 9 * GIB])
+def test_the_context_is_the_longest_whose_cache_fits_its_share(spare, num_slots):
+    footprint = replace(EIGHT_B.footprint, window_length=4000, window_bytes_per_token=2**16, state_bytes_per_slot=2**26)
+    tokens = memory.fitting_tokens(footprint, spare, 0.5, num_slots)
+    fitting, longer = (memory.cache_bytes(footprint, tokens + more, num_slots, 0.5) for more in (0, 256))
+    assert fitting <= 0.75 * spare < longer
+
+
+def test_recurrent_states_push_layers_off_the_gpu():
+    hybrid = replace(EIGHT_B, footprint=replace(EIGHT_B.footprint, state_bytes_per_slot=GIB // 4))
+    fits = [memory.fit_layers(replace(hybrid, num_slots=n), 7 * GIB, 32 * GIB, 1) for n in (1, 8)]
+    assert fits == [(10240, -1), (8192, 28)]

@@ -111,7 +111,9 @@ def write_gguf(path, metadata=(), shapes=GGUF_SHAPES, architecture="llama"):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in (GGUF_METADATA | dict(metadata)).items():
         if value is not None:
-            writer.add_key_value(key.replace("llama.", f"{architecture}."), value, gguf.GGUFValueType.get_type(value))
+            is_count = type(value) is int and value >= 0  # llama.cpp wants those unsigned.
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key.replace("llama.", f"{architecture}."), value, kind)
     for name, shape in shapes.items():
         writer.add_tensor_info(name, shape, np.dtype("float16"), 2 * math.prod(shape))
     writer.write_header_to_file()

@@ -10,7 +10,8 @@ from gguf import GGMLQuantizationType, LlamaFileType, PoolingType
 from modules.catalog.inspection.adapters import AdapterBase, adapter_as_model
 from modules.catalog.inspection.files import is_present
 from modules.catalog.inspection.findings import Findings, invalid, missing_shards, unsupported, wrong_kind
-from modules.catalog.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
+from modules.catalog.inspection.gguf_cache import GgufCache
+from modules.catalog.inspection.gguf_header import TOKENS_KEY, GgufTensor, read_gguf
 from modules.catalog.inspection.layout import GGUF_SHARD
 from modules.catalog.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_knows, llama_cpp_type_count, version_of
 from modules.catalog.inspection.report import StopToken
@@ -151,14 +152,17 @@ class GgufModel:
         return _TYPE_NAMES.get(sizes.most_common(1)[0][0]) if sizes else None
 
     def _footprint(self) -> Footprint:
-        header = self._header
+        header, cache = self._header, GgufCache(self._header)
         return Footprint(
             weight_bytes=max(self._weight_bytes, header.expected_bytes),
             num_parameters=sum(math.prod(tensor.shape) for tensor in self._tensors.values()),
             num_layers=header.number("{arch}.block_count") or 0,
-            cache_bytes_per_token=_cache_bytes_per_token(header),
+            cache_bytes_per_token=cache.bytes_per_token,
             trained_length=header.number("{arch}.context_length") or None,
             is_quantized=self._quantization() not in _PLAIN_TYPES,
+            window_length=cache.window_length,
+            window_bytes_per_token=cache.window_bytes_per_token,
+            state_bytes_per_slot=cache.state_bytes_per_slot,
         )
 
 
@@ -172,17 +176,3 @@ def _shard_paths(folder: Path, name: re.Match[str]) -> list[Path]:
     if missing := [shard for shard in names if not is_present(folder / shard)]:
         raise missing_shards(folder, missing, count)
     return [folder / shard for shard in names]
-
-
-def _cache_bytes_per_token(header: GgufHeader) -> int:
-    def over_layers(key: str) -> int:
-        value = header.metadata.get(f"{header.architecture}.attention.{key}")
-        return sum(value) if isinstance(value, list) else num_layers * (value if isinstance(value, int) else 0)
-
-    num_layers = header.number("{arch}.block_count") or 0
-    if not (num_heads := over_layers("head_count")):
-        return 0  # A recurrent model's state does not grow.
-    head_width = (header.number("{arch}.embedding_length") or 0) * num_layers // num_heads
-    width = sum(header.number(f"{{arch}}.attention.{part}_length") or head_width for part in ("key", "value"))
-    interval = header.number("{arch}.full_attention_interval") or 1
-    return int(2 * width * (over_layers("head_count_kv") or num_heads) // interval)

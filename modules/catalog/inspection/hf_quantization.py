@@ -1,17 +1,25 @@
 """Tells how a Hugging Face folder is quantized, and what reading that takes."""
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from loaders.dequantization import DEQUANTIZABLE_METHODS
 from loaders.registry import install_command, is_package_installed
 from modules.catalog.inspection.files import read_object
 from modules.catalog.inspection.findings import unsupported
 from modules.catalog.inspection.hf_config import HfConfig
 from modules.catalog.inspection.libraries import UPGRADE_TRANSFORMERS, transformers_knows_quantization
 from modules.catalog.inspection.weights import Shapes
+from modules.contracts.loader import Footprint
 
 OWN_FORMATS = ("gptq", "exl2", "exl3")
 _METHODS_BY_TENSOR = {"q_invperm": "exl2", "q_groups": "exl2", "trellis": "exl3", "qweight": "gptq"}
+# What a checkpoint keeps beside a quantized tensor, and drops once that is expanded.
+_SCALE = re.compile(r"(_scales|_scale_inv|_scale|_zero_point|weight_shape|_g_idx|\.scale|\.qscale_weight)$")
+_FP4_BLOCK_BYTES = 16  # 32 values, which share a scale.
 _PACKAGES = {
     "aqlm": "aqlm",
     "auto-round": "auto-round",
@@ -72,6 +80,42 @@ def require_library(folder: Path, quantization: Quantization) -> None:
         command = install_command(package, package if package == "bitsandbytes" else None)
         message = f"{folder} is quantized with {method}, which needs {package}, and that is not installed."
         raise unsupported(f"{message} Use a GGUF of the model, or run: {command}")
+
+
+def with_quantized_parameters(footprint: Footprint, config: HfConfig, shapes: Shapes, method: str) -> Footprint:
+    """Counts the parameters as they are once unpacked, for the methods that transformers may dequantize."""
+    if method not in DEQUANTIZABLE_METHODS or not shapes:
+        return footprint
+    section = config.section("quantization_config")
+    num_plain = num_quantized = 0
+    for name, shape in shapes.items():
+        if scale := _scale_of(name, shapes):
+            num_quantized += math.prod(shape) * _values_per_element(name, shape, scale, section)
+        elif not _SCALE.search(name):
+            num_plain += math.prod(shape)
+    return replace(
+        footprint,
+        num_parameters=num_plain + num_quantized,
+        dequantizable_method=method,
+        num_quantized_parameters=0 if section.get("dequantize") else num_quantized,
+    )
+
+
+def _scale_of(name: str, shapes: Shapes) -> tuple[int, ...] | None:
+    stem = name.removesuffix("_blocks").removesuffix("_packed")
+    names = [f"{stem}_scales", f"{stem}_scale_inv", f"{stem}_scale"]
+    if name.endswith(".weight"):
+        names += [name.removesuffix("weight") + ending for ending in ("scale", "qscale_weight")]
+    return next((shapes[scale] or (1,) for scale in names if scale in shapes), None)
+
+
+def _values_per_element(name: str, shape: tuple[int, ...], scale: tuple[int, ...], section: dict[str, Any]) -> int:
+    if name.endswith("_packed"):  # compressed-tensors packs floats into bytes, and integers into 32 bits.
+        groups = (section.get("config_groups") or {}).values()
+        schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+        bits = [scheme.get("num_bits", 8) for scheme in schemes if scheme.get("type", "int") == "int"]
+        return int(32 // min(bits)) if bits else 2
+    return 2 if math.prod(shape) == _FP4_BLOCK_BYTES * math.prod(scale) else 1
 
 
 def _quantization(method: str, bits: object) -> Quantization:

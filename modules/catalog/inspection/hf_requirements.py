@@ -1,6 +1,6 @@
 """What each back end asks of a Hugging Face folder whose files are whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from loaders.registry import is_package_installed
@@ -8,7 +8,7 @@ from modules.catalog.inspection import hf_sizes
 from modules.catalog.inspection.files import is_present, require_plain_utf8
 from modules.catalog.inspection.findings import Findings, invalid, listed, pickle_refusal, unsupported, wrong_kind
 from modules.catalog.inspection.hf_config import HfConfig
-from modules.catalog.inspection.hf_quantization import Quantization, require_library
+from modules.catalog.inspection.hf_quantization import Quantization, require_library, with_quantized_parameters
 from modules.catalog.inspection.libraries import (
     UPGRADE_TRANSFORMERS,
     TransformersTables,
@@ -17,7 +17,7 @@ from modules.catalog.inspection.libraries import (
     version_of,
 )
 from modules.catalog.inspection.weights import SAFETENSORS_INDEX, Shapes, loose_safetensors
-from modules.contracts.loader import LoaderSpec, LoadSettings
+from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings
 
 _EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
 _WHOLE_NUMBER_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
@@ -48,6 +48,8 @@ def check_for_loader(
     if package := next((name for name in _EXLLAMA_PACKAGES if name in spec.packages), None):
         _check_for_exllama(model, spec, package, findings)
     elif "transformers" in spec.packages:
+        if footprint := findings.report.footprint:
+            findings.record(footprint=_footprint_in_transformers(model, footprint))
         _check_for_transformers(model, is_trusted, tables, findings)
     else:
         return  # What a plugin needs is for it to say.
@@ -69,6 +71,16 @@ def _check_for_exllama(model: HfFolder, spec: LoaderSpec, package: str, findings
         findings.warn(f"{message} It is read as Llama; if replies are nonsense, use an EXL3 or GGUF version.")
     for disagreement in hf_sizes.disagreements(model.config, model.shapes):
         findings.warn(f"config.json says {disagreement.claim}. {_MERGE_DOUBT}")
+
+
+def _footprint_in_transformers(model: HfFolder, footprint: Footprint) -> Footprint:
+    config = model.config
+    if model.quantization:
+        footprint = with_quantized_parameters(footprint, config, model.shapes, model.quantization.method)
+        if not footprint.dequantizable_method:
+            return footprint  # Its packed tensors have other shapes.
+    cache_bytes = hf_sizes.cache_bytes_per_token(config, model.shapes)
+    return replace(footprint, cache_bytes_per_token=cache_bytes or footprint.cache_bytes_per_token)
 
 
 def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> None:

@@ -1,4 +1,4 @@
-"""Compares config.json with the weights, which in a merged model may come from different ones."""
+"""The sizes that the weights' shapes give, and where config.json disagrees with them, as it may in a merged model."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from modules.catalog.inspection.weights import Shapes
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|speech|(^|\.)mtp")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d{1,6})\.")
+_CACHED_PROJECTION = re.compile(r"\.(?:self_attn|attn|attention|mixer)\.([kv])_proj\.weight(_packed)?$")
+_LAYER_WITHOUT_KV = re.compile(r"linear|mamba|conv|recurrent|mlp|moe")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,28 @@ def lacks_output_layer(config: HfConfig, shapes: Shapes) -> bool:
     is_untied = config.values.get("tie_word_embeddings") is False
     has_head = any("lm_head" in name for name in shapes) or sum(rows in shape for shape in shapes.values()) > 1
     return is_untied and rows is not None and not has_head
+
+
+def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:
+    """From the key and value projections, since config.json may leave out defaults, and even which layers attend.
+
+    None where attention has other tensors, as when they are fused or latent.
+    """
+    rows: dict[int, dict[str, int]] = {}
+    for name, shape in _text_tensors(shapes):
+        if len(shape) == 2 and (part := _CACHED_PROJECTION.search(name)) and (layer := _LAYER.search(name)):
+            rows.setdefault(int(layer[1]), {})[part[1]] = shape[0]
+    kinds = config.text_part.get("layer_types") or config.text_part.get("layers_block_type")
+    if isinstance(kinds, list):
+        attending = [index for index, kind in enumerate(kinds) if not _LAYER_WITHOUT_KV.search(str(kind))]
+    else:
+        attending = list(rows)
+    # The last layers may read the cache of an earlier one, or serve only multi-token prediction.
+    end = config.num_layers - (config.number("num_kv_shared_layers") or 0)
+    cached = [rows.get(index, {}) for index in attending if index < end or not config.num_layers]
+    if not cached or config.number("kv_lora_rank") or not all("k" in widths for widths in cached):
+        return None
+    return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # One projection may give both.
 
 
 def disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:

@@ -5,11 +5,14 @@ from dataclasses import replace
 import psutil
 
 from loaders import memory
-from modules.catalog.inspection.findings import Findings, size_text
+from loaders.dequantization import dequantization_cause, missing_packages
+from modules.catalog.inspection.findings import Findings, size_text, unsupported
 from modules.catalog.inspection.libraries import is_built_for_cpu
 from modules.catalog.inspection.report import MemoryEstimate
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings
+
+_LONGER_CONTEXT_FACTOR = 3  # A smaller gain is not worth a warning.
 
 
 def estimate_memory(findings: Findings, spec: LoaderSpec, settings: LoadSettings) -> None:
@@ -20,10 +23,17 @@ def estimate_memory(findings: Findings, spec: LoaderSpec, settings: LoadSettings
     gpus = [] if keeps_off_gpu else memory.nvidia_gpus(settings.device)
     free_ram = memory.free_ram_bytes()
     free = memory.usable_bytes([gpu.free_bytes for gpu in gpus]) if gpus else free_ram
-    weights = findings.report.adapter_bytes + _loaded_bytes(footprint, spec, settings, bool(gpus))
-    context = memory.fit_context(replace(settings, footprint=footprint), footprint.trained_length, free - weights)
-    needed = weights + (context * footprint.cache_bytes_per_token if findings.report.purpose == "generation" else 0)
+    is_accelerated = bool(gpus) or settings.device == "mps"
+    loaded = spec.weight_bytes(footprint, settings, is_accelerated) if spec.weight_bytes else footprint.weight_bytes
+    weights = findings.report.adapter_bytes + loaded
+    settings = replace(settings, footprint=footprint)
+    context = memory.fit_context(settings, footprint.trained_length, free - weights)
+    is_generator = findings.report.purpose == "generation"
+    needed = weights + (memory.cache_bytes(footprint, context, settings.num_slots) if is_generator else 0)
     findings.record(memory=MemoryEstimate(needed, free, "gpu" if gpus else "cpu", context))
+    _check_quantized_kernels(findings, footprint, settings, is_accelerated, loaded)
+    if is_generator:
+        _suggest_fewer_slots(findings, footprint, settings, context, free - weights)
 
     advice = _advice(set(options), footprint)
     ceiling = sum(gpu.total_bytes for gpu in gpus) + (0 if spec.needs_cuda else _all_host_bytes())
@@ -39,9 +49,30 @@ def estimate_memory(findings: Findings, spec: LoaderSpec, settings: LoadSettings
         findings.warn(f"{message} It may be slow, or fail to load. {step}")
 
 
-def _loaded_bytes(footprint: Footprint, spec: LoaderSpec, settings: LoadSettings, has_gpu: bool) -> int:
-    is_accelerated = has_gpu or settings.device == "mps"
-    return spec.weight_bytes(footprint, settings, is_accelerated) if spec.weight_bytes else footprint.weight_bytes
+def _check_quantized_kernels(
+    findings: Findings, footprint: Footprint, settings: LoadSettings, is_accelerated: bool, loaded_bytes: int
+) -> None:
+    if not (method := footprint.dequantizable_method) or not footprint.num_quantized_parameters:
+        return
+    if cause := dequantization_cause(method, settings, is_accelerated):
+        sizes = f"from {size_text(footprint.weight_bytes)} to {size_text(loaded_bytes)}"
+        findings.warn(f"transformers expands the {method} weights {sizes}, because {cause}. A GGUF keeps its size.")
+    elif missing := missing_packages(method, is_accelerated):
+        raise unsupported(f"{findings.report.path} is quantized with {method}, and {missing}. Or use a GGUF of it.")
+
+
+def _suggest_fewer_slots(
+    findings: Findings, footprint: Footprint, settings: LoadSettings, context: int, spare_bytes: int
+) -> None:
+    """Where the slots' windows or recurrent states take most of the cache's memory."""
+    for num_slots in range(settings.num_slots - 1, 0, -1):
+        longer = memory.fit_context(replace(settings, num_slots=num_slots), footprint.trained_length, spare_bytes)
+        if longer >= _LONGER_CONTEXT_FACTOR * context:
+            findings.warn(
+                f"Each of the {settings.num_slots} parallel replies keeps a cache of its own, which leaves room for "
+                f"{context:,} tokens of context. With --parallel {num_slots} there is room for {longer:,}."
+            )
+            return
 
 
 def _all_host_bytes() -> int:

@@ -15,7 +15,7 @@ class StopToken:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    needed_bytes: int  # The weights, and the cache of one sequence of `context_length` tokens.
+    needed_bytes: int  # The weights, and a cache of `context_length` tokens.
     free_bytes: int
     device: str  # "cpu" or "gpu".
     context_length: int

@@ -1,0 +1,63 @@
+"""When transformers expands a quantized checkpoint to the model's own type. It imports no torch."""
+
+import os
+import re
+from importlib import metadata
+
+from loaders.memory import nvidia_gpus
+from modules.contracts.loader import LoadSettings
+
+_FP8_METHODS = ("fp8", "mxfp8")
+DEQUANTIZABLE_METHODS = ("mxfp4", *_FP8_METHODS, "compressed-tensors")
+_MIN_CAPABILITIES = {"mxfp4": (7, 5), **dict.fromkeys(_FP8_METHODS, (8, 9))}
+_BOUND = re.compile(r"(>=|<)(\d+(?:\.\d+)*)")
+
+
+def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> str | None:
+    """It continues "because". None if the weights stay as they are stored."""
+    if method == "compressed-tensors":
+        return "that library unpacks them at the first pass"
+    if has_gpu:
+        # A worker has hidden the other GPUs already, so the indexes in `device` no longer hold there.
+        gpus = nvidia_gpus(settings.device) or nvidia_gpus(settings.device.partition(":")[0])
+        if not gpus:
+            return "its kernels need an NVIDIA GPU"
+        if gpus[0].compute_capability < (needed := _MIN_CAPABILITIES[method]):
+            return f"its kernels need compute capability {needed[0]}.{needed[1]}, which the {gpus[0].name} lacks"
+    elif method in _FP8_METHODS or not _version_of("torch").endswith("+cpu"):
+        return "its kernels need an NVIDIA GPU"  # MXFP4 has one for the CPU, which only a CPU build of torch uses.
+    elif os.environ.get("USE_HUB_KERNELS", "1").upper() not in ("1", "ON", "YES", "TRUE"):
+        return "USE_HUB_KERNELS switches its kernel off"
+    # FP8 stays packed without them, and then cannot run.
+    return missing_packages(method, has_gpu) if method == "mxfp4" else None
+
+
+def missing_packages(method: str, has_gpu: bool) -> str | None:
+    """What the kernels need and is not installed, with the command that installs it."""
+    triton = "triton" if method in _FP8_METHODS else "triton>=3.4" if has_gpu else "triton>=3.5"
+    missing = [requirement for requirement in (triton, _kernels_requirement()) if not _is_met(requirement)]
+    if not missing:
+        return None
+    command = " ".join(["pip install", *(f'"{requirement}"' for requirement in missing)])
+    return f"its kernels need {' and '.join(missing)}, which {'are' if missing[1:] else 'is'} not installed ({command})"
+
+
+def _kernels_requirement() -> str:
+    """Each release of transformers accepts a narrow range."""
+    declared = (line for found in metadata.distributions(name="transformers") for line in found.requires or ())
+    return next((line.partition(";")[0].strip() for line in declared if re.match(r"kernels[<>]", line)), "kernels")
+
+
+def _is_met(requirement: str) -> bool:
+    name = re.split("[<>]", requirement)[0]
+    version = _numbers(_version_of(name) or _version_of(f"{name}-windows"))  # triton's port has a name of its own.
+    bounds = _BOUND.findall(requirement)
+    return bool(version) and all((version >= _numbers(bound)) == (sign == ">=") for sign, bound in bounds)
+
+
+def _version_of(distribution: str) -> str:
+    return next((found.version for found in metadata.distributions(name=distribution)), "")
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
