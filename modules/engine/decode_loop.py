@@ -1,10 +1,9 @@
 """The one decode loop. A step is: schedule, forward, process."""
 
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-
-import torch
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits
@@ -14,7 +13,9 @@ from modules.engine.health import explain, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
 from modules.engine.prefixes import shared_length
 from modules.engine.reply import Reply
+from modules.engine.reply_step import ReplyStep
 from modules.engine.scheduler import Scheduler, Sequence
+from modules.sampling.processor import Processor, RowRequest, RowResult
 
 # A prompt is read in passes of about this length while others are being answered.
 _SHARED_PASS_SECONDS = 0.3
@@ -25,7 +26,7 @@ _FEWEST_PROMPT_TOKENS = 32  # In narrower passes a token costs much more.
 class _Job:
     reply: Reply
     sequences: list[Sequence]  # The reply's own, and then that of its negative prompt, if any.
-    last_rows: dict[Sequence, Logits] = field(default_factory=dict)
+    last_rows: dict[Sequence, Logits] = field(default_factory=dict)  # Kept until each sequence has its own.
 
     @property
     def is_done(self) -> bool:
@@ -41,7 +42,9 @@ class DecodeLoop:
         self._send = send
         self._scheduler = Scheduler.for_loader(loader)
         self._jobs: dict[int, _Job] = {}
-        self._costs = PassCosts(trial_pass(loader, slot=0))
+        seconds, device = trial_pass(loader, slot=0)
+        self._costs = PassCosts(seconds)
+        self._processor = Processor(loader.vocabulary.width, device)
 
     @property
     def has_work(self) -> bool:
@@ -79,17 +82,26 @@ class DecodeLoop:
             self._send_events(sequence.job_id, job.reply)
         drafts = self._draft(batch)
         items = [_with_draft(item, drafts.get(sequence, [])) for sequence, item in batch.items()]
+        width = sum(len(item.tokens) for item in items)
+        self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(width)))
+        began = time.perf_counter()
         try:
-            outputs = self._forward(items)
+            outputs = self._loader.forward(items)
+            returned = time.perf_counter()
+            steps = self._begin_steps(batch, outputs, drafts)
+            # On a GPU the pass is still running. The masks are computed meanwhile, and its errors show only here.
+            requests = self._requests(steps, with_drafts=not self._processor.is_on_host)
+            results = self._process(requests)
         except Exception as error:
             self._recover(batch, explain(error, self._spec), drafts)
             return
+        self._costs.record(width, (returned if self._processor.is_on_host else time.perf_counter()) - began)
         for sequence, item in batch.items():
             sequence.num_cached += len(item.tokens)
-        for (sequence, item), logits in zip(batch.items(), outputs, strict=True):
+        self._run_rounds(steps, requests, results)
+        for sequence, item in batch.items():
             if item.num_logit_rows and sequence.job_id in self._jobs:
-                sequence.must_run_alone = False
-                self._process(sequence, item.slot, logits, drafts.get(sequence, []))
+                self._end_step(sequence, item.slot, drafts.get(sequence, []))
 
     def _draft(self, batch: dict[Sequence, ForwardItem]) -> dict[Sequence, list[int]]:
         drawing = [sequence for sequence, item in batch.items() if len(item.tokens) == sequence.num_pending]
@@ -97,21 +109,101 @@ class DecodeLoop:
         if not drawing or (num_spare := self._scheduler.num_spare_tokens(width)) <= 0:
             return {}
         least_chance = least_useful_chance(self._costs, width, len(drawing))
-        proposals = {sequence: self._jobs[sequence.job_id].reply.propose(least_chance) for sequence in drawing}
+        replies = {sequence: self._jobs[sequence.job_id].reply for sequence in drawing}
+        proposals = {
+            sequence: reply.propose(least_chance)
+            for sequence, reply in replies.items()
+            if self._processor.is_on_host or reply.can_draw_ahead  # Or each drafted token would cost a wait.
+        }
         return choose_drafts(proposals, self._costs, width, len(drawing), num_spare)
 
-    def _forward(self, items: list[ForwardItem]) -> list[Logits]:
-        width = sum(len(item.tokens) for item in items)
-        self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(width)))
-        began = time.perf_counter()
-        outputs = _on_host(self._loader.forward(items))
-        self._costs.record(width, time.perf_counter() - began)
-        return outputs
+    def _begin_steps(
+        self, batch: dict[Sequence, ForwardItem], outputs: list[Logits], drafts: dict[Sequence, list[int]]
+    ) -> dict[int, ReplyStep]:
+        read: dict[Sequence, tuple[Logits, int]] = {}  # The rows, and the number of tokens up to the last of them.
+        for (sequence, item), rows in zip(batch.items(), outputs, strict=True):
+            if item.num_logit_rows:
+                read[sequence] = rows, sequence.num_cached + len(item.tokens)
+                if len(item.tokens) == sequence.num_pending:
+                    self._jobs[sequence.job_id].last_rows[sequence] = rows[-1:]
+        steps = {}
+        for job_id in dict.fromkeys(sequence.job_id for sequence in read):
+            job = self._jobs[job_id]
+            own, *others = job.sequences
+            may_draw = len(job.last_rows) == len(job.sequences)
+            if own in read or may_draw:
+                rows, num_read = read.get(own) or (job.last_rows[own], len(own.tokens))
+                negative_row = job.last_rows[others[0]][0] if others and may_draw else None
+                steps[job_id] = ReplyStep(
+                    job.reply, rows, num_read, drafts.get(own, ()), negative_row, may_draw=may_draw
+                )
+        return steps
+
+    def _requests(self, steps: dict[int, ReplyStep], *, with_drafts: bool = False) -> dict[int, list[RowRequest]]:
+        asked = {
+            job_id: step.requests(with_draft=with_drafts) for job_id, step in steps.items() if job_id in self._jobs
+        }
+        return {job_id: requests for job_id, requests in asked.items() if requests}
+
+    def _process(self, requests: dict[int, list[RowRequest]]) -> dict[int, list[RowResult]]:
+        results = iter(self._processor.process([request for each in requests.values() for request in each]))
+        return {job_id: [next(results) for _ in each] for job_id, each in requests.items()}
+
+    def _run_rounds(
+        self, steps: dict[int, ReplyStep], requests: dict[int, list[RowRequest]], results: dict[int, list[RowResult]]
+    ) -> None:
+        """From the first round's results, until no reply can get any more out of its rows."""
+        while True:
+            for job_id, asked in requests.items():
+                with self._failing_alone(job_id):
+                    steps[job_id].take(asked, results[job_id])
+            if not (requests := self._requests(steps)):
+                return
+            try:
+                results = self._process(requests)
+            except Exception as error:
+                for job_id in requests:
+                    self._fail(job_id, explain(error, self._spec))
+                return
+
+    def _end_step(self, sequence: Sequence, slot: int, draft: list[int]) -> None:
+        job = self._jobs[sequence.job_id]
+        reply, (own, *others) = job.reply, job.sequences
+        sequence.must_run_alone = False
+        if draft:
+            num_right = shared_length(reply.tokens[sequence.num_cached :], draft)
+            reply.usage.num_accepted_draft_tokens += num_right
+            reply.usage.num_rejected_draft_tokens += len(draft) - num_right
+            with self._failing_alone(sequence.job_id):
+                sequence.num_cached = self._loader.rewind(slot, sequence.num_cached + num_right)
+            if sequence.job_id not in self._jobs:
+                return
+        if len(job.last_rows) == len(job.sequences):
+            job.last_rows.clear()
+            for negative in () if reply.is_finished else others:
+                negative.tokens = _negative_tokens(reply)
+                self._scheduler.resume(negative)
+            self._scheduler.resume(own)
+        own.scored_from = reply.output.logits_from
+        sequence.is_replying = sequence.num_cached >= reply.usage.num_prompt_tokens
+        self._send_events(sequence.job_id, reply)
+        if job.is_done:
+            self.drop(sequence.job_id)
+
+    @contextmanager
+    def _failing_alone(self, job_id: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._send_events(job_id, self._jobs[job_id].reply)
+            self._fail(job_id, explain(error, self._spec))
 
     def _recover(
         self, batch: dict[Sequence, ForwardItem], failure: GramaryeError, drafted: Collection[Sequence]
     ) -> None:
         """Several sequences are replayed one by one and without drafts, so that only the one at fault fails."""
+        for sequence in batch:
+            self._jobs[sequence.job_id].last_rows.pop(sequence, None)
         for sequence in drafted:
             self._jobs[sequence.job_id].reply.stop_drafting()
         if failure.code is ErrorCode.OUT_OF_MEMORY and not drafted:
@@ -137,48 +229,6 @@ class DecodeLoop:
                 raise
             self._loader.rewind(slot, 0)  # The other replies hold the memory, and the device is alive.
 
-    def _process(self, sequence: Sequence, slot: int, logits: Logits, draft: list[int]) -> None:
-        job_id = sequence.job_id
-        job = self._jobs[job_id]
-        reply = job.reply
-        try:
-            if draft:
-                self._verify(reply, sequence, slot, logits, draft)
-            else:
-                self._advance(job, sequence, logits)
-        except Exception as error:
-            self._send_events(job_id, reply)
-            self._fail(job_id, explain(error, self._spec))
-            return
-        sequence.is_replying = sequence.num_cached >= reply.usage.num_prompt_tokens
-        self._send_events(job_id, reply)
-        if job.is_done:
-            self.drop(job_id)
-
-    def _verify(self, reply: Reply, sequence: Sequence, slot: int, rows: Logits, draft: list[int]) -> None:
-        """Draws as ever. A row is used only while the reply has come out as drafted, so nothing can differ."""
-        start = sequence.num_cached
-        while not reply.is_finished and (written := reply.tokens[start:]) == draft[: len(written)]:
-            reply.advance(rows[len(written)])
-        num_right = shared_length(reply.tokens[start:], draft)
-        reply.usage.num_accepted_draft_tokens += num_right
-        reply.usage.num_rejected_draft_tokens += len(draft) - num_right
-        sequence.num_cached = self._loader.rewind(slot, start + num_right)
-
-    def _advance(self, job: _Job, sequence: Sequence, logits: Logits) -> None:
-        reply, (own, *others) = job.reply, job.sequences
-        if sequence is own:
-            reply.output.score(logits, sequence.num_cached)
-        if not sequence.num_pending and not reply.is_finished:
-            job.last_rows[sequence] = logits[-1]
-        if len(job.last_rows) == len(job.sequences):
-            reply.advance(*map(job.last_rows.pop, job.sequences))
-            for negative in () if reply.is_finished else others:
-                negative.tokens = _negative_tokens(reply)
-                self._scheduler.resume(negative)
-            self._scheduler.resume(own)
-        own.scored_from = reply.output.logits_from
-
     def _fail(self, job_id: int, error: GramaryeError) -> None:
         self._send(JobOutput(job_id, error))
         self.drop(job_id, keep_cache=False)
@@ -189,17 +239,9 @@ class DecodeLoop:
 
 
 def _with_draft(item: ForwardItem, draft: list[int]) -> ForwardItem:
-    return ForwardItem(item.slot, [*item.tokens, *draft], item.num_logit_rows + len(draft)) if draft else item
-
-
-def _on_host(outputs: list[Logits]) -> list[Logits]:
-    """In one transfer, which is the step's only wait for a GPU."""
-    remote = {index: rows for index, rows in enumerate(outputs) if isinstance(rows, torch.Tensor) and not rows.is_cpu}
-    if not remote:
-        return outputs
-    parts = torch.cat(list(remote.values())).cpu().split([len(rows) for rows in remote.values()])
-    moved = dict(zip(remote, parts, strict=True))
-    return [moved.get(index, rows) for index, rows in enumerate(outputs)]
+    return (
+        replace(item, tokens=[*item.tokens, *draft], num_logit_rows=item.num_logit_rows + len(draft)) if draft else item
+    )
 
 
 def _negative_tokens(reply: Reply) -> list[int]:

@@ -17,8 +17,8 @@ _SAMPLE_TEXT = "one two\nthree"
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)
 
 
-def trial_pass(loader: Loader, slot: int) -> float:
-    """Prefills and decodes in an empty slot, as a request would. Returns the seconds that a token took."""
+def trial_pass(loader: Loader, slot: int) -> tuple[float, torch.device]:
+    """Prefills and decodes in an empty slot, as a request would. Returns a token's seconds and the logits' device."""
     vocabulary = loader.vocabulary
     token_id = next((i for i in loader.tokenize(_SAMPLE_TEXT) if i < vocabulary.num_embeddings), 0)
     loader.forward([ForwardItem(slot, [token_id] * 2, num_logit_rows=0)])
@@ -31,7 +31,7 @@ def trial_pass(loader: Loader, slot: int) -> float:
         raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
     seconds = time.monotonic() - began
     loader.rewind(slot, 0)
-    return seconds
+    return seconds, logits.device
 
 
 def vocabulary_warnings(loader: Loader) -> list[str]:

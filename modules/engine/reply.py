@@ -1,11 +1,10 @@
 """One reply as it grows: its thought, its answer or its calls, and its end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-import numpy as np
-
+from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import (
     CallText,
     ConstraintStatus,
@@ -29,9 +28,10 @@ from modules.engine.thinking import Thinking
 from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.plugins.worker_hooks import WorkerHooks
+from modules.sampling.chain import Chain
 from modules.sampling.logprobs import Choice, Scorer
 from modules.sampling.permissions import Permissions
-from modules.sampling.processor import DTYPE_ADVICE, Draw, Processor
+from modules.sampling.processor import DTYPE_ADVICE, Draw, DrawRequest
 
 # With this much room to spare, a token that leads too far is drawn again rather than the reply being ended.
 _SPARE_TOKENS_FOR_REDRAW = 8
@@ -69,7 +69,6 @@ class Reply:
         self.is_finished = False
         scoring = settings.scoring
         self.output = ReplyOutput(self.tokens, Scorer(scoring, rules.vocabulary, len(prompt)) if scoring else None)
-        self._is_scored = scoring is not None
         self._rules = rules
         self._writes_forced_tokens = settings.forced_tokens
         self._matcher, self._steering = rules.matcher, rules.steering
@@ -77,52 +76,88 @@ class Reply:
         self._opener = rules.opener  # None once no call can begin any more.
         self._is_calling = False
         self._hooks = hooks
-        self._processor = Processor(
-            settings.sampling, rules.vocabulary, len(prompt), hooks, may_take_shortcut=not scoring
-        )
+        self._chain = Chain(settings.sampling, rules.vocabulary, len(prompt), hooks)
+        self._num_refused = 0  # Draws at this position that steering has turned down.
         self._drafter = drafter
+        self._proposal: list[Step] = []
         self._stream = TextStream(settings.stop, self._is_complete_after, rules.begun_with)
         self._was_steered = False
-        self._next = NextTokens(rules.permissions, rules.vocabulary.stop_ids, rules.witnesses, self._is_scored)
+        self._next = self._new_next_tokens()
         self._look_ahead()
         if drafter:
             drafter.observe(None, self.tokens[len(prompt) :])
 
-    def advance(self, logits: Logits, negative_logits: Logits | None = None) -> None:
-        """Draws a token from the logits of the last one, and appends whatever that forces."""
-        num_cached, thinking = len(self.tokens), self._thinking
-        draw = self._processor.draw(logits, self._next.allowed, self.tokens, negative_logits)
+    @property
+    def phase(self) -> tuple[bool, ...]:
+        """While this stays the same, the allowed tokens follow from the matcher alone."""
+        return self._thinking is None, self._is_thinking, self._opener is None, self._is_calling
+
+    @property
+    def can_draw_ahead(self) -> bool:
+        """Whether the draws along a draft can be made before it is known how the first one falls."""
+        is_undecided = bool(self._thinking or (self._opener and self._matcher)) and not self._is_thinking
+        return not is_undecided and not self._chain.has_state
+
+    def draw_request(self, logits: Logits, negative_logits: Logits | None = None) -> DrawRequest:
+        """For the next token, from the logits of the last one."""
+        scoring = self.output.scorer.scoring if self.output.scorer else None
+        allowed = self._next.allowed
+        return DrawRequest(self._chain, logits, allowed, self.tokens, (), self._num_refused, negative_logits, scoring)
+
+    def draft_requests(self, rows: Logits, draft: Sequence[int]) -> Iterator[DrawRequest]:
+        """For the draws that follow the next one if the reply goes on as proposed. `rows` begin with the next one's."""
+        matcher, opener = (None, None) if self._is_thinking else (self._matcher and self._matcher.copy(), self._opener)
+        ahead, num_drafted = self._new_next_tokens(), 0
+        for step in self._proposal:
+            if (num_drafted := num_drafted + len(step.tokens)) > len(draft):
+                return
+            num_written = self.usage.num_completion_tokens + num_drafted
+            try:
+                if matcher:
+                    for token_id in step.tokens:
+                        matcher.consume(token_id)
+                if ahead.find(matcher, opener, self._tag_tokens(), text="", num_written=num_written, has_room=True):
+                    return
+                ahead.allowed.bitmask()  # Before the matcher moves on.
+            except GramaryeError:  # A dead end or a limit. If the reply does get there, it says so itself.
+                return
+            yield DrawRequest(self._chain, rows[num_drafted], ahead.allowed, self.tokens, draft[:num_drafted])
+
+    def take(self, draw: Draw) -> None:
+        """Appends the drawn token and whatever it forces. If steering refuses it, the reply is left to draw again."""
+        position, thinking, token_id = len(self.tokens), self._thinking, draw.token_id
         self._report_hook_failures()
-        self.usage.num_repaired_logits += draw.num_repaired_logits
-        token_id = draw.token_id
+        self.usage.num_repaired_logits += 0 if self._num_refused else draw.num_repaired_logits
         if thinking and thinking.is_inside and token_id in self._rules.vocabulary.stop_ids and self._owes_an_answer:
             self._think(thinking.close())
         elif self._is_ending(token_id):
             self._count(token_id)
             self._finish("stop")
-        elif thinking and thinking.claims(token_id, bool(self._next.answers[token_id])):
+        elif thinking and thinking.claims(token_id, token_id in self._next.answers):
             self._think(thinking.take(token_id))
-        elif self._opener and self._owes_an_answer and (self._opener.is_required or not self._next.answers[token_id]):
+        elif self._opener and self._owes_an_answer and (self._opener.is_required or token_id not in self._next.answers):
             self._open_calls(self._opener, self._opener.tokens)
-        else:
-            self._thinking = None
-            draw = self._answer(draw, logits, negative_logits)
-        is_chosen = self._is_scored and not self._was_steered
-        choice = Choice(draw, self._next.fitting, int(np.count_nonzero(self._next.allowed)) > 1) if is_chosen else None
+        elif not self._answer(token_id):
+            self._num_refused += 1
+            return
+        self._num_refused = 0
+        if draw.logprobs and not self._was_steered and self.tokens[position : position + 1] == [token_id]:
+            choice = Choice(self._next.fitting, self._next.allowed.count() > 1, self._chain.is_greedy)
+            self.output.score_next(draw.logprobs, choice)
         self._look_ahead()
-        self.output.score([logits], num_cached, choice)
         if self._drafter:
-            drawn, *forced = self.tokens[num_cached:] or [token_id]  # Steering may end a reply in its place.
+            drawn, *forced = self.tokens[position:] or [token_id]  # Steering may end a reply in its place.
             self._drafter.observe(drawn, forced)
             if self.is_finished:
                 self._drafter.finish()
 
     def propose(self, least_chance: float) -> list[Step]:
-        """How the reply may go on. A wrong guess costs only time, since every token is still drawn by `advance`."""
-        matcher = None if self._thinking and self._thinking.is_inside else self._matcher
+        """How the reply may go on. A wrong guess costs only time, since every token is still drawn."""
+        matcher = None if self._is_thinking else self._matcher
         if self._drafter is None or self.is_finished or not isinstance(matcher, Matcher | None):
             return []
-        return self._drafter.propose(matcher, self._writes_forced_tokens, least_chance, self._room - 1)
+        self._proposal = self._drafter.propose(matcher, self._writes_forced_tokens, least_chance, self._room - 1)
+        return self._proposal
 
     def stop_drafting(self) -> None:
         self._drafter = None
@@ -133,6 +168,16 @@ class Reply:
     def _report_hook_failures(self) -> None:
         for failure in self._hooks.take_failures() if self._hooks else ():
             self.output.add(failure)
+
+    def _new_next_tokens(self) -> NextTokens:
+        return NextTokens(self._rules.permissions, self._rules.vocabulary.stop_ids, self._rules.witnesses)
+
+    def _tag_tokens(self) -> list[int]:
+        return list(filter(self._rules.permissions.permits, self._thinking.own_tokens())) if self._thinking else []
+
+    @property
+    def _is_thinking(self) -> bool:
+        return bool(self._thinking and self._thinking.is_inside)
 
     @property
     def _owes_an_answer(self) -> bool:
@@ -146,11 +191,8 @@ class Reply:
         """Leaves the reply finished, or with a set of allowed tokens that is not empty."""
         if self._thinking and self._thinking.is_inside and self._thinking.is_over_budget:
             self._think(self._thinking.close())
-        own_tokens = (
-            list(filter(self._rules.permissions.permits, self._thinking.own_tokens())) if self._thinking else []
-        )
-        is_thinking = bool(self._thinking and self._thinking.is_inside)
-        if not (is_thinking or own_tokens):
+        tags = self._tag_tokens()
+        if not (self._is_thinking or tags):
             self._thinking = None
             if self._opener and self._opener.is_required:
                 self._open_calls(self._opener, self._opener.tokens)
@@ -159,13 +201,9 @@ class Reply:
         if self.is_finished:
             return
         num_written, has_room = self.usage.num_completion_tokens, bool(self._room)
-        if has_room and not (self._thinking or self._opener) and self._next.find_lazily(self._matcher, num_written):
-            return
-        matcher, opener = (None, None) if is_thinking else (self._matcher, self._opener)
+        matcher, opener = (None, None) if self._is_thinking else (self._matcher, self._opener)
         text = self._stream.text
-        if reason := self._next.find(
-            matcher, opener, own_tokens, text=text, num_written=num_written, has_room=has_room
-        ):
+        if reason := self._next.find(matcher, opener, tags, text=text, num_written=num_written, has_room=has_room):
             self._finish(reason)
 
     def _is_ending(self, token_id: int) -> bool:
@@ -186,23 +224,21 @@ class Reply:
         self._thinking, self._opener, self._is_calling = None, None, True
         self._matcher, self._steering, self._stream = opener.matcher, opener.steering, TextStream(())
 
-    def _answer(self, draw: Draw, logits: Logits, negative_logits: Logits | None) -> Draw:
-        """Returns the last draw, since steering may ask for others."""
+    def _answer(self, token_id: int) -> bool:
+        """False if steering wants another token in its place."""
+        self._thinking = None
         if self._opener and self._matcher is None:
-            self._write_watched(self._opener, draw.token_id)
-            return draw
+            self._write_watched(self._opener, token_id)
+            return True
         self._opener, steering = None, self._steering
-        for num_redraws in range(_MAX_REDRAWS + 1):
-            if steering is None or steering.approve(draw.token_id, self._room - 1):
-                self._write(draw.token_id)
-                return draw
-            rest = self._next.rule_out(draw.token_id)
-            has_room = self._room - len(steering.ending or ()) >= _SPARE_TOKENS_FOR_REDRAW
-            if num_redraws == _MAX_REDRAWS or not has_room or not rest.any():
-                break
-            draw = self._processor.draw(logits, rest, self.tokens, negative_logits)
+        if steering is None or steering.approve(token_id, self._room - 1):
+            self._write(token_id)
+            return True
+        has_room = self._room - len(steering.ending or ()) >= _SPARE_TOKENS_FOR_REDRAW
+        if has_room and self._num_refused < _MAX_REDRAWS and self._next.rule_out(token_id):
+            return False
         self._write_ending()
-        return draw
+        return True
 
     def _write_forced_tokens(self) -> None:
         """They ride along in the next forward pass instead of costing one each."""

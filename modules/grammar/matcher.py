@@ -87,21 +87,28 @@ class Matcher:
         token_ids = self._compute_fast_forward()
         return list(takewhile(self._width.__gt__, token_ids)) if token_ids else []
 
-    def compute_mask(self) -> Mask:
-        """Every token that can come next. Ending the text is not its business."""
+    def compute_bitmask(self) -> NDArray[np.uint8]:
+        """Every token that can come next, eight to a byte. Ending the text is not its business.
+
+        The last byte may hold bits past the logits' width.
+        """
         if not self._compute_fast_forward():
-            return self._compute_bits()[: self._width]
+            return self._compute_bits()[: (self._width + 7) // 8]
         # Here llguidance would allow the usual token alone, and a ban on it would look like a dead end.
         mask = np.zeros(self._width, dtype=np.bool_)
         for token_id in self._table.tokens_matching(self._matcher.compute_ff_bytes()):
             mask[token_id] = self.allows(token_id)
-        return mask
+        return np.packbits(mask, bitorder="little")
+
+    def compute_mask(self) -> Mask:
+        return _unpacked(self.compute_bitmask())[: self._width]
 
     def compute_next_bytes(self) -> list[bytes]:
         """The one text that must come next, or else each byte that may."""
         if self._can_force and (forced := self._matcher.compute_ff_bytes()):
             return [forced]
-        return [bytes([byte]) for byte in np.flatnonzero(self._compute_bits()[self._width : self._width + 255])]
+        byte_tokens = _unpacked(self._compute_bits())[self._width : self._width + 255]
+        return [bytes([byte]) for byte in np.flatnonzero(byte_tokens)]
 
     def accepts_first(self, num_bytes: int) -> bool:
         """Whether the text consumed so far would be complete if it were cut after this many bytes."""
@@ -135,15 +142,19 @@ class Matcher:
             self._fast_forward = self._matcher.compute_ff_tokens() if self._can_force else []
         return self._fast_forward
 
-    def _compute_bits(self) -> Mask:
+    def _compute_bits(self) -> NDArray[np.uint8]:
         self._num_checks = 0
         packed = self._matcher.compute_bitmask()
         self._check()
-        return np.unpackbits(np.frombuffer(packed, dtype=np.uint8), bitorder="little").view(np.bool_)
+        return np.frombuffer(packed, dtype=np.uint8)
 
     def _check(self) -> None:
         if self._matcher.is_error():
             raise too_complex(self._matcher.get_error().splitlines()[0][:300])
+
+
+def _unpacked(bitmask: NDArray[np.uint8]) -> Mask:
+    return np.unpackbits(bitmask, bitorder="little").view(np.bool_)
 
 
 def too_complex(cause: str) -> SourceError:

@@ -1,4 +1,7 @@
-"""One request's token-level hooks, in the worker. Whatever they do, the processor gets a row that it can draw from."""
+"""One request's token-level hooks, in the worker. Whatever they do, the processor gets a row that it can draw from.
+
+What they return is checked on its device. The flags come down with the step's tokens, so no hook costs a wait.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +10,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +19,9 @@ from modules.contracts.extensions import DecodeContext, RowHook
 from modules.contracts.generation import ExtensionFailed, GenerationRequest
 from modules.plugins.calling import HookError, call_fitted, expect, failure_text, plain_items
 from modules.plugins.worker_scripts import WorkerScripts
+from modules.sampling.chain import Check
 from modules.sampling.samplers import bounded, sanitize
+from modules.sampling.transfers import upload
 
 _Hook = tuple[ExtensionCode, str, RowHook]
 
@@ -31,6 +37,7 @@ class WorkerHooks:
         self._before: list[_Hook] = []
         self._after: list[_Hook] = []
         self._latest: tuple[int, Tensor] | None = None  # Steering may draw again at one position.
+        self._checks: list[Check] = []
         for code in request.extensions:
             with self._contained(code, "at import in the model's worker"):
                 self._modules[code] = scripts.module(code)
@@ -38,6 +45,10 @@ class WorkerHooks:
     def take_failures(self) -> list[ExtensionFailed]:
         failures, self._failures = self._failures, []
         return failures
+
+    def take_checks(self) -> list[Check]:
+        checks, self._checks = self._checks, []
+        return checks
 
     def notes(self) -> dict[str, dict[str, Any]]:
         return {name: plain_items(notes) for name, notes in self._notes.items() if notes}
@@ -73,27 +84,21 @@ class WorkerHooks:
     def changes_rows(self) -> bool:
         return bool(self._before or self._after)
 
-    def before_mask(self, scores: Tensor, history: Sequence[int], allowed: Tensor) -> Tensor:
+    def before_mask(self, scores: Tensor, history: Sequence[int], ceilings: Tensor) -> Tensor:
         if not self._before:
             return scores
         if self._latest is None or self._latest[0] != len(history):
-            changed = scores
+            changed = scores.clone()
             for hook in self._before:
                 changed = self._run(hook, changed, history)
             self._latest = len(history), changed
-        if self._latest[1].masked_fill(~allowed, -math.inf).max() > -math.inf:
-            return self._latest[1]
-        self._overrule(self._before)
-        return scores
+        return self._unless_empty(self._latest[1].minimum(ceilings), scores, self._before)
 
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         for hook in self._after:
             changed = self._run(hook, scores, history)
             changed = bounded(changed, scores).masked_fill(changed == -math.inf, -math.inf)
-            if changed.max() > -math.inf:
-                scores = changed
-            else:
-                self._overrule([hook])
+            scores = self._unless_empty(changed, scores, [hook])
         return scores
 
     def _run(self, hook: _Hook, scores: Tensor, history: Sequence[int]) -> Tensor:
@@ -103,10 +108,15 @@ class WorkerHooks:
                 row = expect(function(scores.clone(), tuple(history)), Tensor).detach().to(scores)
                 if row.shape != scores.shape:
                     raise HookError(f"It gave scores of shape {tuple(row.shape)} for {len(scores)} tokens.")
-                if (row.isnan() & scores.isfinite()).any():
-                    raise HookError("It gave NaN.")
-                return sanitize(row)
+                has_nan = (row.isnan() & scores.isfinite()).any()
+                self._checks.append(Check(has_nan, partial(self._fail, code, f"in {kind}", HookError("It gave NaN."))))
+                return torch.where(has_nan, scores, sanitize(row))
         return scores
+
+    def _unless_empty(self, changed: Tensor, scores: Tensor, hooks: Sequence[_Hook]) -> Tensor:
+        is_empty = changed.amax() == -math.inf
+        self._checks.append(Check(is_empty, partial(self._overrule, hooks)))
+        return torch.where(is_empty, scores, changed)
 
     def _overrule(self, hooks: Sequence[_Hook]) -> None:
         names = " or ".join(dict.fromkeys(code.name for code, _, _ in hooks))
@@ -127,9 +137,13 @@ class WorkerHooks:
         try:
             yield
         except BaseException as error:  # Also sys.exit(), which would end the worker.
-            self._modules.pop(code, None)
-            self._failures.append(ExtensionFailed(code.name, failure_text(code, where, error)))
+            self._fail(code, where, error)
+
+    def _fail(self, code: ExtensionCode, where: str, error: BaseException) -> None:
+        self._modules.pop(code, None)
+        self._failures.append(ExtensionFailed(code.name, failure_text(code, where, error)))
 
 
 def _as_transformers_does(processor: Callable[[Tensor, Tensor], Any], row: Tensor, history: Sequence[int]) -> Tensor:
-    return expect(processor(torch.tensor([history]), row[None]), Tensor).squeeze(0)
+    input_ids = upload(np.array([history], np.int64), row.device)
+    return expect(processor(input_ids, row[None]), Tensor).squeeze(0)

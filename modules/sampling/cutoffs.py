@@ -1,104 +1,121 @@
-"""Samplers that drop tokens from a row. Each leaves at least one of those allowed."""
+"""Samplers that drop tokens. Each leaves every row at least one of those allowed. Of equals, the lower id stays."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modules.sampling.samplers import entropy_of
+from modules.sampling.penalties import flat_indexes
+from modules.sampling.repeats import TokenIds
+from modules.sampling.samplers import FIXED_POINT_ONE, best_of, count_allowed, entropy_of, fixed_point, sum_of
+from modules.sampling.transfers import column, columns_with_any
 
-_TOP_P_FLOORS = (1e-3, 1e-5)
-
-
-def apply_top_k(scores: Tensor, top_k: int) -> Tensor:
-    best = scores.topk(min(top_k, len(scores)))
-    return torch.full_like(scores, -math.inf).scatter(0, best.indices, best.values)
+_HEAD_DEPTHS = (5, 8, 11, 14)  # Below a row's best merit.
 
 
-def apply_top_p(scores: Tensor, top_p: float) -> Tensor:
-    probabilities = scores.softmax(0)
-    # Only the head is sorted. Tokens below the last floor cannot reach 1 - top_p together.
-    for floor in (*_TOP_P_FLOORS, (1 - top_p) / len(scores)):
-        head = _ids_where(probabilities >= probabilities.max().clamp(max=floor))
-        if probabilities[head].sum() >= top_p:
-            break
-    return _keep_mass(scores, probabilities, _ranked(head, scores), top_p)
+def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
+    sizes = [min(size, scores.shape[1]) for size in top_k]
+    best, counts = scores.topk(max(sizes)).values, column(sizes, scores, np.int64)
+    floor = best.gather(1, counts - 1)
+    # Which of several equals `topk` picks would depend on the other rows' settings.
+    is_tied, room = scores == floor, counts - (best > floor).sum(1, keepdim=True)
+    return scores.masked_fill_((scores < floor) | is_tied & (_sum_before(is_tied.long()) >= room), -math.inf)
 
 
-def apply_typical_p(scores: Tensor, typical_p: float) -> Tensor:
-    log_probabilities = scores.log_softmax(0)
-    probabilities = log_probabilities.exp()
-    distance = (log_probabilities + entropy_of(probabilities)).abs()
-    return _keep_mass(scores, probabilities, _ranking(-distance), typical_p)
+def apply_top_p(scores: Tensor, top_p: Sequence[float]) -> Tensor:
+    return _keep_mass(scores, scores.softmax(1), scores, top_p)
 
 
-def apply_tail_free(scores: Tensor, tfs: float) -> Tensor:
-    ranking = _ranking(scores)
+def apply_typical_p(scores: Tensor, typical_p: Sequence[float]) -> Tensor:
+    probabilities = scores.softmax(1)
+    closeness = scores.log_softmax(1).add_(entropy_of(scores, probabilities)).abs_().neg_()
+    return _keep_mass(scores, probabilities, closeness, typical_p)
+
+
+def apply_tail_free(scores: Tensor, tfs: Sequence[float]) -> Tensor:
+    ranking = _ranking(scores, columns_with_any(scores > -math.inf) if scores.is_cpu else None)
     # Two zeros, so that the curve ends alike whether or not masked tokens follow.
-    curvature = torch.cat([scores[ranking].softmax(0), scores.new_zeros(2)]).diff(n=2).abs()
-    return _keep(scores, ranking, curvature.cumsum(0) - curvature > tfs * curvature.sum())
+    ranked = torch.nn.functional.pad(fixed_point(scores.softmax(1).gather(1, ranking)), (0, 2))
+    curvature = ranked.diff(n=2).abs()
+    return _keep(scores, ranking, _sum_before(curvature) > column(tfs, scores) * curvature.sum(1, keepdim=True))
 
 
-def apply_min_p(scores: Tensor, min_p: float) -> Tensor:
-    return scores.masked_fill(scores < scores.max() + math.log(min_p), -math.inf)
+def apply_min_p(scores: Tensor, min_p: Sequence[float]) -> Tensor:
+    return scores.masked_fill_(scores < best_of(scores) + column(list(map(math.log, min_p)), scores), -math.inf)
 
 
-def apply_top_n_sigma(scores: Tensor, num_sigmas: float) -> Tensor:
-    gaps = torch.where(scores > -math.inf, scores.max() - scores, math.nan)
-    sigma = (gaps - gaps.nanmean()).square().nanmean().sqrt()
-    return scores.masked_fill(gaps > num_sigmas * sigma, -math.inf)
+def apply_top_n_sigma(scores: Tensor, num_sigmas: Sequence[float]) -> Tensor:
+    gaps = (best_of(scores) - scores).nan_to_num_(posinf=math.nan)  # NaN for a token that is not allowed.
+    gaps /= best_of(gaps.nan_to_num()).clamp(min=1e-30)
+    count = count_allowed(scores)
+    mean = sum_of(gaps.nan_to_num()) / count
+    sigma = (sum_of((gaps - mean).square_().nan_to_num_()) / count).sqrt()
+    return scores.masked_fill_(gaps > column(num_sigmas, scores) * sigma, -math.inf)
 
 
-def apply_top_a(scores: Tensor, top_a: float) -> Tensor:
-    probabilities = scores.softmax(0)
-    return _drop_below(scores, probabilities, top_a * probabilities.max().square())
+def apply_top_a(scores: Tensor, top_a: Sequence[float]) -> Tensor:
+    probabilities = scores.softmax(1)
+    return _drop_below(scores, probabilities, column(top_a, scores) * best_of(probabilities).square())
 
 
-def apply_epsilon_cutoff(scores: Tensor, epsilon: float) -> Tensor:
-    return _drop_below(scores, scores.softmax(0), epsilon)
+def apply_epsilon_cutoff(scores: Tensor, epsilon: Sequence[float]) -> Tensor:
+    return _drop_below(scores, scores.softmax(1), column(epsilon, scores))
 
 
-def apply_eta_cutoff(scores: Tensor, eta: float) -> Tensor:
-    probabilities = scores.softmax(0)
-    return _drop_below(scores, probabilities, (math.sqrt(eta) * entropy_of(probabilities).neg().exp()).clamp(max=eta))
+def apply_eta_cutoff(scores: Tensor, eta: Sequence[float]) -> Tensor:
+    probabilities, limit = scores.softmax(1), column(eta, scores)
+    floor = limit.sqrt() * entropy_of(scores, probabilities).neg().exp()
+    return _drop_below(scores, probabilities, floor.minimum(limit))
 
 
-def exclude_top_choices(scores: Tensor, threshold: float, spared_ids: Tensor) -> Tensor:
+def exclude_top_choices(scores: Tensor, threshold: Sequence[float], spared_ids: Sequence[TokenIds]) -> Tensor:
     """Of the tokens at or above the threshold, leaves the least likely. Does nothing if it would drop a spared one."""
-    is_top = (scores.softmax(0) >= threshold) & (scores > -math.inf)
-    least_likely = scores.masked_fill(~is_top, math.inf).argmin(0, keepdim=True)
-    is_dropped = is_top.index_fill(0, least_likely, False)
-    return scores.masked_fill(is_dropped & ~is_dropped[spared_ids].any(), -math.inf)
+    is_top = (scores.softmax(1) >= column(threshold, scores)) & (scores > -math.inf)
+    least_likely = scores.masked_fill(~is_top, math.inf).argmin(1, keepdim=True)
+    is_dropped = is_top.scatter_(1, least_likely, False)
+    spared = flat_indexes(spared_ids, scores)
+    hits = scores.new_zeros(len(scores)).index_add_(0, spared // scores.shape[1], is_dropped.take(spared).float())
+    return scores.masked_fill_(is_dropped & (hits == 0)[:, None], -math.inf)
 
 
-def ban_unless_last(scores: Tensor, token_ids: Tensor) -> Tensor:
-    rest = scores.index_fill(0, token_ids, -math.inf)
-    return torch.where(rest.max() > -math.inf, rest, scores)
+def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor) -> Tensor:
+    return scores.masked_fill_(probabilities < floor.minimum(best_of(probabilities)), -math.inf)
 
 
-def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor | float) -> Tensor:
-    return scores.masked_fill((probabilities < floor) & (scores < scores.max()), -math.inf)
+def _keep_mass(scores: Tensor, probabilities: Tensor, merits: Tensor, mass: Sequence[float]) -> Tensor:
+    """Keeps the tokens of highest merit that together reach this much probability."""
+    goal = column([max(1, int(share * FIXED_POINT_ONE)) for share in mass], scores, np.int64)
+    ranking = _ranking(merits, _head(probabilities, merits, goal) if scores.is_cpu else None)
+    return _keep(scores, ranking, _sum_before(fixed_point(probabilities.gather(1, ranking))) >= goal)
 
 
-def _ranking(merits: Tensor) -> Tensor:
-    """The ids of the tokens still allowed, best first."""
-    return _ranked(_ids_where(merits > -math.inf), merits)
+def _head(probabilities: Tensor, merits: Tensor, goal: Tensor) -> Tensor:
+    """The few columns that hold each row's goal. A CPU would take ten times as long to sort them all."""
+    best = best_of(merits)
+    for depth in _HEAD_DEPTHS:
+        in_head = merits >= best - depth
+        token_ids = columns_with_any(in_head)
+        held = fixed_point(probabilities.index_select(1, token_ids)) * in_head.index_select(1, token_ids)
+        if (held.sum(1, keepdim=True) >= goal).all():
+            return token_ids
+    return columns_with_any(merits > -math.inf)
 
 
-def _ranked(token_ids: Tensor, merits: Tensor) -> Tensor:
-    return token_ids[merits[token_ids].argsort(descending=True, stable=True)]
+def _ranking(merits: Tensor, token_ids: Tensor | None) -> Tensor:
+    """For each row these ids, or all, best first."""
+    if token_ids is None:
+        return merits.argsort(dim=1, descending=True, stable=True)
+    return token_ids[_ranking(merits.index_select(1, token_ids), None)]
 
 
-def _ids_where(condition: Tensor) -> Tensor:
-    return torch.from_numpy(np.flatnonzero(condition.numpy()))  # Several times as fast as torch's own.
-
-
-def _keep_mass(scores: Tensor, probabilities: Tensor, ranking: Tensor, mass: float) -> Tensor:
-    ranked = probabilities[ranking]
-    return _keep(scores, ranking, ranked.cumsum(0) - ranked >= mass)
+def _sum_before(counts: Tensor) -> Tensor:
+    """Of the entries to the left in the same row. A GPU scans one long row far faster than a few."""
+    sums = counts.flatten().cumsum(0).view_as(counts).sub_(counts)
+    return sums.sub_(sums[:, :1].clone())
 
 
 def _keep(scores: Tensor, ranking: Tensor, is_dropped: Tensor) -> Tensor:
-    is_dropped[:1].fill_(False)
-    return torch.full_like(scores, -math.inf).scatter(0, ranking, scores[ranking].masked_fill(is_dropped, -math.inf))
+    kept = scores.gather(1, ranking).masked_fill_(is_dropped, -math.inf)
+    return scores.fill_(-math.inf).scatter_(1, ranking, kept)

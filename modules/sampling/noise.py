@@ -1,15 +1,72 @@
-"""A draw is a race: the argmax of a row plus Gumbel noise follows the row's softmax, and cannot fail."""
+"""The draw. The argmax of a row plus Gumbel noise follows the row's softmax, and cannot fail.
+
+A token's noise is a multiply-add hash of a fixed random salt, under a key that is new for each draw. So only two
+numbers a row go up to the device, and neither the batch nor the order of the draws has a say in the result.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-Row = NDArray[np.float32]
-Dice = NDArray[np.uint32]  # One for each token. The higher it is, the greater the noise.
+from modules.sampling.transfers import column, columns_with_any
+
+NUM_HASHES = 2**31
+# From a hash to a uniform number that is neither 0 nor 1, even in float32.
+_SCALE, _SHIFT = (1 - 2**-22) / NUM_HASHES, 0.5 / NUM_HASHES
 
 
-def roll(generator: np.random.BitGenerator, width: int) -> Dice:
-    return generator.random_raw((width + 1) // 2).view(np.uint32)[:width]
+class NoiseKey(NamedTuple):
+    multiplier: int
+    offset: int
+    coin: float  # Uniform from 0 to 1, for a sampler that acts only on some steps.
 
 
-def gumbel(dice: Dice) -> NDArray[np.float64]:
-    return -np.log(-np.log((dice + 0.5) / 2**32))
+def noise_key(seed: int, position: int, attempt: int) -> NoiseKey:
+    digest = hashlib.blake2b(struct.pack("<3Q", seed, position, attempt), digest_size=12).digest()
+    multiplier, offset, coin = struct.unpack("<iiI", digest)
+    return NoiseKey(multiplier | 1, offset, coin / 2**32)
+
+
+def token_salts(width: int) -> NDArray[np.int32]:
+    return np.random.SFC64(0).random_raw(width).astype(np.int32)
+
+
+def token_hashes(salts: Any, multiplier: Any, offset: Any) -> Any:
+    """For int32 arrays of numpy or torch, which wrap round."""
+    hashes = salts * multiplier
+    hashes += offset
+    hashes &= NUM_HASHES - 1
+    return hashes
+
+
+def gumbel_noise(hashes: Any, library: ModuleType) -> Any:
+    """The lower the hash, the greater the noise: floats are densest near 0, where rare tokens get their chance."""
+    return -library.log(-library.log1p(hashes * -_SCALE - _SHIFT))
+
+
+def gumbel_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor) -> Tensor:
+    """A column of token ids. A row without a key gets no noise, and so its best token."""
+    if not any(keys):
+        return scores.argmax(1, keepdim=True)
+    if not scores.is_cpu:
+        return _noisy_argmax(scores, keys, salts)
+    token_ids = columns_with_any(scores > -math.inf)
+    return token_ids[_noisy_argmax(scores.index_select(1, token_ids), keys, salts.index_select(0, token_ids))]
+
+
+def _noisy_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor) -> Tensor:
+    multipliers = column([key.multiplier if key else 0 for key in keys], scores, np.int32)
+    offsets = column([key.offset if key else 0 for key in keys], scores, np.int32)
+    noise: Tensor = gumbel_noise(token_hashes(salts, multipliers, offsets), torch)
+    if not all(keys):
+        noise *= multipliers != 0
+    # Next to a large score, the noise would be lost to rounding.
+    return noise.add_(scores - scores.amax(1, keepdim=True)).argmax(1, keepdim=True)

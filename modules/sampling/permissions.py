@@ -1,6 +1,6 @@
 """Which tokens a request's settings permit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,39 +8,10 @@ from numpy.typing import NDArray
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.parameters import BAN_BIAS, SamplingParams
 from modules.contracts.vocabulary import Vocabulary
-
-Mask = NDArray[np.bool_]
-
-
-class LazyMask:
-    """Answers for one token at a time, and is computed whole only when it is used as an array."""
-
-    def __init__(self, holds: Callable[[int], bool], compute: Callable[[], Mask]) -> None:
-        self._holds = holds
-        self._compute = compute
-        self._mask: Mask | None = None
-
-    def __getitem__(self, token_id: int) -> bool:
-        return self._holds(token_id)
-
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> Mask:
-        if self._mask is None:
-            self._mask = self._compute()
-        return self._mask.copy() if copy else self._mask
-
-    def with_tokens(self, token_ids: list[int]) -> "LazyMask":
-        def compute() -> Mask:
-            mask = np.array(self)
-            mask[token_ids] = True
-            return mask
-
-        return LazyMask(lambda token_id: token_id in token_ids or self[token_id], compute) if token_ids else self
+from modules.sampling.masks import TokenMask
 
 
-AnyMask = Mask | LazyMask
-
-
-def text_token_mask(vocabulary: Vocabulary) -> Mask:
+def text_token_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
     """Padding, special and stop ids are never drawn as text."""
     mask = np.array([bool(piece) for piece in vocabulary.token_bytes], dtype=np.bool_)
     mask[list(vocabulary.stop_ids)] = False
@@ -48,7 +19,7 @@ def text_token_mask(vocabulary: Vocabulary) -> Mask:
 
 
 class Permissions:
-    def __init__(self, params: SamplingParams, text_tokens: Mask, stop_ids: frozenset[int]) -> None:
+    def __init__(self, params: SamplingParams, text_tokens: NDArray[np.bool_], stop_ids: frozenset[int]) -> None:
         _check_range("logit_bias", params.logit_bias, len(text_tokens))
         _check_range("banned_tokens", params.banned_tokens, len(text_tokens))
         self._params = params
@@ -58,25 +29,22 @@ class Permissions:
         }
         banned = {token_id for token_ids in self._bans.values() for token_id in token_ids}
         self._stop_ids = list(stop_ids - banned)
-        self._text_tokens = text_tokens
-        self._unbanned = np.ones_like(text_tokens)
-        self._unbanned[list(banned)] = False
+        unbanned = np.ones_like(text_tokens)
+        unbanned[list(banned)] = False
+        self._unbanned, self._free_text = TokenMask.of(unbanned), TokenMask.of(unbanned & text_tokens)
 
     def permits(self, token_id: int) -> bool:
-        return token_id < len(self._unbanned) and bool(self._unbanned[token_id])
+        return token_id in self._unbanned
 
-    def is_text(self, token_id: int) -> bool:
-        return bool(self._text_tokens[token_id])
-
-    def allowed_text(self, grammar_mask: Mask | None) -> Mask:
+    def allowed_text(self, grammar_mask: TokenMask | None) -> TokenMask:
         """A grammar's mask holds a special token only where the grammar names it."""
-        return self._unbanned & (self._text_tokens if grammar_mask is None else grammar_mask)
+        return self._free_text if grammar_mask is None else self._unbanned & grammar_mask
 
     def allowed_stop_ids(self, num_generated: int) -> list[int]:
         return [] if self._params.ignore_eos or num_generated < self._params.min_tokens else self._stop_ids
 
-    def settings_blocking(self, grammar_mask: Mask) -> list[str]:
-        return [setting for setting, token_ids in self._bans.items() if grammar_mask[token_ids].any()]
+    def settings_blocking(self, grammar_mask: TokenMask) -> list[str]:
+        return [setting for setting, token_ids in self._bans.items() if any(i in grammar_mask for i in token_ids)]
 
 
 def _check_range(param: str, token_ids: Iterable[int], width: int) -> None:

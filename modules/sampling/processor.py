@@ -1,147 +1,241 @@
-"""One request's way from logits to a token: sanitize, guidance, extensions' hooks, mask, samplers, check, draw."""
+"""From a step's logits to its tokens, on the logits' own device: sanitize, guidance, hooks, mask, samplers, draw.
+
+All rows go together, each with its own settings. No operation here can assert or makes the host wait, except the one
+download at the end, which holds token ids, a status for each row and the log-probabilities that were asked for.
+"""
 
 import math
-import secrets
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Scoring
 from modules.contracts.loader import Logits
-from modules.contracts.parameters import SamplingParams
-from modules.contracts.vocabulary import Vocabulary
 from modules.sampling import samplers
-from modules.sampling.chain import Chain, is_greedy, is_seeded
-from modules.sampling.noise import Dice, Row, gumbel, roll
-from modules.sampling.penalties import bias_tensors
-from modules.sampling.permissions import AnyMask, Mask
+from modules.sampling.chain import Chain, FeedbackRows, run_stages
+from modules.sampling.feedback import Feedback
+from modules.sampling.logprobs import RowLogprobs, pick_logprobs
+from modules.sampling.masks import TokenMask, ceilings_by_byte, ceilings_of
+from modules.sampling.noise import NoiseKey, gumbel_argmax, token_salts
 from modules.sampling.shortcut import find_winner
+from modules.sampling.transfers import Download, column, on_rows, upload
 
 DTYPE_ADVICE = (
     "This is usually float16 overflow or damaged weights: load the model with --dtype bfloat16 or --dtype float32, "
     "or use another quantization or a fresh download."
 )
+# A larger batch is cut into tiles, which still share the download. On a CPU they fit its cache, and elsewhere
+# they bound the scratch memory.
+_HOST_TILE_LOGITS = 2**18
+_DEVICE_TILE_LOGITS = 2**23
+
+
+@dataclass(eq=False)
+class DrawRequest:
+    """Asks for the token that follows `tokens` and then `draft`."""
+
+    chain: Chain
+    logits: Logits  # One row.
+    allowed: TokenMask
+    tokens: Sequence[int]
+    draft: Sequence[int] = ()
+    attempt: int = 0  # How many draws at this position were refused.
+    negative_logits: Logits | None = None
+    scoring: Scoring | None = None
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens) + len(self.draft)
+
+    @property
+    def noise_key(self) -> NoiseKey | None:
+        return self.chain.noise_key(self.position, self.attempt)
+
+
+@dataclass(eq=False)
+class ScoreRequest:
+    """Asks for the log-probabilities of a token that is already known."""
+
+    logits: Logits  # One row.
+    token_id: int
+    num_top: int
 
 
 class Draw(NamedTuple):
     token_id: int
-    num_repaired_logits: int
-    scores: Tensor | None  # After the mask and the samplers, before the noise. None if the shortcut did without.
-    is_greedy: bool
+    num_repaired_logits: int = 0
+    logprobs: RowLogprobs | None = None
 
 
-class _Lesson(NamedTuple):
-    """What the chain's learners take from a draw, once the history shows that it was kept."""
-
-    position: int
-    token_id: int
-    probabilities: list[float]
-
-
-class RowHooks(Protocol):
-    """Each gives a row with no NaN, in which some allowed token is usable if one was before."""
-
-    @property
-    def changes_rows(self) -> bool: ...
-
-    def before_mask(self, scores: Tensor, history: Sequence[int], allowed: Tensor) -> Tensor: ...
-
-    def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor: ...
+RowRequest = DrawRequest | ScoreRequest
+RowResult = Draw | RowLogprobs | GramaryeError
+_Request = TypeVar("_Request", DrawRequest, ScoreRequest)
+_Reader = Callable[[], Sequence[RowResult]]  # To be called after the download.
 
 
 class Processor:
-    """Works in float32 on the host."""
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.is_on_host = device.type == "cpu"
+        self._width = width
+        self._device = device
+        self._tile_rows = max(1, (_HOST_TILE_LOGITS if self.is_on_host else _DEVICE_TILE_LOGITS) // width)
+        self._host_salts = token_salts(width)
+        self._salts = upload(self._host_salts, device)
+        self._ceilings_by_byte = upload(ceilings_by_byte(), device)
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        vocabulary: Vocabulary,
-        num_prompt_tokens: int,
-        hooks: RowHooks | None = None,
-        *,
-        may_take_shortcut: bool = False,
-    ) -> None:
-        self._hooks = hooks if hooks and hooks.changes_rows else None
-        self._params = params
-        self._is_greedy = is_greedy(params)
-        seed = params.seed if is_seeded(params) else None
-        seed = secrets.randbits(63) if seed is None else seed % 2**64
-        self._chain = Chain(params, vocabulary, num_prompt_tokens, seed)
-        self._generator = np.random.SFC64(seed)
-        self._biases = bias_tensors(params.logit_bias) if params.logit_bias else None
-        self._lesson: _Lesson | None = None
-        self._has_shortcut = may_take_shortcut and self._chain.is_plain and self._hooks is None
+    def process(self, requests: Sequence[RowRequest]) -> list[RowResult]:
+        """A row that cannot be drawn from gets an error in place of its result. It returns once the device is idle."""
+        results: dict[RowRequest, RowResult] = {}
+        draws: list[DrawRequest] = []
+        scored: dict[int, list[ScoreRequest]] = defaultdict(list)
+        for request in requests:
+            if isinstance(request, ScoreRequest):
+                scored[request.num_top].append(request)
+            elif result := self._prepare(request):
+                results[request] = result
+            else:
+                draws.append(request)
+        if draws or scored or not self.is_on_host:
+            results.update(self._run(draws, list(scored.values())))
+        return [results[request] for request in requests]
 
-    def draw(
-        self, logits: Logits, allowed: AnyMask, history: Sequence[int], negative_logits: Logits | None = None
-    ) -> Draw:
-        """`history` is every token so far, prompt included. A draw counts as kept once a later `history` holds it."""
-        self._learn_from(history)
-        row, num_repaired = self._repair_and_guide(logits, negative_logits)
-        # Both ways read the same dice, so they agree on the token and not only on its odds.
-        dice = None if self._is_greedy else roll(self._generator, len(row))
-        if self._has_shortcut:
-            token_id = find_winner(self._penalized(row, history), dice, allowed, self._chain)
-            if token_id is not None:
-                return Draw(token_id, num_repaired, None, self._is_greedy)
-        token_id, scores = self._draw_in_full(torch.from_numpy(row), dice, np.asarray(allowed), history)
-        return Draw(token_id, num_repaired, scores, self._is_greedy)
+    def _prepare(self, request: DrawRequest) -> RowResult | None:
+        """Computes the mask, unless the draw can do without."""
+        try:
+            if self.is_on_host and (token_id := self._draw_without_mask(request)) is not None:
+                return Draw(token_id)
+            request.allowed.bitmask()
+        except GramaryeError as error:  # A limit of the matcher.
+            return error
+        return None
 
-    def _penalized(self, row: Row, history: Sequence[int]) -> Row:
-        if not (self._biases or self._chain.has_penalties):
-            return row
-        return self._chain.apply_penalties(self._add_bias(torch.from_numpy(row)), history).numpy()
+    def _draw_without_mask(self, request: DrawRequest) -> int | None:
+        chain, key = request.chain, request.noise_key
+        rows = [row for row in (request.logits, request.negative_logits) if row is not None]
+        rows = [row.float().numpy() if isinstance(row, Tensor) else np.asarray(row, np.float32) for row in rows]
+        # A NaN anywhere makes the maximum one.
+        if not chain.is_plain or request.scoring or not all(row.max() < math.inf for row in rows):
+            return None
+        stages = chain.stages(request.tokens, request.draft, key)
+        penalties, row = stages[: len(stages) - len(chain.sampler_stages)], rows[0]
+        if penalties or len(rows) > 1:
+            scores, *negative = (torch.from_numpy(each[None].copy()) for each in rows)
+            if negative:
+                scores = samplers.apply_guidance(scores, negative[0], [chain.params.guidance_scale])
+            row = run_stages(scores, [penalties])[0].numpy()[0]
+        return find_winner(row, request.allowed, chain, key, self._host_salts)
 
-    def _draw_in_full(
-        self, scores: Tensor, dice: Dice | None, allowed: Mask, history: Sequence[int]
-    ) -> tuple[int, Tensor]:
-        mask = torch.from_numpy(allowed)
-        if self._hooks:
-            scores = self._hooks.before_mask(scores, history, mask)
-        scores = scores.masked_fill(~mask, -math.inf)
-        if scores.max() == -math.inf:
-            message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
-            raise GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
-        scores = self._add_bias(scores)
-        if self._hooks:
-            scores = self._hooks.after_mask(scores, history)
-        scores = self._chain.apply(scores, history)
-        token_id = int(scores.numpy().argmax()) if dice is None else _race(scores.numpy(), dice)
-        learners = self._chain.learners
-        if learners and np.count_nonzero(allowed) > 1:  # A token without rivals is as good as forced.
-            self._lesson = _Lesson(len(history), token_id, [float(each.probabilities[token_id]) for each in learners])
-        return token_id, scores
+    def _run(self, draws: list[DrawRequest], scored: list[list[ScoreRequest]]) -> dict[RowRequest, RowResult]:
+        download = Download()
+        readers: list[tuple[Sequence[RowRequest], _Reader]] = []
+        readers += [(tile, self._draw(tile, download)) for tile in self._tiles(draws)]
+        readers += [(tile, self._score(tile, download)) for group in scored for tile in self._tiles(group)]
+        if not readers:  # A pass that wants no logits is still timed, and its errors are still its own.
+            download.add(self._salts[:1])
+        download.wait()
+        return {request: result for tile, read in readers for request, result in zip(tile, read(), strict=True)}
 
-    def _learn_from(self, history: Sequence[int]) -> None:
-        lesson, self._lesson = self._lesson, None
-        if lesson and lesson.position < len(history) and history[lesson.position] == lesson.token_id:
-            for learner, probability in zip(self._chain.learners, lesson.probabilities, strict=True):
-                learner.learn(probability)
+    def _tiles(self, requests: list[_Request]) -> list[list[_Request]]:
+        return [requests[start : start + self._tile_rows] for start in range(0, len(requests), self._tile_rows)]
 
-    def _repair_and_guide(self, logits: Logits, negative_logits: Logits | None) -> tuple[Row, int]:
-        row, num_repaired = _repair(logits)
-        if negative_logits is None or self._params.guidance_scale == 1:
-            return row, num_repaired
-        negative, num_negative_repaired = _repair(negative_logits)
-        guided = samplers.apply_guidance(torch.from_numpy(row), torch.from_numpy(negative), self._params.guidance_scale)
-        return guided.numpy(), num_repaired + num_negative_repaired
+    def _stack(self, rows: Sequence[Logits]) -> Tensor:
+        return torch.stack([torch.as_tensor(row, dtype=torch.float32, device=self._device) for row in rows])
 
-    def _add_bias(self, scores: Tensor) -> Tensor:
-        return samplers.apply_bias(scores, *self._biases) if self._biases else scores
+    def _score(self, requests: list[ScoreRequest], download: Download) -> _Reader:
+        logits = self._stack([request.logits for request in requests])
+        token_ids = column([min(request.token_id, self._width - 1) for request in requests], logits, np.int64)
+        return pick_logprobs(logits, token_ids, requests[0].num_top, None, download)
+
+    def _draw(self, requests: list[DrawRequest], download: Download) -> _Reader:
+        logits = self._stack([request.logits for request in requests])
+        scores, num_repaired = _repair(logits)
+        self._guide(requests, scores, num_repaired)
+        is_usable = self._mask(requests, scores)
+        keys = [request.noise_key for request in requests]
+        stages = [each.chain.stages(each.tokens, each.draft, key) for each, key in zip(requests, keys, strict=True)]
+        scores, feedback_rows = run_stages(scores, stages)
+        token_ids = gumbel_argmax(scores, keys, self._salts)
+
+        read_status = download.add(torch.cat([token_ids, num_repaired, is_usable], 1))
+        read_feedback = _pick_feedback(feedback_rows, token_ids, download)
+        read_logprobs = _pick_drawn_logprobs(requests, logits, scores, token_ids, download)
+        hooks = [request.chain.hooks for request in requests if request.chain.hooks]
+        checks = [(download.add(check.flag), check.report) for each in hooks for check in each.take_checks()]
+
+        def read() -> list[RowResult]:
+            for is_set, report in checks:
+                if is_set():
+                    report()
+            feedback, logprobs = read_feedback(), read_logprobs()
+            results: list[RowResult] = []
+            for row, (request, (token_id, count, has_token)) in enumerate(zip(requests, read_status(), strict=True)):
+                if row in feedback and request.allowed.count() > 1:  # A token without rivals is as good as forced.
+                    request.chain.remember(request.position, token_id, feedback[row])
+                results.append(Draw(token_id, count, logprobs.get(row)) if has_token else _no_usable_logit())
+            return results
+
+        return read
+
+    def _guide(self, requests: list[DrawRequest], scores: Tensor, num_repaired: Tensor) -> None:
+        if rows := [row for row, request in enumerate(requests) if request.negative_logits is not None]:
+            negative, counts = _repair(self._stack([requests[row].negative_logits for row in rows]))
+            indexes = upload(np.array(rows), self._device)
+            scales = [requests[row].chain.params.guidance_scale for row in rows]
+            scores.index_copy_(0, indexes, samplers.apply_guidance(on_rows(scores, rows), negative, scales))
+            num_repaired.index_add_(0, indexes, counts)
+
+    def _mask(self, requests: list[DrawRequest], scores: Tensor) -> Tensor:
+        """Returns which rows have a usable token left."""
+        ceilings = ceilings_of([request.allowed for request in requests], self._ceilings_by_byte, self._width)
+        for row, request in enumerate(requests):
+            if hooks := request.chain.hooks:
+                scores[row] = hooks.before_mask(scores[row], request.tokens, ceilings[row])
+        is_usable = samplers.best_of(scores.clamp_(max=ceilings)) > -math.inf
+        scores[:, :1].masked_fill_(~is_usable, 0)  # So that no sampler meets an empty row. Its token is thrown away.
+        return is_usable
 
 
-def _repair(logits: Logits) -> tuple[Row, int]:
-    """Also counts the repairs. -inf needs none: it is how a model says "never"."""
-    row = logits.float().numpy() if isinstance(logits, Tensor) else np.asarray(logits, np.float32)
-    if row.max() < math.inf:  # A NaN anywhere makes the maximum one.
-        return row, 0
-    return samplers.sanitize(torch.from_numpy(row)).numpy(), int(np.count_nonzero(np.isnan(row) | np.isposinf(row)))
+def _repair(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Also counts each row's repairs. -inf needs none: it is how a model says "never"."""
+    return samplers.sanitize(logits), logits.shape[1] - samplers.count_allowed(logits.clamp(min=0)).long()
 
 
-def _race(scores: Row, dice: Dice) -> int:
-    runners = np.flatnonzero(scores > -math.inf)
-    # Next to a large score, the noise would be lost to rounding.
-    return int(runners[(scores[runners].astype(np.float64) - scores.max() + gumbel(dice[runners])).argmax()])
+def _no_usable_logit() -> GramaryeError:
+    message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
+    return GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
+
+
+def _pick_feedback(
+    groups: list[FeedbackRows], token_ids: Tensor, download: Download
+) -> Callable[[], dict[int, dict[Feedback, float]]]:
+    parts = [download.add(group.probabilities.gather(1, on_rows(token_ids, group.rows))) for group in groups]
+
+    def read() -> dict[int, dict[Feedback, float]]:
+        by_row: dict[int, dict[Feedback, float]] = {}
+        for group, part in zip(groups, parts, strict=True):
+            for row, feedback, (probability,) in zip(group.rows, group.feedbacks, part(), strict=True):
+                by_row.setdefault(row, {})[feedback] = probability
+        return by_row
+
+    return read
+
+
+def _pick_drawn_logprobs(
+    requests: list[DrawRequest], logits: Tensor, scores: Tensor, token_ids: Tensor, download: Download
+) -> Callable[[], dict[int, RowLogprobs]]:
+    groups: dict[Scoring, list[int]] = defaultdict(list)
+    for row, request in enumerate(requests):
+        if request.scoring:
+            groups[request.scoring].append(row)
+    readers = []
+    for scoring, rows in groups.items():
+        final_scores = on_rows(scores, rows) if scoring.with_odds else None
+        read = pick_logprobs(on_rows(logits, rows), on_rows(token_ids, rows), scoring.num_top, final_scores, download)
+        readers.append((rows, read))
+    return lambda: {row: logprobs for rows, read in readers for row, logprobs in zip(rows, read(), strict=True)}

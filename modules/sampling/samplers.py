@@ -1,56 +1,76 @@
-"""Samplers that reshape one float32 row, in which -inf means "not allowed". None changes which tokens are allowed."""
+"""Samplers that reshape float32 rows, in which -inf means "not allowed". None changes which tokens are allowed.
+
+Every sampler takes a batch of rows, which it may overwrite, and each of its settings as one value for each row.
+"""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from modules.sampling.transfers import column
+
 LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW_TEMPERATURE = 1e-5
+FIXED_POINT_ONE = 2**40
 
 
-def sanitize(row: Tensor) -> Tensor:
-    return row.nan_to_num(nan=-math.inf, posinf=LARGEST, neginf=-math.inf)
+def sanitize(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(nan=-math.inf, posinf=LARGEST, neginf=-math.inf)
 
 
 def bounded(new_scores: Tensor, old_scores: Tensor) -> Tensor:
     """Whatever the arithmetic gave, an allowed token stays finite and any other stays -inf."""
-    return torch.where(old_scores > -math.inf, new_scores.nan_to_num(nan=-LARGEST), -math.inf)
+    # -inf times 0 is NaN. On a CPU this is several times as fast as a comparison and a `where`.
+    return (old_scores * 0).nan_to_num_(nan=-math.inf).add_(new_scores.nan_to_num(nan=-LARGEST))
 
 
-def entropy_of(probabilities: Tensor) -> Tensor:
-    return -torch.xlogy(probabilities, probabilities).sum()
+def best_of(scores: Tensor) -> Tensor:
+    return scores.amax(-1, keepdim=True)
 
 
-def apply_guidance(scores: Tensor, negative_scores: Tensor, scale: float) -> Tensor:
-    wanted, unwanted = scores.log_softmax(0), negative_scores.log_softmax(0)
+def fixed_point(shares: Tensor) -> Tensor:
+    """For numbers from 0 to 1 that are to be added. A sum of floats would round differently in another batch."""
+    return (shares * FIXED_POINT_ONE).long()
+
+
+def sum_of(shares: Tensor) -> Tensor:
+    return fixed_point(shares).sum(1, keepdim=True) / FIXED_POINT_ONE
+
+
+def count_allowed(scores: Tensor) -> Tensor:
+    return (scores * 0).add_(1).nansum(1, keepdim=True)
+
+
+def entropy_of(scores: Tensor, probabilities: Tensor) -> Tensor:
+    return -sum_of(scores.log_softmax(1).clamp_(min=-LARGEST).mul_(probabilities))
+
+
+def apply_guidance(scores: Tensor, negative_scores: Tensor, scale: Sequence[float]) -> Tensor:
+    wanted, unwanted = scores.log_softmax(1), negative_scores.log_softmax(1)
+    guided = unwanted + column(scale, scores) * (wanted - unwanted)
     # A token that the negative prompt rules out would otherwise gain without limit.
-    return bounded(torch.where(unwanted.isfinite(), unwanted + scale * (wanted - unwanted), wanted), scores)
+    return bounded(torch.where(unwanted > -math.inf, guided, wanted), scores)
 
 
-def apply_repetition_penalty(scores: Tensor, token_ids: Tensor, penalty: float) -> Tensor:
-    seen = scores[token_ids]
-    return scores.index_put((token_ids,), bounded(torch.where(seen > 0, seen / penalty, seen * penalty), seen))
+def apply_temperature(scores: Tensor, temperature: Sequence[float]) -> Tensor:
+    # Not shifted first: a later repetition penalty depends on the sign.
+    return bounded(scores / column(temperature, scores), scores)
 
 
-def apply_bias(scores: Tensor, token_ids: Tensor, biases: Tensor | float) -> Tensor:
-    chosen = scores[token_ids]
-    return scores.index_put((token_ids,), bounded(chosen + biases, chosen))
+def apply_dynamic_temperature(
+    scores: Tensor, low: Sequence[float], high: Sequence[float], exponent: Sequence[float]
+) -> Tensor:
+    greatest_entropy = count_allowed(scores).clamp(min=2).log()
+    uncertainty = (entropy_of(scores, scores.softmax(1)) / greatest_entropy).clamp(0, 1)
+    share = torch.xlogy(column(exponent, scores), uncertainty).exp()  # `pow` rounds by the size of the batch.
+    temperature = column(low, scores) * (1 - share) + column(high, scores) * share
+    return bounded(scores / temperature.clamp(min=GREEDY_BELOW_TEMPERATURE), scores)
 
 
-def apply_temperature(scores: Tensor, temperature: Tensor | float) -> Tensor:
-    return bounded(scores / temperature, scores)  # Not shifted first: a later repetition penalty depends on the sign.
-
-
-def apply_dynamic_temperature(scores: Tensor, low: float, high: float, exponent: float) -> Tensor:
-    greatest_entropy = scores.isfinite().sum().clamp(min=2).log()
-    uncertainty = (entropy_of(scores.softmax(0)) / greatest_entropy).clamp(0, 1)
-    temperature = low + (high - low) * uncertainty.pow(exponent)
-    return apply_temperature(scores, temperature.clamp(min=GREEDY_BELOW_TEMPERATURE))
-
-
-def apply_smoothing(scores: Tensor, factor: float, curve: float) -> Tensor:
+def apply_smoothing(scores: Tensor, factor: Sequence[float], curve: Sequence[float]) -> Tensor:
     """A token's gap to the best becomes a blend of its square (curve 1) and its cube (curve 3)."""
-    best = scores.max()
-    gap, cubic_share = best - scores, (curve - 1) / 2
-    return bounded(best - factor * gap.square() * (1 - cubic_share + cubic_share * gap), scores)
+    best = best_of(scores)
+    gap, cubic_share = best - scores, (column(curve, scores) - 1) / 2
+    return bounded(best - column(factor, scores) * gap.square() * (1 - cubic_share + cubic_share * gap), scores)

@@ -1,6 +1,7 @@
-"""Finds a draw's winner without the full mask and without sorting, where the answer cannot differ.
+"""For logits on the host: finds a draw's winner without the full mask and without sorting, where it cannot differ.
 
 It keeps to numpy: after a pass has emptied the CPU's caches, each call into torch costs as much as all of this.
+On a GPU it would cost a wait for each candidate, and there the mask is computed while the pass runs anyway.
 """
 
 import math
@@ -9,51 +10,58 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.sampling.chain import Chain
-from modules.sampling.noise import Dice, Row, gumbel
-from modules.sampling.permissions import AnyMask
+from modules.sampling.chain import Chain, run_stages
+from modules.sampling.masks import TokenMask
+from modules.sampling.noise import NUM_HASHES, NoiseKey, gumbel_noise, token_hashes
+
+Row = NDArray[np.float32]
 
 _MAX_CANDIDATES = 8
 _MAX_RIVALS = 2048
 _MAX_SCORE = 1e4  # Only a broken model goes beyond, and there the samplers round and saturate.
-# A token that is neither near the best nor lucky ends the race below _FLOOR.
+# A token that is neither near the best nor lucky in its hash has a noisy score below _FLOOR.
 _NEAR = 8.0
-_LUCKY = 2**32 - 2**24
-_FLOOR = -_NEAR - math.log(-math.log(_LUCKY / 2**32)) + 0.01
+_LUCKY = NUM_HASHES // 256
+_FLOOR = -_NEAR + float(gumbel_noise(_LUCKY, np)) + 0.01
 
 
-def find_winner(scores: Row, dice: Dice | None, allowed: AnyMask, chain: Chain) -> int | None:
+def find_winner(
+    scores: Row, allowed: TokenMask, chain: Chain, key: NoiseKey | None, salts: NDArray[np.int32]
+) -> int | None:
     """None if it takes the whole mask to tell. `scores` have had their penalties, and hold no NaN or +inf.
 
-    The first of all runners that is allowed also wins among any smaller field that it is part of.
+    The best of all tokens that is allowed is also the best of any smaller set that it is part of.
     """
     leader = int(scores.argmax())
     if abs(best := float(scores[leader])) > _MAX_SCORE:
         return None
-    if dice is None:
-        return leader if allowed[leader] else _first_allowed(scores.copy(), allowed, -math.inf)
-    runners = np.flatnonzero((scores >= best - _NEAR * chain.temperature) | (dice >= _LUCKY))
+    if key is None:
+        return leader if leader in allowed else _first_allowed(scores.copy(), allowed, -math.inf)
+    temperature, hashes = chain.params.temperature, token_hashes(salts, key.multiplier, key.offset)
+    token_ids = np.flatnonzero((scores >= best - _NEAR * temperature) | (hashes < _LUCKY))
     with np.errstate(over="ignore"):
-        race = (scores[runners] - best) / chain.temperature + gumbel(dice[runners])
-    winner = _first_allowed(race, allowed, _FLOOR, runners)
+        noisy = (scores[token_ids] - best) / temperature + gumbel_noise(hashes[token_ids], np)
+    winner = _first_allowed(noisy, allowed, _FLOOR, token_ids)
     return winner if winner is None or not chain.has_cutoffs or _survives_any_mask(winner, scores, chain) else None
 
 
 def _first_allowed(
-    race: NDArray[np.floating], allowed: AnyMask, floor: float, token_ids: NDArray[np.intp] | None = None
+    scores: NDArray[np.floating], allowed: TokenMask, floor: float, token_ids: NDArray[np.intp] | None = None
 ) -> int | None:
     for _ in range(_MAX_CANDIDATES):
-        if race[place := int(race.argmax())] <= floor:
+        if scores[place := int(scores.argmax())] <= floor:
             break
-        if allowed[token_id := place if token_ids is None else int(token_ids[place])]:
+        if (token_id := place if token_ids is None else int(token_ids[place])) in allowed:
             return token_id
-        race[place] = -math.inf
+        scores[place] = -math.inf
     return None
 
 
 def _survives_any_mask(candidate: int, scores: Row, chain: Chain) -> bool:
     """The worst mask for a token allows all that are better, and none that is worse."""
-    field = scores[scores >= scores[candidate]]
-    if len(field) == 1:
+    rivals = scores[scores >= scores[candidate]]
+    if len(rivals) == 1:
         return True
-    return len(field) <= _MAX_RIVALS and bool(chain.apply_samplers(torch.from_numpy(field)).min() > -math.inf)
+    if len(rivals) > _MAX_RIVALS:
+        return False
+    return bool(run_stages(torch.from_numpy(rivals[None]), [chain.sampler_stages])[0].numpy().min() > -math.inf)

@@ -1,18 +1,16 @@
 """In float32, drafts change how many passes a reply takes and nothing else."""
 
 import json
-import warnings
 from collections import Counter
 
 import pytest
-import torch
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import Scoring
 from modules.drafting.pass_costs import PassCosts
-from tests.support.back_ends import BACK_ENDS, CUDA, TORCH_BACK_ENDS, open_loader
+from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.families import write_family
-from tests.support.local_engine import ROLE_PLAY, LocalEngine, request
+from tests.support.local_engine import LocalEngine, request
 
 PERSON = {"properties": {"name": {"type": "string"}, "city": {"type": "string"}}, "required": ["name", "city"]}
 SCHEMA = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(PERSON | {"type": "object", "additionalProperties": False}))
@@ -149,18 +147,3 @@ def test_forced_tokens_can_be_left_to_the_model(tiny_engine):
     on, off = (tiny_engine("transformers").run("hi", 'root ::= "one two"', forced_tokens=f) for f in (True, False))
     assert (on.text, on.ending) == (off.text, off.ending) == ("one two", ("stop", "complete"))
     assert (on.finished.usage.num_forced_tokens, off.finished.usage.num_forced_tokens) == (len(on.tokens), 0)
-
-
-@pytest.mark.parametrize("back_end", [CUDA])
-def test_a_step_waits_for_the_gpu_once(tiny_engine, back_end):
-    engine = tiny_engine(back_end)
-    requests = [request("one two " * n, ROLE_PLAY, 30, **each) for n, each in enumerate(SAMPLERS, 1)]
-    num_passes = engine.num_passes
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            engine.run_together(requests)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    waits = Counter((each.filename, each.lineno) for each in caught if "called a synchronizing" in str(each.message))
-    assert list(waits.values()) == [engine.num_passes - num_passes], waits

@@ -1,5 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
+
+from tests.support.devices import DEVICES, SIMULATED, Watch
 
 
 @pytest.fixture(autouse=True)
@@ -9,3 +13,9 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(num_threads)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    with Watch() if request.param == SIMULATED else nullcontext():
+        yield request.param

@@ -1,11 +1,20 @@
 """Small rows of logits, and a processor to put them through."""
 
+from itertools import count
+from typing import NamedTuple
+from unittest import mock
+
 import numpy as np
 import torch
 
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Scoring
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
-from modules.sampling.processor import Processor
+from modules.sampling.chain import Chain
+from modules.sampling.masks import TokenMask
+from modules.sampling.noise import gumbel_argmax
+from modules.sampling.processor import DrawRequest, Processor
 
 EVERYTHING = {
     **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "dry_multiplier": 0.8},
@@ -22,14 +31,42 @@ def vocabulary_of(width, pieces=(), stop_ids=()):
     return Vocabulary(token_bytes, {}, frozenset(stop_ids), width + 3)
 
 
-def processor_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
-    return Processor(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
+def chain_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
+    return Chain(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
+
+
+def process(requests, device="cpu"):
+    """The results, and the scores that each row was drawn from."""
+    with mock.patch("modules.sampling.processor.gumbel_argmax", wraps=gumbel_argmax) as spy:
+        results = Processor(len(requests[0].logits), torch.device(device)).process(requests)
+    return results, [row for call in spy.call_args_list for row in call.args[0].cpu()]
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    num_repaired_logits: int
+    scores: torch.Tensor
+
+
+class Drawer:
+    """Draws one request's tokens on the host, always with the whole mask, and each time with new noise."""
+
+    def __init__(self, width, *args, **params):
+        self._chain, self._attempts = chain_for(width, *args, **params), count()
+
+    def draw(self, logits, allowed, history, negative=None):
+        mask = TokenMask.of(allowed)
+        request = DrawRequest(self._chain, logits, mask, history, (), next(self._attempts), negative, Scoring())
+        [result], [scores] = process([request])
+        if isinstance(result, GramaryeError):
+            raise result
+        return Drawn(*result[:2], scores)
 
 
 def draw(logits, allowed=None, history=(), dtype=torch.float32, negative=None, **params):
     mask = np.array(allowed or [True] * len(logits))
     row = torch.as_tensor(logits, dtype=dtype)
-    return processor_for(len(logits), **params).draw(row, mask, history, negative)
+    return Drawer(len(logits), **params).draw(row, mask, history, negative)
 
 
 def ids_left(result):

@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Scoring
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
-from modules.sampling.processor import Processor
-from tests.sampling.rows import EVERYTHING, draw, ids_left, processor_for
+from modules.sampling.chain import Chain
+from modules.sampling.masks import TokenMask
+from modules.sampling.processor import DrawRequest
+from tests.sampling.reference import HISTORY, REFERENCES, softmax
+from tests.sampling.rows import EVERYTHING, chain_for, draw, process
+from tests.support.devices import SIMULATED, put_on
 
 NAN, INF = math.nan, math.inf
 ODD_VALUES = [NAN, INF, -INF, 3.4e38, -3.4e38, 65504, -65504, 1e-45, 0]
@@ -50,53 +55,75 @@ def random_row(rng, width):
 
 
 @pytest.mark.filterwarnings("error")
-def test_any_input_gives_an_allowed_token_or_a_coded_error():
+def test_any_rows_on_device_give_an_allowed_token_or_fail_alone(device):
     rng = random.Random(1)
     endings = Counter()
-    for _ in range(1200):
-        width = rng.choice([1, 2, 5, 33, 300])
-        history = [rng.randrange(width + 3) for _ in range(rng.randrange(6))] * rng.choice([1, 30])
-        processor = processor_for(width, len(history), ["\n"], [width - 1], **random_params(rng, width))
+    for _ in range(12 if device == SIMULATED else 120):
+        width, num_rows = rng.choice([1, 2, 5, 33, 300]), rng.choice([1, 3, 26])
+        histories = [
+            [rng.randrange(width + 3) for _ in range(rng.randrange(6))] * rng.choice([1, 30]) for _ in range(num_rows)
+        ]
+        chains = [chain_for(width, len(each), ["\n"], [width - 1], **random_params(rng, width)) for each in histories]
         for _ in range(3):
-            logits, density = random_row(rng, width), rng.choice([0.05, 0.5, 1])
-            allowed = np.array([rng.random() < density for _ in range(width)])
-            usable = allowed & (logits > -INF).numpy()
-            try:
-                result = processor.draw(logits, allowed, history, random_row(rng, width))
-            except GramaryeError as error:
-                ending = error.code
-            else:
-                ending = "usable token"
-                assert result.token_id in ids_left(result)
-                assert usable[ids_left(result)].all()
-                assert (result.scores < INF).all()  # Which no NaN is.
-                history.append(result.token_id)
-            assert ending == ("usable token" if usable.any() else "non_finite_logits")
-            endings[ending] += 1
-    assert min(endings["usable token"], endings["non_finite_logits"]) > 500
+            requests, usable = [], []
+            for chain, history in zip(chains, histories, strict=True):
+                logits, density = random_row(rng, width), rng.choice([0.05, 0.5, 1])
+                allowed = np.array([rng.random() < density for _ in range(width)])
+                usable.append(allowed & (logits > -INF).numpy())
+                negative = put_on(device, random_row(rng, width)) if chain.params.guidance_scale != 1 else None
+                scoring = Scoring(rng.choice([0, 3]), with_odds=rng.random() < 0.5)
+                mask = TokenMask.of(allowed)
+                requests.append(DrawRequest(chain, put_on(device, logits), mask, history, (), 0, negative, scoring))
+            for result, scores, flags, history in zip(*process(requests, device), usable, histories, strict=True):
+                ending = result.code if isinstance(result, GramaryeError) else "usable token"
+                assert ending == ("usable token" if flags.any() else "non_finite_logits")
+                endings[ending] += 1
+                if flags.any():
+                    assert scores[result.token_id] > -INF
+                    assert flags[(scores > -INF).numpy()].all()
+                    assert (scores < INF).all()  # Which no NaN is.
+                    history.append(result.token_id)
+    assert min(endings["usable token"], endings["non_finite_logits"]) > endings.total() / 7
+
+
+def test_each_samplers_distribution_on_device_is_the_plain_one(device):
+    """All in one batch, so that each row has settings of its own."""
+    logits = [9, 2.1, 0.2, 1.5, -0.4, 1.1, NAN, 0.7, -1.6, 1.7, -0.9, -INF, 0.4]
+    scores = {token: logit for token, logit in enumerate(logits) if token and logit > -INF}
+    row, mask, num_draws = put_on(device, torch.tensor(logits)), TokenMask.of(np.arange(len(logits)) > 0), 500
+    chains = [chain_for(len(logits), 4, seed=n, **params) for n, (params, _) in enumerate(REFERENCES.values())]
+    requests = [DrawRequest(chain, row, mask, HISTORY, (), n) for n in range(num_draws) for chain in chains]
+    results, final_scores = process(requests, device)
+    for index, (name, (params, reference)) in enumerate(REFERENCES.items()):
+        expected = softmax(reference(scores))
+        assert not params or expected != pytest.approx(softmax(scores), abs=0.01), name
+        if name != "greedy":
+            actual = {token: p for token, p in enumerate(final_scores[index].softmax(0).tolist()) if p}
+            assert actual == pytest.approx(expected, abs=1e-5), name
+        counts = Counter(result.token_id for result in results[index :: len(chains)])
+        assert counts.keys() <= expected.keys(), name
+        chi_squared = sum((counts[token] - num_draws * p) ** 2 / (num_draws * p) for token, p in expected.items())
+        assert chi_squared < 33.7, name  # The 99.99th percentile with nine degrees of freedom.
+
+
+def test_rare_tokens_come_as_often_as_they_should():
+    """One token has 90%, and each of the others far less than float32 can add to that."""
+    logits = np.zeros(50_000, np.float32)
+    logits[7] = math.log(9 * (len(logits) - 1))
+    chain, mask = chain_for(len(logits), seed=0), TokenMask.of(np.ones(len(logits), bool))
+    results, _ = process([DrawRequest(chain, logits, mask, [], (), attempt) for attempt in range(4000)])
+    rare = [result.token_id for result in results if result.token_id != 7]
+    assert 340 < len(rare) < 460  # Three standard deviations.
+    assert len(set(rare)) > 0.97 * len(rare)
 
 
 @pytest.mark.parametrize(
-    ("params", "weights"),
-    [
-        ({}, [8, 4, 2, 1, 0.5]),
-        ({"temperature": 0.5}, [64, 16, 4, 1, 0.25]),
-        ({"top_k": 3}, [8, 4, 2, 0, 0]),
-        ({"top_p": 0.7}, [8, 4, 0, 0, 0]),
-        ({"min_p": 0.1}, [8, 4, 2, 1, 0]),
-        ({"repetition_penalty": 3}, [2, 4, 2, 1, 0.125]),
-        ({"logit_bias": {3: math.log(6), 5: 100}}, [8, 4, 2, 6, 0.5]),
-    ],
+    ("params", "kept"), [({"top_k": 1}, [1]), ({"top_k": 3}, [1, 3, 4]), ({"top_p": 0}, [1]), ({"top_p": 0.4}, [1, 3])]
 )
-def test_frequencies_match_the_exact_distribution(params, weights):
-    logits = torch.tensor([8, 4, 2, 1, 0.5, 1000, NAN]).log()
-    allowed = np.array([True] * 5 + [False, True])
-    processor, num_draws = processor_for(7, seed=3, **params), 2000
-    counts = Counter(processor.draw(logits, allowed, [0, 4]).token_id for _ in range(num_draws))
-    expected = {token_id: num_draws * weight / sum(weights) for token_id, weight in enumerate(weights) if weight}
-    assert counts.keys() == expected.keys()
-    chi_squared = sum((counts[token_id] - count) ** 2 / count for token_id, count in expected.items())
-    assert chi_squared < 18.5  # The 99.9th percentile with four degrees of freedom.
+def test_of_equal_tokens_on_device_the_first_stay(device, params, kept):
+    row, mask = put_on(device, torch.tensor([-9.0, 2, -9, 2, 2, 2])), TokenMask.of(np.ones(6, bool))
+    requests = [DrawRequest(chain_for(6, **each), row, mask, [], scoring=Scoring()) for each in (params, {"top_k": 5})]
+    assert process(requests, device)[1][0].isfinite().nonzero().flatten().tolist() == kept
 
 
 def test_a_tiny_temperature_on_half_logits_is_greedy():
@@ -134,23 +161,27 @@ def test_a_seed_repeats_and_no_seed_does_not():
     assert min(len(draws(None)), len(draws(-1))) > 1
 
 
-@pytest.mark.parametrize("params", [EVERYTHING, {"xtc_probability": 0.5, "top_k": 2}, {"mirostat_mode": 2}])
-def test_a_seeds_draws_depend_on_nothing_else(params):
-    rows, allowed = torch.randn(40, 50, generator=torch.Generator().manual_seed(0)), np.ones(50, bool)
+def test_a_seeds_draws_on_device_do_not_depend_on_the_batch(device):
+    settings = [EVERYTHING, {"xtc_probability": 0.5, "top_k": 2}, {"mirostat_mode": 2}, {"top_k": 9, "top_p": 0.9}, {}]
+    width, num_steps = 3001, 8
+    logits = (3 * torch.randn(num_steps, width, generator=torch.Generator().manual_seed(0))).bfloat16()  # With ties.
+    rows, mask = put_on(device, logits), TokenMask.of(np.arange(width) % 3 > 0)
 
-    def reply(seed, neighbour=None):
-        processor, history = processor_for(50, seed=seed, **params), []
+    def replies(*cases):
+        chains, histories = [chain_for(width, seed=seed, **params) for seed, params in cases], [[] for _ in cases]
         for row in rows:
-            if neighbour:
-                neighbour.draw(row, allowed, history)
-                random.random(), torch.rand(1)
-            history.append(processor.draw(row, allowed, history).token_id)
-        return history
+            requests = [DrawRequest(chain, row, mask, each) for chain, each in zip(chains, histories, strict=True)]
+            for history, result in zip(histories, process(requests, device)[0], strict=True):
+                history.append(result.token_id)
+        return histories
 
-    assert reply(7) == reply(7, processor_for(50, seed=7, **params)) != reply(8)
+    cases = [(seed, params) for seed in (7, 8) for params in settings]
+    together = replies(*cases)
+    assert together[:5] == [replies(case)[0] for case in cases[:5]]
+    assert together == replies(*reversed(cases))[::-1]
+    assert all(first != second for first, second in zip(together[:5], together[5:], strict=True))
 
 
-def test_neutral_samplers_read_neither_history_nor_vocabulary():
-    row = torch.tensor([3.0, -1, 2])
-    scores = Processor(SamplingParams(), None, 10).draw(row, np.ones(3, bool), None).scores
-    assert scores.tolist() == [3, -1, 2]
+def test_neutral_samplers_are_not_run():
+    chain = Chain(SamplingParams(), None, 0)
+    assert chain.stages([1, 1, 1], [], chain.noise_key(3, 0)) == []

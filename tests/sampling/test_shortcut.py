@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Scoring
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
-from modules.contracts.parameters import SamplingParams
-from modules.sampling.permissions import LazyMask
-from modules.sampling.processor import Processor
-from tests.sampling.rows import vocabulary_of
+from modules.sampling.masks import TokenMask, pack
+from modules.sampling.processor import DrawRequest, Processor
+from tests.sampling.rows import chain_for, draw
 
 WIDTH = 200
+PROCESSOR = Processor(WIDTH, torch.device("cpu"))
 SETTINGS = {
     "temperature": [0, 0.3, 0.7, 2],
     "top_k": [1, 3, 40],
@@ -25,19 +26,15 @@ SETTINGS = {
     "dry_multiplier": [0.8],
     "logit_bias": [{3: 5, 4: -5}],
     "temperature_last": [True],
+    "guidance_scale": [1.5],
 }
 RARE_SETTINGS = {"typical_p": [0.5], "no_repeat_ngram_size": [1], "xtc_probability": [1], "mirostat_mode": [2]}
 
 
-def processor(may_take_shortcut, **params):
-    return Processor(SamplingParams(**params), vocabulary_of(WIDTH), 0, may_take_shortcut=may_take_shortcut)
-
-
-def outcome(drawer, logits, allowed, history):
-    try:
-        return drawer.draw(logits, allowed, history).token_id
-    except GramaryeError as error:
-        return error.code
+def outcome(chain, logits, allowed, history, scoring=None):
+    negative = np.roll(logits, 1) if chain.params.guidance_scale != 1 else None
+    [result] = PROCESSOR.process([DrawRequest(chain, logits, allowed, history, (), 0, negative, scoring)])
+    return result.code if isinstance(result, GramaryeError) else result.token_id
 
 
 @pytest.mark.filterwarnings("error")
@@ -47,14 +44,16 @@ def test_the_shortcut_and_the_full_way_draw_the_same_tokens():
         params = {name: rng.choice(values) for name, values in SETTINGS.items() if rng.random() < 0.4}
         params |= {name: rng.choice(values) for name, values in RARE_SETTINGS.items() if rng.random() < 0.03}
         params["sampler_priority"] = rng.sample(DEFAULT_SAMPLER_ORDER, rng.choice([0, 0, 0, 8]))
-        quick, full = (processor(flag, seed=seed, **params) for flag in (True, False))
-        for _ in range(8):
+        quick, full = (chain_for(WIDTH, seed=seed, **params) for _ in range(2))
+        for position in range(8):
             logits = numbers.normal(0, rng.choice([0.5, 3, 10]), WIDTH).astype(np.float32)
             logits = logits.round() if rng.random() < 0.3 else logits  # Ties, as half precision has them.
             logits[: rng.choice([0, 0, 0, 2, WIDTH])] = rng.choice([math.nan, math.inf, -math.inf, 3e38])
-            mask, history = numbers.random(WIDTH) < rng.choice([0.05, 0.6, 0.95]), rng.choices(range(WIDTH), k=30)
-            lazy = LazyMask(mask.__getitem__, lambda mask=mask: masks_computed.append(1) or mask)
-            assert outcome(quick, logits, lazy, history) == outcome(full, logits, mask, history), params
+            mask = numbers.random(WIDTH) < rng.choice([0.05, 0.6, 0.95])
+            history = rng.choices(range(WIDTH), k=30 + position)
+            lazy = TokenMask(lambda mask=mask: masks_computed.append(1) or pack(mask), mask.__getitem__)
+            expected = outcome(full, logits, TokenMask.of(mask), history, Scoring())  # Scores need the mask.
+            assert outcome(quick, logits, lazy, history) == expected, params
     assert 1000 < len(masks_computed) < 3000  # Of 4,000 draws, so each way was taken often.
 
 
@@ -63,13 +62,13 @@ def test_a_confident_draw_needs_no_mask_and_no_sort(monkeypatch, params):
     monkeypatch.setattr(torch.Tensor, "argsort", lambda *_, **__: pytest.fail("sorted"))
     logits = np.zeros(WIDTH, np.float32)
     logits[7] = 30
-    allowed = LazyMask(lambda _: True, lambda: pytest.fail("computed the mask"))
-    assert processor(True, seed=0, **params).draw(logits, allowed, []).token_id == 7
+    allowed = TokenMask(lambda: pytest.fail("computed the mask"), lambda _: True)
+    assert outcome(chain_for(WIDTH, seed=0, **params), logits, allowed, []) == 7
 
 
-def test_top_p_sorts_only_the_head_of_a_real_vocabulary(monkeypatch):
-    lengths, argsort = [], torch.Tensor.argsort
-    monkeypatch.setattr(torch.Tensor, "argsort", lambda row, **how: lengths.append(len(row)) or argsort(row, **how))
-    logits = -1.5 * torch.arange(1, 50_001).log()
-    Processor(SamplingParams(top_p=0.9), None, 0).draw(logits, np.ones(len(logits), bool), [])
-    assert 0 < max(lengths) < 2000
+@pytest.mark.parametrize("params", [{"top_p": 0.9}, {"typical_p": 0.9}])
+def test_the_host_sorts_only_the_head_of_a_real_vocabulary(monkeypatch, params):
+    sizes, argsort = [], torch.Tensor.argsort
+    monkeypatch.setattr(torch.Tensor, "argsort", lambda rows, **how: sizes.append(rows.numel()) or argsort(rows, **how))
+    draw(-1.5 * torch.arange(1, 50_001).log(), **params)
+    assert 0 < max(sizes) < 2000

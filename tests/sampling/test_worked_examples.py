@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.sampling.rows import draw, ids_left, processor_for
+from tests.sampling.rows import Drawer, draw, ids_left
 
 FALLING = [math.log(probability) for probability in (0.5, 0.25, 0.15, 0.06, 0.04)]
 
@@ -48,7 +48,7 @@ def test_the_tokens_that_are_left(params, kept, masked):
 
 
 def test_xtc_acts_as_often_as_asked():
-    processor, row = processor_for(5, xtc_probability=0.25, seed=1), torch.tensor(FALLING)
+    processor, row = Drawer(5, xtc_probability=0.25, seed=1), torch.tensor(FALLING)
     num_cuts = sum(0 not in ids_left(processor.draw(row, np.ones(5, bool), [])) for _ in range(400))
     assert 74 <= num_cuts <= 126  # Three standard deviations.
 
@@ -113,7 +113,7 @@ class Steps:
     """A step among four equal tokens, and a probe that shows what was learned from it."""
 
     def __init__(self, **params):
-        self._processor = processor_for(5, seed=0, **params)
+        self._processor = Drawer(5, seed=0, **params)
 
     def draw(self, history, num_allowed=4):
         return self._processor.draw(torch.zeros(5), np.arange(5) < num_allowed, history).token_id
@@ -150,7 +150,7 @@ def test_mirostat_follows_only_kept_draws():
 
 def test_mirostat_settles_on_its_target():
     row = -1.1 * torch.arange(1, 2001).log()
-    processor, history, surprises = processor_for(2000, mirostat_mode=2, mirostat_tau=3, seed=0), [], []
+    processor, history, surprises = Drawer(2000, mirostat_mode=2, mirostat_tau=3, seed=0), [], []
     for _ in range(400):
         result = processor.draw(row, np.ones(2000, bool), history)
         history.append(result.token_id)

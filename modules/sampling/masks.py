@@ -1,0 +1,72 @@
+"""Token masks, packed eight tokens to a byte with the lowest id in the lowest bit, as llguidance gives them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modules.sampling.transfers import upload
+
+Bitmask = NDArray[np.uint8]
+
+
+def pack(flags: NDArray[np.bool_]) -> Bitmask:
+    return np.packbits(flags, bitorder="little")
+
+
+class TokenMask:
+    """A set of token ids. Its bitmask is computed when first needed, which can be while the forward pass runs."""
+
+    def __init__(self, compute: Callable[[], Bitmask], holds: Callable[[int], bool] | None = None) -> None:
+        """`holds` answers for one token without the bitmask."""
+        self._compute = compute
+        self._holds = holds
+        self._bitmask: Bitmask | None = None
+
+    @classmethod
+    def of(cls, flags: NDArray[np.bool_]) -> "TokenMask":
+        bitmask = pack(flags)
+        return cls(lambda: bitmask)
+
+    def bitmask(self) -> Bitmask:
+        if self._bitmask is None:
+            self._bitmask = self._compute()
+        return self._bitmask
+
+    def count(self) -> int:
+        return int(np.bitwise_count(self.bitmask()).sum())
+
+    def __contains__(self, token_id: int) -> bool:
+        if self._holds and self._bitmask is None:
+            return self._holds(token_id)
+        bitmask = self.bitmask()
+        return token_id >> 3 < len(bitmask) and bool(bitmask.item(token_id >> 3) >> (token_id & 7) & 1)
+
+    def __and__(self, other: "TokenMask") -> "TokenMask":
+        return TokenMask(lambda: self.bitmask() & other.bitmask(), lambda i: i in self and i in other)
+
+    def with_tokens(self, token_ids: Collection[int], *, allowed: bool = True) -> "TokenMask":
+        """A copy in which these tokens are allowed, or are not."""
+
+        def compute() -> Bitmask:
+            bitmask = self.bitmask().copy()
+            for token_id in token_ids:
+                byte, bit = bitmask.item(token_id >> 3), 1 << (token_id & 7)
+                bitmask[token_id >> 3] = byte | bit if allowed else byte & ~bit
+            return bitmask
+
+        return TokenMask(compute, lambda i: allowed if i in token_ids else i in self) if token_ids else self
+
+
+def ceilings_by_byte() -> NDArray[np.float32]:
+    """For each byte of a bitmask, the highest score that each of its eight tokens may have."""
+    flags = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return np.where(flags, math.inf, -math.inf).astype(np.float32)
+
+
+def ceilings_of(masks: Sequence[TokenMask], by_byte: Tensor, width: int) -> Tensor:
+    """Sends the masks up as one bitmask, and unpacks it there: +inf for an allowed token and -inf for any other."""
+    bitmasks = upload(np.stack([mask.bitmask() for mask in masks]), by_byte.device)
+    return by_byte.index_select(0, bitmasks.flatten().int()).view(len(masks), -1)[:, :width]

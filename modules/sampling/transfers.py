@@ -1,0 +1,57 @@
+"""Moves values between the host and the logits' device. Only `Download.wait` waits for that device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    if device.type == "cpu":
+        return tensor
+    # From memory that is not pinned, CUDA would first finish the forward pass.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
+
+
+def column(values: Sequence[float], like: Tensor, dtype: DTypeLike = np.float32) -> Tensor:
+    """One value for each row of `like`, on its device."""
+    return upload(np.array(values, dtype)[:, None], like.device)
+
+
+def on_rows(scores: Tensor, rows: Sequence[int]) -> Tensor:
+    """Those rows, in ascending order. It is `scores` itself if they are all."""
+    return scores if len(rows) == len(scores) else scores.index_select(0, upload(np.array(rows), scores.device))
+
+
+def columns_with_any(flags: Tensor) -> Tensor:
+    """Only for the host. Elsewhere, a result whose size depends on the data costs a wait."""
+    return torch.from_numpy(np.flatnonzero(flags.numpy().any(0)))  # Several times as fast as torch's own.
+
+
+class Download:
+    """Collects small tensors, and brings them all to the host in one transfer."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._values: list[Any] = []
+
+    def add(self, tensor: Tensor) -> Callable[[], Any]:
+        """Takes float32, integers or flags. After `wait`, the result gives them as lists."""
+        index = len(self._tensors)
+        self._tensors.append(tensor)
+        return lambda: self._values[index]
+
+    def wait(self) -> None:
+        if all(tensor.is_cpu for tensor in self._tensors):
+            self._values = [tensor.tolist() for tensor in self._tensors]
+            return
+        words = [each.view(torch.int32) if each.is_floating_point() else each.int() for each in self._tensors]
+        rest = torch.cat([each.flatten() for each in words]).cpu().numpy()
+        for tensor in self._tensors:
+            part, rest = rest[: tensor.numel()], rest[tensor.numel() :]
+            part = part.view(np.float32) if tensor.is_floating_point() else part
+            self._values.append(part.reshape(tensor.shape).tolist())

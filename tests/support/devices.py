@@ -1,0 +1,127 @@
+"""Devices for logits, and a record of what the host takes from them: a real GPU, or one simulated on the CPU."""
+
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+SIMULATED = "meta"  # The one device besides the CPU that every build of torch lets us name.
+ACCELERATORS = [pytest.param(SIMULATED, id="simulated"), pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", *ACCELERATORS]
+aten = torch.ops.aten
+
+
+class DeviceTensor(torch.Tensor):
+    """Has real values, but the host gets at them only through operations that `Watch` sees."""
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=SIMULATED, **layout)
+        tensor.held = values
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _simulate(func, args, kwargs or {})
+
+    def __repr__(self):
+        return f"DeviceTensor({self.held})"
+
+
+def _simulate(func, args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    is_involved = any(isinstance(tensor, DeviceTensor) for tensor in tensors)
+    target = kwargs.get("device")
+    is_result_there = target.type == SIMULATED if target else is_involved
+    if not (is_involved or is_result_there):
+        return func(*args, **kwargs)
+    is_mixed = is_involved and any(not isinstance(tensor, DeviceTensor) and tensor.dim() for tensor in tensors)
+    if is_mixed and func not in (aten.copy_.default, aten.index.Tensor, aten.index_put_.default):
+        raise RuntimeError(f"{func} expected all tensors to be on the same device")
+    plain_args, plain_kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.held, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs | ({"device": torch.device("cpu")} if target else {}))
+    if not is_result_there or (func is aten.copy_.default and args[0].is_cpu):
+        return result
+    return return_and_correct_aliasing(func, args, kwargs, tree_map_only(torch.Tensor, DeviceTensor, result))
+
+
+@dataclass
+class Traffic:
+    waits: list = field(default_factory=list)  # The name of each operation at which the host would wait.
+    downloads: list = field(default_factory=list)  # Their sizes in bytes.
+    uploads: list = field(default_factory=list)
+    num_operations: int = 0
+
+
+class Watch(TorchDispatchMode):
+    """Records the traffic with any device, and provides the simulated one."""
+
+    def __init__(self):
+        super().__init__()
+        self.traffic = Traffic()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, traffic = kwargs or {}, self.traffic
+        result = _simulate(func, args, kwargs)
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        is_from_device = any(not tensor.is_cpu for tensor in inputs)
+        traffic.num_operations += is_from_device and not func.is_view
+        if is_from_device and (arrived := [tensor.nbytes for tensor in outputs if tensor.is_cpu]):
+            traffic.waits.append(str(func))
+            traffic.downloads += arrived
+        elif is_from_device and _depends_on_values(func, args):
+            traffic.waits.append(str(func))
+        elif any(not tensor.is_cpu for tensor in outputs) and (sent := [t for t in inputs if t.is_cpu and t.dim()]):
+            traffic.uploads += [tensor.nbytes for tensor in sent]
+            if not kwargs.get("non_blocking"):
+                traffic.waits.append(str(func))
+        return result
+
+
+def _depends_on_values(func, args):
+    if func in (aten.index.Tensor, aten.index_put_.default):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
+
+
+@contextmanager
+def watching(device):
+    """On CUDA, it also checks the count against the waits that torch itself reports."""
+    if device != "cuda":
+        with Watch() as watch:
+            yield watch.traffic
+        return
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught, Watch() as watch:
+            yield watch.traffic
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) <= len(watch.traffic.waits)
+
+
+class LogitsOn:
+    """A loader whose logits are on that device, as if its pass had run there."""
+
+    def __init__(self, loader, device):
+        self._loader, self._device = loader, device
+        self.vocabulary, self.capacity, self.chat_format = loader.vocabulary, loader.capacity, loader.chat_format
+        self.rewind, self.tokenize = loader.rewind, loader.tokenize
+
+    def forward(self, batch):
+        with torch.utils._python_dispatch._disable_current_modes():
+            return [put_on(self._device, torch.as_tensor(rows).clone()) for rows in self._loader.forward(batch)]
+
+
+def put_on(device, tensor):
+    if device == SIMULATED:
+        return DeviceTensor(tensor)
+    return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor
