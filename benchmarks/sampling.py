@@ -135,8 +135,10 @@ class Contender:
     def __init__(self, checkout: Path, stack: ExitStack) -> None:
         command = [sys.executable, "-P", __file__, *sys.argv[1:], "--contend"]
         variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables)
-        self._process: Any = stack.enter_context(process)
+        process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables
+        )
+        self._process = stack.enter_context(process)
         self._process.stdout.readline()
 
     def time(self, name: str, batch: int, skips_masks: bool) -> float:

@@ -1,7 +1,6 @@
-"""Each request's samplers, in its own order, and how the chains of a batch run together."""
+"""Picks the samplers that a request turns on, and puts them in its order."""
 
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -17,15 +16,12 @@ from modules.sampling.feedback import AdaptiveP, Feedback, Mirostat, apply_adapt
 from modules.sampling.noise import NoiseKey, noise_key
 from modules.sampling.penalties import Penalties
 from modules.sampling.repeats import TokenIds
-from modules.sampling.transfers import on_rows, upload
+from modules.sampling.stages import Sampler, Stage
 
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
 # Each drops a token only for the sake of better ones, and is the readier to the fewer worse ones there are.
 _RANK_CUTOFFS = {"top_k", "top_p", "min_p"}
-_STAGE_ORDER = ("logit_bias", "hooks", *DEFAULT_SAMPLER_ORDER)
-
-Sampler = Callable[..., Tensor]
 
 
 class Check(NamedTuple):
@@ -46,23 +42,6 @@ class RowHooks(Protocol):
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor: ...
 
     def take_checks(self) -> list[Check]: ...
-
-
-class Stage(NamedTuple):
-    """A sampler, with one row's arguments for one draw."""
-
-    name: str
-    sampler: Sampler
-    arguments: tuple[Any, ...]
-    feedback: Feedback | None = None
-
-
-class FeedbackRows(NamedTuple):
-    """The distributions from which a feedback sampler reads the probabilities of these rows' tokens."""
-
-    rows: list[int]
-    feedbacks: list[Feedback]
-    probabilities: Tensor
 
 
 class _LastDraw(NamedTuple):
@@ -127,20 +106,22 @@ class Chain:
         """For the draw that follows the tokens, prompt included, and then the draft."""
         self._give_feedback(tokens)
         history = [*tokens, *draft] if draft and self._penalties else tokens
-        stages = [Stage("logit_bias", penalties.apply_bias, self._biases)] if self.params.logit_bias else []
+        stages = []
+        if self.params.logit_bias:
+            stages.append(Stage("logit_bias", penalties.apply_bias, self._biases, reads_ids=True))
         if self.hooks:
-            stages.append(Stage("hooks", _apply_hooks, (self.hooks, history)))
+            stages.append(Stage("hooks", _apply_hooks, (self.hooks, history), reads_ids=True))
         for name in self._order:
             if name in self._penalties:
                 sampler, read_history = self._penalties[name]
                 if len((arguments := read_history(history))[0]):
-                    stages.append(Stage(name, sampler, arguments))
+                    stages.append(Stage(name, sampler, arguments, reads_ids=True))
             elif (stage := self._samplers[name]).feedback:
                 stages.append(stage._replace(arguments=(stage.feedback.setting(),)))
             elif name != "xtc":
                 stages.append(stage)
             elif key and key.coin < self.params.xtc_probability:
-                stages.append(stage._replace(arguments=(*stage.arguments, self._spared_ids)))
+                stages.append(stage._replace(arguments=(*stage.arguments, self._spared_ids), reads_ids=True))
         return stages
 
     def remember(self, position: int, token_id: int, probabilities: dict[Feedback, float]) -> None:
@@ -160,23 +141,6 @@ class Chain:
         newlines = [token_id for token_id, piece in enumerate(vocabulary.token_bytes) if piece == b"\n"]
         stop_ids = [token_id for token_id in vocabulary.stop_ids if token_id < vocabulary.width]
         return np.array(newlines + stop_ids, dtype=np.int64)
-
-
-def run_stages(scores: Tensor, chains: Sequence[Sequence[Stage]]) -> tuple[Tensor, list[FeedbackRows]]:
-    """A sampler runs on all the rows that have it next, so once unless their orders conflict. Overwrites `scores`."""
-    queues, feedback_rows = [deque(stages) for stages in chains], []
-    while names := {queue[0].name for queue in queues if queue}:
-        name = min(names, key=_STAGE_ORDER.index)
-        rows = [row for row, queue in enumerate(queues) if queue and queue[0].name == name]
-        stages = [queues[row].popleft() for row in rows]
-        part, feedbacks = on_rows(scores, rows), [stage.feedback for stage in stages if stage.feedback]
-        if feedbacks and not feedbacks[0].reads_output:
-            feedback_rows.append(FeedbackRows(rows, feedbacks, part.softmax(1)))
-        part = stages[0].sampler(part, *zip(*(stage.arguments for stage in stages), strict=True))
-        if feedbacks and feedbacks[0].reads_output:
-            feedback_rows.append(FeedbackRows(rows, feedbacks, part.softmax(1)))
-        scores = part if len(rows) == len(scores) else scores.index_copy_(0, upload(np.array(rows), part.device), part)
-    return scores, feedback_rows
 
 
 def _apply_hooks(scores: Tensor, hooks: Sequence[RowHooks], histories: Sequence[Sequence[int]]) -> Tensor:

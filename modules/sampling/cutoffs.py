@@ -9,10 +9,11 @@ from torch import Tensor
 
 from modules.sampling.penalties import flat_indexes
 from modules.sampling.repeats import TokenIds
-from modules.sampling.samplers import FIXED_POINT_ONE, best_of, count_allowed, entropy_of, fixed_point, sum_of
-from modules.sampling.transfers import column, columns_with_any
+from modules.sampling.samplers import FIXED_POINT_ONE, best_of, count_finite, entropy_of, fixed_point, softmax, sum_of
+from modules.sampling.transfers import column
 
 _HEAD_DEPTHS = (5, 8, 11, 14)  # Below a row's best merit.
+_FEWEST_COLUMNS_FOR_A_HEAD = 512
 
 
 def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
@@ -25,19 +26,20 @@ def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
 
 
 def apply_top_p(scores: Tensor, top_p: Sequence[float]) -> Tensor:
-    return _keep_mass(scores, scores.softmax(1), scores, top_p)
+    return _keep_mass(scores, softmax(scores), scores, top_p)
 
 
 def apply_typical_p(scores: Tensor, typical_p: Sequence[float]) -> Tensor:
-    probabilities = scores.softmax(1)
-    closeness = scores.log_softmax(1).add_(entropy_of(scores, probabilities)).abs_().neg_()
+    probabilities = softmax(scores)
+    logprobs = (scores - best_of(scores)).add_(best_of(probabilities).log())
+    closeness = logprobs.add_(entropy_of(probabilities)).abs_().neg_()
     return _keep_mass(scores, probabilities, closeness, typical_p)
 
 
 def apply_tail_free(scores: Tensor, tfs: Sequence[float]) -> Tensor:
-    ranking = _ranking(scores, columns_with_any(scores > -math.inf) if scores.is_cpu else None)
+    ranking = _ranking(scores)
     # Two zeros, so that the curve ends alike whether or not masked tokens follow.
-    ranked = torch.nn.functional.pad(fixed_point(scores.softmax(1).gather(1, ranking)), (0, 2))
+    ranked = torch.nn.functional.pad(fixed_point(softmax(scores).gather(1, ranking)), (0, 2))
     curvature = ranked.diff(n=2).abs()
     return _keep(scores, ranking, _sum_before(curvature) > column(tfs, scores) * curvature.sum(1, keepdim=True))
 
@@ -49,30 +51,30 @@ def apply_min_p(scores: Tensor, min_p: Sequence[float]) -> Tensor:
 def apply_top_n_sigma(scores: Tensor, num_sigmas: Sequence[float]) -> Tensor:
     gaps = (best_of(scores) - scores).nan_to_num_(posinf=math.nan)  # NaN for a token that is not allowed.
     gaps /= best_of(gaps.nan_to_num()).clamp(min=1e-30)
-    count = count_allowed(scores)
+    count = count_finite(scores)
     mean = sum_of(gaps.nan_to_num()) / count
     sigma = (sum_of((gaps - mean).square_().nan_to_num_()) / count).sqrt()
     return scores.masked_fill_(gaps > column(num_sigmas, scores) * sigma, -math.inf)
 
 
 def apply_top_a(scores: Tensor, top_a: Sequence[float]) -> Tensor:
-    probabilities = scores.softmax(1)
+    probabilities = softmax(scores)
     return _drop_below(scores, probabilities, column(top_a, scores) * best_of(probabilities).square())
 
 
 def apply_epsilon_cutoff(scores: Tensor, epsilon: Sequence[float]) -> Tensor:
-    return _drop_below(scores, scores.softmax(1), column(epsilon, scores))
+    return _drop_below(scores, softmax(scores), column(epsilon, scores))
 
 
 def apply_eta_cutoff(scores: Tensor, eta: Sequence[float]) -> Tensor:
-    probabilities, limit = scores.softmax(1), column(eta, scores)
-    floor = limit.sqrt() * entropy_of(scores, probabilities).neg().exp()
+    probabilities, limit = softmax(scores), column(eta, scores)
+    floor = limit.sqrt() * entropy_of(probabilities).neg().exp()
     return _drop_below(scores, probabilities, floor.minimum(limit))
 
 
 def exclude_top_choices(scores: Tensor, threshold: Sequence[float], spared_ids: Sequence[TokenIds]) -> Tensor:
     """Of the tokens at or above the threshold, leaves the least likely. Does nothing if it would drop a spared one."""
-    is_top = (scores.softmax(1) >= column(threshold, scores)) & (scores > -math.inf)
+    is_top = (softmax(scores) >= column(threshold, scores)) & (scores > -math.inf)
     least_likely = scores.masked_fill(~is_top, math.inf).argmin(1, keepdim=True)
     is_dropped = is_top.scatter_(1, least_likely, False)
     spared = flat_indexes(spared_ids, scores)
@@ -87,27 +89,29 @@ def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor) -> Tensor:
 def _keep_mass(scores: Tensor, probabilities: Tensor, merits: Tensor, mass: Sequence[float]) -> Tensor:
     """Keeps the tokens of highest merit that together reach this much probability."""
     goal = column([max(1, int(share * FIXED_POINT_ONE)) for share in mass], scores, np.int64)
-    ranking = _ranking(merits, _head(probabilities, merits, goal) if scores.is_cpu else None)
+    ranking = _ranking(merits, _head(probabilities, merits, goal))
     return _keep(scores, ranking, _sum_before(fixed_point(probabilities.gather(1, ranking))) >= goal)
 
 
-def _head(probabilities: Tensor, merits: Tensor, goal: Tensor) -> Tensor:
-    """The few columns that hold each row's goal. A CPU would take ten times as long to sort them all."""
-    best = best_of(merits)
+def _head(probabilities: Tensor, merits: Tensor, goal: Tensor) -> Tensor | None:
+    """On the host, the few columns that hold each row's goal. Sorting them all would take ten times as long."""
+    if not merits.is_cpu or merits.shape[1] < _FEWEST_COLUMNS_FOR_A_HEAD:
+        return None
+    best = best_of(merits).numpy()
     for depth in _HEAD_DEPTHS:
-        in_head = merits >= best - depth
-        token_ids = columns_with_any(in_head)
-        held = fixed_point(probabilities.index_select(1, token_ids)) * in_head.index_select(1, token_ids)
-        if (held.sum(1, keepdim=True) >= goal).all():
-            return token_ids
-    return columns_with_any(merits > -math.inf)
+        in_head = merits.numpy() >= best - depth
+        token_ids = np.flatnonzero(in_head.any(0))
+        held = torch.from_numpy(probabilities.numpy()[:, token_ids] * in_head[:, token_ids])
+        if (fixed_point(held).sum(1, keepdim=True) >= goal).all():
+            return torch.from_numpy(token_ids)
+    return None
 
 
-def _ranking(merits: Tensor, token_ids: Tensor | None) -> Tensor:
+def _ranking(merits: Tensor, token_ids: Tensor | None = None) -> Tensor:
     """For each row these ids, or all, best first."""
     if token_ids is None:
         return merits.argsort(dim=1, descending=True, stable=True)
-    return token_ids[_ranking(merits.index_select(1, token_ids), None)]
+    return token_ids[_ranking(merits.index_select(1, token_ids))]
 
 
 def _sum_before(counts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from modules.sampling.samplers import bounded
+from modules.sampling.samplers import bounded, softmax
 from modules.sampling.transfers import column
 
 # The constants of adaptive-p's published curve.
@@ -67,5 +67,5 @@ class AdaptiveP(Feedback):
 
 def apply_adaptive_p(scores: Tensor, aim: Sequence[float]) -> Tensor:
     """Favours the tokens whose probability is near the aim."""
-    distance = scores.softmax(1).sub_(column(aim, scores)).abs_().div_(_WIDTH)
+    distance = softmax(scores).sub_(column(aim, scores)).abs_().div_(_WIDTH)
     return bounded(_PEAK_SCORE - _SHARPNESS * distance.square() / (1 + distance), scores)

@@ -5,7 +5,6 @@ numbers a row go up to the device, and neither the batch nor the order of the dr
 """
 
 import hashlib
-import math
 import struct
 from collections.abc import Sequence
 from types import ModuleType
@@ -16,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from modules.sampling.transfers import column, columns_with_any
+from modules.sampling.transfers import column, live_columns
 
 NUM_HASHES = 2**31
 # From a hash to a uniform number that is neither 0 nor 1, even in float32.
@@ -56,9 +55,8 @@ def gumbel_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor
     """A column of token ids. A row without a key gets no noise, and so its best token."""
     if not any(keys):
         return scores.argmax(1, keepdim=True)
-    if not scores.is_cpu:
+    if (token_ids := live_columns(scores)) is None:
         return _noisy_argmax(scores, keys, salts)
-    token_ids = columns_with_any(scores > -math.inf)
     return token_ids[_noisy_argmax(scores.index_select(1, token_ids), keys, salts.index_select(0, token_ids))]
 
 

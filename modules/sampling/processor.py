@@ -18,12 +18,13 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Scoring
 from modules.contracts.loader import Logits
 from modules.sampling import samplers
-from modules.sampling.chain import Chain, FeedbackRows, run_stages
+from modules.sampling.chain import Chain
 from modules.sampling.feedback import Feedback
 from modules.sampling.logprobs import RowLogprobs, pick_logprobs
 from modules.sampling.masks import TokenMask, ceilings_by_byte, ceilings_of
 from modules.sampling.noise import NoiseKey, gumbel_argmax, token_salts
 from modules.sampling.shortcut import find_winner
+from modules.sampling.stages import FeedbackRows, run_stages
 from modules.sampling.transfers import Download, column, on_rows, upload
 
 DTYPE_ADVICE = (
@@ -116,15 +117,16 @@ class Processor:
         return None
 
     def _draw_without_mask(self, request: DrawRequest) -> int | None:
-        chain, key = request.chain, request.noise_key
+        chain = request.chain
+        if not chain.is_plain or request.scoring:
+            return None
         rows = [row for row in (request.logits, request.negative_logits) if row is not None]
         rows = [row.float().numpy() if isinstance(row, Tensor) else np.asarray(row, np.float32) for row in rows]
-        # A NaN anywhere makes the maximum one.
-        if not chain.is_plain or request.scoring or not all(row.max() < math.inf for row in rows):
-            return None
-        stages = chain.stages(request.tokens, request.draft, key)
+        stages = chain.stages(request.tokens, request.draft, key := request.noise_key)
         penalties, row = stages[: len(stages) - len(chain.sampler_stages)], rows[0]
         if penalties or len(rows) > 1:
+            if not all(each.max() < math.inf for each in rows):  # They need repairs, which these would hide.
+                return None
             scores, *negative = (torch.from_numpy(each[None].copy()) for each in rows)
             if negative:
                 scores = samplers.apply_guidance(scores, negative[0], [chain.params.guidance_scale])
@@ -203,7 +205,7 @@ class Processor:
 
 def _repair(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Also counts each row's repairs. -inf needs none: it is how a model says "never"."""
-    return samplers.sanitize(logits), logits.shape[1] - samplers.count_allowed(logits.clamp(min=0)).long()
+    return samplers.sanitize(logits), logits.shape[1] - samplers.count_finite(logits.clamp(min=0)).long()
 
 
 def _no_usable_logit() -> GramaryeError:

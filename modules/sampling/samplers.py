@@ -14,6 +14,7 @@ from modules.sampling.transfers import column
 LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW_TEMPERATURE = 1e-5
 FIXED_POINT_ONE = 2**40
+_LOWEST_EXPONENT = -60  # As good as -inf, on which a CPU's exp is four times as slow.
 
 
 def sanitize(logits: Tensor) -> Tensor:
@@ -39,12 +40,18 @@ def sum_of(shares: Tensor) -> Tensor:
     return fixed_point(shares).sum(1, keepdim=True) / FIXED_POINT_ONE
 
 
-def count_allowed(scores: Tensor) -> Tensor:
+def count_finite(scores: Tensor) -> Tensor:
     return (scores * 0).add_(1).nansum(1, keepdim=True)
 
 
-def entropy_of(scores: Tensor, probabilities: Tensor) -> Tensor:
-    return -sum_of(scores.log_softmax(1).clamp_(min=-LARGEST).mul_(probabilities))
+def softmax(scores: Tensor) -> Tensor:
+    """torch's own rounds according to where in memory the row and its tokens lie."""
+    weights = (scores - best_of(scores)).clamp_(min=_LOWEST_EXPONENT).exp_()
+    return weights.div_(sum_of(weights))
+
+
+def entropy_of(probabilities: Tensor) -> Tensor:
+    return -sum_of(probabilities.clamp(min=1 / FIXED_POINT_ONE).log_().mul_(probabilities))
 
 
 def apply_guidance(scores: Tensor, negative_scores: Tensor, scale: Sequence[float]) -> Tensor:
@@ -62,8 +69,8 @@ def apply_temperature(scores: Tensor, temperature: Sequence[float]) -> Tensor:
 def apply_dynamic_temperature(
     scores: Tensor, low: Sequence[float], high: Sequence[float], exponent: Sequence[float]
 ) -> Tensor:
-    greatest_entropy = count_allowed(scores).clamp(min=2).log()
-    uncertainty = (entropy_of(scores, scores.softmax(1)) / greatest_entropy).clamp(0, 1)
+    greatest_entropy = count_finite(scores).clamp(min=2).log()
+    uncertainty = (entropy_of(softmax(scores)) / greatest_entropy).clamp(0, 1)
     share = torch.xlogy(column(exponent, scores), uncertainty).exp()  # `pow` rounds by the size of the batch.
     temperature = column(low, scores) * (1 - share) + column(high, scores) * share
     return bounded(scores / temperature.clamp(min=GREEDY_BELOW_TEMPERATURE), scores)

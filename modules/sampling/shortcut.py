@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.sampling.chain import Chain, run_stages
+from modules.sampling.chain import Chain
 from modules.sampling.masks import TokenMask
 from modules.sampling.noise import NUM_HASHES, NoiseKey, gumbel_noise, token_hashes
+from modules.sampling.stages import run_stages
 
 Row = NDArray[np.float32]
 
@@ -28,12 +29,12 @@ _FLOOR = -_NEAR + float(gumbel_noise(_LUCKY, np)) + 0.01
 def find_winner(
     scores: Row, allowed: TokenMask, chain: Chain, key: NoiseKey | None, salts: NDArray[np.int32]
 ) -> int | None:
-    """None if it takes the whole mask to tell. `scores` have had their penalties, and hold no NaN or +inf.
+    """None if it takes the whole mask to tell. `scores` have had their penalties.
 
     The best of all tokens that is allowed is also the best of any smaller set that it is part of.
     """
     leader = int(scores.argmax())
-    if abs(best := float(scores[leader])) > _MAX_SCORE:
+    if not abs(best := float(scores[leader])) <= _MAX_SCORE:  # A NaN anywhere is the leader.
         return None
     if key is None:
         return leader if leader in allowed else _first_allowed(scores.copy(), allowed, -math.inf)

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+_FEWEST_COLUMNS_TO_NARROW = 512
+
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(values)
@@ -27,9 +29,15 @@ def on_rows(scores: Tensor, rows: Sequence[int]) -> Tensor:
     return scores if len(rows) == len(scores) else scores.index_select(0, upload(np.array(rows), scores.device))
 
 
-def columns_with_any(flags: Tensor) -> Tensor:
-    """Only for the host. Elsewhere, a result whose size depends on the data costs a wait."""
-    return torch.from_numpy(np.flatnonzero(flags.numpy().any(0)))  # Several times as fast as torch's own.
+def live_columns(scores: Tensor) -> Tensor | None:
+    """The columns that some row allows, if it pays to leave out the others.
+
+    That is so only on the host. Elsewhere, a result whose size depends on the data costs a wait.
+    """
+    if not scores.is_cpu or scores.shape[1] < _FEWEST_COLUMNS_TO_NARROW:
+        return None
+    is_live = scores.numpy().max(0) > -np.inf
+    return torch.from_numpy(np.flatnonzero(is_live)) if 2 * np.count_nonzero(is_live) < len(is_live) else None
 
 
 class Download:

@@ -9,11 +9,11 @@ from transformers.generation import logits_process as theirs
 
 from tests.sampling.rows import draw
 
-WIDTH = 200
+WIDTH = 1200  # Wide enough for the host to leave out columns.
 NUM_PROMPT_TOKENS = 20
 COUNTERPARTS = {
     "temperature": ([0.3, 1.7], lambda value, _: theirs.TemperatureLogitsWarper(value)),
-    "top_k": ([1, 7, 500], lambda value, _: theirs.TopKLogitsWarper(value)),
+    "top_k": ([1, 7, 5000], lambda value, _: theirs.TopKLogitsWarper(value)),
     "top_p": ([0, 0.5, 0.95], lambda value, _: theirs.TopPLogitsWarper(value)),
     "min_p": ([0.02, 0.5, 1], lambda value, _: theirs.MinPLogitsWarper(value)),
     "typical_p": ([0.2, 0.9], lambda value, _: theirs.TypicalLogitsWarper(value)),

@@ -59,7 +59,7 @@ def test_any_rows_on_device_give_an_allowed_token_or_fail_alone(device):
     rng = random.Random(1)
     endings = Counter()
     for _ in range(12 if device == SIMULATED else 120):
-        width, num_rows = rng.choice([1, 2, 5, 33, 300]), rng.choice([1, 3, 26])
+        width, num_rows = rng.choice([1, 2, 5, 33, 600]), rng.choice([1, 3, 26])
         histories = [
             [rng.randrange(width + 3) for _ in range(rng.randrange(6))] * rng.choice([1, 30]) for _ in range(num_rows)
         ]
