@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modules.drafting.pass_costs import PassCosts
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
+from tests.support.checkpoints import engine_with_chunks
 from tests.support.local_engine import LocalEngine, request
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, " * 30 + "there was"]
@@ -65,8 +66,8 @@ def test_the_choices_of_a_prompt_read_it_once(tiny_model, back_end):
         assert [o.tokens for o in together] == [o.tokens for o in alone]
 
 
-def test_a_long_prompt_does_not_freeze_a_running_reply(tiny_engine, monkeypatch):
-    engine, widths = tiny_engine("transformers"), []
+def test_a_long_prompt_does_not_freeze_a_running_reply(tiny_model, monkeypatch):
+    engine, widths = engine_with_chunks(open_loader("transformers", tiny_model()), 128), []
     forward = engine.loader.forward
     monkeypatch.setattr(PassCosts, "widest_within", lambda *_: 40)
     monkeypatch.setattr(engine.loader, "forward", lambda b: widths.append([len(i.tokens) for i in b]) or forward(b))
