@@ -23,12 +23,12 @@ class LlamaCppLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         self._model = GgufModel(path, settings)
         self._context, context_length = self._create_context(self._model.context_length, settings)
-        self._cache = SlotCache(self._model, self._context, settings.num_slots)
+        self._cache = SlotCache(self._model, self._context, self._model.num_slots)
         self._tokenizer = self._model.tokenizer
 
         self.capacity = Capacity(
             context_length=min(context_length, llama_cpp.llama_n_ctx_seq(self._context)),
-            num_slots=settings.num_slots,
+            num_slots=self._model.num_slots,
             max_batch_tokens=llama_cpp.llama_n_batch(self._context),
             max_cached_tokens=llama_cpp.llama_n_ctx(self._context),
             rewinds_anywhere=self._cache.rewinds_anywhere,
@@ -40,7 +40,12 @@ class LlamaCppLoader:
         self._embeddings = EmbeddingContext(self._model, self.capacity.context_length, has_own_pooling=False)
         self.embedding_capacity = self._embeddings.capacity
         self.device = self._model.device
-        self.warnings: Sequence[str] = ()
+        self.warnings: Sequence[str] = []
+        if self._model.num_slots < settings.num_slots:
+            self.warnings = [
+                f"{self._model.num_slots} replies are written at once, since each keeps a cache of its own and more "
+                "would shorten the context. --parallel sets another number."
+            ]
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[NDArray[np.float32]]:
         # Nothing checks our writes to the batch's arrays, and llama.cpp aborts on too many tokens.
@@ -82,7 +87,7 @@ class LlamaCppLoader:
                 n_ctx=max(length, _BATCH_TOKENS),
                 n_batch=_BATCH_TOKENS,
                 n_ubatch=_BATCH_TOKENS,  # A second micro-batch could evict what a rejected draft goes back to.
-                n_seq_max=settings.num_slots,
+                n_seq_max=self._model.num_slots,
                 kv_unified=True,  # Otherwise each slot gets only its share of the context.
                 type_k=self._model.cache_type,
                 type_v=self._model.cache_type,

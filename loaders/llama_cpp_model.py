@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from loaders.llama_cpp_native import NativeLog, free_gpu_bytes, set_fields
 from loaders.llama_cpp_vocabulary import GgufTokenizer
-from loaders.memory import fit_layers, free_ram_bytes, num_usable_cores, usable_bytes
+from loaders.memory import fit_layers, fit_slots, free_ram_bytes, num_usable_cores, usable_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings
 
@@ -37,7 +38,11 @@ class GgufModel:
             message = f"--device is {settings.device}, but this build of llama-cpp-python finds no GPU."
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Install a GPU build, or use --device auto.")
         gpu_bytes = usable_bytes(free_gpu_bytes()) if self._uses_gpu else 0
-        context_length, gpu_layers = fit_layers(settings, gpu_bytes, free_ram_bytes(), cache_scale)
+        ram_bytes, weight_bytes = free_ram_bytes(), settings.footprint.weight_bytes if settings.footprint else 0
+        free_bytes = gpu_bytes if gpu_bytes and settings.options.get("gpu_layers") != 0 else ram_bytes
+        self.num_slots = fit_slots(settings, free_bytes - weight_bytes, cache_scale)
+        settings = replace(settings, num_slots=self.num_slots)
+        context_length, gpu_layers = fit_layers(settings, gpu_bytes, ram_bytes, cache_scale)
         gpu_layers *= self._uses_gpu
         self.pointer = self._load(path, gpu_layers)
         self.context_length = min(context_length, llama_cpp.llama_model_n_ctx_train(self.pointer) or context_length)

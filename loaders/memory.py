@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_AUTOMATIC_CONTEXT = 32768
 MIN_AUTOMATIC_CONTEXT = 2048
+_AMPLE_CONTEXT = 16384  # Up to this, the context counts for more than further slots.
 GPU_RESERVE_BYTES = 2**30  # Per GPU, for the runtime and a step's scratch space.
 _CONTEXT_STEP = 256  # llama.cpp pads its caches to this.
 _WINDOW_BATCH_TOKENS = 256  # Beside the windows, llama.cpp keeps room for one batch.
@@ -82,6 +83,18 @@ def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes:
         return settings.context_for(trained_length)
     fitting = fitting_tokens(settings.footprint, spare_bytes, cache_scale, settings.num_slots)
     return min(max(fitting, MIN_AUTOMATIC_CONTEXT), MAX_AUTOMATIC_CONTEXT, trained_length or MAX_AUTOMATIC_CONTEXT)
+
+
+def fit_slots(settings: LoadSettings, spare_bytes: int, cache_scale: float = 1) -> int:
+    """The number asked for, or else as many as leave room for the context beside their windows and recurrent states."""
+    if not settings.may_lower_slots or not (footprint := settings.footprint):
+        return settings.num_slots
+    fitting = {
+        n: max(0, fitting_tokens(footprint, spare_bytes, cache_scale, n)) for n in range(1, settings.num_slots + 1)
+    }
+    # Where the context is short in any case, a little more of it is not worth the slots.
+    wanted = min(settings.context_length or _AMPLE_CONTEXT, footprint.trained_length or math.inf, fitting[1] * 0.75)
+    return max(n for n, num_tokens in fitting.items() if num_tokens >= wanted)
 
 
 def cache_bytes(footprint: Footprint, num_tokens: int, num_slots: int, cache_scale: float = 1) -> int:

@@ -23,7 +23,7 @@ COMMON_OPTIONS = (
         flag_aliases=("--n_ctx", "--max_seq_len"),
         limits=(0, 2**24),
     ),
-    LoaderOption("parallel", 8, "Replies written at once (default 8).", limits=(1, 256)),
+    LoaderOption("parallel", 0, "Replies written at once; 0 is 8, or fewer where memory is short.", limits=(0, 256)),
     LoaderOption("threads", 0, "CPU threads; 0 is automatic.", limits=(0, 1024)),
     LoaderOption("device", "auto", "auto, cpu, mps, cuda, or the only GPUs to touch, as in cuda:1 or cuda:0,2."),
     LoaderOption("cpu", False, "Short for --device cpu."),
@@ -79,7 +79,8 @@ def to_load_settings(values: Values, registry: Registry, lora_dir: Path) -> Load
     options = {name: given.get(name, option.default) for name, option in declared_options(registry).items()}
     return LoadSettings(
         context_length=options["ctx_size"],
-        num_slots=options["parallel"],
+        num_slots=options["parallel"] or LoadSettings.num_slots,
+        may_lower_slots=not options["parallel"],
         num_threads=options["threads"],
         options=options,
         device=options["device"],

@@ -67,6 +67,9 @@ class LoadSettings:
     loras: tuple[Path, ...] = ()  # Adapters to apply, all at once.
     footprint: Footprint | None = None
     chat_template: str | None = None  # The worker puts it in place of the model's own.
+    may_lower_slots: bool = (
+        False  # Nobody asked for `num_slots`, so a loader may take fewer for the sake of the context.
+    )
 
     def context_for(self, trained_length: int | None) -> int:
         """Never above the trained length, where a position table would be indexed out of range."""
@@ -98,7 +101,11 @@ class Loader(Protocol):
 
 @runtime_checkable
 class PrefixCopier(Protocol):
-    """A Loader that can give one slot what another has computed. Used only where it `rewinds_anywhere`."""
+    """A Loader that can give one slot what another has computed.
+
+    Used only where it `rewinds_anywhere` or is a StateSaver. The latter may copy fewer tokens than were asked for, and
+    the `rewind` that follows says how many.
+    """
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         """Fills the empty slot `target` with the first tokens of `source`, which does not change."""

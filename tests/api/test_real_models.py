@@ -5,8 +5,10 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import jsonschema
 import pydantic
 import pytest
 
@@ -93,6 +95,24 @@ def test_the_role_play_grammar_completes_or_names_its_dead_end(real_server, smol
     blocked = real_server.chat(message, grammar=ROLE_PLAY, banned_tokens=spaces)
     assert error_of(blocked) == (422, "grammar_dead_end")
     assert re.fullmatch(ROLE_PLAY_PATTERN, text_of(real_server.chat(message, grammar=ROLE_PLAY)))
+
+
+def test_eight_clients_at_once_get_valid_replies(real_server):
+    properties = {"city": {"type": "string", "maxLength": 20}, "is_large": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    samplers = [{}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 1, "typical_p": 0.9}, {"preset": "Storyteller"}]
+    cases = [('Reply like this: *Waves* "Hello there"', {"grammar": ROLE_PLAY, **each}) for each in samplers]
+    cases += [("Give the capital of France as JSON.", {"json_schema": schema, **each}) for each in samplers]
+
+    def ask(message, fields):
+        return text_of(real_server.chat(message, max_tokens=40, finish_in_budget=True, seed=1, **fields))
+
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(ask, *zip(*cases, strict=True)))
+    assert all(re.fullmatch(ROLE_PLAY_PATTERN, text) for text in texts[:4])
+    for text in texts[4:]:
+        jsonschema.validate(json.loads(text), schema)
+    assert json.loads(texts[4])["city"] == "Paris"
 
 
 def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):

@@ -11,13 +11,16 @@ import pytest
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from loaders import memory
+from loaders.llama_cpp_loader import LlamaCppLoader
 from loaders.llama_cpp_native import NativeLog, set_fields
 from modules.catalog.inspection import memory_estimate
+from modules.catalog.inspection.inspector import with_memory_estimate
+from modules.catalog.model_settings import to_load_settings
 from modules.contracts.loader import LoadSettings
 from tests.support import family_ggufs
 from tests.support.back_ends import open_loader
 from tests.support.families import write_family
-from tests.support.model_files import GGUF_METADATA, report_on, write_gguf
+from tests.support.model_files import GGUF_METADATA, REGISTRY, report_on, write_gguf
 
 GIB = 2**30
 BASE = {
@@ -130,6 +133,16 @@ def test_the_loader_allocates_what_was_estimated(family, tmp_path, capsys):
     assert estimate == pytest.approx(cache_mebibytes(capsys.readouterr().err), abs=0.011)
 
 
+def test_the_loader_takes_fewer_slots_only_if_their_number_was_left_open(tmp_path, monkeypatch):
+    path = family_ggufs.write_gguf(write_family(tmp_path / "model", "lfm2"))
+    footprint = replace(report_on(path).footprint, state_bytes_per_slot=GIB)
+    monkeypatch.setattr("loaders.llama_cpp_model.free_ram_bytes", lambda: 5 * GIB)
+    for given, num_slots in ({}, 3), ({"parallel": 8}, 8):
+        settings = replace(to_load_settings(given, REGISTRY, tmp_path), footprint=footprint, num_threads=1)
+        with closing(LlamaCppLoader(path, settings)) as loader:
+            assert (loader.capacity.num_slots, len(loader.warnings)) == (num_slots, not given)
+
+
 GEMMA4_31B = GEMMA4 | {
     "context_length": 262144,
     "block_count": 60,
@@ -145,7 +158,7 @@ GEMMA4_31B = GEMMA4 | {
 }
 
 
-def test_windows_grow_with_the_slots_so_fewer_are_suggested(tmp_path, monkeypatch):
+def test_windows_grow_with_the_slots_so_fewer_are_taken_or_suggested(tmp_path, monkeypatch):
     weights = {"blk.0.attn_q.weight": (2**16, 139_800)}  # 17.1 GiB, as at Q4_K_M.
     path = write_header(tmp_path / "m.gguf", "gemma4", GEMMA4_31B, weights)
     monkeypatch.setattr(memory, "nvidia_gpus", lambda _: [memory.Gpu("id", "card", int(23.5 * GIB), 24 * GIB)])
@@ -155,3 +168,14 @@ def test_windows_grow_with_the_slots_so_fewer_are_suggested(tmp_path, monkeypatc
     fits = [memory.fit_layers(replace(settings, num_slots=n), report.memory.free_bytes, 32 * GIB, 1) for n in (8, 2, 1)]
     assert (report.memory.context_length, fits) == (4608, [(4608, -1), (30208, -1), (32768, -1)])
     assert "room for 4,608 tokens of context. With --parallel 3 there is room for 19,968" in report.warnings[0]
+    automatic = replace(settings, may_lower_slots=True)
+    spare_bytes = report.memory.free_bytes - report.footprint.weight_bytes
+    assert [memory.fit_slots(replace(automatic, context_length=n), spare_bytes) for n in (0, 4096, 30000)] == [3, 8, 2]
+    report = with_memory_estimate(report, REGISTRY, automatic)
+    assert (report.memory.context_length, memory.fit_slots(automatic, 40 * GIB)) == (19968, 8)
+    for n in (8, 7, 6):
+        print(
+            n,
+            memory.fit_slots(automatic, spare_bytes, 8.5 / 16),
+            memory.fit_layers(replace(settings, num_slots=n), report.memory.free_bytes, 32 * GIB, 8.5 / 16),
+        )

@@ -27,6 +27,7 @@ def estimate_memory(findings: Findings, spec: LoaderSpec, settings: LoadSettings
     loaded = spec.weight_bytes(footprint, settings, is_accelerated) if spec.weight_bytes else footprint.weight_bytes
     weights = findings.report.adapter_bytes + loaded
     settings = replace(settings, footprint=footprint)
+    settings = replace(settings, num_slots=memory.fit_slots(settings, free - weights))
     context = memory.fit_context(settings, footprint.trained_length, free - weights)
     is_generator = findings.report.purpose == "generation"
     needed = weights + (memory.cache_bytes(footprint, context, settings.num_slots) if is_generator else 0)
