@@ -97,7 +97,8 @@ class TurnRunner:
         arguments = {self._cache_argument: slot.cache, "use_cache": True}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = num_logit_rows
-        output = self._model(input_ids=torch.tensor([tokens], device=self._device), **arguments)
+        input_ids = torch.tensor([tokens]).to(self._device, non_blocking=self._device.type == "cuda")
+        output = self._model(input_ids=input_ids, **arguments)
         if self._cache_argument not in output:  # It keeps its state in its layers, where slots would share it.
             raise self._unknown_cache()
         slot.cache = output[self._cache_argument]
@@ -107,9 +108,12 @@ class TurnRunner:
 
     def _require_causal(self, tokens: list[int], logits: Tensor) -> None:
         """Chunks and reused prefixes would change what a prefix language model writes."""
+        if getattr(self._model, "is_loaded_in_8bit", False):
+            return  # Its rounding depends on the outliers of all the tokens in a pass.
         other = self._run_model(_Slot(), [*tokens[:-2], *tokens[:2]], len(tokens))
         is_comparable = len(logits) == len(tokens) and logits.isfinite().all() and other.isfinite().all()
-        if is_comparable and not are_same_logits(other[:-2], logits[:-2], self._model.dtype):
+        # The widest tolerance, since other quantizations may also scale a pass's tokens together.
+        if is_comparable and not are_same_logits(other[:-2], logits[:-2], torch.bfloat16):
             message = f"In {type(self._model).__name__} each token of a prompt sees later tokens, as in an encoder."
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Only causal language models can be served.")
 

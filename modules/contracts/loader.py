@@ -119,6 +119,13 @@ class StateSaver(Protocol):
         """Lets a later `rewind` reach the slot's present length. A loader keeps only a few states for each slot."""
 
 
+@runtime_checkable
+class Rereader(Protocol):
+    """A Loader whose `forward` sometimes reads cached tokens again. Unannounced, that could pass for a stall."""
+
+    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int: ...
+
+
 @dataclass(frozen=True)
 class EmbeddingCapacity:
     width: int

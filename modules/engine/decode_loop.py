@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits
+from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, Rereader
 from modules.drafting.pass_costs import PassCosts
 from modules.drafting.planner import choose_drafts, least_useful_chance
 from modules.engine.health import explain, trial_pass
@@ -41,6 +41,7 @@ class DecodeLoop:
         self._spec = spec
         self._send = send
         self._scheduler = Scheduler.for_loader(loader)
+        self._rereader = loader if isinstance(loader, Rereader) else None
         self._jobs: dict[int, _Job] = {}
         seconds, device = trial_pass(loader, slot=0)
         self._costs = PassCosts(seconds)
@@ -83,6 +84,7 @@ class DecodeLoop:
         drafts = self._draft(batch)
         items = [_with_draft(item, drafts.get(sequence, [])) for sequence, item in batch.items()]
         width = sum(len(item.tokens) for item in items)
+        width += self._rereader.num_tokens_to_reread(items) if self._rereader else 0
         self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(width)))
         began = time.perf_counter()
         try:

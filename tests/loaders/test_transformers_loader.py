@@ -10,6 +10,7 @@ from loaders.transformers_weights import choose_dtype
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import Footprint, ForwardItem
 from tests.support.back_ends import gguf_of, open_loader, plan_for
+from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import edit_json, write_model
 
 
@@ -139,3 +140,9 @@ def test_the_context_shrinks_to_the_free_memory_unless_given(tmp_path):
         for given, footprint in ((0, small), (0, vast), (50_000, vast))
     ]
     assert lengths == [32768, 2048, 50_000]
+
+
+def test_a_real_model_in_8_bits_is_not_taken_for_an_encoder(smollm_folder):
+    """Unlike random weights it has outliers, through which a later token moves the rounding of earlier ones."""
+    engine = LocalEngine(open_loader("transformers", smollm_folder, options={"load_in_8bit": True}))
+    assert engine.run("1, 2, 3, 4,", max_tokens=2).text == " 5"

@@ -5,6 +5,7 @@ import torch
 
 from loaders import transformers_loader
 from modules.contracts.loader import ForwardItem
+from modules.drafting.pass_costs import PassCosts
 from tests.support.back_ends import TORCH_BACK_ENDS, open_loader
 from tests.support.checkpoints import (
     LAYOUTS,
@@ -18,6 +19,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.checkpoints import LONGROPE_BOUNDARY as BOUNDARY
 from tests.support.families import append, assert_same, reference_logits
+from tests.support.local_engine import LocalEngine
 
 LAYOUT = LAYOUTS["phi-4-mini"]
 TOKENS = random_tokens(250)
@@ -111,6 +113,13 @@ def test_the_loader_tells_beforehand_what_it_will_read_again(loader):
             loader.forward(batch)
         assert sum(widths) == end - start + counts[-1]
     assert counts == [0, BOUNDARY, 0, 0, 0, 30]
+
+
+def test_the_watchdog_is_told_of_a_reply_that_crosses(loader, monkeypatch):
+    widths = []
+    monkeypatch.setattr(PassCosts, "seconds_at_worst", lambda _, width: widths.append(width) or 0)
+    LocalEngine(loader).run(tuple(TOKENS[: BOUNDARY - 1]), max_tokens=4, ignore_eos=True, drafts=False)
+    assert widths == [BOUNDARY - 1, 1, BOUNDARY + 1, 1]
 
 
 def test_short_and_long_sequences_share_a_pass(back_end, folder, plain):
