@@ -43,6 +43,7 @@ SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "top_p": {"temperature": 0.8, "top_p": 0.9},
     "typical_p": {"typical_p": 0.9},
+    "xtc": {"min_p": 0.03, "dry_multiplier": 0.8, "xtc_probability": 0.3, "xtc_threshold": 0.15},  # Storyteller.
     "all": {
         **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "dry_multiplier": 0.8},
         **{"top_n_sigma": 4, "temperature": 0.8, "dynamic_temperature": True, "dynatemp_high": 2, "top_k": 40},

@@ -60,7 +60,7 @@ class SavedStates(Generic[State]):
 
 
 def _drop_one(states: list[SavedState[State]]) -> None:
-    """Leaves them denser towards the end, where edits are likelier. The first, a system prompt's, goes last but one."""
+    """Leaves them denser towards the end, where edits are likelier. The first stays, for the system prompt."""
     lengths = [saved.num_tokens for saved in states]
 
     def gap_left(index: int) -> float:

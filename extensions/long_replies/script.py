@@ -25,12 +25,19 @@ def logits_hook(context: DecodeContext) -> RowHook:
     if params["one_paragraph"]:
         too_soon += [token_id for token_id, piece in enumerate(vocabulary.token_bytes) if b"\n" in piece]
 
+    penalty = None
+
     def adjust(scores: Any, token_ids: Sequence[int]) -> Any:
+        nonlocal penalty
+        if penalty is None:  # Once, since on a GPU a list as an index makes every reply wait.
+            penalty = scores.new_zeros(len(scores))
+            penalty[too_soon] = _DISCOURAGED
         length = len(token_ids) - len(context.prompt)
         if length < shortest:
-            scores[too_soon] -= _DISCOURAGED
+            scores -= penalty
         elif 0 < target <= length and _ends_a_sentence(vocabulary.spell(token_ids[-4:])):
-            scores[stop_ids] += _PUSH_PER_TOKEN * (length - target + 10)
+            for token_id in stop_ids:
+                scores[token_id] += _PUSH_PER_TOKEN * (length - target + 10)
         return scores
 
     return adjust

@@ -43,7 +43,8 @@ def logits_hook(context: DecodeContext) -> RowHook | None:
 
     def shun(scores: Any, token_ids: Sequence[int]) -> Any:
         """Called for each token, with a torch tensor. The grammar's mask comes after it, so it cannot break that."""
-        scores[first_tokens] -= 20
+        for token_id in set(first_tokens):  # On a GPU, a list as an index would make every reply wait.
+            scores[token_id] -= 20
         return scores
 
     return shun

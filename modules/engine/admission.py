@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
@@ -25,7 +27,8 @@ _WITNESSES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
 
 
 class Admission:
-    def __init__(self, loader: Loader, model_name: str = "") -> None:
+    def __init__(self, loader: Loader, model_name: str = "", logits_device: torch.device | str = "cpu") -> None:
+        self._logits_device = torch.device(logits_device)
         self._scripts = WorkerScripts(loader, model_name)
         self._vocabulary = loader.vocabulary
         self._table = TokenTable(loader.vocabulary, loader.tokenize)
@@ -79,7 +82,7 @@ class Admission:
             self._witnesses,
         )
         if hooks:
-            hooks.start(prompt.tokens)
+            hooks.start(prompt.tokens, self._logits_device)
         drafter = None
         if self._habits and _wants_drafts(settings) and not negative:
             drafter = Drafter(self._table, self._habits.of(request), prompt.tokens)

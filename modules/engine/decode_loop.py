@@ -1,5 +1,6 @@
 """The one decode loop. A step is: schedule, forward, process."""
 
+import logging
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from modules.engine.reply import Reply
 from modules.engine.reply_step import ReplyStep
 from modules.engine.scheduler import Scheduler, Sequence
 from modules.sampling.processor import Processor, RowRequest, RowResult
+
+logger = logging.getLogger(__name__)
 
 # A prompt is read in passes of about this length while others are being answered.
 _SHARED_PASS_SECONDS = 0.3
@@ -43,9 +46,9 @@ class DecodeLoop:
         self._scheduler = Scheduler.for_loader(loader)
         self._rereader = loader if isinstance(loader, Rereader) else None
         self._jobs: dict[int, _Job] = {}
-        seconds, device = trial_pass(loader, slot=0)
+        seconds, self.logits_device = trial_pass(loader, slot=0)
         self._costs = PassCosts(seconds)
-        self._processor = Processor(loader.vocabulary.width, device)
+        self._processor = Processor(loader.vocabulary.width, self.logits_device)
 
     @property
     def has_work(self) -> bool:
@@ -115,7 +118,7 @@ class DecodeLoop:
         proposals = {
             sequence: reply.propose(least_chance)
             for sequence, reply in replies.items()
-            if self._processor.is_on_host or reply.can_draw_ahead  # Or each drafted token would cost a wait.
+            if self._processor.is_on_host or reply.can_draw_ahead  # Otherwise each drafted token costs a wait.
         }
         return choose_drafts(proposals, self._costs, width, len(drawing), num_spare)
 
@@ -161,12 +164,20 @@ class DecodeLoop:
                     steps[job_id].take(asked, results[job_id])
             if not (requests := self._requests(steps)):
                 return
-            try:
-                results = self._process(requests)
-            except Exception as error:
-                for job_id in requests:
-                    self._fail(job_id, explain(error, self._spec))
-                return
+            results = self._process_apart_if_need_be(requests)
+            requests = {job_id: requests[job_id] for job_id in results}
+
+    def _process_apart_if_need_be(self, requests: dict[int, list[RowRequest]]) -> dict[int, list[RowResult]]:
+        """After a failure each reply is tried by itself, so that only the one at fault fails."""
+        try:
+            return self._process(requests)
+        except Exception:
+            logger.warning("A batch could not be sampled, so its replies are sampled one by one.", exc_info=True)
+        results = {}
+        for job_id, asked in requests.items():
+            with self._failing_alone(job_id):
+                results[job_id] = self._processor.process(asked)
+        return results
 
     def _end_step(self, sequence: Sequence, slot: int, draft: list[int]) -> None:
         job = self._jobs[sequence.job_id]

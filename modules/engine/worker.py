@@ -85,8 +85,8 @@ class Worker:
     def serve(self, model: Loader | Embedder) -> None:
         loops: list[DecodeLoop | EmbedLoop] = []
         if isinstance(model, Loader):
-            self._loader, self._admission = model, Admission(model, self._model_name)
             self._decode_loop = DecodeLoop(model, self._spec, self.outbox.add)
+            self._loader, self._admission = model, Admission(model, self._model_name, self._decode_loop.logits_device)
             loops.append(self._decode_loop)
         if isinstance(model, Embedder):
             self._embed_loop = EmbedLoop(model, self._spec, self.outbox.add)

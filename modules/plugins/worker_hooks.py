@@ -1,6 +1,6 @@
 """One request's token-level hooks, in the worker. Whatever they do, the processor gets a row that it can draw from.
 
-What they return is checked on its device. The flags come down with the step's tokens, so no hook costs a wait.
+What they return is checked on its device. The flags come down with the step's tokens, so they cost no wait.
 """
 
 import math
@@ -62,11 +62,11 @@ class WorkerHooks:
                 tokens = self._checked_ids(input_ids)
         return tokens
 
-    def start(self, prompt: Sequence[int]) -> None:
+    def start(self, prompt: Sequence[int], logits_device: torch.device) -> None:
         for code, hook in self._having("logits_processor_modifier"):
             with self._contained(code, "in logits_processor_modifier()"):
                 processors: list[Any] = []
-                result = call_fitted(hook, processors, torch.tensor([prompt]))
+                result = call_fitted(hook, processors, upload(np.array([prompt], np.int64), logits_device))
                 for processor in processors or result or ():
                     self._before.append((code, "a logits processor", partial(_as_transformers_does, processor)))
         for name, hooks in (("logits_hook", self._before), ("sampler", self._after)):
@@ -141,7 +141,8 @@ class WorkerHooks:
 
     def _fail(self, code: ExtensionCode, where: str, error: BaseException) -> None:
         self._modules.pop(code, None)
-        self._failures.append(ExtensionFailed(code.name, failure_text(code, where, error)))
+        if all(failure.name != code.name for failure in self._failures):
+            self._failures.append(ExtensionFailed(code.name, failure_text(code, where, error)))
 
 
 def _as_transformers_does(processor: Callable[[Tensor, Tensor], Any], row: Tensor, history: Sequence[int]) -> Tensor:

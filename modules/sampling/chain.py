@@ -20,7 +20,7 @@ from modules.sampling.stages import Sampler, Stage
 
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
-# Each drops a token only for the sake of better ones, and is the readier to the fewer worse ones there are.
+# With these, masking a better token can only help a token to stay, and masking a worse one can only harm it.
 _RANK_CUTOFFS = {"top_k", "top_p", "min_p"}
 
 
@@ -91,10 +91,9 @@ class Chain:
         self.has_cutoffs = bool(_RANK_CUTOFFS & self._samplers.keys())
         # Whether a draw depends on more of the one before than its token, so that the two cannot share a batch.
         self.has_state = bool(self.hooks or any(stage.feedback for stage in self.sampler_stages))
-        # Whether a token's score does not depend on the mask, and the cut-offs come after the penalties.
-        self.is_plain = (
+        # That takes scores which do not depend on the mask, and no cut-off before a penalty.
+        self.can_skip_mask = (
             not self.hooks
-            and "no_repeat_ngram" not in self._penalties
             and self._samplers.keys() <= {"temperature", *_RANK_CUTOFFS}
             and self._order == sorted(self._order, key=self._samplers.__contains__)
         )

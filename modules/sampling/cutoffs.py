@@ -10,9 +10,10 @@ from torch import Tensor
 from modules.sampling.penalties import flat_indexes
 from modules.sampling.repeats import TokenIds
 from modules.sampling.samplers import FIXED_POINT_ONE, best_of, count_finite, entropy_of, fixed_point, softmax, sum_of
-from modules.sampling.transfers import column
+from modules.sampling.transfers import column, live_columns
 
-_HEAD_DEPTHS = (5, 8, 11, 14)  # Below a row's best merit.
+_HEAD_DEPTHS = (3, 4.5, 6, 7, 8, 9, 10, 11, 12, 14)  # Below a row's best sort key.
+_HEAD_MARGIN = 1e-4  # For the rounding of a sum in float32.
 _FEWEST_COLUMNS_FOR_A_HEAD = 512
 
 
@@ -21,8 +22,8 @@ def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
     best, counts = scores.topk(max(sizes)).values, column(sizes, scores, np.int64)
     floor = best.gather(1, counts - 1)
     # Which of several equals `topk` picks would depend on the other rows' settings.
-    is_tied, room = scores == floor, counts - (best > floor).sum(1, keepdim=True)
-    return scores.masked_fill_((scores < floor) | is_tied & (_sum_before(is_tied.long()) >= room), -math.inf)
+    is_tied, num_ties_kept = scores == floor, counts - (best > floor).sum(1, keepdim=True)
+    return scores.masked_fill_((scores < floor) | is_tied & (_sum_before(is_tied.long()) >= num_ties_kept), -math.inf)
 
 
 def apply_top_p(scores: Tensor, top_p: Sequence[float]) -> Tensor:
@@ -74,44 +75,48 @@ def apply_eta_cutoff(scores: Tensor, eta: Sequence[float]) -> Tensor:
 
 def exclude_top_choices(scores: Tensor, threshold: Sequence[float], spared_ids: Sequence[TokenIds]) -> Tensor:
     """Of the tokens at or above the threshold, leaves the least likely. Does nothing if it would drop a spared one."""
+    is_spared = torch.zeros_like(scores, dtype=torch.bool)
+    is_spared.view(-1).index_fill_(0, flat_indexes(spared_ids, scores), True)
+    if (live := live_columns(scores)) is None:
+        return _exclude_top_choices(scores, threshold, is_spared)
+    return scores.index_copy_(1, live, _exclude_top_choices(scores[:, live], threshold, is_spared[:, live]))
+
+
+def _exclude_top_choices(scores: Tensor, threshold: Sequence[float], is_spared: Tensor) -> Tensor:
     is_top = (softmax(scores) >= column(threshold, scores)) & (scores > -math.inf)
     least_likely = scores.masked_fill(~is_top, math.inf).argmin(1, keepdim=True)
     is_dropped = is_top.scatter_(1, least_likely, False)
-    spared = flat_indexes(spared_ids, scores)
-    hits = scores.new_zeros(len(scores)).index_add_(0, spared // scores.shape[1], is_dropped.take(spared).float())
-    return scores.masked_fill_(is_dropped & (hits == 0)[:, None], -math.inf)
+    return scores.masked_fill_(is_dropped & ~(is_dropped & is_spared).any(1, keepdim=True), -math.inf)
 
 
 def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor) -> Tensor:
     return scores.masked_fill_(probabilities < floor.minimum(best_of(probabilities)), -math.inf)
 
 
-def _keep_mass(scores: Tensor, probabilities: Tensor, merits: Tensor, mass: Sequence[float]) -> Tensor:
-    """Keeps the tokens of highest merit that together reach this much probability."""
+def _keep_mass(scores: Tensor, probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Tensor:
+    """Keeps the tokens with the highest keys that together reach this much probability."""
     goal = column([max(1, int(share * FIXED_POINT_ONE)) for share in mass], scores, np.int64)
-    ranking = _ranking(merits, _head(probabilities, merits, goal))
+    ranking = _ranking(sort_keys, _head(probabilities, sort_keys, mass))
     return _keep(scores, ranking, _sum_before(fixed_point(probabilities.gather(1, ranking))) >= goal)
 
 
-def _head(probabilities: Tensor, merits: Tensor, goal: Tensor) -> Tensor | None:
-    """On the host, the few columns that hold each row's goal. Sorting them all would take ten times as long."""
-    if not merits.is_cpu or merits.shape[1] < _FEWEST_COLUMNS_FOR_A_HEAD:
+def _head(probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Tensor | None:
+    """On the host, the few columns that hold each row's mass. Sorting them all would take ten times as long."""
+    if not sort_keys.is_cpu or sort_keys.shape[1] < _FEWEST_COLUMNS_FOR_A_HEAD:
         return None
-    best = best_of(merits).numpy()
+    best, wanted = best_of(sort_keys).numpy(), np.array(mass) + _HEAD_MARGIN
     for depth in _HEAD_DEPTHS:
-        in_head = merits.numpy() >= best - depth
-        token_ids = np.flatnonzero(in_head.any(0))
-        held = torch.from_numpy(probabilities.numpy()[:, token_ids] * in_head[:, token_ids])
-        if (fixed_point(held).sum(1, keepdim=True) >= goal).all():
-            return torch.from_numpy(token_ids)
+        in_head = sort_keys.numpy() >= best - depth
+        if (np.einsum("rt,rt->r", probabilities.numpy(), in_head.astype(np.float32)) >= wanted).all():
+            return torch.from_numpy(np.flatnonzero(in_head.any(0)))
     return None
 
 
-def _ranking(merits: Tensor, token_ids: Tensor | None = None) -> Tensor:
+def _ranking(sort_keys: Tensor, token_ids: Tensor | None = None) -> Tensor:
     """For each row these ids, or all, best first."""
     if token_ids is None:
-        return merits.argsort(dim=1, descending=True, stable=True)
-    return token_ids[_ranking(merits.index_select(1, token_ids))]
+        return sort_keys.argsort(dim=1, descending=True, stable=True)
+    return token_ids[_ranking(sort_keys.index_select(1, token_ids))]
 
 
 def _sum_before(counts: Tensor) -> Tensor:

@@ -35,7 +35,9 @@ def noise_key(seed: int, position: int, attempt: int) -> NoiseKey:
 
 
 def token_salts(width: int) -> NDArray[np.int32]:
-    return np.random.SFC64(0).random_raw(width).astype(np.int32)
+    """Random, except that their low bits all differ. Two tokens with one salt would always get the same noise."""
+    numbers = np.random.SFC64(0).random_raw(width)
+    return (numbers.astype(np.int32) << width.bit_length()) | numbers.argsort().astype(np.int32)
 
 
 def token_hashes(salts: Any, multiplier: Any, offset: Any) -> Any:
@@ -54,7 +56,7 @@ def gumbel_noise(hashes: Any, library: ModuleType) -> Any:
 def gumbel_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor) -> Tensor:
     """A column of token ids. A row without a key gets no noise, and so its best token."""
     if not any(keys):
-        return scores.argmax(1, keepdim=True)
+        return _argmax(scores)
     if (token_ids := live_columns(scores)) is None:
         return _noisy_argmax(scores, keys, salts)
     return token_ids[_noisy_argmax(scores.index_select(1, token_ids), keys, salts.index_select(0, token_ids))]
@@ -67,4 +69,10 @@ def _noisy_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor
     if not all(keys):
         noise *= multipliers != 0
     # Next to a large score, the noise would be lost to rounding.
-    return noise.add_(scores - scores.amax(1, keepdim=True)).argmax(1, keepdim=True)
+    return _argmax(noise.add_(scores - scores.amax(1, keepdim=True)))
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    if scores.is_cpu:  # numpy's is ten times as fast.
+        return torch.from_numpy(scores.numpy().argmax(1, keepdims=True))
+    return scores.argmax(1, keepdim=True)

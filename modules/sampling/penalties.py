@@ -27,21 +27,21 @@ def flat_indexes(token_ids: Sequence[TokenIds], scores: Tensor) -> Tensor:
 
 def apply_bias(scores: Tensor, token_ids: Sequence[TokenIds], biases: Sequence[Amounts]) -> Tensor:
     indexes = flat_indexes(token_ids, scores)
-    old = scores.take(indexes)
+    old = _take(scores, indexes)
     return _put(scores, indexes, bounded(old + _joined(biases, scores), old))
 
 
 def apply_repetition_penalty(scores: Tensor, token_ids: Sequence[TokenIds], penalties: Sequence[Amounts]) -> Tensor:
     indexes, penalty = flat_indexes(token_ids, scores), _joined(penalties, scores)
-    old = scores.take(indexes)
+    old = _take(scores, indexes)
     return _put(scores, indexes, bounded(torch.where(old > 0, old / penalty, old * penalty), old))
 
 
 def ban_unless_last(scores: Tensor, token_ids: Sequence[TokenIds]) -> Tensor:
     indexes = flat_indexes(token_ids, scores)
-    old = scores.take(indexes)
+    old = _take(scores, indexes)
     has_others = best_of(_put(scores, indexes, torch.full_like(old, -math.inf))) > -math.inf
-    return _put(scores, indexes, old.masked_fill(has_others.take(indexes // scores.shape[1]), -math.inf))
+    return _put(scores, indexes, old.masked_fill(_take(has_others, indexes // scores.shape[1]), -math.inf))
 
 
 def sparse_biases(biases: dict[int, float]) -> Sparse:
@@ -101,6 +101,10 @@ class Penalties:
 
 def _joined(amounts: Sequence[Amounts], scores: Tensor) -> Tensor:
     return upload(np.concatenate(amounts, dtype=np.float32), scores.device)
+
+
+def _take(values: Tensor, indexes: Tensor) -> Tensor:
+    return values.view(-1).index_select(0, indexes)  # MPS has no `take`.
 
 
 def _put(scores: Tensor, indexes: Tensor, values: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """From a step's logits to its tokens, on the logits' own device: sanitize, guidance, hooks, mask, samplers, draw.
 
-All rows go together, each with its own settings. No operation here can assert or makes the host wait, except the one
-download at the end, which holds token ids, a status for each row and the log-probabilities that were asked for.
+All rows go together, each with its own settings. No operation here can assert or makes the host wait for CUDA, except
+the one download at the end, which holds token ids, a status for each row and the log-probabilities asked for.
 """
 
 import math
@@ -118,7 +118,7 @@ class Processor:
 
     def _draw_without_mask(self, request: DrawRequest) -> int | None:
         chain = request.chain
-        if not chain.is_plain or request.scoring:
+        if not chain.can_skip_mask or request.scoring:
             return None
         rows = [row for row in (request.logits, request.negative_logits) if row is not None]
         rows = [row.float().numpy() if isinstance(row, Tensor) else np.asarray(row, np.float32) for row in rows]
@@ -205,6 +205,8 @@ class Processor:
 
 def _repair(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Also counts each row's repairs. -inf needs none: it is how a model says "never"."""
+    if logits.is_cpu and logits.amax() < math.inf:  # A NaN anywhere makes the maximum one.
+        return logits.clone(), torch.zeros(len(logits), 1, dtype=torch.int64)
     return samplers.sanitize(logits), logits.shape[1] - samplers.count_finite(logits.clamp(min=0)).long()
 
 

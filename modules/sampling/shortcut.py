@@ -20,10 +20,10 @@ Row = NDArray[np.float32]
 _MAX_CANDIDATES = 8
 _MAX_RIVALS = 2048
 _MAX_SCORE = 1e4  # Only a broken model goes beyond, and there the samplers round and saturate.
-# A token that is neither near the best nor lucky in its hash has a noisy score below _FLOOR.
+# A token that is neither near the best nor has a low hash has a noisy score below _FLOOR.
 _NEAR = 8.0
-_LUCKY = NUM_HASHES // 256
-_FLOOR = -_NEAR + float(gumbel_noise(_LUCKY, np)) + 0.01
+_LOW_HASH = NUM_HASHES // 256
+_FLOOR = -_NEAR + float(gumbel_noise(_LOW_HASH, np)) + 0.01
 
 
 def find_winner(
@@ -39,7 +39,7 @@ def find_winner(
     if key is None:
         return leader if leader in allowed else _first_allowed(scores.copy(), allowed, -math.inf)
     temperature, hashes = chain.params.temperature, token_hashes(salts, key.multiplier, key.offset)
-    token_ids = np.flatnonzero((scores >= best - _NEAR * temperature) | (hashes < _LUCKY))
+    token_ids = np.flatnonzero((scores >= best - _NEAR * temperature) | (hashes < _LOW_HASH))
     with np.errstate(over="ignore"):
         noisy = (scores[token_ids] - best) / temperature + gumbel_noise(hashes[token_ids], np)
     winner = _first_allowed(noisy, allowed, _FLOOR, token_ids)

@@ -1,4 +1,4 @@
-"""Moves values between the host and the logits' device. Only `Download.wait` waits for that device."""
+"""Moves values between the host and the logits' device. On CUDA, only `Download.wait` waits for it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     if device.type == "cpu":
         return tensor
     # From memory that is not pinned, CUDA would first finish the forward pass.
+    # MPS has no such memory, and could read the array after it is gone, so there the copy blocks.
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
 
 

@@ -8,6 +8,7 @@ import pytest
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import Scoring
 from modules.drafting.pass_costs import PassCosts
+from modules.sampling.processor import Processor
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.families import write_family
 from tests.support.local_engine import LocalEngine, request
@@ -141,6 +142,21 @@ def test_a_pass_that_fails_for_its_draft_is_run_again_without(tiny_engine, monke
 
     monkeypatch.setattr(engine.loader, "forward", one_row_only)
     assert engine.run("hi", None, 20, logit_bias={40: 50}).tokens == [40] * 20
+
+
+def test_a_fault_in_sampling_along_a_draft_strikes_only_its_reply(tiny_engine, monkeypatch):
+    process, rounds = Processor.process, []
+
+    def fail_in_a_later_round(self, requests):
+        rounds.append(engine.num_passes)
+        if rounds[-2:] == [engine.num_passes] * 2 and any(each.chain.params.seed == 1 for each in requests):
+            raise TypeError
+        return process(self, requests)
+
+    engine = tiny_engine("transformers")
+    monkeypatch.setattr(Processor, "process", fail_in_a_later_round)
+    outcomes = engine.run_together([request("hi", None, 20, logit_bias={40: 50}, seed=seed) for seed in range(2)])
+    assert [outcome.ending for outcome in outcomes] == [("length", None), "generation_failed"]
 
 
 def test_forced_tokens_can_be_left_to_the_model(tiny_engine):

@@ -74,9 +74,9 @@ def told(outcomes):
     return [(outcome.tokens, outcome.text, outcome.reasoning, outcome.ending) for outcome in outcomes]
 
 
-@pytest.mark.parametrize("count", [1, 7, 21])
+@pytest.mark.parametrize("count", [1, 7, 14])
 def test_a_step_on_device_waits_once_and_takes_nothing_wide(loader, device, count):
-    requests = requests_of(KINDS, count)
+    requests = requests_of(KINDS, count, 40)
     outcomes, waits, sizes, _ = run_watched(loader, device, requests)
     assert {len(each) for each in waits} == {1}, waits
     assert max(sizes) < WIDTH / 8
@@ -146,9 +146,9 @@ def test_a_row_on_device_with_no_usable_token_fails_alone(loader, device, monkey
 
 def test_hooks_get_their_scores_on_device_and_cost_no_wait(loader, device, tmp_path):
     script = """
-        def logits_processor_modifier(processor_list, input_ids):
+        def logits_processor_modifier(processor_list, prompt_ids):
             def spoil_later(input_ids, scores):
-                assert input_ids.device == scores.device
+                assert prompt_ids.device == input_ids.device == scores.device
                 return scores * (float("nan") if input_ids.shape[1] > 4 else 1)
             return [spoil_later]
         def sampler(context):

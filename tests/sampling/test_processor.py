@@ -1,10 +1,13 @@
 import math
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchgen
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Scoring
@@ -12,10 +15,11 @@ from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
 from modules.sampling.chain import Chain
 from modules.sampling.masks import TokenMask
+from modules.sampling.noise import noise_key, token_hashes, token_salts
 from modules.sampling.processor import DrawRequest
 from tests.sampling.reference import HISTORY, REFERENCES, softmax
 from tests.sampling.rows import EVERYTHING, chain_for, draw, process
-from tests.support.devices import SIMULATED, put_on
+from tests.support.devices import SIMULATED, put_on, watching
 
 NAN, INF = math.nan, math.inf
 ODD_VALUES = [NAN, INF, -INF, 3.4e38, -3.4e38, 65504, -65504, 1e-45, 0]
@@ -104,6 +108,26 @@ def test_each_samplers_distribution_on_device_is_the_plain_one(device):
         assert counts.keys() <= expected.keys(), name
         chi_squared = sum((counts[token] - num_draws * p) ** 2 / (num_draws * p) for token, p in expected.items())
         assert chi_squared < 33.7, name  # The 99.99th percentile with nine degrees of freedom.
+
+
+@pytest.mark.parametrize("width", [49_152, 151_936, 262_144])
+def test_no_two_tokens_of_a_real_vocabulary_share_their_noise(width):
+    key = noise_key(0, 0, 0)
+    assert len(np.unique(token_hashes(token_salts(width), key.multiplier, key.offset))) == width
+
+
+def test_every_operation_on_device_has_a_kernel_for_apples_gpus_too():
+    declarations = Path(torchgen.__file__).with_name("packaged") / "ATen/native/native_functions.yaml"
+    entries = declarations.read_text(encoding="utf-8").split("\n- func: ")[1:]
+    lacking = {each.partition("(")[0] for each in entries if re.search(r"\bCUDA\b.*:", each) and "MPS" not in each}
+    with watching(SIMULATED) as traffic:
+        row, mask = put_on(SIMULATED, torch.zeros(9)), TokenMask.of(np.ones(9, bool))
+        chains = [chain_for(9, 2, **params) for params in (EVERYTHING | {"xtc_probability": 1}, {"temperature": 0})]
+        history, scoring = [1, 2, 3, 1, 2], Scoring(2, with_odds=True)
+        process([DrawRequest(chain, row, mask, history, (), 0, row, scoring) for chain in chains], SIMULATED)
+    assert "take" in lacking
+    assert len(traffic.names) > 40
+    assert traffic.names & lacking == set()
 
 
 def test_rare_tokens_come_as_often_as_they_should():

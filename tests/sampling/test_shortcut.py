@@ -26,9 +26,10 @@ SETTINGS = {
     "dry_multiplier": [0.8],
     "logit_bias": [{3: 5, 4: -5}],
     "temperature_last": [True],
+    "no_repeat_ngram_size": [0, 0, 1],
     "guidance_scale": [1.5],
 }
-RARE_SETTINGS = {"typical_p": [0.5], "no_repeat_ngram_size": [1], "xtc_probability": [1], "mirostat_mode": [2]}
+RARE_SETTINGS = {"typical_p": [0.5], "xtc_probability": [1], "mirostat_mode": [2]}
 
 
 def outcome(chain, logits, allowed, history, scoring=None):

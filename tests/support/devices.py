@@ -37,6 +37,8 @@ class DeviceTensor(torch.Tensor):
 
 def _simulate(func, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if any(tensor.is_meta and not isinstance(tensor, DeviceTensor) for tensor in tensors):
+        raise RuntimeError(f"{func} got a tensor that was made from a list on the device, which on CUDA is a wait")
     is_involved = any(isinstance(tensor, DeviceTensor) for tensor in tensors)
     target = kwargs.get("device")
     is_result_there = target.type == SIMULATED if target else is_involved
@@ -56,8 +58,8 @@ def _simulate(func, args, kwargs):
 class Traffic:
     waits: list = field(default_factory=list)  # The name of each operation at which the host would wait.
     downloads: list = field(default_factory=list)  # Their sizes in bytes.
-    uploads: list = field(default_factory=list)
     num_operations: int = 0
+    names: set = field(default_factory=set)  # Of those operations.
 
 
 class Watch(TorchDispatchMode):
@@ -73,16 +75,14 @@ class Watch(TorchDispatchMode):
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         is_from_device = any(not tensor.is_cpu for tensor in inputs)
+        is_upload = any(t.is_cpu and t.dim() for t in inputs) and any(not tensor.is_cpu for tensor in outputs)
         traffic.num_operations += is_from_device and not func.is_view
+        traffic.names |= {func.name().removeprefix("aten::")} if is_from_device else set()
         if is_from_device and (arrived := [tensor.nbytes for tensor in outputs if tensor.is_cpu]):
             traffic.waits.append(str(func))
             traffic.downloads += arrived
-        elif is_from_device and _depends_on_values(func, args):
+        elif (is_from_device and _depends_on_values(func, args)) or (is_upload and not kwargs.get("non_blocking")):
             traffic.waits.append(str(func))
-        elif any(not tensor.is_cpu for tensor in outputs) and (sent := [t for t in inputs if t.is_cpu and t.dim()]):
-            traffic.uploads += [tensor.nbytes for tensor in sent]
-            if not kwargs.get("non_blocking"):
-                traffic.waits.append(str(func))
         return result
 
 

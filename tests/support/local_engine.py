@@ -56,8 +56,8 @@ class LocalEngine:
         self.outcomes = {}
         for slot in range(loader.capacity.num_slots):
             loader.rewind(slot, 0)
-        self.admission = Admission(loader)
         self.loop = DecodeLoop(loader, TRANSFORMERS, self.receive)
+        self.admission = Admission(loader, logits_device=self.loop.logits_device)
 
     def receive(self, message):
         match message:
