@@ -1,4 +1,4 @@
-"""Draws the README's chart: how long each contender takes over one extraction."""
+"""Draws a chart of how long each contender takes over one extraction."""
 
 from pathlib import Path
 from typing import Any

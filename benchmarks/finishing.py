@@ -18,13 +18,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.schemas import read_sample, schema_constraint
 from benchmarks.vocabulary import open_vocabulary
+from loaders.specs import TRANSFORMERS
 from loaders.transformers_loader import TransformersLoader
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
-from modules.contracts.loader import ForwardItem, LoadSettings
+from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.engine.admission import Admission
+from modules.engine.decode_loop import DecodeLoop
+from modules.engine.messages import JobOutput, StepBegan
 from modules.grammar.chart import start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.store.grammar_files import GrammarLibrary
@@ -43,8 +46,14 @@ class Bench:
         AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
         for path in folder.glob("tokenizer*.json"):
             shutil.copy(path, scratch)
-        self._loader = TransformersLoader(scratch, LoadSettings(num_threads=1, device="cpu"))
-        self._admission = Admission(self._loader)
+        loader = TransformersLoader(scratch, LoadSettings(num_threads=1, device="cpu"))
+        self._admission = Admission(loader)
+        self._outputs: list[object] = []
+        self._loop = DecodeLoop(loader, TRANSFORMERS, self._receive)
+
+    def _receive(self, message: JobOutput | StepBegan) -> None:
+        if isinstance(message, JobOutput):
+            self._outputs.append(message.output)
 
     def outcome(self, constraint: Constraint, seed: int, finish_in_budget: bool) -> str:
         compiled = compile_constraint(constraint, with_guide=True)
@@ -52,12 +61,13 @@ class Bench:
         if column and len(self._table.encode(column.ending().encode())) > MAX_TOKENS:
             return "does not fit"
         settings = ReplySettings(SamplingParams(seed=seed), MAX_TOKENS, finish_in_budget=finish_in_budget)
-        reply = self._admission.admit(GenerationRequest("Write:", settings, compiled))
-        num_cached = self._loader.rewind(0, 0)
-        while not reply.is_finished:
-            item, num_cached = ForwardItem(0, reply.tokens[num_cached:], 1), len(reply.tokens)
-            reply.advance(self._loader.forward([item])[0][-1])
-        *events, last = reply.output.take()
+        self._outputs.clear()
+        self._loop.add(0, self._admission.admit(GenerationRequest("Write:", settings, compiled)))
+        while self._loop.has_work:
+            self._loop.step()
+        *events, last = self._outputs
+        if isinstance(last, GramaryeError):
+            raise last
         if not isinstance(last, Finished) or last.constraint_status != "complete":
             return "incomplete"
         text = "".join(event.text for event in events if isinstance(event, TextDelta))

@@ -55,7 +55,7 @@ def parse_flags() -> argparse.Namespace:
     flags = parser.parse_args()
     needs_peer = not flags.from_json and {RaceName.EXTRACTION, RaceName.EXTRACTION_4} & set(flags.only)
     if needs_peer and not shutil.which(flags.llama_server):
-        parser.error(f"there is no {flags.llama_server}. Install conda-forge's llama.cpp, and give --llama-server.")
+        parser.error(f"there is no {flags.llama_server}. Build it from llama.cpp's source, and give --llama-server.")
     if flags.chart and not chart.PEERS.keys() & set(flags.only):
         parser.error("--chart draws the extraction workloads, and --only names none of them.")
     for path in filter(None, (flags.workload, flags.gguf, flags.from_json)):

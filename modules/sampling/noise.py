@@ -37,7 +37,10 @@ def noise_key(seed: int, position: int, attempt: int) -> NoiseKey:
 def token_salts(width: int) -> NDArray[np.int32]:
     """Random, except that their low bits all differ. Two tokens with one salt would always get the same noise."""
     numbers = np.random.SFC64(0).random_raw(width)
-    return (numbers.astype(np.int32) << width.bit_length()) | numbers.argsort().astype(np.int32)
+    salts = numbers.astype(np.int32)
+    salts <<= width.bit_length()
+    salts |= numbers.argsort().astype(np.int32)
+    return salts
 
 
 def token_hashes(salts: Any, multiplier: Any, offset: Any) -> Any:
