@@ -4,11 +4,12 @@ import argparse
 
 from modules.cli.flag_types import path, within
 from modules.contracts.constraints import ConstraintKind
+from modules.tables.table import MAX_HEADER_ROWS, QUOTES
 
 
 def add_extract_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", type=path, help="A CSV, TSV, XLSX or JSON Lines file, or a folder of text files.")
+    add("input", type=path, help="A CSV, TSV, XLSX, XLS, ODS, JSON or JSON Lines file, or a folder of text files.")
     add("--model", default=argparse.SUPPRESS, help="As for the server; by default, the one that it loaded last.")
     add("--prompt", required=True, help='With columns in braces: "Sum up: {text}". A folder has {file} and {text}.')
     add("--system", default="", help="A system message for every row.")
@@ -25,5 +26,8 @@ def add_extract_flags(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("reading the input (by default each is found out)")
     reading.add_argument("--encoding", help="Such as utf-8, cp1252 or shift_jis.")
     reading.add_argument("--delimiter", help="One character, or tab.")
+    reading.add_argument("--quotes", choices=QUOTES, help='In a quoted cell, "" or \\"; or none if no cell is quoted.')
     reading.add_argument("--sheet", help="The name of a workbook's sheet.")
     reading.add_argument("--header-row", metavar="N", type=within(1, 10**6), help="Where the columns' names are.")
+    reading.add_argument("--header-rows", metavar="N", type=within(1, MAX_HEADER_ROWS), help="How many rows they take.")
+    reading.add_argument("--no-header", action="store_true", help="The columns are {column 1}, {column 2} and so on.")

@@ -8,6 +8,10 @@ from typing import Any
 
 from modules.tables.faults import reporting_faults
 
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".ndjson")
+# How a quotation mark inside a quoted cell is written: as "", as \", or not at all since no cell is quoted.
+QUOTES = ("doubled", "backslash", "none")
+MAX_HEADER_ROWS = 5
 _NO_WIDTH = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
 
 
@@ -26,6 +30,9 @@ class ReadOptions:
     delimiter: str | None = None
     sheet: str | None = None
     header_row: int | None = None
+    header_rows: int | None = None  # How many rows the header has.
+    no_header: bool = False
+    quotes: str | None = None  # One of QUOTES.
 
 
 @dataclass(frozen=True)
