@@ -1,10 +1,10 @@
 """Reads the text and YAML files that people write by hand, as their editors save them."""
 
-import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import chardet
 import yaml
 
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -12,6 +12,12 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 SafeLoader = type[yaml.SafeLoader] | type[yaml.CSafeLoader]
 
 _MAX_YAML_DEPTH = 10
+# What editors and spreadsheets save. Each rarer candidate would only add wrong guesses.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "mac-roman"),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
+)
 
 
 class UnusableFileError(Exception):
@@ -42,16 +48,16 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. A code page could only be guessed, so it is refused."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if data.startswith(codecs.BOM_UTF32_LE) or (not is_utf16 and b"\0" in data[:4]):
-        raise UnusableFileError("it looks like UTF-32, or UTF-16 without a byte order mark. Save it as UTF-8.")
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return data.decode(detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        cause = "it is damaged UTF-16" if is_utf16 else f"line {line} is not UTF-8; it may be in a Windows code page"
-        raise UnusableFileError(f"{cause}. Save it as UTF-8.") from error
+        raise UnusableFileError("it is not text, or its text is damaged. Save it as UTF-8.") from error
+
+
+def detect_encoding(data: bytes) -> str:
+    """The name of a Python codec. chardet gives none for text that has control characters or starts as "BMW" does."""
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
 def parse_yaml_map(text: str, form: str) -> dict[str, object]:

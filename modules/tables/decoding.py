@@ -1,4 +1,4 @@
-"""Finds a text file's encoding, and reads its lines."""
+"""Streams the lines of a text file, which may be too large to decode whole."""
 
 import codecs
 import re
@@ -8,22 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-import chardet
-
-from modules.store.text_files import UnusableFileError
-from modules.tables.code_pages import likeliest_code_page
+from modules.store.text_files import UnusableFileError, detect_encoding
 from modules.tables.faults import MAX_ROW_CHARACTERS, TooLargeError
 
 UNDECODED_PROBLEM = "It has bytes that are not valid in the file's encoding. Mend them, or set --encoding."
-_SAMPLE_BYTES = 100_000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # It starts with the mark of UTF-16.
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_WORD = re.compile('[^ \t\n,;"]+')
+_SAMPLE_BYTES = 200_000
+_BLOCK_BYTES = 4096
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _CONTROL = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -69,15 +60,14 @@ def check_encoding(name: str) -> str:
 
 def as_text_file(path: Path, head: bytes, encoding: str | None) -> TextFile | None:
     """None for a binary file. A byte order mark is no guess, so it comes before the given `encoding`."""
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return TextFile(path, marked)
-    if encoding in (None, "utf-16", "utf-32") and b"\0" in head and (wide := _guess_wide(head)):
-        return TextFile(path, wide, is_guessed=True)
-    if not _is_text(head.decode(encoding or "latin-1", "replace").rstrip("\0") or head.decode("latin-1")):
-        return None
-    if encoding is None and (code_page := _guess_code_page(path)):
-        return TextFile(path, code_page, is_guessed=True)
-    return TextFile(path, encoding or "utf-8")
+    if head.startswith(_MARKS):
+        return TextFile(path, detect_encoding(head))
+    if encoding is None or encoding in ("utf-16", "utf-32"):  # These two names leave the byte order open.
+        found = detect_encoding(head if b"\0" in head else _sample(path))
+        file = TextFile(path, found, is_guessed=not found.startswith("utf-8"))
+    else:
+        file = TextFile(path, encoding)
+    return file if _is_text(head.decode(file.encoding, "replace").rstrip("\0") or head.decode("latin-1")) else None
 
 
 def has_undecoded(text: str) -> bool:
@@ -92,33 +82,14 @@ def _is_text(head: str) -> bool:
     return len(_CONTROL.findall(head)) <= max(len(head) // 100, 2 if len(head) > 16 else 0)
 
 
-def _guess_wide(head: bytes) -> str | None:
-    found = chardet.detect(head, compat_names=False)["encoding"] or ""
-    if not found.startswith(("utf-16", "utf-32")):
-        # chardet needs many zero bytes, which Chinese or a short file lacks. The line ends tell as well.
-        found = max(("utf-16-le", "utf-16-be"), key=lambda name: head.decode(name, "replace").count("\n"))
-        if 2 * head.decode(found, "replace").count("\n") <= head.count(b"\n"):
-            return None
-    return found if _is_text(head.decode(found, "replace")) else None
-
-
-def _guess_code_page(path: Path) -> str | None:
-    """None for UTF-8, even with some damage. The first byte beyond ASCII may lie anywhere, so all lines are seen."""
-    sample = bytearray()
-    num_valid = num_invalid = 0
-    with TextFile(path, "utf-8").open() as file:
-        for line in iter(partial(file.readline, MAX_ROW_CHARACTERS), ""):
-            if line.isascii():
-                continue
-            if not has_undecoded(line):
-                num_valid += 1
-                continue
-            num_invalid += 1
-            # English all around would drown a few foreign names.
-            words = (word for word in _WORD.findall(line) if not word.isascii())
-            sample += " ".join(words)[:_SAMPLE_BYTES].encode(errors="surrogateescape") + b"\n"
-            if len(sample) >= _SAMPLE_BYTES:
-                break
-    if num_invalid <= 4 * num_valid:  # Text in a code page is seldom valid UTF-8 by chance.
-        return None
-    return likeliest_code_page(bytes(sample))
+def _sample(path: Path) -> bytes:
+    """The blocks of lines that go beyond ASCII, from wherever in the file they lie."""
+    sample = b""
+    with path.open("rb") as file:
+        while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES) + file.readline(_SAMPLE_BYTES)):
+            if not block.isascii():
+                sample += block
+    # A damaged line of UTF-8 fails as a row. In the sample, it would garble all the others.
+    lines = [line for line in sample.splitlines() if not line.isascii()]
+    intact = [line for line in lines if not has_undecoded(line.decode(errors="surrogateescape"))]
+    return b"\n".join(intact) if 5 * len(intact) >= len(lines) else sample

@@ -74,8 +74,7 @@ def test_a_docx_in_reading_order():
 BAD_FILES = {
     "a picture": lambda: ("a.txt", picture("JPEG")),
     "a binary file": lambda: ("a.bin", b"\x7fELF\2\1" + bytes(range(256))),
-    "Windows code page": lambda: ("a.txt", TEXT.encode("cp1252")),
-    "without a byte order mark": lambda: ("a.txt", TEXT.encode("utf-16-le")),
+    "text is damaged": lambda: ("a.txt", TEXT.encode("utf-16")[:-1]),
     "has no text": lambda: ("a.txt", b" \n"),
     "2,000,000 characters": lambda: ("a.txt", b"x" * (MAX_ATTACHMENT_CHARACTERS + 1)),
     "a scan": lambda: ("a.pdf", picture("PDF")),

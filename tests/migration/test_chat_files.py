@@ -167,7 +167,7 @@ def test_a_damaged_export_is_refused_and_leaves_nothing(store, branched, old, ne
     [
         (b'{"internal": [["a", "b"]', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
-        ('{"internal": [["ë", "b"]]}'.encode("cp1252"), "code page"),
+        ('{"internal": [["ë", "b"]]}'.encode("utf-16")[:-1], "text is damaged"),
         (b'{"name": "Ada"}', "holds no chat"),
         (b'{"internal": [["a", "b"], ["c"]]}', "row 2"),
         (b'{"internal": []}', "no messages"),

@@ -83,9 +83,7 @@ def test_lorebooks_as_editors_write_them():
 
 
 BAD_CARDS = [
-    ("Z.yaml", YAML.encode("cp1252"), "line 1 is not UTF-8"),
-    ("Z.yaml", YAML.encode("utf-16")[:-1], "damaged UTF-16"),
-    ("Z.yaml", YAML.encode("utf-32"), "UTF-32"),
+    ("Z.yaml", YAML.encode("utf-16")[:-1], "text is damaged"),
     ("Z.yaml", b"name: {a: b}", "name is not a text"),
     ("Z.yaml", b"greeting: {{user}}", "line 1 is not valid YAML"),
     ("Z.yaml", b"name: !!timestamp x", "not valid YAML"),
@@ -111,9 +109,7 @@ def test_a_bad_card_is_explained(file, data, words):
         read_card(file, data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_persona_as_people_save_it(encoding):
     text = "Name: René\r\nuser_bio: |-\r\n  One\r\n  Two\r\n"
     assert read_persona("R.YML", text.encode(encoding)) == UserPersona("René", "One\nTwo")
-    with pytest.raises(GramaryeError, match="Windows code page"):
-        read_persona("R.YML", text.encode("cp1252"))

@@ -14,10 +14,9 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
     assert_verdicts(matcher_for(GrammarLibrary(tmp_path).read("Sweet.GBNF").source), ["süß"])
 
 
-@pytest.mark.parametrize(("encoding", "words"), [("utf-16-be", "UTF-16"), ("cp1252", "line 2")])
-def test_another_encoding_is_named(tmp_path, encoding, words):
-    (tmp_path / "a.gbnf").write_bytes(SOURCE.encode(encoding))
-    with pytest.raises(GramaryeError, match=words):
+def test_damaged_text_is_named(tmp_path):
+    (tmp_path / "a.gbnf").write_bytes(SOURCE.encode("utf-16")[:-1])
+    with pytest.raises(GramaryeError, match="text is damaged"):
         GrammarLibrary(tmp_path).read("a.gbnf")
 
 

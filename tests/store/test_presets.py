@@ -46,7 +46,7 @@ def test_a_file_without_settings_is_neutral(tmp_path, data):
         ("top_k: !!python/name:math.pi", "not valid YAML"),
         ("a: &a [1]\nb: [*a, *a]", "alias"),
         pytest.param("[" * 5000 + "]" * 5000, "nested", id="deep"),
-        (SOURCE.encode("cp1252"), "line 1 is not UTF-8"),
+        (SOURCE.encode("utf-16")[:-1], "text is damaged"),
         pytest.param("#" * (MAX_PRESET_BYTES + 1), "limit", id="large"),
     ],
 )

@@ -21,9 +21,9 @@ def test_a_windows_editors_file_reads_the_same(tmp_path, encoding):
 
 def test_what_cannot_be_kept_is_refused_and_a_damaged_file_stays(tmp_path):
     library = PromptLibrary(tmp_path)
-    (tmp_path / "old.txt").write_bytes(damaged := "süß".encode("cp1252"))
+    (tmp_path / "old.txt").write_bytes(damaged := "süß".encode("utf-16")[:-1])
     too_long = "a" * (MAX_PROMPT_CHARACTERS + 1)
-    for name, text, words in [("old", "", "code page"), ("../out", "", "file's name"), ("long", too_long, "limit")]:
+    for name, text, words in [("old", "", "damaged"), ("../out", "", "file's name"), ("long", too_long, "limit")]:
         with pytest.raises(GramaryeError, match=words):
             library.save(name, text)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [damaged]

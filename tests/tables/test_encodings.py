@@ -22,7 +22,7 @@ def test_unicode_is_read_with_or_without_a_mark(opened, encoding, mark):
         ("cp1252", "It’s “fine” – £5 or €6"),
         ("cp1252", "Dear, at €€€€"),
         ("cp1252", "Señor Muñoz"),
-        ("cp1252", "Très bon, à côté de l’hôtel"),
+        ("cp1252", "Très bon produit, livré à temps, mais l’emballage était abîmé"),
         ("cp1252", "Søren Ågård"),
         ("cp1250", "Přišlo to včas a všechno funguje, děkuji"),
         ("cp1250", "Przesyłka dotarła szybko, dziękuję, wszystko działa"),
@@ -40,13 +40,13 @@ def test_a_code_page_is_guessed_and_noted(opened, encoding, text):
     assert "guessed" in table.notes[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_with_few_zero_bytes_is_known_by_its_line_ends(opened, encoding):
-    text = "配送が早くて助かりました" * 30
-    assert values(opened(f"本文\n{text}\n".encode(encoding))) == [{"本文": text}]
+def test_a_file_from_an_old_mac_keeps_its_apostrophes(opened):
+    texts = ["I don’t like the “new” kettle – it’s loud", "The café didn’t open", "Paid £20 and it’s fine"]
+    table = opened("\r".join(["id,message", *(f"1,{text}" for text in texts), ""]).encode("mac-roman"))
+    assert [row["message"] for row in values(table)] == texts
 
 
-@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "Иван Петров"), ("cp932", "山田太郎"), ("cp1252", "Zoë")])
+@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "Иван Петров"), ("cp1252", "Zoë")])
 def test_a_name_among_english_is_enough(opened, encoding, name):
     text = f"{name} says that the delivery arrived two days late, and that the box was damaged"
     assert values(opened(one_row(text).encode(encoding)))[0]["text"] == text

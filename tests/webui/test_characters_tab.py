@@ -35,11 +35,11 @@ def expect_picture(scope, width):
 
 def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, library):
     page = visit(gguf_server, "Characters")
-    files = {"card.PNG": png_card(), "old.yaml": "name: Zoë".encode("cp1252"), "b.yml": b"name: Bo"}
+    files = {"card.PNG": png_card(), "old.yaml": "name: Zoë".encode("utf-16")[:-1], "b.yml": b"name: Bo"}
     page.locator("[data-shelf=characters] input").set_input_files(
         [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in files.items()]
     )
-    expect(page.locator("#import-report .notice")).to_contain_text(["Imported Zoë, Bo.", "Windows code page"])
+    expect(page.locator("#import-report .notice")).to_contain_text(["Imported Zoë, Bo.", "text is damaged"])
     page.get_by_label("Search the gallery").fill("SEA")
     expect(page.locator(".tile:visible")).to_have_count(1)
     expect_picture(page.locator(".tile:visible"), 40)

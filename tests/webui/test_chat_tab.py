@@ -138,14 +138,14 @@ def test_a_reply_shows_markdown_formulas_and_code_but_no_html(visit, scripted_se
 
 
 def test_errors_appear_in_place_and_keep_the_message(visit, scripted_server):
-    (scripted_server.data / "grammars/damaged.gbnf").write_text('root ::= "é"', encoding="cp1252")
+    (scripted_server.data / "grammars/damaged.gbnf").write_bytes('root ::= "é"'.encode("utf-16")[:-1])
     chat = ChatPage(visit(scripted_server))
     chat.constrain("root ::= missing")
     chat.submit("hello")
     expect(chat.problem).to_contain_text("Line 1, column 10")
     choose(chat.page, "#chat-grammar", "damaged.gbnf")
     chat.box.press("Enter")
-    expect(chat.problem).to_contain_text("not UTF-8")
+    expect(chat.problem).to_contain_text("text is damaged")
     expect(chat.box).to_have_value("hello")
     expect(chat.messages).to_have_count(0)
     choose(chat.page, "#chat-grammar", "None")

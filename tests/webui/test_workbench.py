@@ -92,9 +92,9 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
     assert not saved.exists()
 
     file_input = page.locator("#workbench-library input[type=file]")
-    upload(file_input, "old.gbnf", 'root ::= "é"'.encode("cp1252"))
+    upload(file_input, "old.gbnf", 'root ::= "é"'.encode("utf-16")[:-1])
     answer(page)
-    expect(page.locator("#workbench-problem")).to_contain_text("Windows code page")
+    expect(page.locator("#workbench-problem")).to_contain_text("text is damaged")
     expect(editor(page)).to_have_value(" a+ ")
     upload(file_input, "Pets.JSON", '["cat",\r\n"émeu"]'.encode("utf-16"))
     answer(page)
