@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
+from modules.access.policy import identity_of
 from modules.api.constraint_fields import ConstraintFields
 from modules.api.endpoints import add_post
 from modules.api.services import Services
@@ -25,11 +26,12 @@ class CheckBody(ConstraintFields):
 
 
 def grammar_routes(services: Services) -> APIRouter:
-    async def check(body: CheckBody, _: Request) -> Response:
+    async def check(body: CheckBody, request: Request) -> Response:
         constraint = body.required_constraint()
-        return JSONResponse(
-            _reply(constraint, await services.grammars.check(constraint, body.texts, services.host.engine))
+        report = await services.grammars.check(
+            constraint, body.texts, services.host.engine, user=identity_of(request.scope).user
         )
+        return JSONResponse(_reply(constraint, report))
 
     router = APIRouter()
     add_post(router, "/v1/grammar/check", CheckBody, check, "Check a constraint, and judge texts by it")

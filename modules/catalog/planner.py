@@ -19,7 +19,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
-INSPECTION_LIMITS = SandboxLimits(seconds=120)  # A network disk may be slow to wake.
+INSPECTION_LIMITS = SandboxLimits(seconds=120, stall_seconds=60)  # A network disk may be slow to wake.
 
 
 class SavedSettings(Protocol):

@@ -39,6 +39,10 @@ class ErrorCode(StrEnum):
     OVERLOADED = "overloaded", 503
 
 
+# A process of the server died or stood still. Neither the request nor an extension is to blame.
+LOST_PROCESS_CODES = frozenset({ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED})
+
+
 class GramaryeError(Exception):
     """A failure whose message gives the cause and the next step.
 

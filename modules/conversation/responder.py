@@ -17,6 +17,7 @@ from modules.contracts.generation import (
     ReplySettings,
     TextDelta,
 )
+from modules.contracts.users import OWNER
 from modules.conversation.calls import CallReader, constrain_calls
 from modules.conversation.chat import Chat, Infill, Prompt
 from modules.conversation.prompting import RenderedChat, render_prompt, without_oldest_turns
@@ -60,7 +61,11 @@ class Responder:
         generate: Generate = lambda engine, request, _: engine.generate(request),
     ) -> EventStream:
         """`respond` without what subclasses add to it."""
-        compiled = await self._grammars.compile(constraint, settings.finish_in_budget) if constraint else None
+        compiled = (
+            await self._grammars.compile(constraint, settings.finish_in_budget, user=settings.user)
+            if constraint
+            else None
+        )
         task = _Task(GenerationRequest("", settings, compiled), constraint)
         engine = await get_engine()
         num_dropped = 0
@@ -78,9 +83,11 @@ class Responder:
                     raise
                 num_dropped, prompt = num_dropped + len(prompt.messages) - len(shorter.messages), shorter
 
-    async def render(self, chat_format: ChatFormat, chat: Chat, has_constraint: bool = False) -> RenderedChat:
+    async def render(
+        self, chat_format: ChatFormat, chat: Chat, has_constraint: bool = False, user: str = OWNER
+    ) -> RenderedChat:
         try:
-            return await self._templates.run(render_prompt, chat_format, chat, has_constraint)
+            return await self._templates.run(render_prompt, chat_format, chat, has_constraint, user=user)
         except SandboxError as error:
             raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
 
@@ -106,7 +113,8 @@ class Responder:
         if use and use.is_required and constraint:
             request, constraint = replace(request, constraint=None), None
             warnings = ("tool_choice asks for calls alone, so there is no text for the constraint to apply to.",)
-        rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None)
+        user = request.settings.user
+        rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None, user)
         request = replace(
             request,
             prompt=rendered.text,
@@ -117,7 +125,7 @@ class Responder:
         if not (use and rendered.call_format):
             return _Task(request, constraint, warnings=rendered.warnings)
         calls = constrain_calls(use, rendered.call_format)
-        compiled = await self._grammars.compile(calls, request.settings.finish_in_budget)
+        compiled = await self._grammars.compile(calls, request.settings.finish_in_budget, user=user)
         gate = CallGate(calls.layout, compiled, use.is_required, tuple(name for name, _ in calls.schemas))
         return _Task(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
 
@@ -135,20 +143,20 @@ class Responder:
                     results = [(task.constraint, "".join(answer))] if task.constraint else []
                     if is_calling and task.calls and reader:
                         results = [(dict(task.calls.schemas)[name], text) for name, text in reader.finished_calls]
-                    finished = await self._checked(event, results, is_calling)
+                    finished = await self._checked(event, results, is_calling, task.request.settings.user)
                     yield replace(finished, warnings=(*_warnings(task), *finished.warnings))
                 else:
                     answer += [event.text] if isinstance(event, TextDelta) else []
                     yield event
 
     async def _checked(
-        self, finished: Finished, results: Sequence[tuple[Constraint, str]], is_calling: bool
+        self, finished: Finished, results: Sequence[tuple[Constraint, str]], is_calling: bool, user: str
     ) -> Finished:
         """The final check, for what masks cannot enforce."""
         if finished.constraint_status != "complete" and not is_calling:
             return finished
         for constraint, text in results:
-            violation = await self._grammars.find_violation(constraint, text)
+            violation = await self._grammars.find_violation(constraint, text, user)
             if violation and finished.reason == "length" and not is_calling:  # More digits might have mended it.
                 return replace(finished, constraint_status="incomplete")
             if violation:

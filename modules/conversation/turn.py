@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from modules.contracts.constraints import Constraint
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import LOST_PROCESS_CODES, GramaryeError
 from modules.contracts.extensions import FinishedReply, State
 from modules.contracts.generation import Finished, ReplySettings, Scoring, TokenScore
 from modules.conversation import turn_state
@@ -134,6 +134,8 @@ class Turn(HookRun):
             if constraint := turn_state.added_constraint(changed):
                 await self._grammars.compile(constraint)
         except GramaryeError as error:
+            if error.code in LOST_PROCESS_CODES:
+                raise
             raise HookError(f"It left a state that cannot be used: {error}") from error
         self.state = state
 

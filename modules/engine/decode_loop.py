@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 # A prompt is read in passes of about this length while others are being answered.
 _SHARED_PASS_SECONDS = 0.3
 _FEWEST_PROMPT_TOKENS = 32  # In narrower passes a token costs much more.
+# A matcher that takes longer than this in a step gets only a tenth of the time while other replies wait.
+_FREE_MATCHER_SECONDS = 0.01
+_PAUSE_FACTOR = 9
 
 
 @dataclass
@@ -30,6 +33,7 @@ class _Job:
     reply: Reply
     sequences: list[Sequence]  # The reply's own, and then that of its negative prompt, if any.
     last_rows: dict[Sequence, Logits] = field(default_factory=dict)  # Kept until each sequence has its own.
+    gives_way_until: float = 0
 
     @property
     def is_done(self) -> bool:
@@ -79,6 +83,10 @@ class DecodeLoop:
             self.drop(job_id)
 
     def step(self) -> None:
+        now = time.monotonic()
+        for job in self._jobs.values():
+            for sequence in job.sequences:
+                sequence.gives_way = now < job.gives_way_until
         batch = self._scheduler.schedule(max(_FEWEST_PROMPT_TOKENS, self._costs.widest_within(_SHARED_PASS_SECONDS)))
         for sequence in batch:
             job = self._jobs[sequence.job_id]
@@ -118,7 +126,8 @@ class DecodeLoop:
         proposals = {
             sequence: reply.propose(least_chance)
             for sequence, reply in replies.items()
-            if self._processor.is_on_host or reply.can_draw_ahead  # Otherwise each drafted token costs a wait.
+            # A draft would multiply a slow matcher's work, and on a GPU the waits of a reply that cannot draw ahead.
+            if not sequence.gives_way and (self._processor.is_on_host or reply.can_draw_ahead)
         }
         return choose_drafts(proposals, self._costs, width, len(drawing), num_spare)
 
@@ -197,6 +206,8 @@ class DecodeLoop:
                 negative.tokens = _negative_tokens(reply)
                 self._scheduler.resume(negative)
             self._scheduler.resume(own)
+        if (excess := reply.matcher_cost.take_seconds() - _FREE_MATCHER_SECONDS) > 0:
+            job.gives_way_until = time.monotonic() + _PAUSE_FACTOR * excess
         own.scored_from = reply.output.logits_from
         sequence.is_replying = sequence.num_cached >= reply.usage.num_prompt_tokens
         self._send_events(sequence.job_id, reply)

@@ -25,6 +25,7 @@ from modules.engine.steering import Steering
 from modules.engine.tags import Passage
 from modules.engine.text_stream import TextStream
 from modules.engine.thinking import Thinking
+from modules.grammar.cost_meter import CostMeter
 from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.plugins.worker_hooks import WorkerHooks
@@ -72,6 +73,9 @@ class Reply:
         self._rules = rules
         self._writes_forced_tokens = settings.forced_tokens
         self._matcher, self._steering = rules.matcher, rules.steering
+        self.matcher_cost = CostMeter()
+        for matcher in filter(None, [rules.matcher, rules.opener and rules.opener.matcher]):
+            matcher.charge_to(self.matcher_cost)
         self._thinking = rules.thinking  # None once the answer has begun.
         self._opener = rules.opener  # None once no call can begin any more.
         self._is_calling = False
@@ -287,6 +291,7 @@ class Reply:
     def _count(self, token_id: int) -> None:
         self.tokens.append(token_id)
         self.usage.num_completion_tokens += 1
+        self.matcher_cost.count_token()
 
     def _is_complete_after(self, num_bytes: int) -> bool:
         return self._matcher is None or self._matcher.accepts_first(num_bytes)

@@ -31,6 +31,7 @@ class Sequence:
     num_shared: int = 0  # The longest start that it has in common with any slot, whether or not that can be reused.
     is_replying: bool = False  # Someone is reading its tokens as they come.
     must_run_alone: bool = False
+    gives_way: bool = False  # It runs only if no other can.
     seeks_prefix: bool = False  # It has its slot, and has yet to look in the others.
     scored_from: int | None = None  # The first position whose logits are wanted, if not only the last.
     user: str = OWNER
@@ -132,9 +133,12 @@ class Scheduler:
         if max_tokens_beside_a_reply and any(sequence.is_replying for sequence in self._slots):
             budget = min(budget, len(self._slots) + max_tokens_beside_a_reply)
         alone = [sequence for sequence in self._slots if sequence.must_run_alone]
+        ready = [
+            sequence for sequence in alone[:1] or self._slots if sequence.num_pending and not sequence.seeks_prefix
+        ]
         # Short work first, so that a long prompt does not freeze replies that are being written.
-        for sequence in alone[:1] or sorted(self._slots, key=self._urgency):
-            if not sequence.seeks_prefix and (count := min(budget, sequence.num_pending)):
+        for sequence in sorted([each for each in ready if not each.gives_way] or ready, key=self._urgency):
+            if count := min(budget, sequence.num_pending):
                 batch[sequence] = self._next_chunk(sequence, count)
                 budget -= len(batch[sequence].tokens)
         return batch

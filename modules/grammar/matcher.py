@@ -1,24 +1,28 @@
 """Follows one text through a compiled constraint. The only user of llguidance's matcher, whose errors are silent."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from modules.contracts.constraints import CompiledConstraint, Diagnostic, Verdict
+from modules.grammar.cost_meter import CostMeter
 from modules.grammar.diagnostics import SourceError
 from modules.grammar.limits import matcher_limits
 from modules.grammar.token_table import TokenTable
 
 Mask = NDArray[np.bool_]
+Result = TypeVar("Result")
 
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 # llguidance refills a step's fuel only when it computes a mask, so a long reply would run dry without one.
 _CHECKS_BETWEEN_MASKS = 64
+# After so slow a token the next mask is not skipped. Its cost would grow unseen, and a mask cannot be interrupted.
+_SLOW_TOKEN_SECONDS = 0.001
 
 
 class Matcher:
@@ -30,13 +34,19 @@ class Matcher:
         self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
         self._pieces: list[bytes] = []
         self._fast_forward: list[int] | None = None  # For the current position.
+        self._bits: NDArray[np.uint8] | None = None  # Likewise.
         self._num_checks = 0  # Since the last mask.
+        self._meter: CostMeter | None = None
         self._check()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin._matcher, twin._pieces = self._matcher.deep_copy(), self._pieces.copy()
         return twin
+
+    def charge_to(self, meter: CostMeter) -> None:
+        """From now on, and for its copies too."""
+        self._meter = meter
 
     @property
     def is_accepting(self) -> bool:
@@ -50,16 +60,18 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def consume(self, token_id: int, stands_for: int | None = None) -> None:
-        if not self._matcher.consume_token(token_id):
+        if not self._metered(lambda: self._matcher.consume_token(token_id)):
             self._check()
-        self._fast_forward = None
+        if self._meter and self._meter.last_seconds > _SLOW_TOKEN_SECONDS:
+            self._num_checks = _CHECKS_BETWEEN_MASKS
+        self._fast_forward = self._bits = None
         self._pieces.append(self._table.vocabulary.written(token_id if stands_for is None else stands_for))
 
     def consume_bytes(self, data: bytes) -> int:
         """Takes as many of the bytes as fit, and returns how many that was."""
         num_matched = self._matcher.try_consume_tokens(self._table.byte_tokens(data))
         self._check()
-        self._fast_forward = None
+        self._fast_forward = self._bits = None
         self._pieces += [data[index : index + 1] for index in range(num_matched)]
         return num_matched
 
@@ -132,21 +144,26 @@ class Matcher:
         return Verdict("complete" if trial.is_accepting else "prefix", len(text))
 
     def _validate(self, token_ids: list[int]) -> int:
-        count = self._matcher.validate_tokens(token_ids)
+        count = self._metered(lambda: self._matcher.validate_tokens(token_ids))
         self._check()
         return count
 
     def _compute_fast_forward(self) -> Sequence[int]:
         """An error here shows in the next call, as the matcher stays in it."""
         if self._fast_forward is None:
-            self._fast_forward = self._matcher.compute_ff_tokens() if self._can_force else []
+            self._fast_forward = self._metered(self._matcher.compute_ff_tokens) if self._can_force else []
         return self._fast_forward
 
     def _compute_bits(self) -> NDArray[np.uint8]:
-        self._num_checks = 0
-        packed = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(packed, dtype=np.uint8)
+        if self._bits is None or self._num_checks > _CHECKS_BETWEEN_MASKS:
+            self._num_checks = 0
+            packed = self._metered(self._matcher.compute_bitmask)
+            self._check()
+            self._bits = np.frombuffer(packed, dtype=np.uint8)
+        return self._bits
+
+    def _metered(self, call: Callable[[], Result]) -> Result:
+        return self._meter.run(call) if self._meter else call()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import OWNER
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
 from modules.grammar.findings import Judgement
 from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_JUDGE_SECONDS, cache_cost
@@ -48,38 +49,47 @@ class GrammarService:
         )
         self._compiling: WeakValueDictionary[Constraint | CallConstraint, asyncio.Lock] = WeakValueDictionary()
 
-    async def compile(self, constraint: Constraint | CallConstraint, with_guide: bool = False) -> CompiledConstraint:
+    async def compile(
+        self, constraint: Constraint | CallConstraint, with_guide: bool = False, *, user: str = OWNER
+    ) -> CompiledConstraint:
         # The choices of a request share one compile.
         async with self._compiling.setdefault(constraint, asyncio.Lock()):
-            return await self._compile(constraint, with_guide)
+            return await self._compile(constraint, with_guide, user)
 
-    async def _compile(self, constraint: Constraint | CallConstraint, with_guide: bool) -> CompiledConstraint:
+    async def _compile(
+        self, constraint: Constraint | CallConstraint, with_guide: bool, user: str
+    ) -> CompiledConstraint:
         entry = self._compiled.get((constraint, with_guide))
         if entry is None:
             function = _COMPILE_CONSTRAINT if isinstance(constraint, Constraint) else _COMPILE_CALLS
-            compiled: CompiledConstraint = await self.run(function, constraint, with_guide)
+            compiled: CompiledConstraint = await self.run(function, constraint, with_guide, user=user)
             cost = min(_CACHE_BYTES, cache_cost(compiled) + len(repr(constraint)))
             entry = self._compiled[constraint, with_guide] = (compiled, cost)
         return entry[0]
 
-    async def run(self, function: Callable[..., Result] | str, *arguments: object) -> Result:
+    async def run(self, function: Callable[..., Result] | str, *arguments: object, user: str = OWNER) -> Result:
         """Calls one of this package's functions under the limits."""
         try:
-            return await self._sandbox.run(function, *arguments)
+            return await self._sandbox.run(function, *arguments, user=user)
         except SandboxError as error:
             refuse(f"Working on the constraint {error}. Make it smaller or less deeply nested.")
 
     async def check(
-        self, constraint: Constraint, texts: Sequence[str], get_engine: Callable[[], Awaitable["Engine"]] | None = None
+        self,
+        constraint: Constraint,
+        texts: Sequence[str],
+        get_engine: Callable[[], Awaitable["Engine"]] | None = None,
+        *,
+        user: str = OWNER,
     ) -> CheckReport:
         warnings: Sequence[Diagnostic] = ()
         try:
-            compiled = await self.compile(constraint)
+            compiled = await self.compile(constraint, user=user)
             warnings = compiled.warnings
             if compiled.token_terminals:
                 return CheckReport(warnings, await _judge_with_model(constraint, compiled, texts, get_engine))
             return CheckReport(
-                warnings, await self._judges.run(_JUDGE_TEXTS, constraint, compiled, texts) if texts else ()
+                warnings, await self._judges.run(_JUDGE_TEXTS, constraint, compiled, texts, user=user) if texts else ()
             )
         except SourceError as error:
             return CheckReport([error.diagnostic, *warnings])
@@ -88,11 +98,11 @@ class GrammarService:
                 [Diagnostic("error", f"Judging the texts {error}. Send fewer or shorter ones."), *warnings]
             )
 
-    async def find_violation(self, constraint: Constraint, text: str) -> str | None:
+    async def find_violation(self, constraint: Constraint, text: str, user: str = OWNER) -> str | None:
         if constraint.kind is not ConstraintKind.JSON_SCHEMA:
             return None
         try:
-            return await self._judges.run(_FIND_VIOLATION, constraint, text)
+            return await self._judges.run(_FIND_VIOLATION, constraint, text, user=user)
         except SandboxError as error:
             return f"checking it {error}"
 

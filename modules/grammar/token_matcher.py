@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from modules.contracts.constraints import CompiledConstraint, TokenTerminal, Verdict
+from modules.grammar.cost_meter import CostMeter
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_TOKEN_READINGS
 from modules.grammar.matcher import Mask, Matcher, too_complex
@@ -28,6 +29,10 @@ class TokenMatcher:
         twin = copy.copy(self)
         twin._readings = [reading.copy() for reading in self._readings]
         return twin
+
+    def charge_to(self, meter: CostMeter) -> None:
+        for reading in self._readings:
+            reading.charge_to(meter)
 
     @property
     def is_accepting(self) -> bool:

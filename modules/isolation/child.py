@@ -55,6 +55,12 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
+    @property
+    def was_ended_from_outside(self) -> bool:
+        """A crash of its own gives an exit status or another signal. Windows has no such signals."""
+        status = self._process.returncode or 0
+        return status < 0 and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
     def send(self, message: object) -> None:
         """Never blocks. A message to a dead child is lost; `receive` reports the death."""
         pipe = cast(asyncio.StreamWriter, self._process.stdin)

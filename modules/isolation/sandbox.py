@@ -1,36 +1,59 @@
-"""Runs functions in reusable child processes that are killed when they pass a time or memory limit."""
+"""Runs functions in reusable child processes that are killed when they pass a limit of CPU time or memory.
+
+A process that is killed from outside or stands still is no fault of the call's, so the call is run again.
+"""
 
 import asyncio
-import time
-from collections.abc import Callable
+import logging
+import pickle
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar, cast
 
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import OWNER
 from modules.isolation.child import Child, ChildExitedError
 from modules.isolation.racing import first_of
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
+_NUM_ATTEMPTS = 3
+_MAX_IDLE = 8
+_MAX_IMPORT_SECONDS = 60
+_LARGE_CALL_BYTES = 8192
+_RETRY_ADVICE = "The request is not at fault. Try again."
 
 
 class SandboxError(Exception):
-    """The call passed a limit or crashed. The text continues the sentence "The work ..."."""
+    """The call passed a limit, or crashed each time. The text continues the sentence "The work ..."."""
 
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    seconds: float
+    seconds: float  # Of CPU time, so that a busy machine refuses nothing more than an idle one.
     memory_bytes: int = 2 * 2**30
-    num_processes: int = 4
+    num_processes: int = 4  # Beyond these, only a lane with no call running gets one.
+    stall_seconds: float = 5  # Without using the CPU at all.
+
+
+class _ProcessLostError(Exception):
+    def __init__(self, code: ErrorCode, cause: str, *, may_be_the_call: bool = False) -> None:
+        super().__init__(cause)
+        self.code = code
+        self.may_be_the_call = may_be_the_call
 
 
 class Sandbox:
     def __init__(self, limits: SandboxLimits, *, show_output: bool = False) -> None:
         self._limits = limits
         self._show_output = show_output
-        self._turns = asyncio.Semaphore(limits.num_processes)
+        self._running: Counter[Hashable] = Counter()  # By lane.
+        self._call_ended = asyncio.Event()
         self._idle: list[Child] = []
 
     def with_limits(self, limits: SandboxLimits) -> "Sandbox":
@@ -39,24 +62,15 @@ class Sandbox:
         twin._idle = self._idle
         return twin
 
-    async def run(self, function: Callable[..., Result] | str, *arguments: object) -> Result:
-        """Returns the function's result, or raises its GramaryeError or a SandboxError.
+    async def run(self, function: Callable[..., Result] | str, *arguments: object, user: str = OWNER) -> Result:
+        """Returns the function's result, or raises its GramaryeError, a SandboxError or a GramaryeError of status 503.
 
-        A function that is named, as `module:function`, is imported by the child alone.
+        A function that is named, as `module:function`, is imported by the child alone. It may be run more than once.
         """
-        async with self._turns:
-            child = await self._take_child()
-            try:
-                child.send((function, arguments))
-                await child.receive()  # The function's imports are done; they do not count against it.
-                outcome = await first_of(child.receive(), self._enforce_limits(child))
-            except ChildExitedError as exited:
-                await child.kill()
-                raise SandboxError(f"crashed ({exited})") from None
-            except BaseException:
-                await child.kill()
-                raise
-            self._idle.append(child)
+        call = pickle.dumps((function, arguments))
+        # Each user has a lane for small calls and one for large ones, and a lane can always run one call.
+        async with self._turn((user, len(call) > _LARGE_CALL_BYTES)):
+            outcome = await self._run_with_retries(call)
         if isinstance(outcome, GramaryeError):
             raise outcome
         return cast(Result, outcome)
@@ -65,18 +79,74 @@ class Sandbox:
         while self._idle:
             await self._idle.pop().kill()
 
-    async def _take_child(self) -> Child:
-        while self._idle:
+    @asynccontextmanager
+    async def _turn(self, lane: Hashable) -> AsyncIterator[None]:
+        while self._running[lane] and self._running.total() >= self._limits.num_processes:
+            await self._call_ended.wait()
+        self._running[lane] += 1
+        try:
+            yield
+        finally:
+            self._running -= Counter([lane])
+            self._call_ended.set()
+            self._call_ended.clear()
+
+    async def _run_with_retries(self, call: bytes) -> object:
+        losses: list[_ProcessLostError] = []
+        while len(losses) < _NUM_ATTEMPTS:
+            try:
+                return await self._attempt(call, may_reuse=not losses)
+            except _ProcessLostError as loss:
+                losses.append(loss)
+                if sum(each.may_be_the_call for each in losses) > 1:
+                    raise SandboxError(str(loss)) from None
+                logger.warning("A helper process %s.", loss)
+        raise GramaryeError(losses[-1].code, f"A helper process of the server {losses[-1]}. {_RETRY_ADVICE}")
+
+    async def _attempt(self, call: bytes, *, may_reuse: bool) -> object:
+        child, has_begun = await self._take_child(may_reuse), False
+        try:
+            child.send(call)
+            # The function's imports do not count against it.
+            began = cast(float, await first_of(child.receive(), self._watch(child, None)))
+            has_begun = True
+            outcome = await first_of(child.receive(), self._watch(child, began))
+        except ChildExitedError as exited:
+            may_be_the_call = has_begun and not child.was_ended_from_outside
+            await child.kill()
+            cause = f"crashed ({exited})"
+            raise _ProcessLostError(ErrorCode.WORKER_CRASHED, cause, may_be_the_call=may_be_the_call) from None
+        except BaseException:
+            await child.kill()
+            raise
+        self._idle.append(child)
+        if len(self._idle) > _MAX_IDLE:
+            await self._idle.pop(0).kill()
+        return outcome
+
+    async def _take_child(self, may_reuse: bool) -> Child:
+        while may_reuse and self._idle:
             child = self._idle.pop()
             if child.is_alive:
                 return child
             await child.kill()
-        return await Child.start("modules.isolation.sandboxed:serve_calls", show_output=self._show_output)
+        try:
+            return await Child.start("modules.isolation.sandboxed:serve_calls", show_output=self._show_output)
+        except OSError as error:
+            raise _ProcessLostError(ErrorCode.WORKER_CRASHED, f"could not be started ({error.strerror})") from error
 
-    async def _enforce_limits(self, child: Child) -> NoReturn:
-        deadline = time.monotonic() + self._limits.seconds
-        while time.monotonic() < deadline:
+    async def _watch(self, child: Child, began: float | None) -> NoReturn:
+        """`began` is the child's CPU time at the start of the call, or None while it imports."""
+        limits, first, last, idle_seconds = self._limits, began, 0.0, 0.0
+        while idle_seconds < limits.stall_seconds:  # Counted in polls, so that a suspended laptop is no stall.
             await asyncio.sleep(_POLL_SECONDS)
-            if child.memory_bytes() > self._limits.memory_bytes:
-                raise SandboxError(f"needed more than the limit of {self._limits.memory_bytes >> 20} MiB")
-        raise SandboxError(f"took longer than the limit of {self._limits.seconds:g} seconds")
+            used = child.cpu_seconds()
+            first, last, idle_seconds = first or used, used, idle_seconds + _POLL_SECONDS if used == last else 0
+            if began is None:
+                if used - first > _MAX_IMPORT_SECONDS:
+                    break
+            elif child.memory_bytes() > limits.memory_bytes:
+                raise SandboxError(f"needed more than the limit of {limits.memory_bytes >> 20} MiB")
+            elif used - began > limits.seconds:
+                raise SandboxError(f"took longer than the limit of {limits.seconds:g} seconds of CPU time")
+        raise _ProcessLostError(ErrorCode.WORKER_STALLED, f"made no progress for {limits.stall_seconds:g} seconds")

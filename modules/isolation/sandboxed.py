@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import queue
 import threading
+import time
 import traceback
 
 from modules.contracts.errors import GramaryeError
@@ -22,9 +23,9 @@ def serve_calls(channel: Channel) -> None:
 def _run_calls(channel: Channel, calls: "queue.SimpleQueue[bytes]") -> None:
     try:
         while True:
-            given, arguments = pickle.loads(calls.get())
+            given, arguments = pickle.loads(pickle.loads(calls.get()))  # Pickled once more, to be sent again.
             function = pkgutil.resolve_name(given) if isinstance(given, str) else given
-            channel.send(None)
+            channel.send(time.process_time())
             try:
                 channel.send(function(*arguments))
             except GramaryeError as error:

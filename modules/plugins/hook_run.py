@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from modules.contracts.chat_tools import ChatTool, MissingTools
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import LOST_PROCESS_CODES, GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage, Context, State
 from modules.contracts.users import OWNER
 from modules.plugins import facade
@@ -48,6 +48,8 @@ class HookRun:
             message = f"In the extension {extension.name}: {error}"
             raise GramaryeError(error.code, message, error.param, **error.details) from error
         except Exception as error:
+            if isinstance(error, GramaryeError) and error.code in LOST_PROCESS_CODES:
+                raise
             self.tell_of_failure(extension, self.extensions.fail(extension, f"in {hook}()", error))
             return None
         finally:
