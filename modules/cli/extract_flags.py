@@ -26,7 +26,7 @@ def add_extract_flags(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("reading the input (by default each is found out)")
     reading.add_argument("--encoding", help="Such as utf-8, cp1252 or shift_jis.")
     reading.add_argument("--delimiter", help="One character, or tab.")
-    reading.add_argument("--quotes", choices=QUOTES, help='In a quoted cell, "" or \\"; or none if no cell is quoted.')
+    reading.add_argument("--quotes", choices=QUOTES, help="How a CSV file writes quotation marks.")
     reading.add_argument("--sheet", help="The name of a workbook's sheet.")
     reading.add_argument("--header-row", metavar="N", type=within(1, 10**6), help="Where the columns' names are.")
     reading.add_argument("--header-rows", metavar="N", type=within(1, MAX_HEADER_ROWS), help="How many rows they take.")

@@ -8,6 +8,7 @@ from openpyxl.cell import WriteOnlyCell
 
 from modules.tables.cell_warnings import CellWarnings
 from modules.tables.decoding import has_undecoded, replace_undecoded
+from modules.tables.table import TypedCell
 
 MAX_CELL_CHARACTERS = 32_767  # Excel counts in UTF-16.
 _MAX_EXACT_INTEGER = 10**15 - 1
@@ -42,6 +43,10 @@ def csv_cell(value: object, warnings: CellWarnings) -> str:
 
 
 def xlsx_cell(sheet: Any, value: object, warnings: CellWarnings) -> object:
+    if isinstance(value, TypedCell):
+        typed = WriteOnlyCell(sheet, value.value)
+        typed.number_format = value.number_format
+        return typed
     if value is None or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, int) and abs(value) <= _MAX_EXACT_INTEGER:

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from modules.store.text_files import UnusableFileError
 from modules.tables.decoding import UNDECODED_PROBLEM, has_undecoded, replace_undecoded
@@ -14,13 +15,15 @@ from modules.tables.records import Record, is_blank
 ONE_COLUMN = "\uffff"  # A delimiter that no text holds.
 _MAX_REREAD_CHARACTERS = 8 * MAX_ROW_CHARACTERS
 _GUARDED_DIGITS = re.compile(r'\A="([0-9]+)"\Z')  # How exporters make Excel keep leading zeros.
-_QUOTE_PROBLEM = 'It has a quote that is not closed, or one inside a quoted cell that is not doubled (""). Mend it.'
+_QUOTE_PROBLEM = 'It has a quote that is not closed, or one inside a quoted cell that is not doubled ("").'
+_QUOTE_ADVICE = "Mend it, or set --quotes."
 
 
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
     is_spaced: bool = False  # A space after each delimiter, which is no part of the cell.
+    quotes: str = "doubled"
 
 
 class _Lines:
@@ -57,16 +60,26 @@ class _Lines:
 
 def read_records(text: Iterable[str], dialect: Dialect, first_number: int = 1) -> Iterator[Record]:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)  # The csv module has this only as a setting of the process.
+    is_escaped = dialect.quotes == "backslash"
     lines = _Lines(text)
-    reader = csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=dialect.is_spaced, strict=True)
+    reader = csv.reader(
+        _keeping_plain_backslashes(lines, dialect.delimiter) if is_escaped else lines,
+        delimiter=dialect.delimiter,
+        quotechar="'" if dialect.quotes == "single" else '"',
+        escapechar="\\" if is_escaped else None,
+        quoting=csv.QUOTE_NONE if dialect.quotes == "none" else csv.QUOTE_MINIMAL,
+        skipinitialspace=dialect.is_spaced,
+        strict=True,
+    )
     number = first_number
     while True:
         lines.start_record()
-        problem = None
+        problem, is_loose = None, False
         try:
             cells = next(reader, None)
         except csv.Error:
             lines.keep_first_only()
+            is_loose = True
             cells, problem = _read_loosely(lines.current[0].rstrip("\n"), dialect)
         if cells is None:
             return
@@ -75,14 +88,20 @@ def read_records(text: Iterable[str], dialect: Dialect, first_number: int = 1) -
         if any('="' in line for line in lines.current):
             cells = [_GUARDED_DIGITS.sub(r"\1", cell) for cell in cells]
         if not is_blank(cells):
-            yield Record(number, cells, problem, len(lines.current))
+            yield Record(number, cells, problem, len(lines.current), is_loose)
         number += len(lines.current)
+
+
+def _keeping_plain_backslashes(lines: Iterable[str], delimiter: str) -> Iterator[str]:
+    """The csv module would drop those of C:\\new, which escape nothing."""
+    backslash = re.compile(rf'(\\[\\"\n{re.escape(delimiter)}])|\\')
+    return map(partial(backslash.sub, lambda match: match[1] or "\\\\"), lines)
 
 
 def _read_loosely(line: str, dialect: Dialect) -> tuple[list[str], str | None]:
     """Quotes that pair up within each cell are text, as in `"Great" value`, from a program that quotes nothing."""
     cells = [cell.lstrip(" ") if dialect.is_spaced else cell for cell in line.split(dialect.delimiter)]
-    if any(cell.count('"') % 2 for cell in cells if cell.startswith('"')):
-        return cells, _QUOTE_PROBLEM
+    if any(cell.count('"') % 2 or '\\"' in cell for cell in cells if cell.startswith('"')):
+        return cells, f"{_QUOTE_PROBLEM} {_QUOTE_ADVICE}"
     is_quoted = [cell.startswith('"') and cell.rstrip().endswith('"') and cell.count('"') == 2 for cell in cells]
     return [cell.rstrip()[1:-1] if quoted else cell for cell, quoted in zip(cells, is_quoted, strict=True)], None

@@ -7,7 +7,7 @@ from pathlib import Path
 from modules.store.text_files import UnusableFileError
 from modules.tables.decoding import UNDECODED_PROBLEM, TextFile, as_text_file, has_undecoded, replace_undecoded
 from modules.tables.faults import MAX_ROW_CHARACTERS, listed
-from modules.tables.signatures import is_zip, other_format, read_head
+from modules.tables.signatures import is_old_office, is_zip, other_format, read_head
 from modules.tables.table import Row, Table
 
 _SYSTEM_NAMES = ("desktop.ini", "thumbs.db", "__macosx")  # Hidden on the systems that make them.
@@ -71,7 +71,7 @@ def _natural(name: str) -> list[str | int]:
 
 def _as_text(path: Path, encoding: str | None) -> TextFile | None:
     head = read_head(path)
-    return None if is_zip(head) or other_format(head) else as_text_file(path, head, encoding)
+    return None if is_zip(head) or is_old_office(head) or other_format(head) else as_text_file(path, head, encoding)
 
 
 def _row(name: str, file: TextFile) -> Row:

@@ -7,9 +7,12 @@ from itertools import islice
 
 from modules.store.text_files import UnusableFileError
 from modules.tables.faults import check_width, listed
-from modules.tables.header import find_header
+from modules.tables.header import name_share
+from modules.tables.header_rows import column_names, header_rows
 from modules.tables.records import Record, is_blank, take_sample
-from modules.tables.table import Row, Table, column_key, tidy_name, unique_names
+from modules.tables.table import ReadOptions, Row, Table, column_key, tidy_name, unique_names
+
+_MAX_DATA_NAME_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,36 +26,68 @@ class Grid:
         return f"{'row' if self.delimiter is None else 'line'} {record.number}"
 
 
-def grid_table(grid: Grid, wanted: Sequence[str], header_row: int | None, notes: Sequence[str]) -> Table:
-    sample = take_sample(grid.records(), header_row)
-    if header_row is not None and (not sample or sample[0].number != header_row):
-        raise UnusableFileError(f"no row starts at --header-row {header_row}. Count from 1, blank rows included.")
+def grid_table(grid: Grid, wanted: Sequence[str], options: ReadOptions, notes: Sequence[str]) -> Table:
+    sample = take_sample(grid.records(), options.header_row)
+    if options.header_row is not None and (not sample or sample[0].number != options.header_row):
+        advice = "Count from 1, blank rows included."
+        raise UnusableFileError(f"no row starts at --header-row {options.header_row}. {advice}")
     if not sample:
         raise UnusableFileError("it is empty. It needs a header and rows below it.")
-    index = 0 if header_row is not None else find_header(sample, wanted)
-    header = sample[index]
-    if header.problem:
-        raise UnusableFileError(f"its header, {grid.place(header)}, cannot be read. {header.problem}")
-    check_width(len(header.cells))
-    body = _Body(grid, header, sample[index + 1 :], wanted)
-    if index:
-        title = listed([" ".join(" ".join(record.cells).split()) for record in sample[:index]])
-        where = f"The header was taken to be {grid.place(header)}; if it is not, set --header-row."
-        notes = [*notes, f"{where} Skipped above it: {title}."]
-    return Table(grid.name, list(body.columns.values()), [*notes, *body.notes], body.rows)
+    indices = header_rows(sample, wanted, options)
+    header = [sample[index] for index in indices]
+    for record in header:
+        if record.problem:
+            raise UnusableFileError(f"its header, {grid.place(record)}, cannot be read. {record.problem}")
+    names = column_names(header, wanted) if header else _numbered(grid, sample)
+    check_width(len(names))
+    body = _Body(grid, header, names, sample[indices.stop :], wanted)
+    notes = [*notes, *_header_notes(grid, sample, indices, options), *body.notes]
+    return Table(grid.name, list(body.columns.values()), notes, body.rows, is_untyped=grid.delimiter is not None)
+
+
+def _numbered(grid: Grid, sample: Sequence[Record]) -> list[str]:
+    """Names for a table without a header. A delimiter in a sentence must not add a column."""
+    if grid.delimiter is None:
+        width = max(len(record.cells) for record in sample)
+    else:
+        width = Counter(len(record.cells) for record in sample).most_common(1)[0][0]
+    used = {position for record in sample for position in record.filled()}
+    return [f"column {position + 1}" if position in used else "" for position in range(width)]
+
+
+def _header_notes(grid: Grid, sample: Sequence[Record], indices: range, options: ReadOptions) -> Iterator[str]:
+    if not indices:
+        return
+    place = grid.place(sample[indices.start])
+    if indices.start:
+        title = listed([" ".join(" ".join(record.cells).split()) for record in sample[: indices.start]])
+        where = f"The header was taken to be {place}; if it is not, set --header-row or --no-header."
+        yield f"{where} Skipped above it: {title}."
+    elif len(indices) == 1 and not options.header_row and name_share(sample[0]) <= _MAX_DATA_NAME_SHARE:
+        yield f"{place.capitalize()} was taken for the header, but looks like data. If it is, set --no-header."
+    if len(indices) > 1 and not options.header_rows:
+        yield f"The header was taken to have {len(indices)} rows, from {place} on. If it has not, set --header-rows."
 
 
 class _Body:
     """The records below the header."""
 
-    def __init__(self, grid: Grid, header: Record, sample: Sequence[Record], wanted: Sequence[str]) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        header: Sequence[Record],
+        names: Sequence[str],
+        sample: Sequence[Record],
+        wanted: Sequence[str],
+    ) -> None:
         self._grid = grid
         self._header = header
-        self._width = len(header.cells)
+        self._names = names
+        self._width = len(names)
         widths = Counter(len(record.cells) for record in sample).most_common(1)
         # Some programs end every row but the header with a delimiter.
         self._padded_width = max(self._width, widths[0][0]) if widths else self._width
-        self._named = {position for position, name in enumerate(header.cells) if tidy_name(name)}
+        self._named = {position for position, name in enumerate(names) if tidy_name(name)}
         self.notes: list[str] = []
         self.columns = self._name_columns(sorted(self._named | self._survey()))
         keys = set(map(column_key, wanted))
@@ -61,12 +96,20 @@ class _Body:
     def rows(self) -> Iterator[Row]:
         for record in self._records():
             if not self._is_header_again(record):
-                cells = record.cells
-                values = {name: cells[at] if at < len(cells) else "" for at, name in self.columns.items()}
-                yield Row(self._grid.place(record), values, record.problem or self._misfit(record))
+                sources = self._sources(record)
+                values = {name: record.cell(at) for name, at in sources.items()}
+                typed = {name: record.typed[at] for name, at in sources.items() if at in record.typed}
+                yield Row(self._grid.place(record), values, record.problem or self._misfit(record), typed)
+
+    def _sources(self, record: Record) -> dict[str, int]:
+        """Where each column's value is. A cell that is merged across serves all, unless it is a heading by itself."""
+        spans = record.spans if record.spans and len(record.filled()) > 1 else {}
+        starts = {at: start for start, last in spans.items() for at in range(start, last + 1)}
+        return {name: starts.get(at, at) for at, name in self.columns.items()}
 
     def _records(self) -> Iterator[Record]:
-        return (record for record in self._grid.records() if record.number > self._header.number)
+        last = self._header[-1].number if self._header else 0
+        return (record for record in self._grid.records() if record.number > last)
 
     def _survey(self) -> set[int]:
         """Takes the notes, and gives the positions that hold values."""
@@ -86,14 +129,16 @@ class _Body:
         return used
 
     def _name_columns(self, positions: Sequence[int]) -> dict[int, str]:
-        given = [tidy_name(self._header.cells[at]) if at < self._width else "" for at in positions]
+        given = [tidy_name(self._names[at]) if at < self._width else "" for at in positions]
+        if not self._header:
+            return {at: f"column {at + 1}" for at in positions}
         names = unique_names(given)
         if made_up := [name for name, old in zip(names, given, strict=True) if name != old]:
             self.notes.append(f"Columns with a blank or repeated name are called {listed(made_up)}.")
         return dict(zip(positions, names, strict=True))
 
     def _is_header_again(self, record: Record) -> bool:
-        return len(self._named) > 1 and record.cells == self._header.cells
+        return len(self._named) > 1 and any(record.cells == row.cells for row in self._header)
 
     def _doubt(self, record: Record) -> str | None:
         """What may be a fault, though the row can be read."""
@@ -107,11 +152,11 @@ class _Body:
         if len(record.cells) > self._padded_width:
             return "has more cells than the header. The last ones are empty, and were left out."
         if record.num_lines > 1 and self._width == 1:
-            return "has a quoted cell of several lines. If they are rows, remove the stray quote."
+            return "has a quoted cell of several lines. If they are rows with a stray quote, set --quotes none."
         if record.num_lines > 1:
             lines = delimiter.join(record.cells).split("\n")
             if all(line.count(delimiter) >= self._width - 1 for line in lines):
-                return "has a quoted cell whose lines look like rows. If they are, remove the stray quote."
+                return "has a quoted cell whose lines look like rows. If it is a stray quote, set --quotes none."
         return None
 
     def _overflows(self, record: Record) -> bool:

@@ -6,7 +6,9 @@ from datetime import datetime, time, timedelta
 from decimal import Decimal
 
 from openpyxl.styles.numbers import BUILTIN_FORMATS
-from openpyxl.utils.datetime import from_excel, from_ISO8601
+from openpyxl.utils.datetime import WINDOWS_EPOCH, from_excel, from_ISO8601
+
+from modules.tables.table import TypedCell
 
 _ASIAN_DATE_IDS = (*range(27, 37), *range(50, 59))
 _DURATION = re.compile(r"\[(h+|m+|s+)\]", re.IGNORECASE)
@@ -30,7 +32,7 @@ def number_text(value: str, code: str, epoch: datetime) -> str:
     signs = _signs(code)
     if _DURATION.search(code):
         return _duration(number * 86_400)
-    if re.search("[dmyhs]", signs) and not re.search(r"#|(?<![.0])0", signs):  # Not "0 USD", but "ss.00".
+    if _is_moment(signs):
         try:
             return _moment(from_excel(number, epoch), signs)
         except (OverflowError, ValueError):  # No date: a number in a column that is formatted for dates.
@@ -38,6 +40,16 @@ def number_text(value: str, code: str, epoch: datetime) -> str:
     if "%" in signs:
         return _padded(exact.scaleb(2), signs) + "%"
     return _as_code(exact, code.partition(";")[0]) or _padded(exact, signs)
+
+
+def typed_number(value: str, code: str, epoch: datetime) -> TypedCell | None:
+    """For a workbook whose days count from 1900. None for a number that only text can hold."""
+    number = float(value)
+    if not math.isfinite(number) or (value.lstrip("-").isdecimal() and abs(number) >= 10**15):
+        return None
+    if epoch != WINDOWS_EPOCH and number >= 1 and _is_moment(_signs(code)) and not _DURATION.search(code):
+        number += (epoch - WINDOWS_EPOCH).days
+    return TypedCell(number, code)
 
 
 def date_text(value: str, code: str) -> str:
@@ -48,6 +60,10 @@ def date_text(value: str, code: str) -> str:
 def _signs(code: str) -> str:
     """The part of a format that is for positive numbers, without its literal text."""
     return _LITERAL.sub("", code).partition(";")[0].lower()
+
+
+def _is_moment(signs: str) -> bool:
+    return bool(re.search("[dmyhs]", signs)) and not re.search(r"#|(?<![.0])0", signs)  # Not "0 USD", but "ss.00".
 
 
 def _plain(number: Decimal) -> str:

@@ -7,16 +7,20 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from modules.store.text_files import UnusableFileError
+from modules.tables.calamine_workbook import LoadedWorkbook
 from modules.tables.decoding import TextFile, as_text_file, check_encoding, replace_undecoded
 from modules.tables.delimited import open_delimited
-from modules.tables.faults import reporting_faults
+from modules.tables.faults import MAX_ROW_CHARACTERS, reporting_faults
 from modules.tables.folder import open_folder
-from modules.tables.json_lines import open_json_lines
+from modules.tables.json_rows import open_json_document, open_json_lines
 from modules.tables.sheets import open_sheet
-from modules.tables.signatures import is_zip, other_format, read_head
-from modules.tables.table import ReadOptions, Table
+from modules.tables.signatures import is_old_office, is_zip, other_format, read_head
+from modules.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions, Table
+from modules.tables.workbook import Workbook
+from modules.tables.xlsx_parts import open_parts
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_HEADER_OPTIONS = ("header_row", "header_rows", "no_header")
 _SAVE_AS = "Save it as XLSX, CSV or JSON Lines."
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|\]|\n)")
@@ -25,7 +29,10 @@ _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table|meta)\b", re.IGNORECASE)
 
 
 def open_table(path: Path, wanted: Sequence[str] = (), options: ReadOptions = ReadOptions()) -> Table:  # noqa: B008
-    """`wanted` are column names that help to find the header and the delimiter. The table may lack them."""
+    """`wanted` are column names that help to find the header and the delimiter. The table may lack them.
+
+    It reads the file, so call it outside of the event loop.
+    """
     name = replace_undecoded(path.name or str(path))
     with reporting_faults(name):
         table, used_options = _open(path, wanted, options)
@@ -39,6 +46,7 @@ def open_table(path: Path, wanted: Sequence[str] = (), options: ReadOptions = Re
 
 def _open(path: Path, wanted: Sequence[str], options: ReadOptions) -> tuple[Table, tuple[str, ...]]:
     """With the options that its format has."""
+    _check_options(options)
     encoding = check_encoding(options.encoding) if options.encoding else None
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
@@ -46,23 +54,42 @@ def _open(path: Path, wanted: Sequence[str], options: ReadOptions) -> tuple[Tabl
     if not stat.S_ISREG(mode):
         raise UnusableFileError("it is a pipe or a device, which cannot be read twice. Save it to a file first.")
     head = read_head(path)
-    if is_zip(head):
-        return open_sheet(path, wanted, options), ("sheet", "header_row")
+    if is_zip(head) or is_old_office(head):
+        book = Workbook(path) if is_zip(head) and _is_xlsx(path) else LoadedWorkbook(path)
+        return open_sheet(path.name, book, wanted, options), ("sheet", *_HEADER_OPTIONS)
     if kind := other_format(head):
         raise UnusableFileError(f"it is {kind}. {_SAVE_AS}")
     if (file := as_text_file(path, head, encoding)) is None:
         raise UnusableFileError(f"it is a binary file. {_SAVE_AS} If it is text, set --encoding.")
-    if _is_json_lines(file, head):
-        return open_json_lines(file, wanted), ("encoding",)
-    return open_delimited(file, wanted, options), ("encoding", "delimiter", "header_row")
-
-
-def _is_json_lines(file: TextFile, head: bytes) -> bool:
     start = head.decode(file.encoding, "replace").lstrip("\ufeff").replace("\r", "\n")
     if _MARKUP.match(start):
         raise UnusableFileError(f"it is HTML or XML. Open it in a spreadsheet. {_SAVE_AS}")
-    if _JSON_ARRAY.match(start):
-        raise UnusableFileError("it is one JSON array. Write an object on each line, as `jq -c '.[]' FILE` does.")
-    if _SPREAD_OBJECT.match(start):
-        raise UnusableFileError("its JSON spans several lines. Write an object on each line, as `jq -c . FILE` does.")
-    return file.path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match(start) is not None
+    if _is_json_document(file, start):
+        return open_json_document(file, wanted), ("encoding",)
+    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match(start):
+        return open_json_lines(file, wanted), ("encoding",)
+    return open_delimited(file, wanted, options), ("encoding", "delimiter", "quotes", *_HEADER_OPTIONS)
+
+
+def _check_options(options: ReadOptions) -> None:
+    if options.quotes and options.quotes not in QUOTES:
+        raise UnusableFileError(f"--quotes {options.quotes[:20]!r} is unknown. Give one of {', '.join(QUOTES)}.")
+    if options.header_rows is not None and not 1 <= options.header_rows <= MAX_HEADER_ROWS:
+        raise UnusableFileError(f"--header-rows must be from 1 to {MAX_HEADER_ROWS}.")
+    if options.no_header and (options.header_row or options.header_rows):
+        raise UnusableFileError("--no-header does not go with --header-row or --header-rows. Leave one out.")
+
+
+def _is_xlsx(path: Path) -> bool:
+    with open_parts(path) as parts:
+        return not (parts.has("content.xml") or parts.has("xl/workbook.bin"))
+
+
+def _is_json_document(file: TextFile, start: str) -> bool:
+    if _JSON_ARRAY.match(start) or _SPREAD_OBJECT.match(start):
+        return True
+    if file.path.suffix.lower() != ".json" or not start.lstrip().startswith(("[", "{")):
+        return False
+    with file.open() as stream:  # JSON Lines are often named .json too.
+        stream.readline(MAX_ROW_CHARACTERS)
+        return not stream.read(1000).lstrip().startswith("{")

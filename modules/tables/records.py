@@ -1,7 +1,9 @@
 """The rows of a CSV file or a sheet, before it is known which is the header."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from modules.tables.table import TypedCell
 
 _SAMPLE_RECORDS = 200
 _SAMPLE_CHARACTERS = 2_000_000
@@ -16,6 +18,13 @@ class Record:
     cells: list[str]
     problem: str | None = None
     num_lines: int = 1
+    is_loose: bool = False  # Its quotes break the rules of the dialect.
+    typed: Mapping[int, TypedCell] = field(default_factory=dict)
+    spans: Mapping[int, int] = field(default_factory=dict)  # The last position of each cell that is merged across.
+    from_above: frozenset[int] = frozenset()  # The positions of cells that are merged down into this row.
+
+    def cell(self, position: int) -> str:
+        return self.cells[position] if position < len(self.cells) else ""
 
     def filled(self) -> list[int]:
         """The positions of the cells that hold something."""

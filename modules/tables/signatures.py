@@ -4,7 +4,6 @@ from pathlib import Path
 
 _HEAD_BYTES = 8192
 _OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an old Excel file (.xls), or one that is locked with a password",
     b"%PDF-": "a PDF",
     b"{\\rtf": "an RTF document",
     b"PAR1\x15": "a Parquet file",
@@ -25,6 +24,11 @@ def read_head(path: Path) -> bytes:
 
 def is_zip(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def is_old_office(head: bytes) -> bool:
+    """As an XLS file is, and any Office file that has a password."""
+    return head.startswith(b"\xd0\xcf\x11\xe0")
 
 
 def other_format(head: bytes) -> str | None:

@@ -2,17 +2,25 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, time, timedelta
+from typing import Any, NamedTuple
 
 from modules.tables.faults import reporting_faults
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".ndjson")
-# How a quotation mark inside a quoted cell is written: as "", as \", or not at all since no cell is quoted.
-QUOTES = ("doubled", "backslash", "none")
+# A quotation mark in a quoted cell is "" or \"; or cells are in 'single' quotes; or no cell is quoted.
+QUOTES = ("doubled", "backslash", "single", "none")
 MAX_HEADER_ROWS = 5
 _NO_WIDTH = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
+
+
+class TypedCell(NamedTuple):
+    """A cell that is not text, as a sheet holds it."""
+
+    value: float | date | time | timedelta
+    number_format: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Row:
     place: str  # "line 12", "row 7" or the file's name, for messages.
     values: dict[str, Any]  # JSON-able, keyed by column in order.
     problem: str | None = None  # This row alone could not be read.
+    typed: Mapping[str, TypedCell] = field(default_factory=dict)  # What some of the values are the text of.
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Table:
     columns: Sequence[str]
     notes: Sequence[str]  # Short sentences on what was guessed or skipped.
     read_rows: Callable[[], Iterable[Row]]
+    is_untyped: bool = False  # As a CSV file is, which cannot tell a number from text.
 
     def rows(self) -> Generator[Row, None, None]:
         """Streams the rows, from the start at each call."""

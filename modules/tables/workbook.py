@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from openpyxl.utils import column_index_from_string, get_column_letter
-from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601
 
 from modules.tables.faults import check_width
-from modules.tables.number_formats import built_in_format, date_text, number_text
+from modules.tables.merged_cells import Merge, sorted_merges, with_merges
+from modules.tables.number_formats import built_in_format, date_text, number_text, typed_number
 from modules.tables.records import Record, is_blank
+from modules.tables.table import TypedCell
 from modules.tables.xlsx_parts import Parts, open_parts
 
 MAX_SHEET_BYTES = 4096 * 2**20
 MAX_SHARED_STRING_BYTES = 1024 * 2**20
 _MAX_FORMAT_CHARACTERS = 255  # As in Excel.
 _TRUE = ("1", "true")
+_MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})([0-9]{1,7}):([A-Z]{1,3})([0-9]{1,7})""")
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 
 
@@ -36,6 +39,7 @@ class Workbook:
         self._path = path
         self._epoch = WINDOWS_EPOCH
         self._is_uncalculated = False
+        self._merges: dict[Sheet, list[Merge]] = {}
         self.sheets: list[Sheet] = []
         with open_parts(path) as parts:
             main_part = parts.workbook()
@@ -47,6 +51,12 @@ class Workbook:
             self._strings = _read_strings(parts, by_kind["sharedStrings"]) if "sharedStrings" in by_kind else []
 
     def records(self, sheet: Sheet) -> Iterator[Record]:
+        if sheet not in self._merges:
+            with open_parts(self._path) as parts:
+                self._merges[sheet] = sorted_merges(map(_merge, parts.find_all(sheet.part, _MERGE, MAX_SHEET_BYTES)))
+        return with_merges(self._stored_records(sheet), self._merges[sheet])
+
+    def _stored_records(self, sheet: Sheet) -> Iterator[Record]:
         """The sheet's own record of its size is often wrong, so it is not looked at."""
         number = 0
         with open_parts(self._path) as parts:
@@ -70,13 +80,15 @@ class Workbook:
 
     def _record(self, number: int, row: Any) -> Record:
         cells: list[str] = []
+        typed = {}
         problem = None
         column = 0
         for cell in row.iterchildren("{*}c"):
             address = cell.get("r")
             column = column_index_from_string(address.rstrip("0123456789")) if address else column + 1
             check_width(column)
-            if (text := self._text(cell)) is None:
+            text, typed_cell = self._read(cell)
+            if text is None:
                 problem = (
                     f"The formula in {get_column_letter(column)}{number} has no stored value. "
                     "Open the file in a spreadsheet, and save it again."
@@ -84,29 +96,38 @@ class Workbook:
             elif text:
                 cells += [""] * (column - len(cells))
                 cells[column - 1] = text
-        return Record(number, cells, problem)
+                if typed_cell:
+                    typed[column - 1] = typed_cell
+        return Record(number, cells, problem, typed=typed)
 
-    def _text(self, cell: Any) -> str | None:
-        """None for a formula that was never calculated."""
+    def _read(self, cell: Any) -> tuple[str | None, TypedCell | None]:
+        """The text is None for a formula that was never calculated."""
         kind = cell.get("t", "n")
         children = {child.tag.rpartition("}")[2]: child for child in cell.iterchildren("*")}
         if "is" in children:
-            return _rich_text(children["is"])
+            return _rich_text(children["is"]), None
         value: str = children["v"].text or "" if "v" in children else ""
         if "f" in children:
             is_placeholder = self._is_uncalculated and value == "0"  # As XlsxWriter leaves it.
             if is_placeholder or not (value or (kind == "str" and "v" in children)):
-                return None
+                return None, None
         if not value:
-            return ""
+            return "", None
         if kind == "s":
-            return self._strings[int(value)]
+            return self._strings[int(value)], None
         if kind == "b":
-            return "TRUE" if value in _TRUE else "FALSE"
+            return "TRUE" if value in _TRUE else "FALSE", TypedCell(value in _TRUE, "General")
         code = self._formats.get(cell.get("s", "0"), "General")
         if kind == "d":
-            return date_text(value, code)
-        return number_text(value, code, self._epoch) if kind == "n" else _unescape(value)
+            return date_text(value, code), TypedCell(from_ISO8601(value), code)
+        if kind == "n":
+            return number_text(value, code, self._epoch), typed_number(value, code, self._epoch)
+        return _unescape(value), None
+
+
+def _merge(found: re.Match[bytes]) -> Merge:
+    first, last = (column_index_from_string(letters.decode()) - 1 for letters in found.group(1, 3))
+    return Merge(int(found[2]), int(found[4]), first, last)
 
 
 def _read_formats(parts: Parts, part: str) -> dict[str, str]:

@@ -28,7 +28,7 @@ def max_rows(path: Path) -> int | None:
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Rows) -> list[str]:
-    """Returns warnings. A cell is None, text, a truth value or a number."""
+    """Returns warnings. A cell is None, text, a truth value or a number; in XLSX also a TypedCell."""
     suffix = path.suffix.lower()
     if suffix not in (*_DELIMITERS, ".xlsx"):
         message = f"{path.name} cannot be written as a table. End its name with .csv, .tsv or .xlsx."

@@ -118,9 +118,8 @@ def test_an_unclosed_quote_is_given_up_at_the_limit_and_many_stop_the_file(opene
 
 
 def test_rows_between_two_stray_quotes_are_told_of(opened):
-    assert "runs on to line 3" in problems(opened('id,text\n1,"Big\n2",small\n3,a\n4,b\n'))["line 2"]
-    (note,) = opened('id,text\n1,"Big\n2,small\n3,TV 55"\n').notes
-    assert "Line 2 has a quoted cell whose lines look like rows" in note
+    table = opened('id,text\n1,"Big\n2",small\n3,"a, b"\n4,"b, c"\n')
+    assert "runs on to line 3" in problems(table)["line 2"]
 
 
 def test_a_program_that_quotes_nothing_keeps_its_quotes(opened):
@@ -165,6 +164,9 @@ def test_options_replace_the_guesses(opened):
         ("a\nb\n", {"header_row": 0}, "--header-row 0"),
         ("a\nb\n", {"delimiter": "ab"}, "--delimiter 'ab'"),
         ("a\nb\n", {"encoding": "hex"}, "--encoding 'hex'"),
+        ("a\nb\n", {"quotes": "odd"}, "--quotes 'odd'"),
+        ("a\nb\n", {"header_rows": 0}, "--header-rows must"),
+        ("a\nb\n", {"no_header": True, "header_row": 2}, "does not go with"),
         ('"a\n', {}, "its header, line 1"),
         ("a," * 20_000, {}, "16,384 columns"),
     ],

@@ -1,9 +1,10 @@
+import json
 import os
 
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.tables import folder
+from modules.tables import folder, json_rows
 from modules.tables.reading import open_table
 from tests.support.tables import problems, raw_workbook, values, zipped
 
@@ -26,6 +27,29 @@ def test_a_bad_json_line_is_that_rows_problem(opened):
     assert "no key 'text'" in found["line 4"]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_json_array_has_a_row_for_each_item(opened, indent, is_wrapped):
+    items = [{"id": 10**20, "text": "Süß"}, {"id": 1.5, "text": "b"}]
+    text = json.dumps({"total": 2, "items": items} if is_wrapped else items, indent=indent, ensure_ascii=False)
+    table = opened(text.encode("utf-16"), ["text"], name="in.json")
+    assert (values(table), len(table.notes)) == (items, is_wrapped)
+
+
+def test_an_item_may_be_a_text_and_anything_else_is_its_rows_problem(opened, monkeypatch):
+    table = opened('["a", 5, {"text": "b"}]', name="in.json")
+    assert ([row.values["text"] for row in table.rows()], list(problems(table))) == (["a", None, "b"], ["item 2"])
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_BYTES", 4)
+    with pytest.raises(GramaryeError, match="too large"):
+        opened('["a"]', name="in.json")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_json_lines_may_be_named_json(opened, count):
+    row = {"text": "a", "tags": [{"name": "b"}]}
+    assert values(opened(f"{json.dumps(row)}\n" * count, ["text"], name="in.json")) == [row] * count
+
+
 @pytest.mark.parametrize(
     ("content", "name"),
     [
@@ -41,14 +65,15 @@ def test_content_counts_for_more_than_the_suffix(opened, content, name):
 
 
 OTHER_FORMATS = {
-    "old Excel file": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500),
-    "OpenDocument": zipped({"content.xml": "<a/>"}),
+    "has a password": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500),
+    "no workbook": zipped({"content.xml": "<a/>"}),
     "ZIP archive": zipped({"in.csv": "a\n1\n"}),
     "gzip": b"\x1f\x8b\x08" + bytes(20),
     "binary file": bytes(range(256)),
     "HTML": "<html><table></table></html>",
-    "JSON array": '[\n  {"text": "a"}\n]',
-    "spans several lines": '{\n  "text": "a"\n}',
+    "array is empty": "[]",
+    "not valid JSON .*line 3": '[\n  {"text": "a"},\n]',
+    "belong in an array": '{\n  "text": "a"\n}\n{\n  "text": "b"\n}',
     "name it .csv": "id,text\n1,a\n",
     "empty": "\n",
 }

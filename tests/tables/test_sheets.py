@@ -1,14 +1,18 @@
 import io
+import zipfile
 from datetime import date, datetime, time, timedelta
+from pathlib import Path
 
 import openpyxl
 import pytest
 from openpyxl.utils.datetime import MAC_EPOCH
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.tables import sheets, workbook, xlsx_parts
-from tests.support.tables import problems, raw_workbook, values
+from modules.tables import merged_cells, sheets, workbook, xlsx_parts
+from modules.tables.reading import open_table
+from tests.support.tables import problems, raw_workbook, values, zipped
 
+FILES = Path(__file__).parent / "files"
 DATA = [["id", "text"], [1, "Good"], [2, "Bad"]]
 SHOWN = [
     (5.0, "General", "5"),
@@ -131,5 +135,102 @@ def test_a_zip_bomb_is_refused(opened, monkeypatch, module, limit, words):
     ids=["cut off", "bad XML", "no such string"],
 )
 def test_damage_is_named(opened, data):
-    with pytest.raises(GramaryeError, match="damaged XLSX"):
+    with pytest.raises(GramaryeError, match="damaged workbook"):
         opened(data)
+
+
+@pytest.mark.parametrize("name", ["orders.xls", "orders.ods"])
+def test_xls_and_ods_are_read_whatever_their_suffix(opened, name):
+    table = opened((FILES / name).read_bytes(), name="in.xlsx")
+    assert values(table) == [
+        {"product": "Süß", "code": "007", "count": "2", "day": "2024-03-05"},
+        {"product": "Süß", "code": "12", "count": "1.5", "day": "2024-03-06"},
+    ]
+    assert {name: cell.value for name, cell in next(table.rows()).typed.items()} == {
+        "count": 2,
+        "day": date(2024, 3, 5),
+    }
+
+
+def test_an_ods_file_that_repeats_a_cell_without_end_is_refused(opened):
+    with zipfile.ZipFile(FILES / "orders.ods") as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    blank = b'<table:table-cell table:number-columns-repeated="1024"/>'
+    assert blank in parts["content.xml"]
+    parts["content.xml"] = parts["content.xml"].replace(
+        blank, blank[:-2] + b' office:value-type="float" office:value="1"/>'
+    )
+    with pytest.raises(GramaryeError, match="Save it as XLSX or CSV"):
+        opened(zipped(parts))
+
+
+def merged(rows, *ranges):
+    book = book_of(One=rows)
+    for cells in ranges:
+        book["One"].merge_cells(cells)
+    return saved(book)
+
+
+def test_a_cell_that_is_merged_down_is_in_each_of_its_rows():
+    rows = values(open_table(FILES / "merged_down.xlsx"))
+    assert [row["product"] for row in rows] == ["Kettle", "Kettle", "Umbrella"]
+
+
+def test_a_cell_that_is_merged_across_is_in_each_named_column_unless_it_is_a_heading(opened):
+    rows = [["id", "a", "b"], ["Kitchen"], [1, "both"], [2, "x", "y"], [3, "tall", "too"], []]
+    table = opened(merged(rows, "A2:C2", "B3:D3", "A5:A6", "B5:B6", "C5:C6"))
+    expected = [["Kitchen", "", ""], ["1", "both", "both"], ["2", "x", "y"], ["3", "tall", "too"]]
+    assert [list(row.values()) for row in values(table)] == expected
+
+
+def test_merged_cells_have_limits(opened, monkeypatch):
+    monkeypatch.setattr(merged_cells, "MAX_ROW_CHARACTERS", 10)
+    with pytest.raises(GramaryeError, match="merged cells of row 2"):
+        opened(merged(DATA, "B2:D2"))
+    monkeypatch.setattr(merged_cells, "MAX_MERGES", 1)
+    with pytest.raises(GramaryeError, match="limit of 1 merged"):
+        opened(merged(DATA, "B2:C2", "B3:C3"))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "options", "middle"),
+    [
+        ((), {}, ["Customer Name", "Customer City"]),
+        (["complaint", "customer city"], {}, ["Customer Name", "Customer City"]),
+        (["city"], {}, ["Customer Name", "City"]),
+        ((), {"header_row": 3}, ["Customer Name", "Customer City"]),
+        ((), {"header_rows": 2}, ["Customer Name", "Customer City"]),
+        ((), {"header_row": 4}, ["Name", "City"]),
+    ],
+)
+def test_a_header_of_two_rows_names_each_column_once(opened, wanted, options, middle):
+    table = opened((FILES / "two_row_header.xlsx").read_bytes(), wanted, **options)
+    assert table.columns == ["Ticket", *middle, "Complaint"]
+    assert [list(row.values()) for row in values(table)] == [
+        ["T1", "Ana", "Ghent", "Lid broke"],
+        ["T2", "Bo", "Oslo", "Too loud"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "ranges", "columns"),
+    [
+        ([["Report"], ["id", "a", "b"]], ["A1:C1"], ["id", "a", "b"]),
+        ([["id", "Name"]], ["B1:C1"], ["id", "Name", "column 3"]),
+        ([[None, "Sales"], ["id", "a", "b"]], ["B1:C1"], ["id", "Sales a", "Sales b"]),
+        ([["id", "Sales"], [None, 2023, 2024]], ["B1:C1"], ["id", "Sales 2023", "Sales 2024"]),
+        (
+            [["id", "Sales"], [None, "Q1"], [None, "a", "b"]],
+            ["A1:A3", "B1:C1", "B2:C2"],
+            ["id", "Sales Q1 a", "Sales Q1 b"],
+        ),
+    ],
+)
+def test_groups_of_columns_are_told_from_titles_and_from_data(opened, header, ranges, columns):
+    table = opened(merged([*header, [1, "Ana", "Berg"], [2, "Bo", "Lund"]], *ranges))
+    assert (table.columns, len(values(table))) == (columns, 2)
+
+
+def test_a_sheet_may_have_no_header(opened):
+    table = opened(saved(book_of(One=[[None, 1, "Good"], [None, 2, "Bad"]])), no_header=True)
+    assert values(table) == [{"column 2": "1", "column 3": "Good"}, {"column 2": "2", "column 3": "Bad"}]
