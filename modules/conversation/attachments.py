@@ -1,11 +1,11 @@
 """The text of a file that is attached to a message. A hostile file can be slow to parse: call it in a sandbox."""
 
-import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
-import pypdf
-
+from modules.conversation.pdf_files import read_pdf
 from modules.conversation.word_files import read_docx
 from modules.store.text_files import UnusableFileError, decode_text, reporting_unusable
 
@@ -16,64 +16,81 @@ _PICTURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*|....ftyp(hei|avi|mif)", re.S
 )
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Also the wrapper of a DOCX with a password.
-_CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19]")
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
 
 
+class Reading(NamedTuple):
+    text: str
+    warning: str = ""  # What was not read, for the user. The text tells the model at each place.
+
+
 def read_attachment(file_name: str, data: bytes) -> str:
+    return read_with_warning(file_name, data).text
+
+
+def read_with_warning(file_name: str, data: bytes) -> Reading:
     """The content decides how it is read, not the ending."""
     with reporting_unusable(file_name):
         if len(data) > MAX_ATTACHMENT_BYTES:
             raise UnusableFileError(f"it is larger than the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB. Attach a part.")
-        text = _joined(_read_pieces(file_name.lower(), data))
-        if not text.strip():
+        reading = _read(file_name, data)
+        if not reading.text.strip():
             raise UnusableFileError("it has no text. Check that it is the right file.")
-    return text
+    return reading
 
 
-def _read_pieces(file_name: str, data: bytes) -> Iterable[str]:
+def _read(file_name: str, data: bytes) -> Reading:
     if _PICTURE.match(data):
         raise UnusableFileError(f"it is a picture, and models here read only text. {_KINDS}")
     if data.startswith(_OLD_OFFICE):
         raise UnusableFileError("it has a password or is in an old Office format. Save it as DOCX or PDF without one.")
     if data.startswith(b"PK\3\4"):
-        return read_docx(data)
-    if _PDF.match(data) or (file_name.endswith(".pdf") and b"%PDF-" in data[:1024]):
-        return _read_pdf(data)
-    if data and file_name.endswith((".pdf", ".docx")):
+        return Reading(_joined([read_docx(data)]))
+    if _PDF.match(data) or (file_name.lower().endswith(".pdf") and b"%PDF-" in data[:1024]):
+        return _read_pages(file_name, data)
+    if data and file_name.lower().endswith((".pdf", ".docx")):
         raise UnusableFileError("it is damaged, or not what its ending says. Download or export it again.")
-    return [_read_text(data)]
+    return Reading(_joined([_read_text(data)]))
 
 
 def _read_text(data: bytes) -> str:
-    start = data[:8192]
-    is_wide = start.startswith((b"\xff\xfe", b"\xfe\xff")) or start[:16].count(0) == len(start[:16]) // 2 > 0
-    if not is_wide and len(_CONTROL.findall(start)) > len(start) // 100:
+    try:
+        text = decode_text(data)
+    except UnusableFileError as error:
+        raise UnusableFileError(f"it is a binary file, or its text is damaged. {_KINDS}") from error
+    if "\0" in text or len(_CONTROL.findall(text)) > len(text) // 100:
         raise UnusableFileError(f"it is a binary file. {_KINDS}")
-    text = decode_text(data)
-    if "\0" in text:
-        raise UnusableFileError(f"it is a binary file, or UTF-16 without a byte order mark. {_KINDS}")
     return text
 
 
-def _read_pdf(data: bytes) -> Iterator[str]:
-    has_text = False
-    try:
-        reader = pypdf.PdfReader(io.BytesIO(data))
-        if reader.is_encrypted and not reader.decrypt(""):  # Many only forbid changes, and open with no password.
-            raise UnusableFileError("it is encrypted. Save a copy without the password.")
-        for page in reader.pages:
-            if text := page.extract_text().strip():
-                yield f"\n{text}" if has_text else text
-                has_text = True
-    except UnusableFileError:
-        raise
-    except pypdf.errors.LimitReachedError as error:
-        raise UnusableFileError("it unpacks to far more than a document needs. Print it to a new PDF.") from error
-    except Exception as error:  # pypdf lets errors of any type escape from a damaged file.
-        raise UnusableFileError(f"it is a damaged PDF ({str(error)[:200]}). Download or export it again.") from error
-    if not has_text:
+def _read_pages(file_name: str, data: bytes) -> Reading:
+    empty: list[int] = []
+    pictures: list[int] = []
+    with_text: list[int] = []
+
+    def pieces() -> Iterator[str]:
+        for number, page in enumerate(read_pdf(data), 1):
+            (with_text if page.text else empty).append(number)
+            if number > 1:
+                yield ""
+            if page.is_stamped_picture:
+                pictures.append(number)
+                yield f"[Page {number} has little text beside a picture, which could not be read.]"
+            yield page.text or f"[Page {number} has no text. It may be a scan, which could not be read.]"
+
+    text = _joined(pieces())
+    if not with_text:
         raise UnusableFileError("it has no text, so it is probably a scan. Run OCR on it first.")
+    gaps = {"no text": empty, "little text beside a picture": pictures}
+    found = ", and ".join(f"{what} on {_pages(numbers)}" for what, numbers in gaps.items() if numbers)
+    return Reading(text, found and f"{file_name} has {found}. The model cannot read a scan: run OCR on it first.")
+
+
+def _pages(numbers: Sequence[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    spans = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"page{'s' * (len(numbers) > 1)} {spans}"
 
 
 def _joined(pieces: Iterable[str]) -> str:

@@ -1,59 +1,11 @@
-import io
-import zipfile
-
-import docx
-import pypdf
 import pytest
-from docx.oxml import parse_xml
-from docx.oxml.ns import nsdecls
-from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from modules.contracts.errors import GramaryeError
-from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_attachment
+from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_attachment, read_with_warning
 from tests.support.cards import picture
+from tests.support.documents import archive, form_field, paragraph, pdf, pdf_form, run, word_file
 
 TEXT = "Grüße\n\tto you\n"
-
-
-def named(**values):
-    return DictionaryObject(
-        {NameObject(f"/{key}"): NameObject(value) if isinstance(value, str) else value for key, value in values.items()}
-    )
-
-
-def pdf(*texts, password=None):
-    writer, output = pypdf.PdfWriter(), io.BytesIO()
-    for text in texts:
-        page, stream = writer.add_blank_page(200, 200), DecodedStreamObject()
-        page[NameObject("/Resources")] = named(Font=named(F=named(Subtype="/Type1", BaseFont="/Helvetica")))
-        stream.set_data(f"BT /F 12 Tf ({text}) Tj ET".encode())
-        page.replace_contents(stream)
-    if password is not None:
-        writer.encrypt(password, "owner", algorithm="AES-128")
-    writer.write(output)
-    return output.getvalue()
-
-
-def word_file():
-    document, output = docx.Document(), io.BytesIO()
-    paragraph = document.add_paragraph("Before")
-    paragraph.paragraph_format.tab_stops.add_tab_stop(1000)
-    for change, tag in (("del", "delText"), ("ins", "t")):
-        xml = f"<w:{change} {nsdecls('w')}><w:r><w:tab/><w:{tag}>{change}</w:{tag}></w:r></w:{change}>"
-        paragraph._p.append(parse_xml(xml))
-    table = document.add_table(2, 2)
-    table.cell(0, 0).merge(table.cell(0, 1)).text = "Head"
-    table.cell(1, 0).text, table.cell(1, 1).text = "a", "b\nc"
-    document.add_paragraph("After")
-    document.save(output)
-    return output.getvalue()
-
-
-def archive(name, size):
-    output = io.BytesIO()
-    with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
-        file.writestr(name, bytes(size))
-    return output.getvalue()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -64,11 +16,75 @@ def test_text_as_people_save_it(file, line_end, encoding):
 
 @pytest.mark.parametrize(("file", "password"), [("a.PDF", None), ("download", None), ("locked.pdf", "")])
 def test_a_pdf(file, password):
-    assert read_attachment(file, pdf("One", "", "Two", password=password)) == "One\n\nTwo"
+    assert read_attachment(file, pdf("One", "Two", password=password)) == "One\n\nTwo"
 
 
-def test_a_docx_in_reading_order():
-    assert read_attachment("a.DOCX", word_file()) == "Before\tins\n| Head |\n| a | b c |\nAfter"
+def test_pages_without_text_are_named_to_the_model_and_the_user():
+    text, warning = read_with_warning("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
+    assert [line[:20] for line in text.split("\n") if line] == [
+        *("One", "[Page 2 has no text.", "[Page 3 has no text.", "Four", "[Page 5 has no text."),
+        *("[Page 6 has little t", "Scanned by an app"),
+    ]
+    assert warning.startswith("a.pdf has no text on pages 2 to 3, 5, and little text beside a picture on page 6.")
+    assert read_with_warning("a.pdf", pdf("One", "Two")).warning == ""
+
+
+def test_a_forms_answers_follow_their_page():
+    assert read_attachment("a.pdf", pdf_form()).split("\n") == [
+        *("Application", "Your name: Zoë", "home.city: Bergen", "agrees: Yes", "smokes: not ticked", "size: Large"),
+        *(
+            "country: Norway",
+            "days: Monday, Friday",
+            "Written on the page: 4 May",
+            "Comment: Is this right?",
+            "",
+            "Two",
+        ),
+    ]
+
+
+def test_the_answers_of_an_xfa_form():
+    datasets = b'<x:datasets xmlns:x="urn:x"><x:data><form><city>Bergen</city><zip/></form></x:data></x:datasets>'
+    assert read_attachment("a.pdf", pdf("Please wait", xfa=datasets)) == "Please wait\ncity: Bergen"
+
+
+def lines_of(data):
+    return [line.strip().removeprefix("- ") for line in read_attachment("a.DOCX", data).split("\n") if line]
+
+
+def test_a_docx_in_reading_order_with_the_numbers_that_word_shows():
+    assert lines_of(word_file()) == [
+        *("Article I Terms", "1. Goods", "2. Payment", "2.1 Price", "It is 5_000 * 2 < x[^1]", "2.2 Delay"),
+        *("(a) Interest", "Pay within thirty days", "1. Sign", "2. Send", "Beside", "In a box", "7. File"),
+        *("| Part | Count |", "| --- | --- |", "| Bolt<br>M8 | 12 |", "Filled in"),
+        "End[^2] (Comment by A: Is this agreed?)",
+        *("Page header:", "Confidential draft", "Page footer:", "Reference 77-B"),
+        *("[^1]: Without tax.", "[^2]: See the annex."),
+    ]
+
+
+def control(content):
+    return f"<w:sdt><w:sdtPr><w:text/></w:sdtPr><w:sdtContent>{content}</w:sdtContent></w:sdt>"
+
+
+CHOICES = '<w:listEntry w:val="tea"/><w:listEntry w:val="milk"/>'
+CELLS = control(f"<w:tc>{paragraph('A')}</w:tc>") + f"<w:tc>{paragraph('B')}</w:tc>"
+RUBY = f"<w:r><w:ruby><w:rt>{run('とう')}</w:rt><w:rubyBase>{run('灯')}</w:rubyBase></w:ruby></w:r>"
+WORD_PARTS = {
+    "10-12": paragraph("10", more="<w:r><w:noBreakHyphen/><w:t>12</w:t></w:r>"),
+    "A ☒": paragraph("A ", more=form_field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>')),
+    "A ☐": paragraph("A ", more=form_field('<w:checkBox><w:default w:val="1"/><w:checked w:val="0"/></w:checkBox>')),
+    "A milk": paragraph("A ", more=form_field(f'<w:ddList><w:result w:val="1"/>{CHOICES}</w:ddList>')),
+    "A tea": paragraph("A ", more=form_field(f"<w:ddList>{CHOICES}</w:ddList>")),
+    "A typed": paragraph("A ", more=form_field('<w:textInput><w:default w:val="x"/></w:textInput>', run("typed"))),
+    "A 灯": paragraph("A ", more=RUBY),
+    "| A | B |": f"<w:tbl>{control(f'<w:tr>{CELLS}</w:tr>')}</w:tbl>",
+}
+
+
+@pytest.mark.parametrize("line", WORD_PARTS)
+def test_the_rarer_parts_of_a_docx(line):
+    assert line in lines_of(word_file([WORD_PARTS[line]]))
 
 
 BAD_FILES = {
@@ -81,10 +97,11 @@ BAD_FILES = {
     "encrypted": lambda: ("a.pdf", pdf("One", password="secret")),
     "damaged PDF": lambda: ("a.pdf", pdf("One")[:200]),
     "not what its ending says": lambda: ("a.pdf", b"<html>Not found</html>"),
-    "damaged DOCX": lambda: ("a.docx", word_file()[:5000]),
+    "damaged DOCX": lambda: ("a.docx", word_file()[:1000]),
+    "damaged DOCX .*line 1": lambda: ("a.docx", word_file(footnotes=("footnotes", "<a"))),
     "has a password": lambda: ("a.docx", b"\xd0\xcf\x11\xe0" + bytes(100)),
-    "a spreadsheet": lambda: ("a.xlsx", archive("xl/workbook.xml", 10)),
-    "unpacks to more": lambda: ("a.docx", archive("word/document.xml", 81 * 2**20)),
+    "a spreadsheet": lambda: ("a.xlsx", archive({"xl/workbook.xml": "x"})),
+    "unpacks to more": lambda: ("a.docx", archive({"word/document.xml": bytes(81 * 2**20)})),
 }
 
 
