@@ -1,6 +1,7 @@
 """Picks the lorebook entries that the latest messages call for. Keys may be patterns: call it in a sandbox."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,11 @@ _MAX_SCANNED_CHARACTERS = 100_000  # A message may hold a whole book.
 _MAX_PATTERN_SECONDS = 0.5
 # SillyTavern sets use_regex on every entry, and marks the real patterns with slashes.
 _PATTERN_KEY = re.compile(r"/(.+)/([dgimsuy]*)", re.DOTALL)
-_SPACED_LETTER = regex.compile(r"[\p{Latin}\p{Cyrillic}\p{Greek}\d]")
+# Other scripts have no spaces between words, or join particles to a word as Korean and Arabic do.
+_SPACED_LETTER = r"[\p{Latin}\p{Cyrillic}\p{Greek}\p{Armenian}\p{Georgian}\d]"
+# A pattern's \b is JavaScript's, where a word also ends at a Chinese character.
+_WORD_EDGE = rf"(?:\b|(?<={_SPACED_LETTER})(?!{_SPACED_LETTER})|(?<!{_SPACED_LETTER})(?={_SPACED_LETTER}))"
+_PATTERN_PIECE = re.compile(r"\[(?:\\.|[^\]\\])*+\]|\\.", re.DOTALL)
 _DECORATORS = re.compile(r"\A(?:\s*@@.*)+")
 
 
@@ -30,7 +35,7 @@ class Lore(NamedTuple):
 def recall(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, bot_name: str) -> Lore:
     if book is None:
         return Lore()
-    waiting = [entry for entry in book.entries if entry.enabled and _content(entry)]
+    waiting = [entry for entry in book.entries if _is_on(entry) and _content(entry)]
     called: list[LoreEntry] = []
     text = "\n".join(recent_texts)[-_MAX_SCANNED_CHARACTERS:]
     for _ in range(_MAX_ROUNDS if book.recursive_scanning else 1):
@@ -39,9 +44,9 @@ def recall(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, b
         found = [entry for entry, is_called in verdicts if is_called]
         if not found:
             break
-        waiting = [entry for entry, is_called in verdicts if not is_called]
+        waiting = [entry for entry, is_called in verdicts if not (is_called or entry.setting("exclude_recursion"))]
         called += found
-        text = "\n".join([text, *map(_content, found)])
+        text = "\n".join([text, *(_content(entry) for entry in found if not entry.setting("prevent_recursion"))])
     kept = sorted(_within_budget(called, book), key=lambda entry: entry.insertion_order)
     return Lore(*("\n".join(_content(e) for e in kept if e.comes_first == is_first) for is_first in (True, False)))
 
@@ -49,11 +54,12 @@ def recall(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, b
 class _Scan:
     def __init__(self, text: str, user_name: str, bot_name: str) -> None:
         self._text = text
-        self._folded = text.casefold()
+        self._plain = _plain(text)
+        self._folded = self._plain.casefold()
         self._names = (user_name, bot_name)
 
     def calls_for(self, entry: LoreEntry) -> bool:
-        if entry.constant:
+        if entry.constant or "@@activate" in _decorators(entry):
             return True
         if not any(self._has(key, entry) for key in entry.keys):
             return False
@@ -65,24 +71,40 @@ class _Scan:
         key = fill_placeholders(key, *self._names).strip()
         if pattern := _PATTERN_KEY.fullmatch(key):
             return self._matches(pattern)
-        key, text = (key, self._text) if entry.minds_case else (key.casefold(), self._folded)
+        key, text = (_plain(key), self._plain) if entry.minds_case else (_plain(key).casefold(), self._folded)
         if not key or key not in text:
             return False
-        # "cat" is in "cats" but not in "education". Scripts without spaces show no start of a word.
-        start = r"(?<![^\W_])" if _SPACED_LETTER.match(key) else ""
-        end = r"(?![^\W_])" if entry.setting("match_whole_words") and _SPACED_LETTER.match(key[-1]) else ""
-        return re.search(start + re.escape(key) + end, text) is not None
+        # "cat" is in "cats" and in "我的cat", but not in "education".
+        start = f"(?<!{_SPACED_LETTER})" if regex.match(_SPACED_LETTER, key) else ""
+        is_whole = entry.setting("match_whole_words") and regex.match(_SPACED_LETTER, key[-1])
+        return regex.search(start + regex.escape(key) + (f"(?!{_SPACED_LETTER})" if is_whole else ""), text) is not None
 
     def _matches(self, key: re.Match[str]) -> bool:
         flags = "".join(flag for flag in "ims" if flag in key[2])
+        source = _PATTERN_PIECE.sub(lambda piece: _WORD_EDGE if piece[0] == r"\b" else piece[0], key[1])
         try:
-            pattern = regex.compile(f"(?{flags}){key[1]}" if flags else key[1])
+            pattern = regex.compile(f"(?{flags}){source}" if flags else source)
             return pattern.search(self._text, timeout=_MAX_PATTERN_SECONDS) is not None
         except regex.error:
             return False  # As the card format prescribes.
         except TimeoutError as error:
             message = f"The lorebook key {key[0][:100]} takes too long to match. Simplify it or switch its entry off."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "character") from error
+
+
+def _plain(text: str) -> str:
+    """Keyboards differ in full-width letters, composed accents and apostrophes."""
+    return unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+
+
+def _is_on(entry: LoreEntry) -> bool:
+    has_no_chance = entry.setting("useProbability") and entry.extensions.get("probability") == 0
+    decorators = _decorators(entry)
+    return entry.enabled and not has_no_chance and ("@@dont_activate" not in decorators or "@@activate" in decorators)
+
+
+def _decorators(entry: LoreEntry) -> list[str]:
+    return found[0].split() if (found := _DECORATORS.match(entry.content)) else []
 
 
 def _content(entry: LoreEntry) -> str:

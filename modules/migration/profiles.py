@@ -4,17 +4,32 @@ from pathlib import Path
 
 from modules.contracts.errors import GramaryeError
 from modules.migration.job import Job, Shelf
+from modules.store.card_containers import embedded_picture
 from modules.store.characters import CharacterLibrary, PersonaLibrary, UserPersona
+from modules.store.named_files import files_in
 from modules.store.pictures import MAX_PICTURE_BYTES
 from modules.store.profiles import Profile, ProfileLibrary
 from modules.store.text_files import UnusableFileError, read_bytes
+
+
+class _SourceCharacters(CharacterLibrary):
+    """With CHARX archives, each of which is a card and its picture."""
+
+    def pictures(self) -> dict[str, Path]:
+        return {path.stem: path for path in self._archives()} | super().pictures()
+
+    def _candidates(self) -> list[Path]:
+        return super()._candidates() + self._archives()
+
+    def _archives(self) -> list[Path]:
+        return files_in(self._folder, (".charx",))
 
 
 def bring_characters(job: Job) -> dict[str, str]:
     """Each name here, by its name in the source."""
     ours, names = CharacterLibrary(job.data.characters), dict[str, str]()
     for folder in job.source.every("characters"):
-        names = _bring(job, "Characters", folder, CharacterLibrary(folder), ours) | names
+        names = _bring(job, "Characters", folder, _SourceCharacters(folder), ours) | names
     return names
 
 
@@ -56,7 +71,8 @@ def _shelf(job: Job, kind: str, library: ProfileLibrary[Profile], picture: Path 
         library.save(name, profile)
         if picture and name not in library.pictures():
             try:
-                library.set_avatar(name, read_bytes(picture, MAX_PICTURE_BYTES))
+                data = read_bytes(picture, MAX_PICTURE_BYTES)
+                library.set_avatar(name, embedded_picture(data) if picture.suffix.lower() == ".charx" else data)
             except (GramaryeError, UnusableFileError) as error:
                 job.skip(picture, f"{name} comes without it. {error}")
 

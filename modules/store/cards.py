@@ -1,22 +1,21 @@
 """Reads and writes characters: text-generation-webui's files, the Pygmalion form, and Tavern cards V1 to V3."""
 
 import base64
-import binascii
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import ValidationError
 
-from modules.store.card_documents import MAX_DOCUMENT_BYTES, Document, parse_document, write_json, write_yaml
+from modules.store.card_containers import GET_ORIGINAL, embedded_card, is_container
+from modules.store.card_documents import Document, parse_document, write_json, write_yaml
 from modules.store.character import Character, Lorebook, UserPersona
 from modules.store.pictures import MAX_PICTURE_BYTES
-from modules.store.png_chunks import SIGNATURE, read_first_text, with_texts
+from modules.store.png_chunks import with_texts
 from modules.store.text_files import UnusableFileError, plain_key, reporting_unusable
 
 MAX_CARD_BYTES = MAX_PICTURE_BYTES
 MAX_NAME_CHARACTERS = 1000
-CARD_KEYWORDS = ("ccv3", "chara")
 # Each text's key in a Tavern card, then its other spellings.
 _TEXT_KEYS = {
     "name": ("name", "bot", "<|bot|>", "char_name"),
@@ -33,10 +32,8 @@ _TEXT_KEYS = {
 }
 _YAML_KEYS = {"description": "context", "first_mes": "greeting", "mes_example": "example_dialogue"}
 _V1_KEYS = ("name", "description", "personality", "scenario", "first_mes", "mes_example")
-_OTHER_PICTURES = (b"\xff\xd8\xff", b"RIFF", b"GIF8")
 _FORM = "A character has a name, a context or description, and a greeting, each a text."
 _PERSONA_FORM = "A persona has a name and a user_bio, each a text."
-_GET_ORIGINAL = "Download the original card as PNG or JSON; chat apps and image editors strip the character from it."
 
 
 def read_card(file_name: str, data: bytes) -> Character:
@@ -61,7 +58,7 @@ def read_card(file_name: str, data: bytes) -> Character:
 
 def read_persona(file_name: str, data: bytes) -> UserPersona:
     with reporting_unusable(file_name):
-        if data.startswith((SIGNATURE, *_OTHER_PICTURES)):
+        if is_container(data):
             raise UnusableFileError("it is only a picture. Create a persona, and give it this picture.")
         values = parse_document(file_name, data, _PERSONA_FORM)
         name, bio = _take_text(values, ("name",)), _take_text(values, ("user_bio", "bio", "description"))
@@ -91,20 +88,9 @@ def write_png_card(character: Character, picture: bytes) -> bytes:
 def _read_document(file_name: str, data: bytes) -> Document:
     if len(data) > MAX_CARD_BYTES:
         raise UnusableFileError(f"it is larger than the limit of {MAX_CARD_BYTES >> 20} MiB. Scale its picture down.")
-    if data.startswith(_OTHER_PICTURES):
-        raise UnusableFileError(f"it is a JPEG, WebP or GIF picture, which holds no card. {_GET_ORIGINAL}")
-    if data.startswith(b"PK\3\4"):
-        raise UnusableFileError("it is a ZIP or CHARX archive. Unpack it and import the card inside.")
-    if not data.startswith(SIGNATURE):
-        return parse_document(file_name, data, _FORM)
-    text = read_first_text(data, CARD_KEYWORDS, 2 * MAX_DOCUMENT_BYTES)
-    if text is None:
-        raise UnusableFileError(f"it is a picture with no character in it. {_GET_ORIGINAL}")
-    try:
-        card = text if text.lstrip().startswith(b"{") else base64.b64decode(text + b"==", altchars=b"-_")
-    except binascii.Error as error:
-        raise UnusableFileError(f"the character in it is damaged. {_GET_ORIGINAL}") from error
-    return parse_document("card.json", card, _GET_ORIGINAL)
+    if is_container(data):
+        return parse_document("card.json", embedded_card(data), GET_ORIGINAL)
+    return parse_document(file_name, data, _FORM)
 
 
 def _unwrapped(document: Document) -> Document:

@@ -4,10 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 DEFAULT_SCAN_DEPTH = 4
 DEFAULT_TOKEN_BUDGET = 2000
+_DEFAULT_ORDER = 100
+_FLAG = TypeAdapter(bool)
+# Each by its name in SillyTavern's own lorebooks, with its name among a card's extensions.
+_WORLD_INFO_SETTINGS = {
+    "selectiveLogic": "selectiveLogic",
+    "caseSensitive": "case_sensitive",
+    "matchWholeWords": "match_whole_words",
+    "excludeRecursion": "exclude_recursion",
+    "preventRecursion": "prevent_recursion",
+    "useProbability": "useProbability",
+    "probability": "probability",
+}
 
 
 def _as_keys(given: object) -> object:
@@ -48,10 +60,28 @@ class LoreEntry(_LorePart):
     secondary_keys: _Keys = Field(default=(), validation_alias=AliasChoices("secondary_keys", "keysecondary"))
     case_sensitive: bool = False
     use_regex: bool = False
-    insertion_order: int | float = 100
+    insertion_order: int | float = _DEFAULT_ORDER
     priority: int | float | None = None
     position: str = "after_char"
     comment: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_world_info(cls, given: object) -> object:
+        """SillyTavern's own lorebooks have other names. A card that was saved here may have both, ours at defaults."""
+        if not isinstance(given, dict):
+            return given
+        fields = dict(given)
+        switches = [fields.pop(name, None) or False for name in ("disable", "disabled")]
+        if any(map(_FLAG.validate_python, switches)):
+            fields["enabled"] = False
+        order = fields.pop("order", None)
+        if order is not None and fields.get("insertion_order") in (None, "", _DEFAULT_ORDER):
+            fields["insertion_order"] = order
+        if isinstance(extensions := fields.get("extensions") or {}, dict):
+            moved = {ours: fields.pop(name) for name, ours in _WORLD_INFO_SETTINGS.items() if name in fields}
+            fields["extensions"] = moved | extensions
+        return fields
 
     @property
     def comes_first(self) -> bool:

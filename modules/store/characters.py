@@ -2,22 +2,27 @@
 
 from pathlib import Path
 
+from modules.store.card_containers import embedded_picture, holds_card
 from modules.store.card_documents import write_json, write_yaml
-from modules.store.cards import CARD_KEYWORDS, read_card, read_persona, write_json_card, write_png_card, write_yaml_card
+from modules.store.cards import read_card, read_persona, write_json_card, write_png_card, write_yaml_card
 from modules.store.character import Character, UserPersona
 from modules.store.named_files import files_in
 from modules.store.pictures import KEPT_SIDE, blank_png
-from modules.store.png_chunks import has_text
-from modules.store.profiles import CardFormat, ProfileLibrary, read_picture
-from modules.store.text_files import UnusableFileError
+from modules.store.profiles import PICTURE_SUFFIXES, CardFormat, ProfileLibrary, read_picture
+from modules.store.text_files import reporting_unusable
 
 __all__ = ["CardFormat", "Character", "CharacterLibrary", "PersonaLibrary", "UserPersona", "read_card", "read_persona"]
 
 
 class CharacterLibrary(ProfileLibrary[Character]):
-    """A PNG is a card where no text file has its name, and that file's picture otherwise."""
+    """A picture that holds a card counts as one where no text file has its name."""
 
     what = "character"
+
+    def import_card(self, file_name: str, data: bytes, picture: bytes | None = None) -> str:
+        character = read_card(file_name, data)
+        with reporting_unusable(file_name):
+            return self.add(character, embedded_picture(data) or picture)
 
     def export(self, name: str, card_format: CardFormat) -> bytes:
         if card_format != "png":
@@ -28,7 +33,8 @@ class CharacterLibrary(ProfileLibrary[Character]):
     def _candidates(self) -> list[Path]:
         texts = super()._candidates()
         names = {path.stem for path in texts}
-        return texts + [path for path in files_in(self._folder, (".png",)) if path.stem not in names and _is_card(path)]
+        pictures = (path for path in files_in(self._folder, PICTURE_SUFFIXES) if path.stem not in names)
+        return texts + list(filter(holds_card, pictures))
 
     def _prefers_json(self, profile: Character) -> bool:
         return bool(profile.lorebook or profile.extra)  # A Tavern card stays one.
@@ -48,11 +54,3 @@ class PersonaLibrary(ProfileLibrary[UserPersona]):
 
     def _write(self, profile: UserPersona, is_json: bool) -> bytes:
         return (write_json if is_json else write_yaml)({"name": profile.name, "user_bio": profile.bio})
-
-
-def _is_card(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return has_text(file, CARD_KEYWORDS)
-    except (OSError, UnusableFileError):
-        return True  # It is listed, so that reading it says what is wrong.

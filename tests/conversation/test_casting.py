@@ -94,11 +94,39 @@ def lore(entries, *texts, **book):
         ({"keys": ["cat"], "selective": True, "secondary_keys": ["dog", "feeds"]}, True),
         ({"keys": ["cat"], "selective": True, "secondary_keys": ["feeds"], "extensions": {"selectiveLogic": 2}}, False),
         ({"keys": ["/C.TS?/i"]}, True),
+        ({"key": ["cat"], "disable": True}, False),
+        ({"key": ["cat"], "disable": "true", "constant": True}, False),
+        ({"key": ["cat"], "disable": False, "matchWholeWords": None, "useProbability": True, "probability": 100}, True),
+        ({"key": ["cat"], "useProbability": True, "probability": 0}, False),
+        ({"key": ["cat"], "matchWholeWords": True}, False),
+        ({"key": ["cat"], "selective": True, "keysecondary": ["feeds"], "selectiveLogic": 2}, False),
+        ({"keys": ["cat"], "content": "@@dont_activate\nX"}, False),
+        ({"keys": ["dog"], "content": "@@activate\nX"}, True),
         ({"keys": ["/(/", "c.t"], "use_regex": True}, False),
     ],
 )
 def test_which_lore_is_called_for(entry, is_called):
     assert lore([{"content": "@@depth 4\nX", **entry}], "Bo feeds the cats あの灯台で") == "|" + "X" * is_called
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "is_called"),
+    [
+        *(("Nova", text, True) for text in ("我想见Nova", "NovaとBo", "Nova를", "ไปหาNovaกัน", "وNova")),
+        ("Nova", "\uff2e\uff4f\uff56\uff41", True),
+        ("Nova", "我想见Casanova", False),
+        ("Nova", "我想见Novak", False),
+        ("Zoë", "Zoe\u0308です", True),
+        ("кот", "скот", False),
+        ("Bo's", "Bo\u2019s", True),
+        (r"/\bNova\b/", "我想见Nova吗", True),
+        (r"/\bкот\b/i", "мой Кот", True),
+        (r"/\bNova\b/", "Novak", False),
+    ],
+)
+def test_a_word_ends_where_its_script_does(key, text, is_called):
+    entry = {"keys": [key], "content": "X", "extensions": {"match_whole_words": True}}
+    assert lore([entry], text) == "|" + "X" * is_called
 
 
 def test_the_order_depth_budget_and_recursion_of_lore():
@@ -113,6 +141,8 @@ def test_the_order_depth_budget_and_recursion_of_lore():
     assert lore(entries, "a", "b", scan_depth=0) == "|"
     assert lore(entries, "a", "b", token_budget=2) == "head|soon"
     assert lore(entries, "b", recursive_scanning=True) == "head|more"
+    assert lore([entries[2] | {"preventRecursion": True}, entries[3]], "b", recursive_scanning=True) == "head|"
+    assert lore([entries[2], entries[3] | {"excludeRecursion": True}], "b", recursive_scanning=True) == "head|"
 
 
 def test_a_runaway_key_is_named():

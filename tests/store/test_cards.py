@@ -9,11 +9,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from modules.contracts.errors import GramaryeError
 from modules.store.cards import read_card, read_persona, write_json_card, write_png_card, write_yaml_card
-from modules.store.character import Character, UserPersona
+from modules.store.character import Character, LoreEntry, UserPersona
+from modules.store.characters import CharacterLibrary
 from modules.store.png_chunks import pack_chunk
-from tests.support.cards import CARD, ENTRY, FIELDS, encoded, picture, png_card
+from tests.support.cards import CARD, ENTRY, FIELDS, SAMPLES, encoded, exif_card, picture, png_card
+from tests.support.documents import archive
 
 YAML = "name: Zoë\ncontext: |-\n  One\n  Two\ngreeting: Hi\n"
+CARD_JSON = json.dumps(CARD, ensure_ascii=False)
 PLAIN = Character("Zoë", "One\nTwo", greeting="Hi")
 
 
@@ -55,8 +58,19 @@ def test_an_unquoted_name_stays_as_written(name):
         with_last_chunk(png_card({"name": "Older"}), b"tEXt", b"ccv3\0" + encoded(CARD).rstrip("=").encode()),
         with_last_chunk(picture(), b"tEXt", b"chara\0" + json.dumps(FIELDS).encode()) + b"trailing",
         json.dumps({"name": "Stale copy", **CARD}).encode(),
+        exif_card(b"ASCII\0\0\0" + CARD_JSON.encode()),
+        exif_card(b"UNICODE\0" + CARD_JSON.encode("utf-16-be"), "JPEG"),
+        exif_card(b"UNICODE\0" + CARD_JSON.encode("utf-16-le")),
+        exif_card(bytes(8) + encoded(CARD).encode()),
+        exif_card(b"ASCII\0\0\0" + ",".join(map(str, CARD_JSON.encode())).encode()),
+        archive({"card.json": CARD_JSON}),
+        archive({"__MACOSX/Z/._card.json": "x", "Z/card.json": CARD_JSON}),
+        picture("JPEG") + archive({"card.json": CARD_JSON}),
     ],
-    ids=["tEXt", "zTXt", "iTXt", "packed iTXt", "ccv3 after the pixels", "no base64", "JSON"],
+    ids=[
+        *("tEXt", "zTXt", "iTXt", "packed iTXt", "ccv3 after the pixels", "no base64", "JSON"),
+        *("WebP", "JPEG", "UTF-16 EXIF", "base64 EXIF", "byte list", "CHARX", "packed again", "CHARX behind a JPEG"),
+    ],
 )
 def test_a_tavern_card_in_every_wrapping(data):
     card = read_card("card.PNG", data)
@@ -82,6 +96,31 @@ def test_lorebooks_as_editors_write_them():
     assert (read.keys, read.content, read.comes_first) == (("sea", "tide"), "Salt \ufffd", True)
 
 
+@pytest.mark.parametrize("file", ["mira.charx", "mira.webp"])
+def test_a_card_comes_with_its_picture(tmp_path, file):
+    library = CharacterLibrary(tmp_path)
+    name = library.import_card(file, (SAMPLES / file).read_bytes())
+    assert (name, library.read(name).greeting) == ("Mira", "Come in, {{user}}.")
+    assert library.avatar(name).startswith(b"\x89PNG")
+
+
+def test_a_webp_in_the_folder_counts_only_if_it_holds_a_card(tmp_path):
+    (tmp_path / "mira.webp").write_bytes((SAMPLES / "mira.webp").read_bytes())
+    (tmp_path / "holiday.webp").write_bytes(picture("WEBP"))
+    assert CharacterLibrary(tmp_path).names() == ["mira"]
+
+
+@pytest.mark.parametrize("defaults", [{}, {"enabled": True, "insertion_order": 100}], ids=["as given", "as once saved"])
+def test_sillytaverns_own_names_for_lore_survive_export(defaults):
+    entry = {"key": ["a"], "disable": True, "order": 7, "caseSensitive": True, "selectiveLogic": 2} | defaults
+    card = read_card("Z.json", json.dumps({"name": "Z", "character_book": [entry]}).encode())
+    (read,) = card.lorebook.entries
+    assert (read.enabled, read.insertion_order, read.minds_case, read.setting("selectiveLogic")) == (False, 7, True, 2)
+    assert read_card("Z.json", write_json_card(card)) == card
+    switched_on = LoreEntry.model_validate(read.model_dump() | {"enabled": True})
+    assert switched_on.enabled
+
+
 BAD_CARDS = [
     ("Z.yaml", YAML.encode("utf-16")[:-1], "text is damaged"),
     ("Z.yaml", b"name: {a: b}", "name is not a text"),
@@ -96,7 +135,11 @@ BAD_CARDS = [
     ("Z.json", b'{"name": "World", "entries": {}}', "lorebook without a character"),
     ("Z.json", b'{"name": "Z", "character_book": {"entries": [{"enabled": 5}]}}', "entries, number 1, enabled"),
     ("Z.png", picture(), "no character in it"),
-    ("Z.png", picture("WEBP"), "WebP"),
+    ("Z.webp", picture("WEBP"), "picture with no character"),
+    ("Z.jpg", exif_card(b"ASCII\0\0\0A holiday", "JPEG"), "with no character"),
+    ("Z.webp", exif_card(b"{}")[:40], "damaged picture"),
+    ("Z.zip", archive({"notes.txt": "x"}), "without card.json"),
+    ("Z.charx", archive({"card.json": bytes(21 * 2**20)}), "card.json unpacks to more"),
     ("Z.png", png_card()[:200], "incomplete PNG"),
     ("Z.png", with_last_chunk(picture(), b"zTXt", b"chara\0\0" + zlib.compress(bytes(41 * 2**20), 1)), "unpacks"),
     ("Z.charx", b"PK\3\4", "CHARX"),

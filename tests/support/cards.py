@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+from pathlib import Path
 
-from PIL import Image
+from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
+SAMPLES = Path(__file__).parent / "samples"
 ENTRY = {"keys": ["lamp"], "content": "The lamp burns whale oil.", "id": 7, "extensions": {"probability": 100}}
 FIELDS = {
     "name": "Zoë",
@@ -41,3 +43,9 @@ def png_card(card=CARD, keyword="chara", add=PngInfo.add_text, **options):
     info = PngInfo()
     add(info, keyword, encoded(card), **options)
     return picture(pnginfo=info)
+
+
+def exif_card(comment, image_format="WEBP"):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = comment
+    return picture(image_format, exif=exif)
