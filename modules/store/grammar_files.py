@@ -1,5 +1,7 @@
 """The bundled grammars and the user's own."""
 
+import json
+import re
 from pathlib import Path
 
 from modules.contracts.constraints import Constraint, ConstraintKind
@@ -7,6 +9,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
 from modules.store.named_files import files_in, look_up_named, not_found, remove_named, save_named
+from modules.store.regex_files import regex_as_text, regex_in_text
 from modules.store.text_files import decode_text, read_bytes, reporting_unusable
 
 _KINDS = {
@@ -17,6 +20,7 @@ _KINDS = {
 }
 SUFFIXES = {kind: suffix for suffix, kind in _KINDS.items()} | {ConstraintKind.CHOICE: ".json"}
 _MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
+_JSON_LIST = re.compile(r'\s*\[\s*(?:"|\]\s*\Z)')
 
 
 class GrammarLibrary:
@@ -32,14 +36,14 @@ class GrammarLibrary:
     def read(self, name: str) -> Constraint:
         for folder in reversed(self._folders):
             if path := look_up_named(folder, name, tuple(_KINDS)):
-                return read_constraint(path)
+                return _read_saved(path)
         raise not_found(name, "grammar", self.names())
 
     def save(self, name: str, constraint: Constraint) -> str:
         """Into the last folder. Returns the name with its ending."""
         suffix = SUFFIXES[constraint.kind]
         stem = name[: name.rindex(".")] if name.lower().endswith(tuple(_KINDS)) else name
-        return save_named(self._folders[-1], stem, (suffix,), constraint.source.encode(), read_constraint).name
+        return save_named(self._folders[-1], stem, (suffix,), file_bytes(constraint), read_constraint).name
 
     def own_names(self) -> list[str]:
         return sorted(path.name for path in files_in(self._folders[-1], tuple(_KINDS)))
@@ -61,7 +65,29 @@ def parse_constraint(file_name: str, data: bytes, kind: ConstraintKind | None = 
         text = decode_text(data)
     if not text.strip():
         raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{file_name} is empty. Write a grammar in it.")
+    is_named = kind is not None
     kind = kind or _KINDS.get(Path(file_name).suffix.lower()) or detect_kind(text)
+    if kind is ConstraintKind.REGEX:
+        return Constraint(kind, regex_in_text(text))
     if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
-        kind = ConstraintKind.CHOICE
-    return Constraint(kind, text.rstrip("\r\n") if kind is ConstraintKind.REGEX else text)
+        return Constraint(ConstraintKind.CHOICE, text)
+    if is_named and kind is ConstraintKind.CHOICE and not _JSON_LIST.match(text):  # One on each line.
+        options = [line.strip() for line in text.splitlines() if line.strip()]
+        return Constraint(kind, json.dumps(options, ensure_ascii=False))
+    return Constraint(kind, text)
+
+
+def file_bytes(constraint: Constraint) -> bytes:
+    """What `parse_constraint` reads as the same constraint."""
+    is_regex = constraint.kind is ConstraintKind.REGEX
+    return (regex_as_text(constraint.source) if is_regex else constraint.source).encode()
+
+
+def _read_saved(path: Path) -> Constraint:
+    """Earlier releases saved a regex exactly as it was typed, with no line break after a space that was meant."""
+    with reporting_unusable(path.name, ErrorCode.GRAMMAR_INVALID):
+        data = read_bytes(path, _MAX_FILE_BYTES)
+    constraint = parse_constraint(path.name, data)
+    if constraint.kind is ConstraintKind.REGEX and (text := decode_text(data))[-1] in " \t":
+        return Constraint(constraint.kind, text)
+    return constraint

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
+from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
-from modules.store.grammar_files import GrammarLibrary
+from modules.store.grammar_files import GrammarLibrary, parse_constraint, read_constraint
 from modules.store.paths import BUNDLED_GRAMMARS
 from tests.support.grammars import assert_verdicts, matcher_for
 
@@ -36,3 +39,38 @@ def test_a_name_cannot_leave_the_folder(tmp_path):
     (tmp_path / "canary.gbnf").write_text(SOURCE)
     with pytest.raises(GramaryeError, match="no grammar named"):
         GrammarLibrary(tmp_path / "grammars").read("../canary.gbnf")
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern"),
+    [
+        *((text, r"a\.") for text in ("a\\. \n", "a\\. ", "a\\.\t\r\n \r\n", "\n \na\\.\u00a0\n")),
+        (" a\n", " a"),
+        ("a[ ] \n", "a[ ]"),
+        ("a\\  \n", "a\\ "),
+        ("a\\\\ \n", "a\\\\"),
+        ("a (?:) \n", "a "),
+        ("a\r\nb\r\n", "a\nb"),
+    ],
+)
+def test_white_space_around_a_regex_counts_only_where_it_can_be_seen(text, pattern):
+    assert parse_constraint("a.regex", text.encode()).source == pattern
+    assert parse_constraint("a.txt", text.encode(), ConstraintKind.REGEX).source == pattern
+
+
+@pytest.mark.parametrize("pattern", ["a ", " a", "a\n", "\na\t ", " ", "a\\ ", "a(?:)"])
+def test_a_saved_regex_is_read_as_it_was_typed(tmp_path, pattern):
+    library, constraint = GrammarLibrary(tmp_path), Constraint(ConstraintKind.REGEX, pattern)
+    name = library.save("a", constraint)
+    assert library.read(name) == read_constraint(tmp_path / name) == constraint
+
+
+@pytest.mark.parametrize(("saved", "pattern"), [("Answer: ", "Answer: "), ("Answer: \n", "Answer:")])
+def test_a_space_that_an_earlier_release_saved_stays(tmp_path, saved, pattern):
+    (tmp_path / "a.regex").write_text(saved)
+    assert GrammarLibrary(tmp_path).read("a.regex").source == pattern
+
+
+@pytest.mark.parametrize("text", ['["[x] yes", "no"] \r\n', "[x] yes \r\n\r\nno\t\r\n"])
+def test_choices_are_a_json_list_or_one_on_each_line(text):
+    assert json.loads(parse_constraint("a.txt", text.encode(), ConstraintKind.CHOICE).source) == ["[x] yes", "no"]
