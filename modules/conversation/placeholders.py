@@ -10,9 +10,13 @@ _ROLL = re.compile(r"\{\{roll[: ] ?(?:1?d)?([1-9]\d{0,8})\}\}", re.IGNORECASE)
 
 
 def fill_placeholders(text: str, user_name: str, bot_name: str) -> str:
-    text = _NAME.sub(lambda match: user_name if (match[1] or match[2]).lower() == "user" else bot_name, text)
+    text = fill_names(text, user_name, bot_name)
     text = _ROLL.sub(lambda match: str(random.randint(1, int(match[1]))), _UNSAID.sub("", text))
     return _CHOICE.sub(_choose, text)
+
+
+def fill_names(text: str, user_name: str, bot_name: str) -> str:
+    return _NAME.sub(lambda match: user_name if (match[1] or match[2]).lower() == "user" else bot_name, text)
 
 
 def _choose(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Brings the chats in an installation's logs folder."""
+"""Brings the chats in an installation's logs folder, and in SillyTavern's chats folders."""
 
 import os
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from modules.store.named_files import fit_name
 from modules.store.text_files import read_bytes
 
 _KIND = "Chats"
+_ENDINGS = (".json", ".jsonl")
 
 
 def bring_chats(job: Job, characters: Mapping[str, str], usual: ChatSetup) -> None:
@@ -31,25 +32,33 @@ def bring_chats(job: Job, characters: Mapping[str, str], usual: ChatSetup) -> No
             if not _bring(job, path, replace(document, setup=setup)):
                 continue
             if images:
-                job.skip(path, f"Its images are left out, since a chat here has none: {', '.join(images)}.")
+                job.skip(path, f"Its images and linked files are left out: {', '.join(images)}.")
             if character and character not in characters:
                 job.warn(path, f"Its character, {character}, was not imported. Choose one on the page to go on.")
 
 
 def _histories(job: Job) -> list[tuple[Path, str | None]]:
-    """Each with its character's name: empty for none, and None where the file's own name tells."""
+    """Each with its character's name: empty for none, and None where the file tells."""
     found: list[tuple[Path, str | None]] = []
     for logs in reversed(job.source.every("logs")):  # Of two copies of a chat, the newer has the last word.
         for path in job.children(logs):
             if path.name == "instruct":
-                found += [(file, "") for file in job.files([path], (".json",))]
+                found += [(file, "") for file in job.files([path], _ENDINGS)]
             elif path.name == "chat":
-                found += [(file, each.name) for each in job.children(path) for file in job.files([each], (".json",))]
-            elif path.suffix.lower() == ".json" and path.name != "chat_state.json" and os.path.isfile(path):
+                found += _by_character(job, path)
+            elif path.suffix.lower() in _ENDINGS and path.name != "chat_state.json" and os.path.isfile(path):
                 found.append((path, None))
             elif path.name not in ("notebook", "chat_state.json"):
                 job.skip(path, "It is neither a chat nor a notebook prompt.")
-    return found
+    for folder in job.source.every("chats"):
+        found += _by_character(job, folder)
+    return found + [(file, None) for file in job.files(job.source.every("group chats"), _ENDINGS)]
+
+
+def _by_character(job: Job, folder: Path) -> list[tuple[Path, str | None]]:
+    folders = [each for each in job.children(folder) if os.path.isdir(each)]
+    loose = [(each, None) for each in job.children(folder) if each not in folders]
+    return [*loose, *((file, each.name) for each in folders for file in job.files([each], _ENDINGS))]
 
 
 def _setup(character: str, usual: ChatSetup) -> ChatSetup:

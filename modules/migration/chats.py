@@ -1,4 +1,4 @@
-"""From a chat file, ours or text-generation-webui's, to a saved chat."""
+"""From a chat file, ours, text-generation-webui's or SillyTavern's, to a saved chat."""
 
 import json
 import re
@@ -9,16 +9,19 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from modules.migration.histories import read_history, read_time, rows_of
+from modules.migration.tavern_chats import is_tavern_line, read_tavern_chat
 from modules.store.chat_export import FORMAT, ChatDocument, Node, from_json
 from modules.store.chat_records import ChatSetup, MessageBody
 from modules.store.chats import ChatStore, ChatTree
+from modules.store.named_files import fit_name
 from modules.store.text_files import UnusableFileError, decode_text, reporting_unusable
 
 MAX_CHAT_BYTES = 256 * 2**20  # Images are inside.
 MAX_MESSAGES = 50_000  # With all versions.
 _MAX_TITLE_CHARACTERS = 60
 _ID_FORM = "%Y%m%d-%H-%M-%S"
-_GIVEN_BY_PROGRAM = re.compile(r"(.*_)?\d{8}-\d\d-?\d\d-?\d\d.*|(.*_)?persistent(_.*)?")
+_GIVEN_BY_PROGRAM = re.compile(r"(.*_)?\d{8}-\d\d-?\d\d-?\d\d.*|(.*_)?persistent(_.*)?|(.* - )?\d{4}-\d+-\d+ ?@\d+h.*")
+_VALUE_START = re.compile(r"\S")
 _OLD_NAME = re.compile(r"(.+)_persistent|persistent_(.+)|(.+)_\d{8}-\d{6}")
 
 
@@ -32,10 +35,13 @@ def import_chat(store: ChatStore, file_name: str, data: bytes) -> str:
 
 
 def read_chat(name: str, data: bytes, changed_at: float) -> tuple[ChatDocument, Sequence[str]]:
-    """The chat, and the names of the images that it leaves out. `name` is the file's, without its ending."""
+    """The chat, and the names of the images and files that it leaves out. `name` is the file's, without its ending."""
     if len(data) > MAX_CHAT_BYTES:
         raise UnusableFileError(f"it is larger than the limit of {MAX_CHAT_BYTES >> 20} MiB. Split the chat.")
-    name, fields = name.encode(errors="replace").decode(), _parse(decode_text(data))
+    name, values = name.encode(errors="replace").decode(), _parse(decode_text(data))
+    fields = values[0]
+    if len(values) > 1 or is_tavern_line(fields):
+        return _from_tavern(name, values, changed_at)
     if isinstance(fields, dict) and fields.get("format") == FORMAT:
         document = from_json(fields)
         _check_length(document.messages)
@@ -77,10 +83,24 @@ def graft(tree: ChatTree, nodes: Sequence[Node]) -> int:
     return num_added
 
 
-def _parse(text: str) -> object:
-    """JSON can spell half a character, which SQLite cannot store."""
+def _from_tavern(name: str, lines: Sequence[object], changed_at: float) -> tuple[ChatDocument, Sequence[str]]:
+    if not is_tavern_line(lines[0]):
+        raise UnusableFileError("it is JSON Lines, but not a chat of SillyTavern. Choose another file.")
+    chat = read_tavern_chat(lines, changed_at)
+    _check_length(chat.nodes)
+    setup = ChatSetup("chat", chat.character and fit_name(chat.character))
+    return ChatDocument(_title(name, chat.nodes), setup, changed_at, chat.nodes), chat.left_out
+
+
+def _parse(text: str) -> list[object]:
+    """One value, or several in a row. JSON can spell half a character, which SQLite cannot store."""
+    decoder, values, end = json.JSONDecoder(), list[object](), 0
     try:
-        return json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
+        while (start := _VALUE_START.search(text, end)) or not values:
+            value, end = decoder.raw_decode(text, start.start() if start else 0)
+            values.append(json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace")))
+            _check_length(range(1, len(values)))  # The first may be a header.
+        return values
     except (ValueError, RecursionError) as error:
         raise UnusableFileError(f"it is not valid JSON ({error}). Correct it, or save the chat again.") from error
 

@@ -11,7 +11,7 @@ from modules.store.chat_records import Attachment, MessageBody, ReplyFacts, Role
 from modules.store.text_files import UnusableFileError
 
 _GREETING_MARK = "<|BEGIN-VISIBLE-CHAT|>"
-_FORM = "Choose a chat that Gramarye or text-generation-webui saved as JSON."
+_FORM = "Choose a chat that Gramarye or text-generation-webui saved as JSON, or SillyTavern as JSONL."
 _TIME_FORM = "%b %d, %Y %H:%M"
 
 Fields = dict[str, object]

@@ -14,7 +14,7 @@ FLAGS_FILE = "CMD_FLAGS.txt"
 _MAX_FLAGS_BYTES = 2**20
 _SIGNS = (
     *("characters", "users", "presets", "grammars", "instruction-templates", "prompts", "logs", "models", "loras"),
-    *("settings.yaml", "settings.json", FLAGS_FILE),
+    *("settings.yaml", "settings.json", FLAGS_FILE, "chats", "group chats"),
 )
 
 
@@ -55,7 +55,7 @@ def find_source(given: Path) -> Source:
     if not folder.is_dir():
         raise _refused(f"{given} is not a folder.")
     root = folder.parent if folder.name == "user_data" else folder
-    candidates = [folder / "user_data", folder]
+    candidates = [folder / "user_data", folder / "data" / "default-user", folder]  # The second is SillyTavern's.
     folders = tuple(each for each in candidates if _has_user_files(each))
     if not folders:
         raise _refused(f"{given} has no chats, characters, presets, models or settings of text-generation-webui.")
