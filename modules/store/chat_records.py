@@ -27,6 +27,14 @@ class Attachment:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """What waits to be sent in a chat."""
+
+    text: str = ""  # Only while the chat is not open: the message box has it otherwise.
+    attachments: tuple[Attachment, ...] = ()
+
+
+@dataclass(frozen=True)
 class ReplyFacts:
     """How a reply came about. One that is still "writing" with nobody at work on it met a crash."""
 
@@ -91,7 +99,7 @@ class SavedMessage:
 @dataclass(frozen=True)
 class ChatSummary:
     id: str
-    title: str | None  # None until the user has done something in it; only then is it listed.
+    title: str | None  # None until the user has done something in it; until then it is listed only if it has a draft.
     setup: ChatSetup
     updated_at: float
     revision: int  # Counts the changes to its tree.
@@ -101,6 +109,7 @@ class ChatSummary:
 class SavedChat:
     summary: ChatSummary
     messages: Sequence[SavedMessage]  # The chosen version at each step, from the first message to the last.
+    taken_back_id: int | None = None  # Of the message that would come next, had it not been taken back.
 
     @property
     def last_id(self) -> int | None:

@@ -16,6 +16,7 @@ from modules.store.chat_records import (
     Attachment,
     ChatSetup,
     ChatSummary,
+    Draft,
     MessageBody,
     ReplyFacts,
     SavedChat,
@@ -25,21 +26,38 @@ from modules.store.chat_records import (
 from modules.store.database import Database
 
 MAX_TITLE_CHARACTERS = 200
-_UNUSED_CHAT_SECONDS = 30 * 86400
+KEPT_DAYS = 30  # For what was deleted, and for chats that were never used.
 _FACTS = TypeAdapter(ReplyFacts)
 _STEPS = TypeAdapter(tuple[ToolStep, ...])
-_SEARCH = """
-    SELECT * FROM chats WHERE user = :user AND title IS NOT NULL AND (
-        instr(casefold(title), :words) OR instr(casefold(json_extract(setup, '$.character')), :words)
-        OR EXISTS (SELECT 1 FROM messages WHERE chat_id = chats.id AND instr(casefold(content), :words))
+_CHATS = "SELECT * FROM chats WHERE user = :user AND deleted_at IS NULL"
+_IS_USED = "(title IS NOT NULL OR id IN (SELECT chat_id FROM drafts))"
+_SEARCH = f"""
+    {_CHATS} AND {_IS_USED} AND (
+        instr(casefold(coalesce(title, '')), :words)
+        OR instr(casefold(coalesce(json_extract(setup, '$.character'), '')), :words)
+        OR EXISTS (
+            SELECT 1 FROM messages WHERE chat_id = chats.id AND deletion IS NULL AND instr(casefold(content), :words)
+        )
     ) ORDER BY updated_at DESC LIMIT :limit
 """
-_REMOVE_WITH_DESCENDANTS = """
-    WITH RECURSIVE doomed(id) AS (
-        SELECT id FROM messages WHERE id = ? AND chat_id = ?
-        UNION SELECT m.id FROM messages m JOIN doomed ON m.parent_id = doomed.id
-    ) DELETE FROM messages WHERE id IN doomed
-"""
+
+
+def with_descendants(condition: str) -> str:
+    """A subquery for the ids of the messages that meet the condition, and of all that follow them."""
+    return f"""(
+        WITH RECURSIVE found(id) AS (
+            SELECT id FROM messages WHERE {condition}
+            UNION SELECT m.id FROM messages m JOIN found ON m.parent_id = found.id
+        ) SELECT id FROM found
+    )"""
+
+
+_FROM_HERE = with_descendants("id = :id AND chat_id = :chat")
+_EXPIRED = "deletion IS NOT NULL AND deleted_at < :before AND chat_id IN (SELECT id FROM chats WHERE user = :user)"
+_ERASE_EXPIRED = (
+    f"DELETE FROM chats WHERE user = :user AND (deleted_at < :before OR NOT {_IS_USED} AND updated_at < :before)",
+    f"DELETE FROM messages WHERE id IN {with_descendants(_EXPIRED)}",
+)
 
 
 class ChatTree:
@@ -51,17 +69,21 @@ class ChatTree:
 
     def read(self) -> SavedChat:
         children, chosen_at = self.links()
+        query = "SELECT id FROM messages WHERE chat_id = ? AND is_taken_back"
+        taken_back = {row["id"] for row in self._connection.execute(query, (self.summary.id,))}
         path: list[int] = []
-        while versions := children.get(path[-1] if path else None):
-            path.append(max(versions, key=chosen_at.__getitem__))
+        next_id = max(children[None], key=chosen_at.__getitem__, default=None)
+        while next_id is not None and next_id not in taken_back:
+            path.append(next_id)
+            next_id = max(children[next_id], key=chosen_at.__getitem__, default=None)
         query = "SELECT * FROM messages WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id"
         rows = self._connection.execute(query, (json.dumps(path),))
-        return SavedChat(self.summary, [_message(row, children) for row in rows])
+        return SavedChat(self.summary, [_message(row, children) for row in rows], next_id)
 
     def every_message(self) -> list[SavedMessage]:
         children, _ = self.links()
-        rows = self._connection.execute("SELECT * FROM messages WHERE chat_id = ? ORDER BY id", (self.summary.id,))
-        return [_message(row, children) for row in rows]
+        query = "SELECT * FROM messages WHERE chat_id = ? AND deletion IS NULL ORDER BY id"
+        return [_message(row, children) for row in self._connection.execute(query, (self.summary.id,))]
 
     def add(self, parent_id: int | None, *bodies: MessageBody) -> int:
         """Each goes under the one before, and becomes the chosen version there. Returns the last one's id."""
@@ -86,13 +108,44 @@ class ChatTree:
         self._count_change()
 
     def choose(self, message_id: int) -> None:
-        query = "UPDATE messages SET chosen_at = ? WHERE id = ? AND chat_id = ?"
+        query = "UPDATE messages SET chosen_at = ?, is_taken_back = 0 WHERE id = ? AND chat_id = ?"
         self._connection.execute(query, (self._count_change(), message_id, self.summary.id))
 
-    def remove(self, message: SavedMessage) -> None:
-        """With all that follows it; its other versions stay."""
-        self._connection.execute(_REMOVE_WITH_DESCENDANTS, (message.id, self.summary.id))
+    def take_back(self, message: SavedMessage) -> None:
+        """The chat in view ends before it, until it is chosen again or gets another version."""
+        query = "UPDATE messages SET is_taken_back = 1 WHERE id = ? AND chat_id = ?"
+        self._connection.execute(query, (message.id, self.summary.id))
         self._count_change()
+
+    def remove(self, message: SavedMessage) -> int:
+        """With all that follows it; its other versions stay. Returns the number by which the trash knows them."""
+        deletion = self._count_change()
+        self._connection.execute(
+            "UPDATE messages SET deletion = :deletion, deleted_at = :now"
+            f" WHERE deletion IS NULL AND id IN {_FROM_HERE}",
+            {"deletion": deletion, "now": time.time(), "id": message.id, "chat": self.summary.id},
+        )
+        return deletion
+
+    def erase(self, message: SavedMessage) -> None:
+        """For good, so only for what is nobody's work. One that anything follows stays."""
+        self._connection.execute(
+            "DELETE FROM messages WHERE id = :id AND chat_id = :chat"
+            " AND NOT EXISTS (SELECT 1 FROM messages WHERE parent_id = :id)",
+            {"id": message.id, "chat": self.summary.id},
+        )
+        self._count_change()
+
+    def draft(self) -> Draft:
+        row = self._connection.execute("SELECT * FROM drafts WHERE chat_id = ?", (self.summary.id,)).fetchone()
+        return Draft(row["text"], _attachments(row)) if row else Draft()
+
+    def keep_draft(self, draft: Draft) -> None:
+        if draft == Draft():
+            self._connection.execute("DELETE FROM drafts WHERE chat_id = ?", (self.summary.id,))
+        else:
+            values = (self.summary.id, draft.text, json.dumps(list(map(asdict, draft.attachments))))
+            self._connection.execute("REPLACE INTO drafts VALUES (?, ?, ?)", values)
 
     def rename(self, title: str) -> None:
         self._update(replace(self.summary, title=" ".join(title.split())[:MAX_TITLE_CHARACTERS] or "Untitled"))
@@ -118,7 +171,7 @@ class ChatTree:
         """The ids under each parent, and the revision at which each was last chosen."""
         children: dict[int | None, list[int]] = defaultdict(list)
         chosen_at = {}
-        query = "SELECT id, parent_id, chosen_at FROM messages WHERE chat_id = ? ORDER BY id"
+        query = "SELECT id, parent_id, chosen_at FROM messages WHERE chat_id = ? AND deletion IS NULL ORDER BY id"
         for message_id, parent_id, revision in self._connection.execute(query, (self.summary.id,)):
             children[parent_id].append(message_id)
             chosen_at[message_id] = revision
@@ -135,10 +188,10 @@ class ChatStore:
         """`origin` identifies a chat that was imported."""
         summary = ChatSummary(secrets.token_hex(12), None, setup, now := time.time(), 0)
         with self.database.transaction() as connection:
-            connection.execute(
-                "DELETE FROM chats WHERE user = ? AND title IS NULL AND updated_at < ?",
-                (self.user, now - _UNUSED_CHAT_SECONDS),
-            )
+            for statement in _ERASE_EXPIRED:
+                connection.execute(statement, {"user": self.user, "before": now - KEPT_DAYS * 86400})
+            query = "UPDATE chats SET origin = NULL WHERE user = ? AND origin = ? AND deleted_at IS NOT NULL"
+            connection.execute(query, (self.user, origin))
             connection.execute(
                 "INSERT INTO chats (id, user, setup, origin, created_at, updated_at) VALUES (?, ?, ?, ?, ?, ?)",
                 (summary.id, self.user, json.dumps(asdict(setup)), origin, now, now),
@@ -149,7 +202,7 @@ class ChatStore:
     def open(self, chat_id: str, *, writes: bool = True) -> Iterator[ChatTree]:
         with self.database.transaction(writes=writes) as connection:
             if (summary := self.find(chat_id)) is None:
-                raise GramaryeError(ErrorCode.NOT_FOUND, "This chat has been deleted. Start a new one.")
+                raise GramaryeError(ErrorCode.NOT_FOUND, "This chat has been deleted. Restore it, or start a new one.")
             yield ChatTree(connection, summary)
 
     def read(self, chat_id: str) -> SavedChat:
@@ -157,19 +210,20 @@ class ChatStore:
             return tree.read()
 
     def find(self, chat_id: str) -> ChatSummary | None:
-        return next(iter(self._select("SELECT * FROM chats WHERE user = :user AND id = :id", id=chat_id)), None)
+        return next(iter(self._select(f"{_CHATS} AND id = :id", id=chat_id)), None)
 
     def find_imported(self, origin: str) -> ChatSummary | None:
-        query = "SELECT * FROM chats WHERE user = :user AND origin = :origin"
-        return next(iter(self._select(query, origin=origin)), None)
+        return next(iter(self._select(f"{_CHATS} AND origin = :origin", origin=origin)), None)
 
     def search(self, words: str, limit: int) -> list[ChatSummary]:
         """The newest first, of those that have the words in their title, character or any version of a message."""
         return self._select(_SEARCH, words=words.strip().casefold(), limit=limit)
 
     def delete(self, chat_id: str) -> None:
+        """It can be restored from the trash."""
         with self.database.transaction() as connection:
-            connection.execute("DELETE FROM chats WHERE user = ? AND id = ?", (self.user, chat_id))
+            query = "UPDATE chats SET deleted_at = ? WHERE user = ? AND id = ? AND deleted_at IS NULL"
+            connection.execute(query, (time.time(), self.user, chat_id))
 
     def _select(self, query: str, **values: object) -> list[ChatSummary]:
         with self.database.transaction(writes=False) as connection:
@@ -188,8 +242,12 @@ def _growing(body: MessageBody) -> tuple[str | None, ...]:
     return facts, body.content, body.reasoning, json.dumps(list(map(asdict, body.steps))), body.visible_html
 
 
+def _attachments(row: sqlite3.Row) -> tuple[Attachment, ...]:
+    return tuple(Attachment(**fields) for fields in json.loads(row["attachments"]))
+
+
 def _message(row: sqlite3.Row, children: dict[int | None, list[int]]) -> SavedMessage:
-    attachments = tuple(Attachment(**fields) for fields in json.loads(row["attachments"]))
+    attachments = _attachments(row)
     facts = _FACTS.validate_json(row["facts"]) if row["facts"] else None
     texts, steps = (row["content"], row["reasoning"]), _STEPS.validate_json(row["steps"])
     body = MessageBody(row["role"], *texts, attachments, facts, row["created_at"], steps, row["visible_html"])

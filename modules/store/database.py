@@ -43,6 +43,23 @@ MIGRATIONS = (
             user TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (user, name)
         )""",
     ),
+    (
+        "ALTER TABLE chats ADD COLUMN deleted_at REAL",
+        "ALTER TABLE messages ADD COLUMN is_taken_back INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE messages ADD COLUMN deletion INTEGER",  # The same for all that were deleted together.
+        "ALTER TABLE messages ADD COLUMN deleted_at REAL",
+        "CREATE INDEX deleted_messages ON messages (chat_id, deletion, deleted_at) WHERE deletion IS NOT NULL",
+        """CREATE TABLE drafts (
+            chat_id TEXT PRIMARY KEY REFERENCES chats ON DELETE CASCADE, text TEXT NOT NULL, attachments TEXT NOT NULL
+        )""",
+        # Unsent attachments were a preference of the user. They become the draft of a new chat.
+        """INSERT INTO chats (id, user, setup, origin, created_at, updated_at)
+            SELECT lower(hex(randomblob(12))), user, '{}', name, strftime('%s'), strftime('%s') FROM preferences
+            WHERE name = 'attached_files' AND json_array_length(value)""",
+        """INSERT INTO drafts SELECT id, '', value FROM chats JOIN preferences USING (user)
+            WHERE name = 'attached_files' AND origin = name""",
+        "DELETE FROM preferences WHERE name = 'attached_files'",
+    ),
 )
 _BUSY_SECONDS = 10
 

@@ -3,15 +3,16 @@
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, Literal, TypeVar
 
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.cards import MAX_CARD_BYTES
 from modules.store.character import Character, UserPersona
 from modules.store.named_files import files_in, fit_name, not_found, remove_named, save_named
 from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, SHOWN_SIDE, as_png
 from modules.store.png_chunks import SIGNATURE
+from modules.store.profile_history import KeptFile, ProfileHistory
 from modules.store.text_files import read_bytes, reporting_unusable
 
 Profile = TypeVar("Profile", Character, UserPersona)
@@ -29,6 +30,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._history = ProfileHistory(folder)
         self._writing = threading.RLock()
 
     def names(self) -> list[str]:
@@ -50,7 +52,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
             return self._parse(path.name, read_bytes(path, MAX_CARD_BYTES))
 
     def save(self, name: str, profile: Profile) -> None:
-        """Replaces the one of that name, in the format that it has."""
+        """Replaces the one of that name, in the format that it has. What it said becomes an earlier version."""
         with self._writing:
             existing = self.files().get(name)
             ending = existing.suffix.lower() if existing else ""
@@ -58,17 +60,28 @@ class ProfileLibrary(ABC, Generic[Profile]):
             suffixes = (".json",) if is_json else YAML_SUFFIXES
             data = self._write(profile, is_json)
             self._parse(name + suffixes[0], data)  # Nothing is saved that could not be read again.
+            if existing and (old := self._read_if_usable(existing)) and old != profile:
+                self._keep_text(existing, old)
             save_named(self._folder, name, suffixes, data, self.read_file)
 
     def add(self, profile: Profile, picture: bytes | None = None) -> str:
-        """Saves it under a name that no file has, and returns that."""
+        """Saves it under a name that no file has, and returns that.
+
+        Chats still refer to the name of a removed one, so only the same card gets that name again.
+        """
         with reporting_unusable(f"The picture of {profile.name}"):
             png = as_png(picture, KEPT_SIDE) if picture else None
         with self._writing:
             taken = {path.stem.casefold() for path in files_in(self._folder, TEXT_SUFFIXES + PICTURE_SUFFIXES)}
             wanted = fit_name(profile.name)
             options = itertools.chain([wanted], (f"{wanted} {number}" for number in itertools.count(2)))
-            name = next(option for option in options if option.casefold() not in taken)
+            removed = {name.casefold(): files for name, files in self._history.removals().items()}
+            name = next(
+                option
+                for option in options
+                if option.casefold() not in taken
+                and (option.casefold() not in removed or self._is_among(profile, removed[option.casefold()]))
+            )
             self.save(name, profile)
             if png:
                 self._save_picture(name, png)
@@ -83,7 +96,36 @@ class ProfileLibrary(ABC, Generic[Profile]):
 
     def remove(self, name: str) -> None:
         with self._writing:
-            self._remove_files(self._find(name).stem, TEXT_SUFFIXES + PICTURE_SUFFIXES)
+            for path in self._files_of(self._find(name).stem, TEXT_SUFFIXES + PICTURE_SUFFIXES):
+                remove_named(path)
+
+    def removed_names(self) -> list[str]:
+        """Those that can be restored, the latest first."""
+        present = {name.casefold() for name in self.names()}
+        return [name for name in self._history.removals() if name.casefold() not in present]
+
+    def restore(self, name: str) -> None:
+        with self._writing:
+            if name not in self.removed_names():
+                raise not_found(name, f"removed {self.what}", self.removed_names())
+            self._history.move_back(self._history.removals()[name])
+
+    def versions(self, name: str) -> list[KeptFile]:
+        """Its earlier texts and pictures, the latest first."""
+        return self._history.versions(name)
+
+    def restore_version(self, name: str, nanoseconds: int) -> None:
+        """What it replaces becomes a version in turn."""
+        with self._writing:
+            version = next((file for file in self.versions(name) if file.nanoseconds == nanoseconds), None)
+            if version is None:
+                raise GramaryeError(ErrorCode.NOT_FOUND, "That version is no longer kept. Choose another.")
+            if version.path.suffix.lower() in TEXT_SUFFIXES:
+                with reporting_unusable(version.original.name):
+                    profile = self._parse(version.original.name, read_bytes(version.path, MAX_CARD_BYTES))
+                self.save(self._find(name).stem, profile)
+            else:
+                self.set_avatar(name, read_picture(version.path, KEPT_SIDE))
 
     def avatar(self, name: str) -> bytes | None:
         """A small PNG."""
@@ -91,14 +133,15 @@ class ProfileLibrary(ABC, Generic[Profile]):
         return read_picture(path, SHOWN_SIDE) if path else None
 
     def set_avatar(self, name: str, data: bytes | None) -> None:
-        """None takes the picture away."""
+        """None takes the picture away. The old one becomes an earlier version."""
         with reporting_unusable("The picture"):
             png = None if data is None else as_png(data, KEPT_SIDE)
         with self._writing:
             path = self._find(name)
             if path.suffix.lower() not in TEXT_SUFFIXES:  # The old picture is the card itself.
                 self.save(path.stem, self.read_file(path))
-            self._remove_files(path.stem, PICTURE_SUFFIXES)
+            for picture in self._files_of(path.stem, PICTURE_SUFFIXES):
+                self._history.retire(picture)
             if png:
                 self._save_picture(path.stem, png)
 
@@ -116,10 +159,24 @@ class ProfileLibrary(ABC, Generic[Profile]):
     def _save_picture(self, name: str, png: bytes) -> None:
         save_named(self._folder, name, (".png",), png, self.read_file)
 
-    def _remove_files(self, name: str, suffixes: Sequence[str]) -> None:
-        for path in files_in(self._folder, suffixes):
-            if path.stem == name:
-                remove_named(path)
+    def _files_of(self, name: str, suffixes: tuple[str, ...]) -> list[Path]:
+        return [path for path in files_in(self._folder, suffixes) if path.stem == name]
+
+    def _read_if_usable(self, path: Path) -> Profile | None:
+        try:
+            return self.read_file(path)
+        except GramaryeError:
+            return None
+
+    def _is_among(self, profile: Profile, files: list[KeptFile]) -> bool:
+        return any(self._read_if_usable(file.path) == profile for file in files)
+
+    def _keep_text(self, path: Path, profile: Profile) -> None:
+        if path.suffix.lower() in TEXT_SUFFIXES:
+            with reporting_unusable(path.name):
+                self._history.keep_version(path.name, read_bytes(path, MAX_CARD_BYTES))
+        else:  # A card inside a picture.
+            self._history.keep_version(f"{path.stem}.json", self._write(profile, is_json=True))
 
     def _prefers_json(self, profile: Profile) -> bool:
         return False

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from modules.store.characters import Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
-from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
+from tests.support.browser import choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.cards import picture, png_card
 from tests.support.chat_page import ChatPage
 
@@ -56,7 +56,7 @@ def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, libra
     open_tab(page, "Parameters")
     open_tab(page, "Characters")
     click(page, "Back to the gallery")
-    click(page.locator("dialog"), "Cancel")
+    click(page, "Go on editing")
 
     page.locator("#profile-bar summary").click()
     name, data = downloaded(page, lambda: click(page, "Export as Tavern PNG"))
@@ -68,13 +68,15 @@ def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, libra
     assert (name, library.read("Zoë")) == ("Zoë.png", card)
 
     page.get_by_label("Remove this greeting").first.click()
-    answer(page)
+    click(page, "Undo")
+    expect(field(page, "Alternate greeting").first).to_have_value("Shut the door.")
+    page.get_by_label("Remove this greeting").first.click()
     expect(page.get_by_text("Unsaved changes", exact=True)).to_be_visible()
     save(page)
     assert library.read("Zoë").alternate_greetings == ("\nWipe your feet.",)
     field(page, "Greeting").fill("Not kept")
     click(page, "Back to the gallery")
-    answer(page)
+    click(page, "Discard")
     expect(page.locator(".tile:visible")).to_have_count(1)
     click(page, "Edit Zoë")
     expect(field(page, "Greeting")).to_have_value(original.greeting)
@@ -94,10 +96,42 @@ def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, libra
     expect(chat.problem).to_contain_text("no character named")
     choose(page, "#character", "Bo")
     expect(chat.last.locator(".speaker")).to_have_text("Bo")
+    expect(chat.rows.locator("small")).to_contain_text(["Bo", "Zoë"])
     page.get_by_role("radio", name="Chat", exact=True).check()
     chat.menu("Open the prompt in Notebook")
     transcript = r"^Bo: Wipe your feet\.\nYou: Is that a gull\?\nBo: (Aye|Nay)\nYou: Still there\?\nBo:$"
     expect(page.locator("#notebook-tab textarea").first).to_have_value(re.compile(transcript))
+
+
+def test_a_new_chat_inherits_nobody_who_is_gone_and_old_replies_keep_their_speaker(visit, gguf_server, library):
+    personas = PersonaLibrary(gguf_server.data / "personas")
+    library.add(Character("Ada", greeting="Hello."))
+    personas.add(UserPersona("Me"))
+    chat = ChatPage(page := visit(gguf_server))
+    speakers = page.locator("#messages .speaker")
+    page.get_by_role("radio", name="Chat", exact=True).check()
+    chat.box.fill("Nobody's reply")
+    chat.menu("Add this text as the reply")
+    expect(speakers).to_have_text(["Assistant"])
+    choose(page, "#character", "Ada")
+    expect(chat.texts).to_have_text(["Hello."])
+    choose(page, "#persona", "Me")
+    chat.box.fill("Hi")
+    chat.menu("Add my message without a reply")
+    expect(speakers).to_have_text(["Ada", "Me"])
+
+    library.remove("Ada")
+    personas.remove("Me")
+    library.add(Character("Ada", nickname="Stranger"))
+    click(page, "New chat")
+    for picker in ("#character", "#persona"):
+        expect(page.locator(f"{picker} input")).to_have_value("None")
+    chat.constrain('root ::= " Aye"')
+    chat.send("Anybody?")
+    expect(chat.reply).to_have_text("Aye")
+    for row, names in ((1, ["Ada", "Me"]), (2, ["Assistant"])):
+        chat.rows.nth(row).locator(".title").click()
+        expect(speakers).to_have_text(names)
 
 
 def test_a_character_and_a_persona_are_created_and_removed(visit, gguf_server, library):
@@ -110,11 +144,19 @@ def test_a_character_and_a_persona_are_created_and_removed(visit, gguf_server, l
     expect_picture(page.locator("#profile"), 40)
     expect(page.locator("#profile-bar h2")).to_have_text(HOSTILE)
     assert [library.read(name).description for name in library.names()] == ["The first", "</textarea>The second"]
+    field(page, "Description").fill("Overwritten")
+    page.get_by_role("button", name="Save", exact=True).dblclick()
+    expect(page.locator("#profile-bar").get_by_text("Saved", exact=True)).to_be_visible()
+    page.locator("#profile-bar summary").click()
+    page.get_by_role("button", name="Text until").click()
+    expect(field(page, "Description")).to_have_value("</textarea>The second")
+    expect(page.locator("#profile-top .notice")).to_have_count(0)
     page.locator("#profile-bar summary").click()
     click(page, "Remove")
-    answer(page)
     expect(page.locator(".tile:visible")).to_have_count(1)
     assert library.names() == [older]
+    click(page, "Undo")
+    expect_picture(page.locator(".tile:visible"), 40)
 
     page.get_by_label("Your personas").check()
     click(page, "New persona")

@@ -1,13 +1,14 @@
 """Chats through reloads, second tabs, other browsers and a crash."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-from tests.support.browser import answer, click
+from tests.support.browser import click, open_tab
 from tests.support.chat_page import ChatPage
 from tests.support.scripted_loader import script
 from tests.support.server import Server, wait_until
@@ -20,9 +21,8 @@ def test_a_second_tab_and_a_reload_see_the_same_chat(visit, scripted_server):
     first.send(script("one"))
     second = ChatPage(visit(scripted_server, query=f"?{urlsplit(first.page.url).query}"))
     expect(second.reply).to_have_text("one")
-    second.press(0, "Delete from here")
     first.send(script("two"))
-    answer(second.page)
+    second.press(0, "Delete from here")
     expect(second.problem).to_contain_text("changed in another tab")
     expect(second.reply).to_have_text("two")
     first.send(script("three"))
@@ -37,6 +37,26 @@ def test_a_second_tab_and_a_reload_see_the_same_chat(visit, scripted_server):
     click(second.page, "Stop")
     expect(first.facts).to_contain_text("Stopped")
     expect(first.page.locator(".assistant .text")).to_contain_text(["one", "two", "three", "la la"])
+
+
+def test_a_second_tab_writes_with_the_saved_setup(visit, gguf_server):
+    first = ChatPage(visit(gguf_server))
+    second = ChatPage(visit(gguf_server, query=f"?{urlsplit(first.page.url).query}"))
+    system_prompts = [chat.page.locator("#system-prompt textarea") for chat in (first, second)]
+    system_prompts[0].fill("Be brief.")
+    first.box.fill("one")
+    first.menu("Add my message without a reply")
+    expect(first.reply).to_have_text("one")
+    second.box.fill("two")
+    second.menu("Open the prompt in Notebook")
+    expect(second.page.locator("#notebook-tab textarea").first).to_have_value(re.compile(r"Be brief\."))
+    open_tab(second.page, "Chat")
+    expect(system_prompts[1]).to_have_value("Be brief.")
+    system_prompts[1].fill("Be kind.")
+    second.menu("Add this text as the reply")
+    expect(second.reply).to_have_text("two")
+    first.page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(system_prompts[0]).to_have_value("Be kind.")
 
 
 def test_two_browsers_write_at_once_and_a_crash_loses_nothing(visit, complaints, scripted_model, tmp_path):

@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.placeholders import fill_placeholders
 from modules.store.characters import Character, UserPersona
 from modules.store.png_chunks import SIGNATURE
+from modules.store.profile_history import KeptFile
 from modules.store.profiles import PICTURE_SUFFIXES, ProfileLibrary
 from modules.webui.characters.forms import edited, version_of
 from modules.webui.routes import avatar_address
@@ -28,6 +30,13 @@ class Summary:
     problem: str = ""
 
 
+class Earlier(NamedTuple):
+    """A text or a picture that was replaced."""
+
+    nanoseconds: int
+    label: str
+
+
 @dataclass(frozen=True)
 class Opened:
     """One that is in the editor. A new one has no name yet."""
@@ -37,6 +46,7 @@ class Opened:
     name: str = ""
     version: str = ""
     picture: str = ""  # Its address.
+    earlier: tuple[Earlier, ...] = ()
 
 
 class Shelf:
@@ -59,7 +69,8 @@ class Shelf:
         if not name:
             return Opened(self.kind, self._blank)
         profile, picture = self.library.read(name), self.library.pictures().get(name)
-        return Opened(self.kind, profile, name, version_of(profile), avatar_address(self.kind, picture))
+        earlier = tuple(map(_earlier, self.library.versions(name)))
+        return Opened(self.kind, profile, name, version_of(profile), avatar_address(self.kind, picture), earlier)
 
     def reopen(self, name: str, version: str, form_json: str) -> Opened:
         """With the unsaved edits that a browser kept through a reload."""
@@ -111,6 +122,13 @@ class Shelf:
         tags = profile.extra.get("tags")
         blurb = _blurb(profile.creator_notes or profile.description or profile.greeting, "you", profile.name)
         return Summary(profile.name, blurb, " ".join(map(str, tags)) if isinstance(tags, list) else "")
+
+
+def _earlier(file: KeptFile) -> Earlier:
+    what = "Picture" if file.path.suffix.lower() in PICTURE_SUFFIXES else "Text"
+    return Earlier(
+        file.nanoseconds, f"{what} until {datetime.fromtimestamp(file.nanoseconds / 1e9):%d %b %Y, %H:%M:%S}"
+    )
 
 
 def _named(profile: Character | UserPersona) -> Character | UserPersona:

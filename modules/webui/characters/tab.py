@@ -1,6 +1,8 @@
 """The Characters tab: a gallery of characters and of personas, which gives way to the editor of one."""
 
 import asyncio
+import time
+from dataclasses import replace
 from functools import cache
 from typing import cast
 
@@ -15,6 +17,7 @@ from modules.webui.characters.forms import entry_form
 from modules.webui.characters.shelf import Opened, Shelf
 from modules.webui.chat.tab import ChatTab
 from modules.webui.markup import render
+from modules.webui.presses import ends_press
 from modules.webui.shell import Shell
 from modules.webui.wiring import widget
 
@@ -48,11 +51,13 @@ class CharactersTab:
 
     async def _list(self, call: Call) -> Updates:
         def draw() -> str:
-            return render("characters", "gallery", {k: shelf.tiles() for k, shelf in self._shelves(call.data).items()})
+            shelves = self._shelves(call.data).items()
+            return render("characters", "gallery", [(k, s.tiles(), s.library.removed_names()) for k, s in shelves])
 
         call.run_script("characters", "watch")
         return {self._gallery: await asyncio.to_thread(draw)}
 
+    @ends_press
     async def _browse(self, call: Call) -> Updates:
         shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
         if call.action == "chat":
@@ -62,20 +67,27 @@ class CharactersTab:
             return await self._list(call) | {self._report: render("characters", "report", names, problems)}
         if call.action == "remove":
             return await self._remove(call, shelf, name)
+        if call.action == "restore":
+            await asyncio.to_thread(shelf.library.restore, name)
+            return await self._list(call)
         if draft := call.field("form"):
             opened = await asyncio.to_thread(shelf.reopen, name, call.field("version"), draft)
         else:
             opened = await asyncio.to_thread(shelf.open, name)
-        call.run_script("characters", "opened", bool(draft))
-        return self._frame(opened) | {self._form: await asyncio.to_thread(_draw_form, opened), self._report: ""}
+        return await self._open(call, opened, draft)
 
+    async def _open(self, call: Call, opened: Opened, draft: str = "") -> Updates:
+        call.run_script("characters", "opened", draft)
+        # Gradio would not redraw a form that has been typed in, were its HTML the same as before.
+        html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_draw_form, opened)}</div>'
+        return self._frame(opened) | {self._form: html, self._report: ""}
+
+    @ends_press
     async def _edit(self, call: Call) -> Updates:
         """The browser sends the form along with any action that needs the edits saved first."""
         shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
         if call.action == "close":
             return await self._close(call)
-        if call.action == "remove":
-            return await self._remove(call, shelf, name)
         if not call.field("form"):
             return await self._use(call, shelf, name)
         saved = await self._save(call, shelf, name)
@@ -98,17 +110,27 @@ class CharactersTab:
     async def _use(self, call: Call, shelf: Shelf, name: str) -> Updates:
         if call.action == "chat":
             return await self._chat.start_with(call, name)
+        if call.action == "remove":
+            return await self._remove(call, shelf, name)
+        if call.action == "revert":
+            await asyncio.to_thread(shelf.library.restore_version, name, int(call.field("nanoseconds")))
+            return await self._open(call, await asyncio.to_thread(shelf.open, name))
         if call.action == "export":
             card_format = cast(CardFormat, call.field("format"))
             call.offer(f"{name}.{card_format}", await asyncio.to_thread(shelf.library.export, name, card_format))
         if call.action == "picture":
             await asyncio.to_thread(shelf.library.set_avatar, name, next((f.data for f in call.files()), None))
-            return {self._portrait: render("characters", "portrait", await asyncio.to_thread(shelf.open, name))}
+            opened = await asyncio.to_thread(shelf.open, name)
+            # The form still holds the text that it was opened with, unless that has just been saved.
+            return self._frame(opened if call.field("form") else replace(opened, version=call.field("version")))
         return {}
 
     async def _remove(self, call: Call, shelf: Shelf, name: str) -> Updates:
         await asyncio.to_thread(shelf.library.remove, name)
-        call.tell(f"Removed {name}.")
+        fields = {"action": "restore", "kind": shelf.kind, "name": name}
+        call.run_script(
+            "undo", "offerAction", {"text": f"Removed {name}.", "widget": "gallery-search", "fields": fields}
+        )
         return await self._close(call)
 
     async def _close(self, call: Call) -> Updates:

@@ -1,10 +1,11 @@
 """Who speaks in a chat, and what the model is told of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any, Self
 
+from modules.contracts.errors import GramaryeError
 from modules.conversation.casting import greetings, persona_for
 from modules.conversation.chat import Chat, Message
 from modules.conversation.placeholders import fill_placeholders
@@ -12,6 +13,15 @@ from modules.store.characters import Character, CharacterLibrary, PersonaLibrary
 from modules.store.chat_records import ChatSetup, MessageBody
 from modules.store.paths import UserData
 from modules.webui.chat.messages import past_messages, step_messages, text_message
+
+
+def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
+    """For a chat that has not begun: a character or a persona that is gone is left out."""
+    return replace(
+        setup,
+        character=setup.character if setup.character in CharacterLibrary(data.characters).names() else "",
+        persona=setup.persona if setup.persona in PersonaLibrary(data.personas).names() else "",
+    )
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,19 @@ class Cast:
             return cls(setup)
         character = CharacterLibrary(data.characters).read(setup.character) if setup.character else None
         return cls(setup, character, PersonaLibrary(data.personas).read(setup.persona) if setup.persona else None)
+
+    @classmethod
+    def to_show(cls, data: UserData, setup: ChatSetup) -> Self:
+        """A chat stays readable, and a speaker who is gone keeps a name. Writing in it says what is wrong."""
+        try:
+            character = cls.read(data, replace(setup, persona="")).character
+        except GramaryeError:
+            character = Character(setup.character)
+        try:
+            persona = cls.read(data, replace(setup, character="")).persona
+        except GramaryeError:
+            persona = UserPersona(setup.persona)
+        return cls(setup, character, persona)
 
     @property
     def names(self) -> dict[str, str]:

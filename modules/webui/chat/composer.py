@@ -1,32 +1,34 @@
-"""The box in which a message is typed, with the files that wait to go with it."""
+"""The box in which a message is typed, with the files that wait to go with it. Both belong to one chat."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import gradio as gr
-from pydantic import TypeAdapter
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.attachments import read_attachment
 from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.store.chat_records import Attachment, MessageBody, Role
+from modules.store.chats import ChatTree
 from modules.webui.calls import Call, Updates
+from modules.webui.chat.desk import ChatKey, Desk
 from modules.webui.chat.editing import checked_text
 from modules.webui.markup import notice, render
+from modules.webui.presses import ends_press
 from modules.webui.transfers import File
 from modules.webui.wiring import Wiring, widget
 
 MAX_ATTACHMENTS = 20
 MAX_ATTACHED_CHARACTERS = 2_000_000  # Together.
-_ATTACHMENTS = TypeAdapter(tuple[Attachment, ...])
 
 
 class Composer:
-    def __init__(self, wiring: Wiring, readers: Sandbox) -> None:
+    def __init__(self, wiring: Wiring, desk: Desk, readers: Sandbox) -> None:
+        self._desk = desk
         self._readers = readers
-        self._files = wiring.carrier([])
         self.problem = widget(elem_id="chat-problem")
         with gr.Column(elem_id="composer"):
-            self._chips = widget(elem_id="attached")
+            chips = widget(render("chat", "attached"), elem_id="attached")
             self.box = gr.Textbox(
                 label="Message", container=False, placeholder="Send a message", max_lines=9, elem_id="message"
             )
@@ -35,43 +37,51 @@ class Composer:
                 self.menu = widget(render("chat", "composer_menu"), elem_id="composer-menu")
                 self.stop = gr.Button("Stop", elem_id="stop", scale=0)
                 self.send = gr.Button("Send", variant="primary", elem_id="send", scale=0)
-        self.inputs, self.outputs = (self.box, self._files), (self._files, self._chips)
-        wiring.for_users(attach.submit, self._attach, [self._files], self.outputs, problem=self.problem)
-        wiring.for_users(self._chips.submit, self._detach, [self._files], self.outputs, problem=self.problem)
-        wiring.remember("attached_files", self._files)
-        wiring.on_load(self._show_kept, [self._files], self.outputs)
+        wiring.for_users(attach.submit, self._attach, problem=self.problem)
+        wiring.for_users(chips.submit, self._detach, problem=self.problem)
 
-    def message(self, call: Call, role: Role = "user") -> MessageBody | None:
-        text, files = checked_text(call.text(self.box)), self._attached(call)
+    async def message(self, call: Call, key: ChatKey, role: Role = "user") -> MessageBody | None:
+        text, files = checked_text(call.text(self.box)), (await self._desk.draft(key)).attachments
         return MessageBody(role, text, attachments=files) if text.strip() or files else None
 
-    def emptied(self, call: Call) -> Updates:
+    async def remove_sent(self, call: Call, key: ChatKey, sent: MessageBody | None) -> None:
         """Only what was sent leaves the box: the next message may already be under way."""
         call.run_script("composer", "removeSent", call.text(self.box))
-        return self._showing(())
+        if sent and sent.attachments:
+            await self._desk.change(key, _remove_files, sent.attachments)
 
-    def refilled(self, call: Call, body: MessageBody) -> Updates:
+    async def put_back(self, call: Call, key: ChatKey, body: MessageBody) -> None:
         call.run_script("composer", "putBack", body.content)
-        return self._showing((*body.attachments, *self._attached(call)))
+        await self._desk.change(key, _add_files, body.attachments)
 
-    def _attached(self, call: Call) -> tuple[Attachment, ...]:
-        return _ATTACHMENTS.validate_python(call[self._files] or ())
+    async def withdraw(self, call: Call, key: ChatKey, body: MessageBody) -> None:
+        """Reverses `put_back`, unless the text has been edited since."""
+        if call.text(self.box) == body.content:
+            await self.remove_sent(call, key, body)
 
-    def _showing(self, files: tuple[Attachment, ...]) -> Updates:
-        return {self._files: list(map(asdict, files)), self._chips: render("chat", "chips", files, True).strip()}
+    async def leave(self, call: Call, key: ChatKey) -> None:
+        """The text stays with the chat that it was typed in, or in the box if that chat is gone."""
+        text = checked_text(call.text(self.box))
+        if text.strip() and await self._desk.find(key):
+            await self._desk.change(key, _keep_text, text)
+            call.run_script("composer", "removeSent", text)
 
-    async def _show_kept(self, call: Call) -> Updates:
-        return self._showing(self._attached(call))
+    async def enter(self, call: Call, key: ChatKey) -> None:
+        if text := await self._desk.change(key, _take_text):
+            call.run_script("composer", "putBack", text)
 
     async def _attach(self, call: Call) -> Updates:
+        """To the chat in which the files were picked, though another may be open by now."""
         call.run_script("composer", "endReading")
-        files, problems = self._attached(call), []
+        call.run_script("chat", "refresh")
+        key, problems = ChatKey(call.user, call.field("chat")), []
         for file in call.files():
             try:
-                files += (await self._read(file, files),)
+                attachment = await self._read(file, (await self._desk.draft(key)).attachments)
+                await self._desk.change(key, _add_files, [attachment])
             except GramaryeError as error:
                 problems.append(notice(error.message))
-        return self._showing(files) | {self.problem: "".join(problems)}
+        return {self.problem: "".join(problems)}
 
     async def _read(self, file: File, others: tuple[Attachment, ...]) -> Attachment:
         limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
@@ -86,5 +96,31 @@ class Composer:
             raise too_much
         return Attachment(file.name, text)
 
-    async def _detach(self, call: Call) -> Updates:
-        return self._showing(tuple(f for i, f in enumerate(self._attached(call)) if str(i) != call.field("index")))
+    @ends_press
+    async def _detach(self, call: Call) -> None:
+        call.run_script("chat", "refresh")
+        key, wanted = ChatKey(call.user, call.field("chat")), (call.field("index"), call.field("name"))
+        files = (await self._desk.draft(key)).attachments
+        await self._desk.change(key, _remove_files, [f for i, f in enumerate(files) if (str(i), f.name) == wanted])
+
+
+def _add_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
+    draft = tree.draft()
+    tree.keep_draft(replace(draft, attachments=tuple(dict.fromkeys([*draft.attachments, *files]))))
+
+
+def _remove_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
+    draft = tree.draft()
+    tree.keep_draft(replace(draft, attachments=tuple(file for file in draft.attachments if file not in files)))
+
+
+def _keep_text(tree: ChatTree, text: str) -> None:
+    """After any that another browser tab has left here."""
+    draft = tree.draft()
+    tree.keep_draft(replace(draft, text="\n".join(dict.fromkeys(filter(None, [draft.text, text])))))
+
+
+def _take_text(tree: ChatTree) -> str:
+    if (draft := tree.draft()).text:
+        tree.keep_draft(replace(draft, text=""))
+    return draft.text

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-from modules.store.chat_records import MessageBody, SavedChat
+from modules.store.chat_records import ChatSummary, Draft, MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.database import Database
 from modules.webui.chat.reply import Decision, Reply, no_longer_waiting
@@ -49,6 +49,16 @@ class Desk:
     async def read(self, key: ChatKey) -> SavedChat:
         return await asyncio.to_thread(self.store(key.user).read, key.chat_id)
 
+    async def draft(self, key: ChatKey) -> Draft:
+        def read() -> Draft:
+            with self.store(key.user).open(key.chat_id, writes=False) as tree:
+                return tree.draft()
+
+        return await asyncio.to_thread(read)
+
+    async def find(self, key: ChatKey) -> ChatSummary | None:
+        return await asyncio.to_thread(self.store(key.user).find, key.chat_id)
+
     async def await_reply(self, key: ChatKey, seconds: float) -> None:
         """For a browser that has just sent a message, and would hear of the reply only after Gradio's own work."""
         deadline = time.monotonic() + seconds
@@ -74,6 +84,9 @@ class Desk:
                 return work(tree, *arguments, **keywords)
 
         return await asyncio.to_thread(run)
+
+    def is_writing(self, key: ChatKey) -> bool:
+        return key in self._live and not self._live[key].writing.is_done
 
     @asynccontextmanager
     async def alone(self, key: ChatKey) -> AsyncIterator[None]:

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.chat_records import MessageBody, SavedChat, SavedMessage
+from modules.store.chat_records import MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.webui.chat.cast import Cast
 
@@ -32,7 +32,7 @@ def greet(tree: ChatTree, cast: Cast) -> None:
     if tree.summary.title is not None:
         return
     for message in tree.every_message():
-        tree.remove(message)
+        tree.erase(message)
     if ids := [tree.add(None, MessageBody("assistant", text)) for text in cast.greetings]:
         tree.choose(ids[0])
 
@@ -65,25 +65,35 @@ def swipe(tree: ChatTree, message_id: str, step: int) -> None:
     tree.choose(versions[(versions.index(message.id) + step) % len(versions)])
 
 
-def remove(tree: ChatTree, message_id: str, last_seen_id: str) -> None:
+def delete(tree: ChatTree, message_id: str, last_seen_id: str) -> int:
     chat = _as_last_seen(tree, last_seen_id)
-    tree.remove(chat.messages[place_of(chat, message_id)])
+    return tree.remove(chat.messages[place_of(chat, message_id)])
 
 
-def remove_last_turn(tree: ChatTree, last_seen_id: str) -> SavedMessage:
-    """The last message, and the user's before it if it answers one. Returns the first of them."""
+def take_back(tree: ChatTree, last_seen_id: str) -> MessageBody:
+    """Steps back before the last message, and before the user's that it answers. Returns the first of them."""
     messages = _as_last_seen(tree, last_seen_id).messages
     is_exchange = [message.body.role for message in messages[-2:]] == ["user", "assistant"]
-    tree.remove(first := messages[-2 if is_exchange else -1])
-    return first
+    tree.take_back(first := messages[-2 if is_exchange else -1])
+    return first.body
 
 
-def branch(store: ChatStore, chat_id: str, message_id: str) -> str:
-    """A new chat with the messages up to this one."""
+def bring_back(tree: ChatTree, message_id: str) -> MessageBody:
+    """The turn that was taken back. Returns its first message."""
+    chat = tree.read()
+    if chat.taken_back_id is None or str(chat.taken_back_id) != message_id:
+        raise _changed_elsewhere()
+    tree.choose(chat.taken_back_id)
+    return tree.read().messages[len(chat.messages)].body
+
+
+def branch(store: ChatStore, chat_id: str, message_id: str, character: str | None = None) -> str:
+    """A new chat with the messages up to this one, and with the same character unless another is given."""
     chat = store.read(chat_id)
-    with store.create(chat.summary.setup) as tree:
+    setup = chat.summary.setup
+    with store.create(setup if character is None else replace(setup, character=character)) as tree:
         tree.add(None, *(message.body for message in chat.messages[: place_of(chat, message_id) + 1]))
-        tree.rename(f"{chat.summary.title or chat.summary.setup.character} (branch)")
+        tree.rename(f"{chat.summary.title or setup.character} (branch)")
         return tree.summary.id
 
 

@@ -36,33 +36,43 @@ class SetupPanel:
         others = {"start_with": self._start_with, "enable_thinking": self._may_think}
         for name, control in (self.setup_controls | others).items():
             shell.wiring.remember(name, control)
-        self.setup_inputs = tuple(self.setup_controls.values())
+        self._seen = shell.wiring.carrier({})  # The chat's id and saved setup, as this browser tab last heard of them.
+        self.setup_inputs = (*self.setup_controls.values(), self._seen)
         pickers = (*self.grammar.inputs, *self.tools.inputs)
         self.inputs = (*self.setup_inputs, *others.values(), *pickers, *shell.parameters.inputs)
-        shell.wiring.for_users(shell.tabs["chat"].select, self._refresh_lists, self.setup_inputs, self.setup_inputs)
 
     def setup(self, call: Call) -> ChatSetup:
-        mode, character, persona, system_prompt = map(call.text, self.setup_inputs)
+        mode, character, persona, system_prompt = map(call.text, self.setup_controls.values())
         if mode not in get_args(Mode):
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Choose a mode.")
         return ChatSetup(cast(Mode, mode), character, persona, checked_text(system_prompt))
 
-    async def cast(self, call: Call) -> Cast:
-        return await asyncio.to_thread(Cast.read, call.data, self.setup(call))
+    def edits(self, call: Call, chat_id: str) -> dict[str, Any]:
+        """What was changed in this browser tab. The other controls may be behind another tab's changes."""
+        seen, shown = call[self._seen] or {}, asdict(self.setup(call))
+        return {name: value for name, value in shown.items() if seen.get("id") == chat_id and seen.get(name) != value}
 
-    async def showing(self, call: Call, setup: ChatSetup) -> Updates:
-        updates = {self.setup_controls[name]: value for name, value in asdict(setup).items()}
+    def seeing(self, call: Call, chat_id: str, name: str) -> Updates:
+        """Notes that this control's value has been saved."""
+        seen, shown = call[self._seen] or {}, asdict(self.setup(call))
+        return {self._seen: (seen if seen.get("id") == chat_id else shown) | {"id": chat_id, name: shown[name]}}
+
+    async def showing(self, call: Call, chat_id: str, setup: ChatSetup) -> Updates:
+        """A control that is right already keeps its value, since the user may be typing in it."""
+        values = {self.setup_controls[name]: value for name, value in asdict(setup).items()}
+        updates = {control: value for control, value in values.items() if call.text(control) != value}
         for control, choices in (await self._choices(call, setup)).items():
-            updates[control] = gr.update(value=updates[control], choices=choices)
-        return updates
+            updates[control] = gr.update(choices=choices) | ({"value": updates[control]} if control in updates else {})
+        return updates | {self._seen: {"id": chat_id, **asdict(setup)}}
 
     def reply_start(self, call: Call) -> MessageBody:
         return MessageBody("assistant", checked_text(call.text(self._start_with)))
 
-    async def brief(self, call: Call, said: list[MessageBody], is_reply: bool) -> Brief:
+    async def brief(self, call: Call, setup: ChatSetup, said: list[MessageBody], is_reply: bool) -> Brief:
         """The user's own message is written free of the grammar."""
         variables = {} if call[self._may_think] else {"enable_thinking": False}
-        speakers, settings = await self.cast(call), self._shell.parameters.settings(call)
+        speakers = await asyncio.to_thread(Cast.read, call.data, setup)
+        settings = self._shell.parameters.settings(call)
         constraint = await self.grammar.constraint(call) if is_reply else None
         return Brief(speakers, said, variables, settings, constraint, self._sandbox)
 
@@ -83,10 +93,6 @@ class SetupPanel:
                 label="System prompt", lines=3, max_lines=10, max_length=MAX_MESSAGE_CHARACTERS, elem_id="system-prompt"
             ),
         }
-
-    async def _refresh_lists(self, call: Call) -> Updates:
-        found = await self._choices(call, self.setup(call))
-        return {control: gr.update(choices=choices) for control, choices in found.items()}
 
     async def _choices(self, call: Call, setup: ChatSetup) -> dict[Any, list[tuple[str, str]]]:
         characters = [*await asyncio.to_thread(CharacterLibrary(call.data.characters).names), setup.character]

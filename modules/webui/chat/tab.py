@@ -8,6 +8,7 @@ from modules.webui.chat.chat_list import ChatList
 from modules.webui.chat.composer import Composer
 from modules.webui.chat.desk import Desk
 from modules.webui.chat.setup_panel import SetupPanel
+from modules.webui.chat.setup_sync import SetupSync
 from modules.webui.chat.turns import Turns
 from modules.webui.markup import render
 from modules.webui.notebook.tab import NotebookTab
@@ -23,19 +24,19 @@ class ChatTab:
                 sidebar = widget(render("chat", "sidebar"))
             with gr.Column(elem_id="chat-centre"):
                 conversation = widget(render("chat", "conversation"), elem_id="conversation")
-                composer = Composer(wiring, readers)
+                composer = Composer(wiring, desk, readers)
             with gr.Column(elem_id="chat-panel"):
                 panel = SetupPanel(shell, readers)
         impersonate = gr.Button("Impersonate", visible="hidden", elem_id="impersonate")
-        self._chats = chats = ChatList(wiring, desk, panel, sidebar, composer.problem)
+        self._chats = chats = ChatList(wiring, desk, panel, sidebar, composer)
         self.grammar = panel.grammar
-        self.inputs = self.outputs = chats.controls  # Of a handler that calls `start_with`.
-        turns, problem = Turns(shell, desk, panel, chats, composer, notebook), composer.problem
-        inputs = (chats.current, *panel.inputs, *composer.inputs)
-        wiring.for_users(composer.send.click, turns.send, inputs, composer.outputs, problem=problem, repeats="once")
+        self.inputs, self.outputs = chats.inputs, chats.outputs  # Of a handler that calls `start_with`.
+        inputs, problem = (*chats.inputs, *panel.inputs), composer.problem
+        turns = Turns(shell, desk, panel, SetupSync(shell, desk, panel, chats, problem), chats, composer, notebook)
+        wiring.for_users(composer.send.click, turns.send, inputs, panel.setup_inputs, problem=problem, repeats="once")
         wiring.for_users(composer.stop.click, turns.stop, [chats.current])
         wiring.for_users(impersonate.click, turns.impersonate, inputs, [composer.box], problem=problem, repeats="once")
-        outputs = (*chats.controls, *composer.outputs, *notebook.outputs, *panel.tools.outputs)
+        outputs = (*chats.outputs, *notebook.outputs, *panel.tools.outputs)
         triggers = [conversation.submit, composer.menu.submit]
         wiring.for_users(triggers, turns.act, (*inputs, *notebook.inputs), outputs, problem=problem)
 

@@ -14,57 +14,81 @@ from modules.store.chats import ChatTree
 from modules.webui.calls import Call, Updates
 from modules.webui.chat import editing
 from modules.webui.chat.brief import Brief
-from modules.webui.chat.chat_list import ChatList
+from modules.webui.chat.chat_list import ChatList, offer_undo
 from modules.webui.chat.composer import Composer
 from modules.webui.chat.desk import ChatKey, Desk
 from modules.webui.chat.reply import Decision, Reply
 from modules.webui.chat.setup_panel import SetupPanel
+from modules.webui.chat.setup_sync import SetupSync
 from modules.webui.notebook.tab import NotebookTab
+from modules.webui.presses import ends_press
 from modules.webui.shell import Shell
 
 
 class Turns:
     def __init__(
-        self, shell: Shell, desk: Desk, panel: SetupPanel, chats: ChatList, composer: Composer, notebook: NotebookTab
+        self,
+        shell: Shell,
+        desk: Desk,
+        panel: SetupPanel,
+        sync: SetupSync,
+        chats: ChatList,
+        composer: Composer,
+        notebook: NotebookTab,
     ) -> None:
         self._shell = shell
         self._desk = desk
         self._panel = panel
+        self._sync = sync
         self._chats = chats
         self._composer = composer
         self._notebook = notebook
 
+    @ends_press
     async def send(self, call: Call) -> Updates | None:
-        """After the chat's last message as the server knows it, whatever this tab has seen."""
-        key, message = self._chats.key(call), self._composer.message(call)
+        """After the chat's last message and with its setup as the server knows them, whatever this tab has seen."""
+        key = self._chats.key(call)
         call.run_script("chat", "afterSending")
+        message = await self._composer.message(call, key)
+        if message is None and self._desk.is_writing(key):
+            return None
+        updates = await self._sync.merge(call)
         async with self._desk.alone(key):
             chat = await self._desk.read(key)
-            if message is None and not self._awaits_reply(call, chat):
-                return None
-            await self._reply(call, key, chat.messages, [message] if message else [])
-        return self._composer.emptied(call)
+            if message or self._awaits_reply(chat):
+                await self._reply(call, key, chat.messages, [message] if message else [])
+                await self._composer.remove_sent(call, key, message)
+        return updates
 
     async def stop(self, call: Call) -> None:
         await self._shell.writer.stop(self._chats.key(call))
         await self._shell.writer.stop(_draft_key(call))
 
+    @ends_press
     async def act(self, call: Call) -> Updates | None:
         key = self._chats.key(call)
         call.run_script("chat", "refresh")
-        if call.action == "to-notebook":
-            return await self._to_notebook(call, key)
         if call.action in get_args(Decision):
             return await self._decide(call, key, cast(Decision, call.action))
+        updates = await self._sync.merge(call)
+        if call.action == "to-notebook":
+            return updates | await self._to_notebook(call, key)
         async with self._desk.alone(key):
+            if call.action == "branch":
+                store, message_id = self._desk.store(call.user), call.field("message")
+                return await self._chats.open(
+                    call, await asyncio.to_thread(editing.branch, store, key.chat_id, message_id)
+                )
             if call.action in ("regenerate", "continue", "resend"):
                 await self._write_again(call, key, await self._desk.read(key))
-                return None
-            return await self._edit(call, key)
+            else:
+                await self._edit(call, key)
+        return updates
 
     async def impersonate(self, call: Call) -> AsyncGenerator[Updates, None]:
         """The model goes on from what is in the box."""
         box, typed = self._composer.box, MessageBody("user", editing.checked_text(call.text(self._composer.box)))
+        await self._sync.merge(call)
         said = [message.body for message in (await self._desk.read(self._chats.key(call))).messages]
         order = (await (await self._brief(call, said, typed)).prepared()).order(typed)
         async for writing in self._shell.writer.watch(_draft_key(call), order):
@@ -74,10 +98,10 @@ class Turns:
         if writing.facts.error:
             raise GramaryeError(ErrorCode.GENERATION_FAILED, writing.facts.error)
 
-    def _awaits_reply(self, call: Call, chat: SavedChat) -> bool:
+    def _awaits_reply(self, chat: SavedChat) -> bool:
         """A character may also speak twice in a row."""
         is_asked = bool(chat.messages) and chat.messages[-1].body.role == "user"
-        return is_asked or self._panel.setup(call).mode != "instruct"
+        return is_asked or chat.summary.setup.mode != "instruct"
 
     async def _reply(self, call: Call, key: ChatKey, before: Sequence[SavedMessage], new: list[MessageBody]) -> None:
         begun = self._panel.reply_start(call)
@@ -110,13 +134,13 @@ class Turns:
             await self._reply(call, key, before, [])
             body = message.body
             if not (body.content or body.reasoning or body.steps) and message is chat.messages[-1]:
-                await self._desk.change(key, ChatTree.remove, message)  # An empty attempt is no version.
+                await self._desk.change(key, ChatTree.erase, message)  # An empty attempt is no version.
 
     async def _decide(self, call: Call, key: ChatKey, decision: Decision) -> Updates | None:
         await self._desk.decide(key, call.field("call"), decision)
         return await self._panel.tools.showing(call) if decision == "always-allow" else None
 
-    async def _edit(self, call: Call, key: ChatKey) -> Updates | None:
+    async def _edit(self, call: Call, key: ChatKey) -> None:
         message_id = call.field("message")
         match call.action:
             case "save":
@@ -124,29 +148,27 @@ class Turns:
                 call.run_script("chat", "closeEditor", message_id)
             case "previous" | "next":
                 await self._desk.change(key, editing.swipe, message_id, 1 if call.action == "next" else -1)
-            case "remove":
-                await self._desk.change(key, editing.remove, message_id, call.field("last"))
-            case "remove-last" if call.field("last"):
-                first = await self._desk.change(key, editing.remove_last_turn, call.field("last"))
-                return self._composer.refilled(call, first.body) if first.body.role == "user" else None
+            case "delete":
+                deletion = await self._desk.change(key, editing.delete, message_id, call.field("last"))
+                offer_undo(call, "Deleted the message and all that followed it.", key.chat_id, deletion)
+            case "take-back" if call.field("last"):
+                if (first := await self._desk.change(key, editing.take_back, call.field("last"))).role == "user":
+                    await self._composer.put_back(call, key, first)
+            case "bring-back":
+                if (first := await self._desk.change(key, editing.bring_back, message_id)).role == "user":
+                    await self._composer.withdraw(call, key, first)
             case "add-user" | "add-assistant":
-                return await self._add(call, key, cast(Role, call.action.removeprefix("add-")))
-            case "branch":
-                store = self._desk.store(call.user)
-                return await self._chats.open(
-                    call, await asyncio.to_thread(editing.branch, store, key.chat_id, message_id)
-                )
-        return None
+                await self._add(call, key, cast(Role, call.action.removeprefix("add-")))
 
-    async def _add(self, call: Call, key: ChatKey, role: Role) -> Updates:
-        if (body := self._composer.message(call, role)) is None:
+    async def _add(self, call: Call, key: ChatKey, role: Role) -> None:
+        if (body := await self._composer.message(call, key, role)) is None:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Type the text into the box first.")
         await self._desk.change(key, lambda tree: editing.append(tree, tree.read().last_id, body))
-        return self._composer.emptied(call)
+        await self._composer.remove_sent(call, key, body)
 
     async def _to_notebook(self, call: Call, key: ChatKey) -> Updates:
         said = [message.body for message in (await self._desk.read(key)).messages]
-        said += filter(None, [self._composer.message(call)])
+        said += filter(None, [await self._composer.message(call, key)])
         begun, services = self._panel.reply_start(call), self._shell.services
         order = (await (await self._brief(call, said, begun)).prepared()).order(begun)
         chat_format = (await (await services.host.engine()).describe()).chat_format
@@ -155,7 +177,8 @@ class Turns:
     async def _brief(self, call: Call, said: list[MessageBody], begun: MessageBody) -> Brief:
         """What can be refused at once is, while the message is still in its box."""
         services, is_reply = self._shell.services, begun.role == "assistant"
-        brief = await self._panel.brief(call, said, is_reply)
+        setup = await self._desk.change(self._chats.key(call), lambda tree: tree.summary.setup)
+        brief = await self._panel.brief(call, setup, said, is_reply)
         if brief.constraint:
             await services.grammars.compile(brief.constraint, brief.settings.finish_in_budget)
         if services.host.status().state in ("no_model", "failed"):

@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from fastapi import APIRouter, Request
@@ -16,7 +17,18 @@ from modules.access.policy import identity_of
 from modules.api.reading import read_body
 from modules.contracts.errors import GramaryeError, as_coded
 from modules.store.characters import CharacterLibrary, PersonaLibrary
-from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, SavedChat, SavedMessage, ToolCall, ToolStep
+from modules.store.chat_records import (
+    ChatSetup,
+    Draft,
+    MessageBody,
+    ReplyFacts,
+    SavedChat,
+    SavedMessage,
+    ToolCall,
+    ToolStep,
+)
+from modules.store.chat_trash import ChatTrash
+from modules.store.chats import KEPT_DAYS, ChatStore
 from modules.store.paths import UserData
 from modules.webui.chat.cast import Cast
 from modules.webui.chat.desk import ChatKey, Desk, LiveReply
@@ -41,24 +53,23 @@ class Speaker(NamedTuple):
     avatar: str
 
 
-def cast_to_show(data: UserData, setup: ChatSetup) -> Cast:
-    """A chat stays readable when its character is gone. Writing in it says what is wrong."""
-    try:
-        return Cast.read(data, setup)
-    except GramaryeError:
-        return Cast(setup)
-
-
 @dataclass(frozen=True)
 class _Scene:
     chat: SavedChat
     live: LiveReply | None
     speakers: Mapping[str, Speaker]  # Empty in instruct mode.
+    draft: Draft
 
     def snapshot(self, known: Collection[str]) -> dict[str, object]:
         messages = {self._key(message): message for message in map(self._current, self.chat.messages)}
         html = {key: self._html(message) for key, message in messages.items() if key not in known}
-        return {"keys": list(messages), "html": html, "isWriting": bool(self.live and not self.live.writing.is_done)}
+        return {
+            "keys": list(messages),
+            "html": html,
+            "isWriting": bool(self.live and not self.live.writing.is_done),
+            "takenBack": render("chat", "taken_back", self.chat.taken_back_id).strip(),
+            "attached": render("chat", "chips", self.draft.attachments, True).strip(),
+        }
 
     def growth(self, live: LiveReply) -> dict[str, object]:
         message = next((message for message in reversed(self.chat.messages) if message.id == live.message_id), None)
@@ -104,6 +115,17 @@ def _laid_out(call: ToolCall) -> str:
     return call.arguments if given is None else json.dumps(given, ensure_ascii=False, indent=2)
 
 
+def _chats_html(store: ChatStore, words: str, limit: int) -> str:
+    found = store.search(words, limit + 1)
+    rows = [(chat, (datetime.now().date() - datetime.fromtimestamp(chat.updated_at).date()).days) for chat in found]
+    return render("chat", "listing", rows[:limit], len(rows) > limit, words)
+
+
+def _trash_html(store: ChatStore, limit: int) -> str:
+    items = ChatTrash(store).items(limit + 1)
+    return render("chat", "trash", items[:limit], len(items) > limit, KEPT_DAYS)
+
+
 class ChatRoutes:
     def __init__(self, desk: Desk, data: UserData) -> None:
         self._desk = desk
@@ -112,15 +134,13 @@ class ChatRoutes:
         router.get("/page/chats")(self.listing)
         router.post("/page/chats/{chat_id}")(self.conversation)
 
-    async def listing(self, request: Request, words: str = "", limit: int = 100) -> Response:
-        limit = max(1, min(limit, 100_000))
+    async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
+        store, limit = self._desk.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
+        draw = partial(_trash_html, store, limit) if deleted else partial(_chats_html, store, words, limit)
         try:
-            found = await asyncio.to_thread(self._desk.store(identity_of(request.scope).user).search, words, limit + 1)
+            return HTMLResponse(await asyncio.to_thread(draw))
         except GramaryeError as error:
             return HTMLResponse(notice(error.message))
-        days = [(datetime.now().date() - datetime.fromtimestamp(chat.updated_at).date()).days for chat in found]
-        rows = list(zip(found[:limit], days, strict=False))
-        return HTMLResponse(await asyncio.to_thread(render, "chat", "listing", rows, len(found) > limit, words))
 
     async def conversation(self, chat_id: str, request: Request) -> Response:
         key, wanted = ChatKey(identity_of(request.scope).user, chat_id), await read_body(request, _Wanted)
@@ -132,9 +152,8 @@ class ChatRoutes:
         """The chat; and while a reply is written, that reply again and again."""
         try:
             chat, live = await self._desk.look(key)
-            scene = _Scene(
-                chat, live, await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
-            )
+            speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
+            scene = _Scene(chat, live, speakers, await self._desk.draft(key))
             yield (snapshot := await asyncio.to_thread(scene.snapshot, known))
             if live and snapshot["isWriting"]:
                 async for _ in live.writing.changes():
@@ -145,11 +164,10 @@ class ChatRoutes:
     def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, Speaker]:
         if setup.mode == "instruct":
             return {}
-        cast = cast_to_show(data, setup)
-        bot_name = cast.names["assistant"] if cast.character or not setup.character else setup.character
+        names = Cast.to_show(data, setup).names
         own_picture = PersonaLibrary(data.personas).pictures().get(setup.persona)
         bot_picture = CharacterLibrary(data.characters).pictures().get(setup.character)
         return {
-            "user": Speaker(cast.names["user"], avatar_address("personas", own_picture)),
-            "assistant": Speaker(bot_name, avatar_address("characters", bot_picture)),
+            "user": Speaker(names["user"], avatar_address("personas", own_picture)),
+            "assistant": Speaker(names["assistant"], avatar_address("characters", bot_picture)),
         }

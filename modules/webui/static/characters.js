@@ -1,26 +1,57 @@
-// The Characters tab: searching the gallery, the editor's rows, and the guard on unsaved edits.
-import { ask } from "./page.js";
+// The Characters tab: searching the gallery, the editor's rows, and unsaved edits.
+import { create } from "./page.js";
+import { guard, release } from "./presses.js";
+import { offerUndo } from "./undo.js";
 import { submitFrom } from "./widget.js";
 
 const tab = document.getElementById("characters-tab");
-const DRAFT_KEY = "gramarye-character-draft";
+const DRAFT_KEY = "gramarye-character-drafts";
 const ALWAYS_SAVING = ["save", "duplicate"];
-const SAVING_FIRST = ["chat", "export"];
+const SAVING_FIRST = ["chat", "export", "remove", "revert"];
 const form = () => document.getElementById("profile-form");
 const bar = () => document.getElementById("profile-bar");
 const isEdited = () => form()?.classList.contains("is-edited");
+let drafts = JSON.parse(sessionStorage.getItem(DRAFT_KEY)) ?? []; // The forms that were left with unsaved changes.
 
 /** Importing this module starts the listeners below. */
 export function watch() {
   requestAnimationFrame(search);
-  const draft = sessionStorage.getItem(DRAFT_KEY);
-  if (draft && !form()) submitFrom(document.getElementById("gallery-search"), JSON.parse(draft));
+  showDrafts(drafts);
+  const interrupted = drafts.find((draft) => draft.wasOpen);
+  if (interrupted && !form()) resume(interrupted);
 }
 
-export function opened(isDraft) {
-  sessionStorage.removeItem(DRAFT_KEY);
-  if (isDraft) form().classList.add("is-edited");
+/** `resumed` is the form of the draft that it was opened with, if any. */
+export function opened(resumed) {
+  showDrafts(drafts.filter((draft) => draft.form !== resumed));
+  form().reset(); // Gradio patches an open form in place, which leaves what was typed in its boxes.
+  form().classList.toggle("is-edited", Boolean(resumed));
   scrollTo(0, 0);
+}
+
+function currentDraft() {
+  return { ...bar().dataset, form: readForm() };
+}
+
+function resume(draft) {
+  delete draft.wasOpen;
+  submitFrom(document.getElementById("gallery-search"), draft);
+}
+
+function discard(draft) {
+  showDrafts(drafts.filter((other) => other !== draft));
+  offerUndo("Discarded the unsaved changes.", () => showDrafts([...drafts, draft]));
+}
+
+function showDrafts(kept) {
+  drafts = [...new Map(kept.map((draft) => [draft.name + draft.form, draft])).values()];
+  const button = (textContent, onclick) => create("button", { type: "button", className: "button", textContent, onclick });
+  const rows = drafts.map((draft) => {
+    const text = create("span", {}, `Unsaved changes to ${JSON.parse(draft.form).name || "one with no name"}`);
+    const buttons = [button("Go on editing", () => resume(draft)), button("Discard", () => discard(draft))];
+    return create("div", { className: "notice warning" }, text, ...buttons);
+  });
+  document.getElementById("unsaved-forms").replaceChildren(...rows);
 }
 
 /** What was typed while the save was on its way still counts as unsaved. */
@@ -60,11 +91,12 @@ function prepare(event) {
   Object.assign(source.dataset, { kind, name, version, form: "" });
   const { action } = source.dataset;
   if (action === "close") {
-    source.dataset.confirm = isEdited() ? "Discard your unsaved changes?" : "";
+    if (isEdited()) showDrafts([...drafts, currentDraft()]);
   } else if (!name || ALWAYS_SAVING.includes(action) || (isEdited() && SAVING_FIRST.includes(action))) {
     if (form().reportValidity()) return void (source.dataset.form = readForm());
     event.preventDefault();
     event.stopPropagation();
+    release();
   }
 }
 
@@ -75,18 +107,22 @@ function addRow(button) {
   row.querySelector("textarea, input[type=text]").focus();
 }
 
-async function removeRow(row) {
-  const hasText = row.querySelector("textarea").value.trim();
-  if (hasText && (await ask(`Remove this ${row.dataset.part}?`, null)) === null) return;
-  row.remove();
-  form().classList.add("is-edited");
+function removeRow(row) {
+  const [place, owner] = [new Comment(), form()];
+  row.replaceWith(place);
+  owner.classList.add("is-edited");
+  offerUndo(`Removed the ${row.dataset.part}.`, () => {
+    place.replaceWith(row);
+    owner.classList.add("is-edited");
+  });
 }
 
+guard(tab, "button[data-action]");
 tab.addEventListener("click", prepare, true);
 tab.addEventListener("click", (event) => {
   const [add, remove] = ["[data-add-row]", "[data-remove-row]"].map((selector) => event.target.closest(selector));
   if (add) addRow(add);
-  if (remove) removeRow(remove.closest("[data-part]"));
+  if (remove && event.detail < 2) removeRow(remove.closest("[data-part]"));
 });
 tab.addEventListener("change", prepare, true);
 tab.addEventListener("input", ({ target }) => {
@@ -116,8 +152,9 @@ tab.addEventListener("drop", (event) => {
   input.files = event.dataTransfer.files;
   input.dispatchEvent(new Event("change", { bubbles: true }));
 });
-addEventListener("beforeunload", (event) => isEdited() && event.preventDefault());
+addEventListener("beforeunload", (event) => (isEdited() || drafts.length) && event.preventDefault());
 // Gradio reloads the page by itself when a lost server is back.
 addEventListener("pagehide", () => {
-  if (isEdited()) sessionStorage.setItem(DRAFT_KEY, JSON.stringify({ ...bar().dataset, form: readForm() }));
+  const open = isEdited() ? [{ ...currentDraft(), wasOpen: true }] : [];
+  sessionStorage.setItem(DRAFT_KEY, JSON.stringify([...drafts, ...open]));
 });

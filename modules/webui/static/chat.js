@@ -1,20 +1,28 @@
 // Keeps the conversation and the list of chats as the server has them. Changes go through Gradio's events.
 import { startComposer } from "./composer.js";
 import { create } from "./page.js";
+import { guard, release } from "./presses.js";
+import { offerUndo } from "./undo.js";
 import { submitFrom } from "./widget.js";
 
 const PAGE_OF_CHATS = 100;
 const NUM_LAID_OUT = 20; // Older messages are laid out only when they come into view.
 const RETRY_MS = 1000;
 const EDIT_KEY = "gramarye-edit-"; // An open edit outlasts a reload, and a look at another chat.
+const PRESSED_ONCE = `#send, [data-do=saveEdit], :is(#chat-sidebar, #chat-centre)
+  button[data-action]:not([data-action=copy], [data-action=previous], [data-action=next])`;
 const $ = (id) => document.getElementById(id);
 let chatId, lastSeenId, reading, readingAhead, listing;
 let listLength = PAGE_OF_CHATS;
 
 export function show(id) {
   if (!chatId) start();
-  if (id !== chatId) $("messages").replaceChildren();
-  chatId = id;
+  if (id !== chatId) {
+    $("messages").replaceChildren();
+    for (const part of ["taken-back", "attached-files"]) fill($(part), "");
+  }
+  chatId = document.querySelector("#attach input").dataset.chat = id;
+  $("trash-switch").ariaPressed = "false";
   const address = new URL(location);
   address.searchParams.set("chat", id);
   history.replaceState(null, "", address);
@@ -55,6 +63,8 @@ async function read(awaitsReply) {
         continue;
       }
       arrange(view.keys, view.html, (wasWriting = view.isWriting));
+      fill($("taken-back"), view.takenBack);
+      fill($("attached-files"), view.attached);
       refreshList();
     }
     if (wasWriting) refresh();
@@ -66,10 +76,11 @@ async function read(awaitsReply) {
 export async function refreshList() {
   listing?.abort();
   const { signal } = (listing = new AbortController());
-  const query = new URLSearchParams({ words: $("chat-search").value, limit: listLength });
+  const deleted = $("trash-switch").ariaPressed;
+  const query = new URLSearchParams({ words: $("chat-search").value, limit: listLength, deleted });
   const html = await fetch(`page/chats?${query}`, { signal }).then((r) => (r.ok ? r.text() : null)).catch(() => null);
   const list = $("chat-list");
-  if (html !== null && html !== list.shown) list.innerHTML = list.shown = html;
+  if (html !== null) fill(list, html);
   for (const row of list.querySelectorAll(".chat-row")) row.ariaCurrent = row.dataset.chat === chatId ? "true" : null;
 }
 
@@ -77,6 +88,11 @@ export function closeEditor(id) {
   document.querySelector(`.message[data-id="${id}"] .editor`)?.remove();
   sessionStorage.removeItem(EDIT_KEY + id);
   refresh();
+}
+
+/** Leaves it alone if nothing has changed, so that an open menu stays open. */
+function fill(element, html) {
+  if (html !== element.shown) element.innerHTML = element.shown = html;
 }
 
 async function* events(response) {
@@ -157,8 +173,28 @@ function edit(part) {
 function saveEdit(button) {
   const message = button.closest(".message");
   const text = message.querySelector(".editor textarea").value;
-  if (button.value === "save" && text === message.querySelector(".text").dataset.copyText) closeEditor(message.dataset.id);
-  else submitFrom(button, { action: button.value, message: message.dataset.id, text });
+  if (button.value === "save" && text === message.querySelector(".text").dataset.copyText) {
+    closeEditor(message.dataset.id);
+    release();
+  } else submitFrom(button, { action: button.value, message: message.dataset.id, text });
+}
+
+function cancelEdit(button) {
+  const message = button.closest(".message");
+  const text = message.querySelector(".editor textarea").value;
+  closeEditor(message.dataset.id);
+  if (text === message.querySelector(".text").dataset.copyText) return;
+  offerUndo("Discarded your edit.", () => {
+    sessionStorage.setItem(EDIT_KEY + message.dataset.id, text);
+    const shown = $("messages").querySelector(`[data-id="${message.dataset.id}"]`);
+    shown?.querySelector(".editor")?.remove();
+    if (shown) edit(shown);
+  });
+}
+
+function toggleTrash(button) {
+  button.ariaPressed = String(button.ariaPressed !== "true");
+  refreshList();
 }
 
 /** On a wide screen a side is hidden; on a narrow one it slides in. */
@@ -170,7 +206,8 @@ function start() {
   const deeds = {
     edit,
     saveEdit,
-    cancelEdit: (button) => closeEditor(button.closest(".message").dataset.id),
+    cancelEdit,
+    toggleTrash,
     impersonate: (button) => (button.closest("details").open = false) || $("impersonate").click(),
     listMore: () => refreshList((listLength += PAGE_OF_CHATS)),
     toggleList: () => toggle("list"),
@@ -181,8 +218,13 @@ function start() {
     if (button) deeds[button.dataset.do](button);
     else if (target === $("chat")) $("chat").classList.remove("shows-list", "shows-panel");
   });
-  // So that the server can refuse to remove what this tab has not seen.
-  const stamp = ({ target }) => target.closest("[data-action^=remove]")?.setAttribute("data-last", lastSeenId);
+  startComposer(); // A click that it holds back is no press.
+  guard($("chat"), PRESSED_ONCE);
+  const stamp = ({ target }) => {
+    // So that the server can refuse to remove what this tab has not seen.
+    target.closest("#chat-centre :is([data-action=delete], [data-action=take-back])")?.setAttribute("data-last", lastSeenId);
+    target.closest("[data-action=detach]")?.setAttribute("data-chat", chatId);
+  };
   $("chat").addEventListener("click", stamp, { capture: true });
   $("send").addEventListener("click", () => {
     readingAhead = read(true);
@@ -191,5 +233,5 @@ function start() {
   $("chat-search").addEventListener("input", refreshList);
   // Another tab may have changed the chat, or the server may have been restarted.
   for (const name of ["focus", "gramarye:online"]) addEventListener(name, refresh);
-  startComposer();
+  addEventListener("focus", () => $("catch-up").click());
 }

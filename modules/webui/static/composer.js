@@ -4,6 +4,7 @@ import { submitFiles } from "./widget.js";
 
 const DRAFT_KEY = "gramarye-draft";
 const MAX_DRAFT_CHARACTERS = 1_000_000; // A browser stores only a few million.
+const DOUBLE_PRESS_MS = 700;
 const box = () => document.querySelector("#message textarea");
 const fileInput = () => document.querySelector("#attach input");
 const press = (selector) => document.querySelector(selector)?.click();
@@ -30,11 +31,18 @@ export function startComposer() {
   if (!box().value) fill(sessionStorage.getItem(DRAFT_KEY) ?? "");
   addEventListener("pagehide", () => sessionStorage.setItem(DRAFT_KEY, box().value.slice(0, MAX_DRAFT_CHARACTERS)));
   addEventListener("keydown", (event) => chat.checkVisibility() && onKey(event), { capture: true });
-  // A message waits for its files, and so do further files.
+  let sentAt = -Infinity;
   const holdBack = (event) => {
-    if (!fileInput().ariaBusy || !event.target.closest("#send, #attach")) return;
+    // A message waits for its files, and so do further files.
+    let isHeld = fileInput().ariaBusy && event.target.closest("#send, #attach");
+    if (!isHeld && event.target.closest("#send")) {
+      // The second of two quick Enters finds the box empty, which would have a character speak again.
+      isHeld = !box().value && event.timeStamp - sentAt < DOUBLE_PRESS_MS;
+      sentAt = event.timeStamp;
+    }
+    if (!isHeld) return;
     event.preventDefault();
-    event.stopPropagation();
+    event.stopImmediatePropagation();
   };
   chat.addEventListener("click", holdBack, { capture: true });
   chat.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
@@ -52,7 +60,7 @@ function attach(event, { files }) {
   if (!files.length) return;
   event.preventDefault();
   if (fileInput().ariaBusy) toast({ text: "Wait until the earlier files have been read.", kind: "warning" });
-  else submitFiles(fileInput(), {}, [...files]);
+  else submitFiles(fileInput(), { ...fileInput().dataset }, [...files]);
 }
 
 function onKey(event) {
