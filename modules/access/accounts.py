@@ -15,6 +15,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER, Identity
 
 LOGIN_SECONDS = 30 * 86400
+KNOWN_BROWSER_SECONDS = 365 * 86400
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Credentials:
     passwords: Mapping[str, str] = field(default_factory=dict, repr=False)  # The first is the owner's.
     api_keys: Sequence[str] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    user_ids: Mapping[str, str] = field(default_factory=dict)  # By name. An account that was made up has none.
 
     def __bool__(self) -> bool:
         return bool(self.passwords or self.api_keys or self.admin_key)
@@ -35,10 +37,16 @@ class Accounts:
         self.cookie_name = f"gramarye-{_digest(signing_key.hex()).hex()[:8]}"  # Cookies are shared between ports.
         self._passwords = credentials.passwords
         self._signing_key = signing_key
-        self._keys = {_digest(key): Identity(f"key:{_digest(key).hex()[:16]}") for key in credentials.api_keys}
+        self._user_ids = credentials.user_ids
+        self.owner = self._user_ids.get(next(iter(self._passwords), ""), OWNER)
+        self._keys = {
+            digest: Identity(f"key:{digest.hex()[:16]}", owner=self.owner)
+            for digest in map(_digest, credentials.api_keys)
+        }
         if credentials.admin_key:
-            self._keys[_digest(credentials.admin_key)] = Identity(OWNER)
+            self._keys[_digest(credentials.admin_key)] = Identity(self.owner, owner=self.owner)
         self._throttle = Throttle(self._passwords)
+        self._known_browsers_throttle = Throttle(self._passwords)
 
     def identify(self, request: HTTPConnection, may_use_cookie: bool, may_use_password: bool = True) -> Identity | None:
         if not self.is_locked:
@@ -53,18 +61,31 @@ class Accounts:
         offered = [token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")]
         return self._by_key([key for key in offered if key])
 
-    def log_in(self, name: str, password: str) -> Identity:
-        """The admin key is a password of the owner's that no stranger's guessing can hold up."""
-        if name in self._passwords and self._keys.get(_digest(password)) == Identity(self._named(name).user):
+    def log_in(self, name: str, password: str, cookies: Mapping[str, str] | None = None) -> Identity:
+        """No stranger's guessing holds up a browser that has logged in before, or the admin key as a password."""
+        key = self._keys.get(_digest(password))
+        if name in self._passwords and key and key.user == self._named(name).user:
             return self._named(name)
-        self._throttle.check(name)
+        throttle = self._known_browsers_throttle if self._is_known_browser(name, cookies or {}) else self._throttle
+        throttle.check(name)
         if not (secrets.compare_digest(_digest(password), _digest(self._passwords.get(name, ""))) and password):
-            self._throttle.note_failure(name)
+            throttle.note_failure(name, _digest(password))
             raise GramaryeError(ErrorCode.UNAUTHORIZED, "The name or the password is wrong.")
         return self._named(name)
 
     def cookie_for(self, identity: Identity) -> str:
         return self._signer(identity.name).sign(identity.name.encode().hex()).decode()
+
+    def known_browser_cookie(self, name: str) -> tuple[str, str]:
+        """Its name and value. It outlasts a logout, gives no rights, and does not tell whose it is."""
+        signature = self._signer(name).get_signature(f"known browser of {name}".encode(errors="replace")).decode()
+        return f"{self.cookie_name}-{signature[:8]}", signature[8:]
+
+    def _is_known_browser(self, name: str, cookies: Mapping[str, str]) -> bool:
+        if name not in self._passwords:
+            return False
+        cookie_name, value = self.known_browser_cookie(name)
+        return secrets.compare_digest(_digest(cookies.get(cookie_name, "")), _digest(value))
 
     def _by_key(self, keys: Sequence[str]) -> Identity | None:
         """Keys are not throttled, or anyone could shut the API. Their length keeps them from being guessed."""
@@ -87,7 +108,7 @@ class Accounts:
         return TimestampSigner(self._signing_key, _digest(self._passwords[name]), digest_method=hashlib.sha256)
 
     def _named(self, name: str) -> Identity:
-        return Identity(OWNER if name == next(iter(self._passwords)) else f"user:{name}", name)
+        return Identity(self._user_ids.get(name, OWNER), name, self.owner)
 
 
 def _digest(secret: str) -> bytes:

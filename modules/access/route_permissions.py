@@ -16,7 +16,7 @@ _DECLARED = {
         *("/v1/internal/chat-prompt", "/v1/internal/stop-generation"),
         *("/metrics", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/docs/static/{path:path}"),
         *("/logout", "/page/status", "/page/static/{name}", "/page/uploads", "/page/downloads/{ticket}"),
-        *("/page/avatars/{kind}/{name}", "/page/chats", "/page/chats/{chat_id}"),
+        *("/page/avatars/{kind}/{name}", "/page/chats", "/page/chats/{chat_id}", "/page/user.js"),
         *("/page/notebook/draft", "/page/notebook/replies/{ticket}", "/page/notebook/replies/{ticket}/stop"),
         *("/page/extract/progress", "/page/extract/results/{suffix}"),
         # What the page needs of Gradio. Its handlers check their own permission.

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from modules.access.redaction import redacted
 from modules.api.choices import Choice
 from modules.api.errors import error_body, error_response
 from modules.api.reading import wait_for_disconnect
@@ -84,7 +85,7 @@ class Delivery(Response):
                 await JSONResponse(encoder.whole())(scope, receive, send)
         except Exception as error:
             if self._is_streaming:
-                await self._send_frames(send, encoder.failure_frames(as_coded(error)))
+                await self._send_frames(send, encoder.failure_frames(redacted(as_coded(error))))
             else:
                 await error_response(as_coded(error))(scope, receive, send)
         if self._is_streaming:

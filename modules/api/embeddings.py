@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
+from modules.access.redaction import model_name
 from modules.api.endpoints import add_post
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -66,4 +67,4 @@ def _response(name: str, result: Embeddings, body: EmbeddingBody) -> Response:
 
     data = [{"object": "embedding", "index": index, "embedding": encoded(row)} for index, row in enumerate(vectors)]
     usage = {"prompt_tokens": result.num_tokens, "total_tokens": result.num_tokens}
-    return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})
+    return JSONResponse({"object": "list", "data": data, "model": model_name(name), "usage": usage})

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import JSONResponse
 
+from modules.access.redaction import redact
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.operations.visits import current_visit
 
@@ -38,7 +39,7 @@ class ErrorReply(BaseModel):
 def error_body(error: GramaryeError) -> dict[str, object]:
     kind = "server_error" if error.code.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
     visit = current_visit()
-    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    fields = {"message": redact(error.message), "type": kind, "param": error.param, "code": error.code}
     return {"error": {**fields, "request_id": visit.request_id if visit else None, **error.details}}
 
 

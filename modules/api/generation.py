@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
+from modules.access.redaction import model_name
 from modules.api.bodies import GenerationBody
 from modules.api.delivery import Delivery, Encoder
 from modules.api.services import Services
@@ -12,7 +13,8 @@ from modules.contracts.generation import Engine, ReplySettings
 
 def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Response:
     async def get_engine() -> Engine:
-        encoder.model, engine = await services.host.find(body.model)
+        name, engine = await services.host.find(body.model)
+        encoder.model = model_name(name)
         return engine
 
     settings, constraint = body.settings(services.callers_data()), body.constraint()

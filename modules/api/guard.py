@@ -2,6 +2,7 @@
 
 import json
 from http import HTTPStatus
+from urllib.parse import unquote
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
@@ -9,6 +10,7 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modules.access.policy import IDENTITY_KEY, AccessPolicy
+from modules.access.redaction import showing_to
 from modules.api.reading import check_body_size, read_bytes
 from modules.api.subpath import route_path
 from modules.api.unknown import no_such_route
@@ -23,6 +25,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",  # A link in a reply must not give the share link away.
 }
 _GRADIO = "/gradio_api/"
+_PAGE_ROUTES = ("/page/", _GRADIO)
 
 
 class Guard:
@@ -34,7 +37,10 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if path == "/" or path.startswith(_PAGE_ROUTES):  # The browser's cache outlasts a logout.
+                    headers.setdefault("Cache-Control", "no-store")
             await send(message)
 
         if scope["type"] != "http":
@@ -52,7 +58,8 @@ class Guard:
             visit.user = identity.user
         if identity and path.startswith(_GRADIO) and self._policy.accounts.is_locked:
             receive = await self._check_event(request, path, identity)
-        await self._app(scope, receive, send_with_headers)
+        with showing_to(identity):
+            await self._app(scope, receive, send_with_headers)
 
     def _identify(self, request: Request, path: str, permission: Permission | None) -> Identity | None:
         is_own_page = self._policy.sources.check(request.headers)
@@ -93,12 +100,22 @@ class Guard:
 
 def _check(request: Request, path: str, permission: Permission | None, identity: Identity | None) -> None:
     require(permission or Permission.USER, identity)
+    if identity:
+        _check_page_user(request, path, identity)
     if permission is None and path.startswith(_GRADIO):  # Its file routes would fetch any URL, for instance.
         raise GramaryeError(ErrorCode.FORBIDDEN, "This route of Gradio's is closed.")
     if permission is None:
         raise no_such_route(request.scope, None)
     if (length := request.headers.get("content-length", "")).isdecimal():
         check_body_size(path, int(length))
+
+
+def _check_page_user(request: Request, path: str, identity: Identity) -> None:
+    """static/session.js names the user for whom a tab was opened, and reloads the tab when that is refused."""
+    if (name := request.headers.get("x-page-user")) is not None and unquote(name) != identity.name:
+        raise GramaryeError(ErrorCode.UNAUTHORIZED, "This page was opened by another user. Reload it.")
+    if path.startswith(_PAGE_ROUTES) and not (identity.name or identity.is_owner):  # It would edit the owner's files.
+        raise GramaryeError(ErrorCode.FORBIDDEN, "An API key is for the API. Log in to use the page.")
 
 
 def _without_files(value: dict[str, object]) -> dict[str, object]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response
 
 from modules.access.policy import IDENTITY_KEY
+from modules.access.redaction import model_name, redact
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body
 from modules.api.services import Services
@@ -70,7 +71,7 @@ class ModelRoutes:
 
     async def model(self, name: str) -> Response:
         entries = self._entries()
-        return JSONResponse(entries.get(name) or entries[(await self._host.find(name))[0]])
+        return JSONResponse(entries.get(name) or entries[model_name((await self._host.find(name))[0])])
 
     async def available(self) -> Response:
         return JSONResponse({"model_names": await asyncio.to_thread(self._host.planner.available_models)})
@@ -78,7 +79,7 @@ class ModelRoutes:
     async def info(self) -> Response:
         """text-generation-webui's clients take the text "None" for no model."""
         status = self._host.status()
-        name = status.name if status.name and status.state != "failed" else "None"
+        name = model_name(status.name) if status.name and status.state != "failed" else "None"
         return JSONResponse({"model_name": name, "lora_names": status.loras, **_facts(status)})
 
     async def available_loras(self) -> Response:
@@ -127,12 +128,13 @@ class ModelRoutes:
             name: {"id": name, "object": "model", "created": self._started_at, "owned_by": "gramarye", **_facts(status)}
             for status in self._host.statuses()
             if status.name and status.state != "failed"
-            for name in (status.name, *status.aliases)
+            for name in (model_name(status.name), *status.aliases)
         }
 
 
 def _facts(status: ModelStatus) -> dict[str, object]:
-    facts: dict[str, object] = {"root": status.name, "status": status.state, "purpose": status.purpose}
+    name = status.name and model_name(status.name)
+    facts: dict[str, object] = {"root": name, "status": status.state, "purpose": status.purpose}
     if info := status.info:
         facts |= {"loader": info.loader, "device": info.device, "loras": status.loras}
         facts |= {"context_length": info.context_length, "embedding_dimensions": info.embedding_width}
@@ -140,9 +142,10 @@ def _facts(status: ModelStatus) -> dict[str, object]:
 
 
 def _state(status: ModelStatus) -> dict[str, object]:
-    body: dict[str, object] = {"status": status.state, "model": status.name, "worker_pid": status.worker_pid}
+    name = status.name and model_name(status.name)
+    body: dict[str, object] = {"status": status.state, "model": name, "worker_pid": status.worker_pid}
     if status.info:
-        body["warnings"] = status.info.warnings
+        body["warnings"] = list(map(redact, status.info.warnings))
     if status.replicas:
         body["replicas"] = [vars(replica) for replica in status.replicas]
     if status.progress:

@@ -6,6 +6,8 @@ from http import HTTPStatus
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from modules.access.policy import IDENTITY_KEY
+from modules.access.redaction import showing_to
 from modules.api.anthropic_errors import reshaping_errors
 from modules.api.errors import error_response
 from modules.api.subpath import route_path
@@ -42,7 +44,8 @@ class Tracking:
                 coded = as_coded(error)
                 if not visit.is_answering:  # Otherwise the connection is closed with the answer unfinished.
                     send_error = reshaping_errors(exchange.send) if visit.route == "messages" else exchange.send
-                    await error_response(coded)(scope, exchange.receive, send_error)
+                    with showing_to(scope.get(IDENTITY_KEY)):
+                        await error_response(coded)(scope, exchange.receive, send_error)
             finally:
                 if exchange.is_worth_recording:
                     self._monitor.record(exchange.report())

@@ -14,6 +14,8 @@ from modules.access.accounts import Accounts, Credentials
 from modules.access.origins import Sources, host_name, is_loopback
 from modules.access.policy import AccessPolicy
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import OWNER
+from modules.store.account_names import user_ids
 from modules.store.paths import UserData
 from modules.store.signing_key import signing_key
 from modules.store.text_files import read_text, reporting_unusable
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 MIN_KEY_CHARACTERS = 16
 MAX_NAME_CHARACTERS = 100
 _MAX_ACCOUNTS_BYTES = 2**20
+_COMMENT = re.compile(r"(?:^|(?<=[,\r\n]))[^\S\r\n]*#[^\r\n]*")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
 _SUBPATH = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
 _OWN_PATHS = ("v1", "page", "gradio_api", "assets", "static", "docs", "login", "health", "extensions")
@@ -39,6 +42,8 @@ def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[st
     lines: list[str] = []
     if flags.no_auth and (credentials or flags.multi_user):
         _refuse("--no-auth makes everyone the owner, so it cannot go with accounts, keys or --multi-user.")
+    if credentials.passwords:
+        credentials = _with_user_ids(credentials, UserData(flags.user_data_dir))
     if credentials or (is_exposed and not flags.no_auth):
         credentials, lines = _completed(credentials, wants_password=not flags.nowebui)
     elif is_exposed:
@@ -73,7 +78,7 @@ def _given_credentials(flags: Namespace) -> Credentials:
             logger.warning("A key of fewer than %d characters can be guessed. Use a longer one.", MIN_KEY_CHARACTERS)
     passwords: dict[str, str] = {}
     if flags.gradio_auth is not None:
-        _add_accounts(passwords, ",".join(flags.gradio_auth), "--gradio-auth")
+        _add_accounts(passwords, "\n".join(flags.gradio_auth), "--gradio-auth")
     if path := flags.gradio_auth_path:
         with reporting_unusable(str(path)):
             _add_accounts(passwords, read_text(Path(path).expanduser(), _MAX_ACCOUNTS_BYTES), str(path))
@@ -81,14 +86,25 @@ def _given_credentials(flags: Namespace) -> Credentials:
 
 
 def _add_accounts(passwords: dict[str, str], text: str, where: str) -> None:
-    """No message quotes an entry, which may be a password."""
-    entries = [entry.strip() for entry in re.split(r"[,\r\n]", text) if entry.strip()]
+    """No message quotes an entry, which may be a password. A # inside an entry is part of it."""
+    entries = [entry.strip() for entry in re.split(r"[,\r\n]", _COMMENT.sub("", text)) if entry.strip()]
     for number, entry in enumerate(entries or [""], 1):
         name, _, password = (part.strip() for part in entry.partition(":"))
         if not (0 < len(name) <= MAX_NAME_CHARACTERS and password):
             _refuse(f"Account {number} in {where} is not NAME:PASSWORD. Neither may be empty or hold a comma.")
+        if name.startswith((";", "//")):
+            _refuse(f"Account {number} in {where} looks like a comment. Begin a comment with #.")
         if passwords.setdefault(name, password) != password:
             _refuse(f"Account {number} in {where} has the name of an earlier one. Remove one of them.")
+
+
+def _with_user_ids(credentials: Credentials, data: UserData) -> Credentials:
+    ids = user_ids(data, list(credentials.passwords))
+    for name, user in ids.items():
+        if user == OWNER and name not in credentials.passwords:
+            message = "The first owner's chats and files are kept for %s, who has no account now. To rename, edit %s."
+            logger.warning(message, name, data.account_names)
+    return replace(credentials, user_ids=ids)
 
 
 def _completed(given: Credentials, wants_password: bool) -> tuple[Credentials, list[str]]:

@@ -44,7 +44,7 @@ class Application:
 async def build_application(stack: AsyncExitStack, flags: Namespace, registry: Registry, address: str) -> Application:
     """Also begins to load the flags' models. Closing the stack stops it all."""
     policy, made_up = access_policy(flags, address)
-    services = await _build_services(stack, flags, registry)
+    services = await _build_services(stack, flags, registry, policy.accounts.owner)
     await start_extensions(services, flags, registry, policy)
     for request in _first_loads(flags, registry):  # Only now, since an extension may bring the loader.
         services.host.load(request)
@@ -57,15 +57,15 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
     return Application(services, policy, made_up, main, new_api, page)
 
 
-async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry) -> Services:
-    monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue)
-    data = UserData(flags.user_data_dir)
+async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry, owner: str) -> Services:
+    monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue, owner=owner)
+    data = UserData(flags.user_data_dir, owner)
     host = await open_host(stack, flags, registry, partial(remember_model, data))
     planner = host.planner
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)
     grammars = await stack.enter_async_context(aclosing(GrammarService()))
-    extensions = Extensions(data.extensions, data.root, ExtensionChoices(data.extension_choices), host)
+    extensions = Extensions(data.extensions, data.root, ExtensionChoices(data.extension_choices), host, owner)
     stack.push_async_callback(extensions.aclose)
     responder = await stack.enter_async_context(aclosing(ObservedResponder(grammars, monitor, extensions)))
     jobs = await stack.enter_async_context(aclosing(Jobs(planner)))

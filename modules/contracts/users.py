@@ -5,7 +5,7 @@ from enum import Enum
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-OWNER = "owner"  # The first account's user id, and everyone's on a server with no login.
+OWNER = "owner"  # Everyone's user id on a server with no login. The first account that it ever has keeps it.
 
 
 class Permission(Enum):
@@ -18,10 +18,11 @@ class Permission(Enum):
 class Identity:
     user: str  # The id under which their things are kept.
     name: str = ""  # Empty unless they logged in with one.
+    owner: str = OWNER  # The user id of the account that is listed first now.
 
     @property
     def is_owner(self) -> bool:
-        return self.user == OWNER
+        return self.user == self.owner
 
 
 def require(permission: Permission, identity: Identity | None) -> None:

@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import replace
 
+from modules.access.redaction import redact, redacted
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.contracts.generation import ArgumentsDelta, EventStream, ReasoningDelta, ReplySettings, TextDelta
+from modules.contracts.generation import ArgumentsDelta, EventStream, Finished, ReasoningDelta, ReplySettings, TextDelta
 from modules.conversation.chat import Chat, Infill, Prompt
 from modules.conversation.extended_responder import ExtendedResponder
 from modules.conversation.responder import EngineSource
@@ -44,15 +45,15 @@ class ObservedResponder(ExtendedResponder):
                         report.take(event)
                         if self._monitor.logs_text and isinstance(event, TextDelta | ReasoningDelta | ArgumentsDelta):
                             written.append(event.text)
-                        yield event
-        except GramaryeError as error:
-            report.fail(error)
-            raise
+                        if isinstance(event, Finished):
+                            yield replace(event, warnings=tuple(map(redact, event.warnings)))
+                        else:
+                            yield event
         except Exception as error:
             with working_for(visit):
                 coded = as_coded(error)
             report.fail(coded)
-            raise coded from error
+            raise redacted(coded) from error  # Chats and extractions store it, and can be downloaded.
         except BaseException:
             report.end(ErrorCode.MODEL_UNLOADED if self._monitor.queue.closed.is_set() else CANCELLED)
             raise

@@ -10,7 +10,8 @@ from modules.contracts.users import OWNER
 
 
 class RequestQueue:
-    def __init__(self, limit: int, guest_limit: int | None = None) -> None:
+    def __init__(self, limit: int, guest_limit: int | None = None, owner: str = OWNER) -> None:
+        self._owner = owner
         self.limit = limit
         self._guest_limit = min(limit, guest_limit or limit)
         self._in_flight: Counter[str] = Counter()
@@ -21,7 +22,7 @@ class RequestQueue:
         return self._in_flight.total()
 
     def limit_for(self, user: str) -> int:
-        return self.limit if user == OWNER else self._guest_limit
+        return self.limit if user == self._owner else self._guest_limit
 
     @contextmanager
     def place(self, user: str = OWNER) -> Iterator[None]:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from modules.contracts.chat_tools import ChatTool, MissingTools
 from modules.contracts.errors import LOST_PROCESS_CODES, GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage, Context, State
-from modules.contracts.users import OWNER
 from modules.plugins import facade
 from modules.plugins.calling import expect, run_hook
 from modules.plugins.extension import Extension
@@ -28,7 +27,8 @@ class HookRun:
 
     def tell_of_failure(self, extension: Extension, message: str) -> None:
         """An exception's text may hold the owner's secrets, such as a URL with a key."""
-        self.warn(message if self.user == OWNER else f"The extension {extension.name} failed and was switched off.")
+        is_owner = self.user == self.extensions.owner
+        self.warn(message if is_owner else f"The extension {extension.name} failed and was switched off.")
 
     def take_warnings(self) -> tuple[str, ...]:
         warnings, self._warnings = self._warnings, []

@@ -63,7 +63,8 @@ class Choices(Protocol):
 
 
 class Extensions:
-    def __init__(self, folder: Path, user_data_dir: Path, choices: Choices, models: Models) -> None:
+    def __init__(self, folder: Path, user_data_dir: Path, choices: Choices, models: Models, owner: str = OWNER) -> None:
+        self.owner = owner  # A user id.
         self.folder = folder
         self.known: dict[str, Extension] = {}
         self.running: list[Extension] = []  # In the order in which their hooks run.
@@ -216,7 +217,7 @@ class Extensions:
 
     async def _live(self, extension: Extension, lifespan: Callable[..., Any], has_begun: asyncio.Event) -> None:
         """One task enters and leaves, as anyio's cancel scopes require."""
-        context = self.context(extension, OWNER, {}, partial(setattr, extension, "warning"))
+        context = self.context(extension, self.owner, {}, partial(setattr, extension, "warning"))
         try:
             async with call_fitted(lifespan, context) as extension.resource:
                 has_begun.set()

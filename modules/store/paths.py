@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from modules.contracts.users import OWNER
+
 BUNDLED_GRAMMARS = Path(__file__).resolve().parents[2] / "grammars"
 
 
@@ -17,9 +19,11 @@ def default_user_data_dir() -> Path:
 @dataclass(frozen=True)
 class UserData:
     root: Path
+    owner: str = OWNER  # The user id of the account that is listed first.
 
     def of(self, user: str) -> "UserData":
-        """A guest's own named files. API keys are the owner's to give out, and use the owner's."""
+        """A user's own named files. API keys are the owner's to give out, and use the owner's."""
+        user = self.owner if user.startswith("key:") else user
         if (name := user.removeprefix("user:")) == user:
             return self
         digest = hashlib.sha256(name.encode()).hexdigest()[:16]  # Ann and ann differ, also where file names do not.
@@ -76,6 +80,10 @@ class UserData:
     @property
     def extension_choices(self) -> Path:
         return self.root / "extensions.json"
+
+    @property
+    def account_names(self) -> Path:
+        return self.root / "account-names.json"
 
     @property
     def import_ledger(self) -> Path:

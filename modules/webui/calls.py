@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from modules.access.redaction import redact
 from modules.contracts.users import Identity
 from modules.store.paths import UserData
 from modules.webui.transfers import File, Transfers
@@ -47,7 +48,7 @@ class Call:
 
     def tell(self, text: str, kind: str = "note") -> None:
         """A passing message. `kind` is as for a notice."""
-        self.run_script("page", "toast", {"text": text, "kind": kind})
+        self.run_script("page", "toast", {"text": redact(text), "kind": kind})
 
     def offer(self, file_name: str, data: bytes) -> None:
         """The browser downloads it."""

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
-from modules.access.accounts import LOGIN_SECONDS
+from modules.access.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
 from modules.access.policy import IDENTITY_KEY, AccessPolicy
 from modules.api.reading import read_bytes
 from modules.contracts.errors import GramaryeError
@@ -29,7 +29,7 @@ class LoginRoutes:
         fields = dict(parse_qsl((await read_bytes(request)).decode(errors="replace")))
         name, is_browser = fields.get("username", "").strip(), "text/html" in request.headers.get("accept", "")
         try:
-            identity = self._accounts.log_in(name, fields.get("password", "").strip())
+            identity = self._accounts.log_in(name, fields.get("password", "").strip(), request.cookies)
         except GramaryeError as error:
             if not is_browser:
                 raise
@@ -38,6 +38,8 @@ class LoginRoutes:
         is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
         cookie = self._accounts.cookie_for(identity)
         response.set_cookie(self._accounts.cookie_name, cookie, LOGIN_SECONDS, secure=is_secure, httponly=True)
+        known = self._accounts.known_browser_cookie(name)
+        response.set_cookie(*known, KNOWN_BROWSER_SECONDS, path=f"{self._home}login", secure=is_secure, httponly=True)
         return response
 
     async def log_out(self) -> Response:

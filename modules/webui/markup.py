@@ -6,6 +6,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from modules.access.redaction import model_name, redact
+
 
 def render(template: str, macro: str, *arguments: object, **values: object) -> Markup:
     """Calls one macro of `templates/<template>.html`."""
@@ -20,7 +22,7 @@ def notice(text: str, kind: str = "problem") -> Markup:
 
 @cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -28,3 +30,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+    environment.globals.update(redact=redact, model_name=model_name)
+    return environment

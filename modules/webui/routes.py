@@ -1,6 +1,7 @@
 """The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed."""
 
 import asyncio
+import json
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -34,6 +35,7 @@ class PageRoutes:
         self._transfers = transfers
         self.router = router = APIRouter(include_in_schema=False)
         router.get("/page/static/{name}")(self.script)
+        router.get("/page/user.js")(self.user)
         router.get("/page/status")(self.status)
         router.post(UPLOAD_PATH)(self.upload)
         router.get("/page/downloads/{ticket}")(self.download)
@@ -42,6 +44,11 @@ class PageRoutes:
     async def script(self, name: str) -> Response:
         path = find_named(STATIC, name, (".js",), "script")
         return FileResponse(path, media_type="text/javascript", headers={"Cache-Control": "no-cache"})
+
+    async def user(self, request: Request) -> Response:
+        """A module, so that the page knows whose it is before any of its scripts runs."""
+        source = f"export const name = {json.dumps(identity_of(request.scope).name)};"
+        return Response(source, media_type="text/javascript")
 
     async def status(self, request: Request) -> Response:
         status = self._services.host.status()

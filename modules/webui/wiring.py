@@ -13,6 +13,7 @@ from gradio.block_function import BlockFunction
 from gradio.events import Dependency
 
 from modules.access.policy import identity_of
+from modules.access.redaction import showing_to
 from modules.contracts.errors import as_coded
 from modules.contracts.users import Permission, require
 from modules.store.database import Database
@@ -114,7 +115,11 @@ class Wiring:
                 identity, self._data.of(identity.user), str(request.session_hash), values, given, query, self._transfers
             )
             async with aclosing(self._run(permission, handler, call, problem)) as all_updates:
-                async for updates in all_updates:
+                while True:
+                    with showing_to(identity):  # Gradio's queue runs each step outside of the request.
+                        updates = await anext(all_updates, None)
+                    if updates is None:
+                        return
                     yield {effects: call.effects, **updates}
 
         async def stream(values: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import aclosing
 from dataclasses import replace
 
+from modules.access.redaction import model_name, redacted
 from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import (
@@ -88,7 +89,7 @@ class Writer:
     async def _generate(self, writing: Writing) -> None:
         async def get_engine() -> Engine:
             name, engine = await self._host.find()
-            writing.facts = replace(writing.facts, model=name)
+            writing.facts = replace(writing.facts, model=model_name(name))
             return engine
 
         async def write() -> None:
@@ -103,7 +104,7 @@ class Writer:
         try:
             await writing.compose(write)
         except Exception as error:
-            writing.facts = replace(writing.facts, state="failed", error=as_coded(error).message)
+            writing.facts = replace(writing.facts, state="failed", error=redacted(as_coded(error)).message)
 
     async def _count(self, writing: Writing) -> int:
         """The engine reports no usage for a reply that was cancelled. 0 if the worker is too busy to count."""

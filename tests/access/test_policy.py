@@ -10,6 +10,7 @@ from modules.access.throttle import FREE_ATTEMPTS, LONGEST_WAIT_SECONDS, Throttl
 from modules.cli.access_setup import access_policy, check_tls
 from modules.cli.flags import parse_arguments
 from modules.contracts.errors import GramaryeError
+from modules.contracts.users import OWNER
 from modules.store.paths import UserData
 
 
@@ -95,6 +96,8 @@ def test_hosts_and_origins(set_up, flags, headers, verdict):
         (["--gradio-auth", ""], "Account 1"),
         (["--gradio-auth", "a:hunter2,b:"], "Account 2"),
         (["--gradio-auth", "a:b,a:hunter2"], "name of an earlier"),
+        (["--gradio-auth", "#a:hunter2"], "Account 1"),
+        (["--gradio-auth", "a:b", "//c:hunter2"], "Begin a comment with #"),
         (["--gradio-auth-path", "missing.txt"], "missing.txt"),
         (["--api-key", ""], "not empty"),
         (["--admin-key", "hunter2 é"], "ASCII"),
@@ -122,6 +125,85 @@ def test_accounts_from_a_file(set_up, tmp_path, encoding):
             accounts.log_in(*account)
 
 
+def test_an_account_that_is_commented_out_does_not_exist(set_up, tmp_path):
+    (tmp_path / "accounts").write_text(
+        "# People, by age\n#bob:secret\nann:a #1, #cy:secret\n  # di:secret, ed:secret\n"
+    )
+    accounts = set_up("--gradio-auth-path", tmp_path / "accounts")[0].accounts
+    assert accounts.log_in("ann", "a #1").is_owner
+    for name in ("#bob", "bob", "#cy", "# di", "ed"):
+        with pytest.raises(GramaryeError, match="wrong"):
+            accounts.log_in(name, "secret")
+
+
+def users_of(set_up, *names):
+    """Each name's user id, and whether it has the owner's rights."""
+    accounts = set_up("--gradio-auth", *(f"{name}:x" for name in names))[0].accounts
+    return [(identity.user, identity.is_owner) for identity in (accounts.log_in(name, "x") for name in names)]
+
+
+def test_data_follows_the_name_and_rights_the_first_place(set_up, tmp_path, caplog):
+    set_up("--share")  # The account that is made up binds nothing.
+    assert users_of(set_up, "ann", "bob") == [(OWNER, True), ("user:bob", False)]  # As the first release stored them.
+    assert users_of(set_up, "zed", "ann", "bob") == [("user:zed", True), (OWNER, False), ("user:bob", False)]
+    assert "kept for" not in caplog.text
+    assert users_of(set_up, "bob", "owner") == [("user:bob", True), ("user:owner", False)]
+    assert "kept for ann" in caplog.text
+    assert users_of(set_up, "ann") == [(OWNER, True)]
+
+    policy = set_up("--gradio-auth", "zed:x,ann:x", "--api-key", "k" * 16, "--admin-key", "a" * 16)[0]
+    client, admin = (who(policy, authorization=f"Bearer {letter * 16}") for letter in "ka")
+    assert (admin.user, admin.is_owner, client.is_owner) == ("user:zed", True, False)
+    data = UserData(tmp_path, policy.accounts.owner)
+    assert data.of(client.user) == data.of("user:zed") != data.of(OWNER)
+    with pytest.raises(GramaryeError, match="wrong"):
+        policy.accounts.log_in("ann", "a" * 16)
+
+
+def test_a_renamed_account_keeps_its_data_and_frees_its_name(set_up, tmp_path):
+    users_of(set_up, "ann", "bob")
+    names = tmp_path / "account-names.json"
+    names.write_text(names.read_text().replace('"ann"', '"änna"').replace('"bob"', '"rob"'), encoding="utf-8")
+    users = [user for user, _ in users_of(set_up, "änna", "rob", "ann", "bob")]
+    assert users == [OWNER, "user:bob", "user:ann", "user:bob:2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "JSON"), ("{}", "needs the id"), ('{"owner": "a", "user:a": "a"}', "both named a")],
+)
+def test_damaged_account_names_give_nobody_the_data(set_up, tmp_path, text, cause):
+    (tmp_path / "account-names.json").write_text(text)
+    with pytest.raises(GramaryeError, match=rf"account-names\.json cannot be used: .*{cause}"):
+        users_of(set_up, "zed")
+
+
+def test_a_client_with_an_old_password_keeps_nobody_out(set_up):
+    accounts = set_up("--gradio-auth", "ann:new")[0].accounts
+    for _ in range(10 * FREE_ATTEMPTS):
+        with pytest.raises(GramaryeError, match="password is wrong"):
+            accounts.log_in("ann", "old")
+        assert accounts.log_in("ann", "new").is_owner
+
+
+def test_a_browser_that_has_logged_in_has_tries_of_its_own(set_up):
+    accounts = set_up("--gradio-auth", "ann:one,bob:one")[0].accounts
+    anns, bobs = (dict([accounts.known_browser_cookie(name)]) for name in ("ann", "bob"))
+
+    def use_up_tries(cookies):
+        for number in range(FREE_ATTEMPTS):
+            with pytest.raises(GramaryeError, match="password is wrong"):
+                accounts.log_in("ann", str(number), cookies)
+        with pytest.raises(GramaryeError, match="too many"):
+            accounts.log_in("ann", "one", cookies)
+
+    use_up_tries(bobs)
+    with pytest.raises(GramaryeError, match="too many"):
+        accounts.log_in("ann", "one", dict.fromkeys(anns, "made up"))
+    assert accounts.log_in("ann", "one", anns).is_owner
+    use_up_tries(anns)
+
+
 def test_a_login_outlasts_a_restart_but_not_a_new_password(set_up, tmp_path):
     accounts = set_up("--gradio-auth", "ann:one,bob:one")[0].accounts
     cookie = f"{accounts.cookie_name}={accounts.cookie_for(accounts.log_in('bob', 'one'))}"
@@ -134,7 +216,7 @@ def test_a_login_outlasts_a_restart_but_not_a_new_password(set_up, tmp_path):
 
 def test_the_admin_key_lets_in_an_owner_whom_a_stranger_has_locked_out(set_up):
     accounts = set_up("--gradio-auth", "ann:one", "bob:two", "--admin-key", "k" * 16)[0].accounts
-    for name, password in [("ann", "guess")] * FREE_ATTEMPTS + [("ann", "one"), ("bob", "k" * 16)]:
+    for name, password in [*(("ann", str(n)) for n in range(FREE_ATTEMPTS)), ("ann", "one"), ("bob", "k" * 16)]:
         with pytest.raises(GramaryeError):
             accounts.log_in(name, password)
     assert accounts.log_in("ann", "k" * 16).is_owner
@@ -144,12 +226,12 @@ def test_the_admin_key_lets_in_an_owner_whom_a_stranger_has_locked_out(set_up):
 def test_guesses_are_slowed_to_one_a_minute(name):
     now, num_guesses = 0, 0
     throttle = Throttle(["ann"], lambda: now)
-    for now in range(3600):  # noqa: B007 - the clock reads it.
+    for now in range(3600):
         try:
             throttle.check(name)
         except GramaryeError:
             continue
-        throttle.note_failure(name)
+        throttle.note_failure(name, str(now).encode())
         num_guesses += 1
     assert 3600 // LONGEST_WAIT_SECONDS <= num_guesses <= 3600 // LONGEST_WAIT_SECONDS + FREE_ATTEMPTS + 6
     throttle.check("someone else")

@@ -1,5 +1,6 @@
 """Two users of one server, which they reach through a proxy that rewrites Host and serves it under a path."""
 
+import re
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
@@ -27,7 +28,7 @@ def shared(scripted_model, tmp_path_factory):
         reverse_proxy(server.url, stripped="/llm") as port,
     ):
         server.wait_for("ready")
-        yield SimpleNamespace(url=f"http://localhost:{port}/llm", data=server.data, direct=server)
+        yield SimpleNamespace(url=f"http://localhost:{port}/llm", data=server.data, direct=server, model=scripted_model)
     assert "secret-of" not in server.log.read_text()
 
 
@@ -43,7 +44,7 @@ def log_in(page, name):
     return ChatPage(page)
 
 
-def test_two_users_see_and_stop_nothing_of_each_other(visit, complaints, shared):
+def test_two_users_see_and_stop_nothing_of_each_other(visit, shared):
     (shared.data / "grammars/canary.gbnf").write_text('root ::= "canary"')
     ann, pages = visit(shared, is_locked=True), []
     ann.on("request", lambda request: "/run/" in request.url and pages.append(request.post_data_json["session_hash"]))
@@ -80,12 +81,52 @@ def test_two_users_see_and_stop_nothing_of_each_other(visit, complaints, shared)
         ann.wait_for_more_text()
         as_ann.post("/v1/internal/stop-generation")
     ann.wait_for_reply()
+    assert str(shared.model.parent) in ann.page.content()
+    assert str(shared.model.parent) not in bob.page.content()
 
-    ann.box.fill("unsent canary")
+
+def test_no_tab_keeps_anything_of_the_user_before(visit, complaints, shared):
+    front = log_in(visit(shared, is_locked=True), "ann")
+    context, back = front.page.context, front.page.context.new_page()
+    back.goto(f"{shared.url}/")
+    wait_until_ready(back)
+    ChatPage(back).send(script("canary-1"))
+    ChatPage(back).box.fill("canary-2")
+    front.box.fill("canary-3")
+    assert sorted(cookie["path"] for cookie in context.cookies()) == ["/", "/llm/login"]
+
+    def holds_canary(page):
+        return "canary" in page.content() + page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
     assert complaints == []
-    click(ann.page, "Log out ann")
-    assert "canary" not in log_in(ann.page, "eve").box.input_value() + ann.page.content()
-    complaints[:] = [complaint for complaint in complaints if "401" not in complaint]  # Of the page that was leaving.
+    click(front.page, "Log out ann")
+    for page in (front.page, back):
+        expect(page.get_by_label("User name")).to_be_visible()
+        assert not holds_canary(page)
+    front.page.close()
+
+    # A login that has run out keeps the draft for its user.
+    ann = log_in(back, "ann")
+    ann.box.fill("canary-4")
+    context.clear_cookies()
+    expect(log_in(back, "ann").box).to_have_value("canary-4")
+
+    # The cookie changes, and the tab hears nothing of it before it saves.
+    back.route("**/page/status", lambda route: route.fulfill(json={"state": "ready", "html": ""}))
+    open_tab(back, "Notebook")
+    expect(back.get_by_label("Notebook text")).to_be_enabled()
+    context.request.post(f"{shared.url}/login", form={"username": "eve", "password": PASSWORDS["eve"]})
+    with back.expect_event("load"):
+        back.get_by_label("Notebook text").fill("canary-5")
+    back.unroute("**/page/status")
+    expect(back.get_by_role("button", name="Log out eve")).to_be_visible()
+    expect(back.locator("#chat-list")).to_contain_text("will be listed here")
+    assert not holds_canary(back)
+    assert ChatPage(back).box.input_value() == ""
+    with client_of(shared, "eve") as eve:
+        assert "canary" not in eve.get("/page/notebook/draft").text
+        assert eve.get("/page/chats").headers["Cache-Control"] == "no-store"
+    complaints[:] = [complaint for complaint in complaints if "401" not in complaint]
 
 
 def press(page, fields):
@@ -116,6 +157,30 @@ def test_a_guest_has_a_limit_a_cache_and_files_of_their_own(shared):
             assert (error_of(refused), refused.headers["Retry-After"]) == ((429, "rate_limited"), "2")
             assert text_of(ann.post("/v1/completions", json=body)) == "private words"
         wait_until(lambda: bob.post("/v1/completions", json=body).is_success)
+
+
+def test_only_the_owner_is_shown_paths(shared):
+    folder, routes = str(shared.model.parent), ("/health", "/v1/models", "/v1/models/x", "/v1/internal/model/info")
+    key = {"x-api-key": re.search(r"API key: (\S+)", shared.direct.log.read_text())[1]}
+    with client_of(shared, "bob") as bob, client_of(shared, "ann") as ann:
+        for name, client in (("ann", ann), ("bob", bob)):  # /health takes no password.
+            client.post("/login", data={"username": name, "password": PASSWORDS[name]})
+        for route in (*routes, "/page/status"):
+            assert [folder in client.get(route).text for client in (ann, bob)] == [True, False], route
+        for route in ("/", "/config", "/gradio_api/info", "/metrics", "/openapi.json"):
+            assert str(shared.data.parent.parent) not in bob.get(route).text, route
+        [name] = [model["id"] for model in bob.get("/v1/models").json()["data"]]
+        assert bob.post("/v1/completions", json={"prompt": script("a"), "model": name}).json()["model"] == name
+        assert name == shared.model.name
+
+        failing = {"prompt": script("a", fault="missing_file")}
+        for client, shown in ((ann, f"'{shared.model}/weights.bin'"), (bob, "'weights.bin'")):
+            assert shown in client.post("/v1/completions", json=failing).json()["error"]["message"]
+        assert text_of(bob.post("/v1/completions", json={"prompt": script(f"{folder}/a"), "max_tokens": 200})) == (
+            f"{folder}/a"
+        )
+    assert all(folder not in shared.direct.http.get(route, headers=key).text for route in routes)
+    assert error_of(shared.direct.http.get("/page/extract/progress", headers=key)) == (403, "forbidden")
 
 
 def test_the_server_fetches_no_address_that_a_guest_names(shared):
@@ -149,6 +214,6 @@ def test_an_allowed_page_may_use_a_key_but_not_the_login(shared):
         assert "Access-Control-Allow-Origin" not in client.options("/gradio_api/queue/join", headers=asking).headers
         assert "/llm/docs/static/" in client.get("/docs").text
         assert client.get("/docs/static/swagger-ui.css").status_code == 200
-        wrong = {"username": "mallory", "password": "secret-of-nobody"}
-        statuses = [client.post("/login", data=wrong).status_code for _ in range(FREE_ATTEMPTS + 1)]
+        wrong = [{"username": "mallory", "password": f"secret-of-{number}"} for number in range(FREE_ATTEMPTS + 1)]
+        statuses = [client.post("/login", data=fields).status_code for fields in wrong]
         assert statuses == [401] * FREE_ATTEMPTS + [429]

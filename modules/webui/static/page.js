@@ -1,4 +1,6 @@
 // What belongs to the whole page: the header, passing messages, questions and the effects that handlers ask for.
+import { logOut } from "./session.js";
+
 const STATUS_MS = 1500;
 const THEME_KEY = "gramarye-theme";
 
@@ -12,6 +14,10 @@ export function start() {
     if (target.closest("[data-go-to]")) goTo(target.closest("[data-go-to]").dataset.goTo);
     for (const menu of document.querySelectorAll("details.menu[open]")) menu.open = menu.contains(target);
   });
+  document.getElementById("log-out").onsubmit = (event) => {
+    event.preventDefault();
+    logOut().catch(() => toast({ text: "You are still logged in, since the server does not answer.", kind: "problem" }));
+  };
   document.body.classList.add("is-ready");
   watchModel();
 }
@@ -81,7 +87,6 @@ async function watchModel() {
   if (!document.hidden || !pill.dataset.state) {
     const away = { state: "offline", html: "<span>The server does not answer</span>" };
     const response = await fetch("page/status").catch(() => null);
-    if (response?.status === 401) return location.reload(); // It leads to the login page.
     const status = response?.ok ? await response.json().catch(() => away) : away;
     const { state, html } = status;
     if (status !== away) showUser(status);
