@@ -6,20 +6,23 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing, closing
+from dataclasses import fields
 
 from loaders.registry import Registry
 from modules.catalog.hosted import LoadRequest
 from modules.cli.hosting import open_host
-from modules.cli.model_flags import own_values
+from modules.cli.model_flags import own_values, planner_for
 from modules.cli.progress_bar import ProgressBar, row_bar
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
+from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.conversation.responder import Responder
-from modules.extraction.export import check_output, export
+from modules.extraction.export import check_output
 from modules.extraction.job import Job, Tally
-from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.job_file import CannotResumeError
+from modules.extraction.journal import Journal
 from modules.extraction.prompt_template import named_columns
 from modules.extraction.recipe import Recipe
 from modules.grammar.service import GrammarService
@@ -35,27 +38,37 @@ _DOWNLOAD_POLL_SECONDS = 0.5
 
 def run(flags: Namespace, registry: Registry) -> int:
     _check_paths(flags)
-    recipe, journal = _recipe(flags), Journal(flags.out)
-    options = ReadOptions(flags.encoding, flags.delimiter, flags.sheet, flags.header_row)
+    recipe, journal = _recipe(flags, registry), Journal(flags.out)
+    options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
     table = open_table(flags.input, named_columns(flags.prompt), options)
     _tell("Note", table.notes)
-    job = Job(table, recipe, journal)
-    job.survey()
-    check_output(flags.out, job.tally.num_rows)
+    try:
+        job = Job(table, options, recipe, journal, is_afresh=flags.restart)
+        job.survey()
+        check_output(flags.out, job.tally.num_rows)
+        _work(job, recipe, journal, flags, registry)
+    except CannotResumeError as error:
+        raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
+    _report(job.tally, flags)
+    return int(job.tally.num_failed == job.tally.num_done or job.tally.num_to_retry > 0)
+
+
+def _work(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
     try:
         with journal.locked():
             asyncio.run(_extract(job, recipe, journal, flags, registry))
-            _tell("Warning", [*job.warnings, *export(journal, flags.out, job.tally.num_done)])
-    except CannotResumeError as error:
-        raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
+            _tell("Warning", [*job.warnings, *job.write_output()])
+    except CannotResumeError:
+        raise
     except (KeyboardInterrupt, GramaryeError):
         if job.tally.num_done:
-            command = "The same command" + " without --restart" * flags.restart
-            print(f"{job.tally.num_done:,} rows are saved. {command} goes on from there.", file=sys.stderr)
+            print(f"{job.tally.num_done:,} rows are saved. {_same_command(flags)} goes on from there.", file=sys.stderr)
         raise
-    _report(job.tally, flags)
-    return int(job.tally.num_failed == job.tally.num_done)
+
+
+def _same_command(flags: Namespace) -> str:
+    return "The same command without --restart" if flags.restart else "The same command"
 
 
 def _check_paths(flags: Namespace) -> None:
@@ -65,7 +78,7 @@ def _check_paths(flags: Namespace) -> None:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
 
 
-def _recipe(flags: Namespace) -> Recipe:
+def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     data = UserData(flags.user_data_dir)
     if not (model := flags.model or recall_model(data)):
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, "No model has been loaded here before. Name one with --model.")
@@ -73,7 +86,18 @@ def _recipe(flags: Namespace) -> Recipe:
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
     constraint = read_constraint(flags.schema or flags.grammar, kind)
-    return Recipe(model, flags.prompt, constraint, settings, flags.system, tuple(getattr(flags, "lora", ())))
+    adapters = tuple(getattr(flags, "lora", ()))
+    return Recipe(model, flags.prompt, constraint, settings, flags.system, adapters, _loading(model, flags, registry))
+
+
+def _loading(model: str, flags: Namespace, registry: Registry) -> LoadSettings | None:
+    planner = planner_for(flags, registry)
+    try:
+        return planner.settings_from(planner.values_for(model, own_values(flags, registry)))
+    except GramaryeError as error:
+        if error.code is not ErrorCode.MODEL_NOT_FOUND:
+            raise
+        return None  # The load will say so. A job that is done can write its table without the model.
 
 
 async def _extract(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
@@ -84,7 +108,7 @@ async def _extract(job: Job, recipe: Recipe, journal: Journal, flags: Namespace,
             job.resume()
         if job.tally.num_done:
             print(f"{job.tally.num_done:,} of {job.tally.num_rows:,} rows were done earlier.", file=sys.stderr)
-        if not job.num_left(flags.limit):
+        if not (job.num_left(flags.limit) or job.tally.num_to_retry):
             return
         engine = await _load(stack, recipe.model, flags, registry)
         if flags.restart:  # Only now, so that a slip in the model's name costs nothing.
@@ -113,4 +137,7 @@ def _tell(kind: str, messages: Iterable[str]) -> None:
 
 def _report(tally: Tally, flags: Namespace) -> None:
     _tell("Failed", (f"{error['place']}: {error['message']}" for error in tally.first_errors))
+    if tally.num_to_retry:
+        advice = f"{_same_command(flags)} asks them again."
+        print(f"The server was at fault in {tally.num_to_retry:,} of the failed rows. {advice}", file=sys.stderr)
     print(f"Wrote {tally.num_done:,} of {tally.num_rows:,} rows to {flags.out}; {tally.num_failed:,} failed.")

@@ -5,20 +5,27 @@ import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import asdict, dataclass, field
+from itertools import chain, islice
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.conversation.responder import Responder
-from modules.extraction.journal import CannotResumeError, Journal, Record, write_record
+from modules.extraction.alignment import align, with_columns
+from modules.extraction.export import export
+from modules.extraction.job_file import Alignment, CannotResumeError, JobFile
+from modules.extraction.journal import Journal, Record
 from modules.extraction.prompt_template import PromptTemplate
-from modules.extraction.recipe import InputDigest, Recipe
-from modules.extraction.row_runner import RowRunner
-from modules.tables.table import Row, Table
+from modules.extraction.recipe import InputDigest, Recipe, digest
+from modules.extraction.row_runner import RowRunner, met_server_fault
+from modules.tables.table import ReadOptions, Row, Table
 
 _ROWS_PER_READ = 32
 _MAX_SHOWN_FAILURES = 5
+_READ_DIFFERENTLY = (
+    "Some cells read differently than when this job was begun with an earlier version. "
+    "The saved rows are kept as they are, and the others are asked as they read now."
+)
 
 
 @dataclass
@@ -26,23 +33,41 @@ class Tally:
     num_rows: int = 0
     num_done: int = 0
     num_failed: int = 0
+    num_to_retry: int = 0  # Of the failed ones, those that met a fault of the server.
     first_errors: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.num_done == self.num_rows and not self.num_to_retry
 
     def count(self, record: Record) -> None:
         self.num_done += 1
         if record["error"]:
             self.num_failed += 1
+            self.num_to_retry += met_server_fault(record)
             self.first_errors += [record["error"]] * (self.num_failed <= _MAX_SHOWN_FAILURES)
+
+    def count_anew(self, journal: Journal) -> None:
+        counted = Tally(self.num_rows)
+        for record in journal.records():
+            counted.count(record)
+        vars(self).update(vars(counted))  # At once, since the page may be looking.
 
 
 class Job:
-    """Call `survey`, `resume` and `run` in turn, the last two with the journal locked."""
+    """Call `survey`, `resume`, `run` and `write_output` in turn, all but the first with the journal locked."""
 
-    def __init__(self, table: Table, recipe: Recipe, journal: Journal) -> None:
-        self._table, self._recipe, self._journal = table, recipe, journal
-        self._template = PromptTemplate(recipe.prompt, table.columns)
+    def __init__(
+        self, table: Table, options: ReadOptions, recipe: Recipe, journal: Journal, is_afresh: bool = False
+    ) -> None:
+        """`table` was opened with `options`. With `is_afresh`, the journal will be empty by the time of `resume`."""
+        self._recipe, self._journal, self._header = recipe, journal, table.columns
+        self._table = table if is_afresh else _as_first_read(table, recipe, journal)
+        self._template = PromptTemplate(recipe.prompt, self._table.columns)
         self._expected, self._read = InputDigest(), InputDigest()
-        self._rows = map(self._read.add, table.rows())
+        self._rows: Iterator[Row] = map(self._read.add, self._table.rows())
+        self._file = JobFile(made_from={}, rows=0, reading={k: v for k, v in asdict(options).items() if v})
+        self._size = 0  # Of the journal, as this job left it.
         self._began: tuple[float, int] | None = None
         self.tally = Tally()
         self.warnings: dict[str, None] = {}
@@ -54,6 +79,7 @@ class Job:
         return (time.monotonic() - self._began[0]) / num_new * (self.tally.num_rows - self.tally.num_done)
 
     def num_left(self, limit: int | None = None) -> int:
+        """Of the rows that have no record yet."""
         return max(0, min(limit or self.tally.num_rows, self.tally.num_rows) - self.tally.num_done)
 
     def survey(self) -> None:
@@ -65,29 +91,113 @@ class Job:
         self.tally.num_rows = self._expected.num_rows
 
     def resume(self) -> None:
-        self._journal.claim(self._recipe.fingerprint() | {"input": str(self._expected)}, self.tally.num_rows)
-        for record in self._journal.records():
-            row = next(self._rows, None)
-            if row is None or json.dumps(row.values) != json.dumps(record["input"]):
-                place = f"Line {self.tally.num_done + 1:,} of {self._journal.path.name}"
-                raise CannotResumeError(f"{place} is not for that row of the input, so the file has been edited.")
-            self.tally.count(record)
-        self._journal.cut_torn_end()
+        """Raises, and changes nothing, unless what is there was made from the same."""
+        saved = self._journal.read_job()
+        self._journal.require_own_output(saved)
+        self._file.made_from = self._recipe.fingerprint() | {"input": str(self._expected)}
+        self._file.table = saved.table if saved else None
+        self._file.rows = self.tally.num_rows
+        if saved and next(self._journal.records(), None):
+            self._take_up(saved)
+        else:
+            self._journal.clear()
+            self._journal.write_job(self._file)
+        self._size = self._journal.repair()
 
     async def run(
         self, responder: Responder, engine: Engine, limit: int | None = None, on_row: Callable[[], object] = tuple
     ) -> None:
         """Until `limit` rows are done in all."""
-        runner = RowRunner(self._recipe, self._template, responder, engine, (await engine.describe()).num_slots)
-        self.warnings, self._began = runner.warnings, (time.monotonic(), self.tally.num_done)
-        with self._journal.path.open("ab") as file:
+        info = await engine.describe()
+        loaded = {"model's chat template": digest(info.chat_format.template)}  # Its files may have been updated.
+        self._file.require(loaded)
+        self._file.made_from |= loaded
+        self._journal.write_job(self._file)
+        runner = RowRunner(self._recipe, self._template, responder, engine, info.num_slots)
+        runner.warnings |= self.warnings
+        self.warnings = runner.warnings
+        if self.tally.num_to_retry:
+            await self._retry(runner)
+        self._began = (time.monotonic(), self.tally.num_done)
+        with self._journal.appending(self._size) as append:
             async with aclosing(runner.records(_off_the_loop(islice(self._rows, self.num_left(limit))))) as records:
                 async for record in records:
-                    write_record(file, record)
+                    append(record)
                     self.tally.count(record)
                     on_row()
+        await asyncio.to_thread(self._journal.verify)  # An edit in place can keep the size.
         if limit is None and str(self._read) != str(self._expected):
             raise CannotResumeError("The input was changed while it was being read.")
+
+    def write_output(self) -> list[str]:
+        """Returns warnings."""
+        if self._journal.out == self._journal.path:
+            return []
+        with self._journal.publishing(self._file) as path:
+            return export(self._journal, path, self.tally.num_done, self._table)
+
+    def _take_up(self, saved: JobFile) -> None:
+        digests, self._file.alignment = dict(self._file.made_from), saved.alignment
+        if saved.format == 1 and saved.made_from.get("input") != digests["input"]:
+            del digests["input"]
+            saved.require(digests)
+            self._file.alignment = align(self._journal.records(), self._table.rows(), self._header)
+            self.warnings[_READ_DIFFERENTLY] = None
+        is_read_otherwise = saved.made_from.get("input") != str(self._expected) and saved.reading != self._file.reading
+        saved.require(digests, f" They were read with {_as_flags(saved.reading)}." * is_read_otherwise)
+        self._file.made_from = saved.made_from | self._file.made_from
+        self._journal.verify()
+        self._skip_answered_rows(self._file.alignment or Alignment())
+        self._file.rows = self.tally.num_rows
+
+    def _skip_answered_rows(self, aligned: Alignment) -> None:
+        positions = set(aligned.missed)
+        missed = [row for at, row in enumerate(islice(self._rows, aligned.num_rows)) if at in positions]
+        self._rows = chain(missed, self._rows)
+        self.tally.num_rows += aligned.num_records + len(missed) - aligned.num_rows
+        for record in self._journal.records():
+            if self.tally.num_done >= aligned.num_records:
+                row = next(self._rows, None)
+                if row is None or json.dumps(row.values) != json.dumps(record["input"]):
+                    place = f"Line {self.tally.num_done + 1:,} of {self._journal.path.name}"
+                    raise CannotResumeError(f"{place} is not for that row of the input, so the file has been edited.")
+            self.tally.count(record)
+        if self.tally.num_done < aligned.num_records:
+            raise CannotResumeError(f"Lines have been removed from {self._journal.path.name}.")
+
+    async def _retry(self, runner: RowRunner) -> None:
+        """Asks the rows that met a fault of the server in an earlier run."""
+        rows = await asyncio.to_thread(_rows_to_retry, self._journal)
+        positions, answered = iter(rows), {}
+        try:
+            async with aclosing(runner.records(_off_the_loop(iter(rows.values())))) as records:
+                async for record in records:
+                    answered[next(positions)] = record
+        finally:
+            self._size = await asyncio.to_thread(self._journal.replace, answered, self._size)
+            await asyncio.to_thread(self.tally.count_anew, self._journal)
+
+
+def _as_first_read(table: Table, recipe: Recipe, journal: Journal) -> Table:
+    """A job from format 1 keeps the names of its columns, since its prompt cannot change."""
+    saved = journal.read_job()
+    if saved and (saved.format == 1 or saved.alignment) and saved.made_from.get("prompt") == recipe.prompt_digest:
+        first = next(journal.records(), None)
+        return with_columns(table, list(first["input"])) if first else table
+    return table
+
+
+def _rows_to_retry(journal: Journal) -> dict[int, Row]:
+    return {
+        position: Row(record["error"]["place"], record["input"])
+        for position, record in enumerate(journal.records())
+        if record["error"] and met_server_fault(record)
+    }
+
+
+def _as_flags(reading: dict[str, object]) -> str:
+    flags = (f"--{name.replace('_', '-')}" + f" {value!r}" * (value is not True) for name, value in reading.items())
+    return " ".join(flags) or "no reading options"
 
 
 async def _off_the_loop(rows: Iterator[Row]) -> AsyncIterator[Row]:

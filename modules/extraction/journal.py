@@ -1,20 +1,26 @@
-"""The finished records of a job, as JSON Lines in input order, and a note of what they were made from."""
+"""The files of a job: its finished records as JSON Lines, a checksum for each, and its job file."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, TypedDict
 
 from filelock import FileLock, Timeout
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.atomic import write_atomically
+from modules.extraction.job_file import CannotResumeError, JobFile, read_job_file
+from modules.store.atomic import open_atomically, write_atomically
 
-FORMAT_VERSION = 1
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 _RECORD_START = b'{"input"'
+_CHECKSUM_BYTES = 4
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # Some readers split lines at these.
 
 
@@ -24,21 +30,21 @@ class Record(TypedDict):
     error: dict[str, str] | None
 
 
-class CannotResumeError(GramaryeError):
-    """What is there would be lost. The front end adds how to start afresh."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(ErrorCode.INVALID_PARAMETER, message)
-
-
 class Journal:
-    """For an output in JSON Lines, it is the output itself."""
+    """For an output in JSON Lines, `path` is the output itself."""
 
     def __init__(self, out: Path) -> None:
         self.out = out
         self.path = out if out.suffix.lower() in JSON_SUFFIXES else out.with_name(f".{out.name}.rows")
-        self._note = out.with_name(f".{out.name}.job")
+        self._job_path = out.with_name(f".{out.name}.job")
+        self._sums_path = out.with_name(f".{out.name}.sums")
         self._lock_path = out.with_name(f".{out.name}.lock")
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that exist, without the lock."""
+        paths = dict.fromkeys([self.path, self.out, self._sums_path, self._job_path])
+        return [path for path in paths if path.exists()]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -50,85 +56,194 @@ class Journal:
             message = f"Another run is writing {self.out.name}. Wait for it, or choose another file."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from None
         except OSError as error:
-            message = f"Nothing can be written in {self.out.parent} ({error.strerror}). Choose another folder."
+            message = f"Nothing can be written beside {self.out.name} ({error.strerror}). Choose another folder."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
         with lock:
             yield
 
-    def records(self) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[Record]:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in islice(enumerate(file, 1), start, None):
                 if line.endswith(b"\n"):  # A kill can leave half a line.
                     yield self._parsed(line, number)
 
-    def num_rows(self) -> int | None:
-        """Of the input that the job began with."""
-        return (self._read_note() or {}).get("rows")
+    def read_job(self) -> JobFile | None:
+        return read_job_file(self._job_path)
+
+    def write_job(self, job: JobFile) -> None:
+        with reporting_unwritable(self.out.name):
+            write_atomically(self._job_path, job.model_dump_json(indent=1, exclude_none=True).encode())
 
     def discard(self) -> None:
-        for path in (self.path, self.out, self._note):
-            path.unlink(missing_ok=True)
+        for path in self.files:
+            path.unlink()
 
-    def claim(self, fingerprint: Mapping[str, str], num_rows: int) -> None:
-        """Raises unless what is there, if anything, was made from the same."""
-        note = self._read_note()
-        if self.out.exists() and self.out.stat().st_size and not (note and self._is_own_output(note)):
+    def require_own_output(self, job: JobFile | None) -> None:
+        if not self._is_free(job):
             raise CannotResumeError(
                 f"{self.out.name} exists already, and is not as an earlier run left it. Move it away to keep it."
             )
-        if note and next(self.records(), None):
-            if changed := [part for part, digest in fingerprint.items() if note["made_from"].get(part) != digest]:
-                have = "has" if len(changed) == 1 else "have"
-                raise CannotResumeError(
-                    f"The {' and the '.join(changed)} {have} changed since the saved rows were made."
+
+    def verify(self) -> int:
+        """Raises if a line is not as it was written. Returns the size of the whole lines."""
+        return sum(map(len, self._verified_lines()))
+
+    def clear(self) -> None:
+        with reporting_unwritable(self.out.name):
+            self._sums_path.unlink(missing_ok=True)
+            self.path.write_bytes(b"")
+
+    def repair(self) -> int:
+        """Cuts a torn last line off, and gives each line its checksum. Returns the size that is left."""
+        with reporting_unwritable(self.out.name):
+            size = 0
+            with open_atomically(self._sums_path) as sums:
+                for line in self._verified_lines():
+                    sums.write(_checksum(line))
+                    size += len(line)
+            os.truncate(self.path, size)
+        return size
+
+    @contextmanager
+    def appending(self, size: int) -> Iterator[Callable[[Record], None]]:
+        """Raises as soon as the file is no longer the one of `size` bytes and what was appended since."""
+
+        def require_untouched() -> None:
+            now = self.path.stat() if self.path.exists() else None
+            if not (now and now.st_size == size and os.path.samestat(now, os.fstat(file.fileno()))):
+                raise self._disturbed()
+
+        def append(record: Record) -> None:
+            nonlocal size
+            require_untouched()
+            line = _line(record)
+            with reporting_unwritable(self.out.name):
+                _write_whole(sums, _checksum(line))
+                _write_whole(file, line)
+            size += len(line)
+
+        if not self.path.exists():
+            raise self._disturbed()
+        with ExitStack() as stack:
+            with reporting_unwritable(self.out.name):
+                # Unbuffered, so that closing cannot fail again after a write has.
+                file = stack.enter_context(self.path.open("ab", buffering=0))
+                sums = stack.enter_context(self._sums_path.open("ab", buffering=0))
+            yield append
+            require_untouched()
+
+    def replace(self, records: Mapping[int, Record], size: int) -> int:
+        """By their positions, in the file of `size` bytes. Returns its new size."""
+        with reporting_unwritable(self.out.name), open_atomically(self.path) as file:
+            for position, line in enumerate(self._verified_lines()):
+                file.write(_line(records[position]) if position in records else line)
+                size -= len(line)
+            if size:
+                raise self._disturbed()
+            self._sums_path.unlink(missing_ok=True)  # A kill must not leave the old checksums with the new lines.
+        return self.repair()
+
+    @contextmanager
+    def publishing(self, job: JobFile) -> Iterator[Path]:
+        """Where to write the table. It then takes the output's place, unless another file has come to lie there."""
+        with reporting_unwritable(self.out.name), TemporaryDirectory(prefix=".", dir=self.out.parent) as folder:
+            yield (table := Path(folder, self.out.name))
+            digest = _file_digest(table)
+            if not self._is_free(job):
+                raise GramaryeError(
+                    ErrorCode.INVALID_PARAMETER,
+                    f"{self.out.name} was made or changed during the run, and is left as it is. Move it away.",
                 )
-            return
-        self.path.write_bytes(b"")
-        self._write_note({"format": FORMAT_VERSION, "made_from": fingerprint, "rows": num_rows})
+            table.replace(self.out)
+        job.table = digest
+        self.write_job(job)
 
-    def note_table_written(self) -> None:
-        self._write_note({**(self._read_note() or {}), "table": self._digest_of_output()})
+    def _verified_lines(self) -> Iterator[bytes]:
+        """Lines past the last checksum pass: format 1 has none, and a power cut may shorten either file."""
+        if not self.path.exists():
+            raise self._disturbed()
+        sums_path = self._sums_path if self._sums_path.exists() else Path(os.devnull)
+        with self.path.open("rb") as file, sums_path.open("rb") as sums:
+            checksums = iter(partial(sums.read, _CHECKSUM_BYTES), b"")
+            for number, line in enumerate(file, 1):
+                is_whole, checksum = line.endswith(b"\n"), next(checksums, b"")
+                if not is_whole and _is_torn(line):
+                    return
+                if not _checksum(line if is_whole else line + b"\n").startswith(checksum):
+                    raise self._edited(number)
+                if is_whole:
+                    yield line
+                else:
+                    self._parsed(line, number)
 
-    def cut_torn_end(self) -> None:
-        with self.path.open("r+b") as file:
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-
-    def _is_own_output(self, note: Mapping[str, Any]) -> bool:
+    def _is_free(self, job: JobFile | None) -> bool:
+        """Whether the output is absent, empty or this job's own."""
+        if not (self.out.exists() and self.out.stat().st_size):
+            return True
+        if job is None:
+            return False
         if self.out != self.path:
-            return bool(note.get("table") == self._digest_of_output())
+            return job.table == _file_digest(self.out)
         with self.out.open("rb") as file:  # Its lines are checked as the job resumes.
             return _RECORD_START.startswith(file.read(len(_RECORD_START)))
-
-    def _digest_of_output(self) -> str:
-        with self.out.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def _write_note(self, note: Mapping[str, Any]) -> None:
-        write_atomically(self._note, json.dumps(note, indent=1).encode())
 
     def _parsed(self, line: bytes, number: int) -> Record:
         try:
             fields = json.loads(line)
             return Record(input=fields["input"], output=fields["output"], error=fields["error"])
         except (ValueError, TypeError, KeyError):
-            raise CannotResumeError(f"Line {number:,} of {self.path.name} is not as it was written.") from None
+            raise self._edited(number) from None
 
-    def _read_note(self) -> dict[str, Any] | None:
-        if not self._note.exists():
-            return None
-        try:
-            note: dict[str, Any] = json.loads(self._note.read_bytes())
-            is_known = note["format"] == FORMAT_VERSION and isinstance(note["made_from"], dict)
-        except (ValueError, TypeError, KeyError):
-            is_known = False
-        if not is_known:
-            raise CannotResumeError(f"{self._note.name} is damaged, or is from a later version of Gramarye.")
-        return note
+    def _edited(self, number: int) -> CannotResumeError:
+        return CannotResumeError(f"Line {number:,} of {self.path.name} has been edited since it was written.")
+
+    def _disturbed(self) -> CannotResumeError:
+        happened = "changed by another program" if self.path.exists() else "deleted or moved"
+        return CannotResumeError(
+            f"{self.path.name} was {happened} during the run, so the job has stopped. "
+            "A later run goes on from what is there, unless it has been edited."
+        )
+
+
+@contextmanager
+def reporting_unwritable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Check that the disk has room and that you may write there."
+        message = f"{name} cannot be written: {error.strerror or error}. {advice}"
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
 
 
 def write_record(file: BinaryIO, record: Record) -> None:
+    file.write(_line(record))
+
+
+def _write_whole(file: BinaryIO, data: bytes) -> None:
+    while data:  # A disk that is filling takes a part, and refuses only the next write.
+        data = data[file.write(data) :]
+
+
+def _line(record: Record) -> bytes:
     line = json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS)
-    file.write(line.encode(errors="backslashreplace") + b"\n")  # Half a surrogate pair becomes JSON's own escape.
-    file.flush()
+    return line.encode(errors="backslashreplace") + b"\n"  # Half a surrogate pair becomes JSON's own escape.
+
+
+def _checksum(line: bytes) -> bytes:
+    return zlib.crc32(line).to_bytes(_CHECKSUM_BYTES)
+
+
+def _is_torn(end: bytes) -> bool:
+    """Whether it is the start of a record, as opposed to something that was typed there."""
+    try:
+        json.loads(end)
+    except ValueError:
+        return _RECORD_START.startswith(end.rstrip(b"\0")[: len(_RECORD_START)])  # A power cut can leave zeros.
+    return False
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import ReplySettings
+from modules.contracts.loader import LoadSettings
 from modules.tables.table import Row
 
 
@@ -18,11 +19,16 @@ class Recipe:
     constraint: Constraint
     settings: ReplySettings
     system: str = ""
-    adapters: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # Those that the job names itself.
+    loading: LoadSettings | None = None  # With the model's saved settings in them. None if they are not known.
 
     @property
     def gives_json(self) -> bool:
         return self.constraint.kind is ConstraintKind.JSON_SCHEMA
+
+    @property
+    def prompt_digest(self) -> str:
+        return digest([self.system, self.prompt])
 
     def fingerprint(self) -> dict[str, str]:
         """Keyed by the words that an error uses. Saved on disk, so a key's meaning must never change.
@@ -31,15 +37,20 @@ class Recipe:
         """
         sampling = self.settings.sampling.model_dump(mode="json", exclude_defaults=True)
         source = self.constraint.source.replace("\r\n", "\n")
-        parts = {
-            "model": [_short_name(self.model), *(PurePath(name).name for name in self.adapters)],
-            "prompt": [self.system, self.prompt],
-            "schema or grammar": json.dumps(json.loads(source)) if self.gives_json else source,
-            "sampling": [sampling, self.settings.max_tokens, self.settings.finish_in_budget],
+        digests = {
+            "model": digest([_short_name(self.model), *(PurePath(name).name for name in self.adapters)]),
+            "prompt": self.prompt_digest,
+            "schema or grammar": digest(json.dumps(json.loads(source)) if self.gives_json else source),
+            "sampling": digest([sampling, self.settings.max_tokens, self.settings.finish_in_budget]),
         }
-        return {
-            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
-        }
+        if self.loading:
+            digests["list of adapters"] = digest([_short_name(str(path)) for path in self.loading.loras])
+            digests["chat template"] = digest(self.loading.chat_template)
+        return digests
+
+
+def digest(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
 
 
 def _short_name(model: str) -> str:

@@ -29,6 +29,7 @@ _HARMLESS_PROMPT = "Hello."
 _ATTEMPTS = (False, False, True)
 _BUSY_SECONDS = 1
 _MAX_WARNINGS = 20
+_SERVER_FAULTS = frozenset(code for code in ErrorCode if code.status >= HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 class RowRunner:
@@ -77,18 +78,29 @@ class RowRunner:
         try:
             text, finished = await self._ask(prompt, settings, self._recipe.constraint)
         except GramaryeError as error:
-            if is_alone or not _is_the_servers(error):
-                await self._require_working_model(is_alone)
+            if not _is_the_servers(error):
+                await self._require_working_model()
+            elif is_alone:
+                await self._require_working_server()
             return _failed(row, error.code, error.message), _is_the_servers(error)
         record = self._finished(row, text, finished)
         was_stopped = bool(record["error"]) and finished.usage.num_completion_tokens != settings.max_tokens
         return record, was_stopped
 
-    async def _require_working_model(self, is_alone: bool) -> None:
+    async def _require_working_model(self) -> None:
         try:
             await self._ask(_HARMLESS_PROMPT, replace(self._recipe.settings, max_tokens=1), None)
         except GramaryeError as error:
-            if is_alone or not _is_the_servers(error):  # Otherwise another row may have caused it.
+            if not _is_the_servers(error):  # Otherwise another row may have caused it.
+                raise
+
+    async def _require_working_server(self) -> None:
+        """With the constraint, since that needs processes of its own."""
+        settings = replace(self._recipe.settings, max_tokens=1, finish_in_budget=False)
+        try:
+            await self._ask(_HARMLESS_PROMPT, settings, self._recipe.constraint)
+        except GramaryeError as error:
+            if error.code.status != HTTPStatus.UNPROCESSABLE_ENTITY:  # That says only that the answer was wrong.
                 raise
 
     def _finished(self, row: Row, text: str, finished: Finished) -> Record:
@@ -123,8 +135,13 @@ class RowRunner:
             yield
 
 
+def met_server_fault(record: Record) -> bool:
+    """Such a record only keeps its row's place, until a later run has asked again."""
+    return record["error"] is not None and record["error"]["code"] in _SERVER_FAULTS
+
+
 def _is_the_servers(error: GramaryeError) -> bool:
-    return error.code.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return error.code in _SERVER_FAULTS
 
 
 def _failed(row: Row, code: str, message: str, **more: str) -> Record:

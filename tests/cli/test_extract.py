@@ -9,6 +9,8 @@ import subprocess
 import psutil
 import pytest
 
+from modules.store.model_settings_file import ModelSettingsFile
+from modules.store.paths import UserData
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT, SERVER, is_running, wait_until
 
@@ -107,3 +109,18 @@ def test_a_mistake_is_named_and_costs_no_earlier_output(tmp_path, flags, words):
     )
     assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (1, True, False), result.stderr
     assert (tmp_path / "out.csv").read_text() == "kept"
+
+
+def test_a_change_in_the_models_saved_settings_is_refused(tmp_path, scripted_model):
+    (tmp_path / "in.jsonl").write_text(2 * (json.dumps({"text": script("1")}) + "\n"))
+    (tmp_path / "number.gbnf").write_text("root ::= [0-9]+")
+    (tmp_path / "data/loras/legal").mkdir(parents=True)
+    flags = ["in.jsonl", "--model", scripted_model, "--loader", "scripted", "--grammar", "number.gbnf"]
+    flags += ["--prompt", "{text}", "--out", "out.jsonl"]
+    variables = os.environ | {"PYTHONPATH": f"{scripted_model}{os.pathsep}{ROOT}"}
+    assert run(tmp_path, *flags, "--limit", "1", env=variables).returncode == 0
+    saved = ModelSettingsFile(UserData(tmp_path / "data").model_settings)
+    saved.write(str(scripted_model), {"lora": ["legal"], "chat_template": "{{ messages }}"})
+    result = run(tmp_path, *flags, env=variables)
+    assert (result.returncode, "adapters and the chat template have changed" in result.stderr) == (1, True)
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 1

@@ -2,49 +2,32 @@
 
 import asyncio
 import json
-from contextlib import aclosing
+import resource
+import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ReplySettings
-from modules.contracts.loader import LoadPlan, LoadSettings
+from modules.contracts.generation import ChatFormat, ReplySettings
+from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.users import OWNER
-from modules.conversation.responder import Responder
-from modules.engine.supervisor import Supervision, Supervisor
-from modules.extraction.export import export
 from modules.extraction.job import Job
-from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.job_file import CannotResumeError
+from modules.extraction.journal import Journal
 from modules.extraction.recipe import Recipe
-from modules.grammar.service import GrammarService
 from modules.tables.reading import open_table
-from tests.support.scripted_loader import SPEC, script
+from modules.tables.table import ReadOptions
+from tests.support.scripted_loader import script
 
 pytestmark = pytest.mark.anyio
 
 SCHEMA = Constraint(ConstraintKind.JSON_SCHEMA, '{"type": "array", "uniqueItems": true}')
-RECIPE = Recipe("owner/model", "{script}", SCHEMA, ReplySettings(SamplingParams(temperature=0), 40))
-
-
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(scope="module")
-async def responder():
-    async with aclosing(GrammarService()) as grammars, aclosing(Responder(grammars)) as responder:
-        yield responder
-
-
-@pytest.fixture(scope="module")
-async def engine(scripted_model):
-    plan = LoadPlan(SPEC, scripted_model, LoadSettings(num_slots=2))
-    async with aclosing(Supervisor(plan, Supervision())) as supervisor:
-        yield supervisor
+SETTINGS = ReplySettings(SamplingParams(temperature=0), 40)
+RECIPE = Recipe("owner/model", "{script}", SCHEMA, SETTINGS, loading=LoadSettings())
 
 
 def numbered(count, **directions):
@@ -53,7 +36,7 @@ def numbered(count, **directions):
 
 def prepared(folder, scripts, recipe=RECIPE, out="out.jsonl"):
     (folder / "in.jsonl").write_text("".join(json.dumps({"script": each}) + "\n" for each in scripts))
-    job = Job(open_table(folder / "in.jsonl"), recipe, Journal(folder / out))
+    job = Job(open_table(folder / "in.jsonl"), ReadOptions(), recipe, Journal(folder / out))
     job.survey()
     job.resume()
     return job
@@ -120,6 +103,8 @@ async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_pa
         ({"constraint": replace(SCHEMA, source="{}"), "model": "other"}, "model and the schema or grammar have"),
         ({"model": "rival/model"}, "The model has"),
         ({"adapters": ("legal",)}, "The model has"),
+        ({"loading": LoadSettings(loras=(Path("loras/legal"),))}, "The list of adapters has"),
+        ({"loading": LoadSettings(chat_template="{{ messages }}")}, "The chat template has"),
         ({"settings": replace(RECIPE.settings, max_tokens=9)}, "sampling"),
         ({"scripts": numbered(4)}, "The input has changed"),
         ({"scripts": [*numbered(2), "later"]}, "The input has changed"),
@@ -136,15 +121,75 @@ async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engi
     assert prepared(tmp_path, numbered(3), respelled).tally.num_done == 2
 
 
+async def test_a_model_whose_own_template_has_changed_is_noticed(tmp_path, responder, engine, monkeypatch):
+    await prepared(tmp_path, numbered(3)).run(responder, engine, limit=2)
+    monkeypatch.setattr(engine, "info", replace(engine.info, chat_format=ChatFormat("{{ messages }}")))
+    with pytest.raises(CannotResumeError, match="model's chat template has changed"):
+        await prepared(tmp_path, numbered(3)).run(responder, engine)
+    assert outcomes(tmp_path) == [[0], [1]]
+
+
 @pytest.mark.parametrize(
-    ("edit", "words"), [(lambda lines: lines[1:], "edited"), (lambda lines: [lines[0], "?\n"], "Line 2")]
+    "edit",
+    [
+        lambda text: text.split("\n", 1)[1],
+        lambda text: text + "?\n",
+        lambda text: text + "checked",
+        lambda text: text.replace('"output": [1]', '"output": [7]'),
+        lambda text: text.replace('"output": [2]', '"output": [7]').rstrip(),
+    ],
 )
-async def test_an_edited_output_is_noticed(tmp_path, responder, engine, edit, words):
-    await prepared(tmp_path, numbered(3)).run(responder, engine)
+async def test_an_edited_output_is_noticed_and_kept(tmp_path, responder, engine, edit):
+    await prepared(tmp_path, numbered(4)).run(responder, engine, limit=3)
     out = tmp_path / "out.jsonl"
-    out.write_text("".join(edit(out.read_text().splitlines(keepends=True))))
-    with pytest.raises(CannotResumeError, match=words):
-        prepared(tmp_path, numbered(3))
+    out.write_text(edited := edit(out.read_text()))
+    with pytest.raises(CannotResumeError, match="edited"):
+        prepared(tmp_path, numbered(4))
+    assert out.read_text() == edited
+
+
+def save_a_copy(path):
+    path.with_name("copy").write_bytes(path.read_bytes())
+    path.with_name("copy").replace(path)
+
+
+def edit_in_place(path):
+    path.write_bytes(path.read_bytes().replace(b'"output": [0]', b'"output": [7]'))
+
+
+@pytest.mark.parametrize("when", [2, 6])
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("disturb", [Path.unlink, save_a_copy, lambda path: path.write_text(""), edit_in_place])
+async def test_records_that_are_disturbed_mid_run_are_no_success(tmp_path, responder, engine, disturb, out, when):
+    job, path = prepared(tmp_path, numbered(6), out=out), Journal(tmp_path / out).path
+    with pytest.raises(CannotResumeError, match=r"during the run|edited"):
+        await job.run(responder, engine, on_row=lambda: job.tally.num_done == when and disturb(path))
+    if disturb is not edit_in_place:
+        await prepared(tmp_path, numbered(6), out=out).run(responder, engine)
+        assert [record["output"] for record in Journal(tmp_path / out).records()] == [[n] for n in range(6)]
+
+
+async def test_a_table_that_is_made_during_the_run_is_not_overwritten(tmp_path, responder, engine):
+    job, out = prepared(tmp_path, numbered(3), out="t.csv"), tmp_path / "t.csv"
+    await job.run(responder, engine, on_row=lambda: out.write_text("precious"))
+    with pytest.raises(GramaryeError, match="made or changed during the run"):
+        job.write_output()
+    assert out.rename(tmp_path / "mine.csv").read_text() == "precious"
+    prepared(tmp_path, numbered(3), out="t.csv").write_output()
+    assert out.read_text().count("say") == 3
+
+
+async def test_a_full_disk_is_named_and_the_job_goes_on_once_there_is_room(tmp_path, responder, engine):
+    job, limits = prepared(tmp_path, numbered(9)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN  # So a write past the limit fails, as on a full disk.
+    try:
+        with pytest.raises(GramaryeError, match=r"out\.jsonl cannot be written: .* has room"):
+            await job.run(responder, engine, on_row=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1])))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert 0 < job.tally.num_done == len(outcomes(tmp_path)) < 9
+    await prepared(tmp_path, numbered(9)).run(responder, engine)
+    assert outcomes(tmp_path) == [[number] for number in range(9)]
 
 
 async def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, responder, engine):
@@ -167,8 +212,9 @@ def test_someone_elses_file_is_not_overwritten(tmp_path, out, has_begun):
 
 async def test_a_table_that_was_edited_is_not_overwritten(tmp_path, responder, engine):
     out = tmp_path / "out.csv"
-    await prepared(tmp_path, numbered(3), out=out.name).run(responder, engine, limit=2)
-    export(Journal(out), out, 2)
+    job = prepared(tmp_path, numbered(3), out=out.name)
+    await job.run(responder, engine, limit=2)
+    job.write_output()
     assert prepared(tmp_path, numbered(3), out=out.name).num_left() == 1
     out.write_bytes(out.read_bytes() + b"corrected")
     with pytest.raises(CannotResumeError, match="Move it away"):
@@ -186,6 +232,34 @@ async def test_a_model_that_fails_every_prompt_stops_the_job(tmp_path, responder
     with pytest.raises(GramaryeError, match="broken"):
         await prepared(tmp_path, numbered(9)).run(responder, engine)
     assert outcomes(tmp_path) == []
+
+
+async def test_a_sandbox_that_stays_down_stops_the_job(tmp_path, responder, engine, monkeypatch):
+    async def compile_(*_, **__):
+        raise GramaryeError(ErrorCode.WORKER_CRASHED, "no sandbox")
+
+    monkeypatch.setattr(responder._grammars, "compile", compile_)
+    with pytest.raises(GramaryeError, match="no sandbox"):
+        await prepared(tmp_path, numbered(9)).run(responder, engine)
+    assert outcomes(tmp_path) == []
+
+
+@pytest.mark.parametrize("code", [ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED, ErrorCode.OUT_OF_MEMORY])
+async def test_a_fault_of_the_server_is_never_a_rows_last_word(tmp_path, responder, engine, monkeypatch, code):
+    generate, scripts = engine.generate, numbered(6)
+
+    def failing(request):
+        if "[1]" in request.prompt:
+            raise GramaryeError(code, "down")
+        return generate(request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "generate", failing)
+        await (job := prepared(tmp_path, scripts)).run(responder, engine, limit=4)
+    assert (outcomes(tmp_path), job.tally.num_to_retry) == ([[0], code, [2], [3]], 1)
+    await (job := prepared(tmp_path, scripts)).run(responder, engine)
+    assert (outcomes(tmp_path), job.tally.num_failed) == ([[number] for number in range(6)], 0)
+    assert prepared(tmp_path, scripts).tally.is_finished
 
 
 async def test_rows_that_a_stop_request_cuts_short_are_asked_again(tmp_path, responder, engine):

@@ -5,9 +5,12 @@ import json
 import openpyxl
 from playwright.sync_api import expect
 
+from modules.extraction.recipe import digest
+from modules.webui.extract.earlier import Summary
 from modules.webui.extract.results import duration_text
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.scripted_loader import script
+from tests.support.server import ROOT
 
 
 def set_up(page, name, data, prompt, grammar):
@@ -37,7 +40,7 @@ def test_a_real_model_fills_a_workbook(visit, gguf_server):
 
 
 def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, scripted_server, tmp_path):
-    page, rows = visit(scripted_server, "Extract"), [script(str(n)) for n in range(30)]
+    page, rows = visit(scripted_server, "Extract"), [script(str(n)) for n in range(60)]
     (gate := tmp_path / "gate").touch()
     rows[15] = script("15", delay=0.2, loop_while=str(gate))
     data = "".join(json.dumps({"script": row}) + "\n" for row in rows).encode()
@@ -55,18 +58,88 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     click(page, "Cancel")
     expect(progress).to_contain_text("Stopped")
     gate.unlink()
-    page.locator("#extract-prompt textarea").fill("{script} ")
+    page.locator("#extract-prompt textarea").fill("Another: {script}")
+    page.locator("#extract-grammar-source textarea").fill('root ::= "other"')  # As Use in Extract does.
     click(page, "Resume")
-    expect(progress).to_contain_text("The prompt has changed")
-    page.locator("#extract-prompt textarea").fill("{script}")
-    click(page, "Resume")
-    expect(progress).to_contain_text("30 of 30 rows")
+    expect(progress).to_contain_text("60 of 60 rows")
+    expect(page.locator("#extract-setup pre")).to_have_text(["{script}", "root ::= [0-9]+"])
     _, table = downloaded(page, lambda: click(page, "CSV"))
     outputs = [row["output"] for row in csv.DictReader(io.StringIO(table.decode("utf-8-sig"), newline=""))]
-    assert outputs == list(map(str, range(30)))
-    click(page, "Discard")
-    answer(page)
+    assert outputs == list(map(str, range(60)))
+    expect(page.locator("#extract-pages")).to_contain_text("Records 1 to 50")
+    click(page, "Next")
+    expect(page.locator("#extract-records td:nth-child(2)")).to_have_text(outputs[50:])
+
+    source, earlier = page.locator("#extract-source"), page.locator("#extract-earlier")
+    upload(source.locator("input[type=file]"), "photo.png", b"\x89PNG\r\n\x1a\n" + bytes(100))
+    expect(source).to_contain_text("The input above is kept")
+    expect(source.locator("tbody tr")).to_have_count(5)
+    expect(progress).to_contain_text("Done")
+    upload(source.locator("input[type=file]"), "new.csv", b"script\nhello\n")
+    expect(earlier).to_contain_text("60 of 60 rows")
+    expect(progress).not_to_contain_text("Done")
     expect(page.locator("#extract-records")).to_be_empty()
+    click(latest := earlier.locator(".earlier-run", has_text="rows.jsonl"), "Open")
+    expect(source.locator(".file-name")).to_contain_text("rows.jsonl")
+    expect(progress).to_contain_text("Done")
+    click(page, "Discard")
+    expect(page.locator("#extract-records")).to_be_empty()
+    click(latest, "Delete for good")
+    answer(page)
+    expect(latest).to_have_count(0)
+
+
+def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    for sheet, rows in ((book.active, ["id,price", "1,9"]), (book.create_sheet("Notes"), ["id,note", "2,late"])):
+        for row in rows:
+            sheet.append(row.split(","))
+    book.save(data)
+    page = visit(scripted_server, "Extract")
+    cells = page.locator("#extract-source td")
+    set_up(page, "two.xlsx", data.getvalue(), "", 'root ::= "ok"')
+    expect(cells).to_have_text(["1", "9"])
+    page.locator("#extract-prompt textarea").fill("{note}")
+    expect(cells).to_have_text(["2", "late"])
+    click(page, "Run all")
+    expect(page.locator("#extract-records td")).to_have_text(["2", "late", "ok", ""])
+
+    upload(page.locator("#extract-source input[type=file]"), "bare.csv", b"7,late\n")
+    click(page, "Take the new file anyway")
+    expect(page.locator("#extract-source .file-name")).to_have_text("bare.csv")
+    page.get_by_role("button", name="How it is read").click()
+    page.get_by_label("--no-header").check()
+    expect(cells).to_have_text(["7", "late"])
+    page.locator("#extract-prompt textarea").fill("{column 2}")
+    click(page, "Run all")
+    expect(page.locator("#extract-records td")).to_have_text(["7", "late", "ok", ""])
+
+
+def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_server, scripted_model):
+    """It comes in as an earlier run, since this server has read its current one already."""
+    released, place = ROOT / "tests/extraction/released_jobs", scripted_server.data / "extraction/earlier/1"
+    (place / "input").mkdir(parents=True)
+    rows = [f"{number},Plain one" for number in range(8)]
+    (place / "input/old.csv").write_text("\n".join(["id,message", *rows]))
+    records = ({"input": {"id": str(n), "message": "Plain one"}, "output": "ok", "error": None} for n in range(6))
+    (place / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    job = json.loads((released / ".msgs.out.jsonl.job").read_text()) | {"rows": 8}
+    job["made_from"]["model"] = digest(["/".join(scripted_model.parts[-2:])])
+    (place / ".results.jsonl.job").write_text(json.dumps(job))
+    summary = Summary(input_name="old.csv", prompt_start="", num_done=6, num_rows=8)
+    (place / "summary.json").write_text(summary.model_dump_json())
+
+    page = visit(scripted_server, "Extract")
+    set_up(page, "any.csv", b"id,message\n1,hello\n", "{message}", 'root ::= "ok"')
+    click(page.locator(".earlier-run", has_text="old.csv"), "Open")
+    expect(page.locator("#extract-progress")).to_contain_text("6 of 8 rows")
+    page.reload()
+    wait_until_ready(page)
+    open_tab(page, "Extract")
+    expect(page.locator("#extract-setup pre")).to_have_text(["{message}", 'root ::= "ok"'])
+    page.locator("#extract-grammar-source textarea").fill('root ::= "other"')
+    click(page, "Resume")
+    expect(page.locator("#extract-records td:nth-child(3)")).to_have_text(["ok"] * 8)
 
 
 def test_time_left_is_put_roundly():

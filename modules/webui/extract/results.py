@@ -3,6 +3,7 @@
 import asyncio
 import math
 from itertools import islice
+from pathlib import Path
 from typing import Literal, get_args
 
 from fastapi import APIRouter, Request
@@ -12,13 +13,14 @@ from modules.access.policy import identity_of
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.columns import Layout
 from modules.extraction.export import check_output, export
+from modules.extraction.journal import reporting_unwritable
 from modules.store.paths import UserData
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
 
 Suffix = Literal["csv", "xlsx", "jsonl"]
 
-_SHOWN_RECORDS = 20
+_RECORDS_PER_PAGE = 50
 
 
 class ResultRoutes:
@@ -28,15 +30,21 @@ class ResultRoutes:
         self.router.get("/page/extract/progress")(self.progress)
         self.router.get("/page/extract/results/{suffix}")(self.download)
 
-    async def progress(self, request: Request) -> dict[str, str]:
+    async def progress(self, request: Request, page: int = 0) -> dict[str, str]:
         """By element, so that the browser replaces only what has changed, and no button under the pointer."""
         run = await self._run_of(request)
-        records = await asyncio.to_thread(list, islice(run.journal.records(), min(_SHOWN_RECORDS, run.tally.num_done)))
+        num_done = run.tally.num_done
+        page = max(0, min(page, (num_done - 1) // _RECORDS_PER_PAGE))
+        start, end = page * _RECORDS_PER_PAGE, min(num_done, (page + 1) * _RECORDS_PER_PAGE)
+        records = await asyncio.to_thread(list, islice(run.journal.records(start), end - start))
         layout, seconds = Layout(records), run.job.seconds_left if run.job else None
         return {
             "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
             "extract-downloads": render("extract", "downloads", run),
+            "extract-setup": render("extract", "setup", run.setup),
+            "extract-pages": render("extract", "pages", page, start, end, num_done > end),
+            "extract-earlier": render("extract", "earlier", run.earlier),
             "extract-records": render("extract", "records", layout, [layout.cells(record) for record in records]),
         }
 
@@ -56,8 +64,18 @@ async def prepare_download(run: Run, suffix: str) -> list[str]:
     if suffix not in get_args(Suffix) or not run.tally.num_done:
         raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
     check_output(path := run.folder / f"download.{suffix}", run.tally.num_done)
-    async with run.exporting:
-        return await asyncio.to_thread(export, run.journal, path, run.tally.num_done)
+    async with run.lock:
+        return await asyncio.to_thread(_export, run, path)
+
+
+def _export(run: Run, path: Path) -> list[str]:
+    source, warnings = None, []
+    try:
+        source = run.open_input(run.setup) if path.suffix == ".xlsx" else None
+    except GramaryeError as error:
+        warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
+    with reporting_unwritable("The download"):
+        return [*warnings, *export(run.journal, path, run.tally.num_done, source)]
 
 
 def duration_text(seconds: float) -> str:

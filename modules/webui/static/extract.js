@@ -4,7 +4,14 @@ import { create } from "./page.js";
 const POLL_MS = 1000;
 
 export function watch() {
-  document.getElementById("extract-panel").timer ??= setInterval(poll, POLL_MS);
+  const panel = document.getElementById("extract-panel");
+  if (!panel) return; // Gradio builds a tab when it is first opened.
+  panel.timer ??= setInterval(poll, POLL_MS);
+  panel.onclick = ({ target }) => {
+    const button = target.closest("[data-page], [data-action]:not([data-action=download])");
+    if (button) panel.page = button.dataset.page ?? 0;
+    if (button?.dataset.page) poll();
+  };
   poll();
 }
 
@@ -12,7 +19,8 @@ export async function poll() {
   const panel = document.getElementById("extract-panel");
   if (document.hidden || !panel.offsetParent || document.body.dataset.model === "offline") return;
   const turn = (panel.turn = (panel.turn ?? 0) + 1);
-  const parts = await fetch("page/extract/progress").then((reply) => reply.ok && reply.json(), () => null);
+  const parts = await fetch(`page/extract/progress?page=${panel.page ?? 0}`)
+    .then((reply) => reply.ok && reply.json(), () => null);
   if (!parts || turn < panel.shownTurn) return;
   panel.shownTurn = turn;
   for (const [id, html] of Object.entries(parts)) {

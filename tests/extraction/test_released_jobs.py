@@ -1,0 +1,93 @@
+"""Jobs of format 1, as the first release left them after --limit, with the grammar below on the scripted model."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.generation import ReplySettings
+from modules.contracts.loader import LoadSettings
+from modules.contracts.parameters import SamplingParams
+from modules.extraction.job import Job
+from modules.extraction.job_file import CannotResumeError
+from modules.extraction.journal import Journal
+from modules.extraction.prompt_template import named_columns
+from modules.extraction.recipe import Recipe
+from modules.tables.reading import open_table
+from modules.tables.table import ReadOptions
+
+pytestmark = pytest.mark.anyio
+
+GRAMMAR = Constraint(ConstraintKind.GBNF, 'root ::= "ok"')
+SETTINGS = ReplySettings(SamplingParams(do_sample=False), 1024)
+RECIPE = Recipe("owner/model", "{message}", GRAMMAR, SETTINGS, loading=LoadSettings())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("released_jobs"), tmp_path / "jobs")
+
+
+def journal_of(source):
+    return Journal(next(source.parent.glob(f"{source.stem}.out.*")))
+
+
+def resumed(source, options=ReadOptions(), **changes):  # noqa: B008
+    recipe = replace(RECIPE, **changes)
+    job = Job(open_table(source, named_columns(recipe.prompt), options), options, recipe, journal_of(source))
+    job.survey()
+    job.resume()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "asked"),
+    [
+        ("msgs.csv", "{message}", [["3", "It came late, and the lid was broken. So late!"]]),
+        ("mac_en.csv", "{message}", [["3", "Paid £20 and it’s fine"]]),
+        ("backslash.csv", "{message}", [["4", "Plain one", "Oslo"]]),
+        (
+            "quote.tsv",
+            "{message}",
+            [["3", "Two mugs", "Lima"], ["4", 'A screen of 24"', "Oslo"], ["6", "One rug", "Bern"]],
+        ),
+        ("merged_down.xlsx", "{product} {review}", [["Umbrella", "Fine"]]),
+        ("two_row_header.xlsx", "{Customer} {Complaint}", [["T2", "Bo", "Oslo", "Too loud"]]),
+    ],
+)
+async def test_it_keeps_its_rows_and_is_finished(folder, responder, engine, name, prompt, asked):
+    journal = journal_of(folder / name)
+    before, kept = journal.path.read_bytes(), list(journal.records())
+    for limit in (len(kept) + 1, None):
+        job = resumed(folder / name, prompt=prompt)
+        await job.run(responder, engine, limit)
+        job.write_output()
+    new = list(journal.records(len(kept)))
+    assert journal.path.read_bytes().startswith(before)
+    assert [(list(record["input"].values()), record["output"]) for record in new] == [(row, "ok") for row in asked]
+    assert [list(record["input"]) for record in new] == [list(kept[0]["input"])] * len(new)
+    assert resumed(folder / name, prompt=prompt).tally.is_finished
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("2 kettles", "3 kettles"), ("2 kettles", "2 red kettles"), ("1,Please send 2 kettles to Ghent.\n", "")],
+)
+def test_an_edit_of_its_answered_rows_is_still_refused(folder, old, new):
+    source = folder / "msgs.csv"
+    source.write_text(source.read_text().replace(old, new))
+    with pytest.raises(CannotResumeError, match="The input has changed"):
+        resumed(source)
+    assert json.loads((folder / ".msgs.out.jsonl.job").read_text())["format"] == 1
+
+
+async def test_once_resumed_it_is_checked_like_any_other(folder, responder, engine):
+    source = folder / "mac_en.csv"
+    await resumed(source).run(responder, engine)
+    with pytest.raises(CannotResumeError, match="chat template has changed"):
+        resumed(source, loading=LoadSettings(chat_template="{{ messages }}"))
+    with pytest.raises(CannotResumeError, match=r"input has changed.* read with no reading options"):
+        resumed(source, ReadOptions(encoding="cp1251"))
