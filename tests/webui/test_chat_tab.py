@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.chat_page import ChatPage
+from tests.support.documents import pdf
 from tests.support.scripted_loader import script
 from tests.support.server import text_of
 
@@ -106,7 +107,8 @@ def test_versions_edits_and_branches_lose_nothing(visit, scripted_server):
 def test_what_is_unsent_stays_in_its_chat_and_a_double_press_counts_once(visit, scripted_server):
     chat = ChatPage(visit(scripted_server))
     page, chips = chat.page, chat.page.locator("#attached .chip")
-    upload(page.locator("#attach input"), "private.txt", b"secret")
+    upload(page.locator("#attach input"), "private.pdf", pdf("Secret", None))
+    expect(chat.problem).to_contain_text("no text on page 2")
     expect(chips).to_have_count(1)
     chat.box.fill("not yet")
     click(page, "New chat")
@@ -132,9 +134,9 @@ def test_what_is_unsent_stays_in_its_chat_and_a_double_press_counts_once(visit, 
 
     chat.rows.filter(has_text="Draft").first.locator(".title").click()
     expect(chat.box).to_have_value("not yet")
-    expect(chips).to_contain_text("private.txt")
+    expect(chips).to_contain_text("private.pdf")
     expect(chat.rows.filter(has_text="pressed twice")).to_have_count(2)
-    click(page, "Remove private.txt")
+    click(page, "Remove private.pdf")
     expect(chips).to_have_count(0)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.attachments import read_attachment
+from modules.conversation.attachments import Reading, read_with_warning
 from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.store.chat_records import Attachment, MessageBody, Role
 from modules.store.chats import ChatTree
@@ -77,24 +77,26 @@ class Composer:
         key, problems = ChatKey(call.user, call.field("chat")), []
         for file in call.files():
             try:
-                attachment = await self._read(file, (await self._desk.draft(key)).attachments)
-                await self._desk.change(key, _add_files, [attachment])
+                text, warning = await self._read(file, (await self._desk.draft(key)).attachments)
+                await self._desk.change(key, _add_files, [Attachment(file.name, text)])
+                if warning:
+                    problems.append(notice(warning, "warning"))
             except GramaryeError as error:
                 problems.append(notice(error.message))
         return {self.problem: "".join(problems)}
 
-    async def _read(self, file: File, others: tuple[Attachment, ...]) -> Attachment:
+    async def _read(self, file: File, others: tuple[Attachment, ...]) -> Reading:
         limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
         too_much = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
         if len(others) >= MAX_ATTACHMENTS:
             raise too_much
         try:
-            text = await self._readers.run(read_attachment, *file)
+            reading = await self._readers.run(read_with_warning, *file)
         except SandboxError as error:
             raise GramaryeError(ErrorCode.TOO_LARGE, f"Reading {file.name} {error}. Attach a part of it.") from error
-        if len(text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
+        if len(reading.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
             raise too_much
-        return Attachment(file.name, text)
+        return reading
 
     @ends_press
     async def _detach(self, call: Call) -> None:

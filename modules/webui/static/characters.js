@@ -1,7 +1,7 @@
 // The Characters tab: searching the gallery, the editor's rows, and unsaved edits.
 import { create } from "./page.js";
 import { guard, release } from "./presses.js";
-import { offerUndo } from "./undo.js";
+import { offerUndo, withdrawUndo } from "./undo.js";
 import { submitFrom } from "./widget.js";
 
 const tab = document.getElementById("characters-tab");
@@ -23,6 +23,7 @@ export function watch() {
 
 /** `resumed` is the form of the draft that it was opened with, if any. */
 export function opened(resumed) {
+  withdrawUndo();
   showDrafts(drafts.filter((draft) => draft.form !== resumed));
   form().reset(); // Gradio patches an open form in place, which leaves what was typed in its boxes.
   form().classList.toggle("is-edited", Boolean(resumed));
@@ -91,6 +92,7 @@ function prepare(event) {
   Object.assign(source.dataset, { kind, name, version, form: "" });
   const { action } = source.dataset;
   if (action === "close") {
+    withdrawUndo(); // A removed row has no form to return to.
     if (isEdited()) showDrafts([...drafts, currentDraft()]);
   } else if (!name || ALWAYS_SAVING.includes(action) || (isEdited() && SAVING_FIRST.includes(action))) {
     if (form().reportValidity()) return void (source.dataset.form = readForm());

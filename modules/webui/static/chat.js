@@ -233,5 +233,5 @@ function start() {
   $("chat-search").addEventListener("input", refreshList);
   // Another tab may have changed the chat, or the server may have been restarted.
   for (const name of ["focus", "gramarye:online"]) addEventListener(name, refresh);
-  addEventListener("focus", () => $("catch-up").click());
+  addEventListener("focus", () => document.body.dataset.model === "offline" || $("catch-up").click());
 }

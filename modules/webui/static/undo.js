@@ -5,12 +5,15 @@ import { submitFrom } from "./widget.js";
 const SHOWN_MS = 15_000;
 
 export function offerUndo(text, undo) {
-  document.getElementById("undo")?.remove();
-  const shelf = document.getElementById("toasts") ?? document.body.appendChild(create("div", { id: "toasts" }));
+  withdrawUndo();
   const button = create("button", { type: "button", className: "button", textContent: "Undo", onclick: undo });
   const note = create("div", { id: "undo", className: "notice note", role: "status" }, create("span", {}, text), button);
-  shelf.appendChild(note).onclick = () => note.remove();
+  document.body.appendChild(note).onclick = () => note.remove();
   setTimeout(() => note.remove(), SHOWN_MS);
+}
+
+export function withdrawUndo() {
+  document.getElementById("undo")?.remove();
 }
 
 /** For handlers. Undo fires the event of the widget that holds the element with the id `widget`. */
