@@ -14,7 +14,14 @@ from modules.tables.faults import MAX_ROW_CHARACTERS, TooLargeError
 UNDECODED_PROBLEM = "It has bytes that are not valid in the file's encoding. Mend them, or set --encoding."
 _SAMPLE_BYTES = 200_000
 _BLOCK_BYTES = 4096
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # It starts with the mark of UTF-16.
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_WIDE = ("utf-16", "utf-32")
 _CONTROL = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,7 +34,7 @@ class TextFile:
 
     def open(self) -> TextIO:
         """Every line end becomes LF, and a bad byte a surrogate, so that it spoils only its own row."""
-        is_wide = self.encoding.startswith(("utf-16", "utf-32"))
+        is_wide = self.encoding.startswith(_WIDE)
         return self.path.open(encoding=self.encoding, errors="surrogatepass" if is_wide else "surrogateescape")
 
     def lines(self) -> Generator[str, None, None]:
@@ -60,10 +67,12 @@ def check_encoding(name: str) -> str:
 
 def as_text_file(path: Path, head: bytes, encoding: str | None) -> TextFile | None:
     """None for a binary file. A byte order mark is no guess, so it comes before the given `encoding`."""
-    if head.startswith(_MARKS):
-        return TextFile(path, detect_encoding(head))
-    if encoding is None or encoding in ("utf-16", "utf-32"):  # These two names leave the byte order open.
-        found = detect_encoding(head if b"\0" in head else _sample(path))
+    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        return TextFile(path, marked)
+    if encoding is None or encoding in _WIDE:  # These two names leave the byte order open.
+        found = detect_encoding(head) if b"\0" in head else ""
+        if not found.startswith(_WIDE):
+            found = detect_encoding(_sample(path))
         file = TextFile(path, found, is_guessed=not found.startswith("utf-8"))
     else:
         file = TextFile(path, encoding)
@@ -84,7 +93,7 @@ def _is_text(head: str) -> bool:
 
 def _sample(path: Path) -> bytes:
     """The blocks of lines that go beyond ASCII, from wherever in the file they lie."""
-    sample = b""
+    sample = b"\n"  # Or a first column called BMI would pass for the start of a bitmap.
     with path.open("rb") as file:
         while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES) + file.readline(_SAMPLE_BYTES)):
             if not block.isascii():

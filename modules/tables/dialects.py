@@ -1,5 +1,6 @@
 """Decides how a CSV file is written. CleverCSV proposes the dialect, and the whole file must bear it out."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -98,7 +99,9 @@ def _candidates(splits: Sequence[_Split]) -> list[_Split]:
     tables = [split for split in named if split.is_table()]
     if not tables and whole.num_wanted == most and whole.may_be_one_column():
         return [whole]
-    return tables or named or [whole]
+    # A first line that fits every row is the header, and no title above a column of lists.
+    first = min((split.header.number for split in tables if split.is_even()), default=math.inf)
+    return [split for split in tables if split.header.number <= first] or named or [whole]
 
 
 def _sample(text: DelimitedText, first_number: int) -> tuple[str, bool]:

@@ -92,6 +92,10 @@ def test_a_file_that_can_be_read_in_two_ways_stops_until_a_setting_decides(opene
         assert cells(opened(text, **options, **{name: value})) == expected
 
 
+def test_a_column_of_lists_does_not_make_a_title_of_the_header(opened):
+    assert cells(opened("id;tags\n" + "1;red,green,blue\n" * 5)) == [["1", "red,green,blue"]] * 5
+
+
 def test_the_wanted_names_decide_between_two_delimiters(opened):
     assert cells(opened("name;price,eur\nA;1,5\n", ["name"])) == [["A", "1,5"]]
 

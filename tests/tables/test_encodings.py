@@ -57,8 +57,15 @@ def test_the_first_byte_beyond_ascii_may_come_late(opened):
     assert values(table)[-1]["text"] == "Grüße"
 
 
-def test_a_bad_byte_in_utf8_spoils_its_row_alone(opened):
-    table = opened("id,text\n1,Süß\n".encode() + "2,Süß\n".encode("cp1252"))
+@pytest.mark.parametrize(("start", "num_plain", "encoding"), [("BMI,text\n", 1, "cp1252"), ("id,text\n0,padded\0\n", 2000, "utf-8")])
+def test_the_start_of_a_file_does_not_hide_its_encoding(opened, start, num_plain, encoding):
+    table = opened((start + "1,plain\n" * num_plain + "2,Schöne Grüße\n").encode(encoding))
+    assert values(table)[-1]["text"] == "Schöne Grüße"
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_a_bad_byte_in_utf8_spoils_its_row_alone(opened, mark):
+    table = opened(mark + "id,text\n1,Süß\n".encode() + "2,Süß\n".encode("cp1252"))
     assert [row.values["text"] for row in table.rows()] == ["Süß", "S\ufffd\ufffd"]
     assert list(problems(table)) == ["line 3"]
     assert "--encoding" in problems(table)["line 3"]
