@@ -42,8 +42,6 @@ def export(journal: Journal, path: Path, num_records: int, source: Table | None 
     if source and path.suffix.lower() == ".xlsx":
         records = _with_types(records, _rows_again(source, num_records, warnings))
     warnings.extend(write_table(path, layout.names, map(layout.cells, records)))
-    if path == journal.out:
-        journal.note_table_written()
     return warnings
 
 

@@ -44,8 +44,8 @@ def csv_cell(value: object, warnings: CellWarnings) -> str:
 
 def xlsx_cell(sheet: Any, value: object, warnings: CellWarnings) -> object:
     if isinstance(value, TypedCell):
-        typed = WriteOnlyCell(sheet, value.value)
-        typed.number_format = value.number_format
+        typed = WriteOnlyCell(sheet)
+        typed.value, typed.number_format = value
         return typed
     if value is None or (isinstance(value, float) and math.isfinite(value)):
         return value

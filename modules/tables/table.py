@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from modules.tables.faults import reporting_faults
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".ndjson")
 # A quotation mark in a quoted cell is "" or \"; or cells are in 'single' quotes; or no cell is quoted.
 QUOTES = ("doubled", "backslash", "single", "none")
 MAX_HEADER_ROWS = 5

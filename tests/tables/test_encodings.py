@@ -57,7 +57,9 @@ def test_the_first_byte_beyond_ascii_may_come_late(opened):
     assert values(table)[-1]["text"] == "Grüße"
 
 
-@pytest.mark.parametrize(("start", "num_plain", "encoding"), [("BMI,text\n", 1, "cp1252"), ("id,text\n0,padded\0\n", 2000, "utf-8")])
+@pytest.mark.parametrize(
+    ("start", "num_plain", "encoding"), [("BMI,text\n", 1, "cp1252"), ("id,text\n0,padded\0\n", 2000, "utf-8")]
+)
 def test_the_start_of_a_file_does_not_hide_its_encoding(opened, start, num_plain, encoding):
     table = opened((start + "1,plain\n" * num_plain + "2,Schöne Grüße\n").encode(encoding))
     assert values(table)[-1]["text"] == "Schöne Grüße"
