@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 MAX_MODELS = 32
 _MAX_KEPT_FAILURES = 8
+OnSwitched = Callable[[Mapping[str, Purpose]], None]  # Gets the loaded models, in order, after each change.
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class HostSettings:
 
 
 class ModelHost:
-    def __init__(self, planner: Planner, settings: HostSettings, on_switched: Callable[[str], None]) -> None:
+    def __init__(self, planner: Planner, settings: HostSettings, on_switched: OnSwitched) -> None:
         self.planner = planner
         self._settings = settings
         self._on_switched = on_switched
-        self._models: list[HostedModel] = []  # In the order in which they were asked for.
+        self._models: list[HostedModel] = []  # In the order in which they were asked for, but for `make_main`.
         self._last_values: dict[str, Values] = {}
         self._draining: dict[asyncio.Task[None], Sequence[HostedModel]] = {}  # Unloaded, but still in memory.
         self._turn = asyncio.Lock()  # One change at a time, so that each load sees the memory that is really free.
@@ -63,7 +64,7 @@ class ModelHost:
         keeps_place = namesakes and not model.is_switch
         self._models.insert(self._models.index(namesakes[-1]) + 1 if keeps_place else len(self._models), model)
         model.loading = asyncio.create_task(self._load(model))
-        model.loading.add_done_callback(lambda task: self._forget([model] * task.cancelled()))
+        model.loading.add_done_callback(lambda _: self._end_load(model))
         return model
 
     async def unload(self, name: str | None = None) -> None:
@@ -74,7 +75,22 @@ class ModelHost:
         unloading = asyncio.create_task(self._unload(chosen, self._settings.drain_seconds))
         self._draining[unloading] = chosen
         unloading.add_done_callback(self._draining.pop)
+        self._report_loaded(without=chosen)
         await asyncio.shield(unloading)
+
+    def make_main(self, name: str) -> None:
+        """It gets the requests that name no model, and the aliases that follow the main model."""
+        chosen = self._called(name)
+        if not any(model.is_loaded and model.purpose == "generation" for model in chosen):
+            message = f"No language model named {name[:200]} is loaded."
+            raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model_name")
+        following = self._following_aliases()
+        for model in self._models:
+            if not model.is_pending or model in chosen:
+                own = tuple(alias for alias in model.aliases if alias not in following)
+                model.aliases = own + following if model in chosen else own
+        self._models.sort(key=lambda model: model not in chosen)
+        self._report_loaded()
 
     def forget_failed_load(self, name: str) -> None:
         """Unlike `unload`, it leaves a model of that name that is running."""
@@ -156,7 +172,10 @@ class ModelHost:
             if model is not rivals[-1]:
                 raise asyncio.CancelledError
         if model.is_switch and model.purpose == "generation":
-            model.aliases += tuple(alias for alias, target in self._settings.aliases.items() if target is None)
+            model.aliases += self._following_aliases()
+
+    def _following_aliases(self) -> tuple[str, ...]:
+        return tuple(alias for alias, target in self._settings.aliases.items() if target is None)
 
     def _start(self, model: HostedModel, plan: LoadPlan) -> Supervisor:
         model.supervisor = self._settings.supervise(plan, self._settings.supervision, partial(self._plan, model))
@@ -199,13 +218,24 @@ class ModelHost:
 
     def _record(self, model: HostedModel, own_values: Values) -> None:
         try:
+            model.lasting_name = self.planner.lasting_name(model.name)
             if model.request.should_save:
                 self.planner.save(model.name, {**own_values, **model.values})
-            if model.purpose == "generation" and model.is_switch:
-                self._on_switched(self.planner.lasting_name(model.name))
         except (GramaryeError, OSError) as error:
             model.warnings += (f"Its settings could not be saved: {error}",)
             logger.warning("%s", model.warnings[-1])
+
+    def _end_load(self, model: HostedModel) -> None:
+        """Of loads that overlap, the last reports, so that a start which is broken off forgets no model."""
+        is_last = not any(other.is_pending and not other.progress for other in self._models)
+        if model.loading.cancelled():
+            self._forget([model])
+        elif is_last and any(other.is_loaded for other in self._models):
+            self._report_loaded()
+
+    def _report_loaded(self, without: Sequence[HostedModel] = ()) -> None:
+        models = [model for model in self._models if model.lasting_name and model not in without]
+        self._on_switched({model.lasting_name: model.purpose for model in models if model.purpose})
 
     async def _unload(self, models: Sequence[HostedModel], drain_seconds: float) -> None:
         for model in models:

@@ -27,7 +27,7 @@ from modules.operations.monitor import Monitor
 from modules.operations.observed_responder import ObservedResponder
 from modules.plugins.roster import Extensions
 from modules.store.extension_choices import ExtensionChoices
-from modules.store.last_model import remember_model
+from modules.store.last_model import remember_models
 from modules.store.paths import UserData
 
 
@@ -60,7 +60,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry, owner: str) -> Services:
     monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue, owner=owner)
     data = UserData(flags.user_data_dir, owner)
-    host = await open_host(stack, flags, registry, partial(remember_model, data))
+    host = await open_host(stack, flags, registry, partial(remember_models, data))
     planner = host.planner
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,12 @@
 """Builds the holder of the models from the flags, for the server and for commands that run a model."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from functools import partial
 
 from loaders.registry import Registry
-from modules.catalog.host import HostSettings, ModelHost
+from modules.catalog.host import HostSettings, ModelHost, OnSwitched
 from modules.cli.cluster_flags import cluster_settings
 from modules.cli.model_flags import aliases, planner_for
 from modules.cluster.deployment import Deployment
@@ -15,9 +14,7 @@ from modules.cluster.link import ClusterLink
 from modules.engine.supervisor import Supervision
 
 
-async def open_host(
-    stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: Callable[[str], None]
-) -> ModelHost:
+async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:
     """Closing the stack unloads the models, and ends a cluster that was started for them."""
     supervision = Supervision(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
     settings = HostSettings(supervision, flags.drain_timeout, aliases(flags), flags.embedding_model)

@@ -15,7 +15,7 @@ from modules.cli.cluster_flags import cluster_settings
 from modules.cli.flags import models_dir, parse_arguments
 from modules.cli.model_flags import own_values, planner_for
 from modules.contracts.errors import GramaryeError
-from modules.store.last_model import recall_model
+from modules.store.last_model import recall_model, recall_others
 from modules.store.paths import UserData
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -35,23 +35,40 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
         return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(flags.model or "") + for_cluster}
     planner, values = planner_for(flags, registry), own_values(flags, registry)
     model = flags.model or _remembered(flags) or DEFAULT_MODEL
+    embedding, others = (None, []) if flags.model else _remembered_beside(flags, model)
     extras = _extras_for(model, values, planner) + for_cluster
-    for other in filter(None, [flags.embedding_model, *flags.also_load]):
+    for other in filter(None, [flags.embedding_model, *flags.also_load, embedding, *others]):
         extras += _extras_for(other, {}, planner)
     # The page then asks for a model.
     is_unfit = model == DEFAULT_MODEL and flags.loader and registry.named(flags.loader).extra != "transformers"
-    return {"flags": [] if flags.model or is_unfit else [f"--model={model}"], "extras": sorted(set(extras))}
+    added = [] if flags.model or is_unfit else [f"--model={model}"]
+    added += [f"--embedding-model={embedding}"] * bool(embedding) + [f"--also-load={name}" for name in others]
+    return {"flags": added, "extras": sorted(set(extras))}
 
 
 def _remembered(flags: Namespace) -> str | None:
-    name = recall_model(UserData(flags.user_data_dir))
+    """If the main model is gone, one that was loaded beside it takes its place."""
+    data = UserData(flags.user_data_dir)
+    names = filter(None, [recall_model(data), *recall_others(data, "generation")])
+    return next((name for name in names if _is_there(name, flags)), None)
+
+
+def _remembered_beside(flags: Namespace, main: str) -> tuple[str | None, list[str]]:
+    """What to give --embedding-model and --also-load. A flag that the user gave takes the place of its part."""
+    data = UserData(flags.user_data_dir)
+    embedding = [] if flags.embedding_model else recall_others(data, "embedding")
+    embedding = [name for name in embedding if _is_there(name, flags)]
+    others = [] if flags.also_load else [*recall_others(data, "generation"), *embedding[1:]]
+    return next(iter(embedding), None), [name for name in others if name != main and _is_there(name, flags)]
+
+
+def _is_there(name: str, flags: Namespace) -> bool:
     try:
-        if name:
-            find_on_disk(name, models_dir(flags))
+        find_on_disk(name, models_dir(flags))
     except GramaryeError:
-        print(f"The last model, {name}, is gone. Using the default one.", file=sys.stderr)
-        return None
-    return name
+        print(f"{name}, which was loaded last time, is gone.", file=sys.stderr)
+        return False
+    return True
 
 
 def _extras_for(name: str, own: Values, planner: Planner) -> list[str]:

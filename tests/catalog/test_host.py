@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from contextlib import aclosing
+from functools import partial
 
 import psutil
 import pytest
@@ -15,7 +16,9 @@ from modules.catalog.planner import Planner
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import TextDelta
 from modules.engine.supervisor import Supervision
+from modules.store.last_model import recall_model, recall_others, remember_models
 from modules.store.model_settings_file import ModelSettingsFile
+from modules.store.paths import UserData
 from tests.support.back_ends import gguf_of
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
@@ -62,7 +65,7 @@ async def test_models_replace_each_other_and_only_good_ones_are_remembered(tmp_p
             host.load(LoadRequest(name))
             assert (await host.find())[0] == "whole.gguf"
             assert (host.status().worker_pid, host.status().error.code) == (pid, code)
-    assert (loaded, psutil.pid_exists(pid)) == (["whole.gguf"], False)
+    assert ({name for models in loaded for name in models}, psutil.pid_exists(pid)) == ({"whole.gguf"}, False)
 
 
 async def test_running_out_of_memory_at_load_brings_the_old_model_back(folder):
@@ -106,6 +109,28 @@ async def test_requests_find_their_model_among_several(folder):
         assert await says_fine(host, "other") == str(folder / "b")
         await host.unload()
         assert host.status().state == "no_model"
+
+
+async def test_the_main_model_and_those_beside_it_are_remembered_as_they_change(folder):
+    data = UserData(folder)
+
+    def remembered():
+        return [recall_model(data), *recall_others(data, "generation")]
+
+    async with host_in(folder, partial(remember_models, data), aliases={"gpt-4": None}) as host:
+        await host.load(LoadRequest("a")).loading
+        await host.load(LoadRequest(str(folder / "b"), keep_others=True)).loading
+        assert remembered() == ["a", "b"]
+        host.make_main("b")
+        assert await says_fine(host) == await says_fine(host, "gpt-4") == str(folder / "b")
+        assert remembered() == ["b", "a"]
+        with pytest.raises(GramaryeError, match="No language model named huge"):
+            host.make_main("huge")
+        host.make_main("a")
+        await host.unload("a")
+        assert remembered() == ["b"]
+        await host.load(LoadRequest("a", keep_others=True)).loading
+    assert remembered() == ["b", "a"]
 
 
 async def test_an_unused_model_gives_its_memory_back_until_the_next_request(folder):

@@ -1,7 +1,7 @@
 import pytest
 
 from modules.cli.launch_plan import DEFAULT_MODEL, plan_launch
-from modules.store.last_model import remember_model
+from modules.store.last_model import remember_models
 from modules.store.paths import UserData
 from tests.support.back_ends import gguf_of
 
@@ -18,10 +18,25 @@ def plan(tmp_path, tiny_model):
 def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
     default = {"flags": [f"--model={DEFAULT_MODEL}"], "extras": []}
     assert plan() == default
-    remember_model(UserData(tmp_path), "a.gguf")
+    (tmp_path / "last-model.txt").write_text("a.gguf\n")  # As the first release wrote it.
     assert plan() == {"flags": ["--model=a.gguf"], "extras": ["llama-cpp"]}
     (tmp_path / "models/a.gguf").unlink()
     assert plan() == default
+
+
+def test_the_models_beside_the_main_one_come_back_unless_flags_name_others(plan, tmp_path):
+    data = UserData(tmp_path)
+    loaded = {"acme/vectors": "embedding", "exl": "generation", "gone": "generation", "a.gguf": "generation"}
+    remember_models(data, loaded)
+    flags = ["--model=exl", "--embedding-model=acme/vectors", "--also-load=a.gguf"]
+    assert plan() == {"flags": flags, "extras": ["exllamav3", "llama-cpp"]}
+    assert plan("--embedding-model=acme/other", "--also-load=acme/more")["flags"] == ["--model=exl"]
+    assert plan("--model=acme/named")["flags"] == []
+    remember_models(data, {"gone": "generation", "a.gguf": "generation"})
+    assert plan()["flags"] == ["--model=a.gguf"]
+    remember_models(data, {"a.gguf": "generation"})
+    remember_models(data, {"acme/vectors": "embedding"})
+    assert plan()["flags"] == ["--model=a.gguf", "--embedding-model=acme/vectors"]
 
 
 @pytest.mark.parametrize(

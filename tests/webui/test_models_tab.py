@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from modules.catalog.conversion.adapter import convert_adapter
 from modules.catalog.starters import STARTERS
 from tests.support.back_ends import gguf_of
-from tests.support.browser import answer, choose, click, open_tab, wait_until_ready
+from tests.support.browser import choose, click, open_tab, wait_until_ready
 from tests.support.model_files import LFS_POINTER, write_files
 from tests.support.server import text_of
 
@@ -68,6 +68,10 @@ def test_a_newcomer_gets_a_starter_and_a_download_outlives_a_reload(visit, serve
     assert server.hub.downloads[-1] == ("big-Q8_0.gguf", 100 * 1024)
     click(page, "Load beside")
     expect(workers.locator("[data-state=ready]")).to_have_count(2)
+    click(workers.locator(".activity", has_text="acme/big"), "Chat")
+    expect(page.locator("#model-state")).to_contain_text("big")
+    open_tab(page, "Models")
+    expect(workers.locator(".activity", has_text="Main")).to_contain_text("acme/big")
     click(workers.locator(".activity", has_text=starter.name), "Unload")
     expect(workers.locator(".activity")).to_have_count(1)
     assert server.health()["model"] == "acme/big:Q8_0"
@@ -104,6 +108,13 @@ def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_remove
     page.locator("#model-template textarea").fill("{% if %}")
     click(page, "Save settings")
     expect(problem).to_contain_text("The template override is not valid Jinja, at line 1")
+    template = page.locator("#model-template textarea")
+    page.locator("#model-template-file input").press("End")
+    page.keyboard.press("Enter")
+    expect(template).to_have_value("[{{ 6 * 7 }}]")
+    click(page, "Bring back the text before")
+    expect(template).to_have_value("{% if %}")
+    expect(problem).to_contain_text("not valid Jinja")
     choose(page, "#model-template-file", "Plain")
     expect(problem).to_be_hidden()
     click(page, "Save settings")
@@ -119,6 +130,8 @@ def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_remove
     }
 
     click(page, "Reset")
-    answer(page)
     expect(page.locator("#option-ctx_size input")).to_have_value("0")
     assert json.loads((server.data / "model-settings.json").read_text())["models"] == {}
+    click(page.locator("#model-actions"), "Undo")
+    expect(page.locator("#option-ctx_size input")).to_have_value("256")
+    assert json.loads((server.data / "model-settings.json").read_text())["models"] == saved

@@ -53,4 +53,5 @@ class Activity:
             case "dismiss":
                 self._jobs.dismiss(call.field("job"))
             case "chat":
+                self._host.make_main(call.field("name"))
                 call.go_to("chat")

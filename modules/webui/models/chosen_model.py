@@ -1,6 +1,8 @@
 """The model that was chosen: its report, its settings, and what can be done with it."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
 import gradio as gr
 
@@ -15,6 +17,7 @@ from modules.contracts.errors import GramaryeError
 from modules.webui.calls import Call, Updates
 from modules.webui.markup import notice, render
 from modules.webui.models.settings_form import SettingsForm
+from modules.webui.models.undo import UndoHistory
 from modules.webui.shell import Shell
 from modules.webui.wiring import widget
 
@@ -24,6 +27,7 @@ class ChosenModel:
         self._services, self._host, wiring = shell.services, shell.services.host, shell.wiring
         self._planner = self._host.planner
         self._latest_reviews: dict[str, Call] = {}  # By page, while one is under way.
+        self._saved: UndoHistory[Values] = UndoHistory()
         self.name = wiring.carrier({})
         with gr.Column(elem_classes="card", elem_id="chosen-model"):
             self._report = widget(render("chosen_model", "nothing"), elem_id="model-report")
@@ -38,6 +42,7 @@ class ChosenModel:
         reviewed = [self._report, self._buttons, self._problem, *self._form.suited]
         wiring.for_owner(edits, self._review, inputs, reviewed, repeats="always_last")
         wiring.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
+        wiring.for_owner(self._form.template_undo.submit, self._undo_template, [self.name], self._form.outputs)
 
     def name_in(self, call: Call) -> str:
         held = call[self.name]
@@ -76,6 +81,7 @@ class ChosenModel:
         """The report follows the settings as they are edited."""
         if not (name := self.name_in(call)):
             return {}
+        self._form.note_template(call, name)
         values: Values = {}
         problem = ""
         try:
@@ -88,11 +94,12 @@ class ChosenModel:
         is_loaded, has_others = shown_name in loaded, bool(set(loaded) - {shown_name})
         rows = report_rows(report) if report else {}
         conversion = await asyncio.to_thread(_conversion_for, report)
+        offers = (report is not None, is_loaded, has_others, conversion, self._saved.can_undo(name))
         return {
             self._problem: problem,
-            **await self._form.suit(call, report),
+            **await self._form.suit(call, name, report),
             self._report: render("chosen_model", "report", shown_name, report, rows, is_loaded, has_others, size_text),
-            self._buttons: render("chosen_model", "buttons", report is not None, is_loaded, has_others, conversion),
+            self._buttons: render("chosen_model", "buttons", *offers),
         }
 
     async def _act(self, call: Call) -> Updates:
@@ -109,13 +116,29 @@ class ChosenModel:
                 jobs.convert(name, call.field("quant"))
                 call.run_script("models", "poll", "#model-jobs")
             case "save":
-                await asyncio.to_thread(self._planner.save, name, await self._form.values(call))
+                await self._change_saved(name, partial(self._planner.save, name, await self._form.values(call)))
                 await self._note_saved(call, "Saved. They count from the next load on.")
             case "forget":
-                await asyncio.to_thread(self._planner.forget, name)
-                await self._note_saved(call, "The saved settings were removed.")
+                await self._change_saved(name, partial(self._planner.forget, name))
+                await self._note_saved(call, "The saved settings were removed. Undo brings them back.")
+                return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
+            case "undo" if earlier := self._saved.undo(name):
+                await asyncio.to_thread(self._planner.saved.write, self._planner.lasting_name(name), earlier)
+                await self._note_saved(call, "The earlier saved settings are back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
         return {}
+
+    async def _change_saved(self, name: str, change: Callable[[], None]) -> None:
+        def read() -> Values:
+            return self._planner.saved.read(self._planner.lasting_name(name))
+
+        self._saved.note(name, await asyncio.to_thread(read))
+        await asyncio.to_thread(change)
+        self._saved.note(name, await asyncio.to_thread(read))
+
+    async def _undo_template(self, call: Call) -> Updates:
+        call.run_script("models", "review")
+        return self._form.undo_template(self.name_in(call))
 
     def _keeps_others(self, name: str, action: str) -> bool:
         """Loading a model again must not cost those beside it."""

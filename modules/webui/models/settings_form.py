@@ -12,6 +12,8 @@ from modules.contracts.loader import LoaderOption, LoaderSpec
 from modules.store.named_files import list_named
 from modules.store.prompt_files import TEMPLATE_SUFFIXES, read_instruction_template
 from modules.webui.calls import Call, Updates
+from modules.webui.markup import render
+from modules.webui.models.undo import UndoHistory
 from modules.webui.shell import Shell
 from modules.webui.wiring import widget
 
@@ -41,15 +43,18 @@ class SettingsForm:
             info="From the loras folder, or type a path and press Enter. All apply at once, from the next load on.",
             elem_id="model-loras",
         )
+        self._templates: UndoHistory[str] = UndoHistory()
         self._build_template()
         self.inputs = (self._loader, *self._controls.values(), self._loras, self._template)
-        self.suited = (self._loader, *self._controls.values(), self._loras, self._template_fold, self._template_file)
+        template_parts = (self._template_fold, self._template_file, self.template_undo)
+        self.suited = (self._loader, *self._controls.values(), self._loras, *template_parts)
         self.outputs = (*self.suited, self._template)
         # A text is judged when it is whole, not at each key.
         self.edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self.inputs]
-        file = self._template_file
+        self.edits.append(self._loras.change)  # Its `input` misses Backspace, Clear and a typed path.
+        file = self._template_file  # Its `select` misses a pick by keyboard.
         shell.wiring.for_owner(
-            file.select, self._read_template, [file], [self._template], problem=self._template_problem
+            file.change, self._read_template, [file], [file, self._template], problem=self._template_problem
         )
 
     def fill(self, values: Values) -> Updates:
@@ -81,7 +86,14 @@ class SettingsForm:
             await self._services.responder.check_override(checked["chat_template"])
         return checked
 
-    async def suit(self, call: Call, report: ModelReport | None) -> Updates:
+    def note_template(self, call: Call, model: str) -> None:
+        self._templates.note(model, call.text(self._template))
+
+    def undo_template(self, model: str) -> Updates:
+        text = self._templates.undo(model)
+        return {self._template: text} if text else {}
+
+    async def suit(self, call: Call, model: str, report: ModelReport | None) -> Updates:
         """Shows what applies to the model's loader, and lists the files that can be chosen."""
         registry, named = self._planner.registry, call.text(self._loader)
         spec = next((spec for spec in registry.specs if spec.name == named), None)
@@ -95,6 +107,7 @@ class SettingsForm:
             self._loader: gr.update(choices=[_AUTOMATIC, *loaders]),
             self._loras: gr.update(choices=loras, visible=not spec or spec.takes_loras or bool(call[self._loras])),
             self._template_file: gr.update(choices=[_NO_FILE, *files]),
+            self.template_undo: render("chosen_model", "template_undo") if self._templates.can_undo(model) else "",
             self._template_fold: gr.update(visible=not report or report.purpose == "generation"),
         }
 
@@ -132,13 +145,16 @@ class SettingsForm:
                 elem_id="model-template",
                 elem_classes="mono",
             )
+            self.template_undo = widget()
             self._template_problem = widget()
 
     async def _read_template(self, call: Call) -> Updates:
-        name = call.text(self._template_file)
+        """The list is cleared again, since the text may be edited, and the same file may be picked once more."""
+        if not (name := call.text(self._template_file)):
+            return {}
         call.run_script("models", "review")
         text = "" if name == _NO_FILE[1] else await asyncio.to_thread(read_instruction_template, call.data, name)
-        return {self._template: text}
+        return {self._template: text, self._template_file: None}
 
 
 def _may_open(spec: LoaderSpec, report: ModelReport | None) -> bool:
