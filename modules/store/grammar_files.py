@@ -8,7 +8,15 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
-from modules.store.named_files import files_in, look_up_named, not_found, remove_named, save_named
+from modules.store.named_files import (
+    files_in,
+    look_up_named,
+    namesake,
+    not_found,
+    remove_named,
+    replace_named,
+    restore_named,
+)
 from modules.store.regex_files import regex_as_text, regex_in_text
 from modules.store.text_files import decode_text, read_bytes, reporting_unusable
 
@@ -41,9 +49,13 @@ class GrammarLibrary:
 
     def save(self, name: str, constraint: Constraint) -> str:
         """Into the last folder. Returns the name with its ending."""
-        suffix = SUFFIXES[constraint.kind]
-        stem = name[: name.rindex(".")] if name.lower().endswith(tuple(_KINDS)) else name
-        return save_named(self._folders[-1], stem, (suffix,), file_bytes(constraint), read_constraint).name
+        suffixes, data = (SUFFIXES[constraint.kind],), file_bytes(constraint)
+        return replace_named(self._folders[-1], _stem(name), suffixes, data, read_constraint).name
+
+    def replaced_by(self, name: str, kind: ConstraintKind) -> str | None:
+        """The file that `save` would replace."""
+        path = namesake(self._folders[-1], _stem(name), (SUFFIXES[kind],))
+        return path.name if path else None
 
     def own_names(self) -> list[str]:
         return sorted(path.name for path in files_in(self._folders[-1], tuple(_KINDS)))
@@ -52,6 +64,13 @@ class GrammarLibrary:
         if (path := look_up_named(self._folders[-1], name, tuple(_KINDS))) is None:
             raise not_found(name, "saved grammar", self.own_names())
         remove_named(path)
+
+    def restore(self, removed_id: str) -> str:
+        return restore_named(self._folders[-1], removed_id).name
+
+
+def _stem(name: str) -> str:
+    return name[: name.rindex(".")] if name.lower().endswith(tuple(_KINDS)) else name
 
 
 def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.atomic import write_atomically
@@ -14,6 +15,13 @@ _MAX_NAMES_SHOWN = 20
 _MAX_CHARACTERS_SHOWN = 100
 # What Windows refuses is refused everywhere, so that a data folder can move.
 _UNFIT = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]|^[. ]|[. ]$|^(?i:con|prn|aux|nul|com\d|lpt\d)(?=$|\.)')
+_REMOVED_NAME = re.compile(r"(\d{1,20}) ([^.].*)")
+
+
+class RemovedFile(NamedTuple):
+    id: str
+    name: str  # The one that it had, with its ending.
+    seconds: float  # When it was removed or replaced.
 
 
 def list_named(folder: Path, suffixes: Sequence[str]) -> list[str]:
@@ -57,13 +65,59 @@ def save_named(folder: Path, name: str, suffixes: Sequence[str], data: bytes, re
     return path
 
 
+def namesake(folder: Path, name: str, suffixes: Sequence[str]) -> Path | None:
+    """The file that has this name in any letter case, since macOS and Windows could not hold both."""
+    paths = [path for path in files_in(folder, suffixes) if path.stem.casefold() == name.casefold()]
+    return min(paths, key=lambda path: path.stem != name, default=None)
+
+
+def replace_named(
+    folder: Path, name: str, suffixes: Sequence[str], data: bytes, read: Callable[[Path], object]
+) -> Path:
+    """Like `save_named`, but it replaces a `namesake`, whose content can then be restored."""
+    if (old := namesake(folder, name, suffixes)) is None:
+        return save_named(folder, name, suffixes, data, read)
+
+    def read_and_keep(path: Path) -> None:
+        read(path)
+        if (content := path.read_bytes()) != data:
+            write_atomically(_place_when_removed(path), content)
+
+    return save_named(folder, old.stem, suffixes, data, read_and_keep)
+
+
 def remove_named(path: Path) -> None:
     """It is kept in a hidden folder beside the others. `path` is one that this module found."""
     try:
         (path.parent / REMOVED_FOLDER).mkdir(exist_ok=True)
-        path.replace(path.parent / REMOVED_FOLDER / f"{time.time_ns()} {path.name}")
+        path.replace(_place_when_removed(path))
     except OSError as error:
         raise _refused(f"{path} could not be removed ({error.strerror}). Check the folder.") from error
+
+
+def list_removed(folder: Path) -> list[RemovedFile]:
+    """The latest first."""
+    matches = (_REMOVED_NAME.fullmatch(path.name) for path in (folder / REMOVED_FOLDER).glob("*"))
+    found = [RemovedFile(match[0], match[2], int(match[1]) / 1e9) for match in matches if match]
+    return sorted(found, key=lambda removed: removed.seconds, reverse=True)
+
+
+def restore_named(folder: Path, removed_id: str, suffixes: Sequence[str] = ()) -> Path:
+    """A file that has taken its name is removed in turn. `suffixes` are endings that count as the same."""
+    if (removed := next((each for each in list_removed(folder) if each.id == removed_id), None)) is None:
+        raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer among the removed ones.")
+    path = folder / removed.name
+    for successor in files_in(folder, suffixes or (path.suffix.lower(),)):
+        if successor.stem == path.stem or (path.exists() and successor.samefile(path)):
+            remove_named(successor)
+    try:
+        return (folder / REMOVED_FOLDER / removed.id).replace(path)
+    except OSError as error:
+        raise _refused(f"{path} could not be restored ({error.strerror}). Check the folder.") from error
+
+
+def _place_when_removed(path: Path) -> Path:
+    return path.parent / REMOVED_FOLDER / f"{time.time_ns()} {path.name}"
 
 
 def fit_name(wanted: str) -> str:

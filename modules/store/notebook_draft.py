@@ -1,6 +1,5 @@
 """The text that a user last had in the Notebook. Of two windows, neither overwrites the other's text without trace."""
 
-import time
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -8,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from modules.store.preferences import Preferences
 from modules.store.saved_prompts import PromptLibrary, check_length
+from modules.store.unsaved_drafts import UnsavedDraft, UnsavedDrafts
 
 _PREFERENCE = "notebook_draft"
 _Count = Annotated[int, Field(ge=0, lt=2**43)]
@@ -43,23 +43,30 @@ class Draft(BaseModel):
 class DraftStore:
     preferences: Preferences
     prompts: PromptLibrary
+    unsaved: UnsavedDrafts
 
     def read(self) -> Draft | None:
         saved = self.preferences.read().get(_PREFERENCE)
         return Draft.model_validate(saved) if saved else None
 
-    def write(self, draft: Draft, basis: Stamp | None) -> str | None:
-        """`basis` is the version that its window began with. Returns the name of the prompt that now holds a text
-        which that window has never seen, if there was one."""
+    def write(self, draft: Draft, basis: Stamp | None) -> bool:
+        """`basis` is the version that its window began with. Returns whether a text which that window has never seen
+        was put among the unsaved drafts."""
         check_length(draft.text)
         with self.preferences.database.transaction():
-            old, name = self.read(), None
+            old, is_displaced = self.read(), False
             if old and old.stamp.includes(draft.stamp):  # Overtaken on its way here.
-                return None
+                return False
             is_known = old and any(stamp.includes(old.stamp) for stamp in (draft.stamp, basis) if stamp)
-            if old and not is_known and old.text.strip() and old.text != draft.text:
-                seconds, milliseconds = divmod(old.stamp.window, 1000)
-                opened = time.strftime("%Y-%m-%d %H.%M.%S", time.localtime(seconds))
-                name = self.prompts.save(f"Window of {opened}.{milliseconds:03}", old.text)
+            if old and not is_known and old.text != draft.text:
+                is_displaced = self.set_aside(
+                    UnsavedDraft(text=old.text, name=old.name), f"{old.stamp.window} {old.name}"
+                )
             self.preferences.write({_PREFERENCE: draft.model_dump(mode="json")})
-        return name
+        return is_displaced
+
+    def set_aside(self, draft: UnsavedDraft, key: str = "") -> bool:
+        """Keeps a text unless its prompt has it. Returns whether it was new among the unsaved drafts."""
+        check_length(draft.text)
+        is_unsaved = bool(draft.text.strip()) and not self.prompts.holds(draft.name, draft.text)
+        return is_unsaved and self.unsaved.keep(draft, key)

@@ -9,7 +9,7 @@ import yaml
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.parameters import SamplingParams, parse_sampling
-from modules.store.named_files import list_named, look_up_named, not_found, remove_named, save_named
+from modules.store.named_files import list_named, look_up_named, not_found, remove_named, replace_named, restore_named
 from modules.store.text_files import UnusableFileError, parse_yaml_map, read_text
 
 MAX_PRESET_BYTES = 64 * 1024
@@ -44,17 +44,23 @@ class PresetLibrary:
             raise not_found(name, "preset", self.names())
         return parse_sampling(BUILT_IN_PRESETS[name]).given_values()
 
-    def save(self, name: str, params: SamplingParams) -> None:
+    def save(self, name: str, params: SamplingParams) -> str:
+        """Returns the name as `names` has it."""
         text = yaml.safe_dump(params.model_dump(mode="json", exclude_defaults=True), allow_unicode=True)
         if len(text.encode()) > MAX_PRESET_BYTES:
             message = f"A preset may have at most {MAX_PRESET_BYTES:,} bytes. Shorten negative_prompt or the bans."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
-        save_named(self._folder, name, _SUFFIXES, text.encode(), read_preset)
+        if name not in self.names():
+            name = next((each for each in BUILT_IN_PRESETS if each.casefold() == name.casefold()), name)
+        return replace_named(self._folder, name, _SUFFIXES, text.encode(), read_preset).stem
 
     def remove(self, name: str) -> None:
         if (path := look_up_named(self._folder, name, _SUFFIXES)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, f"{name[:100]!r} is not a preset of yours. Built-in ones stay.")
         remove_named(path)
+
+    def restore(self, removed_id: str) -> str:
+        return restore_named(self._folder, removed_id, _SUFFIXES).stem
 
 
 def read_preset(path: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.named_files import find_named, list_named, remove_named, save_named
+from modules.store.named_files import find_named, list_named, namesake, remove_named, replace_named, restore_named
 from modules.store.text_files import read_text, reporting_unusable
 
 MAX_PROMPT_CHARACTERS = 1_000_000
@@ -18,9 +18,14 @@ class PromptLibrary:
     def names(self) -> list[str]:
         return list_named(self._folder, _SUFFIXES)
 
-    def has(self, name: str) -> bool:
-        """In any letter case, since `save` would replace such a one on some file systems."""
-        return _stem(name).casefold() in map(str.casefold, self.names())
+    def replaced_by(self, name: str) -> str | None:
+        """The prompt that `save` would replace, as `names` has it."""
+        path = namesake(self._folder, _stem(name), _SUFFIXES)
+        return path.stem if path else None
+
+    def holds(self, name: str, text: str) -> bool:
+        path = namesake(self._folder, name, _SUFFIXES)
+        return path is not None and path.stat().st_size == len(data := text.encode()) and path.read_bytes() == data
 
     def read(self, name: str) -> str:
         return _read_prompt(self._find(name))
@@ -28,10 +33,13 @@ class PromptLibrary:
     def save(self, name: str, text: str) -> str:
         """Replaces a prompt of that name. Returns the name as `names` has it."""
         check_length(text)
-        return save_named(self._folder, _stem(name), _SUFFIXES, text.encode(errors="replace"), _read_prompt).stem
+        return replace_named(self._folder, _stem(name), _SUFFIXES, text.encode(errors="replace"), _read_prompt).stem
 
     def remove(self, name: str) -> None:
         remove_named(self._find(name))
+
+    def restore(self, removed_id: str) -> str:
+        return restore_named(self._folder, removed_id).stem
 
     def _find(self, name: str) -> Path:
         return find_named(self._folder, name, _SUFFIXES, "prompt")

@@ -9,6 +9,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.readers.detection import detect_kind
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
+from modules.store.unsaved_drafts import UnsavedDraft
 from modules.webui.calls import Call, Updates
 from modules.webui.markup import render
 from modules.webui.shell import Shell
@@ -54,6 +55,7 @@ class GrammarPicker:
         self.outputs = (*self.inputs, self._editor, self._preview)
         for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
             shell.wiring.remember(f"{tab}_grammar{suffix}", control)
+        shell.window_copies.keep(f"{tab}-grammar", [self._source, self._kind])
         showing = (self._show, [self._name], [self._name, self._editor, self._preview])
         shell.wiring.for_users([self._name.input, shell.tabs[tab].select], *showing, repeats="always_last")
         shell.wiring.on_load(*showing)
@@ -68,6 +70,9 @@ class GrammarPicker:
         if not source.strip():
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
         return Constraint(ConstraintKind(call.text(self._kind) or detect_kind(source)), source)
+
+    def custom_text(self, call: Call) -> UnsavedDraft:
+        return UnsavedDraft(text=call.text(self._source), kind=call.text(self._kind))
 
     def use(self, call: Call, constraint: Constraint) -> Updates:
         """Also goes to its tab. The handler must have `outputs` among its own."""

@@ -3,7 +3,16 @@ from pathlib import Path
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.store.named_files import find_named, fit_name, list_named, remove_named, save_named
+from modules.store.named_files import (
+    find_named,
+    fit_name,
+    list_named,
+    list_removed,
+    remove_named,
+    replace_named,
+    restore_named,
+    save_named,
+)
 from modules.store.presets import read_preset
 
 SUFFIXES = (".yml", ".json")
@@ -52,3 +61,30 @@ def test_a_damaged_file_is_not_replaced_and_a_removed_one_is_kept(tmp_path):
     remove_named(tmp_path / "mine.YML")
     assert [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] == [b"top_k: ["]
     assert list_named(tmp_path, (".yml",)) == []
+
+
+def test_a_name_in_another_case_replaces_the_file_and_every_version_can_be_restored(tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.glob("*.txt")}
+
+    for name, data in [("pets", b"cat"), ("PETS", b"dog"), ("Pets", b"dog")]:
+        assert replace_named(tmp_path, name, (".txt",), data, Path.read_bytes).name == "pets.txt"
+    [cat] = list_removed(tmp_path)
+    restore_named(tmp_path, cat.id)
+    assert files() == {"pets.txt": b"cat"}
+    for gone in (cat.id, "../pets.txt"):
+        with pytest.raises(GramaryeError, match="no longer"):
+            restore_named(tmp_path, gone)
+    restore_named(tmp_path, list_removed(tmp_path)[0].id)
+    assert files() == {"pets.txt": b"dog"}
+
+
+def test_of_two_files_that_differ_only_by_case_each_keeps_its_name(tmp_path):
+    for name in ("PETS", "pets"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    if len(list(tmp_path.iterdir())) == 1:
+        pytest.skip("This file system cannot hold both.")
+    replace_named(tmp_path, "pets", (".txt",), b"new", Path.read_bytes)
+    remove_named(tmp_path / "pets.txt")
+    restore_named(tmp_path, list_removed(tmp_path)[0].id)
+    assert [(tmp_path / f"{name}.txt").read_text() for name in ("PETS", "pets")] == ["PETS", "new"]

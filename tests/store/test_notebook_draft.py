@@ -8,12 +8,13 @@ from modules.store.database import Database
 from modules.store.notebook_draft import Draft, DraftStore, Passage, Stamp
 from modules.store.preferences import Preferences
 from modules.store.saved_prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
+from modules.store.unsaved_drafts import UnsavedDraft, UnsavedDrafts
 
 
 @pytest.fixture
 def store(tmp_path):
     with closing(Database(tmp_path / "test.db")) as database:
-        yield DraftStore(Preferences(database, OWNER), PromptLibrary(tmp_path / "prompts"))
+        yield DraftStore(Preferences(database, OWNER), PromptLibrary(tmp_path / "prompts"), UnsavedDrafts(tmp_path))
 
 
 def write(store, text, stamp, basis=None):
@@ -36,11 +37,18 @@ def test_a_late_or_too_long_draft_does_not_replace_a_good_one(store):
     assert store.read().text == "new"
 
 
-def test_a_text_that_a_window_never_saw_is_kept_as_one_prompt_for_each_window(store):
+def test_a_text_that_a_window_never_saw_is_kept_as_one_draft_for_each_window(store):
     write(store, "laptop", (1, 1))
-    assert write(store, "laptop, phone", (2, 1), basis=(1, 1)) is None
+    assert not write(store, "laptop, phone", (2, 1), basis=(1, 1))
     for count in (2, 3):
-        phones = write(store, f"laptop {count}", (1, count))
-        laptops = write(store, f"phone {count}", (2, count), basis=(1, 1))
-    assert (store.prompts.read(phones), store.prompts.read(laptops)) == ("phone 2", "laptop 3")
-    assert (len(store.prompts.names()), store.read().text) == (2, "phone 3")
+        assert write(store, f"laptop {count}", (1, count))
+        assert write(store, f"phone {count}", (2, count), basis=(1, 1))
+    assert [listed.draft.text for listed in store.unsaved.all()] == ["laptop 3", "phone 2"]
+    assert store.read().text == "phone 3"
+
+
+def test_only_a_text_that_is_in_no_prompt_is_set_aside(store):
+    store.prompts.save("story", "Once")
+    for text in ("Once", " \n", "Once upon"):
+        store.set_aside(UnsavedDraft(text=text, name="story"))
+    assert [listed.draft.text for listed in store.unsaved.all()] == ["Once upon"]

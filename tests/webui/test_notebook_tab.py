@@ -3,6 +3,7 @@ import shutil
 
 from playwright.sync_api import expect
 
+from modules.store.unsaved_drafts import UnsavedDrafts
 from tests.support.browser import answer, choose, click, open_tab, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import wait_until
@@ -112,7 +113,8 @@ def test_typing_while_it_writes_two_browsers_and_saved_prompts(visit, scripted_s
     click(notebook(other), "Save…")
     answer(other, "a/b")
     expect(notebook(other).get_by_role("alert")).to_contain_text("cannot be a file's name")
-    wait_until(lambda: written in [path.read_text() for path in (scripted_server.data / "prompts").glob("Window*")])
+    drafts = UnsavedDrafts(scripted_server.data / "prompts")
+    wait_until(lambda: written in [listed.draft.text for listed in drafts.all()])
 
     click(tab, name)
     expect(box(page)).to_have_value(start)
@@ -120,10 +122,47 @@ def test_typing_while_it_writes_two_browsers_and_saved_prompts(visit, scripted_s
     expect(box(page)).to_have_value(written)
     click(tab, "New")
     click(tab, "Save…")
-    answer(page, name)
-    expect(page.locator("dialog")).to_contain_text("Replace the saved prompt")
+    answer(page, name.upper())
+    expect(page.locator("dialog")).to_contain_text(f"Replace the saved prompt “{name}”")
     click(page.locator("dialog"), "Cancel")
     assert (scripted_server.data / "prompts" / f"{name}.txt").read_text() == start
     click(tab, f"Remove {name}")
-    answer(page)
-    expect(page.locator("#notebook-prompts")).not_to_contain_text(name)
+    expect(page.locator("#notebook-prompts li")).to_have_count(0)
+    tab.get_by_role("button", name=f"Restore {name}.txt").click()
+    expect(page.locator("#notebook-prompts li")).to_have_text(name)
+
+    box(page).fill("An hour's work")
+    click(tab, name)
+    expect(box(page)).to_have_value(start)
+    page.on("dialog", lambda leaving: leaving.accept())
+    page.reload()
+    wait_until_ready(page)
+    open_tab(page, "Notebook")
+    tab.get_by_role("button", name="An hour's work").click()
+    expect(box(page)).to_have_value("An hour's work")
+
+
+def test_what_is_typed_over_the_models_text_is_the_users(visit, scripted_server):
+    page, start = visit(scripted_server, "Notebook"), script("one two three four")
+    tab, marked = notebook(page), page.locator("#notebook-editor mark")
+
+    def type_over(old, new):
+        place = box(page).input_value().rindex(old)
+        box(page).evaluate("(box, range) => (box.focus(), box.setSelectionRange(...range))", [place, place + len(old)])
+        page.keyboard.type(new)
+
+    box(page).fill(start)
+    click(tab, "Generate")
+    expect_end(page, "tokens")
+    expect(marked).to_have_text("one two three four")
+    type_over("four", "five")
+    expect(marked).to_have_text("one two three")
+    type_over("two", "ten")
+    expect(marked).to_have_text("three")
+    click(tab, "Regenerate")
+    expect(marked).not_to_have_text("three")
+    expect_end(page, "token")
+    assert box(page).input_value() == f"{start}one ten{marked.text_content()}five"
+    type_over(marked.text_content(), "mine")
+    expect(marked).to_be_empty()
+    expect(tab.get_by_role("button", name="Regenerate")).to_be_disabled()

@@ -4,6 +4,8 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
+from tests.support.preferences import preferences_of
+from tests.support.server import wait_until
 
 MARKUP = '<img src="http://example.invalid/a.png">'
 
@@ -15,6 +17,20 @@ def editor(page):
 def open_grammar(page, name):
     page.locator("#workbench-library summary").click()
     click(page.locator("#workbench-library"), name)
+
+
+def open_listed(page, words):
+    """The oldest unsaved draft or removed file with these words."""
+    entry = page.locator("#workbench-library .recoverable", has_text=words).last
+    expect(entry).to_be_attached()
+    page.locator("#workbench-library summary").click()
+    entry.click()
+
+
+def reload(page):
+    page.reload()
+    wait_until_ready(page)
+    open_tab(page, "Grammar")
 
 
 def save_as(page, name):
@@ -64,13 +80,15 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
     expect(page.locator("#workbench-trial [role=alert]")).to_contain_text(re.compile("no model", re.IGNORECASE))
 
 
-def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server):
+def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server, request):
+    request.addfinalizer(lambda: (empty_server.data / "grammars/padded.regex").unlink(missing_ok=True))
     page = visit(empty_server, "Grammar")
     title, saved = page.locator("#workbench-title"), empty_server.data / "grammars" / "padded.regex"
     choose(page, "#workbench-kind", "Read as Regex")
     editor(page).fill(" a+ ")
     open_grammar(page, "yes_no.gbnf")
-    click(page.locator("dialog"), "Cancel")
+    expect(title).to_have_text("yes_no.gbnf")
+    open_listed(page, "a+")
     expect(title).to_contain_text("not saved")
     save_as(page, "padded")
     expect(title).to_have_text("padded.regex")
@@ -83,21 +101,25 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
     assert downloaded(page, lambda: click(page.locator("#workbench-library"), "Download")) == ("padded.regex", b" a+ ")
 
     saved.write_text("changed elsewhere")
-    save_as(page, "padded")
-    expect(page.locator("dialog")).to_contain_text("holds another text")
+    save_as(page, "PADDED")
+    expect(page.locator("dialog")).to_contain_text("padded.regex holds another text")
     answer(page)
+    wait_until(lambda: saved.read_text() == " a+ ")
     click(page.locator("#workbench-library"), "Remove")
-    answer(page)
     expect(title).to_contain_text("not saved")
-    assert not saved.exists()
+    assert not list(saved.parent.glob("*.regex"))
+    expect(page.locator("#workbench-library [data-action=restore]")).to_have_count(2)
+    open_listed(page, "Restore padded.regex")
+    expect(editor(page)).to_have_value("changed elsewhere")
+    assert saved.read_text() == "changed elsewhere"
+    open_listed(page, "a+")
+    expect(editor(page)).to_have_value(" a+ ")
 
     file_input = page.locator("#workbench-library input[type=file]")
     upload(file_input, "old.gbnf", 'root ::= "é"'.encode("utf-16")[:-1])
-    answer(page)
     expect(page.locator("#workbench-problem")).to_contain_text("text is damaged")
     expect(editor(page)).to_have_value(" a+ ")
     upload(file_input, "Pets.JSON", '["cat",\r\n"émeu"]'.encode("utf-16"))
-    answer(page)
     expect(editor(page)).to_have_value("cat\némeu")
     for tab in ("Notebook", "Extract", "Chat"):
         open_tab(page, "Grammar")
@@ -115,6 +137,12 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
     expect(rows).to_have_count(3)
     click(page, "Fill from the editor")
     expect(rows).to_have_count(4)
+    click(rows.last, "Remove the field")
+    for count in (4, 3):
+        click(page.locator("#workbench-fields"), "Undo")
+        expect(rows).to_have_count(count)
+    click(page, "Fill from the editor")
+    expect(rows).to_have_count(4)
     click(rows.first, "Remove the field")
     click(page, "Add a field")
     rows.last.get_by_label("Name").fill("shop.kind")
@@ -130,13 +158,60 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
 
     editor(page).fill(" pasted ")
     expect(page.locator("#workbench-report")).to_contain_text("Not valid")
-    page.reload()
-    wait_until_ready(page)
-    open_tab(page, "Grammar")
+    reload(page)
     expect(editor(page)).to_have_value(" pasted ")
     expect(page.locator("#workbench-title")).to_have_text(re.compile(r"review.json\s*not saved"))
     open_tab(page, "Field table")
     expect(rows.nth(2).get_by_label("Allowed values")).to_have_value("web, street")
+
+    used = page.locator("#extract-grammar-source textarea")
+    rows.first.get_by_label("Name").fill("mood")
+    click(page, "Use in Extract")
+    expect(used).to_have_value(re.compile("mood"))
+    open_tab(page, "Grammar")
+    expect(editor(page)).to_have_value(used.input_value())
+    editor(page).fill('root ::= "newer"')
+    click(page, "Use in Extract")
+    expect(used).to_have_value('root ::= "newer"')
+    open_tab(page, "Grammar")
+    rows.first.get_by_label("Name").fill("temper")
+    wait_until(lambda: "temper" in str(preferences_of(empty_server)["workbench_table"]))
+    reload(page)
+    click(page, "Use in Extract")
+    expect(used).to_have_value(re.compile("temper"))
+
+
+def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_server, complaints):
+    page, other = visit(empty_server, "Grammar"), visit(empty_server, "Grammar")
+    draft = 'root ::= "typed with no server"'
+    expect(page.locator("#workbench-report")).to_contain_text("Valid")
+    page.context.set_offline(True)
+    editor(page).fill("sent later")
+    expect(page.locator("#model-state")).to_contain_text("does not answer")
+    page.context.set_offline(False)
+    wait_until(lambda: preferences_of(empty_server).get("workbench_source") == "sent later", 60)
+    page.context.set_offline(True)
+    editor(page).fill(draft)
+    expect(page.locator("#model-state")).to_contain_text("does not answer")
+    page.goto("about:blank")
+    page.context.set_offline(False)
+    page.goto(empty_server.url)
+    wait_until_ready(page)
+    complaints[:] = [each for each in complaints if "ERR_INTERNET_DISCONNECTED" not in each]
+    open_tab(page, "Grammar")
+    expect(editor(page)).to_have_value(draft)
+    wait_until(lambda: preferences_of(empty_server).get("workbench_source") == draft)
+
+    open_grammar(other, "yes_no.gbnf")
+    wait_until(lambda: preferences_of(empty_server)["workbench_source"] != draft)
+    reload(page)
+    expect(editor(page)).to_have_value(draft)
+    expect(page.locator("#workbench-title")).to_have_text(re.compile(r"Untitled\s*not saved"))
+    page.close()
+    reload(other)
+    expect(other.locator("#workbench-title")).to_have_text("yes_no.gbnf")
+    open_listed(other, "typed with no server")
+    expect(editor(other)).to_have_value(draft)
 
 
 def test_a_trial_shows_what_the_grammar_did_to_each_token_on_a_phone(visit, gguf_server):

@@ -3,7 +3,7 @@
 import asyncio
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response
 
 from modules.access.policy import identity_of
@@ -11,18 +11,21 @@ from modules.api.reading import read_body
 from modules.store.notebook_draft import Draft, DraftStore, Stamp
 from modules.store.preferences import Preferences
 from modules.store.saved_prompts import PromptLibrary
+from modules.store.unsaved_drafts import MAX_DRAFTS, UnsavedDraft, UnsavedDrafts
 from modules.webui.shell import Shell
 
 
 class _Change(BaseModel):
     draft: Draft
     basis: Stamp | None
+    replaced: list[UnsavedDraft] = Field([], max_length=MAX_DRAFTS)  # What the window held before it opened another.
 
 
 def add_draft_routes(router: APIRouter, shell: Shell) -> None:
     def store(request: Request) -> DraftStore:
         user = identity_of(request.scope).user
-        return DraftStore(Preferences(shell.database, user), PromptLibrary(shell.services.data.of(user).prompts))
+        folder = shell.services.data.of(user).prompts
+        return DraftStore(Preferences(shell.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
 
     @router.get("/draft")
     async def read(request: Request) -> Response:
@@ -32,4 +35,9 @@ def add_draft_routes(router: APIRouter, shell: Shell) -> None:
     @router.post("/draft")
     async def write(request: Request) -> Response:
         change = await read_body(request, _Change)
-        return JSONResponse({"displaced": await asyncio.to_thread(store(request).write, change.draft, change.basis)})
+        return JSONResponse(await asyncio.to_thread(_apply, store(request), change))
+
+
+def _apply(store: DraftStore, change: _Change) -> dict[str, bool]:
+    kept = [store.set_aside(draft) for draft in change.replaced]
+    return {"isSetAside": any(kept), "isDisplaced": store.write(change.draft, change.basis)}

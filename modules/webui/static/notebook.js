@@ -41,7 +41,8 @@ const commands = {
 function isPossible(command) {
   const canWrite = !reply && !isTooLong();
   const needs = {
-    generate: canWrite, resume: canWrite && note.passage, regenerate: canWrite && note.passage, stop: reply,
+    generate: canWrite, resume: canWrite && note.passage, stop: reply,
+    regenerate: canWrite && note.passage && note.passage.start < note.passage.end,
     undo: !reply && note.past.length, redo: !reply && note.future.length, clear: !reply,
     save: !isTooLong(), append: canWrite && tab.dataset.odds === "fresh",
   };
@@ -50,12 +51,12 @@ function isPossible(command) {
 
 export async function mount(element, fire) {
   [tab, trigger] = [document.getElementById("notebook-tab"), fire];
-  const onEdit = (text, caret) => {
-    note.type(text, caret);
+  const onEdit = (text, from, caret) => {
+    note.type(text, from, caret);
     changed();
   };
   sheet = new Sheet(element, onEdit, advance);
-  keeper = new DraftKeeper({ onProblem: (text) => sheet.warn(text), onNewPrompt: () => send("apply", {}) });
+  keeper = new DraftKeeper({ onProblem: (text) => sheet.warn(text), onSetAside: () => send("apply", {}) });
   note.state = (await keeper.restore()) ?? note.state;
   listen(tab, sheet.box, (command, fields) => isPossible(command) && commands[command](fields));
   show({ view: "text", chart: "hidden" });
@@ -67,6 +68,7 @@ export async function mount(element, fire) {
 export async function open(state) {
   await ready;
   if (reply) end();
+  if (note.text.trim() && note.text !== state.text && !isTooLong()) keeper.setAside(note.state);
   move(() => note.replace(state));
 }
 
@@ -122,9 +124,10 @@ function advance() {
   const [text, isMore] = [(thought + answer).slice(reply.written.length), Boolean(reply.written)];
   note.target.is_open = is_open;
   if (text || isRewritten) {
+    const isThoughtGrowing = reply.written.length < thought.length;
     reply.written += text;
     sheet.insert(text, note.write(text, isMore), note);
-    if (thought) note.target.match = note.target.start + thought.length;
+    if (isThoughtGrowing) note.target.match = note.target.end - answer.length;
   }
   showFacts(facts);
   if (text || isRewritten || (is_done && isMore)) changed();

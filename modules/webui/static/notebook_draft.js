@@ -1,8 +1,10 @@
 // Keeps the Notebook's text: at once in this window's own storage, for a reload, and soon after on the server.
 import { post, toast } from "./page.js";
+import { pageUser, readCopy, writeCopy } from "./window_copy.js";
 
 const ADDRESS = "page/notebook/draft";
-const KEY = "gramarye-notebook";
+const COPY = "notebook";
+const MAX_REPLACED = 50; // As on the server.
 const SAVE_MS = 400;
 
 export class DraftKeeper {
@@ -10,18 +12,22 @@ export class DraftKeeper {
   #numChanges = 0;
   #basis = null; // The version that this page began with, by which the server knows what it may overwrite.
   #unsent = null;
+  #replaced = []; // Texts that others took the place of, until the server has them.
   #isSending = false;
+  #user;
 
   /** `onProblem` gets a message, or "" when all is well again. */
-  constructor({ onProblem, onNewPrompt }) {
-    Object.assign(this, { onProblem, onNewPrompt });
+  constructor({ onProblem, onSetAside }) {
+    Object.assign(this, { onProblem, onSetAside });
     addEventListener("gramarye:online", () => this.#sendSoon());
     addEventListener("beforeunload", (event) => this.#unsent && event.preventDefault());
   }
 
   /** This window's own text if it has one, or else the server's. */
   async restore() {
-    const own = JSON.parse(sessionStorage.getItem(KEY));
+    this.#user = await pageUser;
+    const own = readCopy(this.#user, COPY);
+    this.#replaced = own?.replaced ?? [];
     const answer = await fetch(ADDRESS).then((response) => response.json()).catch((error) => ({ error }));
     if (answer.error) this.onProblem(`The last text could not be read. ${answer.error.message}`);
     const saved = answer.draft;
@@ -30,10 +36,15 @@ export class DraftKeeper {
     return own ?? saved;
   }
 
+  /** It is sent with the next text that is kept. */
+  setAside({ text, name }) {
+    this.#replaced = [...this.#replaced.slice(1 - MAX_REPLACED), { text: text.toWellFormed(), name }];
+  }
+
   keep({ text, name, passage }) {
     // The server refuses half of a surrogate pair.
     this.#unsent = { text: text.toWellFormed(), name, passage, stamp: [this.#window, ++this.#numChanges] };
-    keepInWindow({ ...this.#unsent, isUnsent: true });
+    writeCopy(this.#user, COPY, { ...this.#unsent, isUnsent: true, replaced: this.#replaced });
     this.#sendSoon();
   }
 
@@ -52,23 +63,14 @@ export class DraftKeeper {
 
   async #send(draft) {
     if (document.body.dataset.model === "offline") throw new Error("The server does not answer.");
-    const { displaced } = await post(ADDRESS, JSON.stringify({ draft, basis: this.#basis }));
+    const change = { draft, basis: this.#basis, replaced: this.#replaced };
+    const { isSetAside, isDisplaced } = await post(ADDRESS, JSON.stringify(change));
+    this.#replaced = this.#replaced.filter((each) => !change.replaced.includes(each));
     if (this.#unsent === draft) {
       this.#unsent = null;
-      keepInWindow(draft);
+      writeCopy(this.#user, COPY, draft);
     }
-    if (displaced && displaced !== this.lastDisplaced) {
-      this.lastDisplaced = displaced;
-      toast({ text: `Another window had another text here. It is kept as the prompt “${displaced}”.`, kind: "warning" });
-      this.onNewPrompt();
-    }
-  }
-}
-
-function keepInWindow(draft) {
-  try {
-    sessionStorage.setItem(KEY, JSON.stringify(draft));
-  } catch { // It is full. An older copy must not win over the server's.
-    sessionStorage.removeItem(KEY);
+    if (isDisplaced) toast({ text: "Another window had another text here. It is among the unsaved drafts.", kind: "note" });
+    if (isSetAside || isDisplaced) this.onSetAside();
   }
 }

@@ -10,7 +10,12 @@ export class Sheet {
     this.frame = element.querySelector(".sheet");
     this.backdrop = element.querySelector(".backdrop");
     this.limit = Number(this.box.dataset.limit);
-    this.box.addEventListener("input", () => onEdit(this.box.value, this.box.selectionEnd));
+    let from = Infinity; // Where the selection began, since what is typed over a text may begin with the same letters.
+    this.box.addEventListener("beforeinput", () => (from = this.box.selectionStart));
+    this.box.addEventListener("input", () => {
+      onEdit(this.box.value, from, this.box.selectionEnd);
+      from = Infinity;
+    });
     this.box.addEventListener("compositionstart", () => (this.isComposing = true));
     this.box.addEventListener("compositionend", () => {
       this.isComposing = false;

@@ -50,12 +50,12 @@ export class NotebookText {
     this.#travel(this.future, this.past);
   }
 
-  /** The user's edit, which left the caret at its end. */
-  type(text, caret) {
+  /** The user's edit, which began at `from` or before, and left the caret at its end. */
+  type(text, from, caret) {
     const old = this.text;
     let [start, kept] = [0, 0];
     while (kept < Math.min(old.length, text.length - caret) && old.at(-1 - kept) === text.at(-1 - kept)) kept++;
-    while (start < Math.min(old.length, text.length) - kept && old[start] === text[start]) start++;
+    while (start < Math.min(from, old.length - kept, text.length - kept) && old[start] === text[start]) start++;
     const [end, growth] = [old.length - kept, text.length - old.length];
     const isKeystroke = end - start <= 2 && Math.abs(growth) <= 2;
     if (!isKeystroke || performance.now() - this.#typedAt > TYPING_PAUSE_MS) this.#beginStep();
@@ -90,11 +90,15 @@ export class NotebookText {
   }
 }
 
-/** What is typed at either edge of a passage stays outside it. */
+/** Nothing typed is ever part of a passage. Of one that is typed into, the rest after the edit stays, if there is any. */
 function follow(passage, start, end, growth) {
   const isTypedBefore = start === end && start < passage.end;
+  const isTypedInto = end + growth > start && start < passage.end && end > passage.start;
+  const hasRest = end < passage.end;
   for (const edge of ["match", "start", "end"]) {
     const offset = passage[edge];
     if (offset > start || (offset === start && isTypedBefore)) passage[edge] = offset >= end ? offset + growth : start;
   }
+  if (isTypedInto && hasRest) passage.start = end + growth;
+  else if (isTypedInto) passage.end = start;
 }

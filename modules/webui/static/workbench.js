@@ -2,6 +2,7 @@
 import { ask } from "./page.js";
 import { submitFrom } from "./widget.js";
 import { drawGutter, goToLine, mountGutter } from "./workbench_editor.js";
+import { editorChanged } from "./workbench_fields.js";
 
 const TYPING_PAUSE_MS = 150;
 const views = new Map(); // By the id of the widget.
@@ -65,10 +66,15 @@ export function mountView(element, trigger) {
 export function mountReport(element, trigger) {
   mountView(element, trigger);
   mountGutter();
-  addEventListener("gramarye:online", edited);
+  addEventListener("gramarye:online", refresh);
 }
 
 export function edited() {
+  editorChanged();
+  refresh();
+}
+
+function refresh() {
   drawGutter();
   for (const view of views.values()) view.invalidate();
 }

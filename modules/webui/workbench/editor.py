@@ -1,12 +1,16 @@
-"""The editor's controls, and the rule that nothing replaces unsaved text unasked."""
+"""The editor's controls, and the rule that unsaved text can always be had back."""
 
-from dataclasses import asdict, dataclass
+import asyncio
+import secrets
+from dataclasses import asdict, dataclass, replace
 
 import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.diagnostics import SourceError
+from modules.store.preferences import Preferences
+from modules.store.unsaved_drafts import UnsavedDraft, UnsavedDrafts
 from modules.webui.calls import Call, Updates
 from modules.webui.grammar_picker import KIND_LABELS
 from modules.webui.shell import Shell
@@ -14,6 +18,7 @@ from modules.webui.wiring import script
 from modules.webui.workbench.draft import Draft
 
 AS_TYPED = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapitalize="off")
+_REMEMBERED = ("workbench_source", "workbench_kind", "workbench_file")
 _FIRST_DRAFT = Draft("""# A verdict and a reason.
 # Change anything, or open another grammar.
 root    ::= verdict ", because " reason "."
@@ -25,11 +30,12 @@ word    ::= [A-Za-z']{1,16}
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where the draft came from. The last two are fingerprints of drafts."""
+    """Where the draft came from. `saved` and `tabled` are fingerprints of drafts."""
 
     name: str = ""
     saved: str = ""  # The one in the file.
     tabled: str = ""  # The one that the field table last read or wrote.
+    id: str = ""  # New whenever the editor's text is replaced.
 
 
 def is_confirmed(call: Call, question: str, widget_id: str) -> bool:
@@ -72,9 +78,9 @@ class Editor:
         self.provenance_changed = self._file.change
 
     def wire(self) -> None:
-        self._shell.wiring.remember("workbench_source", self.source)
-        self._shell.wiring.remember("workbench_kind", self.kind)
-        self._shell.wiring.remember("workbench_file", self._file)
+        for name, control in zip(_REMEMBERED, self.controls, strict=True):
+            self._shell.wiring.remember(name, control)
+        self._shell.window_copies.keep("grammar", self.controls)
         gr.on([control.change for control in self.controls], None, js=f"() => {script('workbench', 'edited', '')}")
 
     def draft(self, call: Call) -> Draft:
@@ -88,9 +94,26 @@ class Editor:
         draft = self.draft(call)
         return not draft.is_blank and draft.fingerprint != self.provenance(call).saved
 
-    def may_replace(self, call: Call, widget_id: str) -> bool:
-        question = "The editor has changes that are not saved. Replace them?"
-        return not self.is_unsaved(call) or is_confirmed(call, question, widget_id)
+    def is_untouched(self, call: Call) -> bool:
+        return (draft := self.draft(call)).is_blank or draft == _FIRST_DRAFT
+
+    def version(self, call: Call) -> str:
+        """Changes with each edit, and when a text is opened."""
+        return f"{self.provenance(call).id} {self.draft(call).fingerprint}"
+
+    async def autosave(self, call: Call) -> None:
+        """The controls are stored together, or a new window could get one window's text and another's file name."""
+        values = dict(zip(_REMEMBERED, (call[control] for control in self.controls), strict=True))
+        await self._keep_unsaved(call)
+        await asyncio.to_thread(Preferences(self._shell.database, call.user).write, values)
+
+    async def open(self, call: Call, draft: Draft, provenance: Provenance) -> Updates:
+        await self._keep_unsaved(call)
+        if self.is_unsaved(call) and draft.text != self.draft(call).text:
+            await asyncio.to_thread(UnsavedDrafts(call.data.grammars).keep, self._as_unsaved(call))
+            call.tell("The text that was not saved is under Open, among the unsaved drafts.")
+        updates: Updates = {self.source: draft.text, self.kind: draft.kind.value if draft.kind else ""}
+        return updates | self.holding(replace(provenance, id=secrets.token_hex(8)))
 
     def filled_constraint(self, call: Call) -> Constraint:
         if (draft := self.draft(call)).is_blank:
@@ -106,8 +129,16 @@ class Editor:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error
         return constraint
 
-    def holding(self, provenance: Provenance, draft: Draft | None = None) -> Updates:
-        updates: Updates = {self._file: asdict(provenance)}
-        if draft:
-            updates |= {self.source: draft.text, self.kind: draft.kind.value if draft.kind else ""}
-        return updates
+    def holding(self, provenance: Provenance) -> Updates:
+        return {self._file: asdict(provenance)}
+
+    async def _keep_unsaved(self, call: Call) -> None:
+        """Each window has one unsaved draft for each text that it opens, so that no window replaces another's."""
+        drafts, key = UnsavedDrafts(call.data.grammars), f"{call.page_id} {self.provenance(call).id}"
+        if self.is_unsaved(call):
+            await asyncio.to_thread(drafts.keep, self._as_unsaved(call), key)
+        elif not self.draft(call).is_blank:
+            await asyncio.to_thread(drafts.discard, call.text(self.source), key)
+
+    def _as_unsaved(self, call: Call) -> UnsavedDraft:
+        return UnsavedDraft(text=call.text(self.source), name=self.provenance(call).name, kind=call.text(self.kind))

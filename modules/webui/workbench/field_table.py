@@ -1,11 +1,12 @@
 """The Field table panel. Its rows live in the browser, which sends them all with every call."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from pydantic import TypeAdapter, ValidationError
 
 from modules.api.errors import invalid_body
-from modules.contracts.constraints import ConstraintKind
+from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.fields.from_schema import open_table
 from modules.grammar.fields.table import CHOICES, TYPES, WHOLE_NUMBER, Row, Table
@@ -15,7 +16,7 @@ from modules.webui.markup import render
 from modules.webui.shell import Shell
 from modules.webui.wiring import widget
 from modules.webui.workbench.draft import Draft
-from modules.webui.workbench.editor import Editor, Provenance, is_confirmed
+from modules.webui.workbench.editor import Editor, Provenance
 from modules.webui.workbench.live import scripted_widget
 
 _BUTTONS_ID = "workbench-field-buttons"
@@ -41,61 +42,78 @@ class FieldTable:
         problem = widget(elem_id="workbench-field-problem")
         self._kept = shell.wiring.carrier()
         shell.wiring.remember("workbench_table", self._kept)
-        own = [self._kept, self._mistakes]
+        self._edited_after = shell.wiring.carrier([])  # The editor's version when the table was last edited.
+        shell.wiring.remember("workbench_table_edited_after", self._edited_after)
+        own = [self._kept, self._edited_after, self._mistakes]
+        self.inputs = (self._kept, self._edited_after, *editor.controls)
+        self.outputs = (*own, *editor.controls)
         shell.wiring.for_users(
-            rows.submit, self._follow_table, [self._kept], own, problem=problem, repeats="always_last"
+            rows.submit, self._follow_table, self.inputs, own, problem=problem, repeats="always_last"
         )
-        inputs = [self._kept, *editor.controls]
-        shell.wiring.for_users(buttons.submit, self._exchange_table, inputs, [*own, *editor.controls], problem=problem)
+        shell.wiring.for_users(buttons.submit, self._exchange_table, self.inputs, self.outputs, problem=problem)
+
+    def is_ahead(self, call: Call) -> bool:
+        """Whether the user means the table and not the editor: it was edited last, or is all that they look at."""
+        is_newer = call.fields.get("isEdited") or call[self._edited_after] == [self._editor.version(call)]
+        is_alone = call.fields.get("isInSight") and self._editor.is_untouched(call)
+        return bool(is_newer or is_alone) and any(row.name for row in self._table(call).rows)
+
+    async def take_schema(self, call: Call) -> tuple[Constraint, Updates]:
+        """It goes into the editor too, so that the tab shows what was used."""
+        source, mistakes = await self._grammars.run(build_schema, table := self._table(call))
+        if mistakes:
+            place = f"Row {mistakes[0].row} of the field table" if mistakes[0].row else "The field table"
+            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{place} has a mistake. {mistakes[0].message}")
+        await self._grammars.compile(constraint := Draft(source).constraint)
+        return constraint, self._keeping(table) | await self._put_in_editor(call, source)
 
     async def _follow_table(self, call: Call) -> Updates:
-        if call.action == "show":
-            _show(call, self._reader.validate_python(call[self._kept]) if call[self._kept] else _FIRST_TABLE)
-            return {}
         table = self._table(call)
-        mistakes = (await self._grammars.run(build_schema, table)).mistakes
-        return {self._kept: asdict(table), self._mistakes: render("workbench_fields", "mistakes", mistakes, [])}
+        if call.action == "show":
+            call.run_script("workbench_fields", "write", asdict(table))
+            if not call.field("table") or asdict(table) == call[self._kept]:
+                return {}
+        is_newer = call.action == "show" or call.fields.get("isEdited")  # The window's copy may be unsent.
+        updates = self._keeping(table, (await self._grammars.run(build_schema, table)).mistakes)
+        return updates | {self._edited_after: [self._editor.version(call)] if is_newer else []}
 
-    async def _exchange_table(self, call: Call) -> Updates | None:
+    async def _exchange_table(self, call: Call) -> Updates:
         return await (self._write(call) if call.action == "write" else self._read(call))
 
-    async def _write(self, call: Call) -> Updates | None:
+    async def _write(self, call: Call) -> Updates:
         source, mistakes = await self._grammars.run(build_schema, table := self._table(call))
-        updates: Updates = {
-            self._kept: asdict(table),
-            self._mistakes: render("workbench_fields", "mistakes", mistakes, []),
-        }
         if mistakes:
             call.tell("The schema was not written. Mend the table first.")
-            return updates
+            return self._keeping(table, mistakes) | {self._edited_after: [self._editor.version(call)]}
+        call.tell("The schema is in the editor.")
+        return self._keeping(table) | await self._put_in_editor(call, source)
+
+    async def _put_in_editor(self, call: Call, source: str) -> Updates:
+        """It stays the same file if the table was filled from it."""
         provenance, draft = self._editor.provenance(call), Draft(source)
         if self._editor.draft(call).fingerprint != provenance.tabled:
-            if not self._editor.may_replace(call, _BUTTONS_ID):
-                return None
             provenance = Provenance()
-        call.tell("The schema is in the editor.")
-        return updates | self._editor.holding(replace(provenance, tabled=draft.fingerprint), draft)
+        return await self._editor.open(call, draft, replace(provenance, tabled=draft.fingerprint))
 
-    async def _read(self, call: Call) -> Updates | None:
+    def _keeping(self, table: Table, mistakes: Sequence[object] = (), notes: Sequence[str] = ()) -> Updates:
+        remarks = render("workbench_fields", "mistakes", mistakes, notes)
+        return {self._kept: asdict(table), self._edited_after: [], self._mistakes: remarks}
+
+    async def _read(self, call: Call) -> Updates:
         constraint = await self._editor.valid_constraint(call)
         if constraint.kind is not ConstraintKind.JSON_SCHEMA:
             message = "The editor holds no JSON Schema, and only that fits the table. Open one, such as review.json."
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
         table, notes = await self._grammars.run(open_table, constraint)
-        is_untouched = (present := self._table(call)) in (table, _FIRST_TABLE) or not any(r.name for r in present.rows)
-        if not is_untouched and not is_confirmed(call, "Replace the rows of the table?", _BUTTONS_ID):
-            return None
-        _show(call, table)
+        call.run_script("workbench_fields", "replace", asdict(table))
         provenance = replace(self._editor.provenance(call), tabled=self._editor.draft(call).fingerprint)
-        remarks = render("workbench_fields", "mistakes", [], notes)
-        return {self._kept: asdict(table), self._mistakes: remarks} | self._editor.holding(provenance)
+        return self._keeping(table, notes=notes) | self._editor.holding(provenance)
 
     def _table(self, call: Call) -> Table:
+        """The browser has none to send until the panel has been opened."""
         try:
-            return self._reader.validate_json(call.field("table"))
+            if sent := call.field("table"):
+                return self._reader.validate_json(sent)
+            return self._reader.validate_python(call[self._kept]) if call[self._kept] else _FIRST_TABLE
         except ValidationError as error:
             raise invalid_body(error) from error
-
-
-def _show(call: Call, table: Table) -> None:
-    call.run_script("workbench_fields", "show", render("workbench_fields", "table", table, TYPES))

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import gradio as gr
 
 from modules.contracts.constraints import ConstraintKind, Diagnostic
+from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Engine
 from modules.grammar.diagnostics import SourceError
 from modules.grammar.pointers import with_positions
@@ -33,6 +34,10 @@ class Report:
 
     async def _check_draft(self, call: Call) -> Updates:
         settle(call, _ID)
+        try:
+            await self._editor.autosave(call)
+        except GramaryeError as error:  # The draft can be checked all the same.
+            call.tell(error.message, "problem")
         draft = self._editor.draft(call)
         title = render("workbench", "title", self._editor.provenance(call).name, self._editor.is_unsaved(call))
         if draft.is_blank:

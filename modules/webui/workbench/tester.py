@@ -36,6 +36,7 @@ class Tester:
             elem_classes="mono",
         )
         shell.wiring.remember("workbench_text", self._text)
+        shell.window_copies.keep("grammar-test", [self._text])
         self._text.change(None, js=f"() => {script('workbench', 'tested', '')}")
         LiveView(shell, editor, "workbench-match", self._match, "How far the text matches appears here.", [self._text])
         LiveView(shell, editor, "workbench-examples", self._examples, "Example sentences appear here.")

@@ -45,6 +45,7 @@ class Trial:
         self._view = scripted_widget(empty, "workbench-trial", "workbench_trial", "mountTrial")
         shell.wiring.remember("workbench_prompt", self._prompt)
         shell.wiring.remember("workbench_raw", self._is_raw)
+        shell.window_copies.keep("grammar-trial", [self._prompt, self._is_raw])
         inputs = [self._prompt, self._is_raw, *editor.controls, *shell.parameters.inputs]
         shell.wiring.for_users(
             run.submit, self._run_trial, inputs, [self._view, self._stop], problem=problem, repeats="once"

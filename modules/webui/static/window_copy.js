@@ -1,0 +1,36 @@
+// This window's own copy of what is being written, which outlasts a reload. Each user has a copy apart.
+let onIdentified;
+const restored = new Set();
+
+/** Resolves to the user for whom the page was loaded. */
+export const pageUser = new Promise((resolve) => (onIdentified = resolve));
+
+export function identify(user) {
+  onIdentified(user);
+}
+
+const keyOf = (user, name) => `gramarye-${name}:${user}`;
+
+export function readCopy(user, name) {
+  return JSON.parse(sessionStorage.getItem(keyOf(user, name)));
+}
+
+export function writeCopy(user, name, value) {
+  try {
+    sessionStorage.setItem(keyOf(user, name), JSON.stringify(value));
+  } catch { // It is full. An older copy must not win over the server's.
+    sessionStorage.removeItem(keyOf(user, name));
+  }
+}
+
+/** With `restore`, for Gradio's controls; see window_copies.py. */
+export function store(name, user, ...values) {
+  if (restored.has(name)) writeCopy(user[0], name, values);
+}
+
+export function restore(name, user, ...values) {
+  const own = user && !restored.has(name) && readCopy(user[0], name);
+  if (user) restored.add(name);
+  const updates = own || values.map(() => ({ __type__: "update" }));
+  return updates.length === 1 ? updates[0] : updates;
+}
