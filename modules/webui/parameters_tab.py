@@ -15,11 +15,12 @@ from modules.contracts.parameters import GROUPS, SamplingParams, parse_sampling
 from modules.store.presets import BUILT_IN_PRESETS, DEFAULT_PRESET, PresetLibrary
 from modules.webui.calls import Call, Updates
 from modules.webui.markup import render
+from modules.webui.recovery import recovery_lists
 from modules.webui.wiring import Wiring, holding, widget
 
 _COMMON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed")
 _NOT_SHOWN = ("penalty_alpha",)
-_KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # They belong to an experiment, not to a style.
+_KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # If the user set them: they belong to an experiment.
 _LEAST_ROOM = 512  # Old turns are dropped before a reply gets less than this.
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
@@ -48,6 +49,8 @@ class ParametersTab:
             wiring.remember(name, control)
         wiring.remember("preset", self._preset)
         self._wire_presets(wiring, tab)
+        self._ranges = _ranges()
+        wiring.on_load(self._send_ranges)
 
     def settings(self, call: Call) -> ReplySettings:
         """The handler must have `inputs` among its own."""
@@ -82,7 +85,7 @@ class ParametersTab:
                 elem_id="preset",
             )
             self._summary = widget(elem_id="preset-summary")
-            self._buttons = widget(render("parameters", "preset_buttons"))
+            self._buttons = widget(render("parameters", "preset_buttons", False, ""), elem_id="preset-buttons")
             self._problem = widget(elem_id="preset-problem")
 
     def _build_common(self) -> None:
@@ -131,42 +134,90 @@ class ParametersTab:
         return gr.Textbox(value, max_lines=8, max_length=MAX_NEGATIVE_PROMPT_CHARACTERS, **words)
 
     def _wire_presets(self, wiring: Wiring, tab: gr.Tab) -> None:
-        inputs = [self._preset, *self._samplers.values()]
-        # Not `input`, which also fires when the list loses focus, and would undo the edits made since.
-        triggers = [self._preset.select, self._buttons.submit]
-        wiring.for_users(triggers, self._act, inputs, [*inputs, self._summary], problem=self._problem)
-        wiring.for_users(tab.select, self._list, [self._preset], [self._preset])
+        self._applied = wiring.carrier({})  # The preset that the samplers were last set from, and what it gave them.
+        self._before = wiring.carrier({})  # What Undo goes back to.
+        inputs = [self._preset, self._applied, self._before, *self._samplers.values()]
+        outputs = [*inputs, self._summary, self._buttons]
+        # Not `select`, which misses a pick by keyboard, nor `change`, which follows the restoring of the page.
+        wiring.for_users(self._preset.input, self._pick, inputs, outputs, problem=self._problem)
+        wiring.for_users(self._buttons.submit, self._act, inputs, outputs, problem=self._problem)
+        wiring.for_users(tab.select, self._list, [self._preset, self._before], [self._preset, self._buttons])
         wiring.for_users(tab.select, self._describe, [self._preset], [self._summary], problem=self._problem)
+        wiring.on_load(self._note_applied, [self._preset], [self._applied], problem=self._problem)
+
+    async def _pick(self, call: Call) -> Updates:
+        """The event also comes when the list loses focus, which must not undo the edits made since."""
+        name = call.text(self._preset)
+        return {} if name == call[self._applied].get("name") else await self._apply(call, name)
 
     async def _act(self, call: Call) -> Updates:
         library, name = PresetLibrary(call.data.presets), call.text(self._preset)
-        if call.action == "save":
-            name = call.field("text").strip()
-            await asyncio.to_thread(library.save, name, self._sampling(call))
-            call.tell(f"Saved the preset {name}.")
-        elif call.action == "remove":
-            await asyncio.to_thread(library.remove, name)
-            call.tell(f"Removed the preset {name}.")
-            name = DEFAULT_PRESET
-        preset = await asyncio.to_thread(library.read, name)
-        params = SamplingParams(**preset)
+        match call.action:
+            case "save":
+                name = await asyncio.to_thread(library.save, call.field("text").strip(), self._sampling(call))
+                call.tell(f"Saved the preset {name}.")
+            case "remove":
+                await asyncio.to_thread(library.remove, name)
+                call.tell(f"Removed the preset {name}. Restore brings it back.")
+                name = DEFAULT_PRESET
+            case "restore":
+                name = await asyncio.to_thread(library.restore, call.field("id"))
+                call.tell(f"Restored the preset {name}.")
+            case "undo":
+                before = call[self._before]
+                return await self._set(call, before["applied"], before["values"], {}) if before else {}
+        return await self._apply(call, name)
+
+    async def _apply(self, call: Call, name: str) -> Updates:
+        applied, shown = call[self._applied], {key: call[control] for key, control in self._samplers.items()}
+        preset = await asyncio.to_thread(PresetLibrary(call.data.presets).read, name)
+        params, given = SamplingParams(**preset), applied.get("preset", {})
+        values = {key: _shown(getattr(params, key), key) for key in self._samplers}
+        values |= {
+            key: shown[key] for key in _KEPT_ACROSS_PRESETS if key not in preset and shown[key] != given.get(key)
+        }
+        before = {"applied": applied, "values": shown} if applied and values != shown else call[self._before]
+        return await self._set(call, _as_applied(name, preset), values, before)
+
+    async def _set(self, call: Call, applied: dict[str, Any], values: dict[str, Any], before: object) -> Updates:
+        listing = await self._listing(call, applied["name"], can_undo=bool(before))
+        listing[self._preset]["value"] = applied["name"]
         return {
-            self._preset: gr.update(value=name, choices=library.names()),
-            self._summary: _summary(preset),
-            **{
-                control: holding(control, _shown(getattr(params, key), key))
-                for key, control in self._samplers.items()
-                if key in preset or key not in _KEPT_ACROSS_PRESETS
-            },
+            **listing,
+            **{control: holding(control, values[key]) for key, control in self._samplers.items()},
+            self._summary: render("parameters", "summary", applied["preset"]),
+            self._applied: applied,
+            self._before: before,
         }
 
     async def _list(self, call: Call) -> Updates:
+        return await self._listing(call, call.text(self._preset), can_undo=bool(call[self._before]))
+
+    async def _listing(self, call: Call, name: str, can_undo: bool) -> Updates:
         names = await asyncio.to_thread(PresetLibrary(call.data.presets).names)
-        return {self._preset: gr.update(choices=list(dict.fromkeys([*names, call.text(self._preset)])))}
+        recovery = await asyncio.to_thread(recovery_lists, call.data.presets)
+        return {
+            self._preset: gr.update(choices=list(dict.fromkeys([*names, name]))),
+            self._buttons: render("parameters", "preset_buttons", can_undo, recovery),
+        }
 
     async def _describe(self, call: Call) -> Updates:
-        preset = await asyncio.to_thread(PresetLibrary(call.data.presets).read, call.text(self._preset))
-        return {self._summary: _summary(preset)}
+        return {self._summary: render("parameters", "summary", (await self._read_chosen(call))["preset"])}
+
+    async def _note_applied(self, call: Call) -> Updates:
+        return {self._applied: await self._read_chosen(call)}
+
+    async def _read_chosen(self, call: Call) -> dict[str, Any]:
+        name = call.text(self._preset)
+        return _as_applied(name, await asyncio.to_thread(PresetLibrary(call.data.presets).read, name))
+
+    async def _send_ranges(self, call: Call) -> None:
+        call.run_script("parameters", "keepTypedNumbers", self._ranges)
+
+
+def _ranges() -> dict[str, list[float | None]]:
+    fields = SamplingParams.model_json_schema()["properties"] | _Length.model_json_schema()["properties"]
+    return {name: [field.get("minimum"), field.get("maximum")] for name, field in fields.items()}
 
 
 def _span(name: str) -> Slider | None:
@@ -180,7 +231,8 @@ def _shown(value: object, name: str) -> Any:
     return "" if value in (None, {}) else as_text(value)
 
 
-def _summary(preset: dict[str, Any]) -> str:
+def _as_applied(name: str, preset: dict[str, Any]) -> dict[str, Any]:
+    """Its name, and as text the values that are not neutral."""
     neutral = SamplingParams()
-    changes = {name: as_text(value) for name, value in preset.items() if value != getattr(neutral, name)}
-    return render("parameters", "summary", changes)
+    changes = {key: as_text(value) for key, value in preset.items() if value != getattr(neutral, key)}
+    return {"name": name, "preset": changes}
