@@ -19,8 +19,8 @@ MAX_DRAFT_CHARACTERS = 4_000_000
 
 class UnsavedDraft(BaseModel):
     text: str
-    name: str = Field("", max_length=1000)  # Of the file that it began as.
-    kind: str = Field("", max_length=100)  # A grammar's notation, if one was picked.
+    name: str = Field(default="", max_length=1000)  # Of the file that it began as.
+    kind: str = Field(default="", max_length=100)  # A grammar's notation, if one was picked.
 
 
 class ListedDraft(NamedTuple):

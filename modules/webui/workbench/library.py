@@ -6,9 +6,8 @@ from dataclasses import replace
 import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
-from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.compiler import normalized_source
-from modules.store.grammar_files import SUFFIXES, parse_constraint
+from modules.store.grammar_files import SUFFIXES, file_bytes, parse_constraint
 from modules.store.unsaved_drafts import UnsavedDrafts
 from modules.webui.calls import Call, Updates
 from modules.webui.grammar_picker import grammar_library
@@ -44,7 +43,7 @@ class LibraryBar:
             case "download":
                 constraint = self._as_file(call)
                 name = _stem(self._editor.provenance(call).name) or "grammar"
-                call.offer(name + SUFFIXES[constraint.kind], constraint.source.encode())
+                call.offer(name + SUFFIXES[constraint.kind], file_bytes(constraint))
                 return None
         return await self._open(call)
 
@@ -91,9 +90,6 @@ class LibraryBar:
 
     def _as_file(self, call: Call) -> Constraint:
         constraint = self._editor.filled_constraint(call)
-        if constraint.kind is ConstraintKind.REGEX and constraint.source.endswith("\n"):
-            message = r"A file cannot keep the line break at the end of a regex. Delete it, or write it as \n."
-            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
         normalized_source(constraint)
         return constraint
 
