@@ -50,7 +50,7 @@ class ModelsTab:
         call.run_script("models", "watch")
         call.run_script("models", "review")
         loaded, listed = [status.name for status in self._services.host.statuses()], self._services.inventory.reports
-        last = await asyncio.to_thread(recall_model, call.data)
+        last = await asyncio.to_thread(recall_model, self._services.data)
         first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
         return await self._chosen.choose(call, first) if first and not self._chosen.name_in(call) else {}
 
