@@ -3,6 +3,8 @@
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from modules.store.atomic import write_atomically
 from modules.store.named_files import REMOVED_FOLDER
 
 MAX_VERSIONS = 20  # For each name.
-_VERSIONS_FOLDER = ".versions"
+VERSIONS_FOLDER = ".versions"
 _KEPT_NAME = re.compile(r"(\d{1,19}) (.+)")
 _REMOVAL_NANOSECONDS = 10**9  # The files of one removal are moved one after another.
 
@@ -47,25 +49,28 @@ class ProfileHistory:
 
     def versions(self, name: str) -> list[KeptFile]:
         """The latest first."""
-        return [file for file in self._kept_in(_VERSIONS_FOLDER) if file.original.stem == name]
+        return [file for file in self._kept_in(VERSIONS_FOLDER) if file.original.stem == name]
 
     def keep_version(self, file_name: str, data: bytes) -> None:
+        with self._new_version(file_name) as path:
+            write_atomically(path, data)
+
+    def retire(self, original: Path) -> None:
+        """The file becomes an earlier version."""
+        with self._new_version(original.name) as path:
+            original.rename(path)
+
+    @contextmanager
+    def _new_version(self, file_name: str) -> Iterator[Path]:
         versions = self.versions(Path(file_name).stem)
         nanoseconds = max([time.time_ns(), *(version.nanoseconds + 1 for version in versions)])
         try:
-            write_atomically(self._folder / _VERSIONS_FOLDER / f"{nanoseconds} {file_name}", data)
+            (self._folder / VERSIONS_FOLDER).mkdir(exist_ok=True)
+            yield self._folder / VERSIONS_FOLDER / f"{nanoseconds} {file_name}"
             for version in versions[MAX_VERSIONS - 1 :]:
-                version.path.unlink()
+                version.path.unlink(missing_ok=True)
         except OSError as error:
-            raise _failed(f"{file_name} was left as it is, since no copy of it could be kept", error) from error
-
-    def retire(self, path: Path) -> None:
-        """The file becomes an earlier version."""
-        try:
-            self.keep_version(path.name, path.read_bytes())
-            path.unlink()
-        except OSError as error:
-            raise _failed(f"{path.name} could not be replaced", error) from error
+            raise _failed(f"The earlier version of {file_name} could not be kept", error) from error
 
     def _kept_in(self, subfolder: str) -> list[KeptFile]:
         matches = ((path, _KEPT_NAME.fullmatch(path.name)) for path in (self._folder / subfolder).glob("*"))
