@@ -94,10 +94,12 @@ def _from_tavern(name: str, lines: Sequence[object], changed_at: float) -> tuple
 
 def _parse(text: str) -> list[object]:
     """One value, or several in a row. JSON can spell half a character, which SQLite cannot store."""
+    if not _VALUE_START.search(text):
+        raise UnusableFileError("it is empty, which is not valid JSON. Save the chat again.")
     decoder, values, end = json.JSONDecoder(), list[object](), 0
     try:
-        while (start := _VALUE_START.search(text, end)) or not values:
-            value, end = decoder.raw_decode(text, start.start() if start else 0)
+        while start := _VALUE_START.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
             values.append(json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace")))
             _check_length(range(1, len(values)))  # The first may be a header.
         return values

@@ -1,5 +1,6 @@
 """Reads SillyTavern's chats, which have a header and then one message on each line, as a tree."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,8 +33,9 @@ def read_tavern_chat(lines: Sequence[object], started_at: float) -> TavernChat:
         if not isinstance(message.get("mes"), str):
             raise UnusableFileError(f'its message {number} has no text under "mes". Export the chat again.')
     spoken = [each for each in messages if not each.get("is_system") and not as_map(each.get("extra")).get("type")]
-    cast = {str(each.get("name") or "") for each in spoken if not each.get("is_user")} - {""}
-    character = "" if len(cast) > 1 else next(iter(cast), _name(header, "character_name"))
+    cast = [str(each["name"]) for each in spoken if each.get("name") and not each.get("is_user")]
+    is_group = len(set(map(_plain, cast))) > 1
+    character = _name(header, "character_name") or ("" if is_group else next(iter(cast), ""))
     user = next((str(each.get("name") or "") for each in spoken if each.get("is_user")), _name(header, "user_name"))
     tree = _Tree(_time(header.get("create_date")) or started_at, character, user or "You")
     for message in messages:
@@ -80,7 +82,7 @@ class _Tree:
         thought, text = split_reasoning(str(swipe["mes"]))
         if is_greeting:  # Its swipes are copied from the card, placeholders included.
             text = fill_names(text, self._user, name or self._character)
-        if name and name != self._character:
+        if name and _plain(name) != _plain(self._character):
             text = f"{name}: {text}"
         reasoning = "\n\n".join(filter(None, [*self._hidden, str(extra.get("reasoning") or ""), thought]))
         model = str(extra.get("model") or "")
@@ -119,6 +121,10 @@ def _listed(fields: Fields, *keys: str) -> list[object]:
 
 def _name(header: Fields, key: str) -> str:
     return "" if header.get(key) in (None, "unused") else str(header[key])  # Newer versions write that word.
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 
 def _time(given: object) -> float | None:

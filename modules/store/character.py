@@ -9,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 DEFAULT_SCAN_DEPTH = 4
 DEFAULT_TOKEN_BUDGET = 2000
 _DEFAULT_ORDER = 100
+_SETTING_VALUES = {"true": 1, "1": 1, "2": 2, "3": 3}  # Editors write them as numbers or as text.
 _FLAG = TypeAdapter(bool)
 # Each by its name in SillyTavern's own lorebooks, with its name among a card's extensions.
 _WORLD_INFO_SETTINGS = {
@@ -85,7 +86,7 @@ class LoreEntry(_LorePart):
 
     @property
     def comes_first(self) -> bool:
-        return self.position in ("before_char", "0")
+        return self.position in ("before_char", "0", "0.0")
 
     @property
     def minds_case(self) -> bool:
@@ -94,7 +95,7 @@ class LoreEntry(_LorePart):
     def setting(self, name: str) -> int:
         """One of SillyTavern's own, or 0."""
         value = self.extensions.get(name) if isinstance(self.extensions, dict) else None
-        return value if isinstance(value, int) else 0
+        return _SETTING_VALUES.get(str(value).lower().removesuffix(".0"), 0)
 
 
 class Lorebook(_LorePart):

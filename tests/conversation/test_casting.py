@@ -100,6 +100,7 @@ def lore(entries, *texts, **book):
         ({"key": ["cat"], "useProbability": True, "probability": 0}, False),
         ({"key": ["cat"], "matchWholeWords": True}, False),
         ({"key": ["cat"], "selective": True, "keysecondary": ["feeds"], "selectiveLogic": 2}, False),
+        ({"key": ["cat"], "selective": True, "keysecondary": ["feeds"], "selectiveLogic": "2"}, False),
         ({"keys": ["cat"], "content": "@@dont_activate\nX"}, False),
         ({"keys": ["dog"], "content": "@@activate\nX"}, True),
         ({"keys": ["/(/", "c.t"], "use_regex": True}, False),

@@ -82,7 +82,14 @@ def test_in_a_group_each_reply_names_its_speaker(upload):
     assert chat.summary.setup.character == ""
 
 
+def test_a_guest_or_another_spelling_makes_no_group(upload):
+    chat = upload({"character_name": "Mira"}, mira("Hi", name="MIRA "), mira("Ho", name="Bo"))
+    assert [message.body.content for message in chat.messages] == ["Hi", "Bo: Ho"]
+    assert chat.summary.setup.character == "Mira"
+
+
 BAD_CHATS = {
+    "is empty": " \n",
     "no messages": json.dumps(HEADER),
     "not valid JSON.*line 4": SAMPLE.rstrip()[:-5],
     "message 4 has no text": SAMPLE + "\n[]",
