@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from loaders.registry import Registry
+from modules.cli.terminal import printable
 from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
 from modules.grammar.findings import Continuations
 from modules.grammar.service import GrammarService
@@ -25,21 +26,26 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
     async with aclosing(GrammarService()) as service:
         report = await service.check(constraint, flags.text)
         for diagnostic in report.diagnostics:
-            print(_located(str(flags.file), diagnostic))
-        print(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
+            _say(_located(str(flags.file), diagnostic))
+        _say(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
         for text, ((status, offset), violation) in zip(flags.text, report.judgements, strict=False):
-            print(f"{text!r}: {status}")
+            _say(f"{text!r}: {status}")
             if violation:
-                print(f"    {violation}")
+                _say(f"    {violation}")
             elif status != "complete":
                 following: Continuations = await service.run(_CONTINUATIONS, constraint, text[:offset])
-                print(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
+                _say(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
         if report.is_ok and flags.examples:
             examples: list[str] = await service.run(_EXAMPLES, constraint, flags.examples)
             for example in examples:
-                print(f"example: {example!r}")
+                _say(f"example: {example!r}")
     is_any_invalid = any(judgement.verdict.status == "invalid" for judgement in report.judgements)
     return int(is_any_invalid or not report.is_ok)
+
+
+def _say(text: str) -> None:
+    for line in text.split("\n"):
+        print("\t".join(map(printable, line.split("\t"))))
 
 
 def _located(file: str, diagnostic: Diagnostic) -> str:

@@ -25,10 +25,6 @@ class Reading(NamedTuple):
     warning: str = ""  # What was not read, for the user. The text tells the model at each place.
 
 
-def read_attachment(file_name: str, data: bytes) -> str:
-    return read_with_warning(file_name, data).text
-
-
 def read_with_warning(file_name: str, data: bytes) -> Reading:
     """The content decides how it is read, not the ending."""
     with reporting_unusable(file_name):

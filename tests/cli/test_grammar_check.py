@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from modules.cli.main import main
@@ -24,6 +26,12 @@ def test_an_error_is_shown_as_a_compiler_would(check):
             "a.gbnf: failed (read as gbnf)",
         ],
     )
+
+
+def test_a_regex_loses_its_trailing_space_and_any_console_can_show_the_result(check, monkeypatch):
+    monkeypatch.setattr("sys.stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert check("a.regex", "süß \n", "--text", "süß")[0] == 0
+    assert b"'s\\xfc\\xdf': complete" in console.buffer.getvalue()
 
 
 def test_a_warning_is_no_failure(check):

@@ -1,22 +1,26 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_attachment, read_with_warning
+from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_with_warning
 from tests.support.cards import picture
 from tests.support.documents import archive, form_field, paragraph, pdf, pdf_form, run, word_file
 
 TEXT = "Grüße\n\tto you\n"
 
 
+def text_of(file, data):
+    return read_with_warning(file, data).text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("file", "line_end"), [("a.TXT", "\r\n"), ("Makefile", "\n"), ("a.unheard", "\r")])
 def test_text_as_people_save_it(file, line_end, encoding):
-    assert read_attachment(file, TEXT.replace("\n", line_end).encode(encoding)) == TEXT
+    assert text_of(file, TEXT.replace("\n", line_end).encode(encoding)) == TEXT
 
 
 @pytest.mark.parametrize(("file", "password"), [("a.PDF", None), ("download", None), ("locked.pdf", "")])
 def test_a_pdf(file, password):
-    assert read_attachment(file, pdf("One", "Two", password=password)) == "One\n\nTwo"
+    assert text_of(file, pdf("One", "Two", password=password)) == "One\n\nTwo"
 
 
 def test_pages_without_text_are_named_to_the_model_and_the_user():
@@ -30,7 +34,7 @@ def test_pages_without_text_are_named_to_the_model_and_the_user():
 
 
 def test_a_forms_answers_follow_their_page():
-    assert read_attachment("a.pdf", pdf_form()).split("\n") == [
+    assert text_of("a.pdf", pdf_form()).split("\n") == [
         *("Application", "Your name: Zoë", "home.city: Bergen", "agrees: Yes", "smokes: not ticked", "size: Large"),
         *(
             "country: Norway",
@@ -45,11 +49,11 @@ def test_a_forms_answers_follow_their_page():
 
 def test_the_answers_of_an_xfa_form():
     datasets = b'<x:datasets xmlns:x="urn:x"><x:data><form><city>Bergen</city><zip/></form></x:data></x:datasets>'
-    assert read_attachment("a.pdf", pdf("Please wait", xfa=datasets)) == "Please wait\ncity: Bergen"
+    assert text_of("a.pdf", pdf("Please wait", xfa=datasets)) == "Please wait\ncity: Bergen"
 
 
 def lines_of(data):
-    return [line.strip().removeprefix("- ") for line in read_attachment("a.DOCX", data).split("\n") if line]
+    return [line.strip().removeprefix("- ") for line in text_of("a.DOCX", data).split("\n") if line]
 
 
 def test_a_docx_in_reading_order_with_the_numbers_that_word_shows():
@@ -109,4 +113,4 @@ BAD_FILES = {
 def test_a_refusal_gives_the_cause(words):
     file, data = BAD_FILES[words]()
     with pytest.raises(GramaryeError, match=f"{file} cannot be used: .*{words}"):
-        read_attachment(file, data)
+        text_of(file, data)
