@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.placeholders import fill_placeholders
+from modules.store.card_containers import is_container
 from modules.store.characters import Character, UserPersona
 from modules.store.png_chunks import SIGNATURE
 from modules.store.profile_history import KeptFile
@@ -94,7 +95,7 @@ class Shelf:
 
     def import_files(self, files: Sequence[File]) -> tuple[list[str], list[str]]:
         """The names that they got, and why others were refused. A picture goes with the text file of its name."""
-        texts = {PurePath(file.name).stem for file in files if not _is_picture(file)}
+        texts = {PurePath(file.name).stem for file in files if not _is_picture(file) and not is_container(file.data)}
         pictures = {PurePath(file.name).stem: file for file in files if _is_picture(file)}
         names, problems = [], []
         for file in files:
