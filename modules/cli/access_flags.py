@@ -4,6 +4,8 @@ from argparse import SUPPRESS
 from pathlib import Path
 from typing import Any
 
+from modules.cli.flag_types import within
+
 
 def add_access_flags(group: Any) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
@@ -15,6 +17,13 @@ def add_access_flags(group: Any) -> None:
         "--api-key", metavar="KEY", action="append", default=[], help="A key for the API; may be given several times."
     )
     group.add_argument("--admin-key", metavar="KEY", help="The owner's key. Without it, the first --api-key is that.")
+    group.add_argument(
+        "--guest-quota",
+        metavar="MIB",
+        type=within(1, 10**9),
+        default=256,
+        help="What each account but the owner's may store (default 256).",
+    )
     group.add_argument("--no-auth", action="store_true", help="No login, though other machines can reach the server.")
     group.add_argument("--multi-user", action="store_true", help=SUPPRESS)  # Accounts are always kept apart.
     group.add_argument(

@@ -53,7 +53,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
     if not flags.nowebui:
         # Importing gradio takes seconds, in which the event loop can plan the loads and start a worker.
         mounted_page = await asyncio.to_thread(pkgutil.resolve_name, "modules.webui.page:mounted_page")
-        page = await stack.enter_async_context(mounted_page(main, services, policy))
+        page = await stack.enter_async_context(mounted_page(main, services, policy, flags.guest_quota * 2**20))
     return Application(services, policy, made_up, main, new_api, page)
 
 

@@ -10,6 +10,8 @@ import platformdirs
 from modules.contracts.users import OWNER
 
 BUNDLED_GRAMMARS = Path(__file__).resolve().parents[2] / "grammars"
+REMOVED_FOLDER = ".removed"
+SCRATCH_SUFFIX = ".tmp"
 
 
 def default_user_data_dir() -> Path:
@@ -28,6 +30,12 @@ class UserData:
             return self
         digest = hashlib.sha256(name.encode()).hexdigest()[:16]  # Ann and ann differ, also where file names do not.
         return UserData(self.root / "users" / f"{re.sub('[^A-Za-z0-9]', '', name)[:30]}-{digest}")
+
+    def folders_of(self, user: str) -> list[Path]:
+        """All that the user's files lie in. The first account shares the data folder with the server's files."""
+        if (own := self.of(user)).root != self.root:
+            return [own.root]
+        return [self.grammars, self.presets, self.characters, self.personas, self.prompts, self.extraction]
 
     @property
     def models(self) -> Path:

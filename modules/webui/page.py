@@ -5,11 +5,13 @@ from contextlib import aclosing, asynccontextmanager, closing
 
 import gradio as gr
 from fastapi import FastAPI
+from starlette.middleware import Middleware
 
 from modules.access.policy import AccessPolicy
 from modules.api.services import Services
 from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.store.database import Database
+from modules.store.metered_database import MeteredDatabase
 from modules.webui.characters.tab import CharactersTab
 from modules.webui.chat.desk import Desk
 from modules.webui.chat.tab import ChatTab
@@ -23,6 +25,7 @@ from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
 from modules.webui.parameters_tab import ParametersTab
+from modules.webui.quotas import QuotaMiddleware, Quotas
 from modules.webui.routes import STATIC, PageRoutes
 from modules.webui.shell import Shell
 from modules.webui.theme import theme
@@ -37,8 +40,12 @@ _QUEUE_POLL_SECONDS = 0.03
 
 
 @asynccontextmanager
-async def mounted_page(app: FastAPI, services: Services, policy: AccessPolicy) -> AsyncIterator[gr.Blocks]:
-    with closing(Database(services.data.database)) as database:
+async def mounted_page(
+    app: FastAPI, services: Services, policy: AccessPolicy, guest_bytes: int
+) -> AsyncIterator[gr.Blocks]:
+    with closing(MeteredDatabase(services.data.database)) as database:
+        quotas = Quotas(guest_bytes, services.data, database)
+        app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Inside the guard, which says who asks.
         async with (
             aclosing(Writer(services.host, services.responder)) as writer,
             aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
@@ -46,7 +53,8 @@ async def mounted_page(app: FastAPI, services: Services, policy: AccessPolicy) -
         ):
             transfers, desk = Transfers(), Desk(database, writer)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
-                shell = _build_frame(services, Wiring(page, services.data, database, transfers), database, writer)
+                wiring = Wiring(page, services.data, database, transfers, quotas)
+                shell = _build_frame(services, wiring, database, writer)
                 _build_tabs(app, shell, desk, file_readers, extractions)
                 with shell.tabs["extensions"]:
                     ExtensionsTab(shell, page)

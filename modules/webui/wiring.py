@@ -19,8 +19,10 @@ from modules.contracts.users import Permission, require
 from modules.store.database import Database
 from modules.store.paths import UserData
 from modules.store.preferences import Preferences
+from modules.store.quota import charging
 from modules.webui.calls import Call, Updates
 from modules.webui.markup import notice
+from modules.webui.quotas import Quotas
 from modules.webui.transfers import Transfers
 
 Handler = Callable[[Call], Awaitable[Updates | None] | AsyncGenerator[Updates, None]]
@@ -72,11 +74,14 @@ def _name_of(handler: Handler) -> str:
 class Wiring:
     """Gradio keeps no state for us and checks no value, so a page that was opened before a restart goes on working."""
 
-    def __init__(self, page: gr.Blocks, data: UserData, database: Database, transfers: Transfers) -> None:
+    def __init__(
+        self, page: gr.Blocks, data: UserData, database: Database, transfers: Transfers, quotas: Quotas
+    ) -> None:
         self._page = page
         self._data = data
         self._database = database
         self._transfers = transfers
+        self._quotas = quotas
         self._backstage = gr.Column(visible=False)
         self._nothing = self.carrier()  # Gradio passes a dict of values only if there is at least one.
         self._saving_effects = self.carrier()  # Every component slows each of the browser's events.
@@ -116,7 +121,8 @@ class Wiring:
             )
             async with aclosing(self._run(permission, handler, call, problem)) as all_updates:
                 while True:
-                    with showing_to(identity):  # Gradio's queue runs each step outside of the request.
+                    # Gradio's queue runs each step outside of the request.
+                    with showing_to(identity), charging(self._quotas.of(identity)):
                         updates = await anext(all_updates, None)
                     if updates is None:
                         return

@@ -116,8 +116,6 @@ class ScriptedLoader:
             os.kill(os.getpid(), signal.SIGSTOP)
         if fault == "type_error":
             raise TypeError("forward() got an unexpected keyword argument 'seen_tokens'")
-        if fault == "missing_file":
-            self.log.with_name("weights.bin").read_bytes()
         if fault == "memory":
             raise MemoryError("cannot allocate 80 GiB")
         if fault == "device_assert":

@@ -9,13 +9,15 @@ import pytest
 from playwright.sync_api import expect
 
 from modules.access.throttle import FREE_ATTEMPTS
+from modules.store.named_files import remove_named
+from modules.store.paths import UserData
 from tests.support.browser import click, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.proxy import reverse_proxy
 from tests.support.scripted_loader import script
 from tests.support.server import Server, error_of, sse_chunks, text_of, wait_until
 
-PASSWORDS = {"ann": "secret-of-ann", "bob": "secret-of-bob", "eve": "secret-of-eve"}
+PASSWORDS = {"ann": "secret-of-ann", "bob": "secret-of-bob", "eve": "secret-of-eve", "gus": "secret-of-gus"}
 ENDLESS = script("la ", loop=True, delay=0.1)
 
 
@@ -23,8 +25,9 @@ ENDLESS = script("la ", loop=True, delay=0.1)
 def shared(scripted_model, tmp_path_factory):
     accounts = ",".join(map(":".join, PASSWORDS.items()))
     flags = ["--gradio-auth", accounts, "--subpath", "llm", "--allowed-origins", "https://app.test", "--verbose"]
+    limits = ["--max-user-queue", "2", "--guest-quota", "1"]
     with (
-        Server.scripted(tmp_path_factory.mktemp("server"), scripted_model, *flags, "--max-user-queue", "2") as server,
+        Server.scripted(tmp_path_factory.mktemp("server"), scripted_model, *flags, *limits) as server,
         reverse_proxy(server.url, stripped="/llm") as port,
     ):
         server.wait_for("ready")
@@ -159,6 +162,24 @@ def test_a_guest_has_a_limit_a_cache_and_files_of_their_own(shared):
         wait_until(lambda: bob.post("/v1/completions", json=body).is_success)
 
 
+def test_a_guest_without_room_is_told_so_and_the_owner_still_saves(visit, shared):
+    with client_of(shared, "gus") as gus, client_of(shared, "ann") as ann:
+        for client, wanted in ((gus, 413), (ann, 200)):
+            draft = {"draft": {"text": "界" * 400_000, "stamp": [1, 1]}, "basis": None}
+            assert client.post("/page/notebook/draft", json=draft).status_code == wanted
+    folder = UserData(shared.data).of("user:gus").prompts
+    folder.mkdir(parents=True)
+    (folder / "large.txt").write_bytes(b"x" * 2**20)
+    with client_of(shared, "gus") as gus:
+        assert "1 MiB that you may store" in gus.post("/page/notebook/draft", json=draft).text  # It counts again.
+    page = log_in(visit(shared, is_locked=True), "gus")
+    page.box.fill("x" * 70_000)
+    click(page.page, "Send")
+    expect(page.problem).to_contain_text("--guest-quota")
+    remove_named(folder / "large.txt")
+    page.send(script("There is room again."))
+
+
 def test_only_the_owner_is_shown_paths(shared):
     folder, routes = str(shared.model.parent), ("/health", "/v1/models", "/v1/models/x", "/v1/internal/model/info")
     key = {"x-api-key": re.search(r"API key: (\S+)", shared.direct.log.read_text())[1]}
@@ -173,8 +194,8 @@ def test_only_the_owner_is_shown_paths(shared):
         assert bob.post("/v1/completions", json={"prompt": script("a"), "model": name}).json()["model"] == name
         assert name == shared.model.name
 
-        failing = {"prompt": script("a", fault="missing_file")}
-        for client, shown in ((ann, f"'{shared.model}/weights.bin'"), (bob, "'weights.bin'")):
+        failing = {"prompt": script("a", clock=f"{folder}/missing/weights.bin")}
+        for client, shown in ((ann, f"'{folder}/missing/weights.bin'"), (bob, "'weights.bin'")):
             assert shown in client.post("/v1/completions", json=failing).json()["error"]["message"]
         assert text_of(bob.post("/v1/completions", json={"prompt": script(f"{folder}/a"), "max_tokens": 200})) == (
             f"{folder}/a"
