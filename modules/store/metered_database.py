@@ -35,7 +35,7 @@ class MeteredDatabase(Database):
                 yield connection
             finally:
                 self._is_metering = False
-            # The page cannot open without a new chat, and deleting a character changes the chats that had it.
+            # The page makes a new chat when it opens, and when the open one is deleted.
             quota.charge_rows(self._growth.total(), may_overdraw=self._growth["chats"] > 0)
 
     def bytes_of(self, user: str) -> int:

@@ -11,6 +11,7 @@ from modules.contracts.users import OWNER
 
 BUNDLED_GRAMMARS = Path(__file__).resolve().parents[2] / "grammars"
 REMOVED_FOLDER = ".removed"
+VERSIONS_FOLDER = ".versions"
 SCRATCH_SUFFIX = ".tmp"
 
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.paths import REMOVED_FOLDER, SCRATCH_SUFFIX
+from modules.store.paths import REMOVED_FOLDER, SCRATCH_SUFFIX, VERSIONS_FOLDER
 
 BLOCK_BYTES = 4096  # What the smallest file takes.
 _OVERDRAFT_BYTES = 2**18
@@ -51,11 +51,11 @@ class Quota:
         self._file_bytes = None
 
     def _make_room(self, growth: int) -> bool:
-        """The page cannot erase removed files, so they give way, the oldest first."""
+        """The page cannot erase removed files and earlier versions, so they give way, the oldest first."""
         room = self._limit - self.row_bytes() - growth
         if self._file_bytes is None or self._file_bytes > room:
             sizes = {path: stored_size(path) for path in self._files()}
-            removed = [path for path in sizes if path.parent.name == REMOVED_FOLDER]
+            removed = [path for path in sizes if path.parent.name in (REMOVED_FOLDER, VERSIONS_FOLDER)]
             self._file_bytes = sum(sizes.values())
             if self._file_bytes - sum(map(sizes.__getitem__, removed)) > room:
                 return False

@@ -8,10 +8,12 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import OWNER, Identity
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody
+from modules.store.chat_trash import ChatTrash
 from modules.store.chats import ChatStore
 from modules.store.metered_database import MeteredDatabase
 from modules.store.paths import REMOVED_FOLDER, UserData
 from modules.store.preferences import Preferences
+from modules.store.profile_history import ProfileHistory
 from modules.store.quota import QuotaError, charging
 from modules.store.saved_prompts import PromptLibrary
 from modules.webui.quotas import Quotas
@@ -43,8 +45,8 @@ def add_chat(store, *bodies):
 
 
 def erase(store, chat_id):
-    with store.database.transaction() as connection:
-        connection.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
+    store.delete(chat_id)
+    ChatTrash(store).erase_chat(chat_id)
 
 
 def test_chats_settings_and_files_share_one_quota(guest):
@@ -75,6 +77,14 @@ def test_removed_files_give_way_only_when_that_makes_room(guest):
     assert [path.name.split()[1] for path in (guest.folder / REMOVED_FOLDER).iterdir()] == ["newer.txt"]
 
 
+def test_earlier_versions_give_way_too(guest):
+    guest.folder.mkdir(parents=True)
+    history = ProfileHistory(guest.folder)
+    for _ in range(4):
+        history.keep_version("Mira.yaml", LARGE.encode())
+    assert len(history.versions("Mira")) == 2
+
+
 def test_a_guest_far_past_the_quota_can_open_the_page_and_delete(guest):
     with charging(None):
         chat_id = add_chat(guest.chats, MessageBody("user", LARGE * 10))
@@ -83,7 +93,6 @@ def test_a_guest_far_past_the_quota_can_open_the_page_and_delete(guest):
     add_chat(guest.chats, MessageBody("assistant", "A greeting."))
     with pytest.raises(QuotaError):
         [add_chat(guest.chats, MessageBody("user", "x" * 50_000)) for _ in range(6)]
-    guest.chats.delete(chat_id)
     erase(guest.chats, chat_id)
     guest.settings.write({"system": LARGE})
     assert guest.settings.read() == {"system": LARGE}
