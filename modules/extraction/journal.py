@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.job_file import CannotResumeError, JobFile, read_job_file
 from modules.store.atomic import open_atomically, write_atomically
+from modules.store.quota import charge_file
 
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 _RECORD_START = b'{"input"'
@@ -119,6 +120,7 @@ class Journal:
             nonlocal size
             require_untouched()
             line = _line(record)
+            charge_file(self.path, len(line) + _CHECKSUM_BYTES)
             with reporting_unwritable(self.out.name):
                 _write_whole(sums, _checksum(line))
                 _write_whole(file, line)

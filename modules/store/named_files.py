@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.atomic import write_atomically
+from modules.store.paths import REMOVED_FOLDER
+from modules.store.quota import QuotaError
 
-REMOVED_FOLDER = ".removed"
 _MAX_NAME_BYTES = 200
 _MAX_NAMES_SHOWN = 20
 _MAX_CHARACTERS_SHOWN = 100
@@ -58,6 +59,8 @@ def save_named(folder: Path, name: str, suffixes: Sequence[str], data: bytes, re
         if path.exists():
             read(path)
         write_atomically(path, data)
+    except QuotaError:
+        raise
     except GramaryeError as error:
         raise _refused(f"{error} It was left as it is; save under another name.") from error
     except OSError as error:

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.atomic import write_atomically
-from modules.store.named_files import REMOVED_FOLDER
+from modules.store.paths import REMOVED_FOLDER, VERSIONS_FOLDER
 
 MAX_VERSIONS = 20  # For each name.
-VERSIONS_FOLDER = ".versions"
 _KEPT_NAME = re.compile(r"(\d{1,19}) (.+)")
 _REMOVAL_NANOSECONDS = 10**9  # The files of one removal are moved one after another.
 

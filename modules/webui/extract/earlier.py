@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.journal import reporting_unwritable
 from modules.store.atomic import write_atomically
+from modules.store.quota import never_refused
 from modules.webui.extract.uploads import INPUT, remove_folder, replace_input
 
 _SUMMARY_FILE = "summary.json"
@@ -35,7 +36,7 @@ class EarlierRuns:
     def add(self, files: Iterable[Path], summary: Summary) -> None:
         """Moves the files, and copies the input."""
         place = self._folder / str(time.time_ns())
-        with reporting_unwritable("The copy of the last run"):
+        with reporting_unwritable("The copy of the last run"), never_refused():
             try:
                 if (self._current / INPUT).exists():
                     shutil.copytree(self._current / INPUT, place / INPUT)

@@ -15,6 +15,7 @@ from modules.extraction.columns import Layout
 from modules.extraction.export import check_output, export
 from modules.extraction.journal import reporting_unwritable
 from modules.store.paths import UserData
+from modules.store.quota import never_refused
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
 
@@ -74,7 +75,7 @@ def _export(run: Run, path: Path) -> list[str]:
         source = run.open_input(run.setup) if path.suffix == ".xlsx" else None
     except GramaryeError as error:
         warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
-    with reporting_unwritable("The download"):
+    with reporting_unwritable("The download"), never_refused():
         return [*warnings, *export(run.journal, path, run.tally.num_done, source)]
 
 

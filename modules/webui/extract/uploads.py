@@ -8,6 +8,7 @@ from pathlib import Path
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.journal import reporting_unwritable
 from modules.store.named_files import fit_name
+from modules.store.quota import BLOCK_BYTES, charge_file, stored_size
 from modules.webui.transfers import File
 
 INPUT, WAITING = "input", "upload"  # Each folder holds one table, or one folder of texts.
@@ -37,6 +38,8 @@ def store_waiting(folder: Path, files: Sequence[File]) -> Path:
     place = folder / WAITING if is_table else folder / WAITING / "texts"
     with reporting_unwritable("The upload"):
         remove_folder(folder / WAITING)
+        replaced = sum(stored_size(path) for path in (folder / INPUT).rglob("*") if path.is_file())
+        charge_file(place, sum(max(BLOCK_BYTES, len(file.data)) for file in files) - replaced)
         place.mkdir(parents=True)
         try:
             for name, file in zip(names, files, strict=True):
