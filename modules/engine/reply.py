@@ -74,7 +74,7 @@ class Reply:
         self._writes_forced_tokens = settings.forced_tokens
         self._matcher, self._steering = rules.matcher, rules.steering
         self.matcher_cost = CostMeter()
-        for matcher in filter(None, [rules.matcher, rules.opener and rules.opener.matcher]):
+        for matcher in filter(None, [rules.matcher, rules.opener.matcher if rules.opener else None]):
             matcher.charge_to(self.matcher_cost)
         self._thinking = rules.thinking  # None once the answer has begun.
         self._opener = rules.opener  # None once no call can begin any more.

@@ -9,7 +9,7 @@ from modules.store.characters import Character, CharacterLibrary
 from modules.webui.characters.forms import entry_form
 from modules.webui.characters.shelf import Shelf
 from modules.webui.transfers import File
-from tests.support.cards import picture, png_card
+from tests.support.cards import SAMPLES, picture, png_card
 
 
 @pytest.fixture
@@ -38,6 +38,11 @@ def test_edits_from_two_places_are_both_kept(shelf):
     copy = shelf.save_copy("Zoë", form)
     assert [shelf.library.read(name).greeting for name in ("Zoë", copy.name)] == ["Theirs", "Mine"]
     assert (copy.profile.extra, shelf.library.avatar(copy.name)) == (opened.profile.extra, shelf.library.avatar("Zoë"))
+
+
+def test_two_cards_of_one_name_are_both_imported(shelf):
+    files = [File(name, (SAMPLES / name).read_bytes()) for name in ("mira.charx", "mira.webp")]
+    assert shelf.import_files(files) == (["Mira", "Mira 2"], [])
 
 
 def test_a_picture_is_imported_with_the_file_of_its_name(shelf):
