@@ -52,8 +52,9 @@ def declared_permission(function: BlockFunction) -> Permission | None:
 
 
 def edits_of(control: Any) -> Any:
-    """A text box's `input` event misses pasting and deleting. Its `change` also follows a handler's update."""
-    return control.change if isinstance(control, gr.Textbox) else control.input
+    """The `input` event misses pasting and deleting in a text box, and a slider's reset and its cutting of a number.
+    `change` also follows a handler's update."""
+    return control.change if isinstance(control, gr.Textbox | gr.Slider) else control.input
 
 
 def holding(control: Any, value: Any) -> object:
