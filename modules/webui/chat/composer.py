@@ -77,7 +77,7 @@ class Composer:
         key, problems = ChatKey(call.user, call.field("chat")), []
         for file in call.files():
             try:
-                text, warning = await self._read(file, (await self._desk.draft(key)).attachments)
+                text, warning = await self._read(file, (await self._desk.draft(key)).attachments, call.user)
                 await self._desk.change(key, _add_files, [Attachment(file.name, text)])
                 if warning:
                     problems.append(notice(warning, "warning"))
@@ -85,13 +85,13 @@ class Composer:
                 problems.append(notice(error.message))
         return {self.problem: "".join(problems)}
 
-    async def _read(self, file: File, others: tuple[Attachment, ...]) -> Reading:
+    async def _read(self, file: File, others: tuple[Attachment, ...], user: str) -> Reading:
         limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
         too_much = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
         if len(others) >= MAX_ATTACHMENTS:
             raise too_much
         try:
-            reading = await self._readers.run(read_with_warning, *file)
+            reading = await self._readers.run(read_with_warning, *file, user=user)
         except SandboxError as error:
             raise GramaryeError(ErrorCode.TOO_LARGE, f"Reading {file.name} {error}. Attach a part of it.") from error
         if len(reading.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:

@@ -180,7 +180,7 @@ class Turns:
         setup = await self._desk.change(self._chats.key(call), lambda tree: tree.summary.setup)
         brief = await self._panel.brief(call, setup, said, is_reply)
         if brief.constraint:
-            await services.grammars.compile(brief.constraint, brief.settings.finish_in_budget)
+            await services.grammars.compile(brief.constraint, brief.settings.finish_in_budget, user=brief.settings.user)
         if services.host.status().state in ("no_model", "failed"):
             await services.host.engine()
         order = brief.order(begun)

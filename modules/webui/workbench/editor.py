@@ -123,7 +123,7 @@ class Editor:
     async def valid_constraint(self, call: Call) -> Constraint:
         constraint = self.filled_constraint(call)
         try:
-            await self._shell.services.grammars.compile(constraint)
+            await self._shell.services.grammars.compile(constraint, user=call.user)
         except SourceError as error:
             message = "The grammar has an error, which is shown under the editor. Mend that first."
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error

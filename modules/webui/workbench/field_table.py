@@ -60,11 +60,11 @@ class FieldTable:
 
     async def take_schema(self, call: Call) -> tuple[Constraint, Updates]:
         """It goes into the editor too, so that the tab shows what was used."""
-        source, mistakes = await self._grammars.run(build_schema, table := self._table(call))
+        source, mistakes = await self._grammars.run(build_schema, table := self._table(call), user=call.user)
         if mistakes:
             place = f"Row {mistakes[0].row} of the field table" if mistakes[0].row else "The field table"
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{place} has a mistake. {mistakes[0].message}")
-        await self._grammars.compile(constraint := Draft(source).constraint)
+        await self._grammars.compile(constraint := Draft(source).constraint, user=call.user)
         return constraint, self._keeping(table) | await self._put_in_editor(call, source)
 
     async def _follow_table(self, call: Call) -> Updates:
@@ -74,14 +74,14 @@ class FieldTable:
             if not call.field("table") or asdict(table) == call[self._kept]:
                 return {}
         is_newer = call.action == "show" or call.fields.get("isEdited")  # The window's copy may be unsent.
-        updates = self._keeping(table, (await self._grammars.run(build_schema, table)).mistakes)
+        updates = self._keeping(table, (await self._grammars.run(build_schema, table, user=call.user)).mistakes)
         return updates | {self._edited_after: [self._editor.version(call)] if is_newer else []}
 
     async def _exchange_table(self, call: Call) -> Updates:
         return await (self._write(call) if call.action == "write" else self._read(call))
 
     async def _write(self, call: Call) -> Updates:
-        source, mistakes = await self._grammars.run(build_schema, table := self._table(call))
+        source, mistakes = await self._grammars.run(build_schema, table := self._table(call), user=call.user)
         if mistakes:
             call.tell("The schema was not written. Mend the table first.")
             return self._keeping(table, mistakes) | {self._edited_after: [self._editor.version(call)]}
@@ -104,7 +104,7 @@ class FieldTable:
         if constraint.kind is not ConstraintKind.JSON_SCHEMA:
             message = "The editor holds no JSON Schema, and only that fits the table. Open one, such as review.json."
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
-        table, notes = await self._grammars.run(open_table, constraint)
+        table, notes = await self._grammars.run(open_table, constraint, user=call.user)
         call.run_script("workbench_fields", "replace", asdict(table))
         provenance = replace(self._editor.provenance(call), tabled=self._editor.draft(call).fingerprint)
         return self._keeping(table, notes=notes) | self._editor.holding(provenance)

@@ -54,7 +54,7 @@ class LiveView:
         if (draft := self._editor.draft(call)).is_blank:
             return self._hint
         try:
-            await self._grammars.compile(constraint := draft.constraint)
+            await self._grammars.compile(constraint := draft.constraint, user=call.user)
         except SourceError:
             return None  # The report under the editor has the error.
         try:

@@ -42,19 +42,19 @@ class Report:
         title = render("workbench", "title", self._editor.provenance(call).name, self._editor.is_unsaved(call))
         if draft.is_blank:
             return {self._title: title, self._view: render("workbench", "how_to_begin", draft.kind)}
-        diagnostics = await self._diagnostics(draft)
+        diagnostics = await self._diagnostics(draft, call.user)
         label = next(label for label, kind in KIND_LABELS if kind == draft.constraint.kind)
         is_guess = draft.kind is None and not any(sign in draft.text for sign in ("::=", '":', "start:"))
         report = render("workbench", "report", label, draft.kind is None, is_guess, diagnostics)
         return {self._title: title, self._view: report}
 
-    async def _diagnostics(self, draft: Draft) -> Sequence[Diagnostic]:
+    async def _diagnostics(self, draft: Draft, user: str) -> Sequence[Diagnostic]:
         grammars, constraint = self._shell.services.grammars, draft.constraint
         try:
-            compiled = await grammars.compile(constraint)
+            compiled = await grammars.compile(constraint, user=user)
             found = list(compiled.warnings)
             if compiled.token_terminals and (get_engine := engine_at_hand(self._shell)):
-                found = list((await grammars.check(constraint, [], get_engine)).diagnostics)
+                found = list((await grammars.check(constraint, [], get_engine, user=user)).diagnostics)
             elif compiled.token_terminals:
                 found.append(Diagnostic("warning", "Its token terminals can be checked only with a model loaded."))
         except SourceError as error:
@@ -62,5 +62,5 @@ class Report:
         if constraint.kind is ConstraintKind.REGEX and constraint.source != constraint.source.strip():
             found.append(Diagnostic("warning", "The space or line break at the pattern's edge is part of it."))
         if any(diagnostic.pointer is not None for diagnostic in found):
-            return await grammars.run(with_positions, constraint, found)
+            return await grammars.run(with_positions, constraint, found, user=user)
         return found

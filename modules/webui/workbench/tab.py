@@ -73,4 +73,4 @@ class WorkbenchTab:
 
     async def _diagrams(self, call: Call, constraint: Constraint) -> str:
         width = max(_LEAST_DIAGRAM_WIDTH, int(call.field("width") or 0))
-        return render("workbench", "diagrams", await self._grammars.run(draw, constraint, width))
+        return render("workbench", "diagrams", await self._grammars.run(draw, constraint, width, user=call.user))

@@ -45,7 +45,7 @@ class Tester:
         if len(text := call.text(self._text)) > MAX_TEST_CHARACTERS:
             message = f"The text has {len(text):,} characters; the limit is {MAX_TEST_CHARACTERS:,}. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
-        report = await self._grammars.check(constraint, [text], engine_at_hand(self._shell))
+        report = await self._grammars.check(constraint, [text], engine_at_hand(self._shell), user=call.user)
         if not report.judgements:
             return notice(report.diagnostics[0].message, "warning")
         verdict, violation = report.judgements[0]
@@ -54,12 +54,13 @@ class Tester:
         if violation:
             return html
         try:
-            return html + await self._next_steps(await self._grammars.compile(constraint, True), matched, bool(rest))
+            compiled = await self._grammars.compile(constraint, True, user=call.user)
+            return html + await self._next_steps(compiled, matched, bool(rest), call.user)
         except SourceError as error:
             return html + notice(f"What may follow cannot be listed. {error.diagnostic.message}", "note")
 
-    async def _next_steps(self, compiled: CompiledConstraint, matched: str, is_instead: bool) -> str:
-        texts, characters, may_end = await self._grammars.run(explorer.suggestions, compiled, matched)
+    async def _next_steps(self, compiled: CompiledConstraint, matched: str, is_instead: bool, user: str) -> str:
+        texts, characters, may_end = await self._grammars.run(explorer.suggestions, compiled, matched, user=user)
         return render(
             "workbench_test",
             "next_steps",
@@ -74,7 +75,8 @@ class Tester:
 
     async def _examples(self, call: Call, constraint: Constraint) -> str:
         """The same seed until others are asked for, so that an edit changes only what it must."""
-        sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, int(call.field("seed") or 0))
+        seed = int(call.field("seed") or 0)
+        sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, seed, user=call.user)
         return render("workbench_test", "examples", sentences)
 
 
