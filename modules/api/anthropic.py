@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
+from modules.access.policy import identity_of
 from modules.api.anthropic_body import CountTokensBody, MessagesBody
 from modules.api.anthropic_encoder import AnthropicEncoder
 from modules.api.anthropic_errors import AnthropicRoute
@@ -16,11 +17,12 @@ def anthropic_routes(services: Services) -> APIRouter:
         chat = body.for_chat()
         return generate(services, chat, AnthropicEncoder(chat.stop))
 
-    async def count_tokens(body: CountTokensBody, _: Request) -> Response:
+    async def count_tokens(body: CountTokensBody, request: Request) -> Response:
         fields = body.for_chat()
         chat, has_constraint = fields.chat(services.callers_data()), fields.constraint() is not None
         engine = (await services.host.find(body.model))[1]
-        rendered = await services.responder.render((await engine.describe()).chat_format, chat, has_constraint)
+        chat_format, user = (await engine.describe()).chat_format, identity_of(request.scope).user
+        rendered = await services.responder.render(chat_format, chat, has_constraint, user)
         return JSONResponse({"input_tokens": len(await engine.tokenize(rendered.text))})
 
     router = APIRouter(route_class=AnthropicRoute)

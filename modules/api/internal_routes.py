@@ -59,9 +59,10 @@ class InternalRoutes:
     async def decode(self, body: TokensBody, _: Request) -> Response:
         return JSONResponse({"text": await (await self._engine(body.model)).decode(body.tokens)})
 
-    async def chat_prompt(self, body: ChatBody, _: Request) -> Response:
+    async def chat_prompt(self, body: ChatBody, request: Request) -> Response:
         chat, info = body.chat(self._services.callers_data()), await (await self._engine(body.model)).describe()
-        rendered = await self._services.responder.render(info.chat_format, chat, body.constraint() is not None)
+        user = identity_of(request.scope).user
+        rendered = await self._services.responder.render(info.chat_format, chat, body.constraint() is not None, user)
         return JSONResponse({"prompt": rendered.text})
 
     async def stop_generation(self, request: Request) -> Response:

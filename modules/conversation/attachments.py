@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from modules.conversation.pdf_files import read_pdf
 from modules.conversation.word_files import read_docx
-from modules.store.text_files import UnusableFileError, decode_text, reporting_unusable
+from modules.store.text_files import UnusableFileError, decode_text, detect_encoding, reporting_unusable
 
 MAX_ATTACHMENT_BYTES = 50 * 2**20
 MAX_ATTACHMENT_CHARACTERS = 2_000_000
@@ -22,7 +22,7 @@ _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
 
 class Reading(NamedTuple):
     text: str
-    warning: str = ""  # What was not read, for the user. The text tells the model at each place.
+    warning: str = ""  # What was guessed or not read, for the user. The text tells the model of each gap.
 
 
 def read_with_warning(file_name: str, data: bytes) -> Reading:
@@ -47,7 +47,13 @@ def _read(file_name: str, data: bytes) -> Reading:
         return _read_pages(file_name, data)
     if data and file_name.lower().endswith((".pdf", ".docx")):
         raise UnusableFileError("it is damaged, or not what its ending says. Download or export it again.")
-    return Reading(_joined([_read_text(data)]))
+    return Reading(_joined([_read_text(data)]), _encoding_warning(file_name, data))
+
+
+def _encoding_warning(file_name: str, data: bytes) -> str:
+    if (encoding := detect_encoding(data)).startswith(("ascii", "utf")):
+        return ""
+    return f"The encoding of {file_name} was guessed to be {encoding}. If letters look wrong, save it as UTF-8."
 
 
 def _read_text(data: bytes) -> str:

@@ -132,7 +132,7 @@ class Turn(HookRun):
             turn_state.changed_settings(ReplySettings(), changed)
             turn_state.changed_chat(self.chat, changed)
             if constraint := turn_state.added_constraint(changed):
-                await self._grammars.compile(constraint)
+                await self._grammars.compile(constraint, user=self.user)
         except GramaryeError as error:
             if error.code in LOST_PROCESS_CODES:
                 raise
@@ -142,7 +142,7 @@ class Turn(HookRun):
     async def _still_fits(self, extension: Extension, text: str) -> bool:
         if self.constraint is None:
             return True
-        judgements = (await self._grammars.check(self.constraint, [text], self.get_engine)).judgements
+        judgements = (await self._grammars.check(self.constraint, [text], self.get_engine, user=self.user)).judgements
         is_complete = self.finished is not None and self.finished.constraint_status == "complete"
         for verdict, violation in judgements:
             if (verdict.status == "complete" and not violation) if is_complete else verdict.status != "invalid":

@@ -23,6 +23,14 @@ def test_a_pdf(file, password):
     assert text_of(file, pdf("One", "Two", password=password)) == "One\n\nTwo"
 
 
+def test_a_guessed_encoding_is_named():
+    text = "Grüße aus München, schön. " * 20
+    assert read_with_warning("a.txt", text.encode("cp1252")).warning.startswith("The encoding of a.txt was guessed")
+    assert "guessed" in read_with_warning("a.txt", text.encode() + b"\xff" + text.encode()).warning
+    for data in (b"Plain", text.encode(), text.encode("utf-8-sig"), text.encode("utf-16")):
+        assert read_with_warning("a.txt", data).warning == ""
+
+
 def test_pages_without_text_are_named_to_the_model_and_the_user():
     text, warning = read_with_warning("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
     assert [line[:20] for line in text.split("\n") if line] == [

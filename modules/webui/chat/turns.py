@@ -172,7 +172,8 @@ class Turns:
         begun, services = self._panel.reply_start(call), self._shell.services
         order = (await (await self._brief(call, said, begun)).prepared()).order(begun)
         chat_format = (await (await services.host.engine()).describe()).chat_format
-        return self._notebook.show(call, (await services.responder.render(chat_format, cast(Chat, order.prompt))).text)
+        rendered = await services.responder.render(chat_format, cast(Chat, order.prompt), user=call.user)
+        return self._notebook.show(call, rendered.text)
 
     async def _brief(self, call: Call, said: list[MessageBody], begun: MessageBody) -> Brief:
         """What can be refused at once is, while the message is still in its box."""
