@@ -11,13 +11,13 @@ from playwright.sync_api import expect
 from modules.access.throttle import FREE_ATTEMPTS
 from modules.store.named_files import remove_named
 from modules.store.paths import UserData
-from tests.support.browser import click, open_tab, wait_until_ready
+from tests.support.browser import answer, click, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.proxy import reverse_proxy
 from tests.support.scripted_loader import script
 from tests.support.server import Server, error_of, sse_chunks, text_of, wait_until
 
-PASSWORDS = {"ann": "secret-of-ann", "bob": "secret-of-bob", "eve": "secret-of-eve", "gus": "secret-of-gus"}
+PASSWORDS = {name: f"secret-of-{name}" for name in ("ann", "bob", "eve", "gus", "ida")}
 ENDLESS = script("la ", loop=True, delay=0.1)
 
 
@@ -178,6 +178,35 @@ def test_a_guest_without_room_is_told_so_and_the_owner_still_saves(visit, shared
     expect(page.problem).to_contain_text("--guest-quota")
     remove_named(folder / "large.txt")
     page.send(script("There is room again."))
+
+
+def test_a_guest_without_room_can_read_and_delete_with_a_refused_message_in_the_box(visit, shared):
+    chat = log_in(visit(shared, is_locked=True), "ida")
+    page, refused = chat.page, "x" * 70_000
+    chat.send(script("First"))
+    click(page, "New chat")
+    expect(chat.messages).to_have_count(0)
+    chat.send(script("Second"))
+    folder = UserData(shared.data).of("user:ida").prompts
+    folder.mkdir(parents=True)
+    (folder / "large.txt").write_bytes(b"x" * 2**20)
+    with client_of(shared, "ida") as ida:  # A refusal makes it count again.
+        draft = {"draft": {"text": "界" * 400_000, "stamp": [1, 1]}, "basis": None}
+        assert ida.post("/page/notebook/draft", json=draft).status_code == 413
+    chat.submit(refused)
+    expect(chat.problem).to_contain_text("--guest-quota")
+
+    chat.rows.last.locator(".title").click()
+    expect(chat.reply).to_have_text("First")
+    chat.rows.last.hover()
+    chat.rows.last.locator("summary").click()
+    click(chat.rows.last, "Delete")
+    expect(chat.rows).to_have_count(1)
+    click(page, "Recently deleted")
+    click(page.locator("#chat-list"), "Delete for good")
+    answer(page)
+    expect(page.locator("#chat-list")).to_contain_text("There is nothing here")
+    expect(chat.box).to_have_value(refused)
 
 
 def test_only_the_owner_is_shown_paths(shared):

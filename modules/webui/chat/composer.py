@@ -10,6 +10,7 @@ from modules.conversation.attachments import Reading, read_with_warning
 from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.store.chat_records import Attachment, MessageBody, Role
 from modules.store.chats import ChatTree
+from modules.store.quota import QuotaError
 from modules.webui.calls import Call, Updates
 from modules.webui.chat.desk import ChatKey, Desk
 from modules.webui.chat.editing import checked_text
@@ -60,11 +61,15 @@ class Composer:
             await self.remove_sent(call, key, body)
 
     async def leave(self, call: Call, key: ChatKey) -> None:
-        """The text stays with the chat that it was typed in, or in the box if that chat is gone."""
+        """The text stays with the chat that it was typed in, or in the box if that chat is gone or has no room."""
         text = checked_text(call.text(self.box))
         if text.strip() and await self._desk.find(key):
-            await self._desk.change(key, _keep_text, text)
-            call.run_script("composer", "removeSent", text)
+            try:
+                await self._desk.change(key, _keep_text, text)
+            except QuotaError:  # A guest makes room by opening and deleting chats.
+                call.tell("There is no room to save your unsent text, so it stays in the box.", "warning")
+            else:
+                call.run_script("composer", "removeSent", text)
 
     async def enter(self, call: Call, key: ChatKey) -> None:
         if text := await self._desk.change(key, _take_text):
