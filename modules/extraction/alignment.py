@@ -1,11 +1,11 @@
 """Finds the rows that the records of a format 1 job stand for, where today's readers see its input differently.
 
 Such a job has no digest of the file's bytes. So a record is compared with a row by what no reader changes, which is
-their words in ASCII, and a file whose answered rows have been edited is still refused.
+their words, and a file whose answered rows have been edited is still refused.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from modules.contracts.errors import ErrorCode
@@ -14,6 +14,7 @@ from modules.extraction.journal import Record
 from modules.tables.table import Row, Table
 
 _ESCAPES = re.compile(r'[\\"]')
+_Words = Callable[[Iterable[object]], set[str]]
 
 
 def with_columns(table: Table, names: Sequence[str]) -> Table:
@@ -29,33 +30,34 @@ def with_columns(table: Table, names: Sequence[str]) -> Table:
     return replace(table, columns=names, read_rows=rows)
 
 
-def align(records: Iterable[Record], rows: Iterator[Row], header: Sequence[str]) -> Alignment:
+def align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Alignment:
     """`header` has the columns' names as they are read today."""
+    words_of, rows = _ascii_words if table.has_code_page else _words, table.rows()
     found, row = Alignment(), next(rows, None)
     last_record: set[str] | None = None
     last_row: set[str] | None = None
     for record in records:
-        words = _words(record["input"].values())
+        words = words_of(record["input"].values())
         # A stray quote made one record of several rows, or a row was taken for the header.
-        passed_over = _words(record["input"]) if last_record is None else last_record
-        while row and not _is_same(record, row) and _words(row.values.values()) <= passed_over:
+        passed_over = words_of(record["input"]) if last_record is None else last_record
+        while row and not _is_same(record, row, words_of) and words_of(row.values.values()) <= passed_over:
             found.missed.append(found.num_rows)
             found.num_rows, row = found.num_rows + 1, next(rows, None)
-        if row and _is_same(record, row):
-            last_row = _words(row.values.values())
+        if row and _is_same(record, row, words_of):
+            last_row = words_of(row.values.values())
             found.num_rows, row = found.num_rows + 1, next(rows, None)
-        elif not (_is_of_header(words, header) if last_row is None else words <= last_row):  # Or a row was split.
+        elif not (_is_of_header(words, words_of(header)) if last_row is None else words <= last_row):  # A split row.
             raise CannotResumeError("The input has changed since the saved rows were made.")
         found.num_records, last_record = found.num_records + 1, words
     return found
 
 
-def _is_same(record: Record, row: Row) -> bool:
+def _is_same(record: Record, row: Row, words_of: _Words) -> bool:
     old, new = list(record["input"].values()), list(row.values.values())
-    old_words, new_words = _words(old), _words(new)
+    old_words, new_words = words_of(old), words_of(new)
     if len(old) == len(new) and any(old):  # A merged cell had its value in its first row only.
         filled = (cell for before, cell in zip(old, new, strict=True) if before != "")
-        if old_words == _words(filled):
+        if old_words == words_of(filled):
             return True
     was_unreadable = record["error"] is not None and record["error"]["code"] == ErrorCode.INVALID_PARAMETER
     if was_unreadable and old_words and old_words <= new_words:  # It seemed to have too many cells, and lost some.
@@ -64,12 +66,16 @@ def _is_same(record: Record, row: Row) -> bool:
     return old_words == new_words or (has_swallowed_rows and new_words <= old_words)
 
 
-def _is_of_header(words: set[str], header: Sequence[str]) -> bool:
+def _is_of_header(words: set[str], header: set[str]) -> bool:
     """Whether they were a lower row of it. A column that the prompt names lacks that part of its name."""
-    return 2 * len(words & _words(header)) >= len(words)
+    return 2 * len(words & header) >= len(words)
 
 
 def _words(cells: Iterable[object]) -> set[str]:
-    """A word with any other character may have been decoded differently, and is left out whole."""
     pieces = (piece for cell in cells for piece in re.split(r"[ \t\r\n,;|]", _ESCAPES.sub("", str(cell))))
-    return {piece for piece in pieces if piece and piece.isascii()}
+    return {piece for piece in pieces if piece}
+
+
+def _ascii_words(cells: Iterable[object]) -> set[str]:
+    """A word with any other character may have been decoded differently, and is left out whole."""
+    return set(filter(str.isascii, _words(cells)))

@@ -141,7 +141,7 @@ class Job:
         if saved.format == 1 and saved.made_from.get("input") != digests["input"]:
             del digests["input"]
             saved.require(digests)
-            self._file.alignment = align(self._journal.records(), self._table.rows(), self._header)
+            self._file.alignment = align(self._journal.records(), self._table, self._header)
             self.warnings[_READ_DIFFERENTLY] = None
         is_read_otherwise = saved.made_from.get("input") != str(self._expected) and saved.reading != self._file.reading
         saved.require(digests, f" They were read with {_as_flags(saved.reading)}." * is_read_otherwise)

@@ -32,6 +32,10 @@ class TextFile:
     encoding: str
     is_guessed: bool = False
 
+    @property
+    def has_code_page(self) -> bool:
+        return not self.encoding.startswith("utf-")
+
     def open(self) -> TextIO:
         """Every line end becomes LF, and a bad byte a surrogate, so that it spoils only its own row."""
         is_wide = self.encoding.startswith(_WIDE)

@@ -17,6 +17,7 @@ def open_folder(folder: Path, encoding: str | None) -> Table:
     skipped: list[str] = []
     guessed: dict[str, list[str]] = {}
     encodings: dict[str, str] = {}  # By file, so that each pass has the same rows.
+    has_code_page = False
     for name in _walk(folder, skipped):
         try:
             file = _as_text(folder / name, encoding)
@@ -26,6 +27,7 @@ def open_folder(folder: Path, encoding: str | None) -> Table:
             skipped.append(name)
             continue
         encodings[name] = file.encoding
+        has_code_page |= file.has_code_page
         if file.is_guessed:
             guessed.setdefault(file.encoding, []).append(name)
     notes = [f"Skipped as hidden, linked or not plain text: {listed(skipped)}."] if skipped else []
@@ -37,7 +39,7 @@ def open_folder(folder: Path, encoding: str | None) -> Table:
     def rows() -> Iterator[Row]:
         return (_row(replace_undecoded(name), TextFile(folder / name, found)) for name, found in encodings.items())
 
-    return Table(folder.name, ["file", "text"], notes, rows)
+    return Table(folder.name, ["file", "text"], notes, rows, has_code_page=has_code_page)
 
 
 def _walk(folder: Path, skipped: list[str]) -> Iterator[str]:

@@ -61,12 +61,19 @@ def _open(path: Path, wanted: Sequence[str], options: ReadOptions) -> tuple[Tabl
         raise UnusableFileError(f"it is {kind}. {_SAVE_AS}")
     if (file := as_text_file(path, head, encoding)) is None:
         raise UnusableFileError(f"it is a binary file. {_SAVE_AS} If it is text, set --encoding.")
+    table, used_options = _open_text(file, head, wanted, options)
+    return replace(table, has_code_page=file.has_code_page), used_options
+
+
+def _open_text(
+    file: TextFile, head: bytes, wanted: Sequence[str], options: ReadOptions
+) -> tuple[Table, tuple[str, ...]]:
     start = head.decode(file.encoding, "replace").lstrip("\ufeff").replace("\r", "\n")
     if _MARKUP.match(start):
         raise UnusableFileError(f"it is HTML or XML. Open it in a spreadsheet. {_SAVE_AS}")
     if _is_json_document(file, start):
         return open_json_document(file, wanted), ("encoding",)
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match(start):
+    if file.path.suffix.lower() in _JSON_SUFFIXES or _JSON_OBJECT.match(start):
         return open_json_lines(file, wanted), ("encoding",)
     return open_delimited(file, wanted, options), ("encoding", "delimiter", "quotes", *_HEADER_OPTIONS)
 

@@ -50,6 +50,7 @@ class Table:
     notes: Sequence[str]  # Short sentences on what was guessed or skipped.
     read_rows: Callable[[], Iterable[Row]]
     is_untyped: bool = False  # As a CSV file is, which cannot tell a number from text.
+    has_code_page: bool = False  # Its text is not stored as Unicode, so its letters depend on the encoding chosen.
 
     def rows(self) -> Generator[Row, None, None]:
         """Streams the rows, from the start at each call."""

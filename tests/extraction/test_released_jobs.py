@@ -84,6 +84,17 @@ def test_an_edit_of_its_answered_rows_is_still_refused(folder, old, new):
     assert json.loads((folder / ".msgs.out.jsonl.job").read_text())["format"] == 1
 
 
+def test_another_input_is_refused_though_it_differs_only_beyond_ascii(folder):
+    source = folder / "msgs.csv"
+    record = {"input": {"id": "1", "message": "Всё сломано"}, "output": "ok", "error": None}
+    journal_of(source).path.write_text(json.dumps(record) + "\n")
+    source.write_text("id,message\n1,Спасибо большое\n2,Да\n", encoding="utf-8")
+    with pytest.raises(CannotResumeError, match="The input has changed"):
+        resumed(source)
+    source.write_text("id,message\n1,Всё сломано\n2,Да\n", encoding="utf-8")
+    assert resumed(source).tally.num_done == 1
+
+
 async def test_once_resumed_it_is_checked_like_any_other(folder, responder, engine):
     source = folder / "mac_en.csv"
     await resumed(source).run(responder, engine)
