@@ -191,6 +191,8 @@ def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_
     page.context.set_offline(True)
     editor(page).fill(draft)
     expect(page.locator("#model-state")).to_contain_text("does not answer")
+    # The notice can come before the edit's event has run, and no person leaves a page that quickly.
+    wait_until(lambda: "typed with no server" in page.evaluate("JSON.stringify(sessionStorage)"))
     page.goto("about:blank")
     page.context.set_offline(False)
     page.goto(empty_server.url)

@@ -78,9 +78,9 @@ class Editor:
         self.provenance_changed = self._file.change
 
     def wire(self) -> None:
+        self._shell.window_copies.keep("grammar", self.controls)  # First, so that it waits for no request.
         for name, control in zip(_REMEMBERED, self.controls, strict=True):
             self._shell.wiring.remember(name, control)
-        self._shell.window_copies.keep("grammar", self.controls)
         gr.on([control.change for control in self.controls], None, js=f"() => {script('workbench', 'edited', '')}")
 
     def draft(self, call: Call) -> Draft:
