@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from benchmarks.figures import Reply
+from benchmarks.figures import TimedReply
 from benchmarks.workloads import Prompt
 
 
@@ -32,7 +32,7 @@ class Contender(ABC):
         """Returns how its back end was built, by name."""
 
     @abstractmethod
-    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[Reply]: ...
+    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[TimedReply]: ...
 
     @abstractmethod
     def count_passes(self) -> int | None:
@@ -57,7 +57,7 @@ class Stopwatch:
         if piece:
             self._pieces.append((time.perf_counter() - self._began, piece))
 
-    def stop(self, num_prompt_tokens: int, num_tokens: int, num_cached_tokens: int | None = None) -> Reply:
+    def stop(self, num_prompt_tokens: int, num_tokens: int, num_cached_tokens: int | None = None) -> TimedReply:
         seconds = time.perf_counter() - self._began
         if not self._pieces:
             raise RuntimeError("A reply had no text.")
@@ -65,7 +65,7 @@ class Stopwatch:
         texts = list(accumulate(pieces))
         chosen = next((index for index, text in enumerate(texts) if self._first_choice.search(text)), 0)
         counts = num_prompt_tokens, num_cached_tokens, num_tokens
-        return Reply(texts[-1], texts[chosen], *counts, times[0], times[chosen], seconds)
+        return TimedReply(texts[-1], texts[chosen], *counts, times[0], times[chosen], seconds)
 
 
 def peak_bytes(pid: int) -> int:

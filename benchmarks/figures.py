@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     text: str
     opening: str  # Up to the first piece that the model chose. A constraint's fixed start needs no forward pass.
     num_prompt_tokens: int
@@ -32,7 +32,7 @@ class Lap:
     """One contender's turn at the prompts that all of them get."""
 
     seconds: float
-    replies: list[Reply]
+    replies: list[TimedReply]
     marks: list[Marks]
     num_passes: int | None
     other_cpu_seconds: float  # The client's, idle contenders' and other programs'.

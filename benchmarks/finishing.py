@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.schemas import read_sample, schema_constraint
 from benchmarks.vocabulary import open_vocabulary
 from loaders.specs import TRANSFORMERS
-from loaders.transformers_loader import TransformersLoader
+from loaders.transformers.loader import TransformersLoader
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
@@ -28,8 +28,8 @@ from modules.contracts.parameters import SamplingParams
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
 from modules.engine.messages import JobOutput, StepBegan
-from modules.grammar.chart import start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
+from modules.grammar.earley import start_chart
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
 

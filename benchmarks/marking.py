@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.figures import Marks, Reply
+from benchmarks.figures import Marks, TimedReply
 
 _STRING_OR_LAYOUT = re.compile(r'("(?:\\.|[^"\\])*"?)|([,:])|\s+')
 
 _Path = tuple[str | int, ...]
 
 
-def mark(reply: Reply, expected: Any, count_tokens: Callable[[str], int]) -> Marks:
+def mark(reply: TimedReply, expected: Any, count_tokens: Callable[[str], int]) -> Marks:
     num_opening_tokens = count_tokens(reply.opening)
     if expected is None:
         return Marks(num_opening_tokens)

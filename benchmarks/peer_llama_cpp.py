@@ -8,7 +8,7 @@ import numpy as np
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from benchmarks.contender import Settings, Stopwatch, cpu_features
-from benchmarks.figures import Reply
+from benchmarks.figures import TimedReply
 from benchmarks.peers import serve
 from benchmarks.workloads import Prompt
 from modules.isolation.channel import Channel
@@ -40,7 +40,7 @@ class _SchemaSupport(_Llama):
         self.num_passes += 1
         super().eval(tokens)
 
-    def answer(self, prompt: Prompt) -> Reply:
+    def answer(self, prompt: Prompt) -> TimedReply:
         num_prompt_tokens, passes_before = len(self._prompt_tokens(prompt)), self.num_passes
         messages: Any = prompt.messages
         stopwatch = Stopwatch(prompt)
@@ -58,7 +58,7 @@ class _SchemaSupport(_Llama):
 
 
 class _BareLoop(_Llama):
-    def answer(self, prompt: Prompt) -> Reply:
+    def answer(self, prompt: Prompt) -> TimedReply:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.ctx), False)
         prompt_tokens = self._prompt_tokens(prompt)
         stopwatch = Stopwatch(prompt)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation.streamers import BaseStreamer
 
 from benchmarks.contender import Settings, Stopwatch
-from benchmarks.figures import Reply
+from benchmarks.figures import TimedReply
 from benchmarks.peers import serve
 from benchmarks.workloads import Prompt
 from modules.isolation.channel import Channel
@@ -49,7 +49,7 @@ class _Generate:
         self.builds = {libraries: torch.backends.cpu.get_cpu_capability()}
         self.num_passes = 0
 
-    def answer(self, prompt: Prompt) -> Reply:
+    def answer(self, prompt: Prompt) -> TimedReply:
         stopwatch = Stopwatch(prompt)
         inputs = self._tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, return_tensors="pt")
         grammar = self._compiler.compile_json_schema(json.dumps(prompt.schema))

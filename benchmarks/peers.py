@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 from benchmarks.contender import Contender, Settings, peak_bytes
-from benchmarks.figures import Reply
+from benchmarks.figures import TimedReply
 from benchmarks.workloads import Prompt
 from modules.isolation.channel import Channel
 from modules.isolation.child import Child
@@ -16,7 +16,7 @@ class Library(Protocol):
     builds: dict[str, str]
     num_passes: int
 
-    def answer(self, prompt: Prompt) -> Reply: ...
+    def answer(self, prompt: Prompt) -> TimedReply: ...
 
 
 class ChildPeer(Contender):
@@ -32,7 +32,7 @@ class ChildPeer(Contender):
     def wait_until_ready(self) -> dict[str, str]:
         return dict(self._receive())
 
-    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[Reply]:
+    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[TimedReply]:
         if num_clients != 1:
             raise ValueError("a library serves one client")
         self._child.send(prompts)

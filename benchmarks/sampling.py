@@ -132,7 +132,7 @@ def contend(arguments: argparse.Namespace) -> None:
             loop.drop(job_id)
 
 
-class Contender:
+class Checkout:
     def __init__(self, checkout: Path, stack: ExitStack) -> None:
         command = [sys.executable, "-P", __file__, *sys.argv[1:], "--contend"]
         variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
@@ -150,7 +150,7 @@ class Contender:
 def compare(arguments: argparse.Namespace) -> None:
     print("| Samplers | Rows | Baseline, ms | Ours, ms | Ratio | Ours with every mask, ms |\n|---|--:|--:|--:|--:|--:|")
     with ExitStack() as stack:
-        theirs, ours = Contender(arguments.baseline, stack), Contender(Path(__file__).parents[1], stack)
+        theirs, ours = Checkout(arguments.baseline, stack), Checkout(Path(__file__).parents[1], stack)
         turns = [(theirs, True), (ours, True), (ours, False)]
         for name, batch in itertools.product(arguments.samplers, arguments.batches):
             times: list[list[float]] = [[] for _ in turns]

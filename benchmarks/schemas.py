@@ -20,7 +20,7 @@ from modules.contracts.errors import GramaryeError
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.limits import MAX_COMPILE_SECONDS
 from modules.grammar.matcher import Matcher
-from modules.grammar.schema.deferred import CHECKED_AFTERWARDS
+from modules.grammar.schema.branches import CHECKED_AFTERWARDS
 from modules.grammar.token_table import TokenTable
 
 

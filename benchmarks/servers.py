@@ -17,7 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.contender import Contender, Settings, Stopwatch, cpu_features
-from benchmarks.figures import Reply
+from benchmarks.figures import TimedReply
 from benchmarks.workloads import Prompt
 from tests.support.server import Server, wait_until
 
@@ -36,7 +36,7 @@ class _HttpContender(Contender):
         self._stack = ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
 
-    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[Reply]:
+    def answer(self, prompts: Sequence[Prompt], num_clients: int) -> list[TimedReply]:
         with ThreadPoolExecutor(num_clients) as clients:
             return list(clients.map(self._stream, prompts))
 
@@ -53,7 +53,7 @@ class _HttpContender(Contender):
     def close(self) -> None:
         self._stack.close()
 
-    def _stream(self, prompt: Prompt) -> Reply:
+    def _stream(self, prompt: Prompt) -> TimedReply:
         body = {"messages": prompt.messages, "max_tokens": prompt.max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}, **prompt.fields, **self._fields}
         if prompt.schema:

@@ -29,7 +29,7 @@ from benchmarks.figures import Results
 from benchmarks.heats import run_race
 from benchmarks.peers import measure_torch
 from benchmarks.races import TITLES, RaceName, define_races
-from modules.catalog.downloads import hub
+from modules.models.downloads import hub
 from tests.support.server import SERVER
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

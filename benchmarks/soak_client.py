@@ -21,7 +21,7 @@ class Call:
 
 
 @dataclass
-class Choice:
+class ReceivedChoice:
     text: str = ""
     calls: defaultdict[int, Call] = field(default_factory=lambda: defaultdict(Call))
     finish_reason: str | None = None
@@ -42,7 +42,7 @@ class Choice:
 
 @dataclass
 class Answer:
-    choices: defaultdict[int, Choice] = field(default_factory=lambda: defaultdict(Choice))
+    choices: defaultdict[int, ReceivedChoice] = field(default_factory=lambda: defaultdict(ReceivedChoice))
     model: str | None = None
     num_tokens: int = 0
     error: Json | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from benchmarks.soak_cases import Case
-from benchmarks.soak_client import Answer, Choice
+from benchmarks.soak_client import Answer, ReceivedChoice
 
 _TIE = 0.05  # In log-probability. Passes of different widths round differently, and may swap two such tokens.
 
@@ -58,7 +58,7 @@ def _count_faults(case: Case, answer: Answer) -> Iterator[str]:
         yield f"invalid output: {answer.num_tokens} tokens are more than max_tokens"
 
 
-def _ending_faults(case: Case, choice: Choice) -> Iterator[str]:
+def _ending_faults(case: Case, choice: ReceivedChoice) -> Iterator[str]:
     reason, is_constrained = choice.finish_reason, bool(case.oracle or case.must_call or choice.calls)
     if reason and is_constrained and choice.status not in ("complete", "incomplete" if reason == "length" else ""):
         yield f"{reason} came with the status {choice.status}"
@@ -68,7 +68,7 @@ def _ending_faults(case: Case, choice: Choice) -> Iterator[str]:
         yield "a call was required"
 
 
-def _content_faults(case: Case, choice: Choice) -> Iterator[str]:
+def _content_faults(case: Case, choice: ReceivedChoice) -> Iterator[str]:
     for index, call in choice.calls.items():
         may_be_cut = case.body["stream"] and choice.status != "complete" and index == len(choice.calls) - 1
         status = case.tools[call.name](call.arguments) if call.name in case.tools else "invalid"
@@ -86,7 +86,7 @@ def _content_faults(case: Case, choice: Choice) -> Iterator[str]:
         yield "it is marked incomplete, but is complete"
 
 
-def _score_faults(case: Case, choice: Choice) -> Iterator[str]:
+def _score_faults(case: Case, choice: ReceivedChoice) -> Iterator[str]:
     entries = [entry for chunk in choice.logprobs for entry in chunk.get("content", ())]
     values = [entry["logprob"] for entry in entries]
     values += [value for chunk in choice.logprobs for value in chunk.get("token_logprobs", ())]

@@ -12,7 +12,7 @@ _MEMORY_RATIO = 1.2
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TargetResult:
     work: str
     against: str
     measured: str
@@ -61,7 +61,7 @@ _MEMORY_PEERS = (
 )
 
 
-def judge(results: Results) -> Iterator[Verdict]:
+def judge(results: Results) -> Iterator[TargetResult]:
     for speed in _SPEEDS:
         if standings := results.races.get(speed.race):
             yield from _judge_speed(speed, standings[speed.ours], standings[speed.peer])
@@ -69,7 +69,7 @@ def judge(results: Results) -> Iterator[Verdict]:
         if standings := results.races.get(race):
             ratio = (standings[OURS].peak_bytes - lacks_torch * results.torch_bytes) / standings[peer].peak_bytes
             work = "Worker memory, GGUF, less torch's own" if lacks_torch else "Worker memory, transformers"
-            yield Verdict(work, peer, f"{ratio:.2f}", f"at most {_MEMORY_RATIO}", ratio <= _MEMORY_RATIO)
+            yield TargetResult(work, peer, f"{ratio:.2f}", f"at most {_MEMORY_RATIO}", ratio <= _MEMORY_RATIO)
 
 
 def speed_ratio(results: Results, race: RaceName, peer: str) -> Spread:
@@ -78,15 +78,15 @@ def speed_ratio(results: Results, race: RaceName, peer: str) -> Spread:
     return paired_ratio(results.races[race][OURS], results.races[race][peer], speed.figure)
 
 
-def _judge_speed(speed: _Speed, ours: Standing, peer: Standing) -> Iterator[Verdict]:
+def _judge_speed(speed: _Speed, ours: Standing, peer: Standing) -> Iterator[TargetResult]:
     ratio = paired_ratio(ours, peer, speed.figure)
     work = TITLES[speed.race] + speed.ours.removeprefix(OURS)
     if speed.at_least is None:
-        yield Verdict(work, speed.peer, f"{ratio:.2f}")
+        yield TargetResult(work, speed.peer, f"{ratio:.2f}")
         return
-    yield Verdict(work, speed.peer, f"{ratio:.2f}", f"at least {speed.at_least}", ratio.median >= speed.at_least)
+    yield TargetResult(work, speed.peer, f"{ratio:.2f}", f"at least {speed.at_least}", ratio.median >= speed.at_least)
     if (our_share := ours.accuracy()) is not None and (their_share := peer.accuracy()) is not None:
         measured, is_met = f"{our_share:.1f}% against {their_share:.1f}%", our_share >= their_share - _ACCURACY_POINTS
-        yield Verdict(
+        yield TargetResult(
             f"{work}: field accuracy", speed.peer, measured, f"at most {_ACCURACY_POINTS} points less", is_met
         )

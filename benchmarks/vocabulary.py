@@ -5,8 +5,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from loaders.hf_tokenizer import HFTokenizer
-from modules.catalog.downloads import hub
 from modules.grammar.token_table import TokenTable
+from modules.models.downloads import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

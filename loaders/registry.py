@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from loaders.exllama_specs import EXLLAMA_SPECS
-from loaders.specs import LLAMA_CPP, TRANSFORMERS
+from loaders.specs import EXLLAMA_SPECS, LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoaderSpec, LoadSettings, Purpose
 

@@ -11,9 +11,47 @@ CACHE_TYPE = LoaderOption(
     ("--cache_type",),
 )
 
+_OPTIONS = (
+    LoaderOption(
+        "gpu_split", "", "GiB to use on each GPU, as in 20,7; 0 leaves one out. By default they fill in turn."
+    ),
+    LoaderOption("enable_tp", False, "Split every layer over the GPUs (tensor parallelism).", (), ("--enable_tp",)),
+    CACHE_TYPE,
+    TRUST_REMOTE_CODE,
+)
+
+EXLLAMAV2 = LoaderSpec(
+    name="ExLlamaV2",
+    factory="loaders.exllama.v2:ExLlamaV2Loader",
+    formats=frozenset({"exl2", "gptq", "safetensors"}),
+    packages=("exllamav2",),
+    extra="exllamav2",
+    aliases=("ExLlamav2_HF", "exlamav2", "exllama2", "exllama2_HF", "exl2", "AutoGPTQ"),
+    options=_OPTIONS,
+    takes_loras=True,
+    needs_cuda=True,
+)
+
+EXLLAMAV3 = LoaderSpec(
+    name="ExLlamaV3",
+    factory="loaders.exllama.v3:ExLlamaV3Loader",
+    formats=frozenset({"exl3", "safetensors"}),
+    packages=("exllamav3",),
+    extra="exllamav3",
+    aliases=("ExLlamav3_HF", "exlamav3", "exllama3", "exllama3_HF", "exl3"),
+    options=_OPTIONS,
+    takes_loras=True,
+    needs_cuda=True,
+)
+
+EXLLAMA_SPECS = (EXLLAMAV2, EXLLAMAV3)
+
+
+# MERGED specs: The declarations of the transformers and llama.cpp loaders. They import no back end.
+
 
 def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
-    from loaders.dequantization import dequantization_cause  # noqa: PLC0415  # Its libraries would slow --help.
+    from loaders.transformers.dequantization import dequantization_cause  # noqa: PLC0415  # Its libraries would slow --help.
 
     options = settings.options
     dtype = "bfloat16" if options.get("bf16") else options.get("dtype", "auto")
@@ -31,8 +69,8 @@ def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_
 
 TRANSFORMERS = LoaderSpec(
     name="transformers",
-    factory="loaders.transformers_loader:TransformersLoader",
-    embedder_factory="loaders.transformers_embedder:TransformersEmbedder",
+    factory="loaders.transformers.loader:TransformersLoader",
+    embedder_factory="loaders.transformers.embedder:TransformersEmbedder",
     formats=frozenset({"safetensors", "pytorch"}),
     packages=("transformers",),
     extra="transformers",
@@ -59,8 +97,8 @@ TRANSFORMERS = LoaderSpec(
 
 LLAMA_CPP = LoaderSpec(
     name="llama.cpp",
-    factory="loaders.llama_cpp_loader:LlamaCppLoader",
-    embedder_factory="loaders.llama_cpp_embedder:LlamaCppEmbedder",
+    factory="loaders.llama_cpp.loader:LlamaCppLoader",
+    embedder_factory="loaders.llama_cpp.embedder:LlamaCppEmbedder",
     formats=frozenset({"gguf"}),
     packages=("llama-cpp-python",),
     extra="llama-cpp",
@@ -71,3 +109,6 @@ LLAMA_CPP = LoaderSpec(
     ),
     takes_loras=True,
 )
+
+
+# MERGED exllama_specs: The declarations of the ExLlama loaders. They import no back end.

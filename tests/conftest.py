@@ -68,14 +68,14 @@ def tiny_engine(tiny_model):
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    from modules.catalog.downloads import hub
+    from modules.models.downloads import hub
 
     return hub.fetch(SMOLLM)
 
 
 @pytest.fixture(scope="session")
 def smollm_gguf(smollm_folder, tmp_path_factory):
-    from modules.catalog.conversion.convert import convert
+    from modules.models.conversion.convert import convert
 
     @functools.cache
     def converted(quant):
@@ -95,7 +95,7 @@ def smollm_loader(smollm_folder, smollm_gguf):
 
 @pytest.fixture(scope="session")
 def minilm_folder():
-    from modules.catalog.downloads import hub
+    from modules.models.downloads import hub
 
     return hub.fetch(MINILM)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from extensions.document_search.passages import Span, cut, join
+from extensions.document_search.passages import TextSpan, cut, join
 from extensions.document_search.vectors import VectorCache, embed_any
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage, Context, Setting
@@ -59,7 +59,7 @@ async def _search(files: Sequence[ChatFile], question: str, context: Context) ->
         context.warn(_NO_EMBEDDER)
         return None
     cache: VectorCache = context.resource
-    passages: list[tuple[ChatFile, Span]] = []
+    passages: list[tuple[ChatFile, TextSpan]] = []
     blocks = []
     for file in files:
         spans = await asyncio.to_thread(cut, file.text, params["passage_characters"])

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible routes."""
+"""The HTTP API: the wire formats, and who may call them."""

@@ -1,15 +1,343 @@
 """Anthropic's Messages API."""
 
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
 from fastapi import APIRouter, Request
+from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from modules.access.policy import identity_of
-from modules.api.anthropic_body import CountTokensBody, MessagesBody
-from modules.api.anthropic_encoder import AnthropicEncoder
-from modules.api.anthropic_errors import AnthropicRoute
+from modules.api.access import identity_of
+from modules.api.bodies import MAX_MESSAGES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, ChatBody
 from modules.api.endpoints import add_post
-from modules.api.generation import generate
-from modules.api.services import Services
+from modules.api.errors import AnthropicRoute, error_body, in_anthropic_shape
+from modules.api.fields import MAX_TOOLS, unsupported
+from modules.api.replies import Json, frame, generate
+from modules.api.translation import (
+    MAX_PARTS,
+    Block,
+    BlockEncoder,
+    Change,
+    Name,
+    Transcript,
+    TranslatedBody,
+    WireModel,
+    function_tool,
+    only_types,
+    paragraphs,
+    text_as_list,
+)
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Event, ReplySettings, Usage
+from modules.conversation.chat import Chat
+from modules.serving.services import Services
+from modules.store.paths import UserData
+
+_STATELESS = "This server keeps no state: send the whole conversation as messages."
+_SHORTEN = "Shorten the messages yourself, or set truncation_length."
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+# MERGED anthropic_content: The messages of an Anthropic request, and their content blocks.
+
+
+class TextBlock(WireModel):
+    type: Literal["text"] = "text"
+    text: str
+
+
+TextBlocks = Annotated[
+    list[Annotated[TextBlock, only_types(("text",), "A content block", "messages")]],
+    Field(max_length=MAX_PARTS),
+    text_as_list("text", str | list[TextBlock]),
+]
+
+
+class ThinkingBlock(WireModel):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUseBlock(WireModel):
+    type: Literal["tool_use"]
+    id: Name
+    name: Name
+    input: dict[str, Any]
+
+
+class ToolResultBlock(WireModel):
+    type: Literal["tool_result"]
+    tool_use_id: Name
+    content: TextBlocks = Field(default_factory=list)
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def text(self) -> str:
+        """Templates have no flag for a failed call, so the text says it."""
+        return ("Error: " if self.is_error or self.status == "failed" else "") + text_of(self.content)
+
+
+_AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+_Block = Annotated[
+    _AnyBlock,
+    Field(discriminator="type"),
+    only_types(("text", "thinking", "tool_use", "tool_result"), "A content block", "messages"),
+]
+
+
+class AnthropicMessage(WireModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[_Block], Field(max_length=MAX_PARTS), text_as_list("text", str | list[_AnyBlock])]
+
+    def add_to(self, transcript: Transcript) -> None:
+        for block in self.content or [TextBlock(text="")]:
+            match self.role, block:
+                case _, TextBlock():
+                    transcript.say(self.role, block.text)
+                case "assistant", ThinkingBlock():
+                    transcript.think(block.thinking)
+                case "assistant", ToolUseBlock():
+                    transcript.call(block.id, block.name, block.input)
+                case "user", ToolResultBlock():
+                    transcript.report(block.tool_use_id, block.text())
+                case _:
+                    owner = "user" if block.type == "tool_result" else "assistant"
+                    message = f"A {block.type} block is in a message of the {self.role}. Put it in the {owner}'s."
+                    raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "messages")
+
+
+def text_of(blocks: list[TextBlock]) -> str:
+    return paragraphs([block.text for block in blocks])
+
+
+# MERGED anthropic_body: The bodies of Anthropic's requests.
+
+
+class AnthropicTool(WireModel):
+    type: Literal["custom"] = "custom"
+    name: Name
+    description: str = ""
+    input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_PARTS)
+
+    def for_chat(self) -> object:
+        examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
+        return function_tool(self.name, paragraphs([self.description, *examples]), self.input_schema)
+
+
+class AnthropicToolChoice(WireModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Name = ""
+    disable_parallel_tool_use: bool | None = None
+
+    def for_chat(self) -> object:
+        return {"tool": function_tool(self.name), "any": "required"}.get(self.type, self.type)
+
+
+class ThinkingOptions(WireModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class OutputFormat(WireModel):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class OutputOptions(WireModel):
+    refused: ClassVar[Mapping[str, str]] = {"task_budget": "Use max_tokens."}
+
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class ContextManagement(WireModel):
+    edits: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_PARTS)
+
+    @property
+    def keeps_everything(self) -> bool:
+        return all(edit.get("keep") in ("all", {"type": "all"}) for edit in self.edits)
+
+
+class AnthropicChat(ChatBody):
+    """A chat with Anthropic's defaults."""
+
+    def settings(self, data: UserData) -> ReplySettings:
+        # Clients must send max_tokens, and many send a fixed number that no small context holds.
+        return replace(super().settings(data), shrink_to_fit=True)
+
+    def chat(self, data: UserData) -> Chat:
+        chat = super().chat(data)  # Clients that ask for no thinking expect the first block to be the answer.
+        return replace(chat, variables={"enable_thinking": False, **chat.variables})
+
+
+class CountTokensBody(TranslatedBody):
+    refused: ClassVar[Mapping[str, str]] = {
+        "container": "Run the code yourself, and offer it as a tool.",
+        "mcp_servers": "Call the servers yourself, and offer their functions as tools.",
+        "compaction": _SHORTEN,
+        "thread": _STATELESS,
+        "resumption": _STATELESS,
+    }
+
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: TextBlocks = Field(default_factory=list)
+    tools: list[Annotated[AnthropicTool, only_types(("custom",), "A tool", "tools")]] = Field(
+        default_factory=list, max_length=MAX_TOOLS
+    )
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
+    thinking: Annotated[
+        ThinkingOptions | None, only_types(("enabled", "adaptive", "disabled"), "Thinking", "thinking")
+    ] = None
+    output_config: OutputOptions = OutputOptions()
+    output_format: OutputFormat | None = Field(None, description="The older place of output_config.format.")
+    context_management: ContextManagement = ContextManagement()
+
+    def for_chat(self) -> ChatBody:
+        if not self.context_management.keeps_everything:
+            raise unsupported("context_management", _SHORTEN, "context_management")
+        return self._translated(AnthropicChat, self._chat_fields())
+
+    def _chat_fields(self) -> dict[str, object]:
+        return {
+            **self._conversation(),
+            "tools": [tool.for_chat() for tool in self.tools],
+            "tool_choice": self.tool_choice.for_chat(),
+            "parallel_tool_calls": {True: False, False: True, None: None}[self.tool_choice.disable_parallel_tool_use],
+            "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            "reasoning_budget": self.thinking and self.thinking.budget_tokens,
+            "reasoning_effort": self.output_config.effort,
+            "response_format": self._response_format(),
+        }
+
+    def _conversation(self) -> dict[str, object]:
+        transcript = Transcript()
+        if system := text_of(self.system):
+            transcript.say("system", system)
+        for message in self.messages:
+            message.add_to(transcript)
+        messages = transcript.messages()
+        if messages[-1]["tool_calls"]:
+            text = "The messages end with a tool_use block. Add a message of the user with its tool_result."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, text, "messages")
+        return {"messages": messages, "continue_": messages[-1]["role"] == "assistant" or None}
+
+    def _response_format(self) -> object:
+        if self.output_config.format and self.output_format:
+            message = "output_format is the older place of output_config.format. Keep one."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "output_format")
+        given = self.output_config.format or self.output_format
+        return given and {"type": given.type, "json_schema": {"schema": given.definition}}
+
+
+class MessagesBody(CountTokensBody):
+    """The sampler and constraint fields of a chat completion work here too."""
+
+    max_tokens: int = Field(ge=0)
+    stop_sequences: list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]] = Field(
+        default_factory=list, max_length=MAX_STOP_STRINGS
+    )
+    stream: bool = False
+
+    def _chat_fields(self) -> dict[str, object]:
+        own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences or None, "stream": self.stream}
+        return super()._chat_fields() | own
+
+
+# MERGED anthropic_encoder: The engine's events as a message of Anthropic's API.
+
+
+class AnthropicEncoder(BlockEncoder):
+    def __init__(self, stop_sequences: Sequence[str]) -> None:
+        super().__init__()
+        self._id = f"msg_{uuid.uuid4().hex}"
+        self._stop_sequences = stop_sequences
+
+    def whole(self) -> Json:
+        content = [_content(block, block.text) for block in self.usable_blocks]
+        return self._message(content, self.finished.usage) | self._ending() | self.own_fields()
+
+    def opening_frames(self) -> list[str]:
+        return [_frame("message_start", {"message": self._message([], Usage())})]  # message_delta has the counts.
+
+    def frames(self, index: int, event: Event) -> list[str]:
+        return [_frame(kind, data) for change in self.changes for kind, data in _events(change)]
+
+    def closing_frames(self) -> list[str]:
+        ending: Json = {"delta": self._ending(), "usage": _usage(self.finished.usage)}
+        return [_frame("message_delta", ending | self.own_fields()), _frame("message_stop", {})]
+
+    def failure_frames(self, error: GramaryeError) -> list[str]:
+        return [_frame("error", in_anthropic_shape(error_body(error), error.code.status))]
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        header = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return {**header, "content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+
+    def _ending(self) -> Json:
+        if self.finished.stop_string in self._stop_sequences:  # A template can bring stop strings of its own.
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.finished.stop_string}
+        return {"stop_reason": _STOP_REASONS[self.finished.reason], "stop_sequence": None}
+
+
+def _events(change: Change) -> Iterator[tuple[str, Json]]:
+    block = change.block
+    start = "content_block_start", {"index": block.index, "content_block": _content(block, "")}
+    stop: tuple[str, Json] = "content_block_stop", {"index": block.index}
+    if block.kind != "call":
+        yield {"opened": start, "grew": _delta(block, change.text), "closed": stop}[change.step]
+    elif change.step == "closed" and block.is_whole:
+        yield from (start, _delta(block, block.text), stop)
+    else:  # A call waits for its end: clients mend partial JSON, so one that was cut short would look whole.
+        yield "ping", {}
+
+
+def _delta(block: Block, text: str) -> tuple[str, Json]:
+    deltas = {
+        "thought": {"type": "thinking_delta", "thinking": text},
+        "text": {"type": "text_delta", "text": text},
+        "call": {"type": "input_json_delta", "partial_json": text},
+    }
+    return "content_block_delta", {"index": block.index, "delta": deltas[block.kind]}
+
+
+def _content(block: Block, text: str) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text or "{}")}
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _input(arguments: str) -> object:
+    try:
+        value = json.loads(arguments)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # 1e999 parses, but cannot be sent on.
+    except ValueError as error:
+        message = f"The call holds a value that cannot be sent ({error}). Set limits in the tool's input_schema."
+        raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, message) from error
+    return value
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,  # Here the cached ones count apart.
+        "cache_read_input_tokens": usage.num_cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.num_completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.num_reasoning_tokens},
+    }
+
+
+def _frame(kind: str, data: Json) -> str:
+    return frame({"type": kind, **data}, kind)
+
+
+# MERGED anthropic: Anthropic's Messages API.
 
 
 def anthropic_routes(services: Services) -> APIRouter:

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
-from modules.access.redaction import model_name
 from modules.api.endpoints import add_post
-from modules.catalog.host import ModelHost
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Embeddings
+from modules.serving.host import ModelHost
+from modules.serving.redaction import model_name
 
 MAX_INPUTS = 2048
 

@@ -1,14 +1,24 @@
 """Errors in OpenAI's shape."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from typing import Any, NoReturn
 
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.routing import BaseRoute, Match, NoMatchFound
+from starlette.types import Message, Receive, Scope, Send
 
-from modules.access.redaction import redact
+from modules.api.access import route_path
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.operations.visits import current_visit
+from modules.serving.redaction import redact
+from modules.serving.request_context import current_request
 
 _RETRY_CAN_HELP = {
     ErrorCode.WORKER_CRASHED,
@@ -18,6 +28,24 @@ _RETRY_CAN_HELP = {
     ErrorCode.RATE_LIMITED,
 }
 _RETRY_AFTER_SECONDS = 2
+
+_ERROR_TYPES: Mapping[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
+
+# The last ones are where clients end up whose base URL lacks /v1.
+_FIRST_SEGMENTS = {
+    *("v1", "health", "metrics", "docs", "openapi.json"),
+    *("models", "completions", "chat", "embeddings", "responses", "messages"),
+}
+
+
+# MERGED errors: Errors in OpenAI's shape.
 
 
 class ErrorObject(BaseModel):
@@ -38,7 +66,7 @@ class ErrorReply(BaseModel):
 
 def error_body(error: GramaryeError) -> dict[str, object]:
     kind = "server_error" if error.code.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-    visit = current_visit()
+    visit = current_request()
     fields = {"message": redact(error.message), "type": kind, "param": error.param, "code": error.code}
     return {"error": {**fields, "request_id": visit.request_id if visit else None, **error.details}}
 
@@ -61,3 +89,73 @@ def invalid_field(location: Sequence[int | str], complaint: str) -> GramaryeErro
     place = ".".join(map(str, location)).partition(".dict[")[0]  # Less the name of a union's member.
     message = f"{place or 'The request body'}: {complaint.removeprefix('Value error, ')}."
     return GramaryeError(ErrorCode.INVALID_PARAMETER, message, str(location[0]) if location else None)
+
+
+# MERGED anthropic_errors: Errors in Anthropic's shape. They keep our code and its details.
+
+
+def in_anthropic_shape(body: Mapping[str, Any], status: int) -> dict[str, object]:
+    """`body` is an error in OpenAI's shape."""
+    error = body["error"] | {"type": _ERROR_TYPES.get(status, "invalid_request_error")}
+    return {**body, "type": "error", "error": error, "request_id": error.get("request_id")}
+
+
+class AnthropicRoute(APIRoute):
+    """Reshapes an error on its way out, whether reading the body or making the reply raised it."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await super().handle(scope, receive, reshaping_errors(send))
+
+
+def reshaping_errors(send: Send) -> Send:
+    error_start: Message | None = None
+
+    async def send_reshaped(message: Message) -> None:
+        nonlocal error_start
+        if message["type"] == "http.response.start" and message["status"] >= HTTPStatus.BAD_REQUEST:
+            error_start = message
+        elif error_start is None:
+            await send(message)
+        else:  # An error's body comes in one piece.
+            body = json.dumps(in_anthropic_shape(json.loads(message["body"]), error_start["status"])).encode()
+            MutableHeaders(scope=error_start)["content-length"] = str(len(body))
+            await send(error_start)
+            await send({**message, "body": body})
+
+    return send_reshaped
+
+
+# MERGED unknown: Answers what no route takes, which the page or the framework would answer in a shape of their own.
+
+
+class UnknownApiRoute(BaseRoute):
+    """Takes every method and every character, which a route's pattern does not."""
+
+    def __init__(self, methods_by_path: Mapping[str, str]) -> None:
+        self._methods_by_path = methods_by_path
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        is_ours = scope["type"] == "http" and route_path(scope).lstrip("/").partition("/")[0] in _FIRST_SEGMENTS
+        return Match.FULL if is_ours else Match.NONE, {}
+
+    def url_path_for(self, name: str, /, **path_params: Any) -> NoReturn:
+        raise NoMatchFound(name, path_params)
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise no_such_route(scope, self._methods_by_path.get(route_path(scope)))
+
+
+async def raise_with_a_code(request: Request, error: Exception) -> NoReturn:
+    """The handler for the framework's own refusals."""
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        raise invalid_field(first["loc"][1:], first["msg"]) from error
+    if isinstance(error, HTTPException) and error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+        raise no_such_route(request.scope, None) from error
+    raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"The request cannot be read ({error}). See /docs.") from error
+
+
+def no_such_route(scope: Scope, right_method: str | None) -> GramaryeError:
+    known = "GET /v1/models, POST /v1/completions, POST /v1/chat/completions or POST /v1/embeddings"
+    advice = f"Use {right_method}." if right_method else f"Try {known}; /docs lists every route."
+    return GramaryeError(ErrorCode.NOT_FOUND, f"There is no {scope['method']} {scope['path'][:200]}. {advice}")

@@ -9,20 +9,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Match, NoMatchFound, compile_path
 from starlette.types import Message, Receive, Scope, Send
 
-from modules.access.policy import identity_of
-from modules.access.route_permissions import RoutePermissions
-from modules.api.reading import read_bytes
-from modules.api.subpath import route_path
+from modules.api.access import RoutePermissions, identity_of, route_path
+from modules.api.endpoints import read_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extensions import Route
-from modules.plugins.calling import failure_text, run_hook
 from modules.plugins.extension import Extension
-from modules.plugins.roster import Extensions
+from modules.plugins.hooks import failure_text, run_hook
+from modules.plugins.manager import ExtensionManager
 
 PREFIX = "/extensions/"
 
 
-def keep_declared(extensions: Extensions, permissions: RoutePermissions) -> None:
+def keep_declared(extensions: ExtensionManager, permissions: RoutePermissions) -> None:
     """A path has the strictest permission of the routes that fit it."""
 
     def declare() -> None:
@@ -35,7 +33,7 @@ def keep_declared(extensions: Extensions, permissions: RoutePermissions) -> None
 
 
 class ExtensionRoutes(BaseRoute):
-    def __init__(self, extensions: Extensions) -> None:
+    def __init__(self, extensions: ExtensionManager) -> None:
         self._extensions = extensions
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
@@ -59,7 +57,7 @@ class ExtensionRoutes(BaseRoute):
         raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no {scope['method']} {scope['path'][:200]}. {advice}")
 
 
-def _all_routes(extensions: Extensions) -> Iterator[tuple[Extension, str, Route]]:
+def _all_routes(extensions: ExtensionManager) -> Iterator[tuple[Extension, str, Route]]:
     for extension in extensions.running:
         yield from ((extension, f"{PREFIX}{extension.name}{route.path}", route) for route in extension.offers.routes)
 

@@ -4,13 +4,13 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from modules.access.policy import identity_of
-from modules.api.constraint_fields import ConstraintFields
+from modules.api.access import identity_of
 from modules.api.endpoints import add_post
-from modules.api.services import Services
+from modules.api.fields import ConstraintFields
 from modules.contracts.constraints import Constraint, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.service import CheckReport
+from modules.serving.services import Services
 
 MAX_TEXTS = 10_000
 

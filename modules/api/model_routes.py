@@ -10,16 +10,16 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response
 
-from modules.access.policy import IDENTITY_KEY
-from modules.access.redaction import model_name, redact
+from modules.api.access import IDENTITY_KEY
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body
-from modules.api.services import Services
-from modules.catalog.hosted import LoadRequest, ModelStatus
-from modules.catalog.locate import list_models
-from modules.catalog.model_settings import checked
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.prompt_files import read_instruction_template
+from modules.models.locate import list_models
+from modules.models.settings import checked
+from modules.serving.hosted_model import LoadRequest, ModelStatus
+from modules.serving.redaction import model_name, redact
+from modules.serving.services import Services
+from modules.store.prompts import read_instruction_template
 
 
 class LoadBody(BaseModel):

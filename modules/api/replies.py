@@ -1,162 +1,204 @@
-"""The engine's events as OpenAI's completions and chat completions."""
+"""Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves."""
 
-import time
-import uuid
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import ClassVar
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 
-from modules.api import logprobs
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
 from modules.api.bodies import GenerationBody
-from modules.api.choices import Call, Choice
-from modules.api.delivery import Encoder, Json, frame
-from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished, ReasoningDelta, TextDelta
+from modules.api.endpoints import wait_for_disconnect
+from modules.api.errors import error_body, error_response
+from modules.contracts.errors import GramaryeError, as_coded
+from modules.contracts.generation import (
+    ArgumentsDelta,
+    CallBegan,
+    Engine,
+    Event,
+    EventStream,
+    Finished,
+    ReasoningDelta,
+    ReplySettings,
+    TextDelta,
+    Usage,
+)
+from modules.isolation.child import cancel_all, first_of
+from modules.serving.redaction import model_name, redacted
+from modules.serving.services import Services
+
+Json = dict[str, object]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
-class _OpenAIEncoder(Encoder):
-    id_prefix: ClassVar[str]
-    whole_type: ClassVar[str]
-    chunk_type: ClassVar[str]
-
-    def __init__(self, body: GenerationBody) -> None:
-        super().__init__()
-        self._body = body
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._scores: dict[int, logprobs.PendingScores] = defaultdict(logprobs.PendingScores)
-
-    def take(self, index: int, event: Event) -> None:
-        super().take(index, event)
-        self._scores[index].take(event)
-
-    def whole(self) -> Json:
-        choices = [self._choice(i, self._whole_content(i, c), c.finished) for i, c in enumerate(self.choices)]
-        return self._object(self.whole_type, choices, [c.finished for c in self.choices]) | {"usage": self._usage()}
-
-    def frames(self, index: int, event: Event) -> list[str]:
-        if (content := self._chunk_content(index, event)) is None:
-            return []
-        finished = event if isinstance(event, Finished) else None
-        choice = self._choice(index, content, finished)
-        return [frame(self._object(self.chunk_type, [choice], [finished] if finished else []))]
-
-    def closing_frames(self) -> list[str]:
-        usage = frame(self._object(self.chunk_type, []) | {"usage": self._usage()})
-        return [usage] * bool(self._body.stream_options.include_usage) + ["data: [DONE]\n\n"]
-
-    def _whole_content(self, index: int, choice: Choice) -> Json:
-        raise NotImplementedError
-
-    def _chunk_content(self, index: int, event: Event) -> Json | None:
-        raise NotImplementedError
-
-    def _logprobs(self, index: int) -> Json:
-        raise NotImplementedError
-
-    def _choice(self, index: int, content: Json, finished: Finished | None) -> Json:
-        scores = self._logprobs(index) if self._body.scoring() else None
-        choice = {"index": index, **content, "logprobs": scores, "finish_reason": finished and finished.reason}
-        return choice | (constraint_field(finished) if finished else {})
-
-    def _object(self, object_type: str, choices: list[Json], endings: Sequence[Finished] = ()) -> Json:
-        return {
-            **self._header,
-            "model": self.model,
-            "object": object_type,
-            "choices": choices,
-            **warnings_field(endings),
-        }
-
-    def _usage(self) -> Json:
-        usages = [choice.finished.usage for choice in self.choices]
-        # A prompt counts once, however many choices it has: for the one that read it, and that the others copied.
-        groups = (usages[start : start + self._body.n] for start in range(0, len(usages), self._body.n))
-        prompts = [min(group, key=lambda usage: usage.num_cached_tokens) for group in groups]
-        num_read, num_written = sum(u.num_prompt_tokens for u in prompts), sum(u.num_completion_tokens for u in usages)
-        return {
-            "prompt_tokens": num_read,
-            "completion_tokens": num_written,
-            "total_tokens": num_read + num_written,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.num_cached_tokens for usage in prompts)},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(usage.num_reasoning_tokens for usage in usages),
-                "forced_tokens": sum(usage.num_forced_tokens for usage in usages),
-                "accepted_prediction_tokens": sum(usage.num_accepted_draft_tokens for usage in usages),
-                "rejected_prediction_tokens": sum(usage.num_rejected_draft_tokens for usage in usages),
-                "repaired_logits": sum(usage.num_repaired_logits for usage in usages),
-            },
-        }
+# MERGED choices: One reply, gathered from its events.
 
 
-class CompletionEncoder(_OpenAIEncoder):
-    id_prefix = "cmpl"
-    whole_type = chunk_type = "text_completion"
-
-    def __init__(self, body: GenerationBody, echoes: Sequence[str] = ()) -> None:
-        """`echoes` has a text for each prompt, or none."""
-        super().__init__(body)
-        self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
-        self._scores.update({index: logprobs.PendingScores(text) for index, text in self._echoes.items()})
-
-    def _whole_content(self, index: int, choice: Choice) -> Json:
-        return {"text": self._echoes.get(index, "") + choice.text, **_reasoning(choice.reasoning)}
-
-    def _chunk_content(self, index: int, event: Event) -> Json | None:
-        if not isinstance(event, TextDelta | ReasoningDelta | Finished):
-            return None
-        text = self._echoes.pop(index, "") + (event.text if isinstance(event, TextDelta) else "")
-        return {"text": text, **_reasoning(event.text if isinstance(event, ReasoningDelta) else "")}
-
-    def _logprobs(self, index: int) -> Json:
-        return logprobs.for_completion(self._scores[index])
+@dataclass
+class ChoiceCall:
+    call_id: str
+    name: str
+    arguments: str = ""
+    is_whole: bool = False
 
 
-class ChatEncoder(_OpenAIEncoder):
-    id_prefix = "chatcmpl"
-    whole_type = "chat.completion"
-    chunk_type = "chat.completion.chunk"
+@dataclass
+class CompletionChoice:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ChoiceCall] = field(default_factory=list)
+    finished: Finished = field(default_factory=lambda: Finished("length", None, Usage()))  # Until the real one comes.
 
-    def opening_frames(self) -> list[str]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [frame(self._object(self.chunk_type, [{"index": i, **opening}])) for i in range(len(self.choices))]
+    @property
+    def whole_calls(self) -> list[ChoiceCall]:
+        """Without one that max_tokens cut short, whose arguments would not parse."""
+        return [call for call in self.calls if call.is_whole]
 
-    def _whole_content(self, index: int, choice: Choice) -> Json:
-        message: Json = {"role": "assistant", "content": choice.text, "refusal": None, **_reasoning(choice.reasoning)}
-        if calls := choice.whole_calls:
-            message |= {"content": choice.text if choice.text.strip() else None, "tool_calls": list(map(_call, calls))}
-        return {"message": message}
-
-    def _chunk_content(self, index: int, event: Event) -> Json | None:
-        position = {"index": len(self.choices[index].calls) - 1}
+    def take(self, event: Event) -> None:
         match event:
             case TextDelta(text):
-                return {"delta": {"content": text}}
+                self.text += text
             case ReasoningDelta(text):
-                return {"delta": _reasoning(text)}
+                self.reasoning += text
             case CallBegan(call_id, name):
-                return {"delta": {"tool_calls": [position | _call(Call(call_id, name))]}}
-            case ArgumentsDelta(text):
-                return {"delta": {"tool_calls": [position | {"function": {"arguments": text}}]}}
-        return {"delta": {}} if isinstance(event, Finished) else None
-
-    def _logprobs(self, index: int) -> Json:
-        return logprobs.for_chat(self._scores[index])
-
-
-def constraint_field(finished: Finished) -> Json:
-    steered = {"steered": True} if finished.was_steered else {}
-    return {"constraint": {"status": finished.constraint_status, **steered}} if finished.constraint_status else {}
+                self.calls.append(ChoiceCall(call_id, name))
+            case ArgumentsDelta(text, is_last):
+                self.calls[-1].arguments += text
+                self.calls[-1].is_whole = is_last
+            case Finished():
+                self.finished = event
 
 
-def warnings_field(endings: Sequence[Finished]) -> Json:
-    warnings = [warning for finished in endings for warning in finished.warnings]
-    if num_dropped := max((finished.num_dropped_messages for finished in endings), default=0):
-        warnings.append(f"The {num_dropped} oldest messages were left out to fit truncation_length.")
-    return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
+# MERGED delivery: Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves.
 
 
-def _call(call: Call) -> Json:
-    return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def frame(data: object, event: str | None = None) -> str:
+    return (f"event: {event}\n" if event else "") + f"data: {json.dumps(data, allow_nan=False)}\n\n"
 
 
-def _reasoning(text: str) -> Json:
-    return {"reasoning_content": text} if text else {}
+class Encoder:
+    """One wire format. Frames are made only when streaming."""
+
+    def __init__(self) -> None:
+        self.model = ""  # Known once the request has found its engine.
+        self.choices: list[CompletionChoice] = []
+
+    def take(self, index: int, event: Event) -> None:
+        self.choices[index].take(event)
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def opening_frames(self) -> list[str]:
+        """Sent just before the first other frame."""
+        return []
+
+    def frames(self, index: int, event: Event) -> list[str]:
+        """Called after `take`."""
+        raise NotImplementedError
+
+    def closing_frames(self) -> list[str]:
+        return []
+
+    def failure_frames(self, error: GramaryeError) -> list[str]:
+        return [frame(error_body(error))]
+
+
+class Delivery(Response):
+    """Holds its headers back until there is something to say, so that an early error gets its true status."""
+
+    def __init__(self, streams: Sequence[EventStream], encoder: Encoder, should_stream: bool) -> None:
+        super().__init__()
+        encoder.choices = [CompletionChoice() for _ in streams]
+        self._streams = streams
+        self._encoder = encoder
+        self._should_stream = should_stream
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await first_of(self._deliver(scope, receive, send), wait_for_disconnect(receive))
+
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        encoder = self._encoder
+        try:
+            async with aclosing(_merged(self._streams)) as events:
+                async for index, event in events:
+                    encoder.take(index, event)
+                    if self._should_stream:
+                        await self._send_frames(send, encoder.frames(index, event))
+            if self._should_stream:
+                await self._send_frames(send, encoder.closing_frames())
+            else:
+                await JSONResponse(encoder.whole())(scope, receive, send)
+        except Exception as error:
+            if self._is_streaming:
+                await self._send_frames(send, encoder.failure_frames(redacted(as_coded(error))))
+            else:
+                await error_response(as_coded(error))(scope, receive, send)
+        if self._is_streaming:
+            await send({"type": "http.response.body"})
+
+    async def _send_frames(self, send: Send, frames: list[str]) -> None:
+        if frames and not self._is_streaming:
+            frames = self._encoder.opening_frames() + frames
+            self._is_streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if frames:
+            await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": True})
+
+
+async def _merged(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[int, Event], None]:
+    """The first failure ends them all."""
+    arrivals: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue()
+
+    async def relay(index: int, stream: EventStream) -> None:
+        try:
+            async with aclosing(stream):
+                async for event in stream:
+                    arrivals.put_nowait((index, event))
+            arrivals.put_nowait(None)
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    tasks = [asyncio.create_task(relay(index, stream)) for index, stream in enumerate(streams)]
+    try:
+        for _ in tasks:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        await cancel_all(tasks)
+
+
+# MERGED generation: Starts the replies that a body asks for. Every wire format comes through here.
+
+
+def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Response:
+    async def get_engine() -> Engine:
+        name, engine = await services.host.find(body.model)
+        encoder.model = model_name(name)
+        return engine
+
+    settings, constraint = body.settings(services.callers_data()), body.constraint()
+    streams = [
+        services.responder.respond(get_engine, prompt, _for_choice(settings, index), constraint)
+        for prompt in body.prompts(services.callers_data())
+        for index in range(body.n)
+    ]
+    return Delivery(streams, encoder, body.stream)
+
+
+def _for_choice(settings: ReplySettings, index: int) -> ReplySettings:
+    """With one seed, the choices would all be the same."""
+    seed = settings.sampling.seed
+    if seed is None or seed == -1 or not index:
+        return settings
+    return replace(settings, sampling=settings.sampling.model_copy(update={"seed": (seed + index) % 2**64}))

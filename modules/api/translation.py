@@ -1,22 +1,30 @@
 """From a Responses or an Anthropic request to the body of a chat completion."""
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from modules.api.chat_body import ChatBody
-from modules.api.constraint_fields import without_nulls
+from modules.api.bodies import ChatBody
 from modules.api.errors import invalid_body
-from modules.api.unsupported import unsupported
+from modules.api.fields import unsupported, without_nulls
+from modules.api.openai import constraint_field, warnings_field
+from modules.api.replies import Encoder, Json
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished, ReasoningDelta, TextDelta
 
 MAX_PARTS = 10_000  # Of one message.
 MAX_NAME_CHARACTERS = 256
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 Target = TypeVar("Target", bound=ChatBody)
+
+BlockKind = Literal["thought", "text", "call"]
+
+
+# MERGED translation: From a Responses or an Anthropic request to the body of a chat completion.
 
 
 class WireModel(BaseModel):
@@ -79,7 +87,7 @@ def function_tool(name: str, description: str | None = None, parameters: object 
 
 
 @dataclass
-class _Turn:
+class _RoleRun:
     role: str
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
@@ -91,7 +99,7 @@ class Transcript:
     """Joins what one role says in a row into one message, since many templates insist that roles alternate."""
 
     def __init__(self) -> None:
-        self._turns: list[_Turn] = []
+        self._turns: list[_RoleRun] = []
 
     def say(self, role: str, text: str) -> None:
         self._turn_of(role).texts.append(text)
@@ -103,7 +111,7 @@ class Transcript:
         self._turn_of("assistant").calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
     def report(self, call_id: str | None, result: str) -> None:
-        self._turns.append(_Turn("tool", [result], call_id=call_id))
+        self._turns.append(_RoleRun("tool", [result], call_id=call_id))
 
     def messages(self) -> list[dict[str, object]]:
         return [
@@ -117,11 +125,97 @@ class Transcript:
             for turn in self._turns
         ]
 
-    def _turn_of(self, role: str) -> _Turn:
+    def _turn_of(self, role: str) -> _RoleRun:
         if not self._turns or self._turns[-1].role != role:
-            self._turns.append(_Turn(role))
+            self._turns.append(_RoleRun(role))
         return self._turns[-1]
 
 
 def paragraphs(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+# MERGED blocks: One reply as a row of blocks, which is how both the Responses API and Anthropic's show it.
+
+
+@dataclass
+class Block:
+    kind: BlockKind
+    index: int
+    call_id: str = ""
+    name: str = ""
+    text: str = ""  # For a call, its arguments.
+    is_whole: bool = False
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class Change(NamedTuple):
+    step: Literal["opened", "grew", "closed"]
+    block: Block
+    text: str = ""
+
+
+class BlockEncoder(Encoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.changes: list[Change] = []  # What the latest event did.
+        self._blocks: list[Block] = []
+        self._open: Block | None = None
+        self._held_blank = ""  # White space that only leads up to a call is no block of text.
+
+    @property
+    def finished(self) -> Finished:
+        return self.choices[0].finished
+
+    @property
+    def usable_blocks(self) -> list[Block]:
+        """Without a call that was cut short."""
+        return [block for block in self._blocks if block.is_whole or block.kind != "call"]
+
+    def own_fields(self) -> Json:
+        """What Gramarye adds to a finished reply."""
+        return constraint_field(self.finished) | warnings_field([self.finished])
+
+    def take(self, index: int, event: Event) -> None:
+        super().take(index, event)
+        self.changes = []
+        match event:
+            case ReasoningDelta(text):
+                self._write("thought", text)
+            case TextDelta(text):
+                self._held_blank += text
+                if text.strip() or (self._open and self._open.kind == "text"):
+                    self._write_held()
+            case CallBegan(call_id, name):
+                self._held_blank = ""
+                self._begin("call", call_id, name)
+            case ArgumentsDelta(text, is_last):
+                self._write("call", text)
+                if is_last:
+                    self._close(is_whole=True)
+            case Finished(reason):
+                self._write_held()
+                self._close(is_whole=reason == "stop")
+
+    def _write_held(self) -> None:
+        if self._held_blank:
+            self._write("text", self._held_blank)
+            self._held_blank = ""
+
+    def _write(self, kind: BlockKind, text: str) -> None:
+        block = self._open if self._open and self._open.kind == kind else self._begin(kind)
+        block.text += text
+        self.changes.append(Change("grew", block, text))
+
+    def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
+        self._close(is_whole=True)
+        self._open = block = Block(kind, len(self._blocks), call_id, name)
+        self._blocks.append(block)
+        self.changes.append(Change("opened", block))
+        return block
+
+    def _close(self, is_whole: bool) -> None:
+        if self._open:
+            self._open.is_whole = is_whole
+            self.changes.append(Change("closed", self._open))
+            self._open = None

@@ -12,23 +12,42 @@ from typing import Any
 from fastapi import FastAPI
 
 from loaders.registry import Registry
-from modules.access.policy import AccessPolicy
-from modules.api.routes import create_api
-from modules.api.services import Services
-from modules.catalog.hosted import LoadRequest
-from modules.catalog.inventory import Inventory
-from modules.catalog.jobs import Jobs
-from modules.cli.access_setup import access_policy
-from modules.cli.extension_setup import start_extensions
-from modules.cli.hosting import open_host
-from modules.cli.model_flags import own_values
+from modules.api.access import AccessPolicy
+from modules.api.app import create_api
+from modules.api.extension_routes import keep_declared
+from modules.cli.credentials import access_policy
+from modules.cli.hosting import open_host, own_values
+from modules.compat import facade
+from modules.compat.facade_backend import ServerBackend
 from modules.grammar.service import GrammarService
-from modules.operations.monitor import Monitor
-from modules.operations.observed_responder import ObservedResponder
-from modules.plugins.roster import Extensions
-from modules.store.extension_choices import ExtensionChoices
-from modules.store.last_model import remember_models
+from modules.models.inventory import Inventory
+from modules.models.jobs import ModelJobs
+from modules.plugins.manager import ExtensionManager
+from modules.serving.hosted_model import LoadRequest
+from modules.serving.metrics import Monitor
+from modules.serving.observed_responder import ObservedResponder
+from modules.serving.services import Services
 from modules.store.paths import UserData
+from modules.store.settings_files import ExtensionChoices, remember_models
+
+_SECRET_FLAGS = ("api_key", "admin_key", "gradio_auth")
+
+
+# MERGED extension_setup: Starts the extensions, and connects them to what they register with.
+
+
+async def start_extensions(services: Services, flags: Namespace, registry: Registry, policy: AccessPolicy) -> None:
+    extensions = services.extensions
+    shown = {name: value for name, value in vars(flags).items() if name not in _SECRET_FLAGS}
+    facade.connect(ServerBackend(services.responder, services.host), shown)
+    keep_declared(extensions, policy.routes)
+    extensions.watchers.append(
+        lambda: registry.set_extension_specs([spec for each in extensions.running for spec in each.offers.loaders])
+    )
+    await extensions.start(flags.extensions)
+
+
+# MERGED application: Builds the services, the API and the page from the flags.
 
 
 @dataclass(frozen=True)
@@ -65,10 +84,10 @@ async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Reg
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)
     grammars = await stack.enter_async_context(aclosing(GrammarService()))
-    extensions = Extensions(data.extensions, data.root, ExtensionChoices(data.extension_choices), host, owner)
+    extensions = ExtensionManager(data.extensions, data.root, ExtensionChoices(data.extension_choices), host, owner)
     stack.push_async_callback(extensions.aclose)
     responder = await stack.enter_async_context(aclosing(ObservedResponder(grammars, monitor, extensions)))
-    jobs = await stack.enter_async_context(aclosing(Jobs(planner)))
+    jobs = await stack.enter_async_context(aclosing(ModelJobs(planner)))
     inventory = await stack.enter_async_context(aclosing(Inventory(planner)))
     return Services(host, responder, grammars, data, monitor, jobs, inventory, extensions)
 

@@ -5,11 +5,11 @@ from contextlib import closing
 from functools import partial
 
 from loaders.registry import Registry
-from modules.catalog.conversion.by_name import convert_named
-from modules.catalog.conversion.converter import Conversion
 from modules.cli.download import download_with_bar
 from modules.cli.flags import models_dir
 from modules.cli.progress_bar import ProgressBar
+from modules.models.conversion.convert import convert_named
+from modules.models.conversion.converter import Conversion
 
 
 def run(flags: Namespace, registry: Registry) -> int:

@@ -9,29 +9,26 @@ from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import fields
 
 from loaders.registry import Registry
-from modules.catalog.hosted import LoadRequest
-from modules.cli.hosting import open_host
-from modules.cli.model_flags import own_values, planner_for
+from modules.cli.hosting import open_host, own_values, planner_for
 from modules.cli.progress_bar import ProgressBar, row_bar
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
-from modules.conversation.responder import Responder
 from modules.extraction.export import check_output
-from modules.extraction.job import Job, Tally
-from modules.extraction.job_file import CannotResumeError
-from modules.extraction.journal import Journal
-from modules.extraction.prompt_template import named_columns
-from modules.extraction.recipe import Recipe
+from modules.extraction.job import ExtractionJob, JobProgress
+from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import ReadOptions
 from modules.grammar.service import GrammarService
+from modules.serving.hosted_model import LoadRequest
+from modules.serving.responder import Responder
 from modules.store.grammar_files import read_constraint
-from modules.store.last_model import recall_model
 from modules.store.paths import UserData
 from modules.store.presets import PresetLibrary
-from modules.tables.reading import open_table
-from modules.tables.table import ReadOptions
+from modules.store.settings_files import recall_model
 
 _DOWNLOAD_POLL_SECONDS = 0.5
 
@@ -43,7 +40,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     table = open_table(flags.input, named_columns(flags.prompt), options)
     _tell("Note", table.notes)
     try:
-        job = Job(table, options, recipe, journal, is_afresh=flags.restart)
+        job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
         job.survey()
         check_output(flags.out, job.tally.num_rows)
         _work(job, recipe, journal, flags, registry)
@@ -53,7 +50,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     return int(job.tally.num_failed == job.tally.num_done or job.tally.num_to_retry > 0)
 
 
-def _work(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+def _work(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
     try:
         with journal.locked():
@@ -100,7 +97,7 @@ def _loading(model: str, flags: Namespace, registry: Registry) -> LoadSettings |
         return None  # The load will say so. A job that is done can write its table without the model.
 
 
-async def _extract(job: Job, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
     async with AsyncExitStack() as stack:
         grammars = await stack.enter_async_context(aclosing(GrammarService()))
         await grammars.compile(recipe.constraint, flags.finish_in_budget)
@@ -135,7 +132,7 @@ def _tell(kind: str, messages: Iterable[str]) -> None:
         print(f"{kind}: {message}", file=sys.stderr)
 
 
-def _report(tally: Tally, flags: Namespace) -> None:
+def _report(tally: JobProgress, flags: Namespace) -> None:
     _tell("Failed", (f"{error['place']}: {error['message']}" for error in tally.first_errors))
     if tally.num_to_retry:
         advice = f"{_same_command(flags)} asks them again."

@@ -1,21 +1,146 @@
 """The command line. It imports nothing heavy, so that --help is instant."""
 
 import argparse
-from collections.abc import Sequence
+from argparse import SUPPRESS
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from loaders.registry import Registry
 from loaders.specs import TRUST_REMOTE_CODE
-from modules.catalog.model_settings import COMMON_OPTIONS, declared_options
-from modules.cli.access_flags import add_access_flags
-from modules.cli.cluster_flags import add_cluster_flags
-from modules.cli.extract_flags import add_extract_flags
-from modules.cli.flag_types import path, within
+from modules.compat.flags import translate
 from modules.contracts.constraints import ConstraintKind
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoaderOption
-from modules.migration.flags import translate
+from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES
+from modules.models.settings import COMMON_OPTIONS, declared_options
+from modules.serving.cluster.settings import LOCAL, MAX_REPLICAS, ClusterSettings, host_and_port
 from modules.store.paths import UserData, default_user_data_dir
+
+_FIELDS = {
+    "ray_address": "address",
+    "replicas": "num_replicas",
+    "gpus_per_replica": "num_gpus",
+    "cpus_per_replica": "num_cpus",
+    "ray_timeout": "timeout_seconds",
+}
+
+
+# MERGED flag_types: Readers of flags' values.
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def within(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}")
+        return kind(text)
+
+    return number
+
+
+# MERGED access_flags: The flags that say who may reach the server.
+
+
+def add_access_flags(group: Any) -> None:
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    group.add_argument("--share", action="store_true", help="Open a public link to the page and the API.")
+    group.add_argument("--public-api", dest="share", action="store_true", help="The same as --share.")
+    group.add_argument("--gradio-auth", metavar="NAME:PASSWORD", nargs="+", help="Accounts. The first is the owner.")
+    group.add_argument("--gradio-auth-path", metavar="FILE", type=Path, help="Accounts, one on each line.")
+    group.add_argument(
+        "--api-key", metavar="KEY", action="append", default=[], help="A key for the API; may be given several times."
+    )
+    group.add_argument("--admin-key", metavar="KEY", help="The owner's key. Without it, the first --api-key is that.")
+    group.add_argument(
+        "--guest-quota",
+        metavar="MIB",
+        type=within(1, 10**9),
+        default=256,
+        help="What each account but the owner's may store (default 256).",
+    )
+    group.add_argument("--no-auth", action="store_true", help="No login, though other machines can reach the server.")
+    group.add_argument("--multi-user", action="store_true", help=SUPPRESS)  # Accounts are always kept apart.
+    group.add_argument(
+        "--allowed-hosts", metavar="HOST", help="Names of your own tunnel or proxy; * matches.", **several
+    )
+    group.add_argument("--allowed-origins", metavar="ORIGIN", help="Web pages that may call the API.", **several)
+    group.add_argument("--ssl-certfile", metavar="FILE", type=Path, help="Serve HTTPS with this certificate.")
+    group.add_argument("--ssl-keyfile", metavar="FILE", type=Path, help="Its key, if that is in a file of its own.")
+    group.add_argument("--subpath", default="", help="The path under which a proxy serves it, such as /llm.")
+
+
+# MERGED cluster_flags: The flags that run models on Ray Serve.
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    """With no defaults of their own, so that they work before and after a subcommand."""
+    group = parser.add_argument_group("Ray Serve")
+
+    def add(name: str, metavar: str, kind: Any, meaning: str) -> None:
+        group.add_argument(name, metavar=metavar, type=kind, default=argparse.SUPPRESS, help=meaning)
+
+    add("--ray-address", "ADDRESS", _address, f"A Ray cluster's HOST:PORT, or {LOCAL} to start one for this run.")
+    add("--replicas", "N", within(1, MAX_REPLICAS), f"Copies of each model (default 1). Alone, it means {LOCAL}.")
+    add("--gpus-per-replica", "N", _gpus, "A whole number, or a share such as 0.5 (default 0).")
+    add("--cpus-per-replica", "N", within(1, 1024), "Cores to reserve and, without --threads, to use.")
+    add("--ray-timeout", "SECONDS", within(1, 86400), "How long to wait for resources or a replica (default 60).")
+
+
+def cluster_settings(flags: argparse.Namespace) -> ClusterSettings | None:
+    """None where the models run without Ray."""
+    given = [name for name in _FIELDS if name in flags]
+    if given and not {"ray_address", "replicas"} & set(given):
+        message = f"--{given[0].replace('_', '-')} is for Ray Serve. Add --replicas N or --ray-address ADDRESS."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    return ClusterSettings(**{_FIELDS[name]: getattr(flags, name) for name in given}) if given else None
+
+
+def _address(text: str) -> str:
+    if text != LOCAL and not host_and_port(text):
+        raise argparse.ArgumentTypeError(f"must be {LOCAL}, or the head node's HOST:PORT, such as 10.0.0.5:6379")
+    return text
+
+
+def _gpus(text: str) -> float:
+    if (number := within(0, 64, float)(text)) > 1 and not number.is_integer():
+        raise argparse.ArgumentTypeError("must be a whole number, or a share below 1")
+    return number
+
+
+# MERGED extract_flags: The flags of the extract subcommand.
+
+
+def add_extract_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", type=path, help="A CSV, TSV, XLSX, XLS, ODS, JSON or JSON Lines file, or a folder of text files.")
+    add("--model", default=argparse.SUPPRESS, help="As for the server; by default, the one that it loaded last.")
+    add("--prompt", required=True, help='With columns in braces: "Sum up: {text}". A folder has {file} and {text}.')
+    add("--system", default="", help="A system message for every row.")
+    constraint = parser.add_mutually_exclusive_group(required=True)
+    constraint.add_argument("--schema", metavar="FILE", type=path, help="A JSON Schema for each record.")
+    constraint.add_argument("--grammar", metavar="FILE", type=path, help="GBNF, Lark, a regex or a list of choices.")
+    add("--format", choices=[kind.value for kind in ConstraintKind], help="Of --grammar; by default it is detected.")
+    add("--out", metavar="FILE", type=path, required=True, help="A .jsonl, .csv, .tsv or .xlsx file.")
+    add("--limit", metavar="N", type=within(1, 10**12), help="Stop after the first N rows; a later run goes on.")
+    add("--restart", action="store_true", help="Replace what is in --out, instead of going on from it.")
+    add("--preset", default="Greedy", help="The samplers (default Greedy).")
+    add("--max-tokens", metavar="N", type=within(1, 2**24), default=1024, help="For each row (default 1024).")
+    add("--finish-in-budget", action="store_true", help="Close a record early rather than fail at --max-tokens.")
+    reading = parser.add_argument_group("reading the input (by default each is found out)")
+    reading.add_argument("--encoding", help="Such as utf-8, cp1252 or shift_jis.")
+    reading.add_argument("--delimiter", help="One character, or tab.")
+    reading.add_argument("--quotes", choices=QUOTES, help="How a CSV file writes quotation marks.")
+    reading.add_argument("--sheet", help="The name of a workbook's sheet.")
+    reading.add_argument("--header-row", metavar="N", type=within(1, 10**6), help="Where the columns' names are.")
+    reading.add_argument("--header-rows", metavar="N", type=within(1, MAX_HEADER_ROWS), help="How many rows they take.")
+    reading.add_argument("--no-header", action="store_true", help="The columns are {column 1}, {column 2} and so on.")
+
+
+# MERGED flags: The command line. It imports nothing heavy, so that --help is instant.
 
 
 def parse_arguments(arguments: Sequence[str], registry: Registry) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from loaders.registry import Registry
 from modules.cli.terminal import printable
 from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
-from modules.grammar.findings import Continuations
+from modules.grammar.diagnostics import Continuations
 from modules.grammar.service import GrammarService
 from modules.store.grammar_files import read_constraint
 

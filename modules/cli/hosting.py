@@ -6,12 +6,45 @@ from dataclasses import replace
 from functools import partial
 
 from loaders.registry import Registry
-from modules.catalog.host import HostSettings, ModelHost, OnSwitched
-from modules.cli.cluster_flags import cluster_settings
-from modules.cli.model_flags import aliases, planner_for
-from modules.cluster.deployment import Deployment
-from modules.cluster.link import ClusterLink
+from modules.cli.flags import cluster_settings, models_dir
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.engine.supervisor import Supervision
+from modules.models.planner import Planner
+from modules.models.settings import Values, checked, declared_options
+from modules.serving.cluster.deployment import ClusterLink, Deployment
+from modules.serving.host import HostSettings, ModelHost, OnSwitched
+from modules.store.paths import UserData
+from modules.store.prompts import read_template_file
+from modules.store.settings_files import ModelSettingsFile
+
+# MERGED model_flags: What the parsed flags say about models.
+
+
+def planner_for(flags: Namespace, registry: Registry) -> Planner:
+    data = UserData(flags.user_data_dir)
+    given = {name: value for name, value in vars(flags).items() if name in declared_options(registry)}
+    saved = ModelSettingsFile(data.model_settings)
+    return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, checked(given, registry))
+
+
+def own_values(flags: Namespace, registry: Registry) -> Values:
+    """The flags that count for --model alone."""
+    template = read_template_file(flags.chat_template_file) if "chat_template_file" in flags else None
+    given = {"loader": flags.loader, "lora": getattr(flags, "lora", None), "chat_template": template}
+    return checked({name: value for name, value in given.items() if value is not None}, registry)
+
+
+def aliases(flags: Namespace) -> dict[str, str | None]:
+    found = {}
+    for written in flags.alias:
+        alias, _, target = written.partition("=")
+        found[alias] = target or None
+        if not alias:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--alias {written} has no name. Write NAME=MODEL.")
+    return found
+
+
+# MERGED hosting: Builds the holder of the models from the flags, for the server and for commands that run a model.
 
 
 async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from loaders.registry import Registry
 from modules.cli.flags import flag_names, models_dir
 from modules.cli.terminal import printable
-from modules.migration.installation import Destination, import_installation
-from modules.migration.job import Entry
+from modules.compat.importer.installation import Destination, import_installation
+from modules.compat.importer.job import ReportEntry
 from modules.store.paths import UserData, default_user_data_dir
 
 _MAX_NAMES_SHOWN = 12
@@ -36,7 +36,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     return int(not any(entry.status in ("brought", "present") for entry in report.entries) and not report.flags)
 
 
-def _account(entries: Sequence[Entry], flags: Namespace) -> Iterator[str]:
+def _account(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
     """Many files are skipped for one reason, so each reason is given once."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for status, subject, text in entries:

@@ -7,13 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from loaders.registry import Registry
-from modules.catalog.downloads.names import without_secrets
-from modules.catalog.inspection.inspector import inspect_model
-from modules.catalog.inspection.report import ModelReport
-from modules.catalog.inspection.wording import report_rows
-from modules.cli.model_flags import own_values, planner_for
+from modules.cli.hosting import own_values, planner_for
 from modules.cli.terminal import printable
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.models.downloads.names import without_secrets
+from modules.models.inspection.inspector import inspect_model
+from modules.models.inspection.report import ModelReport, report_rows
 
 
 def run(flags: Namespace, registry: Registry) -> int:

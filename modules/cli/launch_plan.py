@@ -6,17 +6,16 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from loaders.registry import Registry
-from modules.catalog.downloads.names import parse_hub_name
-from modules.catalog.inspection.inspector import inspect_model
-from modules.catalog.locate import find_on_disk
-from modules.catalog.model_settings import Values
-from modules.catalog.planner import Planner
-from modules.cli.cluster_flags import cluster_settings
-from modules.cli.flags import models_dir, parse_arguments
-from modules.cli.model_flags import own_values, planner_for
+from modules.cli.flags import cluster_settings, models_dir, parse_arguments
+from modules.cli.hosting import own_values, planner_for
 from modules.contracts.errors import GramaryeError
-from modules.store.last_model import recall_model, recall_others
+from modules.models.downloads.names import parse_hub_name
+from modules.models.inspection.inspector import inspect_model
+from modules.models.locate import find_on_disk
+from modules.models.planner import Planner
+from modules.models.settings import Values
 from modules.store.paths import UserData
+from modules.store.settings_files import recall_model, recall_others
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _FORMATS_IN_NAMES = ("gguf", "exl2", "exl3", "gptq")

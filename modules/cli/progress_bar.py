@@ -4,7 +4,7 @@ import sys
 
 from huggingface_hub.utils.tqdm import tqdm
 
-from modules.catalog.downloads.downloader import Progress
+from modules.models.downloads.downloader import Progress
 
 
 class ProgressBar:

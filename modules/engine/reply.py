@@ -8,30 +8,26 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import (
     CallText,
     ConstraintStatus,
+    Event,
     Finished,
     FinishReason,
     ReasoningDelta,
     ReplySettings,
+    Started,
     TextDelta,
     Usage,
 )
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
-from modules.drafting.drafter import Drafter, Step
-from modules.engine.call_opener import CallOpener
-from modules.engine.next_tokens import NextTokens
-from modules.engine.reply_output import ReplyOutput
-from modules.engine.steering import Steering
-from modules.engine.tags import Passage
-from modules.engine.text_stream import TextStream
-from modules.engine.thinking import Thinking
-from modules.grammar.cost_meter import CostMeter
-from modules.grammar.matcher import Matcher
-from modules.grammar.matcher_cache import AnyMatcher
+from modules.engine.allowed_tokens import CallOpener, NextTokens, Steering
+from modules.engine.reasoning import Thinking
+from modules.engine.speculation import Drafter, DraftStep
+from modules.engine.text_stream import TagPassage, TextStream
+from modules.grammar.matcher import AnyMatcher, CostMeter, Matcher
 from modules.plugins.worker_hooks import WorkerHooks
 from modules.sampling.chain import Chain
-from modules.sampling.logprobs import Choice, Scorer
-from modules.sampling.permissions import Permissions
+from modules.sampling.logprobs import DrawLogprobs, RowLogprobs, Scorer
+from modules.sampling.masks import PermittedTokens
 from modules.sampling.processor import DTYPE_ADVICE, Draw, DrawRequest
 
 # With this much room to spare, a token that leads too far is drawn again rather than the reply being ended.
@@ -39,10 +35,53 @@ _SPARE_TOKENS_FOR_REDRAW = 8
 _MAX_REDRAWS = 8
 
 
+# MERGED reply_output: What a reply has to tell: its events, each held back until the tokens behind it have been scored.
+
+
+class ReplyOutput:
+    def __init__(self, tokens: Sequence[int], scorer: Scorer | None) -> None:
+        self.scorer = scorer
+        self._tokens = tokens  # The reply's own list, which grows.
+        self._ready: list[Event] = [Started()]
+        self._held: list[Event] = []
+        if scorer and not scorer.num_done:
+            self.score_next(None)
+
+    @property
+    def logits_from(self) -> int | None:
+        """The first position whose logits are needed for a score, if any is."""
+        if self.scorer is None or self.scorer.num_done == len(self._tokens):
+            return None
+        return self.scorer.num_done - 1
+
+    def add(self, event: Event) -> None:
+        self._held.append(event)
+
+    def mark_last_as_text(self) -> None:
+        if self.scorer:
+            self.scorer.text_indexes.add(len(self._tokens) - 1)
+
+    def score_next(self, logprobs: RowLogprobs | None, choice: DrawLogprobs | None = None) -> None:
+        if self.scorer:
+            self._ready.append(self.scorer.score(self._tokens[self.scorer.num_done], logprobs, choice))
+
+    def give_up_scores(self) -> None:
+        self.scorer = None
+
+    def take(self) -> list[Event]:
+        events, self._ready = self._ready, []
+        if self.logits_from is None:
+            events, self._held = events + self._held, []
+        return events
+
+
+# MERGED reply: One reply as it grows: its thought, its answer or its calls, and its end.
+
+
 @dataclass(frozen=True)
 class ReplyRules:
     vocabulary: Vocabulary
-    permissions: Permissions
+    permissions: PermittedTokens
     max_tokens: int
     matcher: AnyMatcher | None
     steering: Steering | None
@@ -83,7 +122,7 @@ class Reply:
         self._chain = Chain(settings.sampling, rules.vocabulary, len(prompt), hooks)
         self._num_refused = 0  # Draws at this position that steering has turned down.
         self._drafter = drafter
-        self._proposal: list[Step] = []
+        self._proposal: list[DraftStep] = []
         self._stream = TextStream(settings.stop, self._is_complete_after, rules.begun_with)
         self._was_steered = False
         self._next = self._new_next_tokens()
@@ -146,7 +185,7 @@ class Reply:
             return
         self._num_refused = 0
         if draw.logprobs and not self._was_steered and self.tokens[position : position + 1] == [token_id]:
-            choice = Choice(self._next.fitting, self._next.allowed.count() > 1, self._chain.is_greedy)
+            choice = DrawLogprobs(self._next.fitting, self._next.allowed.count() > 1, self._chain.is_greedy)
             self.output.score_next(draw.logprobs, choice)
         self._look_ahead()
         if self._drafter:
@@ -155,7 +194,7 @@ class Reply:
             if self.is_finished:
                 self._drafter.finish()
 
-    def propose(self, least_chance: float) -> list[Step]:
+    def propose(self, least_chance: float) -> list[DraftStep]:
         """How the reply may go on. A wrong guess costs only time, since every token is still drawn."""
         matcher = None if self._is_thinking else self._matcher
         if self._drafter is None or self.is_finished or not isinstance(matcher, Matcher | None):
@@ -214,7 +253,7 @@ class Reply:
         """A stop token ends the reply, unless the grammar asked for it by name before its own end."""
         return token_id in self._rules.vocabulary.stop_ids and (self._matcher is None or self._matcher.is_accepting)
 
-    def _think(self, thought: Passage) -> None:
+    def _think(self, thought: TagPassage) -> None:
         for token_id in thought.tokens[: self._room]:
             self._count(token_id)
             self.usage.num_reasoning_tokens += 1
@@ -302,7 +341,7 @@ class Reply:
 
     def _finish(self, reason: FinishReason) -> None:
         if self._thinking:
-            self._think(Passage([], self._thinking.flush()))
+            self._think(TagPassage([], self._thinking.flush()))
             self._thinking = None
         if self._opener and not self._stream.has_stopped:
             self._emit(self._stream.feed(self._opener.watcher.flush().encode()))

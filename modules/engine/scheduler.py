@@ -10,8 +10,7 @@ from typing import Self, cast
 
 from modules.contracts.loader import Capacity, ForwardItem, Loader, PrefixCopier, StateSaver
 from modules.contracts.users import OWNER
-from modules.engine.prefixes import FreeSlots, shared_length
-from modules.engine.save_points import SavePoints
+from modules.engine.prefix_cache import FreeSlots, SavePoints, shared_length
 
 logger = logging.getLogger(__name__)
 

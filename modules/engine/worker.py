@@ -1,16 +1,28 @@
 """The worker process: owns one loaded model and runs the decode loop on its main thread."""
 
+import math
 import os
 import pickle
 import pkgutil
 import queue
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from loaders.memory import hide_other_gpus
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ChatFormat, GenerationRequest, ModelInfo, Token
+from modules.contracts.generation import (
+    CallText,
+    ChatFormat,
+    GenerationRequest,
+    ModelInfo,
+    ReasoningDelta,
+    TextDelta,
+    Token,
+    TokenScore,
+)
 from modules.contracts.loader import Embedder, Loader, LoadPlan
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
@@ -25,16 +37,56 @@ from modules.engine.messages import (
     Judge,
     Loaded,
     Preparing,
+    StepBegan,
     StopReplies,
     Submit,
     Tokenize,
 )
-from modules.engine.outbox import Outbox
 from modules.engine.reply import Reply
 from modules.isolation.channel import Channel
-from modules.plugins.importing import import_script
+from modules.plugins.discovery import import_script
+
+MAX_DELAY_SECONDS = 0.05  # Still smooth to read.
 
 _NUM_ADMISSION_THREADS = 4
+
+
+# MERGED outbox: Gathers a worker's messages. Each write wakes the server, which then takes a core from the model.
+
+
+class Outbox:
+    """Only the middle of a reply waits: its start, its first text and its end go out before the next pass."""
+
+    def __init__(self, send: Callable[..., None], clock: Callable[[], float] = time.monotonic) -> None:
+        self._send = send
+        self._clock = clock
+        self._messages: list[JobOutput | StepBegan] = []
+        self._streaming: set[int] = set()
+        self._due = math.inf
+
+    def add(self, message: JobOutput | StepBegan) -> None:
+        self._messages.append(message)
+        self._due = min(self._due, self._clock() + MAX_DELAY_SECONDS)
+        if isinstance(message, StepBegan):
+            if self._clock() + message.expected_seconds >= self._due:
+                self.flush()
+        elif isinstance(message.output, TextDelta | ReasoningDelta | CallText):
+            if message.job_id not in self._streaming:
+                self._streaming.add(message.job_id)
+                self._due = -math.inf
+        elif not isinstance(message.output, TokenScore):
+            self._due = -math.inf
+
+    def forget(self, job_id: int) -> None:
+        self._streaming.discard(job_id)
+
+    def flush(self) -> None:
+        messages, self._messages, self._due = self._messages, [], math.inf
+        if messages:
+            self._send(*messages)
+
+
+# MERGED worker: The worker process: owns one loaded model and runs the decode loop on its main thread.
 
 
 def main(channel: Channel) -> None:

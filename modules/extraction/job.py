@@ -2,23 +2,24 @@
 
 import asyncio
 import json
+import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
-from modules.conversation.responder import Responder
-from modules.extraction.alignment import align, with_columns
 from modules.extraction.export import export
-from modules.extraction.job_file import Alignment, CannotResumeError, JobFile
-from modules.extraction.journal import Journal, Record
-from modules.extraction.prompt_template import PromptTemplate
-from modules.extraction.recipe import InputDigest, Recipe, digest
+from modules.extraction.journal import Alignment, CannotResumeError, JobFile, Journal, Record
+from modules.extraction.recipe import InputDigest, PromptTemplate, Recipe, digest
 from modules.extraction.row_runner import RowRunner, met_server_fault
-from modules.tables.table import ReadOptions, Row, Table
+from modules.extraction.tables.table import ReadOptions, Row, Table
+from modules.serving.responder import Responder
+
+_ESCAPES = re.compile(r'[\\"]')
+_Words = Callable[[Iterable[object]], set[str]]
 
 _ROWS_PER_READ = 32
 _MAX_SHOWN_FAILURES = 5
@@ -28,8 +29,78 @@ _READ_DIFFERENTLY = (
 )
 
 
+# MERGED alignment: Finds the rows that the records of a format 1 job stand for, where today's readers see its input differently. Such a job has no digest of the file's bytes. So a record is compared with a row by what no reader changes, which is their words, and a file whose answered rows have been edited is still refused.  # noqa: E501
+
+
+def with_columns(table: Table, names: Sequence[str]) -> Table:
+    """Under the names that the job's prompt and records have, where only the names differ."""
+    if len(names) != len(table.columns) or set(names) == set(table.columns):
+        return table
+    saved = dict(zip(table.columns, names, strict=True))
+
+    def rows() -> Iterator[Row]:
+        for row in table.read_rows():
+            yield replace(row, values={saved.get(name, name): cell for name, cell in row.values.items()})
+
+    return replace(table, columns=names, read_rows=rows)
+
+
+def align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Alignment:
+    """`header` has the columns' names as they are read today."""
+    words_of, rows = _ascii_words if table.has_code_page else _words, table.rows()
+    found, row = Alignment(), next(rows, None)
+    last_record: set[str] | None = None
+    last_row: set[str] | None = None
+    for record in records:
+        words = words_of(record["input"].values())
+        # A stray quote made one record of several rows, or a row was taken for the header.
+        passed_over = words_of(record["input"]) if last_record is None else last_record
+        while row and not _is_same(record, row, words_of) and words_of(row.values.values()) <= passed_over:
+            found.missed.append(found.num_rows)
+            found.num_rows, row = found.num_rows + 1, next(rows, None)
+        if row and _is_same(record, row, words_of):
+            last_row = words_of(row.values.values())
+            found.num_rows, row = found.num_rows + 1, next(rows, None)
+        elif not (_is_of_header(words, words_of(header)) if last_row is None else words <= last_row):  # A split row.
+            raise CannotResumeError("The input has changed since the saved rows were made.")
+        found.num_records, last_record = found.num_records + 1, words
+    return found
+
+
+def _is_same(record: Record, row: Row, words_of: _Words) -> bool:
+    old, new = list(record["input"].values()), list(row.values.values())
+    old_words, new_words = words_of(old), words_of(new)
+    if len(old) == len(new) and any(old):  # A merged cell had its value in its first row only.
+        filled = (cell for before, cell in zip(old, new, strict=True) if before != "")
+        if old_words == words_of(filled):
+            return True
+    was_unreadable = record["error"] is not None and record["error"]["code"] == ErrorCode.INVALID_PARAMETER
+    if was_unreadable and old_words and old_words <= new_words:  # It seemed to have too many cells, and lost some.
+        return True
+    has_swallowed_rows = any("\n" in str(cell) for cell in old)
+    return old_words == new_words or (has_swallowed_rows and new_words <= old_words)
+
+
+def _is_of_header(words: set[str], header: set[str]) -> bool:
+    """Whether they were a lower row of it. A column that the prompt names lacks that part of its name."""
+    return 2 * len(words & header) >= len(words)
+
+
+def _words(cells: Iterable[object]) -> set[str]:
+    pieces = (piece for cell in cells for piece in re.split(r"[ \t\r\n,;|]", _ESCAPES.sub("", str(cell))))
+    return {piece for piece in pieces if piece}
+
+
+def _ascii_words(cells: Iterable[object]) -> set[str]:
+    """A word with any other character may have been decoded differently, and is left out whole."""
+    return set(filter(str.isascii, _words(cells)))
+
+
+# MERGED job: One run over a table: checks everything, takes up where an earlier run stopped, and saves each record at once.  # noqa: E501
+
+
 @dataclass
-class Tally:
+class JobProgress:
     num_rows: int = 0
     num_done: int = 0
     num_failed: int = 0
@@ -48,13 +119,13 @@ class Tally:
             self.first_errors += [record["error"]] * (self.num_failed <= _MAX_SHOWN_FAILURES)
 
     def count_anew(self, journal: Journal) -> None:
-        counted = Tally(self.num_rows)
+        counted = JobProgress(self.num_rows)
         for record in journal.records():
             counted.count(record)
         vars(self).update(vars(counted))  # At once, since the page may be looking.
 
 
-class Job:
+class ExtractionJob:
     """Call `survey`, `resume`, `run` and `write_output` in turn, all but the first with the journal locked."""
 
     def __init__(
@@ -69,7 +140,7 @@ class Job:
         self._file = JobFile(made_from={}, rows=0, reading={k: v for k, v in asdict(options).items() if v})
         self._size = 0  # Of the journal, as this job left it.
         self._began: tuple[float, int] | None = None
-        self.tally = Tally()
+        self.tally = JobProgress()
         self.warnings: dict[str, None] = {}
 
     @property

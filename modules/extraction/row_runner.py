@@ -14,11 +14,10 @@ from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, Finished, ReplySettings, TextDelta
 from modules.conversation.chat import Chat
-from modules.conversation.responder import Responder
 from modules.extraction.journal import Record
-from modules.extraction.prompt_template import PromptTemplate
-from modules.extraction.recipe import Recipe
-from modules.tables.table import Row
+from modules.extraction.recipe import PromptTemplate, Recipe
+from modules.extraction.tables.table import Row
+from modules.serving.responder import Responder
 
 INCOMPLETE = "incomplete"
 _RUNNING_PER_SLOT = 2  # So that the next row is ready when a slot comes free.

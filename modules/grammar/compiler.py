@@ -1,27 +1,51 @@
 """From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox."""
 
+import json
 import pkgutil
+import re
 from dataclasses import replace
 
-from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind, Diagnostic
-from modules.grammar.analysis import check_depth, check_rules_finish, shortest_lengths, unreachable_rules
+from modules.contracts.constraints import (
+    CallConstraint,
+    CompiledConstraint,
+    Constraint,
+    ConstraintKind,
+    Diagnostic,
+    Position,
+    TokenTerminal,
+)
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
-from modules.grammar.form import Grammar
-from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS
-from modules.grammar.lowering.loops import rewrite_recursion_as_loops
-from modules.grammar.lowering.program import lower
-from modules.grammar.objections import objection_to
-from modules.grammar.packing import pack
+from modules.grammar.form import (
+    Concat,
+    Grammar,
+    Node,
+    Repeat,
+    Text,
+    check_depth,
+    check_rules_finish,
+    choice,
+    pack,
+    shortest_lengths,
+    unpack,
+    unreachable_rules,
+)
+from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS, objection_to
+from modules.grammar.lowering.program import lower, rewrite_recursion_as_loops
 
 # Each notation's libraries are imported when it is first met, since a short grammar takes less to compile than they do
 # to import.
 _READERS = {
     ConstraintKind.GBNF: "modules.grammar.readers.gbnf:read_gbnf",
-    ConstraintKind.LARK: "modules.grammar.readers.lark_reader:read_lark",
-    ConstraintKind.REGEX: "modules.grammar.readers.regex_reader:read_regex",
+    ConstraintKind.LARK: "modules.grammar.readers.lark:read_lark",
+    ConstraintKind.REGEX: "modules.grammar.readers.regex:read_regex",
     ConstraintKind.CHOICE: "modules.grammar.readers.json_text:read_choice",
 }
 _MAX_WARNINGS = 50
+
+MAX_PARALLEL_CALLS = 32
+
+
+# MERGED compiler: From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox.  # noqa: E501
 
 
 def compile_constraint(constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
@@ -44,7 +68,7 @@ def find_violation(constraint: Constraint, text: str) -> str | None:
     """The final check of a text that the matcher calls complete. Only a schema can fail it."""
     if constraint.kind is not ConstraintKind.JSON_SCHEMA:
         return None
-    from modules.grammar.schema.compiling import validator_for  # noqa: PLC0415
+    from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
 
     return validator_for(normalized_source(constraint)).violation(text)
 
@@ -65,7 +89,7 @@ def normalized_source(constraint: Constraint) -> str:
 
 def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        from modules.grammar.schema.compiling import compile_schema  # noqa: PLC0415
+        from modules.grammar.schema.compiler import compile_schema  # noqa: PLC0415
 
         root, compiled = compile_schema(constraint)
         lengths = shortest_lengths(root)
@@ -93,3 +117,56 @@ def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
 
 def _objection(compiled: CompiledConstraint) -> str:
     return objection_to(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))
+
+
+# MERGED calls: Compiles tool calls: a model's own framing round each tool's schema. Slow input is possible: call it in a sandbox.  # noqa: E501
+
+
+def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledConstraint:
+    """Raises SourceError."""
+    layout = calls.layout
+    with_guide = with_guide and not layout.special_tokens
+    parts = [_compile_arguments(name, schema, with_guide) for name, schema in calls.schemas]
+    num_more = MAX_PARALLEL_CALLS - 1 if calls.is_parallel and layout.between is not None else 0
+
+    def written(text: str) -> str:
+        pieces = re.split(f"({'|'.join(map(re.escape, layout.special_tokens)) or '(?!)'})", text)
+        terminals = {name: f"t{index}" for index, name in enumerate(layout.special_tokens)}
+        return " ".join(terminals.get(piece) or json.dumps(piece) for piece in pieces if piece)
+
+    more = f"({written(layout.between or '')} call){{0,{num_more}}}" if num_more else ""
+    heads = [name + layout.middle for name, _ in calls.schemas]
+    options = (f"{written(head)} arguments{index} {written(layout.after)}" for index, head in enumerate(heads))
+    rules = [f"start: {written(layout.first)} call {more} {written(layout.closing)}", f"call: {' | '.join(options)}"]
+    rules += [f"arguments{index}{part.program.removeprefix('start')}" for index, part in enumerate(parts)]
+    guide: Node | None = None
+    if with_guide:
+        call = choice(
+            Concat([Text(h), unpack(p.guide or b""), Text(layout.after)]) for h, p in zip(heads, parts, strict=True)
+        )
+        guide = Concat(
+            [
+                Text(layout.first),
+                call,
+                Repeat(Concat([Text(layout.between or ""), call]), 0, num_more),
+                Text(layout.closing),
+            ]
+        )
+    return CompiledConstraint(
+        "\n".join(rules),
+        warnings=tuple(warning for part in parts for warning in part.warnings),
+        token_terminals=tuple(TokenTerminal(name, (), False, Position(1, 1)) for name in layout.special_tokens),
+        guide=pack(guide) if guide else None,
+        can_force=all(part.can_force for part in parts),
+    )
+
+
+def _compile_arguments(name: str, schema: Constraint, with_guide: bool) -> CompiledConstraint:
+    def of_tool(diagnostic: Diagnostic) -> Diagnostic:
+        return replace(diagnostic, message=f"In the tool {name}: {diagnostic.message}")
+
+    try:
+        compiled = compile_constraint(schema, with_guide)
+    except SourceError as error:
+        raise SourceError(of_tool(error.diagnostic)) from None
+    return replace(compiled, warnings=tuple(map(of_tool, compiled.warnings)))

@@ -3,12 +3,16 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from modules.contracts.constraints import Diagnostic, Position
+from modules.contracts.constraints import Diagnostic, Position, Verdict
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.charsets import CharSet
 
 _EXCERPT_RADIUS = 50
+
+
+# MERGED diagnostics: Errors and warnings that point into a constraint's source.
 
 
 class SourceError(GramaryeError):
@@ -47,3 +51,17 @@ def position_in(text: str, offset: int, start: Position | None = None) -> Positi
 def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else otherwise
+
+
+# MERGED findings: What the explorer finds, for a process that reads its answers and need not import it.
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    violation: str | None = None  # Why a text that the masks allow fails the final check.
+
+
+class Continuations(NamedTuple):
+    texts: list[str]  # What is left of each literal that may come next.
+    characters: CharSet  # Other characters that may.
+    may_end: bool

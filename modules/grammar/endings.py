@@ -2,9 +2,11 @@
 
 import math
 import string
+from collections.abc import Sequence
 from itertools import islice
 
-from modules.grammar.chart import Column, next_characters, plain_character
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.earley import Column, next_characters, plain_character
 from modules.grammar.matcher import Matcher
 
 _MAX_REPAIRS = 200
@@ -12,6 +14,11 @@ _MAX_REPAIR_WORK = 50_000  # Characters proposed over all repairs: other replies
 _NUM_CHARACTERS_TRIED = 12
 # Zero first: it is the digit that leads to round numbers.
 _CANDIDATES = string.digits + string.ascii_letters + string.punctuation + " "
+
+_MAX_SHOWN_CHARACTERS = 40
+
+
+# MERGED endings: Finds a short way to finish a text. The chart proposes, and the matcher has the last word.
 
 
 def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: int) -> str | None:
@@ -59,3 +66,28 @@ def _best_step(column: Column, matcher: Matcher, before: bytes, max_characters: 
             if len(whole) - num_matched < fewest_left:
                 best, fewest_left = (character, reached), len(whole) - num_matched
     return best
+
+
+# MERGED dead_end: Says what a grammar expected when no token could be written.
+
+
+def dead_end_error(text: str, expected: Sequence[bytes], blocking_settings: Sequence[str]) -> GramaryeError:
+    place = f"After {text[-_MAX_SHOWN_CHARACTERS:]!r}" if text else "At the start"
+    if blocking_settings:
+        cause = f"every token that fits is banned by {' and '.join(blocking_settings)}. Lift the ban"
+    else:
+        cause = "this model's vocabulary has no token that fits. Use another model"
+    message = f"{place} the grammar expects {describe_expected(expected)}, but {cause} or change the grammar."
+    return GramaryeError(ErrorCode.GRAMMAR_DEAD_END, message, next(iter(blocking_settings), None))
+
+
+def describe_expected(expected: Sequence[bytes]) -> str:
+    if not expected:
+        return "a particular token"
+    if len(expected) == 1:
+        return repr(expected[0].decode(errors="backslashreplace")[:_MAX_SHOWN_CHARACTERS])
+    characters = b"".join(piece for piece in expected if piece.isascii()).decode()
+    parts = [f"one of {characters!r}"] if characters else []
+    if len(characters) < len(expected):
+        parts.append("a non-ASCII character")
+    return " or ".join(parts)

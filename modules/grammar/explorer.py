@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from modules.contracts.constraints import CompiledConstraint, Constraint
 from modules.grammar import charsets
-from modules.grammar.chart import ChartTooLargeError, Column, next_characters, plain_character, start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
-from modules.grammar.diagnostics import refuse
+from modules.grammar.diagnostics import Continuations, Judgement, refuse
+from modules.grammar.earley import ChartTooLargeError, Column, next_characters, plain_character, start_chart
 from modules.grammar.endings import find_ending
-from modules.grammar.findings import Continuations, Judgement
 from modules.grammar.form import Text
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable

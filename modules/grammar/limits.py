@@ -1,6 +1,6 @@
 """Limits on constraints, all well above what real ones need."""
 
-from llguidance import LLParserLimits
+from llguidance import LLMatcher, LLParserLimits
 
 from modules.contracts.constraints import CompiledConstraint
 
@@ -19,6 +19,9 @@ MATCHER_SECONDS_PER_TOKEN = 0.1
 MATCHER_SPARE_SECONDS = 2.0  # By which a reply may be over that, as when a large lexer is first built.
 
 
+# MERGED limits: Limits on constraints, all well above what real ones need.
+
+
 def matcher_limits() -> LLParserLimits:
     """llguidance's defaults assume long lexemes; exact grammars need more parser items per mask."""
     return LLParserLimits(
@@ -34,3 +37,18 @@ def matcher_limits() -> LLParserLimits:
 def cache_cost(constraint: CompiledConstraint) -> int:
     """In bytes, with a floor that bounds the number of small entries."""
     return len(constraint.program) + len(constraint.guide or b"") + 2**16
+
+
+# MERGED objections: Asks llguidance whether it can compile a program.
+
+
+def objection_to(program: str) -> str:
+    """Why it cannot; empty if it can."""
+    try:
+        is_error, messages = LLMatcher.validate_grammar_with_warnings(program, limits=matcher_limits())
+    except BaseException as error:
+        # Its regex simplifier panics on some alternatives that overlap. The class cannot be imported.
+        if type(error).__name__ != "PanicException":
+            raise
+        return f"llguidance failed: {error}"
+    return messages[0].splitlines()[0].split("): ", 1)[-1][:300] if is_error else ""

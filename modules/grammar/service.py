@@ -11,8 +11,7 @@ from cachetools import LRUCache
 from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
-from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
-from modules.grammar.findings import Judgement
+from modules.grammar.diagnostics import Judgement, SourceError, refuse, with_excerpt
 from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_JUDGE_SECONDS, cache_cost
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
@@ -24,7 +23,7 @@ Result = TypeVar("Result")
 _CACHE_BYTES = 32 * 2**20
 # Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
 _COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
-_COMPILE_CALLS = "modules.grammar.calls:compile_calls"
+_COMPILE_CALLS = "modules.grammar.compiler:compile_calls"
 _FIND_VIOLATION = "modules.grammar.compiler:find_violation"
 _JUDGE_TEXTS = "modules.grammar.explorer:judge_texts"
 

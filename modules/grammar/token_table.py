@@ -36,7 +36,7 @@ class TokenTable:
         self.first_stand_in = vocabulary.width + 256
         self.end_token = len(tokens)
         encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_Source([*tokens, _SPECIAL_MARK + b"<end>"], encode)))
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerSource([*tokens, _SPECIAL_MARK + b"<end>"], encode)))
 
     @classmethod
     def of_bytes(cls) -> "TokenTable":
@@ -94,7 +94,7 @@ class TokenTable:
         return None if end else token_ids[start:]
 
 
-class _Source:
+class _TokenizerSource:
     """The attributes that TokenizerWrapper reads."""
 
     def __init__(self, tokens: Sequence[bytes], encode: Callable[[bytes], list[int]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from modules.grammar import charsets
 from modules.grammar.charsets import CharSet
-from modules.grammar.readers.regex_dialect import characters_matching
+from modules.grammar.readers.regex import characters_matching
 
 _NAMES = {" ": "space", "\n": "line break", "\t": "tab", "\r": "carriage return"}
 _SIGNS = {"\n": "↵", "\t": "⇥"}

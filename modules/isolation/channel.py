@@ -5,17 +5,25 @@ import gc
 import os
 import pickle
 import pkgutil
+import queue
 import signal
 import struct
 import sys
 import threading
+import time
+import traceback
 from typing import BinaryIO
+
+from modules.contracts.errors import GramaryeError
 
 HEADER = struct.Struct("!Q")
 _PR_SET_PDEATHSIG = 1
 THREAD_STACK_BYTES = 128 * 2**20  # llguidance compiles a chain of rules recursively.
 GC_THRESHOLD = 200_000  # Importing and compiling make many objects and little garbage.
 RECURSION_LIMIT = 10_000  # Enough for the nesting that constraints are allowed.
+
+
+# MERGED channel: Length-prefixed pickles, and the child's end of the pipes that carry them.
 
 
 def frame(message: object) -> bytes:
@@ -67,3 +75,29 @@ def run_child(entry: str) -> None:
     sys.setrecursionlimit(RECURSION_LIMIT)
     threading.stack_size(THREAD_STACK_BYTES)
     pkgutil.resolve_name(entry)(channel)
+
+
+# MERGED sandboxed: A sandbox's side of the pipe. It is apart from sandbox.py so that each process starts without asyncio.  # noqa: E501
+
+
+def serve_calls(channel: Channel) -> None:
+    """Calls run off the main thread, which stays free to notice the parent's death."""
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_run_calls, args=(channel, calls), daemon=True).start()
+    while True:
+        calls.put(channel.receive())
+
+
+def _run_calls(channel: Channel, calls: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        while True:
+            given, arguments = pickle.loads(pickle.loads(calls.get()))  # Pickled once more, to be sent again.
+            function = pkgutil.resolve_name(given) if isinstance(given, str) else given
+            channel.send(time.process_time())
+            try:
+                channel.send(function(*arguments))
+            except GramaryeError as error:
+                channel.send(error)
+    except BaseException:  # Also a Rust panic. The parent reports the last lines of the traceback.
+        traceback.print_exc()
+        os._exit(1)

@@ -6,13 +6,15 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import psutil
 
 from modules.isolation.channel import HEADER, frame
+
+Result = TypeVar("Result")
 
 _SOURCE_ROOT = Path(__file__).resolve().parents[2]
 # Not multiprocessing: it would import the server's main module again, and cannot capture stderr.
@@ -23,6 +25,29 @@ _BOOTSTRAP = (
 _KEPT_OUTPUT_BYTES = 2000
 _EXIT_GRACE_SECONDS = 0.5
 _KILL_SECONDS = 30
+
+
+# MERGED racing: Waits for whichever of several things happens first.
+
+
+async def first_of(*rivals: Awaitable[Result]) -> Result:
+    """Returns or raises as the first to finish does, once the others have been cancelled and have cleaned up."""
+    tasks = [asyncio.ensure_future(rival) for rival in rivals]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Returns once they have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+# MERGED child: The parent's end of a child process.
 
 
 class ChildExitedError(Exception):

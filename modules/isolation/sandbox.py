@@ -14,8 +14,7 @@ from typing import NoReturn, TypeVar, cast
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
-from modules.isolation.child import Child, ChildExitedError
-from modules.isolation.racing import first_of
+from modules.isolation.child import Child, ChildExitedError, first_of
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +130,7 @@ class Sandbox:
                 return child
             await child.kill()
         try:
-            return await Child.start("modules.isolation.sandboxed:serve_calls", show_output=self._show_output)
+            return await Child.start("modules.isolation.channel:serve_calls", show_output=self._show_output)
         except OSError as error:
             raise _ProcessLostError(ErrorCode.WORKER_CRASHED, f"could not be started ({error.strerror})") from error
 

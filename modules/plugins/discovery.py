@@ -1,45 +1,57 @@
 """Finds extensions without running them."""
 
 import ast
+import importlib
 import re
+import sys
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+from modules.compat import facade
 from modules.contracts.extension_code import ExtensionCode
+from modules.contracts.extensions import HOOK_API
+from modules.plugins.hooks import HookError
 
 ENTRY_POINT_GROUP = "gramarye.extensions"
 BUNDLED_EXTENSIONS = Path(__file__).resolve().parents[2] / "extensions"
 _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)  # It is part of a module's name and of a URL.
 
 
+# MERGED discovery: Finds extensions without running them.
+
+
 @dataclass(frozen=True)
-class Source:
+class ExtensionSource:
     code: ExtensionCode
     origin: str  # In words.
     description: str = ""
     stamp: tuple[tuple[str, int], ...] = ()  # Differs once its files have changed.
 
 
-def discover(own_folder: Path) -> dict[str, Source]:
+def discover(own_folder: Path) -> dict[str, ExtensionSource]:
     """One of the user's hides a package of the same name, and that a bundled one."""
     found = [*_in_folder(BUNDLED_EXTENSIONS, "Bundled"), *_installed(), *_in_folder(own_folder, "In your data folder")]
     return {source.code.name: source for source in found if _NAME.fullmatch(source.code.name)}
 
 
-def _in_folder(parent: Path, origin: str) -> list[Source]:
+def _in_folder(parent: Path, origin: str) -> list[ExtensionSource]:
     sources = []
     for script in sorted(parent.glob("*/script.py")):
         folder = script.parent
         code = ExtensionCode(folder.name, f"extensions.{folder.name}.script", folder)
         stamp = tuple((path.name, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.py")) if path.is_file())
-        sources.append(Source(code, origin, _description(script), stamp))
+        sources.append(ExtensionSource(code, origin, _description(script), stamp))
     return sources
 
 
-def _installed() -> list[Source]:
+def _installed() -> list[ExtensionSource]:
     return [
-        Source(
+        ExtensionSource(
             ExtensionCode(entry.name, entry.value),
             f"From the package {entry.dist.name}" if entry.dist else "From a package",
             str(entry.dist.metadata.json.get("summary", "")) if entry.dist else "",
@@ -54,3 +66,38 @@ def _description(script: Path) -> str:
     except (OSError, SyntaxError, ValueError, RecursionError):  # Switching it on says what is wrong.
         return ""
     return " ".join(docstring.partition("\n\n")[0].split())
+
+
+# MERGED importing: Imports an extension's script, in the server or in a worker.
+
+
+def import_script(code: ExtensionCode) -> ModuleType:
+    """Always anew, so that a corrected script needs no restart. The code's params are laid over the script's."""
+    facade.install()
+    importlib.invalidate_caches()
+    package = f"extensions.{code.name}" if code.folder else code.module
+    for name in [name for name in list(sys.modules) if f"{name}.".startswith(f"{package}.")]:
+        del sys.modules[name]
+    if code.folder:
+        _add_package(package, code.folder)
+    module = importlib.import_module(code.module)
+    if (needed := getattr(module, "HOOK_API", HOOK_API)) not in range(1, HOOK_API + 1):
+        raise HookError(f"It needs version {needed} of the hooks, and this release has {HOOK_API}. Update Gramarye.")
+    params_of(module).update(code.params)
+    return module
+
+
+def params_of(module: ModuleType) -> dict[str, Any]:
+    params = vars(module).setdefault("params", {})
+    return params if isinstance(params, dict) else {}
+
+
+def _add_package(name: str, folder: Path) -> None:
+    """Scripts import their siblings as extensions.NAME.sibling, wherever the folder is."""
+    parent, opener = importlib.import_module("extensions"), folder / "__init__.py"
+    spec = (opener.is_file() and spec_from_file_location(name, opener)) or ModuleSpec(name, None)
+    spec.submodule_search_locations = [str(folder)]
+    package = sys.modules[name] = module_from_spec(spec)
+    setattr(parent, name.partition(".")[2], package)
+    if opener.is_file() and spec.loader:
+        spec.loader.exec_module(package)

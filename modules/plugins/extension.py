@@ -2,22 +2,38 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from starlette.routing import compile_path
 
 from modules.contracts.constraints import Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extension_code import ExtensionCode
-from modules.contracts.extensions import Route
+from modules.contracts.extensions import Route, Setting
 from modules.contracts.loader import LoaderSpec
-from modules.plugins.calling import plain_items
-from modules.plugins.discovery import Source
-from modules.plugins.importing import params_of
+from modules.contracts.users import Permission
+from modules.grammar.readers.detection import detect_kind
+from modules.plugins.discovery import ExtensionSource, params_of
+from modules.plugins.hooks import HookError, expect, plain_items
+
+MAX_SETTING_CHARACTERS = 100_000
+RESERVED = ("display_name", "is_tab")
+_SECRET_ENDINGS = ("api_key", "apikey", "password", "secret", "access_token")
+
+Kind = Literal["switch", "whole", "number", "text", "json"]
+_KINDS: Mapping[type, Kind] = {bool: "switch", int: "whole", float: "number", str: "text"}
+
+
+# MERGED extension: One extension as the server knows it.
 
 
 @dataclass(frozen=True)
-class Offers:
+class Registrations:
     """What it registers while it is on."""
 
     css: str = ""
@@ -29,16 +45,16 @@ class Offers:
 
 @dataclass(eq=False)
 class Extension:
-    source: Source
+    source: ExtensionSource
     status: Literal["off", "on", "failed"] = "off"
     problem: str = ""  # Why it failed.
     num_worker_losses: int = 0  # Requests in a row that lost their worker while it had hooks there.
     warning: str = ""  # Its own latest, outside a request.
     module: ModuleType | None = None  # Kept while it is off, since its ui() is bound to it.
-    imported: Source | None = None
+    imported: ExtensionSource | None = None
     version: int = 0
     defaults: dict[str, Any] = field(default_factory=dict)
-    offers: Offers = field(default_factory=Offers)
+    offers: Registrations = field(default_factory=Registrations)
     resource: Any = None  # What its lifespan yielded.
     must_end: asyncio.Event = field(default_factory=asyncio.Event)
     life: asyncio.Task[None] | None = None
@@ -63,3 +79,125 @@ class Extension:
         """With its params as they are now."""
         source = self.imported or self.source
         return replace(source.code, version=self.version, params=copy.deepcopy(plain_items(self.params)))
+
+
+# MERGED offers: Asks an extension for what it registers, and checks it.
+
+
+def _routes(_: Extension, given: Any) -> tuple[Route, ...]:
+    routes = tuple(expect(route, Route) for route in given)
+    for route in routes:
+        if route.permission not in (Permission.USER, Permission.OWNER):
+            raise HookError(f"The route {route.path} must be for Permission.USER or Permission.OWNER.")
+        if not route.path.startswith("/"):
+            raise HookError(f"The route {route.path} must begin with a slash.")
+        compile_path(route.path)
+    return routes
+
+
+def _grammars(_: Extension, given: Mapping[str, Any]) -> dict[str, Constraint]:
+    return {
+        str(name): each if isinstance(each, Constraint) else Constraint(detect_kind(expect(each, str)), each)
+        for name, each in given.items()
+    }
+
+
+def _loaders(extension: Extension, given: Any) -> tuple[LoaderSpec, ...]:
+    specs = tuple(replace(expect(spec, LoaderSpec), extension=extension.code()) for spec in given)
+    if any(spec.weight_bytes for spec in specs):  # The processes that inspect models import no extension.
+        raise HookError("An extension's loader cannot have weight_bytes. Register it under gramarye.loaders instead.")
+    return specs
+
+
+# Each hook with its field of Offers, and what checks its result.
+OFFER_HOOKS: Mapping[str, tuple[str, Callable[[Extension, Any], Any]]] = {
+    "custom_css": ("css", lambda _, given: expect(given or "", str)),
+    "custom_js": ("script", lambda _, given: expect(given or "", str)),
+    "routes": ("routes", _routes),
+    "grammars": ("grammars", _grammars),
+    "loaders": ("loaders", _loaders),
+}
+
+
+# MERGED settings: An extension's params as the fields of a form.
+
+
+class SettingField(NamedTuple):
+    key: str
+    kind: Kind
+    value: Any
+    setting: Setting
+
+    @property
+    def text(self) -> str:
+        if self.setting.is_secret:
+            return ""
+        return json.dumps(self.value, indent=2, ensure_ascii=False) if self.kind == "json" else str(self.value)
+
+
+def fields_of(extension: Extension) -> list[SettingField]:
+    declared = getattr(extension.module, "SETTINGS", None)
+    fields = []
+    for key, value in plain_items(extension.params).items():
+        setting = declared.get(key) if isinstance(declared, dict) else None
+        kind = _KINDS.get(type(extension.defaults.get(key, value)), "json")
+        if not isinstance(setting, Setting):
+            is_secret = kind == "text" and key.lower().endswith(_SECRET_ENDINGS)
+            setting = Setting(key.replace("_", " ").capitalize(), is_secret=is_secret)
+            kind = "number" if kind == "whole" else kind  # Undeclared, a default of 0 may well stand for 0.0.
+        if key not in RESERVED:
+            is_multiline = setting.is_multiline or kind == "json" or "\n" in str(value)
+            fields.append(SettingField(key, kind, value, replace(setting, is_multiline=is_multiline)))
+    return fields
+
+
+def checked_values(extension: Extension, given: Mapping[str, object]) -> dict[str, Any]:
+    """Each is a value of its field's kind, or the text that was typed for one."""
+    fields = {field.key: field for field in fields_of(extension)}
+    if unknown := given.keys() - fields.keys():
+        message = f"{extension.name} has no setting named {min(unknown)[:100]}. Reload the page."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    return {key: _checked(fields[key], value) for key, value in given.items()}
+
+
+def _checked(field: SettingField, value: Any) -> Any:
+    if len(str(value)) > MAX_SETTING_CHARACTERS:
+        raise _refusal(field, f"at most {MAX_SETTING_CHARACTERS:,} characters long")
+    if field.kind in ("whole", "number"):
+        return _number(field, value)
+    if field.kind == "json":
+        return _json(field, value)
+    if not isinstance(value, bool if field.kind == "switch" else str):
+        raise _refusal(field, "on or off" if field.kind == "switch" else "text")
+    if field.setting.choices and value not in field.setting.choices:
+        raise _refusal(field, f"one of {', '.join(field.setting.choices)}")
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def _number(field: SettingField, value: Any) -> float:
+    low, high = field.setting.limits or (-math.inf, math.inf)
+    span = f" from {low:g} to {high:g}" if field.setting.limits else ""
+    refusal = _refusal(field, f"a {'whole ' * (field.kind == 'whole')}number{span}")
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise refusal from error
+    if not (math.isfinite(number) and low <= number <= high) or (field.kind == "whole" and not number.is_integer()):
+        raise refusal
+    is_whole = number.is_integer() and (field.kind == "whole" or isinstance(field.value, int))
+    return int(number) if is_whole else number
+
+
+def _json(field: SettingField, value: Any) -> Any:
+    try:
+        read = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise _refusal(field, f"JSON ({error})") from error
+    kind = dict if isinstance(field.value, dict) else list
+    if not plain_items({"": read}) or (field.value is not None and not isinstance(read, kind)):
+        raise _refusal(field, f"a JSON {'object' if kind is dict else 'list'}")
+    return read
+
+
+def _refusal(field: SettingField, need: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"“{field.setting.label}” must be {need}.", field.key)

@@ -1,6 +1,8 @@
 """Picks the samplers that a request turns on, and puts them in its order."""
 
+import math
 import secrets
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -11,17 +13,86 @@ from torch import Tensor
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
-from modules.sampling import cutoffs, penalties, samplers
-from modules.sampling.feedback import AdaptiveP, Feedback, Mirostat, apply_adaptive_p
+from modules.sampling import penalties, samplers, truncation
 from modules.sampling.noise import NoiseKey, noise_key
-from modules.sampling.penalties import Penalties
-from modules.sampling.repeats import TokenIds
-from modules.sampling.stages import Sampler, Stage
+from modules.sampling.penalties import Penalties, TokenIds
+from modules.sampling.samplers import AdaptiveP, Feedback, Mirostat, apply_adaptive_p, softmax
+from modules.sampling.transfers import live_columns, on_rows, upload
+
+Sampler = Callable[..., Tensor]
+
+_STAGE_ORDER = ("logit_bias", "hooks", *DEFAULT_SAMPLER_ORDER)
+
 
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
 # With these, masking a better token can only help a token to stay, and masking a worse one can only harm it.
 _RANK_CUTOFFS = {"top_k", "top_p", "min_p"}
+
+
+# MERGED stages: Runs the samplers of a batch's rows together, each row in its own order.
+
+
+class Stage(NamedTuple):
+    """A sampler, with one row's arguments for one draw."""
+
+    name: str
+    sampler: Sampler
+    arguments: tuple[Any, ...]
+    feedback: Feedback | None = None
+    reads_ids: bool = False  # It needs each token in its own column.
+
+
+class FeedbackRows(NamedTuple):
+    """The distributions from which a feedback sampler reads the probabilities of these rows' tokens."""
+
+    rows: list[int]
+    feedbacks: list[Feedback]
+    probabilities: Tensor
+
+
+class _Columns:
+    """On the host, the tokens that no row allows any more are left out, which spares most of the work."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._token_ids: Tensor | None = None
+
+    def narrowed(self, scores: Tensor) -> Tensor:
+        if (kept := live_columns(scores)) is None:
+            return scores
+        self._token_ids = kept if self._token_ids is None else self._token_ids[kept]
+        return scores.index_select(1, kept)
+
+    def spread(self, values: Tensor, filler: float) -> Tensor:
+        if self._token_ids is None:
+            return values
+        return values.new_full((len(values), self._width), filler).index_copy_(1, self._token_ids, values)
+
+    def widened(self, scores: Tensor) -> Tensor:
+        scores, self._token_ids = self.spread(scores, -math.inf), None
+        return scores
+
+
+def run_stages(scores: Tensor, chains: Sequence[Sequence[Stage]]) -> tuple[Tensor, list[FeedbackRows]]:
+    """A sampler runs on all the rows that have it next, so once unless their orders conflict. Overwrites `scores`."""
+    queues, columns, feedback_rows = [deque(stages) for stages in chains], _Columns(scores.shape[1]), []
+    while names := {queue[0].name for queue in queues if queue}:
+        name = min(names, key=_STAGE_ORDER.index)
+        rows = [row for row, queue in enumerate(queues) if queue and queue[0].name == name]
+        stages = [queues[row].popleft() for row in rows]
+        scores = columns.widened(scores) if stages[0].reads_ids else columns.narrowed(scores)
+        part, feedbacks = on_rows(scores, rows), [stage.feedback for stage in stages if stage.feedback]
+        if feedbacks and not feedbacks[0].reads_output:
+            feedback_rows.append(FeedbackRows(rows, feedbacks, columns.spread(softmax(part), 0)))
+        part = stages[0].sampler(part, *zip(*(stage.arguments for stage in stages), strict=True))
+        if feedbacks and feedbacks[0].reads_output:
+            feedback_rows.append(FeedbackRows(rows, feedbacks, columns.spread(softmax(part), 0)))
+        scores = part if len(rows) == len(scores) else scores.index_copy_(0, upload(np.array(rows), part.device), part)
+    return columns.widened(scores), feedback_rows
+
+
+# MERGED chain: Picks the samplers that a request turns on, and puts them in its order.
 
 
 class Check(NamedTuple):
@@ -173,17 +244,17 @@ def _samplers(params: SamplingParams) -> dict[str, Stage]:
         (params.temperature != 1, Stage("temperature", samplers.apply_temperature, (params.temperature,))),
         (params.dynamic_temperature, Stage("dynamic_temperature", samplers.apply_dynamic_temperature, dynamic)),
         (params.smoothing_factor > 0, Stage("quadratic_sampling", samplers.apply_smoothing, smoothing)),
-        (params.top_n_sigma > 0, Stage("top_n_sigma", cutoffs.apply_top_n_sigma, (params.top_n_sigma,))),
-        (params.top_k > 0, Stage("top_k", cutoffs.apply_top_k, (params.top_k,))),
-        (params.top_p < 1, Stage("top_p", cutoffs.apply_top_p, (params.top_p,))),
-        (params.typical_p < 1, Stage("typical_p", cutoffs.apply_typical_p, (params.typical_p,))),
-        (epsilon > 0, Stage("epsilon_cutoff", cutoffs.apply_epsilon_cutoff, (epsilon,))),
-        (eta > 0, Stage("eta_cutoff", cutoffs.apply_eta_cutoff, (eta,))),
-        (params.tfs < 1, Stage("tfs", cutoffs.apply_tail_free, (params.tfs,))),
-        (params.top_a > 0, Stage("top_a", cutoffs.apply_top_a, (params.top_a,))),
-        (params.min_p > 0, Stage("min_p", cutoffs.apply_min_p, (params.min_p,))),
+        (params.top_n_sigma > 0, Stage("top_n_sigma", truncation.apply_top_n_sigma, (params.top_n_sigma,))),
+        (params.top_k > 0, Stage("top_k", truncation.apply_top_k, (params.top_k,))),
+        (params.top_p < 1, Stage("top_p", truncation.apply_top_p, (params.top_p,))),
+        (params.typical_p < 1, Stage("typical_p", truncation.apply_typical_p, (params.typical_p,))),
+        (epsilon > 0, Stage("epsilon_cutoff", truncation.apply_epsilon_cutoff, (epsilon,))),
+        (eta > 0, Stage("eta_cutoff", truncation.apply_eta_cutoff, (eta,))),
+        (params.tfs < 1, Stage("tfs", truncation.apply_tail_free, (params.tfs,))),
+        (params.top_a > 0, Stage("top_a", truncation.apply_top_a, (params.top_a,))),
+        (params.min_p > 0, Stage("min_p", truncation.apply_min_p, (params.min_p,))),
         (params.adaptive_target > 0, Stage("adaptive_p", apply_adaptive_p, (), adaptive_p)),
-        (params.mirostat_mode == 2, Stage("mirostat", cutoffs.apply_epsilon_cutoff, (), mirostat)),
-        (params.xtc_probability > 0, Stage("xtc", cutoffs.exclude_top_choices, (params.xtc_threshold,))),
+        (params.mirostat_mode == 2, Stage("mirostat", truncation.apply_epsilon_cutoff, (), mirostat)),
+        (params.xtc_probability > 0, Stage("xtc", truncation.exclude_top_choices, (params.xtc_threshold,))),
     ]
     return {stage.name: stage for is_on, stage in table if is_on}

@@ -25,7 +25,7 @@ class RowLogprobs(NamedTuple):
     final: dict[int, float]
 
 
-class Choice(NamedTuple):
+class DrawLogprobs(NamedTuple):
     """The room that the constraint left for a drawn token."""
 
     fitting: TokenMask | None  # What the constraint allowed, whatever the settings ban. None if there was none.
@@ -60,7 +60,7 @@ class Scorer:
         self._vocabulary = vocabulary
         self._num_prompt_tokens = num_prompt_tokens
 
-    def score(self, token_id: int, logprobs: RowLogprobs | None, choice: Choice | None = None) -> TokenScore:
+    def score(self, token_id: int, logprobs: RowLogprobs | None, choice: DrawLogprobs | None = None) -> TokenScore:
         """The very first token has no logits, and a forced one no choice."""
         index, self.num_done = self.num_done, self.num_done + 1
         if logprobs is None:
@@ -76,7 +76,7 @@ class Scorer:
             return TokenScore(token, top, "text", origin, odds)
         return TokenScore(token, top, "stop" if token_id in self._vocabulary.stop_ids else "other", origin, odds)
 
-    def _odds(self, token_id: int, logprobs: RowLogprobs, choice: Choice | None) -> tuple[Odds, ...]:
+    def _odds(self, token_id: int, logprobs: RowLogprobs, choice: DrawLogprobs | None) -> tuple[Odds, ...]:
         weights = {i: math.exp(logprob) for i, logprob in logprobs.final.items()} if choice else {token_id: 1.0}
         leading = [i for i in logprobs.leading_ids if weights[i]] if choice else [token_id]
         odds = []
@@ -95,7 +95,7 @@ def _logprobs(logits: Tensor) -> Tensor:
     return sanitize(logits).log_softmax(1).nan_to_num_(nan=LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
 
 
-def _origin(best_id: int, choice: Choice | None) -> Origin:
+def _origin(best_id: int, choice: DrawLogprobs | None) -> Origin:
     if choice is None:
         return "forced"
     if choice.fitting is None:

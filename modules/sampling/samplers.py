@@ -4,7 +4,9 @@ Every sampler takes a batch of rows, which it may overwrite, and each of its set
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,14 @@ LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW_TEMPERATURE = 1e-5
 FIXED_POINT_ONE = 2**40
 _LOWEST_EXPONENT = -60  # As good as -inf, on which a CPU's exp is four times as slow.
+
+# The constants of adaptive-p's published curve.
+_PEAK_SCORE = 5.0
+_SHARPNESS = 10.0
+_WIDTH = 0.3
+
+
+# MERGED samplers: Samplers that reshape float32 rows, in which -inf means "not allowed". None changes which tokens are allowed. Every sampler takes a batch of rows, which it may overwrite, and each of its settings as one value for each row.  # noqa: E501
 
 
 def sanitize(logits: Tensor) -> Tensor:
@@ -81,3 +91,60 @@ def apply_smoothing(scores: Tensor, factor: Sequence[float], curve: Sequence[flo
     best = best_of(scores)
     gap, cubic_share = best - scores, (column(curve, scores) - 1) / 2
     return bounded(best - column(factor, scores) * gap.square() * (1 - cubic_share + cubic_share * gap), scores)
+
+
+# MERGED feedback: Samplers that correct themselves by how likely the tokens were that ended up in the reply.
+
+
+class Feedback(ABC):
+    """One request's state of such a sampler."""
+
+    reads_output: ClassVar[bool]  # Whether a token's probability is taken after the sampler, or before it.
+
+    @abstractmethod
+    def setting(self) -> float:
+        """The sampler's argument for the next draw."""
+
+    @abstractmethod
+    def update(self, probability: float) -> None: ...
+
+
+class Mirostat(Feedback):
+    """Version 2: an epsilon cut-off at a limit of surprise, which moves until the draws average `tau` bits."""
+
+    reads_output = True
+
+    def __init__(self, tau: float, eta: float) -> None:
+        self._tau = tau
+        self._eta = eta
+        self._max_surprise_bits = 2 * tau
+
+    def setting(self) -> float:
+        return math.exp2(-max(self._max_surprise_bits, 0))
+
+    def update(self, probability: float) -> None:
+        surprise_bits = -math.log2(max(probability, torch.finfo(torch.float32).tiny))
+        self._max_surprise_bits += self._eta * (self._tau - surprise_bits)
+
+
+class AdaptiveP(Feedback):
+    """Its aim lies as far to one side of `target` as recent draws fell to the other."""
+
+    reads_output = False
+
+    def __init__(self, target: float, decay: float) -> None:
+        self._target = target
+        self._decay = decay
+        self._mean_probability = target
+
+    def setting(self) -> float:
+        return min(max(2 * self._target - self._mean_probability, 0), 1)
+
+    def update(self, probability: float) -> None:
+        self._mean_probability += (1 - self._decay) * (probability - self._mean_probability)
+
+
+def apply_adaptive_p(scores: Tensor, aim: Sequence[float]) -> Tensor:
+    """Favours the tokens whose probability is near the aim."""
+    distance = softmax(scores).sub_(column(aim, scores)).abs_().div_(_WIDTH)
+    return bounded(_PEAK_SCORE - _SHARPNESS * distance.square() / (1 + distance), scores)

@@ -1,18 +1,37 @@
 """Reads and writes characters: text-generation-webui's files, the Pygmalion form, and Tavern cards V1 to V3."""
 
 import base64
-from collections.abc import Sequence
-from pathlib import PurePath
+import binascii
+import io
+import json
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
+import yaml
+from PIL import ExifTags, Image
 from pydantic import ValidationError
 
-from modules.store.card_containers import GET_ORIGINAL, embedded_card, is_container
-from modules.store.card_documents import Document, parse_document, write_json, write_yaml
 from modules.store.character import Character, Lorebook, UserPersona
-from modules.store.pictures import MAX_PICTURE_BYTES
-from modules.store.png_chunks import with_texts
-from modules.store.text_files import UnusableFileError, plain_key, reporting_unusable
+from modules.store.files import UnusableFileError, decode_text, parse_yaml, plain_key, read_bytes, reporting_unusable
+from modules.store.pictures import MAX_PICTURE_BYTES, SIGNATURE, has_text, read_first_text, with_texts
+
+MAX_DOCUMENT_BYTES = 20 * 2**20
+_MAX_DEPTH = 40
+
+Document = dict[str, Any]
+
+_CARD_KEYWORDS = ("ccv3", "chara")
+GET_ORIGINAL = "Download the original card; chat apps and image editors strip the character from it."
+_ARCHIVE = b"PK\3\4"
+_PICTURES = (SIGNATURE, b"\xff\xd8\xff", b"RIFF", b"GIF8")
+_BYTE_LIST = re.compile(rb"123(?:,(?:25[0-5]|2[0-4]\d|1?\d?\d))++")  # TavernAI writes "{" and the rest as numbers.
+_EMBEDDED_URI = re.compile(r"embedd?ed://|__asset:")  # The format itself spells it with one d.
+_STILL_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 
 MAX_CARD_BYTES = MAX_PICTURE_BYTES
 MAX_NAME_CHARACTERS = 1000
@@ -34,6 +53,170 @@ _YAML_KEYS = {"description": "context", "first_mes": "greeting", "mes_example": 
 _V1_KEYS = ("name", "description", "personality", "scenario", "first_mes", "mes_example")
 _FORM = "A character has a name, a context or description, and a greeting, each a text."
 _PERSONA_FORM = "A persona has a name and a user_bio, each a text."
+
+
+# MERGED card_documents: The JSON or YAML of a card, as plain values. The spelling of keys is kept, so that export loses nothing.  # noqa: E501
+
+
+class _Loader(yaml.CSafeLoader):
+    """YAML reads the names No and 007 as false and 7. Here they stay as they are written."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        is_typed = isinstance(node, yaml.ScalarNode) and not isinstance(value, str | None)
+        is_exponent = isinstance(value, float) and "e" in node.value
+        return node.value if is_typed and not is_exponent and str(value).lower() != node.value.lower() else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True  # The reader refuses them.
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    has_odd_breaks = any(character in text for character in "\x85\u2028\u2029")  # Only escapes keep these.
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if has_odd_breaks else "|" * ("\n" in text))
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def parse_document(file_name: str, data: bytes, form: str) -> Document:
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise UnusableFileError(f"its text is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Shorten it.")
+    text = decode_text(data)
+    if not text.strip():
+        raise UnusableFileError(f"it is empty. {form}")
+    ending = file_name.lower().rpartition(".")[2]
+    is_json = ending == "json" or (ending not in ("yaml", "yml") and text.lstrip().startswith("{"))
+    document = _parse_json(text, form) if is_json else parse_yaml(text, form, _MAX_DEPTH, _Loader)
+    if not isinstance(document, dict):
+        raise UnusableFileError(f"it holds no named values. {form}")
+    return dict(_plain(document, form))
+
+
+def write_yaml(document: Mapping[str, Any]) -> bytes:
+    return yaml.dump(document, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=120).encode(errors="replace")
+
+
+def write_json(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, ensure_ascii=False, indent=2).encode(errors="replace")
+
+
+def _parse_json(text: str, form: str) -> object:
+    try:
+        return json.loads(text, strict=False)  # People put real line breaks in strings.
+    except (ValueError, RecursionError) as error:
+        raise UnusableFileError(f"it is not valid JSON ({error}). {form}") from error
+
+
+def _plain(value: object, form: str, depth: int = 1) -> Any:
+    """Only what both formats can write again, and no half of an emoji, which cannot be encoded."""
+    if isinstance(value, dict | list) and depth > _MAX_DEPTH:
+        raise UnusableFileError(f"it is nested more than {_MAX_DEPTH} levels deep. {form}")
+    if isinstance(value, dict):
+        return {_plain(str(key), form): _plain(item, form, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, form, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, int | float | None):
+        return value
+    text = str(value).replace("\r\n", "\n").replace("\0", "")
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+# MERGED card_containers: The pictures and archives that carry a card: a PNG's text chunk, the EXIF comment of a WebP or JPEG, and CHARX.  # noqa: E501
+
+
+def is_container(data: bytes) -> bool:
+    return data.startswith((_ARCHIVE, *_PICTURES))
+
+
+def embedded_card(data: bytes) -> bytes:
+    """Its JSON."""
+    if _is_archive(data):
+        return _member(data, "card.json", MAX_DOCUMENT_BYTES)
+    is_png = data.startswith(SIGNATURE)
+    text = read_first_text(data, _CARD_KEYWORDS, 2 * MAX_DOCUMENT_BYTES) if is_png else _card_in_exif(data)
+    if text is None:
+        raise UnusableFileError(f"it is a picture with no character in it. {GET_ORIGINAL}")
+    if _BYTE_LIST.fullmatch(text):
+        return bytes(map(int, text.split(b",")))
+    try:
+        return text if text.lstrip().startswith(b"{") else base64.b64decode(text + b"==", altchars=b"-_")
+    except binascii.Error as error:
+        raise UnusableFileError(f"the character in it is damaged. {GET_ORIGINAL}") from error
+
+
+def embedded_picture(data: bytes) -> bytes | None:
+    """The character's picture, if the file is one or holds one."""
+    if not data.startswith(_ARCHIVE):
+        return data if is_container(data) else None
+    card = parse_document("card.json", embedded_card(data), GET_ORIGINAL).get("data")
+    assets = card.get("assets") if isinstance(card, dict) else None
+    icons = [a for a in assets if isinstance(a, dict) and a.get("type") == "icon"] if isinstance(assets, list) else []
+    for icon in sorted(icons, key=lambda icon: icon.get("name") != "main"):
+        uri = str(icon.get("uri"))
+        if (scheme := _EMBEDDED_URI.match(uri)) and uri.lower().endswith(_STILL_PICTURES):
+            return _member(data, uri[scheme.end() :], MAX_PICTURE_BYTES)
+    return None
+
+
+def holds_card(path: Path) -> bool:
+    """False for a plain picture. A damaged file counts, so that it is listed and reading it says what is wrong."""
+    try:
+        with path.open("rb") as file:
+            if file.read(len(SIGNATURE)) == SIGNATURE:
+                return has_text(file, _CARD_KEYWORDS)
+        data = read_bytes(path, MAX_PICTURE_BYTES)
+        return _is_archive(data) or _card_in_exif(data) is not None
+    except (OSError, UnusableFileError):
+        return True
+
+
+def _is_archive(data: bytes) -> bool:
+    """RisuAI also puts a CHARX behind a JPEG."""
+    return data.startswith(_ARCHIVE) or (data.startswith(b"\xff\xd8") and zipfile.is_zipfile(io.BytesIO(data)))
+
+
+def _member(data: bytes, name: str, max_bytes: int) -> bytes:
+    """It may be in a folder, if the archive was unpacked and packed again."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            found = [member for member in archive.infolist() if f"/{member.filename}".endswith(f"/{name}")]
+            if not found:
+                raise UnusableFileError(f"it is an archive without {name[:100]}, so it is no whole CHARX. Unpack it.")
+            member = min(found, key=lambda each: len(PurePosixPath(each.filename).parts))
+            if member.file_size > max_bytes:  # zipfile never unpacks more than a member declares.
+                limit = f"the limit of {max_bytes >> 20} MiB"
+                raise UnusableFileError(f"its {name[:100]} unpacks to more than {limit}. Use another card.")
+            return archive.read(member)
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise UnusableFileError("it is a damaged CHARX archive, or has a password. Download it again.") from error
+
+
+def _card_in_exif(data: bytes) -> bytes | None:
+    try:
+        with Image.open(io.BytesIO(data), formats=("WEBP", "JPEG", "GIF")) as image:
+            exif = image.getexif()
+            tag = ExifTags.Base.UserComment
+            comment = exif.get_ifd(ExifTags.IFD.Exif).get(tag, exif.get(tag))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnusableFileError("it is a damaged picture. Download it again.") from error
+    if isinstance(comment, str):
+        comment = comment.encode("latin-1", "replace")  # As Pillow decoded it.
+    if not isinstance(comment, bytes):
+        return None
+    if comment.startswith(b"UNICODE\0"):  # Writers disagree on the byte order, but a card starts with ASCII.
+        comment = comment[8:].decode("utf-16-be" if comment[8:9] == b"\0" else "utf-16-le", "replace").encode()
+    text = comment.removeprefix(b"ASCII").strip(b"\0 \r\n")
+    # Cameras and image generators write comments too. "ey" and "ew" are the start of JSON in base64.
+    is_card = text.startswith((b"ey", b"ew", b"123,")) or (text.startswith(b"{") and b'name"' in text)
+    return text if is_card else None
+
+
+# MERGED cards: Reads and writes characters: text-generation-webui's files, the Pygmalion form, and Tavern cards V1 to V3.  # noqa: E501
 
 
 def read_card(file_name: str, data: bytes) -> Character:

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from modules.store.chat_records import ChatSetup, MessageBody, SavedChat
 from modules.store.chats import ChatTree
-from modules.store.text_files import UnusableFileError
+from modules.store.files import UnusableFileError
 
 FORMAT = "gramarye-chat"
 FORMAT_VERSION = 1

@@ -27,7 +27,7 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ChatDraft:
     """What waits to be sent in a chat."""
 
     text: str = ""  # Only while the chat is not open: the message box has it otherwise.

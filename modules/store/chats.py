@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.chat_records import (
     Attachment,
+    ChatDraft,
     ChatSetup,
     ChatSummary,
-    Draft,
     MessageBody,
     ReplyFacts,
     SavedChat,
@@ -24,6 +24,24 @@ from modules.store.chat_records import (
     ToolStep,
 )
 from modules.store.database import Database
+
+_ITEMS = """
+    SELECT id, title, NULL, 0, '', deleted_at FROM chats WHERE user = :user AND deleted_at IS NOT NULL
+    UNION ALL
+    SELECT chat_id, title, deletion, count, (SELECT substr(content, 1, 200) FROM messages WHERE id = first_id), at
+    FROM chats JOIN (
+        SELECT chat_id, deletion, count(*) AS count, min(id) AS first_id, max(deleted_at) AS at
+        FROM messages WHERE deletion IS NOT NULL GROUP BY chat_id, deletion
+    ) ON chat_id = id WHERE user = :user AND deleted_at IS NULL
+    ORDER BY 6 DESC LIMIT :limit
+"""
+_IN_DELETION = "chat_id = :chat AND deletion = :deletion"
+_PATH_TO_DELETION = f"""
+    WITH RECURSIVE path(id) AS (
+        SELECT min(id) FROM messages WHERE {_IN_DELETION}
+        UNION SELECT parent_id FROM messages JOIN path USING (id)
+    ) SELECT id, deletion FROM messages JOIN path USING (id)
+"""
 
 MAX_TITLE_CHARACTERS = 200
 KEPT_DAYS = 30  # For what was deleted, and for chats that were never used.
@@ -40,6 +58,9 @@ _SEARCH = f"""
         )
     ) ORDER BY updated_at DESC LIMIT :limit
 """
+
+
+# MERGED chats: One user's chats. Each is a tree of messages: a new version is a sibling, so that nothing is overwritten.  # noqa: E501
 
 
 def with_descendants(condition: str) -> str:
@@ -136,12 +157,12 @@ class ChatTree:
         )
         self._count_change()
 
-    def draft(self) -> Draft:
+    def draft(self) -> ChatDraft:
         row = self._connection.execute("SELECT * FROM drafts WHERE chat_id = ?", (self.summary.id,)).fetchone()
-        return Draft(row["text"], _attachments(row)) if row else Draft()
+        return ChatDraft(row["text"], _attachments(row)) if row else ChatDraft()
 
-    def keep_draft(self, draft: Draft) -> None:
-        if draft == Draft():
+    def keep_draft(self, draft: ChatDraft) -> None:
+        if draft == ChatDraft():
             self._connection.execute("DELETE FROM drafts WHERE chat_id = ?", (self.summary.id,))
         else:
             values = (self.summary.id, draft.text, json.dumps(list(map(asdict, draft.attachments))))
@@ -252,3 +273,60 @@ def _message(row: sqlite3.Row, children: dict[int | None, list[int]]) -> SavedMe
     texts, steps = (row["content"], row["reasoning"]), _STEPS.validate_json(row["steps"])
     body = MessageBody(row["role"], *texts, attachments, facts, row["created_at"], steps, row["visible_html"])
     return SavedMessage(row["id"], row["parent_id"], body, tuple(children[row["parent_id"]]))
+
+
+# MERGED chat_trash: The chats and the messages that a user has deleted, until they are restored, erased or too old.
+
+
+@dataclass(frozen=True)
+class TrashItem:
+    chat_id: str
+    title: str | None
+    deletion: int | None  # None for a whole chat, which leaves the next two empty.
+    num_messages: int
+    beginning: str
+    deleted_at: float
+
+
+@dataclass(frozen=True)
+class ChatTrash:
+    store: ChatStore
+
+    def items(self, limit: int) -> list[TrashItem]:
+        """The latest first."""
+        with self.store.database.transaction(writes=False) as connection:
+            return [TrashItem(*row) for row in connection.execute(_ITEMS, {"user": self.store.user, "limit": limit})]
+
+    def restore_chat(self, chat_id: str) -> None:
+        with self.store.database.transaction() as connection:
+            query = "UPDATE chats SET deleted_at = NULL WHERE user = ? AND id = ?"
+            if not connection.execute(query, (self.store.user, chat_id)).rowcount:
+                raise _gone()
+
+    def restore_messages(self, chat_id: str, deletion: int) -> None:
+        """They come into view, with any deleted messages that lead to them. What took their place stays a version."""
+        with self.store.database.transaction() as connection, self.store.open(chat_id) as tree:
+            path = connection.execute(_PATH_TO_DELETION, {"chat": chat_id, "deletion": deletion}).fetchall()
+            if not path:
+                raise _gone()
+            connection.executemany(
+                f"UPDATE messages SET deletion = NULL, deleted_at = NULL WHERE {_IN_DELETION}",
+                [{"chat": chat_id, "deletion": number} for number in {row["deletion"] for row in path} - {None}],
+            )
+            for row in path:
+                tree.choose(row["id"])
+
+    def erase_chat(self, chat_id: str) -> None:
+        with self.store.database.transaction() as connection:
+            query = "DELETE FROM chats WHERE user = ? AND id = ? AND deleted_at IS NOT NULL"
+            connection.execute(query, (self.store.user, chat_id))
+
+    def erase_messages(self, chat_id: str, deletion: int) -> None:
+        """Messages that followed them and were deleted earlier go too."""
+        with self.store.database.transaction() as connection, self.store.open(chat_id):
+            query = f"DELETE FROM messages WHERE id IN {with_descendants(_IN_DELETION)}"
+            connection.execute(query, {"chat": chat_id, "deletion": deletion})
+
+
+def _gone() -> GramaryeError:
+    return GramaryeError(ErrorCode.NOT_FOUND, "That is no longer among the recently deleted.")

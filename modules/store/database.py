@@ -1,12 +1,17 @@
 """The SQLite file that holds chats and preferences, and its migrations."""
 
+import json
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.store.quota import charged_quota
 
 # A file's format version is the number of these that it has had. Released ones never change; add to the end.
 MIGRATIONS = (
@@ -62,6 +67,16 @@ MIGRATIONS = (
     ),
 )
 _BUSY_SECONDS = 10
+
+
+MAX_VALUE_CHARACTERS = 4_000_000
+
+_ROW_BYTES = 200  # For its numbers and index entries. Marking a row as deleted thus takes no room.
+_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+_OF_USER = {"user": "user = ?", "chat_id": "chat_id IN (SELECT id FROM chats WHERE user = ?)"}  # By column.
+
+
+# MERGED database: The SQLite file that holds chats and preferences, and its migrations.
 
 
 class Database:
@@ -125,3 +140,88 @@ class Database:
 
     def _unusable(self, cause: str) -> GramaryeError:
         return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{self._path} cannot be used: {cause}.")
+
+
+# MERGED preferences: What a user last set on the page, by name.
+
+
+@dataclass(frozen=True)
+class Preferences:
+    database: Database
+    user: str
+
+    def read(self) -> dict[str, Any]:
+        with self.database.transaction(writes=False) as connection:
+            rows = connection.execute("SELECT name, value FROM preferences WHERE user = ?", (self.user,))
+            return {name: json.loads(value) for name, value in rows}
+
+    def write(self, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            if len(str(value)) > MAX_VALUE_CHARACTERS:
+                message = f"{name} was not saved: it has more than {MAX_VALUE_CHARACTERS:,} characters. Shorten it."
+                raise GramaryeError(ErrorCode.TOO_LARGE, message)
+        rows = [(self.user, name, json.dumps(value)) for name, value in values.items()]
+        with self.database.transaction() as connection:
+            connection.executemany("REPLACE INTO preferences VALUES (?, ?, ?)", rows)
+
+
+# MERGED metered_database: The database, with each transaction's growth charged to the guest for whom it runs.
+
+
+class MeteredDatabase(Database):
+    """Triggers that live only in the connection report each row's change, whatever the table and the query."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._growth: Counter[str] = Counter()  # By table, in the current transaction.
+        self._is_metering = False
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        with super().transaction(writes=writes) as connection:
+            if not writes or self._is_metering or (quota := charged_quota()) is None:
+                yield connection
+                return
+            quota.row_bytes()
+            self._growth.clear()
+            self._is_metering = True
+            try:
+                yield connection
+            finally:
+                self._is_metering = False
+            # The page makes a new chat when it opens, and when the open one is deleted.
+            quota.charge_rows(self._growth.total(), may_overdraw=self._growth["chats"] > 0)
+
+    def bytes_of(self, user: str) -> int:
+        total = 0
+        with self.transaction(writes=False) as connection:
+            for table, columns in _columns_by_table(connection).items():
+                [condition, *_] = (condition for column, condition in _OF_USER.items() if column in columns)
+                query = f"SELECT total({_size(table, columns)}) FROM {table} WHERE {condition}"
+                total += int(connection.execute(query, (user,)).fetchone()[0])
+        return total
+
+    def _open(self) -> sqlite3.Connection:
+        connection = super()._open()
+        connection.create_function("grow", 2, lambda table, num_bytes: self._growth.update({table: num_bytes}))
+        connection.execute("PRAGMA recursive_triggers = ON")  # Or REPLACE would not report the row that it removes.
+        for table, columns in _columns_by_table(connection).items():
+            new, old = _size("new", columns), _size("old", columns)
+            for event, growth in (("INSERT", new), ("UPDATE", f"{new} - {old}"), ("DELETE", f"-{old}")):
+                connection.execute(
+                    f"CREATE TEMP TRIGGER meter_{table}_{event} AFTER {event} ON {table}"
+                    f" BEGIN SELECT grow('{table}', {growth}); END"
+                )
+        return connection
+
+
+def _columns_by_table(connection: sqlite3.Connection) -> dict[str, list[str]]:
+    """The columns that hold text or bytes."""
+    query = "SELECT name FROM pragma_table_info(?) WHERE type NOT IN ('INTEGER', 'REAL')"
+    tables = [row["name"] for row in connection.execute(_TABLES)]
+    return {table: [row["name"] for row in connection.execute(query, (table,))] for table in tables}
+
+
+def _size(row: str, columns: list[str]) -> str:
+    lengths = (f'coalesce(length(CAST({row}."{column}" AS BLOB)), 0)' for column in columns)
+    return f"({' + '.join([str(_ROW_BYTES), *lengths])})"

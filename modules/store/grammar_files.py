@@ -8,6 +8,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
+from modules.store.files import decode_text, read_bytes, reporting_unusable
 from modules.store.named_files import (
     files_in,
     look_up_named,
@@ -17,8 +18,8 @@ from modules.store.named_files import (
     replace_named,
     restore_named,
 )
-from modules.store.regex_files import regex_as_text, regex_in_text
-from modules.store.text_files import decode_text, read_bytes, reporting_unusable
+
+_NOTHING = "(?:)"  # It matches no character, and shows that the white space beside it is meant.
 
 _KINDS = {
     ".gbnf": ConstraintKind.GBNF,
@@ -29,6 +30,34 @@ _KINDS = {
 SUFFIXES = {kind: suffix for suffix, kind in _KINDS.items()} | {ConstraintKind.CHOICE: ".json"}
 _MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
 _JSON_LIST = re.compile(r'\s*\[\s*(?:"|\]\s*\Z)')
+
+
+# MERGED regex_files: A regex as a file's text. Editors leave white space around it that nobody sees, and in a regex it would count.  # noqa: E501
+
+
+def regex_in_text(text: str) -> str:
+    """White space at the end cannot be seen, so it counts only after a backslash or before an empty group."""
+    pattern = re.sub(r"\r\n?", "\n", _without_blank_lines(text))
+    end = len(pattern.rstrip())
+    num_backslashes = end - len(pattern[:end].rstrip("\\"))
+    pattern = pattern[: end + (num_backslashes % 2 and pattern[end : end + 1] != "\n")]
+    if pattern.startswith(_NOTHING) and _without_blank_lines(rest := pattern.removeprefix(_NOTHING)) != rest:
+        pattern = rest
+    return rest if (rest := pattern.removesuffix(_NOTHING))[-1:].isspace() else pattern
+
+
+def regex_as_text(pattern: str) -> str:
+    before = _NOTHING if _without_blank_lines(pattern) != pattern else ""
+    return before + pattern + (_NOTHING if pattern[-1:].isspace() else "")
+
+
+def _without_blank_lines(text: str) -> str:
+    """At its start. A space before the first character can be seen, and counts."""
+    start = len(text) - len(text.lstrip())
+    return text[max(text.rfind("\n", 0, start), text.rfind("\r", 0, start)) + 1 :]
+
+
+# MERGED grammar_files: The bundled grammars and the user's own.
 
 
 class GrammarLibrary:

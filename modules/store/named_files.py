@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.atomic import write_atomically
+from modules.store.files import write_atomically
 from modules.store.paths import REMOVED_FOLDER
 from modules.store.quota import QuotaError
 

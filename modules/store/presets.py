@@ -9,8 +9,8 @@ import yaml
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.parameters import SamplingParams, parse_sampling
+from modules.store.files import UnusableFileError, parse_yaml_map, read_text
 from modules.store.named_files import list_named, look_up_named, not_found, remove_named, replace_named, restore_named
-from modules.store.text_files import UnusableFileError, parse_yaml_map, read_text
 
 MAX_PRESET_BYTES = 64 * 1024
 DEFAULT_PRESET = "Balanced"

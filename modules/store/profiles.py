@@ -1,19 +1,39 @@
 """A folder of named files, each of which may have a picture of the same name: the characters, or the personas."""
 
 import itertools
+import re
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Generic, Literal, TypeVar
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.cards import MAX_CARD_BYTES
+from modules.store.cards import (
+    MAX_CARD_BYTES,
+    embedded_picture,
+    holds_card,
+    read_card,
+    read_persona,
+    write_json,
+    write_json_card,
+    write_png_card,
+    write_yaml,
+    write_yaml_card,
+)
 from modules.store.character import Character, UserPersona
+from modules.store.files import read_bytes, reporting_unusable, write_atomically
 from modules.store.named_files import files_in, fit_name, not_found, remove_named, save_named
-from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, SHOWN_SIDE, as_png
-from modules.store.png_chunks import SIGNATURE
-from modules.store.profile_history import KeptFile, ProfileHistory
-from modules.store.text_files import read_bytes, reporting_unusable
+from modules.store.paths import REMOVED_FOLDER, VERSIONS_FOLDER
+from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, SHOWN_SIDE, SIGNATURE, as_png, blank_png
+
+MAX_VERSIONS = 20  # For each name.
+_KEPT_NAME = re.compile(r"(\d{1,19}) (.+)")
+_REMOVAL_NANOSECONDS = 10**9  # The files of one removal are moved one after another.
 
 Profile = TypeVar("Profile", Character, UserPersona)
 CardFormat = Literal["yaml", "json", "png"]
@@ -21,6 +41,78 @@ CardFormat = Literal["yaml", "json", "png"]
 YAML_SUFFIXES = (".yaml", ".yml")
 TEXT_SUFFIXES = (*YAML_SUFFIXES, ".json")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
+
+__all__ = ["CardFormat", "Character", "CharacterLibrary", "PersonaLibrary", "UserPersona", "read_card", "read_persona"]
+
+
+# MERGED profile_history: What a folder of characters or personas keeps out of sight: removed ones, and earlier texts and pictures.  # noqa: E501
+
+
+@dataclass(frozen=True)
+class KeptFile:
+    path: Path
+    nanoseconds: int  # When it was put aside.
+    original: Path
+
+
+class ProfileHistory:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def removals(self) -> dict[str, list[KeptFile]]:
+        """The files of each name's last removal. The latest comes first."""
+        found: dict[str, list[KeptFile]] = defaultdict(list)
+        for file in self._kept_in(REMOVED_FOLDER):
+            files = found[file.original.stem]
+            if not files or files[0].nanoseconds - file.nanoseconds < _REMOVAL_NANOSECONDS:
+                files.append(file)
+        return dict(found)
+
+    def move_back(self, files: list[KeptFile]) -> None:
+        """It replaces no file."""
+        try:
+            for file in files:
+                if not file.original.exists():
+                    file.path.rename(file.original)
+        except OSError as error:
+            raise _failed(f"{file.original.name} could not be restored", error) from error
+
+    def versions(self, name: str) -> list[KeptFile]:
+        """The latest first."""
+        return [file for file in self._kept_in(VERSIONS_FOLDER) if file.original.stem == name]
+
+    def keep_version(self, file_name: str, data: bytes) -> None:
+        with self._new_version(file_name) as path:
+            write_atomically(path, data)
+
+    def retire(self, original: Path) -> None:
+        """The file becomes an earlier version."""
+        with self._new_version(original.name) as path:
+            original.rename(path)
+
+    @contextmanager
+    def _new_version(self, file_name: str) -> Iterator[Path]:
+        versions = self.versions(Path(file_name).stem)
+        nanoseconds = max([time.time_ns(), *(version.nanoseconds + 1 for version in versions)])
+        try:
+            (self._folder / VERSIONS_FOLDER).mkdir(exist_ok=True)
+            yield self._folder / VERSIONS_FOLDER / f"{nanoseconds} {file_name}"
+            for version in versions[MAX_VERSIONS - 1 :]:
+                version.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise _failed(f"The earlier version of {file_name} could not be kept", error) from error
+
+    def _kept_in(self, subfolder: str) -> list[KeptFile]:
+        matches = ((path, _KEPT_NAME.fullmatch(path.name)) for path in (self._folder / subfolder).glob("*"))
+        files = [KeptFile(path, int(match[1]), self._folder / match[2]) for path, match in matches if match]
+        return sorted(files, key=lambda file: file.nanoseconds, reverse=True)
+
+
+def _failed(what: str, error: OSError) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{what} ({error.strerror}). Check the disk and the folder.")
+
+
+# MERGED profiles: A folder of named files, each of which may have a picture of the same name: the characters, or the personas.  # noqa: E501
 
 
 class ProfileLibrary(ABC, Generic[Profile]):
@@ -191,3 +283,48 @@ class ProfileLibrary(ABC, Generic[Profile]):
 def read_picture(path: Path, max_side: int) -> bytes:
     with reporting_unusable(path.name):
         return as_png(read_bytes(path, MAX_PICTURE_BYTES), max_side)
+
+
+# MERGED characters: The user's characters and personas.
+
+
+class CharacterLibrary(ProfileLibrary[Character]):
+    """A picture that holds a card counts as one where no text file has its name."""
+
+    what = "character"
+
+    def import_card(self, file_name: str, data: bytes, picture: bytes | None = None) -> str:
+        character = read_card(file_name, data)
+        with reporting_unusable(file_name):
+            return self.add(character, embedded_picture(data) or picture)
+
+    def export(self, name: str, card_format: CardFormat) -> bytes:
+        if card_format != "png":
+            return super().export(name, card_format)
+        path = self.pictures().get(name)
+        return write_png_card(self.read(name), read_picture(path, KEPT_SIDE) if path else blank_png())
+
+    def _candidates(self) -> list[Path]:
+        texts = super()._candidates()
+        names = {path.stem for path in texts}
+        pictures = (path for path in files_in(self._folder, PICTURE_SUFFIXES) if path.stem not in names)
+        return texts + list(filter(holds_card, pictures))
+
+    def _prefers_json(self, profile: Character) -> bool:
+        return bool(profile.lorebook or profile.extra)  # A Tavern card stays one.
+
+    def _parse(self, file_name: str, data: bytes) -> Character:
+        return read_card(file_name, data)
+
+    def _write(self, profile: Character, is_json: bool) -> bytes:
+        return write_json_card(profile) if is_json else write_yaml_card(profile)
+
+
+class PersonaLibrary(ProfileLibrary[UserPersona]):
+    what = "persona"
+
+    def _parse(self, file_name: str, data: bytes) -> UserPersona:
+        return read_persona(file_name, data)
+
+    def _write(self, profile: UserPersona, is_json: bool) -> bytes:
+        return (write_json if is_json else write_yaml)({"name": profile.name, "user_bio": profile.bio})

@@ -7,13 +7,12 @@ import gradio as gr
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.readers.detection import detect_kind
+from modules.store.drafts import UnsavedDraft
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
-from modules.store.unsaved_drafts import UnsavedDraft
-from modules.webui.calls import Call, Updates
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render
-from modules.webui.shell import Shell
-from modules.webui.wiring import widget
 
 NO_GRAMMAR, CUSTOM = "None", "Custom"
 KIND_LABELS = (
@@ -27,12 +26,12 @@ KIND_LABELS = (
 _PREVIEW_CHARACTERS = 5000
 
 
-def grammar_library(call: Call) -> GrammarLibrary:
+def grammar_library(call: UiEvent) -> GrammarLibrary:
     return GrammarLibrary(BUNDLED_GRAMMARS, call.data.grammars)
 
 
 class GrammarPicker:
-    def __init__(self, shell: Shell, tab: str) -> None:
+    def __init__(self, shell: PageContext, tab: str) -> None:
         self._tab = tab
         self._extensions = shell.services.extensions
         self._name = gr.Dropdown([NO_GRAMMAR, CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
@@ -60,7 +59,7 @@ class GrammarPicker:
         shell.wiring.for_users([self._name.input, shell.tabs[tab].select], *showing, repeats="always_last")
         shell.wiring.on_load(*showing)
 
-    async def constraint(self, call: Call) -> Constraint | None:
+    async def constraint(self, call: UiEvent) -> Constraint | None:
         """A file is read anew each time. One that is gone or damaged is an error, never "no constraint"."""
         name, source = call.text(self._name), call.text(self._source)
         if name == NO_GRAMMAR:
@@ -71,19 +70,19 @@ class GrammarPicker:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
         return Constraint(ConstraintKind(call.text(self._kind) or detect_kind(source)), source)
 
-    def custom_text(self, call: Call) -> UnsavedDraft:
+    def custom_text(self, call: UiEvent) -> UnsavedDraft:
         return UnsavedDraft(text=call.text(self._source), kind=call.text(self._kind))
 
-    def use(self, call: Call, constraint: Constraint) -> Updates:
+    def use(self, call: UiEvent, constraint: Constraint) -> Updates:
         """Also goes to its tab. The handler must have `outputs` among its own."""
         call.go_to(self._tab)
         chosen = {self._name: CUSTOM, self._source: constraint.source, self._kind: constraint.kind.value}
         return chosen | {self._editor: gr.update(visible=True), self._preview: ""}
 
-    async def _read(self, call: Call, name: str) -> Constraint:
+    async def _read(self, call: UiEvent, name: str) -> Constraint:
         return self._extensions.grammars().get(name) or await asyncio.to_thread(grammar_library(call).read, name)
 
-    async def _show(self, call: Call) -> Updates:
+    async def _show(self, call: UiEvent) -> Updates:
         name, library = call.text(self._name), grammar_library(call)
         names = dict.fromkeys(
             [NO_GRAMMAR, CUSTOM, *await asyncio.to_thread(library.names), *self._extensions.grammars(), name]

@@ -6,9 +6,9 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
-from modules.access.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
-from modules.access.policy import IDENTITY_KEY, AccessPolicy
-from modules.api.reading import read_bytes
+from modules.api.access import IDENTITY_KEY, AccessPolicy
+from modules.api.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
+from modules.api.endpoints import read_bytes
 from modules.contracts.errors import GramaryeError
 from modules.webui.markup import render
 

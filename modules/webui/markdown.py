@@ -1,22 +1,93 @@
 """Markdown as HTML that is safe to show: tags stay text and no image is fetched."""
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any
+import html
+import logging
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, cast
+from xml.etree.ElementTree import tostring
 
+import nh3
+from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markupsafe import Markup, escape
+from mdit_py_plugins.dollarmath import dollarmath_plugin
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
-from modules.webui.formulas import formula_plugin
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.webui.markup import render
+
+logger = logging.getLogger(__name__)
+
+MAX_FORMULA_CHARACTERS = 4000
+_DEFINITION = re.compile(r"\\(?:(?:re)?new|def|let|Declare)")  # Macros can expand without bound.
+_BRACKETED = re.compile(r"\\\((.{1,1000}?)\\\)|\\\[(.{1,4000}?)\\\]", re.DOTALL)
+# Those of layout. \href, \style and \class would let a reply link, restyle or cover the page.
+_ATTRIBUTE = re.compile(
+    r"display(style)?|mathvariant|stretchy|fence|form|accent(under)?|linethickness|movablelimits|largeop|scriptlevel"
+    r"|notation|(column|row)(align|lines|spacing)|[lr]space|m(in|ax)size|width"
+)
 
 MAX_MARKDOWN_CHARACTERS = 200_000  # A longer text is shown as it is.
 MAX_HIGHLIGHTED_CHARACTERS = 20_000
+
+MAX_HTML_CHARACTERS = 20_000_000  # Pictures and sound may be inside.
+_STYLES = "color background-color opacity font-weight font-style text-decoration text-align border-radius"
+_OWN_SOURCE = re.compile(r"data:(image/(png|jpeg|gif|webp)|audio/[\w.-]+);base64,[\w+/=]*|/?extensions/[\w./?=&-]+")
+_LITERAL_RULES = ("fence", "code_block", "code_inline", "math_inline", "math_inline_double", "math_block")
+# In text and in attributes the sanitizer escapes < or ", so only a real element can match.
+_PLACEHOLDER = re.compile(r'<samp title="([0-9a-f]{32})"></samp>')
+
+
+# MERGED formulas: LaTeX in Markdown, as MathML, which browsers draw by themselves.
+
+
+def formula_plugin(parser: MarkdownIt) -> None:
+    """$...$, $$...$$, \\(...\\) and \\[...\\]. Prices such as "$5 or $10" stay text."""
+    dollarmath_plugin(parser, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
+    parser.inline.ruler.before("escape", "bracketed_formula", _read_bracketed)
+    for name in ("math_inline", "math_inline_double", "math_block"):
+        parser.add_render_rule(name, _formula)
+
+
+def _read_bracketed(state: StateInline, is_silent: bool) -> bool:
+    if not (match := _BRACKETED.match(state.src, state.pos, state.posMax)):
+        return False
+    if not is_silent:
+        state.push("math_inline" if match[1] else "math_inline_double", "math", 0).content = match[1] or match[2]
+    state.pos = match.end()
+    return True
+
+
+def _formula(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
+    latex, display = tokens[index].content, "inline" if tokens[index].type == "math_inline" else "block"
+    is_fit = len(latex) <= MAX_FORMULA_CHARACTERS and not _DEFINITION.search(latex)
+    return (is_fit and _as_mathml(latex, display)) or f"<code>{html.escape(latex)}</code>"
+
+
+@lru_cache(maxsize=1024)
+def _as_mathml(latex: str, display: str) -> str:
+    """Empty if it is not LaTeX. The library's own writer is not used, since it lets tags in \\text through."""
+    try:
+        root = convert_to_element(latex, display=display)
+        for element in root.iter():
+            element.text = element.text and html.unescape(element.text)
+            element.attrib = {name: value for name, value in element.items() if _ATTRIBUTE.fullmatch(name)}
+        return tostring(root, encoding="unicode", short_empty_elements=False)
+    except Exception as error:  # Its parser's errors have no common base.
+        logger.debug("A formula is shown as text: %r", error)
+        return ""
+
+
+# MERGED markdown: Markdown as HTML that is safe to show: tags stay text and no image is fetched.
 
 
 def render_markdown(text: str) -> Markup:
@@ -62,3 +133,74 @@ def _link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str
 def _image_as_link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
     address, label = escape(tokens[index].attrs["src"]), escape(tokens[index].content)
     return f'<a href="{address}" target="_blank" rel="noopener noreferrer">[image{label and ": "}{label}]</a>'
+
+
+# MERGED foreign_html: HTML from an extension, made safe: it runs no script, fetches from no other host and covers nothing.  # noqa: E501
+
+
+async def made_safe(sandbox: Sandbox, source: str, is_verbatim: bool) -> str:
+    """In a sandbox, since tags that are never closed cost the parser quadratic time and room."""
+    try:
+        return await sandbox.run(_drawn, source, is_verbatim)
+    except SandboxError as error:
+        raise _unusable(f"Cleaning it {error}") from error
+
+
+def _drawn(source: str, is_verbatim: bool) -> str:
+    draw = sanitized if is_verbatim else sanitized_markdown
+    if len(source) > MAX_HTML_CHARACTERS or len(cleaned := draw(source)) > MAX_HTML_CHARACTERS:
+        raise _unusable(f"It has more than {MAX_HTML_CHARACTERS:,} characters")
+    return str(render("chat_tools", "foreign", cleaned, is_verbatim))
+
+
+def _unusable(cause: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.TOO_LARGE, f"An extension's HTML for this message cannot be shown. {cause}.")
+
+
+def sanitized(source: str) -> Markup:
+    return Markup(_cleaner().clean(source))
+
+
+def sanitized_markdown(source: str) -> Markup:
+    """For escaped text with tags in it. Its code and formulas, which we draw, are put in after the cleaning."""
+    if len(source) > MAX_MARKDOWN_CHARACTERS:
+        return sanitized(f"<pre>{source}</pre>")
+    drawn: dict[str, str] = {}
+    cleaned = _cleaner().clean(_html_parser().render(re.sub(r"(?m)^&gt;", ">", source), {"drawn": drawn}))
+    return Markup(_PLACEHOLDER.sub(lambda match: drawn.get(match[1], ""), cleaned))
+
+
+@cache
+def _cleaner() -> nh3.Cleaner:
+    attributes = {"*": {"title", "style"}, "audio": {"src", "controls"}, "details": {"open"}}
+    return nh3.Cleaner(
+        tags=(nh3.ALLOWED_TAGS | {"audio"}) - {"article", "map", "area"},
+        attributes=nh3.ALLOWED_ATTRIBUTES | attributes,
+        attribute_filter=_checked_attribute,
+        set_tag_attribute_values={"a": {"target": "_blank"}},
+        url_schemes={"http", "https", "mailto", "data"},
+        filter_style_properties=set(_STYLES.split()),
+    )
+
+
+def _checked_attribute(_tag: str, name: str, value: str) -> str | None:
+    if name == "src":
+        return value if _OWN_SOURCE.fullmatch(value) and ".." not in value else None
+    return None if name == "href" and not re.match(r"https?:|mailto:|/?extensions/", value) else value
+
+
+@cache
+def _html_parser() -> MarkdownIt:
+    parser = new_parser()
+    parser.options["html"] = True
+    rules = cast(RendererHTML, parser.renderer).rules
+    for name in _LITERAL_RULES:
+        rules[name] = cast(Any, partial(_set_aside, rules[name]))
+    return parser
+
+
+def _set_aside(draw: Callable[..., str], tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+    tokens[index].content = html.unescape(tokens[index].content)  # Drawing escapes it again.
+    key = secrets.token_hex(16)
+    env["drawn"][key] = draw(tokens, index, options, env)
+    return f'<samp title="{key}"></samp>'

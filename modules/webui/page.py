@@ -7,36 +7,103 @@ import gradio as gr
 from fastapi import FastAPI
 from starlette.middleware import Middleware
 
-from modules.access.policy import AccessPolicy
-from modules.api.services import Services
+from modules.api.access import AccessPolicy
 from modules.isolation.sandbox import Sandbox, SandboxLimits
-from modules.store.database import Database
-from modules.store.metered_database import MeteredDatabase
+from modules.serving.services import Services
+from modules.store.database import Database, MeteredDatabase
 from modules.webui.characters.tab import CharactersTab
-from modules.webui.chat.desk import Desk
+from modules.webui.chat.routes import ChatRoutes
+from modules.webui.chat.session import ChatSessions
 from modules.webui.chat.tab import ChatTab
-from modules.webui.chat.view import ChatRoutes
-from modules.webui.extensions.guarded_blocks import GuardedBlocks
-from modules.webui.extensions.tab import ExtensionsTab
+from modules.webui.context import PageContext
+from modules.webui.events import EventRouter, widget
+from modules.webui.extensions import ExtensionsTab, GuardedBlocks
 from modules.webui.extract.runs import Runs
 from modules.webui.extract.tab import ExtractTab
+from modules.webui.generation import GenerationTasks
+from modules.webui.grammar.tab import GrammarTab
 from modules.webui.login import LoginRoutes
 from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
-from modules.webui.parameters_tab import ParametersTab
+from modules.webui.parameters import ParametersTab
 from modules.webui.quotas import QuotaMiddleware, Quotas
-from modules.webui.routes import STATIC, PageRoutes
-from modules.webui.shell import Shell
-from modules.webui.theme import theme
-from modules.webui.transfers import Transfers
-from modules.webui.wiring import Wiring, widget
-from modules.webui.workbench.tab import WorkbenchTab
-from modules.webui.writer import Writer
+from modules.webui.routes import STATIC, PageRoutes, Transfers
+
+_PAPER = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
+_INK = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"
+# The system's own, since the bold weights that Gradio bundles lack most letters.
+_FONTS = ("system-ui", "-apple-system", "Segoe UI", "Roboto", "Noto Sans", "sans-serif")
+_MONO_FONTS = (gr.themes.LocalFont("IBM Plex Mono", weights=(400,)), "ui-monospace", "Consolas", "monospace")
+_LIGHT_AND_DARK = {
+    "body_background_fill": ("*neutral_50", "*neutral_950"),
+    "body_text_color": ("*neutral_800", "*neutral_200"),
+    "body_text_color_subdued": ("*neutral_500", "*neutral_400"),
+    "background_fill_primary": ("white", "*neutral_900"),
+    "background_fill_secondary": ("*neutral_100", "*neutral_800"),
+    "block_background_fill": ("transparent", "transparent"),
+    "block_border_width": ("0px", "0px"),
+    "block_title_text_color": ("*body_text_color", "*body_text_color"),
+    "block_info_text_color": ("*body_text_color_subdued", "*body_text_color_subdued"),
+    "border_color_primary": ("*neutral_200", "#33323b"),
+    "color_accent_soft": ("*primary_100", "#2c2748"),
+    "input_background_fill": ("white", "*neutral_900"),
+    "input_border_color": ("*neutral_300", "#413f4a"),
+    "input_border_color_focus": ("*primary_500", "*primary_400"),
+    "input_border_width": ("1px", "1px"),
+    "input_placeholder_color": ("#8a857c", "#85828c"),
+    "link_text_color": ("*primary_600", "*primary_300"),
+    "slider_color": ("*primary_500", "*primary_400"),
+    "checkbox_label_background_fill": ("*background_fill_primary", "*background_fill_primary"),
+    "checkbox_label_background_fill_selected": ("*color_accent_soft", "*color_accent_soft"),
+    "checkbox_label_border_width": ("1px", "1px"),
+    "button_border_width": ("1px", "1px"),
+    "button_primary_background_fill": ("*primary_600", "*primary_500"),
+    "button_primary_background_fill_hover": ("*primary_700", "*primary_600"),
+    "button_primary_border_color": ("transparent", "transparent"),
+    "button_secondary_background_fill": ("*background_fill_primary", "*background_fill_primary"),
+    "button_secondary_background_fill_hover": ("*background_fill_secondary", "*background_fill_secondary"),
+    "button_secondary_border_color": ("*input_border_color", "*input_border_color"),
+    "button_secondary_text_color": ("*body_text_color", "*body_text_color"),
+}
 
 _TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
 _MAX_READING_SECONDS = 60
 _QUEUE_POLL_SECONDS = 0.03
+
+
+# MERGED theme: Ink on paper, by day and by night. The style sheets take their colours from these variables.
+
+
+def theme() -> gr.themes.Base:
+    light = {name: pair[0] for name, pair in _LIGHT_AND_DARK.items()}
+    dark = {f"{name}_dark": pair[1] for name, pair in _LIGHT_AND_DARK.items()}
+    base = gr.themes.Base(
+        primary_hue=gr.themes.Color(*_INK.split()),
+        secondary_hue=gr.themes.Color(*_INK.split()),
+        neutral_hue=gr.themes.Color(*_PAPER.split()),
+        font=_FONTS,
+        font_mono=_MONO_FONTS,
+    )
+    return base.set(
+        **light,
+        **dark,
+        block_padding="0px",
+        block_radius="0px",
+        block_title_text_weight="600",
+        form_gap_width="14px",
+        layout_gap="14px",
+        input_radius="8px",
+        input_padding="8px 10px",
+        button_large_radius="8px",
+        button_large_padding="7px 14px",
+        button_large_text_size="*text_md",
+        button_large_text_weight="500",
+        button_small_radius="8px",
+    )
+
+
+# MERGED page: Builds the page and mounts it beside the API.
 
 
 @asynccontextmanager
@@ -47,13 +114,13 @@ async def mounted_page(
         quotas = Quotas(guest_bytes, services.data, database)
         app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Inside the guard, which says who asks.
         async with (
-            aclosing(Writer(services.host, services.responder)) as writer,
+            aclosing(GenerationTasks(services.host, services.responder)) as writer,
             aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
             aclosing(Runs(services)) as extractions,
         ):
-            transfers, desk = Transfers(), Desk(database, writer)
+            transfers, desk = Transfers(), ChatSessions(database, writer)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
-                wiring = Wiring(page, services.data, database, transfers, quotas)
+                wiring = EventRouter(page, services.data, database, transfers, quotas)
                 shell = _build_frame(services, wiring, database, writer)
                 _build_tabs(app, shell, desk, file_readers, extractions)
                 with shell.tabs["extensions"]:
@@ -66,15 +133,15 @@ async def mounted_page(
             yield page
 
 
-def _build_frame(services: Services, wiring: Wiring, database: Database, writer: Writer) -> Shell:
+def _build_frame(services: Services, wiring: EventRouter, database: Database, writer: GenerationTasks) -> PageContext:
     widget(render("page", "header"), elem_id="header")
     with gr.Tabs(elem_id="tabs", overflow_behavior="wrap"):
         tabs = {name: gr.Tab(name.title(), id=name, elem_id=f"{name}-tab") for name in _TABS}
     with tabs["parameters"]:
-        return Shell(services, database, wiring, writer, tabs, ParametersTab(wiring, tabs["parameters"]))
+        return PageContext(services, database, wiring, writer, tabs, ParametersTab(wiring, tabs["parameters"]))
 
 
-def _build_tabs(app: FastAPI, shell: Shell, desk: Desk, file_readers: Sandbox, extractions: Runs) -> None:
+def _build_tabs(app: FastAPI, shell: PageContext, desk: ChatSessions, file_readers: Sandbox, extractions: Runs) -> None:
     """Each after those that it hands things to."""
     with shell.tabs["notebook"]:
         notebook = NotebookTab(shell)
@@ -85,7 +152,7 @@ def _build_tabs(app: FastAPI, shell: Shell, desk: Desk, file_readers: Sandbox, e
         extract = ExtractTab(shell, extractions)
         app.include_router(extract.router)
     with shell.tabs["grammar"]:
-        WorkbenchTab(shell, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
+        GrammarTab(shell, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
     with shell.tabs["characters"]:
         CharactersTab(shell, chat)
     with shell.tabs["models"]:

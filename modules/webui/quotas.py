@@ -4,9 +4,9 @@ from functools import partial
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modules.access.policy import IDENTITY_KEY
+from modules.api.access import IDENTITY_KEY
 from modules.contracts.users import Identity
-from modules.store.metered_database import MeteredDatabase
+from modules.store.database import MeteredDatabase
 from modules.store.paths import UserData
 from modules.store.quota import Quota, charging
 

@@ -2,24 +2,78 @@
 
 import asyncio
 import json
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
+from cachetools import TTLCache
 from fastapi import APIRouter, Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
 
-from modules.access.policy import identity_of
-from modules.api.reading import UPLOAD_PATH, read_bytes
-from modules.api.services import Services
+from modules.api.access import identity_of
+from modules.api.endpoints import UPLOAD_PATH, read_bytes
+from modules.api.replies import frame
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.store.characters import CharacterLibrary, PersonaLibrary
+from modules.serving.services import Services
 from modules.store.named_files import find_named
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.markup import render
-from modules.webui.transfers import File, Transfers
+
+_KEPT_BYTES = 256 * 2**20  # For each user.
+_KEPT_SECONDS = 600
+_LEAST_COST = 2**16  # Bounds the number of small files.
+
 
 STATIC = Path(__file__).parent / "static"
 _MAX_FILE_NAME_CHARACTERS = 255
+
+
+# MERGED transfers: Files on their way between a browser and a handler. They wait in memory, and only for their own user.  # noqa: E501
+
+
+class File(NamedTuple):
+    name: str
+    data: bytes
+
+
+class Transfers:
+    def __init__(self) -> None:
+        self._by_user: defaultdict[str, TTLCache[str, File]] = defaultdict(_new_shelf)
+
+    def put(self, user: str, file: File) -> str:
+        for shelf in self._by_user.values():
+            shelf.expire()
+        ticket = secrets.token_hex(16)
+        self._by_user[user][ticket] = file
+        return ticket
+
+    def take(self, user: str, ticket: str) -> File:
+        if (file := self._by_user[user].pop(ticket, None)) is None:
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer waiting. Try again.")
+        return file
+
+
+def _new_shelf() -> TTLCache[str, File]:
+    return TTLCache(_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda file: min(_KEPT_BYTES, len(file.data) + _LEAST_COST))
+
+
+# MERGED streaming: Sends the page's scripts a stream of values, as server-sent events.
+
+
+def event_stream(values: AsyncGenerator[object, None]) -> StreamingResponse:
+    async def frames() -> AsyncIterator[str]:
+        async with aclosing(values):
+            async for value in values:
+                yield frame(value)
+
+    return StreamingResponse(frames(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+
+
+# MERGED routes: The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed.
 
 
 def avatar_address(kind: str, picture: Path | None) -> str:

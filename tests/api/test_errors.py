@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from modules.api.reading import MAX_BODY_BYTES
+from modules.api.endpoints import MAX_BODY_BYTES
 from tests.support.scripted_loader import script
 from tests.support.server import error_of, sse_chunks, text_of, wait_until
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import races, workloads
 from benchmarks.contender import Stopwatch, cpu_features
-from benchmarks.figures import Lap, Marks, Reply, Results, Spread, Standing, paired_ratio
+from benchmarks.figures import Lap, Marks, Results, Spread, Standing, TimedReply, paired_ratio
 from benchmarks.heats import plan_heats, rotated
 from benchmarks.marking import count_fields, on_one_line
 from benchmarks.report import render
@@ -19,7 +19,7 @@ RECORD = {"name": "Ada", "paid": True, "items": [{"price": 2}, {"price": 3.5}]}
 
 
 def standing(*times, num_right=10, peak_bytes=100):
-    laps = [Lap(t, [Reply("ab", "a", 5, 0, 11, 0.1, 0.5, t)], [Marks(1, 0, num_right, 10)], 11, 0) for t in times]
+    laps = [Lap(t, [TimedReply("ab", "a", 5, 0, 11, 0.1, 0.5, t)], [Marks(1, 0, num_right, 10)], 11, 0) for t in times]
     return Standing(laps, peak_bytes)
 
 

@@ -10,7 +10,7 @@ from benchmarks.soak_cases import Case
 from benchmarks.soak_client import Answer
 from benchmarks.soak_judge import certain_start, find_faults
 from benchmarks.soak_oracles import choice_status, finishing_rules, pattern_status, rules_status, schema_status
-from benchmarks.soak_resources import Usage, growth
+from benchmarks.soak_resources import ResourceUsage, growth
 from tests.support.random_grammars import ALPHABET, random_rules, short_language
 
 BODY = {"max_tokens": 5, "stream": False}
@@ -85,5 +85,5 @@ def test_the_recogniser_agrees_with_a_list_of_all_short_sentences():
 
 
 def test_growth_shows_a_leak_but_not_a_warm_up_or_a_spike():
-    assert growth([Usage(100 + second, 4, second // 10) for second in range(30)]) == (10, 0, 1)
-    assert growth([Usage(900 if second == 25 else min(second, 9), 4, 8) for second in range(30)]) == (0, 0, 0)
+    assert growth([ResourceUsage(100 + second, 4, second // 10) for second in range(30)]) == (10, 0, 1)
+    assert growth([ResourceUsage(900 if second == 25 else min(second, 9), 4, 8) for second in range(30)]) == (0, 0, 0)

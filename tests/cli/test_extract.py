@@ -9,8 +9,8 @@ import subprocess
 import psutil
 import pytest
 
-from modules.store.model_settings_file import ModelSettingsFile
 from modules.store.paths import UserData
+from modules.store.settings_files import ModelSettingsFile
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT, SERVER, is_running, wait_until
 

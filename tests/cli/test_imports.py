@@ -31,7 +31,7 @@ def test_a_quick_command_imports_no_heavy_library(arguments):
 )
 def test_a_sandbox_imports_only_what_the_notation_needs(kind, source, needed):
     program = f"""
-import modules.isolation.sandboxed
+import modules.isolation.channel
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.grammar.compiler import compile_constraint
 compile_constraint(Constraint(ConstraintKind({kind!r}), {source!r}))

@@ -1,8 +1,8 @@
 import pytest
 
 from modules.cli.launch_plan import DEFAULT_MODEL, plan_launch
-from modules.store.last_model import remember_models
 from modules.store.paths import UserData
+from modules.store.settings_files import remember_models
 from tests.support.back_ends import gguf_of
 
 

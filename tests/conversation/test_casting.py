@@ -4,12 +4,11 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat
-from modules.conversation.casting import greetings, persona_for
 from modules.conversation.chat import Chat
-from modules.conversation.placeholders import fill_placeholders
-from modules.conversation.prompting import render_prompt, without_oldest_turns
+from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
+from modules.conversation.templates import render_prompt, without_oldest_turns
 from modules.store.character import Character, Lorebook, UserPersona
-from modules.store.characters import CharacterLibrary, read_card
+from modules.store.profiles import CharacterLibrary, read_card
 from tests.support.cards import png_card
 from tests.support.server import text_of
 

@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat, GenerationRequest, ReplySettings
 from modules.conversation.chat import Chat
-from modules.conversation.responder import Responder
 from modules.conversation.templates import render_chat
 from modules.grammar.service import GrammarService
+from modules.serving.responder import Responder
 from tests.support.tiny_models import TOKENIZER_KINDS
 
 MESSAGES = [{"role": "user", "content": "süß <b> {{ 1 }}"}]

@@ -7,14 +7,14 @@ from contextlib import aclosing
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from modules.api.choices import Choice
+from modules.api.replies import CompletionChoice
 from modules.contracts.generation import ChatFormat, ReplySettings
 from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat, Tool, ToolUse
-from modules.conversation.prompting import render_prompt
-from modules.conversation.responder import Responder
+from modules.conversation.templates import render_prompt
 from modules.engine.supervisor import Supervision, Supervisor
 from modules.grammar.service import GrammarService
+from modules.serving.responder import Responder
 from tests.support.back_ends import plan_for
 from tests.support.grammars import constraint_of
 from tests.support.tiny_models import write_model
@@ -59,7 +59,7 @@ async def ask(request, tmp_path_factory):
         async def run(template, use, liking=(), constraint=None, **settings):
             bias = {tokenizer.convert_tokens_to_ids(token): value for token, value in dict(liking).items()}
             settings = ReplySettings(SamplingParams(seed=1, logit_bias=bias), **{"max_tokens": 300} | settings)
-            choice = Choice()
+            choice = CompletionChoice()
             async for event in responder.respond(get_engine, Chat(ASK, {}, use, template), settings, constraint):
                 choice.take(event)
             return choice

@@ -7,9 +7,9 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ReasoningTags, ReplySettings, TextDelta
-from modules.conversation.responder import Responder
-from modules.engine.beginning import MAX_BEGUN_CHARACTERS
+from modules.engine.admission import MAX_BEGUN_CHARACTERS
 from modules.grammar.service import GrammarService
+from modules.serving.responder import Responder
 from tests.support.grammars import constraint_of
 from tests.support.local_engine import ROLE_PLAY, ROLE_PLAY_PATTERN
 from tests.support.tiny_models import TOKENIZER_KINDS

@@ -7,7 +7,7 @@ import pytest
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import Scoring
-from modules.drafting.pass_costs import PassCosts
+from modules.engine.speculation import PassCosts
 from modules.sampling.processor import Processor
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.families import write_family

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 import pytest
 
 from modules.contracts.generation import ReasoningTags, Scoring
-from modules.drafting.pass_costs import PassCosts
+from modules.engine.speculation import PassCosts
 from modules.grammar.matcher import Matcher
 from modules.plugins.discovery import discover
 from tests.sampling.rows import EVERYTHING

@@ -1,7 +1,7 @@
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Started, TextDelta
 from modules.engine.messages import JobOutput, StepBegan
-from modules.engine.outbox import MAX_DELAY_SECONDS, Outbox
+from modules.engine.worker import MAX_DELAY_SECONDS, Outbox
 
 
 def writes(*steps, seconds=MAX_DELAY_SECONDS / 3.5):

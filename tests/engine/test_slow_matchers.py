@@ -3,7 +3,7 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.grammar.cost_meter import CostMeter
+from modules.grammar.matcher import CostMeter
 from tests.support.local_engine import LocalEngine, request
 
 AMBIGUOUS = 'root ::= text "\\x01"\ntext ::= text text | "(" text ")" | [a-z ]'
@@ -33,7 +33,7 @@ def test_a_reply_with_a_slow_matcher_gives_way_but_runs_when_it_is_alone(tiny_en
 
 def test_cheap_tokens_save_nothing_up(monkeypatch):
     clock, meter = [0], CostMeter()
-    monkeypatch.setattr("modules.grammar.cost_meter.time.thread_time", lambda: clock[0])
+    monkeypatch.setattr("modules.grammar.matcher.time.thread_time", lambda: clock[0])
     for _ in range(1000):
         meter.count_token()
     for _ in range(3):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from modules.grammar.chart import start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
-from modules.grammar.schema.formats import KNOWN_FORMATS
+from modules.grammar.earley import start_chart
+from modules.grammar.schema.keywords import KNOWN_FORMATS
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
 from tests.support.back_ends import BACK_ENDS

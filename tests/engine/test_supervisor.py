@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from loaders.transformers_loader import TransformersLoader
+from loaders.transformers.loader import TransformersLoader
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import TextDelta
 from modules.contracts.loader import LoadPlan, LoadSettings

@@ -3,9 +3,9 @@ from contextlib import aclosing
 import pytest
 
 from modules.contracts.loader import LoadPlan, LoadSettings
-from modules.conversation.responder import Responder
 from modules.engine.supervisor import Supervision, Supervisor
 from modules.grammar.service import GrammarService
+from modules.serving.responder import Responder
 from tests.support.scripted_loader import SPEC
 
 

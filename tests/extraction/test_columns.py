@@ -4,8 +4,7 @@ import json
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.extraction.columns import Layout
-from modules.extraction.export import check_output, export
+from modules.extraction.export import ColumnLayout, check_output, export
 from modules.extraction.journal import Journal, write_record
 
 
@@ -14,7 +13,7 @@ def record(output, error=None, **values):
 
 
 def table_of(*records):
-    layout = Layout(records)
+    layout = ColumnLayout(records)
     return [layout.names, *map(layout.cells, records)]
 
 

@@ -6,7 +6,7 @@ from openpyxl.utils.datetime import MAC_EPOCH
 
 from modules.extraction.export import export
 from modules.extraction.journal import Journal, write_record
-from modules.tables.reading import open_table
+from modules.extraction.tables.reading import open_table
 
 CELLS = [
     (5, "General"),

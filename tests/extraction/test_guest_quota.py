@@ -4,9 +4,8 @@ import pytest
 
 from modules.store.quota import Quota, QuotaError, charging
 from modules.webui.extract.results import prepare_download
-from modules.webui.extract.runs import Run
-from modules.webui.extract.uploads import store_waiting, stored_input
-from modules.webui.transfers import File
+from modules.webui.extract.runs import Run, store_waiting, stored_input
+from modules.webui.routes import File
 
 RECORD = {"input": {"text": "x" * 100_000}, "output": 1, "error": None}
 

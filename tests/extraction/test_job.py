@@ -15,12 +15,11 @@ from modules.contracts.generation import ChatFormat, ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.users import OWNER
-from modules.extraction.job import Job
-from modules.extraction.job_file import CannotResumeError
-from modules.extraction.journal import Journal
+from modules.extraction.job import ExtractionJob
+from modules.extraction.journal import CannotResumeError, Journal
 from modules.extraction.recipe import Recipe
-from modules.tables.reading import open_table
-from modules.tables.table import ReadOptions
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import ReadOptions
 from tests.support.scripted_loader import script
 
 pytestmark = pytest.mark.anyio
@@ -36,7 +35,7 @@ def numbered(count, **directions):
 
 def prepared(folder, scripts, recipe=RECIPE, out="out.jsonl"):
     (folder / "in.jsonl").write_text("".join(json.dumps({"script": each}) + "\n" for each in scripts))
-    job = Job(open_table(folder / "in.jsonl"), ReadOptions(), recipe, Journal(folder / out))
+    job = ExtractionJob(open_table(folder / "in.jsonl"), ReadOptions(), recipe, Journal(folder / out))
     job.survey()
     job.resume()
     return job

@@ -1,7 +1,7 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.extraction.prompt_template import MAX_PROMPT_CHARACTERS, PromptTemplate, named_columns
+from modules.extraction.recipe import MAX_PROMPT_CHARACTERS, PromptTemplate, named_columns
 
 ROW = {"Customer Name ": "Zoë", "note": "{Customer Name} \\1", "Size: mm": 7, "tags": ["é", None], "blank": None}
 

@@ -11,13 +11,11 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
-from modules.extraction.job import Job
-from modules.extraction.job_file import CannotResumeError
-from modules.extraction.journal import Journal
-from modules.extraction.prompt_template import named_columns
-from modules.extraction.recipe import Recipe
-from modules.tables.reading import open_table
-from modules.tables.table import ReadOptions
+from modules.extraction.job import ExtractionJob
+from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import ReadOptions
 
 pytestmark = pytest.mark.anyio
 
@@ -37,7 +35,7 @@ def journal_of(source):
 
 def resumed(source, options=ReadOptions(), **changes):  # noqa: B008
     recipe = replace(RECIPE, **changes)
-    job = Job(open_table(source, named_columns(recipe.prompt), options), options, recipe, journal_of(source))
+    job = ExtractionJob(open_table(source, named_columns(recipe.prompt), options), options, recipe, journal_of(source))
     job.survey()
     job.resume()
     return job

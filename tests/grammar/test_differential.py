@@ -9,8 +9,8 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.contracts.vocabulary import Vocabulary
 from modules.grammar import compiler
-from modules.grammar.chart import start_chart
 from modules.grammar.compiler import compile_constraint
+from modules.grammar.earley import start_chart
 from modules.grammar.lowering.program import lower
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable

@@ -9,7 +9,7 @@ from modules.grammar import charsets
 from modules.grammar.compiler import compile_constraint
 from modules.grammar.diagnostics import SourceError
 from modules.grammar.explorer import continuations, examples, suggestions
-from modules.grammar.pointers import with_positions
+from modules.grammar.readers.json_text import with_positions
 from tests.support.grammars import constraint_of
 
 SCHEMA = {

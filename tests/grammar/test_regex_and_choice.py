@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from modules.grammar.readers.regex_dialect import characters_matching
+from modules.grammar.readers.regex import characters_matching
 from tests.support.grammars import assert_verdicts, matcher_for, refusal, warnings_of
 
 TEXTS = ["".join(letters) for length in range(4) for letters in itertools.product('aB1"\n', repeat=length)]

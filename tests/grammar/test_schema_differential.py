@@ -8,8 +8,8 @@ import random
 from jsonschema import Draft202012Validator
 
 from modules.contracts.errors import GramaryeError
-from modules.grammar.chart import start_chart
 from modules.grammar.compiler import compile_constraint, find_violation
+from modules.grammar.earley import start_chart
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
 from tests.support.grammars import constraint_of

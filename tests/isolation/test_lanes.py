@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from loaders.registry import Registry
-from modules.catalog.host import ModelHost
 from modules.cli.application import build_application
 from modules.cli.flags import parse_arguments
 from modules.isolation.sandbox import Sandbox
+from modules.serving.host import ModelHost
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.isolation.racing import cancel_all
+from modules.isolation.child import cancel_all
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
 pytestmark = pytest.mark.anyio

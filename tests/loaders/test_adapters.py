@@ -27,7 +27,7 @@ def write_adapter(base, folder, seed, modules, **options):
 def as_read_by(back_end, folder):
     if back_end != "llama.cpp":
         return folder
-    from modules.catalog.conversion.adapter import convert_adapter  # noqa: PLC0415 - the GPU tests do without gguf.
+    from modules.models.conversion.convert import convert_adapter  # noqa: PLC0415 - the GPU tests do without gguf.
 
     convert_adapter(folder, folder.with_suffix(".gguf"))
     return folder.with_suffix(".gguf")

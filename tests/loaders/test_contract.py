@@ -54,7 +54,7 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def find(name, kind="byte_level"):
         if name in REAL_MODELS:
-            from modules.catalog.downloads import hub  # noqa: PLC0415 - the GPU tests do without the hub.
+            from modules.models.downloads import hub  # noqa: PLC0415 - the GPU tests do without the hub.
 
             return hub.fetch(REAL_MODELS[name])
         return write_family(tmp_path_factory.mktemp("family") / name, name, kind)

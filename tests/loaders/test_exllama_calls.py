@@ -11,7 +11,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from loaders.exllamav2_corrections import CausalAttention
+from loaders.exllama.v2 import CausalAttention
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Embedder, Footprint, ForwardItem, Loader
 from tests.support.back_ends import EXLLAMA_SPECS, open_loader
@@ -39,7 +39,7 @@ def models(tmp_path_factory):
 def opened_gpus(monkeypatch):
     """Three GPUs of 9 GiB. Returns the indexes of those that have been opened."""
     opened = set()
-    monkeypatch.setattr("loaders.exllama_base.require_cuda", lambda spec, settings: None)
+    monkeypatch.setattr("loaders.exllama.base.require_cuda", lambda spec, settings: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", opened.add)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: opened.add(index) or (9 * GIB, 9 * GIB))

@@ -7,13 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loaders.exllama_adapters import find_adapters
-from loaders.exllama_library import import_library
-from loaders.exllama_memory import read_gpu_split
-from loaders.exllama_specs import EXLLAMAV2, EXLLAMAV3
-from loaders.exllamav2_corrections import CausalAttention, apply_rope_parameters
-from loaders.exllamav3_pages import PageTable
+from loaders.exllama.base import find_adapters, import_library, read_gpu_split
+from loaders.exllama.v2 import CausalAttention, apply_rope_parameters
+from loaders.exllama.v3 import PageTable
 from loaders.registry import Registry
+from loaders.specs import EXLLAMAV2, EXLLAMAV3
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import LoadSettings
 from tests.support.back_ends import EXLLAMA_SPECS, open_loader
@@ -36,7 +34,7 @@ def test_without_cuda_the_library_is_never_imported(back_end, device, reason, ti
 
 @pytest.mark.parametrize(("back_end", "cache_type"), [("exllamav2", "q5_0"), ("exllamav3", "fp8"), ("exllamav3", "q9")])
 def test_another_cache_type_is_refused_by_name(back_end, cache_type, tiny_model, monkeypatch):
-    monkeypatch.setattr("loaders.exllama_base.require_cuda", lambda spec, settings: None)
+    monkeypatch.setattr("loaders.exllama.base.require_cuda", lambda spec, settings: None)
     with pytest.raises(GramaryeError, match=f"has no {cache_type} cache. Set --cache-type to fp16"):
         open_loader(back_end, tiny_model(), options={"cache_type": cache_type})
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from loaders.llama_cpp_cache import SlotCache
+from loaders.llama_cpp.kv_cache import SlotCache
 from modules.contracts.loader import ForwardItem
-from modules.drafting.pass_costs import PassCosts
+from modules.engine.speculation import PassCosts
 from tests.support.back_ends import open_loader
 from tests.support.families import append, assert_same, reference_logits, reference_model, write_family
 from tests.support.family_ggufs import write_gguf

@@ -3,9 +3,8 @@ from dataclasses import replace
 import pytest
 
 from loaders import memory, registry
-from loaders.exllama_specs import EXLLAMAV2, EXLLAMAV3
 from loaders.registry import Registry, require_fit, require_installed, require_usable
-from loaders.specs import LLAMA_CPP, TRANSFORMERS
+from loaders.specs import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import LoadSettings
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from loaders.transformers_cache import recurrent_states
+from loaders.transformers.sequential import recurrent_states
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import ForwardItem
 from tests.support.back_ends import TORCH_BACK_ENDS, open_loader

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from loaders.transformers_loader import TransformersLoader
-from loaders.transformers_weights import choose_dtype
+from loaders.transformers.loader import TransformersLoader
+from loaders.transformers.weights import choose_dtype
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import Footprint, ForwardItem
 from tests.support.back_ends import gguf_of, open_loader, plan_for

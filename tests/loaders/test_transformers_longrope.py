@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from loaders import transformers_loader
+from loaders.transformers import loader as transformers_loader
 from modules.contracts.loader import ForwardItem
-from modules.drafting.pass_costs import PassCosts
+from modules.engine.speculation import PassCosts
 from tests.support.back_ends import TORCH_BACK_ENDS, open_loader
 from tests.support.checkpoints import (
     LAYOUTS,

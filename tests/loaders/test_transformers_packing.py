@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from loaders import transformers_linear
+from loaders.transformers import loader
+from loaders.transformers import loader as transformers_loader
 from modules.contracts.loader import ForwardItem
 from tests.support.back_ends import TORCH_BACK_ENDS, open_loader
 from tests.support.families import TOKENS, assert_same, reference_logits, reference_model, write_family
@@ -44,9 +45,9 @@ def test_a_batch_takes_one_call_where_that_is_exact(tmp_path, back_end, family, 
 
 @pytest.mark.parametrize("pays", [True, False])
 def test_linear_layers_give_the_same_either_way_round(monkeypatch, pays):
-    monkeypatch.setattr(transformers_linear, "_WORTH_IT", 1e9 if pays else 0)
+    monkeypatch.setattr(transformers_loader, "_WORTH_IT", 1e9 if pays else 0)
     plain = nn.Sequential(nn.Linear(256, 300), nn.Linear(300, 256, bias=False), nn.Linear(256, 4))
-    transformers_linear.tune_linear_layers(tuned := copy.deepcopy(plain))
+    loader.tune_linear_layers(tuned := copy.deepcopy(plain))
     assert [type(layer) is not nn.Linear for layer in tuned] == [pays, pays, False]
     for num_rows in (1, 5, 200):
         rows = torch.randn(1, num_rows, 256, generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from modules.contracts.users import Permission
-from modules.webui.wiring import declared_permission
+from modules.webui.events import declared_permission
 from tests.support.extensions import application_in, write_extension
 
 pytestmark = pytest.mark.anyio

@@ -10,8 +10,8 @@ from PIL.PngImagePlugin import PngInfo
 from modules.contracts.errors import GramaryeError
 from modules.store.cards import read_card, read_persona, write_json_card, write_png_card, write_yaml_card
 from modules.store.character import Character, LoreEntry, UserPersona
-from modules.store.characters import CharacterLibrary
-from modules.store.png_chunks import pack_chunk
+from modules.store.pictures import pack_chunk
+from modules.store.profiles import CharacterLibrary
 from tests.support.cards import CARD, ENTRY, FIELDS, SAMPLES, encoded, exif_card, picture, png_card
 from tests.support.documents import archive
 

@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from modules.contracts.errors import GramaryeError
-from modules.store.characters import Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
-from modules.store.profile_history import MAX_VERSIONS
+from modules.store.profiles import MAX_VERSIONS, Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
 from tests.support.cards import picture, png_card
 
 

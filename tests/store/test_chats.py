@@ -6,11 +6,9 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.store.chat_export import as_json
-from modules.store.chat_records import Attachment, ChatSetup, Draft, MessageBody, ReplyFacts
-from modules.store.chat_trash import ChatTrash
-from modules.store.chats import KEPT_DAYS, ChatStore
-from modules.store.database import MIGRATIONS, Database
-from modules.store.preferences import Preferences
+from modules.store.chat_records import Attachment, ChatDraft, ChatSetup, MessageBody, ReplyFacts
+from modules.store.chats import KEPT_DAYS, ChatStore, ChatTrash
+from modules.store.database import MIGRATIONS, Database, Preferences
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def test_only_what_was_deleted_or_never_used_expires(database):
     store.delete(new_chat(store, "deleted"))
     with store.open(new_chat(store, "kept", "deleted")) as tree:
         tree.remove(tree.read().messages[1])
-    for draft in (Draft("unsent"), Draft()):
+    for draft in (ChatDraft("unsent"), ChatDraft()):
         with store.create(ChatSetup()) as tree:
             tree.keep_draft(draft)
     assert len(ChatTrash(store).items(9)) == 2
@@ -117,11 +115,11 @@ def test_a_file_of_version_1_opens_whole(database, tmp_path):
         assert (saved.title, saved.setup) == ("Größe", ChatSetup("chat", "Ada", "Me", "Be brief."))
         assert (question.body.attachments, answer.body.facts.model) == ((Attachment("a.txt", "sent"),), "m")
         assert [message.body.content for message in tree.every_message()] == ["Q", "A", "Later", "B"]
-        assert (answer.body.content, tree.draft()) == ("B", Draft())
+        assert (answer.body.content, tree.draft()) == ("B", ChatDraft())
         ChatTrash(ann).restore_messages(saved.id, tree.remove(question))
         assert tree.read().messages == [question, answer]
     with ann.open(draft.id) as tree:
-        assert tree.draft() == Draft("", (Attachment("unsent.txt", "süß"),))
+        assert tree.draft() == ChatDraft("", (Attachment("unsent.txt", "süß"),))
     assert (Preferences(database, "owner").read(), ChatTrash(ann).items(9)) == ({"mode": "chat"}, [])
     assert [texts(bob.read(chat.id)) for chat in bob.search("", 9)] == [["Mine"]]
 

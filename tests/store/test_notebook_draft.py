@@ -4,11 +4,9 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import OWNER
-from modules.store.database import Database
-from modules.store.notebook_draft import Draft, DraftStore, Passage, Stamp
-from modules.store.preferences import Preferences
-from modules.store.saved_prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
-from modules.store.unsaved_drafts import UnsavedDraft, UnsavedDrafts
+from modules.store.database import Database, Preferences
+from modules.store.drafts import DraftStore, NotebookDraft, Passage, Stamp, UnsavedDraft, UnsavedDrafts
+from modules.store.prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
 
 
 @pytest.fixture
@@ -18,11 +16,13 @@ def store(tmp_path):
 
 
 def write(store, text, stamp, basis=None):
-    return store.write(Draft(text=text, stamp=stamp), basis and Stamp(*basis))
+    return store.write(NotebookDraft(text=text, stamp=stamp), basis and Stamp(*basis))
 
 
 def test_a_draft_is_there_after_the_database_is_opened_again(store):
-    draft = Draft(text="\n a\t \n", name="n", passage=Passage(match=1, start=2, end=3, is_open=True), stamp=(1, 1))
+    draft = NotebookDraft(
+        text="\n a\t \n", name="n", passage=Passage(match=1, start=2, end=3, is_open=True), stamp=(1, 1)
+    )
     assert store.read() is None
     store.write(draft, None)
     store.preferences.database.close()

@@ -1,7 +1,7 @@
 import pytest
 
 from modules.store.paths import UserData
-from modules.store.prompt_files import read_instruction_template
+from modules.store.prompts import read_instruction_template
 
 
 def saved(root, relative, data):

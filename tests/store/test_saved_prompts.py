@@ -1,7 +1,7 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.store.saved_prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
+from modules.store.prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
 
 
 def test_a_prompt_is_saved_exactly_replaced_and_removed(tmp_path):

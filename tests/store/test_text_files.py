@@ -1,6 +1,6 @@
 import pytest
 
-from modules.store.text_files import UnusableFileError, decode_text
+from modules.store.files import UnusableFileError, decode_text
 
 MAC = "id,message\r1,I don’t like the “new” kettle – it’s loud\r2,The café didn’t open\r3,Paid £20 and it’s fine\r"
 

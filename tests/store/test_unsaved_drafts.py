@@ -1,7 +1,7 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.store.unsaved_drafts import MAX_DRAFT_CHARACTERS, MAX_DRAFTS, UnsavedDraft, UnsavedDrafts
+from modules.store.drafts import MAX_DRAFT_CHARACTERS, MAX_DRAFTS, UnsavedDraft, UnsavedDrafts
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from loaders.exllama_specs import EXLLAMAV2, EXLLAMAV3
-from loaders.specs import LLAMA_CPP, TRANSFORMERS
+from loaders.specs import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
 from modules.contracts.loader import LoadPlan, LoadSettings
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -31,7 +30,7 @@ EXLLAMAS = [case(name) for name in EXLLAMA_SPECS]
 
 
 def gguf_of(folder):
-    from modules.catalog.conversion.convert import convert  # noqa: PLC0415 - the GPU tests do without gguf.
+    from modules.models.conversion.convert import convert  # noqa: PLC0415 - the GPU tests do without gguf.
 
     path = folder.with_name(f"{folder.name}.gguf")
     if not path.exists():

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from loaders.registry import Registry
-from modules.catalog.inspection.inspector import inspect_model
 from modules.contracts.loader import LoadSettings
+from modules.models.inspection.inspector import inspect_model
 from tests.support.local_engine import LocalEngine, request
 from tests.support.tiny_models import SPECIAL_TOKENS, STOP_IDS, write_tokenizer
 

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from loaders.hf_tokenizer import HFTokenizer
-from modules.catalog.conversion.gguf_vocabulary import write_vocabulary
+from modules.models.conversion.gguf_writer import write_vocabulary
 
 
 def write_gguf(folder):

@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 
 from loaders.registry import Registry
-from modules.catalog.inspection.inspector import inspect_model
-from modules.catalog.planner import Planner
 from modules.contracts.loader import LoadSettings
-from modules.store.model_settings_file import ModelSettingsFile
+from modules.models.inspection.inspector import inspect_model
+from modules.models.planner import Planner
+from modules.store.settings_files import ModelSettingsFile
 
 REGISTRY = Registry()
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 269060552\n"

@@ -1,10 +1,10 @@
 """What the model is told of a saved chat."""
 
 from modules.contracts.generation import ChatFormat
-from modules.conversation.prompting import render_prompt, without_oldest_turns
-from modules.store.characters import Character
+from modules.conversation.templates import render_prompt, without_oldest_turns
 from modules.store.chat_records import ChatSetup, MessageBody
-from modules.webui.chat.cast import Cast
+from modules.store.profiles import Character
+from modules.webui.chat.prompt import Participants
 
 FORMAT = ChatFormat("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}")
 
@@ -19,12 +19,12 @@ def text_of(chat):
 
 def test_an_instruct_prompt_alternates_and_an_unanswered_message_can_be_dropped():
     said = [("assistant", "greeting"), ("user", "too long"), ("assistant", ""), ("user", "short")]
-    chat = chat_of(Cast(ChatSetup(system_prompt="rules")), *said)
+    chat = chat_of(Participants(ChatSetup(system_prompt="rules")), *said)
     assert text_of(chat) == "s:rules|u:too long\n\nshort|"
     assert text_of(without_oldest_turns(chat)) == "s:rules|u:short|"
 
 
 def test_a_story_with_no_user_in_it_loses_its_start_but_not_its_system_prompt():
-    cast = Cast(ChatSetup("chat", system_prompt="Be {{char}}."), Character("Ada"))
+    cast = Participants(ChatSetup("chat", system_prompt="Be {{char}}."), Character("Ada"))
     chat = chat_of(cast, ("assistant", "One"), ("assistant", "Two"))
     assert text_of(without_oldest_turns(chat)) == "Be Ada.\n\nAda: Two\nAda:"

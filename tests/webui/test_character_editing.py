@@ -5,16 +5,16 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.store.character import LoreEntry
-from modules.store.characters import Character, CharacterLibrary
+from modules.store.profiles import Character, CharacterLibrary
 from modules.webui.characters.forms import entry_form
-from modules.webui.characters.shelf import Shelf
-from modules.webui.transfers import File
+from modules.webui.characters.tab import ProfileEditor
+from modules.webui.routes import File
 from tests.support.cards import SAMPLES, picture, png_card
 
 
 @pytest.fixture
 def shelf(tmp_path):
-    return Shelf("characters", CharacterLibrary(tmp_path), Character(""))
+    return ProfileEditor("characters", CharacterLibrary(tmp_path), Character(""))
 
 
 def saved_entry(shelf, entry, **edits):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from modules.store.characters import Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
+from modules.store.profiles import Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
 from tests.support.browser import choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.cards import picture, png_card
 from tests.support.chat_page import ChatPage

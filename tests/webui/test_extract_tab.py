@@ -6,8 +6,8 @@ import openpyxl
 from playwright.sync_api import expect
 
 from modules.extraction.recipe import digest
-from modules.webui.extract.earlier import Summary
 from modules.webui.extract.results import duration_text
+from modules.webui.extract.runs import RunSummary
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT
@@ -126,7 +126,7 @@ def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_se
     job = json.loads((released / ".msgs.out.jsonl.job").read_text()) | {"rows": 8}
     job["made_from"]["model"] = digest(["/".join(scripted_model.parts[-2:])])
     (place / ".results.jsonl.job").write_text(json.dumps(job))
-    summary = Summary(input_name="old.csv", prompt_start="", num_done=6, num_rows=8)
+    summary = RunSummary(input_name="old.csv", prompt_start="", num_done=6, num_rows=8)
     (place / "summary.json").write_text(summary.model_dump_json())
 
     page = visit(scripted_server, "Extract")

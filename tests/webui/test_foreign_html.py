@@ -2,8 +2,7 @@ from html import escape
 
 import pytest
 
-from modules.webui.foreign_html import sanitized, sanitized_markdown
-from modules.webui.markdown import render_markdown
+from modules.webui.markdown import render_markdown, sanitized, sanitized_markdown
 
 
 @pytest.mark.parametrize("clean", [sanitized, sanitized_markdown])

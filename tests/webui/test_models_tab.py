@@ -8,8 +8,8 @@ import torch
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 
-from modules.catalog.conversion.adapter import convert_adapter
-from modules.catalog.starters import STARTERS
+from modules.models.conversion.convert import convert_adapter
+from modules.webui.models.starters import STARTERS
 from tests.support.back_ends import gguf_of
 from tests.support.browser import choose, click, open_tab, wait_until_ready
 from tests.support.model_files import LFS_POINTER, write_files

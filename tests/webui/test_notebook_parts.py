@@ -2,10 +2,9 @@ import pytest
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import Odds, ReasoningDelta, ReplySettings, TextDelta, Token
-from modules.webui.notebook.completing import describe
-from modules.webui.notebook.pieces import visible_parts, whole_text
-from modules.webui.notebook.views import MAX_TOKENS_SHOWN, render_chart, render_tokens
-from modules.webui.writing import Order, Writing
+from modules.webui.generation import GenerationInput, LiveGeneration
+from modules.webui.notebook.routes import describe
+from modules.webui.notebook.tab import MAX_TOKENS_SHOWN, render_chart, render_tokens, visible_parts, whole_text
 
 
 @pytest.mark.parametrize(
@@ -34,7 +33,7 @@ def test_the_chart_never_rounds_to_certain_or_impossible():
 
 
 def test_a_thought_that_the_text_opened_is_closed_before_the_answer():
-    writing = Writing(Order("Q <think>", ReplySettings(), Constraint(ConstraintKind.REGEX, r"a\r\n")))
+    writing = LiveGeneration(GenerationInput("Q <think>", ReplySettings(), Constraint(ConstraintKind.REGEX, r"a\r\n")))
     writing.take(ReasoningDelta("Hm."))
     assert describe(writing)["thought"] == "Hm."
     writing.take(TextDelta("a\r\n"))

@@ -3,7 +3,7 @@ import shutil
 
 from playwright.sync_api import expect
 
-from modules.store.unsaved_drafts import UnsavedDrafts
+from modules.store.drafts import UnsavedDrafts
 from tests.support.browser import answer, choose, click, open_tab, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import wait_until

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from modules.compat.chat_files import import_chat
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
@@ -21,18 +22,16 @@ from modules.contracts.generation import (
 )
 from modules.contracts.users import OWNER, Identity
 from modules.isolation.sandbox import Sandbox, SandboxLimits
-from modules.migration.chats import import_chat
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts
 from modules.store.database import Database
 from modules.webui.chat import reply as reply_module
-from modules.webui.chat import toolbox
-from modules.webui.chat.brief import Brief
-from modules.webui.chat.cast import Cast
-from modules.webui.chat.desk import ChatKey, Desk
-from modules.webui.chat.reply import Reply
-from modules.webui.chat.toolbox import Toolbox, TrustedTools
-from modules.webui.writer import Writer
+from modules.webui.chat import tools as chat_tools
+from modules.webui.chat.prompt import ChatContext, Participants
+from modules.webui.chat.reply import AssistantMessage
+from modules.webui.chat.session import ChatKey, ChatSessions
+from modules.webui.chat.tools import Toolbox, TrustedTools
+from modules.webui.generation import GenerationTasks
 from tests.support.extensions import application_in, write_extension
 
 pytestmark = pytest.mark.anyio
@@ -109,14 +108,14 @@ class Table:
     """One user's chat."""
 
     def __init__(self, responder, database, model, writer, user):
-        self.responder, self.model, self.writer, self.desk = responder, model, writer, Desk(database, writer)
+        self.responder, self.model, self.writer, self.desk = responder, model, writer, ChatSessions(database, writer)
         self.sandbox = Sandbox(SandboxLimits(60))
         self.trusted = TrustedTools(database, user)
         with self.desk.store(user).create(ChatSetup()) as tree:
             self.key = ChatKey(user, tree.summary.id)
 
     async def brief(self, said, constraint=None):
-        brief = Brief(Cast(ChatSetup()), said, {}, ReplySettings(), constraint, self.sandbox)
+        brief = ChatContext(Participants(ChatSetup()), said, {}, ReplySettings(), constraint, self.sandbox)
         prompt = brief.order(MessageBody("assistant", "")).prompt
         turn = await self.responder.begin_turn(prompt, brief.settings, constraint, user=self.key.user, place="chat")
         return replace(brief, turn=turn)
@@ -126,7 +125,7 @@ class Table:
         begun = begun or MessageBody("assistant", "", facts=ReplyFacts("writing"))
         tools = Toolbox(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model)
         brief = await self.brief(said, constraint)
-        self.reply, self.state = Reply(brief, begun, tools), lambda: brief.turn.state
+        self.reply, self.state = AssistantMessage(brief, begun, tools), lambda: brief.turn.state
         self.desk.write(self.key, await self.desk.change(self.key, lambda tree: tree.add(None, begun)), self.reply)
 
     async def call_that_is(self, state):
@@ -156,7 +155,7 @@ async def responder(tmp_path_factory):
 @pytest.fixture
 async def table(responder, tmp_path, request):
     with closing(Database(tmp_path / "chats.db")) as database:
-        async with aclosing(Writer(model := Model(), responder)) as writer:
+        async with aclosing(GenerationTasks(model := Model(), responder)) as writer:
             table = Table(responder, database, model, writer, getattr(request, "param", OWNER))
             async with aclosing(table.sandbox):
                 yield table
@@ -184,7 +183,7 @@ async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(tabl
 
 
 async def test_each_failure_reaches_the_model(table, monkeypatch):
-    monkeypatch.setattr(toolbox, "MAX_CALL_SECONDS", 0.05)
+    monkeypatch.setattr(chat_tools, "MAX_CALL_SECONDS", 0.05)
     monkeypatch.setattr(reply_module, "MAX_CALLS_IN_ROUND", 4)
     await table.begin(calling(*(("free", how) for how in ("hang", "what", "number", "long", "user"))), saying("Oh."))
     assert outcomes(await table.saved()) == [

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from modules.access.throttle import FREE_ATTEMPTS
+from modules.api.accounts import FREE_ATTEMPTS
 from modules.store.named_files import remove_named
 from modules.store.paths import UserData
 from tests.support.browser import answer, click, open_tab, wait_until_ready

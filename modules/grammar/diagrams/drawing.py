@@ -1,18 +1,181 @@
 """Draws a constraint that compiles. Slow input is possible: call it in a sandbox."""
 
-from typing import NamedTuple
+import io
+import unicodedata
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from modules.contracts.constraints import Constraint, ConstraintKind
+import railroad
+
+from modules.contracts.constraints import Constraint, ConstraintKind, TokenTerminal
 from modules.grammar.compiler import normalized_source, read_grammar
 from modules.grammar.diagnostics import refuse
-from modules.grammar.diagrams.lark_sketch import sketch_lark
-from modules.grammar.diagrams.schema_sketch import sketch_schema
-from modules.grammar.diagrams.sketch import Sketch
-from modules.grammar.diagrams.tracks import MAX_ALTERNATIVES, MAX_BOXES_PER_RULE, MAX_DEPTH, Tracks
-from modules.grammar.form import Rule
+from modules.grammar.diagrams.sketch import Lines, Separated, Sketch, Words, sketch_lark, sketch_schema
+from modules.grammar.form import Chars, Choice, Concat, Node, OneToken, Repeat, Rule, Text
+from modules.grammar.wording import describe_characters, describe_count, name_of_blank, visible
+
+MAX_BOXES_PER_RULE = 400
+MAX_ALTERNATIVES = 60
+MAX_DEPTH = 30
+_MAX_LABEL_CHARACTERS = 48
+_CHARACTER_WIDTH = 7.6  # In pixels, of the page's monospace font at the size that it gives to diagrams.
+_BOX_PADDING = 18
+_GAP = 20  # Between boxes, and for each level of branching, as the library draws them.
+_MARGIN = 6
+_LEAST_LINE_WIDTH = 580  # Lines that wrap in their turn are harder to read than lines that scroll.
+
+Track = Any  # The library has no type annotations that mypy can read.
 
 MAX_RULES = 150
 MAX_BOXES = 3000
+
+
+# MERGED tracks: Lays one rule out as a railroad diagram that fits a width, as far as breaking sequences can make it.
+
+
+class Tracks:
+    def __init__(self) -> None:
+        self.num_boxes = 0
+        self.was_cut = False
+
+    def svg(self, body: Node, width: float) -> tuple[str, float]:
+        """With the width that it really has."""
+        track = self._track(body, width - 3 * _GAP - 2 * _MARGIN, 0)
+        out = io.StringIO()
+        diagram = railroad.Diagram(track, type="complex").format(_MARGIN)
+        diagram.writeSvg(out.write)
+        return out.getvalue(), float(diagram.attrs["width"])
+
+    def _track(self, node: Node, width: float, depth: int) -> Track:
+        if depth > MAX_DEPTH:
+            return self._cut("…")
+        match node:
+            case Concat():
+                return self._sequence(node, width, depth + 1)
+            case Choice():
+                options = self._each(node.items, width - 2 * _GAP, depth + 1, MAX_ALTERNATIVES)
+                return railroad.Choice(0, *options) if options else self._box("nothing", "words")
+            case Repeat():
+                return self._repeat(node, width, depth + 1)
+        return self._leaf(node)
+
+    def _leaf(self, node: Chars | Text | OneToken | Rule) -> Track:
+        match node:
+            case Rule():
+                return self._box(node.name, "rule")
+            case Chars():
+                text = _literal(node)
+                return self._box(describe_characters(node.charset), "words") if text is None else self._leaf(Text(text))
+            case OneToken():
+                return self._box(_describe_token(node.terminal), "words")
+            case Words():
+                return self._box(node.text, "words")
+        if name := name_of_blank(node.text):
+            return self._box(name, "words")
+        return self._box(visible(node.text), "literal") if node.text else railroad.Skip()
+
+    def _each(self, nodes: list[Node], width: float, depth: int, limit: int = MAX_BOXES_PER_RULE) -> list[Track]:
+        tracks: list[Track] = []
+        for node in nodes:
+            if len(tracks) == limit or self.num_boxes >= MAX_BOXES_PER_RULE:
+                return [*tracks, self._cut(f"… {len(nodes) - len(tracks):,} more")]
+            tracks.append(self._track(node, width, depth))
+        return tracks
+
+    def _sequence(self, node: Concat, width: float, depth: int) -> Track:
+        if isinstance(node, Lines):
+            return _stacked(self._each(node.items, max(width - 2 * _GAP, _LEAST_LINE_WIDTH), depth))
+        items = _with_separated_lists(list(_with_joined_characters(_flattened(node))))
+        rows: list[list[Track]] = [[]]
+        for track in self._each(items, width - 2 * _GAP * (len(items) > 1), depth):
+            if rows[-1] and sum(each.width + _GAP for each in [*rows[-1], track]) > width - 1.5 * _GAP:
+                rows.append([])
+            rows[-1].append(track)
+        lines = [railroad.Sequence(*row) if row else railroad.Skip() for row in rows]
+        return _stacked(lines) if len(lines) > 1 else lines[0]
+
+    def _repeat(self, node: Repeat, width: float, depth: int) -> Track:
+        if node.high == 0:
+            return railroad.Skip()
+        track = self._track(node.item, width - _GAP * ((node.high != 1) + 2 * (node.low == 0)), depth)
+        if node.high != 1:
+            way_back = [self._track(node.separator, width, depth)] if isinstance(node, Separated) else []
+            unit = "items" if way_back else "times"  # Beside a separator, "times" would seem to count that.
+            if count := describe_count(node.low if node.low > 1 else None, node.high, unit):
+                way_back.append(railroad.Comment(count))
+            track = railroad.OneOrMore(track, railroad.Sequence(*way_back) if way_back else None)
+        return railroad.Optional(track) if node.low == 0 else track
+
+    def _cut(self, label: str) -> Track:
+        self.was_cut = True
+        return self._box(label, "cut")
+
+    def _box(self, label: str, style: str) -> Track:
+        self.num_boxes += 1
+        is_long = len(label) > _MAX_LABEL_CHARACTERS
+        shown = label[: _MAX_LABEL_CHARACTERS - 1] + "…" if is_long else label
+        shape = railroad.Terminal if style == "literal" else railroad.NonTerminal
+        box = shape(shown, title=label[:1000] if is_long else None, cls=style)
+        box.width = round(sum(map(_columns, shown)) * _CHARACTER_WIDTH) + _BOX_PADDING
+        return box
+
+
+def _stacked(lines: list[Track]) -> Track:
+    """Flush left. The library centres lines, and its only other way is a setting for the whole process."""
+    rows = [railroad.Sequence(line, railroad.Skip()) for line in lines]
+    widest = max(row.width for row in rows)
+    for row in rows:
+        row.items[-1].width, row.width = widest - row.width, widest
+    return railroad.Stack(*rows)
+
+
+def _flattened(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        if type(first := pending.pop()) is Concat:
+            pending += reversed(first.items)
+        else:
+            yield first
+
+
+def _with_joined_characters(nodes: Iterator[Node]) -> Iterator[Node]:
+    """A regex spells a word one character at a time."""
+    for is_spelled, run in groupby(nodes, lambda node: _literal(node) is not None):
+        items = list(run)
+        yield from [Text("".join(_literal(node) or "" for node in items))] if is_spelled else items
+
+
+def _with_separated_lists(nodes: list[Node]) -> list[Node]:
+    """`a ("," a)*` becomes one loop with the comma on its way back. Only a single box reads the same backwards."""
+    joined: list[Node] = []
+    for node in nodes:
+        match node:
+            case Repeat(item=Concat(items=[Text() | Chars() | Rule() as separator, item])) if (
+                joined[-1:] == [item] and node.high != 1
+            ):
+                joined[-1] = Separated(item, node.low + 1, None if node.high is None else node.high + 1, separator)
+            case _:
+                joined.append(node)
+    return joined
+
+
+def _literal(node: Node) -> str | None:
+    if isinstance(node, Chars) and len(node.charset) == 1 and node.charset[0][0] == node.charset[0][1]:
+        return chr(node.charset[0][0])
+    return None
+
+
+def _describe_token(terminal: TokenTerminal) -> str:
+    ids = ", ".join(f"{low}" if low == high else f"{low}–{high}" for low, high in terminal.ranges)
+    return f"{'any token but' if terminal.is_negated else 'token'} {terminal.name or ids}"
+
+
+def _columns(character: str) -> int:
+    return 0 if unicodedata.combining(character) else 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+# MERGED drawing: Draws a constraint that compiles. Slow input is possible: call it in a sandbox.
 
 
 class Diagram(NamedTuple):
@@ -22,12 +185,12 @@ class Diagram(NamedTuple):
     width: float
 
 
-class Drawing(NamedTuple):
+class DiagramSet(NamedTuple):
     diagrams: list[Diagram]
     notes: list[str]
 
 
-def draw(constraint: Constraint, width: int) -> Drawing:
+def draw(constraint: Constraint, width: int) -> DiagramSet:
     """`width` is in pixels."""
     try:
         sketch = _sketch(constraint)
@@ -47,7 +210,7 @@ def draw(constraint: Constraint, width: int) -> Drawing:
     if len(diagrams) < len(sketch.rules):
         limits = f"{MAX_RULES} rules or {MAX_BOXES:,} boxes"
         notes.append(f"The first {len(diagrams)} of {len(sketch.rules):,} rules are drawn; the limit is {limits}.")
-    return Drawing(diagrams, notes)
+    return DiagramSet(diagrams, notes)
 
 
 def _sketch(constraint: Constraint) -> Sketch:

@@ -11,11 +11,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from modules.grammar.analysis import shortest_lengths
-from modules.grammar.form import Chars, Choice, Node, OneToken, Repeat, Text, children
-from modules.grammar.lowering.budget import Budget, OutOfBudgetError
-from modules.grammar.lowering.overlap import Automaton, Bytes, Overlap, compare
-from modules.grammar.lowering.skeleton import Cutter, Lexeme, Part
+from modules.grammar.form import Chars, Choice, Node, OneToken, Repeat, Text, children, shortest_lengths
+from modules.grammar.lowering.lexemes import (
+    Automaton,
+    Budget,
+    Bytes,
+    Cutter,
+    Lexeme,
+    OutOfBudgetError,
+    Overlap,
+    Part,
+    compare,
+)
 
 Skeleton = Mapping[Node, list[Part]]
 Lexemes = int  # A set of lexemes, one bit each.

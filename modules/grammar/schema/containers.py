@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from modules.grammar.readers.regex_reader import read_pattern
-from modules.grammar.schema.branches import Branch
-from modules.grammar.schema.deferred import Deferred
+from modules.grammar.readers.regex import read_pattern
+from modules.grammar.schema.branches import Branch, Deferred
 from modules.grammar.schema.keywords import Schema, SchemaObject
 from modules.grammar.schema.scalars import Plain, Scalars, counts
 from modules.grammar.schema.validation import Validator

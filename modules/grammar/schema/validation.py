@@ -12,12 +12,27 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError, val
 from jsonschema.exceptions import best_match
 
 from modules.contracts.constraints import CompiledConstraint
-from modules.grammar.readers.regex_dialect import ECMA_CLASSES, respell
+from modules.grammar.readers.regex import ECMA_CLASSES, respell
 from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
-from modules.grammar.schema.formats import FORMAT_PATTERNS, KNOWN_FORMATS
-from modules.grammar.schema.keywords import Schema, SchemaObject
-from modules.grammar.schema.program import program_for
+from modules.grammar.schema.keywords import FORMAT_PATTERNS, KNOWN_FORMATS, Schema, SchemaObject
 from modules.grammar.token_table import TokenTable
+
+# Whitespace is fixed or bounded, so that a model cannot pad its reply for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+INDENTATION = r"\n[ \t]{0,64}"
+_INDENTED = {"whitespace_pattern": INDENTATION, "item_separator": ", ?", "key_separator": ": "}
+
+
+# MERGED program: llguidance's JSON Schema compiler, with our options.
+
+
+def program_for(schema: dict[str, Any], indent: bool = False) -> str:
+    options = {**(_INDENTED if indent else _ONE_LINE), "json_allow_general_unicode_escapes": True}
+    return f"start: %json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+# MERGED validation: Checks a value against the whole schema, with `jsonschema`.
+
 
 if TYPE_CHECKING:
     from modules.grammar.matcher import Matcher

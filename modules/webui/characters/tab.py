@@ -1,31 +1,177 @@
 """The Characters tab: a gallery of characters and of personas, which gives way to the editor of one."""
 
 import asyncio
+import threading
 import time
-from dataclasses import replace
-from functools import cache
-from typing import cast
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cache, lru_cache
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, cast
 
 import gradio as gr
 
-from modules.contracts.errors import GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.roleplay import fill_placeholders
+from modules.store.cards import is_container
 from modules.store.character import DEFAULT_SCAN_DEPTH, DEFAULT_TOKEN_BUDGET, Lorebook, LoreEntry
-from modules.store.characters import CardFormat, Character, CharacterLibrary, PersonaLibrary, UserPersona
 from modules.store.paths import UserData
-from modules.webui.calls import Call, Updates
-from modules.webui.characters.forms import entry_form
-from modules.webui.characters.shelf import Opened, Shelf
+from modules.store.pictures import SIGNATURE
+from modules.store.profiles import (
+    PICTURE_SUFFIXES,
+    CardFormat,
+    Character,
+    CharacterLibrary,
+    KeptFile,
+    PersonaLibrary,
+    ProfileLibrary,
+    UserPersona,
+)
+from modules.webui.characters.forms import edited, entry_form, version_of
 from modules.webui.chat.tab import ChatTab
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, ends_press, widget
 from modules.webui.markup import render
-from modules.webui.presses import ends_press
-from modules.webui.shell import Shell
-from modules.webui.wiring import widget
+from modules.webui.routes import File, avatar_address
+
+_MAX_CACHED_TILES = 10_000
+_BLURB_CHARACTERS = 160
+
+
+# MERGED shelf: What the tab does to the characters or to the personas. Every method reads files: call it in a thread.
+
+
+@dataclass(frozen=True)
+class ProfileSummary:
+    title: str
+    blurb: str = ""
+    tags: str = ""
+    problem: str = ""
+
+
+class EarlierVersion(NamedTuple):
+    """A text or a picture that was replaced."""
+
+    nanoseconds: int
+    label: str
+
+
+@dataclass(frozen=True)
+class OpenProfile:
+    """One that is in the editor. A new one has no name yet."""
+
+    kind: str
+    profile: Character | UserPersona
+    name: str = ""
+    version: str = ""
+    picture: str = ""  # Its address.
+    earlier: tuple[EarlierVersion, ...] = ()
+
+
+class ProfileEditor:
+    def __init__(self, kind: str, library: ProfileLibrary[Any], blank: Character | UserPersona) -> None:
+        self.kind = kind
+        self.library = library
+        self._blank = blank
+        self._saving = threading.Lock()
+        self._summary = lru_cache(_MAX_CACHED_TILES)(self._summarize)
+
+    def tiles(self) -> list[tuple[str, ProfileSummary, str]]:
+        """The name, the summary and the picture's address of each."""
+        pictures = self.library.pictures()
+        return [
+            (name, self._summary(path, path.stat().st_mtime_ns), avatar_address(self.kind, pictures.get(name)))
+            for name, path in self.library.files().items()
+        ]
+
+    def open(self, name: str) -> OpenProfile:
+        if not name:
+            return OpenProfile(self.kind, self._blank)
+        profile, picture = self.library.read(name), self.library.pictures().get(name)
+        earlier = tuple(map(_earlier, self.library.versions(name)))
+        return OpenProfile(self.kind, profile, name, version_of(profile), avatar_address(self.kind, picture), earlier)
+
+    def reopen(self, name: str, version: str, form_json: str) -> OpenProfile:
+        """With the unsaved edits that a browser kept through a reload."""
+        saved = self._open_if_there(name)
+        return replace(saved, profile=edited(saved.profile, form_json), version=version)
+
+    def save(self, name: str, version: str, form_json: str) -> OpenProfile:
+        if not name:
+            return self.save_copy(name, form_json)
+        with self._saving:
+            if (saved := self._open_if_there(name)).version != version:
+                advice = 'Your edits are still here: keep them with "Save as a copy", or go back and open it again.'
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} was changed or removed elsewhere. {advice}")
+            self.library.save(name, _named(edited(saved.profile, form_json)))
+            return self.open(name)
+
+    def save_copy(self, name: str, form_json: str) -> OpenProfile:
+        original = self._open_if_there(name)
+        picture = self.library.pictures()[name].read_bytes() if original.picture else None
+        return self.open(self.library.add(_named(edited(original.profile, form_json)), picture))
+
+    def import_files(self, files: Sequence[File]) -> tuple[list[str], list[str]]:
+        """The names that they got, and why others were refused. A picture goes with the text file of its name."""
+        texts = {PurePath(file.name).stem for file in files if not _is_picture(file) and not is_container(file.data)}
+        pictures = {PurePath(file.name).stem: file for file in files if _is_picture(file)}
+        names, problems = [], []
+        for file in files:
+            stem = PurePath(file.name).stem
+            if stem in texts and file is pictures.get(stem):
+                continue
+            try:
+                picture = pictures[stem].data if stem in pictures else None
+                names.append(self.library.import_card(file.name, file.data, picture))
+            except GramaryeError as error:
+                problems.append(error.message)
+        return names, problems
+
+    def _open_if_there(self, name: str) -> OpenProfile:
+        return self.open(name if name in self.library.names() else "")
+
+    def _summarize(self, path: Path, _modified: int) -> ProfileSummary:
+        """The time is a part of the cache's key."""
+        try:
+            profile = self.library.read_file(path)
+        except GramaryeError as error:
+            return ProfileSummary(path.stem, problem=error.message)
+        if isinstance(profile, UserPersona):
+            return ProfileSummary(profile.name, _blurb(profile.bio, profile.name, "the character"))
+        tags = profile.extra.get("tags")
+        blurb = _blurb(profile.creator_notes or profile.description or profile.greeting, "you", profile.name)
+        return ProfileSummary(profile.name, blurb, " ".join(map(str, tags)) if isinstance(tags, list) else "")
+
+
+def _earlier(file: KeptFile) -> EarlierVersion:
+    what = "Picture" if file.path.suffix.lower() in PICTURE_SUFFIXES else "Text"
+    return EarlierVersion(
+        file.nanoseconds, f"{what} until {datetime.fromtimestamp(file.nanoseconds / 1e9):%d %b %Y, %H:%M:%S}"
+    )
+
+
+def _named(profile: Character | UserPersona) -> Character | UserPersona:
+    if not profile.name:
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The name is empty. Give one, then save.")
+    return profile
+
+
+def _is_picture(file: File) -> bool:
+    return file.data.startswith(SIGNATURE) or file.name.lower().endswith(PICTURE_SUFFIXES)
+
+
+def _blurb(text: str, user_name: str, bot_name: str) -> str:
+    return " ".join(fill_placeholders(text[: 2 * _BLURB_CHARACTERS], user_name, bot_name).split())[:_BLURB_CHARACTERS]
+
+
+# MERGED tab: The Characters tab: a gallery of characters and of personas, which gives way to the editor of one.
 
 
 class CharactersTab:
     """The form is drawn once when it opens, so no answer of the server can replace what is being typed."""
 
-    def __init__(self, shell: Shell, chat: ChatTab) -> None:
+    def __init__(self, shell: PageContext, chat: ChatTab) -> None:
         self._chat = chat
         self._shelves = cache(_shelves_in)
         with gr.Column(elem_id="gallery"):
@@ -49,7 +195,7 @@ class CharactersTab:
         editing = [self._bar.submit, self._portrait.submit]
         wiring.for_users(editing, self._edit, chat.inputs, outputs, problem=problem, repeats="once")
 
-    async def _list(self, call: Call) -> Updates:
+    async def _list(self, call: UiEvent) -> Updates:
         def draw() -> str:
             shelves = self._shelves(call.data).items()
             return render("characters", "gallery", [(k, s.tiles(), s.library.removed_names()) for k, s in shelves])
@@ -58,7 +204,7 @@ class CharactersTab:
         return {self._gallery: await asyncio.to_thread(draw)}
 
     @ends_press
-    async def _browse(self, call: Call) -> Updates:
+    async def _browse(self, call: UiEvent) -> Updates:
         shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
         if call.action == "chat":
             return await self._chat.start_with(call, name)
@@ -76,14 +222,14 @@ class CharactersTab:
             opened = await asyncio.to_thread(shelf.open, name)
         return await self._open(call, opened, draft)
 
-    async def _open(self, call: Call, opened: Opened, draft: str = "") -> Updates:
+    async def _open(self, call: UiEvent, opened: OpenProfile, draft: str = "") -> Updates:
         call.run_script("characters", "opened", draft)
         # Gradio would not redraw a form that has been typed in, were its HTML the same as before.
         html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_draw_form, opened)}</div>'
         return self._frame(opened) | {self._form: html, self._report: ""}
 
     @ends_press
-    async def _edit(self, call: Call) -> Updates:
+    async def _edit(self, call: UiEvent) -> Updates:
         """The browser sends the form along with any action that needs the edits saved first."""
         shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
         if call.action == "close":
@@ -97,7 +243,7 @@ class CharactersTab:
             call.tell(error.message, "problem")
             return self._frame(saved)
 
-    async def _save(self, call: Call, shelf: Shelf, name: str) -> Opened:
+    async def _save(self, call: UiEvent, shelf: ProfileEditor, name: str) -> OpenProfile:
         if call.action == "duplicate":
             saved = await asyncio.to_thread(shelf.save_copy, name, call.field("form"))
         else:
@@ -107,7 +253,7 @@ class CharactersTab:
             call.tell(f"Saved as {saved.name}.")
         return saved
 
-    async def _use(self, call: Call, shelf: Shelf, name: str) -> Updates:
+    async def _use(self, call: UiEvent, shelf: ProfileEditor, name: str) -> Updates:
         if call.action == "chat":
             return await self._chat.start_with(call, name)
         if call.action == "remove":
@@ -125,7 +271,7 @@ class CharactersTab:
             return self._frame(opened if call.field("form") else replace(opened, version=call.field("version")))
         return {}
 
-    async def _remove(self, call: Call, shelf: Shelf, name: str) -> Updates:
+    async def _remove(self, call: UiEvent, shelf: ProfileEditor, name: str) -> Updates:
         await asyncio.to_thread(shelf.library.remove, name)
         fields = {"action": "restore", "kind": shelf.kind, "name": name}
         call.run_script(
@@ -133,24 +279,24 @@ class CharactersTab:
         )
         return await self._close(call)
 
-    async def _close(self, call: Call) -> Updates:
+    async def _close(self, call: UiEvent) -> Updates:
         return await self._list(call) | dict.fromkeys([self._report, self._bar, self._portrait, self._form], "")
 
-    def _frame(self, opened: Opened) -> Updates:
+    def _frame(self, opened: OpenProfile) -> Updates:
         return {
             self._bar: render("characters", "bar", opened),
             self._portrait: render("characters", "portrait", opened),
         }
 
 
-def _shelves_in(data: UserData) -> dict[str, Shelf]:
+def _shelves_in(data: UserData) -> dict[str, ProfileEditor]:
     return {
-        "characters": Shelf("characters", CharacterLibrary(data.characters), Character("")),
-        "personas": Shelf("personas", PersonaLibrary(data.personas), UserPersona("")),
+        "characters": ProfileEditor("characters", CharacterLibrary(data.characters), Character("")),
+        "personas": ProfileEditor("personas", PersonaLibrary(data.personas), UserPersona("")),
     }
 
 
-def _draw_form(opened: Opened) -> str:
+def _draw_form(opened: OpenProfile) -> str:
     if isinstance(opened.profile, UserPersona):
         return render("character_form", "persona", opened.profile)
     book = opened.profile.lorebook or Lorebook()

@@ -6,25 +6,22 @@ from dataclasses import replace
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.attachments import Reading, read_with_warning
+from modules.conversation.attachments import AttachmentText, read_with_warning
 from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.store.chat_records import Attachment, MessageBody, Role
 from modules.store.chats import ChatTree
 from modules.store.quota import QuotaError
-from modules.webui.calls import Call, Updates
-from modules.webui.chat.desk import ChatKey, Desk
-from modules.webui.chat.editing import checked_text
+from modules.webui.chat.session import ChatKey, ChatSessions, checked_text
+from modules.webui.events import EventRouter, UiEvent, Updates, ends_press, widget
 from modules.webui.markup import notice, render
-from modules.webui.presses import ends_press
-from modules.webui.transfers import File
-from modules.webui.wiring import Wiring, widget
+from modules.webui.routes import File
 
 MAX_ATTACHMENTS = 20
 MAX_ATTACHED_CHARACTERS = 2_000_000  # Together.
 
 
 class Composer:
-    def __init__(self, wiring: Wiring, desk: Desk, readers: Sandbox) -> None:
+    def __init__(self, wiring: EventRouter, desk: ChatSessions, readers: Sandbox) -> None:
         self._desk = desk
         self._readers = readers
         self.problem = widget(elem_id="chat-problem")
@@ -41,26 +38,26 @@ class Composer:
         wiring.for_users(attach.submit, self._attach, problem=self.problem)
         wiring.for_users(chips.submit, self._detach, problem=self.problem)
 
-    async def message(self, call: Call, key: ChatKey, role: Role = "user") -> MessageBody | None:
+    async def message(self, call: UiEvent, key: ChatKey, role: Role = "user") -> MessageBody | None:
         text, files = checked_text(call.text(self.box)), (await self._desk.draft(key)).attachments
         return MessageBody(role, text, attachments=files) if text.strip() or files else None
 
-    async def remove_sent(self, call: Call, key: ChatKey, sent: MessageBody | None) -> None:
+    async def remove_sent(self, call: UiEvent, key: ChatKey, sent: MessageBody | None) -> None:
         """Only what was sent leaves the box: the next message may already be under way."""
         call.run_script("composer", "removeSent", call.text(self.box))
         if sent and sent.attachments:
             await self._desk.change(key, _remove_files, sent.attachments)
 
-    async def put_back(self, call: Call, key: ChatKey, body: MessageBody) -> None:
+    async def put_back(self, call: UiEvent, key: ChatKey, body: MessageBody) -> None:
         call.run_script("composer", "putBack", body.content)
         await self._desk.change(key, _add_files, body.attachments)
 
-    async def withdraw(self, call: Call, key: ChatKey, body: MessageBody) -> None:
+    async def withdraw(self, call: UiEvent, key: ChatKey, body: MessageBody) -> None:
         """Reverses `put_back`, unless the text has been edited since."""
         if call.text(self.box) == body.content:
             await self.remove_sent(call, key, body)
 
-    async def leave(self, call: Call, key: ChatKey) -> None:
+    async def leave(self, call: UiEvent, key: ChatKey) -> None:
         """The text stays with the chat that it was typed in, or in the box if that chat is gone or has no room."""
         text = checked_text(call.text(self.box))
         if text.strip() and await self._desk.find(key):
@@ -71,11 +68,11 @@ class Composer:
             else:
                 call.run_script("composer", "removeSent", text)
 
-    async def enter(self, call: Call, key: ChatKey) -> None:
+    async def enter(self, call: UiEvent, key: ChatKey) -> None:
         if text := await self._desk.change(key, _take_text):
             call.run_script("composer", "putBack", text)
 
-    async def _attach(self, call: Call) -> Updates:
+    async def _attach(self, call: UiEvent) -> Updates:
         """To the chat in which the files were picked, though another may be open by now."""
         call.run_script("composer", "endReading")
         call.run_script("chat", "refresh")
@@ -90,7 +87,7 @@ class Composer:
                 problems.append(notice(error.message))
         return {self.problem: "".join(problems)}
 
-    async def _read(self, file: File, others: tuple[Attachment, ...], user: str) -> Reading:
+    async def _read(self, file: File, others: tuple[Attachment, ...], user: str) -> AttachmentText:
         limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
         too_much = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
         if len(others) >= MAX_ATTACHMENTS:
@@ -104,7 +101,7 @@ class Composer:
         return reading
 
     @ends_press
-    async def _detach(self, call: Call) -> None:
+    async def _detach(self, call: UiEvent) -> None:
         call.run_script("chat", "refresh")
         key, wanted = ChatKey(call.user, call.field("chat")), (call.field("index"), call.field("name"))
         files = (await self._desk.draft(key)).attachments

@@ -8,11 +8,11 @@ from typing import Literal
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished
 from modules.conversation.reasoning import find_reasoning, split_reasoning
-from modules.isolation.racing import first_of
+from modules.isolation.child import first_of
 from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
-from modules.webui.chat.brief import Brief
-from modules.webui.chat.toolbox import Toolbox
-from modules.webui.writing import Writing
+from modules.webui.chat.prompt import ChatContext
+from modules.webui.chat.tools import Toolbox
+from modules.webui.generation import LiveGeneration
 
 MAX_ROUNDS = 8
 MAX_CALLS_IN_ROUND = 16
@@ -22,10 +22,10 @@ _DISPLAY_SECONDS_AFTER_STOP = 2.0
 Decision = Literal["allow", "always-allow", "refuse"]
 
 
-class Reply(Writing):
+class AssistantMessage(LiveGeneration):
     """`text`, `reasoning` and `facts` are those of the current round; `body` is the whole message."""
 
-    def __init__(self, brief: Brief, begun: MessageBody, toolbox: Toolbox) -> None:
+    def __init__(self, brief: ChatContext, begun: MessageBody, toolbox: Toolbox) -> None:
         super().__init__(brief.order(begun))
         self.begun = begun
         self._brief = brief
@@ -118,7 +118,7 @@ class Reply(Writing):
 
     def _end_round(self) -> None:
         """The constraint is for the answer, which has not begun."""
-        body, fresh = self.body, replace(Writing(self.order).facts, model=self.facts.model)
+        body, fresh = self.body, replace(LiveGeneration(self.order).facts, model=self.facts.model)
         so_far = replace(self._whole_facts(), state="failed", constraint=fresh.constraint)  # If nothing follows.
         reasoning = body.reasoning and f"{body.reasoning.rstrip()}\n\n"
         self._warnings += self.facts.warnings

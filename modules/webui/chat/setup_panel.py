@@ -8,22 +8,21 @@ import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.isolation.sandbox import Sandbox
-from modules.store.characters import CharacterLibrary, PersonaLibrary
 from modules.store.chat_records import ChatSetup, MessageBody, Mode
-from modules.webui.calls import Call, Updates
-from modules.webui.chat.brief import Brief
-from modules.webui.chat.cast import Cast
-from modules.webui.chat.editing import MAX_MESSAGE_CHARACTERS, checked_text
-from modules.webui.chat.tool_picker import ToolPicker
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
+from modules.webui.chat.prompt import ChatContext, Participants
+from modules.webui.chat.session import MAX_MESSAGE_CHARACTERS, checked_text
+from modules.webui.chat.tools import ToolPicker
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates
 from modules.webui.grammar_picker import GrammarPicker
-from modules.webui.shell import Shell
 
 _MODES = [("Instruct", "instruct"), ("Chat", "chat"), ("Chat-instruct", "chat-instruct")]
 _NOBODY = [("None", "")]
 
 
 class SetupPanel:
-    def __init__(self, shell: Shell, sandbox: Sandbox) -> None:
+    def __init__(self, shell: PageContext, sandbox: Sandbox) -> None:
         self._shell = shell
         self._sandbox = sandbox
         self.grammar = GrammarPicker(shell, "chat")
@@ -41,23 +40,23 @@ class SetupPanel:
         pickers = (*self.grammar.inputs, *self.tools.inputs)
         self.inputs = (*self.setup_inputs, *others.values(), *pickers, *shell.parameters.inputs)
 
-    def setup(self, call: Call) -> ChatSetup:
+    def setup(self, call: UiEvent) -> ChatSetup:
         mode, character, persona, system_prompt = map(call.text, self.setup_controls.values())
         if mode not in get_args(Mode):
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Choose a mode.")
         return ChatSetup(cast(Mode, mode), character, persona, checked_text(system_prompt))
 
-    def edits(self, call: Call, chat_id: str) -> dict[str, Any]:
+    def edits(self, call: UiEvent, chat_id: str) -> dict[str, Any]:
         """What was changed in this browser tab. The other controls may be behind another tab's changes."""
         seen, shown = call[self._seen] or {}, asdict(self.setup(call))
         return {name: value for name, value in shown.items() if seen.get("id") == chat_id and seen.get(name) != value}
 
-    def seeing(self, call: Call, chat_id: str, name: str) -> Updates:
+    def seeing(self, call: UiEvent, chat_id: str, name: str) -> Updates:
         """Notes that this control's value has been saved."""
         seen, shown = call[self._seen] or {}, asdict(self.setup(call))
         return {self._seen: (seen if seen.get("id") == chat_id else shown) | {"id": chat_id, name: shown[name]}}
 
-    async def showing(self, call: Call, chat_id: str, setup: ChatSetup) -> Updates:
+    async def showing(self, call: UiEvent, chat_id: str, setup: ChatSetup) -> Updates:
         """A control that is right already keeps its value, since the user may be typing in it."""
         values = {self.setup_controls[name]: value for name, value in asdict(setup).items()}
         updates = {control: value for control, value in values.items() if call.text(control) != value}
@@ -65,16 +64,16 @@ class SetupPanel:
             updates[control] = gr.update(choices=choices) | ({"value": updates[control]} if control in updates else {})
         return updates | {self._seen: {"id": chat_id, **asdict(setup)}}
 
-    def reply_start(self, call: Call) -> MessageBody:
+    def reply_start(self, call: UiEvent) -> MessageBody:
         return MessageBody("assistant", checked_text(call.text(self._start_with)))
 
-    async def brief(self, call: Call, setup: ChatSetup, said: list[MessageBody], is_reply: bool) -> Brief:
+    async def brief(self, call: UiEvent, setup: ChatSetup, said: list[MessageBody], is_reply: bool) -> ChatContext:
         """The user's own message is written free of the grammar."""
         variables = {} if call[self._may_think] else {"enable_thinking": False}
-        speakers = await asyncio.to_thread(Cast.read, call.data, setup)
+        speakers = await asyncio.to_thread(Participants.read, call.data, setup)
         settings = self._shell.parameters.settings(call)
         constraint = await self.grammar.constraint(call) if is_reply else None
-        return Brief(speakers, said, variables, settings, constraint, self._sandbox)
+        return ChatContext(speakers, said, variables, settings, constraint, self._sandbox)
 
     def _build_setup(self) -> dict[str, Any]:
         listed: dict[str, Any] = {"value": "", "filterable": False}
@@ -94,7 +93,7 @@ class SetupPanel:
             ),
         }
 
-    async def _choices(self, call: Call, setup: ChatSetup) -> dict[Any, list[tuple[str, str]]]:
+    async def _choices(self, call: UiEvent, setup: ChatSetup) -> dict[Any, list[tuple[str, str]]]:
         characters = [*await asyncio.to_thread(CharacterLibrary(call.data.characters).names), setup.character]
         personas = [*await asyncio.to_thread(PersonaLibrary(call.data.personas).names), setup.persona]
         return {

@@ -9,10 +9,9 @@ from typing import Literal, get_args
 from fastapi import APIRouter, Request
 from starlette.responses import FileResponse, Response
 
-from modules.access.policy import identity_of
+from modules.api.access import identity_of
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.extraction.columns import Layout
-from modules.extraction.export import check_output, export
+from modules.extraction.export import ColumnLayout, check_output, export
 from modules.extraction.journal import reporting_unwritable
 from modules.store.paths import UserData
 from modules.store.quota import never_refused
@@ -38,7 +37,7 @@ class ResultRoutes:
         page = max(0, min(page, (num_done - 1) // _RECORDS_PER_PAGE))
         start, end = page * _RECORDS_PER_PAGE, min(num_done, (page + 1) * _RECORDS_PER_PAGE)
         records = await asyncio.to_thread(list, islice(run.journal.records(start), end - start))
-        layout, seconds = Layout(records), run.job.seconds_left if run.job else None
+        layout, seconds = ColumnLayout(records), run.job.seconds_left if run.job else None
         return {
             "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),

@@ -1,26 +1,185 @@
 """Each user's current extraction. It is a task of the server and lives in files, so it outlasts a restart."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import re
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from modules.api.services import Services
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.extraction.job import Job, Tally
-from modules.extraction.job_file import CannotResumeError
-from modules.extraction.journal import Journal, reporting_unwritable
-from modules.extraction.prompt_template import named_columns
-from modules.extraction.recipe import Recipe
-from modules.tables.reading import open_table
-from modules.tables.table import ReadOptions, Table
-from modules.webui.extract.earlier import EarlierRuns, Summary
-from modules.webui.extract.setup import SETUP_FILE, Setup, read_setup, write_setup
-from modules.webui.extract.uploads import WAITING, input_name, remove_folder, replace_input, stored_input
+from modules.contracts.generation import ReplySettings
+from modules.contracts.parameters import SamplingParams
+from modules.extraction.job import ExtractionJob, JobProgress
+from modules.extraction.journal import CannotResumeError, Journal, reporting_unwritable
+from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import ReadOptions, Table
+from modules.serving.services import Services
+from modules.store.files import write_atomically
+from modules.store.named_files import fit_name
+from modules.store.quota import BLOCK_BYTES, charge_file, never_refused, stored_size
+from modules.webui.routes import File
+
+SETUP_FILE = "setup.json"
+
+INPUT, WAITING = "input", "upload"  # Each folder holds one table, or one folder of texts.
+MAX_FILES = 2000
+_TEXT_SUFFIXES = (".txt", ".md", ".eml", ".html")  # One such file is one row, not a table.
+
+
+_SUMMARY_FILE = "summary.json"
+
 
 TRIAL_ROWS = 5
 _PROMPT_START_CHARACTERS = 200
+
+
+# MERGED setup: What a run asks of each row. It is saved with the results, so that the form is free to change.
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    prompt: str
+    system: str
+    constraint: Constraint
+    max_tokens: int
+    options: ReadOptions | None  # None for a job of format 1, which did not record them.
+    is_trial: bool = False
+    model: str = ""  # With `notes`, filled in when the run begins.
+    notes: tuple[str, ...] = ()  # On how the input was read.
+
+    def recipe(self, user: str) -> Recipe:
+        settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
+        return Recipe(self.model, self.prompt, self.constraint, settings, self.system)
+
+
+def read_setup(folder: Path) -> RunSetup | None:
+    if not (path := folder / SETUP_FILE).exists():
+        return None
+    try:
+        return TypeAdapter(RunSetup).validate_json(path.read_bytes())
+    except ValidationError:
+        raise CannotResumeError(f"{SETUP_FILE} is damaged, or is from a later version of Gramarye.") from None
+
+
+def write_setup(folder: Path, setup: RunSetup) -> None:
+    write_atomically(folder / SETUP_FILE, TypeAdapter(RunSetup).dump_json(setup, indent=1))
+
+
+# MERGED uploads: The uploaded input of a run, on disk. An upload waits beside the input until it has been read.
+
+
+def stored_input(folder: Path, which: str = INPUT) -> Path | None:
+    return next((folder / which).glob("*"), None)
+
+
+def input_name(path: Path) -> str:
+    if not path.is_dir():
+        return path.name
+    first, *others = path.iterdir()
+    return f"{1 + len(others):,} text files" if others else first.name
+
+
+def store_waiting(folder: Path, files: Sequence[File]) -> Path:
+    if not 0 < len(files) <= MAX_FILES:
+        message = f"Choose one table, or up to {MAX_FILES:,} text files. The extract command takes any number."
+        raise GramaryeError(ErrorCode.TOO_LARGE, message)
+    names = [_plain_name(file.name) for file in files]
+    if len({name.casefold() for name in names}) < len(names):
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Two of the files have the same name. Rename one.")
+    is_table = len(files) == 1 and (not names[0].lower().endswith(_TEXT_SUFFIXES) or _has_tabbed_header(files[0]))
+    place = folder / WAITING if is_table else folder / WAITING / "texts"
+    with reporting_unwritable("The upload"):
+        remove_folder(folder / WAITING)
+        replaced = sum(stored_size(path) for path in (folder / INPUT).rglob("*") if path.is_file())
+        charge_file(place, sum(max(BLOCK_BYTES, len(file.data)) for file in files) - replaced)
+        place.mkdir(parents=True)
+        try:
+            for name, file in zip(names, files, strict=True):
+                (place / name).write_bytes(file.data)
+        except OSError:
+            remove_folder(folder / WAITING)  # Half an upload must not keep the disk full.
+            raise
+    return place / names[0] if is_table else place
+
+
+def replace_input(folder: Path, new: Path) -> None:
+    """`new` is a folder that holds the input."""
+    remove_folder(folder / INPUT)
+    new.rename(folder / INPUT)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def _has_tabbed_header(file: File) -> bool:
+    """As Excel's "Unicode Text" has, which ends in .txt."""
+    return bool(re.match(rb"[^\t\r\n]+\t", file.data))
+
+
+def _plain_name(name: str) -> str:
+    """The ending by itself, so that a long name keeps it."""
+    return ".".join(map(fit_name, name.rsplit(".", 1)))
+
+
+# MERGED earlier: Runs that were put aside, each with its input. They are kept until their user deletes them.
+
+
+class RunSummary(BaseModel):
+    input_name: str
+    prompt_start: str
+    num_done: int
+    num_rows: int
+
+
+class EarlierRuns:
+    def __init__(self, folder: Path) -> None:
+        """`folder` is that of the current run."""
+        self._current, self._folder = folder, folder / "earlier"
+
+    def summaries(self) -> dict[str, RunSummary]:
+        """By key, the latest first."""
+        paths = sorted(self._folder.glob(f"*/{_SUMMARY_FILE}"), reverse=True)
+        return {path.parent.name: RunSummary.model_validate_json(path.read_bytes()) for path in paths}
+
+    def add(self, files: Iterable[Path], summary: RunSummary) -> None:
+        """Moves the files, and copies the input."""
+        place = self._folder / str(time.time_ns())
+        with reporting_unwritable("The copy of the last run"), never_refused():
+            try:
+                if (self._current / INPUT).exists():
+                    shutil.copytree(self._current / INPUT, place / INPUT)
+                write_atomically(place / _SUMMARY_FILE, summary.model_dump_json().encode())
+            except OSError:
+                remove_folder(place)
+                raise
+            for path in files:
+                path.rename(place / path.name)
+
+    def find(self, key: str) -> Path:
+        if key not in self.summaries():
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That run is no longer in the list.")
+        return self._folder / key
+
+    def bring_back(self, place: Path) -> None:
+        """The current run must have no results."""
+        if (place / INPUT).exists():
+            replace_input(self._current, place / INPUT)
+        for path in place.iterdir():
+            if path.name != _SUMMARY_FILE:
+                path.replace(self._current / path.name)
+        remove_folder(place)
+
+
+# MERGED runs: Each user's current extraction. It is a task of the server and lives in files, so it outlasts a restart.
 
 
 class Run:
@@ -30,10 +189,10 @@ class Run:
         self.folder, self.journal = folder, Journal(folder / "results.jsonl")
         self.task: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # Held while its files are exported or moved.
-        self.tally, self.problem = Tally(), ""
-        self.job: Job | None = None  # Once it has begun to ask the model.
-        self.setup: Setup | None = None
-        self.earlier: dict[str, Summary] = {}
+        self.tally, self.problem = JobProgress(), ""
+        self.job: ExtractionJob | None = None  # Once it has begun to ask the model.
+        self.setup: RunSetup | None = None
+        self.earlier: dict[str, RunSummary] = {}
         self._earlier = EarlierRuns(folder)
         self._load()
 
@@ -67,12 +226,12 @@ class Run:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is no input yet. Choose a file first.")
         return path
 
-    def open_input(self, setup: Setup | None) -> Table:
+    def open_input(self, setup: RunSetup | None) -> Table:
         if setup is None:
             return open_table(self.require_input())
         return open_table(self.require_input(), named_columns(setup.prompt), setup.options or ReadOptions())
 
-    def keep_setup(self, setup: Setup) -> None:
+    def keep_setup(self, setup: RunSetup) -> None:
         with reporting_unwritable("The run's prompt and schema"):
             write_setup(self.folder, setup)
         self.setup = setup
@@ -81,7 +240,7 @@ class Run:
         """Its results, if it has any, join the earlier runs. The input stays."""
         if self.journal.path.exists() and self.journal.path.stat().st_size:
             path = stored_input(self.folder)
-            summary = Summary(
+            summary = RunSummary(
                 input_name=input_name(path) if path else "",
                 prompt_start=self.setup.prompt[:_PROMPT_START_CHARACTERS] if self.setup else "",
                 num_done=self.tally.num_done,
@@ -113,7 +272,7 @@ class Run:
         self.earlier = self._earlier.summaries()
 
     def _load(self) -> None:
-        self.tally, self.job, self.setup, self.problem = Tally(), None, None, ""
+        self.tally, self.job, self.setup, self.problem = JobProgress(), None, None, ""
         self.earlier = self._earlier.summaries()
         try:
             self.tally.count_anew(self.journal)
@@ -133,12 +292,12 @@ class Runs:
             self._runs.setdefault(folder, await asyncio.to_thread(Run, folder))
         return self._runs[folder]
 
-    async def start(self, run: Run, setup: Setup, user: str, is_afresh: bool) -> None:
+    async def start(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
         async with run.resting():
             run.job, run.problem = None, ""
             run.task = asyncio.create_task(self._work(run, setup, user, is_afresh))
 
-    async def adopt(self, run: Run, setup: Setup, user: str) -> None:
+    async def adopt(self, run: Run, setup: RunSetup, user: str) -> None:
         """A job of format 1 has only digests of its setup. If this one matches them, it is saved as the job's own."""
         await self._services.grammars.compile(setup.constraint, user=user)
         digests = setup.recipe(user).fingerprint()
@@ -150,13 +309,13 @@ class Runs:
     async def aclose(self) -> None:
         await asyncio.gather(*(run.cancel() for run in self._runs.values()))
 
-    async def _work(self, run: Run, setup: Setup, user: str, is_afresh: bool) -> None:
+    async def _work(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
         try:
             model, engine = await self._services.host.find(setup.model or None)
             recipe = self._recipe(replace(setup, model=model), user)
             await self._services.grammars.compile(recipe.constraint, user=user)
             table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
-            job = await asyncio.to_thread(Job, table, options, recipe, run.journal, is_afresh)
+            job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
             await asyncio.to_thread(job.survey)
             with run.journal.locked():
                 async with run.lock:
@@ -171,7 +330,7 @@ class Runs:
         except Exception as error:
             run.problem = as_coded(error).message
 
-    def _recipe(self, setup: Setup, user: str) -> Recipe:
+    def _recipe(self, setup: RunSetup, user: str) -> Recipe:
         host = self._services.host
         status = next(status for status in host.statuses() if status.name == setup.model)
         return replace(setup.recipe(user), adapters=status.loras, loading=host.planner.settings_from(status.values))

@@ -2,34 +2,158 @@
 
 import asyncio
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.tables.table import ReadOptions
-from modules.webui.calls import Call, Updates
+from modules.extraction.recipe import digest, named_columns
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions, Row, Table
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.extract.results import ResultRoutes, prepare_download
-from modules.webui.extract.runs import Run, Runs
-from modules.webui.extract.setup import Setup
-from modules.webui.extract.source import Source
+from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs, RunSetup, input_name, store_waiting, stored_input
 from modules.webui.grammar_picker import GrammarPicker
-from modules.webui.markup import render
-from modules.webui.shell import Shell
-from modules.webui.wiring import widget
+from modules.webui.markup import notice, render
+
+_EXAMPLES = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", "header-row": "3", "header-rows": "2"}
+_MAX_HEADER_ROW = 10**6
 
 logger = logging.getLogger(__name__)
 
 _MAX_TOKENS = 2**24
 
 
+# MERGED source: The input of the Extract tab: the upload, how it is read, and its first rows.
+
+
+class InputPanel:
+    def __init__(self, shell: PageContext, runs: Runs) -> None:
+        self._runs = runs
+        self._view = widget(render("extract", "source", None), elem_id="extract-source")
+        self._shown = shell.wiring.carrier()  # A digest of what the view was made from.
+        with gr.Accordion("How it is read", open=False):
+            with gr.Row():
+                self._options: dict[str, Any] = {
+                    name: gr.Textbox(
+                        label=f"--{name}", placeholder=f"Found out, or as in {example}", max_length=100, min_width=150
+                    )
+                    for name, example in _EXAMPLES.items()
+                }
+            self._options["quotes"] = gr.Radio(
+                [("Found out", ""), *((name, name) for name in QUOTES)],
+                value="",
+                label="--quotes",
+                info='In a quoted cell, "" or \\"; or cells in single quotes; or none if no cell is quoted.',
+            )
+            self._options["no-header"] = gr.Checkbox(
+                label="--no-header", info="The columns are {column 1}, {column 2} and so on."
+            )
+        self.inputs = (*self._options.values(), self._shown)
+        self.outputs = (*self.inputs, self._view)
+
+    def wire(self, shell: PageContext, prompt: gr.Textbox) -> None:
+        self._prompt, inputs = prompt, [*self.inputs, prompt]
+        for name, control in self._options.items():
+            shell.wiring.remember(f"extract_{name}", control)
+        # The prompt's columns choose the sheet, the header and the delimiter.
+        changes = [shell.tabs["extract"].select, prompt.change]
+        for control in self._options.values():
+            changes += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
+        shell.wiring.for_users(changes, self.show, inputs, [self._view, self._shown], repeats="always_last")
+        shell.wiring.for_users(self._view.submit, self._upload, inputs, self.outputs)
+
+    def options(self, call: UiEvent) -> ReadOptions:
+        """This and the other public methods need `inputs` and the prompt among the handler's own."""
+        text = {name: call.text(control) for name, control in self._options.items()}
+        return ReadOptions(
+            encoding=text["encoding"] or None,
+            delimiter=text["delimiter"] or None,
+            sheet=text["sheet"] or None,
+            header_row=_number("header-row", text["header-row"], _MAX_HEADER_ROW),
+            header_rows=_number("header-rows", text["header-rows"], MAX_HEADER_ROWS),
+            no_header=call[self._options["no-header"]] is True,
+            quotes=text["quotes"] if text["quotes"] in QUOTES else None,
+        )
+
+    async def show(self, call: UiEvent) -> Updates:
+        call.run_script("extract", "watch")
+        if (path := stored_input(call.data.extraction)) is None:
+            return {self._view: render("extract", "source", None), self._shown: None}
+        texts = list(map(call.text, self._options.values()))
+        shown = [digest([path.name, path.stat().st_mtime_ns, self._wanted(call), texts])]
+        if shown == call[self._shown]:  # Opening a large file at every keystroke would be slow.
+            return {}
+        return {self._view: await self._preview(call, path), self._shown: shown}
+
+    async def show_another(self, call: UiEvent, options: ReadOptions) -> Updates:
+        """For when the input has been replaced, and the options in the form were for the one before."""
+        values = {
+            self._options[name.replace("_", "-")]: value if isinstance(value, bool) else str(value or "")
+            for name, value in asdict(options).items()
+        }
+        return values | await self.show(replace(call, values={**call.values, **values, self._shown: None}))
+
+    async def _upload(self, call: UiEvent) -> Updates:
+        run = await self._runs.of(call.data.extraction)
+        async with run.resting():
+            if call.action == "upload":
+                new = await asyncio.to_thread(store_waiting, run.folder, call.files())
+                if (old := stored_input(run.folder)) and (refusal := await self._refusal(call, new)):
+                    return {self._view: await self._preview(call, old) + render("extract", "refused", refusal)}
+            await asyncio.to_thread(run.take_upload)
+        return await self.show_another(call, ReadOptions())
+
+    async def _refusal(self, call: UiEvent, path: Path) -> str | None:
+        try:
+            await asyncio.to_thread(_first_rows, path, self._wanted(call), ReadOptions())
+        except GramaryeError as error:
+            return error.message
+        return None
+
+    async def _preview(self, call: UiEvent, path: Path) -> str:
+        heading = render("extract", "source", input_name(path))
+        try:
+            table, rows = await asyncio.to_thread(_first_rows, path, self._wanted(call), self.options(call))
+        except GramaryeError as error:
+            return heading + notice(error.message)
+        cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
+        return heading + render("extract", "preview", table, cells, len(rows) > TRIAL_ROWS)
+
+    def _wanted(self, call: UiEvent) -> list[str]:
+        return named_columns(call.text(self._prompt))
+
+
+def _first_rows(path: Path, wanted: list[str], options: ReadOptions) -> tuple[Table, list[Row]]:
+    table = open_table(path, wanted, options)
+    if not (rows := list(islice(table.rows(), TRIAL_ROWS + 1))):
+        message = f"{table.name} has a header but no rows. If its one line is a row, set --no-header."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    return table, rows
+
+
+def _number(name: str, text: str, most: int) -> int | None:
+    if not (text := text.strip()):
+        return None
+    if not (text.isdecimal() and len(text) <= len(str(most)) and 1 <= int(text) <= most):
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--{name} takes a number from 1 to {most:,}.")
+    return int(text)
+
+
+# MERGED tab: The Extract tab: a table in, a record for each row out.
+
+
 class ExtractTab:
-    def __init__(self, shell: Shell, runs: Runs) -> None:
+    def __init__(self, shell: PageContext, runs: Runs) -> None:
         self._runs = runs
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
                 with gr.Column(elem_classes="card"):
-                    self._source = Source(shell, runs)
+                    self._source = InputPanel(shell, runs)
                 with gr.Column(elem_classes="card"):
                     self._build_recipe(shell)
             with gr.Column(scale=3, min_width=320), gr.Column(elem_classes="card"):
@@ -44,7 +168,7 @@ class ExtractTab:
         shell.wiring.on_load(self._adopt_setup, inputs)
         self.router = ResultRoutes(runs, shell.services.data).router
 
-    def _build_recipe(self, shell: Shell) -> None:
+    def _build_recipe(self, shell: PageContext) -> None:
         self._prompt = gr.Textbox(
             label="Prompt",
             info="Asked once for each row. A column's name in braces stands for its cell.",
@@ -58,7 +182,7 @@ class ExtractTab:
             self._system = gr.Textbox(label="System prompt", lines=2, max_lines=8)
             self._max_tokens = gr.Number(1024, label="Tokens for each row", precision=0)
 
-    async def _act(self, call: Call) -> Updates:
+    async def _act(self, call: UiEvent) -> Updates:
         run = await self._runs.of(call.data.extraction)
         call.run_script("extract", "poll")
         match call.action:
@@ -85,7 +209,7 @@ class ExtractTab:
                 call.run_script("extract", "download", call.field("suffix"))
         return await self._source.show(call)  # Another window may have replaced the input.
 
-    async def _setup(self, call: Call) -> Setup:
+    async def _setup(self, call: UiEvent) -> RunSetup:
         """As the form has it."""
         options, max_tokens = self._source.options(call), call[self._max_tokens]
         if (constraint := await self.grammar.constraint(call)) is None:
@@ -96,9 +220,9 @@ class ExtractTab:
         if not isinstance(max_tokens, int) or not 1 <= max_tokens <= _MAX_TOKENS:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"Tokens for each row must be from 1 to {_MAX_TOKENS:,}.")
         prompt, system = call.text(self._prompt), call.text(self._system)
-        return Setup(prompt, system, constraint, max_tokens, options, is_trial=call.action == "try")
+        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial=call.action == "try")
 
-    async def _own_setup(self, call: Call, run: Run) -> Setup:
+    async def _own_setup(self, call: UiEvent, run: Run) -> RunSetup:
         """The form gives what a job of format 1 did not record."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is no stopped run to resume.")
@@ -106,7 +230,7 @@ class ExtractTab:
             return await self._setup(call)
         return replace(run.setup, options=run.setup.options or self._source.options(call))
 
-    async def _adopt_setup(self, call: Call) -> None:
+    async def _adopt_setup(self, call: UiEvent) -> None:
         """As the page loads, and so before anything can change the form."""
         run = await self._runs.of(call.data.extraction)
         if run.setup is None and run.can_resume:

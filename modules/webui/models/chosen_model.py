@@ -6,27 +6,23 @@ from functools import partial
 
 import gradio as gr
 
-from modules.catalog.downloads.names import without_secrets
-from modules.catalog.hosted import LoadRequest
-from modules.catalog.inspection.findings import size_text
-from modules.catalog.inspection.layout import is_adapter_folder
-from modules.catalog.inspection.report import ModelReport
-from modules.catalog.inspection.wording import report_rows
-from modules.catalog.model_settings import Values
 from modules.contracts.errors import GramaryeError
-from modules.webui.calls import Call, Updates
+from modules.models.downloads.names import without_secrets
+from modules.models.inspection.report import ModelReport, report_rows, size_text
+from modules.models.locate import is_adapter_folder
+from modules.models.settings import Values
+from modules.serving.hosted_model import LoadRequest
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import notice, render
-from modules.webui.models.settings_form import SettingsForm
-from modules.webui.models.undo import UndoHistory
-from modules.webui.shell import Shell
-from modules.webui.wiring import widget
+from modules.webui.models.settings_form import SettingsForm, UndoHistory
 
 
 class ChosenModel:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: PageContext) -> None:
         self._services, self._host, wiring = shell.services, shell.services.host, shell.wiring
         self._planner = self._host.planner
-        self._latest_reviews: dict[str, Call] = {}  # By page, while one is under way.
+        self._latest_reviews: dict[str, UiEvent] = {}  # By page, while one is under way.
         self._saved: UndoHistory[Values] = UndoHistory()
         self.name = wiring.carrier({})
         with gr.Column(elem_classes="card", elem_id="chosen-model"):
@@ -44,16 +40,16 @@ class ChosenModel:
         wiring.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
         wiring.for_owner(self._form.template_undo.submit, self._undo_template, [self.name], self._form.outputs)
 
-    def name_in(self, call: Call) -> str:
+    def name_in(self, call: UiEvent) -> str:
         held = call[self.name]
         return str(held.get("name", "")) if isinstance(held, dict) else ""
 
-    async def pick(self, call: Call, name: str) -> Updates:
+    async def pick(self, call: UiEvent, name: str) -> Updates:
         """Chooses it for the user, who on a phone would not see that happen."""
         call.run_script("models", "poll", "#model-report")
         return await self.choose(call, name)
 
-    async def choose(self, call: Call, name: str) -> Updates:
+    async def choose(self, call: UiEvent, name: str) -> Updates:
         """A loaded model shows the settings that it runs with. The handler must have `outputs` among its own."""
         running = [status.values for status in self._host.statuses() if status.name == name and status.info]
         try:
@@ -67,7 +63,7 @@ class ChosenModel:
             self._settings: gr.update(visible=True),
         }
 
-    async def _review(self, call: Call) -> Updates:
+    async def _review(self, call: UiEvent) -> Updates:
         """Gradio may run two that begin together, and the older must not have the last word."""
         self._latest_reviews[call.page_id] = call
         try:
@@ -77,7 +73,7 @@ class ChosenModel:
                 del self._latest_reviews[call.page_id]
         return updates if is_latest else {}
 
-    async def _reviewed(self, call: Call) -> Updates:
+    async def _reviewed(self, call: UiEvent) -> Updates:
         """The report follows the settings as they are edited."""
         if not (name := self.name_in(call)):
             return {}
@@ -102,7 +98,7 @@ class ChosenModel:
             self._buttons: render("chosen_model", "buttons", *offers),
         }
 
-    async def _act(self, call: Call) -> Updates:
+    async def _act(self, call: UiEvent) -> Updates:
         name, jobs = self.name_in(call), self._services.jobs
         match call.action:
             case "load" | "load-beside":
@@ -136,7 +132,7 @@ class ChosenModel:
         await asyncio.to_thread(change)
         self._saved.note(name, await asyncio.to_thread(read))
 
-    async def _undo_template(self, call: Call) -> Updates:
+    async def _undo_template(self, call: UiEvent) -> Updates:
         call.run_script("models", "review")
         return self._form.undo_template(self.name_in(call))
 
@@ -145,7 +141,7 @@ class ChosenModel:
         loaded = [status.name for status in self._host.statuses() if status.info]
         return action == "load-beside" or (without_secrets(name) in loaded and len(loaded) > 1)
 
-    async def _note_saved(self, call: Call, message: str) -> None:
+    async def _note_saved(self, call: UiEvent, message: str) -> None:
         await self._services.inventory.refresh()
         call.tell(message)
         call.run_script("models", "review")

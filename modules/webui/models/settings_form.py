@@ -1,29 +1,61 @@
 """A model's settings as controls, built from the loaders' declarations."""
 
 import asyncio
-from typing import Any
+from collections import deque
+from typing import Any, Generic, TypeVar
 
 import gradio as gr
+from cachetools import LRUCache
 
-from modules.catalog.inspection.report import ModelReport
-from modules.catalog.locate import list_models
-from modules.catalog.model_settings import COMMON_OPTIONS, Values, declared_options, merged
 from modules.contracts.loader import LoaderOption, LoaderSpec
+from modules.models.inspection.report import ModelReport
+from modules.models.locate import list_models
+from modules.models.settings import COMMON_OPTIONS, Values, declared_options, merged
 from modules.store.named_files import list_named
-from modules.store.prompt_files import TEMPLATE_SUFFIXES, read_instruction_template
-from modules.webui.calls import Call, Updates
+from modules.store.prompts import TEMPLATE_SUFFIXES, read_instruction_template
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render
-from modules.webui.models.undo import UndoHistory
-from modules.webui.shell import Shell
-from modules.webui.wiring import widget
+
+_MAX_MODELS = 32
+_MAX_STEPS = 20
+State = TypeVar("State")
 
 _AUTOMATIC = "auto"
 _TRUST = "trust_remote_code"
 _NO_FILE = ("None: the model's own template", "/")  # No file has that name.
 
 
+# MERGED undo: What the Models tab replaced, for each model, until the server stops.
+
+
+class UndoHistory(Generic[State]):
+    def __init__(self) -> None:
+        self._states: LRUCache[str, deque[State]] = LRUCache(_MAX_MODELS)  # The present one is last.
+
+    def note(self, model: str, state: State) -> None:
+        """An empty state is no work, so Undo does not go back to it."""
+        states = self._states.setdefault(model, deque(maxlen=_MAX_STEPS + 1))
+        if states and not states[-1]:
+            states.pop()
+        if not states or states[-1] != state:
+            states.append(state)
+
+    def can_undo(self, model: str) -> bool:
+        return len(self._states.get(model, ())) > 1
+
+    def undo(self, model: str) -> State | None:
+        if not self.can_undo(model):
+            return None
+        self._states[model].pop()
+        return self._states[model][-1]
+
+
+# MERGED settings_form: A model's settings as controls, built from the loaders' declarations.
+
+
 class SettingsForm:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: PageContext) -> None:
         self._services, self._planner = shell.services, shell.services.host.planner
         self._flags = merged(self._planner.flag_values)
         declared = declared_options(self._planner.registry)
@@ -68,7 +100,7 @@ class SettingsForm:
             self._template_fold: gr.update(open=bool(template)),
         }
 
-    async def values(self, call: Call) -> Values:
+    async def values(self, call: UiEvent) -> Values:
         """What is at its default is None, which takes a saved value back. What a flag has set is left out."""
         loader = call.text(self._loader)
         values = {"loader": None if loader in ("", _AUTOMATIC) else loader, "lora": call[self._loras] or None}
@@ -86,14 +118,14 @@ class SettingsForm:
             await self._services.responder.check_override(checked["chat_template"])
         return checked
 
-    def note_template(self, call: Call, model: str) -> None:
+    def note_template(self, call: UiEvent, model: str) -> None:
         self._templates.note(model, call.text(self._template))
 
     def undo_template(self, model: str) -> Updates:
         text = self._templates.undo(model)
         return {self._template: text} if text else {}
 
-    async def suit(self, call: Call, model: str, report: ModelReport | None) -> Updates:
+    async def suit(self, call: UiEvent, model: str, report: ModelReport | None) -> Updates:
         """Shows what applies to the model's loader, and lists the files that can be chosen."""
         registry, named = self._planner.registry, call.text(self._loader)
         spec = next((spec for spec in registry.specs if spec.name == named), None)
@@ -148,7 +180,7 @@ class SettingsForm:
             self.template_undo = widget()
             self._template_problem = widget()
 
-    async def _read_template(self, call: Call) -> Updates:
+    async def _read_template(self, call: UiEvent) -> Updates:
         """The list is cleared again, since the text may be edited, and the same file may be picked once more."""
         if not (name := call.text(self._template_file)):
             return {}

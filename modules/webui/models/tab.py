@@ -2,23 +2,140 @@
 
 import asyncio
 import hashlib
+import secrets
 
 import gradio as gr
 from fastapi import APIRouter
 
-from modules.store.last_model import recall_model
-from modules.webui.calls import Call, Updates
+from modules.models.inspection.report import size_text
+from modules.models.locate import find_on_disk
+from modules.store.settings_files import recall_model
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, edits_of, widget
 from modules.webui.markup import render
-from modules.webui.models.activity import Activity
 from modules.webui.models.chosen_model import ChosenModel
-from modules.webui.models.model_list import ModelList
-from modules.webui.models.starter_cards import StarterCards
-from modules.webui.shell import Shell
-from modules.webui.wiring import edits_of, widget
+from modules.webui.models.starters import StarterCards
+
+_MOST_WITHOUT_FILTER = 6
+
+
+# MERGED activity: What the server is doing: its models' workers, its downloads and its conversions.
+
+
+class Activity:
+    def __init__(self, shell: PageContext) -> None:
+        self._wiring, self._host, self._jobs = shell.wiring, shell.services.host, shell.services.jobs
+        self._run_id = secrets.token_hex(8)  # Tells a page that the server was restarted.
+        self._workers = widget(elem_id="model-workers")
+        self._job_list = widget(elem_id="model-jobs")
+        self._problem = widget(elem_id="activity-problem")
+        self.live = (self._workers, self._job_list)
+
+    def wire(self, chosen: ChosenModel) -> None:
+        async def act(call: UiEvent) -> Updates:
+            if call.action == "choose":
+                return await chosen.pick(call, call.field("name"))
+            await self._act(call)
+            call.run_script("models", "poll")
+            return {}
+
+        self._wiring.for_owner([part.submit for part in self.live], act, outputs=chosen.outputs, problem=self._problem)
+
+    def show(self) -> Updates:
+        return {
+            self._workers: render("model_activity", "workers", self._host.statuses(), size_text),
+            self._job_list: render("model_activity", "jobs", self._jobs.all(), size_text),
+        }
+
+    def situation(self) -> object:
+        """Changes whenever the list of models or the free memory may have."""
+        workers = [(status.name, status.state) for status in self._host.statuses()]
+        return self._run_id, workers, [job.id for job in self._jobs.all() if job.is_finished]
+
+    async def _act(self, call: UiEvent) -> None:
+        match call.action:
+            case "unload":
+                await self._host.unload(call.field("name"))
+            case "dismiss-failure":
+                self._host.forget_failed_load(call.field("name"))
+            case "cancel":
+                await self._jobs.cancel(call.field("job"))
+            case "retry":
+                self._jobs.retry(call.field("job"))
+            case "dismiss":
+                self._jobs.dismiss(call.field("job"))
+            case "chat":
+                self._host.make_main(call.field("name"))
+                call.go_to("chat")
+
+
+# MERGED model_list: The models on this machine, and the box for naming any other.
+
+
+class ModelList:
+    def __init__(self, shell: PageContext) -> None:
+        self._wiring, self._services = shell.wiring, shell.services
+        with gr.Column(elem_classes="card"):
+            self._head = widget(render("models", "list_head"))
+            self.filter = gr.Textbox(
+                label="Filter",
+                placeholder="Filter",
+                show_label=False,
+                max_lines=1,
+                visible=False,
+                elem_id="model-filter",
+            )
+            self._rows = widget(elem_id="model-list")
+        with gr.Column(elem_classes="card"):
+            self._typed = gr.Textbox(
+                label="Another model",
+                info="A Hugging Face id or link, a URL, a folder or a GGUF file. For one quantization, add :Q4_K_M.",
+                placeholder="owner/name",
+                max_lines=1,
+                elem_id="model-name",
+            )
+            self._buttons = widget(render("models", "name_buttons"), elem_id="model-name-buttons")
+            self._problem = widget(elem_id="model-name-problem")
+        self.live = (self.filter, self._rows)
+
+    def wire(self, chosen: ChosenModel) -> None:
+        async def pick(call: UiEvent) -> Updates:
+            return await chosen.pick(call, call.field("name"))
+
+        async def take_name(call: UiEvent) -> Updates:
+            name = call.text(self._typed).strip().strip('"')  # Windows puts a copied path in quotes.
+            if call.action == "download":
+                self._services.jobs.download(name)
+                call.run_script("models", "poll", "#model-jobs")
+                return {}
+            await asyncio.to_thread(find_on_disk, name, self._services.host.planner.models_dir)  # Raises for a slip.
+            return await chosen.pick(call, name)
+
+        self._wiring.for_owner(self._rows.submit, pick, outputs=chosen.outputs)
+        self._wiring.for_owner(self._head.submit, self._look_again)
+        triggers = [self._typed.submit, self._buttons.submit]
+        self._wiring.for_owner(triggers, take_name, [self._typed], chosen.outputs, problem=self._problem)
+
+    def show(self, call: UiEvent, chosen_name: str) -> Updates:
+        host, reports, words = self._services.host, self._services.inventory.reports, call.text(self.filter).casefold()
+        shown = {name: report for name, report in reports.items() if all(w in name.casefold() for w in words.split())}
+        loaded = {status.name for status in host.statuses() if status.info}
+        folder = None if reports else host.planner.models_dir
+        return {
+            self.filter: gr.update(visible=bool(words) or len(reports) > _MOST_WITHOUT_FILTER),
+            self._rows: render("models", "rows", shown, chosen_name, loaded, folder, size_text),
+        }
+
+    async def _look_again(self, call: UiEvent) -> None:
+        await self._services.inventory.refresh()
+        call.run_script("models", "review")
+
+
+# MERGED tab: The Models tab: its layout, and the poll that keeps it true while it is showing.
 
 
 class ModelsTab:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: PageContext) -> None:
         self._services, wiring = shell.services, shell.wiring
         pulse = widget(render("models", "pulse"), elem_id="models-pulse")
         self._starters = StarterCards(shell)
@@ -45,7 +162,7 @@ class ModelsTab:
         """Changes with what the tab shows. The browser asks for it, since an event costs both sides far more."""
         return _digest((*self._activity.show().values(), self._activity.situation(), self._services.inventory.version))
 
-    async def _open(self, call: Call) -> Updates:
+    async def _open(self, call: UiEvent) -> Updates:
         await self._refresh()
         call.run_script("models", "watch")
         call.run_script("models", "review")
@@ -54,7 +171,7 @@ class ModelsTab:
         first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
         return await self._chosen.choose(call, first) if first and not self._chosen.name_in(call) else {}
 
-    async def _poll(self, call: Call) -> Updates:
+    async def _poll(self, call: UiEvent) -> Updates:
         seen = call[self._seen] if isinstance(call[self._seen], dict) else {}
         digests = {"situation": _digest(self._activity.situation())}
         if seen and seen.get("situation") != digests["situation"]:

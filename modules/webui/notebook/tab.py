@@ -1,23 +1,166 @@
 """The Notebook tab. The browser holds the text and its history, so that typing never races a reply or a request."""
 
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
 import gradio as gr
 from fastapi import APIRouter
 
-from modules.store.saved_prompts import MAX_PROMPT_CHARACTERS
-from modules.webui.calls import Call, Updates
+from modules.contracts.errors import GramaryeError
+from modules.contracts.generation import Odds, Token
+from modules.serving.next_token import score_next_token
+from modules.store.drafts import UnsavedDrafts
+from modules.store.prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, script, widget
 from modules.webui.grammar_picker import GrammarPicker
-from modules.webui.markup import render
-from modules.webui.notebook.completing import Completing
-from modules.webui.notebook.draft_routes import add_draft_routes
-from modules.webui.notebook.prompts import PromptList
-from modules.webui.notebook.sheet import to_sheet
-from modules.webui.notebook.views import Views
-from modules.webui.shell import Shell
-from modules.webui.wiring import script, widget
+from modules.webui.markdown import render_markdown
+from modules.webui.markup import notice, recovery_lists, render
+from modules.webui.notebook.routes import Completing, add_draft_routes, read_order, sent_text, to_sheet
+
+_SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "\\r"}
+_ESCAPED_BYTES = range(0xDC80, 0xDD00)
+
+MAX_TOKENS_SHOWN = 4000
+NUM_LIKELIEST = 10  # On each side.
+
+
+# MERGED pieces: A token's bytes as something that can be seen, with nothing dropped or replaced.
+
+
+class Part(NamedTuple):
+    text: str
+    is_sign: bool  # It stands for whitespace, an invisible character, or a byte of a character that is cut.
+
+
+def visible_parts(piece: bytes) -> list[Part]:
+    runs = groupby(piece.decode(errors="surrogateescape"), lambda c: c == " " or not c.isprintable())
+    return [Part("".join(map(_sign, run) if is_sign else run), is_sign) for is_sign, run in runs]
+
+
+def whole_text(piece: bytes) -> str:
+    """Empty for a piece that holds part of a character."""
+    text = piece.decode(errors="ignore")
+    return text if text.encode() == piece else ""
+
+
+def _sign(character: str) -> str:
+    if (code := ord(character)) in _ESCAPED_BYTES:
+        return f"\\x{code & 0xFF:02X}"
+    return _SIGNS.get(character, f"U+{code:04X}")
+
+
+# MERGED views: Other ways to look at the Notebook's text: as Markdown, as tokens, and by what may come next.
+
+
+class Views:
+    def __init__(self, shell: PageContext, grammar: GrammarPicker, editor: gr.HTML) -> None:
+        self._shell = shell
+        self._grammar = grammar
+        self._editor = editor
+
+    def wire(self, markdown: gr.HTML, tokens: gr.HTML, chart: gr.HTML) -> None:
+        shell, inputs = self._shell, self._shell.parameters.inputs
+
+        async def show_text(call: UiEvent) -> Updates:
+            if call.field("view") == "markdown":
+                html = await asyncio.to_thread(render_markdown, sent_text(call))
+                return {markdown: render("notebook", "markdown", html)}
+            return {tokens: await self._tokens(call)}
+
+        async def show_chart(call: UiEvent) -> Updates:
+            call.run_script("notebook", "show", {"odds": "fresh"})
+            return {chart: await self._chart(call)}
+
+        shell.wiring.for_users(self._editor.select, show_text, inputs, [markdown, tokens])
+        shell.wiring.for_users(self._editor.expand, show_chart, [*inputs, *self._grammar.inputs], [chart])
+        changes = [shell.tabs["notebook"].select, *(control.change for control in self._grammar.inputs)]
+        gr.on(changes, None, js=f"() => {script('notebook', 'refreshSoon', '')}")
+
+    async def _tokens(self, call: UiEvent) -> str:
+        """An error takes the place of the view, which would otherwise show an older text."""
+        try:
+            add_bos = self._shell.parameters.settings(call).add_bos
+            tokens = await (await self._shell.services.host.engine()).split(sent_text(call), add_bos)
+        except GramaryeError as error:
+            return notice(error.message)
+        return await asyncio.to_thread(render_tokens, tokens)
+
+    async def _chart(self, call: UiEvent) -> str:
+        services, is_begun = self._shell.services, bool(call.field("begun"))
+        try:
+            order = await read_order(call, self._shell, self._grammar)
+            settings = replace(order.settings, finish_in_budget=False)  # Or the one token would have to end the match.
+            score = await score_next_token(
+                services.responder,
+                services.host.engine,
+                str(order.prompt),
+                settings,
+                order.constraint,
+                num_top=NUM_LIKELIEST,
+            )
+        except GramaryeError as error:
+            return render("notebook", "chart_problem", error.message, is_begun)
+        return render_chart(score.odds if score else (), order.constraint is not None, is_begun)
+
+
+def render_tokens(tokens: Sequence[Token]) -> str:
+    shown = [(token, visible_parts(token.piece), token.piece.endswith(b"\n")) for token in tokens[-MAX_TOKENS_SHOWN:]]
+    return render("notebook", "tokens", shown, [token.token_id for token in tokens])
+
+
+def render_chart(odds: Sequence[Odds], has_grammar: bool, is_begun: bool) -> str:
+    ranked = sorted(odds, key=lambda token: (-token.after, -token.before))
+    rows = [(token, visible_parts(token.piece), to_sheet(whole_text(token.piece))) for token in ranked]
+    return render("notebook", "chart", rows, has_grammar, is_begun)
+
+
+# MERGED prompts: The Notebook's list of saved prompts.
+
+
+class PromptList:
+    def __init__(self, shell: PageContext, editor: gr.HTML) -> None:
+        self._list, problem = widget(elem_id="notebook-prompts"), widget()
+        triggers = [shell.tabs["notebook"].select, self._list.submit, editor.apply]
+        shell.wiring.for_users(triggers, self._use_prompts, outputs=[self._list], problem=problem)
+
+    async def _use_prompts(self, call: UiEvent) -> Updates:
+        library, name = PromptLibrary(call.data.prompts), call.field("name")
+        if call.action == "open":
+            call.run_script("notebook", "open", {"text": await asyncio.to_thread(library.read, name), "name": name})
+        elif call.action == "open-draft":
+            draft = await asyncio.to_thread(UnsavedDrafts(call.data.prompts).read, call.field("id"))
+            call.run_script("notebook", "open", {"text": draft.text, "name": draft.name})
+        elif call.action == "remove":
+            await asyncio.to_thread(library.remove, name)
+            call.tell(f"Removed the prompt {name}. It can be restored below the list.")
+        elif call.action == "restore":
+            call.tell(f"Restored the prompt {await asyncio.to_thread(library.restore, call.field('id'))}.")
+        elif call.action == "save":
+            await _save(call, library, name.strip())
+        names, recovery = await asyncio.to_thread(lambda: (library.names(), recovery_lists(call.data.prompts)))
+        return {self._list: render("notebook", "prompts", names, recovery)}
+
+
+async def _save(call: UiEvent, library: PromptLibrary, name: str) -> None:
+    replaced = await asyncio.to_thread(library.replaced_by, name)
+    if replaced not in (None, call.field("replaces")):
+        call.run_script("notebook", "confirmReplacing", replaced)
+        return
+    name = await asyncio.to_thread(library.save, name, call.field("text"))
+    await asyncio.to_thread(UnsavedDrafts(call.data.prompts).discard, call.field("text"))
+    call.run_script("notebook", "rename", name)
+    call.tell(f"Saved the prompt {name}.")
+
+
+# MERGED tab: The Notebook tab. The browser holds the text and its history, so that typing never races a reply or a request.  # noqa: E501
 
 
 class NotebookTab:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: PageContext) -> None:
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=7, min_width=340, elem_id="notebook-main"):
                 editor = gr.HTML(
@@ -43,7 +186,7 @@ class NotebookTab:
         Views(shell, self.grammar, editor).wire(markdown, tokens, chart)
         self.inputs = self.outputs = ()  # Of a handler that calls `show`.
 
-    def show(self, call: Call, text: str) -> Updates:
+    def show(self, call: UiEvent, text: str) -> Updates:
         """Goes to the tab with this text in place of its own, which Undo brings back."""
         call.go_to("notebook")
         call.run_script("notebook", "open", {"text": to_sheet(text), "name": ""})

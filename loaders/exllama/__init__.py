@@ -1,0 +1,1 @@
+"""The ExLlamaV2 and ExLlamaV3 back ends."""

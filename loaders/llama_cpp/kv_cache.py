@@ -1,0 +1,121 @@
+"""The slots of a llama.cpp context: how long each is, how far back it can go, and the states saved for that."""
+
+import ctypes
+import logging
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from loaders.llama_cpp.model import GgufModel
+from loaders.saved_states import SavedStates
+from modules.contracts.loader import ForwardItem
+
+logger = logging.getLogger(__name__)
+
+_State = NDArray[np.uint8]
+_WHOLE = 0
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # The recurrent and the windowed layers.
+_TOKENS_COPIED_PER_TOKEN_READ = 8  # A cautious guess at what costs the same.
+
+
+class SlotCache:
+    def __init__(self, model: GgufModel, context: llama_cpp.llama_context_p, num_slots: int) -> None:
+        self._model = model
+        self._context = context
+        self._memory = llama_cpp.llama_get_memory(context)
+        self._is_recurrent = model.has_recurrent_layers
+        window = llama_cpp.llama_model_n_swa(model.pointer)
+        self._window = window if window <= llama_cpp.llama_n_ctx(context) else 0
+        self._states = SavedStates[_State]()
+        self._last_pass_starts: dict[int, int] = {}  # By slot, for as long as no cell has been handed out since.
+        self.lengths = [0] * num_slots
+        self.rewinds_anywhere = not (self._is_recurrent or self._window)
+        self.rewinds_last_pass = not self._is_recurrent
+
+    def decode(self, batch: llama_cpp.llama_batch, items: Sequence[ForwardItem]) -> None:
+        self._last_pass_starts.clear()
+        self._model.decode(self._context, batch)
+        for item in items:
+            self._last_pass_starts[item.slot] = self.lengths[item.slot]
+            self.lengths[item.slot] += len(item.tokens)
+
+    def rewind(self, slot: int, num_tokens: int) -> int:
+        kept = min(num_tokens, self.lengths[slot])
+        if not self._can_truncate(slot, kept):
+            saved = self._states.latest(slot, kept)
+            kept = saved.num_tokens if saved and self._restore(slot, saved.state, _PARTIAL) else 0
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, kept, -1):
+            kept = 0
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
+        if kept <= self._last_pass_starts.get(slot, -1):
+            del self._last_pass_starts[slot]
+        self._states.truncate(slot, kept)
+        self.lengths[slot] = kept
+        return kept
+
+    def save_state(self, slot: int) -> None:
+        length = self.lengths[slot]
+        if length and not self.rewinds_anywhere and not self._states.has(slot, length):
+            state = self._snapshot(slot, _PARTIAL)
+            self._states.add(slot, length, state, state.nbytes)
+
+    def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
+        """Copies as many of the tokens as `source` could go back to."""
+        saved = None
+        if not self._can_truncate(source, num_tokens):
+            saved = self._states.latest(source, num_tokens)
+            num_tokens = saved.num_tokens if saved else 0
+        if not num_tokens:
+            return
+        self._states.copy(source, target, num_tokens)
+        if self._is_recurrent:
+            self._copy_through_host(source, target, num_tokens)
+            return
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, num_tokens)  # The two share the cells.
+        self.lengths[target] = num_tokens
+        # Shared cells are never evicted, and would fill the windowed cache. A restored window has cells of its own.
+        if self._window:
+            window = saved.state if saved else self._snapshot(target, _PARTIAL)
+            self._states.add(target, num_tokens, window, window.nbytes)
+            if not self._restore(target, window, _PARTIAL):
+                self.rewind(target, 0)
+
+    def _copy_through_host(self, source: int, target: int, num_tokens: int) -> None:
+        """Some recurrent caches put off `seq_cp` until the next pass, where it would overwrite a restored state."""
+        room = llama_cpp.llama_n_ctx(self._context) - sum(self.lengths)  # All of `source` is copied, and then cut.
+        is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_READ * num_tokens)
+        if is_worthwhile and self._restore(target, self._snapshot(source, _WHOLE), _WHOLE):
+            self.lengths[target] = self.lengths[source]
+        self.rewind(target, num_tokens)  # It clears a target that is still empty.
+
+    def _can_truncate(self, slot: int, num_tokens: int) -> bool:
+        """llama.cpp truncates a windowed cache without a word, even where the window that is then needed is gone."""
+        if self.rewinds_anywhere or num_tokens in (0, self.lengths[slot]):
+            return True
+        if self._is_recurrent:
+            return False
+        # A pass evicts nothing that its first token attends to. With chunked attention that is less than a window.
+        if num_tokens >= self._last_pass_starts.get(slot, self.lengths[slot]):
+            return True
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)  # Any slot's pass may have evicted cells.
+        return 0 <= oldest <= max(0, num_tokens - self._window + 1)
+
+    def _snapshot(self, slot: int, flags: int) -> _State:
+        state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags), dtype=np.uint8)
+        if not llama_cpp.llama_state_seq_get_data_ext(self._context, _as_buffer(state), state.size, slot, flags):
+            raise RuntimeError(f"llama.cpp could not copy the state of slot {slot}")
+        return state
+
+    def _restore(self, slot: int, state: _State, flags: int) -> bool:
+        """After a failure the slot must be emptied."""
+        self._last_pass_starts.clear()
+        if llama_cpp.llama_state_seq_set_data_ext(self._context, _as_buffer(state), state.size, slot, flags):
+            return True
+        logger.warning("llama.cpp could not restore a state, so its tokens are read again.")
+        return False
+
+
+def _as_buffer(state: _State) -> ctypes.Array[ctypes.c_uint8]:
+    return (ctypes.c_uint8 * state.size).from_buffer(state.data)

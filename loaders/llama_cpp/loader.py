@@ -1,0 +1,107 @@
+"""The llama.cpp back end, on llama-cpp-python's low-level batch API. All slots share one pass and one cache."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from loaders.llama_cpp.embedder import EmbeddingContext
+from loaders.llama_cpp.kv_cache import SlotCache
+from loaders.llama_cpp.model import GgufModel
+from loaders.llama_cpp.native import add_to_batch
+from loaders.memory import MIN_AUTOMATIC_CONTEXT
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import Capacity, ForwardItem, LoadSettings
+
+_BATCH_TOKENS = 256
+
+
+class LlamaCppLoader:
+    def __init__(self, path: Path, settings: LoadSettings) -> None:
+        self._model = GgufModel(path, settings)
+        self._context, context_length = self._create_context(self._model.context_length, settings)
+        self._cache = SlotCache(self._model, self._context, self._model.num_slots)
+        self._tokenizer = self._model.tokenizer
+
+        self.capacity = Capacity(
+            context_length=min(context_length, llama_cpp.llama_n_ctx_seq(self._context)),
+            num_slots=self._model.num_slots,
+            max_batch_tokens=llama_cpp.llama_n_batch(self._context),
+            max_cached_tokens=llama_cpp.llama_n_ctx(self._context),
+            rewinds_anywhere=self._cache.rewinds_anywhere,
+            rewinds_last_pass=self._cache.rewinds_last_pass,
+        )
+        self._batch = llama_cpp.llama_batch_init(self.capacity.max_batch_tokens, 0, 1)
+        self.vocabulary = self._tokenizer.vocabulary()
+        self.chat_format = self._tokenizer.chat_format()
+        self._embeddings = EmbeddingContext(self._model, self.capacity.context_length, has_own_pooling=False)
+        self.embedding_capacity = self._embeddings.capacity
+        self.device = self._model.device
+        self.warnings: Sequence[str] = []
+        if self._model.num_slots < settings.num_slots:
+            self.warnings = [
+                f"{self._model.num_slots} replies are written at once, since each keeps a cache of its own and more "
+                "would shorten the context. --parallel sets another number."
+            ]
+
+    def forward(self, batch: Sequence[ForwardItem]) -> list[NDArray[np.float32]]:
+        # Nothing checks our writes to the batch's arrays, and llama.cpp aborts on too many tokens.
+        if sum(len(item.tokens) for item in batch) > self.capacity.max_batch_tokens:
+            raise ValueError(f"a batch holds at most {self.capacity.max_batch_tokens} tokens")
+        self._batch.n_tokens = 0
+        logit_rows = [add_to_batch(self._batch, item, self._cache.lengths[item.slot]) for item in batch]
+        self._cache.decode(self._batch, batch)
+        return [self._copy_logits(rows) for rows in logit_rows]
+
+    def rewind(self, slot: int, num_tokens: int) -> int:
+        return self._cache.rewind(slot, num_tokens)
+
+    def save_state(self, slot: int) -> None:
+        self._cache.save_state(slot)
+
+    def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
+        self._cache.copy_prefix(source, target, num_tokens)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.tokenize(text)
+
+    def embedding_tokens(self, text: str) -> list[int]:
+        return self.vocabulary.with_bos(self.tokenize(text))
+
+    def embed(self, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        return self._embeddings.embed(batch)
+
+    def close(self) -> None:
+        self._embeddings.close()
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+        self._model.close()
+
+    def _create_context(self, length: int, settings: LoadSettings) -> tuple[llama_cpp.llama_context_p, int]:
+        """An automatic length rests on an estimate, so it is halved until it fits."""
+        try:
+            return self._model.new_context(
+                n_ctx=max(length, _BATCH_TOKENS),
+                n_batch=_BATCH_TOKENS,
+                n_ubatch=_BATCH_TOKENS,  # A second micro-batch could evict what a rejected draft goes back to.
+                n_seq_max=self._model.num_slots,
+                kv_unified=True,  # Otherwise each slot gets only its share of the context.
+                type_k=self._model.cache_type,
+                type_v=self._model.cache_type,
+            ), length
+        except GramaryeError as error:
+            if error.code is not ErrorCode.OUT_OF_MEMORY or settings.context_length or length <= MIN_AUTOMATIC_CONTEXT:
+                raise
+        return self._create_context(length // 2, settings)
+
+    def _copy_logits(self, indexes: range) -> NDArray[np.float32]:
+        logits = np.empty((len(indexes), self.vocabulary.width), dtype=np.float32)
+        address, row_bytes = logits.__array_interface__["data"][0], self.vocabulary.width * logits.itemsize
+        for row, index in enumerate(indexes):
+            if not (source := llama_cpp.llama_get_logits_ith(self._context, index)):
+                raise RuntimeError(f"llama.cpp has no logits for token {index} of the batch")
+            ctypes.memmove(address + row * row_bytes, source, row_bytes)
+        return logits

@@ -1,0 +1,183 @@
+"""A GGUF model's weights and adapters in llama.cpp, and the contexts made from them."""
+
+import ctypes
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import torch
+
+from loaders.llama_cpp.native import NativeLog, free_gpu_bytes, set_fields
+from loaders.memory import fit_layers, fit_slots, free_ram_bytes, num_usable_cores, usable_bytes
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ChatFormat
+from modules.contracts.loader import LoadSettings
+from modules.contracts.vocabulary import Vocabulary
+
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+# ggml's type, and its size against 16 bits.
+_CACHE_TYPES = {
+    "fp16": (llama_cpp.GGML_TYPE_F16, 1.0),
+    "q8": (llama_cpp.GGML_TYPE_Q8_0, 8.5 / 16),
+    "q4": (llama_cpp.GGML_TYPE_Q4_0, 4.5 / 16),
+}
+_NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|cannot allocate", re.IGNORECASE)
+_NO_MEMORY_STATUSES = (1, -2)
+_MEMORY_ADVICE = "Lower --ctx-size or --gpu-layers, or use a smaller quantization."
+
+
+# MERGED llama_cpp_vocabulary: A GGUF model's tokenizer.
+
+
+class GgufTokenizer:
+    """Points into the model, and must not outlive it."""
+
+    def __init__(self, model: llama_cpp.llama_model_p) -> None:
+        self._model = model
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        if vocab is None:
+            raise ValueError("the GGUF file holds no vocabulary")
+        self._vocab = vocab
+
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        data = text.encode()
+        size = len(data) + 8
+        while True:
+            buffer = (llama_cpp.llama_token * size)()
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, size, add_special, True)
+            if count >= 0:
+                return list(buffer[:count])
+            size = -count
+
+    def vocabulary(self) -> Vocabulary:
+        token_ids = range(llama_cpp.llama_vocab_n_tokens(self._vocab))
+        attributes = [llama_cpp.llama_vocab_get_attr(self._vocab, token_id) for token_id in token_ids]
+        special = {token_id: self._name(token_id) for token_id in token_ids if attributes[token_id] & _SPECIAL}
+        unused = {token_id for token_id in token_ids if attributes[token_id] & llama_cpp.LLAMA_TOKEN_ATTR_UNUSED}
+        textless = special.keys() | unused | self._suppressed_ids()
+        bos_id = llama_cpp.llama_vocab_bos(self._vocab)
+        return Vocabulary(
+            token_bytes=[b"" if token_id in textless else self._piece(token_id) for token_id in token_ids],
+            special_tokens=special,
+            stop_ids=frozenset(i for i in token_ids if llama_cpp.llama_vocab_is_eog(self._vocab, i)),
+            num_embeddings=len(token_ids),
+            bos_id=bos_id if bos_id in token_ids else None,
+            wants_bos=llama_cpp.llama_vocab_get_add_bos(self._vocab),
+        )
+
+    def chat_format(self) -> ChatFormat:
+        template, for_tools = (llama_cpp.llama_model_chat_template(self._model, name) for name in (None, b"tool_use"))
+        named_ids = {
+            "bos_token": llama_cpp.llama_vocab_bos(self._vocab),
+            "eos_token": llama_cpp.llama_vocab_eos(self._vocab),
+        }
+        token_ids = range(llama_cpp.llama_vocab_n_tokens(self._vocab))  # Any other id would throw in C++.
+        return ChatFormat(
+            template=template.decode(errors="replace") if template else None,
+            tool_template=for_tools.decode(errors="replace") if for_tools else None,
+            special_tokens={name: self._name(i) for name, i in named_ids.items() if i in token_ids},
+            wants_bos=llama_cpp.llama_vocab_get_add_bos(self._vocab),
+        )
+
+    def _name(self, token_id: int) -> str:
+        return self._piece(token_id).decode(errors="replace")
+
+    def _piece(self, token_id: int, size: int = 64) -> bytes:
+        buffer = ctypes.create_string_buffer(size)
+        length = llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True)
+        return buffer.raw[:length] if length >= 0 else self._piece(token_id, -length)
+
+    def _suppressed_ids(self) -> set[int]:
+        count = ctypes.c_int32(0)
+        token_ids = llama_cpp.llama_vocab_get_suppress_tokens(self._vocab, ctypes.pointer(count))
+        return set(token_ids[: count.value]) if token_ids else set()
+
+
+# MERGED llama_cpp_model: A GGUF model's weights and adapters in llama.cpp, and the contexts made from them.
+
+
+class GgufModel:
+    def __init__(self, path: Path, settings: LoadSettings) -> None:
+        torch.set_num_threads(1)  # The sampler's idle threads would spin against llama.cpp's.
+        self._log = NativeLog(echo=True)
+        self._num_threads = settings.num_threads or num_usable_cores()
+        self.cache_type, cache_scale = _cache_type(str(settings.options.get("cache_type", "fp16")))
+        self._uses_gpu = llama_cpp.llama_supports_gpu_offload() and settings.device != "cpu"
+        if settings.device not in ("auto", "cpu") and not self._uses_gpu:
+            message = f"--device is {settings.device}, but this build of llama-cpp-python finds no GPU."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Install a GPU build, or use --device auto.")
+        gpu_bytes = usable_bytes(free_gpu_bytes()) if self._uses_gpu else 0
+        ram_bytes, weight_bytes = free_ram_bytes(), settings.footprint.weight_bytes if settings.footprint else 0
+        free_bytes = gpu_bytes if gpu_bytes and settings.options.get("gpu_layers") != 0 else ram_bytes
+        self.num_slots = fit_slots(settings, free_bytes - weight_bytes, cache_scale)
+        settings = replace(settings, num_slots=self.num_slots)
+        context_length, gpu_layers = fit_layers(settings, gpu_bytes, ram_bytes, cache_scale)
+        gpu_layers *= self._uses_gpu
+        self.pointer = self._load(path, gpu_layers)
+        self.context_length = min(context_length, llama_cpp.llama_model_n_ctx_train(self.pointer) or context_length)
+        self._adapters: list[Any] = [self._load_adapter(adapter) for adapter in settings.loras]
+        self.tokenizer = GgufTokenizer(self.pointer)
+        self.has_recurrent_layers = llama_cpp.llama_model_is_recurrent(self.pointer) or llama_cpp.llama_model_is_hybrid(
+            self.pointer
+        )
+        num_layers = llama_cpp.llama_model_n_layer(self.pointer)
+        self.device = "gpu" if gpu_layers else "cpu"
+        if 0 < gpu_layers < num_layers:
+            self.device = f"gpu and cpu, {gpu_layers} of {num_layers} layers on the GPU"
+
+    def new_context(self, **fields: int) -> llama_cpp.llama_context_p:
+        params = llama_cpp.llama_context_default_params()
+        threads = self._num_threads
+        set_fields(params, n_threads=threads, n_threads_batch=threads, op_offload=self._uses_gpu, **fields)
+        set_fields(params, swa_full=False)  # Windowed layers get cells for one window a slot, not for the context.
+        context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.pointer, params)
+        if not context:
+            raise self._failure(f"make a context of {fields['n_ctx']} tokens", "Try --cache-type fp16.")
+        if count := len(self._adapters):
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*self._adapters)
+            if llama_cpp.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*[1] * count)):
+                raise self._failure("apply the adapters", "Load the model without them.")
+        return context
+
+    def decode(self, context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:
+        if status := llama_cpp.llama_decode(context, batch):
+            kind = MemoryError if status in _NO_MEMORY_STATUSES else RuntimeError
+            raise kind(f"llama_decode returned {status}: {self._log.last_errors()}")
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.pointer)  # And its adapters with it.
+        self._log.close()
+
+    def _load(self, path: Path, gpu_layers: int) -> llama_cpp.llama_model_p:
+        params = llama_cpp.llama_model_default_params()
+        set_fields(params, n_gpu_layers=gpu_layers)
+        model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not model:
+            raise self._failure(f"load {path.name}", "Download the file again.")
+        return model
+
+    def _load_adapter(self, path: Path) -> llama_cpp.llama_adapter_lora_p:
+        adapter: llama_cpp.llama_adapter_lora_p | None
+        adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not adapter:
+            raise self._failure(f"load the adapter {path.name}", "It must be a GGUF adapter for this base model.")
+        return adapter
+
+    def _failure(self, action: str, advice: str) -> GramaryeError:
+        cause = self._log.last_errors()
+        code, advice = (
+            (ErrorCode.OUT_OF_MEMORY, _MEMORY_ADVICE) if _NO_MEMORY.search(cause) else (ErrorCode.MODEL_INVALID, advice)
+        )
+        return GramaryeError(code, f"llama.cpp could not {action} ({cause}). {advice}")
+
+
+def _cache_type(name: str) -> tuple[int, float]:
+    plain = name.lower().removesuffix("_0").replace("f16", "fp16")
+    if plain not in _CACHE_TYPES:
+        message = f"llama.cpp has no cache type {name}. Choose one of: {', '.join(_CACHE_TYPES)}."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "cache_type")
+    return _CACHE_TYPES[plain]

@@ -1,0 +1,222 @@
+"""Runs all sequences of a batch in one pass of a transformers model, laid end to end in one row."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from loaders.transformers.sequential import SequentialRunner, are_same_logits, trial_tokens
+from modules.contracts.loader import ForwardItem
+
+NAME = "gramarye_packed"
+_GROWTH_TOKENS = 64
+
+logger = logging.getLogger(__name__)
+
+
+# MERGED transformers_attention: An attention function for transformers under which one row holds several sequences, each with its own past.  # noqa: E501
+
+
+@dataclass
+class Past:
+    """A sequence's keys and values, in buffers with some room to spare. Rewinding is lowering `num_tokens`."""
+
+    num_tokens: int = 0
+    buffers: dict[int, Tensor] = field(default_factory=dict)  # In the order in which a pass stores them.
+
+    def extended(self, index: int, start: int, states: Tensor) -> Tensor:
+        end = start + states.shape[2]
+        buffer = self.buffers.get(index)
+        if buffer is None or not end <= buffer.shape[2] <= 2 * (end + _GROWTH_TOKENS):
+            resized = states.new_empty(*states.shape[:2], end + max(_GROWTH_TOKENS, end // 16), states.shape[3])
+            if buffer is not None:
+                resized[:, :, :start] = buffer[:, :, :start]
+            buffer = self.buffers[index] = resized
+        buffer.narrow(2, start, end - start).copy_(states)
+        return buffer.narrow(2, 0, end)
+
+
+class Span(NamedTuple):
+    """Tokens of one sequence that lie side by side in the row."""
+
+    past: Past
+    start: int  # The position of the first.
+    length: int
+
+
+@dataclass
+class Packing:
+    """One pass: whose tokens lie where in the row."""
+
+    implementation: str  # The model's own, which does the arithmetic.
+    spans: Sequence[Span]
+    stored: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
+
+    def with_pasts(self, states: Tensor) -> list[Tensor]:
+        """Stores a layer's keys or values, and returns all of them up to the end of each span."""
+        for earlier, extended in self.stored:
+            if earlier is states:  # A layer that shares another's keys and values.
+                return extended
+        parts = zip(self.spans, states.split_with_sizes([span.length for span in self.spans], 2), strict=True)
+        extended = [span.past.extended(len(self.stored), span.start, part) for span, part in parts]
+        self.stored.append((states, extended))
+        return extended
+
+
+class _MaskRule:
+    """Stands where the model expects a mask, and makes the one that each sequence would have had alone."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        self._masks: dict[tuple[int, int, torch.device], Tensor | None] = {}
+
+    def __getitem__(self, rows: object) -> "_MaskRule":
+        """A model cuts its mask where it drops the queries whose logits are not wanted."""
+        return self
+
+    def first_visible(self, span: Span) -> int:
+        """A sliding window hides all keys before this position from the whole span."""
+        window = self._arguments.get("local_size")
+        return max(0, span.start - window + 1) if window else 0
+
+    def mask(self, implementation: str, span: Span, device: torch.device) -> Tensor | None:
+        if (key := (span.start, span.length, device)) not in self._masks:
+            first, end = self.first_visible(span), span.start + span.length
+            sizes = {"q_offset": span.start, "q_length": span.length, "kv_offset": first, "kv_length": end - first}
+            make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+            self._masks[key] = make(**self._arguments | sizes | {"attention_mask": None, "device": device})
+        return self._masks[key]
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _MaskRule)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _MaskRule,
+    *,
+    packing: Packing,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if packing.implementation == "eager":  # Each architecture has its own, with its caps and sinks.
+        attend = sys.modules[type(module).__module__].eager_attention_forward
+    else:
+        attend = ALL_ATTENTION_FUNCTIONS[packing.implementation]
+    outputs, end = [], query.shape[2]
+    parts = list(zip(packing.spans, packing.with_pasts(key), packing.with_pasts(value), strict=True))
+    while end:  # From the back, since layers that store nothing may be given only the last queries.
+        span, keys, values = parts.pop()
+        end -= span.length
+        if first := attention_mask.first_visible(span):
+            keys, values = keys[:, :, first:], values[:, :, first:]
+        mask = attention_mask.mask(packing.implementation, span, query.device)
+        outputs.append(attend(module, query.narrow(2, end, span.length), keys, values, mask, **options)[0])
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs[::-1], 1), None
+
+
+# MERGED transformers_packing: Runs all sequences of a batch in one pass of a transformers model, laid end to end in one row.  # noqa: E501
+
+
+class PackedRunner:
+    def __init__(self, model: Any, device: torch.device, num_slots: int) -> None:
+        register()
+        self._model, self._device = model, device
+        self._config = model.config.get_text_config()
+        self._pasts = [Past() for _ in range(num_slots)]
+
+    @torch.inference_mode()
+    def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
+        nums_rows = [item.num_logit_rows for item in batch]
+        parts = row_layout(batch)
+        tokens: list[int] = []
+        positions: list[int] = []
+        spans = []
+        for index, part in parts:
+            past = self._pasts[batch[index].slot]
+            spans.append(Span(past, past.num_tokens + part.start, len(part)))
+            tokens += batch[index].tokens[part.start : part.stop]
+            positions += range(past.num_tokens + part.start, past.num_tokens + part.stop)
+        numbers = torch.tensor([tokens, positions]).to(self._device, non_blocking=self._device.type == "cuda")
+        packing = Packing(self._config._attn_implementation, spans)
+        logits = self._run_model(numbers[:1], numbers[1:], max(1, sum(nums_rows)), packing)
+        for item in batch:
+            self._pasts[item.slot].num_tokens += len(item.tokens)
+        return list(logits[len(logits) - sum(nums_rows) :].float().split(nums_rows))
+
+    def rewind(self, slot: int, num_tokens: int) -> int:
+        past = self._pasts[slot]
+        past.num_tokens = min(num_tokens, past.num_tokens)
+        if not past.num_tokens:
+            past.buffers.clear()
+        return past.num_tokens
+
+    @torch.inference_mode()
+    def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
+        past = self._pasts[target]
+        for index, buffer in self._pasts[source].buffers.items():
+            past.extended(index, 0, buffer[:, :, :num_tokens])
+        past.num_tokens = num_tokens
+
+    def save_state(self, slot: int) -> None:
+        """Every position can be reached as it is."""
+
+    def _run_model(self, tokens: Tensor, positions: Tensor, num_logit_rows: int, packing: Packing) -> Tensor:
+        self._config._attn_implementation = NAME  # Only for now: embeddings use the model's own.
+        try:
+            logits: Tensor = self._model(
+                input_ids=tokens,
+                position_ids=positions,
+                attention_mask=torch.ones_like(tokens),  # Or transformers adds a rule of its own for such rows.
+                use_cache=False,
+                logits_to_keep=num_logit_rows,
+                packing=packing,
+            ).logits[0]
+        finally:
+            self._config._attn_implementation = packing.implementation
+        return logits
+
+
+def row_layout(batch: Sequence[ForwardItem]) -> list[tuple[int, range]]:
+    """The parts of the row, each as an item's index and a range of its tokens.
+
+    All tokens whose logits are wanted come last, so that a model can leave the others out of layers that store nothing.
+    """
+    cuts = [len(item.tokens) - item.num_logit_rows for item in batch]
+    if not any(item.num_logit_rows for item in batch):
+        cuts[-1] -= 1  # A model cannot be asked for no logits.
+    heads = [(index, range(cut)) for index, cut in enumerate(cuts)]
+    tails = [(index, range(cut, len(batch[index].tokens))) for index, cut in enumerate(cuts)]
+    return [(index, part) for index, part in heads + tails if part]
+
+
+def can_pack(model: Any, device: torch.device, turns: SequentialRunner) -> bool:
+    """Whether the model gives the same logits that way. It leaves `turns` empty."""
+    takes_arguments = {"position_ids", "logits_to_keep"} <= set(inspect.signature(model.forward).parameters)
+    if not (turns.caches_keys_only and model.is_backend_compatible() and takes_arguments):
+        return False
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return False  # That scale follows the cache's length, which a short trial cannot show.
+    tokens = trial_tokens(model)
+    expected = turns.forward([ForwardItem(0, tokens, 2)])[0]
+    turns.rewind(0, 0)
+    trial = PackedRunner(model, device, 2)
+    try:
+        trial.forward([ForwardItem(0, tokens[::-2], 0), ForwardItem(1, tokens[:-3], 0)])
+        actual = trial.forward([ForwardItem(1, tokens[-3:], 2), ForwardItem(0, tokens[:2], 1)])[0]
+        return are_same_logits(actual, expected, model.dtype)
+    except (TypeError, AttributeError, ValueError, LookupError, RuntimeError):
+        logger.warning("This model's sequences take turns, since it failed on a packed row.", exc_info=True)
+        return False

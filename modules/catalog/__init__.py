@@ -1,1 +1,0 @@
-"""Find, download, convert and load models."""

@@ -1,1 +1,0 @@
-"""Write Hugging Face models and LoRA adapters as GGUF files."""

@@ -1,1 +1,0 @@
-"""Fetch models from the Hugging Face hub and from object stores."""

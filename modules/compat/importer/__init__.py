@@ -1,0 +1,1 @@
+"""Imports a text-generation-webui installation."""

@@ -1,0 +1,222 @@
+"""Picks the lorebook entries that the latest messages call for. Keys may be patterns: call it in a sandbox."""
+
+import random
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import regex
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.chat import Message, Persona
+from modules.store.character import (
+    DEFAULT_SCAN_DEPTH,
+    DEFAULT_TOKEN_BUDGET,
+    Character,
+    Lorebook,
+    LoreEntry,
+    UserPersona,
+)
+
+_NAME = re.compile(r"\{\{ *(user|char) *\}\}|<(user|bot|char)>", re.IGNORECASE)
+_UNSAID = re.compile(r"\{\{(?:original|(?://|comment:|hidden_key:)[^{}]*)\}\}", re.IGNORECASE)
+_CHOICE = re.compile(r"\{\{(random|pick) ?::?([^{}]*)\}\}", re.IGNORECASE)
+_ROLL = re.compile(r"\{\{roll[: ] ?(?:1?d)?([1-9]\d{0,8})\}\}", re.IGNORECASE)
+
+DEFAULT_COMMAND = "Below is a conversation. Write the next message of <|character|>, and nothing else.\n\n<|prompt|>"
+_NOBODY = Character("Assistant")
+_EXAMPLE_START = re.compile("<start>", re.IGNORECASE)
+
+_BYTES_PER_TOKEN = 4  # An estimate: the tokenizer is in another process.
+_MAX_ROUNDS = 5
+_MAX_SCANNED_CHARACTERS = 100_000  # A message may hold a whole book.
+_MAX_PATTERN_SECONDS = 0.5
+# SillyTavern sets use_regex on every entry, and marks the real patterns with slashes.
+_PATTERN_KEY = re.compile(r"/(.+)/([dgimsuy]*)", re.DOTALL)
+# Other scripts have no spaces between words, or join particles to a word as Korean and Arabic do.
+_SPACED_LETTER = r"[\p{Latin}\p{Cyrillic}\p{Greek}\p{Armenian}\p{Georgian}\d]"
+# A pattern's \b is JavaScript's, where a word also ends at a Chinese character.
+_WORD_EDGE = rf"(?:\b|(?<={_SPACED_LETTER})(?!{_SPACED_LETTER})|(?<!{_SPACED_LETTER})(?={_SPACED_LETTER}))"
+_PATTERN_PIECE = re.compile(r"\[(?:\\.|[^\]\\])*+\]|\\.", re.DOTALL)
+_DECORATORS = re.compile(r"\A(?:\s*@@.*)+")
+
+
+# MERGED placeholders: Fills {{user}}, {{char}} and the other placeholders of Tavern cards. Unknown ones stay as they are.  # noqa: E501
+
+
+def fill_placeholders(text: str, user_name: str, bot_name: str) -> str:
+    text = fill_names(text, user_name, bot_name)
+    text = _ROLL.sub(lambda match: str(random.randint(1, int(match[1]))), _UNSAID.sub("", text))
+    return _CHOICE.sub(_choose, text)
+
+
+def fill_names(text: str, user_name: str, bot_name: str) -> str:
+    return _NAME.sub(lambda match: user_name if (match[1] or match[2]).lower() == "user" else bot_name, text)
+
+
+def _choose(match: re.Match[str]) -> str:
+    options = match[2].split("::") if "::" in match[2] else re.split(r"(?<!\\),", match[2])
+    chooser = random.Random(match[2] if match[1].lower() == "pick" else None)  # A pick is the same in every prompt.
+    return chooser.choice(options).replace("\\,", ",").strip()
+
+
+# MERGED casting: Turns a character and the user's persona into the two speakers of a transcript.
+
+
+def persona_for(
+    character: Character | None, user: UserPersona | None, messages: Sequence[Message], is_instructed: bool
+) -> Persona:
+    """`is_instructed` means chat-instruct mode. It sets no greeting: the page stores that as a message."""
+    character = character or _NOBODY
+    return Persona(
+        *_names(character, user),
+        context=_context(character),
+        user_bio=user.bio if user else "",
+        command=DEFAULT_COMMAND if is_instructed else None,
+        instructions=character.system_prompt,
+        examples=_examples(character.example_dialogue),
+        reminder=character.post_history_instructions,
+        lorebook=character.lorebook,
+        recent_texts=_recent_texts(character, messages),
+    )
+
+
+def greetings(character: Character | None, user: UserPersona | None) -> list[str]:
+    """The main one first."""
+    character = character or _NOBODY
+    texts = (character.greeting, *character.alternate_greetings)
+    return [filled for text in texts if (filled := fill_placeholders(text, *_names(character, user)).strip())]
+
+
+def _names(character: Character, user: UserPersona | None) -> tuple[str, str]:
+    return (user.name if user else "") or character.user_name or "You", character.nickname or character.name
+
+
+def _context(character: Character) -> str:
+    parts = {
+        "": character.description,
+        "{{char}}'s personality: ": character.personality,
+        "Scenario: ": character.scenario,
+    }
+    return "\n".join(label + text.strip() for label, text in parts.items() if text.strip())
+
+
+def _examples(dialogue: str) -> str:
+    """They are marked off, or the model takes them for what has happened."""
+    examples = [f"Example conversation:\n{text.strip()}" for text in _EXAMPLE_START.split(dialogue) if text.strip()]
+    return "\n\n".join([*examples, "The real conversation begins here."]) if examples else ""
+
+
+def _recent_texts(character: Character, messages: Sequence[Message]) -> tuple[str, ...]:
+    if character.lorebook is None:
+        return ()
+    depth = DEFAULT_SCAN_DEPTH if character.lorebook.scan_depth is None else character.lorebook.scan_depth
+    said = [message["content"] for message in messages if message["role"] != "system" and message["content"]]
+    return tuple(said[max(0, len(said) - depth) :])
+
+
+# MERGED lore: Picks the lorebook entries that the latest messages call for. Keys may be patterns: call it in a sandbox.
+
+
+class Lore(NamedTuple):
+    """What goes before and after the character's description."""
+
+    before: str = ""
+    after: str = ""
+
+
+def recall(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, bot_name: str) -> Lore:
+    if book is None:
+        return Lore()
+    waiting = [entry for entry in book.entries if _is_on(entry) and _content(entry)]
+    called: list[LoreEntry] = []
+    text = "\n".join(recent_texts)[-_MAX_SCANNED_CHARACTERS:]
+    for _ in range(_MAX_ROUNDS if book.recursive_scanning else 1):
+        scan = _Scan(text, user_name, bot_name)
+        verdicts = [(entry, scan.calls_for(entry)) for entry in waiting]
+        found = [entry for entry, is_called in verdicts if is_called]
+        if not found:
+            break
+        waiting = [entry for entry, is_called in verdicts if not (is_called or entry.setting("exclude_recursion"))]
+        called += found
+        text = "\n".join([text, *(_content(entry) for entry in found if not entry.setting("prevent_recursion"))])
+    kept = sorted(_within_budget(called, book), key=lambda entry: entry.insertion_order)
+    return Lore(*("\n".join(_content(e) for e in kept if e.comes_first == is_first) for is_first in (True, False)))
+
+
+class _Scan:
+    def __init__(self, text: str, user_name: str, bot_name: str) -> None:
+        self._text = text
+        self._plain = _plain(text)
+        self._folded = self._plain.casefold()
+        self._names = (user_name, bot_name)
+
+    def calls_for(self, entry: LoreEntry) -> bool:
+        if entry.constant or "@@activate" in _decorators(entry):
+            return True
+        if not any(self._has(key, entry) for key in entry.keys):
+            return False
+        seen = [self._has(key, entry) for key in entry.secondary_keys if entry.selective and key.strip()]
+        rules = {1: not all(seen), 2: not any(seen), 3: all(seen)}  # By SillyTavern's selectiveLogic.
+        return not seen or rules.get(entry.setting("selectiveLogic"), any(seen))
+
+    def _has(self, key: str, entry: LoreEntry) -> bool:
+        key = fill_placeholders(key, *self._names).strip()
+        if pattern := _PATTERN_KEY.fullmatch(key):
+            return self._matches(pattern)
+        key, text = (_plain(key), self._plain) if entry.minds_case else (_plain(key).casefold(), self._folded)
+        if not key or key not in text:
+            return False
+        # "cat" is in "cats" and in "我的cat", but not in "education".
+        start = f"(?<!{_SPACED_LETTER})" if regex.match(_SPACED_LETTER, key) else ""
+        is_whole = entry.setting("match_whole_words") and regex.match(_SPACED_LETTER, key[-1])
+        return regex.search(start + regex.escape(key) + (f"(?!{_SPACED_LETTER})" if is_whole else ""), text) is not None
+
+    def _matches(self, key: re.Match[str]) -> bool:
+        flags = "".join(flag for flag in "ims" if flag in key[2])
+        source = _PATTERN_PIECE.sub(lambda piece: _WORD_EDGE if piece[0] == r"\b" else piece[0], key[1])
+        try:
+            pattern = regex.compile(f"(?{flags}){source}" if flags else source)
+            return pattern.search(self._text, timeout=_MAX_PATTERN_SECONDS) is not None
+        except regex.error:
+            return False  # As the card format prescribes.
+        except TimeoutError as error:
+            message = f"The lorebook key {key[0][:100]} takes too long to match. Simplify it or switch its entry off."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "character") from error
+
+
+def _plain(text: str) -> str:
+    """Keyboards differ in full-width letters, composed accents and apostrophes."""
+    return unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+
+
+def _is_on(entry: LoreEntry) -> bool:
+    has_no_chance = entry.setting("useProbability") and entry.extensions.get("probability") == 0
+    decorators = _decorators(entry)
+    return entry.enabled and not has_no_chance and ("@@dont_activate" not in decorators or "@@activate" in decorators)
+
+
+def _decorators(entry: LoreEntry) -> list[str]:
+    return found[0].split() if (found := _DECORATORS.match(entry.content)) else []
+
+
+def _content(entry: LoreEntry) -> str:
+    return _DECORATORS.sub("", entry.content).strip()
+
+
+def _within_budget(entries: Sequence[LoreEntry], book: Lorebook) -> list[LoreEntry]:
+    def worth(entry: LoreEntry) -> tuple[bool, float, float]:
+        return (
+            entry.constant,
+            entry.insertion_order if entry.priority is None else entry.priority,
+            entry.insertion_order,
+        )
+
+    room = (book.token_budget or DEFAULT_TOKEN_BUDGET) * _BYTES_PER_TOKEN
+    kept = []
+    for entry in sorted(entries, key=worth, reverse=True):
+        if (size := len(_content(entry).encode())) <= room:
+            room -= size
+            kept.append(entry)
+    return kept

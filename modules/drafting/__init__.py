@@ -1,1 +1,0 @@
-"""Guesses how a reply goes on, so that one pass can check several tokens."""

@@ -1,0 +1,218 @@
+"""An Earley chart over our grammar form that also knows the shortest way to finish.
+
+It never decides what is allowed: that is the matcher's job. It only proposes. Columns are immutable, so trying a text
+costs no copy.
+"""
+
+import heapq
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate, count
+
+from modules.grammar import charsets
+from modules.grammar.charsets import CharSet
+from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Rule, Text, children, shortest_lengths, unpack
+
+# A node, how far into it the text is, and the column where it began.
+Item = tuple[Node, int, "Column"]
+
+_MAX_ITEMS_PER_COLUMN = 20_000
+_LAST_RESORT_COST = 2**64  # Above any length that matters.
+_PLAIN_CHARACTERS = "1a0A ."
+
+
+class ChartTooLargeError(Exception):
+    """The grammar is too ambiguous here to be followed in Python."""
+
+
+class Shortest:
+    """The shortest text of each node, and of what is left of it."""
+
+    def __init__(self, root: Node) -> None:
+        self.root = Concat([root])
+        self.lengths = shortest_lengths(self.root)
+        # A choice's length was settled by its first option to be settled; any other could lead round in a ring.
+        self._ranks = {node: rank for rank, node in enumerate(self.lengths)}
+        self._tails: dict[Node, list[int]] = {}
+        self._best: dict[Node, Node] = {}
+
+    def least_count(self, node: Repeat) -> int:
+        return node.low if self.lengths[node.item] else 0
+
+    def length_after(self, node: Node, dot: int) -> int:
+        match node:
+            case Concat():
+                if node not in self._tails:
+                    self._tails[node] = [*accumulate(map(self.lengths.__getitem__, node.items[::-1]), initial=0)][::-1]
+                return self._tails[node][dot]
+            case Repeat():
+                return max(0, node.low - dot) * self.lengths[node.item]
+            case Text():
+                return len(node.text) - dot
+        return 0 if dot else self.lengths[node]
+
+    def text_after(self, node: Node, dot: int) -> str:
+        pieces, pending = [], [(node, dot)]
+        while pending:
+            node, dot = pending.pop()
+            if not self.length_after(node, dot):
+                continue
+            if isinstance(node, Text | Chars):
+                pieces.append(node.text[dot:] if isinstance(node, Text) else plain_character(node.charset))
+            elif isinstance(node, Rule) and node.filler:
+                pieces.append(node.filler)
+            else:
+                pending += [(child, 0) for child in reversed(self._children_after(node, dot))]
+        return "".join(pieces)
+
+    def _children_after(self, node: Node, dot: int) -> list[Node]:
+        match node:
+            case Concat():
+                return node.items[dot:]
+            case Repeat():
+                return [node.item] * (node.low - dot)
+        if node not in self._best:
+            self._best[node] = min(children(node), key=self._ranks.__getitem__)
+        return [self._best[node]]
+
+
+class Column:
+    """The parser's state after some text."""
+
+    def __init__(self, shortest: Shortest, kernel: list[Item] | None = None) -> None:
+        self._shortest = shortest
+        self.scans: list[Item] = []  # The items that take a character next.
+        self.is_complete = False
+        self._waiting: dict[Node, list[Item]] = {}
+        # For each node that begins here: the fewest characters still needed once it ends, and the item it returns to.
+        self.returns: dict[Node, tuple[int, Item | None]] = {shortest.root: (0, None)}
+        self._close([(shortest.root, 0, self)] if kernel is None else kernel)
+        self._find_returns()
+
+    def after(self, text: str) -> "Column | None":
+        column = self
+        for character in text:
+            kernel = [(node, dot + 1, origin) for node, dot, origin in column.scans if _takes(node, dot, character)]
+            if not kernel:
+                return None
+            column = Column(self._shortest, kernel)
+        return column
+
+    def cost_with(self, character: str) -> int | None:
+        """Ranks the best ending that starts with this character; lower is better."""
+        rests = (item for item in self.scans if _takes(item[0], item[1], character))
+        return min(map(self._cost, rests), default=None)
+
+    @cached_property
+    def ending_length(self) -> int:
+        return 0 if self.is_complete else self._length_from(min(self.scans, key=self._cost))
+
+    def ending(self) -> str:
+        path = () if self.is_complete else _way_out(min(self.scans, key=self._cost))
+        return "".join(self._shortest.text_after(node, dot) for node, dot, _ in path)
+
+    def _length_from(self, item: Item) -> int:
+        return sum(self._shortest.length_after(node, dot) for node, dot, _ in _way_out(item))
+
+    def _cost(self, item: Item) -> int:
+        node, dot, origin = item
+        return self._shortest.length_after(node, dot) + origin.returns[node][0]
+
+    def _close(self, kernel: list[Item]) -> None:
+        seen, pending = set(kernel), list(kernel)
+        while pending:
+            for item in self._consequences(pending.pop()):
+                if item not in seen:
+                    seen.add(item)
+                    pending.append(item)
+            if len(seen) > _MAX_ITEMS_PER_COLUMN:
+                raise ChartTooLargeError
+
+    def _consequences(self, item: Item) -> Iterator[Item]:
+        node, dot, origin = item
+        awaited, is_done = self._state(node, dot)
+        if not is_done and isinstance(node, Chars | Text):
+            self.scans.append(item)
+        for child in awaited:
+            self._waiting.setdefault(child, []).append(item)
+            yield (child, 0, self)
+            if not self._shortest.lengths[child] and not isinstance(node, Repeat):
+                yield _advanced(item)
+        if is_done:
+            self.is_complete |= node is self._shortest.root
+            if origin is not self:  # An empty match was stepped over when it was predicted.
+                yield from map(_advanced, origin._waiting.get(node, ()))
+
+    def _state(self, node: Node, dot: int) -> tuple[list[Node], bool]:
+        """What the item waits for, and whether it may end here."""
+        match node:
+            case Concat():
+                return node.items[dot : dot + 1], dot == len(node.items)
+            case Repeat():
+                return [node.item] * (node.high is None or dot < node.high), dot >= self._shortest.least_count(node)
+            case Text():
+                return [], dot == len(node.text)
+            case Choice() if not dot:
+                return node.items, False
+            case Rule() if not dot:
+                return [node.body], False
+        return [], dot == 1
+
+    def _find_returns(self) -> None:
+        order = count()
+        queue: list[tuple[int, int, Node, Item]] = []
+        begun_here: dict[Node, list[tuple[Node, Item]]] = {}
+        for child, parents in self._waiting.items():
+            for parent in parents:
+                if parent[2] is self and parent[0] is not self._shortest.root:
+                    begun_here.setdefault(parent[0], []).append((child, parent))
+                else:
+                    queue.append((self._cost((parent[0], parent[1] + 1, parent[2])), next(order), child, parent))
+        heapq.heapify(queue)
+        while queue:
+            cost, _, node, parent = heapq.heappop(queue)
+            if node not in self.returns:
+                is_last_resort = isinstance(node, Rule) and node.is_last_resort
+                self.returns[node] = (cost + _LAST_RESORT_COST * is_last_resort, parent)
+                for child, item in begun_here.get(node, ()):
+                    heapq.heappush(queue, (self._cost((node, item[1] + 1, self)), next(order), child, item))
+
+
+def _way_out(start: Item) -> Iterator[Item]:
+    """The item, then each one that it returns to."""
+    item: Item | None = start
+    while item:
+        yield item
+        parent = item[2].returns[item[0]][1]
+        item = parent and (parent[0], parent[1] + 1, parent[2])
+
+
+def start_chart(guide: bytes | None) -> Column | None:
+    """None if there is no guide, or it is too large to follow."""
+    try:
+        return Column(Shortest(unpack(guide))) if guide else None
+    except ChartTooLargeError:
+        return None
+
+
+def next_characters(item: Item) -> CharSet:
+    node, dot, _ = item
+    return node.charset if isinstance(node, Chars) else charsets.of(node.text[dot] if isinstance(node, Text) else "")
+
+
+def plain_character(charset: CharSet) -> str:
+    printable = charsets.intersection(charset, ((0x21, 0x7E), (0xA1, charsets.MAX_CODE_POINT)))
+    usual = (character for character in _PLAIN_CHARACTERS if charsets.contains(charset, ord(character)))
+    return next(usual, chr((printable or charset)[0][0]))
+
+
+def _takes(node: Node, dot: int, character: str) -> bool:
+    if isinstance(node, Text):
+        return node.text[dot] == character
+    return isinstance(node, Chars) and charsets.contains(node.charset, ord(character))
+
+
+def _advanced(item: Item) -> Item:
+    node, dot, origin = item
+    is_past_counting = isinstance(node, Repeat) and node.high is None and dot >= node.low
+    return (node, dot if is_past_counting else dot + 1, origin)

@@ -1,0 +1,227 @@
+"""Reads a Lark grammar into our grammar form. A terminal means its regular language; priorities and aliases only
+shape a parse tree, so they change nothing here."""
+
+import pkgutil
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from lark import Token, Tree
+from lark.exceptions import GrammarError, UnexpectedInput
+from lark.grammar import Symbol
+from lark.load_grammar import PrepareLiterals, eval_escaping, load_grammar
+
+from modules.contracts.constraints import Diagnostic, Position
+from modules.grammar import charsets
+from modules.grammar.diagnostics import did_you_mean, position_in, refuse
+from modules.grammar.form import Chars, Concat, Grammar, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.limits import MAX_COUNT, MAX_NESTING, MAX_TEMPLATE_USES
+from modules.grammar.readers.gbnf import position_of, read_count
+from modules.grammar.readers.regex import read_pattern
+
+# lark writes these two with lazy repeats, so their meaning hangs on match order. These are the texts that it matches.
+_COMMON_CORRECTIONS = r"""
+%override ESCAPED_STRING: "\"" /([^"\\\n]|\\.)*/ "\""
+%override C_COMMENT: "/*" /([^*]|\*+[^*\/])*\*+/ "/"
+"""
+_LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"\w*|//[^\n]*|#[^\n]*|/(?:\\.|[^/\\])+/\w*')
+_DEFINITION = re.compile(r"^[ \t]*[?!]*(\w+)[ \t]*(?:\{[^}\n]*\})?(?:\.-?\d+)?[ \t]*:", re.MULTILINE)
+
+# What a template's parameter stands for: a node, or the name of another template.
+Argument = Node | str
+Scope = Mapping[str, Argument]
+
+
+# MERGED lark_loader: Runs lark's own grammar loader, but not its compile step, which is exponential in optional items.
+
+
+class LarkSource:
+    """lark's trees keep no places for names, so they are looked up in the text."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._code = _LITERAL_OR_COMMENT.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), text)
+        self.definitions: dict[str, Position] = {}
+        for number, line in enumerate(self._code.split("\n"), 1):
+            if match := _DEFINITION.match(line):
+                self.definitions[match[1]] = Position(number, match.start(1) + 1)
+
+    def find(self, pattern: str) -> Position | None:
+        match = re.search(pattern, self._code)
+        return position_in(self._text, match.start()) if match else None
+
+    def load(self) -> Any:
+        self._check_brackets()
+        try:
+            return load_grammar(self._text, "the grammar", [self._import], False)[0]
+        except UnexpectedInput as error:
+            refuse("This is not Lark syntax.", Position(max(1, error.line), max(1, error.column)))
+        except GrammarError as error:
+            self._explain(str(error))
+        except (
+            AssertionError
+        ) as error:  # The loader asserts on a few kinds of bad input, such as a %declare in a terminal.
+            refuse(f"lark cannot load this grammar. {error}".strip())
+
+    def _import(self, base_path: object, name: str) -> tuple[str, str]:
+        """It comes first in lark's search and never passes, so no file is ever looked for."""
+        if base_path is not None or name != "common.lark":
+            refuse(
+                "Only lark's common library can be imported. Paste the other rules in.",
+                self.find(r"%import(?!\s*common\b)"),
+            )
+        return name, (pkgutil.get_data("lark", "grammars/common.lark") or b"").decode() + _COMMON_CORRECTIONS
+
+    def _check_brackets(self) -> None:
+        opened = []
+        for bracket in re.finditer(r"[][(){}]", self._code):
+            if bracket[0] in "([{":
+                opened.append(bracket.start())
+            elif opened:
+                opened.pop()
+            if len(opened) > MAX_NESTING:
+                message = f"Brackets nest deeper than the limit of {MAX_NESTING}. Move parts into rules."
+                refuse(message, position_in(self._text, bracket.start()))
+        if opened:
+            refuse("This bracket is never closed. Add the matching one.", position_in(self._text, opened[-1]))
+
+    def _explain(self, report: str) -> NoReturn:
+        headline = report.split("\n", maxsplit=1)[0]
+        if match := re.match(r"(.*?),? at line (\d+) column (\d+)", headline):
+            refuse(f"{match[1]}.", Position(int(match[2]), int(match[3])))
+        if match := re.search(r"'(\w+)' used but not defined|used but not defined: (\w+)", headline):
+            name = match[1] or match[2]
+            advice = did_you_mean(name, self.definitions, f"Define it, or add %import common.{name} if lark has it.")
+            refuse(f"{name} is not defined. {advice}", self.find(rf"\b{name}\b"))
+        named = (self.definitions.get(name) for name in re.findall(r"'(\w+)'", headline))
+        refuse(f"{headline.rstrip('.')}.", next(filter(None, named), None))
+
+
+# MERGED lark_reader: Reads a Lark grammar into our grammar form. A terminal means its regular language; priorities and aliases only shape a parse tree, so they change nothing here.  # noqa: E501
+
+
+def read_lark(text: str) -> Grammar:
+    source = LarkSource(text)
+    return _LarkBuilder(source, source.load()).grammar()
+
+
+class _LarkBuilder:
+    def __init__(self, source: LarkSource, loaded: Any) -> None:
+        self._source = source
+        self._rule_definitions = {name: (params, tree) for name, params, tree, _ in loaded.rule_defs}
+        self._terminal_trees = {name: tree for name, (tree, _) in loaded.term_defs}
+        self._terminal_parts: dict[int, Node] = {}  # lark shares one tree between all uses of a terminal.
+        self._literals: dict[tuple[str, bool], Node] = {}
+        self._uses: dict[tuple[str, tuple[Argument, ...]], Rule] = {}
+        self._unread: list[tuple[Rule, Tree[Any], Scope]] = []
+        self._warnings: list[Diagnostic] = []
+        ignored = [self._terminal(name) for name in loaded.ignore]
+        self._gap: list[Node] = [Repeat(choice(ignored), 0, None)] if ignored else []
+
+    def grammar(self) -> Grammar:
+        if "start" not in self._rule_definitions:
+            refuse('There is no rule named start, where a Lark grammar starts. Add one, such as: start: "yes" | "no"')
+        start = self._rule("start", ())
+        while self._unread:
+            rule, tree, scope = self._unread.pop()
+            rule.body = self._node(tree, scope)
+        written = [Rule(name, self._source.definitions.get(name)) for name in self._rule_definitions]
+        return Grammar(concat([start, *self._gap]), written, self._warnings)
+
+    def _rule(self, name: str, arguments: tuple[Argument, ...]) -> Rule:
+        if (name, arguments) not in self._uses:
+            params, tree = self._rule_definitions.get(name, ((), None))
+            place = self._source.definitions.get(name)
+            if tree is None:
+                refuse(f"{name} has no rule of its own, so it cannot be written.", self._source.find(rf"\b{name}\b"))
+            if len(params) != len(arguments):
+                refuse(f"The template {name} takes {len(params)} arguments, not {len(arguments)}.", place)
+            if arguments and len(self._uses) > len(self._rule_definitions) + MAX_TEMPLATE_USES:
+                refuse(f"The template {name} expands past the limit of {MAX_TEMPLATE_USES:,} rules.", place)
+            rule = self._uses[name, arguments] = Rule(name, place)
+            self._unread.append((rule, tree, dict(zip(params, arguments, strict=True))))
+        return self._uses[name, arguments]
+
+    def _terminal(self, name: str) -> Node:
+        if self._terminal_trees.get(name) is None:
+            message = f"{name} comes from %declare and has no text, so it cannot be written. Give it a pattern."
+            refuse(message, self._source.find(r"%declare"))
+        return self._node(self._terminal_trees[name], None)
+
+    def _node(self, tree: Any, scope: Scope | None) -> Node:
+        """`scope` is None inside a terminal, where nothing is ignored between the parts."""
+        if scope is not None:
+            return self._build(tree, scope)
+        if id(tree) not in self._terminal_parts:
+            self._terminal_parts[id(tree)] = self._build(tree, None)
+        return self._terminal_parts[id(tree)]
+
+    def _build(self, tree: Any, scope: Scope | None) -> Node:
+        if isinstance(tree, Symbol) or tree.data == "template_usage":
+            value = self._argument(tree, scope or {})
+            return self._rule(value, ()) if isinstance(value, str) else value
+        if tree.data in ("literal", "range"):
+            return self._written(" ".join(tree.children), tree, scope is not None)
+        if tree.data == "expr":
+            return Repeat(self._node(tree.children[0], scope), *read_counts(tree.children[1:]))
+        nodes = [self._node(child, scope) for child in tree.children[: 1 if tree.data == "alias" else None]]
+        if tree.data == "maybe":
+            return Repeat(nodes[0], 0, 1)
+        return choice(nodes) if tree.data == "expansions" else concat(nodes)
+
+    def _argument(self, tree: Any, scope: Scope) -> Argument:
+        if isinstance(tree, Symbol):
+            if tree.name in scope:
+                return scope[tree.name]
+            if tree.is_term:
+                return self._written(tree.name, None, in_rule=True)
+            return tree.name if self._rule_definitions[tree.name][0] else self._rule(tree.name, ())
+        if tree.data == "value":
+            return self._argument(tree.children[0], scope)
+        if tree.data != "template_usage":
+            return self._node(tree, scope)
+        name = scope.get(tree.children[0].name, tree.children[0].name)
+        if not isinstance(name, str):
+            refuse(f"{tree.children[0].name} is used as a template, but what was passed for it is not one.")
+        return self._rule(name, tuple(self._argument(child, scope) for child in tree.children[1:]))
+
+    def _written(self, spelling: str, tree: Tree[Token] | None, in_rule: bool) -> Node:
+        """The same spelling gives the same node, so that a template that calls itself comes to an end."""
+        if (spelling, in_rule) not in self._literals:
+            node = self._terminal(spelling) if tree is None else read_literal(tree, self._warnings)
+            self._literals[spelling, in_rule] = Concat([*self._gap, node]) if in_rule and self._gap else node
+        return self._literals[spelling, in_rule]
+
+
+def read_literal(tree: Any, warnings: list[Diagnostic]) -> Node:
+    place = position_of(tree.children[0])
+    try:
+        if tree.data == "range":
+            return _range([eval_escaping(end[1:-1]).replace("\\\\", "\\") for end in tree.children], place)
+        written: Any = PrepareLiterals().transform(Tree("literal", tree.children)).children[0]
+        if written.type == "str" and not written.flags:
+            return Text(written.value.encode().decode())
+        pattern = read_pattern(written.to_regexp(), anchors=False)
+    except (GrammarError, re.error, ValueError) as error:
+        refuse(f"This is not a valid literal: {error}.", place)
+    if pattern.unenforced:
+        refuse(f"This pattern uses {pattern.unenforced[0]}, which cannot be enforced. Write it without.", place)
+    if pattern.has_lazy_repeat:
+        message = "A lazy repeat can match as much here as a greedy one. Exclude what should end it, as in [^x]*."
+        warnings.append(Diagnostic("warning", message, place))
+    return pattern.node
+
+
+def _range(ends: list[str], place: Position) -> Node:
+    if any(len(end) != 1 for end in ends) or not (charset := charsets.from_ranges([(ord(ends[0]), ord(ends[1]))])):
+        refuse('A range runs from one character up to another, as in "a".."z".', place)
+    return Chars(charset)
+
+
+def read_counts(tokens: list[Token]) -> tuple[int, int | None]:
+    if tokens[0] != "~":
+        return read_count(tokens[0])
+    low, high = float(tokens[1]), float(tokens[-1])
+    if not 0 <= low <= high <= MAX_COUNT:
+        refuse(f"Counts run upwards from 0 to at most {MAX_COUNT:,}, as in ~2..5.", position_of(tokens[1]))
+    return int(low), int(high)

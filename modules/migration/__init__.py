@@ -1,1 +1,0 @@
-"""Brings over a text-generation-webui installation."""

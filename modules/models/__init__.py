@@ -1,0 +1,1 @@
+"""Finds, downloads, inspects and converts models."""

@@ -1,0 +1,1 @@
+"""Writes Hugging Face models and LoRA adapters as GGUF files."""

@@ -1,0 +1,197 @@
+"""Copies a model from s3:// or any other URL that fsspec reads into the models folder."""
+
+import functools
+import hashlib
+import logging
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.models.downloads.names import is_plain_path, without_secrets
+from modules.models.downloads.selection import (
+    Listing,
+    Selection,
+    all_shards,
+    refuse_remote_code,
+    select,
+    without_shard_number,
+)
+from modules.models.downloads.transfer import OnProgress, RemoteFile, as_disk_error, copy_files, describe, read_url
+
+logger = logging.getLogger(__name__)
+
+Objects = Mapping[str, Mapping[str, Any]]  # What fsspec says of each, by its name in the model.
+
+_BLOCK_BYTES = 8 * 2**20
+_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "Last-Modified", "last_modified")
+_WEB = ("http", "https")
+
+
+def copied_model(url: str, models_dir: Path) -> Path | None:
+    """Never uses the network."""
+    record = _workshop(url, models_dir) / "result"
+    path = models_dir / record.read_text("utf-8") if record.is_file() else None
+    return path.absolute() if path and path.exists() else None
+
+
+def fetch(url: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
+    try:
+        workshop = _workshop(url, models_dir)
+        store = _Store(url)
+        workshop.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(workshop / "lock"):
+            return copied_model(url, models_dir) or _copy(store, workshop, on_progress, trust_remote_code)
+    except GramaryeError:
+        raise
+    except Exception as error:  # Each driver has errors of its own.
+        raise as_disk_error(error) or _not_found(_explain(without_secrets(url), error)) from None
+
+
+class _Store:
+    def __init__(self, url: str) -> None:
+        self.shown = without_secrets(url).rstrip("/")
+        self._scheme = urlsplit(url).scheme
+        self._files, self._path = _connect(url, self._scheme)
+        self.name = unquote(posixpath.basename(self.shown))
+
+    def choose(self, trust_remote_code: bool) -> tuple[Objects, Selection]:
+        info = self._files.info(self._path)
+        if info["type"] == "directory":
+            root = self._path.rstrip("/")
+        elif self._scheme not in _WEB and self.name.endswith((".json", ".safetensors")):
+            root = posixpath.dirname(self._path)  # One file of a folder is no use without the others.
+            self.name = posixpath.basename(root)
+        else:
+            address, mark, query = self._path.partition("?")
+            shards = zip(all_shards(self.name), all_shards(address), strict=True)
+            objects = {name: self._files.info(path + mark + query) for name, path in shards}
+            return objects, Selection(next(iter(objects)), tuple(objects))
+        found = self._files.find(root, detail=True)
+        named = {path.removeprefix(f"{root}/"): info for path, info in found.items()}
+        objects = {name: info for name, info in named.items() if is_plain_path(name)}
+        listing = Listing(self.shown, objects.keys(), lambda name: self._files.cat_file(objects[name]["name"]))
+        selection = select(listing, trust_remote_code=trust_remote_code)
+        if not trust_remote_code:
+            refuse_remote_code(listing, selection)
+        # A listing may describe a link, and not the file behind it.
+        return {name: self._files.info(objects[name]["name"]) for name in selection.files}, selection
+
+    def read(self, path: str, offset: int) -> Iterator[bytes]:
+        if self._scheme in _WEB:  # fsspec cannot go on from an offset on a server that ignores ranges.
+            yield from read_url(path, {}, offset)
+            return
+        with self._files.open(path, "rb", cache_type="none") as file:
+            file.seek(offset)
+            yield from iter(functools.partial(file.read, _BLOCK_BYTES), b"")
+
+    def has_changed(self, info: Mapping[str, Any]) -> bool:
+        self._files.invalidate_cache()
+        now = self._files.info(info["name"])
+        return any(info[field] != now[field] for field in _VERSION_FIELDS if field in info and field in now)
+
+
+def _connect(url: str, scheme: str) -> tuple[Any, str]:
+    if scheme not in fsspec.available_protocols():
+        raise _not_found(f"Nothing reads {scheme}:// URLs. Use s3://, gs://, https:// or another that fsspec knows.")
+    options = {"client_kwargs": {"trust_env": True}} if scheme in _WEB else {}  # To use the system's proxy.
+    try:
+        files, path = fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        advice = f"fsspec says: {error}. Install it with pip."
+        if scheme in ("s3", "s3a", *_WEB):
+            advice = "Run: python3 scripts/start.py --install s3 (or pip install s3fs)"
+        message = f"The driver for {scheme}:// URLs is not installed. {advice}"
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message) from error
+    return files, path
+
+
+def _copy(store: _Store, workshop: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
+    objects, selection = store.choose(trust_remote_code)
+    if selection.note:
+        logger.info("%s For another, give its file's URL.", selection.note)
+    files = [_remote_file(store, name, objects[name], workshop / "parts") for name in selection.files]
+    wanted = {path for file in files for path in (file.target, file.partial)}
+    for outdated in set(workshop.glob("parts/*")) - wanted:
+        outdated.unlink()
+    copy_files(files, on_progress)
+    for file in files:
+        if store.has_changed(objects[file.name]):
+            raise _not_found(f"{file.name} changed in {store.shown} while it was being copied. Download it again.")
+    return _publish(files, selection.entry, store.name, workshop)
+
+
+def _remote_file(store: _Store, name: str, info: Mapping[str, Any], folder: Path) -> RemoteFile:
+    if info.get("size") is None or not is_plain_path(name) or info.get("mimetype") == "text/html":
+        raise _not_found(f"{store.shown} is a page, or a file of unknown size. Give the address of the file itself.")
+    target = folder / _digest(repr([name, *(info.get(field) for field in _VERSION_FIELDS)]))
+    read_from = functools.partial(store.read, info["name"])
+    return RemoteFile(name, info["size"], read_from, target, target.with_suffix(".lock"))
+
+
+def _publish(files: list[RemoteFile], entry: str, name: str, workshop: Path) -> Path:
+    """One rename puts the model in place, so it is never seen in part."""
+    models_dir, whole = workshop.parent.parent, workshop / "whole"
+    if whole.exists():
+        shutil.rmtree(whole)
+    for file in files:
+        (whole / file.name).parent.mkdir(parents=True, exist_ok=True)
+        file.target.replace(whole / file.name)
+    if [file.name for file in files] == [entry]:
+        whole, name, entry = whole / entry, posixpath.basename(entry), ""
+    else:
+        name = without_shard_number(name).removesuffix(".gguf")
+    target = _free_place(models_dir, re.sub(r"[^\w.+-]", "_", name).strip(".") or "model")
+    whole.rename(target)
+    (workshop / "result").write_text(posixpath.join(target.name, entry), "utf-8")
+    shutil.rmtree(workshop / "parts")
+    return (target / entry).absolute()
+
+
+def _free_place(models_dir: Path, name: str) -> Path:
+    """What is there already is the user's, or came from another URL."""
+    path, number = models_dir / name, 1
+    while os.path.lexists(path):
+        number += 1
+        path = models_dir / re.sub(r"(\.gguf)?$", rf"-{number}\1", name, count=1, flags=re.IGNORECASE)
+    for record in models_dir.glob(".downloads/*/result"):  # A model of this name was deleted; its URL has no copy now.
+        if record.read_text("utf-8").split("/")[0] == path.name:
+            record.unlink()
+    return path
+
+
+def _workshop(url: str, models_dir: Path) -> Path:
+    """A signed URL keeps its place when its signature is renewed."""
+    address, _, query = url.partition("?")
+    is_signed = re.search(r"(^|&)([\w-]*signature|sig|token)=", query, re.IGNORECASE)
+    return models_dir / ".downloads" / _digest((address if is_signed else url).rstrip("/"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _explain(shown: str, error: Exception) -> str:
+    if isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError):
+        return f"There is nothing at {shown}. Check the address, and that your credentials may read it."
+    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+        return (
+            f"{shown} needs credentials that may read it ({describe(error)}). For S3, set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3='{\"anon\": true}'."
+        )
+    cause = describe(error.__cause__ or error)
+    return (
+        f"{shown} could not be copied ({cause}). Check the address and the connection, and try again: it will resume."
+    )
+
+
+def _not_found(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)

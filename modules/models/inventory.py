@@ -1,0 +1,123 @@
+"""The models on this machine with their inspection reports, which are read in the background and kept."""
+
+import asyncio
+import glob
+import os
+import sysconfig
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from cachetools import LRUCache
+
+from modules.contracts.errors import as_coded
+from modules.contracts.loader import LoadSettings
+from modules.isolation.sandbox import Sandbox
+from modules.models.downloads.names import without_secrets
+from modules.models.inspection.inspector import read_headers, with_memory_estimate
+from modules.models.inspection.report import ModelReport
+from modules.models.locate import GGUF_SHARD
+from modules.models.planner import INSPECTION_LIMITS, Planner, inspect_in
+from modules.models.settings import Values
+
+_MEMORY_ONLY = ("ctx_size", "parallel", "threads", "gpu_layers")  # So that trying them out reads nothing again.
+_MAX_KEPT_REPORTS = 4096
+_MAX_WATCHED_FILES = 2000  # For each model; a typed path may be a whole disk.
+
+
+@dataclass(frozen=True)
+class _Subject:
+    path: Path
+    loader: str | None
+    settings: LoadSettings
+    version: Hashable  # Changes with whatever would change its headers' report.
+
+
+class Inventory:
+    def __init__(self, planner: Planner) -> None:
+        self.reports: dict[str, ModelReport | None] = {}  # In the list's order; None until one has been read.
+        self.version = 0  # Counts the changes to `reports`.
+        self._planner = planner
+        self._sandbox = Sandbox(INSPECTION_LIMITS)
+        self._headers: LRUCache[Hashable, ModelReport] = LRUCache(_MAX_KEPT_REPORTS)
+        self._reading: asyncio.Task[None] | None = None
+        self._is_outdated = False
+
+    @property
+    def is_reading(self) -> bool:
+        return self._reading is not None
+
+    async def refresh(self) -> None:
+        """Returns when the names are there. Their reports follow."""
+        names = await asyncio.to_thread(self._planner.available_models)
+        self.reports = {name: self.reports.get(name) for name in names}
+        self.version += 1
+        self._is_outdated = True
+        self._reading = self._reading or asyncio.create_task(self._read_all())
+
+    async def report(self, name: str, own_values: Values) -> ModelReport | None:
+        """As a load with these settings would find it now. None if it has yet to be downloaded."""
+        try:
+            if (subject := await asyncio.to_thread(self._find, name, own_values)) is None:
+                return None
+            headers = self._headers.get(subject.version) or await self._read(subject)
+            return await asyncio.to_thread(with_memory_estimate, headers, self._planner.registry, subject.settings)
+        except Exception as error:  # One model must not keep the others from being read.
+            return ModelReport(Path(without_secrets(name)), error=as_coded(error))
+
+    async def aclose(self) -> None:
+        if reading := self._reading:
+            reading.cancel()
+            await asyncio.wait([reading])
+        await self._sandbox.aclose()
+
+    async def _read_all(self) -> None:
+        while self._is_outdated:
+            self._is_outdated = False
+            for name in sorted(self.reports, key=lambda name: self.reports[name] is not None):
+                report = await self.report(name, {})
+                if name in self.reports:
+                    self.reports[name] = report
+                    self.version += 1
+            await self._sandbox.aclose()
+        self._reading = None
+
+    async def _read(self, subject: _Subject) -> ModelReport:
+        arguments = (subject.path, self._planner.registry, subject.loader, subject.settings)
+        try:
+            self._headers[subject.version] = report = await inspect_in(self._sandbox, read_headers, *arguments)
+        finally:
+            if not self.is_reading:  # Its process holds the memory of the largest tokenizer that it has read.
+                await self._sandbox.aclose()
+        return report
+
+    def _find(self, name: str, own_values: Values) -> _Subject | None:
+        # A cached model that needs trust is still found, so that the report can say so.
+        if (path := self._planner.local_path(name, {})) is None:
+            return None
+        values = self._planner.values_for(name, own_values)
+        settings, loader = self._planner.settings_from(values), values.get("loader")
+        options = {key: value for key, value in settings.options.items() if key not in _MEMORY_ONLY}
+        files = chain(*(islice(_files_of(each), _MAX_WATCHED_FILES) for each in (path, *settings.loras)))
+        libraries = sysconfig.get_path("purelib")  # Installing or upgrading one changes this folder.
+        stamps = tuple(map(_stamp, [libraries, *files]))
+        return _Subject(path, loader, settings, (loader, *options.items(), bool(settings.chat_template), stamps))
+
+
+def _files_of(path: Path) -> Iterator[str]:
+    yield str(path)
+    if shard := GGUF_SHARD.fullmatch(path.name):
+        yield from sorted(map(str, path.parent.glob(f"{glob.escape(shard['stem'])}*")))
+    stands_for_folder = path.is_file() and path.suffix.lower() != ".gguf"  # As config.json does.
+    for folder, subfolders, names in os.walk(path.parent if stands_for_folder else path):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (os.path.join(folder, name) for name in (*sorted(names), *subfolders))
+
+
+def _stamp(path: str) -> Hashable:
+    try:
+        status = os.stat(path)
+    except OSError as error:  # Such as a broken link, which the report will name.
+        return path, error.errno
+    return path, status.st_size, status.st_mtime_ns, status.st_mode

@@ -1,0 +1,199 @@
+"""From what the user typed to a model on disk."""
+
+import logging
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.models.downloads.names import is_downloadable
+from modules.models.inspection import files
+from modules.models.inspection.files import first_bytes, is_present
+from modules.models.inspection.report import invalid, listed
+
+GGUF_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_PIECE = re.compile(
+    r"(?P<whole>.+\.(?:gguf|safetensors))[._-](?:part[._-]?\d+(?:[._-]?of[._-]?(?P<count>\d{1,3}))?"
+    r"|(?:split|part)[._-]?(?:[a-z]{1,2}|\d+)|\d{1,3}|[a-h]|a[a-z])",
+    re.IGNORECASE,
+)
+_GGUF_ACCESSORY = re.compile(r"mmproj|^imatrix", re.IGNORECASE)
+_MODEL_PART = re.compile(r"^(config|params)\.json|\.(gguf|safetensors|pth)|^pytorch_model", re.IGNORECASE)
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload", ".download", ".aria2", ".tmp")
+_FOLDER_PART_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".pth", ".pt")
+_MAX_DEPTH = 3  # The hub's cache keeps a GGUF under snapshots/REVISION/QUANT/.
+_MAX_FOLDERS = 500
+
+logger = logging.getLogger(__name__)
+
+_UNDECODED = re.compile(r"[\ud800-\udfff]")  # No reply can carry such a name.
+_MAX_NAME_LENGTH = 4096
+
+
+# MERGED layout: From the path that the user gave to the GGUF file or the model folder that is meant.
+
+
+def resolve(path: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool = False) -> Path:
+    """`is_owned` tells a model in a plugin's format."""
+    if is_owned(path):
+        return path
+    if not path.is_dir():
+        return _resolve_file(path, is_owned)
+    folder = _current_snapshot(path)
+    found = models_in(folder, is_owned, prefers_gguf)
+    for level in () if found else _levels_below(folder):
+        if found := [model for child in level for model in models_in(child, is_owned, prefers_gguf)]:
+            break
+    found = [model for model in found if not is_adapter_folder(model)] or found
+    if len(found) > 1:
+        names = listed(str(model.relative_to(folder)) for model in found)
+        raise invalid(f"{folder} holds several models: {names}. Name one, such as {found[0]}.")
+    return found[0] if found else _nearest_miss(folder)
+
+
+def models_in(folder: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool) -> list[Path]:
+    """The folder itself, or its GGUF files."""
+    if is_owned(folder):
+        return [folder]
+    if is_present(folder / "model_index.json"):  # Its text encoder is not the model that is meant.
+        raise files.explain_folder(folder, entries(folder))
+    ggufs = _gguf_models(folder)
+    is_whole = is_present(folder / "config.json") and any(map(files.is_weights_name, entries(folder)))
+    return [folder] if (is_whole or is_adapter_folder(folder)) and not (prefers_gguf and ggufs) else ggufs
+
+
+def entries(folder: Path) -> list[Path]:
+    """Without hidden ones, such as the ._ twins that macOS leaves on other disks."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX")
+
+
+def is_adapter_folder(folder: Path) -> bool:
+    has_own_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return is_present(folder / "adapter_config.json") and not (has_own_weights and is_present(folder / "config.json"))
+
+
+def first_shard(path: Path) -> Path:
+    match = GGUF_SHARD.fullmatch(path.name)
+    return path.with_name(f"{match['stem']}-00001-of-{match['count']}{match['suffix']}") if match else path
+
+
+def refuse_leftovers(folder: Path, of_names: Sequence[str] = ("",)) -> None:
+    """Explains missing weights by the pieces or the unfinished download that stand in their place."""
+    for file in entries(folder):
+        if file.name.startswith(tuple(of_names)):
+            _refuse_piece(file)
+            _refuse_unfinished(file)
+
+
+def _resolve_file(path: Path, is_owned: Callable[[Path], bool]) -> Path:
+    if _is_gguf_name(path):
+        return first_shard(path)
+    _refuse_piece(path)
+    _refuse_unfinished(path)
+    if path.is_file() and path.suffix.lower() in _FOLDER_PART_SUFFIXES:
+        with path.open("rb") as file:
+            is_gguf = file.read(4) == b"GGUF"
+        if not is_gguf and any(is_present(path.with_name(n)) for n in ("config.json", "adapter_config.json")):
+            return path.parent if is_adapter_folder(path.parent) else resolve(path.parent, is_owned)
+    if first_bytes(path, 4) == b"GGUF":  # Other programs store them under a hash.
+        return path
+    raise files.explain_file(path, entries(path.parent))
+
+
+def _current_snapshot(folder: Path) -> Path:
+    """An entry of the hub's cache may hold several revisions."""
+    reference = folder / "refs/main"
+    snapshot = folder / "snapshots" / reference.read_text().strip() if os.path.isfile(reference) else folder
+    return snapshot if snapshot.is_dir() else folder
+
+
+def _gguf_models(folder: Path) -> list[Path]:
+    files = {first_shard(file) for file in entries(folder) if _is_gguf_name(file) and not file.is_dir()}
+    return sorted(file for file in files if not _GGUF_ACCESSORY.search(file.name))
+
+
+def _levels_below(folder: Path) -> Iterator[list[Path]]:
+    level = [folder]
+    for _ in range(_MAX_DEPTH):
+        level = [entry for parent in level for entry in entries(parent) if _can_enter(entry)][:_MAX_FOLDERS]
+        yield level
+
+
+def _nearest_miss(folder: Path) -> Path:
+    """With no model to be found, what looks most like one is the thing to explain."""
+    candidates = chain([folder], chain.from_iterable(_levels_below(folder)))
+    nearest = next((each for each in candidates if any(_MODEL_PART.search(e.name) for e in entries(each))), folder)
+    refuse_leftovers(nearest)
+    if is_present(nearest / "config.json"):
+        return nearest
+    if accessories := [file for file in entries(nearest) if _is_gguf_name(file) and not file.is_dir()]:
+        return accessories[0]
+    raise files.explain_folder(nearest, entries(nearest))
+
+
+def _can_enter(path: Path) -> bool:
+    return os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK)
+
+
+def _refuse_piece(path: Path) -> None:
+    if not (match := _PIECE.fullmatch(path.name)):
+        return
+    whole = match["whole"]
+    names = [e.name for e in entries(path.parent) if (m := _PIECE.fullmatch(e.name)) and m["whole"] == whole]
+    names.sort(key=lambda name: (len(name), name))
+    start = f"{path} is one piece of a byte-split file, whose pieces must be joined."
+    if len(names) < int(match["count"] or 2):
+        total = f" of {match['count']}" if match["count"] else ""
+        start += f" Only {len(names)}{total} can be found, so download the rest first."
+        names.append("...")
+    raise invalid(
+        f"{start} In its folder, run: cat {shlex.join(names)} > {shlex.quote(whole)} "
+        f"(on Windows: copy /b {' + '.join(names)} {whole})"
+    )
+
+
+def _refuse_unfinished(path: Path) -> None:
+    if path.suffix.lower() in _UNFINISHED_SUFFIXES:
+        raise invalid(f"{path} is an unfinished download. Let it finish, or download the model again.")
+
+
+def _is_gguf_name(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+# MERGED locate: From what the user typed to a model on disk.
+
+
+def list_models(models_dir: Path) -> list[str]:
+    entries = sorted(models_dir.iterdir()) if models_dir.is_dir() else []
+    names = [entry.name for entry in entries if _is_gguf(entry) or (entry.is_dir() and not entry.name.startswith("."))]
+    for name in filter(_UNDECODED.search, names):
+        logger.warning("%r in %s is not listed, since its name is not UTF-8. Rename it.", name, models_dir)
+    return [name for name in names if not _UNDECODED.search(name)]
+
+
+def require_name(name: str) -> None:
+    if not name.strip() or len(name) > _MAX_NAME_LENGTH:
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"A model's name has 1 to {_MAX_NAME_LENGTH} characters.")
+
+
+def find_on_disk(name: str, models_dir: Path) -> Path | None:
+    """Returns None for a name that can be downloaded."""
+    require_name(name)
+    for path in (models_dir / name, os.path.expanduser(name)):
+        if os.path.exists(path):  # Unlike Path.exists, it takes any text.
+            return Path(path).absolute()
+    if is_downloadable(name):
+        return None
+    raise GramaryeError(
+        ErrorCode.MODEL_NOT_FOUND,
+        f"There is no model named {name}. Give a folder, a GGUF file, a name in {models_dir}, "
+        "a Hugging Face id such as owner/name, or a URL.",
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and first_shard(path) == path

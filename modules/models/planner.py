@@ -1,0 +1,117 @@
+"""From a model's name to a plan that a worker can load: find or download it, gather its settings, inspect it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from loaders.registry import Registry
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoadPlan, LoadSettings
+from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+from modules.models.downloads import hub
+from modules.models.downloads.downloader import Progress, download, downloaded_copy
+from modules.models.downloads.names import without_secrets
+from modules.models.inspection.inspector import inspect_model
+from modules.models.inspection.report import ModelReport
+from modules.models.locate import find_on_disk, list_models
+from modules.models.settings import Values, checked, merged, still_saved, to_load_settings
+
+INSPECTION_LIMITS = SandboxLimits(seconds=120, stall_seconds=60)  # A network disk may be slow to wake.
+
+
+class SavedSettings(Protocol):
+    path: Path
+
+    def read(self, model: str) -> Values: ...
+
+    def write(self, model: str, values: Values) -> None: ...
+
+
+@dataclass(frozen=True)
+class Planner:
+    registry: Registry
+    models_dir: Path
+    lora_dir: Path
+    saved: SavedSettings
+    flag_values: Values  # For every model.
+
+    def available_models(self) -> list[str]:
+        return [*list_models(self.models_dir), *hub.cached_models()]
+
+    def listed_name(self, path: Path) -> str:
+        """The name under which `available_models` has what was downloaded or converted, or else its path."""
+        if path.parent == self.models_dir:
+            return path.name
+        return next((name for name in hub.cached_models() if hub.cached_copy(name) == path), str(path))
+
+    def lasting_name(self, name: str) -> str:
+        """The one name that finds this model again, from any working folder."""
+        path = find_on_disk(name, self.models_dir)
+        if path is None:
+            return without_secrets(name)
+        return path.name if path.parent == self.models_dir else str(path)
+
+    def values_for(self, name: str, own_values: Values) -> Values:
+        return merged(still_saved(self.saved_for(name), own_values), self.flag_values, own_values)
+
+    def saved_for(self, name: str) -> Values:
+        saved = self.saved.read(self.lasting_name(name))
+        try:
+            return merged(checked(saved, self.registry))
+        except GramaryeError as error:
+            message = f"The saved settings of {name} are faulty: {error} Correct {self.saved.path}."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+
+    def save(self, name: str, values: Values) -> None:
+        """Beside those that are saved already."""
+        key, paths = self.lasting_name(name), self.settings_from(values).loras
+        if paths:
+            values = {**values, "lora": [path.name if path.parent == self.lora_dir else str(path) for path in paths]}
+        self.saved.write(key, merged(still_saved(self.saved_for(name), values), values))
+
+    def forget(self, name: str) -> None:
+        self.saved.write(self.lasting_name(name), {})
+
+    def checked_remote(self, values: Values) -> dict[str, Any]:
+        """For settings that come from a request or the page."""
+        result = checked(values, self.registry)
+        if result.get("trust_remote_code") and not self.flag_values.get("trust_remote_code"):
+            message = "Only whoever starts the server can allow a model's own code. Start it with --trust-remote-code."
+            raise GramaryeError(ErrorCode.FORBIDDEN, message, "args")
+        return result
+
+    def settings_from(self, values: Values) -> LoadSettings:
+        return to_load_settings(values, self.registry, self.lora_dir)
+
+    def local_path(self, name: str, values: Values) -> Path | None:
+        """None if it has yet to be downloaded."""
+        trust = bool(values.get("trust_remote_code"))
+        return find_on_disk(name, self.models_dir) or downloaded_copy(name, self.models_dir, trust)
+
+    async def plan(
+        self, name: str, values: Values, on_progress: Callable[[Progress | None], None]
+    ) -> tuple[LoadPlan, ModelReport]:
+        """`on_progress` gets None when a download has ended."""
+        settings = self.settings_from(values)
+        if (path := await asyncio.to_thread(self.local_path, name, values)) is None:
+            on_progress(Progress(0, 0))
+            path = await download(name, self.models_dir, on_progress, bool(values.get("trust_remote_code")))
+            on_progress(None)
+        # In a process of its own, so that the server does not grow by the size of each tokenizer that it reads.
+        async with aclosing(Sandbox(INSPECTION_LIMITS)) as sandbox:
+            report = await inspect_in(sandbox, inspect_model, path, self.registry, values.get("loader"), settings)
+        if report.error:
+            raise report.error
+        spec = self.registry.named(str(report.loader))
+        return LoadPlan(spec, report.path, replace(settings, footprint=report.footprint), report.purpose), report
+
+
+async def inspect_in(sandbox: Sandbox, inspect: Callable[..., ModelReport], path: Path, *rest: object) -> ModelReport:
+    try:
+        return await sandbox.run(inspect, path, *rest)
+    except SandboxError as error:
+        message = f"Reading the headers of {path} {error}. Check the disk, or download the model again."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error

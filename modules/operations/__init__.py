@@ -1,1 +1,0 @@
-"""What an operator sees and sets: request ids, the log, metrics and the bound on waiting requests."""

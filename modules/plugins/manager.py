@@ -1,0 +1,326 @@
+"""The hook calls of one request in the server."""
+
+import asyncio
+import copy
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from modules.compat import facade
+from modules.contracts.chat_tools import ChatTool, MissingTools
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import LOST_PROCESS_CODES, ErrorCode, GramaryeError
+from modules.contracts.extension_code import ExtensionCode
+from modules.contracts.extensions import ChatFile, ChatMessage, Context, State
+from modules.contracts.generation import Engine, ModelInfo
+from modules.contracts.loader import Purpose
+from modules.contracts.users import OWNER
+from modules.plugins.discovery import ExtensionSource, discover, import_script
+from modules.plugins.extension import OFFER_HOOKS, Extension, Registrations, checked_values
+from modules.plugins.hooks import call_fitted, expect, failure_text, plain_items, run_hook
+
+logger = logging.getLogger(__name__)
+
+_STARTING_SECONDS = 30  # After this, a lifespan goes on starting while the server runs.
+_CLOSING_SECONDS = 10
+
+
+Value = TypeVar("Value")
+
+
+# MERGED roster: The server's extensions: which there are, which are on, and their settings.
+
+
+class ModelFacts(Protocol):
+    @property
+    def name(self) -> str | None: ...
+
+    @property
+    def info(self) -> ModelInfo | None: ...
+
+    @property
+    def purpose(self) -> Purpose | None: ...
+
+
+class HostedModels(Protocol):
+    def status(self) -> ModelFacts: ...
+
+    def statuses(self) -> Sequence[ModelFacts]: ...
+
+    async def find(self, name: str | None = None, purpose: Purpose = "generation") -> tuple[str, Engine]: ...
+
+    async def engine(self) -> Engine: ...
+
+
+class SavedChoices(Protocol):
+    """What the owner has chosen, kept across restarts."""
+
+    def read(self) -> tuple[list[str], dict[str, dict[str, Any]]]: ...
+
+    def set_enabled(self, name: str, is_on: bool) -> None: ...
+
+    def set_params(self, name: str, values: Mapping[str, Any]) -> None: ...
+
+
+class ExtensionManager:
+    def __init__(
+        self, folder: Path, user_data_dir: Path, choices: SavedChoices, models: HostedModels, owner: str = OWNER
+    ) -> None:
+        self.owner = owner  # A user id.
+        self.folder = folder
+        self.known: dict[str, Extension] = {}
+        self.running: list[Extension] = []  # In the order in which their hooks run.
+        self.flagged: Sequence[str] = ()
+        self.problem = ""  # With the saved choices.
+        self.watchers: list[Callable[[], None]] = []  # Called when one has been switched on or off.
+        self.models = models
+        self._user_data_dir = user_data_dir
+        self._choices = choices
+        self._turn = asyncio.Lock()
+
+    async def start(self, flagged: Sequence[str]) -> None:
+        """Never fails: the server starts whatever its extensions do."""
+        self.flagged = flagged
+        await self.rescan()
+        for name in dict.fromkeys([*flagged, *(await self._saved())[0]]):
+            await self._open(self.known.setdefault(name, Extension(_missing(name))))
+
+    async def rescan(self) -> None:
+        found = await asyncio.to_thread(discover, self.folder)
+        for name, source in found.items():
+            self.known.setdefault(name, Extension(source)).source = source
+        self.known = {name: each for name, each in self.known.items() if name in found or each.status != "off"}
+
+    def named(self, name: str) -> Extension:
+        if name not in self.known:
+            raise GramaryeError(ErrorCode.NOT_FOUND, f"There is no extension named {name[:100]}. Reload the page.")
+        return self.known[name]
+
+    def having(self, *hooks: str) -> list[Extension]:
+        return [extension for extension in self.running if any(map(extension.hook, hooks))]
+
+    def grammars(self) -> dict[str, Constraint]:
+        return {f"{e.name}/{name}": each for e in self.running for name, each in e.offers.grammars.items()}
+
+    def context(self, extension: Extension, user: str, state: State, warn: Callable[[str], None]) -> Context:
+        folders = self._user_data_dir / "extension-data" / extension.name, self._user_data_dir
+        return Context(*folders, user, state, self.models.engine, self._embedder, warn, extension.resource)
+
+    async def switch(self, name: str, is_on: bool) -> None:
+        async with self._turn:
+            await self.rescan()
+            extension = self.named(name)
+            await asyncio.to_thread(self._choices.set_enabled, name, is_on)
+            if not (is_on and extension.status == "on"):
+                self._retire(extension)
+                await self._end_life(extension)
+            if is_on and extension.status != "on":
+                await self._open(extension)
+
+    async def configure(self, name: str, given: Mapping[str, object]) -> None:
+        async with self._turn:
+            extension = self.named(name)
+            if extension.status != "on":
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} is off. Switch it on first.")
+            values = checked_values(extension, given)
+            await self.keep_params(extension, {k: v for k, v in values.items() if v != extension.params[k]})
+            await self._end_life(extension)
+            await self._begin_life(extension)
+
+    async def keep_params(self, extension: Extension, values: Mapping[str, Any]) -> None:
+        if values:
+            await asyncio.to_thread(self._choices.set_params, extension.name, values)
+            extension.params.update(values)
+            facade.publish_params(extension.name, values)
+
+    def fail(self, extension: Extension, where: str, error: BaseException) -> str:
+        """Switches it off until the owner or the next start tries it again. Returns what to tell the user."""
+        logger.debug("The traceback of the extension %s:", extension.name, exc_info=error)
+        return self.fail_with(extension, failure_text(extension.source.code, where, error))
+
+    def fail_with(self, extension: Extension, problem: str) -> str:
+        self._retire(extension)
+        extension.status, extension.problem = "failed", problem
+        message = f"The extension {extension.name} was switched off. {problem}"
+        logger.warning("%s", message)
+        return message
+
+    async def aclose(self) -> None:
+        self.running = []
+        await asyncio.gather(*map(self._end_life, self.known.values()))
+
+    async def _embedder(self) -> tuple[str, Engine]:
+        """Unlike the API, it never makes do with a language model, whose vectors are poor for search."""
+        name, engine = await self.models.find(None, "embedding")
+        if not any((model.name, model.purpose) == (name, "embedding") for model in self.models.statuses()):
+            raise GramaryeError(ErrorCode.MODEL_UNLOADED, "No embedding model is loaded. Load one in the Models tab.")
+        return name, engine
+
+    async def _saved(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
+        try:
+            self.problem = ""
+            return await asyncio.to_thread(self._choices.read)
+        except GramaryeError as error:
+            logger.warning("%s", error)
+            self.problem = error.message
+            return [], {}
+
+    async def _open(self, extension: Extension) -> None:
+        if not extension.source.code.module:
+            self.fail_with(extension, f"It was not found. Put its folder, with script.py, into {self.folder}.")
+            return
+        where = "at import"
+        try:
+            if extension.imported != extension.source:
+                await self._import(extension)
+                where = "in setup()"
+                if setup := extension.hook("setup"):
+                    await run_hook(setup)
+                extension.imported = extension.source
+            for name, (field, check) in OFFER_HOOKS.items():
+                where = f"in {name}()"
+                if hook := extension.hook(name):
+                    extension.offers = replace(extension.offers, **{field: check(extension, await run_hook(hook))})
+        except Exception as error:
+            self.fail(extension, where, error)
+            return
+        extension.status = "on"
+        await self._begin_life(extension)
+        if extension.status == "on":
+            self.running = [*self.running, extension]
+            self._announce()
+
+    async def _import(self, extension: Extension) -> None:
+        extension.module = extension.imported = None
+        extension.module = await run_hook(import_script, extension.source.code)
+        extension.version, extension.defaults = time.monotonic_ns(), copy.deepcopy(plain_items(extension.params))
+        saved = (await self._saved())[1].get(extension.name, {})
+        extension.params.update({key: value for key, value in saved.items() if key in extension.params})
+        facade.publish_params(extension.name, extension.params)
+
+    def _retire(self, extension: Extension) -> None:
+        self.running = [other for other in self.running if other is not extension]
+        extension.status, extension.problem, extension.warning, extension.offers = "off", "", "", Registrations()
+        extension.must_end.set()
+        self._announce()
+
+    def _announce(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
+    async def _begin_life(self, extension: Extension) -> None:
+        if extension.status == "on" and (lifespan := extension.hook("lifespan")):
+            has_begun, extension.must_end, extension.warning = asyncio.Event(), asyncio.Event(), ""
+            extension.life = asyncio.create_task(self._live(extension, lifespan, has_begun))
+            extension.life.add_done_callback(lambda _: has_begun.set())
+            waiting = asyncio.create_task(has_begun.wait())
+            await asyncio.wait([waiting], timeout=_STARTING_SECONDS)
+            waiting.cancel()
+
+    async def _live(self, extension: Extension, lifespan: Callable[..., Any], has_begun: asyncio.Event) -> None:
+        """One task enters and leaves, as anyio's cancel scopes require."""
+        context = self.context(extension, self.owner, {}, partial(setattr, extension, "warning"))
+        try:
+            async with call_fitted(lifespan, context) as extension.resource:
+                has_begun.set()
+                await extension.must_end.wait()
+        except (Exception, SystemExit) as error:
+            self.fail(extension, "in lifespan()", error)
+
+    async def _end_life(self, extension: Extension) -> None:
+        extension.must_end.set()
+        if (life := extension.life) and (await asyncio.wait([life], timeout=_CLOSING_SECONDS))[1]:
+            logger.warning("The extension %s did not close in time, and is cancelled.", extension.name)
+            life.cancel()
+        extension.life = None
+
+
+def _missing(name: str) -> ExtensionSource:
+    return ExtensionSource(ExtensionCode(name, ""), "Not found")
+
+
+# MERGED hook_run: The hook calls of one request in the server.
+
+
+class HookRun:
+    def __init__(self, extensions: ExtensionManager, user: str, state: State | None = None) -> None:
+        self.extensions = extensions
+        self.user = user
+        self.state = state or {}
+        self.backend: facade.FacadeBackend | None = None
+        self._warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self._warnings.append(str(text))
+
+    def tell_of_failure(self, extension: Extension, message: str) -> None:
+        """An exception's text may hold the owner's secrets, such as a URL with a key."""
+        is_owner = self.user == self.extensions.owner
+        self.warn(message if is_owner else f"The extension {extension.name} failed and was switched off.")
+
+    def take_warnings(self) -> tuple[str, ...]:
+        warnings, self._warnings = self._warnings, []
+        return tuple(dict.fromkeys(warnings))
+
+    def context(self, extension: Extension) -> Context:
+        return self.extensions.context(extension, self.user, self.state, self.warn)
+
+    async def guarded(self, extension: Extension, hook: str, work: Callable[[], Awaitable[Value]]) -> Value | None:
+        """None if it failed. A GramaryeError is about the request, and leaves the extension on."""
+        if extension.status != "on":
+            return None
+        token = facade.request_backend.set(self.backend)
+        try:
+            return await work()
+        except GramaryeError as error:
+            message = f"In the extension {extension.name}: {error}"
+            raise GramaryeError(error.code, message, error.param, **error.details) from error
+        except Exception as error:
+            if isinstance(error, GramaryeError) and error.code in LOST_PROCESS_CODES:
+                raise
+            self.tell_of_failure(extension, self.extensions.fail(extension, f"in {hook}()", error))
+            return None
+        finally:
+            facade.request_backend.reset(token)
+
+    async def call(
+        self, extension: Extension, hook: str, check: Callable[[Any], Value], /, *arguments: object, **options: object
+    ) -> Value | None:
+        """`check` raises for a result that cannot be used."""
+
+        async def work() -> Value:
+            return check(await run_hook(getattr(extension.module, hook), *arguments, **options))
+
+        return await self.guarded(extension, hook, work)
+
+    async def tools(self) -> list[ChatTool | MissingTools]:
+        found: list[ChatTool | MissingTools] = []
+        for extension in self.extensions.having("chat_tools"):
+            for tool in await self.call(extension, "chat_tools", _tools, self.context(extension)) or ():
+                if isinstance(tool, ChatTool) and any(getattr(other, "name", "") == tool.name for other in found):
+                    self.warn(f"The extension {extension.name} offers a second tool named {tool.name}; it is left out.")
+                else:
+                    found.append(tool)
+        return found
+
+    async def prepare_chat(self, messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
+        for extension in self.extensions.having("prepare_chat"):
+            prepared = await self.call(extension, "prepare_chat", _messages, list(messages), self.context(extension))
+            messages = messages if prepared is None else prepared
+        return messages
+
+
+def _tools(given: Iterable[object]) -> list[ChatTool | MissingTools]:
+    return [tool if isinstance(tool, MissingTools) else expect(tool, ChatTool) for tool in given]
+
+
+def _messages(given: Iterable[object]) -> list[ChatMessage]:
+    messages = [expect(message, ChatMessage) for message in given]
+    for message in messages:
+        for text in (message.role, message.content, *(expect(file, ChatFile).text for file in message.files)):
+            expect(text, str)
+    return messages

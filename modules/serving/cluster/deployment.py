@@ -1,0 +1,209 @@
+"""A model on Ray Serve, as the server sees it.
+
+Its worker is a driver: a process that speaks a worker's messages, and passes each job to a replica. Ray ends a process
+that has lost its cluster, so that process must not be the server.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from loaders.registry import install_command, is_package_installed
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoadPlan
+from modules.engine.messages import ReplicaStatus
+from modules.engine.supervisor import Supervision, Supervisor
+from modules.isolation.child import Child, ChildExitedError
+from modules.serving.cluster.settings import ClusterSettings, host_and_port
+from modules.serving.network import is_loopback
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 5
+_START_SECONDS = 120
+
+_SILENT_DRIVER_SECONDS = 120
+_UNDEPLOY_SECONDS = 15
+
+
+# MERGED messages: What the server and a driver say to each other, beside the messages of any worker.
+
+
+@dataclass(frozen=True)
+class Deploy:
+    """Comes first, before the LoadPlan."""
+
+    name: str
+    address: str  # Also that of a local cluster is HOST:PORT by now.
+    cluster: ClusterSettings
+    supervision: Supervision  # For each replica's own worker.
+
+
+@dataclass(frozen=True)
+class Undeploy:
+    """The driver deletes its deployment and exits."""
+
+
+@dataclass(frozen=True)
+class StatusRequest:
+    """The replicas that have just answered."""
+
+    replicas: tuple[ReplicaStatus, ...] = ()
+    num_new_passes: int = 0
+    num_new_restarts: int = 0  # Of replicas, and of their workers.
+
+
+# MERGED link: The server's way to a cluster: one that exists, or one that it starts on loopback.
+
+
+class ClusterLink:
+    def __init__(self, settings: ClusterSettings, show_output: bool = False) -> None:
+        if not is_package_installed("ray"):
+            command = install_command('"ray[serve]"', "ray")
+            message = f"--replicas and --ray-address need Ray Serve, which is not installed. Run: {command}"
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message)
+        self.settings = settings
+        self._show_output = show_output
+        self._home = tempfile.TemporaryDirectory(prefix="gramarye-", ignore_cleanup_errors=True)
+        self.variables = _variables(settings, Path(self._home.name))  # For each process that imports Ray.
+        self._head: Child | None = None
+        self._head_address: str | None = None
+        self._starting = asyncio.Lock()
+
+    async def check(self) -> None:
+        """So that a slip in the address is told at once, and not after a download."""
+        if not self.settings.is_local:
+            await require_reachable(self.settings.address)
+
+    async def address(self) -> str:
+        """Starts the local cluster when it is first wanted, and again if it has died."""
+        if not self.settings.is_local:
+            await self.check()
+            return self.settings.address
+        async with self._starting:
+            if not (self._head and self._head.is_alive and self._head_address):
+                await self._stop_head()
+                try:
+                    self._head_address = await self._start_head()
+                except GramaryeError as error:  # Ray gives its node 30 seconds, which a busy machine can miss.
+                    logger.warning("%s Trying once more.", error)
+                    self._head_address = await self._start_head()
+            return self._head_address
+
+    async def aclose(self) -> None:
+        await self._stop_head()
+        self._home.cleanup()
+
+    async def _start_head(self) -> str:
+        entry = "modules.serving.cluster.head:main"
+        self._head = await Child.start(entry, show_output=self._show_output, variables=self.variables)
+        self._head.send(Path(self._home.name))
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                return cast(str, await self._head.receive())
+        except (ChildExitedError, TimeoutError) as error:
+            await self._stop_head()
+            cause = str(error) or f"not within {_START_SECONDS} seconds"
+            message = f"The local Ray cluster did not start ({cause}). Run with --verbose to see its log."
+            raise GramaryeError(ErrorCode.WORKER_CRASHED, message) from error
+
+    async def _stop_head(self) -> None:
+        head, self._head, self._head_address = self._head, None, None
+        if head:
+            await head.kill()
+
+
+async def require_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, writer = await asyncio.open_connection(*cast(tuple[str, int], host_and_port(address)))
+        writer.close()
+    except OSError as error:
+        raise GramaryeError(
+            ErrorCode.WORKER_CRASHED,
+            f"No Ray cluster answers at {address} ({str(error) or 'timed out'}). Check that its head node is "
+            "running, and that --ray-address is the address that `ray start --head` printed.",
+        ) from error
+
+
+def _variables(settings: ClusterSettings, home: Path) -> dict[str, str]:
+    # Unless this file exists, a head node asks the metadata addresses of three clouds where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    variables = {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # What was found through the real home.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+    }
+    if settings.is_local or is_loopback(cast(tuple[str, int], host_and_port(settings.address))[0]):
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too: Ray takes 127.0.0.1 as its own address.
+    if settings.is_local:  # Whoever can reach a cluster can run code on it, and other users can reach loopback.
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    elif (token := Path.home() / ".ray" / "auth_token").is_file():
+        variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+    return variables
+
+
+# MERGED deployment: A model on Ray Serve, as the server sees it. Its worker is a driver: a process that speaks a worker's messages, and passes each job to a replica. Ray ends a process that has lost its cluster, so that process must not be the server.  # noqa: E501
+
+
+class Deployment(Supervisor):
+    def __init__(
+        self,
+        link: ClusterLink,
+        plan: LoadPlan,
+        supervision: Supervision,
+        plan_again: Callable[[], Awaitable[LoadPlan]] | None = None,
+    ) -> None:
+        super().__init__(plan, replace(supervision, stall_timeout_seconds=_SILENT_DRIVER_SECONDS), plan_again)
+        self._max_jobs *= link.settings.num_replicas
+        self._link = link
+        self._name = f"gramarye-{secrets.token_hex(4)}"  # Several servers may share a cluster.
+        self._replica_supervision = replace(supervision, idle_seconds=0)  # An idle model gives up its replicas.
+
+    @property
+    def worker_pid(self) -> int | None:
+        return super().worker_pid if any(replica.worker_pid for replica in self.replicas) else None
+
+    async def _start_worker(self) -> Child:
+        deploy = Deploy(self._name, await self._link.address(), self._link.settings, self._replica_supervision)
+        entry, show_output = "modules.serving.cluster.driver:main", self._supervision.show_worker_output
+        driver = await _DriverSupervisor.start(entry, show_output=show_output, variables=self._link.variables)
+        driver.on_roll_call = self._take_roll_call
+        driver.send(deploy)
+        return driver
+
+    def _take_roll_call(self, call: StatusRequest) -> None:
+        self._watchdog.expect_step(0)
+        self.replicas = call.replicas
+        self.num_passes += call.num_new_passes
+        self.num_restarts += call.num_new_restarts
+
+
+class _DriverSupervisor(Child):
+    on_roll_call: Callable[[StatusRequest], None]
+
+    async def receive(self) -> object:
+        while isinstance(message := await super().receive(), StatusRequest):
+            self.on_roll_call(message)
+        return message
+
+    async def _kill(self) -> None:
+        """A deployment would outlive it. Where the driver cannot delete it in time, the replicas do."""
+        self.send(Undeploy())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_UNDEPLOY_SECONDS):
+                await cast(asyncio.StreamReader, self._process.stdout).read()  # Until it exits.
+        self.on_roll_call(StatusRequest())
+        await super()._kill()

@@ -1,0 +1,153 @@
+"""Which of the server's models a request means, and which one speaks for the server's health."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Literal
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ModelInfo
+from modules.contracts.loader import LoadPlan, Purpose
+from modules.engine.messages import ReplicaStatus
+from modules.engine.supervisor import Supervisor
+from modules.models.downloads.downloader import Progress
+from modules.models.downloads.names import without_secrets
+from modules.models.settings import Values
+
+State = Literal["no_model", "downloading", "loading", "ready", "idle", "restarting", "failed"]
+
+
+# MERGED hosted: One model that the server was asked for, from the request to its worker.
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    name: str
+    values: Values | None = None  # None repeats those that this name was last loaded with.
+    keep_others: bool = False  # Otherwise it replaces the models that have the same purpose.
+    should_save: bool = False
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    state: State
+    name: str | None = None
+    info: ModelInfo | None = None
+    error: GramaryeError | None = None
+    worker_pid: int | None = None
+    progress: Progress | None = None
+    purpose: Purpose | None = None
+    aliases: tuple[str, ...] = ()
+    loras: tuple[str, ...] = ()
+    num_restarts: int = 0
+    num_passes: int = 0
+    replicas: tuple[ReplicaStatus, ...] = ()
+    values: Values = field(default_factory=dict)  # The settings that it is loaded with.
+
+
+@dataclass(eq=False)
+class HostedModel:
+    request: LoadRequest
+    aliases: tuple[str, ...] = ()
+    loading: asyncio.Task[None] = field(init=False)
+    progress: Progress | None = None  # Set during a download.
+    values: Values = field(default_factory=dict)  # Its saved settings, the flags and the request's, merged.
+    lasting_name: str = ""  # Finds it again at the next start. Set when it has loaded.
+    plan: LoadPlan | None = None
+    supervisor: Supervisor | None = None
+    warnings: tuple[str, ...] = ()  # From its inspection.
+    error: GramaryeError | None = None  # Why it did not load.
+    successor: "HostedModel | None" = None  # Set while another is being loaded in its place.
+
+    @property
+    def name(self) -> str:
+        return without_secrets(self.request.name)
+
+    @property
+    def purpose(self) -> Purpose | None:
+        return self.plan.purpose if self.plan else None
+
+    @property
+    def is_switch(self) -> bool:
+        return not self.request.keep_others
+
+    @property
+    def is_pending(self) -> bool:
+        return not self.loading.done()
+
+    @property
+    def is_loaded(self) -> bool:
+        return not self.is_pending and self.supervisor is not None
+
+    def answers_to(self, name: str | None) -> bool:
+        last_part = PurePath(self.name).name
+        return name in (self.name, self.request.name, last_part, last_part.removesuffix(".gguf"), *self.aliases)
+
+    def status(self) -> ModelStatus:
+        loras = tuple(path.name for path in self.plan.settings.loras) if self.plan else ()
+        status = ModelStatus(
+            "failed",
+            self.name,
+            error=self.error,
+            purpose=self.purpose,
+            aliases=self.aliases,
+            loras=loras,
+            values=self.values,
+        )
+        if self.is_pending:
+            return replace(status, state="downloading" if self.progress else "loading", progress=self.progress)
+        if (supervisor := self.supervisor) is None:
+            return status
+        if supervisor.failure:
+            return replace(status, error=supervisor.failure)
+        if (info := supervisor.info) is None:
+            return replace(status, state="loading")
+        state: State = "idle" if supervisor.is_idle else "ready" if supervisor.worker_pid else "restarting"
+        info = replace(info, warnings=tuple(dict.fromkeys([*self.warnings, *info.warnings])))
+        status = replace(status, num_restarts=supervisor.num_restarts, num_passes=supervisor.num_passes)
+        return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid, replicas=supervisor.replicas)
+
+
+# MERGED routing: Which of the server's models a request means, and which one speaks for the server's health.
+
+
+def named(models: Sequence[HostedModel], name: str | None) -> HostedModel | None:
+    """An exact name goes before a short one; a load under way before a loaded model, and that before a failure."""
+    matches = [model for model in models if model.answers_to(name)]
+    return min(matches, key=lambda m: (m.name != name, not m.is_pending, not m.is_loaded), default=None)
+
+
+def unnamed(models: Sequence[HostedModel], name: str | None, purpose: Purpose) -> HostedModel:
+    """For a request with no name, or one that is unknown. The answer may still be loading."""
+    loaded = [model for model in models if model.is_loaded]
+    fitting = [model for model in loaded if model.purpose == purpose]
+    for index, model in enumerate(models):
+        has_stand_in = any(earlier in fitting or (earlier in loaded and not fitting) for earlier in models[:index])
+        has_stand_in |= any(later.is_switch and not later.error for later in models[index + 1 :])
+        # A switch is waited for, but not its download while another model is there.
+        if model.is_pending and model.is_switch and not (model.progress and has_stand_in):
+            return model
+    pending = [model for model in models if model.is_pending]
+    failed = [model for model in reversed(models) if model.error]
+    if purpose == "embedding":
+        fitting = fitting or loaded
+    if name and len(fitting) > 1:
+        message = f"No model named {name[:200]} is loaded. Name one of: {', '.join(model.name for model in fitting)}."
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+    if candidates := fitting or pending or failed or loaded:
+        return candidates[0]
+    message = "No model is loaded. Choose one in the Models tab, or start the server with --model."
+    raise GramaryeError(ErrorCode.MODEL_UNLOADED, message)
+
+
+def overall_status(models: Sequence[HostedModel]) -> ModelStatus:
+    """A load that failed beside a working language model is told of, but leaves the server healthy."""
+    pending = [model.status() for model in models if model.is_pending]
+    loaded = sorted((m.status() for m in models if m.is_loaded), key=lambda status: status.purpose != "generation")
+    failed = [model.status() for model in reversed(models) if model.error]
+    if unwell := pending or [status for status in loaded if status.state not in ("ready", "idle")]:
+        return unwell[0]
+    if loaded and (loaded[0].purpose == "generation" or not failed):
+        return replace(loaded[0], error=failed[0].error if failed else None)
+    return failed[0] if failed else ModelStatus("no_model")

@@ -1,0 +1,129 @@
+"""Reads the text and YAML files that people write by hand, as their editors save them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import chardet
+import yaml
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.store.paths import SCRATCH_SUFFIX
+from modules.store.quota import charge_file, stored_size
+
+SafeLoader = type[yaml.SafeLoader] | type[yaml.CSafeLoader]
+
+_MAX_YAML_DEPTH = 10
+# What editors and spreadsheets save. Each rarer candidate would only add wrong guesses.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "mac-roman"),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
+)
+
+
+# MERGED atomic: Writes a file so that a crash leaves either the old content or the new.
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with open_atomically(path, mode) as file:
+        file.write(data)
+
+
+@contextmanager
+def open_atomically(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{secrets.token_hex(8)}{SCRATCH_SUFFIX}")
+    try:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        charge_file(path, stored_size(scratch) - stored_size(path))
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+# MERGED text_files: Reads the text and YAML files that people write by hand, as their editors save them.
+
+
+class UnusableFileError(Exception):
+    """The cause and the next step, worded to follow "FILE cannot be used: "."""
+
+
+@contextmanager
+def reporting_unusable(file_name: str, code: ErrorCode = ErrorCode.INVALID_PARAMETER) -> Iterator[None]:
+    try:
+        yield
+    except UnusableFileError as error:
+        raise GramaryeError(code, f"{file_name[:250]} cannot be used: {error}") from error
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    return decode_text(read_bytes(path, max_bytes))
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UnusableFileError(f"{error.strerror}. Check that it is a file that you may read.") from error
+    if len(data) > max_bytes:
+        raise UnusableFileError(f"it is larger than the limit of {max_bytes:,} bytes. Shorten it.")
+    return data
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        return data.decode(detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UnusableFileError("it is not text, or its text is damaged. Save it as UTF-8.") from error
+
+
+def detect_encoding(data: bytes) -> str:
+    """The name of a Python codec. chardet gives none for text that has control characters or starts as "BMW" does."""
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def parse_yaml_map(text: str, form: str) -> dict[str, object]:
+    """Keys are in lower case, with underscores. `form` is a sentence on what the file should look like."""
+    return as_named_values(parse_yaml(text, form), form)
+
+
+def parse_yaml(text: str, form: str, max_depth: int = _MAX_YAML_DEPTH, loader: SafeLoader = yaml.SafeLoader) -> object:
+    try:
+        _check_structure(text, form, max_depth, loader)
+        document = yaml.load(text, loader)
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise UnusableFileError(f"{place} is not valid YAML ({error.problem}). {form}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # From bad tags too.
+        raise UnusableFileError(f"it is not valid YAML. {form}") from error
+    return {} if document is None else document
+
+
+def as_named_values(document: object, form: str) -> dict[str, object]:
+    if not isinstance(document, dict):
+        raise UnusableFileError(f"it holds no named values. {form}")
+    return {plain_key(name): value for name, value in document.items()}
+
+
+def plain_key(name: object) -> str:
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def _check_structure(text: str, form: str, max_depth: int, loader: SafeLoader) -> None:
+    """A few lines of aliases can expand to gigabytes, and deep nesting is slow to parse."""
+    depth = 0
+    for event in yaml.parse(text, loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > max_depth:
+            raise UnusableFileError(f"it is nested more than {max_depth} levels deep. {form}")
+        if isinstance(event, yaml.AliasEvent):
+            raise UnusableFileError("it has a YAML alias (a value that starts with *). Write it out, or quote the *.")

@@ -1,0 +1,148 @@
+"""Each model's saved settings, in one JSON file that people may edit."""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import Purpose
+from modules.store.files import write_atomically
+from modules.store.paths import UserData
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 16 * 2**20
+
+
+# MERGED extension_choices: Which extensions the owner has switched on, and the settings that they changed.
+
+
+class _ChoicesFile(BaseModel, extra="allow"):
+    enabled: list[str] = []
+    params: dict[str, dict[str, Any]] = {}
+
+
+class ExtensionChoices:
+    """A damaged file is never written over."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+
+    def read(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
+        document = self._read()
+        return document.enabled, document.params
+
+    def set_enabled(self, name: str, is_on: bool) -> None:
+        with self._lock:
+            document = self._read()
+            if is_on != (name in document.enabled):
+                document.enabled = [other for other in document.enabled if other != name] + [name] * is_on
+                self._write(document)
+
+    def set_params(self, name: str, values: Mapping[str, Any]) -> None:
+        with self._lock:
+            document = self._read()
+            document.params.setdefault(name, {}).update(values)
+            self._write(document)
+
+    def _read(self) -> _ChoicesFile:
+        try:
+            return _ChoicesFile.model_validate(json.loads(self._path.read_bytes().strip() or b"{}"))
+        except FileNotFoundError:
+            return _ChoicesFile()
+        except (OSError, ValueError, RecursionError) as error:
+            shape = 'it should look like {"enabled": ["NAME"], "params": {"NAME": {"key": 1}}}'
+            cause = shape if isinstance(error, ValidationError) else error
+            message = f"{self._path} cannot be read ({cause}). Correct or move it."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+
+    def _write(self, document: _ChoicesFile) -> None:
+        try:
+            write_atomically(self._path, json.dumps(document.model_dump(), indent=2).encode(), mode=0o600)  # Keys.
+        except OSError as error:
+            message = f"{self._path} cannot be written ({error.strerror}). Make room, or correct its permissions."
+            raise GramaryeError(ErrorCode.GENERATION_FAILED, message) from error
+
+
+# MERGED last_model: Remembers the models that were loaded last, for the next start. The file's first line is the main language model. Each further line is a purpose, a colon and another model.  # noqa: E501
+
+
+def remember_models(data: UserData, loaded: Mapping[str, Purpose]) -> None:
+    """With no language model among them the last one stays, since a start would otherwise download the default."""
+    try:
+        main = next((name for name, purpose in loaded.items() if purpose == "generation"), None) or recall_model(data)
+        lines = [main or "", *(f"{purpose}: {name}" for name, purpose in loaded.items() if name != main)]
+        write_atomically(data.last_model, os.fsencode("\n".join(lines)) + b"\n")
+    except OSError as error:
+        logger.warning("The models could not be remembered for the next start: %s", error)
+
+
+def recall_model(data: UserData) -> str | None:
+    return _lines(data)[0] or None
+
+
+def recall_others(data: UserData, purpose: Purpose) -> list[str]:
+    """Those that were loaded beside the main model."""
+    prefix = f"{purpose}: "
+    return [line.removeprefix(prefix) for line in _lines(data)[1:] if line.startswith(prefix)]
+
+
+def _lines(data: UserData) -> list[str]:
+    text = os.fsdecode(data.last_model.read_bytes()) if data.last_model.is_file() else ""
+    return [line.strip() for line in text.split("\n")]
+
+
+# MERGED model_settings_file: Each model's saved settings, in one JSON file that people may edit.
+
+
+@dataclass
+class ModelSettingsFile:
+    path: Path
+    _writing: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False, compare=False)
+
+    def read(self, model: str) -> Mapping[str, Any]:
+        return dict(self._read_all()["models"].get(model, {}))
+
+    def write(self, model: str, values: Mapping[str, Any]) -> None:
+        """With no values, the model's entry is removed."""
+        with self._writing:
+            document = self._read_all()  # A file that cannot be read is never replaced.
+            document["models"][model] = dict(values)
+            if not values:
+                del document["models"][model]
+            data = (json.dumps(document, indent=2) + "\n").encode()
+            if len(data) > _MAX_BYTES:
+                message = f"{self.path} would pass its limit of {_MAX_BYTES >> 20} MiB. Remove a template override."
+                raise GramaryeError(ErrorCode.TOO_LARGE, message)
+            write_atomically(self.path, data)
+
+    def _read_all(self) -> dict[str, Any]:
+        empty = {"version": FORMAT_VERSION, "models": {}}
+        try:
+            if self.path.stat().st_size > _MAX_BYTES:
+                raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
+            data = self.path.read_bytes()
+            document = json.loads(data) if data.strip() else empty
+        except FileNotFoundError:
+            return empty
+        except (OSError, ValueError, RecursionError) as error:
+            raise self._damaged(str(error)) from error
+        models = document.get("models") if isinstance(document, dict) else None
+        if not isinstance(models, dict) or not all(isinstance(values, dict) for values in models.values()):
+            raise self._damaged('it should look like {"version": 1, "models": {"NAME": {"ctx_size": 4096}}}')
+        if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+            found = json.dumps(document["version"])
+            raise self._damaged(f"its format version is {found}, and this release reads {FORMAT_VERSION}")
+        return empty | dict(document)
+
+    def _damaged(self, cause: str) -> GramaryeError:
+        return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{self.path} cannot be read ({cause}). Correct or move it.")

@@ -1,0 +1,179 @@
+"""All that a reply is written from, and the extensions' say in it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+from typing import Any, Self
+
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import GramaryeError
+from modules.contracts.extensions import ChatFile, ChatMessage
+from modules.contracts.generation import ReplySettings, TokenScore
+from modules.conversation.chat import Chat, Message, ToolUse
+from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
+from modules.isolation.sandbox import Sandbox
+from modules.serving.hooks import RequestHooks
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ToolCall, ToolStep
+from modules.store.paths import UserData
+from modules.store.profiles import Character, CharacterLibrary, PersonaLibrary, UserPersona
+from modules.webui.generation import GenerationInput
+from modules.webui.markdown import made_safe
+
+_NO_ANSWER = "(The reply ended here.)"  # Many templates refuse the user's next message straight after a result.
+
+
+# MERGED messages: Saved messages, as a chat template reads them.
+
+
+def past_messages(body: MessageBody) -> list[Message]:
+    steps = step_messages(body)
+    if body.content or body.attachments:
+        return [*steps, text_message(body)]
+    return [*steps, {"role": body.role, "content": _NO_ANSWER}] if steps else []
+
+
+def text_message(body: MessageBody) -> Message:
+    files = [f'<file name="{file.name}">\n{file.text}\n</file>' for file in body.attachments]
+    return {"role": body.role, "content": "\n\n".join([*files, body.content])}
+
+
+def step_messages(body: MessageBody) -> list[Message]:
+    return [message for step in body.steps for message in _of_step(step.settled())]
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any] | None:
+    """None if they were cut off. JSON can spell half a character, which nothing can store."""
+    try:
+        parsed = json.loads(json.dumps(json.loads(call.arguments), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _of_step(step: ToolStep) -> list[Message]:
+    whole = [(call, arguments) for call in step.calls if (arguments := arguments_of(call)) is not None]
+    if not whole:
+        return [{"role": "assistant", "content": step.text}] if step.text else []
+    calls = [{"id": c.id, "type": "function", "function": {"name": c.name, "arguments": given}} for c, given in whole]
+    results = [{"role": "tool", "name": c.name, "tool_call_id": c.id, "content": c.result} for c, _ in whole]
+    return [{"role": "assistant", "content": step.text, "tool_calls": calls}, *results]
+
+
+# MERGED cast: Who speaks in a chat, and what the model is told of it.
+
+
+def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
+    """For a chat that has not begun: a character or a persona that is gone is left out."""
+    return replace(
+        setup,
+        character=setup.character if setup.character in CharacterLibrary(data.characters).names() else "",
+        persona=setup.persona if setup.persona in PersonaLibrary(data.personas).names() else "",
+    )
+
+
+@dataclass(frozen=True)
+class Participants:
+    setup: ChatSetup
+    character: Character | None = None
+    persona: UserPersona | None = None
+
+    @classmethod
+    def read(cls, data: UserData, setup: ChatSetup) -> Self:
+        if setup.mode == "instruct":
+            return cls(setup)
+        character = CharacterLibrary(data.characters).read(setup.character) if setup.character else None
+        return cls(setup, character, PersonaLibrary(data.personas).read(setup.persona) if setup.persona else None)
+
+    @classmethod
+    def to_show(cls, data: UserData, setup: ChatSetup) -> Self:
+        """A chat stays readable, and a speaker who is gone keeps a name. Writing in it says what is wrong."""
+        try:
+            character = cls.read(data, replace(setup, persona="")).character
+        except GramaryeError:
+            character = Character(setup.character)
+        try:
+            persona = cls.read(data, replace(setup, character="")).persona
+        except GramaryeError:
+            persona = UserPersona(setup.persona)
+        return cls(setup, character, persona)
+
+    @property
+    def names(self) -> dict[str, str]:
+        speakers = persona_for(self.character, self.persona, (), is_instructed=False)
+        return {"user": speakers.user_name, "assistant": speakers.bot_name}
+
+    @property
+    def _system_prompt(self) -> str:
+        text = self.setup.system_prompt
+        return text if self.setup.mode == "instruct" else fill_placeholders(text, *self.names.values())
+
+    @property
+    def greetings(self) -> list[str]:
+        return greetings(self.character, self.persona)
+
+    def chat(self, said: Sequence[MessageBody], begun: MessageBody | None, variables: Mapping[str, Any]) -> Chat:
+        """The model goes on from `begun`. Where that is a reply with no text, it begins one."""
+        messages: list[Message] = [message for body in said for message in past_messages(body)]
+        messages += step_messages(begun) if begun else []
+        rest = [text_message(begun)] if begun and (begun.content or begun.role == "user") else []
+        messages += rest
+        persona = None
+        if self.setup.mode == "instruct":
+            # Many templates refuse a greeting.
+            messages = list(dropwhile(lambda message: message["role"] != "user", messages)) or messages
+        else:
+            persona = persona_for(self.character, self.persona, messages, self.setup.mode == "chat-instruct")
+        if self.setup.system_prompt.strip():
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
+        return Chat(messages, variables, continues=bool(rest), may_drop_turns=True, persona=persona, joins_runs=True)
+
+
+# MERGED brief: All that a reply is written from, and the extensions' say in it.
+
+
+@dataclass(frozen=True)
+class ChatContext:
+    cast: Participants
+    said: Sequence[MessageBody]
+    variables: Mapping[str, Any]
+    settings: ReplySettings
+    constraint: Constraint | None
+    sandbox: Sandbox  # For the HTML of hooks.
+    turn: RequestHooks | None = None  # None while no extension is on.
+
+    def order(self, begun: MessageBody, tool_use: ToolUse | None = None) -> GenerationInput:
+        chat = replace(self.cast.chat(self.said, begun, self.variables), tool_use=tool_use)
+        return GenerationInput(chat, replace(self.settings, begun_with=begun.content), self.constraint, turn=self.turn)
+
+    async def with_input_taken(self) -> Self:
+        """For a last message that is new. It is saved as the hooks leave it."""
+        if self.turn is None:
+            return self
+        *before, new = self.said
+        text, visible = await self.turn.take_input(new.content)
+        html = "" if visible is None else await made_safe(self.sandbox, visible, self.cast.setup.mode == "instruct")
+        return replace(self, said=[*before, replace(new, content=text, visible_html=html)])
+
+    async def visible_reply(self, text: str, scores: Sequence[TokenScore]) -> str:
+        """Empty if it is shown as usual."""
+        if not (self.turn and text) or (html := await self.turn.display(text, scores)) is None:
+            return ""
+        return await made_safe(self.sandbox, html, self.turn.is_html or bool(self.turn.constraint))
+
+    async def prepared(self) -> Self:
+        """What the hooks change here reaches the prompt alone."""
+        if self.turn is None:
+            return self
+        messages = await self.turn.prepare_chat(list(map(_for_hooks, self.said)))
+        return replace(self, said=list(map(_from_hooks, messages)))
+
+
+def _for_hooks(body: MessageBody) -> ChatMessage:
+    return ChatMessage(body.role, body.content, tuple(ChatFile(f.name, f.text) for f in body.attachments), body)
+
+
+def _from_hooks(message: ChatMessage) -> MessageBody:
+    steps = message.original.steps if isinstance(message.original, MessageBody) else ()
+    files = tuple(Attachment(file.name, file.text) for file in message.files)
+    return MessageBody("assistant" if message.role == "assistant" else "user", message.content, "", files, steps=steps)

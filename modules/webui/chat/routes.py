@@ -1,0 +1,170 @@
+"""What a browser reads of the chats. It asks for what it lacks, so a long chat costs a streaming reply nothing."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple
+
+from fastapi import APIRouter, Request
+from markupsafe import Markup
+from pydantic import BaseModel, Field
+from starlette.responses import HTMLResponse, Response
+
+from modules.api.access import identity_of
+from modules.api.endpoints import read_body
+from modules.contracts.errors import GramaryeError, as_coded
+from modules.store.chat_records import (
+    ChatDraft,
+    ChatSetup,
+    MessageBody,
+    ReplyFacts,
+    SavedChat,
+    SavedMessage,
+    ToolCall,
+    ToolStep,
+)
+from modules.store.chats import KEPT_DAYS, ChatStore, ChatTrash
+from modules.store.paths import UserData
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
+from modules.webui.chat.prompt import Participants, arguments_of
+from modules.webui.chat.session import ChatKey, ChatSessions, LiveReply
+from modules.webui.markdown import render_markdown
+from modules.webui.markup import notice, render
+from modules.webui.routes import avatar_address, event_stream
+
+_MAX_LAID_OUT_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
+_AWAITING_SECONDS = 0.5
+_CUT_OFF = "The server stopped while this reply was being written. Continue it, or regenerate."
+
+
+class _Wanted(BaseModel):
+    known: set[str] = Field(max_length=1_000_000)  # The keys of the messages that the browser has.
+    awaits_reply: bool = False
+
+
+class Speaker(NamedTuple):
+    name: str
+    avatar: str
+
+
+@dataclass(frozen=True)
+class _Scene:
+    chat: SavedChat
+    live: LiveReply | None
+    speakers: Mapping[str, Speaker]  # Empty in instruct mode.
+    draft: ChatDraft
+
+    def snapshot(self, known: Collection[str]) -> dict[str, object]:
+        messages = {self._key(message): message for message in map(self._current, self.chat.messages)}
+        html = {key: self._html(message) for key, message in messages.items() if key not in known}
+        return {
+            "keys": list(messages),
+            "html": html,
+            "isWriting": bool(self.live and not self.live.writing.is_done),
+            "takenBack": render("chat", "taken_back", self.chat.taken_back_id).strip(),
+            "attached": render("chat", "chips", self.draft.attachments, True).strip(),
+        }
+
+    def growth(self, live: LiveReply) -> dict[str, object]:
+        message = next((message for message in reversed(self.chat.messages) if message.id == live.message_id), None)
+        return {"growing": self._html(self._current(message)) if message else ""}
+
+    def _current(self, message: SavedMessage) -> SavedMessage:
+        if self.live and self.live.message_id == message.id:
+            return replace(message, body=self.live.body)
+        if message.body.facts and message.body.facts.state == "writing":
+            facts = replace(message.body.facts, state="failed", error=_CUT_OFF)
+            message = replace(message, body=replace(message.body, facts=facts))
+        if steps := message.body.steps:
+            return replace(message, body=replace(message.body, steps=tuple(step.settled() for step in steps)))
+        return message
+
+    def _key(self, message: SavedMessage) -> str:
+        return f"{message.id}:{hash((message, self.speakers.get(message.body.role)))}"
+
+    def _html(self, message: SavedMessage) -> str:
+        body = message.body
+        text, steps = self._text(body), list(map(_step_html, body.steps))
+        when = datetime.fromtimestamp(body.created_at).strftime("%d %b %Y, %H:%M")
+        return render("chat", "message", message, text, steps, self.speakers.get(body.role), when).strip()
+
+    def _text(self, body: MessageBody) -> str:
+        if body.visible_html:
+            return Markup(body.visible_html)
+        return render("parts", "verbatim", body.content) if self._is_verbatim(body) else render_markdown(body.content)
+
+    def _is_verbatim(self, body: MessageBody) -> bool:
+        """Markdown would eat the asterisks and spaces that a grammar asked for, or of code that was pasted in."""
+        if body.role == "user":
+            return not self.speakers and "```" not in body.content
+        return bool((body.facts or ReplyFacts()).constraint)
+
+
+def _step_html(step: ToolStep) -> str:
+    return render("chat_tools", "step", render_markdown(step.text), [(call, _laid_out(call)) for call in step.calls])
+
+
+def _laid_out(call: ToolCall) -> str:
+    given = arguments_of(call) if len(call.arguments) <= _MAX_LAID_OUT_CHARACTERS else None
+    return call.arguments if given is None else json.dumps(given, ensure_ascii=False, indent=2)
+
+
+def _chats_html(store: ChatStore, words: str, limit: int) -> str:
+    found = store.search(words, limit + 1)
+    rows = [(chat, (datetime.now().date() - datetime.fromtimestamp(chat.updated_at).date()).days) for chat in found]
+    return render("chat", "listing", rows[:limit], len(rows) > limit, words)
+
+
+def _trash_html(store: ChatStore, limit: int) -> str:
+    items = ChatTrash(store).items(limit + 1)
+    return render("chat", "trash", items[:limit], len(items) > limit, KEPT_DAYS)
+
+
+class ChatRoutes:
+    def __init__(self, desk: ChatSessions, data: UserData) -> None:
+        self._desk = desk
+        self._data = data
+        self.router = router = APIRouter(include_in_schema=False)
+        router.get("/page/chats")(self.listing)
+        router.post("/page/chats/{chat_id}")(self.conversation)
+
+    async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
+        store, limit = self._desk.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
+        draw = partial(_trash_html, store, limit) if deleted else partial(_chats_html, store, words, limit)
+        try:
+            return HTMLResponse(await asyncio.to_thread(draw))
+        except GramaryeError as error:
+            return HTMLResponse(notice(error.message))
+
+    async def conversation(self, chat_id: str, request: Request) -> Response:
+        key, wanted = ChatKey(identity_of(request.scope).user, chat_id), await read_body(request, _Wanted)
+        if wanted.awaits_reply:
+            await self._desk.await_reply(key, _AWAITING_SECONDS)
+        return event_stream(self._views(key, wanted.known))
+
+    async def _views(self, key: ChatKey, known: Collection[str]) -> AsyncGenerator[Mapping[str, object], None]:
+        """The chat; and while a reply is written, that reply again and again."""
+        try:
+            chat, live = await self._desk.look(key)
+            speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
+            scene = _Scene(chat, live, speakers, await self._desk.draft(key))
+            yield (snapshot := await asyncio.to_thread(scene.snapshot, known))
+            if live and snapshot["isWriting"]:
+                async for _ in live.writing.changes():
+                    yield await asyncio.to_thread(scene.growth, live)
+        except Exception as error:
+            yield {"problem": notice(as_coded(error).message)}
+
+    def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, Speaker]:
+        if setup.mode == "instruct":
+            return {}
+        names = Participants.to_show(data, setup).names
+        own_picture = PersonaLibrary(data.personas).pictures().get(setup.persona)
+        bot_picture = CharacterLibrary(data.characters).pictures().get(setup.character)
+        return {
+            "user": Speaker(names["user"], avatar_address("personas", own_picture)),
+            "assistant": Speaker(names["assistant"], avatar_address("characters", bot_picture)),
+        }

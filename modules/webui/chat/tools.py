@@ -1,0 +1,155 @@
+"""The side panel's list of the tools that extensions offer. It is shown only when there are any."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import gradio as gr
+
+from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
+from modules.contracts.errors import GramaryeError
+from modules.contracts.users import Identity, Permission
+from modules.conversation.chat import Tool, ToolUse
+from modules.plugins.hooks import run_hook
+from modules.plugins.manager import HookRun
+from modules.serving.host import ModelHost
+from modules.store.chat_records import ToolCall
+from modules.store.database import Database, Preferences
+from modules.webui.chat.prompt import arguments_of
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
+from modules.webui.markup import render
+
+logger = logging.getLogger(__name__)
+
+MAX_CALL_SECONDS = 120.0
+MAX_RESULT_CHARACTERS = 50_000
+_TRUSTED = "trusted_tools"
+
+
+# MERGED toolbox: The tools that one user has picked, and the running of a call within limits.
+
+
+def offered_to(identity: Identity, found: Iterable[ChatTool | MissingTools]) -> tuple[list[ChatTool], list[str]]:
+    """The tools, and why others are missing."""
+    own = [item for item in found if identity.is_owner or item.permission is not Permission.OWNER]
+    return [t for t in own if isinstance(t, ChatTool)], [t.reason for t in own if isinstance(t, MissingTools)]
+
+
+@dataclass(frozen=True)
+class TrustedTools:
+    """The names of those that a user always allows."""
+
+    database: Database
+    user: str
+
+    def read(self) -> list[str]:
+        return list(Preferences(self.database, self.user).read().get(_TRUSTED, ()))
+
+    def set(self, name: str, is_trusted: bool) -> None:
+        with self.database.transaction():
+            names = [other for other in self.read() if other != name] + ([name] if is_trusted else [])
+            Preferences(self.database, self.user).write({_TRUSTED: names})
+
+
+class Toolbox:
+    def __init__(self, identity: Identity, picked: Collection[str], trusted: TrustedTools, host: ModelHost) -> None:
+        self.picked = picked
+        self._identity = identity
+        self._trusted = trusted
+        self._host = host
+        self._tools: dict[str, ChatTool] = {}
+        self._just_trusted: set[str] = set()  # The next call may come before that is saved.
+
+    def fill(self, found: Iterable[ChatTool | MissingTools]) -> list[str]:
+        """Returns what may explain a picked tool's absence."""
+        tools, reasons = offered_to(self._identity, found)
+        self._tools = {tool.name: tool for tool in tools if tool.name in self.picked}
+        return reasons if set(self.picked) - self._tools.keys() else []
+
+    @property
+    def use(self) -> ToolUse | None:
+        tools = [Tool(tool.name, tool.description, tool.parameters) for tool in self._tools.values()]
+        return ToolUse(tools, is_cautious=True) if tools else None
+
+    async def needs_approval(self, call: ToolCall) -> bool:
+        if call.name not in self._tools or not self._tools[call.name].needs_approval:
+            return False
+        return call.name not in {*self._just_trusted, *await asyncio.to_thread(self._trusted.read)}
+
+    async def trust(self, call: ToolCall) -> None:
+        self._just_trusted.add(call.name)
+        await asyncio.to_thread(self._trusted.set, call.name, True)
+
+    async def run(self, call: ToolCall) -> ToolCall:
+        """A failure is a result too, which the model may act on."""
+        # As many characters as the context has tokens fill about a third of it.
+        limit = min(MAX_RESULT_CHARACTERS, (await (await self._host.engine()).describe()).context_length)
+        try:
+            return replace(call, state="done", result=_fitted(await self._result(call), limit))
+        except (ToolError, GramaryeError) as error:
+            return replace(call, state="failed", result=_fitted(f"Error: {error}", limit))
+
+    async def _result(self, call: ToolCall) -> str:
+        if call.name not in self._tools:
+            raise ToolError("This tool is no longer offered.")
+        if (arguments := arguments_of(call)) is None:
+            raise ToolError("The arguments cannot be read.")
+        try:
+            async with asyncio.timeout(MAX_CALL_SECONDS) as deadline:
+                result = await run_hook(self._tools[call.name].run, arguments, self._identity)
+        except (ToolError, GramaryeError):
+            raise
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                raise ToolError(f"The tool gave no result within {MAX_CALL_SECONDS:g} seconds.") from error
+            logger.error("The tool %s failed", call.name, exc_info=error)
+            raise ToolError(f"The tool failed with {type(error).__name__}: {error}") from error
+        if not isinstance(result, str):
+            raise ToolError(f"The tool returned {type(result).__name__} instead of text.")
+        return result
+
+
+def _fitted(text: str, limit: int) -> str:
+    rest = f"\n[{len(text) - limit:,} more characters are left out.]" if len(text) > limit else ""
+    return text[:limit].encode(errors="replace").decode() + rest
+
+
+# MERGED tool_picker: The side panel's list of the tools that extensions offer. It is shown only when there are any.
+
+
+class ToolPicker:
+    def __init__(self, shell: PageContext) -> None:
+        self._shell = shell
+        with gr.Column(visible=False, elem_id="tools") as self._section:
+            self._picked = gr.CheckboxGroup([], label="Tools that the model may call", elem_id="picked-tools")
+            self._notes = widget(elem_id="tool-notes")
+        self.inputs = (self._picked,)
+        self.outputs = outputs = (self._section, self._picked, self._notes)
+        shell.wiring.remember("picked_tools", self._picked)
+        shell.wiring.for_users([shell.tabs["chat"].select, self._notes.submit], self._act, outputs=outputs)
+        shell.wiring.on_load(self.showing, outputs=outputs)
+
+    def toolbox(self, call: UiEvent) -> Toolbox:
+        picked = call[self._picked]
+        names = frozenset(map(str, picked if isinstance(picked, list) else ()))
+        return Toolbox(call.identity, names, self.trusted(call), self._shell.services.host)
+
+    def trusted(self, call: UiEvent) -> TrustedTools:
+        return TrustedTools(self._shell.database, call.user)
+
+    async def showing(self, call: UiEvent) -> Updates:
+        """A tool that is missing for now stays picked."""
+        tools, reasons = offered_to(call.identity, await HookRun(self._shell.services.extensions, call.user).tools())
+        trusted = await asyncio.to_thread(self.trusted(call).read)
+        return {
+            self._section: gr.update(visible=bool(tools or reasons)),
+            self._picked: gr.update(choices=[tool.name for tool in tools]),
+            self._notes: render("chat_tools", "notes", trusted, reasons).strip(),
+        }
+
+    async def _act(self, call: UiEvent) -> Updates:
+        if call.action == "distrust":
+            await asyncio.to_thread(self.trusted(call).set, call.field("name"), False)
+        return await self.showing(call)

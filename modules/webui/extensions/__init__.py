@@ -1,1 +1,0 @@
-"""The Extensions tab, and what extensions add to the page."""

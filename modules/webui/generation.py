@@ -1,0 +1,222 @@
+"""Runs each of the page's replies as a task of the server, so that no browser's pace or absence affects it."""
+
+import asyncio
+import logging
+import textwrap
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
+from modules.contracts.generation import (
+    Engine,
+    Event,
+    Finished,
+    ReasoningDelta,
+    ReplySettings,
+    Rewritten,
+    Started,
+    TextDelta,
+    TokenScore,
+)
+from modules.conversation.chat import Chat, Prompt
+from modules.serving.extended_responder import ExtendedResponder
+from modules.serving.hooks import RequestHooks
+from modules.serving.host import ModelHost
+from modules.serving.redaction import model_name, redacted
+from modules.store.chat_records import ReplyFacts
+
+_REDRAW_SECONDS = 0.04
+
+
+logger = logging.getLogger(__name__)
+
+_KEEP_SECONDS = 0.4
+_COUNTING_SECONDS = 0.5
+
+
+# MERGED writing: Text that a model is writing for the page: what was ordered, and what has come so far.
+
+
+@dataclass(frozen=True)
+class GenerationInput:
+    prompt: Prompt
+    settings: ReplySettings
+    constraint: Constraint | None
+    turn: RequestHooks | None = None  # The Chat tab's, which has called some of the extensions' hooks already.
+
+
+class LiveGeneration:
+    def __init__(self, order: GenerationInput) -> None:
+        self.order = order
+        self.text = ""
+        self.is_rewritten = False  # By an extension, so the scores no longer spell it.
+        self.reasoning = ""
+        self.scores: list[TokenScore] = []
+        self.facts = ReplyFacts("writing", constraint="incomplete" if order.constraint else None)
+        self.has_ended = False  # Its text and facts are final.
+        self.is_done = False  # It has also been kept.
+        self.must_stop = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._began: float | None = None
+
+    async def changes(self) -> AsyncGenerator[None, None]:
+        """At once, then after changes at a pace that an eye can follow, and last when it is done."""
+        while True:
+            changed, was_done, has_text = self._changed, self.is_done, bool(self.text or self.reasoning)
+            began = time.monotonic()
+            yield
+            if was_done:
+                return
+            if has_text:  # A text that is slow to draw is drawn less often.
+                await asyncio.sleep(max(_REDRAW_SECONDS, min(1, 2 * (time.monotonic() - began))))
+            await changed.wait()
+
+    def take(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._began = time.monotonic()
+            case TextDelta():
+                self.text += event.text
+            case Rewritten():
+                self.text, self.is_rewritten = event.text, True
+            case ReasoningDelta():
+                self.reasoning += event.text
+            case TokenScore():
+                self.scores.append(event)
+            case Finished():
+                self.facts = _finished(self.facts, event, self.order.prompt)
+        self.facts = replace(self.facts, seconds=time.monotonic() - self._began if self._began else 0)
+        self.announce()
+
+    async def compose(self, write: Callable[[], Awaitable[None]]) -> None:
+        """`write` has the model answer `order`. A chat's reply does that several times."""
+        await write()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _finished(facts: ReplyFacts, event: Finished, prompt: Prompt) -> ReplyFacts:
+    warnings = event.warnings
+    if isinstance(prompt, Chat) and (count := event.num_dropped_messages):
+        first_kept = [message for message in prompt.messages if message["role"] != "system"][count]["content"]
+        excerpt = textwrap.shorten(first_kept[:200], 60, placeholder="…")
+        warnings += (
+            f"The {count} oldest messages no longer fit the context and were left out. "
+            f"The model saw the system prompt and everything from “{excerpt}” on.",
+        )
+    return replace(
+        facts,
+        state="finished",
+        constraint=event.constraint_status,
+        reached_limit=event.reason == "length",
+        was_steered=event.was_steered,
+        num_prompt_tokens=event.usage.num_prompt_tokens,
+        num_tokens=event.usage.num_completion_tokens,
+        warnings=warnings,
+    )
+
+
+# MERGED writer: Runs each of the page's replies as a task of the server, so that no browser's pace or absence affects it.  # noqa: E501
+
+
+Keeper = Callable[[LiveGeneration], Awaitable[None]]
+
+
+class GenerationTasks:
+    """A key names a place that one text at a time is written for, such as a user's chat."""
+
+    def __init__(self, host: ModelHost, responder: ExtendedResponder) -> None:
+        self._host = host
+        self._responder = responder
+        self._running: dict[Hashable, tuple[LiveGeneration, asyncio.Task[None]]] = {}
+
+    def require_idle(self, key: Hashable) -> None:
+        if key in self._running:
+            raise GramaryeError(ErrorCode.OVERLOADED, "The model is still writing here. Wait for it, or press Stop.")
+
+    def start(self, key: Hashable, order: GenerationInput, keep: Keeper | None = None) -> LiveGeneration:
+        return self.begin(key, LiveGeneration(order), keep)
+
+    def begin(self, key: Hashable, writing: LiveGeneration, keep: Keeper | None = None) -> LiveGeneration:
+        """`keep` stores the text, a few times a second and at the end. A failure ends up in the writing's facts."""
+        self.require_idle(key)
+        self._running[key] = (writing, asyncio.create_task(self._run(key, writing, keep)))
+        return writing
+
+    async def watch(
+        self, key: Hashable, order: GenerationInput, keep: Keeper | None = None
+    ) -> AsyncGenerator[LiveGeneration, None]:
+        """For a text that only its handler shows: closing this stops it."""
+        writing = self.start(key, order, keep)
+        try:
+            async for _ in writing.changes():
+                yield writing
+        finally:
+            writing.must_stop.set()
+
+    async def stop(self, key: Hashable) -> None:
+        if key in self._running:
+            writing, task = self._running[key]
+            writing.must_stop.set()
+            await asyncio.wait([task])
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*map(self.stop, list(self._running)))
+
+    async def _run(self, key: Hashable, writing: LiveGeneration, keep: Keeper | None) -> None:
+        tasks = [asyncio.create_task(self._generate(writing)), asyncio.create_task(writing.must_stop.wait())]
+        try:
+            try:
+                while not (await asyncio.wait(tasks, timeout=_KEEP_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    if keep:
+                        await keep(writing)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            if writing.facts.state == "writing":
+                writing.facts = replace(writing.facts, state="stopped", num_tokens=await self._count(writing))
+            writing.has_ended = True
+            if keep:
+                await keep(writing)
+        except Exception as error:
+            writing.facts = replace(writing.facts, state="failed", error=f"It could not be saved. {as_coded(error)}")
+            logger.error("A reply failed. %s", writing.facts.error)
+        finally:
+            del self._running[key]
+            writing.is_done = True
+            writing.announce()
+
+    async def _generate(self, writing: LiveGeneration) -> None:
+        async def get_engine() -> Engine:
+            name, engine = await self._host.find()
+            writing.facts = replace(writing.facts, model=model_name(name))
+            return engine
+
+        async def write() -> None:
+            order = writing.order
+            events = self._responder.respond(
+                get_engine, order.prompt, order.settings, order.constraint, order.turn or "page"
+            )
+            async with aclosing(events):
+                async for event in events:
+                    writing.take(event)
+
+        try:
+            await writing.compose(write)
+        except Exception as error:
+            writing.facts = replace(writing.facts, state="failed", error=redacted(as_coded(error)).message)
+
+    async def _count(self, writing: LiveGeneration) -> int:
+        """The engine reports no usage for a reply that was cancelled. 0 if the worker is too busy to count."""
+        try:
+            async with asyncio.timeout(_COUNTING_SECONDS):
+                text = writing.reasoning + writing.text
+                return len(await (await self._host.engine()).tokenize(text)) if text else 0
+        except (TimeoutError, GramaryeError):
+            return 0

@@ -1,0 +1,307 @@
+"""The editor's controls, and the rule that unsaved text can always be had back."""
+
+import asyncio
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import gradio as gr
+
+from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import Engine
+from modules.grammar.diagnostics import SourceError
+from modules.grammar.readers.detection import detect_kind
+from modules.grammar.readers.json_text import with_positions
+from modules.store.database import Preferences
+from modules.store.drafts import UnsavedDraft, UnsavedDrafts
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, script
+from modules.webui.grammar_picker import KIND_LABELS
+from modules.webui.markup import notice, render
+
+_JSON_LIST = re.compile(r'\ufeff?\s*\[\s*(?:"|\]\s*\Z)')
+
+
+AS_TYPED = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapitalize="off")
+_REMEMBERED = ("workbench_source", "workbench_kind", "workbench_file")
+
+
+_ID = "workbench-report"
+
+
+# MERGED draft: What the editor holds, and the constraint that it stands for.
+
+
+@dataclass(frozen=True)
+class GrammarDraft:
+    text: str
+    kind: ConstraintKind | None = None  # None leaves it to detection.
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.text if self.kind is ConstraintKind.REGEX else self.text.strip())
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for drafts that would be saved as the same file."""
+        constraint = self.constraint
+        return hashlib.sha256(f"{constraint.kind} {constraint.source}".encode(errors="replace")).hexdigest()
+
+    @property
+    def constraint(self) -> Constraint:
+        kind = self.kind or detect_kind(self.text)
+        if self.kind is not ConstraintKind.CHOICE or _JSON_LIST.match(self.text):
+            return Constraint(kind, self.text)
+        options = [line.strip() for line in self.text.split("\n") if line.strip()]
+        return Constraint(kind, json.dumps(options, ensure_ascii=False))
+
+
+def draft_of(constraint: Constraint) -> GrammarDraft:
+    """A choice comes one to a line, unless that would change it."""
+    if constraint.kind is ConstraintKind.CHOICE and (options := _options(constraint.source)):
+        as_lines = GrammarDraft("\n".join(options), constraint.kind)
+        if "\r" not in as_lines.text and _options(as_lines.constraint.source) == options:
+            return as_lines
+    is_evident = detect_kind(constraint.source) is constraint.kind
+    # A browser's text box turns every line ending into this one.
+    return GrammarDraft(re.sub(r"\r\n?", "\n", constraint.source), None if is_evident else constraint.kind)
+
+
+def _options(source: str) -> list[str] | None:
+    try:
+        options = json.loads(source)
+    except (ValueError, RecursionError):
+        return None  # It is opened as it is, and the diagnostics say what is wrong.
+    return options if isinstance(options, list) and all(isinstance(option, str) for option in options) else None
+
+
+# MERGED editor: The editor's controls, and the rule that unsaved text can always be had back.
+
+_FIRST_DRAFT = GrammarDraft("""# A verdict and a reason.
+# Change anything, or open another grammar.
+root    ::= verdict ", because " reason "."
+verdict ::= "Yes" | "No" | "Maybe"
+reason  ::= word (" " word){2,14}
+word    ::= [A-Za-z']{1,16}
+""")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where the draft came from. `saved` and `tabled` are fingerprints of drafts."""
+
+    name: str = ""
+    saved: str = ""  # The one in the file.
+    tabled: str = ""  # The one that the field table last read or wrote.
+    id: str = ""  # New whenever the editor's text is replaced.
+
+
+def is_confirmed(call: UiEvent, question: str, widget_id: str) -> bool:
+    """If it is not, the user is asked, and a yes sends the same call from that widget again."""
+    if call.field("confirmed") != question:
+        fields = {**call.fields, "confirmed": question}
+        call.run_script("workbench", "confirm", {"question": question, "widget": widget_id, "fields": fields})
+    return call.field("confirmed") == question
+
+
+class Editor:
+    """Its owner renders `source` and `kind`. The box is no gr.Code, which would strip the ends of a regex."""
+
+    def __init__(self, shell: PageContext) -> None:
+        self._shell = shell
+        self.source = gr.Textbox(
+            _FIRST_DRAFT.text,
+            label="Grammar text",
+            show_label=False,
+            placeholder='root ::= "yes" | "no"',
+            lines=16,
+            max_lines=16,
+            autoscroll=False,
+            html_attributes=AS_TYPED,
+            elem_id="workbench-source",
+            render=False,
+        )
+        labels = [(f"Read as {label}" if kind else "Detect the kind", kind) for label, kind in KIND_LABELS]
+        self.kind = gr.Dropdown(
+            labels,
+            value="",
+            label="Read as",
+            show_label=False,
+            filterable=False,
+            elem_id="workbench-kind",
+            render=False,
+        )
+        self._file = shell.wiring.carrier(asdict(Provenance(saved=_FIRST_DRAFT.fingerprint)))
+        self.controls = (self.source, self.kind, self._file)
+        self.provenance_changed = self._file.change
+
+    def wire(self) -> None:
+        self._shell.window_copies.keep("grammar", self.controls)  # First, so that it waits for no request.
+        for name, control in zip(_REMEMBERED, self.controls, strict=True):
+            self._shell.wiring.remember(name, control)
+        gr.on([control.change for control in self.controls], None, js=f"() => {script('workbench', 'edited', '')}")
+
+    def draft(self, call: UiEvent) -> GrammarDraft:
+        kind = call.text(self.kind)
+        return GrammarDraft(call.text(self.source), ConstraintKind(kind) if kind else None)
+
+    def provenance(self, call: UiEvent) -> Provenance:
+        return Provenance(**call[self._file])
+
+    def is_unsaved(self, call: UiEvent) -> bool:
+        draft = self.draft(call)
+        return not draft.is_blank and draft.fingerprint != self.provenance(call).saved
+
+    def is_untouched(self, call: UiEvent) -> bool:
+        return (draft := self.draft(call)).is_blank or draft == _FIRST_DRAFT
+
+    def version(self, call: UiEvent) -> str:
+        """Changes with each edit, and when a text is opened."""
+        return f"{self.provenance(call).id} {self.draft(call).fingerprint}"
+
+    async def autosave(self, call: UiEvent) -> None:
+        """The controls are stored together, or a new window could get one window's text and another's file name."""
+        values = dict(zip(_REMEMBERED, (call[control] for control in self.controls), strict=True))
+        await self._keep_unsaved(call)
+        await asyncio.to_thread(Preferences(self._shell.database, call.user).write, values)
+
+    async def open(self, call: UiEvent, draft: GrammarDraft, provenance: Provenance) -> Updates:
+        await self._keep_unsaved(call)
+        if self.is_unsaved(call) and draft.text != self.draft(call).text:
+            await asyncio.to_thread(UnsavedDrafts(call.data.grammars).keep, self._as_unsaved(call))
+            call.tell("The text that was not saved is under Open, among the unsaved drafts.")
+        updates: Updates = {self.source: draft.text, self.kind: draft.kind.value if draft.kind else ""}
+        return updates | self.holding(replace(provenance, id=secrets.token_hex(8)))
+
+    def filled_constraint(self, call: UiEvent) -> Constraint:
+        if (draft := self.draft(call)).is_blank:
+            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The editor is empty. Write a grammar, or open one.")
+        return draft.constraint
+
+    async def valid_constraint(self, call: UiEvent) -> Constraint:
+        constraint = self.filled_constraint(call)
+        try:
+            await self._shell.services.grammars.compile(constraint, user=call.user)
+        except SourceError as error:
+            message = "The grammar has an error, which is shown under the editor. Mend that first."
+            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error
+        return constraint
+
+    def holding(self, provenance: Provenance) -> Updates:
+        return {self._file: asdict(provenance)}
+
+    async def _keep_unsaved(self, call: UiEvent) -> None:
+        """Each window has one unsaved draft for each text that it opens, so that no window replaces another's."""
+        drafts, key = UnsavedDrafts(call.data.grammars), f"{call.page_id} {self.provenance(call).id}"
+        if self.is_unsaved(call):
+            await asyncio.to_thread(drafts.keep, self._as_unsaved(call), key)
+        elif not self.draft(call).is_blank:
+            await asyncio.to_thread(drafts.discard, call.text(self.source), key)
+
+    def _as_unsaved(self, call: UiEvent) -> UnsavedDraft:
+        return UnsavedDraft(text=call.text(self.source), name=self.provenance(call).name, kind=call.text(self.kind))
+
+
+# MERGED live: Views that follow the editor. Each is asked for one call at a time, so the newest answer comes last.
+
+
+def scripted_widget(html: str, elem_id: str, module: str, function: str) -> gr.HTML:
+    """A widget that a function of `static/<module>.js` mounts."""
+    mounting = script(module, function, "element, trigger")
+    return gr.HTML(html, js_on_load=mounting, apply_default_css=False, elem_id=elem_id)
+
+
+def settle(call: UiEvent, elem_id: str, is_outdated: bool = False) -> None:
+    """Tells the view which of its requests has been answered."""
+    call.run_script("workbench", "settle", {"id": elem_id, "request": call.field("request"), "outdated": is_outdated})
+
+
+class LiveView:
+    """While the draft does not compile, as it mostly does not during typing, the view keeps what it last showed."""
+
+    def __init__(
+        self,
+        shell: PageContext,
+        editor: Editor,
+        elem_id: str,
+        show: Callable[[UiEvent, Constraint], Awaitable[str]],
+        hint: str,
+        inputs: Sequence[Any] = (),
+    ) -> None:
+        self._grammars, self._editor, self._id, self._show = shell.services.grammars, editor, elem_id, show
+        self._hint = render("workbench", "hint", hint)
+        self._view = view = scripted_widget(self._hint, elem_id, "workbench", "mountView")
+        shell.wiring.for_users(
+            view.submit, self._follow_editor, [*editor.controls, *inputs], [view], repeats="always_last"
+        )
+
+    async def _follow_editor(self, call: UiEvent) -> Updates:
+        html = await self._html(call)
+        settle(call, self._id, is_outdated=html is None)
+        return {} if html is None else {self._view: html}
+
+    async def _html(self, call: UiEvent) -> str | None:
+        if (draft := self._editor.draft(call)).is_blank:
+            return self._hint
+        try:
+            await self._grammars.compile(constraint := draft.constraint, user=call.user)
+        except SourceError:
+            return None  # The report under the editor has the error.
+        try:
+            return await self._show(call, constraint)
+        except GramaryeError as error:
+            return notice(error.message, "warning")
+
+
+# MERGED report: Under the editor: whether the draft compiles, as what, and what is wrong with it.
+
+
+def engine_at_hand(shell: PageContext) -> Callable[[], Awaitable[Engine]] | None:
+    """Typing never waits for a model to load."""
+    host = shell.services.host
+    return host.engine if host.status().state == "ready" else None
+
+
+class DiagnosticsPanel:
+    def __init__(self, shell: PageContext, editor: Editor, title: gr.HTML) -> None:
+        self._shell, self._editor, self._title = shell, editor, title
+        self._view = view = scripted_widget(render("workbench", "hint", "Checking…"), _ID, "workbench", "mountReport")
+        shell.wiring.for_users(view.submit, self._check_draft, editor.controls, [view, title], repeats="always_last")
+
+    async def _check_draft(self, call: UiEvent) -> Updates:
+        settle(call, _ID)
+        try:
+            await self._editor.autosave(call)
+        except GramaryeError as error:  # The draft can be checked all the same.
+            call.tell(error.message, "problem")
+        draft = self._editor.draft(call)
+        title = render("workbench", "title", self._editor.provenance(call).name, self._editor.is_unsaved(call))
+        if draft.is_blank:
+            return {self._title: title, self._view: render("workbench", "how_to_begin", draft.kind)}
+        diagnostics = await self._diagnostics(draft, call.user)
+        label = next(label for label, kind in KIND_LABELS if kind == draft.constraint.kind)
+        is_guess = draft.kind is None and not any(sign in draft.text for sign in ("::=", '":', "start:"))
+        report = render("workbench", "report", label, draft.kind is None, is_guess, diagnostics)
+        return {self._title: title, self._view: report}
+
+    async def _diagnostics(self, draft: GrammarDraft, user: str) -> Sequence[Diagnostic]:
+        grammars, constraint = self._shell.services.grammars, draft.constraint
+        try:
+            compiled = await grammars.compile(constraint, user=user)
+            found = list(compiled.warnings)
+            if compiled.token_terminals and (get_engine := engine_at_hand(self._shell)):
+                found = list((await grammars.check(constraint, [], get_engine, user=user)).diagnostics)
+            elif compiled.token_terminals:
+                found.append(Diagnostic("warning", "Its token terminals can be checked only with a model loaded."))
+        except SourceError as error:
+            found = [error.diagnostic]
+        if constraint.kind is ConstraintKind.REGEX and constraint.source != constraint.source.strip():
+            found.append(Diagnostic("warning", "The space or line break at the pattern's edge is part of it."))
+        if any(diagnostic.pointer is not None for diagnostic in found):
+            return await grammars.run(with_positions, constraint, found, user=user)
+        return found

@@ -1,0 +1,88 @@
+"""The Test panel: how far a text matches and what may follow it, and example sentences."""
+
+import gradio as gr
+
+from modules.contracts.constraints import CompiledConstraint, Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar import charsets, explorer
+from modules.grammar.diagnostics import SourceError
+from modules.grammar.earley import plain_character
+from modules.grammar.wording import describe_characters, name_of_blank, visible
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, script
+from modules.webui.grammar.editor import AS_TYPED, Editor, LiveView, engine_at_hand
+from modules.webui.markup import notice, render
+
+MAX_TEST_CHARACTERS = 100_000
+_MAX_SUGGESTIONS = 60
+_NUM_EXAMPLES = 6
+_USUAL_CHARACTERS = "aA01 .\n"
+
+
+class Tester:
+    def __init__(self, shell: PageContext, editor: Editor) -> None:
+        self._shell, self._grammars = shell, shell.services.grammars
+        self._text = gr.Textbox(
+            "",
+            label="Text to test",
+            placeholder="Type a reply, or build one from the pieces below",
+            lines=3,
+            max_lines=10,
+            html_attributes=AS_TYPED,
+            elem_id="workbench-text",
+            elem_classes="mono",
+        )
+        shell.wiring.remember("workbench_text", self._text)
+        shell.window_copies.keep("grammar-test", [self._text])
+        self._text.change(None, js=f"() => {script('workbench', 'tested', '')}")
+        LiveView(shell, editor, "workbench-match", self._match, "How far the text matches appears here.", [self._text])
+        LiveView(shell, editor, "workbench-examples", self._examples, "Example sentences appear here.")
+
+    async def _match(self, call: UiEvent, constraint: Constraint) -> str:
+        if len(text := call.text(self._text)) > MAX_TEST_CHARACTERS:
+            message = f"The text has {len(text):,} characters; the limit is {MAX_TEST_CHARACTERS:,}. Shorten it."
+            raise GramaryeError(ErrorCode.TOO_LARGE, message)
+        report = await self._grammars.check(constraint, [text], engine_at_hand(self._shell), user=call.user)
+        if not report.judgements:
+            return notice(report.diagnostics[0].message, "warning")
+        verdict, violation = report.judgements[0]
+        matched, rest = text[: verdict.offset], text[verdict.offset :]
+        html = render("workbench_test", "verdict", verdict.status, matched, rest, visible(rest[:1]), violation)
+        if violation:
+            return html
+        try:
+            compiled = await self._grammars.compile(constraint, True, user=call.user)
+            return html + await self._next_steps(compiled, matched, bool(rest), call.user)
+        except SourceError as error:
+            return html + notice(f"What may follow cannot be listed. {error.diagnostic.message}", "note")
+
+    async def _next_steps(self, compiled: CompiledConstraint, matched: str, is_instead: bool, user: str) -> str:
+        texts, characters, may_end = await self._grammars.run(explorer.suggestions, compiled, matched, user=user)
+        return render(
+            "workbench_test",
+            "next_steps",
+            num_kept=len(matched),
+            is_instead=is_instead,
+            texts=_labelled(texts[:_MAX_SUGGESTIONS]),
+            num_more=len(texts[_MAX_SUGGESTIONS:]),
+            characters=describe_characters(characters),
+            samples=_labelled(_samples(characters)) if characters else [],
+            may_end=may_end,
+        )
+
+    async def _examples(self, call: UiEvent, constraint: Constraint) -> str:
+        """The same seed until others are asked for, so that an edit changes only what it must."""
+        seed = int(call.field("seed") or 0)
+        sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, seed, user=call.user)
+        return render("workbench_test", "examples", sentences)
+
+
+def _samples(characters: charsets.CharSet) -> list[str]:
+    """The usual ones, and the signs that were named one by one."""
+    signs = [chr(code) for low, high in characters if high < 0x80 and high - low < 3 for code in range(low, high + 1)]
+    usual = [each for each in _USUAL_CHARACTERS if charsets.contains(characters, ord(each))]
+    return list(dict.fromkeys(usual + signs)) or [plain_character(characters)]
+
+
+def _labelled(texts: list[str]) -> list[tuple[str, str]]:
+    return [(text, name_of_blank(text) or visible(text)) for text in texts]

@@ -1,0 +1,100 @@
+"""A few models to begin with, by the memory they need. All are instruct models under Apache 2.0, and none is gated."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Literal
+
+import gradio as gr
+
+from loaders import memory
+from loaders.registry import Registry, install_command, is_installed
+from modules.models.inspection.libraries import is_built_for_cpu
+from modules.models.settings import merged
+from modules.serving.hosted_model import LoadRequest
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, Updates, widget
+from modules.webui.markup import render
+from modules.webui.models.chosen_model import ChosenModel
+
+# MERGED starters: A few models to begin with, by the memory they need. All are instruct models under Apache 2.0, and none is gated.  # noqa: E501
+
+
+@dataclass(frozen=True)
+class Starter:
+    title: str
+    name: str
+    format: str
+    download_gib: float
+    memory_gib: int  # Roughly, with a context of 8,192 tokens.
+    remark: str
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    starter: Starter
+    fits: Literal["gpu", "ram"] | None
+    install_command: str | None  # Set if its loader is missing.
+
+
+STARTERS = (
+    Starter("SmolLM2 360M", "HuggingFaceTB/SmolLM2-360M-Instruct", "safetensors", 0.7, 2, "Tiny; for trying grammars."),
+    Starter("Qwen2.5 1.5B", "Qwen/Qwen2.5-1.5B-Instruct-GGUF:Q4_K_M", "gguf", 1.0, 2, "Quick on any laptop."),
+    Starter("Qwen3 4B", "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M", "gguf", 2.3, 4, "A good all-rounder."),
+    Starter("Mistral Nemo 12B", "bartowski/Mistral-Nemo-Instruct-2407-GGUF:Q4_K_M", "gguf", 7.0, 9, "For stories."),
+    Starter("Qwen3 30B-A3B", "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M", "gguf", 17.3, 19, "Fast for its size."),
+)
+
+
+def suggestions(registry: Registry, device: str) -> list[Suggestion]:
+    """Judged by the memory that is free now."""
+    ram_bytes = memory.free_ram_bytes()
+    gpu_bytes = memory.usable_bytes([gpu.free_bytes for gpu in memory.nvidia_gpus(device)])
+
+    def judged(starter: Starter) -> Suggestion:
+        spec, needed = registry.default_for(starter.format), starter.memory_gib * 2**30
+        command = None if is_installed(spec) else install_command(spec.packages[0], spec.extra)
+        if needed <= gpu_bytes and not is_built_for_cpu(spec.packages):
+            return Suggestion(starter, "gpu", command)
+        return Suggestion(starter, "ram" if needed <= ram_bytes else None, command)
+
+    return list(map(judged, STARTERS))
+
+
+# MERGED starter_cards: The suggested models: across the top while there is nothing to chat with, and folded away after that.  # noqa: E501
+
+
+class StarterCards:
+    def __init__(self, shell: PageContext) -> None:
+        self._wiring, self._services = shell.wiring, shell.services
+        self._suggestions: list[Suggestion] = []
+        self._welcome = widget(elem_id="model-welcome")
+
+    def build_folded(self) -> None:
+        with gr.Accordion("Suggested models", open=False, elem_id="model-suggestions") as self._fold:
+            self._folded = widget(elem_id="model-starters")
+        self.live = (self._welcome, self._fold, self._folded)
+
+    def wire(self, chosen: ChosenModel) -> None:
+        async def start(call: UiEvent) -> Updates:
+            name = call.field("name")
+            self._services.host.load(LoadRequest(name, {}))
+            call.run_script("models", "poll", "#model-workers")
+            return await chosen.choose(call, name)
+
+        self._wiring.for_owner([self._welcome.submit, self._folded.submit], start, outputs=chosen.outputs)
+
+    async def refresh(self) -> None:
+        planner = self._services.host.planner
+        device = merged(planner.flag_values).get("device", "auto")
+        self._suggestions = await asyncio.to_thread(suggestions, planner.registry, device)
+
+    def show(self) -> Updates:
+        reports = self._services.inventory.reports
+        has_model = any(not r or (r.purpose == "generation" and not r.error) for r in reports.values())
+        has_model |= any(status.state != "failed" for status in self._services.host.statuses())
+        cards = render("models", "starters", self._suggestions, reports)
+        return {
+            self._welcome: "" if has_model else render("models", "welcome", cards),
+            self._fold: gr.update(visible=has_model),
+            self._folded: cards,
+        }

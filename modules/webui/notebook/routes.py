@@ -1,0 +1,137 @@
+"""Keeps the Notebook's text on the server as it is typed."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Hashable
+from contextlib import aclosing
+from dataclasses import replace
+
+import gradio as gr
+from cachetools import TTLCache
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+from starlette.responses import JSONResponse, Response
+
+from modules.api.access import identity_of
+from modules.api.endpoints import read_body
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.reasoning import find_reasoning
+from modules.store.database import Preferences
+from modules.store.drafts import MAX_DRAFTS, DraftStore, NotebookDraft, Stamp, UnsavedDraft, UnsavedDrafts
+from modules.store.prompts import PromptLibrary, check_length
+from modules.webui.context import PageContext
+from modules.webui.events import UiEvent, script
+from modules.webui.generation import GenerationInput, LiveGeneration
+from modules.webui.grammar_picker import GrammarPicker
+from modules.webui.markup import render
+from modules.webui.routes import event_stream
+
+_MAX_WAITING_ORDERS = 64
+_WAITING_SECONDS = 60
+
+
+# MERGED sheet: Between the model's text and the editor's. A browser's text box cannot hold a carriage return, so ␍ stands for it.  # noqa: E501
+
+
+def to_sheet(text: str) -> str:
+    return text.replace("\r", "␍")
+
+
+def sent_text(call: UiEvent, field: str = "text") -> str:
+    check_length(text := call.field(field))
+    return text.replace("␍", "\r")
+
+
+# MERGED completing: Has the model go on from the Notebook's text. A Gradio event reads the controls, and a route streams the reply, since each of Gradio's updates holds up typing.  # noqa: E501
+
+
+async def read_order(call: UiEvent, shell: PageContext, grammar: GrammarPicker) -> GenerationInput:
+    settings = replace(shell.parameters.settings(call), begun_with=sent_text(call, "begun"), may_lose_start=True)
+    return GenerationInput(sent_text(call), settings, await grammar.constraint(call))
+
+
+class Completing:
+    def __init__(self, shell: PageContext, grammar: GrammarPicker) -> None:
+        self._shell = shell
+        self._grammar = grammar
+        self._orders: TTLCache[Hashable, GenerationInput] = TTLCache(_MAX_WAITING_ORDERS, _WAITING_SECONDS)
+
+    def wire(self, router: APIRouter, editor: gr.HTML, problem: gr.HTML) -> None:
+        inputs = [*self._shell.parameters.inputs, *self._grammar.inputs]
+        ordering = self._shell.wiring.for_users(editor.submit, self._take_order, inputs, problem=problem)
+        ordering.failure(None, js=f"() => {script('notebook', 'abandon', '')}")
+        router.get("/replies/{ticket}")(self._stream)
+        router.post("/replies/{ticket}/stop")(self._stop)
+
+    async def _take_order(self, call: UiEvent) -> None:
+        ticket = None
+        try:
+            order, ticket = await read_order(call, self._shell, self._grammar), secrets.token_hex(16)
+            self._orders[_key(call.user, ticket)] = order
+        finally:  # The editor waits for this, also after a refusal.
+            call.run_script("notebook", "follow", {"id": call.field("id"), "ticket": ticket})
+
+    async def _stream(self, request: Request, ticket: str) -> Response:
+        """The reply begins here, and stops when the browser leaves."""
+        if (order := self._orders.pop(key := _key(identity_of(request.scope).user, ticket), None)) is None:
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That request is no longer waiting. Try again.")
+
+        async def views() -> AsyncGenerator[object, None]:
+            async with aclosing(self._shell.writer.watch(key, order)) as steps:
+                async for writing in steps:
+                    yield describe(writing)
+
+        return event_stream(views())
+
+    async def _stop(self, request: Request, ticket: str) -> Response:
+        await self._shell.writer.stop(_key(identity_of(request.scope).user, ticket))
+        return JSONResponse({})
+
+
+def describe(writing: LiveGeneration) -> dict[str, object]:
+    """Under a grammar, the engine takes the closing tag out of a thought that the text opened; the text needs it."""
+    thought = writing.reasoning
+    if thought and writing.text and (tags := find_reasoning(str(writing.order.prompt), "", writing.order.constraint)):
+        thought += f"{tags.closing}\n\n"
+    return {
+        "thought": to_sheet(thought),
+        "answer": to_sheet(writing.text),
+        "facts": render("parts", "facts", writing.facts),
+        "is_open": writing.facts.constraint == "incomplete",
+        "is_done": writing.is_done,
+    }
+
+
+def _key(user: str, ticket: str) -> Hashable:
+    return "notebook", user, ticket
+
+
+# MERGED draft_routes: Keeps the Notebook's text on the server as it is typed.
+
+
+class _Change(BaseModel):
+    draft: NotebookDraft
+    basis: Stamp | None
+    replaced: list[UnsavedDraft] = Field([], max_length=MAX_DRAFTS)  # What the window held before it opened another.
+
+
+def add_draft_routes(router: APIRouter, shell: PageContext) -> None:
+    def store(request: Request) -> DraftStore:
+        user = identity_of(request.scope).user
+        folder = shell.services.data.of(user).prompts
+        return DraftStore(Preferences(shell.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
+
+    @router.get("/draft")
+    async def read(request: Request) -> Response:
+        draft = await asyncio.to_thread(store(request).read)
+        return JSONResponse({"draft": draft and draft.model_dump(mode="json")}, headers={"Cache-Control": "no-store"})
+
+    @router.post("/draft")
+    async def write(request: Request) -> Response:
+        change = await read_body(request, _Change)
+        return JSONResponse(await asyncio.to_thread(_apply, store(request), change))
+
+
+def _apply(store: DraftStore, change: _Change) -> dict[str, bool]:
+    kept = [store.set_aside(draft) for draft in change.replaced]
+    return {"isSetAside": any(kept), "isDisplaced": store.write(change.draft, change.basis)}

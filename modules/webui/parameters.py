@@ -1,0 +1,236 @@
+"""The Parameters tab: presets, the length of a reply, and the samplers, built from their declarations."""
+
+import asyncio
+from typing import Annotated, Any
+
+import gradio as gr
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from modules.api.bodies import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from modules.api.errors import invalid_body
+from modules.contracts.generation import ReplySettings
+from modules.contracts.parameter_forms import as_text, read_strings
+from modules.contracts.parameter_groups import MAX_NEGATIVE_PROMPT_CHARACTERS, Slider
+from modules.contracts.parameters import GROUPS, SamplingParams, parse_sampling
+from modules.store.presets import BUILT_IN_PRESETS, DEFAULT_PRESET, PresetLibrary
+from modules.webui.events import EventRouter, UiEvent, Updates, holding, widget
+from modules.webui.markup import recovery_lists, render
+
+_COMMON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed")
+_NOT_SHOWN = ("penalty_alpha",)
+_KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # If the user set them: they belong to an experiment.
+_LEAST_ROOM = 512  # Old turns are dropped before a reply gets less than this.
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+class _Length(BaseModel):
+    max_tokens: int = Field(ge=0, le=2**24)
+    context_limit: int = Field(ge=0, le=2**24)
+    stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=MAX_STOP_STRINGS)
+    finish_in_budget: bool
+    add_bos: bool
+
+
+class ParametersTab:
+    def __init__(self, wiring: EventRouter, tab: gr.Tab) -> None:
+        self._start = parse_sampling(BUILT_IN_PRESETS[DEFAULT_PRESET])
+        self._samplers: dict[str, Any] = {}
+        with gr.Row(elem_classes="columns"):
+            with gr.Column(min_width=320):
+                self._build_presets()
+                self._build_common()
+            with gr.Column(min_width=320):
+                self._build_length()
+                self._build_folded()
+        self.inputs = (*self._length.values(), *self._samplers.values())
+        for name, control in (self._length | self._samplers).items():
+            wiring.remember(name, control)
+        wiring.remember("preset", self._preset)
+        self._wire_presets(wiring, tab)
+        self._ranges = _ranges()
+        wiring.on_load(self._send_ranges)
+
+    def settings(self, call: UiEvent) -> ReplySettings:
+        """The handler must have `inputs` among its own."""
+        try:
+            length = _Length(**{name: call[control] for name, control in self._length.items()})
+        except ValidationError as error:
+            raise invalid_body(error) from error
+        return ReplySettings(
+            self._sampling(call),
+            length.max_tokens or None,
+            shrink_to_fit=True,
+            stop=length.stop_strings,
+            finish_in_budget=length.finish_in_budget,
+            add_bos=length.add_bos,
+            min_room=_LEAST_ROOM,
+            context_limit=length.context_limit or None,
+            user=call.user,
+        )
+
+    def _sampling(self, call: UiEvent) -> SamplingParams:
+        fields = {name: call[control] for name, control in self._samplers.items()}
+        return parse_sampling(fields | {"seed": call.text(self._samplers["seed"]).strip() or None})
+
+    def _build_presets(self) -> None:
+        with gr.Column(elem_classes="card"):
+            self._preset = gr.Dropdown(
+                list(BUILT_IN_PRESETS),
+                value=DEFAULT_PRESET,
+                label="Preset",
+                info="Sets every sampler. Your changes apply at once, in Chat, Notebook and trial runs.",
+                filterable=False,
+                elem_id="preset",
+            )
+            self._summary = widget(elem_id="preset-summary")
+            self._buttons = widget(render("parameters", "preset_buttons", False, ""), elem_id="preset-buttons")
+            self._problem = widget(elem_id="preset-problem")
+
+    def _build_common(self) -> None:
+        with gr.Column(elem_classes="card"):
+            self._samplers |= {name: self._control(name) for name in _COMMON}
+
+    def _build_length(self) -> None:
+        with gr.Column(elem_classes="card"):
+            self._length: dict[str, Any] = {
+                "max_tokens": gr.Slider(
+                    0,
+                    16384,
+                    1024,
+                    step=1,
+                    label="max_tokens",
+                    info="The longest reply; 0 fills the context.",
+                ),
+                "finish_in_budget": gr.Checkbox(
+                    True, label="finish_in_budget", info="Under a grammar, steer to a valid ending before max_tokens."
+                ),
+                "stop_strings": gr.Textbox(
+                    "", label="stop_strings", info='A reply ends before any of these, as in "\\n\\n", "The end".'
+                ),
+            }
+
+    def _build_folded(self) -> None:
+        for group in GROUPS:
+            with gr.Accordion(group.__doc__, open=False):
+                names = [name for name in group.model_fields if name not in _COMMON + _NOT_SHOWN]
+                self._samplers |= {name: self._control(name) for name in names}
+        with gr.Accordion("Prompt", open=False):
+            self._length["context_limit"] = gr.Slider(
+                0, 131072, 0, step=256, label="context_limit", info="Use at most this much context; 0 is all of it."
+            )
+            self._length["add_bos"] = gr.Checkbox(
+                True, label="add_bos", info="Begin a raw prompt with the start token, if the model has one."
+            )
+
+    def _control(self, name: str) -> Any:
+        field, value = SamplingParams.model_fields[name], _shown(getattr(self._start, name), name)
+        words: dict[str, Any] = {"label": name, "info": field.description}
+        if span := _span(name):
+            return gr.Slider(span.low, span.high, value, step=span.step, **words)
+        if isinstance(value, bool):
+            return gr.Checkbox(value, **words)
+        return gr.Textbox(value, max_lines=8, max_length=MAX_NEGATIVE_PROMPT_CHARACTERS, **words)
+
+    def _wire_presets(self, wiring: EventRouter, tab: gr.Tab) -> None:
+        self._applied = wiring.carrier({})  # The preset that the samplers were last set from, and what it gave them.
+        self._before = wiring.carrier({})  # What Undo goes back to.
+        inputs = [self._preset, self._applied, self._before, *self._samplers.values()]
+        outputs = [*inputs, self._summary, self._buttons]
+        # Not `select`, which misses a pick by keyboard, nor `change`, which follows the restoring of the page.
+        wiring.for_users(self._preset.input, self._pick, inputs, outputs, problem=self._problem)
+        wiring.for_users(self._buttons.submit, self._act, inputs, outputs, problem=self._problem)
+        wiring.for_users(tab.select, self._list, [self._preset, self._before], [self._preset, self._buttons])
+        wiring.for_users(tab.select, self._describe, [self._preset], [self._summary], problem=self._problem)
+        wiring.on_load(self._note_applied, [self._preset], [self._applied], problem=self._problem)
+
+    async def _pick(self, call: UiEvent) -> Updates:
+        """The event also comes when the list loses focus, which must not undo the edits made since."""
+        name = call.text(self._preset)
+        return {} if name == call[self._applied].get("name") else await self._apply(call, name)
+
+    async def _act(self, call: UiEvent) -> Updates:
+        library, name = PresetLibrary(call.data.presets), call.text(self._preset)
+        match call.action:
+            case "save":
+                name = await asyncio.to_thread(library.save, call.field("text").strip(), self._sampling(call))
+                call.tell(f"Saved the preset {name}.")
+            case "remove":
+                await asyncio.to_thread(library.remove, name)
+                call.tell(f"Removed the preset {name}. Restore brings it back.")
+                name = DEFAULT_PRESET
+            case "restore":
+                name = await asyncio.to_thread(library.restore, call.field("id"))
+                call.tell(f"Restored the preset {name}.")
+            case "undo":
+                before = call[self._before]
+                return await self._set(call, before["applied"], before["values"], {}) if before else {}
+        return await self._apply(call, name)
+
+    async def _apply(self, call: UiEvent, name: str) -> Updates:
+        applied, shown = call[self._applied], {key: call[control] for key, control in self._samplers.items()}
+        preset = await asyncio.to_thread(PresetLibrary(call.data.presets).read, name)
+        params, given = SamplingParams(**preset), applied.get("preset", {})
+        values = {key: _shown(getattr(params, key), key) for key in self._samplers}
+        values |= {
+            key: shown[key] for key in _KEPT_ACROSS_PRESETS if key not in preset and shown[key] != given.get(key)
+        }
+        before = {"applied": applied, "values": shown} if applied and values != shown else call[self._before]
+        return await self._set(call, _as_applied(name, preset), values, before)
+
+    async def _set(self, call: UiEvent, applied: dict[str, Any], values: dict[str, Any], before: object) -> Updates:
+        listing = await self._listing(call, applied["name"], can_undo=bool(before))
+        listing[self._preset]["value"] = applied["name"]
+        return {
+            **listing,
+            **{control: holding(control, values[key]) for key, control in self._samplers.items()},
+            self._summary: render("parameters", "summary", applied["preset"]),
+            self._applied: applied,
+            self._before: before,
+        }
+
+    async def _list(self, call: UiEvent) -> Updates:
+        return await self._listing(call, call.text(self._preset), can_undo=bool(call[self._before]))
+
+    async def _listing(self, call: UiEvent, name: str, can_undo: bool) -> Updates:
+        names = await asyncio.to_thread(PresetLibrary(call.data.presets).names)
+        recovery = await asyncio.to_thread(recovery_lists, call.data.presets)
+        return {
+            self._preset: gr.update(choices=list(dict.fromkeys([*names, name]))),
+            self._buttons: render("parameters", "preset_buttons", can_undo, recovery),
+        }
+
+    async def _describe(self, call: UiEvent) -> Updates:
+        return {self._summary: render("parameters", "summary", (await self._read_chosen(call))["preset"])}
+
+    async def _note_applied(self, call: UiEvent) -> Updates:
+        return {self._applied: await self._read_chosen(call)}
+
+    async def _read_chosen(self, call: UiEvent) -> dict[str, Any]:
+        name = call.text(self._preset)
+        return _as_applied(name, await asyncio.to_thread(PresetLibrary(call.data.presets).read, name))
+
+    async def _send_ranges(self, call: UiEvent) -> None:
+        call.run_script("parameters", "keepTypedNumbers", self._ranges)
+
+
+def _ranges() -> dict[str, list[float | None]]:
+    fields = SamplingParams.model_json_schema()["properties"] | _Length.model_json_schema()["properties"]
+    return {name: [field.get("minimum"), field.get("maximum")] for name, field in fields.items()}
+
+
+def _span(name: str) -> Slider | None:
+    return next((item for item in SamplingParams.model_fields[name].metadata if isinstance(item, Slider)), None)
+
+
+def _shown(value: object, name: str) -> Any:
+    """The seed is text too, since a browser would round a large number."""
+    if _span(name) or isinstance(value, bool):
+        return value
+    return "" if value in (None, {}) else as_text(value)
+
+
+def _as_applied(name: str, preset: dict[str, Any]) -> dict[str, Any]:
+    """Its name, and as text the values that are not neutral."""
+    neutral = SamplingParams()
+    changes = {key: as_text(value) for key, value in preset.items() if value != getattr(neutral, key)}
+    return {"name": name, "preset": changes}

@@ -1,0 +1,184 @@
+import logging
+import socket
+
+import pytest
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+
+from modules.contracts.errors import GramaryeError
+from modules.models.downloads.downloader import Progress, download
+from modules.models.downloads.hub import cached_copy, cached_models, fetch
+from tests.support.downloads import CONFIG, MODEL, WEIGHTS, cancel_when, fill_disk, partial_bytes
+from tests.support.mock_hub import TOKEN, mock_hub
+
+GGUF = b"GGUF tokenizer.ggml.model "
+GGUFS = {
+    name: GGUF + name.encode()
+    for name in ("m-Q4_K_M.gguf", "m-Q2_K.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf")
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with mock_hub(tmp_path) as server:
+        server.add("o/m", MODEL | {"pytorch_model.bin": b"twice"})
+        server.add("o/g", GGUFS)
+        yield server
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_download_resumes_at_its_last_byte_and_then_needs_no_network(hub, tmp_path):
+    hub.stall_at = 123_457
+    await cancel_when(lambda: partial_bytes(tmp_path) == 123_457, "o/m", tmp_path)
+    assert (cached_copy("o/m"), cached_models()) == (None, [])
+    hub.stall_at, hub.downloads, reports = None, [], []
+    folder = await download("o/m", tmp_path, reports.append)
+    assert hub.downloads == [("model.safetensors", 123_457)]
+    assert (folder / "model.safetensors").read_bytes() == WEIGHTS
+    assert sorted(path.name for path in folder.iterdir()) == sorted(MODEL)
+    total = reports[0].total_bytes
+    assert (reports[0], reports[-1]) == (Progress(total - len(WEIGHTS) + 123_457, total), Progress(total, total))
+    hub.num_requests = 0
+    assert await download("https://huggingface.co/o/m/tree/main", tmp_path, reports.append) == folder
+    assert hub.num_requests == 0
+
+
+def test_a_connection_that_keeps_dropping_is_picked_up(hub):
+    hub.drop_after = 110_000
+    assert (fetch("o/m") / "model.safetensors").read_bytes() == WEIGHTS
+    assert [offset for name, offset in hub.downloads if name == "model.safetensors"] == [0, 110_000, 220_000]
+
+
+def test_a_server_that_ignores_ranges_gives_the_right_file(hub, tmp_path):
+    hub.ignores_ranges, hub.drop_after = True, 110_000
+    with pytest.raises(GramaryeError, match="try again, which resumes"):
+        fetch("o/m")
+    hub.drop_after = None
+    assert partial_bytes(tmp_path) == 110_000
+    assert (fetch("o/m") / "model.safetensors").read_bytes() == WEIGHTS
+
+
+def test_damaged_bytes_are_not_kept(hub):
+    hub.corrupts = True
+    with pytest.raises(GramaryeError, match="arrived damaged"):
+        fetch("o/g")
+    hub.corrupts = False
+    assert fetch("o/g").read_bytes() == GGUFS["m-Q4_K_M.gguf"]
+
+
+def test_a_full_disk_is_found_before_the_transfer(hub, monkeypatch):
+    fill_disk(monkeypatch)
+    with pytest.raises(GramaryeError, match=r"needs \d+ MiB of disk space, .* has 1 MiB free"):
+        fetch("o/g")
+    assert hub.downloads == []
+
+
+def test_quantizations(hub, caplog):
+    assert fetch("o/g:q8_0").name == "m-Q8_0-00001-of-00002.gguf"
+    assert len(hub.downloads) == 2
+    hub.add("o/g", GGUFS | {"README.md": b"main moves on"})
+    with caplog.at_level(logging.INFO):
+        assert fetch("o/g").name == "m-Q4_K_M.gguf"
+    assert "Already on this machine: o/g:Q8_0." in caplog.text
+    assert "Taking Q4_K_M of o/g, which has: Q2_K, Q4_K_M, Q8_0" in caplog.text
+    assert cached_models() == ["o/g:Q4_K_M", "o/g:Q8_0"]
+    with pytest.raises(GramaryeError, match=r"named Q9\. Its quantizations are: Q2_K, Q4_K_M, Q8_0"):
+        fetch("o/g:Q9")
+
+
+def test_branches(hub):
+    hub.add("o/exl2", {"README.md": b""})
+    commit = hub.add("o/exl2", {"config.json": CONFIG, "output.safetensors": b"4"}, branch="4.0bpw")
+    for name in ("o/exl2", "o/exl2:9.0bpw"):
+        with pytest.raises(GramaryeError, match=r": 4\.0bpw"):
+            fetch(name)
+    folder = fetch("o/exl2:4.0BPW")
+    assert (folder / "output.safetensors").read_bytes() == b"4"
+    assert cached_models() == ["o/exl2:4.0bpw"]
+    assert {cached_copy(name) for name in ("o/exl2:4.0BPW", f"hf.co/o/exl2/tree/{commit}")} == {folder}
+
+
+@pytest.mark.parametrize(
+    ("access", "token", "words"),
+    [
+        ("gated", None, "is gated. Accept its terms at https://huggingface.co/o/closed, and set HF_TOKEN"),
+        ("gated", "hf_wrong", "is gated, and your token"),
+        ("private", None, "if it is private, set HF_TOKEN"),
+        ("private", "hf_wrong", "your token .* has no access"),
+    ],
+)
+def test_a_token_opens_gated_and_private_models_and_goes_nowhere_else(hub, monkeypatch, access, token, words):
+    hub.add("o/closed", MODEL, access=access)
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    with pytest.raises(GramaryeError, match=words) as refusal:
+        fetch("o/closed")
+    assert "hf_wrong" not in refusal.value.message
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert (fetch("o/closed") / "model.safetensors").is_file()
+    assert not hub.storage_saw_token
+
+
+def test_missing_and_offline(hub, monkeypatch):
+    with pytest.raises(GramaryeError, match="o/nothing is neither on this disk nor on huggingface"):
+        fetch("o/nothing")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(GramaryeError, match=r"ConnectError.*Connect to the internet"):
+            fetch("o/m")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(GramaryeError, match="HF_HUB_OFFLINE is set"):
+        fetch("o/m")
+
+
+def test_a_models_own_code_needs_trust(hub):
+    config = CONFIG | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    hub.add("o/new", MODEL | {"config.json": config | {"model_type": "novel"}, "own.py": b""})
+    with pytest.raises(GramaryeError, match=r"novel.*--trust-remote-code"):
+        fetch("o/new")
+    assert hub.downloads == [("config.json", 0)]
+    hub.add("o/known", MODEL | {"config.json": config, "own.py": b""})
+    assert not (fetch("o/known") / "own.py").exists()
+    assert (fetch("o/known", trust_remote_code=True) / "own.py").exists()
+
+
+def test_the_cache_lists_whole_text_models_whoever_fetched_them(hub):
+    repos = {
+        "o/speech": MODEL | {"config.json": {"model_type": "whisper", "is_encoder_decoder": True}},
+        "o/embedder": MODEL | {"config.json": {"model_type": "bert"}, "modules.json": []},
+        "o/adapter": {"adapter_config.json": {}, "adapter_model.safetensors": b"a"},
+        "o/image": {"flux-Q8_0.gguf": b"GGUF"},
+        "o/broken": MODEL | {"config.json": b"{"},
+        "o/bare": {"config.json": CONFIG, "model.safetensors": b"w"},
+        "o/half": {"config.json": CONFIG, "tokenizer.json": {}, "model-00001-of-00002.safetensors": b"1"},
+        "o/q": {"m-Q2_K.gguf": GGUF, "m-Q8_0-00001-of-00002.gguf": GGUF},
+    }
+    for repo_id, files in repos.items():
+        hub.add(repo_id, files)
+        for name in files:
+            hf_hub_download(repo_id, name)
+    hub.add("openai-community/gpt2", MODEL)
+    repo_folder = fetch("gpt2").parents[1]
+    repo_folder.rename(repo_folder.with_name("models--gpt2"))  # As transformers names it.
+    fetch("o/m")
+    hub.num_requests = 0
+    assert cached_models() == ["gpt2", "o/embedder", "o/m", "o/q:Q2_K"]
+    assert all(map(fetch, cached_models()))
+    assert hub.num_requests == 0
+
+
+@pytest.mark.parametrize("has_symlinks", [True, False])
+def test_the_hubs_own_client_finds_what_was_fetched(hub, monkeypatch, has_symlinks):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not has_symlinks)
+    hub.add("o/m", MODEL | {"same_as_tokenizer.json": {}})
+    weights = fetch("o/m") / "model.safetensors"
+    assert weights.is_symlink() == has_symlinks
+    assert hf_hub_download("o/m", "model.safetensors", local_files_only=True) == str(weights)
+    scan = scan_cache_dir(constants.HF_HUB_CACHE)
+    assert ([repo.repo_id for repo in scan.repos], scan.warnings) == (["o/m"], [])
+
+
+def test_a_file_past_the_limit_of_plain_http_goes_to_the_hubs_client(hub, monkeypatch):
+    monkeypatch.setattr("modules.models.downloads.hub._LARGEST_PLAIN_BYTES", 1000)
+    reports = []
+    assert (fetch("o/m", reports.append) / "model.safetensors").read_bytes() == WEIGHTS
+    assert reports[-1].done_bytes == reports[-1].total_bytes > len(WEIGHTS)
