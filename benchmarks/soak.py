@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.soak [--minutes 15] [--clients 16] [--seed 0] [--calm]
 
-docs/operations.md has the method. The exit status is 1 if anything was found.
+docs/performance.md has the method. The exit status is 1 if anything was found.
 """
 
 import argparse

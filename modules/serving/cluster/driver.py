@@ -99,7 +99,7 @@ class ServeApplication:
             raise GramaryeError(
                 ErrorCode.WORKER_CRASHED,
                 f"Could not join the Ray cluster at {self._deploy.address} ({str(error)[:1000] or 'timed out'}). "
-                "This machine must be one of its nodes, with the same Python and Ray; docs/scaling.md has the steps.",
+                "This machine must be one of its nodes, with the same Python and Ray; see docs/operations.md.",
             ) from error
 
     def _wait_for_room(self) -> None:
