@@ -13,7 +13,7 @@ from modules.api.endpoints import add_post
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Embeddings
 from modules.serving.host import ModelHost
-from modules.serving.redaction import model_name
+from modules.serving.request_context import model_name
 
 MAX_INPUTS = 2048
 

@@ -17,8 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from modules.api.access import route_path
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.serving.redaction import redact
-from modules.serving.request_context import current_request
+from modules.serving.request_context import current_request, redact
 
 _RETRY_CAN_HELP = {
     ErrorCode.WORKER_CRASHED,

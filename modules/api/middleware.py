@@ -18,8 +18,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.users import Identity, Permission, require
 from modules.isolation.child import first_of
 from modules.serving.metrics import CANCELLED, Monitor, RequestStats
-from modules.serving.redaction import showing_to
-from modules.serving.request_context import RequestContext, current_request, new_request_id, working_for
+from modules.serving.request_context import RequestContext, current_request, new_request_id, showing_to, working_for
 from modules.serving.request_queue import RequestQueue, shutting_down
 
 # With these an operator clears a full queue.

@@ -17,7 +17,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.models.locate import list_models
 from modules.models.settings import checked
 from modules.serving.hosted_model import LoadRequest, ModelStatus
-from modules.serving.redaction import model_name, redact
+from modules.serving.request_context import model_name, redact
 from modules.serving.services import Services
 from modules.store.prompts import read_instruction_template
 

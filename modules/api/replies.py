@@ -26,7 +26,7 @@ from modules.contracts.generation import (
     Usage,
 )
 from modules.isolation.child import cancel_all, first_of
-from modules.serving.redaction import model_name, redacted
+from modules.serving.request_context import model_name, redacted
 from modules.serving.services import Services
 
 Json = dict[str, object]

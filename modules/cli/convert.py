@@ -9,7 +9,7 @@ from modules.cli.download import download_with_bar
 from modules.cli.flags import models_dir
 from modules.cli.progress_bar import ProgressBar
 from modules.models.conversion.convert import convert_named
-from modules.models.conversion.converter import Conversion
+from modules.models.job_process import Conversion
 
 
 def run(flags: Namespace, registry: Registry) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from loaders.registry import Registry
 from modules.cli.flags import models_dir
 from modules.cli.progress_bar import ProgressBar
-from modules.models.downloads.downloader import download
+from modules.models.job_process import download
 
 
 def run(flags: Namespace, _: Registry) -> int:

@@ -4,7 +4,7 @@ import sys
 
 from huggingface_hub.utils.tqdm import tqdm
 
-from modules.models.downloads.downloader import Progress
+from modules.models.job_process import Progress
 
 
 class ProgressBar:

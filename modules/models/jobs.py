@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.models.conversion.converter import QUANTS, Conversion, convert_in_child
-from modules.models.downloads.downloader import Progress, download, require_downloadable
 from modules.models.downloads.names import without_secrets
+from modules.models.job_process import QUANTS, Conversion, Progress, convert_in_child, download, require_downloadable
 from modules.models.locate import require_name
 from modules.models.planner import Planner
 

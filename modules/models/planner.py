@@ -12,10 +12,10 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.models.downloads import hub
-from modules.models.downloads.downloader import Progress, download, downloaded_copy
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport
+from modules.models.job_process import Progress, download, downloaded_copy
 from modules.models.locate import find_on_disk, list_models
 from modules.models.settings import Values, checked, merged, still_saved, to_load_settings
 

@@ -12,8 +12,7 @@ from modules.plugins.manager import ExtensionManager
 from modules.serving.extended_responder import ExtendedResponder
 from modules.serving.hooks import Place, RequestHooks
 from modules.serving.metrics import CANCELLED, Monitor, RequestStats
-from modules.serving.redaction import redact, redacted
-from modules.serving.request_context import RequestContext, current_request, working_for
+from modules.serving.request_context import RequestContext, current_request, redact, redacted, working_for
 from modules.serving.responder import EngineSource
 
 

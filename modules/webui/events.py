@@ -12,16 +12,16 @@ import gradio as gr
 from fastapi import Request
 from gradio.block_function import BlockFunction
 from gradio.events import Dependency
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modules.api.access import identity_of
+from modules.api.access import IDENTITY_KEY, identity_of
 from modules.contracts.errors import as_coded
 from modules.contracts.users import Identity, Permission, require
-from modules.serving.redaction import redact, showing_to
-from modules.store.database import Database, Preferences
+from modules.serving.request_context import redact, showing_to
+from modules.store.database import Database, MeteredDatabase, Preferences
 from modules.store.paths import UserData
-from modules.store.quota import charging
+from modules.store.quota import Quota, charging
 from modules.webui.markup import notice
-from modules.webui.quotas import Quotas
 from modules.webui.routes import File, Transfers
 
 Updates = dict[Any, Any]  # From a component to its new value, or to a gr.update.
@@ -33,6 +33,39 @@ _PERMISSION = "gramarye_permission"
 Trigger = Callable[..., Any]
 
 _NOTHING = object()
+
+
+# MERGED quotas: Gives each guest a quota, and has the page's routes charge it.
+
+
+class Quotas:
+    def __init__(self, limit: int, data: UserData, database: MeteredDatabase) -> None:
+        self._limit = limit
+        self._data = data
+        self._database = database
+        self._by_user: dict[str, Quota] = {}
+
+    def of(self, identity: Identity | None) -> Quota | None:
+        """The owner has none, and a client with an API key can store nothing."""
+        if identity is None or identity.is_owner or not identity.name:
+            return None
+        if (user := identity.user) not in self._by_user:
+            measure_rows = partial(self._database.bytes_of, user)
+            self._by_user[user] = Quota(self._limit, self._data.folders_of(user), measure_rows)
+        return self._by_user[user]
+
+
+class QuotaMiddleware:
+    def __init__(self, app: ASGIApp, quotas: Quotas) -> None:
+        self._app = app
+        self._quotas = quotas
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with charging(self._quotas.of(scope.get(IDENTITY_KEY))):
+            await self._app(scope, receive, send)
+
+
+# MERGED events: The one way in which the page's events reach Python.
 
 
 # MERGED calls: What a handler is given: who asks, the controls' values, and ways to answer beside updating them.

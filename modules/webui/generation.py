@@ -25,7 +25,7 @@ from modules.conversation.chat import Chat, Prompt
 from modules.serving.extended_responder import ExtendedResponder
 from modules.serving.hooks import RequestHooks
 from modules.serving.host import ModelHost
-from modules.serving.redaction import model_name, redacted
+from modules.serving.request_context import model_name, redacted
 from modules.store.chat_records import ReplyFacts
 
 _REDRAW_SECONDS = 0.04

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from modules.serving.redaction import model_name, redact
+from modules.serving.request_context import model_name, redact
 from modules.store.drafts import UnsavedDrafts
 from modules.store.named_files import list_removed
 

@@ -16,19 +16,17 @@ from modules.webui.chat.routes import ChatRoutes
 from modules.webui.chat.session import ChatSessions
 from modules.webui.chat.tab import ChatTab
 from modules.webui.context import PageContext
-from modules.webui.events import EventRouter, widget
+from modules.webui.events import EventRouter, QuotaMiddleware, Quotas, widget
 from modules.webui.extensions import ExtensionsTab, GuardedBlocks
 from modules.webui.extract.runs import Runs
 from modules.webui.extract.tab import ExtractTab
 from modules.webui.generation import GenerationTasks
 from modules.webui.grammar.tab import GrammarTab
-from modules.webui.login import LoginRoutes
 from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
 from modules.webui.parameters import ParametersTab
-from modules.webui.quotas import QuotaMiddleware, Quotas
-from modules.webui.routes import STATIC, PageRoutes, Transfers
+from modules.webui.routes import STATIC, LoginRoutes, PageRoutes, Transfers
 
 _PAPER = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
 _INK = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"

@@ -6,15 +6,17 @@ import secrets
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from http import HTTPStatus
 from pathlib import Path
 from typing import Literal, NamedTuple
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from cachetools import TTLCache
 from fastapi import APIRouter, Request
-from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, RedirectResponse, Response, StreamingResponse
 
-from modules.api.access import identity_of
+from modules.api.access import IDENTITY_KEY, AccessPolicy, identity_of
+from modules.api.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
 from modules.api.endpoints import UPLOAD_PATH, read_bytes
 from modules.api.replies import frame
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -30,6 +32,9 @@ _LEAST_COST = 2**16  # Bounds the number of small files.
 
 STATIC = Path(__file__).parent / "static"
 _MAX_FILE_NAME_CHARACTERS = 255
+
+
+# MERGED routes: The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed.
 
 
 # MERGED transfers: Files on their way between a browser and a handler. They wait in memory, and only for their own user.  # noqa: E501
@@ -126,3 +131,45 @@ class PageRoutes:
         return Response(
             picture, media_type="image/png", headers={"Cache-Control": "private, max-age=86400", "Vary": "Cookie"}
         )
+
+
+# MERGED login: The login page. It is plain HTML, so that nothing of Gradio is served before a login.
+
+
+class LoginRoutes:
+    def __init__(self, policy: AccessPolicy) -> None:
+        self._accounts = policy.accounts
+        self._home = f"{policy.subpath}/"
+        self.router = router = APIRouter(include_in_schema=False)
+        router.get("/login")(self.form)
+        router.post("/login")(self.log_in)
+        router.post("/logout")(self.log_out)
+
+    async def form(self, request: Request) -> Response:
+        return self._to_page(request) if request.scope[IDENTITY_KEY] else HTMLResponse(render("login", "page", "", ""))
+
+    async def log_in(self, request: Request) -> Response:
+        fields = dict(parse_qsl((await read_bytes(request)).decode(errors="replace")))
+        name, is_browser = fields.get("username", "").strip(), "text/html" in request.headers.get("accept", "")
+        try:
+            identity = self._accounts.log_in(name, fields.get("password", "").strip(), request.cookies)
+        except GramaryeError as error:
+            if not is_browser:
+                raise
+            return HTMLResponse(render("login", "page", name, error.message), error.code.status)
+        response = self._to_page(request) if is_browser else JSONResponse({"success": True})
+        is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+        cookie = self._accounts.cookie_for(identity)
+        response.set_cookie(self._accounts.cookie_name, cookie, LOGIN_SECONDS, secure=is_secure, httponly=True)
+        known = self._accounts.known_browser_cookie(name)
+        response.set_cookie(*known, KNOWN_BROWSER_SECONDS, path=f"{self._home}login", secure=is_secure, httponly=True)
+        return response
+
+    async def log_out(self) -> Response:
+        response = RedirectResponse(f"{self._home}login", HTTPStatus.SEE_OTHER)
+        response.delete_cookie(self._accounts.cookie_name)
+        return response
+
+    def _to_page(self, request: Request) -> Response:
+        query = request.url.query
+        return RedirectResponse(f"{self._home}{'?' * bool(query)}{query}", HTTPStatus.SEE_OTHER)

@@ -22,7 +22,7 @@ def assert_close(embedder, expected, texts=TEXTS):
 
 
 def test_minilm_matches_sentence_transformers_as_a_folder_and_as_gguf(minilm_folder, minilm_gguf):
-    from loaders.llama_cpp.embedder import LlamaCppEmbedder  # noqa: PLC0415 - the GPU tests do without llama.cpp.
+    from loaders.llama_cpp.loader import LlamaCppEmbedder  # noqa: PLC0415 - the GPU tests do without llama.cpp.
 
     expected = SentenceTransformer(str(minilm_folder), device="cpu").encode(TEXTS)
     embedder = TransformersEmbedder(minilm_folder, ON_CPU)

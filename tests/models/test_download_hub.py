@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from modules.contracts.errors import GramaryeError
-from modules.models.downloads.downloader import Progress, download
 from modules.models.downloads.hub import cached_copy, cached_models, fetch
+from modules.models.job_process import Progress, download
 from tests.support.downloads import CONFIG, MODEL, WEIGHTS, cancel_when, fill_disk, partial_bytes
 from tests.support.mock_hub import TOKEN, mock_hub
 

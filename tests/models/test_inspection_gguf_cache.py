@@ -12,7 +12,7 @@ from llama_cpp._ctypes_extensions import load_shared_library
 
 from loaders import memory
 from loaders.llama_cpp.loader import LlamaCppLoader
-from loaders.llama_cpp.native import NativeLog, set_fields
+from loaders.llama_cpp.model import NativeLog, set_fields
 from modules.contracts.loader import LoadSettings
 from modules.models.inspection import inspector
 from modules.models.inspection.inspector import with_memory_estimate

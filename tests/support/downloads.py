@@ -7,7 +7,7 @@ import shutil
 import psutil
 import pytest
 
-from modules.models.downloads.downloader import download
+from modules.models.job_process import download
 
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 WEIGHTS = random.Random(0).randbytes(300_000)

@@ -26,12 +26,12 @@ from modules.models.conversion.architectures import (
     unsupported,
     write_hyperparameters,
 )
-from modules.models.conversion.converter import Conversion, scratch_for
 from modules.models.conversion.gguf_writer import Checkpoint, Tensors, write_file, write_vocabulary
 from modules.models.downloads import hub
 from modules.models.downloads.names import parse_hub_name, without_secrets
 from modules.models.downloads.transfer import OnProgress, Progress
 from modules.models.inspection.inspector import inspect_model
+from modules.models.job_process import Conversion, scratch_for
 from modules.models.locate import find_on_disk, is_adapter_folder
 
 _LAYER_PARTS = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
@@ -86,7 +86,7 @@ def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambd
 
 
 def _quantize(source: Path, target: Path, quant: str, sizes: dict[str, int], on_progress: OnProgress) -> None:
-    from loaders.llama_cpp.native import quantize  # noqa: PLC0415 - f16 works without llama-cpp-python.
+    from loaders.llama_cpp.model import quantize  # noqa: PLC0415 - f16 works without llama-cpp-python.
 
     done, total = 0, sum(sizes.values())
 

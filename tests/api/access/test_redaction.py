@@ -5,7 +5,7 @@ import pytest
 from modules.api.errors import error_body
 from modules.contracts.errors import as_coded
 from modules.contracts.users import OWNER, Identity
-from modules.serving.redaction import model_name, redact, showing_to
+from modules.serving.request_context import model_name, redact, showing_to
 from modules.webui.markup import notice
 
 GUEST = Identity("user:bob", "bob")
