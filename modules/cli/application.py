@@ -28,7 +28,7 @@ from modules.serving.metrics import Monitor
 from modules.serving.observed_responder import ObservedResponder
 from modules.serving.services import Services
 from modules.store.paths import UserData
-from modules.store.settings_files import ExtensionChoices, remember_models
+from modules.store.settings_files import ExtensionChoices, save_last_models
 
 _SECRET_FLAGS = ("api_key", "admin_key", "gradio_auth")
 
@@ -79,7 +79,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry, owner: str) -> Services:
     monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue, owner=owner)
     data = UserData(flags.user_data_dir, owner)
-    host = await open_host(stack, flags, registry, partial(remember_models, data))
+    host = await open_host(stack, flags, registry, partial(save_last_models, data))
     planner = host.planner
     for folder in (planner.models_dir, planner.lora_dir, data.grammars):
         folder.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ from modules.serving.responder import Responder
 from modules.store.grammar_files import read_constraint
 from modules.store.paths import UserData
 from modules.store.presets import PresetLibrary
-from modules.store.settings_files import recall_model
+from modules.store.settings_files import last_main_model
 
 _DOWNLOAD_POLL_SECONDS = 0.5
 
@@ -41,13 +41,13 @@ def run(flags: Namespace, registry: Registry) -> int:
     _tell("Note", table.notes)
     try:
         job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
-        job.survey()
-        check_output(flags.out, job.tally.num_rows)
+        job.scan_input()
+        check_output(flags.out, job.progress.num_rows)
         _work(job, recipe, journal, flags, registry)
     except CannotResumeError as error:
         raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
-    _report(job.tally, flags)
-    return int(job.tally.num_failed == job.tally.num_done or job.tally.num_to_retry > 0)
+    _report(job.progress, flags)
+    return int(job.progress.num_failed == job.progress.num_done or job.progress.num_to_retry > 0)
 
 
 def _work(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
@@ -59,8 +59,10 @@ def _work(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace
     except CannotResumeError:
         raise
     except (KeyboardInterrupt, GramaryeError):
-        if job.tally.num_done:
-            print(f"{job.tally.num_done:,} rows are saved. {_same_command(flags)} goes on from there.", file=sys.stderr)
+        if job.progress.num_done:
+            print(
+                f"{job.progress.num_done:,} rows are saved. {_same_command(flags)} goes on from there.", file=sys.stderr
+            )
         raise
 
 
@@ -77,7 +79,7 @@ def _check_paths(flags: Namespace) -> None:
 
 def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     data = UserData(flags.user_data_dir)
-    if not (model := flags.model or recall_model(data)):
+    if not (model := flags.model or last_main_model(data)):
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, "No model has been loaded here before. Name one with --model.")
     kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
@@ -103,16 +105,16 @@ async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: 
         await grammars.compile(recipe.constraint, flags.finish_in_budget)
         if not flags.restart:
             job.resume()
-        if job.tally.num_done:
-            print(f"{job.tally.num_done:,} of {job.tally.num_rows:,} rows were done earlier.", file=sys.stderr)
-        if not (job.num_left(flags.limit) or job.tally.num_to_retry):
+        if job.progress.num_done:
+            print(f"{job.progress.num_done:,} of {job.progress.num_rows:,} rows were done earlier.", file=sys.stderr)
+        if not (job.num_left(flags.limit) or job.progress.num_to_retry):
             return
         engine = await _load(stack, recipe.model, flags, registry)
         if flags.restart:  # Only now, so that a slip in the model's name costs nothing.
             journal.discard()
             job.resume()
         responder = await stack.enter_async_context(aclosing(Responder(grammars)))
-        with row_bar(job.tally.num_done, job.tally.num_done + job.num_left(flags.limit)) as bar:
+        with row_bar(job.progress.num_done, job.progress.num_done + job.num_left(flags.limit)) as bar:
             await job.run(responder, engine, flags.limit, bar.update)
 
 
@@ -132,9 +134,9 @@ def _tell(kind: str, messages: Iterable[str]) -> None:
         print(f"{kind}: {message}", file=sys.stderr)
 
 
-def _report(tally: JobProgress, flags: Namespace) -> None:
-    _tell("Failed", (f"{error['place']}: {error['message']}" for error in tally.first_errors))
-    if tally.num_to_retry:
+def _report(progress: JobProgress, flags: Namespace) -> None:
+    _tell("Failed", (f"{error['place']}: {error['message']}" for error in progress.first_errors))
+    if progress.num_to_retry:
         advice = f"{_same_command(flags)} asks them again."
-        print(f"The server was at fault in {tally.num_to_retry:,} of the failed rows. {advice}", file=sys.stderr)
-    print(f"Wrote {tally.num_done:,} of {tally.num_rows:,} rows to {flags.out}; {tally.num_failed:,} failed.")
+        print(f"The server was at fault in {progress.num_to_retry:,} of the failed rows. {advice}", file=sys.stderr)
+    print(f"Wrote {progress.num_done:,} of {progress.num_rows:,} rows to {flags.out}; {progress.num_failed:,} failed.")

@@ -15,7 +15,7 @@ from modules.models.locate import find_on_disk
 from modules.models.planner import Planner
 from modules.models.settings import Values
 from modules.store.paths import UserData
-from modules.store.settings_files import recall_model, recall_others
+from modules.store.settings_files import last_main_model, last_other_models
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _FORMATS_IN_NAMES = ("gguf", "exl2", "exl3", "gptq")
@@ -26,7 +26,7 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     flags = parse_arguments(arguments, registry)
     for_cluster = ["ray"] * bool(cluster_settings(flags))
     if flags.command == "extract":
-        model = flags.model or recall_model(UserData(flags.user_data_dir))
+        model = flags.model or last_main_model(UserData(flags.user_data_dir))
         needed = _extras_for(model, own_values(flags, registry), planner_for(flags, registry)) if model else []
         return {"flags": [], "extras": needed + for_cluster}
     if flags.command:
@@ -48,16 +48,16 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
 def _remembered(flags: Namespace) -> str | None:
     """If the main model is gone, one that was loaded beside it takes its place."""
     data = UserData(flags.user_data_dir)
-    names = filter(None, [recall_model(data), *recall_others(data, "generation")])
+    names = filter(None, [last_main_model(data), *last_other_models(data, "generation")])
     return next((name for name in names if _is_there(name, flags)), None)
 
 
 def _remembered_beside(flags: Namespace, main: str) -> tuple[str | None, list[str]]:
     """What to give --embedding-model and --also-load. A flag that the user gave takes the place of its part."""
     data = UserData(flags.user_data_dir)
-    embedding = [] if flags.embedding_model else recall_others(data, "embedding")
+    embedding = [] if flags.embedding_model else last_other_models(data, "embedding")
     embedding = [name for name in embedding if _is_there(name, flags)]
-    others = [] if flags.also_load else [*recall_others(data, "generation"), *embedding[1:]]
+    others = [] if flags.also_load else [*last_other_models(data, "generation"), *embedding[1:]]
     return next(iter(embedding), None), [name for name in others if name != main and _is_there(name, flags)]
 
 

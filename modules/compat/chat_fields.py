@@ -8,8 +8,9 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from modules.conversation.chat import Message, Persona
 from modules.conversation.roleplay import persona_for
+from modules.store.character import UserPersona
 from modules.store.paths import UserData
-from modules.store.profiles import CharacterLibrary, UserPersona
+from modules.store.profiles import CharacterLibrary
 from modules.store.prompts import read_instruction_template
 
 

@@ -17,7 +17,7 @@ from modules.store.chat_export import FORMAT, ChatDocument, Node, from_json
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, Role
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.files import UnusableFileError, decode_text, reporting_unusable
-from modules.store.named_files import fit_name
+from modules.store.named_files import safe_file_name
 
 _GREETING_MARK = "<|BEGIN-VISIBLE-CHAT|>"
 _FORM = "Choose a chat that Gramarye or text-generation-webui saved as JSON, or SillyTavern as JSONL."
@@ -328,14 +328,14 @@ def save_chat(store: ChatStore, document: ChatDocument, origin: str | None = Non
     with store.create(document.setup, origin) as tree:
         graft(tree, document.messages)
         tree.rename(document.title)
-        tree.date(document.updated_at)
+        tree.set_updated_at(document.updated_at)
         return tree.summary.id
 
 
 def graft(tree: ChatTree, nodes: Sequence[Node]) -> int:
     """Adds those that the tree lacks, and takes over their chosen versions. Returns how many it added."""
     present: dict[object, deque[int]] = defaultdict(deque)
-    for message in tree.every_message():
+    for message in tree.all_messages():
         present[_identity(message.parent_id, message.body)].append(message.id)
     ids: list[int] = []
     num_added = 0
@@ -344,7 +344,7 @@ def graft(tree: ChatTree, nodes: Sequence[Node]) -> int:
         twins = present[_identity(parent_id, node.body)]
         num_added += not twins
         ids.append(twins.popleft() if twins else tree.add(parent_id, node.body))
-    have_versions = {message.id for message in tree.every_message() if len(message.version_ids) > 1}
+    have_versions = {message.id for message in tree.all_messages() if len(message.version_ids) > 1}
     for node, message_id in zip(nodes, ids, strict=True):
         if node.is_chosen and message_id in have_versions:
             tree.choose(message_id)
@@ -356,7 +356,7 @@ def _from_tavern(name: str, lines: Sequence[object], changed_at: float) -> tuple
         raise UnusableFileError("it is JSON Lines, but not a chat of SillyTavern. Choose another file.")
     chat = read_tavern_chat(lines, changed_at)
     _check_length(chat.nodes)
-    setup = ChatSetup("chat", chat.character and fit_name(chat.character))
+    setup = ChatSetup("chat", chat.character and safe_file_name(chat.character))
     return ChatDocument(_title(name, chat.nodes), setup, changed_at, chat.nodes), chat.left_out
 
 

@@ -228,7 +228,7 @@ class AttachmentText(NamedTuple):
     warning: str = ""  # What was guessed or not read, for the user. The text tells the model of each gap.
 
 
-def read_with_warning(file_name: str, data: bytes) -> AttachmentText:
+def read_attachment(file_name: str, data: bytes) -> AttachmentText:
     """The content decides how it is read, not the ending."""
     with reporting_unusable(file_name):
         if len(data) > MAX_ATTACHMENT_BYTES:

@@ -165,7 +165,7 @@ class _Scan:
         key = fill_placeholders(key, *self._names).strip()
         if pattern := _PATTERN_KEY.fullmatch(key):
             return self._matches(pattern)
-        key, text = (_plain(key), self._plain) if entry.minds_case else (_plain(key).casefold(), self._folded)
+        key, text = (_plain(key), self._plain) if entry.is_case_sensitive else (_plain(key).casefold(), self._folded)
         if not key or key not in text:
             return False
         # "cat" is in "cats" and in "我的cat", but not in "education".

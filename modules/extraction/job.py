@@ -118,7 +118,7 @@ class JobProgress:
             self.num_to_retry += met_server_fault(record)
             self.first_errors += [record["error"]] * (self.num_failed <= _MAX_SHOWN_FAILURES)
 
-    def count_anew(self, journal: Journal) -> None:
+    def recount(self, journal: Journal) -> None:
         counted = JobProgress(self.num_rows)
         for record in journal.records():
             counted.count(record)
@@ -126,7 +126,7 @@ class JobProgress:
 
 
 class ExtractionJob:
-    """Call `survey`, `resume`, `run` and `write_output` in turn, all but the first with the journal locked."""
+    """Call `scan_input`, `resume`, `run` and `write_output` in turn, all but the first with the journal locked."""
 
     def __init__(
         self, table: Table, options: ReadOptions, recipe: Recipe, journal: Journal, is_afresh: bool = False
@@ -140,26 +140,26 @@ class ExtractionJob:
         self._file = JobFile(made_from={}, rows=0, reading={k: v for k, v in asdict(options).items() if v})
         self._size = 0  # Of the journal, as this job left it.
         self._began: tuple[float, int] | None = None
-        self.tally = JobProgress()
+        self.progress = JobProgress()
         self.warnings: dict[str, None] = {}
 
     @property
     def seconds_left(self) -> float | None:
-        if self._began is None or (num_new := self.tally.num_done - self._began[1]) <= 0:
+        if self._began is None or (num_new := self.progress.num_done - self._began[1]) <= 0:
             return None
-        return (time.monotonic() - self._began[0]) / num_new * (self.tally.num_rows - self.tally.num_done)
+        return (time.monotonic() - self._began[0]) / num_new * (self.progress.num_rows - self.progress.num_done)
 
     def num_left(self, limit: int | None = None) -> int:
         """Of the rows that have no record yet."""
-        return max(0, min(limit or self.tally.num_rows, self.tally.num_rows) - self.tally.num_done)
+        return max(0, min(limit or self.progress.num_rows, self.progress.num_rows) - self.progress.num_done)
 
-    def survey(self) -> None:
+    def scan_input(self) -> None:
         """Reads the whole input, so that a fault in it shows before any work is done."""
         for row in self._table.rows():
             self._expected.add(row)
         if not self._expected.num_rows:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The input has a header but no rows. Check the file.")
-        self.tally.num_rows = self._expected.num_rows
+        self.progress.num_rows = self._expected.num_rows
 
     def resume(self) -> None:
         """Raises, and changes nothing, unless what is there was made from the same."""
@@ -167,7 +167,7 @@ class ExtractionJob:
         self._journal.require_own_output(saved)
         self._file.made_from = self._recipe.fingerprint() | {"input": str(self._expected)}
         self._file.table = saved.table if saved else None
-        self._file.rows = self.tally.num_rows
+        self._file.rows = self.progress.num_rows
         if saved and next(self._journal.records(), None):
             self._take_up(saved)
         else:
@@ -187,14 +187,14 @@ class ExtractionJob:
         runner = RowRunner(self._recipe, self._template, responder, engine, info.num_slots)
         runner.warnings |= self.warnings
         self.warnings = runner.warnings
-        if self.tally.num_to_retry:
+        if self.progress.num_to_retry:
             await self._retry(runner)
-        self._began = (time.monotonic(), self.tally.num_done)
+        self._began = (time.monotonic(), self.progress.num_done)
         with self._journal.appending(self._size) as append:
             async with aclosing(runner.records(_off_the_loop(islice(self._rows, self.num_left(limit))))) as records:
                 async for record in records:
                     append(record)
-                    self.tally.count(record)
+                    self.progress.count(record)
                     on_row()
         await asyncio.to_thread(self._journal.verify)  # An edit in place can keep the size.
         if limit is None and str(self._read) != str(self._expected):
@@ -205,7 +205,7 @@ class ExtractionJob:
         if self._journal.out == self._journal.path:
             return []
         with self._journal.publishing(self._file) as path:
-            return export(self._journal, path, self.tally.num_done, self._table)
+            return export(self._journal, path, self.progress.num_done, self._table)
 
     def _take_up(self, saved: JobFile) -> None:
         digests, self._file.alignment = dict(self._file.made_from), saved.alignment
@@ -219,21 +219,21 @@ class ExtractionJob:
         self._file.made_from = saved.made_from | self._file.made_from
         self._journal.verify()
         self._skip_answered_rows(self._file.alignment or Alignment())
-        self._file.rows = self.tally.num_rows
+        self._file.rows = self.progress.num_rows
 
     def _skip_answered_rows(self, aligned: Alignment) -> None:
         positions = set(aligned.missed)
         missed = [row for at, row in enumerate(islice(self._rows, aligned.num_rows)) if at in positions]
         self._rows = chain(missed, self._rows)
-        self.tally.num_rows += aligned.num_records + len(missed) - aligned.num_rows
+        self.progress.num_rows += aligned.num_records + len(missed) - aligned.num_rows
         for record in self._journal.records():
-            if self.tally.num_done >= aligned.num_records:
+            if self.progress.num_done >= aligned.num_records:
                 row = next(self._rows, None)
                 if row is None or json.dumps(row.values) != json.dumps(record["input"]):
-                    place = f"Line {self.tally.num_done + 1:,} of {self._journal.path.name}"
+                    place = f"Line {self.progress.num_done + 1:,} of {self._journal.path.name}"
                     raise CannotResumeError(f"{place} is not for that row of the input, so the file has been edited.")
-            self.tally.count(record)
-        if self.tally.num_done < aligned.num_records:
+            self.progress.count(record)
+        if self.progress.num_done < aligned.num_records:
             raise CannotResumeError(f"Lines have been removed from {self._journal.path.name}.")
 
     async def _retry(self, runner: RowRunner) -> None:
@@ -246,7 +246,7 @@ class ExtractionJob:
                     answered[next(positions)] = record
         finally:
             self._size = await asyncio.to_thread(self._journal.replace, answered, self._size)
-            await asyncio.to_thread(self.tally.count_anew, self._journal)
+            await asyncio.to_thread(self.progress.recount, self._journal)
 
 
 def _as_first_read(table: Table, recipe: Recipe, journal: Journal) -> Table:

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from modules.store.character import Character, Lorebook, UserPersona
 from modules.store.files import UnusableFileError, decode_text, parse_yaml, plain_key, read_bytes, reporting_unusable
-from modules.store.pictures import MAX_PICTURE_BYTES, SIGNATURE, has_text, read_first_text, with_texts
+from modules.store.pictures import MAX_PICTURE_BYTES, PNG_SIGNATURE, has_text, read_first_text, with_texts
 
 MAX_DOCUMENT_BYTES = 20 * 2**20
 _MAX_DEPTH = 40
@@ -28,7 +28,7 @@ Document = dict[str, Any]
 _CARD_KEYWORDS = ("ccv3", "chara")
 GET_ORIGINAL = "Download the original card; chat apps and image editors strip the character from it."
 _ARCHIVE = b"PK\3\4"
-_PICTURES = (SIGNATURE, b"\xff\xd8\xff", b"RIFF", b"GIF8")
+_PICTURES = (PNG_SIGNATURE, b"\xff\xd8\xff", b"RIFF", b"GIF8")
 _BYTE_LIST = re.compile(rb"123(?:,(?:25[0-5]|2[0-4]\d|1?\d?\d))++")  # TavernAI writes "{" and the rest as numbers.
 _EMBEDDED_URI = re.compile(r"embedd?ed://|__asset:")  # The format itself spells it with one d.
 _STILL_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
@@ -137,7 +137,7 @@ def embedded_card(data: bytes) -> bytes:
     """Its JSON."""
     if _is_archive(data):
         return _member(data, "card.json", MAX_DOCUMENT_BYTES)
-    is_png = data.startswith(SIGNATURE)
+    is_png = data.startswith(PNG_SIGNATURE)
     text = read_first_text(data, _CARD_KEYWORDS, 2 * MAX_DOCUMENT_BYTES) if is_png else _card_in_exif(data)
     if text is None:
         raise UnusableFileError(f"it is a picture with no character in it. {GET_ORIGINAL}")
@@ -167,7 +167,7 @@ def holds_card(path: Path) -> bool:
     """False for a plain picture. A damaged file counts, so that it is listed and reading it says what is wrong."""
     try:
         with path.open("rb") as file:
-            if file.read(len(SIGNATURE)) == SIGNATURE:
+            if file.read(len(PNG_SIGNATURE)) == PNG_SIGNATURE:
                 return has_text(file, _CARD_KEYWORDS)
         data = read_bytes(path, MAX_PICTURE_BYTES)
         return _is_archive(data) or _card_in_exif(data) is not None

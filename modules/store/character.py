@@ -89,7 +89,7 @@ class LoreEntry(_LorePart):
         return self.position in ("before_char", "0", "0.0")
 
     @property
-    def minds_case(self) -> bool:
+    def is_case_sensitive(self) -> bool:
         return self.case_sensitive or bool(self.setting("case_sensitive"))
 
     def setting(self, name: str) -> int:

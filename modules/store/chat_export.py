@@ -36,7 +36,7 @@ _DOCUMENT = TypeAdapter(ChatDocument)
 
 
 def as_json(tree: ChatTree) -> bytes:
-    messages, (_, chosen_at) = tree.every_message(), tree.links()
+    messages, (_, chosen_at) = tree.all_messages(), tree.links()
     indexes: dict[int | None, int] = {message.id: index for index, message in enumerate(messages)}
     nodes = [
         Node(

@@ -101,7 +101,7 @@ class ChatTree:
         rows = self._connection.execute(query, (json.dumps(path),))
         return SavedChat(self.summary, [_message(row, children) for row in rows], next_id)
 
-    def every_message(self) -> list[SavedMessage]:
+    def all_messages(self) -> list[SavedMessage]:
         children, _ = self.links()
         query = "SELECT * FROM messages WHERE chat_id = ? AND deletion IS NULL ORDER BY id"
         return [_message(row, children) for row in self._connection.execute(query, (self.summary.id,))]
@@ -119,7 +119,7 @@ class ChatTree:
             ).lastrowid
         return last_id or 0
 
-    def grow(self, message_id: int, body: MessageBody) -> None:
+    def update_message(self, message_id: int, body: MessageBody) -> None:
         """For the reply that is being written."""
         query = (
             "UPDATE messages SET facts = ?, content = ?, reasoning = ?, steps = ?, visible_html = ?"
@@ -161,7 +161,7 @@ class ChatTree:
         row = self._connection.execute("SELECT * FROM drafts WHERE chat_id = ?", (self.summary.id,)).fetchone()
         return ChatDraft(row["text"], _attachments(row)) if row else ChatDraft()
 
-    def keep_draft(self, draft: ChatDraft) -> None:
+    def save_draft(self, draft: ChatDraft) -> None:
         if draft == ChatDraft():
             self._connection.execute("DELETE FROM drafts WHERE chat_id = ?", (self.summary.id,))
         else:
@@ -171,10 +171,10 @@ class ChatTree:
     def rename(self, title: str) -> None:
         self._update(replace(self.summary, title=" ".join(title.split())[:MAX_TITLE_CHARACTERS] or "Untitled"))
 
-    def set_up(self, setup: ChatSetup) -> None:
+    def set_setup(self, setup: ChatSetup) -> None:
         self._update(replace(self.summary, setup=setup))
 
-    def date(self, updated_at: float) -> None:
+    def set_updated_at(self, updated_at: float) -> None:
         """Its place in the list."""
         self._update(replace(self.summary, updated_at=updated_at))
 

@@ -104,17 +104,17 @@ def _delete(paths: list[Path]) -> None:
 # MERGED notebook_draft: The text that a user last had in the Notebook. Of two windows, neither overwrites the other's text without trace.  # noqa: E501
 
 
-class Stamp(NamedTuple):
+class DraftVersion(NamedTuple):
     """A version of the text."""
 
     window: _Count  # When the page that wrote it was opened, in milliseconds.
     num_changes: _Count
 
-    def includes(self, other: "Stamp") -> bool:
+    def includes(self, other: "DraftVersion") -> bool:
         return self.window == other.window and self.num_changes >= other.num_changes
 
 
-class Passage(BaseModel):
+class GeneratedSpan(BaseModel):
     """What the model wrote last, in the browser's offsets."""
 
     match: _Count  # Where the grammar's match began, which is before `start` if the passage continued it.
@@ -126,12 +126,12 @@ class Passage(BaseModel):
 class NotebookDraft(BaseModel):
     text: str
     name: str = Field("", max_length=1000)  # Of the saved prompt that it began as.
-    passage: Passage | None = None
-    stamp: Stamp
+    passage: GeneratedSpan | None = None
+    stamp: DraftVersion
 
 
 @dataclass(frozen=True)
-class DraftStore:
+class NotebookDraftStore:
     preferences: Preferences
     prompts: PromptLibrary
     unsaved: UnsavedDrafts
@@ -140,7 +140,7 @@ class DraftStore:
         saved = self.preferences.read().get(_PREFERENCE)
         return NotebookDraft.model_validate(saved) if saved else None
 
-    def write(self, draft: NotebookDraft, basis: Stamp | None) -> bool:
+    def write(self, draft: NotebookDraft, basis: DraftVersion | None) -> bool:
         """`basis` is the version that its window began with. Returns whether a text which that window has never seen
         was put among the unsaved drafts."""
         check_length(draft.text)
@@ -150,13 +150,13 @@ class DraftStore:
                 return False
             is_known = old and any(stamp.includes(old.stamp) for stamp in (draft.stamp, basis) if stamp)
             if old and not is_known and old.text != draft.text:
-                is_displaced = self.set_aside(
+                is_displaced = self.keep_unsaved(
                     UnsavedDraft(text=old.text, name=old.name), f"{old.stamp.window} {old.name}"
                 )
             self.preferences.write({_PREFERENCE: draft.model_dump(mode="json")})
         return is_displaced
 
-    def set_aside(self, draft: UnsavedDraft, key: str = "") -> bool:
+    def keep_unsaved(self, draft: UnsavedDraft, key: str = "") -> bool:
         """Keeps a text unless its prompt has it. Returns whether it was new among the unsaved drafts."""
         check_length(draft.text)
         is_unsaved = bool(draft.text.strip()) and not self.prompts.holds(draft.name, draft.text)

@@ -123,7 +123,7 @@ def _place_when_removed(path: Path) -> Path:
     return path.parent / REMOVED_FOLDER / f"{time.time_ns()} {path.name}"
 
 
-def fit_name(wanted: str) -> str:
+def safe_file_name(wanted: str) -> str:
     """The nearest name that `save_named` takes."""
     name = wanted.encode(errors="replace")[: _MAX_NAME_BYTES - 10].decode(errors="ignore").strip(". ")
     return _UNFIT.sub(lambda match: f"{match[0]}_" if match[0].isalnum() else "_", name) or "Unnamed"

@@ -95,7 +95,7 @@ class UserData:
         return self.root / "account-names.json"
 
     @property
-    def import_ledger(self) -> Path:
+    def import_log(self) -> Path:
         return self.root / "imported.json"
 
     @property

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from modules.store.files import UnusableFileError
 
-SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TEXT_KINDS = (b"tEXt", b"zTXt", b"iTXt")
 _HEADER = struct.Struct(">I4s")
 _CHECKSUM_BYTES = 4
@@ -58,7 +58,7 @@ def with_texts(png: bytes, texts: Mapping[str, bytes]) -> bytes:
     """The same picture with these texts and no others."""
     kept = [png[chunk.start : chunk.end] for chunk in _chunks(io.BytesIO(png)) if chunk.kind not in _TEXT_KINDS]
     added = [pack_chunk(b"tEXt", keyword.encode() + b"\0" + text) for keyword, text in texts.items()]
-    return b"".join([SIGNATURE, *kept[:1], *added, *kept[1:]])
+    return b"".join([PNG_SIGNATURE, *kept[:1], *added, *kept[1:]])
 
 
 def pack_chunk(kind: bytes, body: bytes) -> bytes:
@@ -73,7 +73,7 @@ def _text_chunks(file: BinaryIO) -> Iterator[tuple[str, _Chunk]]:
 
 def _chunks(file: BinaryIO) -> Iterator[_Chunk]:
     """At each, the file stands at the start of its body."""
-    size, start = file.seek(0, io.SEEK_END), len(SIGNATURE)
+    size, start = file.seek(0, io.SEEK_END), len(PNG_SIGNATURE)
     for _ in range(_MAX_CHUNKS):
         file.seek(start)
         length, kind = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
@@ -103,7 +103,7 @@ def _inflate(data: bytes, max_bytes: int) -> bytes:
 def as_png(data: bytes, max_side: int) -> bytes:
     if len(data) > MAX_PICTURE_BYTES:
         raise UnusableFileError(_TOO_LARGE)
-    data = with_texts(data, {}) if data.startswith(SIGNATURE) else data
+    data = with_texts(data, {}) if data.startswith(PNG_SIGNATURE) else data
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:

@@ -27,9 +27,9 @@ from modules.store.cards import (
 )
 from modules.store.character import Character, UserPersona
 from modules.store.files import read_bytes, reporting_unusable, write_atomically
-from modules.store.named_files import files_in, fit_name, not_found, remove_named, save_named
+from modules.store.named_files import files_in, not_found, remove_named, safe_file_name, save_named
 from modules.store.paths import REMOVED_FOLDER, VERSIONS_FOLDER
-from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, SHOWN_SIDE, SIGNATURE, as_png, blank_png
+from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, PNG_SIGNATURE, SHOWN_SIDE, as_png, blank_png
 
 MAX_VERSIONS = 20  # For each name.
 _KEPT_NAME = re.compile(r"(\d{1,19}) (.+)")
@@ -41,8 +41,6 @@ CardFormat = Literal["yaml", "json", "png"]
 YAML_SUFFIXES = (".yaml", ".yml")
 TEXT_SUFFIXES = (*YAML_SUFFIXES, ".json")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
-
-__all__ = ["CardFormat", "Character", "CharacterLibrary", "PersonaLibrary", "UserPersona", "read_card", "read_persona"]
 
 
 # MERGED profile_history: What a folder of characters or personas keeps out of sight: removed ones, and earlier texts and pictures.  # noqa: E501
@@ -165,7 +163,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
             png = as_png(picture, KEPT_SIDE) if picture else None
         with self._writing:
             taken = {path.stem.casefold() for path in files_in(self._folder, TEXT_SUFFIXES + PICTURE_SUFFIXES)}
-            wanted = fit_name(profile.name)
+            wanted = safe_file_name(profile.name)
             options = itertools.chain([wanted], (f"{wanted} {number}" for number in itertools.count(2)))
             removed = {name.casefold(): files for name, files in self._history.removals().items()}
             name = next(
@@ -181,7 +179,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
 
     def import_card(self, file_name: str, data: bytes, picture: bytes | None = None) -> str:
         """Returns the name that it got."""
-        return self.add(self._parse(file_name, data), data if data.startswith(SIGNATURE) else picture)
+        return self.add(self._parse(file_name, data), data if data.startswith(PNG_SIGNATURE) else picture)
 
     def export(self, name: str, card_format: CardFormat) -> bytes:
         return self._write(self.read(name), card_format == "json")

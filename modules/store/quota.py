@@ -93,7 +93,7 @@ def charging(quota: Quota | None) -> Iterator[None]:
 
 
 @contextmanager
-def never_refused() -> Iterator[None]:
+def exempt_from_quota() -> Iterator[None]:
     """For the copies without which a guest could not fetch or delete their results. They count from then on."""
     quota = charged_quota()
     try:

@@ -2,7 +2,7 @@ import pytest
 
 from modules.cli.launch_plan import DEFAULT_MODEL, plan_launch
 from modules.store.paths import UserData
-from modules.store.settings_files import remember_models
+from modules.store.settings_files import save_last_models
 from tests.support.back_ends import gguf_of
 
 
@@ -27,15 +27,15 @@ def test_the_last_model_is_used_while_it_exists(plan, tmp_path):
 def test_the_models_beside_the_main_one_come_back_unless_flags_name_others(plan, tmp_path):
     data = UserData(tmp_path)
     loaded = {"acme/vectors": "embedding", "exl": "generation", "gone": "generation", "a.gguf": "generation"}
-    remember_models(data, loaded)
+    save_last_models(data, loaded)
     flags = ["--model=exl", "--embedding-model=acme/vectors", "--also-load=a.gguf"]
     assert plan() == {"flags": flags, "extras": ["exllamav3", "llama-cpp"]}
     assert plan("--embedding-model=acme/other", "--also-load=acme/more")["flags"] == ["--model=exl"]
     assert plan("--model=acme/named")["flags"] == []
-    remember_models(data, {"gone": "generation", "a.gguf": "generation"})
+    save_last_models(data, {"gone": "generation", "a.gguf": "generation"})
     assert plan()["flags"] == ["--model=a.gguf"]
-    remember_models(data, {"a.gguf": "generation"})
-    remember_models(data, {"acme/vectors": "embedding"})
+    save_last_models(data, {"a.gguf": "generation"})
+    save_last_models(data, {"acme/vectors": "embedding"})
     assert plan()["flags"] == ["--model=a.gguf", "--embedding-model=acme/vectors"]
 
 

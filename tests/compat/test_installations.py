@@ -12,11 +12,12 @@ from modules.contracts.parameter_forms import read_strings
 from modules.contracts.parameters import SamplingParams, parse_sampling
 from modules.contracts.users import OWNER
 from modules.conversation.templates import render_chat
+from modules.store.character import Character, UserPersona
 from modules.store.chat_records import ChatSetup, MessageBody
 from modules.store.chats import ChatStore
 from modules.store.database import Database, Preferences
 from modules.store.presets import PresetLibrary
-from modules.store.profiles import Character, CharacterLibrary, PersonaLibrary, UserPersona
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.store.prompts import PromptLibrary, read_instruction_template
 from modules.store.settings_files import ModelSettingsFile
 from tests.support.installations import (
@@ -131,7 +132,7 @@ def test_the_source_may_be_read_only_and_a_second_run_adds_nothing(request, brin
     assert bring(source).replace("Brought:", "Would bring:") in planned
     files, chats = set(data.root.rglob("*")), store.search("", 99)
     assert "Nothing new" in bring(source)
-    data.import_ledger.unlink()
+    data.import_log.unlink()
     assert "Nothing new" in bring(source)
     assert {path for path in data.root.rglob("*") if not path.name.startswith("gramarye.db-")} == files
     assert [(chat.id, chat.updated_at) for chat in store.search("", 99)] == [(c.id, c.updated_at) for c in chats]
@@ -285,7 +286,7 @@ def test_our_folders_may_not_be_inside_the_source(old, bring, data, tmp_path):
 def test_a_wrong_folder_or_a_damaged_file_of_ours_stops_it(old, bring, data):
     assert "is not a folder" in bring(old / "server.py", status=1)
     assert "has no chats" in bring(old / "prompts", status=1)
-    for path in (data.database, data.import_ledger):
+    for path in (data.database, data.import_log):
         write_files(data.root, {path.name: "Damaged, and long enough to have a header. " * 9})
         assert f"{path} cannot be used" in bring(old, status=1)
         assert path.read_text().startswith("Damaged")

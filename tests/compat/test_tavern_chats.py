@@ -33,7 +33,7 @@ def upload(store):
 
 def versions(store, chat):
     with store.open(chat.summary.id) as tree:
-        texts = {message.id: message.body.content for message in tree.every_message()}
+        texts = {message.id: message.body.content for message in tree.all_messages()}
     return [[texts[each] + "*" * (each == shown.id) for each in shown.version_ids] for shown in chat.messages]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_with_warning
+from modules.conversation.attachments import MAX_ATTACHMENT_CHARACTERS, read_attachment
 from tests.support.cards import picture
 from tests.support.documents import archive, form_field, paragraph, pdf, pdf_form, run, word_file
 
@@ -9,7 +9,7 @@ TEXT = "Grüße\n\tto you\n"
 
 
 def text_of(file, data):
-    return read_with_warning(file, data).text
+    return read_attachment(file, data).text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -25,20 +25,20 @@ def test_a_pdf(file, password):
 
 def test_a_guessed_encoding_is_named():
     text = "Grüße aus München, schön. " * 20
-    assert read_with_warning("a.txt", text.encode("cp1252")).warning.startswith("The encoding of a.txt was guessed")
-    assert "guessed" in read_with_warning("a.txt", text.encode() + b"\xff" + text.encode()).warning
+    assert read_attachment("a.txt", text.encode("cp1252")).warning.startswith("The encoding of a.txt was guessed")
+    assert "guessed" in read_attachment("a.txt", text.encode() + b"\xff" + text.encode()).warning
     for data in (b"Plain", text.encode(), text.encode("utf-8-sig"), text.encode("utf-16")):
-        assert read_with_warning("a.txt", data).warning == ""
+        assert read_attachment("a.txt", data).warning == ""
 
 
 def test_pages_without_text_are_named_to_the_model_and_the_user():
-    text, warning = read_with_warning("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
+    text, warning = read_attachment("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
     assert [line[:20] for line in text.split("\n") if line] == [
         *("One", "[Page 2 has no text.", "[Page 3 has no text.", "Four", "[Page 5 has no text."),
         *("[Page 6 has little t", "Scanned by an app"),
     ]
     assert warning.startswith("a.pdf has no text on pages 2 to 3, 5, and little text beside a picture on page 6.")
-    assert read_with_warning("a.pdf", pdf("One", "Two")).warning == ""
+    assert read_attachment("a.pdf", pdf("One", "Two")).warning == ""
 
 
 def test_a_forms_answers_follow_their_page():

@@ -7,8 +7,9 @@ from modules.contracts.generation import ChatFormat
 from modules.conversation.chat import Chat
 from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
 from modules.conversation.templates import render_prompt, without_oldest_turns
+from modules.store.cards import read_card
 from modules.store.character import Character, Lorebook, UserPersona
-from modules.store.profiles import CharacterLibrary, read_card
+from modules.store.profiles import CharacterLibrary
 from tests.support.cards import png_card
 from tests.support.server import text_of
 

@@ -28,7 +28,7 @@ async def test_a_full_quota_stops_uploads_and_rows_but_no_download_or_deletion(t
         with run.journal.appending(0) as append, pytest.raises(QuotaError):
             [append(RECORD) for _ in range(5)]
         run = Run(tmp_path)
-        assert run.tally.num_done == 4
+        assert run.progress.num_done == 4
 
         await prepare_download(run, "jsonl")
         assert (tmp_path / "download.jsonl").read_bytes() == run.journal.path.read_bytes()

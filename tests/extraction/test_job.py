@@ -36,7 +36,7 @@ def numbered(count, **directions):
 def prepared(folder, scripts, recipe=RECIPE, out="out.jsonl"):
     (folder / "in.jsonl").write_text("".join(json.dumps({"script": each}) + "\n" for each in scripts))
     job = ExtractionJob(open_table(folder / "in.jsonl"), ReadOptions(), recipe, Journal(folder / out))
-    job.survey()
+    job.scan_input()
     job.resume()
     return job
 
@@ -66,7 +66,7 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
         "context_length_exceeded",
     ]
     assert outcomes(tmp_path) == [["slow"], *failures, ["1e999"], *([number] for number in range(100))]
-    assert (job.tally.num_done, job.tally.num_failed, job.seconds_left) == (107, 5, 0)
+    assert (job.progress.num_done, job.progress.num_failed, job.seconds_left) == (107, 5, 0)
     first, second, *_ = Journal(tmp_path / "out.jsonl").records()
     assert first == {"input": {"script": slow}, "output": ["slow"], "error": None}
     assert (second["error"]["text"], second["error"]["place"]) == ("[" * 40, "line 2")
@@ -84,8 +84,8 @@ async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_pa
     scripts = numbered(30)
     await prepared(tmp_path, scripts).run(responder, engine, limit=3)
     job = prepared(tmp_path, scripts)
-    assert (job.tally.num_done, job.num_left(), job.num_left(2)) == (3, 27, 0)
-    task = asyncio.create_task(job.run(responder, engine, on_row=lambda: job.tally.num_done == 9 and task.cancel()))
+    assert (job.progress.num_done, job.num_left(), job.num_left(2)) == (3, 27, 0)
+    task = asyncio.create_task(job.run(responder, engine, on_row=lambda: job.progress.num_done == 9 and task.cancel()))
     await asyncio.wait([task])
     assert (task.cancelled(), engine._jobs) == (True, {})
     with (tmp_path / "out.jsonl").open("ab") as file:
@@ -117,7 +117,7 @@ async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engi
     respelled = replace(
         RECIPE, model="/elsewhere/owner/model", constraint=replace(SCHEMA, source=f" {SCHEMA.source}\r\n")
     )
-    assert prepared(tmp_path, numbered(3), respelled).tally.num_done == 2
+    assert prepared(tmp_path, numbered(3), respelled).progress.num_done == 2
 
 
 async def test_a_model_whose_own_template_has_changed_is_noticed(tmp_path, responder, engine, monkeypatch):
@@ -162,7 +162,7 @@ def edit_in_place(path):
 async def test_records_that_are_disturbed_mid_run_are_no_success(tmp_path, responder, engine, disturb, out, when):
     job, path = prepared(tmp_path, numbered(6), out=out), Journal(tmp_path / out).path
     with pytest.raises(CannotResumeError, match=r"during the run|edited"):
-        await job.run(responder, engine, on_row=lambda: job.tally.num_done == when and disturb(path))
+        await job.run(responder, engine, on_row=lambda: job.progress.num_done == when and disturb(path))
     if disturb is not edit_in_place:
         await prepared(tmp_path, numbered(6), out=out).run(responder, engine)
         assert [record["output"] for record in Journal(tmp_path / out).records()] == [[n] for n in range(6)]
@@ -186,7 +186,7 @@ async def test_a_full_disk_is_named_and_the_job_goes_on_once_there_is_room(tmp_p
             await job.run(responder, engine, on_row=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1])))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert 0 < job.tally.num_done == len(outcomes(tmp_path)) < 9
+    assert 0 < job.progress.num_done == len(outcomes(tmp_path)) < 9
     await prepared(tmp_path, numbered(9)).run(responder, engine)
     assert outcomes(tmp_path) == [[number] for number in range(9)]
 
@@ -255,15 +255,15 @@ async def test_a_fault_of_the_server_is_never_a_rows_last_word(tmp_path, respond
     with monkeypatch.context() as patch:
         patch.setattr(engine, "generate", failing)
         await (job := prepared(tmp_path, scripts)).run(responder, engine, limit=4)
-    assert (outcomes(tmp_path), job.tally.num_to_retry) == ([[0], code, [2], [3]], 1)
+    assert (outcomes(tmp_path), job.progress.num_to_retry) == ([[0], code, [2], [3]], 1)
     await (job := prepared(tmp_path, scripts)).run(responder, engine)
-    assert (outcomes(tmp_path), job.tally.num_failed) == ([[number] for number in range(6)], 0)
-    assert prepared(tmp_path, scripts).tally.is_finished
+    assert (outcomes(tmp_path), job.progress.num_failed) == ([[number] for number in range(6)], 0)
+    assert prepared(tmp_path, scripts).progress.is_finished
 
 
 async def test_rows_that_a_stop_request_cuts_short_are_asked_again(tmp_path, responder, engine):
     job = prepared(tmp_path, numbered(9, delay=0.01))
-    await job.run(responder, engine, on_row=lambda: job.tally.num_done == 1 and engine.stop_replies(OWNER))
+    await job.run(responder, engine, on_row=lambda: job.progress.num_done == 1 and engine.stop_replies(OWNER))
     assert outcomes(tmp_path) == [[number] for number in range(9)]
 
 
@@ -284,5 +284,5 @@ async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, re
     with pytest.raises(GramaryeError, match="unloaded"):
         await job.run(responder, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
     await asyncio.wait(closing)
-    assert 0 < job.tally.num_done < 200
-    assert outcomes(tmp_path) == [[number] for number in range(job.tally.num_done)]
+    assert 0 < job.progress.num_done < 200
+    assert outcomes(tmp_path) == [[number] for number in range(job.progress.num_done)]

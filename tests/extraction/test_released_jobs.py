@@ -36,7 +36,7 @@ def journal_of(source):
 def resumed(source, options=ReadOptions(), **changes):  # noqa: B008
     recipe = replace(RECIPE, **changes)
     job = ExtractionJob(open_table(source, named_columns(recipe.prompt), options), options, recipe, journal_of(source))
-    job.survey()
+    job.scan_input()
     job.resume()
     return job
 
@@ -67,7 +67,7 @@ async def test_it_keeps_its_rows_and_is_finished(folder, responder, engine, name
     assert journal.path.read_bytes().startswith(before)
     assert [(list(record["input"].values()), record["output"]) for record in new] == [(row, "ok") for row in asked]
     assert [list(record["input"]) for record in new] == [list(kept[0]["input"])] * len(new)
-    assert resumed(folder / name, prompt=prompt).tally.is_finished
+    assert resumed(folder / name, prompt=prompt).progress.is_finished
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_another_input_is_refused_though_it_differs_only_beyond_ascii(folder):
     with pytest.raises(CannotResumeError, match="The input has changed"):
         resumed(source)
     source.write_text("id,message\n1,Всё сломано\n2,Да\n", encoding="utf-8")
-    assert resumed(source).tally.num_done == 1
+    assert resumed(source).progress.num_done == 1
 
 
 async def test_once_resumed_it_is_checked_like_any_other(folder, responder, engine):

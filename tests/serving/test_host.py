@@ -17,7 +17,7 @@ from modules.models.planner import Planner
 from modules.serving.host import HostSettings, ModelHost
 from modules.serving.hosted_model import LoadRequest
 from modules.store.paths import UserData
-from modules.store.settings_files import ModelSettingsFile, recall_model, recall_others, remember_models
+from modules.store.settings_files import ModelSettingsFile, last_main_model, last_other_models, save_last_models
 from tests.support.back_ends import gguf_of
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
@@ -114,9 +114,9 @@ async def test_the_main_model_and_those_beside_it_are_remembered_as_they_change(
     data = UserData(folder)
 
     def remembered():
-        return [recall_model(data), *recall_others(data, "generation")]
+        return [last_main_model(data), *last_other_models(data, "generation")]
 
-    async with host_in(folder, partial(remember_models, data), aliases={"gpt-4": None}) as host:
+    async with host_in(folder, partial(save_last_models, data), aliases={"gpt-4": None}) as host:
         await host.load(LoadRequest("a")).loading
         await host.load(LoadRequest(str(folder / "b"), keep_others=True)).loading
         assert remembered() == ["a", "b"]

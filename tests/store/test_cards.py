@@ -115,7 +115,12 @@ def test_sillytaverns_own_names_for_lore_survive_export(defaults):
     entry = {"key": ["a"], "disable": True, "order": 7, "caseSensitive": True, "selectiveLogic": 2} | defaults
     card = read_card("Z.json", json.dumps({"name": "Z", "character_book": [entry]}).encode())
     (read,) = card.lorebook.entries
-    assert (read.enabled, read.insertion_order, read.minds_case, read.setting("selectiveLogic")) == (False, 7, True, 2)
+    assert (read.enabled, read.insertion_order, read.is_case_sensitive, read.setting("selectiveLogic")) == (
+        False,
+        7,
+        True,
+        2,
+    )
     assert read_card("Z.json", write_json_card(card)) == card
     switched_on = LoreEntry.model_validate(read.model_dump() | {"enabled": True})
     assert switched_on.enabled

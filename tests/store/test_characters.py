@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 
 from modules.contracts.errors import GramaryeError
-from modules.store.profiles import MAX_VERSIONS, Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
+from modules.store.cards import read_card
+from modules.store.character import Character, UserPersona
+from modules.store.profiles import MAX_VERSIONS, CharacterLibrary, PersonaLibrary
 from tests.support.cards import picture, png_card
 
 

@@ -40,7 +40,7 @@ def test_each_version_keeps_what_followed_it(database):
         assert texts(tree.read()) == ["a", "b", "c"]
         tree.remove(second)
         assert texts(tree.read()) == ["a", "B\0"]
-        assert len(tree.every_message()) == 2
+        assert len(tree.all_messages()) == 2
 
 
 def test_a_very_long_chat_can_be_cut_and_deleted(database):
@@ -94,7 +94,7 @@ def test_only_what_was_deleted_or_never_used_expires(database):
         tree.remove(tree.read().messages[1])
     for draft in (ChatDraft("unsent"), ChatDraft()):
         with store.create(ChatSetup()) as tree:
-            tree.keep_draft(draft)
+            tree.save_draft(draft)
     assert len(ChatTrash(store).items(9)) == 2
     with database.transaction() as connection:
         age = {"age": KEPT_DAYS * 86400 + 60}
@@ -114,7 +114,7 @@ def test_a_file_of_version_1_opens_whole(database, tmp_path):
         question, answer = tree.read().messages
         assert (saved.title, saved.setup) == ("Größe", ChatSetup("chat", "Ada", "Me", "Be brief."))
         assert (question.body.attachments, answer.body.facts.model) == ((Attachment("a.txt", "sent"),), "m")
-        assert [message.body.content for message in tree.every_message()] == ["Q", "A", "Later", "B"]
+        assert [message.body.content for message in tree.all_messages()] == ["Q", "A", "Later", "B"]
         assert (answer.body.content, tree.draft()) == ("B", ChatDraft())
         ChatTrash(ann).restore_messages(saved.id, tree.remove(question))
         assert tree.read().messages == [question, answer]
@@ -131,7 +131,7 @@ def test_a_user_reaches_only_their_own(database):
     Preferences(database, "ann").write({"mode": "chat"})
     bob.delete(chat_id)
     with bob.open(new_chat(bob, "mine")) as tree:
-        tree.grow(message.id, MessageBody("user", "changed"))
+        tree.update_message(message.id, MessageBody("user", "changed"))
         tree.remove(message)
         tree.take_back(message)
         tree.erase(message)

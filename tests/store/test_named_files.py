@@ -5,12 +5,12 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.store.named_files import (
     find_named,
-    fit_name,
     list_named,
     list_removed,
     remove_named,
     replace_named,
     restore_named,
+    safe_file_name,
     save_named,
 )
 from modules.store.presets import read_preset
@@ -51,7 +51,7 @@ def test_no_name_is_saved_outside_its_folder_and_each_can_be_made_fit(tmp_path, 
     with pytest.raises(GramaryeError, match="cannot be a file's name"):
         save_named(tmp_path / "folder", name, (".txt",), b"", Path.read_bytes)
     assert list(tmp_path.iterdir()) == []
-    assert save_named(tmp_path, fit_name(name), (".txt",), b"", Path.read_bytes).parent == tmp_path
+    assert save_named(tmp_path, safe_file_name(name), (".txt",), b"", Path.read_bytes).parent == tmp_path
 
 
 def test_a_damaged_file_is_not_replaced_and_a_removed_one_is_kept(tmp_path):

@@ -5,23 +5,32 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import OWNER
 from modules.store.database import Database, Preferences
-from modules.store.drafts import DraftStore, NotebookDraft, Passage, Stamp, UnsavedDraft, UnsavedDrafts
+from modules.store.drafts import (
+    DraftVersion,
+    GeneratedSpan,
+    NotebookDraft,
+    NotebookDraftStore,
+    UnsavedDraft,
+    UnsavedDrafts,
+)
 from modules.store.prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
 
 
 @pytest.fixture
 def store(tmp_path):
     with closing(Database(tmp_path / "test.db")) as database:
-        yield DraftStore(Preferences(database, OWNER), PromptLibrary(tmp_path / "prompts"), UnsavedDrafts(tmp_path))
+        yield NotebookDraftStore(
+            Preferences(database, OWNER), PromptLibrary(tmp_path / "prompts"), UnsavedDrafts(tmp_path)
+        )
 
 
 def write(store, text, stamp, basis=None):
-    return store.write(NotebookDraft(text=text, stamp=stamp), basis and Stamp(*basis))
+    return store.write(NotebookDraft(text=text, stamp=stamp), basis and DraftVersion(*basis))
 
 
 def test_a_draft_is_there_after_the_database_is_opened_again(store):
     draft = NotebookDraft(
-        text="\n a\t \n", name="n", passage=Passage(match=1, start=2, end=3, is_open=True), stamp=(1, 1)
+        text="\n a\t \n", name="n", passage=GeneratedSpan(match=1, start=2, end=3, is_open=True), stamp=(1, 1)
     )
     assert store.read() is None
     store.write(draft, None)
@@ -50,5 +59,5 @@ def test_a_text_that_a_window_never_saw_is_kept_as_one_draft_for_each_window(sto
 def test_only_a_text_that_is_in_no_prompt_is_set_aside(store):
     store.prompts.save("story", "Once")
     for text in ("Once", " \n", "Once upon"):
-        store.set_aside(UnsavedDraft(text=text, name="story"))
+        store.keep_unsaved(UnsavedDraft(text=text, name="story"))
     assert [listed.draft.text for listed in store.unsaved.all()] == ["Once upon"]

@@ -2,8 +2,8 @@
 
 from modules.contracts.generation import ChatFormat
 from modules.conversation.templates import render_prompt, without_oldest_turns
+from modules.store.character import Character
 from modules.store.chat_records import ChatSetup, MessageBody
-from modules.store.profiles import Character
 from modules.webui.chat.prompt import Participants
 
 FORMAT = ChatFormat("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}")

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.store.character import LoreEntry
-from modules.store.profiles import Character, CharacterLibrary
+from modules.store.character import Character, LoreEntry
+from modules.store.profiles import CharacterLibrary
 from modules.webui.characters.forms import entry_form
 from modules.webui.characters.tab import ProfileEditor
 from modules.webui.routes import File
@@ -26,7 +26,7 @@ def test_an_entry_changes_only_where_it_was_edited(shelf):
     entry = LoreEntry(keys=["a, b"], secondary_keys=["c"], position="4", id=7, extensions={"case_sensitive": True})
     assert saved_entry(shelf, entry, content="New") == entry.model_copy(update={"content": "New"})
     new = saved_entry(shelf, entry, keys="x ,/a{1,2}/i,, ", secondary_keys="y", case_sensitive=False, comes_first=True)
-    assert (new.keys, new.selective, new.minds_case, new.comes_first) == (("x", "/a{1,2}/i"), True, False, True)
+    assert (new.keys, new.selective, new.is_case_sensitive, new.comes_first) == (("x", "/a{1,2}/i"), True, False, True)
 
 
 def test_edits_from_two_places_are_both_kept(shelf):

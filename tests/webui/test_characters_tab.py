@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from modules.store.profiles import Character, CharacterLibrary, PersonaLibrary, UserPersona, read_card
+from modules.store.cards import read_card
+from modules.store.character import Character, UserPersona
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from tests.support.browser import choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.cards import picture, png_card
 from tests.support.chat_page import ChatPage

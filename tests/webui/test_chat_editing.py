@@ -33,7 +33,7 @@ def take_back(tree):
 def test_taking_back_a_regenerated_turn_keeps_every_version(tree):
     question = tree.read().messages[0]
     tree.add(question.id, answer("other"))
-    assert (take_back(tree), shown(tree), len(tree.every_message())) == ("Q1", "", 7)
+    assert (take_back(tree), shown(tree), len(tree.all_messages())) == ("Q1", "", 7)
     new_id = session.append(tree, None, MessageBody("user", "new"))
     assert (shown(tree), tree.read().taken_back_id) == ("new", None)
     session.swipe(tree, str(new_id), -1)

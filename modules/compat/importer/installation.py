@@ -132,7 +132,7 @@ class ImportReport(NamedTuple):
 
 
 def import_installation(folder: Path, to: Destination, is_dry: bool = False, restores: bool = False) -> ImportReport:
-    source, ledger = find_source(folder), ImportLog(to.data.import_ledger)
+    source, ledger = find_source(folder), ImportLog(to.data.import_log)
     _refuse_inside(folder, to.data.root, "--user-data-dir")
     is_left_unmade = is_dry and not to.data.database.exists()
     with closing(Database(Path(":memory:") if is_left_unmade else to.data.database)) as database:

@@ -17,7 +17,7 @@ from modules.compat.flags import by_flag, name_and_values
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.database import Database
 from modules.store.files import UnusableFileError, read_text, write_atomically
-from modules.store.named_files import fit_name
+from modules.store.named_files import safe_file_name
 from modules.store.paths import UserData
 
 FLAGS_FILE = "CMD_FLAGS.txt"
@@ -248,7 +248,7 @@ class ImportJob:
             self.skip(path, REMOVED)
             return None
         taken = {name.casefold(): name for name in names}
-        for name in (option + ending for option in _options(fit_name(stem))):
+        for name in (option + ending for option in _options(safe_file_name(stem))):
             if (twin := taken.get(name.casefold())) is None:
                 if not self.is_dry:
                     shelf.save(name, content)

@@ -15,10 +15,11 @@ from modules.contracts.parameter_forms import as_text
 from modules.contracts.parameters import SamplingParams, parse_sampling
 from modules.contracts.users import OWNER
 from modules.store.cards import parse_document
+from modules.store.character import UserPersona
 from modules.store.chat_records import ChatSetup, Mode
 from modules.store.database import Preferences
 from modules.store.files import as_named_values, decode_text, parse_yaml_map, read_bytes
-from modules.store.profiles import PersonaLibrary, UserPersona
+from modules.store.profiles import PersonaLibrary
 
 _KIND = "Settings"
 _MAX_BYTES = 4 * 2**20

@@ -18,16 +18,17 @@ from modules.contracts.parameters import SamplingParams, parse_sampling
 from modules.contracts.users import OWNER
 from modules.grammar.service import GrammarService
 from modules.store.cards import embedded_picture
+from modules.store.character import UserPersona
 from modules.store.chat_export import ChatDocument
 from modules.store.chat_records import ChatSetup, ChatSummary
 from modules.store.chats import ChatStore
 from modules.store.files import UnusableFileError, read_bytes
 from modules.store.grammar_files import GrammarLibrary, read_constraint
-from modules.store.named_files import files_in, fit_name, list_named, save_named
+from modules.store.named_files import files_in, list_named, safe_file_name, save_named
 from modules.store.paths import BUNDLED_GRAMMARS
 from modules.store.pictures import MAX_PICTURE_BYTES
 from modules.store.presets import PresetLibrary, read_preset
-from modules.store.profiles import CharacterLibrary, PersonaLibrary, Profile, ProfileLibrary, UserPersona
+from modules.store.profiles import CharacterLibrary, PersonaLibrary, Profile, ProfileLibrary
 from modules.store.prompts import TEMPLATE_SUFFIXES, PromptLibrary, read_instruction_template, read_template_file
 
 _WRITES_START_TOKEN = re.compile(r"bos_token|(?<!</s>)<s>|<bos>|<\|begin_of_text\|>")
@@ -205,7 +206,7 @@ def bring_chats(job: ImportJob, characters: Mapping[str, str], usual: ChatSetup)
                 job.skip(path, "It is empty, or has only its greeting.")
                 continue
             character = document.setup.character if folder_name is None else folder_name
-            setup = _setup(characters.get(character) or (character and fit_name(character)), usual)
+            setup = _setup(characters.get(character) or (character and safe_file_name(character)), usual)
             if not _import_chat(job, path, replace(document, setup=setup)):
                 continue
             if images:
@@ -280,7 +281,7 @@ def _catch_up(job: ImportJob, path: Path, summary: ChatSummary, document: ChatDo
         num_added = graft(tree, document.messages)
         for message in () if is_untouched else shown:
             tree.choose(message.id)
-        tree.date(max(summary.updated_at, document.updated_at))
+        tree.set_updated_at(max(summary.updated_at, document.updated_at))
         if not num_added:
             job.present(_KIND, summary.title or "")
         else:

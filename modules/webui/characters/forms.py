@@ -63,7 +63,7 @@ def entry_form(entry: LoreEntry) -> _EntryForm:
         **entry.model_dump(include={"comment", "content", "enabled", "constant", "insertion_order"}),
         keys=", ".join(entry.keys),
         secondary_keys=", ".join(entry.secondary_keys) if entry.selective else "",
-        case_sensitive=entry.minds_case,
+        case_sensitive=entry.is_case_sensitive,
         comes_first=entry.comes_first,
     )
 

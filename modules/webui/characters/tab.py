@@ -15,18 +15,23 @@ import gradio as gr
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.roleplay import fill_placeholders
 from modules.store.cards import is_container
-from modules.store.character import DEFAULT_SCAN_DEPTH, DEFAULT_TOKEN_BUDGET, Lorebook, LoreEntry
+from modules.store.character import (
+    DEFAULT_SCAN_DEPTH,
+    DEFAULT_TOKEN_BUDGET,
+    Character,
+    Lorebook,
+    LoreEntry,
+    UserPersona,
+)
 from modules.store.paths import UserData
-from modules.store.pictures import SIGNATURE
+from modules.store.pictures import PNG_SIGNATURE
 from modules.store.profiles import (
     PICTURE_SUFFIXES,
     CardFormat,
-    Character,
     CharacterLibrary,
     KeptFile,
     PersonaLibrary,
     ProfileLibrary,
-    UserPersona,
 )
 from modules.webui.characters.forms import edited, entry_form, version_of
 from modules.webui.chat.tab import ChatTab
@@ -158,7 +163,7 @@ def _named(profile: Character | UserPersona) -> Character | UserPersona:
 
 
 def _is_picture(file: File) -> bool:
-    return file.data.startswith(SIGNATURE) or file.name.lower().endswith(PICTURE_SUFFIXES)
+    return file.data.startswith(PNG_SIGNATURE) or file.name.lower().endswith(PICTURE_SUFFIXES)
 
 
 def _blurb(text: str, user_name: str, bot_name: str) -> str:

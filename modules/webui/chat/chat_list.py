@@ -10,7 +10,7 @@ from modules.contracts.errors import GramaryeError
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import ChatSetup
 from modules.store.chats import ChatTrash, ChatTree
-from modules.store.named_files import fit_name
+from modules.store.named_files import safe_file_name
 from modules.webui.chat.composer import Composer
 from modules.webui.chat.prompt import Participants, without_missing
 from modules.webui.chat.session import ChatKey, ChatSessions, greet
@@ -128,7 +128,7 @@ class ChatList:
 
     async def _export(self, call: UiEvent, key: ChatKey) -> None:
         chat = await self._desk.read(key)
-        name = fit_name(chat.summary.title or "Chat")
+        name = safe_file_name(chat.summary.title or "Chat")
         if call.field("format") == "json":
             call.offer(f"{name}.json", await self._desk.change(key, as_json))
         else:

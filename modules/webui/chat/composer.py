@@ -6,7 +6,7 @@ from dataclasses import replace
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.attachments import AttachmentText, read_with_warning
+from modules.conversation.attachments import AttachmentText, read_attachment
 from modules.isolation.sandbox import Sandbox, SandboxError
 from modules.store.chat_records import Attachment, MessageBody, Role
 from modules.store.chats import ChatTree
@@ -93,7 +93,7 @@ class Composer:
         if len(others) >= MAX_ATTACHMENTS:
             raise too_much
         try:
-            reading = await self._readers.run(read_with_warning, *file, user=user)
+            reading = await self._readers.run(read_attachment, *file, user=user)
         except SandboxError as error:
             raise GramaryeError(ErrorCode.TOO_LARGE, f"Reading {file.name} {error}. Attach a part of it.") from error
         if len(reading.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
@@ -110,21 +110,21 @@ class Composer:
 
 def _add_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
     draft = tree.draft()
-    tree.keep_draft(replace(draft, attachments=tuple(dict.fromkeys([*draft.attachments, *files]))))
+    tree.save_draft(replace(draft, attachments=tuple(dict.fromkeys([*draft.attachments, *files]))))
 
 
 def _remove_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
     draft = tree.draft()
-    tree.keep_draft(replace(draft, attachments=tuple(file for file in draft.attachments if file not in files)))
+    tree.save_draft(replace(draft, attachments=tuple(file for file in draft.attachments if file not in files)))
 
 
 def _keep_text(tree: ChatTree, text: str) -> None:
     """After any that another browser tab has left here."""
     draft = tree.draft()
-    tree.keep_draft(replace(draft, text="\n".join(dict.fromkeys(filter(None, [draft.text, text])))))
+    tree.save_draft(replace(draft, text="\n".join(dict.fromkeys(filter(None, [draft.text, text])))))
 
 
 def _take_text(tree: ChatTree) -> str:
     if (draft := tree.draft()).text:
-        tree.keep_draft(replace(draft, text=""))
+        tree.save_draft(replace(draft, text=""))
     return draft.text

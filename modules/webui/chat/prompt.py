@@ -14,9 +14,10 @@ from modules.conversation.chat import Chat, Message, ToolUse
 from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
 from modules.isolation.sandbox import Sandbox
 from modules.serving.hooks import RequestHooks
+from modules.store.character import Character, UserPersona
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ToolCall, ToolStep
 from modules.store.paths import UserData
-from modules.store.profiles import Character, CharacterLibrary, PersonaLibrary, UserPersona
+from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.generation import GenerationInput
 from modules.webui.markdown import made_safe
 

@@ -47,7 +47,7 @@ def greet(tree: ChatTree, cast: Participants) -> None:
     """Gives a chat that has not been used yet its greetings, as versions of the first message."""
     if tree.summary.title is not None:
         return
-    for message in tree.every_message():
+    for message in tree.all_messages():
         tree.erase(message)
     if ids := [tree.add(None, MessageBody("assistant", text)) for text in cast.greetings]:
         tree.choose(ids[0])
@@ -58,7 +58,7 @@ def take_up(tree: ChatTree, body: MessageBody) -> None:
     if tree.summary.title is None:
         text = " ".join([body.content[:200], *(file.name for file in body.attachments)])
         tree.rename(next(iter(textwrap.wrap(text, _TITLE_CHARACTERS)), tree.summary.setup.character))
-    tree.date(time.time())
+    tree.set_updated_at(time.time())
 
 
 def append(tree: ChatTree, parent_id: int | None, *bodies: MessageBody) -> int:
@@ -209,7 +209,7 @@ class ChatSessions:
             if is_last := writing.has_ended:
                 await reply.finish()
             if (body := reply.body) != kept:
-                await self.change(key, ChatTree.grow, message_id, body)
+                await self.change(key, ChatTree.update_message, message_id, body)
                 kept = body
             if is_last:
                 del self._live[key]

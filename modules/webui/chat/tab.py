@@ -103,7 +103,7 @@ def _set_up(tree: ChatTree, data: UserData, edits: dict[str, Any]) -> tuple[Chat
     old, is_unused = tree.summary.setup, tree.summary.title is None
     new = without_missing(data, replace(old, **edits)) if is_unused else replace(old, **edits)
     if new != old:
-        tree.set_up(new)
+        tree.set_setup(new)
     if is_unused and _speakers(old) != _speakers(new):
         session.greet(tree, Participants.to_show(data, new))
     return old, new

@@ -14,7 +14,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.export import ColumnLayout, check_output, export
 from modules.extraction.journal import reporting_unwritable
 from modules.store.paths import UserData
-from modules.store.quota import never_refused
+from modules.store.quota import exempt_from_quota
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
 
@@ -33,7 +33,7 @@ class ResultRoutes:
     async def progress(self, request: Request, page: int = 0) -> dict[str, str]:
         """By element, so that the browser replaces only what has changed, and no button under the pointer."""
         run = await self._run_of(request)
-        num_done = run.tally.num_done
+        num_done = run.progress.num_done
         page = max(0, min(page, (num_done - 1) // _RECORDS_PER_PAGE))
         start, end = page * _RECORDS_PER_PAGE, min(num_done, (page + 1) * _RECORDS_PER_PAGE)
         records = await asyncio.to_thread(list, islice(run.journal.records(start), end - start))
@@ -61,9 +61,9 @@ class ResultRoutes:
 
 async def prepare_download(run: Run, suffix: str) -> list[str]:
     """Returns warnings."""
-    if suffix not in get_args(Suffix) or not run.tally.num_done:
+    if suffix not in get_args(Suffix) or not run.progress.num_done:
         raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
-    check_output(path := run.folder / f"download.{suffix}", run.tally.num_done)
+    check_output(path := run.folder / f"download.{suffix}", run.progress.num_done)
     async with run.lock:
         return await asyncio.to_thread(_export, run, path)
 
@@ -74,8 +74,8 @@ def _export(run: Run, path: Path) -> list[str]:
         source = run.open_input(run.setup) if path.suffix == ".xlsx" else None
     except GramaryeError as error:
         warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
-    with reporting_unwritable("The download"), never_refused():
-        return [*warnings, *export(run.journal, path, run.tally.num_done, source)]
+    with reporting_unwritable("The download"), exempt_from_quota():
+        return [*warnings, *export(run.journal, path, run.progress.num_done, source)]
 
 
 def duration_text(seconds: float) -> str:

@@ -22,8 +22,8 @@ from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
 from modules.serving.services import Services
 from modules.store.files import write_atomically
-from modules.store.named_files import fit_name
-from modules.store.quota import BLOCK_BYTES, charge_file, never_refused, stored_size
+from modules.store.named_files import safe_file_name
+from modules.store.quota import BLOCK_BYTES, charge_file, exempt_from_quota, stored_size
 from modules.webui.routes import File
 
 SETUP_FILE = "setup.json"
@@ -127,7 +127,7 @@ def _has_tabbed_header(file: File) -> bool:
 
 def _plain_name(name: str) -> str:
     """The ending by itself, so that a long name keeps it."""
-    return ".".join(map(fit_name, name.rsplit(".", 1)))
+    return ".".join(map(safe_file_name, name.rsplit(".", 1)))
 
 
 # MERGED earlier: Runs that were put aside, each with its input. They are kept until their user deletes them.
@@ -153,7 +153,7 @@ class EarlierRuns:
     def add(self, files: Iterable[Path], summary: RunSummary) -> None:
         """Moves the files, and copies the input."""
         place = self._folder / str(time.time_ns())
-        with reporting_unwritable("The copy of the last run"), never_refused():
+        with reporting_unwritable("The copy of the last run"), exempt_from_quota():
             try:
                 if (self._current / INPUT).exists():
                     shutil.copytree(self._current / INPUT, place / INPUT)
@@ -189,7 +189,7 @@ class Run:
         self.folder, self.journal = folder, Journal(folder / "results.jsonl")
         self.task: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # Held while its files are exported or moved.
-        self.tally, self.problem = JobProgress(), ""
+        self.progress, self.problem = JobProgress(), ""
         self.job: ExtractionJob | None = None  # Once it has begun to ask the model.
         self.setup: RunSetup | None = None
         self.earlier: dict[str, RunSummary] = {}
@@ -202,11 +202,11 @@ class Run:
 
     @property
     def is_trial(self) -> bool:
-        return self.setup.is_trial if self.setup else self.tally.num_done <= TRIAL_ROWS
+        return self.setup.is_trial if self.setup else self.progress.num_done <= TRIAL_ROWS
 
     @property
     def can_resume(self) -> bool:
-        return not (self.is_running or self.is_trial or self.tally.is_finished)
+        return not (self.is_running or self.is_trial or self.progress.is_finished)
 
     @asynccontextmanager
     async def resting(self) -> AsyncIterator[None]:
@@ -243,8 +243,8 @@ class Run:
             summary = RunSummary(
                 input_name=input_name(path) if path else "",
                 prompt_start=self.setup.prompt[:_PROMPT_START_CHARACTERS] if self.setup else "",
-                num_done=self.tally.num_done,
-                num_rows=self.tally.num_rows,
+                num_done=self.progress.num_done,
+                num_rows=self.progress.num_rows,
             )
             self._earlier.add([*self.journal.files, *self.folder.glob(SETUP_FILE)], summary)
         self.clear()
@@ -272,11 +272,11 @@ class Run:
         self.earlier = self._earlier.summaries()
 
     def _load(self) -> None:
-        self.tally, self.job, self.setup, self.problem = JobProgress(), None, None, ""
+        self.progress, self.job, self.setup, self.problem = JobProgress(), None, None, ""
         self.earlier = self._earlier.summaries()
         try:
-            self.tally.count_anew(self.journal)
-            self.tally.num_rows = saved.rows if (saved := self.journal.read_job()) else 0
+            self.progress.recount(self.journal)
+            self.progress.num_rows = saved.rows if (saved := self.journal.read_job()) else 0
             self.setup = read_setup(self.folder)
         except CannotResumeError as error:
             self.problem = error.message
@@ -316,14 +316,14 @@ class Runs:
             await self._services.grammars.compile(recipe.constraint, user=user)
             table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
             job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
-            await asyncio.to_thread(job.survey)
+            await asyncio.to_thread(job.scan_input)
             with run.journal.locked():
                 async with run.lock:
                     if is_afresh:  # Only now, so that a slip in the prompt costs nothing.
                         await asyncio.to_thread(run.clear if run.setup and run.is_trial else run.put_aside)
                     await asyncio.to_thread(job.resume)
                     await asyncio.to_thread(run.keep_setup, replace(setup, model=model, notes=tuple(table.notes)))
-                    run.job, run.tally = job, job.tally
+                    run.job, run.progress = job, job.progress
                 await job.run(self._services.responder, engine, TRIAL_ROWS if setup.is_trial else None)
         except CannotResumeError as error:
             run.problem = f"{error} Change that back to go on, or start anew; these results are kept."

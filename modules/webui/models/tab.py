@@ -9,7 +9,7 @@ from fastapi import APIRouter
 
 from modules.models.inspection.report import size_text
 from modules.models.locate import find_on_disk
-from modules.store.settings_files import recall_model
+from modules.store.settings_files import last_main_model
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, edits_of, widget
 from modules.webui.markup import render
@@ -167,7 +167,7 @@ class ModelsTab:
         call.run_script("models", "watch")
         call.run_script("models", "review")
         loaded, listed = [status.name for status in self._services.host.statuses()], self._services.inventory.reports
-        last = await asyncio.to_thread(recall_model, self._services.data)
+        last = await asyncio.to_thread(last_main_model, self._services.data)
         first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
         return await self._chosen.choose(call, first) if first and not self._chosen.name_in(call) else {}
 

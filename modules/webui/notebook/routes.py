@@ -17,7 +17,14 @@ from modules.api.endpoints import read_body
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.reasoning import find_reasoning
 from modules.store.database import Preferences
-from modules.store.drafts import MAX_DRAFTS, DraftStore, NotebookDraft, Stamp, UnsavedDraft, UnsavedDrafts
+from modules.store.drafts import (
+    MAX_DRAFTS,
+    DraftVersion,
+    NotebookDraft,
+    NotebookDraftStore,
+    UnsavedDraft,
+    UnsavedDrafts,
+)
 from modules.store.prompts import PromptLibrary, check_length
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, script
@@ -111,15 +118,15 @@ def _key(user: str, ticket: str) -> Hashable:
 
 class _Change(BaseModel):
     draft: NotebookDraft
-    basis: Stamp | None
+    basis: DraftVersion | None
     replaced: list[UnsavedDraft] = Field([], max_length=MAX_DRAFTS)  # What the window held before it opened another.
 
 
 def add_draft_routes(router: APIRouter, shell: PageContext) -> None:
-    def store(request: Request) -> DraftStore:
+    def store(request: Request) -> NotebookDraftStore:
         user = identity_of(request.scope).user
         folder = shell.services.data.of(user).prompts
-        return DraftStore(Preferences(shell.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
+        return NotebookDraftStore(Preferences(shell.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
 
     @router.get("/draft")
     async def read(request: Request) -> Response:
@@ -132,6 +139,6 @@ def add_draft_routes(router: APIRouter, shell: PageContext) -> None:
         return JSONResponse(await asyncio.to_thread(_apply, store(request), change))
 
 
-def _apply(store: DraftStore, change: _Change) -> dict[str, bool]:
-    kept = [store.set_aside(draft) for draft in change.replaced]
+def _apply(store: NotebookDraftStore, change: _Change) -> dict[str, bool]:
+    kept = [store.keep_unsaved(draft) for draft in change.replaced]
     return {"isSetAside": any(kept), "isDisplaced": store.write(change.draft, change.basis)}
