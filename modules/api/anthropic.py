@@ -350,7 +350,7 @@ def anthropic_routes(services: Services) -> APIRouter:
         chat, has_constraint = fields.chat(services.callers_data()), fields.constraint() is not None
         engine = (await services.host.find(body.model))[1]
         chat_format, user = (await engine.describe()).chat_format, identity_of(request.scope).user
-        rendered = await services.responder.render(chat_format, chat, has_constraint, user)
+        rendered = await services.generator.render(chat_format, chat, has_constraint, user)
         return JSONResponse({"input_tokens": len(await engine.tokenize(rendered.text))})
 
     router = APIRouter(route_class=AnthropicRoute)

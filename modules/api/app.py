@@ -27,7 +27,6 @@ from modules.api.middleware import Guard, Queueing, Tracking
 from modules.api.model_routes import ModelRoutes
 from modules.api.openai import completion_routes
 from modules.api.responses import responses_routes
-from modules.compat.routes import InternalRoutes
 from modules.contracts.errors import GramaryeError, as_coded
 from modules.serving.services import Services
 
@@ -122,7 +121,9 @@ def metrics_routes(services: Services) -> APIRouter:
 # MERGED routes: The HTTP application.
 
 
-def create_api(services: Services, policy: AccessPolicy, has_page: bool = False) -> FastAPI:
+def create_api(
+    services: Services, policy: AccessPolicy, more_routes: Sequence[APIRouter], has_page: bool = False
+) -> FastAPI:
     app = FastAPIOffline(
         title="Gramarye",
         version="v1",
@@ -150,7 +151,7 @@ def create_api(services: Services, policy: AccessPolicy, has_page: bool = False)
         embedding_routes(services.host),
         grammar_routes(services),
         ModelRoutes(services).router,
-        InternalRoutes(services).router,
+        *more_routes,
         metrics_routes(services),
     ):
         app.include_router(router)

@@ -121,7 +121,7 @@ class _Exchange:
 
     @property
     def is_worth_recording(self) -> bool:
-        """Replies are recorded by the responder, and clients poll the routes that only read."""
+        """Replies are recorded by the generator, and clients poll the routes that only read."""
         is_poll = self._scope["method"] != "POST" and not self._is_refused
         return self._is_api_call and not is_poll and not self._visit.num_replies
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from modules.api.bodies import ChatBody, CompletionBody, GenerationBody
 from modules.api.endpoints import add_post
-from modules.api.replies import ChoiceCall, CompletionChoice, Encoder, Json, frame, generate
+from modules.api.replies import Encoder, Json, frame, generate
 from modules.contracts.generation import (
     ArgumentsDelta,
     CallBegan,
@@ -22,6 +22,7 @@ from modules.contracts.generation import (
     TextDelta,
     TokenScore,
 )
+from modules.conversation.result import GeneratedCall, GenerationResult
 from modules.serving.services import Services
 
 # MERGED logprobs: Log-probabilities in OpenAI's two shapes.
@@ -134,7 +135,7 @@ class _OpenAIEncoder(Encoder):
         usage = frame(self._object(self.chunk_type, []) | {"usage": self._usage()})
         return [usage] * bool(self._body.stream_options.include_usage) + ["data: [DONE]\n\n"]
 
-    def _whole_content(self, index: int, choice: CompletionChoice) -> Json:
+    def _whole_content(self, index: int, choice: GenerationResult) -> Json:
         raise NotImplementedError
 
     def _chunk_content(self, index: int, event: Event) -> Json | None:
@@ -188,7 +189,7 @@ class CompletionEncoder(_OpenAIEncoder):
         self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
         self._scores.update({index: PendingScores(text) for index, text in self._echoes.items()})
 
-    def _whole_content(self, index: int, choice: CompletionChoice) -> Json:
+    def _whole_content(self, index: int, choice: GenerationResult) -> Json:
         return {"text": self._echoes.get(index, "") + choice.text, **_reasoning(choice.reasoning)}
 
     def _chunk_content(self, index: int, event: Event) -> Json | None:
@@ -210,9 +211,9 @@ class ChatEncoder(_OpenAIEncoder):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [frame(self._object(self.chunk_type, [{"index": i, **opening}])) for i in range(len(self.choices))]
 
-    def _whole_content(self, index: int, choice: CompletionChoice) -> Json:
+    def _whole_content(self, index: int, choice: GenerationResult) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None, **_reasoning(choice.reasoning)}
-        if calls := choice.whole_calls:
+        if calls := choice.complete_calls:
             message |= {"content": choice.text if choice.text.strip() else None, "tool_calls": list(map(_call, calls))}
         return {"message": message}
 
@@ -224,7 +225,7 @@ class ChatEncoder(_OpenAIEncoder):
             case ReasoningDelta(text):
                 return {"delta": _reasoning(text)}
             case CallBegan(call_id, name):
-                return {"delta": {"tool_calls": [position | _call(ChoiceCall(call_id, name))]}}
+                return {"delta": {"tool_calls": [position | _call(GeneratedCall(call_id, name))]}}
             case ArgumentsDelta(text):
                 return {"delta": {"tool_calls": [position | {"function": {"arguments": text}}]}}
         return {"delta": {}} if isinstance(event, Finished) else None
@@ -245,7 +246,7 @@ def warnings_field(endings: Sequence[Finished]) -> Json:
     return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
 
 
-def _call(call: ChoiceCall) -> Json:
+def _call(call: GeneratedCall) -> Json:
     return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -14,17 +14,12 @@ from modules.api.endpoints import wait_for_disconnect
 from modules.api.errors import error_body, error_response
 from modules.contracts.errors import GramaryeError, as_coded
 from modules.contracts.generation import (
-    ArgumentsDelta,
-    CallBegan,
     Engine,
     Event,
     EventStream,
-    Finished,
-    ReasoningDelta,
     ReplySettings,
-    TextDelta,
-    Usage,
 )
+from modules.conversation.result import GenerationResult
 from modules.isolation.child import cancel_all, first_of
 from modules.serving.request_context import model_name, redacted
 from modules.serving.services import Services
@@ -36,44 +31,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-# MERGED choices: One reply, gathered from its events.
-
-
-@dataclass
-class ChoiceCall:
-    call_id: str
-    name: str
-    arguments: str = ""
-    is_whole: bool = False
-
-
-@dataclass
-class CompletionChoice:
-    text: str = ""
-    reasoning: str = ""
-    calls: list[ChoiceCall] = field(default_factory=list)
-    finished: Finished = field(default_factory=lambda: Finished("length", None, Usage()))  # Until the real one comes.
-
-    @property
-    def whole_calls(self) -> list[ChoiceCall]:
-        """Without one that max_tokens cut short, whose arguments would not parse."""
-        return [call for call in self.calls if call.is_whole]
-
-    def take(self, event: Event) -> None:
-        match event:
-            case TextDelta(text):
-                self.text += text
-            case ReasoningDelta(text):
-                self.reasoning += text
-            case CallBegan(call_id, name):
-                self.calls.append(ChoiceCall(call_id, name))
-            case ArgumentsDelta(text, is_last):
-                self.calls[-1].arguments += text
-                self.calls[-1].is_whole = is_last
-            case Finished():
-                self.finished = event
 
 
 # MERGED delivery: Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves.
@@ -88,10 +45,10 @@ class Encoder:
 
     def __init__(self) -> None:
         self.model = ""  # Known once the request has found its engine.
-        self.choices: list[CompletionChoice] = []
+        self.choices: list[GenerationResult] = []
 
     def take(self, index: int, event: Event) -> None:
-        self.choices[index].take(event)
+        self.choices[index].add(event)
 
     def whole(self) -> Json:
         raise NotImplementedError
@@ -116,7 +73,7 @@ class Delivery(Response):
 
     def __init__(self, streams: Sequence[EventStream], encoder: Encoder, should_stream: bool) -> None:
         super().__init__()
-        encoder.choices = [CompletionChoice() for _ in streams]
+        encoder.choices = [GenerationResult() for _ in streams]
         self._streams = streams
         self._encoder = encoder
         self._should_stream = should_stream
@@ -189,7 +146,7 @@ def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Resp
 
     settings, constraint = body.settings(services.callers_data()), body.constraint()
     streams = [
-        services.responder.respond(get_engine, prompt, _for_choice(settings, index), constraint)
+        services.generator.generate(get_engine, prompt, _for_choice(settings, index), constraint)
         for prompt in body.prompts(services.callers_data())
         for index in range(body.n)
     ]

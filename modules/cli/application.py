@@ -19,13 +19,14 @@ from modules.cli.credentials import access_policy
 from modules.cli.hosting import open_host, own_values
 from modules.compat import facade
 from modules.compat.facade_backend import ServerBackend
+from modules.compat.routes import ModelSwitchRoutes, TokenRoutes
 from modules.grammar.service import GrammarService
 from modules.models.inventory import Inventory
 from modules.models.jobs import ModelJobs
 from modules.plugins.manager import ExtensionManager
+from modules.serving.generator import Generator
 from modules.serving.hosted_model import LoadRequest
 from modules.serving.metrics import Monitor
-from modules.serving.observed_responder import ObservedResponder
 from modules.serving.services import Services
 from modules.store.paths import UserData
 from modules.store.settings_files import ExtensionChoices, save_last_models
@@ -39,7 +40,7 @@ _SECRET_FLAGS = ("api_key", "admin_key", "gradio_auth")
 async def start_extensions(services: Services, flags: Namespace, registry: Registry, policy: AccessPolicy) -> None:
     extensions = services.extensions
     shown = {name: value for name, value in vars(flags).items() if name not in _SECRET_FLAGS}
-    facade.connect(ServerBackend(services.responder, services.host), shown)
+    facade.connect(ServerBackend(services.generator, services.host), shown)
     keep_declared(extensions, policy.routes)
     extensions.watchers.append(
         lambda: registry.set_extension_specs([spec for each in extensions.running for spec in each.offers.loaders])
@@ -67,7 +68,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
     await start_extensions(services, flags, registry, policy)
     for request in _first_loads(flags, registry):  # Only now, since an extension may bring the loader.
         services.host.load(request)
-    new_api = partial(create_api, services, policy)
+    new_api = partial(create_api, services, policy, [ModelSwitchRoutes(services).router, TokenRoutes(services).router])
     main, page = new_api(has_page=not flags.nowebui), None
     if not flags.nowebui:
         # Importing gradio takes seconds, in which the event loop can plan the loads and start a worker.
@@ -77,7 +78,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
 
 
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry, owner: str) -> Services:
-    monitor = Monitor(flags.max_queue, logs_text=flags.verbose, max_user_queue=flags.max_user_queue, owner=owner)
+    monitor = Monitor(flags.max_queue, flags.max_user_queue, owner, logs_text=flags.verbose)
     data = UserData(flags.user_data_dir, owner)
     host = await open_host(stack, flags, registry, partial(save_last_models, data))
     planner = host.planner
@@ -86,10 +87,10 @@ async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Reg
     grammars = await stack.enter_async_context(aclosing(GrammarService()))
     extensions = ExtensionManager(data.extensions, data.root, ExtensionChoices(data.extension_choices), host, owner)
     stack.push_async_callback(extensions.aclose)
-    responder = await stack.enter_async_context(aclosing(ObservedResponder(grammars, monitor, extensions)))
+    generator = await stack.enter_async_context(aclosing(Generator(grammars, monitor, extensions)))
     jobs = await stack.enter_async_context(aclosing(ModelJobs(planner)))
     inventory = await stack.enter_async_context(aclosing(Inventory(planner)))
-    return Services(host, responder, grammars, data, monitor, jobs, inventory, extensions)
+    return Services(host, generator, grammars, data, monitor, jobs, inventory, extensions)
 
 
 def _first_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:

@@ -23,14 +23,16 @@ from modules.extraction.recipe import Recipe, named_columns
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
 from modules.grammar.service import GrammarService
+from modules.serving.generator import Generator
 from modules.serving.hosted_model import LoadRequest
-from modules.serving.responder import Responder
+from modules.serving.metrics import Monitor
 from modules.store.grammar_files import read_constraint
 from modules.store.paths import UserData
 from modules.store.presets import PresetLibrary
 from modules.store.settings_files import last_main_model
 
 _DOWNLOAD_POLL_SECONDS = 0.5
+_MAX_QUEUE = 512
 
 
 def run(flags: Namespace, registry: Registry) -> int:
@@ -113,9 +115,10 @@ async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: 
         if flags.restart:  # Only now, so that a slip in the model's name costs nothing.
             journal.discard()
             job.resume()
-        responder = await stack.enter_async_context(aclosing(Responder(grammars)))
+        monitor = Monitor(_MAX_QUEUE, logs_requests=False)  # A line for each row would bury the progress bar.
+        generator = await stack.enter_async_context(aclosing(Generator(grammars, monitor)))
         with row_bar(job.progress.num_done, job.progress.num_done + job.num_left(flags.limit)) as bar:
-            await job.run(responder, engine, flags.limit, bar.update)
+            await job.run(generator, engine, flags.limit, bar.update)
 
 
 async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Registry) -> Engine:

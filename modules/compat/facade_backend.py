@@ -1,49 +1,50 @@
-"""Does in the server what the facade's functions ask for. They are synchronous, and run in a hook's thread."""
+"""The server's side of the facade. Its methods block, and run in the thread of the hook that called them."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from modules.compat import hook_state
+from modules.compat.hooks import Caller, RequestHooks
+from modules.contracts.constraints import Constraint
 from modules.contracts.extensions import State
-from modules.contracts.generation import Engine, ReplySettings, TextDelta
+from modules.contracts.generation import ChatFormat, Engine, EventStream, ReplySettings, TextDelta
 from modules.contracts.users import OWNER
-from modules.conversation.chat import Chat
+from modules.conversation.chat import Chat, EngineSource, Prompt
+from modules.conversation.result import GenerationResult
+from modules.conversation.templates import RenderedChat
 from modules.plugins.hooks import HookError
 from modules.plugins.manager import HostedModels
-from modules.serving.hooks import RequestHooks
-from modules.serving.responder import Responder
 
 Value = TypeVar("Value")
 
-_is_in_prefix = ContextVar("is_in_prefix", default=False)
 
+class TextGenerator(Protocol):
+    """What the facade needs of the server's generator, which is in a higher layer."""
 
-async def with_bot_prefix(turn: RequestHooks, chat: Chat, text: str) -> str:
-    """What is added is part of the prompt, and not of the reply."""
-    if chat.continues or _is_in_prefix.get():  # The hook may itself ask for a prompt.
-        return text
-    prefix = f"{chat.persona.bot_name}:" if chat.persona else ""
-    token = _is_in_prefix.set(True)
-    try:
-        changed = await turn.modified("bot_prefix_modifier", prefix, is_chat=False)
-    finally:
-        _is_in_prefix.reset(token)
-    if prefix and not changed.startswith(prefix) and changed[:1] in ("", " "):  # Written for an empty prefix.
-        changed = prefix + changed
-    return text.removesuffix(prefix) + (changed if prefix else changed.lstrip(" "))
+    def generate(
+        self,
+        get_engine: EngineSource,
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        caller: Caller,
+    ) -> EventStream: ...
+
+    async def render(self, chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat: ...
 
 
 class ServerBackend:
-    def __init__(self, responder: Responder, models: HostedModels, turn: RequestHooks | None = None) -> None:
-        self._responder = responder
+    """With `hooks` it serves the calls made during that request, and without them all other calls."""
+
+    def __init__(self, generator: TextGenerator, models: HostedModels, hooks: RequestHooks | None = None) -> None:
+        self._generator = generator
         self._models = models
-        self._turn = turn
+        self._hooks = hooks
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.current_thread()
 
     @property
@@ -61,11 +62,11 @@ class ServerBackend:
         return self._ask(lambda engine: engine.decode(token_ids))
 
     def chat_prompt(self, user_input: str, state: State, options: Mapping[str, Any]) -> str:
-        turn, chat = self._turn, self._turn.chat if self._turn else Chat([])
+        hooks, chat = self._hooks, self._hooks.chat if self._hooks else Chat([])
         before = hook_state.state_of(chat, ReplySettings(), None)
         state = {**state, "history": options.get("history") or state.get("history", before["history"])}
         parts = hook_state.ChatParts.of(chat)
-        if chat.continues and options.get("history"):  # It ends with the turn that goes on.
+        if chat.continues and options.get("history"):  # The history then ends with the message that is being continued.
             rows = state["history"]["internal"]
             state["history"], user_input = (
                 {"internal": rows[:-1]},
@@ -77,33 +78,33 @@ class ServerBackend:
         chat = hook_state.changed_chat(chat, hook_state.changes(before, state))
 
         async def render(engine: Engine) -> str:
-            chat_format, has_constraint = (await engine.describe()).chat_format, bool(turn and turn.constraint)
-            text = (await self._responder.render(chat_format, chat, has_constraint)).text
-            return await with_bot_prefix(turn, chat, text) if turn else text
+            chat_format, has_constraint = (await engine.describe()).chat_format, bool(hooks and hooks.constraint)
+            text = (await self._generator.render(chat_format, chat, has_constraint)).text
+            return await hooks.add_bot_prefix(chat, text) if hooks else text
 
         return self._ask(render)
 
     def generate(self, prompt: str, state: State, stops: Sequence[str], is_chat: bool) -> Iterator[str]:
-        """No hook runs for this reply, or one that asks for it would never end."""
-        settings = ReplySettings(user=self._turn.user if self._turn else OWNER)
+        """Yields the text so far after each token, as text-generation-webui's generate_reply does."""
+        settings = ReplySettings(user=self._hooks.user if self._hooks else OWNER)
         changed = hook_state.changes(hook_state.state_of("", settings, None), state)
-        if self._turn and changed.get("grammar_string") == self._turn.first_state["grammar_string"]:
-            del changed["grammar_string"]  # That is for the user's reply, not for this one.
+        if self._hooks and changed.get("grammar_string") == self._hooks.first_state["grammar_string"]:
+            del changed["grammar_string"]  # The request's grammar is for the user's reply, not for this one.
         settings = hook_state.changed_settings(settings, changed)
         settings = replace(settings, stop=(*settings.stop, *stops), add_bos=settings.add_bos and not is_chat)
-        events = self._responder.answer(self._engine, prompt, settings, hook_state.added_constraint(changed))
-        text = ""
+        constraint, result = hook_state.added_constraint(changed), GenerationResult()
+        events = self._generator.generate(self._engine, prompt, settings, constraint, "extension")
         try:
             while event := self._wait(lambda: anext(events, None)):
+                result.add(event)
                 if isinstance(event, TextDelta):
-                    text += event.text
-                    yield text
-        finally:  # Perhaps on the loop's own thread, when an abandoned generator is collected.
+                    yield result.text
+        finally:  # This may run on the loop's thread, when an abandoned generator is collected, so it cannot wait.
             if not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(events.aclose(), self._loop)
 
     async def _engine(self) -> Engine:
-        return await (self._turn.get_engine() if self._turn else self._models.engine())
+        return await (self._hooks.get_engine() if self._hooks else self._models.engine())
 
     def _ask(self, question: Callable[[Engine], Awaitable[Value]]) -> Value:
         async def ask() -> Value:

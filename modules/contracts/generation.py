@@ -108,7 +108,7 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class CallText:
-    """Tool calls as the model writes them. The responder turns it into the two events below."""
+    """Tool calls as the model writes them. The generator turns it into the two events below."""
 
     text: str
 

@@ -1,13 +1,16 @@
-"""What the front ends ask the responder to answer."""
+"""What the front ends ask the generator to answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from modules.contracts.generation import Engine
 from modules.store.character import Lorebook
 
 # `role` and a text `content`; perhaps `reasoning_content`, `tool_call_id`, or `tool_calls` as templates read them.
 Message = Mapping[str, Any]
+# Finds a request's engine, which may wait for a load. A bad constraint is refused before it is called.
+EngineSource = Callable[[], Awaitable[Engine]]
 
 
 @dataclass(frozen=True)

@@ -169,12 +169,10 @@ def _arguments_schema(tool: Tool) -> Constraint:
 
 class CallReader:
     def __init__(self, layout: CallLayout) -> None:
-        self.finished_calls: list[tuple[str, str]] = []  # Names and arguments.
         self._layout = layout
         self._lead = layout.first
         self._head = ""
         self._name: str | None = None  # Set while its arguments are read.
-        self._arguments = ""
         self._depth = 0
         self._is_in_string = self._is_escaped = False
 
@@ -189,12 +187,10 @@ class CallReader:
                 continue
             delta += character
             if self._closes_arguments(character):
-                self.finished_calls.append((self._name, self._arguments + delta))
                 yield ArgumentsDelta(delta, is_last=True)
                 self._lead = self._layout.after + (self._layout.between or "")
-                self._name, self._head, self._arguments, delta = None, "", "", ""
+                self._name, self._head, delta = None, "", ""
         if delta:
-            self._arguments += delta
             yield ArgumentsDelta(delta, is_last=False)
 
     def _closes_arguments(self, character: str) -> bool:

@@ -16,7 +16,7 @@ from modules.extraction.journal import Alignment, CannotResumeError, JobFile, Jo
 from modules.extraction.recipe import InputDigest, PromptTemplate, Recipe, digest
 from modules.extraction.row_runner import RowRunner, met_server_fault
 from modules.extraction.tables.table import ReadOptions, Row, Table
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
 
 _ESCAPES = re.compile(r'[\\"]')
 _Words = Callable[[Iterable[object]], set[str]]
@@ -176,7 +176,7 @@ class ExtractionJob:
         self._size = self._journal.repair()
 
     async def run(
-        self, responder: Responder, engine: Engine, limit: int | None = None, on_row: Callable[[], object] = tuple
+        self, generator: Generator, engine: Engine, limit: int | None = None, on_row: Callable[[], object] = tuple
     ) -> None:
         """Until `limit` rows are done in all."""
         info = await engine.describe()
@@ -184,7 +184,7 @@ class ExtractionJob:
         self._file.require(loaded)
         self._file.made_from |= loaded
         self._journal.write_job(self._file)
-        runner = RowRunner(self._recipe, self._template, responder, engine, info.num_slots)
+        runner = RowRunner(self._recipe, self._template, generator, engine, info.num_slots)
         runner.warnings |= self.warnings
         self.warnings = runner.warnings
         if self.progress.num_to_retry:

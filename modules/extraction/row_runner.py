@@ -5,19 +5,19 @@ import json
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from http import HTTPStatus
-from typing import cast
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine, Finished, ReplySettings, TextDelta
+from modules.contracts.generation import Engine, Finished, ReplySettings
 from modules.conversation.chat import Chat
+from modules.conversation.result import GenerationResult, collect
 from modules.extraction.journal import Record
 from modules.extraction.recipe import PromptTemplate, Recipe
 from modules.extraction.tables.table import Row
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
 
 INCOMPLETE = "incomplete"
 _RUNNING_PER_SLOT = 2  # So that the next row is ready when a slot comes free.
@@ -33,11 +33,14 @@ _SERVER_FAULTS = frozenset(code for code in ErrorCode if code.status >= HTTPStat
 
 class RowRunner:
     def __init__(
-        self, recipe: Recipe, template: PromptTemplate, responder: Responder, engine: Engine, num_slots: int
+        self, recipe: Recipe, template: PromptTemplate, generator: Generator, engine: Engine, num_slots: int
     ) -> None:
         self._recipe, self._template = recipe, template
-        self._responder, self._engine = responder, engine
-        self._num_places, self._max_held = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots), _HELD_PER_SLOT * num_slots
+        self._generator, self._engine = generator, engine
+        # Half of the user's share of the queue stays free, so that they can chat while the job runs.
+        queue_share = max(1, generator.queue.limit_for(recipe.settings.user) // 2)
+        self._num_places = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots, queue_share)
+        self._max_held = _HELD_PER_SLOT * num_slots
         self._places = asyncio.Semaphore(self._num_places)
         self._clearing = asyncio.Lock()
         self.warnings: dict[str, None] = {}
@@ -75,15 +78,15 @@ class RowRunner:
         """Also says whether another attempt might end otherwise."""
         settings = self._recipe.settings
         try:
-            text, finished = await self._ask(prompt, settings, self._recipe.constraint)
+            result = await self._ask(prompt, settings, self._recipe.constraint)
         except GramaryeError as error:
             if not _is_the_servers(error):
                 await self._require_working_model()
             elif is_alone:
                 await self._require_working_server()
             return _failed(row, error.code, error.message), _is_the_servers(error)
-        record = self._finished(row, text, finished)
-        was_stopped = bool(record["error"]) and finished.usage.num_completion_tokens != settings.max_tokens
+        record = self._finished(row, result.text, result.finished)
+        was_stopped = bool(record["error"]) and result.finished.usage.num_completion_tokens != settings.max_tokens
         return record, was_stopped
 
     async def _require_working_model(self) -> None:
@@ -110,16 +113,14 @@ class RowRunner:
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
         return Record(input=row.values, output=output, error=None)
 
-    async def _ask(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> tuple[str, Finished]:
+    async def _ask(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
         system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
         chat = Chat([*system, {"role": "user", "content": prompt}])
         while True:
             try:
-                async with aclosing(self._responder.answer(self._get_engine, chat, settings, constraint)) as stream:
-                    events = [event async for event in stream]
-                return "".join(e.text for e in events if isinstance(e, TextDelta)), cast(Finished, events[-1])
+                return await collect(self._generator.generate(self._get_engine, chat, settings, constraint, "extract"))
             except GramaryeError as error:
-                if error.code is not ErrorCode.OVERLOADED:
+                if error.code not in (ErrorCode.OVERLOADED, ErrorCode.RATE_LIMITED):  # A full queue is waited out.
                     raise
             await asyncio.sleep(_BUSY_SECONDS)
 

@@ -5,6 +5,7 @@ import copy
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from modules.contracts.chat_tools import ChatTool, MissingTools
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import LOST_PROCESS_CODES, ErrorCode, GramaryeError
 from modules.contracts.extension_code import ExtensionCode
-from modules.contracts.extensions import ChatFile, ChatMessage, Context, State
-from modules.contracts.generation import Engine, ModelInfo
+from modules.contracts.extensions import WORKER_HOOKS, ChatFile, ChatMessage, Context, State
+from modules.contracts.generation import Engine, EventStream, ExtensionFailed, Finished, GenerationRequest, ModelInfo
 from modules.contracts.loader import Purpose
 from modules.contracts.users import OWNER
 from modules.plugins.discovery import ExtensionSource, discover, import_script
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _STARTING_SECONDS = 30  # After this, a lifespan goes on starting while the server runs.
 _CLOSING_SECONDS = 10
+_MAX_WORKER_LOSSES = 2  # In a row. A single crash may have any cause.
 
 
 Value = TypeVar("Value")
@@ -247,10 +249,10 @@ def _missing(name: str) -> ExtensionSource:
 
 
 class HookRun:
-    def __init__(self, extensions: ExtensionManager, user: str, state: State | None = None) -> None:
+    def __init__(self, extensions: ExtensionManager, user: str) -> None:
         self.extensions = extensions
         self.user = user
-        self.state = state or {}
+        self.state: State = {}
         self.backend: facade.FacadeBackend | None = None
         self._warnings: list[str] = []
 
@@ -296,6 +298,35 @@ class HookRun:
             return check(await run_hook(getattr(extension.module, hook), *arguments, **options))
 
         return await self.guarded(extension, hook, work)
+
+    async def with_worker_hooks(
+        self, generate: Callable[[GenerationRequest], EventStream], request: GenerationRequest
+    ) -> EventStream:
+        """Sends the token-level hooks along with a request, and switches off the extensions that fail in the worker."""
+        with_hooks = self.extensions.having(*WORKER_HOOKS)
+        code = tuple(extension.code() for extension in with_hooks)
+        request = replace(request, extensions=code, state=plain_items(self.state) if code else {})
+        try:
+            async with aclosing(generate(request)) as events:
+                async for event in events:
+                    for extension in with_hooks if isinstance(event, Finished) else ():
+                        extension.num_worker_losses = 0
+                    if not isinstance(event, ExtensionFailed):
+                        yield event
+                    elif (failed := self.extensions.known.get(event.name)) and failed.status != "off":
+                        self.tell_of_failure(failed, self.extensions.fail_with(failed, event.problem))
+        except GramaryeError as error:
+            if not code or error.code not in (ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED):
+                raise
+            for extension in with_hooks:
+                extension.num_worker_losses += 1
+                if extension.num_worker_losses == _MAX_WORKER_LOSSES:
+                    extension.num_worker_losses = 0
+                    problem = "The worker crashed or stalled again while it had hooks there."
+                    self.extensions.fail_with(extension, problem)
+            names = ", ".join(extension.name for extension in with_hooks)
+            message = f"{error} These extensions had hooks in the worker, and may be the cause: {names}."
+            raise GramaryeError(error.code, message) from error
 
     async def tools(self) -> list[ChatTool | MissingTools]:
         found: list[ChatTool | MissingTools] = []

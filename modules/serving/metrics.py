@@ -94,7 +94,7 @@ class RequestStats:
         seconds = self.total_seconds - self.first_token_seconds
         return num_tokens / seconds if num_tokens > 0 and seconds > 0 else None
 
-    def take(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         match event:
             case Started():
                 if self.queue_seconds is None:
@@ -218,11 +218,23 @@ class Metrics:
 
 
 class Monitor:
-    def __init__(self, max_queue: int, logs_text: bool, max_user_queue: int | None = None, owner: str = OWNER) -> None:
+    """Counts and logs every request, and holds the queue that bounds them."""
+
+    def __init__(
+        self,
+        max_queue: int,
+        max_user_queue: int | None = None,
+        owner: str = OWNER,
+        *,
+        logs_requests: bool = True,
+        logs_text: bool = False,
+    ) -> None:
         self.queue = RequestQueue(max_queue, max_user_queue, owner)
         self.metrics = Metrics(self.queue)
         self.logs_text = logs_text
+        self._logs_requests = logs_requests
 
     def record(self, report: RequestStats) -> None:
         self.metrics.record(report)
-        logger.info("%s", report.line(self.logs_text))
+        if self._logs_requests:
+            logger.info("%s", report.line(self.logs_text))

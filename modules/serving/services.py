@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The server's long-lived objects, which the API and the page share."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from modules.grammar.service import GrammarService
 from modules.models.inventory import Inventory
 from modules.models.jobs import ModelJobs
 from modules.plugins.manager import ExtensionManager
-from modules.serving.extended_responder import ExtendedResponder
+from modules.serving.generator import Generator
 from modules.serving.host import ModelHost
 from modules.serving.metrics import Monitor
 from modules.serving.request_context import current_request
@@ -16,7 +16,7 @@ from modules.store.paths import UserData
 @dataclass(frozen=True)
 class Services:
     host: ModelHost
-    responder: ExtendedResponder
+    generator: Generator
     grammars: GrammarService
     data: UserData
     monitor: Monitor
@@ -26,4 +26,4 @@ class Services:
 
     def callers_data(self) -> UserData:
         """The named files of the user whose API request is being served."""
-        return self.data.of(visit.user) if (visit := current_request()) else self.data
+        return self.data.of(request.user) if (request := current_request()) else self.data

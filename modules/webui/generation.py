@@ -8,22 +8,19 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+from modules.compat.hooks import RequestHooks
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import (
     Engine,
     Event,
     Finished,
-    ReasoningDelta,
     ReplySettings,
-    Rewritten,
     Started,
-    TextDelta,
-    TokenScore,
 )
 from modules.conversation.chat import Chat, Prompt
-from modules.serving.extended_responder import ExtendedResponder
-from modules.serving.hooks import RequestHooks
+from modules.conversation.result import GenerationResult
+from modules.serving.generator import Generator
 from modules.serving.host import ModelHost
 from modules.serving.request_context import model_name, redacted
 from modules.store.chat_records import ReplyFacts
@@ -51,10 +48,7 @@ class GenerationInput:
 class LiveGeneration:
     def __init__(self, order: GenerationInput) -> None:
         self.order = order
-        self.text = ""
-        self.is_rewritten = False  # By an extension, so the scores no longer spell it.
-        self.reasoning = ""
-        self.scores: list[TokenScore] = []
+        self.result = GenerationResult()
         self.facts = ReplyFacts("writing", constraint="incomplete" if order.constraint else None)
         self.has_ended = False  # Its text and facts are final.
         self.is_done = False  # It has also been kept.
@@ -65,7 +59,7 @@ class LiveGeneration:
     async def changes(self) -> AsyncGenerator[None, None]:
         """At once, then after changes at a pace that an eye can follow, and last when it is done."""
         while True:
-            changed, was_done, has_text = self._changed, self.is_done, bool(self.text or self.reasoning)
+            changed, was_done, has_text = self._changed, self.is_done, bool(self.result.text or self.result.reasoning)
             began = time.monotonic()
             yield
             if was_done:
@@ -75,17 +69,10 @@ class LiveGeneration:
             await changed.wait()
 
     def take(self, event: Event) -> None:
+        self.result.add(event)
         match event:
             case Started():
                 self._began = time.monotonic()
-            case TextDelta():
-                self.text += event.text
-            case Rewritten():
-                self.text, self.is_rewritten = event.text, True
-            case ReasoningDelta():
-                self.reasoning += event.text
-            case TokenScore():
-                self.scores.append(event)
             case Finished():
                 self.facts = _finished(self.facts, event, self.order.prompt)
         self.facts = replace(self.facts, seconds=time.monotonic() - self._began if self._began else 0)
@@ -130,9 +117,9 @@ Keeper = Callable[[LiveGeneration], Awaitable[None]]
 class GenerationTasks:
     """A key names a place that one text at a time is written for, such as a user's chat."""
 
-    def __init__(self, host: ModelHost, responder: ExtendedResponder) -> None:
+    def __init__(self, host: ModelHost, generator: Generator) -> None:
         self._host = host
-        self._responder = responder
+        self._generator = generator
         self._running: dict[Hashable, tuple[LiveGeneration, asyncio.Task[None]]] = {}
 
     def require_idle(self, key: Hashable) -> None:
@@ -200,7 +187,7 @@ class GenerationTasks:
 
         async def write() -> None:
             order = writing.order
-            events = self._responder.respond(
+            events = self._generator.generate(
                 get_engine, order.prompt, order.settings, order.constraint, order.turn or "page"
             )
             async with aclosing(events):
@@ -216,7 +203,7 @@ class GenerationTasks:
         """The engine reports no usage for a reply that was cancelled. 0 if the worker is too busy to count."""
         try:
             async with asyncio.timeout(_COUNTING_SECONDS):
-                text = writing.reasoning + writing.text
+                text = writing.result.reasoning + writing.result.text
                 return len(await (await self._host.engine()).tokenize(text)) if text else 0
         except (TimeoutError, GramaryeError):
             return 0

@@ -112,7 +112,7 @@ async def mounted_page(
         quotas = Quotas(guest_bytes, services.data, database)
         app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Inside the guard, which says who asks.
         async with (
-            aclosing(GenerationTasks(services.host, services.responder)) as writer,
+            aclosing(GenerationTasks(services.host, services.generator)) as writer,
             aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
             aclosing(Runs(services)) as extractions,
         ):

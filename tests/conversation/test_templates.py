@@ -9,7 +9,8 @@ from modules.contracts.generation import ChatFormat, GenerationRequest, ReplySet
 from modules.conversation.chat import Chat
 from modules.conversation.templates import render_chat
 from modules.grammar.service import GrammarService
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
+from modules.serving.metrics import Monitor
 from tests.support.tiny_models import TOKENIZER_KINDS
 
 MESSAGES = [{"role": "user", "content": "süß <b> {{ 1 }}"}]
@@ -61,7 +62,7 @@ async def test_a_bad_template_ends_in_an_error(template, code, words):
     async def get_engine():
         return SimpleNamespace(describe=describe)
 
-    async with aclosing(Responder(GrammarService())) as responder:
+    async with aclosing(Generator(GrammarService(), Monitor(512))) as generator:
         with pytest.raises(GramaryeError, match=words) as raised:
-            await anext(responder.respond(get_engine, Chat(MESSAGES), ReplySettings(), None))
+            await anext(generator.generate(get_engine, Chat(MESSAGES), ReplySettings(), None))
     assert raised.value.code == code

@@ -7,14 +7,15 @@ from contextlib import aclosing
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from modules.api.replies import CompletionChoice
 from modules.contracts.generation import ChatFormat, ReplySettings
 from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat, Tool, ToolUse
+from modules.conversation.result import GenerationResult
 from modules.conversation.templates import render_prompt
 from modules.engine.supervisor import Supervision, Supervisor
 from modules.grammar.service import GrammarService
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
+from modules.serving.metrics import Monitor
 from tests.support.back_ends import plan_for
 from tests.support.grammars import constraint_of
 from tests.support.tiny_models import write_model
@@ -50,7 +51,7 @@ async def ask(request, tmp_path_factory):
     async with (
         aclosing(Supervisor(plan, Supervision())) as engine,
         aclosing(GrammarService()) as grammars,
-        aclosing(Responder(grammars)) as responder,
+        aclosing(Generator(grammars, Monitor(512))) as generator,
     ):
 
         async def get_engine():
@@ -59,9 +60,9 @@ async def ask(request, tmp_path_factory):
         async def run(template, use, liking=(), constraint=None, **settings):
             bias = {tokenizer.convert_tokens_to_ids(token): value for token, value in dict(liking).items()}
             settings = ReplySettings(SamplingParams(seed=1, logit_bias=bias), **{"max_tokens": 300} | settings)
-            choice = CompletionChoice()
-            async for event in responder.respond(get_engine, Chat(ASK, {}, use, template), settings, constraint):
-                choice.take(event)
+            choice = GenerationResult()
+            async for event in generator.generate(get_engine, Chat(ASK, {}, use, template), settings, constraint):
+                choice.add(event)
             return choice
 
         yield run
@@ -69,7 +70,7 @@ async def ask(request, tmp_path_factory):
 
 def assert_calls_parse(choice, names=("get", "get_more")):
     assert (choice.finished.reason, choice.finished.constraint_status) == ("tool_calls", "complete")
-    assert choice.calls == choice.whole_calls != []
+    assert choice.calls == choice.complete_calls != []
     for call in choice.calls:
         arguments = json.loads(call.arguments)
         assert (call.name in names, arguments["text"] in ARGUMENTS["text"]["enum"], arguments["n"] in (7, 8, 9)) == (
@@ -89,8 +90,8 @@ async def test_a_required_call_parses_and_a_named_one_is_alone(ask, name):
 async def test_a_call_starts_with_the_models_own_token_and_more_may_follow(ask, name):
     liking = {"<tool_call>" if name == "hermes" else "[TOOL_CALLS]": 90, "</s>": -100, "<|im_end|>": -100, "]": -100}
     choice = await ask(TEMPLATES[name], ToolUse(TOOLS), liking, max_tokens=200)
-    assert (len(choice.whole_calls) > 1, choice.finished.reason, choice.text) == (True, "length", "")
-    assert all(json.loads(call.arguments) for call in choice.whole_calls)
+    assert (len(choice.complete_calls) > 1, choice.finished.reason, choice.text) == (True, "length", "")
+    assert all(json.loads(call.arguments) for call in choice.complete_calls)
 
 
 async def test_calls_end_in_time_and_may_follow_a_thought(ask):

@@ -9,7 +9,8 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ReasoningTags, ReplySettings, TextDelta
 from modules.engine.admission import MAX_BEGUN_CHARACTERS
 from modules.grammar.service import GrammarService
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
+from modules.serving.metrics import Monitor
 from tests.support.grammars import constraint_of
 from tests.support.local_engine import ROLE_PLAY, ROLE_PLAY_PATTERN
 from tests.support.tiny_models import TOKENIZER_KINDS
@@ -125,10 +126,10 @@ async def test_the_final_check_reads_the_start_too(engine):
 
     async def finish(start):
         settings = ReplySettings(begun_with=start)
-        return [event async for event in responder.respond(get_engine, f"hi{start}", settings, schema)][-1]
+        return [event async for event in generator.generate(get_engine, f"hi{start}", settings, schema)][-1]
 
     schema = constraint_of({"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True})
-    async with aclosing(GrammarService()) as grammars, aclosing(Responder(grammars)) as responder:
+    async with aclosing(GrammarService()) as grammars, aclosing(Generator(grammars, Monitor(512))) as generator:
         assert (await finish("[1, 2]")).constraint_status == "complete"
         with pytest.raises(GramaryeError, match="fails the schema"):
             await finish("[1, 1]")

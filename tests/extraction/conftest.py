@@ -5,7 +5,8 @@ import pytest
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.engine.supervisor import Supervision, Supervisor
 from modules.grammar.service import GrammarService
-from modules.serving.responder import Responder
+from modules.serving.generator import Generator
+from modules.serving.metrics import Monitor
 from tests.support.scripted_loader import SPEC
 
 
@@ -15,9 +16,9 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-async def responder():
-    async with aclosing(GrammarService()) as grammars, aclosing(Responder(grammars)) as responder:
-        yield responder
+async def generator():
+    async with aclosing(GrammarService()) as grammars, aclosing(Generator(grammars, Monitor(512))) as generator:
+        yield generator
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import signal
+from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from modules.extraction.journal import CannotResumeError, Journal
 from modules.extraction.recipe import Recipe
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
+from modules.serving.generator import Generator
+from modules.serving.metrics import Monitor
+from tests.serving.probes import Scrape
 from tests.support.scripted_loader import script
 
 pytestmark = pytest.mark.anyio
@@ -45,7 +49,7 @@ def outcomes(folder):
     return [r["error"]["code"] if r["error"] else r["output"] for r in Journal(folder / "out.jsonl").records()]
 
 
-async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_path, responder, engine):
+async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_path, generator, engine):
     slow, endless = script('["slow"]', delay=0.02), script("[", loop=True)
     scripts = [
         slow,
@@ -57,7 +61,7 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
         script("[1e999]"),
     ]
     job = prepared(tmp_path, [*scripts, *numbered(100)])
-    await job.run(responder, engine)
+    await job.run(generator, engine)
     failures = [
         "incomplete",
         "constraint_violated",
@@ -72,25 +76,49 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
     assert (second["error"]["text"], second["error"]["place"]) == ("[" * 40, "line 2")
 
 
-async def test_the_engine_is_kept_full_and_no_fuller(tmp_path, responder, engine):
+async def test_the_engine_is_kept_full_and_no_fuller(tmp_path, generator, engine):
     counts, job = [], prepared(tmp_path, numbered(60))
     num_passes = engine.num_passes
-    await job.run(responder, engine, on_row=lambda: counts.append(len(engine._jobs)))
+    await job.run(generator, engine, on_row=lambda: counts.append(len(engine._jobs)))
     assert 2 <= max(counts) <= 4
     assert engine.num_passes - num_passes < 0.8 * sum(len(f"[{number}]") for number in range(60))
 
 
-async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_path, responder, engine):
+async def test_rows_are_counted_and_leave_half_of_the_queue_free(tmp_path, generator, engine):
+    monitor, in_flight = Monitor(4), []
+    async with aclosing(Generator(generator._grammars, monitor)) as bounded:
+        job = prepared(tmp_path, numbered(20))
+        await job.run(bounded, engine, on_row=lambda: in_flight.append(monitor.queue.num_in_flight))
+    assert max(in_flight) == 2
+    seen = Scrape((await monitor.metrics.render([])).decode())
+    assert seen("requests_total", route="extract", outcome="stop") == 20
+
+
+@pytest.mark.parametrize(("user", "refusal"), [(OWNER, "overloaded"), ("guest", "rate_limited")])
+async def test_a_row_waits_for_a_place_in_a_full_queue(tmp_path, generator, engine, monkeypatch, user, refusal):
+    monkeypatch.setattr("modules.extraction.row_runner._BUSY_SECONDS", 0.01)
+    monitor = Monitor(1 if user == OWNER else 4, max_user_queue=1)
+    job = prepared(tmp_path, numbered(2), replace(RECIPE, settings=replace(SETTINGS, user=user)))
+    async with aclosing(Generator(generator._grammars, monitor)) as bounded:
+        with monitor.queue.place(user):
+            task = asyncio.create_task(job.run(bounded, engine))
+            while Scrape((await monitor.metrics.render([])).decode())("requests_total", outcome=refusal) < 5:
+                assert not task.done()
+        await task
+    assert outcomes(tmp_path) == [[0], [1]]
+
+
+async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_path, generator, engine):
     scripts = numbered(30)
-    await prepared(tmp_path, scripts).run(responder, engine, limit=3)
+    await prepared(tmp_path, scripts).run(generator, engine, limit=3)
     job = prepared(tmp_path, scripts)
     assert (job.progress.num_done, job.num_left(), job.num_left(2)) == (3, 27, 0)
-    task = asyncio.create_task(job.run(responder, engine, on_row=lambda: job.progress.num_done == 9 and task.cancel()))
+    task = asyncio.create_task(job.run(generator, engine, on_row=lambda: job.progress.num_done == 9 and task.cancel()))
     await asyncio.wait([task])
     assert (task.cancelled(), engine._jobs) == (True, {})
     with (tmp_path / "out.jsonl").open("ab") as file:
         file.write(b'{"input": {"scr')
-    await prepared(tmp_path, scripts).run(responder, engine)
+    await prepared(tmp_path, scripts).run(generator, engine)
     assert outcomes(tmp_path) == [[number] for number in range(30)]
 
 
@@ -109,8 +137,8 @@ async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_pa
         ({"scripts": [*numbered(2), "later"]}, "The input has changed"),
     ],
 )
-async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engine, change, words):
-    await prepared(tmp_path, numbered(3)).run(responder, engine, limit=2)
+async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, generator, engine, change, words):
+    await prepared(tmp_path, numbered(3)).run(generator, engine, limit=2)
     recipe = replace(RECIPE, **{name: value for name, value in change.items() if name != "scripts"})
     with pytest.raises(CannotResumeError, match=words):
         prepared(tmp_path, change.get("scripts", numbered(3)), recipe)
@@ -120,11 +148,11 @@ async def test_a_change_is_noticed_and_nothing_is_lost(tmp_path, responder, engi
     assert prepared(tmp_path, numbered(3), respelled).progress.num_done == 2
 
 
-async def test_a_model_whose_own_template_has_changed_is_noticed(tmp_path, responder, engine, monkeypatch):
-    await prepared(tmp_path, numbered(3)).run(responder, engine, limit=2)
+async def test_a_model_whose_own_template_has_changed_is_noticed(tmp_path, generator, engine, monkeypatch):
+    await prepared(tmp_path, numbered(3)).run(generator, engine, limit=2)
     monkeypatch.setattr(engine, "info", replace(engine.info, chat_format=ChatFormat("{{ messages }}")))
     with pytest.raises(CannotResumeError, match="model's chat template has changed"):
-        await prepared(tmp_path, numbered(3)).run(responder, engine)
+        await prepared(tmp_path, numbered(3)).run(generator, engine)
     assert outcomes(tmp_path) == [[0], [1]]
 
 
@@ -138,8 +166,8 @@ async def test_a_model_whose_own_template_has_changed_is_noticed(tmp_path, respo
         lambda text: text.replace('"output": [2]', '"output": [7]').rstrip(),
     ],
 )
-async def test_an_edited_output_is_noticed_and_kept(tmp_path, responder, engine, edit):
-    await prepared(tmp_path, numbered(4)).run(responder, engine, limit=3)
+async def test_an_edited_output_is_noticed_and_kept(tmp_path, generator, engine, edit):
+    await prepared(tmp_path, numbered(4)).run(generator, engine, limit=3)
     out = tmp_path / "out.jsonl"
     out.write_text(edited := edit(out.read_text()))
     with pytest.raises(CannotResumeError, match="edited"):
@@ -159,18 +187,18 @@ def edit_in_place(path):
 @pytest.mark.parametrize("when", [2, 6])
 @pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
 @pytest.mark.parametrize("disturb", [Path.unlink, save_a_copy, lambda path: path.write_text(""), edit_in_place])
-async def test_records_that_are_disturbed_mid_run_are_no_success(tmp_path, responder, engine, disturb, out, when):
+async def test_records_that_are_disturbed_mid_run_are_no_success(tmp_path, generator, engine, disturb, out, when):
     job, path = prepared(tmp_path, numbered(6), out=out), Journal(tmp_path / out).path
     with pytest.raises(CannotResumeError, match=r"during the run|edited"):
-        await job.run(responder, engine, on_row=lambda: job.progress.num_done == when and disturb(path))
+        await job.run(generator, engine, on_row=lambda: job.progress.num_done == when and disturb(path))
     if disturb is not edit_in_place:
-        await prepared(tmp_path, numbered(6), out=out).run(responder, engine)
+        await prepared(tmp_path, numbered(6), out=out).run(generator, engine)
         assert [record["output"] for record in Journal(tmp_path / out).records()] == [[n] for n in range(6)]
 
 
-async def test_a_table_that_is_made_during_the_run_is_not_overwritten(tmp_path, responder, engine):
+async def test_a_table_that_is_made_during_the_run_is_not_overwritten(tmp_path, generator, engine):
     job, out = prepared(tmp_path, numbered(3), out="t.csv"), tmp_path / "t.csv"
-    await job.run(responder, engine, on_row=lambda: out.write_text("precious"))
+    await job.run(generator, engine, on_row=lambda: out.write_text("precious"))
     with pytest.raises(GramaryeError, match="made or changed during the run"):
         job.write_output()
     assert out.rename(tmp_path / "mine.csv").read_text() == "precious"
@@ -178,24 +206,24 @@ async def test_a_table_that_is_made_during_the_run_is_not_overwritten(tmp_path, 
     assert out.read_text().count("say") == 3
 
 
-async def test_a_full_disk_is_named_and_the_job_goes_on_once_there_is_room(tmp_path, responder, engine):
+async def test_a_full_disk_is_named_and_the_job_goes_on_once_there_is_room(tmp_path, generator, engine):
     job, limits = prepared(tmp_path, numbered(9)), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN  # So a write past the limit fails, as on a full disk.
     try:
         with pytest.raises(GramaryeError, match=r"out\.jsonl cannot be written: .* has room"):
-            await job.run(responder, engine, on_row=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1])))
+            await job.run(generator, engine, on_row=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1])))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert 0 < job.progress.num_done == len(outcomes(tmp_path)) < 9
-    await prepared(tmp_path, numbered(9)).run(responder, engine)
+    await prepared(tmp_path, numbered(9)).run(generator, engine)
     assert outcomes(tmp_path) == [[number] for number in range(9)]
 
 
-async def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, responder, engine):
+async def test_an_input_that_changes_during_the_run_is_noticed(tmp_path, generator, engine):
     job = prepared(tmp_path, numbered(3))
     (tmp_path / "in.jsonl").write_text(json.dumps({"script": script("[9]")}))
     with pytest.raises(GramaryeError, match="changed while"):
-        await job.run(responder, engine)
+        await job.run(generator, engine)
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
@@ -209,10 +237,10 @@ def test_someone_elses_file_is_not_overwritten(tmp_path, out, has_begun):
     assert (tmp_path / out).read_text() == "precious"
 
 
-async def test_a_table_that_was_edited_is_not_overwritten(tmp_path, responder, engine):
+async def test_a_table_that_was_edited_is_not_overwritten(tmp_path, generator, engine):
     out = tmp_path / "out.csv"
     job = prepared(tmp_path, numbered(3), out=out.name)
-    await job.run(responder, engine, limit=2)
+    await job.run(generator, engine, limit=2)
     job.write_output()
     assert prepared(tmp_path, numbered(3), out=out.name).num_left() == 1
     out.write_bytes(out.read_bytes() + b"corrected")
@@ -223,28 +251,28 @@ async def test_a_table_that_was_edited_is_not_overwritten(tmp_path, responder, e
 
 
 @pytest.mark.parametrize("code", [ErrorCode.OUT_OF_MEMORY, ErrorCode.GENERATION_FAILED, ErrorCode.MODEL_INVALID])
-async def test_a_model_that_fails_every_prompt_stops_the_job(tmp_path, responder, engine, monkeypatch, code):
+async def test_a_model_that_fails_every_prompt_stops_the_job(tmp_path, generator, engine, monkeypatch, code):
     def generate(_):
         raise GramaryeError(code, "broken")
 
     monkeypatch.setattr(engine, "generate", generate)
     with pytest.raises(GramaryeError, match="broken"):
-        await prepared(tmp_path, numbered(9)).run(responder, engine)
+        await prepared(tmp_path, numbered(9)).run(generator, engine)
     assert outcomes(tmp_path) == []
 
 
-async def test_a_sandbox_that_stays_down_stops_the_job(tmp_path, responder, engine, monkeypatch):
+async def test_a_sandbox_that_stays_down_stops_the_job(tmp_path, generator, engine, monkeypatch):
     async def compile_(*_, **__):
         raise GramaryeError(ErrorCode.WORKER_CRASHED, "no sandbox")
 
-    monkeypatch.setattr(responder._grammars, "compile", compile_)
+    monkeypatch.setattr(generator._grammars, "compile", compile_)
     with pytest.raises(GramaryeError, match="no sandbox"):
-        await prepared(tmp_path, numbered(9)).run(responder, engine)
+        await prepared(tmp_path, numbered(9)).run(generator, engine)
     assert outcomes(tmp_path) == []
 
 
 @pytest.mark.parametrize("code", [ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED, ErrorCode.OUT_OF_MEMORY])
-async def test_a_fault_of_the_server_is_never_a_rows_last_word(tmp_path, responder, engine, monkeypatch, code):
+async def test_a_fault_of_the_server_is_never_a_rows_last_word(tmp_path, generator, engine, monkeypatch, code):
     generate, scripts = engine.generate, numbered(6)
 
     def failing(request):
@@ -254,16 +282,16 @@ async def test_a_fault_of_the_server_is_never_a_rows_last_word(tmp_path, respond
 
     with monkeypatch.context() as patch:
         patch.setattr(engine, "generate", failing)
-        await (job := prepared(tmp_path, scripts)).run(responder, engine, limit=4)
+        await (job := prepared(tmp_path, scripts)).run(generator, engine, limit=4)
     assert (outcomes(tmp_path), job.progress.num_to_retry) == ([[0], code, [2], [3]], 1)
-    await (job := prepared(tmp_path, scripts)).run(responder, engine)
+    await (job := prepared(tmp_path, scripts)).run(generator, engine)
     assert (outcomes(tmp_path), job.progress.num_failed) == ([[number] for number in range(6)], 0)
     assert prepared(tmp_path, scripts).progress.is_finished
 
 
-async def test_rows_that_a_stop_request_cuts_short_are_asked_again(tmp_path, responder, engine):
+async def test_rows_that_a_stop_request_cuts_short_are_asked_again(tmp_path, generator, engine):
     job = prepared(tmp_path, numbered(9, delay=0.01))
-    await job.run(responder, engine, on_row=lambda: job.progress.num_done == 1 and engine.stop_replies(OWNER))
+    await job.run(generator, engine, on_row=lambda: job.progress.num_done == 1 and engine.stop_replies(OWNER))
     assert outcomes(tmp_path) == [[number] for number in range(9)]
 
 
@@ -273,16 +301,16 @@ def test_two_runs_cannot_share_an_output(tmp_path):
         pass
 
 
-async def test_a_row_that_kills_the_worker_takes_no_other_with_it(tmp_path, responder, engine):
-    await prepared(tmp_path, [script("[0]", fault="abort", at=1), *numbered(5)]).run(responder, engine)
+async def test_a_row_that_kills_the_worker_takes_no_other_with_it(tmp_path, generator, engine):
+    await prepared(tmp_path, [script("[0]", fault="abort", at=1), *numbered(5)]).run(generator, engine)
     assert outcomes(tmp_path) == ["worker_crashed", *([number] for number in range(5))]
 
 
-async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, responder, engine):
+async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, generator, engine):
     """Last, since it closes the engine."""
     job, closing = prepared(tmp_path, numbered(200)), []
     with pytest.raises(GramaryeError, match="unloaded"):
-        await job.run(responder, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
+        await job.run(generator, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
     await asyncio.wait(closing)
     assert 0 < job.progress.num_done < 200
     assert outcomes(tmp_path) == [[number] for number in range(job.progress.num_done)]

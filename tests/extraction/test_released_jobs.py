@@ -56,12 +56,12 @@ def resumed(source, options=ReadOptions(), **changes):  # noqa: B008
         ("two_row_header.xlsx", "{Customer} {Complaint}", [["T2", "Bo", "Oslo", "Too loud"]]),
     ],
 )
-async def test_it_keeps_its_rows_and_is_finished(folder, responder, engine, name, prompt, asked):
+async def test_it_keeps_its_rows_and_is_finished(folder, generator, engine, name, prompt, asked):
     journal = journal_of(folder / name)
     before, kept = journal.path.read_bytes(), list(journal.records())
     for limit in (len(kept) + 1, None):
         job = resumed(folder / name, prompt=prompt)
-        await job.run(responder, engine, limit)
+        await job.run(generator, engine, limit)
         job.write_output()
     new = list(journal.records(len(kept)))
     assert journal.path.read_bytes().startswith(before)
@@ -93,9 +93,9 @@ def test_another_input_is_refused_though_it_differs_only_beyond_ascii(folder):
     assert resumed(source).progress.num_done == 1
 
 
-async def test_once_resumed_it_is_checked_like_any_other(folder, responder, engine):
+async def test_once_resumed_it_is_checked_like_any_other(folder, generator, engine):
     source = folder / "mac_en.csv"
-    await resumed(source).run(responder, engine)
+    await resumed(source).run(generator, engine)
     with pytest.raises(CannotResumeError, match="chat template has changed"):
         resumed(source, loading=LoadSettings(chat_template="{{ messages }}"))
     with pytest.raises(CannotResumeError, match=r"input has changed.* read with no reading options"):

@@ -69,7 +69,7 @@ def test_a_restart_is_counted(small_server):
 
 @pytest.mark.anyio
 async def test_restarts_outlast_an_unload():
-    metrics, totals = Monitor(1, logs_text=False).metrics, []
+    metrics, totals = Monitor(1).metrics, []
     for counts in ([2], [2], [], [1]):
         text = await metrics.render([ModelStatus("ready", "model", num_restarts=count) for count in counts])
         totals.append(Scrape(text.decode())("worker_restarts_total"))
@@ -89,7 +89,7 @@ async def test_gpus_are_reported_as_far_as_the_driver_tells(monkeypatch):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return SimpleNamespace(gpu=75)
 
-    gpus, metrics = [], Monitor(1, logs_text=False).metrics
+    gpus, metrics = [], Monitor(1).metrics
     monkeypatch.setattr(metrics, "nvidia_gpus", lambda: gpus)
     for name in ("nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByUUID"):
         monkeypatch.setattr(pynvml, name, lambda uuid=None: uuid)

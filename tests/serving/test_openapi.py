@@ -74,7 +74,7 @@ def test_a_wrong_method_is_told_the_right_one(small_server):
 @pytest.mark.anyio
 async def test_the_framework_s_validation_and_a_bug_have_codes():
     app = FastAPI(exception_handlers={RequestValidationError: raise_with_a_code})
-    app.add_middleware(Tracking, monitor=Monitor(1, logs_text=False))
+    app.add_middleware(Tracking, monitor=Monitor(1))
 
     @app.get("/v1/inverse")
     async def inverse(number: int):

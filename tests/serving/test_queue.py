@@ -8,8 +8,8 @@ from modules.api.endpoints import MAX_BODY_BYTES
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Finished, ReplySettings, Started, Usage
 from modules.grammar.service import GrammarService
+from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
-from modules.serving.observed_responder import ObservedResponder
 from tests.serving.probes import Scrape, api_url_of, error_from, pending_post, scrape, wait_for_in_flight
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import Server, error_of, text_of
@@ -74,9 +74,9 @@ async def test_replies_to_the_page_are_bounded_and_counted():
     async def get_engine():
         return _OneTokenEngine()
 
-    monitor = Monitor(1, logs_text=False)
-    async with aclosing(GrammarService()) as grammars, aclosing(ObservedResponder(grammars, monitor)) as responder:
-        first, second = (responder.respond(get_engine, "hi", ReplySettings(), None) for _ in range(2))
+    monitor = Monitor(1)
+    async with aclosing(GrammarService()) as grammars, aclosing(Generator(grammars, monitor)) as generator:
+        first, second = (generator.generate(get_engine, "hi", ReplySettings(), None) for _ in range(2))
         await anext(first)
         with pytest.raises(GramaryeError) as refusal:
             await anext(second)

@@ -1,4 +1,4 @@
-"""A reply's rounds of tool calls, from the desk down to the responder, with a model whose every reply is given."""
+"""A reply's rounds of tool calls, from the desk down to the generator, with a model whose every reply is given."""
 
 import asyncio
 import json
@@ -107,8 +107,8 @@ class Model:
 class Table:
     """One user's chat."""
 
-    def __init__(self, responder, database, model, writer, user):
-        self.responder, self.model, self.writer, self.desk = responder, model, writer, ChatSessions(database, writer)
+    def __init__(self, generator, database, model, writer, user):
+        self.generator, self.model, self.writer, self.desk = generator, model, writer, ChatSessions(database, writer)
         self.sandbox = Sandbox(SandboxLimits(60))
         self.trusted = TrustedTools(database, user)
         with self.desk.store(user).create(ChatSetup()) as tree:
@@ -117,7 +117,7 @@ class Table:
     async def brief(self, said, constraint=None):
         brief = ChatContext(Participants(ChatSetup()), said, {}, ReplySettings(), constraint, self.sandbox)
         prompt = brief.order(MessageBody("assistant", "")).prompt
-        turn = await self.responder.begin_turn(prompt, brief.settings, constraint, user=self.key.user, place="chat")
+        turn = await self.generator.start_hooks(prompt, brief.settings, constraint, user=self.key.user, caller="chat")
         return replace(brief, turn=turn)
 
     async def begin(self, *replies, said=(QUESTION,), begun=None, constraint=None):
@@ -146,17 +146,17 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-async def responder(tmp_path_factory):
+async def generator(tmp_path_factory):
     write_extension(data := tmp_path_factory.mktemp("data"), "round_probe", PROBE)
     async with application_in(data, "--nowebui", "--extensions", "round_probe") as application:
-        yield application.services.responder
+        yield application.services.generator
 
 
 @pytest.fixture
-async def table(responder, tmp_path, request):
+async def table(generator, tmp_path, request):
     with closing(Database(tmp_path / "chats.db")) as database:
-        async with aclosing(GenerationTasks(model := Model(), responder)) as writer:
-            table = Table(responder, database, model, writer, getattr(request, "param", OWNER))
+        async with aclosing(GenerationTasks(model := Model(), generator)) as writer:
+            table = Table(generator, database, model, writer, getattr(request, "param", OWNER))
             async with aclosing(table.sandbox):
                 yield table
 

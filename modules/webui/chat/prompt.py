@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any, Self
 
+from modules.compat.hooks import RequestHooks
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage
@@ -13,7 +14,6 @@ from modules.contracts.generation import ReplySettings, TokenScore
 from modules.conversation.chat import Chat, Message, ToolUse
 from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
 from modules.isolation.sandbox import Sandbox
-from modules.serving.hooks import RequestHooks
 from modules.store.character import Character, UserPersona
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ToolCall, ToolStep
 from modules.store.paths import UserData
@@ -152,7 +152,7 @@ class ChatContext:
         if self.turn is None:
             return self
         *before, new = self.said
-        text, visible = await self.turn.take_input(new.content)
+        text, visible = await self.turn.modify_chat_input(new.content)
         html = "" if visible is None else await made_safe(self.sandbox, visible, self.cast.setup.mode == "instruct")
         return replace(self, said=[*before, replace(new, content=text, visible_html=html)])
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Literal
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished
+from modules.contracts.generation import Event, Finished
 from modules.conversation.reasoning import find_reasoning, split_reasoning
+from modules.conversation.result import GenerationResult
 from modules.isolation.child import first_of
 from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
 from modules.webui.chat.prompt import ChatContext
@@ -23,7 +24,7 @@ Decision = Literal["allow", "always-allow", "refuse"]
 
 
 class AssistantMessage(LiveGeneration):
-    """`text`, `reasoning` and `facts` are those of the current round; `body` is the whole message."""
+    """`result` and `facts` are those of the current round; `body` is the whole message."""
 
     def __init__(self, brief: ChatContext, begun: MessageBody, toolbox: Toolbox) -> None:
         super().__init__(brief.order(begun))
@@ -31,7 +32,6 @@ class AssistantMessage(LiveGeneration):
         self._brief = brief
         self._toolbox = toolbox
         self._earlier = replace(begun, steps=tuple(step.settled() for step in begun.steps), visible_html="")
-        self._new_calls: tuple[ToolCall, ...] = ()  # Those that the model is writing.
         self._has_called = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
@@ -39,14 +39,15 @@ class AssistantMessage(LiveGeneration):
     @property
     def body(self) -> MessageBody:
         earlier, steps = self._earlier, self._earlier.steps
-        start = "" if self.reasoning and find_reasoning(earlier.content, "", None) else earlier.content  # Just a tag.
+        is_only_a_tag = self.result.reasoning and find_reasoning(earlier.content, "", None)
+        start = "" if is_only_a_tag else earlier.content
         constraint = self.order.constraint or (self._brief.turn and self._brief.turn.constraint)  # A hook may add one.
-        content = start + (self.text if start or constraint else self.text.lstrip())
-        reasoning = earlier.reasoning + self.reasoning
+        content = start + (self.result.text if start or constraint else self.result.text.lstrip())
+        reasoning = earlier.reasoning + self.result.reasoning
         if not (reasoning or constraint):  # The engine knows only of tags that the template has.
             reasoning, content = split_reasoning(content)
-        if self._new_calls:
-            content, steps = "", (*steps, ToolStep(content, self._new_calls))
+        if calls := tuple(ToolCall(call.call_id, call.name, call.arguments) for call in self.result.calls):
+            content, steps = "", (*steps, ToolStep(content, calls))
         facts = self._whole_facts()
         return replace(
             earlier,
@@ -69,12 +70,6 @@ class AssistantMessage(LiveGeneration):
         await write()
 
     def take(self, event: Event) -> None:
-        match event:
-            case CallBegan():
-                self._new_calls += (ToolCall(event.call_id, event.name),)
-            case ArgumentsDelta():
-                *others, last = self._new_calls
-                self._new_calls = (*others, replace(last, arguments=last.arguments + event.text))
         super().take(event)
         if isinstance(event, Finished) and event.reason == "tool_calls":
             self._end_round()
@@ -93,7 +88,7 @@ class AssistantMessage(LiveGeneration):
         if (turn := self._brief.turn) is None:
             return
         try:
-            html = await first_of(self._brief.visible_reply(self.body.content, self.scores), self._given_up())
+            html = await first_of(self._brief.visible_reply(self.body.content, self.result.scores), self._given_up())
             self._earlier = replace(self._earlier, visible_html=html)
         except GramaryeError as error:
             self._warnings += (error.message,)
@@ -110,7 +105,7 @@ class AssistantMessage(LiveGeneration):
 
     def _whole_facts(self) -> ReplyFacts:
         old, new = self._earlier.facts, self.facts
-        if new.error and not self.text and (old is None or old.state != "writing"):
+        if new.error and not self.result.text and (old is None or old.state != "writing"):
             return replace(old or ReplyFacts(), error=new.error)
         if old is None or old.state == "writing":
             return new
@@ -123,7 +118,7 @@ class AssistantMessage(LiveGeneration):
         reasoning = body.reasoning and f"{body.reasoning.rstrip()}\n\n"
         self._warnings += self.facts.warnings
         self._earlier, self.facts = replace(body, reasoning=reasoning, facts=so_far), fresh
-        self.text, self.reasoning, self.scores, self._new_calls, self._has_called = "", "", [], (), True
+        self.result, self._has_called = GenerationResult(), True
 
     async def _answer_calls(self) -> bool:
         """False if the reply cannot go on."""

@@ -183,7 +183,7 @@ class ChatActions:
         said = [message.body for message in (await self._desk.read(self._chats.key(call))).messages]
         order = (await (await self._brief(call, said, typed)).prepared()).order(typed)
         async for writing in self._shell.writer.watch(_draft_key(call), order):
-            text = typed.content + (writing.text if typed.content else writing.text.lstrip())
+            text = typed.content + (writing.result.text if typed.content else writing.result.text.lstrip())
             yield {box: gr.update(value=text, interactive=writing.is_done)}
         call.run_script("composer", "focus")
         if writing.facts.error:
@@ -263,7 +263,7 @@ class ChatActions:
         begun, services = self._panel.reply_start(call), self._shell.services
         order = (await (await self._brief(call, said, begun)).prepared()).order(begun)
         chat_format = (await (await services.host.engine()).describe()).chat_format
-        rendered = await services.responder.render(chat_format, cast(Chat, order.prompt), user=call.user)
+        rendered = await services.generator.render(chat_format, cast(Chat, order.prompt), user=call.user)
         return self._notebook.show(call, rendered.text)
 
     async def _brief(self, call: UiEvent, said: list[MessageBody], begun: MessageBody) -> ChatContext:
@@ -277,12 +277,12 @@ class ChatActions:
             await services.host.engine()
         order = brief.order(begun)
         state = {"unique_id": self._chats.key(call).chat_id, "character_menu": brief.cast.setup.character}
-        turn = await services.responder.begin_turn(
+        turn = await services.generator.start_hooks(
             order.prompt,
             order.settings,
             order.constraint,
             user=call.user,
-            place="chat" if is_reply else "draft",
+            caller="chat" if is_reply else "impersonate",
             state=state,
         )
         return replace(brief, turn=turn)

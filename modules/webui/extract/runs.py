@@ -324,7 +324,7 @@ class Runs:
                     await asyncio.to_thread(job.resume)
                     await asyncio.to_thread(run.keep_setup, replace(setup, model=model, notes=tuple(table.notes)))
                     run.job, run.progress = job, job.progress
-                await job.run(self._services.responder, engine, TRIAL_ROWS if setup.is_trial else None)
+                await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
         except CannotResumeError as error:
             run.problem = f"{error} Change that back to go on, or start anew; these results are kept."
         except Exception as error:

@@ -123,10 +123,10 @@ class Trial:
             async for writing in changes:
                 if num_read and not writing.is_done and time.monotonic() < next_redraw:
                     continue
-                pieces += filter(None, map(text.add, writing.scores[num_read:]))
-                num_read = len(writing.scores)
+                pieces += filter(None, map(text.add, writing.result.scores[num_read:]))
+                num_read = len(writing.result.scores)
                 next_redraw = time.monotonic() + _REDRAW_SECONDS + _REDRAW_SECONDS_PER_TOKEN * num_read
-                rewritten = writing.text if writing.is_rewritten else None
+                rewritten = writing.result.text if writing.result.is_rewritten else None
                 yield {
                     self._view: render("workbench_trial", "trial", pieces, text.counts, writing.facts, rewritten),
                     self._stop: "" if writing.is_done else render("workbench_trial", "stop"),

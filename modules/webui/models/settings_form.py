@@ -115,7 +115,7 @@ class SettingsForm:
                 values[name] = value
         checked = self._planner.checked_remote(values)
         if checked["chat_template"]:
-            await self._services.responder.check_override(checked["chat_template"])
+            await self._services.generator.check_override(checked["chat_template"])
         return checked
 
     def note_template(self, call: UiEvent, model: str) -> None:

@@ -97,12 +97,16 @@ class Completing:
 
 def describe(writing: LiveGeneration) -> dict[str, object]:
     """Under a grammar, the engine takes the closing tag out of a thought that the text opened; the text needs it."""
-    thought = writing.reasoning
-    if thought and writing.text and (tags := find_reasoning(str(writing.order.prompt), "", writing.order.constraint)):
+    thought = writing.result.reasoning
+    if (
+        thought
+        and writing.result.text
+        and (tags := find_reasoning(str(writing.order.prompt), "", writing.order.constraint))
+    ):
         thought += f"{tags.closing}\n\n"
     return {
         "thought": to_sheet(thought),
-        "answer": to_sheet(writing.text),
+        "answer": to_sheet(writing.result.text),
         "facts": render("parts", "facts", writing.facts),
         "is_open": writing.facts.constraint == "incomplete",
         "is_done": writing.is_done,

@@ -11,7 +11,6 @@ from fastapi import APIRouter
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Odds, Token
-from modules.serving.next_token import score_next_token
 from modules.store.drafts import UnsavedDrafts
 from modules.store.prompts import MAX_PROMPT_CHARACTERS, PromptLibrary
 from modules.webui.context import PageContext
@@ -94,13 +93,8 @@ class Views:
         try:
             order = await read_order(call, self._shell, self._grammar)
             settings = replace(order.settings, finish_in_budget=False)  # Or the one token would have to end the match.
-            score = await score_next_token(
-                services.responder,
-                services.host.engine,
-                str(order.prompt),
-                settings,
-                order.constraint,
-                num_top=NUM_LIKELIEST,
+            score = await services.generator.score_next_token(
+                services.host.engine, str(order.prompt), settings, order.constraint, NUM_LIKELIEST
             )
         except GramaryeError as error:
             return render("notebook", "chart_problem", error.message, is_begun)

@@ -1,0 +1,301 @@
+"""The one way to generate: a prompt or a chat and a constraint go in, and the engine's events come out.
+
+The API, the page, extraction and extensions all call `Generator.generate`, so they share one queue, one set of metrics
+and one final check.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, aclosing, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+
+from modules.compat.facade_backend import ServerBackend
+from modules.compat.hooks import Caller, RequestHooks, Submit
+from modules.contracts.constraints import CallConstraint, Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
+from modules.contracts.extensions import State
+from modules.contracts.generation import (
+    CallGate,
+    CallText,
+    ChatFormat,
+    Engine,
+    EventStream,
+    Finished,
+    GenerationRequest,
+    ReplySettings,
+    Scoring,
+    TokenScore,
+)
+from modules.contracts.users import OWNER
+from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
+from modules.conversation.reasoning import find_reasoning
+from modules.conversation.result import GenerationResult, collect
+from modules.conversation.templates import (
+    RenderedChat,
+    broken_template,
+    check_override,
+    render_prompt,
+    without_oldest_turns,
+)
+from modules.conversation.tool_calls import CallReader, constrain_calls
+from modules.grammar.service import GrammarService
+from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+from modules.plugins.manager import ExtensionManager
+from modules.serving.metrics import CANCELLED, Monitor, RequestStats
+from modules.serving.request_context import RequestContext, current_request, redact, redacted, working_for
+
+MAX_TEMPLATE_SECONDS = 4.0
+# No hooks run for these: a table must not depend on which extensions are on, and a hook's own call would recurse.
+_CALLERS_WITHOUT_HOOKS = ("extract", "extension")
+
+
+@dataclass(frozen=True)
+class _PreparedRequest:
+    """An engine request, with the uncompiled constraints that the final check needs."""
+
+    request: GenerationRequest
+    constraint: Constraint | None
+    calls: CallConstraint | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Generator:
+    def __init__(self, grammars: GrammarService, monitor: Monitor, extensions: ExtensionManager | None = None) -> None:
+        self._grammars = grammars
+        self._monitor = monitor
+        self._extensions = extensions
+        self.queue = monitor.queue
+        # Templates have their own sandbox, so that slow grammars cannot hold up plain chat.
+        self._templates = Sandbox(SandboxLimits(MAX_TEMPLATE_SECONDS))
+
+    async def generate(
+        self,
+        get_engine: EngineSource,
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        caller: Caller | RequestHooks = "api",
+    ) -> EventStream:
+        """Closing the stream cancels the request. The Chat tab passes the hooks that it has already started."""
+        context = _context_for(caller, settings.user)
+        context.num_replies += 1
+        settings = replace(settings, user=context.user)
+        stats, result = RequestStats(context.route, texts={"prompt": _for_log(prompt)}), GenerationResult()
+        try:
+            with self._queue_place(context):
+                async with aclosing(await self._events(get_engine, prompt, settings, constraint, caller)) as events:
+                    async for event in events:
+                        stats.add(event)
+                        if self._monitor.logs_text:
+                            result.add(event)
+                        if isinstance(event, Finished):
+                            yield replace(event, warnings=tuple(map(redact, event.warnings)))
+                        else:
+                            yield event
+        except Exception as error:
+            with working_for(context):
+                coded = as_coded(error)
+            stats.fail(coded)
+            raise redacted(coded) from error  # Chats and extractions store the message, and guests can download them.
+        except BaseException:
+            stats.end(ErrorCode.MODEL_UNLOADED if self.queue.closed.is_set() else CANCELLED)
+            raise
+        finally:
+            stats.texts["reply"] = "".join([result.reasoning, result.text, *(call.arguments for call in result.calls)])
+            with working_for(context):
+                self._monitor.record(stats)
+
+    async def score_next_token(
+        self,
+        get_engine: EngineSource,
+        prompt: str,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        num_top: int,
+    ) -> TokenScore | None:
+        """The likeliest next tokens, or None if the constraint is complete and allows no more."""
+        settings = replace(settings, max_tokens=1, scoring=Scoring(num_top, with_odds=True))
+        result = await collect(self.generate(get_engine, prompt, settings, constraint, "next_token"))
+        return next(iter(result.scores), None)
+
+    async def start_hooks(
+        self,
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        *,
+        user: str,
+        caller: Caller,
+        state: State | None = None,
+    ) -> RequestHooks | None:
+        """Runs the hooks that come before a request. None if no extension takes part in it."""
+        if not (self._extensions and self._extensions.running) or caller in _CALLERS_WITHOUT_HOOKS:
+            return None
+        hooks = RequestHooks(self._extensions, self._grammars, user, caller)
+        hooks.backend = ServerBackend(self, self._extensions.models, hooks)
+        await hooks.start(prompt, settings, constraint, state or {})
+        return hooks
+
+    async def render(
+        self, chat_format: ChatFormat, chat: Chat, has_constraint: bool = False, user: str = OWNER
+    ) -> RenderedChat:
+        try:
+            return await self._templates.run(render_prompt, chat_format, chat, has_constraint, user=user)
+        except SandboxError as error:
+            raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
+
+    async def check_override(self, template: str) -> None:
+        """Raises if a model's `chat_template` setting does not compile."""
+        try:
+            await self._templates.run(check_override, template)
+        except SandboxError as error:
+            raise broken_template(str(error), "override") from error
+
+    async def aclose(self) -> None:
+        await self._templates.aclose()
+
+    def _queue_place(self, context: RequestContext) -> AbstractContextManager[None]:
+        if context.num_replies > (limit := self.queue.limit_for(context.user)):  # No retry would help.
+            message = f"It asks for more replies than the {limit} that --max-queue or --max-user-queue allows. Lower n."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "n")
+        return nullcontext() if context.holds_place and context.num_replies == 1 else self.queue.place(context.user)
+
+    async def _events(
+        self,
+        get_engine: EngineSource,
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        caller: Caller | RequestHooks,
+    ) -> EventStream:
+        if isinstance(caller, RequestHooks):
+            hooks: RequestHooks | None = caller
+        else:
+            hooks = await self.start_hooks(prompt, settings, constraint, user=settings.user, caller=caller)
+        run = partial(self._run, get_engine)
+        if hooks:
+            return hooks.around(run, get_engine, prompt, settings, constraint)
+        return run(prompt, settings, constraint, lambda engine, request, _: engine.generate(request))
+
+    async def _run(
+        self,
+        get_engine: EngineSource,
+        prompt: Prompt,
+        settings: ReplySettings,
+        constraint: Constraint | None,
+        submit: Submit,
+    ) -> EventStream:
+        """Compiles the constraint and submits the request. A chat that is too long loses its oldest turns."""
+        compiled = None
+        if constraint:
+            compiled = await self._grammars.compile(constraint, settings.finish_in_budget, user=settings.user)
+        request = GenerationRequest("", settings, compiled)
+        engine = await get_engine()
+        num_dropped = 0
+        while True:
+            try:
+                prepared = await self._prepare(engine, request, prompt, constraint)
+                async with aclosing(self._read(submit(engine, prepared.request, prompt), prepared)) as events:
+                    async for event in events:
+                        yield replace(event, num_dropped_messages=num_dropped) if isinstance(event, Finished) else event
+                return
+            except GramaryeError as error:
+                if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED or not isinstance(prompt, Chat):
+                    raise
+                if not prompt.may_drop_turns or (shorter := without_oldest_turns(prompt)) is None:
+                    raise
+                num_dropped, prompt = num_dropped + len(prompt.messages) - len(shorter.messages), shorter
+
+    async def _prepare(
+        self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None
+    ) -> _PreparedRequest:
+        """Puts the prompt into the request. For a chat, that renders the template and compiles the tools' schemas."""
+        if isinstance(prompt, Infill):
+            return _PreparedRequest(replace(request, prompt=prompt.before, suffix=prompt.after), constraint)
+        if not isinstance(prompt, Chat):
+            reasoning = find_reasoning(prompt, "", constraint) if constraint and isinstance(prompt, str) else None
+            return _PreparedRequest(replace(request, prompt=prompt, reasoning=reasoning), constraint)
+        tool_use = prompt.tool_use
+        warnings: tuple[str, ...] = ()
+        if tool_use and tool_use.is_required and constraint:
+            request, constraint = replace(request, constraint=None), None
+            warnings = ("tool_choice asks for calls alone, so there is no text for the constraint to apply to.",)
+        user = request.settings.user
+        rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None, user)
+        request = replace(
+            request,
+            prompt=rendered.text,
+            settings=replace(request.settings, stop=request.settings.stop + rendered.stops),
+            is_chat=True,
+            reasoning=find_reasoning(rendered.text, rendered.template, constraint),
+        )
+        if not (tool_use and rendered.call_format):
+            return _PreparedRequest(request, constraint, warnings=rendered.warnings)
+        calls = constrain_calls(tool_use, rendered.call_format)
+        compiled = await self._grammars.compile(calls, request.settings.finish_in_budget, user=user)
+        gate = CallGate(calls.layout, compiled, tool_use.is_required, tuple(name for name, _ in calls.schemas))
+        return _PreparedRequest(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
+
+    async def _read(self, events: EventStream, prepared: _PreparedRequest) -> EventStream:
+        """Parses the text of tool calls into events, and checks the reply when it ends."""
+        result = GenerationResult(text=prepared.request.settings.begun_with)
+        reader = CallReader(prepared.calls.layout) if prepared.calls else None
+        is_calling = False
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, CallText) and reader:
+                    is_calling = True
+                    for part in reader.feed(event.text):
+                        result.add(part)
+                        yield part
+                elif isinstance(event, Finished):
+                    texts = [(prepared.constraint, result.text)] if prepared.constraint else []
+                    if is_calling and prepared.calls:
+                        schemas = dict(prepared.calls.schemas)
+                        texts = [(schemas[call.name], call.arguments) for call in result.complete_calls]
+                    finished = await self._validate(event, texts, is_calling, prepared.request.settings.user)
+                    yield replace(finished, warnings=(*_warnings(prepared), *finished.warnings))
+                else:
+                    result.add(event)
+                    yield event
+
+    async def _validate(
+        self, finished: Finished, texts: Sequence[tuple[Constraint, str]], is_calling: bool, user: str
+    ) -> Finished:
+        """The final check, for the schema keywords that token masks cannot enforce."""
+        if finished.constraint_status != "complete" and not is_calling:
+            return finished
+        for constraint, text in texts:
+            violation = await self._grammars.find_violation(constraint, text, user)
+            if violation and finished.reason == "length" and not is_calling:  # More digits might have made it valid.
+                return replace(finished, constraint_status="incomplete")
+            if violation:
+                advice = "Try again with another seed, or state the rule in the prompt."
+                if finished.was_steered:
+                    advice = "Its ending was filled in to fit max_tokens; raise that."
+                raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
+        return finished
+
+
+def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
+    """An API request already has a context. Any other generation outlives the HTTP request that started it."""
+    if caller == "extension":  # It runs inside a hook, on the queue place of the request that is waiting for it.
+        return RequestContext("extension", user=user, holds_place=True)
+    if (context := current_request()) and context.holds_place:
+        return context
+    return RequestContext("extract" if caller == "extract" else "page", user=user)
+
+
+def _warnings(prepared: _PreparedRequest) -> list[str]:
+    request, warnings = prepared.request, list(prepared.warnings)
+    for compiled in filter(None, [request.constraint, request.calls.constraint if request.calls else None]):
+        warnings += map(str, compiled.warnings)
+        if request.settings.finish_in_budget and compiled.guide is None:
+            warnings.append("finish_in_budget has no effect on a grammar with token terminals.")
+    return warnings
+
+
+def _for_log(prompt: Prompt) -> object:
+    if isinstance(prompt, Chat):
+        return [dict(message) for message in prompt.messages]
+    return [prompt.before, prompt.after] if isinstance(prompt, Infill) else prompt
