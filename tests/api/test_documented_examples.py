@@ -1,19 +1,61 @@
-import re
+"""Runs the examples of the manual in order, and compares what they print with what the page shows.
+
+A `text` block after an example is its whole output, with `...` for the working folder. A `json` block has the part of a
+response that never varies. An example with neither must print nothing. The pages show a larger model than this one, so
+their questions are ones that both answer correctly by a wide margin.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+from itertools import pairwise
 
 import pytest
+from markdown_it import MarkdownIt
 
-from tests.support.server import ROOT
+from tests.support.server import ROOT, SERVER
 
-EXAMPLES = {
-    f"{page} {number}": code
-    for page in ("api.md", "other-apis.md")
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL), 1)
-}
+START = "python3 scripts/start.py"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_the_example_runs_and_prints_its_answer(gguf_server, capsys, name):
-    exec(EXAMPLES[name].replace("http://127.0.0.1:7860", gguf_server.url), {"__name__": "example"})
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) >= EXAMPLES[name].count("print(")
-    assert lines[0].strip() not in ("", "None")
+def examples_of(page):
+    tokens = MarkdownIt().parse((ROOT / page).read_text(encoding="utf-8"))
+    blocks = [(token.info, token.content) for token in tokens if token.type == "fence"]
+    for (language, code), (next_language, next_text) in pairwise([*blocks, ("", "")]):
+        starts_the_server = code.splitlines()[0].partition("#")[0].strip() == START
+        if language in ("sh", "python") and not starts_the_server:
+            yield language, code, {"text": str, "json": json.loads}.get(next_language, lambda _: "")(next_text)
+
+
+def part_shown(actual, shown):
+    """`actual` without the keys that the page leaves out."""
+    if isinstance(shown, dict):
+        return {key: part_shown(actual[key], value) for key, value in shown.items()}
+    if isinstance(shown, list):
+        return [part_shown(*pair) for pair in zip(actual, shown, strict=True)]
+    return actual
+
+
+def run_shell(code, folder):
+    variables = os.environ | {"XDG_DATA_HOME": str(folder)}
+    result = subprocess.run(["sh", "-ec", code], cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.replace(str(folder), "...").replace("\ufeff", "")  # A terminal hides a CSV file's BOM.
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md"])
+def test_each_example_prints_what_the_page_shows(gguf_server, smollm_gguf, tmp_path, capsys, page):
+    examples = list(examples_of(page))
+    assert any(shown for _, _, shown in examples)
+    for language, documented, shown in examples:
+        code = documented.replace("http://127.0.0.1:7860", gguf_server.url)
+        if language == "python":
+            capsys.readouterr()
+            exec(code, {"__name__": "example"})
+            output = capsys.readouterr().out
+        else:
+            code = code.replace(START, shlex.join(map(str, SERVER)))
+            code = code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", shlex.quote(str(smollm_gguf("q8_0"))))
+            output = run_shell(code, tmp_path)
+        assert (output if isinstance(shown, str) else part_shown(json.loads(output), shown)) == shown, documented
