@@ -44,7 +44,7 @@ def judge(case: dict[str, Any], seconds: list[float]) -> tuple[str, str]:
     outcome = "passes with deferred keywords, by masks alone" if has_deferred else "passes, fully masked", ""
     for test in sorted(case["tests"], key=lambda test: test["valid"]):
         text = json.dumps(test["data"], ensure_ascii=False)
-        status, offset = matcher.judge(text)
+        status, offset = matcher.match(text)
         violation = find_violation(constraint, text) if status == "complete" else None
         is_accepted = status == "complete" and not violation
         if is_accepted and not test["valid"]:

@@ -40,7 +40,7 @@ def grammar_routes(services: Services) -> APIRouter:
 
 def _reply(constraint: Constraint, report: CheckReport) -> dict[str, object]:
     results = [
-        verdict._asdict() | ({"message": violation} if violation else {}) for verdict, violation in report.judgements
+        verdict._asdict() | ({"message": violation} if violation else {}) for verdict, violation in report.results
     ]
     diagnostics = [_diagnostic(diagnostic) for diagnostic in report.diagnostics]
     return {"ok": report.is_ok, "format": constraint.kind, "diagnostics": diagnostics, "results": results}

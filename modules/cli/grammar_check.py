@@ -28,7 +28,7 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
         for diagnostic in report.diagnostics:
             _say(_located(str(flags.file), diagnostic))
         _say(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
-        for text, ((status, offset), violation) in zip(flags.text, report.judgements, strict=False):
+        for text, ((status, offset), violation) in zip(flags.text, report.results, strict=False):
             _say(f"{text!r}: {status}")
             if violation:
                 _say(f"    {violation}")
@@ -39,7 +39,7 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
             examples: list[str] = await service.run(_EXAMPLES, constraint, flags.examples)
             for example in examples:
                 _say(f"example: {example!r}")
-    is_any_invalid = any(judgement.verdict.status == "invalid" for judgement in report.judgements)
+    is_any_invalid = any(result.verdict.status == "invalid" for result in report.results)
     return int(is_any_invalid or not report.is_ok)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from loaders.registry import Registry
 from modules.cli.flags import cluster_settings, models_dir
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.engine.supervisor import Supervision
+from modules.engine.supervisor import SupervisorSettings
 from modules.models.planner import Planner
 from modules.models.settings import Values, checked, declared_options
 from modules.serving.cluster.deployment import ClusterLink, Deployment
@@ -49,7 +49,7 @@ def aliases(flags: Namespace) -> dict[str, str | None]:
 
 async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:
     """Closing the stack unloads the models, and ends a cluster that was started for them."""
-    supervision = Supervision(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
+    supervision = SupervisorSettings(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
     settings = HostSettings(supervision, flags.drain_timeout, aliases(flags), flags.embedding_model)
     if cluster := cluster_settings(flags):
         link = await stack.enter_async_context(aclosing(ClusterLink(cluster, flags.verbose)))

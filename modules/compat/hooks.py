@@ -271,9 +271,9 @@ class RequestHooks(HookRun):
     async def _keeps_constraint(self, extension: Extension, text: str) -> bool:
         if self.constraint is None:
             return True
-        judgements = (await self._grammars.check(self.constraint, [text], self.get_engine, user=self.user)).judgements
+        results = (await self._grammars.check(self.constraint, [text], self.get_engine, user=self.user)).results
         is_complete = self._finished is not None and self._finished.constraint_status == "complete"
-        for verdict, violation in judgements:
+        for verdict, violation in results:
             if (verdict.status == "complete" and not violation) if is_complete else verdict.status != "invalid":
                 return True
         self.warn(f"The extension {extension.name} rewrote the reply against its constraint, so its change was undone.")

@@ -116,7 +116,7 @@ class Watchdog:
 
 
 @dataclass(frozen=True)
-class Supervision:
+class SupervisorSettings:
     stall_timeout_seconds: float = 60
     show_worker_output: bool = False
     idle_seconds: float = 0  # After this long with no request the worker is ended, until the next. 0 is never.
@@ -134,7 +134,10 @@ class Supervisor:
     """Implements Engine. It starts loading at once, and lives on the event loop that made it."""
 
     def __init__(
-        self, plan: LoadPlan, supervision: Supervision, plan_again: Callable[[], Awaitable[LoadPlan]] | None = None
+        self,
+        plan: LoadPlan,
+        supervision: SupervisorSettings,
+        plan_again: Callable[[], Awaitable[LoadPlan]] | None = None,
     ) -> None:
         """`plan_again` is called when an idle model is wanted, since its files may have changed."""
         self.info: ModelInfo | None = None  # Set by the first load that succeeds.

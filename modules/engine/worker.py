@@ -217,7 +217,7 @@ class Worker:
                 self._channel.send(JobOutput(submit.job_id, _tokenize(self._loader, submit.task)))
             case Judge(constraint, texts):
                 matcher, _ = self._admission.matchers.start(constraint)
-                self._channel.send(JobOutput(submit.job_id, [matcher.judge(text) for text in texts]))
+                self._channel.send(JobOutput(submit.job_id, [matcher.match(text) for text in texts]))
             case Decode(token_ids):
                 text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
                 self._channel.send(JobOutput(submit.job_id, text))

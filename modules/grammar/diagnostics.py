@@ -56,7 +56,7 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
 # MERGED findings: What the explorer finds, for a process that reads its answers and need not import it.
 
 
-class Judgement(NamedTuple):
+class MatchResult(NamedTuple):
     verdict: Verdict
     violation: str | None = None  # Why a text that the masks allow fails the final check.
 

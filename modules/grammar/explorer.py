@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from modules.contracts.constraints import CompiledConstraint, Constraint
 from modules.grammar import charsets
 from modules.grammar.compiler import compile_constraint, find_violation
-from modules.grammar.diagnostics import Continuations, Judgement, refuse
+from modules.grammar.diagnostics import Continuations, MatchResult, refuse
 from modules.grammar.earley import ChartTooLargeError, Column, next_characters, plain_character, start_chart
 from modules.grammar.endings import find_ending
 from modules.grammar.form import Text
@@ -27,14 +27,14 @@ _MAX_LENGTHENED = 100
 _MAX_FORCED_BYTES = 200
 
 
-def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[Judgement]:
+def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[MatchResult]:
     matcher = Matcher(TokenTable.of_bytes(), compiled)
-    judgements = []
+    results = []
     for text in texts:
-        verdict = matcher.judge(text)
+        verdict = matcher.match(text)
         violation = find_violation(constraint, text) if verdict.status == "complete" else None
-        judgements.append(Judgement(verdict._replace(status="invalid") if violation else verdict, violation))
-    return judgements
+        results.append(MatchResult(verdict._replace(status="invalid") if violation else verdict, violation))
+    return results
 
 
 def continuations(constraint: Constraint, text: str) -> Continuations:

@@ -14,7 +14,7 @@ MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, ho
 MAX_TOKEN_TERMINALS = 256
 MAX_TOKEN_READINGS = 32
 MAX_COMPILE_SECONDS = 4.0
-MAX_JUDGE_SECONDS = 20.0
+MAX_MATCH_SECONDS = 20.0
 MATCHER_SECONDS_PER_TOKEN = 0.1
 MATCHER_SPARE_SECONDS = 2.0  # By which a reply may be over that, as when a large lexer is first built.
 

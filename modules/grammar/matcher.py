@@ -186,7 +186,7 @@ class Matcher:
         kept = undone[: len(undone) - num_extra_bytes]
         return earlier.consume_bytes(kept) == len(kept) and earlier.is_accepting
 
-    def judge(self, text: str) -> Verdict:
+    def match(self, text: str) -> Verdict:
         """How the text would fare from here. The matcher itself does not move."""
         trial = self.copy()
         if (num_matched := trial.consume_text(text)) < len(text):
@@ -297,7 +297,7 @@ class TokenMatcher:
     def accepts_first(self, num_bytes: int) -> bool:
         return any(reading.accepts_first(num_bytes) for reading in self._readings)
 
-    def judge(self, text: str) -> Verdict:
+    def match(self, text: str) -> Verdict:
         trial = self.copy()
         if (num_matched := trial.consume_text(text)) < len(text):
             return Verdict("invalid", num_matched)

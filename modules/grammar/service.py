@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
-from modules.grammar.diagnostics import Judgement, SourceError, refuse, with_excerpt
-from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_JUDGE_SECONDS, cache_cost
+from modules.grammar.diagnostics import MatchResult, SourceError, refuse, with_excerpt
+from modules.grammar.limits import MAX_COMPILE_SECONDS, MAX_MATCH_SECONDS, cache_cost
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _JUDGE_TEXTS = "modules.grammar.explorer:judge_texts"
 @dataclass(frozen=True)
 class CheckReport:
     diagnostics: Sequence[Diagnostic]
-    judgements: Sequence[Judgement] = ()
+    results: Sequence[MatchResult] = ()
 
     @property
     def is_ok(self) -> bool:
@@ -42,7 +42,7 @@ class GrammarService:
     def __init__(self) -> None:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
         # Its own turns, so that slow compiles cannot hold up a reply that is already written.
-        self._judges = self._sandbox.with_limits(SandboxLimits(MAX_JUDGE_SECONDS))
+        self._judges = self._sandbox.with_limits(SandboxLimits(MAX_MATCH_SECONDS))
         self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
@@ -114,12 +114,12 @@ async def _judge_with_model(
     compiled: CompiledConstraint,
     texts: Sequence[str],
     get_engine: Callable[[], Awaitable["Engine"]] | None,
-) -> list[Judgement]:
+) -> list[MatchResult]:
     message = "Token terminals need a loaded model. Check this grammar on a server that has one."
     diagnostic = Diagnostic("error", message, compiled.token_terminals[0].position)
     try:
         if get_engine:
-            return [Judgement(verdict) for verdict in await (await get_engine()).judge(compiled, texts)]
+            return [MatchResult(verdict) for verdict in await (await get_engine()).judge(compiled, texts)]
     except SourceError as error:
         diagnostic = error.diagnostic
     except GramaryeError as error:

@@ -22,7 +22,7 @@ from modules.contracts.generation import ExtensionFailed, GenerationRequest
 from modules.contracts.loader import Loader
 from modules.plugins.discovery import import_script, params_of
 from modules.plugins.hooks import HookError, call_fitted, expect, failure_text, plain_items
-from modules.sampling.chain import Check
+from modules.sampling.chain import DeviceCheck
 from modules.sampling.samplers import bounded, sanitize
 from modules.sampling.transfers import upload
 
@@ -79,7 +79,7 @@ class WorkerHooks:
         self._before: list[_Hook] = []
         self._after: list[_Hook] = []
         self._latest: tuple[int, Tensor] | None = None  # Steering may draw again at one position.
-        self._checks: list[Check] = []
+        self._checks: list[DeviceCheck] = []
         for code in request.extensions:
             with self._contained(code, "at import in the model's worker"):
                 self._modules[code] = scripts.module(code)
@@ -88,7 +88,7 @@ class WorkerHooks:
         failures, self._failures = self._failures, []
         return failures
 
-    def take_checks(self) -> list[Check]:
+    def take_checks(self) -> list[DeviceCheck]:
         checks, self._checks = self._checks, []
         return checks
 
@@ -126,7 +126,7 @@ class WorkerHooks:
     def changes_rows(self) -> bool:
         return bool(self._before or self._after)
 
-    def before_mask(self, scores: Tensor, history: Sequence[int], ceilings: Tensor) -> Tensor:
+    def before_mask(self, scores: Tensor, history: Sequence[int], upper_bounds: Tensor) -> Tensor:
         if not self._before:
             return scores
         if self._latest is None or self._latest[0] != len(history):
@@ -134,7 +134,7 @@ class WorkerHooks:
             for hook in self._before:
                 changed = self._run(hook, changed, history)
             self._latest = len(history), changed
-        return self._unless_empty(self._latest[1].minimum(ceilings), scores, self._before)
+        return self._unless_empty(self._latest[1].minimum(upper_bounds), scores, self._before)
 
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor:
         for hook in self._after:
@@ -151,13 +151,15 @@ class WorkerHooks:
                 if row.shape != scores.shape:
                     raise HookError(f"It gave scores of shape {tuple(row.shape)} for {len(scores)} tokens.")
                 has_nan = (row.isnan() & scores.isfinite()).any()
-                self._checks.append(Check(has_nan, partial(self._fail, code, f"in {kind}", HookError("It gave NaN."))))
+                self._checks.append(
+                    DeviceCheck(has_nan, partial(self._fail, code, f"in {kind}", HookError("It gave NaN.")))
+                )
                 return torch.where(has_nan, scores, sanitize(row))
         return scores
 
     def _unless_empty(self, changed: Tensor, scores: Tensor, hooks: Sequence[_Hook]) -> Tensor:
         is_empty = changed.amax() == -math.inf
-        self._checks.append(Check(is_empty, partial(self._overrule, hooks)))
+        self._checks.append(DeviceCheck(is_empty, partial(self._overrule, hooks)))
         return torch.where(is_empty, scores, changed)
 
     def _overrule(self, hooks: Sequence[_Hook]) -> None:

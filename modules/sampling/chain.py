@@ -95,7 +95,7 @@ def run_stages(scores: Tensor, chains: Sequence[Sequence[Stage]]) -> tuple[Tenso
 # MERGED chain: Picks the samplers that a request turns on, and puts them in its order.
 
 
-class Check(NamedTuple):
+class DeviceCheck(NamedTuple):
     """A flag on the device, and what to do if it turns out to be set."""
 
     flag: Tensor
@@ -108,11 +108,11 @@ class RowHooks(Protocol):
     @property
     def changes_rows(self) -> bool: ...
 
-    def before_mask(self, scores: Tensor, history: Sequence[int], ceilings: Tensor) -> Tensor: ...
+    def before_mask(self, scores: Tensor, history: Sequence[int], upper_bounds: Tensor) -> Tensor: ...
 
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor: ...
 
-    def take_checks(self) -> list[Check]: ...
+    def take_checks(self) -> list[DeviceCheck]: ...
 
 
 class _LastDraw(NamedTuple):

@@ -10,7 +10,7 @@ from itertools import chain
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Engine
 from modules.contracts.loader import LoadPlan, Purpose
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.models.planner import Planner
 from modules.models.settings import Values
 from modules.serving import hosted_model
@@ -25,11 +25,11 @@ OnSwitched = Callable[[Mapping[str, Purpose]], None]  # Gets the loaded models, 
 
 @dataclass(frozen=True)
 class HostSettings:
-    supervision: Supervision = field(default_factory=Supervision)
+    supervision: SupervisorSettings = field(default_factory=SupervisorSettings)
     drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
     aliases: Mapping[str, str | None] = field(default_factory=dict)  # None follows the switches of language model.
     embedding_model: str | None = None  # For embedding requests that name no known model.
-    supervise: Callable[[LoadPlan, Supervision, Callable[[], Awaitable[LoadPlan]]], Supervisor] = Supervisor
+    supervise: Callable[[LoadPlan, SupervisorSettings, Callable[[], Awaitable[LoadPlan]]], Supervisor] = Supervisor
 
 
 class ModelHost:

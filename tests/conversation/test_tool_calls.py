@@ -12,7 +12,7 @@ from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat, Tool, ToolUse
 from modules.conversation.result import GenerationResult
 from modules.conversation.templates import render_prompt
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
@@ -49,7 +49,7 @@ async def ask(request, tmp_path_factory):
     tokenizer.save_pretrained(folder)
     plan = plan_for(request.param, folder, context_length=4096)
     async with (
-        aclosing(Supervisor(plan, Supervision())) as engine,
+        aclosing(Supervisor(plan, SupervisorSettings())) as engine,
         aclosing(GrammarService()) as grammars,
         aclosing(Generator(grammars, Monitor(512))) as generator,
     ):

@@ -25,7 +25,7 @@ def proposal(prompt, written, grammar=None, habits=None, room=99):
         if matcher:
             matcher.consume(token_id)
     steps = drafter.propose(matcher, True, 0.001, room)
-    assert not matcher or matcher.judge("").status == matcher_for(grammar, table=TABLE).judge(written).status
+    assert not matcher or matcher.match("").status == matcher_for(grammar, table=TABLE).match(written).status
     return [bytes(step.tokens).decode() for step in steps]
 
 

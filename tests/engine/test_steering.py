@@ -23,7 +23,7 @@ def test_every_bundled_grammar_ends_complete(tiny_engine, name):
     for outcome in tiny_engine("transformers").run_together(requests):
         assert outcome.finished.constraint_status == "complete"
         assert len(outcome.tokens) <= 128
-        assert matcher_for(constraint.source, constraint.kind).judge(outcome.text).status == "complete"
+        assert matcher_for(constraint.source, constraint.kind).match(outcome.text).status == "complete"
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)

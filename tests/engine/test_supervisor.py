@@ -14,7 +14,7 @@ from loaders.transformers.loader import TransformersLoader
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import TextDelta
 from modules.contracts.loader import LoadPlan, LoadSettings
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from tests.support.back_ends import BACK_ENDS, plan_for
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.anyio
 
 @asynccontextmanager
 async def supervised(plan, stall_timeout=60):
-    async with aclosing(Supervisor(plan, Supervision(stall_timeout))) as engine:
+    async with aclosing(Supervisor(plan, SupervisorSettings(stall_timeout))) as engine:
         yield engine
     assert not [child for child in psutil.Process().children() if "modules.engine.worker:main" in child.cmdline()]
 

@@ -15,7 +15,7 @@ def engine(back_end, tiny_engine):
 
 def verdicts(engine, grammar, *texts):
     matcher, _ = engine.admission.matchers.start(request("", grammar).constraint)
-    return [matcher.judge(text).status for text in texts]
+    return [matcher.match(text).status for text in texts]
 
 
 def test_a_special_token_is_written_where_the_grammar_names_it(engine):

@@ -3,7 +3,7 @@ from contextlib import aclosing
 import pytest
 
 from modules.contracts.loader import LoadPlan, LoadSettings
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
@@ -24,5 +24,5 @@ async def generator():
 @pytest.fixture(scope="module")
 async def engine(scripted_model):
     plan = LoadPlan(SPEC, scripted_model, LoadSettings(num_slots=2))
-    async with aclosing(Supervisor(plan, Supervision())) as supervisor:
+    async with aclosing(Supervisor(plan, SupervisorSettings())) as supervisor:
         yield supervisor

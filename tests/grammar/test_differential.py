@@ -79,7 +79,7 @@ def test_strings_and_masks_agree_with_the_recogniser(is_fused, monkeypatch):
         for text in (text for text in TEXTS + longer if len(text.encode()) <= MAX_BYTES):
             data = text.encode()
             expected = "complete" if data in sentences else "prefix" if data in prefixes else "invalid"
-            assert matcher.judge(text).status == expected, (source, text)
+            assert matcher.match(text).status == expected, (source, text)
         for _ in range(15):
             check_masks(matcher.copy(), sentences, prefixes, rng, source)
 

@@ -72,7 +72,7 @@ def test_nesting_and_size_have_limits():
 
 
 def test_an_invalid_text_reports_how_many_characters_matched():
-    assert matcher_for('root ::= "süß" [à-ü]').judge("süßÿ") == ("invalid", 3)
+    assert matcher_for('root ::= "süß" [à-ü]').match("süßÿ") == ("invalid", 3)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_random_grammars_agree_with_larks_earley_parser():
         except LarkError:  # lark refuses a rule whose optional items expand to the same thing twice.
             continue
         matcher = matcher_for(source, "lark")
-        ours = {text for text in TEXTS if matcher.judge(text).status == "complete"}
+        ours = {text for text in TEXTS if matcher.match(text).status == "complete"}
         assert ours == {text for text in TEXTS if lark_accepts(parser, text)}, source
         num_compared += 1
 
@@ -67,7 +67,7 @@ def test_random_grammars_agree_with_larks_earley_parser():
 )
 def test_features_agree_with_lark(source, texts):
     parser, matcher = Lark(source, lexer="dynamic_complete"), matcher_for(source, "lark")
-    verdicts = [matcher.judge(text).status == "complete" for text in texts]
+    verdicts = [matcher.match(text).status == "complete" for text in texts]
     assert verdicts == [lark_accepts(parser, text) for text in texts]
     assert set(verdicts) == {True, False}
 

@@ -25,7 +25,7 @@ def test_a_regex_matches_what_python_fully_matches():
         pattern = rng.choice(["", "(?i)", "(?s)", "^"]) + random_pattern(rng)
         matcher = matcher_for(pattern, "regex")
         for text in TEXTS:
-            assert (matcher.judge(text).status == "complete") == bool(re.fullmatch(pattern, text)), (pattern, text)
+            assert (matcher.match(text).status == "complete") == bool(re.fullmatch(pattern, text)), (pattern, text)
 
 
 def test_a_schemas_pattern_matches_anywhere_and_never_allows_too_little():
@@ -35,7 +35,7 @@ def test_a_schemas_pattern_matches_anywhere_and_never_allows_too_little():
         schema = {"type": "string", "pattern": pattern}
         matcher, is_exact = matcher_for(schema), not warnings_of(schema)
         for text in TEXTS:
-            is_masked_in = matcher.judge(json.dumps(text)).status == "complete"
+            is_masked_in = matcher.match(json.dumps(text)).status == "complete"
             is_valid = bool(re.search(pattern.replace("$", r"\Z"), text))
             assert is_masked_in == is_valid or (is_masked_in and not is_exact), (pattern, text)
 

@@ -55,7 +55,7 @@ def dumps(values):
 def test_masks_alone_enforce(schema, valid, invalid):
     assert warnings_of(schema) == ()
     assert_verdicts(matcher_for(schema), dumps(valid))
-    assert "complete" not in [matcher_for(schema).judge(text).status for text in dumps(invalid)]
+    assert "complete" not in [matcher_for(schema).match(text).status for text in dumps(invalid)]
 
 
 @pytest.mark.parametrize(

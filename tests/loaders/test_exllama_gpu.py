@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import TextDelta
 from modules.contracts.loader import Embedder, Footprint, ForwardItem
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from tests.support.back_ends import EXLLAMAS, case, open_loader, plan_for
 from tests.support.exllama_models import write_adapter, write_quantized
 from tests.support.families import (
@@ -165,7 +165,7 @@ def test_a_worker_replies_and_leaves_no_process_behind(back_end, method, enable_
 
     async def reply():
         plan = plan_for(back_end, folder, options={"enable_tp": enable_tp})
-        async with aclosing(Supervisor(plan, Supervision(60))) as engine:
+        async with aclosing(Supervisor(plan, SupervisorSettings(60))) as engine:
             events = engine.generate(request("one two", ROLE_PLAY, 40, finish_in_budget=True))
             text = "".join([event.text async for event in events if isinstance(event, TextDelta)])
             worker = psutil.Process(engine.worker_pid)

@@ -12,7 +12,7 @@ import pytest
 from loaders.registry import Registry
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import TextDelta
-from modules.engine.supervisor import Supervision
+from modules.engine.supervisor import SupervisorSettings
 from modules.models.planner import Planner
 from modules.serving.host import HostSettings, ModelHost
 from modules.serving.hosted_model import LoadRequest
@@ -133,7 +133,7 @@ async def test_the_main_model_and_those_beside_it_are_remembered_as_they_change(
 
 
 async def test_an_unused_model_gives_its_memory_back_until_the_next_request(folder):
-    async with host_in(folder, supervision=Supervision(idle_seconds=0.3)) as host:
+    async with host_in(folder, supervision=SupervisorSettings(idle_seconds=0.3)) as host:
         host.load(LoadRequest("a"))
         slow = (await host.engine()).generate(request(script("longer than the timeout", delay=0.03)))
         pid = host.status().worker_pid

@@ -35,4 +35,4 @@ def refusal(source, kind="gbnf"):
 
 def assert_verdicts(matcher, complete=(), prefix=(), invalid=()):
     expected = dict.fromkeys(complete, "complete") | dict.fromkeys(prefix, "prefix") | dict.fromkeys(invalid, "invalid")
-    assert {text: matcher.judge(text).status for text in expected} == expected
+    assert {text: matcher.match(text).status for text in expected} == expected

@@ -93,7 +93,7 @@ def _has_format(name: str, value: object) -> bool:
         return bool(re.compile(respell(value, ECMA_CLASSES).pattern))
     if name in FORMAT_PATTERNS:
         return bool(re.search(FORMAT_PATTERNS[name], value))
-    return _format_matcher(name).judge(json.dumps(value, ensure_ascii=False)).status == "complete"
+    return _format_matcher(name).match(json.dumps(value, ensure_ascii=False)).status == "complete"
 
 
 @cache

@@ -20,7 +20,7 @@ from loaders.registry import install_command, is_package_installed
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadPlan
 from modules.engine.messages import ReplicaStatus
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.isolation.child import Child, ChildExitedError
 from modules.serving.cluster.settings import ClusterSettings, host_and_port
 from modules.serving.network import is_loopback
@@ -44,7 +44,7 @@ class Deploy:
     name: str
     address: str  # Also that of a local cluster is HOST:PORT by now.
     cluster: ClusterSettings
-    supervision: Supervision  # For each replica's own worker.
+    supervision: SupervisorSettings  # For each replica's own worker.
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Deployment(Supervisor):
         self,
         link: ClusterLink,
         plan: LoadPlan,
-        supervision: Supervision,
+        supervision: SupervisorSettings,
         plan_again: Callable[[], Awaitable[LoadPlan]] | None = None,
     ) -> None:
         super().__init__(plan, replace(supervision, stall_timeout_seconds=_SILENT_DRIVER_SECONDS), plan_again)

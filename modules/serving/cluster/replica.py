@@ -15,14 +15,14 @@ from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import GenerationRequest, ModelInfo
 from modules.contracts.loader import LoadPlan
 from modules.engine.messages import Output, ReplicaStatus, Task
-from modules.engine.supervisor import Supervision, Supervisor
+from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.serving.network import is_loopback
 
 LEASE_SECONDS = 30
 
 
 class Replica:
-    async def __init__(self, plan: LoadPlan, supervision: Supervision) -> None:  # type: ignore[misc]
+    async def __init__(self, plan: LoadPlan, supervision: SupervisorSettings) -> None:  # type: ignore[misc]
         """Serve awaits it, and sends nothing here before it has returned."""
         self._node = ray.util.get_node_ip_address()
         if is_loopback(self._node):

@@ -43,9 +43,9 @@ class Tester:
             message = f"The text has {len(text):,} characters; the limit is {MAX_TEST_CHARACTERS:,}. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
         report = await self._grammars.check(constraint, [text], engine_at_hand(self._shell), user=call.user)
-        if not report.judgements:
+        if not report.results:
             return notice(report.diagnostics[0].message, "warning")
-        verdict, violation = report.judgements[0]
+        verdict, violation = report.results[0]
         matched, rest = text[: verdict.offset], text[verdict.offset :]
         html = render("workbench_test", "verdict", verdict.status, matched, rest, visible(rest[:1]), violation)
         if violation:
