@@ -1,6 +1,5 @@
 """Sets up .venv and starts Gramarye. Every flag but --install and --no-venv goes to server.py."""
 
-import argparse
 import json
 import os
 import subprocess
@@ -8,13 +7,16 @@ import sys
 from typing import Any
 
 from back_ends import EXTRAS, install_base, install_extra
-from environment import Environment, RunningEnvironment
+from environment import ROOT, Environment, RunningEnvironment
+
+sys.path.append(str(ROOT))
+from modules.cli.parser import Parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, add_help=False, allow_abbrev=False)
-    parser.add_argument("--install", action="append", default=[], choices=EXTRAS, help="Add an optional library.")
-    parser.add_argument("--no-venv", action="store_true", help="Install into this Python, and keep its torch.")
+    parser = Parser(description=__doc__, add_help=False)
+    parser.add("--install", action="append", default=[], choices=EXTRAS, help="Add an optional library.")
+    parser.add("--no-venv", action="store_true", help="Install into this Python, and keep its torch.")
     own_flags, arguments = parser.parse_known_args()
     environment = RunningEnvironment() if own_flags.no_venv else Environment()
     install_base(environment)

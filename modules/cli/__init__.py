@@ -1,1 +1,1 @@
-"""Flags and subcommands."""
+"""The command line: the flags, and one file for each subcommand."""

@@ -1,25 +1,32 @@
-"""Builds the services, the API and the page from the flags."""
+"""Builds the server from its flags: the access policy, the services, the API and the page."""
 
 import asyncio
+import logging
 import pkgutil
+import re
+import secrets
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from fastapi import FastAPI
 
 from loaders.registry import Registry
-from modules.api.access import AccessPolicy
+from modules.api.access import AccessPolicy, AllowedOrigins
+from modules.api.accounts import Accounts, Credentials
 from modules.api.app import create_api
 from modules.api.extension_routes import keep_declared
-from modules.cli.credentials import access_policy
-from modules.cli.hosting import open_host, own_values
+from modules.cli.hosting import main_model_values, open_host
 from modules.compat import facade
 from modules.compat.facade_backend import ServerBackend
+from modules.compat.flags import check_multi_user
 from modules.compat.routes import ModelSwitchRoutes, TokenRoutes
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import OWNER
 from modules.grammar.service import GrammarService
 from modules.models.inventory import Inventory
 from modules.models.jobs import ModelJobs
@@ -27,35 +34,30 @@ from modules.plugins.manager import ExtensionManager
 from modules.serving.generator import Generator
 from modules.serving.hosted_model import LoadRequest
 from modules.serving.metrics import Monitor
+from modules.serving.network import host_name, is_loopback
 from modules.serving.services import Services
+from modules.store.accounts import signing_key, user_ids
+from modules.store.files import read_text, reporting_unusable
 from modules.store.paths import UserData
 from modules.store.settings_files import ExtensionChoices, save_last_models
 
+logger = logging.getLogger(__name__)
+
+_MIN_KEY_CHARACTERS = 16
+_MAX_NAME_CHARACTERS = 100
+_MAX_ACCOUNTS_BYTES = 2**20
+_COMMENT = re.compile(r"(?:^|(?<=[,\r\n]))[^\S\r\n]*#[^\r\n]*")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
+_SUBPATH = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
+_RESERVED_PATHS = ("v1", "page", "gradio_api", "assets", "static", "docs", "login", "health", "extensions")
 _SECRET_FLAGS = ("api_key", "admin_key", "gradio_auth")
-
-
-# MERGED extension_setup: Starts the extensions, and connects them to what they register with.
-
-
-async def start_extensions(services: Services, flags: Namespace, registry: Registry, policy: AccessPolicy) -> None:
-    extensions = services.extensions
-    shown = {name: value for name, value in vars(flags).items() if name not in _SECRET_FLAGS}
-    facade.connect(ServerBackend(services.generator, services.host), shown)
-    keep_declared(extensions, policy.routes)
-    extensions.watchers.append(
-        lambda: registry.set_extension_specs([spec for each in extensions.running for spec in each.offers.loaders])
-    )
-    await extensions.start(flags.extensions)
-
-
-# MERGED application: Builds the services, the API and the page from the flags.
 
 
 @dataclass(frozen=True)
 class Application:
     services: Services
     policy: AccessPolicy
-    made_up_credentials: list[str]
+    generated_credentials: list[str]  # Lines to print.
     main: FastAPI
     new_api: Callable[[], FastAPI]  # Without the page, for a second port.
     page: Any  # Gradio's Blocks, or None.
@@ -63,10 +65,10 @@ class Application:
 
 async def build_application(stack: AsyncExitStack, flags: Namespace, registry: Registry, address: str) -> Application:
     """Also begins to load the flags' models. Closing the stack stops it all."""
-    policy, made_up = access_policy(flags, address)
+    policy, generated = access_policy(flags, address)
     services = await _build_services(stack, flags, registry, policy.accounts.owner)
-    await start_extensions(services, flags, registry, policy)
-    for request in _first_loads(flags, registry):  # Only now, since an extension may bring the loader.
+    await _start_extensions(services, flags, registry, policy)
+    for request in _initial_loads(flags, registry):  # After the extensions, since one may provide the loader.
         services.host.load(request)
     new_api = partial(create_api, services, policy, [ModelSwitchRoutes(services).router, TokenRoutes(services).router])
     main, page = new_api(has_page=not flags.nowebui), None
@@ -74,7 +76,7 @@ async def build_application(stack: AsyncExitStack, flags: Namespace, registry: R
         # Importing gradio takes seconds, in which the event loop can plan the loads and start a worker.
         mounted_page = await asyncio.to_thread(pkgutil.resolve_name, "modules.webui.page:mounted_page")
         page = await stack.enter_async_context(mounted_page(main, services, policy, flags.guest_quota * 2**20))
-    return Application(services, policy, made_up, main, new_api, page)
+    return Application(services, policy, generated, main, new_api, page)
 
 
 async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Registry, owner: str) -> Services:
@@ -93,7 +95,122 @@ async def _build_services(stack: AsyncExitStack, flags: Namespace, registry: Reg
     return Services(host, generator, grammars, data, monitor, jobs, inventory, extensions)
 
 
-def _first_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
-    first = LoadRequest(flags.model, own_values(flags, registry), should_save=flags.save_settings)
+async def _start_extensions(services: Services, flags: Namespace, registry: Registry, policy: AccessPolicy) -> None:
+    extensions = services.extensions
+    shown = {name: value for name, value in vars(flags).items() if name not in _SECRET_FLAGS}
+    facade.connect(ServerBackend(services.generator, services.host), shown)
+    keep_declared(extensions, policy.routes)
+    extensions.watchers.append(
+        lambda: registry.set_extension_specs([spec for each in extensions.running for spec in each.offers.loaders])
+    )
+    await extensions.start(flags.extensions)
+
+
+def _initial_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
+    first = LoadRequest(flags.model, main_model_values(flags, registry), should_save=flags.save_settings)
     further = dict.fromkeys(name for name in (flags.embedding_model, *flags.also_load) if name and name != flags.model)
     return [first] * bool(flags.model) + [LoadRequest(name, keep_others=True) for name in further]
+
+
+def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[str]]:
+    """Generates the credentials that an exposed server lacks, and returns the lines that tell them to the user."""
+    hosts = [
+        host_name(host) or _refuse(f"{host} is not a host's name.") for host in _comma_separated(flags.allowed_hosts)
+    ]
+    sources = AllowedOrigins(
+        not is_loopback(address), hosts, [_origin(origin) for origin in _comma_separated(flags.allowed_origins)]
+    )
+    is_exposed = flags.listen or flags.share or sources.is_listening or not all(map(is_loopback, hosts))
+    is_exposed = is_exposed or not all(is_loopback(host_name(origin)) for origin in sources.origins)
+    sources.own_authorities = [
+        host.split("://")[-1].partition("/")[0] for host in _comma_separated(flags.allowed_hosts)
+    ]
+    credentials = _credentials_from(flags)
+    lines: list[str] = []
+    if flags.no_auth and credentials:
+        _refuse("--no-auth makes everyone the owner, so it cannot go with accounts or keys.")
+    check_multi_user(flags)
+    if credentials.passwords:
+        credentials = _with_user_ids(credentials, UserData(flags.user_data_dir))
+    if credentials or (is_exposed and not flags.no_auth):
+        credentials, lines = _with_missing_credentials(credentials, wants_password=not flags.nowebui)
+    elif is_exposed:
+        logger.warning("There is no login: whoever reaches this server can read all chats and run code as you.")
+    if credentials and sources.is_listening and not hosts:
+        hosts.append("*")  # DNS rebinding gains nothing: another site's page has neither the cookie nor a key.
+    sources.refuses_proxies = not (credentials or is_exposed)
+    key = signing_key(UserData(flags.user_data_dir)) if credentials.passwords else b""
+    return AccessPolicy(Accounts(credentials, key), sources, _subpath(flags.subpath)), lines
+
+
+def _credentials_from(flags: Namespace) -> Credentials:
+    for key in [*flags.api_key, *[flags.admin_key] * (flags.admin_key is not None)]:
+        if not re.fullmatch(r"[!-~]+", key):
+            _refuse("A key must be ASCII with no spaces, and not empty, or no client could send it.")
+        if len(key) < _MIN_KEY_CHARACTERS:
+            logger.warning("A key of fewer than %d characters can be guessed. Use a longer one.", _MIN_KEY_CHARACTERS)
+    passwords: dict[str, str] = {}
+    if flags.gradio_auth is not None:
+        _add_accounts(passwords, "\n".join(flags.gradio_auth), "--gradio-auth")
+    if path := flags.gradio_auth_path:
+        with reporting_unusable(str(path)):
+            _add_accounts(passwords, read_text(Path(path).expanduser(), _MAX_ACCOUNTS_BYTES), str(path))
+    return Credentials(passwords, flags.api_key, flags.admin_key or next(iter(flags.api_key), None))
+
+
+def _add_accounts(passwords: dict[str, str], text: str, where: str) -> None:
+    """No error message quotes an entry, because it may be a password. A # inside an entry is part of it."""
+    entries = [entry.strip() for entry in re.split(r"[,\r\n]", _COMMENT.sub("", text)) if entry.strip()]
+    for number, entry in enumerate(entries or [""], 1):
+        name, _, password = (part.strip() for part in entry.partition(":"))
+        if not (0 < len(name) <= _MAX_NAME_CHARACTERS and password):
+            _refuse(f"Account {number} in {where} is not NAME:PASSWORD. Neither may be empty or hold a comma.")
+        if name.startswith((";", "//")):
+            _refuse(f"Account {number} in {where} looks like a comment. Begin a comment with #.")
+        if passwords.setdefault(name, password) != password:
+            _refuse(f"Account {number} in {where} has the name of an earlier one. Remove one of them.")
+
+
+def _with_user_ids(credentials: Credentials, data: UserData) -> Credentials:
+    ids = user_ids(data, list(credentials.passwords))
+    for name, user in ids.items():
+        if user == OWNER and name not in credentials.passwords:
+            message = "The first owner's chats and files are kept for %s, who has no account now. To rename, edit %s."
+            logger.warning(message, name, data.account_names)
+    return replace(credentials, user_ids=ids)
+
+
+def _with_missing_credentials(given: Credentials, wants_password: bool) -> tuple[Credentials, list[str]]:
+    """Both the page and the API need credentials, or one would be a way around the other."""
+    lines = []
+    if wants_password and not given.passwords:
+        given = replace(given, passwords={"owner": secrets.token_urlsafe(12)})
+        lines += ["User name: owner", f"Password: {given.passwords['owner']}"]
+    if not given.api_keys:
+        given = replace(given, api_keys=[f"gk-{secrets.token_hex(20)}"])
+        lines.append(f"API key: {given.api_keys[0]}")
+    if not given.admin_key:
+        given = replace(given, admin_key=f"ga-{secrets.token_hex(20)}")
+        lines.append(f"Admin key: {given.admin_key}")
+    return given, lines
+
+
+def _comma_separated(values: Iterable[str]) -> list[str]:
+    return [item.strip().lower() for value in values for item in value.split(",") if item.strip()]
+
+
+def _origin(written: str) -> str:
+    if not _ORIGIN.fullmatch(origin := written.rstrip("/")):
+        _refuse(f"{written} is not an origin. Write it as in https://example.com or http://localhost:8000.")
+    return origin
+
+
+def _subpath(written: str) -> str:
+    subpath = f"/{written.strip('/')}".rstrip("/")
+    if not _SUBPATH.fullmatch(subpath) or subpath[1:].partition("/")[0] in _RESERVED_PATHS:
+        _refuse(f"--subpath takes letters, digits and - _ . /, and cannot begin with {', '.join(_RESERVED_PATHS)}.")
+    return subpath
+
+
+def _refuse(message: str) -> NoReturn:
+    raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)

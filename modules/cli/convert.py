@@ -1,4 +1,4 @@
-"""The convert subcommand."""
+"""The `convert` subcommand: writes a model or an adapter as a GGUF file."""
 
 from argparse import Namespace
 from contextlib import closing
@@ -7,7 +7,7 @@ from functools import partial
 from loaders.registry import Registry
 from modules.cli.download import download_with_bar
 from modules.cli.flags import models_dir
-from modules.cli.progress_bar import ProgressBar
+from modules.cli.terminal import ProgressBar
 from modules.models.conversion.convert import convert_named
 from modules.models.job_process import Conversion
 

@@ -1,4 +1,4 @@
-"""The download subcommand."""
+"""The `download` subcommand: fetches a model and prints its path."""
 
 import asyncio
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loaders.registry import Registry
 from modules.cli.flags import models_dir
-from modules.cli.progress_bar import ProgressBar
+from modules.cli.terminal import ProgressBar
 from modules.models.job_process import download
 
 

@@ -1,4 +1,4 @@
-"""The extract subcommand."""
+"""The `extract` subcommand: turns each row of a table into a record, and resumes an earlier run."""
 
 import asyncio
 import signal
@@ -9,8 +9,8 @@ from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import fields
 
 from loaders.registry import Registry
-from modules.cli.hosting import open_host, own_values, planner_for
-from modules.cli.progress_bar import ProgressBar, row_bar
+from modules.cli.hosting import main_model_values, open_host, planner_for
+from modules.cli.terminal import ProgressBar, row_bar
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
@@ -40,24 +40,24 @@ def run(flags: Namespace, registry: Registry) -> int:
     recipe, journal = _recipe(flags, registry), Journal(flags.out)
     options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
     table = open_table(flags.input, named_columns(flags.prompt), options)
-    _tell("Note", table.notes)
+    _print_all("Note", table.notes)
     try:
         job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
         job.scan_input()
         check_output(flags.out, job.progress.num_rows)
-        _work(job, recipe, journal, flags, registry)
+        _run_job(job, recipe, journal, flags, registry)
     except CannotResumeError as error:
         raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
-    _report(job.progress, flags)
+    _print_summary(job.progress, flags)
     return int(job.progress.num_failed == job.progress.num_done or job.progress.num_to_retry > 0)
 
 
-def _work(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+def _run_job(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
     try:
         with journal.locked():
             asyncio.run(_extract(job, recipe, journal, flags, registry))
-            _tell("Warning", [*job.warnings, *job.write_output()])
+            _print_all("Warning", [*job.warnings, *job.write_output()])
     except CannotResumeError:
         raise
     except (KeyboardInterrupt, GramaryeError):
@@ -88,17 +88,19 @@ def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
     constraint = read_constraint(flags.schema or flags.grammar, kind)
     adapters = tuple(getattr(flags, "lora", ()))
-    return Recipe(model, flags.prompt, constraint, settings, flags.system, adapters, _loading(model, flags, registry))
+    return Recipe(
+        model, flags.prompt, constraint, settings, flags.system, adapters, _load_settings(model, flags, registry)
+    )
 
 
-def _loading(model: str, flags: Namespace, registry: Registry) -> LoadSettings | None:
+def _load_settings(model: str, flags: Namespace, registry: Registry) -> LoadSettings | None:
     planner = planner_for(flags, registry)
     try:
-        return planner.settings_from(planner.values_for(model, own_values(flags, registry)))
+        return planner.settings_from(planner.values_for(model, main_model_values(flags, registry)))
     except GramaryeError as error:
         if error.code is not ErrorCode.MODEL_NOT_FOUND:
             raise
-        return None  # The load will say so. A job that is done can write its table without the model.
+        return None  # The load will report it. A finished job can write its table without the model.
 
 
 async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
@@ -112,7 +114,7 @@ async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: 
         if not (job.num_left(flags.limit) or job.progress.num_to_retry):
             return
         engine = await _load(stack, recipe.model, flags, registry)
-        if flags.restart:  # Only now, so that a slip in the model's name costs nothing.
+        if flags.restart:  # After the load, so that a typo in the model's name does not discard the results.
             journal.discard()
             job.resume()
         monitor = Monitor(_MAX_QUEUE, logs_requests=False)  # A line for each row would bury the progress bar.
@@ -123,7 +125,7 @@ async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: 
 
 async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Registry) -> Engine:
     host = await open_host(stack, flags, registry, on_switched=lambda _: None)
-    model = host.load(LoadRequest(name, own_values(flags, registry)))
+    model = host.load(LoadRequest(name, main_model_values(flags, registry)))
     with closing(ProgressBar()) as bar:
         while model.is_pending:
             await asyncio.wait([model.loading], timeout=_DOWNLOAD_POLL_SECONDS)
@@ -132,13 +134,13 @@ async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Re
     return await host.engine()
 
 
-def _tell(kind: str, messages: Iterable[str]) -> None:
+def _print_all(kind: str, messages: Iterable[str]) -> None:
     for message in messages:
         print(f"{kind}: {message}", file=sys.stderr)
 
 
-def _report(progress: JobProgress, flags: Namespace) -> None:
-    _tell("Failed", (f"{error['place']}: {error['message']}" for error in progress.first_errors))
+def _print_summary(progress: JobProgress, flags: Namespace) -> None:
+    _print_all("Failed", (f"{error['place']}: {error['message']}" for error in progress.first_errors))
     if progress.num_to_retry:
         advice = f"{_same_command(flags)} asks them again."
         print(f"The server was at fault in {progress.num_to_retry:,} of the failed rows. {advice}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Builds the holder of the models from the flags, for the server and for commands that run a model."""
+"""Builds the planner and the model host from the flags, for the server and for the subcommands that use a model."""
 
 from argparse import Namespace
 from contextlib import AsyncExitStack, aclosing
@@ -17,7 +17,16 @@ from modules.store.paths import UserData
 from modules.store.prompts import read_template_file
 from modules.store.settings_files import ModelSettingsFile
 
-# MERGED model_flags: What the parsed flags say about models.
+
+async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:
+    """Closing the stack unloads the models, and ends a cluster that was started for them."""
+    supervision = SupervisorSettings(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
+    settings = HostSettings(supervision, flags.drain_timeout, _aliases(flags), flags.embedding_model)
+    if cluster := cluster_settings(flags):
+        link = await stack.enter_async_context(aclosing(ClusterLink(cluster, flags.verbose)))
+        await link.check()
+        settings = replace(settings, supervise=partial(Deployment, link))
+    return await stack.enter_async_context(aclosing(ModelHost(planner_for(flags, registry), settings, on_switched)))
 
 
 def planner_for(flags: Namespace, registry: Registry) -> Planner:
@@ -27,14 +36,14 @@ def planner_for(flags: Namespace, registry: Registry) -> Planner:
     return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, checked(given, registry))
 
 
-def own_values(flags: Namespace, registry: Registry) -> Values:
-    """The flags that count for --model alone."""
+def main_model_values(flags: Namespace, registry: Registry) -> Values:
+    """The settings that apply to --model alone. The other loading flags apply to every model."""
     template = read_template_file(flags.chat_template_file) if "chat_template_file" in flags else None
     given = {"loader": flags.loader, "lora": getattr(flags, "lora", None), "chat_template": template}
     return checked({name: value for name, value in given.items() if value is not None}, registry)
 
 
-def aliases(flags: Namespace) -> dict[str, str | None]:
+def _aliases(flags: Namespace) -> dict[str, str | None]:
     found = {}
     for written in flags.alias:
         alias, _, target = written.partition("=")
@@ -42,17 +51,3 @@ def aliases(flags: Namespace) -> dict[str, str | None]:
         if not alias:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--alias {written} has no name. Write NAME=MODEL.")
     return found
-
-
-# MERGED hosting: Builds the holder of the models from the flags, for the server and for commands that run a model.
-
-
-async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:
-    """Closing the stack unloads the models, and ends a cluster that was started for them."""
-    supervision = SupervisorSettings(flags.stall_timeout, flags.verbose, idle_seconds=flags.idle_timeout * 60)
-    settings = HostSettings(supervision, flags.drain_timeout, aliases(flags), flags.embedding_model)
-    if cluster := cluster_settings(flags):
-        link = await stack.enter_async_context(aclosing(ClusterLink(cluster, flags.verbose)))
-        await link.check()
-        settings = replace(settings, supervise=partial(Deployment, link))
-    return await stack.enter_async_context(aclosing(ModelHost(planner_for(flags, registry), settings, on_switched)))

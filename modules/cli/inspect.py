@@ -1,4 +1,4 @@
-"""`inspect`: says what a model is and whether it can load."""
+"""The `inspect` subcommand: says what a model is and whether it can load."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from loaders.registry import Registry
-from modules.cli.hosting import own_values, planner_for
+from modules.cli.hosting import main_model_values, planner_for
 from modules.cli.terminal import printable
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.models.downloads.names import without_secrets
@@ -28,10 +28,10 @@ def run(flags: Namespace, registry: Registry) -> int:
 
 
 def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
-    """With the settings that a load would have, saved ones included."""
+    """Uses the settings that a load would use, including the saved ones."""
     planner = planner_for(flags, registry)
-    values = planner.values_for(flags.model, own_values(flags, registry))
-    # A cached model that needs trust is still found, so that the report can say so.
+    values = planner.values_for(flags.model, main_model_values(flags, registry))
+    # Without the settings, so that a cached model that needs --trust-remote-code is found and the report can say so.
     if (path := planner.local_path(flags.model, {})) is None:
         name = without_secrets(flags.model)
         message = f"There is no whole copy of {name} on this machine. Run: python3 scripts/start.py download {name}"

@@ -1,4 +1,4 @@
-"""Tells scripts/start.py, as JSON, which flags to add and which extras the models need."""
+"""Tells scripts/start.py, as JSON, which flags to add (the models used last time) and which extras to install."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from loaders.registry import Registry
 from modules.cli.flags import cluster_settings, models_dir, parse_arguments
-from modules.cli.hosting import own_values, planner_for
+from modules.cli.hosting import main_model_values, planner_for
 from modules.contracts.errors import GramaryeError
 from modules.models.downloads.names import parse_hub_name
 from modules.models.inspection.inspector import inspect_model
@@ -27,41 +27,44 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     for_cluster = ["ray"] * bool(cluster_settings(flags))
     if flags.command == "extract":
         model = flags.model or last_main_model(UserData(flags.user_data_dir))
-        needed = _extras_for(model, own_values(flags, registry), planner_for(flags, registry)) if model else []
+        needed = _extras_for(model, main_model_values(flags, registry), planner_for(flags, registry)) if model else []
         return {"flags": [], "extras": needed + for_cluster}
     if flags.command:
         needs_quantizer = flags.command == "convert" and flags.quant != "f16"
-        return {"flags": [], "extras": ["llama-cpp"] * needs_quantizer + _store_extras(flags.model or "") + for_cluster}
-    planner, values = planner_for(flags, registry), own_values(flags, registry)
-    model = flags.model or _remembered(flags) or DEFAULT_MODEL
-    embedding, others = (None, []) if flags.model else _remembered_beside(flags, model)
+        return {
+            "flags": [],
+            "extras": ["llama-cpp"] * needs_quantizer + _download_extras(flags.model or "") + for_cluster,
+        }
+    planner, values = planner_for(flags, registry), main_model_values(flags, registry)
+    model = flags.model or _last_existing_model(flags) or DEFAULT_MODEL
+    embedding, others = (None, []) if flags.model else _last_existing_others(flags, model)
     extras = _extras_for(model, values, planner) + for_cluster
     for other in filter(None, [flags.embedding_model, *flags.also_load, embedding, *others]):
         extras += _extras_for(other, {}, planner)
-    # The page then asks for a model.
-    is_unfit = model == DEFAULT_MODEL and flags.loader and registry.named(flags.loader).extra != "transformers"
-    added = [] if flags.model or is_unfit else [f"--model={model}"]
+    # Only transformers can load the default model. With another loader, the page asks for a model.
+    is_wrong_loader = model == DEFAULT_MODEL and flags.loader and registry.named(flags.loader).extra != "transformers"
+    added = [] if flags.model or is_wrong_loader else [f"--model={model}"]
     added += [f"--embedding-model={embedding}"] * bool(embedding) + [f"--also-load={name}" for name in others]
     return {"flags": added, "extras": sorted(set(extras))}
 
 
-def _remembered(flags: Namespace) -> str | None:
+def _last_existing_model(flags: Namespace) -> str | None:
     """If the main model is gone, one that was loaded beside it takes its place."""
     data = UserData(flags.user_data_dir)
     names = filter(None, [last_main_model(data), *last_other_models(data, "generation")])
-    return next((name for name in names if _is_there(name, flags)), None)
+    return next((name for name in names if _still_exists(name, flags)), None)
 
 
-def _remembered_beside(flags: Namespace, main: str) -> tuple[str | None, list[str]]:
-    """What to give --embedding-model and --also-load. A flag that the user gave takes the place of its part."""
+def _last_existing_others(flags: Namespace, main: str) -> tuple[str | None, list[str]]:
+    """The values for --embedding-model and --also-load, unless the user gave that flag."""
     data = UserData(flags.user_data_dir)
     embedding = [] if flags.embedding_model else last_other_models(data, "embedding")
-    embedding = [name for name in embedding if _is_there(name, flags)]
+    embedding = [name for name in embedding if _still_exists(name, flags)]
     others = [] if flags.also_load else [*last_other_models(data, "generation"), *embedding[1:]]
-    return next(iter(embedding), None), [name for name in others if name != main and _is_there(name, flags)]
+    return next(iter(embedding), None), [name for name in others if name != main and _still_exists(name, flags)]
 
 
-def _is_there(name: str, flags: Namespace) -> bool:
+def _still_exists(name: str, flags: Namespace) -> bool:
     try:
         find_on_disk(name, models_dir(flags))
     except GramaryeError:
@@ -85,12 +88,12 @@ def _extras_for(name: str, own: Values, planner: Planner) -> list[str]:
         print(f"Warning: {error}", file=sys.stderr)
     extra = registry.named(loader).extra if loader else "transformers"
     if extra != "transformers":
-        return [extra, *_store_extras(name)] if extra else []
+        return [extra, *_download_extras(name)] if extra else []
     is_quantized = is_quantized or bool(values.get("load_in_4bit") or values.get("load_in_8bit"))
-    return ["bitsandbytes"] * is_quantized + _store_extras(name)
+    return ["bitsandbytes"] * is_quantized + _download_extras(name)
 
 
-def _store_extras(name: str) -> list[str]:
+def _download_extras(name: str) -> list[str]:
     is_on_the_hub = parse_hub_name(name)
     return ["s3"] * (name.startswith(("s3://", "s3a://", "http://", "https://")) and not is_on_the_hub)
 

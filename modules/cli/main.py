@@ -12,15 +12,15 @@ from modules.cli.flags import parse_arguments
 from modules.contracts.errors import GramaryeError
 from modules.isolation.channel import GC_THRESHOLD
 
-# Named, not imported: each pays only for its own libraries, and the server never imports torch.
+# Imported only when run, so that each pays only for its own libraries and the server never imports torch.
 _COMMANDS = {
     None: "modules.cli.serve:run",
     "convert": "modules.cli.convert:run",
     "download": "modules.cli.download:run",
     "extract": "modules.cli.extract:run",
-    "import": "modules.cli.import_folder:run",
+    "import": "modules.cli.import_:run",
     "inspect": "modules.cli.inspect:run",
-    "grammar": "modules.cli.grammar_check:run",
+    "grammar": "modules.cli.grammar:run",
 }
 _INTERRUPTED = 130
 
@@ -28,7 +28,7 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str]) -> int:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ["MPLBACKEND"] = "agg"  # A notebook passes on one that works only inside its kernel.
+    os.environ["MPLBACKEND"] = "agg"  # Jupyter exports a matplotlib back end that works only inside its kernel.
     gc.set_threshold(GC_THRESHOLD)
     logging.basicConfig(format="%(message)s")
     registry = Registry()

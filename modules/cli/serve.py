@@ -1,8 +1,9 @@
-"""Serves the application until it is told to stop."""
+"""The command without a subcommand: binds the ports and serves the application until it is told to stop."""
 
 import asyncio
 import logging
 import socket
+import ssl
 import webbrowser
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -15,7 +16,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loaders.registry import Registry
 from modules.api.access import AccessPolicy
 from modules.cli.application import build_application
-from modules.cli.credentials import check_tls
 from modules.cli.gradio_import import lean_gradio_import
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.serving.network import host_name, keep_tunnel
@@ -23,16 +23,39 @@ from modules.serving.request_context import ServerFormatter
 from modules.serving.request_queue import RequestQueue
 from modules.store.paths import UserData
 
-DEFAULT_API_PORT = 5000
+_DEFAULT_API_PORT = 5000
 
 logger = logging.getLogger(__name__)
 
 
-# MERGED ports: The sockets that the server listens on: the main one, and with --api a second one for the API alone.
+def run(flags: Namespace, registry: Registry) -> int:
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(ServerFormatter(flags.verbose))
+    check_tls(flags)
+    with listen(flags) as ports:
+        asyncio.run(_serve(flags, registry, ports))
+    return 0
+
+
+def check_tls(flags: Namespace) -> None:
+    if not (flags.ssl_certfile or flags.ssl_keyfile):
+        return
+    if not flags.ssl_certfile:
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "--ssl-keyfile needs --ssl-certfile.")
+    if flags.share:
+        message = "A share link brings its own HTTPS, and cannot reach a server that has a certificate. Leave one out."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(flags.ssl_certfile, flags.ssl_keyfile, password="")
+    except OSError as error:
+        message = f"The certificate cannot be used ({error}). Give PEM files that belong together, with no passphrase."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
 
 
 @dataclass(frozen=True)
 class Ports:
+    """The listening sockets: the main one and, with --api, a second one for the API alone."""
+
     main: socket.socket
     api: socket.socket | None
 
@@ -57,12 +80,6 @@ class Ports:
         return by_port
 
 
-def second_port(flags: Namespace) -> int | None:
-    """None if there is to be none. The main port has the API already, so naming it twice adds nothing."""
-    port: int | None = DEFAULT_API_PORT if flags.api and flags.api_port is None else flags.api_port
-    return None if port and port == flags.listen_port else port
-
-
 @contextmanager
 def listen(flags: Namespace) -> Iterator[Ports]:
     address, api_port = flags.listen_host or ("0.0.0.0" if flags.listen else "127.0.0.1"), second_port(flags)
@@ -71,15 +88,10 @@ def listen(flags: Namespace) -> Iterator[Ports]:
         yield Ports(main, None if api_port is None else sockets.enter_context(_bind(address, api_port, "--api-port")))
 
 
-def local_address(listener: socket.socket) -> tuple[str, int]:
-    """Where a program on this machine reaches it."""
-    address, port = listener.getsockname()[:2]
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port
-
-
-def url_of(listener: socket.socket, is_secure: bool = False) -> str:
-    host, port = local_address(listener)
-    return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+def second_port(flags: Namespace) -> int | None:
+    """The API's own port, if any. The main port serves the API too, so giving it twice opens no second one."""
+    port: int | None = _DEFAULT_API_PORT if flags.api and flags.api_port is None else flags.api_port
+    return None if port and port == flags.listen_port else port
 
 
 def _bind(address: str, port: int, flag: str) -> socket.socket:
@@ -88,35 +100,23 @@ def _bind(address: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         message = f"Cannot listen on {address}:{port} ({error.strerror}). Choose another with {flag}."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-    # Connections inherit it. asyncio skips it for such a socket, and a body would wait 40 ms behind its headers.
+    # asyncio does not set this on a socket that it is given, and a body would wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-# MERGED serve: Serves the application until it is told to stop.
-
-
-def run(flags: Namespace, registry: Registry) -> int:
-    for handler in logging.getLogger().handlers:
-        handler.setFormatter(ServerFormatter(flags.verbose))
-    check_tls(flags)
-    with listen(flags) as ports:
-        asyncio.run(_serve(flags, registry, ports))
-    return 0
 
 
 async def _serve(flags: Namespace, registry: Registry, ports: Ports) -> None:
     async with AsyncExitStack() as stack:
         with lean_gradio_import():
             app = await build_application(stack, flags, registry, ports.address)
-        _announce(ports, flags, app.policy, app.made_up_credentials)
+        _announce(ports, flags, app.policy, app.generated_credentials)
         if flags.share:
             stack.push_async_callback(_cancel, asyncio.create_task(_share(ports, app.services.data, app.policy)))
-        config = _config(ports.dispatch(app.main, app.new_api), flags)
+        config = _uvicorn_config(ports.dispatch(app.main, app.new_api), flags)
         await _Server(config, stack, app.services.monitor.queue).serve(ports.sockets)
 
 
-def _config(app: ASGIApp, flags: Namespace) -> uvicorn.Config:
+def _uvicorn_config(app: ASGIApp, flags: Namespace) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         log_config=None,
@@ -145,8 +145,8 @@ class _Server(uvicorn.Server):
 
 
 def _announce(ports: Ports, flags: Namespace, policy: AccessPolicy, credentials: list[str]) -> None:
-    """Printed and not logged, since logs get passed around."""
-    urls = [url_of(listener, is_secure=bool(flags.ssl_certfile)) + policy.subpath for listener in ports.sockets]
+    """The credentials are printed and not logged, because people share their logs."""
+    urls = [_url_of(listener, is_secure=bool(flags.ssl_certfile)) + policy.subpath for listener in ports.sockets]
     apis = " and ".join(f"{url}/v1" for url in urls)
     lines = [f"Gramarye is at {urls[0]} (API: {apis}). Your files: {flags.user_data_dir}"]
     print("\n".join([*lines, *(f"    {line}" for line in credentials)]), flush=True)
@@ -160,7 +160,7 @@ async def _share(ports: Ports, data: UserData, policy: AccessPolicy) -> None:
         print(f"Share link: {url}{policy.subpath} (API: {url}{policy.subpath}/v1)", flush=True)
 
     try:
-        await keep_tunnel(*local_address(ports.main), data.root, announce)
+        await keep_tunnel(*_local_address(ports.main), data.root, announce)
     except GramaryeError as error:
         logger.warning("%s The server goes on at its local address.", error)
 
@@ -168,3 +168,14 @@ async def _share(ports: Ports, data: UserData, policy: AccessPolicy) -> None:
 async def _cancel(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.wait([task])
+
+
+def _url_of(listener: socket.socket, is_secure: bool = False) -> str:
+    host, port = _local_address(listener)
+    return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _local_address(listener: socket.socket) -> tuple[str, int]:
+    """Where a program on this machine can connect to the listener."""
+    address, port = listener.getsockname()[:2]
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port

@@ -1,10 +1,49 @@
-"""Makes text from other people's files safe to print."""
+"""What the subcommands show in a terminal: untrusted text made safe, and progress bars."""
 
 import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    from modules.models.job_process import Progress
 
 
 def printable(line: str) -> str:
-    """A token or a name may hold escape codes, or what the terminal cannot show."""
+    """A token or a name may hold escape codes, or characters that the terminal cannot show."""
     escaped = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class ProgressBar:
+    """Shows a bar of bytes for each stage of a download or a conversion."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+        self._stage = ""
+
+    def show(self, progress: "Progress") -> None:
+        # A bar starts at the first report, so that bytes from an earlier run do not count as speed.
+        if self._bar is None or progress.stage != self._stage:
+            self.close()
+            self._stage = progress.stage
+            in_bytes = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+            self._bar = _new_bar(progress.done_bytes, progress.total_bytes, desc=progress.stage, **in_bytes)
+        self._bar.update(progress.done_bytes - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def row_bar(num_done: int, num_rows: int) -> "tqdm":
+    """Rows finish in bursts, so the time left is estimated from the average speed."""
+    return _new_bar(num_done, num_rows, unit=" rows", smoothing=0)
+
+
+def _new_bar(done: int, total: int, **options: Any) -> "tqdm":
+    from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415  # `grammar check` would start more slowly.
+
+    redraw_seconds = 0.1 if sys.stderr.isatty() else 5
+    return tqdm(initial=done, total=total, mininterval=redraw_seconds, **options)  # type: ignore[no-untyped-call]

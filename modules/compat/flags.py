@@ -1,10 +1,16 @@
-"""text-generation-webui's flags that are spelled otherwise here or have no use. It imports nothing heavy."""
+"""text-generation-webui's flags that have another spelling here, or no use. It imports nothing heavy."""
 
+import logging
 import re
-from collections.abc import Collection, Sequence
+from argparse import SUPPRESS, Namespace
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-# Each reason, with the flags that take no value and those that take one. - and _ count as the same.
+from modules.contracts.errors import ErrorCode, GramaryeError
+
+logger = logging.getLogger(__name__)
+
+# Each entry is a reason, the flags that take no value, and the flags that take one. _ is read as -.
 _UNUSED = (
     (
         "memory is divided up by itself, or by --gpu-memory, --gpu-split and --gpu-layers",
@@ -66,7 +72,7 @@ class TranslatedFlags(NamedTuple):
 
 
 def translate(arguments: Sequence[str], own_flags: Collection[str]) -> TranslatedFlags:
-    """Whatever is not known to be theirs is passed on as it is, so that a typo still fails."""
+    """Respells or drops text-generation-webui's flags. All else is passed on unchanged, so that a typo still fails."""
     result = TranslatedFlags([], [])
     for group in by_flag(arguments):
         flag, values = name_and_values(group)
@@ -88,6 +94,21 @@ def translate(arguments: Sequence[str], own_flags: Collection[str]) -> Translate
     return result
 
 
+def add_access_flags(add: Callable[..., None]) -> None:
+    """These say who may use the server, so they are parsed and never ignored."""
+    add("--public-api", dest="share", action="store_true", help="The same as --share.")
+    add("--multi-user", action="store_true", help=SUPPRESS)
+
+
+def check_multi_user(flags: Namespace) -> None:
+    """Whoever gives --multi-user expects users to be kept apart, and here only accounts do that."""
+    if flags.multi_user and flags.no_auth:
+        message = "--no-auth makes everyone the owner, so it cannot go with --multi-user."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    if flags.multi_user:
+        logger.warning("--multi-user does nothing. Give each person an account with --gradio-auth to keep them apart.")
+
+
 def by_flag(arguments: Sequence[str]) -> list[list[str]]:
     """Each flag with the words that follow it."""
     groups: list[list[str]] = []
@@ -105,14 +126,14 @@ def name_and_values(group: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def in_gibibytes(size: str) -> str:
-    """From 10, 10GiB or 3500MiB. Other text is left for the loader to refuse."""
+    """Reads 10, 10GiB or 3500MiB. Other text is left for the loader to refuse."""
     if not (match := _SIZE.fullmatch(size)):
         return size
     return f"{float(match[1]) / 1024:.4g}" if (match[2] or "").lower().startswith("m") else match[1]
 
 
 def _why_unused(name: str) -> tuple[str, int] | None:
-    """The reason, and the number of its values."""
+    """The reason, and how many values the flag takes."""
     for reason, *lists in _UNUSED:
         for num_values, names in enumerate(lists):
             if name in names.split():

@@ -41,5 +41,5 @@ def test_every_flag_is_documented(commands):
 
 def test_every_documented_flag_exists(commands):
     # The start script installs packages before it prints its help, so its own flags are read from its source.
-    start_script = re.findall(r'add_argument\(\s*"(--[\w-]+)"', (ROOT / "scripts/start.py").read_text(encoding="utf-8"))
+    start_script = re.findall(r'parser\.add\(\s*"(--[\w-]+)"', (ROOT / "scripts/start.py").read_text(encoding="utf-8"))
     assert DOCUMENTED.difference(start_script, *commands.values()) == set()

@@ -7,8 +7,9 @@ from starlette.requests import HTTPConnection
 
 from loaders.registry import Registry
 from modules.api.accounts import FREE_ATTEMPTS, LONGEST_WAIT_SECONDS, Throttle
-from modules.cli.credentials import access_policy, check_tls
+from modules.cli.application import access_policy
 from modules.cli.flags import parse_arguments
+from modules.cli.serve import check_tls
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import OWNER
 from modules.store.paths import UserData

@@ -1,4 +1,4 @@
-"""The `grammar check` subcommand."""
+"""The `grammar check` subcommand: reports a constraint's errors, and tests texts against it."""
 
 import asyncio
 from argparse import Namespace
@@ -26,29 +26,29 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
     async with aclosing(GrammarService()) as service:
         report = await service.check(constraint, flags.text)
         for diagnostic in report.diagnostics:
-            _say(_located(str(flags.file), diagnostic))
-        _say(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
+            _print(_format_diagnostic(str(flags.file), diagnostic))
+        _print(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
         for text, ((status, offset), violation) in zip(flags.text, report.results, strict=False):
-            _say(f"{text!r}: {status}")
+            _print(f"{text!r}: {status}")
             if violation:
-                _say(f"    {violation}")
+                _print(f"    {violation}")
             elif status != "complete":
                 following: Continuations = await service.run(_CONTINUATIONS, constraint, text[:offset])
-                _say(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
+                _print(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
         if report.is_ok and flags.examples:
             examples: list[str] = await service.run(_EXAMPLES, constraint, flags.examples)
             for example in examples:
-                _say(f"example: {example!r}")
+                _print(f"example: {example!r}")
     is_any_invalid = any(result.verdict.status == "invalid" for result in report.results)
     return int(is_any_invalid or not report.is_ok)
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     for line in text.split("\n"):
         print("\t".join(map(printable, line.split("\t"))))
 
 
-def _located(file: str, diagnostic: Diagnostic) -> str:
+def _format_diagnostic(file: str, diagnostic: Diagnostic) -> str:
     place = file + "".join(f":{number}" for number in diagnostic.position or ())
     place += "" if diagnostic.pointer is None else f"#{diagnostic.pointer}"
     return f"{place}: {diagnostic.severity}: {diagnostic.message}\n{diagnostic.excerpt}".rstrip()

@@ -1,4 +1,4 @@
-"""The import subcommand."""
+"""The `import` subcommand: imports another program's data folder and prints a report."""
 
 import io
 import shlex
@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loaders.registry import Registry
-from modules.cli.flags import flag_names, models_dir
+from modules.cli.flags import models_dir, server_flag_names
 from modules.cli.terminal import printable
 from modules.compat.importer.installation import Destination, import_installation
 from modules.compat.importer.job import ReportEntry
@@ -20,13 +20,14 @@ _WIDTH = 110
 
 
 def run(flags: Namespace, registry: Registry) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the console cannot show must not cost the report.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the console cannot encode must not end the report.
         sys.stdout.reconfigure(errors="backslashreplace")
     data = UserData(flags.user_data_dir)
-    destination = Destination(data, models_dir(flags), flags.lora_dir or data.loras, registry, flag_names(registry))
+    lora_dir = flags.lora_dir or data.loras
+    destination = Destination(data, models_dir(flags), lora_dir, registry, server_flag_names(registry))
     print(f"Importing {flags.folder} into {data.root}", flush=True)
     report = import_installation(flags.folder, destination, flags.dry_run, flags.restore)
-    for line in _account(report.entries, flags):
+    for line in _report_lines(report.entries, flags):
         print(printable(line))
     if report.flags:
         command = shlex.join(["python3", "scripts/start.py", *_folder_flags(flags), *report.flags])
@@ -36,7 +37,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     return int(not any(entry.status in ("brought", "present") for entry in report.entries) and not report.flags)
 
 
-def _account(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
+def _report_lines(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
     """Many files are skipped for one reason, so each reason is given once."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for status, subject, text in entries:
@@ -62,9 +63,14 @@ def _account(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
 
 
 def _wrapped(text: str, indent: str = "  ") -> list[str]:
-    further = " " * (len(indent) + 2)
+    hanging_indent = " " * (len(indent) + 2)
     return textwrap.wrap(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=further, break_long_words=False, break_on_hyphens=False
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=hanging_indent,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 
