@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from modules.api.access import identity_of
 from modules.api.bodies import MAX_MESSAGES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, ChatBody
 from modules.api.endpoints import add_post
-from modules.api.errors import AnthropicRoute, error_body, in_anthropic_shape
+from modules.api.errors import AnthropicRoute, error_body, to_anthropic_error
 from modules.api.fields import MAX_TOOLS, unsupported
 from modules.api.replies import Json, frame, generate
 from modules.api.translation import (
@@ -272,7 +272,7 @@ class AnthropicEncoder(BlockEncoder):
         return [_frame("message_delta", ending | self.own_fields()), _frame("message_stop", {})]
 
     def failure_frames(self, error: GramaryeError) -> list[str]:
-        return [_frame("error", in_anthropic_shape(error_body(error), error.code.status))]
+        return [_frame("error", to_anthropic_error(error_body(error), error.code.status))]
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         header = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}

@@ -20,7 +20,7 @@ from modules.api.access import AccessPolicy, Subpath
 from modules.api.anthropic import anthropic_routes
 from modules.api.embeddings import embedding_routes
 from modules.api.endpoints import JsonEndpoint
-from modules.api.errors import ErrorReply, UnknownApiRoute, error_response, raise_with_a_code
+from modules.api.errors import ErrorReply, UnknownApiRoute, error_response, raise_coded
 from modules.api.extension_routes import ExtensionRoutes
 from modules.api.grammar_check import grammar_routes
 from modules.api.middleware import Guard, Queueing, Tracking
@@ -142,7 +142,7 @@ def create_api(
     app.add_middleware(Subpath, subpath=policy.subpath)
     app.add_exception_handler(GramaryeError, lambda _, error: error_response(as_coded(error)))
     for error_type in (HTTPException, RequestValidationError):
-        app.add_exception_handler(error_type, raise_with_a_code)
+        app.add_exception_handler(error_type, raise_coded)
     routes: list[APIRoute] = []
     for router in (
         completion_routes(services),

@@ -93,7 +93,7 @@ def invalid_field(location: Sequence[int | str], complaint: str) -> GramaryeErro
 # MERGED anthropic_errors: Errors in Anthropic's shape. They keep our code and its details.
 
 
-def in_anthropic_shape(body: Mapping[str, Any], status: int) -> dict[str, object]:
+def to_anthropic_error(body: Mapping[str, Any], status: int) -> dict[str, object]:
     """`body` is an error in OpenAI's shape."""
     error = body["error"] | {"type": _ERROR_TYPES.get(status, "invalid_request_error")}
     return {**body, "type": "error", "error": error, "request_id": error.get("request_id")}
@@ -116,7 +116,7 @@ def reshaping_errors(send: Send) -> Send:
         elif error_start is None:
             await send(message)
         else:  # An error's body comes in one piece.
-            body = json.dumps(in_anthropic_shape(json.loads(message["body"]), error_start["status"])).encode()
+            body = json.dumps(to_anthropic_error(json.loads(message["body"]), error_start["status"])).encode()
             MutableHeaders(scope=error_start)["content-length"] = str(len(body))
             await send(error_start)
             await send({**message, "body": body})
@@ -144,7 +144,7 @@ class UnknownApiRoute(BaseRoute):
         raise no_such_route(scope, self._methods_by_path.get(route_path(scope)))
 
 
-async def raise_with_a_code(request: Request, error: Exception) -> NoReturn:
+async def raise_coded(request: Request, error: Exception) -> NoReturn:
     """The handler for the framework's own refusals."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]

@@ -20,7 +20,7 @@ from modules.plugins.manager import ExtensionManager
 PREFIX = "/extensions/"
 
 
-def keep_declared(extensions: ExtensionManager, permissions: RoutePermissions) -> None:
+def sync_route_permissions(extensions: ExtensionManager, permissions: RoutePermissions) -> None:
     """A path has the strictest permission of the routes that fit it."""
 
     def declare() -> None:
@@ -28,7 +28,7 @@ def keep_declared(extensions: ExtensionManager, permissions: RoutePermissions) -
         for _, template, route in _all_routes(extensions):
             permissions.declare(template, route.permission)
 
-    extensions.watchers.append(declare)
+    extensions.listeners.append(declare)
     declare()
 
 
@@ -59,7 +59,9 @@ class ExtensionRoutes(BaseRoute):
 
 def _all_routes(extensions: ExtensionManager) -> Iterator[tuple[Extension, str, Route]]:
     for extension in extensions.running:
-        yield from ((extension, f"{PREFIX}{extension.name}{route.path}", route) for route in extension.offers.routes)
+        yield from (
+            (extension, f"{PREFIX}{extension.name}{route.path}", route) for route in extension.registrations.routes
+        )
 
 
 async def _with_body_read(scope: Scope, receive: Receive) -> Request:

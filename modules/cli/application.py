@@ -19,7 +19,7 @@ from loaders.registry import Registry
 from modules.api.access import AccessPolicy, AllowedOrigins
 from modules.api.accounts import Accounts, Credentials
 from modules.api.app import create_api
-from modules.api.extension_routes import keep_declared
+from modules.api.extension_routes import sync_route_permissions
 from modules.cli.hosting import main_model_values, open_host
 from modules.compat import facade
 from modules.compat.facade_backend import ServerBackend
@@ -99,9 +99,11 @@ async def _start_extensions(services: Services, flags: Namespace, registry: Regi
     extensions = services.extensions
     shown = {name: value for name, value in vars(flags).items() if name not in _SECRET_FLAGS}
     facade.connect(ServerBackend(services.generator, services.host), shown)
-    keep_declared(extensions, policy.routes)
-    extensions.watchers.append(
-        lambda: registry.set_extension_specs([spec for each in extensions.running for spec in each.offers.loaders])
+    sync_route_permissions(extensions, policy.routes)
+    extensions.listeners.append(
+        lambda: registry.set_extension_specs(
+            [spec for each in extensions.running for spec in each.registrations.loaders]
+        )
     )
     await extensions.start(flags.extensions)
 

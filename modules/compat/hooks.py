@@ -37,7 +37,7 @@ from modules.conversation.reasoning import find_reasoning
 from modules.conversation.result import GenerationResult
 from modules.grammar.service import GrammarService
 from modules.plugins.extension import Extension
-from modules.plugins.hooks import HookError, call_fitted, expect, run_hook
+from modules.plugins.hooks import HookError, call_with_accepted, expect, run_hook
 from modules.plugins.manager import ExtensionManager, HookRun
 
 # Who asks for a generation, which decides the hooks that run. "chat" and "impersonate" are the Chat tab, which calls
@@ -238,7 +238,7 @@ class RequestHooks(HookRun):
         names = inspect.signature(hook).parameters.keys() - {"is_chat", "kwargs"}
         seed = [self.state["seed"]] * ("seed" in names or len(names) >= _NUM_PARAMETERS_WITH_SEED)
         stops = list(request.settings.stop)
-        texts = call_fitted(hook, question, original, *seed, self.state, stops, is_chat=request.is_chat)
+        texts = call_with_accepted(hook, question, original, *seed, self.state, stops, is_chat=request.is_chat)
         for text in [texts] if isinstance(texts, str) else texts:
             yield _one_text(text, self.state)
 

@@ -26,7 +26,9 @@ class ToolUse:
     is_required: bool = False
     allowed_names: Sequence[str] | None = None  # The model is still told of them all.
     is_parallel: bool | None = None
-    is_cautious: bool = False  # Where the above is None, only a model that has learned its format calls in parallel.
+    parallel_only_if_native: bool = (
+        False  # Where the above is None, only a model that has learned its format calls in parallel.
+    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Chat:
     continues: bool = False  # The reply goes on from the last message, which may be the user's.
     may_drop_turns: bool = False  # The oldest go, though never the system prompt, until the rest fit.
     persona: Persona | None = None
-    joins_runs: bool = False  # Messages in a row from one side become one, as many templates demand.
+    merges_same_role: bool = False  # Messages in a row from one side become one, as many templates demand.
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> 
     template = chat_format.template or ""
     must_call = bool(chat.tool_use and chat.tool_use.is_required)  # Then there is no text to constrain.
     call_format = choose_format("" if chat.persona else template, has_constraint and not must_call)
-    said = _joined(chat.messages) if chat.joins_runs and not chat.persona else chat.messages
+    said = _joined(chat.messages) if chat.merges_same_role and not chat.persona else chat.messages
     messages, tools = prepare(call_format, said, chat.tool_use.tools if chat.tool_use else ())
     if chat.persona:
         return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(

@@ -147,7 +147,7 @@ def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
         raise _invalid(f"tool_choice names {unknown[0][:200]}, but the tools are: {', '.join(names)}.", "tool_choice")
     schemas = tuple((tool.name, _arguments_schema(tool)) for tool in use.tools if tool.name in allowed)
     # Made to call in a format that it never learned, a small model repeats one call until the tokens run out.
-    may_be_parallel = call_format.is_native or not (use.is_required or use.is_cautious)
+    may_be_parallel = call_format.is_native or not (use.is_required or use.parallel_only_if_native)
     is_parallel = may_be_parallel if use.is_parallel is None else use.is_parallel
     return CallConstraint(call_format.layout, schemas, is_parallel)
 

@@ -54,7 +54,7 @@ class Extension:
     imported: ExtensionSource | None = None
     version: int = 0
     defaults: dict[str, Any] = field(default_factory=dict)
-    offers: Registrations = field(default_factory=Registrations)
+    registrations: Registrations = field(default_factory=Registrations)
     resource: Any = None  # What its lifespan yielded.
     must_end: asyncio.Event = field(default_factory=asyncio.Event)
     life: asyncio.Task[None] | None = None
@@ -110,7 +110,7 @@ def _loaders(extension: Extension, given: Any) -> tuple[LoaderSpec, ...]:
 
 
 # Each hook with its field of Offers, and what checks its result.
-OFFER_HOOKS: Mapping[str, tuple[str, Callable[[Extension, Any], Any]]] = {
+REGISTRATION_HOOKS: Mapping[str, tuple[str, Callable[[Extension, Any], Any]]] = {
     "custom_css": ("css", lambda _, given: expect(given or "", str)),
     "custom_js": ("script", lambda _, given: expect(given or "", str)),
     "routes": ("routes", _routes),

@@ -30,7 +30,7 @@ def expect(value: object, kind: type[Value]) -> Value:
     return value
 
 
-def call_fitted(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
+def call_with_accepted(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
     """Passes what the function takes, since hooks have gained and lost parameters over the years."""
     parameters = inspect.signature(function).parameters.values()
     kinds, names = {parameter.kind for parameter in parameters}, {parameter.name for parameter in parameters}
@@ -47,8 +47,8 @@ async def run_hook(function: Callable[..., Any], *arguments: object, **options: 
     try:
         async with asyncio.timeout(MAX_HOOK_SECONDS) as limit:
             if inspect.iscoroutinefunction(function):
-                return await call_fitted(function, *arguments, **options)
-            result = await in_thread(lambda: call_fitted(function, *arguments, **options))
+                return await call_with_accepted(function, *arguments, **options)
+            result = await in_thread(lambda: call_with_accepted(function, *arguments, **options))
             return await result if inspect.isawaitable(result) else result
     except TimeoutError as error:
         if limit.expired():

@@ -21,8 +21,8 @@ from modules.contracts.generation import Engine, EventStream, ExtensionFailed, F
 from modules.contracts.loader import Purpose
 from modules.contracts.users import OWNER
 from modules.plugins.discovery import ExtensionSource, discover, import_script
-from modules.plugins.extension import OFFER_HOOKS, Extension, Registrations, checked_values
-from modules.plugins.hooks import call_fitted, expect, failure_text, plain_items, run_hook
+from modules.plugins.extension import REGISTRATION_HOOKS, Extension, Registrations, checked_values
+from modules.plugins.hooks import call_with_accepted, expect, failure_text, plain_items, run_hook
 
 logger = logging.getLogger(__name__)
 
@@ -76,19 +76,19 @@ class ExtensionManager:
         self.folder = folder
         self.known: dict[str, Extension] = {}
         self.running: list[Extension] = []  # In the order in which their hooks run.
-        self.flagged: Sequence[str] = ()
+        self.named_in_flags: Sequence[str] = ()
         self.problem = ""  # With the saved choices.
-        self.watchers: list[Callable[[], None]] = []  # Called when one has been switched on or off.
+        self.listeners: list[Callable[[], None]] = []  # Called when one has been switched on or off.
         self.models = models
         self._user_data_dir = user_data_dir
         self._choices = choices
         self._turn = asyncio.Lock()
 
-    async def start(self, flagged: Sequence[str]) -> None:
+    async def start(self, named_in_flags: Sequence[str]) -> None:
         """Never fails: the server starts whatever its extensions do."""
-        self.flagged = flagged
+        self.named_in_flags = named_in_flags
         await self.rescan()
-        for name in dict.fromkeys([*flagged, *(await self._saved())[0]]):
+        for name in dict.fromkeys([*named_in_flags, *(await self._saved())[0]]):
             await self._open(self.known.setdefault(name, Extension(_missing(name))))
 
     async def rescan(self) -> None:
@@ -106,7 +106,7 @@ class ExtensionManager:
         return [extension for extension in self.running if any(map(extension.hook, hooks))]
 
     def grammars(self) -> dict[str, Constraint]:
-        return {f"{e.name}/{name}": each for e in self.running for name, each in e.offers.grammars.items()}
+        return {f"{e.name}/{name}": each for e in self.running for name, each in e.registrations.grammars.items()}
 
     def context(self, extension: Extension, user: str, state: State, warn: Callable[[str], None]) -> Context:
         folders = self._user_data_dir / "extension-data" / extension.name, self._user_data_dir
@@ -129,11 +129,11 @@ class ExtensionManager:
             if extension.status != "on":
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} is off. Switch it on first.")
             values = checked_values(extension, given)
-            await self.keep_params(extension, {k: v for k, v in values.items() if v != extension.params[k]})
+            await self.save_params(extension, {k: v for k, v in values.items() if v != extension.params[k]})
             await self._end_life(extension)
             await self._begin_life(extension)
 
-    async def keep_params(self, extension: Extension, values: Mapping[str, Any]) -> None:
+    async def save_params(self, extension: Extension, values: Mapping[str, Any]) -> None:
         if values:
             await asyncio.to_thread(self._choices.set_params, extension.name, values)
             extension.params.update(values)
@@ -183,10 +183,12 @@ class ExtensionManager:
                 if setup := extension.hook("setup"):
                     await run_hook(setup)
                 extension.imported = extension.source
-            for name, (field, check) in OFFER_HOOKS.items():
+            for name, (field, check) in REGISTRATION_HOOKS.items():
                 where = f"in {name}()"
                 if hook := extension.hook(name):
-                    extension.offers = replace(extension.offers, **{field: check(extension, await run_hook(hook))})
+                    extension.registrations = replace(
+                        extension.registrations, **{field: check(extension, await run_hook(hook))}
+                    )
         except Exception as error:
             self.fail(extension, where, error)
             return
@@ -206,13 +208,13 @@ class ExtensionManager:
 
     def _retire(self, extension: Extension) -> None:
         self.running = [other for other in self.running if other is not extension]
-        extension.status, extension.problem, extension.warning, extension.offers = "off", "", "", Registrations()
+        extension.status, extension.problem, extension.warning, extension.registrations = "off", "", "", Registrations()
         extension.must_end.set()
         self._announce()
 
     def _announce(self) -> None:
-        for watcher in self.watchers:
-            watcher()
+        for listener in self.listeners:
+            listener()
 
     async def _begin_life(self, extension: Extension) -> None:
         if extension.status == "on" and (lifespan := extension.hook("lifespan")):
@@ -227,7 +229,7 @@ class ExtensionManager:
         """One task enters and leaves, as anyio's cancel scopes require."""
         context = self.context(extension, self.owner, {}, partial(setattr, extension, "warning"))
         try:
-            async with call_fitted(lifespan, context) as extension.resource:
+            async with call_with_accepted(lifespan, context) as extension.resource:
                 has_begun.set()
                 await extension.must_end.wait()
         except (Exception, SystemExit) as error:
@@ -259,7 +261,7 @@ class HookRun:
     def warn(self, text: str) -> None:
         self._warnings.append(str(text))
 
-    def tell_of_failure(self, extension: Extension, message: str) -> None:
+    def warn_of_failure(self, extension: Extension, message: str) -> None:
         """An exception's text may hold the owner's secrets, such as a URL with a key."""
         is_owner = self.user == self.extensions.owner
         self.warn(message if is_owner else f"The extension {extension.name} failed and was switched off.")
@@ -284,7 +286,7 @@ class HookRun:
         except Exception as error:
             if isinstance(error, GramaryeError) and error.code in LOST_PROCESS_CODES:
                 raise
-            self.tell_of_failure(extension, self.extensions.fail(extension, f"in {hook}()", error))
+            self.warn_of_failure(extension, self.extensions.fail(extension, f"in {hook}()", error))
             return None
         finally:
             facade.request_backend.reset(token)
@@ -314,7 +316,7 @@ class HookRun:
                     if not isinstance(event, ExtensionFailed):
                         yield event
                     elif (failed := self.extensions.known.get(event.name)) and failed.status != "off":
-                        self.tell_of_failure(failed, self.extensions.fail_with(failed, event.problem))
+                        self.warn_of_failure(failed, self.extensions.fail_with(failed, event.problem))
         except GramaryeError as error:
             if not code or error.code not in (ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED):
                 raise

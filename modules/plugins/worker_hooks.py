@@ -21,7 +21,7 @@ from modules.contracts.extensions import DecodeContext, RowHook
 from modules.contracts.generation import ExtensionFailed, GenerationRequest
 from modules.contracts.loader import Loader
 from modules.plugins.discovery import import_script, params_of
-from modules.plugins.hooks import HookError, call_fitted, expect, failure_text, plain_items
+from modules.plugins.hooks import HookError, call_with_accepted, expect, failure_text, plain_items
 from modules.sampling.chain import DeviceCheck
 from modules.sampling.samplers import bounded, sanitize
 from modules.sampling.transfers import upload
@@ -108,7 +108,7 @@ class WorkerHooks:
         for code, hook in self._having("logits_processor_modifier"):
             with self._contained(code, "in logits_processor_modifier()"):
                 processors: list[Any] = []
-                result = call_fitted(hook, processors, upload(np.array([prompt], np.int64), logits_device))
+                result = call_with_accepted(hook, processors, upload(np.array([prompt], np.int64), logits_device))
                 for processor in processors or result or ():
                     self._before.append((code, "a logits processor", partial(_as_transformers_does, processor)))
         for name, hooks in (("logits_hook", self._before), ("sampler", self._after)):
@@ -118,7 +118,7 @@ class WorkerHooks:
                     self._state, tuple(prompt), self._loader.vocabulary, self._loader.tokenize, notes
                 )
                 with self._contained(code, f"in {name}()"):
-                    if (row_hook := call_fitted(hook, context)) is not None:
+                    if (row_hook := call_with_accepted(hook, context)) is not None:
                         hooks.append((code, f"its {name}", row_hook))
         self._before.sort(key=lambda hook: [*self._modules, hook[0]].index(hook[0]))
 

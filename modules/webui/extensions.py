@@ -65,7 +65,7 @@ class GuardedBlocks(gr.Blocks):
         try:
             result = await process()
             changed = {key: value for key, value in extension.code().params.items() if before.get(key) != value}
-            await self._extensions.keep_params(extension, changed)
+            await self._extensions.save_params(extension, changed)
             return result
         except gr.Error:
             raise
@@ -162,8 +162,11 @@ class ExtensionsTab:
         wiring.on_load(self._dress_page, outputs=containers)
 
     async def _dress_page(self, call: UiEvent) -> Updates:
-        if any(each.offers.css or each.offers.script for each in self._extensions.running):
-            looks = [{"name": e.name, "css": e.offers.css, "script": e.offers.script} for e in self._extensions.running]
+        if any(each.registrations.css or each.registrations.script for each in self._extensions.running):
+            looks = [
+                {"name": e.name, "css": e.registrations.css, "script": e.registrations.script}
+                for e in self._extensions.running
+            ]
             call.run_script("extensions", "dress", looks)
         if not call.identity.is_owner:
             return {}
@@ -200,7 +203,9 @@ class ExtensionsTab:
 
     def _card(self, extension: Extension) -> Card:
         fields = fields_of(extension) if extension.status == "on" else []
-        return Card(extension, fields, self._has_panel(extension.name), extension.name in self._extensions.flagged)
+        return Card(
+            extension, fields, self._has_panel(extension.name), extension.name in self._extensions.named_in_flags
+        )
 
     def _has_panel(self, name: str) -> bool:
         extension, panel = self._extensions.known.get(name), self._panels.get(name)

@@ -31,7 +31,7 @@ def routes():
     async def switch(request):
         name, body = request.path_params["name"], await request.json()
         if not body["is_on"] and (extension := extensions.named(name)).status == "on":
-            await extensions.keep_params(extension, extension.defaults)
+            await extensions.save_params(extension, extension.defaults)
         await extensions.switch(name, body["is_on"])
         if body["params"]:
             await extensions.configure(name, body["params"])

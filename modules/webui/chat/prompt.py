@@ -127,7 +127,9 @@ class Participants:
             persona = persona_for(self.character, self.persona, messages, self.setup.mode == "chat-instruct")
         if self.setup.system_prompt.strip():
             messages.insert(0, {"role": "system", "content": self._system_prompt})
-        return Chat(messages, variables, continues=bool(rest), may_drop_turns=True, persona=persona, joins_runs=True)
+        return Chat(
+            messages, variables, continues=bool(rest), may_drop_turns=True, persona=persona, merges_same_role=True
+        )
 
 
 # MERGED brief: All that a reply is written from, and the extensions' say in it.

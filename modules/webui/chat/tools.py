@@ -71,7 +71,7 @@ class Toolbox:
     @property
     def use(self) -> ToolUse | None:
         tools = [Tool(tool.name, tool.description, tool.parameters) for tool in self._tools.values()]
-        return ToolUse(tools, is_cautious=True) if tools else None
+        return ToolUse(tools, parallel_only_if_native=True) if tools else None
 
     async def needs_approval(self, call: ToolCall) -> bool:
         if call.name not in self._tools or not self._tools[call.name].needs_approval:
