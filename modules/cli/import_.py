@@ -34,21 +34,21 @@ def run(flags: Namespace, registry: Registry) -> int:
         print(f"\nTo start as CMD_FLAGS.txt did:\n  {command}")
     if flags.dry_run:
         print("\nThis was a dry run: nothing was written.")
-    return int(not any(entry.status in ("brought", "present") for entry in report.entries) and not report.flags)
+    return int(not any(entry.status in ("imported", "present") for entry in report.entries) and not report.flags)
 
 
 def _report_lines(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
     """Many files are skipped for one reason, so each reason is given once."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for status, subject, text in entries:
-        heading, item = (subject, text) if status in ("brought", "present") else (text, subject)
+        heading, item = (subject, text) if status in ("imported", "present") else (text, subject)
         groups[status][heading].append(item)
     yield from ("", "Would bring:" if flags.dry_run else "Brought:")
-    for kind, names in groups["brought"].items():
+    for kind, names in groups["imported"].items():
         shown = names if flags.verbose else names[:_MAX_NAMES_SHOWN]
         rest = f"; and {len(names) - len(shown)} more (--verbose lists all)" if shown != names else ""
         yield from _wrapped(f"{kind} ({len(names)}): {'; '.join(shown)}{rest}")
-    if not groups["brought"]:
+    if not groups["imported"]:
         yield "  Nothing new."
     if groups["present"]:
         yield from ("", "Here already:")

@@ -1,4 +1,7 @@
-"""Turns text-generation-webui's instruction templates from before Jinja into Jinja."""
+"""Converts text-generation-webui's old instruction templates (`turn_template`) to Jinja.
+
+The store imports this module, so it must import nothing from the layers above the store.
+"""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +9,7 @@ from string import Template
 
 from modules.store.files import UnusableFileError
 
-_USUAL_TURN = "<|user|>\n<|user-message|>\n<|bot|>\n<|bot-message|>\n"
+_DEFAULT_TURN = "<|user|>\n<|user-message|>\n<|bot|>\n<|bot-message|>\n"
 _JINJA = Template("""\
 {% set system = messages | selectattr('role', 'equalto', 'system') | map(attribute='content') | join('\\n') %}
 {{ $system -}}
@@ -18,7 +21,7 @@ _JINJA = Template("""\
 {% endif %}
 {% endfor %}
 {% if add_generation_prompt %}
-{{ $cue -}}
+{{ $generation_prompt -}}
 {% endif %}
 """)
 
@@ -28,10 +31,10 @@ def is_turn_template(fields: Mapping[str, object]) -> bool:
 
 
 def as_jinja(fields: Mapping[str, object]) -> str:
-    user, bot, turn, context, usual_system = (
+    user, bot, turn, context, default_system = (
         _text(fields, name) for name in ("user", "bot", "turn_template", "context", "system_message")
     )
-    turn = turn.replace("\\n", "\n") or _USUAL_TURN  # Also where YAML's single quotes kept the backslash.
+    turn = turn.replace("\\n", "\n") or _DEFAULT_TURN  # YAML's single quotes leave the escape as it is.
     before_question, _, rest = turn.partition("<|user-message|>")
     between, found, after_reply = rest.partition("<|bot-message|>")
     if not found:
@@ -44,17 +47,18 @@ def as_jinja(fields: Mapping[str, object]) -> str:
         "after_reply": after_reply,
     }
     parts = {name: part.replace("<|user|>", user).replace("<|bot|>", bot) for name, part in parts.items()}
-    parts["cue"] = parts["before_reply"].rstrip(" ")  # A model writes the space as a part of its first word.
+    # A model generates the space as part of its first token.
+    parts["generation_prompt"] = parts["before_reply"].rstrip(" ")
     return _JINJA.substitute(
-        {name: _quoted(part) for name, part in parts.items()}, system=_system(context, usual_system)
+        {name: _quoted(part) for name, part in parts.items()}, system=_system_expression(context, default_system)
     )
 
 
-def _system(context: str, usual: str) -> str:
-    """A Jinja expression."""
+def _system_expression(context: str, default: str) -> str:
+    """Returns the Jinja expression that renders the system message."""
     before, found, after = context.partition("<|system-message|>")
     if found:
-        return f"{_quoted(before)} ~ (system or {_quoted(usual)}) ~ {_quoted(after)}"
+        return f"{_quoted(before)} ~ (system or {_quoted(default)}) ~ {_quoted(after)}"
     return f"{_quoted(context)} ~ (system ~ '\\n\\n' if system else '')"
 
 

@@ -1,1 +1,1 @@
-"""The user's files."""
+"""Everything that users store: the SQLite database and the files in the data folder."""

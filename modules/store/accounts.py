@@ -1,4 +1,4 @@
-"""The secret that signs logins. It is kept, so that they outlast a restart; removing its file ends them all."""
+"""What is stored about accounts: the user id behind each name, and the key that signs login cookies."""
 
 import json
 import secrets
@@ -12,18 +12,17 @@ from modules.store.files import UnusableFileError, read_text, reporting_unusable
 from modules.store.paths import UserData
 
 _MAX_FILE_BYTES = 2**24
-_NAMES = TypeAdapter(dict[str, str])
-
 _KEY_BYTES = 32
-
-
-# MERGED account_names: Which account has which stored data. Data is kept under a user id, and this file gives each id its name.  # noqa: E501
+_NAMES = TypeAdapter(dict[str, str])
 
 
 def user_ids(data: UserData, names: Sequence[str]) -> dict[str, str]:
-    """By name, former accounts included. The first name ever given gets what was stored without a login."""
+    """Returns the user id of every account name, including former ones, and assigns ids to new names.
+
+    Data is stored by user id. The first name ever given inherits the data that was stored without a login.
+    """
     with reporting_unusable(str(data.account_names)):
-        ids = _read(data)
+        ids = _read_user_ids(data)
     if new_names := [name for name in names if name not in ids]:
         for name in new_names:
             ids[name] = _unused_id(name, set(ids.values()))
@@ -32,15 +31,23 @@ def user_ids(data: UserData, names: Sequence[str]) -> dict[str, str]:
     return ids
 
 
+def signing_key(data: UserData) -> bytes:
+    """The key is stored so that logins survive a restart. Deleting its file logs everyone out."""
+    path = data.root / "login.key"
+    if not path.is_file() or path.stat().st_size != _KEY_BYTES:
+        write_atomically(path, secrets.token_bytes(_KEY_BYTES), mode=0o600)
+    return path.read_bytes()
+
+
 def _unused_id(name: str, used: set[str]) -> str:
-    """A renamed account still has the id that was made from its old name."""
+    """The obvious id may be taken, since a renamed account keeps the id made from its old name."""
     for user in (OWNER, f"user:{name}"):
         if user not in used:
             return user
     return next(user for number in count(2) if (user := f"user:{name}:{number}") not in used)
 
 
-def _read(data: UserData) -> dict[str, str]:
+def _read_user_ids(data: UserData) -> dict[str, str]:
     if not data.account_names.exists():
         return {}
     try:
@@ -54,13 +61,3 @@ def _read(data: UserData) -> dict[str, str]:
         if ids.setdefault(name, user) != user:
             raise UnusableFileError(f"{ids[name]} and {user} are both named {name}. Give one of them another name.")
     return ids
-
-
-# MERGED signing_key: The secret that signs logins. It is kept, so that they outlast a restart; removing its file ends them all.  # noqa: E501
-
-
-def signing_key(data: UserData) -> bytes:
-    path = data.root / "login.key"
-    if not path.is_file() or path.stat().st_size != _KEY_BYTES:
-        write_atomically(path, secrets.token_bytes(_KEY_BYTES), mode=0o600)
-    return path.read_bytes()

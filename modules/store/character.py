@@ -1,4 +1,4 @@
-"""A character, its lorebook and the user's persona, whichever format they came in."""
+"""A character, its lorebook and the user's persona, independent of the file format that they came in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 DEFAULT_SCAN_DEPTH = 4
 DEFAULT_TOKEN_BUDGET = 2000
 _DEFAULT_ORDER = 100
-_SETTING_VALUES = {"true": 1, "1": 1, "2": 2, "3": 3}  # Editors write them as numbers or as text.
+_SETTING_VALUES = {"true": 1, "1": 1, "2": 2, "3": 3}  # Card editors write settings as numbers or as text.
 _FLAG = TypeAdapter(bool)
-# Each by its name in SillyTavern's own lorebooks, with its name among a card's extensions.
+# Maps a setting's name in SillyTavern's World Info files to its name in a card's `extensions`.
 _WORLD_INFO_SETTINGS = {
     "selectiveLogic": "selectiveLogic",
     "caseSensitive": "case_sensitive",
@@ -30,14 +30,14 @@ def _as_keys(given: object) -> object:
 
 
 def _as_entries(given: object) -> object:
-    return list(given.values()) if isinstance(given, dict) else given  # SillyTavern's own lorebooks number them.
+    return list(given.values()) if isinstance(given, dict) else given  # World Info files key entries by number.
 
 
 _Keys = Annotated[tuple[str, ...], BeforeValidator(_as_keys)]
 
 
 class _LorePart(BaseModel):
-    """Fields are named as in a Tavern card. Unknown ones are kept."""
+    """Base for the parts of a lorebook. Fields are named as in a Tavern card, and unknown ones are kept."""
 
     model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
 
@@ -56,7 +56,7 @@ class LoreEntry(_LorePart):
     keys: _Keys = Field(default=(), validation_alias=AliasChoices("keys", "key"))
     content: str = ""
     enabled: bool = True
-    constant: bool = False  # In every prompt, whatever its keys.
+    constant: bool = False  # Goes into every prompt, even if no key occurs.
     selective: bool = False  # One of the secondary keys must occur too.
     secondary_keys: _Keys = Field(default=(), validation_alias=AliasChoices("secondary_keys", "keysecondary"))
     case_sensitive: bool = False
@@ -69,7 +69,10 @@ class LoreEntry(_LorePart):
     @model_validator(mode="before")
     @classmethod
     def _from_world_info(cls, given: object) -> object:
-        """SillyTavern's own lorebooks have other names. A card that was saved here may have both, ours at defaults."""
+        """Translates the field names of SillyTavern's World Info files.
+
+        A card that was saved here may have both sets of names, with ours at their defaults.
+        """
         if not isinstance(given, dict):
             return given
         fields = dict(given)
@@ -93,7 +96,7 @@ class LoreEntry(_LorePart):
         return self.case_sensitive or bool(self.setting("case_sensitive"))
 
     def setting(self, name: str) -> int:
-        """One of SillyTavern's own, or 0."""
+        """Returns a SillyTavern-specific setting as a number, or 0 if it is not set."""
         value = self.extensions.get(name) if isinstance(self.extensions, dict) else None
         return _SETTING_VALUES.get(str(value).lower().removesuffix(".0"), 0)
 
@@ -117,10 +120,10 @@ class Character:
     system_prompt: str = ""
     post_history_instructions: str = ""
     lorebook: Lorebook | None = None
-    creator_notes: str = ""  # For people; never in a prompt.
-    nickname: str = ""  # In prompts, in place of the name.
-    user_name: str = ""  # For a user who has no persona.
-    extra: Mapping[str, Any] = field(default_factory=dict)  # The rest of its card.
+    creator_notes: str = ""  # Shown to people, and never put in a prompt.
+    nickname: str = ""  # Replaces the name in prompts.
+    user_name: str = ""  # Used when the user has no persona.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # The card's other fields, kept for export.
 
 
 @dataclass(frozen=True)

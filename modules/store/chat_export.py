@@ -1,4 +1,4 @@
-"""A chat as a file: JSON that holds all of it and can be read back, and Markdown for people."""
+"""Exports a chat as JSON, which is complete and can be imported again, or as Markdown for people to read."""
 
 import json
 import re
@@ -13,13 +13,15 @@ from modules.store.files import UnusableFileError
 
 FORMAT = "gramarye-chat"
 FORMAT_VERSION = 1
-_LATEST_TIME = 2**34  # Every system can show it as a date.
+_MAX_TIMESTAMP = 2**34  # Every system can format times up to this as a date.
 
 
 @dataclass(frozen=True)
-class Node:
-    parent: int | None  # The index of an earlier node. A flat list has no limit on its depth, as nested JSON has.
-    is_chosen: bool  # Among those of the same parent.
+class ChatNode:
+    """A message in an exported chat. The tree is a flat list, since JSON parsers limit nesting."""
+
+    parent: int | None  # The index of an earlier node.
+    is_chosen: bool  # Whether it is the selected version among its siblings.
     body: MessageBody
 
 
@@ -29,17 +31,17 @@ class ChatDocument:
     title: str
     setup: ChatSetup
     updated_at: float
-    messages: Sequence[Node]
+    messages: Sequence[ChatNode]
 
 
 _DOCUMENT = TypeAdapter(ChatDocument)
 
 
 def as_json(tree: ChatTree) -> bytes:
-    messages, (_, chosen_at) = tree.all_messages(), tree.links()
+    messages, (_, chosen_at) = tree.all_messages(), tree.structure()
     indexes: dict[int | None, int] = {message.id: index for index, message in enumerate(messages)}
     nodes = [
-        Node(
+        ChatNode(
             indexes.get(message.parent_id),
             message.id == max(message.version_ids, key=chosen_at.__getitem__),
             message.body,
@@ -52,7 +54,7 @@ def as_json(tree: ChatTree) -> bytes:
 
 
 def from_json(fields: dict[str, object]) -> ChatDocument:
-    """`fields` are those of a parsed file whose "format" is ours."""
+    """Validates a parsed file whose "format" is FORMAT."""
     if fields.get("version") != FORMAT_VERSION:
         found = json.dumps(fields.get("version"))[:20]
         raise UnusableFileError(
@@ -63,33 +65,36 @@ def from_json(fields: dict[str, object]) -> ChatDocument:
     except ValidationError as error:
         first = error.errors()[0]
         raise _damaged(".".join(map(str, first["loc"])), first["msg"]) from error
-    if not 0 <= document.updated_at < _LATEST_TIME:
+    if not 0 <= document.updated_at < _MAX_TIMESTAMP:
         raise _damaged("updated_at", "Input should be seconds since 1970")
     for index, node in enumerate(document.messages):
         if node.parent is not None and not 0 <= node.parent < index:
             raise _damaged(f"messages.{index}.parent", "Input should be the index of an earlier message")
-        if not 0 <= node.body.created_at < _LATEST_TIME:
+        if not 0 <= node.body.created_at < _MAX_TIMESTAMP:
             raise _damaged(f"messages.{index}.body.created_at", "Input should be seconds since 1970")
-    # A file may come from anybody, and saved HTML is shown as it is.
+    # The file may come from anybody, and stored HTML is shown without sanitizing.
     return replace(document, messages=[replace(n, body=replace(n.body, visible_html="")) for n in document.messages])
 
 
 def as_markdown(chat: SavedChat, user_name: str, bot_name: str) -> bytes:
-    """The chosen versions."""
-    blocks = [f"# {_plain(chat.summary.title or 'Untitled')}"]
+    """Includes only the selected version of each message."""
+    blocks = [f"# {_escaped(chat.summary.title or 'Untitled')}"]
     if chat.summary.setup.system_prompt.strip():
         blocks += ["## System", chat.summary.setup.system_prompt]
     for body in (message.body for message in chat.messages):
-        blocks.append(f"## {_plain(user_name if body.role == 'user' else bot_name)}")
+        blocks.append(f"## {_escaped(user_name if body.role == 'user' else bot_name)}")
         if body.reasoning.strip():
             blocks.append("\n".join(f"> {line}".rstrip() for line in ["*Reasoning*", "", *body.reasoning.splitlines()]))
         for step in body.steps:
             blocks.append(step.text)
             for call in step.settled().calls:
-                blocks += [f"*Called {_plain(call.name)} ({call.state})*", *map(_fenced, (call.arguments, call.result))]
+                blocks += [
+                    f"*Called {_escaped(call.name)} ({call.state})*",
+                    *map(_fenced, (call.arguments, call.result)),
+                ]
         blocks.append(body.content)
         for attachment in body.attachments:
-            blocks += [f"*Attached: {_plain(attachment.name)}*", _fenced(attachment.text)]
+            blocks += [f"*Attached: {_escaped(attachment.name)}*", _fenced(attachment.text)]
     return ("\n\n".join(block.strip("\n") for block in blocks if block.strip()) + "\n").encode(errors="replace")
 
 
@@ -98,7 +103,7 @@ def _fenced(text: str) -> str:
     return f"{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _plain(name: str) -> str:
+def _escaped(name: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&#$~]", r"\\\g<0>", " ".join(name.split()))
 
 

@@ -1,4 +1,4 @@
-"""What a saved chat consists of."""
+"""The data classes of a saved chat. Their field names are stored in the database and in exported files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,10 @@ CallState = Literal["writing", "waiting", "running", "done", "failed", "refused"
 
 @dataclass(frozen=True)
 class ChatSetup:
+    """The settings of one chat."""
+
     mode: Mode = "instruct"
-    character: str = ""  # A name in the library, as is the persona.
+    character: str = ""  # A name in the character library.
     persona: str = ""
     system_prompt: str = ""
 
@@ -28,15 +30,15 @@ class Attachment:
 
 @dataclass(frozen=True)
 class ChatDraft:
-    """What waits to be sent in a chat."""
+    """The unsent message of a chat."""
 
-    text: str = ""  # Only while the chat is not open: the message box has it otherwise.
+    text: str = ""  # Set only while the chat is closed. Otherwise the text is in the message box.
     attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)
 class ReplyFacts:
-    """How a reply came about. One that is still "writing" with nobody at work on it met a crash."""
+    """How a reply was generated. A state of "writing" with no generation running means that the server crashed."""
 
     state: Literal["writing", "finished", "stopped", "failed"] = "finished"
     model: str = ""
@@ -56,10 +58,10 @@ class ToolCall:
     name: str
     arguments: str = ""  # A JSON object, unless the reply ended in the middle of it.
     state: CallState = "writing"
-    result: str = ""  # What the model is told, also of a failure.
+    result: str = ""  # The tool's output or error, as the model sees it.
 
     def settled(self) -> Self:
-        """As it stays when its reply has ended."""
+        """Returns the call in its final state, for when its reply has ended."""
         if self.state == "running":
             return replace(self, state="stopped", result="It was stopped while it ran, and may have had an effect.")
         if self.state in ("writing", "waiting"):
@@ -69,6 +71,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolStep:
+    """One round of tool calls within a reply."""
+
     text: str  # What the model wrote before these calls.
     calls: tuple[ToolCall, ...]
 
@@ -84,8 +88,8 @@ class MessageBody:
     attachments: tuple[Attachment, ...] = ()
     facts: ReplyFacts | None = None
     created_at: float = field(default_factory=time)
-    steps: tuple[ToolStep, ...] = ()  # They come before the content.
-    visible_html: str = ""  # What extensions show in place of the content. It is trusted: sanitize it first.
+    steps: tuple[ToolStep, ...] = ()  # Rounds of tool calls, which precede the content.
+    visible_html: str = ""  # Extensions show this in place of the content. Sanitize it before storing it.
 
 
 @dataclass(frozen=True)
@@ -93,23 +97,23 @@ class SavedMessage:
     id: int
     parent_id: int | None
     body: MessageBody
-    version_ids: tuple[int, ...]  # Its own and its siblings', oldest first.
+    version_ids: tuple[int, ...]  # The ids of this message and its siblings, oldest first.
 
 
 @dataclass(frozen=True)
 class ChatSummary:
     id: str
-    title: str | None  # None until the user has done something in it; until then it is listed only if it has a draft.
+    title: str | None  # None until the chat is used. Until then it is listed only if it has a draft.
     setup: ChatSetup
     updated_at: float
-    revision: int  # Counts the changes to its tree.
+    revision: int  # Goes up with every change to the messages.
 
 
 @dataclass(frozen=True)
 class SavedChat:
     summary: ChatSummary
     messages: Sequence[SavedMessage]  # The chosen version at each step, from the first message to the last.
-    taken_back_id: int | None = None  # Of the message that would come next, had it not been taken back.
+    taken_back_id: int | None = None  # The message that would come next if it had not been taken back.
 
     @property
     def last_id(self) -> int | None:

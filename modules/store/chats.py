@@ -1,4 +1,7 @@
-"""One user's chats. Each is a tree of messages: a new version is a sibling, so that nothing is overwritten."""
+"""One user's chats in the database, and their trash.
+
+A chat is a tree of messages. Editing or regenerating a message adds a sibling, so that nothing is overwritten.
+"""
 
 import json
 import secrets
@@ -25,7 +28,28 @@ from modules.store.chat_records import (
 )
 from modules.store.database import Database
 
-_ITEMS = """
+MAX_TITLE_CHARACTERS = 200
+KEPT_DAYS = 30  # How long deleted items and unused chats are kept.
+
+_FACTS = TypeAdapter(ReplyFacts)
+_STEPS = TypeAdapter(tuple[ToolStep, ...])
+
+_CHATS = "SELECT * FROM chats WHERE user = :user AND deleted_at IS NULL"
+_IS_USED = "(title IS NOT NULL OR id IN (SELECT chat_id FROM drafts))"
+_SEARCH = f"""
+    {_CHATS} AND {_IS_USED} AND (
+        instr(casefold(coalesce(title, '')), :words)
+        OR instr(casefold(coalesce(json_extract(setup, '$.character'), '')), :words)
+        OR EXISTS (
+            SELECT 1 FROM messages WHERE chat_id = chats.id AND deletion IS NULL AND instr(casefold(content), :words)
+        )
+    ) ORDER BY updated_at DESC LIMIT :limit
+"""
+_IS_EXPIRED = "deletion IS NOT NULL AND deleted_at < :before AND chat_id IN (SELECT id FROM chats WHERE user = :user)"
+_ERASE_EXPIRED_CHATS = (
+    f"DELETE FROM chats WHERE user = :user AND (deleted_at < :before OR NOT {_IS_USED} AND updated_at < :before)"
+)
+_TRASH_ITEMS = """
     SELECT id, title, NULL, 0, '', deleted_at FROM chats WHERE user = :user AND deleted_at IS NOT NULL
     UNION ALL
     SELECT chat_id, title, deletion, count, (SELECT substr(content, 1, 200) FROM messages WHERE id = first_id), at
@@ -43,53 +67,17 @@ _PATH_TO_DELETION = f"""
     ) SELECT id, deletion FROM messages JOIN path USING (id)
 """
 
-MAX_TITLE_CHARACTERS = 200
-KEPT_DAYS = 30  # For what was deleted, and for chats that were never used.
-_FACTS = TypeAdapter(ReplyFacts)
-_STEPS = TypeAdapter(tuple[ToolStep, ...])
-_CHATS = "SELECT * FROM chats WHERE user = :user AND deleted_at IS NULL"
-_IS_USED = "(title IS NOT NULL OR id IN (SELECT chat_id FROM drafts))"
-_SEARCH = f"""
-    {_CHATS} AND {_IS_USED} AND (
-        instr(casefold(coalesce(title, '')), :words)
-        OR instr(casefold(coalesce(json_extract(setup, '$.character'), '')), :words)
-        OR EXISTS (
-            SELECT 1 FROM messages WHERE chat_id = chats.id AND deletion IS NULL AND instr(casefold(content), :words)
-        )
-    ) ORDER BY updated_at DESC LIMIT :limit
-"""
-
-
-# MERGED chats: One user's chats. Each is a tree of messages: a new version is a sibling, so that nothing is overwritten.  # noqa: E501
-
-
-def with_descendants(condition: str) -> str:
-    """A subquery for the ids of the messages that meet the condition, and of all that follow them."""
-    return f"""(
-        WITH RECURSIVE found(id) AS (
-            SELECT id FROM messages WHERE {condition}
-            UNION SELECT m.id FROM messages m JOIN found ON m.parent_id = found.id
-        ) SELECT id FROM found
-    )"""
-
-
-_FROM_HERE = with_descendants("id = :id AND chat_id = :chat")
-_EXPIRED = "deletion IS NOT NULL AND deleted_at < :before AND chat_id IN (SELECT id FROM chats WHERE user = :user)"
-_ERASE_EXPIRED = (
-    f"DELETE FROM chats WHERE user = :user AND (deleted_at < :before OR NOT {_IS_USED} AND updated_at < :before)",
-    f"DELETE FROM messages WHERE id IN {with_descendants(_EXPIRED)}",
-)
-
 
 class ChatTree:
-    """One chat, inside a transaction."""
+    """The messages of one chat. It is valid only inside the transaction that opened it."""
 
     def __init__(self, connection: sqlite3.Connection, summary: ChatSummary) -> None:
         self._connection = connection
         self.summary = summary
 
     def read(self) -> SavedChat:
-        children, chosen_at = self.links()
+        """Returns the path of selected versions, which is what the user sees."""
+        children, chosen_at = self.structure()
         query = "SELECT id FROM messages WHERE chat_id = ? AND is_taken_back"
         taken_back = {row["id"] for row in self._connection.execute(query, (self.summary.id,))}
         path: list[int] = []
@@ -102,16 +90,24 @@ class ChatTree:
         return SavedChat(self.summary, [_message(row, children) for row in rows], next_id)
 
     def all_messages(self) -> list[SavedMessage]:
-        children, _ = self.links()
+        children, _ = self.structure()
         query = "SELECT * FROM messages WHERE chat_id = ? AND deletion IS NULL ORDER BY id"
         return [_message(row, children) for row in self._connection.execute(query, (self.summary.id,))]
 
     def add(self, parent_id: int | None, *bodies: MessageBody) -> int:
-        """Each goes under the one before, and becomes the chosen version there. Returns the last one's id."""
-        revision, last_id = self._count_change(), parent_id
+        """Adds each message as the selected child of the one before it. Returns the id of the last."""
+        revision, last_id = self._next_revision(), parent_id
         for body in bodies:
             attachments = json.dumps(list(map(asdict, body.attachments)))
-            values = (self.summary.id, last_id, revision, body.role, body.created_at, *_growing(body), attachments)
+            values = (
+                self.summary.id,
+                last_id,
+                revision,
+                body.role,
+                body.created_at,
+                *_updatable_columns(body),
+                attachments,
+            )
             last_id = self._connection.execute(
                 "INSERT INTO messages (chat_id, parent_id, chosen_at, role, created_at, facts, content, reasoning,"
                 " steps, visible_html, attachments) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -120,42 +116,43 @@ class ChatTree:
         return last_id or 0
 
     def update_message(self, message_id: int, body: MessageBody) -> None:
-        """For the reply that is being written."""
+        """Saves the progress of a reply that is being generated."""
         query = (
             "UPDATE messages SET facts = ?, content = ?, reasoning = ?, steps = ?, visible_html = ?"
             " WHERE id = ? AND chat_id = ?"
         )
-        self._connection.execute(query, (*_growing(body), message_id, self.summary.id))
-        self._count_change()
+        self._connection.execute(query, (*_updatable_columns(body), message_id, self.summary.id))
+        self._next_revision()
 
     def choose(self, message_id: int) -> None:
+        """Selects this version of a message."""
         query = "UPDATE messages SET chosen_at = ?, is_taken_back = 0 WHERE id = ? AND chat_id = ?"
-        self._connection.execute(query, (self._count_change(), message_id, self.summary.id))
+        self._connection.execute(query, (self._next_revision(), message_id, self.summary.id))
 
     def take_back(self, message: SavedMessage) -> None:
-        """The chat in view ends before it, until it is chosen again or gets another version."""
+        """Hides the message and all after it, until it is selected again or gets another version."""
         query = "UPDATE messages SET is_taken_back = 1 WHERE id = ? AND chat_id = ?"
         self._connection.execute(query, (message.id, self.summary.id))
-        self._count_change()
+        self._next_revision()
 
     def remove(self, message: SavedMessage) -> int:
-        """With all that follows it; its other versions stay. Returns the number by which the trash knows them."""
-        deletion = self._count_change()
+        """Moves the message and its descendants to the trash. Returns the deletion number, which restores them."""
+        deletion = self._next_revision()
         self._connection.execute(
             "UPDATE messages SET deletion = :deletion, deleted_at = :now"
-            f" WHERE deletion IS NULL AND id IN {_FROM_HERE}",
+            f" WHERE deletion IS NULL AND id IN {_with_descendants('id = :id AND chat_id = :chat')}",
             {"deletion": deletion, "now": time.time(), "id": message.id, "chat": self.summary.id},
         )
         return deletion
 
     def erase(self, message: SavedMessage) -> None:
-        """For good, so only for what is nobody's work. One that anything follows stays."""
+        """Deletes a message permanently, unless it has children. Use it only for one that holds no user's work."""
         self._connection.execute(
             "DELETE FROM messages WHERE id = :id AND chat_id = :chat"
             " AND NOT EXISTS (SELECT 1 FROM messages WHERE parent_id = :id)",
             {"id": message.id, "chat": self.summary.id},
         )
-        self._count_change()
+        self._next_revision()
 
     def draft(self) -> ChatDraft:
         row = self._connection.execute("SELECT * FROM drafts WHERE chat_id = ?", (self.summary.id,)).fetchone()
@@ -175,10 +172,10 @@ class ChatTree:
         self._update(replace(self.summary, setup=setup))
 
     def set_updated_at(self, updated_at: float) -> None:
-        """Its place in the list."""
+        """Sets the time by which the list of chats is sorted."""
         self._update(replace(self.summary, updated_at=updated_at))
 
-    def _count_change(self) -> int:
+    def _next_revision(self) -> int:
         self._update(replace(self.summary, revision=self.summary.revision + 1))
         return self.summary.revision
 
@@ -188,8 +185,8 @@ class ChatTree:
         query = "UPDATE chats SET title = ?, setup = ?, updated_at = ?, revision = ? WHERE id = ?"
         self._connection.execute(query, values)
 
-    def links(self) -> tuple[dict[int | None, list[int]], dict[int, int]]:
-        """The ids under each parent, and the revision at which each was last chosen."""
+    def structure(self) -> tuple[dict[int | None, list[int]], dict[int, int]]:
+        """Returns the children of each message, and the revision at which each message was last selected."""
         children: dict[int | None, list[int]] = defaultdict(list)
         chosen_at = {}
         query = "SELECT id, parent_id, chosen_at FROM messages WHERE chat_id = ? AND deletion IS NULL ORDER BY id"
@@ -201,15 +198,20 @@ class ChatTree:
 
 @dataclass(frozen=True)
 class ChatStore:
+    """The chats of one user."""
+
     database: Database
     user: str
 
     @contextmanager
     def create(self, setup: ChatSetup, origin: str | None = None) -> Iterator[ChatTree]:
-        """`origin` identifies a chat that was imported."""
+        """`origin` identifies the source of an imported chat."""
         summary = ChatSummary(secrets.token_hex(12), None, setup, now := time.time(), 0)
         with self.database.transaction() as connection:
-            for statement in _ERASE_EXPIRED:
+            for statement in (
+                _ERASE_EXPIRED_CHATS,
+                f"DELETE FROM messages WHERE id IN {_with_descendants(_IS_EXPIRED)}",
+            ):
                 connection.execute(statement, {"user": self.user, "before": now - KEPT_DAYS * 86400})
             query = "UPDATE chats SET origin = NULL WHERE user = ? AND origin = ? AND deleted_at IS NOT NULL"
             connection.execute(query, (self.user, origin))
@@ -237,11 +239,11 @@ class ChatStore:
         return next(iter(self._select(f"{_CHATS} AND origin = :origin", origin=origin)), None)
 
     def search(self, words: str, limit: int) -> list[ChatSummary]:
-        """The newest first, of those that have the words in their title, character or any version of a message."""
+        """Returns the chats with `words` in their title, their character's name or any message, newest first."""
         return self._select(_SEARCH, words=words.strip().casefold(), limit=limit)
 
     def delete(self, chat_id: str) -> None:
-        """It can be restored from the trash."""
+        """Moves the chat to the trash."""
         with self.database.transaction() as connection:
             query = "UPDATE chats SET deleted_at = ? WHERE user = ? AND id = ? AND deleted_at IS NULL"
             connection.execute(query, (time.time(), self.user, chat_id))
@@ -251,38 +253,11 @@ class ChatStore:
             return _summaries(connection.execute(query, {"user": self.user, **values}))
 
 
-def _summaries(rows: Iterable[sqlite3.Row]) -> list[ChatSummary]:
-    return [
-        ChatSummary(row["id"], row["title"], ChatSetup(**json.loads(row["setup"])), row["updated_at"], row["revision"])
-        for row in rows
-    ]
-
-
-def _growing(body: MessageBody) -> tuple[str | None, ...]:
-    facts = json.dumps(asdict(body.facts)) if body.facts else None
-    return facts, body.content, body.reasoning, json.dumps(list(map(asdict, body.steps))), body.visible_html
-
-
-def _attachments(row: sqlite3.Row) -> tuple[Attachment, ...]:
-    return tuple(Attachment(**fields) for fields in json.loads(row["attachments"]))
-
-
-def _message(row: sqlite3.Row, children: dict[int | None, list[int]]) -> SavedMessage:
-    attachments = _attachments(row)
-    facts = _FACTS.validate_json(row["facts"]) if row["facts"] else None
-    texts, steps = (row["content"], row["reasoning"]), _STEPS.validate_json(row["steps"])
-    body = MessageBody(row["role"], *texts, attachments, facts, row["created_at"], steps, row["visible_html"])
-    return SavedMessage(row["id"], row["parent_id"], body, tuple(children[row["parent_id"]]))
-
-
-# MERGED chat_trash: The chats and the messages that a user has deleted, until they are restored, erased or too old.
-
-
 @dataclass(frozen=True)
 class TrashItem:
     chat_id: str
     title: str | None
-    deletion: int | None  # None for a whole chat, which leaves the next two empty.
+    deletion: int | None  # The number that `ChatTree.remove` returned. None for a whole chat.
     num_messages: int
     beginning: str
     deleted_at: float
@@ -290,12 +265,16 @@ class TrashItem:
 
 @dataclass(frozen=True)
 class ChatTrash:
+    """A user's deleted chats and messages, until they are restored, erased or expire."""
+
     store: ChatStore
 
     def items(self, limit: int) -> list[TrashItem]:
-        """The latest first."""
+        """Returns the deleted items, newest first."""
         with self.store.database.transaction(writes=False) as connection:
-            return [TrashItem(*row) for row in connection.execute(_ITEMS, {"user": self.store.user, "limit": limit})]
+            return [
+                TrashItem(*row) for row in connection.execute(_TRASH_ITEMS, {"user": self.store.user, "limit": limit})
+            ]
 
     def restore_chat(self, chat_id: str) -> None:
         with self.store.database.transaction() as connection:
@@ -304,7 +283,7 @@ class ChatTrash:
                 raise _gone()
 
     def restore_messages(self, chat_id: str, deletion: int) -> None:
-        """They come into view, with any deleted messages that lead to them. What took their place stays a version."""
+        """Restores and selects the messages and any deleted ancestors. Newer siblings stay as other versions."""
         with self.store.database.transaction() as connection, self.store.open(chat_id) as tree:
             path = connection.execute(_PATH_TO_DELETION, {"chat": chat_id, "deletion": deletion}).fetchall()
             if not path:
@@ -322,10 +301,44 @@ class ChatTrash:
             connection.execute(query, (self.store.user, chat_id))
 
     def erase_messages(self, chat_id: str, deletion: int) -> None:
-        """Messages that followed them and were deleted earlier go too."""
+        """Also erases their descendants that were deleted earlier."""
         with self.store.database.transaction() as connection, self.store.open(chat_id):
-            query = f"DELETE FROM messages WHERE id IN {with_descendants(_IN_DELETION)}"
+            query = f"DELETE FROM messages WHERE id IN {_with_descendants(_IN_DELETION)}"
             connection.execute(query, {"chat": chat_id, "deletion": deletion})
+
+
+def _with_descendants(condition: str) -> str:
+    """Returns a subquery for the ids of the messages that meet `condition`, and of all their descendants."""
+    return f"""(
+        WITH RECURSIVE found(id) AS (
+            SELECT id FROM messages WHERE {condition}
+            UNION SELECT m.id FROM messages m JOIN found ON m.parent_id = found.id
+        ) SELECT id FROM found
+    )"""
+
+
+def _summaries(rows: Iterable[sqlite3.Row]) -> list[ChatSummary]:
+    return [
+        ChatSummary(row["id"], row["title"], ChatSetup(**json.loads(row["setup"])), row["updated_at"], row["revision"])
+        for row in rows
+    ]
+
+
+def _updatable_columns(body: MessageBody) -> tuple[str | None, ...]:
+    facts = json.dumps(asdict(body.facts)) if body.facts else None
+    return facts, body.content, body.reasoning, json.dumps(list(map(asdict, body.steps))), body.visible_html
+
+
+def _attachments(row: sqlite3.Row) -> tuple[Attachment, ...]:
+    return tuple(Attachment(**fields) for fields in json.loads(row["attachments"]))
+
+
+def _message(row: sqlite3.Row, children: dict[int | None, list[int]]) -> SavedMessage:
+    attachments = _attachments(row)
+    facts = _FACTS.validate_json(row["facts"]) if row["facts"] else None
+    texts, steps = (row["content"], row["reasoning"]), _STEPS.validate_json(row["steps"])
+    body = MessageBody(row["role"], *texts, attachments, facts, row["created_at"], steps, row["visible_html"])
+    return SavedMessage(row["id"], row["parent_id"], body, tuple(children[row["parent_id"]]))
 
 
 def _gone() -> GramaryeError:

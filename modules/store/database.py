@@ -1,4 +1,4 @@
-"""The SQLite file that holds chats and preferences, and its migrations."""
+"""The SQLite database that holds chats and preferences: its migrations, transactions and quota metering."""
 
 import json
 import sqlite3
@@ -13,7 +13,7 @@ from typing import Any
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.quota import charged_quota
 
-# A file's format version is the number of these that it has had. Released ones never change; add to the end.
+# A file's format version is the number of migrations applied to it. Never change a released one; append instead.
 MIGRATIONS = (
     (
         """CREATE TABLE chats (
@@ -51,7 +51,7 @@ MIGRATIONS = (
     (
         "ALTER TABLE chats ADD COLUMN deleted_at REAL",
         "ALTER TABLE messages ADD COLUMN is_taken_back INTEGER NOT NULL DEFAULT 0",
-        "ALTER TABLE messages ADD COLUMN deletion INTEGER",  # The same for all that were deleted together.
+        "ALTER TABLE messages ADD COLUMN deletion INTEGER",  # Shared by messages that were deleted together.
         "ALTER TABLE messages ADD COLUMN deleted_at REAL",
         "CREATE INDEX deleted_messages ON messages (chat_id, deletion, deleted_at) WHERE deletion IS NOT NULL",
         """CREATE TABLE drafts (
@@ -66,21 +66,16 @@ MIGRATIONS = (
         "DELETE FROM preferences WHERE name = 'attached_files'",
     ),
 )
-_BUSY_SECONDS = 10
-
 
 MAX_VALUE_CHARACTERS = 4_000_000
-
-_ROW_BYTES = 200  # For its numbers and index entries. Marking a row as deleted thus takes no room.
+_BUSY_SECONDS = 10
+_ROW_BYTES = 200  # A flat charge for a row's numbers and index entries, so marking it deleted costs nothing.
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
-_OF_USER = {"user": "user = ?", "chat_id": "chat_id IN (SELECT id FROM chats WHERE user = ?)"}  # By column.
-
-
-# MERGED database: The SQLite file that holds chats and preferences, and its migrations.
+_USER_FILTER_BY_COLUMN = {"user": "user = ?", "chat_id": "chat_id IN (SELECT id FROM chats WHERE user = ?)"}
 
 
 class Database:
-    """Opens at first use, so that a damaged file costs the chats and not the server. Calls block: use a thread."""
+    """Opens the file at first use, so that a damaged one does not stop the server. Calls block, so use a thread."""
 
     def __init__(self, path: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> None:
         self._path = path
@@ -90,7 +85,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[sqlite3.Connection]:
-        """One that is begun inside another is part of it."""
+        """A nested transaction joins the outer one."""
         with self._lock:
             try:
                 connection = self._connection = self._connection or self._open()
@@ -113,7 +108,7 @@ class Database:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
-            self._version(connection)  # Before the first write.
+            self._checked_version(connection)  # Refuses a newer format before anything is written.
             connection.row_factory = sqlite3.Row
             connection.create_function("casefold", 1, str.casefold, deterministic=True)
             connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
@@ -126,12 +121,12 @@ class Database:
     def _migrate(self, connection: sqlite3.Connection) -> None:
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            for version in range(self._version(connection), len(self._migrations)):
+            for version in range(self._checked_version(connection), len(self._migrations)):
                 for statement in self._migrations[version]:
                     connection.execute(statement)
                 connection.execute(f"PRAGMA user_version = {version + 1}")
 
-    def _version(self, connection: sqlite3.Connection) -> int:
+    def _checked_version(self, connection: sqlite3.Connection) -> int:
         version: int = connection.execute("PRAGMA user_version").fetchone()[0]
         if version > len(self._migrations):
             known = len(self._migrations)
@@ -142,34 +137,11 @@ class Database:
         return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{self._path} cannot be used: {cause}.")
 
 
-# MERGED preferences: What a user last set on the page, by name.
-
-
-@dataclass(frozen=True)
-class Preferences:
-    database: Database
-    user: str
-
-    def read(self) -> dict[str, Any]:
-        with self.database.transaction(writes=False) as connection:
-            rows = connection.execute("SELECT name, value FROM preferences WHERE user = ?", (self.user,))
-            return {name: json.loads(value) for name, value in rows}
-
-    def write(self, values: Mapping[str, object]) -> None:
-        for name, value in values.items():
-            if len(str(value)) > MAX_VALUE_CHARACTERS:
-                message = f"{name} was not saved: it has more than {MAX_VALUE_CHARACTERS:,} characters. Shorten it."
-                raise GramaryeError(ErrorCode.TOO_LARGE, message)
-        rows = [(self.user, name, json.dumps(value)) for name, value in values.items()]
-        with self.database.transaction() as connection:
-            connection.executemany("REPLACE INTO preferences VALUES (?, ?, ?)", rows)
-
-
-# MERGED metered_database: The database, with each transaction's growth charged to the guest for whom it runs.
-
-
 class MeteredDatabase(Database):
-    """Triggers that live only in the connection report each row's change, whatever the table and the query."""
+    """Charges each transaction's growth to the current guest's quota.
+
+    Temporary triggers report the change in size of every row, so that no query has to do its own accounting.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -189,24 +161,26 @@ class MeteredDatabase(Database):
                 yield connection
             finally:
                 self._is_metering = False
-            # The page makes a new chat when it opens, and when the open one is deleted.
+            # The web UI needs a new chat when it opens and when the open chat is deleted, even at the limit.
             quota.charge_rows(self._growth.total(), may_overdraw=self._growth["chats"] > 0)
 
     def bytes_of(self, user: str) -> int:
         total = 0
         with self.transaction(writes=False) as connection:
             for table, columns in _columns_by_table(connection).items():
-                [condition, *_] = (condition for column, condition in _OF_USER.items() if column in columns)
-                query = f"SELECT total({_size(table, columns)}) FROM {table} WHERE {condition}"
+                [condition, *_] = (
+                    condition for column, condition in _USER_FILTER_BY_COLUMN.items() if column in columns
+                )
+                query = f"SELECT total({_row_size_sql(table, columns)}) FROM {table} WHERE {condition}"
                 total += int(connection.execute(query, (user,)).fetchone()[0])
         return total
 
     def _open(self) -> sqlite3.Connection:
         connection = super()._open()
         connection.create_function("grow", 2, lambda table, num_bytes: self._growth.update({table: num_bytes}))
-        connection.execute("PRAGMA recursive_triggers = ON")  # Or REPLACE would not report the row that it removes.
+        connection.execute("PRAGMA recursive_triggers = ON")  # Otherwise REPLACE fires no DELETE trigger.
         for table, columns in _columns_by_table(connection).items():
-            new, old = _size("new", columns), _size("old", columns)
+            new, old = _row_size_sql("new", columns), _row_size_sql("old", columns)
             for event, growth in (("INSERT", new), ("UPDATE", f"{new} - {old}"), ("DELETE", f"-{old}")):
                 connection.execute(
                     f"CREATE TEMP TRIGGER meter_{table}_{event} AFTER {event} ON {table}"
@@ -215,13 +189,35 @@ class MeteredDatabase(Database):
         return connection
 
 
+@dataclass(frozen=True)
+class Preferences:
+    """One user's settings in the web UI, as JSON values by name."""
+
+    database: Database
+    user: str
+
+    def read(self) -> dict[str, Any]:
+        with self.database.transaction(writes=False) as connection:
+            rows = connection.execute("SELECT name, value FROM preferences WHERE user = ?", (self.user,))
+            return {name: json.loads(value) for name, value in rows}
+
+    def write(self, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            if len(str(value)) > MAX_VALUE_CHARACTERS:
+                message = f"{name} was not saved: it has more than {MAX_VALUE_CHARACTERS:,} characters. Shorten it."
+                raise GramaryeError(ErrorCode.TOO_LARGE, message)
+        rows = [(self.user, name, json.dumps(value)) for name, value in values.items()]
+        with self.database.transaction() as connection:
+            connection.executemany("REPLACE INTO preferences VALUES (?, ?, ?)", rows)
+
+
 def _columns_by_table(connection: sqlite3.Connection) -> dict[str, list[str]]:
-    """The columns that hold text or bytes."""
+    """Returns only the columns that hold text or bytes."""
     query = "SELECT name FROM pragma_table_info(?) WHERE type NOT IN ('INTEGER', 'REAL')"
     tables = [row["name"] for row in connection.execute(_TABLES)]
     return {table: [row["name"] for row in connection.execute(query, (table,))] for table in tables}
 
 
-def _size(row: str, columns: list[str]) -> str:
+def _row_size_sql(row: str, columns: list[str]) -> str:
     lengths = (f'coalesce(length(CAST({row}."{column}" AS BLOB)), 0)' for column in columns)
     return f"({' + '.join([str(_ROW_BYTES), *lengths])})"

@@ -1,4 +1,4 @@
-"""The text that a user last had in the Notebook. Of two windows, neither overwrites the other's text without trace."""
+"""Text that is not saved in any file yet: the Notebook's current text, and texts that an editor has replaced."""
 
 import hashlib
 import logging
@@ -18,18 +18,14 @@ logger = logging.getLogger(__name__)
 
 MAX_DRAFTS = 50
 MAX_DRAFT_CHARACTERS = 4_000_000
-
-
 _PREFERENCE = "notebook_draft"
+
 _Count = Annotated[int, Field(ge=0, lt=2**43)]
-
-
-# MERGED unsaved_drafts: Texts that an editor held and that are in no saved file, kept so that replacing them loses nothing.  # noqa: E501
 
 
 class UnsavedDraft(BaseModel):
     text: str
-    name: str = Field(default="", max_length=1000)  # Of the file that it began as.
+    name: str = Field(default="", max_length=1000)  # The file that the text was loaded from.
     kind: str = Field(default="", max_length=100)  # A grammar's notation, if one was picked.
 
 
@@ -40,43 +36,42 @@ class ListedDraft(NamedTuple):
 
 
 class UnsavedDrafts:
-    """Each is a file `TIME-KEY-ID.json`. The id follows from the text, so that no text is kept twice."""
+    """Keeps replaced texts as files named `TIME-KEY-ID.json`. The id is the text's digest, so none is kept twice."""
 
     def __init__(self, library_folder: Path) -> None:
         self._folder = library_folder / ".drafts"
 
     def keep(self, draft: UnsavedDraft, key: str = "") -> bool:
-        """With a key, it takes the place of that key's last text, and the next takes its own. Returns whether the
-        text is new."""
+        """Returns whether the text is new. With a `key`, it replaces the text that was last kept under that key."""
         if len(draft.text) > MAX_DRAFT_CHARACTERS:
             message = f"The draft was not kept: it has more than {MAX_DRAFT_CHARACTERS:,} characters. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
         draft_id, key_id = _digest(draft.text), _digest(key or draft.text)
-        twins, earlier = self._files(draft_id=draft_id), self._files(key_id=key_id)
+        same_text, same_key = self._files(draft_id=draft_id), self._files(key_id=key_id)
         try:
-            if not (twins and key):
+            if not (same_text and key):
                 path = self._folder / f"{time.time_ns():020}-{key_id}-{draft_id}.json"
                 write_atomically(path, draft.model_dump_json().encode())
-            _delete([path for path in earlier if path not in twins] if key else twins)
+            _delete([path for path in same_key if path not in same_text] if key else same_text)
             _delete(self._files()[MAX_DRAFTS:])
         except OSError as error:
             message = f"The draft could not be kept ({error.strerror}). Check the disk."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-        return not twins
+        return not same_text
 
     def discard(self, text: str, key: str = "") -> None:
-        """For a text that is now in a file, and its earlier state under `key`."""
+        """Drops a text that has now been saved, and its earlier state under `key`."""
         _delete([*self._files(draft_id=_digest(text)), *self._files(key_id=_digest(key or text))])
 
     def all(self) -> list[ListedDraft]:
-        """The latest first."""
+        """Returns the drafts, newest first."""
         found = []
         for path in self._files():
             nanoseconds, _, draft_id = path.stem.split("-", 2)
             try:
                 draft = UnsavedDraft.model_validate_json(path.read_bytes())
             except FileNotFoundError:
-                continue  # Another window has just written a newer state of it.
+                continue  # Another window has just replaced it.
             except ValidationError:
                 logger.warning("%s is damaged, and is not listed.", path)
                 continue
@@ -101,13 +96,10 @@ def _delete(paths: list[Path]) -> None:
         path.unlink(missing_ok=True)
 
 
-# MERGED notebook_draft: The text that a user last had in the Notebook. Of two windows, neither overwrites the other's text without trace.  # noqa: E501
-
-
 class DraftVersion(NamedTuple):
-    """A version of the text."""
+    """Identifies a version of the Notebook's text."""
 
-    window: _Count  # When the page that wrote it was opened, in milliseconds.
+    window: _Count  # Identifies the browser window by the time it was opened, in milliseconds.
     num_changes: _Count
 
     def includes(self, other: "DraftVersion") -> bool:
@@ -115,7 +107,7 @@ class DraftVersion(NamedTuple):
 
 
 class GeneratedSpan(BaseModel):
-    """What the model wrote last, in the browser's offsets."""
+    """The text that the model generated last, as offsets in the browser's string."""
 
     match: _Count  # Where the grammar's match began, which is before `start` if the passage continued it.
     start: _Count
@@ -125,13 +117,15 @@ class GeneratedSpan(BaseModel):
 
 class NotebookDraft(BaseModel):
     text: str
-    name: str = Field("", max_length=1000)  # Of the saved prompt that it began as.
+    name: str = Field("", max_length=1000)  # The saved prompt that the text was loaded from.
     passage: GeneratedSpan | None = None
     stamp: DraftVersion
 
 
 @dataclass(frozen=True)
 class NotebookDraftStore:
+    """The Notebook's current text. If two windows edit it, the overwritten text becomes an unsaved draft."""
+
     preferences: Preferences
     prompts: PromptLibrary
     unsaved: UnsavedDrafts
@@ -141,12 +135,11 @@ class NotebookDraftStore:
         return NotebookDraft.model_validate(saved) if saved else None
 
     def write(self, draft: NotebookDraft, basis: DraftVersion | None) -> bool:
-        """`basis` is the version that its window began with. Returns whether a text which that window has never seen
-        was put among the unsaved drafts."""
+        """Returns whether another window's text was displaced. `basis` is the version that this window loaded."""
         check_length(draft.text)
         with self.preferences.database.transaction():
             old, is_displaced = self.read(), False
-            if old and old.stamp.includes(draft.stamp):  # Overtaken on its way here.
+            if old and old.stamp.includes(draft.stamp):  # A newer version arrived first.
                 return False
             is_known = old and any(stamp.includes(old.stamp) for stamp in (draft.stamp, basis) if stamp)
             if old and not is_known and old.text != draft.text:
@@ -157,7 +150,7 @@ class NotebookDraftStore:
         return is_displaced
 
     def keep_unsaved(self, draft: UnsavedDraft, key: str = "") -> bool:
-        """Keeps a text unless its prompt has it. Returns whether it was new among the unsaved drafts."""
+        """Keeps a text unless its saved prompt already has it. Returns whether it is a new unsaved draft."""
         check_length(draft.text)
         is_unsaved = bool(draft.text.strip()) and not self.prompts.holds(draft.name, draft.text)
         return is_unsaved and self.unsaved.keep(draft, key)

@@ -1,11 +1,11 @@
-"""Reads the text and YAML files that people write by hand, as their editors save them."""
+"""File access for the whole store: atomic writes, size-limited reads, text decoding and safe YAML parsing."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import chardet
 import yaml
@@ -17,7 +17,7 @@ from modules.store.quota import charge_file, stored_size
 SafeLoader = type[yaml.SafeLoader] | type[yaml.CSafeLoader]
 
 _MAX_YAML_DEPTH = 10
-# What editors and spreadsheets save. Each rarer candidate would only add wrong guesses.
+# The encodings that editors and spreadsheets save. Rarer ones would only add wrong guesses.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "mac-roman"),
@@ -25,7 +25,17 @@ _ENCODINGS = (
 )
 
 
-# MERGED atomic: Writes a file so that a crash leaves either the old content or the new.
+class UnusableFileError(Exception):
+    """A file cannot be read. The message completes "FILE cannot be used: " with the cause and the fix."""
+
+
+@contextmanager
+def reporting_unusable(file_name: str, code: ErrorCode = ErrorCode.INVALID_PARAMETER) -> Iterator[None]:
+    """Turns an UnusableFileError into a GramaryeError that names the file."""
+    try:
+        yield
+    except UnusableFileError as error:
+        raise GramaryeError(code, f"{file_name[:250]} cannot be used: {error}") from error
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -35,6 +45,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 @contextmanager
 def open_atomically(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Opens a file for writing so that a crash leaves either the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{secrets.token_hex(8)}{SCRATCH_SUFFIX}")
     try:
@@ -48,23 +59,13 @@ def open_atomically(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         scratch.unlink(missing_ok=True)
 
 
-# MERGED text_files: Reads the text and YAML files that people write by hand, as their editors save them.
-
-
-class UnusableFileError(Exception):
-    """The cause and the next step, worded to follow "FILE cannot be used: "."""
-
-
-@contextmanager
-def reporting_unusable(file_name: str, code: ErrorCode = ErrorCode.INVALID_PARAMETER) -> Iterator[None]:
-    try:
-        yield
-    except UnusableFileError as error:
-        raise GramaryeError(code, f"{file_name[:250]} cannot be used: {error}") from error
+class DecodedText(NamedTuple):
+    text: str
+    encoding: str
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    return decode_text(read_bytes(path, max_bytes))
+    return decode_text(read_bytes(path, max_bytes)).text
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -78,52 +79,59 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes) -> DecodedText:
+    encoding = detect_encoding(data)
     try:
-        return data.decode(detect_encoding(data))
+        return DecodedText(data.decode(encoding), encoding)
     except UnicodeDecodeError as error:
         raise UnusableFileError("it is not text, or its text is damaged. Save it as UTF-8.") from error
 
 
 def detect_encoding(data: bytes) -> str:
-    """The name of a Python codec. chardet gives none for text that has control characters or starts as "BMW" does."""
+    """Returns the name of a Python codec.
+
+    chardet finds none for text that has control characters or starts like a binary format, as "BMW" does.
+    """
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
     return found["encoding"] or "utf-8"
 
 
-def parse_yaml_map(text: str, form: str) -> dict[str, object]:
-    """Keys are in lower case, with underscores. `form` is a sentence on what the file should look like."""
-    return as_named_values(parse_yaml(text, form), form)
+def parse_yaml_map(text: str, format_hint: str) -> dict[str, object]:
+    """Parses a YAML mapping and normalizes its keys. `format_hint` ends each error message."""
+    return as_mapping(parse_yaml(text, format_hint), format_hint)
 
 
-def parse_yaml(text: str, form: str, max_depth: int = _MAX_YAML_DEPTH, loader: SafeLoader = yaml.SafeLoader) -> object:
+def parse_yaml(
+    text: str, format_hint: str, max_depth: int = _MAX_YAML_DEPTH, loader: SafeLoader = yaml.SafeLoader
+) -> object:
     try:
-        _check_structure(text, form, max_depth, loader)
+        _check_structure(text, format_hint, max_depth, loader)
         document = yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        raise UnusableFileError(f"{place} is not valid YAML ({error.problem}). {form}") from error
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # From bad tags too.
-        raise UnusableFileError(f"it is not valid YAML. {form}") from error
+        raise UnusableFileError(f"{place} is not valid YAML ({error.problem}). {format_hint}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Bad tags raise all these.
+        raise UnusableFileError(f"it is not valid YAML. {format_hint}") from error
     return {} if document is None else document
 
 
-def as_named_values(document: object, form: str) -> dict[str, object]:
+def as_mapping(document: object, format_hint: str) -> dict[str, object]:
     if not isinstance(document, dict):
-        raise UnusableFileError(f"it holds no named values. {form}")
-    return {plain_key(name): value for name, value in document.items()}
+        raise UnusableFileError(f"it holds no named values. {format_hint}")
+    return {normalize_key(name): value for name, value in document.items()}
 
 
-def plain_key(name: object) -> str:
+def normalize_key(name: object) -> str:
+    """Turns "Top K" or "top-k" into "top_k"."""
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def _check_structure(text: str, form: str, max_depth: int, loader: SafeLoader) -> None:
-    """A few lines of aliases can expand to gigabytes, and deep nesting is slow to parse."""
+def _check_structure(text: str, format_hint: str, max_depth: int, loader: SafeLoader) -> None:
+    """Refuses aliases, which can expand to gigabytes, and deep nesting, which is slow to parse."""
     depth = 0
     for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > max_depth:
-            raise UnusableFileError(f"it is nested more than {max_depth} levels deep. {form}")
+            raise UnusableFileError(f"it is nested more than {max_depth} levels deep. {format_hint}")
         if isinstance(event, yaml.AliasEvent):
             raise UnusableFileError("it has a YAML alias (a value that starts with *). Write it out, or quote the *.")

@@ -1,4 +1,4 @@
-"""The bundled grammars and the user's own."""
+"""The library of grammar files, both bundled and the user's own, and how a file's text becomes a constraint."""
 
 import json
 import re
@@ -8,18 +8,16 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.detection import detect_kind
-from modules.store.files import decode_text, read_bytes, reporting_unusable
+from modules.store.files import decode_text, read_text, reporting_unusable
 from modules.store.named_files import (
     files_in,
+    find_ignoring_case,
     look_up_named,
-    namesake,
     not_found,
     remove_named,
     replace_named,
     restore_named,
 )
-
-_NOTHING = "(?:)"  # It matches no character, and shows that the white space beside it is meant.
 
 _KINDS = {
     ".gbnf": ConstraintKind.GBNF,
@@ -30,34 +28,7 @@ _KINDS = {
 SUFFIXES = {kind: suffix for suffix, kind in _KINDS.items()} | {ConstraintKind.CHOICE: ".json"}
 _MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
 _JSON_LIST = re.compile(r'\s*\[\s*(?:"|\]\s*\Z)')
-
-
-# MERGED regex_files: A regex as a file's text. Editors leave white space around it that nobody sees, and in a regex it would count.  # noqa: E501
-
-
-def regex_in_text(text: str) -> str:
-    """White space at the end cannot be seen, so it counts only after a backslash or before an empty group."""
-    pattern = re.sub(r"\r\n?", "\n", _without_blank_lines(text))
-    end = len(pattern.rstrip())
-    num_backslashes = end - len(pattern[:end].rstrip("\\"))
-    pattern = pattern[: end + (num_backslashes % 2 and pattern[end : end + 1] != "\n")]
-    if pattern.startswith(_NOTHING) and _without_blank_lines(rest := pattern.removeprefix(_NOTHING)) != rest:
-        pattern = rest
-    return rest if (rest := pattern.removesuffix(_NOTHING))[-1:].isspace() else pattern
-
-
-def regex_as_text(pattern: str) -> str:
-    before = _NOTHING if _without_blank_lines(pattern) != pattern else ""
-    return before + pattern + (_NOTHING if pattern[-1:].isspace() else "")
-
-
-def _without_blank_lines(text: str) -> str:
-    """At its start. A space before the first character can be seen, and counts."""
-    start = len(text) - len(text.lstrip())
-    return text[max(text.rfind("\n", 0, start), text.rfind("\r", 0, start)) + 1 :]
-
-
-# MERGED grammar_files: The bundled grammars and the user's own.
+_EMPTY_GROUP = "(?:)"  # Matches nothing. In a regex file it marks the white space beside it as intended.
 
 
 class GrammarLibrary:
@@ -67,7 +38,7 @@ class GrammarLibrary:
         self._folders = folders
 
     def names(self) -> list[str]:
-        """With their endings, since one language may come in several notations."""
+        """Names include the suffix, since one language may come in several notations."""
         return sorted({path.name for folder in self._folders for path in files_in(folder, tuple(_KINDS))})
 
     def read(self, name: str) -> Constraint:
@@ -77,13 +48,13 @@ class GrammarLibrary:
         raise not_found(name, "grammar", self.names())
 
     def save(self, name: str, constraint: Constraint) -> str:
-        """Into the last folder. Returns the name with its ending."""
+        """Saves into the last folder. Returns the name with its suffix."""
         suffixes, data = (SUFFIXES[constraint.kind],), file_bytes(constraint)
         return replace_named(self._folders[-1], _stem(name), suffixes, data, read_constraint).name
 
     def replaced_by(self, name: str, kind: ConstraintKind) -> str | None:
-        """The file that `save` would replace."""
-        path = namesake(self._folders[-1], _stem(name), (SUFFIXES[kind],))
+        """Returns the name of the file that `save` would replace."""
+        path = find_ignoring_case(self._folders[-1], _stem(name), (SUFFIXES[kind],))
         return path.name if path else None
 
     def own_names(self) -> list[str]:
@@ -98,44 +69,78 @@ class GrammarLibrary:
         return restore_named(self._folders[-1], removed_id).name
 
 
+def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:
+    return _constraint_from_text(path.name, _read_source(path), kind)
+
+
+def parse_constraint(file_name: str, data: bytes, kind: ConstraintKind | None = None) -> Constraint:
+    """Unless `kind` is given, it follows from the file's suffix, or else from its text."""
+    with reporting_unusable(file_name, ErrorCode.GRAMMAR_INVALID):
+        return _constraint_from_text(file_name, decode_text(data).text, kind)
+
+
+def file_bytes(constraint: Constraint) -> bytes:
+    """The inverse of `parse_constraint`."""
+    is_regex = constraint.kind is ConstraintKind.REGEX
+    return (_regex_as_text(constraint.source) if is_regex else constraint.source).encode()
+
+
 def _stem(name: str) -> str:
     return name[: name.rindex(".")] if name.lower().endswith(tuple(_KINDS)) else name
 
 
-def read_constraint(path: Path, kind: ConstraintKind | None = None) -> Constraint:
+def _read_source(path: Path) -> str:
     with reporting_unusable(path.name, ErrorCode.GRAMMAR_INVALID):
-        return parse_constraint(path.name, read_bytes(path, _MAX_FILE_BYTES), kind)
+        return read_text(path, _MAX_FILE_BYTES)
 
 
-def parse_constraint(file_name: str, data: bytes, kind: ConstraintKind | None = None) -> Constraint:
-    """The kind follows from the file's ending, or else from its text."""
-    with reporting_unusable(file_name, ErrorCode.GRAMMAR_INVALID):
-        text = decode_text(data)
+def _read_saved(path: Path) -> Constraint:
+    """Keeps a space at the very end of a regex file, since earlier releases saved a regex exactly as typed."""
+    text = _read_source(path)
+    constraint = _constraint_from_text(path.name, text)
+    is_verbatim = constraint.kind is ConstraintKind.REGEX and text[-1] in " \t"
+    return Constraint(constraint.kind, text) if is_verbatim else constraint
+
+
+def _constraint_from_text(file_name: str, text: str, kind: ConstraintKind | None = None) -> Constraint:
     if not text.strip():
         raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{file_name} is empty. Write a grammar in it.")
-    is_named = kind is not None
+    is_given = kind is not None
     kind = kind or _KINDS.get(Path(file_name).suffix.lower()) or detect_kind(text)
     if kind is ConstraintKind.REGEX:
-        return Constraint(kind, regex_in_text(text))
+        return Constraint(kind, _regex_from_text(text))
     if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
         return Constraint(ConstraintKind.CHOICE, text)
-    if is_named and kind is ConstraintKind.CHOICE and not _JSON_LIST.match(text):  # One on each line.
+    if is_given and kind is ConstraintKind.CHOICE and not _JSON_LIST.match(text):  # One choice per line.
         options = [line.strip() for line in text.splitlines() if line.strip()]
         return Constraint(kind, json.dumps(options, ensure_ascii=False))
     return Constraint(kind, text)
 
 
-def file_bytes(constraint: Constraint) -> bytes:
-    """What `parse_constraint` reads as the same constraint."""
-    is_regex = constraint.kind is ConstraintKind.REGEX
-    return (regex_as_text(constraint.source) if is_regex else constraint.source).encode()
+def _regex_from_text(text: str) -> str:
+    """Drops the invisible white space that editors leave around a regex, where it would count.
+
+    Trailing white space is kept only after a backslash or before an empty group.
+    """
+    pattern = re.sub(r"\r\n?", "\n", _strip_leading_blank_lines(text))
+    end = len(pattern.rstrip())
+    num_backslashes = end - len(pattern[:end].rstrip("\\"))
+    pattern = pattern[: end + (num_backslashes % 2 and pattern[end : end + 1] != "\n")]
+    if (
+        pattern.startswith(_EMPTY_GROUP)
+        and _strip_leading_blank_lines(rest := pattern.removeprefix(_EMPTY_GROUP)) != rest
+    ):
+        pattern = rest
+    return rest if (rest := pattern.removesuffix(_EMPTY_GROUP))[-1:].isspace() else pattern
 
 
-def _read_saved(path: Path) -> Constraint:
-    """Earlier releases saved a regex exactly as it was typed, with no line break after a space that was meant."""
-    with reporting_unusable(path.name, ErrorCode.GRAMMAR_INVALID):
-        data = read_bytes(path, _MAX_FILE_BYTES)
-    constraint = parse_constraint(path.name, data)
-    if constraint.kind is ConstraintKind.REGEX and (text := decode_text(data))[-1] in " \t":
-        return Constraint(constraint.kind, text)
-    return constraint
+def _regex_as_text(pattern: str) -> str:
+    """Marks the white space at either end, so that `_regex_from_text` keeps it."""
+    before = _EMPTY_GROUP if _strip_leading_blank_lines(pattern) != pattern else ""
+    return before + pattern + (_EMPTY_GROUP if pattern[-1:].isspace() else "")
+
+
+def _strip_leading_blank_lines(text: str) -> str:
+    """Keeps spaces before the first character of a line, since they are visible."""
+    start = len(text) - len(text.lstrip())
+    return text[max(text.rfind("\n", 0, start), text.rfind("\r", 0, start)) + 1 :]

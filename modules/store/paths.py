@@ -1,4 +1,4 @@
-"""Where things are kept."""
+"""The layout of the data folder."""
 
 import hashlib
 import re
@@ -21,19 +21,22 @@ def default_user_data_dir() -> Path:
 
 @dataclass(frozen=True)
 class UserData:
+    """The paths in a data folder, or in one user's part of it."""
+
     root: Path
     owner: str = OWNER  # The user id of the account that is listed first.
 
     def of(self, user: str) -> "UserData":
-        """A user's own named files. API keys are the owner's to give out, and use the owner's."""
+        """Returns the folder for a user's own files. API keys use the owner's, since the owner gives them out."""
         user = self.owner if user.startswith("key:") else user
         if (name := user.removeprefix("user:")) == user:
             return self
-        digest = hashlib.sha256(name.encode()).hexdigest()[:16]  # Ann and ann differ, also where file names do not.
+        # Keeps Ann and ann apart where file names ignore case.
+        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
         return UserData(self.root / "users" / f"{re.sub('[^A-Za-z0-9]', '', name)[:30]}-{digest}")
 
     def folders_of(self, user: str) -> list[Path]:
-        """All that the user's files lie in. The first account shares the data folder with the server's files."""
+        """Returns the folders that hold a user's files. The owner's lie among the server's own files."""
         if (own := self.of(user)).root != self.root:
             return [own.root]
         return [self.grammars, self.presets, self.characters, self.personas, self.prompts, self.extraction]

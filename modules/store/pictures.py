@@ -1,4 +1,9 @@
-"""Re-encodes pictures, so that only pixels are kept and served: no script, no location, no card."""
+"""Re-encodes pictures so that only their pixels are stored and served, and reads and writes a PNG's text chunks.
+
+Pillow writes the text chunks but does not read them here. It refuses a compressed one of over 1 MiB, which a card with
+a large lorebook can have, and it decodes the whole picture to reach one that follows the pixels, which makes listing a
+folder of cards slow.
+"""
 
 import io
 import struct
@@ -7,8 +12,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngInfo
 
 from modules.store.files import UnusableFileError
+
+MAX_PICTURE_BYTES = 50 * 2**20
+MAX_PIXELS = 64_000_000
+STORED_SIDE = 2048
+AVATAR_SIDE = 384
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_TOO_LARGE = f"it is larger than {MAX_PICTURE_BYTES >> 20} MiB or {MAX_PIXELS // 10**6} megapixels. Scale it down."
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _TEXT_KINDS = (b"tEXt", b"zTXt", b"iTXt")
@@ -18,21 +31,41 @@ _MAX_KEYWORD_BYTES = 80
 _MAX_CHUNKS = 100_000
 _DAMAGED = "it is a damaged or incomplete PNG. Download it again."
 
-MAX_PICTURE_BYTES = 50 * 2**20
-MAX_PIXELS = 64_000_000
-KEPT_SIDE = 2048
-SHOWN_SIDE = 384
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_TOO_LARGE = f"it is larger than {MAX_PICTURE_BYTES >> 20} MiB or {MAX_PIXELS // 10**6} megapixels. Scale it down."
+
+def as_png(data: bytes, max_side: int) -> bytes:
+    """Returns the picture as a PNG without any metadata, scaled down to fit `max_side`."""
+    if len(data) > MAX_PICTURE_BYTES:
+        raise UnusableFileError(_TOO_LARGE)
+    data = _without_text(data) if data.startswith(PNG_SIGNATURE) else data
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnusableFileError(_TOO_LARGE)
+            image.draft(None, (max_side, max_side))
+            picture = ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB")
+    except Image.DecompressionBombError as error:
+        raise UnusableFileError(_TOO_LARGE) from error
+    except UnidentifiedImageError as error:
+        raise UnusableFileError("it is not a PNG, JPEG, WebP, GIF or BMP picture. Save it as one.") from error
+    except (OSError, ValueError, SyntaxError) as error:  # Pillow raises SyntaxError for a broken header.
+        raise UnusableFileError(f"the picture is damaged ({error}). Use another copy.") from error
+    picture.thumbnail((max_side, max_side))
+    picture.info.clear()
+    return _encode(picture)
 
 
-# MERGED png_chunks: A PNG's text chunks. Pillow must decode the picture to reach those after it, and refuses large compressed ones.  # noqa: E501
+def blank_png() -> bytes:
+    """Returns a placeholder for the card of a character that has no picture."""
+    return _encode(Image.new("RGB", (400, 600), "#5b5670"))
 
 
-class _Chunk(NamedTuple):
-    kind: bytes
-    start: int
-    end: int
+def with_texts(png: bytes, texts: Mapping[str, bytes]) -> bytes:
+    """Returns the same picture with these text chunks and no others."""
+    text_chunks = PngInfo()
+    for keyword, text in texts.items():
+        text_chunks.add_text(keyword, text.decode("latin-1"))
+    with Image.open(io.BytesIO(png), formats=["PNG"]) as image:
+        return _encode(image, text_chunks)
 
 
 def has_text(file: BinaryIO, keywords: Collection[str]) -> bool:
@@ -40,7 +73,7 @@ def has_text(file: BinaryIO, keywords: Collection[str]) -> bool:
 
 
 def read_first_text(png: bytes, keywords: Collection[str], max_bytes: int) -> bytes | None:
-    """The text under the earliest of `keywords` that the picture has, in any letter case."""
+    """Returns the text chunk for the first of `keywords` that the picture has, in any letter case."""
     chunks = dict(_text_chunks(io.BytesIO(png)))
     chunk = next((chunks[keyword] for keyword in keywords if keyword in chunks), None)
     if chunk is None:
@@ -49,20 +82,27 @@ def read_first_text(png: bytes, keywords: Collection[str], max_bytes: int) -> by
     if chunk.kind == b"zTXt":
         return _inflate(body[1:], max_bytes)
     if chunk.kind == b"iTXt":
-        text = body[2:].split(b"\0", 2)[-1]  # After the language and the translated keyword.
+        text = body[2:].split(b"\0", 2)[-1]  # Skips the language and the translated keyword.
         return _inflate(text, max_bytes) if body.startswith(b"\1") else text
     return body
 
 
-def with_texts(png: bytes, texts: Mapping[str, bytes]) -> bytes:
-    """The same picture with these texts and no others."""
-    kept = [png[chunk.start : chunk.end] for chunk in _chunks(io.BytesIO(png)) if chunk.kind not in _TEXT_KINDS]
-    added = [pack_chunk(b"tEXt", keyword.encode() + b"\0" + text) for keyword, text in texts.items()]
-    return b"".join([PNG_SIGNATURE, *kept[:1], *added, *kept[1:]])
+def _encode(picture: Image.Image, text_chunks: PngInfo | None = None) -> bytes:
+    output = io.BytesIO()
+    picture.save(output, "PNG", compress_level=3, pnginfo=text_chunks)
+    return output.getvalue()
 
 
-def pack_chunk(kind: bytes, body: bytes) -> bytes:
-    return _HEADER.pack(len(body), kind) + body + zlib.crc32(kind + body).to_bytes(_CHECKSUM_BYTES)
+class _Chunk(NamedTuple):
+    kind: bytes
+    start: int
+    end: int
+
+
+def _without_text(png: bytes) -> bytes:
+    """Pillow would refuse the whole picture over one large text chunk."""
+    kept = (png[chunk.start : chunk.end] for chunk in _chunks(io.BytesIO(png)) if chunk.kind not in _TEXT_KINDS)
+    return PNG_SIGNATURE + b"".join(kept)
 
 
 def _text_chunks(file: BinaryIO) -> Iterator[tuple[str, _Chunk]]:
@@ -72,7 +112,7 @@ def _text_chunks(file: BinaryIO) -> Iterator[tuple[str, _Chunk]]:
 
 
 def _chunks(file: BinaryIO) -> Iterator[_Chunk]:
-    """At each, the file stands at the start of its body."""
+    """Yields each chunk with the file positioned at the start of its body."""
     size, start = file.seek(0, io.SEEK_END), len(PNG_SIGNATURE)
     for _ in range(_MAX_CHUNKS):
         file.seek(start)
@@ -95,38 +135,3 @@ def _inflate(data: bytes, max_bytes: int) -> bytes:
     if len(text) > max_bytes:
         raise UnusableFileError(f"its text unpacks to more than the limit of {max_bytes >> 20} MiB. Use another card.")
     return text
-
-
-# MERGED pictures: Re-encodes pictures, so that only pixels are kept and served: no script, no location, no card.
-
-
-def as_png(data: bytes, max_side: int) -> bytes:
-    if len(data) > MAX_PICTURE_BYTES:
-        raise UnusableFileError(_TOO_LARGE)
-    data = with_texts(data, {}) if data.startswith(PNG_SIGNATURE) else data
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnusableFileError(_TOO_LARGE)
-            image.draft(None, (max_side, max_side))
-            picture = ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB")
-    except Image.DecompressionBombError as error:
-        raise UnusableFileError(_TOO_LARGE) from error
-    except UnidentifiedImageError as error:
-        raise UnusableFileError("it is not a PNG, JPEG, WebP, GIF or BMP picture. Save it as one.") from error
-    except (OSError, ValueError, SyntaxError) as error:  # The last is Pillow's word for a broken header.
-        raise UnusableFileError(f"the picture is damaged ({error}). Use another copy.") from error
-    picture.thumbnail((max_side, max_side))
-    picture.info.clear()
-    return _encode(picture)
-
-
-def blank_png() -> bytes:
-    """For a card whose character has no picture."""
-    return _encode(Image.new("RGB", (400, 600), "#5b5670"))
-
-
-def _encode(picture: Image.Image) -> bytes:
-    output = io.BytesIO()
-    picture.save(output, "PNG", compress_level=3)
-    return output.getvalue()

@@ -24,7 +24,7 @@ BUILT_IN_PRESETS: Mapping[str, Mapping[str, object]] = MappingProxyType(
     }
 )
 _SUFFIXES = (".yaml", ".yml")
-_FORM = 'Write one setting on each line, such as "temperature: 0.7".'
+_FORMAT_HINT = 'Write one setting on each line, such as "temperature: 0.7".'
 
 
 class PresetLibrary:
@@ -37,7 +37,7 @@ class PresetLibrary:
         return sorted({*BUILT_IN_PRESETS, *list_named(self._folder, _SUFFIXES)}, key=str.casefold)
 
     def read(self, name: str) -> dict[str, Any]:
-        """The values that the preset sets, under their own names. Whatever it leaves out is neutral."""
+        """Returns the values that the preset sets. Samplers that it leaves out are neutral."""
         if path := look_up_named(self._folder, name, _SUFFIXES):
             return read_preset(path)
         if name not in BUILT_IN_PRESETS:
@@ -45,7 +45,7 @@ class PresetLibrary:
         return parse_sampling(BUILT_IN_PRESETS[name]).given_values()
 
     def save(self, name: str, params: SamplingParams) -> str:
-        """Returns the name as `names` has it."""
+        """Returns the name as it appears in `names`."""
         text = yaml.safe_dump(params.model_dump(mode="json", exclude_defaults=True), allow_unicode=True)
         if len(text.encode()) > MAX_PRESET_BYTES:
             message = f"A preset may have at most {MAX_PRESET_BYTES:,} bytes. Shorten negative_prompt or the bans."
@@ -66,8 +66,8 @@ class PresetLibrary:
 def read_preset(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path, MAX_PRESET_BYTES)
-        text = text.replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " ")  # As left by editors and by web pages.
-        return parse_sampling(parse_yaml_map(text, _FORM)).given_values()
+        text = text.replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " ")  # Editors and web pages leave these.
+        return parse_sampling(parse_yaml_map(text, _FORMAT_HINT)).given_values()
     except (UnusableFileError, GramaryeError) as error:
         code = error.code if isinstance(error, GramaryeError) else ErrorCode.INVALID_PARAMETER
         raise GramaryeError(code, f"The preset {path.name} cannot be used: {error}", "preset") from error

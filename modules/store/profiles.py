@@ -1,14 +1,12 @@
-"""A folder of named files, each of which may have a picture of the same name: the characters, or the personas."""
+"""The libraries of characters and personas: folders of named files, each with an optional picture and a history."""
 
 import itertools
-import re
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Generic, Literal, TypeVar
 
@@ -27,96 +25,34 @@ from modules.store.cards import (
 )
 from modules.store.character import Character, UserPersona
 from modules.store.files import read_bytes, reporting_unusable, write_atomically
-from modules.store.named_files import files_in, not_found, remove_named, safe_file_name, save_named
-from modules.store.paths import REMOVED_FOLDER, VERSIONS_FOLDER
-from modules.store.pictures import KEPT_SIDE, MAX_PICTURE_BYTES, PNG_SIGNATURE, SHOWN_SIDE, as_png, blank_png
+from modules.store.named_files import (
+    ArchivedFile,
+    archived_path,
+    files_in,
+    list_archived,
+    list_removed,
+    not_found,
+    remove_named,
+    safe_file_name,
+    save_named,
+)
+from modules.store.paths import VERSIONS_FOLDER
+from modules.store.pictures import AVATAR_SIDE, MAX_PICTURE_BYTES, PNG_SIGNATURE, STORED_SIDE, as_png, blank_png
 
-MAX_VERSIONS = 20  # For each name.
-_KEPT_NAME = re.compile(r"(\d{1,19}) (.+)")
-_REMOVAL_NANOSECONDS = 10**9  # The files of one removal are moved one after another.
+MAX_VERSIONS = 20  # Per name.
+YAML_SUFFIXES = (".yaml", ".yml")
+TEXT_SUFFIXES = (*YAML_SUFFIXES, ".json")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
+_REMOVAL_NANOSECONDS = 10**9  # Files removed within this time of each other belong to one removal.
 
 Profile = TypeVar("Profile", Character, UserPersona)
 CardFormat = Literal["yaml", "json", "png"]
 
-YAML_SUFFIXES = (".yaml", ".yml")
-TEXT_SUFFIXES = (*YAML_SUFFIXES, ".json")
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
-
-
-# MERGED profile_history: What a folder of characters or personas keeps out of sight: removed ones, and earlier texts and pictures.  # noqa: E501
-
-
-@dataclass(frozen=True)
-class KeptFile:
-    path: Path
-    nanoseconds: int  # When it was put aside.
-    original: Path
-
-
-class ProfileHistory:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def removals(self) -> dict[str, list[KeptFile]]:
-        """The files of each name's last removal. The latest comes first."""
-        found: dict[str, list[KeptFile]] = defaultdict(list)
-        for file in self._kept_in(REMOVED_FOLDER):
-            files = found[file.original.stem]
-            if not files or files[0].nanoseconds - file.nanoseconds < _REMOVAL_NANOSECONDS:
-                files.append(file)
-        return dict(found)
-
-    def move_back(self, files: list[KeptFile]) -> None:
-        """It replaces no file."""
-        try:
-            for file in files:
-                if not file.original.exists():
-                    file.path.rename(file.original)
-        except OSError as error:
-            raise _failed(f"{file.original.name} could not be restored", error) from error
-
-    def versions(self, name: str) -> list[KeptFile]:
-        """The latest first."""
-        return [file for file in self._kept_in(VERSIONS_FOLDER) if file.original.stem == name]
-
-    def keep_version(self, file_name: str, data: bytes) -> None:
-        with self._new_version(file_name) as path:
-            write_atomically(path, data)
-
-    def retire(self, original: Path) -> None:
-        """The file becomes an earlier version."""
-        with self._new_version(original.name) as path:
-            original.rename(path)
-
-    @contextmanager
-    def _new_version(self, file_name: str) -> Iterator[Path]:
-        versions = self.versions(Path(file_name).stem)
-        nanoseconds = max([time.time_ns(), *(version.nanoseconds + 1 for version in versions)])
-        try:
-            (self._folder / VERSIONS_FOLDER).mkdir(exist_ok=True)
-            yield self._folder / VERSIONS_FOLDER / f"{nanoseconds} {file_name}"
-            for version in versions[MAX_VERSIONS - 1 :]:
-                version.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise _failed(f"The earlier version of {file_name} could not be kept", error) from error
-
-    def _kept_in(self, subfolder: str) -> list[KeptFile]:
-        matches = ((path, _KEPT_NAME.fullmatch(path.name)) for path in (self._folder / subfolder).glob("*"))
-        files = [KeptFile(path, int(match[1]), self._folder / match[2]) for path, match in matches if match]
-        return sorted(files, key=lambda file: file.nanoseconds, reverse=True)
-
-
-def _failed(what: str, error: OSError) -> GramaryeError:
-    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{what} ({error.strerror}). Check the disk and the folder.")
-
-
-# MERGED profiles: A folder of named files, each of which may have a picture of the same name: the characters, or the personas.  # noqa: E501
-
 
 class ProfileLibrary(ABC, Generic[Profile]):
-    """A name is that of the file, by which chats refer to it. The name inside may differ."""
+    """A folder of profiles. Chats refer to a profile by its file name, which may differ from the name inside it."""
 
-    what: ClassVar[str]
+    noun: ClassVar[str]
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -127,7 +63,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
         return list(self.files())
 
     def files(self) -> dict[str, Path]:
-        """The file that each name is read from."""
+        """Returns the file that each name is read from."""
         paths = {path.stem: path for path in reversed(self._candidates())}
         return {name: paths[name] for name in sorted(paths, key=str.casefold)}
 
@@ -142,25 +78,25 @@ class ProfileLibrary(ABC, Generic[Profile]):
             return self._parse(path.name, read_bytes(path, MAX_CARD_BYTES))
 
     def save(self, name: str, profile: Profile) -> None:
-        """Replaces the one of that name, in the format that it has. What it said becomes an earlier version."""
+        """Replaces the profile of that name, keeping its file format. The old content becomes an earlier version."""
         with self._writing:
             existing = self.files().get(name)
             ending = existing.suffix.lower() if existing else ""
             is_json = ending == ".json" or (ending not in YAML_SUFFIXES and self._prefers_json(profile))
             suffixes = (".json",) if is_json else YAML_SUFFIXES
             data = self._write(profile, is_json)
-            self._parse(name + suffixes[0], data)  # Nothing is saved that could not be read again.
+            self._parse(name + suffixes[0], data)  # Never save what could not be read back.
             if existing and (old := self._read_if_usable(existing)) and old != profile:
-                self._keep_text(existing, old)
+                self._save_text_version(existing, old)
             save_named(self._folder, name, suffixes, data, self.read_file)
 
     def add(self, profile: Profile, picture: bytes | None = None) -> str:
-        """Saves it under a name that no file has, and returns that.
+        """Saves the profile under an unused name, and returns that name.
 
-        Chats still refer to the name of a removed one, so only the same card gets that name again.
+        Chats may still refer to a removed profile, so its name is reused only for an identical one.
         """
         with reporting_unusable(f"The picture of {profile.name}"):
-            png = as_png(picture, KEPT_SIDE) if picture else None
+            png = as_png(picture, STORED_SIDE) if picture else None
         with self._writing:
             taken = {path.stem.casefold() for path in files_in(self._folder, TEXT_SUFFIXES + PICTURE_SUFFIXES)}
             wanted = safe_file_name(profile.name)
@@ -178,7 +114,7 @@ class ProfileLibrary(ABC, Generic[Profile]):
         return name
 
     def import_card(self, file_name: str, data: bytes, picture: bytes | None = None) -> str:
-        """Returns the name that it got."""
+        """Returns the name under which the card was saved."""
         return self.add(self._parse(file_name, data), data if data.startswith(PNG_SIGNATURE) else picture)
 
     def export(self, name: str, card_format: CardFormat) -> bytes:
@@ -190,22 +126,22 @@ class ProfileLibrary(ABC, Generic[Profile]):
                 remove_named(path)
 
     def removed_names(self) -> list[str]:
-        """Those that can be restored, the latest first."""
+        """Returns the names that can be restored, newest first."""
         present = {name.casefold() for name in self.names()}
         return [name for name in self._history.removals() if name.casefold() not in present]
 
     def restore(self, name: str) -> None:
         with self._writing:
             if name not in self.removed_names():
-                raise not_found(name, f"removed {self.what}", self.removed_names())
+                raise not_found(name, f"removed {self.noun}", self.removed_names())
             self._history.move_back(self._history.removals()[name])
 
-    def versions(self, name: str) -> list[KeptFile]:
-        """Its earlier texts and pictures, the latest first."""
+    def versions(self, name: str) -> list[ArchivedFile]:
+        """Returns the earlier texts and pictures, newest first."""
         return self._history.versions(name)
 
     def restore_version(self, name: str, nanoseconds: int) -> None:
-        """What it replaces becomes a version in turn."""
+        """The content that is replaced becomes an earlier version in turn."""
         with self._writing:
             version = next((file for file in self.versions(name) if file.nanoseconds == nanoseconds), None)
             if version is None:
@@ -215,23 +151,23 @@ class ProfileLibrary(ABC, Generic[Profile]):
                     profile = self._parse(version.original.name, read_bytes(version.path, MAX_CARD_BYTES))
                 self.save(self._find(name).stem, profile)
             else:
-                self.set_avatar(name, read_picture(version.path, KEPT_SIDE))
+                self.set_avatar(name, read_picture(version.path, STORED_SIDE))
 
     def avatar(self, name: str) -> bytes | None:
-        """A small PNG."""
+        """Returns the profile's picture as a small PNG."""
         path = self.pictures().get(name)
-        return read_picture(path, SHOWN_SIDE) if path else None
+        return read_picture(path, AVATAR_SIDE) if path else None
 
     def set_avatar(self, name: str, data: bytes | None) -> None:
-        """None takes the picture away. The old one becomes an earlier version."""
+        """None removes the picture. The old picture becomes an earlier version."""
         with reporting_unusable("The picture"):
-            png = None if data is None else as_png(data, KEPT_SIDE)
+            png = None if data is None else as_png(data, STORED_SIDE)
         with self._writing:
             path = self._find(name)
             if path.suffix.lower() not in TEXT_SUFFIXES:  # The old picture is the card itself.
                 self.save(path.stem, self.read_file(path))
             for picture in self._files_of(path.stem, PICTURE_SUFFIXES):
-                self._history.retire(picture)
+                self._history.archive(picture)
             if png:
                 self._save_picture(path.stem, png)
 
@@ -239,11 +175,11 @@ class ProfileLibrary(ABC, Generic[Profile]):
         files = self.files()
         path = files.get(name) or next((path for path in files.values() if path.name == name), None)
         if path is None:
-            raise not_found(name, self.what, files)
+            raise not_found(name, self.noun, files)
         return path
 
     def _candidates(self) -> list[Path]:
-        """Of two with one name, the earlier counts."""
+        """Returns the files that hold profiles. If two have the same name, the first wins."""
         return files_in(self._folder, TEXT_SUFFIXES)
 
     def _save_picture(self, name: str, png: bytes) -> None:
@@ -258,15 +194,15 @@ class ProfileLibrary(ABC, Generic[Profile]):
         except GramaryeError:
             return None
 
-    def _is_among(self, profile: Profile, files: list[KeptFile]) -> bool:
+    def _is_among(self, profile: Profile, files: list[ArchivedFile]) -> bool:
         return any(self._read_if_usable(file.path) == profile for file in files)
 
-    def _keep_text(self, path: Path, profile: Profile) -> None:
+    def _save_text_version(self, path: Path, profile: Profile) -> None:
         if path.suffix.lower() in TEXT_SUFFIXES:
             with reporting_unusable(path.name):
-                self._history.keep_version(path.name, read_bytes(path, MAX_CARD_BYTES))
+                self._history.save_version(path.name, read_bytes(path, MAX_CARD_BYTES))
         else:  # A card inside a picture.
-            self._history.keep_version(f"{path.stem}.json", self._write(profile, is_json=True))
+            self._history.save_version(f"{path.stem}.json", self._write(profile, is_json=True))
 
     def _prefers_json(self, profile: Profile) -> bool:
         return False
@@ -278,18 +214,10 @@ class ProfileLibrary(ABC, Generic[Profile]):
     def _write(self, profile: Profile, is_json: bool) -> bytes: ...
 
 
-def read_picture(path: Path, max_side: int) -> bytes:
-    with reporting_unusable(path.name):
-        return as_png(read_bytes(path, MAX_PICTURE_BYTES), max_side)
-
-
-# MERGED characters: The user's characters and personas.
-
-
 class CharacterLibrary(ProfileLibrary[Character]):
-    """A picture that holds a card counts as one where no text file has its name."""
+    """A picture with an embedded card also counts as a character, unless a text file has the same name."""
 
-    what = "character"
+    noun = "character"
 
     def import_card(self, file_name: str, data: bytes, picture: bytes | None = None) -> str:
         character = read_card(file_name, data)
@@ -300,7 +228,7 @@ class CharacterLibrary(ProfileLibrary[Character]):
         if card_format != "png":
             return super().export(name, card_format)
         path = self.pictures().get(name)
-        return write_png_card(self.read(name), read_picture(path, KEPT_SIDE) if path else blank_png())
+        return write_png_card(self.read(name), read_picture(path, STORED_SIDE) if path else blank_png())
 
     def _candidates(self) -> list[Path]:
         texts = super()._candidates()
@@ -309,7 +237,7 @@ class CharacterLibrary(ProfileLibrary[Character]):
         return texts + list(filter(holds_card, pictures))
 
     def _prefers_json(self, profile: Character) -> bool:
-        return bool(profile.lorebook or profile.extra)  # A Tavern card stays one.
+        return bool(profile.lorebook or profile.extra)  # Only a Tavern card has these, so keep it one.
 
     def _parse(self, file_name: str, data: bytes) -> Character:
         return read_card(file_name, data)
@@ -319,10 +247,69 @@ class CharacterLibrary(ProfileLibrary[Character]):
 
 
 class PersonaLibrary(ProfileLibrary[UserPersona]):
-    what = "persona"
+    noun = "persona"
 
     def _parse(self, file_name: str, data: bytes) -> UserPersona:
         return read_persona(file_name, data)
 
     def _write(self, profile: UserPersona, is_json: bool) -> bytes:
         return (write_json if is_json else write_yaml)({"name": profile.name, "user_bio": profile.bio})
+
+
+class ProfileHistory:
+    """The removed files and the earlier versions in a folder of characters or personas."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def removals(self) -> dict[str, list[ArchivedFile]]:
+        """Returns the files of each name's last removal, newest first."""
+        found: dict[str, list[ArchivedFile]] = defaultdict(list)
+        for file in list_removed(self._folder):
+            files = found[file.original.stem]
+            if not files or files[0].nanoseconds - file.nanoseconds < _REMOVAL_NANOSECONDS:
+                files.append(file)
+        return dict(found)
+
+    def move_back(self, files: list[ArchivedFile]) -> None:
+        """Restores the files, without overwriting any."""
+        try:
+            for file in files:
+                if not file.original.exists():
+                    file.path.rename(file.original)
+        except OSError as error:
+            raise _disk_error(f"{file.original.name} could not be restored", error) from error
+
+    def versions(self, name: str) -> list[ArchivedFile]:
+        """Returns the earlier versions, newest first."""
+        return [file for file in list_archived(self._folder, VERSIONS_FOLDER) if file.original.stem == name]
+
+    def save_version(self, file_name: str, data: bytes) -> None:
+        with self._new_version(file_name) as path:
+            write_atomically(path, data)
+
+    def archive(self, original: Path) -> None:
+        """Moves the file among the earlier versions."""
+        with self._new_version(original.name) as path:
+            original.rename(path)
+
+    @contextmanager
+    def _new_version(self, file_name: str) -> Iterator[Path]:
+        versions = self.versions(Path(file_name).stem)
+        nanoseconds = max([time.time_ns(), *(version.nanoseconds + 1 for version in versions)])
+        try:
+            (self._folder / VERSIONS_FOLDER).mkdir(exist_ok=True)
+            yield archived_path(self._folder / file_name, VERSIONS_FOLDER, nanoseconds)
+            for version in versions[MAX_VERSIONS - 1 :]:
+                version.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise _disk_error(f"The earlier version of {file_name} could not be kept", error) from error
+
+
+def read_picture(path: Path, max_side: int) -> bytes:
+    with reporting_unusable(path.name):
+        return as_png(read_bytes(path, MAX_PICTURE_BYTES), max_side)
+
+
+def _disk_error(noun: str, error: OSError) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{noun} ({error.strerror}). Check the disk and the folder.")

@@ -1,4 +1,4 @@
-"""How much a guest may store. Only growth is refused, so a guest who has no room can still read and delete."""
+"""The storage quota of a guest. Only growth is refused, so a guest at the limit can still read and delete."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,17 +8,17 @@ from pathlib import Path
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.paths import REMOVED_FOLDER, SCRATCH_SUFFIX, VERSIONS_FOLDER
 
-BLOCK_BYTES = 4096  # What the smallest file takes.
+BLOCK_BYTES = 4096  # Even the smallest file counts as one disk block.
 _OVERDRAFT_BYTES = 2**18
 _MAX_OVERDRAWING_WRITE = 2**16
 
 
 class QuotaError(GramaryeError):
-    pass
+    """A write would exceed the quota."""
 
 
 class Quota:
-    """One guest's. It keeps a running total, and looks at the disk again only before it refuses."""
+    """One guest's quota. It keeps a running total, and measures the disk again only before refusing a write."""
 
     def __init__(self, limit: int, folders: Sequence[Path], measure_rows: Callable[[], int]) -> None:
         self._limit = limit
@@ -29,12 +29,13 @@ class Quota:
         self._overdrawn = 0
 
     def row_bytes(self) -> int:
-        """To be called before a transaction writes, or its own rows would count twice."""
+        """Returns the size of the guest's database rows. Call it before writing, or new rows would count twice."""
         if self._row_bytes is None:
             self._row_bytes = self._measure_rows()
         return self._row_bytes
 
     def charge_rows(self, growth: int, may_overdraw: bool) -> None:
+        """With `may_overdraw`, a small write passes even at the limit, up to a fixed allowance."""
         if growth > 0 and not self._make_room(growth):
             if not may_overdraw or growth > min(_MAX_OVERDRAWING_WRITE, _OVERDRAFT_BYTES - self._overdrawn):
                 raise self._refusal()
@@ -51,7 +52,7 @@ class Quota:
         self._file_bytes = None
 
     def _make_room(self, growth: int) -> bool:
-        """The page cannot erase removed files and earlier versions, so they give way, the oldest first."""
+        """Evicts removed files and earlier versions, oldest first, since the web UI has no way to erase them."""
         room = self._limit - self.row_bytes() - growth
         if self._file_bytes is None or self._file_bytes > room:
             sizes = {path: stored_size(path) for path in self._files()}
@@ -59,7 +60,7 @@ class Quota:
             self._file_bytes = sum(sizes.values())
             if self._file_bytes - sum(map(sizes.__getitem__, removed)) > room:
                 return False
-            for path in sorted(removed, key=lambda path: path.name):  # A name begins with the time of removal.
+            for path in sorted(removed, key=lambda path: path.name):  # Each name begins with a timestamp.
                 if self._file_bytes > room:
                     path.unlink(missing_ok=True)
                     self._file_bytes -= sizes[path]
@@ -67,7 +68,7 @@ class Quota:
         return True
 
     def _files(self) -> Iterator[Path]:
-        """Without those that are being written, which are charged when they are whole."""
+        """Leaves out temporary files, which are charged once they are complete."""
         paths = (path for folder in self._folders for path in folder.rglob("*"))
         return (path for path in paths if not path.match(f".*{SCRATCH_SUFFIX}") and path.is_file())
 
@@ -84,7 +85,7 @@ _CHARGED: ContextVar[Quota | None] = ContextVar("charged_quota", default=None)
 
 @contextmanager
 def charging(quota: Quota | None) -> Iterator[None]:
-    """What is stored meanwhile counts against it, also by the threads and tasks that are started."""
+    """Charges everything stored inside the block to `quota`, also by threads and tasks started in it."""
     token = _CHARGED.set(quota)
     try:
         yield
@@ -94,7 +95,7 @@ def charging(quota: Quota | None) -> Iterator[None]:
 
 @contextmanager
 def exempt_from_quota() -> Iterator[None]:
-    """For the copies without which a guest could not fetch or delete their results. They count from then on."""
+    """For writes that a guest needs in order to download or delete results. The files count afterwards."""
     quota = charged_quota()
     try:
         with charging(None):
@@ -109,13 +110,13 @@ def charged_quota() -> Quota | None:
 
 
 def charge_file(path: Path, growth: int) -> None:
-    """Before a file or a folder grows by that many bytes. `open_atomically` calls it by itself."""
+    """Call it before a file or folder grows by `growth` bytes. `open_atomically` does so itself."""
     if quota := charged_quota():
         quota.charge_file(path, growth)
 
 
 def stored_size(path: Path) -> int:
-    """0 if there is no such file."""
+    """Returns the size that is charged for a file, or 0 if it does not exist."""
     try:
         return max(BLOCK_BYTES, path.stat().st_size)
     except FileNotFoundError:

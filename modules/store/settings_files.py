@@ -1,4 +1,4 @@
-"""Each model's saved settings, in one JSON file that people may edit."""
+"""The server's settings files: each model's saved settings, the enabled extensions, and the last loaded models."""
 
 import json
 import logging
@@ -22,92 +22,10 @@ FORMAT_VERSION = 1
 _MAX_BYTES = 16 * 2**20
 
 
-# MERGED extension_choices: Which extensions the owner has switched on, and the settings that they changed.
-
-
-class _ChoicesFile(BaseModel, extra="allow"):
-    enabled: list[str] = []
-    params: dict[str, dict[str, Any]] = {}
-
-
-class ExtensionChoices:
-    """A damaged file is never written over."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
-
-    def read(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
-        document = self._read()
-        return document.enabled, document.params
-
-    def set_enabled(self, name: str, is_on: bool) -> None:
-        with self._lock:
-            document = self._read()
-            if is_on != (name in document.enabled):
-                document.enabled = [other for other in document.enabled if other != name] + [name] * is_on
-                self._write(document)
-
-    def set_params(self, name: str, values: Mapping[str, Any]) -> None:
-        with self._lock:
-            document = self._read()
-            document.params.setdefault(name, {}).update(values)
-            self._write(document)
-
-    def _read(self) -> _ChoicesFile:
-        try:
-            return _ChoicesFile.model_validate(json.loads(self._path.read_bytes().strip() or b"{}"))
-        except FileNotFoundError:
-            return _ChoicesFile()
-        except (OSError, ValueError, RecursionError) as error:
-            shape = 'it should look like {"enabled": ["NAME"], "params": {"NAME": {"key": 1}}}'
-            cause = shape if isinstance(error, ValidationError) else error
-            message = f"{self._path} cannot be read ({cause}). Correct or move it."
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-
-    def _write(self, document: _ChoicesFile) -> None:
-        try:
-            write_atomically(self._path, json.dumps(document.model_dump(), indent=2).encode(), mode=0o600)  # Keys.
-        except OSError as error:
-            message = f"{self._path} cannot be written ({error.strerror}). Make room, or correct its permissions."
-            raise GramaryeError(ErrorCode.GENERATION_FAILED, message) from error
-
-
-# MERGED last_model: Remembers the models that were loaded last, for the next start. The file's first line is the main language model. Each further line is a purpose, a colon and another model.  # noqa: E501
-
-
-def save_last_models(data: UserData, loaded: Mapping[str, Purpose]) -> None:
-    """With no language model among them the last one stays, since a start would otherwise download the default."""
-    try:
-        main = next((name for name, purpose in loaded.items() if purpose == "generation"), None) or last_main_model(
-            data
-        )
-        lines = [main or "", *(f"{purpose}: {name}" for name, purpose in loaded.items() if name != main)]
-        write_atomically(data.last_model, os.fsencode("\n".join(lines)) + b"\n")
-    except OSError as error:
-        logger.warning("The models could not be remembered for the next start: %s", error)
-
-
-def last_main_model(data: UserData) -> str | None:
-    return _lines(data)[0] or None
-
-
-def last_other_models(data: UserData, purpose: Purpose) -> list[str]:
-    """Those that were loaded beside the main model."""
-    prefix = f"{purpose}: "
-    return [line.removeprefix(prefix) for line in _lines(data)[1:] if line.startswith(prefix)]
-
-
-def _lines(data: UserData) -> list[str]:
-    text = os.fsdecode(data.last_model.read_bytes()) if data.last_model.is_file() else ""
-    return [line.strip() for line in text.split("\n")]
-
-
-# MERGED model_settings_file: Each model's saved settings, in one JSON file that people may edit.
-
-
 @dataclass
 class ModelSettingsFile:
+    """Each model's saved settings, in one JSON file that people may edit."""
+
     path: Path
     _writing: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False, compare=False)
 
@@ -148,3 +66,83 @@ class ModelSettingsFile:
 
     def _damaged(self, cause: str) -> GramaryeError:
         return GramaryeError(ErrorCode.INVALID_PARAMETER, f"{self.path} cannot be read ({cause}). Correct or move it.")
+
+
+class _ChoicesFile(BaseModel, extra="allow"):
+    enabled: list[str] = []
+    params: dict[str, dict[str, Any]] = {}
+
+
+class ExtensionChoices:
+    """Which extensions are enabled, and the settings changed for each. A damaged file is never overwritten."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+
+    def read(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
+        document = self._read()
+        return document.enabled, document.params
+
+    def set_enabled(self, name: str, is_on: bool) -> None:
+        with self._lock:
+            document = self._read()
+            if is_on != (name in document.enabled):
+                document.enabled = [other for other in document.enabled if other != name] + [name] * is_on
+                self._write(document)
+
+    def set_params(self, name: str, values: Mapping[str, Any]) -> None:
+        with self._lock:
+            document = self._read()
+            document.params.setdefault(name, {}).update(values)
+            self._write(document)
+
+    def _read(self) -> _ChoicesFile:
+        try:
+            return _ChoicesFile.model_validate(json.loads(self._path.read_bytes().strip() or b"{}"))
+        except FileNotFoundError:
+            return _ChoicesFile()
+        except (OSError, ValueError, RecursionError) as error:
+            shape = 'it should look like {"enabled": ["NAME"], "params": {"NAME": {"key": 1}}}'
+            cause = shape if isinstance(error, ValidationError) else error
+            message = f"{self._path} cannot be read ({cause}). Correct or move it."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+
+    def _write(self, document: _ChoicesFile) -> None:
+        try:
+            # Only the owner may read it, since the settings can hold API keys.
+            write_atomically(self._path, json.dumps(document.model_dump(), indent=2).encode(), mode=0o600)
+        except OSError as error:
+            message = f"{self._path} cannot be written ({error.strerror}). Make room, or correct its permissions."
+            raise GramaryeError(ErrorCode.GENERATION_FAILED, message) from error
+
+
+def save_last_models(data: UserData, loaded: Mapping[str, Purpose]) -> None:
+    """Records the loaded models for the next start.
+
+    The first line is the main language model, and each further line is `purpose: model`. If no language model is
+    loaded, the previous one stays, since the next start would otherwise download the default.
+    """
+    try:
+        main = next((name for name, purpose in loaded.items() if purpose == "generation"), None) or last_main_model(
+            data
+        )
+        lines = [main or "", *(f"{purpose}: {name}" for name, purpose in loaded.items() if name != main)]
+        write_atomically(data.last_model, os.fsencode("\n".join(lines)) + b"\n")
+    except OSError as error:
+        logger.warning("The models could not be remembered for the next start: %s", error)
+
+
+def last_main_model(data: UserData) -> str | None:
+    return _last_model_lines(data)[0] or None
+
+
+def last_other_models(data: UserData, purpose: Purpose) -> list[str]:
+    """Returns the models that were loaded beside the main one."""
+    prefix = f"{purpose}: "
+    return [line.removeprefix(prefix) for line in _last_model_lines(data)[1:] if line.startswith(prefix)]
+
+
+def _last_model_lines(data: UserData) -> list[str]:
+    text = os.fsdecode(data.last_model.read_bytes()) if data.last_model.is_file() else ""
+    return [line.strip() for line in text.split("\n")]

@@ -5,12 +5,11 @@ import zlib
 
 import pytest
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngInfo, putchunk
 
 from modules.contracts.errors import GramaryeError
 from modules.store.cards import read_card, read_persona, write_json_card, write_png_card, write_yaml_card
 from modules.store.character import Character, LoreEntry, UserPersona
-from modules.store.pictures import pack_chunk
 from modules.store.profiles import CharacterLibrary
 from tests.support.cards import CARD, ENTRY, FIELDS, SAMPLES, encoded, exif_card, picture, png_card
 from tests.support.documents import archive
@@ -21,7 +20,8 @@ PLAIN = Character("Zoë", "One\nTwo", greeting="Hi")
 
 
 def with_last_chunk(png, kind, body):
-    return png[:-12] + pack_chunk(kind, body) + png[-12:]
+    putchunk(chunk := io.BytesIO(), kind, body)
+    return png[:-12] + chunk.getvalue() + png[-12:]
 
 
 @pytest.mark.parametrize(
@@ -161,3 +161,14 @@ def test_a_bad_card_is_explained(file, data, words):
 def test_a_persona_as_people_save_it(encoding):
     text = "Name: René\r\nuser_bio: |-\r\n  One\r\n  Two\r\n"
     assert read_persona("R.YML", text.encode(encoding)) == UserPersona("René", "One\nTwo")
+
+
+def test_a_card_that_is_too_large_for_pillow_comes_with_its_picture(tmp_path):
+    card = encoded({"name": "Z", "description": "lore " * 300_000}).encode()
+    data = with_last_chunk(picture(), b"zTXt", b"chara\0\0" + zlib.compress(card))
+    with pytest.raises(ValueError, match="too large"):  # If Pillow comes to read it, our chunk reader may go.
+        Image.open(io.BytesIO(data)).load()
+    library = CharacterLibrary(tmp_path)
+    name = library.import_card("Z.png", data)
+    assert len(read_card("Z.png", library.export(name, "png")).description) == 1_500_000
+    assert library.avatar(name).startswith(b"\x89PNG")

@@ -16,7 +16,7 @@ MAC = "id,message\r1,I don’t like the “new” kettle – it’s loud\r2,The 
     ],
 )
 def test_text_is_read_as_editors_save_it(encoding, text):
-    assert decode_text(text.encode(encoding)) == text
+    assert decode_text(text.encode(encoding)).text == text
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_text_is_read_as_editors_save_it(encoding, text):
     ids=lambda text: ascii(text[:20]),
 )
 def test_utf8_is_never_taken_for_something_else(text):
-    assert decode_text(text.encode()) == text
+    assert decode_text(text.encode()).text == text
 
 
 @pytest.mark.parametrize("data", [bytes(range(256)), "Süß".encode("utf-16")[:-1]])

@@ -1,1 +1,1 @@
-"""Imports a text-generation-webui installation."""
+"""The `import` command: copies a text-generation-webui installation's data into the data folder."""

@@ -1,4 +1,4 @@
-"""One run of the import: its two ends, the rule for naming what it brings, and the account that it keeps."""
+"""The state of one import: the installation that it reads, the log of earlier imports, and its report."""
 
 import hashlib
 import itertools
@@ -21,64 +21,63 @@ from modules.store.named_files import safe_file_name
 from modules.store.paths import UserData
 
 FLAGS_FILE = "CMD_FLAGS.txt"
+FORMAT_VERSION = 1
+REMOVED_REASON = "You have removed or renamed it here since the last import. --restore brings it again."
 _MAX_FLAGS_BYTES = 2**20
-_SIGNS = (
+_USER_FILE_NAMES = (
     *("characters", "users", "presets", "grammars", "instruction-templates", "prompts", "logs", "models", "loras"),
     *("settings.yaml", "settings.json", FLAGS_FILE, "chats", "group chats"),
 )
-
-FORMAT_VERSION = 1
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__pycache__", "__macosx")
 
 Content = TypeVar("Content")
-
-REMOVED = "You have removed or renamed it here since the last import. --restore brings it again."
-_LITTER = ("thumbs.db", "desktop.ini", "__pycache__", "__macosx")
-
-
-# MERGED source: Where a text-generation-webui installation keeps things. Nothing in it is ever written.
 
 
 @dataclass(frozen=True)
 class Installation:
-    root: Path  # Where its server ran, and so where relative paths begin.
-    folders: tuple[Path, ...]  # With the user's files, the newer layout first: an update leaves the old one behind.
+    """Where a text-generation-webui installation keeps its files. An import never writes to it."""
+
+    root: Path  # Its server's working directory, against which relative paths resolve.
+    folders: tuple[Path, ...]  # The folders with user files, newest layout first. An update leaves the old one.
     arguments: Sequence[str] = ()
 
     @property
     def is_new_layout(self) -> bool:
         return self.folders[0] != self.root or os.path.isdir(self.root / "users")
 
-    def every(self, *names: str) -> list[Path]:
-        """Those of these names that exist."""
+    def existing(self, *names: str) -> list[Path]:
+        """Returns the paths of these names that exist."""
         return [folder / name for folder in self.folders for name in names if os.path.exists(folder / name)]
 
     def flag_paths(self, flag: str) -> list[Path]:
-        """None, or the one that the flag names in CMD_FLAGS.txt."""
+        """Returns the path that CMD_FLAGS.txt gives for the flag, as a list of at most one."""
         given = [values[0] for name, values in map(name_and_values, by_flag(self.arguments)) if name == flag and values]
-        return [self.path_of(text) for text in given[-1:]]
+        return [self.resolve(text) for text in given[-1:]]
 
-    def path_of(self, text: str) -> Path:
+    def resolve(self, text: str) -> Path:
         is_from_windows = "\\" in text and not PureWindowsPath(text).drive
         return self.root / os.path.expanduser(text.replace("\\", "/") if is_from_windows else text)
 
-    def shown(self, path: Path) -> str:
+    def display_path(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
 
     def key(self, path: Path) -> str:
-        """The same in both layouts, and after the installation has moved."""
+        """Identifies a file in the import log. It is the same in both layouts, and after the installation moves."""
         folder = next((folder for folder in self.folders if path.is_relative_to(folder)), None)
         return path.relative_to(folder).as_posix() if folder else str(path)
 
 
-def find_source(given: Path) -> Installation:
+def find_installation(given: Path) -> Installation:
     folder = given.resolve()
     if not folder.is_dir():
-        raise _refused(f"{given} is not a folder.")
+        raise _not_an_installation(f"{given} is not a folder.")
     root = folder.parent if folder.name == "user_data" else folder
     candidates = [folder / "user_data", folder / "data" / "default-user", folder]  # The second is SillyTavern's.
     folders = tuple(each for each in candidates if _has_user_files(each))
     if not folders:
-        raise _refused(f"{given} has no chats, characters, presets, models or settings of text-generation-webui.")
+        raise _not_an_installation(
+            f"{given} has no chats, characters, presets, models or settings of text-generation-webui."
+        )
     return Installation(root, folders)
 
 
@@ -104,23 +103,22 @@ def _with_escaped_spaces(words: Sequence[str]) -> list[str]:
 
 
 def _has_user_files(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in _SIGNS)
+    return any(os.path.exists(folder / name) for name in _USER_FILE_NAMES)
 
 
-def _refused(cause: str) -> GramaryeError:
+def _not_an_installation(cause: str) -> GramaryeError:
     advice = "Give the folder that holds its server.py, or its user_data folder."
     return GramaryeError(ErrorCode.NOT_FOUND, f"{cause} {advice}")
 
 
-# MERGED ledger: What earlier imports brought, so that a later one leaves alone what the user has changed or removed since.  # noqa: E501
-
-
 class _ImportLogFile(BaseModel):
     version: int = FORMAT_VERSION
-    items: dict[str, dict[str, str]] = {}  # For each place in a source and each content seen there: what it became.
+    items: dict[str, dict[str, str]] = {}  # Source key -> content digest -> what it became here.
 
 
 class ImportLog:
+    """Records what earlier imports created, so that a later one does not undo the user's edits and removals."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -128,21 +126,19 @@ class ImportLog:
                 _ImportLogFile.model_validate_json(path.read_bytes()) if path.exists() else _ImportLogFile()
             )
         except (OSError, ValidationError) as error:
-            raise self._unusable(
-                "it is damaged. Move it away; what you changed since the last import then comes again"
-            ) from error
+            cause = "it is damaged. Move it away; what you changed since the last import then comes again"
+            raise self._unusable(cause) from error
         if self._document.version != FORMAT_VERSION:
             found = self._document.version
-            raise self._unusable(
-                f"its format version is {found}, and this release reads {FORMAT_VERSION}. Update Gramarye"
-            )
+            cause = f"its format version is {found}, and this release reads {FORMAT_VERSION}. Update Gramarye"
+            raise self._unusable(cause)
 
-    def earlier(self, key: str) -> dict[str, str]:
-        """By the content's digest."""
+    def previous(self, key: str) -> dict[str, str]:
+        """Returns what the source item became in earlier imports, by the digest of its content."""
         return self._document.items.get(key, {})
 
-    def note(self, key: str, content_digest: str, became: str) -> None:
-        self._document.items.setdefault(key, {})[content_digest] = became
+    def record(self, key: str, content_digest: str, result: str) -> None:
+        self._document.items.setdefault(key, {})[content_digest] = result
 
     def save(self) -> None:
         write_atomically(self._path, json.dumps(self._document.model_dump(), indent=1).encode())
@@ -152,22 +148,19 @@ class ImportLog:
 
 
 def digest(content: object) -> str:
-    """Of a value whose repr shows all of it."""
+    """Hashes the value's repr. The import log stores these, so the names of hashed classes must not change."""
     return hashlib.sha256(ascii(content).encode()).hexdigest()[:32]
 
 
-# MERGED job: One run of the import: its two ends, the rule for naming what it brings, and the account that it keeps.
-
-
 class ReportEntry(NamedTuple):
-    status: Literal["brought", "present", "attention", "skipped"]
-    subject: str  # The kind of thing, for the first two; its place in the source, for the others.
-    text: str  # Its name here; or the reason.
+    status: Literal["imported", "present", "attention", "skipped"]
+    subject: str  # The kind of item if imported or present. Otherwise its path in the installation.
+    text: str  # The item's name here if imported or present. Otherwise the reason.
 
 
 @dataclass(frozen=True)
 class TargetLibrary(Generic[Content]):
-    """One of our folders of named files."""
+    """A folder of named files that items are imported into, such as the presets."""
 
     kind: str
     names: Callable[[], Collection[str]]
@@ -178,55 +171,56 @@ class TargetLibrary(Generic[Content]):
         try:
             return self.read(name) == content
         except GramaryeError:
-            return False  # A damaged file of ours is a different one, and stays.
+            return False  # A damaged file here counts as different, and is left alone.
 
 
 @dataclass(frozen=True)
 class ImportJob:
+    """One run of the import. Each step adds to `entries`, which become the report."""
+
     source: Installation
     data: UserData
     database: Database
-    ledger: ImportLog
-    is_dry: bool = False
-    restores: bool = False
+    log: ImportLog
+    is_dry_run: bool = False
+    restores_removed: bool = False
     entries: list[ReportEntry] = field(default_factory=list)
 
-    def brought(self, kind: str, name: str) -> None:
-        self.entries.append(ReportEntry("brought", kind, name))
+    def imported(self, kind: str, name: str) -> None:
+        self.entries.append(ReportEntry("imported", kind, name))
 
     def present(self, kind: str, name: str) -> None:
         self.entries.append(ReportEntry("present", kind, name))
 
     def warn(self, path: Path, reason: str) -> None:
-        self.entries.append(ReportEntry("attention", self.source.shown(path), reason))
+        self.entries.append(ReportEntry("attention", self.source.display_path(path), reason))
 
     def skip(self, path: Path, reason: str) -> None:
-        self.entries.append(ReportEntry("skipped", self.source.shown(path), reason))
+        self.entries.append(ReportEntry("skipped", self.source.display_path(path), reason))
 
     @contextmanager
-    def trying(self, path: Path) -> Iterator[None]:
-        """A failure costs this one item."""
+    def skipping_on_error(self, path: Path) -> Iterator[None]:
+        """Reports an error inside the block as a skipped item, and lets the import go on."""
         try:
             yield
         except (UnusableFileError, GramaryeError) as error:
-            self.skip(
-                path, str(error)[0].upper() + str(error)[1:] if isinstance(error, UnusableFileError) else str(error)
-            )
+            reason = str(error)
+            self.skip(path, reason[0].upper() + reason[1:] if isinstance(error, UnusableFileError) else reason)
         except OSError as error:
             self.skip(path, f"{error.strerror}: {error.filename or path}. Check the disk and the permissions.")
         except UnicodeError:
             self.skip(path, "This system's locale cannot spell its name. Use a UTF-8 locale.")
 
     def children(self, *folders: Path) -> list[Path]:
-        """Without hidden ones, and the notes that hold an empty folder's place."""
+        """Lists the folders, without hidden files, system files and placeholders."""
         found: list[Path] = []
         for folder in folders:
-            with self.trying(folder):
+            with self.skipping_on_error(folder):
                 found += sorted(folder.iterdir())
-        return [p for p in found if not p.name.startswith((".", "place-your-")) and p.name.lower() not in _LITTER]
+        return [p for p in found if not p.name.startswith((".", "place-your-")) and p.name.lower() not in _SYSTEM_FILES]
 
     def files(self, folders: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
-        """Everything else in them is listed as skipped."""
+        """Returns the files with these suffixes, and reports everything else as skipped."""
         found = []
         for path in self.children(*folders):
             if path.suffix.lower() in suffixes and os.path.isfile(path):
@@ -235,32 +229,35 @@ class ImportJob:
                 self.skip(path, f"Only files that end in {', '.join(suffixes)} are read there.")
         return found
 
-    def place(
-        self, path: Path, shelf: TargetLibrary[Content], content: Content, stem: str, ending: str = ""
+    def add_to_library(
+        self, path: Path, target: TargetLibrary[Content], content: Content, stem: str, ending: str = ""
     ) -> str | None:
-        """Saves it under a name that holds nothing else, unless it is here already. Returns its name, if it has one."""
-        key, content_digest, names = self.source.key(path), digest(content), shelf.names()
-        earlier = self.ledger.earlier(key).get(content_digest)
-        if earlier in names:
-            self.present(shelf.kind, str(earlier))
-            return earlier
-        if earlier and not self.restores:
-            self.skip(path, REMOVED)
+        """Saves the content under an unused name, unless the library already has it.
+
+        Returns its name, or None if the user has removed it since an earlier import.
+        """
+        key, content_digest, names = self.source.key(path), digest(content), target.names()
+        previous = self.log.previous(key).get(content_digest)
+        if previous in names:
+            self.present(target.kind, str(previous))
+            return previous
+        if previous and not self.restores_removed:
+            self.skip(path, REMOVED_REASON)
             return None
         taken = {name.casefold(): name for name in names}
-        for name in (option + ending for option in _options(safe_file_name(stem))):
-            if (twin := taken.get(name.casefold())) is None:
-                if not self.is_dry:
-                    shelf.save(name, content)
-                self.brought(shelf.kind, name)
+        for name in (option + ending for option in _candidate_names(safe_file_name(stem))):
+            if (existing_name := taken.get(name.casefold())) is None:
+                if not self.is_dry_run:
+                    target.save(name, content)
+                self.imported(target.kind, name)
                 break
-            if shelf.holds(twin, content):
-                self.present(shelf.kind, name := twin)
+            if target.holds(existing_name, content):
+                self.present(target.kind, name := existing_name)
                 break
-        self.ledger.note(key, content_digest, name)
+        self.log.record(key, content_digest, name)
         return name
 
 
-def _options(stem: str) -> Iterator[str]:
+def _candidate_names(stem: str) -> Iterator[str]:
     short = stem.encode()[:170].decode(errors="ignore")
     return itertools.chain([stem, f"{short} (imported)"], (f"{short} (imported {n})" for n in itertools.count(2)))

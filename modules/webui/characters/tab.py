@@ -23,13 +23,13 @@ from modules.store.character import (
     LoreEntry,
     UserPersona,
 )
+from modules.store.named_files import ArchivedFile
 from modules.store.paths import UserData
 from modules.store.pictures import PNG_SIGNATURE
 from modules.store.profiles import (
     PICTURE_SUFFIXES,
     CardFormat,
     CharacterLibrary,
-    KeptFile,
     PersonaLibrary,
     ProfileLibrary,
 )
@@ -42,9 +42,6 @@ from modules.webui.routes import File, avatar_address
 
 _MAX_CACHED_TILES = 10_000
 _BLURB_CHARACTERS = 160
-
-
-# MERGED shelf: What the tab does to the characters or to the personas. Every method reads files: call it in a thread.
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ class ProfileEditor:
         return ProfileSummary(profile.name, blurb, " ".join(map(str, tags)) if isinstance(tags, list) else "")
 
 
-def _earlier(file: KeptFile) -> EarlierVersion:
+def _earlier(file: ArchivedFile) -> EarlierVersion:
     what = "Picture" if file.path.suffix.lower() in PICTURE_SUFFIXES else "Text"
     return EarlierVersion(
         file.nanoseconds, f"{what} until {datetime.fromtimestamp(file.nanoseconds / 1e9):%d %b %Y, %H:%M:%S}"
@@ -168,9 +165,6 @@ def _is_picture(file: File) -> bool:
 
 def _blurb(text: str, user_name: str, bot_name: str) -> str:
     return " ".join(fill_placeholders(text[: 2 * _BLURB_CHARACTERS], user_name, bot_name).split())[:_BLURB_CHARACTERS]
-
-
-# MERGED tab: The Characters tab: a gallery of characters and of personas, which gives way to the editor of one.
 
 
 class CharactersTab:
