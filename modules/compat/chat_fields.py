@@ -40,12 +40,12 @@ class PersonaFields(BaseModel):
         if self.mode == "instruct":
             return None
         saved = CharacterLibrary(data.characters).read(self.character) if self.character else None
-        cast = persona_for(saved, UserPersona(self.name1, self.user_bio), messages, self.mode == "chat-instruct")
+        persona = persona_for(saved, UserPersona(self.name1, self.user_bio), messages, self.mode == "chat-instruct")
         return replace(
-            cast,
-            bot_name=self.name2 or cast.bot_name,
-            context=self.context or cast.context,
+            persona,
+            bot_name=self.name2 or persona.bot_name,
+            context=self.context or persona.context,
             greeting=self.greeting or (saved.greeting if saved else ""),
             template=self.chat_template_str or None,
-            command=cast.command and (self.chat_instruct_command or cast.command),
+            command=persona.command and (self.chat_instruct_command or persona.command),
         )

@@ -18,7 +18,7 @@ from modules.plugins.hooks import HookError
 
 
 class FacadeBackend(Protocol):
-    """The server or the worker, for synchronous callers."""
+    """What the facade calls. The server and the worker each have one, and its methods block."""
 
     @property
     def model_name(self) -> str: ...
@@ -27,7 +27,7 @@ class FacadeBackend(Protocol):
     def special_tokens(self) -> Mapping[str, str]: ...
 
     def encode(self, text: str, add_bos: bool) -> Any:
-        """An array with one row of ids."""
+        """Returns an array with one row of token ids."""
 
     def decode(self, token_ids: Sequence[int]) -> str: ...
 

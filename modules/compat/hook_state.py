@@ -1,4 +1,4 @@
-"""A request as the flat `state` that text-generation-webui's hooks read, and the way back."""
+"""Translates a request into the flat `state` dict that text-generation-webui's hooks read, and their changes back."""
 
 import html
 import json
@@ -17,7 +17,7 @@ from modules.grammar.readers.detection import detect_kind
 from modules.plugins.hooks import HookError, expect
 
 GREETING_MARK = "<|BEGIN-VISIBLE-CHAT|>"
-_USUAL_MAX_TOKENS = 512
+_DEFAULT_MAX_TOKENS = 512
 _SAMPLING_NAMES = {name: name for name in SamplingParams.model_fields} | {
     "banned_tokens": "custom_token_bans",
     "ignore_eos": "ban_eos_token",
@@ -28,7 +28,7 @@ _PERSONA_NAMES = {"user_name": "name1", "bot_name": "name2"} | {k: k for k in ("
 class ChatParts(NamedTuple):
     system: Sequence[Message]
     past: Sequence[Message]
-    current: Sequence[Message]  # From the message that is being answered on.
+    current: Sequence[Message]  # The message that is being answered, and any that follow it.
 
     @classmethod
     def of(cls, chat: Chat) -> "ChatParts":
@@ -52,7 +52,7 @@ def state_of(prompt: Prompt, settings: ReplySettings, constraint: Constraint | N
         "seed": -1 if sampling.seed is None else sampling.seed,
         "logit_bias": dict(sampling.logit_bias),
         "custom_token_bans": as_text(sampling.banned_tokens),
-        "max_new_tokens": settings.max_tokens or _USUAL_MAX_TOKENS,
+        "max_new_tokens": settings.max_tokens or _DEFAULT_MAX_TOKENS,
         "auto_max_new_tokens": settings.max_tokens is None,
         "truncation_length": settings.context_limit or DEFAULT_CONTEXT_LENGTH,
         "custom_stopping_strings": ", ".join(map(json.dumps, settings.stop)),
@@ -71,7 +71,7 @@ def state_of(prompt: Prompt, settings: ReplySettings, constraint: Constraint | N
 
 
 def copy_of(state: State) -> State:
-    """Deep as far as lists and dicts go; anything else may be an extension's own object."""
+    """Copies lists and dicts deeply. Any other value may be an extension's own object, and is shared."""
     return dict(_copied(state))
 
 
@@ -95,7 +95,7 @@ def history_of(messages: Sequence[Message]) -> dict[str, Any]:
 
 
 def changes(before: State, after: State) -> State:
-    """Of the keys that mean something here."""
+    """The changed values. Keys that an extension added mean nothing to the server, and are left out."""
     return {key: after[key] for key, value in before.items() if key in after and after[key] != value}
 
 
@@ -103,7 +103,7 @@ def changed_settings(settings: ReplySettings, changed: Mapping[str, Any]) -> Rep
     if sampling := {ours: changed[theirs] for ours, theirs in _SAMPLING_NAMES.items() if theirs in changed}:
         settings = replace(settings, sampling=parse_sampling(settings.sampling.given_values() | sampling))
     if "max_new_tokens" in changed or changed.get("auto_max_new_tokens") is False:
-        count = changed.get("max_new_tokens", _USUAL_MAX_TOKENS)
+        count = changed.get("max_new_tokens", _DEFAULT_MAX_TOKENS)
         settings = replace(settings, max_tokens=_positive(count), shrink_to_fit=True)
     if changed.get("auto_max_new_tokens"):
         settings = replace(settings, max_tokens=None)
@@ -122,8 +122,10 @@ def changed_chat(chat: Chat, changed: Mapping[str, Any]) -> Chat:
         text = expect(changed["custom_system_message"], str)
         system = [{"role": "system", "content": text}] * bool(text)
     if "history" in changed and (rows := changed["history"]["internal"]) != history_of(past)["internal"]:
-        said = [pair for row in rows for pair in zip(("user", "assistant"), row[:2], strict=True)]
-        past = [{"role": role, "content": text} for role, text in said if expect(text, str) not in ("", GREETING_MARK)]
+        messages = [pair for row in rows for pair in zip(("user", "assistant"), row[:2], strict=True)]
+        past = [
+            {"role": role, "content": text} for role, text in messages if expect(text, str) not in ("", GREETING_MARK)
+        ]
     names: dict[str, Any] = {
         ours: expect(changed[theirs], str) for ours, theirs in _PERSONA_NAMES.items() if theirs in changed
     }

@@ -114,7 +114,7 @@ class ModelSwitchRoutes:
         return await self._load(replace(request, values=values, keep_others=True, should_save=False))
 
     async def _load(self, request: LoadRequest) -> Response:
-        """The load goes on if the client leaves."""
+        """The load goes on even if the client disconnects."""
         model = self._host.load(request)
         await asyncio.wait([model.loading])
         if model.loading.cancelled():
@@ -171,7 +171,7 @@ class TokenRoutes:
             ranked = [(token.piece, math.exp(token.logprob or 0)) for token in score.top]
         shares: dict[str, float] = {}
         for piece, share in ranked[: body.top_logits]:
-            shares.setdefault(piece.decode(errors="backslashreplace"), share)  # Of two written alike, the first counts.
+            shares.setdefault(piece.decode(errors="backslashreplace"), share)  # Two tokens can have the same text.
         return JSONResponse({text: share for text, share in shares.items() if share})
 
     async def _tokens(self, body: TextBody) -> list[int]:

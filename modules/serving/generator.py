@@ -83,12 +83,13 @@ class Generator:
         stats, result = RequestStats(context.route, texts={"prompt": _for_log(prompt)}), GenerationResult()
         try:
             with self._queue_place(context):
-                async with aclosing(await self._events(get_engine, prompt, settings, constraint, caller)) as events:
+                events = await self._events(get_engine, prompt, settings, constraint, caller, stats)
+                async with aclosing(events):
                     async for event in events:
-                        stats.add(event)
                         if self._monitor.logs_text:
                             result.add(event)
                         if isinstance(event, Finished):
+                            stats.add(event)
                             yield replace(event, warnings=tuple(map(redact, event.warnings)))
                         else:
                             yield event
@@ -167,12 +168,13 @@ class Generator:
         settings: ReplySettings,
         constraint: Constraint | None,
         caller: Caller | RequestHooks,
+        stats: RequestStats,
     ) -> EventStream:
         if isinstance(caller, RequestHooks):
             hooks: RequestHooks | None = caller
         else:
             hooks = await self.start_hooks(prompt, settings, constraint, user=settings.user, caller=caller)
-        run = partial(self._run, get_engine)
+        run = partial(self._run, get_engine, stats)
         if hooks:
             return hooks.around(run, get_engine, prompt, settings, constraint)
         return run(prompt, settings, constraint, lambda engine, request, _: engine.generate(request))
@@ -180,6 +182,7 @@ class Generator:
     async def _run(
         self,
         get_engine: EngineSource,
+        stats: RequestStats,
         prompt: Prompt,
         settings: ReplySettings,
         constraint: Constraint | None,
@@ -197,7 +200,11 @@ class Generator:
                 prepared = await self._prepare(engine, request, prompt, constraint)
                 async with aclosing(self._read(submit(engine, prepared.request, prompt), prepared)) as events:
                     async for event in events:
-                        yield replace(event, num_dropped_messages=num_dropped) if isinstance(event, Finished) else event
+                        if isinstance(event, Finished):
+                            yield replace(event, num_dropped_messages=num_dropped)
+                        else:
+                            stats.add(event)  # Timed here, since an extension may hold the text back until the end.
+                            yield event
                 return
             except GramaryeError as error:
                 if error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED or not isinstance(prompt, Chat):

@@ -13,8 +13,14 @@ from modules.contracts.loader import LoadPlan, Purpose
 from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.models.planner import Planner
 from modules.models.settings import Values
-from modules.serving import hosted_model
-from modules.serving.hosted_model import HostedModel, LoadRequest, ModelStatus
+from modules.serving.hosted_model import (
+    HostedModel,
+    LoadRequest,
+    ModelStatus,
+    default_model,
+    find_by_name,
+    overall_status,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +33,7 @@ OnSwitched = Callable[[Mapping[str, Purpose]], None]  # Gets the loaded models, 
 class HostSettings:
     supervision: SupervisorSettings = field(default_factory=SupervisorSettings)
     drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
-    aliases: Mapping[str, str | None] = field(default_factory=dict)  # None follows the switches of language model.
+    aliases: Mapping[str, str | None] = field(default_factory=dict)  # A target of None follows the main model.
     embedding_model: str | None = None  # For embedding requests that name no known model.
     supervise: Callable[[LoadPlan, SupervisorSettings, Callable[[], Awaitable[LoadPlan]]], Supervisor] = Supervisor
 
@@ -37,39 +43,39 @@ class ModelHost:
         self.planner = planner
         self._settings = settings
         self._on_switched = on_switched
-        self._models: list[HostedModel] = []  # In the order in which they were asked for, but for `make_main`.
+        self._models: list[HostedModel] = []  # In the order of their requests, until `make_main` reorders them.
         self._last_values: dict[str, Values] = {}
         self._draining: dict[asyncio.Task[None], Sequence[HostedModel]] = {}  # Unloaded, but still in memory.
-        self._turn = asyncio.Lock()  # One change at a time, so that each load sees the memory that is really free.
+        self._load_lock = asyncio.Lock()  # So that each load sees the memory that is really free.
 
     def status(self) -> ModelStatus:
-        return hosted_model.overall_status(self._models)
+        return overall_status(self._models)
 
     def statuses(self) -> list[ModelStatus]:
         return [model.status() for model in self._models if not model.successor]
 
     def load(self, request: LoadRequest) -> HostedModel:
-        """Returns at once. It takes the place of a load of the same model that is under way."""
+        """Starts a load and returns at once. An unfinished load of the same model is cancelled."""
         if sum(not model.error for model in self._models) >= MAX_MODELS:
             raise GramaryeError(ErrorCode.OVERLOADED, f"The server holds at most {MAX_MODELS} models. Unload one.")
         model = HostedModel(request)
         targets = self._settings.aliases.items()
-        model.aliases = tuple(alias for alias, target in targets if target and model.answers_to(target))
+        model.aliases = tuple(alias for alias, target in targets if target and model.has_name(target))
         failed = [other for other in self._models if other.error]
         self._forget(failed[:-_MAX_KEPT_FAILURES])
         self._forget([other for other in failed if other.name == model.name or (other.is_switch and model.is_switch)])
-        namesakes = [other for other in self._models if other.name == model.name]
-        for other in namesakes:
+        same_name = [other for other in self._models if other.name == model.name]
+        for other in same_name:
             other.loading.cancel()
-        keeps_place = namesakes and not model.is_switch
-        self._models.insert(self._models.index(namesakes[-1]) + 1 if keeps_place else len(self._models), model)
+        keeps_place = same_name and not model.is_switch
+        self._models.insert(self._models.index(same_name[-1]) + 1 if keeps_place else len(self._models), model)
         model.loading = asyncio.create_task(self._load(model))
         model.loading.add_done_callback(lambda _: self._end_load(model))
         return model
 
     async def unload(self, name: str | None = None) -> None:
-        """With no name, every model. It also cancels a download or a load."""
-        chosen = self._models.copy() if name is None else self._called(name)
+        """Unloads one model, or all of them if there is no name. This also cancels a download or a load."""
+        chosen = self._models.copy() if name is None else self._with_name(name)
         if name is not None and not chosen:
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"No model named {name[:200]} is loaded.", "model_name")
         unloading = asyncio.create_task(self._unload(chosen, self._settings.drain_seconds))
@@ -79,8 +85,8 @@ class ModelHost:
         await asyncio.shield(unloading)
 
     def make_main(self, name: str) -> None:
-        """It gets the requests that name no model, and the aliases that follow the main model."""
-        chosen = self._called(name)
+        """The main model gets the requests that name no model, and the aliases that have no fixed target."""
+        chosen = self._with_name(name)
         if not any(model.is_loaded and model.purpose == "generation" for model in chosen):
             message = f"No language model named {name[:200]} is loaded."
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model_name")
@@ -93,11 +99,11 @@ class ModelHost:
         self._report_loaded()
 
     def forget_failed_load(self, name: str) -> None:
-        """Unlike `unload`, it leaves a model of that name that is running."""
+        """Unlike `unload`, this keeps a running model of the same name."""
         self._forget([model for model in self._models if model.error and model.name == name])
 
     async def find(self, name: str | None = None, purpose: Purpose = "generation") -> tuple[str, Engine]:
-        """The real name and the engine. Waits while that model loads."""
+        """Returns the model's real name and its engine. Waits while the model loads."""
         while (model := self._choose(name, purpose)).is_pending or model.successor:
             await asyncio.wait([(model.successor or model).loading])
         if model.supervisor is None:
@@ -109,8 +115,8 @@ class ModelHost:
         return (await self.find())[1]
 
     async def main_request(self) -> LoadRequest:
-        """The one that loaded the model which a request with no name gets."""
-        return self._called((await self.find())[0])[0].request
+        """The request that loaded the main model."""
+        return self._with_name((await self.find())[0])[0].request
 
     def stop_replies(self, user: str) -> None:
         for model in self._models:
@@ -120,25 +126,25 @@ class ModelHost:
     async def aclose(self) -> None:
         await self._unload([*self._models, *chain(*self._draining.values())], drain_seconds=0)
 
-    def _called(self, name: str) -> list[HostedModel]:
-        found = hosted_model.named(self._models, name)
+    def _with_name(self, name: str) -> list[HostedModel]:
+        found = find_by_name(self._models, name)
         return [model for model in self._models if found and model.name == found.name]
 
     def _choose(self, name: str | None, purpose: Purpose) -> HostedModel:
-        if model := hosted_model.named(self._models, name):
+        if model := find_by_name(self._models, name):
             return model
         if name and self._settings.aliases.get(name):
             message = f"{name} is an alias of {self._settings.aliases[name]}, which is not loaded. Load that model."
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model")
-        usual_name = self._settings.embedding_model if purpose == "embedding" else None
-        if usual_name is None:
-            return hosted_model.unnamed(self._models, name, purpose)
-        # Another kind of model's vectors must not end up in the same index.
-        usual = hosted_model.named(self._models, usual_name)
+        default_name = self._settings.embedding_model if purpose == "embedding" else None
+        if default_name is None:
+            return default_model(self._models, name, purpose)
+        # Never fall back to a language model: its vectors would end up in the same index as the embedder's.
+        default = find_by_name(self._models, default_name)
         others = [model for model in self._models if model.purpose == purpose and not model.error]
-        if not (usual or others):
-            raise GramaryeError(ErrorCode.MODEL_UNLOADED, f"{usual_name} is not loaded. Load an embedding model.")
-        return usual if usual and not (usual.error and others) else others[-1]
+        if not (default or others):
+            raise GramaryeError(ErrorCode.MODEL_UNLOADED, f"{default_name} is not loaded. Load an embedding model.")
+        return default if default and not (default.error and others) else others[-1]
 
     async def _load(self, model: HostedModel) -> None:
         request = model.request
@@ -147,9 +153,9 @@ class ModelHost:
             model.values = self.planner.values_for(model.name, own_values)
             model.aliases += tuple(model.values.get("aliases", ()))
             plan = await self._plan(model)
-            self._settle_rivals(model)  # Only now, so that a slip in the name does not cost another model.
-            async with self._turn:
-                await self._take_over(model, plan)
+            self._cancel_older_switches(model)  # After planning, so that a mistyped name cancels no other load.
+            async with self._load_lock:
+                await self._replace_models(model, plan)
         except Exception as error:
             model.error = as_coded(error)
             logger.error("Could not load %s: %s", model.name, model.error)
@@ -163,13 +169,13 @@ class ModelHost:
         model.warnings = tuple(report.warnings)
         return model.plan
 
-    def _settle_rivals(self, model: HostedModel) -> None:
-        """Of the switches that have one purpose, the last one asked for wins."""
-        rivals = [m for m in self._models if m.is_switch and m.purpose == model.purpose and not m.error]
+    def _cancel_older_switches(self, model: HostedModel) -> None:
+        """When several switches of one kind of model overlap, the last request wins."""
+        switches = [m for m in self._models if m.is_switch and m.purpose == model.purpose and not m.error]
         if model.is_switch:
-            for loser in rivals[:-1]:
-                loser.loading.cancel()
-            if model is not rivals[-1]:
+            for older in switches[:-1]:
+                older.loading.cancel()
+            if model is not switches[-1]:
                 raise asyncio.CancelledError
         if model.is_switch and model.purpose == "generation":
             model.aliases += self._following_aliases()
@@ -181,7 +187,7 @@ class ModelHost:
         model.supervisor = self._settings.supervise(plan, self._settings.supervision, partial(self._plan, model))
         return model.supervisor
 
-    async def _take_over(self, model: HostedModel, plan: LoadPlan) -> None:
+    async def _replace_models(self, model: HostedModel, plan: LoadPlan) -> None:
         """The replaced models go first, to make room, and come back if the new one does not load."""
         replaced = [
             other
@@ -201,7 +207,7 @@ class ModelHost:
                 await _stop([model], drain_seconds=0)
             finally:
                 model.supervisor = None
-                self._bring_back(replaced)
+                self._restore(replaced)
             raise
         self._forget(replaced)
         logger.info(
@@ -210,7 +216,7 @@ class ModelHost:
         for warning in dict.fromkeys([*model.warnings, *info.warnings]):
             logger.warning("%s", warning)
 
-    def _bring_back(self, models: Sequence[HostedModel]) -> None:
+    def _restore(self, models: Sequence[HostedModel]) -> None:
         for model in models:
             model.successor = None
             if model in self._models and model.plan and model.supervisor and model.supervisor.failure:
@@ -226,7 +232,7 @@ class ModelHost:
             logger.warning("%s", model.warnings[-1])
 
     def _end_load(self, model: HostedModel) -> None:
-        """Of loads that overlap, the last reports, so that a start which is broken off forgets no model."""
+        """Only the last of overlapping loads saves the list of models, so that an interrupted start loses none."""
         is_last = not any(other.is_pending and not other.progress for other in self._models)
         if model.loading.cancelled():
             self._forget([model])

@@ -1,4 +1,4 @@
-"""Which of the server's models a request means, and which one speaks for the server's health."""
+"""One model of the server, from its load request to its worker, and the rules that route a request to one of them."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,9 +16,6 @@ from modules.models.job_process import Progress
 from modules.models.settings import Values
 
 State = Literal["no_model", "downloading", "loading", "ready", "idle", "restarting", "failed"]
-
-
-# MERGED hosted: One model that the server was asked for, from the request to its worker.
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class HostedModel:
     loading: asyncio.Task[None] = field(init=False)
     progress: Progress | None = None  # Set during a download.
     values: Values = field(default_factory=dict)  # Its saved settings, the flags and the request's, merged.
-    lasting_name: str = ""  # Finds it again at the next start. Set when it has loaded.
+    lasting_name: str = ""  # The name that finds the model again after a restart. Set once it has loaded.
     plan: LoadPlan | None = None
     supervisor: Supervisor | None = None
     warnings: tuple[str, ...] = ()  # From its inspection.
@@ -80,7 +77,7 @@ class HostedModel:
     def is_loaded(self) -> bool:
         return not self.is_pending and self.supervisor is not None
 
-    def answers_to(self, name: str | None) -> bool:
+    def has_name(self, name: str | None) -> bool:
         last_part = PurePath(self.name).name
         return name in (self.name, self.request.name, last_part, last_part.removesuffix(".gguf"), *self.aliases)
 
@@ -109,24 +106,21 @@ class HostedModel:
         return replace(status, state=state, info=info, worker_pid=supervisor.worker_pid, replicas=supervisor.replicas)
 
 
-# MERGED routing: Which of the server's models a request means, and which one speaks for the server's health.
-
-
-def named(models: Sequence[HostedModel], name: str | None) -> HostedModel | None:
-    """An exact name goes before a short one; a load under way before a loaded model, and that before a failure."""
-    matches = [model for model in models if model.answers_to(name)]
+def find_by_name(models: Sequence[HostedModel], name: str | None) -> HostedModel | None:
+    """Prefers an exact name to a short one, then a loading model to a loaded one, and that to a failed one."""
+    matches = [model for model in models if model.has_name(name)]
     return min(matches, key=lambda m: (m.name != name, not m.is_pending, not m.is_loaded), default=None)
 
 
-def unnamed(models: Sequence[HostedModel], name: str | None, purpose: Purpose) -> HostedModel:
-    """For a request with no name, or one that is unknown. The answer may still be loading."""
+def default_model(models: Sequence[HostedModel], name: str | None, purpose: Purpose) -> HostedModel:
+    """The model for a request that names none, or an unknown one. It may still be loading."""
     loaded = [model for model in models if model.is_loaded]
     fitting = [model for model in loaded if model.purpose == purpose]
     for index, model in enumerate(models):
-        has_stand_in = any(earlier in fitting or (earlier in loaded and not fitting) for earlier in models[:index])
-        has_stand_in |= any(later.is_switch and not later.error for later in models[index + 1 :])
-        # A switch is waited for, but not its download while another model is there.
-        if model.is_pending and model.is_switch and not (model.progress and has_stand_in):
+        has_substitute = any(earlier in fitting or (earlier in loaded and not fitting) for earlier in models[:index])
+        has_substitute |= any(later.is_switch and not later.error for later in models[index + 1 :])
+        # Requests wait for a model switch, but not for its download if another model can answer.
+        if model.is_pending and model.is_switch and not (model.progress and has_substitute):
             return model
     pending = [model for model in models if model.is_pending]
     failed = [model for model in reversed(models) if model.error]
@@ -142,12 +136,12 @@ def unnamed(models: Sequence[HostedModel], name: str | None, purpose: Purpose) -
 
 
 def overall_status(models: Sequence[HostedModel]) -> ModelStatus:
-    """A load that failed beside a working language model is told of, but leaves the server healthy."""
+    """The server's health. A failed load beside a working language model is reported, but is not unhealthy."""
     pending = [model.status() for model in models if model.is_pending]
     loaded = sorted((m.status() for m in models if m.is_loaded), key=lambda status: status.purpose != "generation")
     failed = [model.status() for model in reversed(models) if model.error]
-    if unwell := pending or [status for status in loaded if status.state not in ("ready", "idle")]:
-        return unwell[0]
+    if not_ready := pending or [status for status in loaded if status.state not in ("ready", "idle")]:
+        return not_ready[0]
     if loaded and (loaded[0].purpose == "generation" or not failed):
         return replace(loaded[0], error=failed[0].error if failed else None)
     return failed[0] if failed else ModelStatus("no_model")

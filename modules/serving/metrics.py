@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics, in a registry of their own."""
+"""What the server records about its requests and resources: one log line for each, and Prometheus metrics."""
 
 import asyncio
 import json
@@ -29,65 +29,22 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 _SPEEDS = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
 
 
-# MERGED resources: Reads the memory and the GPUs that the server uses.
-
-
-def resident_bytes(worker_pids: Collection[int]) -> dict[str, int]:
-    """Summed by role, since a model's name is a client's text and so no label."""
-    server = psutil.Process()
-    totals = {"server": server.memory_info().rss, "workers": 0, "other": 0}
-    for child in server.children(recursive=True):
-        try:
-            totals["workers" if child.pid in worker_pids else "other"] += child.memory_info().rss
-        except psutil.Error as error:
-            logger.debug("A child process ended while it was measured: %s", error)
-    return totals
-
-
-class GpuCollector(Collector):
-    """Whole devices, so other programs' use counts too."""
-
-    def collect(self) -> Iterator[Metric]:
-        used = GaugeMetricFamily("gramarye_gpu_memory_used_bytes", "A GPU's memory in use.", labels=["gpu"])
-        total = GaugeMetricFamily("gramarye_gpu_memory_total_bytes", "A GPU's memory.", labels=["gpu"])
-        busy = GaugeMetricFamily("gramarye_gpu_utilization_ratio", "The share of time it was busy.", labels=["gpu"])
-        for index, gpu in enumerate(nvidia_gpus()):
-            used.add_metric([str(index)], gpu.total_bytes - gpu.free_bytes)
-            total.add_metric([str(index)], gpu.total_bytes)
-            if (share := _busy_share(gpu)) is not None:
-                busy.add_metric([str(index)], share)
-        return (family for family in (used, total, busy) if family.samples)
-
-
-def _busy_share(gpu: Gpu) -> float | None:
-    try:
-        pynvml.nvmlInit()
-        try:
-            return float(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).gpu) / 100
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:  # A partitioned GPU does not tell.
-        logger.debug("The use of %s cannot be read: %s", gpu.name, error)
-        return None
-
-
-# MERGED reports: What became of one reply, or of a request that led to none.
-
-
 @dataclass
 class RequestStats:
+    """The outcome and timings of one reply, or of a request that led to none."""
+
     route: str
     outcome: str = CANCELLED  # Until something else ends it: a finish reason, an error's code, or "ok".
     usage: Usage | None = None
     queue_seconds: float | None = None
     first_token_seconds: float | None = None
     total_seconds: float = 0
-    texts: dict[str, object] = field(default_factory=dict)  # Whatever can hold a client's words, for --verbose.
+    texts: dict[str, object] = field(default_factory=dict)  # May hold a client's text, so only --verbose logs it.
     _began: float = field(default_factory=time.monotonic)
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Of drawn tokens after the first. Forced ones come in bursts, and say nothing of the model's speed."""
+        """Counts the sampled tokens after the first. Forced tokens come in bursts, and would inflate it."""
         if self.usage is None or self.first_token_seconds is None:
             return None
         num_tokens = self.usage.num_completion_tokens - self.usage.num_forced_tokens - 1
@@ -108,7 +65,7 @@ class RequestStats:
                 self.first_token_seconds = self._elapsed()
 
     def end(self, outcome: str) -> None:
-        """A finished reply stays so, whatever its reader does next."""
+        """A finished reply keeps its outcome, even if its client then disconnects."""
         if self.usage is None:
             self.outcome, self.total_seconds = outcome, self._elapsed()
 
@@ -141,11 +98,31 @@ class RequestStats:
         return time.monotonic() - self._began
 
 
-# MERGED metrics: The server's Prometheus metrics, in a registry of their own.
+class Monitor:
+    """Counts and logs every request, and holds the queue that bounds them."""
+
+    def __init__(
+        self,
+        max_queue: int,
+        max_user_queue: int | None = None,
+        owner: str = OWNER,
+        *,
+        logs_requests: bool = True,
+        logs_text: bool = False,
+    ) -> None:
+        self.queue = RequestQueue(max_queue, max_user_queue, owner)
+        self.metrics = Metrics(self.queue)
+        self.logs_text = logs_text
+        self._logs_requests = logs_requests
+
+    def record(self, stats: RequestStats) -> None:
+        self.metrics.record(stats)
+        if self._logs_requests:
+            logger.info("%s", stats.line(self.logs_text))
 
 
 class _ModelTotal:
-    """A model's count goes when it is unloaded, and a counter must never fall."""
+    """Adds up counts per model. They vanish when a model is unloaded, and a Prometheus counter must never fall."""
 
     def __init__(self, counter: Counter) -> None:
         self._counter = counter
@@ -159,6 +136,8 @@ class _ModelTotal:
 
 
 class Metrics:
+    """The Prometheus metrics, in their own registry so that there is no global state."""
+
     def __init__(self, queue: RequestQueue) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(GpuCollector())
@@ -174,16 +153,16 @@ class Metrics:
         self._gauge("requests_in_flight", "Waiting or running.").set_function(lambda: queue.num_in_flight)
         self._gauge("max_queue", "The most requests that may be in flight.").set(queue.limit)
 
-    def record(self, report: RequestStats) -> None:
-        self._requests.labels(report.route, report.outcome).inc()
+    def record(self, stats: RequestStats) -> None:
+        self._requests.labels(stats.route, stats.outcome).inc()
         for histogram, value in (
-            (self._queue_time, report.queue_seconds),
-            (self._first_token, report.first_token_seconds),
-            (self._speed, report.tokens_per_second),
+            (self._queue_time, stats.queue_seconds),
+            (self._first_token, stats.first_token_seconds),
+            (self._speed, stats.tokens_per_second),
         ):
             if value is not None:
                 histogram.observe(value)
-        if usage := report.usage:
+        if usage := stats.usage:
             self._tokens.labels("prompt").inc(usage.num_prompt_tokens)
             self._tokens.labels("cached").inc(usage.num_cached_tokens)
             self._tokens.labels("completion").inc(usage.num_completion_tokens)
@@ -214,27 +193,40 @@ class Metrics:
         return Histogram(f"gramarye_{name}", meaning, registry=self._registry, buckets=buckets)
 
 
-# MERGED monitor: Where every request is counted and logged.
+def resident_bytes(worker_pids: Collection[int]) -> dict[str, int]:
+    """Sums memory by the process's role. A model's name comes from a client, so it cannot be a label."""
+    server = psutil.Process()
+    totals = {"server": server.memory_info().rss, "workers": 0, "other": 0}
+    for child in server.children(recursive=True):
+        try:
+            totals["workers" if child.pid in worker_pids else "other"] += child.memory_info().rss
+        except psutil.Error as error:
+            logger.debug("A child process ended while it was measured: %s", error)
+    return totals
 
 
-class Monitor:
-    """Counts and logs every request, and holds the queue that bounds them."""
+class GpuCollector(Collector):
+    """Measures whole devices, so other programs' use counts too."""
 
-    def __init__(
-        self,
-        max_queue: int,
-        max_user_queue: int | None = None,
-        owner: str = OWNER,
-        *,
-        logs_requests: bool = True,
-        logs_text: bool = False,
-    ) -> None:
-        self.queue = RequestQueue(max_queue, max_user_queue, owner)
-        self.metrics = Metrics(self.queue)
-        self.logs_text = logs_text
-        self._logs_requests = logs_requests
+    def collect(self) -> Iterator[Metric]:
+        used = GaugeMetricFamily("gramarye_gpu_memory_used_bytes", "A GPU's memory in use.", labels=["gpu"])
+        total = GaugeMetricFamily("gramarye_gpu_memory_total_bytes", "A GPU's memory.", labels=["gpu"])
+        busy = GaugeMetricFamily("gramarye_gpu_utilization_ratio", "The share of time it was busy.", labels=["gpu"])
+        for index, gpu in enumerate(nvidia_gpus()):
+            used.add_metric([str(index)], gpu.total_bytes - gpu.free_bytes)
+            total.add_metric([str(index)], gpu.total_bytes)
+            if (share := _busy_share(gpu)) is not None:
+                busy.add_metric([str(index)], share)
+        return (family for family in (used, total, busy) if family.samples)
 
-    def record(self, report: RequestStats) -> None:
-        self.metrics.record(report)
-        if self._logs_requests:
-            logger.info("%s", report.line(self.logs_text))
+
+def _busy_share(gpu: Gpu) -> float | None:
+    try:
+        pynvml.nvmlInit()
+        try:
+            return float(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).gpu) / 100
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:  # A partitioned (MIG) GPU does not report it.
+        logger.debug("The use of %s cannot be read: %s", gpu.name, error)
+        return None

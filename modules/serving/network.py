@@ -1,4 +1,4 @@
-"""A public link through Gradio's tunnel. In a child process, since opening one can hang and cannot be cancelled."""
+"""How the server is reached: host names, loopback addresses and the share link's tunnel."""
 
 import asyncio
 import ipaddress
@@ -17,8 +17,31 @@ from modules.isolation.child import Child, ChildExitedError
 MAX_OPENING_SECONDS = 90
 
 
+def is_loopback(host: str) -> bool:
+    address = as_address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def host_name(host: str) -> str:
+    """The host of a Host header or a URL, in lower case and without the port."""
+    try:
+        return urlsplit(host if "://" in host else f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
 async def keep_tunnel(host: str, port: int, folder: Path, on_open: Callable[[str], None]) -> None:
-    """Runs until it is cancelled, and raises if the tunnel fails. Gradio writes a certificate into `folder`."""
+    """Holds Gradio's tunnel open until cancelled, and raises if it fails. Gradio writes a certificate into `folder`.
+
+    It runs in a child process, because opening a tunnel can hang and cannot be cancelled.
+    """
     child = await Child.start(f"{__name__}:serve_tunnel")
     try:
         child.send((host, port, folder))
@@ -58,26 +81,3 @@ def _open(channel: Channel, host: str, port: int, folder: Path) -> None:
 def _failed(cause: str) -> GramaryeError:
     advice = "Check the connection and the firewall, or use a tunnel of your own with --allowed-hosts."
     return GramaryeError(ErrorCode.UNSUPPORTED, f"There is no share link: {cause.rstrip('.')}. {advice}")
-
-
-# MERGED addresses: host names and loopback
-
-
-def is_loopback(host: str) -> bool:
-    address = as_address(host)
-    return address.is_loopback if address else host == "localhost"
-
-
-def host_name(host: str) -> str:
-    """Of a Host header or a URL, in lower case and without the port."""
-    try:
-        return urlsplit(host if "://" in host else f"//{host}").hostname or ""
-    except ValueError:
-        return ""
-
-
-def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None

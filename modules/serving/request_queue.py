@@ -26,7 +26,7 @@ class RequestQueue:
 
     @contextmanager
     def place(self, user: str = OWNER) -> Iterator[None]:
-        """Never waits: a full queue refuses."""
+        """Holds a place in the queue. It never waits: a full queue raises at once."""
         if self.closed.is_set():
             raise shutting_down()
         if self.num_in_flight >= self.limit:

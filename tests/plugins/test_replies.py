@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.serving.probes import log_lines, scrape
 from tests.support.extensions import switched_on, write_extension
 from tests.support.server import ROOT, error_of, sse_chunks, text_of
 
@@ -104,6 +105,24 @@ def test_the_documented_example(running):
         digit = server.chat("What is 2 + 2?", grammar="root ::= [0-9]")
     assert re.fullmatch(r"\d", text_of(digit))
     assert len(digit.json()["warnings"]) == 2
+
+
+def test_the_logged_speed_is_the_models_while_an_extension_holds_the_text_back(running):
+    with running("def output_modifier(string): return string") as server:
+        request_id = server.chat("Count to fifty.", max_tokens=12, ignore_eos=True).headers["x-request-id"]
+    [line] = log_lines(server, request_id)
+    assert float(re.search(r"tokens_per_s=([\d.]+)", line)[1]) < 2000
+
+
+def test_an_extensions_own_generation_is_counted(running):
+    script = """
+from modules.text_generation import generate_reply
+def input_modifier(string, state): return string + list(generate_reply("1, 2,", state | {"max_new_tokens": 2}))[-1]
+"""
+    with running(script) as server:
+        before = scrape(server)("requests_total", route="extension")
+        assert warnings_of(server.chat("Hello", max_tokens=1)) == ""
+        assert scrape(server)("requests_total", route="extension") == before + 1
 
 
 def test_rewritten_output_is_checked_again_also_in_a_stream(running):
