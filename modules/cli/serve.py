@@ -16,7 +16,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loaders.registry import Registry
 from modules.api.access import AccessPolicy
 from modules.cli.application import build_application
-from modules.cli.gradio_import import lean_gradio_import
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.serving.network import host_name, keep_tunnel
 from modules.serving.request_context import ServerFormatter
@@ -107,8 +106,7 @@ def _bind(address: str, port: int, flag: str) -> socket.socket:
 
 async def _serve(flags: Namespace, registry: Registry, ports: Ports) -> None:
     async with AsyncExitStack() as stack:
-        with lean_gradio_import():
-            app = await build_application(stack, flags, registry, ports.address)
+        app = await build_application(stack, flags, registry, ports.address)
         _announce(ports, flags, app.policy, app.generated_credentials)
         if flags.share:
             stack.push_async_callback(_cancel, asyncio.create_task(_share(ports, app.services.data, app.policy)))

@@ -184,6 +184,14 @@ def holding(control: Any, value: Any) -> object:
     return value
 
 
+class _EventFields(gr.EventData):
+    """Gradio builds this for a parameter that is annotated with it, from the data that the browser's event carried."""
+
+    def __init__(self, target: Any, data: object) -> None:
+        super().__init__(target, data)
+        self.fields: Mapping[str, Any] = data if isinstance(data, dict) else {}
+
+
 def _name_of(handler: Handler) -> str:
     """Such as models_poll."""
     function = handler.func if isinstance(handler, partial) else handler
@@ -232,8 +240,10 @@ class EventRouter:
         """
         effects = effects or self.carrier()  # Its own, or two answers that arrive together would lose one.
 
-        async def steps(values: dict[Any, Any], fields: object, request: gr.Request) -> AsyncGenerator[Updates, None]:
-            given, query = fields if isinstance(fields, dict) else {}, dict(request.query_params)
+        async def steps(
+            values: dict[Any, Any], data: _EventFields, request: gr.Request
+        ) -> AsyncGenerator[Updates, None]:
+            given, query = data.fields, dict(request.query_params)
             identity = identity_of(cast(Request, request.request).scope)  # Gradio's own would copy it as JSON.
             call = UiEvent(
                 identity, self._data.of(identity.user), str(request.session_hash), values, given, query, self._transfers
@@ -247,13 +257,13 @@ class EventRouter:
                         return
                     yield {effects: call.effects, **updates}
 
-        async def stream(values: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Any:
-            async with aclosing(steps(values, event._data, request)) as all_updates:
+        async def stream(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Any:
+            async with aclosing(steps(values, data, request)) as all_updates:
                 async for updates in all_updates:
                     yield updates
 
-        async def answer(values: dict[Any, Any], event: gr.EventData, request: gr.Request) -> Updates:
-            return {key: value async for step in steps(values, event._data, request) for key, value in step.items()}
+        async def answer(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Updates:
+            return {key: value async for step in steps(values, data, request) for key, value in step.items()}
 
         is_streaming = inspect.isasyncgenfunction(handler)
         listen = partial(gr.on, triggers) if isinstance(triggers, Sequence) else triggers

@@ -93,7 +93,7 @@ def build_panels(page: GuardedBlocks, extensions: ExtensionManager, here: gr.Col
         parent = tabs if extension.params.get("is_tab") else here
         try:
             container = _build(page, extension, parent)
-            _settle(page, [page.blocks[key] for key in page.blocks.keys() - known_blocks])
+            _settle(page, page.blocks.keys() - known_blocks)
         except (Exception, SystemExit) as error:
             for key in page.blocks.keys() - known_blocks:
                 page.blocks[key].unrender()  # type: ignore[no-untyped-call]
@@ -128,14 +128,16 @@ def _build(page: GuardedBlocks, extension: Extension, parent: Any) -> Any:
         Context.root_block = page  # A gr.Blocks of its own that failed has cleared this.
 
 
-def _settle(page: GuardedBlocks, blocks: list[Any]) -> None:
+def _settle(page: GuardedBlocks, new_ids: set[int]) -> None:
     """Does now what Gradio does when the whole page is built, where a failure would cost the page."""
     page.default_config.attach_load_events()
-    for block in blocks:
+    for key in new_ids:
+        block: Any = page.blocks[key]
         block.load_event_to_attach = None
-        page.default_config.config_for_block(block._id, [], block)
+        page.default_config.config_for_block(key, [], block)
+    in_page = set(page.blocks.values())
     for function in page.fns.values():
-        if any(block._id not in page.blocks for block in (*function.inputs, *function.outputs)):
+        if not in_page.issuperset([*function.inputs, *function.outputs]):
             raise ValueError("an event uses a component that is not in the page")
 
 

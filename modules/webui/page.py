@@ -67,7 +67,6 @@ _LIGHT_AND_DARK = {
 
 _TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
 _MAX_READING_SECONDS = 60
-_QUEUE_POLL_SECONDS = 0.03
 
 
 # MERGED theme: Ink on paper, by day and by night. The style sheets take their colours from these variables.
@@ -173,5 +172,3 @@ def _mount(app: FastAPI, page: gr.Blocks, subpath: str) -> None:
         mcp_server=False,
         pwa=False,
     )
-    # Gradio polls its queue every millisecond, which costs an idle server 7% of a core. Few of our events use it.
-    page._queue.sleep_when_free = page._queue.progress_update_sleep_when_free = _QUEUE_POLL_SECONDS

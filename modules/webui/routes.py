@@ -4,8 +4,6 @@ import asyncio
 import json
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,12 +11,11 @@ from urllib.parse import parse_qsl, quote
 
 from cachetools import TTLCache
 from fastapi import APIRouter, Request
-from starlette.responses import FileResponse, HTMLResponse, JSONResponse, RedirectResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from modules.api.access import IDENTITY_KEY, AccessPolicy, identity_of
 from modules.api.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
 from modules.api.endpoints import UPLOAD_PATH, read_bytes
-from modules.api.replies import frame
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.serving.services import Services
 from modules.store.named_files import find_named
@@ -64,18 +61,6 @@ class Transfers:
 
 def _new_shelf() -> TTLCache[str, File]:
     return TTLCache(_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda file: min(_KEPT_BYTES, len(file.data) + _LEAST_COST))
-
-
-# MERGED streaming: Sends the page's scripts a stream of values, as server-sent events.
-
-
-def event_stream(values: AsyncGenerator[object, None]) -> StreamingResponse:
-    async def frames() -> AsyncIterator[str]:
-        async with aclosing(values):
-            async for value in values:
-                yield frame(value)
-
-    return StreamingResponse(frames(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
 
 
 # MERGED routes: The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed.

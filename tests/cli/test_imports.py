@@ -39,18 +39,5 @@ compile_constraint(Constraint(ConstraintKind({kind!r}), {source!r}))
     assert imported_by("-c", program) & {*HEAVY, "asyncio"} == {needed}
 
 
-def test_gradio_is_imported_without_its_stubs():
-    program = """
-import sys
-from modules.cli.gradio_import import lean_gradio_import
-parsed = []
-sys.addaudithook(lambda event, details: event == "open" and str(details[0]).endswith(".pyi") and parsed.append(details))
-with lean_gradio_import():
-    import gradio
-assert parsed == [], parsed
-"""
-    assert "gradio" in imported_by("-c", program)
-
-
 def test_the_server_imports_no_ray():
     assert "ray" not in imported_by("-c", "import modules.cli.serve")

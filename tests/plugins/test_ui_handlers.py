@@ -24,6 +24,11 @@ SCRIPTS = {
         def ui():
             gr.Button("left behind").click(print, gr.Textbox(render=False))
         """,
+    "nested": """
+        def ui():
+            with gr.Blocks():
+                gr.Slider(label="left behind", no_such_option=1)
+        """,
     "good": """
         params = {"is_tab": True, "level": 1, "api_key": "canary"}
         def ui():
@@ -42,6 +47,7 @@ async def test_a_failed_ui_leaves_nothing_and_handlers_are_the_owners_and_contai
         assert [extension.name for extension in extensions.running] == ["good"]
         assert "in ui() (script.py, line 7). TypeError" in extensions.named("half").problem
         assert "not in the page" in extensions.named("stray").problem
+        assert "TypeError" in extensions.named("nested").problem
         config = json.dumps(page.get_config_file(), default=str)
         assert "kept" in config
         assert ("canary" in config, extensions.named("good").params["api_key"]) == (False, "canary")
@@ -62,3 +68,21 @@ async def test_a_failed_ui_leaves_nothing_and_handlers_are_the_owners_and_contai
         await extensions.switch("good", False)
         assert "good is off" in (await call(("ann", "one"), 5, "a")).text
         assert extensions.named("good").params["level"] == 0.25
+
+
+async def test_gradios_queue_also_goes_through_the_guard(tmp_path):
+    """Fails if Gradio stops calling `Blocks.process_api` for queued events, which is where the guard sits."""
+    write_extension(tmp_path, "good", f"\n        import gradio as gr{SCRIPTS['good']}")
+    async with application_in(tmp_path, "--gradio-auth", "ann:one,bob:two", "--extensions", "good") as application:
+        app, params = application.main, application.services.extensions.named("good").params
+        [index] = [index for index, function in application.page.fns.items() if function.api_name == "set_level"]
+
+        async def call_queued(who):
+            transport, body = httpx.ASGITransport(app), {"data": [4, "a"], "fn_index": index, "session_hash": who[0]}
+            async with httpx.AsyncClient(transport=transport, base_url="http://localhost", auth=who) as client:
+                (await client.post("/gradio_api/queue/join", json=body)).raise_for_status()
+                return (await client.get("/gradio_api/queue/data", params={"session_hash": who[0]})).text
+
+        async with app.router.lifespan_context(app):
+            assert ("Only the server" in await call_queued(("bob", "two")), params["level"]) == (True, 1)
+            assert ("Only the server" in await call_queued(("ann", "one")), params["level"]) == (False, 0.25)

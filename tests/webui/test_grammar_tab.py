@@ -235,6 +235,6 @@ def test_a_trial_shows_what_the_grammar_did_to_each_token_on_a_phone(visit, gguf
     editor(page).fill("root ::= [0-9]{900}")
     click(page, "Run")
     expect(trial.locator(".tokens .token").first).to_contain_text(re.compile(r"^\d"))
-    click(page.locator("#workbench-stop"), "Stop")
+    page.locator("#workbench-stop").click()
     expect(trial.locator(".facts")).to_contain_text("Stopped")
-    expect(page.locator("#workbench-stop button")).to_have_count(0)
+    expect(page.locator("#workbench-stop")).to_be_hidden()

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from markupsafe import Markup
 from pydantic import BaseModel, Field
 from starlette.responses import HTMLResponse, Response
@@ -33,7 +34,7 @@ from modules.webui.chat.prompt import Participants, arguments_of
 from modules.webui.chat.session import ChatKey, ChatSessions, LiveReply
 from modules.webui.markdown import render_markdown
 from modules.webui.markup import notice, render
-from modules.webui.routes import avatar_address, event_stream
+from modules.webui.routes import avatar_address
 
 _MAX_LAID_OUT_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
 _AWAITING_SECONDS = 0.5
@@ -43,6 +44,11 @@ _CUT_OFF = "The server stopped while this reply was being written. Continue it, 
 class _Wanted(BaseModel):
     known: set[str] = Field(max_length=1_000_000)  # The keys of the messages that the browser has.
     awaits_reply: bool = False
+
+
+async def _read_wanted(request: Request) -> _Wanted:
+    """A dependency, so that a bad body is refused with its status before the stream begins."""
+    return await read_body(request, _Wanted)
 
 
 class Speaker(NamedTuple):
@@ -129,7 +135,7 @@ class ChatRoutes:
         self._data = data
         self.router = router = APIRouter(include_in_schema=False)
         router.get("/page/chats")(self.listing)
-        router.post("/page/chats/{chat_id}")(self.conversation)
+        router.post("/page/chats/{chat_id}", response_class=EventSourceResponse)(self.conversation)
 
     async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
         store, limit = self._desk.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
@@ -139,24 +145,24 @@ class ChatRoutes:
         except GramaryeError as error:
             return HTMLResponse(notice(error.message))
 
-    async def conversation(self, chat_id: str, request: Request) -> Response:
-        key, wanted = ChatKey(identity_of(request.scope).user, chat_id), await read_body(request, _Wanted)
+    async def conversation(
+        self, chat_id: str, request: Request, wanted: Annotated[_Wanted, Depends(_read_wanted)]
+    ) -> AsyncIterator[ServerSentEvent]:
+        """Sends the chat, and then each new state of the reply that is being generated, if there is one."""
+        key = ChatKey(identity_of(request.scope).user, chat_id)
         if wanted.awaits_reply:
             await self._desk.await_reply(key, _AWAITING_SECONDS)
-        return event_stream(self._views(key, wanted.known))
-
-    async def _views(self, key: ChatKey, known: Collection[str]) -> AsyncGenerator[Mapping[str, object], None]:
-        """The chat; and while a reply is written, that reply again and again."""
         try:
             chat, live = await self._desk.look(key)
             speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
             scene = _Scene(chat, live, speakers, await self._desk.draft(key))
-            yield (snapshot := await asyncio.to_thread(scene.snapshot, known))
+            snapshot = await asyncio.to_thread(scene.snapshot, wanted.known)
+            yield ServerSentEvent(data=snapshot)
             if live and snapshot["isWriting"]:
                 async for _ in live.writing.changes():
-                    yield await asyncio.to_thread(scene.growth, live)
+                    yield ServerSentEvent(data=await asyncio.to_thread(scene.growth, live))
         except Exception as error:
-            yield {"problem": notice(as_coded(error).message)}
+            yield ServerSentEvent(data={"problem": notice(as_coded(error).message)})
 
     def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, Speaker]:
         if setup.mode == "instruct":

@@ -102,8 +102,8 @@ class Trial:
         )
         with gr.Row(elem_classes="workbench-line"):
             self._is_raw = gr.Checkbox(False, label="Raw text, with no chat template", elem_id="workbench-raw")
-            self._stop = widget(elem_id="workbench-stop")
-            run = widget(render("workbench_trial", "run"), elem_id="workbench-run")
+            self._stop = gr.Button("Stop", visible=False, elem_id="workbench-stop")
+            run = gr.Button("Run", variant="primary", elem_id="workbench-run")
         problem = widget(elem_id="workbench-trial-problem")
         empty = render("workbench_trial", "trial", [], {}, None)
         self._view = scripted_widget(empty, "workbench-trial", "workbench_trial", "mountTrial")
@@ -112,9 +112,9 @@ class Trial:
         shell.window_copies.keep("grammar-trial", [self._prompt, self._is_raw])
         inputs = [self._prompt, self._is_raw, *editor.controls, *shell.parameters.inputs]
         shell.wiring.for_users(
-            run.submit, self._run_trial, inputs, [self._view, self._stop], problem=problem, repeats="once"
+            run.click, self._run_trial, inputs, [self._view, self._stop], problem=problem, repeats="once"
         )
-        shell.wiring.for_users(self._stop.submit, self._stop_trial, outputs=[self._stop])
+        shell.wiring.for_users(self._stop.click, self._stop_trial, outputs=[self._stop])
 
     async def _run_trial(self, call: UiEvent) -> AsyncGenerator[Updates, None]:
         order, text, num_read, next_redraw = await self._order(call), TrialText(), 0, 0.0
@@ -129,12 +129,12 @@ class Trial:
                 rewritten = writing.result.text if writing.result.is_rewritten else None
                 yield {
                     self._view: render("workbench_trial", "trial", pieces, text.counts, writing.facts, rewritten),
-                    self._stop: "" if writing.is_done else render("workbench_trial", "stop"),
+                    self._stop: gr.update(visible=not writing.is_done),
                 }
 
     async def _stop_trial(self, call: UiEvent) -> Updates:
         await self._shell.writer.stop(_key(call))
-        return {self._stop: ""}
+        return {self._stop: gr.update(visible=False)}
 
     async def _order(self, call: UiEvent) -> GenerationInput:
         constraint, text = await self._editor.valid_constraint(call), call.text(self._prompt)

@@ -38,7 +38,7 @@ class ChosenModel:
         reviewed = [self._report, self._buttons, self._problem, *self._form.suited]
         wiring.for_owner(edits, self._review, inputs, reviewed, repeats="always_last")
         wiring.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
-        wiring.for_owner(self._form.template_undo.submit, self._undo_template, [self.name], self._form.outputs)
+        wiring.for_owner(self._form.template_undo.click, self._undo_template, [self.name], self._form.outputs)
 
     def name_in(self, call: UiEvent) -> str:
         held = call[self.name]

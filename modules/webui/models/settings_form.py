@@ -15,7 +15,6 @@ from modules.store.named_files import list_named
 from modules.store.prompts import TEMPLATE_SUFFIXES, read_instruction_template
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
-from modules.webui.markup import render
 
 _MAX_MODELS = 32
 _MAX_STEPS = 20
@@ -139,7 +138,7 @@ class SettingsForm:
             self._loader: gr.update(choices=[_AUTOMATIC, *loaders]),
             self._loras: gr.update(choices=loras, visible=not spec or spec.takes_loras or bool(call[self._loras])),
             self._template_file: gr.update(choices=[_NO_FILE, *files]),
-            self.template_undo: render("chosen_model", "template_undo") if self._templates.can_undo(model) else "",
+            self.template_undo: gr.update(visible=self._templates.can_undo(model)),
             self._template_fold: gr.update(visible=not report or report.purpose == "generation"),
         }
 
@@ -177,7 +176,7 @@ class SettingsForm:
                 elem_id="model-template",
                 elem_classes="mono",
             )
-            self.template_undo = widget()
+            self.template_undo = gr.Button("Bring back the text before", visible=False, elem_id="model-template-undo")
             self._template_problem = widget()
 
     async def _read_template(self, call: UiEvent) -> Updates:

@@ -94,7 +94,9 @@ class ModelList:
                 max_lines=1,
                 elem_id="model-name",
             )
-            self._buttons = widget(render("models", "name_buttons"), elem_id="model-name-buttons")
+            with gr.Row(elem_id="model-name-buttons"):
+                self._choose = gr.Button("Choose", scale=0, min_width=0)
+                self._download = gr.Button("Download", scale=0, min_width=0)
             self._problem = widget(elem_id="model-name-problem")
         self.live = (self.filter, self._rows)
 
@@ -102,19 +104,16 @@ class ModelList:
         async def pick(call: UiEvent) -> Updates:
             return await chosen.pick(call, call.field("name"))
 
-        async def take_name(call: UiEvent) -> Updates:
-            name = call.text(self._typed).strip().strip('"')  # Windows puts a copied path in quotes.
-            if call.action == "download":
-                self._services.jobs.download(name)
-                call.run_script("models", "poll", "#model-jobs")
-                return {}
+        async def pick_typed(call: UiEvent) -> Updates:
+            name = self._typed_name(call)
             await asyncio.to_thread(find_on_disk, name, self._services.host.planner.models_dir)  # Raises for a slip.
             return await chosen.pick(call, name)
 
         self._wiring.for_owner(self._rows.submit, pick, outputs=chosen.outputs)
         self._wiring.for_owner(self._head.submit, self._look_again)
-        triggers = [self._typed.submit, self._buttons.submit]
-        self._wiring.for_owner(triggers, take_name, [self._typed], chosen.outputs, problem=self._problem)
+        triggers = [self._typed.submit, self._choose.click]
+        self._wiring.for_owner(triggers, pick_typed, [self._typed], chosen.outputs, problem=self._problem)
+        self._wiring.for_owner(self._download.click, self._download_typed, [self._typed], problem=self._problem)
 
     def show(self, call: UiEvent, chosen_name: str) -> Updates:
         host, reports, words = self._services.host, self._services.inventory.reports, call.text(self.filter).casefold()
@@ -125,6 +124,13 @@ class ModelList:
             self.filter: gr.update(visible=bool(words) or len(reports) > _MOST_WITHOUT_FILTER),
             self._rows: render("models", "rows", shown, chosen_name, loaded, folder, size_text),
         }
+
+    def _typed_name(self, call: UiEvent) -> str:
+        return call.text(self._typed).strip().strip('"')  # Windows puts a copied path in quotes.
+
+    async def _download_typed(self, call: UiEvent) -> None:
+        self._services.jobs.download(self._typed_name(call))
+        call.run_script("models", "poll", "#model-jobs")
 
     async def _look_again(self, call: UiEvent) -> None:
         await self._services.inventory.refresh()
@@ -137,7 +143,7 @@ class ModelList:
 class ModelsTab:
     def __init__(self, shell: PageContext) -> None:
         self._services, wiring = shell.services, shell.wiring
-        pulse = widget(render("models", "pulse"), elem_id="models-pulse")
+        poll = gr.Button("Poll", visible="hidden", elem_id="models-poll")  # static/models.js clicks it.
         self._starters = StarterCards(shell)
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
@@ -151,9 +157,7 @@ class ModelsTab:
         self._seen = wiring.carrier({})  # Digests of what this browser shows, so that only changes are sent.
         inputs = [self._seen, self._chosen.name, self._list.filter]
         outputs = [self._seen, *self._activity.live, *self._list.live, *self._starters.live]
-        wiring.for_owner(
-            [pulse.submit, edits_of(self._list.filter)], self._poll, inputs, outputs, repeats="always_last"
-        )
+        wiring.for_owner([poll.click, edits_of(self._list.filter)], self._poll, inputs, outputs, repeats="always_last")
         wiring.for_owner(shell.tabs["models"].select, self._open, [self._chosen.name], self._chosen.outputs)
         self.router = APIRouter(include_in_schema=False)
         self.router.get("/page/models/version")(self._version)

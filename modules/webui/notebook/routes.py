@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Hashable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Hashable
 from dataclasses import replace
+from typing import Annotated
 
 import gradio as gr
 from cachetools import TTLCache
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, Response
 
@@ -31,7 +32,6 @@ from modules.webui.events import UiEvent, script
 from modules.webui.generation import GenerationInput, LiveGeneration
 from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.markup import render
-from modules.webui.routes import event_stream
 
 _MAX_WAITING_ORDERS = 64
 _WAITING_SECONDS = 60
@@ -67,8 +67,12 @@ class Completing:
         inputs = [*self._shell.parameters.inputs, *self._grammar.inputs]
         ordering = self._shell.wiring.for_users(editor.submit, self._take_order, inputs, problem=problem)
         ordering.failure(None, js=f"() => {script('notebook', 'abandon', '')}")
-        router.get("/replies/{ticket}")(self._stream)
         router.post("/replies/{ticket}/stop")(self._stop)
+
+        @router.get("/replies/{ticket}", response_class=EventSourceResponse)
+        async def stream(writing: Annotated[LiveGeneration, Depends(self._generate)]) -> AsyncIterator[ServerSentEvent]:
+            async for _ in writing.changes():
+                yield ServerSentEvent(data=describe(writing))
 
     async def _take_order(self, call: UiEvent) -> None:
         ticket = None
@@ -78,17 +82,16 @@ class Completing:
         finally:  # The editor waits for this, also after a refusal.
             call.run_script("notebook", "follow", {"id": call.field("id"), "ticket": ticket})
 
-    async def _stream(self, request: Request, ticket: str) -> Response:
-        """The reply begins here, and stops when the browser leaves."""
+    async def _generate(self, request: Request, response: Response, ticket: str) -> AsyncIterator[LiveGeneration]:
+        """A dependency of the stream: FastAPI resumes it when the response ends, so a browser that leaves stops it."""
         if (order := self._orders.pop(key := _key(identity_of(request.scope).user, ticket), None)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That request is no longer waiting. Try again.")
-
-        async def views() -> AsyncGenerator[object, None]:
-            async with aclosing(self._shell.writer.watch(key, order)) as steps:
-                async for writing in steps:
-                    yield describe(writing)
-
-        return event_stream(views())
+        response.headers["Cache-Control"] = "no-store"  # FastAPI's own no-cache would let a browser keep the text.
+        writing = self._shell.writer.start(key, order)
+        try:
+            yield writing
+        finally:
+            writing.must_stop.set()
 
     async def _stop(self, request: Request, ticket: str) -> Response:
         await self._shell.writer.stop(_key(identity_of(request.scope).user, ticket))

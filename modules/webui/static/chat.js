@@ -95,13 +95,14 @@ function fill(element, html) {
   if (html !== element.shown) element.innerHTML = element.shown = html;
 }
 
+/** EventSource cannot POST, so the stream is read here. Keep-alive comments are skipped. */
 async function* events(response) {
   if (!response.ok) throw new Error(response.statusText);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
     const parts = (rest + chunk.value).split("\n\n");
     rest = parts.pop();
-    for (const part of parts) yield JSON.parse(part.slice("data: ".length));
+    for (const part of parts) if (part.startsWith("data: ")) yield JSON.parse(part.slice("data: ".length));
   }
 }
 

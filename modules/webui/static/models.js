@@ -1,37 +1,33 @@
-// Asks the server for the Models tab's news, but only while the tab can be seen.
+// Polls the server for changes to the Models tab, but only while the tab is visible.
 import { submitFrom } from "./widget.js";
 
 const POLL_MS = 1000;
+let timer, shownVersion;
 
 export function watch() {
-  const pulse = document.getElementById("models-pulse");
-  pulse.timer ??= setInterval(() => pollIfChanged(pulse), POLL_MS);
+  timer ??= setInterval(pollIfChanged, POLL_MS);
   poll();
 }
 
-/** `selector` names the part in which the news will show, which may be off the screen. */
+/** `selector` names the part in which the change will show, which is scrolled into view. */
 export function poll(selector) {
   if (selector) reveal(document.querySelector(selector));
-  fire("#models-pulse");
+  document.getElementById("models-poll").click();
 }
 
-/** Has the chosen model's report made again. */
+/** Has the server make the chosen model's report again. */
 export function review() {
-  fire("#model-report");
+  submitFrom(document.querySelector("#model-report [data-anchor]"), {});
 }
 
-// It also keeps events from a server that is gone, after which Gradio would reload the page and lose what was typed.
-async function pollIfChanged(pulse) {
+// Not gr.Timer: it would send events to a server that is down, and Gradio then reloads the page, losing what was typed.
+async function pollIfChanged() {
   const isShowing = !document.hidden && document.getElementById("models-tab").offsetParent;
   if (!isShowing || document.body.dataset.model === "offline") return;
   const version = await fetch("page/models/version").then((reply) => reply.ok && reply.json(), () => null);
-  if (!version || version === pulse.version) return;
-  pulse.version = version;
+  if (!version || version === shownVersion) return;
+  shownVersion = version;
   poll();
-}
-
-function fire(selector) {
-  submitFrom(document.querySelector(`${selector} [data-anchor]`), {});
 }
 
 function reveal(part) {
