@@ -17,9 +17,9 @@ from modules.webui.parameters import ParametersTab
 
 
 class WindowCopies:
-    def __init__(self, wiring: EventRouter) -> None:
-        self._user = wiring.carrier()  # Set once the server's values are in the controls.
-        wiring.on_load(self._name_user, outputs=[self._user])
+    def __init__(self, events: EventRouter) -> None:
+        self._user = events.client_state()  # Set once the server's values are in the controls.
+        events.on_load(self._name_user, outputs=[self._user])
 
     def keep(self, name: str, controls: Sequence[Any]) -> None:
         inputs = [self._user, *controls]
@@ -27,9 +27,9 @@ class WindowCopies:
         gr.on([control.change for control in controls], None, inputs, js=f"(...values) => {storing}")
         self._user.change(None, inputs, controls, js=f"(...values) => {restoring}")
 
-    async def _name_user(self, call: UiEvent) -> Updates:
-        call.run_script("window_copy", "identify", call.user)
-        return {self._user: [call.user]}
+    async def _name_user(self, event: UiEvent) -> Updates:
+        event.run_script("window_copy", "identify", event.user)
+        return {self._user: [event.user]}
 
 
 # MERGED shell: What every tab is built with.
@@ -39,11 +39,11 @@ class WindowCopies:
 class PageContext:
     services: Services
     database: Database
-    wiring: EventRouter
-    writer: GenerationTasks
+    events: EventRouter
+    generations: GenerationTasks
     tabs: Mapping[str, gr.Tab]  # By id. A tab's `select` event says that it has been opened.
     parameters: ParametersTab
 
     @cached_property
     def window_copies(self) -> WindowCopies:
-        return WindowCopies(self.wiring)
+        return WindowCopies(self.events)

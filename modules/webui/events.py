@@ -22,7 +22,7 @@ from modules.store.database import Database, MeteredDatabase, Preferences
 from modules.store.paths import UserData
 from modules.store.quota import Quota, charging
 from modules.webui.markup import notice
-from modules.webui.routes import File, Transfers
+from modules.webui.routes import File, FileTransfers
 
 Updates = dict[Any, Any]  # From a component to its new value, or to a gr.update.
 
@@ -81,7 +81,7 @@ class UiEvent:
     values: Mapping[Any, Any]
     fields: Mapping[str, Any]  # Of the element that was clicked in a widget: its data-* attributes.
     query: Mapping[str, str]  # Of the page's address.
-    transfers: Transfers
+    transfers: FileTransfers
     effects: list[tuple[str, str, object]] = field(default_factory=list)
 
     @property
@@ -105,11 +105,11 @@ class UiEvent:
         """Those that were picked in a widget's file input."""
         return [self.transfers.take(self.user, ticket) for ticket in self.field("tickets").split()]
 
-    def tell(self, text: str, kind: str = "note") -> None:
+    def toast(self, text: str, kind: str = "note") -> None:
         """A passing message. `kind` is as for a notice."""
         self.run_script("page", "toast", {"text": redact(text), "kind": kind})
 
-    def offer(self, file_name: str, data: bytes) -> None:
+    def send_download(self, file_name: str, data: bytes) -> None:
         """The browser downloads it."""
         self.run_script("page", "download", self.transfers.put(self.user, File(file_name, data)))
 
@@ -129,17 +129,17 @@ def _as_text(value: object) -> str:
 # MERGED presses: The server's half of static/presses.js, which makes a double click count once.
 
 
-def ends_press(
+def unlocks_buttons(
     handler: Callable[[Owner, UiEvent], Coroutine[Any, Any, Result]],
 ) -> Callable[[Owner, UiEvent], Coroutine[Any, Any, Result]]:
     """For a method that handles guarded buttons. They work again once all its other effects have been shown."""
 
     @wraps(handler)
-    async def handle(owner: Owner, call: UiEvent) -> Result:
+    async def handle(owner: Owner, event: UiEvent) -> Result:
         try:
-            return await handler(owner, call)
+            return await handler(owner, event)
         finally:
-            call.run_script("presses", "release")
+            event.run_script("presses", "release")
 
     return handle
 
@@ -169,7 +169,7 @@ def declared_permission(function: BlockFunction) -> Permission | None:
     return getattr(function, _PERMISSION, None)
 
 
-def edits_of(control: Any) -> Any:
+def edit_event(control: Any) -> Any:
     """The `input` event misses pasting and deleting in a text box, and a slider's reset and its cutting of a number.
     `change` also follows a handler's update."""
     return control.change if isinstance(control, gr.Textbox | gr.Slider) else control.input
@@ -202,7 +202,7 @@ class EventRouter:
     """Gradio keeps no state for us and checks no value, so a page that was opened before a restart goes on working."""
 
     def __init__(
-        self, page: gr.Blocks, data: UserData, database: Database, transfers: Transfers, quotas: Quotas
+        self, page: gr.Blocks, data: UserData, database: Database, transfers: FileTransfers, quotas: Quotas
     ) -> None:
         self._page = page
         self._data = data
@@ -210,14 +210,14 @@ class EventRouter:
         self._transfers = transfers
         self._quotas = quotas
         self._backstage = gr.Column(visible=False)
-        self._nothing = self.carrier()  # Gradio passes a dict of values only if there is at least one.
-        self._saving_effects = self.carrier()  # Every component slows each of the browser's events.
+        self._nothing = self.client_state()  # Gradio passes a dict of values only if there is at least one.
+        self._saving_effects = self.client_state()  # Every component slows each of the browser's events.
         self._remembered: dict[Any, str] = {}
         self._at_load: list[dict[str, Any]] = []
         self.for_users = partial(self._on, Permission.USER)
         self.for_owner = partial(self._on, Permission.OWNER)
 
-    def carrier(self, value: Any = None) -> gr.JSON:
+    def client_state(self, value: Any = None) -> gr.JSON:
         """Unseen state that the browser holds: a dict or a list."""
         with self._backstage:
             return gr.JSON(value)
@@ -231,31 +231,31 @@ class EventRouter:
         outputs: Iterable[Any] = (),
         *,
         problem: gr.HTML | None = None,
-        repeats: Literal["once", "multiple", "always_last"] = "multiple",
+        trigger_mode: Literal["once", "multiple", "always_last"] = "multiple",
         effects: gr.JSON | None = None,
     ) -> Dependency:
         """The handler returns or yields its updates. Its error is shown in `problem`, or else as a passing message.
 
         While it runs, the same event is dropped with `repeats="once"`, and held for later with "always_last".
         """
-        effects = effects or self.carrier()  # Its own, or two answers that arrive together would lose one.
+        effects = effects or self.client_state()  # Its own, or two answers that arrive together would lose one.
 
         async def steps(
             values: dict[Any, Any], data: _EventFields, request: gr.Request
         ) -> AsyncGenerator[Updates, None]:
             given, query = data.fields, dict(request.query_params)
             identity = identity_of(cast(Request, request.request).scope)  # Gradio's own would copy it as JSON.
-            call = UiEvent(
+            event = UiEvent(
                 identity, self._data.of(identity.user), str(request.session_hash), values, given, query, self._transfers
             )
-            async with aclosing(self._run(permission, handler, call, problem)) as all_updates:
+            async with aclosing(self._run(permission, handler, event, problem)) as all_updates:
                 while True:
                     # Gradio's queue runs each step outside of the request.
                     with showing_to(identity), charging(self._quotas.of(identity)):
                         updates = await anext(all_updates, None)
                     if updates is None:
                         return
-                    yield {effects: call.effects, **updates}
+                    yield {effects: event.effects, **updates}
 
         async def stream(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Any:
             async with aclosing(steps(values, data, request)) as all_updates:
@@ -278,7 +278,7 @@ class EventRouter:
             concurrency_limit=None,
             show_progress="hidden",
             show_progress_on=effects,  # Or the browser visits every output so far at each step of each event.
-            trigger_mode=repeats,
+            trigger_mode=trigger_mode,
         )
         declare(self._page.fns[dependency["id"]], permission)
         dependency.success(None, effects, js=f"(...values) => {script('page', 'perform')}")
@@ -293,12 +293,14 @@ class EventRouter:
     def remember(self, name: str, control: Any) -> None:
         """Keeps what the user or a handler puts into the control."""
 
-        async def save(call: UiEvent) -> None:
-            await self._save(call, {control: call[control]}, {})
+        async def save(event: UiEvent) -> None:
+            await self._save(event, {control: event[control]}, {})
 
         self._remembered[control] = name
         if not isinstance(control, gr.JSON):
-            self.for_users(edits_of(control), save, [control], repeats="always_last", effects=self._saving_effects)
+            self.for_users(
+                edit_event(control), save, [control], trigger_mode="always_last", effects=self._saving_effects
+            )
 
     def finish(self) -> None:
         """To be called when the whole page is built."""
@@ -308,30 +310,30 @@ class EventRouter:
         restoring.then(None, js=f"(...values) => {script('page', 'start')}")
 
     async def _run(
-        self, permission: Permission, handler: Handler, call: UiEvent, problem: gr.HTML | None
+        self, permission: Permission, handler: Handler, event: UiEvent, problem: gr.HTML | None
     ) -> AsyncGenerator[Updates, None]:
         cleared: Updates = {problem: ""} if problem else {}
         updates: Updates = {}
         try:
-            require(permission, call.identity)
+            require(permission, event.identity)
             if inspect.isasyncgenfunction(handler):
-                async with aclosing(handler(call)) as steps:
+                async with aclosing(handler(event)) as steps:
                     async for step in steps:
                         updates |= step
                         yield cleared | step
             else:
-                updates = await cast(Awaitable[Updates | None], handler(call)) or {}
+                updates = await cast(Awaitable[Updates | None], handler(event)) or {}
                 yield cleared | updates
             if handler != self._restore:
-                await self._save(call, updates, call.values)
+                await self._save(event, updates, event.values)
             yield {}
         except Exception as error:
             message = as_coded(error).message
             if problem is None:
-                call.tell(message, "problem")
+                event.toast(message, "problem")
             yield {problem: notice(message)} if problem else {}
 
-    async def _save(self, call: UiEvent, updates: Updates, shown: Mapping[Any, Any]) -> None:
+    async def _save(self, event: UiEvent, updates: Updates, shown: Mapping[Any, Any]) -> None:
         """What is `shown` already stays unsaved, so that a default does not pass for a choice."""
         values = {}
         for control, update in updates.items():
@@ -340,8 +342,8 @@ class EventRouter:
             if control in self._remembered and value not in (_NOTHING, shown.get(control, _NOTHING)):
                 values[self._remembered[control]] = value
         if values:
-            await asyncio.to_thread(Preferences(self._database, call.user).write, values)
+            await asyncio.to_thread(Preferences(self._database, event.user).write, values)
 
-    async def _restore(self, call: UiEvent) -> Updates:
-        saved = await asyncio.to_thread(Preferences(self._database, call.user).read)
+    async def _restore(self, event: UiEvent) -> Updates:
+        saved = await asyncio.to_thread(Preferences(self._database, event.user).read)
         return {control: holding(control, saved[name]) for control, name in self._remembered.items() if name in saved}

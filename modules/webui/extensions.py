@@ -152,54 +152,54 @@ class Card(NamedTuple):
 
 
 class ExtensionsTab:
-    def __init__(self, shell: PageContext, page: GuardedBlocks) -> None:
-        self._extensions, wiring, tab = shell.services.extensions, shell.wiring, shell.tabs["extensions"]
+    def __init__(self, context: PageContext, page: GuardedBlocks) -> None:
+        self._extensions, events, tab = context.services.extensions, context.events, context.tabs["extensions"]
         tabs = next(block for block in page.blocks.values() if block.elem_id == "tabs")
         self._cards = widget(elem_id="extension-cards")
         with gr.Column(elem_id="extension-panels") as panels:
             self._panels = build_panels(page, self._extensions, panels, tabs)
         containers = [panel.container for panel in self._panels.values()]
-        wiring.for_owner(tab.select, self._open, outputs=[self._cards, *containers])
-        wiring.for_owner(self._cards.submit, self._act, outputs=[self._cards, *containers])
-        wiring.on_load(self._dress_page, outputs=containers)
+        events.for_owner(tab.select, self._open, outputs=[self._cards, *containers])
+        events.for_owner(self._cards.submit, self._act, outputs=[self._cards, *containers])
+        events.on_load(self._dress_page, outputs=containers)
 
-    async def _dress_page(self, call: UiEvent) -> Updates:
+    async def _dress_page(self, event: UiEvent) -> Updates:
         if any(each.registrations.css or each.registrations.script for each in self._extensions.running):
             looks = [
                 {"name": e.name, "css": e.registrations.css, "script": e.registrations.script}
                 for e in self._extensions.running
             ]
-            call.run_script("extensions", "dress", looks)
-        if not call.identity.is_owner:
+            event.run_script("extensions", "dress", looks)
+        if not event.identity.is_owner:
             return {}
         if failed := [each.name for each in self._extensions.known.values() if each.status == "failed"]:
-            call.tell(f"Switched off after a failure: {', '.join(failed)}. The Extensions tab says why.", "warning")
+            event.toast(f"Switched off after a failure: {', '.join(failed)}. The Extensions tab says why.", "warning")
         return self._panel_updates()
 
-    async def _open(self, call: UiEvent) -> Updates:
+    async def _open(self, event: UiEvent) -> Updates:
         await self._extensions.rescan()
-        return self._show(call)
+        return self._show(event)
 
-    async def _act(self, call: UiEvent) -> Updates:
-        name = call.field("name")
+    async def _act(self, event: UiEvent) -> Updates:
+        name = event.field("name")
         try:
-            if call.action == "save":
-                await self._extensions.configure(name, _typed_values(call))
-                call.run_script("extensions", "forget", name)
-                call.tell("Saved.")
-            elif call.action in ("on", "off"):
-                await self._extensions.switch(name, call.action == "on")
+            if event.action == "save":
+                await self._extensions.configure(name, _typed_values(event))
+                event.run_script("extensions", "forget", name)
+                event.toast("Saved.")
+            elif event.action in ("on", "off"):
+                await self._extensions.switch(name, event.action == "on")
             else:
                 await self._extensions.rescan()
         except GramaryeError as error:
-            call.run_script("extensions", "complain", {"name": name, "text": error.message})
+            event.run_script("extensions", "complain", {"name": name, "text": error.message})
             return {}
-        return self._show(call)
+        return self._show(event)
 
-    def _show(self, call: UiEvent) -> Updates:
+    def _show(self, event: UiEvent) -> Updates:
         extensions = self._extensions
         cards = [self._card(each) for each in sorted(extensions.known.values(), key=lambda each: each.name.lower())]
-        call.run_script("extensions", "watch")
+        event.run_script("extensions", "watch")
         listing = render("extensions", "cards", cards, extensions.folder, extensions.problem)
         return {self._cards: listing, **self._panel_updates()}
 
@@ -217,8 +217,8 @@ class ExtensionsTab:
         return {panel.container: gr.update(visible=self._has_panel(name)) for name, panel in self._panels.items()}
 
 
-def _typed_values(call: UiEvent) -> dict[str, object]:
+def _typed_values(event: UiEvent) -> dict[str, object]:
     try:
-        return dict(json.loads(call.field("values")))
+        return dict(json.loads(event.field("values")))
     except (ValueError, TypeError, RecursionError) as error:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The settings could not be read. Reload the page.") from error

@@ -42,17 +42,17 @@ class GenerationInput:
     prompt: Prompt
     settings: ReplySettings
     constraint: Constraint | None
-    turn: RequestHooks | None = None  # The Chat tab's, which has called some of the extensions' hooks already.
+    hooks: RequestHooks | None = None  # The Chat tab's, which has called some of the extensions' hooks already.
 
 
 class LiveGeneration:
-    def __init__(self, order: GenerationInput) -> None:
-        self.order = order
+    def __init__(self, generation_input: GenerationInput) -> None:
+        self.input = generation_input
         self.result = GenerationResult()
-        self.facts = ReplyFacts("writing", constraint="incomplete" if order.constraint else None)
+        self.facts = ReplyFacts("writing", constraint="incomplete" if generation_input.constraint else None)
         self.has_ended = False  # Its text and facts are final.
         self.is_done = False  # It has also been kept.
-        self.must_stop = asyncio.Event()
+        self.stop_requested = asyncio.Event()
         self._changed = asyncio.Event()
         self._began: float | None = None
 
@@ -74,15 +74,15 @@ class LiveGeneration:
             case Started():
                 self._began = time.monotonic()
             case Finished():
-                self.facts = _finished(self.facts, event, self.order.prompt)
+                self.facts = _finished(self.facts, event, self.input.prompt)
         self.facts = replace(self.facts, seconds=time.monotonic() - self._began if self._began else 0)
-        self.announce()
+        self.notify()
 
-    async def compose(self, write: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, write: Callable[[], Awaitable[None]]) -> None:
         """`write` has the model answer `order`. A chat's reply does that several times."""
         await write()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -111,7 +111,7 @@ def _finished(facts: ReplyFacts, event: Finished, prompt: Prompt) -> ReplyFacts:
 # MERGED writer: Runs each of the page's replies as a task of the server, so that no browser's pace or absence affects it.  # noqa: E501
 
 
-Keeper = Callable[[LiveGeneration], Awaitable[None]]
+Saver = Callable[[LiveGeneration], Awaitable[None]]
 
 
 class GenerationTasks:
@@ -126,84 +126,90 @@ class GenerationTasks:
         if key in self._running:
             raise GramaryeError(ErrorCode.OVERLOADED, "The model is still writing here. Wait for it, or press Stop.")
 
-    def start(self, key: Hashable, order: GenerationInput, keep: Keeper | None = None) -> LiveGeneration:
-        return self.begin(key, LiveGeneration(order), keep)
+    def start(self, key: Hashable, generation_input: GenerationInput, keep: Saver | None = None) -> LiveGeneration:
+        return self.begin(key, LiveGeneration(generation_input), keep)
 
-    def begin(self, key: Hashable, writing: LiveGeneration, keep: Keeper | None = None) -> LiveGeneration:
+    def begin(self, key: Hashable, generation: LiveGeneration, keep: Saver | None = None) -> LiveGeneration:
         """`keep` stores the text, a few times a second and at the end. A failure ends up in the writing's facts."""
         self.require_idle(key)
-        self._running[key] = (writing, asyncio.create_task(self._run(key, writing, keep)))
-        return writing
+        self._running[key] = (generation, asyncio.create_task(self._run(key, generation, keep)))
+        return generation
 
     async def watch(
-        self, key: Hashable, order: GenerationInput, keep: Keeper | None = None
+        self, key: Hashable, generation_input: GenerationInput, keep: Saver | None = None
     ) -> AsyncGenerator[LiveGeneration, None]:
         """For a text that only its handler shows: closing this stops it."""
-        writing = self.start(key, order, keep)
+        generation = self.start(key, generation_input, keep)
         try:
-            async for _ in writing.changes():
-                yield writing
+            async for _ in generation.changes():
+                yield generation
         finally:
-            writing.must_stop.set()
+            generation.stop_requested.set()
 
     async def stop(self, key: Hashable) -> None:
         if key in self._running:
-            writing, task = self._running[key]
-            writing.must_stop.set()
+            generation, task = self._running[key]
+            generation.stop_requested.set()
             await asyncio.wait([task])
 
     async def aclose(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._running)))
 
-    async def _run(self, key: Hashable, writing: LiveGeneration, keep: Keeper | None) -> None:
-        tasks = [asyncio.create_task(self._generate(writing)), asyncio.create_task(writing.must_stop.wait())]
+    async def _run(self, key: Hashable, generation: LiveGeneration, keep: Saver | None) -> None:
+        tasks = [asyncio.create_task(self._generate(generation)), asyncio.create_task(generation.stop_requested.wait())]
         try:
             try:
                 while not (await asyncio.wait(tasks, timeout=_KEEP_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
                     if keep:
-                        await keep(writing)
+                        await keep(generation)
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-            if writing.facts.state == "writing":
-                writing.facts = replace(writing.facts, state="stopped", num_tokens=await self._count(writing))
-            writing.has_ended = True
+            if generation.facts.state == "writing":
+                generation.facts = replace(generation.facts, state="stopped", num_tokens=await self._count(generation))
+            generation.has_ended = True
             if keep:
-                await keep(writing)
+                await keep(generation)
         except Exception as error:
-            writing.facts = replace(writing.facts, state="failed", error=f"It could not be saved. {as_coded(error)}")
-            logger.error("A reply failed. %s", writing.facts.error)
+            generation.facts = replace(
+                generation.facts, state="failed", error=f"It could not be saved. {as_coded(error)}"
+            )
+            logger.error("A reply failed. %s", generation.facts.error)
         finally:
             del self._running[key]
-            writing.is_done = True
-            writing.announce()
+            generation.is_done = True
+            generation.notify()
 
-    async def _generate(self, writing: LiveGeneration) -> None:
+    async def _generate(self, generation: LiveGeneration) -> None:
         async def get_engine() -> Engine:
             name, engine = await self._host.find()
-            writing.facts = replace(writing.facts, model=model_name(name))
+            generation.facts = replace(generation.facts, model=model_name(name))
             return engine
 
         async def write() -> None:
-            order = writing.order
+            generation_input = generation.input
             events = self._generator.generate(
-                get_engine, order.prompt, order.settings, order.constraint, order.turn or "page"
+                get_engine,
+                generation_input.prompt,
+                generation_input.settings,
+                generation_input.constraint,
+                generation_input.hooks or "page",
             )
             async with aclosing(events):
                 async for event in events:
-                    writing.take(event)
+                    generation.take(event)
 
         try:
-            await writing.compose(write)
+            await generation.run(write)
         except Exception as error:
-            writing.facts = replace(writing.facts, state="failed", error=redacted(as_coded(error)).message)
+            generation.facts = replace(generation.facts, state="failed", error=redacted(as_coded(error)).message)
 
-    async def _count(self, writing: LiveGeneration) -> int:
+    async def _count(self, generation: LiveGeneration) -> int:
         """The engine reports no usage for a reply that was cancelled. 0 if the worker is too busy to count."""
         try:
             async with asyncio.timeout(_COUNTING_SECONDS):
-                text = writing.result.reasoning + writing.result.text
+                text = generation.result.reasoning + generation.result.text
                 return len(await (await self._host.engine()).tokenize(text)) if text else 0
         except (TimeoutError, GramaryeError):
             return 0

@@ -26,14 +26,14 @@ KIND_LABELS = (
 _PREVIEW_CHARACTERS = 5000
 
 
-def grammar_library(call: UiEvent) -> GrammarLibrary:
-    return GrammarLibrary(BUNDLED_GRAMMARS, call.data.grammars)
+def grammar_library(event: UiEvent) -> GrammarLibrary:
+    return GrammarLibrary(BUNDLED_GRAMMARS, event.data.grammars)
 
 
 class GrammarPicker:
-    def __init__(self, shell: PageContext, tab: str) -> None:
+    def __init__(self, context: PageContext, tab: str) -> None:
         self._tab = tab
-        self._extensions = shell.services.extensions
+        self._extensions = context.services.extensions
         self._name = gr.Dropdown([NO_GRAMMAR, CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
         self._preview = widget(elem_id=f"{tab}-grammar-preview")
         with gr.Column(visible=False) as self._editor:
@@ -53,44 +53,44 @@ class GrammarPicker:
         self.inputs = (self._name, self._source, self._kind)
         self.outputs = (*self.inputs, self._editor, self._preview)
         for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
-            shell.wiring.remember(f"{tab}_grammar{suffix}", control)
-        shell.window_copies.keep(f"{tab}-grammar", [self._source, self._kind])
+            context.events.remember(f"{tab}_grammar{suffix}", control)
+        context.window_copies.keep(f"{tab}-grammar", [self._source, self._kind])
         showing = (self._show, [self._name], [self._name, self._editor, self._preview])
-        shell.wiring.for_users([self._name.input, shell.tabs[tab].select], *showing, repeats="always_last")
-        shell.wiring.on_load(*showing)
+        context.events.for_users([self._name.input, context.tabs[tab].select], *showing, trigger_mode="always_last")
+        context.events.on_load(*showing)
 
-    async def constraint(self, call: UiEvent) -> Constraint | None:
+    async def constraint(self, event: UiEvent) -> Constraint | None:
         """A file is read anew each time. One that is gone or damaged is an error, never "no constraint"."""
-        name, source = call.text(self._name), call.text(self._source)
+        name, source = event.text(self._name), event.text(self._source)
         if name == NO_GRAMMAR:
             return None
         if name != CUSTOM:
-            return await self._read(call, name)
+            return await self._read(event, name)
         if not source.strip():
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
-        return Constraint(ConstraintKind(call.text(self._kind) or detect_kind(source)), source)
+        return Constraint(ConstraintKind(event.text(self._kind) or detect_kind(source)), source)
 
-    def custom_text(self, call: UiEvent) -> UnsavedDraft:
-        return UnsavedDraft(text=call.text(self._source), kind=call.text(self._kind))
+    def custom_text(self, event: UiEvent) -> UnsavedDraft:
+        return UnsavedDraft(text=event.text(self._source), kind=event.text(self._kind))
 
-    def use(self, call: UiEvent, constraint: Constraint) -> Updates:
+    def use(self, event: UiEvent, constraint: Constraint) -> Updates:
         """Also goes to its tab. The handler must have `outputs` among its own."""
-        call.go_to(self._tab)
+        event.go_to(self._tab)
         chosen = {self._name: CUSTOM, self._source: constraint.source, self._kind: constraint.kind.value}
         return chosen | {self._editor: gr.update(visible=True), self._preview: ""}
 
-    async def _read(self, call: UiEvent, name: str) -> Constraint:
-        return self._extensions.grammars().get(name) or await asyncio.to_thread(grammar_library(call).read, name)
+    async def _read(self, event: UiEvent, name: str) -> Constraint:
+        return self._extensions.grammars().get(name) or await asyncio.to_thread(grammar_library(event).read, name)
 
-    async def _show(self, call: UiEvent) -> Updates:
-        name, library = call.text(self._name), grammar_library(call)
+    async def _show(self, event: UiEvent) -> Updates:
+        name, library = event.text(self._name), grammar_library(event)
         names = dict.fromkeys(
             [NO_GRAMMAR, CUSTOM, *await asyncio.to_thread(library.names), *self._extensions.grammars(), name]
         )
         preview = ""
         if name not in (NO_GRAMMAR, CUSTOM):
             try:
-                source = (await self._read(call, name)).source
+                source = (await self._read(event, name)).source
                 preview = render("parts", "source", source[:_PREVIEW_CHARACTERS])
             except GramaryeError as error:
                 preview = render("parts", "notice", error.message)

@@ -138,7 +138,7 @@ def _image_as_link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: An
 # MERGED foreign_html: HTML from an extension, made safe: it runs no script, fetches from no other host and covers nothing.  # noqa: E501
 
 
-async def made_safe(sandbox: Sandbox, source: str, is_verbatim: bool) -> str:
+async def sanitize_in_sandbox(sandbox: Sandbox, source: str, is_verbatim: bool) -> str:
     """In a sandbox, since tags that are never closed cost the parser quadratic time and room."""
     try:
         return await sandbox.run(_drawn, source, is_verbatim)

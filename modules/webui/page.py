@@ -26,7 +26,7 @@ from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
 from modules.webui.parameters import ParametersTab
-from modules.webui.routes import STATIC, LoginRoutes, PageRoutes, Transfers
+from modules.webui.routes import STATIC, FileTransfers, LoginRoutes, PageRoutes
 
 _PAPER = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
 _INK = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"
@@ -111,49 +111,53 @@ async def mounted_page(
         quotas = Quotas(guest_bytes, services.data, database)
         app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Inside the guard, which says who asks.
         async with (
-            aclosing(GenerationTasks(services.host, services.generator)) as writer,
+            aclosing(GenerationTasks(services.host, services.generator)) as generations,
             aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
             aclosing(Runs(services)) as extractions,
         ):
-            transfers, desk = Transfers(), ChatSessions(database, writer)
+            transfers, sessions = FileTransfers(), ChatSessions(database, generations)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
-                wiring = EventRouter(page, services.data, database, transfers, quotas)
-                shell = _build_frame(services, wiring, database, writer)
-                _build_tabs(app, shell, desk, file_readers, extractions)
-                with shell.tabs["extensions"]:
-                    ExtensionsTab(shell, page)
-                shell.wiring.finish()
+                events = EventRouter(page, services.data, database, transfers, quotas)
+                context = _build_frame(services, events, database, generations)
+                _build_tabs(app, context, sessions, file_readers, extractions)
+                with context.tabs["extensions"]:
+                    ExtensionsTab(context, page)
+                context.events.finish()
             app.include_router(PageRoutes(services, transfers).router)
-            app.include_router(ChatRoutes(desk, services.data).router)
+            app.include_router(ChatRoutes(sessions, services.data).router)
             app.include_router(LoginRoutes(policy).router)
             _mount(app, page, policy.subpath)
             yield page
 
 
-def _build_frame(services: Services, wiring: EventRouter, database: Database, writer: GenerationTasks) -> PageContext:
+def _build_frame(
+    services: Services, events: EventRouter, database: Database, generations: GenerationTasks
+) -> PageContext:
     widget(render("page", "header"), elem_id="header")
     with gr.Tabs(elem_id="tabs", overflow_behavior="wrap"):
         tabs = {name: gr.Tab(name.title(), id=name, elem_id=f"{name}-tab") for name in _TABS}
     with tabs["parameters"]:
-        return PageContext(services, database, wiring, writer, tabs, ParametersTab(wiring, tabs["parameters"]))
+        return PageContext(services, database, events, generations, tabs, ParametersTab(events, tabs["parameters"]))
 
 
-def _build_tabs(app: FastAPI, shell: PageContext, desk: ChatSessions, file_readers: Sandbox, extractions: Runs) -> None:
+def _build_tabs(
+    app: FastAPI, context: PageContext, sessions: ChatSessions, file_readers: Sandbox, extractions: Runs
+) -> None:
     """Each after those that it hands things to."""
-    with shell.tabs["notebook"]:
-        notebook = NotebookTab(shell)
+    with context.tabs["notebook"]:
+        notebook = NotebookTab(context)
         app.include_router(notebook.router)
-    with shell.tabs["chat"]:
-        chat = ChatTab(shell, notebook, desk, file_readers)
-    with shell.tabs["extract"]:
-        extract = ExtractTab(shell, extractions)
+    with context.tabs["chat"]:
+        chat = ChatTab(context, notebook, sessions, file_readers)
+    with context.tabs["extract"]:
+        extract = ExtractTab(context, extractions)
         app.include_router(extract.router)
-    with shell.tabs["grammar"]:
-        GrammarTab(shell, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
-    with shell.tabs["characters"]:
-        CharactersTab(shell, chat)
-    with shell.tabs["models"]:
-        app.include_router(ModelsTab(shell).router)
+    with context.tabs["grammar"]:
+        GrammarTab(context, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
+    with context.tabs["characters"]:
+        CharactersTab(context, chat)
+    with context.tabs["models"]:
+        app.include_router(ModelsTab(context).router)
 
 
 def _mount(app: FastAPI, page: gr.Blocks, subpath: str) -> None:

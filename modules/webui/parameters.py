@@ -32,7 +32,7 @@ class _Length(BaseModel):
 
 
 class ParametersTab:
-    def __init__(self, wiring: EventRouter, tab: gr.Tab) -> None:
+    def __init__(self, events: EventRouter, tab: gr.Tab) -> None:
         self._start = parse_sampling(BUILT_IN_PRESETS[DEFAULT_PRESET])
         self._samplers: dict[str, Any] = {}
         with gr.Row(elem_classes="columns"):
@@ -44,20 +44,20 @@ class ParametersTab:
                 self._build_folded()
         self.inputs = (*self._length.values(), *self._samplers.values())
         for name, control in (self._length | self._samplers).items():
-            wiring.remember(name, control)
-        wiring.remember("preset", self._preset)
-        self._wire_presets(wiring, tab)
+            events.remember(name, control)
+        events.remember("preset", self._preset)
+        self._wire_presets(events, tab)
         self._ranges = _ranges()
-        wiring.on_load(self._send_ranges)
+        events.on_load(self._send_ranges)
 
-    def settings(self, call: UiEvent) -> ReplySettings:
+    def settings(self, event: UiEvent) -> ReplySettings:
         """The handler must have `inputs` among its own."""
         try:
-            length = _Length(**{name: call[control] for name, control in self._length.items()})
+            length = _Length(**{name: event[control] for name, control in self._length.items()})
         except ValidationError as error:
             raise invalid_body(error) from error
         return ReplySettings(
-            self._sampling(call),
+            self._sampling(event),
             length.max_tokens or None,
             shrink_to_fit=True,
             stop=length.stop_strings,
@@ -65,12 +65,12 @@ class ParametersTab:
             add_bos=length.add_bos,
             min_room=_LEAST_ROOM,
             context_limit=length.context_limit or None,
-            user=call.user,
+            user=event.user,
         )
 
-    def _sampling(self, call: UiEvent) -> SamplingParams:
-        fields = {name: call[control] for name, control in self._samplers.items()}
-        return parse_sampling(fields | {"seed": call.text(self._samplers["seed"]).strip() or None})
+    def _sampling(self, event: UiEvent) -> SamplingParams:
+        fields = {name: event[control] for name, control in self._samplers.items()}
+        return parse_sampling(fields | {"seed": event.text(self._samplers["seed"]).strip() or None})
 
     def _build_presets(self) -> None:
         with gr.Column(elem_classes="card"):
@@ -131,54 +131,56 @@ class ParametersTab:
             return gr.Checkbox(value, **words)
         return gr.Textbox(value, max_lines=8, max_length=MAX_NEGATIVE_PROMPT_CHARACTERS, **words)
 
-    def _wire_presets(self, wiring: EventRouter, tab: gr.Tab) -> None:
-        self._applied = wiring.carrier({})  # The preset that the samplers were last set from, and what it gave them.
-        self._before = wiring.carrier({})  # What Undo goes back to.
+    def _wire_presets(self, events: EventRouter, tab: gr.Tab) -> None:
+        self._applied = events.client_state(
+            {}
+        )  # The preset that the samplers were last set from, and what it gave them.
+        self._before = events.client_state({})  # What Undo goes back to.
         inputs = [self._preset, self._applied, self._before, *self._samplers.values()]
         outputs = [*inputs, self._summary, self._buttons]
         # Not `select`, which misses a pick by keyboard, nor `change`, which follows the restoring of the page.
-        wiring.for_users(self._preset.input, self._pick, inputs, outputs, problem=self._problem)
-        wiring.for_users(self._buttons.submit, self._act, inputs, outputs, problem=self._problem)
-        wiring.for_users(tab.select, self._list, [self._preset, self._before], [self._preset, self._buttons])
-        wiring.for_users(tab.select, self._describe, [self._preset], [self._summary], problem=self._problem)
-        wiring.on_load(self._note_applied, [self._preset], [self._applied], problem=self._problem)
+        events.for_users(self._preset.input, self._pick, inputs, outputs, problem=self._problem)
+        events.for_users(self._buttons.submit, self._act, inputs, outputs, problem=self._problem)
+        events.for_users(tab.select, self._list, [self._preset, self._before], [self._preset, self._buttons])
+        events.for_users(tab.select, self._describe, [self._preset], [self._summary], problem=self._problem)
+        events.on_load(self._note_applied, [self._preset], [self._applied], problem=self._problem)
 
-    async def _pick(self, call: UiEvent) -> Updates:
+    async def _pick(self, event: UiEvent) -> Updates:
         """The event also comes when the list loses focus, which must not undo the edits made since."""
-        name = call.text(self._preset)
-        return {} if name == call[self._applied].get("name") else await self._apply(call, name)
+        name = event.text(self._preset)
+        return {} if name == event[self._applied].get("name") else await self._apply(event, name)
 
-    async def _act(self, call: UiEvent) -> Updates:
-        library, name = PresetLibrary(call.data.presets), call.text(self._preset)
-        match call.action:
+    async def _act(self, event: UiEvent) -> Updates:
+        library, name = PresetLibrary(event.data.presets), event.text(self._preset)
+        match event.action:
             case "save":
-                name = await asyncio.to_thread(library.save, call.field("text").strip(), self._sampling(call))
-                call.tell(f"Saved the preset {name}.")
+                name = await asyncio.to_thread(library.save, event.field("text").strip(), self._sampling(event))
+                event.toast(f"Saved the preset {name}.")
             case "remove":
                 await asyncio.to_thread(library.remove, name)
-                call.tell(f"Removed the preset {name}. Restore brings it back.")
+                event.toast(f"Removed the preset {name}. Restore brings it back.")
                 name = DEFAULT_PRESET
             case "restore":
-                name = await asyncio.to_thread(library.restore, call.field("id"))
-                call.tell(f"Restored the preset {name}.")
+                name = await asyncio.to_thread(library.restore, event.field("id"))
+                event.toast(f"Restored the preset {name}.")
             case "undo":
-                before = call[self._before]
-                return await self._set(call, before["applied"], before["values"], {}) if before else {}
-        return await self._apply(call, name)
+                before = event[self._before]
+                return await self._set(event, before["applied"], before["values"], {}) if before else {}
+        return await self._apply(event, name)
 
-    async def _apply(self, call: UiEvent, name: str) -> Updates:
-        applied, shown = call[self._applied], {key: call[control] for key, control in self._samplers.items()}
-        preset = await asyncio.to_thread(PresetLibrary(call.data.presets).read, name)
+    async def _apply(self, event: UiEvent, name: str) -> Updates:
+        applied, shown = event[self._applied], {key: event[control] for key, control in self._samplers.items()}
+        preset = await asyncio.to_thread(PresetLibrary(event.data.presets).read, name)
         params, given = SamplingParams(**preset), applied.get("preset", {})
         values = {key: _shown(getattr(params, key), key) for key in self._samplers}
         values |= {
             key: shown[key] for key in _KEPT_ACROSS_PRESETS if key not in preset and shown[key] != given.get(key)
         }
-        before = {"applied": applied, "values": shown} if applied and values != shown else call[self._before]
-        return await self._set(call, _as_applied(name, preset), values, before)
+        before = {"applied": applied, "values": shown} if applied and values != shown else event[self._before]
+        return await self._set(event, _as_applied(name, preset), values, before)
 
-    async def _set(self, call: UiEvent, applied: dict[str, Any], values: dict[str, Any], before: object) -> Updates:
-        listing = await self._listing(call, applied["name"], can_undo=bool(before))
+    async def _set(self, event: UiEvent, applied: dict[str, Any], values: dict[str, Any], before: object) -> Updates:
+        listing = await self._listing(event, applied["name"], can_undo=bool(before))
         listing[self._preset]["value"] = applied["name"]
         return {
             **listing,
@@ -188,29 +190,29 @@ class ParametersTab:
             self._before: before,
         }
 
-    async def _list(self, call: UiEvent) -> Updates:
-        return await self._listing(call, call.text(self._preset), can_undo=bool(call[self._before]))
+    async def _list(self, event: UiEvent) -> Updates:
+        return await self._listing(event, event.text(self._preset), can_undo=bool(event[self._before]))
 
-    async def _listing(self, call: UiEvent, name: str, can_undo: bool) -> Updates:
-        names = await asyncio.to_thread(PresetLibrary(call.data.presets).names)
-        recovery = await asyncio.to_thread(recovery_lists, call.data.presets)
+    async def _listing(self, event: UiEvent, name: str, can_undo: bool) -> Updates:
+        names = await asyncio.to_thread(PresetLibrary(event.data.presets).names)
+        recovery = await asyncio.to_thread(recovery_lists, event.data.presets)
         return {
             self._preset: gr.update(choices=list(dict.fromkeys([*names, name]))),
             self._buttons: render("parameters", "preset_buttons", can_undo, recovery),
         }
 
-    async def _describe(self, call: UiEvent) -> Updates:
-        return {self._summary: render("parameters", "summary", (await self._read_chosen(call))["preset"])}
+    async def _describe(self, event: UiEvent) -> Updates:
+        return {self._summary: render("parameters", "summary", (await self._read_chosen(event))["preset"])}
 
-    async def _note_applied(self, call: UiEvent) -> Updates:
-        return {self._applied: await self._read_chosen(call)}
+    async def _note_applied(self, event: UiEvent) -> Updates:
+        return {self._applied: await self._read_chosen(event)}
 
-    async def _read_chosen(self, call: UiEvent) -> dict[str, Any]:
-        name = call.text(self._preset)
-        return _as_applied(name, await asyncio.to_thread(PresetLibrary(call.data.presets).read, name))
+    async def _read_chosen(self, event: UiEvent) -> dict[str, Any]:
+        name = event.text(self._preset)
+        return _as_applied(name, await asyncio.to_thread(PresetLibrary(event.data.presets).read, name))
 
-    async def _send_ranges(self, call: UiEvent) -> None:
-        call.run_script("parameters", "keepTypedNumbers", self._ranges)
+    async def _send_ranges(self, event: UiEvent) -> None:
+        event.run_script("parameters", "keepTypedNumbers", self._ranges)
 
 
 def _ranges() -> dict[str, list[float | None]]:

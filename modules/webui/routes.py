@@ -42,7 +42,7 @@ class File(NamedTuple):
     data: bytes
 
 
-class Transfers:
+class FileTransfers:
     def __init__(self) -> None:
         self._by_user: defaultdict[str, TTLCache[str, File]] = defaultdict(_new_shelf)
 
@@ -74,7 +74,7 @@ def avatar_address(kind: str, picture: Path | None) -> str:
 
 
 class PageRoutes:
-    def __init__(self, services: Services, transfers: Transfers) -> None:
+    def __init__(self, services: Services, transfers: FileTransfers) -> None:
         self._services = services
         self._transfers = transfers
         self.router = router = APIRouter(include_in_schema=False)

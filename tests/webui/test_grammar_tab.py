@@ -11,19 +11,19 @@ MARKUP = '<img src="http://example.invalid/a.png">'
 
 
 def editor(page):
-    return page.locator("#workbench-source textarea")
+    return page.locator("#grammar-source textarea")
 
 
 def open_grammar(page, name):
-    page.locator("#workbench-library summary").click()
-    click(page.locator("#workbench-library"), name)
+    page.locator("#grammar-library summary").click()
+    click(page.locator("#grammar-library"), name)
 
 
 def open_listed(page, words):
     """The oldest unsaved draft or removed file with these words."""
-    entry = page.locator("#workbench-library .recoverable", has_text=words).last
+    entry = page.locator("#grammar-library .recoverable", has_text=words).last
     expect(entry).to_be_attached()
-    page.locator("#workbench-library summary").click()
+    page.locator("#grammar-library summary").click()
     entry.click()
 
 
@@ -34,16 +34,16 @@ def reload(page):
 
 
 def save_as(page, name):
-    click(page.locator("#workbench-library"), "Save…")
+    click(page.locator("#grammar-library"), "Save…")
     answer(page, name)
 
 
 def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server):
     page = visit(empty_server, "Grammar")
-    report, match = page.locator("#workbench-report"), page.locator("#workbench-match")
+    report, match = page.locator("#grammar-report"), page.locator("#grammar-match")
     editor(page).fill('root ::= item\nitem ::= "🦊" vlaue\nvalue ::= "b"')
     expect(report).to_contain_text("Did you mean value?")
-    expect(page.locator("#workbench-source .gutter .error")).to_have_text("2")
+    expect(page.locator("#grammar-source .gutter .error")).to_have_text("2")
     click(report, "Line 2, column 14")
     assert editor(page).evaluate("box => box.value.slice(box.selectionStart)").startswith("vlaue")
 
@@ -56,7 +56,7 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
         editor(page).fill("root ::= (")
     editor(page).fill(f'start: "🦊" ({json.dumps(MARKUP)} | "no") /[0-9a-z]/')
     page.unroute_all()  # This lets them go.
-    expect(page.locator("#workbench-diagrams g.literal text")).to_have_text(["🦊", MARKUP, "no"])
+    expect(page.locator("#grammar-diagrams g.literal text")).to_have_text(["🦊", MARKUP, "no"])
     expect(report.locator(".verdict")).to_have_text("Valid Lark, detected", use_inner_text=True)
 
     open_tab(page, "Test")
@@ -67,7 +67,7 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
     click(match, "0")
     expect(match).to_contain_text("Complete")
     expect(page.get_by_label("Text to test")).to_have_value("🦊no0")
-    page.locator("#workbench-examples .example", has_text=MARKUP).first.click()
+    page.locator("#grammar-examples .example", has_text=MARKUP).first.click()
     expect(page.get_by_label("Text to test")).to_have_value(re.compile(re.escape(MARKUP)))
 
     editor(page).fill('{"type": "array",\n "uniqueItems": true}')
@@ -77,14 +77,14 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
 
     open_tab(page, "Trial run")
     click(page, "Run")
-    expect(page.locator("#workbench-trial [role=alert]")).to_contain_text(re.compile("no model", re.IGNORECASE))
+    expect(page.locator("#grammar-trial [role=alert]")).to_contain_text(re.compile("no model", re.IGNORECASE))
 
 
 def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server, request):
     request.addfinalizer(lambda: (empty_server.data / "grammars/padded.regex").unlink(missing_ok=True))
     page = visit(empty_server, "Grammar")
-    title, saved = page.locator("#workbench-title"), empty_server.data / "grammars" / "padded.regex"
-    choose(page, "#workbench-kind", "Read as Regex")
+    title, saved = page.locator("#grammar-title"), empty_server.data / "grammars" / "padded.regex"
+    choose(page, "#grammar-kind", "Read as Regex")
     editor(page).fill(" a+ ")
     open_grammar(page, "yes_no.gbnf")
     expect(title).to_have_text("yes_no.gbnf")
@@ -97,8 +97,8 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
     expect(editor(page)).to_be_empty()
     open_grammar(page, "padded.regex")
     expect(editor(page)).to_have_value(" a+ ")
-    expect(page.locator("#workbench-library").get_by_label("Remove")).to_be_visible()
-    assert downloaded(page, lambda: click(page.locator("#workbench-library"), "Download")) == (
+    expect(page.locator("#grammar-library").get_by_label("Remove")).to_be_visible()
+    assert downloaded(page, lambda: click(page.locator("#grammar-library"), "Download")) == (
         "padded.regex",
         b" a+ (?:)",
     )
@@ -108,19 +108,19 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
     expect(page.locator("dialog")).to_contain_text("padded.regex holds another text")
     answer(page)
     wait_until(lambda: saved.read_text() == " a+ (?:)")
-    click(page.locator("#workbench-library"), "Remove")
+    click(page.locator("#grammar-library"), "Remove")
     expect(title).to_contain_text("not saved")
     assert not list(saved.parent.glob("*.regex"))
-    expect(page.locator("#workbench-library [data-action=restore]")).to_have_count(2)
+    expect(page.locator("#grammar-library [data-action=restore]")).to_have_count(2)
     open_listed(page, "Restore padded.regex")
     expect(editor(page)).to_have_value("changed elsewhere")
     assert saved.read_text() == "changed elsewhere"
     open_listed(page, "a+")
     expect(editor(page)).to_have_value(" a+ ")
 
-    file_input = page.locator("#workbench-library input[type=file]")
+    file_input = page.locator("#grammar-library input[type=file]")
     upload(file_input, "old.gbnf", 'root ::= "é"'.encode("utf-16")[:-1])
-    expect(page.locator("#workbench-problem")).to_contain_text("text is damaged")
+    expect(page.locator("#grammar-problem")).to_contain_text("text is damaged")
     expect(editor(page)).to_have_value(" a+ ")
     upload(file_input, "Pets.JSON", '["cat",\r\n"émeu"]'.encode("utf-16"))
     expect(editor(page)).to_have_value("cat\némeu")
@@ -133,7 +133,7 @@ def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server
 
 def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empty_server):
     page = visit(empty_server, "Grammar")
-    rows = page.locator("#workbench-fields li")
+    rows = page.locator("#grammar-fields li")
     open_grammar(page, "review.json")
     expect(editor(page)).to_have_value(re.compile("sentiment"))
     open_tab(page, "Field table")
@@ -142,7 +142,7 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
     expect(rows).to_have_count(4)
     click(rows.last, "Remove the field")
     for count in (4, 3):
-        click(page.locator("#workbench-fields"), "Undo")
+        click(page.locator("#grammar-fields"), "Undo")
         expect(rows).to_have_count(count)
     click(page, "Fill from the editor")
     expect(rows).to_have_count(4)
@@ -150,7 +150,7 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
     click(page, "Add a field")
     rows.last.get_by_label("Name").fill("shop.kind")
     rows.last.get_by_label("Type").select_option("one of some choices")
-    expect(page.locator("#workbench-mistakes")).to_contain_text("Row 4: It needs its choices")
+    expect(page.locator("#grammar-mistakes")).to_contain_text("Row 4: It needs its choices")
     rows.last.get_by_label("Allowed values").fill("web, street")
     click(rows.last, "Move up")
     click(page, "Write the schema")
@@ -160,10 +160,10 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
     assert properties["shop"]["properties"]["kind"]["enum"] == ["web", "street"]
 
     editor(page).fill(" pasted ")
-    expect(page.locator("#workbench-report")).to_contain_text("Not valid")
+    expect(page.locator("#grammar-report")).to_contain_text("Not valid")
     reload(page)
     expect(editor(page)).to_have_value(" pasted ")
-    expect(page.locator("#workbench-title")).to_have_text(re.compile(r"review.json\s*not saved"))
+    expect(page.locator("#grammar-title")).to_have_text(re.compile(r"review.json\s*not saved"))
     open_tab(page, "Field table")
     expect(rows.nth(2).get_by_label("Allowed values")).to_have_value("web, street")
 
@@ -187,7 +187,7 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
 def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_server, complaints):
     page, other = visit(empty_server, "Grammar"), visit(empty_server, "Grammar")
     draft = 'root ::= "typed with no server"'
-    expect(page.locator("#workbench-report")).to_contain_text("Valid")
+    expect(page.locator("#grammar-report")).to_contain_text("Valid")
     page.context.set_offline(True)
     editor(page).fill(draft)
     expect(page.locator("#model-state")).to_contain_text("does not answer")
@@ -206,10 +206,10 @@ def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_
     wait_until(lambda: preferences_of(empty_server)["workbench_source"] != draft)
     reload(page)
     expect(editor(page)).to_have_value(draft)
-    expect(page.locator("#workbench-title")).to_have_text(re.compile(r"Untitled\s*not saved"))
+    expect(page.locator("#grammar-title")).to_have_text(re.compile(r"Untitled\s*not saved"))
     page.close()
     reload(other)
-    expect(other.locator("#workbench-title")).to_have_text("yes_no.gbnf")
+    expect(other.locator("#grammar-title")).to_have_text("yes_no.gbnf")
     open_listed(other, "typed with no server")
     expect(editor(other)).to_have_value(draft)
 
@@ -217,7 +217,7 @@ def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_
 def test_a_trial_shows_what_the_grammar_did_to_each_token_on_a_phone(visit, gguf_server):
     gguf_server.wait_for("ready")
     page = visit(gguf_server, "Grammar", viewport={"width": 390, "height": 800}, has_touch=True)
-    trial = page.locator("#workbench-trial")
+    trial = page.locator("#grammar-trial")
     editor(page).fill('root ::= ("Zebras" | "Quokkas") " hop 🦘 in the" [a-z ]{20} "."')
     open_tab(page, "Trial run")
     click(page, "Run")
@@ -235,6 +235,6 @@ def test_a_trial_shows_what_the_grammar_did_to_each_token_on_a_phone(visit, gguf
     editor(page).fill("root ::= [0-9]{900}")
     click(page, "Run")
     expect(trial.locator(".tokens .token").first).to_contain_text(re.compile(r"^\d"))
-    page.locator("#workbench-stop").click()
+    page.locator("#grammar-stop").click()
     expect(trial.locator(".facts")).to_contain_text("Stopped")
-    expect(page.locator("#workbench-stop")).to_be_hidden()
+    expect(page.locator("#grammar-stop")).to_be_hidden()

@@ -33,8 +33,10 @@ def test_the_chart_never_rounds_to_certain_or_impossible():
 
 
 def test_a_thought_that_the_text_opened_is_closed_before_the_answer():
-    writing = LiveGeneration(GenerationInput("Q <think>", ReplySettings(), Constraint(ConstraintKind.REGEX, r"a\r\n")))
-    writing.take(ReasoningDelta("Hm."))
-    assert describe(writing)["thought"] == "Hm."
-    writing.take(TextDelta("a\r\n"))
-    assert [describe(writing)[key] for key in ("thought", "answer", "is_open")] == ["Hm.</think>\n\n", "a␍\n", True]
+    generation = LiveGeneration(
+        GenerationInput("Q <think>", ReplySettings(), Constraint(ConstraintKind.REGEX, r"a\r\n"))
+    )
+    generation.take(ReasoningDelta("Hm."))
+    assert describe(generation)["thought"] == "Hm."
+    generation.take(TextDelta("a\r\n"))
+    assert [describe(generation)[key] for key in ("thought", "answer", "is_open")] == ["Hm.</think>\n\n", "a␍\n", True]

@@ -1,4 +1,4 @@
-"""A reply's rounds of tool calls, from the desk down to the generator, with a model whose every reply is given."""
+"""Rounds of tool calls, from the chat session down to the generator, with a model whose every reply is given."""
 
 import asyncio
 import json
@@ -25,12 +25,12 @@ from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts
 from modules.store.database import Database
-from modules.webui.chat import reply as reply_module
+from modules.webui.chat import generation as chat_generation
 from modules.webui.chat import tools as chat_tools
-from modules.webui.chat.prompt import ChatContext, Participants
-from modules.webui.chat.reply import AssistantMessage
+from modules.webui.chat.generation import ChatGeneration
+from modules.webui.chat.prompt import ChatRequest, Participants
 from modules.webui.chat.session import ChatKey, ChatSessions
-from modules.webui.chat.tools import Toolbox, TrustedTools
+from modules.webui.chat.tools import ToolRunner, TrustedTools
 from modules.webui.generation import GenerationTasks
 from tests.support.extensions import application_in, write_extension
 
@@ -104,29 +104,38 @@ class Model:
             yield event
 
 
-class Table:
+class ChatFixture:
     """One user's chat."""
 
-    def __init__(self, generator, database, model, writer, user):
-        self.generator, self.model, self.writer, self.desk = generator, model, writer, ChatSessions(database, writer)
+    def __init__(self, generator, database, model, generations, user):
+        self.generator, self.model, self.generations, self.sessions = (
+            generator,
+            model,
+            generations,
+            ChatSessions(database, generations),
+        )
         self.sandbox = Sandbox(SandboxLimits(60))
         self.trusted = TrustedTools(database, user)
-        with self.desk.store(user).create(ChatSetup()) as tree:
+        with self.sessions.store(user).create(ChatSetup()) as tree:
             self.key = ChatKey(user, tree.summary.id)
 
-    async def brief(self, said, constraint=None):
-        brief = ChatContext(Participants(ChatSetup()), said, {}, ReplySettings(), constraint, self.sandbox)
-        prompt = brief.order(MessageBody("assistant", "")).prompt
-        turn = await self.generator.start_hooks(prompt, brief.settings, constraint, user=self.key.user, caller="chat")
-        return replace(brief, turn=turn)
+    async def request(self, history, constraint=None):
+        request = ChatRequest(Participants(ChatSetup()), history, {}, ReplySettings(), constraint, self.sandbox)
+        prompt = request.generation_input(MessageBody("assistant", "")).prompt
+        hooks = await self.generator.start_hooks(
+            prompt, request.settings, constraint, user=self.key.user, caller="chat"
+        )
+        return replace(request, hooks=hooks)
 
-    async def begin(self, *replies, said=(QUESTION,), begun=None, constraint=None):
+    async def begin(self, *replies, history=(QUESTION,), prefix=None, constraint=None):
         self.model.replies += replies
-        begun = begun or MessageBody("assistant", "", facts=ReplyFacts("writing"))
-        tools = Toolbox(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model)
-        brief = await self.brief(said, constraint)
-        self.reply, self.state = AssistantMessage(brief, begun, tools), lambda: brief.turn.state
-        self.desk.write(self.key, await self.desk.change(self.key, lambda tree: tree.add(None, begun)), self.reply)
+        prefix = prefix or MessageBody("assistant", "", facts=ReplyFacts("writing"))
+        tools = ToolRunner(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model)
+        request = await self.request(history, constraint)
+        self.reply, self.state = ChatGeneration(request, prefix, tools), lambda: request.hooks.state
+        self.sessions.write(
+            self.key, await self.sessions.change(self.key, lambda tree: tree.add(None, prefix)), self.reply
+        )
 
     async def call_that_is(self, state):
         async for _ in self.reply.changes():
@@ -137,7 +146,7 @@ class Table:
     async def saved(self):
         async for _ in self.reply.changes():
             pass
-        return (await self.desk.read(self.key)).messages[-1].body
+        return (await self.sessions.read(self.key)).messages[-1].body
 
 
 @pytest.fixture(scope="module")
@@ -153,118 +162,118 @@ async def generator(tmp_path_factory):
 
 
 @pytest.fixture
-async def table(generator, tmp_path, request):
+async def chat(generator, tmp_path, request):
     with closing(Database(tmp_path / "chats.db")) as database:
-        async with aclosing(GenerationTasks(model := Model(), generator)) as writer:
-            table = Table(generator, database, model, writer, getattr(request, "param", OWNER))
-            async with aclosing(table.sandbox):
-                yield table
+        async with aclosing(GenerationTasks(model := Model(), generator)) as generations:
+            chat = ChatFixture(generator, database, model, generations, getattr(request, "param", OWNER))
+            async with aclosing(chat.sandbox):
+                yield chat
 
 
 def outcomes(body):
     return [(call.state, call.result) for step in body.steps for call in step.calls]
 
 
-async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(table):
-    await table.begin(calling(("free", "user"), before="Let me see."), saying("Done."))
-    body = await table.saved()
+async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(chat):
+    await chat.begin(calling(("free", "user"), before="Let me see."), saying("Done."))
+    body = await chat.saved()
     assert (body.steps[0].text, outcomes(body), body.content) == ("Let me see.", [("done", "owner")], "Done.")
     assert (body.facts.state, body.facts.num_tokens) == ("finished", 11)
     steps = '[Let me see.\n<tool_call>\n{"name": "free", "arguments": {"how": "user"}}\n</tool_call>]'
     steps += "[<tool_response>\nowner\n</tool_response>]"
-    assert table.model.requests[1].prompt.endswith(f"Go.]{steps}")
-    store = table.desk.store(OWNER)
-    copy = store.read(import_chat(store, "a.json", await table.desk.change(table.key, as_json)))
+    assert chat.model.requests[1].prompt.endswith(f"Go.]{steps}")
+    store = chat.sessions.store(OWNER)
+    copy = store.read(import_chat(store, "a.json", await chat.sessions.change(chat.key, as_json)))
     assert copy.messages[-1].body == body
     assert b'*Called free (done)*\n\n```\n{"how": "user"}\n```\n\n```\nowner\n```' in as_markdown(copy, "A", "B")
-    await table.begin(saying("Yes."), said=[QUESTION, body, MessageBody("user", "Sure?")])
-    await table.saved()
-    assert table.model.requests[2].prompt.endswith(f"{steps}[Done.][Sure?]")
+    await chat.begin(saying("Yes."), history=[QUESTION, body, MessageBody("user", "Sure?")])
+    await chat.saved()
+    assert chat.model.requests[2].prompt.endswith(f"{steps}[Done.][Sure?]")
 
 
-async def test_each_failure_reaches_the_model(table, monkeypatch):
+async def test_each_failure_reaches_the_model(chat, monkeypatch):
     monkeypatch.setattr(chat_tools, "MAX_CALL_SECONDS", 0.05)
-    monkeypatch.setattr(reply_module, "MAX_CALLS_IN_ROUND", 4)
-    await table.begin(calling(*(("free", how) for how in ("hang", "what", "number", "long", "user"))), saying("Oh."))
-    assert outcomes(await table.saved()) == [
+    monkeypatch.setattr(chat_generation, "MAX_CALLS_IN_ROUND", 4)
+    await chat.begin(calling(*(("free", how) for how in ("hang", "what", "number", "long", "user"))), saying("Oh."))
+    assert outcomes(await chat.saved()) == [
         ("failed", "Error: The tool gave no result within 0.05 seconds."),
         ("failed", "Error: The tool failed with KeyError: 'what'"),
         ("failed", "Error: The tool returned int instead of text."),
         ("done", "x" * 1000 + "\n[8,999 more characters are left out.]"),
         ("failed", "Error: Only 4 calls are run at a time."),
     ]
-    assert "KeyError" in table.model.requests[1].prompt
+    assert "KeyError" in chat.model.requests[1].prompt
 
 
-@pytest.mark.parametrize("table", ["guest"], indirect=True)
-async def test_only_the_chats_user_decides_and_only_once(table):
-    await table.begin(calling(*[("guarded", "user")] * 4), saying("Done."))
+@pytest.mark.parametrize("chat", ["guest"], indirect=True)
+async def test_only_the_chats_user_decides_and_only_once(chat):
+    await chat.begin(calling(*[("guarded", "user")] * 4), saying("Done."))
     for decision in ("refuse", "allow", "always-allow"):
-        call = await table.call_that_is("waiting")
-        for key, call_id in ((table.key._replace(user=OWNER), call.id), (table.key, "another")):
+        call = await chat.call_that_is("waiting")
+        for key, call_id in ((chat.key._replace(user=OWNER), call.id), (chat.key, "another")):
             with pytest.raises(GramaryeError, match="no longer waits"):
-                await table.desk.decide(key, call_id, "allow")
-        await table.desk.decide(table.key, call.id, decision)
+                await chat.sessions.decide(key, call_id, "allow")
+        await chat.sessions.decide(chat.key, call.id, decision)
         with pytest.raises(GramaryeError, match="no longer waits"):
-            await table.desk.decide(table.key, call.id, "allow")
+            await chat.sessions.decide(chat.key, call.id, "allow")
         await asyncio.sleep(0)
-    assert [state for state, _ in outcomes(await table.saved())] == ["refused", "done", "done", "done"]
-    assert table.model.requests[0].calls.names == ("free", "guarded")
-    assert (table.trusted.read(), replace(table.trusted, user=OWNER).read()) == (["guarded"], [])
+    assert [state for state, _ in outcomes(await chat.saved())] == ["refused", "done", "done", "done"]
+    assert chat.model.requests[0].calls.names == ("free", "guarded")
+    assert (chat.trusted.read(), replace(chat.trusted, user=OWNER).read()) == (["guarded"], [])
 
 
-async def test_a_tool_that_is_withdrawn_during_the_wait_does_not_run(table):
-    await table.begin(calling(*[("guarded", "user")] * 2), saying("Oh."))
-    call = await table.call_that_is("waiting")
-    table.state()["is_withdrawn"] = True
-    await table.desk.decide(table.key, call.id, "allow")
-    assert outcomes(await table.saved()) == [("failed", "Error: This tool is no longer offered.")] * 2
+async def test_a_tool_that_is_withdrawn_during_the_wait_does_not_run(chat):
+    await chat.begin(calling(*[("guarded", "user")] * 2), saying("Oh."))
+    call = await chat.call_that_is("waiting")
+    chat.state()["is_withdrawn"] = True
+    await chat.sessions.decide(chat.key, call.id, "allow")
+    assert outcomes(await chat.saved()) == [("failed", "Error: This tool is no longer offered.")] * 2
 
 
 @pytest.mark.parametrize(("tool", "state", "told"), [("guarded", "waiting", "before"), ("free", "running", "while")])
-async def test_stop_ends_a_call_and_the_chat_goes_on(table, tool, state, told):
-    await table.begin(calling((tool, "hang")))
-    await table.call_that_is(state)
-    await table.writer.stop(table.key)
-    body = await table.saved()
+async def test_stop_ends_a_call_and_the_chat_goes_on(chat, tool, state, told):
+    await chat.begin(calling((tool, "hang")))
+    await chat.call_that_is(state)
+    await chat.generations.stop(chat.key)
+    body = await chat.saved()
     [(last_state, result)] = outcomes(body)
     assert (body.facts.state, last_state, told in result) == ("stopped", "stopped", True)
-    await table.begin(saying("Without it."), begun=body)
-    assert (await table.saved()).content == "Without it."
-    assert table.model.requests[1].prompt.endswith(f"{result}\n</tool_response>]")
+    await chat.begin(saying("Without it."), prefix=body)
+    assert (await chat.saved()).content == "Without it."
+    assert chat.model.requests[1].prompt.endswith(f"{result}\n</tool_response>]")
 
 
-async def test_a_call_that_is_cut_off_or_never_approved_does_not_run(table, monkeypatch):
-    monkeypatch.setattr(reply_module, "MAX_APPROVAL_SECONDS", 0)
-    await table.begin(calling(("free", "user"), reason="length"))
-    cut_off = await table.saved()
-    await table.begin(calling(("guarded", "user")), said=[QUESTION, cut_off, QUESTION])
-    ignored = await table.saved()
+async def test_a_call_that_is_cut_off_or_never_approved_does_not_run(chat, monkeypatch):
+    monkeypatch.setattr(chat_generation, "MAX_APPROVAL_SECONDS", 0)
+    await chat.begin(calling(("free", "user"), reason="length"))
+    cut_off = await chat.saved()
+    await chat.begin(calling(("guarded", "user")), history=[QUESTION, cut_off, QUESTION])
+    ignored = await chat.saved()
     assert outcomes(cut_off) == outcomes(ignored) == [("stopped", "The reply ended before it could run.")]
     assert (cut_off.facts.reached_limit, "Nobody approved" in ignored.facts.warnings[0]) == (True, True)
-    assert table.model.requests[1].prompt.endswith("Go.\n\nGo.]")
+    assert chat.model.requests[1].prompt.endswith("Go.\n\nGo.]")
 
 
-async def test_rounds_end_and_the_constraint_holds_for_the_answer(table):
+async def test_rounds_end_and_the_constraint_holds_for_the_answer(chat):
     constraint = Constraint(ConstraintKind.REGEX, "yes|no")
-    await table.begin(*[calling(("free", "user"))] * 8, saying("yes", "complete"), constraint=constraint)
-    body, last = await table.saved(), table.model.requests[-1]
+    await chat.begin(*[calling(("free", "user"))] * 8, saying("yes", "complete"), constraint=constraint)
+    body, last = await chat.saved(), chat.model.requests[-1]
     assert (len(body.steps), body.content, body.facts.constraint, last.calls) == (8, "yes", "complete", None)
-    assert ("After 8 rounds" in body.facts.warnings[0], all(r.constraint for r in table.model.requests)) == (True, True)
-    await table.begin(calling(("free", "user")), [GramaryeError(ErrorCode.OVERLOADED, "No.")], constraint=constraint)
-    facts = (await table.saved()).facts
+    assert ("After 8 rounds" in body.facts.warnings[0], all(r.constraint for r in chat.model.requests)) == (True, True)
+    await chat.begin(calling(("free", "user")), [GramaryeError(ErrorCode.OVERLOADED, "No.")], constraint=constraint)
+    facts = (await chat.saved()).facts
     assert (facts.state, facts.constraint, facts.error) == ("failed", "incomplete", "No.")
 
 
-async def test_what_hooks_show_is_kept_beside_what_the_model_reads(table):
-    [asked] = (await (await table.brief([MessageBody("user", "magic <i>")])).with_input_taken()).said
+async def test_what_hooks_show_is_kept_beside_what_the_model_reads(chat):
+    [asked] = (await (await chat.request([MessageBody("user", "magic <i>")])).with_input_hooks()).history
     assert (asked.content, ">magic &lt;i&gt;<" in asked.visible_html) == ("plain <i>", True)
-    await table.begin(saying("bold <i>"))
-    body = await table.saved()
+    await chat.begin(saying("bold <i>"))
+    body = await chat.saved()
     assert (body.content, "<p><b>bold &lt;i&gt;</b></p>" in body.visible_html) == ("bold <i>", True)
-    store = table.desk.store(OWNER)
-    uploaded = store.read(import_chat(store, "a.json", await table.desk.change(table.key, as_json)))
+    store = chat.sessions.store(OWNER)
+    uploaded = store.read(import_chat(store, "a.json", await chat.sessions.change(chat.key, as_json)))
     assert uploaded.messages[-1].body == replace(body, visible_html="")
-    await table.begin(saying("huge"))
-    body = await table.saved()
+    await chat.begin(saying("huge"))
+    body = await chat.saved()
     assert (body.content, body.visible_html, "20,000,000" in body.facts.warnings[0]) == ("huge", "", True)

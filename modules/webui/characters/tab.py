@@ -36,7 +36,7 @@ from modules.store.profiles import (
 from modules.webui.characters.forms import edited, entry_form, version_of
 from modules.webui.chat.tab import ChatTab
 from modules.webui.context import PageContext
-from modules.webui.events import UiEvent, Updates, ends_press, widget
+from modules.webui.events import UiEvent, Updates, unlocks_buttons, widget
 from modules.webui.markup import render
 from modules.webui.routes import File, avatar_address
 
@@ -170,9 +170,9 @@ def _blurb(text: str, user_name: str, bot_name: str) -> str:
 class CharactersTab:
     """The form is drawn once when it opens, so no answer of the server can replace what is being typed."""
 
-    def __init__(self, shell: PageContext, chat: ChatTab) -> None:
+    def __init__(self, context: PageContext, chat: ChatTab) -> None:
         self._chat = chat
-        self._shelves = cache(_shelves_in)
+        self._editors = cache(_editors_for)
         with gr.Column(elem_id="gallery"):
             tools = widget(render("characters", "tools"))
             gallery_problem = widget()
@@ -186,100 +186,104 @@ class CharactersTab:
                 self._portrait = widget(elem_id="profile-portrait")
                 self._form = widget(elem_id="profile-fields")
         outputs = [self._report, self._gallery, self._bar, self._portrait, self._form, *chat.outputs]
-        wiring = shell.wiring
-        wiring.for_users(shell.tabs["characters"].select, self._list, outputs=[self._gallery], problem=gallery_problem)
-        wiring.for_users(
+        events = context.events
+        events.for_users(
+            context.tabs["characters"].select, self._list, outputs=[self._gallery], problem=gallery_problem
+        )
+        events.for_users(
             [tools.submit, self._gallery.submit], self._browse, chat.inputs, outputs, problem=gallery_problem
         )
         editing = [self._bar.submit, self._portrait.submit]
-        wiring.for_users(editing, self._edit, chat.inputs, outputs, problem=problem, repeats="once")
+        events.for_users(editing, self._edit, chat.inputs, outputs, problem=problem, trigger_mode="once")
 
-    async def _list(self, call: UiEvent) -> Updates:
+    async def _list(self, event: UiEvent) -> Updates:
         def draw() -> str:
-            shelves = self._shelves(call.data).items()
-            return render("characters", "gallery", [(k, s.tiles(), s.library.removed_names()) for k, s in shelves])
+            editors = self._editors(event.data).items()
+            return render("characters", "gallery", [(k, s.tiles(), s.library.removed_names()) for k, s in editors])
 
-        call.run_script("characters", "watch")
+        event.run_script("characters", "watch")
         return {self._gallery: await asyncio.to_thread(draw)}
 
-    @ends_press
-    async def _browse(self, call: UiEvent) -> Updates:
-        shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
-        if call.action == "chat":
-            return await self._chat.start_with(call, name)
-        if call.action == "import":
-            names, problems = await asyncio.to_thread(shelf.import_files, call.files())
-            return await self._list(call) | {self._report: render("characters", "report", names, problems)}
-        if call.action == "remove":
-            return await self._remove(call, shelf, name)
-        if call.action == "restore":
-            await asyncio.to_thread(shelf.library.restore, name)
-            return await self._list(call)
-        if draft := call.field("form"):
-            opened = await asyncio.to_thread(shelf.reopen, name, call.field("version"), draft)
+    @unlocks_buttons
+    async def _browse(self, event: UiEvent) -> Updates:
+        editor, name = self._editors(event.data)[event.field("kind")], event.field("name")
+        if event.action == "chat":
+            return await self._chat.start_with(event, name)
+        if event.action == "import":
+            names, problems = await asyncio.to_thread(editor.import_files, event.files())
+            return await self._list(event) | {self._report: render("characters", "report", names, problems)}
+        if event.action == "remove":
+            return await self._remove(event, editor, name)
+        if event.action == "restore":
+            await asyncio.to_thread(editor.library.restore, name)
+            return await self._list(event)
+        if draft := event.field("form"):
+            opened = await asyncio.to_thread(editor.reopen, name, event.field("version"), draft)
         else:
-            opened = await asyncio.to_thread(shelf.open, name)
-        return await self._open(call, opened, draft)
+            opened = await asyncio.to_thread(editor.open, name)
+        return await self._open(event, opened, draft)
 
-    async def _open(self, call: UiEvent, opened: OpenProfile, draft: str = "") -> Updates:
-        call.run_script("characters", "opened", draft)
+    async def _open(self, event: UiEvent, opened: OpenProfile, draft: str = "") -> Updates:
+        event.run_script("characters", "opened", draft)
         # Gradio would not redraw a form that has been typed in, were its HTML the same as before.
         html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_draw_form, opened)}</div>'
         return self._frame(opened) | {self._form: html, self._report: ""}
 
-    @ends_press
-    async def _edit(self, call: UiEvent) -> Updates:
+    @unlocks_buttons
+    async def _edit(self, event: UiEvent) -> Updates:
         """The browser sends the form along with any action that needs the edits saved first."""
-        shelf, name = self._shelves(call.data)[call.field("kind")], call.field("name")
-        if call.action == "close":
-            return await self._close(call)
-        if not call.field("form"):
-            return await self._use(call, shelf, name)
-        saved = await self._save(call, shelf, name)
+        editor, name = self._editors(event.data)[event.field("kind")], event.field("name")
+        if event.action == "close":
+            return await self._close(event)
+        if not event.field("form"):
+            return await self._use(event, editor, name)
+        saved = await self._save(event, editor, name)
         try:
-            return self._frame(saved) | await self._use(call, shelf, saved.name)
+            return self._frame(saved) | await self._use(event, editor, saved.name)
         except GramaryeError as error:  # The frame must learn of the save, or the next would be refused.
-            call.tell(error.message, "problem")
+            event.toast(error.message, "problem")
             return self._frame(saved)
 
-    async def _save(self, call: UiEvent, shelf: ProfileEditor, name: str) -> OpenProfile:
-        if call.action == "duplicate":
-            saved = await asyncio.to_thread(shelf.save_copy, name, call.field("form"))
+    async def _save(self, event: UiEvent, editor: ProfileEditor, name: str) -> OpenProfile:
+        if event.action == "duplicate":
+            saved = await asyncio.to_thread(editor.save_copy, name, event.field("form"))
         else:
-            saved = await asyncio.to_thread(shelf.save, name, call.field("version"), call.field("form"))
-        call.run_script("characters", "markSaved", call.field("form"))
+            saved = await asyncio.to_thread(editor.save, name, event.field("version"), event.field("form"))
+        event.run_script("characters", "markSaved", event.field("form"))
         if saved.name not in (name, saved.profile.name):
-            call.tell(f"Saved as {saved.name}.")
+            event.toast(f"Saved as {saved.name}.")
         return saved
 
-    async def _use(self, call: UiEvent, shelf: ProfileEditor, name: str) -> Updates:
-        if call.action == "chat":
-            return await self._chat.start_with(call, name)
-        if call.action == "remove":
-            return await self._remove(call, shelf, name)
-        if call.action == "revert":
-            await asyncio.to_thread(shelf.library.restore_version, name, int(call.field("nanoseconds")))
-            return await self._open(call, await asyncio.to_thread(shelf.open, name))
-        if call.action == "export":
-            card_format = cast(CardFormat, call.field("format"))
-            call.offer(f"{name}.{card_format}", await asyncio.to_thread(shelf.library.export, name, card_format))
-        if call.action == "picture":
-            await asyncio.to_thread(shelf.library.set_avatar, name, next((f.data for f in call.files()), None))
-            opened = await asyncio.to_thread(shelf.open, name)
+    async def _use(self, event: UiEvent, editor: ProfileEditor, name: str) -> Updates:
+        if event.action == "chat":
+            return await self._chat.start_with(event, name)
+        if event.action == "remove":
+            return await self._remove(event, editor, name)
+        if event.action == "revert":
+            await asyncio.to_thread(editor.library.restore_version, name, int(event.field("nanoseconds")))
+            return await self._open(event, await asyncio.to_thread(editor.open, name))
+        if event.action == "export":
+            card_format = cast(CardFormat, event.field("format"))
+            event.send_download(
+                f"{name}.{card_format}", await asyncio.to_thread(editor.library.export, name, card_format)
+            )
+        if event.action == "picture":
+            await asyncio.to_thread(editor.library.set_avatar, name, next((f.data for f in event.files()), None))
+            opened = await asyncio.to_thread(editor.open, name)
             # The form still holds the text that it was opened with, unless that has just been saved.
-            return self._frame(opened if call.field("form") else replace(opened, version=call.field("version")))
+            return self._frame(opened if event.field("form") else replace(opened, version=event.field("version")))
         return {}
 
-    async def _remove(self, call: UiEvent, shelf: ProfileEditor, name: str) -> Updates:
-        await asyncio.to_thread(shelf.library.remove, name)
-        fields = {"action": "restore", "kind": shelf.kind, "name": name}
-        call.run_script(
+    async def _remove(self, event: UiEvent, editor: ProfileEditor, name: str) -> Updates:
+        await asyncio.to_thread(editor.library.remove, name)
+        fields = {"action": "restore", "kind": editor.kind, "name": name}
+        event.run_script(
             "undo", "offerAction", {"text": f"Removed {name}.", "widget": "gallery-search", "fields": fields}
         )
-        return await self._close(call)
+        return await self._close(event)
 
-    async def _close(self, call: UiEvent) -> Updates:
-        return await self._list(call) | dict.fromkeys([self._report, self._bar, self._portrait, self._form], "")
+    async def _close(self, event: UiEvent) -> Updates:
+        return await self._list(event) | dict.fromkeys([self._report, self._bar, self._portrait, self._form], "")
 
     def _frame(self, opened: OpenProfile) -> Updates:
         return {
@@ -288,7 +292,7 @@ class CharactersTab:
         }
 
 
-def _shelves_in(data: UserData) -> dict[str, ProfileEditor]:
+def _editors_for(data: UserData) -> dict[str, ProfileEditor]:
     return {
         "characters": ProfileEditor("characters", CharacterLibrary(data.characters), Character("")),
         "personas": ProfileEditor("personas", PersonaLibrary(data.personas), UserPersona("")),

@@ -15,12 +15,12 @@ from modules.webui.chat.composer import Composer
 from modules.webui.chat.prompt import Participants, without_missing
 from modules.webui.chat.session import ChatKey, ChatSessions, greet
 from modules.webui.chat.setup_panel import SetupPanel
-from modules.webui.events import EventRouter, UiEvent, Updates, ends_press
+from modules.webui.events import EventRouter, UiEvent, Updates, unlocks_buttons
 
 
-def offer_undo(call: UiEvent, text: str, chat_id: str, deletion: int | None = None) -> None:
+def offer_undo(event: UiEvent, text: str, chat_id: str, deletion: int | None = None) -> None:
     fields = {"action": "restore", "chat": chat_id, "deletion": deletion}
-    call.run_script("undo", "offerAction", {"text": text, "widget": "chat-list", "fields": fields})
+    event.run_script("undo", "offerAction", {"text": text, "widget": "chat-list", "fields": fields})
 
 
 def with_character(setup: ChatSetup, character: str) -> ChatSetup:
@@ -32,114 +32,114 @@ def with_character(setup: ChatSetup, character: str) -> ChatSetup:
 
 class ChatList:
     def __init__(
-        self, wiring: EventRouter, desk: ChatSessions, panel: SetupPanel, sidebar: gr.HTML, composer: Composer
+        self, events: EventRouter, sessions: ChatSessions, panel: SetupPanel, sidebar: gr.HTML, composer: Composer
     ) -> None:
-        self._desk = desk
+        self._sessions = sessions
         self._panel = panel
         self._composer = composer
-        self.current = wiring.carrier({})
+        self.current = events.client_state({})
         self.outputs = (self.current, *panel.setup_inputs)  # Of a handler that changes to another chat.
         self.inputs = (*self.outputs, composer.box)
-        wiring.for_users(sidebar.submit, self._act, self.inputs, self.outputs, problem=composer.problem)
-        wiring.on_load(self._open_first, self.inputs, self.outputs, problem=composer.problem)
+        events.for_users(sidebar.submit, self._act, self.inputs, self.outputs, problem=composer.problem)
+        events.on_load(self._open_first, self.inputs, self.outputs, problem=composer.problem)
 
-    def key(self, call: UiEvent) -> ChatKey:
-        return ChatKey(call.user, str((call[self.current] or {}).get("id")))
+    def key(self, event: UiEvent) -> ChatKey:
+        return ChatKey(event.user, str((event[self.current] or {}).get("id")))
 
-    async def open(self, call: UiEvent, chat_id: str, *, takes_text_along: bool = False) -> Updates:
-        key = ChatKey(call.user, chat_id)
-        summary = await self._desk.change(key, lambda tree: tree.summary)
-        if key != self.key(call) and not takes_text_along:
-            await self._composer.leave(call, self.key(call))
-            await self._composer.enter(call, key)
-        call.run_script("chat", "show", chat_id)
-        return {self.current: {"id": chat_id}} | await self._panel.showing(call, chat_id, summary.setup)
+    async def open(self, event: UiEvent, chat_id: str, *, takes_text_along: bool = False) -> Updates:
+        key = ChatKey(event.user, chat_id)
+        summary = await self._sessions.change(key, lambda tree: tree.summary)
+        if key != self.key(event) and not takes_text_along:
+            await self._composer.leave(event, self.key(event))
+            await self._composer.enter(event, key)
+        event.run_script("chat", "show", chat_id)
+        return {self.current: {"id": chat_id}} | await self._panel.showing(event, chat_id, summary.setup)
 
-    async def start(self, call: UiEvent, wanted: ChatSetup) -> Updates:
+    async def start(self, event: UiEvent, wanted: ChatSetup) -> Updates:
         def create() -> str:
-            with self._desk.store(call.user).create(setup) as tree:
-                greet(tree, cast)
+            with self._sessions.store(event.user).create(setup) as tree:
+                greet(tree, participants)
                 return tree.summary.id
 
-        setup = await asyncio.to_thread(without_missing, call.data, wanted)
+        setup = await asyncio.to_thread(without_missing, event.data, wanted)
         try:
-            cast = await asyncio.to_thread(Participants.read, call.data, setup)
+            participants = await asyncio.to_thread(Participants.read, event.data, setup)
         except GramaryeError as error:
-            call.tell(error.message, "problem")
-            cast = Participants(setup)
-        return await self.open(call, await asyncio.to_thread(create))
+            event.toast(error.message, "problem")
+            participants = Participants(setup)
+        return await self.open(event, await asyncio.to_thread(create))
 
-    async def start_with(self, call: UiEvent, character: str) -> Updates:
-        return await self.start(call, with_character(self._panel.setup(call), character))
+    async def start_with(self, event: UiEvent, character: str) -> Updates:
+        return await self.start(event, with_character(self._panel.setup(event), character))
 
-    async def _open_first(self, call: UiEvent) -> Updates:
+    async def _open_first(self, event: UiEvent) -> Updates:
         """The one in the address, so that a reload comes back to it."""
-        if found := await self._desk.find(ChatKey(call.user, call.query.get("chat", ""))):
-            return await self.open(call, found.id)
-        return await self.start(call, self._panel.setup(call))
+        if found := await self._sessions.find(ChatKey(event.user, event.query.get("chat", ""))):
+            return await self.open(event, found.id)
+        return await self.start(event, self._panel.setup(event))
 
-    @ends_press
-    async def _act(self, call: UiEvent) -> Updates | None:
-        key = ChatKey(call.user, call.field("chat"))
-        call.run_script("chat", "refreshList")
-        match call.action:
+    @unlocks_buttons
+    async def _act(self, event: UiEvent) -> Updates | None:
+        key = ChatKey(event.user, event.field("chat"))
+        event.run_script("chat", "refreshList")
+        match event.action:
             case "open":
-                return await self.open(call, key.chat_id)
+                return await self.open(event, key.chat_id)
             case "rename":
-                await self._desk.change(key, ChatTree.rename, call.field("text"))
+                await self._sessions.change(key, ChatTree.rename, event.field("text"))
             case "export":
-                await self._export(call, key)
+                await self._export(event, key)
             case "upload":
-                return await self._upload(call)
+                return await self._upload(event)
             case "delete":
-                return await self._delete(call, key)
+                return await self._delete(event, key)
             case "restore":
-                return await self._restore(call, key)
+                return await self._restore(event, key)
             case "erase":
-                await self._erase(call, key)
+                await self._erase(event, key)
             case "new":
-                return await self.start(call, self._panel.setup(call))
+                return await self.start(event, self._panel.setup(event))
         return None
 
-    async def _delete(self, call: UiEvent, key: ChatKey) -> Updates | None:
-        if (summary := await self._desk.find(key)) is None:
+    async def _delete(self, event: UiEvent, key: ChatKey) -> Updates | None:
+        if (summary := await self._sessions.find(key)) is None:
             return None
-        if is_open := key == self.key(call):
-            await self._composer.leave(call, key)
-        await self._desk.delete(key)
-        offer_undo(call, f"Deleted “{summary.title or 'Draft'}”.", key.chat_id)
-        return await self.start(call, self._panel.setup(call)) if is_open else None
+        if is_open := key == self.key(event):
+            await self._composer.leave(event, key)
+        await self._sessions.delete(key)
+        offer_undo(event, f"Deleted “{summary.title or 'Draft'}”.", key.chat_id)
+        return await self.start(event, self._panel.setup(event)) if is_open else None
 
-    async def _restore(self, call: UiEvent, key: ChatKey) -> Updates:
-        trash = ChatTrash(self._desk.store(call.user))
-        if (deletion := _deletion(call)) is None:
+    async def _restore(self, event: UiEvent, key: ChatKey) -> Updates:
+        trash = ChatTrash(self._sessions.store(event.user))
+        if (deletion := _deletion(event)) is None:
             await asyncio.to_thread(trash.restore_chat, key.chat_id)
         else:
-            async with self._desk.alone(key):
+            async with self._sessions.exclusive(key):
                 await asyncio.to_thread(trash.restore_messages, key.chat_id, deletion)
-        return await self.open(call, key.chat_id)
+        return await self.open(event, key.chat_id)
 
-    async def _erase(self, call: UiEvent, key: ChatKey) -> None:
-        trash = ChatTrash(self._desk.store(call.user))
-        if (deletion := _deletion(call)) is None:
+    async def _erase(self, event: UiEvent, key: ChatKey) -> None:
+        trash = ChatTrash(self._sessions.store(event.user))
+        if (deletion := _deletion(event)) is None:
             await asyncio.to_thread(trash.erase_chat, key.chat_id)
         else:
             await asyncio.to_thread(trash.erase_messages, key.chat_id, deletion)
 
-    async def _export(self, call: UiEvent, key: ChatKey) -> None:
-        chat = await self._desk.read(key)
+    async def _export(self, event: UiEvent, key: ChatKey) -> None:
+        chat = await self._sessions.read(key)
         name = safe_file_name(chat.summary.title or "Chat")
-        if call.field("format") == "json":
-            call.offer(f"{name}.json", await self._desk.change(key, as_json))
+        if event.field("format") == "json":
+            event.send_download(f"{name}.json", await self._sessions.change(key, as_json))
         else:
-            names = (await asyncio.to_thread(Participants.to_show, call.data, chat.summary.setup)).names
-            call.offer(f"{name}.md", as_markdown(chat, names["user"], names["assistant"]))
+            names = (await asyncio.to_thread(Participants.for_display, event.data, chat.summary.setup)).names
+            event.send_download(f"{name}.md", as_markdown(chat, names["user"], names["assistant"]))
 
-    async def _upload(self, call: UiEvent) -> Updates:
-        [file] = call.files()
-        return await self.open(call, await asyncio.to_thread(import_chat, self._desk.store(call.user), *file))
+    async def _upload(self, event: UiEvent) -> Updates:
+        [file] = event.files()
+        return await self.open(event, await asyncio.to_thread(import_chat, self._sessions.store(event.user), *file))
 
 
-def _deletion(call: UiEvent) -> int | None:
+def _deletion(event: UiEvent) -> int | None:
     """None where a whole chat is meant."""
-    return int(number) if (number := call.field("deletion")) else None
+    return int(number) if (number := event.field("deletion")) else None

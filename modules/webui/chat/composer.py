@@ -12,7 +12,7 @@ from modules.store.chat_records import Attachment, MessageBody, Role
 from modules.store.chats import ChatTree
 from modules.store.quota import QuotaError
 from modules.webui.chat.session import ChatKey, ChatSessions, checked_text
-from modules.webui.events import EventRouter, UiEvent, Updates, ends_press, widget
+from modules.webui.events import EventRouter, UiEvent, Updates, unlocks_buttons, widget
 from modules.webui.markup import notice, render
 from modules.webui.routes import File
 
@@ -21,8 +21,8 @@ MAX_ATTACHED_CHARACTERS = 2_000_000  # Together.
 
 
 class Composer:
-    def __init__(self, wiring: EventRouter, desk: ChatSessions, readers: Sandbox) -> None:
-        self._desk = desk
+    def __init__(self, events: EventRouter, sessions: ChatSessions, readers: Sandbox) -> None:
+        self._sessions = sessions
         self._readers = readers
         self.problem = widget(elem_id="chat-problem")
         with gr.Column(elem_id="composer"):
@@ -35,52 +35,52 @@ class Composer:
                 self.menu = widget(render("chat", "composer_menu"), elem_id="composer-menu")
                 self.stop = gr.Button("Stop", elem_id="stop", scale=0)
                 self.send = gr.Button("Send", variant="primary", elem_id="send", scale=0)
-        wiring.for_users(attach.submit, self._attach, problem=self.problem)
-        wiring.for_users(chips.submit, self._detach, problem=self.problem)
+        events.for_users(attach.submit, self._attach, problem=self.problem)
+        events.for_users(chips.submit, self._detach, problem=self.problem)
 
-    async def message(self, call: UiEvent, key: ChatKey, role: Role = "user") -> MessageBody | None:
-        text, files = checked_text(call.text(self.box)), (await self._desk.draft(key)).attachments
+    async def message(self, event: UiEvent, key: ChatKey, role: Role = "user") -> MessageBody | None:
+        text, files = checked_text(event.text(self.box)), (await self._sessions.draft(key)).attachments
         return MessageBody(role, text, attachments=files) if text.strip() or files else None
 
-    async def remove_sent(self, call: UiEvent, key: ChatKey, sent: MessageBody | None) -> None:
+    async def remove_sent(self, event: UiEvent, key: ChatKey, sent: MessageBody | None) -> None:
         """Only what was sent leaves the box: the next message may already be under way."""
-        call.run_script("composer", "removeSent", call.text(self.box))
+        event.run_script("composer", "removeSent", event.text(self.box))
         if sent and sent.attachments:
-            await self._desk.change(key, _remove_files, sent.attachments)
+            await self._sessions.change(key, _remove_files, sent.attachments)
 
-    async def put_back(self, call: UiEvent, key: ChatKey, body: MessageBody) -> None:
-        call.run_script("composer", "putBack", body.content)
-        await self._desk.change(key, _add_files, body.attachments)
+    async def put_back(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
+        event.run_script("composer", "putBack", body.content)
+        await self._sessions.change(key, _add_files, body.attachments)
 
-    async def withdraw(self, call: UiEvent, key: ChatKey, body: MessageBody) -> None:
+    async def withdraw(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
         """Reverses `put_back`, unless the text has been edited since."""
-        if call.text(self.box) == body.content:
-            await self.remove_sent(call, key, body)
+        if event.text(self.box) == body.content:
+            await self.remove_sent(event, key, body)
 
-    async def leave(self, call: UiEvent, key: ChatKey) -> None:
+    async def leave(self, event: UiEvent, key: ChatKey) -> None:
         """The text stays with the chat that it was typed in, or in the box if that chat is gone or has no room."""
-        text = checked_text(call.text(self.box))
-        if text.strip() and await self._desk.find(key):
+        text = checked_text(event.text(self.box))
+        if text.strip() and await self._sessions.find(key):
             try:
-                await self._desk.change(key, _keep_text, text)
+                await self._sessions.change(key, _keep_text, text)
             except QuotaError:  # A guest makes room by opening and deleting chats.
-                call.tell("There is no room to save your unsent text, so it stays in the box.", "warning")
+                event.toast("There is no room to save your unsent text, so it stays in the box.", "warning")
             else:
-                call.run_script("composer", "removeSent", text)
+                event.run_script("composer", "removeSent", text)
 
-    async def enter(self, call: UiEvent, key: ChatKey) -> None:
-        if text := await self._desk.change(key, _take_text):
-            call.run_script("composer", "putBack", text)
+    async def enter(self, event: UiEvent, key: ChatKey) -> None:
+        if text := await self._sessions.change(key, _take_text):
+            event.run_script("composer", "putBack", text)
 
-    async def _attach(self, call: UiEvent) -> Updates:
+    async def _attach(self, event: UiEvent) -> Updates:
         """To the chat in which the files were picked, though another may be open by now."""
-        call.run_script("composer", "endReading")
-        call.run_script("chat", "refresh")
-        key, problems = ChatKey(call.user, call.field("chat")), []
-        for file in call.files():
+        event.run_script("composer", "endReading")
+        event.run_script("chat", "refresh")
+        key, problems = ChatKey(event.user, event.field("chat")), []
+        for file in event.files():
             try:
-                text, warning = await self._read(file, (await self._desk.draft(key)).attachments, call.user)
-                await self._desk.change(key, _add_files, [Attachment(file.name, text)])
+                text, warning = await self._read(file, (await self._sessions.draft(key)).attachments, event.user)
+                await self._sessions.change(key, _add_files, [Attachment(file.name, text)])
                 if warning:
                     problems.append(notice(warning, "warning"))
             except GramaryeError as error:
@@ -100,12 +100,12 @@ class Composer:
             raise too_much
         return reading
 
-    @ends_press
-    async def _detach(self, call: UiEvent) -> None:
-        call.run_script("chat", "refresh")
-        key, wanted = ChatKey(call.user, call.field("chat")), (call.field("index"), call.field("name"))
-        files = (await self._desk.draft(key)).attachments
-        await self._desk.change(key, _remove_files, [f for i, f in enumerate(files) if (str(i), f.name) == wanted])
+    @unlocks_buttons
+    async def _detach(self, event: UiEvent) -> None:
+        event.run_script("chat", "refresh")
+        key, wanted = ChatKey(event.user, event.field("chat")), (event.field("index"), event.field("name"))
+        files = (await self._sessions.draft(key)).attachments
+        await self._sessions.change(key, _remove_files, [f for i, f in enumerate(files) if (str(i), f.name) == wanted])
 
 
 def _add_files(tree: ChatTree, files: Sequence[Attachment]) -> None:

@@ -19,7 +19,7 @@ from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ToolC
 from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.generation import GenerationInput
-from modules.webui.markdown import made_safe
+from modules.webui.markdown import sanitize_in_sandbox
 
 _NO_ANSWER = "(The reply ended here.)"  # Many templates refuse the user's next message straight after a result.
 
@@ -87,7 +87,7 @@ class Participants:
         return cls(setup, character, PersonaLibrary(data.personas).read(setup.persona) if setup.persona else None)
 
     @classmethod
-    def to_show(cls, data: UserData, setup: ChatSetup) -> Self:
+    def for_display(cls, data: UserData, setup: ChatSetup) -> Self:
         """A chat stays readable, and a speaker who is gone keeps a name. Writing in it says what is wrong."""
         try:
             character = cls.read(data, replace(setup, persona="")).character
@@ -113,11 +113,11 @@ class Participants:
     def greetings(self) -> list[str]:
         return greetings(self.character, self.persona)
 
-    def chat(self, said: Sequence[MessageBody], begun: MessageBody | None, variables: Mapping[str, Any]) -> Chat:
+    def chat(self, history: Sequence[MessageBody], prefix: MessageBody | None, variables: Mapping[str, Any]) -> Chat:
         """The model goes on from `begun`. Where that is a reply with no text, it begins one."""
-        messages: list[Message] = [message for body in said for message in past_messages(body)]
-        messages += step_messages(begun) if begun else []
-        rest = [text_message(begun)] if begun and (begun.content or begun.role == "user") else []
+        messages: list[Message] = [message for body in history for message in past_messages(body)]
+        messages += step_messages(prefix) if prefix else []
+        rest = [text_message(prefix)] if prefix and (prefix.content or prefix.role == "user") else []
         messages += rest
         persona = None
         if self.setup.mode == "instruct":
@@ -136,40 +136,46 @@ class Participants:
 
 
 @dataclass(frozen=True)
-class ChatContext:
-    cast: Participants
-    said: Sequence[MessageBody]
+class ChatRequest:
+    participants: Participants
+    history: Sequence[MessageBody]
     variables: Mapping[str, Any]
     settings: ReplySettings
     constraint: Constraint | None
     sandbox: Sandbox  # For the HTML of hooks.
-    turn: RequestHooks | None = None  # None while no extension is on.
+    hooks: RequestHooks | None = None  # None while no extension is on.
 
-    def order(self, begun: MessageBody, tool_use: ToolUse | None = None) -> GenerationInput:
-        chat = replace(self.cast.chat(self.said, begun, self.variables), tool_use=tool_use)
-        return GenerationInput(chat, replace(self.settings, begun_with=begun.content), self.constraint, turn=self.turn)
+    def generation_input(self, prefix: MessageBody, tool_use: ToolUse | None = None) -> GenerationInput:
+        chat = replace(self.participants.chat(self.history, prefix, self.variables), tool_use=tool_use)
+        return GenerationInput(
+            chat, replace(self.settings, begun_with=prefix.content), self.constraint, hooks=self.hooks
+        )
 
-    async def with_input_taken(self) -> Self:
+    async def with_input_hooks(self) -> Self:
         """For a last message that is new. It is saved as the hooks leave it."""
-        if self.turn is None:
+        if self.hooks is None:
             return self
-        *before, new = self.said
-        text, visible = await self.turn.modify_chat_input(new.content)
-        html = "" if visible is None else await made_safe(self.sandbox, visible, self.cast.setup.mode == "instruct")
-        return replace(self, said=[*before, replace(new, content=text, visible_html=html)])
+        *before, new = self.history
+        text, visible = await self.hooks.modify_chat_input(new.content)
+        html = (
+            ""
+            if visible is None
+            else await sanitize_in_sandbox(self.sandbox, visible, self.participants.setup.mode == "instruct")
+        )
+        return replace(self, history=[*before, replace(new, content=text, visible_html=html)])
 
-    async def visible_reply(self, text: str, scores: Sequence[TokenScore]) -> str:
+    async def display_html(self, text: str, scores: Sequence[TokenScore]) -> str:
         """Empty if it is shown as usual."""
-        if not (self.turn and text) or (html := await self.turn.display(text, scores)) is None:
+        if not (self.hooks and text) or (html := await self.hooks.display(text, scores)) is None:
             return ""
-        return await made_safe(self.sandbox, html, self.turn.is_html or bool(self.turn.constraint))
+        return await sanitize_in_sandbox(self.sandbox, html, self.hooks.is_html or bool(self.hooks.constraint))
 
-    async def prepared(self) -> Self:
+    async def with_prompt_hooks(self) -> Self:
         """What the hooks change here reaches the prompt alone."""
-        if self.turn is None:
+        if self.hooks is None:
             return self
-        messages = await self.turn.prepare_chat(list(map(_for_hooks, self.said)))
-        return replace(self, said=list(map(_from_hooks, messages)))
+        messages = await self.hooks.prepare_chat(list(map(_for_hooks, self.history)))
+        return replace(self, history=list(map(_from_hooks, messages)))
 
 
 def _for_hooks(body: MessageBody) -> ChatMessage:

@@ -69,7 +69,7 @@ class _Scene:
         return {
             "keys": list(messages),
             "html": html,
-            "isWriting": bool(self.live and not self.live.writing.is_done),
+            "isWriting": bool(self.live and not self.live.generation.is_done),
             "takenBack": render("chat", "taken_back", self.chat.taken_back_id).strip(),
             "attached": render("chat", "chips", self.draft.attachments, True).strip(),
         }
@@ -130,15 +130,15 @@ def _trash_html(store: ChatStore, limit: int) -> str:
 
 
 class ChatRoutes:
-    def __init__(self, desk: ChatSessions, data: UserData) -> None:
-        self._desk = desk
+    def __init__(self, sessions: ChatSessions, data: UserData) -> None:
+        self._sessions = sessions
         self._data = data
         self.router = router = APIRouter(include_in_schema=False)
         router.get("/page/chats")(self.listing)
         router.post("/page/chats/{chat_id}", response_class=EventSourceResponse)(self.conversation)
 
     async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
-        store, limit = self._desk.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
+        store, limit = self._sessions.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
         draw = partial(_trash_html, store, limit) if deleted else partial(_chats_html, store, words, limit)
         try:
             return HTMLResponse(await asyncio.to_thread(draw))
@@ -151,15 +151,15 @@ class ChatRoutes:
         """Sends the chat, and then each new state of the reply that is being generated, if there is one."""
         key = ChatKey(identity_of(request.scope).user, chat_id)
         if wanted.awaits_reply:
-            await self._desk.await_reply(key, _AWAITING_SECONDS)
+            await self._sessions.await_reply(key, _AWAITING_SECONDS)
         try:
-            chat, live = await self._desk.look(key)
+            chat, live = await self._sessions.snapshot(key)
             speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
-            scene = _Scene(chat, live, speakers, await self._desk.draft(key))
+            scene = _Scene(chat, live, speakers, await self._sessions.draft(key))
             snapshot = await asyncio.to_thread(scene.snapshot, wanted.known)
             yield ServerSentEvent(data=snapshot)
             if live and snapshot["isWriting"]:
-                async for _ in live.writing.changes():
+                async for _ in live.generation.changes():
                     yield ServerSentEvent(data=await asyncio.to_thread(scene.growth, live))
         except Exception as error:
             yield ServerSentEvent(data={"problem": notice(as_coded(error).message)})
@@ -167,7 +167,7 @@ class ChatRoutes:
     def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, Speaker]:
         if setup.mode == "instruct":
             return {}
-        names = Participants.to_show(data, setup).names
+        names = Participants.for_display(data, setup).names
         own_picture = PersonaLibrary(data.personas).pictures().get(setup.persona)
         bot_picture = CharacterLibrary(data.characters).pictures().get(setup.character)
         return {

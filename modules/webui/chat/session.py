@@ -13,8 +13,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.chat_records import ChatDraft, ChatSummary, MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.database import Database
+from modules.webui.chat.generation import ChatGeneration, Decision, no_longer_waiting
 from modules.webui.chat.prompt import Participants
-from modules.webui.chat.reply import AssistantMessage, Decision, no_longer_waiting
 from modules.webui.generation import GenerationTasks, LiveGeneration
 
 MAX_MESSAGE_CHARACTERS = 1_000_000
@@ -36,24 +36,24 @@ def checked_text(text: str) -> str:
     return text
 
 
-def place_of(chat: SavedChat, message_id: str) -> int:
+def index_of(chat: SavedChat, message_id: str) -> int:
     for index, message in enumerate(chat.messages):
         if str(message.id) == message_id:
             return index
     raise _changed_elsewhere()
 
 
-def greet(tree: ChatTree, cast: Participants) -> None:
+def greet(tree: ChatTree, participants: Participants) -> None:
     """Gives a chat that has not been used yet its greetings, as versions of the first message."""
     if tree.summary.title is not None:
         return
     for message in tree.all_messages():
         tree.erase(message)
-    if ids := [tree.add(None, MessageBody("assistant", text)) for text in cast.greetings]:
+    if ids := [tree.add(None, MessageBody("assistant", text)) for text in participants.greetings]:
         tree.choose(ids[0])
 
 
-def take_up(tree: ChatTree, body: MessageBody) -> None:
+def touch(tree: ChatTree, body: MessageBody) -> None:
     """Brings the chat to the top of the list, and names it after the first thing that is said."""
     if tree.summary.title is None:
         text = " ".join([body.content[:200], *(file.name for file in body.attachments)])
@@ -62,28 +62,28 @@ def take_up(tree: ChatTree, body: MessageBody) -> None:
 
 
 def append(tree: ChatTree, parent_id: int | None, *bodies: MessageBody) -> int:
-    take_up(tree, bodies[0])
+    touch(tree, bodies[0])
     return tree.add(parent_id, *bodies)
 
 
 def edit(tree: ChatTree, message_id: str, text: str) -> None:
     """The new version is followed by copies of the later messages, so that each version reads whole."""
     chat = tree.read()
-    old, *later = chat.messages[place_of(chat, message_id) :]
+    old, *later = chat.messages[index_of(chat, message_id) :]
     edited = replace(old.body, content=checked_text(text), facts=None, visible_html="", created_at=time.time())
     append(tree, old.parent_id, edited, *(message.body for message in later))
 
 
 def swipe(tree: ChatTree, message_id: str, step: int) -> None:
     chat = tree.read()
-    message = chat.messages[place_of(chat, message_id)]
+    message = chat.messages[index_of(chat, message_id)]
     versions = message.version_ids
     tree.choose(versions[(versions.index(message.id) + step) % len(versions)])
 
 
 def delete(tree: ChatTree, message_id: str, last_seen_id: str) -> int:
     chat = _as_last_seen(tree, last_seen_id)
-    return tree.remove(chat.messages[place_of(chat, message_id)])
+    return tree.remove(chat.messages[index_of(chat, message_id)])
 
 
 def take_back(tree: ChatTree, last_seen_id: str) -> MessageBody:
@@ -108,7 +108,7 @@ def branch(store: ChatStore, chat_id: str, message_id: str, character: str | Non
     chat = store.read(chat_id)
     setup = chat.summary.setup
     with store.create(setup if character is None else replace(setup, character=character)) as tree:
-        tree.add(None, *(message.body for message in chat.messages[: place_of(chat, message_id) + 1]))
+        tree.add(None, *(message.body for message in chat.messages[: index_of(chat, message_id) + 1]))
         tree.rename(f"{chat.summary.title or setup.character} (branch)")
         return tree.summary.id
 
@@ -135,18 +135,18 @@ class ChatKey(NamedTuple):
 @dataclass(frozen=True)
 class LiveReply:
     message_id: int
-    writing: AssistantMessage
+    generation: ChatGeneration
 
     @property
     def body(self) -> MessageBody:
-        return self.writing.body
+        return self.generation.body
 
 
 class ChatSessions:
-    def __init__(self, database: Database, writer: GenerationTasks) -> None:
+    def __init__(self, database: Database, generations: GenerationTasks) -> None:
         self._database = database
-        self._writer = writer
-        self._turns: WeakValueDictionary[ChatKey, asyncio.Lock] = WeakValueDictionary()
+        self._generations = generations
+        self._locks: WeakValueDictionary[ChatKey, asyncio.Lock] = WeakValueDictionary()
         self._live: dict[ChatKey, LiveReply] = {}  # One that could not be saved stays, so that it can be copied.
 
     def store(self, user: str) -> ChatStore:
@@ -171,8 +171,8 @@ class ChatSessions:
         while key not in self._live and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def look(self, key: ChatKey) -> tuple[SavedChat, LiveReply | None]:
-        async with self._turn(key):
+    async def snapshot(self, key: ChatKey) -> tuple[SavedChat, LiveReply | None]:
+        async with self._lock(key):
             live = self._live.get(key)  # Before the chat is read, or a reply that ends meanwhile would look cut off.
             return await self.read(key), live
 
@@ -191,22 +191,22 @@ class ChatSessions:
 
         return await asyncio.to_thread(run)
 
-    def is_writing(self, key: ChatKey) -> bool:
-        return key in self._live and not self._live[key].writing.is_done
+    def is_generating(self, key: ChatKey) -> bool:
+        return key in self._live and not self._live[key].generation.is_done
 
     @asynccontextmanager
-    async def alone(self, key: ChatKey) -> AsyncIterator[None]:
+    async def exclusive(self, key: ChatKey) -> AsyncIterator[None]:
         """For a change to the messages. It is refused while a reply is being written."""
-        async with self._turn(key):
-            self._writer.require_idle(key)
+        async with self._lock(key):
+            self._generations.require_idle(key)
             yield
 
-    def write(self, key: ChatKey, message_id: int, reply: AssistantMessage) -> None:
-        kept = reply.begun
+    def write(self, key: ChatKey, message_id: int, reply: ChatGeneration) -> None:
+        kept = reply.prefix
 
-        async def keep(writing: LiveGeneration) -> None:
+        async def keep(generation: LiveGeneration) -> None:
             nonlocal kept
-            if is_last := writing.has_ended:
+            if is_last := generation.has_ended:
                 await reply.finish()
             if (body := reply.body) != kept:
                 await self.change(key, ChatTree.update_message, message_id, body)
@@ -214,20 +214,20 @@ class ChatSessions:
             if is_last:
                 del self._live[key]
 
-        self._writer.begin(key, reply, keep)
+        self._generations.begin(key, reply, keep)
         self._live[key] = LiveReply(message_id, reply)
 
     async def decide(self, key: ChatKey, call_id: str, decision: Decision) -> None:
         """The key holds the user, so nobody decides on another's call."""
         if key not in self._live:
             raise no_longer_waiting()
-        await self._live[key].writing.decide(call_id, decision)
+        await self._live[key].generation.decide(call_id, decision)
 
     async def delete(self, key: ChatKey) -> None:
-        async with self._turn(key):
-            await self._writer.stop(key)
+        async with self._lock(key):
+            await self._generations.stop(key)
             await asyncio.to_thread(self.store(key.user).delete, key.chat_id)
             self._live.pop(key, None)
 
-    def _turn(self, key: ChatKey) -> asyncio.Lock:
-        return self._turns.setdefault(key, asyncio.Lock())
+    def _lock(self, key: ChatKey) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())

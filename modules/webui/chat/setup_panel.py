@@ -10,7 +10,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.isolation.sandbox import Sandbox
 from modules.store.chat_records import ChatSetup, MessageBody, Mode
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
-from modules.webui.chat.prompt import ChatContext, Participants
+from modules.webui.chat.prompt import ChatRequest, Participants
 from modules.webui.chat.session import MAX_MESSAGE_CHARACTERS, checked_text
 from modules.webui.chat.tools import ToolPicker
 from modules.webui.context import PageContext
@@ -22,11 +22,11 @@ _NOBODY = [("None", "")]
 
 
 class SetupPanel:
-    def __init__(self, shell: PageContext, sandbox: Sandbox) -> None:
-        self._shell = shell
+    def __init__(self, context: PageContext, sandbox: Sandbox) -> None:
+        self._context = context
         self._sandbox = sandbox
-        self.grammar = GrammarPicker(shell, "chat")
-        self.tools = ToolPicker(shell)
+        self.grammar = GrammarPicker(context, "chat")
+        self.tools = ToolPicker(context)
         self.setup_controls: dict[str, Any] = self._build_setup()
         self._start_with = gr.Textbox(
             label="Start the reply with", max_lines=4, max_length=MAX_MESSAGE_CHARACTERS, elem_id="start-with"
@@ -34,46 +34,50 @@ class SetupPanel:
         self._may_think = gr.Checkbox(True, label="Let reasoning models think first")
         others = {"start_with": self._start_with, "enable_thinking": self._may_think}
         for name, control in (self.setup_controls | others).items():
-            shell.wiring.remember(name, control)
-        self._seen = shell.wiring.carrier({})  # The chat's id and saved setup, as this browser tab last heard of them.
+            context.events.remember(name, control)
+        self._seen = context.events.client_state(
+            {}
+        )  # The chat's id and saved setup, as this browser tab last heard of them.
         self.setup_inputs = (*self.setup_controls.values(), self._seen)
         pickers = (*self.grammar.inputs, *self.tools.inputs)
-        self.inputs = (*self.setup_inputs, *others.values(), *pickers, *shell.parameters.inputs)
+        self.inputs = (*self.setup_inputs, *others.values(), *pickers, *context.parameters.inputs)
 
-    def setup(self, call: UiEvent) -> ChatSetup:
-        mode, character, persona, system_prompt = map(call.text, self.setup_controls.values())
+    def setup(self, event: UiEvent) -> ChatSetup:
+        mode, character, persona, system_prompt = map(event.text, self.setup_controls.values())
         if mode not in get_args(Mode):
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Choose a mode.")
         return ChatSetup(cast(Mode, mode), character, persona, checked_text(system_prompt))
 
-    def edits(self, call: UiEvent, chat_id: str) -> dict[str, Any]:
+    def edits(self, event: UiEvent, chat_id: str) -> dict[str, Any]:
         """What was changed in this browser tab. The other controls may be behind another tab's changes."""
-        seen, shown = call[self._seen] or {}, asdict(self.setup(call))
+        seen, shown = event[self._seen] or {}, asdict(self.setup(event))
         return {name: value for name, value in shown.items() if seen.get("id") == chat_id and seen.get(name) != value}
 
-    def seeing(self, call: UiEvent, chat_id: str, name: str) -> Updates:
+    def seeing(self, event: UiEvent, chat_id: str, name: str) -> Updates:
         """Notes that this control's value has been saved."""
-        seen, shown = call[self._seen] or {}, asdict(self.setup(call))
+        seen, shown = event[self._seen] or {}, asdict(self.setup(event))
         return {self._seen: (seen if seen.get("id") == chat_id else shown) | {"id": chat_id, name: shown[name]}}
 
-    async def showing(self, call: UiEvent, chat_id: str, setup: ChatSetup) -> Updates:
+    async def showing(self, event: UiEvent, chat_id: str, setup: ChatSetup) -> Updates:
         """A control that is right already keeps its value, since the user may be typing in it."""
         values = {self.setup_controls[name]: value for name, value in asdict(setup).items()}
-        updates = {control: value for control, value in values.items() if call.text(control) != value}
-        for control, choices in (await self._choices(call, setup)).items():
+        updates = {control: value for control, value in values.items() if event.text(control) != value}
+        for control, choices in (await self._choices(event, setup)).items():
             updates[control] = gr.update(choices=choices) | ({"value": updates[control]} if control in updates else {})
         return updates | {self._seen: {"id": chat_id, **asdict(setup)}}
 
-    def reply_start(self, call: UiEvent) -> MessageBody:
-        return MessageBody("assistant", checked_text(call.text(self._start_with)))
+    def reply_prefix(self, event: UiEvent) -> MessageBody:
+        return MessageBody("assistant", checked_text(event.text(self._start_with)))
 
-    async def brief(self, call: UiEvent, setup: ChatSetup, said: list[MessageBody], is_reply: bool) -> ChatContext:
+    async def request(
+        self, event: UiEvent, setup: ChatSetup, history: list[MessageBody], is_reply: bool
+    ) -> ChatRequest:
         """The user's own message is written free of the grammar."""
-        variables = {} if call[self._may_think] else {"enable_thinking": False}
-        speakers = await asyncio.to_thread(Participants.read, call.data, setup)
-        settings = self._shell.parameters.settings(call)
-        constraint = await self.grammar.constraint(call) if is_reply else None
-        return ChatContext(speakers, said, variables, settings, constraint, self._sandbox)
+        variables = {} if event[self._may_think] else {"enable_thinking": False}
+        speakers = await asyncio.to_thread(Participants.read, event.data, setup)
+        settings = self._context.parameters.settings(event)
+        constraint = await self.grammar.constraint(event) if is_reply else None
+        return ChatRequest(speakers, history, variables, settings, constraint, self._sandbox)
 
     def _build_setup(self) -> dict[str, Any]:
         listed: dict[str, Any] = {"value": "", "filterable": False}
@@ -93,9 +97,9 @@ class SetupPanel:
             ),
         }
 
-    async def _choices(self, call: UiEvent, setup: ChatSetup) -> dict[Any, list[tuple[str, str]]]:
-        characters = [*await asyncio.to_thread(CharacterLibrary(call.data.characters).names), setup.character]
-        personas = [*await asyncio.to_thread(PersonaLibrary(call.data.personas).names), setup.persona]
+    async def _choices(self, event: UiEvent, setup: ChatSetup) -> dict[Any, list[tuple[str, str]]]:
+        characters = [*await asyncio.to_thread(CharacterLibrary(event.data.characters).names), setup.character]
+        personas = [*await asyncio.to_thread(PersonaLibrary(event.data.personas).names), setup.persona]
         return {
             self.setup_controls[key]: _NOBODY + [(name, name) for name in dict.fromkeys(names) if name]
             for key, names in (("character", characters), ("persona", personas))

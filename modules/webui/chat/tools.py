@@ -53,7 +53,7 @@ class TrustedTools:
             Preferences(self.database, self.user).write({_TRUSTED: names})
 
 
-class Toolbox:
+class ToolRunner:
     def __init__(self, identity: Identity, picked: Collection[str], trusted: TrustedTools, host: ModelHost) -> None:
         self.picked = picked
         self._identity = identity
@@ -120,36 +120,38 @@ def _fitted(text: str, limit: int) -> str:
 
 
 class ToolPicker:
-    def __init__(self, shell: PageContext) -> None:
-        self._shell = shell
+    def __init__(self, context: PageContext) -> None:
+        self._context = context
         with gr.Column(visible=False, elem_id="tools") as self._section:
             self._picked = gr.CheckboxGroup([], label="Tools that the model may call", elem_id="picked-tools")
             self._notes = widget(elem_id="tool-notes")
         self.inputs = (self._picked,)
         self.outputs = outputs = (self._section, self._picked, self._notes)
-        shell.wiring.remember("picked_tools", self._picked)
-        shell.wiring.for_users([shell.tabs["chat"].select, self._notes.submit], self._act, outputs=outputs)
-        shell.wiring.on_load(self.showing, outputs=outputs)
+        context.events.remember("picked_tools", self._picked)
+        context.events.for_users([context.tabs["chat"].select, self._notes.submit], self._act, outputs=outputs)
+        context.events.on_load(self.showing, outputs=outputs)
 
-    def toolbox(self, call: UiEvent) -> Toolbox:
-        picked = call[self._picked]
+    def tool_runner(self, event: UiEvent) -> ToolRunner:
+        picked = event[self._picked]
         names = frozenset(map(str, picked if isinstance(picked, list) else ()))
-        return Toolbox(call.identity, names, self.trusted(call), self._shell.services.host)
+        return ToolRunner(event.identity, names, self.trusted(event), self._context.services.host)
 
-    def trusted(self, call: UiEvent) -> TrustedTools:
-        return TrustedTools(self._shell.database, call.user)
+    def trusted(self, event: UiEvent) -> TrustedTools:
+        return TrustedTools(self._context.database, event.user)
 
-    async def showing(self, call: UiEvent) -> Updates:
+    async def showing(self, event: UiEvent) -> Updates:
         """A tool that is missing for now stays picked."""
-        tools, reasons = offered_to(call.identity, await HookRun(self._shell.services.extensions, call.user).tools())
-        trusted = await asyncio.to_thread(self.trusted(call).read)
+        tools, reasons = offered_to(
+            event.identity, await HookRun(self._context.services.extensions, event.user).tools()
+        )
+        trusted = await asyncio.to_thread(self.trusted(event).read)
         return {
             self._section: gr.update(visible=bool(tools or reasons)),
             self._picked: gr.update(choices=[tool.name for tool in tools]),
             self._notes: render("chat_tools", "notes", trusted, reasons).strip(),
         }
 
-    async def _act(self, call: UiEvent) -> Updates:
-        if call.action == "distrust":
-            await asyncio.to_thread(self.trusted(call).set, call.field("name"), False)
-        return await self.showing(call)
+    async def _act(self, event: UiEvent) -> Updates:
+        if event.action == "distrust":
+            await asyncio.to_thread(self.trusted(event).set, event.field("name"), False)
+        return await self.showing(event)

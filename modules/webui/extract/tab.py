@@ -32,10 +32,10 @@ _MAX_TOKENS = 2**24
 
 
 class InputPanel:
-    def __init__(self, shell: PageContext, runs: Runs) -> None:
+    def __init__(self, context: PageContext, runs: Runs) -> None:
         self._runs = runs
         self._view = widget(render("extract", "source", None), elem_id="extract-source")
-        self._shown = shell.wiring.carrier()  # A digest of what the view was made from.
+        self._shown = context.events.client_state()  # A digest of what the view was made from.
         with gr.Accordion("How it is read", open=False):
             with gr.Row():
                 self._options: dict[str, Any] = {
@@ -56,76 +56,76 @@ class InputPanel:
         self.inputs = (*self._options.values(), self._shown)
         self.outputs = (*self.inputs, self._view)
 
-    def wire(self, shell: PageContext, prompt: gr.Textbox) -> None:
+    def wire(self, context: PageContext, prompt: gr.Textbox) -> None:
         self._prompt, inputs = prompt, [*self.inputs, prompt]
         for name, control in self._options.items():
-            shell.wiring.remember(f"extract_{name}", control)
+            context.events.remember(f"extract_{name}", control)
         # The prompt's columns choose the sheet, the header and the delimiter.
-        changes = [shell.tabs["extract"].select, prompt.change]
+        changes = [context.tabs["extract"].select, prompt.change]
         for control in self._options.values():
             changes += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
-        shell.wiring.for_users(changes, self.show, inputs, [self._view, self._shown], repeats="always_last")
-        shell.wiring.for_users(self._view.submit, self._upload, inputs, self.outputs)
+        context.events.for_users(changes, self.show, inputs, [self._view, self._shown], trigger_mode="always_last")
+        context.events.for_users(self._view.submit, self._upload, inputs, self.outputs)
 
-    def options(self, call: UiEvent) -> ReadOptions:
+    def options(self, event: UiEvent) -> ReadOptions:
         """This and the other public methods need `inputs` and the prompt among the handler's own."""
-        text = {name: call.text(control) for name, control in self._options.items()}
+        text = {name: event.text(control) for name, control in self._options.items()}
         return ReadOptions(
             encoding=text["encoding"] or None,
             delimiter=text["delimiter"] or None,
             sheet=text["sheet"] or None,
             header_row=_number("header-row", text["header-row"], _MAX_HEADER_ROW),
             header_rows=_number("header-rows", text["header-rows"], MAX_HEADER_ROWS),
-            no_header=call[self._options["no-header"]] is True,
+            no_header=event[self._options["no-header"]] is True,
             quotes=text["quotes"] if text["quotes"] in QUOTES else None,
         )
 
-    async def show(self, call: UiEvent) -> Updates:
-        call.run_script("extract", "watch")
-        if (path := stored_input(call.data.extraction)) is None:
+    async def show(self, event: UiEvent) -> Updates:
+        event.run_script("extract", "watch")
+        if (path := stored_input(event.data.extraction)) is None:
             return {self._view: render("extract", "source", None), self._shown: None}
-        texts = list(map(call.text, self._options.values()))
-        shown = [digest([path.name, path.stat().st_mtime_ns, self._wanted(call), texts])]
-        if shown == call[self._shown]:  # Opening a large file at every keystroke would be slow.
+        texts = list(map(event.text, self._options.values()))
+        shown = [digest([path.name, path.stat().st_mtime_ns, self._wanted(event), texts])]
+        if shown == event[self._shown]:  # Opening a large file at every keystroke would be slow.
             return {}
-        return {self._view: await self._preview(call, path), self._shown: shown}
+        return {self._view: await self._preview(event, path), self._shown: shown}
 
-    async def show_another(self, call: UiEvent, options: ReadOptions) -> Updates:
+    async def show_another(self, event: UiEvent, options: ReadOptions) -> Updates:
         """For when the input has been replaced, and the options in the form were for the one before."""
         values = {
             self._options[name.replace("_", "-")]: value if isinstance(value, bool) else str(value or "")
             for name, value in asdict(options).items()
         }
-        return values | await self.show(replace(call, values={**call.values, **values, self._shown: None}))
+        return values | await self.show(replace(event, values={**event.values, **values, self._shown: None}))
 
-    async def _upload(self, call: UiEvent) -> Updates:
-        run = await self._runs.of(call.data.extraction)
+    async def _upload(self, event: UiEvent) -> Updates:
+        run = await self._runs.of(event.data.extraction)
         async with run.resting():
-            if call.action == "upload":
-                new = await asyncio.to_thread(store_waiting, run.folder, call.files())
-                if (old := stored_input(run.folder)) and (refusal := await self._refusal(call, new)):
-                    return {self._view: await self._preview(call, old) + render("extract", "refused", refusal)}
+            if event.action == "upload":
+                new = await asyncio.to_thread(store_waiting, run.folder, event.files())
+                if (old := stored_input(run.folder)) and (refusal := await self._refusal(event, new)):
+                    return {self._view: await self._preview(event, old) + render("extract", "refused", refusal)}
             await asyncio.to_thread(run.take_upload)
-        return await self.show_another(call, ReadOptions())
+        return await self.show_another(event, ReadOptions())
 
-    async def _refusal(self, call: UiEvent, path: Path) -> str | None:
+    async def _refusal(self, event: UiEvent, path: Path) -> str | None:
         try:
-            await asyncio.to_thread(_first_rows, path, self._wanted(call), ReadOptions())
+            await asyncio.to_thread(_first_rows, path, self._wanted(event), ReadOptions())
         except GramaryeError as error:
             return error.message
         return None
 
-    async def _preview(self, call: UiEvent, path: Path) -> str:
+    async def _preview(self, event: UiEvent, path: Path) -> str:
         heading = render("extract", "source", input_name(path))
         try:
-            table, rows = await asyncio.to_thread(_first_rows, path, self._wanted(call), self.options(call))
+            table, rows = await asyncio.to_thread(_first_rows, path, self._wanted(event), self.options(event))
         except GramaryeError as error:
             return heading + notice(error.message)
         cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
         return heading + render("extract", "preview", table, cells, len(rows) > TRIAL_ROWS)
 
-    def _wanted(self, call: UiEvent) -> list[str]:
-        return named_columns(call.text(self._prompt))
+    def _wanted(self, event: UiEvent) -> list[str]:
+        return named_columns(event.text(self._prompt))
 
 
 def _first_rows(path: Path, wanted: list[str], options: ReadOptions) -> tuple[Table, list[Row]]:
@@ -148,27 +148,27 @@ def _number(name: str, text: str, most: int) -> int | None:
 
 
 class ExtractTab:
-    def __init__(self, shell: PageContext, runs: Runs) -> None:
+    def __init__(self, context: PageContext, runs: Runs) -> None:
         self._runs = runs
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
                 with gr.Column(elem_classes="card"):
-                    self._source = InputPanel(shell, runs)
+                    self._source = InputPanel(context, runs)
                 with gr.Column(elem_classes="card"):
-                    self._build_recipe(shell)
+                    self._build_recipe(context)
             with gr.Column(scale=3, min_width=320), gr.Column(elem_classes="card"):
                 panel = widget(render("extract", "panel"), elem_id="extract-panel")
                 problem = widget(elem_id="extract-problem")
-        self._source.wire(shell, self._prompt)
+        self._source.wire(context, self._prompt)
         own = {"prompt": self._prompt, "system": self._system, "max_tokens": self._max_tokens}
         for name, control in own.items():
-            shell.wiring.remember(f"extract_{name}", control)
+            context.events.remember(f"extract_{name}", control)
         inputs = [*own.values(), *self._source.inputs, *self.grammar.inputs]
-        shell.wiring.for_users(panel.submit, self._act, inputs, self._source.outputs, problem=problem)
-        shell.wiring.on_load(self._adopt_setup, inputs)
-        self.router = ResultRoutes(runs, shell.services.data).router
+        context.events.for_users(panel.submit, self._act, inputs, self._source.outputs, problem=problem)
+        context.events.on_load(self._adopt_setup, inputs)
+        self.router = ResultRoutes(runs, context.services.data).router
 
-    def _build_recipe(self, shell: PageContext) -> None:
+    def _build_recipe(self, context: PageContext) -> None:
         self._prompt = gr.Textbox(
             label="Prompt",
             info="Asked once for each row. A column's name in braces stands for its cell.",
@@ -177,20 +177,20 @@ class ExtractTab:
             max_lines=14,
             elem_id="extract-prompt",
         )
-        self.grammar = GrammarPicker(shell, "extract")
+        self.grammar = GrammarPicker(context, "extract")
         with gr.Accordion("More", open=False):
             self._system = gr.Textbox(label="System prompt", lines=2, max_lines=8)
             self._max_tokens = gr.Number(1024, label="Tokens for each row", precision=0)
 
-    async def _act(self, call: UiEvent) -> Updates:
-        run = await self._runs.of(call.data.extraction)
-        call.run_script("extract", "poll")
-        match call.action:
+    async def _act(self, event: UiEvent) -> Updates:
+        run = await self._runs.of(event.data.extraction)
+        event.run_script("extract", "poll")
+        match event.action:
             case "try" | "start":
                 run.require_input()
-                await self._runs.start(run, await self._setup(call), call.user, is_afresh=True)
+                await self._runs.start(run, await self._setup(event), event.user, is_afresh=True)
             case "resume":
-                await self._runs.start(run, await self._own_setup(call, run), call.user, is_afresh=False)
+                await self._runs.start(run, await self._own_setup(event, run), event.user, is_afresh=False)
             case "cancel":
                 await run.cancel()
             case "discard":
@@ -198,43 +198,43 @@ class ExtractTab:
                     await asyncio.to_thread(run.put_aside)
             case "open":
                 async with run.resting():
-                    await asyncio.to_thread(run.open_earlier, call.field("key"))
-                return await self._source.show_another(call, (run.setup and run.setup.options) or ReadOptions())
+                    await asyncio.to_thread(run.open_earlier, event.field("key"))
+                return await self._source.show_another(event, (run.setup and run.setup.options) or ReadOptions())
             case "delete":
                 async with run.lock:
-                    await asyncio.to_thread(run.delete_earlier, call.field("key"))
+                    await asyncio.to_thread(run.delete_earlier, event.field("key"))
             case "download":
-                for warning in await prepare_download(run, call.field("suffix")):
-                    call.tell(warning, "warning")
-                call.run_script("extract", "download", call.field("suffix"))
-        return await self._source.show(call)  # Another window may have replaced the input.
+                for warning in await prepare_download(run, event.field("suffix")):
+                    event.toast(warning, "warning")
+                event.run_script("extract", "download", event.field("suffix"))
+        return await self._source.show(event)  # Another window may have replaced the input.
 
-    async def _setup(self, call: UiEvent) -> RunSetup:
+    async def _setup(self, event: UiEvent) -> RunSetup:
         """As the form has it."""
-        options, max_tokens = self._source.options(call), call[self._max_tokens]
-        if (constraint := await self.grammar.constraint(call)) is None:
+        options, max_tokens = self._source.options(event), event[self._max_tokens]
+        if (constraint := await self.grammar.constraint(event)) is None:
             message = (
                 "Choose a schema or a grammar for the records. The Grammar tab can build one from a list of fields."
             )
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
         if not isinstance(max_tokens, int) or not 1 <= max_tokens <= _MAX_TOKENS:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"Tokens for each row must be from 1 to {_MAX_TOKENS:,}.")
-        prompt, system = call.text(self._prompt), call.text(self._system)
-        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial=call.action == "try")
+        prompt, system = event.text(self._prompt), event.text(self._system)
+        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial=event.action == "try")
 
-    async def _own_setup(self, call: UiEvent, run: Run) -> RunSetup:
+    async def _own_setup(self, event: UiEvent, run: Run) -> RunSetup:
         """The form gives what a job of format 1 did not record."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is no stopped run to resume.")
         if run.setup is None:
-            return await self._setup(call)
-        return replace(run.setup, options=run.setup.options or self._source.options(call))
+            return await self._setup(event)
+        return replace(run.setup, options=run.setup.options or self._source.options(event))
 
-    async def _adopt_setup(self, call: UiEvent) -> None:
+    async def _adopt_setup(self, event: UiEvent) -> None:
         """As the page loads, and so before anything can change the form."""
-        run = await self._runs.of(call.data.extraction)
+        run = await self._runs.of(event.data.extraction)
         if run.setup is None and run.can_resume:
             try:
-                await self._runs.adopt(run, await self._setup(call), call.user)
+                await self._runs.adopt(run, await self._setup(event), event.user)
             except GramaryeError as error:  # Resume will tell the user.
                 logger.debug("The form does not hold the stopped run's setup: %s", error)

@@ -31,7 +31,7 @@ AS_TYPED = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapit
 _REMEMBERED = ("workbench_source", "workbench_kind", "workbench_file")
 
 
-_ID = "workbench-report"
+_ID = "grammar-report"
 
 
 # MERGED draft: What the editor holds, and the constraint that it stands for.
@@ -101,19 +101,19 @@ class Provenance:
     id: str = ""  # New whenever the editor's text is replaced.
 
 
-def is_confirmed(call: UiEvent, question: str, widget_id: str) -> bool:
+def is_confirmed(event: UiEvent, question: str, widget_id: str) -> bool:
     """If it is not, the user is asked, and a yes sends the same call from that widget again."""
-    if call.field("confirmed") != question:
-        fields = {**call.fields, "confirmed": question}
-        call.run_script("workbench", "confirm", {"question": question, "widget": widget_id, "fields": fields})
-    return call.field("confirmed") == question
+    if event.field("confirmed") != question:
+        fields = {**event.fields, "confirmed": question}
+        event.run_script("grammar", "confirm", {"question": question, "widget": widget_id, "fields": fields})
+    return event.field("confirmed") == question
 
 
 class Editor:
     """Its owner renders `source` and `kind`. The box is no gr.Code, which would strip the ends of a regex."""
 
-    def __init__(self, shell: PageContext) -> None:
-        self._shell = shell
+    def __init__(self, context: PageContext) -> None:
+        self._context = context
         self.source = gr.Textbox(
             _FIRST_DRAFT.text,
             label="Grammar text",
@@ -123,7 +123,7 @@ class Editor:
             max_lines=16,
             autoscroll=False,
             html_attributes=AS_TYPED,
-            elem_id="workbench-source",
+            elem_id="grammar-source",
             render=False,
         )
         labels = [(f"Read as {label}" if kind else "Detect the kind", kind) for label, kind in KIND_LABELS]
@@ -133,60 +133,60 @@ class Editor:
             label="Read as",
             show_label=False,
             filterable=False,
-            elem_id="workbench-kind",
+            elem_id="grammar-kind",
             render=False,
         )
-        self._file = shell.wiring.carrier(asdict(Provenance(saved=_FIRST_DRAFT.fingerprint)))
+        self._file = context.events.client_state(asdict(Provenance(saved=_FIRST_DRAFT.fingerprint)))
         self.controls = (self.source, self.kind, self._file)
         self.provenance_changed = self._file.change
 
     def wire(self) -> None:
-        self._shell.window_copies.keep("grammar", self.controls)  # First, so that it waits for no request.
+        self._context.window_copies.keep("grammar", self.controls)  # First, so that it waits for no request.
         for name, control in zip(_REMEMBERED, self.controls, strict=True):
-            self._shell.wiring.remember(name, control)
-        gr.on([control.change for control in self.controls], None, js=f"() => {script('workbench', 'edited', '')}")
+            self._context.events.remember(name, control)
+        gr.on([control.change for control in self.controls], None, js=f"() => {script('grammar', 'edited', '')}")
 
-    def draft(self, call: UiEvent) -> GrammarDraft:
-        kind = call.text(self.kind)
-        return GrammarDraft(call.text(self.source), ConstraintKind(kind) if kind else None)
+    def draft(self, event: UiEvent) -> GrammarDraft:
+        kind = event.text(self.kind)
+        return GrammarDraft(event.text(self.source), ConstraintKind(kind) if kind else None)
 
-    def provenance(self, call: UiEvent) -> Provenance:
-        return Provenance(**call[self._file])
+    def provenance(self, event: UiEvent) -> Provenance:
+        return Provenance(**event[self._file])
 
-    def is_unsaved(self, call: UiEvent) -> bool:
-        draft = self.draft(call)
-        return not draft.is_blank and draft.fingerprint != self.provenance(call).saved
+    def is_unsaved(self, event: UiEvent) -> bool:
+        draft = self.draft(event)
+        return not draft.is_blank and draft.fingerprint != self.provenance(event).saved
 
-    def is_untouched(self, call: UiEvent) -> bool:
-        return (draft := self.draft(call)).is_blank or draft == _FIRST_DRAFT
+    def is_untouched(self, event: UiEvent) -> bool:
+        return (draft := self.draft(event)).is_blank or draft == _FIRST_DRAFT
 
-    def version(self, call: UiEvent) -> str:
+    def version(self, event: UiEvent) -> str:
         """Changes with each edit, and when a text is opened."""
-        return f"{self.provenance(call).id} {self.draft(call).fingerprint}"
+        return f"{self.provenance(event).id} {self.draft(event).fingerprint}"
 
-    async def autosave(self, call: UiEvent) -> None:
+    async def autosave(self, event: UiEvent) -> None:
         """The controls are stored together, or a new window could get one window's text and another's file name."""
-        values = dict(zip(_REMEMBERED, (call[control] for control in self.controls), strict=True))
-        await self._keep_unsaved(call)
-        await asyncio.to_thread(Preferences(self._shell.database, call.user).write, values)
+        values = dict(zip(_REMEMBERED, (event[control] for control in self.controls), strict=True))
+        await self._keep_unsaved(event)
+        await asyncio.to_thread(Preferences(self._context.database, event.user).write, values)
 
-    async def open(self, call: UiEvent, draft: GrammarDraft, provenance: Provenance) -> Updates:
-        await self._keep_unsaved(call)
-        if self.is_unsaved(call) and draft.text != self.draft(call).text:
-            await asyncio.to_thread(UnsavedDrafts(call.data.grammars).keep, self._as_unsaved(call))
-            call.tell("The text that was not saved is under Open, among the unsaved drafts.")
+    async def open(self, event: UiEvent, draft: GrammarDraft, provenance: Provenance) -> Updates:
+        await self._keep_unsaved(event)
+        if self.is_unsaved(event) and draft.text != self.draft(event).text:
+            await asyncio.to_thread(UnsavedDrafts(event.data.grammars).keep, self._as_unsaved(event))
+            event.toast("The text that was not saved is under Open, among the unsaved drafts.")
         updates: Updates = {self.source: draft.text, self.kind: draft.kind.value if draft.kind else ""}
         return updates | self.holding(replace(provenance, id=secrets.token_hex(8)))
 
-    def filled_constraint(self, call: UiEvent) -> Constraint:
-        if (draft := self.draft(call)).is_blank:
+    def filled_constraint(self, event: UiEvent) -> Constraint:
+        if (draft := self.draft(event)).is_blank:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The editor is empty. Write a grammar, or open one.")
         return draft.constraint
 
-    async def valid_constraint(self, call: UiEvent) -> Constraint:
-        constraint = self.filled_constraint(call)
+    async def valid_constraint(self, event: UiEvent) -> Constraint:
+        constraint = self.filled_constraint(event)
         try:
-            await self._shell.services.grammars.compile(constraint, user=call.user)
+            await self._context.services.grammars.compile(constraint, user=event.user)
         except SourceError as error:
             message = "The grammar has an error, which is shown under the editor. Mend that first."
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error
@@ -195,16 +195,16 @@ class Editor:
     def holding(self, provenance: Provenance) -> Updates:
         return {self._file: asdict(provenance)}
 
-    async def _keep_unsaved(self, call: UiEvent) -> None:
+    async def _keep_unsaved(self, event: UiEvent) -> None:
         """Each window has one unsaved draft for each text that it opens, so that no window replaces another's."""
-        drafts, key = UnsavedDrafts(call.data.grammars), f"{call.page_id} {self.provenance(call).id}"
-        if self.is_unsaved(call):
-            await asyncio.to_thread(drafts.keep, self._as_unsaved(call), key)
-        elif not self.draft(call).is_blank:
-            await asyncio.to_thread(drafts.discard, call.text(self.source), key)
+        drafts, key = UnsavedDrafts(event.data.grammars), f"{event.page_id} {self.provenance(event).id}"
+        if self.is_unsaved(event):
+            await asyncio.to_thread(drafts.keep, self._as_unsaved(event), key)
+        elif not self.draft(event).is_blank:
+            await asyncio.to_thread(drafts.discard, event.text(self.source), key)
 
-    def _as_unsaved(self, call: UiEvent) -> UnsavedDraft:
-        return UnsavedDraft(text=call.text(self.source), name=self.provenance(call).name, kind=call.text(self.kind))
+    def _as_unsaved(self, event: UiEvent) -> UnsavedDraft:
+        return UnsavedDraft(text=event.text(self.source), name=self.provenance(event).name, kind=event.text(self.kind))
 
 
 # MERGED live: Views that follow the editor. Each is asked for one call at a time, so the newest answer comes last.
@@ -216,9 +216,9 @@ def scripted_widget(html: str, elem_id: str, module: str, function: str) -> gr.H
     return gr.HTML(html, js_on_load=mounting, apply_default_css=False, elem_id=elem_id)
 
 
-def settle(call: UiEvent, elem_id: str, is_outdated: bool = False) -> None:
+def settle(event: UiEvent, elem_id: str, is_outdated: bool = False) -> None:
     """Tells the view which of its requests has been answered."""
-    call.run_script("workbench", "settle", {"id": elem_id, "request": call.field("request"), "outdated": is_outdated})
+    event.run_script("grammar", "settle", {"id": elem_id, "request": event.field("request"), "outdated": is_outdated})
 
 
 class LiveView:
@@ -226,34 +226,34 @@ class LiveView:
 
     def __init__(
         self,
-        shell: PageContext,
+        context: PageContext,
         editor: Editor,
         elem_id: str,
         show: Callable[[UiEvent, Constraint], Awaitable[str]],
         hint: str,
         inputs: Sequence[Any] = (),
     ) -> None:
-        self._grammars, self._editor, self._id, self._show = shell.services.grammars, editor, elem_id, show
-        self._hint = render("workbench", "hint", hint)
-        self._view = view = scripted_widget(self._hint, elem_id, "workbench", "mountView")
-        shell.wiring.for_users(
-            view.submit, self._follow_editor, [*editor.controls, *inputs], [view], repeats="always_last"
+        self._grammars, self._editor, self._id, self._show = context.services.grammars, editor, elem_id, show
+        self._hint = render("grammar", "hint", hint)
+        self._view = view = scripted_widget(self._hint, elem_id, "grammar", "mountView")
+        context.events.for_users(
+            view.submit, self._follow_editor, [*editor.controls, *inputs], [view], trigger_mode="always_last"
         )
 
-    async def _follow_editor(self, call: UiEvent) -> Updates:
-        html = await self._html(call)
-        settle(call, self._id, is_outdated=html is None)
+    async def _follow_editor(self, event: UiEvent) -> Updates:
+        html = await self._html(event)
+        settle(event, self._id, is_outdated=html is None)
         return {} if html is None else {self._view: html}
 
-    async def _html(self, call: UiEvent) -> str | None:
-        if (draft := self._editor.draft(call)).is_blank:
+    async def _html(self, event: UiEvent) -> str | None:
+        if (draft := self._editor.draft(event)).is_blank:
             return self._hint
         try:
-            await self._grammars.compile(constraint := draft.constraint, user=call.user)
+            await self._grammars.compile(constraint := draft.constraint, user=event.user)
         except SourceError:
             return None  # The report under the editor has the error.
         try:
-            return await self._show(call, constraint)
+            return await self._show(event, constraint)
         except GramaryeError as error:
             return notice(error.message, "warning")
 
@@ -261,40 +261,42 @@ class LiveView:
 # MERGED report: Under the editor: whether the draft compiles, as what, and what is wrong with it.
 
 
-def engine_at_hand(shell: PageContext) -> Callable[[], Awaitable[Engine]] | None:
+def engine_at_hand(context: PageContext) -> Callable[[], Awaitable[Engine]] | None:
     """Typing never waits for a model to load."""
-    host = shell.services.host
+    host = context.services.host
     return host.engine if host.status().state == "ready" else None
 
 
 class DiagnosticsPanel:
-    def __init__(self, shell: PageContext, editor: Editor, title: gr.HTML) -> None:
-        self._shell, self._editor, self._title = shell, editor, title
-        self._view = view = scripted_widget(render("workbench", "hint", "Checking…"), _ID, "workbench", "mountReport")
-        shell.wiring.for_users(view.submit, self._check_draft, editor.controls, [view, title], repeats="always_last")
+    def __init__(self, context: PageContext, editor: Editor, title: gr.HTML) -> None:
+        self._context, self._editor, self._title = context, editor, title
+        self._view = view = scripted_widget(render("grammar", "hint", "Checking…"), _ID, "grammar", "mountReport")
+        context.events.for_users(
+            view.submit, self._check_draft, editor.controls, [view, title], trigger_mode="always_last"
+        )
 
-    async def _check_draft(self, call: UiEvent) -> Updates:
-        settle(call, _ID)
+    async def _check_draft(self, event: UiEvent) -> Updates:
+        settle(event, _ID)
         try:
-            await self._editor.autosave(call)
+            await self._editor.autosave(event)
         except GramaryeError as error:  # The draft can be checked all the same.
-            call.tell(error.message, "problem")
-        draft = self._editor.draft(call)
-        title = render("workbench", "title", self._editor.provenance(call).name, self._editor.is_unsaved(call))
+            event.toast(error.message, "problem")
+        draft = self._editor.draft(event)
+        title = render("grammar", "title", self._editor.provenance(event).name, self._editor.is_unsaved(event))
         if draft.is_blank:
-            return {self._title: title, self._view: render("workbench", "how_to_begin", draft.kind)}
-        diagnostics = await self._diagnostics(draft, call.user)
+            return {self._title: title, self._view: render("grammar", "how_to_begin", draft.kind)}
+        diagnostics = await self._diagnostics(draft, event.user)
         label = next(label for label, kind in KIND_LABELS if kind == draft.constraint.kind)
         is_guess = draft.kind is None and not any(sign in draft.text for sign in ("::=", '":', "start:"))
-        report = render("workbench", "report", label, draft.kind is None, is_guess, diagnostics)
+        report = render("grammar", "report", label, draft.kind is None, is_guess, diagnostics)
         return {self._title: title, self._view: report}
 
     async def _diagnostics(self, draft: GrammarDraft, user: str) -> Sequence[Diagnostic]:
-        grammars, constraint = self._shell.services.grammars, draft.constraint
+        grammars, constraint = self._context.services.grammars, draft.constraint
         try:
             compiled = await grammars.compile(constraint, user=user)
             found = list(compiled.warnings)
-            if compiled.token_terminals and (get_engine := engine_at_hand(self._shell)):
+            if compiled.token_terminals and (get_engine := engine_at_hand(self._context)):
                 found = list((await grammars.check(constraint, [], get_engine, user=user)).diagnostics)
             elif compiled.token_terminals:
                 found.append(Diagnostic("warning", "Its token terminals can be checked only with a model loaded."))

@@ -20,8 +20,8 @@ _USUAL_CHARACTERS = "aA01 .\n"
 
 
 class Tester:
-    def __init__(self, shell: PageContext, editor: Editor) -> None:
-        self._shell, self._grammars = shell, shell.services.grammars
+    def __init__(self, context: PageContext, editor: Editor) -> None:
+        self._context, self._grammars = context, context.services.grammars
         self._text = gr.Textbox(
             "",
             label="Text to test",
@@ -29,37 +29,37 @@ class Tester:
             lines=3,
             max_lines=10,
             html_attributes=AS_TYPED,
-            elem_id="workbench-text",
+            elem_id="grammar-text",
             elem_classes="mono",
         )
-        shell.wiring.remember("workbench_text", self._text)
-        shell.window_copies.keep("grammar-test", [self._text])
-        self._text.change(None, js=f"() => {script('workbench', 'tested', '')}")
-        LiveView(shell, editor, "workbench-match", self._match, "How far the text matches appears here.", [self._text])
-        LiveView(shell, editor, "workbench-examples", self._examples, "Example sentences appear here.")
+        context.events.remember("workbench_text", self._text)
+        context.window_copies.keep("grammar-test", [self._text])
+        self._text.change(None, js=f"() => {script('grammar', 'tested', '')}")
+        LiveView(context, editor, "grammar-match", self._match, "How far the text matches appears here.", [self._text])
+        LiveView(context, editor, "grammar-examples", self._examples, "Example sentences appear here.")
 
-    async def _match(self, call: UiEvent, constraint: Constraint) -> str:
-        if len(text := call.text(self._text)) > MAX_TEST_CHARACTERS:
+    async def _match(self, event: UiEvent, constraint: Constraint) -> str:
+        if len(text := event.text(self._text)) > MAX_TEST_CHARACTERS:
             message = f"The text has {len(text):,} characters; the limit is {MAX_TEST_CHARACTERS:,}. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
-        report = await self._grammars.check(constraint, [text], engine_at_hand(self._shell), user=call.user)
+        report = await self._grammars.check(constraint, [text], engine_at_hand(self._context), user=event.user)
         if not report.results:
             return notice(report.diagnostics[0].message, "warning")
         verdict, violation = report.results[0]
         matched, rest = text[: verdict.offset], text[verdict.offset :]
-        html = render("workbench_test", "verdict", verdict.status, matched, rest, visible(rest[:1]), violation)
+        html = render("grammar_test", "verdict", verdict.status, matched, rest, visible(rest[:1]), violation)
         if violation:
             return html
         try:
-            compiled = await self._grammars.compile(constraint, True, user=call.user)
-            return html + await self._next_steps(compiled, matched, bool(rest), call.user)
+            compiled = await self._grammars.compile(constraint, True, user=event.user)
+            return html + await self._next_steps(compiled, matched, bool(rest), event.user)
         except SourceError as error:
             return html + notice(f"What may follow cannot be listed. {error.diagnostic.message}", "note")
 
     async def _next_steps(self, compiled: CompiledConstraint, matched: str, is_instead: bool, user: str) -> str:
         texts, characters, may_end = await self._grammars.run(explorer.suggestions, compiled, matched, user=user)
         return render(
-            "workbench_test",
+            "grammar_test",
             "next_steps",
             num_kept=len(matched),
             is_instead=is_instead,
@@ -70,11 +70,11 @@ class Tester:
             may_end=may_end,
         )
 
-    async def _examples(self, call: UiEvent, constraint: Constraint) -> str:
+    async def _examples(self, event: UiEvent, constraint: Constraint) -> str:
         """The same seed until others are asked for, so that an edit changes only what it must."""
-        seed = int(call.field("seed") or 0)
-        sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, seed, user=call.user)
-        return render("workbench_test", "examples", sentences)
+        seed = int(event.field("seed") or 0)
+        sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, seed, user=event.user)
+        return render("grammar_test", "examples", sentences)
 
 
 def _samples(characters: charsets.CharSet) -> list[str]:

@@ -90,63 +90,63 @@ def _rivals(score: TokenScore) -> list[AlternativeToken]:
 
 
 class Trial:
-    def __init__(self, shell: PageContext, editor: Editor) -> None:
-        self._shell, self._editor = shell, editor
+    def __init__(self, context: PageContext, editor: Editor) -> None:
+        self._context, self._editor = context, editor
         self._prompt = gr.Textbox(
             "Is the sea salty?",
             label="Prompt",
             info="The model is not shown the grammar. It uses the samplers of the Parameters tab.",
             lines=2,
             max_lines=8,
-            elem_id="workbench-prompt",
+            elem_id="grammar-prompt",
         )
-        with gr.Row(elem_classes="workbench-line"):
-            self._is_raw = gr.Checkbox(False, label="Raw text, with no chat template", elem_id="workbench-raw")
-            self._stop = gr.Button("Stop", visible=False, elem_id="workbench-stop")
-            run = gr.Button("Run", variant="primary", elem_id="workbench-run")
-        problem = widget(elem_id="workbench-trial-problem")
-        empty = render("workbench_trial", "trial", [], {}, None)
-        self._view = scripted_widget(empty, "workbench-trial", "workbench_trial", "mountTrial")
-        shell.wiring.remember("workbench_prompt", self._prompt)
-        shell.wiring.remember("workbench_raw", self._is_raw)
-        shell.window_copies.keep("grammar-trial", [self._prompt, self._is_raw])
-        inputs = [self._prompt, self._is_raw, *editor.controls, *shell.parameters.inputs]
-        shell.wiring.for_users(
-            run.click, self._run_trial, inputs, [self._view, self._stop], problem=problem, repeats="once"
+        with gr.Row(elem_classes="grammar-line"):
+            self._is_raw = gr.Checkbox(False, label="Raw text, with no chat template", elem_id="grammar-raw")
+            self._stop = gr.Button("Stop", visible=False, elem_id="grammar-stop")
+            run = gr.Button("Run", variant="primary", elem_id="grammar-run")
+        problem = widget(elem_id="grammar-trial-problem")
+        empty = render("grammar_trial", "trial", [], {}, None)
+        self._view = scripted_widget(empty, "grammar-trial", "grammar", "mountTrial")
+        context.events.remember("workbench_prompt", self._prompt)
+        context.events.remember("workbench_raw", self._is_raw)
+        context.window_copies.keep("grammar-trial", [self._prompt, self._is_raw])
+        inputs = [self._prompt, self._is_raw, *editor.controls, *context.parameters.inputs]
+        context.events.for_users(
+            run.click, self._run_trial, inputs, [self._view, self._stop], problem=problem, trigger_mode="once"
         )
-        shell.wiring.for_users(self._stop.click, self._stop_trial, outputs=[self._stop])
+        context.events.for_users(self._stop.click, self._stop_trial, outputs=[self._stop])
 
-    async def _run_trial(self, call: UiEvent) -> AsyncGenerator[Updates, None]:
-        order, text, num_read, next_redraw = await self._order(call), TrialText(), 0, 0.0
+    async def _run_trial(self, event: UiEvent) -> AsyncGenerator[Updates, None]:
+        generation_input, text, num_read, next_redraw = await self._order(event), TrialText(), 0, 0.0
         pieces: list[Piece] = []
-        async with aclosing(self._shell.writer.watch(_key(call), order)) as changes:
-            async for writing in changes:
-                if num_read and not writing.is_done and time.monotonic() < next_redraw:
+        async with aclosing(self._context.generations.watch(_key(event), generation_input)) as changes:
+            async for generation in changes:
+                if num_read and not generation.is_done and time.monotonic() < next_redraw:
                     continue
-                pieces += filter(None, map(text.add, writing.result.scores[num_read:]))
-                num_read = len(writing.result.scores)
+                pieces += filter(None, map(text.add, generation.result.scores[num_read:]))
+                num_read = len(generation.result.scores)
                 next_redraw = time.monotonic() + _REDRAW_SECONDS + _REDRAW_SECONDS_PER_TOKEN * num_read
-                rewritten = writing.result.text if writing.result.is_rewritten else None
+                rewritten = generation.result.text if generation.result.is_rewritten else None
                 yield {
-                    self._view: render("workbench_trial", "trial", pieces, text.counts, writing.facts, rewritten),
-                    self._stop: gr.update(visible=not writing.is_done),
+                    self._view: render("grammar_trial", "trial", pieces, text.counts, generation.facts, rewritten),
+                    self._stop: gr.update(visible=not generation.is_done),
                 }
 
-    async def _stop_trial(self, call: UiEvent) -> Updates:
-        await self._shell.writer.stop(_key(call))
+    async def _stop_trial(self, event: UiEvent) -> Updates:
+        await self._context.generations.stop(_key(event))
         return {self._stop: gr.update(visible=False)}
 
-    async def _order(self, call: UiEvent) -> GenerationInput:
-        constraint, text = await self._editor.valid_constraint(call), call.text(self._prompt)
+    async def _order(self, event: UiEvent) -> GenerationInput:
+        constraint, text = await self._editor.valid_constraint(event), event.text(self._prompt)
         if not text.strip():
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The prompt is empty. Write what the model should answer.")
-        settings = self._shell.parameters.settings(call)
+        settings = self._context.parameters.settings(event)
         max_tokens = min(settings.max_tokens or MAX_TRIAL_TOKENS, MAX_TRIAL_TOKENS)
         settings = replace(settings, max_tokens=max_tokens, scoring=Scoring(_NUM_RIVALS, with_odds=True))
         return GenerationInput(
-            text if call[self._is_raw] else Chat([{"role": "user", "content": text}]), settings, constraint
+            text if event[self._is_raw] else Chat([{"role": "user", "content": text}]), settings, constraint
         )
 
 
-def _key(call: UiEvent) -> tuple[str, ...]:
-    return ("trial", call.user, call.page_id)
+def _key(event: UiEvent) -> tuple[str, ...]:
+    return ("trial", event.user, event.page_id)

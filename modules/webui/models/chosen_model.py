@@ -19,16 +19,16 @@ from modules.webui.models.settings_form import SettingsForm, UndoHistory
 
 
 class ChosenModel:
-    def __init__(self, shell: PageContext) -> None:
-        self._services, self._host, wiring = shell.services, shell.services.host, shell.wiring
+    def __init__(self, context: PageContext) -> None:
+        self._services, self._host, events = context.services, context.services.host, context.events
         self._planner = self._host.planner
         self._latest_reviews: dict[str, UiEvent] = {}  # By page, while one is under way.
         self._saved: UndoHistory[Values] = UndoHistory()
-        self.name = wiring.carrier({})
+        self.name = events.client_state({})
         with gr.Column(elem_classes="card", elem_id="chosen-model"):
             self._report = widget(render("chosen_model", "nothing"), elem_id="model-report")
             with gr.Column(visible=False, elem_id="model-settings") as self._settings:
-                self._form = SettingsForm(shell)
+                self._form = SettingsForm(context)
             with gr.Column(elem_id="model-actions"):
                 self._problem = widget(elem_id="model-problem")
                 self._buttons = widget()
@@ -36,52 +36,52 @@ class ChosenModel:
         inputs = [self.name, *self._form.inputs]
         edits = [self._report.submit, *self._form.edits]
         reviewed = [self._report, self._buttons, self._problem, *self._form.suited]
-        wiring.for_owner(edits, self._review, inputs, reviewed, repeats="always_last")
-        wiring.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
-        wiring.for_owner(self._form.template_undo.click, self._undo_template, [self.name], self._form.outputs)
+        events.for_owner(edits, self._review, inputs, reviewed, trigger_mode="always_last")
+        events.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
+        events.for_owner(self._form.template_undo.click, self._undo_template, [self.name], self._form.outputs)
 
-    def name_in(self, call: UiEvent) -> str:
-        held = call[self.name]
+    def name_in(self, event: UiEvent) -> str:
+        held = event[self.name]
         return str(held.get("name", "")) if isinstance(held, dict) else ""
 
-    async def pick(self, call: UiEvent, name: str) -> Updates:
+    async def pick(self, event: UiEvent, name: str) -> Updates:
         """Chooses it for the user, who on a phone would not see that happen."""
-        call.run_script("models", "poll", "#model-report")
-        return await self.choose(call, name)
+        event.run_script("models", "poll", "#model-report")
+        return await self.choose(event, name)
 
-    async def choose(self, call: UiEvent, name: str) -> Updates:
+    async def choose(self, event: UiEvent, name: str) -> Updates:
         """A loaded model shows the settings that it runs with. The handler must have `outputs` among its own."""
         running = [status.values for status in self._host.statuses() if status.name == name and status.info]
         try:
             values = running[0] if running else await asyncio.to_thread(self._planner.values_for, name, {})
         except GramaryeError:  # Its report meets the same fault, and shows it.
             values = self._planner.flag_values
-        call.run_script("models", "review")
+        event.run_script("models", "review")
         return self._form.fill(values) | {
             self.name: {"name": name},
             self._report: render("chosen_model", "reading", without_secrets(name)),
             self._settings: gr.update(visible=True),
         }
 
-    async def _review(self, call: UiEvent) -> Updates:
+    async def _review(self, event: UiEvent) -> Updates:
         """Gradio may run two that begin together, and the older must not have the last word."""
-        self._latest_reviews[call.page_id] = call
+        self._latest_reviews[event.page_id] = event
         try:
-            updates = await self._reviewed(call)
+            updates = await self._reviewed(event)
         finally:
-            if is_latest := self._latest_reviews.get(call.page_id) is call:
-                del self._latest_reviews[call.page_id]
+            if is_latest := self._latest_reviews.get(event.page_id) is event:
+                del self._latest_reviews[event.page_id]
         return updates if is_latest else {}
 
-    async def _reviewed(self, call: UiEvent) -> Updates:
+    async def _reviewed(self, event: UiEvent) -> Updates:
         """The report follows the settings as they are edited."""
-        if not (name := self.name_in(call)):
+        if not (name := self.name_in(event)):
             return {}
-        self._form.note_template(call, name)
+        self._form.note_template(event, name)
         values: Values = {}
         problem = ""
         try:
-            values = await self._form.values(call)
+            values = await self._form.values(event)
         except GramaryeError as error:
             problem = notice(error.message)
         report = await self._services.inventory.report(name, values)
@@ -93,34 +93,34 @@ class ChosenModel:
         offers = (report is not None, is_loaded, has_others, conversion, self._saved.can_undo(name))
         return {
             self._problem: problem,
-            **await self._form.suit(call, name, report),
+            **await self._form.suit(event, name, report),
             self._report: render("chosen_model", "report", shown_name, report, rows, is_loaded, has_others, size_text),
             self._buttons: render("chosen_model", "buttons", *offers),
         }
 
-    async def _act(self, call: UiEvent) -> Updates:
-        name, jobs = self.name_in(call), self._services.jobs
-        match call.action:
+    async def _act(self, event: UiEvent) -> Updates:
+        name, jobs = self.name_in(event), self._services.jobs
+        match event.action:
             case "load" | "load-beside":
-                values = await self._form.values(call)
-                self._host.load(LoadRequest(name, values, keep_others=self._keeps_others(name, call.action)))
-                call.run_script("models", "poll", "#model-workers")
+                values = await self._form.values(event)
+                self._host.load(LoadRequest(name, values, keep_others=self._keeps_others(name, event.action)))
+                event.run_script("models", "poll", "#model-workers")
             case "download":
                 jobs.download(name)
-                call.run_script("models", "poll", "#model-jobs")
+                event.run_script("models", "poll", "#model-jobs")
             case "convert":
-                jobs.convert(name, call.field("quant"))
-                call.run_script("models", "poll", "#model-jobs")
+                jobs.convert(name, event.field("quant"))
+                event.run_script("models", "poll", "#model-jobs")
             case "save":
-                await self._change_saved(name, partial(self._planner.save, name, await self._form.values(call)))
-                await self._note_saved(call, "Saved. They count from the next load on.")
+                await self._change_saved(name, partial(self._planner.save, name, await self._form.values(event)))
+                await self._note_saved(event, "Saved. They count from the next load on.")
             case "forget":
                 await self._change_saved(name, partial(self._planner.forget, name))
-                await self._note_saved(call, "The saved settings were removed. Undo brings them back.")
+                await self._note_saved(event, "The saved settings were removed. Undo brings them back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
             case "undo" if earlier := self._saved.undo(name):
                 await asyncio.to_thread(self._planner.saved.write, self._planner.lasting_name(name), earlier)
-                await self._note_saved(call, "The earlier saved settings are back.")
+                await self._note_saved(event, "The earlier saved settings are back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
         return {}
 
@@ -132,19 +132,19 @@ class ChosenModel:
         await asyncio.to_thread(change)
         self._saved.note(name, await asyncio.to_thread(read))
 
-    async def _undo_template(self, call: UiEvent) -> Updates:
-        call.run_script("models", "review")
-        return self._form.undo_template(self.name_in(call))
+    async def _undo_template(self, event: UiEvent) -> Updates:
+        event.run_script("models", "review")
+        return self._form.undo_template(self.name_in(event))
 
     def _keeps_others(self, name: str, action: str) -> bool:
         """Loading a model again must not cost those beside it."""
         loaded = [status.name for status in self._host.statuses() if status.info]
         return action == "load-beside" or (without_secrets(name) in loaded and len(loaded) > 1)
 
-    async def _note_saved(self, call: UiEvent, message: str) -> None:
+    async def _note_saved(self, event: UiEvent, message: str) -> None:
         await self._services.inventory.refresh()
-        call.tell(message)
-        call.run_script("models", "review")
+        event.toast(message)
+        event.run_script("models", "review")
 
 
 def _conversion_for(report: ModelReport | None) -> str | None:

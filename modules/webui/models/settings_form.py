@@ -54,8 +54,8 @@ class UndoHistory(Generic[State]):
 
 
 class SettingsForm:
-    def __init__(self, shell: PageContext) -> None:
-        self._services, self._planner = shell.services, shell.services.host.planner
+    def __init__(self, context: PageContext) -> None:
+        self._services, self._planner = context.services, context.services.host.planner
         self._flags = merged(self._planner.flag_values)
         declared = declared_options(self._planner.registry)
         own = [option.name for spec in self._planner.registry.specs for option in spec.options]
@@ -84,7 +84,7 @@ class SettingsForm:
         self.edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self.inputs]
         self.edits.append(self._loras.change)  # Its `input` misses Backspace, Clear and a typed path.
         file = self._template_file  # Its `select` misses a pick by keyboard.
-        shell.wiring.for_owner(
+        context.events.for_owner(
             file.change, self._read_template, [file], [file, self._template], problem=self._template_problem
         )
 
@@ -99,13 +99,13 @@ class SettingsForm:
             self._template_fold: gr.update(open=bool(template)),
         }
 
-    async def values(self, call: UiEvent) -> Values:
+    async def values(self, event: UiEvent) -> Values:
         """What is at its default is None, which takes a saved value back. What a flag has set is left out."""
-        loader = call.text(self._loader)
-        values = {"loader": None if loader in ("", _AUTOMATIC) else loader, "lora": call[self._loras] or None}
-        values["chat_template"] = call.text(self._template)
+        loader = event.text(self._loader)
+        values = {"loader": None if loader in ("", _AUTOMATIC) else loader, "lora": event[self._loras] or None}
+        values["chat_template"] = event.text(self._template)
         for name, option in self._options.items():
-            given = call[self._controls[name]]
+            given = event[self._controls[name]]
             value = given.strip() if isinstance(given, str) else given
             value = option.default if value in (None, "") else value
             if name not in self._flags and name != _TRUST:
@@ -117,26 +117,26 @@ class SettingsForm:
             await self._services.generator.check_override(checked["chat_template"])
         return checked
 
-    def note_template(self, call: UiEvent, model: str) -> None:
-        self._templates.note(model, call.text(self._template))
+    def note_template(self, event: UiEvent, model: str) -> None:
+        self._templates.note(model, event.text(self._template))
 
     def undo_template(self, model: str) -> Updates:
         text = self._templates.undo(model)
         return {self._template: text} if text else {}
 
-    async def suit(self, call: UiEvent, model: str, report: ModelReport | None) -> Updates:
+    async def suit(self, event: UiEvent, model: str, report: ModelReport | None) -> Updates:
         """Shows what applies to the model's loader, and lists the files that can be chosen."""
-        registry, named = self._planner.registry, call.text(self._loader)
+        registry, named = self._planner.registry, event.text(self._loader)
         spec = next((spec for spec in registry.specs if spec.name == named), None)
         spec = spec or (registry.named(report.loader) if report and report.loader else None)
         shown = {option.name for option in (*COMMON_OPTIONS, *(spec.options if spec else ()))}
         loras = await asyncio.to_thread(list_models, self._planner.lora_dir)
-        files = await asyncio.to_thread(list_named, call.data.instruction_templates, TEMPLATE_SUFFIXES)
+        files = await asyncio.to_thread(list_named, event.data.instruction_templates, TEMPLATE_SUFFIXES)
         loaders = [each.name for each in registry.specs if each is spec or _may_open(each, report)]
         return {
             **{control: gr.update(visible=name in shown) for name, control in self._controls.items()},
             self._loader: gr.update(choices=[_AUTOMATIC, *loaders]),
-            self._loras: gr.update(choices=loras, visible=not spec or spec.takes_loras or bool(call[self._loras])),
+            self._loras: gr.update(choices=loras, visible=not spec or spec.takes_loras or bool(event[self._loras])),
             self._template_file: gr.update(choices=[_NO_FILE, *files]),
             self.template_undo: gr.update(visible=self._templates.can_undo(model)),
             self._template_fold: gr.update(visible=not report or report.purpose == "generation"),
@@ -179,12 +179,12 @@ class SettingsForm:
             self.template_undo = gr.Button("Bring back the text before", visible=False, elem_id="model-template-undo")
             self._template_problem = widget()
 
-    async def _read_template(self, call: UiEvent) -> Updates:
+    async def _read_template(self, event: UiEvent) -> Updates:
         """The list is cleared again, since the text may be edited, and the same file may be picked once more."""
-        if not (name := call.text(self._template_file)):
+        if not (name := event.text(self._template_file)):
             return {}
-        call.run_script("models", "review")
-        text = "" if name == _NO_FILE[1] else await asyncio.to_thread(read_instruction_template, call.data, name)
+        event.run_script("models", "review")
+        text = "" if name == _NO_FILE[1] else await asyncio.to_thread(read_instruction_template, event.data, name)
         return {self._template: text, self._template_file: None}
 
 

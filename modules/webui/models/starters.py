@@ -64,8 +64,8 @@ def suggestions(registry: Registry, device: str) -> list[Suggestion]:
 
 
 class StarterCards:
-    def __init__(self, shell: PageContext) -> None:
-        self._wiring, self._services = shell.wiring, shell.services
+    def __init__(self, context: PageContext) -> None:
+        self._events, self._services = context.events, context.services
         self._suggestions: list[Suggestion] = []
         self._welcome = widget(elem_id="model-welcome")
 
@@ -75,13 +75,13 @@ class StarterCards:
         self.live = (self._welcome, self._fold, self._folded)
 
     def wire(self, chosen: ChosenModel) -> None:
-        async def start(call: UiEvent) -> Updates:
-            name = call.field("name")
+        async def start(event: UiEvent) -> Updates:
+            name = event.field("name")
             self._services.host.load(LoadRequest(name, {}))
-            call.run_script("models", "poll", "#model-workers")
-            return await chosen.choose(call, name)
+            event.run_script("models", "poll", "#model-workers")
+            return await chosen.choose(event, name)
 
-        self._wiring.for_owner([self._welcome.submit, self._folded.submit], start, outputs=chosen.outputs)
+        self._events.for_owner([self._welcome.submit, self._folded.submit], start, outputs=chosen.outputs)
 
     async def refresh(self) -> None:
         planner = self._services.host.planner

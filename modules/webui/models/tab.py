@@ -11,7 +11,7 @@ from modules.models.inspection.report import size_text
 from modules.models.locate import find_on_disk
 from modules.store.settings_files import last_main_model
 from modules.webui.context import PageContext
-from modules.webui.events import UiEvent, Updates, edits_of, widget
+from modules.webui.events import UiEvent, Updates, edit_event, widget
 from modules.webui.markup import render
 from modules.webui.models.chosen_model import ChosenModel
 from modules.webui.models.starters import StarterCards
@@ -23,8 +23,8 @@ _MOST_WITHOUT_FILTER = 6
 
 
 class Activity:
-    def __init__(self, shell: PageContext) -> None:
-        self._wiring, self._host, self._jobs = shell.wiring, shell.services.host, shell.services.jobs
+    def __init__(self, context: PageContext) -> None:
+        self._events, self._host, self._jobs = context.events, context.services.host, context.services.jobs
         self._run_id = secrets.token_hex(8)  # Tells a page that the server was restarted.
         self._workers = widget(elem_id="model-workers")
         self._job_list = widget(elem_id="model-jobs")
@@ -32,14 +32,14 @@ class Activity:
         self.live = (self._workers, self._job_list)
 
     def wire(self, chosen: ChosenModel) -> None:
-        async def act(call: UiEvent) -> Updates:
-            if call.action == "choose":
-                return await chosen.pick(call, call.field("name"))
-            await self._act(call)
-            call.run_script("models", "poll")
+        async def act(event: UiEvent) -> Updates:
+            if event.action == "choose":
+                return await chosen.pick(event, event.field("name"))
+            await self._act(event)
+            event.run_script("models", "poll")
             return {}
 
-        self._wiring.for_owner([part.submit for part in self.live], act, outputs=chosen.outputs, problem=self._problem)
+        self._events.for_owner([part.submit for part in self.live], act, outputs=chosen.outputs, problem=self._problem)
 
     def show(self) -> Updates:
         return {
@@ -52,29 +52,29 @@ class Activity:
         workers = [(status.name, status.state) for status in self._host.statuses()]
         return self._run_id, workers, [job.id for job in self._jobs.all() if job.is_finished]
 
-    async def _act(self, call: UiEvent) -> None:
-        match call.action:
+    async def _act(self, event: UiEvent) -> None:
+        match event.action:
             case "unload":
-                await self._host.unload(call.field("name"))
+                await self._host.unload(event.field("name"))
             case "dismiss-failure":
-                self._host.forget_failed_load(call.field("name"))
+                self._host.forget_failed_load(event.field("name"))
             case "cancel":
-                await self._jobs.cancel(call.field("job"))
+                await self._jobs.cancel(event.field("job"))
             case "retry":
-                self._jobs.retry(call.field("job"))
+                self._jobs.retry(event.field("job"))
             case "dismiss":
-                self._jobs.dismiss(call.field("job"))
+                self._jobs.dismiss(event.field("job"))
             case "chat":
-                self._host.make_main(call.field("name"))
-                call.go_to("chat")
+                self._host.make_main(event.field("name"))
+                event.go_to("chat")
 
 
 # MERGED model_list: The models on this machine, and the box for naming any other.
 
 
 class ModelList:
-    def __init__(self, shell: PageContext) -> None:
-        self._wiring, self._services = shell.wiring, shell.services
+    def __init__(self, context: PageContext) -> None:
+        self._events, self._services = context.events, context.services
         with gr.Column(elem_classes="card"):
             self._head = widget(render("models", "list_head"))
             self.filter = gr.Textbox(
@@ -101,22 +101,22 @@ class ModelList:
         self.live = (self.filter, self._rows)
 
     def wire(self, chosen: ChosenModel) -> None:
-        async def pick(call: UiEvent) -> Updates:
-            return await chosen.pick(call, call.field("name"))
+        async def pick(event: UiEvent) -> Updates:
+            return await chosen.pick(event, event.field("name"))
 
-        async def pick_typed(call: UiEvent) -> Updates:
-            name = self._typed_name(call)
+        async def pick_typed(event: UiEvent) -> Updates:
+            name = self._typed_name(event)
             await asyncio.to_thread(find_on_disk, name, self._services.host.planner.models_dir)  # Raises for a slip.
-            return await chosen.pick(call, name)
+            return await chosen.pick(event, name)
 
-        self._wiring.for_owner(self._rows.submit, pick, outputs=chosen.outputs)
-        self._wiring.for_owner(self._head.submit, self._look_again)
+        self._events.for_owner(self._rows.submit, pick, outputs=chosen.outputs)
+        self._events.for_owner(self._head.submit, self._look_again)
         triggers = [self._typed.submit, self._choose.click]
-        self._wiring.for_owner(triggers, pick_typed, [self._typed], chosen.outputs, problem=self._problem)
-        self._wiring.for_owner(self._download.click, self._download_typed, [self._typed], problem=self._problem)
+        self._events.for_owner(triggers, pick_typed, [self._typed], chosen.outputs, problem=self._problem)
+        self._events.for_owner(self._download.click, self._download_typed, [self._typed], problem=self._problem)
 
-    def show(self, call: UiEvent, chosen_name: str) -> Updates:
-        host, reports, words = self._services.host, self._services.inventory.reports, call.text(self.filter).casefold()
+    def show(self, event: UiEvent, chosen_name: str) -> Updates:
+        host, reports, words = self._services.host, self._services.inventory.reports, event.text(self.filter).casefold()
         shown = {name: report for name, report in reports.items() if all(w in name.casefold() for w in words.split())}
         loaded = {status.name for status in host.statuses() if status.info}
         folder = None if reports else host.planner.models_dir
@@ -125,40 +125,42 @@ class ModelList:
             self._rows: render("models", "rows", shown, chosen_name, loaded, folder, size_text),
         }
 
-    def _typed_name(self, call: UiEvent) -> str:
-        return call.text(self._typed).strip().strip('"')  # Windows puts a copied path in quotes.
+    def _typed_name(self, event: UiEvent) -> str:
+        return event.text(self._typed).strip().strip('"')  # Windows puts a copied path in quotes.
 
-    async def _download_typed(self, call: UiEvent) -> None:
-        self._services.jobs.download(self._typed_name(call))
-        call.run_script("models", "poll", "#model-jobs")
+    async def _download_typed(self, event: UiEvent) -> None:
+        self._services.jobs.download(self._typed_name(event))
+        event.run_script("models", "poll", "#model-jobs")
 
-    async def _look_again(self, call: UiEvent) -> None:
+    async def _look_again(self, event: UiEvent) -> None:
         await self._services.inventory.refresh()
-        call.run_script("models", "review")
+        event.run_script("models", "review")
 
 
 # MERGED tab: The Models tab: its layout, and the poll that keeps it true while it is showing.
 
 
 class ModelsTab:
-    def __init__(self, shell: PageContext) -> None:
-        self._services, wiring = shell.services, shell.wiring
+    def __init__(self, context: PageContext) -> None:
+        self._services, events = context.services, context.events
         poll = gr.Button("Poll", visible="hidden", elem_id="models-poll")  # static/models.js clicks it.
-        self._starters = StarterCards(shell)
+        self._starters = StarterCards(context)
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
-                self._activity = Activity(shell)
-                self._list = ModelList(shell)
+                self._activity = Activity(context)
+                self._list = ModelList(context)
                 self._starters.build_folded()
             with gr.Column(scale=3, min_width=320):
-                self._chosen = ChosenModel(shell)
+                self._chosen = ChosenModel(context)
         for part in (self._activity, self._list, self._starters):
             part.wire(self._chosen)
-        self._seen = wiring.carrier({})  # Digests of what this browser shows, so that only changes are sent.
+        self._seen = events.client_state({})  # Digests of what this browser shows, so that only changes are sent.
         inputs = [self._seen, self._chosen.name, self._list.filter]
         outputs = [self._seen, *self._activity.live, *self._list.live, *self._starters.live]
-        wiring.for_owner([poll.click, edits_of(self._list.filter)], self._poll, inputs, outputs, repeats="always_last")
-        wiring.for_owner(shell.tabs["models"].select, self._open, [self._chosen.name], self._chosen.outputs)
+        events.for_owner(
+            [poll.click, edit_event(self._list.filter)], self._poll, inputs, outputs, trigger_mode="always_last"
+        )
+        events.for_owner(context.tabs["models"].select, self._open, [self._chosen.name], self._chosen.outputs)
         self.router = APIRouter(include_in_schema=False)
         self.router.get("/page/models/version")(self._version)
 
@@ -166,22 +168,22 @@ class ModelsTab:
         """Changes with what the tab shows. The browser asks for it, since an event costs both sides far more."""
         return _digest((*self._activity.show().values(), self._activity.situation(), self._services.inventory.version))
 
-    async def _open(self, call: UiEvent) -> Updates:
+    async def _open(self, event: UiEvent) -> Updates:
         await self._refresh()
-        call.run_script("models", "watch")
-        call.run_script("models", "review")
+        event.run_script("models", "watch")
+        event.run_script("models", "review")
         loaded, listed = [status.name for status in self._services.host.statuses()], self._services.inventory.reports
         last = await asyncio.to_thread(last_main_model, self._services.data)
         first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
-        return await self._chosen.choose(call, first) if first and not self._chosen.name_in(call) else {}
+        return await self._chosen.choose(event, first) if first and not self._chosen.name_in(event) else {}
 
-    async def _poll(self, call: UiEvent) -> Updates:
-        seen = call[self._seen] if isinstance(call[self._seen], dict) else {}
+    async def _poll(self, event: UiEvent) -> Updates:
+        seen = event[self._seen] if isinstance(event[self._seen], dict) else {}
         digests = {"situation": _digest(self._activity.situation())}
         if seen and seen.get("situation") != digests["situation"]:
             await self._refresh()
-            call.run_script("models", "review")
-        parts = self._activity.show() | self._list.show(call, self._chosen.name_in(call)) | self._starters.show()
+            event.run_script("models", "review")
+        parts = self._activity.show() | self._list.show(event, self._chosen.name_in(event)) | self._starters.show()
         digests |= {part.elem_id: _digest(update) for part, update in parts.items()}
         changed = {part: update for part, update in parts.items() if seen.get(part.elem_id) != digests[part.elem_id]}
         return changed | {self._seen: digests}

@@ -44,75 +44,77 @@ def to_sheet(text: str) -> str:
     return text.replace("\r", "␍")
 
 
-def sent_text(call: UiEvent, field: str = "text") -> str:
-    check_length(text := call.field(field))
+def sent_text(event: UiEvent, field: str = "text") -> str:
+    check_length(text := event.field(field))
     return text.replace("␍", "\r")
 
 
 # MERGED completing: Has the model go on from the Notebook's text. A Gradio event reads the controls, and a route streams the reply, since each of Gradio's updates holds up typing.  # noqa: E501
 
 
-async def read_order(call: UiEvent, shell: PageContext, grammar: GrammarPicker) -> GenerationInput:
-    settings = replace(shell.parameters.settings(call), begun_with=sent_text(call, "begun"), may_lose_start=True)
-    return GenerationInput(sent_text(call), settings, await grammar.constraint(call))
+async def read_order(event: UiEvent, context: PageContext, grammar: GrammarPicker) -> GenerationInput:
+    settings = replace(context.parameters.settings(event), begun_with=sent_text(event, "begun"), may_lose_start=True)
+    return GenerationInput(sent_text(event), settings, await grammar.constraint(event))
 
 
 class Completing:
-    def __init__(self, shell: PageContext, grammar: GrammarPicker) -> None:
-        self._shell = shell
+    def __init__(self, context: PageContext, grammar: GrammarPicker) -> None:
+        self._context = context
         self._grammar = grammar
         self._orders: TTLCache[Hashable, GenerationInput] = TTLCache(_MAX_WAITING_ORDERS, _WAITING_SECONDS)
 
     def wire(self, router: APIRouter, editor: gr.HTML, problem: gr.HTML) -> None:
-        inputs = [*self._shell.parameters.inputs, *self._grammar.inputs]
-        ordering = self._shell.wiring.for_users(editor.submit, self._take_order, inputs, problem=problem)
+        inputs = [*self._context.parameters.inputs, *self._grammar.inputs]
+        ordering = self._context.events.for_users(editor.submit, self._take_order, inputs, problem=problem)
         ordering.failure(None, js=f"() => {script('notebook', 'abandon', '')}")
         router.post("/replies/{ticket}/stop")(self._stop)
 
         @router.get("/replies/{ticket}", response_class=EventSourceResponse)
-        async def stream(writing: Annotated[LiveGeneration, Depends(self._generate)]) -> AsyncIterator[ServerSentEvent]:
-            async for _ in writing.changes():
-                yield ServerSentEvent(data=describe(writing))
+        async def stream(
+            generation: Annotated[LiveGeneration, Depends(self._generate)],
+        ) -> AsyncIterator[ServerSentEvent]:
+            async for _ in generation.changes():
+                yield ServerSentEvent(data=describe(generation))
 
-    async def _take_order(self, call: UiEvent) -> None:
+    async def _take_order(self, event: UiEvent) -> None:
         ticket = None
         try:
-            order, ticket = await read_order(call, self._shell, self._grammar), secrets.token_hex(16)
-            self._orders[_key(call.user, ticket)] = order
+            generation_input, ticket = await read_order(event, self._context, self._grammar), secrets.token_hex(16)
+            self._orders[_key(event.user, ticket)] = generation_input
         finally:  # The editor waits for this, also after a refusal.
-            call.run_script("notebook", "follow", {"id": call.field("id"), "ticket": ticket})
+            event.run_script("notebook", "follow", {"id": event.field("id"), "ticket": ticket})
 
     async def _generate(self, request: Request, response: Response, ticket: str) -> AsyncIterator[LiveGeneration]:
         """A dependency of the stream: FastAPI resumes it when the response ends, so a browser that leaves stops it."""
-        if (order := self._orders.pop(key := _key(identity_of(request.scope).user, ticket), None)) is None:
+        if (generation_input := self._orders.pop(key := _key(identity_of(request.scope).user, ticket), None)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That request is no longer waiting. Try again.")
         response.headers["Cache-Control"] = "no-store"  # FastAPI's own no-cache would let a browser keep the text.
-        writing = self._shell.writer.start(key, order)
+        generation = self._context.generations.start(key, generation_input)
         try:
-            yield writing
+            yield generation
         finally:
-            writing.must_stop.set()
+            generation.stop_requested.set()
 
     async def _stop(self, request: Request, ticket: str) -> Response:
-        await self._shell.writer.stop(_key(identity_of(request.scope).user, ticket))
+        await self._context.generations.stop(_key(identity_of(request.scope).user, ticket))
         return JSONResponse({})
 
 
-def describe(writing: LiveGeneration) -> dict[str, object]:
+def describe(generation: LiveGeneration) -> dict[str, object]:
     """Under a grammar, the engine takes the closing tag out of a thought that the text opened; the text needs it."""
-    thought = writing.result.reasoning
+    thought = generation.result.reasoning
     if (
         thought
-        and writing.result.text
-        and (tags := find_reasoning(str(writing.order.prompt), "", writing.order.constraint))
+        and generation.result.text
+        and (tags := find_reasoning(str(generation.input.prompt), "", generation.input.constraint))
     ):
         thought += f"{tags.closing}\n\n"
     return {
         "thought": to_sheet(thought),
-        "answer": to_sheet(writing.result.text),
-        "facts": render("parts", "facts", writing.facts),
-        "is_open": writing.facts.constraint == "incomplete",
-        "is_done": writing.is_done,
+        "answer": to_sheet(generation.result.text),
+        "facts": render("parts", "facts", generation.facts),
+        "is_open": generation.facts.constraint == "incomplete",
+        "is_done": generation.is_done,
     }
 
 
@@ -129,11 +131,11 @@ class _Change(BaseModel):
     replaced: list[UnsavedDraft] = Field([], max_length=MAX_DRAFTS)  # What the window held before it opened another.
 
 
-def add_draft_routes(router: APIRouter, shell: PageContext) -> None:
+def add_draft_routes(router: APIRouter, context: PageContext) -> None:
     def store(request: Request) -> NotebookDraftStore:
         user = identity_of(request.scope).user
-        folder = shell.services.data.of(user).prompts
-        return NotebookDraftStore(Preferences(shell.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
+        folder = context.services.data.of(user).prompts
+        return NotebookDraftStore(Preferences(context.database, user), PromptLibrary(folder), UnsavedDrafts(folder))
 
     @router.get("/draft")
     async def read(request: Request) -> Response:

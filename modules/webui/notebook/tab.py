@@ -56,49 +56,51 @@ def _sign(character: str) -> str:
 
 
 class Views:
-    def __init__(self, shell: PageContext, grammar: GrammarPicker, editor: gr.HTML) -> None:
-        self._shell = shell
+    def __init__(self, context: PageContext, grammar: GrammarPicker, editor: gr.HTML) -> None:
+        self._context = context
         self._grammar = grammar
         self._editor = editor
 
     def wire(self, markdown: gr.HTML, tokens: gr.HTML, chart: gr.HTML) -> None:
-        shell, inputs = self._shell, self._shell.parameters.inputs
+        context, inputs = self._context, self._context.parameters.inputs
 
-        async def show_text(call: UiEvent) -> Updates:
-            if call.field("view") == "markdown":
-                html = await asyncio.to_thread(render_markdown, sent_text(call))
+        async def show_text(event: UiEvent) -> Updates:
+            if event.field("view") == "markdown":
+                html = await asyncio.to_thread(render_markdown, sent_text(event))
                 return {markdown: render("notebook", "markdown", html)}
-            return {tokens: await self._tokens(call)}
+            return {tokens: await self._tokens(event)}
 
-        async def show_chart(call: UiEvent) -> Updates:
-            call.run_script("notebook", "show", {"odds": "fresh"})
-            return {chart: await self._chart(call)}
+        async def show_chart(event: UiEvent) -> Updates:
+            event.run_script("notebook", "show", {"odds": "fresh"})
+            return {chart: await self._chart(event)}
 
-        shell.wiring.for_users(self._editor.select, show_text, inputs, [markdown, tokens])
-        shell.wiring.for_users(self._editor.expand, show_chart, [*inputs, *self._grammar.inputs], [chart])
-        changes = [shell.tabs["notebook"].select, *(control.change for control in self._grammar.inputs)]
+        context.events.for_users(self._editor.select, show_text, inputs, [markdown, tokens])
+        context.events.for_users(self._editor.expand, show_chart, [*inputs, *self._grammar.inputs], [chart])
+        changes = [context.tabs["notebook"].select, *(control.change for control in self._grammar.inputs)]
         gr.on(changes, None, js=f"() => {script('notebook', 'refreshSoon', '')}")
 
-    async def _tokens(self, call: UiEvent) -> str:
+    async def _tokens(self, event: UiEvent) -> str:
         """An error takes the place of the view, which would otherwise show an older text."""
         try:
-            add_bos = self._shell.parameters.settings(call).add_bos
-            tokens = await (await self._shell.services.host.engine()).split(sent_text(call), add_bos)
+            add_bos = self._context.parameters.settings(event).add_bos
+            tokens = await (await self._context.services.host.engine()).split(sent_text(event), add_bos)
         except GramaryeError as error:
             return notice(error.message)
         return await asyncio.to_thread(render_tokens, tokens)
 
-    async def _chart(self, call: UiEvent) -> str:
-        services, is_begun = self._shell.services, bool(call.field("begun"))
+    async def _chart(self, event: UiEvent) -> str:
+        services, is_begun = self._context.services, bool(event.field("begun"))
         try:
-            order = await read_order(call, self._shell, self._grammar)
-            settings = replace(order.settings, finish_in_budget=False)  # Or the one token would have to end the match.
+            generation_input = await read_order(event, self._context, self._grammar)
+            settings = replace(
+                generation_input.settings, finish_in_budget=False
+            )  # Or the one token would have to end the match.
             score = await services.generator.score_next_token(
-                services.host.engine, str(order.prompt), settings, order.constraint, NUM_LIKELIEST
+                services.host.engine, str(generation_input.prompt), settings, generation_input.constraint, NUM_LIKELIEST
             )
         except GramaryeError as error:
             return render("notebook", "chart_problem", error.message, is_begun)
-        return render_chart(score.odds if score else (), order.constraint is not None, is_begun)
+        return render_chart(score.odds if score else (), generation_input.constraint is not None, is_begun)
 
 
 def render_tokens(tokens: Sequence[Token]) -> str:
@@ -116,45 +118,45 @@ def render_chart(odds: Sequence[Odds], has_grammar: bool, is_begun: bool) -> str
 
 
 class PromptList:
-    def __init__(self, shell: PageContext, editor: gr.HTML) -> None:
+    def __init__(self, context: PageContext, editor: gr.HTML) -> None:
         self._list, problem = widget(elem_id="notebook-prompts"), widget()
-        triggers = [shell.tabs["notebook"].select, self._list.submit, editor.apply]
-        shell.wiring.for_users(triggers, self._use_prompts, outputs=[self._list], problem=problem)
+        triggers = [context.tabs["notebook"].select, self._list.submit, editor.apply]
+        context.events.for_users(triggers, self._use_prompts, outputs=[self._list], problem=problem)
 
-    async def _use_prompts(self, call: UiEvent) -> Updates:
-        library, name = PromptLibrary(call.data.prompts), call.field("name")
-        if call.action == "open":
-            call.run_script("notebook", "open", {"text": await asyncio.to_thread(library.read, name), "name": name})
-        elif call.action == "open-draft":
-            draft = await asyncio.to_thread(UnsavedDrafts(call.data.prompts).read, call.field("id"))
-            call.run_script("notebook", "open", {"text": draft.text, "name": draft.name})
-        elif call.action == "remove":
+    async def _use_prompts(self, event: UiEvent) -> Updates:
+        library, name = PromptLibrary(event.data.prompts), event.field("name")
+        if event.action == "open":
+            event.run_script("notebook", "open", {"text": await asyncio.to_thread(library.read, name), "name": name})
+        elif event.action == "open-draft":
+            draft = await asyncio.to_thread(UnsavedDrafts(event.data.prompts).read, event.field("id"))
+            event.run_script("notebook", "open", {"text": draft.text, "name": draft.name})
+        elif event.action == "remove":
             await asyncio.to_thread(library.remove, name)
-            call.tell(f"Removed the prompt {name}. It can be restored below the list.")
-        elif call.action == "restore":
-            call.tell(f"Restored the prompt {await asyncio.to_thread(library.restore, call.field('id'))}.")
-        elif call.action == "save":
-            await _save(call, library, name.strip())
-        names, recovery = await asyncio.to_thread(lambda: (library.names(), recovery_lists(call.data.prompts)))
+            event.toast(f"Removed the prompt {name}. It can be restored below the list.")
+        elif event.action == "restore":
+            event.toast(f"Restored the prompt {await asyncio.to_thread(library.restore, event.field('id'))}.")
+        elif event.action == "save":
+            await _save(event, library, name.strip())
+        names, recovery = await asyncio.to_thread(lambda: (library.names(), recovery_lists(event.data.prompts)))
         return {self._list: render("notebook", "prompts", names, recovery)}
 
 
-async def _save(call: UiEvent, library: PromptLibrary, name: str) -> None:
+async def _save(event: UiEvent, library: PromptLibrary, name: str) -> None:
     replaced = await asyncio.to_thread(library.replaced_by, name)
-    if replaced not in (None, call.field("replaces")):
-        call.run_script("notebook", "confirmReplacing", replaced)
+    if replaced not in (None, event.field("replaces")):
+        event.run_script("notebook", "confirmReplacing", replaced)
         return
-    name = await asyncio.to_thread(library.save, name, call.field("text"))
-    await asyncio.to_thread(UnsavedDrafts(call.data.prompts).discard, call.field("text"))
-    call.run_script("notebook", "rename", name)
-    call.tell(f"Saved the prompt {name}.")
+    name = await asyncio.to_thread(library.save, name, event.field("text"))
+    await asyncio.to_thread(UnsavedDrafts(event.data.prompts).discard, event.field("text"))
+    event.run_script("notebook", "rename", name)
+    event.toast(f"Saved the prompt {name}.")
 
 
 # MERGED tab: The Notebook tab. The browser holds the text and its history, so that typing never races a reply or a request.  # noqa: E501
 
 
 class NotebookTab:
-    def __init__(self, shell: PageContext) -> None:
+    def __init__(self, context: PageContext) -> None:
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=7, min_width=340, elem_id="notebook-main"):
                 editor = gr.HTML(
@@ -168,20 +170,20 @@ class NotebookTab:
                 problem = widget(elem_id="notebook-problem")
             with gr.Column(scale=3, min_width=300, elem_id="notebook-side"):
                 with gr.Column(elem_classes="card"):
-                    self.grammar = GrammarPicker(shell, "notebook")
+                    self.grammar = GrammarPicker(context, "notebook")
                 with gr.Column(elem_classes="card"):
                     widget(render("notebook", "chart_head"))
                     chart = widget(elem_id="notebook-chart")
                 with gr.Column(elem_classes="card"):
-                    PromptList(shell, editor)
+                    PromptList(context, editor)
         self.router = APIRouter(prefix="/page/notebook", include_in_schema=False)
-        add_draft_routes(self.router, shell)
-        Completing(shell, self.grammar).wire(self.router, editor, problem)
-        Views(shell, self.grammar, editor).wire(markdown, tokens, chart)
+        add_draft_routes(self.router, context)
+        Completing(context, self.grammar).wire(self.router, editor, problem)
+        Views(context, self.grammar, editor).wire(markdown, tokens, chart)
         self.inputs = self.outputs = ()  # Of a handler that calls `show`.
 
-    def show(self, call: UiEvent, text: str) -> Updates:
+    def show(self, event: UiEvent, text: str) -> Updates:
         """Goes to the tab with this text in place of its own, which Undo brings back."""
-        call.go_to("notebook")
-        call.run_script("notebook", "open", {"text": to_sheet(text), "name": ""})
+        event.go_to("notebook")
+        event.run_script("notebook", "open", {"text": to_sheet(text), "name": ""})
         return {}

@@ -149,8 +149,8 @@ tab.addEventListener("dragover", (event) => event.dataTransfer.types.includes("F
 tab.addEventListener("drop", (event) => {
   if (!event.dataTransfer.files.length) return;
   event.preventDefault();
-  const shelf = tab.querySelector("[name=shelf]:checked").value;
-  const input = tab.querySelector(form() ? ".portrait input" : `[data-shelf=${shelf}] input[type=file]`);
+  const library = tab.querySelector("[name=library]:checked").value;
+  const input = tab.querySelector(form() ? ".portrait input" : `[data-library=${library}] input[type=file]`);
   input.files = event.dataTransfer.files;
   input.dispatchEvent(new Event("change", { bubbles: true }));
 });

@@ -11,8 +11,8 @@ from modules.conversation.reasoning import find_reasoning, split_reasoning
 from modules.conversation.result import GenerationResult
 from modules.isolation.child import first_of
 from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
-from modules.webui.chat.prompt import ChatContext
-from modules.webui.chat.tools import Toolbox
+from modules.webui.chat.prompt import ChatRequest
+from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import LiveGeneration
 
 MAX_ROUNDS = 8
@@ -23,15 +23,15 @@ _DISPLAY_SECONDS_AFTER_STOP = 2.0
 Decision = Literal["allow", "always-allow", "refuse"]
 
 
-class AssistantMessage(LiveGeneration):
+class ChatGeneration(LiveGeneration):
     """`result` and `facts` are those of the current round; `body` is the whole message."""
 
-    def __init__(self, brief: ChatContext, begun: MessageBody, toolbox: Toolbox) -> None:
-        super().__init__(brief.order(begun))
-        self.begun = begun
-        self._brief = brief
-        self._toolbox = toolbox
-        self._earlier = replace(begun, steps=tuple(step.settled() for step in begun.steps), visible_html="")
+    def __init__(self, request: ChatRequest, prefix: MessageBody, tool_runner: ToolRunner) -> None:
+        super().__init__(request.generation_input(prefix))
+        self.prefix = prefix
+        self._request = request
+        self._tools = tool_runner
+        self._earlier = replace(prefix, steps=tuple(step.settled() for step in prefix.steps), visible_html="")
         self._has_called = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
@@ -41,7 +41,9 @@ class AssistantMessage(LiveGeneration):
         earlier, steps = self._earlier, self._earlier.steps
         is_only_a_tag = self.result.reasoning and find_reasoning(earlier.content, "", None)
         start = "" if is_only_a_tag else earlier.content
-        constraint = self.order.constraint or (self._brief.turn and self._brief.turn.constraint)  # A hook may add one.
+        constraint = self.input.constraint or (
+            self._request.hooks and self._request.hooks.constraint
+        )  # A hook may add one.
         content = start + (self.result.text if start or constraint else self.result.text.lstrip())
         reasoning = earlier.reasoning + self.result.reasoning
         if not (reasoning or constraint):  # The engine knows only of tags that the template has.
@@ -57,16 +59,16 @@ class AssistantMessage(LiveGeneration):
             facts=replace(facts, warnings=tuple(dict.fromkeys(self._warnings + facts.warnings))),
         )
 
-    async def compose(self, write: Callable[[], Awaitable[None]]) -> None:
-        brief = await self._brief.prepared()
+    async def run(self, write: Callable[[], Awaitable[None]]) -> None:
+        request = await self._request.with_prompt_hooks()
         await self._find_tools()
         for _ in range(MAX_ROUNDS):
-            self.order, self._has_called = brief.order(self._earlier, self._toolbox.use), False
+            self.input, self._has_called = request.generation_input(self._earlier, self._tools.use), False
             await write()
             if not (self._has_called and await self._answer_calls()):
                 return
         self._warnings += (f"After {MAX_ROUNDS} rounds of calls, the model had to answer without tools.",)
-        self.order = brief.order(self._earlier)
+        self.input = request.generation_input(self._earlier)
         await write()
 
     def take(self, event: Event) -> None:
@@ -81,25 +83,25 @@ class AssistantMessage(LiveGeneration):
         answer.set_result(decision)
         self._show(call)  # As it was before the wait.
         if decision == "always-allow":
-            await self._toolbox.trust(call)
+            await self._tools.trust(call)
 
     async def finish(self) -> None:
         """However it ended, the extensions say how it is shown."""
-        if (turn := self._brief.turn) is None:
+        if (hooks := self._request.hooks) is None:
             return
         try:
-            html = await first_of(self._brief.visible_reply(self.body.content, self.result.scores), self._given_up())
+            html = await first_of(self._request.display_html(self.body.content, self.result.scores), self._given_up())
             self._earlier = replace(self._earlier, visible_html=html)
         except GramaryeError as error:
             self._warnings += (error.message,)
-        self._warnings += turn.take_warnings()
+        self._warnings += hooks.take_warnings()
 
     async def _find_tools(self) -> None:
-        if self._brief.turn and self._toolbox.picked:
-            self._warnings += tuple(self._toolbox.fill(await self._brief.turn.tools()))
+        if self._request.hooks and self._tools.picked:
+            self._warnings += tuple(self._tools.fill(await self._request.hooks.tools()))
 
     async def _given_up(self) -> str:
-        await self.must_stop.wait()
+        await self.stop_requested.wait()
         await asyncio.sleep(_DISPLAY_SECONDS_AFTER_STOP)
         return ""
 
@@ -113,7 +115,7 @@ class AssistantMessage(LiveGeneration):
 
     def _end_round(self) -> None:
         """The constraint is for the answer, which has not begun."""
-        body, fresh = self.body, replace(LiveGeneration(self.order).facts, model=self.facts.model)
+        body, fresh = self.body, replace(LiveGeneration(self.input).facts, model=self.facts.model)
         so_far = replace(self._whole_facts(), state="failed", constraint=fresh.constraint)  # If nothing follows.
         reasoning = body.reasoning and f"{body.reasoning.rstrip()}\n\n"
         self._warnings += self.facts.warnings
@@ -134,11 +136,11 @@ class AssistantMessage(LiveGeneration):
                 self._show(replace(call, state="refused", result="The user refused this call. Go on without it."))
             else:
                 self._show(replace(call, state="running"))
-                self._show(await self._toolbox.run(call))
+                self._show(await self._tools.run(call))
         return True
 
     async def _decision_on(self, call: ToolCall) -> Decision | None:
-        if not await self._toolbox.needs_approval(call):
+        if not await self._tools.needs_approval(call):
             return "allow"
         self._waiting = call, asyncio.get_running_loop().create_future()
         self._show(replace(call, state="waiting"))
@@ -154,7 +156,7 @@ class AssistantMessage(LiveGeneration):
         *others, step = self._earlier.steps
         calls = tuple(changed if call.id == changed.id else call for call in step.calls)
         self._earlier = replace(self._earlier, steps=(*others, replace(step, calls=calls)))
-        self.announce()
+        self.notify()
 
 
 def no_longer_waiting() -> GramaryeError:

@@ -12,7 +12,7 @@ const PLACEHOLDERS = {
   "number": "Range, as in at least 0.5",
   "one of some choices": "Choices, as in red, green, blue",
 };
-const table = () => document.querySelector("#workbench-fields .field-table");
+const table = () => document.querySelector("#grammar-fields .field-table");
 const past = []; // The table before each removal of a row and each filling from the editor.
 let user, timer, send; // Set when the panel is first opened.
 let isShown = false;
@@ -79,7 +79,7 @@ function beginStep() {
 }
 
 function draw() {
-  document.querySelector("#workbench-fields [data-row=undo]").disabled = !past.length;
+  document.querySelector("#grammar-fields [data-row=undo]").disabled = !past.length;
   for (const row of table().querySelectorAll("li")) {
     const cell = (name) => row.querySelector(`[name=${name}]`);
     cell("allowed").placeholder = PLACEHOLDERS[cell("type").value] ?? "";
@@ -91,7 +91,7 @@ function draw() {
 const propertyOf = (cell) => (cell.type === "checkbox" ? "checked" : "value");
 
 function addRow(cells) {
-  const row = document.querySelector("#workbench-fields template").content.firstElementChild.cloneNode(true);
+  const row = document.querySelector("#grammar-fields template").content.firstElementChild.cloneNode(true);
   for (const cell of row.querySelectorAll("[name]")) {
     if (cell.name in cells) cell[propertyOf(cell)] = cells[cell.name];
   }

@@ -9,8 +9,8 @@ from modules.webui.chat.prompt import Participants
 FORMAT = ChatFormat("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}")
 
 
-def chat_of(cast, *said):
-    return cast.chat([MessageBody(*pair) for pair in said], None, {})
+def chat_of(participants, *said):
+    return participants.chat([MessageBody(*pair) for pair in said], None, {})
 
 
 def text_of(chat):
@@ -25,6 +25,6 @@ def test_an_instruct_prompt_alternates_and_an_unanswered_message_can_be_dropped(
 
 
 def test_a_story_with_no_user_in_it_loses_its_start_but_not_its_system_prompt():
-    cast = Participants(ChatSetup("chat", system_prompt="Be {{char}}."), Character("Ada"))
-    chat = chat_of(cast, ("assistant", "One"), ("assistant", "Two"))
+    participants = Participants(ChatSetup("chat", system_prompt="Be {{char}}."), Character("Ada"))
+    chat = chat_of(participants, ("assistant", "One"), ("assistant", "Two"))
     assert text_of(without_oldest_turns(chat)) == "Be Ada.\n\nAda: Two\nAda:"
