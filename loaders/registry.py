@@ -88,6 +88,10 @@ def is_package_installed(package: str) -> bool:
     return any(metadata.distributions(name=package))
 
 
+def package_version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
+
+
 def install_command(package: str, extra: str | None) -> str:
     command = f"pip install {package}"
     return f"python3 scripts/start.py --install {extra} (or {command})" if extra else command
@@ -98,7 +102,7 @@ def _require_gpu(spec: LoaderSpec, device: str) -> None:
 
     kind = device.partition(":")[0]
     # AMD's cards go by the name of CUDA in torch, but NVIDIA's library cannot see them.
-    has_rocm = any("rocm" in torch.version for torch in metadata.distributions(name="torch"))
+    has_rocm = "rocm" in (package_version("torch") or "")
     if memory.nvidia_gpus(device) or (has_rocm and kind in ("auto", "cuda")):
         return
     cause = "none was found" if device == "auto" else f"the device {device} selects none"

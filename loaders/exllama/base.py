@@ -270,8 +270,9 @@ class ExLlamaLoader(ABC):
 
     def _unknown_architecture(self) -> GramaryeError:
         names = ", ".join(self._raw_config.get("architectures") or ["that config.json leaves unnamed"])
+        upgrade = f" Or run: pip install --upgrade {self.spec.packages[0]}"
         message = f"{self.spec.name} does not know the architecture {names}. Use a GGUF version of the model, or"
-        return GramaryeError(ErrorCode.UNSUPPORTED, f"{message} a safetensors one with --loader transformers.")
+        return GramaryeError(ErrorCode.UNSUPPORTED, f"{message} a safetensors one with --loader transformers.{upgrade}")
 
     def _slot_warnings(self, settings: LoadSettings) -> list[str]:
         if self.capacity.num_slots == settings.num_slots:

@@ -35,6 +35,7 @@ _CACHE_TYPES = {
 }
 _NO_MEMORY = re.compile(r"(failed|unable) to allocate|out of memory|bad_alloc|cannot allocate", re.IGNORECASE)
 _NO_MEMORY_STATUSES = (1, -2)
+_UPGRADE_ADVICE = "Update Gramarye and its llama.cpp, or use the model's safetensors version."
 _MEMORY_ADVICE = "Lower --ctx-size or --gpu-layers, or use a smaller quantization."
 
 
@@ -50,6 +51,8 @@ class NativeLog:
         self._errors: deque[str] = deque(maxlen=3)
         self._callback = llama_cpp.llama_log_callback(self._write)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._callback))  # llama.cpp may call it after this object is gone.
+        self._previous_callback, self._previous_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
+        llama_cpp.llama_log_get(ctypes.pointer(self._previous_callback), ctypes.pointer(self._previous_data))
         llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
         llama_cpp.llama_backend_init()
 
@@ -57,7 +60,7 @@ class NativeLog:
         return "; ".join(self._errors) or "llama.cpp gave no reason"
 
     def close(self) -> None:
-        llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, ctypes.c_void_p(0))
+        llama_cpp.llama_log_set(self._previous_callback, self._previous_data)
 
     def _write(self, level: int, text: bytes, _: object) -> None:
         line = text.decode(errors="replace")
@@ -248,7 +251,8 @@ class GgufModel:
         set_fields(params, n_gpu_layers=gpu_layers)
         model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
-            raise self._failure(f"load {path.name}", "Download the file again.")
+            is_too_new = "unknown model architecture" in self._log.last_errors()
+            raise self._failure(f"load {path.name}", _UPGRADE_ADVICE if is_too_new else "Download the file again.")
         return model
 
     def _load_adapter(self, path: Path) -> llama_cpp.llama_adapter_lora_p:

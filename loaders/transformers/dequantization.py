@@ -4,13 +4,15 @@ import os
 import re
 from importlib import metadata
 
+from packaging.requirements import Requirement
+
 from loaders.memory import nvidia_gpus
+from loaders.registry import package_version
 from modules.contracts.loader import LoadSettings
 
 _FP8_METHODS = ("fp8", "mxfp8")
 DEQUANTIZABLE_METHODS = ("mxfp4", *_FP8_METHODS, "compressed-tensors")
 _MIN_CAPABILITIES = {"mxfp4": (7, 5), **dict.fromkeys(_FP8_METHODS, (8, 9))}
-_BOUND = re.compile(r"(>=|<)(\d+(?:\.\d+)*)")
 
 
 def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> str | None:
@@ -24,7 +26,7 @@ def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> 
             return "its kernels need an NVIDIA GPU"
         if gpus[0].compute_capability < (needed := _MIN_CAPABILITIES[method]):
             return f"its kernels need compute capability {needed[0]}.{needed[1]}, which the {gpus[0].name} lacks"
-    elif method in _FP8_METHODS or not _version_of("torch").endswith("+cpu"):
+    elif method in _FP8_METHODS or not (package_version("torch") or "").endswith("+cpu"):
         return "its kernels need an NVIDIA GPU"  # MXFP4 has one for the CPU, which only a CPU build of torch uses.
     elif os.environ.get("USE_HUB_KERNELS", "1").upper() not in ("1", "ON", "YES", "TRUE"):
         return "USE_HUB_KERNELS switches its kernel off"
@@ -48,16 +50,7 @@ def _kernels_requirement() -> str:
     return next((line.partition(";")[0].strip() for line in declared if re.match(r"kernels[<>]", line)), "kernels")
 
 
-def _is_met(requirement: str) -> bool:
-    name = re.split("[<>]", requirement)[0]
-    version = _numbers(_version_of(name) or _version_of(f"{name}-windows"))  # triton's port has a name of its own.
-    bounds = _BOUND.findall(requirement)
-    return bool(version) and all((version >= _numbers(bound)) == (sign == ">=") for sign, bound in bounds)
-
-
-def _version_of(distribution: str) -> str:
-    return next((found.version for found in metadata.distributions(name=distribution)), "")
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def _is_met(text: str) -> bool:
+    requirement = Requirement(text)
+    version = package_version(requirement.name) or package_version(f"{requirement.name}-windows")  # triton's port.
+    return version is not None and requirement.specifier.contains(version, prereleases=True)

@@ -24,6 +24,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.isolation.channel import Channel
 from modules.isolation.child import Child, ChildExitedError
 from modules.models.downloads import hub, object_store
+from modules.models.downloads.hub_cache import cached_copy
 from modules.models.downloads.names import is_downloadable, parse_hub_name, without_secrets
 from modules.models.downloads.transfer import OnProgress, Progress
 
@@ -126,7 +127,7 @@ def require_downloadable(name: str) -> None:
 def downloaded_copy(name: str, models_dir: Path, trust_remote_code: bool = False) -> Path | None:
     """The result of a complete earlier download, from the hub or a URL. Never uses the network."""
     if parse_hub_name(name):
-        return hub.cached_copy(name, trust_remote_code)
+        return cached_copy(name, trust_remote_code)
     return object_store.copied_model(name.strip(), models_dir)
 
 

@@ -11,7 +11,7 @@ from loaders.registry import Registry
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
-from modules.models.downloads import hub
+from modules.models.downloads.hub_cache import cached_copy, cached_models
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport
@@ -39,13 +39,13 @@ class Planner:
     flag_values: Values  # For every model.
 
     def available_models(self) -> list[str]:
-        return [*list_models(self.models_dir), *hub.cached_models()]
+        return [*list_models(self.models_dir), *cached_models()]
 
     def listed_name(self, path: Path) -> str:
         """The name under which `available_models` has what was downloaded or converted, or else its path."""
         if path.parent == self.models_dir:
             return path.name
-        return next((name for name in hub.cached_models() if hub.cached_copy(name) == path), str(path))
+        return next((name for name in cached_models() if cached_copy(name) == path), str(path))
 
     def lasting_name(self, name: str) -> str:
         """The one name that finds this model again, from any working folder."""

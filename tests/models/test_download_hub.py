@@ -1,14 +1,22 @@
+import hashlib
+import json
 import logging
 import socket
+import subprocess
+import sys
+import time
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from modules.contracts.errors import GramaryeError
-from modules.models.downloads.hub import cached_copy, cached_models, fetch
-from modules.models.job_process import Progress, download
+from modules.models.downloads.hub import fetch
+from modules.models.downloads.hub_cache import cached_copy, cached_models
+from modules.models.downloads.transfer import Progress
+from modules.models.job_process import download
 from tests.support.downloads import CONFIG, MODEL, WEIGHTS, cancel_when, fill_disk, partial_bytes
 from tests.support.mock_hub import TOKEN, mock_hub
+from tests.support.model_files import write_files
 
 GGUF = b"GGUF tokenizer.ggml.model "
 GGUFS = {
@@ -172,6 +180,8 @@ def test_the_hubs_own_client_finds_what_was_fetched(hub, monkeypatch, has_symlin
     hub.add("o/m", MODEL | {"same_as_tokenizer.json": {}})
     weights = fetch("o/m") / "model.safetensors"
     assert weights.is_symlink() == has_symlinks
+    assert bool(list(weights.parents[2].glob("blobs/*"))) == has_symlinks  # Nothing is stored twice.
+    assert [name for name, _ in hub.downloads].count("model.safetensors") == 1
     assert hf_hub_download("o/m", "model.safetensors", local_files_only=True) == str(weights)
     scan = scan_cache_dir(constants.HF_HUB_CACHE)
     assert ([repo.repo_id for repo in scan.repos], scan.warnings) == (["o/m"], [])
@@ -182,3 +192,58 @@ def test_a_file_past_the_limit_of_plain_http_goes_to_the_hubs_client(hub, monkey
     reports = []
     assert (fetch("o/m", reports.append) / "model.safetensors").read_bytes() == WEIGHTS
     assert reports[-1].done_bytes == reports[-1].total_bytes > len(WEIGHTS)
+
+
+def test_the_library_alone_starts_again_after_it_was_killed(hub, tmp_path):
+    """When this fails, huggingface_hub resumes, and hub.py no longer needs to copy the blobs itself."""
+    hub.stall_at = 123_457
+    program = """
+from huggingface_hub import constants, hf_hub_download
+constants.DOWNLOAD_CHUNK_SIZE = 2**14
+hf_hub_download("o/m", "model.safetensors")
+"""
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        while process.poll() is None and not partial_bytes(tmp_path):
+            time.sleep(0.01)
+        process.kill()
+    assert partial_bytes(tmp_path)
+    hub.stall_at, hub.downloads = None, []
+    hf_hub_download("o/m", "model.safetensors")
+    assert hub.downloads == [("model.safetensors", 0)]
+
+
+def test_what_the_first_release_left_in_the_cache_is_found_and_resumed(hub, tmp_path):
+    commit = hub.branches["o/g"]["main"]
+    files = {
+        "models--o--g/refs/main": commit,
+        f"models--o--g/gramarye/{commit}.json": json.dumps(list(GGUFS)),
+        f"models--o--g/snapshots/{commit}/m-Q2_K.gguf": GGUFS["m-Q2_K.gguf"],
+        f"models--o--m/blobs/{hashlib.sha256(WEIGHTS).hexdigest()}.incomplete": WEIGHTS[:1000],
+    }
+    write_files(tmp_path / "hub", files)
+    assert (cached_models(), cached_copy("o/g"), hub.num_requests) == (["o/g:Q2_K"], None, 0)
+    assert (fetch("o/m") / "model.safetensors").read_bytes() == WEIGHTS
+    assert ("model.safetensors", 1000) in hub.downloads
+
+
+def test_a_branch_that_moves_during_a_download_gives_a_model_that_is_found_again(hub):
+    folder = fetch("o/m", lambda _: len(hub.commits) > 2 or hub.add("o/m", MODEL | {"README.md": b"new"}))
+    assert (folder.name, cached_copy("o/m")) == (hub.branches["o/m"]["main"], folder)
+    assert [name for name, _ in hub.downloads].count("model.safetensors") == 1
+
+
+def test_a_hub_that_goes_away_after_the_transfer_is_an_error_and_costs_no_bytes(hub, monkeypatch):
+    def go_offline(progress):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", progress.done_bytes == progress.total_bytes)
+
+    hf_hub_download("o/m", "config.json")
+    with pytest.raises(GramaryeError, match="try again, which resumes"):
+        fetch("o/m", go_offline)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    hub.downloads = []
+    assert ((fetch("o/m") / "model.safetensors").read_bytes(), hub.downloads) == (WEIGHTS, [])
+
+
+def test_a_file_name_is_not_read_as_a_pattern(hub):
+    hub.add("o/odd", {"m[v1]-Q4_K_M.gguf": GGUF})
+    assert fetch("o/odd").read_bytes() == GGUF

@@ -1,13 +1,14 @@
 """What a whole Hugging Face folder is, and whether the report agrees with the loader."""
 
 import codecs
+import os
 import shutil
 
 import pytest
 from transformers.models.auto import modeling_auto
 
 from modules.contracts.errors import ErrorCode
-from modules.models.inspection import hf_quantization, libraries
+from modules.models.inspection import hf_quantization, libraries, library_probe
 from tests.support.back_ends import open_loader
 from tests.support.model_files import (
     CONFIG,
@@ -23,6 +24,13 @@ from tests.support.tiny_models import TOKENIZER_KINDS, edit_json
 
 HEADLESS = {name: shape for name, shape in SHAPES.items() if name != "lm_head.weight"}
 POOLING = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+RUN_PROBE = libraries._run_probe
+
+
+@pytest.fixture(autouse=True)
+def _probe_in_this_process(monkeypatch):
+    """A child would import transformers again for each changed config."""
+    monkeypatch.setattr(libraries, "_run_probe", lambda _, request: library_probe.answer(request))
 
 
 @pytest.mark.parametrize("kind", TOKENIZER_KINDS)
@@ -75,22 +83,44 @@ def loads(folder):
     return True
 
 
-def test_the_tables_are_read_as_transformers_has_them():
-    tables = libraries.TransformersTables()
+def test_a_child_process_asks_transformers_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr(libraries, "_cached_answer", libraries._cached_answer.__wrapped__)
+    monkeypatch.setattr(libraries, "_run_probe", RUN_PROBE)
+    support = libraries.transformers_support()
     for task in ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM"):
-        theirs = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
-        assert {name for name in {*modeling_auto.MODEL_MAPPING_NAMES, *theirs} if tables.has(task, name)} == set(theirs)
-    assert all(map(tables.knows, modeling_auto.MODEL_MAPPING_NAMES))
+        assert set(support.model_types[task]) == set(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES"))
+    assert all(map(support.knows, modeling_auto.MODEL_MAPPING_NAMES))
+    assert {"awq", "bitsandbytes", "mxfp4"} <= set(support.quantization_methods)
+    monkeypatch.setattr(libraries, "_run_probe", None)
+    assert libraries.transformers_support() == support
 
 
-def test_tables_that_cannot_be_read_give_only_a_warning(tmp_path, monkeypatch):
+def test_a_library_is_asked_again_once_it_is_installed_anew(tmp_path, monkeypatch):
+    """The cache folder is a file here, so this also covers an answer that cannot be saved."""
+    answers = iter([{"quantization_methods": ["old"]}, {"quantization_methods": ["new"]}])
+    monkeypatch.setattr(
+        libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "__init__.py"
+    )  # No folder.
     monkeypatch.setattr(libraries, "_package_folder", lambda _: tmp_path)
-    report = report_on(write_folder(tmp_path, model_type="llama99"))
+    monkeypatch.setattr(libraries, "_run_probe", lambda *_: next(answers))
+    (tmp_path / "__init__.py").touch()
+    assert [libraries.transformers_support().quantization_methods for _ in range(2)] == [["old"], ["old"]]
+    os.utime(tmp_path / "__init__.py", (1, 1))
+    assert libraries.transformers_support().quantization_methods == ["new"]
+
+
+def test_a_transformers_that_cannot_be_asked_gives_only_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "_run_probe", RUN_PROBE)
+    monkeypatch.setattr(libraries, "_PROBE", write_files(tmp_path, {"probe.py": "import absent"}) / "probe.py")
+    report = report_on(write_folder(tmp_path / "model", model_type="llama99"))
     assert (report.error, "llama99 could not be checked" in report.warnings[0]) == (None, True)
 
 
 def test_a_size_that_the_architecture_pads_is_only_a_warning(tmp_path):
-    report = report_on(write_folder(tmp_path, SHAPES | {"model.embed_tokens.weight": (40, 64)}, model_type="mllama"))
+    shapes, text_config = SHAPES | {"model.embed_tokens.weight": (40, 64)}, CONFIG | {"pad_token_id": 0}
+    del text_config["model_type"]
+    report = report_on(write_folder(tmp_path, shapes, model_type="mllama", text_config=text_config))
     assert (report.error, "vocab_size is 32, but the weights have 40" in report.warnings[0]) == (None, True)
 
 

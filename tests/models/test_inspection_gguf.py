@@ -4,9 +4,12 @@ import time
 import tracemalloc
 
 import gguf
+import llama_cpp
 import pytest
 
-from modules.contracts.errors import ErrorCode
+from loaders.llama_cpp.model import GgufModel, free_gpu_bytes
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.loader import LoadSettings
 from modules.models.inspection.gguf_header import read_gguf
 from tests.support.back_ends import gguf_of
 from tests.support.model_files import (
@@ -164,11 +167,11 @@ def test_a_quantization_that_llama_cpp_lacks_is_refused(type_id, phrase, tmp_pat
 
 
 def test_short_architecture_names_are_known(tmp_path):
-    for name in ("bert", "qwen2", "glm4", "gpt-oss", "command-r", "mamba"):  # A linker merges some into longer names.
+    for name in ("bert", "qwen2", "glm4", "gpt-oss", "command-r", "mamba"):
         assert report_on(write_gguf(tmp_path / "m.gguf", architecture=name)).error is None
 
 
-def test_a_library_that_cannot_be_read_refuses_nothing(tmp_path, monkeypatch):
+def test_a_library_that_cannot_be_loaded_refuses_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(write_files(tmp_path / "lib", {"libllama.so": "packed"})))
     assert report_on(write_gguf(tmp_path / "m.gguf", architecture="llama99")).error is None
 
@@ -183,3 +186,13 @@ def test_the_cache_counts_only_layers_that_have_one(tmp_path):
 def test_an_adapter_given_as_the_model_names_its_base(tmp_path):
     path = write_gguf_adapter(tmp_path / "a.gguf")
     assert f"It was trained on Base 7B. Use --model BASE --lora {path}" in report_on(path).error.message
+
+
+def test_the_loader_also_names_an_unknown_architecture_and_the_next_step(tmp_path):
+    with pytest.raises(GramaryeError, match=r"architecture: 'llama99'.*Update Gramarye"):
+        GgufModel(write_gguf(tmp_path / "m.gguf", architecture="llama99"), LoadSettings())
+
+
+def test_ggml_can_be_asked_for_its_gpus():
+    """The loader finds ggml through private names of llama-cpp-python, and on a CPU it never does so."""
+    assert bool(free_gpu_bytes()) <= llama_cpp.llama_supports_gpu_offload()

@@ -148,19 +148,12 @@ def test_exllama_needs_the_weights_to_fit_its_gpus(machine, large_model):
     assert report_on(large_model, registry=registry).error.code == ErrorCode.OUT_OF_MEMORY
 
 
-@pytest.mark.parametrize(("spec", "source"), [(EXLLAMAV2, "architecture.py"), (EXLLAMAV3, "architecture/llama.py")])
-def test_exllamas_architectures_are_read_from_its_files(spec, source, machine, tmp_path, monkeypatch):
+@pytest.mark.parametrize("spec", [EXLLAMAV2, EXLLAMAV3])
+def test_exllama_is_not_imported_and_its_loader_checks_the_architecture(spec, machine, tmp_path, monkeypatch):
     (name,) = spec.packages
-    files = {
-        f"{name}/__init__.py": "raise OSError",
-        f"{name}/{source}": 'arch_string = "LlamaForCausalLM"',
-        f"{name}-1.dist-info/METADATA": f"Name: {name}\nVersion: 1\n",
-    }
+    files = {f"{name}/__init__.py": "raise OSError", f"{name}-1.dist-info/METADATA": f"Name: {name}\nVersion: 1\n"}
     monkeypatch.syspath_prepend(write_files(tmp_path / "site", files))
     monkeypatch.delitem(sys.modules, name, raising=False)
     machine(free=64, total=64, gpus=[24])
-    report = report_on(write_folder(tmp_path / "a"), name)
+    report = report_on(write_folder(tmp_path / "model", architectures=["NewForCausalLM"]), name)
     assert (report.error, report.warnings) == (None, ())
-    report = report_on(write_folder(tmp_path / "b", architectures=["NewForCausalLM"]), name)
-    assert f"NewForCausalLM is too new for the installed {name} 1" in str(report.error or report.warnings[0])
-    assert (report.error is None) == (spec is EXLLAMAV2)  # It reads any architecture as Llama.

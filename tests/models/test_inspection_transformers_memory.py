@@ -83,7 +83,7 @@ def machine(monkeypatch):
         installed = {"torch": "2.13.0", "triton": "3.7.0", "kernels": KERNELS} | versions
         monkeypatch.setattr(memory, "_installed_gpus", lambda: gpus)
         monkeypatch.setattr(inspector, "is_built_for_cpu", lambda _: False)
-        monkeypatch.setattr(dequantization, "_version_of", lambda name: installed.get(name, ""))
+        monkeypatch.setattr(dequantization, "package_version", installed.get)
 
     for name in ("CUDA_VISIBLE_DEVICES", "USE_HUB_KERNELS"):
         monkeypatch.delenv(name, raising=False)

@@ -61,7 +61,7 @@ class _Handler(_Replies):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.num_requests += 1
-        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(refs|revision|resolve)/?([^/]*)/?(.*))?", path)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(refs|revision|resolve|tree)/?([^/]*)/?(.*))?", path)
         repo_id, action, revision, name = (unquote(part or "") for part in route.groups())
         has_token = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if repo_id not in hub.branches or (hub.access[repo_id] == "private" and not has_token):
@@ -73,6 +73,8 @@ class _Handler(_Replies):
         if (commit := branches.get(revision or "main", revision)) not in hub.commits:
             return self.begin(404, 0, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
+        if action == "tree":
+            return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         if action != "resolve":
             return self.reply({"id": repo_id, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         if hub.access[repo_id] == "gated" and not has_token:

@@ -1,125 +1,144 @@
-"""The hub's cache on disk, which other programs share: what is whole in it, and how files get there."""
+"""Finds complete models in the Hugging Face cache, which other programs share. It never uses the network.
+
+`huggingface_hub.scan_cache_dir` is not used: it reads the whole cache to answer for one model, and it leaves out every
+revision of a repository in which a single link is broken.
+"""
 
 import json
+import logging
 import os
-import shutil
 import uuid
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants
-from huggingface_hub.file_download import are_symlinks_supported, repo_folder_name
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 
 from modules.contracts.errors import GramaryeError
-from modules.models.downloads.names import HubName
+from modules.models.downloads.names import HubName, parse_hub_name
 from modules.models.downloads.selection import Listing, Selection, gguf_models, module_folders, select, tag_of
+from modules.models.inspection.files import read_object
+from modules.models.inspection.hf_config import HfConfig, find_purpose
+from modules.models.inspection.libraries import transformers_support
+
+logger = logging.getLogger(__name__)
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+_GGUF_START_BYTES = 2**16
+
+
+def cached_copy(name: str, trust_remote_code: bool = False) -> Path | None:
+    """The model's folder or GGUF file. With `trust_remote_code`, a copy without the model's own code does not count."""
+    if (wanted := parse_hub_name(name)) is None:
+        return None
+    try:
+        # Pickles that are already here are found; whether to open them is decided at load.
+        trusts = (True,) if trust_remote_code else (True, False)
+        copies = (CachedRepo(repo_id).find(wanted, trust) for repo_id in wanted.spellings for trust in trusts)
+        return next(filter(None, copies), None)
+    except HFValidationError:  # No such id can be in the cache.
+        return None
+
+
+def cached_models() -> list[str]:
+    """The complete language and embedding models in the cache, by names that load them."""
+    names: list[str] = []
+    for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
+        repo = CachedRepo(folder.name.removeprefix("models--").replace("--", "/", 1))
+        try:
+            names += repo.model_names()
+        except (OSError, ValueError, AttributeError, TypeError) as error:  # One damaged model must not hide the rest.
+            logger.warning("%s in the hub's cache cannot be read: %s", repo.repo_id, error)
+    return sorted(names, key=str.lower)
 
 
 @dataclass(frozen=True)
 class CachedRepo:
+    """One repository's folder in the cache."""
+
     repo_id: str
 
     @property
     def folder(self) -> Path:
         return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=self.repo_id, repo_type="model")
 
-    def blob(self, etag: str) -> Path:
-        return self.folder / "blobs" / etag
-
-    def lock(self, etag: str) -> Path:
-        return self.folder.parent / ".locks" / self.folder.name / f"{etag}.lock"
-
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit
 
-    def refs(self) -> dict[str, str]:
+    def find(self, name: HubName, trust_remote_code: bool) -> Path | None:
+        for commit, tag in self._candidates(name):
+            if selection := self._complete_selection(commit, name.path, tag, trust_remote_code):
+                return self.snapshot(commit) / selection.entry
+        return None
+
+    def model_names(self) -> list[str]:
+        """A name for each branch and each GGUF quantization that is a complete text model."""
+        branches = [self.repo_id if ref == "main" else f"{self.repo_id}:{ref}" for ref in self._refs()]
+        ggufs = [f"{self.repo_id}:{tag}" for tag in self._gguf_tags()]
+        paths = {name: path for name in (*branches, *ggufs) if (path := cached_copy(name))}
+        return [name for name, path in paths.items() if (path.is_dir() or name in ggufs) and _is_text_model(path)]
+
+    def save_file_list(self, commit: str, names: Collection[str]) -> None:
+        """With the commit's full list of files, a name selects the same model offline as it does online."""
+        path = self._file_list(commit)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        scratch.write_text(json.dumps(sorted(names)))
+        scratch.replace(path)
+
+    def _file_list(self, commit: str) -> Path:
+        return self.folder / "gramarye" / f"{commit}.json"
+
+    def _listing(self, commit: str) -> Listing:
+        """Every file of the commit if its list was saved, and otherwise the files that are here."""
+        saved, snapshot = self._file_list(commit), self.snapshot(commit)
+        names = json.loads(saved.read_bytes()) if saved.is_file() else _files_in(snapshot)
+        return Listing(self.repo_id, frozenset(names), lambda name: (snapshot / name).read_bytes())
+
+    def _refs(self) -> dict[str, str]:
         """The commit of each branch or tag."""
         folder = self.folder / "refs"
         return {name: (folder / name).read_text(errors="replace").strip() for name in _files_in(folder)}
 
-    def commits(self) -> list[str]:
+    def _commits(self) -> list[str]:
         return sorted(path.name for path in (self.folder / "snapshots").glob("*"))
 
-    def listing(self, commit: str) -> Listing:
-        """Every file of the commit if we have listed it, and otherwise those that are here."""
-        record, snapshot = self._record(commit), self.snapshot(commit)
-        names = json.loads(record.read_bytes()) if record.is_file() else _files_in(snapshot)
-        return Listing(self.repo_id, frozenset(names), lambda name: (snapshot / name).read_bytes())
-
-    def link(self, commit: str, blobs: Mapping[str, Path]) -> None:
-        """Gives each blob its name in the snapshot. Without symbolic links, the cache keeps the files themselves."""
-        users = Counter(blobs.values())
-        for name, blob in blobs.items():
-            path = self.snapshot(commit) / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = _scratch_name(path)
-            users[blob] -= 1
-            if are_symlinks_supported(self.folder.parent):
-                scratch.symlink_to(os.path.relpath(blob, path.parent))
-            elif users[blob]:
-                shutil.copyfile(blob, scratch)
-            else:
-                blob.replace(scratch)
-            scratch.replace(path)
-
-    def remember(self, revision: str, commit: str, names: Sequence[str]) -> None:
-        """With the list of files, a name means the same model with and without the network."""
-        _write(self._record(commit), json.dumps(names))
-        if revision != commit:
-            _write(self.folder / "refs" / revision, commit)
-
-    def whole_copy(self, name: HubName, trust_remote_code: bool) -> Path | None:
-        for commit, tag in self._places(name):
-            if selection := self.whole_selection(commit, name.path, tag, trust_remote_code):
-                return self.snapshot(commit) / selection.entry
-        return None
-
-    def whole_selection(self, commit: str, path: str, tag: str, trust_remote_code: bool) -> Selection | None:
-        listing = self.listing(commit)
-        try:
-            selection = select(listing, path, tag, trust_remote_code)
-            is_judged = self._record(commit).is_file() or not selection.supporting
-            is_usable = is_judged or _looks_whole(listing.inside(selection.entry), trust_remote_code)
-        except (GramaryeError, FileNotFoundError):  # Not whole. A download will mend it, or say what is wrong.
-            return None
-        is_here = all((self.snapshot(commit) / name).is_file() for name in selection.files)
-        return selection if is_usable and is_here else None
-
-    def _places(self, name: HubName) -> Iterator[tuple[str, str]]:
+    def _candidates(self, name: HubName) -> Iterator[tuple[str, str]]:
         """Each commit that the name can mean, with the quantization to look for there."""
-        refs = self.refs()
+        refs = self._refs()
         yield refs.get(name.revision, name.revision), name.tag
         if name.tag:
             yield from ((commit, "") for ref, commit in refs.items() if ref.lower() == name.tag.lower())
             yield name.tag, ""
         if name.revision == "main" and (name.tag or name.path.lower().endswith(".gguf")):
             # Fetching a second quantization may have moved main on from the commit that holds the first.
-            yield from ((commit, name.tag) for commit in self.commits() if commit not in refs.values())
+            yield from ((commit, name.tag) for commit in self._commits() if commit not in refs.values())
 
-    def gguf_tags(self) -> set[str]:
-        """Candidates only: they need not be whole."""
+    def _complete_selection(self, commit: str, path: str, tag: str, trust_remote_code: bool) -> Selection | None:
+        listing = self._listing(commit)
+        try:
+            selection = select(listing, path, tag, trust_remote_code)
+            knows_all_files = self._file_list(commit).is_file() or not selection.supporting
+            is_usable = knows_all_files or _looks_complete(listing.inside(selection.entry), trust_remote_code)
+        except (GramaryeError, FileNotFoundError):  # A download will complete it, or say what is wrong.
+            return None
+        is_here = all((self.snapshot(commit) / name).is_file() for name in selection.files)
+        return selection if is_usable and is_here else None
+
+    def _gguf_tags(self) -> set[str]:
+        """The quantizations whose first shard is here. The others may still be missing."""
         tags: set[str] = set()
-        for commit in self.commits():
-            models = gguf_models(self.listing(commit).names)
+        for commit in self._commits():
+            models = gguf_models(self._listing(commit).names)
             here = (model for model in models if (self.snapshot(commit) / model.files[0]).is_file())
             tags.update(tag_of(model, models) for model in here)
         return tags
 
-    def _record(self, commit: str) -> Path:
-        return self.folder / "gramarye" / f"{commit}.json"
 
-
-def cached_repos() -> list[CachedRepo]:
-    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
-    return [CachedRepo(folder.name.removeprefix("models--").replace("--", "/", 1)) for folder in folders]
-
-
-def _looks_whole(listing: Listing, trust_remote_code: bool) -> bool:
-    """For what another program fetched, which may have been the weights alone."""
+def _looks_complete(listing: Listing, trust_remote_code: bool) -> bool:
+    """Another program may have fetched only the weights, and it leaves no list of what else there is."""
     if "config.json" not in listing.names:
         return True  # An adapter uses its base's tokenizer.
     has_code = any(name.endswith(".py") for name in listing.names)
@@ -129,16 +148,19 @@ def _looks_whole(listing: Listing, trust_remote_code: bool) -> bool:
     return has_modules and any(name in listing.names for name in _TOKENIZERS)
 
 
+def _is_text_model(path: Path) -> bool:
+    """A quick test, since a full inspection of every cached model would be too slow."""
+    if not path.is_dir():
+        with path.open("rb") as file:  # Image models and adapters have no vocabulary.
+            return b"tokenizer.ggml." in file.read(_GGUF_START_BYTES)
+    if not (path / "config.json").is_file():
+        return False
+    try:
+        find_purpose(path, HfConfig(read_object(path / "config.json")), transformers_support())
+    except GramaryeError:  # The error says what other kind of model this is.
+        return False
+    return True
+
+
 def _files_in(folder: Path) -> list[str]:
     return [Path(parent, name).relative_to(folder).as_posix() for parent, _, names in os.walk(folder) for name in names]
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch_name(path)
-    scratch.write_text(text)
-    scratch.replace(path)
-
-
-def _scratch_name(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -5,13 +5,12 @@ import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.models.inspection.files import read_object
-from modules.models.inspection.hf_config import HfConfig, find_purpose
-from modules.models.inspection.libraries import TransformersTables
+from modules.models.inspection.hf_config import HfConfig
+from modules.models.inspection.libraries import transformers_support
 from modules.models.inspection.report import invalid
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
@@ -33,85 +32,6 @@ _TEMPLATE_FOLDER = "additional_chat_templates/"
 _PICKLES = re.compile(r"(pytorch_model|adapter_model)(-\d+-of-\d+)?\.bin")
 _NOT_WEIGHTS = re.compile(r"consolidated|cal_data|hidden_states|optimizer|adapter_model")
 _BYTE_SPLIT = re.compile(r"\.gguf[.-](part|split|[a-z]$|\d+$)", re.IGNORECASE)
-
-_GGUF_START_BYTES = 2**16
-
-
-# MERGED quants: Groups GGUF files into models, and chooses one by its quantization.
-
-
-@dataclass(frozen=True)
-class GGUFModel:
-    files: tuple[str, ...]  # All that its name promises, whether or not they exist.
-
-    @property
-    def name(self) -> str:
-        return without_shard_number(self.files[0])
-
-    @property
-    def quant(self) -> str:
-        found = _QUANT.findall(self.name)
-        return str(found[-1]).upper() if found else ""
-
-
-def without_shard_number(name: str) -> str:
-    return _SHARD.sub("", name)
-
-
-def all_shards(name: str) -> tuple[str, ...]:
-    match = _SHARD.search(name)
-    if not match or not int(match[2]):
-        return (name,)
-    return tuple(_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1))
-
-
-def gguf_models(names: Iterable[str]) -> list[GGUFModel]:
-    """A model that is there both whole and in shards counts once."""
-    models: dict[str, GGUFModel] = {}
-    for name in sorted(names, key=lambda name: (len(name), name)):
-        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name):
-            models.setdefault(without_shard_number(name), GGUFModel(all_shards(name)))
-    return list(models.values())
-
-
-def tag_of(model: GGUFModel, models: Collection[GGUFModel]) -> str:
-    """What to write after the colon to get this one."""
-    return model.quant if model.quant and matching(model.quant, models) == [model] else model.name
-
-
-def tags_of(models: Collection[GGUFModel]) -> str:
-    return ", ".join(sorted(tag_of(model, models) for model in models))
-
-
-def matching(tag: str, models: Collection[GGUFModel]) -> list[GGUFModel]:
-    tag = without_shard_number(tag).upper()
-    by_name = [model for model in models if tag in (model.name.upper(), PurePosixPath(model.name).name.upper())]
-    by_quant = [model for model in models if model.quant == tag]
-    return by_name or by_quant or [model for model in models if _plain_quant(model.quant) == _plain_quant(tag)]
-
-
-def with_tag(tag: str, models: Collection[GGUFModel], source: str) -> GGUFModel:
-    found = matching(tag, models)
-    if len(found) == 1:
-        return found[0]
-    choices = ", ".join(model.name for model in found) or tags_of(models)
-    message = f"{source} has {'several files for' if found else 'no'} {tag}. After the colon, put one of: {choices}."
-    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
-
-
-def default_of(models: Collection[GGUFModel]) -> GGUFModel:
-    def rank(model: GGUFModel) -> int:
-        quant = _plain_quant(model.quant)
-        return next((rank for rank, start in enumerate(_PREFERRED) if quant.startswith(start)), len(_PREFERRED))
-
-    return min(models, key=rank)
-
-
-def _plain_quant(quant: str) -> str:
-    return quant.removeprefix("UD-").replace("FP16", "F16").replace("FP32", "F32")
-
-
-# MERGED selection: Chooses, from a list of files, the ones that a model needs.
 
 
 @dataclass(frozen=True)
@@ -162,6 +82,20 @@ class NoModelError(GramaryeError):
     """There is nothing like a model among the files; another branch may have one."""
 
 
+@dataclass(frozen=True)
+class GGUFModel:
+    files: tuple[str, ...]  # All that its name promises, whether or not they exist.
+
+    @property
+    def name(self) -> str:
+        return without_shard_number(self.files[0])
+
+    @property
+    def quant(self) -> str:
+        found = _QUANT.findall(self.name)
+        return str(found[-1]).upper() if found else ""
+
+
 def select(listing: Listing, path: str = "", tag: str = "", trust_remote_code: bool = False) -> Selection:
     """`path` is a file or folder of the listing, and `tag` a GGUF quantization."""
     if path in listing.names:
@@ -174,15 +108,73 @@ def select(listing: Listing, path: str = "", tag: str = "", trust_remote_code: b
     return _all_present(listing, _select_in(folder, tag, trust_remote_code).under(path))
 
 
+def refuse_remote_code(listing: Listing, selection: Selection) -> None:
+    """Before the weights are fetched. Many models carry code that transformers no longer needs."""
+    if (name := posixpath.join(selection.entry, "config.json")) not in selection.files:
+        return
+    config = HfConfig(listing.read_json(name))
+    if not config.section("auto_map") or config.section("quantization_config"):  # ExLlama may know a quantized one.
+        return
+    if (support := transformers_support()).is_available and not support.knows(config.model_type):
+        raise GramaryeError(
+            ErrorCode.UNSUPPORTED,
+            f"{listing.source} needs its own Python code, since transformers does not know the architecture "
+            f"{config.model_type}. Read its .py files, and add --trust-remote-code if you trust them.",
+        )
+
+
+def module_folders(listing: Listing) -> list[str]:
+    """Where sentence-transformers keeps a model's pooling and dense layers."""
+    modules = listing.read_json("modules.json", list) if "modules.json" in listing.names else []
+    with_files = (module for module in modules if not str(module.get("type")).endswith("Normalize"))
+    return sorted({str(module["path"]) for module in with_files if module.get("path")})
+
+
+def gguf_models(names: Iterable[str]) -> list[GGUFModel]:
+    """A model that is there both whole and in shards counts once."""
+    models: dict[str, GGUFModel] = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name):
+            models.setdefault(without_shard_number(name), GGUFModel(all_shards(name)))
+    return list(models.values())
+
+
+def matching(tag: str, models: Collection[GGUFModel]) -> list[GGUFModel]:
+    tag = without_shard_number(tag).upper()
+    by_name = [model for model in models if tag in (model.name.upper(), PurePosixPath(model.name).name.upper())]
+    by_quant = [model for model in models if model.quant == tag]
+    return by_name or by_quant or [model for model in models if _plain_quant(model.quant) == _plain_quant(tag)]
+
+
+def tag_of(model: GGUFModel, models: Collection[GGUFModel]) -> str:
+    """What to write after the colon to get this one."""
+    return model.quant if model.quant and matching(model.quant, models) == [model] else model.name
+
+
+def tags_of(models: Collection[GGUFModel]) -> str:
+    return ", ".join(sorted(tag_of(model, models) for model in models))
+
+
+def all_shards(name: str) -> tuple[str, ...]:
+    match = _SHARD.search(name)
+    if not match or not int(match[2]):
+        return (name,)
+    return tuple(_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, int(match[2]) + 1))
+
+
+def without_shard_number(name: str) -> str:
+    return _SHARD.sub("", name)
+
+
 def _select_in(listing: Listing, tag: str, trust_remote_code: bool) -> Selection:
     ggufs = gguf_models(listing.names)
     if tag:
-        return _of_gguf(with_tag(tag, ggufs, listing.source))
+        return _of_gguf(_gguf_with_tag(tag, ggufs, listing.source))
     has_config = any(name in listing.names for name in _CONFIGS)
     if has_config and (_safetensors(listing) or (_pickles(listing) and not ggufs)):
         return _of_folder(listing, trust_remote_code)
     if ggufs:
-        model = default_of(ggufs)
+        model = _default_gguf(ggufs)
         note = f"Taking {tag_of(model, ggufs)} of {listing.source}, which has: {tags_of(ggufs)}."
         return _of_gguf(model, note if len(ggufs) > 1 else "")
     folders = {posixpath.dirname(name) for name in listing.names if posixpath.basename(name) in _CONFIGS} - {""}
@@ -190,6 +182,27 @@ def _select_in(listing: Listing, tag: str, trust_remote_code: bool) -> Selection
     if len(models) == 1:
         return _of_folder(listing.inside(models[0]), trust_remote_code).under(models[0])
     raise NoModelError(ErrorCode.MODEL_INVALID, f"{listing.source} {_why_no_model(listing, models)}")
+
+
+def _gguf_with_tag(tag: str, models: Collection[GGUFModel], source: str) -> GGUFModel:
+    found = matching(tag, models)
+    if len(found) == 1:
+        return found[0]
+    choices = ", ".join(model.name for model in found) or tags_of(models)
+    message = f"{source} has {'several files for' if found else 'no'} {tag}. After the colon, put one of: {choices}."
+    raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+
+
+def _default_gguf(models: Collection[GGUFModel]) -> GGUFModel:
+    def rank(model: GGUFModel) -> int:
+        quant = _plain_quant(model.quant)
+        return next((rank for rank, start in enumerate(_PREFERRED) if quant.startswith(start)), len(_PREFERRED))
+
+    return min(models, key=rank)
+
+
+def _plain_quant(quant: str) -> str:
+    return quant.removeprefix("UD-").replace("FP16", "F16").replace("FP32", "F32")
 
 
 def _why_no_model(listing: Listing, folders: list[str]) -> str:
@@ -213,13 +226,6 @@ def _of_folder(listing: Listing, trust_remote_code: bool) -> Selection:
     templates = [name for name in listing.names if name.startswith(_TEMPLATE_FOLDER)]
     supporting = [*templates, *(name for part in parts for name in part.supporting)]
     return Selection("", tuple(name for part in parts for name in part.weights), tuple(supporting))
-
-
-def module_folders(listing: Listing) -> list[str]:
-    """Where sentence-transformers keeps a model's pooling and dense layers."""
-    modules = listing.read_json("modules.json", list) if "modules.json" in listing.names else []
-    with_files = (module for module in modules if not str(module.get("type")).endswith("Normalize"))
-    return sorted({str(module["path"]) for module in with_files if module.get("path")})
 
 
 def _one_folder(listing: Listing, trust_remote_code: bool) -> Selection:
@@ -274,34 +280,3 @@ def _all_present(listing: Listing, selection: Selection) -> Selection:
     if missing := [name for name in selection.files if name not in listing.names]:
         raise invalid(f"{listing.source} is incomplete: it lacks {', '.join(missing[:4])}. Use another copy.")
     return selection
-
-
-# MERGED kinds: Quick judgements of what a model is, where a full inspection would be too slow or too late.
-
-
-def is_text_model(path: Path, tables: TransformersTables) -> bool:
-    if not path.is_dir():
-        with path.open("rb") as file:  # Image models and adapters have no vocabulary.
-            return b"tokenizer.ggml." in file.read(_GGUF_START_BYTES)
-    if not (path / "config.json").is_file():
-        return False
-    try:
-        find_purpose(path, HfConfig(read_object(path / "config.json")), tables)
-    except GramaryeError:  # It says what other kind of model this is.
-        return False
-    return True
-
-
-def refuse_remote_code(listing: Listing, selection: Selection) -> None:
-    """Before the weights are fetched. Many models carry code that transformers no longer needs."""
-    if (name := posixpath.join(selection.entry, "config.json")) not in selection.files:
-        return
-    config = HfConfig(listing.read_json(name))
-    if not config.section("auto_map") or config.section("quantization_config"):  # ExLlama may know a quantized one.
-        return
-    if (tables := TransformersTables()).is_readable and not tables.knows(config.model_type):
-        raise GramaryeError(
-            ErrorCode.UNSUPPORTED,
-            f"{listing.source} needs its own Python code, since transformers does not know the architecture "
-            f"{config.model_type}. Read its .py files, and add --trust-remote-code if you trust them.",
-        )

@@ -54,7 +54,6 @@ class RemoteFile:
 
 
 def copy_files(files: Sequence[RemoteFile], on_progress: OnProgress) -> None:
-    files = list({file.target: file for file in files}.values())
     total = sum(file.size for file in files)
     done = sum(min(file.size, file.bytes_on_disk()) for file in files)
     if files:

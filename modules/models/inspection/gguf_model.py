@@ -8,11 +8,12 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType, LlamaFileType, PoolingType
 
+from loaders.registry import package_version
 from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings, Purpose
 from modules.models.inspection.adapters import AdapterBase, adapter_as_model
 from modules.models.inspection.files import is_present
 from modules.models.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
-from modules.models.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_knows, llama_cpp_type_count, version_of
+from modules.models.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_support
 from modules.models.inspection.report import Findings, StopToken, invalid, missing_shards, unsupported, wrong_kind
 from modules.models.inspection.tokenizer import END_OF_TURN_NAMES, record_vocabulary
 from modules.models.locate import GGUF_SHARD
@@ -193,10 +194,10 @@ class GgufInspection:
     def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
         if "llama-cpp-python" not in spec.packages:
             return
-        num_types = llama_cpp_type_count()
+        support = llama_cpp_support(self._header.architecture or "")
         for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
             start = f"{self._path} has weights of quantization type {type_id}, which {_llama_cpp()}"
-            if num_types and type_id >= num_types:
+            if support and type_id >= support.num_tensor_types:
                 raise unsupported(f"{start} does not know. Download a common one, such as Q4_K_M.")
             if type_id < max(_TYPE_NAMES) and type_id not in _TYPE_NAMES:
                 raise unsupported(f"{start} no longer reads. Download a common one, such as Q4_0 or Q4_K_M.")
@@ -248,7 +249,7 @@ class GgufInspection:
 
     def _require_known_architecture(self) -> None:
         architecture = self._header.architecture or ""
-        if llama_cpp_knows(architecture) is False:
+        if (support := llama_cpp_support(architecture)) and not support.knows_architecture:
             doubt = "" if TOKENS_KEY in self._header.metadata else " It has no vocabulary, so it may not be for text."
             message = f"{self._path} has the architecture {architecture!r}, which is too new for {_llama_cpp()}."
             raise unsupported(f"{message}{doubt} {UPGRADE_LLAMA_CPP}")
@@ -302,7 +303,7 @@ class GgufInspection:
 
 
 def _llama_cpp() -> str:
-    return f"the installed llama.cpp (llama-cpp-python {version_of('llama-cpp-python')})"
+    return f"the installed llama.cpp (llama-cpp-python {package_version('llama-cpp-python')})"
 
 
 def _shard_paths(folder: Path, name: re.Match[str]) -> list[Path]:

@@ -1,15 +1,16 @@
 """A Hugging Face config.json, under the names that different architectures use."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modules.contracts.loader import Purpose
 from modules.models.inspection.files import is_present, read_json, read_object
 from modules.models.inspection.hf_weights import Shapes, WeightFiles
-from modules.models.inspection.libraries import TransformersTables
+from modules.models.inspection.libraries import TransformersSupport
 from modules.models.inspection.report import Findings, invalid, wrong_kind
 
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
@@ -126,10 +127,13 @@ class HfConfig:
 
 
 @dataclass(frozen=True)
-class Disagreement:
-    claim: str  # It continues "config.json says".
-    # Some architectures pad or share what they declare. One whose code matches this takes the value as it stands.
-    fatal_code: str
+class ConfigMismatch:
+    """A size in config.json that the weights do not have, as may happen in a merged model."""
+
+    claim: str  # Completes the sentence "config.json says ...".
+    # Reads the size from a model's shapes. Some architectures pad or share what they declare, so the mismatch is fatal
+    # only if the model that transformers builds measures otherwise than the weights. None where it is never fatal.
+    measure: Callable[[Shapes], object] | None
 
 
 def embedding_rows(shapes: Shapes) -> int | None:
@@ -166,67 +170,60 @@ def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:
     return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # One projection may give both.
 
 
-def disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
+def config_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismatch]:
     rows, vocab_size = embedding_rows(shapes), config.number("vocab_size")
     if rows and vocab_size and rows != vocab_size:
-        yield Disagreement(
-            f"vocab_size is {vocab_size}, but the weights have {rows} embeddings",
-            r"(embed_tokens|wte|embeddings|embed_in) = \w*\.?\w*Embedding\(\s*(config|self)\.vocab_size,",
-        )
+        yield ConfigMismatch(f"vocab_size is {vocab_size}, but the weights have {rows} embeddings", embedding_rows)
     head = shapes.get("lm_head.weight", ())
     if len(head) == 2 and head[1] > 1 and vocab_size and head[0] != vocab_size:
-        yield Disagreement(
-            f"vocab_size is {vocab_size}, but the output layer has {head[0]} rows",
-            r"lm_head = nn\.Linear\(config\.\w+, config\.vocab_size,",
-        )
-    yield from _width_disagreements(config, shapes)
-    layers = {int(match[1]) for name, _ in _text_tensors(shapes) if (match := _LAYER.search(name))}
-    if layers and len(layers) < config.num_layers:
-        yield Disagreement(
-            f"there are {config.num_layers} layers, but the weights have {len(layers)}",
-            r"ModuleList\(\s*\[[^\]]* in range\(config\.num_hidden_layers\)\s*\]",
-        )
-    if config.num_layers and len(layers) > config.num_layers + (config.number("num_nextn_predict_layers") or 0):
-        yield Disagreement(f"there are {config.num_layers} layers, but the weights have {len(layers)}", "(?!)")
+        claim = f"vocab_size is {vocab_size}, but the output layer has {head[0]} rows"
+        yield ConfigMismatch(claim, partial(_num_rows, "lm_head.weight"))
+    yield from _width_mismatches(config, shapes)
+    num_layers = _count_layers(shapes)
+    claim = f"there are {config.num_layers} layers, but the weights have {num_layers}"
+    if 0 < num_layers < config.num_layers:
+        yield ConfigMismatch(claim, _count_layers)
+    if config.num_layers and num_layers > config.num_layers + (config.number("num_nextn_predict_layers") or 0):
+        yield ConfigMismatch(claim, None)  # The extra layers are ignored.
     pad_id = config.number("pad_token_id") or 0
-    if vocab_size and pad_id >= vocab_size:
-        yield Disagreement(
-            f"pad_token_id is {pad_id}, but there are only {vocab_size} embeddings",
-            r"self\.padding_idx = config\.pad_token_id",
-        )
+    if vocab_size and pad_id >= vocab_size:  # No shape shows this: either the model can be built or it cannot.
+        yield ConfigMismatch(f"pad_token_id is {pad_id}, but there are only {vocab_size} embeddings", lambda _: None)
 
 
-def _width_disagreements(config: HfConfig, shapes: Shapes) -> Iterator[Disagreement]:
+def _width_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismatch]:
     """For the many architectures that name their tensors as Llama does."""
 
-    def rows_of(name: str) -> int | None:
-        shape = shapes.get(f"model.layers.0.{name}.weight", ())
-        return shape[0] if shape and shape[1:] in ((), (width,)) else None  # A quantized one may be packed.
+    def rows_of(part: str) -> int | None:
+        shape = shapes.get(f"model.layers.0.{part}.weight", ())
+        return shape[0] if shape and shape[1:] in ((), (width,)) else None  # A quantized tensor may be packed.
+
+    def mismatch(part: str, claim: str) -> ConfigMismatch:
+        return ConfigMismatch(claim, partial(_num_rows, f"model.layers.0.{part}.weight"))
 
     if not (width := config.number("hidden_size")):
         return
     if (rows := rows_of("input_layernorm")) and rows != width:
-        yield Disagreement(
-            f"hidden_size is {width}, but the weights are {rows} wide",
-            r"input_layernorm = [\w.]+\(config\.hidden_size\b",
-        )
+        yield mismatch("input_layernorm", f"hidden_size is {width}, but the weights are {rows} wide")
     inner_width = config.number("intermediate_size")
     if inner_width and (rows := rows_of("mlp.up_proj")) and rows != inner_width:
-        yield Disagreement(
-            f"intermediate_size is {inner_width}, but the weights have {rows}",
-            r"(?s)^(?!.*MLP\(\s*config(=config)?,).*self\.intermediate_size = config\.intermediate_size\n",
-        )
-    num_heads, num_cached_heads = config.number("num_attention_heads"), config.number("num_key_value_heads")
-    if num_heads and num_cached_heads and (rows := rows_of("self_attn.k_proj")):
+        yield mismatch("mlp.up_proj", f"intermediate_size is {inner_width}, but the weights have {rows}")
+    num_heads, num_kv_heads = config.number("num_attention_heads"), config.number("num_key_value_heads")
+    if num_heads and num_kv_heads and (rows := rows_of("self_attn.k_proj")):
         queries = rows_of("self_attn.q_proj") or 0
-        # The ratio needs no head width, whose default differs by architecture. Some that norm their queries gate them.
+        # Comparing ratios needs no head width, whose default differs by architecture. Some models that normalize
+        # their queries also gate them, which doubles the query rows.
         factors = (1, 2) if "model.layers.0.self_attn.q_norm.weight" in shapes else (1,)
-        if queries and all(queries * num_cached_heads != factor * rows * num_heads for factor in factors):
-            yield Disagreement(
-                f"there are {num_heads} query and {num_cached_heads} key heads, "
-                f"but the weights have {queries} query and {rows} key rows",
-                r"k_proj = nn\.Linear\(\s*config\.hidden_size, config\.num_key_value_heads \* self\.head_dim",
-            )
+        if queries and all(queries * num_kv_heads != factor * rows * num_heads for factor in factors):
+            heads = f"there are {num_heads} query and {num_kv_heads} key heads"
+            yield mismatch("self_attn.k_proj", f"{heads}, but the weights have {queries} query and {rows} key rows")
+
+
+def _num_rows(name: str, shapes: Shapes) -> int | None:
+    return shapes[name][0] if shapes.get(name) else None
+
+
+def _count_layers(shapes: Shapes) -> int:
+    return len({int(match[1]) for name, _ in _text_tensors(shapes) if (match := _LAYER.search(name))})
 
 
 def _text_tensors(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -236,7 +233,7 @@ def _text_tensors(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
 # MERGED hf_purpose: Tells what a Hugging Face model is for.
 
 
-def find_purpose(folder: Path, config: HfConfig, tables: TransformersTables) -> Purpose:
+def find_purpose(folder: Path, config: HfConfig, support: TransformersSupport) -> Purpose:
     model_type, class_name = config.model_type, config.class_name
     if "_diffusers_version" in config.values:
         raise wrong_kind(folder, f"part of a diffusion model ({config.values.get('_class_name')})")
@@ -247,24 +244,24 @@ def find_purpose(folder: Path, config: HfConfig, tables: TransformersTables) -> 
         return "embedding"
     is_decoder = bool(config.values.get("is_decoder")) or class_name.endswith(("ForCausalLM", "LMHeadModel"))
     is_two_part = config.values.get("is_encoder_decoder") or class_name.endswith("ForConditionalGeneration")
-    is_causal = tables.has("CAUSAL_LM", model_type)
+    is_causal = support.has("CAUSAL_LM", model_type)
     if is_causal and (is_decoder or config.is_composite):
         return "generation"
-    if class_name.endswith("ForMaskedLM") or (tables.has("MASKED_LM", model_type) and not is_two_part):
+    if class_name.endswith("ForMaskedLM") or (support.has("MASKED_LM", model_type) and not is_two_part):
         return "embedding"
-    if (is_causal and not is_two_part) or is_multimodal_decoder(config, tables):
+    if (is_causal and not is_two_part) or is_multimodal_decoder(config, support):
         return "generation"
-    _refuse_other_tasks(folder, config, tables)
+    _refuse_other_tasks(folder, config, support)
     remote_classes = config.section("auto_map")
     is_remote_encoder = "AutoModel" in remote_classes and "AutoModelForCausalLM" not in remote_classes
     return "embedding" if is_remote_encoder and not is_decoder and not is_two_part else "generation"
 
 
-def is_multimodal_decoder(config: HfConfig, tables: TransformersTables) -> bool:
+def is_multimodal_decoder(config: HfConfig, support: TransformersSupport) -> bool:
     """A causal language model inside a vision-language wrapper, which writes from plain tokens too."""
     has_encoder = config.values.get("is_encoder_decoder") or config.text_part.get("is_encoder_decoder")
-    is_seq2seq = has_encoder or tables.has("SEQ_TO_SEQ_CAUSAL_LM", config.model_type)
-    return tables.has("IMAGE_TEXT_TO_TEXT", config.model_type) and not is_seq2seq
+    is_seq2seq = has_encoder or support.has("SEQ_TO_SEQ_CAUSAL_LM", config.model_type)
+    return support.has("IMAGE_TEXT_TO_TEXT", config.model_type) and not is_seq2seq
 
 
 def check_sentence_modules(folder: Path, findings: Findings) -> None:
@@ -287,10 +284,10 @@ def check_sentence_modules(folder: Path, findings: Findings) -> None:
                 WeightFiles().add(weights)
 
 
-def _refuse_other_tasks(folder: Path, config: HfConfig, tables: TransformersTables) -> None:
+def _refuse_other_tasks(folder: Path, config: HfConfig, support: TransformersSupport) -> None:
     model_type, name = config.model_type, config.class_name or config.model_type
     for tasks, kind in _KINDS_BY_TASK:
-        if any(tables.has(task, model_type) for task in tasks):
+        if any(support.has(task, model_type) for task in tasks):
             raise wrong_kind(folder, f"{kind} ({name})")
     if config.values.get("is_encoder_decoder"):
         raise wrong_kind(folder, f"an encoder-decoder model ({name})")

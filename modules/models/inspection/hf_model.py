@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from loaders.registry import is_package_installed
+from loaders.registry import is_package_installed, package_version
 from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings
 from modules.models.inspection import hf_config
 from modules.models.inspection.adapters import AdapterBase
 from modules.models.inspection.files import is_present, read_object, require_plain_utf8
-from modules.models.inspection.hf_config import HfConfig, check_sentence_modules, find_purpose
+from modules.models.inspection.hf_config import ConfigMismatch, HfConfig, check_sentence_modules, find_purpose
 from modules.models.inspection.hf_quantization import (
     OWN_FORMATS,
     Quantization,
@@ -28,15 +28,15 @@ from modules.models.inspection.hf_weights import (
 )
 from modules.models.inspection.libraries import (
     UPGRADE_TRANSFORMERS,
-    TransformersTables,
-    exllama_knows,
-    transformers_code_matches,
-    version_of,
+    TransformersSupport,
+    build_with_transformers,
+    transformers_support,
 )
 from modules.models.inspection.report import Findings, invalid, listed, pickle_refusal, unsupported, wrong_kind
 from modules.models.inspection.tokenizer import inspect_vocabulary
 
 _EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
+_MAX_LAYERS = 4096  # No real model has more, and building them would take too long.
 _WHOLE_NUMBER_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 _STRICT_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _MERGE_DOUBT = "If the model fails or writes nonsense, its config and its weights come from different models."
@@ -59,18 +59,18 @@ class HfFolder:
 
 
 def check_for_loader(
-    model: HfFolder, spec: LoaderSpec, settings: LoadSettings, tables: TransformersTables, findings: Findings
+    model: HfFolder, spec: LoaderSpec, settings: LoadSettings, support: TransformersSupport, findings: Findings
 ) -> None:
     is_trusted = bool(settings.options.get("trust_remote_code"))
     if findings.report.format == "pytorch" and not is_trusted:
         with findings.step():
             raise pickle_refusal(model.path)
-    if package := next((name for name in _EXLLAMA_PACKAGES if name in spec.packages), None):
-        _check_for_exllama(model, spec, package, findings)
+    if any(name in spec.packages for name in _EXLLAMA_PACKAGES):
+        _check_for_exllama(model, spec, findings)
     elif "transformers" in spec.packages:
         if footprint := findings.report.footprint:
             findings.record(footprint=_footprint_in_transformers(model, footprint))
-        _check_for_transformers(model, is_trusted, tables, findings)
+        _check_for_transformers(model, is_trusted, support, findings)
     else:
         return  # What a plugin needs is for it to say.
     _require_tokenizer(model.path, findings)
@@ -78,19 +78,15 @@ def check_for_loader(
         require_plain_utf8(model.path / name)
 
 
-def _check_for_exllama(model: HfFolder, spec: LoaderSpec, package: str, findings: Findings) -> None:
+def _check_for_exllama(model: HfFolder, spec: LoaderSpec, findings: Findings) -> None:
+    """The loader checks the architecture, since importing ExLlama to ask it may compile kernels for minutes."""
     if model.quantization and model.quantization.method not in spec.formats:
         message = f"{model.path} is quantized with {model.quantization.method}, which {spec.name} cannot read."
         raise unsupported(f"{message} Use --loader transformers.")
-    if not (class_name := model.config.class_name):
+    if not model.config.class_name:
         raise invalid(f"{model.path / 'config.json'} lists no architectures. Download it again.")
-    if exllama_knows(package, class_name) is False:
-        message = f"The architecture {class_name} is too new for the installed {package} {version_of(package)}."
-        if package == "exllamav3":
-            raise unsupported(f"{message} Run: pip install --upgrade {package}, or use a GGUF of the model.")
-        findings.warn(f"{message} It is read as Llama; if replies are nonsense, use an EXL3 or GGUF version.")
-    for disagreement in hf_config.disagreements(model.config, model.shapes):
-        findings.warn(f"config.json says {disagreement.claim}. {_MERGE_DOUBT}")
+    for mismatch in hf_config.config_mismatches(model.config, model.shapes):
+        findings.warn(f"config.json says {mismatch.claim}. {_MERGE_DOUBT}")
 
 
 def _footprint_in_transformers(model: HfFolder, footprint: Footprint) -> Footprint:
@@ -103,10 +99,12 @@ def _footprint_in_transformers(model: HfFolder, footprint: Footprint) -> Footpri
     return replace(footprint, cache_bytes_per_token=cache_bytes or footprint.cache_bytes_per_token)
 
 
-def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> None:
-    is_native = _check_architecture(model, is_trusted, tables, findings)
+def _check_for_transformers(
+    model: HfFolder, is_trusted: bool, support: TransformersSupport, findings: Findings
+) -> None:
+    is_native = _check_architecture(model, is_trusted, support, findings)
     if model.quantization:
-        require_library(model.path, model.quantization)
+        require_library(model.path, model.quantization, support)
     if model.entry is None and findings.report.footprint:
         names = listed(file.name for file in loose_safetensors(model.path) or model.path.glob("pytorch_model*.bin"))
         raise invalid(
@@ -119,23 +117,23 @@ def _check_for_transformers(model: HfFolder, is_trusted: bool, tables: Transform
         if isinstance(value := model.config.text_part.get(key), str | float):
             message = f"In {model.path}, config.json gives {key} as {value!r}."
             raise invalid(f"{message} Write a whole number, with no quotes and no decimal point.")
-    for disagreement in hf_config.disagreements(model.config, model.shapes):
-        if is_native and transformers_code_matches(str(model.config.model_type), disagreement.fatal_code):
-            raise invalid(f"In {model.path}, config.json says {disagreement.claim}. {_MERGE_ADVICE}")
-        findings.warn(f"config.json says {disagreement.claim}. {_MERGE_DOUBT}")
+    for mismatch in hf_config.config_mismatches(model.config, model.shapes):
+        if is_native:
+            _refuse_fatal_mismatch(model, mismatch, findings.report.purpose == "generation")
+        findings.warn(f"config.json says {mismatch.claim}. {_MERGE_DOUBT}")
 
 
-def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersTables, findings: Findings) -> bool:
+def _check_architecture(model: HfFolder, is_trusted: bool, support: TransformersSupport, findings: Findings) -> bool:
     """Returns whether transformers' own code will run the model."""
     model_type, is_generator = model.config.model_type, findings.report.purpose == "generation"
     auto_map = model.config.section("auto_map")
     auto_class = "AutoModelForCausalLM" if is_generator else "AutoModel"
-    writes_text = tables.has("CAUSAL_LM", model_type) or tables.has("IMAGE_TEXT_TO_TEXT", model_type)
-    is_known = writes_text if is_generator else tables.knows(model_type)
+    writes_text = support.has("CAUSAL_LM", model_type) or support.has("IMAGE_TEXT_TO_TEXT", model_type)
+    is_known = writes_text if is_generator else support.knows(model_type)
     if is_trusted and auto_class in auto_map:
         _require_code(model.path, [auto_map[name] for name in ("AutoConfig", auto_class) if name in auto_map])
         return False
-    if not tables.is_readable:
+    if not support.is_available:
         findings.warn(f"Whether the installed transformers knows the architecture {model_type} could not be checked.")
         return False
     if is_known:
@@ -150,9 +148,9 @@ def _check_architecture(model: HfFolder, is_trusted: bool, tables: TransformersT
             f"{model.path / 'config.json'} names no model_type. Download it again from the model's repository."
         )
     name = model.config.class_name or model_type
-    if tables.knows(model_type):
+    if support.knows(model_type):
         raise wrong_kind(model.path, f"a model that does not write text ({name})")
-    library = f"the installed transformers {version_of('transformers')}"
+    library = f"the installed transformers {package_version('transformers')}"
     raise unsupported(
         f"{model.path} has the architecture {model_type!r}, too new for {library}. {UPGRADE_TRANSFORMERS}"
     )
@@ -186,7 +184,7 @@ class HfInspection:
     def __init__(self, folder: Path, findings: Findings) -> None:
         self._folder, self._findings = folder, findings
         self._config = config = HfConfig(read_object(folder / "config.json"))
-        self._tables = TransformersTables()
+        self._support = transformers_support()
         self._weights = WeightFiles()
         self._entry = entry_file(folder, config.values)
         self._quantization = declared_quantization(config)
@@ -195,7 +193,7 @@ class HfInspection:
         self._record_format()
         self.is_text_model = False
         with findings.step():
-            findings.record(purpose=find_purpose(folder, config, self._tables))
+            findings.record(purpose=find_purpose(folder, config, self._support))
             self.is_text_model = True
         with findings.step():
             self._read_weights()
@@ -216,7 +214,7 @@ class HfInspection:
 
     def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
         model = HfFolder(self._folder, self._config, self._weights.shapes, self._entry, self._quantization)
-        check_for_loader(model, spec, settings, self._tables, self._findings)
+        check_for_loader(model, spec, settings, self._support, self._findings)
 
     def _read_weights(self) -> None:
         loose = loose_safetensors(self._folder)
@@ -253,7 +251,7 @@ class HfInspection:
             return
         if self._config.class_name.endswith("Model") and "LMHead" not in self._config.class_name:
             self._findings.record(purpose="embedding")
-        elif self._tables.knows(self._config.model_type):
+        elif self._support.knows(self._config.model_type):
             raise invalid(
                 f"{self._folder} has no output layer (lm_head.weight). If the model shares it with the embeddings, "
                 "set tie_word_embeddings to true in config.json; otherwise download the model again."
@@ -270,3 +268,19 @@ class HfInspection:
             trained_length=config.trained_length,
             is_quantized=self._quantization is not None,
         )
+
+
+def _refuse_fatal_mismatch(model: HfFolder, mismatch: ConfigMismatch, is_generator: bool) -> None:
+    """Has transformers build the model, which takes seconds the first time. A sound model never gets here."""
+    if mismatch.measure is None:
+        return
+    problem = f"In {model.path}, config.json says {mismatch.claim}."
+    if model.config.num_layers > _MAX_LAYERS:
+        raise invalid(f"{problem} {_MERGE_ADVICE}")
+    if (built := build_with_transformers(model.config.values, is_generator)) is None:
+        return
+    if built.error:
+        raise invalid(f"{problem} transformers cannot build such a model ({built.error}). {_MERGE_ADVICE}")
+    expected = mismatch.measure({name: tuple(shape) for name, shape in built.shapes.items()})
+    if expected and expected != mismatch.measure(model.shapes):
+        raise invalid(f"{problem} {_MERGE_ADVICE}")

@@ -12,7 +12,7 @@ from modules.contracts.loader import Footprint
 from modules.models.inspection.files import read_object
 from modules.models.inspection.hf_config import HfConfig
 from modules.models.inspection.hf_weights import Shapes
-from modules.models.inspection.libraries import UPGRADE_TRANSFORMERS, transformers_knows_quantization
+from modules.models.inspection.libraries import UPGRADE_TRANSFORMERS, TransformersSupport
 from modules.models.inspection.report import unsupported
 
 OWN_FORMATS = ("gptq", "exl2", "exl3")
@@ -68,12 +68,12 @@ def quantization_by_tensors(folder: Path, shapes: Shapes) -> Quantization | None
     return _quantization(method, read_object(folder / "quantize_config.json").get("bits"))
 
 
-def require_library(folder: Path, quantization: Quantization) -> None:
+def require_library(folder: Path, quantization: Quantization, support: TransformersSupport) -> None:
     """For the transformers loader."""
     method = quantization.method
     if method == "mlx":
         raise unsupported(f"{folder} is quantized for MLX, which no loader reads. Download a GGUF of the model.")
-    if transformers_knows_quantization(method) is False:
+    if support.is_available and method not in support.quantization_methods:
         message = f"{folder} is quantized with {method}, which the installed transformers does not know."
         raise unsupported(f"{message} {UPGRADE_TRANSFORMERS}")
     if (package := _PACKAGES.get(method)) and not is_package_installed(package):

@@ -1,93 +1,141 @@
-"""What the installed back ends know, read from their files: importing them takes seconds, and some need a GPU."""
+"""What the installed back ends support: architectures, quantization types and GPUs.
 
+Importing a back end takes seconds, and the server must not import torch. So `library_probe.py` asks the library in a
+child process, and each answer is kept in the user's cache folder until that library is installed anew.
+"""
+
+import functools
+import hashlib
+import json
+import logging
 import os
-import re
-from importlib import metadata, util
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import util
 from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from loaders.registry import package_version
+
+logger = logging.getLogger(__name__)
 
 UPGRADE_TRANSFORMERS = "Run: pip install --upgrade transformers. If that is not enough, try a GGUF of the model."
 UPGRADE_LLAMA_CPP = (
     "Update Gramarye and run python3 scripts/start.py --install llama-cpp to upgrade it, "
     "or use the model's safetensors version."
 )
-_TABLE = re.compile(r"^(MODEL_\w*MAPPING_NAMES) = OrderedDict\((.*?)^\)", re.MULTILINE | re.DOTALL)
-_TABLE_KEY = re.compile(r'(?:^ {8}|\[)\(\s*"([^"]+)"', re.MULTILINE)
+
+_PROBE = Path(__file__).with_name("library_probe.py")
+_PROBE_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}  # A probe needs neither a GPU nor the network.
+_PROBE_TIMEOUT_SECONDS = 100  # The first import of torch from a slow disk can take a minute.
 
 
-def version_of(distribution: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=distribution)), None)
+@dataclass(frozen=True)
+class TransformersSupport:
+    """What transformers can load. It is empty if transformers could not be asked."""
 
-
-class TransformersTables:
-    """The model types of each auto class. All are empty where the library's layout is not the one we know."""
-
-    def __init__(self) -> None:
-        tables = _TABLE.findall(_source("transformers", "models/auto/modeling_auto.py"))
-        self._types = {name: set(_TABLE_KEY.findall(body)) for name, body in tables}
-        if "llama" not in self._types.get("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", ()):
-            self._types = {}
+    model_types: Mapping[str, Sequence[str]] = field(default_factory=dict)  # By task, such as CAUSAL_LM.
+    quantization_methods: Sequence[str] = ()
 
     @property
-    def is_readable(self) -> bool:
-        return bool(self._types)
+    def is_available(self) -> bool:
+        return bool(self.model_types)
 
     def knows(self, model_type: str | None) -> bool:
-        return any(model_type in types for types in self._types.values())
+        return any(model_type in types for types in self.model_types.values())
 
     def has(self, task: str, model_type: str | None) -> bool:
-        return model_type in self._types.get(f"MODEL_FOR_{task}_MAPPING_NAMES", ())
+        return model_type in self.model_types.get(task, ())
 
 
-def transformers_code_matches(model_type: str, pattern: str) -> bool:
-    module = model_type.replace("-", "_").removesuffix("_text")
-    if re.search(r"self\.\w+ (//|\*)= ", _source("transformers", f"models/{module}/configuration_{module}.py")):
-        return False  # It scales what config.json says.
-    return bool(re.search(pattern, _source("transformers", f"models/{module}/modeling_{module}.py")))
+@dataclass(frozen=True)
+class LlamaCppSupport:
+    knows_architecture: bool
+    num_tensor_types: int
 
 
-def transformers_knows_quantization(method: str) -> bool | None:
-    source = _source("transformers", "quantizers/auto.py")
-    return f'"{method}' in source if '"gptq"' in source else None
+@dataclass(frozen=True)
+class BuiltModel:
+    """The model that transformers builds from a config.json, without any weights."""
+
+    shapes: Mapping[str, Sequence[int]]
+    error: str | None  # Set if the config makes no model at all.
 
 
-def exllama_knows(package: str, class_name: str) -> bool | None:
-    folder = _package_folder(package)
-    files = [*folder.glob("architecture.py"), *folder.glob("architecture/*.py")] if folder else []
-    source = "".join(file.read_text(encoding="utf-8") for file in files)
-    return f'"{class_name}"' in source if '"LlamaForCausalLM"' in source else None
+def transformers_support() -> TransformersSupport:
+    return TransformersSupport(**_ask("transformers", "transformers_support") or {})
 
 
-def llama_cpp_knows(architecture: str) -> bool | None:
-    for library in _llama_cpp_libraries():
-        if re.fullmatch(r"(lib)?llama\.(so|dylib|dll)", library.name):
-            code = library.read_bytes()
-            # Only the end is matched, because a linker stores "bert" as the tail of "nomic-bert".
-            return architecture.encode() + b"\0" in code if b"starcoder2\0" in code else None
-    return None
+def build_with_transformers(config: Mapping[str, Any], is_generator: bool) -> BuiltModel | None:
+    answer = _ask("transformers", "build_with_transformers", config, is_generator)
+    return BuiltModel(**answer) if answer else None
 
 
-def llama_cpp_type_count() -> int | None:
-    match = re.search(r"^GGML_TYPE_COUNT = (\d+)", _source("llama_cpp", "llama_cpp.py"), re.MULTILINE)
-    return int(match[1]) if match else None
+def llama_cpp_support(architecture: str) -> LlamaCppSupport | None:
+    answer = _ask("llama_cpp", "llama_cpp_support", architecture)
+    return LlamaCppSupport(**answer) if answer else None
 
 
 def is_built_for_cpu(packages: tuple[str, ...]) -> bool:
-    """Such a build leaves a GPU unused."""
-    if "llama-cpp-python" in packages:
+    """Whether a loader's packages are a build that leaves the GPU unused."""
+    if "llama-cpp-python" in packages:  # llama.cpp can say this only by opening the GPU.
         names = [library.name for library in _llama_cpp_libraries()]
         return bool(names) and not any("cuda" in name or "vulkan" in name for name in names)
-    return "transformers" in packages and (version_of("torch") or "").endswith("+cpu")
+    return "transformers" in packages and (package_version("torch") or "").endswith("+cpu")
+
+
+def _ask(package: str, question: str, *arguments: object) -> dict[str, Any] | None:
+    """Calls the probe's function of that name. Returns None if the package is missing, or cannot answer."""
+    if (folder := _package_folder(package)) is None:
+        return None
+    # Times rather than a version, which stays the same when a library is rebuilt or installed from git.
+    files = [_PROBE, folder / "__init__.py", *(_llama_cpp_libraries() if package == "llama_cpp" else ())]
+    installation = repr([(str(file), file.stat().st_mtime_ns) for file in files if file.exists()])
+    return _cached_answer(package, installation, json.dumps([question, *arguments]))
+
+
+@functools.lru_cache(maxsize=256)  # Also where the cache folder is read-only, or the library is broken.
+def _cached_answer(package: str, installation: str, request: str) -> dict[str, Any] | None:
+    key = hashlib.sha256(f"{installation}{request}".encode()).hexdigest()[:32]
+    path = platformdirs.user_cache_path("gramarye", appauthor=False) / "libraries" / f"{key}.json"
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError) as error:  # Not asked yet, or another process is still writing the answer.
+        logger.debug("No saved answer from %s: %s", package, error)
+    if answer := _run_probe(package, request):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(answer))
+        except OSError as error:
+            logger.info("What %s supports could not be saved, so it will be asked again: %s", package, error)
+    return answer
+
+
+def _run_probe(package: str, request: str) -> dict[str, Any] | None:
+    try:
+        output = subprocess.run(
+            [sys.executable, "-P", _PROBE],
+            input=request.encode(),
+            capture_output=True,
+            env={**os.environ, **_PROBE_VARIABLES},
+            timeout=_PROBE_TIMEOUT_SECONDS,
+            check=True,
+        ).stdout
+        return dict(json.loads(output.splitlines()[-1]))  # The library may have printed something first.
+    except (OSError, subprocess.SubprocessError) as error:
+        details = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().rpartition("\n")[2]
+        logger.warning("%s could not be asked what it supports: %s", package, details or error)
+        return None
 
 
 def _llama_cpp_libraries() -> list[Path]:
     package = _package_folder("llama_cpp")
     folder = os.environ.get("LLAMA_CPP_LIB_PATH") or (package and package / "lib")
     return sorted(Path(folder).glob("*")) if folder else []
-
-
-def _source(package: str, name: str) -> str:
-    folder = _package_folder(package)
-    return (folder / name).read_text(encoding="utf-8") if folder and os.path.isfile(folder / name) else ""
 
 
 def _package_folder(package: str) -> Path | None:
