@@ -19,10 +19,14 @@ _END_OF_TURN_NAMES = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_tur
 
 class HFTokenizer:
     def __init__(
-        self, folder: Path, config: PreTrainedConfig, trust_remote_code: bool = False, override: str | None = None
+        self,
+        folder: Path,
+        config: PreTrainedConfig,
+        trust_remote_code: bool = False,
+        template_override: str | None = None,
     ) -> None:
-        """`override` is a template that chats will use instead, whose turns must end a reply too."""
-        self._tokenizer = _open(folder, trust_remote_code)
+        """`template_override` is the template that chats will use, so its end-of-turn tokens must stop a reply too."""
+        self._tokenizer = _open_tokenizer(folder, trust_remote_code)
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -31,7 +35,7 @@ class HFTokenizer:
         self.added_ids = {token["id"] for token in self.definition["added_tokens"]}
         self.decoder_types = {step["type"] for step in pipeline_steps(self.definition["decoder"])}
         self._template = self._find_template(folder)
-        self.stop_ids = self._find_stop_ids(folder, config, f"{self._template or ''}{override or ''}")
+        self.stop_ids = self._find_stop_ids(folder, config, f"{self._template or ''}{template_override or ''}")
         self.special_tokens = self._find_special_tokens()
         self.bos_id, self.wants_bos = self._find_bos(config)
 
@@ -48,7 +52,7 @@ class HFTokenizer:
         return ChatFormat(self._template, names, self.wants_bos, tool_template)
 
     def vocabulary(self, width: int, num_embeddings: int) -> Vocabulary:
-        usable = min(width, num_embeddings)  # A drawn token is fed back, so it needs an embedding as well.
+        usable = min(width, num_embeddings)  # A sampled token is fed back, so it needs an embedding as well.
         alphabet = _byte_level_alphabet()
         return Vocabulary(
             token_bytes=[self._bytes_of(token_id, alphabet) if token_id < usable else b"" for token_id in range(width)],
@@ -106,9 +110,9 @@ class HFTokenizer:
         return {token_id: self.pieces[token_id] for token_id in token_ids if token_id in self.pieces}
 
     def _find_bos(self, config: PreTrainedConfig) -> tuple[int | None, bool]:
-        plain, dressed = self.tokenize("a"), self._backend.encode("a").ids
-        if dressed[: len(plain)] != plain:
-            return dressed[0], True
+        plain, with_special = self.tokenize("a"), self._backend.encode("a").ids
+        if with_special[: len(plain)] != plain:
+            return with_special[0], True
         bos_id = self._tokenizer.bos_token_id
         return getattr(config, "bos_token_id", None) if bos_id is None else bos_id, False
 
@@ -122,7 +126,7 @@ def pipeline_steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield stage
 
 
-def _open(folder: Path, trust_remote_code: bool) -> Any:
+def _open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if (folder / "tokenizer.json").is_file():
         # A model's own class may rebuild the pipeline from its name, which in merged models is often wrong.
         return PreTrainedTokenizerFast.from_pretrained(folder)

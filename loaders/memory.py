@@ -1,4 +1,4 @@
-"""The free memory and cores, and how much context fits. It opens no GPU, so the server may use it too."""
+"""Finds the free memory and cores, and how much KV cache fits. It opens no GPU, so the server may use it too."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_AUTOMATIC_CONTEXT = 32768
 MIN_AUTOMATIC_CONTEXT = 2048
-_AMPLE_CONTEXT = 16384  # Up to this, the context counts for more than further slots.
+_AMPLE_CONTEXT = 16384  # Up to this length, a longer context is preferred to more slots.
 GPU_RESERVE_BYTES = 2**30  # Per GPU, for the runtime and a step's scratch space.
 _CONTEXT_STEP = 256  # llama.cpp pads its caches to this.
 _WINDOW_BATCH_TOKENS = 256  # Beside the windows, llama.cpp keeps room for one batch.
@@ -48,17 +48,17 @@ def free_ram_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def num_usable_cores() -> int:
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):  # As torch reads it.
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):  # torch obeys it too.
         return int(given)
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if not hasattr(os, "sched_getaffinity"):
         return physical
-    # More threads than cores make llama.cpp crawl; yet a small VM's two "threads" are best both used.
+    # llama.cpp is very slow with more threads than cores, but on a small VM it is best to use both hyperthreads.
     return min(max(physical, 2), len(os.sched_getaffinity(0)))
 
 
 def nvidia_gpus(device: str = "auto") -> list[Gpu]:
-    """Those that `device` selects, from among those that CUDA_VISIBLE_DEVICES leaves."""
+    """The GPUs that `device` selects from those that CUDA_VISIBLE_DEVICES leaves."""
     kind, _, indexes = device.partition(":")
     if kind not in ("auto", "cuda"):
         return []
@@ -75,9 +75,9 @@ def usable_bytes(free_gpu_bytes: Sequence[int]) -> int:
 
 
 def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes: int, cache_scale: float = 1) -> int:
-    """The length asked for, or else what fits in the memory that the weights leave.
+    """The context length that was asked for, or else what fits in the memory that the weights leave.
 
-    `cache_scale` is the size of all the loader's caches against one of 16 bits.
+    `cache_scale` is the size of the loader's KV cache relative to a 16-bit one.
     """
     if settings.context_length or not settings.footprint:
         return settings.context_for(trained_length)
@@ -86,7 +86,10 @@ def fit_context(settings: LoadSettings, trained_length: int | None, spare_bytes:
 
 
 def fit_slots(settings: LoadSettings, spare_bytes: int, cache_scale: float = 1) -> int:
-    """The number asked for, or else as many as leave room for the context beside their windows and recurrent states."""
+    """The number of slots that was asked for, or else as many as leave room for the context.
+
+    Each slot has sliding windows and recurrent states of its own, which take memory from the shared KV cache.
+    """
     if not settings.may_lower_slots or not (footprint := settings.footprint):
         return settings.num_slots
     fitting = {
@@ -98,7 +101,7 @@ def fit_slots(settings: LoadSettings, spare_bytes: int, cache_scale: float = 1) 
 
 
 def cache_bytes(footprint: Footprint, num_tokens: int, num_slots: int, cache_scale: float = 1) -> int:
-    """Of a cache that the slots share. Windows and recurrent states grow with the slots, and not with the tokens."""
+    """The size of a KV cache that the slots share. Its windows and recurrent states grow only with the slots."""
     past_windows = max(0, num_tokens - _window_tokens(footprint, num_slots))
     kv_bytes = num_tokens * footprint.cache_bytes_per_token - past_windows * footprint.window_bytes_per_token
     return int(kv_bytes * cache_scale) + num_slots * footprint.state_bytes_per_slot
@@ -116,7 +119,7 @@ def fitting_tokens(footprint: Footprint, spare_bytes: int, cache_scale: float, n
 
 
 def fit_layers(settings: LoadSettings, gpu_bytes: int, ram_bytes: int, cache_scale: float) -> tuple[int, int]:
-    """The context, and the layers for the GPU, where the rest can run on the CPU. -1 is every layer."""
+    """Returns the context length and the number of layers for the GPU (-1 is all). The rest run on the CPU."""
     footprint, asked = settings.footprint, int(settings.options.get("gpu_layers", -1))
     if footprint is None:
         return settings.context_for(None), asked
@@ -137,7 +140,7 @@ def fit_layers(settings: LoadSettings, gpu_bytes: int, ram_bytes: int, cache_sca
 
 
 def hide_other_gpus(device: str) -> None:
-    """For the worker, before anything opens a GPU."""
+    """Sets CUDA_VISIBLE_DEVICES to match `device`. The worker calls this before anything opens a GPU."""
     kind, _, indexes = device.partition(":")
     if kind in ("cpu", "mps"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from loaders.specs import EXLLAMA_SPECS, LLAMA_CPP, TRANSFORMERS
+from loaders.specs import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoaderSpec, LoadSettings, Purpose
 
@@ -16,8 +16,10 @@ ENTRY_POINT_GROUP = "gramarye.loaders"
 
 
 class Registry:
+    """Finds a loader by its name, or by the model that it has to open."""
+
     def __init__(self) -> None:
-        self.specs = [TRANSFORMERS, LLAMA_CPP, *EXLLAMA_SPECS]
+        self.specs = [TRANSFORMERS, LLAMA_CPP, EXLLAMAV2, EXLLAMAV3]
         for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
             try:
                 self.specs.append(entry_point.load())
@@ -29,7 +31,7 @@ class Registry:
 
     def named(self, name: str) -> LoaderSpec:
         for spec in self.specs:
-            if _plain(name) in map(_plain, (spec.name, *spec.aliases)):
+            if _normalize(name) in map(_normalize, (spec.name, *spec.aliases)):
                 return spec
         known = ", ".join(spec.name for spec in self.specs)
         raise _unsupported(f"There is no loader named {name}. Choose one of: {known}.")
@@ -42,7 +44,7 @@ class Registry:
         return None
 
     def default_for(self, model_format: str, purpose: Purpose = "generation") -> LoaderSpec:
-        """The first loader that fits, and of those an installed one."""
+        """The first installed loader that fits, or else the first that fits."""
         fitting = [spec for spec in self.specs if _fits(spec, model_format, purpose)]
         if not fitting:
             kind = f"{model_format} embedding" if purpose == "embedding" else model_format
@@ -51,6 +53,7 @@ class Registry:
 
 
 def require_fit(spec: LoaderSpec, model_format: str, purpose: Purpose, fitting: LoaderSpec) -> None:
+    """Raises unless `spec` opens such a model. The error recommends `fitting`."""
     advice = f"Use --loader {fitting.name}."
     if model_format not in spec.formats:
         message = f"This model is in the {model_format} format, which the {spec.name} loader cannot open. {advice}"
@@ -60,7 +63,7 @@ def require_fit(spec: LoaderSpec, model_format: str, purpose: Purpose, fitting: 
 
 
 def require_usable(spec: LoaderSpec, settings: LoadSettings) -> None:
-    """The GPU comes first, so that nobody builds a library that cannot run."""
+    """Checks for the GPU before the packages, so that nobody installs a library that cannot run."""
     if spec.needs_cuda:
         _require_gpu(spec, settings.device)
     require_installed(spec)
@@ -120,5 +123,5 @@ def _unsupported(message: str) -> GramaryeError:
     return GramaryeError(ErrorCode.UNSUPPORTED, message)
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -1,4 +1,4 @@
-"""The states that a loader keeps in host memory, so that layers which cannot go back can resume from one."""
+"""Checkpoints of a slot's state in host memory. Recurrent and sliding-window layers cannot rewind without one."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ class SavedState(NamedTuple, Generic[State]):
 
 
 class SavedStates(Generic[State]):
-    """A few for each slot, within one budget. Slots may share a state, so restoring one must not change it."""
+    """A few states for each slot, within one memory budget. Slots may share a state, so it must not be changed."""
 
     def __init__(self, max_bytes: int | None = None) -> None:
         self._max_bytes = min(_MAX_BYTES, free_ram_bytes() // 4) if max_bytes is None else max_bytes
@@ -60,11 +60,11 @@ class SavedStates(Generic[State]):
 
 
 def _drop_one(states: list[SavedState[State]]) -> None:
-    """Leaves them denser towards the end, where edits are likelier. The first stays, for the system prompt."""
+    """Keeps the states denser towards the end, where edits are likelier, and keeps the first for the system prompt."""
     lengths = [saved.num_tokens for saved in states]
 
     def gap_left(index: int) -> float:
         return (lengths[index + 1] - lengths[index - 1]) / (lengths[-1] - lengths[index - 1])
 
-    # The last but one serves an edit of the last message; it has the largest gap possible, 1.
+    # The last state but one serves an edit of the last message. It has the largest gap possible, 1, so it stays.
     del states[min(range(1, len(states) - 1), key=gap_left, default=0)]

@@ -1,4 +1,4 @@
-"""The declarations of the transformers and llama.cpp loaders. They import no back end."""
+"""The declarations of the built-in loaders: their formats, packages and options. No back end is imported here."""
 
 from modules.contracts.loader import Footprint, LoaderOption, LoaderSpec, LoadSettings
 
@@ -11,46 +11,9 @@ CACHE_TYPE = LoaderOption(
     ("--cache_type",),
 )
 
-_OPTIONS = (
-    LoaderOption(
-        "gpu_split", "", "GiB to use on each GPU, as in 20,7; 0 leaves one out. By default they fill in turn."
-    ),
-    LoaderOption("enable_tp", False, "Split every layer over the GPUs (tensor parallelism).", (), ("--enable_tp",)),
-    CACHE_TYPE,
-    TRUST_REMOTE_CODE,
-)
-
-EXLLAMAV2 = LoaderSpec(
-    name="ExLlamaV2",
-    factory="loaders.exllama.v2:ExLlamaV2Loader",
-    formats=frozenset({"exl2", "gptq", "safetensors"}),
-    packages=("exllamav2",),
-    extra="exllamav2",
-    aliases=("ExLlamav2_HF", "exlamav2", "exllama2", "exllama2_HF", "exl2", "AutoGPTQ"),
-    options=_OPTIONS,
-    takes_loras=True,
-    needs_cuda=True,
-)
-
-EXLLAMAV3 = LoaderSpec(
-    name="ExLlamaV3",
-    factory="loaders.exllama.v3:ExLlamaV3Loader",
-    formats=frozenset({"exl3", "safetensors"}),
-    packages=("exllamav3",),
-    extra="exllamav3",
-    aliases=("ExLlamav3_HF", "exlamav3", "exllama3", "exllama3_HF", "exl3"),
-    options=_OPTIONS,
-    takes_loras=True,
-    needs_cuda=True,
-)
-
-EXLLAMA_SPECS = (EXLLAMAV2, EXLLAMAV3)
-
-
-# MERGED specs: The declarations of the transformers and llama.cpp loaders. They import no back end.
-
 
 def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
+    """The memory that the weights take once transformers has loaded them."""
     from loaders.transformers.dequantization import dequantization_cause  # noqa: PLC0415  # Its libraries would slow --help.
 
     options = settings.options
@@ -59,7 +22,7 @@ def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_
     if method := footprint.dequantizable_method:
         if footprint.num_quantized_parameters and not dequantization_cause(method, settings, has_gpu):
             num_plain = footprint.num_parameters - footprint.num_quantized_parameters
-            return footprint.weight_bytes + num_plain * (value_bytes - 2)  # Those are stored in 16 bits.
+            return footprint.weight_bytes + num_plain * (value_bytes - 2)  # The plain ones are stored in 16 bits.
     elif footprint.is_quantized:
         return footprint.weight_bytes
     elif options.get("load_in_4bit") or options.get("load_in_8bit"):  # Embeddings and scales take the extra.
@@ -110,5 +73,35 @@ LLAMA_CPP = LoaderSpec(
     takes_loras=True,
 )
 
+_EXLLAMA_OPTIONS = (
+    LoaderOption(
+        "gpu_split", "", "GiB to use on each GPU, as in 20,7; 0 leaves one out. By default they fill in turn."
+    ),
+    LoaderOption("enable_tp", False, "Split every layer over the GPUs (tensor parallelism).", (), ("--enable_tp",)),
+    CACHE_TYPE,
+    TRUST_REMOTE_CODE,
+)
 
-# MERGED exllama_specs: The declarations of the ExLlama loaders. They import no back end.
+EXLLAMAV2 = LoaderSpec(
+    name="ExLlamaV2",
+    factory="loaders.exllama.v2:ExLlamaV2Loader",
+    formats=frozenset({"exl2", "gptq", "safetensors"}),
+    packages=("exllamav2",),
+    extra="exllamav2",
+    aliases=("ExLlamav2_HF", "exlamav2", "exllama2", "exllama2_HF", "exl2", "AutoGPTQ"),
+    options=_EXLLAMA_OPTIONS,
+    takes_loras=True,
+    needs_cuda=True,
+)
+
+EXLLAMAV3 = LoaderSpec(
+    name="ExLlamaV3",
+    factory="loaders.exllama.v3:ExLlamaV3Loader",
+    formats=frozenset({"exl3", "safetensors"}),
+    packages=("exllamav3",),
+    extra="exllamav3",
+    aliases=("ExLlamav3_HF", "exlamav3", "exllama3", "exllama3_HF", "exl3"),
+    options=_EXLLAMA_OPTIONS,
+    takes_loras=True,
+    needs_cuda=True,
+)

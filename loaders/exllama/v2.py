@@ -1,4 +1,8 @@
-"""The ExLlamaV2 back end. Its caches have no length per row, so each slot has its own and they run in turn."""
+"""The ExLlamaV2 loader. Each slot has its own KV cache and its own forward pass, since a cache has only one length.
+
+The library is no longer maintained. Its RoPE settings and its attention are corrected here, where it would silently
+give wrong logits.
+"""
 
 import contextlib
 import io
@@ -72,7 +76,95 @@ _CACHE_TYPES = {
 _SCRATCH_BYTES = GIB // 2  # Left free on each GPU that autosplit fills, for attention over a long context.
 
 
-# MERGED exllamav2_corrections: Where ExLlamaV2, which is no longer maintained, would give wrong logits without a word.
+class ExLlamaV2Loader(ExLlamaLoader):
+    spec = EXLLAMAV2
+    _loras: list[Any] | None = None  # Never empty: the library reads the first.
+
+    def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
+        return [self._append(self._caches[item.slot], item.tokens, item.num_logit_rows) for item in batch]
+
+    def rewind(self, slot: int, num_tokens: int) -> int:
+        cache = self._caches[slot]  # The cache keeps all of a sliding window, so any position is exact.
+        cache.current_seq_len = min(num_tokens, cache.current_seq_len)
+        return int(cache.current_seq_len)
+
+    def close(self) -> None:
+        self._caches.clear()
+        super().close()
+
+    def _append(self, cache: Any, tokens: Sequence[int], num_rows: int) -> torch.Tensor:
+        ids = torch.tensor([tokens])
+        if num_rows == 1 and not self._is_tensor_parallel:  # last_id_only does not work on sharded states.
+            return self._last_rows(self._model.forward(ids, cache, last_id_only=True, loras=self._loras)[0], 1)
+        if num_prefill := len(tokens) - num_rows:
+            self._model.forward(ids[:, :num_prefill], cache, preprocess_only=True, loras=self._loras)
+        if not num_rows:
+            return self._no_rows()
+        return self._last_rows(self._model.forward(ids[:, num_prefill:], cache, loras=self._loras)[0], num_rows)
+
+    def _final_states(self, ids: torch.Tensor) -> torch.Tensor:
+        _, states = self._model.forward(ids, last_id_only=True, return_last_state=True, loras=self._loras)
+        norm = self._model.modules[self._model.head_layer_idx - 1]
+        normalized: torch.Tensor = norm.forward(states.to(norm.device()))
+        return normalized
+
+    def _choose_cache(self, settings: LoadSettings) -> None:
+        listing = "fp16, fp8, q8, q6 or q4"
+        self._cache_class_name, self._cache_bits = choose_cache_type(self.spec, settings, _CACHE_TYPES, listing)
+
+    def _load(self, path: Path, settings: LoadSettings) -> None:
+        free_bytes = open_gpus(self._split)
+        config = self._read_config(path)
+        # A quantized cache also holds one layer at 16 bits.
+        scale = self._cache_bits / 16 + (1 / config.num_hidden_layers if self._cache_bits < 16 else 0)
+        plan = plan_cache(settings, config.max_seq_len, free_bytes, scale)
+        context, num_slots = plan.context_length, plan.num_full_contexts
+        config.max_seq_len = context
+        config.max_input_len = min(MAX_CHUNK_TOKENS, context)
+        self._model = self._library.ExLlamaV2(config)
+        _replace_attention(self._model, sliding_windows(self._text_config))
+        self._caches = self._load_with_caches(num_slots, num_pages(context) * PAGE_TOKENS, free_bytes)
+        self.capacity = Capacity(context, num_slots, config.max_input_len, context * num_slots, rewinds_anywhere=True)
+
+    def _read_config(self, path: Path) -> Any:
+        (name, *_) = self._raw_config.get("architectures") or [""]
+        with contextlib.redirect_stdout(
+            io.StringIO()
+        ):  # The library prints that it will treat an unknown one as Llama.
+            architecture = self._library.architecture.ExLlamaV2ArchParams(name, self._raw_config)
+        if architecture.arch_string != name:
+            raise self._unknown_architecture()
+        config = self._library.ExLlamaV2Config(str(path))
+        is_exl2 = any(key.endswith(".q_weight") for key in config.tensor_file_map)
+        if self._is_tensor_parallel and not (is_exl2 and architecture.lm.supports_tp):
+            message = "ExLlamaV2 has tensor parallelism only for EXL2 models of families such as Llama, Mistral and"
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Qwen. Leave out --enable-tp.")
+        apply_rope_parameters(config, self._raw_config)
+        config.no_flash_attn = config.no_xformers = True  # Every install then takes the path that we replace.
+        config.no_sdpa = not self._is_tensor_parallel  # Tensor parallelism asserts that no_sdpa is off.
+        return config
+
+    def _load_with_caches(self, num_slots: int, length: int, free_bytes: list[int]) -> list[Any]:
+        library, model = self._library, self._model
+        cache_class = getattr(library, self._cache_class_name)
+        if self._is_tensor_parallel:
+            split = self._split or [free / GIB for free in free_bytes]  # Its default fails on GPUs chosen by UUID.
+            model.load_tp(split, expect_cache_tokens=length * num_slots, expect_cache_base=cache_class)
+            return [library.ExLlamaV2Cache_TP(model, cache_class, max_seq_len=length) for _ in range(num_slots)]
+        if self._split:
+            model.load(self._split)
+        else:  # Autosplit leaves room for one cache, so it gets one as large as them all, which is then dropped.
+            placeholder = cache_class(model, batch_size=num_slots, max_seq_len=length, lazy=True)
+            model.load_autosplit(placeholder, reserve_vram=_SCRATCH_BYTES, last_id_only=True)
+            del placeholder
+        return [cache_class(model, max_seq_len=length) for _ in range(num_slots)]
+
+    def _apply(self, adapter: Adapter) -> None:
+        if self._model.config.arch.lm.residual_stream_fp32:
+            message = f"ExLlamaV2 cannot apply an adapter to {self._model.config.architecture}."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {MERGE_ADVICE}")
+        lora = self._library.ExLlamaV2Lora(self._model, str(adapter.config_path), str(adapter.weights_path))
+        self._loras = [*(self._loras or []), lora]
 
 
 def apply_rope_parameters(config: Any, raw_config: dict[str, Any]) -> None:
@@ -94,7 +186,7 @@ def apply_rope_parameters(config: Any, raw_config: dict[str, Any]) -> None:
         setattr(config, attribute, parameters[key])
 
 
-def replace_attention(model: Any, windows: dict[int, int]) -> None:
+def _replace_attention(model: Any, windows: dict[int, int]) -> None:
     """The library's fast path has no causal mask, and its slow one gives a whole chunk the last token's window."""
     for module in model.modules:
         layer = getattr(module, "attn", module)  # A parallel decoder block wraps its attention.
@@ -126,7 +218,7 @@ class CausalAttention:
             x.transpose(1, 2) for x in (q_states, k_states[:, first_key:], v_states[:, first_key:])
         )
         with sdpa_kernel(_KERNELS):
-            if q_len == 1 and not self.softcap:  # It sees every key that is left.
+            if q_len == 1 and not self.softcap:  # One query sees every key that is left.
                 output = scaled_dot_product_attention(queries, keys, values, scale=self.scale, enable_gqa=True)
             else:
                 num_groups = queries.shape[1] // keys.shape[1]
@@ -146,95 +238,3 @@ class CausalAttention:
             return scaled_dot_product_attention(queries, keys, values, is_seen, scale=self.scale)
         scores = ((queries * (self.scale / self.softcap)) @ keys.mT).tanh_().mul_(self.softcap)
         return scores.masked_fill_(~is_seen, -torch.inf).softmax(dim=-1) @ values
-
-
-# MERGED exllamav2_loader: The ExLlamaV2 back end. Its caches have no length per row, so each slot has its own and they run in turn.  # noqa: E501
-
-
-class ExLlamaV2Loader(ExLlamaLoader):
-    spec = EXLLAMAV2
-    _loras: list[Any] | None = None  # Never empty: the library reads the first.
-
-    def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
-        return [self._append(self._caches[item.slot], item.tokens, item.num_logit_rows) for item in batch]
-
-    def rewind(self, slot: int, num_tokens: int) -> int:
-        cache = self._caches[slot]  # It keeps all of a sliding window, so any position is exact.
-        cache.current_seq_len = min(num_tokens, cache.current_seq_len)
-        return int(cache.current_seq_len)
-
-    def close(self) -> None:
-        self._caches.clear()
-        super().close()
-
-    def _append(self, cache: Any, tokens: Sequence[int], num_rows: int) -> torch.Tensor:
-        ids = torch.tensor([tokens])
-        if num_rows == 1 and not self._is_tensor_parallel:  # There the states are shards, which it cannot narrow.
-            return self._last_rows(self._model.forward(ids, cache, last_id_only=True, loras=self._loras)[0], 1)
-        if num_unread := len(tokens) - num_rows:
-            self._model.forward(ids[:, :num_unread], cache, preprocess_only=True, loras=self._loras)
-        if not num_rows:
-            return self._no_rows()
-        return self._last_rows(self._model.forward(ids[:, num_unread:], cache, loras=self._loras)[0], num_rows)
-
-    def _final_states(self, ids: torch.Tensor) -> torch.Tensor:
-        _, states = self._model.forward(ids, last_id_only=True, return_last_state=True, loras=self._loras)
-        norm = self._model.modules[self._model.head_layer_idx - 1]
-        normalized: torch.Tensor = norm.forward(states.to(norm.device()))
-        return normalized
-
-    def _choose_cache(self, settings: LoadSettings) -> None:
-        listing = "fp16, fp8, q8, q6 or q4"
-        self._cache_class_name, self._cache_bits = choose_cache_type(self.spec, settings, _CACHE_TYPES, listing)
-
-    def _load(self, path: Path, settings: LoadSettings) -> None:
-        free_bytes = open_gpus(self._split)
-        config = self._read_config(path)
-        # A quantized cache also holds one layer at 16 bits.
-        scale = self._cache_bits / 16 + (1 / config.num_hidden_layers if self._cache_bits < 16 else 0)
-        plan = plan_cache(settings, config.max_seq_len, free_bytes, scale)
-        context, num_slots = plan.context_length, plan.num_full_contexts
-        config.max_seq_len = context
-        config.max_input_len = min(MAX_CHUNK_TOKENS, context)
-        self._model = self._library.ExLlamaV2(config)
-        replace_attention(self._model, sliding_windows(self._text_config))
-        self._caches = self._load_with_caches(num_slots, num_pages(context) * PAGE_TOKENS, free_bytes)
-        self.capacity = Capacity(context, num_slots, config.max_input_len, context * num_slots, rewinds_anywhere=True)
-
-    def _read_config(self, path: Path) -> Any:
-        (name, *_) = self._raw_config.get("architectures") or [""]
-        with contextlib.redirect_stdout(io.StringIO()):  # It announces that it will load an unknown one as Llama.
-            architecture = self._library.architecture.ExLlamaV2ArchParams(name, self._raw_config)
-        if architecture.arch_string != name:
-            raise self._unknown_architecture()
-        config = self._library.ExLlamaV2Config(str(path))
-        is_exl2 = any(key.endswith(".q_weight") for key in config.tensor_file_map)
-        if self._is_tensor_parallel and not (is_exl2 and architecture.lm.supports_tp):
-            message = "ExLlamaV2 has tensor parallelism only for EXL2 models of families such as Llama, Mistral and"
-            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Qwen. Leave out --enable-tp.")
-        apply_rope_parameters(config, self._raw_config)
-        config.no_flash_attn = config.no_xformers = True  # Every install then takes the path that we replace.
-        config.no_sdpa = not self._is_tensor_parallel  # Which asserts that it is off.
-        return config
-
-    def _load_with_caches(self, num_slots: int, length: int, free_bytes: list[int]) -> list[Any]:
-        library, model = self._library, self._model
-        cache_class = getattr(library, self._cache_class_name)
-        if self._is_tensor_parallel:
-            split = self._split or [free / GIB for free in free_bytes]  # Its own guess fails on GPUs chosen by UUID.
-            model.load_tp(split, expect_cache_tokens=length * num_slots, expect_cache_base=cache_class)
-            return [library.ExLlamaV2Cache_TP(model, cache_class, max_seq_len=length) for _ in range(num_slots)]
-        if self._split:
-            model.load(self._split)
-        else:  # Autosplit leaves room for one cache, so it gets one as large as them all, which is then dropped.
-            placeholder = cache_class(model, batch_size=num_slots, max_seq_len=length, lazy=True)
-            model.load_autosplit(placeholder, reserve_vram=_SCRATCH_BYTES, last_id_only=True)
-            del placeholder
-        return [cache_class(model, max_seq_len=length) for _ in range(num_slots)]
-
-    def _apply(self, adapter: Adapter) -> None:
-        if self._model.config.arch.lm.residual_stream_fp32:
-            message = f"ExLlamaV2 cannot apply an adapter to {self._model.config.architecture}."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {MERGE_ADVICE}")
-        lora = self._library.ExLlamaV2Lora(self._model, str(adapter.config_path), str(adapter.weights_path))
-        self._loras = [*(self._loras or []), lora]

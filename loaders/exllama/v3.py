@@ -1,4 +1,4 @@
-"""The ExLlamaV3 back end. The slots share one paged cache, and items of one length share a pass."""
+"""The ExLlamaV3 loader. The slots share one paged KV cache, and batch items of equal length share a forward pass."""
 
 import importlib
 import math
@@ -34,75 +34,6 @@ _CACHE_TYPES: dict[str, tuple[int, int] | None] = {
     **{f"q{bits}": (bits, bits) for bits in _BITS},
     **{f"q{key_bits}_q{value_bits}": (key_bits, value_bits) for key_bits in _BITS for value_bits in _BITS},
 }
-
-
-# MERGED exllamav3_pages: Shares out the pages of one ExLlamaV3 cache among the slots.
-
-
-class PageTable:
-    def __init__(self, max_cached_tokens: int, num_slots: int) -> None:
-        self.num_pages = num_pages(max_cached_tokens) + num_slots - 1  # Each slot may end in a page of its own.
-        self.lengths = [0] * num_slots
-        self._free = list(reversed(range(self.num_pages)))
-        self._pages: list[list[int]] = [[] for _ in range(num_slots)]
-
-    def resize(self, slot: int, num_tokens: int) -> None:
-        pages = self._pages[slot]
-        while len(pages) < num_pages(num_tokens):
-            pages.append(self._free.pop())
-        while len(pages) > num_pages(num_tokens):
-            self._free.append(pages.pop())
-        self.lengths[slot] = num_tokens
-
-    def block_table(self, slots: Sequence[int]) -> torch.Tensor:
-        rows = [self._pages[slot] for slot in slots]
-        width = math.ceil(max(map(len, rows)) / _TABLE_STEP) * _TABLE_STEP
-        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)
-
-
-# MERGED exllamav3_lora: Applies a LoRA to an ExLlamaV3 model, and sees to it that all of it takes effect.
-
-
-def apply_adapter(library: Any, model: Any, adapter: Adapter) -> None:
-    lora_class = importlib.import_module("exllamav3.model.lora").LoRA
-    targets = lora_class(model, str(adapter.config_path), str(adapter.weights_path)).target_modules
-    _check_fit(adapter, targets)
-    quantized = {id(linear) for linear in targets.values() if linear.quant_type == "exl3"}
-    for module in model:
-        if any(id(part) in quantized for part in module):
-            _unfuse(library.modules, module)
-
-
-def _check_fit(adapter: Adapter, targets: dict[str, Any]) -> None:
-    """The library skips a tensor that it cannot place, and pads one that is too small."""
-    for name, shape in adapter.shapes().items():
-        layer_name, _, half = name.removesuffix(".weight").rpartition(".")
-        linear = next((linear for key, linear in targets.items() if f".{layer_name}".endswith(f".{key}")), None)
-        fits = linear is not None and (
-            (half == "lora_A" and shape[1] == linear.in_features_unpadded)
-            or (half == "lora_B" and shape[0] == linear.out_features_unpadded)
-        )
-        if not fits:
-            message = f"{name} in {adapter.weights_path} fits no linear layer of this model."
-            raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use the model that the adapter was trained on.")
-
-
-def _unfuse(modules: Any, module: Any) -> None:
-    """Short passes over EXL3 weights take fused kernels, which leave the adapter out."""
-    if type(module) is modules.Attention:
-        module.multi_kv = module.multi_qg = module.multi_qkv = None
-        module.bc_attn = {id(layer): False for layer in module.cache_layers}
-    elif type(module) is modules.GatedMLP:
-        module.bc = None
-        module.multi_gu = [None] * module.num_slices
-    elif type(module) is modules.MLP:
-        module.bc = None
-    elif type(module) not in (modules.Linear, modules.TransformerBlock, modules.ParallelDecoderBlock):
-        message = f"ExLlamaV3 cannot apply an adapter to the quantized {type(module).__name__} layers of this model."
-        raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {MERGE_ADVICE}")
-
-
-# MERGED exllamav3_loader: The ExLlamaV3 back end. The slots share one paged cache, and items of one length share a pass.  # noqa: E501
 
 
 class ExLlamaV3Loader(ExLlamaLoader):
@@ -196,7 +127,7 @@ class ExLlamaV3Loader(ExLlamaLoader):
         windows = sliding_windows(self._text_config)
         for layer in model.get_cache_layers():
             if type(layer) is self._library.modules.Attention and layer.sliding_window < 0:
-                layer.sliding_window = windows.get(layer.layer_idx, 0) - 1  # It counts only the earlier tokens.
+                layer.sliding_window = windows.get(layer.layer_idx, 0) - 1  # The library's window excludes the token.
         return model
 
     def _attach_cache(self, num_slots: int) -> Any:
@@ -208,4 +139,67 @@ class ExLlamaV3Loader(ExLlamaLoader):
         return self._library.Cache(self._model, num_tokens, max_batch_size=num_slots, **options)
 
     def _apply(self, adapter: Adapter) -> None:
-        apply_adapter(self._library, self._model, adapter)
+        _apply_adapter(self._library, self._model, adapter)
+
+
+class PageTable:
+    """Allocates the pages of the KV cache to the slots."""
+
+    def __init__(self, max_cached_tokens: int, num_slots: int) -> None:
+        self.num_pages = num_pages(max_cached_tokens) + num_slots - 1  # Each slot may end in a page of its own.
+        self.lengths = [0] * num_slots
+        self._free = list(reversed(range(self.num_pages)))
+        self._pages: list[list[int]] = [[] for _ in range(num_slots)]
+
+    def resize(self, slot: int, num_tokens: int) -> None:
+        pages = self._pages[slot]
+        while len(pages) < num_pages(num_tokens):
+            pages.append(self._free.pop())
+        while len(pages) > num_pages(num_tokens):
+            self._free.append(pages.pop())
+        self.lengths[slot] = num_tokens
+
+    def block_table(self, slots: Sequence[int]) -> torch.Tensor:
+        rows = [self._pages[slot] for slot in slots]
+        width = math.ceil(max(map(len, rows)) / _TABLE_STEP) * _TABLE_STEP
+        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)
+
+
+def _apply_adapter(library: Any, model: Any, adapter: Adapter) -> None:
+    """Applies a LoRA, and makes sure that all of it takes effect."""
+    lora_class = importlib.import_module("exllamav3.model.lora").LoRA
+    targets = lora_class(model, str(adapter.config_path), str(adapter.weights_path)).target_modules
+    _check_fit(adapter, targets)
+    quantized = {id(linear) for linear in targets.values() if linear.quant_type == "exl3"}
+    for module in model:
+        if any(id(part) in quantized for part in module):
+            _unfuse(library.modules, module)
+
+
+def _check_fit(adapter: Adapter, targets: dict[str, Any]) -> None:
+    """The library skips a tensor that it cannot place, and pads one that is too small."""
+    for name, shape in adapter.shapes().items():
+        layer_name, _, half = name.removesuffix(".weight").rpartition(".")
+        linear = next((linear for key, linear in targets.items() if f".{layer_name}".endswith(f".{key}")), None)
+        fits = linear is not None and (
+            (half == "lora_A" and shape[1] == linear.in_features_unpadded)
+            or (half == "lora_B" and shape[0] == linear.out_features_unpadded)
+        )
+        if not fits:
+            message = f"{name} in {adapter.weights_path} fits no linear layer of this model."
+            raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use the model that the adapter was trained on.")
+
+
+def _unfuse(modules: Any, module: Any) -> None:
+    """Short passes over EXL3 weights take fused kernels, which leave the adapter out."""
+    if type(module) is modules.Attention:
+        module.multi_kv = module.multi_qg = module.multi_qkv = None
+        module.bc_attn = {id(layer): False for layer in module.cache_layers}
+    elif type(module) is modules.GatedMLP:
+        module.bc = None
+        module.multi_gu = [None] * module.num_slices
+    elif type(module) is modules.MLP:
+        module.bc = None
+    elif type(module) not in (modules.Linear, modules.TransformerBlock, modules.ParallelDecoderBlock):
+        message = f"ExLlamaV3 cannot apply an adapter to the quantized {type(module).__name__} layers of this model."
+        raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} {MERGE_ADVICE}")

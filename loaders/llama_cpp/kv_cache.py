@@ -1,4 +1,4 @@
-"""The slots of a llama.cpp context: how long each is, how far back it can go, and the states saved for that."""
+"""The KV cache of a llama.cpp context: each slot's length, rewinding it, and copying a prefix to another slot."""
 
 import ctypes
 import logging
@@ -17,10 +17,12 @@ logger = logging.getLogger(__name__)
 _State = NDArray[np.uint8]
 _WHOLE = 0
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # The recurrent and the windowed layers.
-_TOKENS_COPIED_PER_TOKEN_READ = 8  # A cautious guess at what costs the same.
+_TOKENS_COPIED_PER_TOKEN_PREFILLED = 8  # Copying this many tokens costs at most about as much as prefilling one.
 
 
 class SlotCache:
+    """Recurrent and sliding-window layers cannot be truncated freely, so they go back to a saved state."""
+
     def __init__(self, model: GgufModel, context: llama_cpp.llama_context_p, num_slots: int) -> None:
         self._model = model
         self._context = context
@@ -29,7 +31,7 @@ class SlotCache:
         window = llama_cpp.llama_model_n_swa(model.pointer)
         self._window = window if window <= llama_cpp.llama_n_ctx(context) else 0
         self._states = SavedStates[_State]()
-        self._last_pass_starts: dict[int, int] = {}  # By slot, for as long as no cell has been handed out since.
+        self._last_pass_starts: dict[int, int] = {}  # By slot. Valid until the next cell is allocated.
         self.lengths = [0] * num_slots
         self.rewinds_anywhere = not (self._is_recurrent or self._window)
         self.rewinds_last_pass = not self._is_recurrent
@@ -62,7 +64,7 @@ class SlotCache:
             self._states.add(slot, length, state, state.nbytes)
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
-        """Copies as many of the tokens as `source` could go back to."""
+        """Copies the longest prefix, of at most `num_tokens`, to which `source` could rewind."""
         saved = None
         if not self._can_truncate(source, num_tokens):
             saved = self._states.latest(source, num_tokens)
@@ -85,13 +87,13 @@ class SlotCache:
     def _copy_through_host(self, source: int, target: int, num_tokens: int) -> None:
         """Some recurrent caches put off `seq_cp` until the next pass, where it would overwrite a restored state."""
         room = llama_cpp.llama_n_ctx(self._context) - sum(self.lengths)  # All of `source` is copied, and then cut.
-        is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_READ * num_tokens)
+        is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_PREFILLED * num_tokens)
         if is_worthwhile and self._restore(target, self._snapshot(source, _WHOLE), _WHOLE):
             self.lengths[target] = self.lengths[source]
-        self.rewind(target, num_tokens)  # It clears a target that is still empty.
+        self.rewind(target, num_tokens)  # If nothing was copied, this clears the target.
 
     def _can_truncate(self, slot: int, num_tokens: int) -> bool:
-        """llama.cpp truncates a windowed cache without a word, even where the window that is then needed is gone."""
+        """llama.cpp truncates a sliding-window cache silently, even where the window that is then needed is gone."""
         if self.rewinds_anywhere or num_tokens in (0, self.lengths[slot]):
             return True
         if self._is_recurrent:

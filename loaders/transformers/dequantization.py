@@ -1,4 +1,4 @@
-"""When transformers expands a quantized checkpoint to the model's own type. It imports no torch."""
+"""Predicts when transformers will expand a quantized checkpoint to full precision. It imports no torch."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _MIN_CAPABILITIES = {"mxfp4": (7, 5), **dict.fromkeys(_FP8_METHODS, (8, 9))}
 
 
 def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> str | None:
-    """It continues "because". None if the weights stay as they are stored."""
+    """Why the weights are expanded, as a clause to follow "because". None if they stay quantized."""
     if method == "compressed-tensors":
         return "that library unpacks them at the first pass"
     if has_gpu:
@@ -30,7 +30,7 @@ def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> 
         return "its kernels need an NVIDIA GPU"  # MXFP4 has one for the CPU, which only a CPU build of torch uses.
     elif os.environ.get("USE_HUB_KERNELS", "1").upper() not in ("1", "ON", "YES", "TRUE"):
         return "USE_HUB_KERNELS switches its kernel off"
-    # FP8 stays packed without them, and then cannot run.
+    # Without its packages, FP8 is not expanded: it stays packed and cannot run.
     return missing_packages(method, has_gpu) if method == "mxfp4" else None
 
 
@@ -45,7 +45,7 @@ def missing_packages(method: str, has_gpu: bool) -> str | None:
 
 
 def _kernels_requirement() -> str:
-    """Each release of transformers accepts a narrow range."""
+    """Each release of transformers accepts a narrow range of versions of the kernels package."""
     declared = (line for found in metadata.distributions(name="transformers") for line in found.requires or ())
     return next((line.partition(";")[0].strip() for line in declared if re.match(r"kernels[<>]", line)), "kernels")
 

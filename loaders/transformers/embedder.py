@@ -16,13 +16,10 @@ from loaders.transformers.weights import Weights
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import EmbeddingCapacity, LoadSettings
 
-Step = Callable[[Tensor], Tensor]
+_Step = Callable[[Tensor], Tensor]
 
 _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 16384
-
-
-# MERGED sentence_pooling: How a sentence-transformers folder turns token states into one vector.
 
 
 def _weighted_mean(states: Tensor) -> Tensor:
@@ -30,8 +27,8 @@ def _weighted_mean(states: Tensor) -> Tensor:
     return weights @ states / weights.sum()
 
 
-# Each mode's name, its name in older files, and what it does to one text's states.
-_MODES: dict[str, tuple[str, Step]] = {
+# Each pooling mode's name, its name in older files, and what it does to one text's states.
+_MODES: dict[str, tuple[str, _Step]] = {
     "cls": ("cls_token", lambda states: states[0]),
     "max": ("max_tokens", lambda states: states.amax(0)),
     "mean": ("mean_tokens", lambda states: states.mean(0)),
@@ -42,84 +39,9 @@ _MODES: dict[str, tuple[str, Step]] = {
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
-class SentencePooling:
-    """A folder with no modules.json gets the mean."""
-
-    def __init__(self, folder: Path) -> None:
-        self._modes, self.includes_prompt = ["mean"], True
-        self._steps: list[Step] = []
-        for module in _read(folder / "modules.json") or ():
-            self._add(module["type"].rpartition(".")[2], folder / module["path"])
-        limits, prompts = (
-            _read(folder / "sentence_bert_config.json"),
-            _read(folder / "config_sentence_transformers.json"),
-        )
-        if "message" in (limits.get("modality_config") or ()):
-            raise _unsupported("a chat template round each text")
-        self.max_tokens: int | None = limits.get("max_seq_length")
-        self.lowers_case = bool(limits.get("do_lower_case"))
-        self.prompt: str = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
-
-    def pool(self, states: Tensor) -> Tensor:
-        vector = torch.cat([_MODES[mode][1](states) for mode in self._modes]).cpu()
-        for step in self._steps:
-            vector = step(vector)
-        return vector
-
-    def _add(self, kind: str, folder: Path) -> None:
-        if kind == "Pooling":
-            config = _read(folder / "config.json")
-            if not config:
-                message = f"{folder / 'config.json'} is missing, so the model's pooling is unknown. Download it too."
-                raise GramaryeError(ErrorCode.MODEL_INVALID, message)
-            flagged = [mode for mode, (old_name, _) in _MODES.items() if config.get(f"pooling_mode_{old_name}")]
-            modes = config.get("pooling_mode") or flagged or "mean"
-            self._modes = [modes] if isinstance(modes, str) else modes
-            self.includes_prompt = config.get("include_prompt", True)
-            for mode in set(self._modes) - _MODES.keys():
-                raise _unsupported(f"the pooling mode {mode}")
-        elif kind == "Dense":
-            self._steps += _dense(folder)
-        elif kind == "Normalize":
-            self._steps.append(lambda vector: functional.normalize(vector, dim=0))
-        elif kind not in ("Transformer", "Dropout"):
-            raise _unsupported(f"a {kind} module")
-
-
-def _dense(folder: Path) -> list[Step]:
-    activation = _read(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
-    if activation not in _ACTIVATIONS:
-        raise _unsupported(f"the activation {activation}")
-    if not (folder / "model.safetensors").is_file():
-        raise _unsupported("a Dense module with no model.safetensors")
-    weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
-    if weights.keys() - {"linear.weight", "linear.bias"}:
-        raise _unsupported("a Dense module with further weights")
-    return [
-        lambda vector: functional.linear(vector, weights["linear.weight"], weights.get("linear.bias")),
-        getattr(torch.nn, activation)(),
-    ]
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{path} is damaged ({error}). Download it again.") from error
-
-
-def _unsupported(what: str) -> GramaryeError:
-    return GramaryeError(
-        ErrorCode.UNSUPPORTED, f"This embedding model uses {what}, which is not supported. Use another."
-    )
-
-
-# MERGED transformers_embedder: Embedding models on transformers: sentence-transformers folders and plain encoders.
-
-
 class TransformersEmbedder:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
-        self._pooling = SentencePooling(path)
+        self._pooling = _SentencePooling(path)
         trust = bool(settings.options.get("trust_remote_code"))
         has_decoder = "t5" in AutoConfig.from_pretrained(path, trust_remote_code=trust).model_type
         weights = Weights(AutoModelForTextEncoding if has_decoder else AutoModel, path, settings)
@@ -177,3 +99,75 @@ def _num_positions(model: Any) -> int | None:
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     padding: int | None = getattr(table, "padding_idx", None)
     return total - padding - 1 if total and padding is not None else total
+
+
+class _SentencePooling:
+    """How a sentence-transformers folder turns token states into one vector. Without modules.json it is the mean."""
+
+    def __init__(self, folder: Path) -> None:
+        self._modes, self.includes_prompt = ["mean"], True
+        self._steps: list[_Step] = []
+        for module in _read_json(folder / "modules.json") or ():
+            self._add(module["type"].rpartition(".")[2], folder / module["path"])
+        limits, prompts = (
+            _read_json(folder / "sentence_bert_config.json"),
+            _read_json(folder / "config_sentence_transformers.json"),
+        )
+        if "message" in (limits.get("modality_config") or ()):
+            raise _unsupported("a chat template round each text")
+        self.max_tokens: int | None = limits.get("max_seq_length")
+        self.lowers_case = bool(limits.get("do_lower_case"))
+        self.prompt: str = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
+
+    def pool(self, states: Tensor) -> Tensor:
+        vector = torch.cat([_MODES[mode][1](states) for mode in self._modes]).cpu()
+        for step in self._steps:
+            vector = step(vector)
+        return vector
+
+    def _add(self, kind: str, folder: Path) -> None:
+        if kind == "Pooling":
+            config = _read_json(folder / "config.json")
+            if not config:
+                message = f"{folder / 'config.json'} is missing, so the model's pooling is unknown. Download it too."
+                raise GramaryeError(ErrorCode.MODEL_INVALID, message)
+            flagged = [mode for mode, (old_name, _) in _MODES.items() if config.get(f"pooling_mode_{old_name}")]
+            modes = config.get("pooling_mode") or flagged or "mean"
+            self._modes = [modes] if isinstance(modes, str) else modes
+            self.includes_prompt = config.get("include_prompt", True)
+            for mode in set(self._modes) - _MODES.keys():
+                raise _unsupported(f"the pooling mode {mode}")
+        elif kind == "Dense":
+            self._steps += _dense(folder)
+        elif kind == "Normalize":
+            self._steps.append(lambda vector: functional.normalize(vector, dim=0))
+        elif kind not in ("Transformer", "Dropout"):
+            raise _unsupported(f"a {kind} module")
+
+
+def _dense(folder: Path) -> list[_Step]:
+    activation = _read_json(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
+    if activation not in _ACTIVATIONS:
+        raise _unsupported(f"the activation {activation}")
+    if not (folder / "model.safetensors").is_file():
+        raise _unsupported("a Dense module with no model.safetensors")
+    weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if weights.keys() - {"linear.weight", "linear.bias"}:
+        raise _unsupported("a Dense module with further weights")
+    return [
+        lambda vector: functional.linear(vector, weights["linear.weight"], weights.get("linear.bias")),
+        getattr(torch.nn, activation)(),
+    ]
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{path} is damaged ({error}). Download it again.") from error
+
+
+def _unsupported(what: str) -> GramaryeError:
+    return GramaryeError(
+        ErrorCode.UNSUPPORTED, f"This embedding model uses {what}, which is not supported. Use another."
+    )

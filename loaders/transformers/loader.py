@@ -1,4 +1,4 @@
-"""The transformers back end."""
+"""The transformers loader. It opens a model, tunes it for the device, and picks the fastest runner that is exact."""
 
 import json
 import time
@@ -24,66 +24,15 @@ from loaders.transformers.sequential import SequentialRunner
 from loaders.transformers.weights import Weights
 from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings
 
-_FEWEST_WEIGHTS = 2**16  # Below this, the call costs more than the product.
-_ROWS = range(2, 129)  # One row is the same product either way, and for many both are at their best.
+_MIN_TUNED_WEIGHTS = 2**16  # Below this, the call costs more than the product.
+_TUNED_ROWS = range(2, 129)  # For one row, and for many, both forms are equally fast.
 _TRIAL_ROWS = (4, 32)
 _NUM_TRIALS = 9
-_WORTH_IT = 0.9
+_MAX_TIME_RATIO = 0.9
 
 _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 1024
 _CPU_SCAN_TOKENS = 64
-
-
-# MERGED transformers_linear: On some CPUs, W·xᵀ takes half the time of x·Wᵀ for a few rows. This measures both, and uses the better.  # noqa: E501
-
-
-class _FlippedLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        is_few = input.numel() // self.in_features in _ROWS
-        return _flipped(self, input) if is_few else super().forward(input)
-
-
-def tune_linear_layers(model: nn.Module) -> None:
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
-        and (layer.weight.is_cpu and layer.weight.dtype is torch.float32 and layer.weight.numel() >= _FEWEST_WEIGHTS)
-    ]
-    if layers and _flipping_pays(layers):
-        for layer in layers:
-            layer.__class__ = _FlippedLinear  # It keeps its weights, and their ties.
-
-
-def _flipped(layer: nn.Linear, input: Tensor) -> Tensor:
-    product = torch.mm(layer.weight, input.reshape(-1, layer.in_features).T).T.contiguous()
-    if layer.bias is not None:
-        product += layer.bias
-    return product.view(*input.shape[:-1], layer.out_features)
-
-
-@torch.inference_mode()
-def _flipping_pays(layers: Sequence[nn.Linear]) -> bool:
-    # In turn, so that each product reads its weights from memory, as it does in a pass.
-    shape = layers[len(layers) // 2].weight.shape
-    alike = cycle(layer for layer in layers if layer.weight.shape == shape)
-
-    def seconds(product: Callable[[nn.Linear, Tensor], Tensor], rows: Tensor) -> float:
-        layer, began = next(alike), time.perf_counter()
-        product(layer, rows)
-        return time.perf_counter() - began
-
-    ratios = [
-        seconds(_flipped, rows) / seconds(nn.Linear.forward, rows)
-        for rows in (torch.ones(num_rows, shape[1]) for num_rows in _TRIAL_ROWS)
-        for _ in range(_NUM_TRIALS)
-    ]
-    return sorted(ratios)[len(ratios) // 2] < _WORTH_IT
-
-
-# MERGED transformers_loader: The transformers back end.
 
 
 class TransformersLoader:
@@ -96,15 +45,15 @@ class TransformersLoader:
         if self._device.type == "cpu":
             _shorten_scans(self._model)
         self._tokenizer = HFTokenizer(path, self._model.config, trusts_code, settings.chat_template)
-        turns = SequentialRunner(self._model, self._device, CACHES_PER_SLOT * settings.num_slots)
-        self.capacity = _capacity(weights, settings, turns.can_crop)
-        self._runner = self._choose_runner(turns)
+        sequential = SequentialRunner(self._model, self._device, CACHES_PER_SLOT * settings.num_slots)
+        self.capacity = _capacity(weights, settings, sequential.can_crop)
+        self._runner = self._choose_runner(sequential)
 
         num_embeddings, hidden_size = self._model.get_input_embeddings().weight.shape
         self.embedding_capacity = EmbeddingCapacity(
             hidden_size, self.capacity.context_length, self.capacity.max_batch_tokens
         )
-        self.vocabulary = self._tokenizer.vocabulary(turns.logits_width, num_embeddings)
+        self.vocabulary = self._tokenizer.vocabulary(sequential.logits_width, num_embeddings)
         self.chat_format = self._tokenizer.chat_format()
         self.device = weights.describe()
         self.warnings: Sequence[str] = list(self._tokenizer.mismatch_warnings(num_embeddings))
@@ -113,7 +62,7 @@ class TransformersLoader:
         return self._runner.forward(batch)
 
     def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
-        """How many earlier tokens `forward` would read besides these, which makes that call so much slower."""
+        """How many earlier tokens `forward` would prefill again for this batch, as when LongRoPE switches factors."""
         return self._runner.num_tokens_to_reread(batch) if isinstance(self._runner, LongRopeRunner) else 0
 
     def rewind(self, slot: int, num_tokens: int) -> int:
@@ -137,10 +86,10 @@ class TransformersLoader:
     def close(self) -> None:
         del self._runner, self._decoder, self._model
 
-    def _choose_runner(self, turns: SequentialRunner) -> SequentialRunner | PackedRunner | LongRopeRunner:
+    def _choose_runner(self, sequential: SequentialRunner) -> SequentialRunner | PackedRunner | LongRopeRunner:
         model, capacity = self._model, self.capacity
-        runner: SequentialRunner | PackedRunner = turns
-        if can_pack(model, self._device, turns):
+        runner: SequentialRunner | PackedRunner = sequential
+        if can_pack(model, self._device, sequential):
             runner = PackedRunner(model, self._device, CACHES_PER_SLOT * capacity.num_slots)
         boundary = longrope_boundary(model.config.get_text_config())
         if boundary and boundary < capacity.context_length:
@@ -149,19 +98,12 @@ class TransformersLoader:
 
 
 def _auto_class(path: Path, trusts_code: bool) -> Any:
-    """Many multimodal models have no class for text alone, but write from plain tokens all the same."""
+    """Many multimodal models have no class for text alone, but can still generate from text."""
     config = json.loads((path / "config.json").read_bytes())
     model_type, remote_classes = config.get("model_type"), config.get("auto_map", {}) if trusts_code else {}
     is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in remote_classes
     is_wrapper = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_causal
     return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
-
-
-def _shorten_scans(model: Any) -> None:
-    """Mamba-2 pads each pass to whole chunks, at a cost of their length squared. Any length gives the same result."""
-    for module in model.modules():
-        if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
-            module.chunk_size = min(module.chunk_size, _CPU_SCAN_TOKENS)
 
 
 def _decoder_of(model: Any) -> Any:
@@ -173,9 +115,9 @@ def _decoder_of(model: Any) -> Any:
 def _capacity(weights: Weights, settings: LoadSettings, can_crop: bool) -> Capacity:
     config = weights.model.config.get_text_config()
     trained_length = getattr(config, "max_position_embeddings", None)
-    if settings.footprint:  # It knows the other names that architectures give to this.
+    if settings.footprint:  # Inspection knows the other names that configs use for the length.
         trained_length = trained_length or settings.footprint.trained_length
-    if not longrope_modules(weights.model):  # Remote code chooses its factors in a way that cannot be steered.
+    if not longrope_modules(weights.model):  # Remote code picks its own LongRoPE factors, so stay below the boundary.
         trained_length = longrope_boundary(config) or trained_length
     spare_bytes, cache_scale = weights.spare_bytes(settings), weights.dtype.itemsize / 2
     context = fit_context(settings, trained_length, spare_bytes, cache_scale)
@@ -184,3 +126,56 @@ def _capacity(weights: Weights, settings: LoadSettings, can_crop: bool) -> Capac
         cached_tokens = min(cached_tokens, max(context, fitting_tokens(settings.footprint, spare_bytes, cache_scale)))
     batch_tokens = _CPU_BATCH_TOKENS if weights.device.type == "cpu" else _GPU_BATCH_TOKENS
     return Capacity(context, settings.num_slots, batch_tokens, cached_tokens, rewinds_anywhere=can_crop)
+
+
+def _shorten_scans(model: Any) -> None:
+    """Mamba-2 pads each pass to whole chunks, at a cost of their length squared. Any length gives the same result."""
+    for module in model.modules():
+        if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
+            module.chunk_size = min(module.chunk_size, _CPU_SCAN_TOKENS)
+
+
+def tune_linear_layers(model: nn.Module) -> None:
+    """On some CPUs, W·xᵀ takes half the time of x·Wᵀ for a few rows. This times both, and uses the faster."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter
+        and (layer.weight.is_cpu and layer.weight.dtype is torch.float32 and layer.weight.numel() >= _MIN_TUNED_WEIGHTS)
+    ]
+    if layers and _is_transposed_faster(layers):
+        for layer in layers:
+            layer.__class__ = _TransposedLinear  # Changing the class keeps tied weights tied.
+
+
+class _TransposedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        is_few = input.numel() // self.in_features in _TUNED_ROWS
+        return _transposed_product(self, input) if is_few else super().forward(input)
+
+
+def _transposed_product(layer: nn.Linear, input: Tensor) -> Tensor:
+    product = torch.mm(layer.weight, input.reshape(-1, layer.in_features).T).T.contiguous()
+    if layer.bias is not None:
+        product += layer.bias
+    return product.view(*input.shape[:-1], layer.out_features)
+
+
+@torch.inference_mode()
+def _is_transposed_faster(layers: Sequence[nn.Linear]) -> bool:
+    # The layers alternate, so that each product reads its weights from memory, as it does in a forward pass.
+    shape = layers[len(layers) // 2].weight.shape
+    same_shape = cycle(layer for layer in layers if layer.weight.shape == shape)
+
+    def seconds(product: Callable[[nn.Linear, Tensor], Tensor], rows: Tensor) -> float:
+        layer, start = next(same_shape), time.perf_counter()
+        product(layer, rows)
+        return time.perf_counter() - start
+
+    ratios = [
+        seconds(_transposed_product, rows) / seconds(nn.Linear.forward, rows)
+        for rows in (torch.ones(num_rows, shape[1]) for num_rows in _TRIAL_ROWS)
+        for _ in range(_NUM_TRIALS)
+    ]
+    return sorted(ratios)[len(ratios) // 2] < _MAX_TIME_RATIO

@@ -1,7 +1,8 @@
-"""LongRoPE rotates a whole sequence by its short factors up to the original length, and by its long ones past that.
+"""Exact logits for LongRoPE models, such as Phi-3.
 
-So a sequence that crosses that boundary, either way, must be read again. Each row of logits here equals the last row of
-a plain pass over the tokens up to it, which is also what transformers' `generate` gives.
+LongRoPE rotates a whole sequence by its short factors up to the original context length, and by its long factors past
+that. So a sequence that crosses this boundary, in either direction, must be prefilled again. Each row of logits here
+equals the last row of a plain pass over the tokens up to it, which is also what transformers' `generate` gives.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from loaders.transformers.sequential import SequentialRunner
 from modules.contracts.loader import ForwardItem
 
 CACHES_PER_SLOT = 2
-# This close to the boundary a slot keeps both caches, or each rejected draft across it would cost two readings.
+# This close to the boundary a slot keeps both caches, or each rejected draft across it would cost two prefills.
 _NEAR_TOKENS = 64
 
 _Rotations = tuple[Tensor, ...]  # Cosines and sines, with a row for each position.
@@ -38,7 +39,7 @@ def longrope_modules(model: nn.Module) -> list[nn.Module]:
 
 
 class _Piece(NamedTuple):
-    """A range of a slot's tokens that is read with one set of factors."""
+    """A range of a slot's tokens that is run with one set of factors."""
 
     slot: int
     is_long: bool
@@ -48,7 +49,7 @@ class _Piece(NamedTuple):
 
 
 class LongRopeRunner:
-    """Gives each slot two of another runner's: one for each set of factors."""
+    """Wraps another runner, and gives each slot two of its slots: one for each set of factors."""
 
     def __init__(
         self,
@@ -70,12 +71,12 @@ class LongRopeRunner:
                 self._runner.rewind(_cache_of(item.slot, not pieces[0].is_long), 0)
             for piece in pieces:
                 self._catch_up(piece)
-        rows = iter(self._read([piece for pieces in plans for piece in pieces]))
+        rows = iter(self._run([piece for pieces in plans for piece in pieces]))
         return [next(rows) if len(pieces) == 1 else torch.cat([next(rows), next(rows)]) for pieces in plans]
 
     def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
         pieces = (piece for item in batch for piece in self._plan(item))
-        return sum(piece.start - self._num_held(piece.slot, piece.is_long) for piece in pieces)
+        return sum(piece.start - self._num_cached(piece.slot, piece.is_long) for piece in pieces)
 
     def rewind(self, slot: int, num_tokens: int) -> int:
         num_kept = max(self._runner.rewind(_cache_of(slot, is_long), num_tokens) for is_long in (False, True))
@@ -85,8 +86,8 @@ class LongRopeRunner:
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         self._tokens[target] = self._tokens[source][:num_tokens]
         for is_long in (False, True):
-            if num_held := min(num_tokens, self._num_held(source, is_long)):
-                self._runner.copy_prefix(_cache_of(source, is_long), _cache_of(target, is_long), num_held)
+            if num_cached := min(num_tokens, self._num_cached(source, is_long)):
+                self._runner.copy_prefix(_cache_of(source, is_long), _cache_of(target, is_long), num_cached)
 
     def save_state(self, slot: int) -> None:
         for is_long in (False, True):
@@ -104,15 +105,15 @@ class LongRopeRunner:
         return [_Piece(item.slot, end > boundary, start, end, item.num_logit_rows)]
 
     def _catch_up(self, piece: _Piece) -> None:
-        for start in range(self._num_held(piece.slot, piece.is_long), piece.start, self._chunk_tokens):
-            self._read([_Piece(piece.slot, piece.is_long, start, min(start + self._chunk_tokens, piece.start))])
+        for start in range(self._num_cached(piece.slot, piece.is_long), piece.start, self._chunk_tokens):
+            self._run([_Piece(piece.slot, piece.is_long, start, min(start + self._chunk_tokens, piece.start))])
 
-    def _num_held(self, slot: int, is_long: bool) -> int:
+    def _num_cached(self, slot: int, is_long: bool) -> int:
         return self._runner.rewind(_cache_of(slot, is_long), len(self._tokens[slot]))
 
-    def _read(self, pieces: Sequence[_Piece]) -> list[Tensor]:
+    def _run(self, pieces: Sequence[_Piece]) -> list[Tensor]:
         if len(pieces) > 1 and not isinstance(self._runner, PackedRunner):
-            return [self._read([piece])[0] for piece in pieces]
+            return [self._run([piece])[0] for piece in pieces]
         items = [
             ForwardItem(_cache_of(slot, is_long), self._tokens[slot][start:end], num_logit_rows)
             for slot, is_long, start, end, num_logit_rows in pieces

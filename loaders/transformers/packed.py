@@ -1,4 +1,8 @@
-"""Runs all sequences of a batch in one pass of a transformers model, laid end to end in one row."""
+"""Runs all the sequences of a batch in one forward pass of a transformers model, packed end to end in one row.
+
+An attention function that is registered with transformers splits the row again, so that each sequence attends only to
+its own KV cache.
+"""
 
 import inspect
 import logging
@@ -16,23 +20,21 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from loaders.transformers.sequential import SequentialRunner, are_same_logits, trial_tokens
 from modules.contracts.loader import ForwardItem
 
-NAME = "gramarye_packed"
+_ATTENTION_NAME = "gramarye_packed"
 _GROWTH_TOKENS = 64
 
 logger = logging.getLogger(__name__)
 
 
-# MERGED transformers_attention: An attention function for transformers under which one row holds several sequences, each with its own past.  # noqa: E501
-
-
 @dataclass
-class Past:
+class _KvCache:
     """A sequence's keys and values, in buffers with some room to spare. Rewinding is lowering `num_tokens`."""
 
     num_tokens: int = 0
     buffers: dict[int, Tensor] = field(default_factory=dict)  # In the order in which a pass stores them.
 
-    def extended(self, index: int, start: int, states: Tensor) -> Tensor:
+    def write(self, index: int, start: int, states: Tensor) -> Tensor:
+        """Stores `states` from position `start` on, and returns the buffer up to their end."""
         end = start + states.shape[2]
         buffer = self.buffers.get(index)
         if buffer is None or not end <= buffer.shape[2] <= 2 * (end + _GROWTH_TOKENS):
@@ -44,98 +46,42 @@ class Past:
         return buffer.narrow(2, 0, end)
 
 
-class Span(NamedTuple):
+class _Span(NamedTuple):
     """Tokens of one sequence that lie side by side in the row."""
 
-    past: Past
-    start: int  # The position of the first.
+    cache: _KvCache
+    start: int  # The first token's position in its sequence.
     length: int
 
 
 @dataclass
-class Packing:
+class _Packing:
     """One pass: whose tokens lie where in the row."""
 
-    implementation: str  # The model's own, which does the arithmetic.
-    spans: Sequence[Span]
+    implementation: str  # The model's own attention, such as sdpa, which does the arithmetic.
+    spans: Sequence[_Span]
     stored: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
 
-    def with_pasts(self, states: Tensor) -> list[Tensor]:
+    def append_to_caches(self, states: Tensor) -> list[Tensor]:
         """Stores a layer's keys or values, and returns all of them up to the end of each span."""
-        for earlier, extended in self.stored:
+        for earlier, cached in self.stored:
             if earlier is states:  # A layer that shares another's keys and values.
-                return extended
+                return cached
         parts = zip(self.spans, states.split_with_sizes([span.length for span in self.spans], 2), strict=True)
-        extended = [span.past.extended(len(self.stored), span.start, part) for span, part in parts]
-        self.stored.append((states, extended))
-        return extended
-
-
-class _MaskRule:
-    """Stands where the model expects a mask, and makes the one that each sequence would have had alone."""
-
-    def __init__(self, **arguments: Any) -> None:
-        self._arguments = arguments
-        self._masks: dict[tuple[int, int, torch.device], Tensor | None] = {}
-
-    def __getitem__(self, rows: object) -> "_MaskRule":
-        """A model cuts its mask where it drops the queries whose logits are not wanted."""
-        return self
-
-    def first_visible(self, span: Span) -> int:
-        """A sliding window hides all keys before this position from the whole span."""
-        window = self._arguments.get("local_size")
-        return max(0, span.start - window + 1) if window else 0
-
-    def mask(self, implementation: str, span: Span, device: torch.device) -> Tensor | None:
-        if (key := (span.start, span.length, device)) not in self._masks:
-            first, end = self.first_visible(span), span.start + span.length
-            sizes = {"q_offset": span.start, "q_length": span.length, "kv_offset": first, "kv_length": end - first}
-            make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
-            self._masks[key] = make(**self._arguments | sizes | {"attention_mask": None, "device": device})
-        return self._masks[key]
-
-
-def register() -> None:
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _MaskRule)
-
-
-def _attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: _MaskRule,
-    *,
-    packing: Packing,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if packing.implementation == "eager":  # Each architecture has its own, with its caps and sinks.
-        attend = sys.modules[type(module).__module__].eager_attention_forward
-    else:
-        attend = ALL_ATTENTION_FUNCTIONS[packing.implementation]
-    outputs, end = [], query.shape[2]
-    parts = list(zip(packing.spans, packing.with_pasts(key), packing.with_pasts(value), strict=True))
-    while end:  # From the back, since layers that store nothing may be given only the last queries.
-        span, keys, values = parts.pop()
-        end -= span.length
-        if first := attention_mask.first_visible(span):
-            keys, values = keys[:, :, first:], values[:, :, first:]
-        mask = attention_mask.mask(packing.implementation, span, query.device)
-        outputs.append(attend(module, query.narrow(2, end, span.length), keys, values, mask, **options)[0])
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs[::-1], 1), None
-
-
-# MERGED transformers_packing: Runs all sequences of a batch in one pass of a transformers model, laid end to end in one row.  # noqa: E501
+        cached = [span.cache.write(len(self.stored), span.start, part) for span, part in parts]
+        self.stored.append((states, cached))
+        return cached
 
 
 class PackedRunner:
+    """Keeps a KV cache for each slot, outside transformers, and runs any mix of slots in one pass."""
+
     def __init__(self, model: Any, device: torch.device, num_slots: int) -> None:
-        register()
+        AttentionInterface.register(_ATTENTION_NAME, _attend)
+        AttentionMaskInterface.register(_ATTENTION_NAME, _MaskFactory)
         self._model, self._device = model, device
         self._config = model.config.get_text_config()
-        self._pasts = [Past() for _ in range(num_slots)]
+        self._caches = [_KvCache() for _ in range(num_slots)]
 
     @torch.inference_mode()
     def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
@@ -145,41 +91,43 @@ class PackedRunner:
         positions: list[int] = []
         spans = []
         for index, part in parts:
-            past = self._pasts[batch[index].slot]
-            spans.append(Span(past, past.num_tokens + part.start, len(part)))
+            cache = self._caches[batch[index].slot]
+            spans.append(_Span(cache, cache.num_tokens + part.start, len(part)))
             tokens += batch[index].tokens[part.start : part.stop]
-            positions += range(past.num_tokens + part.start, past.num_tokens + part.stop)
+            positions += range(cache.num_tokens + part.start, cache.num_tokens + part.stop)
         numbers = torch.tensor([tokens, positions]).to(self._device, non_blocking=self._device.type == "cuda")
-        packing = Packing(self._config._attn_implementation, spans)
+        packing = _Packing(self._config._attn_implementation, spans)
         logits = self._run_model(numbers[:1], numbers[1:], max(1, sum(nums_rows)), packing)
         for item in batch:
-            self._pasts[item.slot].num_tokens += len(item.tokens)
+            self._caches[item.slot].num_tokens += len(item.tokens)
         return list(logits[len(logits) - sum(nums_rows) :].float().split(nums_rows))
 
     def rewind(self, slot: int, num_tokens: int) -> int:
-        past = self._pasts[slot]
-        past.num_tokens = min(num_tokens, past.num_tokens)
-        if not past.num_tokens:
-            past.buffers.clear()
-        return past.num_tokens
+        cache = self._caches[slot]
+        cache.num_tokens = min(num_tokens, cache.num_tokens)
+        if not cache.num_tokens:
+            cache.buffers.clear()
+        return cache.num_tokens
 
     @torch.inference_mode()
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
-        past = self._pasts[target]
-        for index, buffer in self._pasts[source].buffers.items():
-            past.extended(index, 0, buffer[:, :, :num_tokens])
-        past.num_tokens = num_tokens
+        cache = self._caches[target]
+        for index, buffer in self._caches[source].buffers.items():
+            cache.write(index, 0, buffer[:, :, :num_tokens])
+        cache.num_tokens = num_tokens
 
     def save_state(self, slot: int) -> None:
-        """Every position can be reached as it is."""
+        """Does nothing, since this runner can rewind to any position."""
 
-    def _run_model(self, tokens: Tensor, positions: Tensor, num_logit_rows: int, packing: Packing) -> Tensor:
-        self._config._attn_implementation = NAME  # Only for now: embeddings use the model's own.
+    def _run_model(self, tokens: Tensor, positions: Tensor, num_logit_rows: int, packing: _Packing) -> Tensor:
+        # Set for this pass only, since embeddings use the model's own attention. The public set_attn_implementation
+        # walks every module, which is too slow for each step.
+        self._config._attn_implementation = _ATTENTION_NAME
         try:
             logits: Tensor = self._model(
                 input_ids=tokens,
                 position_ids=positions,
-                attention_mask=torch.ones_like(tokens),  # Or transformers adds a rule of its own for such rows.
+                attention_mask=torch.ones_like(tokens),  # Without a mask, transformers adds its own for packed rows.
                 use_cache=False,
                 logits_to_keep=num_logit_rows,
                 packing=packing,
@@ -202,16 +150,16 @@ def row_layout(batch: Sequence[ForwardItem]) -> list[tuple[int, range]]:
     return [(index, part) for index, part in heads + tails if part]
 
 
-def can_pack(model: Any, device: torch.device, turns: SequentialRunner) -> bool:
-    """Whether the model gives the same logits that way. It leaves `turns` empty."""
+def can_pack(model: Any, device: torch.device, sequential: SequentialRunner) -> bool:
+    """Whether the model gives the same logits packed as it does sequentially. Leaves `sequential` empty."""
     takes_arguments = {"position_ids", "logits_to_keep"} <= set(inspect.signature(model.forward).parameters)
-    if not (turns.caches_keys_only and model.is_backend_compatible() and takes_arguments):
+    if not (sequential.caches_kv_only and model.is_backend_compatible() and takes_arguments):
         return False
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
         return False  # That scale follows the cache's length, which a short trial cannot show.
     tokens = trial_tokens(model)
-    expected = turns.forward([ForwardItem(0, tokens, 2)])[0]
-    turns.rewind(0, 0)
+    expected = sequential.forward([ForwardItem(0, tokens, 2)])[0]
+    sequential.rewind(0, 0)
     trial = PackedRunner(model, device, 2)
     try:
         trial.forward([ForwardItem(0, tokens[::-2], 0), ForwardItem(1, tokens[:-3], 0)])
@@ -220,3 +168,54 @@ def can_pack(model: Any, device: torch.device, turns: SequentialRunner) -> bool:
     except (TypeError, AttributeError, ValueError, LookupError, RuntimeError):
         logger.warning("This model's sequences take turns, since it failed on a packed row.", exc_info=True)
         return False
+
+
+class _MaskFactory:
+    """Is passed where the model expects a mask, and makes the mask that each sequence would have had alone."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        self._masks: dict[tuple[int, int, torch.device], Tensor | None] = {}
+
+    def __getitem__(self, rows: object) -> "_MaskFactory":
+        """Some models slice their mask when they drop the queries whose logits are not wanted."""
+        return self
+
+    def first_visible(self, span: _Span) -> int:
+        """A sliding window hides all keys before this position from the whole span."""
+        window = self._arguments.get("local_size")
+        return max(0, span.start - window + 1) if window else 0
+
+    def mask(self, implementation: str, span: _Span, device: torch.device) -> Tensor | None:
+        if (key := (span.start, span.length, device)) not in self._masks:
+            first, end = self.first_visible(span), span.start + span.length
+            sizes = {"q_offset": span.start, "q_length": span.length, "kv_offset": first, "kv_length": end - first}
+            make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+            self._masks[key] = make(**self._arguments | sizes | {"attention_mask": None, "device": device})
+        return self._masks[key]
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _MaskFactory,
+    *,
+    packing: _Packing,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if packing.implementation == "eager":  # Each architecture has its own, with its caps and sinks.
+        attend = sys.modules[type(module).__module__].eager_attention_forward
+    else:
+        attend = ALL_ATTENTION_FUNCTIONS[packing.implementation]
+    outputs, end = [], query.shape[2]
+    parts = list(zip(packing.spans, packing.append_to_caches(key), packing.append_to_caches(value), strict=True))
+    while end:  # From the back, since layers that store nothing may be given only the last queries.
+        span, keys, values = parts.pop()
+        end -= span.length
+        if first := attention_mask.first_visible(span):
+            keys, values = keys[:, :, first:], values[:, :, first:]
+        mask = attention_mask.mask(packing.implementation, span, query.device)
+        outputs.append(attend(module, query.narrow(2, end, span.length), keys, values, mask, **options)[0])
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs[::-1], 1), None

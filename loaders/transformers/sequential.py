@@ -1,4 +1,7 @@
-"""Runs any transformers model on its own kind of cache. That has no length per row, so the slots take turns."""
+"""Runs any transformers model with its own kind of cache, one sequence at a time.
+
+A transformers cache has one length for all its rows, so sequences of different lengths cannot share a forward pass.
+"""
 
 import copy
 import inspect
@@ -18,86 +21,10 @@ from modules.contracts.loader import ForwardItem
 
 logger = logging.getLogger(__name__)
 
-# The argument has been renamed, and a model's **kwargs would swallow the wrong name without a word.
+# The argument has been renamed, and a model's **kwargs would silently swallow the wrong name.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
-# Of the logits' spread. Rounding stays well below it, and a past that is lost or mixed up goes well above.
+# As a share of the logits' standard deviation. Rounding errors stay well below it, and a wrong cache goes well above.
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.15}
-
-
-# MERGED transformers_cache: What a transformers cache holds, and how to bring it back to an earlier token.
-
-
-def holds_keys_only(cache: Any) -> bool:
-    """Keys and values, and no other state. "dummy" layers share another layer's, or have no attention."""
-    return _has_only(cache, "full_attention", "sliding_attention", "dummy")
-
-
-def is_croppable(cache: Any) -> bool:
-    """Sparse attention adds an index key for each token. Where several tokens share one, it cannot be taken apart."""
-    is_per_token = _has_only(cache, "full_attention", "indexed_attention", "dummy")
-    return is_per_token and not any(getattr(layer, "compression_tails", None) for layer in cache.layers)
-
-
-def recurrent_states(cache: Any) -> list[Tensor]:
-    by_layer = (getattr(layer, "recurrent_states", {}) for layer in getattr(cache, "layers", ()))
-    return [state for states in by_layer for state in states.values() if state is not None]
-
-
-class _HostTensor(NamedTuple):
-    tensor: Tensor
-    device: torch.device
-
-
-class CacheSnapshot:
-    """A DynamicCache's state in host memory, without the keys and values of full attention: those are only cropped."""
-
-    def __init__(self, cache: DynamicCache) -> None:
-        self.num_bytes = 0
-        self._layers = []
-        for layer in cache.layers:
-            skipped = ("keys", "values") if _only_grows(layer) else ()
-            self._layers.append(
-                self._stored({name: value for name, value in vars(layer).items() if name not in skipped})
-            )
-
-    def restore(self, cache: Any, num_tokens: int) -> None:
-        """`cache` has gone on from the snapshot, which was taken at `num_tokens`."""
-        for layer, attributes in zip(cache.layers, self._layers, strict=True):
-            vars(layer).update(_restored(attributes))
-            if _only_grows(layer):
-                layer.keys, layer.values = layer.keys[..., :num_tokens, :], layer.values[..., :num_tokens, :]
-
-    def _stored(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            self.num_bytes += value.nbytes
-            return _HostTensor(value.to("cpu", copy=True), value.device)
-        return _map_entries(self._stored, value)
-
-
-def _restored(value: Any) -> Any:
-    if isinstance(value, _HostTensor):
-        return value.tensor.to(value.device, copy=True)  # Layers update their states in place.
-    return _map_entries(_restored, value)
-
-
-def _map_entries(function: Callable[[Any], Any], value: Any) -> Any:
-    if not isinstance(value, dict):
-        return copy.deepcopy(value)
-    mapped = copy.copy(value)  # It keeps a defaultdict one.
-    mapped.update({key: function(entry) for key, entry in value.items()})
-    return mapped
-
-
-def _only_grows(layer: Any) -> bool:
-    return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None and layer.keys.ndim == 4
-
-
-def _has_only(cache: Any, *layer_types: str) -> bool:
-    classes = {DYNAMIC_LAYER_TYPE_MAPPING.get(name) for name in layer_types}
-    return type(cache) is DynamicCache and all(type(layer) in classes for layer in cache.layers)
-
-
-# MERGED transformers_turns: Runs any transformers model on its own kind of cache. That has no length per row, so the slots take turns.  # noqa: E501
 
 
 @dataclass
@@ -107,12 +34,14 @@ class _Slot:
 
 
 class SequentialRunner:
+    """Keeps a transformers cache for each slot. A short trial at the start shows how that cache can be rewound."""
+
     def __init__(self, model: Any, device: torch.device, num_slots: int) -> None:
         self._model, self._device = model, device
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_argument = self._find_cache_argument()
         self._slots = [_Slot() for _ in range(num_slots)]
-        self._saved: SavedStates[CacheSnapshot] = SavedStates()
+        self._saved: SavedStates[_CacheSnapshot] = SavedStates()
 
         # The cache that the model makes for itself tells what its layers keep.
         trial = _Slot()
@@ -120,9 +49,9 @@ class SequentialRunner:
         logits = self._run_model(trial, tokens, len(tokens))
         self.logits_width: int = logits.shape[-1]
         self._require_causal(tokens, logits)
-        is_stateful = getattr(model, "_is_stateful", False)
-        self.caches_keys_only = holds_keys_only(trial.cache) and not is_stateful
-        self.can_crop = self.caches_keys_only or (is_croppable(trial.cache) and not is_stateful)
+        is_stateful = getattr(model, "_is_stateful", False)  # transformers has no public name for this.
+        self.caches_kv_only = _holds_kv_only(trial.cache) and not is_stateful
+        self.can_crop = self.caches_kv_only or (_is_croppable(trial.cache) and not is_stateful)
         self._takes_chunks = self.can_crop or self._continues_in_chunks(trial)
         if not self._takes_chunks:
             logger.warning("This model cannot continue with several tokens at once, so long prompts will be slow.")
@@ -156,11 +85,11 @@ class SequentialRunner:
         state = self._slots[slot]
         # A model's own class of cache may keep its state anywhere.
         if type(state.cache) is DynamicCache and not self.can_crop and not self._saved.has(slot, state.num_tokens):
-            snapshot = CacheSnapshot(state.cache)
+            snapshot = _CacheSnapshot(state.cache)
             self._saved.add(slot, state.num_tokens, snapshot, snapshot.num_bytes)
 
     def _append(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> Tensor:
-        if slot.cache is None and self.caches_keys_only:
+        if slot.cache is None and self.caches_kv_only:
             slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
         if self._takes_chunks or not slot.num_tokens:
             logits = self._run_model(slot, tokens, max(1, num_logit_rows))
@@ -175,7 +104,7 @@ class SequentialRunner:
             arguments["logits_to_keep"] = num_logit_rows
         input_ids = torch.tensor([tokens]).to(self._device, non_blocking=self._device.type == "cuda")
         output = self._model(input_ids=input_ids, **arguments)
-        if self._cache_argument not in output:  # It keeps its state in its layers, where slots would share it.
+        if self._cache_argument not in output:  # The model keeps its state in its layers, where slots would share it.
             raise self._unknown_cache()
         slot.cache = output[self._cache_argument]
         slot.num_tokens += len(tokens)
@@ -183,9 +112,9 @@ class SequentialRunner:
         return logits
 
     def _require_causal(self, tokens: list[int], logits: Tensor) -> None:
-        """Chunks and reused prefixes would change what a prefix language model writes."""
+        """Refuses a prefix language model, whose output chunked prefill and the prefix cache would change."""
         if getattr(self._model, "is_loaded_in_8bit", False):
-            return  # Its rounding depends on the outliers of all the tokens in a pass.
+            return  # 8-bit rounding depends on the outliers of all the tokens in a pass.
         other = self._run_model(_Slot(), [*tokens[:-2], *tokens[:2]], len(tokens))
         is_comparable = len(logits) == len(tokens) and logits.isfinite().all() and other.isfinite().all()
         # The widest tolerance, since other quantizations may also scale a pass's tokens together.
@@ -194,17 +123,20 @@ class SequentialRunner:
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Only causal language models can be served.")
 
     @torch.inference_mode()
-    def _continues_in_chunks(self, begun: _Slot) -> bool:
-        """Some recurrent layers start afresh when they are given several tokens. `begun` lacks the trial's last two."""
-        tokens, shifted = trial_tokens(self._model), copy.deepcopy(begun)
+    def _continues_in_chunks(self, started: _Slot) -> bool:
+        """Whether chunked prefill is exact. Some recurrent layers forget their state when given several tokens.
+
+        `started` holds all the trial tokens but the last two.
+        """
+        tokens, shifted = trial_tokens(self._model), copy.deepcopy(started)
         expected = self._run_model(_Slot(), tokens, 2)[-2:]
-        if not are_same_logits(self._run_model(begun, tokens[-2:], 2), expected, self._model.dtype):
+        if not are_same_logits(self._run_model(started, tokens[-2:], 2), expected, self._model.dtype):
             return False
-        # In half precision a lost state can hide within the tolerance. It cannot hide that its value had no effect.
+        # In half precision a lost state can stay within the tolerance, so also check that changing it has an effect.
         for state in recurrent_states(shifted.cache):
             state.add_(1)
         self._run_model(shifted, tokens[-2:], 1)
-        return not any(map(torch.equal, recurrent_states(shifted.cache), recurrent_states(begun.cache)))
+        return not any(map(torch.equal, recurrent_states(shifted.cache), recurrent_states(started.cache)))
 
     def _find_cache_argument(self) -> str:
         for name in _CACHE_ARGUMENTS:
@@ -224,3 +156,73 @@ def trial_tokens(model: Any) -> list[int]:
 def are_same_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     error = (actual.float() - expected.float()).square().mean().sqrt()
     return bool(error <= expected.float().std() * _TOLERANCES.get(dtype, 0))
+
+
+def recurrent_states(cache: Any) -> list[Tensor]:
+    by_layer = (getattr(layer, "recurrent_states", {}) for layer in getattr(cache, "layers", ()))
+    return [state for states in by_layer for state in states.values() if state is not None]
+
+
+def _holds_kv_only(cache: Any) -> bool:
+    """Whether the cache holds only keys and values. A "dummy" layer shares another layer's, or has no attention."""
+    return _has_only(cache, "full_attention", "sliding_attention", "dummy")
+
+
+def _is_croppable(cache: Any) -> bool:
+    """Sparse attention also caches index keys, which can be cropped only if each belongs to a single token."""
+    is_per_token = _has_only(cache, "full_attention", "indexed_attention", "dummy")
+    return is_per_token and not any(getattr(layer, "compression_tails", None) for layer in cache.layers)
+
+
+def _has_only(cache: Any, *layer_types: str) -> bool:
+    classes = {DYNAMIC_LAYER_TYPE_MAPPING.get(name) for name in layer_types}
+    return type(cache) is DynamicCache and all(type(layer) in classes for layer in cache.layers)
+
+
+class _HostTensor(NamedTuple):
+    tensor: Tensor
+    device: torch.device
+
+
+class _CacheSnapshot:
+    """A DynamicCache's state in host memory, without the keys and values of full attention: those are only cropped."""
+
+    def __init__(self, cache: DynamicCache) -> None:
+        self.num_bytes = 0
+        self._layers = []
+        for layer in cache.layers:
+            skipped = ("keys", "values") if _only_grows(layer) else ()
+            self._layers.append(
+                self._to_host({name: value for name, value in vars(layer).items() if name not in skipped})
+            )
+
+    def restore(self, cache: Any, num_tokens: int) -> None:
+        """Rewinds `cache`, which has grown since the snapshot was taken at `num_tokens`."""
+        for layer, attributes in zip(cache.layers, self._layers, strict=True):
+            vars(layer).update(_to_device(attributes))
+            if _only_grows(layer):
+                layer.keys, layer.values = layer.keys[..., :num_tokens, :], layer.values[..., :num_tokens, :]
+
+    def _to_host(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.num_bytes += value.nbytes
+            return _HostTensor(value.to("cpu", copy=True), value.device)
+        return _map_entries(self._to_host, value)
+
+
+def _to_device(value: Any) -> Any:
+    if isinstance(value, _HostTensor):
+        return value.tensor.to(value.device, copy=True)  # Layers update their states in place.
+    return _map_entries(_to_device, value)
+
+
+def _map_entries(function: Callable[[Any], Any], value: Any) -> Any:
+    if not isinstance(value, dict):
+        return copy.deepcopy(value)
+    mapped = copy.copy(value)  # A defaultdict stays a defaultdict.
+    mapped.update({key: function(entry) for key, entry in value.items()})
+    return mapped
+
+
+def _only_grows(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None and layer.keys.ndim == 4

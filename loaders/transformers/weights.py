@@ -26,95 +26,14 @@ _SHARE_FOR_WEIGHTS = 0.85  # Of a GPU, when the model does not fit; the cache ne
 _UNUSED_WEIGHTS = ("pooler.",)  # Embedding checkpoints often leave BERT's pooler out.
 
 
-# MERGED transformers_adapters: Applies LoRA adapters to a transformers model.
-
-
-def add_adapters(model: Any, folders: Sequence[Path], trust: bool) -> None:
-    """They are put into the model's own layers, so the wrapper is not kept."""
-    peft = importlib.import_module("peft")  # It takes seconds.
-    wrapper, module_names = None, [name for name, _ in model.named_modules()]
-    for index, folder in enumerate(folders):
-        refuse_pickles(folder, trust)
-        wrapper = _add_adapter(peft, wrapper or model, module_names, folder, f"adapter{index}")
-        wrapper.base_model.set_adapter(list(wrapper.peft_config))
-    model.eval()
-
-
-def refuse_pickles(folder: Path, trust: bool) -> None:
-    if not trust and not any(folder.glob("*.safetensors")):
-        message = (
-            f"{folder} holds only pickled weights, which can run code. If you trust them, add --trust-remote-code."
-        )
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
-
-
-def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, name: str) -> Any:
-    advice = "Check that it was trained on this base model."
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    if config.is_prompt_learning:
-        message = (
-            f"The adapter {folder} is a learned prompt ({config.peft_type.value}). Only LoRA and its kin are used."
-        )
-        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "lora")
-    try:
-        keys = peft.load_peft_weights(str(folder), device="cpu")
-        trained, loaded = _decoder_path([key.removeprefix(_PEFT_PREFIX) for key in keys]), _decoder_path(module_names)
-        renames = {}
-        if trained and loaded and trained != loaded:
-            renames = {f"{trained}.": f"{loaded}.", "language_model.lm_head": "lm_head"}
-            _retarget(peft, config, module_names, renames)
-        if isinstance(wrapper := model, peft.PeftModel):
-            wrapper.add_adapter(name, config)
-        else:
-            wrapper = peft.PeftModel(model, config, name)
-        key_mapping = {f"^{re.escape(old)}": new for old, new in renames.items()}
-        report = wrapper.load_adapter(str(folder), name, torch_device="cpu", key_mapping=key_mapping)
-    except (ValueError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        message = f"The adapter {folder} does not fit this model ({str(error)[:300]}). {advice}"
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora") from error
-    strays = sorted({*report.missing_keys, *report.unexpected_keys})
-    if renames:  # The rest are a vision or audio tower's, which text does not pass through.
-        strays = [key for key in strays if key.startswith(f"{_PEFT_PREFIX}{loaded}.layers.")]
-    if strays:
-        message = f"The adapter {folder} and this model differ in {len(strays)} weights, such as {strays[0]}. {advice}"
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora")
-    return wrapper
-
-
-def _decoder_path(names: Sequence[str]) -> str | None:
-    return next((path for path in _DECODER_PATHS if any(name.startswith(f"{path}.layers.") for name in names)), None)
-
-
-def _retarget(peft: Any, config: Any, module_names: list[str], renames: dict[str, str]) -> None:
-    """Makes the config name the same modules of the language model, where they lie now."""
-
-    def renamed(name: str) -> str:
-        return next((new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)), name)
-
-    as_trained = [
-        old + name.removeprefix(new) for old, new in renames.items() for name in module_names if name.startswith(new)
-    ]
-    is_target = peft.tuners.tuners_utils.check_target_module_exists
-    config.target_modules = {renamed(name) for name in [*as_trained, "lm_head"] if is_target(config, name)}
-    config.exclude_modules = None
-    for field in ("modules_to_save", "target_parameters", "rank_pattern", "alpha_pattern"):
-        if isinstance(names := getattr(config, field, None), dict):
-            setattr(config, field, {renamed(name): value for name, value in names.items()})
-        elif names:
-            setattr(config, field, [renamed(name) for name in names])
-
-
-# MERGED transformers_weights: Opens a model's weights with transformers: type, quantization, devices and adapters.
-
-
 class Weights:
+    """A loaded transformers model, with the device and dtype that were chosen for it."""
+
     def __init__(self, model_class: Any, path: Path, settings: LoadSettings) -> None:
         transformers_logging.disable_progress_bar()
         if settings.num_threads:
             torch.set_num_threads(settings.num_threads)
-        self.device = choose_device(settings.device)
+        self.device = _choose_device(settings.device)
         self.dtype = choose_dtype(self.device, settings.options)
         trust = bool(settings.options.get("trust_remote_code"))  # None would ask on stdin.
         arguments = {"dtype": self.dtype, **self._placement(settings), **self._quantization(settings.options)}
@@ -133,21 +52,21 @@ class Weights:
         return f"{' and '.join([self.device.type, *self._offloaded])}, {kind}"
 
     def spare_bytes(self, settings: LoadSettings) -> int:
-        """What is left for the cache."""
+        """The memory that is left for the KV cache."""
         if self.device.type == "cuda":
             return usable_bytes([torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus or [0]])
         # Weights that are mapped from their file count as free memory, though every step reads them.
         return min(free_ram_bytes(), self._free_ram_before - _weight_bytes(settings, has_gpu=False))
 
     def _add_adapters(self, folders: Sequence[Path], trust: bool) -> None:
-        if self._offloaded:  # Their weights would never reach the offloaded layers.
+        if self._offloaded:  # An adapter's weights would never reach the offloaded layers.
             raise GramaryeError(
                 ErrorCode.UNSUPPORTED,
                 f"Adapters cannot be applied while part of the model is offloaded to {self._offloaded[0]}. "
                 "Make it fit with --load-in-4bit, merge the adapter into it, or use a GGUF of both.",
                 "lora",
             )
-        add_adapters(self.model, folders, trust)
+        _apply_adapters(self.model, folders, trust)
 
     def _placement(self, settings: LoadSettings) -> dict[str, Any]:
         self._free_ram_before = free_ram_bytes()
@@ -175,7 +94,42 @@ class Weights:
         return {"quantization_config": config}
 
 
-def choose_device(device: str) -> torch.device:
+def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) -> Any:
+    _refuse_pickles(path, trust)
+    config = json.loads((path / "config.json").read_bytes())
+    if "flash" in str(config.get("attn_implementation") or config.get("_attn_implementation")):
+        arguments = arguments | {"attn_implementation": None}  # The author's choice needs the flash-attn package.
+    try:
+        model, report = model_class.from_pretrained(
+            path,
+            trust_remote_code=trust,
+            use_safetensors=None if trust else True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **arguments,
+        )
+    except (SafetensorError, FileNotFoundError) as error:
+        message = f"A weights file in {path} is damaged, cut short or missing ({error}). Download it again."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
+    # transformers would fill mismatched and missing weights with random numbers.
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        message = f"In {path}, {name} has the shape {list(stored)}, but config.json implies {list(expected)}."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use the config.json that came with these weights.")
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED_WEIGHTS)):
+        message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Check that it is a whole model.")
+    return model
+
+
+def _refuse_pickles(folder: Path, trust: bool) -> None:
+    if not trust and not any(folder.glob("*.safetensors")):
+        message = (
+            f"{folder} holds only pickled weights, which can run code. If you trust them, add --trust-remote-code."
+        )
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message)
+
+
+def _choose_device(device: str) -> torch.device:
     kind = device.partition(":")[0]
     if kind == "cpu":
         return torch.device(kind)
@@ -235,28 +189,72 @@ def _gibibytes(options: Mapping[str, OptionValue], name: str) -> list[int]:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, name) from None
 
 
-def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) -> Any:
-    refuse_pickles(path, trust)
-    config = json.loads((path / "config.json").read_bytes())
-    if "flash" in str(config.get("attn_implementation") or config.get("_attn_implementation")):
-        arguments = arguments | {"attn_implementation": None}  # The author's own set-up, which needs a further package.
-    try:
-        model, report = model_class.from_pretrained(
-            path,
-            trust_remote_code=trust,
-            use_safetensors=None if trust else True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **arguments,
+def _apply_adapters(model: Any, folders: Sequence[Path], trust: bool) -> None:
+    """PEFT puts the adapters into the model's own layers, so its wrapper is not kept."""
+    peft = importlib.import_module("peft")  # Importing it takes seconds.
+    wrapper, module_names = None, [name for name, _ in model.named_modules()]
+    for index, folder in enumerate(folders):
+        _refuse_pickles(folder, trust)
+        wrapper = _add_adapter(peft, wrapper or model, module_names, folder, f"adapter{index}")
+        wrapper.base_model.set_adapter(list(wrapper.peft_config))
+    model.eval()
+
+
+def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, name: str) -> Any:
+    advice = "Check that it was trained on this base model."
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
+        message = (
+            f"The adapter {folder} is a learned prompt ({config.peft_type.value}). Only LoRA and its kin are used."
         )
-    except (SafetensorError, FileNotFoundError) as error:
-        message = f"A weights file in {path} is damaged, cut short or missing ({error}). Download it again."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
-    # transformers would fill both kinds with random numbers.
-    for name, stored, expected in sorted(report["mismatched_keys"]):
-        message = f"In {path}, {name} has the shape {list(stored)}, but config.json implies {list(expected)}."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Use the config.json that came with these weights.")
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED_WEIGHTS)):
-        message = f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Check that it is a whole model.")
-    return model
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "lora")
+    try:
+        keys = peft.load_peft_weights(str(folder), device="cpu")
+        trained, loaded = _decoder_path([key.removeprefix(_PEFT_PREFIX) for key in keys]), _decoder_path(module_names)
+        renames = {}
+        if trained and loaded and trained != loaded:
+            renames = {f"{trained}.": f"{loaded}.", "language_model.lm_head": "lm_head"}
+            _retarget(peft, config, module_names, renames)
+        if isinstance(wrapper := model, peft.PeftModel):
+            wrapper.add_adapter(name, config)
+        else:
+            wrapper = peft.PeftModel(model, config, name)
+        key_mapping = {f"^{re.escape(old)}": new for old, new in renames.items()}
+        report = wrapper.load_adapter(str(folder), name, torch_device="cpu", key_mapping=key_mapping)
+    except (ValueError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        message = f"The adapter {folder} does not fit this model ({str(error)[:300]}). {advice}"
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora") from error
+    unmatched = sorted({*report.missing_keys, *report.unexpected_keys})
+    if renames:  # The rest are a vision or audio tower's, which text does not pass through.
+        unmatched = [key for key in unmatched if key.startswith(f"{_PEFT_PREFIX}{loaded}.layers.")]
+    if unmatched:
+        message = (
+            f"The adapter {folder} and this model differ in {len(unmatched)} weights, such as {unmatched[0]}. {advice}"
+        )
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora")
+    return wrapper
+
+
+def _decoder_path(names: Sequence[str]) -> str | None:
+    return next((path for path in _DECODER_PATHS if any(name.startswith(f"{path}.layers.") for name in names)), None)
+
+
+def _retarget(peft: Any, config: Any, module_names: list[str], renames: dict[str, str]) -> None:
+    """Renames the modules in an adapter's config to where the loaded model has them."""
+
+    def renamed(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)), name)
+
+    as_trained = [
+        old + name.removeprefix(new) for old, new in renames.items() for name in module_names if name.startswith(new)
+    ]
+    is_target = peft.tuners.tuners_utils.check_target_module_exists
+    config.target_modules = {renamed(name) for name in [*as_trained, "lm_head"] if is_target(config, name)}
+    config.exclude_modules = None
+    for field in ("modules_to_save", "target_parameters", "rank_pattern", "alpha_pattern"):
+        if isinstance(names := getattr(config, field, None), dict):
+            setattr(config, field, {renamed(name): value for name, value in names.items()})
+        elif names:
+            setattr(config, field, [renamed(name) for name in names])

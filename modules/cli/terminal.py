@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from huggingface_hub.utils.tqdm import tqdm
 
-    from modules.models.job_process import Progress
+    from modules.models.downloads.transfer import Progress
 
 
 def printable(line: str) -> str:

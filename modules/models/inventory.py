@@ -21,22 +21,24 @@ from modules.models.locate import GGUF_SHARD
 from modules.models.planner import INSPECTION_LIMITS, Planner, inspect_in
 from modules.models.settings import Values
 
-_MEMORY_ONLY = ("ctx_size", "parallel", "threads", "gpu_layers")  # So that trying them out reads nothing again.
+_MEMORY_ONLY = ("ctx_size", "parallel", "threads", "gpu_layers")  # Changing these needs no new look at the files.
 _MAX_KEPT_REPORTS = 4096
 _MAX_WATCHED_FILES = 2000  # For each model; a typed path may be a whole disk.
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _InspectionRequest:
     path: Path
     loader: str | None
     settings: LoadSettings
-    version: Hashable  # Changes with whatever would change its headers' report.
+    cache_key: Hashable  # Changes with the files, the installed libraries and the settings that affect the report.
 
 
 class Inventory:
+    """The list of models that the Models tab shows."""
+
     def __init__(self, planner: Planner) -> None:
-        self.reports: dict[str, ModelReport | None] = {}  # In the list's order; None until one has been read.
+        self.reports: dict[str, ModelReport | None] = {}  # In the list's order; None until a model has been read.
         self.version = 0  # Counts the changes to `reports`.
         self._planner = planner
         self._sandbox = Sandbox(INSPECTION_LIMITS)
@@ -49,7 +51,7 @@ class Inventory:
         return self._reading is not None
 
     async def refresh(self) -> None:
-        """Returns when the names are there. Their reports follow."""
+        """Returns once `reports` has the names. The reports themselves are read in the background."""
         names = await asyncio.to_thread(self._planner.available_models)
         self.reports = {name: self.reports.get(name) for name in names}
         self.version += 1
@@ -57,12 +59,12 @@ class Inventory:
         self._reading = self._reading or asyncio.create_task(self._read_all())
 
     async def report(self, name: str, own_values: Values) -> ModelReport | None:
-        """As a load with these settings would find it now. None if it has yet to be downloaded."""
+        """The report that a load with these settings would get now. None if the model is not downloaded yet."""
         try:
-            if (subject := await asyncio.to_thread(self._find, name, own_values)) is None:
+            if (request := await asyncio.to_thread(self._request_for, name, own_values)) is None:
                 return None
-            headers = self._headers.get(subject.version) or await self._read(subject)
-            return await asyncio.to_thread(with_memory_estimate, headers, self._planner.registry, subject.settings)
+            headers = self._headers.get(request.cache_key) or await self._read(request)
+            return await asyncio.to_thread(with_memory_estimate, headers, self._planner.registry, request.settings)
         except Exception as error:  # One model must not keep the others from being read.
             return ModelReport(Path(without_secrets(name)), error=as_coded(error))
 
@@ -83,16 +85,16 @@ class Inventory:
             await self._sandbox.aclose()
         self._reading = None
 
-    async def _read(self, subject: _Subject) -> ModelReport:
-        arguments = (subject.path, self._planner.registry, subject.loader, subject.settings)
+    async def _read(self, request: _InspectionRequest) -> ModelReport:
+        arguments = (request.path, self._planner.registry, request.loader, request.settings)
         try:
-            self._headers[subject.version] = report = await inspect_in(self._sandbox, read_headers, *arguments)
+            self._headers[request.cache_key] = report = await inspect_in(self._sandbox, read_headers, *arguments)
         finally:
-            if not self.is_reading:  # Its process holds the memory of the largest tokenizer that it has read.
+            if not self.is_reading:  # An idle sandbox keeps the memory of the largest tokenizer that it has read.
                 await self._sandbox.aclose()
         return report
 
-    def _find(self, name: str, own_values: Values) -> _Subject | None:
+    def _request_for(self, name: str, own_values: Values) -> _InspectionRequest | None:
         # A cached model that needs trust is still found, so that the report can say so.
         if (path := self._planner.local_path(name, {})) is None:
             return None
@@ -100,22 +102,24 @@ class Inventory:
         settings, loader = self._planner.settings_from(values), values.get("loader")
         options = {key: value for key, value in settings.options.items() if key not in _MEMORY_ONLY}
         files = chain(*(islice(_files_of(each), _MAX_WATCHED_FILES) for each in (path, *settings.loras)))
-        libraries = sysconfig.get_path("purelib")  # Installing or upgrading one changes this folder.
-        stamps = tuple(map(_stamp, [libraries, *files]))
-        return _Subject(path, loader, settings, (loader, *options.items(), bool(settings.chat_template), stamps))
+        libraries = sysconfig.get_path("purelib")  # Installing or upgrading a package changes this folder.
+        stamps = tuple(map(_file_stamp, [libraries, *files]))
+        return _InspectionRequest(
+            path, loader, settings, (loader, *options.items(), bool(settings.chat_template), stamps)
+        )
 
 
 def _files_of(path: Path) -> Iterator[str]:
     yield str(path)
     if shard := GGUF_SHARD.fullmatch(path.name):
         yield from sorted(map(str, path.parent.glob(f"{glob.escape(shard['stem'])}*")))
-    stands_for_folder = path.is_file() and path.suffix.lower() != ".gguf"  # As config.json does.
+    stands_for_folder = path.is_file() and path.suffix.lower() != ".gguf"  # Such as config.json.
     for folder, subfolders, names in os.walk(path.parent if stands_for_folder else path):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield from (os.path.join(folder, name) for name in (*sorted(names), *subfolders))
 
 
-def _stamp(path: str) -> Hashable:
+def _file_stamp(path: str) -> Hashable:
     try:
         status = os.stat(path)
     except OSError as error:  # Such as a broken link, which the report will name.

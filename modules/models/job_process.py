@@ -1,4 +1,8 @@
-"""Runs long work in a child process, which reports its progress and can be ended at any moment."""
+"""Runs a download or a conversion in a child process, which reports its progress.
+
+Neither can be interrupted from within, so cancelling one kills its process. Conversion also imports torch, which the
+server must not.
+"""
 
 import asyncio
 import glob
@@ -30,23 +34,82 @@ from modules.models.downloads.transfer import OnProgress, Progress
 
 logger = logging.getLogger(__name__)
 
-OnNote = Callable[[str], None]
+OnNote = Callable[[str], None]  # Gets each line that the job logs.
 
+QUANTS = ("f16", "q8_0", "q4_k_m")
 _REPORT_SECONDS = 0.1
 
 
-__all__ = ["Progress", "download", "downloaded_copy", "fetch", "require_downloadable"]
+async def download(
+    name: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool = False, on_note: OnNote | None = None
+) -> Path:
+    """Returns a folder or a GGUF file. Cancelling stops the transfer at once, and the next call resumes it."""
+    name = name.strip()
+    require_downloadable(name)
+    if path := await asyncio.to_thread(downloaded_copy, name, models_dir, trust_remote_code):
+        return path
+    try:
+        return await _run_in_child(_download, (name, models_dir, trust_remote_code), on_progress, on_note)
+    except ChildExitedError as exited:
+        message = without_secrets(f"The download of {name} crashed ({exited}). Try again: it will resume.")
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message) from None
 
-QUANTS = ("f16", "q8_0", "q4_k_m")
+
+def require_downloadable(name: str) -> None:
+    if not is_downloadable(name):
+        message = f"{name} cannot be downloaded. Give a Hugging Face id (owner/name), a link, or a URL such as s3://."
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
 
 
-# MERGED job_process: Runs long work in a child process, which reports its progress and can be ended at any moment.
+def downloaded_copy(name: str, models_dir: Path, trust_remote_code: bool = False) -> Path | None:
+    """The result of a complete earlier download, from the hub or a URL. Never uses the network."""
+    if parse_hub_name(name):
+        return cached_copy(name, trust_remote_code)
+    return object_store.copied_model(name.strip(), models_dir)
 
 
-async def run_reporting(
+@dataclass(frozen=True)
+class Conversion:
+    """A request to write a model or an adapter as a GGUF file."""
+
+    model: str  # A model or a LoRA, by any name that a load takes.
+    quant: str
+    models_dir: Path
+    adapters_dir: Path  # Where a converted LoRA goes.
+    out: Path | None = None  # By default the file is named after the model.
+    may_replace: bool = False
+
+
+async def convert_in_child(conversion: Conversion, on_progress: OnProgress, on_note: OnNote | None = None) -> Path:
+    """Returns the GGUF file. Cancelling ends the conversion at once, and keeps only what was downloaded."""
+    try:
+        return await _run_in_child(_convert, (conversion,), on_progress, on_note)
+    except ChildExitedError as exited:
+        message = f"The conversion of {conversion.model} crashed ({exited}). Free some memory and try again."
+        raise GramaryeError(ErrorCode.WORKER_CRASHED, without_secrets(message)) from None
+    finally:
+        for folder in [conversion.out.parent] if conversion.out else [conversion.models_dir, conversion.adapters_dir]:
+            await asyncio.to_thread(_remove_abandoned_scratch, folder)
+
+
+@contextmanager
+def scratch_for(out: Path) -> Iterator[Path]:
+    """Yields a path in a temporary folder beside `out`. The file there becomes `out` if the block succeeds."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_scratch(out.parent)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{_scratch_prefix()}{os.getpid()}-") as folder:
+            yield (scratch := Path(folder, "result.gguf"))
+            scratch.replace(out)
+    except OSError as error:
+        message = f"{out} could not be written ({error}). Make room there, or name another place with --out."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+
+
+async def _run_in_child(
     work: Callable[..., Path], arguments: tuple[object, ...], on_progress: OnProgress, on_note: OnNote | None = None
 ) -> Path:
-    """Calls `work(*arguments, on_progress)`. Raises its GramaryeError, or ChildExitedError. Notes are its log lines."""
+    """Calls `work(*arguments, on_progress)` in a child. Raises its GramaryeError, or ChildExitedError."""
     child = await Child.start(f"{__name__}:serve")
     try:
         child.send((work, arguments))
@@ -68,8 +131,19 @@ async def run_reporting(
 
 def serve(channel: Channel) -> None:
     """The child's side. The main thread stays free to notice the parent's death."""
-    threading.Thread(target=_work, args=(channel, channel.receive()), daemon=True).start()
+    threading.Thread(target=_run_job, args=(channel, channel.receive()), daemon=True).start()
     channel.receive()
+
+
+def _run_job(channel: Channel, job: bytes) -> None:
+    reporter = _Reporter(channel)
+    logging.getLogger(__package__).addHandler(reporter)
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    try:
+        work, arguments = pickle.loads(job)
+        channel.send(work(*arguments, reporter.report))
+    except Exception as error:
+        channel.send(as_coded(error))
 
 
 class _Reporter(logging.Handler):
@@ -89,79 +163,22 @@ class _Reporter(logging.Handler):
             self._channel.send(progress)
 
 
-def _work(channel: Channel, order: bytes) -> None:
-    reporter = _Reporter(channel)
-    logging.getLogger(__package__).addHandler(reporter)
-    logging.getLogger(__package__).setLevel(logging.INFO)
-    try:
-        work, arguments = pickle.loads(order)
-        channel.send(work(*arguments, reporter.report))
-    except Exception as error:
-        channel.send(as_coded(error))
-
-
-# MERGED downloader: Downloads in a child process, because no client library can be stopped in the middle of a file.
-
-
-async def download(
-    name: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool = False, on_note: OnNote | None = None
-) -> Path:
-    """Returns a folder or a GGUF file. Cancelling stops the transfer at once, and the next call resumes it."""
-    name = name.strip()
-    require_downloadable(name)
-    if path := await asyncio.to_thread(downloaded_copy, name, models_dir, trust_remote_code):
-        return path
-    try:
-        return await run_reporting(fetch, (name, models_dir, trust_remote_code), on_progress, on_note)
-    except ChildExitedError as exited:
-        message = without_secrets(f"The download of {name} crashed ({exited}). Try again: it will resume.")
-        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message) from None
-
-
-def require_downloadable(name: str) -> None:
-    if not is_downloadable(name):
-        message = f"{name} cannot be downloaded. Give a Hugging Face id (owner/name), a link, or a URL such as s3://."
-        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
-
-
-def downloaded_copy(name: str, models_dir: Path, trust_remote_code: bool = False) -> Path | None:
-    """The result of a complete earlier download, from the hub or a URL. Never uses the network."""
-    if parse_hub_name(name):
-        return cached_copy(name, trust_remote_code)
-    return object_store.copied_model(name.strip(), models_dir)
-
-
-def fetch(name: str, models_dir: Path, trust_remote_code: bool, on_progress: OnProgress) -> Path:
-    """In this process, so only its end can stop it."""
+def _download(name: str, models_dir: Path, trust_remote_code: bool, on_progress: OnProgress) -> Path:
     if parse_hub_name(name):
         return hub.fetch(name, on_progress, trust_remote_code)
     return object_store.fetch(name, models_dir, on_progress, trust_remote_code)
 
 
-# MERGED converter: Converts in a child process, because conversion needs torch and cannot be interrupted.
+def _convert(conversion: Conversion, on_progress: OnProgress) -> Path:
+    convert_named = pkgutil.resolve_name("modules.models.conversion.convert:convert_named")  # It imports torch.
+    download = partial(_download, conversion.model, conversion.models_dir, False, on_progress)
+    return Path(convert_named(conversion, Registry(), download, on_progress))
 
 
-# MERGED scratch: The folder in which a conversion writes until its file is whole.
-
-
-@contextmanager
-def scratch_for(out: Path) -> Iterator[Path]:
-    """A path beside `out`, which becomes `out` if all goes well."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned_scratch(out.parent)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{_prefix()}{os.getpid()}-") as folder:
-            yield (scratch := Path(folder, "result.gguf"))
-            scratch.replace(out)
-    except OSError as error:
-        message = f"{out} could not be written ({error}). Make room there, or name another place with --out."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-
-
-def remove_abandoned_scratch(folder: Path) -> None:
-    """That of conversions whose process was killed."""
-    for path in folder.glob(f"{glob.escape(_prefix())}*"):
-        pid = path.name.removeprefix(_prefix()).partition("-")[0]
+def _remove_abandoned_scratch(folder: Path) -> None:
+    """Removes the temporary folders of conversions whose process was killed."""
+    for path in folder.glob(f"{glob.escape(_scratch_prefix())}*"):
+        pid = path.name.removeprefix(_scratch_prefix()).partition("-")[0]
         if pid.isdecimal() and not psutil.pid_exists(int(pid)):
             try:
                 shutil.rmtree(path)
@@ -169,36 +186,5 @@ def remove_abandoned_scratch(folder: Path) -> None:
                 logger.warning("%s is left from a conversion, and could not be removed: %s", path, error)
 
 
-def _prefix() -> str:
+def _scratch_prefix() -> str:
     return f".convert-{platform.node()}+"  # Machines may share a models folder, but not their process ids.
-
-
-# MERGED converter: Converts in a child process, because conversion needs torch and cannot be interrupted.
-
-
-@dataclass(frozen=True)
-class Conversion:
-    model: str  # A model or a LoRA, by any name that a load takes.
-    quant: str
-    models_dir: Path
-    adapters_dir: Path  # Where a converted LoRA goes.
-    out: Path | None = None  # By default it is named after the model.
-    may_replace: bool = False
-
-
-async def convert_in_child(conversion: Conversion, on_progress: OnProgress, on_note: OnNote | None = None) -> Path:
-    """Cancelling ends it at once, and leaves only what was downloaded."""
-    try:
-        return await run_reporting(_convert, (conversion,), on_progress, on_note)
-    except ChildExitedError as exited:
-        message = f"The conversion of {conversion.model} crashed ({exited}). Free some memory and try again."
-        raise GramaryeError(ErrorCode.WORKER_CRASHED, without_secrets(message)) from None
-    finally:
-        for folder in [conversion.out.parent] if conversion.out else [conversion.models_dir, conversion.adapters_dir]:
-            await asyncio.to_thread(remove_abandoned_scratch, folder)
-
-
-def _convert(conversion: Conversion, on_progress: OnProgress) -> Path:
-    convert_named = pkgutil.resolve_name("modules.models.conversion.convert:convert_named")  # It imports torch.
-    download = partial(fetch, conversion.model, conversion.models_dir, False, on_progress)
-    return Path(convert_named(conversion, Registry(), download, on_progress))

@@ -1,4 +1,7 @@
-"""From what the user typed to a model on disk."""
+"""Finds a model on disk: from a name to a path, and from a path to the GGUF file or model folder that is meant.
+
+People name a parent folder, one shard or one file of a model. Where no model is found, the error says what is there.
+"""
 
 import logging
 import os
@@ -12,7 +15,9 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.models.downloads.names import is_downloadable
 from modules.models.inspection import files
 from modules.models.inspection.files import first_bytes, is_present
-from modules.models.inspection.report import invalid, listed
+from modules.models.inspection.report import invalid, join_names
+
+logger = logging.getLogger(__name__)
 
 GGUF_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _PIECE = re.compile(
@@ -26,47 +31,69 @@ _UNFINISHED_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload", ".dow
 _FOLDER_PART_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".pth", ".pt")
 _MAX_DEPTH = 3  # The hub's cache keeps a GGUF under snapshots/REVISION/QUANT/.
 _MAX_FOLDERS = 500
-
-logger = logging.getLogger(__name__)
-
-_UNDECODED = re.compile(r"[\ud800-\udfff]")  # No reply can carry such a name.
+_UNDECODED = re.compile(r"[\ud800-\udfff]")  # Bytes of a file name that are not UTF-8, which JSON cannot carry.
 _MAX_NAME_LENGTH = 4096
 
 
-# MERGED layout: From the path that the user gave to the GGUF file or the model folder that is meant.
+def find_on_disk(name: str, models_dir: Path) -> Path | None:
+    """Returns None for a name that can be downloaded."""
+    require_name(name)
+    for path in (models_dir / name, os.path.expanduser(name)):
+        if os.path.exists(path):  # Unlike Path.exists, it takes any text.
+            return Path(path).absolute()
+    if is_downloadable(name):
+        return None
+    raise GramaryeError(
+        ErrorCode.MODEL_NOT_FOUND,
+        f"There is no model named {name}. Give a folder, a GGUF file, a name in {models_dir}, "
+        "a Hugging Face id such as owner/name, or a URL.",
+    )
 
 
-def resolve(path: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool = False) -> Path:
-    """`is_owned` tells a model in a plugin's format."""
-    if is_owned(path):
+def require_name(name: str) -> None:
+    if not name.strip() or len(name) > _MAX_NAME_LENGTH:
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"A model's name has 1 to {_MAX_NAME_LENGTH} characters.")
+
+
+def list_models(models_dir: Path) -> list[str]:
+    paths = sorted(models_dir.iterdir()) if models_dir.is_dir() else []
+    names = [p.name for p in paths if _is_first_gguf_shard(p) or (p.is_dir() and not p.name.startswith("."))]
+    for name in filter(_UNDECODED.search, names):
+        logger.warning("%r in %s is not listed, since its name is not UTF-8. Rename it.", name, models_dir)
+    return [name for name in names if not _UNDECODED.search(name)]
+
+
+def resolve_model(path: Path, is_plugin_model: Callable[[Path], bool], prefers_gguf: bool = False) -> Path:
+    """The GGUF file or model folder that `path` stands for. A model in a plugin's format is taken as it is."""
+    if is_plugin_model(path):
         return path
     if not path.is_dir():
-        return _resolve_file(path, is_owned)
+        return _resolve_file(path, is_plugin_model)
     folder = _current_snapshot(path)
-    found = models_in(folder, is_owned, prefers_gguf)
+    found = models_in(folder, is_plugin_model, prefers_gguf)
     for level in () if found else _levels_below(folder):
-        if found := [model for child in level for model in models_in(child, is_owned, prefers_gguf)]:
+        if found := [model for child in level for model in models_in(child, is_plugin_model, prefers_gguf)]:
             break
     found = [model for model in found if not is_adapter_folder(model)] or found
     if len(found) > 1:
-        names = listed(str(model.relative_to(folder)) for model in found)
+        names = join_names(str(model.relative_to(folder)) for model in found)
         raise invalid(f"{folder} holds several models: {names}. Name one, such as {found[0]}.")
-    return found[0] if found else _nearest_miss(folder)
+    return found[0] if found else _closest_candidate(folder)
 
 
-def models_in(folder: Path, is_owned: Callable[[Path], bool], prefers_gguf: bool) -> list[Path]:
-    """The folder itself, or its GGUF files."""
-    if is_owned(folder):
+def models_in(folder: Path, is_plugin_model: Callable[[Path], bool], prefers_gguf: bool) -> list[Path]:
+    """The folder itself if it is a model, and otherwise the GGUF models in it."""
+    if is_plugin_model(folder):
         return [folder]
-    if is_present(folder / "model_index.json"):  # Its text encoder is not the model that is meant.
-        raise files.explain_folder(folder, entries(folder))
+    if is_present(folder / "model_index.json"):  # A diffusion model, whose text encoder must not be picked.
+        raise files.explain_folder(folder, visible_entries(folder))
     ggufs = _gguf_models(folder)
-    is_whole = is_present(folder / "config.json") and any(map(files.is_weights_name, entries(folder)))
+    is_whole = is_present(folder / "config.json") and any(map(files.is_weights_name, visible_entries(folder)))
     return [folder] if (is_whole or is_adapter_folder(folder)) and not (prefers_gguf and ggufs) else ggufs
 
 
-def entries(folder: Path) -> list[Path]:
-    """Without hidden ones, such as the ._ twins that macOS leaves on other disks."""
+def visible_entries(folder: Path) -> list[Path]:
+    """Leaves out hidden files, such as the ._ files that macOS writes on other disks."""
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX")
 
 
@@ -81,14 +108,14 @@ def first_shard(path: Path) -> Path:
 
 
 def refuse_leftovers(folder: Path, of_names: Sequence[str] = ("",)) -> None:
-    """Explains missing weights by the pieces or the unfinished download that stand in their place."""
-    for file in entries(folder):
+    """For missing weights: raises if pieces of them, or an unfinished download, are in the folder instead."""
+    for file in visible_entries(folder):
         if file.name.startswith(tuple(of_names)):
             _refuse_piece(file)
             _refuse_unfinished(file)
 
 
-def _resolve_file(path: Path, is_owned: Callable[[Path], bool]) -> Path:
+def _resolve_file(path: Path, is_plugin_model: Callable[[Path], bool]) -> Path:
     if _is_gguf_name(path):
         return first_shard(path)
     _refuse_piece(path)
@@ -97,10 +124,10 @@ def _resolve_file(path: Path, is_owned: Callable[[Path], bool]) -> Path:
         with path.open("rb") as file:
             is_gguf = file.read(4) == b"GGUF"
         if not is_gguf and any(is_present(path.with_name(n)) for n in ("config.json", "adapter_config.json")):
-            return path.parent if is_adapter_folder(path.parent) else resolve(path.parent, is_owned)
-    if first_bytes(path, 4) == b"GGUF":  # Other programs store them under a hash.
+            return path.parent if is_adapter_folder(path.parent) else resolve_model(path.parent, is_plugin_model)
+    if first_bytes(path, 4) == b"GGUF":  # Other programs name a GGUF file by its hash.
         return path
-    raise files.explain_file(path, entries(path.parent))
+    raise files.explain_file(path, visible_entries(path.parent))
 
 
 def _current_snapshot(folder: Path) -> Path:
@@ -111,27 +138,29 @@ def _current_snapshot(folder: Path) -> Path:
 
 
 def _gguf_models(folder: Path) -> list[Path]:
-    files = {first_shard(file) for file in entries(folder) if _is_gguf_name(file) and not file.is_dir()}
-    return sorted(file for file in files if not _GGUF_ACCESSORY.search(file.name))
+    ggufs = {first_shard(file) for file in visible_entries(folder) if _is_gguf_name(file) and not file.is_dir()}
+    return sorted(file for file in ggufs if not _GGUF_ACCESSORY.search(file.name))
 
 
 def _levels_below(folder: Path) -> Iterator[list[Path]]:
     level = [folder]
     for _ in range(_MAX_DEPTH):
-        level = [entry for parent in level for entry in entries(parent) if _can_enter(entry)][:_MAX_FOLDERS]
+        level = [entry for parent in level for entry in visible_entries(parent) if _can_enter(entry)][:_MAX_FOLDERS]
         yield level
 
 
-def _nearest_miss(folder: Path) -> Path:
-    """With no model to be found, what looks most like one is the thing to explain."""
+def _closest_candidate(folder: Path) -> Path:
+    """Where there is no model, returns or explains whatever looks most like one."""
     candidates = chain([folder], chain.from_iterable(_levels_below(folder)))
-    nearest = next((each for each in candidates if any(_MODEL_PART.search(e.name) for e in entries(each))), folder)
+    nearest = next(
+        (each for each in candidates if any(_MODEL_PART.search(e.name) for e in visible_entries(each))), folder
+    )
     refuse_leftovers(nearest)
     if is_present(nearest / "config.json"):
         return nearest
-    if accessories := [file for file in entries(nearest) if _is_gguf_name(file) and not file.is_dir()]:
+    if accessories := [file for file in visible_entries(nearest) if _is_gguf_name(file) and not file.is_dir()]:
         return accessories[0]
-    raise files.explain_folder(nearest, entries(nearest))
+    raise files.explain_folder(nearest, visible_entries(nearest))
 
 
 def _can_enter(path: Path) -> bool:
@@ -142,7 +171,7 @@ def _refuse_piece(path: Path) -> None:
     if not (match := _PIECE.fullmatch(path.name)):
         return
     whole = match["whole"]
-    names = [e.name for e in entries(path.parent) if (m := _PIECE.fullmatch(e.name)) and m["whole"] == whole]
+    names = [e.name for e in visible_entries(path.parent) if (m := _PIECE.fullmatch(e.name)) and m["whole"] == whole]
     names.sort(key=lambda name: (len(name), name))
     start = f"{path} is one piece of a byte-split file, whose pieces must be joined."
     if len(names) < int(match["count"] or 2):
@@ -164,36 +193,5 @@ def _is_gguf_name(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 
-# MERGED locate: From what the user typed to a model on disk.
-
-
-def list_models(models_dir: Path) -> list[str]:
-    entries = sorted(models_dir.iterdir()) if models_dir.is_dir() else []
-    names = [entry.name for entry in entries if _is_gguf(entry) or (entry.is_dir() and not entry.name.startswith("."))]
-    for name in filter(_UNDECODED.search, names):
-        logger.warning("%r in %s is not listed, since its name is not UTF-8. Rename it.", name, models_dir)
-    return [name for name in names if not _UNDECODED.search(name)]
-
-
-def require_name(name: str) -> None:
-    if not name.strip() or len(name) > _MAX_NAME_LENGTH:
-        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"A model's name has 1 to {_MAX_NAME_LENGTH} characters.")
-
-
-def find_on_disk(name: str, models_dir: Path) -> Path | None:
-    """Returns None for a name that can be downloaded."""
-    require_name(name)
-    for path in (models_dir / name, os.path.expanduser(name)):
-        if os.path.exists(path):  # Unlike Path.exists, it takes any text.
-            return Path(path).absolute()
-    if is_downloadable(name):
-        return None
-    raise GramaryeError(
-        ErrorCode.MODEL_NOT_FOUND,
-        f"There is no model named {name}. Give a folder, a GGUF file, a name in {models_dir}, "
-        "a Hugging Face id such as owner/name, or a URL.",
-    )
-
-
-def _is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and first_shard(path) == path
+def _is_first_gguf_shard(path: Path) -> bool:
+    return _is_gguf_name(path) and first_shard(path) == path

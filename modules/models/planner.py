@@ -13,9 +13,10 @@ from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.models.downloads.hub_cache import cached_copy, cached_models
 from modules.models.downloads.names import without_secrets
+from modules.models.downloads.transfer import Progress
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport
-from modules.models.job_process import Progress, download, downloaded_copy
+from modules.models.job_process import download, downloaded_copy
 from modules.models.locate import find_on_disk, list_models
 from modules.models.settings import Values, checked, merged, still_saved, to_load_settings
 
@@ -23,6 +24,8 @@ INSPECTION_LIMITS = SandboxLimits(seconds=120, stall_seconds=60)  # A network di
 
 
 class SavedSettings(Protocol):
+    """The file that keeps each model's saved settings."""
+
     path: Path
 
     def read(self, model: str) -> Values: ...
@@ -32,29 +35,32 @@ class SavedSettings(Protocol):
 
 @dataclass(frozen=True)
 class Planner:
+    """Knows where models and their settings are, and turns a name into a `LoadPlan`."""
+
     registry: Registry
     models_dir: Path
     lora_dir: Path
     saved: SavedSettings
-    flag_values: Values  # For every model.
+    flag_values: Values  # Settings from the command line that apply to every model.
 
     def available_models(self) -> list[str]:
         return [*list_models(self.models_dir), *cached_models()]
 
     def listed_name(self, path: Path) -> str:
-        """The name under which `available_models` has what was downloaded or converted, or else its path."""
+        """The name that `available_models` gives to the model at `path`, or else the path itself."""
         if path.parent == self.models_dir:
             return path.name
         return next((name for name in cached_models() if cached_copy(name) == path), str(path))
 
     def lasting_name(self, name: str) -> str:
-        """The one name that finds this model again, from any working folder."""
+        """The name that finds this model from any working folder. Its settings are saved under that name."""
         path = find_on_disk(name, self.models_dir)
         if path is None:
             return without_secrets(name)
         return path.name if path.parent == self.models_dir else str(path)
 
     def values_for(self, name: str, own_values: Values) -> Values:
+        """The saved settings, overridden by the flags, and those by the settings of this one load."""
         return merged(still_saved(self.saved_for(name), own_values), self.flag_values, own_values)
 
     def saved_for(self, name: str) -> Values:
@@ -66,7 +72,7 @@ class Planner:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
 
     def save(self, name: str, values: Values) -> None:
-        """Beside those that are saved already."""
+        """Adds to the settings that are saved already."""
         key, paths = self.lasting_name(name), self.settings_from(values).loras
         if paths:
             values = {**values, "lora": [path.name if path.parent == self.lora_dir else str(path) for path in paths]}
@@ -76,7 +82,7 @@ class Planner:
         self.saved.write(self.lasting_name(name), {})
 
     def checked_remote(self, values: Values) -> dict[str, Any]:
-        """For settings that come from a request or the page."""
+        """Validates settings from a request or the page, which may not switch on trust_remote_code."""
         result = checked(values, self.registry)
         if result.get("trust_remote_code") and not self.flag_values.get("trust_remote_code"):
             message = "Only whoever starts the server can allow a model's own code. Start it with --trust-remote-code."
@@ -87,20 +93,20 @@ class Planner:
         return to_load_settings(values, self.registry, self.lora_dir)
 
     def local_path(self, name: str, values: Values) -> Path | None:
-        """None if it has yet to be downloaded."""
+        """None if the model is not downloaded yet."""
         trust = bool(values.get("trust_remote_code"))
         return find_on_disk(name, self.models_dir) or downloaded_copy(name, self.models_dir, trust)
 
     async def plan(
         self, name: str, values: Values, on_progress: Callable[[Progress | None], None]
     ) -> tuple[LoadPlan, ModelReport]:
-        """`on_progress` gets None when a download has ended."""
+        """Downloads the model if need be, and inspects it. `on_progress` gets None when a download has ended."""
         settings = self.settings_from(values)
         if (path := await asyncio.to_thread(self.local_path, name, values)) is None:
             on_progress(Progress(0, 0))
             path = await download(name, self.models_dir, on_progress, bool(values.get("trust_remote_code")))
             on_progress(None)
-        # In a process of its own, so that the server does not grow by the size of each tokenizer that it reads.
+        # A sandbox keeps the server from growing by the size of each tokenizer that is read.
         async with aclosing(Sandbox(INSPECTION_LIMITS)) as sandbox:
             report = await inspect_in(sandbox, inspect_model, path, self.registry, values.get("loader"), settings)
         if report.error:

@@ -1,4 +1,4 @@
-"""A model's settings as flags, requests and the saved file give them: one flat map, declared and checked here."""
+"""Declares, validates and merges a model's load settings. Flags, requests and the saved file all give one flat map."""
 
 import difflib
 import os
@@ -11,7 +11,7 @@ from loaders.registry import Registry
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoaderOption, LoadSettings
 
-Values = Mapping[str, Any]  # Only what was given. None takes a saved setting back.
+Values = Mapping[str, Any]  # Holds only the settings that were given. A value of None clears a saved setting.
 
 MAX_TEMPLATE_BYTES = 2**20
 
@@ -40,28 +40,28 @@ def declared_options(registry: Registry) -> dict[str, LoaderOption]:
 
 
 def checked(values: Values, registry: Registry) -> dict[str, Any]:
-    """Under their own names, whatever alias they came by."""
+    """Returns the settings under their declared names, whatever alias they were given by."""
     options = declared_options(registry)
-    names = {_plain(alias): name for name, option in options.items() for alias in (name, *option.flag_aliases)}
+    names = {_normalize(alias): name for name, option in options.items() for alias in (name, *option.flag_aliases)}
     names |= {name: name for name in ("loader", "chat_template", *_LISTS)}
     result: dict[str, Any] = {}
     for written, value in values.items():
-        if (name := names.get(_plain(written))) is None:
+        if (name := names.get(_normalize(written))) is None:
             close = difflib.get_close_matches(written[:100], names, n=1)
             raise _invalid(written[:100], f"is not a setting{f'; did you mean {close[0]}' if close else ''}")
         if value is None:
             result.setdefault(name, None)
         elif name == "chat_template":
-            result[name] = _checked_template(value)
+            result[name] = _validate_template(value)
         else:
-            result[name] = _checked_value(options[name], value) if name in options else _checked_names(name, value)
+            result[name] = _validate_option(options[name], value) if name in options else _validate_names(name, value)
     if result.get("loader"):
         registry.named(str(result["loader"]))
     return result
 
 
 def merged(*layers: Values) -> dict[str, Any]:
-    """Later layers win. A shorthand is spelled out first, so that a later layer can undo it."""
+    """Later layers win. `cpu` becomes `device` first, so that a later layer can override it."""
     result: dict[str, Any] = {}
     for layer in layers:
         result |= {name: value for name, value in layer.items() if name != "cpu" and value is not None}
@@ -70,7 +70,7 @@ def merged(*layers: Values) -> dict[str, Any]:
 
 
 def still_saved(saved: Values, given: Values) -> dict[str, Any]:
-    """Less those that `given` takes back."""
+    """The saved settings, without those that `given` clears."""
     return {name: value for name, value in merged(saved).items() if given.get(name, value) is not None}
 
 
@@ -89,7 +89,7 @@ def to_load_settings(values: Values, registry: Registry, lora_dir: Path) -> Load
     )
 
 
-def _checked_value(option: LoaderOption, value: object) -> object:
+def _validate_option(option: LoaderOption, value: object) -> object:
     if isinstance(option.default, str) and type(value) in (int, float):  # Sizes are text, since they may be lists.
         value = str(value)
     if type(value) is not type(option.default) or len(str(value)) > _MAX_TEXT_LENGTH:
@@ -104,13 +104,13 @@ def _checked_value(option: LoaderOption, value: object) -> object:
     return value
 
 
-def _checked_template(value: object) -> str | None:
+def _validate_template(value: object) -> str | None:
     if not isinstance(value, str) or len(value.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
         raise _invalid("chat_template", f"takes a Jinja template of up to {MAX_TEMPLATE_BYTES >> 20} MiB")
     return value if value.strip() else None
 
 
-def _checked_names(name: str, value: object) -> object:
+def _validate_names(name: str, value: object) -> object:
     items = value if isinstance(value, list) and name in _LISTS else [value]
     if len(items) > _MAX_LIST_LENGTH or not all(isinstance(i, str) and 0 < len(i) <= _MAX_TEXT_LENGTH for i in items):
         raise _invalid(name, f"takes a list of up to {_MAX_LIST_LENGTH} names" if name in _LISTS else "takes a name")
@@ -125,7 +125,7 @@ def _find_adapter(name: str, lora_dir: Path) -> Path:
     raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "lora")
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
 
 

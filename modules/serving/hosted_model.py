@@ -12,7 +12,7 @@ from modules.contracts.loader import LoadPlan, Purpose
 from modules.engine.messages import ReplicaStatus
 from modules.engine.supervisor import Supervisor
 from modules.models.downloads.names import without_secrets
-from modules.models.job_process import Progress
+from modules.models.downloads.transfer import Progress
 from modules.models.settings import Values
 
 State = Literal["no_model", "downloading", "loading", "ready", "idle", "restarting", "failed"]

@@ -46,7 +46,7 @@ def test_a_batch_takes_one_call_where_that_is_exact(tmp_path, back_end, family, 
 
 @pytest.mark.parametrize("pays", [True, False])
 def test_linear_layers_give_the_same_either_way_round(monkeypatch, pays):
-    monkeypatch.setattr(transformers_loader, "_WORTH_IT", 1e9 if pays else 0)
+    monkeypatch.setattr(transformers_loader, "_MAX_TIME_RATIO", 1e9 if pays else 0)
     plain = nn.Sequential(nn.Linear(256, 300), nn.Linear(300, 256, bias=False), nn.Linear(256, 4))
     loader.tune_linear_layers(tuned := copy.deepcopy(plain))
     assert [type(layer) is not nn.Linear for layer in tuned] == [pays, pays, False]

@@ -11,7 +11,8 @@ from werkzeug.serving import make_server
 
 from modules.contracts.errors import GramaryeError
 from modules.models.downloads import object_store
-from modules.models.job_process import Progress, download
+from modules.models.downloads.transfer import Progress
+from modules.models.job_process import download
 from modules.models.locate import list_models
 from tests.support.downloads import MODEL, WEIGHTS, cancel_when, fill_disk, partial_bytes
 from tests.support.mock_hub import mock_hub

@@ -1,4 +1,4 @@
-"""The architectures that convert handles, and how llama.cpp names and arranges their weights."""
+"""The architectures that can be converted: how llama.cpp names and arranges their weights, and their GGUF metadata."""
 
 import json
 import logging
@@ -15,10 +15,9 @@ from transformers import AutoConfig
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "mistral": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
-
-
 logger = logging.getLogger(__name__)
+
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "mistral": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
 
 # A GGUF file for these architectures has no place for other values.
 _YARN_DEFAULTS = {
@@ -31,11 +30,10 @@ _YARN_DEFAULTS = {
 }
 
 
-# MERGED architectures: The architectures that convert handles, and how llama.cpp names and arranges their weights.
-
-
 @dataclass(frozen=True)
 class Architecture:
+    """A model's transformers config, with the llama.cpp architecture that it maps to."""
+
     config: Any
     kind: gguf.MODEL_ARCH
     names: gguf.TensorNameMap
@@ -63,36 +61,16 @@ class Architecture:
 
 
 def read_architecture(folder: Path, subject: str = "this one") -> Architecture:
-    # From the file first: transformers has no class for an architecture that is new or brings its own code.
-    _require_known(read_settings(folder / "config.json").get("model_type"), subject)
+    # Checked in the file first, since transformers has no class for a new architecture or one with remote code.
+    _require_known(read_config_file(folder / "config.json").get("model_type"), subject)
     config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _require_known(config.model_type, subject)  # It reads some configs as another type's.
+    _require_known(config.model_type, subject)  # transformers reads some configs as another model type.
     kind = _ARCHITECTURES[config.model_type]
     return Architecture(config, kind, gguf.get_tensor_name_map(kind, config.num_hidden_layers))
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        message = f"{path} cannot be read ({error}). Name the folder of a whole Hugging Face model or adapter."
-        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
-
-
-def unsupported(cause: str, advice: str = "Load it with transformers, or find a GGUF version.") -> GramaryeError:
-    return GramaryeError(ErrorCode.UNSUPPORTED, f"{cause} {advice}")
-
-
-def _require_known(model_type: object, subject: str) -> None:
-    if str(model_type) not in _ARCHITECTURES:
-        known = ", ".join(_ARCHITECTURES)
-        raise unsupported(f"convert handles {known} models, and {subject} is {model_type or 'of no stated type'}.")
-
-
-# MERGED hyperparameters: Writes a model's sizes and position encoding into a GGUF file, and refuses what llama.cpp would get wrong.  # noqa: E501
-
-
 def require_convertible(architecture: Architecture) -> None:
+    """Refuses the settings that llama.cpp would silently get wrong."""
     config, rope = architecture.config, architecture.config.rope_parameters
     if getattr(config, "quantization_config", None):
         raise unsupported("This model is already quantized.", "Convert the original weights.")
@@ -139,8 +117,26 @@ def llama3_frequency_divisors(architecture: Architecture) -> NDArray[np.float32]
     return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), dtype=np.float32)
 
 
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        message = f"{path} cannot be read ({error}). Name the folder of a whole Hugging Face model or adapter."
+        raise GramaryeError(ErrorCode.MODEL_INVALID, message) from error
+
+
+def unsupported(cause: str, advice: str = "Load it with transformers, or find a GGUF version.") -> GramaryeError:
+    return GramaryeError(ErrorCode.UNSUPPORTED, f"{cause} {advice}")
+
+
+def _require_known(model_type: object, subject: str) -> None:
+    if str(model_type) not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise unsupported(f"convert handles {known} models, and {subject} is {model_type or 'of no stated type'}.")
+
+
 def _exact_context_length(config: Any) -> int:
-    """Within the window, attending to everything is the same as attending to the window."""
+    """Cuts the context to the sliding window, within which llama.cpp's full attention gives the same result."""
     length, window = int(config.max_position_embeddings), getattr(config, "sliding_window", None)
     is_used = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
     if not is_used or not window or window >= length:

@@ -1,4 +1,4 @@
-"""Writes a Llama, Mistral or Qwen2 Hugging Face model as a GGUF file."""
+"""Converts a Llama, Mistral or Qwen2 model, or a PEFT LoRA for one, from Hugging Face's format to GGUF."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ from modules.models.conversion.architectures import (
     Architecture,
     llama3_frequency_divisors,
     read_architecture,
-    read_settings,
+    read_config_file,
     require_convertible,
     unsupported,
     write_hyperparameters,
@@ -34,14 +34,14 @@ from modules.models.inspection.inspector import inspect_model
 from modules.models.job_process import Conversion, scratch_for
 from modules.models.locate import find_on_disk, is_adapter_folder
 
+logger = logging.getLogger(__name__)
+
 _LAYER_PARTS = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 
-logger = logging.getLogger(__name__)
-
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
+_LORA_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 _BASE_COPY = re.compile(r".*(embed_tokens|lm_head)\.base_layer\.weight")
-# Each makes the adapter more than a product of two matrices added to a weight.
+# Each of these makes the adapter more than a product of two matrices added to a weight.
 _UNSUPPORTED_SETTINGS = {
     "use_dora": "DoRA",
     "modules_to_save": "whole retrained modules",
@@ -55,21 +55,38 @@ _UNSUPPORTED_SETTINGS = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _MERGE_ADVICE = "Load it with transformers, or merge it into its base with PEFT and convert the result."
 
 
-# MERGED convert: Writes a Llama, Mistral or Qwen2 Hugging Face model as a GGUF file.
+def convert_named(
+    conversion: Conversion, registry: Registry, download: Callable[[], Path], on_progress: OnProgress
+) -> Path:
+    """Converts a model or adapter by its name, and returns the GGUF file. `download` is called if it is not local."""
+    if conversion.out:
+        _require_writable(conversion.out, conversion.may_replace)
+    if (on_disk := find_on_disk(conversion.model, conversion.models_dir)) is None:
+        _refuse_before_download(conversion)
+    folder = _inspect_source(on_disk or download(), registry)
+    is_adapter = is_adapter_folder(folder)
+    place, kind = (conversion.adapters_dir, "lora") if is_adapter else (conversion.models_dir, conversion.quant)
+    out = conversion.out or place / f"{_short_name(conversion.model, on_disk, folder)}-{kind}.gguf"
+    _require_writable(out, conversion.may_replace)
+    if is_adapter:
+        convert_adapter(folder, out, conversion.models_dir)
+    else:
+        convert(folder, conversion.quant, out, on_progress)
+    return out
 
 
 def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambda _: None) -> None:
-    """`quant` is f16, q8_0 or q4_k_m. `out` appears only when it is whole."""
+    """Converts a model folder. `quant` is f16, q8_0 or q4_k_m. `out` appears only once it is complete."""
     architecture = read_architecture(folder)
     require_convertible(architecture)
     if quant != "f16":
         require_installed(LLAMA_CPP)
     checkpoint = Checkpoint(_weight_files(folder))
-    sources = _sources(checkpoint, architecture)
+    sources = _source_names(checkpoint, architecture)
     if missing := sorted(_needed_tensors(architecture) - sources.keys()):
         message = f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. Download it again."
         raise GramaryeError(ErrorCode.MODEL_INVALID, message)
@@ -83,6 +100,77 @@ def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambd
         sizes = write_file(writer, lambda: _tensors(checkpoint, sources, architecture), on_progress)
         if quant != "f16":
             _quantize(unquantized, result, quant, sizes, on_progress)
+
+
+def convert_adapter(folder: Path, out: Path, models_dir: Path | None = None) -> None:
+    """Converts a PEFT LoRA folder. Of the base model it needs only config.json."""
+    settings = read_config_file(folder / "adapter_config.json")
+    _require_plain_lora(settings)
+    checkpoint = Checkpoint([folder / "adapter_model.safetensors"])
+    base = _find_base(settings, [folder, folder.parent, *([models_dir] if models_dir else [])])
+    architecture = read_architecture(base, "this adapter's base")
+    pairs = _lora_pairs(checkpoint)
+    # llama.cpp scales every product by alpha / rank. Any further scaling that PEFT applies is multiplied into B.
+    alpha = float(settings.get("lora_alpha") or 1)
+
+    def tensors() -> Tensors:
+        for module, sides in pairs.items():
+            name = architecture.tensor_name(f"{module}.weight")
+            a, b = (checkpoint.read(sides[side]).float() for side in "AB")
+            _require_fit(name, a, b, architecture)
+            b = architecture.arrange_rows(name, b) * (_lora_scale(settings, module, len(a)) * len(a) / alpha)
+            yield f"{name}.lora_a", (a.T if name == "token_embd.weight" else a).contiguous().numpy()
+            yield f"{name}.lora_b", b.contiguous().numpy()
+
+    with scratch_for(out) as result:
+        writer = gguf.GGUFWriter(result, architecture.name)
+        writer.add_name(out.stem)
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+        write_file(writer, tensors)
+
+
+def _refuse_before_download(conversion: Conversion) -> None:
+    if parse_hub_name(conversion.model):
+        path = hub.preview(conversion.model)
+        if path.suffix.lower() == ".gguf":
+            raise _already_gguf(without_secrets(conversion.model))
+        if (path / "config.json").is_file():
+            require_convertible(read_architecture(path))
+            if conversion.quant != "f16":
+                require_installed(LLAMA_CPP)
+
+
+def _inspect_source(path: Path, registry: Registry) -> Path:
+    """Returns the model's folder. Damage stops a conversion, but a lack of memory or of a loader does not."""
+    report = inspect_model(path, registry, None, LoadSettings())
+    if report.format == "gguf":
+        raise _already_gguf(report.path)
+    if report.format == "pytorch":
+        raise unsupported(f"{report.path} has pickled weights.", "convert reads safetensors; use that version.")
+    if report.path.is_dir() and is_adapter_folder(report.path):
+        return report.path
+    if report.error and (report.format is None or report.error.code == ErrorCode.MODEL_INVALID):
+        raise report.error
+    return report.path
+
+
+def _short_name(name: str, on_disk: Path | None, folder: Path) -> str:
+    if on_disk or not (wanted := parse_hub_name(name)):
+        return (on_disk if on_disk and on_disk.is_dir() else folder).resolve().name
+    parts = (wanted.repo_id.partition("/")[2], wanted.tag or wanted.revision)
+    return re.sub(r"[^\w.-]", "-", "-".join(part for part in parts if part != "main"))
+
+
+def _require_writable(out: Path, may_replace: bool) -> None:
+    if out.is_dir() or (out.exists() and not may_replace):
+        message = f"{out} exists. Use it or remove it; on the command line, name another with --out, or add --force."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+
+
+def _already_gguf(name: object) -> GramaryeError:
+    return unsupported(f"{name} is a GGUF model already.", "Load it as it is, or convert its safetensors version.")
 
 
 def _quantize(source: Path, target: Path, quant: str, sizes: dict[str, int], on_progress: OnProgress) -> None:
@@ -99,11 +187,11 @@ def _quantize(source: Path, target: Path, quant: str, sizes: dict[str, int], on_
     on_progress(Progress(total, total, "Quantizing"))
 
 
-def _sources(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, str]:
+def _source_names(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, str]:
     """The checkpoint's name for each tensor to write."""
     sources = {architecture.tensor_name(name): name for name in checkpoint.names if not name.endswith("inv_freq")}
     if architecture.config.tie_word_embeddings and _OUTPUT in sources:
-        # Either may be the one that is stored. Two that differ stay apart, as they do in transformers.
+        # Either of the tied tensors may be the stored one. Two that differ are both kept, as in transformers.
         embedding = sources.setdefault(_EMBEDDING, sources[_OUTPUT])
         if torch.equal(checkpoint.read(embedding), checkpoint.read(sources[_OUTPUT])):
             del sources[_OUTPUT]
@@ -135,46 +223,14 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-# MERGED adapter: Writes a PEFT LoRA folder as a GGUF adapter.
-
-
-def convert_adapter(folder: Path, out: Path, models_dir: Path | None = None) -> None:
-    """Needs only the base's config.json. `out` appears only when it is whole."""
-    settings = read_settings(folder / "adapter_config.json")
-    _require_plain_lora(settings)
-    checkpoint = Checkpoint([folder / "adapter_model.safetensors"])
-    base = _find_base(settings, [folder, folder.parent, *([models_dir] if models_dir else [])])
-    architecture = read_architecture(base, "this adapter's base")
-    pairs = _pairs(checkpoint)
-    # llama.cpp scales every product by this over the rank. What PEFT does beyond that is multiplied into B.
-    alpha = float(settings.get("lora_alpha") or 1)
-
-    def tensors() -> Tensors:
-        for module, sides in pairs.items():
-            name = architecture.tensor_name(f"{module}.weight")
-            a, b = (checkpoint.read(sides[side]).float() for side in "AB")
-            _require_fit(name, a, b, architecture)
-            b = architecture.arrange_rows(name, b) * (_scale(settings, module, len(a)) * len(a) / alpha)
-            yield f"{name}.lora_a", (a.T if name == "token_embd.weight" else a).contiguous().numpy()
-            yield f"{name}.lora_b", b.contiguous().numpy()
-
-    with scratch_for(out) as result:
-        writer = gguf.GGUFWriter(result, architecture.name)
-        writer.add_name(out.stem)
-        writer.add_type(gguf.GGUFType.ADAPTER)
-        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
-        write_file(writer, tensors)
-
-
 def _require_plain_lora(settings: dict[str, Any]) -> None:
     if (kind := settings.get("peft_type")) != "LORA":
         raise unsupported(f"convert handles LoRA adapters, and this one is {kind}.", _MERGE_ADVICE)
     found = [f"{words} ({name})" for name, words in _UNSUPPORTED_SETTINGS.items() if settings.get(name)]
     if (bias := settings.get("bias", "none")) != "none":
         found.append(f"retrained biases (bias: {bias})")
-    if (start := settings.get("init_lora_weights", True)) not in _STARTS_THAT_KEEP_THE_BASE:
-        found.append(f"changed base weights (init_lora_weights: {start})")
+    if (init := settings.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+        found.append(f"changed base weights (init_lora_weights: {init})")
     if found:
         raise unsupported(f"This adapter uses {' and '.join(found)}, which a GGUF adapter cannot hold.", _MERGE_ADVICE)
 
@@ -193,11 +249,11 @@ def _find_base(settings: dict[str, Any], places: list[Path]) -> Path:
     )
 
 
-def _pairs(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
+def _lora_pairs(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
     """The names of A and B for each adapted module."""
     pairs: dict[str, dict[str, str]] = {}
     for name in checkpoint.names:
-        if factor := _FACTOR.fullmatch(name):
+        if factor := _LORA_FACTOR.fullmatch(name):
             pairs.setdefault(factor["module"], {})[factor["side"]] = name
         elif _BASE_COPY.fullmatch(name):
             logger.info("Leaving out %s, which PEFT saves as a copy of the base's.", name)
@@ -208,7 +264,7 @@ def _pairs(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
     return pairs
 
 
-def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
+def _lora_scale(settings: dict[str, Any], module: str, rank: int) -> float:
     patterns = (settings.get("alpha_pattern") or {}).items()
     own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?(?:{pattern})", module))
     return float(next(own, settings.get("lora_alpha", 8))) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
@@ -231,68 +287,3 @@ def _require_fit(name: str, a: torch.Tensor, b: torch.Tensor, architecture: Arch
             f"This adapter's {name} has the shape {actual}, and its base's has {expected}. "
             "Check base_model_name_or_path in its adapter_config.json.",
         )
-
-
-# MERGED by_name: From the name of a model or a LoRA to its GGUF file: finds or downloads it, checks it, and names the result.  # noqa: E501
-
-
-def convert_named(
-    conversion: Conversion, registry: Registry, download: Callable[[], Path], on_progress: OnProgress
-) -> Path:
-    """`download` fetches the model, and is called only if it is not a local one."""
-    if conversion.out:
-        _require_free(conversion.out, conversion.may_replace)
-    if (on_disk := find_on_disk(conversion.model, conversion.models_dir)) is None:
-        _refuse_before_download(conversion)
-    folder = _inspected(on_disk or download(), registry)
-    is_adapter = is_adapter_folder(folder)
-    place, kind = (conversion.adapters_dir, "lora") if is_adapter else (conversion.models_dir, conversion.quant)
-    out = conversion.out or place / f"{_short_name(conversion.model, on_disk, folder)}-{kind}.gguf"
-    _require_free(out, conversion.may_replace)
-    if is_adapter:
-        convert_adapter(folder, out, conversion.models_dir)
-    else:
-        convert(folder, conversion.quant, out, on_progress)
-    return out
-
-
-def _refuse_before_download(conversion: Conversion) -> None:
-    if parse_hub_name(conversion.model):
-        path = hub.preview(conversion.model)
-        if path.suffix.lower() == ".gguf":
-            raise _already_gguf(without_secrets(conversion.model))
-        if (path / "config.json").is_file():
-            require_convertible(read_architecture(path))
-            if conversion.quant != "f16":
-                require_installed(LLAMA_CPP)
-
-
-def _inspected(path: Path, registry: Registry) -> Path:
-    """Only damage stops a conversion, not what this machine lacks to load the model."""
-    report = inspect_model(path, registry, None, LoadSettings())
-    if report.format == "gguf":
-        raise _already_gguf(report.path)
-    if report.format == "pytorch":
-        raise unsupported(f"{report.path} has pickled weights.", "convert reads safetensors; use that version.")
-    if report.path.is_dir() and is_adapter_folder(report.path):
-        return report.path
-    if report.error and (report.format is None or report.error.code == ErrorCode.MODEL_INVALID):
-        raise report.error
-    return report.path
-
-
-def _short_name(name: str, on_disk: Path | None, folder: Path) -> str:
-    if on_disk or not (wanted := parse_hub_name(name)):
-        return (on_disk if on_disk and on_disk.is_dir() else folder).resolve().name
-    parts = (wanted.repo_id.partition("/")[2], wanted.tag or wanted.revision)
-    return re.sub(r"[^\w.-]", "-", "-".join(part for part in parts if part != "main"))
-
-
-def _require_free(out: Path, may_replace: bool) -> None:
-    if out.is_dir() or (out.exists() and not may_replace):
-        message = f"{out} exists. Use it or remove it; on the command line, name another with --out, or add --force."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-
-
-def _already_gguf(name: object) -> GramaryeError:
-    return unsupported(f"{name} is a GGUF model already.", "Load it as it is, or convert its safetensors version.")

@@ -1,4 +1,4 @@
-"""Writes a Hugging Face tokenizer into a GGUF file."""
+"""Reads tensors from safetensors files, and writes tensors and a Hugging Face tokenizer into a GGUF file."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -36,30 +36,9 @@ _PRE_TOKENIZER_NAMES = {
 }
 
 
-# MERGED gguf_file: Writes a GGUF file one tensor at a time, so that it appears only when it is whole.
-
-
-def write_file(
-    writer: gguf.GGUFWriter, tensors: Callable[[], Tensors], on_progress: OnProgress = lambda _: None
-) -> dict[str, int]:
-    """Goes through the tensors twice, so that only one is in memory at a time. Returns the bytes of each."""
-    sizes = {}
-    for name, array in tensors():
-        sizes[name] = array.nbytes
-        writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
-    done, total = 0, sum(sizes.values())
-    with closing(writer):
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for _, array in tensors():
-            writer.write_tensor_data(array)
-            done += array.nbytes
-            on_progress(Progress(done, total, "Writing"))
-    return sizes
-
-
 class Checkpoint:
+    """The tensors of some safetensors files, read one at a time."""
+
     def __init__(self, files: list[Path]) -> None:
         self._files: dict[str, Path] = {}
         for path in files:
@@ -77,7 +56,24 @@ class Checkpoint:
         return tensor
 
 
-# MERGED gguf_vocabulary: Writes a Hugging Face tokenizer into a GGUF file.
+def write_file(
+    writer: gguf.GGUFWriter, tensors: Callable[[], Tensors], on_progress: OnProgress = lambda _: None
+) -> dict[str, int]:
+    """Goes through the tensors twice, so that only one is in memory at a time. Returns each one's size."""
+    sizes = {}
+    for name, array in tensors():
+        sizes[name] = array.nbytes
+        writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
+    done, total = 0, sum(sizes.values())
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for _, array in tensors():
+            writer.write_tensor_data(array)
+            done += array.nbytes
+            on_progress(Progress(done, total, "Writing"))
+    return sizes
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, tokenizer: HFTokenizer, size: int) -> None:

@@ -34,12 +34,12 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.models.downloads.hub_cache import CachedRepo, cached_copy
 from modules.models.downloads.names import HubName, is_plain_path, parse_hub_name, without_secrets
 from modules.models.downloads.selection import (
-    GGUFModel,
+    GgufVariant,
     Listing,
     NoModelError,
     Selection,
     gguf_models,
-    matching,
+    ggufs_matching,
     refuse_remote_code,
     select,
     tags_of,
@@ -50,7 +50,7 @@ from modules.models.downloads.transfer import (
     RemoteFile,
     as_disk_error,
     copy_files,
-    describe,
+    describe_error,
     read_url,
     require_space,
 )
@@ -176,7 +176,7 @@ def _parse(name: str) -> HubName:
 def _resolve(wanted: HubName, trust_remote_code: bool) -> tuple[_HubRevision, Selection]:
     revision, tag = _open_revision(wanted.repo_id, wanted.revision, []), wanted.tag
     ggufs = gguf_models(revision.listing.names)
-    if tag and not matching(tag, ggufs):
+    if tag and not ggufs_matching(tag, ggufs):
         revision, tag = _open_revision(wanted.repo_id, tag, ggufs), ""
     try:
         return revision, select(revision.listing, wanted.path, tag, trust_remote_code)
@@ -187,7 +187,7 @@ def _resolve(wanted: HubName, trust_remote_code: bool) -> tuple[_HubRevision, Se
         raise GramaryeError(error.code, f"{message}: {', '.join(branches)}.") from error
 
 
-def _open_revision(repo_id: str, revision: str, ggufs: list[GGUFModel]) -> _HubRevision:
+def _open_revision(repo_id: str, revision: str, ggufs: list[GgufVariant]) -> _HubRevision:
     """Matches a branch in any case. `ggufs` are offered in the error if there is no such revision."""
     try:
         return _HubRevision(repo_id, revision)
@@ -236,7 +236,7 @@ def _explain(repo_id: str, error: BaseException) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         cause = "HF_HUB_OFFLINE is set"
     else:  # An HTTP library quotes a header that it cannot send, and that may be the token.
-        cause = describe(error).replace(token, "***") if (token := get_token()) else describe(error)
+        cause = describe_error(error).replace(token, "***") if (token := get_token()) else describe_error(error)
     return (
         f"{repo_id} could not be downloaded ({cause}). Connect to the internet and try again, which resumes it, "
         "or load a model folder or GGUF file that is already on this machine."

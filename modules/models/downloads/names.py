@@ -1,4 +1,4 @@
-"""Reads what the user typed or pasted as the name of something to download."""
+"""Parses the name of a model to download: a Hugging Face id, a link to the hub, or another URL."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _LINK = re.compile(r"(?P<id>[^/]+(?:/[^/]+)?)/(?:tree|blob|resolve|raw|blame|com
 _HF_URL = re.compile(r"hf://(?:models/)?(?P<id>[^/]+/[^/@]+)(?:@(?P<rest>.+)|/(?P<path>.*))?")
 _REVISION_AND_PATH = re.compile(r"(refs/[^/]+/[^/]+|[^/]+)/?(.*)")
 _NOT_MODELS = ("datasets", "spaces", "collections", "buckets", "papers", "docs", "blog", "models")
-# Any other single word is far more likely a slip in a local name, which should not go to the network.
+# The ids that work without an owner. Any other single word is more likely a mistyped local name.
 _OWNERS = {"distilgpt2": "distilbert"} | dict.fromkeys(
     ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community"
 )
@@ -23,6 +23,8 @@ _OWNERS = {"distilgpt2": "distilbert"} | dict.fromkeys(
 
 @dataclass(frozen=True)
 class HubName:
+    """Which model of a Hugging Face repository is meant."""
+
     repo_id: str
     revision: str = "main"
     path: str = ""  # A file or folder in the repository.
@@ -55,12 +57,12 @@ def parse_hub_name(name: str) -> HubName | None:
 
 
 def is_plain_path(path: str) -> bool:
-    """Whether it stays inside any folder that it is joined to, on any system."""
+    """Whether the path stays inside the folder that it is joined to, on every operating system."""
     return not re.search(r"[\\\x00]|(^|/)[A-Za-z]:", path) and all(part.strip(". ") for part in path.split("/"))
 
 
 def without_secrets(text: str) -> str:
-    """Drops the login and the query, where signatures go, from every URL."""
+    """Removes the login and the query, which may hold a signature, from every URL in the text."""
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
 
 

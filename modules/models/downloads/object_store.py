@@ -25,11 +25,18 @@ from modules.models.downloads.selection import (
     select,
     without_shard_number,
 )
-from modules.models.downloads.transfer import OnProgress, RemoteFile, as_disk_error, copy_files, describe, read_url
+from modules.models.downloads.transfer import (
+    OnProgress,
+    RemoteFile,
+    as_disk_error,
+    copy_files,
+    describe_error,
+    read_url,
+)
 
 logger = logging.getLogger(__name__)
 
-Objects = Mapping[str, Mapping[str, Any]]  # What fsspec says of each, by its name in the model.
+Objects = Mapping[str, Mapping[str, Any]]  # fsspec's info on each file, by its path inside the model.
 
 _BLOCK_BYTES = 8 * 2**20
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "Last-Modified", "last_modified")
@@ -37,33 +44,35 @@ _WEB = ("http", "https")
 
 
 def copied_model(url: str, models_dir: Path) -> Path | None:
-    """Never uses the network."""
-    record = _workshop(url, models_dir) / "result"
+    """The result of a complete earlier copy of this URL. Never uses the network."""
+    record = _staging_dir(url, models_dir) / "result"
     path = models_dir / record.read_text("utf-8") if record.is_file() else None
     return path.absolute() if path and path.exists() else None
 
 
 def fetch(url: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
     try:
-        workshop = _workshop(url, models_dir)
-        store = _Store(url)
-        workshop.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(workshop / "lock"):
-            return copied_model(url, models_dir) or _copy(store, workshop, on_progress, trust_remote_code)
+        staging = _staging_dir(url, models_dir)
+        remote = _RemoteModel(url)
+        staging.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(staging / "lock"):
+            return copied_model(url, models_dir) or _copy_model(remote, staging, on_progress, trust_remote_code)
     except GramaryeError:
         raise
     except Exception as error:  # Each driver has errors of its own.
         raise as_disk_error(error) or _not_found(_explain(without_secrets(url), error)) from None
 
 
-class _Store:
+class _RemoteModel:
+    """The file or folder at a URL."""
+
     def __init__(self, url: str) -> None:
         self.shown = without_secrets(url).rstrip("/")
         self._scheme = urlsplit(url).scheme
         self._files, self._path = _connect(url, self._scheme)
         self.name = unquote(posixpath.basename(self.shown))
 
-    def choose(self, trust_remote_code: bool) -> tuple[Objects, Selection]:
+    def select_files(self, trust_remote_code: bool) -> tuple[Objects, Selection]:
         info = self._files.info(self._path)
         if info["type"] == "directory":
             root = self._path.rstrip("/")
@@ -114,32 +123,32 @@ def _connect(url: str, scheme: str) -> tuple[Any, str]:
     return files, path
 
 
-def _copy(store: _Store, workshop: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
-    objects, selection = store.choose(trust_remote_code)
+def _copy_model(remote: _RemoteModel, staging: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
+    objects, selection = remote.select_files(trust_remote_code)
     if selection.note:
         logger.info("%s For another, give its file's URL.", selection.note)
-    files = [_remote_file(store, name, objects[name], workshop / "parts") for name in selection.files]
+    files = [_remote_file(remote, name, objects[name], staging / "parts") for name in selection.files]
     wanted = {path for file in files for path in (file.target, file.partial)}
-    for outdated in set(workshop.glob("parts/*")) - wanted:
+    for outdated in set(staging.glob("parts/*")) - wanted:
         outdated.unlink()
     copy_files(files, on_progress)
     for file in files:
-        if store.has_changed(objects[file.name]):
-            raise _not_found(f"{file.name} changed in {store.shown} while it was being copied. Download it again.")
-    return _publish(files, selection.entry, store.name, workshop)
+        if remote.has_changed(objects[file.name]):
+            raise _not_found(f"{file.name} changed in {remote.shown} while it was being copied. Download it again.")
+    return _publish(files, selection.entry, remote.name, staging)
 
 
-def _remote_file(store: _Store, name: str, info: Mapping[str, Any], folder: Path) -> RemoteFile:
+def _remote_file(remote: _RemoteModel, name: str, info: Mapping[str, Any], folder: Path) -> RemoteFile:
     if info.get("size") is None or not is_plain_path(name) or info.get("mimetype") == "text/html":
-        raise _not_found(f"{store.shown} is a page, or a file of unknown size. Give the address of the file itself.")
+        raise _not_found(f"{remote.shown} is a page, or a file of unknown size. Give the address of the file itself.")
     target = folder / _digest(repr([name, *(info.get(field) for field in _VERSION_FIELDS)]))
-    read_from = functools.partial(store.read, info["name"])
+    read_from = functools.partial(remote.read, info["name"])
     return RemoteFile(name, info["size"], read_from, target, target.with_suffix(".lock"))
 
 
-def _publish(files: list[RemoteFile], entry: str, name: str, workshop: Path) -> Path:
-    """One rename puts the model in place, so it is never seen in part."""
-    models_dir, whole = workshop.parent.parent, workshop / "whole"
+def _publish(files: list[RemoteFile], entry: str, name: str, staging: Path) -> Path:
+    """Moves the model into the models folder with one rename, so that a partial model is never listed."""
+    models_dir, whole = staging.parent.parent, staging / "whole"
     if whole.exists():
         shutil.rmtree(whole)
     for file in files:
@@ -149,27 +158,27 @@ def _publish(files: list[RemoteFile], entry: str, name: str, workshop: Path) -> 
         whole, name, entry = whole / entry, posixpath.basename(entry), ""
     else:
         name = without_shard_number(name).removesuffix(".gguf")
-    target = _free_place(models_dir, re.sub(r"[^\w.+-]", "_", name).strip(".") or "model")
+    target = _unused_path(models_dir, re.sub(r"[^\w.+-]", "_", name).strip(".") or "model")
     whole.rename(target)
-    (workshop / "result").write_text(posixpath.join(target.name, entry), "utf-8")
-    shutil.rmtree(workshop / "parts")
+    (staging / "result").write_text(posixpath.join(target.name, entry), "utf-8")
+    shutil.rmtree(staging / "parts")
     return (target / entry).absolute()
 
 
-def _free_place(models_dir: Path, name: str) -> Path:
-    """What is there already is the user's, or came from another URL."""
+def _unused_path(models_dir: Path, name: str) -> Path:
+    """Never replaces a model, since one of the same name is the user's own or came from another URL."""
     path, number = models_dir / name, 1
     while os.path.lexists(path):
         number += 1
         path = models_dir / re.sub(r"(\.gguf)?$", rf"-{number}\1", name, count=1, flags=re.IGNORECASE)
-    for record in models_dir.glob(".downloads/*/result"):  # A model of this name was deleted; its URL has no copy now.
+    for record in models_dir.glob(".downloads/*/result"):  # Forget the URL of a deleted model of this name.
         if record.read_text("utf-8").split("/")[0] == path.name:
             record.unlink()
     return path
 
 
-def _workshop(url: str, models_dir: Path) -> Path:
-    """A signed URL keeps its place when its signature is renewed."""
+def _staging_dir(url: str, models_dir: Path) -> Path:
+    """Holds a URL's unfinished files and the name of its result. A renewed signature does not change the folder."""
     address, _, query = url.partition("?")
     is_signed = re.search(r"(^|&)([\w-]*signature|sig|token)=", query, re.IGNORECASE)
     return models_dir / ".downloads" / _digest((address if is_signed else url).rstrip("/"))
@@ -184,10 +193,10 @@ def _explain(shown: str, error: Exception) -> str:
         return f"There is nothing at {shown}. Check the address, and that your credentials may read it."
     if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return (
-            f"{shown} needs credentials that may read it ({describe(error)}). For S3, set AWS_ACCESS_KEY_ID and "
+            f"{shown} needs credentials that may read it ({describe_error(error)}). For S3, set AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3='{\"anon\": true}'."
         )
-    cause = describe(error.__cause__ or error)
+    cause = describe_error(error.__cause__ or error)
     return (
         f"{shown} could not be copied ({cause}). Check the address and the connection, and try again: it will resume."
     )

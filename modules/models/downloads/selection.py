@@ -1,4 +1,4 @@
-"""Chooses, from a list of files, the ones that a model needs."""
+"""Chooses which files of a repository or bucket to download: one set of weights, and what goes with it."""
 
 import json
 import posixpath
@@ -20,7 +20,7 @@ _QUANT = re.compile(
     re.IGNORECASE,
 )
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/.-]*\.gguf$", re.IGNORECASE)
-# About four bits is the usual balance of size and quality; failing that, err towards quality.
+# About four bits is the usual balance of size and quality. Larger quantizations come next, then smaller ones.
 _PREFERRED = ("Q4_K_M", "Q4_K", "Q4_", "IQ4", "MXFP4", "Q5_K_M", "Q5", "Q6", "Q8", "Q3", "IQ3", "F16", "FP16", "BF16")
 
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -36,7 +36,9 @@ _BYTE_SPLIT = re.compile(r"\.gguf[.-](part|split|[a-z]$|\d+$)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Listing:
-    source: str  # Its name in messages.
+    """The files of a repository, a bucket or a folder, and a way to read one."""
+
+    source: str  # What messages call it.
     names: Collection[str]
     read: Callable[[str], bytes]
 
@@ -61,10 +63,12 @@ class Listing:
 
 @dataclass(frozen=True)
 class Selection:
+    """The files that one model needs."""
+
     entry: str  # The folder or GGUF file to load.
     weights: tuple[str, ...]
-    supporting: tuple[str, ...] = ()
-    note: str = ""
+    supporting: tuple[str, ...] = ()  # The config, the tokenizer and the like.
+    note: str = ""  # Tells the user what was chosen for them.
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -83,8 +87,10 @@ class NoModelError(GramaryeError):
 
 
 @dataclass(frozen=True)
-class GGUFModel:
-    files: tuple[str, ...]  # All that its name promises, whether or not they exist.
+class GgufVariant:
+    """One quantization of a model in GGUF."""
+
+    files: tuple[str, ...]  # Every shard that its name implies, whether or not it exists.
 
     @property
     def name(self) -> str:
@@ -100,20 +106,20 @@ def select(listing: Listing, path: str = "", tag: str = "", trust_remote_code: b
     """`path` is a file or folder of the listing, and `tag` a GGUF quantization."""
     if path in listing.names:
         if path.lower().endswith(".gguf"):
-            return _all_present(listing, _of_gguf(GGUFModel(all_shards(path))))
+            return _require_present(listing, _select_gguf(GgufVariant(all_shards(path))))
         path = posixpath.dirname(path)  # One file of a folder is no use without the others.
     folder = listing.inside(path)
     if path and not folder.names:
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"{listing.source} has no {path}. Check the link.")
-    return _all_present(listing, _select_in(folder, tag, trust_remote_code).under(path))
+    return _require_present(listing, _select_in(folder, tag, trust_remote_code).under(path))
 
 
 def refuse_remote_code(listing: Listing, selection: Selection) -> None:
-    """Before the weights are fetched. Many models carry code that transformers no longer needs."""
+    """Refuses a model that needs its own code before its weights are fetched. Many carry code that is not needed."""
     if (name := posixpath.join(selection.entry, "config.json")) not in selection.files:
         return
     config = HfConfig(listing.read_json(name))
-    if not config.section("auto_map") or config.section("quantization_config"):  # ExLlama may know a quantized one.
+    if not config.section("auto_map") or config.section("quantization_config"):  # ExLlama may load a quantized model.
         return
     if (support := transformers_support()).is_available and not support.knows(config.model_type):
         raise GramaryeError(
@@ -124,34 +130,34 @@ def refuse_remote_code(listing: Listing, selection: Selection) -> None:
 
 
 def module_folders(listing: Listing) -> list[str]:
-    """Where sentence-transformers keeps a model's pooling and dense layers."""
+    """The subfolders in which sentence-transformers keeps a model's pooling and dense layers."""
     modules = listing.read_json("modules.json", list) if "modules.json" in listing.names else []
     with_files = (module for module in modules if not str(module.get("type")).endswith("Normalize"))
     return sorted({str(module["path"]) for module in with_files if module.get("path")})
 
 
-def gguf_models(names: Iterable[str]) -> list[GGUFModel]:
-    """A model that is there both whole and in shards counts once."""
-    models: dict[str, GGUFModel] = {}
+def gguf_models(names: Iterable[str]) -> list[GgufVariant]:
+    """Groups GGUF files into models. One that is there both as a single file and in shards counts once."""
+    models: dict[str, GgufVariant] = {}
     for name in sorted(names, key=lambda name: (len(name), name)):
         if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name):
-            models.setdefault(without_shard_number(name), GGUFModel(all_shards(name)))
+            models.setdefault(without_shard_number(name), GgufVariant(all_shards(name)))
     return list(models.values())
 
 
-def matching(tag: str, models: Collection[GGUFModel]) -> list[GGUFModel]:
+def ggufs_matching(tag: str, models: Collection[GgufVariant]) -> list[GgufVariant]:
     tag = without_shard_number(tag).upper()
     by_name = [model for model in models if tag in (model.name.upper(), PurePosixPath(model.name).name.upper())]
     by_quant = [model for model in models if model.quant == tag]
     return by_name or by_quant or [model for model in models if _plain_quant(model.quant) == _plain_quant(tag)]
 
 
-def tag_of(model: GGUFModel, models: Collection[GGUFModel]) -> str:
-    """What to write after the colon to get this one."""
-    return model.quant if model.quant and matching(model.quant, models) == [model] else model.name
+def tag_of(model: GgufVariant, models: Collection[GgufVariant]) -> str:
+    """The text after the colon, as in owner/name:Q4_K_M, that selects this model among `models`."""
+    return model.quant if model.quant and ggufs_matching(model.quant, models) == [model] else model.name
 
 
-def tags_of(models: Collection[GGUFModel]) -> str:
+def tags_of(models: Collection[GgufVariant]) -> str:
     return ", ".join(sorted(tag_of(model, models) for model in models))
 
 
@@ -169,23 +175,23 @@ def without_shard_number(name: str) -> str:
 def _select_in(listing: Listing, tag: str, trust_remote_code: bool) -> Selection:
     ggufs = gguf_models(listing.names)
     if tag:
-        return _of_gguf(_gguf_with_tag(tag, ggufs, listing.source))
+        return _select_gguf(_gguf_with_tag(tag, ggufs, listing.source))
     has_config = any(name in listing.names for name in _CONFIGS)
     if has_config and (_safetensors(listing) or (_pickles(listing) and not ggufs)):
-        return _of_folder(listing, trust_remote_code)
+        return _select_folder(listing, trust_remote_code)
     if ggufs:
         model = _default_gguf(ggufs)
         note = f"Taking {tag_of(model, ggufs)} of {listing.source}, which has: {tags_of(ggufs)}."
-        return _of_gguf(model, note if len(ggufs) > 1 else "")
+        return _select_gguf(model, note if len(ggufs) > 1 else "")
     folders = {posixpath.dirname(name) for name in listing.names if posixpath.basename(name) in _CONFIGS} - {""}
     models = sorted(name for name in folders if _safetensors(listing.inside(name)) or _pickles(listing.inside(name)))
     if len(models) == 1:
-        return _of_folder(listing.inside(models[0]), trust_remote_code).under(models[0])
+        return _select_folder(listing.inside(models[0]), trust_remote_code).under(models[0])
     raise NoModelError(ErrorCode.MODEL_INVALID, f"{listing.source} {_why_no_model(listing, models)}")
 
 
-def _gguf_with_tag(tag: str, models: Collection[GGUFModel], source: str) -> GGUFModel:
-    found = matching(tag, models)
+def _gguf_with_tag(tag: str, models: Collection[GgufVariant], source: str) -> GgufVariant:
+    found = ggufs_matching(tag, models)
     if len(found) == 1:
         return found[0]
     choices = ", ".join(model.name for model in found) or tags_of(models)
@@ -193,8 +199,8 @@ def _gguf_with_tag(tag: str, models: Collection[GGUFModel], source: str) -> GGUF
     raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
 
 
-def _default_gguf(models: Collection[GGUFModel]) -> GGUFModel:
-    def rank(model: GGUFModel) -> int:
+def _default_gguf(models: Collection[GgufVariant]) -> GgufVariant:
+    def rank(model: GgufVariant) -> int:
         quant = _plain_quant(model.quant)
         return next((rank for rank, start in enumerate(_PREFERRED) if quant.startswith(start)), len(_PREFERRED))
 
@@ -216,19 +222,21 @@ def _why_no_model(listing: Listing, folders: list[str]) -> str:
     return f"has neither a GGUF file nor weights with a config.json; it holds {held}. Use another version of it."
 
 
-def _of_gguf(model: GGUFModel, note: str = "") -> Selection:
+def _select_gguf(model: GgufVariant, note: str = "") -> Selection:
     return Selection(model.files[0], model.files, note=note)
 
 
-def _of_folder(listing: Listing, trust_remote_code: bool) -> Selection:
-    parts = [_one_folder(listing, trust_remote_code)]
-    parts += [_one_folder(listing.inside(name), trust_remote_code).under(name) for name in module_folders(listing)]
+def _select_folder(listing: Listing, trust_remote_code: bool) -> Selection:
+    parts = [_select_top_level(listing, trust_remote_code)]
+    parts += [
+        _select_top_level(listing.inside(name), trust_remote_code).under(name) for name in module_folders(listing)
+    ]
     templates = [name for name in listing.names if name.startswith(_TEMPLATE_FOLDER)]
     supporting = [*templates, *(name for part in parts for name in part.supporting)]
     return Selection("", tuple(name for part in parts for name in part.weights), tuple(supporting))
 
 
-def _one_folder(listing: Listing, trust_remote_code: bool) -> Selection:
+def _select_top_level(listing: Listing, trust_remote_code: bool) -> Selection:
     weights = _safetensors(listing)
     if not weights and (weights := _pickles(listing)) and not trust_remote_code:
         raise invalid(
@@ -265,7 +273,7 @@ def _pickles(listing: Listing) -> list[str]:
 
 
 def _indexed(listing: Listing, index: str) -> list[str]:
-    """Quantized copies often keep the original's index, which then names none of their files."""
+    """The index and its shards. Empty for a stale index, which quantized copies often keep from the original."""
     if index not in listing.names:
         return []
     shards = sorted(set(map(str, listing.read_json(index).get("weight_map", {}).values())))
@@ -276,7 +284,7 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"[-_.]\d+(-of-\d+)?(?=\.safetensors$)", "", name)
 
 
-def _all_present(listing: Listing, selection: Selection) -> Selection:
+def _require_present(listing: Listing, selection: Selection) -> Selection:
     if missing := [name for name in selection.files if name not in listing.names]:
         raise invalid(f"{listing.source} is incomplete: it lacks {', '.join(missing[:4])}. Use another copy.")
     return selection

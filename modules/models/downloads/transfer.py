@@ -1,4 +1,4 @@
-"""Copies remote files to disk so that a copy that was cut off goes on from its last byte."""
+"""Copies remote files to disk. An interrupted copy resumes from its last byte, even after its process was killed."""
 
 import errno
 import hashlib
@@ -26,6 +26,8 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENO
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a download or a conversion has come."""
+
     done_bytes: int
     total_bytes: int
     stage: str = "Downloading"
@@ -36,9 +38,11 @@ OnProgress = Callable[[Progress], None]
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file to copy, and where it goes."""
+
     name: str
     size: int
-    read_from: Callable[[int], Iterator[bytes]]
+    read_from: Callable[[int], Iterator[bytes]]  # Yields the content from an offset on.
     target: Path  # Named after the content's version, so that two versions are never spliced.
     lock: Path
     sha256: str | None = None
@@ -61,11 +65,11 @@ def copy_files(files: Sequence[RemoteFile], on_progress: OnProgress) -> None:
     on_progress(Progress(done, total))
     for file in files:
         file.lock.parent.mkdir(parents=True, exist_ok=True)
-        elsewhere = done - min(file.size, file.bytes_on_disk())
+        other_files_bytes = done - min(file.size, file.bytes_on_disk())
         with WeakFileLock(file.lock):
             for num_bytes in _copy(file):
-                on_progress(Progress(elsewhere + num_bytes, total))
-        done = elsewhere + file.size
+                on_progress(Progress(other_files_bytes + num_bytes, total))
+        done = other_files_bytes + file.size
     on_progress(Progress(total, total))
 
 
@@ -81,7 +85,7 @@ def require_space(folder: Path, num_bytes: int) -> None:
 
 
 def read_url(url: str, headers: Mapping[str, str], offset: int) -> Iterator[bytes]:
-    """The client drops the token when a redirect leads to another host."""
+    """Yields the content from `offset` on. The HTTP client drops a token when it is redirected to another host."""
     headers = {**headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with http_stream_backoff("GET", url, headers=headers, timeout=timeout, retry_on_exceptions=()) as response:
@@ -92,15 +96,17 @@ def read_url(url: str, headers: Mapping[str, str], offset: int) -> Iterator[byte
             unwanted = max(0, unwanted - len(chunk))
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """One line, without the secrets that a URL in it may hold."""
     first_line = str(error).strip().partition("\n")[0]
     return without_secrets(f"{type(error).__name__}: {first_line}".removesuffix(": "))
 
 
 def as_disk_error(error: Exception) -> GramaryeError | None:
+    """Returns None unless the local disk is at fault."""
     if not isinstance(error, OSError) or error.errno not in _DISK_ERRORS:
         return None
-    message = f"The download could not be written ({describe(error)}). Make room or allow writing there"
+    message = f"The download could not be written ({describe_error(error)}). Make room or allow writing there"
     return GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"{message}, and try again: it will resume.")
 
 
@@ -130,7 +136,7 @@ def _copy(file: RemoteFile) -> Iterator[int]:
 
 
 def _read_with_reconnection(file: RemoteFile, position: int) -> Iterator[bytes]:
-    """Only a connection that has brought something is worth trying again."""
+    """Reconnects only after a connection has delivered some bytes, so that a wrong address fails at once."""
     reconnections = 0
     while position < file.size:
         try:
@@ -143,7 +149,7 @@ def _read_with_reconnection(file: RemoteFile, position: int) -> Iterator[bytes]:
         except Exception as error:  # Each driver has errors of its own.
             if not reconnections:
                 raise
-            logger.info("The connection broke (%s); reconnecting.", describe(error))
+            logger.info("The connection broke (%s); reconnecting.", describe_error(error))
             time.sleep(_RECONNECT_SECONDS * (_RECONNECTIONS - reconnections))
             reconnections -= 1
 

@@ -9,8 +9,8 @@ from modules.contracts.errors import GramaryeError
 from modules.models.inspection.files import is_present, read_object, require_plain_utf8
 from modules.models.inspection.gguf_header import read_gguf
 from modules.models.inspection.hf_weights import Shapes, WeightFiles
-from modules.models.inspection.report import invalid, listed, pickle_refusal, unsupported
-from modules.models.locate import entries, is_adapter_folder
+from modules.models.inspection.report import invalid, join_names, pickle_refusal, unsupported
+from modules.models.locate import is_adapter_folder, visible_entries
 
 _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.\w+)?\.weight")
 _GGUF_FACTOR = re.compile(r"(?P<module>.+)\.weight\.lora_(?P<side>[ab])")
@@ -19,12 +19,24 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks|blk)\.(\d{1,6})\.")
 
 @dataclass(frozen=True)
 class AdapterBase:
+    """The base model that an adapter has to fit."""
+
     adapter_format: str  # "peft" or "gguf".
     architecture: str | None
     shapes: Shapes  # Empty where they are not known.
 
 
+def check_adapter(path: Path, base: AdapterBase, is_trusted: bool) -> int:
+    """Raises unless the adapter fits the base model. Returns its size in bytes."""
+    if not is_present(path):
+        raise invalid(f"There is no adapter at {path}. Give --lora a PEFT folder or a GGUF adapter.")
+    if path.is_dir() or (is_present(path.with_name("adapter_config.json")) and path.suffix.lower() != ".gguf"):
+        return _check_peft(path, base, is_trusted)
+    return _check_gguf(path, base)
+
+
 def adapter_as_model(path: Path, base_name: object) -> GramaryeError:
+    """The error for an adapter that was given as the model."""
     base = base_name if isinstance(base_name, str) and base_name else None
     origin = f" It was trained on {base}." if base else ""
     command = f"--model {base if base and path.is_dir() else 'BASE'} --lora {path}"
@@ -35,23 +47,14 @@ def declared_base(folder: Path) -> object:
     return read_object(folder / "adapter_config.json").get("base_model_name_or_path")
 
 
-def check_adapter(path: Path, base: AdapterBase, is_trusted: bool) -> int:
-    """Returns its size in bytes."""
-    if not is_present(path):
-        raise invalid(f"There is no adapter at {path}. Give --lora a PEFT folder or a GGUF adapter.")
-    if path.is_dir() or (is_present(path.with_name("adapter_config.json")) and path.suffix.lower() != ".gguf"):
-        return _check_peft(path, base, is_trusted)
-    return _check_gguf(path, base)
-
-
 def _check_peft(folder: Path, base: AdapterBase, is_trusted: bool) -> int:
     if not folder.is_dir():
         raise invalid(f"{folder} is one file of a PEFT adapter. Give --lora its folder, {folder.parent}.")
     if not is_adapter_folder(folder):
-        files = entries(folder)
+        files = visible_entries(folder)
         if base.adapter_format == "gguf" and (ggufs := [file for file in files if file.suffix.lower() == ".gguf"]):
             raise invalid(f"{folder} is a folder. Give --lora the GGUF adapter in it, such as {ggufs[0]}.")
-        holds = listed(file.name for file in files) or "nothing"
+        holds = join_names(file.name for file in files) or "nothing"
         raise invalid(f"{folder} is not a LoRA adapter; it holds {holds}. Name a folder with adapter_config.json.")
     if base.adapter_format == "gguf":
         raise unsupported(
@@ -69,7 +72,7 @@ def _check_peft(folder: Path, base: AdapterBase, is_trusted: bool) -> int:
     weights.add(files[0])
     if files[0].suffix == ".bin" and not is_trusted:
         raise pickle_refusal(folder)
-    _require_fit(folder, _misfits(weights.shapes, _PEFT_FACTOR, base), declared_base(folder))
+    _require_fit(folder, _mismatches(weights.shapes, _PEFT_FACTOR, base), declared_base(folder))
     return weights.num_bytes
 
 
@@ -82,30 +85,30 @@ def _check_gguf(path: Path, base: AdapterBase) -> int:
     if base.adapter_format != "gguf":
         message = f"{path} is a GGUF adapter, which fits only a GGUF model."
         raise unsupported(f"{message} Use the adapter's PEFT folder, or a GGUF of the base model.")
-    header.require_whole()
+    header.require_complete()
     trained_on = header.text("general.base_model.0.name")
     if header.architecture != base.architecture:
-        misfit = f"it is for the architecture {header.architecture}, and the model is {base.architecture}"
-        _require_fit(path, iter([misfit]), trained_on)
+        mismatch = f"it is for the architecture {header.architecture}, and the model is {base.architecture}"
+        _require_fit(path, iter([mismatch]), trained_on)
     shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
-    _require_fit(path, _misfits(shapes, _GGUF_FACTOR, base), trained_on)
+    _require_fit(path, _mismatches(shapes, _GGUF_FACTOR, base), trained_on)
     return path.stat().st_size
 
 
-def _require_fit(path: Path, misfits: Iterator[str], trained_on: object) -> None:
-    if misfit := next(misfits, None):
+def _require_fit(path: Path, mismatches: Iterator[str], trained_on: object) -> None:
+    if mismatch := next(mismatches, None):
         base = f", {trained_on}" if trained_on else ""
-        raise invalid(f"The adapter {path} does not fit this model: {misfit}. Use the model it was trained on{base}.")
+        raise invalid(f"The adapter {path} does not fit this model: {mismatch}. Use the model it was trained on{base}.")
 
 
-def _misfits(shapes: Shapes, factor_name: re.Pattern[str], base: AdapterBase) -> Iterator[str]:
+def _mismatches(shapes: Shapes, factor_name: re.Pattern[str], base: AdapterBase) -> Iterator[str]:
     layers = {int(match[1]) for name in base.shapes if (match := _LAYER.search(name))}
     factors = {
         (m["module"], m["side"].lower()): shape for n, shape in shapes.items() if (m := factor_name.fullmatch(n))
     }
     kinds = {module.rpartition(".")[2] for module, _ in factors}
     if kinds and base.shapes and not any(kinds & set(name.split(".")) for name in base.shapes):
-        yield f"it changes {listed(sorted(kinds))}, and the model has no such weights"
+        yield f"it changes {join_names(sorted(kinds))}, and the model has no such weights"
     for (module, side), first in factors.items():
         if layers and (layer := _LAYER.search(module)) and int(layer[1]) not in layers:
             yield f"it changes layer {layer[1]}, and the model has {len(layers)} layers"

@@ -1,4 +1,8 @@
-"""Opens a model's files, and says so when a download left something else under the name."""
+"""Opens a model's files, and explains the ones that are not what they should be.
+
+A failed download can leave a Git LFS pointer or a web page under a model file's name, and people download models in
+formats that no loader opens.
+"""
 
 import codecs
 import json
@@ -8,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from modules.contracts.errors import GramaryeError
-from modules.models.inspection.report import invalid, listed, size_text, unsupported, wrong_kind
+from modules.models.inspection.report import invalid, join_names, size_text, unsupported, wrong_kind
 
 _MAX_TEXT_BYTES = 2**27
 _SNIFFED_BYTES = 512
@@ -19,9 +23,9 @@ _SERVER_REPLY = re.compile(
     rb"|access to model|(temporary |found\. )redirect",
     re.IGNORECASE,
 )
-_FETCH = "fetch the model with: python3 scripts/start.py download OWNER/NAME"
+_DOWNLOAD_ADVICE = "fetch the model with: python3 scripts/start.py download OWNER/NAME"
 
-_TAKE_ANOTHER = "Download the model's Hugging Face (safetensors) or GGUF version instead."
+_OTHER_VERSION_ADVICE = "Download the model's Hugging Face (safetensors) or GGUF version instead."
 _OLD_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".xz", ".zst", ".7z", ".rar", ".bz2")
 _OTHER_RUNTIMES = {
@@ -39,16 +43,14 @@ _OTHER_RUNTIMES = {
 }
 
 
-# MERGED files: Opens a model's files, and says so when a download left something else under the name.
-
-
 def open_checked(path: Path) -> BinaryIO:
+    """Opens the file, unless it is an unfinished download or a placeholder for the real file."""
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise _not_a_file(path)
     if is_present(path.with_name(f"{path.name[:200]}.aria2")):  # The file has its full size from the start.
         raise invalid(f"{path} is an unfinished download. Let aria2 finish it; if it has, delete the .aria2 file.")
     with path.open("rb") as file:
-        _refuse_stand_in(path, file.read(_SNIFFED_BYTES))
+        _refuse_placeholder(path, file.read(_SNIFFED_BYTES))
     return path.open("rb")
 
 
@@ -85,7 +87,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Empty where there is no such file."""
+    """Reads a JSON object. A missing file counts as an empty one."""
     value = read_json(path) if is_present(path) else {}
     if not isinstance(value, dict):
         raise invalid(f"{path} should hold a JSON object, in braces. Correct it, or download it again.")
@@ -93,53 +95,24 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def require_plain_utf8(path: Path) -> None:
-    """We read what editors on Windows write, but the back ends do not."""
+    """Inspection reads UTF-16 and byte order marks, which editors on Windows write, but the back ends do not."""
     if path.is_file() and (encoding := json.detect_encoding(first_bytes(path, 4))) != "utf-8":
         found = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is saved as {encoding[:6].upper()}"
         raise invalid(f"{path} {found}, which the loader cannot read. Save it as UTF-8 without a BOM.")
-
-
-def cut_short(path: Path, expected_bytes: int, advice: str = "Download it again.") -> GramaryeError:
-    size = path.stat().st_size
-    sizes = f"it has {size:,} bytes, but its header describes {expected_bytes:,}"
-    return invalid(f"{path} is truncated: {sizes} ({100 * size // expected_bytes}% is there). {advice}")
-
-
-def _not_a_file(path: Path) -> GramaryeError:
-    if path.exists():
-        return invalid(f"{path} is not a regular file. Replace it with the model's file of that name.")
-    if path.is_symlink():
-        return invalid(
-            f"{path} is a broken link to {path.readlink()}. A folder copied out of the Hugging Face cache loses its "
-            "files this way: copy it with cp -rL, or download the model again."
-        )
-    return invalid(f"{path} is missing. Check the path, or download the model again.")
-
-
-def _refuse_stand_in(path: Path, head: bytes) -> None:
-    if not head:
-        raise invalid(f"{path} is empty (0 bytes): its download failed, or the disk was full. Download it again.")
-    if not head.strip(b"\0"):
-        raise invalid(f"{path} starts with nothing but zeros: its download has not finished. Download it again.")
-    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if _LFS_POINTER.match(text):
-        raise invalid(f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull in its folder, or {_FETCH}")
-    if _WEB_PAGE.match(text):
-        advice = "Use a link with /resolve/ in place of /blob/ (and HF_TOKEN for a gated model), or"
-        raise invalid(f"{path} is a saved web page (HTML), not a model's file. {advice} {_FETCH}")
-    if _SERVER_REPLY.match(text):
-        reply = " ".join(text[:120].decode(errors="replace").split())
-        raise invalid(f"{path} holds a server's reply ({reply!r}), not a model's file. Check the link, or {_FETCH}")
-
-
-# MERGED foreign: Names what a file or folder is when it is no model that a loader opens.
 
 
 def is_weights_name(path: Path) -> bool:
     return path.suffix == ".safetensors" or path.match("pytorch_model*")
 
 
+def truncated_error(path: Path, expected_bytes: int, advice: str = "Download it again.") -> GramaryeError:
+    size = path.stat().st_size
+    sizes = f"it has {size:,} bytes, but its header describes {expected_bytes:,}"
+    return invalid(f"{path} is truncated: {sizes} ({100 * size // expected_bytes}% is there). {advice}")
+
+
 def explain_file(path: Path, neighbours: list[Path]) -> GramaryeError:
+    """The error for a file that is not a model."""
     head = first_bytes(path, 9)
     if head[:4] in _OLD_GGML_MAGICS:
         return unsupported(f"{path} is in the old GGML format, which llama.cpp no longer reads. Download a GGUF of it.")
@@ -162,9 +135,9 @@ def explain_file(path: Path, neighbours: list[Path]) -> GramaryeError:
 
 
 def explain_folder(folder: Path, files: list[Path]) -> GramaryeError:
-    """For one without config.json."""
+    """The error for a folder that has no config.json."""
     names = [file.name for file in files]
-    holds = f"it holds {listed(names)}" if names else "it is empty"
+    holds = f"it holds {join_names(names)}" if names else "it is empty"
     if "model_index.json" in names:
         return wrong_kind(folder, "a diffusion model, which makes images, sound or video")
     if "params.json" in names or any(name.startswith("consolidated") for name in names):
@@ -190,10 +163,12 @@ def explain_folder(folder: Path, files: list[Path]) -> GramaryeError:
 
 
 def other_format(path: Path, files: list[Path]) -> GramaryeError | None:
+    """The error for an archive or another runtime's model, if `files` hold one."""
     for file in files:
         if runtime := _OTHER_RUNTIMES.get(file.suffix.lower()):
             return unsupported(
-                f"{path} is a model in the {runtime} format ({file.name}), which no loader opens. " + _TAKE_ANOTHER
+                f"{path} is a model in the {runtime} format ({file.name}), which no loader opens. "
+                + _OTHER_VERSION_ADVICE
             )
         if file.suffix.lower() in _ARCHIVE_SUFFIXES:
             return invalid(f"{file} is an archive. Unpack it, and name the folder or GGUF file that it holds.")
@@ -202,12 +177,43 @@ def other_format(path: Path, files: list[Path]) -> GramaryeError | None:
     return None
 
 
+def _not_a_file(path: Path) -> GramaryeError:
+    if path.exists():
+        return invalid(f"{path} is not a regular file. Replace it with the model's file of that name.")
+    if path.is_symlink():
+        return invalid(
+            f"{path} is a broken link to {path.readlink()}. A folder copied out of the Hugging Face cache loses its "
+            "files this way: copy it with cp -rL, or download the model again."
+        )
+    return invalid(f"{path} is missing. Check the path, or download the model again.")
+
+
+def _refuse_placeholder(path: Path, head: bytes) -> None:
+    if not head:
+        raise invalid(f"{path} is empty (0 bytes): its download failed, or the disk was full. Download it again.")
+    if not head.strip(b"\0"):
+        raise invalid(f"{path} starts with nothing but zeros: its download has not finished. Download it again.")
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if _LFS_POINTER.match(text):
+        raise invalid(
+            f"{path} is a Git LFS pointer, not the file itself. Run git lfs pull in its folder, or {_DOWNLOAD_ADVICE}"
+        )
+    if _WEB_PAGE.match(text):
+        advice = "Use a link with /resolve/ in place of /blob/ (and HF_TOKEN for a gated model), or"
+        raise invalid(f"{path} is a saved web page (HTML), not a model's file. {advice} {_DOWNLOAD_ADVICE}")
+    if _SERVER_REPLY.match(text):
+        reply = " ".join(text[:120].decode(errors="replace").split())
+        raise invalid(
+            f"{path} holds a server's reply ({reply!r}), not a model's file. Check the link, or {_DOWNLOAD_ADVICE}"
+        )
+
+
 def _native_layout(folder: Path, names: list[str]) -> GramaryeError:
     is_mistral = any(name in ("tekken.json", "consolidated.safetensors", "tokenizer.model.v3") for name in names)
     vendor, example = (
         ("Mistral", "mistralai/Mistral-7B-Instruct-v0.3") if is_mistral else ("Meta", "meta-llama/Llama-2-7b-chat-hf")
     )
-    start = f"{folder} has no config.json: it holds {listed(names)}, which is {vendor}'s native layout."
+    start = f"{folder} has no config.json: it holds {join_names(names)}, which is {vendor}'s native layout."
     if (folder.parent / "config.json").is_file():
         return invalid(f"{start} The Hugging Face version is one folder up: name {folder.parent} instead.")
     return invalid(

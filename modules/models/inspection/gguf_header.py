@@ -1,4 +1,7 @@
-"""Reads a GGUF file's header. The gguf package's reader trusts every count, and takes seconds over a vocabulary."""
+"""Reads a GGUF file's header.
+
+The gguf package's reader is not used: it trusts every count in a damaged file, and takes seconds to read a vocabulary.
+"""
 
 import math
 import os
@@ -10,13 +13,12 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from modules.contracts.errors import GramaryeError
-from modules.models.inspection import files
-from modules.models.inspection.files import cut_short, open_checked
+from modules.models.inspection.files import explain_file, open_checked, truncated_error
 from modules.models.inspection.report import invalid, unsupported
 
 TOKENS_KEY = "tokenizer.ggml.tokens"
 _NUMBER_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-# Each is many times what any real model has.
+# Each limit is many times what any real model has.
 _MAX_ENTRIES = 2**16
 _MAX_STRINGS = 2**22
 _MAX_HEADER_BYTES = 2**27
@@ -41,7 +43,7 @@ class GgufTensor:
 @dataclass(frozen=True)
 class GgufHeader:
     path: Path
-    metadata: dict[str, Any]  # Long arrays are None, but for the tokens, which are bytes.
+    metadata: dict[str, Any]  # A long array is None, except for the tokens, which are a list of bytes.
     tensors: dict[str, GgufTensor]
     expected_bytes: int
 
@@ -58,15 +60,15 @@ class GgufHeader:
         value = self.metadata.get(key.format(arch=self.architecture))
         return value if isinstance(value, int) else None
 
-    def require_whole(self) -> None:
+    def require_complete(self) -> None:
         if self.path.stat().st_size < self.expected_bytes:
-            raise cut_short(self.path, self.expected_bytes, _ADVICE)
+            raise truncated_error(self.path, self.expected_bytes, _ADVICE)
 
 
 def read_gguf(path: Path) -> GgufHeader:
     with open_checked(path) as file:
         if file.read(4) != b"GGUF":
-            raise files.explain_file(path, [])
+            raise explain_file(path, [])
         return _HeaderReader(path, file).header()
 
 
@@ -120,10 +122,10 @@ class _HeaderReader:
         """The hot loop: a large vocabulary and its merges are 700,000 strings."""
         count = self._count("strings in one list", self._strings_left)
         self._strings_left -= count
-        read, room, kept = self._file.read, self._room(), []
+        read, bytes_left, kept = self._file.read, self._bytes_left(), []
         for _ in range(count):
             length = int.from_bytes(read(8), "little")
-            if (room := room - 8 - length) < 0:
+            if (bytes_left := bytes_left - 8 - length) < 0:
                 raise self._overrun(length)
             data = read(length)
             if keep:
@@ -153,11 +155,11 @@ class _HeaderReader:
         return struct.unpack(f"<{code}", self._bytes(struct.calcsize(f"<{code}")))[0]
 
     def _bytes(self, length: int) -> bytes:
-        if length > self._room():
+        if length > self._bytes_left():
             raise self._overrun(length)
         return self._file.read(length)
 
-    def _room(self) -> int:
+    def _bytes_left(self) -> int:
         return min(self._size, _MAX_HEADER_BYTES) - self._file.tell()
 
     def _overrun(self, length: int) -> GramaryeError:

@@ -1,4 +1,4 @@
-"""Inspects a GGUF model, with all its shards."""
+"""Inspects a GGUF model with all its shards, and works out the size of the KV cache that llama.cpp gives it."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from modules.models.inspection.adapters import AdapterBase, adapter_as_model
 from modules.models.inspection.files import is_present
 from modules.models.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
 from modules.models.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_support
-from modules.models.inspection.report import Findings, StopToken, invalid, missing_shards, unsupported, wrong_kind
+from modules.models.inspection.report import ReportBuilder, StopToken, invalid, missing_shards, unsupported, wrong_kind
 from modules.models.inspection.tokenizer import END_OF_TURN_NAMES, record_vocabulary
 from modules.models.locate import GGUF_SHARD
 
@@ -34,9 +34,6 @@ _OTHER_KINDS = {
 }
 
 
-# MERGED gguf_cache: The KV cache and the recurrent state that llama.cpp allocates for a GGUF model, from its metadata.
-
-
 @dataclass(frozen=True)
 class _WindowPattern:
     """One layer in each `period` attends to the whole context, and the others to a window."""
@@ -44,10 +41,10 @@ class _WindowPattern:
     period: int
     is_full_first: bool = False
     default_length: int = 0
-    fixed_length: int = 0  # llama.cpp takes this one, whatever length the metadata gives.
+    fixed_length: int = 0  # llama.cpp uses this, whatever length the metadata gives.
 
 
-# What llama.cpp assumes where the metadata does not list the layers. Other architectures keep whole caches.
+# What llama.cpp assumes where the metadata does not list the layers. Other architectures get a full KV cache.
 _WINDOW_PATTERNS = {
     "afmoe": _WindowPattern(4),
     "cohere2": _WindowPattern(4),
@@ -71,11 +68,153 @@ _WINDOW_PATTERNS = {
 }
 _DEFAULT_ATTENTION_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4}
 _ATTENTION_AND_STATE_IN_EACH_LAYER = ("falcon-h1",)
-_EXAONE4_WINDOWED_DEPTH = 64  # Its smaller size has no window.
+_EXAONE4_WINDOWED_DEPTH = 64  # The smaller EXAONE 4 has no window.
 _GEMMA3N_CACHED_LAYERS = 20
 
 
-class GgufCache:
+class GgufInspection:
+    """Reads the headers into the report when it is created. `check_for` then adds the checks of one loader."""
+
+    def __init__(self, path: Path, builder: ReportBuilder) -> None:
+        self._path, self._builder = path, builder
+        if not is_present(path) and (match := GGUF_SHARD.fullmatch(path.name)):
+            builder.record(format="gguf")
+            _shard_paths(path.parent, match)
+        self._header = header = read_gguf(path)
+        self._tensors: dict[str, GgufTensor] = dict(header.tensors)
+        self._weight_bytes = path.stat().st_size
+        builder.record(format="gguf", architecture=header.architecture)
+        builder.record(context_length=header.number("{arch}.context_length") or None)
+        with builder.step():
+            header.require_complete()
+            self._read_later_shards()
+        builder.record(quantization=self._quantization(), footprint=self._footprint())
+        self.is_text_model = False
+        with builder.step():
+            builder.record(purpose=self._purpose())
+            self.is_text_model = True
+            self._require_known_architecture()
+            self._read_vocabulary()
+
+    def as_base(self) -> AdapterBase:
+        return AdapterBase("gguf", self._header.architecture, {name: t.shape for name, t in self._tensors.items()})
+
+    def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
+        if "llama-cpp-python" not in spec.packages:
+            return
+        support = llama_cpp_support(self._header.architecture or "")
+        for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
+            start = f"{self._path} has weights of quantization type {type_id}, which {_installed_llama_cpp()}"
+            if support and type_id >= support.num_tensor_types:
+                raise unsupported(f"{start} does not know. Download a common one, such as Q4_K_M.")
+            if type_id < max(_TYPE_NAMES) and type_id not in _TYPE_NAMES:
+                raise unsupported(f"{start} no longer reads. Download a common one, such as Q4_0 or Q4_K_M.")
+
+    def _read_later_shards(self) -> None:
+        match = GGUF_SHARD.fullmatch(self._path.name)
+        count = self._header.number("split.count")
+        if count is None:
+            count = int(match["count"]) if match else 1
+        if count <= 1:
+            return
+        if not match or int(match["count"]) != count or self._header.number("split.no"):
+            number = (self._header.number("split.no") or 0) + 1
+            raise invalid(
+                f"{self._path} is shard {number} of {count}, but its name does not say so. Put all the shards in one "
+                f"folder under their own names, which end as in -{number:05d}-of-{count:05d}.gguf."
+            )
+        for number, path in enumerate(_shard_paths(self._path.parent, match)[1:], start=1):
+            shard = read_gguf(path)
+            shard.require_complete()
+            if shard.number("split.no") not in (None, number):
+                raise invalid(f"{path} holds another shard than its name says. Download it again.")
+            self._tensors |= shard.tensors
+            self._weight_bytes += path.stat().st_size
+        if (expected := self._header.number("split.tensors.count")) not in (None, len(self._tensors)):
+            message = f"The shards of {self._path} hold {len(self._tensors)} tensors where {expected} are expected"
+            raise invalid(f"{message}, so they come from different uploads. Download them all again.")
+
+    def _purpose(self) -> Purpose:
+        header, architecture = self._header, self._header.architecture
+        if header.text("general.type") == "adapter" or header.text("adapter.type"):
+            base = header.text("general.base_model.0.name") or header.text("general.base_model.0.repo_url")
+            raise adapter_as_model(self._path, base)
+        if architecture == "clip" or header.text("general.type") == "mmproj":
+            message = f"{self._path} is an mmproj file: the image or sound encoder of a model, not the model."
+            raise unsupported(f"{message} Name the larger GGUF file from the same repository.")
+        if header.text("general.type") == "imatrix":
+            raise wrong_kind(self._path, "an importance matrix, which is used to quantize a model")
+        for kind, architectures in _OTHER_KINDS.items():
+            if architecture in architectures:
+                raise wrong_kind(self._path, f"{kind} ({architecture})")
+        pooling = header.number("{arch}.pooling_type")
+        if pooling == PoolingType.RANK or "cls.output.weight" in self._tensors:
+            raise wrong_kind(self._path, f"a reranker or classifier ({architecture})")
+        if not architecture:
+            raise invalid(f"{self._path} names no architecture, so it is not a model. Download another GGUF.")
+        is_encoder = header.number("{arch}.attention.causal") == 0 or architecture == "t5encoder"
+        return "embedding" if is_encoder or (pooling or 0) > 0 else "generation"
+
+    def _require_known_architecture(self) -> None:
+        architecture = self._header.architecture or ""
+        if (support := llama_cpp_support(architecture)) and not support.knows_architecture:
+            doubt = "" if TOKENS_KEY in self._header.metadata else " It has no vocabulary, so it may not be for text."
+            message = (
+                f"{self._path} has the architecture {architecture!r}, which is too new for {_installed_llama_cpp()}."
+            )
+            raise unsupported(f"{message}{doubt} {UPGRADE_LLAMA_CPP}")
+
+    def _read_vocabulary(self) -> None:
+        header = self._header
+        tokens = header.metadata.get(TOKENS_KEY)
+        if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], bytes):
+            message = f"{self._path} ({header.architecture}) holds no vocabulary, so it cannot read or write text."
+            raise invalid(f"{message} Download a GGUF of a language model.")
+        template = header.text("tokenizer.chat_template")
+        stop_ids = [header.number(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+        names = [name.encode() for name in END_OF_TURN_NAMES if name in (template or "")]
+        stop_ids += [tokens.index(name) for name in names if name in tokens]
+        stops = [
+            StopToken(i, tokens[i].decode(errors="replace") if i < len(tokens) else None)
+            for i in dict.fromkeys(stop_ids)
+            if i is not None and i >= 0
+        ]
+        record_vocabulary(self._builder, "GGUF metadata" if template else None, stops, len(tokens))
+        if not self._tensors and not header.number("split.count"):
+            raise invalid(f"{self._path} holds a vocabulary but no weights. Download a GGUF of the whole model.")
+        embedding = self._tensors.get("token_embd.weight")
+        if embedding and len(embedding.shape) == 2 and embedding.shape[0] != len(tokens):
+            raise invalid(
+                f"{self._path} has {len(tokens)} tokens but {embedding.shape[0]} embeddings, so its tokenizer and "
+                "weights come from different models. Convert it again with the right tokenizer, or take another GGUF."
+            )
+
+    def _quantization(self) -> str | None:
+        if declared := _FILE_TYPE_NAMES.get(self._header.number("general.file_type")):  # type: ignore[arg-type]
+            return declared
+        sizes = Counter[int]()
+        for tensor in self._tensors.values():
+            sizes[tensor.type_id] += math.prod(tensor.shape)
+        return _TYPE_NAMES.get(sizes.most_common(1)[0][0]) if sizes else None
+
+    def _footprint(self) -> Footprint:
+        header, cache = self._header, _KvCacheSize(self._header)
+        return Footprint(
+            weight_bytes=max(self._weight_bytes, header.expected_bytes),
+            num_parameters=sum(math.prod(tensor.shape) for tensor in self._tensors.values()),
+            num_layers=header.number("{arch}.block_count") or 0,
+            cache_bytes_per_token=cache.bytes_per_token,
+            trained_length=header.number("{arch}.context_length") or None,
+            is_quantized=self._quantization() not in _PLAIN_TYPES,
+            window_length=cache.window_length,
+            window_bytes_per_token=cache.window_bytes_per_token,
+            state_bytes_per_slot=cache.state_bytes_per_slot,
+        )
+
+
+class _KvCacheSize:
+    """The KV cache and the recurrent state that llama.cpp allocates for a model, from its metadata."""
+
     def __init__(self, header: GgufHeader) -> None:
         self._header = header
         # The layers for multi-token prediction come last, and are not run.
@@ -113,8 +252,8 @@ class GgufCache:
         architecture = self._header.architecture or ""
         if architecture in _ATTENTION_AND_STATE_IN_EACH_LAYER or self._number("wkv.head_size"):
             return [True] * self._num_layers
-        if listed := self._per_layer("attention.recurrent_layers"):
-            return list(map(bool, listed))
+        if flags := self._per_layer("attention.recurrent_layers"):
+            return list(map(bool, flags))
         if interval := self._number("full_attention_interval") or _DEFAULT_ATTENTION_INTERVALS.get(architecture):
             return [(layer + 1) % interval != 0 for layer in range(self._num_layers)]
         if architecture.startswith("nemotron_h") and (widths := self._per_layer("feed_forward_length")):
@@ -122,7 +261,7 @@ class GgufCache:
         return [not heads for heads in self._kv_heads]
 
     def _num_layers_with_own_kv(self) -> int:
-        """The later ones read the cache of an earlier one."""
+        """The remaining layers read the KV cache of an earlier layer."""
         if self._header.architecture == "gemma3n":
             return min(self._num_layers, _GEMMA3N_CACHED_LAYERS)
         return self._num_layers - max(0, self._number("attention.shared_kv_layers"))
@@ -140,7 +279,7 @@ class GgufCache:
         return heads * (head_width("key") + (0 if is_latent else head_width("value"))) + indexer_width
 
     def _state_values(self) -> int:
-        """For one recurrent layer: its convolution's last inputs, and its state."""
+        """The number of values in one recurrent layer's state, with the last inputs of its convolution."""
         width, past_inputs = self._number("embedding_length"), max(0, self._number("ssm.conv_kernel") - 1)
         if head_size := self._number("wkv.head_size"):
             token_shifts = self._header.number("{arch}.token_shift_count")
@@ -153,7 +292,7 @@ class GgufCache:
         return past_inputs * (inner + 2 * self._number("ssm.group_count") * state) + inner * state
 
     def _per_layer(self, key: str) -> list[int]:
-        """A list has a value for each layer, and a number counts for all. Empty if there is neither."""
+        """A value for each layer, from a list or from one number for all. Empty if the key is missing."""
         value = self._header.metadata.get(f"{self._header.architecture}.{key}")
         if isinstance(value, list):
             return [item if isinstance(item, int) else 0 for item in value + [0] * self._num_layers][: self._num_layers]
@@ -163,146 +302,7 @@ class GgufCache:
         return self._header.number(f"{{arch}}.{key}") or 0
 
 
-# MERGED gguf_model: Inspects a GGUF model, with all its shards.
-
-
-class GgufInspection:
-    def __init__(self, path: Path, findings: Findings) -> None:
-        self._path, self._findings = path, findings
-        if not is_present(path) and (match := GGUF_SHARD.fullmatch(path.name)):
-            findings.record(format="gguf")
-            _shard_paths(path.parent, match)
-        self._header = header = read_gguf(path)
-        self._tensors: dict[str, GgufTensor] = dict(header.tensors)
-        self._weight_bytes = path.stat().st_size
-        findings.record(format="gguf", architecture=header.architecture)
-        findings.record(context_length=header.number("{arch}.context_length") or None)
-        with findings.step():
-            header.require_whole()
-            self._read_later_shards()
-        findings.record(quantization=self._quantization(), footprint=self._footprint())
-        self.is_text_model = False
-        with findings.step():
-            findings.record(purpose=self._purpose())
-            self.is_text_model = True
-            self._require_known_architecture()
-            self._read_vocabulary()
-
-    def as_base(self) -> AdapterBase:
-        return AdapterBase("gguf", self._header.architecture, {name: t.shape for name, t in self._tensors.items()})
-
-    def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
-        if "llama-cpp-python" not in spec.packages:
-            return
-        support = llama_cpp_support(self._header.architecture or "")
-        for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
-            start = f"{self._path} has weights of quantization type {type_id}, which {_llama_cpp()}"
-            if support and type_id >= support.num_tensor_types:
-                raise unsupported(f"{start} does not know. Download a common one, such as Q4_K_M.")
-            if type_id < max(_TYPE_NAMES) and type_id not in _TYPE_NAMES:
-                raise unsupported(f"{start} no longer reads. Download a common one, such as Q4_0 or Q4_K_M.")
-
-    def _read_later_shards(self) -> None:
-        match = GGUF_SHARD.fullmatch(self._path.name)
-        count = self._header.number("split.count")
-        if count is None:
-            count = int(match["count"]) if match else 1
-        if count <= 1:
-            return
-        if not match or int(match["count"]) != count or self._header.number("split.no"):
-            number = (self._header.number("split.no") or 0) + 1
-            raise invalid(
-                f"{self._path} is shard {number} of {count}, but its name does not say so. Put all the shards in one "
-                f"folder under their own names, which end as in -{number:05d}-of-{count:05d}.gguf."
-            )
-        for number, path in enumerate(_shard_paths(self._path.parent, match)[1:], start=1):
-            shard = read_gguf(path)
-            shard.require_whole()
-            if shard.number("split.no") not in (None, number):
-                raise invalid(f"{path} holds another shard than its name says. Download it again.")
-            self._tensors |= shard.tensors
-            self._weight_bytes += path.stat().st_size
-        if (expected := self._header.number("split.tensors.count")) not in (None, len(self._tensors)):
-            message = f"The shards of {self._path} hold {len(self._tensors)} tensors where {expected} are expected"
-            raise invalid(f"{message}, so they come from different uploads. Download them all again.")
-
-    def _purpose(self) -> Purpose:
-        header, architecture = self._header, self._header.architecture
-        if header.text("general.type") == "adapter" or header.text("adapter.type"):
-            base = header.text("general.base_model.0.name") or header.text("general.base_model.0.repo_url")
-            raise adapter_as_model(self._path, base)
-        if architecture == "clip" or header.text("general.type") == "mmproj":
-            message = f"{self._path} is an mmproj file: the image or sound encoder of a model, not the model."
-            raise unsupported(f"{message} Name the larger GGUF file from the same repository.")
-        if header.text("general.type") == "imatrix":
-            raise wrong_kind(self._path, "an importance matrix, which is used to quantize a model")
-        for kind, architectures in _OTHER_KINDS.items():
-            if architecture in architectures:
-                raise wrong_kind(self._path, f"{kind} ({architecture})")
-        pooling = header.number("{arch}.pooling_type")
-        if pooling == PoolingType.RANK or "cls.output.weight" in self._tensors:
-            raise wrong_kind(self._path, f"a reranker or classifier ({architecture})")
-        if not architecture:
-            raise invalid(f"{self._path} names no architecture, so it is not a model. Download another GGUF.")
-        is_encoder = header.number("{arch}.attention.causal") == 0 or architecture == "t5encoder"
-        return "embedding" if is_encoder or (pooling or 0) > 0 else "generation"
-
-    def _require_known_architecture(self) -> None:
-        architecture = self._header.architecture or ""
-        if (support := llama_cpp_support(architecture)) and not support.knows_architecture:
-            doubt = "" if TOKENS_KEY in self._header.metadata else " It has no vocabulary, so it may not be for text."
-            message = f"{self._path} has the architecture {architecture!r}, which is too new for {_llama_cpp()}."
-            raise unsupported(f"{message}{doubt} {UPGRADE_LLAMA_CPP}")
-
-    def _read_vocabulary(self) -> None:
-        header = self._header
-        tokens = header.metadata.get(TOKENS_KEY)
-        if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], bytes):
-            message = f"{self._path} ({header.architecture}) holds no vocabulary, so it cannot read or write text."
-            raise invalid(f"{message} Download a GGUF of a language model.")
-        template = header.text("tokenizer.chat_template")
-        stop_ids = [header.number(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-        names = [name.encode() for name in END_OF_TURN_NAMES if name in (template or "")]
-        stop_ids += [tokens.index(name) for name in names if name in tokens]
-        stops = [
-            StopToken(i, tokens[i].decode(errors="replace") if i < len(tokens) else None)
-            for i in dict.fromkeys(stop_ids)
-            if i is not None and i >= 0
-        ]
-        record_vocabulary(self._findings, "GGUF metadata" if template else None, stops, len(tokens))
-        if not self._tensors and not header.number("split.count"):
-            raise invalid(f"{self._path} holds a vocabulary but no weights. Download a GGUF of the whole model.")
-        embedding = self._tensors.get("token_embd.weight")
-        if embedding and len(embedding.shape) == 2 and embedding.shape[0] != len(tokens):
-            raise invalid(
-                f"{self._path} has {len(tokens)} tokens but {embedding.shape[0]} embeddings, so its tokenizer and "
-                "weights come from different models. Convert it again with the right tokenizer, or take another GGUF."
-            )
-
-    def _quantization(self) -> str | None:
-        if declared := _FILE_TYPE_NAMES.get(self._header.number("general.file_type")):  # type: ignore[arg-type]
-            return declared
-        sizes = Counter[int]()
-        for tensor in self._tensors.values():
-            sizes[tensor.type_id] += math.prod(tensor.shape)
-        return _TYPE_NAMES.get(sizes.most_common(1)[0][0]) if sizes else None
-
-    def _footprint(self) -> Footprint:
-        header, cache = self._header, GgufCache(self._header)
-        return Footprint(
-            weight_bytes=max(self._weight_bytes, header.expected_bytes),
-            num_parameters=sum(math.prod(tensor.shape) for tensor in self._tensors.values()),
-            num_layers=header.number("{arch}.block_count") or 0,
-            cache_bytes_per_token=cache.bytes_per_token,
-            trained_length=header.number("{arch}.context_length") or None,
-            is_quantized=self._quantization() not in _PLAIN_TYPES,
-            window_length=cache.window_length,
-            window_bytes_per_token=cache.window_bytes_per_token,
-            state_bytes_per_slot=cache.state_bytes_per_slot,
-        )
-
-
-def _llama_cpp() -> str:
+def _installed_llama_cpp() -> str:
     return f"the installed llama.cpp (llama-cpp-python {package_version('llama-cpp-python')})"
 
 

@@ -1,4 +1,4 @@
-"""A Hugging Face config.json, under the names that different architectures use."""
+"""Reads a Hugging Face config.json: the model's sizes, its purpose, and where the weights disagree with it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from modules.contracts.loader import Purpose
 from modules.models.inspection.files import is_present, read_json, read_object
 from modules.models.inspection.hf_weights import Shapes, WeightFiles
 from modules.models.inspection.libraries import TransformersSupport
-from modules.models.inspection.report import Findings, invalid, wrong_kind
+from modules.models.inspection.report import ReportBuilder, invalid, wrong_kind
 
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
@@ -35,11 +35,10 @@ _KINDS_BY_TASK = (
 )
 
 
-# MERGED hf_config: A Hugging Face config.json, under the names that different architectures use.
-
-
 @dataclass(frozen=True)
 class HfConfig:
+    """The values of a config.json, under whichever names its architecture gives them."""
+
     values: dict[str, Any]
 
     @property
@@ -75,7 +74,7 @@ class HfConfig:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """At two bytes a number."""
+        """The size of the KV cache for one token, at 16 bits."""
         kinds = self.text_part.get("layer_types") or self.text_part.get("layers_block_type")
         if isinstance(pattern := self.text_part.get("hybrid_override_pattern"), str):
             kinds = ["attention" if letter == "*" else "mamba" for letter in pattern]
@@ -86,7 +85,7 @@ class HfConfig:
             str(index).lstrip("0") or "0": values for index, values in self.section("per_layer_config").items()
         }
         widths = (
-            self._with(overrides.get(str(index)))._cached_width(str(kind))
+            self._overridden(overrides.get(str(index)))._cached_width(str(kind))
             for index, kind in enumerate(storing)
             if not any(word in str(kind) for word in _LAYERS_WITHOUT_KEYS)
         )
@@ -97,33 +96,74 @@ class HfConfig:
         return value if isinstance(value, dict) else {}
 
     def number(self, *keys: str) -> int | None:
-        """The first that is a positive whole number."""
+        """The value of the first key that holds a positive whole number."""
         values = (part.get(key) for part in (self.text_part, self.values) for key in keys)
         return next((value for value in values if type(value) is int and value > 0), None)
 
-    def _with(self, overrides: object) -> "HfConfig":
+    def _overridden(self, overrides: object) -> "HfConfig":
         return HfConfig(self.text_part | overrides) if isinstance(overrides, dict) else self
 
     def _cached_width(self, layer_kind: str) -> int:
-        """How many numbers one layer keeps for a token."""
+        """How many values one layer's KV cache holds for a token."""
         num_heads = self.number("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
         if not num_heads:
             return 0  # A recurrent model's state does not grow.
         if rank := self.number("kv_lora_rank"):
             rope, plain, value, index = (self.number(key) or 0 for key in _LATENT_WIDTHS)
-            # Latent attention is cached expanded where replies share a pass, which a sparse indexer rules out.
+            # The packed runner caches latent attention in expanded form. A model with a sparse indexer is not packed.
             return rank + rope + index if index else num_heads * (rope + plain + value)
         is_shared = self.text_part.get("multi_query") and not self.text_part.get("new_decoder_architecture")
-        num_cached_heads = 1 if is_shared else self.number("num_key_value_heads", "num_kv_heads") or num_heads
+        num_kv_heads = 1 if is_shared else self.number("num_key_value_heads", "num_kv_heads") or num_heads
         head_width = self.number("head_dim", "v_head_dim") or (self.width or 0) // num_heads
         if layer_kind == "full_attention":
             head_width = self.number("global_head_dim") or head_width
             if self.text_part.get("attention_k_eq_v"):
-                num_cached_heads = self.number("num_global_key_value_heads") or num_cached_heads
-        return num_cached_heads * head_width * 2  # A key and a value.
+                num_kv_heads = self.number("num_global_key_value_heads") or num_kv_heads
+        return num_kv_heads * head_width * 2  # A key and a value.
 
 
-# MERGED hf_sizes: The sizes that the weights' shapes give, and where config.json disagrees with them, as it may in a merged model.  # noqa: E501
+def find_purpose(folder: Path, config: HfConfig, support: TransformersSupport) -> Purpose:
+    model_type, class_name = config.model_type, config.class_name
+    if "_diffusers_version" in config.values:
+        raise wrong_kind(folder, f"part of a diffusion model ({config.values.get('_class_name')})")
+    for pattern, kind in _KINDS_BY_CLASS:
+        if re.search(pattern, class_name):
+            raise wrong_kind(folder, f"{kind} ({class_name})")
+    if is_present(folder / "modules.json"):
+        return "embedding"
+    is_decoder = bool(config.values.get("is_decoder")) or class_name.endswith(("ForCausalLM", "LMHeadModel"))
+    is_encoder_decoder = config.values.get("is_encoder_decoder") or class_name.endswith("ForConditionalGeneration")
+    is_causal = support.has("CAUSAL_LM", model_type)
+    if is_causal and (is_decoder or config.is_composite):
+        return "generation"
+    if class_name.endswith("ForMaskedLM") or (support.has("MASKED_LM", model_type) and not is_encoder_decoder):
+        return "embedding"
+    if (is_causal and not is_encoder_decoder) or _is_multimodal_decoder(config, support):
+        return "generation"
+    _refuse_other_tasks(folder, config, support)
+    remote_classes = config.section("auto_map")
+    is_remote_encoder = "AutoModel" in remote_classes and "AutoModelForCausalLM" not in remote_classes
+    return "embedding" if is_remote_encoder and not is_decoder and not is_encoder_decoder else "generation"
+
+
+def check_sentence_modules(folder: Path, builder: ReportBuilder) -> None:
+    """A sentence-transformers model keeps its pooling in subfolders, which a download of the top files misses."""
+    if folder.name.startswith("0_") and is_present(folder.parent / "modules.json"):
+        builder.warn(f"The pooling that {folder.parent} declares is not used. Move {folder.name}'s files up into it.")
+    path = folder / "modules.json"
+    modules = read_json(path) if is_present(path) else []
+    if not isinstance(modules, list) or not all(isinstance(m, dict) and {"type", "path"} <= m.keys() for m in modules):
+        raise invalid(f"{path} is not a list of sentence-transformers modules. Download it again.")
+    usual_length = HfConfig(read_object(folder / "sentence_bert_config.json")).number("max_seq_length")
+    if not usual_length:  # Newer releases keep the length with the tokenizer, where a huge number means no limit.
+        usual_length = HfConfig(read_object(folder / "tokenizer_config.json")).number("model_max_length")
+    if modules and usual_length and usual_length <= (builder.report.context_length or 2**31):
+        builder.record(context_length=usual_length)
+    for module in modules:
+        if str(module["type"]).endswith((".Pooling", ".Dense")):
+            read_json(folder / module["path"] / "config.json")
+            if is_present(weights := folder / module["path"] / "model.safetensors"):
+                WeightFiles().add(weights)
 
 
 @dataclass(frozen=True)
@@ -134,40 +174,6 @@ class ConfigMismatch:
     # Reads the size from a model's shapes. Some architectures pad or share what they declare, so the mismatch is fatal
     # only if the model that transformers builds measures otherwise than the weights. None where it is never fatal.
     measure: Callable[[Shapes], object] | None
-
-
-def embedding_rows(shapes: Shapes) -> int | None:
-    rows = [shape[0] for name, shape in _text_tensors(shapes) if len(shape) == 2 and _EMBEDDING.search(name)]
-    return max(rows, default=None)
-
-
-def lacks_output_layer(config: HfConfig, shapes: Shapes) -> bool:
-    rows = embedding_rows(shapes)
-    is_untied = config.values.get("tie_word_embeddings") is False
-    has_head = any("lm_head" in name for name in shapes) or sum(rows in shape for shape in shapes.values()) > 1
-    return is_untied and rows is not None and not has_head
-
-
-def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:
-    """From the key and value projections, since config.json may leave out defaults, and even which layers attend.
-
-    None where attention has other tensors, as when they are fused or latent.
-    """
-    rows: dict[int, dict[str, int]] = {}
-    for name, shape in _text_tensors(shapes):
-        if len(shape) == 2 and (part := _CACHED_PROJECTION.search(name)) and (layer := _LAYER.search(name)):
-            rows.setdefault(int(layer[1]), {})[part[1]] = shape[0]
-    kinds = config.text_part.get("layer_types") or config.text_part.get("layers_block_type")
-    if isinstance(kinds, list):
-        attending = [index for index, kind in enumerate(kinds) if not _LAYER_WITHOUT_KV.search(str(kind))]
-    else:
-        attending = list(rows)
-    # The last layers may read the cache of an earlier one, or serve only multi-token prediction.
-    end = config.num_layers - (config.number("num_kv_shared_layers") or 0)
-    cached = [rows.get(index, {}) for index in attending if index < end or not config.num_layers]
-    if not cached or config.number("kv_lora_rank") or not all("k" in widths for widths in cached):
-        return None
-    return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # One projection may give both.
 
 
 def config_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismatch]:
@@ -188,6 +194,56 @@ def config_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismat
     pad_id = config.number("pad_token_id") or 0
     if vocab_size and pad_id >= vocab_size:  # No shape shows this: either the model can be built or it cannot.
         yield ConfigMismatch(f"pad_token_id is {pad_id}, but there are only {vocab_size} embeddings", lambda _: None)
+
+
+def embedding_rows(shapes: Shapes) -> int | None:
+    rows = [shape[0] for name, shape in _text_tensors(shapes) if len(shape) == 2 and _EMBEDDING.search(name)]
+    return max(rows, default=None)
+
+
+def lacks_output_layer(config: HfConfig, shapes: Shapes) -> bool:
+    rows = embedding_rows(shapes)
+    is_untied = config.values.get("tie_word_embeddings") is False
+    has_head = any("lm_head" in name for name in shapes) or sum(rows in shape for shape in shapes.values()) > 1
+    return is_untied and rows is not None and not has_head
+
+
+def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:
+    """The size of the KV cache for one token, from the shapes of the key and value projections.
+
+    This is more exact than config.json, which may omit defaults. Returns None for fused or latent attention.
+    """
+    rows: dict[int, dict[str, int]] = {}
+    for name, shape in _text_tensors(shapes):
+        if len(shape) == 2 and (part := _CACHED_PROJECTION.search(name)) and (layer := _LAYER.search(name)):
+            rows.setdefault(int(layer[1]), {})[part[1]] = shape[0]
+    kinds = config.text_part.get("layer_types") or config.text_part.get("layers_block_type")
+    if isinstance(kinds, list):
+        attending = [index for index, kind in enumerate(kinds) if not _LAYER_WITHOUT_KV.search(str(kind))]
+    else:
+        attending = list(rows)
+    # The last layers may read the cache of an earlier one, or serve only multi-token prediction.
+    end = config.num_layers - (config.number("num_kv_shared_layers") or 0)
+    cached = [rows.get(index, {}) for index in attending if index < end or not config.num_layers]
+    if not cached or config.number("kv_lora_rank") or not all("k" in widths for widths in cached):
+        return None
+    return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # One projection may give both.
+
+
+def _is_multimodal_decoder(config: HfConfig, support: TransformersSupport) -> bool:
+    """A causal language model inside a vision-language wrapper, which also generates from text alone."""
+    has_encoder = config.values.get("is_encoder_decoder") or config.text_part.get("is_encoder_decoder")
+    is_seq2seq = has_encoder or support.has("SEQ_TO_SEQ_CAUSAL_LM", config.model_type)
+    return support.has("IMAGE_TEXT_TO_TEXT", config.model_type) and not is_seq2seq
+
+
+def _refuse_other_tasks(folder: Path, config: HfConfig, support: TransformersSupport) -> None:
+    model_type, name = config.model_type, config.class_name or config.model_type
+    for tasks, kind in _KINDS_BY_TASK:
+        if any(support.has(task, model_type) for task in tasks):
+            raise wrong_kind(folder, f"{kind} ({name})")
+    if config.values.get("is_encoder_decoder"):
+        raise wrong_kind(folder, f"an encoder-decoder model ({name})")
 
 
 def _width_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismatch]:
@@ -228,66 +284,3 @@ def _count_layers(shapes: Shapes) -> int:
 
 def _text_tensors(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
     return (item for item in shapes.items() if not _OTHER_MODALITY.search(item[0]))
-
-
-# MERGED hf_purpose: Tells what a Hugging Face model is for.
-
-
-def find_purpose(folder: Path, config: HfConfig, support: TransformersSupport) -> Purpose:
-    model_type, class_name = config.model_type, config.class_name
-    if "_diffusers_version" in config.values:
-        raise wrong_kind(folder, f"part of a diffusion model ({config.values.get('_class_name')})")
-    for pattern, kind in _KINDS_BY_CLASS:
-        if re.search(pattern, class_name):
-            raise wrong_kind(folder, f"{kind} ({class_name})")
-    if is_present(folder / "modules.json"):
-        return "embedding"
-    is_decoder = bool(config.values.get("is_decoder")) or class_name.endswith(("ForCausalLM", "LMHeadModel"))
-    is_two_part = config.values.get("is_encoder_decoder") or class_name.endswith("ForConditionalGeneration")
-    is_causal = support.has("CAUSAL_LM", model_type)
-    if is_causal and (is_decoder or config.is_composite):
-        return "generation"
-    if class_name.endswith("ForMaskedLM") or (support.has("MASKED_LM", model_type) and not is_two_part):
-        return "embedding"
-    if (is_causal and not is_two_part) or is_multimodal_decoder(config, support):
-        return "generation"
-    _refuse_other_tasks(folder, config, support)
-    remote_classes = config.section("auto_map")
-    is_remote_encoder = "AutoModel" in remote_classes and "AutoModelForCausalLM" not in remote_classes
-    return "embedding" if is_remote_encoder and not is_decoder and not is_two_part else "generation"
-
-
-def is_multimodal_decoder(config: HfConfig, support: TransformersSupport) -> bool:
-    """A causal language model inside a vision-language wrapper, which writes from plain tokens too."""
-    has_encoder = config.values.get("is_encoder_decoder") or config.text_part.get("is_encoder_decoder")
-    is_seq2seq = has_encoder or support.has("SEQ_TO_SEQ_CAUSAL_LM", config.model_type)
-    return support.has("IMAGE_TEXT_TO_TEXT", config.model_type) and not is_seq2seq
-
-
-def check_sentence_modules(folder: Path, findings: Findings) -> None:
-    """A sentence-transformers model keeps its pooling in subfolders, which a download of the top files misses."""
-    if folder.name.startswith("0_") and is_present(folder.parent / "modules.json"):
-        findings.warn(f"The pooling that {folder.parent} declares is not used. Move {folder.name}'s files up into it.")
-    path = folder / "modules.json"
-    modules = read_json(path) if is_present(path) else []
-    if not isinstance(modules, list) or not all(isinstance(m, dict) and {"type", "path"} <= m.keys() for m in modules):
-        raise invalid(f"{path} is not a list of sentence-transformers modules. Download it again.")
-    usual_length = HfConfig(read_object(folder / "sentence_bert_config.json")).number("max_seq_length")
-    if not usual_length:  # Newer releases keep it with the tokenizer, where a vast number means that none is set.
-        usual_length = HfConfig(read_object(folder / "tokenizer_config.json")).number("model_max_length")
-    if modules and usual_length and usual_length <= (findings.report.context_length or 2**31):
-        findings.record(context_length=usual_length)
-    for module in modules:
-        if str(module["type"]).endswith((".Pooling", ".Dense")):
-            read_json(folder / module["path"] / "config.json")
-            if is_present(weights := folder / module["path"] / "model.safetensors"):
-                WeightFiles().add(weights)
-
-
-def _refuse_other_tasks(folder: Path, config: HfConfig, support: TransformersSupport) -> None:
-    model_type, name = config.model_type, config.class_name or config.model_type
-    for tasks, kind in _KINDS_BY_TASK:
-        if any(support.has(task, model_type) for task in tasks):
-            raise wrong_kind(folder, f"{kind} ({name})")
-    if config.values.get("is_encoder_decoder"):
-        raise wrong_kind(folder, f"an encoder-decoder model ({name})")

@@ -1,4 +1,4 @@
-"""Tells how a Hugging Face folder is quantized, and what reading that takes."""
+"""Finds how a Hugging Face model is quantized, and which packages are needed to load it."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from modules.models.inspection.hf_weights import Shapes
 from modules.models.inspection.libraries import UPGRADE_TRANSFORMERS, TransformersSupport
 from modules.models.inspection.report import unsupported
 
-OWN_FORMATS = ("gptq", "exl2", "exl3")
+EXLLAMA_FORMATS = ("gptq", "exl2", "exl3")
 _METHODS_BY_TENSOR = {"q_invperm": "exl2", "q_groups": "exl2", "trellis": "exl3", "qweight": "gptq"}
 # What a checkpoint keeps beside a quantized tensor, and drops once that is expanded.
 _SCALE = re.compile(r"(_scales|_scale_inv|_scale|_zero_point|weight_shape|_g_idx|\.scale|\.qscale_weight)$")
@@ -69,7 +69,7 @@ def quantization_by_tensors(folder: Path, shapes: Shapes) -> Quantization | None
 
 
 def require_library(folder: Path, quantization: Quantization, support: TransformersSupport) -> None:
-    """For the transformers loader."""
+    """Raises unless transformers, with the installed packages, can read this quantization."""
     method = quantization.method
     if method == "mlx":
         raise unsupported(f"{folder} is quantized for MLX, which no loader reads. Download a GGUF of the model.")

@@ -8,15 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modules.models.inspection.files import cut_short, first_bytes, is_present, open_checked, other_format, read_object
-from modules.models.inspection.report import invalid, listed, missing_shards
-from modules.models.locate import entries, refuse_leftovers
+from modules.models.inspection.files import (
+    first_bytes,
+    is_present,
+    open_checked,
+    other_format,
+    read_object,
+    truncated_error,
+)
+from modules.models.inspection.report import invalid, join_names, missing_shards
+from modules.models.locate import refuse_leftovers, visible_entries
 
 Shapes = dict[str, tuple[int, ...]]
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 # In the order in which transformers looks for them.
-STANDARD_NAMES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_STANDARD_NAMES = ("model.safetensors", SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.safetensors|\.bin)")
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _MAX_SHARDS = 10_000
@@ -24,6 +31,8 @@ _MAX_SHARDS = 10_000
 
 @dataclass
 class WeightFiles:
+    """The tensor shapes and the total size of the files that have been added."""
+
     shapes: Shapes = field(default_factory=dict)  # Empty for pickles, which are never opened.
     num_bytes: int = 0
 
@@ -41,7 +50,7 @@ class WeightFiles:
 
 def entry_file(folder: Path, config: dict[str, Any]) -> Path | None:
     """The weights file or index from which transformers starts."""
-    names = [name for name in (config.get("transformers_weights"), *STANDARD_NAMES) if isinstance(name, str)]
+    names = [name for name in (config.get("transformers_weights"), *_STANDARD_NAMES) if isinstance(name, str)]
     return next((folder / name for name in names if is_present(folder / name)), None)
 
 
@@ -60,11 +69,13 @@ def weight_files(folder: Path, entry: Path | None) -> list[Path]:
 
 
 def loose_safetensors(folder: Path) -> list[Path]:
-    return [file for file in entries(folder) if file.suffix == ".safetensors" and not file.match("adapter_model*")]
+    return [
+        file for file in visible_entries(folder) if file.suffix == ".safetensors" and not file.match("adapter_model*")
+    ]
 
 
 def every_safetensors_file(folder: Path) -> list[Path]:
-    """What ExLlama reads. Its quantizers leave the index of the original model behind."""
+    """The files that ExLlama reads. It ignores the index, which its quantizers copy from the original model."""
     return _with_all_shards(folder, loose_safetensors(folder))
 
 
@@ -74,8 +85,8 @@ def _unindexed_files(folder: Path) -> list[Path]:
     if files:
         return _with_all_shards(folder, files)
     refuse_leftovers(folder)
-    holds = listed(entry.name for entry in entries(folder))
-    raise other_format(folder, entries(folder)) or invalid(
+    holds = join_names(entry.name for entry in visible_entries(folder))
+    raise other_format(folder, visible_entries(folder)) or invalid(
         f"{folder} has config.json but no weights (*.safetensors); it holds {holds}. "
         "Download the weights into it, or fetch the whole model with: python3 scripts/start.py download OWNER/NAME"
     )
@@ -115,7 +126,7 @@ def _read_safetensors(path: Path) -> Shapes:
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise invalid(f"{path} has a damaged header ({type(error).__name__}: {error}). Download it again.") from error
     if size < expected:
-        raise cut_short(path, expected)
+        raise truncated_error(path, expected)
     if size > expected:
         message = f"{path} has {size:,} bytes, but its header describes {expected:,}"
         raise invalid(f"{message}: a resumed download added to it. Delete it and download it again.")

@@ -1,4 +1,4 @@
-"""What an inspection found."""
+"""The report of an inspection: its fields, how it is built and shown, and the errors that several checks share."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -14,9 +14,6 @@ logger = logging.getLogger(__name__)
 
 # What a value of the wrong type or size in a model's files can raise, beyond the cases with a message of their own.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-
-
-# MERGED report: What an inspection found.
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class ModelReport:
-    """Whatever could be read is filled in, also beside an error."""
+    """What a model is and whether it can load. Whatever could be read is filled in, even if there is an error."""
 
     path: Path  # What the loader should open.
     format: str | None = None
@@ -47,17 +44,16 @@ class ModelReport:
     stop_tokens: tuple[StopToken, ...] = ()
     footprint: Footprint | None = None
     adapter_bytes: int = 0
-    loader: str | None = None  # With an unfit --loader, the one that fits.
+    loader: str | None = None  # If --loader names one that cannot open the model, this is one that can.
     is_loader_installed: bool = False
     memory: MemoryEstimate | None = None
     warnings: tuple[str, ...] = ()
     error: GramaryeError | None = None  # Set exactly when the model cannot load.
 
 
-# MERGED findings: A report in the making, and the wording that its messages share.
+class ReportBuilder:
+    """Collects the fields, warnings and error of a report while the checks run."""
 
-
-class Findings:
     def __init__(self, path: Path) -> None:
         self.report = ModelReport(path)
 
@@ -69,24 +65,48 @@ class Findings:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Lets the inspection go on after an error. The first is the report's, and further ones become warnings."""
+        """Lets the inspection go on after an error. The first error is the report's, and later ones become warnings."""
         try:
             yield
         except GramaryeError as error:
-            self._refuse(error)
+            self._record_error(error)
         except OSError as error:
             where = error.filename or self.report.path
-            self._refuse(invalid(f"{where} cannot be read: {error.strerror}. Check the path and its permissions."))
+            self._record_error(
+                invalid(f"{where} cannot be read: {error.strerror}. Check the path and its permissions.")
+            )
         except _MALFORMED as error:
             logger.debug("Inspecting %s failed", self.report.path, exc_info=error)
             cause = f"{type(error).__name__}: {error}"
-            self._refuse(invalid(f"{self.report.path} holds a malformed value ({cause}). Download it again."))
+            self._record_error(invalid(f"{self.report.path} holds a malformed value ({cause}). Download it again."))
 
-    def _refuse(self, error: GramaryeError) -> None:
+    def _record_error(self, error: GramaryeError) -> None:
         if self.report.error is None:
             self.record(error=error.with_traceback(None))
         elif error.message != self.report.error.message:
             self.warn(error.message)
+
+
+def report_rows(report: ModelReport) -> dict[str, str]:
+    """The labels and values that `inspect` and the page show."""
+    footprint, memory = report.footprint, report.memory
+    stops = [f"{stop.text} ({stop.id})" if stop.text else str(stop.id) for stop in report.stop_tokens]
+    is_generator = footprint and report.purpose == "generation"
+    rows = {
+        "Path": report.format and report.path,
+        "Format": report.format,
+        "Purpose": report.purpose if footprint and not report.error else None,
+        "Architecture": report.architecture,
+        "Quantization": report.quantization or (footprint and "none"),
+        "Weights": footprint and size_text(footprint.weight_bytes),
+        "Context length": report.context_length,
+        "Chat template": report.template_source or (is_generator and "none"),
+        "Stop tokens": ", ".join(stops),
+        "Loader": report.loader and f"{report.loader} ({'' if report.is_loader_installed else 'not '}installed)",
+        "Memory needed": memory and f"{size_text(memory.needed_bytes)} with a context of {memory.context_length}",
+        "Memory free": memory and f"{size_text(memory.free_bytes)} ({memory.device})",
+    }
+    return {label: str(value) for label, value in rows.items() if value}
 
 
 def invalid(message: str) -> GramaryeError:
@@ -110,10 +130,10 @@ def pickle_refusal(path: Path) -> GramaryeError:
 
 def missing_shards(folder: Path, missing: list[str], count: int) -> GramaryeError:
     share = f"{len(missing)} of the model's {count} shards" if count > 1 else "the model's weights"
-    return invalid(f"{folder} is missing {share}: {listed(missing)}. Download what is missing into that folder.")
+    return invalid(f"{folder} is missing {share}: {join_names(missing)}. Download what is missing into that folder.")
 
 
-def listed(names: Iterable[str], limit: int = 6) -> str:
+def join_names(names: Iterable[str], limit: int = 6) -> str:
     items = list(names)
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
@@ -124,28 +144,3 @@ def size_text(num_bytes: int) -> str:
         if num_bytes >= size:
             return f"{num_bytes / size:,.1f} {unit}"
     return f"{num_bytes} bytes"
-
-
-# MERGED wording: A report in words, for `inspect` and the page.
-
-
-def report_rows(report: ModelReport) -> dict[str, str]:
-    """Each label with its value, for what could be read."""
-    footprint, memory = report.footprint, report.memory
-    stops = [f"{stop.text} ({stop.id})" if stop.text else str(stop.id) for stop in report.stop_tokens]
-    is_generator = footprint and report.purpose == "generation"
-    rows = {
-        "Path": report.format and report.path,
-        "Format": report.format,
-        "Purpose": report.purpose if footprint and not report.error else None,
-        "Architecture": report.architecture,
-        "Quantization": report.quantization or (footprint and "none"),
-        "Weights": footprint and size_text(footprint.weight_bytes),
-        "Context length": report.context_length,
-        "Chat template": report.template_source or (is_generator and "none"),
-        "Stop tokens": ", ".join(stops),
-        "Loader": report.loader and f"{report.loader} ({'' if report.is_loader_installed else 'not '}installed)",
-        "Memory needed": memory and f"{size_text(memory.needed_bytes)} with a context of {memory.context_length}",
-        "Memory free": memory and f"{size_text(memory.free_bytes)} ({memory.device})",
-    }
-    return {label: str(value) for label, value in rows.items() if value}

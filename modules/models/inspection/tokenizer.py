@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder's tokenizer files and chat template."""
+"""Finds a model's chat template and stop tokens, and checks that its tokenizer fits its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,72 +16,23 @@ from modules.models.inspection.files import (
     require_plain_utf8,
 )
 from modules.models.inspection.hf_config import HfConfig
-from modules.models.inspection.report import Findings, StopToken, invalid
+from modules.models.inspection.report import ReportBuilder, StopToken, invalid
 
 # Many chat models end a turn with one of these, yet list only the end of a document as their stop token.
 END_OF_TURN_NAMES = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
 _NO_TEMPLATE = "The model has no chat template, so chats use a plain fallback. An instruct model chats better."
 
-
 _MAX_PADDING_ROWS = 2048
 
 
-# MERGED vocabulary: The template and stop tokens of a model of any format.
-
-
-def record_vocabulary(
-    findings: Findings, template_source: str | None, stops: Sequence[StopToken], num_embeddings: int | None
-) -> None:
-    if findings.report.purpose != "generation":
-        return
-    usable = tuple(stop for stop in stops if not num_embeddings or stop.id < num_embeddings)
-    findings.record(template_source=template_source, stop_tokens=usable)
-    for stop in stops:
-        if stop not in usable:
-            findings.warn(f"The stop token id {stop.id} is past the model's {num_embeddings} ids and is ignored.")
-    if not usable:
-        findings.warn("The model has no usable stop token, so a reply ends only at a limit or the grammar's end.")
-    if not template_source:
-        findings.warn(_NO_TEMPLATE)
-
-
-def record_override(findings: Findings) -> None:
-    if findings.report.purpose == "generation":
-        warnings = tuple(warning for warning in findings.report.warnings if warning != _NO_TEMPLATE)
-        findings.record(template_source="override", warnings=warnings)
-
-
-# MERGED hf_vocabulary: Reads a Hugging Face folder's tokenizer files and chat template.
-
-
-@dataclass(frozen=True)
-class _Template:
-    source: str
-    text: str
-
-
-class _Pieces(BaseModel):
-    vocab: dict[str, int] | list[tuple[str, float]] = Field(min_length=1)
-
-
-class _AddedToken(BaseModel):
-    id: int
-    content: str
-
-
-class _TokenizerFile(BaseModel):
-    model: _Pieces
-    added_tokens: list[_AddedToken] = []
-
-
-def inspect_vocabulary(folder: Path, config: HfConfig, num_embeddings: int | None, findings: Findings) -> None:
+def inspect_hf_tokenizer(folder: Path, config: HfConfig, num_embeddings: int | None, builder: ReportBuilder) -> None:
     settings = read_object(folder / "tokenizer_config.json")
     template = _find_template(folder, settings)
-    findings.record(template_source=template.source if template else None)
+    builder.record(template_source=template.source if template else None)
     generation = read_object(folder / "generation_config.json")
-    learned = _learned_ids(folder)
+    in_vocabulary = _token_ids(folder)
     added, named = _added_and_named(folder, settings)
-    ids = learned | added
+    ids = in_vocabulary | added
     end_token = named.get("eos_token") or settings.get("eos_token")
     declared = [ids.get(_content(end_token))] if end_token else []
     declared += [part.get("eos_token_id") for part in (config.values, config.text_part, generation)]
@@ -89,31 +40,54 @@ def inspect_vocabulary(folder: Path, config: HfConfig, num_embeddings: int | Non
     flat = (token_id for entry in declared for token_id in (entry if isinstance(entry, list) else [entry]))
     texts: dict[int, str | None] = dict.fromkeys(i for i in flat if type(i) is int and i >= 0)
     texts |= {token_id: text for text, token_id in ids.items() if token_id in texts}
-    if learned and num_embeddings:
-        _compare_sizes(max(ids.values()) + 1, num_embeddings, findings)
+    if in_vocabulary and num_embeddings:
+        _compare_sizes(max(ids.values()) + 1, num_embeddings, builder)
     stops = [StopToken(*item) for item in texts.items()]
-    record_vocabulary(findings, template.source if template else None, stops, num_embeddings)
+    record_vocabulary(builder, template.source if template else None, stops, num_embeddings)
 
 
-def _compare_sizes(num_ids: int, num_embeddings: int, findings: Findings) -> None:
+def record_vocabulary(
+    builder: ReportBuilder, template_source: str | None, stops: Sequence[StopToken], num_embeddings: int | None
+) -> None:
+    """Records the template and the stop tokens of a model of any format."""
+    if builder.report.purpose != "generation":
+        return
+    usable = tuple(stop for stop in stops if not num_embeddings or stop.id < num_embeddings)
+    builder.record(template_source=template_source, stop_tokens=usable)
+    for stop in stops:
+        if stop not in usable:
+            builder.warn(f"The stop token id {stop.id} is past the model's {num_embeddings} ids and is ignored.")
+    if not usable:
+        builder.warn("The model has no usable stop token, so a reply ends only at a limit or the grammar's end.")
+    if not template_source:
+        builder.warn(_NO_TEMPLATE)
+
+
+def record_template_override(builder: ReportBuilder) -> None:
+    if builder.report.purpose == "generation":
+        warnings = tuple(warning for warning in builder.report.warnings if warning != _NO_TEMPLATE)
+        builder.record(template_source="override", warnings=warnings)
+
+
+def _compare_sizes(num_ids: int, num_embeddings: int, builder: ReportBuilder) -> None:
     if num_ids > num_embeddings:
-        findings.warn(
+        builder.warn(
             f"The tokenizer has {num_ids} ids but the model has only {num_embeddings} embeddings, so they may "
             "come from different models. A prompt that holds one of the extra tokens will be refused."
         )
     elif num_embeddings - num_ids > max(_MAX_PADDING_ROWS, num_embeddings // 10):
-        findings.warn(
+        builder.warn(
             f"The tokenizer has only {num_ids} ids for the model's {num_embeddings} embeddings, so they may "
             "come from different models. If replies are nonsense, take the tokenizer of the base model."
         )
 
 
-def _learned_ids(folder: Path) -> dict[str, int]:
-    """Empty for a tokenizer that is not in JSON."""
+def _token_ids(folder: Path) -> dict[str, int]:
+    """The id of each token. Empty for a tokenizer that is not stored as JSON."""
     path = folder / "tokenizer.json"
     if not is_present(path):
         for other in folder.glob("*.model"):
-            first_bytes(other, 1)
+            first_bytes(other, 1)  # Raises for a Git LFS pointer or the like.
         return {text: i for text, i in read_object(folder / "vocab.json").items() if type(i) is int}
     tokenizer = _read_tokenizer(path)
     vocab = tokenizer.model.vocab
@@ -121,12 +95,26 @@ def _learned_ids(folder: Path) -> dict[str, int]:
     return ids | {token.content: token.id for token in tokenizer.added_tokens}
 
 
+class _AddedToken(BaseModel):
+    id: int
+    content: str
+
+
+class _TokenizerModel(BaseModel):
+    vocab: dict[str, int] | list[tuple[str, float]] = Field(min_length=1)
+
+
+class _TokenizerFile(BaseModel):
+    model: _TokenizerModel
+    added_tokens: list[_AddedToken] = []
+
+
 def _read_tokenizer(path: Path) -> _TokenizerFile:
-    """Three times as fast as json, since the merges never become Python objects."""
+    """pydantic is three times as fast as json here, since the merges never become Python objects."""
     try:
         return _TokenizerFile.model_validate_json(read_whole(path))
     except ValidationError:
-        definition = read_json(path)  # It takes other encodings, and says where the JSON is broken.
+        definition = read_json(path)  # This accepts other encodings, and says where the JSON is broken.
     try:
         return _TokenizerFile.model_validate(definition)
     except ValidationError as error:
@@ -134,7 +122,7 @@ def _read_tokenizer(path: Path) -> _TokenizerFile:
 
 
 def _added_and_named(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
-    """Like transformers, it opens the two older files only where tokenizer_config.json does not replace them."""
+    """The added tokens and the named special tokens. As in transformers, the two older files are only a fallback."""
     added = settings.get("added_tokens_decoder")
     if isinstance(added, dict):
         return {_content(token): int(token_id) for token_id, token in added.items() if token_id.isdecimal()}, {}
@@ -149,9 +137,15 @@ def _content(token: object) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
 
 
+@dataclass(frozen=True)
+class _Template:
+    source: str
+    text: str
+
+
 def _find_template(folder: Path, settings: dict[str, Any]) -> _Template | None:
     for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
-        if is_present(folder / name):  # Even an empty one hides the older places.
+        if is_present(folder / name):  # Even an empty file overrides the older places.
             return _Template(name, text) if (text := _read_template(folder / name)) else None
     if inline := _default_template(settings):
         return _Template("tokenizer_config.json", inline)
