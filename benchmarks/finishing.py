@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.schemas import read_sample, schema_constraint
 from benchmarks.vocabulary import open_vocabulary
-from loaders.specs import TRANSFORMERS
+from loaders.registry import TRANSFORMERS
 from loaders.transformers.loader import TransformersLoader
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError

@@ -25,7 +25,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from loaders.specs import LLAMA_CPP, TRANSFORMERS
+from loaders.registry import LLAMA_CPP, TRANSFORMERS
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat, GenerationRequest, ReplySettings

@@ -21,7 +21,7 @@ from loaders.exllama.base import (
     plan_cache,
     sliding_windows,
 )
-from loaders.specs import EXLLAMAV3
+from loaders.registry import EXLLAMAV3
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Capacity, ForwardItem, LoadSettings
 

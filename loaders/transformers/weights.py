@@ -14,7 +14,7 @@ from transformers import BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from loaders.memory import GPU_RESERVE_BYTES, free_ram_bytes, usable_bytes
-from loaders.specs import transformers_weight_bytes
+from loaders.registry import transformers_weight_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings, OptionValue
 

@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loaders.registry import Registry
-from loaders.specs import TRUST_REMOTE_CODE
+from loaders.registry import TRUST_REMOTE_CODE, Registry
 from modules.cli.parser import AddFlag, Parser, TypoChecker, number_in
 from modules.compat import flags as compat_flags
 from modules.contracts.constraints import ConstraintKind

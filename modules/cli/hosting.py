@@ -10,7 +10,7 @@ from modules.cli.flags import cluster_settings, models_dir
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.engine.supervisor import SupervisorSettings
 from modules.models.planner import Planner
-from modules.models.settings import Values, checked, declared_options
+from modules.models.settings import Values, declared_options, validate_settings
 from modules.serving.cluster.deployment import ClusterLink, Deployment
 from modules.serving.host import HostSettings, ModelHost, OnSwitched
 from modules.store.paths import UserData
@@ -33,14 +33,14 @@ def planner_for(flags: Namespace, registry: Registry) -> Planner:
     data = UserData(flags.user_data_dir)
     given = {name: value for name, value in vars(flags).items() if name in declared_options(registry)}
     saved = ModelSettingsFile(data.model_settings)
-    return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, checked(given, registry))
+    return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, validate_settings(given, registry))
 
 
 def main_model_values(flags: Namespace, registry: Registry) -> Values:
     """The settings that apply to --model alone. The other loading flags apply to every model."""
     template = read_template_file(flags.chat_template_file) if "chat_template_file" in flags else None
     given = {"loader": flags.loader, "lora": getattr(flags, "lora", None), "chat_template": template}
-    return checked({name: value for name, value in given.items() if value is not None}, registry)
+    return validate_settings({name: value for name, value in given.items() if value is not None}, registry)
 
 
 def _aliases(flags: Namespace) -> dict[str, str | None]:

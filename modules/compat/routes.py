@@ -17,7 +17,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.contracts.parameters import SamplingParams
 from modules.models.locate import list_models
-from modules.models.settings import checked
+from modules.models.settings import validate_settings
 from modules.serving.hosted_model import LoadRequest
 from modules.serving.request_context import model_name
 from modules.serving.services import Services
@@ -91,7 +91,7 @@ class ModelSwitchRoutes:
         if body.instruction_template and not template:
             data = self._services.data
             template = await asyncio.to_thread(read_instruction_template, data, body.instruction_template)
-        values = self._host.planner.checked_remote(
+        values = self._host.planner.validate_remote(
             (body.args or {}) | ({"chat_template": template} if template else {})
         )
         if override := values.get("chat_template"):
@@ -109,7 +109,10 @@ class ModelSwitchRoutes:
         return await self._reload_with([])
 
     async def _reload_with(self, lora_names: list[str]) -> Response:
-        loras, request = checked({"lora": lora_names}, self._host.planner.registry), await self._host.main_request()
+        loras, request = (
+            validate_settings({"lora": lora_names}, self._host.planner.registry),
+            await self._host.main_request(),
+        )
         values = {**(request.values or {}), **loras}
         return await self._load(replace(request, values=values, keep_others=True, should_save=False))
 

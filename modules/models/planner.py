@@ -18,7 +18,7 @@ from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport
 from modules.models.job_process import download, downloaded_copy
 from modules.models.locate import find_on_disk, list_models
-from modules.models.settings import Values, checked, merged, still_saved, to_load_settings
+from modules.models.settings import Values, merge_settings, to_load_settings, validate_settings, without_cleared
 
 INSPECTION_LIMITS = SandboxLimits(seconds=120, stall_seconds=60)  # A network disk may be slow to wake.
 
@@ -52,7 +52,7 @@ class Planner:
             return path.name
         return next((name for name in cached_models() if cached_copy(name) == path), str(path))
 
-    def lasting_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         """The name that finds this model from any working folder. Its settings are saved under that name."""
         path = find_on_disk(name, self.models_dir)
         if path is None:
@@ -61,29 +61,29 @@ class Planner:
 
     def values_for(self, name: str, own_values: Values) -> Values:
         """The saved settings, overridden by the flags, and those by the settings of this one load."""
-        return merged(still_saved(self.saved_for(name), own_values), self.flag_values, own_values)
+        return merge_settings(without_cleared(self.saved_for(name), own_values), self.flag_values, own_values)
 
     def saved_for(self, name: str) -> Values:
-        saved = self.saved.read(self.lasting_name(name))
+        saved = self.saved.read(self.canonical_name(name))
         try:
-            return merged(checked(saved, self.registry))
+            return merge_settings(validate_settings(saved, self.registry))
         except GramaryeError as error:
             message = f"The saved settings of {name} are faulty: {error} Correct {self.saved.path}."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
 
     def save(self, name: str, values: Values) -> None:
         """Adds to the settings that are saved already."""
-        key, paths = self.lasting_name(name), self.settings_from(values).loras
+        key, paths = self.canonical_name(name), self.settings_from(values).loras
         if paths:
             values = {**values, "lora": [path.name if path.parent == self.lora_dir else str(path) for path in paths]}
-        self.saved.write(key, merged(still_saved(self.saved_for(name), values), values))
+        self.saved.write(key, merge_settings(without_cleared(self.saved_for(name), values), values))
 
     def forget(self, name: str) -> None:
-        self.saved.write(self.lasting_name(name), {})
+        self.saved.write(self.canonical_name(name), {})
 
-    def checked_remote(self, values: Values) -> dict[str, Any]:
+    def validate_remote(self, values: Values) -> dict[str, Any]:
         """Validates settings from a request or the page, which may not switch on trust_remote_code."""
-        result = checked(values, self.registry)
+        result = validate_settings(values, self.registry)
         if result.get("trust_remote_code") and not self.flag_values.get("trust_remote_code"):
             message = "Only whoever starts the server can allow a model's own code. Start it with --trust-remote-code."
             raise GramaryeError(ErrorCode.FORBIDDEN, message, "args")

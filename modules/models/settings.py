@@ -39,7 +39,7 @@ def declared_options(registry: Registry) -> dict[str, LoaderOption]:
     return {option.name: option for option in reversed(options)}  # The first declaration of a name counts.
 
 
-def checked(values: Values, registry: Registry) -> dict[str, Any]:
+def validate_settings(values: Values, registry: Registry) -> dict[str, Any]:
     """Returns the settings under their declared names, whatever alias they were given by."""
     options = declared_options(registry)
     names = {_normalize(alias): name for name, option in options.items() for alias in (name, *option.flag_aliases)}
@@ -60,7 +60,7 @@ def checked(values: Values, registry: Registry) -> dict[str, Any]:
     return result
 
 
-def merged(*layers: Values) -> dict[str, Any]:
+def merge_settings(*layers: Values) -> dict[str, Any]:
     """Later layers win. `cpu` becomes `device` first, so that a later layer can override it."""
     result: dict[str, Any] = {}
     for layer in layers:
@@ -69,13 +69,13 @@ def merged(*layers: Values) -> dict[str, Any]:
     return result
 
 
-def still_saved(saved: Values, given: Values) -> dict[str, Any]:
+def without_cleared(saved: Values, given: Values) -> dict[str, Any]:
     """The saved settings, without those that `given` clears."""
-    return {name: value for name, value in merged(saved).items() if given.get(name, value) is not None}
+    return {name: value for name, value in merge_settings(saved).items() if given.get(name, value) is not None}
 
 
 def to_load_settings(values: Values, registry: Registry, lora_dir: Path) -> LoadSettings:
-    given = merged(values)
+    given = merge_settings(values)
     options = {name: given.get(name, option.default) for name, option in declared_options(registry).items()}
     return LoadSettings(
         context_length=options["ctx_size"],

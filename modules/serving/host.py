@@ -224,7 +224,7 @@ class ModelHost:
 
     def _record(self, model: HostedModel, own_values: Values) -> None:
         try:
-            model.lasting_name = self.planner.lasting_name(model.name)
+            model.canonical_name = self.planner.canonical_name(model.name)
             if model.request.should_save:
                 self.planner.save(model.name, {**own_values, **model.values})
         except (GramaryeError, OSError) as error:
@@ -240,8 +240,8 @@ class ModelHost:
             self._report_loaded()
 
     def _report_loaded(self, without: Sequence[HostedModel] = ()) -> None:
-        models = [model for model in self._models if model.lasting_name and model not in without]
-        self._on_switched({model.lasting_name: model.purpose for model in models if model.purpose})
+        models = [model for model in self._models if model.canonical_name and model not in without]
+        self._on_switched({model.canonical_name: model.purpose for model in models if model.purpose})
 
     async def _unload(self, models: Sequence[HostedModel], drain_seconds: float) -> None:
         for model in models:

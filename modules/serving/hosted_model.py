@@ -50,7 +50,7 @@ class HostedModel:
     loading: asyncio.Task[None] = field(init=False)
     progress: Progress | None = None  # Set during a download.
     values: Values = field(default_factory=dict)  # Its saved settings, the flags and the request's, merged.
-    lasting_name: str = ""  # The name that finds the model again after a restart. Set once it has loaded.
+    canonical_name: str = ""  # The name that finds the model again after a restart. Set once it has loaded.
     plan: LoadPlan | None = None
     supervisor: Supervisor | None = None
     warnings: tuple[str, ...] = ()  # From its inspection.

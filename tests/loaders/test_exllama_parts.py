@@ -10,8 +10,7 @@ import torch
 from loaders.exllama.base import find_adapters, import_library, read_gpu_split
 from loaders.exllama.v2 import CausalAttention, apply_rope_parameters
 from loaders.exllama.v3 import PageTable
-from loaders.registry import Registry
-from loaders.specs import EXLLAMAV2, EXLLAMAV3
+from loaders.registry import EXLLAMAV2, EXLLAMAV3, Registry
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import LoadSettings
 from tests.support.back_ends import EXLLAMA_SPECS, open_loader

@@ -3,8 +3,16 @@ from dataclasses import replace
 import pytest
 
 from loaders import memory, registry
-from loaders.registry import Registry, require_fit, require_installed, require_usable
-from loaders.specs import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
+from loaders.registry import (
+    EXLLAMAV2,
+    EXLLAMAV3,
+    LLAMA_CPP,
+    TRANSFORMERS,
+    Registry,
+    require_fit,
+    require_installed,
+    require_usable,
+)
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import LoadSettings
 

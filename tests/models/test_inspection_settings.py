@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from loaders import memory
-from loaders.registry import Registry
-from loaders.specs import EXLLAMAV2, EXLLAMAV3
+from loaders.registry import EXLLAMAV2, EXLLAMAV3, Registry
 from modules.contracts.errors import ErrorCode
 from modules.contracts.loader import LoaderSpec
 from modules.models.inspection import inspector

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from loaders import memory
-from loaders.specs import transformers_weight_bytes
+from loaders.registry import transformers_weight_bytes
 from loaders.transformers import dequantization
 from loaders.transformers import weights as transformers_weights
 from loaders.transformers.weights import Weights

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from loaders.specs import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
+from loaders.registry import EXLLAMAV2, EXLLAMAV3, LLAMA_CPP, TRANSFORMERS
 from modules.contracts.loader import LoadPlan, LoadSettings
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from loaders.specs import TRANSFORMERS
+from loaders.registry import TRANSFORMERS
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import (

@@ -15,7 +15,7 @@ from modules.compat.importer.job import REMOVED_REASON, ImportJob, digest
 from modules.compat.importer.user_files import with_bos_token
 from modules.contracts.errors import GramaryeError
 from modules.models.locate import first_shard, models_in
-from modules.models.settings import checked, declared_options, merged
+from modules.models.settings import declared_options, merge_settings, validate_settings
 from modules.store.files import UnusableFileError, as_mapping, parse_yaml, read_text
 from modules.store.settings_files import ModelSettingsFile
 
@@ -198,7 +198,7 @@ def _translate_settings(
             continue  # The file lists every option of the loader, even unset ones.
         is_whole = re.fullmatch(r"-?[0-9]{1,10}(\.0)?", str(value))
         try:
-            setting = checked({name: int(float(str(value))) if is_whole else value}, registry)
+            setting = validate_settings({name: int(float(str(value))) if is_whole else value}, registry)
         except GramaryeError:
             unused.append(f"{name} ({str(value)[:40]})")
             continue
@@ -208,7 +208,7 @@ def _translate_settings(
             values |= {n: v for n, v in setting.items() if n not in options or v != options[n].default}
     if unused:
         job.skip(path, f"These settings of {model.name} are unknown here, or not valid: {', '.join(unused)}.")
-    return merged(values)
+    return merge_settings(values)
 
 
 def _rename_settings(given: dict[str, object], is_gguf: bool, templates: Mapping[str, str]) -> dict[str, object]:

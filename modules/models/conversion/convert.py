@@ -13,8 +13,7 @@ import gguf
 import torch
 
 from loaders.hf_tokenizer import HFTokenizer
-from loaders.registry import Registry, require_installed
-from loaders.specs import LLAMA_CPP
+from loaders.registry import LLAMA_CPP, Registry, require_installed
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings
 from modules.models.conversion.architectures import (

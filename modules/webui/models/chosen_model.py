@@ -119,14 +119,14 @@ class ChosenModel:
                 await self._note_saved(event, "The saved settings were removed. Undo brings them back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
             case "undo" if earlier := self._saved.undo(name):
-                await asyncio.to_thread(self._planner.saved.write, self._planner.lasting_name(name), earlier)
+                await asyncio.to_thread(self._planner.saved.write, self._planner.canonical_name(name), earlier)
                 await self._note_saved(event, "The earlier saved settings are back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
         return {}
 
     async def _change_saved(self, name: str, change: Callable[[], None]) -> None:
         def read() -> Values:
-            return self._planner.saved.read(self._planner.lasting_name(name))
+            return self._planner.saved.read(self._planner.canonical_name(name))
 
         self._saved.note(name, await asyncio.to_thread(read))
         await asyncio.to_thread(change)

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from modules.contracts.loader import LoaderOption, LoaderSpec
 from modules.models.inspection.report import ModelReport
 from modules.models.locate import list_models
-from modules.models.settings import COMMON_OPTIONS, Values, declared_options, merged
+from modules.models.settings import COMMON_OPTIONS, Values, declared_options, merge_settings
 from modules.store.named_files import list_named
 from modules.store.prompts import TEMPLATE_SUFFIXES, read_instruction_template
 from modules.webui.context import PageContext
@@ -56,7 +56,7 @@ class UndoHistory(Generic[State]):
 class SettingsForm:
     def __init__(self, context: PageContext) -> None:
         self._services, self._planner = context.services, context.services.host.planner
-        self._flags = merged(self._planner.flag_values)
+        self._flags = merge_settings(self._planner.flag_values)
         declared = declared_options(self._planner.registry)
         own = [option.name for spec in self._planner.registry.specs for option in spec.options]
         names = [option.name for option in COMMON_OPTIONS if option.name != "cpu"] + own  # device says the same.
@@ -112,7 +112,7 @@ class SettingsForm:
                 values[name] = None if value == option.default else value
             elif name in self._flags and value != self._flags[name]:
                 values[name] = value
-        checked = self._planner.checked_remote(values)
+        checked = self._planner.validate_remote(values)
         if checked["chat_template"]:
             await self._services.generator.check_override(checked["chat_template"])
         return checked

@@ -9,7 +9,7 @@ import gradio as gr
 from loaders import memory
 from loaders.registry import Registry, install_command, is_installed
 from modules.models.inspection.libraries import is_built_for_cpu
-from modules.models.settings import merged
+from modules.models.settings import merge_settings
 from modules.serving.hosted_model import LoadRequest
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
@@ -85,7 +85,7 @@ class StarterCards:
 
     async def refresh(self) -> None:
         planner = self._services.host.planner
-        device = merged(planner.flag_values).get("device", "auto")
+        device = merge_settings(planner.flag_values).get("device", "auto")
         self._suggestions = await asyncio.to_thread(suggestions, planner.registry, device)
 
     def show(self) -> Updates:
