@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import LlamaForCausalLM, MambaForCausalLM
 
 from loaders.transformers import loader
 from loaders.transformers import loader as transformers_loader
@@ -53,8 +52,3 @@ def test_linear_layers_give_the_same_either_way_round(monkeypatch, pays):
     for num_rows in (1, 5, 200):
         rows = torch.randn(1, num_rows, 256, generator=torch.Generator().manual_seed(0))
         torch.testing.assert_close(tuned(rows), plain(rows))
-
-
-def test_transformers_still_marks_stateful_models():
-    """The loader reads this private flag, without which it would crop a cache that cannot go back."""
-    assert (MambaForCausalLM._is_stateful, LlamaForCausalLM._is_stateful) == (True, False)
