@@ -143,4 +143,4 @@ def test_the_short_keys_are_freed_once_the_boundary_is_far_behind(back_end, fold
     loader = open_loader(back_end, folder)
     for part in (TOKENS[:90], TOKENS[90:200], TOKENS[200:]):
         append(loader, part)
-    assert [past.num_tokens for past in loader._runner._runner._pasts[:2]] == [0, len(TOKENS)]
+    assert [cache.num_tokens for cache in loader._runner._runner._caches[:2]] == [0, len(TOKENS)]
