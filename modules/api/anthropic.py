@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API: the request's content blocks and body, the encoder of the reply, and the routes."""
 
 import json
 import uuid
@@ -20,7 +20,7 @@ from modules.api.translation import (
     MAX_PARTS,
     Block,
     BlockEncoder,
-    Change,
+    BlockEvent,
     Name,
     Transcript,
     TranslatedBody,
@@ -42,15 +42,12 @@ _SHORTEN = "Shorten the messages yourself, or set truncation_length."
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-# MERGED anthropic_content: The messages of an Anthropic request, and their content blocks.
-
-
 class TextBlock(WireModel):
     type: Literal["text"] = "text"
     text: str
 
 
-TextBlocks = Annotated[
+_TextBlocks = Annotated[
     list[Annotated[TextBlock, only_types(("text",), "A content block", "messages")]],
     Field(max_length=MAX_PARTS),
     text_as_list("text", str | list[TextBlock]),
@@ -72,13 +69,13 @@ class ToolUseBlock(WireModel):
 class ToolResultBlock(WireModel):
     type: Literal["tool_result"]
     tool_use_id: Name
-    content: TextBlocks = Field(default_factory=list)
+    content: _TextBlocks = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def text(self) -> str:
         """Templates have no flag for a failed call, so the text says it."""
-        return ("Error: " if self.is_error or self.status == "failed" else "") + text_of(self.content)
+        return ("Error: " if self.is_error or self.status == "failed" else "") + _text_of(self.content)
 
 
 _AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
@@ -97,24 +94,21 @@ class AnthropicMessage(WireModel):
         for block in self.content or [TextBlock(text="")]:
             match self.role, block:
                 case _, TextBlock():
-                    transcript.say(self.role, block.text)
+                    transcript.add_text(self.role, block.text)
                 case "assistant", ThinkingBlock():
-                    transcript.think(block.thinking)
+                    transcript.add_reasoning(block.thinking)
                 case "assistant", ToolUseBlock():
-                    transcript.call(block.id, block.name, block.input)
+                    transcript.add_call(block.id, block.name, block.input)
                 case "user", ToolResultBlock():
-                    transcript.report(block.tool_use_id, block.text())
+                    transcript.add_tool_result(block.tool_use_id, block.text())
                 case _:
                     owner = "user" if block.type == "tool_result" else "assistant"
                     message = f"A {block.type} block is in a message of the {self.role}. Put it in the {owner}'s."
                     raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "messages")
 
 
-def text_of(blocks: list[TextBlock]) -> str:
+def _text_of(blocks: list[TextBlock]) -> str:
     return paragraphs([block.text for block in blocks])
-
-
-# MERGED anthropic_body: The bodies of Anthropic's requests.
 
 
 class AnthropicTool(WireModel):
@@ -149,7 +143,7 @@ class OutputFormat(WireModel):
 
 
 class OutputOptions(WireModel):
-    refused: ClassVar[Mapping[str, str]] = {"task_budget": "Use max_tokens."}
+    unsupported_fields: ClassVar[Mapping[str, str]] = {"task_budget": "Use max_tokens."}
 
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
@@ -164,7 +158,7 @@ class ContextManagement(WireModel):
 
 
 class AnthropicChat(ChatBody):
-    """A chat with Anthropic's defaults."""
+    """A chat completion with Anthropic's defaults."""
 
     def settings(self, data: UserData) -> ReplySettings:
         # Clients must send max_tokens, and many send a fixed number that no small context holds.
@@ -176,7 +170,7 @@ class AnthropicChat(ChatBody):
 
 
 class CountTokensBody(TranslatedBody):
-    refused: ClassVar[Mapping[str, str]] = {
+    unsupported_fields: ClassVar[Mapping[str, str]] = {
         "container": "Run the code yourself, and offer it as a tool.",
         "mcp_servers": "Call the servers yourself, and offer their functions as tools.",
         "compaction": _SHORTEN,
@@ -185,7 +179,7 @@ class CountTokensBody(TranslatedBody):
     }
 
     messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: TextBlocks = Field(default_factory=list)
+    system: _TextBlocks = Field(default_factory=list)
     tools: list[Annotated[AnthropicTool, only_types(("custom",), "A tool", "tools")]] = Field(
         default_factory=list, max_length=MAX_TOOLS
     )
@@ -200,7 +194,7 @@ class CountTokensBody(TranslatedBody):
     def for_chat(self) -> ChatBody:
         if not self.context_management.keeps_everything:
             raise unsupported("context_management", _SHORTEN, "context_management")
-        return self._translated(AnthropicChat, self._chat_fields())
+        return self._as_chat_body(AnthropicChat, self._chat_fields())
 
     def _chat_fields(self) -> dict[str, object]:
         return {
@@ -216,8 +210,8 @@ class CountTokensBody(TranslatedBody):
 
     def _conversation(self) -> dict[str, object]:
         transcript = Transcript()
-        if system := text_of(self.system):
-            transcript.say("system", system)
+        if system := _text_of(self.system):
+            transcript.add_text("system", system)
         for message in self.messages:
             message.add_to(transcript)
         messages = transcript.messages()
@@ -248,10 +242,7 @@ class MessagesBody(CountTokensBody):
         return super()._chat_fields() | own
 
 
-# MERGED anthropic_encoder: The engine's events as a message of Anthropic's API.
-
-
-class AnthropicEncoder(BlockEncoder):
+class _AnthropicEncoder(BlockEncoder):
     def __init__(self, stop_sequences: Sequence[str]) -> None:
         super().__init__()
         self._id = f"msg_{uuid.uuid4().hex}"
@@ -259,46 +250,46 @@ class AnthropicEncoder(BlockEncoder):
 
     def whole(self) -> Json:
         content = [_content(block, block.text) for block in self.usable_blocks]
-        return self._message(content, self.finished.usage) | self._ending() | self.own_fields()
+        return self._message(content, self.finished.usage) | self._stop_fields() | self.extra_fields()
 
-    def opening_frames(self) -> list[str]:
+    def opening_frames(self) -> list[bytes]:
         return [_frame("message_start", {"message": self._message([], Usage())})]  # message_delta has the counts.
 
-    def frames(self, index: int, event: Event) -> list[str]:
-        return [_frame(kind, data) for change in self.changes for kind, data in _events(change)]
+    def frames(self, index: int, event: Event) -> list[bytes]:
+        return [_frame(kind, data) for block_event in self.block_events for kind, data in _events(block_event)]
 
-    def closing_frames(self) -> list[str]:
-        ending: Json = {"delta": self._ending(), "usage": _usage(self.finished.usage)}
-        return [_frame("message_delta", ending | self.own_fields()), _frame("message_stop", {})]
+    def closing_frames(self) -> list[bytes]:
+        ending: Json = {"delta": self._stop_fields(), "usage": _usage(self.finished.usage)}
+        return [_frame("message_delta", ending | self.extra_fields()), _frame("message_stop", {})]
 
-    def failure_frames(self, error: GramaryeError) -> list[str]:
+    def failure_frames(self, error: GramaryeError) -> list[bytes]:
         return [_frame("error", to_anthropic_error(error_body(error), error.code.status))]
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         header = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
         return {**header, "content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
-    def _ending(self) -> Json:
-        if self.finished.stop_string in self._stop_sequences:  # A template can bring stop strings of its own.
+    def _stop_fields(self) -> Json:
+        if self.finished.stop_string in self._stop_sequences:  # A template may have stop strings of its own.
             return {"stop_reason": "stop_sequence", "stop_sequence": self.finished.stop_string}
         return {"stop_reason": _STOP_REASONS[self.finished.reason], "stop_sequence": None}
 
 
-def _events(change: Change) -> Iterator[tuple[str, Json]]:
-    block = change.block
+def _events(block_event: BlockEvent) -> Iterator[tuple[str, Json]]:
+    block = block_event.block
     start = "content_block_start", {"index": block.index, "content_block": _content(block, "")}
     stop: tuple[str, Json] = "content_block_stop", {"index": block.index}
     if block.kind != "call":
-        yield {"opened": start, "grew": _delta(block, change.text), "closed": stop}[change.step]
-    elif change.step == "closed" and block.is_whole:
+        yield {"start": start, "delta": _delta(block, block_event.text), "stop": stop}[block_event.step]
+    elif block_event.step == "stop" and block.is_complete:
         yield from (start, _delta(block, block.text), stop)
-    else:  # A call waits for its end: clients mend partial JSON, so one that was cut short would look whole.
+    else:  # A call is sent only when complete: clients repair partial JSON, so a truncated one would look valid.
         yield "ping", {}
 
 
 def _delta(block: Block, text: str) -> tuple[str, Json]:
     deltas = {
-        "thought": {"type": "thinking_delta", "thinking": text},
+        "reasoning": {"type": "thinking_delta", "thinking": text},
         "text": {"type": "text_delta", "text": text},
         "call": {"type": "input_json_delta", "partial_json": text},
     }
@@ -307,16 +298,16 @@ def _delta(block: Block, text: str) -> tuple[str, Json]:
 
 def _content(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text or "{}")}
-    if block.kind == "thought":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(text or "{}")}
+    if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}
 
 
-def _input(arguments: str) -> object:
+def _tool_input(arguments: str) -> object:
     try:
         value = json.loads(arguments)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # 1e999 parses, but cannot be sent on.
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # 1e999 parses, but cannot be written as JSON.
     except ValueError as error:
         message = f"The call holds a value that cannot be sent ({error}). Set limits in the tool's input_schema."
         raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, message) from error
@@ -325,7 +316,7 @@ def _input(arguments: str) -> object:
 
 def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,  # Here the cached ones count apart.
+        "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,  # Anthropic leaves cached tokens out.
         "cache_read_input_tokens": usage.num_cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.num_completion_tokens,
@@ -333,17 +324,14 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _frame(kind: str, data: Json) -> str:
+def _frame(kind: str, data: Json) -> bytes:
     return frame({"type": kind, **data}, kind)
-
-
-# MERGED anthropic: Anthropic's Messages API.
 
 
 def anthropic_routes(services: Services) -> APIRouter:
     async def answer(body: MessagesBody, _: Request) -> Response:
         chat = body.for_chat()
-        return generate(services, chat, AnthropicEncoder(chat.stop))
+        return await generate(services, chat, _AnthropicEncoder(chat.stop))
 
     async def count_tokens(body: CountTokensBody, request: Request) -> Response:
         fields = body.for_chat()

@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""Builds the FastAPI application from the routes and the middleware, and writes its OpenAPI document."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -9,21 +9,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import PlainTextResponse, Response
 
-from modules.api.access import AccessPolicy, Subpath
+from modules.api.access import AccessPolicy
 from modules.api.anthropic import anthropic_routes
 from modules.api.embeddings import embedding_routes
 from modules.api.endpoints import JsonEndpoint
 from modules.api.errors import ErrorReply, UnknownApiRoute, error_response, raise_coded
 from modules.api.extension_routes import ExtensionRoutes
 from modules.api.grammar_check import grammar_routes
-from modules.api.middleware import Guard, Queueing, Tracking
+from modules.api.middleware import AccessMiddleware, QueueMiddleware, SubpathMiddleware, TrackingMiddleware
 from modules.api.model_routes import ModelRoutes
 from modules.api.openai import completion_routes
 from modules.api.responses import responses_routes
@@ -33,10 +31,10 @@ from modules.serving.services import Services
 Json = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
-_STREAMING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+_STREAMING_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 _QUESTION = "Is the sky blue?"
 _CHAT = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 16}
-# The page would make up a value for every field, and such a request conflicts with itself.
+# Without an example, /docs fills in every field, and the fields of such a request contradict each other.
 _EXAMPLES: dict[str, Json] = {
     "/v1/completions": {"prompt": f"{_QUESTION} Answer: ", "max_tokens": 16, "choice": ["yes", "no"]},
     "/v1/chat/completions": _CHAT | {"grammar": 'root ::= "yes" | "no"'},
@@ -51,10 +49,50 @@ _EXAMPLES: dict[str, Json] = {
 }
 
 
-# MERGED openapi: The OpenAPI document. Bodies are read by us and not by FastAPI, so their schemas are added here.
+def create_api(
+    services: Services, policy: AccessPolicy, more_routes: Sequence[APIRouter], has_page: bool = False
+) -> FastAPI:
+    app = FastAPIOffline(
+        title="Gramarye",
+        version="v1",
+        description="An OpenAI-compatible API for local language models whose output obeys a grammar.",
+        redoc_url=None,
+        static_url="/docs/static",
+        swagger_ui_parameters={"defaultModelsExpandDepth": 0},
+    )
+    # The last one added is the first that a request meets.
+    app.add_middleware(QueueMiddleware, queue=services.monitor.queue)
+    app.add_middleware(AccessMiddleware, policy=policy, has_page=has_page)
+    app.add_middleware(TrackingMiddleware, monitor=services.monitor)
+    # Added even with no allowed origins, or Gradio's own CORS middleware would answer, and allow too much.
+    everything: dict[str, Any] = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
+    app.add_middleware(CORSMiddleware, allow_origins=policy.origin_policy.origins, **everything)
+    app.add_middleware(SubpathMiddleware, subpath=policy.subpath)
+    app.add_exception_handler(GramaryeError, lambda _, error: error_response(as_coded(error)))
+    for error_type in (HTTPException, RequestValidationError):
+        app.add_exception_handler(error_type, raise_coded)
+    routes: list[APIRoute] = []
+    for router in (
+        completion_routes(services),
+        responses_routes(services),
+        anthropic_routes(services),
+        embedding_routes(services.host),
+        grammar_routes(services),
+        ModelRoutes(services).router,
+        *more_routes,
+    ):
+        app.include_router(router)
+        routes += [route for route in router.routes if isinstance(route, APIRoute)]
+    app.router.routes.append(ExtensionRoutes(services.extensions))
+    app.router.routes.append(
+        UnknownApiRoute({route.path: method for route in routes for method in _documented_methods(route)})
+    )
+    app.openapi = cache(partial(_openapi_document, app, routes))  # type: ignore[method-assign]
+    return app
 
 
-def openapi_document(app: FastAPI, routes: Sequence[APIRoute]) -> Json:
+def _openapi_document(app: FastAPI, routes: Sequence[APIRoute]) -> Json:
+    """JsonEndpoint reads the bodies, not FastAPI, so their schemas are added here."""
     document = get_openapi(title=app.title, version=app.version, description=app.description, routes=routes)
     bodies: list[type[BaseModel]] = [
         route.endpoint.body_type for route in routes if isinstance(route.endpoint, JsonEndpoint)
@@ -67,10 +105,10 @@ def openapi_document(app: FastAPI, routes: Sequence[APIRoute]) -> Json:
     document["components"] = {"schemas": schemas["$defs"]}
     failure = {"description": "An error", "content": _json(references[ErrorReply, "validation"])}
     for route in routes:
-        for method in methods_of(route):
+        for method in _documented_methods(route):
             operation = document["paths"][route.path_format][method.lower()]
             operation["tags"] = [_tag(route.path)]
-            operation.pop("description", None)  # A docstring, which is for those who read the code.
+            operation.pop("description", None)  # FastAPI puts the handler's docstring here.
             operation["responses"] = {"200": operation["responses"]["200"], "default": failure}
             if route.path.endswith("/health"):
                 operation["responses"]["503"] = {"description": "The same body, while a model is not ready"}
@@ -82,12 +120,11 @@ def openapi_document(app: FastAPI, routes: Sequence[APIRoute]) -> Json:
 def _describe_body(operation: Json, route: APIRoute, schema: Json) -> None:
     operation["parameters"] = [_path_parameter(name) for name in route.param_convertors]
     operation["requestBody"] = {"required": True, "content": _json(schema, _EXAMPLES.get(route.path_format))}
-    if route.path in _STREAMING:
+    if route.path in _STREAMING_PATHS:
         operation["responses"]["200"]["content"]["text/event-stream"] = {}
 
 
-def methods_of(route: APIRoute) -> list[str]:
-    """Those that the document lists."""
+def _documented_methods(route: APIRoute) -> list[str]:
     return sorted(route.methods or ()) if route.include_in_schema else []
 
 
@@ -101,62 +138,3 @@ def _path_parameter(name: str) -> Json:
 
 def _tag(path: str) -> str:
     return "Internal" if path.startswith("/v1/internal/") else "API" if path.startswith("/v1/") else "Operations"
-
-
-# MERGED app: The HTTP application.
-
-
-# MERGED metrics_route: GET /metrics.
-
-
-def metrics_routes(services: Services) -> APIRouter:
-    async def metrics() -> Response:
-        return Response(await services.monitor.metrics.render(services.host.statuses()), media_type=CONTENT_TYPE_LATEST)
-
-    router = APIRouter()
-    router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)(metrics)
-    return router
-
-
-# MERGED routes: The HTTP application.
-
-
-def create_api(
-    services: Services, policy: AccessPolicy, more_routes: Sequence[APIRouter], has_page: bool = False
-) -> FastAPI:
-    app = FastAPIOffline(
-        title="Gramarye",
-        version="v1",
-        description="An OpenAI-compatible API for local language models whose output obeys a grammar.",
-        redoc_url=None,
-        static_url="/docs/static",
-        swagger_ui_parameters={"defaultModelsExpandDepth": 0},
-    )
-    # The last one added is the first that a request meets.
-    app.add_middleware(Queueing, queue=services.monitor.queue)
-    app.add_middleware(Guard, policy=policy, has_page=has_page)
-    app.add_middleware(Tracking, monitor=services.monitor)
-    # Also with no origins, since Gradio would otherwise answer for itself, and allow too much.
-    everything: dict[str, Any] = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
-    app.add_middleware(CORSMiddleware, allow_origins=policy.sources.origins, **everything)
-    app.add_middleware(Subpath, subpath=policy.subpath)
-    app.add_exception_handler(GramaryeError, lambda _, error: error_response(as_coded(error)))
-    for error_type in (HTTPException, RequestValidationError):
-        app.add_exception_handler(error_type, raise_coded)
-    routes: list[APIRoute] = []
-    for router in (
-        completion_routes(services),
-        responses_routes(services),
-        anthropic_routes(services),
-        embedding_routes(services.host),
-        grammar_routes(services),
-        ModelRoutes(services).router,
-        *more_routes,
-        metrics_routes(services),
-    ):
-        app.include_router(router)
-        routes += [route for route in router.routes if isinstance(route, APIRoute)]
-    app.router.routes.append(ExtensionRoutes(services.extensions))
-    app.router.routes.append(UnknownApiRoute({route.path: method for route in routes for method in methods_of(route)}))
-    app.openapi = cache(partial(openapi_document, app, routes))  # type: ignore[method-assign]
-    return app

@@ -1,4 +1,4 @@
-"""The fields that every request for text shares, and the body of a plain completion."""
+"""The request bodies of a completion and a chat completion, and how they become a prompt and its settings."""
 
 import json
 from collections.abc import Mapping
@@ -28,22 +28,18 @@ from modules.store.presets import PresetLibrary
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1000
-MAX_CHOICES = 128  # Of one request: its prompts times n.
+_MAX_CHOICES = 128  # Per request: the number of prompts times n.
 MAX_TOP_LOGPROBS = 100
-OPENAI_COMPLETION_TOKENS = 16
+MAX_MESSAGES = 10_000
+_DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI.
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
-_ROOM_AFTER_CUTTING = 512
+_ROOM_AFTER_TRUNCATION = 512
 _STOP_SPELLINGS = ("stop", "stop_sequence", "stopping_strings")
 
-MAX_MESSAGES = 10_000
 
-
-# MERGED bodies: The fields that every request for text shares, and the body of a plain completion.
-
-
-def _listed(value: object) -> Any:
+def _as_list(value: object) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -52,26 +48,28 @@ class StreamOptions(BaseModel):
 
 
 class GenerationBody(SamplingParams, ConstraintFields):
+    """The fields that every request for text has."""
+
     model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=_MAX_CHOICES)
     max_tokens: int | None = Field(
         None, ge=0, validation_alias=AliasChoices("max_tokens", "max_new_tokens", "max_length")
     )
-    max_completion_tokens: int | None = Field(None, ge=1, description="Goes before max_tokens.")
+    max_completion_tokens: int | None = Field(None, ge=1, description="Overrides max_tokens.")
     auto_max_new_tokens: bool = Field(False, description="Write until the context is full, whatever max_tokens says.")
     truncation_length: int = Field(
         0, ge=0, description="Cut the prompt's oldest part to fit this context; 0 never cuts."
     )
-    stop: Annotated[list[_Stop], BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field(
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list, json_schema_input_type=_Stop | _Stops)] = Field(
         default_factory=list,
         max_length=MAX_STOP_STRINGS,
     )
     stop_token_ids: list[int] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
     add_bos_token: bool = True
-    preset: str = Field("", description="A preset's name. Fields of the request go before its values.")
+    preset: str = Field("", description="A preset's name. The request's own fields override its values.")
     finish_in_budget: bool = False
     forced_tokens: bool = Field(True, description="Write text that the constraint fixes without asking the model.")
-    drafts: bool | None = Field(None, description="Check guessed tokens in one pass. On, unless sampling with a seed.")
+    drafts: bool | None = Field(None, description="Speculative decoding. On, unless sampling with a seed.")
     reasoning_budget: int | None = Field(
         None, ge=-1, validation_alias=AliasChoices("reasoning_budget", "thinking_budget")
     )
@@ -85,8 +83,8 @@ class GenerationBody(SamplingParams, ConstraintFields):
             return body
         fields = without_nulls(body)
         refuse_unsupported_fields(fields, has_tools="tools" in cls.model_fields)
-        stops = [_listed(fields[name]) for name in _STOP_SPELLINGS if fields.get(name)]
-        if stops and all(isinstance(spelling, list) for spelling in stops):  # Clients send the same ones under each.
+        stops = [_as_list(fields[name]) for name in _STOP_SPELLINGS if fields.get(name)]
+        if stops and all(isinstance(spelling, list) for spelling in stops):  # Clients repeat them under each name.
             fields["stop"] = list({repr(stop): stop for stop in chain(*stops)}.values())
         return fields
 
@@ -103,7 +101,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
             scoring=self.scoring(),
             stop_token_ids=tuple(self.stop_token_ids),
             add_bos=self.add_bos_token,
-            min_room=(self.max_tokens or _ROOM_AFTER_CUTTING) if self.truncation_length else 1,
+            min_room=(self.max_tokens or _ROOM_AFTER_TRUNCATION) if self.truncation_length else 1,
             context_limit=self.truncation_length or None,
         )
 
@@ -125,7 +123,7 @@ class CompletionBody(GenerationBody):
     def _explain_prompt(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         try:
             return validate(value)
-        except ValidationError as error:  # It would list a complaint for each form.
+        except ValidationError as error:  # Pydantic would give one error for each member of the union.
             raise ValueError("give a string, a list of token ids, or a list of either") from error
 
     @field_validator("logprobs", mode="before")
@@ -137,7 +135,7 @@ class CompletionBody(GenerationBody):
         settings = super().settings(data)
         # A constrained reply runs to the grammar's end.
         if settings.max_tokens is None and self.constraint() is None and not self.auto_max_new_tokens:
-            return replace(settings, max_tokens=OPENAI_COMPLETION_TOKENS, shrink_to_fit=True)
+            return replace(settings, max_tokens=_DEFAULT_COMPLETION_TOKENS, shrink_to_fit=True)
         return settings
 
     def scoring(self) -> Scoring | None:
@@ -146,8 +144,10 @@ class CompletionBody(GenerationBody):
     def plain_prompts(self) -> list[str | tuple[int, ...]]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         batch: Any = self.prompt if is_batch else [self.prompt]
-        if len(batch) * self.n > MAX_CHOICES:
-            message = f"{len(batch)} prompts with n = {self.n} are more than {MAX_CHOICES} replies. Send fewer at once."
+        if len(batch) * self.n > _MAX_CHOICES:
+            message = (
+                f"{len(batch)} prompts with n = {self.n} are more than {_MAX_CHOICES} replies. Send fewer at once."
+            )
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "prompt")
         return [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in batch]
 
@@ -158,9 +158,6 @@ class CompletionBody(GenerationBody):
         if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "suffix needs a text prompt, and no echo.", "suffix")
         return [Infill(str(prompt), self.suffix) for prompt in prompts]
-
-
-# MERGED chat_body: The body of a chat completion.
 
 
 def _text_of(content: object) -> object:
@@ -179,23 +176,23 @@ def _text_of(content: object) -> object:
     return "\n".join(texts)
 
 
-class PastFunction(BaseModel):
+class FunctionCall(BaseModel):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
     def for_template(self) -> dict[str, Any]:
-        """Templates want an object. Text that does not parse stays text: the model should see what was sent."""
+        """Templates expect an object. Arguments that do not parse stay text, so that the model sees what was sent."""
         try:
             arguments = json.loads(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
-            json.dumps(arguments, ensure_ascii=False).encode()  # An escape can hide half of a surrogate pair.
+            json.dumps(arguments, ensure_ascii=False).encode()  # Fails if an escape hid a lone surrogate.
         except (ValueError, RecursionError):
             arguments = self.arguments
         return {"name": self.name, "arguments": arguments}
 
 
-class PastCall(BaseModel):
+class MessageToolCall(BaseModel):
     id: str = ""
-    function: PastFunction
+    function: FunctionCall
 
 
 class WireMessage(BaseModel):
@@ -203,7 +200,7 @@ class WireMessage(BaseModel):
     content: Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | list[dict[str, Any]] | None)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = Field(None, max_length=MAX_TOOLS)
+    tool_calls: list[MessageToolCall] | None = Field(None, max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -217,7 +214,7 @@ class WireMessage(BaseModel):
         return given
 
     def for_template(self) -> Message:
-        """Templates ask whether a key is there, so empty ones are left out."""
+        """Templates test whether a key exists, so empty values are left out."""
         calls = [{"id": c.id, "type": "function", "function": c.function.for_template()} for c in self.tool_calls or ()]
         more = {
             "name": self.name,

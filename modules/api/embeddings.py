@@ -1,4 +1,4 @@
-"""POST /v1/embeddings."""
+"""OpenAI's embeddings route."""
 
 import asyncio
 import base64
@@ -15,10 +15,10 @@ from modules.contracts.generation import Embeddings
 from modules.serving.host import ModelHost
 from modules.serving.request_context import model_name
 
-MAX_INPUTS = 2048
+_MAX_INPUTS = 2048
 
 
-def _texts(value: object) -> object:
+def _read_input(value: object) -> object:
     if isinstance(value, list) and any(isinstance(item, int | list) for item in value):
         message = (
             "The input holds token ids, which are most likely OpenAI's and mean nothing to this model. Send text; "
@@ -29,8 +29,8 @@ def _texts(value: object) -> object:
 
 
 class EmbeddingBody(BaseModel):
-    input: Annotated[list[str], BeforeValidator(_texts, json_schema_input_type=str | list[str])] = Field(
-        min_length=1, max_length=MAX_INPUTS
+    input: Annotated[list[str], BeforeValidator(_read_input, json_schema_input_type=str | list[str])] = Field(
+        min_length=1, max_length=_MAX_INPUTS
     )
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None

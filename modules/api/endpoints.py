@@ -1,4 +1,4 @@
-"""Adds a route that takes a JSON body."""
+"""Reads request bodies within limits of size and time, and declares routes that take a JSON body."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,9 +6,10 @@ from typing import Generic, NoReturn, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Message, Receive, Scope
 
 from modules.api.access import route_path
 from modules.api.errors import invalid_body
@@ -18,20 +19,31 @@ from modules.isolation.child import first_of
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_FILE_BYTES = 64 * 2**20
-_MAX_LOGIN_BYTES = 2**14
 UPLOAD_PATH = "/page/uploads"
-MAX_UPLOAD_SECONDS = 120  # Or a client that stalls would keep its place in the queue for ever.
+_MAX_BYTES_BY_PATH = {UPLOAD_PATH: 64 * 2**20, "/login": 2**14}
+_MAX_UPLOAD_SECONDS = 120  # A client that stalls must not keep its place in the queue for ever.
 
 
-# MERGED reading: Reads a request's body, within a limit.
+def add_post(
+    router: APIRouter,
+    path: str,
+    body_type: type[Body],
+    handle: Callable[[Body, Request], Awaitable[Response]],
+    summary: str,
+) -> None:
+    router.post(path, summary=summary, name="post")(JsonEndpoint(body_type, handle))
 
 
-def check_body_size(path: str, num_bytes: int) -> None:
-    if num_bytes > (limit := {UPLOAD_PATH: MAX_FILE_BYTES, "/login": _MAX_LOGIN_BYTES}.get(path, MAX_BODY_BYTES)):
-        raise GramaryeError(
-            ErrorCode.TOO_LARGE, f"A request may have at most {limit / 2**20:.2g} MiB. Send less at once."
-        )
+class JsonEndpoint(Generic[Body]):
+    """Reads the body, and cancels the handler if the client leaves. The OpenAPI document reads `body_type`."""
+
+    def __init__(self, body_type: type[Body], handle: Callable[[Body, Request], Awaitable[Response]]) -> None:
+        self.body_type = body_type
+        self._handle = handle
+
+    async def __call__(self, request: Request) -> Response:
+        body = await read_body(request, self.body_type)
+        return await first_of(self._handle(body, request), _fail_on_disconnect(request))
 
 
 async def read_body(request: Request, body_type: type[Body]) -> Body:
@@ -43,18 +55,36 @@ async def read_body(request: Request, body_type: type[Body]) -> Body:
 
 
 async def read_bytes(request: Request) -> bytes:
-    data = bytearray()
+    """The middleware limits the size."""
     try:
-        async with asyncio.timeout(MAX_UPLOAD_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                check_body_size(route_path(request.scope), len(data))
+        async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
+            return await request.body()
+    except HTTPException as error:  # Starlette's limit has no code, and does not say what the limit is.
+        raise body_too_large(request.scope) from error
     except ClientDisconnect as error:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The request ended before its body did.") from error
     except TimeoutError as error:
-        message = f"The request's body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send it again."
+        message = f"The request's body did not arrive within {_MAX_UPLOAD_SECONDS} seconds. Send it again."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-    return bytes(data)
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """For passing on a request whose body has been read."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
+
+
+def max_body_bytes(scope: Scope) -> int:
+    return _MAX_BYTES_BY_PATH.get(route_path(scope), MAX_BODY_BYTES)
+
+
+def body_too_large(scope: Scope) -> GramaryeError:
+    message = f"A request may have at most {max_body_bytes(scope) / 2**20:.2g} MiB. Send less at once."
+    return GramaryeError(ErrorCode.TOO_LARGE, message)
 
 
 async def wait_for_disconnect(receive: Receive) -> None:
@@ -62,32 +92,6 @@ async def wait_for_disconnect(receive: Receive) -> None:
         continue
 
 
-async def client_leaves(request: Request) -> NoReturn:
-    """To race against work that should end when nobody waits for it."""
+async def _fail_on_disconnect(request: Request) -> NoReturn:
     await wait_for_disconnect(request.receive)
     raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The client left before the answer was ready.")
-
-
-# MERGED endpoints: Adds a route that takes a JSON body.
-
-
-class JsonEndpoint(Generic[Body]):
-    """An object, so that the OpenAPI document can ask it for its body's type."""
-
-    def __init__(self, body_type: type[Body], handle: Callable[[Body, Request], Awaitable[Response]]) -> None:
-        self.body_type = body_type
-        self._handle = handle
-
-    async def __call__(self, request: Request) -> Response:
-        body = await read_body(request, self.body_type)
-        return await first_of(self._handle(body, request), client_leaves(request))  # Leaving frees its place.
-
-
-def add_post(
-    router: APIRouter,
-    path: str,
-    body_type: type[Body],
-    handle: Callable[[Body, Request], Awaitable[Response]],
-    summary: str,
-) -> None:
-    router.post(path, summary=summary, name="post")(JsonEndpoint(body_type, handle))

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Error responses in OpenAI's and Anthropic's shapes, also for unknown routes and the framework's own refusals."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from modules.api.access import route_path
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.serving.request_context import current_request, redact
 
-_RETRY_CAN_HELP = {
+_RETRYABLE_CODES = {
     ErrorCode.WORKER_CRASHED,
     ErrorCode.WORKER_STALLED,
     ErrorCode.OVERLOADED,
@@ -28,7 +28,7 @@ _RETRY_CAN_HELP = {
 }
 _RETRY_AFTER_SECONDS = 2
 
-_ERROR_TYPES: Mapping[int, str] = {
+_ANTHROPIC_ERROR_TYPES: Mapping[int, str] = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
@@ -37,14 +37,11 @@ _ERROR_TYPES: Mapping[int, str] = {
     HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
 }
 
-# The last ones are where clients end up whose base URL lacks /v1.
-_FIRST_SEGMENTS = {
+# The second row is what a client asks for when its base URL lacks /v1.
+_API_PATH_ROOTS = {
     *("v1", "health", "metrics", "docs", "openapi.json"),
     *("models", "completions", "chat", "embeddings", "responses", "messages"),
 }
-
-
-# MERGED errors: Errors in OpenAI's shape.
 
 
 class ErrorObject(BaseModel):
@@ -65,14 +62,14 @@ class ErrorReply(BaseModel):
 
 def error_body(error: GramaryeError) -> dict[str, object]:
     kind = "server_error" if error.code.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-    visit = current_request()
+    context = current_request()
     fields = {"message": redact(error.message), "type": kind, "param": error.param, "code": error.code}
-    return {"error": {**fields, "request_id": visit.request_id if visit else None, **error.details}}
+    return {"error": {**fields, "request_id": context.request_id if context else None, **error.details}}
 
 
 def error_response(error: GramaryeError) -> JSONResponse:
     headers = {}
-    if error.code in _RETRY_CAN_HELP:
+    if error.code in _RETRYABLE_CODES:
         headers["Retry-After"] = str(error.details.get("retry_after", _RETRY_AFTER_SECONDS))
     if error.code is ErrorCode.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
@@ -81,32 +78,29 @@ def error_response(error: GramaryeError) -> JSONResponse:
 
 def invalid_body(error: ValidationError) -> GramaryeError:
     first = error.errors()[0]
-    return invalid_field(first["loc"], first["msg"])
+    return _invalid_field(first["loc"], first["msg"])
 
 
-def invalid_field(location: Sequence[int | str], complaint: str) -> GramaryeError:
-    place = ".".join(map(str, location)).partition(".dict[")[0]  # Less the name of a union's member.
-    message = f"{place or 'The request body'}: {complaint.removeprefix('Value error, ')}."
+def _invalid_field(location: Sequence[int | str], problem: str) -> GramaryeError:
+    place = ".".join(map(str, location)).partition(".dict[")[0]  # Pydantic appends the name of a union's member.
+    message = f"{place or 'The request body'}: {problem.removeprefix('Value error, ')}."
     return GramaryeError(ErrorCode.INVALID_PARAMETER, message, str(location[0]) if location else None)
 
 
-# MERGED anthropic_errors: Errors in Anthropic's shape. They keep our code and its details.
-
-
 def to_anthropic_error(body: Mapping[str, Any], status: int) -> dict[str, object]:
-    """`body` is an error in OpenAI's shape."""
-    error = body["error"] | {"type": _ERROR_TYPES.get(status, "invalid_request_error")}
+    """Converts an error from OpenAI's shape, and keeps our code and its details."""
+    error = body["error"] | {"type": _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error")}
     return {**body, "type": "error", "error": error, "request_id": error.get("request_id")}
 
 
 class AnthropicRoute(APIRoute):
-    """Reshapes an error on its way out, whether reading the body or making the reply raised it."""
+    """Converts errors on their way out, so that it does not matter what raised them."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await super().handle(scope, receive, reshaping_errors(send))
+        await super().handle(scope, receive, with_anthropic_errors(send))
 
 
-def reshaping_errors(send: Send) -> Send:
+def with_anthropic_errors(send: Send) -> Send:
     error_start: Message | None = None
 
     async def send_reshaped(message: Message) -> None:
@@ -124,17 +118,14 @@ def reshaping_errors(send: Send) -> Send:
     return send_reshaped
 
 
-# MERGED unknown: Answers what no route takes, which the page or the framework would answer in a shape of their own.
-
-
 class UnknownApiRoute(BaseRoute):
-    """Takes every method and every character, which a route's pattern does not."""
+    """Answers what no API route took. A catch-all pattern would miss odd methods, and paths with a line break."""
 
     def __init__(self, methods_by_path: Mapping[str, str]) -> None:
         self._methods_by_path = methods_by_path
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        is_ours = scope["type"] == "http" and route_path(scope).lstrip("/").partition("/")[0] in _FIRST_SEGMENTS
+        is_ours = scope["type"] == "http" and route_path(scope).lstrip("/").partition("/")[0] in _API_PATH_ROOTS
         return Match.FULL if is_ours else Match.NONE, {}
 
     def url_path_for(self, name: str, /, **path_params: Any) -> NoReturn:
@@ -145,10 +136,10 @@ class UnknownApiRoute(BaseRoute):
 
 
 async def raise_coded(request: Request, error: Exception) -> NoReturn:
-    """The handler for the framework's own refusals."""
+    """The exception handler that gives FastAPI's own refusals one of our codes."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        raise invalid_field(first["loc"][1:], first["msg"]) from error
+        raise _invalid_field(first["loc"][1:], first["msg"]) from error
     if isinstance(error, HTTPException) and error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
         raise no_such_route(request.scope, None) from error
     raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"The request cannot be read ({error}). See /docs.") from error

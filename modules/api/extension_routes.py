@@ -7,24 +7,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Match, NoMatchFound, compile_path
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from modules.api.access import RoutePermissions, identity_of, route_path
-from modules.api.endpoints import read_bytes
+from modules.api.endpoints import read_bytes, replaying
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extensions import Route
 from modules.plugins.extension import Extension
 from modules.plugins.hooks import failure_text, run_hook
 from modules.plugins.manager import ExtensionManager
 
-PREFIX = "/extensions/"
+_PREFIX = "/extensions/"
 
 
 def sync_route_permissions(extensions: ExtensionManager, permissions: RoutePermissions) -> None:
-    """A path has the strictest permission of the routes that fit it."""
+    """Declares the routes' permissions now, and again whenever an extension is switched on or off."""
 
     def declare() -> None:
-        permissions.withdraw(PREFIX)
+        permissions.withdraw(_PREFIX)
         for _, template, route in _all_routes(extensions):
             permissions.declare(template, route.permission)
 
@@ -37,7 +37,7 @@ class ExtensionRoutes(BaseRoute):
         self._extensions = extensions
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return Match.FULL if scope["type"] == "http" and route_path(scope).startswith(PREFIX) else Match.NONE, {}
+        return Match.FULL if scope["type"] == "http" and route_path(scope).startswith(_PREFIX) else Match.NONE, {}
 
     def url_path_for(self, name: str, /, **path_params: Any) -> NoReturn:
         raise NoMatchFound(name, path_params)
@@ -50,7 +50,8 @@ class ExtensionRoutes(BaseRoute):
                 methods += route.methods
                 if scope["method"] in route.methods:
                     scope["path_params"] = {k: convertors[k].convert(text) for k, text in match.groupdict().items()}
-                    response = await _answer(extension, route, await _with_body_read(scope, receive))
+                    body = await read_bytes(Request(scope, receive))  # Here, so that its limits bind every handler.
+                    response = await _call_handler(extension, route, Request(scope, replaying(body, receive)))
                     await response(scope, receive, send)
                     return
         advice = f"Use {' or '.join(methods)}." if methods else "Its extension is off."
@@ -60,22 +61,12 @@ class ExtensionRoutes(BaseRoute):
 def _all_routes(extensions: ExtensionManager) -> Iterator[tuple[Extension, str, Route]]:
     for extension in extensions.running:
         yield from (
-            (extension, f"{PREFIX}{extension.name}{route.path}", route) for route in extension.registrations.routes
+            (extension, f"{_PREFIX}{extension.name}{route.path}", route) for route in extension.registrations.routes
         )
 
 
-async def _with_body_read(scope: Scope, receive: Receive) -> Request:
-    """So that the limits on size and time hold, however the handler reads it."""
-    unread: list[Message] = [{"type": "http.request", "body": await read_bytes(Request(scope, receive))}]
-
-    async def receive_again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return Request(scope, receive_again)
-
-
-async def _answer(extension: Extension, route: Route, request: Request) -> Response:
-    """A failure costs only this request, or anyone could switch the extension off with a bad body."""
+async def _call_handler(extension: Extension, route: Route, request: Request) -> Response:
+    """A failure leaves the extension on. Otherwise anyone could switch it off with a bad body."""
     try:
         result = await run_hook(route.handler, request, identity_of(request.scope))
         return result if isinstance(result, Response) else JSONResponse(result)

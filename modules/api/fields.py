@@ -1,4 +1,4 @@
-"""The request fields that offer tools."""
+"""Groups of request fields that several bodies share: the constraint, the tools, and the fields that are refused."""
 
 import json
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.chat import Tool, ToolUse
 from modules.grammar.readers.detection import detect_grammar_kind
 
+MAX_TOOLS = 512
+
 _ADVICE = {
     "functions": "Send them as tools.",
     "banned_strings": "Use banned_tokens, or a grammar.",
@@ -20,7 +22,7 @@ _ADVICE = {
     "allowed_token_ids": "Use a grammar with token terminals.",
     "response_prefix": "End the messages with that text from the assistant, and set continue_.",
 }
-_OFF_WHEN_EMPTY = frozenset(
+_REFUSED_UNLESS_EMPTY = frozenset(
     {
         *_ADVICE,
         "images",
@@ -38,32 +40,25 @@ Schema = dict[str, Any] | bool | str
 
 _WRAPPER_KEYS = {"name", "title", "description", "strict", "schema"}
 
-MAX_TOOLS = 512
-
-
-# MERGED unsupported: Fields of other servers that would change the reply. Ignoring one would be a silent wrong result.
-
 
 def refuse_unsupported_fields(fields: Mapping[str, object], has_tools: bool) -> None:
+    """Other servers have these fields. They change the reply, so ignoring one would give a wrong result in silence."""
     refused = {
         "tools": not has_tools and bool(fields.get("tools")),
-        "format": fields.get("format", "") != "",  # Even {} constrains.
+        "format": fields.get("format", "") != "",  # Ollama's field. Even an empty schema is a constraint.
         "web_search_options": "web_search_options" in fields,
         "modalities": fields.get("modalities", ["text"]) not in ([], ["text"]),
         "best_of": fields.get("best_of", 1) not in (1, fields.get("n")),
         "num_beams": fields.get("num_beams", 1) not in (0, 1),
     }
     for name, value in fields.items():
-        if refused.get(name) or (name in _OFF_WHEN_EMPTY and value):
+        if refused.get(name) or (name in _REFUSED_UNLESS_EMPTY and value):
             raise unsupported(name, _ADVICE.get(name, "Leave it out."), name)
 
 
 def unsupported(what: str, advice: str, param: str) -> GramaryeError:
     message = f"{what} is not supported, and ignoring it would change the reply. {advice}"
     return GramaryeError(ErrorCode.UNSUPPORTED, message, param)
-
-
-# MERGED constraint_fields: The request fields that carry a constraint.
 
 
 class NamedSchema(BaseModel):
@@ -84,7 +79,7 @@ class ResponseFormat(BaseModel):
 
 
 class StructuredOutputs(BaseModel):
-    """vLLM's way to write the fields below."""
+    """vLLM's way to give a constraint."""
 
     model_config = ConfigDict(extra="forbid")  # Any other key is a kind of constraint that would be dropped.
 
@@ -104,7 +99,7 @@ class ConstraintFields(BaseModel):
     json_indent: bool = False
     json_schema: Schema | None = None
     response_format: ResponseFormat | None = None
-    # tabbyAPI's and vLLM's names. They are no aliases, so that two of them that differ are noticed.
+    # tabbyAPI's and vLLM's names. They are fields and not aliases, so that a conflict between two is noticed.
     regex_pattern: str = ""
     guided_grammar: str = ""
     guided_regex: str = ""
@@ -170,9 +165,6 @@ def _schema(schema: Schema | None) -> Constraint | None:
     return Constraint(
         ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
     )
-
-
-# MERGED tool_fields: The request fields that offer tools.
 
 
 class FunctionName(BaseModel):

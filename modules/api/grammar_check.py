@@ -1,4 +1,4 @@
-"""POST /v1/grammar/check."""
+"""POST /v1/grammar/check: reports a constraint's errors, and tests texts against it."""
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -12,11 +12,11 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.service import CheckReport
 from modules.serving.services import Services
 
-MAX_TEXTS = 10_000
+_MAX_TEXTS = 10_000
 
 
 class CheckBody(ConstraintFields):
-    texts: list[str] = Field(default_factory=list, max_length=MAX_TEXTS)
+    texts: list[str] = Field(default_factory=list, max_length=_MAX_TEXTS)
 
     def required_constraint(self) -> Constraint:
         if constraint := self.constraint():

@@ -1,10 +1,11 @@
-"""The routes that report the server's health and list its models."""
+"""The routes that report on the server and its models: /health, /metrics and /v1/models."""
 
 import time
 from http import HTTPStatus
 
 from fastapi import APIRouter, Request
-from starlette.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from modules.api.access import IDENTITY_KEY
 from modules.api.errors import error_body
@@ -16,6 +17,7 @@ from modules.serving.services import Services
 class ModelRoutes:
     def __init__(self, services: Services) -> None:
         self._host = services.host
+        self._metrics = services.monitor.metrics
         self._started_at = int(time.time())
         self.router = router = APIRouter()
         router.head("/health", include_in_schema=False)(self.health)
@@ -23,14 +25,18 @@ class ModelRoutes:
             router.get(path, summary="The state of the server and its models")(self.health)
         router.get("/v1/models", summary="The loaded models and their aliases")(self.models)
         router.get("/v1/models/{name:path}", summary="One loaded model")(self.model)
+        router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)(self.metrics)
 
     async def health(self, request: Request) -> Response:
         status = self._host.status()
-        body = _state(status) | {"models": list(map(_state, self._host.statuses()))}
-        if request.scope[IDENTITY_KEY] is None:  # Names, paths and errors are not for strangers.
+        body = _health_of(status) | {"models": list(map(_health_of, self._host.statuses()))}
+        if request.scope[IDENTITY_KEY] is None:  # Names, paths and errors need a login.
             body = {"status": status.state}
         is_healthy = status.state in ("ready", "idle", "no_model")
         return JSONResponse(body, HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def metrics(self) -> Response:
+        return Response(await self._metrics.render(self._host.statuses()), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": list(self._entries().values())})
@@ -40,7 +46,7 @@ class ModelRoutes:
         return JSONResponse(entries.get(name) or entries[model_name((await self._host.find(name))[0])])
 
     def _entries(self) -> dict[str, dict[str, object]]:
-        """An alias has the limits of the model behind it."""
+        """One for each model and each of its aliases."""
         return {
             name: {
                 "id": name,
@@ -64,7 +70,7 @@ def model_facts(status: ModelStatus) -> dict[str, object]:
     return facts
 
 
-def _state(status: ModelStatus) -> dict[str, object]:
+def _health_of(status: ModelStatus) -> dict[str, object]:
     name = status.name and model_name(status.name)
     body: dict[str, object] = {"status": status.state, "model": name, "worker_pid": status.worker_pid}
     if status.info:

@@ -1,4 +1,4 @@
-"""OpenAI's two routes for text."""
+"""OpenAI's completions and chat completions: the routes, their encoders, and log-probabilities in both shapes."""
 
 import time
 import uuid
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from fastapi import APIRouter, Request
+from fastapi.sse import format_sse_event
 from starlette.responses import Response
 
 from modules.api.bodies import ChatBody, CompletionBody, GenerationBody
@@ -25,87 +26,27 @@ from modules.contracts.generation import (
 from modules.conversation.result import GeneratedCall, GenerationResult
 from modules.serving.services import Services
 
-# MERGED logprobs: Log-probabilities in OpenAI's two shapes.
 
+def completion_routes(services: Services) -> APIRouter:
+    async def text_of(prompt: str | tuple[int, ...], model: str | None) -> str:
+        return prompt if isinstance(prompt, str) else await (await services.host.find(model))[1].decode(prompt)
 
-class PendingScores:
-    """Hands each token's score out with the text that it is part of, so those of a stop string never go out."""
+    async def complete(body: CompletionBody, _: Request) -> Response:
+        echoes = [await text_of(prompt, body.model) for prompt in body.plain_prompts()] if body.echo else []
+        return await generate(services, body, _CompletionEncoder(body, echoes))
 
-    def __init__(self, echo: str | None = None) -> None:
-        """With an echo the stop token is scored too: evaluation tools take the last score to be the reply's."""
-        self._roles = ("text",) if echo is None else ("prompt", "text", "stop")
-        self._unplaced_echo = memoryview((echo or "").encode())
-        self._scores: list[TokenScore] = []
-        self._num_unscored_bytes = 0
-        self._is_over = False
-        self._num_characters = 0
+    async def chat(body: ChatBody, _: Request) -> Response:
+        return await generate(services, body, _ChatEncoder(body))
 
-    def take(self, event: Event) -> None:
-        if isinstance(event, TokenScore) and event.role in self._roles:
-            self._scores.append(event)
-        elif isinstance(event, TextDelta):
-            self._num_unscored_bytes += len(event.text.encode())
-        elif isinstance(event, Finished):
-            self._is_over = not (
-                event.stop_string or event.reason == "tool_calls" or event.constraint_status == "incomplete"
-            )
-
-    def release(self) -> list[TokenScore]:
-        count = 0
-        for score in self._scores:
-            if score.role == "text":
-                if self._num_unscored_bytes <= 0 and not self._is_over:
-                    break
-                self._num_unscored_bytes -= len(score.token.piece)
-            count += 1
-        released, self._scores = self._scores[:count], self._scores[count:]
-        return released
-
-    def place(self, score: TokenScore) -> int:
-        """The offset of the next token in the text. An echo lacks what only the tokenizer adds."""
-        offset, piece = self._num_characters, score.token.piece
-        if score.role == "prompt":
-            spellings = (piece, piece.removeprefix(b" "), b"")
-            piece = next(spelling for spelling in spellings if self._unplaced_echo[: len(spelling)] == spelling)
-            self._unplaced_echo = self._unplaced_echo[len(piece) :]
-        self._num_characters += sum(byte & 0xC0 != 0x80 for byte in piece)
-        return offset
-
-
-def for_chat(pending: PendingScores) -> Json:
-    def entry(token: Candidate) -> Json:
-        return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.piece)}
-
-    content = [entry(score.token) | {"top_logprobs": list(map(entry, score.top))} for score in pending.release()]
-    return {"content": content, "refusal": None}
-
-
-def for_completion(pending: PendingScores) -> Json:
-    scores = pending.release()
-    return {
-        "tokens": [token_text(score.token) for score in scores],
-        "token_logprobs": [score.token.logprob for score in scores],
-        "top_logprobs": [None if s.token.logprob is None else by_text([*s.top, s.token]) for s in scores],
-        "text_offset": list(map(pending.place, scores)),
-    }
-
-
-def by_text(tokens: Sequence[Candidate]) -> dict[str, float | None]:
-    """Of two tokens that are written alike, the first counts."""
-    found: dict[str, float | None] = {}
-    for token in tokens:
-        found.setdefault(token_text(token), token.logprob)
-    return found
-
-
-def token_text(token: Candidate) -> str:
-    return token.piece.decode(errors="backslashreplace")
-
-
-# MERGED replies: The engine's events as OpenAI's completions and chat completions.
+    router = APIRouter()
+    add_post(router, "/v1/completions", CompletionBody, complete, "Continue a text, or fill in its middle")
+    add_post(router, "/v1/chat/completions", ChatBody, chat, "Answer a chat")
+    return router
 
 
 class _OpenAIEncoder(Encoder):
+    """What the two routes' responses share: the choices, the usage and the end of a stream."""
+
     id_prefix: ClassVar[str]
     whole_type: ClassVar[str]
     chunk_type: ClassVar[str]
@@ -116,24 +57,24 @@ class _OpenAIEncoder(Encoder):
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
         self._scores: dict[int, PendingScores] = defaultdict(PendingScores)
 
-    def take(self, index: int, event: Event) -> None:
-        super().take(index, event)
-        self._scores[index].take(event)
+    def add(self, index: int, event: Event) -> None:
+        super().add(index, event)
+        self._scores[index].add(event)
 
     def whole(self) -> Json:
         choices = [self._choice(i, self._whole_content(i, c), c.finished) for i, c in enumerate(self.choices)]
         return self._object(self.whole_type, choices, [c.finished for c in self.choices]) | {"usage": self._usage()}
 
-    def frames(self, index: int, event: Event) -> list[str]:
+    def frames(self, index: int, event: Event) -> list[bytes]:
         if (content := self._chunk_content(index, event)) is None:
             return []
         finished = event if isinstance(event, Finished) else None
         choice = self._choice(index, content, finished)
         return [frame(self._object(self.chunk_type, [choice], [finished] if finished else []))]
 
-    def closing_frames(self) -> list[str]:
+    def closing_frames(self) -> list[bytes]:
         usage = frame(self._object(self.chunk_type, []) | {"usage": self._usage()})
-        return [usage] * bool(self._body.stream_options.include_usage) + ["data: [DONE]\n\n"]
+        return [usage] * bool(self._body.stream_options.include_usage) + [format_sse_event(data_str="[DONE]")]
 
     def _whole_content(self, index: int, choice: GenerationResult) -> Json:
         raise NotImplementedError
@@ -149,25 +90,28 @@ class _OpenAIEncoder(Encoder):
         choice = {"index": index, **content, "logprobs": scores, "finish_reason": finished and finished.reason}
         return choice | (constraint_field(finished) if finished else {})
 
-    def _object(self, object_type: str, choices: list[Json], endings: Sequence[Finished] = ()) -> Json:
+    def _object(self, object_type: str, choices: list[Json], finishes: Sequence[Finished] = ()) -> Json:
         return {
             **self._header,
             "model": self.model,
             "object": object_type,
             "choices": choices,
-            **warnings_field(endings),
+            **warnings_field(finishes),
         }
 
     def _usage(self) -> Json:
         usages = [choice.finished.usage for choice in self.choices]
-        # A prompt counts once, however many choices it has: for the one that read it, and that the others copied.
+        # A prompt counts once however many choices it has: one choice prefilled it, and the others copied its KV cache.
         groups = (usages[start : start + self._body.n] for start in range(0, len(usages), self._body.n))
         prompts = [min(group, key=lambda usage: usage.num_cached_tokens) for group in groups]
-        num_read, num_written = sum(u.num_prompt_tokens for u in prompts), sum(u.num_completion_tokens for u in usages)
+        num_prompt, num_completion = (
+            sum(u.num_prompt_tokens for u in prompts),
+            sum(u.num_completion_tokens for u in usages),
+        )
         return {
-            "prompt_tokens": num_read,
-            "completion_tokens": num_written,
-            "total_tokens": num_read + num_written,
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_completion,
+            "total_tokens": num_prompt + num_completion,
             "prompt_tokens_details": {"cached_tokens": sum(usage.num_cached_tokens for usage in prompts)},
             "completion_tokens_details": {
                 "reasoning_tokens": sum(usage.num_reasoning_tokens for usage in usages),
@@ -179,12 +123,12 @@ class _OpenAIEncoder(Encoder):
         }
 
 
-class CompletionEncoder(_OpenAIEncoder):
+class _CompletionEncoder(_OpenAIEncoder):
     id_prefix = "cmpl"
     whole_type = chunk_type = "text_completion"
 
     def __init__(self, body: GenerationBody, echoes: Sequence[str] = ()) -> None:
-        """`echoes` has a text for each prompt, or none."""
+        """`echoes` has one text for each prompt, or is empty."""
         super().__init__(body)
         self._echoes = dict(enumerate(text for text in echoes for _ in range(body.n)))
         self._scores.update({index: PendingScores(text) for index, text in self._echoes.items()})
@@ -199,15 +143,15 @@ class CompletionEncoder(_OpenAIEncoder):
         return {"text": text, **_reasoning(event.text if isinstance(event, ReasoningDelta) else "")}
 
     def _logprobs(self, index: int) -> Json:
-        return for_completion(self._scores[index])
+        return _completion_logprobs(self._scores[index])
 
 
-class ChatEncoder(_OpenAIEncoder):
+class _ChatEncoder(_OpenAIEncoder):
     id_prefix = "chatcmpl"
     whole_type = "chat.completion"
     chunk_type = "chat.completion.chunk"
 
-    def opening_frames(self) -> list[str]:
+    def opening_frames(self) -> list[bytes]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [frame(self._object(self.chunk_type, [{"index": i, **opening}])) for i in range(len(self.choices))]
 
@@ -231,7 +175,7 @@ class ChatEncoder(_OpenAIEncoder):
         return {"delta": {}} if isinstance(event, Finished) else None
 
     def _logprobs(self, index: int) -> Json:
-        return for_chat(self._scores[index])
+        return chat_logprobs(self._scores[index])
 
 
 def constraint_field(finished: Finished) -> Json:
@@ -239,9 +183,9 @@ def constraint_field(finished: Finished) -> Json:
     return {"constraint": {"status": finished.constraint_status, **steered}} if finished.constraint_status else {}
 
 
-def warnings_field(endings: Sequence[Finished]) -> Json:
-    warnings = [warning for finished in endings for warning in finished.warnings]
-    if num_dropped := max((finished.num_dropped_messages for finished in endings), default=0):
+def warnings_field(finishes: Sequence[Finished]) -> Json:
+    warnings = [warning for finished in finishes for warning in finished.warnings]
+    if num_dropped := max((finished.num_dropped_messages for finished in finishes), default=0):
         warnings.append(f"The {num_dropped} oldest messages were left out to fit truncation_length.")
     return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
 
@@ -254,21 +198,75 @@ def _reasoning(text: str) -> Json:
     return {"reasoning_content": text} if text else {}
 
 
-# MERGED completions: OpenAI's two routes for text.
+class PendingScores:
+    """Holds each token's log-probability back until its text is sent, so that a stop string's tokens are left out."""
+
+    def __init__(self, echo: str | None = None) -> None:
+        """With an echo the stop token is scored too, because evaluation tools take the last score for the reply's."""
+        self._roles = ("text",) if echo is None else ("prompt", "text", "stop")
+        self._remaining_echo = memoryview((echo or "").encode())
+        self._scores: list[TokenScore] = []
+        self._num_unscored_bytes = 0
+        self._releases_all = False
+        self._num_characters = 0
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, TokenScore) and event.role in self._roles:
+            self._scores.append(event)
+        elif isinstance(event, TextDelta):
+            self._num_unscored_bytes += len(event.text.encode())
+        elif isinstance(event, Finished):
+            self._releases_all = not (
+                event.stop_string or event.reason == "tool_calls" or event.constraint_status == "incomplete"
+            )
+
+    def release(self) -> list[TokenScore]:
+        count = 0
+        for score in self._scores:
+            if score.role == "text":
+                if self._num_unscored_bytes <= 0 and not self._releases_all:
+                    break
+                self._num_unscored_bytes -= len(score.token.piece)
+            count += 1
+        released, self._scores = self._scores[:count], self._scores[count:]
+        return released
+
+    def next_offset(self, score: TokenScore) -> int:
+        """Where the token starts in the text. An echo lacks what the tokenizer adds: BOS, or a leading space."""
+        offset, piece = self._num_characters, score.token.piece
+        if score.role == "prompt":
+            spellings = (piece, piece.removeprefix(b" "), b"")
+            piece = next(spelling for spelling in spellings if self._remaining_echo[: len(spelling)] == spelling)
+            self._remaining_echo = self._remaining_echo[len(piece) :]
+        self._num_characters += sum(byte & 0xC0 != 0x80 for byte in piece)
+        return offset
 
 
-def completion_routes(services: Services) -> APIRouter:
-    async def text_of(prompt: str | tuple[int, ...], model: str | None) -> str:
-        return prompt if isinstance(prompt, str) else await (await services.host.find(model))[1].decode(prompt)
+def chat_logprobs(pending: PendingScores) -> Json:
+    def entry(token: Candidate) -> Json:
+        return {"token": _token_text(token), "logprob": token.logprob, "bytes": list(token.piece)}
 
-    async def complete(body: CompletionBody, _: Request) -> Response:
-        echoes = [await text_of(prompt, body.model) for prompt in body.plain_prompts()] if body.echo else []
-        return generate(services, body, CompletionEncoder(body, echoes))
+    content = [entry(score.token) | {"top_logprobs": list(map(entry, score.top))} for score in pending.release()]
+    return {"content": content, "refusal": None}
 
-    async def chat(body: ChatBody, _: Request) -> Response:
-        return generate(services, body, ChatEncoder(body))
 
-    router = APIRouter()
-    add_post(router, "/v1/completions", CompletionBody, complete, "Continue a text, or fill in its middle")
-    add_post(router, "/v1/chat/completions", ChatBody, chat, "Answer a chat")
-    return router
+def _completion_logprobs(pending: PendingScores) -> Json:
+    scores = pending.release()
+    return {
+        "tokens": [_token_text(score.token) for score in scores],
+        "token_logprobs": [score.token.logprob for score in scores],
+        "top_logprobs": [None if s.token.logprob is None else _logprobs_by_text([*s.top, s.token]) for s in scores],
+        "text_offset": list(map(pending.next_offset, scores)),
+    }
+
+
+def _logprobs_by_text(tokens: Sequence[Candidate]) -> dict[str, float | None]:
+    """If two tokens have the same text, the first counts."""
+    found: dict[str, float | None] = {}
+    for token in tokens:
+        found.setdefault(_token_text(token), token.logprob)
+    return found
+
+
+def _token_text(token: Candidate) -> str:
+    return token.piece.decode(errors="backslashreplace")

@@ -1,24 +1,20 @@
-"""Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves."""
+"""Runs the generations that a request asks for, and sends them whole or as server-sent events, in any wire format."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from modules.api.bodies import GenerationBody
 from modules.api.endpoints import wait_for_disconnect
-from modules.api.errors import error_body, error_response
+from modules.api.errors import error_body
 from modules.contracts.errors import GramaryeError, as_coded
-from modules.contracts.generation import (
-    Engine,
-    Event,
-    EventStream,
-    ReplySettings,
-)
+from modules.contracts.generation import Engine, Event, EventStream, ReplySettings
 from modules.conversation.result import GenerationResult
 from modules.isolation.child import cancel_all, first_of
 from modules.serving.request_context import model_name, redacted
@@ -26,119 +22,46 @@ from modules.serving.services import Services
 
 Json = dict[str, object]
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-# MERGED delivery: Sends replies over HTTP, whole or as server-sent events, and cancels them when the client leaves.
-
-
-def frame(data: object, event: str | None = None) -> str:
-    return (f"event: {event}\n" if event else "") + f"data: {json.dumps(data, allow_nan=False)}\n\n"
-
 
 class Encoder:
-    """One wire format. Frames are made only when streaming."""
+    """Writes a request's events in one wire format: as a whole JSON body, or as the frames of a stream."""
 
     def __init__(self) -> None:
         self.model = ""  # Known once the request has found its engine.
         self.choices: list[GenerationResult] = []
 
-    def take(self, index: int, event: Event) -> None:
+    def add(self, index: int, event: Event) -> None:
         self.choices[index].add(event)
 
     def whole(self) -> Json:
         raise NotImplementedError
 
-    def opening_frames(self) -> list[str]:
-        """Sent just before the first other frame."""
+    def opening_frames(self) -> list[bytes]:
+        """Asked for only when the first other frame is ready, and sent before it."""
         return []
 
-    def frames(self, index: int, event: Event) -> list[str]:
-        """Called after `take`."""
+    def frames(self, index: int, event: Event) -> list[bytes]:
+        """Called after `add`."""
         raise NotImplementedError
 
-    def closing_frames(self) -> list[str]:
-        return []
+    def closing_frames(self) -> list[bytes]:
+        raise NotImplementedError
 
-    def failure_frames(self, error: GramaryeError) -> list[str]:
+    def failure_frames(self, error: GramaryeError) -> list[bytes]:
         return [frame(error_body(error))]
 
 
-class Delivery(Response):
-    """Holds its headers back until there is something to say, so that an early error gets its true status."""
-
-    def __init__(self, streams: Sequence[EventStream], encoder: Encoder, should_stream: bool) -> None:
-        super().__init__()
-        encoder.choices = [GenerationResult() for _ in streams]
-        self._streams = streams
-        self._encoder = encoder
-        self._should_stream = should_stream
-        self._is_streaming = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await first_of(self._deliver(scope, receive, send), wait_for_disconnect(receive))
-
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        encoder = self._encoder
-        try:
-            async with aclosing(_merged(self._streams)) as events:
-                async for index, event in events:
-                    encoder.take(index, event)
-                    if self._should_stream:
-                        await self._send_frames(send, encoder.frames(index, event))
-            if self._should_stream:
-                await self._send_frames(send, encoder.closing_frames())
-            else:
-                await JSONResponse(encoder.whole())(scope, receive, send)
-        except Exception as error:
-            if self._is_streaming:
-                await self._send_frames(send, encoder.failure_frames(redacted(as_coded(error))))
-            else:
-                await error_response(as_coded(error))(scope, receive, send)
-        if self._is_streaming:
-            await send({"type": "http.response.body"})
-
-    async def _send_frames(self, send: Send, frames: list[str]) -> None:
-        if frames and not self._is_streaming:
-            frames = self._encoder.opening_frames() + frames
-            self._is_streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        if frames:
-            await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": True})
+def frame(data: object, event: str | None = None) -> bytes:
+    """One server-sent event whose data is JSON."""
+    return format_sse_event(data_str=json.dumps(data, allow_nan=False), event=event)
 
 
-async def _merged(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[int, Event], None]:
-    """The first failure ends them all."""
-    arrivals: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue()
+async def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Response:
+    """A stream is returned only once it has its first frame, so that an early error gets its true HTTP status.
 
-    async def relay(index: int, stream: EventStream) -> None:
-        try:
-            async with aclosing(stream):
-                async for event in stream:
-                    arrivals.put_nowait((index, event))
-            arrivals.put_nowait(None)
-        except Exception as error:
-            arrivals.put_nowait(error)
+    That is why these are not FastAPI's generator routes, which send 200 before they run.
+    """
 
-    tasks = [asyncio.create_task(relay(index, stream)) for index, stream in enumerate(streams)]
-    try:
-        for _ in tasks:
-            while (arrival := await arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    finally:
-        await cancel_all(tasks)
-
-
-# MERGED generation: Starts the replies that a body asks for. Every wire format comes through here.
-
-
-def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Response:
     async def get_engine() -> Engine:
         name, engine = await services.host.find(body.model)
         encoder.model = model_name(name)
@@ -146,15 +69,76 @@ def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Resp
 
     settings, constraint = body.settings(services.callers_data()), body.constraint()
     streams = [
-        services.generator.generate(get_engine, prompt, _for_choice(settings, index), constraint)
+        services.generator.generate(get_engine, prompt, _settings_for_choice(settings, index), constraint)
         for prompt in body.prompts(services.callers_data())
         for index in range(body.n)
     ]
-    return Delivery(streams, encoder, body.stream)
+    encoder.choices = [GenerationResult() for _ in streams]
+    if body.stream:
+        chunks = _chunks(streams, encoder)
+        return _ReplyStream(await anext(chunks), chunks, encoder)
+    async with aclosing(_interleaved(streams)) as events:
+        async for index, event in events:
+            encoder.add(index, event)
+    return JSONResponse(encoder.whole())
 
 
-def _for_choice(settings: ReplySettings, index: int) -> ReplySettings:
-    """With one seed, the choices would all be the same."""
+class _ReplyStream(EventSourceResponse):
+    def __init__(self, first_chunk: bytes, chunks: AsyncGenerator[bytes, None], encoder: Encoder) -> None:
+        self._chunks = chunks
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._content(first_chunk, encoder), headers=headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Starlette never closes the iterator, so a generation could outlive its client and keep its slot."""
+        async with aclosing(self._chunks):
+            await first_of(self.stream_response(send), wait_for_disconnect(receive))
+
+    async def _content(self, first_chunk: bytes, encoder: Encoder) -> AsyncIterator[bytes]:
+        try:
+            yield b"".join([*encoder.opening_frames(), first_chunk])
+            async for chunk in self._chunks:
+                yield chunk
+        except Exception as error:
+            yield b"".join(encoder.failure_frames(redacted(as_coded(error))))
+
+
+async def _chunks(streams: Sequence[EventStream], encoder: Encoder) -> AsyncGenerator[bytes, None]:
+    """The frames of each event that has any, and then the closing frames."""
+    async with aclosing(_interleaved(streams)) as events:
+        async for index, event in events:
+            encoder.add(index, event)
+            if frames := encoder.frames(index, event):
+                yield b"".join(frames)
+    yield b"".join(encoder.closing_frames())
+
+
+async def _interleaved(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[int, Event], None]:
+    """Runs the streams at once, and yields each event with its stream's index. The first failure ends them all."""
+    queue: asyncio.Queue[tuple[int, Event] | Exception | None] = asyncio.Queue()
+
+    async def relay(index: int, stream: EventStream) -> None:
+        try:
+            async with aclosing(stream):
+                async for event in stream:
+                    queue.put_nowait((index, event))
+            queue.put_nowait(None)
+        except Exception as error:
+            queue.put_nowait(error)
+
+    tasks = [asyncio.create_task(relay(index, stream)) for index, stream in enumerate(streams)]
+    try:
+        for _ in tasks:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        await cancel_all(tasks)
+
+
+def _settings_for_choice(settings: ReplySettings, index: int) -> ReplySettings:
+    """With the same seed, the choices would all be the same."""
     seed = settings.sampling.seed
     if seed is None or seed == -1 or not index:
         return settings

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state."""
+"""OpenAI's Responses API, without stored state: the request's items and body, the encoder and the route."""
 
 import itertools
 import json
@@ -12,17 +12,17 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
-from modules.api import openai
 from modules.api.bodies import MAX_MESSAGES, MAX_TOP_LOGPROBS, ChatBody
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body
 from modules.api.fields import MAX_TOOLS, unsupported
+from modules.api.openai import PendingScores, chat_logprobs
 from modules.api.replies import Json, frame, generate
 from modules.api.translation import (
     MAX_PARTS,
     Block,
     BlockEncoder,
-    Change,
+    BlockEvent,
     Name,
     Transcript,
     TranslatedBody,
@@ -36,19 +36,16 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Event
 from modules.serving.services import Services
 
-MAX_METADATA_KEYS = 64
-MAX_INCLUDES = 64
+_MAX_METADATA_KEYS = 64
+_MAX_INCLUDES = 64
 _STATELESS = "This server keeps no state: send the whole conversation as input."
 
 _ECHOED_FIELDS = {
     *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("text", "reasoning", "top_logprobs", "truncation", "metadata"),
 }
-_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
-_EVENT_STEMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-
-
-# MERGED responses_input: The items of a Responses request's input.
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class InputPart(WireModel):
@@ -67,7 +64,7 @@ class MessageItem(WireModel):
     content: _Parts
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.say("system" if self.role == "developer" else self.role, _text_of(self.content))
+        transcript.add_text("system" if self.role == "developer" else self.role, _text_of(self.content))
 
 
 class CallItem(WireModel):
@@ -77,7 +74,7 @@ class CallItem(WireModel):
     arguments: str
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.call(self.call_id, self.name, self.arguments)
+        transcript.add_call(self.call_id, self.name, self.arguments)
 
 
 class CallOutputItem(WireModel):
@@ -86,29 +83,29 @@ class CallOutputItem(WireModel):
     output: _Parts
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.report(self.call_id, _text_of(self.output))
+        transcript.add_tool_result(self.call_id, _text_of(self.output))
 
 
-class ThoughtPart(WireModel):
+class ReasoningPart(WireModel):
     text: str
 
 
 class ReasoningItem(WireModel):
     type: Literal["reasoning"]
-    content: list[ThoughtPart] = Field(default_factory=list, max_length=MAX_PARTS)
-    summary: list[ThoughtPart] = Field(default_factory=list, max_length=MAX_PARTS)
+    content: list[ReasoningPart] = Field(default_factory=list, max_length=MAX_PARTS)
+    summary: list[ReasoningPart] = Field(default_factory=list, max_length=MAX_PARTS)
     encrypted_content: str = ""
 
     def add_to(self, transcript: Transcript) -> None:
-        if thought := paragraphs([part.text for part in self.content or self.summary]):
-            transcript.think(thought)
+        if text := paragraphs([part.text for part in self.content or self.summary]):
+            transcript.add_reasoning(text)
         elif self.encrypted_content:
             raise unsupported("Encrypted reasoning", "Send its text as content, or leave the item out.", "input")
 
 
-AnyItem = MessageItem | CallItem | CallOutputItem | ReasoningItem
-InputItem = Annotated[
-    AnyItem,
+_AnyItem = MessageItem | CallItem | CallOutputItem | ReasoningItem
+_InputItem = Annotated[
+    _AnyItem,
     Field(discriminator="type"),
     only_types(("message", "function_call", "function_call_output", "reasoning"), "An input item", "input"),
 ]
@@ -116,9 +113,6 @@ InputItem = Annotated[
 
 def _text_of(parts: list[InputPart]) -> str:
     return "".join(part.refusal if part.type == "refusal" else part.text for part in parts)
-
-
-# MERGED responses_body: The body of a Responses request.
 
 
 class ResponsesTool(WireModel):
@@ -177,7 +171,7 @@ class ReasoningOptions(WireModel):
 class ResponsesBody(TranslatedBody):
     """The sampler and constraint fields of a chat completion work here too."""
 
-    refused: ClassVar[Mapping[str, str]] = {
+    unsupported_fields: ClassVar[Mapping[str, str]] = {
         "previous_response_id": _STATELESS,
         "conversation": _STATELESS,
         "prompt": "This server keeps no prompts: send the text as instructions and input.",
@@ -187,9 +181,9 @@ class ResponsesBody(TranslatedBody):
     }
 
     input: Annotated[
-        list[InputItem],
+        list[_InputItem],
         Field(min_length=1, max_length=MAX_MESSAGES),
-        text_as_list("content", str | list[AnyItem], role="user"),
+        text_as_list("content", str | list[_AnyItem], role="user"),
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
@@ -203,16 +197,16 @@ class ResponsesBody(TranslatedBody):
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=lambda: TextOptions.model_validate({}))
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[Name] = Field(default_factory=list, max_length=MAX_INCLUDES)
+    include: list[Name] = Field(default_factory=list, max_length=_MAX_INCLUDES)
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = Field(default_factory=dict, max_length=MAX_METADATA_KEYS)
+    metadata: dict[str, str] = Field(default_factory=dict, max_length=_MAX_METADATA_KEYS)
     stream: bool = False
 
     def for_chat(self) -> ChatBody:
         transcript = Transcript()
         if self.instructions:
-            transcript.say("system", self.instructions)
+            transcript.add_text("system", self.instructions)
         for item in self.input:
             item.add_to(transcript)
         fields = {
@@ -227,16 +221,13 @@ class ResponsesBody(TranslatedBody):
             "top_logprobs": self.top_logprobs,
             "stream": self.stream,
         }
-        body = self._translated(ChatBody, fields)
+        body = self._as_chat_body(ChatBody, fields)
         if self.truncation == "auto" and not body.truncation_length:
             return body.model_copy(update={"truncation_length": sys.maxsize})  # The model's own context is the limit.
         return body
 
 
-# MERGED responses_encoder: The engine's events as a response of OpenAI's Responses API.
-
-
-class ResponsesEncoder(BlockEncoder):
+class _ResponsesEncoder(BlockEncoder):
     def __init__(self, body: ResponsesBody, chat: ChatBody) -> None:
         super().__init__()
         samplers = chat.given_values()
@@ -246,27 +237,27 @@ class ResponsesEncoder(BlockEncoder):
             "created_at": int(time.time()),
             "store": False,
             **{name: samplers.get(name) for name in ("temperature", "top_p")},
-            # Through text, because a schema may hold a number such as 1e999, which JSON replies cannot.
+            # A round trip through JSON, because a schema may hold a number such as 1e999 that a response cannot.
             **json.loads(body.model_dump_json(include=_ECHOED_FIELDS, by_alias=True)),
         }
-        self._sequence_numbers = itertools.count(2)  # The opening frames are made after the first others.
-        self._pending_scores = openai.PendingScores()
+        self._sequence_numbers = itertools.count(2)  # 0 and 1 are kept for the opening frames.
+        self._pending_scores = PendingScores()
         self._new_scores: list[Json] = []
         self._scores: list[Json] = []
 
-    def take(self, index: int, event: Event) -> None:
-        super().take(index, event)
-        self._pending_scores.take(event)
-        if any(change.block.kind == "text" for change in self.changes):
-            self._new_scores = cast("list[Json]", openai.for_chat(self._pending_scores)["content"])
+    def add(self, index: int, event: Event) -> None:
+        super().add(index, event)
+        self._pending_scores.add(event)
+        if any(block_event.block.kind == "text" for block_event in self.block_events):
+            self._new_scores = cast("list[Json]", chat_logprobs(self._pending_scores)["content"])
             self._scores += self._new_scores
 
     def whole(self) -> Json:
-        usage, is_cut = self.finished.usage, self.finished.reason == "length"
-        return self._response("incomplete" if is_cut else "completed") | {
+        usage, is_truncated = self.finished.usage, self.finished.reason == "length"
+        return self._response("incomplete" if is_truncated else "completed") | {
             "output": list(map(self._item, self.usable_blocks)),
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "completed_at": None if is_cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
+            "completed_at": None if is_truncated else int(time.time()),
             "usage": {
                 "input_tokens": usage.num_prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0},
@@ -274,24 +265,28 @@ class ResponsesEncoder(BlockEncoder):
                 "output_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens},
                 "total_tokens": usage.num_prompt_tokens + usage.num_completion_tokens,
             },
-            **self.own_fields(),
+            **self.extra_fields(),
         }
 
-    def opening_frames(self) -> list[str]:
+    def opening_frames(self) -> list[bytes]:
         return [
             frame({"type": kind, "sequence_number": number, "response": self._response("in_progress")}, kind)
             for number, kind in enumerate(("response.created", "response.in_progress"))
         ]
 
-    def frames(self, index: int, event: Event) -> list[str]:
-        return [self._frame(f"response.{kind}", data) for change in self.changes for kind, data in self._events(change)]
+    def frames(self, index: int, event: Event) -> list[bytes]:
+        return [
+            self._frame(f"response.{kind}", data)
+            for block_event in self.block_events
+            for kind, data in self._events(block_event)
+        ]
 
-    def closing_frames(self) -> list[str]:
+    def closing_frames(self) -> list[bytes]:
         response = self.whole()
         return [self._frame(f"response.{response['status']}", {"response": response})]
 
-    def failure_frames(self, error: GramaryeError) -> list[str]:
-        """A response's error has a fixed list of codes, so ours goes in the last event. Its `error` key raises."""
+    def failure_frames(self, error: GramaryeError) -> list[bytes]:
+        """A failed response has a fixed set of codes, so ours goes in an `error` event, which makes clients raise."""
         response = self._response("failed") | {
             "output": list(map(self._item, self.usable_blocks)),
             "error": {"code": "server_error", "message": error.message},
@@ -299,34 +294,34 @@ class ResponsesEncoder(BlockEncoder):
         cause = {"code": error.code, "message": error.message, "param": error.param, **error_body(error)}
         return [self._frame("response.failed", {"response": response}), self._frame("error", cause)]
 
-    def _events(self, change: Change) -> Iterator[tuple[str, Json]]:
-        block = change.block
+    def _events(self, block_event: BlockEvent) -> Iterator[tuple[str, Json]]:
+        block = block_event.block
         stem, has_part = _EVENT_STEMS[block.kind], block.kind != "call"
-        place: Json = {"item_id": _item_id(block), "output_index": block.index}
-        place |= {"content_index": 0} if has_part else {}
-        if change.step == "opened":
+        position: Json = {"item_id": _item_id(block), "output_index": block.index}
+        position |= {"content_index": 0} if has_part else {}
+        if block_event.step == "start":
             empty: Json = {"content": []} if has_part else {"arguments": ""}
             item = self._item(block) | empty | {"status": "in_progress"}
             yield "output_item.added", {"output_index": block.index, "item": item}
             if has_part:
-                yield "content_part.added", place | {"part": _part(block, "", [])}
-        elif change.step == "grew":
-            yield f"{stem}.delta", place | {"delta": change.text} | _with_scores(block, self._new_scores)
+                yield "content_part.added", position | {"part": _part(block, "", [])}
+        elif block_event.step == "delta":
+            yield f"{stem}.delta", position | {"delta": block_event.text} | _with_scores(block, self._new_scores)
         else:
             if has_part:
-                yield f"{stem}.done", place | {"text": block.text} | _with_scores(block, self._scores)
-                yield "content_part.done", place | {"part": _part(block, block.text, self._scores)}
-            elif block.is_whole:
-                yield f"{stem}.done", place | {"name": block.name, "arguments": block.text}
+                yield f"{stem}.done", position | {"text": block.text} | _with_scores(block, self._scores)
+                yield "content_part.done", position | {"part": _part(block, block.text, self._scores)}
+            elif block.is_complete:
+                yield f"{stem}.done", position | {"name": block.name, "arguments": block.text}
             yield "output_item.done", {"output_index": block.index, "item": self._item(block)}
 
     def _item(self, block: Block) -> Json:
-        item: Json = {"id": _item_id(block), "status": "completed" if block.is_whole else "incomplete"}
+        item: Json = {"id": _item_id(block), "status": "completed" if block.is_complete else "incomplete"}
         if block.kind == "call":
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
             return item | {"type": "function_call", **call}
         item |= {"content": [_part(block, block.text, self._scores)]}
-        if block.kind == "thought":
+        if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
@@ -334,7 +329,7 @@ class ResponsesEncoder(BlockEncoder):
         unknown: Json = {"output": [], "usage": None, "error": None, "incomplete_details": None}
         return {**self._header, "model": self.model, "status": status, **unknown}
 
-    def _frame(self, kind: str, data: Json) -> str:
+    def _frame(self, kind: str, data: Json) -> bytes:
         return frame({"type": kind, "sequence_number": next(self._sequence_numbers), **data}, kind)
 
 
@@ -343,7 +338,7 @@ def _item_id(block: Block) -> str:
 
 
 def _part(block: Block, text: str, scores: list[Json]) -> Json:
-    if block.kind == "thought":
+    if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": scores}
 
@@ -352,13 +347,10 @@ def _with_scores(block: Block, scores: list[Json]) -> Json:
     return {"logprobs": scores} if block.kind == "text" else {}
 
 
-# MERGED responses: OpenAI's Responses API, without stored state.
-
-
 def responses_routes(services: Services) -> APIRouter:
     async def respond(body: ResponsesBody, _: Request) -> Response:
         chat = body.for_chat()
-        return generate(services, chat, ResponsesEncoder(body, chat))
+        return await generate(services, chat, _ResponsesEncoder(body, chat))
 
     router = APIRouter()
     add_post(router, "/v1/responses", ResponsesBody, respond, "Answer a chat in the Responses API")

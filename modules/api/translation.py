@@ -1,4 +1,8 @@
-"""From a Responses or an Anthropic request to the body of a chat completion."""
+"""What the Responses API and Anthropic's API share.
+
+A request in either is translated into the body of a chat completion, and the reply is sent as a list of blocks:
+reasoning, text and tool calls.
+"""
 
 import uuid
 from collections.abc import Mapping
@@ -16,26 +20,25 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ArgumentsDelta, CallBegan, Event, Finished, ReasoningDelta, TextDelta
 
 MAX_PARTS = 10_000  # Of one message.
-MAX_NAME_CHARACTERS = 256
+_MAX_NAME_CHARACTERS = 256
 
-Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
-Target = TypeVar("Target", bound=ChatBody)
+Name = Annotated[str, Field(max_length=_MAX_NAME_CHARACTERS)]
+_Body = TypeVar("_Body", bound=ChatBody)
 
-BlockKind = Literal["thought", "text", "call"]
-
-
-# MERGED translation: From a Responses or an Anthropic request to the body of a chat completion.
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 class WireModel(BaseModel):
-    refused: ClassVar[Mapping[str, str]] = {}  # Fields that would change the reply, each with its advice.
+    """Reads null as the default, and refuses the fields that are listed as unsupported."""
+
+    unsupported_fields: ClassVar[Mapping[str, str]] = {}  # Fields that would change the reply, each with its advice.
 
     @model_validator(mode="before")
     @classmethod
     def _read_wire_fields(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        for name, advice in cls.refused.items():
+        for name, advice in cls.unsupported_fields.items():
             if given.get(name):
                 raise unsupported(name, advice, name)
         return without_nulls(given)
@@ -46,8 +49,8 @@ class TranslatedBody(WireModel):
 
     model: str | None = None
 
-    def _translated(self, target: type[Target], fields: Mapping[str, object]) -> Target:
-        """The fields that this API does not define are read as a chat completion's."""
+    def _as_chat_body(self, target: type[_Body], fields: Mapping[str, object]) -> _Body:
+        """Fields that this API does not define are passed on as a chat completion's."""
         own, extra = without_nulls({"model": self.model, **fields}), self.model_extra or {}
         if name := next((name for name in own if name in extra and extra[name] != own[name]), None):
             message = f"{name} contradicts this API's own field for the same thing. Leave it out."
@@ -62,7 +65,7 @@ class TranslatedBody(WireModel):
 
 
 def only_types(kinds: tuple[str, ...], noun: str, param: str) -> BeforeValidator:
-    """Refuses an object of any other type. One that names no type has the first."""
+    """Refuses an object of any other type. An object without a type gets the first of `kinds`."""
 
     def check(given: object) -> object:
         if not isinstance(given, dict):
@@ -87,55 +90,52 @@ def function_tool(name: str, description: str | None = None, parameters: object 
 
 
 @dataclass
-class _RoleRun:
+class _Turn:
     role: str
     texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[object] = field(default_factory=list)
     call_id: str | None = None
 
 
 class Transcript:
-    """Joins what one role says in a row into one message, since many templates insist that roles alternate."""
+    """Collects chat messages. It merges consecutive ones of one role, as many templates need roles to alternate."""
 
     def __init__(self) -> None:
-        self._turns: list[_RoleRun] = []
+        self._turns: list[_Turn] = []
 
-    def say(self, role: str, text: str) -> None:
+    def add_text(self, role: str, text: str) -> None:
         self._turn_of(role).texts.append(text)
 
-    def think(self, thought: str) -> None:
-        self._turn_of("assistant").thoughts.append(thought)
+    def add_reasoning(self, text: str) -> None:
+        self._turn_of("assistant").reasoning.append(text)
 
-    def call(self, call_id: str, name: str, arguments: object) -> None:
+    def add_call(self, call_id: str, name: str, arguments: object) -> None:
         self._turn_of("assistant").calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def report(self, call_id: str | None, result: str) -> None:
-        self._turns.append(_RoleRun("tool", [result], call_id=call_id))
+    def add_tool_result(self, call_id: str | None, result: str) -> None:
+        self._turns.append(_Turn("tool", [result], call_id=call_id))
 
     def messages(self) -> list[dict[str, object]]:
         return [
             {
                 "role": turn.role,
                 "content": paragraphs(turn.texts),
-                "reasoning_content": paragraphs(turn.thoughts),
+                "reasoning_content": paragraphs(turn.reasoning),
                 "tool_calls": turn.calls,
                 "tool_call_id": turn.call_id,
             }
             for turn in self._turns
         ]
 
-    def _turn_of(self, role: str) -> _RoleRun:
+    def _turn_of(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
-            self._turns.append(_RoleRun(role))
+            self._turns.append(_Turn(role))
         return self._turns[-1]
 
 
 def paragraphs(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))
-
-
-# MERGED blocks: One reply as a row of blocks, which is how both the Responses API and Anthropic's show it.
 
 
 @dataclass
@@ -145,23 +145,25 @@ class Block:
     call_id: str = ""
     name: str = ""
     text: str = ""  # For a call, its arguments.
-    is_whole: bool = False
+    is_complete: bool = False
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-class Change(NamedTuple):
-    step: Literal["opened", "grew", "closed"]
+class BlockEvent(NamedTuple):
+    step: Literal["start", "delta", "stop"]
     block: Block
     text: str = ""
 
 
 class BlockEncoder(Encoder):
+    """Cuts a single reply into blocks, and says which ones each event started, extended or stopped."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.changes: list[Change] = []  # What the latest event did.
+        self.block_events: list[BlockEvent] = []  # Those of the latest event.
         self._blocks: list[Block] = []
         self._open: Block | None = None
-        self._held_blank = ""  # White space that only leads up to a call is no block of text.
+        self._pending_space = ""  # White space before a tool call must not become a text block.
 
     @property
     def finished(self) -> Finished:
@@ -169,53 +171,53 @@ class BlockEncoder(Encoder):
 
     @property
     def usable_blocks(self) -> list[Block]:
-        """Without a call that was cut short."""
-        return [block for block in self._blocks if block.is_whole or block.kind != "call"]
+        """Leaves out a call that was cut short."""
+        return [block for block in self._blocks if block.is_complete or block.kind != "call"]
 
-    def own_fields(self) -> Json:
-        """What Gramarye adds to a finished reply."""
+    def extra_fields(self) -> Json:
+        """The fields that Gramarye adds to a finished reply."""
         return constraint_field(self.finished) | warnings_field([self.finished])
 
-    def take(self, index: int, event: Event) -> None:
-        super().take(index, event)
-        self.changes = []
+    def add(self, index: int, event: Event) -> None:
+        super().add(index, event)
+        self.block_events = []
         match event:
             case ReasoningDelta(text):
-                self._write("thought", text)
+                self._write("reasoning", text)
             case TextDelta(text):
-                self._held_blank += text
+                self._pending_space += text
                 if text.strip() or (self._open and self._open.kind == "text"):
-                    self._write_held()
+                    self._write_pending()
             case CallBegan(call_id, name):
-                self._held_blank = ""
+                self._pending_space = ""
                 self._begin("call", call_id, name)
             case ArgumentsDelta(text, is_last):
                 self._write("call", text)
                 if is_last:
-                    self._close(is_whole=True)
+                    self._close(is_complete=True)
             case Finished(reason):
-                self._write_held()
-                self._close(is_whole=reason == "stop")
+                self._write_pending()
+                self._close(is_complete=reason == "stop")
 
-    def _write_held(self) -> None:
-        if self._held_blank:
-            self._write("text", self._held_blank)
-            self._held_blank = ""
+    def _write_pending(self) -> None:
+        if self._pending_space:
+            self._write("text", self._pending_space)
+            self._pending_space = ""
 
     def _write(self, kind: BlockKind, text: str) -> None:
         block = self._open if self._open and self._open.kind == kind else self._begin(kind)
         block.text += text
-        self.changes.append(Change("grew", block, text))
+        self.block_events.append(BlockEvent("delta", block, text))
 
     def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
-        self._close(is_whole=True)
+        self._close(is_complete=True)
         self._open = block = Block(kind, len(self._blocks), call_id, name)
         self._blocks.append(block)
-        self.changes.append(Change("opened", block))
+        self.block_events.append(BlockEvent("start", block))
         return block
 
-    def _close(self, is_whole: bool) -> None:
+    def _close(self, is_complete: bool) -> None:
         if self._open:
-            self._open.is_whole = is_whole
-            self.changes.append(Change("closed", self._open))
+            self._open.is_complete = is_complete
+            self.block_events.append(BlockEvent("stop", self._open))
             self._open = None

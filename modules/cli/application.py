@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from fastapi import FastAPI
 
 from loaders.registry import Registry
-from modules.api.access import AccessPolicy, AllowedOrigins
+from modules.api.access import AccessPolicy, OriginPolicy
 from modules.api.accounts import Accounts, Credentials
 from modules.api.app import create_api
 from modules.api.extension_routes import sync_route_permissions
@@ -119,12 +119,12 @@ def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[st
     hosts = [
         host_name(host) or _refuse(f"{host} is not a host's name.") for host in _comma_separated(flags.allowed_hosts)
     ]
-    sources = AllowedOrigins(
+    origin_policy = OriginPolicy(
         not is_loopback(address), hosts, [_origin(origin) for origin in _comma_separated(flags.allowed_origins)]
     )
-    is_exposed = flags.listen or flags.share or sources.is_listening or not all(map(is_loopback, hosts))
-    is_exposed = is_exposed or not all(is_loopback(host_name(origin)) for origin in sources.origins)
-    sources.own_authorities = [
+    is_exposed = flags.listen or flags.share or origin_policy.is_listening or not all(map(is_loopback, hosts))
+    is_exposed = is_exposed or not all(is_loopback(host_name(origin)) for origin in origin_policy.origins)
+    origin_policy.own_authorities = [
         host.split("://")[-1].partition("/")[0] for host in _comma_separated(flags.allowed_hosts)
     ]
     credentials = _credentials_from(flags)
@@ -138,11 +138,11 @@ def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[st
         credentials, lines = _with_missing_credentials(credentials, wants_password=not flags.nowebui)
     elif is_exposed:
         logger.warning("There is no login: whoever reaches this server can read all chats and run code as you.")
-    if credentials and sources.is_listening and not hosts:
+    if credentials and origin_policy.is_listening and not hosts:
         hosts.append("*")  # DNS rebinding gains nothing: another site's page has neither the cookie nor a key.
-    sources.refuses_proxies = not (credentials or is_exposed)
+    origin_policy.refuses_proxies = not (credentials or is_exposed)
     key = signing_key(UserData(flags.user_data_dir)) if credentials.passwords else b""
-    return AccessPolicy(Accounts(credentials, key), sources, _subpath(flags.subpath)), lines
+    return AccessPolicy(Accounts(credentials, key), origin_policy, _subpath(flags.subpath)), lines
 
 
 def _credentials_from(flags: Namespace) -> Credentials:

@@ -154,7 +154,7 @@ def _announce(ports: Ports, flags: Namespace, policy: AccessPolicy, credentials:
 
 async def _share(ports: Ports, data: UserData, policy: AccessPolicy) -> None:
     def announce(url: str) -> None:
-        policy.sources.hosts.append(host_name(url))
+        policy.origin_policy.hosts.append(host_name(url))
         print(f"Share link: {url}{policy.subpath} (API: {url}{policy.subpath}/v1)", flush=True)
 
     try:

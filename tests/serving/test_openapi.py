@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from playwright.sync_api import expect, sync_playwright
 
 from modules.api.errors import raise_coded
-from modules.api.middleware import Tracking
+from modules.api.middleware import TrackingMiddleware
 from modules.serving.metrics import Monitor
 from tests.support.server import error_of
 
@@ -74,7 +74,7 @@ def test_a_wrong_method_is_told_the_right_one(small_server):
 @pytest.mark.anyio
 async def test_the_framework_s_validation_and_a_bug_have_codes():
     app = FastAPI(exception_handlers={RequestValidationError: raise_coded})
-    app.add_middleware(Tracking, monitor=Monitor(1))
+    app.add_middleware(TrackingMiddleware, monitor=Monitor(1))
 
     @app.get("/v1/inverse")
     async def inverse(number: int):

@@ -15,7 +15,7 @@ import gc
 import gradio as gr
 
 from modules.contracts.extensions import Route
-from modules.plugins.roster import Extensions
+from modules.plugins.manager import ExtensionManager
 
 params = {"note": ""}
 
@@ -26,7 +26,7 @@ def ui():
 
 
 def routes():
-    [extensions] = [each for each in gc.get_objects() if type(each) is Extensions]
+    [extensions] = [each for each in gc.get_objects() if type(each) is ExtensionManager]
 
     async def switch(request):
         name, body = request.path_params["name"], await request.json()

@@ -82,12 +82,12 @@ def test_an_exposed_server_gets_the_credentials_that_it_lacks(set_up, flags, mad
     ],
 )
 def test_hosts_and_origins(set_up, flags, headers, verdict):
-    sources = set_up(*flags.split())[0].sources
+    origin_policy = set_up(*flags.split())[0].origin_policy
     if isinstance(verdict, bool):
-        assert sources.check(headers) is verdict
+        assert origin_policy.check(headers) is verdict
     else:
         with pytest.raises(GramaryeError, match=verdict):
-            sources.check(headers)
+            origin_policy.check(headers)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_guesses_are_slowed_to_one_a_minute(name):
             throttle.check(name)
         except GramaryeError:
             continue
-        throttle.note_failure(name, str(now).encode())
+        throttle.record_failure(name, str(now).encode())
         num_guesses += 1
     assert 3600 // LONGEST_WAIT_SECONDS <= num_guesses <= 3600 // LONGEST_WAIT_SECONDS + FREE_ATTEMPTS + 6
     throttle.check("someone else")
