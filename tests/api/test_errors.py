@@ -150,3 +150,10 @@ def test_a_client_that_leaves_the_queue_never_runs_and_disturbs_nobody(server, n
         assert text_of(running.result()) == "aaaaa"
     assert text_of(server.complete(script("x"), max_tokens=1)) == "x"
     assert num_passes() - start == 6
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages"])
+def test_a_body_of_unknown_length_is_refused_with_the_limit_named(server, path):
+    response = server.http.post(path, content=(b" " * 2**20 for _ in range(MAX_BODY_BYTES // 2**20 + 1)))
+    assert error_of(response) == (413, "too_large")
+    assert "at most 16 MiB" in response.json()["error"]["message"]
