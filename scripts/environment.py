@@ -27,7 +27,7 @@ class Environment:
 
     @property
     def pins_name(self) -> str:
-        """Relative, since pip hands it on in a variable that it splits at spaces."""
+        """A relative path, because pip passes it on in an environment variable that it splits at spaces."""
         return self.pins.relative_to(self.root).as_posix()
 
     def create(self) -> None:
@@ -85,7 +85,7 @@ class Environment:
 
 
 class RunningEnvironment(Environment):
-    """The running Python's own packages, as in Colab. Its torch stays: that suits the GPU, and is a large download."""
+    """The running Python's own packages, as in Colab. Its torch is kept, since it suits the GPU and is large."""
 
     def __init__(self, root: Path = ROOT) -> None:
         super().__init__(root)

@@ -30,12 +30,12 @@ def install_library(environment: Environment, name: str) -> None:
     version = _tested_version(environment, name)
     torch_version = str(environment.version_of("torch"))
     advice = "A build needs the CUDA toolkit (nvcc), a C++ compiler that it supports, and Python's headers."
-    # Kernels fit one torch, so another one installs them again.
+    # Kernels are built for one version of torch, so a new version installs them again.
     environment.ensure(name, [version, torch_version], lambda: _install(environment, name, version), advice)
 
 
 def install_sources(environment: Environment) -> None:
-    """For the tests of our calls: off the path, so that no loader counts as installed, and with no CUDA torch."""
+    """For the tests of our calls. The sources go outside sys.path, so that no loader counts as installed."""
     requirements = [*(f"{name}=={_tested_version(environment, name)}" for name in LIBRARIES), *_IMPORTED_BY_SOURCES]
     folder = environment.folder / "exllama-sources"
 

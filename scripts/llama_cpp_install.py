@@ -41,17 +41,19 @@ def _install(environment: Environment, requirement: str, driver: Version | None)
         print("==> The llama-cpp-python that is installed works, and is kept.", flush=True)
         return True
     if driver:
-        if any(_try(environment, requirement, source, driver) for source in _cuda_sources(environment, driver)):
+        if any(_try_source(environment, requirement, source, driver) for source in _cuda_sources(environment, driver)):
             return True
         print(
             "==> llama.cpp will run on the CPU only. For the GPU, install a CUDA toolkit no newer than "
-            f"{_text(driver)} and run this again.",
+            f"{_dotted(driver)} and run this again.",
             flush=True,
         )
         if uses_gpu is not None and _probe(environment, requirement) is not None:
             return True
     flavour = "metal" if platform.system() == "Darwin" else "cpu"
-    return any(_try(environment, requirement, source, driver) for source in (_wheel(flavour), _Source("a build")))
+    return any(
+        _try_source(environment, requirement, source, driver) for source in (_wheel(flavour), _Source("a build"))
+    )
 
 
 def _cuda_sources(environment: Environment, driver: Version) -> list[_Source]:
@@ -60,31 +62,31 @@ def _cuda_sources(environment: Environment, driver: Version) -> list[_Source]:
     if not runtimes:
         print("==> No CUDA runtime (cudart and cuBLAS) can be loaded, and the wheels hold none.", flush=True)
     for runtime in runtimes:
-        if obstacle := _obstacle(runtime, driver, capability):
-            print(f"==> The CUDA {_text(runtime)} runtime cannot be used: {obstacle}.", flush=True)
+        if reason := _why_unusable(runtime, driver, capability):
+            print(f"==> The CUDA {_dotted(runtime)} runtime cannot be used: {reason}.", flush=True)
         else:
-            print(f"==> Found the CUDA {_text(runtime)} runtime.", flush=True)
+            print(f"==> Found the CUDA {_dotted(runtime)} runtime.", flush=True)
             sources += [_wheel(f"cu{major}{minor}") for major, minor in _closest_wheels(runtime, driver)]
-    if obstacle := _obstacle(toolkit, driver, capability) if toolkit else "no nvcc was found":
-        print(f"==> A build for CUDA is not possible: {obstacle}.", flush=True)
+    if reason := _why_unusable(toolkit, driver, capability) if toolkit else "no nvcc was found":
+        print(f"==> A build for CUDA is not possible: {reason}.", flush=True)
         return sources
     arguments = f"-DGGML_CUDA=on {os.environ.get('CMAKE_ARGS', '')}".strip()
     variables = {"CMAKE_ARGS": arguments, "CUDACXX": os.environ.get("CUDACXX") or str(nvidia.nvcc_path())}
     return [*sources, _Source("a build for CUDA", build_variables=variables)]
 
 
-def _obstacle(cuda: Version, driver: Version, capability: Version | None) -> str | None:
+def _why_unusable(cuda: Version, driver: Version, capability: Version | None) -> str | None:
     if cuda[0] > driver[0]:
-        return f"the driver supports only CUDA {_text(driver)}"
+        return f"the driver supports only CUDA {_dotted(driver)}"
     if capability and cuda[0] in _CAPABILITIES:
         oldest, newest = _CAPABILITIES[cuda[0]]
         if not oldest <= capability <= newest:
-            return f"llama.cpp on CUDA {cuda[0]} does not support a GPU of compute capability {_text(capability)}"
+            return f"llama.cpp on CUDA {cuda[0]} does not support a GPU of compute capability {_dotted(capability)}"
     return None
 
 
 def _closest_wheels(runtime: Version, driver: Version) -> list[Version]:
-    """A newer one comes last: it may need functions that the runtime lacks, or PTX that the driver cannot compile."""
+    """Newer wheels come last: they may need functions that the runtime lacks, or PTX that the driver cannot compile."""
     limit = min(runtime, driver)
     wheels = [wheel for wheel in _CUDA_WHEELS if wheel[0] == runtime[0]]
     if platform.system() == "Windows":
@@ -96,7 +98,7 @@ def _wheel(flavour: str) -> _Source:
     return _Source(f"the {flavour} wheel", f"{_WHEELS}/{flavour}")
 
 
-def _try(environment: Environment, requirement: str, source: _Source, driver: Version | None) -> bool:
+def _try_source(environment: Environment, requirement: str, source: _Source, driver: Version | None) -> bool:
     print(f"==> Trying {source.name} of llama-cpp-python.", flush=True)
     # Every flavour has the same version, so pip would take a broken one that is installed for the one asked for.
     replace = ("--force-reinstall", "--no-deps", requirement)
@@ -128,5 +130,5 @@ def _probe(environment: Environment, requirement: str) -> bool | None:
     return match[1] == "True" if match else None
 
 
-def _text(version: Version) -> str:
+def _dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"

@@ -16,13 +16,13 @@ def driver_cuda_version() -> Version | None:
 
 
 def compute_capability() -> Version | None:
-    """That of the first GPU."""
+    """The first GPU's compute capability."""
     query = ["--query-gpu=compute_cap", "--format=csv,noheader"]
     return _reported_version(shutil.which("nvidia-smi"), query, r"(?m)^(\d+)\.(\d+)")
 
 
 def nvcc_path() -> str | None:
-    """The one that torch would build with."""
+    """The nvcc that torch would build with."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     on_path = None if home else shutil.which("nvcc")
     return on_path or shutil.which("nvcc", path=Path(home or "/usr/local/cuda", "bin"))
@@ -33,7 +33,7 @@ def toolkit_cuda_version() -> Version | None:
 
 
 def runtime_cuda_versions(environment: Environment) -> list[Version]:
-    """Those whose libraries a worker process can load, newest first."""
+    """The CUDA versions whose runtime libraries a worker process can load, newest first."""
     report = environment.output_of(Path(__file__).with_name("cuda_runtimes.py").read_text(encoding="utf-8"))
     return [(int(major), int(minor)) for major, minor in re.findall(r"(?m)^CUDA (\d+)\.(\d+)$", report or "")]
 

@@ -10,13 +10,13 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, ContentBlock, EmbeddedResource, ResourceLink, TextContent, Tool
 
-from extensions.chat_tools.mcp_file import ServerEntry
+from extensions.chat_tools.mcp_servers import McpServerEntry
 from modules.contracts.chat_tools import ToolError
 
 MAX_TOOLS = 200  # Of one server.
 
 
-class Session:
+class McpSession:
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -45,15 +45,15 @@ class Session:
 
 
 @asynccontextmanager
-async def connected(entry: ServerEntry) -> AsyncIterator[Session]:
-    """Leaving it ends a command's whole process group."""
+async def connected(entry: McpServerEntry) -> AsyncIterator[McpSession]:
+    """Leaving the context ends a command's whole process group."""
     async with AsyncExitStack() as stack:
         if entry.url:
             http = httpx2.AsyncClient(headers=entry.headers, timeout=None)  # Our callers limit the time.
             client = Client(streamable_http_client(entry.url, http_client=await stack.enter_async_context(http)))
         else:
             client = Client(StdioServerParameters(command=entry.command, args=entry.args, env=entry.env, cwd=entry.cwd))
-        yield Session(await stack.enter_async_context(client))
+        yield McpSession(await stack.enter_async_context(client))
 
 
 def _as_text(block: ContentBlock) -> str:

@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from extensions.chat_tools.basics import basic_tools
-from extensions.chat_tools.mcp_servers import Servers
+from extensions.chat_tools.mcp_servers import McpServers
 from modules.contracts.chat_tools import ChatTool, MissingTools
 from modules.contracts.extensions import Context, Setting
 from modules.contracts.users import Permission
@@ -23,13 +23,13 @@ SETTINGS = {
 
 
 @asynccontextmanager
-async def lifespan(context: Context) -> AsyncIterator[Servers]:
+async def lifespan(context: Context) -> AsyncIterator[McpServers]:
     permission = Permission.USER if params["share_mcp_tools"] else Permission.OWNER
-    async with aclosing(Servers(context.user_data_dir / "mcp.json", permission)) as servers:
-        await servers.follow_file()
+    async with aclosing(McpServers(context.user_data_dir / "mcp.json", permission)) as servers:
+        await servers.sync_with_file()
         yield servers
 
 
 async def chat_tools(context: Context) -> list[ChatTool | MissingTools]:
-    servers: Servers = context.resource
+    servers: McpServers = context.resource
     return [*basic_tools(params["approve_basic_tools"]), *await servers.tools()]

@@ -29,7 +29,7 @@ def logits_hook(context: DecodeContext) -> RowHook:
 
     def adjust(scores: Any, token_ids: Sequence[int]) -> Any:
         nonlocal penalty
-        if penalty is None:  # Once, since on a GPU a list as an index makes every reply wait.
+        if penalty is None:  # Built once, because indexing a GPU tensor with a list synchronizes the whole batch.
             penalty = scores.new_zeros(len(scores))
             penalty[too_soon] = _DISCOURAGED
         length = len(token_ids) - len(context.prompt)

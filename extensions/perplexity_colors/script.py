@@ -30,7 +30,7 @@ def display_reply(reply: FinishedReply) -> str | None:
     pieces = list(_pieces(scores))
     if (start := _start_of("".join(pieces), rest)) is None:
         return None
-    if start > 0:  # The reply was begun for the model, or is continued.
+    if start > 0:  # The reply was prefilled or continued, so its start has no scores.
         parts, rest = [escape(rest[:start])], rest[start:]
     for score, piece in zip(scores, pieces, strict=True):
         text = piece[max(0, -start) :][: len(rest)]

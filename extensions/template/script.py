@@ -36,14 +36,14 @@ def output_modifier(string: str, state: State, is_chat: bool = False) -> str:
 
 
 def logits_hook(context: DecodeContext) -> RowHook | None:
-    """Called once for each request, in the model's worker. That imports this file again, and shares only `params`."""
+    """Called once for each request, in the model's worker. The worker imports this file again, with `params`."""
     if not (word := params["shunned_word"].strip()):
         return None
     first_tokens = [ids[0] for text in (word, f" {word}") if (ids := context.tokenize(text))]
 
     def shun(scores: Any, token_ids: Sequence[int]) -> Any:
-        """Called for each token, with a torch tensor. The grammar's mask comes after it, so it cannot break that."""
-        for token_id in set(first_tokens):  # On a GPU, a list as an index would make every reply wait.
+        """Called for each token, with a torch tensor. The grammar's token mask is applied afterwards."""
+        for token_id in set(first_tokens):  # Indexing a GPU tensor with a list would synchronize the whole batch.
             scores[token_id] -= 20
         return scores
 

@@ -20,12 +20,12 @@ class ChatTool:
     parameters: Mapping[str, Any]  # The JSON Schema of an object.
     run: Callable[[Mapping[str, Any], Identity], Awaitable[str]]
     needs_approval: bool = True
-    permission: Permission = Permission.USER  # Others are not offered it.
+    permission: Permission = Permission.USER  # Who is offered the tool.
 
 
 @dataclass(frozen=True)
 class MissingTools:
-    """Stands in a list of tools for those that cannot be offered now."""
+    """Takes the place, in a list of tools, of tools that cannot be offered now."""
 
-    reason: str  # With the next step.
-    permission: Permission = Permission.OWNER  # Of those who are told.
+    reason: str  # The cause and the next step.
+    permission: Permission = Permission.OWNER  # Who is shown the reason.

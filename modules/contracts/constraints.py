@@ -36,7 +36,7 @@ class CallLayout:
 
 @dataclass(frozen=True)
 class CallConstraint:
-    """What follows the opener."""
+    """The constraint on the text that follows a layout's opener."""
 
     layout: CallLayout
     schemas: tuple[tuple[str, Constraint], ...]  # Each tool's name and the schema of its arguments.
@@ -79,8 +79,8 @@ class CompiledConstraint:
     program: str
     warnings: tuple[Diagnostic, ...] = ()
     token_terminals: tuple[TokenTerminal, ...] = ()  # The program calls them t0, t1, ...; a vocabulary defines them.
-    guide: bytes | None = None  # The packed grammar from which short endings are found, if it was asked for.
-    can_force: bool = True  # Off where the text that must come next could be enormous.
+    guide: bytes | None = None  # With finish_in_budget: the serialized grammar, for finding a short valid ending.
+    can_force: bool = True  # Allows forced tokens. False if the text that must come next could be enormous.
 
 
 class Verdict(NamedTuple):

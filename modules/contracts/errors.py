@@ -39,7 +39,7 @@ class ErrorCode(StrEnum):
     OVERLOADED = "overloaded", 503
 
 
-# A process of the server died or stood still. Neither the request nor an extension is to blame.
+# A process of the server died or stalled. Neither the request nor an extension is to blame.
 LOST_PROCESS_CODES = frozenset({ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED})
 
 

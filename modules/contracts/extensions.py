@@ -38,7 +38,7 @@ class Context:
     user: str
     state: State
     engine: Callable[[], Awaitable[Engine]]
-    embedder: Callable[[], Awaitable[tuple[str, Engine]]]  # With the model's name, since vectors do not carry over.
+    embedder: Callable[[], Awaitable[tuple[str, Engine]]]  # With the model's name, since models' vectors differ.
     warn: Callable[[str], None]  # Shown with the reply, or else in the Extensions tab.
     resource: Any = None  # What its `lifespan` yielded.
 

@@ -28,20 +28,20 @@ class Scoring:
 class ReplySettings:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     max_tokens: int | None = None  # None writes until the context is full.
-    shrink_to_fit: bool = False  # Lower max_tokens to the room that is left instead of refusing.
+    shrink_to_fit: bool = False  # Lower max_tokens to the context that is left, instead of refusing.
     stop: tuple[str, ...] = ()
     finish_in_budget: bool = False  # Steer to a short valid ending before max_tokens is reached.
-    reasoning_budget: int | None = None  # Tokens of thought; None is no limit.
+    reasoning_budget: int | None = None  # Reasoning tokens; None is no limit.
     scoring: Scoring | None = None
-    stop_token_ids: tuple[int, ...] = ()  # Beside the model's own.
-    add_bos: bool = True  # Where the model wants one. A chat template writes its own.
-    min_room: int = 1  # Where max_tokens may shrink or is None, a prompt must leave this, or half of the context.
-    context_limit: int | None = None  # A shorter context than the model's. A plain prompt loses its start to fit.
-    may_lose_start: bool = False  # A plain prompt is cut to leave `min_room`, also with no context_limit.
-    begun_with: str = ""  # The prompt ends with this start of the answer, which the constraint counts.
+    stop_token_ids: tuple[int, ...] = ()  # In addition to the model's own.
+    add_bos: bool = True  # If the model wants one. A chat template writes its own.
+    min_room: int = 1  # Unless max_tokens is fixed, the prompt must leave this many tokens, or half of the context.
+    context_limit: int | None = None  # A shorter context than the model's. A plain prompt is truncated on the left.
+    may_lose_start: bool = False  # Truncate a plain prompt to leave `min_room`, even with no context_limit.
+    begun_with: str = ""  # The start of the answer, which ends the prompt. The constraint applies to it too.
     forced_tokens: bool = True  # Text that the constraint fixes is written without asking the model.
-    drafts: bool | None = None  # None: unless a seed asks for repeatable draws, which a pass's rounding could upset.
-    user: str = OWNER  # Users take turns, and neither share a cache nor stop each other.
+    drafts: bool | None = None  # Speculative decoding. None is on unless there is a seed: drafts change rounding.
+    user: str = OWNER  # Users are scheduled in turn, share no prefix cache, and cannot stop each other.
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Rewritten:
 
 @dataclass(frozen=True)
 class ExtensionFailed:
-    """In the worker. The reply goes on without it."""
+    """An extension's hook failed in the worker. The reply goes on without it."""
 
     name: str
     problem: str
@@ -128,6 +128,8 @@ class ArgumentsDelta:
 
 
 class Candidate(NamedTuple):
+    """A token with its log-probability."""
+
     token_id: int
     piece: bytes
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
@@ -140,19 +142,19 @@ class Odds(NamedTuple):
     piece: bytes
     before: float  # The model's own.
     after: float  # After the constraint and the samplers.
-    weight: float  # As `after`, but before a greedy request gives all to the best.
+    weight: float  # Like `after`, but before greedy decoding gives all probability to the best token.
     fits: bool  # The constraint allows it.
 
 
 @dataclass(frozen=True)
 class TokenScore:
-    """It comes before the text that the token is part of."""
+    """A token's log-probabilities. This event comes before the text that the token is part of."""
 
     token: Candidate
     top: tuple[Candidate, ...]
-    role: Literal["prompt", "text", "stop", "other"]  # The last is thought and tool calls.
+    role: Literal["prompt", "text", "stop", "other"]  # "other" is reasoning and tool calls.
     origin: Origin = "free"
-    odds: tuple[Odds, ...] = ()  # The heaviest tokens in order, then the rest of `top`.
+    odds: tuple[Odds, ...] = ()  # The tokens of highest weight in order, then the rest of `top`.
 
 
 @dataclass
@@ -225,7 +227,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Embeddings:
-    vectors: Any  # A float32 numpy array with one row of length 1 for each text.
+    vectors: Any  # A float32 numpy array with one normalized row for each text.
     num_tokens: int
 
 
@@ -242,7 +244,7 @@ class Engine(Protocol):
     async def decode(self, token_ids: Sequence[int]) -> str: ...
 
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
-        """With the model's vocabulary, which token terminals need."""
+        """Matches each text against the constraint, with the model's vocabulary, which token terminals need."""
 
     async def embed(self, texts: Sequence[str]) -> Embeddings: ...
 

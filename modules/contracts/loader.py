@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 from modules.contracts.extension_code import ExtensionCode
 from modules.contracts.vocabulary import Vocabulary
 
-if TYPE_CHECKING:  # It brings pydantic, which the command line and the inspection can do without.
+if TYPE_CHECKING:  # That module imports pydantic, which would slow the command line and inspection.
     from modules.contracts.generation import ChatFormat
 
 # A float32 array of shape (rows, vocabulary width) that the caller owns: a torch tensor on any device, or numpy.
@@ -26,7 +26,7 @@ class ForwardItem:
     slot: int
     tokens: Sequence[int]
     num_logit_rows: int
-    num_tokens_to_come: int = 0  # The rest of a prompt that is read in chunks.
+    num_tokens_to_come: int = 0  # What is left of the prompt in a chunked prefill.
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,7 @@ class LoadSettings:
     loras: tuple[Path, ...] = ()  # Adapters to apply, all at once.
     footprint: Footprint | None = None
     chat_template: str | None = None  # The worker puts it in place of the model's own.
-    may_lower_slots: bool = (
-        False  # Nobody asked for `num_slots`, so a loader may take fewer for the sake of the context.
-    )
+    may_lower_slots: bool = False  # `num_slots` is only a default, so a loader may trade slots for context.
 
     def context_for(self, trained_length: int | None) -> int:
         """Never above the trained length, where a position table would be indexed out of range."""
@@ -101,7 +99,7 @@ class Loader(Protocol):
 
 @runtime_checkable
 class PrefixCopier(Protocol):
-    """A Loader that can give one slot what another has computed.
+    """A Loader that can copy a prefix of one slot's KV cache to another slot.
 
     Used only where it `rewinds_anywhere` or is a StateSaver. The latter may copy fewer tokens than were asked for, and
     the `rewind` that follows says how many.
@@ -121,7 +119,7 @@ class StateSaver(Protocol):
 
 @runtime_checkable
 class Rereader(Protocol):
-    """A Loader whose `forward` sometimes reads cached tokens again. Unannounced, that could pass for a stall."""
+    """A Loader whose `forward` sometimes recomputes cached tokens. The engine asks first, or it would see a stall."""
 
     def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int: ...
 

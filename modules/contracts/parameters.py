@@ -14,7 +14,7 @@ __all__ = ["BAN_BIAS", "GROUPS", "SamplingParams", "parse_sampling"]
 
 GROUPS = (Shape, Cutoffs, Repetition, Surprise, Guidance, Drawing)
 _BAN_SPELLINGS = {"banned_tokens": "custom_token_bans", "ignore_eos": "ban_eos_token"}
-# Of servers whose dynamic temperature replaces the fixed one. SillyTavern sends the span's middle as that.
+# On servers with these fields, dynamic temperature replaces the fixed one. SillyTavern sets that to the range's middle.
 _REPLACING_SPELLINGS = {"min_temp", "max_temp", "dynatemp_range"}
 
 
@@ -26,7 +26,7 @@ class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  
             return given
         fields = {name: value for name, value in given.items() if value is not None}
         for name, other in _BAN_SPELLINGS.items():
-            if fields.get(other) and not fields.get(name):  # An idle spelling must not lift the other's ban.
+            if fields.get(other) and not fields.get(name):  # An empty field must not undo its alias's ban.
                 fields.pop(name, None)
         low, high = fields.get("min_temp", 1), fields.get("max_temp", 1)
         if isinstance(low, int | float) and isinstance(high, int | float) and low < high:

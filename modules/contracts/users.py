@@ -5,7 +5,7 @@ from enum import Enum
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-OWNER = "owner"  # Everyone's user id on a server with no login. The first account that it ever has keeps it.
+OWNER = "owner"  # Everyone's user id on a server with no login. The server's first account inherits it.
 
 
 class Permission(Enum):
@@ -16,7 +16,7 @@ class Permission(Enum):
 
 @dataclass(frozen=True)
 class Identity:
-    user: str  # The id under which their things are kept.
+    user: str  # The id under which the user's data is stored.
     name: str = ""  # Empty unless they logged in with one.
     owner: str = OWNER  # The user id of the account that is listed first now.
 

@@ -18,7 +18,7 @@ class Vocabulary:
         return len(self.token_bytes)
 
     def with_bos(self, token_ids: list[int]) -> list[int]:
-        """For a text that no template has dressed."""
+        """Adds the BOS token if the model wants one. A chat template does that itself."""
         is_wanted = self.wants_bos and token_ids[:1] != [self.bos_id]
         return [self.bos_id, *token_ids] if is_wanted and self.bos_id is not None else token_ids
 

@@ -1,1 +1,1 @@
-"""From messages and a constraint to an engine request."""
+"""Chats: their templates, reasoning, tool calls, characters and attachments, and the result of a generation."""

@@ -1,4 +1,4 @@
-"""What the front ends ask the generator to answer."""
+"""The kinds of prompt that the generator takes: a chat, a fill-in-the-middle pair, a text or token ids."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,9 @@ class Tool:
 class ToolUse:
     tools: Sequence[Tool]
     is_required: bool = False
-    allowed_names: Sequence[str] | None = None  # The model is still told of them all.
+    allowed_names: Sequence[str] | None = None  # The prompt still lists all the tools.
     is_parallel: bool | None = None
-    parallel_only_if_native: bool = (
-        False  # Where the above is None, only a model that has learned its format calls in parallel.
-    )
+    parallel_only_if_native: bool = False  # Applies when is_parallel is None.
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,9 @@ class Persona:
     greeting: str = ""
     template: str | None = None  # For the transcript.
     command: str | None = None  # Wraps the transcript in one instruction to the model's own template.
-    instructions: str = ""  # Before all else.
+    instructions: str = ""  # Goes before everything else.
     examples: str = ""
-    reminder: str = ""  # After the transcript.
+    reminder: str = ""  # Goes after the transcript.
     lorebook: Lorebook | None = None
     recent_texts: Sequence[str] = ()  # Where the lorebook's keys are looked for.
 
@@ -54,11 +52,11 @@ class Chat:
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template, such as enable_thinking.
     tool_use: ToolUse | None = None
-    template: str | None = None  # In place of the model's.
-    continues: bool = False  # The reply goes on from the last message, which may be the user's.
-    may_drop_turns: bool = False  # The oldest go, though never the system prompt, until the rest fit.
+    template: str | None = None  # Replaces the model's.
+    continues: bool = False  # The reply continues the last message, which may be the user's.
+    may_drop_turns: bool = False  # Drop the oldest turns, but never the system prompt, until the rest fit.
     persona: Persona | None = None
-    merges_same_role: bool = False  # Messages in a row from one side become one, as many templates demand.
+    merges_same_role: bool = False  # Merge consecutive messages of one role, as many templates require.
 
 
 @dataclass(frozen=True)

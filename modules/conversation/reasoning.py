@@ -1,4 +1,4 @@
-"""Works out whether a model will think before it answers, and finds a thought that is left in a text."""
+"""Works out whether a model will reason before it answers, and splits reasoning off a stored text."""
 
 import re
 
@@ -9,18 +9,18 @@ _TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</s
 _LITERAL_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?|\[(?:\\.|[^\]\\\n])*+)|(?:#|//).*')
 _CHANNELS = (  # Those of gpt-oss and of Gemma.
     re.compile(
-        r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>(?P<thought>.*?)(?:<\|end\|>|\Z)", re.DOTALL
+        r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>(?P<reasoning>.*?)(?:<\|end\|>|\Z)", re.DOTALL
     ),
-    re.compile(r"<\|channel>thought(?P<thought>.*?)(?:<channel\|>|\Z)", re.DOTALL),
+    re.compile(r"<\|channel>thought(?P<reasoning>.*?)(?:<channel\|>|\Z)", re.DOTALL),
 )
 _FINAL_CHANNEL = re.compile(r"\A\s*(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>")
 
 
 def find_reasoning(prompt: str, template: str, constraint: Constraint | None) -> ReasoningTags | None:
-    """`template` is empty where the model may not open a tag by itself."""
+    """Pass an empty `template` if the model may not open a reasoning tag by itself."""
     end = prompt.rstrip()
     for opening, closing in _TAGS:
-        if constraint and _names_tag(constraint, closing):
+        if constraint and _mentions_tag(constraint, closing):
             return None  # The grammar describes the thinking itself.
         if end.endswith(opening):
             return ReasoningTags(opening, closing, is_open=True)
@@ -30,19 +30,19 @@ def find_reasoning(prompt: str, template: str, constraint: Constraint | None) ->
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning and the answer. A tag that the answer only speaks of stays in it."""
+    """Returns the reasoning and the answer. A tag that is only mentioned in the answer stays there."""
     for pattern in _CHANNELS:
         if match := pattern.match(text.lstrip()):
-            return match["thought"].strip(), _FINAL_CHANNEL.sub("", text.lstrip()[match.end() :]).lstrip()
+            return match["reasoning"].strip(), _FINAL_CHANNEL.sub("", text.lstrip()[match.end() :]).lstrip()
     if tags := find_reasoning("", text, None):
-        thought, _, answer = text.lstrip().partition(tags.closing)
-        was_opened_by_prompt = tags.opening not in thought and answer.startswith(("\n", "\r"))
-        if thought.startswith(tags.opening) or was_opened_by_prompt:
-            return thought.removeprefix(tags.opening).strip(), answer.lstrip()
+        reasoning, _, answer = text.lstrip().partition(tags.closing)
+        was_opened_by_prompt = tags.opening not in reasoning and answer.startswith(("\n", "\r"))
+        if reasoning.startswith(tags.opening) or was_opened_by_prompt:
+            return reasoning.removeprefix(tags.opening).strip(), answer.lstrip()
     return "", _FINAL_CHANNEL.sub("", text)
 
 
-def _names_tag(constraint: Constraint, tag: str) -> bool:
+def _mentions_tag(constraint: Constraint, tag: str) -> bool:
     if tag not in constraint.source:
         return False
     if constraint.kind in (ConstraintKind.GBNF, ConstraintKind.LARK):

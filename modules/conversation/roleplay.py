@@ -1,4 +1,4 @@
-"""Picks the lorebook entries that the latest messages call for. Keys may be patterns: call it in a sandbox."""
+"""Turns a character card into the parts of a prompt: its placeholders, its persona and its lorebook entries."""
 
 import random
 import re
@@ -20,12 +20,12 @@ from modules.store.character import (
 )
 
 _NAME = re.compile(r"\{\{ *(user|char) *\}\}|<(user|bot|char)>", re.IGNORECASE)
-_UNSAID = re.compile(r"\{\{(?:original|(?://|comment:|hidden_key:)[^{}]*)\}\}", re.IGNORECASE)
+_HIDDEN = re.compile(r"\{\{(?:original|(?://|comment:|hidden_key:)[^{}]*)\}\}", re.IGNORECASE)
 _CHOICE = re.compile(r"\{\{(random|pick) ?::?([^{}]*)\}\}", re.IGNORECASE)
 _ROLL = re.compile(r"\{\{roll[: ] ?(?:1?d)?([1-9]\d{0,8})\}\}", re.IGNORECASE)
 
-DEFAULT_COMMAND = "Below is a conversation. Write the next message of <|character|>, and nothing else.\n\n<|prompt|>"
-_NOBODY = Character("Assistant")
+_DEFAULT_COMMAND = "Below is a conversation. Write the next message of <|character|>, and nothing else.\n\n<|prompt|>"
+_DEFAULT_CHARACTER = Character("Assistant")
 _EXAMPLE_START = re.compile("<start>", re.IGNORECASE)
 
 _BYTES_PER_TOKEN = 4  # An estimate: the tokenizer is in another process.
@@ -42,12 +42,10 @@ _PATTERN_PIECE = re.compile(r"\[(?:\\.|[^\]\\])*+\]|\\.", re.DOTALL)
 _DECORATORS = re.compile(r"\A(?:\s*@@.*)+")
 
 
-# MERGED placeholders: Fills {{user}}, {{char}} and the other placeholders of Tavern cards. Unknown ones stay as they are.  # noqa: E501
-
-
 def fill_placeholders(text: str, user_name: str, bot_name: str) -> str:
+    """Fills {{user}}, {{char}} and the other placeholders of Tavern cards. Unknown ones stay as they are."""
     text = fill_names(text, user_name, bot_name)
-    text = _ROLL.sub(lambda match: str(random.randint(1, int(match[1]))), _UNSAID.sub("", text))
+    text = _ROLL.sub(lambda match: str(random.randint(1, int(match[1]))), _HIDDEN.sub("", text))
     return _CHOICE.sub(_choose, text)
 
 
@@ -57,23 +55,20 @@ def fill_names(text: str, user_name: str, bot_name: str) -> str:
 
 def _choose(match: re.Match[str]) -> str:
     options = match[2].split("::") if "::" in match[2] else re.split(r"(?<!\\),", match[2])
-    chooser = random.Random(match[2] if match[1].lower() == "pick" else None)  # A pick is the same in every prompt.
+    chooser = random.Random(match[2] if match[1].lower() == "pick" else None)  # {{pick}} must not vary.
     return chooser.choice(options).replace("\\,", ",").strip()
-
-
-# MERGED casting: Turns a character and the user's persona into the two speakers of a transcript.
 
 
 def persona_for(
     character: Character | None, user: UserPersona | None, messages: Sequence[Message], is_instructed: bool
 ) -> Persona:
-    """`is_instructed` means chat-instruct mode. It sets no greeting: the page stores that as a message."""
-    character = character or _NOBODY
+    """`is_instructed` means chat-instruct mode. No greeting is set, because the page stores it as a message."""
+    character = character or _DEFAULT_CHARACTER
     return Persona(
         *_names(character, user),
         context=_context(character),
         user_bio=user.bio if user else "",
-        command=DEFAULT_COMMAND if is_instructed else None,
+        command=_DEFAULT_COMMAND if is_instructed else None,
         instructions=character.system_prompt,
         examples=_examples(character.example_dialogue),
         reminder=character.post_history_instructions,
@@ -83,8 +78,8 @@ def persona_for(
 
 
 def greetings(character: Character | None, user: UserPersona | None) -> list[str]:
-    """The main one first."""
-    character = character or _NOBODY
+    """The main greeting comes first."""
+    character = character or _DEFAULT_CHARACTER
     texts = (character.greeting, *character.alternate_greetings)
     return [filled for text in texts if (filled := fill_placeholders(text, *_names(character, user)).strip())]
 
@@ -103,7 +98,7 @@ def _context(character: Character) -> str:
 
 
 def _examples(dialogue: str) -> str:
-    """They are marked off, or the model takes them for what has happened."""
+    """Labels the examples, or the model would take them for earlier messages."""
     examples = [f"Example conversation:\n{text.strip()}" for text in _EXAMPLE_START.split(dialogue) if text.strip()]
     return "\n\n".join([*examples, "The real conversation begins here."]) if examples else ""
 
@@ -112,11 +107,8 @@ def _recent_texts(character: Character, messages: Sequence[Message]) -> tuple[st
     if character.lorebook is None:
         return ()
     depth = DEFAULT_SCAN_DEPTH if character.lorebook.scan_depth is None else character.lorebook.scan_depth
-    said = [message["content"] for message in messages if message["role"] != "system" and message["content"]]
-    return tuple(said[max(0, len(said) - depth) :])
-
-
-# MERGED lore: Picks the lorebook entries that the latest messages call for. Keys may be patterns: call it in a sandbox.
+    texts = [message["content"] for message in messages if message["role"] != "system" and message["content"]]
+    return tuple(texts[max(0, len(texts) - depth) :])
 
 
 class Lore(NamedTuple):
@@ -126,46 +118,48 @@ class Lore(NamedTuple):
     after: str = ""
 
 
-def recall(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, bot_name: str) -> Lore:
+def select_lore(book: Lorebook | None, recent_texts: Sequence[str], user_name: str, bot_name: str) -> Lore:
+    """Picks the entries whose keys occur in the latest messages. A key may be a regex, so call this in a sandbox."""
     if book is None:
         return Lore()
-    waiting = [entry for entry in book.entries if _is_on(entry) and _content(entry)]
-    called: list[LoreEntry] = []
+    inactive = [entry for entry in book.entries if _is_enabled(entry) and _content(entry)]
+    active: list[LoreEntry] = []
     text = "\n".join(recent_texts)[-_MAX_SCANNED_CHARACTERS:]
     for _ in range(_MAX_ROUNDS if book.recursive_scanning else 1):
-        scan = _Scan(text, user_name, bot_name)
-        verdicts = [(entry, scan.calls_for(entry)) for entry in waiting]
-        found = [entry for entry, is_called in verdicts if is_called]
+        matcher = _KeyMatcher(text, user_name, bot_name)
+        results = [(entry, matcher.activates(entry)) for entry in inactive]
+        found = [entry for entry, is_active in results if is_active]
         if not found:
             break
-        waiting = [entry for entry, is_called in verdicts if not (is_called or entry.setting("exclude_recursion"))]
-        called += found
+        inactive = [entry for entry, is_active in results if not (is_active or entry.setting("exclude_recursion"))]
+        active += found
         text = "\n".join([text, *(_content(entry) for entry in found if not entry.setting("prevent_recursion"))])
-    kept = sorted(_within_budget(called, book), key=lambda entry: entry.insertion_order)
+    kept = sorted(_within_budget(active, book), key=lambda entry: entry.insertion_order)
     return Lore(*("\n".join(_content(e) for e in kept if e.comes_first == is_first) for is_first in (True, False)))
 
 
-class _Scan:
+class _KeyMatcher:
     def __init__(self, text: str, user_name: str, bot_name: str) -> None:
         self._text = text
-        self._plain = _plain(text)
-        self._folded = self._plain.casefold()
+        self._normalized = _normalized(text)
+        self._folded = self._normalized.casefold()
         self._names = (user_name, bot_name)
 
-    def calls_for(self, entry: LoreEntry) -> bool:
+    def activates(self, entry: LoreEntry) -> bool:
         if entry.constant or "@@activate" in _decorators(entry):
             return True
-        if not any(self._has(key, entry) for key in entry.keys):
+        if not any(self._has_key(key, entry) for key in entry.keys):
             return False
-        seen = [self._has(key, entry) for key in entry.secondary_keys if entry.selective and key.strip()]
+        seen = [self._has_key(key, entry) for key in entry.secondary_keys if entry.selective and key.strip()]
         rules = {1: not all(seen), 2: not any(seen), 3: all(seen)}  # By SillyTavern's selectiveLogic.
         return not seen or rules.get(entry.setting("selectiveLogic"), any(seen))
 
-    def _has(self, key: str, entry: LoreEntry) -> bool:
+    def _has_key(self, key: str, entry: LoreEntry) -> bool:
         key = fill_placeholders(key, *self._names).strip()
         if pattern := _PATTERN_KEY.fullmatch(key):
             return self._matches(pattern)
-        key, text = (_plain(key), self._plain) if entry.is_case_sensitive else (_plain(key).casefold(), self._folded)
+        key = _normalized(key)
+        key, text = (key, self._normalized) if entry.is_case_sensitive else (key.casefold(), self._folded)
         if not key or key not in text:
             return False
         # "cat" is in "cats" and in "我的cat", but not in "education".
@@ -186,12 +180,12 @@ class _Scan:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "character") from error
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     """Keyboards differ in full-width letters, composed accents and apostrophes."""
     return unicodedata.normalize("NFKC", text).replace("\u2019", "'")
 
 
-def _is_on(entry: LoreEntry) -> bool:
+def _is_enabled(entry: LoreEntry) -> bool:
     has_no_chance = entry.setting("useProbability") and entry.extensions.get("probability") == 0
     decorators = _decorators(entry)
     return entry.enabled and not has_no_chance and ("@@dont_activate" not in decorators or "@@activate" in decorators)
@@ -206,7 +200,7 @@ def _content(entry: LoreEntry) -> str:
 
 
 def _within_budget(entries: Sequence[LoreEntry], book: Lorebook) -> list[LoreEntry]:
-    def worth(entry: LoreEntry) -> tuple[bool, float, float]:
+    def rank(entry: LoreEntry) -> tuple[bool, float, float]:
         return (
             entry.constant,
             entry.insertion_order if entry.priority is None else entry.priority,
@@ -215,7 +209,7 @@ def _within_budget(entries: Sequence[LoreEntry], book: Lorebook) -> list[LoreEnt
 
     room = (book.token_budget or DEFAULT_TOKEN_BUDGET) * _BYTES_PER_TOKEN
     kept = []
-    for entry in sorted(entries, key=worth, reverse=True):
+    for entry in sorted(entries, key=rank, reverse=True):
         if (size := len(_content(entry).encode())) <= room:
             room -= size
             kept.append(entry)

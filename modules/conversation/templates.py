@@ -1,4 +1,7 @@
-"""Renders chat templates. They come with models and may be hostile: call this in a sandbox, which stops loops."""
+"""Renders a chat as the text that the model reads, with the model's Jinja template or as a character's transcript.
+
+Templates come with models and may be hostile, so render them in a sandbox, which can stop an endless loop.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,17 +21,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, TemplateOrigin
 from modules.conversation.chat import Chat, Message, Persona
-from modules.conversation.roleplay import fill_placeholders, recall
-from modules.conversation.tool_calls import CallFormat, choose_format, prepare
+from modules.conversation.roleplay import fill_placeholders, select_lore
+from modules.conversation.tool_calls import CallFormat, choose_format, with_tools
 
-MAX_PROMPT_CHARACTERS = 20_000_000
-FALLBACK_WARNING = "This model has no chat template, so a plain transcript is used. An instruct model chats better."
-FALLBACK_STOPS = ("\nUser:", "\nAssistant:")
+_MAX_PROMPT_CHARACTERS = 20_000_000
+_FALLBACK_WARNING = "This model has no chat template, so a plain transcript is used. An instruct model chats better."
+_FALLBACK_STOPS = ("\nUser:", "\nAssistant:")
 _FALLBACK_TEMPLATE = (
     "{{ bos_token if wants_bos else '' }}"
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}Assistant:"
 )
-_NAMES = {
+_TEMPLATE_NAMES = {
     "model": "The model's chat template",
     "override": "The template override",
     "request": "The template given with this chat",
@@ -38,16 +41,40 @@ _ADVICE = {
     "override": "Correct or remove it: in the Models tab, --chat-template-file, or the model's chat_template setting.",
     "request": "Correct it, or leave it out.",
 }
-_END_MARK = "\ue000end\ue000"  # Also keeps a template from trimming the last message's end.
-
-
-_TRANSCRIPT = (
+_END_MARK = "\ue000end\ue000"  # Shows where the last message ends, and keeps a template from trimming it.
+_TRANSCRIPT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
     "{% else %}{{ name1 if m.role == 'user' else name2 }}: {{ m.content }}\n{% endif %}{% endfor %}"
 )
 
 
-# MERGED templates: Renders chat templates. They come with models and may be hostile: call this in a sandbox, which stops loops.  # noqa: E501
+class RenderedChat(NamedTuple):
+    text: str
+    template: str  # Empty if the model may not start reasoning by itself.
+    call_format: CallFormat | None = None
+    stops: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat:
+    own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
+    chat_format = replace(chat_format, template=own_template)
+    if chat.template:
+        chat_format = replace(chat_format, template=chat.template, origin="request")
+    template = chat_format.template or ""
+    must_call = bool(chat.tool_use and chat.tool_use.is_required)  # Then there is no text to constrain.
+    call_format = choose_format("" if chat.persona else template, has_constraint and not must_call)
+    given = _merged_by_role(chat.messages) if chat.merges_same_role and not chat.persona else chat.messages
+    messages, tools = with_tools(call_format, given, chat.tool_use.tools if chat.tool_use else ())
+    if chat.persona:
+        return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(
+            call_format=call_format
+        )
+    text = render_chat(chat_format, messages, {**chat.variables, "tools": tools}, chat.continues)
+    if not template:
+        return RenderedChat(text, "", call_format, _FALLBACK_STOPS, (_FALLBACK_WARNING,))
+    may_think = chat.variables.get("enable_thinking") is not False and not chat.continues
+    return RenderedChat(text, template if may_think else "", call_format)
 
 
 def render_chat(
@@ -66,29 +93,8 @@ def render_chat(
     return text
 
 
-def _render(chat_format: ChatFormat, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
-    variables = {"tools": None, "documents": None, **given, **chat_format.special_tokens}
-    origin = chat_format.origin
-    try:
-        template = _compile(chat_format.template or _FALLBACK_TEMPLATE)
-        pieces, length = [], 0
-        for piece in template.generate(variables, messages=list(messages), wants_bos=chat_format.wants_bos):
-            pieces.append(piece)
-            length += len(piece)
-            if length > MAX_PROMPT_CHARACTERS:
-                raise broken_template(f"wrote more than the limit of {MAX_PROMPT_CHARACTERS:,} characters", origin)
-    except _RefusalError as refusal:
-        message = f"{_NAMES[origin]} refuses these messages: {refusal}"
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "messages") from refusal
-    except GramaryeError:
-        raise
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise broken_template(f"failed with {type(error).__name__}: {error}", origin) from error
-    return "".join(pieces)
-
-
 def check_override(template: str) -> None:
-    """Only that it compiles: whether it runs depends on the messages and on the model's tokens."""
+    """Checks only that the template compiles. Whether it runs depends on the messages and the model's tokens."""
     try:
         _compile(template)
     except jinja2.TemplateSyntaxError as error:
@@ -98,8 +104,93 @@ def check_override(template: str) -> None:
 
 
 def broken_template(what_happened: str, origin: TemplateOrigin) -> GramaryeError:
-    message = f"{_NAMES[origin]} {what_happened.removesuffix('.')}. {_ADVICE[origin]}"
+    message = f"{_TEMPLATE_NAMES[origin]} {what_happened.removesuffix('.')}. {_ADVICE[origin]}"
     return GramaryeError(ErrorCode.MODEL_INVALID, message)
+
+
+def without_oldest_turns(chat: Chat) -> Chat | None:
+    """Drops about a third of the turns. None if only the last turn is left."""
+    first_roles = ("user", "assistant") if chat.persona else ("user",)  # A transcript may begin with either.
+    starts = [index for index, message in enumerate(chat.messages) if message["role"] in first_roles]
+    if len(starts) < 2:
+        return None
+    cut = starts[max(1, (len(starts) + 1) // 3)]
+    kept = [message for message in chat.messages[:cut] if message["role"] == "system"]
+    return replace(chat, messages=[*kept, *chat.messages[cut:]])
+
+
+def _merged_by_role(messages: Sequence[Message]) -> list[Message]:
+    """Done this late so that truncation can still drop a single message."""
+    merged: list[Message] = []
+    for message in messages:
+        if merged and merged[-1]["role"] == message["role"] != "tool":
+            merged[-1] = {**message, "content": f"{merged[-1]['content']}\n\n{message['content']}"}
+        else:
+            merged.append(message)
+    return merged
+
+
+def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> RenderedChat:
+    messages = list(chat.messages)
+    last = messages.pop() if chat.continues and messages else {"role": "assistant", "content": ""}
+    is_impersonating = last["role"] == "user"
+    speaker = persona.user_name if is_impersonating else persona.bot_name
+    transcript = _transcript(chat_format, messages, persona)
+    if persona.reminder.strip() and not is_impersonating:  # The reminder is for the character only.
+        transcript += f"\n{_filled(persona.reminder, persona).strip()}\n\n"
+    start = last["content"].lstrip(" ")
+    reply_start = f"{speaker}: {start}" if start else f"{speaker}:"  # No trailing space: most tokens start with one.
+    stops = (f"\n{persona.user_name}:", f"\n{persona.bot_name}:")
+    if persona.command is None:
+        bos = chat_format.special_tokens.get("bos_token", "") if chat_format.wants_bos else ""
+        return RenderedChat(bos + transcript + reply_start, "", stops=stops)
+    command = _filled(persona.command, persona).replace("<|character|>", speaker).replace("<|prompt|>", transcript)
+    wrapped: list[Message] = [{"role": "user", "content": command}, {"role": "assistant", "content": reply_start}]
+    return RenderedChat(render_chat(chat_format, wrapped, chat.variables, continues=True), "", stops=stops)
+
+
+def _transcript(chat_format: ChatFormat, given: Sequence[Message], persona: Persona) -> str:
+    messages = [{**message, "content": message["content"].lstrip(" ")} for message in given]
+    num_system = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if persona.greeting and [m["role"] for m in messages[num_system : num_system + 1]] != ["assistant"]:
+        messages.insert(num_system, {"role": "assistant", "content": _filled(persona.greeting, persona)})
+    if background := _background(persona):
+        messages.insert(0, {"role": "system", "content": background})
+    names = {"name1": persona.user_name, "name2": persona.bot_name, "user_bio": _filled(persona.user_bio, persona)}
+    plain = replace(chat_format, template=persona.template or _TRANSCRIPT_TEMPLATE, origin="request")
+    return render_chat(plain, messages, {**names, "add_generation_prompt": False})
+
+
+def _background(persona: Persona) -> str:
+    lore = select_lore(persona.lorebook, persona.recent_texts, persona.user_name, persona.bot_name)
+    bio = "" if persona.template else persona.user_bio  # A template places the bio itself.
+    parts = (persona.instructions, lore.before, persona.context, lore.after, bio, persona.examples)
+    return "\n\n".join(filter(None, (_filled(part, persona).strip() for part in parts)))
+
+
+def _filled(text: str, persona: Persona) -> str:
+    return fill_placeholders(text, persona.user_name, persona.bot_name)
+
+
+def _render(chat_format: ChatFormat, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
+    variables = {"tools": None, "documents": None, **given, **chat_format.special_tokens}
+    origin = chat_format.origin
+    try:
+        template = _compile(chat_format.template or _FALLBACK_TEMPLATE)
+        pieces, length = [], 0
+        for piece in template.generate(variables, messages=list(messages), wants_bos=chat_format.wants_bos):
+            pieces.append(piece)
+            length += len(piece)
+            if length > _MAX_PROMPT_CHARACTERS:
+                raise broken_template(f"wrote more than the limit of {_MAX_PROMPT_CHARACTERS:,} characters", origin)
+    except _RefusalError as refusal:
+        message = f"{_TEMPLATE_NAMES[origin]} refuses these messages: {refusal}"
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "messages") from refusal
+    except GramaryeError:
+        raise
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise broken_template(f"failed with {type(error).__name__}: {error}", origin) from error
+    return "".join(pieces)
 
 
 class _RefusalError(Exception):
@@ -138,99 +229,3 @@ def _now(pattern: str) -> str:
 
 def _refuse_messages(reason: str) -> NoReturn:
     raise _RefusalError(reason)
-
-
-# MERGED prompting: From a chat to the text that the model reads. It runs templates: call it in a sandbox.
-
-
-class RenderedChat(NamedTuple):
-    text: str
-    template: str  # Empty where the model may not begin a thought by itself.
-    call_format: CallFormat | None = None
-    stops: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat:
-    own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
-    chat_format = replace(chat_format, template=own_template)
-    if chat.template:
-        chat_format = replace(chat_format, template=chat.template, origin="request")
-    template = chat_format.template or ""
-    must_call = bool(chat.tool_use and chat.tool_use.is_required)  # Then there is no text to constrain.
-    call_format = choose_format("" if chat.persona else template, has_constraint and not must_call)
-    said = _joined(chat.messages) if chat.merges_same_role and not chat.persona else chat.messages
-    messages, tools = prepare(call_format, said, chat.tool_use.tools if chat.tool_use else ())
-    if chat.persona:
-        return _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)._replace(
-            call_format=call_format
-        )
-    text = render_chat(chat_format, messages, {**chat.variables, "tools": tools}, chat.continues)
-    if not template:
-        return RenderedChat(text, "", call_format, FALLBACK_STOPS, (FALLBACK_WARNING,))
-    may_think = chat.variables.get("enable_thinking") is not False and not chat.continues
-    return RenderedChat(text, template if may_think else "", call_format)
-
-
-def _joined(messages: Sequence[Message]) -> list[Message]:
-    """Only now, so that a message which was too long can still be dropped by itself."""
-    joined: list[Message] = []
-    for message in messages:
-        if joined and joined[-1]["role"] == message["role"] != "tool":
-            joined[-1] = {**message, "content": f"{joined[-1]['content']}\n\n{message['content']}"}
-        else:
-            joined.append(message)
-    return joined
-
-
-def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> RenderedChat:
-    messages = list(chat.messages)
-    begun = messages.pop() if chat.continues and messages else {"role": "assistant", "content": ""}
-    is_impersonating = begun["role"] == "user"
-    speaker = persona.user_name if is_impersonating else persona.bot_name
-    transcript = _transcript(chat_format, messages, persona)
-    if persona.reminder.strip() and not is_impersonating:  # It tells the character how to reply, not the user.
-        transcript += f"\n{_filled(persona.reminder, persona).strip()}\n\n"
-    start = begun["content"].lstrip(" ")
-    cue = f"{speaker}: {start}" if start else f"{speaker}:"  # Most tokens bring their own space.
-    stops = (f"\n{persona.user_name}:", f"\n{persona.bot_name}:")
-    if persona.command is None:
-        bos = chat_format.special_tokens.get("bos_token", "") if chat_format.wants_bos else ""
-        return RenderedChat(bos + transcript + cue, "", stops=stops)
-    command = _filled(persona.command, persona).replace("<|character|>", speaker).replace("<|prompt|>", transcript)
-    wrapped: list[Message] = [{"role": "user", "content": command}, {"role": "assistant", "content": cue}]
-    return RenderedChat(render_chat(chat_format, wrapped, chat.variables, continues=True), "", stops=stops)
-
-
-def _transcript(chat_format: ChatFormat, said: Sequence[Message], persona: Persona) -> str:
-    messages = [{**message, "content": message["content"].lstrip(" ")} for message in said]
-    num_system = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    if persona.greeting and [m["role"] for m in messages[num_system : num_system + 1]] != ["assistant"]:
-        messages.insert(num_system, {"role": "assistant", "content": _filled(persona.greeting, persona)})
-    if background := _background(persona):
-        messages.insert(0, {"role": "system", "content": background})
-    names = {"name1": persona.user_name, "name2": persona.bot_name, "user_bio": _filled(persona.user_bio, persona)}
-    plain = replace(chat_format, template=persona.template or _TRANSCRIPT, origin="request")
-    return render_chat(plain, messages, {**names, "add_generation_prompt": False})
-
-
-def _background(persona: Persona) -> str:
-    lore = recall(persona.lorebook, persona.recent_texts, persona.user_name, persona.bot_name)
-    bio = "" if persona.template else persona.user_bio  # A template places the bio itself.
-    parts = (persona.instructions, lore.before, persona.context, lore.after, bio, persona.examples)
-    return "\n\n".join(filter(None, (_filled(part, persona).strip() for part in parts)))
-
-
-def _filled(text: str, persona: Persona) -> str:
-    return fill_placeholders(text, persona.user_name, persona.bot_name)
-
-
-def without_oldest_turns(chat: Chat) -> Chat | None:
-    """Less about a third of them; None if only the last is left."""
-    openers = ("user", "assistant") if chat.persona else ("user",)  # A transcript may begin with either.
-    starts = [index for index, message in enumerate(chat.messages) if message["role"] in openers]
-    if len(starts) < 2:
-        return None
-    cut = starts[max(1, (len(starts) + 1) // 3)]
-    kept = [message for message in chat.messages[:cut] if message["role"] == "system"]
-    return replace(chat, messages=[*kept, *chat.messages[cut:]])

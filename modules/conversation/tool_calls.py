@@ -1,4 +1,4 @@
-"""The constraint on a reply's tool calls, and the reading of the text that it guarantees."""
+"""Tool calls: each model family's format, the tools in the prompt, the constraint on a call, and its parser."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ To call one, write:
 Its result comes back in <tool_response> tags. If no function is needed, just answer."""
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_SAY_MORE_OF_KEYS = {
+_KEYWORDS_ABOUT_OTHER_KEYS = {
     "additionalProperties",
     "patternProperties",
     "allOf",
@@ -48,9 +48,6 @@ _SAY_MORE_OF_KEYS = {
     "dependentRequired",
     "dependentSchemas",
 }
-
-
-# MERGED call_formats: How each family of models is told of tools, and writes its calls.
 
 
 class CallFormat(NamedTuple):
@@ -72,10 +69,10 @@ def choose_format(template: str, has_constraint: bool) -> CallFormat:
     return CallFormat(HERMES, is_native=False)
 
 
-def prepare(
+def with_tools(
     call_format: CallFormat, messages: Sequence[Message], tools: Sequence[Tool]
 ) -> tuple[list[Message], list[dict[str, Any]] | None]:
-    """The messages and the `tools` for the template."""
+    """Returns the messages and the `tools` variable for the template."""
     functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
     if not call_format.is_native:
         return _with_instructions(_in_plain_roles(messages), functions), None
@@ -85,7 +82,7 @@ def prepare(
 
 
 def _in_plain_roles(messages: Sequence[Message]) -> list[Message]:
-    """Results become the user's words, in one turn with what the user says next, as many templates demand."""
+    """Puts tool results into the user's next message, since many templates require roles to alternate."""
     plain: list[Message] = []
     follows_result = False
     for message in messages:
@@ -107,7 +104,7 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def _with_instructions(messages: list[Message], functions: Sequence[object]) -> list[Message]:
-    """They join the first message, since not every template takes a system message."""
+    """Adds the tools' description to the first message, since not every template takes a system message."""
     if not functions:
         return messages
     instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, functions)))
@@ -134,9 +131,6 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-# MERGED calls: The constraint on a reply's tool calls, and the reading of the text that it guarantees.
-
-
 def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
     names = [tool.name for tool in use.tools]
     for name in names:
@@ -146,7 +140,7 @@ def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
     if unknown := [name for name in allowed if name not in names] or ([] if allowed else ["nothing"]):
         raise _invalid(f"tool_choice names {unknown[0][:200]}, but the tools are: {', '.join(names)}.", "tool_choice")
     schemas = tuple((tool.name, _arguments_schema(tool)) for tool in use.tools if tool.name in allowed)
-    # Made to call in a format that it never learned, a small model repeats one call until the tokens run out.
+    # Forced to call in a format that it was not trained on, a small model repeats one call until max_tokens.
     may_be_parallel = call_format.is_native or not (use.is_required or use.parallel_only_if_native)
     is_parallel = may_be_parallel if use.is_parallel is None else use.is_parallel
     return CallConstraint(call_format.layout, schemas, is_parallel)
@@ -157,10 +151,10 @@ def _arguments_schema(tool: Tool) -> Constraint:
     if schema.setdefault("type", "object") != "object":
         raise _invalid(f'The parameters of the tool {tool.name} must have "type": "object".')
     properties, required = schema.get("properties") or {}, schema.get("required")
-    names_all = not isinstance(required, list) or (
+    declares_all_required = not isinstance(required, list) or (
         isinstance(properties, dict) and all(str(name) in properties for name in required)
     )
-    if names_all and not schema.keys() & _SAY_MORE_OF_KEYS:  # A function fails on a parameter that it lacks.
+    if declares_all_required and not schema.keys() & _KEYWORDS_ABOUT_OTHER_KEYS:  # A function fails on extra keys.
         schema["additionalProperties"] = False
     if "$ref" in schema:  # Older drafts would ignore the type beside it.
         schema["allOf"] = [{"$ref": schema.pop("$ref")}, {"allOf": schema.get("allOf", [])}]
@@ -168,9 +162,11 @@ def _arguments_schema(tool: Tool) -> Constraint:
 
 
 class CallReader:
+    """Parses streamed tool calls into events. The constraint guarantees that the text is well formed."""
+
     def __init__(self, layout: CallLayout) -> None:
         self._layout = layout
-        self._lead = layout.first
+        self._before_name = layout.first
         self._head = ""
         self._name: str | None = None  # Set while its arguments are read.
         self._depth = 0
@@ -181,14 +177,16 @@ class CallReader:
         for character in text:
             if self._name is None:
                 self._head += character
-                if len(self._head) > len(self._lead) and self._head[len(self._lead) :].endswith(self._layout.middle):
-                    self._name = self._head[len(self._lead) :].removesuffix(self._layout.middle)
+                if len(self._head) > len(self._before_name) and self._head[len(self._before_name) :].endswith(
+                    self._layout.middle
+                ):
+                    self._name = self._head[len(self._before_name) :].removesuffix(self._layout.middle)
                     yield CallBegan(f"call_{uuid.uuid4().hex[:24]}", self._name)
                 continue
             delta += character
             if self._closes_arguments(character):
                 yield ArgumentsDelta(delta, is_last=True)
-                self._lead = self._layout.after + (self._layout.between or "")
+                self._before_name = self._layout.after + (self._layout.between or "")
                 self._name, self._head, delta = None, "", ""
         if delta:
             yield ArgumentsDelta(delta, is_last=False)

@@ -1,1 +1,1 @@
-"""Finds extensions, runs their hooks and contains their failures."""
+"""Finds and imports extensions, runs their hooks and contains their failures."""

@@ -1,4 +1,4 @@
-"""Finds extensions without running them."""
+"""Finds extensions without running them, and imports an extension's script in the server or in a worker."""
 
 import ast
 import importlib
@@ -17,62 +17,29 @@ from modules.contracts.extension_code import ExtensionCode
 from modules.contracts.extensions import HOOK_API
 from modules.plugins.hooks import HookError
 
-ENTRY_POINT_GROUP = "gramarye.extensions"
+_ENTRY_POINT_GROUP = "gramarye.extensions"
 BUNDLED_EXTENSIONS = Path(__file__).resolve().parents[2] / "extensions"
-_NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)  # It is part of a module's name and of a URL.
-
-
-# MERGED discovery: Finds extensions without running them.
+_NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)  # The name becomes part of a module's name and of a URL.
 
 
 @dataclass(frozen=True)
 class ExtensionSource:
+    """An extension as it was found, before it is imported."""
+
     code: ExtensionCode
-    origin: str  # In words.
+    origin: str  # Where it was found, for the page to show.
     description: str = ""
-    stamp: tuple[tuple[str, int], ...] = ()  # Differs once its files have changed.
+    file_times: tuple[tuple[str, int], ...] = ()  # Makes the source differ when a file changes.
 
 
-def discover(own_folder: Path) -> dict[str, ExtensionSource]:
-    """One of the user's hides a package of the same name, and that a bundled one."""
-    found = [*_in_folder(BUNDLED_EXTENSIONS, "Bundled"), *_installed(), *_in_folder(own_folder, "In your data folder")]
+def discover(user_folder: Path) -> dict[str, ExtensionSource]:
+    """Of extensions with the same name, the user's hides an installed package, which hides a bundled one."""
+    found = [*_in_folder(BUNDLED_EXTENSIONS, "Bundled"), *_installed(), *_in_folder(user_folder, "In your data folder")]
     return {source.code.name: source for source in found if _NAME.fullmatch(source.code.name)}
 
 
-def _in_folder(parent: Path, origin: str) -> list[ExtensionSource]:
-    sources = []
-    for script in sorted(parent.glob("*/script.py")):
-        folder = script.parent
-        code = ExtensionCode(folder.name, f"extensions.{folder.name}.script", folder)
-        stamp = tuple((path.name, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.py")) if path.is_file())
-        sources.append(ExtensionSource(code, origin, _description(script), stamp))
-    return sources
-
-
-def _installed() -> list[ExtensionSource]:
-    return [
-        ExtensionSource(
-            ExtensionCode(entry.name, entry.value),
-            f"From the package {entry.dist.name}" if entry.dist else "From a package",
-            str(entry.dist.metadata.json.get("summary", "")) if entry.dist else "",
-        )
-        for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)
-    ]
-
-
-def _description(script: Path) -> str:
-    try:
-        docstring = ast.get_docstring(ast.parse(script.read_bytes())) or ""
-    except (OSError, SyntaxError, ValueError, RecursionError):  # Switching it on says what is wrong.
-        return ""
-    return " ".join(docstring.partition("\n\n")[0].split())
-
-
-# MERGED importing: Imports an extension's script, in the server or in a worker.
-
-
 def import_script(code: ExtensionCode) -> ModuleType:
-    """Always anew, so that a corrected script needs no restart. The code's params are laid over the script's."""
+    """Never uses a cached module, so that a corrected script needs no restart. `code.params` override the script's."""
     facade.install()
     importlib.invalidate_caches()
     package = f"extensions.{code.name}" if code.folder else code.module
@@ -95,12 +62,48 @@ def params_of(module: ModuleType) -> dict[str, Any]:
     return params if isinstance(params, dict) else {}
 
 
+def _in_folder(parent: Path, origin: str) -> list[ExtensionSource]:
+    sources = []
+    for script in sorted(parent.glob("*/script.py")):
+        folder = script.parent
+        code = ExtensionCode(folder.name, f"extensions.{folder.name}.script", folder)
+        file_times = tuple(
+            (path.name, path.stat().st_mtime_ns) for path in sorted(folder.glob("*.py")) if path.is_file()
+        )
+        sources.append(ExtensionSource(code, origin, _description(script), file_times))
+    return sources
+
+
+def _installed() -> list[ExtensionSource]:
+    return [
+        ExtensionSource(
+            ExtensionCode(entry.name, entry.value),
+            f"From the package {entry.dist.name}" if entry.dist else "From a package",
+            str(entry.dist.metadata.json.get("summary", "")) if entry.dist else "",
+        )
+        for entry in metadata.entry_points(group=_ENTRY_POINT_GROUP)
+    ]
+
+
+def _description(script: Path) -> str:
+    try:
+        docstring = ast.get_docstring(ast.parse(script.read_bytes())) or ""
+    except (
+        OSError,
+        SyntaxError,
+        ValueError,
+        RecursionError,
+    ):  # The error is reported when the extension is switched on.
+        return ""
+    return " ".join(docstring.partition("\n\n")[0].split())
+
+
 def _add_package(name: str, folder: Path) -> None:
     """Scripts import their siblings as extensions.NAME.sibling, wherever the folder is."""
-    parent, opener = importlib.import_module("extensions"), folder / "__init__.py"
-    spec = (opener.is_file() and spec_from_file_location(name, opener)) or ModuleSpec(name, None)
+    parent, init_file = importlib.import_module("extensions"), folder / "__init__.py"
+    spec = (init_file.is_file() and spec_from_file_location(name, init_file)) or ModuleSpec(name, None)
     spec.submodule_search_locations = [str(folder)]
     package = sys.modules[name] = module_from_spec(spec)
     setattr(parent, name.partition(".")[2], package)
-    if opener.is_file() and spec.loader:
+    if init_file.is_file() and spec.loader:
         spec.loader.exec_module(package)

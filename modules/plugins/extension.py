@@ -1,4 +1,4 @@
-"""One extension as the server knows it."""
+"""One extension as the server knows it: its state, what it registers, and its settings as the fields of a form."""
 
 import asyncio
 import copy
@@ -21,20 +21,17 @@ from modules.grammar.readers.detection import detect_kind
 from modules.plugins.discovery import ExtensionSource, params_of
 from modules.plugins.hooks import HookError, expect, plain_items
 
-MAX_SETTING_CHARACTERS = 100_000
-RESERVED = ("display_name", "is_tab")
+_MAX_SETTING_CHARACTERS = 100_000
+_NOT_SETTINGS = ("display_name", "is_tab")
 _SECRET_ENDINGS = ("api_key", "apikey", "password", "secret", "access_token")
 
-Kind = Literal["switch", "whole", "number", "text", "json"]
-_KINDS: Mapping[type, Kind] = {bool: "switch", int: "whole", float: "number", str: "text"}
-
-
-# MERGED extension: One extension as the server knows it.
+_FieldKind = Literal["switch", "whole", "number", "text", "json"]
+_FIELD_KINDS: Mapping[type, _FieldKind] = {bool: "switch", int: "whole", float: "number", str: "text"}
 
 
 @dataclass(frozen=True)
 class Registrations:
-    """What it registers while it is on."""
+    """What an extension adds to the server while it is on."""
 
     css: str = ""
     script: str = ""
@@ -48,16 +45,16 @@ class Extension:
     source: ExtensionSource
     status: Literal["off", "on", "failed"] = "off"
     problem: str = ""  # Why it failed.
-    num_worker_losses: int = 0  # Requests in a row that lost their worker while it had hooks there.
-    warning: str = ""  # Its own latest, outside a request.
-    module: ModuleType | None = None  # Kept while it is off, since its ui() is bound to it.
-    imported: ExtensionSource | None = None
+    num_worker_losses: int = 0  # Consecutive requests whose worker died while it ran this extension's hooks.
+    warning: str = ""  # The latest one that belongs to no request.
+    module: ModuleType | None = None  # Kept while it is off, because the components of its ui() refer to it.
+    imported: ExtensionSource | None = None  # The source that `module` came from.
     version: int = 0
     defaults: dict[str, Any] = field(default_factory=dict)
     registrations: Registrations = field(default_factory=Registrations)
     resource: Any = None  # What its lifespan yielded.
-    must_end: asyncio.Event = field(default_factory=asyncio.Event)
-    life: asyncio.Task[None] | None = None
+    stop_lifespan: asyncio.Event = field(default_factory=asyncio.Event)
+    lifespan_task: asyncio.Task[None] | None = None
 
     @property
     def name(self) -> str:
@@ -76,15 +73,12 @@ class Extension:
         return found if callable(found) else None
 
     def code(self) -> ExtensionCode:
-        """With its params as they are now."""
+        """What a worker needs to import the extension, with its current params."""
         source = self.imported or self.source
         return replace(source.code, version=self.version, params=copy.deepcopy(plain_items(self.params)))
 
 
-# MERGED offers: Asks an extension for what it registers, and checks it.
-
-
-def _routes(_: Extension, given: Any) -> tuple[Route, ...]:
+def _checked_routes(_: Extension, given: Any) -> tuple[Route, ...]:
     routes = tuple(expect(route, Route) for route in given)
     for route in routes:
         if route.permission not in (Permission.USER, Permission.OWNER):
@@ -95,36 +89,35 @@ def _routes(_: Extension, given: Any) -> tuple[Route, ...]:
     return routes
 
 
-def _grammars(_: Extension, given: Mapping[str, Any]) -> dict[str, Constraint]:
+def _checked_grammars(_: Extension, given: Mapping[str, Any]) -> dict[str, Constraint]:
     return {
         str(name): each if isinstance(each, Constraint) else Constraint(detect_kind(expect(each, str)), each)
         for name, each in given.items()
     }
 
 
-def _loaders(extension: Extension, given: Any) -> tuple[LoaderSpec, ...]:
+def _checked_loaders(extension: Extension, given: Any) -> tuple[LoaderSpec, ...]:
     specs = tuple(replace(expect(spec, LoaderSpec), extension=extension.code()) for spec in given)
     if any(spec.weight_bytes for spec in specs):  # The processes that inspect models import no extension.
         raise HookError("An extension's loader cannot have weight_bytes. Register it under gramarye.loaders instead.")
     return specs
 
 
-# Each hook with its field of Offers, and what checks its result.
+# For each hook: its field in Registrations, and the function that checks its result.
 REGISTRATION_HOOKS: Mapping[str, tuple[str, Callable[[Extension, Any], Any]]] = {
     "custom_css": ("css", lambda _, given: expect(given or "", str)),
     "custom_js": ("script", lambda _, given: expect(given or "", str)),
-    "routes": ("routes", _routes),
-    "grammars": ("grammars", _grammars),
-    "loaders": ("loaders", _loaders),
+    "routes": ("routes", _checked_routes),
+    "grammars": ("grammars", _checked_grammars),
+    "loaders": ("loaders", _checked_loaders),
 }
 
 
-# MERGED settings: An extension's params as the fields of a form.
-
-
 class SettingField(NamedTuple):
+    """One of an extension's params, as a field of its form."""
+
     key: str
-    kind: Kind
+    kind: _FieldKind
     value: Any
     setting: Setting
 
@@ -140,64 +133,64 @@ def fields_of(extension: Extension) -> list[SettingField]:
     fields = []
     for key, value in plain_items(extension.params).items():
         setting = declared.get(key) if isinstance(declared, dict) else None
-        kind = _KINDS.get(type(extension.defaults.get(key, value)), "json")
+        kind = _FIELD_KINDS.get(type(extension.defaults.get(key, value)), "json")
         if not isinstance(setting, Setting):
             is_secret = kind == "text" and key.lower().endswith(_SECRET_ENDINGS)
             setting = Setting(key.replace("_", " ").capitalize(), is_secret=is_secret)
-            kind = "number" if kind == "whole" else kind  # Undeclared, a default of 0 may well stand for 0.0.
-        if key not in RESERVED:
+            kind = "number" if kind == "whole" else kind  # With no Setting to say otherwise, 0 may stand for 0.0.
+        if key not in _NOT_SETTINGS:
             is_multiline = setting.is_multiline or kind == "json" or "\n" in str(value)
             fields.append(SettingField(key, kind, value, replace(setting, is_multiline=is_multiline)))
     return fields
 
 
 def checked_values(extension: Extension, given: Mapping[str, object]) -> dict[str, Any]:
-    """Each is a value of its field's kind, or the text that was typed for one."""
+    """Converts and checks a submitted form. A value has its field's type, or is the text that was typed for it."""
     fields = {field.key: field for field in fields_of(extension)}
     if unknown := given.keys() - fields.keys():
         message = f"{extension.name} has no setting named {min(unknown)[:100]}. Reload the page."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-    return {key: _checked(fields[key], value) for key, value in given.items()}
+    return {key: _checked_value(fields[key], value) for key, value in given.items()}
 
 
-def _checked(field: SettingField, value: Any) -> Any:
-    if len(str(value)) > MAX_SETTING_CHARACTERS:
-        raise _refusal(field, f"at most {MAX_SETTING_CHARACTERS:,} characters long")
+def _checked_value(field: SettingField, value: Any) -> Any:
+    if len(str(value)) > _MAX_SETTING_CHARACTERS:
+        raise _invalid(field, f"at most {_MAX_SETTING_CHARACTERS:,} characters long")
     if field.kind in ("whole", "number"):
-        return _number(field, value)
+        return _checked_number(field, value)
     if field.kind == "json":
-        return _json(field, value)
+        return _checked_json(field, value)
     if not isinstance(value, bool if field.kind == "switch" else str):
-        raise _refusal(field, "on or off" if field.kind == "switch" else "text")
+        raise _invalid(field, "on or off" if field.kind == "switch" else "text")
     if field.setting.choices and value not in field.setting.choices:
-        raise _refusal(field, f"one of {', '.join(field.setting.choices)}")
+        raise _invalid(field, f"one of {', '.join(field.setting.choices)}")
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
-def _number(field: SettingField, value: Any) -> float:
+def _checked_number(field: SettingField, value: Any) -> float:
     low, high = field.setting.limits or (-math.inf, math.inf)
     span = f" from {low:g} to {high:g}" if field.setting.limits else ""
-    refusal = _refusal(field, f"a {'whole ' * (field.kind == 'whole')}number{span}")
+    invalid = _invalid(field, f"a {'whole ' * (field.kind == 'whole')}number{span}")
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise refusal from error
+        raise invalid from error
     if not (math.isfinite(number) and low <= number <= high) or (field.kind == "whole" and not number.is_integer()):
-        raise refusal
+        raise invalid
     is_whole = number.is_integer() and (field.kind == "whole" or isinstance(field.value, int))
     return int(number) if is_whole else number
 
 
-def _json(field: SettingField, value: Any) -> Any:
+def _checked_json(field: SettingField, value: Any) -> Any:
     try:
         read = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise _refusal(field, f"JSON ({error})") from error
+        raise _invalid(field, f"JSON ({error})") from error
     kind = dict if isinstance(field.value, dict) else list
     if not plain_items({"": read}) or (field.value is not None and not isinstance(read, kind)):
-        raise _refusal(field, f"a JSON {'object' if kind is dict else 'list'}")
+        raise _invalid(field, f"a JSON {'object' if kind is dict else 'list'}")
     return read
 
 
-def _refusal(field: SettingField, need: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"“{field.setting.label}” must be {need}.", field.key)
+def _invalid(field: SettingField, requirement: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, f"“{field.setting.label}” must be {requirement}.", field.key)

@@ -1,4 +1,4 @@
-"""Calls a function that somebody else wrote, and words its failure."""
+"""Calls an extension's function safely, checks what it returns, and describes its failure."""
 
 import asyncio
 import contextvars
@@ -31,14 +31,16 @@ def expect(value: object, kind: type[Value]) -> Value:
 
 
 def call_with_accepted(function: Callable[..., Any], *arguments: object, **options: object) -> Any:
-    """Passes what the function takes, since hooks have gained and lost parameters over the years."""
+    """Passes only the arguments that the function takes, so that a hook may leave out those it does not need."""
     parameters = inspect.signature(function).parameters.values()
     kinds, names = {parameter.kind for parameter in parameters}, {parameter.name for parameter in parameters}
     if inspect.Parameter.VAR_KEYWORD not in kinds:
         options = {name: value for name, value in options.items() if name in names}
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        places = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.name not in options]
-        arguments = arguments[: len(places)]
+        positional = [
+            each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD and each.name not in options
+        ]
+        arguments = arguments[: len(positional)]
     return function(*arguments, **options)
 
 
@@ -63,7 +65,7 @@ async def run_hook(function: Callable[..., Any], *arguments: object, **options: 
 
 
 async def in_thread(work: Callable[[], Value]) -> Value:
-    """Not a pool's: a hook that hangs would take a place from the server's own work, and hold up its exit."""
+    """Uses a new daemon thread. In a pool, a hook that hangs would block the server's own work and its exit."""
     future: Future[Value] = Future()
 
     def run() -> None:
@@ -85,8 +87,8 @@ def failure_text(code: ExtensionCode, where: str, error: BaseException) -> str:
     reason = reason[:_MAX_REASON_CHARACTERS].encode(errors="replace").decode()
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if code.folder in Path(frame.filename).parents]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"It failed {where}{place}. {reason.rstrip('.')}.{_advice(code, error)}"
+    location = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"It failed {where}{location}. {reason.rstrip('.')}.{_advice(code, error)}"
 
 
 def _advice(code: ExtensionCode, error: BaseException) -> str:
@@ -101,7 +103,7 @@ def _advice(code: ExtensionCode, error: BaseException) -> str:
 
 
 def plain_items(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Those that can be sent to a process which has not imported the extension."""
+    """The items of built-in types, which can be sent to a process that has not imported the extension."""
     return {key: value for key, value in list(values.items()) if type(key) is str and _is_plain(value)}
 
 

@@ -1,4 +1,4 @@
-"""The hook calls of one request in the server."""
+"""Switches the server's extensions on and off (ExtensionManager), and calls their hooks for a request (HookRun)."""
 
 import asyncio
 import copy
@@ -26,18 +26,14 @@ from modules.plugins.hooks import call_with_accepted, expect, failure_text, plai
 
 logger = logging.getLogger(__name__)
 
-_STARTING_SECONDS = 30  # After this, a lifespan goes on starting while the server runs.
-_CLOSING_SECONDS = 10
+_LIFESPAN_START_SECONDS = 30  # After this the server no longer waits, and the lifespan starts in the background.
+_LIFESPAN_STOP_SECONDS = 10
 _MAX_WORKER_LOSSES = 2  # In a row. A single crash may have any cause.
-
 
 Value = TypeVar("Value")
 
 
-# MERGED roster: The server's extensions: which there are, which are on, and their settings.
-
-
-class ModelFacts(Protocol):
+class HostedModelStatus(Protocol):
     @property
     def name(self) -> str | None: ...
 
@@ -49,9 +45,11 @@ class ModelFacts(Protocol):
 
 
 class HostedModels(Protocol):
-    def status(self) -> ModelFacts: ...
+    """What extensions need of the model host, which this package may not import."""
 
-    def statuses(self) -> Sequence[ModelFacts]: ...
+    def status(self) -> HostedModelStatus: ...
+
+    def statuses(self) -> Sequence[HostedModelStatus]: ...
 
     async def find(self, name: str | None = None, purpose: Purpose = "generation") -> tuple[str, Engine]: ...
 
@@ -59,7 +57,7 @@ class HostedModels(Protocol):
 
 
 class SavedChoices(Protocol):
-    """What the owner has chosen, kept across restarts."""
+    """Stores which extensions are on, and their settings."""
 
     def read(self) -> tuple[list[str], dict[str, dict[str, Any]]]: ...
 
@@ -77,19 +75,19 @@ class ExtensionManager:
         self.known: dict[str, Extension] = {}
         self.running: list[Extension] = []  # In the order in which their hooks run.
         self.named_in_flags: Sequence[str] = ()
-        self.problem = ""  # With the saved choices.
-        self.listeners: list[Callable[[], None]] = []  # Called when one has been switched on or off.
+        self.problem = ""  # Why the saved choices cannot be read.
+        self.listeners: list[Callable[[], None]] = []  # Called when an extension is switched on or off.
         self.models = models
         self._user_data_dir = user_data_dir
         self._choices = choices
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def start(self, named_in_flags: Sequence[str]) -> None:
         """Never fails: the server starts whatever its extensions do."""
         self.named_in_flags = named_in_flags
         await self.rescan()
-        for name in dict.fromkeys([*named_in_flags, *(await self._saved())[0]]):
-            await self._open(self.known.setdefault(name, Extension(_missing(name))))
+        for name in dict.fromkeys([*named_in_flags, *(await self._read_choices())[0]]):
+            await self._switch_on(self.known.setdefault(name, Extension(_missing(name))))
 
     async def rescan(self) -> None:
         found = await asyncio.to_thread(discover, self.folder)
@@ -113,25 +111,25 @@ class ExtensionManager:
         return Context(*folders, user, state, self.models.engine, self._embedder, warn, extension.resource)
 
     async def switch(self, name: str, is_on: bool) -> None:
-        async with self._turn:
+        async with self._lock:
             await self.rescan()
             extension = self.named(name)
             await asyncio.to_thread(self._choices.set_enabled, name, is_on)
             if not (is_on and extension.status == "on"):
-                self._retire(extension)
-                await self._end_life(extension)
+                self._mark_off(extension)
+                await self._stop_lifespan(extension)
             if is_on and extension.status != "on":
-                await self._open(extension)
+                await self._switch_on(extension)
 
     async def configure(self, name: str, given: Mapping[str, object]) -> None:
-        async with self._turn:
+        async with self._lock:
             extension = self.named(name)
             if extension.status != "on":
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} is off. Switch it on first.")
             values = checked_values(extension, given)
             await self.save_params(extension, {k: v for k, v in values.items() if v != extension.params[k]})
-            await self._end_life(extension)
-            await self._begin_life(extension)
+            await self._stop_lifespan(extension)
+            await self._start_lifespan(extension)
 
     async def save_params(self, extension: Extension, values: Mapping[str, Any]) -> None:
         if values:
@@ -140,12 +138,12 @@ class ExtensionManager:
             facade.publish_params(extension.name, values)
 
     def fail(self, extension: Extension, where: str, error: BaseException) -> str:
-        """Switches it off until the owner or the next start tries it again. Returns what to tell the user."""
+        """Switches the extension off until the owner or the next start tries again. Returns what to tell the user."""
         logger.debug("The traceback of the extension %s:", extension.name, exc_info=error)
         return self.fail_with(extension, failure_text(extension.source.code, where, error))
 
     def fail_with(self, extension: Extension, problem: str) -> str:
-        self._retire(extension)
+        self._mark_off(extension)
         extension.status, extension.problem = "failed", problem
         message = f"The extension {extension.name} was switched off. {problem}"
         logger.warning("%s", message)
@@ -153,16 +151,16 @@ class ExtensionManager:
 
     async def aclose(self) -> None:
         self.running = []
-        await asyncio.gather(*map(self._end_life, self.known.values()))
+        await asyncio.gather(*map(self._stop_lifespan, self.known.values()))
 
     async def _embedder(self) -> tuple[str, Engine]:
-        """Unlike the API, it never makes do with a language model, whose vectors are poor for search."""
+        """Unlike the API, this never falls back on a language model, whose embeddings are poor for search."""
         name, engine = await self.models.find(None, "embedding")
         if not any((model.name, model.purpose) == (name, "embedding") for model in self.models.statuses()):
             raise GramaryeError(ErrorCode.MODEL_UNLOADED, "No embedding model is loaded. Load one in the Models tab.")
         return name, engine
 
-    async def _saved(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
+    async def _read_choices(self) -> tuple[list[str], dict[str, dict[str, Any]]]:
         try:
             self.problem = ""
             return await asyncio.to_thread(self._choices.read)
@@ -171,7 +169,7 @@ class ExtensionManager:
             self.problem = error.message
             return [], {}
 
-    async def _open(self, extension: Extension) -> None:
+    async def _switch_on(self, extension: Extension) -> None:
         if not extension.source.code.module:
             self.fail_with(extension, f"It was not found. Put its folder, with script.py, into {self.folder}.")
             return
@@ -193,64 +191,65 @@ class ExtensionManager:
             self.fail(extension, where, error)
             return
         extension.status = "on"
-        await self._begin_life(extension)
+        await self._start_lifespan(extension)
         if extension.status == "on":
             self.running = [*self.running, extension]
-            self._announce()
+            self._notify_listeners()
 
     async def _import(self, extension: Extension) -> None:
         extension.module = extension.imported = None
         extension.module = await run_hook(import_script, extension.source.code)
         extension.version, extension.defaults = time.monotonic_ns(), copy.deepcopy(plain_items(extension.params))
-        saved = (await self._saved())[1].get(extension.name, {})
+        saved = (await self._read_choices())[1].get(extension.name, {})
         extension.params.update({key: value for key, value in saved.items() if key in extension.params})
         facade.publish_params(extension.name, extension.params)
 
-    def _retire(self, extension: Extension) -> None:
+    def _mark_off(self, extension: Extension) -> None:
         self.running = [other for other in self.running if other is not extension]
         extension.status, extension.problem, extension.warning, extension.registrations = "off", "", "", Registrations()
-        extension.must_end.set()
-        self._announce()
+        extension.stop_lifespan.set()
+        self._notify_listeners()
 
-    def _announce(self) -> None:
+    def _notify_listeners(self) -> None:
         for listener in self.listeners:
             listener()
 
-    async def _begin_life(self, extension: Extension) -> None:
+    async def _start_lifespan(self, extension: Extension) -> None:
         if extension.status == "on" and (lifespan := extension.hook("lifespan")):
-            has_begun, extension.must_end, extension.warning = asyncio.Event(), asyncio.Event(), ""
-            extension.life = asyncio.create_task(self._live(extension, lifespan, has_begun))
-            extension.life.add_done_callback(lambda _: has_begun.set())
-            waiting = asyncio.create_task(has_begun.wait())
-            await asyncio.wait([waiting], timeout=_STARTING_SECONDS)
+            has_started, extension.stop_lifespan, extension.warning = asyncio.Event(), asyncio.Event(), ""
+            extension.lifespan_task = asyncio.create_task(self._run_lifespan(extension, lifespan, has_started))
+            extension.lifespan_task.add_done_callback(lambda _: has_started.set())
+            waiting = asyncio.create_task(has_started.wait())
+            await asyncio.wait([waiting], timeout=_LIFESPAN_START_SECONDS)
             waiting.cancel()
 
-    async def _live(self, extension: Extension, lifespan: Callable[..., Any], has_begun: asyncio.Event) -> None:
-        """One task enters and leaves, as anyio's cancel scopes require."""
+    async def _run_lifespan(
+        self, extension: Extension, lifespan: Callable[..., Any], has_started: asyncio.Event
+    ) -> None:
+        """The same task must enter and leave the context, because of anyio's cancel scopes."""
         context = self.context(extension, self.owner, {}, partial(setattr, extension, "warning"))
         try:
             async with call_with_accepted(lifespan, context) as extension.resource:
-                has_begun.set()
-                await extension.must_end.wait()
+                has_started.set()
+                await extension.stop_lifespan.wait()
         except (Exception, SystemExit) as error:
             self.fail(extension, "in lifespan()", error)
 
-    async def _end_life(self, extension: Extension) -> None:
-        extension.must_end.set()
-        if (life := extension.life) and (await asyncio.wait([life], timeout=_CLOSING_SECONDS))[1]:
+    async def _stop_lifespan(self, extension: Extension) -> None:
+        extension.stop_lifespan.set()
+        if (task := extension.lifespan_task) and (await asyncio.wait([task], timeout=_LIFESPAN_STOP_SECONDS))[1]:
             logger.warning("The extension %s did not close in time, and is cancelled.", extension.name)
-            life.cancel()
-        extension.life = None
+            task.cancel()
+        extension.lifespan_task = None
 
 
 def _missing(name: str) -> ExtensionSource:
     return ExtensionSource(ExtensionCode(name, ""), "Not found")
 
 
-# MERGED hook_run: The hook calls of one request in the server.
-
-
 class HookRun:
+    """Calls hooks in the server for one request, and collects the warnings for its user."""
+
     def __init__(self, extensions: ExtensionManager, user: str) -> None:
         self.extensions = extensions
         self.user = user
@@ -262,7 +261,7 @@ class HookRun:
         self._warnings.append(str(text))
 
     def warn_of_failure(self, extension: Extension, message: str) -> None:
-        """An exception's text may hold the owner's secrets, such as a URL with a key."""
+        """Only the owner sees the cause, which may hold a secret such as a URL with a key."""
         is_owner = self.user == self.extensions.owner
         self.warn(message if is_owner else f"The extension {extension.name} failed and was switched off.")
 
@@ -274,7 +273,7 @@ class HookRun:
         return self.extensions.context(extension, self.user, self.state, self.warn)
 
     async def guarded(self, extension: Extension, hook: str, work: Callable[[], Awaitable[Value]]) -> Value | None:
-        """None if it failed. A GramaryeError is about the request, and leaves the extension on."""
+        """Returns None if the hook failed. A GramaryeError blames the request, and leaves the extension on."""
         if extension.status != "on":
             return None
         token = facade.request_backend.set(self.backend)
@@ -284,8 +283,6 @@ class HookRun:
             message = f"In the extension {extension.name}: {error}"
             raise GramaryeError(error.code, message, error.param, **error.details) from error
         except Exception as error:
-            if isinstance(error, GramaryeError) and error.code in LOST_PROCESS_CODES:
-                raise
             self.warn_of_failure(extension, self.extensions.fail(extension, f"in {hook}()", error))
             return None
         finally:
@@ -318,7 +315,7 @@ class HookRun:
                     elif (failed := self.extensions.known.get(event.name)) and failed.status != "off":
                         self.warn_of_failure(failed, self.extensions.fail_with(failed, event.problem))
         except GramaryeError as error:
-            if not code or error.code not in (ErrorCode.WORKER_CRASHED, ErrorCode.WORKER_STALLED):
+            if not code or error.code not in LOST_PROCESS_CODES:
                 raise
             for extension in with_hooks:
                 extension.num_worker_losses += 1
@@ -333,7 +330,7 @@ class HookRun:
     async def tools(self) -> list[ChatTool | MissingTools]:
         found: list[ChatTool | MissingTools] = []
         for extension in self.extensions.having("chat_tools"):
-            for tool in await self.call(extension, "chat_tools", _tools, self.context(extension)) or ():
+            for tool in await self.call(extension, "chat_tools", _checked_tools, self.context(extension)) or ():
                 if isinstance(tool, ChatTool) and any(getattr(other, "name", "") == tool.name for other in found):
                     self.warn(f"The extension {extension.name} offers a second tool named {tool.name}; it is left out.")
                 else:
@@ -342,16 +339,18 @@ class HookRun:
 
     async def prepare_chat(self, messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
         for extension in self.extensions.having("prepare_chat"):
-            prepared = await self.call(extension, "prepare_chat", _messages, list(messages), self.context(extension))
+            prepared = await self.call(
+                extension, "prepare_chat", _checked_messages, list(messages), self.context(extension)
+            )
             messages = messages if prepared is None else prepared
         return messages
 
 
-def _tools(given: Iterable[object]) -> list[ChatTool | MissingTools]:
+def _checked_tools(given: Iterable[object]) -> list[ChatTool | MissingTools]:
     return [tool if isinstance(tool, MissingTools) else expect(tool, ChatTool) for tool in given]
 
 
-def _messages(given: Iterable[object]) -> list[ChatMessage]:
+def _checked_messages(given: Iterable[object]) -> list[ChatMessage]:
     messages = [expect(message, ChatMessage) for message in given]
     for message in messages:
         for text in (message.role, message.content, *(expect(file, ChatFile).text for file in message.files)):

@@ -1,6 +1,7 @@
-"""One request's token-level hooks, in the worker. Whatever they do, the processor gets a row that it can draw from.
+"""Runs extensions' token-level hooks in the worker. Whatever they return, the sampler gets a row that it can draw from.
 
-What they return is checked on its device. The flags come down with the step's tokens, so they cost no wait.
+Their results are checked on the logits' device. The checks' flags are copied to the host with the step's tokens, so
+they add no synchronization.
 """
 
 import math
@@ -29,11 +30,11 @@ from modules.sampling.transfers import upload
 _Hook = tuple[ExtensionCode, str, RowHook]
 
 
-# MERGED worker_scripts: The extensions that a worker has imported, and its side of the facade.
-
-
 class WorkerScripts:
-    """setup() does not run here: it is written for the server, where it may open ports or load models."""
+    """The extensions that this worker has imported. It also serves their calls of `modules.text_generation`.
+
+    Their setup() does not run here: it is written for the server, where it may open ports or load models.
+    """
 
     def __init__(self, loader: Loader, model_name: str = "") -> None:
         self.loader = loader
@@ -65,23 +66,22 @@ class WorkerScripts:
     generate = chat_prompt
 
 
-# MERGED worker_hooks: One request's token-level hooks, in the worker. Whatever they do, the processor gets a row that it can draw from. What they return is checked on its device. The flags come down with the step's tokens, so they cost no wait.  # noqa: E501
-
-
 class WorkerHooks:
+    """One request's hooks."""
+
     def __init__(self, scripts: WorkerScripts, request: GenerationRequest) -> None:
         self.warnings: dict[str, None] = {}
         self._loader = scripts.loader
         self._state = dict(request.state)
         self._failures: list[ExtensionFailed] = []
-        self._modules: dict[ExtensionCode, ModuleType] = {}  # One that fails is taken out.
+        self._modules: dict[ExtensionCode, ModuleType] = {}  # An extension that fails is removed.
         self._notes: dict[str, dict[str, Any]] = {}
-        self._before: list[_Hook] = []
-        self._after: list[_Hook] = []
-        self._latest: tuple[int, Tensor] | None = None  # Steering may draw again at one position.
+        self._before_mask_hooks: list[_Hook] = []
+        self._after_mask_hooks: list[_Hook] = []
+        self._latest: tuple[int, Tensor] | None = None  # Steering may sample twice at one position, but hooks run once.
         self._checks: list[DeviceCheck] = []
         for code in request.extensions:
-            with self._contained(code, "at import in the model's worker"):
+            with self._catching_failure(code, "at import in the model's worker"):
                 self._modules[code] = scripts.module(code)
 
     def take_failures(self) -> list[ExtensionFailed]:
@@ -96,8 +96,8 @@ class WorkerHooks:
         return {name: plain_items(notes) for name, notes in self._notes.items() if notes}
 
     def modify_prompt(self, prompt: object, tokens: list[int]) -> list[int]:
-        for code, hook in self._having("tokenizer_modifier"):
-            with self._contained(code, "in tokenizer_modifier()"):
+        for code, hook in self._hooks_named("tokenizer_modifier"):
+            with self._catching_failure(code, "in tokenizer_modifier()"):
                 prompt, input_ids, input_embeds = hook(self._state, prompt, torch.tensor([tokens]), None)
                 if input_embeds is not None:
                     raise HookError("It gave input_embeds, and the loaders here take only token ids.")
@@ -105,39 +105,41 @@ class WorkerHooks:
         return tokens
 
     def start(self, prompt: Sequence[int], logits_device: torch.device) -> None:
-        for code, hook in self._having("logits_processor_modifier"):
-            with self._contained(code, "in logits_processor_modifier()"):
+        for code, hook in self._hooks_named("logits_processor_modifier"):
+            with self._catching_failure(code, "in logits_processor_modifier()"):
                 processors: list[Any] = []
                 result = call_with_accepted(hook, processors, upload(np.array([prompt], np.int64), logits_device))
                 for processor in processors or result or ():
-                    self._before.append((code, "a logits processor", partial(_as_transformers_does, processor)))
-        for name, hooks in (("logits_hook", self._before), ("sampler", self._after)):
-            for code, hook in self._having(name):
+                    self._before_mask_hooks.append(
+                        (code, "a logits processor", partial(_call_logits_processor, processor))
+                    )
+        for name, hooks in (("logits_hook", self._before_mask_hooks), ("sampler", self._after_mask_hooks)):
+            for code, hook in self._hooks_named(name):
                 notes = self._notes.setdefault(code.name, {})
                 context = DecodeContext(
                     self._state, tuple(prompt), self._loader.vocabulary, self._loader.tokenize, notes
                 )
-                with self._contained(code, f"in {name}()"):
+                with self._catching_failure(code, f"in {name}()"):
                     if (row_hook := call_with_accepted(hook, context)) is not None:
                         hooks.append((code, f"its {name}", row_hook))
-        self._before.sort(key=lambda hook: [*self._modules, hook[0]].index(hook[0]))
+        self._before_mask_hooks.sort(key=lambda hook: [*self._modules, hook[0]].index(hook[0]))
 
     @property
     def changes_rows(self) -> bool:
-        return bool(self._before or self._after)
+        return bool(self._before_mask_hooks or self._after_mask_hooks)
 
     def before_mask(self, scores: Tensor, history: Sequence[int], upper_bounds: Tensor) -> Tensor:
-        if not self._before:
+        if not self._before_mask_hooks:
             return scores
         if self._latest is None or self._latest[0] != len(history):
             changed = scores.clone()
-            for hook in self._before:
+            for hook in self._before_mask_hooks:
                 changed = self._run(hook, changed, history)
             self._latest = len(history), changed
-        return self._unless_empty(self._latest[1].minimum(upper_bounds), scores, self._before)
+        return self._unless_empty(self._latest[1].minimum(upper_bounds), scores, self._before_mask_hooks)
 
     def after_mask(self, scores: Tensor, history: Sequence[int]) -> Tensor:
-        for hook in self._after:
+        for hook in self._after_mask_hooks:
             changed = self._run(hook, scores, history)
             changed = bounded(changed, scores).masked_fill(changed == -math.inf, -math.inf)
             scores = self._unless_empty(changed, scores, [hook])
@@ -146,7 +148,7 @@ class WorkerHooks:
     def _run(self, hook: _Hook, scores: Tensor, history: Sequence[int]) -> Tensor:
         code, kind, function = hook
         if code in self._modules:
-            with self._contained(code, f"in {kind}"):
+            with self._catching_failure(code, f"in {kind}"):
                 row = expect(function(scores.clone(), tuple(history)), Tensor).detach().to(scores)
                 if row.shape != scores.shape:
                     raise HookError(f"It gave scores of shape {tuple(row.shape)} for {len(scores)} tokens.")
@@ -159,10 +161,10 @@ class WorkerHooks:
 
     def _unless_empty(self, changed: Tensor, scores: Tensor, hooks: Sequence[_Hook]) -> Tensor:
         is_empty = changed.amax() == -math.inf
-        self._checks.append(DeviceCheck(is_empty, partial(self._overrule, hooks)))
+        self._checks.append(DeviceCheck(is_empty, partial(self._warn_of_empty_row, hooks)))
         return torch.where(is_empty, scores, changed)
 
-    def _overrule(self, hooks: Sequence[_Hook]) -> None:
+    def _warn_of_empty_row(self, hooks: Sequence[_Hook]) -> None:
         names = " or ".join(dict.fromkeys(code.name for code, _, _ in hooks))
         self.warnings[f"The extension {names} ruled out every allowed token, and was ignored at that step."] = None
 
@@ -173,11 +175,11 @@ class WorkerHooks:
             raise HookError(f"Its input_ids must be one row of ids from 0 to {limit - 1}.")
         return [int(token_id) for token_id in ids.flatten().tolist()]
 
-    def _having(self, name: str) -> list[tuple[ExtensionCode, Callable[..., Any]]]:
+    def _hooks_named(self, name: str) -> list[tuple[ExtensionCode, Callable[..., Any]]]:
         return [(code, hook) for code, module in self._modules.items() if callable(hook := getattr(module, name, None))]
 
     @contextmanager
-    def _contained(self, code: ExtensionCode, where: str) -> Iterator[None]:
+    def _catching_failure(self, code: ExtensionCode, where: str) -> Iterator[None]:
         try:
             yield
         except BaseException as error:  # Also sys.exit(), which would end the worker.
@@ -189,6 +191,6 @@ class WorkerHooks:
             self._failures.append(ExtensionFailed(code.name, failure_text(code, where, error)))
 
 
-def _as_transformers_does(processor: Callable[[Tensor, Tensor], Any], row: Tensor, history: Sequence[int]) -> Tensor:
+def _call_logits_processor(processor: Callable[[Tensor, Tensor], Any], row: Tensor, history: Sequence[int]) -> Tensor:
     input_ids = upload(np.array([history], np.int64), row.device)
     return expect(processor(input_ids, row[None]), Tensor).squeeze(0)

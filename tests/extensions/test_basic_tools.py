@@ -2,8 +2,7 @@ from datetime import date
 
 import pytest
 
-from extensions.chat_tools.basics import basic_tools
-from extensions.chat_tools.calculator import calculate
+from extensions.chat_tools.basics import basic_tools, calculate
 from modules.contracts.chat_tools import ToolError
 from modules.contracts.users import OWNER, Identity
 

@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extensions.document_search import vectors
-from extensions.document_search.passages import GAP, cut, join
-from extensions.document_search.script import prepare_chat
-from extensions.document_search.vectors import VectorCache, embed_any
+from extensions.document_search.script import GAP, VectorCache, embed_any, join_passages, prepare_chat, split_passages
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage, Context
 from modules.contracts.generation import Embeddings
@@ -43,10 +41,10 @@ def context_for(user, cache, embedder, warnings):
 
 @given(st.text("ab .\n。", max_size=300), st.integers(8, 40))
 def test_passages_are_short_and_cover_the_text(text, size):
-    spans = cut(text, size)
+    spans = split_passages(text, size)
     assert all(0 < end - start <= size for start, end in spans)
     assert all(first.start < second.start for first, second in pairwise(spans))
-    assert "".join(join(text, spans).replace(GAP, "").split()) == "".join(text.split())
+    assert "".join(join_passages(text, spans).replace(GAP, "").split()) == "".join(text.split())
 
 
 @pytest.mark.anyio

@@ -11,8 +11,7 @@ import pytest
 import uvicorn
 
 from extensions.chat_tools import mcp_servers
-from extensions.chat_tools.mcp_file import read_servers
-from extensions.chat_tools.mcp_servers import Servers
+from extensions.chat_tools.mcp_servers import McpServers, read_servers
 from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
 from modules.contracts.users import OWNER, Identity, Permission
 from tests.support import mcp_server
@@ -24,7 +23,7 @@ SMALL = {"command": sys.executable, "args": [mcp_server.__file__], "env": {"GREE
 
 @pytest.fixture
 async def servers(tmp_path):
-    async with aclosing(Servers(tmp_path / "mcp.json", Permission.OWNER)) as servers:
+    async with aclosing(McpServers(tmp_path / "mcp.json", Permission.OWNER)) as servers:
         yield servers
 
 

@@ -1,7 +1,7 @@
-"""A model on Ray Serve, as the server sees it.
+"""The server's side of Ray Serve: the link to a cluster, and a deployed model as an engine.
 
-Its worker is a driver: a process that speaks a worker's messages, and passes each job to a replica. Ray ends a process
-that has lost its cluster, so that process must not be the server.
+A deployment's worker is the driver (driver.py), which takes a worker's messages and passes each job to a replica. Ray
+kills a process that has lost its cluster, so the server itself must not connect.
 """
 
 import asyncio
@@ -29,42 +29,37 @@ logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _START_SECONDS = 120
-
 _SILENT_DRIVER_SECONDS = 120
 _UNDEPLOY_SECONDS = 15
 
 
-# MERGED messages: What the server and a driver say to each other, beside the messages of any worker.
-
-
 @dataclass(frozen=True)
 class Deploy:
-    """Comes first, before the LoadPlan."""
+    """The first message to a driver, before the LoadPlan."""
 
     name: str
-    address: str  # Also that of a local cluster is HOST:PORT by now.
+    address: str  # HOST:PORT, for a local cluster too.
     cluster: ClusterSettings
     supervision: SupervisorSettings  # For each replica's own worker.
 
 
 @dataclass(frozen=True)
 class Undeploy:
-    """The driver deletes its deployment and exits."""
+    """Tells the driver to delete its deployment and exit."""
 
 
 @dataclass(frozen=True)
-class StatusRequest:
-    """The replicas that have just answered."""
+class ReplicaReport:
+    """The driver's regular report on the replicas that answered its poll."""
 
     replicas: tuple[ReplicaStatus, ...] = ()
     num_new_passes: int = 0
     num_new_restarts: int = 0  # Of replicas, and of their workers.
 
 
-# MERGED link: The server's way to a cluster: one that exists, or one that it starts on loopback.
-
-
 class ClusterLink:
+    """The cluster that the models run on: an existing one, or one that the server starts on loopback."""
+
     def __init__(self, settings: ClusterSettings, show_output: bool = False) -> None:
         if not is_package_installed("ray"):
             command = install_command('"ray[serve]"', "ray")
@@ -73,13 +68,13 @@ class ClusterLink:
         self.settings = settings
         self._show_output = show_output
         self._home = tempfile.TemporaryDirectory(prefix="gramarye-", ignore_cleanup_errors=True)
-        self.variables = _variables(settings, Path(self._home.name))  # For each process that imports Ray.
+        self.variables = _environment_variables(settings, Path(self._home.name))  # For each process that imports Ray.
         self._head: Child | None = None
         self._head_address: str | None = None
         self._starting = asyncio.Lock()
 
     async def check(self) -> None:
-        """So that a slip in the address is told at once, and not after a download."""
+        """Reports a wrong address at once, and not after a download."""
         if not self.settings.is_local:
             await require_reachable(self.settings.address)
 
@@ -121,44 +116,9 @@ class ClusterLink:
             await head.kill()
 
 
-async def require_reachable(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            _, writer = await asyncio.open_connection(*cast(tuple[str, int], host_and_port(address)))
-        writer.close()
-    except OSError as error:
-        raise GramaryeError(
-            ErrorCode.WORKER_CRASHED,
-            f"No Ray cluster answers at {address} ({str(error) or 'timed out'}). Check that its head node is "
-            "running, and that --ray-address is the address that `ray start --head` printed.",
-        ) from error
-
-
-def _variables(settings: ClusterSettings, home: Path) -> dict[str, str]:
-    # Unless this file exists, a head node asks the metadata addresses of three clouds where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    variables = {
-        "HOME": str(home),
-        "USERPROFILE": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # What was found through the real home.
-        "PYTHONUSERBASE": site.getuserbase(),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
-    }
-    if settings.is_local or is_loopback(cast(tuple[str, int], host_and_port(settings.address))[0]):
-        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too: Ray takes 127.0.0.1 as its own address.
-    if settings.is_local:  # Whoever can reach a cluster can run code on it, and other users can reach loopback.
-        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    elif (token := Path.home() / ".ray" / "auth_token").is_file():
-        variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-    return variables
-
-
-# MERGED deployment: A model on Ray Serve, as the server sees it. Its worker is a driver: a process that speaks a worker's messages, and passes each job to a replica. Ray ends a process that has lost its cluster, so that process must not be the server.  # noqa: E501
-
-
 class Deployment(Supervisor):
+    """An engine whose worker is a driver."""
+
     def __init__(
         self,
         link: ClusterLink,
@@ -179,31 +139,65 @@ class Deployment(Supervisor):
     async def _start_worker(self) -> Child:
         deploy = Deploy(self._name, await self._link.address(), self._link.settings, self._replica_supervision)
         entry, show_output = "modules.serving.cluster.driver:main", self._supervision.show_worker_output
-        driver = await _DriverSupervisor.start(entry, show_output=show_output, variables=self._link.variables)
-        driver.on_roll_call = self._take_roll_call
+        driver = await _DriverProcess.start(entry, show_output=show_output, variables=self._link.variables)
+        driver.on_report = self._on_report
         driver.send(deploy)
         return driver
 
-    def _take_roll_call(self, call: StatusRequest) -> None:
+    def _on_report(self, report: ReplicaReport) -> None:
         self._watchdog.expect_step(0)
-        self.replicas = call.replicas
-        self.num_passes += call.num_new_passes
-        self.num_restarts += call.num_new_restarts
+        self.replicas = report.replicas
+        self.num_passes += report.num_new_passes
+        self.num_restarts += report.num_new_restarts
 
 
-class _DriverSupervisor(Child):
-    on_roll_call: Callable[[StatusRequest], None]
+class _DriverProcess(Child):
+    on_report: Callable[[ReplicaReport], None]
 
     async def receive(self) -> object:
-        while isinstance(message := await super().receive(), StatusRequest):
-            self.on_roll_call(message)
+        while isinstance(message := await super().receive(), ReplicaReport):
+            self.on_report(message)
         return message
 
     async def _kill(self) -> None:
-        """A deployment would outlive it. Where the driver cannot delete it in time, the replicas do."""
+        """The deployment would outlive the driver. If the driver cannot delete it in time, the replicas do."""
         self.send(Undeploy())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_UNDEPLOY_SECONDS):
                 await cast(asyncio.StreamReader, self._process.stdout).read()  # Until it exits.
-        self.on_roll_call(StatusRequest())
+        self.on_report(ReplicaReport())
         await super()._kill()
+
+
+async def require_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, writer = await asyncio.open_connection(*cast(tuple[str, int], host_and_port(address)))
+        writer.close()
+    except OSError as error:
+        raise GramaryeError(
+            ErrorCode.WORKER_CRASHED,
+            f"No Ray cluster answers at {address} ({str(error) or 'timed out'}). Check that its head node is "
+            "running, and that --ray-address is the address that `ray start --head` printed.",
+        ) from error
+
+
+def _environment_variables(settings: ClusterSettings, home: Path) -> dict[str, str]:
+    # Unless this file exists, a head node asks the metadata addresses of three clouds where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    variables = {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # These default to folders in the real home.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+    }
+    if settings.is_local or is_loopback(cast(tuple[str, int], host_and_port(settings.address))[0]):
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too: Ray takes 127.0.0.1 as its own address.
+    if settings.is_local:  # Whoever can reach a cluster can run code on it, and other users can reach loopback.
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    elif (token := Path.home() / ".ray" / "auth_token").is_file():
+        variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+    return variables

@@ -1,4 +1,4 @@
-"""The process that is connected to Ray. To the server it is a worker like any other."""
+"""The driver: the child process that connects to Ray and deploys a model. The server sees it as a worker."""
 
 import asyncio
 import importlib
@@ -24,24 +24,26 @@ from modules.engine.messages import Cancel, Exiting, JobOutput, Loaded, Output, 
 from modules.engine.supervisor import MAX_JOBS
 from modules.isolation.channel import Channel
 from modules.isolation.child import first_of
-from modules.serving.cluster.deployment import Deploy, StatusRequest, Undeploy, require_reachable
-from modules.serving.cluster.replica import Replica, error_in
-
-_PACKAGES = ("modules", "loaders", "extensions")
-_POLL_SECONDS = 0.2
-
-MAX_ATTEMPTS = 3  # A job that outlives this many replicas may be what kills them.
+from modules.serving.cluster.deployment import Deploy, ReplicaReport, Undeploy, require_reachable
+from modules.serving.cluster.replica import Replica, parse_start_error
 
 logger = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 1
+_PACKAGES = ("modules", "loaders", "extensions")
+_LOAD_POLL_SECONDS = 0.2
+_MAX_ATTEMPTS = 3  # A job that outlives this many replicas may be what kills them.
+_STATUS_POLL_SECONDS = 1
 _ANSWER_SECONDS = 5
 
 
-# MERGED application: One model's Serve application, from the connection to its deletion. Ray's calls block, so they run on threads.  # noqa: E501
+def main(channel: Channel) -> None:
+    deploy, plan = pickle.loads(channel.receive()), pickle.loads(channel.receive())
+    asyncio.run(_Driver(channel, deploy, plan).run())
 
 
-class ServeApplication:
+class _ServeApplication:
+    """One model's Serve application, from connecting to deleting it. Ray's calls block, so they run in threads."""
+
     def __init__(self, deploy: Deploy, plan: LoadPlan) -> None:
         self._deploy = deploy
         self._cluster = deploy.cluster
@@ -53,7 +55,7 @@ class ServeApplication:
         """Returns once the replicas have begun to load."""
         await self._connect()
         await asyncio.to_thread(self._delete_own)  # An earlier driver may have left it.
-        await asyncio.to_thread(self._wait_for_room)
+        await asyncio.to_thread(self._wait_for_resources)
         self._submitting = asyncio.create_task(asyncio.to_thread(self._submit))
         return await asyncio.shield(self._submitting)
 
@@ -64,16 +66,16 @@ class ServeApplication:
                 raise GramaryeError(ErrorCode.MODEL_UNLOADED, "Its Serve application was deleted. Load it again.")
             if application.status == ApplicationStatus.RUNNING:
                 return
-            said = " ".join([application.message, *(each.message for each in application.deployments.values())])
-            if error := error_in(said):
+            messages = " ".join([application.message, *(each.message for each in application.deployments.values())])
+            if error := parse_start_error(messages):
                 raise error
             if application.status in (ApplicationStatus.DEPLOY_FAILED, ApplicationStatus.UNHEALTHY):
                 raise GramaryeError(
                     ErrorCode.WORKER_CRASHED,
-                    f"A replica did not start: {said.strip()[-1000:]} "
+                    f"A replica did not start: {messages.strip()[-1000:]} "
                     "Check that each node has this machine's versions of Python, Ray and requirements.txt.",
                 )
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_LOAD_POLL_SECONDS)
 
     async def warnings(self) -> list[str]:
         has_gpus = "GPU" in await asyncio.to_thread(ray.cluster_resources)
@@ -85,10 +87,10 @@ class ServeApplication:
         if self._submitting:
             await asyncio.wait([self._submitting])
             await asyncio.to_thread(self._delete_own)
-            await asyncio.to_thread(self._leave_serve)
+            await asyncio.to_thread(self._shut_down_unused_serve)
 
     async def _connect(self) -> None:
-        # The nodes get this very code, so that they need no copy and every pickle means the same there.
+        # The nodes are sent this code, so that they need no installation and unpickle the same classes.
         folders = [importlib.import_module(name).__path__[0] for name in _PACKAGES]
         try:
             async with asyncio.timeout(max(self._cluster.timeout_seconds, 30)):
@@ -102,15 +104,15 @@ class ServeApplication:
                 "This machine must be one of its nodes, with the same Python and Ray; see docs/operations.md.",
             ) from error
 
-    def _wait_for_room(self) -> None:
-        """Serve would wait for ever. Asking for the room also makes an autoscaler add it."""
+    def _wait_for_resources(self) -> None:
+        """Serve would wait for ever. A placement group has a timeout, and also makes an autoscaler add nodes."""
         if not self._reservation:
             return
         cluster = self._cluster
         group = placement_group([self._reservation] * cluster.num_replicas)
-        has_room = group.wait(min(cluster.timeout_seconds, 10) if cluster.is_local else cluster.timeout_seconds)
+        has_resources = group.wait(min(cluster.timeout_seconds, 10) if cluster.is_local else cluster.timeout_seconds)
         remove_placement_group(group)
-        if not has_room:
+        if not has_resources:
             raise GramaryeError(
                 ErrorCode.OVERLOADED,
                 f"The Ray cluster has no room for {cluster.num_replicas} × ({self._amounts(self._reservation)}): "
@@ -148,56 +150,24 @@ class ServeApplication:
         if self._deploy.name in serve.status().applications:
             serve.delete(self._deploy.name)
 
-    def _leave_serve(self) -> None:
+    def _shut_down_unused_serve(self) -> None:
         """Left running with no HTTP proxy, Serve would surprise the cluster's next user."""
         status = serve.status()
         if not (self._cluster.is_local or status.applications or status.proxies):
             serve.shutdown()
 
 
-# MERGED forwarding: Passes one job to a replica, and its outputs back.
+class _ReplicaPoller:
+    """Polls the replicas for /health and /metrics. A poll also tells them that the server is still alive."""
 
-
-async def forward(handle: DeploymentHandle, task: Task, deliver: Callable[[list[Output]], None]) -> None:
-    """A job whose replica dies before it has given anything is sent again."""
-    has_started = has_output = False
-    for attempt in range(1, MAX_ATTEMPTS + 1):
-        response = handle.options(stream=True).run.remote(task)
-        try:
-            async for outputs in response:
-                deliver([output for output in outputs if not (has_started and isinstance(output, Started))])
-                has_started = True
-                has_output |= not isinstance(outputs[-1], Started)
-            return
-        except Exception as error:
-            is_lost = isinstance(error, RayError | RayServeException) and not isinstance(error, RayTaskError)
-            if not is_lost or has_output or attempt == MAX_ATTEMPTS:
-                deliver([_lost(error) if is_lost else as_coded(error)])
-                return
-        finally:
-            response.cancel()
-
-
-def _lost(error: Exception) -> GramaryeError:
-    return GramaryeError(
-        ErrorCode.WORKER_CRASHED,
-        f"The replica that had this request was lost ({type(error).__name__}). Try again; if it keeps happening, "
-        "check the nodes' memory, and run with --verbose to see Ray's log.",
-    )
-
-
-# MERGED roll_call: Asks every replica how it is: for /health and /metrics, and to tell them that the server is still there.  # noqa: E501
-
-
-class ReplicaPoller:
-    def __init__(self, handle: DeploymentHandle, deploy: Deploy, report: Callable[[StatusRequest], None]) -> None:
+    def __init__(self, handle: DeploymentHandle, deploy: Deploy, report: Callable[[ReplicaReport], None]) -> None:
         self._handle = handle
         self._deploy = deploy
         self._report = report
         self._last_answers: dict[str, ReplicaStatus] = {}
         self._deadline: float | None = None  # None during the first load, which may take any time.
 
-    async def call(self) -> None:
+    async def poll(self) -> None:
         replicas = await self._answers()
         known = self._last_answers
         before = [known[replica.name] for replica in replicas if replica.name in known]
@@ -206,15 +176,15 @@ class ReplicaPoller:
         known.update({replica.name: replica for replica in replicas})
         num_passes = sum(each.num_passes for each in replicas) - sum(each.num_passes for each in before)
         num_restarts = sum(each.num_restarts for each in replicas) - sum(each.num_restarts for each in before)
-        self._report(StatusRequest(replicas, max(0, num_passes), max(0, num_restarts) + num_replacements))
+        self._report(ReplicaReport(replicas, max(0, num_passes), max(0, num_restarts) + num_replacements))
         if replicas:
             self._deadline = time.monotonic() + self._deploy.cluster.timeout_seconds
 
-    async def keep_calling(self) -> None:
+    async def poll_forever(self) -> None:
         """Raises when the cluster is lost, or no replica comes back. Serve would let the requests wait for ever."""
         while self._deadline is None or time.monotonic() < self._deadline:
-            await asyncio.sleep(_PERIOD_SECONDS)
-            await self.call()
+            await asyncio.sleep(_STATUS_POLL_SECONDS)
+            await self.poll()
         raise GramaryeError(
             ErrorCode.WORKER_CRASHED,
             f"No replica has answered for {self._deploy.cluster.timeout_seconds:g} seconds. "
@@ -222,39 +192,20 @@ class ReplicaPoller:
         )
 
     async def _answers(self) -> tuple[ReplicaStatus, ...]:
-        answers = await ask_all(self._handle, "answer_roll_call")
+        answers = await _broadcast(self._handle, "status")
         replicas = tuple(sorted((each for each in answers if isinstance(each, ReplicaStatus)), key=lambda r: r.name))
         if not replicas:
             await require_reachable(self._deploy.address)
         return replicas
 
 
-async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[object]:
-    """Each replica's answer or exception; none if there is no replica, or one keeps silent."""
-    try:
-        # Ray's own timeout uses wait_for, which in Python 3.11 loses a cancellation that comes with the answer.
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            return list(await handle.broadcast(method, *arguments).results_async(return_exceptions=True))
-    except (TimeoutError, RayServeException) as error:
-        logger.debug("The replicas did not answer %s: %r", method, error)
-        return []
-
-
-# MERGED driver: The process that is connected to Ray. To the server it is a worker like any other.
-
-
-def main(channel: Channel) -> None:
-    deploy, plan = pickle.loads(channel.receive()), pickle.loads(channel.receive())
-    asyncio.run(Driver(channel, deploy, plan).run())
-
-
-class Driver:
+class _Driver:
     _handle: DeploymentHandle
 
     def __init__(self, channel: Channel, deploy: Deploy, plan: LoadPlan) -> None:
         self._channel = channel
         self._deploy = deploy
-        self._application = ServeApplication(deploy, plan)
+        self._application = _ServeApplication(deploy, plan)
         self._jobs: dict[int, asyncio.Task[None]] = {}
         self._stops: set[asyncio.Task[object]] = set()
 
@@ -279,7 +230,7 @@ class Driver:
                 case Cancel(job_id) if job_id in self._jobs:  # The supervisor ends every job with it.
                     self._jobs.pop(job_id).cancel()
                 case StopReplies(user):
-                    stopping = asyncio.create_task(ask_all(self._handle, "stop_replies", user))
+                    stopping = asyncio.create_task(_broadcast(self._handle, "stop_replies", user))
                     self._stops.add(stopping)
                     stopping.add_done_callback(self._stops.discard)
                 case Undeploy():
@@ -287,17 +238,19 @@ class Driver:
 
     async def _serve(self) -> None:
         self._handle = await self._application.submit()
-        caller = ReplicaPoller(self._handle, self._deploy, self._channel.send)
-        await asyncio.gather(caller.keep_calling(), self._announce(caller))
+        poller = _ReplicaPoller(self._handle, self._deploy, self._channel.send)
+        await asyncio.gather(poller.poll_forever(), self._report_loaded(poller))
 
-    async def _announce(self, caller: ReplicaPoller) -> None:
+    async def _report_loaded(self, poller: _ReplicaPoller) -> None:
         await self._application.wait_until_loaded()
-        await caller.call()
+        await poller.poll()
         self._channel.send(Loaded(await self._describe()))
 
     async def _describe(self) -> ModelInfo:
         """The nodes may differ, and a request must fit whichever it reaches."""
-        while not (infos := [each for each in await ask_all(self._handle, "describe") if isinstance(each, ModelInfo)]):
+        while not (
+            infos := [each for each in await _broadcast(self._handle, "describe") if isinstance(each, ModelInfo)]
+        ):
             await asyncio.sleep(1)  # The router may not know of the replicas yet.
         warnings = [*(warning for info in infos for warning in info.warnings), *await self._application.warnings()]
         return replace(
@@ -310,4 +263,43 @@ class Driver:
         def deliver(outputs: list[Output]) -> None:
             self._channel.send(*(JobOutput(submit.job_id, output) for output in outputs))
 
-        await forward(self._handle, submit.task, deliver)
+        await _run_on_replica(self._handle, submit.task, deliver)
+
+
+async def _run_on_replica(handle: DeploymentHandle, task: Task, deliver: Callable[[list[Output]], None]) -> None:
+    """Passes a job to a replica, and its outputs back. If the replica dies before any output, the job is retried."""
+    has_started = has_output = False
+    for attempt in range(1, _MAX_ATTEMPTS + 1):
+        response = handle.options(stream=True).run.remote(task)
+        try:
+            async for outputs in response:
+                deliver([output for output in outputs if not (has_started and isinstance(output, Started))])
+                has_started = True
+                has_output |= not isinstance(outputs[-1], Started)
+            return
+        except Exception as error:
+            is_lost = isinstance(error, RayError | RayServeException) and not isinstance(error, RayTaskError)
+            if not is_lost or has_output or attempt == _MAX_ATTEMPTS:
+                deliver([_lost(error) if is_lost else as_coded(error)])
+                return
+        finally:
+            response.cancel()
+
+
+def _lost(error: Exception) -> GramaryeError:
+    return GramaryeError(
+        ErrorCode.WORKER_CRASHED,
+        f"The replica that had this request was lost ({type(error).__name__}). Try again; if it keeps happening, "
+        "check the nodes' memory, and run with --verbose to see Ray's log.",
+    )
+
+
+async def _broadcast(handle: DeploymentHandle, method: str, *arguments: object) -> list[object]:
+    """Each replica's answer or exception; empty if there is no replica, or if one does not answer in time."""
+    try:
+        # Ray's own timeout uses wait_for, which in Python 3.11 loses a cancellation that comes with the answer.
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return list(await handle.broadcast(method, *arguments).results_async(return_exceptions=True))
+    except (TimeoutError, RayServeException) as error:
+        logger.debug("The replicas did not answer %s: %r", method, error)
+        return []

@@ -1,4 +1,4 @@
-"""The child process that holds a local cluster."""
+"""The child process that runs a local cluster's head node."""
 
 import contextlib
 import os
@@ -14,14 +14,14 @@ from modules.isolation.channel import Channel, die_with_parent
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Only requests and events pass through it; Ray would take a third of the memory.
 _SYSTEM_CONFIG = {
-    "enable_worker_prestart": False,  # An idle Python process for each core.
+    "enable_worker_prestart": False,  # Ray would start an idle Python process for each core.
     "prestart_worker_first_driver": False,
     "worker_niceness": 0,  # At Ray's 15, any other busy program starves the model.
 }
 
 
 def main(channel: Channel) -> None:
-    """Outlives a killed server for a moment, to clear up: Ray's agents would stay."""
+    """Outlives a killed server for a moment, to end Ray's agents, which would otherwise keep running."""
     scratch, server = pickle.loads(channel.receive()), psutil.Process(os.getppid())
     die_with_parent(False)
     try:
@@ -41,7 +41,7 @@ def _start(scratch: Path) -> str:
         address="local",
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
-        resources={"TPU": 0},  # Ray would ask a metadata address about them.
+        resources={"TPU": 0},  # Ray would ask a cloud's metadata server about TPUs.
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch / "ray"),

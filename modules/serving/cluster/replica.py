@@ -18,12 +18,12 @@ from modules.engine.messages import Output, ReplicaStatus, Task
 from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.serving.network import is_loopback
 
-LEASE_SECONDS = 30
+_LEASE_SECONDS = 30
 
 
 class Replica:
     async def __init__(self, plan: LoadPlan, supervision: SupervisorSettings) -> None:  # type: ignore[misc]
-        """Serve awaits it, and sends nothing here before it has returned."""
+        """Serve awaits an async constructor, and sends no request until it has returned."""
         self._node = ray.util.get_node_ip_address()
         if is_loopback(self._node):
             _keep_grpc_on_loopback()
@@ -32,12 +32,12 @@ class Replica:
             self._engine = Supervisor(plan, supervision)
             await self._engine.describe()
         except GramaryeError as error:
-            raise RuntimeError(_written(error)) from None
-        self._last_called = time.monotonic()
+            raise RuntimeError(_serialized(error)) from None
+        self._last_polled = time.monotonic()
         self._lease = asyncio.create_task(self._delete_when_abandoned())
 
     async def run(self, task: Task) -> AsyncGenerator[list[Output], None]:
-        """Each item is a Ray object, at a cost, so it holds all that is ready. An error is the last output."""
+        """Each yield costs a Ray object, so it holds all outputs that are ready. An error is the last output."""
         outputs: asyncio.Queue[Output | None] = asyncio.Queue()
         working = asyncio.create_task(self._work(task, outputs))
         try:
@@ -56,15 +56,15 @@ class Replica:
     async def stop_replies(self, user: str) -> None:
         self._engine.stop_replies(user)
 
-    async def answer_roll_call(self) -> ReplicaStatus:
-        self._last_called = time.monotonic()
+    async def status(self) -> ReplicaStatus:
+        self._last_polled = time.monotonic()
         engine, name = self._engine, serve.get_replica_context().replica_id.unique_id
         return ReplicaStatus(name, self._node, engine.worker_pid, engine.num_passes, engine.num_restarts)
 
     async def check_health(self) -> None:
         """The supervisor restarts a worker. Where it has given up, Serve replaces the replica."""
         if self._engine.failure:
-            raise RuntimeError(_written(self._engine.failure))
+            raise RuntimeError(_serialized(self._engine.failure))
 
     async def __del__(self) -> None:
         """Serve awaits it, so the memory is free before the next model loads."""
@@ -84,26 +84,26 @@ class Replica:
         outputs.put_nowait(None)
 
     async def _delete_when_abandoned(self) -> None:
-        """A killed server cannot give its GPUs back."""
-        while (left := self._last_called + LEASE_SECONDS - time.monotonic()) > 0:
+        """A server that was killed cannot free its GPUs, so the replica does when the polls stop."""
+        while (left := self._last_polled + _LEASE_SECONDS - time.monotonic()) > 0:
             await asyncio.sleep(left)
         await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name, _blocking=False)
 
 
-def error_in(text: str) -> GramaryeError | None:
-    """Of a replica that did not start, Serve keeps only the traceback's text."""
+def parse_start_error(text: str) -> GramaryeError | None:
+    """When a replica fails to start, Serve keeps only the traceback's text, so the error is serialized into that."""
     if match := re.search(r"<gramarye>(\[.*\])</gramarye>", text):
         code, message, param, details = json.loads(match[1])
         return GramaryeError(ErrorCode[code], message, param, **details)
     return None
 
 
-def _written(error: GramaryeError) -> str:
+def _serialized(error: GramaryeError) -> str:
     return f"<gramarye>{json.dumps([error.code.name, error.message, error.param, error.details])}</gramarye>"
 
 
 def _keep_grpc_on_loopback() -> None:
-    """Once the constructor has returned, Serve opens a port on every interface. It has no setting for that."""
+    """After the constructor, Serve opens a gRPC port on every interface, and it has no setting for the address."""
     add_port = vars(serve_replica)["add_port_to_grpc_server"]
     vars(serve_replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
 

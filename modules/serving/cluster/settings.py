@@ -13,8 +13,8 @@ MAX_REPLICAS = 1024
 class ClusterSettings:
     address: str = LOCAL
     num_replicas: int = 1
-    num_gpus: float = 0  # Per replica, as is the next.
-    num_cpus: int = 0  # 0 is automatic.
+    num_gpus: float = 0  # Per replica.
+    num_cpus: int = 0  # Per replica; 0 is automatic.
     timeout_seconds: float = 60
 
     @property
@@ -27,7 +27,7 @@ class ClusterSettings:
         return replace(load, num_threads=load.num_threads or self.num_cpus or share)
 
     def reservation(self, load: LoadSettings) -> dict[str, float]:
-        """For one replica. Local ones share their cores with the other models, as they would without Ray."""
+        """The resources of one replica. Local replicas reserve no cores, so that models share them as without Ray."""
         num_cpus = self.num_cpus or (0 if self.is_local else self.with_threads(load).num_threads)
         return {name: amount for name, amount in (("CPU", num_cpus), ("GPU", self.num_gpus)) if amount}
 

@@ -78,7 +78,7 @@ def passes_by_replica(server):
 
 
 def runs_nothing_else(server):
-    """Whether a short request is all that the replicas run between two roll calls."""
+    """Whether a short request is all that the replicas run between two polls."""
     grown = growth(server)
     text_of(server.complete(script("x")))
     return wait_until(lambda: grown("forward_passes_total")) <= 3
