@@ -46,7 +46,8 @@ class Parser(argparse.ArgumentParser):
         subparsers = self.add_subparsers(**options)
 
         def add_subcommand(name: str, summary: str) -> Parser:
-            parser = self.subcommands[name] = subparsers.add_parser(name, help=summary)
+            parser: Parser = subparsers.add_parser(name, help=summary)
+            self.subcommands[name] = parser
             parser.title = parser.prog.partition(" ")[2]
             return parser
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extensions.document_search import vectors
+from extensions.document_search import script
 from extensions.document_search.script import GAP, VectorCache, embed_any, join_passages, prepare_chat, split_passages
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extensions import ChatFile, ChatMessage, Context
@@ -57,7 +57,7 @@ async def test_passages_go_with_the_question_and_each_user_embeds_a_file_once(mo
     [found] = last.files
     assert (first.files, found.text.count("z"), len(found.text) < 2400) == ((SHORT,), 200, True)
     assert (counts, "4 of 41 passages" in warnings[0]) == ([42, 43, 85], True)
-    monkeypatch.setattr(vectors, "MAX_BYTES_PER_USER", 8)
+    monkeypatch.setattr(script, "_MAX_BYTES_PER_USER", 8)
     for text in "aza":
         await cache.embed("cat", "letters", embedder, [text])
     assert embedder.num_texts == 88
