@@ -1,1 +1,1 @@
-"""Turns each row of a table into a record, and survives being interrupted."""
+"""Batch extraction: generates a structured record for each row of a table, and resumes after an interruption."""

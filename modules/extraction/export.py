@@ -1,4 +1,4 @@
-"""Writes a journal's records as the file that was asked for."""
+"""Writes a job's records to the output file, as JSON Lines or as a table."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -13,16 +13,44 @@ from modules.extraction.tables.writing import max_rows, typed_rows, write_table
 from modules.store.files import open_atomically
 
 MAX_FIELDS = 10_000
+_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".xlsx")
 
 _Path = tuple[str, ...]
 
-_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".xlsx")
+
+def check_output(path: Path, num_rows: int = 0) -> None:
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        message = f"The output must be a file that ends in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
+    if path.suffix.lower() not in JSON_SUFFIXES and num_rows > (most := max_rows(path) or num_rows):
+        message = f"{path.name} can hold {most:,} rows, and the input has {num_rows:,}. Write CSV or JSON Lines."
+        raise GramaryeError(ErrorCode.TOO_LARGE, message, "out")
 
 
-# MERGED columns: Lays records out as a table: the input's columns, one for each leaf of the output, and the error.
+def export(journal: Journal, path: Path, num_records: int, source: Table | None = None) -> list[str]:
+    """Writes the first `num_records`, since a running job may be adding more. Returns warnings.
+
+    Records hold the input as text, so an XLSX file takes its numbers and dates from `source`.
+    """
+    if path == journal.path:
+        return []
+    if path.suffix.lower() in JSON_SUFFIXES:
+        with open_atomically(path) as file:
+            for record in islice(journal.records(), num_records):
+                write_record(file, record)
+        return []
+    layout = ColumnLayout(islice(journal.records(), num_records))
+    warnings: list[str] = []
+    records: Iterable[Record] = islice(journal.records(), num_records)
+    if source and path.suffix.lower() == ".xlsx":
+        records = _with_types(records, _reread_rows(source, num_records, warnings))
+    warnings.extend(write_table(path, layout.names, map(layout.cells, records)))
+    return warnings
 
 
 class ColumnLayout:
+    """Lays records out as a table: the input's columns, one for each leaf of the output, and the error."""
+
     def __init__(self, records: Iterable[Record]) -> None:
         self._inputs: dict[str, None] = {}
         self._outputs: list[_Path] = []
@@ -31,7 +59,7 @@ class ColumnLayout:
             self._inputs |= dict.fromkeys(record["input"])
             previous = None
             for path, value in () if record["error"] else _leaves(record["output"]):
-                if path not in has_value:  # An optional field goes where the schema has it, however late it shows.
+                if path not in has_value:  # Keeps the schema's order for an optional field that appears late.
                     self._outputs.insert(0 if previous is None else self._outputs.index(previous) + 1, path)
                 has_value[path], previous = has_value.get(path, False) or value is not None, path
             if len(self._outputs) > MAX_FIELDS:
@@ -40,7 +68,7 @@ class ColumnLayout:
         parents = {path[:length] for path in self._outputs for length in range(len(path))}
         self._outputs = [path for path in self._outputs if has_value[path] or path not in parents]
         self.num_inputs = len(self._inputs)
-        self.names = _distinct(list(self._inputs), [".".join(path) or "output" for path in self._outputs])
+        self.names = _distinct_names(list(self._inputs), [".".join(path) or "output" for path in self._outputs])
 
     def cells(self, record: Record) -> list[object]:
         leaves, error = {} if record["error"] else dict(_leaves(record["output"])), record["error"]
@@ -60,8 +88,8 @@ def _cell(value: object) -> object:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
 
 
-def _distinct(inputs: list[str], outputs: list[str]) -> list[str]:
-    """The input keeps its names, and what would clash with one gets a prefix."""
+def _distinct_names(inputs: list[str], outputs: list[str]) -> list[str]:
+    """Input columns keep their names. An output column whose name is taken gets a prefix."""
     taken = set(map(column_key, inputs))
 
     def free(name: str) -> str:
@@ -74,41 +102,8 @@ def _distinct(inputs: list[str], outputs: list[str]) -> list[str]:
     return [*inputs, *map(free, outputs), error]
 
 
-# MERGED export: Writes a journal's records as the file that was asked for.
-
-
-def check_output(path: Path, num_rows: int = 0) -> None:
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        message = f"The output must be a file that ends in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
-    if path.suffix.lower() not in JSON_SUFFIXES and num_rows > (most := max_rows(path) or num_rows):
-        message = f"{path.name} can hold {most:,} rows, and the input has {num_rows:,}. Write CSV or JSON Lines."
-        raise GramaryeError(ErrorCode.TOO_LARGE, message, "out")
-
-
-def export(journal: Journal, path: Path, num_records: int, source: Table | None = None) -> list[str]:
-    """The first records only, since a job may be adding more. Returns warnings.
-
-    Records hold the input as text, so a workbook takes its numbers and dates from the `source`.
-    """
-    if path == journal.path:
-        return []
-    if path.suffix.lower() in JSON_SUFFIXES:
-        with open_atomically(path) as file:
-            for record in islice(journal.records(), num_records):
-                write_record(file, record)
-        return []
-    layout = ColumnLayout(islice(journal.records(), num_records))
-    warnings: list[str] = []
-    records: Iterable[Record] = islice(journal.records(), num_records)
-    if source and path.suffix.lower() == ".xlsx":
-        records = _with_types(records, _rows_again(source, num_records, warnings))
-    warnings.extend(write_table(path, layout.names, map(layout.cells, records)))
-    return warnings
-
-
-def _rows_again(source: Table, num_rows: int, warnings: list[str]) -> Iterator[Row]:
-    """The records are worth more than the types, so an input that is gone must not stop their export."""
+def _reread_rows(source: Table, num_rows: int, warnings: list[str]) -> Iterator[Row]:
+    """If the input is gone, the export goes on without its types."""
     try:
         yield from typed_rows(source, num_rows)
     except GramaryeError as error:
@@ -116,7 +111,7 @@ def _rows_again(source: Table, num_rows: int, warnings: list[str]) -> Iterator[R
 
 
 def _with_types(records: Iterable[Record], rows: Iterable[Row]) -> Iterator[Record]:
-    """A cell that no longer reads as it did when its record was made stays text."""
+    """Restores the input's typed cells, except those that have changed since the record was made."""
     for record, row in zip(records, chain(rows, repeat(Row("", {}))), strict=False):
         typed = {name: cell for name, cell in row.typed.items() if record["input"].get(name) == row.values[name]}
         yield {**record, "input": record["input"] | typed}

@@ -1,4 +1,10 @@
-"""The files of a job: its finished records as JSON Lines, a checksum for each, and its job file."""
+"""The files that let an extraction job resume. They lie beside its output NAME.
+
+- `.NAME.rows` holds the finished records as JSON Lines, unless the output is itself JSON Lines.
+- `.NAME.sums` holds a checksum for each record, which reveals edits.
+- `.NAME.job` says what the records were made from.
+- `.NAME.lock` keeps out a second run.
+"""
 
 import hashlib
 import json
@@ -25,18 +31,15 @@ _CHECKSUM_BYTES = 4
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # Some readers split lines at these.
 
 
-# MERGED job_file: `.NAME.job`: what the saved records of a job were made from.
-
-
 class CannotResumeError(GramaryeError):
-    """What is there would be lost. The front end adds how to start afresh."""
+    """The saved results do not match this job. The caller adds advice on how to start over."""
 
     def __init__(self, message: str) -> None:
         super().__init__(ErrorCode.INVALID_PARAMETER, message)
 
 
 class Alignment(BaseModel):
-    """The first `num_records` records stand for the first `num_rows` rows, less those that are `missed`."""
+    """The first `num_records` records cover the first `num_rows` rows, except the `missed` ones."""
 
     num_records: int = 0
     num_rows: int = 0
@@ -44,41 +47,33 @@ class Alignment(BaseModel):
 
 
 class JobFile(BaseModel):
+    """The content of `.NAME.job`."""
+
     format: Literal[1, 2] = 2  # In format 1, the input's digest is of what an older reader made of the file.
-    made_from: dict[str, str]  # A digest for each part, under the name that an error gives it.
+    made_from: dict[str, str]  # A digest of each part, keyed by its name in error messages.
     rows: int
     table: str | None = None  # The digest of the table that was last written.
     reading: dict[str, Any] = {}  # The ReadOptions that were given.
-    alignment: Alignment | None = None  # Of records from format 1, where the input now reads differently.
+    alignment: Alignment | None = None  # Set if the records are from format 1 and the input now reads differently.
 
-    def require(self, digests: Mapping[str, str], advice: str = "") -> None:
-        """A part that was not recorded cannot be compared, and passes."""
+    def require_unchanged(self, digests: Mapping[str, str], advice: str = "") -> None:
+        """Raises if a digest differs from the saved one. A part that was never saved passes."""
         if changed := [part for part, digest in digests.items() if self.made_from.get(part, digest) != digest]:
             have = "has" if len(changed) == 1 else "have"
             parts = " and the ".join(changed)
             raise CannotResumeError(f"The {parts} {have} changed since the saved rows were made.{advice}")
 
 
-def read_job_file(path: Path) -> JobFile | None:
-    if not path.exists():
-        return None
-    try:
-        return JobFile.model_validate_json(path.read_bytes())
-    except ValidationError:
-        raise CannotResumeError(f"{path.name} is damaged, or is from a later version of Gramarye.") from None
-
-
-# MERGED journal: The files of a job: its finished records as JSON Lines, a checksum for each, and its job file.
-
-
 class Record(TypedDict):
+    """The result for one row."""
+
     input: dict[str, Any]
     output: Any
     error: dict[str, str] | None
 
 
 class Journal:
-    """For an output in JSON Lines, `path` is the output itself."""
+    """The append-only log of a job's records, at `path`. If the output is JSON Lines, that is the output itself."""
 
     def __init__(self, out: Path) -> None:
         self.out = out
@@ -89,7 +84,7 @@ class Journal:
 
     @property
     def files(self) -> list[Path]:
-        """Those that exist, without the lock."""
+        """The job's files that exist, except the lock."""
         paths = dict.fromkeys([self.path, self.out, self._sums_path, self._job_path])
         return [path for path in paths if path.exists()]
 
@@ -117,7 +112,13 @@ class Journal:
                     yield self._parsed(line, number)
 
     def read_job(self) -> JobFile | None:
-        return read_job_file(self._job_path)
+        if not self._job_path.exists():
+            return None
+        try:
+            return JobFile.model_validate_json(self._job_path.read_bytes())
+        except ValidationError:
+            message = f"{self._job_path.name} is damaged, or is from a later version of Gramarye."
+            raise CannotResumeError(message) from None
 
     def write_job(self, job: JobFile) -> None:
         with reporting_unwritable(self.out.name):
@@ -128,13 +129,13 @@ class Journal:
             path.unlink()
 
     def require_own_output(self, job: JobFile | None) -> None:
-        if not self._is_free(job):
+        if not self._may_overwrite(job):
             raise CannotResumeError(
                 f"{self.out.name} exists already, and is not as an earlier run left it. Move it away to keep it."
             )
 
     def verify(self) -> int:
-        """Raises if a line is not as it was written. Returns the size of the whole lines."""
+        """Raises if a line has been edited. Returns the size of the complete lines."""
         return sum(map(len, self._verified_lines()))
 
     def clear(self) -> None:
@@ -143,7 +144,7 @@ class Journal:
             self.path.write_bytes(b"")
 
     def repair(self) -> int:
-        """Cuts a torn last line off, and gives each line its checksum. Returns the size that is left."""
+        """Truncates a partial last line and rewrites the checksums. Returns the new size."""
         with reporting_unwritable(self.out.name):
             size = 0
             with open_atomically(self._sums_path) as sums:
@@ -155,12 +156,12 @@ class Journal:
 
     @contextmanager
     def appending(self, size: int) -> Iterator[Callable[[Record], None]]:
-        """Raises as soon as the file is no longer the one of `size` bytes and what was appended since."""
+        """Yields a function that appends a record. It raises if anything else changes the file of `size` bytes."""
 
         def require_untouched() -> None:
             now = self.path.stat() if self.path.exists() else None
             if not (now and now.st_size == size and os.path.samestat(now, os.fstat(file.fileno()))):
-                raise self._disturbed()
+                raise self._changed_during_run()
 
         def append(record: Record) -> None:
             nonlocal size
@@ -168,12 +169,12 @@ class Journal:
             line = _line(record)
             charge_file(self.path, len(line) + _CHECKSUM_BYTES)
             with reporting_unwritable(self.out.name):
-                _write_whole(sums, _checksum(line))
-                _write_whole(file, line)
+                _write_all(sums, _checksum(line))
+                _write_all(file, line)
             size += len(line)
 
         if not self.path.exists():
-            raise self._disturbed()
+            raise self._changed_during_run()
         with ExitStack() as stack:
             with reporting_unwritable(self.out.name):
                 # Unbuffered, so that closing cannot fail again after a write has.
@@ -183,23 +184,23 @@ class Journal:
             require_untouched()
 
     def replace(self, records: Mapping[int, Record], size: int) -> int:
-        """By their positions, in the file of `size` bytes. Returns its new size."""
+        """Replaces records by position. The file must still have `size` bytes. Returns its new size."""
         with reporting_unwritable(self.out.name), open_atomically(self.path) as file:
             for position, line in enumerate(self._verified_lines()):
                 file.write(_line(records[position]) if position in records else line)
                 size -= len(line)
             if size:
-                raise self._disturbed()
+                raise self._changed_during_run()
             self._sums_path.unlink(missing_ok=True)  # A kill must not leave the old checksums with the new lines.
         return self.repair()
 
     @contextmanager
     def publishing(self, job: JobFile) -> Iterator[Path]:
-        """Where to write the table. It then takes the output's place, unless another file has come to lie there."""
+        """Yields a temporary path for the table, and then moves it to the output, unless that has changed."""
         with reporting_unwritable(self.out.name), TemporaryDirectory(prefix=".", dir=self.out.parent) as folder:
             yield (table := Path(folder, self.out.name))
             digest = _file_digest(table)
-            if not self._is_free(job):
+            if not self._may_overwrite(job):
                 raise GramaryeError(
                     ErrorCode.INVALID_PARAMETER,
                     f"{self.out.name} was made or changed during the run, and is left as it is. Move it away.",
@@ -209,24 +210,24 @@ class Journal:
         self.write_job(job)
 
     def _verified_lines(self) -> Iterator[bytes]:
-        """Lines past the last checksum pass: format 1 has none, and a power cut may shorten either file."""
+        """Lines beyond the last checksum pass, since format 1 has none and a power cut may shorten either file."""
         if not self.path.exists():
-            raise self._disturbed()
+            raise self._changed_during_run()
         sums_path = self._sums_path if self._sums_path.exists() else Path(os.devnull)
         with self.path.open("rb") as file, sums_path.open("rb") as sums:
             checksums = iter(partial(sums.read, _CHECKSUM_BYTES), b"")
             for number, line in enumerate(file, 1):
-                is_whole, checksum = line.endswith(b"\n"), next(checksums, b"")
-                if not is_whole and _is_torn(line):
+                is_complete, checksum = line.endswith(b"\n"), next(checksums, b"")
+                if not is_complete and _is_partial_record(line):
                     return
-                if not _checksum(line if is_whole else line + b"\n").startswith(checksum):
+                if not _checksum(line if is_complete else line + b"\n").startswith(checksum):
                     raise self._edited(number)
-                if is_whole:
+                if is_complete:
                     yield line
                 else:
                     self._parsed(line, number)
 
-    def _is_free(self, job: JobFile | None) -> bool:
+    def _may_overwrite(self, job: JobFile | None) -> bool:
         """Whether the output is absent, empty or this job's own."""
         if not (self.out.exists() and self.out.stat().st_size):
             return True
@@ -247,7 +248,7 @@ class Journal:
     def _edited(self, number: int) -> CannotResumeError:
         return CannotResumeError(f"Line {number:,} of {self.path.name} has been edited since it was written.")
 
-    def _disturbed(self) -> CannotResumeError:
+    def _changed_during_run(self) -> CannotResumeError:
         happened = "changed by another program" if self.path.exists() else "deleted or moved"
         return CannotResumeError(
             f"{self.path.name} was {happened} during the run, so the job has stopped. "
@@ -269,22 +270,22 @@ def write_record(file: BinaryIO, record: Record) -> None:
     file.write(_line(record))
 
 
-def _write_whole(file: BinaryIO, data: bytes) -> None:
-    while data:  # A disk that is filling takes a part, and refuses only the next write.
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    while data:  # A nearly full disk writes a part, and fails only the next write.
         data = data[file.write(data) :]
 
 
 def _line(record: Record) -> bytes:
     line = json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS)
-    return line.encode(errors="backslashreplace") + b"\n"  # Half a surrogate pair becomes JSON's own escape.
+    return line.encode(errors="backslashreplace") + b"\n"  # A lone surrogate becomes a JSON escape.
 
 
 def _checksum(line: bytes) -> bytes:
     return zlib.crc32(line).to_bytes(_CHECKSUM_BYTES)
 
 
-def _is_torn(end: bytes) -> bool:
-    """Whether it is the start of a record, as opposed to something that was typed there."""
+def _is_partial_record(end: bytes) -> bool:
+    """Whether the last line is a record that was cut off, and not text that someone typed."""
     try:
         json.loads(end)
     except ValueError:

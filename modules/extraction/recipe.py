@@ -1,4 +1,4 @@
-"""What is asked of each row, and the digests by which a later run knows that it asks the same."""
+"""What a job asks of the model for each row, and the digests that tell whether a resumed job asks the same."""
 
 import hashlib
 import json
@@ -19,83 +19,20 @@ from modules.extraction.tables.table import Row, column_key
 MAX_PROMPT_CHARACTERS = 200_000
 _MAX_LISTED_COLUMNS = 30
 _BRACES = re.compile(r"\{(\{[^{}\"]+\})\}|\{([^{}]+)\}")
-_NOT_A_NAME = re.compile(r"[\":]|^\s*'|^[\W_]*$")  # So that an example in JSON needs no escaping.
-
-
-# MERGED prompt_template: A prompt with {column} places, to be filled from each row.
-
-
-def named_columns(prompt: str) -> list[str]:
-    return [match[2] for match in _BRACES.finditer(prompt) if match[2] and not _NOT_A_NAME.search(match[2])]
-
-
-class PromptTemplate:
-    def __init__(self, prompt: str, columns: Sequence[str]) -> None:
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            message = f"The prompt may have at most {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
-            raise GramaryeError(ErrorCode.TOO_LARGE, message, "prompt")
-        self._prompt = prompt
-        names = (match[2] for match in _BRACES.finditer(prompt) if match[2])
-        self._columns = {name: column for name in names if (column := _find_column(name, columns)) is not None}
-        if not self._columns:
-            raise _unusable("names no column, so every row would get the same answer. Put one in braces.", columns)
-
-    def fill(self, values: Mapping[str, Any]) -> str:
-        """In one go, so that braces in a cell stay text."""
-        cells = {name: _cell(values, column) for name, column in self._columns.items()}
-        if not any(cells.values()):
-            message = f"It has nothing in {_listed(list(dict.fromkeys(self._columns.values())))}."
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-        return _BRACES.sub(lambda match: match[1] or cells.get(match[2], match[0]), self._prompt)
-
-
-def _find_column(name: str, columns: Sequence[str]) -> str | None:
-    if name in columns:
-        return name
-    fitting = [column for column in columns if column_key(column) == column_key(name)]
-    if len(fitting) > 1:
-        raise _unusable(f"has {{{name}}}, which fits several columns. Spell one of them exactly.", fitting)
-    if not fitting and not _NOT_A_NAME.search(name):
-        shown = name[:100]
-        raise _unusable(
-            f"has {{{shown}}}, which is no column. For the braces themselves, write {{{{{shown}}}}}.", columns
-        )
-    return fitting[0] if fitting else None
-
-
-def _cell(values: Mapping[str, Any], column: str) -> str:
-    """Rows of JSON Lines need not all have the same keys, nor spell them alike."""
-    alike = (value for key, value in values.items() if column_key(key) == column_key(column))
-    value = values[column] if column in values else next(alike, None)
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # However the file was saved.
-
-
-def _listed(columns: Sequence[str]) -> str:
-    shown = ", ".join(f"{{{column[:100]}}}" for column in columns[:_MAX_LISTED_COLUMNS])
-    return shown + " and more" * (len(columns) > _MAX_LISTED_COLUMNS)
-
-
-def _unusable(problem: str, columns: Sequence[str]) -> GramaryeError:
-    message = f"The prompt {problem} The columns are {_listed(columns)}."
-    return GramaryeError(ErrorCode.INVALID_PARAMETER, message, "prompt")
-
-
-# MERGED recipe: What is asked of each row, and the digests by which a later run knows that it asks the same.
+_NOT_A_NAME = re.compile(r"[\":]|^\s*'|^[\W_]*$")  # Braces around these are text, so JSON needs no escaping.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The model, prompt, constraint and settings that a job applies to every row."""
+
     model: str
     prompt: str
     constraint: Constraint
     settings: ReplySettings
     system: str = ""
-    adapters: tuple[str, ...] = ()  # Those that the job names itself.
-    loading: LoadSettings | None = None  # With the model's saved settings in them. None if they are not known.
+    adapters: tuple[str, ...] = ()  # The adapters that the job selects.
+    loading: LoadSettings | None = None  # Includes the model's saved settings. None if unknown.
 
     @property
     def gives_json(self) -> bool:
@@ -106,9 +43,9 @@ class Recipe:
         return digest([self.system, self.prompt])
 
     def fingerprint(self) -> dict[str, str]:
-        """Keyed by the words that an error uses. Saved on disk, so a key's meaning must never change.
+        """Returns a digest of each part, keyed by its name in error messages.
 
-        The constraint must have compiled.
+        The job file stores these, so neither a key nor what it hashes may change. The constraint must be valid.
         """
         sampling = self.settings.sampling.model_dump(mode="json", exclude_defaults=True)
         source = self.constraint.source.replace("\r\n", "\n")
@@ -124,17 +61,35 @@ class Recipe:
         return digests
 
 
-def digest(part: object) -> str:
-    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
+class PromptTemplate:
+    """A prompt with {column} placeholders, which are filled from each row."""
+
+    def __init__(self, prompt: str, columns: Sequence[str]) -> None:
+        if len(prompt) > MAX_PROMPT_CHARACTERS:
+            message = f"The prompt may have at most {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
+            raise GramaryeError(ErrorCode.TOO_LARGE, message, "prompt")
+        self._prompt = prompt
+        names = (match[2] for match in _BRACES.finditer(prompt) if match[2])
+        self._columns = {name: column for name in names if (column := _find_column(name, columns)) is not None}
+        if not self._columns:
+            raise _prompt_error("names no column, so every row would get the same answer. Put one in braces.", columns)
+
+    def fill(self, values: Mapping[str, Any]) -> str:
+        """Substitutes in a single pass, so that braces in a cell stay text."""
+        cells = {name: _cell(values, column) for name, column in self._columns.items()}
+        if not any(cells.values()):
+            message = f"It has nothing in {_format_columns(list(dict.fromkeys(self._columns.values())))}."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+        return _BRACES.sub(lambda match: match[1] or cells.get(match[2], match[0]), self._prompt)
 
 
-def _short_name(model: str) -> str:
-    """With its owner or folder, since many are called "final"; but no more, so that a job can move to another disk."""
-    return "/".join((Path(model).resolve() if os.path.exists(model) else PurePath(model)).parts[-2:])
+def named_columns(prompt: str) -> list[str]:
+    """Returns the names in the prompt's {column} placeholders."""
+    return [match[2] for match in _BRACES.finditer(prompt) if match[2] and not _NOT_A_NAME.search(match[2])]
 
 
 class InputDigest:
-    """Of the values and not the bytes, so that saving a file again is no change."""
+    """Hashes the input's values and not its bytes, so that saving the file again is not a change."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
@@ -147,3 +102,47 @@ class InputDigest:
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
+
+
+def digest(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()
+
+
+def _short_name(model: str) -> str:
+    """Keeps the last two parts of the path. Many models are named "final", and a job may move to another disk."""
+    return "/".join((Path(model).resolve() if os.path.exists(model) else PurePath(model)).parts[-2:])
+
+
+def _find_column(name: str, columns: Sequence[str]) -> str | None:
+    if name in columns:
+        return name
+    matching = [column for column in columns if column_key(column) == column_key(name)]
+    if len(matching) > 1:
+        raise _prompt_error(f"has {{{name}}}, which fits several columns. Spell one of them exactly.", matching)
+    if not matching and not _NOT_A_NAME.search(name):
+        shown = name[:100]
+        raise _prompt_error(
+            f"has {{{shown}}}, which is no column. For the braces themselves, write {{{{{shown}}}}}.", columns
+        )
+    return matching[0] if matching else None
+
+
+def _cell(values: Mapping[str, Any], column: str) -> str:
+    """Returns a cell's text. Rows of JSON Lines may lack a key, or spell it differently."""
+    alike = (value for key, value in values.items() if column_key(key) == column_key(column))
+    value = values[column] if column in values else next(alike, None)
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.encode(errors="replace").decode()  # JSON can hold lone surrogates.
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # The same on every system.
+
+
+def _format_columns(columns: Sequence[str]) -> str:
+    shown = ", ".join(f"{{{column[:100]}}}" for column in columns[:_MAX_LISTED_COLUMNS])
+    return shown + " and more" * (len(columns) > _MAX_LISTED_COLUMNS)
+
+
+def _prompt_error(problem: str, columns: Sequence[str]) -> GramaryeError:
+    message = f"The prompt {problem} The columns are {_format_columns(columns)}."
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, message, "prompt")

@@ -1,4 +1,4 @@
-"""Gets each row its record, with the engine kept full and the order kept."""
+"""Generates a record for each row. Rows run concurrently to keep the batch full, and come back in order."""
 
 import asyncio
 import json
@@ -20,15 +20,15 @@ from modules.extraction.tables.table import Row
 from modules.serving.generator import Generator
 
 INCOMPLETE = "incomplete"
-_RUNNING_PER_SLOT = 2  # So that the next row is ready when a slot comes free.
-_HELD_PER_SLOT = 32  # Finished rows wait behind a slow one.
+_RUNNING_PER_SLOT = 2  # More than one, so that a row is ready whenever a slot becomes free.
+_BUFFERED_PER_SLOT = 32  # Finished rows wait behind a slow one.
 _MAX_RUNNING = 256
-_HARMLESS_PROMPT = "Hello."
-# Whether each runs alone. The last does, so that a row which kills the worker takes no other with it.
-_ATTEMPTS = (False, False, True)
-_BUSY_SECONDS = 1
+_PROBE_PROMPT = "Hello."
+# The last attempt runs alone, so that a row that crashes the worker does not fail others too.
+_ATTEMPT_RUNS_ALONE = (False, False, True)
+_RETRY_SECONDS = 1
 _MAX_WARNINGS = 20
-_SERVER_FAULTS = frozenset(code for code in ErrorCode if code.status >= HTTPStatus.INTERNAL_SERVER_ERROR)
+_SERVER_ERRORS = frozenset(code for code in ErrorCode if code.status >= HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 class RowRunner:
@@ -39,19 +39,19 @@ class RowRunner:
         self._generator, self._engine = generator, engine
         # Half of the user's share of the queue stays free, so that they can chat while the job runs.
         queue_share = max(1, generator.queue.limit_for(recipe.settings.user) // 2)
-        self._num_places = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots, queue_share)
-        self._max_held = _HELD_PER_SLOT * num_slots
-        self._places = asyncio.Semaphore(self._num_places)
-        self._clearing = asyncio.Lock()
+        self._max_running = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots, queue_share)
+        self._max_buffered = _BUFFERED_PER_SLOT * num_slots
+        self._running = asyncio.Semaphore(self._max_running)
+        self._exclusive_lock = asyncio.Lock()
         self.warnings: dict[str, None] = {}
 
     async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
-        """Raises only when the model cannot answer at all, which no row should be blamed for."""
+        """A row's failure goes into its record. This raises only if the model cannot generate at all."""
         tasks: deque[asyncio.Task[Record]] = deque()
         try:
             async for row in rows:
                 tasks.append(asyncio.create_task(self._record(row)))
-                while tasks and (len(tasks) >= self._max_held or tasks[0].done()):
+                while tasks and (len(tasks) >= self._max_buffered or tasks[0].done()):
                     yield await tasks.popleft()
             while tasks:
                 yield await tasks.popleft()
@@ -67,45 +67,46 @@ class RowRunner:
             prompt = self._template.fill(row.values)
         except GramaryeError as error:
             return _failed(row, error.code, error.message)
-        for is_alone in _ATTEMPTS:
-            async with self._alone() if is_alone else self._places:
-                record, may_pass = await self._attempt(row, prompt, is_alone)
-            if not may_pass:
+        for is_alone in _ATTEMPT_RUNS_ALONE:
+            async with self._alone() if is_alone else self._running:
+                record, should_retry = await self._attempt(row, prompt, is_alone)
+            if not should_retry:
                 break
         return record
 
     async def _attempt(self, row: Row, prompt: str, is_alone: bool) -> tuple[Record, bool]:
-        """Also says whether another attempt might end otherwise."""
+        """Returns the record, and whether a retry might give another result."""
         settings = self._recipe.settings
         try:
-            result = await self._ask(prompt, settings, self._recipe.constraint)
+            result = await self._generate(prompt, settings, self._recipe.constraint)
         except GramaryeError as error:
-            if not _is_the_servers(error):
+            if not _is_server_error(error):
                 await self._require_working_model()
             elif is_alone:
                 await self._require_working_server()
-            return _failed(row, error.code, error.message), _is_the_servers(error)
-        record = self._finished(row, result.text, result.finished)
+            return _failed(row, error.code, error.message), _is_server_error(error)
+        record = self._to_record(row, result.text, result.finished)
         was_stopped = bool(record["error"]) and result.finished.usage.num_completion_tokens != settings.max_tokens
         return record, was_stopped
 
     async def _require_working_model(self) -> None:
+        """Raises if a trivial prompt fails too, since the row is then not at fault."""
         try:
-            await self._ask(_HARMLESS_PROMPT, replace(self._recipe.settings, max_tokens=1), None)
+            await self._generate(_PROBE_PROMPT, replace(self._recipe.settings, max_tokens=1), None)
         except GramaryeError as error:
-            if not _is_the_servers(error):  # Otherwise another row may have caused it.
+            if not _is_server_error(error):  # Otherwise another row may have caused it.
                 raise
 
     async def _require_working_server(self) -> None:
-        """With the constraint, since that needs processes of its own."""
+        """Probes with the constraint, since compiling it needs processes of its own."""
         settings = replace(self._recipe.settings, max_tokens=1, finish_in_budget=False)
         try:
-            await self._ask(_HARMLESS_PROMPT, settings, self._recipe.constraint)
+            await self._generate(_PROBE_PROMPT, settings, self._recipe.constraint)
         except GramaryeError as error:
-            if error.code.status != HTTPStatus.UNPROCESSABLE_ENTITY:  # That says only that the answer was wrong.
+            if error.code.status != HTTPStatus.UNPROCESSABLE_ENTITY:  # This only means that the output was invalid.
                 raise
 
-    def _finished(self, row: Row, text: str, finished: Finished) -> Record:
+    def _to_record(self, row: Row, text: str, finished: Finished) -> Record:
         self.warnings |= dict.fromkeys(finished.warnings[: _MAX_WARNINGS - len(self.warnings)])
         if finished.constraint_status != "complete":
             cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
@@ -113,7 +114,7 @@ class RowRunner:
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
         return Record(input=row.values, output=output, error=None)
 
-    async def _ask(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
+    async def _generate(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
         system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
         chat = Chat([*system, {"role": "user", "content": prompt}])
         while True:
@@ -122,26 +123,26 @@ class RowRunner:
             except GramaryeError as error:
                 if error.code not in (ErrorCode.OVERLOADED, ErrorCode.RATE_LIMITED):  # A full queue is waited out.
                     raise
-            await asyncio.sleep(_BUSY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _get_engine(self) -> Engine:
         return self._engine
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
-        async with self._clearing, AsyncExitStack() as places:
-            for _ in range(self._num_places):
-                await places.enter_async_context(self._places)
+        async with self._exclusive_lock, AsyncExitStack() as permits:
+            for _ in range(self._max_running):
+                await permits.enter_async_context(self._running)
             yield
 
 
-def met_server_fault(record: Record) -> bool:
-    """Such a record only keeps its row's place, until a later run has asked again."""
-    return record["error"] is not None and record["error"]["code"] in _SERVER_FAULTS
+def has_server_error(record: Record) -> bool:
+    """Such a record is a placeholder. The next run retries its row."""
+    return record["error"] is not None and record["error"]["code"] in _SERVER_ERRORS
 
 
-def _is_the_servers(error: GramaryeError) -> bool:
-    return error.code in _SERVER_FAULTS
+def _is_server_error(error: GramaryeError) -> bool:
+    return error.code in _SERVER_ERRORS
 
 
 def _failed(row: Row, code: str, message: str, **more: str) -> Record:
@@ -149,7 +150,7 @@ def _failed(row: Row, code: str, message: str, **more: str) -> Record:
 
 
 def _number(text: str) -> int | float | str:
-    """One that a double cannot hold stays text."""
+    """A number too large for a double stays text."""
     if math.isinf(float(text)):
         return text
     return int(text) if text.lstrip("-").isdecimal() else float(text)

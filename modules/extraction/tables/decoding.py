@@ -14,8 +14,8 @@ from modules.store.files import UnusableFileError, detect_encoding
 UNDECODED_PROBLEM = "It has bytes that are not valid in the file's encoding. Mend them, or set --encoding."
 _SAMPLE_BYTES = 200_000
 _BLOCK_BYTES = 4096
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # It starts with the mark of UTF-16.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # First, since it starts with the BOM of UTF-16.
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -33,11 +33,11 @@ class TextFile:
     is_guessed: bool = False
 
     @property
-    def has_code_page(self) -> bool:
+    def has_legacy_encoding(self) -> bool:
         return not self.encoding.startswith("utf-")
 
     def open(self) -> TextIO:
-        """Every line end becomes LF, and a bad byte a surrogate, so that it spoils only its own row."""
+        """Line ends become LF. An invalid byte becomes a surrogate, so that it spoils only its own row."""
         is_wide = self.encoding.startswith(_WIDE)
         return self.path.open(encoding=self.encoding, errors="surrogatepass" if is_wide else "surrogateescape")
 
@@ -48,7 +48,7 @@ class TextFile:
                     if len(line) > MAX_ROW_CHARACTERS:
                         limit = f"the limit of {MAX_ROW_CHARACTERS:,} characters"
                         raise TooLargeError(f"line {number} is longer than {limit}. Split it.")
-                    # Files that were joined have a mark at each start, and DOS ends a file with Ctrl+Z.
+                    # Concatenated files have a BOM at each start, and DOS ends a file with Ctrl+Z.
                     yield line.lstrip("\ufeff").rstrip("\x1a\0")
             except UnicodeError as error:
                 raise UnusableFileError(
@@ -61,7 +61,7 @@ class TextFile:
 
 
 def check_encoding(name: str) -> str:
-    """Python's own spelling of the name."""
+    """Returns Python's canonical name for the encoding."""
     try:
         "a".encode(name)  # This also refuses codecs such as "hex".
     except (LookupError, ValueError) as error:
@@ -70,13 +70,13 @@ def check_encoding(name: str) -> str:
 
 
 def as_text_file(path: Path, head: bytes, encoding: str | None) -> TextFile | None:
-    """None for a binary file. A byte order mark is no guess, so it comes before the given `encoding`."""
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return TextFile(path, marked)
+    """Returns None for a binary file. A byte order mark is certain, so it overrides the given `encoding`."""
+    if from_bom := next((name for bom, name in _BOMS.items() if head.startswith(bom)), None):
+        return TextFile(path, from_bom)
     if encoding is None or encoding in _WIDE:  # These two names leave the byte order open.
         found = detect_encoding(head) if b"\0" in head else ""
         if not found.startswith(_WIDE):
-            found = detect_encoding(_sample(path))
+            found = detect_encoding(_non_ascii_sample(path))
         file = TextFile(path, found, is_guessed=not found.startswith("utf-8"))
     else:
         file = TextFile(path, encoding)
@@ -84,6 +84,7 @@ def as_text_file(path: Path, head: bytes, encoding: str | None) -> TextFile | No
 
 
 def has_undecoded(text: str) -> bool:
+    """Whether the text has surrogates, which stand for bytes that could not be decoded."""
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
@@ -95,14 +96,14 @@ def _is_text(head: str) -> bool:
     return len(_CONTROL.findall(head)) <= max(len(head) // 100, 2 if len(head) > 16 else 0)
 
 
-def _sample(path: Path) -> bytes:
-    """The blocks of lines that go beyond ASCII, from wherever in the file they lie."""
-    sample = b"\n"  # Or a first column called BMI would pass for the start of a bitmap.
+def _non_ascii_sample(path: Path) -> bytes:
+    """Collects non-ASCII lines from anywhere in the file, since only those tell encodings apart."""
+    sample = b"\n"  # Otherwise chardet would take a first column named BMI for the start of a bitmap.
     with path.open("rb") as file:
         while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES) + file.readline(_SAMPLE_BYTES)):
             if not block.isascii():
                 sample += block
-    # A damaged line of UTF-8 fails as a row. In the sample, it would garble all the others.
+    # One damaged line in a UTF-8 file should fail alone, and not change the guess for all the others.
     lines = [line for line in sample.splitlines() if not line.isascii()]
     intact = [line for line in lines if not has_undecoded(line.decode(errors="surrogateescape"))]
     return b"\n".join(intact) if 5 * len(intact) >= len(lines) else sample

@@ -1,4 +1,4 @@
-"""Opens JSON Lines or a JSON array. The columns are the keys of all its objects."""
+"""Reads JSON Lines and JSON arrays as tables. The columns are the keys of all the objects."""
 
 import functools
 import math
@@ -9,11 +9,19 @@ from typing import Any
 from pydantic_core import from_json
 
 from modules.extraction.tables.decoding import UNDECODED_PROBLEM, TextFile, has_undecoded
-from modules.extraction.tables.table import Row, Table, TooLargeError, check_width, column_key, listed, unique_names
+from modules.extraction.tables.table import (
+    Row,
+    Table,
+    TooLargeError,
+    check_width,
+    column_key,
+    format_names,
+    unique_names,
+)
 from modules.store.files import UnusableFileError
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
-_FORM = 'Each line should hold one object, such as {"text": "..."}.'
+_FORMAT_HINT = 'Each line should hold one object, such as {"text": "..."}.'
 
 
 def open_json_lines(file: TextFile, wanted: Sequence[str]) -> Table:
@@ -21,7 +29,7 @@ def open_json_lines(file: TextFile, wanted: Sequence[str]) -> Table:
 
 
 def open_json_document(file: TextFile, wanted: Sequence[str]) -> Table:
-    """An array of objects or of texts, by itself or as in {"items": [...]}. Any other object is one row."""
+    """Reads an array of objects or strings, bare or as in {"items": [...]}. Any other object is one row."""
     if file.path.stat().st_size > MAX_DOCUMENT_BYTES:
         limit = f"the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for a JSON array"
         raise TooLargeError(f"it is over {limit}. Write an object on each line, as `jq -c '.[]' FILE` does.")
@@ -29,7 +37,7 @@ def open_json_document(file: TextFile, wanted: Sequence[str]) -> Table:
     if isinstance(document, dict):
         keys = [key for key, part in document.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
         if len(keys) == 1 and set(map(column_key, wanted)).isdisjoint(map(column_key, document)):
-            notes.append(f"The rows are the items of {listed(keys)}. The rest of the file was skipped.")
+            notes.append(f"The rows are the items of {format_names(keys)}. The rest of the file was skipped.")
             document = document[keys[0]]
     items = document if isinstance(document, list) else [document]
     if not items:
@@ -69,7 +77,7 @@ def _table(file: TextFile, objects: Callable[[], Iterable[Row]], wanted: Sequenc
         if line.problem and not first_problem:
             first_problem = f"{line.place}: {line.problem}"
     if not columns:
-        cause = f"it has no JSON object. See {first_problem}" if first_problem else f"it is empty. {_FORM}"
+        cause = f"it has no JSON object. See {first_problem}" if first_problem else f"it is empty. {_FORMAT_HINT}"
         raise UnusableFileError(f"{cause} If it is a CSV file, name it .csv.")
     names = list(columns.values())
     needed = [columns[key] for key in dict.fromkeys(map(column_key, wanted)) if key in columns]
@@ -78,7 +86,7 @@ def _table(file: TextFile, objects: Callable[[], Iterable[Row]], wanted: Sequenc
         for line in objects():
             given = dict(zip(column_of_each(tuple(line.values)), line.values.values(), strict=True))
             missing = [name for name in needed if name not in given]
-            problem = line.problem or (f"It has no key {listed(missing)}. Add it." if missing else None)
+            problem = line.problem or (f"It has no key {format_names(missing)}. Add it." if missing else None)
             yield Row(line.place, {name: _finite(given.get(name)) for name in names}, problem)
 
     return Table(file.path.name, names, notes, rows)
@@ -97,12 +105,12 @@ def _parse(place: str, text: str) -> Row:
         value = from_json(text, cache_strings=False)  # This parser also refuses lone surrogates and endless nesting.
     except ValueError as error:
         cause = re.sub(r"line \d+ ", "", str(error))
-        return Row(place, {}, f"It is not valid JSON ({cause}). {_FORM}")
-    return Row(place, value) if isinstance(value, dict) else Row(place, {}, f"It is not a JSON object. {_FORM}")
+        return Row(place, {}, f"It is not valid JSON ({cause}). {_FORMAT_HINT}")
+    return Row(place, value) if isinstance(value, dict) else Row(place, {}, f"It is not a JSON object. {_FORMAT_HINT}")
 
 
 def _finite(value: Any) -> Any:
-    """Python writes NaN for a missing number, and JSON has no such thing."""
+    """Replaces NaN, which Python writes for a missing number but JSON does not allow, by None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

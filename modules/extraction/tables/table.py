@@ -1,4 +1,4 @@
-"""A table of any format, as its readers hand it over."""
+"""The types that every table reader returns, with the limits and column-name rules that the readers share."""
 
 import re
 import unicodedata
@@ -13,54 +13,19 @@ from modules.store.files import UnusableFileError, reporting_unusable
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_COLUMNS = 16_384  # As in Excel.
-_NUM_LISTED = 5
-
-
-# A quotation mark in a quoted cell is "" or \"; or cells are in 'single' quotes; or no cell is quoted.
-QUOTES = ("doubled", "backslash", "single", "none")
 MAX_HEADER_ROWS = 5
-_NO_WIDTH = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
+# The quoting styles: a quote in a quoted cell is "" or \"; cells are in 'single' quotes; or nothing is quoted.
+QUOTES = ("doubled", "backslash", "single", "none")
 
-
-_SAMPLE_RECORDS = 200
+_SAMPLE_ROWS = 200
+_MIN_SAMPLE_ROWS = 10
 _SAMPLE_CHARACTERS = 2_000_000
-_MIN_SAMPLE_RECORDS = 10
-
-
-# MERGED faults: The limits of a table, and the faults that concern a whole file.
-
-
-class TooLargeError(Exception):
-    """The limit and the next step, worded to follow "FILE is too large: "."""
-
-
-@contextmanager
-def reporting_faults(file_name: str) -> Iterator[None]:
-    with reporting_unusable(file_name):
-        try:
-            yield
-        except TooLargeError as error:
-            raise GramaryeError(ErrorCode.TOO_LARGE, f"{file_name} is too large: {error}") from error
-        except OSError as error:
-            raise UnusableFileError(f"{error.strerror or error}. Check the path, and that you may read it.") from error
-
-
-def check_width(num_columns: int) -> None:
-    if num_columns > MAX_COLUMNS:
-        raise TooLargeError(f"it has more than the limit of {MAX_COLUMNS:,} columns. Keep those that you need.")
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few, for a message."""
-    first = ", ".join(repr(name[:80]) for name in names[:_NUM_LISTED])
-    return first if len(names) <= _NUM_LISTED else f"{first} and {len(names) - _NUM_LISTED:,} more"
-
-
-# MERGED table: A table of any format, as its readers hand it over.
+_MAX_NAMES_SHOWN = 5
+_ZERO_WIDTH = re.compile("[\ufeff\u200b\u200e\u200f\u2060\xad]")
 
 
 class TypedCell(NamedTuple):
-    """A cell that is not text, as a sheet holds it."""
+    """A number, date or truth value with its number format, as a sheet stores it."""
 
     value: float | date | time | timedelta
     number_format: str
@@ -69,14 +34,29 @@ class TypedCell(NamedTuple):
 @dataclass(frozen=True)
 class Row:
     place: str  # "line 12", "row 7" or the file's name, for messages.
-    values: dict[str, Any]  # JSON-able, keyed by column in order.
-    problem: str | None = None  # This row alone could not be read.
-    typed: Mapping[str, TypedCell] = field(default_factory=dict)  # What some of the values are the text of.
+    values: dict[str, Any]  # JSON values by column name, in column order.
+    problem: str | None = None  # Why this row could not be read.
+    typed: Mapping[str, TypedCell] = field(default_factory=dict)  # The numbers and dates behind the text.
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: Sequence[str]
+    notes: Sequence[str]  # Short sentences on what was guessed or skipped.
+    read_rows: Callable[[], Iterable[Row]]
+    is_untyped: bool = False  # True for CSV, which cannot tell a number from text.
+    has_legacy_encoding: bool = False  # Not Unicode, so its letters depend on the encoding that was chosen.
+
+    def rows(self) -> Generator[Row, None, None]:
+        """Streams the rows, from the start at each call."""
+        with reporting_read_errors(self.name):
+            yield from self.read_rows()
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each replaces a guess."""
+    """The user's overrides. Whatever is not set is detected."""
 
     encoding: str | None = None
     delimiter: str | None = None
@@ -88,33 +68,61 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Table:
-    name: str
-    columns: Sequence[str]
-    notes: Sequence[str]  # Short sentences on what was guessed or skipped.
-    read_rows: Callable[[], Iterable[Row]]
-    is_untyped: bool = False  # As a CSV file is, which cannot tell a number from text.
-    has_code_page: bool = False  # Its text is not stored as Unicode, so its letters depend on the encoding chosen.
+class RawRow:
+    """A row of a CSV file or a sheet, before the header is known. Readers skip blank rows."""
 
-    def rows(self) -> Generator[Row, None, None]:
-        """Streams the rows, from the start at each call."""
-        with reporting_faults(self.name):
-            yield from self.read_rows()
+    number: int  # The number of its first line, or of its row in the sheet.
+    cells: list[str]
+    problem: str | None = None
+    num_lines: int = 1
+    is_loose: bool = False  # Its quotes break the rules of the dialect.
+    typed: Mapping[int, TypedCell] = field(default_factory=dict)
+    spans: Mapping[int, int] = field(default_factory=dict)  # For cells merged across: first position -> last.
+    from_above: frozenset[int] = frozenset()  # The positions of cells that are merged down into this row.
+
+    def cell(self, position: int) -> str:
+        return self.cells[position] if position < len(self.cells) else ""
+
+    def filled(self) -> list[int]:
+        """Returns the positions of the cells that are not blank."""
+        return [position for position, cell in enumerate(self.cells) if cell.strip()]
+
+    def follows(self, other: "RawRow") -> bool:
+        """Whether it comes directly after `other`, with no blank row between them."""
+        return self.number == other.number + other.num_lines
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def take_sample(raw_rows: Iterable[RawRow], header_row: int | None) -> list[RawRow]:
+    """Returns the first rows, starting at `header_row` if that is given."""
+    sample: list[RawRow] = []
+    size = 0
+    for row in raw_rows:
+        if row.number < (header_row or 0):
+            continue
+        sample.append(row)
+        size += sum(map(len, row.cells)) + len(row.cells)
+        if len(sample) == _SAMPLE_ROWS or (size > _SAMPLE_CHARACTERS and len(sample) >= _MIN_SAMPLE_ROWS):
+            break
+    return sample
 
 
 def column_key(name: str) -> str:
-    """The form under which names match regardless of case, stray spaces and the kind of apostrophe."""
-    return tidy_name(unicodedata.normalize("NFKC", name)).casefold().replace("’", "'")
+    """Normalizes a name so that matching ignores case, stray spaces and the kind of apostrophe."""
+    return clean_name(unicodedata.normalize("NFKC", name)).casefold().replace("’", "'")
 
 
-def tidy_name(name: str) -> str:
-    """Without stray spaces, those of no width included."""
-    return " ".join(_NO_WIDTH.sub("", name).split())
+def clean_name(name: str) -> str:
+    """Removes stray spaces, including zero-width ones."""
+    return " ".join(_ZERO_WIDTH.sub("", name).split())
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    """Numbers a name that is blank or repeated, so that each has a key of its own."""
-    given = [tidy_name(name) or f"column {position}" for position, name in enumerate(names, 1)]
+    """Numbers blank and repeated names, so that each has a different `column_key`."""
+    given = [clean_name(name) or f"column {position}" for position, name in enumerate(names, 1)]
     taken = set(map(column_key, given))
     last_number: dict[str, int] = {}
     unique = []
@@ -131,47 +139,28 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return unique
 
 
-# MERGED records: The rows of a CSV file or a sheet, before it is known which is the header.
+def format_names(names: Sequence[str]) -> str:
+    """Quotes the first few names for a message."""
+    first = ", ".join(repr(name[:80]) for name in names[:_MAX_NAMES_SHOWN])
+    return first if len(names) <= _MAX_NAMES_SHOWN else f"{first} and {len(names) - _MAX_NAMES_SHOWN:,} more"
 
 
-@dataclass(frozen=True)
-class RawRow:
-    """Readers leave the blank ones out."""
-
-    number: int  # Of its first line, or of its row in the sheet.
-    cells: list[str]
-    problem: str | None = None
-    num_lines: int = 1
-    is_loose: bool = False  # Its quotes break the rules of the dialect.
-    typed: Mapping[int, TypedCell] = field(default_factory=dict)
-    spans: Mapping[int, int] = field(default_factory=dict)  # The last position of each cell that is merged across.
-    from_above: frozenset[int] = frozenset()  # The positions of cells that are merged down into this row.
-
-    def cell(self, position: int) -> str:
-        return self.cells[position] if position < len(self.cells) else ""
-
-    def filled(self) -> list[int]:
-        """The positions of the cells that hold something."""
-        return [position for position, cell in enumerate(self.cells) if cell.strip()]
-
-    def follows(self, other: "RawRow") -> bool:
-        """With no blank row between them."""
-        return self.number == other.number + other.num_lines
+class TooLargeError(Exception):
+    """A table exceeds a limit. The message completes "FILE is too large: " with the limit and the fix."""
 
 
-def is_blank(cells: list[str]) -> bool:
-    return not any(map(str.strip, cells))
+def check_width(num_columns: int) -> None:
+    if num_columns > MAX_COLUMNS:
+        raise TooLargeError(f"it has more than the limit of {MAX_COLUMNS:,} columns. Keep those that you need.")
 
 
-def take_sample(records: Iterable[RawRow], header_row: int | None) -> list[RawRow]:
-    """The first records, from the header on if that is given."""
-    sample: list[RawRow] = []
-    size = 0
-    for record in records:
-        if record.number < (header_row or 0):
-            continue
-        sample.append(record)
-        size += sum(map(len, record.cells)) + len(record.cells)
-        if len(sample) == _SAMPLE_RECORDS or (size > _SAMPLE_CHARACTERS and len(sample) >= _MIN_SAMPLE_RECORDS):
-            break
-    return sample
+@contextmanager
+def reporting_read_errors(file_name: str) -> Iterator[None]:
+    """Turns any error from reading a table into a GramaryeError that names the file."""
+    with reporting_unusable(file_name):
+        try:
+            yield
+        except TooLargeError as error:
+            raise GramaryeError(ErrorCode.TOO_LARGE, f"{file_name} is too large: {error}") from error
+        except OSError as error:
+            raise UnusableFileError(f"{error.strerror or error}. Check the path, and that you may read it.") from error

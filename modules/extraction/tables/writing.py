@@ -1,4 +1,4 @@
-"""Writes a table as CSV, TSV or XLSX, row by row. The file appears only when it is whole."""
+"""Writes a table as CSV, TSV or XLSX, so that a spreadsheet shows each value as it is and runs none as a formula."""
 
 import codecs
 import csv
@@ -20,8 +20,11 @@ from modules.extraction.tables.decoding import has_undecoded, replace_undecoded
 from modules.extraction.tables.table import MAX_COLUMNS, Row, Table, TypedCell
 from modules.store.files import open_atomically
 
+MAX_SHEET_ROWS = 1_048_575  # Below the header.
 MAX_CELL_CHARACTERS = 32_767  # Excel counts in UTF-16.
 _MAX_EXACT_INTEGER = 10**15 - 1
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
 _FORMULA = re.compile(r" *[\t\r]|[\s\0-\x1f\ufeff\u200b]*[-=+@＝＋－＠]")
 # Where Excel expects semicolons, it splits a comma file at them and at line breaks, whatever the quotes say.
 _BEFORE_INNER_FORMULA = re.compile(r"[;\r\n](?=[=@]|[-+][^;\r\n]{0,200}[(|])")
@@ -30,21 +33,64 @@ _FRAGILE_NUMBER = re.compile(r"0[0-9]+|-?[0-9]{16,}")
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _LIKE_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4})")
 
-# No leading zero, nor more digits than a sheet keeps. 1.234 may be a thousand and more, so it stays text.
+# Not with a leading zero or more digits than a sheet keeps. 1.234 may mean 1,234, so it stays text.
 _NUMBER = re.compile(r"(?!-0$|-?[1-9][0-9]{0,2}\.[0-9]{3}$|-?[0-9.]{16})-?(?:0|[1-9][0-9]*)(?:\.([0-9]+))?")
 _DATE = re.compile(r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}( [0-9]{2}:[0-9]{2}(:[0-9]{2})?)?")
 
-MAX_SHEET_ROWS = 1_048_575  # Below the header.
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-
-Rows = Iterable[Sequence[object]]
+_Rows = Iterable[Sequence[object]]
 
 
-# MERGED cell_warnings: What a writer had to change, or what a spreadsheet will, counted by kind.
+def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> list[str]:
+    """Writes atomically, and returns warnings. A cell is None, a str, a bool, a number, or for XLSX a TypedCell."""
+    suffix = path.suffix.lower()
+    if suffix not in (*_DELIMITERS, ".xlsx"):
+        message = f"{path.name} cannot be written as a table. End its name with .csv, .tsv or .xlsx."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    warnings = _CellWarnings()
+    try:
+        with open_atomically(path) as file:
+            if suffix == ".xlsx":
+                _write_xlsx(file, columns, rows, warnings)
+            else:
+                _write_delimited(file, _DELIMITERS[suffix], columns, rows, warnings)
+    except OSError as error:
+        advice = "Check that there is room, that you may write there and that no other program has it open."
+        message = f"{path.name} cannot be written: {error.strerror or error}. {advice}"
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+    if _exceeds_sheet(warnings.row - 1, len(columns)):
+        return [*warnings.sentences(), "The file is whole, but has more rows or columns than a spreadsheet shows."]
+    return warnings.sentences()
 
 
-class CellWarnings:
-    """The writer keeps `row` and `column` at the cell in hand."""
+def max_rows(path: Path) -> int | None:
+    """Returns the format's limit on rows below the header, if it has one."""
+    return MAX_SHEET_ROWS if path.suffix.lower() == ".xlsx" else None
+
+
+def typed_rows(table: Table, num_rows: int) -> Generator[Row, None, None]:
+    """Yields the first rows with their typed cells. A CSV column gets a type only if all its cells have one."""
+    typed_columns = set(table.columns) if table.is_untyped else set()
+    for row in islice(table.rows(), num_rows if typed_columns else 0):
+        typed_columns = {name for name in typed_columns if not row.values[name] or _infer_type(row.values[name])}
+    for row in islice(table.rows(), num_rows):
+        typed = {name: cell for name in typed_columns if (cell := _infer_type(row.values[name]))}
+        yield Row(row.place, row.values, row.problem, typed or row.typed)
+
+
+def _infer_type(text: str) -> TypedCell | None:
+    if number := _NUMBER.fullmatch(text):
+        return TypedCell(float(text), f"0.{'0' * len(number[1])}") if number[1] else TypedCell(int(text), "0")
+    if not (timestamp := _DATE.fullmatch(text)):
+        return None
+    try:
+        value = datetime.fromisoformat(text) if timestamp[1] else date.fromisoformat(text)
+    except ValueError:  # Such as the 30th of February.
+        return None
+    return TypedCell(value, "yyyy-mm-dd" + " hh:mm" * bool(timestamp[1]) + ":ss" * bool(timestamp[2]))
+
+
+class _CellWarnings:
+    """Counts the changed or fragile cells by kind. The writer sets `row` and `column` to the current cell."""
 
     def __init__(self) -> None:
         self.row = 0
@@ -64,10 +110,45 @@ class CellWarnings:
         ]
 
 
-# MERGED cells: A cell as each format must hold it, for a spreadsheet to show the value and to run nothing.
+def _write_delimited(
+    file: BinaryIO, delimiter: str, columns: Sequence[str], rows: _Rows, warnings: _CellWarnings
+) -> None:
+    text = codecs.getwriter("utf-8-sig")(file)  # Without a BOM, Excel assumes a legacy encoding.
+    csv.writer(text, delimiter=delimiter).writerows(_converted(columns, rows, _csv_cell, warnings))
 
 
-def csv_cell(value: object, warnings: CellWarnings) -> str:
+def _write_xlsx(file: BinaryIO, columns: Sequence[str], rows: _Rows, warnings: _CellWarnings) -> None:
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("Rows")
+    sheet.freeze_panes = "A2"
+    try:
+        for num_rows, cells in enumerate(_converted(columns, rows, partial(_xlsx_cell, sheet), warnings)):
+            if _exceeds_sheet(num_rows, len(columns)):
+                limits = f"{MAX_SHEET_ROWS:,} rows and {MAX_COLUMNS:,} columns"
+                raise GramaryeError(ErrorCode.TOO_LARGE, f"A sheet holds at most {limits}. Write CSV or JSON Lines.")
+            sheet.append(cells)
+    finally:
+        book.save(file)  # Nothing else removes the temporary file in which openpyxl gathers the rows.
+
+
+def _exceeds_sheet(num_rows: int, num_columns: int) -> bool:
+    return num_rows > MAX_SHEET_ROWS or num_columns > MAX_COLUMNS
+
+
+def _converted(
+    columns: Sequence[str], rows: _Rows, convert: Callable[[object, _CellWarnings], object], warnings: _CellWarnings
+) -> Iterator[list[object]]:
+    """Yields the header and then the rows, with each cell converted."""
+    for row in chain([columns], rows):
+        warnings.row += 1
+        cells = []
+        for column, value in zip(columns, row, strict=True):
+            warnings.column = column
+            cells.append(convert(value, warnings))
+        yield cells
+
+
+def _csv_cell(value: object, warnings: _CellWarnings) -> str:
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -88,7 +169,7 @@ def csv_cell(value: object, warnings: CellWarnings) -> str:
     return text
 
 
-def xlsx_cell(sheet: Any, value: object, warnings: CellWarnings) -> object:
+def _xlsx_cell(sheet: Any, value: object, warnings: _CellWarnings) -> object:
     if isinstance(value, TypedCell):
         typed = WriteOnlyCell(sheet)
         typed.value, typed.number_format = value
@@ -104,119 +185,26 @@ def xlsx_cell(sheet: Any, value: object, warnings: CellWarnings) -> object:
         return text
     cell = WriteOnlyCell(sheet, text)
     cell.data_type = "s"  # openpyxl takes "=A1" for a formula, and "#N/A" for an error.
-    cell.quotePrefix = True  # A style, which keeps it text even after it is edited.
+    cell.quotePrefix = True  # Keeps it text even after it is edited.
     return cell
 
 
-def _encodable(text: str, warnings: CellWarnings) -> str:
+def _encodable(text: str, warnings: _CellWarnings) -> str:
     if not has_undecoded(text):
         return text
     warnings.add("Halves of surrogate pairs, which no file can hold, became U+FFFD")
     return replace_undecoded(text)
 
 
-def _escaped(text: str, warnings: CellWarnings) -> str:
+def _escaped(text: str, warnings: _CellWarnings) -> str:
     escaped, count = _NOT_XML.subn(lambda match: f"_x{ord(match[0]):04X}_", _LIKE_ESCAPE.sub("_x005F_", text))
     if count:
         warnings.add("Control characters are stored as Excel does, and some programs show them as _x001B_ or the like")
     return escaped
 
 
-def _shortened(text: str, warnings: CellWarnings) -> str:
+def _shortened(text: str, warnings: _CellWarnings) -> str:
     if 2 * len(text) <= MAX_CELL_CHARACTERS or len(units := text.encode("utf-16-le")) <= 2 * MAX_CELL_CHARACTERS:
         return text
     warnings.add(f"Text was cut at Excel's limit of {MAX_CELL_CHARACTERS:,} characters; CSV and JSON Lines keep it")
     return units[: 2 * (MAX_CELL_CHARACTERS - 1)].decode("utf-16-le", "ignore") + "…"
-
-
-# MERGED typed_cells: The input's numbers and dates, for a workbook that is written from it. A row's values hold them as text.  # noqa: E501
-
-
-def typed_rows(table: Table, num_rows: int) -> Generator[Row, None, None]:
-    """The first rows. Where a file has no types, a column has one if all of its cells plainly do."""
-    plain = set(table.columns) if table.is_untyped else set()
-    for row in islice(table.rows(), num_rows if plain else 0):
-        plain = {name for name in plain if not row.values[name] or _read(row.values[name])}
-    for row in islice(table.rows(), num_rows):
-        typed = {name: cell for name in plain if (cell := _read(row.values[name]))}
-        yield Row(row.place, row.values, row.problem, typed or row.typed)
-
-
-def _read(text: str) -> TypedCell | None:
-    if number := _NUMBER.fullmatch(text):
-        return TypedCell(float(text), f"0.{'0' * len(number[1])}") if number[1] else TypedCell(int(text), "0")
-    if not (moment := _DATE.fullmatch(text)):
-        return None
-    try:
-        value = datetime.fromisoformat(text) if moment[1] else date.fromisoformat(text)
-    except ValueError:  # Such as the 30th of February.
-        return None
-    return TypedCell(value, "yyyy-mm-dd" + " hh:mm" * bool(moment[1]) + ":ss" * bool(moment[2]))
-
-
-# MERGED writing: Writes a table as CSV, TSV or XLSX, row by row. The file appears only when it is whole.
-
-
-def max_rows(path: Path) -> int | None:
-    """Not counting the header. None if the format has no limit."""
-    return MAX_SHEET_ROWS if path.suffix.lower() == ".xlsx" else None
-
-
-def write_table(path: Path, columns: Sequence[str], rows: Rows) -> list[str]:
-    """Returns warnings. A cell is None, text, a truth value or a number; in XLSX also a TypedCell."""
-    suffix = path.suffix.lower()
-    if suffix not in (*_DELIMITERS, ".xlsx"):
-        message = f"{path.name} cannot be written as a table. End its name with .csv, .tsv or .xlsx."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-    warnings = CellWarnings()
-    try:
-        with open_atomically(path) as file:
-            if suffix == ".xlsx":
-                _write_xlsx(file, columns, rows, warnings)
-            else:
-                _write_delimited(file, _DELIMITERS[suffix], columns, rows, warnings)
-    except OSError as error:
-        advice = "Check that there is room, that you may write there and that no other program has it open."
-        message = f"{path.name} cannot be written: {error.strerror or error}. {advice}"
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
-    if _exceeds_sheet(warnings.row - 1, len(columns)):
-        return [*warnings.sentences(), "The file is whole, but has more rows or columns than a spreadsheet shows."]
-    return warnings.sentences()
-
-
-def _write_delimited(
-    file: BinaryIO, delimiter: str, columns: Sequence[str], rows: Rows, warnings: CellWarnings
-) -> None:
-    text = codecs.getwriter("utf-8-sig")(file)  # Without the mark, Excel assumes a code page.
-    csv.writer(text, delimiter=delimiter).writerows(_converted(columns, rows, csv_cell, warnings))
-
-
-def _write_xlsx(file: BinaryIO, columns: Sequence[str], rows: Rows, warnings: CellWarnings) -> None:
-    book = Workbook(write_only=True)
-    sheet = book.create_sheet("Rows")
-    sheet.freeze_panes = "A2"
-    try:
-        for num_rows, cells in enumerate(_converted(columns, rows, partial(xlsx_cell, sheet), warnings)):
-            if _exceeds_sheet(num_rows, len(columns)):
-                limits = f"{MAX_SHEET_ROWS:,} rows and {MAX_COLUMNS:,} columns"
-                raise GramaryeError(ErrorCode.TOO_LARGE, f"A sheet holds at most {limits}. Write CSV or JSON Lines.")
-            sheet.append(cells)
-    finally:
-        book.save(file)  # Nothing else removes the temporary file in which openpyxl gathers the rows.
-
-
-def _exceeds_sheet(num_rows: int, num_columns: int) -> bool:
-    return num_rows > MAX_SHEET_ROWS or num_columns > MAX_COLUMNS
-
-
-def _converted(
-    columns: Sequence[str], rows: Rows, convert: Callable[[object, CellWarnings], object], warnings: CellWarnings
-) -> Iterator[list[object]]:
-    """The header too."""
-    for row in chain([columns], rows):
-        warnings.row += 1
-        cells = []
-        for column, value in zip(columns, row, strict=True):
-            warnings.column = column
-            cells.append(convert(value, warnings))
-        yield cells

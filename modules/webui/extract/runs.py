@@ -303,7 +303,7 @@ class Runs:
         digests = setup.recipe(user).fingerprint()
         async with run.resting():
             if run.setup is None and (saved := await asyncio.to_thread(run.journal.read_job)):
-                saved.require({part: digests[part] for part in ("prompt", "schema or grammar", "sampling")})
+                saved.require_unchanged({part: digests[part] for part in ("prompt", "schema or grammar", "sampling")})
                 await asyncio.to_thread(run.keep_setup, replace(setup, options=None))
 
     async def aclose(self) -> None:

@@ -93,7 +93,7 @@ def test_the_sheet_is_chosen_by_the_wanted_names_or_by_the_option(opened):
 def test_a_value_in_a_column_without_a_name_is_never_dropped(opened, monkeypatch):
     data = saved(book_of(One=[*DATA, [3, "Fair"], [4, "Odd", "aside"]]))
     assert values(opened(data))[-1] == {"id": "4", "text": "Odd", "column 3": "aside"}
-    monkeypatch.setattr(sheets, "_SURVEYED_ROWS", 2)
+    monkeypatch.setattr(sheets, "_MAX_SCANNED_ROWS", 2)
     assert "without a name" in problems(opened(data))["row 5"]
 
 

@@ -100,7 +100,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, name):
         tracemalloc.stop()
         return peak
 
-    monkeypatch.setattr(sheets, "_SURVEYED_ROWS", 10)
+    monkeypatch.setattr(sheets, "_MAX_SCANNED_ROWS", 10)
     assert peak_bytes(300) * 1.5 > peak_bytes(1500)
 
 
