@@ -42,7 +42,7 @@ def new(tmp_path):
 
 
 @pytest.fixture
-def bring(data, capsys):
+def run_import(data, capsys):
     def run(folder, *flags, status=0):
         result = main(["import", str(folder), "--user-data-dir", str(data.root), *map(str, flags)])
         said = " ".join("".join(capsys.readouterr()).split())
@@ -61,8 +61,8 @@ def texts(chat):
     return [message.body.content for message in chat.messages]
 
 
-def test_the_old_layout(old, bring, data, store):
-    said = bring(old)
+def test_the_old_layout(old, run_import, data, store):
+    said = run_import(old)
     assert [(summary.title, summary.setup) for summary in store.search("", 9)] == [
         ("Plans", ChatSetup()),
         ("Move", ChatSetup("chat-instruct", "Pyg", "Zoë")),
@@ -94,8 +94,8 @@ def test_the_old_layout(old, bring, data, store):
 
 
 @pytest.mark.parametrize("part", ["", "user_data"])
-def test_the_new_layout(new, bring, data, store, part):
-    said = bring(new / part)
+def test_the_new_layout(new, run_import, data, store, part):
+    said = run_import(new / part)
     chat = chat_named(store, "A colour?")
     assert (texts(chat), chat.summary.setup) == (["Welcome.", "A colour?", "Red"], ChatSetup("chat", "Ada", "Me"))
     assert PersonaLibrary(data.personas).names() == list(PersonaLibrary(data.personas).pictures()) == ["Me"]
@@ -122,24 +122,24 @@ def test_the_new_layout(new, bring, data, store, part):
 
 
 @pytest.mark.parametrize("layout", ["old", "new"])
-def test_the_source_may_be_read_only_and_a_second_run_adds_nothing(request, bring, data, store, layout):
+def test_the_source_may_be_read_only_and_a_second_run_adds_nothing(request, run_import, data, store, layout):
     source = request.getfixturevalue(layout)
     for path in [source, *source.rglob("*")]:
         path.chmod(0o555)
     before = fingerprint(source)
-    planned = bring(source, "--dry-run")
+    planned = run_import(source, "--dry-run")
     assert not data.root.exists()
-    assert bring(source).replace("Brought:", "Would bring:") in planned
+    assert run_import(source).replace("Brought:", "Would bring:") in planned
     files, chats = set(data.root.rglob("*")), store.search("", 99)
-    assert "Nothing new" in bring(source)
+    assert "Nothing new" in run_import(source)
     data.import_log.unlink()
-    assert "Nothing new" in bring(source)
+    assert "Nothing new" in run_import(source)
     assert {path for path in data.root.rglob("*") if not path.name.startswith("gramarye.db-")} == files
     assert [(chat.id, chat.updated_at) for chat in store.search("", 99)] == [(c.id, c.updated_at) for c in chats]
     assert fingerprint(source) == before
 
 
-def test_what_is_ours_stays_and_references_follow_the_new_names(old, bring, data, store):
+def test_what_is_ours_stays_and_references_follow_the_new_names(old, run_import, data, store):
     ours = {
         "characters/ada.yaml": "name: Another",
         "presets/min_p.yaml": "damaged: [",
@@ -148,7 +148,7 @@ def test_what_is_ours_stays_and_references_follow_the_new_names(old, bring, data
     write_files(data.root, ours)
     Preferences(store.database, OWNER).write({"temperature": 0.2})
     ModelSettingsFile(data.model_settings).write("c++ (v2).gguf", {"ctx_size": 512})
-    said = bring(old)
+    said = run_import(old)
     assert {name: (data.root / name).read_text() for name in ours} == ours
     assert chat_named(store, "Count to two").summary.setup.character == "Ada (imported)"
     saved = Preferences(store.database, OWNER).read()
@@ -159,8 +159,8 @@ def test_what_is_ours_stays_and_references_follow_the_new_names(old, bring, data
     assert "--model imported-Story-7B" in said
 
 
-def test_edits_and_removals_here_outlast_a_second_run(old, bring, data, store):
-    bring(old)
+def test_edits_and_removals_here_outlast_a_second_run(old, run_import, data, store):
+    run_import(old)
     characters, presets = CharacterLibrary(data.characters), PresetLibrary(data.presets)
     characters.save("Ada", Character("Edited"))
     presets.remove("min_p")
@@ -169,19 +169,21 @@ def test_edits_and_removals_here_outlast_a_second_run(old, bring, data, store):
     with store.open(chat_named(store, "Plans").summary.id) as tree:
         tree.remove(tree.read().messages[-1])
         tree.rename("Mine")
-    said = bring(old)
+    said = run_import(old)
     assert "Nothing new" in said
     assert "presets/min_p.yaml logs/Pyg_persistent.json loras/style You have removed" in said
-    assert "Brought: Presets (1): min_p Chats (1): Move LoRAs (1): style Here" in bring(old, "--restore")
+    assert "Brought: Presets (1): min_p Chats (1): Move LoRAs (1): style Here" in run_import(old, "--restore")
     assert (characters.names(), characters.read("Ada").name) == (["Ada", "Pyg"], "Edited")
     assert texts(chat_named(store, "Mine")) == ["What now?"]
 
 
-def test_a_chat_that_has_grown_in_the_source(old, bring, store):
+def test_a_chat_that_has_grown_in_the_source(old, run_import, store):
     def grow(*rows):
-        return bring(write_files(old, {"logs/instruct/Plans.json": history(["What now?", "Rest, then eat."], *rows)}))
+        return run_import(
+            write_files(old, {"logs/instruct/Plans.json": history(["What now?", "Rest, then eat."], *rows)})
+        )
 
-    bring(old)
+    run_import(old)
     assert "Plans (3 more)" in grow(["And?", "Walk."])
     chat = chat_named(store, "Plans")
     assert texts(chat) == ["What now?", "Rest, then eat.", "And?", "Walk."]
@@ -196,32 +198,32 @@ def test_a_chat_that_has_grown_in_the_source(old, bring, store):
         assert texts(tree.read())[4:] == ["There", "Yes", "More", "No"]
 
 
-def test_another_chat_of_the_same_name_is_its_own(old, bring, store):
-    bring(old)
-    bring(write_files(old, {"logs/instruct/Plans.json": history(["Something else", "Yes"])}))
+def test_another_chat_of_the_same_name_is_its_own(old, run_import, store):
+    run_import(old)
+    run_import(write_files(old, {"logs/instruct/Plans.json": history(["Something else", "Yes"])}))
     assert len(store.search("Plans", 9)) == 2
 
 
-def test_an_installation_that_has_moved_is_linked_anew(old, bring, data):
-    bring(old)
+def test_an_installation_that_has_moved_is_linked_anew(old, run_import, data):
+    run_import(old)
     moved = old.rename(old.with_name("moved"))
-    assert "Brought: Models (2): Story-7B; c++ (v2).gguf LoRAs (1): style Here" in bring(moved)
+    assert "Brought: Models (2): Story-7B; c++ (v2).gguf LoRAs (1): style Here" in run_import(moved)
     assert (data.models / "Story-7B/config.json").samefile(moved / "models/Story-7B/config.json")
 
 
 @pytest.mark.parametrize("damage", [b"\xff\xfe\x00", b"[1, 2]", b'{"a": [', b"", None], ids=repr)
-def test_damaged_files_cost_only_themselves(old, bring, store, damage):
+def test_damaged_files_cost_only_themselves(old, run_import, store, damage):
     spared = old / "logs/instruct/Plans.json"
     for path in [path for path in old.rglob("*") if path.is_file() and path != spared]:
         path.unlink()
         path.symlink_to("nowhere") if damage is None else path.write_bytes(damage)
-    skipped = bring(old).partition("Skipped:")[2]
+    skipped = run_import(old).partition("Skipped:")[2]
     assert [summary.title for summary in store.search("", 9)] == ["Plans"]
     for name in ("characters/Ada.yaml", "logs/Pyg_persistent.json", "instruction-templates/Turns.yaml"):
         assert name in skipped
 
 
-def test_faulty_parts_are_named_and_the_rest_comes(old, bring, data, store):
+def test_faulty_parts_are_named_and_the_rest_comes(old, run_import, data, store):
     settings = (
         'top_p: 7\ntop_k: 3\nseed: 5\nmode: x\nmax_new_tokens: many\ncustom_stopping_strings: "a b"\npreset: Gone'
     )
@@ -231,7 +233,7 @@ def test_faulty_parts_are_named_and_the_rest_comes(old, bring, data, store):
         "logs/chat/Lost/a.json": history(["a", "b"]),
     }
     grammars = {"grammars/json.gbnf": 'root ::= "1"', "grammars/Bad.GBNF": "\nroot ::= x"}
-    said = bring(write_files(old, files | grammars))
+    said = run_import(write_files(old, files | grammars))
     assert Preferences(store.database, OWNER).read() == {"top_k": 3, "seed": "5"}
     for name in ("top_p", "mode", "max_new_tokens", "custom_stopping_strings", "preset"):
         assert f"The setting {name} is left out" in said
@@ -240,59 +242,59 @@ def test_faulty_parts_are_named_and_the_rest_comes(old, bring, data, store):
     assert sorted(os.listdir(data.grammars)) == ["Bad.gbnf", "json (imported).gbnf"]
 
 
-def test_names_that_no_file_here_could_have(old, bring, data, store):
+def test_names_that_no_file_here_could_have(old, run_import, data, store):
     names = ["a:b?", "con", "\x1b[31m", "x" * 240]
     with suppress(OSError, UnicodeError):  # Only some file systems take a name that is not UTF-8.
         (old / "caf\udce9").touch()
         names.append("caf\udce9")
     for name in names:
         write_files(old, {f"characters/{name}.yaml": "name: N", f"logs/chat/{name}/{name}.json": history(["Odd", "b"])})
-    assert "\x1b" not in bring(old)
+    assert "\x1b" not in run_import(old)
     referred = {summary.setup.character for summary in store.search("odd", 9)}
     assert len(referred & set(CharacterLibrary(data.characters).names())) == len(names)
 
 
-def test_the_flags_file_names_other_folders_and_secrets(old, bring, data, tmp_path):
+def test_the_flags_file_names_other_folders_and_secrets(old, run_import, data, tmp_path):
     shutil.move(old / "models", tmp_path / "my models")
     flags = (
         r"--model-dir ../my\ models --settings=conf\a.json --trust-remote-code --gradio-auth me:hunter2 --token hunter2"
         " --cache_8bit --model https://me:hunter2@example.com/a.gguf?signature=hunter2"
     )
-    said = bring(write_files(old, {"CMD_FLAGS.txt": flags.encode("utf-16"), "conf/a.json": {"name1": "Jo"}}))
+    said = run_import(write_files(old, {"CMD_FLAGS.txt": flags.encode("utf-16"), "conf/a.json": {"name1": "Jo"}}))
     assert (data.models / "Story-7B").readlink() == tmp_path / "my models/Story-7B"
     assert PersonaLibrary(data.personas).names() == ["Jo"]
     assert said.endswith("/data --gradio-auth USER:PASSWORD --cache-type q8 --model https://example.com/a.gguf")
     assert "hunter2" not in said
 
 
-def test_where_symbolic_links_are_refused(old, bring, data, monkeypatch):
+def test_where_symbolic_links_are_refused(old, run_import, data, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.EPERM, "Not permitted")
 
     monkeypatch.setattr(Path, "symlink_to", refuse)
-    assert f"start with --model-dir {old / 'models'}" in bring(old)
+    assert f"start with --model-dir {old / 'models'}" in run_import(old)
     assert (data.models / "c++ (v2).gguf").samefile(old / "models/c++ (v2).gguf")
     assert ModelSettingsFile(data.model_settings).read("Story-7B")["load_in_4bit"]
 
 
-def test_our_folders_may_not_be_inside_the_source(old, bring, data, tmp_path):
+def test_our_folders_may_not_be_inside_the_source(old, run_import, data, tmp_path):
     before = fingerprint(old)
-    assert "Give another --user-data-dir" in bring(old, "--user-data-dir", old / "data", status=1)
-    assert "Give another --model-dir" in bring(old, "--model-dir", old / "models/ours", status=1)
-    assert "Here already: Models (2)" in bring(old, "--model-dir", old / "models")
+    assert "Give another --user-data-dir" in run_import(old, "--user-data-dir", old / "data", status=1)
+    assert "Give another --model-dir" in run_import(old, "--model-dir", old / "models/ours", status=1)
+    assert "Here already: Models (2)" in run_import(old, "--model-dir", old / "models")
     assert fingerprint(old) == before
 
 
-def test_a_wrong_folder_or_a_damaged_file_of_ours_stops_it(old, bring, data):
-    assert "is not a folder" in bring(old / "server.py", status=1)
-    assert "has no chats" in bring(old / "prompts", status=1)
+def test_a_wrong_folder_or_a_damaged_file_of_ours_stops_it(old, run_import, data):
+    assert "is not a folder" in run_import(old / "server.py", status=1)
+    assert "has no chats" in run_import(old / "prompts", status=1)
     for path in (data.database, data.import_log):
         write_files(data.root, {path.name: "Damaged, and long enough to have a header. " * 9})
-        assert f"{path} cannot be used" in bring(old, status=1)
+        assert f"{path} cannot be used" in run_import(old, status=1)
         assert path.read_text().startswith("Damaged")
 
 
-def test_a_running_server_uses_what_is_brought(gguf_server, tmp_path, request):
+def test_a_running_server_uses_what_is_imported(gguf_server, tmp_path, request):
     files = {
         "characters/Migrant.yaml": {"name": "Migrant", "context": "A swallow."},
         "presets/Migrant.yaml": "top_k: 1",

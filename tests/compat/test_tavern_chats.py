@@ -105,7 +105,7 @@ def test_a_refusal_gives_the_cause(store, words):
 
 
 @pytest.mark.parametrize("card", ["mira.charx", "mira.webp"])
-def test_the_command_brings_cards_and_their_chats_once(tmp_path, data, store, card):
+def test_the_command_imports_cards_and_their_chats_once(tmp_path, data, store, card):
     user = tmp_path / "SillyTavern" / "data" / "default-user"
     for name, folder in {card: "characters", "st_chat.jsonl": "chats/mira"}.items():
         (user / folder).mkdir(parents=True)

@@ -96,7 +96,7 @@ async def test_rows_are_counted_and_leave_half_of_the_queue_free(tmp_path, gener
 
 @pytest.mark.parametrize(("user", "refusal"), [(OWNER, "overloaded"), ("guest", "rate_limited")])
 async def test_a_row_waits_for_a_place_in_a_full_queue(tmp_path, generator, engine, monkeypatch, user, refusal):
-    monkeypatch.setattr("modules.extraction.row_runner._BUSY_SECONDS", 0.01)
+    monkeypatch.setattr("modules.extraction.row_runner._RETRY_SECONDS", 0.01)
     monitor = Monitor(1 if user == OWNER else 4, max_user_queue=1)
     job = prepared(tmp_path, numbered(2), replace(RECIPE, settings=replace(SETTINGS, user=user)))
     async with aclosing(Generator(generator._grammars, monitor)) as bounded:

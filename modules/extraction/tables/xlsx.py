@@ -1,4 +1,4 @@
-"""Streams the rows of an XLSX file in constant memory, within limits that a zip bomb cannot get around.
+"""Streams the rows of an XLSX file, holding only its shared strings in memory, and refuses zip bombs.
 
 The libraries would give other cells, so only their helpers are used:
 
@@ -78,9 +78,8 @@ class XlsxWorkbook:
     def raw_rows(self, sheet: Sheet) -> Iterator[RawRow]:
         if sheet not in self._merges:
             with open_parts(self._path) as parts:
-                self._merges[sheet] = sorted_merges(
-                    map(_parse_merge, parts.find_all(sheet.part, _MERGE, MAX_SHEET_BYTES))
-                )
+                matches = parts.find_all(sheet.part, _MERGE, MAX_SHEET_BYTES)
+                self._merges[sheet] = sorted_merges(map(_parse_merge, matches))
         return with_merges(self._stored_rows(sheet), self._merges[sheet])
 
     def _stored_rows(self, sheet: Sheet) -> Iterator[RawRow]:
@@ -236,7 +235,8 @@ def _read_formats(parts: ArchiveParts, part: str) -> dict[str, str]:
     """Returns the number format of each style, by the style's index."""
     custom: dict[str, str] = {}
     ids = []
-    for element in parts.elements(part, "numFmt", "xf", "dxf", "font", "cellStyle"):  # Yielding frees the last three.
+    # The last three tags are asked for only so that their elements are freed.
+    for element in parts.elements(part, "numFmt", "xf", "dxf", "font", "cellStyle"):
         parent = element.getparent().tag
         if parent.endswith("numFmts"):
             custom[element.get("numFmtId")] = element.get("formatCode", "")[:_MAX_FORMAT_CHARACTERS]
