@@ -115,13 +115,13 @@ def contend(arguments: argparse.Namespace) -> None:
     for line in sys.stdin:
         name, batch, skips_masks = json.loads(line)
         settings = ReplySettings(SamplingParams(**SAMPLERS[name], ignore_eos=True), 1000, drafts=False)
-        replies = [admission.admit(GenerationRequest(_PROMPT, settings, constraint)) for _ in range(batch)]
-        for job_id, reply in enumerate(replies):
-            loop.add(job_id, reply)
+        states = [admission.admit(GenerationRequest(_PROMPT, settings, constraint)) for _ in range(batch)]
+        for job_id, state in enumerate(states):
+            loop.add(job_id, state)
         with ExitStack() as stack:
             if not skips_masks:
-                stack.enter_context(mock.patch.object(Processor, "_draw_without_mask", _never))
-            while min(reply.usage.num_completion_tokens for reply in replies) < _WARM_UP_STEPS:
+                stack.enter_context(mock.patch.object(Processor, "_sample_without_mask", _never))
+            while min(state.usage.num_completion_tokens for state in states) < _WARM_UP_STEPS:
                 loop.step()
             began, num_steps = time.perf_counter(), 0
             while num_steps < 5 or (time.perf_counter() < began + arguments.seconds and num_steps < 500):

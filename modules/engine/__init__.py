@@ -1,1 +1,5 @@
-"""The decode loop, the worker process that runs it, and its supervisor."""
+"""The inference engine.
+
+The Supervisor, in the server, starts a Worker process. There Admission turns each request into a RequestState, and the
+DecodeLoop runs all of them in batches that the Scheduler picks.
+"""

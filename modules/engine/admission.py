@@ -1,4 +1,7 @@
-"""Turns a request into a reply that is safe to run. It may be slow, so the worker keeps it off the decode thread."""
+"""Admission: tokenizes and validates a request, starts its matchers and builds its RequestState.
+
+This can be slow, so the worker does it on other threads than the decode loop's.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,21 +14,24 @@ from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
-from modules.engine.allowed_tokens import CallOpener, Steering
-from modules.engine.reasoning import Thinking
-from modules.engine.reply import Reply, ReplyRules
+from modules.engine.allowed_tokens import describe_expected
+from modules.engine.request_state import DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
-from modules.grammar.endings import describe_expected
+from modules.engine.tags import ReasoningTracker, ToolCallTrigger
+from modules.grammar.endings import EndingPlanner
 from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenMatcher
 from modules.grammar.token_table import TokenTable
 from modules.plugins.worker_hooks import WorkerHooks, WorkerScripts
 from modules.sampling.chain import is_greedy, is_seeded
-from modules.sampling.masks import PermittedTokens, text_token_mask
+from modules.sampling.masks import TokenFilter, text_token_mask
 
-MAX_BEGUN_CHARACTERS = 200_000  # Steering takes some seconds to read this many.
+MAX_BEGUN_CHARACTERS = 200_000  # The Earley parser needs a few seconds for this many.
 _MAX_SHOWN_CHARACTERS = 30
+# Wherever a grammar allows many tokens, it usually allows one of these.
+_PROBE_PIECES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
 
-# Each family's tokens for filling in the middle, with the places of the text before (0) and after (1).
+
+# Each model family's fill-in-the-middle prompt. 0 stands for the prefix, and 1 for the suffix.
 _INFILL_LAYOUTS: tuple[tuple[str | int, ...], ...] = (
     ("<|fim_prefix|>", 0, "<|fim_suffix|>", 1, "<|fim_middle|>"),
     ("<fim_prefix>", 0, "<fim_suffix>", 1, "<fim_middle>"),
@@ -35,13 +41,92 @@ _INFILL_LAYOUTS: tuple[tuple[str | int, ...], ...] = (
 )
 _INFILL_ENDS = ("<|endoftext|>", "<|file_sep|>", "<|fim_pad|>", "<|file_separator|>", "<file_sep>", "▁<EOT>")
 
-_WITNESSES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
+
+class Admission:
+    """Holds what all requests to one model share, such as the token table and the cache of compiled matchers."""
+
+    def __init__(self, loader: Loader, model_name: str = "", logits_device: torch.device | str = "cpu") -> None:
+        self._logits_device = torch.device(logits_device)
+        self._scripts = WorkerScripts(loader, model_name)
+        self._vocabulary = loader.vocabulary
+        self._table = TokenTable(loader.vocabulary, loader.tokenize)
+        self._prompt_tokenizer = _PromptTokenizer(loader, self._table)
+        self.matchers = MatcherCache(self._table)
+        self._line_breaks = [i for i, piece in enumerate(loader.vocabulary.token_bytes) if piece in (b"\n", b"\n\n")]
+        self._text_tokens = text_token_mask(loader.vocabulary)
+        self._probe_tokens = list(map(self._table.token_spelled, _PROBE_PIECES))
+        can_draft = loader.capacity.rewinds_anywhere or loader.capacity.rewinds_last_pass
+        self._draft_histories = DraftHistories(self._table) if can_draft else None
+
+    def admit(self, request: GenerationRequest) -> RequestState:
+        hooks = WorkerHooks(self._scripts, request) if request.extensions else None
+        settings, prompt = (
+            request.settings,
+            self._prompt_tokenizer.tokenize(request, hooks.modify_prompt if hooks else None),
+        )
+        if begun_with := settings.begun_with if request.constraint else "":
+            # Reasoning and tool calls cannot follow an answer that has begun.
+            request = replace(request, reasoning=None, calls=None)
+        negative = (
+            self._prompt_tokenizer.tokenize_negative(prompt, settings)
+            if settings.sampling.guidance_scale != 1
+            else None
+        )
+        max_tokens = (negative or prompt).max_tokens
+        vocabulary = replace(self._vocabulary, stop_ids=self._vocabulary.stop_ids | prompt.stop_ids)
+        text_tokens = self._text_tokens.copy()
+        text_tokens[list(prompt.stop_ids)] = False
+        token_filter = TokenFilter(settings.sampling, text_tokens, vocabulary.stop_ids)
+
+        def start(constraint: CompiledConstraint) -> tuple[AnyMatcher, EndingPlanner | None]:
+            matcher, column = self.matchers.start(constraint)
+            if begun_with:
+                _consume_answer_start(matcher, begun_with)
+            if settings.finish_in_budget and column and isinstance(matcher, Matcher):
+                return matcher, EndingPlanner(
+                    self._table, matcher, column, token_filter.permits, max_tokens, begun_with
+                )
+            return matcher, None
+
+        matcher, planner = start(request.constraint) if request.constraint else (None, None)
+        trigger = ToolCallTrigger(calls, self._table, *start(calls.constraint)) if (calls := request.calls) else None
+        reasoning = None
+        if request.reasoning:
+            reasoning = ReasoningTracker(request.reasoning, self._table, self._line_breaks, settings.reasoning_budget)
+            if answer_planner := trigger.planner if trigger and trigger.is_required else planner:
+                # The answer gets a quarter of the tokens, or what its shortest form needs.
+                shortest = len(answer_planner.ending or ()) + len(trigger.tokens if trigger else ())
+                reasoning.limit_to(max_tokens - max(max_tokens // 4, shortest))
+        rules = DecodingRules(
+            vocabulary,
+            token_filter,
+            max_tokens,
+            matcher,
+            planner,
+            reasoning,
+            trigger,
+            prompt.warnings,
+            begun_with,
+            self._probe_tokens,
+        )
+        if hooks:
+            hooks.start(prompt.tokens, self._logits_device)
+        drafter = None
+        if self._draft_histories and _wants_drafts(settings) and not negative:
+            drafter = Drafter(self._table, self._draft_histories.for_request(request), prompt.tokens)
+        return RequestState(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
 
 
-# MERGED beginning: Moves a matcher past the start of an answer that the prompt already holds.
+def _wants_drafts(settings: ReplySettings) -> bool:
+    """A seed turns drafts off by default: another batch shape rounds differently, which can change a sample."""
+    if settings.scoring:
+        return False
+    is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
+    return not is_repeatable if settings.drafts is None else settings.drafts
 
 
-def begin_with(matcher: AnyMatcher, text: str) -> None:
+def _consume_answer_start(matcher: AnyMatcher, text: str) -> None:
+    """Advances the matcher past the start of the answer that the prompt already holds, or says where it fails."""
     if len(text) > MAX_BEGUN_CHARACTERS:
         message = f"A grammar can go on from {MAX_BEGUN_CHARACTERS:,} characters, and this start has {len(text):,}."
         raise GramaryeError(ErrorCode.TOO_LARGE, f"{message} Shorten it, or begin a new reply.", "begun_with")
@@ -50,31 +135,30 @@ def begin_with(matcher: AnyMatcher, text: str) -> None:
     if offset == len(text):
         return
     matched, rest = text[:offset], text[offset:]
-    at_start.consume_text(matched)  # The other matcher may stand inside a character.
+    at_start.consume_text(matched)  # `matcher` may have stopped inside a character.
     line, column = matched.count("\n") + 1, offset - matched.rfind("\n")
     place = f"after {matched[-_MAX_SHOWN_CHARACTERS:]!r}" if matched else "at the start"
     is_over = at_start.is_accepting and not at_start.compute_mask().any()
     expected = "nothing more" if is_over else describe_expected(at_start.compute_next_bytes())
-    reading = " With token terminals, the text is read as this model's tokenizer cuts it."
+    note = " With token terminals, the text is read as this model's tokenizer cuts it."
     message = (
         f"The start of the reply stops matching the grammar at line {line}, column {column}: {place} the grammar "
-        f"expects {expected}, not {rest[:_MAX_SHOWN_CHARACTERS]!r}.{reading * isinstance(matcher, TokenMatcher)} "
+        f"expects {expected}, not {rest[:_MAX_SHOWN_CHARACTERS]!r}.{note * isinstance(matcher, TokenMatcher)} "
         "Change the text there, or choose another grammar or none."
     )
     raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "begun_with", line=line, column=column)
 
 
-# MERGED prompts: From a request's prompt to token ids that the model can take.
-
-
-class TokenizedPrompt(NamedTuple):
+class _TokenizedPrompt(NamedTuple):
     tokens: list[int]
     max_tokens: int
     stop_ids: frozenset[int]
     warnings: tuple[str, ...]
 
 
-class PromptReader:
+class _PromptTokenizer:
+    """Turns a prompt into token ids that the model has embeddings for and that fit its context."""
+
     def __init__(self, loader: Loader, table: TokenTable) -> None:
         self._loader = loader
         self._table = table
@@ -84,57 +168,60 @@ class PromptReader:
         names = sorted(filter(None, loader.vocabulary.special_tokens.values()), key=len, reverse=True)
         self._special_token = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
-    def read(
+    def tokenize(
         self, request: GenerationRequest, modify: Callable[[object, list[int]], list[int]] | None = None
-    ) -> TokenizedPrompt:
+    ) -> _TokenizedPrompt:
         settings = request.settings
         context = min(self._context_length, settings.context_limit or self._context_length)
         is_plain = not request.is_chat and request.suffix is None
-        may_cut = is_plain and (settings.may_lose_start or bool(settings.context_limit))
-        tokens, warnings = self._tokens(request, may_cut), []
+        may_truncate = is_plain and (settings.may_lose_start or bool(settings.context_limit))
+        tokens, warnings = self._prompt_tokens(request, may_truncate), []
         if modify:
-            self._check_embedded(tokens)  # The request's own fault must not count as an extension's.
+            self._check_token_ids(tokens)  # First, so that a bad prompt is not blamed on an extension.
             tokens = modify(request.prompt, tokens)
-        if may_cut and len(cut := self._cut(tokens, context, settings)) < len(tokens):
-            warnings.append(f"The prompt lost its start, and only its last {len(cut)} tokens were read.")
-            tokens = cut
-        self._check_embedded(tokens)
+        if may_truncate and len(truncated := self._truncate(tokens, context, settings)) < len(tokens):
+            warnings.append(f"The prompt lost its start, and only its last {len(truncated)} tokens were read.")
+            tokens = truncated
+        self._check_token_ids(tokens)
         stop_ids = set(settings.stop_token_ids)
-        if strays := [token_id for token_id in stop_ids if not 0 <= token_id < self._vocabulary.width]:
-            message = f"stop_token_ids names {strays[0]}, but this model's ids end at {self._vocabulary.width - 1}."
+        if out_of_range := [token_id for token_id in stop_ids if not 0 <= token_id < self._vocabulary.width]:
+            message = (
+                f"stop_token_ids names {out_of_range[0]}, but this model's ids end at {self._vocabulary.width - 1}."
+            )
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "stop_token_ids")
         if request.suffix is not None:
-            stop_ids |= {token_id for name in _INFILL_ENDS if (token_id := self._named(name)) is not None}
-        return TokenizedPrompt(
-            tokens, self._token_limit(len(tokens), context, settings), frozenset(stop_ids), tuple(warnings)
+            stop_ids |= {token_id for name in _INFILL_ENDS if (token_id := self._token_named(name)) is not None}
+        return _TokenizedPrompt(
+            tokens, self._max_tokens(len(tokens), context, settings), frozenset(stop_ids), tuple(warnings)
         )
 
-    def read_negative(self, prompt: TokenizedPrompt, settings: ReplySettings) -> TokenizedPrompt:
-        """With no text of its own, guidance is away from a prompt that holds only its last token."""
+    def tokenize_negative(self, prompt: _TokenizedPrompt, settings: ReplySettings) -> _TokenizedPrompt:
+        """The prompt for classifier-free guidance. Without a negative_prompt, that is the prompt's last token."""
         text = settings.sampling.negative_prompt
         try:
-            tokens = self._vocabulary.with_bos(self._tokenize(text)) if text else prompt.tokens[-1:]
+            tokens = self._vocabulary.with_bos(self._encode(text)) if text else prompt.tokens[-1:]
             if settings.context_limit:
-                tokens = self._cut(tokens, min(self._context_length, settings.context_limit), settings)
-            self._check_embedded(tokens)
-            limit = self._token_limit(len(tokens), self._context_length, settings)
+                tokens = self._truncate(tokens, min(self._context_length, settings.context_limit), settings)
+            self._check_token_ids(tokens)
+            limit = self._max_tokens(len(tokens), self._context_length, settings)
         except GramaryeError as error:
             raise GramaryeError(error.code, f"In negative_prompt: {error}", "negative_prompt") from error
         return prompt._replace(tokens=tokens, max_tokens=min(limit, prompt.max_tokens))
 
-    def _cut(self, tokens: list[int], context: int, settings: ReplySettings) -> list[int]:
-        least = _least_room(context, settings)
-        room = context - (least if settings.may_lose_start else settings.max_tokens or least)
+    def _truncate(self, tokens: list[int], context: int, settings: ReplySettings) -> list[int]:
+        """Drops tokens from the start, keeping BOS, until there is room for the completion."""
+        minimum = _min_completion_tokens(context, settings)
+        room = context - (minimum if settings.may_lose_start else settings.max_tokens or minimum)
         num_bos = int(tokens[:1] == [self._vocabulary.bos_id])
         return tokens[:num_bos] + tokens[num_bos - room :] if 1 < room < len(tokens) else tokens
 
-    def _tokens(self, request: GenerationRequest, may_cut: bool) -> list[int]:
+    def _prompt_tokens(self, request: GenerationRequest, may_truncate: bool) -> list[int]:
         if isinstance(request.prompt, str):
             if request.suffix is not None:
                 tokens = self._infill(request.prompt, request.suffix)
             else:
-                most = self._context_length * self._longest_token // 2
-                tokens = self._tokenize(request.prompt[-most:] if may_cut else request.prompt)
+                max_characters = self._context_length * self._longest_token // 2
+                tokens = self._encode(request.prompt[-max_characters:] if may_truncate else request.prompt)
             if request.settings.add_bos and not request.is_chat:
                 tokens = self._vocabulary.with_bos(tokens)
             if not tokens and self._vocabulary.bos_id is not None:
@@ -147,31 +234,33 @@ class PromptReader:
 
     def _infill(self, *texts: str) -> list[int]:
         for layout in _INFILL_LAYOUTS:
-            marks = {part: token_id for part in layout if isinstance(part, str) and (token_id := self._named(part))}
-            if len(marks) == len(layout) - len(texts):
-                parts = ([marks[p]] if isinstance(p, str) else self._exact_tokens(texts[p]) for p in layout)
+            fim_tokens = {
+                part: token_id for part in layout if isinstance(part, str) and (token_id := self._token_named(part))
+            }
+            if len(fim_tokens) == len(layout) - len(texts):
+                parts = ([fim_tokens[p]] if isinstance(p, str) else self._exact_tokens(texts[p]) for p in layout)
                 return [token_id for part in parts for token_id in part]
         message = "This model has no tokens for filling in the middle. Leave suffix out, or load a code model."
         raise GramaryeError(ErrorCode.UNSUPPORTED, message, "suffix")
 
     def _exact_tokens(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts first, which would change code's indentation."""
-        usual = self._tokenize(text)
+        """Tokenizes without SentencePiece's leading space, which would change the indentation of code."""
+        usual = self._encode(text)
         exact = self._table.encode(text.encode(), with_special=True)
         return exact if all(token_id < self._vocabulary.width for token_id in exact) else usual
 
-    def _named(self, name: str) -> int | None:
+    def _token_named(self, name: str) -> int | None:
         found = (self._table.token_named(spelling) for spelling in (name, name.replace("▁", " ")))
         return next((token_id for token_id in found if token_id is not None), None)
 
-    def _tokenize(self, text: str) -> list[int]:
-        plain, num_special = self._special_token.subn("", text)  # llama.cpp is quadratic in their number.
+    def _encode(self, text: str) -> list[int]:
+        plain, num_special = self._special_token.subn("", text)  # llama.cpp's tokenizer is quadratic in special tokens.
         fewest_tokens = num_special + len(plain) // self._longest_token
         if fewest_tokens > self._context_length:  # Refused without the cost of tokenizing it.
             raise _too_long(f"The prompt has at least {fewest_tokens} tokens", self._context_length)
         return self._loader.tokenize(text)
 
-    def _check_embedded(self, prompt: Sequence[int]) -> None:
+    def _check_token_ids(self, prompt: Sequence[int]) -> None:
         num_embeddings = self._vocabulary.num_embeddings
         for token_id in prompt:
             if not 0 <= token_id < num_embeddings:
@@ -184,10 +273,10 @@ class PromptReader:
                     "prompt",
                 )
 
-    def _token_limit(self, num_prompt_tokens: int, context: int, settings: ReplySettings) -> int:
+    def _max_tokens(self, num_prompt_tokens: int, context: int, settings: ReplySettings) -> int:
         room, has = context - num_prompt_tokens, f"The prompt has {num_prompt_tokens} tokens"
-        if room < (least := _least_room(context, settings)):
-            raise _too_long(f"{has} and a reply needs at least {least} more", context)
+        if room < (minimum := _min_completion_tokens(context, settings)):
+            raise _too_long(f"{has} and a reply needs at least {minimum} more", context)
         if settings.max_tokens is None:
             return room
         if settings.max_tokens > room and not settings.shrink_to_fit:
@@ -195,9 +284,11 @@ class PromptReader:
         return min(settings.max_tokens, room)
 
 
-def _least_room(context: int, settings: ReplySettings) -> int:
-    least = max(1, min(settings.min_room, context // 2))
-    return least if settings.max_tokens is None else min(least if settings.shrink_to_fit else 1, settings.max_tokens)
+def _min_completion_tokens(context: int, settings: ReplySettings) -> int:
+    minimum = max(1, min(settings.min_room, context // 2))
+    return (
+        minimum if settings.max_tokens is None else min(minimum if settings.shrink_to_fit else 1, settings.max_tokens)
+    )
 
 
 def _too_long(need: str, context: int) -> GramaryeError:
@@ -206,76 +297,3 @@ def _too_long(need: str, context: int) -> GramaryeError:
         f"{need}, but the context holds {context} tokens. "
         "Shorten the request, or raise --ctx-size if the model was trained for more, or context_limit if that is set.",
     )
-
-
-# MERGED admission: Turns a request into a reply that is safe to run. It may be slow, so the worker keeps it off the decode thread.  # noqa: E501
-
-
-class Admission:
-    def __init__(self, loader: Loader, model_name: str = "", logits_device: torch.device | str = "cpu") -> None:
-        self._logits_device = torch.device(logits_device)
-        self._scripts = WorkerScripts(loader, model_name)
-        self._vocabulary = loader.vocabulary
-        self._table = TokenTable(loader.vocabulary, loader.tokenize)
-        self._prompts = PromptReader(loader, self._table)
-        self.matchers = MatcherCache(self._table)
-        self._line_breaks = [i for i, piece in enumerate(loader.vocabulary.token_bytes) if piece in (b"\n", b"\n\n")]
-        self._text_tokens = text_token_mask(loader.vocabulary)
-        self._witnesses = list(map(self._table.token_spelled, _WITNESSES))
-        can_draft = loader.capacity.rewinds_anywhere or loader.capacity.rewinds_last_pass
-        self._habits = DraftHistories(self._table) if can_draft else None
-
-    def admit(self, request: GenerationRequest) -> Reply:
-        hooks = WorkerHooks(self._scripts, request) if request.extensions else None
-        settings, prompt = request.settings, self._prompts.read(request, hooks.modify_prompt if hooks else None)
-        if begun_with := settings.begun_with if request.constraint else "":
-            request = replace(request, reasoning=None, calls=None)  # Both come before an answer, or in its place.
-        negative = self._prompts.read_negative(prompt, settings) if settings.sampling.guidance_scale != 1 else None
-        max_tokens = (negative or prompt).max_tokens
-        vocabulary = replace(self._vocabulary, stop_ids=self._vocabulary.stop_ids | prompt.stop_ids)
-        text_tokens = self._text_tokens.copy()
-        text_tokens[list(prompt.stop_ids)] = False
-        permissions = PermittedTokens(settings.sampling, text_tokens, vocabulary.stop_ids)
-
-        def start(constraint: CompiledConstraint) -> tuple[AnyMatcher, Steering | None]:
-            matcher, column = self.matchers.start(constraint)
-            if begun_with:
-                begin_with(matcher, begun_with)
-            if settings.finish_in_budget and column and isinstance(matcher, Matcher):
-                return matcher, Steering(self._table, matcher, column, permissions, max_tokens, begun_with)
-            return matcher, None
-
-        matcher, steering = start(request.constraint) if request.constraint else (None, None)
-        opener = CallOpener(calls, self._table, *start(calls.constraint)) if (calls := request.calls) else None
-        thinking = None
-        if request.reasoning:
-            thinking = Thinking(request.reasoning, self._table, self._line_breaks, settings.reasoning_budget)
-            if owed := opener.steering if opener and opener.is_required else steering:
-                # The answer gets a quarter of the tokens, or what its shortest form needs.
-                shortest = len(owed.ending or ()) + len(opener.tokens if opener else ())
-                thinking.end_within(max_tokens - max(max_tokens // 4, shortest))
-        rules = ReplyRules(
-            vocabulary,
-            permissions,
-            max_tokens,
-            matcher,
-            steering,
-            thinking,
-            opener,
-            prompt.warnings,
-            begun_with,
-            self._witnesses,
-        )
-        if hooks:
-            hooks.start(prompt.tokens, self._logits_device)
-        drafter = None
-        if self._habits and _wants_drafts(settings) and not negative:
-            drafter = Drafter(self._table, self._habits.of(request), prompt.tokens)
-        return Reply(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
-
-
-def _wants_drafts(settings: ReplySettings) -> bool:
-    if settings.scoring:
-        return False
-    is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
-    return not is_repeatable if settings.drafts is None else settings.drafts

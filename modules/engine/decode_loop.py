@@ -1,112 +1,47 @@
-"""The one decode loop. A step is: schedule, forward, process."""
+"""The decode loop, with continuous batching. Each step is: schedule, add drafts, forward pass, sample."""
 
 import logging
 import time
-from collections import abc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, Rereader
-from modules.engine.health import explain, trial_pass
+from modules.engine.health import explain_failure, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
-from modules.engine.prefix_cache import shared_length
-from modules.engine.reply import Reply
+from modules.engine.prefix_cache import common_prefix_length
+from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Scheduler, Sequence
-from modules.engine.speculation import PassCosts, choose_drafts, least_useful_chance
+from modules.engine.speculation import PassCosts, choose_drafts, min_useful_acceptance
 from modules.sampling.logprobs import RowLogprobs
-from modules.sampling.processor import DrawRequest, Processor, RowRequest, RowResult, ScoreRequest
+from modules.sampling.processor import Processor, RowRequest, RowResult, SampleRequest, ScoreRequest
 
 logger = logging.getLogger(__name__)
 
-# A prompt is read in passes of about this length while others are being answered.
-_SHARED_PASS_SECONDS = 0.3
-_FEWEST_PROMPT_TOKENS = 32  # In narrower passes a token costs much more.
-# A matcher that takes longer than this in a step gets only a tenth of the time while other replies wait.
-_FREE_MATCHER_SECONDS = 0.01
-_PAUSE_FACTOR = 9
-
-
-# MERGED reply_step: Takes one reply through the rows of logits that a pass gave it: scores, draws and the check of its draft.  # noqa: E501
-
-
-class ReplyStep:
-    """It asks the processor in rounds, which all replies share. On a GPU one round is the rule.
-
-    Another follows only where a token was not written as drawn, as when steering refuses it, or where a thought or a
-    call begins or ends within a draft. On the host a round costs no wait, so a draft is checked one row at a time.
-    """
-
-    def __init__(
-        self,
-        reply: Reply,
-        rows: Logits,
-        num_read: int,
-        draft: abc.Sequence[int] = (),
-        negative_row: Logits | None = None,
-        *,
-        may_draw: bool,
-    ) -> None:
-        """The pass has read `num_read` of the reply's tokens, and then the draft. `rows` are its last logits."""
-        self._reply = reply
-        self._rows = rows
-        self._start = num_read
-        self._draft = list(draft)
-        self._negative_row = negative_row
-        self._may_draw = may_draw
-        self._positions = range(num_read + len(draft) + 1 - len(rows), num_read + len(draft) + 1)  # What they predict.
-
-    def requests(self, *, with_draft: bool) -> list[RowRequest]:
-        """The next round's, or none once the rows are used up."""
-        reply, requests = self._reply, list[RowRequest]()
-        if scorer := reply.output.scorer:
-            unscored = range(max(scorer.num_done, self._positions.start), min(len(reply.tokens), self._positions.stop))
-            requests += [ScoreRequest(self._row(i), reply.tokens[i], scorer.scoring.num_top) for i in unscored]
-        if self._can_draw():
-            requests.append(reply.draw_request(self._row(len(reply.tokens)), self._negative_row))
-            if with_draft and self._draft:
-                requests += reply.draft_requests(self._rows, self._draft)
-        return requests
-
-    def take(self, requests: abc.Sequence[RowRequest], results: abc.Sequence[RowResult]) -> None:
-        """A draw is used only if the reply has come out as drafted up to it, so a draft can change nothing."""
-        reply, phase = self._reply, self._reply.phase
-        # Read before the reply grows, since a request holds its list of tokens.
-        positions = [request.position if isinstance(request, DrawRequest) else None for request in requests]
-        for position, result in zip(positions, results, strict=True):
-            if isinstance(result, RowLogprobs):
-                reply.output.score_next(result)
-            elif position == len(reply.tokens) and reply.phase == phase and self._can_draw():
-                if isinstance(result, GramaryeError):
-                    raise result
-                reply.take(result)
-
-    def _can_draw(self) -> bool:
-        written = self._reply.tokens[self._start :]
-        return self._may_draw and not self._reply.is_finished and written == self._draft[: len(written)]
-
-    def _row(self, position: int) -> Logits:
-        return self._rows[position - self._positions.start]
-
-
-# MERGED decode_loop: The one decode loop. A step is: schedule, forward, process.
+# Chunked prefill: while other requests are decoding, a pass should take about this long.
+_PREFILL_CHUNK_SECONDS = 0.3
+_MIN_PREFILL_CHUNK_TOKENS = 32  # In smaller chunks each token costs much more.
+# A request whose matcher takes longer than this in a step gets only a tenth of the time while others are waiting.
+_SLOW_MATCHER_SECONDS = 0.01
+_THROTTLE_FACTOR = 9
 
 
 @dataclass
 class _DecodeJob:
-    reply: Reply
-    sequences: list[Sequence]  # The reply's own, and then that of its negative prompt, if any.
+    state: RequestState
+    sequences: list[Sequence]  # The main one, then that of the negative prompt, if any.
     last_rows: dict[Sequence, Logits] = field(default_factory=dict)  # Kept until each sequence has its own.
-    gives_way_until: float = 0
+    throttled_until: float = 0
 
     @property
     def is_done(self) -> bool:
-        return self.reply.is_finished and self.reply.output.logits_from is None
+        """A finished request may still need a pass for the log-probabilities of its last tokens."""
+        return self.state.is_finished and self.state.output.logits_from is None
 
 
 class DecodeLoop:
-    """Raises when the back end is beyond use; any lesser failure goes to the requests that it struck."""
+    """Runs every request of one model. A failure goes to the requests it affects, unless the device is unusable."""
 
     def __init__(self, loader: Loader, spec: LoaderSpec, send: Callable[[JobOutput | StepBegan], None]) -> None:
         self._loader = loader
@@ -123,13 +58,13 @@ class DecodeLoop:
     def has_work(self) -> bool:
         return bool(self._jobs)
 
-    def add(self, job_id: int, reply: Reply) -> None:
-        job = _DecodeJob(reply, [Sequence(job_id, reply.tokens, scored_from=reply.output.logits_from, user=reply.user)])
+    def add(self, job_id: int, state: RequestState) -> None:
+        job = _DecodeJob(state, [Sequence(job_id, state.tokens, logits_from=state.output.logits_from, user=state.user)])
         if job.is_done:  # The grammar forced all of it.
-            self._send_events(job_id, reply)
+            self._send_events(job_id, state)
             return
-        if reply.negative_prompt and not reply.is_finished:
-            job.sequences.append(Sequence(job_id, _negative_tokens(reply), user=reply.user))
+        if state.negative_prompt and not state.is_finished:
+            job.sequences.append(Sequence(job_id, _negative_tokens(state), user=state.user))
         self._jobs[job_id] = job
         for sequence in job.sequences:
             self._scheduler.add(sequence)
@@ -140,28 +75,29 @@ class DecodeLoop:
                 self._scheduler.remove(sequence, keep_cache=keep_cache)
 
     def stop_replies(self, user: str) -> None:
-        for job_id, job in [entry for entry in self._jobs.items() if entry[1].reply.user == user]:
-            if not job.reply.is_finished:
-                job.reply.stop()
-            job.reply.output.give_up_scores()
-            self._send_events(job_id, job.reply)
+        for job_id, job in [entry for entry in self._jobs.items() if entry[1].state.user == user]:
+            if not job.state.is_finished:
+                job.state.stop()
+            job.state.output.cancel_scores()
+            self._send_events(job_id, job.state)
             self.drop(job_id)
 
     def step(self) -> None:
         now = time.monotonic()
         for job in self._jobs.values():
             for sequence in job.sequences:
-                sequence.gives_way = now < job.gives_way_until
-        batch = self._scheduler.schedule(max(_FEWEST_PROMPT_TOKENS, self._costs.widest_within(_SHARED_PASS_SECONDS)))
+                sequence.is_throttled = now < job.throttled_until
+        max_prefill_tokens = max(_MIN_PREFILL_CHUNK_TOKENS, self._costs.max_tokens_within(_PREFILL_CHUNK_SECONDS))
+        batch = self._scheduler.schedule(max_prefill_tokens)
         for sequence in batch:
             job = self._jobs[sequence.job_id]
-            job.reply.usage.num_cached_tokens = min(job.sequences[0].num_reused or 0, job.reply.usage.num_prompt_tokens)
-            self._send_events(sequence.job_id, job.reply)
-        drafts = self._draft(batch)
+            job.state.usage.num_cached_tokens = min(job.sequences[0].num_reused or 0, job.state.usage.num_prompt_tokens)
+            self._send_events(sequence.job_id, job.state)
+        drafts = self._choose_drafts(batch)
         items = [_with_draft(item, drafts.get(sequence, [])) for sequence, item in batch.items()]
-        width = sum(len(item.tokens) for item in items)
-        width += self._rereader.num_tokens_to_reread(items) if self._rereader else 0
-        self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(width)))
+        num_tokens = sum(len(item.tokens) for item in items)
+        num_tokens += self._rereader.num_tokens_to_reread(items) if self._rereader else 0
+        self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(num_tokens)))
         began = time.perf_counter()
         try:
             outputs = self._loader.forward(items)
@@ -171,9 +107,9 @@ class DecodeLoop:
             requests = self._requests(steps, with_drafts=not self._processor.is_on_host)
             results = self._process(requests)
         except Exception as error:
-            self._recover(batch, explain(error, self._spec), drafts)
+            self._recover(batch, explain_failure(error, self._spec), drafts)
             return
-        self._costs.record(width, (returned if self._processor.is_on_host else time.perf_counter()) - began)
+        self._costs.record(num_tokens, (returned if self._processor.is_on_host else time.perf_counter()) - began)
         for sequence, item in batch.items():
             sequence.num_cached += len(item.tokens)
         self._run_rounds(steps, requests, results)
@@ -181,150 +117,218 @@ class DecodeLoop:
             if item.num_logit_rows and sequence.job_id in self._jobs:
                 self._end_step(sequence, item.slot, drafts.get(sequence, []))
 
-    def _draft(self, batch: dict[Sequence, ForwardItem]) -> dict[Sequence, list[int]]:
-        drawing = [sequence for sequence, item in batch.items() if len(item.tokens) == sequence.num_pending]
-        width = sum(len(item.tokens) for item in batch.values())
-        if not drawing or (num_spare := self._scheduler.num_spare_tokens(width)) <= 0:
+    def _choose_drafts(self, batch: dict[Sequence, ForwardItem]) -> dict[Sequence, list[int]]:
+        """Speculative decoding: adds draft tokens where the expected saving is more than the cost of a larger pass."""
+        sampling = [sequence for sequence, item in batch.items() if len(item.tokens) == sequence.num_pending]
+        num_tokens = sum(len(item.tokens) for item in batch.values())
+        if not sampling or (num_spare := self._scheduler.num_spare_tokens(num_tokens)) <= 0:
             return {}
-        least_chance = least_useful_chance(self._costs, width, len(drawing))
-        replies = {sequence: self._jobs[sequence.job_id].reply for sequence in drawing}
+        min_acceptance = min_useful_acceptance(self._costs, num_tokens, len(sampling))
+        states = {sequence: self._jobs[sequence.job_id].state for sequence in sampling}
         proposals = {
-            sequence: reply.propose(least_chance)
-            for sequence, reply in replies.items()
-            # A draft would multiply a slow matcher's work, and on a GPU the waits of a reply that cannot draw ahead.
-            if not sequence.gives_way and (self._processor.is_on_host or reply.can_draw_ahead)
+            sequence: state.propose_draft(min_acceptance)
+            for sequence, state in states.items()
+            # Drafts would multiply a slow matcher's work. On a GPU, verifying one row at a time costs too many waits.
+            if not sequence.is_throttled and (self._processor.is_on_host or state.can_sample_ahead)
         }
-        return choose_drafts(proposals, self._costs, width, len(drawing), num_spare)
+        return choose_drafts(proposals, self._costs, num_tokens, len(sampling), num_spare)
 
     def _begin_steps(
         self, batch: dict[Sequence, ForwardItem], outputs: list[Logits], drafts: dict[Sequence, list[int]]
-    ) -> dict[int, ReplyStep]:
-        read: dict[Sequence, tuple[Logits, int]] = {}  # The rows, and the number of tokens up to the last of them.
+    ) -> dict[int, "_SamplingStep"]:
+        """Hands each request its logits. With guidance, it can sample only once both its sequences have theirs."""
+        # Each sequence's logits, and its number of computed tokens after this pass.
+        computed: dict[Sequence, tuple[Logits, int]] = {}
         for (sequence, item), rows in zip(batch.items(), outputs, strict=True):
             if item.num_logit_rows:
-                read[sequence] = rows, sequence.num_cached + len(item.tokens)
+                computed[sequence] = rows, sequence.num_cached + len(item.tokens)
                 if len(item.tokens) == sequence.num_pending:
                     self._jobs[sequence.job_id].last_rows[sequence] = rows[-1:]
         steps = {}
-        for job_id in dict.fromkeys(sequence.job_id for sequence in read):
+        for job_id in dict.fromkeys(sequence.job_id for sequence in computed):
             job = self._jobs[job_id]
-            own, *others = job.sequences
-            may_draw = len(job.last_rows) == len(job.sequences)
-            if own in read or may_draw:
-                rows, num_read = read.get(own) or (job.last_rows[own], len(own.tokens))
-                negative_row = job.last_rows[others[0]][0] if others and may_draw else None
-                steps[job_id] = ReplyStep(
-                    job.reply, rows, num_read, drafts.get(own, ()), negative_row, may_draw=may_draw
+            main, *others = job.sequences
+            may_sample = len(job.last_rows) == len(job.sequences)
+            if main in computed or may_sample:
+                rows, num_computed = computed.get(main) or (job.last_rows[main], len(main.tokens))
+                negative_row = job.last_rows[others[0]][0] if others and may_sample else None
+                steps[job_id] = _SamplingStep(
+                    job.state, rows, num_computed, drafts.get(main, []), negative_row, may_sample=may_sample
                 )
         return steps
 
-    def _requests(self, steps: dict[int, ReplyStep], *, with_drafts: bool = False) -> dict[int, list[RowRequest]]:
-        asked = {
+    def _requests(self, steps: dict[int, "_SamplingStep"], *, with_drafts: bool = False) -> dict[int, list[RowRequest]]:
+        by_job = {
             job_id: step.requests(with_draft=with_drafts) for job_id, step in steps.items() if job_id in self._jobs
         }
-        return {job_id: requests for job_id, requests in asked.items() if requests}
+        return {job_id: requests for job_id, requests in by_job.items() if requests}
 
     def _process(self, requests: dict[int, list[RowRequest]]) -> dict[int, list[RowResult]]:
         results = iter(self._processor.process([request for each in requests.values() for request in each]))
         return {job_id: [next(results) for _ in each] for job_id, each in requests.items()}
 
     def _run_rounds(
-        self, steps: dict[int, ReplyStep], requests: dict[int, list[RowRequest]], results: dict[int, list[RowResult]]
+        self,
+        steps: dict[int, "_SamplingStep"],
+        requests: dict[int, list[RowRequest]],
+        results: dict[int, list[RowResult]],
     ) -> None:
-        """From the first round's results, until no reply can get any more out of its rows."""
+        """Applies the first round's results, and samples further rounds until no request has unused logits."""
         while True:
-            for job_id, asked in requests.items():
-                with self._failing_alone(job_id):
-                    steps[job_id].take(asked, results[job_id])
+            for job_id, job_requests in requests.items():
+                with self._isolating_errors(job_id):
+                    steps[job_id].apply(job_requests, results[job_id])
             if not (requests := self._requests(steps)):
                 return
-            results = self._process_apart_if_need_be(requests)
+            results = self._process_with_fallback(requests)
             requests = {job_id: requests[job_id] for job_id in results}
 
-    def _process_apart_if_need_be(self, requests: dict[int, list[RowRequest]]) -> dict[int, list[RowResult]]:
-        """After a failure each reply is tried by itself, so that only the one at fault fails."""
+    def _process_with_fallback(self, requests: dict[int, list[RowRequest]]) -> dict[int, list[RowResult]]:
+        """If the batch fails, each request is tried alone, so that only the one at fault fails."""
         try:
             return self._process(requests)
         except Exception:
             logger.warning("A batch could not be sampled, so its replies are sampled one by one.", exc_info=True)
         results = {}
-        for job_id, asked in requests.items():
-            with self._failing_alone(job_id):
-                results[job_id] = self._processor.process(asked)
+        for job_id, job_requests in requests.items():
+            with self._isolating_errors(job_id):
+                results[job_id] = self._processor.process(job_requests)
         return results
 
     def _end_step(self, sequence: Sequence, slot: int, draft: list[int]) -> None:
+        """Drops rejected draft tokens from the KV cache, throttles a slow matcher and sends the new events."""
         job = self._jobs[sequence.job_id]
-        reply, (own, *others) = job.reply, job.sequences
+        state, (main, *others) = job.state, job.sequences
         sequence.must_run_alone = False
         if draft:
-            num_right = shared_length(reply.tokens[sequence.num_cached :], draft)
-            reply.usage.num_accepted_draft_tokens += num_right
-            reply.usage.num_rejected_draft_tokens += len(draft) - num_right
-            with self._failing_alone(sequence.job_id):
-                sequence.num_cached = self._loader.rewind(slot, sequence.num_cached + num_right)
+            num_accepted = common_prefix_length(state.tokens[sequence.num_cached :], draft)
+            state.usage.num_accepted_draft_tokens += num_accepted
+            state.usage.num_rejected_draft_tokens += len(draft) - num_accepted
+            with self._isolating_errors(sequence.job_id):
+                sequence.num_cached = self._loader.rewind(slot, sequence.num_cached + num_accepted)
             if sequence.job_id not in self._jobs:
                 return
         if len(job.last_rows) == len(job.sequences):
             job.last_rows.clear()
-            for negative in () if reply.is_finished else others:
-                negative.tokens = _negative_tokens(reply)
+            for negative in () if state.is_finished else others:
+                negative.tokens = _negative_tokens(state)
                 self._scheduler.resume(negative)
-            self._scheduler.resume(own)
-        if (excess := reply.matcher_cost.take_seconds() - _FREE_MATCHER_SECONDS) > 0:
-            job.gives_way_until = time.monotonic() + _PAUSE_FACTOR * excess
-        own.scored_from = reply.output.logits_from
-        sequence.is_replying = sequence.num_cached >= reply.usage.num_prompt_tokens
-        self._send_events(sequence.job_id, reply)
+            self._scheduler.resume(main)
+        if (excess := state.matcher_budget.take_seconds() - _SLOW_MATCHER_SECONDS) > 0:
+            job.throttled_until = time.monotonic() + _THROTTLE_FACTOR * excess
+        main.logits_from = state.output.logits_from
+        sequence.is_decoding = sequence.num_cached >= state.usage.num_prompt_tokens
+        self._send_events(sequence.job_id, state)
         if job.is_done:
             self.drop(sequence.job_id)
 
     @contextmanager
-    def _failing_alone(self, job_id: int) -> Iterator[None]:
+    def _isolating_errors(self, job_id: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._send_events(job_id, self._jobs[job_id].reply)
-            self._fail(job_id, explain(error, self._spec))
+            self._send_events(job_id, self._jobs[job_id].state)
+            self._fail(job_id, explain_failure(error, self._spec))
 
     def _recover(
         self, batch: dict[Sequence, ForwardItem], failure: GramaryeError, drafted: Collection[Sequence]
     ) -> None:
-        """Several sequences are replayed one by one and without drafts, so that only the one at fault fails."""
+        """After a failed pass, its sequences are recomputed singly and without drafts, so only the culprit fails."""
         for sequence in batch:
             self._jobs[sequence.job_id].last_rows.pop(sequence, None)
         for sequence in drafted:
-            self._jobs[sequence.job_id].reply.stop_drafting()
+            self._jobs[sequence.job_id].state.stop_drafting()
         if failure.code is ErrorCode.OUT_OF_MEMORY and not drafted:
             if not self._scheduler.shrink(batch):
                 self._fail(next(iter(batch)).job_id, failure)
-                self._scheduler.lift_limits()
+                self._scheduler.reset_limits()
             return
         for sequence in reversed(batch):
             if len(batch) == 1 and not drafted:
                 self._fail(sequence.job_id, failure)
             else:
                 sequence.must_run_alone = True
-                self._scheduler.set_aside(sequence)
+                self._scheduler.preempt(sequence)
         if failure.code is not ErrorCode.OUT_OF_MEMORY:
             self._check_device(next(iter(batch.values())).slot)
 
     def _check_device(self, slot: int) -> None:
-        """After a device assert every call fails."""
+        """Raises if the device is unusable, as it is after a CUDA assert."""
         try:
             trial_pass(self._loader, slot)
         except Exception as error:
-            if explain(error, self._spec).code is not ErrorCode.OUT_OF_MEMORY:
+            if explain_failure(error, self._spec).code is not ErrorCode.OUT_OF_MEMORY:
                 raise
-            self._loader.rewind(slot, 0)  # The other replies hold the memory, and the device is alive.
+            self._loader.rewind(slot, 0)  # The device works, and other requests hold its memory.
 
     def _fail(self, job_id: int, error: GramaryeError) -> None:
         self._send(JobOutput(job_id, error))
         self.drop(job_id, keep_cache=False)
 
-    def _send_events(self, job_id: int, reply: Reply) -> None:
-        for event in reply.output.take():
+    def _send_events(self, job_id: int, state: RequestState) -> None:
+        for event in state.output.pop_ready():
             self._send(JobOutput(job_id, event))
+
+
+class _SamplingStep:
+    """Takes one request through its logits from one pass: log-probabilities, sampling and draft verification.
+
+    The processor is called in rounds, each shared by all requests. On a GPU there is usually one. Another is needed
+    only if a sampled token was rejected, or if reasoning or a tool call begins or ends inside a draft. On a CPU a round
+    costs no synchronization, so a draft is verified one row at a time.
+    """
+
+    def __init__(
+        self,
+        state: RequestState,
+        rows: Logits,
+        num_computed: int,
+        draft: list[int],
+        negative_row: Logits | None = None,
+        *,
+        may_sample: bool,
+    ) -> None:
+        """The pass computed up to `num_computed` tokens of the sequence, then the draft. `rows` are its last logits."""
+        self._reply = state
+        self._rows = rows
+        self._start = num_computed
+        self._draft = draft
+        self._negative_row = negative_row
+        self._may_sample = may_sample
+        # The positions that the rows predict.
+        self._positions = range(num_computed + len(draft) + 1 - len(rows), num_computed + len(draft) + 1)
+
+    def requests(self, *, with_draft: bool) -> list[RowRequest]:
+        """The next round's requests, or none once the rows are used up."""
+        state, requests = self._reply, list[RowRequest]()
+        if scorer := state.output.scorer:
+            unscored = range(max(scorer.num_done, self._positions.start), min(len(state.tokens), self._positions.stop))
+            requests += [ScoreRequest(self._row(i), state.tokens[i], scorer.scoring.num_top) for i in unscored]
+        if self._can_sample():
+            requests.append(state.sample_request(self._row(len(state.tokens)), self._negative_row))
+            if with_draft and self._draft:
+                requests += state.draft_requests(self._rows, self._draft)
+        return requests
+
+    def apply(self, requests: list[RowRequest], results: list[RowResult]) -> None:
+        """A sample is used only if all draft tokens before it were accepted, so drafts cannot change the output."""
+        state, phase = self._reply, self._reply.phase
+        # Read the positions first: each request refers to the token list, which is about to grow.
+        positions = [request.position if isinstance(request, SampleRequest) else None for request in requests]
+        for position, result in zip(positions, results, strict=True):
+            if isinstance(result, RowLogprobs):
+                state.output.score_next(result)
+            elif position == len(state.tokens) and state.phase == phase and self._can_sample():
+                if isinstance(result, GramaryeError):
+                    raise result
+                state.accept(result)
+
+    def _can_sample(self) -> bool:
+        generated = self._reply.tokens[self._start :]
+        return self._may_sample and not self._reply.is_finished and generated == self._draft[: len(generated)]
+
+    def _row(self, position: int) -> Logits:
+        return self._rows[position - self._positions.start]
 
 
 def _with_draft(item: ForwardItem, draft: list[int]) -> ForwardItem:
@@ -333,5 +337,5 @@ def _with_draft(item: ForwardItem, draft: list[int]) -> ForwardItem:
     )
 
 
-def _negative_tokens(reply: Reply) -> list[int]:
-    return [*(reply.negative_prompt or ()), *reply.tokens[reply.usage.num_prompt_tokens :]]
+def _negative_tokens(state: RequestState) -> list[int]:
+    return [*(state.negative_prompt or ()), *state.tokens[state.usage.num_prompt_tokens :]]

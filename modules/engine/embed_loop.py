@@ -1,4 +1,4 @@
-"""Embeds texts, one batch to a step, so that replies and other requests go on in between."""
+"""The embedding loop. It runs one batch per step, so that decoding and other requests continue in between."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch.nn import functional
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Embeddings, Started
 from modules.contracts.loader import Embedder, LoaderSpec
-from modules.engine.health import explain
+from modules.engine.health import explain_failure
 from modules.engine.messages import JobOutput, StepBegan
 from modules.sampling.processor import DTYPE_ADVICE
 
@@ -27,7 +27,7 @@ class EmbedJob:
 
 
 class EmbedLoop:
-    """Raises when the back end is beyond use."""
+    """Runs every embedding request of one model. `step` raises only if the device is unusable."""
 
     def __init__(self, embedder: Embedder, spec: LoaderSpec, send: Callable[[JobOutput | StepBegan], None]) -> None:
         self._embedder = embedder
@@ -45,7 +45,7 @@ class EmbedLoop:
         self._embed([self._embedder.embedding_tokens("one two three")])
 
     def prepare(self, texts: Sequence[str]) -> EmbedJob:
-        """It may run on any thread."""
+        """Tokenizes the texts. Safe to call from any thread."""
         tokens = [self._tokenize(index, text) for index, text in enumerate(texts)]
         order = sorted(range(len(tokens)), key=lambda index: len(tokens[index]))
         return EmbedJob(tokens, self._capacity.max_batch_tokens, order)
@@ -58,19 +58,19 @@ class EmbedLoop:
 
     def step(self) -> None:
         job_id = next(iter(self._jobs))
-        job = self._jobs.pop(job_id)  # It goes to the back, so that jobs take turns.
+        job = self._jobs.pop(job_id)  # Put back last, so that jobs take turns.
         if not job.vectors:
             self._send(JobOutput(job_id, Started()))
         sizes = (count for count, i in enumerate(job.waiting, 1) if count * len(job.texts[i]) <= job.batch_tokens)
         indexes = job.waiting[: max(sizes, default=1)]
         batch = [job.texts[index] for index in indexes]
         try:
-            if not self._seconds_per_token:  # To tell the watchdog how long the batch may take.
+            if not self._seconds_per_token:  # Time a few tokens, to tell the watchdog how long the batch may take.
                 self._embed([batch[0][:_NUM_TRIAL_TOKENS]])
             self._send(StepBegan(len(batch) * len(batch[-1]) * self._seconds_per_token))
             job.vectors |= zip(indexes, self._embed(batch), strict=True)
         except Exception as error:
-            self._recover(job_id, job, batch, explain(error, self._spec))
+            self._recover(job_id, job, batch, explain_failure(error, self._spec))
             return
         del job.waiting[: len(indexes)]
         if job.waiting:
@@ -89,7 +89,7 @@ class EmbedLoop:
             failure = GramaryeError(failure.code, message, "input")
         self._send(JobOutput(job_id, failure))
         if failure.code is ErrorCode.GENERATION_FAILED and self._seconds_per_token:
-            self.trial_pass()  # After a device assert every call fails.
+            self.trial_pass()  # Raises if the device is unusable, as it is after a CUDA assert.
 
     def _embed(self, batch: list[list[int]]) -> torch.Tensor:
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""Finds out whether a loaded model works, and puts a back end's failure into words."""
+"""Checks that a loaded model works, and turns a back end's exceptions into errors for users."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ _NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|not enoug
 
 
 def trial_pass(loader: Loader, slot: int) -> tuple[float, torch.device]:
-    """Prefills and decodes in an empty slot, as a request would. Returns a token's seconds and the logits' device."""
+    """Runs a prefill and one decode in an empty slot. Returns the decode's seconds and the logits' device."""
     vocabulary = loader.vocabulary
     token_id = next((i for i in loader.tokenize(_SAMPLE_TEXT) if i < vocabulary.num_embeddings), 0)
     loader.forward([ForwardItem(slot, [token_id] * 2, num_logit_rows=0)])
@@ -47,7 +47,7 @@ def vocabulary_warnings(loader: Loader) -> list[str]:
     return warnings
 
 
-def explain(error: BaseException, spec: LoaderSpec) -> GramaryeError:
+def explain_failure(error: BaseException, spec: LoaderSpec) -> GramaryeError:
     if isinstance(error, GramaryeError):
         return error
     logger.error("The %s loader raised", spec.name, exc_info=error)  # Shown with --verbose.

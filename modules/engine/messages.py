@@ -1,4 +1,4 @@
-"""What the supervisor and the worker say to each other, after the LoadPlan that comes first."""
+"""The messages between the supervisor and the worker. The very first message is a LoadPlan."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Decode:
 
 
 @dataclass(frozen=True)
-class Judge:
+class MatchTexts:
     constraint: CompiledConstraint
     texts: tuple[str, ...]
 
@@ -30,7 +30,7 @@ class Embed:
     texts: tuple[str, ...]
 
 
-Task = GenerationRequest | Tokenize | Decode | Judge | Embed
+Task = GenerationRequest | Tokenize | Decode | MatchTexts | Embed
 Output = Event | Embeddings | GramaryeError | list[int] | list[Token] | list[Verdict] | str
 
 
@@ -47,7 +47,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class StopReplies:
-    """Each ends where it is, as if max_tokens were reached."""
+    """Ends each of this user's requests where it is, as if max_tokens were reached."""
 
     user: str
 
@@ -66,12 +66,16 @@ class Exiting:
 
 @dataclass(frozen=True)
 class Preparing:
+    """Brackets a job's admission, so that the watchdog can time it."""
+
     job_id: int
     is_under_way: bool
 
 
 @dataclass(frozen=True)
 class StepBegan:
+    """The worker's heartbeat, sent before each forward pass."""
+
     expected_seconds: float
 
 
@@ -83,7 +87,7 @@ class JobOutput:
 
 @dataclass(frozen=True)
 class ReplicaStatus:
-    """Where a worker passes its jobs on to a cluster."""
+    """One replica of a model that is served by a Ray cluster."""
 
     name: str
     node: str

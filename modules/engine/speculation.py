@@ -1,4 +1,9 @@
-"""Takes into a pass the drafts that should save more time than they cost."""
+"""Speculative decoding by n-gram lookup, with no draft model.
+
+A Drafter proposes tokens that followed the same n-gram in the prompt, in the output so far or in the user's earlier
+replies. DraftHistory estimates their acceptance rate, PassCosts what a larger forward pass costs, and `choose_drafts`
+keeps the draft tokens whose expected saving is more than that.
+"""
 
 import threading
 from array import array
@@ -15,46 +20,182 @@ from modules.grammar.diagnostics import SourceError
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
 
-MAX_HABITS = 32
+MAX_HISTORIES = 32
 MAX_REMEMBERED_TOKENS = 8192
-_MAX_KINDS = 2048
+_MAX_CATEGORIES = 2048
 _MAX_FIELDS = 512
 _PRIOR_WEIGHT = 1.5  # In trials.
-_FADING = 0.97  # So that a change of subject shows within some tens of trials.
+_DECAY = 0.97  # Old trials fade, so that a change of subject shows within a few dozen tokens.
 
-Field = tuple[int, ...]  # The last forced tokens before a stretch of drawn ones, such as a JSON key.
-
-_CONTEXT_PIECES = 8
+_MAX_NGRAM_TOKENS = 8
 _FIELD_TOKENS = 4
 _MAX_DRAFT_TOKENS = 32
-_MAX_PROMPT_TOKENS = 32_768  # Of its end, so that a search stays far cheaper than a pass.
+_MAX_PROMPT_TOKENS = 32_768  # Only the end of a prompt is searched, to stay far cheaper than a pass.
 _LONG_MATCH = 4
-# Until something has been measured.
-_CHANCE_BY_MATCH = (0.0, 0.2, 0.4, 0.55, 0.65)
-_CHANCE_WITHIN_A_WORD = 0.7
-_CHANCE_OF_CLOSING = 0.25
+# Acceptance rates to assume until some have been measured.
+_PRIOR_BY_MATCH_LENGTH = (0.0, 0.2, 0.4, 0.55, 0.65)
+_PRIOR_WITHIN_A_WORD = 0.7
+_PRIOR_OF_CLOSING_TOKEN = 0.25
 
 _NUM_SAMPLES = 5
-# After this many passes a width is guessed again, so that one slow moment does not rule it out for good.
+# A size's timings expire after this many passes, so that one slow moment does not rule it out for good.
 _LIFETIME_PASSES = 300
+_MIN_ACCEPTANCE = 0.15
+# The best of several estimates is biased upwards, and the saved pass might have had a draft too.
+_SAVING_DISCOUNT = 0.7
+
+# A field is a run of sampled tokens, identified by the forced tokens before it, such as a JSON key.
+_Field = tuple[int, ...]
+_Key = TypeVar("_Key", bound=Hashable)
 
 
-Key = TypeVar("Key", bound=Hashable)
-
-_LEAST_CHANCE = 0.15
-_CAUTION = 0.7  # The best of several estimates is too high, and the pass that is saved might have had a draft too.
-
-
-# MERGED corpus: Text in which to look up what came next.
+class DraftStep(NamedTuple):
+    tokens: list[int]  # A draft token, and the forced tokens after it.
+    acceptance: float  # The probability that this step and all before it are accepted.
 
 
-class CorpusMatch(NamedTuple):
+class _DraftContext(NamedTuple):
+    """The end of the output, from which the next token is predicted."""
+
+    pieces: tuple[bytes, ...] = ()  # The bytes of the last tokens.
+    field: _Field = ()
+    num_sampled: int = 0  # In this field.
+
+
+class _Candidate(NamedTuple):
+    """A possible draft token, with the categories under which its acceptance rate is counted."""
+
+    token_id: int
+    categories: list[Hashable]
+    prior: float
+
+
+class Drafter:
+    """Proposes draft tokens for one request."""
+
+    def __init__(self, table: TokenTable, history: "DraftHistory", prompt: Sequence[int]) -> None:
+        self._table = table
+        self._history = history
+        self._prompt = NgramIndex(table, prompt[-_MAX_PROMPT_TOKENS:])
+        self._output = NgramIndex(table)
+        self._context = _DraftContext()
+        self._candidates: list[_Candidate] | None = None  # Cached for `_context`.
+
+    def propose(
+        self, matcher: Matcher | None, with_forced: bool, min_acceptance: float, max_tokens: int
+    ) -> list[DraftStep]:
+        """Proposes only tokens that the matcher allows, without advancing it."""
+        steps, max_tokens = [], min(max_tokens, _MAX_DRAFT_TOKENS)
+        try:
+            for step in self._steps(matcher, with_forced, min_acceptance):
+                if (max_tokens := max_tokens - len(step.tokens)) < 0:
+                    break
+                steps.append(step)
+        except SourceError:  # A limit of the matcher. If the real output hits it too, sampling reports it.
+            return []
+        return steps
+
+    def _steps(self, matcher: Matcher | None, with_forced: bool, min_acceptance: float) -> Iterator[DraftStep]:
+        context, candidates, acceptance, lookahead = self._context, self._current_candidates(), 1.0, matcher
+        while True:
+            rated = [
+                (acceptance * self._history.acceptance_rate(candidate.categories, candidate.prior), candidate.token_id)
+                for candidate in candidates
+            ]
+            likely = (pair for pair in sorted(rated, reverse=True) if pair[0] >= min_acceptance)
+            if not (best := next((pair for pair in likely if lookahead is None or lookahead.allows(pair[1])), None)):
+                return
+            acceptance, tokens = best[0], [best[1]]
+            if lookahead:
+                lookahead = lookahead.copy() if lookahead is matcher else lookahead
+                tokens = _advance(lookahead, best[1], with_forced)
+            if tokens[0] in self._table.vocabulary.stop_ids or (lookahead and lookahead.is_over):
+                return  # No pass follows the last token, so there is none to save.
+            yield DraftStep(tokens, acceptance)
+            context = self._after(context, tokens[0], tokens[1:])
+            candidates = self._find_candidates(context)
+
+    def observe(self, sampled: int | None, forced: Sequence[int]) -> None:
+        """Records whether each candidate would have been accepted, so rates are learned even without drafts."""
+        if sampled is not None:
+            for candidate in self._current_candidates():
+                self._history.record(candidate.categories, candidate.token_id == sampled)
+            if forced:
+                self._history.closing_tokens[self._context.field] = sampled
+            self._output.extend([sampled])
+        self._output.extend(forced)
+        self._context, self._candidates = self._after(self._context, sampled, forced), None
+
+    def finish(self) -> None:
+        self._history.remember(self._output.tokens)
+
+    def _current_candidates(self) -> list[_Candidate]:
+        if self._candidates is None:
+            self._candidates = self._find_candidates(self._context)
+        return self._candidates
+
+    def _after(self, context: _DraftContext, sampled: int | None, forced: Sequence[int]) -> _DraftContext:
+        added = map(self._table.vocabulary.written, forced if sampled is None else (sampled, *forced))
+        pieces = (*context.pieces, *added)[-_MAX_NGRAM_TOKENS:]
+        if forced:
+            return _DraftContext(pieces, tuple(forced[-_FIELD_TOKENS:]))
+        return _DraftContext(pieces, context.field, context.num_sampled + (sampled is not None))
+
+    def _find_candidates(self, context: _DraftContext) -> list[_Candidate]:
+        candidates = []
+        # A field's text is looked for at the start of a word, since the prompt has no key before it.
+        words = (
+            (b" ", *context.pieces[-context.num_sampled :]) if context.field and context.num_sampled else context.pieces
+        )
+        copied = self._prompt.lookup(words)
+        matches = {"prompt": copied, "output": self._output.lookup(context.pieces)}
+        matches["earlier"] = self._history.replies.lookup(context.pieces)
+        for source, match in matches.items():
+            if match:
+                token_class, length = self._token_class(match.token_id), min(match.num_pieces, _LONG_MATCH)
+                is_whole = match.num_pieces > context.num_sampled > 0  # The match covers the field from its start.
+                broad = (source, length, token_class, is_whole)
+                narrow = (source, context.field, token_class, is_whole, not context.num_sampled)
+                prior = (
+                    _PRIOR_WITHIN_A_WORD if token_class == "subword" and is_whole else _PRIOR_BY_MATCH_LENGTH[length]
+                )
+                candidates.append(_Candidate(match.token_id, [broad, narrow, (narrow, match.token_id)], prior))
+        if context.num_sampled and (closing_token := self._history.closing_tokens.get(context.field)) is not None:
+            # The prompt's next token hints at whether the text being copied has ended.
+            token_class = self._token_class(copied.token_id) if copied else "nothing"
+            narrow_category = ("closing", context.field, token_class)
+            categories: list[Hashable] = [
+                ("closing", token_class),
+                narrow_category,
+                (narrow_category, copied and copied.token_id),
+            ]
+            candidates.append(_Candidate(closing_token, categories, _PRIOR_OF_CLOSING_TOKEN))
+        return candidates
+
+    def _token_class(self, token_id: int) -> str:
+        piece = self._table.vocabulary.token_bytes[token_id]
+        if piece[:1].isalnum() or not piece[:1].isascii():
+            return "subword"
+        if piece[:1] == b" " and piece[1:2].isalnum():
+            return "capitalized word" if piece[1:2].isupper() else "word"
+        return "punctuation"
+
+
+def _advance(matcher: Matcher, token_id: int, with_forced: bool) -> list[int]:
+    matcher.consume(token_id)
+    forced = matcher.compute_forced_tokens() if with_forced else []
+    for forced_id in forced:
+        matcher.consume(forced_id)
+    return [token_id, *forced]
+
+
+class _NgramMatch(NamedTuple):
     token_id: int
     num_pieces: int
 
 
-class LookupCorpus:
-    """Searched by bytes, since a word that is copied after a quote is cut into other tokens than after a space."""
+class NgramIndex:
+    """Tokens searched by their bytes, since a word is tokenized differently after a quote than after a space."""
 
     def __init__(self, table: TokenTable, tokens: Iterable[int] = ()) -> None:
         self._table = table
@@ -69,8 +210,8 @@ class LookupCorpus:
             self._ends.append(len(self._text))
             self.tokens.append(token_id)
 
-    def follow(self, pieces: Sequence[bytes]) -> CorpusMatch | None:
-        """The token after the latest place where the most of these pieces, counted from the last, stand in a row."""
+    def lookup(self, pieces: Sequence[bytes]) -> _NgramMatch | None:
+        """The token that follows the latest occurrence of the longest suffix of `pieces`."""
         needle, num_matched, end = b"", 0, len(self._text) - 1
         for piece in reversed(pieces):
             needle = piece + needle
@@ -83,248 +224,122 @@ class LookupCorpus:
         token_id = self.tokens[index]
         if end > (self._ends[index - 1] if index else 0):
             token_id = self._table.token_spelled(bytes(self._text[end : self._ends[index]]))
-        return CorpusMatch(token_id, num_matched) if token_id < self._table.vocabulary.width else None
-
-
-# MERGED habits: What one user's replies under one constraint were like, and how often each kind of guess came true in them.  # noqa: E501
+        return _NgramMatch(token_id, num_matched) if token_id < self._table.vocabulary.width else None
 
 
 class DraftHistory:
+    """One user's earlier replies under one constraint, and the acceptance rate of each category of candidate."""
+
     def __init__(self, table: TokenTable) -> None:
         self._table = table
-        self._tallies: LRUCache[Hashable, tuple[float, float]] = LRUCache(_MAX_KINDS)
-        self.replies = LookupCorpus(table)
-        self.closers: LRUCache[Field, int] = LRUCache(_MAX_FIELDS)  # The token that last ended each field.
+        self._counts: LRUCache[Hashable, tuple[float, float]] = LRUCache(_MAX_CATEGORIES)
+        self.replies = NgramIndex(table)
+        self.closing_tokens: LRUCache[_Field, int] = LRUCache(_MAX_FIELDS)  # The token that last ended each field.
 
-    def chance(self, kinds: Sequence[Hashable], prior: float) -> float:
-        """The kinds run from broad to narrow, and each is the prior of the next."""
-        for kind in kinds:
-            hits, trials = self._tallies.get(kind, (0.0, 0.0))
+    def acceptance_rate(self, categories: Sequence[Hashable], prior: float) -> float:
+        """The categories run from broad to narrow, and the estimate for each is the prior of the next."""
+        for category in categories:
+            hits, trials = self._counts.get(category, (0.0, 0.0))
             prior = (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
         return prior
 
-    def tally(self, kinds: Sequence[Hashable], came_true: bool) -> None:
-        for kind in kinds:
-            hits, trials = self._tallies.get(kind, (0.0, 0.0))
-            self._tallies[kind] = hits * _FADING + came_true, trials * _FADING + 1
+    def record(self, categories: Sequence[Hashable], was_accepted: bool) -> None:
+        for category in categories:
+            hits, trials = self._counts.get(category, (0.0, 0.0))
+            self._counts[category] = hits * _DECAY + was_accepted, trials * _DECAY + 1
 
     def remember(self, reply: Sequence[int]) -> None:
         self.replies.extend(reply)
         if len(self.replies.tokens) > MAX_REMEMBERED_TOKENS:
-            self.replies = LookupCorpus(self._table, self.replies.tokens[-MAX_REMEMBERED_TOKENS // 2 :])
+            self.replies = NgramIndex(self._table, self.replies.tokens[-MAX_REMEMBERED_TOKENS // 2 :])
 
 
 class DraftHistories:
-    """Never shared between users: the speed of a reply would tell one what another was told."""
+    """One history for each user and constraint. If users shared one, speed would reveal each other's replies."""
 
     def __init__(self, table: TokenTable) -> None:
         self._table = table
         self._lock = threading.Lock()
-        self._habits: LRUCache[tuple[str, int], DraftHistory] = LRUCache(MAX_HABITS)
+        self._histories: LRUCache[tuple[str, int], DraftHistory] = LRUCache(MAX_HISTORIES)
 
-    def of(self, request: GenerationRequest) -> DraftHistory:
+    def for_request(self, request: GenerationRequest) -> DraftHistory:
         key = request.settings.user, hash((request.constraint, request.calls and request.calls.constraint))
         with self._lock:
-            return self._habits.setdefault(key, DraftHistory(self._table))
-
-
-# MERGED drafter: Guesses one reply's next tokens from its prompt, from itself and from earlier replies.
-
-
-class DraftStep(NamedTuple):
-    tokens: list[int]  # A guess, and what the constraint forces after it.
-    chance: float  # That it and all the steps before it are right.
-
-
-class _Spot(NamedTuple):
-    """A place in the reply."""
-
-    pieces: tuple[bytes, ...] = ()  # The last ones.
-    field: Field = ()
-    num_drawn: int = 0  # In this field.
-
-
-class _Guess(NamedTuple):
-    token_id: int
-    kinds: list[Hashable]
-    prior: float
-
-
-class Drafter:
-    def __init__(self, table: TokenTable, habits: DraftHistory, prompt: Sequence[int]) -> None:
-        self._table = table
-        self._habits = habits
-        self._prompt = LookupCorpus(table, prompt[-_MAX_PROMPT_TOKENS:])
-        self._own = LookupCorpus(table)
-        self._spot = _Spot()
-        self._guesses: list[_Guess] | None = None  # For that spot.
-
-    def propose(self, matcher: Matcher | None, writes_forced: bool, least_chance: float, room: int) -> list[DraftStep]:
-        """Every step is one that the matcher allows. The matcher itself does not move."""
-        steps, room = [], min(room, _MAX_DRAFT_TOKENS)
-        try:
-            for step in self._steps(matcher, writes_forced, least_chance):
-                if (room := room - len(step.tokens)) < 0:
-                    break
-                steps.append(step)
-        except SourceError:  # A limit of the matcher. If it bars the reply's own way too, the next draw says so.
-            return []
-        return steps
-
-    def _steps(self, matcher: Matcher | None, writes_forced: bool, least_chance: float) -> Iterator[DraftStep]:
-        spot, guesses, chance, trial = self._spot, self._current_guesses(), 1.0, matcher
-        while True:
-            rated = [(chance * self._habits.chance(guess.kinds, guess.prior), guess.token_id) for guess in guesses]
-            likely = (pair for pair in sorted(rated, reverse=True) if pair[0] >= least_chance)
-            if not (best := next((pair for pair in likely if trial is None or trial.allows(pair[1])), None)):
-                return
-            chance, tokens = best[0], [best[1]]
-            if trial:
-                trial = trial.copy() if trial is matcher else trial
-                tokens = _consumed(trial, best[1], writes_forced)
-            if tokens[0] in self._table.vocabulary.stop_ids or (trial and trial.is_over):
-                return  # No pass follows the end, so there is none to save.
-            yield DraftStep(tokens, chance)
-            spot = self._after(spot, tokens[0], tokens[1:])
-            guesses = self._guess(spot)
-
-    def observe(self, drawn: int | None, forced: Sequence[int]) -> None:
-        """Judges every guess that could have been made here, so learning costs no pass."""
-        if drawn is not None:
-            for guess in self._current_guesses():
-                self._habits.tally(guess.kinds, guess.token_id == drawn)
-            if forced:
-                self._habits.closers[self._spot.field] = drawn
-            self._own.extend([drawn])
-        self._own.extend(forced)
-        self._spot, self._guesses = self._after(self._spot, drawn, forced), None
-
-    def finish(self) -> None:
-        self._habits.remember(self._own.tokens)
-
-    def _current_guesses(self) -> list[_Guess]:
-        if self._guesses is None:
-            self._guesses = self._guess(self._spot)
-        return self._guesses
-
-    def _after(self, spot: _Spot, drawn: int | None, forced: Sequence[int]) -> _Spot:
-        added = map(self._table.vocabulary.written, forced if drawn is None else (drawn, *forced))
-        pieces = (*spot.pieces, *added)[-_CONTEXT_PIECES:]
-        if forced:
-            return _Spot(pieces, tuple(forced[-_FIELD_TOKENS:]))
-        return _Spot(pieces, spot.field, spot.num_drawn + (drawn is not None))
-
-    def _guess(self, spot: _Spot) -> list[_Guess]:
-        guesses = []
-        # A field's text is looked for at the start of a word, since the prompt has no key before it.
-        words = (b" ", *spot.pieces[-spot.num_drawn :]) if spot.field and spot.num_drawn else spot.pieces
-        copied = self._prompt.follow(words)
-        matches = {"prompt": copied, "own": self._own.follow(spot.pieces)}
-        matches["earlier"] = self._habits.replies.follow(spot.pieces)
-        for source, match in matches.items():
-            if match:
-                shape, length = self._shape(match.token_id), min(match.num_pieces, _LONG_MATCH)
-                is_whole = match.num_pieces > spot.num_drawn > 0  # It reaches back to the start of the field.
-                broad = (source, length, shape, is_whole)
-                narrow = (source, spot.field, shape, is_whole, not spot.num_drawn)
-                prior = _CHANCE_WITHIN_A_WORD if shape == "within" and is_whole else _CHANCE_BY_MATCH[length]
-                guesses.append(_Guess(match.token_id, [broad, narrow, (narrow, match.token_id)], prior))
-        if spot.num_drawn and (closer := self._habits.closers.get(spot.field)) is not None:
-            # What the prompt goes on with tells whether the text that is being copied has ended.
-            shape = self._shape(copied.token_id) if copied else "nothing"
-            narrow_kind = ("closer", spot.field, shape)
-            kinds: list[Hashable] = [("closer", shape), narrow_kind, (narrow_kind, copied and copied.token_id)]
-            guesses.append(_Guess(closer, kinds, _CHANCE_OF_CLOSING))
-        return guesses
-
-    def _shape(self, token_id: int) -> str:
-        piece = self._table.vocabulary.token_bytes[token_id]
-        if piece[:1].isalnum() or not piece[:1].isascii():
-            return "within"
-        if piece[:1] == b" " and piece[1:2].isalnum():
-            return "name" if piece[1:2].isupper() else "word"
-        return "mark"
-
-
-def _consumed(matcher: Matcher, token_id: int, with_forced: bool) -> list[int]:
-    matcher.consume(token_id)
-    forced = matcher.compute_forced_tokens() if with_forced else []
-    for forced_id in forced:
-        matcher.consume(forced_id)
-    return [token_id, *forced]
-
-
-# MERGED pass_costs: What a forward pass of each width has lately cost on this machine.
+            return self._histories.setdefault(key, DraftHistory(self._table))
 
 
 class PassCosts:
-    """Kernels favour certain widths, so each is measured by itself, and the unknown ones lie on a line between."""
+    """The recent time of a forward pass, by its number of tokens.
+
+    Kernels favour certain sizes, so each size is measured separately and unknown ones are interpolated.
+    """
 
     def __init__(self, seconds_for_one_token: float) -> None:
         self._num_passes = 0
         self._samples: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self._seconds: dict[int, float] = {}
-        self._widths: list[int] = []
+        self._sizes: list[int] = []
         self.record(1, seconds_for_one_token)
 
-    def record(self, width: int, seconds: float) -> None:
+    def record(self, num_tokens: int, seconds: float) -> None:
         self._num_passes += 1
-        self._last_seen[width] = self._num_passes
-        samples = self._samples.setdefault(width, deque(maxlen=_NUM_SAMPLES))
+        self._last_seen[num_tokens] = self._num_passes
+        samples = self._samples.setdefault(num_tokens, deque(maxlen=_NUM_SAMPLES))
         samples.append(seconds)
-        self._seconds[width] = median_low(samples)
-        for known in self._widths[1:-1]:  # The two ends hold the line up.
+        self._seconds[num_tokens] = median_low(samples)
+        for known in self._sizes[1:-1]:  # The smallest and largest stay, for interpolation.
             if self._num_passes - self._last_seen[known] > _LIFETIME_PASSES:
                 del self._samples[known], self._seconds[known], self._last_seen[known]
-        self._widths = sorted(self._seconds)
+        self._sizes = sorted(self._seconds)
 
-    def seconds(self, width: int) -> float:
-        index = bisect_left(self._widths, width)
-        if index == len(self._widths):
-            return self._seconds[self._widths[-1]] * width / self._widths[-1]
-        below, above = self._widths[max(0, index - 1)], self._widths[index]
-        if above <= width or below == above:
+    def seconds(self, num_tokens: int) -> float:
+        index = bisect_left(self._sizes, num_tokens)
+        if index == len(self._sizes):
+            return self._seconds[self._sizes[-1]] * num_tokens / self._sizes[-1]
+        below, above = self._sizes[max(0, index - 1)], self._sizes[index]
+        if above <= num_tokens or below == above:
             return self._seconds[above]
-        share = (width - below) / (above - below)
+        share = (num_tokens - below) / (above - below)
         return (1 - share) * self._seconds[below] + share * self._seconds[above]
 
-    def seconds_at_worst(self, width: int) -> float:
-        return max(self._samples.get(width) or [self.seconds(width)])
+    def seconds_at_worst(self, num_tokens: int) -> float:
+        return max(self._samples.get(num_tokens) or [self.seconds(num_tokens)])
 
-    def widest_within(self, seconds: float) -> int:
-        """At the rate of the widest pass, since a token is cheapest there."""
-        widest = self._widths[-1]
-        return int(seconds * widest / max(self._seconds[widest], 1e-9))
-
-
-# MERGED planner: Takes into a pass the drafts that should save more time than they cost.
-
-
-def least_useful_chance(costs: PassCosts, width: int, num_replies: int) -> float:
-    """Below this a guess cannot pay, and is not worth working out."""
-    base = costs.seconds(width)
-    cheapest = min((costs.seconds(width + extra) - base) / extra for extra in (1, 3, 7))
-    return max(_LEAST_CHANCE, cheapest * num_replies / costs.seconds(num_replies))
+    def max_tokens_within(self, seconds: float) -> int:
+        """Extrapolates from the largest measured pass, where a token is cheapest."""
+        largest = self._sizes[-1]
+        return int(seconds * largest / max(self._seconds[largest], 1e-9))
 
 
 def choose_drafts(
-    proposals: Mapping[Key, Sequence[DraftStep]], costs: PassCosts, width: int, num_replies: int, num_spare_tokens: int
-) -> dict[Key, list[int]]:
-    """`width` is that of the pass without drafts, which `num_replies` share."""
+    proposals: Mapping[_Key, Sequence[DraftStep]],
+    costs: PassCosts,
+    num_tokens: int,
+    num_requests: int,
+    num_spare_tokens: int,
+) -> dict[_Key, list[int]]:
+    """The drafts with the best expected gain. Without them, `num_requests` share a pass of `num_tokens`."""
     ranked = [(step, key) for key, steps in proposals.items() for step in steps]
-    ranked.sort(key=lambda entry: -entry[0].chance)  # Stable, so each reply's steps stay in order.
-    base, plain_pass = costs.seconds(width), costs.seconds(num_replies)
+    ranked.sort(key=lambda entry: -entry[0].acceptance)  # The sort is stable, so each request's steps stay in order.
+    base, plain_pass = costs.seconds(num_tokens), costs.seconds(num_requests)
     num_added, saved, best_gain, num_taken = 0, 0.0, 0.0, 0
     for count, (step, _) in enumerate(ranked, 1):
         if (num_added := num_added + len(step.tokens)) > num_spare_tokens:
             break
-        # A right step spares its reply's share of a later pass, and what its forced tokens would have added to that.
-        later = plain_pass / num_replies + max(0, costs.seconds(num_replies + len(step.tokens) - 1) - plain_pass)
-        saved += _CAUTION * step.chance * later
-        if (gain := saved - (costs.seconds(width + num_added) - base)) > best_gain:
+        # An accepted step saves its request's share of a later pass, plus what its forced tokens would cost there.
+        later = plain_pass / num_requests + max(0, costs.seconds(num_requests + len(step.tokens) - 1) - plain_pass)
+        saved += _SAVING_DISCOUNT * step.acceptance * later
+        if (gain := saved - (costs.seconds(num_tokens + num_added) - base)) > best_gain:
             best_gain, num_taken = gain, count
-    drafts: dict[Key, list[int]] = {}
+    drafts: dict[_Key, list[int]] = {}
     for step, key in ranked[:num_taken]:
         drafts.setdefault(key, []).extend(step.tokens)
     return drafts
+
+
+def min_useful_acceptance(costs: PassCosts, num_tokens: int, num_requests: int) -> float:
+    """Below this acceptance rate a draft token cannot save time, so it is not worth looking for."""
+    base = costs.seconds(num_tokens)
+    cheapest = min((costs.seconds(num_tokens + extra) - base) / extra for extra in (1, 3, 7))
+    return max(_MIN_ACCEPTANCE, cheapest * num_requests / costs.seconds(num_requests))

@@ -1,4 +1,4 @@
-"""The engine as the server sees it: one worker process, restarted when it dies or stalls."""
+"""The server's side of the engine: runs one worker process, and restarts it when it crashes or stalls."""
 
 import asyncio
 import itertools
@@ -29,8 +29,8 @@ from modules.engine.messages import (
     Embed,
     Exiting,
     JobOutput,
-    Judge,
     Loaded,
+    MatchTexts,
     Output,
     Preparing,
     ReplicaStatus,
@@ -42,9 +42,6 @@ from modules.engine.messages import (
 )
 from modules.isolation.child import Child, ChildExitedError, first_of
 
-_SLOWDOWN_TOLERANCE = 4
-_LOADING_CPU_SECONDS = 0.05
-
 logger = logging.getLogger(__name__)
 
 MAX_JOBS = 512
@@ -53,73 +50,15 @@ _MAX_SUBMISSIONS = 3  # A queued job that outlives this many workers may be what
 _BACK_OFF_SECONDS = (0, 0.5, 1, 2, 5, 10)
 _DRAIN_POLL_SECONDS = 0.05
 
-
-# MERGED watchdog: Tells a stalled worker from a slow one.
-
-
-class Watchdog:
-    """A step may take the timeout plus a multiple of what its tokens should cost at the speed last measured.
-    Preparing a job may take the timeout, whether or not its client is still there."""
-
-    def __init__(self, timeout_seconds: float) -> None:
-        self._timeout = timeout_seconds
-        self._poll_seconds = min(1.0, timeout_seconds / 4)
-        self._now = 0.0  # Counted in polls, so that time spent suspended is not held against the worker.
-        self._preparing_since: dict[int, float] = {}
-        self.expect_step(0)
-
-    def expect_step(self, expected_seconds: float) -> None:
-        self._allowed_seconds = self._timeout + _SLOWDOWN_TOLERANCE * expected_seconds
-        self._since = self._now
-
-    def note_preparing(self, job_id: int, is_preparing: bool) -> None:
-        if is_preparing:
-            self._preparing_since[job_id] = self._now
-        else:
-            del self._preparing_since[job_id]
-
-    def stuck_jobs(self) -> list[int]:
-        return [job_id for job_id, since in self._preparing_since.items() if self._now - since >= self._timeout]
-
-    async def watch_load(self, cpu_seconds: Callable[[], float]) -> GramaryeError:
-        """Returns when the load has stalled. A load of any length is fine while the process is working."""
-        last_seen = 0.0
-
-        def is_fine() -> bool:
-            nonlocal last_seen
-            if cpu_seconds() < last_seen + _LOADING_CPU_SECONDS:
-                return False
-            last_seen = cpu_seconds()
-            return True
-
-        return await self.watch(is_fine)
-
-    async def watch(self, is_fine: Callable[[], bool]) -> GramaryeError:
-        """Returns when a job is stuck, or `is_fine` has been false with no step begun for longer than is allowed."""
-        self._preparing_since.clear()
-        self.expect_step(0)
-        while self._now - self._since <= self._allowed_seconds and not self.stuck_jobs():
-            await asyncio.sleep(self._poll_seconds)
-            self._now += self._poll_seconds
-            if is_fine():
-                self._since = self._now
-        what = "could not prepare a prompt or constraint in" if self.stuck_jobs() else "made no progress for"
-        seconds = self._timeout if self.stuck_jobs() else self._allowed_seconds
-        return GramaryeError(
-            ErrorCode.WORKER_STALLED,
-            f"The model's worker {what} {seconds:.0f} seconds and was stopped. "
-            "Try again; if this machine is just slow, raise --stall-timeout.",
-        )
-
-
-# MERGED supervisor: The engine as the server sees it: one worker process, restarted when it dies or stalls.
+_SLOWDOWN_TOLERANCE = 4
+_LOADING_CPU_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class SupervisorSettings:
     stall_timeout_seconds: float = 60
     show_worker_output: bool = False
-    idle_seconds: float = 0  # After this long with no request the worker is ended, until the next. 0 is never.
+    idle_seconds: float = 0  # The worker is stopped after this long without a request. 0 is never.
 
 
 @dataclass
@@ -131,17 +70,17 @@ class _PendingJob:
 
 
 class Supervisor:
-    """Implements Engine. It starts loading at once, and lives on the event loop that made it."""
+    """Implements Engine. It starts loading at once, and must be used on the event loop that created it."""
 
     def __init__(
         self,
         plan: LoadPlan,
-        supervision: SupervisorSettings,
+        settings: SupervisorSettings,
         plan_again: Callable[[], Awaitable[LoadPlan]] | None = None,
     ) -> None:
-        """`plan_again` is called when an idle model is wanted, since its files may have changed."""
+        """`plan_again` is called before an idle model is reloaded, since its files may have changed."""
         self.info: ModelInfo | None = None  # Set by the first load that succeeds.
-        self.failure: GramaryeError | None = None  # Set when no worker will come any more.
+        self.failure: GramaryeError | None = None  # Set once the supervisor has stopped restarting the worker.
         self.is_idle = False
         self.num_restarts = 0
         self.num_passes = 0
@@ -149,8 +88,8 @@ class Supervisor:
         self._max_jobs = MAX_JOBS
         self._plan = plan
         self._plan_again = plan_again
-        self._supervision = supervision
-        self._watchdog = Watchdog(supervision.stall_timeout_seconds)
+        self._supervision = settings
+        self._watchdog = _Watchdog(settings.stall_timeout_seconds)
         self._worker: Child | None = None  # Set while it is ready.
         self._jobs: dict[int, _PendingJob] = {}
         self._job_ids = itertools.count()
@@ -179,7 +118,7 @@ class Supervisor:
         return cast(str, await self.ask(Decode(tuple(token_ids))))
 
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
-        return cast(list[Verdict], await self.ask(Judge(constraint, tuple(texts))))
+        return cast(list[Verdict], await self.ask(MatchTexts(constraint, tuple(texts))))
 
     async def embed(self, texts: Sequence[str]) -> Embeddings:
         return cast(Embeddings, await self.ask(Embed(tuple(texts))))
@@ -203,12 +142,14 @@ class Supervisor:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def aclose(self) -> None:
-        self._give_up(GramaryeError(ErrorCode.MODEL_UNLOADED, "The model was unloaded. Send the request again."))
+        self._fail_permanently(
+            GramaryeError(ErrorCode.MODEL_UNLOADED, "The model was unloaded. Send the request again.")
+        )
         self._task.cancel()
         await asyncio.wait([self._task])
 
     async def ask(self, task: Task) -> Output:
-        """For any task that has one answer."""
+        """Runs a task that has a single result rather than a stream."""
         async with aclosing(self._run_job(task)) as outputs:
             while isinstance(output := await anext(outputs), Started):
                 continue
@@ -232,7 +173,7 @@ class Supervisor:
 
     def _raise_if_failed(self) -> None:
         if self.failure:
-            raise self.failure.with_traceback(None)  # Or the traceback grows with every request.
+            raise self.failure.with_traceback(None)  # Otherwise the traceback would grow with every request.
 
     def _submit(self, job_id: int) -> None:
         if self._worker:
@@ -251,7 +192,7 @@ class Supervisor:
         if self._jobs.pop(job_id, None) and self._worker:
             self._worker.send(Cancel(job_id))
 
-    def _give_up(self, error: GramaryeError) -> None:
+    def _fail_permanently(self, error: GramaryeError) -> None:
         self.failure = error
         self._first_load_over.set()
         self._fail_jobs(error)
@@ -267,12 +208,12 @@ class Supervisor:
                 await self._run_worker()
                 num_failed_loads = 0
                 while self.is_idle:
-                    await self._wake_when_wanted()
+                    await self._reload_on_demand()
                 self.num_restarts += 1
             except Exception as error:
                 num_failed_loads += 1
                 if self.info is None or num_failed_loads >= _MAX_FAILED_RELOADS:
-                    self._give_up(as_coded(error))
+                    self._fail_permanently(as_coded(error))
                     return
                 logger.warning("The model failed to load again: %s", error)
             await asyncio.sleep(_BACK_OFF_SECONDS[min(self._num_restarts_in_a_row, len(_BACK_OFF_SECONDS) - 1)])
@@ -297,27 +238,27 @@ class Supervisor:
             for job_id in self._jobs:
                 self._submit(job_id)
             watching = self._watchdog.watch(lambda: not self._jobs)
-            ending = await first_of(self._relay(child), watching, self._wait_until_unused())
-            if ending is None:
+            failure = await first_of(self._relay(child), watching, self._wait_until_idle())
+            if failure is None:
                 self.is_idle = True
                 return
-            logger.warning("%s Restarting it.", ending)
+            logger.warning("%s Restarting it.", failure)
             for job_id, job in list(self._jobs.items()):
                 if job.has_started or job.num_submissions >= _MAX_SUBMISSIONS or job_id in self._watchdog.stuck_jobs():
-                    self._deliver(job_id, ending)
+                    self._deliver(job_id, failure)
         finally:
             self._worker = None
             await child.kill()
 
-    async def _wait_until_unused(self) -> GramaryeError | None:
+    async def _wait_until_idle(self) -> GramaryeError | None:
         seconds = self._supervision.idle_seconds or math.inf
         self._last_used = time.monotonic()
         while (left := seconds if self._jobs else self._last_used + seconds - time.monotonic()) > 0:
             await asyncio.sleep(left)
         return None
 
-    async def _wake_when_wanted(self) -> None:
-        """A failure costs the waiting requests, and the next one tries again."""
+    async def _reload_on_demand(self) -> None:
+        """Waits for a request and reloads. If that fails, the waiting requests fail and the next one tries again."""
         while not self._jobs:
             self._job_arrived.clear()
             await self._job_arrived.wait()
@@ -339,8 +280,8 @@ class Supervisor:
                 case StepBegan(expected_seconds):
                     self.num_passes += 1
                     self._watchdog.expect_step(expected_seconds)
-                case GramaryeError() as ending:
-                    return ending
+                case GramaryeError() as failure:
+                    return failure
 
 
 async def _receive(child: Child) -> object:
@@ -354,3 +295,61 @@ async def _receive(child: Child) -> object:
             "or use a smaller model, and run with --verbose to see the back end's log.",
         )
     return message.error if isinstance(message, Exiting) else message
+
+
+class _Watchdog:
+    """Tells a stalled worker from a slow one.
+
+    A step may take the timeout plus a multiple of its expected time. A job's admission may take the timeout, whether or
+    not its client is still there.
+    """
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout = timeout_seconds
+        self._poll_seconds = min(1.0, timeout_seconds / 4)
+        self._now = 0.0  # Counted in polls, so that time spent suspended is not held against the worker.
+        self._preparing_since: dict[int, float] = {}
+        self.expect_step(0)
+
+    def expect_step(self, expected_seconds: float) -> None:
+        self._allowed_seconds = self._timeout + _SLOWDOWN_TOLERANCE * expected_seconds
+        self._since = self._now
+
+    def note_preparing(self, job_id: int, is_preparing: bool) -> None:
+        if is_preparing:
+            self._preparing_since[job_id] = self._now
+        else:
+            del self._preparing_since[job_id]
+
+    def stuck_jobs(self) -> list[int]:
+        return [job_id for job_id, since in self._preparing_since.items() if self._now - since >= self._timeout]
+
+    async def watch_load(self, cpu_seconds: Callable[[], float]) -> GramaryeError:
+        """Returns when the load has stalled. A load of any length is fine while the process is working."""
+        last_seen = 0.0
+
+        def is_healthy() -> bool:
+            nonlocal last_seen
+            if cpu_seconds() < last_seen + _LOADING_CPU_SECONDS:
+                return False
+            last_seen = cpu_seconds()
+            return True
+
+        return await self.watch(is_healthy)
+
+    async def watch(self, is_healthy: Callable[[], bool]) -> GramaryeError:
+        """Returns when an admission is stuck, or when no step has begun for too long while `is_healthy` is false."""
+        self._preparing_since.clear()
+        self.expect_step(0)
+        while self._now - self._since <= self._allowed_seconds and not self.stuck_jobs():
+            await asyncio.sleep(self._poll_seconds)
+            self._now += self._poll_seconds
+            if is_healthy():
+                self._since = self._now
+        what = "could not prepare a prompt or constraint in" if self.stuck_jobs() else "made no progress for"
+        seconds = self._timeout if self.stuck_jobs() else self._allowed_seconds
+        return GramaryeError(
+            ErrorCode.WORKER_STALLED,
+            f"The model's worker {what} {seconds:.0f} seconds and was stopped. "
+            "Try again; if this machine is just slow, raise --stall-timeout.",
+        )

@@ -1,4 +1,8 @@
-"""The worker process: owns one loaded model and runs the decode loop on its main thread."""
+"""The worker process, which owns one loaded model.
+
+One thread receives the supervisor's messages, a pool of threads admits requests, and the main thread runs the decode
+and embedding loops.
+"""
 
 import math
 import os
@@ -27,35 +31,175 @@ from modules.contracts.loader import Embedder, Loader, LoadPlan
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
 from modules.engine.embed_loop import EmbedJob, EmbedLoop
-from modules.engine.health import explain, vocabulary_warnings
+from modules.engine.health import explain_failure, vocabulary_warnings
 from modules.engine.messages import (
     Cancel,
     Decode,
     Embed,
     Exiting,
     JobOutput,
-    Judge,
     Loaded,
+    MatchTexts,
     Preparing,
     StepBegan,
     StopReplies,
     Submit,
     Tokenize,
 )
-from modules.engine.reply import Reply
+from modules.engine.request_state import RequestState
 from modules.isolation.channel import Channel
 from modules.plugins.discovery import import_script
 
-MAX_DELAY_SECONDS = 0.05  # Still smooth to read.
+MAX_DELAY_SECONDS = 0.05  # Streamed text still looks smooth at this rate.
 
 _NUM_ADMISSION_THREADS = 4
 
 
-# MERGED outbox: Gathers a worker's messages. Each write wakes the server, which then takes a core from the model.
+def main(channel: Channel) -> None:
+    plan: LoadPlan = pickle.loads(channel.receive())
+    worker = Worker(channel, plan)
+    # Listening starts before the load, so that the server's death is noticed during it.
+    threading.Thread(target=worker.listen, daemon=True).start()
+    try:
+        hide_other_gpus(plan.settings.device)
+        if plan.spec.extension:
+            import_script(plan.spec.extension)
+        factory = plan.spec.embedder_factory if plan.purpose == "embedding" else None
+        worker.serve(pkgutil.resolve_name(factory or plan.spec.factory)(plan.path, plan.settings))
+    except BaseException as error:  # Also a Rust panic.
+        worker.outgoing.flush()
+        channel.send(Exiting(explain_failure(error, plan.spec)))
+    finally:
+        os._exit(1)  # A normal exit would wait for threads and for a device that may be hung.
 
 
-class Outbox:
-    """Only the middle of a reply waits: its start, its first text and its end go out before the next pass."""
+class Worker:
+    _loader: Loader | None = None
+    _embed_loop: EmbedLoop | None = None
+    _admission: Admission
+    _decode_loop: DecodeLoop
+
+    def __init__(self, channel: Channel, plan: LoadPlan) -> None:
+        self._channel = channel
+        self.outgoing = MessageBuffer(channel.send)
+        self._spec = plan.spec
+        self._model_name = plan.path.name
+        self._settings = plan.settings
+        self._admission_threads = ThreadPoolExecutor(_NUM_ADMISSION_THREADS)
+        self._inbox: queue.SimpleQueue[Cancel | StopReplies | tuple[int, RequestState | EmbedJob]] = queue.SimpleQueue()
+        self._active_jobs: set[int] = set()  # The supervisor ends every job with Cancel, finished or not.
+
+    def listen(self) -> None:
+        while True:
+            message = pickle.loads(self._channel.receive())
+            if isinstance(message, Submit):
+                self._active_jobs.add(message.job_id)
+                self._admission_threads.submit(self._prepare, message)
+                continue
+            if isinstance(message, Cancel):
+                self._active_jobs.discard(message.job_id)
+            self._inbox.put(message)
+
+    def serve(self, model: Loader | Embedder) -> None:
+        loops: list[DecodeLoop | EmbedLoop] = []
+        if isinstance(model, Loader):
+            self._decode_loop = DecodeLoop(model, self._spec, self.outgoing.add)
+            self._loader, self._admission = model, Admission(model, self._model_name, self._decode_loop.logits_device)
+            loops.append(self._decode_loop)
+        if isinstance(model, Embedder):
+            self._embed_loop = EmbedLoop(model, self._spec, self.outgoing.add)
+            loops.append(self._embed_loop)
+            if self._loader is None:
+                self._embed_loop.trial_pass()
+        self._channel.send(Loaded(self._describe(model)))
+        while True:
+            while not (any(loop.has_work for loop in loops) and self._inbox.empty()):
+                if not any(loop.has_work for loop in loops):
+                    self.outgoing.flush()
+                self._handle(self._inbox.get(), loops)
+            for loop in loops:
+                if loop.has_work:
+                    loop.step()
+
+    def _handle(
+        self, message: Cancel | StopReplies | tuple[int, RequestState | EmbedJob], loops: list[DecodeLoop | EmbedLoop]
+    ) -> None:
+        match message:
+            case Cancel(job_id):
+                self.outgoing.forget(job_id)
+                for loop in loops:
+                    loop.drop(job_id)
+            case StopReplies(user) if self._loader:
+                self._decode_loop.stop_replies(user)
+            case (job_id, RequestState() as state) if job_id in self._active_jobs:
+                self._decode_loop.add(job_id, state)
+            case (job_id, EmbedJob() as job) if job_id in self._active_jobs and self._embed_loop:
+                self._embed_loop.add(job_id, job)
+
+    def _describe(self, model: Loader | Embedder) -> ModelInfo:
+        if isinstance(model, Loader):
+            context, chat_format, warnings = (
+                model.capacity.context_length,
+                model.chat_format,
+                vocabulary_warnings(model),
+            )
+        elif isinstance(model, Embedder):
+            context, chat_format, warnings = model.embedding_capacity.max_tokens, ChatFormat(), []
+        else:
+            raise TypeError(f"{type(model).__name__} lacks part of the Loader contract; docs/loaders.md lists it")
+        if template := self._settings.chat_template:
+            chat_format = replace(chat_format, template=template, tool_template=None, origin="override")
+        if self._settings.context_length > context:
+            warnings.append(f"--ctx-size is lowered to {context}, the most that this model takes.")
+        width = model.embedding_capacity.width if isinstance(model, Embedder) else None
+        num_slots = model.capacity.num_slots if isinstance(model, Loader) else 1
+        warnings = [*model.warnings, *warnings]
+        return ModelInfo(self._spec.name, model.device, context, chat_format, tuple(warnings), width, num_slots)
+
+    def _prepare(self, submit: Submit) -> None:
+        if submit.job_id not in self._active_jobs:
+            return
+        self._channel.send(Preparing(submit.job_id, is_under_way=True))
+        try:
+            self._start(submit)
+        except BaseException as error:  # The pool would swallow it, and the request would hang.
+            self._channel.send(JobOutput(submit.job_id, explain_failure(error, self._spec)))
+        self._channel.send(Preparing(submit.job_id, is_under_way=False))
+
+    def _start(self, submit: Submit) -> None:
+        if isinstance(submit.task, Embed):
+            if self._embed_loop is None:
+                message = f"The {self._spec.name} loader gives no embeddings. Load a model with --embedding-model."
+                raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
+            self._inbox.put((submit.job_id, self._embed_loop.prepare(submit.task.texts)))
+            return
+        if self._loader is None:
+            message = "This is an embedding model, and it cannot write text. Load a language model beside it."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
+        match submit.task:
+            case GenerationRequest():
+                self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
+            case Tokenize():
+                self._channel.send(JobOutput(submit.job_id, _tokenize(self._loader, submit.task)))
+            case MatchTexts(constraint, texts):
+                matcher, _ = self._admission.matchers.start(constraint)
+                self._channel.send(JobOutput(submit.job_id, [matcher.match(text) for text in texts]))
+            case Decode(token_ids):
+                text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
+                self._channel.send(JobOutput(submit.job_id, text))
+
+
+def _tokenize(loader: Loader, task: Tokenize) -> list[int] | list[Token]:
+    vocabulary, ids = loader.vocabulary, loader.tokenize(task.text)
+    ids = vocabulary.with_bos(ids) if task.add_bos else ids
+    return [Token(i, vocabulary.written(i), i in vocabulary.special_tokens) for i in ids] if task.with_pieces else ids
+
+
+class MessageBuffer:
+    """Batches the worker's messages, because each write wakes the server, which takes a core from the model.
+
+    Only the middle of a reply is delayed. Its start, its first text and its end are sent before the next pass.
+    """
 
     def __init__(self, send: Callable[..., None], clock: Callable[[], float] = time.monotonic) -> None:
         self._send = send
@@ -84,146 +228,3 @@ class Outbox:
         messages, self._messages, self._due = self._messages, [], math.inf
         if messages:
             self._send(*messages)
-
-
-# MERGED worker: The worker process: owns one loaded model and runs the decode loop on its main thread.
-
-
-def main(channel: Channel) -> None:
-    plan: LoadPlan = pickle.loads(channel.receive())
-    worker = Worker(channel, plan)
-    # Listening starts before the load, so that the server's death is noticed during it.
-    threading.Thread(target=worker.listen, daemon=True).start()
-    try:
-        hide_other_gpus(plan.settings.device)
-        if plan.spec.extension:
-            import_script(plan.spec.extension)
-        factory = plan.spec.embedder_factory if plan.purpose == "embedding" else None
-        worker.serve(pkgutil.resolve_name(factory or plan.spec.factory)(plan.path, plan.settings))
-    except BaseException as error:  # Also a Rust panic.
-        worker.outbox.flush()
-        channel.send(Exiting(explain(error, plan.spec)))
-    finally:
-        os._exit(1)  # A normal exit would wait for threads and for a device that may be hung.
-
-
-class Worker:
-    _loader: Loader | None = None
-    _embed_loop: EmbedLoop | None = None
-    _admission: Admission
-    _decode_loop: DecodeLoop
-
-    def __init__(self, channel: Channel, plan: LoadPlan) -> None:
-        self._channel = channel
-        self.outbox = Outbox(channel.send)
-        self._spec = plan.spec
-        self._model_name = plan.path.name
-        self._settings = plan.settings
-        self._preparers = ThreadPoolExecutor(_NUM_ADMISSION_THREADS)
-        self._inbox: queue.SimpleQueue[Cancel | StopReplies | tuple[int, Reply | EmbedJob]] = queue.SimpleQueue()
-        self._wanted: set[int] = set()  # The supervisor ends every job with Cancel, finished or not.
-
-    def listen(self) -> None:
-        while True:
-            message = pickle.loads(self._channel.receive())
-            if isinstance(message, Submit):
-                self._wanted.add(message.job_id)
-                self._preparers.submit(self._prepare, message)
-                continue
-            if isinstance(message, Cancel):
-                self._wanted.discard(message.job_id)
-            self._inbox.put(message)
-
-    def serve(self, model: Loader | Embedder) -> None:
-        loops: list[DecodeLoop | EmbedLoop] = []
-        if isinstance(model, Loader):
-            self._decode_loop = DecodeLoop(model, self._spec, self.outbox.add)
-            self._loader, self._admission = model, Admission(model, self._model_name, self._decode_loop.logits_device)
-            loops.append(self._decode_loop)
-        if isinstance(model, Embedder):
-            self._embed_loop = EmbedLoop(model, self._spec, self.outbox.add)
-            loops.append(self._embed_loop)
-            if self._loader is None:
-                self._embed_loop.trial_pass()
-        self._channel.send(Loaded(self._describe(model)))
-        while True:
-            while not (any(loop.has_work for loop in loops) and self._inbox.empty()):
-                if not any(loop.has_work for loop in loops):
-                    self.outbox.flush()
-                self._take(self._inbox.get(), loops)
-            for loop in loops:
-                if loop.has_work:
-                    loop.step()
-
-    def _take(
-        self, message: Cancel | StopReplies | tuple[int, Reply | EmbedJob], loops: list[DecodeLoop | EmbedLoop]
-    ) -> None:
-        match message:
-            case Cancel(job_id):
-                self.outbox.forget(job_id)
-                for loop in loops:
-                    loop.drop(job_id)
-            case StopReplies(user) if self._loader:
-                self._decode_loop.stop_replies(user)
-            case (job_id, Reply() as reply) if job_id in self._wanted:
-                self._decode_loop.add(job_id, reply)
-            case (job_id, EmbedJob() as job) if job_id in self._wanted and self._embed_loop:
-                self._embed_loop.add(job_id, job)
-
-    def _describe(self, model: Loader | Embedder) -> ModelInfo:
-        if isinstance(model, Loader):
-            context, chat_format, warnings = (
-                model.capacity.context_length,
-                model.chat_format,
-                vocabulary_warnings(model),
-            )
-        elif isinstance(model, Embedder):
-            context, chat_format, warnings = model.embedding_capacity.max_tokens, ChatFormat(), []
-        else:
-            raise TypeError(f"{type(model).__name__} lacks part of the Loader contract; docs/loaders.md lists it")
-        if template := self._settings.chat_template:
-            chat_format = replace(chat_format, template=template, tool_template=None, origin="override")
-        if self._settings.context_length > context:
-            warnings.append(f"--ctx-size is lowered to {context}, the most that this model takes.")
-        width = model.embedding_capacity.width if isinstance(model, Embedder) else None
-        num_slots = model.capacity.num_slots if isinstance(model, Loader) else 1
-        warnings = [*model.warnings, *warnings]
-        return ModelInfo(self._spec.name, model.device, context, chat_format, tuple(warnings), width, num_slots)
-
-    def _prepare(self, submit: Submit) -> None:
-        if submit.job_id not in self._wanted:
-            return
-        self._channel.send(Preparing(submit.job_id, is_under_way=True))
-        try:
-            self._start(submit)
-        except BaseException as error:  # The pool would keep it to itself, and the request would hang.
-            self._channel.send(JobOutput(submit.job_id, explain(error, self._spec)))
-        self._channel.send(Preparing(submit.job_id, is_under_way=False))
-
-    def _start(self, submit: Submit) -> None:
-        if isinstance(submit.task, Embed):
-            if self._embed_loop is None:
-                message = f"The {self._spec.name} loader gives no embeddings. Load a model with --embedding-model."
-                raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
-            self._inbox.put((submit.job_id, self._embed_loop.prepare(submit.task.texts)))
-            return
-        if self._loader is None:
-            message = "This is an embedding model, and it cannot write text. Load a language model beside it."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
-        match submit.task:
-            case GenerationRequest():
-                self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
-            case Tokenize():
-                self._channel.send(JobOutput(submit.job_id, _tokenize(self._loader, submit.task)))
-            case Judge(constraint, texts):
-                matcher, _ = self._admission.matchers.start(constraint)
-                self._channel.send(JobOutput(submit.job_id, [matcher.match(text) for text in texts]))
-            case Decode(token_ids):
-                text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")
-                self._channel.send(JobOutput(submit.job_id, text))
-
-
-def _tokenize(loader: Loader, task: Tokenize) -> list[int] | list[Token]:
-    vocabulary, ids = loader.vocabulary, loader.tokenize(task.text)
-    ids = vocabulary.with_bos(ids) if task.add_bos else ids
-    return [Token(i, vocabulary.written(i), i in vocabulary.special_tokens) for i in ids] if task.with_pieces else ids

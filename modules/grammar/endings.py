@@ -1,37 +1,123 @@
-"""Finds a short way to finish a text. The chart proposes, and the matcher has the last word."""
+"""Finds a short valid ending for a constrained text, so that a reply can be completed before max_tokens.
 
+The Earley parser suggests an ending. Its grammar may allow more than the constraint does, so the matcher checks it.
+"""
+
+import codecs
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable
 from itertools import islice
 
-from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.grammar.earley import Column, next_characters, plain_character
+from modules.grammar.earley import ChartTooLargeError, Column, next_characters, plain_character
 from modules.grammar.matcher import Matcher
+from modules.grammar.token_table import TokenTable
+
+_MAX_CHARACTERS_PER_TOKEN = 16
+_MAX_ENDING_CHARACTERS = 20_000
+_PLENTY_OF_TOKENS = 64
+_TOKENS_BETWEEN_FAILED_SEARCHES = 16
+_CONTINUATION_BYTES = [bytes([byte]) for byte in range(0x80, 0xC0)]
+
 
 _MAX_REPAIRS = 200
-_MAX_REPAIR_WORK = 50_000  # Characters proposed over all repairs: other replies wait meanwhile.
+_MAX_REPAIR_WORK = 50_000  # In characters over all repairs. Other requests wait during a search.
 _NUM_CHARACTERS_TRIED = 12
-# Zero first: it is the digit that leads to round numbers.
+# Zero comes first because it leads to round numbers.
 _CANDIDATES = string.digits + string.ascii_letters + string.punctuation + " "
 
-_MAX_SHOWN_CHARACTERS = 40
+
+class EndingPlanner:
+    """Implements `finish_in_budget` for one request, by rejecting any token after which no ending would fit.
+
+    `ending` holds tokens that would complete the text within the budget, or None if none are known.
+    """
+
+    def __init__(
+        self,
+        table: TokenTable,
+        matcher: Matcher,
+        column: Column,
+        is_permitted: Callable[[int], bool],
+        tokens_left: int,
+        begun_with: str,
+    ) -> None:
+        self._table = table
+        self._matcher = matcher
+        self._is_permitted = is_permitted
+        self._column: Column | None = column
+        # The Earley parser is slow, so it reads these bytes only when a new ending is needed.
+        self._unread = begun_with.encode()
+        self.ending = self._plan(b"", tokens_left)
+
+    def approve(self, token_id: int, tokens_left: int) -> bool:
+        """False if no ending would fit in `tokens_left` after this token. An approved token must be appended."""
+        piece = self._table.vocabulary.token_bytes[token_id]
+        ending = self._reuse_ending(piece, tokens_left)
+        skips_search = (
+            self.ending is None and tokens_left > _PLENTY_OF_TOKENS and tokens_left % _TOKENS_BETWEEN_FAILED_SEARCHES
+        )
+        if ending is None and not skips_search:
+            ending = self._plan(piece, tokens_left)
+        if ending is None and self.ending is not None and not self._may_find_one_later(piece, tokens_left):
+            return False
+        self.ending = ending
+        self._unread += piece
+        return True
+
+    def _reuse_ending(self, piece: bytes, tokens_left: int) -> list[int] | None:
+        if self.ending is None:
+            return None
+        rest = self._table.vocabulary.spell(self.ending).removeprefix(piece)
+        return self._tokens_for(rest, tokens_left) if self._matcher.try_bytes(piece + rest)[1] else None
+
+    def _may_find_one_later(self, piece: bytes, tokens_left: int) -> bool:
+        """The search can miss an ending that exists, which should not end a reply that has plenty of tokens left."""
+        column, _ = self._column_after(piece)
+        return tokens_left > _PLENTY_OF_TOKENS + max(len(self.ending or ()), column.ending_length if column else 0)
+
+    def _plan(self, piece: bytes, tokens_left: int) -> list[int] | None:
+        column, last_bytes = self._column_after(piece)
+        longest = min(_MAX_ENDING_CHARACTERS, tokens_left * _MAX_CHARACTERS_PER_TOKEN)
+        try:
+            text = find_ending(column, self._matcher, piece + last_bytes, longest) if column else None
+        except ChartTooLargeError:
+            text = self._column = None
+        return None if text is None else self._tokens_for(last_bytes + text.encode(), tokens_left)
+
+    def _column_after(self, piece: bytes) -> tuple[Column | None, bytes]:
+        """The Earley column after the piece, and the bytes that were added to complete its last UTF-8 character."""
+        text, num_read = codecs.utf_8_decode(self._unread)
+        self._unread, last_bytes = self._unread[num_read:], b""
+        while codecs.utf_8_decode(data := self._unread + piece + last_bytes)[1] < len(data):
+            prefix = piece + last_bytes
+            last_bytes += next(b for b in _CONTINUATION_BYTES if self._matcher.try_bytes(prefix + b)[0] > len(prefix))
+        try:
+            self._column = self._column and self._column.after(text)
+            return self._column and self._column.after(data.decode()), last_bytes
+        except ChartTooLargeError:
+            self._column = None
+            return None, b""
+
+    def _tokens_for(self, data: bytes, tokens_left: int) -> list[int] | None:
+        whole_from = next((index for index, byte in enumerate(data) if byte & 0xC0 != 0x80), len(data))
+        tokens = [self._table.token_spelled(bytes([byte])) for byte in data[:whole_from]]
+        tokens += self._table.encode(data[whole_from:])
+        return tokens if len(tokens) <= tokens_left and all(map(self._is_permitted, tokens)) else None
 
 
-# MERGED endings: Finds a short way to finish a text. The chart proposes, and the matcher has the last word.
+def find_ending(column: Column, matcher: Matcher, prefix: bytes, max_characters: int) -> str | None:
+    """Text that completes the constraint after `prefix`. `column` must already be past `prefix`, and the matcher not.
 
-
-def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: int) -> str | None:
-    """`column` stands where the matcher would after `lead`.
-
-    For a grammar the first proposal is right. A schema's outline lacks ranges and the like, so wherever the matcher
-    disagrees, the most promising character that it allows is taken, and the chart proposes again.
+    For a grammar, the parser's first suggestion is right. The outline of a JSON Schema lacks number ranges and the
+    like, so where the matcher rejects a suggestion, the most promising allowed character is taken and the parser tries
+    again.
     """
     text, work = "", 0
     for _ in range(_MAX_REPAIRS):
         if len(text) + column.ending_length > max_characters:
             return None
-        before = lead + text.encode()
+        before = prefix + text.encode()
         proposal = column.ending().encode()
         num_matched, is_complete = matcher.try_bytes(before + proposal)
         agreed = proposal[: max(0, num_matched - len(before))].decode(errors="ignore")
@@ -42,7 +128,7 @@ def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: i
         if work > _MAX_REPAIR_WORK:
             return None
         reached = column.after(agreed)
-        step = reached and _best_step(reached, matcher, lead + text.encode(), max_characters)
+        step = reached and _best_step(reached, matcher, prefix + text.encode(), max_characters)
         if not step:
             return None
         text += step[0]
@@ -51,13 +137,13 @@ def find_ending(column: Column, matcher: Matcher, lead: bytes, max_characters: i
 
 
 def _best_step(column: Column, matcher: Matcher, before: bytes, max_characters: int) -> tuple[str, Column] | None:
-    """Of the cheapest characters that fit, the one after which the chart's ending is followed furthest."""
+    """Of the cheapest allowed characters, the one after which the matcher accepts most of the suggested ending."""
     offered = "".join(plain_character(next_characters(item)) for item in column.scans)
     costs = {character: column.cost_with(character) for character in _CANDIDATES + offered}
     ranked = sorted((cost, index, c) for index, (c, cost) in enumerate(costs.items()) if cost)
-    fitting = (c for _, _, c in ranked if matcher.try_bytes(before + c.encode())[0] == len(before + c.encode()))
+    allowed = (c for _, _, c in ranked if matcher.try_bytes(before + c.encode())[0] == len(before + c.encode()))
     best, fewest_left = None, math.inf
-    for character in islice(fitting, _NUM_CHARACTERS_TRIED):
+    for character in islice(allowed, _NUM_CHARACTERS_TRIED):
         if (reached := column.after(character)) and reached.ending_length <= max_characters:
             whole = before + (character + reached.ending()).encode()
             num_matched, is_complete = matcher.try_bytes(whole)
@@ -66,28 +152,3 @@ def _best_step(column: Column, matcher: Matcher, before: bytes, max_characters: 
             if len(whole) - num_matched < fewest_left:
                 best, fewest_left = (character, reached), len(whole) - num_matched
     return best
-
-
-# MERGED dead_end: Says what a grammar expected when no token could be written.
-
-
-def dead_end_error(text: str, expected: Sequence[bytes], blocking_settings: Sequence[str]) -> GramaryeError:
-    place = f"After {text[-_MAX_SHOWN_CHARACTERS:]!r}" if text else "At the start"
-    if blocking_settings:
-        cause = f"every token that fits is banned by {' and '.join(blocking_settings)}. Lift the ban"
-    else:
-        cause = "this model's vocabulary has no token that fits. Use another model"
-    message = f"{place} the grammar expects {describe_expected(expected)}, but {cause} or change the grammar."
-    return GramaryeError(ErrorCode.GRAMMAR_DEAD_END, message, next(iter(blocking_settings), None))
-
-
-def describe_expected(expected: Sequence[bytes]) -> str:
-    if not expected:
-        return "a particular token"
-    if len(expected) == 1:
-        return repr(expected[0].decode(errors="backslashreplace")[:_MAX_SHOWN_CHARACTERS])
-    characters = b"".join(piece for piece in expected if piece.isascii()).decode()
-    parts = [f"one of {characters!r}"] if characters else []
-    if len(characters) < len(expected):
-        parts.append("a non-ASCII character")
-    return " or ".join(parts)

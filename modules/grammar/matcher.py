@@ -41,7 +41,7 @@ _CAPACITY = 4 * 2**20  # In bytes of program and guide; a matcher is some tens o
 # MERGED cost_meter: The CPU time that one reply's matcher takes. An ambiguous grammar can make each token dearer than the last.  # noqa: E501
 
 
-class CostMeter:
+class CpuBudget:
     """A leaky bucket: cheap tokens pay off what dear ones overspent, but save nothing up."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class Matcher:
         self._fast_forward: list[int] | None = None  # For the current position.
         self._bits: NDArray[np.uint8] | None = None  # Likewise.
         self._num_checks = 0  # Since the last mask.
-        self._meter: CostMeter | None = None
+        self._meter: CpuBudget | None = None
         self._check()
 
     def copy(self) -> Self:
@@ -94,7 +94,7 @@ class Matcher:
         twin._matcher, twin._pieces = self._matcher.deep_copy(), self._pieces.copy()
         return twin
 
-    def charge_to(self, meter: CostMeter) -> None:
+    def charge_to(self, meter: CpuBudget) -> None:
         """From now on, and for its copies too."""
         self._meter = meter
 
@@ -248,7 +248,7 @@ class TokenMatcher:
         twin._readings = [reading.copy() for reading in self._readings]
         return twin
 
-    def charge_to(self, meter: CostMeter) -> None:
+    def charge_to(self, meter: CpuBudget) -> None:
         for reading in self._readings:
             reading.charge_to(meter)
 

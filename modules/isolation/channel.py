@@ -1,4 +1,7 @@
-"""Length-prefixed pickles, and the child's end of the pipes that carry them."""
+"""The child's side of a child process: its entry point, its pipes and the loop of a sandbox.
+
+Messages are length-prefixed pickles. This is separate from the parent's side so that a child starts without asyncio.
+"""
 
 import ctypes
 import gc
@@ -17,18 +20,10 @@ from typing import BinaryIO
 from modules.contracts.errors import GramaryeError
 
 HEADER = struct.Struct("!Q")
-_PR_SET_PDEATHSIG = 1
 THREAD_STACK_BYTES = 128 * 2**20  # llguidance compiles a chain of rules recursively.
 GC_THRESHOLD = 200_000  # Importing and compiling make many objects and little garbage.
 RECURSION_LIMIT = 10_000  # Enough for the nesting that constraints are allowed.
-
-
-# MERGED channel: Length-prefixed pickles, and the child's end of the pipes that carry them.
-
-
-def frame(message: object) -> bytes:
-    payload = pickle.dumps(message)
-    return HEADER.pack(len(payload)) + payload
+_PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -57,10 +52,9 @@ class Channel:
         return data
 
 
-def die_with_parent(should_die: bool) -> None:
-    """Works even while native code holds the GIL and no thread can notice the closed pipe."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if should_die else 0)
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message)
+    return HEADER.pack(len(payload)) + payload
 
 
 def run_child(entry: str) -> None:
@@ -68,7 +62,7 @@ def run_child(entry: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows sends Ctrl+C here too; the parent ends its children.
     die_with_parent(True)
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
-    # Libraries print and prompt; neither may touch the channel.
+    # Libraries print and read stdin, and neither may touch the channel.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     gc.set_threshold(GC_THRESHOLD)
@@ -77,11 +71,14 @@ def run_child(entry: str) -> None:
     pkgutil.resolve_name(entry)(channel)
 
 
-# MERGED sandboxed: A sandbox's side of the pipe. It is apart from sandbox.py so that each process starts without asyncio.  # noqa: E501
+def die_with_parent(should_die: bool) -> None:
+    """Works even while native code holds the GIL and no thread can notice the closed pipe."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if should_die else 0)
 
 
 def serve_calls(channel: Channel) -> None:
-    """Calls run off the main thread, which stays free to notice the parent's death."""
+    """A sandbox's entry point. Calls run off the main thread, which stays free to notice the parent's death."""
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_run_calls, args=(channel, calls), daemon=True).start()
     while True:
@@ -91,8 +88,9 @@ def serve_calls(channel: Channel) -> None:
 def _run_calls(channel: Channel, calls: "queue.SimpleQueue[bytes]") -> None:
     try:
         while True:
-            given, arguments = pickle.loads(pickle.loads(calls.get()))  # Pickled once more, to be sent again.
-            function = pkgutil.resolve_name(given) if isinstance(given, str) else given
+            # The parent pickles a call once, to reuse it in retries.
+            function_or_name, arguments = pickle.loads(pickle.loads(calls.get()))
+            function = pkgutil.resolve_name(function_or_name) if isinstance(function_or_name, str) else function_or_name
             channel.send(time.process_time())
             try:
                 channel.send(function(*arguments))

@@ -1,4 +1,4 @@
-"""The parent's end of a child process."""
+"""The parent's side of a child process, and helpers to wait for it with a watchdog."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,8 @@ import psutil
 
 from modules.isolation.channel import HEADER, frame
 
-Result = TypeVar("Result")
-
 _SOURCE_ROOT = Path(__file__).resolve().parents[2]
-# Not multiprocessing: it would import the server's main module again, and cannot capture stderr.
+# multiprocessing would import the server's main module again, and cannot capture stderr.
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from modules.isolation.channel import run_child; run_child(sys.argv[2])"
@@ -26,28 +24,7 @@ _KEPT_OUTPUT_BYTES = 2000
 _EXIT_GRACE_SECONDS = 0.5
 _KILL_SECONDS = 30
 
-
-# MERGED racing: Waits for whichever of several things happens first.
-
-
-async def first_of(*rivals: Awaitable[Result]) -> Result:
-    """Returns or raises as the first to finish does, once the others have been cancelled and have cleaned up."""
-    tasks = [asyncio.ensure_future(rival) for rival in rivals]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task.done()).result()
-    finally:
-        await cancel_all(tasks)
-
-
-async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
-    """Returns once they have cleaned up."""
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-# MERGED child: The parent's end of a child process.
+_Result = TypeVar("_Result")
 
 
 class ChildExitedError(Exception):
@@ -55,6 +32,8 @@ class ChildExitedError(Exception):
 
 
 class Child:
+    """A Python subprocess that exchanges pickles with the server and can be killed with all its descendants."""
+
     def __init__(self, process: asyncio.subprocess.Process, show_output: bool) -> None:
         self._process = process
         self._show_output = show_output
@@ -82,7 +61,7 @@ class Child:
 
     @property
     def was_ended_from_outside(self) -> bool:
-        """A crash of its own gives an exit status or another signal. Windows has no such signals."""
+        """Whether it was killed rather than crashed. Always false on Windows, which has no such signals."""
         status = self._process.returncode or 0
         return status < 0 and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -103,14 +82,14 @@ class Child:
 
     def memory_bytes(self) -> int:
         total = 0
-        for process in self._family():
+        for process in self._process_tree():
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += process.memory_info().rss
         return total
 
     def cpu_seconds(self) -> float:
         total = 0.0
-        for process in self._family():
+        for process in self._process_tree():
             with contextlib.suppress(psutil.NoSuchProcess):
                 times = process.cpu_times()
                 total += times.user + times.system
@@ -125,20 +104,20 @@ class Child:
             await killing
 
     async def _kill(self) -> None:
-        for process in self._family():
+        for process in self._process_tree():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         if os.name == "posix":  # A dead child's own children are found only by their group.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         cast(asyncio.StreamWriter, self._process.stdin).close()
-        with contextlib.suppress(TimeoutError):  # A process that is stuck in a driver must not hold up its successor.
+        with contextlib.suppress(TimeoutError):  # A process stuck in a driver must not block its replacement.
             async with asyncio.timeout(_KILL_SECONDS):
-                await cast(asyncio.StreamReader, self._process.stdout).read()  # Unread, it keeps wait() from returning.
+                await cast(asyncio.StreamReader, self._process.stdout).read()  # wait() hangs while output is unread.
                 await self._process.wait()
                 await self._output_reader
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         if not self.is_alive:
             return []
         try:
@@ -155,7 +134,7 @@ class Child:
                 print(chunk.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
     async def _wait_briefly(self) -> None:
-        with contextlib.suppress(TimeoutError):  # The exit status is a detail; the news must not wait for it.
+        with contextlib.suppress(TimeoutError):  # Report the exit even if its status is not known yet.
             async with asyncio.timeout(_EXIT_GRACE_SECONDS):
                 await self._process.wait()
 
@@ -171,3 +150,20 @@ class Child:
             cause = f"signal {-status}, {signal.strsignal(-status)}"
         last_lines = self._last_output.decode(errors="replace").strip().splitlines()[-3:]
         return f"{cause}; its last output: {' / '.join(last_lines)}" if last_lines else cause
+
+
+async def first_of(*awaitables: Awaitable[_Result]) -> _Result:
+    """The result or exception of the first to finish, after the others are cancelled and have cleaned up."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Returns once the tasks have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,6 +1,6 @@
 """Runs functions in reusable child processes that are killed when they pass a limit of CPU time or memory.
 
-A process that is killed from outside or stands still is no fault of the call's, so the call is run again.
+If a process is killed from outside or stalls, the call is not at fault, so it is run again.
 """
 
 import asyncio
@@ -18,14 +18,15 @@ from modules.isolation.child import Child, ChildExitedError, first_of
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _NUM_ATTEMPTS = 3
-_MAX_IDLE = 8
+_MAX_IDLE_PROCESSES = 8
 _MAX_IMPORT_SECONDS = 60
 _LARGE_CALL_BYTES = 8192
 _RETRY_ADVICE = "The request is not at fault. Try again."
+
+_Result = TypeVar("_Result")
 
 
 class SandboxError(Exception):
@@ -34,10 +35,10 @@ class SandboxError(Exception):
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    seconds: float  # Of CPU time, so that a busy machine refuses nothing more than an idle one.
+    seconds: float  # CPU time, so that a busy machine refuses no more than an idle one.
     memory_bytes: int = 2 * 2**30
-    num_processes: int = 4  # Beyond these, only a lane with no call running gets one.
-    stall_seconds: float = 5  # Without using the CPU at all.
+    num_processes: int = 4  # Beyond this many, only a lane with no running call gets a process.
+    stall_seconds: float = 5  # How long a process may use no CPU at all.
 
 
 class _ProcessLostError(Exception):
@@ -56,30 +57,30 @@ class Sandbox:
         self._idle: list[Child] = []
 
     def with_limits(self, limits: SandboxLimits) -> "Sandbox":
-        """Its calls wait for none of this one's, but the two share their idle processes. Closing one closes both."""
-        twin = Sandbox(limits, show_output=self._show_output)
-        twin._idle = self._idle
-        return twin
+        """A sandbox with its own limits and queue that shares this one's idle processes. Closing one closes both."""
+        sibling = Sandbox(limits, show_output=self._show_output)
+        sibling._idle = self._idle
+        return sibling
 
-    async def run(self, function: Callable[..., Result] | str, *arguments: object, user: str = OWNER) -> Result:
+    async def run(self, function: Callable[..., _Result] | str, *arguments: object, user: str = OWNER) -> _Result:
         """Returns the function's result, or raises its GramaryeError, a SandboxError or a GramaryeError of status 503.
 
         A function that is named, as `module:function`, is imported by the child alone. It may be run more than once.
         """
         call = pickle.dumps((function, arguments))
-        # Each user has a lane for small calls and one for large ones, and a lane can always run one call.
-        async with self._turn((user, len(call) > _LARGE_CALL_BYTES)):
+        # For fairness each user has two lanes, for small and for large calls, and each lane can always run one call.
+        async with self._reserve((user, len(call) > _LARGE_CALL_BYTES)):
             outcome = await self._run_with_retries(call)
         if isinstance(outcome, GramaryeError):
             raise outcome
-        return cast(Result, outcome)
+        return cast(_Result, outcome)
 
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().kill()
 
     @asynccontextmanager
-    async def _turn(self, lane: Hashable) -> AsyncIterator[None]:
+    async def _reserve(self, lane: Hashable) -> AsyncIterator[None]:
         while self._running[lane] and self._running.total() >= self._limits.num_processes:
             await self._call_ended.wait()
         self._running[lane] += 1
@@ -107,9 +108,9 @@ class Sandbox:
         try:
             child.send(call)
             # The function's imports do not count against it.
-            began = cast(float, await first_of(child.receive(), self._watch(child, None)))
+            began = cast(float, await first_of(child.receive(), self._enforce_limits(child, None)))
             has_begun = True
-            outcome = await first_of(child.receive(), self._watch(child, began))
+            outcome = await first_of(child.receive(), self._enforce_limits(child, began))
         except ChildExitedError as exited:
             may_be_the_call = has_begun and not child.was_ended_from_outside
             await child.kill()
@@ -119,7 +120,7 @@ class Sandbox:
             await child.kill()
             raise
         self._idle.append(child)
-        if len(self._idle) > _MAX_IDLE:
+        if len(self._idle) > _MAX_IDLE_PROCESSES:
             await self._idle.pop(0).kill()
         return outcome
 
@@ -134,7 +135,7 @@ class Sandbox:
         except OSError as error:
             raise _ProcessLostError(ErrorCode.WORKER_CRASHED, f"could not be started ({error.strerror})") from error
 
-    async def _watch(self, child: Child, began: float | None) -> NoReturn:
+    async def _enforce_limits(self, child: Child, began: float | None) -> NoReturn:
         """`began` is the child's CPU time at the start of the call, or None while it imports."""
         limits, first, last, idle_seconds = self._limits, began, 0.0, 0.0
         while idle_seconds < limits.stall_seconds:  # Counted in polls, so that a suspended laptop is no stall.

@@ -1,1 +1,1 @@
-"""From logits to one allowed token."""
+"""Sampling: from a row of logits and a token mask to one token."""

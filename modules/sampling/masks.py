@@ -1,4 +1,7 @@
-"""Token masks, packed eight tokens to a byte with the lowest id in the lowest bit, as llguidance gives them."""
+"""Token masks: which tokens may be sampled, and which ones a request's settings ban.
+
+A bitmask has eight tokens to a byte, with the lowest id in the lowest bit, as llguidance gives them.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -15,20 +18,13 @@ from modules.sampling.transfers import upload
 Bitmask = NDArray[np.uint8]
 
 
-# MERGED masks: Token masks, packed eight tokens to a byte with the lowest id in the lowest bit, as llguidance gives them.  # noqa: E501
-
-
-def pack(flags: NDArray[np.bool_]) -> Bitmask:
-    return np.packbits(flags, bitorder="little")
-
-
 class TokenMask:
     """A set of token ids. Its bitmask is computed when first needed, which can be while the forward pass runs."""
 
-    def __init__(self, compute: Callable[[], Bitmask], holds: Callable[[int], bool] | None = None) -> None:
-        """`holds` answers for one token without the bitmask."""
+    def __init__(self, compute: Callable[[], Bitmask], contains: Callable[[int], bool] | None = None) -> None:
+        """`contains` checks a single token without computing the bitmask."""
         self._compute = compute
-        self._holds = holds
+        self._contains = contains
         self._bitmask: Bitmask | None = None
 
     @classmethod
@@ -45,8 +41,8 @@ class TokenMask:
         return int(np.bitwise_count(self.bitmask()).sum())
 
     def __contains__(self, token_id: int) -> bool:
-        if self._holds and self._bitmask is None:
-            return self._holds(token_id)
+        if self._contains and self._bitmask is None:
+            return self._contains(token_id)
         bitmask = self.bitmask()
         return token_id >> 3 < len(bitmask) and bool(bitmask.item(token_id >> 3) >> (token_id & 7) & 1)
 
@@ -54,7 +50,7 @@ class TokenMask:
         return TokenMask(lambda: self.bitmask() & other.bitmask(), lambda i: i in self and i in other)
 
     def with_tokens(self, token_ids: Collection[int], *, allowed: bool = True) -> "TokenMask":
-        """A copy in which these tokens are allowed, or are not."""
+        """A copy in which these tokens are allowed, or with `allowed=False`, are not."""
 
         def compute() -> Bitmask:
             bitmask = self.bitmask().copy()
@@ -66,19 +62,20 @@ class TokenMask:
         return TokenMask(compute, lambda i: allowed if i in token_ids else i in self) if token_ids else self
 
 
-def ceilings_by_byte() -> NDArray[np.float32]:
-    """For each byte of a bitmask, the highest score that each of its eight tokens may have."""
+def pack(flags: NDArray[np.bool_]) -> Bitmask:
+    return np.packbits(flags, bitorder="little")
+
+
+def bitmask_unpack_table() -> NDArray[np.float32]:
+    """For each value of a bitmask byte, the upper bounds of its eight tokens' logits."""
     flags = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return np.where(flags, math.inf, -math.inf).astype(np.float32)
 
 
-def ceilings_of(masks: Sequence[TokenMask], by_byte: Tensor, width: int) -> Tensor:
-    """Sends the masks up as one bitmask, and unpacks it there: +inf for an allowed token and -inf for any other."""
-    bitmasks = upload(np.stack([mask.bitmask() for mask in masks]), by_byte.device)
-    return by_byte.index_select(0, bitmasks.flatten().int()).view(len(masks), -1)[:, :width]
-
-
-# MERGED permissions: Which tokens a request's settings permit.
+def unpack_masks(masks: Sequence[TokenMask], unpack_table: Tensor, width: int) -> Tensor:
+    """Uploads the bitmasks and unpacks them on the device, to +inf for an allowed token and -inf for any other."""
+    bitmasks = upload(np.stack([mask.bitmask() for mask in masks]), unpack_table.device)
+    return unpack_table.index_select(0, bitmasks.flatten().int()).view(len(masks), -1)[:, :width]
 
 
 def text_token_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
@@ -88,7 +85,9 @@ def text_token_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
     return mask
 
 
-class PermittedTokens:
+class TokenFilter:
+    """Applies a request's banned_tokens, logit bias bans, ignore_eos and min_tokens."""
+
     def __init__(self, params: SamplingParams, text_tokens: NDArray[np.bool_], stop_ids: frozenset[int]) -> None:
         _check_range("logit_bias", params.logit_bias, len(text_tokens))
         _check_range("banned_tokens", params.banned_tokens, len(text_tokens))
@@ -114,6 +113,7 @@ class PermittedTokens:
         return [] if self._params.ignore_eos or num_generated < self._params.min_tokens else self._stop_ids
 
     def settings_blocking(self, grammar_mask: TokenMask) -> list[str]:
+        """The names of the settings that ban some token which the grammar allows."""
         return [setting for setting, token_ids in self._bans.items() if any(i in grammar_mask for i in token_ids)]
 
 

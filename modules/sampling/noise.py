@@ -1,7 +1,7 @@
-"""The draw. The argmax of a row plus Gumbel noise follows the row's softmax, and cannot fail.
+"""Sampling by the Gumbel-max trick: the argmax of logits plus Gumbel noise follows their softmax, and cannot fail.
 
-A token's noise is a multiply-add hash of a fixed random salt, under a key that is new for each draw. So only two
-numbers a row go up to the device, and neither the batch nor the order of the draws has a say in the result.
+A token's noise is a multiply-add hash of a fixed random salt, under a key that is new for each sample. So only two
+numbers per row are uploaded, and the result depends neither on the batch nor on the order of sampling.
 """
 
 import hashlib
@@ -44,7 +44,7 @@ def token_salts(width: int) -> NDArray[np.int32]:
 
 
 def token_hashes(salts: Any, multiplier: Any, offset: Any) -> Any:
-    """For int32 arrays of numpy or torch, which wrap round."""
+    """Takes int32 arrays of numpy or torch, whose arithmetic wraps around."""
     hashes = salts * multiplier
     hashes += offset
     hashes &= NUM_HASHES - 1
@@ -52,12 +52,12 @@ def token_hashes(salts: Any, multiplier: Any, offset: Any) -> Any:
 
 
 def gumbel_noise(hashes: Any, library: ModuleType) -> Any:
-    """The lower the hash, the greater the noise: floats are densest near 0, where rare tokens get their chance."""
+    """A low hash gives large noise, because floats are densest near 0 and rare tokens need that precision."""
     return -library.log(-library.log1p(hashes * -_SCALE - _SHIFT))
 
 
 def gumbel_argmax(scores: Tensor, keys: Sequence[NoiseKey | None], salts: Tensor) -> Tensor:
-    """A column of token ids. A row without a key gets no noise, and so its best token."""
+    """Returns a column of token ids. A row without a key gets no noise, which is greedy decoding."""
     if not any(keys):
         return _argmax(scores)
     if (token_ids := live_columns(scores)) is None:

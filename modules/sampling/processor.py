@@ -1,7 +1,7 @@
-"""From a step's logits to its tokens, on the logits' own device: sanitize, guidance, hooks, mask, samplers, draw.
+"""The logits processor: sanitize, guidance, hooks, token mask, samplers and sampling, on the logits' own device.
 
-All rows go together, each with its own settings. No operation here can assert or makes the host wait for CUDA, except
-the one download at the end, which holds token ids, a status for each row and the log-probabilities asked for.
+All rows are processed together, each with its own settings. No operation here can trigger a device assert. The host
+waits for the device once, at the end, to copy back token ids, each row's status and any log-probabilities.
 """
 
 import math
@@ -19,91 +19,45 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Scoring
 from modules.contracts.loader import Logits
 from modules.sampling import samplers
-from modules.sampling.chain import Chain, FeedbackRows, run_stages
-from modules.sampling.logprobs import RowLogprobs, pick_logprobs
-from modules.sampling.masks import TokenMask, ceilings_by_byte, ceilings_of
+from modules.sampling.chain import FeedbackRows, SamplerChain, run_stages
+from modules.sampling.logprobs import RowLogprobs, gather_logprobs
+from modules.sampling.masks import TokenMask, bitmask_unpack_table, unpack_masks
 from modules.sampling.noise import NUM_HASHES, NoiseKey, gumbel_argmax, gumbel_noise, token_hashes, token_salts
-from modules.sampling.samplers import Feedback
-from modules.sampling.transfers import Download, column, on_rows, upload
-
-Row = NDArray[np.float32]
-
-_MAX_CANDIDATES = 8
-_MAX_RIVALS = 2048
-_MAX_SCORE = 1e4  # Only a broken model goes beyond, and there the samplers round and saturate.
-# A token that is neither near the best nor has a low hash has a noisy score below _FLOOR.
-_NEAR = 8.0
-_LOW_HASH = NUM_HASHES // 256
-_FLOOR = -_NEAR + float(gumbel_noise(_LOW_HASH, np)) + 0.01
+from modules.sampling.samplers import FeedbackSampler
+from modules.sampling.transfers import HostCopy, column, select_rows, upload
 
 DTYPE_ADVICE = (
     "This is usually float16 overflow or damaged weights: load the model with --dtype bfloat16 or --dtype float32, "
     "or use another quantization or a fresh download."
 )
-# A larger batch is cut into tiles, which still share the download. On a CPU they fit its cache, and elsewhere
-# they bound the scratch memory.
+# A larger batch is cut into tiles, which still share one copy to the host. On a CPU a tile fits the cache, and
+# elsewhere tiles bound the scratch memory.
 _HOST_TILE_LOGITS = 2**18
 _DEVICE_TILE_LOGITS = 2**23
 
 
-# MERGED shortcut: For logits on the host: finds a draw's winner without the full mask and without sorting, where it cannot differ. It keeps to numpy: after a pass has emptied the CPU's caches, each call into torch costs as much as all of this. On a GPU it would cost a wait for each candidate, and there the mask is computed while the pass runs anyway.  # noqa: E501
+# For `_sample_lazily`.
+_MAX_CANDIDATES = 8
+_MAX_BETTER_TOKENS = 2048
+_MAX_SCORE = 1e4  # Only a broken model goes beyond this, where the samplers round and saturate.
+# A token that is neither near the best nor has a low hash has a noisy score below _FLOOR.
+_NEAR = 8.0
+_LOW_HASH = NUM_HASHES // 256
+_FLOOR = -_NEAR + float(gumbel_noise(_LOW_HASH, np)) + 0.01
 
-
-def find_winner(
-    scores: Row, allowed: TokenMask, chain: Chain, key: NoiseKey | None, salts: NDArray[np.int32]
-) -> int | None:
-    """None if it takes the whole mask to tell. `scores` have had their penalties.
-
-    The best of all tokens that is allowed is also the best of any smaller set that it is part of.
-    """
-    leader = int(scores.argmax())
-    if not abs(best := float(scores[leader])) <= _MAX_SCORE:  # A NaN anywhere is the leader.
-        return None
-    if key is None:
-        return leader if leader in allowed else _first_allowed(scores.copy(), allowed, -math.inf)
-    temperature, hashes = chain.params.temperature, token_hashes(salts, key.multiplier, key.offset)
-    token_ids = np.flatnonzero((scores >= best - _NEAR * temperature) | (hashes < _LOW_HASH))
-    with np.errstate(over="ignore"):
-        noisy = (scores[token_ids] - best) / temperature + gumbel_noise(hashes[token_ids], np)
-    winner = _first_allowed(noisy, allowed, _FLOOR, token_ids)
-    return winner if winner is None or not chain.has_cutoffs or _survives_any_mask(winner, scores, chain) else None
-
-
-def _first_allowed(
-    scores: NDArray[np.floating], allowed: TokenMask, floor: float, token_ids: NDArray[np.intp] | None = None
-) -> int | None:
-    for _ in range(_MAX_CANDIDATES):
-        if scores[place := int(scores.argmax())] <= floor:
-            break
-        if (token_id := place if token_ids is None else int(token_ids[place])) in allowed:
-            return token_id
-        scores[place] = -math.inf
-    return None
-
-
-def _survives_any_mask(candidate: int, scores: Row, chain: Chain) -> bool:
-    """The worst mask for a token allows all that are better, and none that is worse."""
-    rivals = scores[scores >= scores[candidate]]
-    if len(rivals) == 1:
-        return True
-    if len(rivals) > _MAX_RIVALS:
-        return False
-    return bool(run_stages(torch.from_numpy(rivals[None]), [chain.sampler_stages])[0].numpy().min() > -math.inf)
-
-
-# MERGED processor: From a step's logits to its tokens, on the logits' own device: sanitize, guidance, hooks, mask, samplers, draw. All rows go together, each with its own settings. No operation here can assert or makes the host wait for CUDA, except the one download at the end, which holds token ids, a status for each row and the log-probabilities asked for.  # noqa: E501
+_Row = NDArray[np.float32]
 
 
 @dataclass(eq=False)
-class DrawRequest:
+class SampleRequest:
     """Asks for the token that follows `tokens` and then `draft`."""
 
-    chain: Chain
+    chain: SamplerChain
     logits: Logits  # One row.
     allowed: TokenMask
     tokens: Sequence[int]
     draft: Sequence[int] = ()
-    attempt: int = 0  # How many draws at this position were refused.
+    attempt: int = 0  # How many samples at this position were rejected.
     negative_logits: Logits | None = None
     scoring: Scoring | None = None
 
@@ -125,16 +79,16 @@ class ScoreRequest:
     num_top: int
 
 
-class Draw(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int
     num_repaired_logits: int = 0
     logprobs: RowLogprobs | None = None
 
 
-RowRequest = DrawRequest | ScoreRequest
-RowResult = Draw | RowLogprobs | GramaryeError
-_Request = TypeVar("_Request", DrawRequest, ScoreRequest)
-_Reader = Callable[[], Sequence[RowResult]]  # To be called after the download.
+RowRequest = SampleRequest | ScoreRequest
+RowResult = SampledToken | RowLogprobs | GramaryeError
+_Request = TypeVar("_Request", SampleRequest, ScoreRequest)
+_Reader = Callable[[], Sequence[RowResult]]  # Call it after `host_copy.wait()`.
 
 
 class Processor:
@@ -145,35 +99,35 @@ class Processor:
         self._tile_rows = max(1, (_HOST_TILE_LOGITS if self.is_on_host else _DEVICE_TILE_LOGITS) // width)
         self._host_salts = token_salts(width)
         self._salts = upload(self._host_salts, device)
-        self._ceilings_by_byte = upload(ceilings_by_byte(), device)
+        self._unpack_table = upload(bitmask_unpack_table(), device)
 
     def process(self, requests: Sequence[RowRequest]) -> list[RowResult]:
-        """A row that cannot be drawn from gets an error in place of its result. It returns once the device is idle."""
+        """Returns once the device is idle. A row that cannot be sampled gets an error as its result."""
         results: dict[RowRequest, RowResult] = {}
-        draws: list[DrawRequest] = []
-        scored: dict[int, list[ScoreRequest]] = defaultdict(list)
+        to_sample: list[SampleRequest] = []
+        to_score: dict[int, list[ScoreRequest]] = defaultdict(list)
         for request in requests:
             if isinstance(request, ScoreRequest):
-                scored[request.num_top].append(request)
+                to_score[request.num_top].append(request)
             elif result := self._prepare(request):
                 results[request] = result
             else:
-                draws.append(request)
-        if draws or scored or not self.is_on_host:
-            results.update(self._run(draws, list(scored.values())))
+                to_sample.append(request)
+        if to_sample or to_score or not self.is_on_host:
+            results.update(self._run(to_sample, list(to_score.values())))
         return [results[request] for request in requests]
 
-    def _prepare(self, request: DrawRequest) -> RowResult | None:
-        """Computes the mask, unless the draw can do without."""
+    def _prepare(self, request: SampleRequest) -> RowResult | None:
+        """Returns a result if the fast path or the matcher gives one. Otherwise it computes the mask."""
         try:
-            if self.is_on_host and (token_id := self._draw_without_mask(request)) is not None:
-                return Draw(token_id)
+            if self.is_on_host and (token_id := self._sample_without_mask(request)) is not None:
+                return SampledToken(token_id)
             request.allowed.bitmask()
         except GramaryeError as error:  # A limit of the matcher.
             return error
         return None
 
-    def _draw_without_mask(self, request: DrawRequest) -> int | None:
+    def _sample_without_mask(self, request: SampleRequest) -> int | None:
         chain = request.chain
         if not chain.can_skip_mask or request.scoring:
             return None
@@ -182,22 +136,22 @@ class Processor:
         stages = chain.stages(request.tokens, request.draft, key := request.noise_key)
         penalties, row = stages[: len(stages) - len(chain.sampler_stages)], rows[0]
         if penalties or len(rows) > 1:
-            if not all(each.max() < math.inf for each in rows):  # They need repairs, which these would hide.
+            if not all(each.max() < math.inf for each in rows):  # Penalties and guidance would hide non-finite logits.
                 return None
             scores, *negative = (torch.from_numpy(each[None].copy()) for each in rows)
             if negative:
                 scores = samplers.apply_guidance(scores, negative[0], [chain.params.guidance_scale])
             row = run_stages(scores, [penalties])[0].numpy()[0]
-        return find_winner(row, request.allowed, chain, key, self._host_salts)
+        return _sample_lazily(row, request.allowed, chain, key, self._host_salts)
 
-    def _run(self, draws: list[DrawRequest], scored: list[list[ScoreRequest]]) -> dict[RowRequest, RowResult]:
-        download = Download()
+    def _run(self, to_sample: list[SampleRequest], to_score: list[list[ScoreRequest]]) -> dict[RowRequest, RowResult]:
+        host_copy = HostCopy()
         readers: list[tuple[Sequence[RowRequest], _Reader]] = []
-        readers += [(tile, self._draw(tile, download)) for tile in self._tiles(draws)]
-        readers += [(tile, self._score(tile, download)) for group in scored for tile in self._tiles(group)]
-        if not readers:  # A pass that wants no logits is still timed, and its errors are still its own.
-            download.add(self._salts[:1])
-        download.wait()
+        readers += [(tile, self._sample(tile, host_copy)) for tile in self._tiles(to_sample)]
+        readers += [(tile, self._score(tile, host_copy)) for group in to_score for tile in self._tiles(group)]
+        if not readers:  # Wait for a pass that returns no logits too, to time it and to catch its errors.
+            host_copy.add(self._salts[:1])
+        host_copy.wait()
         return {request: result for tile, read in readers for request, result in zip(tile, read(), strict=True)}
 
     def _tiles(self, requests: list[_Request]) -> list[list[_Request]]:
@@ -206,26 +160,26 @@ class Processor:
     def _stack(self, rows: Sequence[Logits]) -> Tensor:
         return torch.stack([torch.as_tensor(row, dtype=torch.float32, device=self._device) for row in rows])
 
-    def _score(self, requests: list[ScoreRequest], download: Download) -> _Reader:
+    def _score(self, requests: list[ScoreRequest], host_copy: HostCopy) -> _Reader:
         logits = self._stack([request.logits for request in requests])
         token_ids = column([min(request.token_id, self._width - 1) for request in requests], logits, np.int64)
-        return pick_logprobs(logits, token_ids, requests[0].num_top, None, download)
+        return gather_logprobs(logits, token_ids, requests[0].num_top, None, host_copy)
 
-    def _draw(self, requests: list[DrawRequest], download: Download) -> _Reader:
+    def _sample(self, requests: list[SampleRequest], host_copy: HostCopy) -> _Reader:
         logits = self._stack([request.logits for request in requests])
         scores, num_repaired = _repair(logits)
-        self._guide(requests, scores, num_repaired)
-        is_usable = self._mask(requests, scores)
+        self._apply_guidance(requests, scores, num_repaired)
+        is_usable = self._apply_masks(requests, scores)
         keys = [request.noise_key for request in requests]
         stages = [each.chain.stages(each.tokens, each.draft, key) for each, key in zip(requests, keys, strict=True)]
         scores, feedback_rows = run_stages(scores, stages)
         token_ids = gumbel_argmax(scores, keys, self._salts)
 
-        read_status = download.add(torch.cat([token_ids, num_repaired, is_usable], 1))
-        read_feedback = _pick_feedback(feedback_rows, token_ids, download)
-        read_logprobs = _pick_drawn_logprobs(requests, logits, scores, token_ids, download)
+        read_status = host_copy.add(torch.cat([token_ids, num_repaired, is_usable], 1))
+        read_feedback = _gather_feedback(feedback_rows, token_ids, host_copy)
+        read_logprobs = _gather_sampled_logprobs(requests, logits, scores, token_ids, host_copy)
         hooks = [request.chain.hooks for request in requests if request.chain.hooks]
-        checks = [(download.add(check.flag), check.report) for each in hooks for check in each.take_checks()]
+        checks = [(host_copy.add(check.flag), check.report) for each in hooks for check in each.take_checks()]
 
         def read() -> list[RowResult]:
             for is_set, report in checks:
@@ -234,35 +188,35 @@ class Processor:
             feedback, logprobs = read_feedback(), read_logprobs()
             results: list[RowResult] = []
             for row, (request, (token_id, count, has_token)) in enumerate(zip(requests, read_status(), strict=True)):
-                if row in feedback and request.allowed.count() > 1:  # A token without rivals is as good as forced.
+                if row in feedback and request.allowed.count() > 1:  # The only allowed token counts as forced.
                     request.chain.remember(request.position, token_id, feedback[row])
-                results.append(Draw(token_id, count, logprobs.get(row)) if has_token else _no_usable_logit())
+                results.append(SampledToken(token_id, count, logprobs.get(row)) if has_token else _no_usable_logit())
             return results
 
         return read
 
-    def _guide(self, requests: list[DrawRequest], scores: Tensor, num_repaired: Tensor) -> None:
+    def _apply_guidance(self, requests: list[SampleRequest], scores: Tensor, num_repaired: Tensor) -> None:
         if rows := [row for row, request in enumerate(requests) if request.negative_logits is not None]:
             negative, counts = _repair(self._stack([requests[row].negative_logits for row in rows]))
             indexes = upload(np.array(rows), self._device)
             scales = [requests[row].chain.params.guidance_scale for row in rows]
-            scores.index_copy_(0, indexes, samplers.apply_guidance(on_rows(scores, rows), negative, scales))
+            scores.index_copy_(0, indexes, samplers.apply_guidance(select_rows(scores, rows), negative, scales))
             num_repaired.index_add_(0, indexes, counts)
 
-    def _mask(self, requests: list[DrawRequest], scores: Tensor) -> Tensor:
+    def _apply_masks(self, requests: list[SampleRequest], scores: Tensor) -> Tensor:
         """Returns which rows have a usable token left."""
-        ceilings = ceilings_of([request.allowed for request in requests], self._ceilings_by_byte, self._width)
+        upper_bounds = unpack_masks([request.allowed for request in requests], self._unpack_table, self._width)
         for row, request in enumerate(requests):
             if hooks := request.chain.hooks:
-                scores[row] = hooks.before_mask(scores[row], request.tokens, ceilings[row])
-        is_usable = samplers.best_of(scores.clamp_(max=ceilings)) > -math.inf
-        scores[:, :1].masked_fill_(~is_usable, 0)  # So that no sampler meets an empty row. Its token is thrown away.
+                scores[row] = hooks.before_mask(scores[row], request.tokens, upper_bounds[row])
+        is_usable = samplers.row_max(scores.clamp_(max=upper_bounds)) > -math.inf
+        scores[:, :1].masked_fill_(~is_usable, 0)  # Samplers must not see an empty row. Its token is discarded.
         return is_usable
 
 
 def _repair(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Also counts each row's repairs. -inf needs none: it is how a model says "never"."""
-    if logits.is_cpu and logits.amax() < math.inf:  # A NaN anywhere makes the maximum one.
+    """Replaces NaN and +inf, and counts them in each row. -inf stays: it is how a model rules a token out."""
+    if logits.is_cpu and logits.amax() < math.inf:  # If any logit is NaN, so is the maximum.
         return logits.clone(), torch.zeros(len(logits), 1, dtype=torch.int64)
     return samplers.sanitize(logits), logits.shape[1] - samplers.count_finite(logits.clamp(min=0)).long()
 
@@ -272,13 +226,13 @@ def _no_usable_logit() -> GramaryeError:
     return GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
 
 
-def _pick_feedback(
-    groups: list[FeedbackRows], token_ids: Tensor, download: Download
-) -> Callable[[], dict[int, dict[Feedback, float]]]:
-    parts = [download.add(group.probabilities.gather(1, on_rows(token_ids, group.rows))) for group in groups]
+def _gather_feedback(
+    groups: list[FeedbackRows], token_ids: Tensor, host_copy: HostCopy
+) -> Callable[[], dict[int, dict[FeedbackSampler, float]]]:
+    parts = [host_copy.add(group.probabilities.gather(1, select_rows(token_ids, group.rows))) for group in groups]
 
-    def read() -> dict[int, dict[Feedback, float]]:
-        by_row: dict[int, dict[Feedback, float]] = {}
+    def read() -> dict[int, dict[FeedbackSampler, float]]:
+        by_row: dict[int, dict[FeedbackSampler, float]] = {}
         for group, part in zip(groups, parts, strict=True):
             for row, feedback, (probability,) in zip(group.rows, group.feedbacks, part(), strict=True):
                 by_row.setdefault(row, {})[feedback] = probability
@@ -287,8 +241,8 @@ def _pick_feedback(
     return read
 
 
-def _pick_drawn_logprobs(
-    requests: list[DrawRequest], logits: Tensor, scores: Tensor, token_ids: Tensor, download: Download
+def _gather_sampled_logprobs(
+    requests: list[SampleRequest], logits: Tensor, scores: Tensor, token_ids: Tensor, host_copy: HostCopy
 ) -> Callable[[], dict[int, RowLogprobs]]:
     groups: dict[Scoring, list[int]] = defaultdict(list)
     for row, request in enumerate(requests):
@@ -296,7 +250,61 @@ def _pick_drawn_logprobs(
             groups[request.scoring].append(row)
     readers = []
     for scoring, rows in groups.items():
-        final_scores = on_rows(scores, rows) if scoring.with_odds else None
-        read = pick_logprobs(on_rows(logits, rows), on_rows(token_ids, rows), scoring.num_top, final_scores, download)
+        final_scores = select_rows(scores, rows) if scoring.with_odds else None
+        read = gather_logprobs(
+            select_rows(logits, rows), select_rows(token_ids, rows), scoring.num_top, final_scores, host_copy
+        )
         readers.append((rows, read))
     return lambda: {row: logprobs for rows, read in readers for row, logprobs in zip(rows, read(), strict=True)}
+
+
+def _sample_lazily(
+    scores: _Row, allowed: TokenMask, chain: SamplerChain, key: NoiseKey | None, salts: NDArray[np.int32]
+) -> int | None:
+    """The CPU's fast path: checks the best few tokens one by one, to avoid the full mask and any sort.
+
+    If the best token after noise is allowed, it is also the best of the allowed ones, so the result is the same.
+    Returns None where only the full mask can decide. `scores` must have had their penalties.
+
+    This keeps to numpy, because after a forward pass has emptied the CPU's caches one torch call costs as much as all
+    of it. A GPU does not use it: each candidate would cost a wait, and there masks are computed during the pass.
+    """
+    best_id = int(scores.argmax())
+    if not abs(best := float(scores[best_id])) <= _MAX_SCORE:  # argmax picks a NaN if there is one.
+        return None
+    if key is None:
+        return best_id if best_id in allowed else _first_allowed(scores.copy(), allowed, -math.inf)
+    temperature, hashes = chain.params.temperature, token_hashes(salts, key.multiplier, key.offset)
+    token_ids = np.flatnonzero((scores >= best - _NEAR * temperature) | (hashes < _LOW_HASH))
+    with np.errstate(over="ignore"):
+        noisy = (scores[token_ids] - best) / temperature + gumbel_noise(hashes[token_ids], np)
+    token_id = _first_allowed(noisy, allowed, _FLOOR, token_ids)
+    return (
+        token_id
+        if token_id is None or not chain.has_truncation or _survives_any_mask(token_id, scores, chain)
+        else None
+    )
+
+
+def _first_allowed(
+    scores: NDArray[np.floating], allowed: TokenMask, floor: float, token_ids: NDArray[np.intp] | None = None
+) -> int | None:
+    for _ in range(_MAX_CANDIDATES):
+        if scores[index := int(scores.argmax())] <= floor:
+            break
+        if (token_id := index if token_ids is None else int(token_ids[index])) in allowed:
+            return token_id
+        scores[index] = -math.inf
+    return None
+
+
+def _survives_any_mask(candidate: int, scores: _Row, chain: SamplerChain) -> bool:
+    """Whether truncation keeps the token under its worst mask, which allows every better token and no worse one."""
+    at_least_as_good = scores[scores >= scores[candidate]]
+    if len(at_least_as_good) == 1:
+        return True
+    if len(at_least_as_good) > _MAX_BETTER_TOKENS:
+        return False
+    return bool(
+        run_stages(torch.from_numpy(at_least_as_good[None]), [chain.sampler_stages])[0].numpy().min() > -math.inf
+    )

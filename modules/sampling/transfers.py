@@ -1,4 +1,4 @@
-"""Moves values between the host and the logits' device. On CUDA, only `Download.wait` waits for it."""
+"""Moves values between the host and the logits' device. On CUDA, only `HostCopy.wait` synchronizes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,15 +8,15 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-_FEWEST_COLUMNS_TO_NARROW = 512
+_MIN_COLUMNS_TO_COMPACT = 512
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(values)
     if device.type == "cpu":
         return tensor
-    # From memory that is not pinned, CUDA would first finish the forward pass.
-    # MPS has no such memory, and could read the array after it is gone, so there the copy blocks.
+    # A copy from unpinned memory would wait for the forward pass.
+    # MPS has no pinned memory, and could read the array after it is freed, so there the copy blocks.
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
 
 
@@ -25,23 +25,23 @@ def column(values: Sequence[float], like: Tensor, dtype: DTypeLike = np.float32)
     return upload(np.array(values, dtype)[:, None], like.device)
 
 
-def on_rows(scores: Tensor, rows: Sequence[int]) -> Tensor:
-    """Those rows, in ascending order. It is `scores` itself if they are all."""
+def select_rows(scores: Tensor, rows: Sequence[int]) -> Tensor:
+    """`rows` must be ascending. If they are all the rows, this returns `scores` itself."""
     return scores if len(rows) == len(scores) else scores.index_select(0, upload(np.array(rows), scores.device))
 
 
 def live_columns(scores: Tensor) -> Tensor | None:
-    """The columns that some row allows, if it pays to leave out the others.
+    """The columns that some row allows, or None if leaving out the others would not save time.
 
-    That is so only on the host. Elsewhere, a result whose size depends on the data costs a wait.
+    It saves time only on a CPU. On a GPU, a result whose size depends on the data forces a synchronization.
     """
-    if not scores.is_cpu or scores.shape[1] < _FEWEST_COLUMNS_TO_NARROW:
+    if not scores.is_cpu or scores.shape[1] < _MIN_COLUMNS_TO_COMPACT:
         return None
     is_live = scores.numpy().max(0) > -np.inf
     return torch.from_numpy(np.flatnonzero(is_live)) if 2 * np.count_nonzero(is_live) < len(is_live) else None
 
 
-class Download:
+class HostCopy:
     """Collects small tensors, and brings them all to the host in one transfer."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Download:
         self._values: list[Any] = []
 
     def add(self, tensor: Tensor) -> Callable[[], Any]:
-        """Takes float32, integers or flags. After `wait`, the result gives them as lists."""
+        """Takes float32, integers or booleans. After `wait`, calling the result gives them as lists."""
         index = len(self._tensors)
         self._tensors.append(tensor)
         return lambda: self._values[index]

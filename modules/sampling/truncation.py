@@ -1,4 +1,4 @@
-"""Samplers that drop tokens. Each leaves every row at least one of those allowed. Of equals, the lower id stays."""
+"""Truncation samplers, such as top-k, top-p and min-p. Each keeps at least one token, and in a tie the lower id."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from modules.sampling.penalties import TokenIds, flat_indexes
-from modules.sampling.samplers import FIXED_POINT_ONE, best_of, count_finite, entropy_of, fixed_point, softmax, sum_of
+from modules.sampling.samplers import FIXED_POINT_ONE, count_finite, fixed_point, row_entropy, row_max, row_sum, softmax
 from modules.sampling.transfers import column, live_columns
 
-_HEAD_DEPTHS = (3, 4.5, 6, 7, 8, 9, 10, 11, 12, 14)  # Below a row's best sort key.
+_HEAD_DEPTHS = (3, 4.5, 6, 7, 8, 9, 10, 11, 12, 14)  # Distances below a row's best sort key to try.
 _HEAD_MARGIN = 1e-4  # For the rounding of a sum in float32.
-_FEWEST_COLUMNS_FOR_A_HEAD = 512
+_MIN_COLUMNS_FOR_A_HEAD = 512
 
 
 def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
@@ -31,8 +31,8 @@ def apply_top_p(scores: Tensor, top_p: Sequence[float]) -> Tensor:
 
 def apply_typical_p(scores: Tensor, typical_p: Sequence[float]) -> Tensor:
     probabilities = softmax(scores)
-    logprobs = (scores - best_of(scores)).add_(best_of(probabilities).log())
-    closeness = logprobs.add_(entropy_of(probabilities)).abs_().neg_()
+    logprobs = (scores - row_max(scores)).add_(row_max(probabilities).log())
+    closeness = logprobs.add_(row_entropy(probabilities)).abs_().neg_()
     return _keep_mass(scores, probabilities, closeness, typical_p)
 
 
@@ -45,21 +45,21 @@ def apply_tail_free(scores: Tensor, tfs: Sequence[float]) -> Tensor:
 
 
 def apply_min_p(scores: Tensor, min_p: Sequence[float]) -> Tensor:
-    return scores.masked_fill_(scores < best_of(scores) + column(list(map(math.log, min_p)), scores), -math.inf)
+    return scores.masked_fill_(scores < row_max(scores) + column(list(map(math.log, min_p)), scores), -math.inf)
 
 
 def apply_top_n_sigma(scores: Tensor, num_sigmas: Sequence[float]) -> Tensor:
-    gaps = (best_of(scores) - scores).nan_to_num_(posinf=math.nan)  # NaN for a token that is not allowed.
-    gaps /= best_of(gaps.nan_to_num()).clamp(min=1e-30)
+    gaps = (row_max(scores) - scores).nan_to_num_(posinf=math.nan)  # NaN for a token that is not allowed.
+    gaps /= row_max(gaps.nan_to_num()).clamp(min=1e-30)
     count = count_finite(scores)
-    mean = sum_of(gaps.nan_to_num()) / count
-    sigma = (sum_of((gaps - mean).square_().nan_to_num_()) / count).sqrt()
+    mean = row_sum(gaps.nan_to_num()) / count
+    sigma = (row_sum((gaps - mean).square_().nan_to_num_()) / count).sqrt()
     return scores.masked_fill_(gaps > column(num_sigmas, scores) * sigma, -math.inf)
 
 
 def apply_top_a(scores: Tensor, top_a: Sequence[float]) -> Tensor:
     probabilities = softmax(scores)
-    return _drop_below(scores, probabilities, column(top_a, scores) * best_of(probabilities).square())
+    return _drop_below(scores, probabilities, column(top_a, scores) * row_max(probabilities).square())
 
 
 def apply_epsilon_cutoff(scores: Tensor, epsilon: Sequence[float]) -> Tensor:
@@ -68,28 +68,28 @@ def apply_epsilon_cutoff(scores: Tensor, epsilon: Sequence[float]) -> Tensor:
 
 def apply_eta_cutoff(scores: Tensor, eta: Sequence[float]) -> Tensor:
     probabilities, limit = softmax(scores), column(eta, scores)
-    floor = limit.sqrt() * entropy_of(probabilities).neg().exp()
+    floor = limit.sqrt() * row_entropy(probabilities).neg().exp()
     return _drop_below(scores, probabilities, floor.minimum(limit))
 
 
-def exclude_top_choices(scores: Tensor, threshold: Sequence[float], spared_ids: Sequence[TokenIds]) -> Tensor:
-    """Of the tokens at or above the threshold, leaves the least likely. Does nothing if it would drop a spared one."""
-    is_spared = torch.zeros_like(scores, dtype=torch.bool)
-    is_spared.view(-1).index_fill_(0, flat_indexes(spared_ids, scores), True)
+def exclude_top_choices(scores: Tensor, threshold: Sequence[float], protected_ids: Sequence[TokenIds]) -> Tensor:
+    """XTC: of the tokens at or above the threshold, keeps the least likely, unless that would drop a protected one."""
+    is_protected = torch.zeros_like(scores, dtype=torch.bool)
+    is_protected.view(-1).index_fill_(0, flat_indexes(protected_ids, scores), True)
     if (live := live_columns(scores)) is None:
-        return _exclude_top_choices(scores, threshold, is_spared)
-    return scores.index_copy_(1, live, _exclude_top_choices(scores[:, live], threshold, is_spared[:, live]))
+        return _exclude_top_choices(scores, threshold, is_protected)
+    return scores.index_copy_(1, live, _exclude_top_choices(scores[:, live], threshold, is_protected[:, live]))
 
 
-def _exclude_top_choices(scores: Tensor, threshold: Sequence[float], is_spared: Tensor) -> Tensor:
+def _exclude_top_choices(scores: Tensor, threshold: Sequence[float], is_protected: Tensor) -> Tensor:
     is_top = (softmax(scores) >= column(threshold, scores)) & (scores > -math.inf)
     least_likely = scores.masked_fill(~is_top, math.inf).argmin(1, keepdim=True)
     is_dropped = is_top.scatter_(1, least_likely, False)
-    return scores.masked_fill_(is_dropped & ~(is_dropped & is_spared).any(1, keepdim=True), -math.inf)
+    return scores.masked_fill_(is_dropped & ~(is_dropped & is_protected).any(1, keepdim=True), -math.inf)
 
 
 def _drop_below(scores: Tensor, probabilities: Tensor, floor: Tensor) -> Tensor:
-    return scores.masked_fill_(probabilities < floor.minimum(best_of(probabilities)), -math.inf)
+    return scores.masked_fill_(probabilities < floor.minimum(row_max(probabilities)), -math.inf)
 
 
 def _keep_mass(scores: Tensor, probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Tensor:
@@ -100,10 +100,10 @@ def _keep_mass(scores: Tensor, probabilities: Tensor, sort_keys: Tensor, mass: S
 
 
 def _head(probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Tensor | None:
-    """On the host, the few columns that hold each row's mass. Sorting them all would take ten times as long."""
-    if not sort_keys.is_cpu or sort_keys.shape[1] < _FEWEST_COLUMNS_FOR_A_HEAD:
+    """On a CPU, the few columns that hold each row's mass. Sorting the whole vocabulary takes ten times as long."""
+    if not sort_keys.is_cpu or sort_keys.shape[1] < _MIN_COLUMNS_FOR_A_HEAD:
         return None
-    best, wanted = best_of(sort_keys).numpy(), np.array(mass) + _HEAD_MARGIN
+    best, wanted = row_max(sort_keys).numpy(), np.array(mass) + _HEAD_MARGIN
     for depth in _HEAD_DEPTHS:
         in_head = sort_keys.numpy() >= best - depth
         if (np.einsum("rt,rt->r", probabilities.numpy(), in_head.astype(np.float32)) >= wanted).all():
@@ -112,14 +112,14 @@ def _head(probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Te
 
 
 def _ranking(sort_keys: Tensor, token_ids: Tensor | None = None) -> Tensor:
-    """For each row these ids, or all, best first."""
+    """For each row, the given ids (or all ids) from the highest key to the lowest."""
     if token_ids is None:
         return sort_keys.argsort(dim=1, descending=True, stable=True)
     return token_ids[_ranking(sort_keys.index_select(1, token_ids))]
 
 
 def _sum_before(counts: Tensor) -> Tensor:
-    """Of the entries to the left in the same row. A GPU scans one long row far faster than a few."""
+    """The exclusive prefix sum of each row. It is done flat, since a GPU scans one long row far faster than many."""
     sums = counts.flatten().cumsum(0).view_as(counts).sub_(counts)
     return sums.sub_(sums[:, :1].clone())
 

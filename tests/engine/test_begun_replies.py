@@ -40,7 +40,7 @@ def test_a_reply_goes_on_from_any_place_with_any_tokenizer(tiny_engine, back_end
     )
 
 
-def test_steering_and_the_status_count_the_start(engine):
+def test_the_ending_planner_and_the_status_count_the_start(engine):
     nested, options = 'root ::= "(" root+ ")" | [a-z]{9}', {"temperature": 1, "seed": 1}
     assert go_on(engine, "((((abc", nested, 3, **options).ending == ("length", "incomplete")
     outcome = go_on(engine, "((((abc", nested, 12, finish_in_budget=True, **options)

@@ -2,12 +2,12 @@ import pytest
 
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.speculation import (
-    MAX_HABITS,
+    MAX_HISTORIES,
     MAX_REMEMBERED_TOKENS,
     Drafter,
     DraftHistories,
     DraftHistory,
-    LookupCorpus,
+    NgramIndex,
 )
 from modules.grammar.token_table import TokenTable
 from tests.support.grammars import matcher_for
@@ -17,8 +17,8 @@ PIECES = [*(bytes([byte]) for byte in range(128)), b" waterproof", b"water", b"p
 TABLE = TokenTable(Vocabulary(PIECES, {}, frozenset(), len(PIECES)), lambda text: list(text.encode()))
 
 
-def proposal(prompt, written, grammar=None, habits=None, room=99):
-    drafter = Drafter(TABLE, habits or DraftHistory(TABLE), list(prompt.encode()))
+def proposal(prompt, written, grammar=None, history=None, room=99):
+    drafter = Drafter(TABLE, history or DraftHistory(TABLE), list(prompt.encode()))
     matcher = matcher_for(grammar, table=TABLE) if grammar else None
     for token_id in written.encode():
         drafter.observe(token_id, [])
@@ -30,13 +30,13 @@ def proposal(prompt, written, grammar=None, habits=None, room=99):
 
 
 def test_the_longest_and_then_the_latest_match_counts():
-    corpus = LookupCorpus(TABLE, b"ab1 xab2 ab3 b4 b")
-    found = [corpus.follow([bytes([byte]) for byte in text]) for text in (b"xab", b"yab", b"b", b"q")]
+    index = NgramIndex(TABLE, b"ab1 xab2 ab3 b4 b")
+    found = [index.lookup([bytes([byte]) for byte in text]) for text in (b"xab", b"yab", b"b", b"q")]
     assert found == [(ord("2"), 3), (ord("3"), 2), (ord("4"), 1), None]
 
 
 def test_a_word_is_followed_though_it_is_cut_another_way():
-    assert LookupCorpus(TABLE, [PIECES.index(b" waterproof")]).follow([b"water"]).token_id == PIECES.index(b"proof")
+    assert NgramIndex(TABLE, [PIECES.index(b" waterproof")]).lookup([b"water"]).token_id == PIECES.index(b"proof")
 
 
 def test_a_draft_copies_the_prompt_as_far_as_the_grammar_and_the_room_allow():
@@ -51,29 +51,29 @@ def test_a_draft_takes_forced_tokens_along_and_leaves_out_the_end():
 
 
 def test_earlier_replies_are_drawn_on_in_bounded_memory():
-    habits = DraftHistory(TABLE)
+    history = DraftHistory(TABLE)
     for _ in range(5):
-        habits.remember(b"." * 3000)
-    habits.remember(b"hello")
-    assert "".join(proposal("", "he", habits=habits)) == "llo"
-    assert len(habits.replies.tokens) <= MAX_REMEMBERED_TOKENS
+        history.remember(b"." * 3000)
+    history.remember(b"hello")
+    assert "".join(proposal("", "he", history=history)) == "llo"
+    assert len(history.replies.tokens) <= MAX_REMEMBERED_TOKENS
 
 
-@pytest.mark.parametrize(("came_true", "low", "high"), [(True, 0.9, 1), (False, 0, 0.1)])
-def test_a_kind_of_guess_is_trusted_as_far_as_it_came_true(came_true, low, high):
-    habits = DraftHistory(TABLE)
+@pytest.mark.parametrize(("was_accepted", "low", "high"), [(True, 0.9, 1), (False, 0, 0.1)])
+def test_the_acceptance_rate_of_a_category_follows_its_record(was_accepted, low, high):
+    history = DraftHistory(TABLE)
     for _ in range(20):
-        habits.tally(["kind"], came_true)
-    assert low < habits.chance(["kind"], 0.5) < high
-    assert habits.chance(["other"], 0.5) == 0.5
+        history.record(["kind"], was_accepted)
+    assert low < history.acceptance_rate(["kind"], 0.5) < high
+    assert history.acceptance_rate(["other"], 0.5) == 0.5
 
 
-def test_habits_belong_to_one_user_and_one_constraint():
+def test_a_history_belongs_to_one_user_and_one_constraint():
     store, grammar = DraftHistories(TABLE), "root ::= [a-z]+"
-    first = store.of(request("a", grammar, user="one"))
-    assert store.of(request("b", grammar, user="one")) is first
-    assert store.of(request("a", grammar, user="two")) is not first
-    assert store.of(request("a", "root ::= [0-9]+", user="one")) is not first
-    for user in range(MAX_HABITS):
-        store.of(request("a", user=str(user)))
-    assert store.of(request("a", grammar, user="one")) is not first
+    first = store.for_request(request("a", grammar, user="one"))
+    assert store.for_request(request("b", grammar, user="one")) is first
+    assert store.for_request(request("a", grammar, user="two")) is not first
+    assert store.for_request(request("a", "root ::= [0-9]+", user="one")) is not first
+    for user in range(MAX_HISTORIES):
+        store.for_request(request("a", user=str(user)))
+    assert store.for_request(request("a", grammar, user="one")) is not first

@@ -25,7 +25,7 @@ SAMPLERS = [
 
 
 @pytest.fixture(autouse=True)
-def width_is_free(monkeypatch):
+def draft_tokens_are_free(monkeypatch):
     """So that what is drafted does not depend on the clock."""
     monkeypatch.setattr(PassCosts, "seconds", lambda self, width: 1.0)
 
@@ -144,7 +144,7 @@ def test_a_pass_that_fails_for_its_draft_is_run_again_without(tiny_engine, monke
     assert engine.run("hi", None, 20, logit_bias={40: 50}).tokens == [40] * 20
 
 
-def test_a_fault_in_sampling_along_a_draft_strikes_only_its_reply(tiny_engine, monkeypatch):
+def test_a_fault_in_sampling_along_a_draft_fails_only_its_request(tiny_engine, monkeypatch):
     process, rounds = Processor.process, []
 
     def fail_in_a_later_round(self, requests):

@@ -69,7 +69,7 @@ def test_the_choices_of_a_prompt_read_it_once(tiny_model, back_end):
 def test_a_long_prompt_does_not_freeze_a_running_reply(tiny_model, monkeypatch):
     engine, widths = engine_with_chunks(open_loader("transformers", tiny_model()), 128), []
     forward = engine.loader.forward
-    monkeypatch.setattr(PassCosts, "widest_within", lambda *_: 40)
+    monkeypatch.setattr(PassCosts, "max_tokens_within", lambda *_: 40)
     monkeypatch.setattr(engine.loader, "forward", lambda b: widths.append([len(i.tokens) for i in b]) or forward(b))
     options = {"user": "chunked", "drafts": False, "ignore_eos": True}
     engine.run_together([request((9,), max_tokens=20, **options), request((8,) * 400, max_tokens=1, **options)])

@@ -39,7 +39,7 @@ def loader(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def width_is_free(monkeypatch):
+def draft_tokens_are_free(monkeypatch):
     """So that what is drafted does not depend on the clock."""
     monkeypatch.setattr(PassCosts, "seconds", lambda self, width: 1.0)
 
@@ -111,7 +111,7 @@ def test_masks_on_device_are_computed_after_the_pass_is_launched(loader, device,
     assert events[2:] == ["pass", "mask"] * 3  # After the two of the trial.
 
 
-def test_steering_and_thoughts_on_device_come_out_as_on_the_host(loader, device):
+def test_planned_endings_and_reasoning_on_device_come_out_as_on_the_host(loader, device):
     """Both can need a further round, which the replies share."""
     sampled = {"temperature": 1, "drafts": True, "logit_bias": {40: 6, 41: 6}}
     kinds = [

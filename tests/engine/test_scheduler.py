@@ -57,7 +57,7 @@ def test_a_loader_that_cannot_rewind_is_replayed():
     assert [run_and_leave(scheduler, range(9)) for _ in range(2)] == [0, 0]
 
 
-def test_a_full_cache_sets_the_youngest_aside_until_there_is_room():
+def test_a_full_cache_preempts_the_youngest_until_there_is_room():
     scheduler = scheduler_with(cache=10)
     old, young = add(scheduler, range(5)), add(scheduler, range(5, 10))
     assert list(step(scheduler)) == [old, young]
@@ -113,11 +113,11 @@ def test_another_user_neither_waits_nor_copies():
     assert ([len(item.tokens) for item in step(scheduler).values()], copies) == ([1, 1, 30], [])
 
 
-def test_a_prompt_gets_narrow_passes_only_while_a_reply_is_being_written():
+def test_prefill_gets_small_chunks_only_while_another_sequence_decodes():
     scheduler = scheduler_with(cache=1000)
     short, long = add(scheduler, [1]), add(scheduler, range(500))
     assert len(scheduler.schedule(10)[long].tokens) == 99
-    short.is_replying = True
+    short.is_decoding = True
     assert len(scheduler.schedule(10)[long].tokens) == 11
 
 
@@ -150,7 +150,7 @@ def test_a_user_who_holds_every_slot_gives_up_a_share():
     assert shares == ["aaab", "aabb", "aabb", "aabb"]
 
 
-def test_both_halves_of_a_guided_reply_get_a_slot_among_other_users():
+def test_both_sequences_of_a_guided_request_get_a_slot_among_other_users():
     scheduler = Scheduler(Capacity(100, 2, 100, 100), lambda slot, num_tokens: num_tokens)
     halves = [Sequence(-1, [1, 2], user="a") for _ in range(2)]
     for half in halves:

@@ -1,9 +1,9 @@
-"""A grammar that is dear to follow slows only its own reply, and ends at a limit."""
+"""A grammar that is slow to match slows only its own request, and ends at a limit."""
 
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.grammar.matcher import CostMeter
+from modules.grammar.matcher import CpuBudget
 from tests.support.local_engine import LocalEngine, request
 
 AMBIGUOUS = 'root ::= text "\\x01"\ntext ::= text text | "(" text ")" | [a-z ]'
@@ -20,11 +20,11 @@ def test_an_ambiguous_grammar_ends_with_its_cause_and_the_advised_one_does_not(s
     assert slow.text
 
 
-def test_a_reply_with_a_slow_matcher_gives_way_but_runs_when_it_is_alone(tiny_engine, monkeypatch):
+def test_a_request_with_a_slow_matcher_is_throttled_but_runs_when_it_is_alone(tiny_engine, monkeypatch):
     engine, widths = tiny_engine("transformers"), []
     forward = engine.loader.forward
     monkeypatch.setattr(engine.loader, "forward", lambda batch: widths.append(len(batch)) or forward(batch))
-    monkeypatch.setattr(CostMeter, "take_seconds", lambda meter: 100 * bool(meter.last_seconds))
+    monkeypatch.setattr(CpuBudget, "take_seconds", lambda budget: 100 * bool(budget.last_seconds))
     options = {"max_tokens": 10, "ignore_eos": True, "drafts": False}
     outcomes = engine.run_together([request((7,), "root ::= [a-z]+", **options), request((8,), **options)])
     assert [len(outcome.tokens) for outcome in outcomes] == [10, 10]
@@ -32,12 +32,12 @@ def test_a_reply_with_a_slow_matcher_gives_way_but_runs_when_it_is_alone(tiny_en
 
 
 def test_cheap_tokens_save_nothing_up(monkeypatch):
-    clock, meter = [0], CostMeter()
+    clock, budget = [0], CpuBudget()
     monkeypatch.setattr("modules.grammar.matcher.time.thread_time", lambda: clock[0])
     for _ in range(1000):
-        meter.count_token()
+        budget.count_token()
     for _ in range(3):
-        meter.run(lambda: clock.append(clock.pop() + 0.9))
-        meter.count_token()
+        budget.run(lambda: clock.append(clock.pop() + 0.9))
+        budget.count_token()
     with pytest.raises(GramaryeError, match="ambiguity"):
-        meter.run(list)
+        budget.run(list)

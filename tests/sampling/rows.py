@@ -11,10 +11,10 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Scoring
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.vocabulary import Vocabulary
-from modules.sampling.chain import Chain
+from modules.sampling.chain import SamplerChain
 from modules.sampling.masks import TokenMask
 from modules.sampling.noise import gumbel_argmax
-from modules.sampling.processor import DrawRequest, Processor
+from modules.sampling.processor import Processor, SampleRequest
 
 EVERYTHING = {
     **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "dry_multiplier": 0.8},
@@ -32,7 +32,7 @@ def vocabulary_of(width, pieces=(), stop_ids=()):
 
 
 def chain_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
-    return Chain(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
+    return SamplerChain(SamplingParams(**params), vocabulary_of(width, pieces, stop_ids), num_prompt_tokens)
 
 
 def process(requests, device="cpu"):
@@ -56,7 +56,7 @@ class Drawer:
 
     def draw(self, logits, allowed, history, negative=None):
         mask = TokenMask.of(allowed)
-        request = DrawRequest(self._chain, logits, mask, history, (), next(self._attempts), negative, Scoring())
+        request = SampleRequest(self._chain, logits, mask, history, (), next(self._attempts), negative, Scoring())
         [result], [scores] = process([request])
         if isinstance(result, GramaryeError):
             raise result

@@ -13,10 +13,10 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Scoring
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.contracts.parameters import SamplingParams
-from modules.sampling.chain import Chain
+from modules.sampling.chain import SamplerChain
 from modules.sampling.masks import TokenMask
 from modules.sampling.noise import noise_key, token_hashes, token_salts
-from modules.sampling.processor import DrawRequest
+from modules.sampling.processor import SampleRequest
 from tests.sampling.reference import HISTORY, REFERENCES, softmax
 from tests.sampling.rows import EVERYTHING, chain_for, draw, process
 from tests.support.devices import SIMULATED, put_on, watching
@@ -77,7 +77,7 @@ def test_any_rows_on_device_give_an_allowed_token_or_fail_alone(device):
                 negative = put_on(device, random_row(rng, width)) if chain.params.guidance_scale != 1 else None
                 scoring = Scoring(rng.choice([0, 3]), with_odds=rng.random() < 0.5)
                 mask = TokenMask.of(allowed)
-                requests.append(DrawRequest(chain, put_on(device, logits), mask, history, (), 0, negative, scoring))
+                requests.append(SampleRequest(chain, put_on(device, logits), mask, history, (), 0, negative, scoring))
             for result, scores, flags, history in zip(*process(requests, device), usable, histories, strict=True):
                 ending = result.code if isinstance(result, GramaryeError) else "usable token"
                 assert ending == ("usable token" if flags.any() else "non_finite_logits")
@@ -96,7 +96,7 @@ def test_each_samplers_distribution_on_device_is_the_plain_one(device):
     scores = {token: logit for token, logit in enumerate(logits) if token and logit > -INF}
     row, mask, num_draws = put_on(device, torch.tensor(logits)), TokenMask.of(np.arange(len(logits)) > 0), 500
     chains = [chain_for(len(logits), 4, seed=n, **params) for n, (params, _) in enumerate(REFERENCES.values())]
-    requests = [DrawRequest(chain, row, mask, HISTORY, (), n) for n in range(num_draws) for chain in chains]
+    requests = [SampleRequest(chain, row, mask, HISTORY, (), n) for n in range(num_draws) for chain in chains]
     results, final_scores = process(requests, device)
     for index, (name, (params, reference)) in enumerate(REFERENCES.items()):
         expected = softmax(reference(scores))
@@ -124,7 +124,7 @@ def test_every_operation_on_device_has_a_kernel_for_apples_gpus_too():
         row, mask = put_on(SIMULATED, torch.zeros(9)), TokenMask.of(np.ones(9, bool))
         chains = [chain_for(9, 2, **params) for params in (EVERYTHING | {"xtc_probability": 1}, {"temperature": 0})]
         history, scoring = [1, 2, 3, 1, 2], Scoring(2, with_odds=True)
-        process([DrawRequest(chain, row, mask, history, (), 0, row, scoring) for chain in chains], SIMULATED)
+        process([SampleRequest(chain, row, mask, history, (), 0, row, scoring) for chain in chains], SIMULATED)
     assert "take" in lacking
     assert len(traffic.names) > 40
     assert traffic.names & lacking == set()
@@ -135,7 +135,7 @@ def test_rare_tokens_come_as_often_as_they_should():
     logits = np.zeros(50_000, np.float32)
     logits[7] = math.log(9 * (len(logits) - 1))
     chain, mask = chain_for(len(logits), seed=0), TokenMask.of(np.ones(len(logits), bool))
-    results, _ = process([DrawRequest(chain, logits, mask, [], (), attempt) for attempt in range(4000)])
+    results, _ = process([SampleRequest(chain, logits, mask, [], (), attempt) for attempt in range(4000)])
     rare = [result.token_id for result in results if result.token_id != 7]
     assert 340 < len(rare) < 460  # Three standard deviations.
     assert len(set(rare)) > 0.97 * len(rare)
@@ -146,7 +146,9 @@ def test_rare_tokens_come_as_often_as_they_should():
 )
 def test_of_equal_tokens_on_device_the_first_stay(device, params, kept):
     row, mask = put_on(device, torch.tensor([-9.0, 2, -9, 2, 2, 2])), TokenMask.of(np.ones(6, bool))
-    requests = [DrawRequest(chain_for(6, **each), row, mask, [], scoring=Scoring()) for each in (params, {"top_k": 5})]
+    requests = [
+        SampleRequest(chain_for(6, **each), row, mask, [], scoring=Scoring()) for each in (params, {"top_k": 5})
+    ]
     assert process(requests, device)[1][0].isfinite().nonzero().flatten().tolist() == kept
 
 
@@ -194,7 +196,7 @@ def test_a_seeds_draws_on_device_do_not_depend_on_the_batch(device):
     def replies(*cases):
         chains, histories = [chain_for(width, seed=seed, **params) for seed, params in cases], [[] for _ in cases]
         for row in rows:
-            requests = [DrawRequest(chain, row, mask, each) for chain, each in zip(chains, histories, strict=True)]
+            requests = [SampleRequest(chain, row, mask, each) for chain, each in zip(chains, histories, strict=True)]
             for history, result in zip(histories, process(requests, device)[0], strict=True):
                 history.append(result.token_id)
         return histories
@@ -207,5 +209,5 @@ def test_a_seeds_draws_on_device_do_not_depend_on_the_batch(device):
 
 
 def test_neutral_samplers_are_not_run():
-    chain = Chain(SamplingParams(), None, 0)
+    chain = SamplerChain(SamplingParams(), None, 0)
     assert chain.stages([1, 1, 1], [], chain.noise_key(3, 0)) == []

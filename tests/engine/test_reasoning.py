@@ -1,4 +1,4 @@
-"""Think freely, then obey."""
+"""Reasoning is unconstrained, and the answer after it is constrained."""
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -40,13 +40,13 @@ def test_the_budget_closes_the_tag(engine):
 
 
 @pytest.mark.parametrize("way_out", ["tag", "stop token"])
-def test_the_model_ends_its_thought_and_must_then_answer(engine, way_out):
+def test_the_model_ends_its_reasoning_and_must_then_answer(engine, way_out):
     closing = tag_ids(engine)[1]
     outcome = engine.run("hi", PARITY, reasoning=OPEN, logit_bias={closing if way_out == "tag" else 2: 100})
     assert (outcome.tokens[0], outcome.reasoning, outcome.ending) == (closing, "", COMPLETE)
 
 
-def test_a_model_may_skip_thinking_and_one_without_tags_cannot_begin(engine):
+def test_a_model_may_skip_reasoning_and_one_without_tags_cannot_begin(engine):
     opening = tag_ids(engine)[0]
     for settings in ({"reasoning": OPTIONAL, "logit_bias": {opening: -50}}, {"logit_bias": {opening: 100}}):
         outcome = engine.run("hi", PARITY, **settings)
@@ -60,7 +60,7 @@ def test_a_model_may_open_its_tag_on_a_new_line(engine):
     assert (outcome.tokens[:3], outcome.ending) == ([line_break, line_break, opening], COMPLETE)
 
 
-def test_endless_thought_is_incomplete_unless_it_must_finish_in_budget(engine):
+def test_endless_reasoning_is_incomplete_unless_it_must_finish_in_budget(engine):
     settings = {"reasoning": OPEN, "logit_bias": {tag_ids(engine)[1]: -50}, "ignore_eos": True}
     outcome = engine.run("hi", PARITY, 40, **settings)
     assert (outcome.text, outcome.ending) == ("", ("length", "incomplete"))

@@ -1,18 +1,14 @@
-"""From token bytes to text that is safe to send: whole characters, and no part of a stop string."""
+"""The incremental detokenizer, which also looks for stop strings."""
 
 import codecs
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-from modules.grammar.token_table import TokenTable
-
-# MERGED text_stream: From token bytes to text that is safe to send: whole characters, and no part of a stop string.
 
 
-class TextStream:
-    """`may_stop_after(num_bytes)` says whether a stop string counts after that much of the text.
+class Detokenizer:
+    """Turns token bytes into text that is safe to stream: whole characters, and no part of a stop string.
 
-    The text starts with `begun_with`, which the reader already has: a stop string may begin in it, but cannot cut it.
+    `may_stop_after(num_bytes)` says whether a stop string counts after that much text. `begun_with` is text that the
+    client already has: a stop string may begin inside it, but cannot remove any of it.
     """
 
     def __init__(
@@ -22,7 +18,8 @@ class TextStream:
         self._first_characters = {stop[0] for stop in self._stops}
         self._longest_stop = max(map(len, self._stops), default=0)
         self._may_stop_after = may_stop_after
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")  # Keeps the count of bytes.
+        # With surrogateescape, invalid UTF-8 keeps its length in bytes.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")
         self._num_begun = self._num_released = len(begun_with)
         self.text = begun_with
         self.stop_string: str | None = None
@@ -75,39 +72,3 @@ class TextStream:
 
 def _num_bytes(text: str) -> int:
     return len(text.encode(errors="surrogateescape"))
-
-
-# MERGED tags: Watches free text for a tag that ends it, such as the end of a thought or the start of a tool call.
-
-
-class TagPassage(NamedTuple):
-    tokens: list[int]
-    text: str = ""
-
-
-class TagWatcher:
-    def __init__(self, tags: Sequence[str], table: TokenTable, is_only_at_start: bool = False) -> None:
-        self._table = table
-        self._stream = TextStream(tags, lambda size: not (is_only_at_start and self._stream.text[:size].strip()))
-        self._num_kept_bytes = max(len(tag.encode()) for tag in tags)
-        self._recent = b""
-
-    @property
-    def met_tag(self) -> str | None:
-        return self._stream.stop_string
-
-    def take(self, token_id: int) -> TagPassage:
-        piece = self._table.vocabulary.written(token_id)
-        text, recent = self._stream.feed(piece), self._recent + piece
-        self._recent = recent[-self._num_kept_bytes :]
-        overshoot = recent.rpartition(tag.encode())[2] if (tag := self.met_tag) else b""
-        # What a token holds beyond the tag never met the constraint, so the model must not believe it wrote that.
-        return TagPassage(encode_tag(self._table, piece.removesuffix(overshoot)) if overshoot else [token_id], text)
-
-    def flush(self) -> str:
-        return self._stream.flush()
-
-
-def encode_tag(table: TokenTable, data: bytes) -> list[int]:
-    limit = min(table.vocabulary.width, table.vocabulary.num_embeddings)
-    return [token_id for token_id in table.encode(data, with_special=True) if token_id < limit]

@@ -1,4 +1,4 @@
-"""A draw that skips the mask gives the very token that the full way gives."""
+"""Sampling without the full mask gives the same token as sampling with it."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Scoring
 from modules.contracts.parameter_groups import DEFAULT_SAMPLER_ORDER
 from modules.sampling.masks import TokenMask, pack
-from modules.sampling.processor import DrawRequest, Processor
+from modules.sampling.processor import Processor, SampleRequest
 from tests.sampling.rows import chain_for, draw
 
 WIDTH = 200
@@ -34,12 +34,12 @@ RARE_SETTINGS = {"typical_p": [0.5], "xtc_probability": [1], "mirostat_mode": [2
 
 def outcome(chain, logits, allowed, history, scoring=None):
     negative = np.roll(logits, 1) if chain.params.guidance_scale != 1 else None
-    [result] = PROCESSOR.process([DrawRequest(chain, logits, allowed, history, (), 0, negative, scoring)])
+    [result] = PROCESSOR.process([SampleRequest(chain, logits, allowed, history, (), 0, negative, scoring)])
     return result.code if isinstance(result, GramaryeError) else result.token_id
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_shortcut_and_the_full_way_draw_the_same_tokens():
+def test_lazy_sampling_and_the_full_mask_give_the_same_tokens():
     rng, numbers, masks_computed = random.Random(0), np.random.default_rng(0), []
     for seed in range(500):
         params = {name: rng.choice(values) for name, values in SETTINGS.items() if rng.random() < 0.4}

@@ -1,4 +1,4 @@
-"""The scheduler over a loader that can go back only to the states that it saved."""
+"""The scheduler over a loader that can rewind only to its checkpoints."""
 
 import itertools
 
@@ -96,7 +96,7 @@ def test_a_regenerate_and_an_edit_of_the_last_message_read_only_what_is_new(kind
 
 
 @pytest.mark.parametrize("special_tokens", [MARKUP, {}])
-def test_a_template_that_drops_thoughts_costs_the_last_answer_and_the_new_message(kind, special_tokens):
+def test_a_template_that_drops_reasoning_costs_the_last_answer_and_the_new_message(kind, special_tokens):
     loader = kind(special_tokens, stop_ids=special_tokens.keys() & {END})
     assert max(talk(loader, opening=[THINK, NEWLINE])[1][1:]) <= 2 * 55 + 8
 

@@ -1,16 +1,16 @@
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Started, TextDelta
 from modules.engine.messages import JobOutput, StepBegan
-from modules.engine.worker import MAX_DELAY_SECONDS, Outbox
+from modules.engine.worker import MAX_DELAY_SECONDS, MessageBuffer
 
 
 def writes(*steps, seconds=MAX_DELAY_SECONDS / 3.5):
     """How many steps each write held. A step is an output and the start of the next pass."""
     sent, now = [], 0
-    outbox = Outbox(lambda *messages: sent.append(len(messages) // 2), lambda: now)
+    buffer = MessageBuffer(lambda *messages: sent.append(len(messages) // 2), lambda: now)
     for output in steps:
-        outbox.add(JobOutput(1, output))
-        outbox.add(StepBegan(seconds))
+        buffer.add(JobOutput(1, output))
+        buffer.add(StepBegan(seconds))
         now += seconds
     return sent
 

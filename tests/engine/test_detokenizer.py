@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from modules.engine.text_stream import TextStream
+from modules.engine.detokenizer import Detokenizer
 
 
 def released(pieces, stops=()):
-    stream, output = TextStream(stops), []
+    stream, output = Detokenizer(stops), []
     for piece in pieces:
         output.append(stream.feed(piece))
         if stream.has_stopped:
