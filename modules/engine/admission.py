@@ -19,7 +19,7 @@ from modules.engine.request_state import DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
 from modules.engine.tags import ReasoningTracker, ToolCallTrigger
 from modules.grammar.endings import EndingPlanner
-from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenMatcher
+from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenTerminalMatcher
 from modules.grammar.token_table import TokenTable
 from modules.plugins.worker_hooks import WorkerHooks, WorkerScripts
 from modules.sampling.chain import is_greedy, is_seeded
@@ -29,7 +29,6 @@ MAX_BEGUN_CHARACTERS = 200_000  # The Earley parser needs a few seconds for this
 _MAX_SHOWN_CHARACTERS = 30
 # Wherever a grammar allows many tokens, it usually allows one of these.
 _PROBE_PIECES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
-
 
 # Each model family's fill-in-the-middle prompt. 0 stands for the prefix, and 1 for the suffix.
 _INFILL_LAYOUTS: tuple[tuple[str | int, ...], ...] = (
@@ -143,7 +142,7 @@ def _consume_answer_start(matcher: AnyMatcher, text: str) -> None:
     note = " With token terminals, the text is read as this model's tokenizer cuts it."
     message = (
         f"The start of the reply stops matching the grammar at line {line}, column {column}: {place} the grammar "
-        f"expects {expected}, not {rest[:_MAX_SHOWN_CHARACTERS]!r}.{note * isinstance(matcher, TokenMatcher)} "
+        f"expects {expected}, not {rest[:_MAX_SHOWN_CHARACTERS]!r}.{note * isinstance(matcher, TokenTerminalMatcher)} "
         "Change the text there, or choose another grammar or none."
     )
     raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "begun_with", line=line, column=column)

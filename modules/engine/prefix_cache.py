@@ -89,7 +89,7 @@ class StateCheckpoints:
         if (tail := len(tokens) - _HEADER_TOKENS) > max(num_cached, self.latest(slot, len(tokens))):
             self.add(slot, tail)
         start = num_cached
-        for _ in range(2):  # For an edit further back.
+        for _ in range(2):  # Halve the rest twice, in case an earlier message is edited.
             if len(tokens) - start >= _MIN_TOKENS_TO_HALVE:
                 middle = (start + len(tokens)) // 2
                 start = max((end for end in ends if (start + middle) // 2 < end <= middle), default=middle)

@@ -33,7 +33,7 @@ class Sequence:
     num_shared: int = 0  # Its longest common prefix with any slot, reusable or not.
     is_decoding: bool = False  # Its prefill is done, and its output is being streamed.
     must_run_alone: bool = False  # After a failed pass, to find the sequence at fault.
-    is_throttled: bool = False  # It runs only if no other can.
+    is_throttled: bool = False  # Runs only when no other sequence can.
     needs_prefix_lookup: bool = False  # It has a slot, but other slots may hold a longer prefix.
     logits_from: int | None = None  # The first position whose logits are wanted, if not only the last.
     user: str = OWNER

@@ -1,4 +1,7 @@
-"""From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox."""
+"""Compiles a constraint, or a request's tool calls, into the program that the matcher runs.
+
+Some input is very slow to compile, so call these functions in a sandbox.
+"""
 
 import json
 import pkgutil
@@ -15,7 +18,7 @@ from modules.contracts.constraints import (
     TokenTerminal,
 )
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
-from modules.grammar.form import (
+from modules.grammar.ir import (
     Concat,
     Grammar,
     Node,
@@ -29,11 +32,12 @@ from modules.grammar.form import (
     unpack,
     unreachable_rules,
 )
-from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS, objection_to
+from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS, llguidance_error
 from modules.grammar.lowering.program import lower, rewrite_recursion_as_loops
 
-# Each notation's libraries are imported when it is first met, since a short grammar takes less to compile than they do
-# to import.
+MAX_PARALLEL_CALLS = 32
+
+# Each reader is imported on first use, since a short grammar compiles faster than its libraries import.
 _READERS = {
     ConstraintKind.GBNF: "modules.grammar.readers.gbnf:read_gbnf",
     ConstraintKind.LARK: "modules.grammar.readers.lark:read_lark",
@@ -42,14 +46,9 @@ _READERS = {
 }
 _MAX_WARNINGS = 50
 
-MAX_PARALLEL_CALLS = 32
-
-
-# MERGED compiler: From a constraint's source to the program that the matcher runs. Slow input is possible: call it in a sandbox.  # noqa: E501
-
 
 def compile_constraint(constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
-    """Raises SourceError."""
+    """`with_guide` also keeps the packed IR, for the Earley parser. Raises SourceError."""
     source = normalized_source(constraint)
     try:
         compiled = _compile(replace(constraint, source=source), with_guide)
@@ -64,80 +63,22 @@ def compile_constraint(constraint: Constraint, with_guide: bool = False) -> Comp
     return replace(compiled, warnings=tuple(warnings))
 
 
-def find_violation(constraint: Constraint, text: str) -> str | None:
-    """The final check of a text that the matcher calls complete. Only a schema can fail it."""
-    if constraint.kind is not ConstraintKind.JSON_SCHEMA:
-        return None
-    from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
-
-    return validator_for(normalized_source(constraint)).violation(text)
-
-
-def read_grammar(kind: ConstraintKind, source: str) -> Grammar:
-    """For every kind but a schema."""
-    grammar: Grammar = pkgutil.resolve_name(_READERS[kind])(source)
-    return grammar
-
-
-def normalized_source(constraint: Constraint) -> str:
-    if len(constraint.source) > MAX_SOURCE_CHARACTERS:
-        refuse(f"The constraint has {len(constraint.source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}.")
-    if constraint.kind is ConstraintKind.REGEX:  # Every character of a pattern counts.
-        return constraint.source
-    return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
-    if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        from modules.grammar.schema.compiler import compile_schema  # noqa: PLC0415
-
-        root, compiled = compile_schema(constraint)
-        lengths = shortest_lengths(root)
-        objection = _objection(compiled)
-    else:
-        grammar = read_grammar(constraint.kind, constraint.source)
-        root = grammar.root
-        lengths = shortest_lengths(root)
-        check_rules_finish(root, lengths)
-        warnings = (*grammar.warnings, *unreachable_rules(grammar, lengths))
-        rewrite_recursion_as_loops(root)
-        check_depth(root)
-        for is_fused in (True, False):  # Single characters are slower, but ask less of llguidance's regex engine.
-            compiled = replace(lower(root, is_fused), warnings=warnings)
-            if not (objection := _objection(compiled)):
-                break
-    if objection:
-        refuse(f"The constraint is past what can be enforced ({objection}). Make it smaller or lower its counts.")
-    return replace(
-        compiled,
-        guide=pack(root) if with_guide and not compiled.token_terminals else None,
-        can_force=max(lengths.values()) <= MAX_FORCED_CHARACTERS,
-    )
-
-
-def _objection(compiled: CompiledConstraint) -> str:
-    return objection_to(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))
-
-
-# MERGED calls: Compiles tool calls: a model's own framing round each tool's schema. Slow input is possible: call it in a sandbox.  # noqa: E501
-
-
 def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledConstraint:
-    """Raises SourceError."""
+    """Compiles a model's tool call syntax around the schema of each tool's arguments. Raises SourceError."""
     layout = calls.layout
     with_guide = with_guide and not layout.special_tokens
     parts = [_compile_arguments(name, schema, with_guide) for name, schema in calls.schemas]
     num_more = MAX_PARALLEL_CALLS - 1 if calls.is_parallel and layout.between is not None else 0
 
-    def written(text: str) -> str:
+    def as_lark(text: str) -> str:
         pieces = re.split(f"({'|'.join(map(re.escape, layout.special_tokens)) or '(?!)'})", text)
         terminals = {name: f"t{index}" for index, name in enumerate(layout.special_tokens)}
         return " ".join(terminals.get(piece) or json.dumps(piece) for piece in pieces if piece)
 
-    more = f"({written(layout.between or '')} call){{0,{num_more}}}" if num_more else ""
+    more = f"({as_lark(layout.between or '')} call){{0,{num_more}}}" if num_more else ""
     heads = [name + layout.middle for name, _ in calls.schemas]
-    options = (f"{written(head)} arguments{index} {written(layout.after)}" for index, head in enumerate(heads))
-    rules = [f"start: {written(layout.first)} call {more} {written(layout.closing)}", f"call: {' | '.join(options)}"]
+    options = (f"{as_lark(head)} arguments{index} {as_lark(layout.after)}" for index, head in enumerate(heads))
+    rules = [f"start: {as_lark(layout.first)} call {more} {as_lark(layout.closing)}", f"call: {' | '.join(options)}"]
     rules += [f"arguments{index}{part.program.removeprefix('start')}" for index, part in enumerate(parts)]
     guide: Node | None = None
     if with_guide:
@@ -159,6 +100,61 @@ def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledCo
         guide=pack(guide) if guide else None,
         can_force=all(part.can_force for part in parts),
     )
+
+
+def find_violation(constraint: Constraint, text: str) -> str | None:
+    """Validates a text that the matcher calls complete. Only a JSON Schema has rules that masks cannot enforce."""
+    if constraint.kind is not ConstraintKind.JSON_SCHEMA:
+        return None
+    from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
+
+    return validator_for(normalized_source(constraint)).violation(text)
+
+
+def read_grammar(kind: ConstraintKind, source: str) -> Grammar:
+    """For every kind of constraint except JSON Schema."""
+    grammar: Grammar = pkgutil.resolve_name(_READERS[kind])(source)
+    return grammar
+
+
+def normalized_source(constraint: Constraint) -> str:
+    if len(constraint.source) > MAX_SOURCE_CHARACTERS:
+        refuse(f"The constraint has {len(constraint.source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}.")
+    if constraint.kind is ConstraintKind.REGEX:  # Every character of a pattern counts.
+        return constraint.source
+    return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
+    if constraint.kind is ConstraintKind.JSON_SCHEMA:
+        from modules.grammar.schema.compiler import compile_schema  # noqa: PLC0415
+
+        root, compiled = compile_schema(constraint)
+        lengths = shortest_lengths(root)
+        error = _llguidance_error(compiled)
+    else:
+        grammar = read_grammar(constraint.kind, constraint.source)
+        root = grammar.root
+        lengths = shortest_lengths(root)
+        check_rules_finish(root, lengths)
+        warnings = (*grammar.warnings, *unreachable_rules(grammar, lengths))
+        rewrite_recursion_as_loops(root)
+        check_depth(root)
+        for is_fused in (True, False):  # One lexeme per character is slower, but asks less of the regex engine.
+            compiled = replace(lower(root, is_fused), warnings=warnings)
+            if not (error := _llguidance_error(compiled)):
+                break
+    if error:
+        refuse(f"The constraint is past what can be enforced ({error}). Make it smaller or lower its counts.")
+    return replace(
+        compiled,
+        guide=pack(root) if with_guide and not compiled.token_terminals else None,
+        can_force=max(lengths.values()) <= MAX_FORCED_CHARACTERS,
+    )
+
+
+def _llguidance_error(compiled: CompiledConstraint) -> str:
+    return llguidance_error(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))
 
 
 def _compile_arguments(name: str, schema: Constraint, with_guide: bool) -> CompiledConstraint:

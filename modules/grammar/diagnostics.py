@@ -1,4 +1,7 @@
-"""Errors and warnings that point into a constraint's source."""
+"""Errors and warnings that point into a constraint's source, and the results of checking a text.
+
+The result types are here, not in the explorer, so that the server can unpickle them without importing the compiler.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -12,10 +15,9 @@ from modules.grammar.charsets import CharSet
 _EXCERPT_RADIUS = 50
 
 
-# MERGED diagnostics: Errors and warnings that point into a constraint's source.
-
-
 class SourceError(GramaryeError):
+    """A mistake in the user's constraint."""
+
     def __init__(self, diagnostic: Diagnostic) -> None:
         super().__init__(ErrorCode.GRAMMAR_INVALID, str(diagnostic).rstrip())
         self.diagnostic = diagnostic
@@ -29,6 +31,7 @@ class SourceError(GramaryeError):
 
 
 def refuse(message: str, position: Position | None = None, pointer: str | None = None) -> NoReturn:
+    """Raises a SourceError."""
     raise SourceError(Diagnostic("error", message, position, pointer))
 
 
@@ -53,15 +56,14 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
     return f"Did you mean {close[0]}?" if close else otherwise
 
 
-# MERGED findings: What the explorer finds, for a process that reads its answers and need not import it.
-
-
 class MatchResult(NamedTuple):
     verdict: Verdict
     violation: str | None = None  # Why a text that the masks allow fails the final check.
 
 
 class Continuations(NamedTuple):
+    """What may follow a text."""
+
     texts: list[str]  # What is left of each literal that may come next.
-    characters: CharSet  # Other characters that may.
+    characters: CharSet  # Single characters that may come next.
     may_end: bool

@@ -1,7 +1,7 @@
-"""An Earley chart over our grammar form that also knows the shortest way to finish.
+"""An Earley parser over the grammar IR that also knows the shortest way to finish a text.
 
-It never decides what is allowed: that is the matcher's job. It only proposes. Columns are immutable, so trying a text
-costs no copy.
+It only suggests text, for endings and for the explorer. The matcher alone decides what is allowed. Columns are
+immutable, so trying a text needs no copy.
 """
 
 import heapq
@@ -11,32 +11,32 @@ from itertools import accumulate, count
 
 from modules.grammar import charsets
 from modules.grammar.charsets import CharSet
-from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Rule, Text, children, shortest_lengths, unpack
-
-# A node, how far into it the text is, and the column where it began.
-Item = tuple[Node, int, "Column"]
+from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Rule, Text, children, shortest_lengths, unpack
 
 _MAX_ITEMS_PER_COLUMN = 20_000
 _LAST_RESORT_COST = 2**64  # Above any length that matters.
 _PLAIN_CHARACTERS = "1a0A ."
 
+# An Earley item: a node, the dot's position in it, and the column where it began.
+_Item = tuple[Node, int, "Column"]
+
 
 class ChartTooLargeError(Exception):
-    """The grammar is too ambiguous here to be followed in Python."""
+    """The grammar is too ambiguous at this position to be parsed in Python."""
 
 
-class Shortest:
-    """The shortest text of each node, and of what is left of it."""
+class ShortestTexts:
+    """The shortest text of each node, from its start or from any dot within it."""
 
     def __init__(self, root: Node) -> None:
         self.root = Concat([root])
         self.lengths = shortest_lengths(self.root)
-        # A choice's length was settled by its first option to be settled; any other could lead round in a ring.
+        # A choice's shortest text must use the option that was settled first. Any other could lead into a cycle.
         self._ranks = {node: rank for rank, node in enumerate(self.lengths)}
         self._tails: dict[Node, list[int]] = {}
         self._best: dict[Node, Node] = {}
 
-    def least_count(self, node: Repeat) -> int:
+    def min_count(self, node: Repeat) -> int:
         return node.low if self.lengths[node.item] else 0
 
     def length_after(self, node: Node, dot: int) -> int:
@@ -77,22 +77,27 @@ class Shortest:
 
 
 class Column:
-    """The parser's state after some text."""
+    """One column of the Earley chart: the parser's state after some text."""
 
-    def __init__(self, shortest: Shortest, kernel: list[Item] | None = None) -> None:
+    def __init__(self, shortest: ShortestTexts, kernel: list[_Item] | None = None) -> None:
         self._shortest = shortest
-        self.scans: list[Item] = []  # The items that take a character next.
+        self.scans: list[_Item] = []  # The items that expect a character next.
         self.is_complete = False
-        self._waiting: dict[Node, list[Item]] = {}
+        self._waiting: dict[Node, list[_Item]] = {}
         # For each node that begins here: the fewest characters still needed once it ends, and the item it returns to.
-        self.returns: dict[Node, tuple[int, Item | None]] = {shortest.root: (0, None)}
+        self.returns: dict[Node, tuple[int, _Item | None]] = {shortest.root: (0, None)}
         self._close([(shortest.root, 0, self)] if kernel is None else kernel)
         self._find_returns()
 
     def after(self, text: str) -> "Column | None":
+        """The column after more text, or None if the grammar rejects it."""
         column = self
         for character in text:
-            kernel = [(node, dot + 1, origin) for node, dot, origin in column.scans if _takes(node, dot, character)]
+            kernel = [
+                (node, dot + 1, origin)
+                for node, dot, origin in column.scans
+                if _accepts_character(node, dot, character)
+            ]
             if not kernel:
                 return None
             column = Column(self._shortest, kernel)
@@ -100,7 +105,7 @@ class Column:
 
     def cost_with(self, character: str) -> int | None:
         """Ranks the best ending that starts with this character; lower is better."""
-        rests = (item for item in self.scans if _takes(item[0], item[1], character))
+        rests = (item for item in self.scans if _accepts_character(item[0], item[1], character))
         return min(map(self._cost, rests), default=None)
 
     @cached_property
@@ -108,27 +113,28 @@ class Column:
         return 0 if self.is_complete else self._length_from(min(self.scans, key=self._cost))
 
     def ending(self) -> str:
-        path = () if self.is_complete else _way_out(min(self.scans, key=self._cost))
+        path = () if self.is_complete else _completion_path(min(self.scans, key=self._cost))
         return "".join(self._shortest.text_after(node, dot) for node, dot, _ in path)
 
-    def _length_from(self, item: Item) -> int:
-        return sum(self._shortest.length_after(node, dot) for node, dot, _ in _way_out(item))
+    def _length_from(self, item: _Item) -> int:
+        return sum(self._shortest.length_after(node, dot) for node, dot, _ in _completion_path(item))
 
-    def _cost(self, item: Item) -> int:
+    def _cost(self, item: _Item) -> int:
         node, dot, origin = item
         return self._shortest.length_after(node, dot) + origin.returns[node][0]
 
-    def _close(self, kernel: list[Item]) -> None:
+    def _close(self, kernel: list[_Item]) -> None:
+        """Adds every item that follows from the kernel by prediction and completion."""
         seen, pending = set(kernel), list(kernel)
         while pending:
-            for item in self._consequences(pending.pop()):
+            for item in self._predict_and_complete(pending.pop()):
                 if item not in seen:
                     seen.add(item)
                     pending.append(item)
             if len(seen) > _MAX_ITEMS_PER_COLUMN:
                 raise ChartTooLargeError
 
-    def _consequences(self, item: Item) -> Iterator[Item]:
+    def _predict_and_complete(self, item: _Item) -> Iterator[_Item]:
         node, dot, origin = item
         awaited, is_done = self._state(node, dot)
         if not is_done and isinstance(node, Chars | Text):
@@ -144,12 +150,12 @@ class Column:
                 yield from map(_advanced, origin._waiting.get(node, ()))
 
     def _state(self, node: Node, dot: int) -> tuple[list[Node], bool]:
-        """What the item waits for, and whether it may end here."""
+        """The nodes that the item expects next, and whether it may be complete here."""
         match node:
             case Concat():
                 return node.items[dot : dot + 1], dot == len(node.items)
             case Repeat():
-                return [node.item] * (node.high is None or dot < node.high), dot >= self._shortest.least_count(node)
+                return [node.item] * (node.high is None or dot < node.high), dot >= self._shortest.min_count(node)
             case Text():
                 return [], dot == len(node.text)
             case Choice() if not dot:
@@ -159,13 +165,14 @@ class Column:
         return [], dot == 1
 
     def _find_returns(self) -> None:
+        """Fills `returns` by Dijkstra's algorithm over the items that wait in this column."""
         order = count()
-        queue: list[tuple[int, int, Node, Item]] = []
-        begun_here: dict[Node, list[tuple[Node, Item]]] = {}
+        queue: list[tuple[int, int, Node, _Item]] = []
+        started_here: dict[Node, list[tuple[Node, _Item]]] = {}
         for child, parents in self._waiting.items():
             for parent in parents:
                 if parent[2] is self and parent[0] is not self._shortest.root:
-                    begun_here.setdefault(parent[0], []).append((child, parent))
+                    started_here.setdefault(parent[0], []).append((child, parent))
                 else:
                     queue.append((self._cost((parent[0], parent[1] + 1, parent[2])), next(order), child, parent))
         heapq.heapify(queue)
@@ -174,45 +181,46 @@ class Column:
             if node not in self.returns:
                 is_last_resort = isinstance(node, Rule) and node.is_last_resort
                 self.returns[node] = (cost + _LAST_RESORT_COST * is_last_resort, parent)
-                for child, item in begun_here.get(node, ()):
+                for child, item in started_here.get(node, ()):
                     heapq.heappush(queue, (self._cost((node, item[1] + 1, self)), next(order), child, item))
 
 
-def _way_out(start: Item) -> Iterator[Item]:
-    """The item, then each one that it returns to."""
-    item: Item | None = start
+def start_chart(guide: bytes | None) -> Column | None:
+    """The first column for a constraint's packed IR. None if there is none, or it is too large to parse."""
+    try:
+        return Column(ShortestTexts(unpack(guide))) if guide else None
+    except ChartTooLargeError:
+        return None
+
+
+def next_characters(item: _Item) -> CharSet:
+    node, dot, _ = item
+    return node.charset if isinstance(node, Chars) else charsets.of(node.text[dot] if isinstance(node, Text) else "")
+
+
+def plain_character(charset: CharSet) -> str:
+    """A readable member of the set."""
+    printable = charsets.intersection(charset, ((0x21, 0x7E), (0xA1, charsets.MAX_CODE_POINT)))
+    usual = (character for character in _PLAIN_CHARACTERS if charsets.contains(charset, ord(character)))
+    return next(usual, chr((printable or charset)[0][0]))
+
+
+def _completion_path(start: _Item) -> Iterator[_Item]:
+    """The item, then each parent item that it returns to on the shortest way to the end."""
+    item: _Item | None = start
     while item:
         yield item
         parent = item[2].returns[item[0]][1]
         item = parent and (parent[0], parent[1] + 1, parent[2])
 
 
-def start_chart(guide: bytes | None) -> Column | None:
-    """None if there is no guide, or it is too large to follow."""
-    try:
-        return Column(Shortest(unpack(guide))) if guide else None
-    except ChartTooLargeError:
-        return None
-
-
-def next_characters(item: Item) -> CharSet:
-    node, dot, _ = item
-    return node.charset if isinstance(node, Chars) else charsets.of(node.text[dot] if isinstance(node, Text) else "")
-
-
-def plain_character(charset: CharSet) -> str:
-    printable = charsets.intersection(charset, ((0x21, 0x7E), (0xA1, charsets.MAX_CODE_POINT)))
-    usual = (character for character in _PLAIN_CHARACTERS if charsets.contains(charset, ord(character)))
-    return next(usual, chr((printable or charset)[0][0]))
-
-
-def _takes(node: Node, dot: int, character: str) -> bool:
+def _accepts_character(node: Node, dot: int, character: str) -> bool:
     if isinstance(node, Text):
         return node.text[dot] == character
     return isinstance(node, Chars) and charsets.contains(node.charset, ord(character))
 
 
-def _advanced(item: Item) -> Item:
+def _advanced(item: _Item) -> _Item:
     node, dot, origin = item
     is_past_counting = isinstance(node, Repeat) and node.high is None and dot >= node.low
     return (node, dot if is_past_counting else dot + 1, origin)

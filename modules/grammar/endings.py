@@ -19,7 +19,6 @@ _PLENTY_OF_TOKENS = 64
 _TOKENS_BETWEEN_FAILED_SEARCHES = 16
 _CONTINUATION_BYTES = [bytes([byte]) for byte in range(0x80, 0xC0)]
 
-
 _MAX_REPAIRS = 200
 _MAX_REPAIR_WORK = 50_000  # In characters over all repairs. Other requests wait during a search.
 _NUM_CHARACTERS_TRIED = 12

@@ -1,4 +1,4 @@
-"""Answers questions about a constraint with no model: how a text fares, what may follow it, and what it can say."""
+"""Explores a constraint without a model: whether a text matches, what may follow it, and random examples."""
 
 import random
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.diagnostics import Continuations, MatchResult, refuse
 from modules.grammar.earley import ChartTooLargeError, Column, next_characters, plain_character, start_chart
 from modules.grammar.endings import find_ending
-from modules.grammar.form import Text
+from modules.grammar.ir import Text
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
 
@@ -23,11 +23,12 @@ _NUM_FREE_STEPS = (0, 10, 20, 40, 80)
 _MAX_EXAMPLE_CHARACTERS = 5000
 _ATTEMPTS_PER_EXAMPLE = 5
 _MAX_SINGLE_CHARACTERS = 20
-_MAX_LENGTHENED = 100
+_MAX_EXTENDED_SUGGESTIONS = 100
 _MAX_FORCED_BYTES = 200
 
 
 def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[MatchResult]:
+    """Whether each text is complete, a valid prefix or invalid."""
     matcher = Matcher(TokenTable.of_bytes(), compiled)
     results = []
     for text in texts:
@@ -38,18 +39,35 @@ def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Seq
 
 
 def continuations(constraint: Constraint, text: str) -> Continuations:
-    """Nothing follows a text that is already invalid."""
-    return _continuations(*_begin(compile_constraint(constraint, with_guide=True)), text)
+    """What may follow the text. That is nothing if the text is already invalid."""
+    return _continuations(*_start_parsers(compile_constraint(constraint, with_guide=True)), text)
 
 
 def suggestions(compiled: CompiledConstraint, text: str) -> Continuations:
-    """For a person to pick from: a few characters count as texts, and each text runs on to the next decision."""
-    matcher, start = _begin(compiled)
+    """Continuations for a menu: a small character set is listed, and each text includes what is forced after it."""
+    matcher, start = _start_parsers(compiled)
     texts, characters, may_end = _continuations(matcher, start, text)
     if sum(high - low + 1 for low, high in characters) <= _MAX_SINGLE_CHARACTERS:
         texts, characters = [*texts, *(chr(code) for low, high in characters for code in range(low, high + 1))], ()
-    longer = [each + _forced_after(matcher, each) for each in texts[:_MAX_LENGTHENED]]
-    return Continuations(sorted({*longer, *texts[_MAX_LENGTHENED:]}), characters, may_end)
+    longer = [each + _forced_after(matcher, each) for each in texts[:_MAX_EXTENDED_SUGGESTIONS]]
+    return Continuations(sorted({*longer, *texts[_MAX_EXTENDED_SUGGESTIONS:]}), characters, may_end)
+
+
+def examples(constraint: Constraint, count: int, seed: int | None = None) -> list[str]:
+    """Up to `count` different sentences, each of which the constraint accepts."""
+    matcher, start = _start_parsers(compile_constraint(constraint, with_guide=True))
+    rng = random.Random(seed)
+    found: dict[str, None] = {}
+    for _ in range(count * _ATTEMPTS_PER_EXAMPLE):
+        try:
+            text = _random_sentence(matcher.copy(), start, rng)
+        except ChartTooLargeError:
+            continue
+        if text is not None and not find_violation(constraint, text):
+            found[text] = None
+        if len(found) == count:
+            break
+    return list(found)
 
 
 def _forced_after(matcher: Matcher, text: str) -> str:
@@ -79,31 +97,14 @@ def _continuations(matcher: Matcher, start: Column, text: str) -> Continuations:
         else:
             ranges += next_characters((node, dot, origin))
     offered = charsets.from_ranges(ranges)
-    refused = "".join(chr(code) for code in range(0x80) if not matcher.try_bytes(bytes([code]))[0])
-    allowed = charsets.intersection(offered, charsets.complement(charsets.of(refused)))
+    rejected = "".join(chr(code) for code in range(0x80) if not matcher.try_bytes(bytes([code]))[0])
+    allowed = charsets.intersection(offered, charsets.complement(charsets.of(rejected)))
     if not any(matcher.try_bytes(bytes([byte]))[0] for byte in range(0xC2, 0xF5)):
         allowed = charsets.intersection(allowed, _ASCII)
     return Continuations(sorted(texts - {""}), allowed, matcher.is_accepting)
 
 
-def examples(constraint: Constraint, count: int, seed: int | None = None) -> list[str]:
-    """Up to `count` different sentences, each of which the constraint accepts."""
-    matcher, start = _begin(compile_constraint(constraint, with_guide=True))
-    rng = random.Random(seed)
-    found: dict[str, None] = {}
-    for _ in range(count * _ATTEMPTS_PER_EXAMPLE):
-        try:
-            text = _random_sentence(matcher.copy(), start, rng)
-        except ChartTooLargeError:
-            continue
-        if text is not None and not find_violation(constraint, text):
-            found[text] = None
-        if len(found) == count:
-            break
-    return list(found)
-
-
-def _begin(compiled: CompiledConstraint) -> tuple[Matcher, Column]:
+def _start_parsers(compiled: CompiledConstraint) -> tuple[Matcher, Column]:
     if compiled.token_terminals:
         refuse(
             "A grammar with token terminals cannot be explored, since that works on characters alone.",
@@ -115,7 +116,7 @@ def _begin(compiled: CompiledConstraint) -> tuple[Matcher, Column]:
 
 
 def _random_sentence(matcher: Matcher, column: Column, rng: random.Random) -> str | None:
-    """Wanders among the grammar's items for a while, then takes a short way out."""
+    """Takes some random steps through the grammar, then a short ending."""
     text, num_free = "", rng.choice(_NUM_FREE_STEPS)
     for _ in range(num_free):
         if not column.scans or (column.is_complete and rng.random() < 0.1):
@@ -129,9 +130,9 @@ def _random_sentence(matcher: Matcher, column: Column, rng: random.Random) -> st
 
 
 def _random_step(column: Column, text: str, rng: random.Random) -> str:
-    """A word where free text may stand, since random letters hide the shape of a sentence."""
+    """Uses a word where free text is allowed, and avoids escapes, so that the example stays readable."""
     is_after_word = text.endswith(_WORDS)
-    scans = [item for item in column.scans if next_characters(item) != _BACKSLASH] or column.scans  # So do escapes.
+    scans = [item for item in column.scans if next_characters(item) != _BACKSLASH] or column.scans
     others = [item for item in scans if isinstance(item[0], Text) or not _takes_letters(next_characters(item))]
     if len(others) < len(scans) and (not others or rng.random() < _WORD_CHANCE):
         word = " " * is_after_word + rng.choice(_WORDS)

@@ -1,4 +1,4 @@
-"""Limits on constraints, all well above what real ones need."""
+"""Limits on constraints, all well above what real ones need, and the check of a program against llguidance's."""
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -12,18 +12,15 @@ MAX_TEMPLATE_USES = 10_000
 MAX_SCHEMA_DEPTH = 150
 MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, however few tokens are wanted.
 MAX_TOKEN_TERMINALS = 256
-MAX_TOKEN_READINGS = 32
+MAX_TOKEN_PARSES = 32
 MAX_COMPILE_SECONDS = 4.0
 MAX_MATCH_SECONDS = 20.0
 MATCHER_SECONDS_PER_TOKEN = 0.1
-MATCHER_SPARE_SECONDS = 2.0  # By which a reply may be over that, as when a large lexer is first built.
-
-
-# MERGED limits: Limits on constraints, all well above what real ones need.
+MATCHER_SPARE_SECONDS = 2.0  # How far a request may exceed that, as when a large lexer is first built.
 
 
 def matcher_limits() -> LLParserLimits:
-    """llguidance's defaults assume long lexemes; exact grammars need more parser items per mask."""
+    """llguidance's defaults assume long lexemes. Our lowering makes short ones, which need more parser items."""
     return LLParserLimits(
         max_items_in_row=100_000,
         step_max_items=10_000_000,
@@ -35,19 +32,16 @@ def matcher_limits() -> LLParserLimits:
 
 
 def cache_cost(constraint: CompiledConstraint) -> int:
-    """In bytes, with a floor that bounds the number of small entries."""
+    """A cache entry's size in bytes, with a floor that bounds the number of small entries."""
     return len(constraint.program) + len(constraint.guide or b"") + 2**16
 
 
-# MERGED objections: Asks llguidance whether it can compile a program.
-
-
-def objection_to(program: str) -> str:
-    """Why it cannot; empty if it can."""
+def llguidance_error(program: str) -> str:
+    """Why llguidance cannot compile the program, or "" if it can."""
     try:
         is_error, messages = LLMatcher.validate_grammar_with_warnings(program, limits=matcher_limits())
     except BaseException as error:
-        # Its regex simplifier panics on some alternatives that overlap. The class cannot be imported.
+        # llguidance panics on some overlapping alternatives, and PanicException cannot be imported.
         if type(error).__name__ != "PanicException":
             raise
         return f"llguidance failed: {error}"

@@ -1,4 +1,4 @@
-"""Works on constraints for the server, in processes that are killed at the time limit."""
+"""The server's way to compile and check constraints. The work runs in sandboxes, which enforce time limits."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,7 +18,7 @@ from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 if TYPE_CHECKING:
     from modules.contracts.generation import Engine
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 _CACHE_BYTES = 32 * 2**20
 # Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
@@ -41,8 +41,8 @@ class CheckReport:
 class GrammarService:
     def __init__(self) -> None:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
-        # Its own turns, so that slow compiles cannot hold up a reply that is already written.
-        self._judges = self._sandbox.with_limits(SandboxLimits(MAX_MATCH_SECONDS))
+        # A separate queue, so that slow compiles cannot hold up the validation of a finished reply.
+        self._match_sandbox = self._sandbox.with_limits(SandboxLimits(MAX_MATCH_SECONDS))
         self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
@@ -51,7 +51,7 @@ class GrammarService:
     async def compile(
         self, constraint: Constraint | CallConstraint, with_guide: bool = False, *, user: str = OWNER
     ) -> CompiledConstraint:
-        # The choices of a request share one compile.
+        # Concurrent requests for one constraint share one compile.
         async with self._compiling.setdefault(constraint, asyncio.Lock()):
             return await self._compile(constraint, with_guide, user)
 
@@ -66,7 +66,7 @@ class GrammarService:
             entry = self._compiled[constraint, with_guide] = (compiled, cost)
         return entry[0]
 
-    async def run(self, function: Callable[..., Result] | str, *arguments: object, user: str = OWNER) -> Result:
+    async def run(self, function: Callable[..., _Result] | str, *arguments: object, user: str = OWNER) -> _Result:
         """Calls one of this package's functions under the limits."""
         try:
             return await self._sandbox.run(function, *arguments, user=user)
@@ -81,14 +81,16 @@ class GrammarService:
         *,
         user: str = OWNER,
     ) -> CheckReport:
+        """Compiles the constraint and matches the texts. Only token terminals need `get_engine`."""
         warnings: Sequence[Diagnostic] = ()
         try:
             compiled = await self.compile(constraint, user=user)
             warnings = compiled.warnings
             if compiled.token_terminals:
-                return CheckReport(warnings, await _judge_with_model(constraint, compiled, texts, get_engine))
+                return CheckReport(warnings, await _match_with_model(constraint, compiled, texts, get_engine))
             return CheckReport(
-                warnings, await self._judges.run(_JUDGE_TEXTS, constraint, compiled, texts, user=user) if texts else ()
+                warnings,
+                await self._match_sandbox.run(_JUDGE_TEXTS, constraint, compiled, texts, user=user) if texts else (),
             )
         except SourceError as error:
             return CheckReport([error.diagnostic, *warnings])
@@ -101,7 +103,7 @@ class GrammarService:
         if constraint.kind is not ConstraintKind.JSON_SCHEMA:
             return None
         try:
-            return await self._judges.run(_FIND_VIOLATION, constraint, text, user=user)
+            return await self._match_sandbox.run(_FIND_VIOLATION, constraint, text, user=user)
         except SandboxError as error:
             return f"checking it {error}"
 
@@ -109,7 +111,7 @@ class GrammarService:
         await self._sandbox.aclose()
 
 
-async def _judge_with_model(
+async def _match_with_model(
     constraint: Constraint,
     compiled: CompiledConstraint,
     texts: Sequence[str],

@@ -14,10 +14,10 @@ _SPECIAL_MARK = b"\xff"
 
 
 class TokenTable:
-    """The model's tokens, then one token per byte, a stand-in for each token terminal, and an end token.
+    """The model's tokens, then one token per byte, a placeholder for each token terminal, and an end token.
 
-    The added ones lie past the logits, so they are never drawn. They let a matcher be asked about any bytes, and
-    keep a gap in the vocabulary from looking like the end of the grammar.
+    The added ids lie past the logits, so they are never sampled. They let a matcher be asked about any bytes, and keep
+    a gap in the vocabulary from looking like the end of the grammar.
     """
 
     def __init__(self, vocabulary: Vocabulary, tokenize: Callable[[str], list[int]]) -> None:
@@ -33,14 +33,14 @@ class TokenTable:
             tokens[token_id] = b""
         tokens += [_SPECIAL_MARK + f"<t{index}>".encode() for index in range(MAX_TOKEN_TERMINALS)]
         self._unmatchable = {token_id for token_id, piece in enumerate(tokens) if not piece}
-        self.first_stand_in = vocabulary.width + 256
+        self.first_placeholder = vocabulary.width + 256
         self.end_token = len(tokens)
         encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
         self.tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerSource([*tokens, _SPECIAL_MARK + b"<end>"], encode)))
 
     @classmethod
     def of_bytes(cls) -> "TokenTable":
-        """For judging text with no model."""
+        """A table of byte tokens only, for matching text without a model."""
         return cls(Vocabulary((), {}, frozenset(), num_embeddings=0), lambda _: [])
 
     def is_matchable(self, token_id: int) -> bool:
@@ -62,7 +62,7 @@ class TokenTable:
         return ids[bisect.bisect_left(ids, low, key=key) : bisect.bisect_left(ids, high, key=key)]
 
     def token_spelled(self, data: bytes) -> int:
-        """The text token with these bytes, or else one past the logits."""
+        """The text token with exactly these bytes, or else an id past the logits."""
         return next(iter(self._between(data, data + b"\0")), self.end_token)
 
     def token_named(self, name: str) -> int | None:
@@ -75,13 +75,14 @@ class TokenTable:
         """The model's own tokens for exactly these bytes, or else byte tokens, which are never forced."""
         text = data.decode(errors="replace")
         # SentencePiece puts a space before any text; after a line break it does not.
-        for lead in ("", "\n"):
-            token_ids = self._tail_spelling(self._tokenize(lead + text), data, with_special)
+        for prefix in ("", "\n"):
+            token_ids = self._tail_spelling(self._tokenize(prefix + text), data, with_special)
             if token_ids is not None:
                 return token_ids
         return self.byte_tokens(data)
 
     def _tail_spelling(self, token_ids: list[int], data: bytes, with_special: bool) -> list[int] | None:
+        """The last of these tokens that spell exactly `data`, if any do."""
         start, end = len(token_ids), len(data)
         while start and end:
             start -= 1

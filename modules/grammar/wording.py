@@ -1,4 +1,4 @@
-"""Puts characters, sets of them and counts into words that need no knowledge of escapes."""
+"""Describes characters, character sets and counts in words, for users who do not know escapes."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _MAX_PARTS = 16
 
 
 def visible(text: str) -> str:
-    """The text on one line, with a sign for whatever could not be seen."""
+    """The text on one line, with a symbol for each invisible character."""
     marked = _EASILY_MISSED_SPACES.sub(lambda spaces: "␣" * len(spaces[0]), text)
     return "".join(c if c.isprintable() else _SIGNS.get(c) or repr(c)[1:-1] for c in marked)
 

@@ -18,7 +18,6 @@ from modules.isolation.child import Child, ChildExitedError, first_of
 
 logger = logging.getLogger(__name__)
 
-
 _POLL_SECONDS = 0.1
 _NUM_ATTEMPTS = 3
 _MAX_IDLE_PROCESSES = 8

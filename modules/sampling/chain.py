@@ -22,7 +22,7 @@ from modules.sampling.transfers import live_columns, select_rows, upload
 _STAGE_ORDER = ("logit_bias", "hooks", *DEFAULT_SAMPLER_ORDER)
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
-# With these, masking a better token can only help a token survive, and masking a worse one can only harm it.
+# Under these, masking a better token can only help a token survive, and masking a worse one only harm it.
 _RANK_TRUNCATIONS = {"top_k", "top_p", "min_p"}
 
 _Sampler = Callable[..., Tensor]

@@ -79,7 +79,7 @@ def unpack_masks(masks: Sequence[TokenMask], unpack_table: Tensor, width: int) -
 
 
 def text_token_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
-    """Padding, special and stop ids are never drawn as text."""
+    """Padding, special and stop ids are never sampled as text."""
     mask = np.array([bool(piece) for piece in vocabulary.token_bytes], dtype=np.bool_)
     mask[list(vocabulary.stop_ids)] = False
     return mask

@@ -1,4 +1,4 @@
-"""What is drawn: the grammar form as the user wrote it, plus three nodes that only a picture needs."""
+"""Turns a Lark grammar or a JSON Schema into the rules to draw: the grammar IR, plus three nodes for diagrams only."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from lark.grammar import Symbol
 
-from modules.grammar.form import Choice, Concat, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.ir import Choice, Concat, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.readers.json_text import read_json
 from modules.grammar.readers.lark import LarkSource, read_counts, read_literal
 from modules.grammar.readers.regex import read_pattern
@@ -15,7 +15,7 @@ from modules.grammar.schema.canonical import canonicalize
 from modules.grammar.schema.keywords import NUMBERS, Schema, SchemaObject
 from modules.grammar.wording import describe_count, visible
 
-_PRIVATE = "__"  # In the names that lark makes up, for %ignore and for the parts of an import.
+_GENERATED_NAME_MARK = "__"  # In the names that lark makes up, for %ignore and for the parts of an import.
 
 _ROOT_NAME = "the reply"
 _KEYWORDS_OF_TYPE = {
@@ -28,15 +28,12 @@ _DRAWN = {"type", "enum", "$ref", "anyOf", "oneOf", "allOf"}.union(*_KEYWORDS_OF
 _FORMATS = {"date-time": "date and time", "email": "email address", "uri": "web address"}
 _BOUNDS = {"exclusiveMinimum": "above", "exclusiveMaximum": "below", "multipleOf": "in steps of"}
 
-Merged = dict[str, Any]
-
-
-# MERGED sketch: What is drawn: the grammar form as the user wrote it, plus three nodes that only a picture needs.
+_Merged = dict[str, Any]
 
 
 @dataclass(eq=False, repr=False)
 class Words(Text):
-    """Describes what stands here, where a Text would spell it."""
+    """A description, such as "whole number", rather than literal text."""
 
 
 @dataclass(eq=False, repr=False)
@@ -46,19 +43,21 @@ class Lines(Concat):
 
 @dataclass(eq=False, repr=False)
 class Separated(Repeat):
+    """A repeat with a separator between its items."""
+
     separator: Node
 
 
 @dataclass
 class Sketch:
+    """The rules to draw, and notes to show beside them."""
+
     rules: list[Rule]  # Each gets a diagram, and is a named box inside the others.
     notes: list[str] = field(default_factory=list)
 
 
-# MERGED lark_sketch: A Lark grammar as it is written. The reader's form has lost that: it inlines terminals, templates and %ignore.  # noqa: E501
-
-
 def sketch_lark(text: str) -> Sketch:
+    """The grammar as it is written. The reader's IR would not do: it inlines terminals, templates and %ignore."""
     source = LarkSource(text)
     loaded = source.load()
     definitions = {name: (params, tree) for name, params, tree, _ in loaded.rule_defs}
@@ -66,7 +65,7 @@ def sketch_lark(text: str) -> Sketch:
     rules = {
         name: Rule(f"{name}{{{', '.join(params)}}}" if params else str(name), source.definitions.get(name))
         for name, (params, _) in definitions.items()
-        if _PRIVATE not in name or name in source.definitions
+        if _GENERATED_NAME_MARK not in name or name in source.definitions
     }
     # lark puts a terminal's own tree wherever another terminal names it.
     sketcher = _LarkSketcher(rules, {id(definitions[name][1]): rule for name, rule in rules.items()})
@@ -79,11 +78,16 @@ def sketch_lark(text: str) -> Sketch:
     return Sketch([*ordered, ignored], ["What %ignore shows may stand before, between and after the terminals."])
 
 
+def sketch_schema(source: str) -> Sketch:
+    """The schema as a person would describe it: one field to a line, and values in plain words."""
+    return _SchemaSketcher(source).sketch()
+
+
 class _LarkSketcher:
     def __init__(self, rules: dict[str, Rule], rules_by_tree: dict[int, Rule]) -> None:
         self._rules = rules
         self._rules_by_tree = rules_by_tree
-        self._parameters: dict[str, Words] = {}  # Of templates.
+        self._parameters: dict[str, Words] = {}  # Template parameters.
 
     def node(self, tree: Any) -> Node:
         if isinstance(tree, Symbol):
@@ -112,13 +116,6 @@ def _spelling(tree: Any) -> str:
     return f"{first}{{{', '.join(rest)}}}" if tree.data == "template_usage" else "..".join([first, *rest])
 
 
-# MERGED schema_sketch: A JSON Schema as a person would describe it: one field to a line, and values in plain words.
-
-
-def sketch_schema(source: str) -> Sketch:
-    return _SchemaSketcher(source).sketch()
-
-
 class _SchemaSketcher:
     def __init__(self, source: str) -> None:
         self._schema = canonicalize(read_json(source))
@@ -137,7 +134,7 @@ class _SchemaSketcher:
             notes.append(f"These apply too, but are not drawn: {', '.join(sorted(self._left_out))}.")
         return Sketch(self._rules, notes)
 
-    def _value(self, schema: Schema | Merged, path: str, is_whole_rule: bool = False) -> Node:
+    def _value(self, schema: Schema | _Merged, path: str, is_whole_rule: bool = False) -> Node:
         if isinstance(schema, bool):
             return Words("any value" if schema else "nothing")
         if list(schema) == ["$ref"]:
@@ -168,7 +165,7 @@ class _SchemaSketcher:
         self._rules.append(Rule(name, None))
         return self._rules[-1]
 
-    def _options(self, merged: Merged, keyword: str, path: str) -> Node:
+    def _options(self, merged: _Merged, keyword: str, path: str) -> Node:
         if merged.keys() & (_DRAWN - {keyword, "type"}):  # The options only narrow what the rest describes.
             self._left_out.add(keyword)
             return self._value({name: value for name, value in merged.items() if name != keyword}, path)
@@ -182,9 +179,9 @@ class _SchemaSketcher:
             for number, option in enumerate(options, 1)
         )
 
-    def _merged(self, schema: Merged) -> Merged:
+    def _merged(self, schema: _Merged) -> _Merged:
         """One schema for the parts of an allOf. Where two have the same keyword, the first is drawn."""
-        merged: Merged = {}
+        merged: _Merged = {}
         for part in self._parts(schema, set()):
             earlier, merged = merged, part | merged
             if "properties" in earlier:
@@ -193,7 +190,7 @@ class _SchemaSketcher:
                 merged["required"] = earlier["required"] + part.get("required", [])
         return {keyword: value for keyword, value in merged.items() if keyword not in ("$ref", "allOf")}
 
-    def _parts(self, schema: Any, seen: set[int]) -> Iterator[Merged]:
+    def _parts(self, schema: Any, seen: set[int]) -> Iterator[_Merged]:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
@@ -202,7 +199,7 @@ class _SchemaSketcher:
             for inner in schema.get("allOf", ()):
                 yield from self._parts(inner, seen)
 
-    def _of_type(self, name: str, schema: Merged, path: str, is_whole_rule: bool) -> Node:
+    def _of_type(self, name: str, schema: _Merged, path: str, is_whole_rule: bool) -> Node:
         if name == "object":
             if is_whole_rule or not schema.get("properties"):
                 return self._object(schema, path)
@@ -215,15 +212,15 @@ class _SchemaSketcher:
             return _number(name, schema)
         return Choice([Text("true"), Text("false")]) if name == "boolean" else Text("null")
 
-    def _nested_object(self, schema: Merged, path: str) -> Node:
-        # Known by its fields, since an allOf that leads back to itself is merged anew on each round.
+    def _nested_object(self, schema: _Merged, path: str) -> Node:
+        # Keyed by its fields, since a recursive allOf is merged into a new object each time.
         key = (*((name, id(inner)) for name, inner in schema["properties"].items()), *schema.get("required", ()))
         if key not in self._rules_by_target:
             rule = self._rules_by_target[key] = self._new_rule(path or "object")
             self._undrawn.append((rule, SchemaObject("", **schema | {"type": ["object"]})))
         return self._rules_by_target[key]
 
-    def _object(self, schema: Merged, path: str) -> Node:
+    def _object(self, schema: _Merged, path: str) -> Node:
         required, others = schema.get("required", []), schema.get("additionalProperties", True)
         properties = schema.get("properties", {})
         lines: list[Node] = []
@@ -239,7 +236,7 @@ class _SchemaSketcher:
         self._has_fields |= bool(lines)
         return (Lines if len(lines) > 1 else Concat)([Text("{"), *lines, Text("}")])
 
-    def _array(self, schema: Merged, path: str) -> Node:
+    def _array(self, schema: _Merged, path: str) -> Node:
         name, fixed = f"{path} item".lstrip(), schema.get("prefixItems", [])
         low, high = schema.get("minItems", 0), schema.get("maxItems")
         items = [self._value(inner, f"{name} {number}") for number, inner in enumerate(fixed, 1)]
@@ -257,7 +254,7 @@ def _pattern(pattern: str) -> Node:
     return Concat([Text('"'), read_pattern(pattern, search=True).node, Text('"')])
 
 
-def _string(schema: Merged) -> Node:
+def _string(schema: _Merged) -> Node:
     length = describe_count(schema.get("minLength") or None, schema.get("maxLength"), "characters")
     if "pattern" in schema:
         return Concat([_pattern(schema["pattern"]), *[Words(length)] * bool(length)])
@@ -265,7 +262,7 @@ def _string(schema: Merged) -> Node:
     return Words(", ".join(filter(None, [_FORMATS.get(name, name), length])))
 
 
-def _number(type_name: str, schema: Merged) -> Node:
+def _number(type_name: str, schema: _Merged) -> Node:
     parts = ["whole number" if type_name == "integer" else "number"]
     parts.append(describe_count(schema.get("minimum"), schema.get("maximum")))
     parts += [f"{words} {schema[keyword]}" for keyword, words in _BOUNDS.items() if keyword in schema]

@@ -1,1 +1,1 @@
-"""From our grammar form to a program for llguidance with exactly the same language."""
+"""Lowers the grammar IR to an llguidance program that has exactly the same language."""

@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's Lark dialect: a rule for each node of the skeleton, a terminal for each below it."""
+"""Writes the grammar IR in llguidance's Lark dialect, with a terminal for each lexeme and rules above them."""
 
 import json
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from modules.contracts.constraints import CompiledConstraint, TokenTerminal
 from modules.grammar import charsets
 from modules.grammar.diagnostics import refuse
-from modules.grammar.form import (
+from modules.grammar.ir import (
     Chars,
     Choice,
     Concat,
@@ -21,84 +21,19 @@ from modules.grammar.form import (
     reachable,
 )
 from modules.grammar.limits import MAX_TOKEN_TERMINALS
-from modules.grammar.lowering.fusion import cut_into_lexemes
-from modules.grammar.lowering.lexemes import Budget, Lexeme, OutOfBudgetError, Part
+from modules.grammar.lowering.lexemes import Lexeme, OutOfBudgetError, Part, StepBudget, split_into_lexemes
 
 _BUDGET_STEPS = 40_000  # For following recursion through other rules, which copies them.
 _MAX_RULES_DEEP = 20
 
 
-# MERGED loops: Turns recursion at the very start or end of a rule into a loop. A loop can be part of a lexeme, and an Earley parser follows it in linear time, where right recursion is quadratic.  # noqa: E501
-
-
-def rewrite_recursion_as_loops(root: Node) -> None:
-    """R = A R | B becomes A* B, and R = R A | B becomes B A*, in place."""
-    budget = Budget(_BUDGET_STEPS)
-    for rule in [node for node in reversed(reachable(root)) if isinstance(node, Rule)]:
-        for at_end in (True, False):
-            try:
-                steps, exits = _Splitter(rule, at_end, budget).split(rule.body)
-            except OutOfBudgetError:
-                steps, exits = _Splitter(rule, at_end, None).split(rule.body)
-            if steps and exits:
-                parts = [Repeat(choice(steps), 0, None), choice(exits)]
-                rule.body = Concat(parts if at_end else parts[::-1])
-
-
-class _Splitter:
-    """With no budget it stays inside the rule."""
-
-    def __init__(self, rule: Rule, at_end: bool, budget: Budget | None) -> None:
-        self._rule = rule
-        self._at_end = at_end
-        self._budget = budget
-        self._entered = {rule}
-        self._depth = 0
-
-    def split(self, node: Node) -> tuple[list[Node], list[Node]]:
-        """The node's alternatives that recurse at the edge, less that recursion; and the others."""
-        if node is self._rule:
-            return [Concat([])], []
-        if self._budget and self._depth:
-            self._budget.spend()
-        steps, exits = self._split_parts(node)
-        return (steps, exits) if steps else ([], [node])
-
-    def _split_parts(self, node: Node) -> tuple[list[Node], list[Node]]:
-        match node:
-            case Rule() if self._budget and node not in self._entered and self._depth < _MAX_RULES_DEEP:
-                self._entered.add(node)
-                self._depth += 1
-                parts_of_rule = self.split(node.body)
-                self._depth -= 1
-                return parts_of_rule
-            case Repeat(low=0, high=1):
-                steps, exits = self.split(node.item)
-                return steps, [*exits, Concat([])]
-            case Choice():
-                parts = [self.split(item) for item in node.items]
-                return [step for steps, _ in parts for step in steps], [way for _, exits in parts for way in exits]
-            case Concat(items=[_, *_]):
-                steps, exits = self.split(node.items[-1 if self._at_end else 0])
-                return (self._joined(node, steps), self._joined(node, exits)) if steps else ([], [])
-        return [], []
-
-    def _joined(self, node: Concat, edges: list[Node]) -> list[Node]:
-        if not edges:
-            return []
-        return [concat([*node.items[:-1], choice(edges)] if self._at_end else [choice(edges), *node.items[1:]])]
-
-
-# MERGED program: Writes a grammar in llguidance's Lark dialect: a rule for each node of the skeleton, a terminal for each below it.  # noqa: E501
-
-
 def lower(root: Node, is_fused: bool) -> CompiledConstraint:
-    top, skeleton = cut_into_lexemes(root, is_fused)
-    rule_names: dict[Part, str] = {node: "start" if node is top else f"n{i}" for i, node in enumerate(skeleton)}
+    top, parser_rules = split_into_lexemes(root, is_fused)
+    rule_names: dict[Part, str] = {node: "start" if node is top else f"n{i}" for i, node in enumerate(parser_rules)}
     terminals = _Terminals()
     token_terminals: dict[object, tuple[str, TokenTerminal]] = {}
     lines = []
-    for node, parts in skeleton.items():
+    for node, parts in parser_rules.items():
         if isinstance(node, OneToken):
             meaning = (node.terminal.name, node.terminal.ranges, node.terminal.is_negated)
             body, _ = token_terminals.setdefault(meaning, (f"t{len(token_terminals)}", node.terminal))
@@ -117,6 +52,8 @@ def lower(root: Node, is_fused: bool) -> CompiledConstraint:
 
 
 class _Terminals:
+    """Names the program's terminals, so that equal lexemes share one."""
+
     def __init__(self) -> None:
         self.names_by_body: dict[str, str] = {}
         self._names: dict[Node, str] = {}
@@ -151,3 +88,66 @@ def _body(node: Node, part_names: Iterable[str]) -> str:
         operator = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((node.low, node.high))
         return '""' if node.high == 0 else name + (operator or f"{{{node.low},{node.high or ''}}}")
     return (" | " if isinstance(node, Choice) else " ").join(part_names) or '""'
+
+
+def rewrite_recursion_as_loops(root: Node) -> None:
+    """Rewrites R = A R | B to A* B, and R = R A | B to B A*, in place.
+
+    A loop can be part of a lexeme, and an Earley parser follows it in linear time, where right recursion is quadratic.
+    """
+    budget = StepBudget(_BUDGET_STEPS)
+    for rule in [node for node in reversed(reachable(root)) if isinstance(node, Rule)]:
+        for at_end in (True, False):
+            try:
+                steps, exits = _RecursionSplitter(rule, at_end, budget).split(rule.body)
+            except OutOfBudgetError:
+                steps, exits = _RecursionSplitter(rule, at_end, None).split(rule.body)
+            if steps and exits:
+                parts = [Repeat(choice(steps), 0, None), choice(exits)]
+                rule.body = Concat(parts if at_end else parts[::-1])
+
+
+class _RecursionSplitter:
+    """Finds a rule's left or right recursion. With a budget, it also follows it through other rules."""
+
+    def __init__(self, rule: Rule, at_end: bool, budget: StepBudget | None) -> None:
+        self._rule = rule
+        self._at_end = at_end
+        self._budget = budget
+        self._entered = {rule}
+        self._depth = 0
+
+    def split(self, node: Node) -> tuple[list[Node], list[Node]]:
+        """The alternatives that recurse at the edge, with that recursion removed, and the other alternatives."""
+        if node is self._rule:
+            return [Concat([])], []
+        if self._budget and self._depth:
+            self._budget.spend()
+        steps, exits = self._split_parts(node)
+        return (steps, exits) if steps else ([], [node])
+
+    def _split_parts(self, node: Node) -> tuple[list[Node], list[Node]]:
+        match node:
+            case Rule() if self._budget and node not in self._entered and self._depth < _MAX_RULES_DEEP:
+                self._entered.add(node)
+                self._depth += 1
+                parts_of_rule = self.split(node.body)
+                self._depth -= 1
+                return parts_of_rule
+            case Repeat(low=0, high=1):
+                steps, exits = self.split(node.item)
+                return steps, [*exits, Concat([])]
+            case Choice():
+                parts = [self.split(item) for item in node.items]
+                return [step for steps, _ in parts for step in steps], [
+                    option for _, exits in parts for option in exits
+                ]
+            case Concat(items=[_, *_]):
+                steps, exits = self.split(node.items[-1 if self._at_end else 0])
+                return (self._joined(node, steps), self._joined(node, exits)) if steps else ([], [])
+        return [], []
+
+    def _joined(self, node: Concat, edges: list[Node]) -> list[Node]:
+        if not edges:
+            return []
+        return [concat([*node.items[:-1], choice(edges)] if self._at_end else [choice(edges), *node.items[1:]])]

@@ -1,1 +1,1 @@
-"""Each syntax, read into our one grammar form."""
+"""One reader for each syntax, all of which produce the grammar IR."""

@@ -1,4 +1,4 @@
-"""Tells the syntaxes apart by how the text begins, so literals and comments cannot mislead it."""
+"""Detects a constraint's syntax from how its text begins, so that literals and comments cannot mislead it."""
 
 import re
 
@@ -13,6 +13,6 @@ def detect_grammar_kind(source: str) -> ConstraintKind:
 
 
 def detect_kind(source: str) -> ConstraintKind:
-    """For a box or a file that may also hold a schema or a choice."""
+    """For text that may also be a JSON Schema or a list of choices."""
     first = source.removeprefix("\ufeff").lstrip()[:1]
     return {"{": ConstraintKind.JSON_SCHEMA, "[": ConstraintKind.CHOICE}.get(first) or detect_grammar_kind(source)

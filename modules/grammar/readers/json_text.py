@@ -1,4 +1,4 @@
-"""Reads the constraints that are written as JSON."""
+"""Reads the constraints that are written as JSON, and finds the line and column of a JSON pointer in them."""
 
 import json
 import math
@@ -10,12 +10,9 @@ from typing import Any
 from modules.contracts.constraints import Constraint, Diagnostic, Position
 from modules.grammar.compiler import normalized_source
 from modules.grammar.diagnostics import position_in, refuse, with_excerpt
-from modules.grammar.form import Grammar, Text, choice
+from modules.grammar.ir import Grammar, Text, choice
 
 _BETWEEN = re.compile(r"[\s,:]*")
-
-
-# MERGED json_text: Reads the constraints that are written as JSON.
 
 
 def read_json(source: str) -> Any:
@@ -36,50 +33,48 @@ def read_choice(source: str) -> Grammar:
     return Grammar(choice(Text(option) for option in dict.fromkeys(options)))
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
-# MERGED pointers: Finds the line and column that a schema's diagnostic points at, for an editor.
-
-
 def with_positions(constraint: Constraint, diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
+    """Adds a line, column and excerpt to each diagnostic that has a JSON pointer, for an editor."""
     source = normalized_source(constraint)
     lines = source.split("\n")
     return [
-        with_excerpt(replace(each, position=position_in(source, _offset(source, each.pointer))), lines)
+        with_excerpt(replace(each, position=position_in(source, _offset_of_pointer(source, each.pointer))), lines)
         if each.pointer is not None
         else each
         for each in diagnostics
     ]
 
 
-def _offset(source: str, pointer: str) -> int:
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _offset_of_pointer(source: str, pointer: str) -> int:
     """The source is valid JSON. A pointer that leads nowhere stops at the last part that exists."""
-    place = value = _skip(source, 0)
+    offset = value = _skip_separators(source, 0)
     for step in pointer.split("/")[1:]:
         members = {name: offsets for name, *offsets in _members(source, value)}
         if (name := step.replace("~1", "/").replace("~0", "~")) not in members:
             break
-        place, value = members[name]
-    return place
+        offset, value = members[name]
+    return offset
 
 
 def _members(source: str, start: int) -> Iterator[tuple[str, int, int]]:
-    """Each one's name, where it begins, and where its value does."""
+    """Each member's name, its offset and the offset of its value."""
     decoder = json.JSONDecoder()
-    place, index = _skip(source, start + 1), 0
-    while source[start] in "{[" and source[place] not in "}]":
-        name, value = str(index), place
+    offset, index = _skip_separators(source, start + 1), 0
+    while source[start] in "{[" and source[offset] not in "}]":
+        name, value = str(index), offset
         if source[start] == "{":
-            name, end = decoder.raw_decode(source, place)
-            value = _skip(source, end)
-        yield name, place, value
-        place, index = _skip(source, decoder.raw_decode(source, value)[1]), index + 1
+            name, end = decoder.raw_decode(source, offset)
+            value = _skip_separators(source, end)
+        yield name, offset, value
+        offset, index = _skip_separators(source, decoder.raw_decode(source, value)[1]), index + 1
 
 
-def _skip(source: str, offset: int) -> int:
+def _skip_separators(source: str, offset: int) -> int:
     match = _BETWEEN.match(source, offset)
     return match.end() if match else offset

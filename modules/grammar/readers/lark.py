@@ -1,5 +1,7 @@
-"""Reads a Lark grammar into our grammar form. A terminal means its regular language; priorities and aliases only
-shape a parse tree, so they change nothing here."""
+"""Reads a Lark grammar into the grammar IR.
+
+A terminal means its regular language. Priorities and aliases only shape a parse tree, so they change nothing here.
+"""
 
 import pkgutil
 import re
@@ -14,12 +16,12 @@ from lark.load_grammar import PrepareLiterals, eval_escaping, load_grammar
 from modules.contracts.constraints import Diagnostic, Position
 from modules.grammar import charsets
 from modules.grammar.diagnostics import did_you_mean, position_in, refuse
-from modules.grammar.form import Chars, Concat, Grammar, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.ir import Chars, Concat, Grammar, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.limits import MAX_COUNT, MAX_NESTING, MAX_TEMPLATE_USES
 from modules.grammar.readers.gbnf import position_of, read_count
 from modules.grammar.readers.regex import read_pattern
 
-# lark writes these two with lazy repeats, so their meaning hangs on match order. These are the texts that it matches.
+# lark defines these two with lazy repeats, whose meaning depends on match order. These versions do not.
 _COMMON_CORRECTIONS = r"""
 %override ESCAPED_STRING: "\"" /([^"\\\n]|\\.)*/ "\""
 %override C_COMMENT: "/*" /([^*]|\*+[^*\/])*\*+/ "/"
@@ -28,15 +30,20 @@ _LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"\w*|//[^\n]*|#[^\n]*|/(?:\
 _DEFINITION = re.compile(r"^[ \t]*[?!]*(\w+)[ \t]*(?:\{[^}\n]*\})?(?:\.-?\d+)?[ \t]*:", re.MULTILINE)
 
 # What a template's parameter stands for: a node, or the name of another template.
-Argument = Node | str
-Scope = Mapping[str, Argument]
+_Argument = Node | str
+_Scope = Mapping[str, _Argument]
 
 
-# MERGED lark_loader: Runs lark's own grammar loader, but not its compile step, which is exponential in optional items.
+def read_lark(text: str) -> Grammar:
+    source = LarkSource(text)
+    return _LarkBuilder(source, source.load()).grammar()
 
 
 class LarkSource:
-    """lark's trees keep no places for names, so they are looked up in the text."""
+    """Loads a grammar with lark, but skips lark's compile step, which is exponential in optional items.
+
+    lark's trees have no positions for names, so those are looked up in the text.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -58,13 +65,11 @@ class LarkSource:
             refuse("This is not Lark syntax.", Position(max(1, error.line), max(1, error.column)))
         except GrammarError as error:
             self._explain(str(error))
-        except (
-            AssertionError
-        ) as error:  # The loader asserts on a few kinds of bad input, such as a %declare in a terminal.
+        except AssertionError as error:  # lark asserts on some bad input, such as a %declare in a terminal.
             refuse(f"lark cannot load this grammar. {error}".strip())
 
     def _import(self, base_path: object, name: str) -> tuple[str, str]:
-        """It comes first in lark's search and never passes, so no file is ever looked for."""
+        """Comes first in lark's import search and either returns or refuses, so no file is ever opened."""
         if base_path is not None or name != "common.lark":
             refuse(
                 "Only lark's common library can be imported. Paste the other rules in.",
@@ -97,14 +102,6 @@ class LarkSource:
         refuse(f"{headline.rstrip('.')}.", next(filter(None, named), None))
 
 
-# MERGED lark_reader: Reads a Lark grammar into our grammar form. A terminal means its regular language; priorities and aliases only shape a parse tree, so they change nothing here.  # noqa: E501
-
-
-def read_lark(text: str) -> Grammar:
-    source = LarkSource(text)
-    return _LarkBuilder(source, source.load()).grammar()
-
-
 class _LarkBuilder:
     def __init__(self, source: LarkSource, loaded: Any) -> None:
         self._source = source
@@ -112,8 +109,8 @@ class _LarkBuilder:
         self._terminal_trees = {name: tree for name, (tree, _) in loaded.term_defs}
         self._terminal_parts: dict[int, Node] = {}  # lark shares one tree between all uses of a terminal.
         self._literals: dict[tuple[str, bool], Node] = {}
-        self._uses: dict[tuple[str, tuple[Argument, ...]], Rule] = {}
-        self._unread: list[tuple[Rule, Tree[Any], Scope]] = []
+        self._uses: dict[tuple[str, tuple[_Argument, ...]], Rule] = {}
+        self._unread: list[tuple[Rule, Tree[Any], _Scope]] = []
         self._warnings: list[Diagnostic] = []
         ignored = [self._terminal(name) for name in loaded.ignore]
         self._gap: list[Node] = [Repeat(choice(ignored), 0, None)] if ignored else []
@@ -128,17 +125,17 @@ class _LarkBuilder:
         written = [Rule(name, self._source.definitions.get(name)) for name in self._rule_definitions]
         return Grammar(concat([start, *self._gap]), written, self._warnings)
 
-    def _rule(self, name: str, arguments: tuple[Argument, ...]) -> Rule:
+    def _rule(self, name: str, arguments: tuple[_Argument, ...]) -> Rule:
         if (name, arguments) not in self._uses:
             params, tree = self._rule_definitions.get(name, ((), None))
-            place = self._source.definitions.get(name)
+            position = self._source.definitions.get(name)
             if tree is None:
                 refuse(f"{name} has no rule of its own, so it cannot be written.", self._source.find(rf"\b{name}\b"))
             if len(params) != len(arguments):
-                refuse(f"The template {name} takes {len(params)} arguments, not {len(arguments)}.", place)
+                refuse(f"The template {name} takes {len(params)} arguments, not {len(arguments)}.", position)
             if arguments and len(self._uses) > len(self._rule_definitions) + MAX_TEMPLATE_USES:
-                refuse(f"The template {name} expands past the limit of {MAX_TEMPLATE_USES:,} rules.", place)
-            rule = self._uses[name, arguments] = Rule(name, place)
+                refuse(f"The template {name} expands past the limit of {MAX_TEMPLATE_USES:,} rules.", position)
+            rule = self._uses[name, arguments] = Rule(name, position)
             self._unread.append((rule, tree, dict(zip(params, arguments, strict=True))))
         return self._uses[name, arguments]
 
@@ -148,7 +145,7 @@ class _LarkBuilder:
             refuse(message, self._source.find(r"%declare"))
         return self._node(self._terminal_trees[name], None)
 
-    def _node(self, tree: Any, scope: Scope | None) -> Node:
+    def _node(self, tree: Any, scope: _Scope | None) -> Node:
         """`scope` is None inside a terminal, where nothing is ignored between the parts."""
         if scope is not None:
             return self._build(tree, scope)
@@ -156,12 +153,12 @@ class _LarkBuilder:
             self._terminal_parts[id(tree)] = self._build(tree, None)
         return self._terminal_parts[id(tree)]
 
-    def _build(self, tree: Any, scope: Scope | None) -> Node:
+    def _build(self, tree: Any, scope: _Scope | None) -> Node:
         if isinstance(tree, Symbol) or tree.data == "template_usage":
             value = self._argument(tree, scope or {})
             return self._rule(value, ()) if isinstance(value, str) else value
         if tree.data in ("literal", "range"):
-            return self._written(" ".join(tree.children), tree, scope is not None)
+            return self._literal_node(" ".join(tree.children), tree, scope is not None)
         if tree.data == "expr":
             return Repeat(self._node(tree.children[0], scope), *read_counts(tree.children[1:]))
         nodes = [self._node(child, scope) for child in tree.children[: 1 if tree.data == "alias" else None]]
@@ -169,12 +166,12 @@ class _LarkBuilder:
             return Repeat(nodes[0], 0, 1)
         return choice(nodes) if tree.data == "expansions" else concat(nodes)
 
-    def _argument(self, tree: Any, scope: Scope) -> Argument:
+    def _argument(self, tree: Any, scope: _Scope) -> _Argument:
         if isinstance(tree, Symbol):
             if tree.name in scope:
                 return scope[tree.name]
             if tree.is_term:
-                return self._written(tree.name, None, in_rule=True)
+                return self._literal_node(tree.name, None, in_rule=True)
             return tree.name if self._rule_definitions[tree.name][0] else self._rule(tree.name, ())
         if tree.data == "value":
             return self._argument(tree.children[0], scope)
@@ -185,8 +182,8 @@ class _LarkBuilder:
             refuse(f"{tree.children[0].name} is used as a template, but what was passed for it is not one.")
         return self._rule(name, tuple(self._argument(child, scope) for child in tree.children[1:]))
 
-    def _written(self, spelling: str, tree: Tree[Token] | None, in_rule: bool) -> Node:
-        """The same spelling gives the same node, so that a template that calls itself comes to an end."""
+    def _literal_node(self, spelling: str, tree: Tree[Token] | None, in_rule: bool) -> Node:
+        """The same spelling gives the same node, so that expanding a recursive template terminates."""
         if (spelling, in_rule) not in self._literals:
             node = self._terminal(spelling) if tree is None else read_literal(tree, self._warnings)
             self._literals[spelling, in_rule] = Concat([*self._gap, node]) if in_rule and self._gap else node
@@ -194,27 +191,27 @@ class _LarkBuilder:
 
 
 def read_literal(tree: Any, warnings: list[Diagnostic]) -> Node:
-    place = position_of(tree.children[0])
+    position = position_of(tree.children[0])
     try:
         if tree.data == "range":
-            return _range([eval_escaping(end[1:-1]).replace("\\\\", "\\") for end in tree.children], place)
+            return _range([eval_escaping(end[1:-1]).replace("\\\\", "\\") for end in tree.children], position)
         written: Any = PrepareLiterals().transform(Tree("literal", tree.children)).children[0]
         if written.type == "str" and not written.flags:
             return Text(written.value.encode().decode())
         pattern = read_pattern(written.to_regexp(), anchors=False)
     except (GrammarError, re.error, ValueError) as error:
-        refuse(f"This is not a valid literal: {error}.", place)
+        refuse(f"This is not a valid literal: {error}.", position)
     if pattern.unenforced:
-        refuse(f"This pattern uses {pattern.unenforced[0]}, which cannot be enforced. Write it without.", place)
+        refuse(f"This pattern uses {pattern.unenforced[0]}, which cannot be enforced. Write it without.", position)
     if pattern.has_lazy_repeat:
         message = "A lazy repeat can match as much here as a greedy one. Exclude what should end it, as in [^x]*."
-        warnings.append(Diagnostic("warning", message, place))
+        warnings.append(Diagnostic("warning", message, position))
     return pattern.node
 
 
-def _range(ends: list[str], place: Position) -> Node:
+def _range(ends: list[str], position: Position) -> Node:
     if any(len(end) != 1 for end in ends) or not (charset := charsets.from_ranges([(ord(ends[0]), ord(ends[1]))])):
-        refuse('A range runs from one character up to another, as in "a".."z".', place)
+        refuse('A range runs from one character up to another, as in "a".."z".', position)
     return Chars(charset)
 
 

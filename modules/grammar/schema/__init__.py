@@ -1,1 +1,5 @@
-"""JSON Schema, rewritten into what llguidance can enforce, and checked afterwards for the rest."""
+"""JSON Schema. llguidance enforces what it can with token masks, and the finished text is validated for the rest.
+
+`canonical` translates every draft into one, `branches` expands the logic keywords, and `rewrite` turns each branch into
+plain schemas that llguidance accepts, with the help of `scalars` and `containers`.
+"""

@@ -42,20 +42,20 @@ def canonicalize(document: Any) -> CanonicalSchema:
     return CanonicalSchema(definitions, tuple(warnings))
 
 
+def pointer_to(pointer: str, *steps: object) -> str:
+    return pointer + "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in steps)
+
+
 def _unknown_keywords(document: dict[str, Any]) -> list[Diagnostic]:
-    """A schema that says nothing is most often a slip, or a wrapper round the real one."""
+    """A schema that allows everything is most often a typo, or a wrapper around the real one."""
     unknown = [name for name in document if name not in keywords.ANNOTATIONS and not name.startswith("$")]
     if not unknown:
         return []
     name = "schema" if "schema" in unknown else unknown[0]
-    known = [*keywords.ASSERTIONS, *keywords.HOLDING_SCHEMAS]
+    known = [*keywords.ASSERTIONS, *keywords.APPLICATORS]
     advice = "Send the inner schema alone." if name == "schema" else did_you_mean(name, known, "Add a type.")
     message = f"This schema allows any JSON value, since {name} is not a keyword. {advice}"
     return [Diagnostic("warning", message, pointer=pointer_to("", name))]
-
-
-def pointer_to(pointer: str, *steps: object) -> str:
-    return pointer + "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in steps)
 
 
 class _Translator:
@@ -103,13 +103,13 @@ class _Translator:
         raw = self._without_ignored(raw, pointer)
         schema = SchemaObject(pointer)
         for keyword, written, value in keywords.modernize(raw):
-            place, schema.spellings[keyword] = pointer_to(pointer, written), written
+            inner_pointer, schema.spellings[keyword] = pointer_to(pointer, written), written
             if keyword == "$ref":
-                schema[keyword] = REFERENCE_PREFIX + self._resolve(value, resolver, place)
-            elif keyword in keywords.HOLDING_SCHEMAS:
-                schema[keyword] = self._translate_inner(keyword, value, resolver, place)
+                schema[keyword] = REFERENCE_PREFIX + self._resolve(value, resolver, inner_pointer)
+            elif keyword in keywords.APPLICATORS:
+                schema[keyword] = self._translate_inner(keyword, value, resolver, inner_pointer)
             elif keyword in keywords.ASSERTIONS:
-                schema[keyword] = keywords.read_assertion(keyword, value, place)
+                schema[keyword] = keywords.read_assertion(keyword, value, inner_pointer)
         if raw.get("nullable") is True:
             return SchemaObject(pointer, anyOf=[schema, SchemaObject(pointer, type=["null"])])
         return schema or True
@@ -120,7 +120,7 @@ class _Translator:
             raw = raw | {"nullable": False}
         if "$ref" not in raw or self._declared not in (DRAFT4, DRAFT7):
             return raw
-        for keyword in sorted(raw.keys() & {*keywords.ASSERTIONS, *keywords.HOLDING_SCHEMAS, "const"} - {"type"}):
+        for keyword in sorted(raw.keys() & {*keywords.ASSERTIONS, *keywords.APPLICATORS, "const"} - {"type"}):
             self._warn(keyword, "has no effect beside $ref in this draft. Put both under allOf.", pointer)
         return {"$ref": raw["$ref"]}
 
@@ -128,7 +128,7 @@ class _Translator:
         self.warnings.append(Diagnostic("warning", f"{keyword} {problem}", pointer=pointer_to(pointer, keyword)))
 
     def _translate_inner(self, keyword: str, value: Any, resolver: Any, pointer: str) -> Any:
-        shape = keywords.HOLDING_SCHEMAS[keyword]
+        shape = keywords.APPLICATORS[keyword]
         if shape is None:
             return self._translate(value, resolver, pointer)
         if not issubclass(type(value), shape):
@@ -137,9 +137,9 @@ class _Translator:
             return [self._translate(item, resolver, pointer_to(pointer, index)) for index, item in enumerate(value)]
         inner = {}
         for name, item in value.items():
-            place = pointer_to(pointer, name)
-            key = keywords.read_assertion("pattern", name, place) if keyword == "patternProperties" else name
-            inner[key] = self._translate(item, resolver, place)
+            inner_pointer = pointer_to(pointer, name)
+            key = keywords.read_assertion("pattern", name, inner_pointer) if keyword == "patternProperties" else name
+            inner[key] = self._translate(item, resolver, inner_pointer)
         return inner
 
     def _resolve(self, reference: Any, resolver: Any, pointer: str) -> str:
@@ -149,7 +149,7 @@ class _Translator:
         for candidate in (resolver, self._root_resolver):
             try:
                 found = candidate.lookup(reference)
-            except (Unresolvable, ValueError, TypeError, AttributeError):  # The last three: a malformed document.
+            except (Unresolvable, ValueError, TypeError, AttributeError):  # The last three mean a malformed document.
                 continue
             return self._name(found.contents, found.resolver, pointer)
         problem = "is another document, and none is ever fetched. Put its schema under $defs"

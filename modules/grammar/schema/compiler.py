@@ -1,4 +1,7 @@
-"""The compiler's way into this package, which is imported only once a schema comes."""
+"""Compiles a JSON Schema into an llguidance program and an outline for the Earley parser.
+
+`modules.grammar.compiler` imports this only when it meets a schema, since the schema libraries are slow to import.
+"""
 
 import json
 from functools import lru_cache
@@ -6,46 +9,41 @@ from typing import Any
 
 from modules.contracts.constraints import CompiledConstraint, Constraint
 from modules.grammar import charsets
-from modules.grammar.earley import ChartTooLargeError, Column, Shortest
-from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
+from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.readers.json_text import read_json
 from modules.grammar.readers.regex import any_text, read_pattern
 from modules.grammar.schema.canonical import canonicalize
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS
 from modules.grammar.schema.rewrite import ANY_OF_TYPE, PlainSchema, name_of, rewrite
-from modules.grammar.schema.scalars import Plain, example_number
-from modules.grammar.schema.validation import INDENTATION, Validator, program_for
+from modules.grammar.schema.scalars import PlainAlternative, example_number
+from modules.grammar.schema.validation import INDENTATION_PATTERN, SchemaValidator, program_for
 
 _ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])
 _MAX_EXAMPLE_LENGTH = 64
 
 
-# MERGED outline: A plain schema's outline in our grammar form. It allows all that the masks do, and a little more: it knows the structure, while number ranges and the like are left to the matcher.  # noqa: E501
+def compile_schema(constraint: Constraint) -> tuple[Node, CompiledConstraint]:
+    """Returns the schema's outline in the grammar IR, and its program."""
+    schema = rewrite(canonicalize(read_json(constraint.source)))
+    root = _OutlineBuilder(schema, constraint.indent_json).rules["0"]
+    return root, CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
 
 
-def outline(schema: PlainSchema, indent: bool) -> Node:
-    return _Outliner(schema, indent).rules["0"]
+@lru_cache(maxsize=8)
+def validator_for(source: str) -> SchemaValidator:
+    return SchemaValidator(canonicalize(read_json(source)))
 
 
-def _regex(pattern: str) -> Node:
-    return read_pattern(pattern).node
+class _OutlineBuilder:
+    """Builds a grammar that allows all that the token masks do, and a little more.
 
+    It knows the structure of the JSON, and leaves number ranges and the like to the matcher.
+    """
 
-def _example_of_length(pattern: Node, length: int) -> str | None:
-    if not 1 < length <= _MAX_EXAMPLE_LENGTH:
-        return None
-    try:
-        start = Column(Shortest(pattern))
-        texts = (character * length for character in "1aA")
-        return next((text for text in texts if (end := start.after(text)) and end.is_complete), None)
-    except ChartTooLargeError:
-        return None
-
-
-class _Outliner:
     def __init__(self, schema: PlainSchema, indent: bool) -> None:
         self._patterns = schema.pattern_nodes
-        self._gap: list[Node] = [Repeat(_regex(INDENTATION), 0, 1)] if indent else []
+        self._gap: list[Node] = [Repeat(_regex(INDENTATION_PATTERN), 0, 1)] if indent else []
         self._comma = concat([*self._gap, _regex(", ?"), *self._gap]) if indent else Text(", ")
         self._colon = concat([*self._gap, Text(": "), *self._gap])
         self._numbers = {"integer": _regex(r"-?[0-9]+"), "number": _regex(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")}
@@ -61,7 +59,7 @@ class _Outliner:
     def _inner(self, inner: Any) -> Node:
         return self._any_value if inner is True else self.rules[name_of(inner)]
 
-    def _alternative(self, plain: Plain) -> Node:
+    def _alternative(self, plain: PlainAlternative) -> Node:
         if "enum" in plain:
             return choice(map(self._constant, plain["enum"]))
         if plain["type"] == "string":
@@ -88,13 +86,13 @@ class _Outliner:
             json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, ensure_ascii=False)
         )
 
-    def _string(self, plain: Plain) -> Node:
+    def _string(self, plain: PlainAlternative) -> Node:
         key = repr([plain.get("allOf"), plain.get("minLength")])
         if key not in self._strings:
             self._strings[key] = self._new_string(plain)
         return self._strings[key]
 
-    def _new_string(self, plain: Plain) -> Node:
+    def _new_string(self, plain: PlainAlternative) -> Node:
         if parts := plain.get("allOf"):
             if "pattern" in parts[0]:
                 node = self._patterns[parts[0]["pattern"]]
@@ -124,7 +122,7 @@ class _Outliner:
                 return Repeat(self._escaped(node.item), node.low, node.high)
         return node
 
-    def _items(self, plain: Plain) -> Node:
+    def _items(self, plain: PlainAlternative) -> Node:
         prefix, low = [self._inner(inner) for inner in plain["prefixItems"]], plain.get("minItems", 0)
         rest: Node = Concat([])
         if plain["items"] is not False:
@@ -137,8 +135,8 @@ class _Outliner:
     def _member(self, name: str, value: Node) -> Node:
         return Concat([Text(json.dumps(name, ensure_ascii=False)), self._colon, value])
 
-    def _members(self, plain: Plain) -> Node:
-        """Built from the last member to the first: `opening` is the rest with nothing before it, `rest` with commas."""
+    def _members(self, plain: PlainAlternative) -> Node:
+        """Built from the last member back. `opening` is what remains with no comma first, `rest` with one."""
         required = set(plain["required"])
         opening: Node = Concat([])
         rest: Node = Concat([])
@@ -158,7 +156,7 @@ class _Outliner:
                 )
         return opening
 
-    def _other_members(self, plain: Plain) -> list[Node]:
+    def _other_members(self, plain: PlainAlternative) -> list[Node]:
         keys = [(self._patterns[pattern], inner) for pattern, inner in plain.get("patternProperties", {}).items()]
         if plain["additionalProperties"] is not False:
             keys.append((any_text(), plain["additionalProperties"]))
@@ -167,16 +165,16 @@ class _Outliner:
         return [Rule("other member", None, member, is_last_resort=True) for member in members]
 
 
-# MERGED compiling: The compiler's way into this package, which is imported only once a schema comes.
+def _regex(pattern: str) -> Node:
+    return read_pattern(pattern).node
 
 
-def compile_schema(constraint: Constraint) -> tuple[Node, CompiledConstraint]:
-    """Also its outline as a grammar."""
-    schema = rewrite(canonicalize(read_json(constraint.source)))
-    root = outline(schema, constraint.indent_json)
-    return root, CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
-
-
-@lru_cache(maxsize=8)
-def validator_for(source: str) -> Validator:
-    return Validator(canonicalize(read_json(source)))
+def _example_of_length(pattern: Node, length: int) -> str | None:
+    if not 1 < length <= _MAX_EXAMPLE_LENGTH:
+        return None
+    try:
+        start = Column(ShortestTexts(pattern))
+        texts = (character * length for character in "1aA")
+        return next((text for text in texts if (end := start.after(text)) and end.is_complete), None)
+    except ChartTooLargeError:
+        return None

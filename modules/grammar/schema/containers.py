@@ -1,33 +1,35 @@
-"""A branch's arrays and objects, as schemas that llguidance accepts."""
+"""Rewrites a branch's array and object keywords as schemas that llguidance accepts."""
 
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from modules.grammar.readers.regex import read_pattern
-from modules.grammar.schema.branches import Branch, Deferred
+from modules.grammar.schema.branches import Branch, DeferredKeywords
 from modules.grammar.schema.keywords import Schema, SchemaObject
-from modules.grammar.schema.scalars import Plain, Scalars, counts
-from modules.grammar.schema.validation import Validator
+from modules.grammar.schema.scalars import PlainAlternative, ScalarRewriter, counts
+from modules.grammar.schema.validation import SchemaValidator
 
 # Gives the plain schema for a value that must satisfy all of these.
-Define = Callable[[Iterable[Schema]], Any]
+_Define = Callable[[Iterable[Schema]], Any]
 
 _MAX_ALTERNATIVES = 32
 _MAX_REORDERED_PROPERTIES = 64
 _HARD_TO_INTERSECT = re.compile(r"'(\$ref|(min|max|pattern)Properties|propertyNames)':")
 
 
-class Containers:
-    def __init__(self, define: Define, scalars: Scalars, validator: Validator, deferred: Deferred) -> None:
+class ContainerRewriter:
+    def __init__(
+        self, define: _Define, scalars: ScalarRewriter, validator: SchemaValidator, deferred: DeferredKeywords
+    ) -> None:
         self._define = define
         self._scalars = scalars
         self._validator = validator
         self._deferred = deferred
         self._unions: dict[object, SchemaObject] = {}
 
-    def arrays(self, branch: Branch) -> list[Plain]:
-        schema: Plain = {"type": "array", **counts(branch, "Items")}
+    def arrays(self, branch: Branch) -> list[PlainAlternative]:
+        schema: PlainAlternative = {"type": "array", **counts(branch, "Items")}
         length = max((len(owner["prefixItems"]) for owner in branch.having("prefixItems")), default=0)
         rest = [owner["items"] for owner in branch.having("items")] or self._unevaluated(branch, "Items", "contains")
         schema["prefixItems"] = [self._define(_item_at(owner, i) for owner in branch.schemas) for i in range(length)]
@@ -40,7 +42,7 @@ class Containers:
         self._deferred.add("unevaluatedItems", *branch.having("unevaluatedItems"))
         return [schema] if schema.get("minItems", 0) <= schema.get("maxItems", float("inf")) else []
 
-    def objects(self, branch: Branch) -> list[Plain]:
+    def objects(self, branch: Branch) -> list[PlainAlternative]:
         name_rules = [owner["propertyNames"] for owner in branch.having("propertyNames")]
         names = [name for owner in branch.schemas for name in owner.get("properties", ())] + list(branch.required)
         listed = [name for rule in name_rules if isinstance(rule, dict) for name in rule.get("enum", ())]
@@ -50,7 +52,7 @@ class Containers:
             else False
             for name in dict.fromkeys(name for name in names + listed if isinstance(name, str))
         }
-        schema: Plain = {"type": "object", "properties": properties, "required": list(branch.required)}
+        schema: PlainAlternative = {"type": "object", "properties": properties, "required": list(branch.required)}
         is_closed = any(rule is False or (rule is not True and "enum" in rule) for rule in name_rules)
         schema |= {"additionalProperties": False} if is_closed else self._other_properties(branch)
         self._deferred.add("unevaluatedProperties", *branch.having("unevaluatedProperties"))
@@ -61,8 +63,8 @@ class Containers:
             for order in orders
         ]
 
-    def _other_properties(self, branch: Branch) -> Plain:
-        """What may stand under the keys that are not named."""
+    def _other_properties(self, branch: Branch) -> PlainAlternative:
+        """The keywords for properties that the schema does not name."""
         owners = [owner for owner in branch.having("patternProperties") if owner["patternProperties"]]
         others = [owner["additionalProperties"] for owner in branch.having("additionalProperties")]
         others = others or self._unevaluated(branch, "Properties")
@@ -85,7 +87,7 @@ class Containers:
         if (
             len(owners) == 1
             and is_exact
-            and not (self._scalars.objection(probe) or _is_hard_under_pattern(branch, owners[0]))
+            and not (self._scalars.error_for(probe) or _is_hard_under_pattern(branch, owners[0]))
         ):
             return {"patternProperties": by_pattern, "additionalProperties": self._define(others)}
         self._deferred.add("patternProperties", *owners)  # llguidance needs patterns that cannot overlap.
@@ -95,18 +97,18 @@ class Containers:
         key = (tuple(map(id, options)), tuple(map(id, others)))
         return {"additionalProperties": self._define([self._unions.setdefault(key, anything)])}
 
-    def _restricted_by_name(self, branch: Branch, value: Any) -> Plain:
+    def _restricted_by_name(self, branch: Branch, value: Any) -> PlainAlternative:
         owners = [owner for owner in branch.having("propertyNames") if not _allows_any_name(owner["propertyNames"])]
         if len(owners) == 1 and owners[0]["propertyNames"].keys() - {"type"} == {"pattern"}:
             pattern = self._scalars.pattern(owners[0]["propertyNames"]["pattern"], owners[0], "propertyNames")
-            if (
-                not branch.having("properties") and not branch.required
-            ):  # The pattern's schema would apply to named properties too.
+            # The pattern's schema would apply to named properties too.
+            if not branch.having("properties") and not branch.required:
                 return {"patternProperties": {pattern: value}, "additionalProperties": False}
         self._deferred.add("propertyNames", *owners)
         return {"additionalProperties": value}
 
-    def _counted(self, schema: Plain, branch: Branch) -> list[Plain]:
+    def _counted(self, schema: PlainAlternative, branch: Branch) -> list[PlainAlternative]:
+        """Applies minProperties and maxProperties where llguidance can, and defers them elsewhere."""
         limits = counts(branch, "Properties")
         num_required = len(branch.required)
         if limits.get("maxProperties", float("inf")) < max(num_required, limits.get("minProperties", 0)):
@@ -129,7 +131,9 @@ class Containers:
             self._deferred.add(keyword, *branch.having(keyword))
         return [schema]
 
-    def _with_one_more(self, schema: Plain, optional: list[str], branch: Branch, limits: dict[str, int]) -> list[Plain]:
+    def _with_one_more(
+        self, schema: PlainAlternative, optional: list[str], branch: Branch, limits: dict[str, int]
+    ) -> list[PlainAlternative]:
         """One alternative for each optional property that can be the first to appear."""
         is_only_one = limits.get("maxProperties") == limits["minProperties"]
         if "maxProperties" in limits and not is_only_one:
@@ -142,24 +146,24 @@ class Containers:
             )
         return alternatives
 
-    def _unevaluated(self, branch: Branch, what: str, *rivals: str) -> list[Schema]:
+    def _unevaluated(self, branch: Branch, what: str, *other_keywords: str) -> list[Schema]:
         """What nothing else in the branch describes is unevaluated, unless another branch of an anyOf does."""
         owners = branch.having(f"unevaluated{what}")
-        is_plain = not any(branch.having(keyword) for keyword in ("anyOf", "if", *rivals))
+        is_plain = not any(branch.having(keyword) for keyword in ("anyOf", "if", *other_keywords))
         return [owners[0][f"unevaluated{what}"]] if len(owners) == 1 and is_plain else []
 
 
-def _property_orders(schema: Plain, branch: Branch) -> list[tuple[str, ...]]:
+def _property_orders(schema: PlainAlternative, branch: Branch) -> list[tuple[str, ...]]:
     """llguidance writes properties in one fixed order. Where a schema itself suggests several, each is allowed."""
     names, required = list(schema["properties"]), schema["required"]
-    leads: list[list[str]] = [[]]
+    prefixes: list[list[str]] = [[]]
     is_strict = len(required) == len(names) and schema["additionalProperties"] is False  # OpenAI's form.
     if not is_strict and len(names) <= _MAX_REORDERED_PROPERTIES:
-        leads.append(max((list(owner.get("properties", ())) for owner in branch.stated), key=len, default=[]))
+        prefixes.append(max((list(owner.get("properties", ())) for owner in branch.stated), key=len, default=[]))
         is_sorted_by_a_tool = names == sorted(names)
         if is_sorted_by_a_tool or required != [name for name in names if name in branch.required]:
-            leads.append(required)
-    return list(dict.fromkeys(tuple(dict.fromkeys(lead + names)) for lead in leads))
+            prefixes.append(required)
+    return list(dict.fromkeys(tuple(dict.fromkeys(prefix + names)) for prefix in prefixes))
 
 
 def _is_hard_under_pattern(branch: Branch, owner: SchemaObject) -> bool:

@@ -1,4 +1,7 @@
-"""JSON Schema's keywords: their older spellings, and the values that they take. Any other keyword is an annotation."""
+"""JSON Schema's keywords and string formats: their older spellings, and the values that they take.
+
+Any keyword or format that is not listed here is an annotation, and has no effect.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,32 +9,27 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from modules.grammar.diagnostics import did_you_mean, refuse
-from modules.grammar.readers.regex import ECMA_CLASSES, read_pattern, respell
+from modules.grammar.readers.regex import ECMA_CLASSES, read_pattern, to_python_regex
 
-# MERGED formats: The string formats that are enforced. Any other is an annotation.
-
-
-class BuiltIn(NamedTuple):
-    """A format that llguidance enforces itself. Both fields guide a reply's ending."""
-
-    outline: str  # Matches at least every such string.
-    example: str
-
-
-BUILT_IN_FORMATS = {
-    "duration": BuiltIn(r"P.*[0-9][A-Z]", "P1D"),
-    "email": BuiltIn(r".+@.+", "a@a.a"),
-    "hostname": BuiltIn(r".+", "a"),
-    "ipv4": BuiltIn(r"[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+", "1.1.1.1"),
-    "ipv6": BuiltIn(r".*:.*:.*", "::1"),
-    "uri": BuiltIn(r".+:.*", "a:a"),
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+COUNTS = frozenset(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
+NUMBERS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+ASSERTIONS = COUNTS | NUMBERS | {"type", "enum", "required", "pattern", "format", "uniqueItems"}
+# Keywords whose values are schemas, each with the type of its container, if it has one.
+APPLICATORS: dict[str, type | None] = {
+    **dict.fromkeys(["items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"]),
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"]),
+    **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], list),
+    **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], dict),
 }
+ANNOTATIONS = frozenset({"title", "description", "default", "examples", "id", "definitions", "format", "deprecated"})
+_EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 # llguidance's own dates include February 30, which Pydantic and Zod refuse.
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
+_MULTIPLE_OF_4 = "(?:0[48]|[2468][048]|[13579][26])"
 _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-_DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
 _HEX = "[0-9A-Fa-f]"
@@ -39,7 +37,24 @@ _BEYOND_ASCII = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U000efffd"
 _JSON_POINTER = r"(?:/(?:[^~/]|~[01])*)*"
 
 
-def _reference(letters: str, may_be_relative: bool) -> str:
+class BuiltInFormat(NamedTuple):
+    """A format that llguidance enforces itself. The search for an ending uses both fields."""
+
+    outline: str  # Matches at least every such string.
+    example: str
+
+
+BUILT_IN_FORMATS = {
+    "duration": BuiltInFormat(r"P.*[0-9][A-Z]", "P1D"),
+    "email": BuiltInFormat(r".+@.+", "a@a.a"),
+    "hostname": BuiltInFormat(r".+", "a"),
+    "ipv4": BuiltInFormat(r"[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+", "1.1.1.1"),
+    "ipv6": BuiltInFormat(r".*:.*:.*", "::1"),
+    "uri": BuiltInFormat(r".+:.*", "a:a"),
+}
+
+
+def _uri_reference(letters: str, may_be_relative: bool) -> str:
     """RFC 3986 and 3987, less the inner form of an IP address."""
 
     def run(more: str) -> str:
@@ -62,20 +77,16 @@ FORMAT_PATTERNS = {
             f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89ABab]{_HEX}{{3}}-{_HEX}{{12}}"
             for version in range(1, 9)
         },
-        "uri-reference": _reference("", may_be_relative=True),
-        "iri": _reference(_BEYOND_ASCII, may_be_relative=False),
-        "iri-reference": _reference(_BEYOND_ASCII, may_be_relative=True),
+        "uri-reference": _uri_reference("", may_be_relative=True),
+        "iri": _uri_reference(_BEYOND_ASCII, may_be_relative=False),
+        "iri-reference": _uri_reference(_BEYOND_ASCII, may_be_relative=True),
         "uri-template": r"""(?:[^\x00-\x20"<>\\^`{|}]|\{[+#./;?&]?[A-Za-z0-9_%][A-Za-z0-9_%.,:*]*\})*""",
         "json-pointer": _JSON_POINTER,
         "relative-json-pointer": rf"(?:0|[1-9][0-9]*)(?:#|{_JSON_POINTER})",
         "idn-email": r"[^\x00-\x20@]+@[^\x00-\x20@]+",
     }.items()
 }
-
 KNOWN_FORMATS = frozenset({*BUILT_IN_FORMATS, *FORMAT_PATTERNS, "regex"})  # The last is only checked afterwards.
-
-
-# MERGED keywords: JSON Schema's keywords: their older spellings, and the values that they take. Any other keyword is an annotation.  # noqa: E501
 
 
 class SchemaObject(dict[str, Any]):
@@ -88,20 +99,6 @@ class SchemaObject(dict[str, Any]):
 
 
 Schema = SchemaObject | bool
-
-TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-COUNTS = frozenset(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
-NUMBERS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
-ASSERTIONS = COUNTS | NUMBERS | {"type", "enum", "required", "pattern", "format", "uniqueItems"}
-# With the container that the schemas come in, if any.
-HOLDING_SCHEMAS: dict[str, type | None] = {
-    **dict.fromkeys(["items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"]),
-    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"]),
-    **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], list),
-    **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], dict),
-}
-ANNOTATIONS = frozenset({"title", "description", "default", "examples", "id", "definitions", "format", "deprecated"})
-_EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 
 def modernize(raw: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
@@ -119,22 +116,24 @@ def modernize(raw: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
                 )
                 dependents[name] = {"allOf": [dependents[name], schema]} if name in dependents else schema
             yield "dependentSchemas", keyword, dependents
-        elif not _is_empty_of_meaning(keyword, value):
+        elif not _has_no_effect(keyword, value):
             yield renamed.get(keyword, keyword), keyword, value
     if "const" in raw:
         is_listed = not isinstance(raw.get("enum"), list) or value_key(raw["const"]) in map(value_key, raw["enum"])
         yield "enum", "const", [raw["const"]] * is_listed
     properties = raw.get("properties")
-    flagged = [name for name, item in properties.items() if _is_flagged(item)] if isinstance(properties, dict) else []
+    flagged = (
+        [name for name, item in properties.items() if _has_required_flag(item)] if isinstance(properties, dict) else []
+    )
     if flagged and not isinstance(raw.get("required"), list):
         yield "required", "properties", flagged
 
 
-def _is_flagged(raw: Any) -> bool:
+def _has_required_flag(raw: Any) -> bool:
     return isinstance(raw, dict) and raw.get("required") is True  # Draft 3's way to require a property.
 
 
-def _is_empty_of_meaning(keyword: str, value: Any) -> bool:
+def _has_no_effect(keyword: str, value: Any) -> bool:
     if keyword == "format":
         return not isinstance(value, str) or value not in KNOWN_FORMATS
     if keyword == "uniqueItems":
@@ -182,16 +181,16 @@ def _read_types(names: list[Any], pointer: str) -> list[str]:
 
 
 def _read_pattern(source: str, pointer: str) -> str:
-    """Returns it in Python's dialect, for the masks and the final check alike."""
+    """Translates the pattern into Python's syntax, for both the token masks and the final validation."""
     try:
-        return _respelled(source)
+        return _translated(source)
     except re.error as error:
         refuse(f"The pattern is not a valid regex: {error.msg}.", pointer=pointer)
 
 
 @lru_cache(maxsize=1024)
-def _respelled(source: str) -> str:
-    pattern = respell(source, ECMA_CLASSES).pattern
+def _translated(source: str) -> str:
+    pattern = to_python_regex(source, ECMA_CLASSES).pattern
     if read_pattern(pattern).unenforced:
         re.compile(pattern)  # The final check will need it, and Python refuses a lookbehind of varying width.
     return pattern

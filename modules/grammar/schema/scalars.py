@@ -1,4 +1,4 @@
-"""A branch's strings and numbers, as schemas that llguidance accepts."""
+"""Rewrites a branch's string and number keywords as schemas that llguidance accepts."""
 
 import json
 import math
@@ -10,14 +10,16 @@ from functools import reduce
 from typing import Any
 
 from modules.grammar import charsets
-from modules.grammar.form import Chars, Choice, Concat, Node, Repeat, Text, concat
-from modules.grammar.limits import objection_to
+from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Text, concat
+from modules.grammar.limits import llguidance_error
 from modules.grammar.readers.regex import any_text, read_pattern
-from modules.grammar.schema.branches import EXCLUDED, FRACTION, Branch, Deferred
+from modules.grammar.schema.branches import EXCLUDED, FRACTION, Branch, DeferredKeywords
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS, FORMAT_PATTERNS, SchemaObject
-from modules.grammar.schema.validation import exactly, program_for
+from modules.grammar.schema.validation import exact_decimal, program_for
 
-_TESTS = {
+LARGEST_EXACT_NUMBER = 2**53  # llguidance holds numbers as doubles.
+
+_BOUND_TESTS = {
     "minimum": operator.ge,
     "exclusiveMinimum": operator.gt,
     "maximum": operator.le,
@@ -25,81 +27,20 @@ _TESTS = {
 }
 _RELATIVE_STEP = 1e-12  # llguidance rounds a smaller one away.
 
-Plain = dict[str, Any]
-
 _MAX_LENGTH = 2**31
-LARGEST_EXACT_NUMBER = 2**53  # llguidance holds numbers as doubles.
+
+PlainAlternative = dict[str, Any]  # A schema of one type, with only keywords that llguidance accepts.
 
 
-# MERGED number_ranges: Cuts and mends ranges of numbers.
-
-
-def split_around(schema: dict[str, Any], holes: Iterable[float]) -> list[dict[str, Any]]:
-    spans = [dict(schema)]
-    for hole in sorted(holes):
-        last = spans[-1]
-        spans.append(last | {"exclusiveMinimum": max(hole, last.get("exclusiveMinimum", hole))})
-        last["exclusiveMaximum"] = min(hole, last.get("exclusiveMaximum", hole))
-    return spans
-
-
-def mended(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    """Works round faults in llguidance's fractions: (1, 1.25] accepts 1 and rejects 1.2; steps of 0.25 skip 0.5."""
-    if schema["type"] != "number":
-        return [schema]
-    bounds = [schema[keyword] for keyword in _TESTS if keyword in schema]
-    fixed = dict(schema)
-    for exclusive, inclusive, way, tightest in (
-        ("exclusiveMinimum", "minimum", 1, max),
-        ("exclusiveMaximum", "maximum", -1, min),
-    ):
-        bound = schema.get(exclusive)
-        if bound is not None and bound == int(bound) and any(0 < way * (other - bound) < 1 for other in bounds):
-            inside = fixed.pop(exclusive) + way * _RELATIVE_STEP * max(1, abs(bound))
-            fixed[inclusive] = tightest(inside, schema.get(inclusive, inside))
-    bounds = [fixed[keyword] for keyword in _TESTS if keyword in fixed]
-    cut_short = {math.trunc(exactly(bound) * 10**digits) / 10**digits for bound in bounds for digits in range(1, 16)}
-    lost = sorted(value for value in cut_short if not value.is_integer() and _holds(schema, value))
-    coarser = [fixed | {"multipleOf": step} for step in _coarser_steps(schema.get("multipleOf", 1))]
-    return [fixed, *coarser, *[{"enum": lost}] * bool(lost)]
-
-
-def example_number(schema: dict[str, Any]) -> str | None:
-    """A short number that the schema allows, as JSON."""
-    step = exactly(schema.get("multipleOf", 1))
-    step = Fraction(step.numerator) if schema["type"] == "integer" else step
-    bounds = [exactly(schema[keyword]) for keyword in _TESTS if keyword in schema]
-    values = [(bound // step + offset) * step for bound in (Fraction(0), *bounds) for offset in (1, 0, -1)]
-    if schema["type"] == "number" and bounds:
-        values += [*bounds, (min(bounds) + max(bounds)) / 2]
-    numbers = (int(value) if value.denominator == 1 else float(value) for value in values)
-    return min((f"{Decimal(repr(number)):f}" for number in numbers if _holds(schema, number)), key=len, default=None)
-
-
-def _coarser_steps(step: float) -> list[float]:
-    """The steps of those multiples that have fewer decimals."""
-    exact = exactly(step)
-    steps = (exact * (exact * 10**digits).denominator for digits in range(1, 16))
-    return sorted({float(coarser) for coarser in steps if coarser != exact})
-
-
-def _holds(schema: dict[str, Any], value: float) -> bool:
-    is_multiple = "multipleOf" not in schema or not exactly(value) % exactly(schema["multipleOf"])
-    return is_multiple and all(test(value, schema[keyword]) for keyword, test in _TESTS.items() if keyword in schema)
-
-
-# MERGED scalars: A branch's strings and numbers, as schemas that llguidance accepts.
-
-
-class Scalars:
-    def __init__(self, deferred: Deferred) -> None:
+class ScalarRewriter:
+    def __init__(self, deferred: DeferredKeywords) -> None:
         self._deferred = deferred
         self._patterns: dict[str, tuple[str, bool]] = {}
-        self._objections: dict[str, str] = {}
-        self.pattern_nodes: dict[str, Node] = {}  # Each pattern that was written, in our own form.
+        self._errors: dict[str, str] = {}
+        self.pattern_nodes: dict[str, Node] = {}  # The IR of each pattern that was given to llguidance.
 
-    def strings(self, branch: Branch) -> list[Plain]:
-        schema: Plain = {"type": "string", **counts(branch, "Length")}
+    def strings(self, branch: Branch) -> list[PlainAlternative]:
+        schema: PlainAlternative = {"type": "string", **counts(branch, "Length")}
         parts = [{"pattern": self.pattern(owner["pattern"], owner)} for owner in branch.having("pattern")]
         for owner in branch.having("format"):
             if owner["format"] in BUILT_IN_FORMATS:
@@ -109,13 +50,15 @@ class Scalars:
             else:
                 self._deferred.add("format", owner)
         if texts := [value for value in branch.excluded if isinstance(value, str)]:
-            parts.append({"pattern": self._written(_any_text_except(texts))})
+            parts.append({"pattern": self._register_pattern(_any_text_except(texts))})
         if parts:
             schema["allOf"] = parts
-        return self._accepted(schema, branch, {"maxLength": ["maxLength"], "allOf": ["pattern", "format", EXCLUDED]})
+        return self._relax_until_accepted(
+            schema, branch, {"maxLength": ["maxLength"], "allOf": ["pattern", "format", EXCLUDED]}
+        )
 
-    def numbers(self, branch: Branch) -> list[Plain]:
-        schema: Plain = {"type": "integer" if FRACTION not in branch.kinds else "number"}
+    def numbers(self, branch: Branch) -> list[PlainAlternative]:
+        schema: PlainAlternative = {"type": "integer" if FRACTION not in branch.kinds else "number"}
         if "integer" not in branch.kinds:  # llguidance cannot rule whole numbers out.
             self._deferred.add("type", *branch.having("type"))
         bounds = {keyword: branch.highest(keyword) for keyword in ("minimum", "exclusiveMinimum")}
@@ -125,58 +68,52 @@ class Scalars:
                 self._deferred.add(keyword, *branch.having(keyword))
             elif bound is not None:
                 schema[keyword] = bound
-        if steps := [exactly(owner["multipleOf"]) for owner in branch.having("multipleOf")]:
+        if steps := [exact_decimal(owner["multipleOf"]) for owner in branch.having("multipleOf")]:
             numerator = math.lcm(*(step.numerator for step in steps))
             denominator = reduce(math.gcd, (step.denominator for step in steps))
             schema["multipleOf"] = numerator if denominator == 1 else numerator / denominator
-        holes = [value for value in branch.excluded if isinstance(value, int | float)]
-        spans = [part for span in split_around(schema, holes) for part in mended(span)]
+        excluded = [value for value in branch.excluded if isinstance(value, int | float)]
+        spans = [part for span in _split_around(schema, excluded) for part in _with_fraction_workarounds(span)]
         # The bound that is furthest from zero is the likeliest to be more than llguidance can write.
         droppable = sorted(bounds.keys() & schema.keys(), key=lambda keyword: -abs(schema[keyword]))
         keywords = {keyword: [keyword] for keyword in ["multipleOf", *droppable]}
-        return [plain for span in spans for plain in self._accepted(span, branch, keywords)]
+        return [plain for span in spans for plain in self._relax_until_accepted(span, branch, keywords)]
 
     def pattern(self, source: str, owner: SchemaObject, keyword: str = "pattern") -> str:
         if source not in self._patterns:
             pattern = read_pattern(source, search=True)
-            self._patterns[source] = (self._written(pattern.node), not pattern.unenforced)
+            self._patterns[source] = (self._register_pattern(pattern.node), not pattern.unenforced)
         regex, is_exact = self._patterns[source]
         if not is_exact:
             self._deferred.add(keyword, owner)
         return regex
 
-    def objection(self, schema: Plain) -> str:
+    def error_for(self, schema: PlainAlternative) -> str:
+        """Why llguidance rejects the schema, or "" if it accepts it."""
         key = json.dumps(schema)
-        if key not in self._objections:
-            self._objections[key] = "" if _is_surely_fine(schema) else objection_to(program_for(schema))
-        return self._objections[key]
+        if key not in self._errors:
+            self._errors[key] = "" if _is_trivially_valid(schema) else llguidance_error(program_for(schema))
+        return self._errors[key]
 
-    def _written(self, node: Node) -> str:
+    def _register_pattern(self, node: Node) -> str:
         regex = f"^{_to_regex(node)}$"
         self.pattern_nodes[regex] = node
         return regex
 
-    def _accepted(self, schema: Plain, branch: Branch, droppable: dict[str, list[str]]) -> list[Plain]:
+    def _relax_until_accepted(
+        self, schema: PlainAlternative, branch: Branch, droppable: dict[str, list[str]]
+    ) -> list[PlainAlternative]:
         """Drops members, and defers the keywords behind them, until llguidance takes the schema."""
-        if "Unsatisfiable" in (objection := self.objection(schema)):
+        if "Unsatisfiable" in (error := self.error_for(schema)):
             return []
         present = [member for member in droppable if member in schema]
-        for dropped in [[member] for member in present] + [present] if objection else []:
+        for dropped in [[member] for member in present] + [present] if error else []:
             rest = {member: value for member, value in schema.items() if member not in dropped}
-            if dropped is present or not self.objection(rest):
+            if dropped is present or not self.error_for(rest):
                 for keyword in (keyword for member in dropped for keyword in droppable[member]):
                     self._deferred.add(keyword, *branch.having(keyword))
                 return [rest]
         return [schema]
-
-
-def _is_surely_fine(schema: Plain) -> bool:
-    """Spares llguidance thousands of questions about a large schema."""
-    if schema.keys() <= {"type", "minLength", "maxLength"}:
-        return bool(schema.get("minLength", 0) <= schema.get("maxLength", math.inf))
-    if schema.get("type") == "integer" and schema.keys() <= {"type", "minimum", "maximum"}:
-        return bool(math.ceil(schema.get("minimum", -LARGEST_EXACT_NUMBER)) <= schema.get("maximum", math.inf))
-    return False
 
 
 def counts(branch: Branch, what: str) -> dict[str, int]:
@@ -184,6 +121,76 @@ def counts(branch: Branch, what: str) -> dict[str, int]:
     low, high = branch.highest(f"min{what}"), branch.lowest(f"max{what}")
     found = {f"min{what}": low} if low else {}
     return found | ({f"max{what}": high} if high is not None and high < _MAX_LENGTH else {})
+
+
+def example_number(schema: dict[str, Any]) -> str | None:
+    """A short number that the schema allows, as JSON."""
+    step = exact_decimal(schema.get("multipleOf", 1))
+    step = Fraction(step.numerator) if schema["type"] == "integer" else step
+    bounds = [exact_decimal(schema[keyword]) for keyword in _BOUND_TESTS if keyword in schema]
+    values = [(bound // step + offset) * step for bound in (Fraction(0), *bounds) for offset in (1, 0, -1)]
+    if schema["type"] == "number" and bounds:
+        values += [*bounds, (min(bounds) + max(bounds)) / 2]
+    numbers = (int(value) if value.denominator == 1 else float(value) for value in values)
+    return min(
+        (f"{Decimal(repr(number)):f}" for number in numbers if _satisfies(schema, number)), key=len, default=None
+    )
+
+
+def _split_around(schema: dict[str, Any], excluded: Iterable[float]) -> list[dict[str, Any]]:
+    """Splits a number range into the ranges between the excluded values."""
+    spans = [dict(schema)]
+    for value in sorted(excluded):
+        last = spans[-1]
+        spans.append(last | {"exclusiveMinimum": max(value, last.get("exclusiveMinimum", value))})
+        last["exclusiveMaximum"] = min(value, last.get("exclusiveMaximum", value))
+    return spans
+
+
+def _with_fraction_workarounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """Works around llguidance's bugs: (1, 1.25] accepts 1 and rejects 1.2, and steps of 0.25 skip 0.5."""
+    if schema["type"] != "number":
+        return [schema]
+    bounds = [schema[keyword] for keyword in _BOUND_TESTS if keyword in schema]
+    fixed = dict(schema)
+    for exclusive, inclusive, sign, tightest in (
+        ("exclusiveMinimum", "minimum", 1, max),
+        ("exclusiveMaximum", "maximum", -1, min),
+    ):
+        bound = schema.get(exclusive)
+        if bound is not None and bound == int(bound) and any(0 < sign * (other - bound) < 1 for other in bounds):
+            inside = fixed.pop(exclusive) + sign * _RELATIVE_STEP * max(1, abs(bound))
+            fixed[inclusive] = tightest(inside, schema.get(inclusive, inside))
+    bounds = [fixed[keyword] for keyword in _BOUND_TESTS if keyword in fixed]
+    cut_short = {
+        math.trunc(exact_decimal(bound) * 10**digits) / 10**digits for bound in bounds for digits in range(1, 16)
+    }
+    lost = sorted(value for value in cut_short if not value.is_integer() and _satisfies(schema, value))
+    coarser = [fixed | {"multipleOf": step} for step in _coarser_steps(schema.get("multipleOf", 1))]
+    return [fixed, *coarser, *[{"enum": lost}] * bool(lost)]
+
+
+def _coarser_steps(step: float) -> list[float]:
+    """The steps of those multiples that have fewer decimals."""
+    exact = exact_decimal(step)
+    steps = (exact * (exact * 10**digits).denominator for digits in range(1, 16))
+    return sorted({float(coarser) for coarser in steps if coarser != exact})
+
+
+def _satisfies(schema: dict[str, Any], value: float) -> bool:
+    is_multiple = "multipleOf" not in schema or not exact_decimal(value) % exact_decimal(schema["multipleOf"])
+    return is_multiple and all(
+        test(value, schema[keyword]) for keyword, test in _BOUND_TESTS.items() if keyword in schema
+    )
+
+
+def _is_trivially_valid(schema: PlainAlternative) -> bool:
+    """Saves thousands of calls to llguidance for a large schema."""
+    if schema.keys() <= {"type", "minLength", "maxLength"}:
+        return bool(schema.get("minLength", 0) <= schema.get("maxLength", math.inf))
+    if schema.get("type") == "integer" and schema.keys() <= {"type", "minimum", "maximum"}:
+        return bool(math.ceil(schema.get("minimum", -LARGEST_EXACT_NUMBER)) <= schema.get("maximum", math.inf))
+    return False
 
 
 def _any_text_except(texts: Iterable[str]) -> Node:

@@ -1,4 +1,4 @@
-"""Checks a value against the whole schema, with `jsonschema`."""
+"""The two checkers of a schema: llguidance's program for the token masks, and `jsonschema` for the finished text."""
 
 import json
 import math
@@ -12,35 +12,30 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError, val
 from jsonschema.exceptions import best_match
 
 from modules.contracts.constraints import CompiledConstraint
-from modules.grammar.readers.regex import ECMA_CLASSES, respell
+from modules.grammar.readers.regex import ECMA_CLASSES, to_python_regex
 from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
 from modules.grammar.schema.keywords import FORMAT_PATTERNS, KNOWN_FORMATS, Schema, SchemaObject
 from modules.grammar.token_table import TokenTable
 
-# Whitespace is fixed or bounded, so that a model cannot pad its reply for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-INDENTATION = r"\n[ \t]{0,64}"
-_INDENTED = {"whitespace_pattern": INDENTATION, "item_separator": ", ?", "key_separator": ": "}
-
-
-# MERGED program: llguidance's JSON Schema compiler, with our options.
-
-
-def program_for(schema: dict[str, Any], indent: bool = False) -> str:
-    options = {**(_INDENTED if indent else _ONE_LINE), "json_allow_general_unicode_escapes": True}
-    return f"start: %json {json.dumps({**schema, 'x-guidance': options})}"
-
-
-# MERGED validation: Checks a value against the whole schema, with `jsonschema`.
-
-
 if TYPE_CHECKING:
     from modules.grammar.matcher import Matcher
+
+INDENTATION_PATTERN = r"\n[ \t]{0,64}"
+
+# Whitespace is fixed or bounded, so that a model cannot pad its reply for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_INDENTED = {"whitespace_pattern": INDENTATION_PATTERN, "item_separator": ", ?", "key_separator": ": "}
 
 _MAX_REASON_CHARACTERS = 300
 
 
-class Validator:
+def program_for(schema: dict[str, Any], indent: bool = False) -> str:
+    """An llguidance program that uses its JSON Schema compiler, with our whitespace options."""
+    options = {**(_INDENTED if indent else _ONE_LINE), "json_allow_general_unicode_escapes": True}
+    return f"start: %json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+class SchemaValidator:
     def __init__(self, schema: CanonicalSchema) -> None:
         formats = FormatChecker(())
         for name in KNOWN_FORMATS:
@@ -65,12 +60,12 @@ class Validator:
             rule = "#" + pointer_to(
                 found.schema.pointer, found.schema.spellings.get(str(found.validator), found.validator)
             )
-        # jsonschema would quote our respelling of a pattern.
+        # jsonschema's message would quote the translated pattern, not the user's.
         reason = f"{found.instance!r} does not match" if found.validator == "pattern" else found.message
         return f"the value at {found.json_path} breaks {rule}: {reason[:_MAX_REASON_CHARACTERS]}"
 
 
-def exactly(number: float) -> Fraction:
+def exact_decimal(number: float) -> Fraction:
     """The decimal that was written, not the float nearest to it."""
     return Fraction(repr(number))
 
@@ -82,7 +77,9 @@ def _validator_class() -> Any:
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[ValidationError]:
     """jsonschema divides floats, and finds 19.99 to be no multiple of 0.01."""
-    if validator.is_type(value, "number") and (value in (math.inf, -math.inf) or exactly(value) % exactly(step)):
+    if validator.is_type(value, "number") and (
+        value in (math.inf, -math.inf) or exact_decimal(value) % exact_decimal(step)
+    ):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
@@ -90,7 +87,7 @@ def _has_format(name: str, value: object) -> bool:
     if not isinstance(value, str):
         return True
     if name == "regex":
-        return bool(re.compile(respell(value, ECMA_CLASSES).pattern))
+        return bool(re.compile(to_python_regex(value, ECMA_CLASSES).pattern))
     if name in FORMAT_PATTERNS:
         return bool(re.search(FORMAT_PATTERNS[name], value))
     return _format_matcher(name).match(json.dumps(value, ensure_ascii=False)).status == "complete"
@@ -98,7 +95,7 @@ def _has_format(name: str, value: object) -> bool:
 
 @cache
 def _format_matcher(name: str) -> "Matcher":
-    """The masks' own definition, so that the two cannot disagree."""
-    from modules.grammar.matcher import Matcher  # noqa: PLC0415  # It brings numpy, which few schemas need.
+    """Uses llguidance's own definition of the format, so that masks and validation cannot disagree."""
+    from modules.grammar.matcher import Matcher  # noqa: PLC0415  # Imports numpy, which few schemas need.
 
     return Matcher(TokenTable.of_bytes(), CompiledConstraint(program_for({"type": "string", "format": name})))

@@ -1,6 +1,6 @@
-"""Our one grammar form: a graph of nodes in which only rules close cycles.
+"""The grammar IR, which every syntax is read into: a graph of nodes in which only rules close cycles.
 
-Nodes compare by identity and every walk is iterative, so a long chain of rules cannot overflow the stack.
+Nodes compare by identity. Every walk is iterative, so a long chain of rules cannot overflow the stack.
 """
 
 import heapq
@@ -13,8 +13,6 @@ from modules.contracts.constraints import Diagnostic, Position, TokenTerminal
 from modules.grammar.charsets import CharSet
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_CHAIN_DEPTH
-
-# MERGED form: Our one grammar form: a graph of nodes in which only rules close cycles. Nodes compare by identity and every walk is iterative, so a long chain of rules cannot overflow the stack.  # noqa: E501
 
 
 @dataclass(eq=False, repr=False)
@@ -31,6 +29,8 @@ class Text:
 
 @dataclass(eq=False, repr=False)
 class OneToken:
+    """A token terminal: one whole token of the model, given by name or id."""
+
     terminal: TokenTerminal
 
 
@@ -53,13 +53,13 @@ class Repeat:
 
 @dataclass(eq=False, repr=False)
 class Rule:
-    """Created where it is first named; `position` moves to its definition when that is read."""
+    """Created where it is first referenced. `position` moves to its definition when that is read."""
 
     name: str
     position: Position | None
     body: "Node" = field(default_factory=lambda: Choice([]))
-    is_last_resort: bool = False  # An ending reads the text this way only where there is no other.
-    filler: str | None = None  # What an ending writes here, where the body's shortest text would not do.
+    is_last_resort: bool = False  # The search for an ending uses this rule only if nothing else fits.
+    filler: str | None = None  # What an ending uses here, where the body's shortest text would not be valid.
 
 
 Node = Chars | Text | OneToken | Concat | Choice | Repeat | Rule
@@ -68,7 +68,7 @@ Node = Chars | Text | OneToken | Concat | Choice | Repeat | Rule
 @dataclass
 class Grammar:
     root: Node
-    rules: list[Rule] = field(default_factory=list)  # Those that the user wrote, used or not.
+    rules: list[Rule] = field(default_factory=list)  # The rules that the user wrote, used or not.
     warnings: list[Diagnostic] = field(default_factory=list)
 
 
@@ -99,7 +99,7 @@ def reachable(root: Node) -> list[Node]:
 
 
 def walk(root: Node) -> Iterator[tuple[Node, int]]:
-    """In the same order, with the depth at which each was first met."""
+    """As `reachable`, with the depth at which each node was first met."""
     seen = {root}
     stack = [(root, iter(children(root)))]
     while stack:
@@ -114,10 +114,8 @@ def walk(root: Node) -> Iterator[tuple[Node, int]]:
             stack.pop()
 
 
-# MERGED packing: A grammar as a flat table, since pickling the graph itself would recurse along every chain of rules.
-
-
 def pack(root: Node) -> bytes:
+    """Serializes the graph as a flat table, since pickle would recurse along every chain of rules."""
     nodes = reachable(root)
     indexes = {node: index for index, node in enumerate(nodes)}
     return pickle.dumps(
@@ -153,11 +151,8 @@ def _own_fields(node: Node) -> tuple[object, ...]:
     return (None,)
 
 
-# MERGED analysis: Facts about a grammar's language.
-
-
 def shortest_lengths(root: Node) -> dict[Node, int]:
-    """Each node's shortest sentence, in characters, shortest first. A node that cannot finish is left out."""
+    """The length of each node's shortest sentence, in ascending order. A node that cannot finish is left out."""
     nodes = reachable(root)
     order = {node: index for index, node in enumerate(nodes)}
     parents: dict[Node, list[Node]] = defaultdict(list)
@@ -198,7 +193,7 @@ def _own_length(node: Node) -> int | None:
 
 def check_rules_finish(root: Node, lengths: dict[Node, int]) -> None:
     """A model could enter a rule that cannot finish, and its text would no longer be a valid prefix."""
-    for node in reachable(root):  # Innermost first: that rule is the cause.
+    for node in reachable(root):  # Innermost first, because that rule is the cause.
         if isinstance(node, Rule) and node not in lengths:
             refuse(
                 f"The rule {node.name} cannot finish: each of its alternatives leads back into a rule without end. "
