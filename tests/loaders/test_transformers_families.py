@@ -149,7 +149,7 @@ def test_layers_that_share_keys_store_none_and_skip_tokens_that_need_no_logits(e
     with last_layer.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
         loader.forward([ForwardItem(0, PROMPT[:30], 2), ForwardItem(1, PROMPT[:40], 0), ForwardItem(2, [9], 1)])
     assert widths == [3]
-    assert len(loader._runner._pasts[0].buffers) == 2 * 2  # Of its five layers, two have keys and values.
+    assert len(loader._runner._caches[0].buffers) == 2 * 2  # Of its five layers, two have keys and values.
 
 
 @pytest.mark.parametrize("family", sorted(set(LAYOUTS) - {"deepseek-v4"}), indirect=True)  # Its cache is compressed.
@@ -161,7 +161,7 @@ def test_the_inspection_counts_the_cache_that_a_token_really_takes(family, engin
         held = [part for layer in layers for part in (layer.keys, layer.values)]
         held += [part for layer in layers for part in getattr(layer, "compressed_states", {}).values()]
     else:
-        held = runner._pasts[0].buffers.values()
+        held = runner._caches[0].buffers.values()
     assert family.report.footprint.cache_bytes_per_token == 2 * sum(part[..., 0, :].numel() for part in held)
 
 

@@ -40,9 +40,9 @@ def back_end(request):
     return request.param
 
 
-@pytest.fixture(params=["packed", "turns"])
+@pytest.fixture(params=["packed", "sequential"])
 def loader(request, back_end, folder, monkeypatch):
-    if request.param == "turns":
+    if request.param == "sequential":
         monkeypatch.setattr(transformers_loader, "can_pack", lambda *_: False)
     return open_loader(back_end, folder)
 
