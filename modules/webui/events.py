@@ -1,4 +1,4 @@
-"""The one way in which the page's events reach Python."""
+"""Connects the page's Gradio events to handlers, with the permission check, errors and remembered values."""
 
 import asyncio
 import inspect
@@ -12,77 +12,38 @@ import gradio as gr
 from fastapi import Request
 from gradio.block_function import BlockFunction
 from gradio.events import Dependency
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modules.api.access import IDENTITY_KEY, identity_of
+from modules.api.access import identity_of
 from modules.contracts.errors import as_coded
 from modules.contracts.users import Identity, Permission, require
 from modules.serving.request_context import redact, showing_to
-from modules.store.database import Database, MeteredDatabase, Preferences
+from modules.store.database import Database, Preferences
 from modules.store.paths import UserData
-from modules.store.quota import Quota, charging
+from modules.store.quota import charging
 from modules.webui.markup import notice
-from modules.webui.routes import File, FileTransfers
+from modules.webui.routes import File, FileTransfers, Quotas
 
-Updates = dict[Any, Any]  # From a component to its new value, or to a gr.update.
+_PERMISSION_ATTRIBUTE = "gramarye_permission"
+_MISSING = object()
 
-
-Owner = TypeVar("Owner")
+Updates = dict[Any, Any]  # Maps a component to its new value, or to a gr.update.
+Instance = TypeVar("Instance")
 Result = TypeVar("Result")
-_PERMISSION = "gramarye_permission"
 Trigger = Callable[..., Any]
-
-_NOTHING = object()
-
-
-# MERGED quotas: Gives each guest a quota, and has the page's routes charge it.
-
-
-class Quotas:
-    def __init__(self, limit: int, data: UserData, database: MeteredDatabase) -> None:
-        self._limit = limit
-        self._data = data
-        self._database = database
-        self._by_user: dict[str, Quota] = {}
-
-    def of(self, identity: Identity | None) -> Quota | None:
-        """The owner has none, and a client with an API key can store nothing."""
-        if identity is None or identity.is_owner or not identity.name:
-            return None
-        if (user := identity.user) not in self._by_user:
-            measure_rows = partial(self._database.bytes_of, user)
-            self._by_user[user] = Quota(self._limit, self._data.folders_of(user), measure_rows)
-        return self._by_user[user]
-
-
-class QuotaMiddleware:
-    def __init__(self, app: ASGIApp, quotas: Quotas) -> None:
-        self._app = app
-        self._quotas = quotas
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with charging(self._quotas.of(scope.get(IDENTITY_KEY))):
-            await self._app(scope, receive, send)
-
-
-# MERGED events: The one way in which the page's events reach Python.
-
-
-# MERGED calls: What a handler is given: who asks, the controls' values, and ways to answer beside updating them.
 
 
 @dataclass
 class UiEvent:
-    """Values come as the browser sent them, unchecked."""
+    """What a handler gets: the user, the inputs' values as the browser sent them (unchecked), and ways to respond."""
 
     identity: Identity
-    data: UserData  # The user's own.
-    page_id: str  # Of one browser tab, until it is reloaded.
+    data: UserData  # The data folders of the user.
+    page_id: str  # Identifies one browser tab until it is reloaded.
     values: Mapping[Any, Any]
-    fields: Mapping[str, Any]  # Of the element that was clicked in a widget: its data-* attributes.
-    query: Mapping[str, str]  # Of the page's address.
+    fields: Mapping[str, Any]  # The data-* attributes of the element that was clicked in a widget.
+    query: Mapping[str, str]  # The query string of the page's URL.
     transfers: FileTransfers
-    effects: list[tuple[str, str, object]] = field(default_factory=list)
+    effects: list[tuple[str, str, object]] = field(default_factory=list)  # The calls that `run_script` has queued.
 
     @property
     def user(self) -> str:
@@ -102,86 +63,26 @@ class UiEvent:
         return self.field("action")
 
     def files(self) -> list[File]:
-        """Those that were picked in a widget's file input."""
+        """The files that were uploaded through a widget's file input."""
         return [self.transfers.take(self.user, ticket) for ticket in self.field("tickets").split()]
 
     def toast(self, text: str, kind: str = "note") -> None:
-        """A passing message. `kind` is as for a notice."""
+        """`kind` is as for `notice`. Not gr.Info, which works only in queued events, and ours skip the queue."""
         self.run_script("page", "toast", {"text": redact(text), "kind": kind})
 
     def send_download(self, file_name: str, data: bytes) -> None:
-        """The browser downloads it."""
+        """Has the browser download the data as a file."""
         self.run_script("page", "download", self.transfers.put(self.user, File(file_name, data)))
 
     def go_to(self, tab: str) -> None:
         self.run_script("page", "goTo", tab)
 
     def run_script(self, module: str, function: str, argument: object = None) -> None:
-        """Has the browser call a function of `static/<module>.js`, once the handler has ended."""
+        """Has the browser call a function of `static/<module>.js` once the handler has ended."""
         self.effects.append((module, function, argument))
 
 
-def _as_text(value: object) -> str:
-    """A browser's text may hold half of a surrogate pair, which nothing can store."""
-    return "" if value is None else str(value).encode(errors="replace").decode()
-
-
-# MERGED presses: The server's half of static/presses.js, which makes a double click count once.
-
-
-def unlocks_buttons(
-    handler: Callable[[Owner, UiEvent], Coroutine[Any, Any, Result]],
-) -> Callable[[Owner, UiEvent], Coroutine[Any, Any, Result]]:
-    """For a method that handles guarded buttons. They work again once all its other effects have been shown."""
-
-    @wraps(handler)
-    async def handle(owner: Owner, event: UiEvent) -> Result:
-        try:
-            return await handler(owner, event)
-        finally:
-            event.run_script("presses", "release")
-
-    return handle
-
-
-# MERGED wiring: The one way in which the page's events reach Python.
-
-
 Handler = Callable[[UiEvent], Awaitable[Updates | None] | AsyncGenerator[Updates, None]]
-
-
-def script(module: str, function: str, arguments: str = "...values") -> str:
-    """JavaScript that calls a function of `static/<module>.js`."""
-    return f"import(new URL('page/static/{module}.js', document.baseURI)).then(m => m.{function}({arguments}))"
-
-
-def widget(html: str = "", **options: Any) -> gr.HTML:
-    """HTML of our own. Its elements with a data-action attribute fire its `submit` event; see static/widget.js."""
-    return gr.HTML(html, js_on_load=script("widget", "mount", "element, trigger"), apply_default_css=False, **options)
-
-
-def declare(function: BlockFunction, permission: Permission) -> None:
-    """For one that checks this permission itself."""
-    setattr(function, _PERMISSION, permission)
-
-
-def declared_permission(function: BlockFunction) -> Permission | None:
-    return getattr(function, _PERMISSION, None)
-
-
-def edit_event(control: Any) -> Any:
-    """The `input` event misses pasting and deleting in a text box, and a slider's reset and its cutting of a number.
-    `change` also follows a handler's update."""
-    return control.change if isinstance(control, gr.Textbox | gr.Slider) else control.input
-
-
-def holding(control: Any, value: Any) -> object:
-    """An update that also makes room for a value outside a slider's span or a list's choices."""
-    if isinstance(control, gr.Slider) and isinstance(value, int | float):
-        return gr.update(value=value, minimum=min(control.minimum, value), maximum=max(control.maximum, value))
-    if isinstance(control, gr.Dropdown) and isinstance(value, str) and all(value != c[1] for c in control.choices):
-        return gr.update(value=value, choices=[*control.choices, value])
-    return value
 
 
 class _EventFields(gr.EventData):
@@ -192,14 +93,12 @@ class _EventFields(gr.EventData):
         self.fields: Mapping[str, Any] = data if isinstance(data, dict) else {}
 
 
-def _name_of(handler: Handler) -> str:
-    """Such as models_poll."""
-    function = handler.func if isinstance(handler, partial) else handler
-    return f"{function.__module__.split('.')[2]}_{function.__name__.strip('_')}"
-
-
 class EventRouter:
-    """Gradio keeps no state for us and checks no value, so a page that was opened before a restart goes on working."""
+    """Registers handlers, through `for_users` and `for_owner`. Every event of ours goes through it.
+
+    The server keeps no Gradio session state, and Gradio checks no value, so a page that was opened before a restart
+    goes on working.
+    """
 
     def __init__(
         self, page: gr.Blocks, data: UserData, database: Database, transfers: FileTransfers, quotas: Quotas
@@ -209,17 +108,19 @@ class EventRouter:
         self._database = database
         self._transfers = transfers
         self._quotas = quotas
-        self._backstage = gr.Column(visible=False)
-        self._nothing = self.client_state()  # Gradio passes a dict of values only if there is at least one.
-        self._saving_effects = self.client_state()  # Every component slows each of the browser's events.
+        self._hidden_column = gr.Column(visible=False)
+        self._dummy_input = self.client_state()  # Gradio passes a dict of values only if there is an input.
+        self._saving_effects = self.client_state()  # Shared, since each component slows the browser's events.
         self._remembered: dict[Any, str] = {}
-        self._at_load: list[dict[str, Any]] = []
+        self._on_load: list[dict[str, Any]] = []
         self.for_users = partial(self._on, Permission.USER)
         self.for_owner = partial(self._on, Permission.OWNER)
+        self._user = self.client_state()  # Set once the saved values are back in the controls.
+        self.on_load(self._identify_user, outputs=[self._user])
 
     def client_state(self, value: Any = None) -> gr.JSON:
-        """Unseen state that the browser holds: a dict or a list."""
-        with self._backstage:
+        """A hidden dict or list that the browser holds. gr.State lives on the server, and is lost at a restart."""
+        with self._hidden_column:
             return gr.JSON(value)
 
     def _on(
@@ -234,23 +135,24 @@ class EventRouter:
         trigger_mode: Literal["once", "multiple", "always_last"] = "multiple",
         effects: gr.JSON | None = None,
     ) -> Dependency:
-        """The handler returns or yields its updates. Its error is shown in `problem`, or else as a passing message.
+        """The handler returns or yields its updates. Its error is shown in `problem`, or else as a toast.
 
-        While it runs, the same event is dropped with `repeats="once"`, and held for later with "always_last".
+        While it runs, a repeat of the event is dropped with `trigger_mode="once"`, and deferred with "always_last".
         """
-        effects = effects or self.client_state()  # Its own, or two answers that arrive together would lose one.
+        # Each handler has its own, since of two updates that reach one component together, one is lost.
+        effects = effects or self.client_state()
 
         async def steps(
             values: dict[Any, Any], data: _EventFields, request: gr.Request
         ) -> AsyncGenerator[Updates, None]:
-            given, query = data.fields, dict(request.query_params)
-            identity = identity_of(cast(Request, request.request).scope)  # Gradio's own would copy it as JSON.
+            identity = identity_of(cast(Request, request.request).scope)  # gr.Request would copy the scope as JSON.
+            user_data, page_id = self._data.of(identity.user), str(request.session_hash)
             event = UiEvent(
-                identity, self._data.of(identity.user), str(request.session_hash), values, given, query, self._transfers
+                identity, user_data, page_id, values, data.fields, dict(request.query_params), self._transfers
             )
             async with aclosing(self._run(permission, handler, event, problem)) as all_updates:
                 while True:
-                    # Gradio's queue runs each step outside of the request.
+                    # Gradio's queue runs each step outside the request, and so without its context variables.
                     with showing_to(identity), charging(self._quotas.of(identity)):
                         updates = await anext(all_updates, None)
                     if updates is None:
@@ -262,36 +164,36 @@ class EventRouter:
                 async for updates in all_updates:
                     yield updates
 
-        async def answer(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Updates:
+        async def respond(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Updates:
             return {key: value async for step in steps(values, data, request) for key, value in step.items()}
 
         is_streaming = inspect.isasyncgenfunction(handler)
         listen = partial(gr.on, triggers) if isinstance(triggers, Sequence) else triggers
         dependency: Dependency = listen(
-            stream if is_streaming else answer,
-            {self._nothing, *inputs},
+            stream if is_streaming else respond,
+            {self._dummy_input, *inputs},
             list(dict.fromkeys([effects, *outputs, *filter(None, [problem])])),
-            api_name=_name_of(handler),
+            api_name=_api_name(handler),
             api_visibility="private",
             preprocess=False,
             queue=is_streaming,
             concurrency_limit=None,
             show_progress="hidden",
-            show_progress_on=effects,  # Or the browser visits every output so far at each step of each event.
+            show_progress_on=effects,  # Otherwise the browser walks all the outputs at every step of an event.
             trigger_mode=trigger_mode,
         )
-        declare(self._page.fns[dependency["id"]], permission)
+        declare_permission(self._page.fns[dependency["id"]], permission)
         dependency.success(None, effects, js=f"(...values) => {script('page', 'perform')}")
         return dependency
 
     def on_load(
         self, handler: Handler, inputs: Iterable[Any] = (), outputs: Iterable[Any] = (), **options: Any
     ) -> None:
-        """Runs when the remembered values are back in their controls, for every user."""
-        self._at_load.append({"handler": handler, "inputs": inputs, "outputs": outputs, **options})
+        """Runs the handler at page load, for any user, after the remembered values are back in their controls."""
+        self._on_load.append({"handler": handler, "inputs": inputs, "outputs": outputs, **options})
 
     def remember(self, name: str, control: Any) -> None:
-        """Keeps what the user or a handler puts into the control."""
+        """Saves the control's value in the user's preferences under `name`, and restores it at page load."""
 
         async def save(event: UiEvent) -> None:
             await self._save(event, {control: event[control]}, {})
@@ -302,10 +204,20 @@ class EventRouter:
                 edit_event(control), save, [control], trigger_mode="always_last", effects=self._saving_effects
             )
 
+    def keep_window_copy(self, name: str, controls: Sequence[Any]) -> None:
+        """Also keeps the controls' values in the window's sessionStorage, so that a reload restores this window's text.
+
+        The server has only the latest text of all windows, and nothing that was typed while it was down.
+        """
+        inputs = [self._user, *controls]
+        storing, restoring = (script("window_copy", each, f"'{name}', ...values") for each in ("store", "restore"))
+        gr.on([control.change for control in controls], None, inputs, js=f"(...values) => {storing}")
+        self._user.change(None, inputs, controls, js=f"(...values) => {restoring}")
+
     def finish(self) -> None:
-        """To be called when the whole page is built."""
+        """Registers the load events. Call it once the whole page is built."""
         restoring = self.for_users(self._page.load, self._restore, outputs=self._remembered)
-        for arguments in self._at_load:
+        for arguments in self._on_load:
             self.for_users(restoring.then, **arguments)
         restoring.then(None, js=f"(...values) => {script('page', 'start')}")
 
@@ -334,16 +246,89 @@ class EventRouter:
             yield {problem: notice(message)} if problem else {}
 
     async def _save(self, event: UiEvent, updates: Updates, shown: Mapping[Any, Any]) -> None:
-        """What is `shown` already stays unsaved, so that a default does not pass for a choice."""
+        """Skips the values that were `shown` already, so that a default is not saved as the user's choice."""
         values = {}
         for control, update in updates.items():
             is_update = isinstance(update, dict) and update.get("__type__") == "update"
-            value = update.get("value", _NOTHING) if is_update else update
-            if control in self._remembered and value not in (_NOTHING, shown.get(control, _NOTHING)):
+            value = update.get("value", _MISSING) if is_update else update
+            if control in self._remembered and value not in (_MISSING, shown.get(control, _MISSING)):
                 values[self._remembered[control]] = value
         if values:
             await asyncio.to_thread(Preferences(self._database, event.user).write, values)
 
+    async def _identify_user(self, event: UiEvent) -> Updates:
+        event.run_script("window_copy", "identify", event.user)
+        return {self._user: [event.user]}
+
     async def _restore(self, event: UiEvent) -> Updates:
         saved = await asyncio.to_thread(Preferences(self._database, event.user).read)
-        return {control: holding(control, saved[name]) for control, name in self._remembered.items() if name in saved}
+        return {
+            control: value_update(control, saved[name]) for control, name in self._remembered.items() if name in saved
+        }
+
+
+def widget(html: str = "", mount: tuple[str, str] = ("widget", "mount"), **options: Any) -> gr.HTML:
+    """A gr.HTML whose elements with a data-action attribute fire its `submit` event; see static/widget.js.
+
+    It serves where the buttons depend on the data, as in a list, or need a dialog or an upload. `mount` names another
+    module and function to handle the element.
+    """
+    return gr.HTML(html, js_on_load=script(*mount, "element, trigger"), apply_default_css=False, **options)
+
+
+def script(module: str, function: str, arguments: str = "...values") -> str:
+    """Returns JavaScript that calls a function of `static/<module>.js`."""
+    return f"import(new URL('page/static/{module}.js', document.baseURI)).then(m => m.{function}({arguments}))"
+
+
+def edit_event(control: Any) -> Any:
+    """The event that fires when the user edits the control.
+
+    `input` misses pasting and deleting in a text box, and a slider's reset and clamping. Those get `change`, which also
+    fires after a handler's update.
+    """
+    return control.change if isinstance(control, gr.Textbox | gr.Slider) else control.input
+
+
+def value_update(control: Any, value: Any) -> object:
+    """An update to the value that also widens a slider's range, or a dropdown's choices, to include it."""
+    if isinstance(control, gr.Slider) and isinstance(value, int | float):
+        return gr.update(value=value, minimum=min(control.minimum, value), maximum=max(control.maximum, value))
+    if isinstance(control, gr.Dropdown) and isinstance(value, str) and all(value != c[1] for c in control.choices):
+        return gr.update(value=value, choices=[*control.choices, value])
+    return value
+
+
+def unlocks_buttons(
+    handler: Callable[[Instance, UiEvent], Coroutine[Any, Any, Result]],
+) -> Callable[[Instance, UiEvent], Coroutine[Any, Any, Result]]:
+    """Decorates a handler whose buttons are locked against double clicks (see static/widget.js), to unlock them."""
+
+    @wraps(handler)
+    async def handle(instance: Instance, event: UiEvent) -> Result:
+        try:
+            return await handler(instance, event)
+        finally:
+            event.run_script("widget", "unlockButtons")
+
+    return handle
+
+
+def _as_text(value: object) -> str:
+    """Replaces lone surrogates, which a browser may send but UTF-8 cannot store."""
+    return "" if value is None else str(value).encode(errors="replace").decode()
+
+
+def declare_permission(function: BlockFunction, permission: Permission) -> None:
+    """Records the permission that the handler checks. A handler with none is for the owner alone."""
+    setattr(function, _PERMISSION_ATTRIBUTE, permission)
+
+
+def declared_permission(function: BlockFunction) -> Permission | None:
+    return getattr(function, _PERMISSION_ATTRIBUTE, None)
+
+
+def _api_name(handler: Handler) -> str:
+    """The tab and the function, as in models_poll."""
+    function = handler.func if isinstance(handler, partial) else handler
+    return f"{function.__module__.split('.')[2]}_{function.__name__.strip('_')}"

@@ -1,4 +1,4 @@
-"""The Extensions tab: a card for each extension, with its switch and its settings."""
+"""The Extensions tab, and the Gradio controls that extensions build in their ui()."""
 
 import html
 import json
@@ -17,50 +17,66 @@ from modules.plugins.extension import Extension, SettingField, fields_of
 from modules.plugins.hooks import failure_text
 from modules.plugins.manager import ExtensionManager
 from modules.webui.context import PageContext
-from modules.webui.events import UiEvent, Updates, declare, declared_permission, widget
+from modules.webui.events import UiEvent, Updates, declare_permission, declared_permission, widget
 from modules.webui.markup import render
 
-_UNASKED_EVENTS = ("load", "tick")
+_AUTOMATIC_EVENTS = ("load", "tick")
 
 
-# MERGED guarded_blocks: Stands between the browser and the handlers that did not go through Wiring: those of an extension's ui().  # noqa: E501
+class _Panel(NamedTuple):
+    """The controls that one extension's ui() built."""
+
+    container: Any  # Hidden until the owner's page has loaded.
+    version: int  # The version of the extension's code that built it.
+
+
+class _Card(NamedTuple):
+    extension: Extension
+    fields: list[SettingField]
+    has_panel: bool
+    is_flagged: bool
 
 
 class GuardedBlocks(gr.Blocks):
-    """It checks before Gradio reads a handler's inputs, since reading may fetch a URL."""
+    """Blocks that let only the owner call a handler that did not go through EventRouter, such as an extension's.
+
+    This closes a hole: Gradio runs any handler for any logged-in user, even a hidden one, so a guest could run an
+    extension's code. Wrapping the function is not enough, since Gradio reads the inputs first, and that may fetch a
+    URL. tests/plugins/test_ui_handlers.py fails if Gradio stops calling `process_api`.
+    """
 
     def __init__(self, extensions: ExtensionManager, **options: Any) -> None:
         super().__init__(**options)
         self._extensions = extensions
-        self._makers: dict[object, Extension] = {}  # Of handlers, and of the gr.render that makes more later.
+        self._extension_of: dict[object, Extension] = {}  # Keyed by handler, or by the gr.render that will make more.
 
-    def adopt(self, function: BlockFunction, extension: Extension) -> None:
-        declare(function, Permission.OWNER)
+    def guard(self, function: BlockFunction, extension: Extension) -> None:
+        declare_permission(function, Permission.OWNER)
         function.api_visibility = "private"
-        self._makers |= dict.fromkeys(filter(None, [function, function.renderable]), extension)
+        self._extension_of |= dict.fromkeys(filter(None, [function, function.renderable]), extension)
 
     async def process_api(  # type: ignore[override]
         self, block_fn: BlockFunction | int, inputs: list[Any], request: Any = None, **options: Any
     ) -> dict[str, Any]:
         function = self.fns[block_fn] if isinstance(block_fn, int) else block_fn
         process = partial(super().process_api, function, inputs, request=request, **options)
-        extension = self._makers.get(function) or self._makers.get(function.rendered_in)
+        extension = self._extension_of.get(function) or self._extension_of.get(function.rendered_in)
         if extension is None and declared_permission(function):
             return await process()
         try:
             for each in request if isinstance(request, list) else [request]:
                 require(Permission.OWNER, identity_of(each.request.scope))
-        except GramaryeError as error:  # A guest sees no such control, and only its load events come here.
-            raise _shown(error.message, is_visible=False) from error
-        return await (self._contained(extension, function, process) if extension else process())
+        except GramaryeError as error:  # Shown to nobody: a guest has no such controls, but sends their load events.
+            raise _gradio_error(error.message, is_visible=False) from error
+        return await (self._run_for_extension(extension, function, process) if extension else process())
 
-    async def _contained(
+    async def _run_for_extension(
         self, extension: Extension, function: BlockFunction, process: Callable[[], Awaitable[dict[str, Any]]]
     ) -> dict[str, Any]:
-        """A failure leaves the extension on, since it is often about what was typed."""
+        """Saves the params that the handler changed. A failure leaves the extension on: it may be just bad input."""
         if extension.status != "on":
-            is_asked = not any(event in _UNASKED_EVENTS for _, event in function.targets)
-            raise _shown(f"The extension {extension.name} is off. Switch it on first.", is_asked)
+            is_user_action = not any(event in _AUTOMATIC_EVENTS for _, event in function.targets)
+            raise _gradio_error(f"The extension {extension.name} is off. Switch it on first.", is_user_action)
         before = extension.code().params
         try:
             result = await process()
@@ -71,105 +87,29 @@ class GuardedBlocks(gr.Blocks):
             raise
         except (Exception, SystemExit) as error:
             extension.warning = failure_text(extension.source.code, "in one of its controls", error)
-            raise _shown(f"The extension {extension.name} could not do that. {extension.warning}") from error
-
-
-def _shown(message: str, is_visible: bool = True) -> gr.Error:
-    return gr.Error(html.escape(message, quote=False), visible=is_visible, print_exception=False)
-
-
-# MERGED panels: Builds each extension's ui() into the page, or leaves no trace of it.
-
-
-class Panel(NamedTuple):
-    container: Any  # Hidden until the owner's page has loaded.
-    version: int  # Of the code that it is bound to.
-
-
-def build_panels(page: GuardedBlocks, extensions: ExtensionManager, here: gr.Column, tabs: Any) -> dict[str, Panel]:
-    panels = {}
-    for extension in extensions.having("ui"):
-        known_blocks, known_functions = set(page.blocks), set(page.fns)
-        parent = tabs if extension.params.get("is_tab") else here
-        try:
-            container = _build(page, extension, parent)
-            _settle(page, page.blocks.keys() - known_blocks)
-        except (Exception, SystemExit) as error:
-            for key in page.blocks.keys() - known_blocks:
-                page.blocks[key].unrender()  # type: ignore[no-untyped-call]
-            for key in page.fns.keys() - known_functions:
-                del page.fns[key]
-            extensions.fail(extension, "in ui()", error)
-        else:
-            for key in page.fns.keys() - known_functions:
-                page.adopt(page.fns[key], extension)
-            panels[extension.name] = Panel(container, extension.version)
-    return panels
-
-
-def _build(page: GuardedBlocks, extension: Extension, parent: Any) -> Any:
-    outer = get_render_context()
-    # Gradio sends every component's first value to every browser, a guest's too.
-    secrets = {field.key: field.value for field in fields_of(extension) if field.setting.is_secret}
-    extension.params.update(dict.fromkeys(secrets, ""))
-    set_render_context(parent)  # Not `with`, which would give the parent a new parent.
-    try:
-        options: dict[str, Any] = {"visible": False, "elem_id": f"extension-{extension.name}"}
-        if isinstance(parent, gr.Tabs):
-            container: Any = gr.Tab(extension.title, id=f"extension-{extension.name}", **options)
-        else:
-            container = gr.Accordion(f"{extension.title}: its own controls", open=True, **options)
-        with container:
-            vars(extension.module)["ui"]()
-        return container
-    finally:
-        extension.params.update(secrets)
-        set_render_context(outer)
-        Context.root_block = page  # A gr.Blocks of its own that failed has cleared this.
-
-
-def _settle(page: GuardedBlocks, new_ids: set[int]) -> None:
-    """Does now what Gradio does when the whole page is built, where a failure would cost the page."""
-    page.default_config.attach_load_events()
-    for key in new_ids:
-        block: Any = page.blocks[key]
-        block.load_event_to_attach = None
-        page.default_config.config_for_block(key, [], block)
-    in_page = set(page.blocks.values())
-    for function in page.fns.values():
-        if not in_page.issuperset([*function.inputs, *function.outputs]):
-            raise ValueError("an event uses a component that is not in the page")
-
-
-# MERGED tab: The Extensions tab: a card for each extension, with its switch and its settings.
-
-
-class Card(NamedTuple):
-    extension: Extension
-    fields: list[SettingField]
-    has_panel: bool
-    is_flagged: bool
+            raise _gradio_error(f"The extension {extension.name} could not do that. {extension.warning}") from error
 
 
 class ExtensionsTab:
     def __init__(self, context: PageContext, page: GuardedBlocks) -> None:
         self._extensions, events, tab = context.services.extensions, context.events, context.tabs["extensions"]
         tabs = next(block for block in page.blocks.values() if block.elem_id == "tabs")
+        # The cards are HTML: extensions come and go, but Gradio's controls are fixed once the page is built.
         self._cards = widget(elem_id="extension-cards")
         with gr.Column(elem_id="extension-panels") as panels:
-            self._panels = build_panels(page, self._extensions, panels, tabs)
+            self._panels = _build_panels(page, self._extensions, panels, tabs)
         containers = [panel.container for panel in self._panels.values()]
         events.for_owner(tab.select, self._open, outputs=[self._cards, *containers])
         events.for_owner(self._cards.submit, self._act, outputs=[self._cards, *containers])
-        events.on_load(self._dress_page, outputs=containers)
+        events.on_load(self._load_assets, outputs=containers)
 
-    async def _dress_page(self, event: UiEvent) -> Updates:
+    async def _load_assets(self, event: UiEvent) -> Updates:
         if any(each.registrations.css or each.registrations.script for each in self._extensions.running):
-            looks = [
+            assets = [
                 {"name": e.name, "css": e.registrations.css, "script": e.registrations.script}
                 for e in self._extensions.running
             ]
-            event.run_script("extensions", "dress", looks)
+            event.run_script("extensions", "loadAssets", assets)
         if not event.identity.is_owner:
             return {}
         if failed := [each.name for each in self._extensions.known.values() if each.status == "failed"]:
@@ -184,15 +124,15 @@ class ExtensionsTab:
         name = event.field("name")
         try:
             if event.action == "save":
-                await self._extensions.configure(name, _typed_values(event))
-                event.run_script("extensions", "forget", name)
+                await self._extensions.configure(name, _submitted_settings(event))
+                event.run_script("extensions", "clearDraft", name)
                 event.toast("Saved.")
             elif event.action in ("on", "off"):
                 await self._extensions.switch(name, event.action == "on")
             else:
                 await self._extensions.rescan()
         except GramaryeError as error:
-            event.run_script("extensions", "complain", {"name": name, "text": error.message})
+            event.run_script("extensions", "showError", {"name": name, "text": error.message})
             return {}
         return self._show(event)
 
@@ -203,9 +143,9 @@ class ExtensionsTab:
         listing = render("extensions", "cards", cards, extensions.folder, extensions.problem)
         return {self._cards: listing, **self._panel_updates()}
 
-    def _card(self, extension: Extension) -> Card:
+    def _card(self, extension: Extension) -> _Card:
         fields = fields_of(extension) if extension.status == "on" else []
-        return Card(
+        return _Card(
             extension, fields, self._has_panel(extension.name), extension.name in self._extensions.named_in_flags
         )
 
@@ -217,7 +157,67 @@ class ExtensionsTab:
         return {panel.container: gr.update(visible=self._has_panel(name)) for name, panel in self._panels.items()}
 
 
-def _typed_values(event: UiEvent) -> dict[str, object]:
+def _gradio_error(message: str, is_visible: bool = True) -> gr.Error:
+    return gr.Error(html.escape(message, quote=False), visible=is_visible, print_exception=False)
+
+
+def _build_panels(page: GuardedBlocks, extensions: ExtensionManager, column: gr.Column, tabs: Any) -> dict[str, _Panel]:
+    """Runs each extension's ui(). Whatever a failing one has built is removed from the page again."""
+    panels = {}
+    for extension in extensions.having("ui"):
+        known_blocks, known_functions = set(page.blocks), set(page.fns)
+        parent = tabs if extension.params.get("is_tab") else column
+        try:
+            container = _run_ui(page, extension, parent)
+            _validate(page, page.blocks.keys() - known_blocks)
+        except (Exception, SystemExit) as error:
+            for key in page.blocks.keys() - known_blocks:
+                page.blocks[key].unrender()  # type: ignore[no-untyped-call]
+            for key in page.fns.keys() - known_functions:
+                del page.fns[key]
+            extensions.fail(extension, "in ui()", error)
+        else:
+            for key in page.fns.keys() - known_functions:
+                page.guard(page.fns[key], extension)
+            panels[extension.name] = _Panel(container, extension.version)
+    return panels
+
+
+def _run_ui(page: GuardedBlocks, extension: Extension, parent: Any) -> Any:
+    outer = get_render_context()
+    # Gradio sends every component's initial value to every browser, including a guest's, so secrets are blanked.
+    secrets = {field.key: field.value for field in fields_of(extension) if field.setting.is_secret}
+    extension.params.update(dict.fromkeys(secrets, ""))
+    set_render_context(parent)  # `with parent` would make the current container the parent's parent.
+    try:
+        options: dict[str, Any] = {"visible": False, "elem_id": f"extension-{extension.name}"}
+        if isinstance(parent, gr.Tabs):
+            container: Any = gr.Tab(extension.title, id=f"extension-{extension.name}", **options)
+        else:
+            container = gr.Accordion(f"{extension.title}: its own controls", open=True, **options)
+        with container:
+            vars(extension.module)["ui"]()
+        return container
+    finally:
+        extension.params.update(secrets)
+        set_render_context(outer)
+        Context.root_block = page  # Gradio clears this when a gr.Blocks inside ui() raises.
+
+
+def _validate(page: GuardedBlocks, new_ids: set[int]) -> None:
+    """Runs now what Gradio runs when the page is complete, where one extension's error would break the whole page."""
+    page.default_config.attach_load_events()
+    for key in new_ids:
+        block: Any = page.blocks[key]
+        block.load_event_to_attach = None
+        page.default_config.config_for_block(key, [], block)
+    in_page = set(page.blocks.values())
+    for function in page.fns.values():
+        if not in_page.issuperset([*function.inputs, *function.outputs]):
+            raise ValueError("an event uses a component that is not in the page")
+
+
+def _submitted_settings(event: UiEvent) -> dict[str, object]:
     try:
         return dict(json.loads(event.field("values")))
     except (ValueError, TypeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Chooses the constraint of a tab: none, a file from the library, or a text of its own."""
+"""The controls that choose a tab's constraint: none, a file from the library, or a custom text."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render
 
-NO_GRAMMAR, CUSTOM = "None", "Custom"
+_NO_GRAMMAR, _CUSTOM = "None", "Custom"
 KIND_LABELS = (
     ("Whatever it looks like", ""),
     ("GBNF", ConstraintKind.GBNF.value),
@@ -34,7 +34,7 @@ class GrammarPicker:
     def __init__(self, context: PageContext, tab: str) -> None:
         self._tab = tab
         self._extensions = context.services.extensions
-        self._name = gr.Dropdown([NO_GRAMMAR, CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
+        self._name = gr.Dropdown([_NO_GRAMMAR, _CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
         self._preview = widget(elem_id=f"{tab}-grammar-preview")
         with gr.Column(visible=False) as self._editor:
             self._source = gr.Textbox(
@@ -54,17 +54,17 @@ class GrammarPicker:
         self.outputs = (*self.inputs, self._editor, self._preview)
         for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
             context.events.remember(f"{tab}_grammar{suffix}", control)
-        context.window_copies.keep(f"{tab}-grammar", [self._source, self._kind])
-        showing = (self._show, [self._name], [self._name, self._editor, self._preview])
-        context.events.for_users([self._name.input, context.tabs[tab].select], *showing, trigger_mode="always_last")
-        context.events.on_load(*showing)
+        context.events.keep_window_copy(f"{tab}-grammar", [self._source, self._kind])
+        handler = (self._show, [self._name], [self._name, self._editor, self._preview])
+        context.events.for_users([self._name.input, context.tabs[tab].select], *handler, trigger_mode="always_last")
+        context.events.on_load(*handler)
 
     async def constraint(self, event: UiEvent) -> Constraint | None:
-        """A file is read anew each time. One that is gone or damaged is an error, never "no constraint"."""
+        """Reads a file anew each time. A missing or damaged file is an error, so that no reply goes unconstrained."""
         name, source = event.text(self._name), event.text(self._source)
-        if name == NO_GRAMMAR:
+        if name == _NO_GRAMMAR:
             return None
-        if name != CUSTOM:
+        if name != _CUSTOM:
             return await self._read(event, name)
         if not source.strip():
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
@@ -74,9 +74,9 @@ class GrammarPicker:
         return UnsavedDraft(text=event.text(self._source), kind=event.text(self._kind))
 
     def use(self, event: UiEvent, constraint: Constraint) -> Updates:
-        """Also goes to its tab. The handler must have `outputs` among its own."""
+        """Sets the constraint as the custom text and opens the tab. The handler must list `self.outputs`."""
         event.go_to(self._tab)
-        chosen = {self._name: CUSTOM, self._source: constraint.source, self._kind: constraint.kind.value}
+        chosen = {self._name: _CUSTOM, self._source: constraint.source, self._kind: constraint.kind.value}
         return chosen | {self._editor: gr.update(visible=True), self._preview: ""}
 
     async def _read(self, event: UiEvent, name: str) -> Constraint:
@@ -85,14 +85,14 @@ class GrammarPicker:
     async def _show(self, event: UiEvent) -> Updates:
         name, library = event.text(self._name), grammar_library(event)
         names = dict.fromkeys(
-            [NO_GRAMMAR, CUSTOM, *await asyncio.to_thread(library.names), *self._extensions.grammars(), name]
+            [_NO_GRAMMAR, _CUSTOM, *await asyncio.to_thread(library.names), *self._extensions.grammars(), name]
         )
         preview = ""
-        if name not in (NO_GRAMMAR, CUSTOM):
+        if name not in (_NO_GRAMMAR, _CUSTOM):
             try:
                 source = (await self._read(event, name)).source
                 preview = render("parts", "source", source[:_PREVIEW_CHARACTERS])
             except GramaryeError as error:
                 preview = render("parts", "notice", error.message)
-        editor = gr.update(visible=name == CUSTOM)
+        editor = gr.update(visible=name == _CUSTOM)
         return {self._name: gr.update(choices=list(names)), self._editor: editor, self._preview: preview}

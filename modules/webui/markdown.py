@@ -1,4 +1,8 @@
-"""Markdown as HTML that is safe to show: tags stay text and no image is fetched."""
+"""Turns Markdown from a model, and HTML from an extension, into HTML that is safe to show.
+
+The result runs no script, fetches nothing from another host and cannot cover the page. gr.Markdown is not used, because
+it lets a reply load remote images, which can leak the conversation.
+"""
 
 import html
 import logging
@@ -27,35 +31,96 @@ from modules.webui.markup import render
 
 logger = logging.getLogger(__name__)
 
-MAX_FORMULA_CHARACTERS = 4000
-_DEFINITION = re.compile(r"\\(?:(?:re)?new|def|let|Declare)")  # Macros can expand without bound.
+_MAX_FORMULA_CHARACTERS = 4000
+_MACRO_DEFINITION = re.compile(r"\\(?:(?:re)?new|def|let|Declare)")  # Macros can expand without bound.
 _BRACKETED = re.compile(r"\\\((.{1,1000}?)\\\)|\\\[(.{1,4000}?)\\\]", re.DOTALL)
-# Those of layout. \href, \style and \class would let a reply link, restyle or cover the page.
-_ATTRIBUTE = re.compile(
+# Only layout attributes pass. \href, \style and \class would let a reply link, restyle or cover the page.
+_MATHML_ATTRIBUTE = re.compile(
     r"display(style)?|mathvariant|stretchy|fence|form|accent(under)?|linethickness|movablelimits|largeop|scriptlevel"
     r"|notation|(column|row)(align|lines|spacing)|[lr]space|m(in|ax)size|width"
 )
-
-MAX_MARKDOWN_CHARACTERS = 200_000  # A longer text is shown as it is.
-MAX_HIGHLIGHTED_CHARACTERS = 20_000
-
-MAX_HTML_CHARACTERS = 20_000_000  # Pictures and sound may be inside.
-_STYLES = "color background-color opacity font-weight font-style text-decoration text-align border-radius"
-_OWN_SOURCE = re.compile(r"data:(image/(png|jpeg|gif|webp)|audio/[\w.-]+);base64,[\w+/=]*|/?extensions/[\w./?=&-]+")
+_MAX_MARKDOWN_CHARACTERS = 200_000  # A longer text is shown as it is.
+_MAX_HIGHLIGHTED_CHARACTERS = 20_000
+_MAX_HTML_CHARACTERS = 20_000_000  # Pictures and audio may be embedded.
+_ALLOWED_STYLES = "color background-color opacity font-weight font-style text-decoration text-align border-radius"
+_ALLOWED_SRC = re.compile(r"data:(image/(png|jpeg|gif|webp)|audio/[\w.-]+);base64,[\w+/=]*|/?extensions/[\w./?=&-]+")
 _LITERAL_RULES = ("fence", "code_block", "code_inline", "math_inline", "math_inline_double", "math_block")
 # In text and in attributes the sanitizer escapes < or ", so only a real element can match.
 _PLACEHOLDER = re.compile(r'<samp title="([0-9a-f]{32})"></samp>')
 
 
-# MERGED formulas: LaTeX in Markdown, as MathML, which browsers draw by themselves.
+def render_markdown(text: str) -> Markup:
+    """HTML tags stay text, images become links, and LaTeX becomes MathML."""
+    if len(text) > _MAX_MARKDOWN_CHARACTERS:
+        return render("parts", "verbatim", text)
+    return Markup(_markdown_parser().render(text))
 
 
-def formula_plugin(parser: MarkdownIt) -> None:
+async def sanitize_in_sandbox(sandbox: Sandbox, source: str, is_verbatim: bool) -> str:
+    """Cleans an extension's HTML in a sandbox, since unclosed tags cost the parser quadratic time and memory."""
+    try:
+        return await sandbox.run(_sanitized_message, source, is_verbatim)
+    except SandboxError as error:
+        raise _cannot_show(f"Cleaning it {error}") from error
+
+
+def sanitized(source: str) -> Markup:
+    return Markup(_cleaner().clean(source))
+
+
+def sanitized_markdown(source: str) -> Markup:
+    """Renders escaped Markdown that has an extension's tags in it. Code and formulas go in after the cleaning."""
+    if len(source) > _MAX_MARKDOWN_CHARACTERS:
+        return sanitized(f"<pre>{source}</pre>")
+    rendered: dict[str, str] = {}
+    cleaned = _cleaner().clean(_html_parser().render(re.sub(r"(?m)^&gt;", ">", source), {"rendered": rendered}))
+    return Markup(_PLACEHOLDER.sub(lambda match: rendered.get(match[1], ""), cleaned))
+
+
+def _sanitized_message(source: str, is_verbatim: bool) -> str:
+    clean = sanitized if is_verbatim else sanitized_markdown
+    if len(source) > _MAX_HTML_CHARACTERS or len(cleaned := clean(source)) > _MAX_HTML_CHARACTERS:
+        raise _cannot_show(f"It has more than {_MAX_HTML_CHARACTERS:,} characters")
+    return str(render("chat_tools", "extension_html", cleaned, is_verbatim))
+
+
+def _cannot_show(cause: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.TOO_LARGE, f"An extension's HTML for this message cannot be shown. {cause}.")
+
+
+@cache
+def _markdown_parser() -> MarkdownIt:
+    return _new_parser()
+
+
+@cache
+def _html_parser() -> MarkdownIt:
+    parser = _new_parser()
+    parser.options["html"] = True
+    rules = cast(RendererHTML, parser.renderer).rules
+    for name in _LITERAL_RULES:
+        rules[name] = cast(Any, partial(_placeholder, rules[name]))
+    return parser
+
+
+def _new_parser() -> MarkdownIt:
+    parser = MarkdownIt("js-default", {"breaks": True}).use(_formula_plugin)  # This preset escapes HTML.
+    for name, rule in (
+        ("fence", _render_code),
+        ("code_block", _render_code),
+        ("link_open", _render_link),
+        ("image", _image_as_link),
+    ):
+        parser.add_render_rule(name, rule)
+    return parser
+
+
+def _formula_plugin(parser: MarkdownIt) -> None:
     """$...$, $$...$$, \\(...\\) and \\[...\\]. Prices such as "$5 or $10" stay text."""
     dollarmath_plugin(parser, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
     parser.inline.ruler.before("escape", "bracketed_formula", _read_bracketed)
     for name in ("math_inline", "math_inline_double", "math_block"):
-        parser.add_render_rule(name, _formula)
+        parser.add_render_rule(name, _render_formula)
 
 
 def _read_bracketed(state: StateInline, is_silent: bool) -> bool:
@@ -67,52 +132,31 @@ def _read_bracketed(state: StateInline, is_silent: bool) -> bool:
     return True
 
 
-def _formula(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
+def _render_formula(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
     latex, display = tokens[index].content, "inline" if tokens[index].type == "math_inline" else "block"
-    is_fit = len(latex) <= MAX_FORMULA_CHARACTERS and not _DEFINITION.search(latex)
-    return (is_fit and _as_mathml(latex, display)) or f"<code>{html.escape(latex)}</code>"
+    is_safe = len(latex) <= _MAX_FORMULA_CHARACTERS and not _MACRO_DEFINITION.search(latex)
+    return (is_safe and _as_mathml(latex, display)) or f"<code>{html.escape(latex)}</code>"
 
 
 @lru_cache(maxsize=1024)
 def _as_mathml(latex: str, display: str) -> str:
-    """Empty if it is not LaTeX. The library's own writer is not used, since it lets tags in \\text through."""
+    """Empty if the LaTeX is invalid. The library's own serializer is not used, since it lets tags in \\text through."""
     try:
         root = convert_to_element(latex, display=display)
         for element in root.iter():
             element.text = element.text and html.unescape(element.text)
-            element.attrib = {name: value for name, value in element.items() if _ATTRIBUTE.fullmatch(name)}
+            element.attrib = {name: value for name, value in element.items() if _MATHML_ATTRIBUTE.fullmatch(name)}
         return tostring(root, encoding="unicode", short_empty_elements=False)
     except Exception as error:  # Its parser's errors have no common base.
         logger.debug("A formula is shown as text: %r", error)
         return ""
 
 
-# MERGED markdown: Markdown as HTML that is safe to show: tags stay text and no image is fetched.
-
-
-def render_markdown(text: str) -> Markup:
-    if len(text) > MAX_MARKDOWN_CHARACTERS:
-        return render("parts", "verbatim", text)
-    return Markup(_parser().render(text))
-
-
-@cache
-def _parser() -> MarkdownIt:
-    return new_parser()
-
-
-def new_parser() -> MarkdownIt:
-    parser = MarkdownIt("js-default", {"breaks": True}).use(formula_plugin)  # This preset escapes HTML.
-    for name, rule in (("fence", _code), ("code_block", _code), ("link_open", _link), ("image", _image_as_link)):
-        parser.add_render_rule(name, rule)
-    return parser
-
-
-def _code(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
+def _render_code(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
     language = next(iter(tokens[index].info.lower().split()), "")[:30]
     code = tokens[index].content.removesuffix("\n")
-    is_coloured = language in _languages() and len(code) <= MAX_HIGHLIGHTED_CHARACTERS
-    return str(render("parts", "code", language, _coloured(language, code) if is_coloured else escape(code)))
+    is_highlighted = language in _languages() and len(code) <= _MAX_HIGHLIGHTED_CHARACTERS
+    return str(render("parts", "code", language, _highlighted(language, code) if is_highlighted else escape(code)))
 
 
 @cache
@@ -121,53 +165,18 @@ def _languages() -> frozenset[str]:
 
 
 @lru_cache(maxsize=64)  # A growing reply is rendered again and again.
-def _coloured(language: str, code: str) -> Markup:
+def _highlighted(language: str, code: str) -> Markup:
     lexer = get_lexer_by_name(language, stripnl=False)
     return Markup(highlight(code, lexer, HtmlFormatter(nowrap=True, classprefix="hl-")).removesuffix("\n"))
 
 
-def _link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
+def _render_link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
     return f'<a href="{escape(tokens[index].attrs["href"])}" target="_blank" rel="noopener noreferrer">'
 
 
 def _image_as_link(_: RendererHTML, tokens: Sequence[Token], index: int, *__: Any) -> str:
     address, label = escape(tokens[index].attrs["src"]), escape(tokens[index].content)
     return f'<a href="{address}" target="_blank" rel="noopener noreferrer">[image{label and ": "}{label}]</a>'
-
-
-# MERGED foreign_html: HTML from an extension, made safe: it runs no script, fetches from no other host and covers nothing.  # noqa: E501
-
-
-async def sanitize_in_sandbox(sandbox: Sandbox, source: str, is_verbatim: bool) -> str:
-    """In a sandbox, since tags that are never closed cost the parser quadratic time and room."""
-    try:
-        return await sandbox.run(_drawn, source, is_verbatim)
-    except SandboxError as error:
-        raise _unusable(f"Cleaning it {error}") from error
-
-
-def _drawn(source: str, is_verbatim: bool) -> str:
-    draw = sanitized if is_verbatim else sanitized_markdown
-    if len(source) > MAX_HTML_CHARACTERS or len(cleaned := draw(source)) > MAX_HTML_CHARACTERS:
-        raise _unusable(f"It has more than {MAX_HTML_CHARACTERS:,} characters")
-    return str(render("chat_tools", "foreign", cleaned, is_verbatim))
-
-
-def _unusable(cause: str) -> GramaryeError:
-    return GramaryeError(ErrorCode.TOO_LARGE, f"An extension's HTML for this message cannot be shown. {cause}.")
-
-
-def sanitized(source: str) -> Markup:
-    return Markup(_cleaner().clean(source))
-
-
-def sanitized_markdown(source: str) -> Markup:
-    """For escaped text with tags in it. Its code and formulas, which we draw, are put in after the cleaning."""
-    if len(source) > MAX_MARKDOWN_CHARACTERS:
-        return sanitized(f"<pre>{source}</pre>")
-    drawn: dict[str, str] = {}
-    cleaned = _cleaner().clean(_html_parser().render(re.sub(r"(?m)^&gt;", ">", source), {"drawn": drawn}))
-    return Markup(_PLACEHOLDER.sub(lambda match: drawn.get(match[1], ""), cleaned))
 
 
 @cache
@@ -179,28 +188,19 @@ def _cleaner() -> nh3.Cleaner:
         attribute_filter=_checked_attribute,
         set_tag_attribute_values={"a": {"target": "_blank"}},
         url_schemes={"http", "https", "mailto", "data"},
-        filter_style_properties=set(_STYLES.split()),
+        filter_style_properties=set(_ALLOWED_STYLES.split()),
     )
 
 
 def _checked_attribute(_tag: str, name: str, value: str) -> str | None:
     if name == "src":
-        return value if _OWN_SOURCE.fullmatch(value) and ".." not in value else None
+        return value if _ALLOWED_SRC.fullmatch(value) and ".." not in value else None
     return None if name == "href" and not re.match(r"https?:|mailto:|/?extensions/", value) else value
 
 
-@cache
-def _html_parser() -> MarkdownIt:
-    parser = new_parser()
-    parser.options["html"] = True
-    rules = cast(RendererHTML, parser.renderer).rules
-    for name in _LITERAL_RULES:
-        rules[name] = cast(Any, partial(_set_aside, rules[name]))
-    return parser
-
-
-def _set_aside(draw: Callable[..., str], tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-    tokens[index].content = html.unescape(tokens[index].content)  # Drawing escapes it again.
+def _placeholder(render_rule: Callable[..., str], tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+    """Renders code or a formula and leaves a placeholder for it, since the sanitizer would strip its markup."""
+    tokens[index].content = html.unescape(tokens[index].content)  # The rule escapes it again.
     key = secrets.token_hex(16)
-    env["drawn"][key] = draw(tokens, index, options, env)
+    env["rendered"][key] = render_rule(tokens, index, options, env)
     return f'<samp title="{key}"></samp>'

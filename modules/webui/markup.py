@@ -1,4 +1,4 @@
-"""The page's HTML comes from the macros in templates/, which escape every value."""
+"""Renders the page's HTML from the Jinja macros in templates/, which escape every value."""
 
 import time
 from functools import cache
@@ -11,21 +11,27 @@ from modules.serving.request_context import model_name, redact
 from modules.store.drafts import UnsavedDrafts
 from modules.store.named_files import list_removed
 
-MAX_REMOVED_SHOWN = 50
-
-
-# MERGED markup: The page's HTML comes from the macros in templates/, which escape every value.
+_MAX_REMOVED_SHOWN = 50
 
 
 def render(template: str, macro: str, *arguments: object, **values: object) -> Markup:
     """Calls one macro of `templates/<template>.html`."""
     html = getattr(_environment().get_template(f"{template}.html").module, macro)(*arguments, **values)
-    return Markup(html.encode(errors="replace").decode())  # A file's name may hold what is not Unicode.
+    return Markup(html.encode(errors="replace").decode())  # A file name may hold bytes that are not UTF-8.
 
 
 def notice(text: str, kind: str = "problem") -> Markup:
     """`kind` is "problem", "warning" or "note"."""
     return render("parts", "notice", text, kind)
+
+
+def recovery_lists(folder: Path, open_text: str | None = None) -> Markup:
+    """Lists the folder's unsaved drafts and its removed or replaced files. Empty if there are none.
+
+    Its buttons have the actions `open-draft` and `restore`, and the field `id`.
+    """
+    drafts = [listed for listed in UnsavedDrafts(folder).all() if listed.draft.text != open_text]
+    return render("recovery", "lists", drafts, list_removed(folder)[:_MAX_REMOVED_SHOWN], time.time())
 
 
 @cache
@@ -40,12 +46,3 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(redact=redact, model_name=model_name)
     return environment
-
-
-# MERGED recovery: Lists what can be had back of one kind of file: unsaved drafts, and files that were removed or replaced.  # noqa: E501
-
-
-def recovery_lists(folder: Path, open_text: str | None = None) -> Markup:
-    """Its buttons have the actions `open-draft` and `restore`, and the field `id`. Empty if there is nothing."""
-    drafts = [listed for listed in UnsavedDrafts(folder).all() if listed.draft.text != open_text]
-    return render("recovery", "lists", drafts, list_removed(folder)[:MAX_REMOVED_SHOWN], time.time())

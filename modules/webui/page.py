@@ -1,4 +1,4 @@
-"""Builds the page and mounts it beside the API."""
+"""Builds the Gradio page with its tabs and theme, and mounts it beside the API."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
@@ -16,7 +16,7 @@ from modules.webui.chat.routes import ChatRoutes
 from modules.webui.chat.session import ChatSessions
 from modules.webui.chat.tab import ChatTab
 from modules.webui.context import PageContext
-from modules.webui.events import EventRouter, QuotaMiddleware, Quotas, widget
+from modules.webui.events import EventRouter, widget
 from modules.webui.extensions import ExtensionsTab, GuardedBlocks
 from modules.webui.extract.runs import Runs
 from modules.webui.extract.tab import ExtractTab
@@ -26,14 +26,14 @@ from modules.webui.markup import render
 from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
 from modules.webui.parameters import ParametersTab
-from modules.webui.routes import STATIC, FileTransfers, LoginRoutes, PageRoutes
+from modules.webui.routes import STATIC, FileTransfers, LoginRoutes, PageRoutes, QuotaMiddleware, Quotas
 
-_PAPER = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
-_INK = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"
-# The system's own, since the bold weights that Gradio bundles lack most letters.
+_NEUTRAL_SHADES = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
+_ACCENT_SHADES = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"
+# System fonts, since the bold weights of the fonts that Gradio bundles lack most letters.
 _FONTS = ("system-ui", "-apple-system", "Segoe UI", "Roboto", "Noto Sans", "sans-serif")
 _MONO_FONTS = (gr.themes.LocalFont("IBM Plex Mono", weights=(400,)), "ui-monospace", "Consolas", "monospace")
-_LIGHT_AND_DARK = {
+_THEME_LIGHT_AND_DARK = {
     "body_background_fill": ("*neutral_50", "*neutral_950"),
     "body_text_color": ("*neutral_800", "*neutral_200"),
     "body_text_color_subdued": ("*neutral_500", "*neutral_400"),
@@ -64,21 +64,94 @@ _LIGHT_AND_DARK = {
     "button_secondary_border_color": ("*input_border_color", "*input_border_color"),
     "button_secondary_text_color": ("*body_text_color", "*body_text_color"),
 }
-
 _TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
-_MAX_READING_SECONDS = 60
+_SANDBOX_SECONDS = 60
 
 
-# MERGED theme: Ink on paper, by day and by night. The style sheets take their colours from these variables.
+@asynccontextmanager
+async def mounted_page(
+    app: FastAPI, services: Services, policy: AccessPolicy, guest_bytes: int
+) -> AsyncIterator[gr.Blocks]:
+    with closing(MeteredDatabase(services.data.database)) as database:
+        quotas = Quotas(guest_bytes, services.data, database)
+        app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Innermost, so that the user is known.
+        async with (
+            aclosing(GenerationTasks(services.host, services.generator)) as generations,
+            aclosing(Sandbox(SandboxLimits(_SANDBOX_SECONDS))) as sandbox,
+            aclosing(Runs(services)) as extractions,
+        ):
+            transfers, sessions = FileTransfers(), ChatSessions(database, generations)
+            with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
+                events = EventRouter(page, services.data, database, transfers, quotas)
+                context = _build_frame(services, events, database, generations)
+                _build_tabs(app, context, sessions, sandbox, extractions)
+                with context.tabs["extensions"]:
+                    ExtensionsTab(context, page)
+                events.finish()
+            app.include_router(PageRoutes(services, transfers).router)
+            app.include_router(ChatRoutes(sessions, services.data).router)
+            app.include_router(LoginRoutes(policy).router)
+            _mount(app, page, policy.subpath)
+            yield page
 
 
-def theme() -> gr.themes.Base:
-    light = {name: pair[0] for name, pair in _LIGHT_AND_DARK.items()}
-    dark = {f"{name}_dark": pair[1] for name, pair in _LIGHT_AND_DARK.items()}
+def _build_frame(
+    services: Services, events: EventRouter, database: Database, generations: GenerationTasks
+) -> PageContext:
+    """Builds the header, the empty tabs, and the Parameters tab, which the others read their settings from."""
+    widget(render("page", "header"), elem_id="header")
+    with gr.Tabs(elem_id="tabs", overflow_behavior="wrap"):
+        tabs = {name: gr.Tab(name.title(), id=name, elem_id=f"{name}-tab") for name in _TABS}
+    with tabs["parameters"]:
+        return PageContext(services, database, events, generations, tabs, ParametersTab(events, tabs["parameters"]))
+
+
+def _build_tabs(
+    app: FastAPI, context: PageContext, sessions: ChatSessions, sandbox: Sandbox, extractions: Runs
+) -> None:
+    """The order matters: a tab is built after the tabs that it sends things to."""
+    with context.tabs["notebook"]:
+        notebook = NotebookTab(context)
+        app.include_router(notebook.router)
+    with context.tabs["chat"]:
+        chat = ChatTab(context, notebook, sessions, sandbox)
+    with context.tabs["extract"]:
+        extract = ExtractTab(context, extractions)
+        app.include_router(extract.router)
+    with context.tabs["grammar"]:
+        GrammarTab(context, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
+    with context.tabs["characters"]:
+        CharactersTab(context, chat)
+    with context.tabs["models"]:
+        app.include_router(ModelsTab(context).router)
+
+
+def _mount(app: FastAPI, page: gr.Blocks, subpath: str) -> None:
+    gr.mount_gradio_app(
+        app,
+        page,
+        "/",
+        root_path=subpath or None,
+        theme=_theme(),
+        head=f"<style>{''.join(path.read_text(encoding='utf-8') for path in sorted(STATIC.glob('*.css')))}</style>",
+        favicon_path=str(STATIC / "favicon.svg"),
+        footer_links=[],
+        ssr_mode=False,
+        run_history=False,
+        enable_monitoring=False,
+        mcp_server=False,
+        pwa=False,
+    )
+
+
+def _theme() -> gr.themes.Base:
+    """The style sheets in static/ take their colours from this theme's variables."""
+    light = {name: pair[0] for name, pair in _THEME_LIGHT_AND_DARK.items()}
+    dark = {f"{name}_dark": pair[1] for name, pair in _THEME_LIGHT_AND_DARK.items()}
     base = gr.themes.Base(
-        primary_hue=gr.themes.Color(*_INK.split()),
-        secondary_hue=gr.themes.Color(*_INK.split()),
-        neutral_hue=gr.themes.Color(*_PAPER.split()),
+        primary_hue=gr.themes.Color(*_ACCENT_SHADES.split()),
+        secondary_hue=gr.themes.Color(*_ACCENT_SHADES.split()),
+        neutral_hue=gr.themes.Color(*_NEUTRAL_SHADES.split()),
         font=_FONTS,
         font_mono=_MONO_FONTS,
     )
@@ -97,82 +170,4 @@ def theme() -> gr.themes.Base:
         button_large_text_size="*text_md",
         button_large_text_weight="500",
         button_small_radius="8px",
-    )
-
-
-# MERGED page: Builds the page and mounts it beside the API.
-
-
-@asynccontextmanager
-async def mounted_page(
-    app: FastAPI, services: Services, policy: AccessPolicy, guest_bytes: int
-) -> AsyncIterator[gr.Blocks]:
-    with closing(MeteredDatabase(services.data.database)) as database:
-        quotas = Quotas(guest_bytes, services.data, database)
-        app.user_middleware.append(Middleware(QuotaMiddleware, quotas))  # Inside the guard, which says who asks.
-        async with (
-            aclosing(GenerationTasks(services.host, services.generator)) as generations,
-            aclosing(Sandbox(SandboxLimits(_MAX_READING_SECONDS))) as file_readers,
-            aclosing(Runs(services)) as extractions,
-        ):
-            transfers, sessions = FileTransfers(), ChatSessions(database, generations)
-            with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
-                events = EventRouter(page, services.data, database, transfers, quotas)
-                context = _build_frame(services, events, database, generations)
-                _build_tabs(app, context, sessions, file_readers, extractions)
-                with context.tabs["extensions"]:
-                    ExtensionsTab(context, page)
-                context.events.finish()
-            app.include_router(PageRoutes(services, transfers).router)
-            app.include_router(ChatRoutes(sessions, services.data).router)
-            app.include_router(LoginRoutes(policy).router)
-            _mount(app, page, policy.subpath)
-            yield page
-
-
-def _build_frame(
-    services: Services, events: EventRouter, database: Database, generations: GenerationTasks
-) -> PageContext:
-    widget(render("page", "header"), elem_id="header")
-    with gr.Tabs(elem_id="tabs", overflow_behavior="wrap"):
-        tabs = {name: gr.Tab(name.title(), id=name, elem_id=f"{name}-tab") for name in _TABS}
-    with tabs["parameters"]:
-        return PageContext(services, database, events, generations, tabs, ParametersTab(events, tabs["parameters"]))
-
-
-def _build_tabs(
-    app: FastAPI, context: PageContext, sessions: ChatSessions, file_readers: Sandbox, extractions: Runs
-) -> None:
-    """Each after those that it hands things to."""
-    with context.tabs["notebook"]:
-        notebook = NotebookTab(context)
-        app.include_router(notebook.router)
-    with context.tabs["chat"]:
-        chat = ChatTab(context, notebook, sessions, file_readers)
-    with context.tabs["extract"]:
-        extract = ExtractTab(context, extractions)
-        app.include_router(extract.router)
-    with context.tabs["grammar"]:
-        GrammarTab(context, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})
-    with context.tabs["characters"]:
-        CharactersTab(context, chat)
-    with context.tabs["models"]:
-        app.include_router(ModelsTab(context).router)
-
-
-def _mount(app: FastAPI, page: gr.Blocks, subpath: str) -> None:
-    gr.mount_gradio_app(
-        app,
-        page,
-        "/",
-        root_path=subpath or None,
-        theme=theme(),
-        head=f"<style>{''.join(path.read_text(encoding='utf-8') for path in sorted(STATIC.glob('*.css')))}</style>",
-        favicon_path=str(STATIC / "favicon.svg"),
-        footer_links=[],
-        ssr_mode=False,
-        run_history=False,
-        enable_monitoring=False,
-        mcp_server=False,
-        pwa=False,
     )

@@ -1,4 +1,4 @@
-"""The Parameters tab: presets, the length of a reply, and the samplers, built from their declarations."""
+"""The Parameters tab: presets, length limits, and a control for each sampler, built from its declaration."""
 
 import asyncio
 from typing import Annotated, Any
@@ -13,17 +13,18 @@ from modules.contracts.parameter_forms import as_text, read_strings
 from modules.contracts.parameter_groups import MAX_NEGATIVE_PROMPT_CHARACTERS, Slider
 from modules.contracts.parameters import GROUPS, SamplingParams, parse_sampling
 from modules.store.presets import BUILT_IN_PRESETS, DEFAULT_PRESET, PresetLibrary
-from modules.webui.events import EventRouter, UiEvent, Updates, holding, widget
+from modules.webui.events import EventRouter, UiEvent, Updates, value_update, widget
 from modules.webui.markup import recovery_lists, render
 
 _COMMON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed")
 _NOT_SHOWN = ("penalty_alpha",)
-_KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # If the user set them: they belong to an experiment.
-_LEAST_ROOM = 512  # Old turns are dropped before a reply gets less than this.
+_KEPT_ACROSS_PRESETS = ("seed", "negative_prompt")  # Choosing a preset keeps what the user typed into these.
+_MIN_REPLY_TOKENS = 512  # The oldest turns are truncated to leave the reply this many tokens.
+
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
-class _Length(BaseModel):
+class _LengthSettings(BaseModel):
     max_tokens: int = Field(ge=0, le=2**24)
     context_limit: int = Field(ge=0, le=2**24)
     stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=MAX_STOP_STRINGS)
@@ -33,7 +34,7 @@ class _Length(BaseModel):
 
 class ParametersTab:
     def __init__(self, events: EventRouter, tab: gr.Tab) -> None:
-        self._start = parse_sampling(BUILT_IN_PRESETS[DEFAULT_PRESET])
+        self._defaults = parse_sampling(BUILT_IN_PRESETS[DEFAULT_PRESET])
         self._samplers: dict[str, Any] = {}
         with gr.Row(elem_classes="columns"):
             with gr.Column(min_width=320):
@@ -41,19 +42,19 @@ class ParametersTab:
                 self._build_common()
             with gr.Column(min_width=320):
                 self._build_length()
-                self._build_folded()
+                self._build_accordions()
         self.inputs = (*self._length.values(), *self._samplers.values())
         for name, control in (self._length | self._samplers).items():
             events.remember(name, control)
         events.remember("preset", self._preset)
         self._wire_presets(events, tab)
-        self._ranges = _ranges()
+        self._ranges = _allowed_ranges()
         events.on_load(self._send_ranges)
 
     def settings(self, event: UiEvent) -> ReplySettings:
-        """The handler must have `inputs` among its own."""
+        """Reads the controls. The handler must list `self.inputs`."""
         try:
-            length = _Length(**{name: event[control] for name, control in self._length.items()})
+            length = _LengthSettings(**{name: event[control] for name, control in self._length.items()})
         except ValidationError as error:
             raise invalid_body(error) from error
         return ReplySettings(
@@ -63,7 +64,7 @@ class ParametersTab:
             stop=length.stop_strings,
             finish_in_budget=length.finish_in_budget,
             add_bos=length.add_bos,
-            min_room=_LEAST_ROOM,
+            min_room=_MIN_REPLY_TOKENS,
             context_limit=length.context_limit or None,
             user=event.user,
         )
@@ -109,7 +110,7 @@ class ParametersTab:
                 ),
             }
 
-    def _build_folded(self) -> None:
+    def _build_accordions(self) -> None:
         for group in GROUPS:
             with gr.Accordion(group.__doc__, open=False):
                 names = [name for name in group.model_fields if name not in _COMMON + _NOT_SHOWN]
@@ -123,30 +124,28 @@ class ParametersTab:
             )
 
     def _control(self, name: str) -> Any:
-        field, value = SamplingParams.model_fields[name], _shown(getattr(self._start, name), name)
-        words: dict[str, Any] = {"label": name, "info": field.description}
-        if span := _span(name):
-            return gr.Slider(span.low, span.high, value, step=span.step, **words)
+        field, value = SamplingParams.model_fields[name], _control_value(getattr(self._defaults, name), name)
+        options: dict[str, Any] = {"label": name, "info": field.description}
+        if slider := _slider_range(name):
+            return gr.Slider(slider.low, slider.high, value, step=slider.step, **options)
         if isinstance(value, bool):
-            return gr.Checkbox(value, **words)
-        return gr.Textbox(value, max_lines=8, max_length=MAX_NEGATIVE_PROMPT_CHARACTERS, **words)
+            return gr.Checkbox(value, **options)
+        return gr.Textbox(value, max_lines=8, max_length=MAX_NEGATIVE_PROMPT_CHARACTERS, **options)
 
     def _wire_presets(self, events: EventRouter, tab: gr.Tab) -> None:
-        self._applied = events.client_state(
-            {}
-        )  # The preset that the samplers were last set from, and what it gave them.
+        self._applied = events.client_state({})  # The name and the values of the preset that was last applied.
         self._before = events.client_state({})  # What Undo goes back to.
         inputs = [self._preset, self._applied, self._before, *self._samplers.values()]
         outputs = [*inputs, self._summary, self._buttons]
-        # Not `select`, which misses a pick by keyboard, nor `change`, which follows the restoring of the page.
+        # `select` would miss a pick by keyboard, and `change` would also fire when the saved values are restored.
         events.for_users(self._preset.input, self._pick, inputs, outputs, problem=self._problem)
         events.for_users(self._buttons.submit, self._act, inputs, outputs, problem=self._problem)
         events.for_users(tab.select, self._list, [self._preset, self._before], [self._preset, self._buttons])
         events.for_users(tab.select, self._describe, [self._preset], [self._summary], problem=self._problem)
-        events.on_load(self._note_applied, [self._preset], [self._applied], problem=self._problem)
+        events.on_load(self._load_applied, [self._preset], [self._applied], problem=self._problem)
 
     async def _pick(self, event: UiEvent) -> Updates:
-        """The event also comes when the list loses focus, which must not undo the edits made since."""
+        """The event also fires when the dropdown loses focus, which must not reset the samplers edited since."""
         name = event.text(self._preset)
         return {} if name == event[self._applied].get("name") else await self._apply(event, name)
 
@@ -171,10 +170,10 @@ class ParametersTab:
     async def _apply(self, event: UiEvent, name: str) -> Updates:
         applied, shown = event[self._applied], {key: event[control] for key, control in self._samplers.items()}
         preset = await asyncio.to_thread(PresetLibrary(event.data.presets).read, name)
-        params, given = SamplingParams(**preset), applied.get("preset", {})
-        values = {key: _shown(getattr(params, key), key) for key in self._samplers}
+        params, previous = SamplingParams(**preset), applied.get("preset", {})
+        values = {key: _control_value(getattr(params, key), key) for key in self._samplers}
         values |= {
-            key: shown[key] for key in _KEPT_ACROSS_PRESETS if key not in preset and shown[key] != given.get(key)
+            key: shown[key] for key in _KEPT_ACROSS_PRESETS if key not in preset and shown[key] != previous.get(key)
         }
         before = {"applied": applied, "values": shown} if applied and values != shown else event[self._before]
         return await self._set(event, _as_applied(name, preset), values, before)
@@ -184,7 +183,7 @@ class ParametersTab:
         listing[self._preset]["value"] = applied["name"]
         return {
             **listing,
-            **{control: holding(control, values[key]) for key, control in self._samplers.items()},
+            **{control: value_update(control, values[key]) for key, control in self._samplers.items()},
             self._summary: render("parameters", "summary", applied["preset"]),
             self._applied: applied,
             self._before: before,
@@ -204,7 +203,7 @@ class ParametersTab:
     async def _describe(self, event: UiEvent) -> Updates:
         return {self._summary: render("parameters", "summary", (await self._read_chosen(event))["preset"])}
 
-    async def _note_applied(self, event: UiEvent) -> Updates:
+    async def _load_applied(self, event: UiEvent) -> Updates:
         return {self._applied: await self._read_chosen(event)}
 
     async def _read_chosen(self, event: UiEvent) -> dict[str, Any]:
@@ -215,24 +214,25 @@ class ParametersTab:
         event.run_script("parameters", "keepTypedNumbers", self._ranges)
 
 
-def _ranges() -> dict[str, list[float | None]]:
-    fields = SamplingParams.model_json_schema()["properties"] | _Length.model_json_schema()["properties"]
+def _allowed_ranges() -> dict[str, list[float | None]]:
+    """The minimum and maximum that each parameter accepts, which may lie beyond its slider's ends."""
+    fields = SamplingParams.model_json_schema()["properties"] | _LengthSettings.model_json_schema()["properties"]
     return {name: [field.get("minimum"), field.get("maximum")] for name, field in fields.items()}
 
 
-def _span(name: str) -> Slider | None:
+def _slider_range(name: str) -> Slider | None:
     return next((item for item in SamplingParams.model_fields[name].metadata if isinstance(item, Slider)), None)
 
 
-def _shown(value: object, name: str) -> Any:
-    """The seed is text too, since a browser would round a large number."""
-    if _span(name) or isinstance(value, bool):
+def _control_value(value: object, name: str) -> Any:
+    """The seed is shown as text, since JavaScript would round a large number."""
+    if _slider_range(name) or isinstance(value, bool):
         return value
     return "" if value in (None, {}) else as_text(value)
 
 
 def _as_applied(name: str, preset: dict[str, Any]) -> dict[str, Any]:
-    """Its name, and as text the values that are not neutral."""
+    """The preset's name and, as text, its values that differ from the neutral ones."""
     neutral = SamplingParams()
     changes = {key: as_text(value) for key, value in preset.items() if value != getattr(neutral, key)}
     return {"name": name, "preset": changes}

@@ -1,9 +1,10 @@
-"""The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed."""
+"""The page's HTTP side: scripts, file transfers, avatars, the login, and guests' quotas."""
 
 import asyncio
 import json
 import secrets
 from collections import defaultdict
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,29 +13,26 @@ from urllib.parse import parse_qsl, quote
 from cachetools import TTLCache
 from fastapi import APIRouter, Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modules.api.access import IDENTITY_KEY, AccessPolicy, identity_of
 from modules.api.accounts import KNOWN_BROWSER_SECONDS, LOGIN_SECONDS
 from modules.api.endpoints import UPLOAD_PATH, read_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import Identity
 from modules.serving.services import Services
+from modules.store.database import MeteredDatabase
 from modules.store.named_files import find_named
+from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
+from modules.store.quota import Quota, charging
 from modules.webui.markup import render
 
-_KEPT_BYTES = 256 * 2**20  # For each user.
-_KEPT_SECONDS = 600
-_LEAST_COST = 2**16  # Bounds the number of small files.
-
-
+_MAX_PENDING_BYTES = 256 * 2**20  # For each user.
+_PENDING_SECONDS = 600
+_BYTES_PER_FILE = 2**16  # Charged on top of its size, which limits the number of small files.
 STATIC = Path(__file__).parent / "static"
 _MAX_FILE_NAME_CHARACTERS = 255
-
-
-# MERGED routes: The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed.
-
-
-# MERGED transfers: Files on their way between a browser and a handler. They wait in memory, and only for their own user.  # noqa: E501
 
 
 class File(NamedTuple):
@@ -43,12 +41,19 @@ class File(NamedTuple):
 
 
 class FileTransfers:
+    """Uploads and downloads that wait in memory between a route and a handler, each for its own user only.
+
+    gr.UploadButton and gr.DownloadButton are not used, because Gradio's file routes serve any cached file to anyone who
+    knows its path. Those routes stay closed.
+    """
+
     def __init__(self) -> None:
-        self._by_user: defaultdict[str, TTLCache[str, File]] = defaultdict(_new_shelf)
+        self._by_user: defaultdict[str, TTLCache[str, File]] = defaultdict(_new_cache)
 
     def put(self, user: str, file: File) -> str:
-        for shelf in self._by_user.values():
-            shelf.expire()
+        """Returns the ticket with which the file can be taken, once."""
+        for cache in self._by_user.values():
+            cache.expire()
         ticket = secrets.token_hex(16)
         self._by_user[user][ticket] = file
         return ticket
@@ -57,20 +62,6 @@ class FileTransfers:
         if (file := self._by_user[user].pop(ticket, None)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer waiting. Try again.")
         return file
-
-
-def _new_shelf() -> TTLCache[str, File]:
-    return TTLCache(_KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda file: min(_KEPT_BYTES, len(file.data) + _LEAST_COST))
-
-
-# MERGED routes: The page's own routes, for what Gradio's events do not carry. Gradio's file routes stay closed.
-
-
-def avatar_address(kind: str, picture: Path | None) -> str:
-    """It changes with the picture, so that a browser may keep that."""
-    if picture is None:
-        return ""
-    return f"page/avatars/{kind}/{quote(picture.stem, safe='')}?v={picture.stat().st_mtime_ns}"
 
 
 class PageRoutes:
@@ -90,7 +81,7 @@ class PageRoutes:
         return FileResponse(path, media_type="text/javascript", headers={"Cache-Control": "no-cache"})
 
     async def user(self, request: Request) -> Response:
-        """A module, so that the page knows whose it is before any of its scripts runs."""
+        """Sent as a JavaScript module, so that the page knows its user before any of its scripts runs."""
         source = f"export const name = {json.dumps(identity_of(request.scope).name)};"
         return Response(source, media_type="text/javascript")
 
@@ -118,10 +109,9 @@ class PageRoutes:
         )
 
 
-# MERGED login: The login page. It is plain HTML, so that nothing of Gradio is served before a login.
-
-
 class LoginRoutes:
+    """The login page is plain HTML and not Gradio's `auth`, so that nothing of Gradio is served before a login."""
+
     def __init__(self, policy: AccessPolicy) -> None:
         self._accounts = policy.accounts
         self._home = f"{policy.subpath}/"
@@ -158,3 +148,49 @@ class LoginRoutes:
     def _to_page(self, request: Request) -> Response:
         query = request.url.query
         return RedirectResponse(f"{self._home}{'?' * bool(query)}{query}", HTTPStatus.SEE_OTHER)
+
+
+class Quotas:
+    """The storage quota of each guest."""
+
+    def __init__(self, limit: int, data: UserData, database: MeteredDatabase) -> None:
+        self._limit = limit
+        self._data = data
+        self._database = database
+        self._by_user: dict[str, Quota] = {}
+
+    def of(self, identity: Identity | None) -> Quota | None:
+        """None for the owner, who has no limit, and for an API key, which can store nothing."""
+        if identity is None or identity.is_owner or not identity.name:
+            return None
+        if (user := identity.user) not in self._by_user:
+            measure_rows = partial(self._database.bytes_of, user)
+            self._by_user[user] = Quota(self._limit, self._data.folders_of(user), measure_rows)
+        return self._by_user[user]
+
+
+class QuotaMiddleware:
+    """Charges whatever a request stores to its user's quota."""
+
+    def __init__(self, app: ASGIApp, quotas: Quotas) -> None:
+        self._app = app
+        self._quotas = quotas
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with charging(self._quotas.of(scope.get(IDENTITY_KEY))):
+            await self._app(scope, receive, send)
+
+
+def avatar_url(kind: str, picture: Path | None) -> str:
+    """The URL changes with the picture, so a browser may cache it."""
+    if picture is None:
+        return ""
+    return f"page/avatars/{kind}/{quote(picture.stem, safe='')}?v={picture.stat().st_mtime_ns}"
+
+
+def _new_cache() -> TTLCache[str, File]:
+    return TTLCache(
+        _MAX_PENDING_BYTES,
+        _PENDING_SECONDS,
+        getsizeof=lambda file: min(_MAX_PENDING_BYTES, len(file.data) + _BYTES_PER_FILE),
+    )

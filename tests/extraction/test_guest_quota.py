@@ -4,7 +4,7 @@ import pytest
 
 from modules.store.quota import Quota, QuotaError, charging
 from modules.webui.extract.results import prepare_download
-from modules.webui.extract.runs import Run, store_waiting, stored_input
+from modules.webui.extract.runs import Run, store_upload, stored_input
 from modules.webui.routes import File
 
 RECORD = {"input": {"text": "x" * 100_000}, "output": 1, "error": None}
@@ -15,8 +15,8 @@ async def test_a_full_quota_stops_uploads_and_rows_but_no_download_or_deletion(t
     run = Run(tmp_path)
 
     def upload(name, num_bytes):
-        store_waiting(tmp_path, [File(name, b"x" * num_bytes)])
-        run.take_upload()
+        store_upload(tmp_path, [File(name, b"x" * num_bytes)])
+        run.accept_upload()
 
     with charging(Quota(2**20, [tmp_path], lambda: 0)):
         upload("first.csv", 600_000)
@@ -32,7 +32,7 @@ async def test_a_full_quota_stops_uploads_and_rows_but_no_download_or_deletion(t
 
         await prepare_download(run, "jsonl")
         assert (tmp_path / "download.jsonl").read_bytes() == run.journal.path.read_bytes()
-        run.put_aside()
+        run.archive()
         with pytest.raises(QuotaError):
             upload("third.csv", 700_000)
         run.delete_earlier(*run.earlier)

@@ -46,16 +46,16 @@ def test_tokens_are_joined_until_their_character_is_whole():
     assert text.add(score(b" " + fox[:1], "free")) is None
     assert text.add(score(fox[1:3], "overruled", favourite=b" the")) is None
     piece = text.add(score(fox[3:], "forced"))
-    assert (piece.text, piece.origin, piece.rather, piece.num_tokens) == (" 🦊", "overruled", "␣the", 3)
-    assert [rival.fate for rival in piece.rivals] == ["refused", "written"]
+    assert (piece.text, piece.origin, piece.preferred, piece.num_tokens) == (" 🦊", "overruled", "␣the", 3)
+    assert [alternative.status for alternative in piece.alternatives] == ["refused", "written"]
     assert text.add(score(fox[:2], "free")) is None
     assert text.counts == {"free": 1, "overruled": 1, "forced": 1}
 
 
 def test_only_the_grammar_keeps_the_model_from_its_first_choice():
     text = TrialText()
-    assert text.add(score(b"a", "free", favourite=b"b")).rather is None  # The sampler's doing.
-    assert text.add(score(b"a", "forced")).rather is None
-    assert text.add(score(b"a", "forced", favourite=b"\xf0")).rather == r"\xf0"
+    assert text.add(score(b"a", "free", favourite=b"b")).preferred is None  # The sampler's doing.
+    assert text.add(score(b"a", "forced")).preferred is None
+    assert text.add(score(b"a", "forced", favourite=b"\xf0")).preferred == r"\xf0"
     assert text.add(score(b"Hmm", "free", role="other")).role == "other"
     assert text.counts.total() == 3

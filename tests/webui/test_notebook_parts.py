@@ -3,7 +3,7 @@ import pytest
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import Odds, ReasoningDelta, ReplySettings, TextDelta, Token
 from modules.webui.generation import GenerationInput, LiveGeneration
-from modules.webui.notebook.routes import describe
+from modules.webui.notebook.routes import progress_message
 from modules.webui.notebook.tab import MAX_TOKENS_SHOWN, render_chart, render_tokens, visible_parts, whole_text
 
 
@@ -36,7 +36,11 @@ def test_a_thought_that_the_text_opened_is_closed_before_the_answer():
     generation = LiveGeneration(
         GenerationInput("Q <think>", ReplySettings(), Constraint(ConstraintKind.REGEX, r"a\r\n"))
     )
-    generation.take(ReasoningDelta("Hm."))
-    assert describe(generation)["thought"] == "Hm."
-    generation.take(TextDelta("a\r\n"))
-    assert [describe(generation)[key] for key in ("thought", "answer", "is_open")] == ["Hm.</think>\n\n", "a␍\n", True]
+    generation.add(ReasoningDelta("Hm."))
+    assert progress_message(generation)["thought"] == "Hm."
+    generation.add(TextDelta("a\r\n"))
+    assert [progress_message(generation)[key] for key in ("thought", "answer", "is_open")] == [
+        "Hm.</think>\n\n",
+        "a␍\n",
+        True,
+    ]

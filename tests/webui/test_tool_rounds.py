@@ -133,7 +133,7 @@ class ChatFixture:
         tools = ToolRunner(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model)
         request = await self.request(history, constraint)
         self.reply, self.state = ChatGeneration(request, prefix, tools), lambda: request.hooks.state
-        self.sessions.write(
+        self.sessions.start_generation(
             self.key, await self.sessions.change(self.key, lambda tree: tree.add(None, prefix)), self.reply
         )
 

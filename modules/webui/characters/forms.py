@@ -1,4 +1,4 @@
-"""Between a character or a persona and the editor's form. What the form does not show is kept."""
+"""Converts between a character or a persona and the editor's form. Fields that the form does not show are kept."""
 
 import hashlib
 import re
@@ -54,7 +54,7 @@ class _Form(BaseModel):
 
 
 def version_of(profile: Character | UserPersona) -> str:
-    """By it a save notices that the file was changed elsewhere."""
+    """A digest by which a save notices that the file was changed elsewhere."""
     return hashlib.sha256(repr(profile).encode()).hexdigest()
 
 
@@ -68,7 +68,7 @@ def entry_form(entry: LoreEntry) -> _EntryForm:
     )
 
 
-def edited(profile: Character | UserPersona, form_json: str) -> Character | UserPersona:
+def apply_form(profile: Character | UserPersona, form_json: str) -> Character | UserPersona:
     try:
         form = _Form.model_validate_json(form_json)
     except ValidationError as error:
@@ -92,7 +92,7 @@ def _edited_book(book: Lorebook | None, form: _Form) -> Lorebook | None:
 
 
 def _edited_entry(form: _EditedEntry) -> LoreEntry:
-    """Only fields that were touched change, since a card can say more than the form shows."""
+    """Changes only the fields that were edited, since a card can hold more than the form shows."""
     entry = form.original
     changes: dict[str, Any] = {name: new for name, old in entry_form(entry) if (new := getattr(form, name)) != old}
     for name in changes.keys() & {"keys", "secondary_keys"}:

@@ -1,4 +1,4 @@
-"""The Characters tab: a gallery of characters and of personas, which gives way to the editor of one."""
+"""The Characters tab: a gallery of characters and personas, and the editor that replaces it while one is open."""
 
 import asyncio
 import threading
@@ -33,12 +33,12 @@ from modules.store.profiles import (
     PersonaLibrary,
     ProfileLibrary,
 )
-from modules.webui.characters.forms import edited, entry_form, version_of
+from modules.webui.characters.forms import apply_form, entry_form, version_of
 from modules.webui.chat.tab import ChatTab
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, unlocks_buttons, widget
 from modules.webui.markup import render
-from modules.webui.routes import File, avatar_address
+from modules.webui.routes import File, avatar_url
 
 _MAX_CACHED_TILES = 10_000
 _BLURB_CHARACTERS = 160
@@ -46,6 +46,8 @@ _BLURB_CHARACTERS = 160
 
 @dataclass(frozen=True)
 class ProfileSummary:
+    """What a tile of the gallery shows."""
+
     title: str
     blurb: str = ""
     tags: str = ""
@@ -61,17 +63,19 @@ class EarlierVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class OpenProfile:
-    """One that is in the editor. A new one has no name yet."""
+    """The character or persona that is in the editor. A new one has no name yet."""
 
     kind: str
     profile: Character | UserPersona
     name: str = ""
     version: str = ""
-    picture: str = ""  # Its address.
+    picture: str = ""  # The URL.
     earlier: tuple[EarlierVersion, ...] = ()
 
 
 class ProfileEditor:
+    """Lists, opens and saves a user's characters or personas. Every method reads files, so call it in a thread."""
+
     def __init__(self, kind: str, library: ProfileLibrary[Any], blank: Character | UserPersona) -> None:
         self.kind = kind
         self.library = library
@@ -80,10 +84,10 @@ class ProfileEditor:
         self._summary = lru_cache(_MAX_CACHED_TILES)(self._summarize)
 
     def tiles(self) -> list[tuple[str, ProfileSummary, str]]:
-        """The name, the summary and the picture's address of each."""
+        """The name, the summary and the picture's URL of each profile."""
         pictures = self.library.pictures()
         return [
-            (name, self._summary(path, path.stat().st_mtime_ns), avatar_address(self.kind, pictures.get(name)))
+            (name, self._summary(path, path.stat().st_mtime_ns), avatar_url(self.kind, pictures.get(name)))
             for name, path in self.library.files().items()
         ]
 
@@ -91,13 +95,13 @@ class ProfileEditor:
         if not name:
             return OpenProfile(self.kind, self._blank)
         profile, picture = self.library.read(name), self.library.pictures().get(name)
-        earlier = tuple(map(_earlier, self.library.versions(name)))
-        return OpenProfile(self.kind, profile, name, version_of(profile), avatar_address(self.kind, picture), earlier)
+        earlier = tuple(map(_earlier_version, self.library.versions(name)))
+        return OpenProfile(self.kind, profile, name, version_of(profile), avatar_url(self.kind, picture), earlier)
 
     def reopen(self, name: str, version: str, form_json: str) -> OpenProfile:
-        """With the unsaved edits that a browser kept through a reload."""
+        """Opens the profile with the unsaved edits that a browser kept through a reload."""
         saved = self._open_if_there(name)
-        return replace(saved, profile=edited(saved.profile, form_json), version=version)
+        return replace(saved, profile=apply_form(saved.profile, form_json), version=version)
 
     def save(self, name: str, version: str, form_json: str) -> OpenProfile:
         if not name:
@@ -106,16 +110,16 @@ class ProfileEditor:
             if (saved := self._open_if_there(name)).version != version:
                 advice = 'Your edits are still here: keep them with "Save as a copy", or go back and open it again.'
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"{name} was changed or removed elsewhere. {advice}")
-            self.library.save(name, _named(edited(saved.profile, form_json)))
+            self.library.save(name, _require_name(apply_form(saved.profile, form_json)))
             return self.open(name)
 
     def save_copy(self, name: str, form_json: str) -> OpenProfile:
         original = self._open_if_there(name)
         picture = self.library.pictures()[name].read_bytes() if original.picture else None
-        return self.open(self.library.add(_named(edited(original.profile, form_json)), picture))
+        return self.open(self.library.add(_require_name(apply_form(original.profile, form_json)), picture))
 
     def import_files(self, files: Sequence[File]) -> tuple[list[str], list[str]]:
-        """The names that they got, and why others were refused. A picture goes with the text file of its name."""
+        """Returns the imported names and the errors. A picture is paired with the text file of the same name."""
         texts = {PurePath(file.name).stem for file in files if not _is_picture(file) and not is_container(file.data)}
         pictures = {PurePath(file.name).stem: file for file in files if _is_picture(file)}
         names, problems = [], []
@@ -134,7 +138,7 @@ class ProfileEditor:
         return self.open(name if name in self.library.names() else "")
 
     def _summarize(self, path: Path, _modified: int) -> ProfileSummary:
-        """The time is a part of the cache's key."""
+        """`_modified` is there only to be part of the cache's key."""
         try:
             profile = self.library.read_file(path)
         except GramaryeError as error:
@@ -146,29 +150,11 @@ class ProfileEditor:
         return ProfileSummary(profile.name, blurb, " ".join(map(str, tags)) if isinstance(tags, list) else "")
 
 
-def _earlier(file: ArchivedFile) -> EarlierVersion:
-    what = "Picture" if file.path.suffix.lower() in PICTURE_SUFFIXES else "Text"
-    return EarlierVersion(
-        file.nanoseconds, f"{what} until {datetime.fromtimestamp(file.nanoseconds / 1e9):%d %b %Y, %H:%M:%S}"
-    )
-
-
-def _named(profile: Character | UserPersona) -> Character | UserPersona:
-    if not profile.name:
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The name is empty. Give one, then save.")
-    return profile
-
-
-def _is_picture(file: File) -> bool:
-    return file.data.startswith(PNG_SIGNATURE) or file.name.lower().endswith(PICTURE_SUFFIXES)
-
-
-def _blurb(text: str, user_name: str, bot_name: str) -> str:
-    return " ".join(fill_placeholders(text[: 2 * _BLURB_CHARACTERS], user_name, bot_name).split())[:_BLURB_CHARACTERS]
-
-
 class CharactersTab:
-    """The form is drawn once when it opens, so no answer of the server can replace what is being typed."""
+    """The form is HTML that is rendered once, when it opens, so no update can replace what is being typed.
+
+    Gradio's controls would need gr.render for the rows that come and go, and that keeps state on the server.
+    """
 
     def __init__(self, context: PageContext, chat: ChatTab) -> None:
         self._chat = chat
@@ -177,7 +163,7 @@ class CharactersTab:
             tools = widget(render("characters", "tools"))
             gallery_problem = widget()
             self._report = widget(elem_id="import-report")
-            self._gallery = widget()
+            self._gallery = widget()  # Not a gr.Gallery, whose pictures need Gradio's file routes.
         with gr.Column(elem_id="profile"):
             with gr.Column(elem_id="profile-top"):
                 self._bar = widget()
@@ -191,21 +177,21 @@ class CharactersTab:
             context.tabs["characters"].select, self._list, outputs=[self._gallery], problem=gallery_problem
         )
         events.for_users(
-            [tools.submit, self._gallery.submit], self._browse, chat.inputs, outputs, problem=gallery_problem
+            [tools.submit, self._gallery.submit], self._gallery_action, chat.inputs, outputs, problem=gallery_problem
         )
         editing = [self._bar.submit, self._portrait.submit]
-        events.for_users(editing, self._edit, chat.inputs, outputs, problem=problem, trigger_mode="once")
+        events.for_users(editing, self._editor_action, chat.inputs, outputs, problem=problem, trigger_mode="once")
 
     async def _list(self, event: UiEvent) -> Updates:
-        def draw() -> str:
+        def render_gallery() -> str:
             editors = self._editors(event.data).items()
             return render("characters", "gallery", [(k, s.tiles(), s.library.removed_names()) for k, s in editors])
 
         event.run_script("characters", "watch")
-        return {self._gallery: await asyncio.to_thread(draw)}
+        return {self._gallery: await asyncio.to_thread(render_gallery)}
 
     @unlocks_buttons
-    async def _browse(self, event: UiEvent) -> Updates:
+    async def _gallery_action(self, event: UiEvent) -> Updates:
         editor, name = self._editors(event.data)[event.field("kind")], event.field("name")
         if event.action == "chat":
             return await self._chat.start_with(event, name)
@@ -225,24 +211,24 @@ class CharactersTab:
 
     async def _open(self, event: UiEvent, opened: OpenProfile, draft: str = "") -> Updates:
         event.run_script("characters", "opened", draft)
-        # Gradio would not redraw a form that has been typed in, were its HTML the same as before.
-        html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_draw_form, opened)}</div>'
-        return self._frame(opened) | {self._form: html, self._report: ""}
+        # The time makes the HTML differ. Otherwise Gradio would skip the update, and what was typed would stay.
+        html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_render_form, opened)}</div>'
+        return self._render_frame(opened) | {self._form: html, self._report: ""}
 
     @unlocks_buttons
-    async def _edit(self, event: UiEvent) -> Updates:
+    async def _editor_action(self, event: UiEvent) -> Updates:
         """The browser sends the form along with any action that needs the edits saved first."""
         editor, name = self._editors(event.data)[event.field("kind")], event.field("name")
         if event.action == "close":
             return await self._close(event)
         if not event.field("form"):
-            return await self._use(event, editor, name)
+            return await self._profile_action(event, editor, name)
         saved = await self._save(event, editor, name)
         try:
-            return self._frame(saved) | await self._use(event, editor, saved.name)
-        except GramaryeError as error:  # The frame must learn of the save, or the next would be refused.
+            return self._render_frame(saved) | await self._profile_action(event, editor, saved.name)
+        except GramaryeError as error:  # The frame needs the new version, or the next save would be refused.
             event.toast(error.message, "problem")
-            return self._frame(saved)
+            return self._render_frame(saved)
 
     async def _save(self, event: UiEvent, editor: ProfileEditor, name: str) -> OpenProfile:
         if event.action == "duplicate":
@@ -254,7 +240,7 @@ class CharactersTab:
             event.toast(f"Saved as {saved.name}.")
         return saved
 
-    async def _use(self, event: UiEvent, editor: ProfileEditor, name: str) -> Updates:
+    async def _profile_action(self, event: UiEvent, editor: ProfileEditor, name: str) -> Updates:
         if event.action == "chat":
             return await self._chat.start_with(event, name)
         if event.action == "remove":
@@ -271,7 +257,9 @@ class CharactersTab:
             await asyncio.to_thread(editor.library.set_avatar, name, next((f.data for f in event.files()), None))
             opened = await asyncio.to_thread(editor.open, name)
             # The form still holds the text that it was opened with, unless that has just been saved.
-            return self._frame(opened if event.field("form") else replace(opened, version=event.field("version")))
+            return self._render_frame(
+                opened if event.field("form") else replace(opened, version=event.field("version"))
+            )
         return {}
 
     async def _remove(self, event: UiEvent, editor: ProfileEditor, name: str) -> Updates:
@@ -285,11 +273,32 @@ class CharactersTab:
     async def _close(self, event: UiEvent) -> Updates:
         return await self._list(event) | dict.fromkeys([self._report, self._bar, self._portrait, self._form], "")
 
-    def _frame(self, opened: OpenProfile) -> Updates:
+    def _render_frame(self, opened: OpenProfile) -> Updates:
         return {
             self._bar: render("characters", "bar", opened),
             self._portrait: render("characters", "portrait", opened),
         }
+
+
+def _earlier_version(file: ArchivedFile) -> EarlierVersion:
+    what = "Picture" if file.path.suffix.lower() in PICTURE_SUFFIXES else "Text"
+    return EarlierVersion(
+        file.nanoseconds, f"{what} until {datetime.fromtimestamp(file.nanoseconds / 1e9):%d %b %Y, %H:%M:%S}"
+    )
+
+
+def _require_name(profile: Character | UserPersona) -> Character | UserPersona:
+    if not profile.name:
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The name is empty. Give one, then save.")
+    return profile
+
+
+def _is_picture(file: File) -> bool:
+    return file.data.startswith(PNG_SIGNATURE) or file.name.lower().endswith(PICTURE_SUFFIXES)
+
+
+def _blurb(text: str, user_name: str, bot_name: str) -> str:
+    return " ".join(fill_placeholders(text[: 2 * _BLURB_CHARACTERS], user_name, bot_name).split())[:_BLURB_CHARACTERS]
 
 
 def _editors_for(data: UserData) -> dict[str, ProfileEditor]:
@@ -299,7 +308,7 @@ def _editors_for(data: UserData) -> dict[str, ProfileEditor]:
     }
 
 
-def _draw_form(opened: OpenProfile) -> str:
+def _render_form(opened: OpenProfile) -> str:
     if isinstance(opened.profile, UserPersona):
         return render("character_form", "persona", opened.profile)
     book = opened.profile.lorebook or Lorebook()

@@ -1,4 +1,4 @@
-"""The sidebar of saved and deleted chats, and which of them a browser tab has open."""
+"""The sidebar of saved and deleted chats, and the state that says which chat a browser tab has open."""
 
 import asyncio
 from dataclasses import replace
@@ -24,7 +24,7 @@ def offer_undo(event: UiEvent, text: str, chat_id: str, deletion: int | None = N
 
 
 def with_character(setup: ChatSetup, character: str) -> ChatSetup:
-    """In a mode in which the character counts."""
+    """Sets the character, and leaves instruct mode, which would ignore it."""
     return replace(
         setup, character=character, mode="chat-instruct" if character and setup.mode == "instruct" else setup.mode
     )
@@ -38,7 +38,7 @@ class ChatList:
         self._panel = panel
         self._composer = composer
         self.current = events.client_state({})
-        self.outputs = (self.current, *panel.setup_inputs)  # Of a handler that changes to another chat.
+        self.outputs = (self.current, *panel.setup_inputs)  # A handler that opens another chat must list these.
         self.inputs = (*self.outputs, composer.box)
         events.for_users(sidebar.submit, self._act, self.inputs, self.outputs, problem=composer.problem)
         events.on_load(self._open_first, self.inputs, self.outputs, problem=composer.problem)
@@ -46,22 +46,22 @@ class ChatList:
     def key(self, event: UiEvent) -> ChatKey:
         return ChatKey(event.user, str((event[self.current] or {}).get("id")))
 
-    async def open(self, event: UiEvent, chat_id: str, *, takes_text_along: bool = False) -> Updates:
+    async def open(self, event: UiEvent, chat_id: str, *, keeps_typed_text: bool = False) -> Updates:
         key = ChatKey(event.user, chat_id)
         summary = await self._sessions.change(key, lambda tree: tree.summary)
-        if key != self.key(event) and not takes_text_along:
+        if key != self.key(event) and not keeps_typed_text:
             await self._composer.leave(event, self.key(event))
             await self._composer.enter(event, key)
         event.run_script("chat", "show", chat_id)
-        return {self.current: {"id": chat_id}} | await self._panel.showing(event, chat_id, summary.setup)
+        return {self.current: {"id": chat_id}} | await self._panel.show_setup(event, chat_id, summary.setup)
 
-    async def start(self, event: UiEvent, wanted: ChatSetup) -> Updates:
+    async def start(self, event: UiEvent, requested: ChatSetup) -> Updates:
         def create() -> str:
             with self._sessions.store(event.user).create(setup) as tree:
                 greet(tree, participants)
                 return tree.summary.id
 
-        setup = await asyncio.to_thread(without_missing, event.data, wanted)
+        setup = await asyncio.to_thread(without_missing, event.data, requested)
         try:
             participants = await asyncio.to_thread(Participants.read, event.data, setup)
         except GramaryeError as error:
@@ -73,7 +73,7 @@ class ChatList:
         return await self.start(event, with_character(self._panel.setup(event), character))
 
     async def _open_first(self, event: UiEvent) -> Updates:
-        """The one in the address, so that a reload comes back to it."""
+        """Opens the chat that the URL names, so that a reload returns to it, or else a new one."""
         if found := await self._sessions.find(ChatKey(event.user, event.query.get("chat", ""))):
             return await self.open(event, found.id)
         return await self.start(event, self._panel.setup(event))
@@ -112,7 +112,7 @@ class ChatList:
 
     async def _restore(self, event: UiEvent, key: ChatKey) -> Updates:
         trash = ChatTrash(self._sessions.store(event.user))
-        if (deletion := _deletion(event)) is None:
+        if (deletion := _deletion_id(event)) is None:
             await asyncio.to_thread(trash.restore_chat, key.chat_id)
         else:
             async with self._sessions.exclusive(key):
@@ -121,7 +121,7 @@ class ChatList:
 
     async def _erase(self, event: UiEvent, key: ChatKey) -> None:
         trash = ChatTrash(self._sessions.store(event.user))
-        if (deletion := _deletion(event)) is None:
+        if (deletion := _deletion_id(event)) is None:
             await asyncio.to_thread(trash.erase_chat, key.chat_id)
         else:
             await asyncio.to_thread(trash.erase_messages, key.chat_id, deletion)
@@ -140,6 +140,6 @@ class ChatList:
         return await self.open(event, await asyncio.to_thread(import_chat, self._sessions.store(event.user), *file))
 
 
-def _deletion(event: UiEvent) -> int | None:
-    """None where a whole chat is meant."""
+def _deletion_id(event: UiEvent) -> int | None:
+    """The id of a deletion of messages, or None if a whole chat is meant."""
     return int(number) if (number := event.field("deletion")) else None

@@ -1,4 +1,4 @@
-"""The box in which a message is typed, with the files that wait to go with it. Both belong to one chat."""
+"""The message box and its pending attachments, which are kept as a draft of the open chat."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +17,15 @@ from modules.webui.markup import notice, render
 from modules.webui.routes import File
 
 MAX_ATTACHMENTS = 20
-MAX_ATTACHED_CHARACTERS = 2_000_000  # Together.
+MAX_ATTACHED_CHARACTERS = 2_000_000  # For all the files of a message together.
 
 
 class Composer:
-    def __init__(self, events: EventRouter, sessions: ChatSessions, readers: Sandbox) -> None:
+    """Not a gr.MultimodalTextbox, whose uploads go through Gradio's file routes; see FileTransfers."""
+
+    def __init__(self, events: EventRouter, sessions: ChatSessions, sandbox: Sandbox) -> None:
         self._sessions = sessions
-        self._readers = readers
+        self._sandbox = sandbox
         self.problem = widget(elem_id="chat-problem")
         with gr.Column(elem_id="composer"):
             chips = widget(render("chat", "attached"), elem_id="attached")
@@ -43,37 +45,39 @@ class Composer:
         return MessageBody(role, text, attachments=files) if text.strip() or files else None
 
     async def remove_sent(self, event: UiEvent, key: ChatKey, sent: MessageBody | None) -> None:
-        """Only what was sent leaves the box: the next message may already be under way."""
+        """Removes only what was sent, since the user may already be typing the next message."""
         event.run_script("composer", "removeSent", event.text(self.box))
         if sent and sent.attachments:
             await self._sessions.change(key, _remove_files, sent.attachments)
 
     async def put_back(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
+        """Puts a message that was taken back into the box again."""
         event.run_script("composer", "putBack", body.content)
         await self._sessions.change(key, _add_files, body.attachments)
 
-    async def withdraw(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
-        """Reverses `put_back`, unless the text has been edited since."""
+    async def undo_put_back(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
+        """Empties the box again, unless its text has been edited since."""
         if event.text(self.box) == body.content:
             await self.remove_sent(event, key, body)
 
     async def leave(self, event: UiEvent, key: ChatKey) -> None:
-        """The text stays with the chat that it was typed in, or in the box if that chat is gone or has no room."""
+        """Saves the typed text with the chat. It stays in the box if the chat is gone or the quota is used up."""
         text = checked_text(event.text(self.box))
         if text.strip() and await self._sessions.find(key):
             try:
-                await self._sessions.change(key, _keep_text, text)
-            except QuotaError:  # A guest makes room by opening and deleting chats.
+                await self._sessions.change(key, _save_text, text)
+            except QuotaError:  # Not an error: a guest must be able to open other chats in order to delete them.
                 event.toast("There is no room to save your unsent text, so it stays in the box.", "warning")
             else:
                 event.run_script("composer", "removeSent", text)
 
     async def enter(self, event: UiEvent, key: ChatKey) -> None:
+        """Puts the chat's saved text back into the box."""
         if text := await self._sessions.change(key, _take_text):
             event.run_script("composer", "putBack", text)
 
     async def _attach(self, event: UiEvent) -> Updates:
-        """To the chat in which the files were picked, though another may be open by now."""
+        """Attaches the files to the chat in which they were picked, though another may be open by now."""
         event.run_script("composer", "endReading")
         event.run_script("chat", "refresh")
         key, problems = ChatKey(event.user, event.field("chat")), []
@@ -89,16 +93,16 @@ class Composer:
 
     async def _read(self, file: File, others: tuple[Attachment, ...], user: str) -> AttachmentText:
         limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
-        too_much = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
+        too_large = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
         if len(others) >= MAX_ATTACHMENTS:
-            raise too_much
+            raise too_large
         try:
-            reading = await self._readers.run(read_attachment, *file, user=user)
+            attachment = await self._sandbox.run(read_attachment, *file, user=user)
         except SandboxError as error:
             raise GramaryeError(ErrorCode.TOO_LARGE, f"Reading {file.name} {error}. Attach a part of it.") from error
-        if len(reading.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
-            raise too_much
-        return reading
+        if len(attachment.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
+            raise too_large
+        return attachment
 
     @unlocks_buttons
     async def _detach(self, event: UiEvent) -> None:
@@ -118,8 +122,8 @@ def _remove_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
     tree.save_draft(replace(draft, attachments=tuple(file for file in draft.attachments if file not in files)))
 
 
-def _keep_text(tree: ChatTree, text: str) -> None:
-    """After any that another browser tab has left here."""
+def _save_text(tree: ChatTree, text: str) -> None:
+    """Appends to any text that another browser tab has saved here."""
     draft = tree.draft()
     tree.save_draft(replace(draft, text="\n".join(dict.fromkeys(filter(None, [draft.text, text])))))
 

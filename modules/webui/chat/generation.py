@@ -1,4 +1,4 @@
-"""A chat's reply while it is written: rounds of tool calls, then the answer."""
+"""The generation of an assistant message: rounds of tool calls with their approval, and then the answer."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,7 @@ from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import LiveGeneration
 
-MAX_ROUNDS = 8
+_MAX_ROUNDS = 8
 MAX_CALLS_IN_ROUND = 16
 MAX_APPROVAL_SECONDS = 3600.0
 _DISPLAY_SECONDS_AFTER_STOP = 2.0
@@ -31,8 +31,9 @@ class ChatGeneration(LiveGeneration):
         self.prefix = prefix
         self._request = request
         self._tools = tool_runner
+        # The message as it stood before the current round.
         self._earlier = replace(prefix, steps=tuple(step.settled() for step in prefix.steps), visible_html="")
-        self._has_called = False
+        self._ended_with_calls = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
 
@@ -41,16 +42,15 @@ class ChatGeneration(LiveGeneration):
         earlier, steps = self._earlier, self._earlier.steps
         is_only_a_tag = self.result.reasoning and find_reasoning(earlier.content, "", None)
         start = "" if is_only_a_tag else earlier.content
-        constraint = self.input.constraint or (
-            self._request.hooks and self._request.hooks.constraint
-        )  # A hook may add one.
+        hooks = self._request.hooks
+        constraint = self.input.constraint or (hooks and hooks.constraint)  # A hook may add one.
         content = start + (self.result.text if start or constraint else self.result.text.lstrip())
         reasoning = earlier.reasoning + self.result.reasoning
-        if not (reasoning or constraint):  # The engine knows only of tags that the template has.
+        if not (reasoning or constraint):  # The engine splits off only the reasoning tags that the template has.
             reasoning, content = split_reasoning(content)
         if calls := tuple(ToolCall(call.call_id, call.name, call.arguments) for call in self.result.calls):
             content, steps = "", (*steps, ToolStep(content, calls))
-        facts = self._whole_facts()
+        facts = self._total_facts()
         return replace(
             earlier,
             content=content,
@@ -59,20 +59,20 @@ class ChatGeneration(LiveGeneration):
             facts=replace(facts, warnings=tuple(dict.fromkeys(self._warnings + facts.warnings))),
         )
 
-    async def run(self, write: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, generate: Callable[[], Awaitable[None]]) -> None:
         request = await self._request.with_prompt_hooks()
-        await self._find_tools()
-        for _ in range(MAX_ROUNDS):
-            self.input, self._has_called = request.generation_input(self._earlier, self._tools.use), False
-            await write()
-            if not (self._has_called and await self._answer_calls()):
+        await self._refresh_tools()
+        for _ in range(_MAX_ROUNDS):
+            self.input, self._ended_with_calls = request.generation_input(self._earlier, self._tools.tool_use), False
+            await generate()
+            if not (self._ended_with_calls and await self._run_calls()):
                 return
-        self._warnings += (f"After {MAX_ROUNDS} rounds of calls, the model had to answer without tools.",)
+        self._warnings += (f"After {_MAX_ROUNDS} rounds of calls, the model had to answer without tools.",)
         self.input = request.generation_input(self._earlier)
-        await write()
+        await generate()
 
-    def take(self, event: Event) -> None:
-        super().take(event)
+    def add(self, event: Event) -> None:
+        super().add(event)
         if isinstance(event, Finished) and event.reason == "tool_calls":
             self._end_round()
 
@@ -81,31 +81,34 @@ class ChatGeneration(LiveGeneration):
             raise no_longer_waiting()
         call, answer = self._waiting
         answer.set_result(decision)
-        self._show(call)  # As it was before the wait.
+        self._update_call(call)  # Takes the call out of the "waiting" state.
         if decision == "always-allow":
             await self._tools.trust(call)
 
-    async def finish(self) -> None:
-        """However it ended, the extensions say how it is shown."""
+    async def apply_output_hooks(self) -> None:
+        """Lets the extensions decide how the message is shown, however it ended."""
         if (hooks := self._request.hooks) is None:
             return
         try:
-            html = await first_of(self._request.display_html(self.body.content, self.result.scores), self._given_up())
+            html = await first_of(
+                self._request.display_html(self.body.content, self.result.scores), self._display_timeout()
+            )
             self._earlier = replace(self._earlier, visible_html=html)
         except GramaryeError as error:
             self._warnings += (error.message,)
         self._warnings += hooks.take_warnings()
 
-    async def _find_tools(self) -> None:
+    async def _refresh_tools(self) -> None:
         if self._request.hooks and self._tools.picked:
-            self._warnings += tuple(self._tools.fill(await self._request.hooks.tools()))
+            self._warnings += tuple(self._tools.set_available(await self._request.hooks.tools()))
 
-    async def _given_up(self) -> str:
+    async def _display_timeout(self) -> str:
+        """Returns soon after Stop, so that a slow output hook cannot hold the chat."""
         await self.stop_requested.wait()
         await asyncio.sleep(_DISPLAY_SECONDS_AFTER_STOP)
         return ""
 
-    def _whole_facts(self) -> ReplyFacts:
+    def _total_facts(self) -> ReplyFacts:
         old, new = self._earlier.facts, self.facts
         if new.error and not self.result.text and (old is None or old.state != "writing"):
             return replace(old or ReplyFacts(), error=new.error)
@@ -114,45 +117,49 @@ class ChatGeneration(LiveGeneration):
         return replace(new, num_tokens=old.num_tokens + new.num_tokens, seconds=old.seconds + new.seconds)
 
     def _end_round(self) -> None:
-        """The constraint is for the answer, which has not begun."""
+        """Moves the round's output into `_earlier`. The constraint applies to the answer, so its status starts anew."""
         body, fresh = self.body, replace(LiveGeneration(self.input).facts, model=self.facts.model)
-        so_far = replace(self._whole_facts(), state="failed", constraint=fresh.constraint)  # If nothing follows.
+        # The message counts as failed until a later round finishes it.
+        so_far = replace(self._total_facts(), state="failed", constraint=fresh.constraint)
         reasoning = body.reasoning and f"{body.reasoning.rstrip()}\n\n"
         self._warnings += self.facts.warnings
         self._earlier, self.facts = replace(body, reasoning=reasoning, facts=so_far), fresh
-        self.result, self._has_called = GenerationResult(), True
+        self.result, self._ended_with_calls = GenerationResult(), True
 
-    async def _answer_calls(self) -> bool:
-        """False if the reply cannot go on."""
+    async def _run_calls(self) -> bool:
+        """Returns False if the generation cannot go on."""
         for index, call in enumerate(self._earlier.steps[-1].calls):
             if index >= MAX_CALLS_IN_ROUND:
                 result = f"Error: Only {MAX_CALLS_IN_ROUND} calls are run at a time."
-                self._show(replace(call, state="failed", result=result))
-            elif (decision := await self._decision_on(call)) is None:
+                self._update_call(replace(call, state="failed", result=result))
+            elif (decision := await self._await_decision(call)) is None:
                 self._warnings += ("Nobody approved or refused the call in time. Continue the reply, or regenerate.",)
                 self.facts = replace(self.facts, state="stopped")
                 return False
             elif decision == "refuse":
-                self._show(replace(call, state="refused", result="The user refused this call. Go on without it."))
+                self._update_call(
+                    replace(call, state="refused", result="The user refused this call. Go on without it.")
+                )
             else:
-                self._show(replace(call, state="running"))
-                self._show(await self._tools.run(call))
+                self._update_call(replace(call, state="running"))
+                self._update_call(await self._tools.run(call))
         return True
 
-    async def _decision_on(self, call: ToolCall) -> Decision | None:
+    async def _await_decision(self, call: ToolCall) -> Decision | None:
+        """Returns None if the user does not decide in time."""
         if not await self._tools.needs_approval(call):
             return "allow"
         self._waiting = call, asyncio.get_running_loop().create_future()
-        self._show(replace(call, state="waiting"))
+        self._update_call(replace(call, state="waiting"))
         try:
             async with asyncio.timeout(MAX_APPROVAL_SECONDS):
                 decision = await self._waiting[1]
         except TimeoutError:
             return None
-        await self._find_tools()  # The owner may have withdrawn it meanwhile.
+        await self._refresh_tools()  # The owner may have removed the tool during the wait.
         return decision
 
-    def _show(self, changed: ToolCall) -> None:
+    def _update_call(self, changed: ToolCall) -> None:
         *others, step = self._earlier.steps
         calls = tuple(changed if call.id == changed.id else call for call in step.calls)
         self._earlier = replace(self._earlier, steps=(*others, replace(step, calls=calls)))

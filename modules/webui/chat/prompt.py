@@ -1,4 +1,4 @@
-"""All that a reply is written from, and the extensions' say in it."""
+"""Builds the prompt for a chat's next message from its history, its participants and the extensions' hooks."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,60 +21,13 @@ from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.generation import GenerationInput
 from modules.webui.markdown import sanitize_in_sandbox
 
-_NO_ANSWER = "(The reply ended here.)"  # Many templates refuse the user's next message straight after a result.
-
-
-# MERGED messages: Saved messages, as a chat template reads them.
-
-
-def past_messages(body: MessageBody) -> list[Message]:
-    steps = step_messages(body)
-    if body.content or body.attachments:
-        return [*steps, text_message(body)]
-    return [*steps, {"role": body.role, "content": _NO_ANSWER}] if steps else []
-
-
-def text_message(body: MessageBody) -> Message:
-    files = [f'<file name="{file.name}">\n{file.text}\n</file>' for file in body.attachments]
-    return {"role": body.role, "content": "\n\n".join([*files, body.content])}
-
-
-def step_messages(body: MessageBody) -> list[Message]:
-    return [message for step in body.steps for message in _of_step(step.settled())]
-
-
-def arguments_of(call: ToolCall) -> dict[str, Any] | None:
-    """None if they were cut off. JSON can spell half a character, which nothing can store."""
-    try:
-        parsed = json.loads(json.dumps(json.loads(call.arguments), ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
-
-
-def _of_step(step: ToolStep) -> list[Message]:
-    whole = [(call, arguments) for call in step.calls if (arguments := arguments_of(call)) is not None]
-    if not whole:
-        return [{"role": "assistant", "content": step.text}] if step.text else []
-    calls = [{"id": c.id, "type": "function", "function": {"name": c.name, "arguments": given}} for c, given in whole]
-    results = [{"role": "tool", "name": c.name, "tool_call_id": c.id, "content": c.result} for c, _ in whole]
-    return [{"role": "assistant", "content": step.text, "tool_calls": calls}, *results]
-
-
-# MERGED cast: Who speaks in a chat, and what the model is told of it.
-
-
-def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
-    """For a chat that has not begun: a character or a persona that is gone is left out."""
-    return replace(
-        setup,
-        character=setup.character if setup.character in CharacterLibrary(data.characters).names() else "",
-        persona=setup.persona if setup.persona in PersonaLibrary(data.personas).names() else "",
-    )
+_NO_ANSWER = "(The reply ended here.)"  # Many templates refuse a user message right after a tool result.
 
 
 @dataclass(frozen=True)
 class Participants:
+    """A chat's setup, with its character and the user's persona read from their files."""
+
     setup: ChatSetup
     character: Character | None = None
     persona: UserPersona | None = None
@@ -88,7 +41,7 @@ class Participants:
 
     @classmethod
     def for_display(cls, data: UserData, setup: ChatSetup) -> Self:
-        """A chat stays readable, and a speaker who is gone keeps a name. Writing in it says what is wrong."""
+        """Like `read`, but a missing or damaged profile is replaced by its name, so that the chat stays readable."""
         try:
             character = cls.read(data, replace(setup, persona="")).character
         except GramaryeError:
@@ -114,75 +67,120 @@ class Participants:
         return greetings(self.character, self.persona)
 
     def chat(self, history: Sequence[MessageBody], prefix: MessageBody | None, variables: Mapping[str, Any]) -> Chat:
-        """The model goes on from `begun`. Where that is a reply with no text, it begins one."""
-        messages: list[Message] = [message for body in history for message in past_messages(body)]
-        messages += step_messages(prefix) if prefix else []
-        rest = [text_message(prefix)] if prefix and (prefix.content or prefix.role == "user") else []
-        messages += rest
+        """The model continues `prefix`, or begins a new reply if `prefix` is an empty assistant message."""
+        messages: list[Message] = [message for body in history for message in _past_messages(body)]
+        messages += _tool_messages(prefix) if prefix else []
+        partial_message = [_text_message(prefix)] if prefix and (prefix.content or prefix.role == "user") else []
+        messages += partial_message
         persona = None
         if self.setup.mode == "instruct":
-            # Many templates refuse a greeting.
+            # Many templates refuse a chat that begins with the assistant, so a greeting is dropped.
             messages = list(dropwhile(lambda message: message["role"] != "user", messages)) or messages
         else:
             persona = persona_for(self.character, self.persona, messages, self.setup.mode == "chat-instruct")
         if self.setup.system_prompt.strip():
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         return Chat(
-            messages, variables, continues=bool(rest), may_drop_turns=True, persona=persona, merges_same_role=True
+            messages,
+            variables,
+            continues=bool(partial_message),
+            may_drop_turns=True,
+            persona=persona,
+            merges_same_role=True,
         )
-
-
-# MERGED brief: All that a reply is written from, and the extensions' say in it.
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """Everything that a chat's next message is generated from."""
+
     participants: Participants
     history: Sequence[MessageBody]
     variables: Mapping[str, Any]
     settings: ReplySettings
     constraint: Constraint | None
-    sandbox: Sandbox  # For the HTML of hooks.
+    sandbox: Sandbox  # Sanitizes the HTML that hooks return.
     hooks: RequestHooks | None = None  # None while no extension is on.
 
     def generation_input(self, prefix: MessageBody, tool_use: ToolUse | None = None) -> GenerationInput:
         chat = replace(self.participants.chat(self.history, prefix, self.variables), tool_use=tool_use)
-        return GenerationInput(
-            chat, replace(self.settings, begun_with=prefix.content), self.constraint, hooks=self.hooks
-        )
+        return GenerationInput(chat, replace(self.settings, begun_with=prefix.content), self.constraint, self.hooks)
 
     async def with_input_hooks(self) -> Self:
-        """For a last message that is new. It is saved as the hooks leave it."""
+        """Runs the input hooks on the last message, which is new and is saved as they leave it."""
         if self.hooks is None:
             return self
         *before, new = self.history
         text, visible = await self.hooks.modify_chat_input(new.content)
-        html = (
-            ""
-            if visible is None
-            else await sanitize_in_sandbox(self.sandbox, visible, self.participants.setup.mode == "instruct")
-        )
+        is_verbatim = self.participants.setup.mode == "instruct"
+        html = "" if visible is None else await sanitize_in_sandbox(self.sandbox, visible, is_verbatim)
         return replace(self, history=[*before, replace(new, content=text, visible_html=html)])
 
     async def display_html(self, text: str, scores: Sequence[TokenScore]) -> str:
-        """Empty if it is shown as usual."""
+        """The HTML that the output hooks show in place of the reply, or "" if they leave it alone."""
         if not (self.hooks and text) or (html := await self.hooks.display(text, scores)) is None:
             return ""
         return await sanitize_in_sandbox(self.sandbox, html, self.hooks.is_html or bool(self.hooks.constraint))
 
     async def with_prompt_hooks(self) -> Self:
-        """What the hooks change here reaches the prompt alone."""
+        """Runs the history hooks. Their changes reach the prompt, but not the saved chat."""
         if self.hooks is None:
             return self
-        messages = await self.hooks.prepare_chat(list(map(_for_hooks, self.history)))
-        return replace(self, history=list(map(_from_hooks, messages)))
+        messages = await self.hooks.prepare_chat(list(map(_to_hook_message, self.history)))
+        return replace(self, history=list(map(_from_hook_message, messages)))
 
 
-def _for_hooks(body: MessageBody) -> ChatMessage:
+def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
+    """Clears a character or a persona whose file is gone. This is for a chat that has not begun."""
+    return replace(
+        setup,
+        character=setup.character if setup.character in CharacterLibrary(data.characters).names() else "",
+        persona=setup.persona if setup.persona in PersonaLibrary(data.personas).names() else "",
+    )
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any] | None:
+    """None if the arguments were cut off. Lone surrogates, which JSON allows but UTF-8 cannot store, are replaced."""
+    try:
+        parsed = json.loads(json.dumps(json.loads(call.arguments), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def _past_messages(body: MessageBody) -> list[Message]:
+    steps = _tool_messages(body)
+    if body.content or body.attachments:
+        return [*steps, _text_message(body)]
+    return [*steps, {"role": body.role, "content": _NO_ANSWER}] if steps else []
+
+
+def _text_message(body: MessageBody) -> Message:
+    files = [f'<file name="{file.name}">\n{file.text}\n</file>' for file in body.attachments]
+    return {"role": body.role, "content": "\n\n".join([*files, body.content])}
+
+
+def _tool_messages(body: MessageBody) -> list[Message]:
+    return [message for step in body.steps for message in _step_messages(step.settled())]
+
+
+def _step_messages(step: ToolStep) -> list[Message]:
+    complete = [(call, arguments) for call in step.calls if (arguments := arguments_of(call)) is not None]
+    if not complete:
+        return [{"role": "assistant", "content": step.text}] if step.text else []
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": arguments}}
+        for c, arguments in complete
+    ]
+    results = [{"role": "tool", "name": c.name, "tool_call_id": c.id, "content": c.result} for c, _ in complete]
+    return [{"role": "assistant", "content": step.text, "tool_calls": calls}, *results]
+
+
+def _to_hook_message(body: MessageBody) -> ChatMessage:
     return ChatMessage(body.role, body.content, tuple(ChatFile(f.name, f.text) for f in body.attachments), body)
 
 
-def _from_hooks(message: ChatMessage) -> MessageBody:
+def _from_hook_message(message: ChatMessage) -> MessageBody:
     steps = message.original.steps if isinstance(message.original, MessageBody) else ()
     files = tuple(Attachment(file.name, file.text) for file in message.files)
     return MessageBody("assistant" if message.role == "assistant" else "user", message.content, "", files, steps=steps)

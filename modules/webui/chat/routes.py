@@ -1,4 +1,8 @@
-"""What a browser reads of the chats. It asks for what it lacks, so a long chat costs a streaming reply nothing."""
+"""The routes from which the browser reads the list of chats and streams a conversation.
+
+The conversation is not a gr.Chatbot, whose whole history is processed again at each token. Here the browser says which
+messages it has and gets only the others, so a long chat does not slow a streaming reply.
+"""
 
 import asyncio
 import json
@@ -31,36 +35,85 @@ from modules.store.chats import KEPT_DAYS, ChatStore, ChatTrash
 from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.chat.prompt import Participants, arguments_of
-from modules.webui.chat.session import ChatKey, ChatSessions, LiveReply
+from modules.webui.chat.session import ActiveReply, ChatKey, ChatSessions
 from modules.webui.markdown import render_markdown
 from modules.webui.markup import notice, render
-from modules.webui.routes import avatar_address
+from modules.webui.routes import avatar_url
 
-_MAX_LAID_OUT_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
-_AWAITING_SECONDS = 0.5
+_MAX_INDENTED_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
+_WAIT_SECONDS = 0.5
 _CUT_OFF = "The server stopped while this reply was being written. Continue it, or regenerate."
 
 
-class _Wanted(BaseModel):
+class _ChatQuery(BaseModel):
     known: set[str] = Field(max_length=1_000_000)  # The keys of the messages that the browser has.
     awaits_reply: bool = False
 
 
-async def _read_wanted(request: Request) -> _Wanted:
-    """A dependency, so that a bad body is refused with its status before the stream begins."""
-    return await read_body(request, _Wanted)
-
-
-class Speaker(NamedTuple):
+class _Speaker(NamedTuple):
     name: str
     avatar: str
 
 
+async def _read_query(request: Request) -> _ChatQuery:
+    """A dependency, so that a bad body is refused with its status before the stream begins."""
+    return await read_body(request, _ChatQuery)
+
+
+class ChatRoutes:
+    def __init__(self, sessions: ChatSessions, data: UserData) -> None:
+        self._sessions = sessions
+        self._data = data
+        self.router = router = APIRouter(include_in_schema=False)
+        router.get("/page/chats")(self.listing)
+        router.post("/page/chats/{chat_id}", response_class=EventSourceResponse)(self.conversation)
+
+    async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
+        store, limit = self._sessions.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
+        render_list = partial(_trash_html, store, limit) if deleted else partial(_chats_html, store, words, limit)
+        try:
+            return HTMLResponse(await asyncio.to_thread(render_list))
+        except GramaryeError as error:
+            return HTMLResponse(notice(error.message))
+
+    async def conversation(
+        self, chat_id: str, request: Request, query: Annotated[_ChatQuery, Depends(_read_query)]
+    ) -> AsyncIterator[ServerSentEvent]:
+        """Sends the chat, and then each new state of the reply that is being generated, if there is one."""
+        key = ChatKey(identity_of(request.scope).user, chat_id)
+        if query.awaits_reply:
+            await self._sessions.wait_for_generation(key, _WAIT_SECONDS)
+        try:
+            chat, active = await self._sessions.snapshot(key)
+            speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
+            view = _ChatView(chat, active, speakers, await self._sessions.draft(key))
+            snapshot = await asyncio.to_thread(view.snapshot, query.known)
+            yield ServerSentEvent(data=snapshot)
+            if active and snapshot["isGenerating"]:
+                async for _ in active.generation.changes():
+                    yield ServerSentEvent(data=await asyncio.to_thread(view.reply_update, active))
+        except Exception as error:
+            yield ServerSentEvent(data={"problem": notice(as_coded(error).message)})
+
+    def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, _Speaker]:
+        if setup.mode == "instruct":
+            return {}
+        names = Participants.for_display(data, setup).names
+        user_picture = PersonaLibrary(data.personas).pictures().get(setup.persona)
+        bot_picture = CharacterLibrary(data.characters).pictures().get(setup.character)
+        return {
+            "user": _Speaker(names["user"], avatar_url("personas", user_picture)),
+            "assistant": _Speaker(names["assistant"], avatar_url("characters", bot_picture)),
+        }
+
+
 @dataclass(frozen=True)
-class _Scene:
+class _ChatView:
+    """Renders a chat for static/chat.js."""
+
     chat: SavedChat
-    live: LiveReply | None
-    speakers: Mapping[str, Speaker]  # Empty in instruct mode.
+    active: ActiveReply | None
+    speakers: Mapping[str, _Speaker]  # Empty in instruct mode.
     draft: ChatDraft
 
     def snapshot(self, known: Collection[str]) -> dict[str, object]:
@@ -69,18 +122,19 @@ class _Scene:
         return {
             "keys": list(messages),
             "html": html,
-            "isWriting": bool(self.live and not self.live.generation.is_done),
+            "isGenerating": bool(self.active and not self.active.generation.is_done),
             "takenBack": render("chat", "taken_back", self.chat.taken_back_id).strip(),
             "attached": render("chat", "chips", self.draft.attachments, True).strip(),
         }
 
-    def growth(self, live: LiveReply) -> dict[str, object]:
-        message = next((message for message in reversed(self.chat.messages) if message.id == live.message_id), None)
-        return {"growing": self._html(self._current(message)) if message else ""}
+    def reply_update(self, active: ActiveReply) -> dict[str, object]:
+        message = next((message for message in reversed(self.chat.messages) if message.id == active.message_id), None)
+        return {"reply": self._html(self._current(message)) if message else ""}
 
     def _current(self, message: SavedMessage) -> SavedMessage:
-        if self.live and self.live.message_id == message.id:
-            return replace(message, body=self.live.body)
+        """The message with its live text if it is being generated, or marked as failed if a restart cut it off."""
+        if self.active and self.active.message_id == message.id:
+            return replace(message, body=self.active.generation.body)
         if message.body.facts and message.body.facts.state == "writing":
             facts = replace(message.body.facts, state="failed", error=_CUT_OFF)
             message = replace(message, body=replace(message.body, facts=facts))
@@ -89,6 +143,7 @@ class _Scene:
         return message
 
     def _key(self, message: SavedMessage) -> str:
+        """Changes whenever the message's HTML would."""
         return f"{message.id}:{hash((message, self.speakers.get(message.body.role)))}"
 
     def _html(self, message: SavedMessage) -> str:
@@ -103,19 +158,21 @@ class _Scene:
         return render("parts", "verbatim", body.content) if self._is_verbatim(body) else render_markdown(body.content)
 
     def _is_verbatim(self, body: MessageBody) -> bool:
-        """Markdown would eat the asterisks and spaces that a grammar asked for, or of code that was pasted in."""
+        """Markdown would swallow the asterisks and spaces of constrained output, or of pasted code."""
         if body.role == "user":
             return not self.speakers and "```" not in body.content
         return bool((body.facts or ReplyFacts()).constraint)
 
 
 def _step_html(step: ToolStep) -> str:
-    return render("chat_tools", "step", render_markdown(step.text), [(call, _laid_out(call)) for call in step.calls])
+    return render(
+        "chat_tools", "step", render_markdown(step.text), [(call, _indented_arguments(call)) for call in step.calls]
+    )
 
 
-def _laid_out(call: ToolCall) -> str:
-    given = arguments_of(call) if len(call.arguments) <= _MAX_LAID_OUT_CHARACTERS else None
-    return call.arguments if given is None else json.dumps(given, ensure_ascii=False, indent=2)
+def _indented_arguments(call: ToolCall) -> str:
+    arguments = arguments_of(call) if len(call.arguments) <= _MAX_INDENTED_CHARACTERS else None
+    return call.arguments if arguments is None else json.dumps(arguments, ensure_ascii=False, indent=2)
 
 
 def _chats_html(store: ChatStore, words: str, limit: int) -> str:
@@ -127,50 +184,3 @@ def _chats_html(store: ChatStore, words: str, limit: int) -> str:
 def _trash_html(store: ChatStore, limit: int) -> str:
     items = ChatTrash(store).items(limit + 1)
     return render("chat", "trash", items[:limit], len(items) > limit, KEPT_DAYS)
-
-
-class ChatRoutes:
-    def __init__(self, sessions: ChatSessions, data: UserData) -> None:
-        self._sessions = sessions
-        self._data = data
-        self.router = router = APIRouter(include_in_schema=False)
-        router.get("/page/chats")(self.listing)
-        router.post("/page/chats/{chat_id}", response_class=EventSourceResponse)(self.conversation)
-
-    async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
-        store, limit = self._sessions.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
-        draw = partial(_trash_html, store, limit) if deleted else partial(_chats_html, store, words, limit)
-        try:
-            return HTMLResponse(await asyncio.to_thread(draw))
-        except GramaryeError as error:
-            return HTMLResponse(notice(error.message))
-
-    async def conversation(
-        self, chat_id: str, request: Request, wanted: Annotated[_Wanted, Depends(_read_wanted)]
-    ) -> AsyncIterator[ServerSentEvent]:
-        """Sends the chat, and then each new state of the reply that is being generated, if there is one."""
-        key = ChatKey(identity_of(request.scope).user, chat_id)
-        if wanted.awaits_reply:
-            await self._sessions.await_reply(key, _AWAITING_SECONDS)
-        try:
-            chat, live = await self._sessions.snapshot(key)
-            speakers = await asyncio.to_thread(self._speakers, self._data.of(key.user), chat.summary.setup)
-            scene = _Scene(chat, live, speakers, await self._sessions.draft(key))
-            snapshot = await asyncio.to_thread(scene.snapshot, wanted.known)
-            yield ServerSentEvent(data=snapshot)
-            if live and snapshot["isWriting"]:
-                async for _ in live.generation.changes():
-                    yield ServerSentEvent(data=await asyncio.to_thread(scene.growth, live))
-        except Exception as error:
-            yield ServerSentEvent(data={"problem": notice(as_coded(error).message)})
-
-    def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, Speaker]:
-        if setup.mode == "instruct":
-            return {}
-        names = Participants.for_display(data, setup).names
-        own_picture = PersonaLibrary(data.personas).pictures().get(setup.persona)
-        bot_picture = CharacterLibrary(data.characters).pictures().get(setup.character)
-        return {
-            "user": Speaker(names["user"], avatar_address("personas", own_picture)),
-            "assistant": Speaker(names["assistant"], avatar_address("characters", bot_picture)),
-        }

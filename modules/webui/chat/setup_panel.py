@@ -1,4 +1,4 @@
-"""The panel beside the conversation: the chat's own setup, and what shapes the next reply."""
+"""The panel beside the conversation: the chat's saved setup, and the options for the next reply."""
 
 import asyncio
 from dataclasses import asdict
@@ -18,7 +18,7 @@ from modules.webui.events import UiEvent, Updates
 from modules.webui.grammar_picker import GrammarPicker
 
 _MODES = [("Instruct", "instruct"), ("Chat", "chat"), ("Chat-instruct", "chat-instruct")]
-_NOBODY = [("None", "")]
+_NONE_CHOICE = [("None", "")]
 
 
 class SetupPanel:
@@ -31,13 +31,12 @@ class SetupPanel:
         self._start_with = gr.Textbox(
             label="Start the reply with", max_lines=4, max_length=MAX_MESSAGE_CHARACTERS, elem_id="start-with"
         )
-        self._may_think = gr.Checkbox(True, label="Let reasoning models think first")
-        others = {"start_with": self._start_with, "enable_thinking": self._may_think}
+        self._enable_thinking = gr.Checkbox(True, label="Let reasoning models think first")
+        others = {"start_with": self._start_with, "enable_thinking": self._enable_thinking}
         for name, control in (self.setup_controls | others).items():
             context.events.remember(name, control)
-        self._seen = context.events.client_state(
-            {}
-        )  # The chat's id and saved setup, as this browser tab last heard of them.
+        # The chat's id and saved setup, as this browser tab last received them.
+        self._seen = context.events.client_state({})
         self.setup_inputs = (*self.setup_controls.values(), self._seen)
         pickers = (*self.grammar.inputs, *self.tools.inputs)
         self.inputs = (*self.setup_inputs, *others.values(), *pickers, *context.parameters.inputs)
@@ -49,17 +48,16 @@ class SetupPanel:
         return ChatSetup(cast(Mode, mode), character, persona, checked_text(system_prompt))
 
     def edits(self, event: UiEvent, chat_id: str) -> dict[str, Any]:
-        """What was changed in this browser tab. The other controls may be behind another tab's changes."""
+        """The values that were changed in this browser tab. The others may be older than another tab's changes."""
         seen, shown = event[self._seen] or {}, asdict(self.setup(event))
         return {name: value for name, value in shown.items() if seen.get("id") == chat_id and seen.get(name) != value}
 
-    def seeing(self, event: UiEvent, chat_id: str, name: str) -> Updates:
-        """Notes that this control's value has been saved."""
+    def mark_saved(self, event: UiEvent, chat_id: str, name: str) -> Updates:
         seen, shown = event[self._seen] or {}, asdict(self.setup(event))
         return {self._seen: (seen if seen.get("id") == chat_id else shown) | {"id": chat_id, name: shown[name]}}
 
-    async def showing(self, event: UiEvent, chat_id: str, setup: ChatSetup) -> Updates:
-        """A control that is right already keeps its value, since the user may be typing in it."""
+    async def show_setup(self, event: UiEvent, chat_id: str, setup: ChatSetup) -> Updates:
+        """Leaves alone a control that already has the right value, since the user may be typing in it."""
         values = {self.setup_controls[name]: value for name, value in asdict(setup).items()}
         updates = {control: value for control, value in values.items() if event.text(control) != value}
         for control, choices in (await self._choices(event, setup)).items():
@@ -69,18 +67,18 @@ class SetupPanel:
     def reply_prefix(self, event: UiEvent) -> MessageBody:
         return MessageBody("assistant", checked_text(event.text(self._start_with)))
 
-    async def request(
+    async def chat_request(
         self, event: UiEvent, setup: ChatSetup, history: list[MessageBody], is_reply: bool
     ) -> ChatRequest:
-        """The user's own message is written free of the grammar."""
-        variables = {} if event[self._may_think] else {"enable_thinking": False}
-        speakers = await asyncio.to_thread(Participants.read, event.data, setup)
+        """The grammar applies only to a reply, not to a user message that the model impersonates."""
+        variables = {} if event[self._enable_thinking] else {"enable_thinking": False}
+        participants = await asyncio.to_thread(Participants.read, event.data, setup)
         settings = self._context.parameters.settings(event)
         constraint = await self.grammar.constraint(event) if is_reply else None
-        return ChatRequest(speakers, history, variables, settings, constraint, self._sandbox)
+        return ChatRequest(participants, history, variables, settings, constraint, self._sandbox)
 
     def _build_setup(self) -> dict[str, Any]:
-        listed: dict[str, Any] = {"value": "", "filterable": False}
+        options: dict[str, Any] = {"value": "", "filterable": False}
         return {
             "mode": gr.Radio(
                 _MODES,
@@ -90,8 +88,8 @@ class SetupPanel:
                 "Chat-instruct for instruct models.",
                 elem_id="mode",
             ),
-            "character": gr.Dropdown(_NOBODY, label="Character", elem_id="character", **listed),
-            "persona": gr.Dropdown(_NOBODY, label="Your persona", elem_id="persona", **listed),
+            "character": gr.Dropdown(_NONE_CHOICE, label="Character", elem_id="character", **options),
+            "persona": gr.Dropdown(_NONE_CHOICE, label="Your persona", elem_id="persona", **options),
             "system_prompt": gr.Textbox(
                 label="System prompt", lines=3, max_lines=10, max_length=MAX_MESSAGE_CHARACTERS, elem_id="system-prompt"
             ),
@@ -101,6 +99,6 @@ class SetupPanel:
         characters = [*await asyncio.to_thread(CharacterLibrary(event.data.characters).names), setup.character]
         personas = [*await asyncio.to_thread(PersonaLibrary(event.data.personas).names), setup.persona]
         return {
-            self.setup_controls[key]: _NOBODY + [(name, name) for name in dict.fromkeys(names) if name]
+            self.setup_controls[key]: _NONE_CHOICE + [(name, name) for name in dict.fromkeys(names) if name]
             for key, names in (("character", characters), ("persona", personas))
         }

@@ -1,4 +1,8 @@
-"""The Chat tab: its layout, and which handler each button reaches."""
+"""The Chat tab: its layout, and the handlers of its buttons.
+
+A message goes from `_ChatActions.send` into a ChatRequest (prompt.py), is saved through ChatSessions (session.py) and
+answered by a ChatGeneration (generation.py). The browser reads the reply from routes.py.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -23,16 +27,49 @@ from modules.webui.chat.session import ChatKey, ChatSessions
 from modules.webui.chat.setup_panel import SetupPanel
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, edit_event, unlocks_buttons, widget
+from modules.webui.generation import GenerationInput
 from modules.webui.markup import render
 from modules.webui.notebook.tab import NotebookTab
 
-# MERGED actions: What the buttons of a conversation do.
+
+class ChatTab:
+    def __init__(self, context: PageContext, notebook: NotebookTab, sessions: ChatSessions, sandbox: Sandbox) -> None:
+        events = context.events
+        with gr.Row(elem_id="chat"):
+            with gr.Column(elem_id="chat-sidebar"):
+                sidebar = widget(render("chat", "sidebar"))
+            with gr.Column(elem_id="chat-centre"):
+                conversation = widget(render("chat", "conversation"), elem_id="conversation")
+                composer = Composer(events, sessions, sandbox)
+            with gr.Column(elem_id="chat-panel"):
+                panel = SetupPanel(context, sandbox)
+        impersonate = gr.Button("Impersonate", visible="hidden", elem_id="impersonate")
+        self._chats = chats = ChatList(events, sessions, panel, sidebar, composer)
+        self.grammar = panel.grammar
+        self.inputs, self.outputs = chats.inputs, chats.outputs  # A handler that calls `start_with` must list these.
+        inputs, problem = (*chats.inputs, *panel.inputs), composer.problem
+        sync = _SetupSync(context, sessions, panel, chats, problem)
+        actions = _ChatActions(context, sessions, panel, sync, chats, composer, notebook)
+        events.for_users(
+            composer.send.click, actions.send, inputs, panel.setup_inputs, problem=problem, trigger_mode="once"
+        )
+        events.for_users(composer.stop.click, actions.stop, [chats.current])
+        events.for_users(
+            impersonate.click, actions.impersonate, inputs, [composer.box], problem=problem, trigger_mode="once"
+        )
+        outputs = (*chats.outputs, *panel.tools.outputs)
+        triggers = [conversation.submit, composer.menu.submit]
+        events.for_users(triggers, actions.act, inputs, outputs, problem=problem)
+
+    async def start_with(self, event: UiEvent, character: str) -> Updates:
+        """Opens this tab with a new chat with the named character."""
+        event.go_to("chat")
+        return await self._chats.start_with(event, character)
 
 
-# MERGED setup_sync: Keeps the side panel and the open chat's saved setup in step. Replies are written from the saved one.  # noqa: E501
+class _SetupSync:
+    """Keeps the side panel and the open chat's saved setup in step. Replies are generated from the saved setup."""
 
-
-class SetupSync:
     def __init__(
         self, context: PageContext, sessions: ChatSessions, panel: SetupPanel, chats: ChatList, problem: gr.HTML
     ) -> None:
@@ -44,20 +81,20 @@ class SetupSync:
             context.events.for_users(
                 edit_event(control), handler, chats.inputs, chats.outputs, problem=problem, trigger_mode="always_last"
             )
-        focused = gr.Button("Catch up", visible="hidden", elem_id="catch-up")  # static/chat.js presses it.
+        refresh = gr.Button("Refresh", visible="hidden", elem_id="refresh-setup")  # static/chat.js clicks it.
         context.events.for_users(
-            [context.tabs["chat"].select, focused.click], self._catch_up, chats.inputs, chats.outputs
+            [context.tabs["chat"].select, refresh.click], self._refresh_setup, chats.inputs, chats.outputs
         )
 
     async def merge(self, event: UiEvent) -> Updates:
-        """Saves this browser tab's edits, whose own events may still be on their way, and shows those of others."""
+        """Saves this browser tab's edits, whose own events may not have arrived yet, and shows other tabs' edits."""
         key = self._chats.key(event)
         edits = self._panel.edits(event, key.chat_id)
-        picked = {"character": edits.pop("character")} if "character" in edits else {}  # It may lead to another chat.
+        picked = {"character": edits.pop("character")} if "character" in edits else {}  # See _pick_character.
         setup = replace(await self._save(event, edits), **picked)
         return {} if setup == self._panel.setup(event) and not edits else await self._show(event, setup)
 
-    async def _catch_up(self, event: UiEvent) -> Updates | None:
+    async def _refresh_setup(self, event: UiEvent) -> Updates | None:
         if await self._sessions.find(self._chats.key(event)) is None:
             return None
         return await self.merge(event) or await self._show(event, self._panel.setup(event))
@@ -67,10 +104,13 @@ class SetupSync:
             return None
         shown = self._panel.setup(event)
         await self._save(event, {name: getattr(shown, name)})
-        return self._panel.seeing(event, self._chats.key(event).chat_id, name)
+        return self._panel.mark_saved(event, self._chats.key(event).chat_id, name)
 
     async def _pick_character(self, event: UiEvent) -> Updates | None:
-        """What has been said stays with the one who said it, so a chat that has begun is never given to another."""
+        """A chat that has begun keeps its character, so picking another one opens a new chat.
+
+        If the chat's character no longer exists, the new chat is a copy of the old one.
+        """
         if not event[self._chats.current]:
             return None
         key, name = self._chats.key(event), self._panel.setup(event).character
@@ -87,44 +127,28 @@ class SetupSync:
         if is_missing and setup.mode != "instruct" and chat.messages:
             store = self._sessions.store(event.user)
             copy_id = await asyncio.to_thread(session.branch, store, key.chat_id, str(chat.last_id), name)
-            return await self._chats.open(event, copy_id, takes_text_along=True)
+            return await self._chats.open(event, copy_id, keeps_typed_text=True)
         return await self._chats.start_with(event, name)
 
     async def _save(self, event: UiEvent, edits: dict[str, Any]) -> ChatSetup:
-        old, new = await self._sessions.change(self._chats.key(event), _set_up, event.data, edits)
+        old, new = await self._sessions.change(self._chats.key(event), _apply_setup, event.data, edits)
         if _speakers(old) != _speakers(new):
             event.run_script("chat", "refresh")
         return new
 
     async def _show(self, event: UiEvent, setup: ChatSetup) -> Updates:
-        return await self._panel.showing(event, self._chats.key(event).chat_id, setup)
+        return await self._panel.show_setup(event, self._chats.key(event).chat_id, setup)
 
 
-def _set_up(tree: ChatTree, data: UserData, edits: dict[str, Any]) -> tuple[ChatSetup, ChatSetup]:
-    """Returns the setup before and after."""
-    old, is_unused = tree.summary.setup, tree.summary.title is None
-    new = without_missing(data, replace(old, **edits)) if is_unused else replace(old, **edits)
-    if new != old:
-        tree.set_setup(new)
-    if is_unused and _speakers(old) != _speakers(new):
-        session.greet(tree, Participants.for_display(data, new))
-    return old, new
+class _ChatActions:
+    """The handlers of the conversation's buttons."""
 
-
-def _speakers(setup: ChatSetup) -> tuple[str, ...]:
-    return setup.mode, setup.character, setup.persona
-
-
-# MERGED turns: What the buttons of a conversation do.
-
-
-class ChatActions:
     def __init__(
         self,
         context: PageContext,
         sessions: ChatSessions,
         panel: SetupPanel,
-        sync: SetupSync,
+        sync: _SetupSync,
         chats: ChatList,
         composer: Composer,
         notebook: NotebookTab,
@@ -139,7 +163,7 @@ class ChatActions:
 
     @unlocks_buttons
     async def send(self, event: UiEvent) -> Updates | None:
-        """After the chat's last message and with its setup as the server knows them, whatever this tab has seen."""
+        """Uses the chat's last message and setup as the server has them, which may be newer than this browser tab's."""
         key = self._chats.key(event)
         event.run_script("chat", "afterSending")
         message = await self._composer.message(event, key)
@@ -148,14 +172,14 @@ class ChatActions:
         updates = await self._sync.merge(event)
         async with self._sessions.exclusive(key):
             chat = await self._sessions.read(key)
-            if message or self._awaits_reply(chat):
+            if message or self._may_reply_unprompted(chat):
                 await self._reply(event, key, chat.messages, [message] if message else [])
                 await self._composer.remove_sent(event, key, message)
         return updates
 
     async def stop(self, event: UiEvent) -> None:
         await self._context.generations.stop(self._chats.key(event))
-        await self._context.generations.stop(_draft_key(event))
+        await self._context.generations.stop(_impersonation_key(event))
 
     @unlocks_buttons
     async def act(self, event: UiEvent) -> Updates | None:
@@ -165,7 +189,8 @@ class ChatActions:
             return await self._decide(event, key, cast(Decision, event.action))
         updates = await self._sync.merge(event)
         if event.action == "to-notebook":
-            return updates | await self._to_notebook(event, key)
+            await self._to_notebook(event, key)
+            return updates
         async with self._sessions.exclusive(key):
             if event.action == "branch":
                 store, message_id = self._sessions.store(event.user), event.field("message")
@@ -173,47 +198,47 @@ class ChatActions:
                     event, await asyncio.to_thread(session.branch, store, key.chat_id, message_id)
                 )
             if event.action in ("regenerate", "continue", "resend"):
-                await self._write_again(event, key, await self._sessions.read(key))
+                await self._generate_again(event, key, await self._sessions.read(key))
             else:
                 await self._edit(event, key)
         return updates
 
     async def impersonate(self, event: UiEvent) -> AsyncGenerator[Updates, None]:
-        """The model goes on from what is in the box."""
+        """Has the model continue the user's message in the box."""
         box, typed = self._composer.box, MessageBody("user", session.checked_text(event.text(self._composer.box)))
         await self._sync.merge(event)
         history = [message.body for message in (await self._sessions.read(self._chats.key(event))).messages]
-        generation_input = (await (await self._request(event, history, typed)).with_prompt_hooks()).generation_input(
-            typed
-        )
-        async for generation in self._context.generations.watch(_draft_key(event), generation_input):
+        generation_input = await self._generation_input(event, history, typed)
+        async for generation in self._context.generations.stream(_impersonation_key(event), generation_input):
             text = typed.content + (generation.result.text if typed.content else generation.result.text.lstrip())
             yield {box: gr.update(value=text, interactive=generation.is_done)}
         event.run_script("composer", "focus")
         if generation.facts.error:
             raise GramaryeError(ErrorCode.GENERATION_FAILED, generation.facts.error)
 
-    def _awaits_reply(self, chat: SavedChat) -> bool:
-        """A character may also speak twice in a row."""
+    def _may_reply_unprompted(self, chat: SavedChat) -> bool:
+        """Whether Send with an empty box gets a reply. A character may speak twice in a row."""
         is_asked = bool(chat.messages) and chat.messages[-1].body.role == "user"
         return is_asked or chat.summary.setup.mode != "instruct"
 
     async def _reply(
         self, event: UiEvent, key: ChatKey, before: Sequence[SavedMessage], new: list[MessageBody]
     ) -> None:
+        """Saves the `new` messages after `before`, and starts generating the reply to them."""
         prefix = self._panel.reply_prefix(event)
-        request = await self._request(event, [*(message.body for message in before), *new], prefix)
+        request = await self._chat_request(event, [*(message.body for message in before), *new], prefix)
         if new:
             request = await request.with_input_hooks()
         new, prefix = list(request.history[len(before) :]), replace(prefix, facts=ReplyFacts("writing"))
         message_id = await self._sessions.change(key, session.append, before[-1].id if before else None, *new, prefix)
-        self._sessions.write(key, message_id, ChatGeneration(request, prefix, self._panel.tools.tool_runner(event)))
+        generation = ChatGeneration(request, prefix, self._panel.tools.tool_runner(event))
+        self._sessions.start_generation(key, message_id, generation)
 
-    async def _write_again(self, event: UiEvent, key: ChatKey, chat: SavedChat) -> None:
+    async def _generate_again(self, event: UiEvent, key: ChatKey, chat: SavedChat) -> None:
         if not chat.messages:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is nothing to answer yet. Send a message first.")
-        place = session.index_of(chat, event.field("message") or str(chat.last_id))
-        before, message = chat.messages[:place], chat.messages[place]
+        index = session.index_of(chat, event.field("message") or str(chat.last_id))
+        before, message = chat.messages[:index], chat.messages[index]
         if event.action == "resend":
             edited = MessageBody("user", session.checked_text(event.field("text")), "", message.body.attachments)
             await self._reply(event, key, before, [edited])
@@ -221,11 +246,10 @@ class ChatActions:
         elif message.body.role == "user":
             await self._reply(event, key, [*before, message], [])
         elif event.action == "continue" and (message.body.content or message.body.steps):
-            request = await self._request(event, [m.body for m in before], message.body)
+            request = await self._chat_request(event, [m.body for m in before], message.body)
             await self._sessions.change(key, session.touch, message.body)
-            self._sessions.write(
-                key, message.id, ChatGeneration(request, message.body, self._panel.tools.tool_runner(event))
-            )
+            generation = ChatGeneration(request, message.body, self._panel.tools.tool_runner(event))
+            self._sessions.start_generation(key, message.id, generation)
         elif event.action == "continue" and message.body.reasoning:
             advice = "Regenerate it, with a higher max_tokens if it reached the limit."
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"This reply ended while thinking, and cannot go on. {advice}")
@@ -233,11 +257,11 @@ class ChatActions:
             await self._reply(event, key, before, [])
             body = message.body
             if not (body.content or body.reasoning or body.steps) and message is chat.messages[-1]:
-                await self._sessions.change(key, ChatTree.erase, message)  # An empty attempt is no version.
+                await self._sessions.change(key, ChatTree.erase, message)  # An empty reply is not worth keeping.
 
     async def _decide(self, event: UiEvent, key: ChatKey, decision: Decision) -> Updates | None:
         await self._sessions.decide(key, event.field("call"), decision)
-        return await self._panel.tools.showing(event) if decision == "always-allow" else None
+        return await self._panel.tools.show(event) if decision == "always-allow" else None
 
     async def _edit(self, event: UiEvent, key: ChatKey) -> None:
         message_id = event.field("message")
@@ -255,7 +279,7 @@ class ChatActions:
                     await self._composer.put_back(event, key, first)
             case "bring-back":
                 if (first := await self._sessions.change(key, session.bring_back, message_id)).role == "user":
-                    await self._composer.withdraw(event, key, first)
+                    await self._composer.undo_put_back(event, key, first)
             case "add-user" | "add-assistant":
                 await self._add(event, key, cast(Role, event.action.removeprefix("add-")))
 
@@ -265,28 +289,32 @@ class ChatActions:
         await self._sessions.change(key, lambda tree: session.append(tree, tree.read().last_id, body))
         await self._composer.remove_sent(event, key, body)
 
-    async def _to_notebook(self, event: UiEvent, key: ChatKey) -> Updates:
+    async def _to_notebook(self, event: UiEvent, key: ChatKey) -> None:
         history = [message.body for message in (await self._sessions.read(key)).messages]
         history += filter(None, [await self._composer.message(event, key)])
         prefix, services = self._panel.reply_prefix(event), self._context.services
-        generation_input = (await (await self._request(event, history, prefix)).with_prompt_hooks()).generation_input(
-            prefix
-        )
+        generation_input = await self._generation_input(event, history, prefix)
         chat_format = (await (await services.host.engine()).describe()).chat_format
         rendered = await services.generator.render(chat_format, cast(Chat, generation_input.prompt), user=event.user)
-        return self._notebook.show(event, rendered.text)
+        self._notebook.show(event, rendered.text)
 
-    async def _request(self, event: UiEvent, history: list[MessageBody], prefix: MessageBody) -> ChatRequest:
-        """What can be refused at once is, while the message is still in its box."""
+    async def _generation_input(
+        self, event: UiEvent, history: list[MessageBody], prefix: MessageBody
+    ) -> GenerationInput:
+        request = await self._chat_request(event, history, prefix)
+        return (await request.with_prompt_hooks()).generation_input(prefix)
+
+    async def _chat_request(self, event: UiEvent, history: list[MessageBody], prefix: MessageBody) -> ChatRequest:
+        """Checks the grammar and the model first, so that an error leaves the message in its box."""
         services, is_reply = self._context.services, prefix.role == "assistant"
         setup = await self._sessions.change(self._chats.key(event), lambda tree: tree.summary.setup)
-        request = await self._panel.request(event, setup, history, is_reply)
+        request = await self._panel.chat_request(event, setup, history, is_reply)
         if request.constraint:
             await services.grammars.compile(
                 request.constraint, request.settings.finish_in_budget, user=request.settings.user
             )
         if services.host.status().state in ("no_model", "failed"):
-            await services.host.engine()
+            await services.host.engine()  # Raises the error that says why there is no model.
         generation_input = request.generation_input(prefix)
         state = {"unique_id": self._chats.key(event).chat_id, "character_menu": request.participants.setup.character}
         hooks = await services.generator.start_hooks(
@@ -300,44 +328,20 @@ class ChatActions:
         return replace(request, hooks=hooks)
 
 
-def _draft_key(event: UiEvent) -> tuple[str, ...]:
-    return "draft", event.user, event.page_id
+def _apply_setup(tree: ChatTree, data: UserData, edits: dict[str, Any]) -> tuple[ChatSetup, ChatSetup]:
+    """Returns the setup before and after."""
+    old, is_unused = tree.summary.setup, tree.summary.title is None
+    new = without_missing(data, replace(old, **edits)) if is_unused else replace(old, **edits)
+    if new != old:
+        tree.set_setup(new)
+    if is_unused and _speakers(old) != _speakers(new):
+        session.greet(tree, Participants.for_display(data, new))
+    return old, new
 
 
-# MERGED tab: The Chat tab: its layout, and which handler each button reaches.
+def _speakers(setup: ChatSetup) -> tuple[str, ...]:
+    return setup.mode, setup.character, setup.persona
 
 
-class ChatTab:
-    def __init__(self, context: PageContext, notebook: NotebookTab, sessions: ChatSessions, readers: Sandbox) -> None:
-        events = context.events
-        with gr.Row(elem_id="chat"):
-            with gr.Column(elem_id="chat-sidebar"):
-                sidebar = widget(render("chat", "sidebar"))
-            with gr.Column(elem_id="chat-centre"):
-                conversation = widget(render("chat", "conversation"), elem_id="conversation")
-                composer = Composer(events, sessions, readers)
-            with gr.Column(elem_id="chat-panel"):
-                panel = SetupPanel(context, readers)
-        impersonate = gr.Button("Impersonate", visible="hidden", elem_id="impersonate")
-        self._chats = chats = ChatList(events, sessions, panel, sidebar, composer)
-        self.grammar = panel.grammar
-        self.inputs, self.outputs = chats.inputs, chats.outputs  # Of a handler that calls `start_with`.
-        inputs, problem = (*chats.inputs, *panel.inputs), composer.problem
-        actions = ChatActions(
-            context, sessions, panel, SetupSync(context, sessions, panel, chats, problem), chats, composer, notebook
-        )
-        events.for_users(
-            composer.send.click, actions.send, inputs, panel.setup_inputs, problem=problem, trigger_mode="once"
-        )
-        events.for_users(composer.stop.click, actions.stop, [chats.current])
-        events.for_users(
-            impersonate.click, actions.impersonate, inputs, [composer.box], problem=problem, trigger_mode="once"
-        )
-        outputs = (*chats.outputs, *notebook.outputs, *panel.tools.outputs)
-        triggers = [conversation.submit, composer.menu.submit]
-        events.for_users(triggers, actions.act, (*inputs, *notebook.inputs), outputs, problem=problem)
-
-    async def start_with(self, event: UiEvent, character: str) -> Updates:
-        """Goes to a new chat with the character of this name in the library."""
-        event.go_to("chat")
-        return await self._chats.start_with(event, character)
+def _impersonation_key(event: UiEvent) -> tuple[str, ...]:
+    return "impersonate", event.user, event.page_id

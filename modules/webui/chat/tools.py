@@ -1,4 +1,4 @@
-"""The side panel's list of the tools that extensions offer. It is shown only when there are any."""
+"""Tools in the Chat tab: the list from which the user picks them, and the running of a call within limits."""
 
 import asyncio
 import logging
@@ -24,52 +24,45 @@ from modules.webui.markup import render
 logger = logging.getLogger(__name__)
 
 MAX_CALL_SECONDS = 120.0
-MAX_RESULT_CHARACTERS = 50_000
-_TRUSTED = "trusted_tools"
-
-
-# MERGED toolbox: The tools that one user has picked, and the running of a call within limits.
-
-
-def offered_to(identity: Identity, found: Iterable[ChatTool | MissingTools]) -> tuple[list[ChatTool], list[str]]:
-    """The tools, and why others are missing."""
-    own = [item for item in found if identity.is_owner or item.permission is not Permission.OWNER]
-    return [t for t in own if isinstance(t, ChatTool)], [t.reason for t in own if isinstance(t, MissingTools)]
+_MAX_RESULT_CHARACTERS = 50_000
+_TRUSTED_PREFERENCE = "trusted_tools"
 
 
 @dataclass(frozen=True)
 class TrustedTools:
-    """The names of those that a user always allows."""
+    """The names of the tools that a user has chosen to always allow."""
 
     database: Database
     user: str
 
     def read(self) -> list[str]:
-        return list(Preferences(self.database, self.user).read().get(_TRUSTED, ()))
+        return list(Preferences(self.database, self.user).read().get(_TRUSTED_PREFERENCE, ()))
 
     def set(self, name: str, is_trusted: bool) -> None:
         with self.database.transaction():
             names = [other for other in self.read() if other != name] + ([name] if is_trusted else [])
-            Preferences(self.database, self.user).write({_TRUSTED: names})
+            Preferences(self.database, self.user).write({_TRUSTED_PREFERENCE: names})
 
 
 class ToolRunner:
+    """Runs the calls of one reply, to the tools that its user has picked."""
+
     def __init__(self, identity: Identity, picked: Collection[str], trusted: TrustedTools, host: ModelHost) -> None:
         self.picked = picked
         self._identity = identity
         self._trusted = trusted
         self._host = host
         self._tools: dict[str, ChatTool] = {}
-        self._just_trusted: set[str] = set()  # The next call may come before that is saved.
+        self._just_trusted: set[str] = set()  # The next call may come before the preference is saved.
 
-    def fill(self, found: Iterable[ChatTool | MissingTools]) -> list[str]:
-        """Returns what may explain a picked tool's absence."""
-        tools, reasons = offered_to(self._identity, found)
+    def set_available(self, found: Iterable[ChatTool | MissingTools]) -> list[str]:
+        """If a picked tool is not among those found, returns the extensions' reasons for missing tools."""
+        tools, reasons = _offered_to(self._identity, found)
         self._tools = {tool.name: tool for tool in tools if tool.name in self.picked}
         return reasons if set(self.picked) - self._tools.keys() else []
 
     @property
-    def use(self) -> ToolUse | None:
+    def tool_use(self) -> ToolUse | None:
         tools = [Tool(tool.name, tool.description, tool.parameters) for tool in self._tools.values()]
         return ToolUse(tools, parallel_only_if_native=True) if tools else None
 
@@ -83,13 +76,13 @@ class ToolRunner:
         await asyncio.to_thread(self._trusted.set, call.name, True)
 
     async def run(self, call: ToolCall) -> ToolCall:
-        """A failure is a result too, which the model may act on."""
+        """A failure becomes the call's result, so that the model can react to it."""
         # As many characters as the context has tokens fill about a third of it.
-        limit = min(MAX_RESULT_CHARACTERS, (await (await self._host.engine()).describe()).context_length)
+        limit = min(_MAX_RESULT_CHARACTERS, (await (await self._host.engine()).describe()).context_length)
         try:
-            return replace(call, state="done", result=_fitted(await self._result(call), limit))
+            return replace(call, state="done", result=_truncated(await self._result(call), limit))
         except (ToolError, GramaryeError) as error:
-            return replace(call, state="failed", result=_fitted(f"Error: {error}", limit))
+            return replace(call, state="failed", result=_truncated(f"Error: {error}", limit))
 
     async def _result(self, call: ToolCall) -> str:
         if call.name not in self._tools:
@@ -111,15 +104,9 @@ class ToolRunner:
         return result
 
 
-def _fitted(text: str, limit: int) -> str:
-    rest = f"\n[{len(text) - limit:,} more characters are left out.]" if len(text) > limit else ""
-    return text[:limit].encode(errors="replace").decode() + rest
-
-
-# MERGED tool_picker: The side panel's list of the tools that extensions offer. It is shown only when there are any.
-
-
 class ToolPicker:
+    """The side panel's list of the tools that extensions offer. It is hidden while there are none."""
+
     def __init__(self, context: PageContext) -> None:
         self._context = context
         with gr.Column(visible=False, elem_id="tools") as self._section:
@@ -129,22 +116,22 @@ class ToolPicker:
         self.outputs = outputs = (self._section, self._picked, self._notes)
         context.events.remember("picked_tools", self._picked)
         context.events.for_users([context.tabs["chat"].select, self._notes.submit], self._act, outputs=outputs)
-        context.events.on_load(self.showing, outputs=outputs)
+        context.events.on_load(self.show, outputs=outputs)
 
     def tool_runner(self, event: UiEvent) -> ToolRunner:
         picked = event[self._picked]
         names = frozenset(map(str, picked if isinstance(picked, list) else ()))
-        return ToolRunner(event.identity, names, self.trusted(event), self._context.services.host)
+        return ToolRunner(event.identity, names, self._trusted_tools(event), self._context.services.host)
 
-    def trusted(self, event: UiEvent) -> TrustedTools:
+    def _trusted_tools(self, event: UiEvent) -> TrustedTools:
         return TrustedTools(self._context.database, event.user)
 
-    async def showing(self, event: UiEvent) -> Updates:
-        """A tool that is missing for now stays picked."""
-        tools, reasons = offered_to(
+    async def show(self, event: UiEvent) -> Updates:
+        """A picked tool that is missing for now stays picked."""
+        tools, reasons = _offered_to(
             event.identity, await HookRun(self._context.services.extensions, event.user).tools()
         )
-        trusted = await asyncio.to_thread(self.trusted(event).read)
+        trusted = await asyncio.to_thread(self._trusted_tools(event).read)
         return {
             self._section: gr.update(visible=bool(tools or reasons)),
             self._picked: gr.update(choices=[tool.name for tool in tools]),
@@ -153,5 +140,16 @@ class ToolPicker:
 
     async def _act(self, event: UiEvent) -> Updates:
         if event.action == "distrust":
-            await asyncio.to_thread(self.trusted(event).set, event.field("name"), False)
-        return await self.showing(event)
+            await asyncio.to_thread(self._trusted_tools(event).set, event.field("name"), False)
+        return await self.show(event)
+
+
+def _offered_to(identity: Identity, found: Iterable[ChatTool | MissingTools]) -> tuple[list[ChatTool], list[str]]:
+    """The tools that this user may call, and the reasons why others are missing."""
+    allowed = [item for item in found if identity.is_owner or item.permission is not Permission.OWNER]
+    return [t for t in allowed if isinstance(t, ChatTool)], [t.reason for t in allowed if isinstance(t, MissingTools)]
+
+
+def _truncated(text: str, limit: int) -> str:
+    rest = f"\n[{len(text) - limit:,} more characters are left out.]" if len(text) > limit else ""
+    return text[:limit].encode(errors="replace").decode() + rest

@@ -1,4 +1,7 @@
-"""What the Extract tab shows of a run, and its downloads. The browser asks for these while the tab is open."""
+"""The routes for a run's progress, records and downloads, which the browser polls while the Extract tab is open.
+
+The records are an HTML table and not a gr.Dataframe, since updating one would take a Gradio event each second.
+"""
 
 import asyncio
 import math
@@ -31,7 +34,7 @@ class ResultRoutes:
         self.router.get("/page/extract/results/{suffix}")(self.download)
 
     async def progress(self, request: Request, page: int = 0) -> dict[str, str]:
-        """By element, so that the browser replaces only what has changed, and no button under the pointer."""
+        """HTML by element id, so that the browser replaces only what has changed, not a button being clicked."""
         run = await self._run_of(request)
         num_done = run.progress.num_done
         page = max(0, min(page, (num_done - 1) // _RECORDS_PER_PAGE))
@@ -60,7 +63,7 @@ class ResultRoutes:
 
 
 async def prepare_download(run: Run, suffix: str) -> list[str]:
-    """Returns warnings."""
+    """Writes the file that the download route serves. Returns warnings."""
     if suffix not in get_args(Suffix) or not run.progress.num_done:
         raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
     check_output(path := run.folder / f"download.{suffix}", run.progress.num_done)

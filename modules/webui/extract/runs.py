@@ -1,4 +1,4 @@
-"""Each user's current extraction. It is a task of the server and lives in files, so it outlasts a restart."""
+"""The Extract tab's runs. Each is a server task whose state is in files, so it survives a reload and a restart."""
 
 import asyncio
 import re
@@ -26,25 +26,20 @@ from modules.store.named_files import safe_file_name
 from modules.store.quota import BLOCK_BYTES, charge_file, exempt_from_quota, stored_size
 from modules.webui.routes import File
 
-SETUP_FILE = "setup.json"
-
-INPUT, WAITING = "input", "upload"  # Each folder holds one table, or one folder of texts.
-MAX_FILES = 2000
-_TEXT_SUFFIXES = (".txt", ".md", ".eml", ".html")  # One such file is one row, not a table.
-
-
+_SETUP_FILE = "setup.json"
+# Each of these folders holds one table, or one folder of texts. An upload becomes the input once it has been read.
+_INPUT, _UPLOAD = "input", "upload"
+_MAX_FILES = 2000
+_TEXT_SUFFIXES = (".txt", ".md", ".eml", ".html")  # Such a file is one row, not a table.
 _SUMMARY_FILE = "summary.json"
-
-
 TRIAL_ROWS = 5
 _PROMPT_START_CHARACTERS = 200
 
 
-# MERGED setup: What a run asks of each row. It is saved with the results, so that the form is free to change.
-
-
 @dataclass(frozen=True)
 class RunSetup:
+    """The prompt, constraint and options of a run. They are saved with its results, so the form is free to change."""
+
     prompt: str
     system: str
     constraint: Constraint
@@ -52,148 +47,34 @@ class RunSetup:
     options: ReadOptions | None  # None for a job of format 1, which did not record them.
     is_trial: bool = False
     model: str = ""  # With `notes`, filled in when the run begins.
-    notes: tuple[str, ...] = ()  # On how the input was read.
+    notes: tuple[str, ...] = ()  # About how the input was read.
 
     def recipe(self, user: str) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
         return Recipe(self.model, self.prompt, self.constraint, settings, self.system)
 
 
-def read_setup(folder: Path) -> RunSetup | None:
-    if not (path := folder / SETUP_FILE).exists():
-        return None
-    try:
-        return TypeAdapter(RunSetup).validate_json(path.read_bytes())
-    except ValidationError:
-        raise CannotResumeError(f"{SETUP_FILE} is damaged, or is from a later version of Gramarye.") from None
-
-
-def write_setup(folder: Path, setup: RunSetup) -> None:
-    write_atomically(folder / SETUP_FILE, TypeAdapter(RunSetup).dump_json(setup, indent=1))
-
-
-# MERGED uploads: The uploaded input of a run, on disk. An upload waits beside the input until it has been read.
-
-
-def stored_input(folder: Path, which: str = INPUT) -> Path | None:
-    return next((folder / which).glob("*"), None)
-
-
-def input_name(path: Path) -> str:
-    if not path.is_dir():
-        return path.name
-    first, *others = path.iterdir()
-    return f"{1 + len(others):,} text files" if others else first.name
-
-
-def store_waiting(folder: Path, files: Sequence[File]) -> Path:
-    if not 0 < len(files) <= MAX_FILES:
-        message = f"Choose one table, or up to {MAX_FILES:,} text files. The extract command takes any number."
-        raise GramaryeError(ErrorCode.TOO_LARGE, message)
-    names = [_plain_name(file.name) for file in files]
-    if len({name.casefold() for name in names}) < len(names):
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Two of the files have the same name. Rename one.")
-    is_table = len(files) == 1 and (not names[0].lower().endswith(_TEXT_SUFFIXES) or _has_tabbed_header(files[0]))
-    place = folder / WAITING if is_table else folder / WAITING / "texts"
-    with reporting_unwritable("The upload"):
-        remove_folder(folder / WAITING)
-        replaced = sum(stored_size(path) for path in (folder / INPUT).rglob("*") if path.is_file())
-        charge_file(place, sum(max(BLOCK_BYTES, len(file.data)) for file in files) - replaced)
-        place.mkdir(parents=True)
-        try:
-            for name, file in zip(names, files, strict=True):
-                (place / name).write_bytes(file.data)
-        except OSError:
-            remove_folder(folder / WAITING)  # Half an upload must not keep the disk full.
-            raise
-    return place / names[0] if is_table else place
-
-
-def replace_input(folder: Path, new: Path) -> None:
-    """`new` is a folder that holds the input."""
-    remove_folder(folder / INPUT)
-    new.rename(folder / INPUT)
-
-
-def remove_folder(path: Path) -> None:
-    if path.exists():
-        shutil.rmtree(path)
-
-
-def _has_tabbed_header(file: File) -> bool:
-    """As Excel's "Unicode Text" has, which ends in .txt."""
-    return bool(re.match(rb"[^\t\r\n]+\t", file.data))
-
-
-def _plain_name(name: str) -> str:
-    """The ending by itself, so that a long name keeps it."""
-    return ".".join(map(safe_file_name, name.rsplit(".", 1)))
-
-
-# MERGED earlier: Runs that were put aside, each with its input. They are kept until their user deletes them.
-
-
 class RunSummary(BaseModel):
+    """What the list of earlier runs shows of a run."""
+
     input_name: str
     prompt_start: str
     num_done: int
     num_rows: int
 
 
-class EarlierRuns:
-    def __init__(self, folder: Path) -> None:
-        """`folder` is that of the current run."""
-        self._current, self._folder = folder, folder / "earlier"
-
-    def summaries(self) -> dict[str, RunSummary]:
-        """By key, the latest first."""
-        paths = sorted(self._folder.glob(f"*/{_SUMMARY_FILE}"), reverse=True)
-        return {path.parent.name: RunSummary.model_validate_json(path.read_bytes()) for path in paths}
-
-    def add(self, files: Iterable[Path], summary: RunSummary) -> None:
-        """Moves the files, and copies the input."""
-        place = self._folder / str(time.time_ns())
-        with reporting_unwritable("The copy of the last run"), exempt_from_quota():
-            try:
-                if (self._current / INPUT).exists():
-                    shutil.copytree(self._current / INPUT, place / INPUT)
-                write_atomically(place / _SUMMARY_FILE, summary.model_dump_json().encode())
-            except OSError:
-                remove_folder(place)
-                raise
-            for path in files:
-                path.rename(place / path.name)
-
-    def find(self, key: str) -> Path:
-        if key not in self.summaries():
-            raise GramaryeError(ErrorCode.NOT_FOUND, "That run is no longer in the list.")
-        return self._folder / key
-
-    def bring_back(self, place: Path) -> None:
-        """The current run must have no results."""
-        if (place / INPUT).exists():
-            replace_input(self._current, place / INPUT)
-        for path in place.iterdir():
-            if path.name != _SUMMARY_FILE:
-                path.replace(self._current / path.name)
-        remove_folder(place)
-
-
-# MERGED runs: Each user's current extraction. It is a task of the server and lives in files, so it outlasts a restart.
-
-
 class Run:
-    """Call the methods that change its files in a thread, and with its `lock` held."""
+    """One user's current extraction. Call the methods that change its files in a thread, with `lock` held."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.journal = folder, Journal(folder / "results.jsonl")
         self.task: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # Held while its files are exported or moved.
         self.progress, self.problem = JobProgress(), ""
-        self.job: ExtractionJob | None = None  # Once it has begun to ask the model.
+        self.job: ExtractionJob | None = None  # Set once generation has begun.
         self.setup: RunSetup | None = None
         self.earlier: dict[str, RunSummary] = {}
-        self._earlier = EarlierRuns(folder)
+        self._archive = _RunArchive(folder)
         self._load()
 
     @property
@@ -209,14 +90,15 @@ class Run:
         return not (self.is_running or self.is_trial or self.progress.is_finished)
 
     @asynccontextmanager
-    async def resting(self) -> AsyncIterator[None]:
+    async def while_idle(self) -> AsyncIterator[None]:
+        """Holds the lock. Raises if the extraction is running."""
         async with self.lock:
             if self.is_running:
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, "An extraction is running. Wait for it, or cancel it.")
             yield
 
     async def cancel(self) -> None:
-        async with self.lock:  # Not while the task is moving files.
+        async with self.lock:  # Waits until the task has finished moving files.
             if self.task:
                 self.task.cancel()
                 await asyncio.wait([self.task])
@@ -231,13 +113,13 @@ class Run:
             return open_table(self.require_input())
         return open_table(self.require_input(), named_columns(setup.prompt), setup.options or ReadOptions())
 
-    def keep_setup(self, setup: RunSetup) -> None:
+    def save_setup(self, setup: RunSetup) -> None:
         with reporting_unwritable("The run's prompt and schema"):
-            write_setup(self.folder, setup)
+            _write_setup(self.folder, setup)
         self.setup = setup
 
-    def put_aside(self) -> None:
-        """Its results, if it has any, join the earlier runs. The input stays."""
+    def archive(self) -> None:
+        """Moves the results, if there are any, to the earlier runs. The input stays."""
         if self.journal.path.exists() and self.journal.path.stat().st_size:
             path = stored_input(self.folder)
             summary = RunSummary(
@@ -246,43 +128,45 @@ class Run:
                 num_done=self.progress.num_done,
                 num_rows=self.progress.num_rows,
             )
-            self._earlier.add([*self.journal.files, *self.folder.glob(SETUP_FILE)], summary)
+            self._archive.add([*self.journal.files, *self.folder.glob(_SETUP_FILE)], summary)
         self.clear()
 
     def clear(self) -> None:
         self.journal.discard()
-        for path in (*self.folder.glob("download.*"), *self.folder.glob(SETUP_FILE)):
+        for path in (*self.folder.glob("download.*"), *self.folder.glob(_SETUP_FILE)):
             path.unlink()
         self._load()
 
-    def take_upload(self) -> None:
-        if stored_input(self.folder, WAITING) is None:
+    def accept_upload(self) -> None:
+        if stored_input(self.folder, _UPLOAD) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer waiting. Choose it again.")
-        self.put_aside()
-        replace_input(self.folder, self.folder / WAITING)
+        self.archive()
+        _replace_input(self.folder, self.folder / _UPLOAD)
 
     def open_earlier(self, key: str) -> None:
-        place = self._earlier.find(key)
-        self.put_aside()
-        self._earlier.bring_back(place)
+        target = self._archive.find(key)
+        self.archive()
+        self._archive.restore(target)
         self._load()
 
     def delete_earlier(self, key: str) -> None:
-        remove_folder(self._earlier.find(key))
-        self.earlier = self._earlier.summaries()
+        _remove_folder(self._archive.find(key))
+        self.earlier = self._archive.summaries()
 
     def _load(self) -> None:
         self.progress, self.job, self.setup, self.problem = JobProgress(), None, None, ""
-        self.earlier = self._earlier.summaries()
+        self.earlier = self._archive.summaries()
         try:
             self.progress.recount(self.journal)
             self.progress.num_rows = saved.rows if (saved := self.journal.read_job()) else 0
-            self.setup = read_setup(self.folder)
+            self.setup = _read_setup(self.folder)
         except CannotResumeError as error:
             self.problem = error.message
 
 
 class Runs:
+    """Every user's current run."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._runs: dict[Path, Run] = {}
@@ -293,23 +177,23 @@ class Runs:
         return self._runs[folder]
 
     async def start(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
-        async with run.resting():
+        async with run.while_idle():
             run.job, run.problem = None, ""
-            run.task = asyncio.create_task(self._work(run, setup, user, is_afresh))
+            run.task = asyncio.create_task(self._execute(run, setup, user, is_afresh))
 
-    async def adopt(self, run: Run, setup: RunSetup, user: str) -> None:
-        """A job of format 1 has only digests of its setup. If this one matches them, it is saved as the job's own."""
+    async def adopt_setup(self, run: Run, setup: RunSetup, user: str) -> None:
+        """A job of format 1 recorded only digests of its setup. A setup that matches them is saved with the job."""
         await self._services.grammars.compile(setup.constraint, user=user)
         digests = setup.recipe(user).fingerprint()
-        async with run.resting():
+        async with run.while_idle():
             if run.setup is None and (saved := await asyncio.to_thread(run.journal.read_job)):
                 saved.require_unchanged({part: digests[part] for part in ("prompt", "schema or grammar", "sampling")})
-                await asyncio.to_thread(run.keep_setup, replace(setup, options=None))
+                await asyncio.to_thread(run.save_setup, replace(setup, options=None))
 
     async def aclose(self) -> None:
         await asyncio.gather(*(run.cancel() for run in self._runs.values()))
 
-    async def _work(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
+    async def _execute(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
         try:
             model, engine = await self._services.host.find(setup.model or None)
             recipe = self._recipe(replace(setup, model=model), user)
@@ -319,10 +203,12 @@ class Runs:
             await asyncio.to_thread(job.scan_input)
             with run.journal.locked():
                 async with run.lock:
-                    if is_afresh:  # Only now, so that a slip in the prompt costs nothing.
-                        await asyncio.to_thread(run.clear if run.setup and run.is_trial else run.put_aside)
+                    if (
+                        is_afresh
+                    ):  # Only after the checks, so that a mistake in the prompt leaves the old results alone.
+                        await asyncio.to_thread(run.clear if run.setup and run.is_trial else run.archive)
                     await asyncio.to_thread(job.resume)
-                    await asyncio.to_thread(run.keep_setup, replace(setup, model=model, notes=tuple(table.notes)))
+                    await asyncio.to_thread(run.save_setup, replace(setup, model=model, notes=tuple(table.notes)))
                     run.job, run.progress = job, job.progress
                 await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
         except CannotResumeError as error:
@@ -334,3 +220,112 @@ class Runs:
         host = self._services.host
         status = next(status for status in host.statuses() if status.name == setup.model)
         return replace(setup.recipe(user), adapters=status.loras, loading=host.planner.settings_from(status.values))
+
+
+class _RunArchive:
+    """A user's earlier runs, each with its input. They are kept until the user deletes them."""
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` is that of the current run."""
+        self._current, self._folder = folder, folder / "earlier"
+
+    def summaries(self) -> dict[str, RunSummary]:
+        """The summaries by key, the latest first."""
+        paths = sorted(self._folder.glob(f"*/{_SUMMARY_FILE}"), reverse=True)
+        return {path.parent.name: RunSummary.model_validate_json(path.read_bytes()) for path in paths}
+
+    def add(self, files: Iterable[Path], summary: RunSummary) -> None:
+        """Moves the files, and copies the input."""
+        target = self._folder / str(time.time_ns())
+        with reporting_unwritable("The copy of the last run"), exempt_from_quota():
+            try:
+                if (self._current / _INPUT).exists():
+                    shutil.copytree(self._current / _INPUT, target / _INPUT)
+                write_atomically(target / _SUMMARY_FILE, summary.model_dump_json().encode())
+            except OSError:
+                _remove_folder(target)
+                raise
+            for path in files:
+                path.rename(target / path.name)
+
+    def find(self, key: str) -> Path:
+        if key not in self.summaries():
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That run is no longer in the list.")
+        return self._folder / key
+
+    def restore(self, target: Path) -> None:
+        """The current run must have no results."""
+        if (target / _INPUT).exists():
+            _replace_input(self._current, target / _INPUT)
+        for path in target.iterdir():
+            if path.name != _SUMMARY_FILE:
+                path.replace(self._current / path.name)
+        _remove_folder(target)
+
+
+def store_upload(folder: Path, files: Sequence[File]) -> Path:
+    if not 0 < len(files) <= _MAX_FILES:
+        message = f"Choose one table, or up to {_MAX_FILES:,} text files. The extract command takes any number."
+        raise GramaryeError(ErrorCode.TOO_LARGE, message)
+    names = [_safe_name(file.name) for file in files]
+    if len({name.casefold() for name in names}) < len(names):
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Two of the files have the same name. Rename one.")
+    is_table = len(files) == 1 and (not names[0].lower().endswith(_TEXT_SUFFIXES) or _has_tabbed_header(files[0]))
+    target = folder / _UPLOAD if is_table else folder / _UPLOAD / "texts"
+    with reporting_unwritable("The upload"):
+        _remove_folder(folder / _UPLOAD)
+        replaced = sum(stored_size(path) for path in (folder / _INPUT).rglob("*") if path.is_file())
+        charge_file(target, sum(max(BLOCK_BYTES, len(file.data)) for file in files) - replaced)
+        target.mkdir(parents=True)
+        try:
+            for name, file in zip(names, files, strict=True):
+                (target / name).write_bytes(file.data)
+        except OSError:
+            _remove_folder(folder / _UPLOAD)  # Half an upload must not keep the disk full.
+            raise
+    return target / names[0] if is_table else target
+
+
+def stored_input(folder: Path, which: str = _INPUT) -> Path | None:
+    return next((folder / which).glob("*"), None)
+
+
+def input_name(path: Path) -> str:
+    if not path.is_dir():
+        return path.name
+    first, *others = path.iterdir()
+    return f"{1 + len(others):,} text files" if others else first.name
+
+
+def _read_setup(folder: Path) -> RunSetup | None:
+    if not (path := folder / _SETUP_FILE).exists():
+        return None
+    try:
+        return TypeAdapter(RunSetup).validate_json(path.read_bytes())
+    except ValidationError:
+        raise CannotResumeError(f"{_SETUP_FILE} is damaged, or is from a later version of Gramarye.") from None
+
+
+def _write_setup(folder: Path, setup: RunSetup) -> None:
+    write_atomically(folder / _SETUP_FILE, TypeAdapter(RunSetup).dump_json(setup, indent=1))
+
+
+def _replace_input(folder: Path, new: Path) -> None:
+    """`new` is a folder that holds the input."""
+    _remove_folder(folder / _INPUT)
+    new.rename(folder / _INPUT)
+
+
+def _remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def _has_tabbed_header(file: File) -> bool:
+    """Recognizes Excel's "Unicode Text", a table whose name ends in .txt."""
+    return bool(re.match(rb"[^\t\r\n]+\t", file.data))
+
+
+def _safe_name(name: str) -> str:
+    """Treats the suffix separately, so that it survives when a long name is cut."""
+    return ".".join(map(safe_file_name, name.rsplit(".", 1)))

@@ -1,4 +1,4 @@
-"""The Extract tab: a table in, a record for each row out."""
+"""The Extract tab, which has the model turn each row of an uploaded table into a record."""
 
 import asyncio
 import logging
@@ -16,135 +16,15 @@ from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.extract.results import ResultRoutes, prepare_download
-from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs, RunSetup, input_name, store_waiting, stored_input
+from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs, RunSetup, input_name, store_upload, stored_input
 from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.markup import notice, render
 
-_EXAMPLES = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", "header-row": "3", "header-rows": "2"}
-_MAX_HEADER_ROW = 10**6
-
 logger = logging.getLogger(__name__)
 
+_EXAMPLES = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", "header-row": "3", "header-rows": "2"}
+_MAX_HEADER_ROW = 10**6
 _MAX_TOKENS = 2**24
-
-
-# MERGED source: The input of the Extract tab: the upload, how it is read, and its first rows.
-
-
-class InputPanel:
-    def __init__(self, context: PageContext, runs: Runs) -> None:
-        self._runs = runs
-        self._view = widget(render("extract", "source", None), elem_id="extract-source")
-        self._shown = context.events.client_state()  # A digest of what the view was made from.
-        with gr.Accordion("How it is read", open=False):
-            with gr.Row():
-                self._options: dict[str, Any] = {
-                    name: gr.Textbox(
-                        label=f"--{name}", placeholder=f"Found out, or as in {example}", max_length=100, min_width=150
-                    )
-                    for name, example in _EXAMPLES.items()
-                }
-            self._options["quotes"] = gr.Radio(
-                [("Found out", ""), *((name, name) for name in QUOTES)],
-                value="",
-                label="--quotes",
-                info='In a quoted cell, "" or \\"; or cells in single quotes; or none if no cell is quoted.',
-            )
-            self._options["no-header"] = gr.Checkbox(
-                label="--no-header", info="The columns are {column 1}, {column 2} and so on."
-            )
-        self.inputs = (*self._options.values(), self._shown)
-        self.outputs = (*self.inputs, self._view)
-
-    def wire(self, context: PageContext, prompt: gr.Textbox) -> None:
-        self._prompt, inputs = prompt, [*self.inputs, prompt]
-        for name, control in self._options.items():
-            context.events.remember(f"extract_{name}", control)
-        # The prompt's columns choose the sheet, the header and the delimiter.
-        changes = [context.tabs["extract"].select, prompt.change]
-        for control in self._options.values():
-            changes += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
-        context.events.for_users(changes, self.show, inputs, [self._view, self._shown], trigger_mode="always_last")
-        context.events.for_users(self._view.submit, self._upload, inputs, self.outputs)
-
-    def options(self, event: UiEvent) -> ReadOptions:
-        """This and the other public methods need `inputs` and the prompt among the handler's own."""
-        text = {name: event.text(control) for name, control in self._options.items()}
-        return ReadOptions(
-            encoding=text["encoding"] or None,
-            delimiter=text["delimiter"] or None,
-            sheet=text["sheet"] or None,
-            header_row=_number("header-row", text["header-row"], _MAX_HEADER_ROW),
-            header_rows=_number("header-rows", text["header-rows"], MAX_HEADER_ROWS),
-            no_header=event[self._options["no-header"]] is True,
-            quotes=text["quotes"] if text["quotes"] in QUOTES else None,
-        )
-
-    async def show(self, event: UiEvent) -> Updates:
-        event.run_script("extract", "watch")
-        if (path := stored_input(event.data.extraction)) is None:
-            return {self._view: render("extract", "source", None), self._shown: None}
-        texts = list(map(event.text, self._options.values()))
-        shown = [digest([path.name, path.stat().st_mtime_ns, self._wanted(event), texts])]
-        if shown == event[self._shown]:  # Opening a large file at every keystroke would be slow.
-            return {}
-        return {self._view: await self._preview(event, path), self._shown: shown}
-
-    async def show_another(self, event: UiEvent, options: ReadOptions) -> Updates:
-        """For when the input has been replaced, and the options in the form were for the one before."""
-        values = {
-            self._options[name.replace("_", "-")]: value if isinstance(value, bool) else str(value or "")
-            for name, value in asdict(options).items()
-        }
-        return values | await self.show(replace(event, values={**event.values, **values, self._shown: None}))
-
-    async def _upload(self, event: UiEvent) -> Updates:
-        run = await self._runs.of(event.data.extraction)
-        async with run.resting():
-            if event.action == "upload":
-                new = await asyncio.to_thread(store_waiting, run.folder, event.files())
-                if (old := stored_input(run.folder)) and (refusal := await self._refusal(event, new)):
-                    return {self._view: await self._preview(event, old) + render("extract", "refused", refusal)}
-            await asyncio.to_thread(run.take_upload)
-        return await self.show_another(event, ReadOptions())
-
-    async def _refusal(self, event: UiEvent, path: Path) -> str | None:
-        try:
-            await asyncio.to_thread(_first_rows, path, self._wanted(event), ReadOptions())
-        except GramaryeError as error:
-            return error.message
-        return None
-
-    async def _preview(self, event: UiEvent, path: Path) -> str:
-        heading = render("extract", "source", input_name(path))
-        try:
-            table, rows = await asyncio.to_thread(_first_rows, path, self._wanted(event), self.options(event))
-        except GramaryeError as error:
-            return heading + notice(error.message)
-        cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
-        return heading + render("extract", "preview", table, cells, len(rows) > TRIAL_ROWS)
-
-    def _wanted(self, event: UiEvent) -> list[str]:
-        return named_columns(event.text(self._prompt))
-
-
-def _first_rows(path: Path, wanted: list[str], options: ReadOptions) -> tuple[Table, list[Row]]:
-    table = open_table(path, wanted, options)
-    if not (rows := list(islice(table.rows(), TRIAL_ROWS + 1))):
-        message = f"{table.name} has a header but no rows. If its one line is a row, set --no-header."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-    return table, rows
-
-
-def _number(name: str, text: str, most: int) -> int | None:
-    if not (text := text.strip()):
-        return None
-    if not (text.isdecimal() and len(text) <= len(str(most)) and 1 <= int(text) <= most):
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--{name} takes a number from 1 to {most:,}.")
-    return int(text)
-
-
-# MERGED tab: The Extract tab: a table in, a record for each row out.
 
 
 class ExtractTab:
@@ -153,22 +33,22 @@ class ExtractTab:
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
                 with gr.Column(elem_classes="card"):
-                    self._source = InputPanel(context, runs)
+                    self._input = _InputPanel(context, runs)
                 with gr.Column(elem_classes="card"):
-                    self._build_recipe(context)
+                    self._build_prompt(context)
             with gr.Column(scale=3, min_width=320), gr.Column(elem_classes="card"):
                 panel = widget(render("extract", "panel"), elem_id="extract-panel")
                 problem = widget(elem_id="extract-problem")
-        self._source.wire(context, self._prompt)
+        self._input.connect(context, self._prompt)
         own = {"prompt": self._prompt, "system": self._system, "max_tokens": self._max_tokens}
         for name, control in own.items():
             context.events.remember(f"extract_{name}", control)
-        inputs = [*own.values(), *self._source.inputs, *self.grammar.inputs]
-        context.events.for_users(panel.submit, self._act, inputs, self._source.outputs, problem=problem)
+        inputs = [*own.values(), *self._input.inputs, *self.grammar.inputs]
+        context.events.for_users(panel.submit, self._act, inputs, self._input.outputs, problem=problem)
         context.events.on_load(self._adopt_setup, inputs)
         self.router = ResultRoutes(runs, context.services.data).router
 
-    def _build_recipe(self, context: PageContext) -> None:
+    def _build_prompt(self, context: PageContext) -> None:
         self._prompt = gr.Textbox(
             label="Prompt",
             info="Asked once for each row. A column's name in braces stands for its cell.",
@@ -190,16 +70,16 @@ class ExtractTab:
                 run.require_input()
                 await self._runs.start(run, await self._setup(event), event.user, is_afresh=True)
             case "resume":
-                await self._runs.start(run, await self._own_setup(event, run), event.user, is_afresh=False)
+                await self._runs.start(run, await self._resume_setup(event, run), event.user, is_afresh=False)
             case "cancel":
                 await run.cancel()
             case "discard":
-                async with run.resting():
-                    await asyncio.to_thread(run.put_aside)
+                async with run.while_idle():
+                    await asyncio.to_thread(run.archive)
             case "open":
-                async with run.resting():
+                async with run.while_idle():
                     await asyncio.to_thread(run.open_earlier, event.field("key"))
-                return await self._source.show_another(event, (run.setup and run.setup.options) or ReadOptions())
+                return await self._input.show_new_input(event, (run.setup and run.setup.options) or ReadOptions())
             case "delete":
                 async with run.lock:
                     await asyncio.to_thread(run.delete_earlier, event.field("key"))
@@ -207,11 +87,11 @@ class ExtractTab:
                 for warning in await prepare_download(run, event.field("suffix")):
                     event.toast(warning, "warning")
                 event.run_script("extract", "download", event.field("suffix"))
-        return await self._source.show(event)  # Another window may have replaced the input.
+        return await self._input.show(event)  # Another window may have replaced the input.
 
     async def _setup(self, event: UiEvent) -> RunSetup:
-        """As the form has it."""
-        options, max_tokens = self._source.options(event), event[self._max_tokens]
+        """Reads the form."""
+        options, max_tokens = self._input.options(event), event[self._max_tokens]
         if (constraint := await self.grammar.constraint(event)) is None:
             message = (
                 "Choose a schema or a grammar for the records. The Grammar tab can build one from a list of fields."
@@ -222,19 +102,133 @@ class ExtractTab:
         prompt, system = event.text(self._prompt), event.text(self._system)
         return RunSetup(prompt, system, constraint, max_tokens, options, is_trial=event.action == "try")
 
-    async def _own_setup(self, event: UiEvent, run: Run) -> RunSetup:
-        """The form gives what a job of format 1 did not record."""
+    async def _resume_setup(self, event: UiEvent, run: Run) -> RunSetup:
+        """The run's saved setup. The form supplies whatever a job of format 1 did not record."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is no stopped run to resume.")
         if run.setup is None:
             return await self._setup(event)
-        return replace(run.setup, options=run.setup.options or self._source.options(event))
+        return replace(run.setup, options=run.setup.options or self._input.options(event))
 
     async def _adopt_setup(self, event: UiEvent) -> None:
-        """As the page loads, and so before anything can change the form."""
+        """Runs at page load, before the user can change the form that a job of format 1 was started from."""
         run = await self._runs.of(event.data.extraction)
         if run.setup is None and run.can_resume:
             try:
-                await self._runs.adopt(run, await self._setup(event), event.user)
+                await self._runs.adopt_setup(run, await self._setup(event), event.user)
             except GramaryeError as error:  # Resume will tell the user.
                 logger.debug("The form does not hold the stopped run's setup: %s", error)
+
+
+class _InputPanel:
+    """The upload, the options for reading it, and a preview. Its handlers must list `inputs` and the prompt."""
+
+    def __init__(self, context: PageContext, runs: Runs) -> None:
+        self._runs = runs
+        self._view = widget(render("extract", "source", None), elem_id="extract-source")
+        self._shown = context.events.client_state()  # A digest of the file and options behind the preview.
+        with gr.Accordion("How it is read", open=False):
+            with gr.Row():
+                self._options: dict[str, Any] = {
+                    name: gr.Textbox(
+                        label=f"--{name}", placeholder=f"Found out, or as in {example}", max_length=100, min_width=150
+                    )
+                    for name, example in _EXAMPLES.items()
+                }
+            self._options["quotes"] = gr.Radio(
+                [("Found out", ""), *((name, name) for name in QUOTES)],
+                value="",
+                label="--quotes",
+                info='In a quoted cell, "" or \\"; or cells in single quotes; or none if no cell is quoted.',
+            )
+            self._options["no-header"] = gr.Checkbox(
+                label="--no-header", info="The columns are {column 1}, {column 2} and so on."
+            )
+        self.inputs = (*self._options.values(), self._shown)
+        self.outputs = (*self.inputs, self._view)
+
+    def connect(self, context: PageContext, prompt: gr.Textbox) -> None:
+        self._prompt, inputs = prompt, [*self.inputs, prompt]
+        for name, control in self._options.items():
+            context.events.remember(f"extract_{name}", control)
+        # The columns that the prompt names help to detect the sheet, the header and the delimiter.
+        changes = [context.tabs["extract"].select, prompt.change]
+        for control in self._options.values():
+            changes += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
+        context.events.for_users(changes, self.show, inputs, [self._view, self._shown], trigger_mode="always_last")
+        context.events.for_users(self._view.submit, self._upload, inputs, self.outputs)
+
+    def options(self, event: UiEvent) -> ReadOptions:
+        text = {name: event.text(control) for name, control in self._options.items()}
+        return ReadOptions(
+            encoding=text["encoding"] or None,
+            delimiter=text["delimiter"] or None,
+            sheet=text["sheet"] or None,
+            header_row=_number("header-row", text["header-row"], _MAX_HEADER_ROW),
+            header_rows=_number("header-rows", text["header-rows"], MAX_HEADER_ROWS),
+            no_header=event[self._options["no-header"]] is True,
+            quotes=text["quotes"] if text["quotes"] in QUOTES else None,
+        )
+
+    async def show(self, event: UiEvent) -> Updates:
+        event.run_script("extract", "watch")
+        if (path := stored_input(event.data.extraction)) is None:
+            return {self._view: render("extract", "source", None), self._shown: None}
+        texts = list(map(event.text, self._options.values()))
+        shown = [digest([path.name, path.stat().st_mtime_ns, self._prompt_columns(event), texts])]
+        if shown == event[self._shown]:  # Opening a large file at every keystroke would be slow.
+            return {}
+        return {self._view: await self._preview(event, path), self._shown: shown}
+
+    async def show_new_input(self, event: UiEvent, options: ReadOptions) -> Updates:
+        """Replaces the form's options too, since those were for the previous input."""
+        values = {
+            self._options[name.replace("_", "-")]: value if isinstance(value, bool) else str(value or "")
+            for name, value in asdict(options).items()
+        }
+        return values | await self.show(replace(event, values={**event.values, **values, self._shown: None}))
+
+    async def _upload(self, event: UiEvent) -> Updates:
+        run = await self._runs.of(event.data.extraction)
+        async with run.while_idle():
+            if event.action == "upload":
+                new = await asyncio.to_thread(store_upload, run.folder, event.files())
+                if (old := stored_input(run.folder)) and (error := await self._read_error(event, new)):
+                    return {self._view: await self._preview(event, old) + render("extract", "refused", error)}
+            await asyncio.to_thread(run.accept_upload)
+        return await self.show_new_input(event, ReadOptions())
+
+    async def _read_error(self, event: UiEvent, path: Path) -> str | None:
+        try:
+            await asyncio.to_thread(_first_rows, path, self._prompt_columns(event), ReadOptions())
+        except GramaryeError as error:
+            return error.message
+        return None
+
+    async def _preview(self, event: UiEvent, path: Path) -> str:
+        heading = render("extract", "source", input_name(path))
+        try:
+            table, rows = await asyncio.to_thread(_first_rows, path, self._prompt_columns(event), self.options(event))
+        except GramaryeError as error:
+            return heading + notice(error.message)
+        cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
+        return heading + render("extract", "preview", table, cells, len(rows) > TRIAL_ROWS)
+
+    def _prompt_columns(self, event: UiEvent) -> list[str]:
+        return named_columns(event.text(self._prompt))
+
+
+def _first_rows(path: Path, columns: list[str], options: ReadOptions) -> tuple[Table, list[Row]]:
+    table = open_table(path, columns, options)
+    if not (rows := list(islice(table.rows(), TRIAL_ROWS + 1))):
+        message = f"{table.name} has a header but no rows. If its one line is a row, set --no-header."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+    return table, rows
+
+
+def _number(name: str, text: str, maximum: int) -> int | None:
+    if not (text := text.strip()):
+        return None
+    if not (text.isdecimal() and len(text) <= len(str(maximum)) and 1 <= int(text) <= maximum):
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--{name} takes a number from 1 to {maximum:,}.")
+    return int(text)

@@ -1,4 +1,4 @@
-"""The editor's controls, and the rule that unsaved text can always be had back."""
+"""The grammar editor and the views that follow it. Text that was not saved is kept as a draft, so it is never lost."""
 
 import asyncio
 import hashlib
@@ -20,25 +20,21 @@ from modules.grammar.readers.json_text import with_positions
 from modules.store.database import Preferences
 from modules.store.drafts import UnsavedDraft, UnsavedDrafts
 from modules.webui.context import PageContext
-from modules.webui.events import UiEvent, Updates, script
+from modules.webui.events import UiEvent, Updates, script, widget
 from modules.webui.grammar_picker import KIND_LABELS
 from modules.webui.markup import notice, render
 
 _JSON_LIST = re.compile(r'\ufeff?\s*\[\s*(?:"|\]\s*\Z)')
-
-
-AS_TYPED = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapitalize="off")
-_REMEMBERED = ("workbench_source", "workbench_kind", "workbench_file")
-
-
-_ID = "grammar-report"
-
-
-# MERGED draft: What the editor holds, and the constraint that it stands for.
+NO_AUTOCORRECT = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapitalize="off")
+# This tab's stored preference keys all begin with "workbench_".
+_PREFERENCE_KEYS = ("workbench_source", "workbench_kind", "workbench_file")
+_REPORT_ID = "grammar-report"
 
 
 @dataclass(frozen=True)
 class GrammarDraft:
+    """The editor's text, and the constraint that it stands for."""
+
     text: str
     kind: ConstraintKind | None = None  # None leaves it to detection.
 
@@ -48,7 +44,7 @@ class GrammarDraft:
 
     @property
     def fingerprint(self) -> str:
-        """The same for drafts that would be saved as the same file."""
+        """Equal for drafts that would be saved as the same file."""
         constraint = self.constraint
         return hashlib.sha256(f"{constraint.kind} {constraint.source}".encode(errors="replace")).hexdigest()
 
@@ -61,28 +57,7 @@ class GrammarDraft:
         return Constraint(kind, json.dumps(options, ensure_ascii=False))
 
 
-def draft_of(constraint: Constraint) -> GrammarDraft:
-    """A choice comes one to a line, unless that would change it."""
-    if constraint.kind is ConstraintKind.CHOICE and (options := _options(constraint.source)):
-        as_lines = GrammarDraft("\n".join(options), constraint.kind)
-        if "\r" not in as_lines.text and _options(as_lines.constraint.source) == options:
-            return as_lines
-    is_evident = detect_kind(constraint.source) is constraint.kind
-    # A browser's text box turns every line ending into this one.
-    return GrammarDraft(re.sub(r"\r\n?", "\n", constraint.source), None if is_evident else constraint.kind)
-
-
-def _options(source: str) -> list[str] | None:
-    try:
-        options = json.loads(source)
-    except (ValueError, RecursionError):
-        return None  # It is opened as it is, and the diagnostics say what is wrong.
-    return options if isinstance(options, list) and all(isinstance(option, str) for option in options) else None
-
-
-# MERGED editor: The editor's controls, and the rule that unsaved text can always be had back.
-
-_FIRST_DRAFT = GrammarDraft("""# A verdict and a reason.
+_EXAMPLE_DRAFT = GrammarDraft("""# A verdict and a reason.
 # Change anything, or open another grammar.
 root    ::= verdict ", because " reason "."
 verdict ::= "Yes" | "No" | "Maybe"
@@ -92,37 +67,29 @@ word    ::= [A-Za-z']{1,16}
 
 
 @dataclass(frozen=True)
-class Provenance:
-    """Where the draft came from. `saved` and `tabled` are fingerprints of drafts."""
+class DraftOrigin:
+    """Where the editor's draft came from. It is stored in the preferences under these field names."""
 
     name: str = ""
-    saved: str = ""  # The one in the file.
-    tabled: str = ""  # The one that the field table last read or wrote.
+    saved: str = ""  # The fingerprint of the draft that is in the file.
+    tabled: str = ""  # The fingerprint of the draft that the field table last read or wrote.
     id: str = ""  # New whenever the editor's text is replaced.
 
 
-def is_confirmed(event: UiEvent, question: str, widget_id: str) -> bool:
-    """If it is not, the user is asked, and a yes sends the same call from that widget again."""
-    if event.field("confirmed") != question:
-        fields = {**event.fields, "confirmed": question}
-        event.run_script("grammar", "confirm", {"question": question, "widget": widget_id, "fields": fields})
-    return event.field("confirmed") == question
-
-
-class Editor:
-    """Its owner renders `source` and `kind`. The box is no gr.Code, which would strip the ends of a regex."""
+class GrammarEditor:
+    """The tab places `source` and `kind`. The box is not a gr.Code, which would strip the ends of a regex."""
 
     def __init__(self, context: PageContext) -> None:
         self._context = context
         self.source = gr.Textbox(
-            _FIRST_DRAFT.text,
+            _EXAMPLE_DRAFT.text,
             label="Grammar text",
             show_label=False,
             placeholder='root ::= "yes" | "no"',
             lines=16,
             max_lines=16,
             autoscroll=False,
-            html_attributes=AS_TYPED,
+            html_attributes=NO_AUTOCORRECT,
             elem_id="grammar-source",
             render=False,
         )
@@ -136,13 +103,13 @@ class Editor:
             elem_id="grammar-kind",
             render=False,
         )
-        self._file = context.events.client_state(asdict(Provenance(saved=_FIRST_DRAFT.fingerprint)))
+        self._file = context.events.client_state(asdict(DraftOrigin(saved=_EXAMPLE_DRAFT.fingerprint)))
         self.controls = (self.source, self.kind, self._file)
-        self.provenance_changed = self._file.change
+        self.origin_changed = self._file.change
 
-    def wire(self) -> None:
-        self._context.window_copies.keep("grammar", self.controls)  # First, so that it waits for no request.
-        for name, control in zip(_REMEMBERED, self.controls, strict=True):
+    def connect(self) -> None:
+        self._context.events.keep_window_copy("grammar", self.controls)  # First, so that no request delays it.
+        for name, control in zip(_PREFERENCE_KEYS, self.controls, strict=True):
             self._context.events.remember(name, control)
         gr.on([control.change for control in self.controls], None, js=f"() => {script('grammar', 'edited', '')}")
 
@@ -150,41 +117,41 @@ class Editor:
         kind = event.text(self.kind)
         return GrammarDraft(event.text(self.source), ConstraintKind(kind) if kind else None)
 
-    def provenance(self, event: UiEvent) -> Provenance:
-        return Provenance(**event[self._file])
+    def origin(self, event: UiEvent) -> DraftOrigin:
+        return DraftOrigin(**event[self._file])
 
     def is_unsaved(self, event: UiEvent) -> bool:
         draft = self.draft(event)
-        return not draft.is_blank and draft.fingerprint != self.provenance(event).saved
+        return not draft.is_blank and draft.fingerprint != self.origin(event).saved
 
     def is_untouched(self, event: UiEvent) -> bool:
-        return (draft := self.draft(event)).is_blank or draft == _FIRST_DRAFT
+        return (draft := self.draft(event)).is_blank or draft == _EXAMPLE_DRAFT
 
     def version(self, event: UiEvent) -> str:
         """Changes with each edit, and when a text is opened."""
-        return f"{self.provenance(event).id} {self.draft(event).fingerprint}"
+        return f"{self.origin(event).id} {self.draft(event).fingerprint}"
 
     async def autosave(self, event: UiEvent) -> None:
-        """The controls are stored together, or a new window could get one window's text and another's file name."""
-        values = dict(zip(_REMEMBERED, (event[control] for control in self.controls), strict=True))
+        """Saves the controls together, or a new window could get one window's text with another's file name."""
+        values = dict(zip(_PREFERENCE_KEYS, (event[control] for control in self.controls), strict=True))
         await self._keep_unsaved(event)
         await asyncio.to_thread(Preferences(self._context.database, event.user).write, values)
 
-    async def open(self, event: UiEvent, draft: GrammarDraft, provenance: Provenance) -> Updates:
+    async def open(self, event: UiEvent, draft: GrammarDraft, origin: DraftOrigin) -> Updates:
         await self._keep_unsaved(event)
         if self.is_unsaved(event) and draft.text != self.draft(event).text:
             await asyncio.to_thread(UnsavedDrafts(event.data.grammars).keep, self._as_unsaved(event))
             event.toast("The text that was not saved is under Open, among the unsaved drafts.")
         updates: Updates = {self.source: draft.text, self.kind: draft.kind.value if draft.kind else ""}
-        return updates | self.holding(replace(provenance, id=secrets.token_hex(8)))
+        return updates | self.origin_update(replace(origin, id=secrets.token_hex(8)))
 
-    def filled_constraint(self, event: UiEvent) -> Constraint:
+    def nonempty_constraint(self, event: UiEvent) -> Constraint:
         if (draft := self.draft(event)).is_blank:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The editor is empty. Write a grammar, or open one.")
         return draft.constraint
 
     async def valid_constraint(self, event: UiEvent) -> Constraint:
-        constraint = self.filled_constraint(event)
+        constraint = self.nonempty_constraint(event)
         try:
             await self._context.services.grammars.compile(constraint, user=event.user)
         except SourceError as error:
@@ -192,42 +159,28 @@ class Editor:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message) from error
         return constraint
 
-    def holding(self, provenance: Provenance) -> Updates:
-        return {self._file: asdict(provenance)}
+    def origin_update(self, origin: DraftOrigin) -> Updates:
+        return {self._file: asdict(origin)}
 
     async def _keep_unsaved(self, event: UiEvent) -> None:
-        """Each window has one unsaved draft for each text that it opens, so that no window replaces another's."""
-        drafts, key = UnsavedDrafts(event.data.grammars), f"{event.page_id} {self.provenance(event).id}"
+        """Each window has its own draft for each text that it opens, so that no window overwrites another's."""
+        drafts, key = UnsavedDrafts(event.data.grammars), f"{event.page_id} {self.origin(event).id}"
         if self.is_unsaved(event):
             await asyncio.to_thread(drafts.keep, self._as_unsaved(event), key)
         elif not self.draft(event).is_blank:
             await asyncio.to_thread(drafts.discard, event.text(self.source), key)
 
     def _as_unsaved(self, event: UiEvent) -> UnsavedDraft:
-        return UnsavedDraft(text=event.text(self.source), name=self.provenance(event).name, kind=event.text(self.kind))
-
-
-# MERGED live: Views that follow the editor. Each is asked for one call at a time, so the newest answer comes last.
-
-
-def scripted_widget(html: str, elem_id: str, module: str, function: str) -> gr.HTML:
-    """A widget that a function of `static/<module>.js` mounts."""
-    mounting = script(module, function, "element, trigger")
-    return gr.HTML(html, js_on_load=mounting, apply_default_css=False, elem_id=elem_id)
-
-
-def settle(event: UiEvent, elem_id: str, is_outdated: bool = False) -> None:
-    """Tells the view which of its requests has been answered."""
-    event.run_script("grammar", "settle", {"id": elem_id, "request": event.field("request"), "outdated": is_outdated})
+        return UnsavedDraft(text=event.text(self.source), name=self.origin(event).name, kind=event.text(self.kind))
 
 
 class LiveView:
-    """While the draft does not compile, as it mostly does not during typing, the view keeps what it last showed."""
+    """A view that follows the draft. It keeps its last content while the draft does not compile."""
 
     def __init__(
         self,
         context: PageContext,
-        editor: Editor,
+        editor: GrammarEditor,
         elem_id: str,
         show: Callable[[UiEvent, Constraint], Awaitable[str]],
         hint: str,
@@ -235,14 +188,14 @@ class LiveView:
     ) -> None:
         self._grammars, self._editor, self._id, self._show = context.services.grammars, editor, elem_id, show
         self._hint = render("grammar", "hint", hint)
-        self._view = view = scripted_widget(self._hint, elem_id, "grammar", "mountView")
+        self._view = view = widget(self._hint, mount=("grammar", "mountView"), elem_id=elem_id)
         context.events.for_users(
             view.submit, self._follow_editor, [*editor.controls, *inputs], [view], trigger_mode="always_last"
         )
 
     async def _follow_editor(self, event: UiEvent) -> Updates:
         html = await self._html(event)
-        settle(event, self._id, is_outdated=html is None)
+        _mark_answered(event, self._id, is_outdated=html is None)
         return {} if html is None else {self._view: html}
 
     async def _html(self, event: UiEvent) -> str | None:
@@ -258,31 +211,26 @@ class LiveView:
             return notice(error.message, "warning")
 
 
-# MERGED report: Under the editor: whether the draft compiles, as what, and what is wrong with it.
-
-
-def engine_at_hand(context: PageContext) -> Callable[[], Awaitable[Engine]] | None:
-    """Typing never waits for a model to load."""
-    host = context.services.host
-    return host.engine if host.status().state == "ready" else None
-
-
 class DiagnosticsPanel:
-    def __init__(self, context: PageContext, editor: Editor, title: gr.HTML) -> None:
+    """Shown under the editor: whether the draft compiles, as which kind, and its errors and warnings."""
+
+    def __init__(self, context: PageContext, editor: GrammarEditor, title: gr.HTML) -> None:
         self._context, self._editor, self._title = context, editor, title
-        self._view = view = scripted_widget(render("grammar", "hint", "Checking…"), _ID, "grammar", "mountReport")
+        self._view = view = widget(
+            render("grammar", "hint", "Checking…"), mount=("grammar", "mountReport"), elem_id=_REPORT_ID
+        )
         context.events.for_users(
             view.submit, self._check_draft, editor.controls, [view, title], trigger_mode="always_last"
         )
 
     async def _check_draft(self, event: UiEvent) -> Updates:
-        settle(event, _ID)
+        _mark_answered(event, _REPORT_ID)
         try:
             await self._editor.autosave(event)
         except GramaryeError as error:  # The draft can be checked all the same.
             event.toast(error.message, "problem")
         draft = self._editor.draft(event)
-        title = render("grammar", "title", self._editor.provenance(event).name, self._editor.is_unsaved(event))
+        title = render("grammar", "title", self._editor.origin(event).name, self._editor.is_unsaved(event))
         if draft.is_blank:
             return {self._title: title, self._view: render("grammar", "how_to_begin", draft.kind)}
         diagnostics = await self._diagnostics(draft, event.user)
@@ -296,7 +244,7 @@ class DiagnosticsPanel:
         try:
             compiled = await grammars.compile(constraint, user=user)
             found = list(compiled.warnings)
-            if compiled.token_terminals and (get_engine := engine_at_hand(self._context)):
+            if compiled.token_terminals and (get_engine := engine_if_ready(self._context)):
                 found = list((await grammars.check(constraint, [], get_engine, user=user)).diagnostics)
             elif compiled.token_terminals:
                 found.append(Diagnostic("warning", "Its token terminals can be checked only with a model loaded."))
@@ -307,3 +255,35 @@ class DiagnosticsPanel:
         if any(diagnostic.pointer is not None for diagnostic in found):
             return await grammars.run(with_positions, constraint, found, user=user)
         return found
+
+
+def draft_of(constraint: Constraint) -> GrammarDraft:
+    """A list of choices is shown one to a line, unless that would change it."""
+    if constraint.kind is ConstraintKind.CHOICE and (options := _options(constraint.source)):
+        as_lines = GrammarDraft("\n".join(options), constraint.kind)
+        if "\r" not in as_lines.text and _options(as_lines.constraint.source) == options:
+            return as_lines
+    is_detectable = detect_kind(constraint.source) is constraint.kind
+    # A browser's text box turns every line ending into this one.
+    return GrammarDraft(re.sub(r"\r\n?", "\n", constraint.source), None if is_detectable else constraint.kind)
+
+
+def engine_if_ready(context: PageContext) -> Callable[[], Awaitable[Engine]] | None:
+    """None while a model is loading, so that typing never waits for one."""
+    host = context.services.host
+    return host.engine if host.status().state == "ready" else None
+
+
+def _options(source: str) -> list[str] | None:
+    try:
+        options = json.loads(source)
+    except (ValueError, RecursionError):
+        return None  # It is opened as it is, and the diagnostics say what is wrong.
+    return options if isinstance(options, list) and all(isinstance(option, str) for option in options) else None
+
+
+def _mark_answered(event: UiEvent, elem_id: str, is_outdated: bool = False) -> None:
+    """Tells the view which of its requests has been answered."""
+    event.run_script(
+        "grammar", "markAnswered", {"id": elem_id, "request": event.field("request"), "outdated": is_outdated}
+    )

@@ -1,4 +1,4 @@
-"""The Field table panel. Its rows live in the browser, which sends them all with every call."""
+"""The Field table panel, which builds a JSON Schema. The browser holds its rows and sends them with every event."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -11,11 +11,11 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.field_table import CHOICES, TYPES, WHOLE_NUMBER, FieldRow, FieldRows, build_schema, open_table
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
-from modules.webui.grammar.editor import Editor, GrammarDraft, Provenance, scripted_widget
+from modules.webui.grammar.editor import DraftOrigin, GrammarDraft, GrammarEditor
 from modules.webui.markup import render
 
 _BUTTONS_ID = "grammar-field-buttons"
-_FIRST_TABLE = FieldRows(
+_EXAMPLE_TABLE = FieldRows(
     [
         FieldRow("name", allowed="at most 40 characters"),
         FieldRow("age", WHOLE_NUMBER, allowed="0 to 120"),
@@ -24,50 +24,54 @@ _FIRST_TABLE = FieldRows(
 )
 
 
-class FieldTable:
-    def __init__(self, context: PageContext, editor: Editor) -> None:
+class FieldTablePanel:
+    """Not a gr.Dataframe, whose cells cannot be dropdowns or depend on the row's type."""
+
+    def __init__(self, context: PageContext, editor: GrammarEditor) -> None:
         self._grammars, self._editor = context.services.grammars, editor
         self._reader = TypeAdapter(FieldRows)
         frame = render("grammar_fields", "frame", FieldRow(), TYPES)
-        rows = scripted_widget(frame, "grammar-fields", "grammar_fields", "mountTable")
+        rows = widget(frame, mount=("grammar_fields", "mountTable"), elem_id="grammar-fields")
         self._mistakes = widget(elem_id="grammar-mistakes")
-        buttons = scripted_widget(render("grammar_fields", "buttons"), _BUTTONS_ID, "grammar_fields", "mountButtons")
+        buttons = widget(
+            render("grammar_fields", "buttons"), mount=("grammar_fields", "mountButtons"), elem_id=_BUTTONS_ID
+        )
         problem = widget(elem_id="grammar-field-problem")
-        self._kept = context.events.client_state()
-        context.events.remember("workbench_table", self._kept)
+        self._saved_table = context.events.client_state()
+        context.events.remember("workbench_table", self._saved_table)
         self._edited_after = context.events.client_state([])  # The editor's version when the table was last edited.
         context.events.remember("workbench_table_edited_after", self._edited_after)
-        own = [self._kept, self._edited_after, self._mistakes]
-        self.inputs = (self._kept, self._edited_after, *editor.controls)
+        own = [self._saved_table, self._edited_after, self._mistakes]
+        self.inputs = (self._saved_table, self._edited_after, *editor.controls)
         self.outputs = (*own, *editor.controls)
         context.events.for_users(
             rows.submit, self._follow_table, self.inputs, own, problem=problem, trigger_mode="always_last"
         )
         context.events.for_users(buttons.submit, self._exchange_table, self.inputs, self.outputs, problem=problem)
 
-    def is_ahead(self, event: UiEvent) -> bool:
-        """Whether the user means the table and not the editor: it was edited last, or is all that they look at."""
+    def is_newer_than_editor(self, event: UiEvent) -> bool:
+        """Whether Use should take the table: it was edited last, or it is visible and the editor is untouched."""
         is_newer = event.fields.get("isEdited") or event[self._edited_after] == [self._editor.version(event)]
         is_alone = event.fields.get("isInSight") and self._editor.is_untouched(event)
         return bool(is_newer or is_alone) and any(row.name for row in self._table(event).rows)
 
     async def take_schema(self, event: UiEvent) -> tuple[Constraint, Updates]:
-        """It goes into the editor too, so that the tab shows what was used."""
+        """Also puts the schema into the editor, so that the tab shows what was used."""
         source, mistakes = await self._grammars.run(build_schema, table := self._table(event), user=event.user)
         if mistakes:
             place = f"Row {mistakes[0].row} of the field table" if mistakes[0].row else "The field table"
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{place} has a mistake. {mistakes[0].message}")
         await self._grammars.compile(constraint := GrammarDraft(source).constraint, user=event.user)
-        return constraint, self._keeping(table) | await self._put_in_editor(event, source)
+        return constraint, self._table_updates(table) | await self._put_in_editor(event, source)
 
     async def _follow_table(self, event: UiEvent) -> Updates:
         table = self._table(event)
         if event.action == "show":
             event.run_script("grammar_fields", "write", asdict(table))
-            if not event.field("table") or asdict(table) == event[self._kept]:
+            if not event.field("table") or asdict(table) == event[self._saved_table]:
                 return {}
-        is_newer = event.action == "show" or event.fields.get("isEdited")  # The window's copy may be unsent.
-        updates = self._keeping(table, (await self._grammars.run(build_schema, table, user=event.user)).mistakes)
+        is_newer = event.action == "show" or event.fields.get("isEdited")  # The server may not have the window's copy.
+        updates = self._table_updates(table, (await self._grammars.run(build_schema, table, user=event.user)).mistakes)
         return updates | {self._edited_after: [self._editor.version(event)] if is_newer else []}
 
     async def _exchange_table(self, event: UiEvent) -> Updates:
@@ -77,20 +81,20 @@ class FieldTable:
         source, mistakes = await self._grammars.run(build_schema, table := self._table(event), user=event.user)
         if mistakes:
             event.toast("The schema was not written. Mend the table first.")
-            return self._keeping(table, mistakes) | {self._edited_after: [self._editor.version(event)]}
+            return self._table_updates(table, mistakes) | {self._edited_after: [self._editor.version(event)]}
         event.toast("The schema is in the editor.")
-        return self._keeping(table) | await self._put_in_editor(event, source)
+        return self._table_updates(table) | await self._put_in_editor(event, source)
 
     async def _put_in_editor(self, event: UiEvent, source: str) -> Updates:
-        """It stays the same file if the table was filled from it."""
-        provenance, draft = self._editor.provenance(event), GrammarDraft(source)
-        if self._editor.draft(event).fingerprint != provenance.tabled:
-            provenance = Provenance()
-        return await self._editor.open(event, draft, replace(provenance, tabled=draft.fingerprint))
+        """The draft keeps its file name if the table was filled from that file."""
+        origin, draft = self._editor.origin(event), GrammarDraft(source)
+        if self._editor.draft(event).fingerprint != origin.tabled:
+            origin = DraftOrigin()
+        return await self._editor.open(event, draft, replace(origin, tabled=draft.fingerprint))
 
-    def _keeping(self, table: FieldRows, mistakes: Sequence[object] = (), notes: Sequence[str] = ()) -> Updates:
+    def _table_updates(self, table: FieldRows, mistakes: Sequence[object] = (), notes: Sequence[str] = ()) -> Updates:
         remarks = render("grammar_fields", "mistakes", mistakes, notes)
-        return {self._kept: asdict(table), self._edited_after: [], self._mistakes: remarks}
+        return {self._saved_table: asdict(table), self._edited_after: [], self._mistakes: remarks}
 
     async def _read(self, event: UiEvent) -> Updates:
         constraint = await self._editor.valid_constraint(event)
@@ -99,14 +103,16 @@ class FieldTable:
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
         table, notes = await self._grammars.run(open_table, constraint, user=event.user)
         event.run_script("grammar_fields", "replace", asdict(table))
-        provenance = replace(self._editor.provenance(event), tabled=self._editor.draft(event).fingerprint)
-        return self._keeping(table, notes=notes) | self._editor.holding(provenance)
+        origin = replace(self._editor.origin(event), tabled=self._editor.draft(event).fingerprint)
+        return self._table_updates(table, notes=notes) | self._editor.origin_update(origin)
 
     def _table(self, event: UiEvent) -> FieldRows:
-        """The browser has none to send until the panel has been opened."""
+        """The browser sends no table until the panel has been opened, so the saved one stands in."""
         try:
             if sent := event.field("table"):
                 return self._reader.validate_json(sent)
-            return self._reader.validate_python(event[self._kept]) if event[self._kept] else _FIRST_TABLE
+            return (
+                self._reader.validate_python(event[self._saved_table]) if event[self._saved_table] else _EXAMPLE_TABLE
+            )
         except ValidationError as error:
             raise invalid_body(error) from error

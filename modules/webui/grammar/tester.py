@@ -10,17 +10,17 @@ from modules.grammar.earley import plain_character
 from modules.grammar.wording import describe_characters, name_of_blank, visible
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, script
-from modules.webui.grammar.editor import AS_TYPED, Editor, LiveView, engine_at_hand
+from modules.webui.grammar.editor import NO_AUTOCORRECT, GrammarEditor, LiveView, engine_if_ready
 from modules.webui.markup import notice, render
 
-MAX_TEST_CHARACTERS = 100_000
+_MAX_TEST_CHARACTERS = 100_000
 _MAX_SUGGESTIONS = 60
 _NUM_EXAMPLES = 6
 _USUAL_CHARACTERS = "aA01 .\n"
 
 
-class Tester:
-    def __init__(self, context: PageContext, editor: Editor) -> None:
+class TesterPanel:
+    def __init__(self, context: PageContext, editor: GrammarEditor) -> None:
         self._context, self._grammars = context, context.services.grammars
         self._text = gr.Textbox(
             "",
@@ -28,21 +28,21 @@ class Tester:
             placeholder="Type a reply, or build one from the pieces below",
             lines=3,
             max_lines=10,
-            html_attributes=AS_TYPED,
+            html_attributes=NO_AUTOCORRECT,
             elem_id="grammar-text",
             elem_classes="mono",
         )
         context.events.remember("workbench_text", self._text)
-        context.window_copies.keep("grammar-test", [self._text])
+        context.events.keep_window_copy("grammar-test", [self._text])
         self._text.change(None, js=f"() => {script('grammar', 'tested', '')}")
         LiveView(context, editor, "grammar-match", self._match, "How far the text matches appears here.", [self._text])
         LiveView(context, editor, "grammar-examples", self._examples, "Example sentences appear here.")
 
     async def _match(self, event: UiEvent, constraint: Constraint) -> str:
-        if len(text := event.text(self._text)) > MAX_TEST_CHARACTERS:
-            message = f"The text has {len(text):,} characters; the limit is {MAX_TEST_CHARACTERS:,}. Shorten it."
+        if len(text := event.text(self._text)) > _MAX_TEST_CHARACTERS:
+            message = f"The text has {len(text):,} characters; the limit is {_MAX_TEST_CHARACTERS:,}. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message)
-        report = await self._grammars.check(constraint, [text], engine_at_hand(self._context), user=event.user)
+        report = await self._grammars.check(constraint, [text], engine_if_ready(self._context), user=event.user)
         if not report.results:
             return notice(report.diagnostics[0].message, "warning")
         verdict, violation = report.results[0]
@@ -71,14 +71,14 @@ class Tester:
         )
 
     async def _examples(self, event: UiEvent, constraint: Constraint) -> str:
-        """The same seed until others are asked for, so that an edit changes only what it must."""
+        """The seed stays until the user asks for other examples, so that an edit changes as few as possible."""
         seed = int(event.field("seed") or 0)
         sentences = await self._grammars.run(explorer.examples, constraint, _NUM_EXAMPLES, seed, user=event.user)
         return render("grammar_test", "examples", sentences)
 
 
 def _samples(characters: charsets.CharSet) -> list[str]:
-    """The usual ones, and the signs that were named one by one."""
+    """Picks characters to offer as buttons: common ones, and ASCII ones that the set lists singly."""
     signs = [chr(code) for low, high in characters if high < 0x80 and high - low < 3 for code in range(low, high + 1)]
     usual = [each for each in _USUAL_CHARACTERS if charsets.contains(characters, ord(each))]
     return list(dict.fromkeys(usual + signs)) or [plain_character(characters)]

@@ -1,4 +1,4 @@
-"""The model that was chosen: its report, its settings, and what can be done with it."""
+"""The panel of the chosen model: its report, its settings, and the buttons that load, download or convert it."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,8 +22,8 @@ class ChosenModel:
     def __init__(self, context: PageContext) -> None:
         self._services, self._host, events = context.services, context.services.host, context.events
         self._planner = self._host.planner
-        self._latest_reviews: dict[str, UiEvent] = {}  # By page, while one is under way.
-        self._saved: UndoHistory[Values] = UndoHistory()
+        self._latest_events: dict[str, UiEvent] = {}  # By page, while a report is being made for it.
+        self._saved_history: UndoHistory[Values] = UndoHistory()
         self.name = events.client_state({})
         with gr.Column(elem_classes="card", elem_id="chosen-model"):
             self._report = widget(render("chosen_model", "nothing"), elem_id="model-report")
@@ -35,49 +35,49 @@ class ChosenModel:
         self.outputs = (self.name, self._report, self._settings, self._buttons, *self._form.outputs)
         inputs = [self.name, *self._form.inputs]
         edits = [self._report.submit, *self._form.edits]
-        reviewed = [self._report, self._buttons, self._problem, *self._form.suited]
-        events.for_owner(edits, self._review, inputs, reviewed, trigger_mode="always_last")
+        report_outputs = [self._report, self._buttons, self._problem, *self._form.adapted_outputs]
+        events.for_owner(edits, self._update_report, inputs, report_outputs, trigger_mode="always_last")
         events.for_owner(self._buttons.submit, self._act, inputs, self._form.outputs, problem=self._problem)
         events.for_owner(self._form.template_undo.click, self._undo_template, [self.name], self._form.outputs)
 
     def name_in(self, event: UiEvent) -> str:
-        held = event[self.name]
-        return str(held.get("name", "")) if isinstance(held, dict) else ""
+        state = event[self.name]
+        return str(state.get("name", "")) if isinstance(state, dict) else ""
 
     async def pick(self, event: UiEvent, name: str) -> Updates:
-        """Chooses it for the user, who on a phone would not see that happen."""
+        """Chooses the model and scrolls to its report, which on a phone is off the screen."""
         event.run_script("models", "poll", "#model-report")
         return await self.choose(event, name)
 
     async def choose(self, event: UiEvent, name: str) -> Updates:
-        """A loaded model shows the settings that it runs with. The handler must have `outputs` among its own."""
+        """A loaded model shows the settings that it runs with. The handler must list `self.outputs`."""
         running = [status.values for status in self._host.statuses() if status.name == name and status.info]
         try:
             values = running[0] if running else await asyncio.to_thread(self._planner.values_for, name, {})
-        except GramaryeError:  # Its report meets the same fault, and shows it.
+        except GramaryeError:  # The report runs into the same error, and shows it.
             values = self._planner.flag_values
-        event.run_script("models", "review")
+        event.run_script("models", "updateReport")
         return self._form.fill(values) | {
             self.name: {"name": name},
             self._report: render("chosen_model", "reading", without_secrets(name)),
             self._settings: gr.update(visible=True),
         }
 
-    async def _review(self, event: UiEvent) -> Updates:
-        """Gradio may run two that begin together, and the older must not have the last word."""
-        self._latest_reviews[event.page_id] = event
+    async def _update_report(self, event: UiEvent) -> Updates:
+        """Gradio may run two of these at once, and the older one must not overwrite the newer."""
+        self._latest_events[event.page_id] = event
         try:
-            updates = await self._reviewed(event)
+            updates = await self._report_updates(event)
         finally:
-            if is_latest := self._latest_reviews.get(event.page_id) is event:
-                del self._latest_reviews[event.page_id]
+            if is_latest := self._latest_events.get(event.page_id) is event:
+                del self._latest_events[event.page_id]
         return updates if is_latest else {}
 
-    async def _reviewed(self, event: UiEvent) -> Updates:
-        """The report follows the settings as they are edited."""
+    async def _report_updates(self, event: UiEvent) -> Updates:
+        """The report uses the settings as they stand in the form."""
         if not (name := self.name_in(event)):
             return {}
-        self._form.note_template(event, name)
+        self._form.record_template(event, name)
         values: Values = {}
         problem = ""
         try:
@@ -90,12 +90,12 @@ class ChosenModel:
         is_loaded, has_others = shown_name in loaded, bool(set(loaded) - {shown_name})
         rows = report_rows(report) if report else {}
         conversion = await asyncio.to_thread(_conversion_for, report)
-        offers = (report is not None, is_loaded, has_others, conversion, self._saved.can_undo(name))
+        options = (report is not None, is_loaded, has_others, conversion, self._saved_history.can_undo(name))
         return {
             self._problem: problem,
-            **await self._form.suit(event, name, report),
+            **await self._form.adapt_to_model(event, name, report),
             self._report: render("chosen_model", "report", shown_name, report, rows, is_loaded, has_others, size_text),
-            self._buttons: render("chosen_model", "buttons", *offers),
+            self._buttons: render("chosen_model", "buttons", *options),
         }
 
     async def _act(self, event: UiEvent) -> Updates:
@@ -113,14 +113,14 @@ class ChosenModel:
                 event.run_script("models", "poll", "#model-jobs")
             case "save":
                 await self._change_saved(name, partial(self._planner.save, name, await self._form.values(event)))
-                await self._note_saved(event, "Saved. They count from the next load on.")
+                await self._report_saved(event, "Saved. They count from the next load on.")
             case "forget":
                 await self._change_saved(name, partial(self._planner.forget, name))
-                await self._note_saved(event, "The saved settings were removed. Undo brings them back.")
+                await self._report_saved(event, "The saved settings were removed. Undo brings them back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
-            case "undo" if earlier := self._saved.undo(name):
+            case "undo" if earlier := self._saved_history.undo(name):
                 await asyncio.to_thread(self._planner.saved.write, self._planner.canonical_name(name), earlier)
-                await self._note_saved(event, "The earlier saved settings are back.")
+                await self._report_saved(event, "The earlier saved settings are back.")
                 return self._form.fill(await asyncio.to_thread(self._planner.values_for, name, {}))
         return {}
 
@@ -128,27 +128,27 @@ class ChosenModel:
         def read() -> Values:
             return self._planner.saved.read(self._planner.canonical_name(name))
 
-        self._saved.note(name, await asyncio.to_thread(read))
+        self._saved_history.record(name, await asyncio.to_thread(read))
         await asyncio.to_thread(change)
-        self._saved.note(name, await asyncio.to_thread(read))
+        self._saved_history.record(name, await asyncio.to_thread(read))
 
     async def _undo_template(self, event: UiEvent) -> Updates:
-        event.run_script("models", "review")
+        event.run_script("models", "updateReport")
         return self._form.undo_template(self.name_in(event))
 
     def _keeps_others(self, name: str, action: str) -> bool:
-        """Loading a model again must not cost those beside it."""
+        """Reloading a model must not unload the models beside it."""
         loaded = [status.name for status in self._host.statuses() if status.info]
         return action == "load-beside" or (without_secrets(name) in loaded and len(loaded) > 1)
 
-    async def _note_saved(self, event: UiEvent, message: str) -> None:
+    async def _report_saved(self, event: UiEvent, message: str) -> None:
         await self._services.inventory.refresh()
         event.toast(message)
-        event.run_script("models", "review")
+        event.run_script("models", "updateReport")
 
 
 def _conversion_for(report: ModelReport | None) -> str | None:
-    """What `convert` might make of it."""
+    """Whether it can be converted to GGUF as a "model", as an "adapter", or not at all."""
     if report is None or (report.format == "safetensors" and report.purpose == "generation"):
         return None if report and report.quantization else "model"
     return "adapter" if report.format is None and is_adapter_folder(report.path) else None

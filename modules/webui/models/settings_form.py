@@ -1,4 +1,4 @@
-"""A model's settings as controls, built from the loaders' declarations."""
+"""The form for a model's load settings, built from the options that the loaders declare."""
 
 import asyncio
 from collections import deque
@@ -18,39 +18,11 @@ from modules.webui.events import UiEvent, Updates, widget
 
 _MAX_MODELS = 32
 _MAX_STEPS = 20
-State = TypeVar("State")
-
 _AUTOMATIC = "auto"
 _TRUST = "trust_remote_code"
 _NO_FILE = ("None: the model's own template", "/")  # No file has that name.
 
-
-# MERGED undo: What the Models tab replaced, for each model, until the server stops.
-
-
-class UndoHistory(Generic[State]):
-    def __init__(self) -> None:
-        self._states: LRUCache[str, deque[State]] = LRUCache(_MAX_MODELS)  # The present one is last.
-
-    def note(self, model: str, state: State) -> None:
-        """An empty state is no work, so Undo does not go back to it."""
-        states = self._states.setdefault(model, deque(maxlen=_MAX_STEPS + 1))
-        if states and not states[-1]:
-            states.pop()
-        if not states or states[-1] != state:
-            states.append(state)
-
-    def can_undo(self, model: str) -> bool:
-        return len(self._states.get(model, ())) > 1
-
-    def undo(self, model: str) -> State | None:
-        if not self.can_undo(model):
-            return None
-        self._states[model].pop()
-        return self._states[model][-1]
-
-
-# MERGED settings_form: A model's settings as controls, built from the loaders' declarations.
+State = TypeVar("State")
 
 
 class SettingsForm:
@@ -59,7 +31,7 @@ class SettingsForm:
         self._flags = merge_settings(self._planner.flag_values)
         declared = declared_options(self._planner.registry)
         own = [option.name for spec in self._planner.registry.specs for option in spec.options]
-        names = [option.name for option in COMMON_OPTIONS if option.name != "cpu"] + own  # device says the same.
+        names = [option.name for option in COMMON_OPTIONS if option.name != "cpu"] + own  # `device` covers `cpu`.
         self._options = {name: declared[name] for name in names}
         with gr.Column(elem_id="model-options"):
             self._loader = gr.Dropdown(
@@ -77,10 +49,10 @@ class SettingsForm:
         self._templates: UndoHistory[str] = UndoHistory()
         self._build_template()
         self.inputs = (self._loader, *self._controls.values(), self._loras, self._template)
-        template_parts = (self._template_fold, self._template_file, self.template_undo)
-        self.suited = (self._loader, *self._controls.values(), self._loras, *template_parts)
-        self.outputs = (*self.suited, self._template)
-        # A text is judged when it is whole, not at each key.
+        template_parts = (self._template_accordion, self._template_file, self.template_undo)
+        self.adapted_outputs = (self._loader, *self._controls.values(), self._loras, *template_parts)
+        self.outputs = (*self.adapted_outputs, self._template)
+        # A text box is checked when it loses focus, not at each key.
         self.edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self.inputs]
         self.edits.append(self._loras.change)  # Its `input` misses Backspace, Clear and a typed path.
         file = self._template_file  # Its `select` misses a pick by keyboard.
@@ -96,11 +68,11 @@ class SettingsForm:
             self._loras: list(values.get("lora", ())),
             self._template: template,
             self._template_file: None,
-            self._template_fold: gr.update(open=bool(template)),
+            self._template_accordion: gr.update(open=bool(template)),
         }
 
     async def values(self, event: UiEvent) -> Values:
-        """What is at its default is None, which takes a saved value back. What a flag has set is left out."""
+        """A value at its default becomes None, which clears a saved one. A value that equals a flag's is left out."""
         loader = event.text(self._loader)
         values = {"loader": None if loader in ("", _AUTOMATIC) else loader, "lora": event[self._loras] or None}
         values["chat_template"] = event.text(self._template)
@@ -117,15 +89,15 @@ class SettingsForm:
             await self._services.generator.check_override(checked["chat_template"])
         return checked
 
-    def note_template(self, event: UiEvent, model: str) -> None:
-        self._templates.note(model, event.text(self._template))
+    def record_template(self, event: UiEvent, model: str) -> None:
+        self._templates.record(model, event.text(self._template))
 
     def undo_template(self, model: str) -> Updates:
         text = self._templates.undo(model)
         return {self._template: text} if text else {}
 
-    async def suit(self, event: UiEvent, model: str, report: ModelReport | None) -> Updates:
-        """Shows what applies to the model's loader, and lists the files that can be chosen."""
+    async def adapt_to_model(self, event: UiEvent, model: str, report: ModelReport | None) -> Updates:
+        """Shows the options of the model's loader, and lists the files that can be chosen."""
         registry, named = self._planner.registry, event.text(self._loader)
         spec = next((spec for spec in registry.specs if spec.name == named), None)
         spec = spec or (registry.named(report.loader) if report and report.loader else None)
@@ -139,27 +111,27 @@ class SettingsForm:
             self._loras: gr.update(choices=loras, visible=not spec or spec.takes_loras or bool(event[self._loras])),
             self._template_file: gr.update(choices=[_NO_FILE, *files]),
             self.template_undo: gr.update(visible=self._templates.can_undo(model)),
-            self._template_fold: gr.update(visible=not report or report.purpose == "generation"),
+            self._template_accordion: gr.update(visible=not report or report.purpose == "generation"),
         }
 
     def _control(self, option: LoaderOption) -> Any:
-        words: dict[str, Any] = {"label": option.name, "info": option.help, "elem_id": f"option-{option.name}"}
-        words["visible"] = option in COMMON_OPTIONS
+        arguments: dict[str, Any] = {"label": option.name, "info": option.help, "elem_id": f"option-{option.name}"}
+        arguments["visible"] = option in COMMON_OPTIONS
         if option.name in self._flags:
-            words["info"] += " The server's flag wins over a saved value."
+            arguments["info"] += " The server's flag wins over a saved value."
         elif option.name == _TRUST:
-            words["info"] += " Only starting the server with --trust-remote-code switches it on."
-            words["interactive"] = False
+            arguments["info"] += " Only starting the server with --trust-remote-code switches it on."
+            arguments["interactive"] = False
         if isinstance(option.default, bool):
-            return gr.Checkbox(option.default, **words)
+            return gr.Checkbox(option.default, **arguments)
         if isinstance(option.default, int):
-            return gr.Number(option.default, step=1, **words)
+            return gr.Number(option.default, step=1, **arguments)
         if option.choices:
-            return gr.Dropdown(list(option.choices), value=option.default, filterable=False, **words)
-        return gr.Textbox(option.default, max_lines=1, **words)
+            return gr.Dropdown(list(option.choices), value=option.default, filterable=False, **arguments)
+        return gr.Textbox(option.default, max_lines=1, **arguments)
 
     def _build_template(self) -> None:
-        with gr.Accordion("Template override", open=False, elem_id="model-template-fold") as self._template_fold:
+        with gr.Accordion("Template override", open=False, elem_id="model-template-fold") as self._template_accordion:
             self._template_file = gr.Dropdown(
                 [_NO_FILE],
                 value=None,
@@ -180,12 +152,36 @@ class SettingsForm:
             self._template_problem = widget()
 
     async def _read_template(self, event: UiEvent) -> Updates:
-        """The list is cleared again, since the text may be edited, and the same file may be picked once more."""
+        """Clears the dropdown afterwards, so that the same file can be picked again after the text was edited."""
         if not (name := event.text(self._template_file)):
             return {}
-        event.run_script("models", "review")
+        event.run_script("models", "updateReport")
         text = "" if name == _NO_FILE[1] else await asyncio.to_thread(read_instruction_template, event.data, name)
         return {self._template: text, self._template_file: None}
+
+
+class UndoHistory(Generic[State]):
+    """The earlier states of a value for each model, kept until the server stops."""
+
+    def __init__(self) -> None:
+        self._states: LRUCache[str, deque[State]] = LRUCache(_MAX_MODELS)  # The current state is the last.
+
+    def record(self, model: str, state: State) -> None:
+        """An empty state is dropped at the next change, since there is nothing in it to go back to."""
+        states = self._states.setdefault(model, deque(maxlen=_MAX_STEPS + 1))
+        if states and not states[-1]:
+            states.pop()
+        if not states or states[-1] != state:
+            states.append(state)
+
+    def can_undo(self, model: str) -> bool:
+        return len(self._states.get(model, ())) > 1
+
+    def undo(self, model: str) -> State | None:
+        if not self.can_undo(model):
+            return None
+        self._states[model].pop()
+        return self._states[model][-1]
 
 
 def _may_open(spec: LoaderSpec, report: ModelReport | None) -> bool:

@@ -1,4 +1,4 @@
-"""A few models to begin with, by the memory they need. All are instruct models under Apache 2.0, and none is gated."""
+"""Suggested models for a new user, with whether each fits this machine's memory."""
 
 import asyncio
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render
 from modules.webui.models.chosen_model import ChosenModel
-
-# MERGED starters: A few models to begin with, by the memory they need. All are instruct models under Apache 2.0, and none is gated.  # noqa: E501
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Suggestion:
     install_command: str | None  # Set if its loader is missing.
 
 
+# All are instruct models under Apache 2.0, and none is gated.
 STARTERS = (
     Starter("SmolLM2 360M", "HuggingFaceTB/SmolLM2-360M-Instruct", "safetensors", 0.7, 2, "Tiny; for trying grammars."),
     Starter("Qwen2.5 1.5B", "Qwen/Qwen2.5-1.5B-Instruct-GGUF:Q4_K_M", "gguf", 1.0, 2, "Quick on any laptop."),
@@ -45,43 +44,27 @@ STARTERS = (
 )
 
 
-def suggestions(registry: Registry, device: str) -> list[Suggestion]:
-    """Judged by the memory that is free now."""
-    ram_bytes = memory.free_ram_bytes()
-    gpu_bytes = memory.usable_bytes([gpu.free_bytes for gpu in memory.nvidia_gpus(device)])
-
-    def judged(starter: Starter) -> Suggestion:
-        spec, needed = registry.default_for(starter.format), starter.memory_gib * 2**30
-        command = None if is_installed(spec) else install_command(spec.packages[0], spec.extra)
-        if needed <= gpu_bytes and not is_built_for_cpu(spec.packages):
-            return Suggestion(starter, "gpu", command)
-        return Suggestion(starter, "ram" if needed <= ram_bytes else None, command)
-
-    return list(map(judged, STARTERS))
-
-
-# MERGED starter_cards: The suggested models: across the top while there is nothing to chat with, and folded away after that.  # noqa: E501
-
-
 class StarterCards:
+    """Shown across the top while there is no model to chat with, and in a closed accordion after that."""
+
     def __init__(self, context: PageContext) -> None:
         self._events, self._services = context.events, context.services
         self._suggestions: list[Suggestion] = []
         self._welcome = widget(elem_id="model-welcome")
 
-    def build_folded(self) -> None:
-        with gr.Accordion("Suggested models", open=False, elem_id="model-suggestions") as self._fold:
-            self._folded = widget(elem_id="model-starters")
-        self.live = (self._welcome, self._fold, self._folded)
+    def build_accordion(self) -> None:
+        with gr.Accordion("Suggested models", open=False, elem_id="model-suggestions") as self._accordion:
+            self._cards = widget(elem_id="model-starters")
+        self.polled_outputs = (self._welcome, self._accordion, self._cards)
 
-    def wire(self, chosen: ChosenModel) -> None:
+    def connect(self, chosen: ChosenModel) -> None:
         async def start(event: UiEvent) -> Updates:
             name = event.field("name")
             self._services.host.load(LoadRequest(name, {}))
             event.run_script("models", "poll", "#model-workers")
             return await chosen.choose(event, name)
 
-        self._events.for_owner([self._welcome.submit, self._folded.submit], start, outputs=chosen.outputs)
+        self._events.for_owner([self._welcome.submit, self._cards.submit], start, outputs=chosen.outputs)
 
     async def refresh(self) -> None:
         planner = self._services.host.planner
@@ -95,6 +78,21 @@ class StarterCards:
         cards = render("models", "starters", self._suggestions, reports)
         return {
             self._welcome: "" if has_model else render("models", "welcome", cards),
-            self._fold: gr.update(visible=has_model),
-            self._folded: cards,
+            self._accordion: gr.update(visible=has_model),
+            self._cards: cards,
         }
+
+
+def suggestions(registry: Registry, device: str) -> list[Suggestion]:
+    """Whether a model fits depends on the memory that is free now."""
+    ram_bytes = memory.free_ram_bytes()
+    gpu_bytes = memory.usable_bytes([gpu.free_bytes for gpu in memory.nvidia_gpus(device)])
+
+    def suggest(starter: Starter) -> Suggestion:
+        spec, needed = registry.default_for(starter.format), starter.memory_gib * 2**30
+        command = None if is_installed(spec) else install_command(spec.packages[0], spec.extra)
+        if needed <= gpu_bytes and not is_built_for_cpu(spec.packages):
+            return Suggestion(starter, "gpu", command)
+        return Suggestion(starter, "ram" if needed <= ram_bytes else None, command)
+
+    return list(map(suggest, STARTERS))

@@ -1,4 +1,4 @@
-"""The Models tab: its layout, and the poll that keeps it true while it is showing."""
+"""The Models tab: its layout, its lists, and the poll that keeps them current while it is visible."""
 
 import asyncio
 import hashlib
@@ -16,22 +16,79 @@ from modules.webui.markup import render
 from modules.webui.models.chosen_model import ChosenModel
 from modules.webui.models.starters import StarterCards
 
-_MOST_WITHOUT_FILTER = 6
+_MAX_MODELS_WITHOUT_FILTER = 6
 
 
-# MERGED activity: What the server is doing: its models' workers, its downloads and its conversions.
+class ModelsTab:
+    def __init__(self, context: PageContext) -> None:
+        self._services, events = context.services, context.events
+        poll = gr.Button("Poll", visible="hidden", elem_id="models-poll")  # static/models.js clicks it.
+        self._starters = StarterCards(context)
+        with gr.Row(elem_classes="columns"):
+            with gr.Column(scale=2, min_width=320):
+                self._activity = _ActivityPanel(context)
+                self._list = _ModelList(context)
+                self._starters.build_accordion()
+            with gr.Column(scale=3, min_width=320):
+                self._chosen = ChosenModel(context)
+        for part in (self._activity, self._list, self._starters):
+            part.connect(self._chosen)
+        self._seen = events.client_state({})  # Digests of what this browser shows, so that only changes are sent.
+        inputs = [self._seen, self._chosen.name, self._list.filter]
+        outputs = [
+            self._seen,
+            *self._activity.polled_outputs,
+            *self._list.polled_outputs,
+            *self._starters.polled_outputs,
+        ]
+        events.for_owner(
+            [poll.click, edit_event(self._list.filter)], self._poll, inputs, outputs, trigger_mode="always_last"
+        )
+        events.for_owner(context.tabs["models"].select, self._open, [self._chosen.name], self._chosen.outputs)
+        self.router = APIRouter(include_in_schema=False)
+        self.router.get("/page/models/version")(self._version)
+
+    async def _version(self) -> str:
+        """Changes with what the tab shows. The browser polls this route, which is far cheaper than a Gradio event."""
+        return _digest((*self._activity.show().values(), self._activity.state_key(), self._services.inventory.version))
+
+    async def _open(self, event: UiEvent) -> Updates:
+        await self._refresh()
+        event.run_script("models", "watch")
+        event.run_script("models", "updateReport")
+        loaded, listed = [status.name for status in self._services.host.statuses()], self._services.inventory.reports
+        last = await asyncio.to_thread(last_main_model, self._services.data)
+        first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
+        return await self._chosen.choose(event, first) if first and not self._chosen.name_in(event) else {}
+
+    async def _poll(self, event: UiEvent) -> Updates:
+        seen = event[self._seen] if isinstance(event[self._seen], dict) else {}
+        digests = {"state": _digest(self._activity.state_key())}
+        if seen and seen.get("state") != digests["state"]:
+            await self._refresh()
+            event.run_script("models", "updateReport")
+        parts = self._activity.show() | self._list.show(event, self._chosen.name_in(event)) | self._starters.show()
+        digests |= {part.elem_id: _digest(update) for part, update in parts.items()}
+        changed = {part: update for part, update in parts.items() if seen.get(part.elem_id) != digests[part.elem_id]}
+        return changed | {self._seen: digests}
+
+    async def _refresh(self) -> None:
+        await self._services.inventory.refresh()
+        await self._starters.refresh()
 
 
-class Activity:
+class _ActivityPanel:
+    """The loaded models, and the downloads and conversions."""
+
     def __init__(self, context: PageContext) -> None:
         self._events, self._host, self._jobs = context.events, context.services.host, context.services.jobs
-        self._run_id = secrets.token_hex(8)  # Tells a page that the server was restarted.
+        self._run_id = secrets.token_hex(8)  # Lets a page notice a restart of the server.
         self._workers = widget(elem_id="model-workers")
         self._job_list = widget(elem_id="model-jobs")
         self._problem = widget(elem_id="activity-problem")
-        self.live = (self._workers, self._job_list)
+        self.polled_outputs = (self._workers, self._job_list)
 
-    def wire(self, chosen: ChosenModel) -> None:
+    def connect(self, chosen: ChosenModel) -> None:
         async def act(event: UiEvent) -> Updates:
             if event.action == "choose":
                 return await chosen.pick(event, event.field("name"))
@@ -39,7 +96,9 @@ class Activity:
             event.run_script("models", "poll")
             return {}
 
-        self._events.for_owner([part.submit for part in self.live], act, outputs=chosen.outputs, problem=self._problem)
+        self._events.for_owner(
+            [part.submit for part in self.polled_outputs], act, outputs=chosen.outputs, problem=self._problem
+        )
 
     def show(self) -> Updates:
         return {
@@ -47,8 +106,8 @@ class Activity:
             self._job_list: render("model_activity", "jobs", self._jobs.all(), size_text),
         }
 
-    def situation(self) -> object:
-        """Changes whenever the list of models or the free memory may have."""
+    def state_key(self) -> object:
+        """Changes whenever the list of models or the free memory may have changed."""
         workers = [(status.name, status.state) for status in self._host.statuses()]
         return self._run_id, workers, [job.id for job in self._jobs.all() if job.is_finished]
 
@@ -69,10 +128,9 @@ class Activity:
                 event.go_to("chat")
 
 
-# MERGED model_list: The models on this machine, and the box for naming any other.
+class _ModelList:
+    """The models on this machine, and the box for naming any other."""
 
-
-class ModelList:
     def __init__(self, context: PageContext) -> None:
         self._events, self._services = context.events, context.services
         with gr.Column(elem_classes="card"):
@@ -98,19 +156,19 @@ class ModelList:
                 self._choose = gr.Button("Choose", scale=0, min_width=0)
                 self._download = gr.Button("Download", scale=0, min_width=0)
             self._problem = widget(elem_id="model-name-problem")
-        self.live = (self.filter, self._rows)
+        self.polled_outputs = (self.filter, self._rows)
 
-    def wire(self, chosen: ChosenModel) -> None:
+    def connect(self, chosen: ChosenModel) -> None:
         async def pick(event: UiEvent) -> Updates:
             return await chosen.pick(event, event.field("name"))
 
         async def pick_typed(event: UiEvent) -> Updates:
             name = self._typed_name(event)
-            await asyncio.to_thread(find_on_disk, name, self._services.host.planner.models_dir)  # Raises for a slip.
+            await asyncio.to_thread(find_on_disk, name, self._services.host.planner.models_dir)  # Raises for a typo.
             return await chosen.pick(event, name)
 
         self._events.for_owner(self._rows.submit, pick, outputs=chosen.outputs)
-        self._events.for_owner(self._head.submit, self._look_again)
+        self._events.for_owner(self._head.submit, self._rescan)
         triggers = [self._typed.submit, self._choose.click]
         self._events.for_owner(triggers, pick_typed, [self._typed], chosen.outputs, problem=self._problem)
         self._events.for_owner(self._download.click, self._download_typed, [self._typed], problem=self._problem)
@@ -121,7 +179,7 @@ class ModelList:
         loaded = {status.name for status in host.statuses() if status.info}
         folder = None if reports else host.planner.models_dir
         return {
-            self.filter: gr.update(visible=bool(words) or len(reports) > _MOST_WITHOUT_FILTER),
+            self.filter: gr.update(visible=bool(words) or len(reports) > _MAX_MODELS_WITHOUT_FILTER),
             self._rows: render("models", "rows", shown, chosen_name, loaded, folder, size_text),
         }
 
@@ -132,65 +190,9 @@ class ModelList:
         self._services.jobs.download(self._typed_name(event))
         event.run_script("models", "poll", "#model-jobs")
 
-    async def _look_again(self, event: UiEvent) -> None:
+    async def _rescan(self, event: UiEvent) -> None:
         await self._services.inventory.refresh()
-        event.run_script("models", "review")
-
-
-# MERGED tab: The Models tab: its layout, and the poll that keeps it true while it is showing.
-
-
-class ModelsTab:
-    def __init__(self, context: PageContext) -> None:
-        self._services, events = context.services, context.events
-        poll = gr.Button("Poll", visible="hidden", elem_id="models-poll")  # static/models.js clicks it.
-        self._starters = StarterCards(context)
-        with gr.Row(elem_classes="columns"):
-            with gr.Column(scale=2, min_width=320):
-                self._activity = Activity(context)
-                self._list = ModelList(context)
-                self._starters.build_folded()
-            with gr.Column(scale=3, min_width=320):
-                self._chosen = ChosenModel(context)
-        for part in (self._activity, self._list, self._starters):
-            part.wire(self._chosen)
-        self._seen = events.client_state({})  # Digests of what this browser shows, so that only changes are sent.
-        inputs = [self._seen, self._chosen.name, self._list.filter]
-        outputs = [self._seen, *self._activity.live, *self._list.live, *self._starters.live]
-        events.for_owner(
-            [poll.click, edit_event(self._list.filter)], self._poll, inputs, outputs, trigger_mode="always_last"
-        )
-        events.for_owner(context.tabs["models"].select, self._open, [self._chosen.name], self._chosen.outputs)
-        self.router = APIRouter(include_in_schema=False)
-        self.router.get("/page/models/version")(self._version)
-
-    async def _version(self) -> str:
-        """Changes with what the tab shows. The browser asks for it, since an event costs both sides far more."""
-        return _digest((*self._activity.show().values(), self._activity.situation(), self._services.inventory.version))
-
-    async def _open(self, event: UiEvent) -> Updates:
-        await self._refresh()
-        event.run_script("models", "watch")
-        event.run_script("models", "review")
-        loaded, listed = [status.name for status in self._services.host.statuses()], self._services.inventory.reports
-        last = await asyncio.to_thread(last_main_model, self._services.data)
-        first = next(filter(None, [*loaded, last if last in listed else None, *listed]), None)
-        return await self._chosen.choose(event, first) if first and not self._chosen.name_in(event) else {}
-
-    async def _poll(self, event: UiEvent) -> Updates:
-        seen = event[self._seen] if isinstance(event[self._seen], dict) else {}
-        digests = {"situation": _digest(self._activity.situation())}
-        if seen and seen.get("situation") != digests["situation"]:
-            await self._refresh()
-            event.run_script("models", "review")
-        parts = self._activity.show() | self._list.show(event, self._chosen.name_in(event)) | self._starters.show()
-        digests |= {part.elem_id: _digest(update) for part, update in parts.items()}
-        changed = {part: update for part, update in parts.items() if seen.get(part.elem_id) != digests[part.elem_id]}
-        return changed | {self._seen: digests}
-
-    async def _refresh(self) -> None:
-        await self._services.inventory.refresh()
-        await self._starters.refresh()
+        event.run_script("models", "updateReport")
 
 
 def _digest(value: object) -> str:

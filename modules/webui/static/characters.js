@@ -1,8 +1,7 @@
 // The Characters tab: searching the gallery, the editor's rows, and unsaved edits.
 import { create } from "./page.js";
-import { guard, release } from "./presses.js";
-import { offerUndo, withdrawUndo } from "./undo.js";
-import { submitFrom } from "./widget.js";
+import { offerUndo, dismissUndo } from "./undo.js";
+import { lockOnClick, submitFrom, unlockButtons } from "./widget.js";
 
 const tab = document.getElementById("characters-tab");
 const DRAFT_KEY = "gramarye-character-drafts";
@@ -23,7 +22,7 @@ export function watch() {
 
 /** `resumed` is the form of the draft that it was opened with, if any. */
 export function opened(resumed) {
-  withdrawUndo();
+  dismissUndo();
   showDrafts(drafts.filter((draft) => draft.form !== resumed));
   form().reset(); // Gradio patches an open form in place, which leaves what was typed in its boxes.
   form().classList.toggle("is-edited", Boolean(resumed));
@@ -92,13 +91,13 @@ function prepare(event) {
   Object.assign(source.dataset, { kind, name, version, form: "" });
   const { action } = source.dataset;
   if (action === "close") {
-    withdrawUndo(); // A removed row has no form to return to.
+    dismissUndo(); // A removed row has no form to return to.
     if (isEdited()) showDrafts([...drafts, currentDraft()]);
   } else if (!name || ALWAYS_SAVING.includes(action) || (isEdited() && SAVING_FIRST.includes(action))) {
     if (form().reportValidity()) return void (source.dataset.form = readForm());
     event.preventDefault();
     event.stopPropagation();
-    release();
+    unlockButtons();
   }
 }
 
@@ -119,7 +118,7 @@ function removeRow(row) {
   });
 }
 
-guard(tab, "button[data-action]");
+lockOnClick(tab, "button[data-action]");
 tab.addEventListener("click", prepare, true);
 tab.addEventListener("click", (event) => {
   const [add, remove] = ["[data-add-row]", "[data-remove-row]"].map((selector) => event.target.closest(selector));

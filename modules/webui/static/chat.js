@@ -1,18 +1,17 @@
-// Keeps the conversation and the list of chats as the server has them. Changes go through Gradio's events.
+// Shows the conversation and the list of chats, which it reads from chat/routes.py. Changes go through Gradio's events.
 import { startComposer } from "./composer.js";
 import { create } from "./page.js";
-import { guard, release } from "./presses.js";
 import { offerUndo } from "./undo.js";
-import { submitFrom } from "./widget.js";
+import { lockOnClick, submitFrom, unlockButtons } from "./widget.js";
 
 const PAGE_OF_CHATS = 100;
 const NUM_LAID_OUT = 20; // Older messages are laid out only when they come into view.
 const RETRY_MS = 1000;
-const EDIT_KEY = "gramarye-edit-"; // An open edit outlasts a reload, and a look at another chat.
-const PRESSED_ONCE = `#send, [data-do=saveEdit], :is(#chat-sidebar, #chat-centre)
+const EDIT_KEY = "gramarye-edit-"; // An open edit survives a reload, and a look at another chat.
+const LOCKED_BUTTONS = `#send, [data-do=saveEdit], :is(#chat-sidebar, #chat-centre)
   button[data-action]:not([data-action=copy], [data-action=previous], [data-action=next])`;
 const $ = (id) => document.getElementById(id);
-let chatId, lastSeenId, reading, readingAhead, listing;
+let chatId, lastSeenId, reading, earlyRead, listing;
 let listLength = PAGE_OF_CHATS;
 
 export function show(id) {
@@ -34,9 +33,9 @@ export function show(id) {
   scrollToEnd();
 }
 
-/** The reading that began with the click may already be following the reply, and is not broken off. */
+/** The read that began with the click may already be streaming the reply, so this waits for its end. */
 export function afterSending() {
-  Promise.resolve(readingAhead).then(refresh);
+  Promise.resolve(earlyRead).then(refresh);
 }
 
 function scrollToEnd() {
@@ -51,7 +50,7 @@ async function read(awaitsReply) {
   reading?.abort();
   const { signal } = (reading = new AbortController());
   const known = [...$("messages").children].map((message) => message.dataset.key ?? "");
-  let wasWriting = false;
+  let wasGenerating = false;
   try {
     const body = JSON.stringify({ known, awaits_reply: awaitsReply });
     const response = await fetch(`page/chats/${chatId}`, { method: "POST", body, signal });
@@ -59,17 +58,17 @@ async function read(awaitsReply) {
       if (signal.aborted) return;
       if (view.problem) return arrange(["problem"], { problem: view.problem }, false);
       if (!view.keys) {
-        grow(view.growing);
+        updateReply(view.reply);
         continue;
       }
-      arrange(view.keys, view.html, (wasWriting = view.isWriting));
+      arrange(view.keys, view.html, (wasGenerating = view.isGenerating));
       fill($("taken-back"), view.takenBack);
       fill($("attached-files"), view.attached);
       refreshList();
     }
-    if (wasWriting) refresh();
+    if (wasGenerating) refresh();
   } catch {
-    if (!signal.aborted) setTimeout(() => signal.aborted || refresh(), RETRY_MS); // The header says that it is away.
+    if (!signal.aborted) setTimeout(() => signal.aborted || refresh(), RETRY_MS); // The header reports the outage.
   }
 }
 
@@ -90,7 +89,7 @@ export function closeEditor(id) {
   refresh();
 }
 
-/** Leaves it alone if nothing has changed, so that an open menu stays open. */
+/** Leaves the element alone if nothing has changed, so that an open menu stays open. */
 function fill(element, html) {
   if (html !== element.shown) element.innerHTML = element.shown = html;
 }
@@ -110,7 +109,7 @@ function parse(html) {
   return create("template", { innerHTML: html }).content.firstElementChild;
 }
 
-function arrange(keys, html, isWriting) {
+function arrange(keys, html, isGenerating) {
   const list = $("messages");
   const byKey = new Map([...list.children].map((message) => [message.dataset.key, message]));
   const byId = new Map([...list.children].map((message) => [message.dataset.id, message]));
@@ -131,11 +130,11 @@ function arrange(keys, html, isWriting) {
     return message;
   }, null);
   lastSeenId = wanted.at(-1)?.dataset.id ?? "";
-  $("composer").classList.toggle("is-writing", isWriting);
+  $("composer").classList.toggle("is-writing", isGenerating);
   $("chat").dataset.chat = chatId;
 }
 
-function grow(html) {
+function updateReply(html) {
   const fresh = parse(html);
   const old = fresh && $("messages").querySelector(`[data-id="${fresh.dataset.id}"]`);
   if (old) delete patch(old, fresh).dataset.key;
@@ -176,7 +175,7 @@ function saveEdit(button) {
   const text = message.querySelector(".editor textarea").value;
   if (button.value === "save" && text === message.querySelector(".text").dataset.copyText) {
     closeEditor(message.dataset.id);
-    release();
+    unlockButtons();
   } else submitFrom(button, { action: button.value, message: message.dataset.id, text });
 }
 
@@ -204,7 +203,7 @@ function toggle(side) {
 }
 
 function start() {
-  const deeds = {
+  const commands = {
     edit,
     saveEdit,
     cancelEdit,
@@ -216,23 +215,23 @@ function start() {
   };
   $("chat").addEventListener("click", ({ target }) => {
     const button = target.closest("[data-do]");
-    if (button) deeds[button.dataset.do](button);
+    if (button) commands[button.dataset.do](button);
     else if (target === $("chat")) $("chat").classList.remove("shows-list", "shows-panel");
   });
-  startComposer(); // A click that it holds back is no press.
-  guard($("chat"), PRESSED_ONCE);
+  startComposer(); // First, so that a click that it blocks does not lock the button.
+  lockOnClick($("chat"), LOCKED_BUTTONS);
   const stamp = ({ target }) => {
-    // So that the server can refuse to remove what this tab has not seen.
+    // Lets the server refuse to remove messages that this tab has not seen.
     target.closest("#chat-centre :is([data-action=delete], [data-action=take-back])")?.setAttribute("data-last", lastSeenId);
     target.closest("[data-action=detach]")?.setAttribute("data-chat", chatId);
   };
   $("chat").addEventListener("click", stamp, { capture: true });
   $("send").addEventListener("click", () => {
-    readingAhead = read(true);
+    earlyRead = read(true);
     scrollToEnd();
   });
   $("chat-search").addEventListener("input", refreshList);
   // Another tab may have changed the chat, or the server may have been restarted.
   for (const name of ["focus", "gramarye:online"]) addEventListener(name, refresh);
-  addEventListener("focus", () => document.body.dataset.model === "offline" || $("catch-up").click());
+  addEventListener("focus", () => document.body.dataset.model === "offline" || $("refresh-setup").click());
 }

@@ -67,14 +67,14 @@ function onKey(event) {
   if (event.isComposing || document.querySelector("dialog[open]")) return;
   const held = [(event.ctrlKey || event.metaKey) && "Ctrl", event.altKey && "Alt", event.shiftKey && "Shift"];
   const keys = [...held.filter(Boolean), event.key?.length === 1 ? event.key.toUpperCase() : event.key].join("+");
-  const deed = deedFor(keys, event.target);
-  if (!deed) return;
+  const shortcut = shortcutFor(keys, event.target);
+  if (!shortcut) return;
   event.preventDefault();
   event.stopPropagation();
-  deed();
+  shortcut();
 }
 
-function deedFor(keys, target) {
+function shortcutFor(keys, target) {
   const editor = target.closest?.(".editor");
   if (editor) {
     const selector = { "Ctrl+Enter": "[value=save]", Escape: "[data-do=cancelEdit]" }[keys];

@@ -6,8 +6,8 @@ const drafts = new Map(); // By extension: what was typed and not yet saved. It 
 const nameOf = (element) => element.closest("[data-extension]").dataset.extension;
 const cardOf = (name) => document.querySelector(`#extension-cards [data-extension="${CSS.escape(name)}"]`);
 
-export function dress(looks) {
-  for (const { name, css, script } of looks) {
+export function loadAssets(assets) {
+  for (const { name, css, script } of assets) {
     if (css) document.head.append(create("style", { textContent: css }));
     try {
       if (script) (0, eval)(script); // In the global scope, where an extension's handlers look for its functions.
@@ -33,26 +33,26 @@ export function watch() {
     cards.onclick = ({ target }) => target.closest("[data-name]")?.closest(".extension").classList.add("pulse");
     new MutationObserver(restore).observe(cards, { childList: true, subtree: true });
   }
-  for (const card of cards.querySelectorAll(".extension")) settle(card);
+  for (const card of cards.querySelectorAll(".extension")) setErrors(card);
   restore();
 }
 
-export function forget(name) {
+export function clearDraft(name) {
   drafts.delete(name);
   const form = cardOf(name)?.querySelector("form");
   form?.reset();
   if (form) form.querySelector("button").disabled = true;
 }
 
-export function complain({ name, text }) {
+export function showError({ name, text }) {
   const card = cardOf(name);
   if (!card) return toast({ text, kind: "problem" });
-  settle(card, create("div", { className: "notice problem", role: "alert", textContent: text }));
+  setErrors(card, create("div", { className: "notice problem", role: "alert", textContent: text }));
 }
 
-function settle(card, ...complaints) {
+function setErrors(card, ...errors) {
   card.classList.remove("pulse");
-  card.querySelector("[data-complaint]").replaceChildren(...complaints);
+  card.querySelector("[data-errors]").replaceChildren(...errors);
 }
 
 function restore() {

@@ -1,4 +1,4 @@
-// Keeps the Extract tab's panel true while it can be seen. The run itself belongs to the server.
+// Polls the run's progress while the Extract tab is visible. The run itself is a task of the server.
 import { create } from "./page.js";
 
 const POLL_MS = 1000;
@@ -18,11 +18,11 @@ export function watch() {
 export async function poll() {
   const panel = document.getElementById("extract-panel");
   if (document.hidden || !panel.offsetParent || document.body.dataset.model === "offline") return;
-  const turn = (panel.turn = (panel.turn ?? 0) + 1);
+  const number = (panel.numPolls = (panel.numPolls ?? 0) + 1);
   const parts = await fetch(`page/extract/progress?page=${panel.page ?? 0}`)
     .then((reply) => reply.ok && reply.json(), () => null);
-  if (!parts || turn < panel.shownTurn) return;
-  panel.shownTurn = turn;
+  if (!parts || number < panel.shownPoll) return;
+  panel.shownPoll = number;
   for (const [id, html] of Object.entries(parts)) {
     const part = document.getElementById(id);
     if (part.shown !== html) part.innerHTML = part.shown = html;

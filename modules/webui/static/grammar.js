@@ -28,7 +28,7 @@ class View {
     this.#timer = setTimeout(() => this.#ask(), delay);
   }
 
-  settle(request, isOutdated) {
+  markAnswered(request, isOutdated) {
     if (Number(request) !== this.request) return;
     this.#element.ariaBusy = "false";
     this.#element.classList.toggle("is-outdated", isOutdated);
@@ -83,8 +83,8 @@ export function tested() {
   views.get("grammar-match")?.invalidate(40);
 }
 
-export function settle({ id, request, outdated }) {
-  views.get(id).settle(request, outdated);
+export function markAnswered({ id, request, outdated }) {
+  views.get(id).markAnswered(request, outdated);
   drawGutter();
 }
 

@@ -51,8 +51,8 @@ export function mountButtons(element, trigger) {
 export function mountUses(element, trigger) {
   element.addEventListener("click", ({ target }) => {
     const action = target.closest("[data-action]")?.dataset.action;
-    const ofTable = isShown && { table: JSON.stringify(read()), isEdited, isInSight: table().checkVisibility() };
-    if (action) trigger("submit", { action, ...ofTable });
+    const tableFields = isShown && { table: JSON.stringify(read()), isEdited, isInSight: table().checkVisibility() };
+    if (action) trigger("submit", { action, ...tableFields });
   });
 }
 

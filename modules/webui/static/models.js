@@ -16,7 +16,7 @@ export function poll(selector) {
 }
 
 /** Has the server make the chosen model's report again. */
-export function review() {
+export function updateReport() {
   submitFrom(document.querySelector("#model-report [data-anchor]"), {});
 }
 

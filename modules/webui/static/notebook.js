@@ -1,19 +1,51 @@
-// The Notebook's commands. Python hears of them through the editor's events; see modules/webui/notebook/.
-import { listen } from "./notebook_controls.js";
-import { DraftKeeper } from "./notebook_draft.js";
-import { Reply } from "./notebook_reply.js";
-import { Sheet } from "./notebook_sheet.js";
+// The Notebook's commands, shortcuts and streamed replies. The server's half is in modules/webui/notebook/.
+import { DraftSaver } from "./notebook_draft.js";
+import { NotebookEditor } from "./notebook_editor.js";
 import { NotebookText } from "./notebook_text.js";
-import { ask, toast } from "./page.js";
+import { ask, post, toast } from "./page.js";
 
 const REFRESH_MS = 400;
 const NO_SERVER = "The server does not answer. Your text is kept; try again when it is back.";
+const KEYS = {
+  "Shift+Enter": "generate", "Alt+Enter": "resume", "Ctrl+Enter": "regenerate", Escape: "stop",
+  "Ctrl+z": "undo", "Ctrl+Shift+z": "redo", "Ctrl+y": "redo",
+};
 const note = new NotebookText();
-let tab, sheet, trigger, keeper; // Set when the tab is first opened.
+let tab, editor, trigger, saver; // Set when the tab is first opened.
 let onReady;
 const ready = new Promise((resolve) => (onReady = resolve));
 let reply = null;
 let refreshTimer;
+
+/** One reply as it streams from the server. Each message holds all the text so far. */
+class Reply {
+  id = `${performance.now()}`;
+  written = ""; // The part that has been inserted into the text.
+  progress = null; // The latest message.
+  #address = null;
+  #source = null;
+
+  follow(ticket, { onProgress, onLoss }) {
+    this.#address = `page/notebook/replies/${ticket}`;
+    this.#source = new EventSource(this.#address);
+    this.#source.onerror = onLoss;
+    this.#source.onmessage = ({ data }) => {
+      this.progress = JSON.parse(data);
+      if (this.progress.is_done) this.close();
+      onProgress();
+    };
+  }
+
+  /** Resolves to whether the server will still send a last message. */
+  async stop() {
+    return Boolean(this.progress) && post(`${this.#address}/stop`).then(() => true, () => false);
+  }
+
+  /** The server stops a reply that nobody follows. */
+  close() {
+    this.#source?.close();
+  }
+}
 
 const commands = {
   generate: () => begin(note.atEnd()),
@@ -34,7 +66,7 @@ const commands = {
   closeMatch: () => move(() => note.passage && (note.passage.is_open = false)),
   append({ text, isMatch }) {
     move(() => note.append(JSON.parse(text), isMatch !== undefined));
-    sheet.scrollToEnd();
+    editor.scrollToEnd();
   },
 };
 
@@ -55,26 +87,26 @@ export async function mount(element, fire) {
     note.type(text, from, caret);
     changed();
   };
-  sheet = new Sheet(element, onEdit, advance);
-  keeper = new DraftKeeper({ onProblem: (text) => sheet.warn(text), onSetAside: () => send("apply", {}) });
-  note.state = (await keeper.restore()) ?? note.state;
-  listen(tab, sheet.box, (command, fields) => isPossible(command) && commands[command](fields));
+  editor = new NotebookEditor(element, onEdit, advance);
+  saver = new DraftSaver({ onProblem: (text) => editor.warn(text), onSetAside: () => send("apply", {}) });
+  note.state = (await saver.restore()) ?? note.state;
+  listen(editor.box, (command, fields) => isPossible(command) && commands[command](fields));
   show({ view: "text", chart: "hidden" });
-  sheet.box.disabled = false;
-  sheet.scrollToEnd();
+  editor.box.disabled = false;
+  editor.scrollToEnd();
   onReady();
 }
 
 export async function open(state) {
   await ready;
   if (reply) end();
-  if (note.text.trim() && note.text !== state.text && !isTooLong()) keeper.setAside(note.state);
+  if (note.text.trim() && note.text !== state.text && !isTooLong()) saver.setAside(note.state);
   move(() => note.replace(state));
 }
 
 export function rename(name) {
   note.name = name;
-  keeper.keep(note.state);
+  saver.keep(note.state);
   draw();
 }
 
@@ -99,7 +131,7 @@ export function refreshSoon() {
   refreshTimer ??= setTimeout(refresh, REFRESH_MS);
 }
 
-/** The tab's data-* attributes, by which the style sheet shows and hides its parts. */
+/** The tab's data-* attributes, by which the style editor shows and hides its parts. */
 export function show(state) {
   Object.assign(tab.dataset, state);
   draw();
@@ -111,13 +143,13 @@ function begin(target) {
   [reply, note.target] = [new Reply(), target];
   showFacts("");
   show({ facts: "fresh" });
-  if (target.end === note.text.length) sheet.scrollToEnd();
+  if (target.end === note.text.length) editor.scrollToEnd();
   if (!send("submit", { id: reply.id, text, begun })) abandon();
 }
 
 /** Nothing changes before there is text, so a reply that fails leaves the old passage alone. */
 function advance() {
-  if (!reply?.progress || sheet.isComposing) return;
+  if (!reply?.progress || editor.isComposing) return;
   const { thought, answer, facts, is_open, is_done } = reply.progress;
   const isRewritten = !(thought + answer).startsWith(reply.written); // By an extension.
   if (isRewritten) reply.written = "";
@@ -126,7 +158,7 @@ function advance() {
   if (text || isRewritten) {
     const isThoughtGrowing = reply.written.length < thought.length;
     reply.written += text;
-    sheet.insert(text, note.write(text, isMore), note);
+    editor.insert(text, note.write(text, isMore), note);
     if (isThoughtGrowing) note.target.match = note.target.end - answer.length;
   }
   showFacts(facts);
@@ -147,7 +179,7 @@ function showFacts(html) {
   if (status.shown !== html) status.innerHTML = status.shown = html;
 }
 
-/** To another text, of which the last reply's facts say nothing. */
+/** Changes to another text, to which the last reply's figures no longer apply. */
 function move(change) {
   change();
   tab.dataset.facts = "stale";
@@ -155,13 +187,13 @@ function move(change) {
 }
 
 function changed() {
-  if (!isTooLong()) keeper.keep(note.state);
+  if (!isTooLong()) saver.keep(note.state);
   show({ odds: "stale" });
   refreshSoon();
 }
 
 function draw() {
-  sheet.draw(note);
+  editor.draw(note);
   tab.toggleAttribute("data-is-writing", Boolean(reply));
   for (const button of tab.querySelectorAll(".toolbar [data-command]")) {
     button.disabled = !isPossible(button.dataset.command);
@@ -189,5 +221,30 @@ function send(event, fields) {
 }
 
 function isTooLong() {
-  return note.text.length > sheet.limit;
+  return note.text.length > editor.limit;
+}
+
+/** Turns clicks on data-command elements, and the keyboard shortcuts, into commands. */
+function listen(box, perform) {
+  tab.addEventListener("click", ({ target }) => {
+    const fields = target.closest("[data-command]")?.dataset;
+    if (fields) perform(fields.command, fields);
+  });
+  document.addEventListener("keydown", (event) => {
+    const isElsewhere = event.target !== box && event.target.closest("input, textarea, dialog");
+    if (!tab.offsetParent || isElsewhere || event.isComposing || !KEYS[chord(event)]) return;
+    event.preventDefault();
+    perform(KEYS[chord(event)]);
+  });
+  box.addEventListener("beforeinput", (event) => { // From a menu, or on a keyboard of another script.
+    const command = { historyUndo: "undo", historyRedo: "redo" }[event.inputType];
+    if (!command) return;
+    event.preventDefault();
+    perform(command);
+  });
+}
+
+function chord({ ctrlKey, metaKey, altKey, shiftKey, key = "" }) {
+  const keys = [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && "Shift"];
+  return [...keys.filter(Boolean), key.length === 1 ? key.toLowerCase() : key].join("+");
 }

@@ -7,7 +7,7 @@ const COPY = "notebook";
 const MAX_REPLACED = 50; // As on the server.
 const SAVE_MS = 400;
 
-export class DraftKeeper {
+export class DraftSaver {
   #window = Date.now();
   #numChanges = 0;
   #basis = null; // The version that this page began with, by which the server knows what it may overwrite.

@@ -1,4 +1,4 @@
-// What belongs to the whole page: the header, passing messages, questions and the effects that handlers ask for.
+// What belongs to the whole page: the header, toasts, dialogs, and the calls that handlers queue with `run_script`.
 import { logOut } from "./session.js";
 
 const STATUS_MS = 1500;
@@ -36,14 +36,14 @@ export function download(ticket) {
 }
 
 export function toast({ text, kind }) {
-  const shelf = document.getElementById("toasts") ?? document.body.appendChild(create("div", { id: "toasts" }));
-  if ([...shelf.children].some((shown) => shown.textContent === text)) return;
-  const note = shelf.appendChild(create("div", { className: `notice ${kind}`, role: "status", textContent: text }));
+  const container = document.getElementById("toasts") ?? document.body.appendChild(create("div", { id: "toasts" }));
+  if ([...container.children].some((shown) => shown.textContent === text)) return;
+  const note = container.appendChild(create("div", { className: `notice ${kind}`, role: "status", textContent: text }));
   note.onclick = () => note.remove();
   setTimeout(() => note.remove(), kind === "note" ? 3000 : 15000);
 }
 
-/** Resolves to the answer, or to null if it was cancelled. With a null `text` it is a question of yes or no. */
+/** A dialog, which Gradio lacks. Resolves to the answer, or null if cancelled. With a null `text` it only confirms. */
 export function ask(question, text) {
   const box = create("input", { value: text ?? "", maxLength: 200, required: true });
   const cancel = create("button", { type: "button", className: "button", textContent: "Cancel" });
@@ -85,11 +85,11 @@ function showUser({ name, isOwner }) {
 async function watchModel() {
   const pill = document.getElementById("model-state");
   if (!document.hidden || !pill.dataset.state) {
-    const away = { state: "offline", html: "<span>The server does not answer</span>" };
+    const offline = { state: "offline", html: "<span>The server does not answer</span>" };
     const response = await fetch("page/status").catch(() => null);
-    const status = response?.ok ? await response.json().catch(() => away) : away;
+    const status = response?.ok ? await response.json().catch(() => offline) : offline;
     const { state, html } = status;
-    if (status !== away) showUser(status);
+    if (status !== offline) showUser(status);
     if (pill.dataset.state === "offline" && state !== "offline") dispatchEvent(new Event("gramarye:online"));
     document.body.dataset.model = pill.dataset.state = state;
     if (pill.shown !== html) pill.innerHTML = pill.shown = html;

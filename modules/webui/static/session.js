@@ -18,7 +18,7 @@ window.fetch = async (address, options) => {
   const response = await plainFetch(address, { ...options, headers });
   if (response.status !== 401) return response;
   leave();
-  return new Promise(() => {}); // No script is to act on it.
+  return new Promise(() => {}); // Never resolves, so that no script acts on the refusal.
 };
 
 for (const event of ["storage", "pageshow", "visibilitychange"]) addEventListener(event, leaveIfReplaced);

@@ -1,9 +1,13 @@
 // Turns the use of an element with data-action into its widget's `submit` event, with the data-* attributes as fields.
 //   data-confirm="Question?"       asks first.
 //   data-ask="Label" data-text=""  asks for a line, which becomes the field `text`.
-//   <input type="file">            uploads first; the handler takes the files from its call.
+//   <input type="file">            uploads first; the handler gets them from `event.files()`.
 //   data-action="copy"             copies the [data-copy-text] of its [data-copy-scope], without the server.
 import { ask, post, toast } from "./page.js";
+
+const MAX_UPLOAD_MIB = 64; // The server's limit, which it could report only by breaking the upload off.
+const LOCK_TIMEOUT_MS = 10_000; // In case the server's answer is lost.
+const lockedAt = new Map();
 
 export function mount(element, trigger) {
   const submit = (fields) => trigger("submit", fields);
@@ -33,11 +37,9 @@ export function submitFrom(element, fields) {
   element.dispatchEvent(new CustomEvent("gramarye:submit", { detail: fields, bubbles: true }));
 }
 
-const MAX_UPLOAD_MIB = 64; // As on the server, which would only say so by breaking the upload off.
-
 export async function submitFiles(element, fields, files) {
   const tickets = [];
-  element.ariaBusy = "true"; // For a tab that shows it, and ends it.
+  element.ariaBusy = "true"; // A tab that shows this state also clears it.
   for (const file of files) {
     try {
       if (file.size > MAX_UPLOAD_MIB * 2 ** 20) throw new Error(`A file may have at most ${MAX_UPLOAD_MIB} MiB.`);
@@ -48,6 +50,28 @@ export async function submitFiles(element, fields, files) {
   }
   if (tickets.length) submitFrom(element, { ...fields, tickets: tickets.join(" ") });
   else element.ariaBusy = null;
+}
+
+/**
+ * Makes a double click count once: a clicked button is locked until its handler has answered (`unlocks_buttons`).
+ * Call this before adding other capturing listeners to `scope`, so that they miss the repeats too.
+ */
+export function lockOnClick(scope, selector) {
+  const onClick = (event) => {
+    const button = event.target.closest(selector);
+    if (!button) return;
+    // The second half of a double click may land on a button that has taken the place of the first.
+    if (event.detail > 1 || event.timeStamp - lockedAt.get(button) < LOCK_TIMEOUT_MS) {
+      event.preventDefault();
+      event.stopImmediatePropagation();
+    } else if (!button.matches("[data-ask], [data-confirm]")) lockedAt.set(button, event.timeStamp);
+  };
+  scope.addEventListener("click", onClick, { capture: true });
+}
+
+/** A script that keeps a click from reaching the server must call this too. */
+export function unlockButtons() {
+  lockedAt.clear();
 }
 
 async function copy(button) {

@@ -1,4 +1,5 @@
-// This window's own copy of what is being written, which outlasts a reload. Each user has a copy apart.
+// This window's own copy of what is being written, which survives a reload. Each user has a separate copy.
+// gr.BrowserState would not do: all windows share it.
 let onIdentified;
 const restored = new Set();
 
@@ -18,12 +19,12 @@ export function readCopy(user, name) {
 export function writeCopy(user, name, value) {
   try {
     sessionStorage.setItem(keyOf(user, name), JSON.stringify(value));
-  } catch { // It is full. An older copy must not win over the server's.
+  } catch { // The storage is full. An older copy must not win over the server's.
     sessionStorage.removeItem(keyOf(user, name));
   }
 }
 
-/** With `restore`, for Gradio's controls; see window_copies.py. */
+/** `store` and `restore` serve Gradio's controls; see `keep_window_copy` in events.py. */
 export function store(name, user, ...values) {
   if (restored.has(name)) writeCopy(user[0], name, values);
 }

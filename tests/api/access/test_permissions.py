@@ -84,8 +84,8 @@ async def test_every_route_on_every_port_and_every_handler(served):
     assert len(functions) > 50
     for index, function in functions.items():
         needed = declared_permission(function)
-        assert needed in (Permission.USER, Permission.OWNER), f"{function.api_name} did not go through Wiring."
-        is_the_owners = re.match("models_|extensions_(?!dress_page)", function.api_name)
+        assert needed in (Permission.USER, Permission.OWNER), f"{function.api_name} did not go through EventRouter."
+        is_the_owners = re.match("models_|extensions_(?!load_assets)", function.api_name)
         assert (needed is Permission.OWNER) == bool(is_the_owners), function.api_name
         data = [getattr(block, "value", None) for block in function.inputs]
         for who in ACCOUNTS:

@@ -14,7 +14,7 @@ from modules.store.paths import REMOVED_FOLDER, UserData
 from modules.store.profiles import ProfileHistory
 from modules.store.prompts import PromptLibrary
 from modules.store.quota import QuotaError, charging
-from modules.webui.events import Quotas
+from modules.webui.routes import Quotas
 
 LIMIT = 2**20
 LARGE = "x" * 400_000

@@ -1,7 +1,7 @@
 // The Notebook's text box, over a backdrop that gives it its height and marks what the model wrote last.
 const NEAR_END_PIXELS = 40;
 
-export class Sheet {
+export class NotebookEditor {
   isComposing = false; // An input method's unfinished word would be broken off by any change.
 
   constructor(element, onEdit, onComposed) {
