@@ -221,10 +221,9 @@ def _authorize(request: Request, path: str, permission: Permission | None, ident
         raise GramaryeError(ErrorCode.FORBIDDEN, "This route of Gradio's is closed.")
     if permission is None:
         raise no_such_route(request.scope, None)
+    length = request.headers.get("content-length", "")
     # Starlette's limit would answer this case itself, in plain text and with no error code.
-    if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > max_body_bytes(
-        request.scope
-    ):
+    if length.isdecimal() and int(length) > max_body_bytes(request.scope):
         raise body_too_large(request.scope)
 
 
@@ -232,9 +231,8 @@ def _check_page_user(request: Request, path: str, identity: Identity) -> None:
     """static/session.js names the user for whom a tab was opened, and reloads the tab when that is refused."""
     if (name := request.headers.get("x-page-user")) is not None and unquote(name) != identity.name:
         raise GramaryeError(ErrorCode.UNAUTHORIZED, "This page was opened by another user. Reload it.")
-    if path.startswith(_PAGE_ROUTES) and not (
-        identity.name or identity.is_owner
-    ):  # A key would edit the owner's files.
+    # A key has no files of its own, so in the page it would edit the owner's.
+    if path.startswith(_PAGE_ROUTES) and not (identity.name or identity.is_owner):
         raise GramaryeError(ErrorCode.FORBIDDEN, "An API key is for the API. Log in to use the page.")
 
 

@@ -116,17 +116,13 @@ def _initial_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
 
 def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[str]]:
     """Generates the credentials that an exposed server lacks, and returns the lines that tell them to the user."""
-    hosts = [
-        host_name(host) or _refuse(f"{host} is not a host's name.") for host in _comma_separated(flags.allowed_hosts)
-    ]
-    origin_policy = OriginPolicy(
-        not is_loopback(address), hosts, [_origin(origin) for origin in _comma_separated(flags.allowed_origins)]
-    )
+    given_hosts = _comma_separated(flags.allowed_hosts)
+    hosts = [host_name(host) or _refuse(f"{host} is not a host's name.") for host in given_hosts]
+    origins = [_origin(origin) for origin in _comma_separated(flags.allowed_origins)]
+    authorities = [host.split("://")[-1].partition("/")[0] for host in given_hosts]
+    origin_policy = OriginPolicy(not is_loopback(address), hosts, origins, authorities)
     is_exposed = flags.listen or flags.share or origin_policy.is_listening or not all(map(is_loopback, hosts))
-    is_exposed = is_exposed or not all(is_loopback(host_name(origin)) for origin in origin_policy.origins)
-    origin_policy.own_authorities = [
-        host.split("://")[-1].partition("/")[0] for host in _comma_separated(flags.allowed_hosts)
-    ]
+    is_exposed = is_exposed or not all(is_loopback(host_name(origin)) for origin in origins)
     credentials = _credentials_from(flags)
     lines: list[str] = []
     if flags.no_auth and credentials:

@@ -23,12 +23,14 @@ _SYNONYMS = {
     "--listen-host": "host hostname bind address ip server-name",
     "--model": "m hf hf-repo model-path model-name model-id",
     "--ctx-size": "c ctx num-ctx context context-length context-size max-model-len",
+    "--embedding-model": "embeddings",
+    "--lora": "lora-path lora-modules adapter",
     "--gpu-layers": "ngl",
     "--threads": "t n-threads num-threads",
     "--parallel": "np max-num-seqs",
     "--alias": "served-model-name",
     "--cache-type": "kv-cache-dtype cache-type-k cache-type-v ctk ctv",
-    "--enable-tp": "tensor-parallel tensor-parallel-size",
+    "--enable-tp": "tp tensor-parallel tensor-parallel-size",
     "--gradio-auth": "auth password",
     "--allowed-origins": "cors cors-origins",
     "--nowebui": "no-ui api-only headless",
@@ -39,6 +41,7 @@ _SYNONYMS = {
     "download": "pull",
     "inspect": "show info",
     "convert": "quantize",
+    "grammar": "check",
 }
 _CLUSTER_FIELDS = {
     "ray_address": "address",

@@ -120,15 +120,18 @@ class TypoChecker:
             return f"{unknown} {_did_you_mean([flags[flag]])}"
         if last_flag:
             return f"{last_flag} takes {'one value' if parser.flags[last_flag].nargs != 0 else 'no value'}. {unknown}"
-        without = f" With none, {parser.title} starts." if parser is self._root else ""
-        return f"{unknown} Choose from {_joined(parser.subcommands, 'and')}.{without}"
+        if parser is not self._root:
+            return f"{unknown} {_did_you_mean(f'{parser.title} {name}' for name in parser.subcommands)}"
+        return f"{unknown} Choose from {_joined(parser.subcommands, 'and')}. With none, {parser.title} starts."
 
     def _suggest(self, typed: str, names: Mapping[str, str]) -> list[str]:
         """`names` maps each spelling to the one to suggest."""
         names = {**{other: own for other, own in self._synonyms.items() if own in names}, **names}
-        if closest := _closest(typed, names):
+        longer = list(dict.fromkeys(own for own in names.values() if _is_abbreviation(typed, own)))
+        closest = _closest(typed, names)
+        if closest and (_plain(closest) == _plain(typed) or len(longer) <= 1):
             return [names[closest]]
-        return list(dict.fromkeys(own for own in names.values() if _is_abbreviation(typed, own)))[:_MAX_SUGGESTIONS]
+        return longer[:_MAX_SUGGESTIONS]
 
 
 def number_in(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:

@@ -88,13 +88,8 @@ def _installed() -> list[ExtensionSource]:
 def _description(script: Path) -> str:
     try:
         docstring = ast.get_docstring(ast.parse(script.read_bytes())) or ""
-    except (
-        OSError,
-        SyntaxError,
-        ValueError,
-        RecursionError,
-    ):  # The error is reported when the extension is switched on.
-        return ""
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ""  # The error is reported when the extension is switched on.
     return " ".join(docstring.partition("\n\n")[0].split())
 
 

@@ -51,6 +51,8 @@ def error_for(capsys):
         ("--lora a b --4bit", "--load-in-4bit"),
         ("--ssl-cert a.pem", "--ssl-certfile"),
         ("--key a", "--api-key or --admin-key"),
+        ("--timeout 5", "--idle-timeout, --drain-timeout, --stall-timeout or --ray-timeout"),
+        ("grammar g.gbnf", "grammar check"),
         ("-help", "--help"),
         ("listen", "--listen"),
         ("dowload x", "download"),
