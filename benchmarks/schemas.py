@@ -4,7 +4,7 @@
 
 Each line of the sample is {"name", "schema", "tests": [{"valid", "data"}]}, as in MaskBench
 (guidance-ai/jsonschemabench). A schema passes if it compiles, every valid instance is accepted and every invalid one
-is rejected.
+is rejected. Extra properties are allowed, as the specification has it.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def read_sample(path: Path) -> list[dict[str, Any]]:
 
 
 def schema_constraint(case: dict[str, Any]) -> Constraint:
-    return Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(case["schema"]))
+    return Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(case["schema"]), extra_properties=True)
 
 
 def judge(case: dict[str, Any], seconds: list[float]) -> tuple[str, str]:

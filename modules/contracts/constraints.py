@@ -18,6 +18,7 @@ class Constraint:
     kind: ConstraintKind
     source: str
     indent_json: bool = False
+    extra_properties: bool = False  # Also allow the keys that a schema with `properties` says nothing of.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class CompiledConstraint:
     token_terminals: tuple[TokenTerminal, ...] = ()  # The program calls them t0, t1, ...; a vocabulary defines them.
     guide: bytes | None = None  # With finish_in_budget: the serialized grammar, for finding a short valid ending.
     can_force: bool = True  # Allows forced tokens. False if the text that must come next could be enormous.
+    containers: str = ""  # A schema's objects and arrays, where the matcher must keep keys or items from repeating.
+    quotes: tuple[str, ...] = ()  # The program's terminals for `x-quote`. They refer to the terminal SOURCE.
+    quoted: str = ""  # The definition of SOURCE, which each request has its own of.
 
 
 class Verdict(NamedTuple):

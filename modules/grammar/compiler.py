@@ -34,6 +34,7 @@ from modules.grammar.ir import (
 )
 from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS, llguidance_error
 from modules.grammar.lowering.program import lower, rewrite_recursion_as_loops
+from modules.grammar.uniqueness import join_tables
 
 MAX_PARALLEL_CALLS = 32
 
@@ -47,11 +48,16 @@ _READERS = {
 _MAX_WARNINGS = 50
 
 
-def compile_constraint(constraint: Constraint, with_guide: bool = False) -> CompiledConstraint:
-    """`with_guide` also keeps the packed IR, for the Earley parser. Raises SourceError."""
+def compile_constraint(
+    constraint: Constraint, with_guide: bool = False, unquotable: frozenset[str] = frozenset(), start: str = "start"
+) -> CompiledConstraint:
+    """`with_guide` also keeps the packed IR, for the Earley parser. Raises SourceError.
+
+    A schema is compiled without the values whose quote terminals are in `unquotable`, and its first rule is `start`.
+    """
     source = normalized_source(constraint)
     try:
-        compiled = _compile(replace(constraint, source=source), with_guide)
+        compiled = _compile(replace(constraint, source=source), with_guide, unquotable, start)
     except SourceError as error:
         raise SourceError(with_excerpt(error.diagnostic, source.split("\n"))) from None
     except RecursionError:
@@ -63,11 +69,16 @@ def compile_constraint(constraint: Constraint, with_guide: bool = False) -> Comp
     return replace(compiled, warnings=tuple(warnings))
 
 
-def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledConstraint:
+def compile_calls(
+    calls: CallConstraint, with_guide: bool = False, unquotable: frozenset[str] = frozenset()
+) -> CompiledConstraint:
     """Compiles a model's tool call syntax around the schema of each tool's arguments. Raises SourceError."""
     layout = calls.layout
     with_guide = with_guide and not layout.special_tokens
-    parts = [_compile_arguments(name, schema, with_guide) for name, schema in calls.schemas]
+    parts = [
+        _compile_arguments(name, schema, with_guide, unquotable, f"arguments{index}")
+        for index, (name, schema) in enumerate(calls.schemas)
+    ]
     num_more = MAX_PARALLEL_CALLS - 1 if calls.is_parallel and layout.between is not None else 0
 
     def as_lark(text: str) -> str:
@@ -79,7 +90,7 @@ def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledCo
     heads = [name + layout.middle for name, _ in calls.schemas]
     options = (f"{as_lark(head)} arguments{index} {as_lark(layout.after)}" for index, head in enumerate(heads))
     rules = [f"start: {as_lark(layout.first)} call {more} {as_lark(layout.closing)}", f"call: {' | '.join(options)}"]
-    rules += [f"arguments{index}{part.program.removeprefix('start')}" for index, part in enumerate(parts)]
+    rules += [part.program for part in parts]
     guide: Node | None = None
     if with_guide:
         call = choice(
@@ -99,6 +110,9 @@ def compile_calls(calls: CallConstraint, with_guide: bool = False) -> CompiledCo
         token_terminals=tuple(TokenTerminal(name, (), False, Position(1, 1)) for name in layout.special_tokens),
         guide=pack(guide) if guide else None,
         can_force=all(part.can_force for part in parts),
+        containers=join_tables({head: part.containers for head, part in zip(heads, parts, strict=True)}),
+        quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
+        quoted=max(part.quoted for part in parts),
     )
 
 
@@ -125,13 +139,15 @@ def normalized_source(constraint: Constraint) -> str:
     return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _compile(constraint: Constraint, with_guide: bool) -> CompiledConstraint:
+def _compile(constraint: Constraint, with_guide: bool, unquotable: frozenset[str], start: str) -> CompiledConstraint:
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
         from modules.grammar.schema.compiler import compile_schema  # noqa: PLC0415
 
-        root, compiled = compile_schema(constraint)
+        root, compiled = compile_schema(constraint, unquotable, start)
         lengths = shortest_lengths(root)
-        error = _llguidance_error(compiled)
+        error = llguidance_error(
+            "\n".join([*[f"start: {start}"] * (start != "start"), compiled.program, compiled.quoted])
+        )
     else:
         grammar = read_grammar(constraint.kind, constraint.source)
         root = grammar.root
@@ -157,12 +173,14 @@ def _llguidance_error(compiled: CompiledConstraint) -> str:
     return llguidance_error(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))
 
 
-def _compile_arguments(name: str, schema: Constraint, with_guide: bool) -> CompiledConstraint:
+def _compile_arguments(
+    name: str, schema: Constraint, with_guide: bool, unquotable: frozenset[str], start: str
+) -> CompiledConstraint:
     def of_tool(diagnostic: Diagnostic) -> Diagnostic:
         return replace(diagnostic, message=f"In the tool {name}: {diagnostic.message}")
 
     try:
-        compiled = compile_constraint(schema, with_guide)
+        compiled = compile_constraint(schema, with_guide, unquotable, start)
     except SourceError as error:
         raise SourceError(of_tool(error.diagnostic)) from None
     return replace(compiled, warnings=tuple(map(of_tool, compiled.warnings)))

@@ -11,7 +11,19 @@ from itertools import accumulate, count
 
 from modules.grammar import charsets
 from modules.grammar.charsets import CharSet
-from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Rule, Text, children, shortest_lengths, unpack
+from modules.grammar.ir import (
+    AnyOrder,
+    Chars,
+    Choice,
+    Concat,
+    Node,
+    Repeat,
+    Rule,
+    Text,
+    children,
+    shortest_lengths,
+    unpack,
+)
 
 _MAX_ITEMS_PER_COLUMN = 20_000
 _LAST_RESORT_COST = 2**64  # Above any length that matters.
@@ -19,6 +31,8 @@ _PLAIN_CHARACTERS = "1a0A ."
 
 # An Earley item: a node, the dot's position in it, and the column where it began.
 _Item = tuple[Node, int, "Column"]
+# In an AnyOrder the dot is a set of bits: one of these two, and from the third on the named members that have come.
+_AFTER_MEMBER, _AFTER_SEPARATOR, _FIRST_MEMBER_BIT = 1, 2, 2
 
 
 class ChartTooLargeError(Exception):
@@ -49,6 +63,8 @@ class ShortestTexts:
                 return max(0, node.low - dot) * self.lengths[node.item]
             case Text():
                 return len(node.text) - dot
+            case AnyOrder():
+                return sum(map(self.lengths.__getitem__, self._children_after(node, dot)))
         return 0 if dot else self.lengths[node]
 
     def text_after(self, node: Node, dot: int) -> str:
@@ -71,9 +87,20 @@ class ShortestTexts:
                 return node.items[dot:]
             case Repeat():
                 return [node.item] * (node.low - dot)
+            case AnyOrder():
+                separator, *members = node.items
+                missing = [
+                    m for i, m in enumerate(members[: node.num_required]) if not dot >> _FIRST_MEMBER_BIT + i & 1
+                ]
+                if dot & _AFTER_SEPARATOR and not missing:
+                    return [min((member for member, _ in _next_members(node, dot)), key=self._preference)]
+                return [part for member in missing for part in (separator, member)][not dot & _AFTER_MEMBER :]
         if node not in self._best:
             self._best[node] = min(children(node), key=self._ranks.__getitem__)
         return [self._best[node]]
+
+    def _preference(self, node: Node) -> tuple[bool, int]:
+        return isinstance(node, Rule) and node.is_last_resort, self.lengths[node]
 
 
 class Column:
@@ -83,7 +110,7 @@ class Column:
         self._shortest = shortest
         self.scans: list[_Item] = []  # The items that expect a character next.
         self.is_complete = False
-        self._waiting: dict[Node, list[_Item]] = {}
+        self._waiting: dict[Node, list[_Item]] = {}  # For each node that begins here: the items that follow it.
         # For each node that begins here: the fewest characters still needed once it ends, and the item it returns to.
         self.returns: dict[Node, tuple[int, _Item | None]] = {shortest.root: (0, None)}
         self._close([(shortest.root, 0, self)] if kernel is None else kernel)
@@ -139,29 +166,34 @@ class Column:
         awaited, is_done = self._state(node, dot)
         if not is_done and isinstance(node, Chars | Text):
             self.scans.append(item)
-        for child in awaited:
-            self._waiting.setdefault(child, []).append(item)
+        for child, next_dot in awaited:
+            self._waiting.setdefault(child, []).append((node, next_dot, origin))
             yield (child, 0, self)
             if not self._shortest.lengths[child] and not isinstance(node, Repeat):
-                yield _advanced(item)
+                yield (node, next_dot, origin)
         if is_done:
             self.is_complete |= node is self._shortest.root
             if origin is not self:  # An empty match was stepped over when it was predicted.
-                yield from map(_advanced, origin._waiting.get(node, ()))
+                yield from origin._waiting.get(node, ())
 
-    def _state(self, node: Node, dot: int) -> tuple[list[Node], bool]:
-        """The nodes that the item expects next, and whether it may be complete here."""
+    def _state(self, node: Node, dot: int) -> tuple[list[tuple[Node, int]], bool]:
+        """The nodes that the item expects next, each with the dot after it, and whether it may be complete here."""
         match node:
             case Concat():
-                return node.items[dot : dot + 1], dot == len(node.items)
+                return [(child, dot + 1) for child in node.items[dot : dot + 1]], dot == len(node.items)
             case Repeat():
-                return [node.item] * (node.high is None or dot < node.high), dot >= self._shortest.min_count(node)
+                next_dot = dot if node.high is None and dot >= node.low else dot + 1
+                may_repeat = node.high is None or dot < node.high
+                return [(node.item, next_dot)] * may_repeat, dot >= self._shortest.min_count(node)
             case Text():
                 return [], dot == len(node.text)
-            case Choice() if not dot:
-                return node.items, False
-            case Rule() if not dot:
-                return [node.body], False
+            case AnyOrder():
+                awaited = _next_members(node, dot)
+                if dot & _AFTER_MEMBER:
+                    awaited = [(node.items[0], dot ^ _AFTER_MEMBER | _AFTER_SEPARATOR)] * bool(awaited)
+                return awaited, not self._shortest.length_after(node, dot)
+            case Choice() | Rule() if not dot:
+                return [(child, 1) for child in children(node)], False
         return [], dot == 1
 
     def _find_returns(self) -> None:
@@ -174,7 +206,7 @@ class Column:
                 if parent[2] is self and parent[0] is not self._shortest.root:
                     started_here.setdefault(parent[0], []).append((child, parent))
                 else:
-                    queue.append((self._cost((parent[0], parent[1] + 1, parent[2])), next(order), child, parent))
+                    queue.append((self._cost(parent), next(order), child, parent))
         heapq.heapify(queue)
         while queue:
             cost, _, node, parent = heapq.heappop(queue)
@@ -182,7 +214,7 @@ class Column:
                 is_last_resort = isinstance(node, Rule) and node.is_last_resort
                 self.returns[node] = (cost + _LAST_RESORT_COST * is_last_resort, parent)
                 for child, item in started_here.get(node, ()):
-                    heapq.heappush(queue, (self._cost((node, item[1] + 1, self)), next(order), child, item))
+                    heapq.heappush(queue, (self._cost(item), next(order), child, item))
 
 
 def start_chart(guide: bytes | None) -> Column | None:
@@ -210,8 +242,7 @@ def _completion_path(start: _Item) -> Iterator[_Item]:
     item: _Item | None = start
     while item:
         yield item
-        parent = item[2].returns[item[0]][1]
-        item = parent and (parent[0], parent[1] + 1, parent[2])
+        item = item[2].returns[item[0]][1]
 
 
 def _accepts_character(node: Node, dot: int, character: str) -> bool:
@@ -220,7 +251,8 @@ def _accepts_character(node: Node, dot: int, character: str) -> bool:
     return isinstance(node, Chars) and charsets.contains(node.charset, ord(character))
 
 
-def _advanced(item: _Item) -> _Item:
-    node, dot, origin = item
-    is_past_counting = isinstance(node, Repeat) and node.high is None and dot >= node.low
-    return (node, dot if is_past_counting else dot + 1, origin)
+def _next_members(node: AnyOrder, dot: int) -> list[tuple[Node, int]]:
+    """The members that may still come, each with the dot after it."""
+    after = dot & ~_AFTER_SEPARATOR | _AFTER_MEMBER
+    bits = [(index < node.num_named) << _FIRST_MEMBER_BIT + index for index in range(len(node.items) - 1)]
+    return [(member, after | bit) for member, bit in zip(node.items[1:], bits, strict=True) if not dot & bit]

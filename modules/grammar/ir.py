@@ -52,6 +52,15 @@ class Repeat:
 
 
 @dataclass(eq=False, repr=False)
+class AnyOrder:
+    """Members in any order with a separator between them. Only the outline of a JSON object has this node."""
+
+    items: list["Node"]  # The separator, then the required members, the other named ones, and those that may repeat.
+    num_required: int
+    num_named: int
+
+
+@dataclass(eq=False, repr=False)
 class Rule:
     """Created where it is first referenced. `position` moves to its definition when that is read."""
 
@@ -62,7 +71,7 @@ class Rule:
     filler: str | None = None  # What an ending uses here, where the body's shortest text would not be valid.
 
 
-Node = Chars | Text | OneToken | Concat | Choice | Repeat | Rule
+Node = Chars | Text | OneToken | Concat | Choice | Repeat | AnyOrder | Rule
 
 
 @dataclass
@@ -84,7 +93,7 @@ def choice(items: Iterable[Node]) -> Node:
 
 def children(node: Node) -> list[Node]:
     match node:
-        case Concat() | Choice():
+        case Concat() | Choice() | AnyOrder():
             return node.items
         case Repeat():
             return [node.item]
@@ -128,7 +137,7 @@ def unpack(data: bytes) -> Node:
     nodes: list[Node] = [kind(*fields) for kind, fields, _ in table]
     for node, (_, _, indexes) in zip(nodes, table, strict=True):
         match node:
-            case Concat() | Choice():
+            case Concat() | Choice() | AnyOrder():
                 node.items = [nodes[index] for index in indexes]
             case Repeat():
                 node.item = nodes[indexes[0]]
@@ -146,6 +155,8 @@ def _own_fields(node: Node) -> tuple[object, ...]:
             return (node.text,)
         case Repeat():
             return (None, node.low, node.high)
+        case AnyOrder():
+            return (None, node.num_required, node.num_named)
         case Rule():
             return (node.name, None, None, node.is_last_resort, node.filler)
     return (None,)
@@ -155,11 +166,12 @@ def shortest_lengths(root: Node) -> dict[Node, int]:
     """The length of each node's shortest sentence, in ascending order. A node that cannot finish is left out."""
     nodes = reachable(root)
     order = {node: index for index, node in enumerate(nodes)}
+    parts = {node: _needed_parts(node) for node in nodes if isinstance(node, Concat | AnyOrder)}
     parents: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
-        for child in () if isinstance(node, Rule) and node.filler else children(node):
+        for child in () if isinstance(node, Rule) and node.filler else parts.get(node, children(node)):
             parents[child].append(node)
-    num_missing = {node: len(node.items) for node in nodes if isinstance(node, Concat)}
+    num_missing = {node: len(each) for node, each in parts.items()}
     queue = [(length, order[node]) for node in nodes if (length := _own_length(node)) is not None]
     heapq.heapify(queue)
     lengths: dict[Node, int] = {}
@@ -169,13 +181,20 @@ def shortest_lengths(root: Node) -> dict[Node, int]:
             continue
         lengths[nodes[index]] = length
         for parent in parents[nodes[index]]:
-            if not isinstance(parent, Concat):
+            if parent not in parts:
                 heapq.heappush(queue, (length * (parent.low if isinstance(parent, Repeat) else 1), order[parent]))
                 continue
             num_missing[parent] -= 1
             if not num_missing[parent]:
-                heapq.heappush(queue, (sum(lengths[item] for item in parent.items), order[parent]))
+                heapq.heappush(queue, (sum(lengths[item] for item in parts[parent]), order[parent]))
     return lengths
+
+
+def _needed_parts(node: Concat | AnyOrder) -> list[Node]:
+    """The children that make up the node's shortest sentence, in order."""
+    if isinstance(node, Concat):
+        return node.items
+    return [part for member in node.items[1 : node.num_required + 1] for part in (node.items[0], member)][1:]
 
 
 def _own_length(node: Node) -> int | None:
@@ -186,7 +205,7 @@ def _own_length(node: Node) -> int | None:
             return len(node.text)
         case Rule(filler=str(filler)):
             return len(filler)
-        case Concat(items=[]) | Repeat(low=0):
+        case Concat(items=[]) | Repeat(low=0) | AnyOrder(num_required=0):
             return 0
     return None
 

@@ -1,6 +1,8 @@
 """Limits on constraints, all well above what real ones need, and the check of a program against llguidance's."""
 
-from llguidance import LLMatcher, LLParserLimits
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from modules.contracts.constraints import CompiledConstraint
 
@@ -11,6 +13,7 @@ MAX_COUNT = 1_000_000
 MAX_TEMPLATE_USES = 10_000
 MAX_SCHEMA_DEPTH = 150
 MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, however few tokens are wanted.
+MAX_QUOTED_CHARACTERS = 1_000_000
 MAX_TOKEN_TERMINALS = 256
 MAX_TOKEN_PARSES = 32
 MAX_COMPILE_SECONDS = 4.0
@@ -33,7 +36,25 @@ def matcher_limits() -> LLParserLimits:
 
 def cache_cost(constraint: CompiledConstraint) -> int:
     """A cache entry's size in bytes, with a floor that bounds the number of small entries."""
-    return len(constraint.program) + len(constraint.guide or b"") + 2**16
+    return (
+        len(constraint.program)
+        + len(constraint.guide or b"")
+        + len(constraint.containers)
+        + len(constraint.quoted)
+        + 2**16
+    )
+
+
+def matching_terminals(terminals: Sequence[str], definitions: str = "") -> list[str]:
+    """Those of these JSON string terminals that match anything. llguidance would lead a text up to an empty one."""
+    if not terminals:
+        return []
+    start = "start: " + " | ".join(f'"{index}:" (T{index} | "none")' for index in range(len(terminals)))
+    lines = [start, *(f"T{index}: {terminal}" for index, terminal in enumerate(terminals)), definitions]
+    matcher = LLMatcher(LLTokenizer("byte"), "\n".join(lines), log_level=0, limits=matcher_limits())
+    probes = {terminal: list(b'%d:"' % index) for index, terminal in enumerate(terminals)}
+    found = [terminal for terminal, probe in probes.items() if matcher.validate_tokens(probe) == len(probe)]
+    return list(terminals) if matcher.is_error() else found  # The real matcher will meet that error, and report it.
 
 
 def llguidance_error(program: str) -> str:

@@ -1,8 +1,8 @@
 """The server's way to compile and check constraints. The work runs in sandboxes, which enforce time limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakValueDictionary
 
@@ -24,6 +24,7 @@ _CACHE_BYTES = 32 * 2**20
 # Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
 _COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
 _COMPILE_CALLS = "modules.grammar.compiler:compile_calls"
+_DEFINE_SOURCE = "modules.grammar.quotes:define_source"
 _FIND_VIOLATION = "modules.grammar.compiler:find_violation"
 _JUDGE_TEXTS = "modules.grammar.explorer:judge_texts"
 
@@ -43,7 +44,7 @@ class GrammarService:
         self._sandbox = Sandbox(SandboxLimits(MAX_COMPILE_SECONDS))
         # A separate queue, so that slow compiles cannot hold up the validation of a finished reply.
         self._match_sandbox = self._sandbox.with_limits(SandboxLimits(MAX_MATCH_SECONDS))
-        self._compiled: LRUCache[tuple[Constraint | CallConstraint, bool], tuple[CompiledConstraint, int]] = LRUCache(
+        self._compiled: LRUCache[Hashable, tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
         self._compiling: WeakValueDictionary[Constraint | CallConstraint, asyncio.Lock] = WeakValueDictionary()
@@ -53,17 +54,28 @@ class GrammarService:
     ) -> CompiledConstraint:
         # Concurrent requests for one constraint share one compile.
         async with self._compiling.setdefault(constraint, asyncio.Lock()):
-            return await self._compile(constraint, with_guide, user)
+            return await self._compile(constraint, with_guide, frozenset(), user)
+
+    async def compile_for(
+        self, constraint: Constraint | CallConstraint, texts: Sequence[str], with_guide: bool, *, user: str = OWNER
+    ) -> CompiledConstraint:
+        """As `compile`, with the texts that `x-quote` values are taken from. The schema's own compile is reused."""
+        compiled = await self.compile(constraint, with_guide, user=user)
+        if not compiled.quotes:
+            return compiled
+        found: tuple[str, frozenset[str]] = await self.run(_DEFINE_SOURCE, texts, compiled.quotes, user=user)
+        source, unquotable = found
+        return replace(await self._compile(constraint, with_guide, unquotable, user), quoted=source)
 
     async def _compile(
-        self, constraint: Constraint | CallConstraint, with_guide: bool, user: str
+        self, constraint: Constraint | CallConstraint, with_guide: bool, unquotable: frozenset[str], user: str
     ) -> CompiledConstraint:
-        entry = self._compiled.get((constraint, with_guide))
+        entry = self._compiled.get((constraint, with_guide, unquotable))
         if entry is None:
             function = _COMPILE_CONSTRAINT if isinstance(constraint, Constraint) else _COMPILE_CALLS
-            compiled: CompiledConstraint = await self.run(function, constraint, with_guide, user=user)
+            compiled: CompiledConstraint = await self.run(function, constraint, with_guide, unquotable, user=user)
             cost = min(_CACHE_BYTES, cache_cost(compiled) + len(repr(constraint)))
-            entry = self._compiled[constraint, with_guide] = (compiled, cost)
+            entry = self._compiled[constraint, with_guide, unquotable] = (compiled, cost)
         return entry[0]
 
     async def run(self, function: Callable[..., _Result] | str, *arguments: object, user: str = OWNER) -> _Result:

@@ -1,6 +1,8 @@
 """A vocabulary in the form that llguidance needs."""
 
 import bisect
+import re
+from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -36,6 +38,7 @@ class TokenTable:
         self.first_placeholder = vocabulary.width + 256
         self.end_token = len(tokens)
         encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
+        self._found: dict[bytes, array[int]] = {}
         self.tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerSource([*tokens, _SPECIAL_MARK + b"<end>"], encode)))
 
     @classmethod
@@ -55,6 +58,15 @@ class TokenTable:
         starts = (data[:length] for length in range(1, min(len(data), 1024)))
         shorter = [token_id for start in starts for token_id in self._between(start, start + b"\0")]
         return shorter + self._between(data, data + _SPECIAL_MARK)
+
+    def tokens_containing(self, pattern: bytes) -> "array[int]":
+        """The tokens in which the regex finds a match. The answers are kept, so ask for few different ones."""
+        if pattern not in self._found:
+            search = re.compile(pattern, re.DOTALL).search
+            self._found[pattern] = array(
+                "q", [i for i, piece in enumerate(self.vocabulary.token_bytes) if search(piece)]
+            )
+        return self._found[pattern]
 
     def _between(self, low: bytes, high: bytes) -> list[int]:
         key = self.vocabulary.token_bytes.__getitem__

@@ -217,6 +217,13 @@ class Generator:
         self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None
     ) -> _PreparedRequest:
         """Puts the prompt into the request. For a chat, that renders the template and compiles the tools' schemas."""
+        settings = request.settings
+        if constraint and request.constraint and request.constraint.quotes:
+            texts = await _quotable_texts(engine, prompt, settings.begun_with)
+            compiled = await self._grammars.compile_for(
+                constraint, texts, settings.finish_in_budget, user=settings.user
+            )
+            request = replace(request, constraint=compiled)
         if isinstance(prompt, Infill):
             return _PreparedRequest(replace(request, prompt=prompt.before, suffix=prompt.after), constraint)
         if not isinstance(prompt, Chat):
@@ -239,7 +246,8 @@ class Generator:
         if not (tool_use and rendered.call_format):
             return _PreparedRequest(request, constraint, warnings=rendered.warnings)
         calls = constrain_calls(tool_use, rendered.call_format)
-        compiled = await self._grammars.compile(calls, request.settings.finish_in_budget, user=user)
+        texts = await _quotable_texts(engine, prompt, settings.begun_with)
+        compiled = await self._grammars.compile_for(calls, texts, settings.finish_in_budget, user=user)
         gate = CallGate(calls.layout, compiled, tool_use.is_required, tuple(name for name, _ in calls.schemas))
         return _PreparedRequest(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
 
@@ -291,6 +299,15 @@ def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
     if (context := current_request()) and context.holds_place:
         return context
     return RequestContext("extract" if caller == "extract" else "page", user=user)
+
+
+async def _quotable_texts(engine: Engine, prompt: Prompt, begun_with: str) -> list[str]:
+    """What an `x-quote` value may be taken from: the user's messages, or a completion's prompt."""
+    if isinstance(prompt, Chat):
+        return [message["content"] for message in prompt.messages if message["role"] == "user"]
+    if isinstance(prompt, Infill):
+        return [prompt.before, prompt.after]
+    return [(prompt if isinstance(prompt, str) else await engine.decode(prompt)).removesuffix(begun_with)]
 
 
 def _warnings(prepared: _PreparedRequest) -> list[str]:

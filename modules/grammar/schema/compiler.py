@@ -1,4 +1,4 @@
-"""Compiles a JSON Schema into an llguidance program and an outline for the Earley parser.
+"""Compiles a JSON Schema into an llguidance program, the matcher's table of containers, and an outline.
 
 `modules.grammar.compiler` imports this only when it meets a schema, since the schema libraries are slow to import.
 """
@@ -10,29 +10,97 @@ from typing import Any
 from modules.contracts.constraints import CompiledConstraint, Constraint
 from modules.grammar import charsets
 from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
-from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.quotes import ANY_SOURCE
 from modules.grammar.readers.json_text import read_json
 from modules.grammar.readers.regex import any_text, read_pattern
 from modules.grammar.schema.canonical import canonicalize
+from modules.grammar.schema.containers import has_fixed_order, has_key_bits, is_open, member_limits, named_properties
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS
-from modules.grammar.schema.rewrite import ANY_OF_TYPE, PlainSchema, name_of, rewrite
-from modules.grammar.schema.scalars import PlainAlternative, example_number
-from modules.grammar.schema.validation import INDENTATION_PATTERN, SchemaValidator, program_for
+from modules.grammar.schema.program import INDENTATION_PATTERN, write_program
+from modules.grammar.schema.rewrite import ANY_OF_TYPE, ANY_VALUE, PlainSchema, name_of, rewrite, scalar_choices
+from modules.grammar.schema.scalars import ESCAPED, QUOTE, PlainAlternative, example_number
+from modules.grammar.schema.validation import SchemaValidator
+from modules.grammar.uniqueness import spelling
 
-_ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])
 _MAX_EXAMPLE_LENGTH = 64
 
 
-def compile_schema(constraint: Constraint) -> tuple[Node, CompiledConstraint]:
-    """Returns the schema's outline in the grammar IR, and its program."""
-    schema = rewrite(canonicalize(read_json(constraint.source)))
-    root = _OutlineBuilder(schema, constraint.indent_json).rules["0"]
-    return root, CompiledConstraint(program_for(schema.as_document(), constraint.indent_json), schema.warnings)
+def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: str) -> tuple[Node, CompiledConstraint]:
+    """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
+    schema = rewrite(canonicalize(read_json(constraint.source)), constraint.extra_properties, unquotable)
+    quotes = {plain[QUOTE]: None for union in schema.definitions.values() for plain in union if QUOTE in plain}
+    return _OutlineBuilder(schema, constraint.indent_json).rules["0"], CompiledConstraint(
+        write_program(schema, constraint.indent_json, start),
+        schema.warnings,
+        containers=_container_table(schema, start),
+        quotes=tuple(quotes),
+        quoted=ANY_SOURCE if quotes else "",
+    )
 
 
 @lru_cache(maxsize=8)
 def validator_for(source: str) -> SchemaValidator:
     return SchemaValidator(canonicalize(read_json(source)))
+
+
+def _container_table(schema: PlainSchema, start: str) -> str:
+    """The table that `uniqueness.Shapes` reads. Empty if the program alone allows no repeat."""
+    unions = schema.definitions.values()
+    if not any(_may_repeat(plain) for union in unions for plain in union):
+        return ""
+
+    def names(*inners: Any) -> list[str]:
+        return ["any" if inner is True else f"{start} {name_of(inner)}" for inner in inners if inner]
+
+    def describe(plain: PlainAlternative) -> dict[str, Any]:
+        if plain["type"] == "object":
+            patterns, is_uncounted = plain.get("patternProperties", {}), member_limits(plain)[1] is None
+            return {
+                "is_object": True,
+                "named": {spelling(key).decode(): names(inner) for key, inner in plain["properties"].items()},
+                "others": names(plain["additionalProperties"], *patterns.values()),
+                "is_unique": True,
+                "choices": [spelling(key).decode() for key in named_properties(plain)],
+                "has_key_bits": has_fixed_order(plain) or has_key_bits(plain),
+                "is_finite": not is_open(plain),
+                "is_endless": bool(plain["additionalProperties"]) and not patterns and is_uncounted,
+                "is_exact": is_uncounted,
+            }
+        items = schema.alternatives(plain["items"])
+        choices = scalar_choices(items) if plain.get("uniqueItems") else None
+        if any(isinstance(value, float) for value in choices or ()):  # llguidance spells these in its own way.
+            choices = None
+        return {
+            "is_object": False,
+            "named": {str(index): names(inner) for index, inner in enumerate(plain["prefixItems"])},
+            "others": names(plain["items"]),
+            "is_unique": bool(plain.get("uniqueItems")),
+            "choices": [spelling(value).decode() for value in choices or ()],
+            "has_key_bits": False,
+            "is_finite": choices is not None,
+            "is_endless": all(item in ({"type": "string"}, {"type": "number"}) for item in items),
+            "is_exact": True,
+        }
+
+    definitions = {f"{start} {name}": union for name, union in schema.definitions.items()} | {"any": ANY_VALUE}
+    table = {name: list(map(describe, _containers(union))) for name, union in definitions.items()}
+    return json.dumps({"roots": {"": f"{start} 0"}, "definitions": table})
+
+
+def _containers(union: list[PlainAlternative]) -> list[PlainAlternative]:
+    """A constant object or array counts as any."""
+    constants = {type(value) for plain in union for value in plain.get("enum", ())}
+    found = [plain for plain in union if plain.get("type") in ("array", "object")]
+    return found + [ANY_OF_TYPE[name] for kind, name in ((list, "array"), (dict, "object")) if kind in constants]
+
+
+def _may_repeat(plain: PlainAlternative) -> bool:
+    if plain.get("type") == "array":
+        return bool(plain.get("uniqueItems")) or True in (plain["items"], *plain["prefixItems"])
+    if plain.get("type") != "object":
+        return False
+    return is_open(plain) or True in plain["properties"].values() or not (has_fixed_order(plain) or has_key_bits(plain))
 
 
 class _OutlineBuilder:
@@ -51,7 +119,7 @@ class _OutlineBuilder:
         self._strings: dict[str, Node] = {}
         self._characters: dict[charsets.CharSet, Node] = {}
         self._any_value = Rule("any", None)
-        self._any_value.body = choice(map(self._alternative, [{"enum": [None, True, False]}, *ANY_OF_TYPE.values()]))
+        self._any_value.body = choice(map(self._alternative, ANY_VALUE))
         self.rules = {name: Rule(name, None) for name in schema.definitions}
         for name, alternatives in schema.definitions.items():
             self.rules[name].body = choice(map(self._alternative, alternatives))
@@ -87,6 +155,7 @@ class _OutlineBuilder:
         )
 
     def _string(self, plain: PlainAlternative) -> Node:
+        plain = {"minLength": 1} | plain if QUOTE in plain else plain
         key = repr([plain.get("allOf"), plain.get("minLength")])
         if key not in self._strings:
             self._strings[key] = self._new_string(plain)
@@ -110,7 +179,7 @@ class _OutlineBuilder:
         match node:
             case Chars(charset):
                 if charset not in self._characters:
-                    plain = charsets.intersection(charset, charsets.complement(_ESCAPED))
+                    plain = charsets.intersection(charset, charsets.complement(ESCAPED))
                     options: list[Node] = [Chars(plain)] if plain else []
                     self._characters[charset] = choice(options + [self._escape] * (plain != charset))
                 return self._characters[charset]
@@ -136,25 +205,10 @@ class _OutlineBuilder:
         return Concat([Text(json.dumps(name, ensure_ascii=False)), self._colon, value])
 
     def _members(self, plain: PlainAlternative) -> Node:
-        """Built from the last member back. `opening` is what remains with no comma first, `rest` with one."""
-        required = set(plain["required"])
-        opening: Node = Concat([])
-        rest: Node = Concat([])
-        if others := self._other_members(plain):
-            other, num_needed = choice(others), max(0, plain.get("minProperties", 0) - len(required))
-            rest = Repeat(Concat([self._comma, other]), num_needed, None)
-            following = Repeat(Concat([self._comma, other]), max(0, num_needed - 1), None)
-            opening = Repeat(Concat([other, following]), min(1, num_needed), 1)
-        for name, inner in reversed(plain["properties"].items()):
-            if inner is not False:
-                member = Concat([self._member(name, self._inner(inner)), rest])
-                after_comma = Concat([self._comma, member])
-                opening, rest = (
-                    (member, after_comma)
-                    if name in required
-                    else (Choice([member, opening]), Choice([after_comma, rest]))
-                )
-        return opening
+        named = {name: self._member(name, self._inner(inner)) for name, inner in named_properties(plain).items()}
+        if has_fixed_order(plain):
+            return Concat([node for member in named.values() for node in (self._comma, member)][1:])
+        return AnyOrder([self._comma, *named.values(), *self._other_members(plain)], len(plain["required"]), len(named))
 
     def _other_members(self, plain: PlainAlternative) -> list[Node]:
         keys = [(self._patterns[pattern], inner) for pattern, inner in plain.get("patternProperties", {}).items()]

@@ -1,6 +1,5 @@
 """Rewrites a branch's array and object keywords as schemas that llguidance accepts."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,15 +12,22 @@ from modules.grammar.schema.validation import SchemaValidator
 # Gives the plain schema for a value that must satisfy all of these.
 _Define = Callable[[Iterable[Schema]], Any]
 
-_MAX_ALTERNATIVES = 32
-_MAX_REORDERED_PROPERTIES = 64
-_HARD_TO_INTERSECT = re.compile(r"'(\$ref|(min|max|pattern)Properties|propertyNames)':")
+_MAX_KEY_BITS = 64  # The width of a rule's parameter in llguidance.
+_MAX_COUNTING_RULES = 4096
+_QUOTED = SchemaObject("", **{"x-quote": True})
+_OF_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 
 
 class ContainerRewriter:
     def __init__(
-        self, define: _Define, scalars: ScalarRewriter, validator: SchemaValidator, deferred: DeferredKeywords
+        self,
+        define: _Define,
+        scalars: ScalarRewriter,
+        validator: SchemaValidator,
+        deferred: DeferredKeywords,
+        extra_properties: bool,
     ) -> None:
+        self._extra_properties = extra_properties
         self._define = define
         self._scalars = scalars
         self._validator = validator
@@ -32,13 +38,15 @@ class ContainerRewriter:
         schema: PlainAlternative = {"type": "array", **counts(branch, "Items")}
         length = max((len(owner["prefixItems"]) for owner in branch.having("prefixItems")), default=0)
         rest = [owner["items"] for owner in branch.having("items")] or self._unevaluated(branch, "Items", "contains")
-        schema["prefixItems"] = [self._define(_item_at(owner, i) for owner in branch.schemas) for i in range(length)]
-        schema["items"] = self._define(rest)
+        quoted = [_QUOTED] * bool(branch.having("x-quote"))  # Pydantic puts a list's extra keywords on the array.
+        prefix = [[_item_at(owner, index) for owner in branch.schemas] for index in range(length)]
+        schema["prefixItems"] = [self._define([*item, *quoted]) for item in prefix]
+        schema["items"] = self._define([*rest, *quoted])
         for owner in branch.having("contains"):
             schema["minItems"] = max(schema.get("minItems", 0), owner.get("minContains", 1))
             self._deferred.add("contains", owner)
-        if schema.get("maxItems", 2) > 1:
-            self._deferred.add("uniqueItems", *branch.having("uniqueItems"))
+        if schema.get("maxItems", 2) > 1 and (owners := branch.having("uniqueItems")):
+            schema["uniqueItems"] = owners  # What masks can do for it is known once its items have been rewritten.
         self._deferred.add("unevaluatedItems", *branch.having("unevaluatedItems"))
         return [schema] if schema.get("minItems", 0) <= schema.get("maxItems", float("inf")) else []
 
@@ -54,20 +62,17 @@ class ContainerRewriter:
         }
         schema: PlainAlternative = {"type": "object", "properties": properties, "required": list(branch.required)}
         is_closed = any(rule is False or (rule is not True and "enum" in rule) for rule in name_rules)
-        schema |= {"additionalProperties": False} if is_closed else self._other_properties(branch)
+        schema |= {"additionalProperties": False} if is_closed else self._other_properties(branch, len(properties))
         self._deferred.add("unevaluatedProperties", *branch.having("unevaluatedProperties"))
-        orders = _property_orders(schema, branch)
-        return [
-            plain | {"properties": {name: plain["properties"][name] for name in order}}
-            for plain in self._counted(schema, branch)
-            for order in orders
-        ]
+        return self._counted(schema, branch)
 
-    def _other_properties(self, branch: Branch) -> PlainAlternative:
+    def _other_properties(self, branch: Branch, num_named: int) -> PlainAlternative:
         """The keywords for properties that the schema does not name."""
         owners = [owner for owner in branch.having("patternProperties") if owner["patternProperties"]]
         others = [owner["additionalProperties"] for owner in branch.having("additionalProperties")]
         others = others or self._unevaluated(branch, "Properties")
+        if not self._extra_properties and _lists_all_properties(branch, num_named):
+            others = [False]
         if False in (
             owner.get("additionalProperties") for owner in branch.schemas if not owner.get("patternProperties")
         ):
@@ -84,11 +89,7 @@ class ContainerRewriter:
             self._deferred.add("additionalProperties", *branch.having("additionalProperties"))
         is_exact = not any(read_pattern(pattern, search=True).unenforced for pattern in owners[0]["patternProperties"])
         probe = {"type": "object", "patternProperties": dict.fromkeys(by_pattern, True)}
-        if (
-            len(owners) == 1
-            and is_exact
-            and not (self._scalars.error_for(probe) or _is_hard_under_pattern(branch, owners[0]))
-        ):
+        if len(owners) == 1 and is_exact and not self._scalars.error_for(probe):
             return {"patternProperties": by_pattern, "additionalProperties": self._define(others)}
         self._deferred.add("patternProperties", *owners)  # llguidance needs patterns that cannot overlap.
         options = [inner for owner in owners for inner in owner["patternProperties"].values()]
@@ -101,50 +102,25 @@ class ContainerRewriter:
         owners = [owner for owner in branch.having("propertyNames") if not _allows_any_name(owner["propertyNames"])]
         if len(owners) == 1 and owners[0]["propertyNames"].keys() - {"type"} == {"pattern"}:
             pattern = self._scalars.pattern(owners[0]["propertyNames"]["pattern"], owners[0], "propertyNames")
-            # The pattern's schema would apply to named properties too.
-            if not branch.having("properties") and not branch.required:
-                return {"patternProperties": {pattern: value}, "additionalProperties": False}
+            return {"patternProperties": {pattern: value}, "additionalProperties": False}
         self._deferred.add("propertyNames", *owners)
         return {"additionalProperties": value}
 
     def _counted(self, schema: PlainAlternative, branch: Branch) -> list[PlainAlternative]:
-        """Applies minProperties and maxProperties where llguidance can, and defers them elsewhere."""
+        """Adds minProperties and maxProperties where they say anything, and defers them where they are very large."""
         limits = counts(branch, "Properties")
         num_required = len(branch.required)
         if limits.get("maxProperties", float("inf")) < max(num_required, limits.get("minProperties", 0)):
             return []
         if limits.get("minProperties", 0) <= num_required:
             limits.pop("minProperties", None)
-        optional = [name for name, inner in schema["properties"].items() if name not in branch.required and inner]
-        is_open = bool(schema["additionalProperties"] or schema.get("patternProperties"))
-        if not is_open and limits.get("maxProperties", 0) >= num_required + len(optional):
+        if not is_open(schema) and limits.get("maxProperties", 0) >= len(schema["properties"]):
             limits.pop("maxProperties", None)
-        if not limits:
-            return [schema]
-        if num_required == len(schema["properties"]) and is_open:  # The one case that llguidance counts.
-            if limits.get("minProperties", 0) > num_required + 1:
-                self._deferred.add("minProperties", *branch.having("minProperties"))  # A key could come twice.
-            return [schema | limits]
-        if limits.get("minProperties") == num_required + 1 and not is_open and len(optional) <= _MAX_ALTERNATIVES:
-            return self._with_one_more(schema, optional, branch, limits)
-        for keyword in limits:
-            self._deferred.add(keyword, *branch.having(keyword))
-        return [schema]
-
-    def _with_one_more(
-        self, schema: PlainAlternative, optional: list[str], branch: Branch, limits: dict[str, int]
-    ) -> list[PlainAlternative]:
-        """One alternative for each optional property that can be the first to appear."""
-        is_only_one = limits.get("maxProperties") == limits["minProperties"]
-        if "maxProperties" in limits and not is_only_one:
-            self._deferred.add("maxProperties", *branch.having("maxProperties"))
-        alternatives = []
-        for index, name in enumerate(optional):
-            absent = dict.fromkeys(optional[:index] + optional[index + 1 :] * is_only_one, False)
-            alternatives.append(
-                schema | {"properties": schema["properties"] | absent, "required": [*branch.required, name]}
-            )
-        return alternatives
+        for keyword, count in list(limits.items()):
+            if (num_required + 1) * (count - num_required + 1) > _MAX_COUNTING_RULES:
+                self._deferred.add(keyword, *branch.having(keyword))
+                del limits[keyword]
+        return [schema | limits]
 
     def _unevaluated(self, branch: Branch, what: str, *other_keywords: str) -> list[Schema]:
         """What nothing else in the branch describes is unevaluated, unless another branch of an anyOf does."""
@@ -153,24 +129,39 @@ class ContainerRewriter:
         return [owners[0][f"unevaluated{what}"]] if len(owners) == 1 and is_plain else []
 
 
-def _property_orders(schema: PlainAlternative, branch: Branch) -> list[tuple[str, ...]]:
-    """llguidance writes properties in one fixed order. Where a schema itself suggests several, each is allowed."""
-    names, required = list(schema["properties"]), schema["required"]
-    prefixes: list[list[str]] = [[]]
-    is_strict = len(required) == len(names) and schema["additionalProperties"] is False  # OpenAI's form.
-    if not is_strict and len(names) <= _MAX_REORDERED_PROPERTIES:
-        prefixes.append(max((list(owner.get("properties", ())) for owner in branch.stated), key=len, default=[]))
-        is_sorted_by_a_tool = names == sorted(names)
-        if is_sorted_by_a_tool or required != [name for name in names if name in branch.required]:
-            prefixes.append(required)
-    return list(dict.fromkeys(tuple(dict.fromkeys(prefix + names)) for prefix in prefixes))
+def is_open(plain: PlainAlternative) -> bool:
+    """Whether an object may have keys that it does not name."""
+    return any([plain["additionalProperties"], *plain.get("patternProperties", {}).values()])
 
 
-def _is_hard_under_pattern(branch: Branch, owner: SchemaObject) -> bool:
-    """llguidance intersects a named property with each pattern that matches it, and fails at some keywords there."""
-    names = [name for schema in branch.schemas for name in schema.get("properties", ())] + list(branch.required)
-    matching = (name for name in names if any(re.search(pattern, name) for pattern in owner["patternProperties"]))
-    return any(_HARD_TO_INTERSECT.search(repr(branch.schemas_for_property(name))) for name in matching)
+def named_properties(plain: PlainAlternative) -> dict[str, Any]:
+    """The named properties that may be written, the required ones first."""
+    allowed = [item for item in plain["properties"].items() if item[1] is not False]
+    required = set(plain["required"])
+    return dict(sorted(allowed, key=lambda item: item[0] not in required))
+
+
+def member_limits(plain: PlainAlternative) -> tuple[int, int | None]:
+    """The fewest and the most members that an object has besides the required ones."""
+    num_required, most = len(plain["required"]), plain.get("maxProperties")
+    return max(0, plain.get("minProperties", 0) - num_required), None if most is None else most - num_required
+
+
+def has_fixed_order(plain: PlainAlternative) -> bool:
+    """Where every key must come, a fixed order loses nothing, and all the keys can be forced."""
+    return not is_open(plain) and len(named_properties(plain)) == len(plain["required"])
+
+
+def has_key_bits(plain: PlainAlternative) -> bool:
+    """Whether the program can track the object's named keys with one bit each."""
+    return 0 < len(named_properties(plain)) <= _MAX_KEY_BITS and member_limits(plain) == (0, None)
+
+
+def _lists_all_properties(branch: Branch, num_named: int) -> bool:
+    """A schema that names properties and says nothing of others is meant as a complete list."""
+    if any(map(branch.having, _OF_OTHER_KEYS)) or (branch.highest("minProperties") or 0) > num_named:
+        return False
+    return any("properties" in schema for schema in branch.stated)
 
 
 def _item_at(schema: SchemaObject, index: int) -> Schema:

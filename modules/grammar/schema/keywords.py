@@ -14,7 +14,7 @@ from modules.grammar.readers.regex import ECMA_CLASSES, read_pattern, to_python_
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 COUNTS = frozenset(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties"))
 NUMBERS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
-ASSERTIONS = COUNTS | NUMBERS | {"type", "enum", "required", "pattern", "format", "uniqueItems"}
+ASSERTIONS = COUNTS | NUMBERS | {"type", "enum", "required", "pattern", "format", "uniqueItems", "x-quote"}
 # Keywords whose values are schemas, each with the type of its container, if it has one.
 APPLICATORS: dict[str, type | None] = {
     **dict.fromkeys(["items", "contains", "additionalProperties", "propertyNames", "not", "if", "then", "else"]),
@@ -33,24 +33,27 @@ _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
 _HEX = "[0-9A-Fa-f]"
+_LABEL = "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
 _BEYOND_ASCII = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U000efffd"
 _JSON_POINTER = r"(?:/(?:[^~/]|~[01])*)*"
 
 
 class BuiltInFormat(NamedTuple):
-    """A format that llguidance enforces itself. The search for an ending uses both fields."""
+    """A format that llguidance enforces itself. The search for an ending uses the first two fields."""
 
     outline: str  # Matches at least every such string.
     example: str
+    quotable: str  # What a quote must match. It comes close to the format, and the final check has the last word.
 
 
 BUILT_IN_FORMATS = {
-    "duration": BuiltInFormat(r"P.*[0-9][A-Z]", "P1D"),
-    "email": BuiltInFormat(r".+@.+", "a@a.a"),
-    "hostname": BuiltInFormat(r".+", "a"),
-    "ipv4": BuiltInFormat(r"[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+", "1.1.1.1"),
-    "ipv6": BuiltInFormat(r".*:.*:.*", "::1"),
-    "uri": BuiltInFormat(r".+:.*", "a:a"),
+    "duration": BuiltInFormat(r"P.*[0-9][A-Z]", "P1D", r"P[0-9YMWDTHS]+"),
+    "email": BuiltInFormat(r".+@.+", "a@a.a", rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}"),
+    "hostname": BuiltInFormat(r".+", "a", _HOST),
+    "ipv4": BuiltInFormat(r"[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+", "1.1.1.1", r"[0-9]{1,3}(\.[0-9]{1,3}){3}"),
+    "ipv6": BuiltInFormat(r".*:.*:.*", "::1", r"[0-9A-Fa-f]*(:[0-9A-Fa-f]*){2,7}"),
+    "uri": BuiltInFormat(r".+:.*", "a:a", r"[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-\[\]_a-z~]+"),
 }
 
 
@@ -136,7 +139,7 @@ def _has_required_flag(raw: Any) -> bool:
 def _has_no_effect(keyword: str, value: Any) -> bool:
     if keyword == "format":
         return not isinstance(value, str) or value not in KNOWN_FORMATS
-    if keyword == "uniqueItems":
+    if keyword in ("uniqueItems", "x-quote"):
         return value is False
     return keyword in ("exclusiveMinimum", "exclusiveMaximum", "required") and isinstance(value, bool)
 
@@ -164,9 +167,9 @@ def read_assertion(keyword: str, value: Any, pointer: str) -> Any:
         refuse(f"{keyword} takes a number{' above 0' * (keyword == 'multipleOf')}.", pointer=pointer)
     if keyword == "required" and not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
         refuse("This takes a list of property names.", pointer=pointer)
-    shape, words = {"enum": (list, "a list"), "pattern": (str, "a string"), "uniqueItems": (bool, "true or false")}.get(
-        keyword, (object, "")
-    )
+    flag = (bool, "true or false")
+    shapes = {"enum": (list, "a list"), "pattern": (str, "a string"), "uniqueItems": flag, "x-quote": flag}
+    shape, words = shapes.get(keyword, (object, ""))
     if not isinstance(value, shape):
         refuse(f"{keyword} takes {words}.", pointer=pointer)
     return value

@@ -28,6 +28,7 @@ ANY_OF_TYPE: dict[str, PlainAlternative] = {
     "array": {"type": "array", "prefixItems": [], "items": True},
     "object": {"type": "object", "properties": {}, "required": [], "additionalProperties": True},
 }
+ANY_VALUE: list[PlainAlternative] = [{"enum": [None, True, False]}, *ANY_OF_TYPE.values()]
 
 
 @dataclass(frozen=True)
@@ -38,31 +39,23 @@ class PlainSchema:
     pattern_nodes: dict[str, Node]
     warnings: tuple[Diagnostic, ...]
 
-    def as_document(self) -> PlainAlternative:
-        """llguidance limits the number of subschemas that it reaches, so simple ones are written in place."""
-        return {"$ref": f"{REFERENCE_PREFIX}0", "$defs": {name: self._union_of(name) for name in self.definitions}}
-
-    def _is_scalar(self, name: str) -> bool:
-        return len(self.definitions[name]) == 1 and self.definitions[name][0].get("type") not in ("array", "object")
-
-    def _union_of(self, name: str) -> PlainAlternative:
-        alternatives = [self._inlined(plain) for plain in self.definitions[name]]
-        return alternatives[0] if len(alternatives) == 1 else {"anyOf": alternatives}
-
-    def _inlined(self, plain: PlainAlternative) -> PlainAlternative:
-        if len(plain.get("allOf", ())) == 1:
-            return {keyword: value for keyword, value in (plain | plain["allOf"][0]).items() if keyword != "allOf"}
-        properties = {
-            key: self._union_of(name_of(inner))
-            if isinstance(inner, dict) and self._is_scalar(name_of(inner))
-            else inner
-            for key, inner in plain.get("properties", {}).items()
-        }
-        return plain | {"properties": properties} if properties else plain
+    def alternatives(self, inner: Any) -> list[PlainAlternative]:
+        return _alternatives_of(inner, self.definitions)
 
 
-def rewrite(canonical: CanonicalSchema) -> PlainSchema:
-    return _Rewriter(canonical).run()
+def rewrite(
+    canonical: CanonicalSchema, extra_properties: bool = False, unquotable: frozenset[str] = frozenset()
+) -> PlainSchema:
+    """`unquotable` holds the quote terminals that the request's text cannot satisfy."""
+    return _Rewriter(canonical, extra_properties, unquotable).run()
+
+
+def scalar_choices(alternatives: list[PlainAlternative]) -> list[Any] | None:
+    """All the values, if they are a list of scalars."""
+    if not all("enum" in plain for plain in alternatives):
+        return None
+    values = {value_key(value): value for plain in alternatives for value in plain["enum"]}
+    return None if any(isinstance(value, list | dict) for value in values.values()) else list(values.values())
 
 
 def name_of(reference: PlainAlternative) -> str:
@@ -70,13 +63,16 @@ def name_of(reference: PlainAlternative) -> str:
 
 
 class _Rewriter:
-    def __init__(self, canonical: CanonicalSchema) -> None:
+    def __init__(self, canonical: CanonicalSchema, extra_properties: bool, unquotable: frozenset[str]) -> None:
+        self._has_unquotable = bool(unquotable)
         self._canonical = canonical
         self._deferred = DeferredKeywords()
         self._validator = SchemaValidator(canonical)
         self._expander = BranchExpander(canonical, self._deferred)
-        self._scalars = ScalarRewriter(self._deferred)
-        self._containers = ContainerRewriter(self._define, self._scalars, self._validator, self._deferred)
+        self._scalars = ScalarRewriter(self._deferred, unquotable)
+        self._containers = ContainerRewriter(
+            self._define, self._scalars, self._validator, self._deferred, extra_properties
+        )
         self._names: dict[tuple[int, ...], str] = {(id(canonical.root),): "0"}
         self._conjunctions: list[list[Schema]] = [[canonical.root]]
 
@@ -87,7 +83,17 @@ class _Rewriter:
                 plain for branch in self._expander.expand_all(schemas) for plain in self._alternatives(branch)
             )
             definitions[str(index)] = list({repr(plain): plain for plain in alternatives}.values())
+        for alternatives in definitions.values():
+            alternatives[:] = [
+                plain for plain in alternatives if self._settle_uniqueness(plain, alternatives, definitions)
+            ]
         possible = _prune(definitions)
+        if "0" not in possible and self._has_unquotable:
+            refuse(
+                "This value must be a quote (x-quote), and no stretch of the request's text fits it. "
+                "Make it optional or allow null.",
+                pointer=self._first_impossible(definitions),
+            )
         if "0" not in possible:
             refuse(
                 "No value satisfies this schema. Look for bounds that exclude each other, a required property that "
@@ -95,6 +101,23 @@ class _Rewriter:
                 pointer=self._first_impossible(definitions),
             )
         return PlainSchema(possible, self._scalars.pattern_nodes, self._canonical.warnings + self._deferred.warnings())
+
+    def _settle_uniqueness(
+        self, plain: PlainAlternative, union: list[PlainAlternative], definitions: dict[str, list[PlainAlternative]]
+    ) -> bool:
+        """Defers the uniqueItems that masks cannot enforce. False if there are too few different items."""
+        if not (owners := plain.get("uniqueItems")):
+            return True
+        items = _alternatives_of(plain["items"], definitions)
+        # The matcher cannot tell which array of a union it is in.
+        is_ambiguous = any(_may_be(other, list) and not other.get("uniqueItems") for other in union)
+        if plain["prefixItems"] or is_ambiguous or any(_may_be(item, list) or _may_be(item, dict) for item in items):
+            self._deferred.add("uniqueItems", *owners)
+        if plain["prefixItems"]:  # An early item could take the only value that a later one can have.
+            del plain["uniqueItems"]
+            return True
+        choices = scalar_choices(items)
+        return choices is None or len(choices) >= plain.get("minItems", 0)
 
     def _first_impossible(self, definitions: dict[str, list[PlainAlternative]]) -> str:
         empty = (self._conjunctions[int(name)][0] for name, alternatives in definitions.items() if not alternatives)
@@ -136,11 +159,26 @@ class _Rewriter:
         for schema in branch.schemas:
             if schema.keys() - {"type", "enum", "anyOf", "oneOf"}:  # The branch has already dealt with these.
                 kept = [value for value in kept if self._validator.accepts(schema, value)]
+        quoted = []
+        if branch.having("x-quote"):
+            quoted = self._scalars.quoted_choices([value for value in kept if isinstance(value, str)])
+            kept = [value for value in kept if not isinstance(value, str)]
         exact = [value for value in kept if not _would_be_rounded(value)]
         kinds = sorted({kind_of(value) for value in kept if _would_be_rounded(value)})
         if kinds:
             self._deferred.add("enum", *branch.having("enum"))
-        return [{"enum": exact}] * bool(exact) + [ANY_OF_TYPE.get(kind, ANY_OF_TYPE["number"]) for kind in kinds]
+        inexact = [ANY_OF_TYPE.get(kind, ANY_OF_TYPE["number"]) for kind in kinds]
+        return [{"enum": exact}] * bool(exact) + quoted + inexact
+
+
+def _alternatives_of(inner: Any, definitions: dict[str, list[PlainAlternative]]) -> list[PlainAlternative]:
+    return ANY_VALUE * inner if isinstance(inner, bool) else definitions[name_of(inner)]
+
+
+def _may_be(plain: PlainAlternative, container: type) -> bool:
+    if "enum" in plain:
+        return any(isinstance(value, container) for value in plain["enum"])
+    return bool(plain["type"] == ("array" if container is list else "object"))
 
 
 def _would_be_rounded(value: Any) -> bool:
@@ -181,9 +219,11 @@ def _missing(plain: PlainAlternative, possible: set[str]) -> list[Any]:
     needed = [plain["properties"][name] for name in plain.get("required", ())]
     prefix, num_items = plain.get("prefixItems", []), plain.get("minItems", 0)
     needed += prefix[:num_items] + [plain.get("items")] * (num_items > len(prefix))
-    if plain.get("minProperties"):
+    if fewest := plain.get("minProperties"):
+        named = list(plain["properties"].values())
         others = [plain["additionalProperties"], *plain.get("patternProperties", {}).values()]
-        needed += [] if any(_is_possible(inner, possible) for inner in others) else others
+        has_enough = sum(_is_possible(inner, possible) for inner in named) >= fewest
+        needed += [] if has_enough or any(_is_possible(inner, possible) for inner in others) else named + others
     return [inner for inner in needed if not _is_possible(inner, possible)]
 
 

@@ -12,10 +12,11 @@ from typing import Any
 from modules.grammar import charsets
 from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Text, concat
 from modules.grammar.limits import llguidance_error
+from modules.grammar.quotes import PLAIN_QUOTE
 from modules.grammar.readers.regex import any_text, read_pattern
 from modules.grammar.schema.branches import EXCLUDED, FRACTION, Branch, DeferredKeywords
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS, FORMAT_PATTERNS, SchemaObject
-from modules.grammar.schema.validation import exact_decimal, program_for
+from modules.grammar.schema.validation import exact_decimal, scalar_program
 
 LARGEST_EXACT_NUMBER = 2**53  # llguidance holds numbers as doubles.
 
@@ -28,12 +29,15 @@ _BOUND_TESTS = {
 _RELATIVE_STEP = 1e-12  # llguidance rounds a smaller one away.
 
 _MAX_LENGTH = 2**31
+ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])  # The characters that JSON writes with a backslash.
+QUOTE = "quote"  # In a plain alternative: the terminal that takes the place of its other keywords.
 
 PlainAlternative = dict[str, Any]  # A schema of one type, with only keywords that llguidance accepts.
 
 
 class ScalarRewriter:
-    def __init__(self, deferred: DeferredKeywords) -> None:
+    def __init__(self, deferred: DeferredKeywords, unquotable: frozenset[str]) -> None:
+        self._unquotable = unquotable
         self._deferred = deferred
         self._patterns: dict[str, tuple[str, bool]] = {}
         self._errors: dict[str, str] = {}
@@ -53,9 +57,18 @@ class ScalarRewriter:
             parts.append({"pattern": self._register_pattern(_any_text_except(texts))})
         if parts:
             schema["allOf"] = parts
-        return self._relax_until_accepted(
-            schema, branch, {"maxLength": ["maxLength"], "allOf": ["pattern", "format", EXCLUDED]}
+        droppable = {"maxLength": ["maxLength"], "allOf": ["pattern", "format", EXCLUDED]}
+        alternatives = self._relax_until_accepted(schema, branch, droppable)
+        if not branch.having("x-quote"):
+            return alternatives
+        self._deferred.add(
+            "format", *(owner for owner in branch.having("format") if owner["format"] in BUILT_IN_FORMATS)
         )
+        return [quoted for plain in alternatives for quoted in self._quoted(plain)]
+
+    def quoted_choices(self, values: list[str]) -> list[PlainAlternative]:
+        pattern = self._register_pattern(Choice([Text(value) for value in values]))
+        return self._quoted({"type": "string", "allOf": [{"pattern": pattern}]}) if values else []
 
     def numbers(self, branch: Branch) -> list[PlainAlternative]:
         schema: PlainAlternative = {"type": "integer" if FRACTION not in branch.kinds else "number"}
@@ -92,8 +105,23 @@ class ScalarRewriter:
         """Why llguidance rejects the schema, or "" if it accepts it."""
         key = json.dumps(schema)
         if key not in self._errors:
-            self._errors[key] = "" if _is_trivially_valid(schema) else llguidance_error(program_for(schema))
+            self._errors[key] = (
+                "" if _is_trivially_valid(schema) else llguidance_error(f"start: {scalar_program(schema)}")
+            )
         return self._errors[key]
+
+    def _quoted(self, plain: PlainAlternative) -> list[PlainAlternative]:
+        """Nothing if the request's text has no stretch that fits, so that an optional value is left out."""
+        nodes = [
+            self.pattern_nodes[part["pattern"]]
+            if "pattern" in part
+            else read_pattern(BUILT_IN_FORMATS[part["format"]].quotable).node
+            for part in plain.get("allOf", ())
+        ]
+        if plain.get("minLength", 0) > 1 or "maxLength" in plain:
+            nodes.append(Repeat(Chars(charsets.ANY_CHARACTER), plain.get("minLength", 0), plain.get("maxLength")))
+        terminal = " & ".join([PLAIN_QUOTE, *map(string_terminal, nodes)])
+        return [] if terminal in self._unquotable else [plain | {QUOTE: terminal}]
 
     def _register_pattern(self, node: Node) -> str:
         regex = f"^{_to_regex(node)}$"
@@ -121,6 +149,11 @@ def counts(branch: Branch, what: str) -> dict[str, int]:
     low, high = branch.highest(f"min{what}"), branch.lowest(f"max{what}")
     found = {f"min{what}": low} if low else {}
     return found | ({f"max{what}": high} if high is not None and high < _MAX_LENGTH else {})
+
+
+def string_terminal(node: Node | None = None) -> str:
+    """A terminal for the JSON strings whose value the node matches, or for all. Each has only its usual spelling."""
+    return f'/"{_to_regex(_with_escapes(node or any_text()))}"/'
 
 
 def example_number(schema: dict[str, Any]) -> str | None:
@@ -203,6 +236,23 @@ def _any_text_except(texts: Iterable[str]) -> Node:
     return Choice(options if "" in listed else [*options, Concat([])])
 
 
+def _with_escapes(node: Node) -> Node:
+    match node:
+        case Chars(charset):
+            escaped = (
+                chr(code) for low, high in charsets.intersection(charset, ESCAPED) for code in range(low, high + 1)
+            )
+            plain = charsets.intersection(charset, charsets.complement(ESCAPED))
+            return Choice([*[Chars(plain)] * bool(plain), *(_with_escapes(Text(each)) for each in escaped)])
+        case Text():
+            return Text(json.dumps(node.text, ensure_ascii=False)[1:-1])
+        case Concat() | Choice():
+            return type(node)([_with_escapes(item) for item in node.items])
+        case Repeat():
+            return Repeat(_with_escapes(node.item), node.low, node.high)
+    return node
+
+
 def _to_regex(node: Node) -> str:
     match node:
         case Chars():
@@ -212,7 +262,7 @@ def _to_regex(node: Node) -> str:
         case Concat():
             return "".join(map(_to_regex, node.items))
         case Choice():
-            return f"(?:{'|'.join(map(_to_regex, node.items))})"
+            return f"(?:{'|'.join(map(_to_regex, node.items))})" if node.items else r"[^\s\S]"
         case Repeat():
             return f"(?:{_to_regex(node.item)}){{{node.low},{'' if node.high is None else node.high}}}"
     raise TypeError(f"a pattern holds no {type(node).__name__}")

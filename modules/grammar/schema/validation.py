@@ -20,19 +20,13 @@ from modules.grammar.token_table import TokenTable
 if TYPE_CHECKING:
     from modules.grammar.matcher import Matcher
 
-INDENTATION_PATTERN = r"\n[ \t]{0,64}"
-
-# Whitespace is fixed or bounded, so that a model cannot pad its reply for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_INDENTED = {"whitespace_pattern": INDENTATION_PATTERN, "item_separator": ", ?", "key_separator": ": "}
-
 _MAX_REASON_CHARACTERS = 300
 
 
-def program_for(schema: dict[str, Any], indent: bool = False) -> str:
-    """An llguidance program that uses its JSON Schema compiler, with our whitespace options."""
-    options = {**(_INDENTED if indent else _ONE_LINE), "json_allow_general_unicode_escapes": True}
-    return f"start: %json {json.dumps({**schema, 'x-guidance': options})}"
+def scalar_program(schema: dict[str, Any]) -> str:
+    """The body of a rule that leaves a string, a number or a constant to llguidance's JSON Schema compiler."""
+    options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 class SchemaValidator:
@@ -98,4 +92,5 @@ def _format_matcher(name: str) -> "Matcher":
     """Uses llguidance's own definition of the format, so that masks and validation cannot disagree."""
     from modules.grammar.matcher import Matcher  # noqa: PLC0415  # Imports numpy, which few schemas need.
 
-    return Matcher(TokenTable.of_bytes(), CompiledConstraint(program_for({"type": "string", "format": name})))
+    program = "start: " + scalar_program({"type": "string", "format": name})
+    return Matcher(TokenTable.of_bytes(), CompiledConstraint(program))

@@ -1,0 +1,295 @@
+"""Keeps a JSON text from repeating a key of an object, or a scalar in an array with `uniqueItems`.
+
+No grammar can remember arbitrary strings, so a small JSON scanner runs beside llguidance and holds the keys and items
+that each open container has had. It sees only text that llguidance has accepted. Its states are immutable, so trying
+a token needs no copy.
+
+A text is also refused when it can only lead to a repeat, such as a comma after the last unused key. That keeps every
+accepted text a valid prefix.
+"""
+
+import bisect
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+Probe = Callable[[bytes], bool]  # Whether llguidance accepts these bytes after the scanned text.
+
+_QUOTE, _BACKSLASH, _COMMA, _COLON = b'"\\,:'
+_OPENING, _CLOSING, _BLANK = b"[{", b"]}", b" \t\n"
+_QUOTE_OR_BACKSLASH = re.compile(rb'["\\]')
+_END_OF_WORD = re.compile(rb"[,\]\n]")
+_INTEGER = re.compile(rb"0|-?[1-9][0-9]*")
+# A token that holds a whole key or item after a comma, or a whole string with an escape.
+_WHOLE_REPEAT = rb'".*\\u.*"|,.*".*"|,\s*[-\w][^"]*[,\]\n]'
+# The bytes that can come next, the likeliest first, since the search ends at the first that leads to something new.
+_IN_STRING = [bytes([byte]) for byte in dict.fromkeys([*b'" 0123456789az', *range(0x20, 0xF5)])]
+_OUTSIDE_STRING = [bytes([byte]) for byte in b'"]0123456789.-+,[{eEtrufalsn']
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """What the schema says of the objects, or of the arrays, that can be at one place. It may allow too much."""
+
+    is_object: bool
+    named: dict[bytes, frozenset[str]]  # The definitions of the value, by key or by position.
+    others: frozenset[str]
+    is_unique: bool  # Its keys or its scalar items are checked here.
+    choices: list[bytes]  # The keys or the items that the schema lists, sorted.
+    left_to_grammar: frozenset[bytes]  # Keys that llguidance itself lets come only once.
+    is_finite: bool  # There is nothing but `choices`.
+    can_run_out: bool  # A comma or a prefix could leave nothing but repeats.
+    is_exact: bool  # llguidance accepts each of `choices` wherever it accepts any.
+
+
+class Shapes:
+    """A compiled constraint's table of containers, which `modules.grammar.schema.compiler` writes."""
+
+    def __init__(self, table: str) -> None:
+        document = json.loads(table)
+        self._definitions: dict[str, list[dict[str, Any]]] = document["definitions"]
+        # The text after which a JSON value begins, longest first. For a plain schema that is the empty text.
+        self.roots = sorted(((head.encode(), name) for head, name in document["roots"].items()), key=_head_length)
+        self._merged: dict[tuple[frozenset[str], bool], Shape] = {}
+
+    def start(self) -> "JsonState":
+        head, name = self.roots[0]
+        return JsonState(self, None, _Mode.OUTSIDE if head else _Mode.BETWEEN, b"", frozenset([name]))
+
+    def shape_of(self, names: frozenset[str], is_object: bool) -> Shape:
+        if (names, is_object) not in self._merged:
+            options = [each for name in names for each in self._definitions[name] if each["is_object"] == is_object]
+            self._merged[names, is_object] = _merge(options, is_object)
+        return self._merged[names, is_object]
+
+
+class _Seen:
+    """The keys or the items that a container has had, each in its one usual spelling."""
+
+    def __init__(self, spellings: frozenset[bytes] = frozenset()) -> None:
+        self.spellings = spellings
+
+    @cached_property
+    def _sorted(self) -> list[bytes]:
+        return sorted(self.spellings)
+
+    def starting_with(self, prefix: bytes) -> Iterator[bytes]:
+        return _starting_with(self._sorted, prefix)
+
+
+class _Container(NamedTuple):
+    parent: "_Container | None"
+    shape: Shape
+    seen: _Seen
+    num_commas: int
+    expects_key: bool
+    can_run_out: bool  # This container's shape says so, or that of one around it.
+
+
+class _Mode(Enum):
+    OUTSIDE = auto()  # In a tool call's framing.
+    BETWEEN = auto()
+    AFTER_COMMA = auto()
+    BEFORE_MEMBER = auto()  # Blanks have followed the comma.
+    STRING = auto()
+    ESCAPE = auto()
+    WORD = auto()  # In a number, a boolean or null.
+
+
+class JsonState(NamedTuple):
+    shapes: Shapes
+    container: _Container | None
+    mode: _Mode
+    text: bytes  # The key or the unique item so far, or the end of the framing. Empty in any other string.
+    value_names: frozenset[str]  # The definitions of the next value.
+
+    def suspects(self) -> tuple[bytes, list[bytes]]:
+        """Which tokens `accepts` might refuse: those that match the regex, and those that agree with one of the texts.
+
+        That spares a token mask from trying the whole vocabulary.
+        """
+        container, text = self.container, self.text
+        if container is None:
+            return _WHOLE_REPEAT, []
+        patterns = [_WHOLE_REPEAT]
+        is_in_string = self.mode in (_Mode.STRING, _Mode.ESCAPE)
+        if container.can_run_out:
+            patterns.append(rb'".*,' if is_in_string else b",")
+        if self.mode is _Mode.WORD:
+            patterns.append(_END_OF_WORD.pattern)
+        elif text:  # After a \\u escape, only the closing quote shows what the string is.
+            patterns.append(b'"' if b"\\u" in text or self.mode is _Mode.ESCAPE else rb'\\u.*"')
+        elif self._is_before_member and container.seen.spellings:
+            patterns.append(b"." if container.shape.can_run_out else rb'".*"|\w.*[,\]\n]')
+        repeats = container.seen.starting_with(text) if text else ()
+        return b"|".join(patterns), [repeat[len(text) :] for repeat in repeats if repeat != text]
+
+    def accepts(self, data: bytes, probe: Probe) -> bool:
+        """Whether the data repeats nothing, and can go on without a repeat. `probe` continues after the data."""
+        state = self.after(data)
+        return state is not None and state._can_continue(probe)
+
+    def after(self, data: bytes) -> "JsonState | None":
+        """None if the data completes a repeat."""
+        state: JsonState | None = self
+        position = 0
+        while state is not None and position < len(data):
+            state, position = state._step(data, position)
+        return state
+
+    @property
+    def _is_before_member(self) -> bool:
+        return self.mode in (_Mode.AFTER_COMMA, _Mode.BEFORE_MEMBER)
+
+    def _step(self, data: bytes, position: int) -> tuple["JsonState | None", int]:
+        shapes, container, mode, text, names = self
+        if mode is _Mode.STRING:
+            found = _QUOTE_OR_BACKSLASH.search(data, position)
+            end = found.end() if found else len(data)
+            text = text and text + data[position:end]
+            if found and data[end - 1] == _QUOTE:
+                return self._finish(text), end
+            return JsonState(shapes, container, _Mode.ESCAPE if found else mode, text, names), end
+        if mode is _Mode.ESCAPE:
+            text = text and text + data[position : position + 1]
+            return JsonState(shapes, container, _Mode.STRING, text, names), position + 1
+        if mode is _Mode.WORD:
+            if found := _END_OF_WORD.search(data, position):
+                return self._finish(text + data[position : found.start()]), found.start()
+            return self._replace(text=text + data[position:]), len(data)
+        if mode is _Mode.OUTSIDE:
+            text = (text + data[position : position + 1])[-len(shapes.roots[0][0]) :]
+            root = next((name for head, name in shapes.roots if text.endswith(head)), None)
+            state = JsonState(shapes, None, _Mode.BETWEEN, b"", frozenset([root])) if root else None
+            return state or self._replace(text=text), position + 1
+        return self._after_punctuation(data[position]), position + 1
+
+    def _after_punctuation(self, byte: int) -> "JsonState":
+        shapes, container, _, _, names = self
+        if byte in _BLANK or byte == _COLON:
+            return JsonState(
+                shapes, container, _Mode.BEFORE_MEMBER if self._is_before_member else _Mode.BETWEEN, b"", names
+            )
+        if container is None and byte not in _OPENING:
+            return JsonState(shapes, None, _Mode.STRING if byte == _QUOTE else _Mode.BETWEEN, b"", names)
+        if container is not None:
+            parent, shape, seen, num_commas, expects_key, can_run_out = container
+            if byte in _CLOSING:
+                return JsonState(shapes, parent, _Mode.BETWEEN if parent else _Mode.OUTSIDE, b"", _NO_VALUE)
+            if byte == _COMMA:
+                container = _Container(parent, shape, seen, num_commas + 1, shape.is_object, can_run_out)
+                return JsonState(shapes, container, _Mode.AFTER_COMMA, b"", _NO_VALUE)
+            if byte not in _OPENING:
+                is_kept = expects_key if shape.is_object else shape.is_unique
+                mode = _Mode.STRING if byte == _QUOTE else _Mode.WORD if is_kept else _Mode.BETWEEN
+                return JsonState(shapes, container, mode, bytes([byte]) if is_kept else b"", _NO_VALUE)
+            if not shape.is_object:
+                names = shape.named.get(b"%d" % num_commas, shape.others)
+        shape = shapes.shape_of(names, is_object=byte == _OPENING[1])
+        can_run_out = shape.can_run_out or (container is not None and container.can_run_out)
+        inner = _Container(container, shape, _NOTHING_SEEN, 0, shape.is_object, can_run_out)
+        return JsonState(shapes, inner, _Mode.BETWEEN, b"", _NO_VALUE)
+
+    def _finish(self, text: bytes) -> "JsonState | None":
+        """Ends a string or a word. `text` is empty unless that is a key or a unique item."""
+        container = self.container
+        if not text or container is None:
+            return JsonState(self.shapes, container, _Mode.BETWEEN, b"", _NO_VALUE)
+        parent, shape, seen, num_commas, _, can_run_out = container
+        usual = _usual_spelling(text)
+        # The grammar would take a named key that is spelled with escapes for an additional one.
+        if usual in seen.spellings or (shape.is_object and usual != text and usual in shape.named):
+            return None
+        if usual not in shape.left_to_grammar:
+            seen = _Seen(seen.spellings | {usual})
+        names = shape.named.get(usual, shape.others) if shape.is_object else _NO_VALUE
+        container = _Container(parent, shape, seen, num_commas, False, can_run_out)
+        return JsonState(self.shapes, container, _Mode.BETWEEN, b"", names)
+
+    def _can_continue(self, probe: Probe) -> bool:
+        """Looks for a key or an item that is new and begins with the text so far."""
+        container = self.container
+        if container is None or not container.shape.can_run_out or not (self.text or self._is_before_member):
+            return True
+        if not any(container.seen.starting_with(self.text)):
+            return True
+        shape, seen = container.shape, container.seen.spellings
+        lead = b" " if self.mode is _Mode.AFTER_COMMA else b""
+        for choice in _starting_with(shape.choices, self.text):
+            if choice not in seen and (shape.is_exact or probe(lead + choice[len(self.text) :])):
+                return True
+        if shape.is_finite:
+            return False
+        steps = (lead + byte for byte in (_IN_STRING if self.text.startswith(b'"') else _OUTSIDE_STRING))
+        return any(probe(step) and self.accepts(step, _continuing(probe, step)) for step in steps)
+
+
+_NO_VALUE: frozenset[str] = frozenset()
+_NOTHING_SEEN = _Seen()
+
+
+def join_tables(tables: dict[str, str]) -> str:
+    """One table for a request's tools, from the text before each tool's arguments and that tool's own table."""
+    documents = {head: json.loads(table) for head, table in tables.items() if table}
+    definitions = {name: union for document in documents.values() for name, union in document["definitions"].items()}
+    # Arguments that need no table are scanned too, so that no text inside them is taken for the start of a call.
+    roots = {head: documents[head]["roots"][""] if head in documents else "any" for head in tables}
+    return json.dumps({"roots": roots, "definitions": definitions}) if documents else ""
+
+
+def spelling(value: object) -> bytes:
+    """A scalar's usual JSON text, which is the same for values that JSON Schema calls equal."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if is_whole else value, ensure_ascii=False).encode()  # type: ignore[call-overload]
+
+
+def _usual_spelling(text: bytes) -> bytes:
+    is_usual = _BACKSLASH not in text if text[0] == _QUOTE else text.isalpha() or _INTEGER.fullmatch(text)
+    return text if is_usual else spelling(json.loads(text))
+
+
+def _merge(options: list[dict[str, Any]], is_object: bool) -> Shape:
+    """One shape for all the alternatives of a union, since only llguidance knows which of them are still possible."""
+    others = frozenset(name for option in options for name in option["others"])
+    keys = {key for option in options for key in option["named"]}
+    named = {
+        key.encode(): frozenset(name for option in options for name in option["named"].get(key, option["others"]))
+        for key in keys
+    }
+    by_grammar = [
+        key.encode()
+        for key in keys
+        if all(option["has_key_bits"] if key in option["named"] else not option["others"] for option in options)
+    ]
+    is_unique = all(option["is_unique"] for option in options)
+    is_all_by_grammar = is_object and not others and len(by_grammar) == len(keys)
+    return Shape(
+        is_object,
+        named,
+        others,
+        is_unique,
+        choices=sorted({choice.encode() for option in options for choice in option["choices"]}),
+        left_to_grammar=frozenset(by_grammar),
+        is_finite=all(option["is_finite"] for option in options),
+        can_run_out=is_unique and not is_all_by_grammar and not all(option["is_endless"] for option in options),
+        is_exact=len(options) == 1 and options[0]["is_exact"],
+    )
+
+
+def _starting_with(ordered: list[bytes], prefix: bytes) -> Iterator[bytes]:
+    for index in range(bisect.bisect_left(ordered, prefix), len(ordered)):
+        if not ordered[index].startswith(prefix):
+            return
+        yield ordered[index]
+
+
+def _continuing(probe: Probe, step: bytes) -> Probe:
+    return lambda data: probe(step + data)
+
+
+def _head_length(root: tuple[bytes, str]) -> int:
+    return -len(root[0])
