@@ -1,38 +1,50 @@
-"""Shared models and servers. Imports are late, so that the GPU tests need neither the hub nor gradio."""
+"""Marks, the order of the tests, and the shared models and servers.
+
+Some imports are late, so that the GPU tests need neither the model hub nor gradio.
+"""
 
 # ruff: noqa: PLC0415
 
 import functools
+import gc
+import os
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
-from modules.isolation.channel import RECURSION_LIMIT
+from loaders.specs import TRANSFORMERS
+from modules.isolation.channel import GC_THRESHOLD
+from modules.isolation.child import Child
 from tests.support.back_ends import open_loader
+from tests.support.fork_server import ForkServer
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted_loader import write_scripted_model
-from tests.support.server import Server
 from tests.support.tiny_models import write_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
+# A test gets the mark if it uses one of these fixtures, directly or through another.
+FIXTURES_BY_MARK = {"browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
+SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
+SANDBOX_IMPORTS = ("modules.grammar.explorer", "modules.conversation.templates", "modules.models.planner")
+WORKER_IMPORTS = (
+    "modules.engine.worker",
+    TRANSFORMERS.factory.partition(":")[0],
+    "transformers.models.llama.modeling_llama",
+)
 
 
 def pytest_configure():
-    sys.setrecursionlimit(RECURSION_LIMIT)  # Tests compile in this process what the server compiles in a child.
+    gc.set_threshold(GC_THRESHOLD)
+    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")  # As server.py sets them.
     # A shell's background job ignores Ctrl+C, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_make_scheduler(config, log):
-    from tests.support.scheduling import SharedServerScheduling
-
-    return SharedServerScheduling(config, log) if config.option.dist == "loadfile" else None
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -43,9 +55,49 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_itemcollected(item):
+    for mark, fixtures in FIXTURES_BY_MARK.items():
+        if not fixtures.isdisjoint(item.fixturenames):
+            item.add_marker(mark)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Puts the files with slow tests first, so that parallel workers finish together."""
+    ranks = {}
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        rank = [mark not in marks for mark in SLOWEST_FIRST]
+        ranks[item.path] = min(rank, ranks.get(item.path, rank))
+    items.sort(key=lambda item: (ranks[item.path], item.path))
+    gc.freeze()  # The imported libraries are a million objects that every full collection would visit.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_children():
+    """The workers and sandboxes that this process starts are forks, except where CUDA or the system rules that out."""
+    start_fresh = Child.start
+
+    async def start(entry, *, show_output=False, variables=None):
+        fork_server = fork_servers.get(entry.partition(":")[0])
+        if fork_server and fork_server.can_fork() and not variables:
+            return Child(await fork_server.fork(entry), show_output)
+        return await start_fresh(entry, show_output=show_output, variables=variables)
+
+    with (
+        closing(ForkServer(*SANDBOX_IMPORTS)) as for_sandboxes,
+        closing(ForkServer(*WORKER_IMPORTS)) as for_workers,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        fork_servers = {"modules.isolation.channel": for_sandboxes, "modules.engine.worker": for_workers}
+        if sys.platform == "linux" and not torch.cuda.is_available():
+            patch.setattr(Child, "start", start)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +106,26 @@ def _keep_torch_threads():
     num_threads = torch.get_num_threads()
     yield
     torch.set_num_threads(num_threads)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """`made_once(name, write)` returns the file that `write(path)` made, in whichever parallel worker asked first."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+    def make(name, write):
+        with FileLock(folder / f"{name}.lock"):
+            if not (folder / name).exists():
+                write(folder / name)
+        return folder / name
+
+    return make
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +139,11 @@ def tiny_engine(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return write_scripted_model(tmp_path_factory.mktemp("scripted") / "model")
+
+
+@pytest.fixture(scope="session")
 def smollm_folder():
     from modules.models.downloads import hub
 
@@ -74,16 +151,10 @@ def smollm_folder():
 
 
 @pytest.fixture(scope="session")
-def smollm_gguf(smollm_folder, tmp_path_factory):
+def smollm_gguf(smollm_folder, made_once):
     from modules.models.conversion.convert import convert
 
-    @functools.cache
-    def converted(quant):
-        path = tmp_path_factory.mktemp("gguf") / f"smollm-{quant}.gguf"
-        convert(smollm_folder, quant, path)
-        return path
-
-    return converted
+    return lambda quant: made_once(f"smollm-{quant}.gguf", functools.partial(convert, smollm_folder, quant))
 
 
 @pytest.fixture(scope="session")
@@ -101,55 +172,49 @@ def minilm_folder():
 
 
 @pytest.fixture(scope="session")
-def minilm_gguf(minilm_folder, tmp_path_factory):
+def minilm_gguf(minilm_folder, made_once):
     from tests.support.bert_gguf import write_bert_gguf
 
-    return write_bert_gguf(minilm_folder, tmp_path_factory.mktemp("gguf") / "minilm.gguf")
+    return made_once("minilm.gguf", functools.partial(write_bert_gguf, minilm_folder))
 
 
 @pytest.fixture(scope="session")
-def gguf_server(smollm_gguf, tmp_path_factory):
-    """With the page."""
-    with Server(tmp_path_factory.mktemp("server"), "--model", smollm_gguf("q8_0"), "--ctx-size", "1024") as server:
-        yield server
+def serve(tmp_path_factory):
+    """`with serve(*flags) as server` runs the application in this process, with a new data folder."""
+    from tests.support.in_process import serving
+
+    return lambda *flags: serving(tmp_path_factory.mktemp("server"), *flags)
 
 
-@pytest.fixture(scope="session")
-def transformers_server(smollm_folder, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), "--model", SMOLLM, "--ctx-size", "1024", "--nowebui") as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def extension_server(smollm_gguf, minilm_gguf, tmp_path_factory):
-    """With the page and an embedding model. Tests use `switched_on`, from tests/support/extensions.py."""
-    from tests.support.extensions import write_switchboard
-
-    folder = tmp_path_factory.mktemp("server")
-    write_switchboard(folder / "data")
-    models = ("--model", smollm_gguf("q8_0"), "--embedding-model", minilm_gguf, "--ctx-size", "1024")
-    with Server(folder, *models, "--extensions", "switchboard") as server:
-        yield server
-
-
-@pytest.fixture(params=["transformers_server", "gguf_server"])
-def real_server(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(scope="session")
-def scripted_model(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("scripted") / "model")
-
-
-@pytest.fixture(scope="session")
-def scripted_server(scripted_model, tmp_path_factory):
-    """With the page, and one slot, so that a request that kept its slot would block the next."""
-    with Server.scripted(tmp_path_factory.mktemp("server"), scripted_model, "--parallel", "1") as server:
+@pytest.fixture(scope="module")
+def scripted_server(serve, scripted_model):
+    """With one slot, so that a request that kept its slot would block the next."""
+    with serve("--model", scripted_model, "--loader", "scripted", "--parallel", "1", "--nowebui") as server:
         server.wait_for("ready")
         yield server
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
+@pytest.fixture(scope="module")
+def page_server(serve):
+    """With the page and no model. The other servers here have only the API."""
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gguf_server(serve, smollm_gguf):
+    with serve("--model", smollm_gguf("q8_0"), "--ctx-size", "1024", "--nowebui") as server:
+        server.wait_for("ready")
+        yield server
+
+
+@pytest.fixture(scope="session")
+def transformers_server(serve, smollm_folder):
+    with serve("--model", SMOLLM, "--ctx-size", "1024", "--nowebui") as server:
+        server.wait_for("ready")
+        yield server
+
+
+@pytest.fixture(params=["transformers_server", "gguf_server"])
+def real_server(request, smollm_folder):
+    return request.getfixturevalue(request.param)

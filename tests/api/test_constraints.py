@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.scripted_loader import script, write_scripted_model
-from tests.support.server import Server, error_of, sse_chunks, text_of
+from tests.support.server import error_of, sse_chunks, text_of
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 PARITY = {"enum": ["odd", "even"]}
@@ -49,9 +49,9 @@ def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(real_server):
     assert reply["choices"][0]["reasoning_content"].strip()
 
 
-def test_reasoning_comes_apart_from_the_answer(tmp_path):
+def test_reasoning_comes_apart_from_the_answer(serve, tmp_path):
     template = "{{ messages[-1].content | trim }}\n{# </think> #}{{ '<think>' if enable_thinking }}"
-    with Server.scripted(tmp_path, write_scripted_model(tmp_path / "m", template=template), "--nowebui") as server:
+    with serve("--model", write_scripted_model(tmp_path / "m", template=template), "--nowebui") as server:
         prompt = script('<think>7 is odd</think>\n\n"odd"')
         for fields in ({}, {"chat_template_kwargs": {"enable_thinking": True}}):
             message = server.chat(prompt, json_schema=PARITY, **fields).json()["choices"][0]["message"]
@@ -76,8 +76,8 @@ def test_indented_json_is_an_option(scripted_server):
     assert text_of(scripted_server.complete(script(text), json_schema={"type": "object"}, json_indent=True)) == text
 
 
-def test_check_needs_no_model_except_for_token_terminals(tmp_path, gguf_server):
-    with Server(tmp_path, "--nowebui") as server:
+def test_check_needs_no_model_except_for_token_terminals(serve, gguf_server):
+    with serve("--nowebui") as server:
         assert check(server, grammar='start: "süß" "!"?', texts=["süß", "sü", "süx"]) == {
             "ok": True,
             "format": "lark",

@@ -14,18 +14,9 @@ ADA = "text-embedding-ada-002"
 
 
 @pytest.fixture(scope="module")
-def pair(smollm_gguf, minilm_folder, tmp_path_factory):
-    flags = [
-        "--model",
-        smollm_gguf("q8_0"),
-        "--embedding-model",
-        MINILM,
-        "--alias",
-        f"{ADA}={MINILM}",
-        "--alias",
-        "gpt-4",
-    ]
-    with Server(tmp_path_factory.mktemp("server"), *flags, "--nowebui") as server:
+def pair(serve, smollm_gguf, minilm_folder):
+    models = ("--model", smollm_gguf("q8_0"), "--embedding-model", MINILM)
+    with serve(*models, "--alias", f"{ADA}={MINILM}", "--alias", "gpt-4", "--nowebui") as server:
         yield server
 
 
@@ -117,8 +108,8 @@ def test_a_load_sets_the_template_and_a_requests_own_still_wins(pair, tiny_model
     assert pair.http.post("/v1/internal/model/unload", json={"model_name": name}).status_code == 200
 
 
-def test_an_embedding_batch_is_halved_until_it_fits(tmp_path):
-    with Server.scripted(tmp_path, write_scripted_model(tmp_path / "m", most_batch_tokens=300), "--nowebui") as server:
+def test_an_embedding_batch_is_halved_until_it_fits(serve, tmp_path, caplog):
+    with serve("--model", write_scripted_model(tmp_path / "m", most_batch_tokens=300), "--nowebui") as server:
         texts = ["a" * length for length in (250, 10, 120, 90) * 8]
         response = server.http.post(f"/v1/engines/{ADA}/embeddings", json={"input": texts})
         lengths = [round(ord("a") * x / y) for x, y in (item["embedding"] for item in response.json()["data"])]
@@ -126,7 +117,7 @@ def test_an_embedding_batch_is_halved_until_it_fits(tmp_path):
         response = embed(server, ["a", "a" * 400])
         assert (error_of(response), "400 tokens was too much" in response.text) == ((503, "out_of_memory"), True)
         assert embed(server, "fine").status_code == 200
-        assert "Traceback" not in server.log.read_text()
+        assert "Traceback" not in caplog.text
 
 
 def test_twenty_loads_and_unloads_leave_nothing_behind(tmp_path, tiny_model):

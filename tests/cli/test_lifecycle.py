@@ -49,14 +49,6 @@ def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
         assert error_of(server.chat("hi")) == (404, "model_not_found")
 
 
-def test_the_web_process_holds_no_torch(scripted_server):
-    def libraries(pid):
-        return " ".join(region.path for region in psutil.Process(pid).memory_maps())
-
-    assert "libtorch" in libraries(scripted_server.wait_for("ready")["worker_pid"])
-    assert "libtorch" not in libraries(scripted_server.process.pid)
-
-
 def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, tiny_model):
     arguments = ["convert", tiny_model(), "--quant", "Q8_0", "--user-data-dir", tmp_path]
     assert run(*arguments).returncode == 0

@@ -7,7 +7,6 @@ import time
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from loaders.transformers.loader import TransformersLoader
@@ -16,6 +15,7 @@ from modules.contracts.generation import TextDelta
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.engine.supervisor import Supervisor, SupervisorSettings
 from tests.support.back_ends import BACK_ENDS, plan_for
+from tests.support.fork_server import child_processes
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
 from tests.support.server import is_running
@@ -25,9 +25,10 @@ pytestmark = pytest.mark.anyio
 
 @asynccontextmanager
 async def supervised(plan, stall_timeout=60):
+    before = child_processes()
     async with aclosing(Supervisor(plan, SupervisorSettings(stall_timeout))) as engine:
         yield engine
-    assert not [child for child in psutil.Process().children() if "modules.engine.worker:main" in child.cmdline()]
+    assert not child_processes() - before
 
 
 def scripted(tmp_path, stall_timeout=60, num_slots=1, **config):

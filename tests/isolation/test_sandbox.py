@@ -11,8 +11,15 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.isolation.child import cancel_all
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+from tests.support.fork_server import ForkServer
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def _fresh_interpreters(monkeypatch):
+    """How a child starts, and how much memory it starts with, are under test here."""
+    monkeypatch.setattr(ForkServer, "can_fork", lambda _: False)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,11 @@ OPENS = {
     "exllamav3": ["llama", "mistral", "gemma2", "qwen2", "lfm2"],
 }
 CASES = [
-    pytest.param((back_end, name), marks=marks_of(back_end), id=f"{back_end}-{name}")
+    pytest.param(
+        (back_end, name),
+        marks=marks_of(back_end) + [pytest.mark.model] * (name in REAL_MODELS),
+        id=f"{back_end}-{name}",
+    )
     for back_end, names in OPENS.items()
     for name in names
 ]

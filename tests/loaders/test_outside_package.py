@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.server import ROOT, Server, error_of, text_of
 
 
+@pytest.mark.packaging
 def test_the_documented_loader_works_with_no_edit_to_ours(tmp_path):
     files = re.findall(
         r"^`(\w+\.\w+)`.*:\n\n```\w+\n((?s:.*?))```", (ROOT / "docs/loaders.md").read_text(), re.MULTILINE

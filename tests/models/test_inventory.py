@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import aclosing
 
-import psutil
 import pytest
 from huggingface_hub import constants
 
@@ -11,6 +10,7 @@ from loaders import memory
 from modules.models import inventory as inventory_module
 from modules.models.inventory import Inventory
 from modules.models.planner import inspect_in
+from tests.support.fork_server import child_processes
 from tests.support.model_files import planner_in, write_folder, write_gguf
 
 pytestmark = pytest.mark.anyio
@@ -28,7 +28,7 @@ async def test_names_come_first_and_only_what_changed_is_read_again(tmp_path, mo
         read.append(path.name)
         return await inspect_in(sandbox, function, path, *rest)
 
-    read, before = [], set(psutil.Process().children())
+    read, before = [], child_processes()
     monkeypatch.setattr(inventory_module, "inspect_in", counting)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / ".hub"))
     write_gguf(tmp_path / "a.gguf")
@@ -38,7 +38,7 @@ async def test_names_come_first_and_only_what_changed_is_read_again(tmp_path, mo
         await inventory.refresh()
         assert inventory.reports == {"a.gguf": None, "b": None}
         assert [report.format for report in (await filled(inventory)).values()] == ["gguf", "safetensors"]
-        assert not set(psutil.Process().children()) - before
+        assert not child_processes() - before
 
         monkeypatch.setattr(memory, "free_ram_bytes", lambda: 12345)
         report = await inventory.report("a.gguf", {"ctx_size": 64})

@@ -4,13 +4,13 @@ import asyncio
 import shutil
 from contextlib import aclosing
 
-import psutil
 import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.models.conversion.convert import convert
 from modules.models.jobs import MAX_UNFINISHED_JOBS, ModelJobs
 from tests.support.downloads import WEIGHTS
+from tests.support.fork_server import child_processes
 from tests.support.mock_hub import mock_hub
 from tests.support.model_files import planner_in, write_gguf
 
@@ -25,10 +25,10 @@ def hub(tmp_path):
 
 @pytest.fixture
 async def jobs(tmp_path):
-    before = set(psutil.Process().children())
+    before = child_processes()
     async with aclosing(ModelJobs(planner_in(tmp_path / "models"))) as jobs:
         yield jobs
-    assert not set(psutil.Process().children()) - before
+    assert not child_processes() - before
 
 
 async def until(condition):

@@ -70,6 +70,12 @@ def output_modifier(string, state, is_chat=False):
 """
 
 
+@pytest.fixture(scope="module")
+def extension_server(serve, smollm_gguf):
+    with serve("--model", smollm_gguf("q8_0"), "--ctx-size", "1024", "--nowebui") as server:
+        yield server
+
+
 @pytest.fixture
 def running(extension_server):
     @contextmanager

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.server import ROOT, Server, text_of
 
+pytestmark = pytest.mark.packaging
+
 SHIPPED = ("server.py", "modules/", "loaders/", "grammars/", "extensions/")
 
 

@@ -19,6 +19,7 @@ from modules.serving.hosted_model import LoadRequest
 from modules.store.paths import UserData
 from modules.store.settings_files import ModelSettingsFile, last_main_model, last_other_models, save_last_models
 from tests.support.back_ends import gguf_of
+from tests.support.fork_server import child_processes
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
 
@@ -224,10 +225,11 @@ async def test_a_urls_login_and_signature_are_not_shown(folder):
 
 async def test_unloading_cancels_a_load(folder):
     write_scripted_model(folder / "slow", load_fault="hang")
+    before = child_processes()
     async with host_in(folder) as host:
         model = host.load(LoadRequest("slow"))
         while not model.supervisor:
             await asyncio.sleep(0.05)
         await host.unload("slow")
         assert host.status().state == "no_model"
-        assert not [child for child in psutil.Process().children() if "modules.engine.worker:main" in child.cmdline()]
+        assert not child_processes() - before

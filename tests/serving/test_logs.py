@@ -9,7 +9,7 @@ import pytest
 from modules.serving.request_context import RequestContext, ServerFormatter, working_for
 from tests.serving.probes import log_lines
 from tests.support.scripted_loader import script
-from tests.support.server import sse_chunks
+from tests.support.server import Server, sse_chunks
 
 FORGERY = "x\n2030-01-01 00:00:00 INFO [forged] outcome=stop\r\x1b[2K\u2028\x85y"
 
@@ -35,13 +35,14 @@ def test_a_stream_s_last_event_has_the_id(small_server):
     assert last["error"]["request_id"] == response.headers["X-Request-ID"]
 
 
-def test_a_reply_is_one_line_without_its_text(scripted_server):
-    [line] = log_lines(scripted_server, scripted_server.complete(script("hushed")).headers["X-Request-ID"])
-    assert re.search(r"outcome=stop prompt_tokens=18 .*completion_tokens=7 .*first_token_s=.*tokens_per_s=", line)
-    for refused in (scripted_server.complete("a", grammar="root ::= hushed"), scripted_server.http.get("/v1/hushed")):
-        assert "hushed" in refused.text
-        assert refused.json()["error"]["code"] in log_lines(scripted_server, refused.headers["X-Request-ID"])[0]
-    assert "hushed" not in scripted_server.log.read_text()
+def test_a_reply_is_one_line_without_its_text(tmp_path, scripted_model):
+    with Server.scripted(tmp_path, scripted_model, "--nowebui") as server:
+        [line] = log_lines(server, server.complete(script("hushed")).headers["X-Request-ID"])
+        assert re.search(r"outcome=stop prompt_tokens=18 .*completion_tokens=7 .*first_token_s=.*tokens_per_s=", line)
+        for refused in (server.complete("a", grammar="root ::= hushed"), server.http.get("/v1/hushed")):
+            assert "hushed" in refused.text
+            assert refused.json()["error"]["code"] in log_lines(server, refused.headers["X-Request-ID"])[0]
+    assert "hushed" not in server.log.read_text()
 
 
 def test_verbose_adds_the_text_on_the_same_line(small_server):

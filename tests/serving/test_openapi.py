@@ -1,13 +1,10 @@
-"""The OpenAPI document and its page, and errors on paths and methods that it does not list."""
-
-import shutil
+"""The OpenAPI document, and errors on paths and methods that it does not list."""
 
 import httpx
 import pytest
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from jsonschema import Draft202012Validator
-from playwright.sync_api import expect, sync_playwright
 
 from modules.api.errors import raise_coded
 from modules.api.middleware import TrackingMiddleware
@@ -17,14 +14,14 @@ from tests.support.server import error_of
 BODILESS = {"/v1/internal/stop-generation", "/v1/internal/lora/unload"}
 
 
-@pytest.fixture(params=["scripted_server", "small_server"])
+@pytest.fixture(params=["page_server", "scripted_server"])
 def server(request):
     """With the page and without."""
     return request.getfixturevalue(request.param)
 
 
-def test_every_body_has_a_schema_and_every_example_works(small_server):
-    document = small_server.http.get("/openapi.json").json()
+def test_every_body_has_a_schema_and_every_example_works(scripted_server):
+    document = scripted_server.http.get("/openapi.json").json()
     posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item and path not in BODILESS}
     assert {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/internal/model/load"} <= posts.keys()
     for path, operation in posts.items():
@@ -33,18 +30,7 @@ def test_every_body_has_a_schema_and_every_example_works(small_server):
         assert not validator.is_valid({"model": 1, "model_name": 1, "lora_names": 1, "texts": 1}), path
         if example := content.get("example"):
             validator.validate(example)
-            assert small_server.http.post(path, json=example).status_code == 200, path
-
-
-def test_the_page_needs_no_other_host(scripted_server):
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        page, urls = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page(), []
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"{scripted_server.url}/docs")
-        page.get_by_text("Check a constraint, and judge texts by it").click()
-        expect(page.locator(".opblock-body")).to_contain_text("[0-9]{4}", timeout=30_000)
-    assert [url for url in urls if not url.startswith(scripted_server.url)] == []
+            assert scripted_server.http.post(path, json=example).status_code == 200, path
 
 
 @pytest.mark.parametrize(
@@ -67,8 +53,8 @@ def test_an_unknown_route_or_method_has_a_code(server, method, path):
     assert response.json()["error"]["request_id"] == response.headers["X-Request-ID"]
 
 
-def test_a_wrong_method_is_told_the_right_one(small_server):
-    assert small_server.http.get("/v1/completions").json()["error"]["message"].endswith("Use POST.")
+def test_a_wrong_method_is_told_the_right_one(scripted_server):
+    assert scripted_server.http.get("/v1/completions").json()["error"]["message"].endswith("Use POST.")
 
 
 @pytest.mark.anyio

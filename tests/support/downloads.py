@@ -4,10 +4,10 @@ import asyncio
 import random
 import shutil
 
-import psutil
 import pytest
 
 from modules.models.job_process import download
+from tests.support.fork_server import child_processes
 
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -16,16 +16,16 @@ MODEL = {"config.json": CONFIG, "tokenizer.json": {}, "model.safetensors": WEIGH
 
 async def cancel_when(is_time, name, models_dir):
     """Starts a download, cancels it, and checks that no process of it is left."""
-    before = set(psutil.Process().children(recursive=True))
+    before = child_processes()
     task = asyncio.create_task(download(name, models_dir, lambda _: None))
     async with asyncio.timeout(60):
         while not is_time() and not task.done():
             await asyncio.sleep(0.01)
-    assert set(psutil.Process().children(recursive=True)) - before
+    assert child_processes() - before
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await asyncio.wait_for(task, 2)
-    assert not set(psutil.Process().children(recursive=True)) - before
+    assert not child_processes() - before
 
 
 def partial_bytes(folder):

@@ -1,4 +1,4 @@
-"""Extensions for tests: written into a data folder, and run in this process or in the shared server."""
+"""Extensions for tests: written into a data folder, and run in this process."""
 
 import textwrap
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -6,39 +6,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from loaders.registry import Registry
 from modules.cli.application import build_application
 from modules.cli.flags import parse_arguments
-
-_TEST_ROUTES = '''
-"""Lets tests switch extensions with no browser, and has a ui() that was built at start."""
-
-import gc
-
-import gradio as gr
-
-from modules.contracts.extensions import Route
-from modules.plugins.manager import ExtensionManager
-
-params = {"note": ""}
-
-
-def ui():
-    note, echo = gr.Textbox(label="Switchboard note"), gr.Markdown(lambda: "Nothing yet")
-    note.submit(lambda text: params.update(note=text) or f"Noted {text}", note, echo)
-
-
-def routes():
-    [extensions] = [each for each in gc.get_objects() if type(each) is ExtensionManager]
-
-    async def switch(request):
-        name, body = request.path_params["name"], await request.json()
-        if not body["is_on"] and (extension := extensions.named(name)).status == "on":
-            await extensions.save_params(extension, extension.defaults)
-        await extensions.switch(name, body["is_on"])
-        if body["params"]:
-            await extensions.configure(name, body["params"])
-        return extensions.named(name).problem
-
-    return [Route("/{name}", switch, ("POST",))]
-'''
 
 
 def write_extension(data, name, script, **other_files):
@@ -49,18 +16,20 @@ def write_extension(data, name, script, **other_files):
     return folder
 
 
-def write_switchboard(data):
-    write_extension(data, "switchboard", _TEST_ROUTES)
-
-
 @contextmanager
 def switched_on(server, name, **params):
-    """For `extension_server`. Its params are put back afterwards."""
+    """For a server in this process. The extension's params are put back afterwards."""
+    extensions = server.services.extensions
     try:
-        assert server.http.post(f"/extensions/switchboard/{name}", json={"is_on": True, "params": params}).json() == ""
+        server.call(extensions.switch, name, True)
+        if params:
+            server.call(extensions.configure, name, params)
+        assert extensions.named(name).problem == ""
         yield
     finally:
-        server.http.post(f"/extensions/switchboard/{name}", json={"is_on": False, "params": {}}).raise_for_status()
+        if (extension := extensions.named(name)).status == "on":
+            server.call(extensions.save_params, extension, extension.defaults)
+        server.call(extensions.switch, name, False)
 
 
 @asynccontextmanager

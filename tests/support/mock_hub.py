@@ -113,7 +113,7 @@ class _StorageHandler(_Replies):
 
 
 @contextmanager
-def running_hub():
+def _running_hub():
     with MockHub() as hub, hub.storage:
         for server in (hub, hub.storage):
             threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
@@ -125,7 +125,7 @@ def running_hub():
             hub.storage.shutdown()
 
 
-def variables_for(hub, home):
+def _variables_for(hub, home):
     """They point a new process at the hub, with no token, and at an empty cache in `home`."""
     places = {name: str(home / place) for name, place in _PLACES.items()}
     unset = dict.fromkeys(_UNWANTED, "")
@@ -135,8 +135,8 @@ def variables_for(hub, home):
 @contextmanager
 def mock_hub(home):
     """Points this process and its children at a new hub, and at an empty cache in `home`."""
-    with running_hub() as hub, pytest.MonkeyPatch.context() as patch:
-        for name, value in variables_for(hub, home).items():
+    with _running_hub() as hub, pytest.MonkeyPatch.context() as patch:
+        for name, value in _variables_for(hub, home).items():
             patch.setenv(name, value)
         for name, place in _PLACES.items():
             patch.setattr(constants, name, str(home / place))

@@ -1,4 +1,4 @@
-"""A real server on a free loopback port."""
+"""A client for a server on a loopback port, and a server that runs as a process."""
 
 import json
 import os
@@ -36,30 +36,12 @@ def sse_chunks(response):
             yield json.loads(line.removeprefix("data: "))
 
 
-class Server:
-    def __init__(self, folder, *flags, command=SERVER, variables=None):
-        self.data = folder / "data"
-        self.log = folder / "server.log"
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, "--listen-port", "0", "--user-data-dir", self.data, *flags],
-                cwd=folder,
-                env=os.environ | (variables or {}),
-                stdout=log,
-                stderr=log,
-            )
-        self.url = wait_until(self._announced_url)
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+class ServerClient:
+    """Requests to the server at `url`, whose data folder is `data`."""
 
-    @classmethod
-    def scripted(cls, folder, model, *flags):
-        variables = {"PYTHONPATH": f"{model}{os.pathsep}{ROOT}"}
-        return cls(folder, "--model", model, "--loader", "scripted", *flags, variables=variables)
-
-    def _announced_url(self):
-        assert self.process.poll() is None, self.log.read_text()
-        match = re.search(r"Gramarye is at (\S+) ", self.log.read_text())
-        return match and match[1]
+    def __init__(self, url, data):
+        self.url, self.data = url, data
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def health(self):
         return self.http.get("/health").json()
@@ -77,6 +59,32 @@ class Server:
     def stream(self, prompt, **fields):
         body = {"prompt": prompt, "temperature": 0, "max_tokens": 900, "stream": True}
         return self.http.stream("POST", "/v1/completions", json=body | fields)
+
+
+class Server(ServerClient):
+    """`server.py` as a process, for tests of its log, signals, environment or child processes."""
+
+    def __init__(self, folder, *flags, command=SERVER, variables=None):
+        self.log = folder / "server.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "--listen-port", "0", "--user-data-dir", folder / "data", *flags],
+                cwd=folder,
+                env=os.environ | (variables or {}),
+                stdout=log,
+                stderr=log,
+            )
+        super().__init__(wait_until(self._announced_url), folder / "data")
+
+    @classmethod
+    def scripted(cls, folder, model, *flags):
+        variables = {"PYTHONPATH": f"{model}{os.pathsep}{ROOT}"}
+        return cls(folder, "--model", model, "--loader", "scripted", *flags, variables=variables)
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log.read_text()
+        match = re.search(r"Gramarye is at (\S+) ", self.log.read_text())
+        return match and match[1]
 
     def __enter__(self):
         return self

@@ -1,26 +1,42 @@
-import sqlite3
-from contextlib import closing
+"""Servers with the page, and visits to them. Each test gets a new server, so none depends on what another left."""
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support.browser import launch, open_tab, wait_until_ready
-from tests.support.mock_hub import running_hub, variables_for
-from tests.support.server import Server
 
 
-@pytest.fixture(scope="module")  # Playwright runs an event loop, which must be gone before any async test.
+@pytest.fixture(scope="module")
 def browser():
+    """For one module, because Playwright runs an event loop that must be gone before any async test."""
     with sync_playwright() as playwright:
         yield launch(playwright)
 
 
-@pytest.fixture(scope="session")
-def empty_server(tmp_path_factory):
-    """With the page, no model, and a mock `hub` with its own cache. A test that loads a model unloads it again."""
-    folder = tmp_path_factory.mktemp("server")
-    with running_hub() as hub, Server(folder, variables=variables_for(hub, folder / "hf")) as server:
-        server.hub, server.hub_home = hub, folder / "hf"
+@pytest.fixture
+def empty_server(serve):
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture
+def scripted_server(serve, scripted_model):
+    """With one slot, so that a request that kept its slot would block the next."""
+    with serve("--model", scripted_model, "--loader", "scripted", "--parallel", "1") as server:
+        server.wait_for("ready")
+        yield server
+
+
+@pytest.fixture
+def gguf_server(serve, smollm_gguf):
+    with serve("--model", smollm_gguf("q8_0"), "--ctx-size", "1024") as server:
+        server.wait_for("ready")
+        yield server
+
+
+@pytest.fixture
+def extension_server(serve, smollm_gguf, minilm_gguf):
+    with serve("--model", smollm_gguf("q8_0"), "--embedding-model", minilm_gguf, "--ctx-size", "1024") as server:
         yield server
 
 
@@ -34,13 +50,10 @@ def complaints():
 
 @pytest.fixture
 def visit(browser, complaints):
-    """Each visit is another browser. A server's preferences are forgotten before a test first visits it."""
-    contexts, visited = [], set()
+    """Each visit is another browser."""
+    contexts = []
 
     def open_page(server, tab="Chat", query="", is_locked=False, **options):
-        if server.data not in visited:
-            visited.add(server.data)
-            _forget_preferences(server.data / "gramarye.db")
         context = browser.new_context(
             **{"viewport": {"width": 1366, "height": 800}, "reduced_motion": "reduce"} | options
         )
@@ -62,9 +75,3 @@ def visit(browser, complaints):
     yield open_page
     for context in contexts:
         context.close()
-
-
-def _forget_preferences(database):
-    if database.exists():
-        with closing(sqlite3.connect(database)) as connection, connection:
-            connection.execute("DELETE FROM preferences")

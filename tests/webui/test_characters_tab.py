@@ -1,5 +1,4 @@
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -17,9 +16,7 @@ HOSTILE = "<img src=x> ${1+1} {{a}} #?"
 
 @pytest.fixture
 def library(gguf_server):
-    yield CharacterLibrary(gguf_server.data / "characters")
-    for folder in ("characters", "personas"):
-        shutil.rmtree(gguf_server.data / folder, ignore_errors=True)
+    return CharacterLibrary(gguf_server.data / "characters")
 
 
 def field(page, label):

@@ -116,7 +116,7 @@ def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
 
 
 def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_server, scripted_model):
-    """It comes in as an earlier run, since this server has read its current one already."""
+    """It comes in as an earlier run, since the server has started already."""
     released, place = ROOT / "tests/extraction/released_jobs", scripted_server.data / "extraction/earlier/1"
     (place / "input").mkdir(parents=True)
     rows = [f"{number},Plain one" for number in range(8)]

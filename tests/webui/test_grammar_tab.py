@@ -80,8 +80,7 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
     expect(page.locator("#grammar-trial [role=alert]")).to_contain_text(re.compile("no model", re.IGNORECASE))
 
 
-def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server, request):
-    request.addfinalizer(lambda: (empty_server.data / "grammars/padded.regex").unlink(missing_ok=True))
+def test_the_library_keeps_every_character_and_loses_no_text(visit, empty_server):
     page = visit(empty_server, "Grammar")
     title, saved = page.locator("#grammar-title"), empty_server.data / "grammars" / "padded.regex"
     choose(page, "#grammar-kind", "Read as Regex")
@@ -215,7 +214,6 @@ def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_
 
 
 def test_a_trial_shows_what_the_grammar_did_to_each_token_on_a_phone(visit, gguf_server):
-    gguf_server.wait_for("ready")
     page = visit(gguf_server, "Grammar", viewport={"width": 390, "height": 800}, has_touch=True)
     trial = page.locator("#grammar-trial")
     editor(page).fill('root ::= ("Zebras" | "Quokkas") " hop 🦘 in the" [a-z ]{20} "."')

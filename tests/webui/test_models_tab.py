@@ -1,7 +1,6 @@
 """The Models tab, from an empty machine to a model that answers."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from modules.models.conversion.convert import convert_adapter
 from modules.webui.models.starters import STARTERS
 from tests.support.back_ends import gguf_of
 from tests.support.browser import choose, click, open_tab, wait_until_ready
+from tests.support.mock_hub import mock_hub
 from tests.support.model_files import LFS_POINTER, write_files
 from tests.support.server import text_of
 
@@ -19,14 +19,11 @@ ODD_NAME = "<img src=x onerror=alert(1)> {{ 1 }}.gguf"
 
 
 @pytest.fixture
-def server(empty_server):
-    yield empty_server
-    empty_server.http.post("/v1/internal/model/unload")
-    empty_server.hub.stall_at = None
-    for folder in (empty_server.hub_home, empty_server.data / "instruction-templates"):
-        shutil.rmtree(folder, ignore_errors=True)
-    for path in [*empty_server.data.glob("*/*.gguf"), *empty_server.data.glob("model-settings.json")]:
-        path.unlink()
+def server(serve, tmp_path_factory):
+    """With no model, and a mock `hub` with its own cache."""
+    with mock_hub(tmp_path_factory.mktemp("hub")) as hub, serve() as server:
+        server.hub = hub
+        yield server
 
 
 def write_gguf_adapter(base, folder, out):

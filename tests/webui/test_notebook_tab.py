@@ -1,5 +1,4 @@
 import re
-import shutil
 
 from playwright.sync_api import expect
 
@@ -83,8 +82,7 @@ def test_a_real_model_writes_under_a_grammar_with_every_view(visit, gguf_server)
     click(tab, "Undo")  # There is a step only if the passage was written again.
 
 
-def test_typing_while_it_writes_two_browsers_and_saved_prompts(visit, scripted_server, request):
-    request.addfinalizer(lambda: shutil.rmtree(scripted_server.data / "prompts", ignore_errors=True))
+def test_typing_while_it_writes_two_browsers_and_saved_prompts(visit, scripted_server):
     page, start, name = visit(scripted_server, "Notebook"), script("a", loop=True, delay=0.1), "R&amp;D 'one'"
     tab, marked = notebook(page), page.locator("#notebook-editor mark")
     box(page).fill(start)

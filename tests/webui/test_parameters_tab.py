@@ -1,5 +1,3 @@
-import shutil
-
 from playwright.sync_api import expect
 
 from tests.support.browser import answer, choose, click, open_tab, wait_until_ready
@@ -8,9 +6,8 @@ from tests.support.preferences import preferences_of
 from tests.support.server import wait_until
 
 
-def test_what_the_controls_show_is_what_is_stored_and_no_preset_is_lost(visit, empty_server, request):
+def test_what_the_controls_show_is_what_is_stored_and_no_preset_is_lost(visit, empty_server):
     presets = empty_server.data / "presets"
-    request.addfinalizer(lambda: shutil.rmtree(presets))
     write_files(presets, {"Wild.yaml": "temperature: 1.5\nseed: 42\nnegative_prompt: dull"})
     page = visit(empty_server, "Parameters")
     temperature, top_k, top_p = (

@@ -1,5 +1,6 @@
 """The model loads while the page is built, and the page works while the model loads."""
 
+import psutil
 from playwright.sync_api import expect
 
 from tests.support.browser import open_tab
@@ -19,7 +20,11 @@ sys.addaudithook(hold)
 """
 
 
-def test_the_page_is_up_and_says_so_while_the_model_loads(visit, tmp_path):
+def libraries_of(pid):
+    return " ".join(region.path for region in psutil.Process(pid).memory_maps())
+
+
+def test_the_page_is_up_while_the_model_loads_and_only_the_worker_holds_torch(visit, tmp_path):
     model = write_scripted_model(tmp_path / "slow", load_fault="hold")
     (model / "sitecustomize.py").write_text(HOLD_GRADIO_UNTIL_THE_LOAD_BEGINS)
     with Server.scripted(tmp_path, model) as server:
@@ -34,3 +39,5 @@ def test_the_page_is_up_and_says_so_while_the_model_loads(visit, tmp_path):
         expect(chat.reply).to_have_text("at last")
         expect(page.locator("#model-state")).to_have_text("slow ready")
         page.close()
+        assert "libtorch" in libraries_of(server.health()["worker_pid"])
+        assert "libtorch" not in libraries_of(server.process.pid)

@@ -17,6 +17,8 @@ from tests.support.extensions import write_extension
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, text_of, wait_until
 
+pytestmark = pytest.mark.cluster
+
 ENDLESS = script("ab", loop=True, delay=0.02)
 SHOUTING = """
 def logits_processor_modifier(processor_list, input_ids):

@@ -1,0 +1,50 @@
+"""The application inside the test process, where nothing has to be imported again."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+from anyio.from_thread import start_blocking_portal
+
+from loaders.registry import Registry
+from modules.cli.application import build_application
+from modules.cli.flags import parse_arguments
+from modules.cli.serve import _Server, _url_of, _uvicorn_config, listen
+from tests.support.scripted_loader import SPEC
+from tests.support.server import ServerClient
+
+
+class InProcessServer(ServerClient):
+    """`call(function, *arguments)` awaits a function on the server's event loop, where `services` may be used."""
+
+    def __init__(self, url, services, call):
+        super().__init__(url, services.data.root)
+        self.services, self.call = services, call
+
+
+@contextmanager
+def serving(folder, *flags):
+    """Serves it from a thread on a free loopback port, so that official clients and browsers can reach it."""
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(_listening(folder / "data", flags)) as (url, services),
+    ):
+        server = InProcessServer(url, services, portal.call)
+        with server.http:
+            yield server
+
+
+@asynccontextmanager
+async def _listening(data, arguments):
+    registry = Registry()
+    registry.specs.append(SPEC)
+    flags = parse_arguments(["--listen-port", "0", "--user-data-dir", str(data), *map(str, arguments)], registry)
+    with listen(flags) as ports:
+        async with AsyncExitStack() as services:
+            application = await build_application(services, flags, registry, ports.address)
+            server = _Server(_uvicorn_config(application.main, flags), services, application.services.monitor.queue)
+            running = asyncio.create_task(server.serve(ports.sockets))
+            try:
+                yield _url_of(ports.main), application.services
+            finally:
+                server.should_exit = True
+                await running
