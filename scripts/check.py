@@ -1,5 +1,6 @@
-"""Sets up .venv and runs every check: ruff, mypy, import-linter and the tests. Arguments go to pytest."""
+"""Sets up .venv and runs every check: ruff, mypy, import-linter and the tests. Other arguments go to pytest."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -9,8 +10,14 @@ from back_ends import install_base, install_extra
 from environment import Environment
 from exllama import install_sources
 
+_QUICK_TESTS = "not (browser or model or cluster or packaging or gpu or slow)"
+
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--quick", action="store_true", help=f"run only the tests that are {_QUICK_TESTS}")
+    flags, pytest_arguments = parser.parse_known_args()
+    selection = ["-m", _QUICK_TESTS] if flags.quick else []
     environment = Environment()
     install_base(environment)
     tools = environment.project["dependency-groups"]["check"]
@@ -18,7 +25,7 @@ def main() -> int:
     install_extra(environment, "llama-cpp")
     install_sources(environment)
     python = str(environment.python)
-    if not shutil.which("chromium"):
+    if not flags.quick and not shutil.which("chromium"):
         fetch = [python, "-m", "playwright", "install", "chromium"]
         environment.ensure("chromium", tools, lambda: not subprocess.call(fetch), "Or put chromium on the PATH.")
     checks = {
@@ -26,7 +33,7 @@ def main() -> int:
         "ruff format": [python, "-m", "ruff", "format", "--check"],
         "mypy": [python, "-m", "mypy"],
         "import-linter": [str(environment.python.with_name("lint-imports"))],
-        "pytest": [python, "-m", "pytest", "-n", "2", "--dist", "loadfile", *sys.argv[1:]],
+        "pytest": [python, "-m", "pytest", "-n", "2", *selection, *pytest_arguments],
     }
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and two tests run at once.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the tests' many processes compiles the source anew.
