@@ -17,7 +17,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from loaders.specs import TRANSFORMERS
+from loaders.registry import TRANSFORMERS
 from modules.isolation.channel import GC_THRESHOLD
 from modules.isolation.child import Child
 from tests.support.back_ends import open_loader
