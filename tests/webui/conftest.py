@@ -1,5 +1,7 @@
 """Servers with the page, and visits to them. Each test gets a new server, so none depends on what another left."""
 
+from contextlib import ExitStack
+
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -14,30 +16,41 @@ def browser():
 
 
 @pytest.fixture
-def empty_server(serve):
-    with serve() as server:
-        yield server
+def until_pages_close():
+    """Keeps a context manager open for longer than the test's pages, which would complain if their server went away."""
+    with ExitStack() as stack:
+        yield stack.enter_context
 
 
 @pytest.fixture
-def scripted_server(serve, scripted_model):
+def start_server(serve, until_pages_close):
+    def start(*flags):
+        server = until_pages_close(serve(*flags))
+        server.wait_for("ready", "no_model")
+        return server
+
+    return start
+
+
+@pytest.fixture
+def empty_server(start_server):
+    return start_server()
+
+
+@pytest.fixture
+def scripted_server(start_server, scripted_model):
     """With one slot, so that a request that kept its slot would block the next."""
-    with serve("--model", scripted_model, "--loader", "scripted", "--parallel", "1") as server:
-        server.wait_for("ready")
-        yield server
+    return start_server("--model", scripted_model, "--loader", "scripted", "--parallel", "1")
 
 
 @pytest.fixture
-def gguf_server(serve, smollm_gguf):
-    with serve("--model", smollm_gguf("q8_0"), "--ctx-size", "1024") as server:
-        server.wait_for("ready")
-        yield server
+def gguf_server(start_server, smollm_gguf):
+    return start_server("--model", smollm_gguf("q8_0"), "--ctx-size", "1024")
 
 
 @pytest.fixture
-def extension_server(serve, smollm_gguf, minilm_gguf):
-    with serve("--model", smollm_gguf("q8_0"), "--embedding-model", minilm_gguf, "--ctx-size", "1024") as server:
-        yield server
+def extension_server(start_server, smollm_gguf, minilm_gguf):
+    return start_server("--model", smollm_gguf("q8_0"), "--embedding-model", minilm_gguf, "--ctx-size", "1024")
 
 
 @pytest.fixture
@@ -49,7 +62,7 @@ def complaints():
 
 
 @pytest.fixture
-def visit(browser, complaints):
+def visit(browser, complaints, until_pages_close):
     """Each visit is another browser."""
     contexts = []
 

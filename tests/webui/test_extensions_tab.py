@@ -24,11 +24,11 @@ def ui():
 
 
 @pytest.fixture
-def server(tmp_path, smollm_gguf):
+def server(until_pages_close, tmp_path, smollm_gguf):
     """With an extension whose ui() was built at the start."""
     write_extension(tmp_path / "data", "notes", NOTES)
-    with serving(tmp_path, "--model", smollm_gguf("q8_0"), "--ctx-size", "1024", "--extensions", "notes") as server:
-        yield server
+    flags = ("--model", smollm_gguf("q8_0"), "--ctx-size", "1024", "--extensions", "notes")
+    return until_pages_close(serving(tmp_path, *flags))
 
 
 def test_the_owner_mends_switches_and_sets_an_extension_that_rewrites_the_notebook(visit, server):

@@ -19,11 +19,12 @@ ODD_NAME = "<img src=x onerror=alert(1)> {{ 1 }}.gguf"
 
 
 @pytest.fixture
-def server(serve, tmp_path_factory):
+def server(until_pages_close, start_server, tmp_path_factory):
     """With no model, and a mock `hub` with its own cache."""
-    with mock_hub(tmp_path_factory.mktemp("hub")) as hub, serve() as server:
-        server.hub = hub
-        yield server
+    hub = until_pages_close(mock_hub(tmp_path_factory.mktemp("hub")))
+    server = start_server()
+    server.hub = hub
+    return server
 
 
 def write_gguf_adapter(base, folder, out):
