@@ -246,10 +246,11 @@ class ChatBody(GenerationBody, ToolFields, PersonaFields):
         if self.reasoning_effort == "none":
             variables.setdefault("enable_thinking", False)
         messages = [message.for_template() for message in self.messages]
+        tool_use = self.tool_use()
         return Chat(
             messages,
             variables,
-            self.tool_use(),
+            tool_use and replace(tool_use, extra_properties=self.json_extra_properties),
             self.template(data),
             continues=self.continue_ and self.messages[-1].role == "assistant",
             may_drop_turns=self.truncation_length > 0,

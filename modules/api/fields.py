@@ -97,6 +97,7 @@ class ConstraintFields(BaseModel):
     regex: str = ""
     choice: list[str] | None = None
     json_indent: bool = False
+    json_extra_properties: bool = Field(False, description="Also allow the keys that a schema does not name.")
     json_schema: Schema | None = None
     response_format: ResponseFormat | None = None
     # tabbyAPI's and vLLM's names. They are fields and not aliases, so that a conflict between two is noticed.
@@ -125,7 +126,9 @@ class ConstraintFields(BaseModel):
         if len(fields) > 1:
             message = f"A request carries one constraint, and this one has {' and '.join(fields.values())}. Keep one."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, next(iter(fields.values())))
-        return next((replace(constraint, indent_json=self.json_indent) for constraint in fields), None)
+        if not fields:
+            return None
+        return replace(next(iter(fields)), indent_json=self.json_indent, extra_properties=self.json_extra_properties)
 
     def _grammar(self, text: str) -> Constraint | None:
         kind = ConstraintKind(self.grammar_format or detect_grammar_kind(text))

@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from loaders.registry import Registry
 from modules.cli.hosting import main_model_values, open_host, planner_for
@@ -87,6 +87,7 @@ def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
     constraint = read_constraint(flags.schema or flags.grammar, kind)
+    constraint = replace(constraint, extra_properties=flags.extra_properties)
     adapters = tuple(getattr(flags, "lora", ()))
     return Recipe(
         model, flags.prompt, constraint, settings, flags.system, adapters, _load_settings(model, flags, registry)

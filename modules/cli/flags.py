@@ -258,6 +258,11 @@ def _add_grammar_check(parser: Parser) -> None:
     parser.add("--text", action="append", default=[], help="A text to test; may be given several times.")
     parser.add("--examples", metavar="N", type=number_in(0, 50), default=0, help="Print N random sentences.")
     parser.add("--indent", action="store_true", help="For a schema: allow indented JSON.")
+    _add_extra_properties(parser)
+
+
+def _add_extra_properties(parser: Parser) -> None:
+    parser.add("--extra-properties", action="store_true", help="For a schema: also allow keys that it does not name.")
 
 
 def _add_import(parser: Parser) -> None:
@@ -279,6 +284,7 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add_constraint("--schema", metavar="FILE", type=_path, help="A JSON Schema for each record.")
     add_constraint("--grammar", metavar="FILE", type=_path, help="GBNF, Lark, a regex or a list of choices.")
     add("--format", choices=_CONSTRAINT_KINDS, help="The format of --grammar; by default it is detected.")
+    _add_extra_properties(parser)
     add("--out", metavar="FILE", type=_path, required=True, help="A .jsonl, .csv, .tsv or .xlsx file.")
     add("--limit", metavar="N", type=number_in(1, 10**12), help="Stop after the first N rows; a later run resumes.")
     add("--restart", action="store_true", help="Replace what is in --out, instead of resuming from it.")

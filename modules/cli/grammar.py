@@ -19,7 +19,8 @@ _EXAMPLES = "modules.grammar.explorer:examples"
 
 def run(flags: Namespace, _: Registry) -> int:
     constraint = read_constraint(flags.file, ConstraintKind(flags.format) if flags.format else None)
-    return asyncio.run(_check(replace(constraint, indent_json=flags.indent), flags))
+    constraint = replace(constraint, indent_json=flags.indent, extra_properties=flags.extra_properties)
+    return asyncio.run(_check(constraint, flags))
 
 
 async def _check(constraint: Constraint, flags: Namespace) -> int:

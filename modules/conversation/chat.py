@@ -27,6 +27,7 @@ class ToolUse:
     allowed_names: Sequence[str] | None = None  # The prompt still lists all the tools.
     is_parallel: bool | None = None
     parallel_only_if_native: bool = False  # Applies when is_parallel is None.
+    extra_properties: bool = False  # Also allow the arguments that a tool's schema does not name.
 
 
 @dataclass(frozen=True)

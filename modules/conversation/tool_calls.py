@@ -34,20 +34,6 @@ To call one, write:
 Its result comes back in <tool_response> tags. If no function is needed, just answer."""
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_KEYWORDS_ABOUT_OTHER_KEYS = {
-    "additionalProperties",
-    "patternProperties",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "$ref",
-    "if",
-    "propertyNames",
-    "minProperties",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-}
 
 
 class CallFormat(NamedTuple):
@@ -139,26 +125,21 @@ def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
     allowed = names if use.allowed_names is None else use.allowed_names
     if unknown := [name for name in allowed if name not in names] or ([] if allowed else ["nothing"]):
         raise _invalid(f"tool_choice names {unknown[0][:200]}, but the tools are: {', '.join(names)}.", "tool_choice")
-    schemas = tuple((tool.name, _arguments_schema(tool)) for tool in use.tools if tool.name in allowed)
+    schemas = tuple((t.name, _arguments_schema(t, use.extra_properties)) for t in use.tools if t.name in allowed)
     # Forced to call in a format that it was not trained on, a small model repeats one call until max_tokens.
     may_be_parallel = call_format.is_native or not (use.is_required or use.parallel_only_if_native)
     is_parallel = may_be_parallel if use.is_parallel is None else use.is_parallel
     return CallConstraint(call_format.layout, schemas, is_parallel)
 
 
-def _arguments_schema(tool: Tool) -> Constraint:
+def _arguments_schema(tool: Tool, extra_properties: bool) -> Constraint:
     schema: dict[str, Any] = dict(tool.parameters)
     if schema.setdefault("type", "object") != "object":
         raise _invalid(f'The parameters of the tool {tool.name} must have "type": "object".')
-    properties, required = schema.get("properties") or {}, schema.get("required")
-    declares_all_required = not isinstance(required, list) or (
-        isinstance(properties, dict) and all(str(name) in properties for name in required)
-    )
-    if declares_all_required and not schema.keys() & _KEYWORDS_ABOUT_OTHER_KEYS:  # A function fails on extra keys.
-        schema["additionalProperties"] = False
+    schema.setdefault("properties", {})  # A function that names no parameters takes none.
     if "$ref" in schema:  # Older drafts would ignore the type beside it.
         schema["allOf"] = [{"$ref": schema.pop("$ref")}, {"allOf": schema.get("allOf", [])}]
-    return Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(schema, ensure_ascii=False))
+    return Constraint(ConstraintKind.JSON_SCHEMA, _json(schema), extra_properties=extra_properties)
 
 
 class CallReader:

@@ -53,6 +53,7 @@ class Recipe:
             "model": digest([_short_name(self.model), *(PurePath(name).name for name in self.adapters)]),
             "prompt": self.prompt_digest,
             "schema or grammar": digest(json.dumps(json.loads(source)) if self.gives_json else source),
+            "setting of --extra-properties": digest(self.constraint.extra_properties),
             "sampling": digest([sampling, self.settings.max_tokens, self.settings.finish_in_budget]),
         }
         if self.loading:

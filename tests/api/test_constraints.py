@@ -7,6 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from modules.api.bodies import ChatBody
+from modules.conversation.tool_calls import choose_format, constrain_calls
+from modules.grammar.compiler import compile_constraint
+from modules.grammar.explorer import judge_texts
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import error_of, sse_chunks, text_of
 
@@ -135,3 +139,19 @@ def test_a_slow_compile_is_cut_off_and_holds_up_nobody(scripted_server):
             assert text_of(scripted_server.complete(script("abc"), regex="[a-c]+")) == "abc"
         assert not slow.done()
         assert (error_of(slow.result()), "limit" in slow.result().text) == ((400, "grammar_invalid"), True)
+
+
+def test_keys_that_the_schema_does_not_name_are_allowed_on_request(scripted_server):
+    fields = {"json_schema": {"properties": {"a": {"const": 1}}}, "texts": ['{"a": 1, "b": 2}']}
+    assert check(scripted_server, **fields)["results"][0]["status"] == "invalid"
+    assert check(scripted_server, **fields, json_extra_properties=True)["results"][0]["status"] == "complete"
+
+
+@pytest.mark.parametrize("parameters", [None, {"type": "object"}, {"required": []}])
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_a_tool_gets_unnamed_arguments_only_on_request(parameters, is_allowed):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    body = ChatBody(messages=[{"role": "user"}], tools=tools, json_extra_properties=is_allowed)
+    ((_, schema),) = constrain_calls(body.chat(None).tool_use, choose_format("", False)).schemas
+    results = judge_texts(schema, compile_constraint(schema), ['{"b": 2}', "{}"])
+    assert [result.verdict.status == "complete" for result in results] == [is_allowed, True]
