@@ -81,6 +81,14 @@ def _schema(rng: Random) -> Drawn:
 def _unique_items(rng: Random) -> Drawn:
     drawn = _array(rng, _constants(rng))
     drawn.schema.update(uniqueItems=True, minItems=0)
+    return Drawn({"json_schema": drawn.schema}, drawn.oracle)
+
+
+def _contains(rng: Random) -> Drawn:
+    """Only the final check enforces it."""
+    item = _constants(rng)
+    drawn = _array(rng, item)
+    drawn.schema["contains"] = {"const": item.schema["enum"][0]}
     return Drawn({"json_schema": drawn.schema}, drawn.oracle, may_fail_late=True)
 
 
@@ -144,6 +152,7 @@ KINDS: dict[str, Callable[[Random], Drawn]] = {
     "choice": _choice,
     "JSON Schema": _schema,
     "uniqueItems": _unique_items,
+    "contains": _contains,
 }
 
 

@@ -68,9 +68,9 @@ def test_reasoning_comes_apart_from_the_answer(serve, tmp_path):
 
 
 def test_a_reply_that_fails_the_final_check_is_an_error(scripted_server):
-    response = scripted_server.complete(script("[true, true]"), json_schema=UNIQUE)
+    response = scripted_server.complete(script("[[], []]"), json_schema=UNIQUE)
     assert (error_of(response), "#/uniqueItems" in response.text) == ((422, "constraint_violated"), True)
-    *_, last = sse_chunks(scripted_server.complete(script("[true, true]"), json_schema=UNIQUE, stream=True))
+    *_, last = sse_chunks(scripted_server.complete(script("[[], []]"), json_schema=UNIQUE, stream=True))
     assert last["error"]["code"] == "constraint_violated"
     assert "#/uniqueItems" in scripted_server.complete(script("[true, 1]"), json_schema=UNIQUE).json()["warnings"][0]
 
@@ -95,7 +95,7 @@ def test_check_needs_no_model_except_for_token_terminals(serve, gguf_server):
         broken = check(server, grammar="\nroot ::= missing", texts=["a"])
         assert (broken["ok"], broken["results"]) == (False, [])
         assert {"severity": "error", "line": 2, "column": 10}.items() <= broken["diagnostics"][0].items()
-        deferred = check(server, json_schema=UNIQUE, texts=["[1, 1]"])
+        deferred = check(server, json_schema=UNIQUE, texts=["[[], []]"])
         assert (deferred["diagnostics"][0]["pointer"], deferred["results"][0]["status"]) == ("/uniqueItems", "invalid")
         assert error_of(server.http.post("/v1/grammar/check", json={"grammar": ""})) == (400, "invalid_parameter")
         tokens = {"grammar": 'root ::= "a" <|im_end|>', "texts": ["a<|im_end|>", "a<"]}

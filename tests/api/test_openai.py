@@ -125,7 +125,7 @@ def test_a_call_that_is_cut_short_or_breaks_its_schema_is_never_a_success(script
         {"status": "incomplete"},
         False,
     )
-    assert error_of(call('{"a": [1, 1]}', {"uniqueItems": True}, max_tokens=99)) == (422, "constraint_violated")
+    assert error_of(call('{"a": [[], []]}', {"uniqueItems": True}, max_tokens=99)) == (422, "constraint_violated")
     assert "In the tool f: strnig is not a type" in call("{}", {"type": "strnig"}).text
 
 

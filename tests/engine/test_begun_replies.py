@@ -128,7 +128,7 @@ async def test_the_final_check_reads_the_start_too(engine):
         settings = ReplySettings(begun_with=start)
         return [event async for event in generator.generate(get_engine, f"hi{start}", settings, schema)][-1]
 
-    schema = constraint_of({"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True})
+    schema = constraint_of({"type": "array", "items": {"type": "integer"}, "maxItems": 2, "contains": {"const": 2}})
     async with aclosing(GrammarService()) as grammars, aclosing(Generator(grammars, Monitor(512))) as generator:
         assert (await finish("[1, 2]")).constraint_status == "complete"
         with pytest.raises(GramaryeError, match="fails the schema"):

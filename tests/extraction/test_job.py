@@ -54,7 +54,7 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
     scripts = [
         slow,
         endless,
-        script("[1, 1]"),
+        script("[[], []]"),
         script("[2]", fault="type_error", at=1),
         " ",
         "x" * 9000,

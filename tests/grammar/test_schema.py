@@ -61,10 +61,10 @@ def test_masks_alone_enforce(schema, valid, invalid):
 @pytest.mark.parametrize(
     ("schema", "pointer", "valid", "invalid"),
     [
-        ({"type": "array", "uniqueItems": True}, "/uniqueItems", [True, 1], [True, True]),
+        ({"type": "array", "uniqueItems": True}, "/uniqueItems", [[1], [True]], [[1], [1.0]]),
         ({"items": {"contains": {"const": 1}}}, "/items/contains", [[2, 1]], [[2]]),
         ({"properties": {"a/b": {"pattern": "^(?!x)"}}}, "/properties/a~1b/pattern", {"a/b": "y"}, {"a/b": "x"}),
-        ({"properties": {"a": {}}, "maxProperties": 1}, "/maxProperties", {"a": 1}, {"a": 1, "b": 1}),
+        ({"propertyNames": {"maxLength": 1}}, "/propertyNames", {"a": 1}, {"a": 1, "bb": 1}),
         ({"not": {"contains": True}}, "/not", [], [1]),
         ({"not": {"pattern": "x"}}, "/not", "y", "x"),
         ({"oneOf": [{"format": "date"}, {"pattern": "^2"}]}, "/oneOf", "1999-01-01", "2000-01-01"),
@@ -145,10 +145,8 @@ def test_whitespace_is_one_line_by_default_and_bounded_when_indented():
     assert_verdicts(indented, [json.dumps(value, indent=2)], invalid=["{\n\n", "{\n" + " " * 65, '{"kids": []}\n'])
 
 
-def test_properties_come_in_an_order_that_the_schema_gives():
-    schema = {"properties": {"a": {}, "b": {}, "c": {}}, "required": ["c", "a"]}
-    assert_verdicts(matcher_for(schema), dumps([{"a": 1, "b": 1, "c": 1}, {"c": 1, "a": 1}]), invalid=['{"b'])
-    strict = schema | {"required": ["c", "b", "a"], "additionalProperties": False}
+def test_properties_that_are_all_required_keep_their_order():
+    strict = {"properties": {"a": {}, "b": {}, "c": {}}, "required": ["c", "b", "a"]}
     assert_verdicts(matcher_for(strict), prefix=['{"a'], invalid=['{"c'])
 
 

@@ -70,7 +70,7 @@ def test_masks_and_the_final_check_agree_with_jsonschema():
     rng, num_exact = random.Random(1), 0
     for _ in range(NUM_SCHEMAS):
         schema = random_schema(rng, 2)
-        constraint, reference = constraint_of(schema), Draft202012Validator(schema)
+        constraint, reference = constraint_of(schema, extra_properties=True), Draft202012Validator(schema)
         try:
             compiled = compile_constraint(constraint, with_guide=True)
         except GramaryeError as error:

@@ -71,7 +71,7 @@ def test_a_grammar_is_mended_drawn_and_tested_with_no_model(visit, empty_server)
     expect(page.get_by_label("Text to test")).to_have_value(re.compile(re.escape(MARKUP)))
 
     editor(page).fill('{"type": "array",\n "uniqueItems": true}')
-    page.get_by_label("Text to test").fill("[1, 1]")
+    page.get_by_label("Text to test").fill("[[], []]")
     expect(report).to_contain_text("Line 2, column 2")
     expect(match).to_contain_text("breaks #/uniqueItems")
 
