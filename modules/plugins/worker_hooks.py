@@ -78,7 +78,7 @@ class WorkerHooks:
         self._notes: dict[str, dict[str, Any]] = {}
         self._before_mask_hooks: list[_Hook] = []
         self._after_mask_hooks: list[_Hook] = []
-        self._latest: tuple[int, Tensor] | None = None  # Steering may sample twice at one position, but hooks run once.
+        self._latest: tuple[int, Tensor] | None = None  # A position may be sampled twice, but hooks run once.
         self._checks: list[DeviceCheck] = []
         for code in request.extensions:
             with self._catching_failure(code, "at import in the model's worker"):
