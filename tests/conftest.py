@@ -9,19 +9,15 @@ import functools
 import gc
 import os
 import signal
-import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 
-from loaders.registry import TRANSFORMERS
 from modules.isolation.channel import GC_THRESHOLD
-from modules.isolation.child import Child
 from tests.support.back_ends import open_loader
-from tests.support.fork_server import ForkServer
+from tests.support.fork_server import forking_children
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.tiny_models import write_model
@@ -32,12 +28,6 @@ GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
 # A test gets the mark if it uses one of these fixtures, directly or through another.
 FIXTURES_BY_MARK = {"browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
 SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
-SANDBOX_IMPORTS = ("modules.grammar.explorer", "modules.conversation.templates", "modules.models.planner")
-WORKER_IMPORTS = (
-    "modules.engine.worker",
-    TRANSFORMERS.factory.partition(":")[0],
-    "transformers.models.llama.modeling_llama",
-)
 
 
 def pytest_configure():
@@ -80,23 +70,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _fork_children():
-    """The workers and sandboxes that this process starts are forks, except where CUDA or the system rules that out."""
-    start_fresh = Child.start
-
-    async def start(entry, *, show_output=False, variables=None):
-        fork_server = fork_servers.get(entry.partition(":")[0])
-        if fork_server and fork_server.can_fork() and not variables:
-            return Child(await fork_server.fork(entry), show_output)
-        return await start_fresh(entry, show_output=show_output, variables=variables)
-
-    with (
-        closing(ForkServer(*SANDBOX_IMPORTS)) as for_sandboxes,
-        closing(ForkServer(*WORKER_IMPORTS)) as for_workers,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        fork_servers = {"modules.isolation.channel": for_sandboxes, "modules.engine.worker": for_workers}
-        if sys.platform == "linux" and not torch.cuda.is_available():
-            patch.setattr(Child, "start", start)
+    with forking_children():
         yield
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.back_ends import gguf_of
 from tests.support.clients import openai_client
+from tests.support.fork_server import FORKING_SERVER, child_processes
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.server import Server, error_of, text_of
 
@@ -120,8 +121,9 @@ def test_an_embedding_batch_is_halved_until_it_fits(serve, tmp_path, caplog):
         assert "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 def test_twenty_loads_and_unloads_leave_nothing_behind(tmp_path, tiny_model):
-    with Server(tmp_path, "--nowebui") as server:
+    with Server(tmp_path, "--nowebui", command=FORKING_SERVER) as server:
         process = psutil.Process(server.process.pid)
         server.health()
         bytes_before = process.memory_info().rss
@@ -129,6 +131,6 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(tmp_path, tiny_model):
             assert load(server, gguf_of(tiny_model()) if cycle else tiny_model()).status_code == 200
             assert server.complete("hi", max_tokens=2).status_code == 200
             assert server.http.post("/v1/internal/model/unload").status_code == 200
-            assert process.children(recursive=True) == []
+            assert not child_processes(process.pid)
         assert process.memory_info().rss - bytes_before < 50 * 10**6
         assert error_of(server.complete("hi")) == (503, "model_unloaded")

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.anyio
 
 @pytest.mark.parametrize("path", ["/v1/internal/chat-prompt", "/v1/messages/count_tokens"])
 async def test_a_guests_template_is_rendered_in_her_lane(tmp_path, monkeypatch, path):
-    flags = parse_arguments(["--user-data-dir", str(tmp_path), "--gradio-auth", "ann:one,bob:two"], Registry())
+    flags = parse_arguments(
+        ["--user-data-dir", str(tmp_path), "--nowebui", "--gradio-auth", "ann:one,bob:two"], Registry()
+    )
     async with AsyncExitStack() as stack:
         application = await build_application(stack, flags, Registry(), "127.0.0.1")
         monkeypatch.setattr(ModelHost, "find", AsyncMock(return_value=("model", AsyncMock())))

@@ -1,7 +1,8 @@
 """Starts the product's child processes as forks of an interpreter that has already imported their libraries.
 
 A fresh worker spends seconds importing torch, and the tests start hundreds. A fork is still a real process with its
-own pipes, signals and exit status. Servers and commands that run as processes start their children the ordinary way.
+own pipes, signals and exit status.
+Servers and commands that run as processes start their children the ordinary way.
 """
 
 import asyncio
@@ -11,20 +12,53 @@ import importlib
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from modules.isolation.channel import run_child
+from modules.isolation.child import Child
 
 ROOT = Path(__file__).resolve().parents[2]
+_IS_SUPPORTED = sys.platform == "linux" and not shutil.which("nvidia-smi")  # CUDA does not survive a fork.
 _MAX_MESSAGE_BYTES = 2**17
 _READ_AT_IMPORT = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT")
+_SANDBOX_IMPORTS = ("modules.grammar.explorer", "modules.conversation.templates", "modules.models.planner")
+_WORKER_IMPORTS = ("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama")
+_FORKING_MAIN = f"""
+import sys; sys.path.insert(0, {str(ROOT)!r})
+import server, {__name__} as forks
+with forks.forking_children(): sys.exit(server.main())
+"""
+FORKING_SERVER = (sys.executable, "-c", _FORKING_MAIN)  # Stands in for `server.py`.
+
+
+@contextlib.contextmanager
+def forking_children():
+    """Within the block, sandboxes, workers and model jobs are forks."""
+    start_fresh = Child.start
+    for_sandboxes, for_workers = ForkServer(*_SANDBOX_IMPORTS), ForkServer(*_WORKER_IMPORTS)
+    by_module = {
+        "modules.isolation.channel": for_sandboxes,
+        "modules.engine.worker": for_workers,
+        "modules.models.job_process": for_workers,
+    }
+
+    async def start(entry, *, show_output=False, variables=None):
+        fork_server = by_module.get(entry.partition(":")[0])
+        if fork_server and fork_server.can_fork() and not variables:
+            return Child(await fork_server.fork(entry), show_output)
+        return await start_fresh(entry, show_output=show_output, variables=variables)
+
+    with contextlib.closing(for_sandboxes), contextlib.closing(for_workers), mock.patch.object(Child, "start", start):
+        yield
 
 
 class ForkServer:
@@ -38,7 +72,7 @@ class ForkServer:
 
     def can_fork(self):
         """A test that changes a variable which is read at import needs a fresh interpreter."""
-        return all(os.environ.get(name) == self._environment.get(name) for name in _READ_AT_IMPORT)
+        return _IS_SUPPORTED and all(os.environ.get(name) == self._environment.get(name) for name in _READ_AT_IMPORT)
 
     async def fork(self, entry):
         (child_stdin, stdin), (stdout, child_stdout), (stderr, child_stderr), (status, reporter) = (
@@ -72,14 +106,15 @@ class ForkServer:
             return int(self._socket.recv(_MAX_MESSAGE_BYTES))
 
 
-def child_processes():
-    """Every process below this one, apart from the fork servers."""
-    return set(psutil.Process().children(recursive=True)) - set(filter(_is_fork_server, psutil.Process().children()))
+def child_processes(pid=None):
+    """Every process below that one, or below this one, apart from the fork servers."""
+    parent = psutil.Process(pid)
+    return set(parent.children(recursive=True)) - set(filter(_is_fork_server, parent.children()))
 
 
 def _is_fork_server(process):
     try:
-        return __name__ in process.cmdline()
+        return process.cmdline()[1:3] == ["-m", __name__]
     except psutil.NoSuchProcess:
         return False
 

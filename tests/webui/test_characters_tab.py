@@ -15,8 +15,8 @@ HOSTILE = "<img src=x> ${1+1} {{a}} #?"
 
 
 @pytest.fixture
-def library(gguf_server):
-    return CharacterLibrary(gguf_server.data / "characters")
+def library(scripted_server):
+    return CharacterLibrary(scripted_server.data / "characters")
 
 
 def field(page, label):
@@ -32,8 +32,8 @@ def expect_picture(scope, width):
     expect(scope.locator(".face img")).to_have_js_property("naturalWidth", width)
 
 
-def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, library):
-    page = visit(gguf_server, "Characters")
+def test_a_card_is_imported_edited_exported_and_played(visit, scripted_server, library):
+    page = visit(scripted_server, "Characters")
     files = {"card.PNG": png_card(), "old.yaml": "name: Zoë".encode("utf-16")[:-1], "b.yml": b"name: Bo"}
     page.locator("[data-shelf=characters] input").set_input_files(
         [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in files.items()]
@@ -102,11 +102,11 @@ def test_a_card_is_imported_edited_exported_and_played(visit, gguf_server, libra
     expect(page.locator("#notebook-tab textarea").first).to_have_value(re.compile(transcript))
 
 
-def test_a_new_chat_inherits_nobody_who_is_gone_and_old_replies_keep_their_speaker(visit, gguf_server, library):
-    personas = PersonaLibrary(gguf_server.data / "personas")
+def test_a_new_chat_inherits_nobody_who_is_gone_and_old_replies_keep_their_speaker(visit, scripted_server, library):
+    personas = PersonaLibrary(scripted_server.data / "personas")
     library.add(Character("Ada", greeting="Hello."))
     personas.add(UserPersona("Me"))
-    chat = ChatPage(page := visit(gguf_server))
+    chat = ChatPage(page := visit(scripted_server))
     speakers = page.locator("#messages .speaker")
     page.get_by_role("radio", name="Chat", exact=True).check()
     chat.box.fill("Nobody's reply")
@@ -133,9 +133,9 @@ def test_a_new_chat_inherits_nobody_who_is_gone_and_old_replies_keep_their_speak
         expect(speakers).to_have_text(names)
 
 
-def test_a_character_and_a_persona_are_created_and_removed(visit, gguf_server, library):
+def test_a_character_and_a_persona_are_created_and_removed(visit, scripted_server, library):
     older = library.add(Character(HOSTILE, "The first"))
-    page = visit(gguf_server, "Characters")
+    page = visit(scripted_server, "Characters")
     click(page, "New character")
     field(page, "Name").fill(HOSTILE)
     field(page, "Description").fill("</textarea>The second")
@@ -167,4 +167,4 @@ def test_a_character_and_a_persona_are_created_and_removed(visit, gguf_server, l
     open_tab(page, "Characters")
     expect(page.get_by_text("Unsaved changes", exact=True)).to_be_visible()
     save(page)
-    assert PersonaLibrary(gguf_server.data / "personas").read("Bo") == UserPersona("Bo", "A sailor.")
+    assert PersonaLibrary(scripted_server.data / "personas").read("Bo") == UserPersona("Bo", "A sailor.")
