@@ -26,7 +26,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
 # A test gets the mark if it uses one of these fixtures, directly or through another.
-FIXTURES_BY_MARK = {"browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
+FIXTURES_BY_MARK = {"slow": {"small_server"}, "browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
 SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
 
 

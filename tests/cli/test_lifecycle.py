@@ -16,6 +16,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
     with Server.scripted(tmp_path, scripted_model, "--nowebui") as server:
         with server.stream(script("abc", fault="hang", at=2), grammar="root ::= [a-z]+") as response:
@@ -31,6 +32,7 @@ def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
     with Server(tmp_path, "--nowebui") as server:
         assert server.http.get("/health").status_code == 200
@@ -41,6 +43,7 @@ def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
         assert (taken.returncode, "--listen-port" in taken.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
     variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     with Server(tmp_path, "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", variables=variables) as server:
@@ -49,6 +52,7 @@ def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
         assert error_of(server.chat("hi")) == (404, "model_not_found")
 
 
+@pytest.mark.slow
 def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, tiny_model):
     arguments = ["convert", tiny_model(), "--quant", "Q8_0", "--user-data-dir", tmp_path]
     assert run(*arguments).returncode == 0

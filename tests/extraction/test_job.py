@@ -23,7 +23,7 @@ from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
-from tests.serving.probes import Scrape
+from tests.support.probes import Scrape
 from tests.support.scripted_loader import script
 
 pytestmark = pytest.mark.anyio

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.serving.probes import log_lines, scrape
 from tests.support.extensions import switched_on, write_extension
+from tests.support.probes import log_lines, scrape
 from tests.support.server import ROOT, error_of, sse_chunks, text_of
 
 SEA = 'root ::= "salty" | "sweet"'

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from modules.serving.request_context import RequestContext, ServerFormatter, working_for
-from tests.serving.probes import log_lines
+from tests.support.probes import log_lines
 from tests.support.scripted_loader import script
 from tests.support.server import Server, sse_chunks
 
@@ -35,6 +35,7 @@ def test_a_stream_s_last_event_has_the_id(small_server):
     assert last["error"]["request_id"] == response.headers["X-Request-ID"]
 
 
+@pytest.mark.slow
 def test_a_reply_is_one_line_without_its_text(tmp_path, scripted_model):
     with Server.scripted(tmp_path, scripted_model, "--nowebui") as server:
         [line] = log_lines(server, server.complete(script("hushed")).headers["X-Request-ID"])

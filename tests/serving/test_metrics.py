@@ -9,7 +9,7 @@ import pytest
 from loaders.memory import Gpu
 from modules.serving.hosted_model import ModelStatus
 from modules.serving.metrics import Monitor
-from tests.serving.probes import Scrape, growth, scrape
+from tests.support.probes import Scrape, growth, scrape
 from tests.support.scripted_loader import script
 from tests.support.server import sse_chunks, text_of, wait_until
 

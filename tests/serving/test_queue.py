@@ -10,7 +10,7 @@ from modules.contracts.generation import Finished, ReplySettings, Started, Usage
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
-from tests.serving.probes import Scrape, api_url_of, error_from, pending_post, scrape, wait_for_in_flight
+from tests.support.probes import Scrape, api_url_of, error_from, pending_post, scrape, wait_for_in_flight
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import Server, error_of, text_of
 
@@ -41,6 +41,7 @@ def test_a_body_that_is_too_long_is_refused_before_it_is_sent_or_as_it_arrives(s
     assert error_of(small_server.http.post("/v1/completions", content=chunks)) == (413, "too_large")
 
 
+@pytest.mark.slow
 def test_requests_that_wait_for_a_load_are_bounded_and_answered_at_shutdown(tmp_path):
     model = write_scripted_model(tmp_path / "model", load_fault="hang")
     flags = ("--nowebui", "--api-port", "0", "--max-queue", "3")

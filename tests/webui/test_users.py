@@ -17,6 +17,8 @@ from tests.support.proxy import reverse_proxy
 from tests.support.scripted_loader import script
 from tests.support.server import Server, error_of, sse_chunks, text_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 PASSWORDS = {name: f"secret-of-{name}" for name in ("ann", "bob", "eve", "gus", "ida")}
 ENDLESS = script("la ", loop=True, delay=0.1)
 

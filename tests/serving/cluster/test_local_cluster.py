@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.serving.probes import growth
 from tests.support.extensions import write_extension
+from tests.support.probes import growth
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, text_of, wait_until
 

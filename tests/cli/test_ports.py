@@ -10,7 +10,7 @@ from loaders.registry import Registry
 from modules.cli.flags import parse_arguments
 from modules.cli.serve import listen, second_port
 from modules.contracts.errors import GramaryeError
-from tests.serving.probes import api_url_of
+from tests.support.probes import api_url_of
 from tests.support.server import Server, error_of
 
 
@@ -48,6 +48,7 @@ def test_connections_send_small_writes_at_once():
             assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+@pytest.mark.slow
 def test_the_second_port_has_the_api_and_the_guard_but_no_page(tmp_path):
     get = partial(httpx.get, trust_env=False)
     with Server(tmp_path, "--api-port", "0") as server:

@@ -35,7 +35,7 @@ def expect_picture(scope, width):
 def test_a_card_is_imported_edited_exported_and_played(visit, scripted_server, library):
     page = visit(scripted_server, "Characters")
     files = {"card.PNG": png_card(), "old.yaml": "name: Zoë".encode("utf-16")[:-1], "b.yml": b"name: Bo"}
-    page.locator("[data-shelf=characters] input").set_input_files(
+    page.locator("[data-action=import][data-kind=characters]").set_input_files(
         [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in files.items()]
     )
     expect(page.locator("#import-report .notice")).to_contain_text(["Imported Zoë, Bo.", "text is damaged"])

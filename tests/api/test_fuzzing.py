@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -82,6 +83,7 @@ def example_of(operation):
     return {name: value for name, value in example.items() if name not in ("grammar", "choice")}
 
 
+@pytest.mark.slow
 def test_no_request_gives_500_or_an_error_without_a_code(tmp_path, tiny_model):
     flags = ("--model", tiny_model(), "--nowebui", "--ctx-size", "128", "--threads", "1")
     with Server(tmp_path, *flags, variables={"HF_HUB_OFFLINE": "1"}) as server:
@@ -94,6 +96,7 @@ def test_no_request_gives_500_or_an_error_without_a_code(tmp_path, tiny_model):
         assert server.health()["worker_pid"] == worker_pid
 
 
+@pytest.mark.slow
 def test_the_loading_routes_with_local_names_only(tmp_path):
     broken = str(write_scripted_model(tmp_path / "no-loader-reads-this"))
 

@@ -9,7 +9,7 @@ from modules.grammar.diagrams.drawing import MAX_RULES, draw
 from modules.store.grammar_files import read_constraint
 from tests.support.grammars import constraint_of
 
-BUNDLED = sorted(path for path in (Path(__file__).parents[2] / "grammars").glob("[a-z]*.*"))
+BUNDLED = sorted(path for path in (Path(__file__).parents[3] / "grammars").glob("[a-z]*.*"))
 
 
 def labels(constraint, width=600):

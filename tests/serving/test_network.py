@@ -29,6 +29,7 @@ time.sleep(200)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="The stand-in is a script.")
+@pytest.mark.slow
 def test_a_share_link_is_locked_and_its_failure_leaves_the_server_up(tmp_path):
     program = tmp_path / PROGRAM
     program.parent.mkdir(parents=True)
@@ -55,6 +56,7 @@ def test_a_share_link_is_locked_and_its_failure_leaves_the_server_up(tmp_path):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_tunnel_that_cannot_be_opened_says_why(tmp_path, monkeypatch):
     program = tmp_path / PROGRAM
     program.parent.mkdir(parents=True)
@@ -65,6 +67,7 @@ async def test_a_tunnel_that_cannot_be_opened_says_why(tmp_path, monkeypatch):
         await keep_tunnel("127.0.0.1", 1, tmp_path, pytest.fail)
 
 
+@pytest.mark.slow
 def test_tls_and_keys_count_on_both_ports(tmp_path):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
