@@ -274,9 +274,8 @@ def _append_headers_and_footers(body: Any, parts: Sequence[Any]) -> None:
             if words.strip():
                 paragraph = etree.SubElement(body, _tag(body, "p"))
                 etree.SubElement(paragraph, _tag(body, "r")).append(_new_text(body, title))
-                etree.strip_tags(
-                    header_or_footer, "{*}hyperlink"
-                )  # Its target is an id that means something else in the body.
+                # A link's target is an id, which would mean something else in the body.
+                etree.strip_tags(header_or_footer, "{*}hyperlink")
                 body.extend(header_or_footer)
 
 

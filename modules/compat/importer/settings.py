@@ -174,7 +174,7 @@ def _save(job: ImportJob, path: Path, values: Mapping[str, Any]) -> None:
     with job.database.transaction(writes=not job.is_dry_run):
         existing = preferences.read()
         differing = [name for name in values if existing.get(name, values[name]) != values[name]]
-        # One half of a grammar choice would change what the user's own half means.
+        # The grammar choice and its source belong together, so the user's own source keeps the choice unchanged.
         is_grammar_own = any(name.startswith("chat_grammar") for name in differing)
         new = {n: v for n, v in values.items() if n not in existing and not (is_grammar_own and n == "chat_grammar")}
         if not job.is_dry_run:

@@ -73,9 +73,8 @@ def _placeholders(code: str) -> str:
 
 
 def _is_date_format(placeholders: str) -> bool:
-    return bool(re.search("[dmyhs]", placeholders)) and not re.search(
-        r"#|(?<![.0])0", placeholders
-    )  # Not "0 USD", but "ss.00".
+    """Digit placeholders rule out a date, as in "0 USD", unless they are fractions of a second, as in "ss.00"."""
+    return bool(re.search("[dmyhs]", placeholders)) and not re.search(r"#|(?<![.0])0", placeholders)
 
 
 def _decimal_text(number: Decimal) -> str:
