@@ -40,7 +40,7 @@ def measure(cases: list[dict[str, Any]], table: TokenTable, **options: bool) -> 
             continue
         compile_seconds = time.process_time() - began
         text = next((json.dumps(test["data"], ensure_ascii=False) for test in case["tests"] if test["valid"]), "")
-        if matcher.match(text).status == "complete":
+        if matcher.copy().try_bytes(text.encode())[1]:
             tokens, began = table.encode(text.encode()), time.process_time()
             for token in tokens:
                 matcher.compute_mask()
