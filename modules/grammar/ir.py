@@ -166,7 +166,7 @@ def shortest_lengths(root: Node) -> dict[Node, int]:
     """The length of each node's shortest sentence, in ascending order. A node that cannot finish is left out."""
     nodes = reachable(root)
     order = {node: index for index, node in enumerate(nodes)}
-    parts = {node: _needed_parts(node) for node in nodes if isinstance(node, Concat | AnyOrder)}
+    parts: dict[Node, list[Node]] = {node: _needed_parts(node) for node in nodes if isinstance(node, Concat | AnyOrder)}
     parents: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for child in () if isinstance(node, Rule) and node.filler else parts.get(node, children(node)):

@@ -124,6 +124,16 @@ def test_a_key_that_the_schema_does_not_name_needs_its_leave(schema, is_open):
     assert accepts(matcher_of(schema, extra_properties=True), {"z": 1, "a": 1})
 
 
+def test_an_option_of_a_one_of_gets_no_key_of_another():
+    schema, values = (
+        {"oneOf": [obj({"a": STRING}, "a"), obj({"b": STRING}, "b")]},
+        [{"a": ""}, {"b": ""}, {"a": "", "b": 1}],
+    )
+    assert [accepts(matcher_of(schema), value) for value in values] == [True, True, False]
+    assert accepts(matcher_of(schema, extra_properties=True), values[-1])
+    assert accepts(matcher_of({"oneOf": [obj({"a": STRING}), obj({"b": STRING})]}), values[-1])  # Nothing else fits.
+
+
 def test_a_required_name_outside_the_properties_is_written():
     matcher = matcher_of(obj({"a": INTEGER}, "b"))
     assert [accepts(matcher, value) for value in ({"b": [0], "a": 1}, {"a": 1}, {"b": 0, "c": 1})] == [

@@ -12,7 +12,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind, TokenTermi
 from modules.grammar.compiler import normalized_source, read_grammar
 from modules.grammar.diagnostics import refuse
 from modules.grammar.diagrams.sketch import Lines, Separated, Sketch, Words, sketch_lark, sketch_schema
-from modules.grammar.ir import Chars, Choice, Concat, Node, OneToken, Repeat, Rule, Text
+from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, OneToken, Repeat, Rule, Text
 from modules.grammar.wording import describe_characters, describe_count, name_of_blank, visible
 
 MAX_RULES = 150
@@ -103,6 +103,8 @@ class _RuleLayout:
                 return railroad.Choice(0, *options) if options else self._box("nothing", "words")
             case Repeat():
                 return self._repeat(node, width, depth + 1)
+            case AnyOrder():
+                raise TypeError("a schema is drawn from its sketch, not from its outline")
         return self._leaf(node)
 
     def _leaf(self, node: Chars | Text | OneToken | Rule) -> _DiagramItem:

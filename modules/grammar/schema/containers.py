@@ -66,6 +66,11 @@ class ContainerRewriter:
         self._deferred.add("unevaluatedProperties", *branch.having("unevaluatedProperties"))
         return self._counted(schema, branch)
 
+    def without_invented_keys(self, branches: list[Branch]) -> list[Branch]:
+        """Drops the branches that need a key which the schema does not mean, unless no other object is left."""
+        kept = [branch for branch in branches if self._extra_properties or not _invents_a_key(branch)]
+        return kept if any("object" in branch.kinds for branch in kept) else branches
+
     def _other_properties(self, branch: Branch, num_named: int) -> PlainAlternative:
         """The keywords for properties that the schema does not name."""
         owners = [owner for owner in branch.having("patternProperties") if owner["patternProperties"]]
@@ -162,6 +167,16 @@ def _lists_all_properties(branch: Branch, num_named: int) -> bool:
     if any(map(branch.having, _OF_OTHER_KEYS)) or (branch.highest("minProperties") or 0) > num_named:
         return False
     return any("properties" in schema for schema in branch.stated)
+
+
+def _invents_a_key(branch: Branch) -> bool:
+    """One way to fail another option of a oneOf is to add that option's key with a wrong value. Nobody means that."""
+    stated = {name for schema in branch.stated for name in (*schema.get("properties", ()), *schema.get("required", ()))}
+    return _lists_all_properties(branch, len(stated)) and any(
+        name not in stated and name in branch.required and isinstance(inner, dict) and inner.keys() == {"not"}
+        for schema in branch.derived
+        for name, inner in schema.get("properties", {}).items()
+    )
 
 
 def _item_at(schema: SchemaObject, index: int) -> Schema:

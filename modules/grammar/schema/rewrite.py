@@ -79,14 +79,11 @@ class _Rewriter:
     def run(self) -> PlainSchema:
         definitions = {}
         for index, schemas in enumerate(self._conjunctions):  # The list grows as inner schemas are met.
-            alternatives = (
-                plain for branch in self._expander.expand_all(schemas) for plain in self._alternatives(branch)
-            )
+            branches = self._containers.without_invented_keys(self._expander.expand_all(schemas))
+            alternatives = (plain for branch in branches for plain in self._alternatives(branch))
             definitions[str(index)] = list({repr(plain): plain for plain in alternatives}.values())
-        for alternatives in definitions.values():
-            alternatives[:] = [
-                plain for plain in alternatives if self._settle_uniqueness(plain, alternatives, definitions)
-            ]
+        for union in definitions.values():
+            union[:] = [plain for plain in union if self._settle_uniqueness(plain, union, definitions)]
         possible = _prune(definitions)
         if "0" not in possible and self._has_unquotable:
             refuse(
