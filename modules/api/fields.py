@@ -38,8 +38,6 @@ _REFUSED_UNLESS_EMPTY = frozenset(
 
 Schema = dict[str, Any] | bool | str
 
-_WRAPPER_KEYS = {"name", "title", "description", "strict", "schema"}
-
 
 def refuse_unsupported_fields(fields: Mapping[str, object], has_tools: bool) -> None:
     """Other servers have these fields. They change the reply, so ignoring one would give a wrong result in silence."""
@@ -160,11 +158,6 @@ def _is_blank(schema: Schema | None) -> bool:
 def _schema(schema: Schema | None) -> Constraint | None:
     if _is_blank(schema):
         return None
-    if isinstance(schema, dict) and "schema" in schema:  # OpenAI's wrapper; read as a schema it would allow anything.
-        if not schema.keys() <= _WRAPPER_KEYS:
-            message = 'This schema has a key named "schema", which JSON Schema would ignore. Send its value instead.'
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "json_schema")
-        schema = schema["schema"]
     return Constraint(
         ConstraintKind.JSON_SCHEMA, schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
     )

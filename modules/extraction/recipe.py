@@ -15,6 +15,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.extraction.tables.table import Row, column_key
+from modules.grammar.readers.json_text import read_json
 
 MAX_PROMPT_CHARACTERS = 200_000
 _MAX_LISTED_COLUMNS = 30
@@ -52,7 +53,7 @@ class Recipe:
         digests = {
             "model": digest([_short_name(self.model), *(PurePath(name).name for name in self.adapters)]),
             "prompt": self.prompt_digest,
-            "schema or grammar": digest(json.dumps(json.loads(source)) if self.gives_json else source),
+            "schema or grammar": digest(json.dumps(read_json(source)) if self.gives_json else source),
             "setting of --extra-properties": digest(self.constraint.extra_properties),
             "sampling": digest([sampling, self.settings.max_tokens, self.settings.finish_in_budget]),
         }

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from modules.contracts.constraints import Constraint
 from modules.grammar.compiler import normalized_source
 from modules.grammar.diagnostics import refuse
-from modules.grammar.readers.json_text import read_json
+from modules.grammar.readers.json_text import read_schema
 from modules.grammar.wording import describe_count
 
 MAX_ROWS = 500
@@ -121,7 +121,7 @@ def build_schema(table: FieldRows) -> BuiltSchema:
 
 def open_table(constraint: Constraint) -> OpenedTable:
     """The table for a schema that compiles. Raises SourceError if the table cannot express all its rules."""
-    schema = read_json(normalized_source(constraint))
+    schema = read_schema(normalized_source(constraint))
     if not isinstance(schema, dict) or not schema.get("properties"):
         _does_not_fit("it is not an object with named properties")
     reader = _SchemaReader()

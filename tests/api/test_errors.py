@@ -54,7 +54,7 @@ def num_passes(scripted_model):
         ({"format": "json"}, "unsupported"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": ""}}}, "invalid_parameter"),
         ({"json_schema": {"name": "x", "schema": '{"type": "strnig"}'}}, "grammar_invalid"),
-        ({"json_schema": {"type": "json_schema", "schema": {"enum": [1]}}}, "invalid_parameter"),
+        ({"json_schema": {"type": "json_schema", "name": "x"}}, "grammar_invalid"),
         ({"penalty_alpha": 0.6}, "unsupported"),
         ({"tools": [{"type": "web_search"}]}, "unsupported"),
     ],

@@ -8,7 +8,7 @@ from typing import Any, cast
 from lark.grammar import Symbol
 
 from modules.grammar.ir import Choice, Concat, Node, Repeat, Rule, Text, choice, concat
-from modules.grammar.readers.json_text import read_json
+from modules.grammar.readers.json_text import read_schema
 from modules.grammar.readers.lark import LarkSource, read_counts, read_literal
 from modules.grammar.readers.regex import read_pattern
 from modules.grammar.schema.canonical import canonicalize
@@ -118,7 +118,7 @@ def _spelling(tree: Any) -> str:
 
 class _SchemaSketcher:
     def __init__(self, source: str) -> None:
-        self._schema = canonicalize(read_json(source))
+        self._schema = canonicalize(read_schema(source))
         self._rules = [Rule(_ROOT_NAME, None)]
         self._rules_by_target: dict[object, Rule] = {id(self._schema.root): self._rules[0]}
         self._undrawn: list[tuple[Rule, Schema]] = [(self._rules[0], self._schema.root)]

@@ -5,25 +5,37 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from modules.contracts.constraints import Constraint, Diagnostic, Position
 from modules.grammar.compiler import normalized_source
 from modules.grammar.diagnostics import position_in, refuse, with_excerpt
 from modules.grammar.ir import Grammar, Text, choice
+from modules.grammar.schema.wrappers import unwrap
 
 _BETWEEN = re.compile(r"[\s,:]*")
+_CAUSES = {
+    r"['‘’“”]": 'JSON takes straight double quotes, as in "name".',
+    r"(True|False|None)\b": "This is Python's spelling. Write true, false or null.",
+    r"\.\.\.|…": "Write out what these dots stand for, or remove them.",
+    r"`": "A Markdown fence needs a line of its own.",
+    r"#": "A comment begins with //.",
+}
+
+
+def read_schema(source: str) -> Any:
+    """The schema in a text as people paste it. Every reader of a schema begins here. Raises SourceError."""
+    return unwrap(read_json(source), read_json)[0]
 
 
 def read_json(source: str) -> Any:
-    try:
-        value = json.loads(source, parse_float=_finite, parse_constant=_finite)
-        json.dumps(value, ensure_ascii=False).encode()  # An escape can hide half of a surrogate pair.
-    except json.JSONDecodeError as error:
-        refuse(f"This is not valid JSON: {error.msg}.", Position(error.lineno, error.colno))
-    except ValueError as error:
-        refuse(f"This JSON cannot be read: {error}.")
-    return value
+    """Also takes a Markdown fence, comments and trailing commas."""
+    return _parse(source)[0]
+
+
+def blanked(text: str) -> str:
+    """Spaces in place of the text, so that what follows it keeps its line and column."""
+    return re.sub(r"[^\n]", " ", text)
 
 
 def read_choice(source: str) -> Grammar:
@@ -37,12 +49,79 @@ def with_positions(constraint: Constraint, diagnostics: Sequence[Diagnostic]) ->
     """Adds a line, column and excerpt to each diagnostic that has a JSON pointer, for an editor."""
     source = normalized_source(constraint)
     lines = source.split("\n")
+    document, strict = _parse(source)
+    root = unwrap(document, read_json)[1]
     return [
-        with_excerpt(replace(each, position=position_in(source, _offset_of_pointer(source, each.pointer))), lines)
+        with_excerpt(
+            replace(each, position=position_in(source, _offset_of_pointer(strict, root + each.pointer))), lines
+        )
         if each.pointer is not None
         else each
         for each in diagnostics
     ]
+
+
+def _parse(source: str) -> tuple[Any, str]:
+    """The value, and the text as strict JSON with every part where it was."""
+    try:
+        try:
+            return _parse_strict(source), source
+        except json.JSONDecodeError:
+            source = _without_comments(_without_fence(source.removeprefix("\ufeff")))
+            return _parse_strict(source), source
+    except json.JSONDecodeError as error:
+        cause = next((cause for start, cause in _CAUSES.items() if re.match(start, source[error.pos :])), "")
+        refuse(f"This is not valid JSON: {error.msg}. {cause}".rstrip(), Position(error.lineno, error.colno))
+    except ValueError as error:
+        refuse(f"This JSON cannot be read: {error}.")
+
+
+def _parse_strict(source: str) -> Any:
+    value = json.loads(source, parse_float=_finite, parse_constant=_finite)
+    json.dumps(value, ensure_ascii=False).encode()  # An escape can hide half of a surrogate pair.
+    return value
+
+
+def _without_fence(source: str) -> str:
+    """Keeps only what is inside a Markdown code block, if there is one."""
+    from markdown_it import MarkdownIt  # noqa: PLC0415  # Strict JSON should not wait for the import.
+
+    blocks = [token for token in MarkdownIt("zero").enable("fence").parse(source) if token.type == "fence"]
+    if not blocks:
+        return source
+    starts = [token.map[0] + 1 for token in blocks if token.map]
+    if len(blocks) > 1:
+        refuse("This is a second Markdown code block. Keep only the one that you mean.", Position(starts[1], 1))
+    inside = range(starts[0], starts[0] + len(blocks[0].content.removesuffix("\n").split("\n")))
+    return "\n".join(line if index in inside else blanked(line) for index, line in enumerate(source.split("\n")))
+
+
+def _without_comments(source: str) -> str:
+    """Blanks the comments, and each comma between a value and a closing bracket."""
+    pieces: list[str] = []
+    last = before_last = -1  # Indexes of the latest pieces that are not blank.
+    for kind, text in json_tokens(source):
+        if kind == "comment":
+            pieces.append(blanked(text))
+            continue
+        if text in ("]", "}") and before_last >= 0 and pieces[last] == "," and pieces[before_last] not in ("[", "{"):
+            pieces[last] = " "
+        if not text.isspace():
+            before_last, last = last, len(pieces)
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def json_tokens(source: str) -> Iterator[tuple[Literal["comment", "punctuation", "other"], str]]:
+    """Splits JSON with comments. The pieces add up to the source, even if it is not valid."""
+    from pygments.lexers.data import JsonLexer  # noqa: PLC0415
+    from pygments.token import Comment, Punctuation  # noqa: PLC0415
+
+    for _, kind, text in JsonLexer().get_tokens_unprocessed(source):
+        if kind in Punctuation:
+            yield from (("punctuation", sign) for sign in text)
+        else:
+            yield "comment" if kind in Comment else "other", text
 
 
 def _finite(text: str) -> float:

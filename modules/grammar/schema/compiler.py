@@ -12,7 +12,7 @@ from modules.grammar import charsets
 from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
 from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.quotes import ANY_SOURCE
-from modules.grammar.readers.json_text import read_json
+from modules.grammar.readers.json_text import read_schema
 from modules.grammar.readers.regex import any_text, read_pattern
 from modules.grammar.schema.canonical import canonicalize
 from modules.grammar.schema.containers import has_fixed_order, has_key_bits, is_open, member_limits, named_properties
@@ -28,7 +28,7 @@ _MAX_EXAMPLE_LENGTH = 64
 
 def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: str) -> tuple[Node, CompiledConstraint]:
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
-    schema = rewrite(canonicalize(read_json(constraint.source)), constraint.extra_properties, unquotable)
+    schema = rewrite(canonicalize(read_schema(constraint.source)), constraint.extra_properties, unquotable)
     quotes = {plain[QUOTE]: None for union in schema.definitions.values() for plain in union if QUOTE in plain}
     return _OutlineBuilder(schema, constraint.indent_json).rules["0"], CompiledConstraint(
         write_program(schema, constraint.indent_json, start),
@@ -41,7 +41,7 @@ def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: st
 
 @lru_cache(maxsize=8)
 def validator_for(source: str) -> SchemaValidator:
-    return SchemaValidator(canonicalize(read_json(source)))
+    return SchemaValidator(canonicalize(read_schema(source)))
 
 
 def _container_table(schema: PlainSchema, start: str) -> str:

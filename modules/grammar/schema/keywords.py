@@ -22,6 +22,11 @@ APPLICATORS: dict[str, type | None] = {
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], list),
     **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], dict),
 }
+# Every keyword that constrains a value, as any draft writes it.
+RULE_KEYWORDS = frozenset(
+    {*ASSERTIONS, *APPLICATORS, "const", "additionalItems", "dependencies", "dependentRequired"}
+    | {"$ref", "$dynamicRef", "$recursiveRef"}
+)
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "id", "definitions", "format", "deprecated"})
 _EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 

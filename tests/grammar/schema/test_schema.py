@@ -85,7 +85,7 @@ def test_the_rest_is_warned_about_and_checked_afterwards(schema, pointer, valid,
 @pytest.mark.parametrize(
     ("schema", "pointer", "words"),
     [
-        ({"name": "x", "schema": {"type": "object"}}, "/schema", "inner schema"),
+        ({"title": "x", "name": {}, "schema": {"type": "object"}}, "/schema", "inner schema"),
         ({"title": "x", "propertes": {}}, "/propertes", "Did you mean properties?"),
         ({**DRAFT_4, "$ref": "#/definitions/a", "maxLength": 1, "definitions": {"a": {}}}, "/maxLength", "beside $ref"),
         ({**DRAFT_4, "type": "string", "nullable": True}, "/nullable", "no effect"),
