@@ -104,11 +104,9 @@ class ExtensionsTab:
         events.on_load(self._load_assets, outputs=containers)
 
     async def _load_assets(self, event: UiEvent) -> Updates:
-        if any(each.registrations.css or each.registrations.script for each in self._extensions.running):
-            assets = [
-                {"name": e.name, "css": e.registrations.css, "script": e.registrations.script}
-                for e in self._extensions.running
-            ]
+        registrations = {each.name: each.registrations for each in self._extensions.running}
+        assets = [{"name": name, "css": each.css, "script": each.script} for name, each in registrations.items()]
+        if any(each["css"] or each["script"] for each in assets):
             event.run_script("extensions", "loadAssets", assets)
         if not event.identity.is_owner:
             return {}
@@ -162,7 +160,11 @@ def _gradio_error(message: str, is_visible: bool = True) -> gr.Error:
 
 
 def _build_panels(page: GuardedBlocks, extensions: ExtensionManager, column: gr.Column, tabs: Any) -> dict[str, _Panel]:
-    """Runs each extension's ui(). Whatever a failing one has built is removed from the page again."""
+    """Runs each extension's ui(). Whatever a failing one has built is removed from the page again.
+
+    Gradio has no documented way to undo a half-built layout, so this and its helpers use its build context. Without
+    them one broken extension would stop the server. tests/plugins/test_ui_handlers.py covers each case.
+    """
     panels = {}
     for extension in extensions.having("ui"):
         known_blocks, known_functions = set(page.blocks), set(page.fns)

@@ -147,7 +147,7 @@ def _as_mathml(latex: str, display: str) -> str:
             element.text = element.text and html.unescape(element.text)
             element.attrib = {name: value for name, value in element.items() if _MATHML_ATTRIBUTE.fullmatch(name)}
         return tostring(root, encoding="unicode", short_empty_elements=False)
-    except Exception as error:  # Its parser's errors have no common base.
+    except Exception as error:  # latex2mathml's errors have no common base.
         logger.debug("A formula is shown as text: %r", error)
         return ""
 

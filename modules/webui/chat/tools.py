@@ -77,7 +77,7 @@ class ToolRunner:
 
     async def run(self, call: ToolCall) -> ToolCall:
         """A failure becomes the call's result, so that the model can react to it."""
-        # As many characters as the context has tokens fill about a third of it.
+        # At about three characters to a token, this lets a result fill a third of the context.
         limit = min(_MAX_RESULT_CHARACTERS, (await (await self._host.engine()).describe()).context_length)
         try:
             return replace(call, state="done", result=_truncated(await self._result(call), limit))

@@ -216,9 +216,8 @@ class DiagnosticsPanel:
 
     def __init__(self, context: PageContext, editor: GrammarEditor, title: gr.HTML) -> None:
         self._context, self._editor, self._title = context, editor, title
-        self._view = view = widget(
-            render("grammar", "hint", "Checking…"), mount=("grammar", "mountReport"), elem_id=_REPORT_ID
-        )
+        placeholder = render("grammar", "hint", "Checking…")
+        self._view = view = widget(placeholder, mount=("grammar", "mountReport"), elem_id=_REPORT_ID)
         context.events.for_users(
             view.submit, self._check_draft, editor.controls, [view, title], trigger_mode="always_last"
         )

@@ -62,6 +62,7 @@ class GrammarTab:
         DiagnosticsPanel(context, self._editor, title)
         with gr.Row(elem_classes="grammar-line"):
             self._editor.kind.render()  # type: ignore[no-untyped-call]
+            # Not gr.Button: a click also sends the field table's rows, which only the browser has.
             uses = widget(render("grammar", "uses"), mount=("grammar_fields", "mountUses"), elem_id="grammar-uses")
         self._editor.connect()
         _LibraryBar(context, self._editor, bar, problem)

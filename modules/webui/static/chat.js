@@ -39,7 +39,7 @@ export function afterSending() {
 }
 
 function scrollToEnd() {
-  $("scroller").scrollTop = 0; // Its column is reversed, so that it stays at the end by itself.
+  $("scroller").scrollTop = 0; // The column is reversed, so 0 is the end and new text keeps it there.
 }
 
 export function refresh() {

@@ -101,7 +101,7 @@ function putIntoTestBox(numKept, text) {
 }
 
 function showRule(element, box) {
-  const [name] = (box.querySelector("title") ?? box.querySelector("text")).textContent.split("{"); // As a template.
+  const [name] = (box.querySelector("title") ?? box.querySelector("text")).textContent.split("{"); // Lark templates.
   const figure = [...element.querySelectorAll("figure")].find(({ dataset }) => dataset.rule.split("{")[0] === name);
   figure?.scrollIntoView({ block: "center", behavior: "smooth" });
   figure?.animate([{ background: "var(--color-accent-soft)" }, {}], 1500);

@@ -4,7 +4,7 @@ import { pageUser, readCopy, writeCopy } from "./window_copy.js";
 
 const ADDRESS = "page/notebook/draft";
 const COPY = "notebook";
-const MAX_REPLACED = 50; // As on the server.
+const MAX_REPLACED = 50; // The server's MAX_DRAFTS.
 const SAVE_MS = 400;
 
 export class DraftSaver {
@@ -36,7 +36,7 @@ export class DraftSaver {
     return own ?? saved;
   }
 
-  /** It is sent with the next text that is kept. */
+  /** Queues a replaced text, which is sent with the next save. */
   setAside({ text, name }) {
     this.#replaced = [...this.#replaced.slice(1 - MAX_REPLACED), { text: text.toWellFormed(), name }];
   }

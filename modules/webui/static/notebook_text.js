@@ -35,7 +35,7 @@ export class NotebookText {
     this.state = state;
   }
 
-  /** One token, as if the model had written it. */
+  /** Appends one token, as if the model had written it. */
   append(text, isMatch) {
     this.target = { ...this.atEnd(this.openMatch), is_open: isMatch };
     this.write(text, false);
