@@ -1,4 +1,4 @@
-"""The extract command, as a process."""
+"""The extract command."""
 
 import csv
 import json
@@ -11,18 +11,23 @@ import pytest
 
 from modules.store.paths import UserData
 from modules.store.settings_files import ModelSettingsFile
+from tests.support.commands import run_command
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT, SERVER, is_running, wait_until
 
 
-def command(folder, *arguments):
-    return [*SERVER, "extract", "--user-data-dir", folder / "data", *arguments]
+def arguments_in(folder, *arguments):
+    return ["extract", "--user-data-dir", folder / "data", *arguments]
 
 
-def run(folder, *arguments, **options):
-    return subprocess.run(
-        command(folder, *arguments), cwd=folder, capture_output=True, text=True, check=False, **options
-    )
+def run(folder, *arguments):
+    return run_command(folder, *arguments_in(folder, *arguments))
+
+
+@pytest.fixture
+def scripted_model(scripted_model, monkeypatch):
+    monkeypatch.syspath_prepend(scripted_model)  # Its folder registers the loader.
+    return scripted_model
 
 
 def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path, smollm_gguf):
@@ -51,6 +56,7 @@ def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path
         ]
 
 
+@pytest.mark.slow
 def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_model):
     (tmp_path / "texts").mkdir()
     (gate := tmp_path / "gate").touch()
@@ -70,7 +76,8 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
         "out.jsonl",
     ]
     variables, out = os.environ | {"PYTHONPATH": f"{scripted_model}{os.pathsep}{ROOT}"}, tmp_path / "out.jsonl"
-    with subprocess.Popen(command(tmp_path, *flags, "--prompt", "{text}"), cwd=tmp_path, env=variables) as process:
+    command = [*SERVER, *arguments_in(tmp_path, *flags, "--prompt", "{text}")]
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as process:
         wait_until(lambda: process.poll() is not None or (out.exists() and out.stat().st_size))
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGKILL)
@@ -78,13 +85,13 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
     assert 0 < len(out.read_text().splitlines()) < 60
     gate.unlink()
 
-    changed = run(tmp_path, *flags, "--prompt", "{text}?", env=variables)
+    changed = run(tmp_path, *flags, "--prompt", "{text}?")
     assert (changed.returncode, "prompt has changed" in changed.stderr, "--restart" in changed.stderr) == (
         1,
         True,
         True,
     )
-    resumed = run(tmp_path, *flags, "--prompt", "{text}", env=variables)
+    resumed = run(tmp_path, *flags, "--prompt", "{text}")
     assert (resumed.returncode, "were done earlier" in resumed.stderr) == (0, True)
     records = list(map(json.loads, out.read_text().splitlines()))
     assert [(r["input"]["file"], r["output"]) for r in records] == [(f"{n}.txt", str(n)) for n in range(60)]
@@ -117,10 +124,9 @@ def test_a_change_in_the_models_saved_settings_is_refused(tmp_path, scripted_mod
     (tmp_path / "data/loras/legal").mkdir(parents=True)
     flags = ["in.jsonl", "--model", scripted_model, "--loader", "scripted", "--grammar", "number.gbnf"]
     flags += ["--prompt", "{text}", "--out", "out.jsonl"]
-    variables = os.environ | {"PYTHONPATH": f"{scripted_model}{os.pathsep}{ROOT}"}
-    assert run(tmp_path, *flags, "--limit", "1", env=variables).returncode == 0
+    assert run(tmp_path, *flags, "--limit", "1").returncode == 0
     saved = ModelSettingsFile(UserData(tmp_path / "data").model_settings)
     saved.write(str(scripted_model), {"lora": ["legal"], "chat_template": "{{ messages }}"})
-    result = run(tmp_path, *flags, env=variables)
+    result = run(tmp_path, *flags)
     assert (result.returncode, "adapters and the chat template have changed" in result.stderr) == (1, True)
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 1

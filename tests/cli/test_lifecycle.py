@@ -7,6 +7,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.commands import run_command
 from tests.support.scripted_loader import script
 from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, wait_until
 
@@ -52,12 +53,11 @@ def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
         assert error_of(server.chat("hi")) == (404, "model_not_found")
 
 
-@pytest.mark.slow
 def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, tiny_model):
     arguments = ["convert", tiny_model(), "--quant", "Q8_0", "--user-data-dir", tmp_path]
-    assert run(*arguments).returncode == 0
+    assert run_command(tmp_path, *arguments).returncode == 0
     assert (tmp_path / "models/byte_level-q8_0.gguf").read_bytes().startswith(b"GGUF")
-    again = run(*arguments)
+    again = run_command(tmp_path, *arguments)
     assert (again.returncode, "--force" in again.stderr, "Traceback" in again.stderr) == (1, True, False)
 
 
