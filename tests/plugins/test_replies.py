@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.extensions import switched_on, write_extension
-from tests.support.probes import log_lines, scrape
-from tests.support.server import ROOT, error_of, sse_chunks, text_of
+from tests.support.probes import scrape
+from tests.support.server import ROOT, error_of, sse_chunks, text_of, wait_until
 
 SEA = 'root ::= "salty" | "sweet"'
 # Only what text-generation-webui documents.
@@ -113,11 +113,11 @@ def test_the_documented_example(running):
     assert len(digit.json()["warnings"]) == 2
 
 
-def test_the_logged_speed_is_the_models_while_an_extension_holds_the_text_back(running):
-    with running("def output_modifier(string): return string") as server:
-        request_id = server.chat("Count to fifty.", max_tokens=12, ignore_eos=True).headers["x-request-id"]
-    [line] = log_lines(server, request_id)
-    assert float(re.search(r"tokens_per_s=([\d.]+)", line)[1]) < 2000
+def test_the_logged_speed_is_the_models_while_an_extension_holds_the_text_back(running, caplog):
+    with running("def output_modifier(string): return string") as server, caplog.at_level("INFO", "modules"):
+        server.chat("Count to fifty.", max_tokens=12, ignore_eos=True)
+        [speed] = wait_until(lambda: re.findall(r"tokens_per_s=([\d.]+)", caplog.text), 20)
+    assert float(speed) < 2000
 
 
 def test_an_extensions_own_generation_is_counted(running):
