@@ -113,6 +113,7 @@ def test_a_remote_reference_is_never_fetched(scripted_server):
             mock.accept()
 
 
+@pytest.mark.slow
 def test_large_real_sized_constraints_pass_and_larger_ones_are_refused(scripted_server):
     def chain(length):
         return (
@@ -132,6 +133,7 @@ def test_large_real_sized_constraints_pass_and_larger_ones_are_refused(scripted_
     assert (error_of(response), "limit" in response.text) == ((400, "grammar_invalid"), True)
 
 
+@pytest.mark.slow
 def test_a_slow_compile_is_cut_off_and_holds_up_nobody(scripted_server):
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(scripted_server.complete, "hi", grammar="root ::= " + '("a"|b)? ' * 200_000 + 'b ::= "b"')

@@ -67,6 +67,7 @@ async def check_routes(app, declared):
                 assert response.status_code not in (401, 403), (method, path, who)
 
 
+@pytest.mark.slow
 async def test_every_route_on_every_port_and_every_handler(served):
     declared = served.policy.routes.by_template
     assert {path for path, needed in declared.items() if needed is Permission.PUBLIC} == {"/health", "/login"}

@@ -25,6 +25,7 @@ def hub(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_that_it_will_resume_and_it_does(hub, tmp_path):
     hub.add("o/g", {"m-Q4_K_M.gguf": WEIGHTS, "m-Q8_0.gguf": b"8"})
     hub.stall_at = 100_000

@@ -39,5 +39,6 @@ compile_constraint(Constraint(ConstraintKind({kind!r}), {source!r}))
     assert imported_by("-c", program) & {*HEAVY, "asyncio"} == {needed}
 
 
+@pytest.mark.slow
 def test_the_server_imports_no_ray():
     assert "ray" not in imported_by("-c", "import modules.cli.serve")

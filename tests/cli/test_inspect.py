@@ -108,6 +108,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_fault_gives_its_cause_and_the_next_step(fault, inspect, tmp_path):
     make, phrases = FAULTS[fault]
     path = make(tmp_path / "model")

@@ -55,6 +55,7 @@ def test_a_model_with_no_template_gets_a_transcript():
         ("{{ raise_exception('roles must alternate') }}", "invalid_parameter", "roles must alternate"),
     ],
 )
+@pytest.mark.slow
 async def test_a_bad_template_ends_in_an_error(template, code, words):
     async def describe():
         return SimpleNamespace(chat_format=ChatFormat(template))

@@ -50,6 +50,7 @@ def told(outcomes):
         {"logit_bias": {40: 6, 41: 6, 42: 6}},
     ],
 )
+@pytest.mark.slow
 def test_drafts_batches_and_skipped_masks_leave_every_draw_as_it_was(tiny_engine, back_end, options):
     def requests(**more):
         cases = enumerate(SAMPLERS * 2)
@@ -64,6 +65,7 @@ def test_drafts_batches_and_skipped_masks_leave_every_draw_as_it_was(tiny_engine
     assert min(drafted(quick)) > 10
 
 
+@pytest.mark.slow
 def test_drafted_tokens_come_as_often_as_the_model_says(tiny_engine):
     engine, grammar, num_replies = tiny_engine("transformers"), "root ::= [ab]{40}", 400
     letters = [engine.loader.vocabulary.token_bytes.index(letter) for letter in (b"a", b"b")]

@@ -17,6 +17,7 @@ COMPLETE = ("stop", "complete")
 
 
 @pytest.mark.parametrize("name", LIBRARY.names())
+@pytest.mark.slow
 def test_every_bundled_grammar_ends_complete(tiny_engine, name):
     constraint = LIBRARY.read(name)
     requests = [request("hi", constraint, 128, temperature=1, seed=seed, finish_in_budget=True) for seed in range(3)]
@@ -29,6 +30,7 @@ def test_every_bundled_grammar_ends_complete(tiny_engine, name):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("kind", ["byte_level", "byte_fallback"])
 @pytest.mark.parametrize("indent", [False, True])
+@pytest.mark.slow
 def test_a_schema_with_bounds_and_formats_is_closed_in_time(tiny_engine, back_end, kind, indent):
     properties = {
         "text": {"type": "string"},

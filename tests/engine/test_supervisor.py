@@ -100,11 +100,13 @@ async def test_a_poisoned_device_or_an_abort_gets_a_new_worker_and_leaves_no_chi
 
 
 @pytest.mark.parametrize(("fault", "code"), [("hang", "worker_stalled"), ("abort", "worker_crashed")])
+@pytest.mark.slow
 async def test_a_load_that_hangs_or_aborts_ends_in_an_error(tmp_path, fault, code):
     async with scripted(tmp_path, stall_timeout=2, load_fault=fault) as engine:
         assert (await failure(say(engine, "hi"))).code == code
 
 
+@pytest.mark.slow
 async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_replaced(tmp_path):
     async with scripted(tmp_path, stall_timeout=2) as engine:
         for fault in ("hang", "freeze"):
@@ -120,6 +122,7 @@ async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_
                 await asyncio.sleep(0.1)
 
 
+@pytest.mark.slow
 async def test_slow_prefill_and_idleness_are_not_stalls_and_unloading_ends_replies_with_a_cause(tmp_path):
     async with scripted(tmp_path, stall_timeout=2, seconds_per_token=0.02) as engine:
         await engine.describe()

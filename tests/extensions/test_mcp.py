@@ -46,6 +46,7 @@ async def call(tool, **arguments):
     return await tool.run(arguments, Identity(OWNER))
 
 
+@pytest.mark.slow
 async def test_a_command_serves_beside_broken_ones_is_restarted_and_ends_with_us(servers, tmp_path, monkeypatch):
     monkeypatch.setattr(mcp_servers, "RETRY_SECONDS", 0)
     write(

@@ -67,6 +67,7 @@ def check_masks(matcher, sentences, prefixes, rng, source):
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.slow
 def test_strings_and_masks_agree_with_the_recogniser(is_fused, monkeypatch):
     if not is_fused:
         monkeypatch.setattr(compiler, "lower", lambda root, _: lower(root, is_fused=False))

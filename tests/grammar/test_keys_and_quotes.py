@@ -214,6 +214,7 @@ def _without_repeats(pairs):
         unique(STRING),
     ],
 )
+@pytest.mark.slow
 def test_a_random_walk_through_the_masks_meets_no_dead_end_and_no_repeat(schema, indent):
     pieces = tuple(piece.encode() for piece in PIECES)
     table = TokenTable(Vocabulary(pieces, {}, frozenset(), num_embeddings=len(pieces)), lambda _: [])

@@ -72,6 +72,7 @@ async def test_time_spent_waiting_for_the_cpu_does_not_count():
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
 @pytest.mark.parametrize("is_idle", [True, False])
+@pytest.mark.slow
 async def test_a_call_survives_the_loss_of_its_process(blow, is_idle):
     async with aclosing(Sandbox(SandboxLimits(60, stall_seconds=1))) as sandbox:
         pid = await sandbox.run(os.getpid)
@@ -84,6 +85,7 @@ async def test_a_call_survives_the_loss_of_its_process(blow, is_idle):
 
 
 @pytest.mark.parametrize(("blow", "code"), [(signal.SIGKILL, "worker_crashed"), (signal.SIGSTOP, "worker_stalled")])
+@pytest.mark.slow
 async def test_a_process_that_is_lost_each_time_is_the_servers_fault(blow, code):
     async with aclosing(Sandbox(SandboxLimits(60, stall_seconds=0.5))) as sandbox:
         with pytest.raises(GramaryeError, match="not at fault") as caught:

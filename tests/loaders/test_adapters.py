@@ -83,6 +83,7 @@ def write_wrapper_adapter(base, layout, folder, decoder_path):
 @pytest.mark.parametrize("back_end", TORCH_BACK_ENDS)
 @pytest.mark.parametrize("decoder_path", ["model.language_model", "language_model.model", "model"])
 @pytest.mark.parametrize("family", ["ministral-3", "qwen3-vl", "qwen3.5", "gemma-3"])
+@pytest.mark.slow
 def test_an_adapter_fits_whether_or_not_it_was_trained_in_the_wrapper(back_end, tmp_path, family, decoder_path):
     base, adapter = write_checkpoint(tmp_path / "base", LAYOUTS[family]), tmp_path / "adapter"
     expected = reference_logits(write_wrapper_adapter(base, LAYOUTS[family], adapter, decoder_path), TOKENS)

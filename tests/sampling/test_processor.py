@@ -59,6 +59,7 @@ def random_row(rng, width):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_any_rows_on_device_give_an_allowed_token_or_fail_alone(device):
     rng = random.Random(1)
     endings = Counter()
@@ -90,6 +91,7 @@ def test_any_rows_on_device_give_an_allowed_token_or_fail_alone(device):
     assert min(endings["usable token"], endings["non_finite_logits"]) > endings.total() / 7
 
 
+@pytest.mark.slow
 def test_each_samplers_distribution_on_device_is_the_plain_one(device):
     """All in one batch, so that each row has settings of its own."""
     logits = [9, 2.1, 0.2, 1.5, -0.4, 1.1, NAN, 0.7, -1.6, 1.7, -0.9, -INF, 0.4]
@@ -187,6 +189,7 @@ def test_a_seed_repeats_and_no_seed_does_not():
     assert min(len(draws(None)), len(draws(-1))) > 1
 
 
+@pytest.mark.slow
 def test_a_seeds_draws_on_device_do_not_depend_on_the_batch(device):
     settings = [EVERYTHING, {"xtc_probability": 0.5, "top_k": 2}, {"mirostat_mode": 2}, {"top_k": 9, "top_p": 0.9}, {}]
     width, num_steps = 3001, 8

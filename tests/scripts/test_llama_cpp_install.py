@@ -164,6 +164,7 @@ def test_a_runtime_counts_only_if_the_linker_finds_it_or_torch_loads_it(tmp_path
     assert nvidia.runtime_cuda_versions(environment)[:2] == [(13, 7), (12, 1)]
 
 
+@pytest.mark.slow
 def test_a_worker_imports_torch_before_llama_cpp():
     code = "import sys, modules.engine.worker; print('torch' in sys.modules, 'llama_cpp' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["True", "False"]

@@ -91,6 +91,7 @@ def test_a_bad_destination_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, name):
     def peak_bytes(count):
         tracemalloc.start()

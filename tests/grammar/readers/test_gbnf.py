@@ -100,6 +100,7 @@ def test_large_counts_are_counted_and_not_unrolled(template):
     assert_verdicts(matcher, ["a" * 3000 + "c"], invalid=["a" * 3001])
 
 
+@pytest.mark.slow
 def test_a_grammar_with_too_many_lexemes_to_fuse_keeps_its_language():
     rules = (f'r{i} ::= "k{i}" [a-z]+ "a" root? ")" root? "]" root? "."' for i in range(2100))
     source = "\n".join(["root ::= " + " | ".join(f"r{i}" for i in range(2100)), *rules])

@@ -37,6 +37,7 @@ def lark_accepts(parser, text):
     return True
 
 
+@pytest.mark.slow
 def test_random_grammars_agree_with_larks_earley_parser():
     rng, num_compared = random.Random(1), 0
     while num_compared < 60:

@@ -19,6 +19,7 @@ def random_pattern(rng, depth=3, anchors=()):
     return rng.choice([one + two, one + two, f"({one}|{two})", f"({one}){repeat}", f"{one}|{two}"])
 
 
+@pytest.mark.slow
 def test_a_regex_matches_what_python_fully_matches():
     rng = random.Random(1)
     for _ in range(200):
@@ -28,6 +29,7 @@ def test_a_regex_matches_what_python_fully_matches():
             assert (matcher.match(text).status == "complete") == bool(re.fullmatch(pattern, text)), (pattern, text)
 
 
+@pytest.mark.slow
 def test_a_schemas_pattern_matches_anywhere_and_never_allows_too_little():
     rng = random.Random(2)
     for _ in range(200):

@@ -5,6 +5,7 @@ import json
 import os
 import random
 
+import pytest
 from jsonschema import Draft202012Validator
 
 from modules.contracts.errors import GramaryeError
@@ -66,6 +67,7 @@ def spellings(value):
     return [json.dumps(ordered) for ordered in orders]
 
 
+@pytest.mark.slow
 def test_masks_and_the_final_check_agree_with_jsonschema():
     rng, num_exact = random.Random(1), 0
     for _ in range(NUM_SCHEMAS):

@@ -133,6 +133,7 @@ class Walk:
 
 
 @pytest.mark.parametrize(("layout", "context_length"), [*((name, 4096) for name in LAYOUTS), ("windowed", 512)])
+@pytest.mark.slow
 def test_a_random_walk_over_the_slots_gives_transformers_logits(opened, layout, context_length):
     outcomes = Walk(*opened(layout, context_length), seed=0).run(400 if "windowed" in layout else 120)
     assert all(outcomes[name] for name in ("exact", "restored", "emptied", "copied")), outcomes
@@ -232,6 +233,7 @@ def assert_greedy(reference, prompt, reply):
 
 
 @pytest.mark.parametrize("layout", ["windowed", "convolution", "delta_net"])
+@pytest.mark.slow
 def test_turn_ten_an_edit_and_a_regenerate_cost_their_new_tokens(opened, layout):
     loader, reference = opened(layout)
     engine, rng = LocalEngine(loader), random.Random(0)

@@ -105,6 +105,7 @@ def test_the_tiny_model_would_show_a_lost_past_or_a_wrong_position(family):
         assert (choices(without_recurrent_states) != right).sum() >= 10
 
 
+@pytest.mark.slow
 def test_replies_together_a_second_turn_and_a_regenerate_give_transformers_tokens(family, engine):
     prompts = [PROMPT, PROMPT[:70] + random_tokens(45, seed=1), random_tokens(9, seed=2)]
     expected = [generated(family.plain, prompt, NUM_NEW) for prompt in prompts]
@@ -187,6 +188,7 @@ def test_a_rewind_reaches_the_latest_saved_state_as_often_as_asked(family, engin
 
 
 @on_hybrids
+@pytest.mark.slow
 def test_turn_ten_a_regenerate_and_an_edit_cost_about_their_new_tokens(family, engine):
     def prompt_of(messages):
         """The template opens a thought, which it leaves out of earlier turns."""

@@ -44,6 +44,7 @@ def plain_adapter(tiny_model, tmp_path_factory):
         ({}, {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
     ],
 )
+@pytest.mark.slow
 def test_llama_cpp_with_the_adapter_gives_the_logits_of_peft(tmp_path, base_settings, settings):
     base = write_model(tmp_path / "base", **base_settings)
     expected, plain = write_adapter(base, tmp_path / "adapter", **settings)

@@ -84,6 +84,7 @@ def files_in(folder):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_cancelled_copy_is_hidden_resumes_and_then_needs_no_network(s3, tmp_path):
     weights = os.urandom(BLOCK + 1000)
     url = upload(s3, "team/llama/", MODEL | {"model.safetensors": weights, "optimizer.pt": b"no"}) + "/team/llama/"

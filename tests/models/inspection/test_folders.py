@@ -83,6 +83,7 @@ def loads(folder):
     return True
 
 
+@pytest.mark.slow
 def test_a_child_process_asks_transformers_once(tmp_path, monkeypatch):
     monkeypatch.setattr(libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
     monkeypatch.setattr(libraries, "_cached_answer", libraries._cached_answer.__wrapped__)

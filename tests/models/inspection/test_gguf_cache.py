@@ -118,6 +118,7 @@ def logged_mebibytes(path, shapes):
 
 
 @pytest.mark.parametrize(("architecture", "values"), CASES, ids=[name for name, _ in CASES])
+@pytest.mark.slow
 def test_the_estimate_is_what_llama_cpp_allocates(architecture, values, tmp_path):
     path = write_header(tmp_path / "m.gguf", architecture, values)
     footprint, shapes = report_on(path).footprint, [(8192, 1), (8192, 8), (1024, 8)]
