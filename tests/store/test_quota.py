@@ -79,7 +79,7 @@ def test_earlier_versions_give_way_too(guest):
     guest.folder.mkdir(parents=True)
     history = ProfileHistory(guest.folder)
     for _ in range(4):
-        history.keep_version("Mira.yaml", LARGE.encode())
+        history.save_version("Mira.yaml", LARGE.encode())
     assert len(history.versions("Mira")) == 2
 
 
