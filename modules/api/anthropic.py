@@ -15,6 +15,7 @@ from modules.api.bodies import MAX_MESSAGES, MAX_STOP_CHARACTERS, MAX_STOP_STRIN
 from modules.api.endpoints import add_post
 from modules.api.errors import AnthropicRoute, error_body, to_anthropic_error
 from modules.api.fields import MAX_TOOLS, unsupported
+from modules.api.misnamed import NameChecked
 from modules.api.replies import Json, frame, generate
 from modules.api.translation import (
     MAX_PARTS,
@@ -142,7 +143,7 @@ class OutputFormat(WireModel):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputOptions(WireModel):
+class OutputOptions(WireModel, NameChecked):
     unsupported_fields: ClassVar[Mapping[str, str]] = {"task_budget": "Use max_tokens."}
 
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
@@ -169,7 +170,7 @@ class AnthropicChat(ChatBody):
         return replace(chat, variables={"enable_thinking": False, **chat.variables})
 
 
-class CountTokensBody(TranslatedBody):
+class CountTokensBody(TranslatedBody, NameChecked):
     unsupported_fields: ClassVar[Mapping[str, str]] = {
         "container": "Run the code yourself, and offer it as a tool.",
         "mcp_servers": "Call the servers yourself, and offer their functions as tools.",

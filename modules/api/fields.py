@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from modules.api.misnamed import NameChecked
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.chat import Tool, ToolUse
@@ -15,6 +16,7 @@ from modules.grammar.readers.detection import detect_grammar_kind
 MAX_TOOLS = 512
 
 _ADVICE = {
+    "format": 'Send a schema as json_schema, or ask for any JSON with "response_format": {"type": "json_object"}.',
     "functions": "Send them as tools.",
     "banned_strings": "Use banned_tokens, or a grammar.",
     "custom_stopping_strings": "Send them as a list in stop.",
@@ -63,7 +65,7 @@ class NamedSchema(BaseModel):
     definition: Schema = Field(alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(NameChecked):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     inline_schema: Schema | None = Field(None, alias="schema")  # As llama-server's clients send it.
@@ -88,7 +90,7 @@ class StructuredOutputs(BaseModel):
     grammar: str | None = None
 
 
-class ConstraintFields(BaseModel):
+class ConstraintFields(NameChecked):
     grammar: str = ""
     grammar_string: str = ""
     grammar_format: Literal["gbnf", "lark"] | None = None
@@ -167,7 +169,7 @@ class FunctionName(BaseModel):
     name: str
 
 
-class Function(FunctionName):
+class Function(FunctionName, NameChecked):
     description: str | None = None
     parameters: dict[str, Any] | None = None
 

@@ -16,6 +16,7 @@ from modules.api.bodies import MAX_MESSAGES, MAX_TOP_LOGPROBS, ChatBody
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body
 from modules.api.fields import MAX_TOOLS, unsupported
+from modules.api.misnamed import NameChecked
 from modules.api.openai import PendingScores, chat_logprobs
 from modules.api.replies import Json, frame, generate
 from modules.api.translation import (
@@ -115,7 +116,7 @@ def _text_of(parts: list[InputPart]) -> str:
     return "".join(part.refusal if part.type == "refusal" else part.text for part in parts)
 
 
-class ResponsesTool(WireModel):
+class ResponsesTool(WireModel, NameChecked):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
@@ -160,7 +161,7 @@ class SchemaFormat(WireModel):
         return {"type": self.type, "json_schema": {"schema": self.definition}}
 
 
-class TextOptions(WireModel):
+class TextOptions(WireModel, NameChecked):
     format: PlainFormat | SchemaFormat = Field(PlainFormat(type="text"), discriminator="type")
 
 
