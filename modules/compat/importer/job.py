@@ -14,6 +14,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from modules.compat.flags import by_flag, name_and_values
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.store.database import Database
 from modules.store.files import UnusableFileError, read_text, write_atomically
@@ -148,8 +149,11 @@ class ImportLog:
 
 
 def digest(content: object) -> str:
-    """Hashes the value's repr. The import log stores these, so the names of hashed classes must not change."""
-    return hashlib.sha256(ascii(content).encode()).hexdigest()[:32]
+    """Hashes the value's repr. The import log stores these, so a hashed class must keep its name and its fields."""
+    text = ascii(content)
+    if isinstance(content, Constraint):  # Only the file's own content counts, not the options of a request.
+        text = f"Constraint(kind={content.kind!a}, source={content.source!a}, indent_json=False)"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class ReportEntry(NamedTuple):
