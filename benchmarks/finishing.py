@@ -3,7 +3,7 @@
     .venv/bin/python -m benchmarks.finishing [SAMPLE.jsonl]
 
 The model has SmolLM2's vocabulary. A sample schema counts unless the shortest text of its outline, which no instance
-can undercut, is already longer than the budget.
+can undercut, is already longer than the budget. Only "fill" is meant to complete them all, so its failures are listed.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from loaders.registry import TRANSFORMERS
 from loaders.transformers.loader import TransformersLoader
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import Finished, GenerationRequest, ReplySettings, TextDelta
+from modules.contracts.generation import Finished, FinishInBudget, GenerationRequest, ReplySettings, TextDelta
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.engine.admission import Admission
@@ -34,7 +34,7 @@ from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
 
 MAX_TOKENS = 128
-NUM_SEEDS_PER_GRAMMAR = 20
+MODES: tuple[FinishInBudget, ...] = (False, True, "fill")
 
 
 class Bench:
@@ -55,7 +55,7 @@ class Bench:
         if isinstance(message, JobOutput):
             self._outputs.append(message.output)
 
-    def outcome(self, constraint: Constraint, seed: int, finish_in_budget: bool) -> str:
+    def outcome(self, constraint: Constraint, seed: int, finish_in_budget: FinishInBudget) -> str:
         compiled = compile_constraint(constraint, with_guide=True)
         column = start_chart(compiled.guide)
         if column and len(self._table.encode(column.ending().encode())) > MAX_TOKENS:
@@ -71,9 +71,11 @@ class Bench:
         if not isinstance(last, Finished) or last.constraint_status != "complete":
             return "incomplete"
         text = "".join(event.text for event in events if isinstance(event, TextDelta))
-        return "constraint_violated" if find_violation(constraint, text) else "complete"
+        if find_violation(constraint, text):
+            return "constraint_violated"
+        return "filled" if any(value.cause == "filled" for value in last.altered_values) else "complete"
 
-    def report(self, label: str, runs: Sequence[tuple[str, Constraint]], finish_in_budget: bool) -> None:
+    def report(self, label: str, runs: Sequence[tuple[str, Constraint]], finish_in_budget: FinishInBudget) -> None:
         outcomes: Counter[str] = Counter()
         for seed, (name, constraint) in enumerate(runs):
             try:
@@ -81,26 +83,29 @@ class Bench:
             except GramaryeError as error:
                 outcome = error.code
             outcomes[outcome] += 1
-            if finish_in_budget and outcome not in ("complete", "does not fit"):
+            if finish_in_budget == "fill" and outcome not in ("complete", "filled", "does not fit"):
                 print(f"  {name}: {outcome}", flush=True)
-        share = outcomes["complete"] / (len(runs) - outcomes["does not fit"])
-        print(f"{label}, finish_in_budget {'on' if finish_in_budget else 'off'}: {share:.1%} complete {dict(outcomes)}")
+        share = (outcomes["complete"] + outcomes["filled"]) / (len(runs) - outcomes["does not fit"])
+        print(f"{label}, finish_in_budget {finish_in_budget}: {share:.1%} complete {dict(outcomes)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample", type=Path, nargs="?")
     parser.add_argument("--every", type=int, default=1, help="Take every nth schema.")
+    parser.add_argument("--seeds", type=int, default=20, help="Runs of each bundled grammar.")
     flags = parser.parse_args()
     library = GrammarLibrary(BUNDLED_GRAMMARS)
-    bundled = [(name, library.read(name)) for name in library.names()] * NUM_SEEDS_PER_GRAMMAR
+    bundled = [(name, library.read(name)) for name in library.names()] * flags.seeds
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch))
-        for finish_in_budget in (False, True):
+        for finish_in_budget in MODES:
             bench.report("Bundled grammars", bundled, finish_in_budget)
         if flags.sample:
             cases = read_sample(flags.sample)[:: flags.every]
-            bench.report("Sample schemas", [(case["name"], schema_constraint(case)) for case in cases], True)
+            schemas = [(case["name"], schema_constraint(case)) for case in cases]
+            for finish_in_budget in MODES:
+                bench.report("Sample schemas", schemas, finish_in_budget)
 
 
 if __name__ == "__main__":

@@ -137,6 +137,7 @@ def _add_features(case: Case, rng: Random) -> None:
         (0.2, {"stop": rng.sample([*WORDS, "a", "e", " ", "é", "}", '"'], rng.randint(1, 4))}),
         (0.1, {"guidance_scale": rng.choice([-100, 0, 1.5, 100]), "negative_prompt": rng.choice(["", "No", "a" * 99])}),
         (0.3, {"finish_in_budget": True}),
+        (0.15, {"finish_in_budget": "fill"}),
         (0.5, {"seed": rng.getrandbits(64), "drafts": rng.random() < 0.8}),
         (0.1, {"forced_tokens": False}),
         (0.1, (thinking if is_chat else {"prompt": "Think.<think>"}) | {"reasoning_budget": rng.choice([-1, 0, 6])}),

@@ -20,7 +20,7 @@ from pydantic import (
 from modules.api.fields import MAX_TOOLS, ConstraintFields, ToolFields, refuse_unsupported_fields, without_nulls
 from modules.compat.chat_fields import PersonaFields
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ReplySettings, Scoring
+from modules.contracts.generation import FinishInBudget, ReplySettings, Scoring
 from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat, Infill, Message, Prompt
 from modules.store.paths import UserData
@@ -67,7 +67,9 @@ class GenerationBody(SamplingParams, ConstraintFields):
     stop_token_ids: list[int] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
     add_bos_token: bool = True
     preset: str = Field("", description="A preset's name. The request's own fields override its values.")
-    finish_in_budget: bool = False
+    finish_in_budget: FinishInBudget = Field(
+        False, description='Close what is open before max_tokens. "fill" also makes up the values that are missing.'
+    )
     forced_tokens: bool = Field(True, description="Write text that the constraint fixes without asking the model.")
     drafts: bool | None = Field(None, description="Speculative decoding. On, unless sampling with a seed.")
     reasoning_budget: int | None = Field(
@@ -87,6 +89,14 @@ class GenerationBody(SamplingParams, ConstraintFields):
         if stops and all(isinstance(spelling, list) for spelling in stops):  # Clients repeat them under each name.
             fields["stop"] = list({repr(stop): stop for stop in chain(*stops)}.values())
         return fields
+
+    @field_validator("finish_in_budget", mode="wrap")
+    @classmethod
+    def _name_the_modes(cls, value: object, read: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return read(value)
+        except ValidationError as error:
+            raise ValueError('Input should be true, false or "fill"') from error
 
     def settings(self, data: UserData) -> ReplySettings:
         values = PresetLibrary(data.presets).read(self.preset) if self.preset not in ("", "None") else {}

@@ -14,6 +14,7 @@ from modules.api.bodies import ChatBody, CompletionBody, GenerationBody
 from modules.api.endpoints import add_post
 from modules.api.replies import Encoder, Json, frame, generate
 from modules.contracts.generation import (
+    AlteredValue,
     ArgumentsDelta,
     CallBegan,
     Candidate,
@@ -180,7 +181,17 @@ class _ChatEncoder(_OpenAIEncoder):
 
 def constraint_field(finished: Finished) -> Json:
     steered = {"steered": True} if finished.was_steered else {}
-    return {"constraint": {"status": finished.constraint_status, **steered}} if finished.constraint_status else {}
+    fields: Json = (
+        {"constraint": {"status": finished.constraint_status, **steered}} if finished.constraint_status else {}
+    )
+    if finished.altered_values:
+        fields["altered_values"] = list(map(_altered_value, finished.altered_values))
+    return fields
+
+
+def _altered_value(value: AlteredValue) -> Json:
+    call = {} if value.call_index is None else {"tool_call": value.call_index}
+    return {"path": value.path, "cause": value.cause, **call}
 
 
 def warnings_field(finishes: Sequence[Finished]) -> Json:

@@ -290,7 +290,11 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add("--restart", action="store_true", help="Replace what is in --out, instead of resuming from it.")
     add("--preset", default="Greedy", help="The samplers (default Greedy).")
     add("--max-tokens", metavar="N", type=number_in(1, 2**24), default=1024, help="For each row (default 1024).")
-    add("--finish-in-budget", action="store_true", help="Close a record early rather than fail at --max-tokens.")
+    add(
+        "--finish-in-budget",
+        action="store_true",
+        help="Close open brackets at --max-tokens. A row that loses text still fails.",
+    )
     add = parser.group("reading the input (by default each is detected)")
     add("--encoding", help="Such as utf-8, cp1252 or shift_jis.")
     add("--delimiter", help="One character, or tab.")

@@ -85,6 +85,8 @@ class CompiledConstraint:
     containers: str = ""  # A schema's objects and arrays, where the matcher must keep keys or items from repeating.
     quotes: tuple[str, ...] = ()  # The program's terminals for `x-quote`. They refer to the terminal SOURCE.
     quoted: str = ""  # The definition of SOURCE, which each request has its own of.
+    is_json: bool = False  # A schema, or tool calls around schemas.
+    unbounded: str = ""  # The program without maxLength and the like, if it has any. It shows what they cut.
 
 
 class Verdict(NamedTuple):

@@ -13,6 +13,10 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 ConstraintStatus = Literal["complete", "incomplete"]
 # Forced: the constraint left no choice. Overruled: it left one, but did not allow the model's likeliest token.
 Origin = Literal["free", "forced", "overruled"]
+# True closes what is open before max_tokens is reached. "fill" also makes up the values that are still missing.
+FinishInBudget = bool | Literal["fill"]
+# A value was made up, closed early to fit max_tokens, or cut by the schema's limit on a string, a number or a list.
+AlterationCause = Literal["filled", "max_tokens", "length_limit", "number_limit", "item_limit"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class ReplySettings:
     max_tokens: int | None = None  # None writes until the context is full.
     shrink_to_fit: bool = False  # Lower max_tokens to the context that is left, instead of refusing.
     stop: tuple[str, ...] = ()
-    finish_in_budget: bool = False  # Steer to a short valid ending before max_tokens is reached.
+    finish_in_budget: FinishInBudget = False
     reasoning_budget: int | None = None  # Reasoning tokens; None is no limit.
     scoring: Scoring | None = None
     stop_token_ids: tuple[int, ...] = ()  # In addition to the model's own.
@@ -170,6 +174,15 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class AlteredValue:
+    """A value that is not what the model would have written."""
+
+    path: str  # A JSON pointer. The empty one is the whole reply, or all of a call's arguments.
+    cause: AlterationCause
+    call_index: int | None = None  # Which of the reply's tool calls it is an argument of.
+
+
+@dataclass(frozen=True)
 class Finished:
     reason: FinishReason
     constraint_status: ConstraintStatus | None
@@ -179,6 +192,7 @@ class Finished:
     stop_string: str | None = None
     num_dropped_messages: int = 0
     notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # From each extension's hooks in the worker.
+    altered_values: tuple[AlteredValue, ...] = ()
 
 
 Event = (

@@ -1,9 +1,12 @@
 """A generation's result, folded from its events. Every front end reads replies through this."""
 
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from modules.contracts.generation import (
+    AlterationCause,
+    AlteredValue,
     ArgumentsDelta,
     CallBegan,
     Event,
@@ -15,6 +18,16 @@ from modules.contracts.generation import (
     TokenScore,
     Usage,
 )
+
+_MAX_NAMED_VALUES = 10
+_MAX_PATH_CHARACTERS = 200
+_ALTERATIONS: dict[AlterationCause, str] = {
+    "filled": "Made up to fit max_tokens, and not the model's answer: {}. Allow more tokens.",
+    "max_tokens": "Closed early to fit max_tokens: {}. Allow more tokens.",
+    "length_limit": "Cut short by the schema's maxLength or pattern: {}. Raise that limit, or ask for less.",
+    "number_limit": "Cut short by the schema's maximum or minimum: {}. Widen that range.",
+    "item_limit": "Ended by the schema's maxItems while the model had more to list: {}.",
+}
 
 
 @dataclass
@@ -59,6 +72,23 @@ class GenerationResult:
                 self.scores.append(event)
             case Finished():
                 self.finished = event
+
+
+def describe_alterations(values: Sequence[AlteredValue], calls: Sequence[GeneratedCall] = ()) -> list[str]:
+    """One warning for each cause."""
+
+    def name(value: AlteredValue) -> str:
+        path = value.path[:_MAX_PATH_CHARACTERS]
+        if value.call_index is None:
+            return path or "the reply"
+        return f"{path or 'the arguments'} in the call of {calls[value.call_index].name}"
+
+    warnings = []
+    for cause, message in _ALTERATIONS.items():
+        if names := [name(value) for value in values if value.cause == cause]:
+            more = f" and {len(names) - _MAX_NAMED_VALUES:,} more" * (len(names) > _MAX_NAMED_VALUES)
+            warnings.append(message.format(", ".join(names[:_MAX_NAMED_VALUES]) + more))
+    return warnings
 
 
 async def collect(events: EventStream) -> GenerationResult:

@@ -6,6 +6,7 @@ This can be slow, so the worker does it on other threads than the decode loop's.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
 from modules.engine.allowed_tokens import describe_expected
+from modules.engine.alterations import AlterationTracker
 from modules.engine.request_state import DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
 from modules.engine.tags import ReasoningTracker, ToolCallTrigger
 from modules.grammar.endings import EndingPlanner
+from modules.grammar.json_cursor import JsonCursor
 from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenTerminalMatcher
 from modules.grammar.token_table import TokenTable
 from modules.plugins.worker_hooks import WorkerHooks, WorkerScripts
@@ -77,19 +80,12 @@ class Admission:
         text_tokens[list(prompt.stop_ids)] = False
         token_filter = TokenFilter(settings.sampling, text_tokens, vocabulary.stop_ids)
 
-        def start(constraint: CompiledConstraint) -> tuple[AnyMatcher, EndingPlanner | None]:
-            matcher, column = self.matchers.start(constraint)
-            if begun_with:
-                _consume_answer_start(matcher, begun_with)
-            if settings.finish_in_budget and column and isinstance(matcher, Matcher):
-                return matcher, EndingPlanner(
-                    self._table, matcher, column, token_filter.permits, max_tokens, begun_with
-                )
-            return matcher, None
-
-        matcher, planner = start(request.constraint) if request.constraint else (None, None)
-        trigger = ToolCallTrigger(calls, self._table, *start(calls.constraint)) if (calls := request.calls) else None
-        reasoning = None
+        start = partial(self._start, settings, begun_with, token_filter, max_tokens)
+        matcher, planner, alterations = start(request.constraint) if request.constraint else (None, None, None)
+        trigger = reasoning = None
+        if calls := request.calls:
+            heads = [name + calls.layout.middle for name in calls.names]
+            trigger = ToolCallTrigger(calls, self._table, *start(calls.constraint, heads))
         if request.reasoning:
             reasoning = ReasoningTracker(request.reasoning, self._table, self._line_breaks, settings.reasoning_budget)
             if answer_planner := trigger.planner if trigger and trigger.is_required else planner:
@@ -102,6 +98,7 @@ class Admission:
             max_tokens,
             matcher,
             planner,
+            alterations,
             reasoning,
             trigger,
             prompt.warnings,
@@ -114,6 +111,29 @@ class Admission:
         if self._draft_histories and _wants_drafts(settings) and not negative:
             drafter = Drafter(self._table, self._draft_histories.for_request(request), prompt.tokens)
         return RequestState(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
+
+    def _start(
+        self,
+        settings: ReplySettings,
+        begun_with: str,
+        token_filter: TokenFilter,
+        max_tokens: int,
+        constraint: CompiledConstraint,
+        heads: Sequence[str] = (),
+    ) -> tuple[AnyMatcher, EndingPlanner | None, AlterationTracker | None]:
+        """The constraint's matcher and what runs beside it. For tool calls, the arguments follow one of `heads`."""
+        matcher, column = self.matchers.start(constraint)
+        if begun_with:
+            _consume_answer_start(matcher, begun_with)
+        planner = unbounded = None
+        if settings.finish_in_budget and column and isinstance(matcher, Matcher):
+            planner = EndingPlanner(self._table, matcher, column, token_filter.permits, max_tokens, begun_with)
+        if program := constraint.unbounded:
+            unbounded, _ = self.matchers.start(replace(constraint, program=program, unbounded="", guide=None))
+        if not (planner or unbounded):
+            return matcher, None, None
+        cursor = JsonCursor(heads) if constraint.is_json else None
+        return matcher, planner, AlterationTracker(self._vocabulary, matcher, unbounded, cursor, begun_with)
 
 
 def _wants_drafts(settings: ReplySettings) -> bool:

@@ -20,6 +20,7 @@ from modules.contracts.generation import (
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.allowed_tokens import AllowedTokens
+from modules.engine.alterations import AlterationTracker
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.speculation import Drafter, DraftStep
 from modules.engine.tags import ReasoningTracker, TokenSpan, ToolCallTrigger
@@ -31,7 +32,7 @@ from modules.sampling.logprobs import ConstraintContext, RowLogprobs, TokenScore
 from modules.sampling.masks import TokenFilter
 from modules.sampling.processor import DTYPE_ADVICE, SampledToken, SampleRequest
 
-# If the planner rejects a token while this many are spare, another is sampled. Otherwise the ending is appended.
+# With "fill", a token that the planner rejects is sampled again while this many are spare. Then the ending is written.
 _SPARE_TOKENS_TO_RESAMPLE = 8
 _MAX_RESAMPLES = 8
 
@@ -45,6 +46,7 @@ class DecodingRules:
     max_tokens: int
     matcher: AnyMatcher | None
     planner: EndingPlanner | None
+    alterations: AlterationTracker | None  # There is one wherever there is a planner.
     reasoning: ReasoningTracker | None
     trigger: ToolCallTrigger | None
     warnings: tuple[str, ...]
@@ -76,16 +78,19 @@ class RequestState:
         self.output = _OutputQueue(self.tokens, scorer)
         self._rules = rules
         self._uses_forced_tokens = settings.forced_tokens
-        self._matcher, self._planner = rules.matcher, rules.planner
+        self._may_fill = settings.finish_in_budget == "fill"
+        self._matcher, self._planner, self._alterations = rules.matcher, rules.planner, rules.alterations
         self.matcher_budget = CpuBudget()
-        for matcher in filter(None, [rules.matcher, rules.trigger.matcher if rules.trigger else None]):
-            matcher.charge_to(self.matcher_budget)
+        for part in (rules, rules.trigger) if rules.trigger else (rules,):
+            for matcher in filter(None, [part.matcher, part.alterations.unbounded if part.alterations else None]):
+                matcher.charge_to(self.matcher_budget)
         self._reasoning = rules.reasoning  # None once the answer has begun.
         self._trigger = rules.trigger  # None once no call can begin any more.
         self._is_in_tool_calls = False
         self._hooks = hooks
         self._chain = SamplerChain(settings.sampling, rules.vocabulary, len(prompt), hooks)
         self._num_rejected = 0  # Samples at this position that the planner has rejected.
+        self._first_rejected: int | None = None
         self._drafter = drafter
         self._draft_steps: list[DraftStep] = []
         self._detokenizer = Detokenizer(settings.stop, self._is_complete_after, rules.begun_with)
@@ -109,8 +114,8 @@ class RequestState:
     def sample_request(self, logits: Logits, negative_logits: Logits | None = None) -> SampleRequest:
         """Asks the processor for the next token, given the logits of the last one."""
         scoring = self.output.scorer.scoring if self.output.scorer else None
-        mask = self._allowed.mask
-        return SampleRequest(self._chain, logits, mask, self.tokens, (), self._num_rejected, negative_logits, scoring)
+        mask, attempt, has_limits = self._allowed.mask, self._num_rejected, bool(self._unbounded)
+        return SampleRequest(self._chain, logits, mask, self.tokens, (), attempt, negative_logits, scoring, has_limits)
 
     def draft_requests(self, rows: Logits, draft: Sequence[int]) -> Iterator[SampleRequest]:
         """Asks for the token after each step of the draft. `rows[0]` holds the logits before the draft."""
@@ -133,7 +138,10 @@ class RequestState:
                 ahead.mask.bitmask()  # Computed now, before the matcher advances.
             except GramaryeError:  # A dead end or a limit. It is raised again if the request really gets there.
                 return
-            yield SampleRequest(self._chain, rows[num_drafted], ahead.mask, self.tokens, draft[:num_drafted])
+            row, drafted = rows[num_drafted], draft[:num_drafted]
+            yield SampleRequest(
+                self._chain, row, ahead.mask, self.tokens, drafted, with_likeliest=bool(self._unbounded)
+            )
 
     def accept(self, sample: SampledToken) -> None:
         """Appends the sampled token and any forced tokens after it. If the planner rejects it, nothing is appended."""
@@ -154,7 +162,7 @@ class RequestState:
             and (self._trigger.is_required or token_id not in self._allowed.answers)
         ):
             self._begin_tool_calls(self._trigger, self._trigger.tokens)
-        elif not self._append_answer_token(token_id):
+        elif not self._append_answer_token(token_id, sample.likeliest_id):
             self._num_rejected += 1
             return
         self._num_rejected = 0
@@ -172,7 +180,7 @@ class RequestState:
 
     def propose_draft(self, min_acceptance: float) -> list[DraftStep]:
         """Draft tokens for speculative decoding. Every token is still sampled, so a wrong draft costs only time."""
-        matcher = None if self._is_reasoning else self._matcher
+        matcher = None if self._is_reasoning else self._forcing_matcher
         if self._drafter is None or self.is_finished or not isinstance(matcher, Matcher | None):
             return []
         self._draft_steps = self._drafter.propose(
@@ -199,6 +207,15 @@ class RequestState:
     @property
     def _is_reasoning(self) -> bool:
         return bool(self._reasoning and self._reasoning.is_inside)
+
+    @property
+    def _unbounded(self) -> AnyMatcher | None:
+        return self._alterations.unbounded if self._alterations and not self._is_reasoning else None
+
+    @property
+    def _forcing_matcher(self) -> AnyMatcher | None:
+        """What only a limit would force is sampled instead, since the model's logits there show whether it was done."""
+        return self._unbounded or self._matcher
 
     @property
     def _needs_constrained_output(self) -> bool:
@@ -242,39 +259,61 @@ class RequestState:
         self._emit(self._detokenizer.flush())
         self._reasoning, self._trigger, self._is_in_tool_calls = None, None, True
         self._matcher, self._planner, self._detokenizer = trigger.matcher, trigger.planner, Detokenizer(())
+        self._alterations = trigger.alterations
 
-    def _append_answer_token(self, token_id: int) -> bool:
+    def _append_answer_token(self, token_id: int, likeliest_id: int | None) -> bool:
         """False if the planner rejects the token and another should be sampled."""
         self._reasoning = None
         if self._trigger and self._matcher is None:
             self._append_watched_token(self._trigger, token_id)
             return True
         self._trigger, planner = None, self._planner
+        if self._alterations and likeliest_id is not None and likeliest_id != token_id:
+            self._alterations.note_likeliest(likeliest_id)
         if planner is None or planner.approve(token_id, self._tokens_left - 1):
+            if self._first_rejected is not None:
+                self._note_replacement(self._first_rejected, [token_id])
             self._append_text_token(token_id)
             return True
-        can_resample = self._tokens_left - len(planner.ending or ()) >= _SPARE_TOKENS_TO_RESAMPLE
+        wanted = self._first_rejected = token_id if self._first_rejected is None else self._first_rejected
+        can_resample = self._may_fill and self._tokens_left - len(planner.ending or ()) >= _SPARE_TOKENS_TO_RESAMPLE
         if can_resample and self._num_rejected < _MAX_RESAMPLES and self._allowed.exclude(token_id):
             return False
-        self._append_ending()
+        self._end_or_overrun(planner, wanted)
         return True
 
     def _append_forced_tokens(self) -> None:
         """Fast-forwards over text that the grammar fixes. These tokens join the next forward pass."""
-        if self._matcher is None or self.is_finished or not self._uses_forced_tokens:
+        if (matcher := self._forcing_matcher) is None or self.is_finished or not self._uses_forced_tokens:
             return
         planner = self._planner
-        for token_id in takewhile(self._rules.token_filter.permits, self._matcher.compute_forced_tokens()):
+        for token_id in takewhile(self._rules.token_filter.permits, matcher.compute_forced_tokens()):
             if self.is_finished or not self._tokens_left:
                 return
             if planner and not planner.approve(token_id, self._tokens_left - 1):
-                self._append_ending()
+                self._end_or_overrun(planner, token_id, is_forced=True)
             else:
                 self._append_text_token(token_id, is_forced=True)
 
-    def _append_ending(self) -> None:
+    def _end_or_overrun(self, planner: EndingPlanner, token_id: int, is_forced: bool = False) -> None:
+        """For a token that leaves no room for an ending. If none may be written, the model goes on to max_tokens."""
+        ending = planner.ending or []
+        only_closes = self._alterations and self._alterations.only_closes(self._rules.vocabulary.spell(ending))
+        if self._may_fill or (only_closes and not planner.switches_choice(token_id)):
+            self._note_replacement(token_id, ending)
+            self._append_ending(ending)
+        else:
+            planner.overrun(token_id)
+            self._append_text_token(token_id, is_forced)
+
+    def _note_replacement(self, wanted: int, written: list[int]) -> None:
+        if self._alterations:
+            vocabulary = self._rules.vocabulary
+            self._alterations.note_replacement(vocabulary.token_bytes[wanted], vocabulary.spell(written))
+
+    def _append_ending(self, ending: list[int]) -> None:
         self._was_steered = True
-        for token_id in (self._planner and self._planner.ending) or ():
+        for token_id in ending:
             if not self.is_finished and self._tokens_left:
                 self._append_text_token(token_id, is_forced=True)
         if not self.is_finished:
@@ -285,6 +324,9 @@ class RequestState:
         self.usage.num_forced_tokens += is_forced
         if self._matcher:
             self._matcher.consume(token_id)
+        if self._alterations:
+            self._alterations.consume(token_id)
+        self._first_rejected = None
         self._detokenize(self._rules.vocabulary.written(token_id))
 
     def _append_watched_token(self, trigger: ToolCallTrigger, token_id: int) -> None:
@@ -332,7 +374,13 @@ class RequestState:
         if count := self.usage.num_repaired_logits:
             warnings.append(f"Repaired {count:,} non-finite logits (NaN or infinity). {DTYPE_ADVICE}")
         finished = Finished(
-            reason, status, self.usage, tuple(warnings), self._was_steered, self._detokenizer.stop_string
+            reason,
+            status,
+            self.usage,
+            tuple(warnings),
+            self._was_steered,
+            self._detokenizer.stop_string,
+            altered_values=self._alterations.altered_values if self._alterations else (),
         )
         self.output.add(replace(finished, notes=self._hooks.notes()) if self._hooks else finished)
         self.is_finished = True

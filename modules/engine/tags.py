@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import CallGate, ReasoningTags
+from modules.engine.alterations import AlterationTracker
 from modules.engine.detokenizer import Detokenizer
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.matcher import AnyMatcher
@@ -99,10 +100,18 @@ class ToolCallTrigger:
     decides between answer and call.
     """
 
-    def __init__(self, calls: CallGate, table: TokenTable, matcher: AnyMatcher, planner: EndingPlanner | None) -> None:
+    def __init__(
+        self,
+        calls: CallGate,
+        table: TokenTable,
+        matcher: AnyMatcher,
+        planner: EndingPlanner | None,
+        alterations: AlterationTracker | None,
+    ) -> None:
         self.is_required = calls.is_required
         self.matcher = matcher
         self.planner = planner
+        self.alterations = alterations
         self._table = table
         # Where a call is plain JSON with no tag, only the name of a tool tells it from an answer.
         starts = [f'{calls.layout.first}{name}"' for name in calls.names] if calls.layout.is_only_at_start else [""]
@@ -117,8 +126,10 @@ class ToolCallTrigger:
         """Feeds the matcher the part of the call that was matched along with the tag, and returns those bytes."""
         start = self._call_starts[self.watcher.found_tag or ""].encode()
         for token_id in self._table.encode(start):
-            if self.planner:
-                self.planner.approve(token_id, tokens_left)
+            if self.planner and not self.planner.approve(token_id, tokens_left):
+                self.planner.overrun(token_id)
+            if self.alterations:
+                self.alterations.consume(token_id)
             self.matcher.consume(token_id)
         return start
 

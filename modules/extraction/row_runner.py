@@ -13,13 +13,14 @@ from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, Finished, ReplySettings
 from modules.conversation.chat import Chat
-from modules.conversation.result import GenerationResult, collect
+from modules.conversation.result import GenerationResult, collect, describe_alterations
 from modules.extraction.journal import Record
 from modules.extraction.recipe import PromptTemplate, Recipe
 from modules.extraction.tables.table import Row
 from modules.serving.generator import Generator
 
 INCOMPLETE = "incomplete"
+CUT_SHORT = "cut_short"
 _RUNNING_PER_SLOT = 2  # More than one, so that a row is ready whenever a slot becomes free.
 _BUFFERED_PER_SLOT = 32  # Finished rows wait behind a slow one.
 _MAX_RUNNING = 256
@@ -86,7 +87,8 @@ class RowRunner:
                 await self._require_working_server()
             return _failed(row, error.code, error.message), _is_server_error(error)
         record = self._to_record(row, result.text, result.finished)
-        was_stopped = bool(record["error"]) and result.finished.usage.num_completion_tokens != settings.max_tokens
+        finished = result.finished
+        was_stopped = finished.reason == "length" and finished.usage.num_completion_tokens != settings.max_tokens
         return record, was_stopped
 
     async def _require_working_model(self) -> None:
@@ -107,10 +109,18 @@ class RowRunner:
                 raise
 
     def _to_record(self, row: Row, text: str, finished: Finished) -> Record:
-        self.warnings |= dict.fromkeys(finished.warnings[: _MAX_WARNINGS - len(self.warnings)])
-        if finished.constraint_status != "complete":
+        # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
+        faults = [value for value in finished.altered_values if value.cause != "item_limit"]
+        problems = describe_alterations(faults)
+        warnings = [warning for warning in finished.warnings if warning not in problems]
+        self.warnings |= dict.fromkeys(warnings[: _MAX_WARNINGS - len(self.warnings)])
+        # A text that only happens to match at the limit, as 2 does on the way to 25, is cut off too.
+        if finished.constraint_status != "complete" or finished.reason == "length":
             cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
-            return _failed(row, INCOMPLETE, f"{cause} Allow more, or bound its strings and lists.", text=text)
+            return _failed(row, INCOMPLETE, f"{cause} Allow more, or ask for less.", text=text)
+        if faults:
+            needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
+            return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
         return Record(input=row.values, output=output, error=None)
 

@@ -90,6 +90,7 @@ def compile_calls(
     heads = [name + layout.middle for name, _ in calls.schemas]
     options = (f"{as_lark(head)} arguments{index} {as_lark(layout.after)}" for index, head in enumerate(heads))
     rules = [f"start: {as_lark(layout.first)} call {more} {as_lark(layout.closing)}", f"call: {' | '.join(options)}"]
+    unbounded = [*rules, *(part.unbounded or part.program for part in parts)]
     rules += [part.program for part in parts]
     guide: Node | None = None
     if with_guide:
@@ -113,6 +114,8 @@ def compile_calls(
         containers=join_tables({head: part.containers for head, part in zip(heads, parts, strict=True)}),
         quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
         quoted=max(part.quoted for part in parts),
+        is_json=True,
+        unbounded="\n".join(unbounded) if unbounded != rules else "",
     )
 
 

@@ -135,6 +135,10 @@ class Column:
         rests = (item for item in self.scans if _accepts_character(item[0], item[1], character))
         return min(map(self._cost, rests), default=None)
 
+    def continues_literal(self, character: str) -> bool:
+        """Whether the character goes on with a fixed text that has begun, such as one choice of an enum."""
+        return any(dot and isinstance(node, Text) and node.text[dot] == character for node, dot, _ in self.scans)
+
     @cached_property
     def ending_length(self) -> int:
         return 0 if self.is_complete else self._length_from(min(self.scans, key=self._cost))

@@ -5,6 +5,7 @@ The Earley parser suggests an ending. Its grammar may allow more than the constr
 
 import codecs
 import math
+import os
 import string
 from collections.abc import Callable
 from itertools import islice
@@ -27,9 +28,9 @@ _CANDIDATES = string.digits + string.ascii_letters + string.punctuation + " "
 
 
 class EndingPlanner:
-    """Implements `finish_in_budget` for one request, by rejecting any token after which no ending would fit.
+    """Tells one request with `finish_in_budget` when a token would leave no room for an ending.
 
-    `ending` holds tokens that would complete the text within the budget, or None if none are known.
+    `ending` holds tokens that would complete the text within the budget, or None if none are known. It may hold filler.
     """
 
     def __init__(
@@ -63,6 +64,19 @@ class EndingPlanner:
         self.ending = ending
         self._unread += piece
         return True
+
+    def overrun(self, token_id: int) -> None:
+        """Takes a token that `approve` rejected and that is appended all the same."""
+        self.ending = None
+        self._unread += self._table.vocabulary.token_bytes[token_id]
+
+    def switches_choice(self, token_id: int) -> bool:
+        """Whether the ending, in this token's place, would turn one fixed text into a shorter one: "no" for "none"."""
+        vocabulary = self._table.vocabulary
+        wanted, ending = vocabulary.token_bytes[token_id], vocabulary.spell(self.ending or [])
+        shared = os.path.commonprefix([wanted, ending]) or b""  # noqa: RUF071 - These are bytes of text, not paths.
+        column, _ = self._column_after(shared)
+        return bool(column and column.continues_literal(wanted[len(shared) :].decode(errors="replace")[:1]))
 
     def _reuse_ending(self, piece: bytes, tokens_left: int) -> list[int] | None:
         if self.ending is None:

@@ -41,6 +41,7 @@ def cache_cost(constraint: CompiledConstraint) -> int:
         + len(constraint.guide or b"")
         + len(constraint.containers)
         + len(constraint.quoted)
+        + len(constraint.unbounded)
         + 2**16
     )
 

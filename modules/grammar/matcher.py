@@ -138,11 +138,15 @@ class Matcher:
         data = text.encode()
         return len(data[: self.consume_bytes(data)].decode(errors="ignore"))
 
-    def allows(self, token_id: int) -> bool:
-        """Checks one token without computing the mask."""
+    def keep_fuelled(self) -> None:
+        """Computes a mask now and then. Call it for each token where nothing else asks for masks."""
         self._num_checks += 1
         if self._num_checks > _CHECKS_BETWEEN_MASKS and not self.is_over and not self._compute_fast_forward():
             self._compute_bits()
+
+    def allows(self, token_id: int) -> bool:
+        """Checks one token without computing the mask."""
+        self.keep_fuelled()
         if self.is_over or not self._table.is_matchable(token_id) or self._validate([token_id]) != 1:
             return False
         return not self._json or token_id >= self._width or self._is_new(self._json, self._piece(token_id))
@@ -315,6 +319,9 @@ class TokenTerminalMatcher:
                 break
             matched += vocabulary.written(token_id)
         return len(matched.decode(errors="ignore"))
+
+    def try_bytes(self, data: bytes) -> tuple[int, bool]:
+        return max(parse.try_bytes(data) for parse in self._parses)
 
     def compute_forced_tokens(self) -> list[int]:
         return []

@@ -76,7 +76,9 @@ class SamplerChain:
         self._vocabulary = vocabulary
         self._num_prompt_tokens = num_prompt_tokens
         self._seed = (params.seed or 0) % 2**64 if is_seeded(params) else secrets.randbits(64)
-        self._biases = penalties.sparse_biases(params.logit_bias)
+        biases = penalties.sparse_biases(params.logit_bias)
+        bias_stage = SamplerStage("logit_bias", penalties.apply_bias, biases, needs_token_ids=True)
+        self.bias_stages = [bias_stage] if params.logit_bias else []
         self._penalties = _penalties(params, Penalties(params, vocabulary, num_prompt_tokens))
         self._samplers = {} if self.is_greedy else _samplers(params)
         self._order = [name for name in sampler_order(params) if name in self._penalties or name in self._samplers]
@@ -99,9 +101,7 @@ class SamplerChain:
         """The stages for the position after `tokens`, which include the prompt, and `draft`."""
         self._give_feedback(tokens)
         history = [*tokens, *draft] if draft and self._penalties else tokens
-        stages = []
-        if self.params.logit_bias:
-            stages.append(SamplerStage("logit_bias", penalties.apply_bias, self._biases, needs_token_ids=True))
+        stages = self.bias_stages.copy()
         if self.hooks:
             stages.append(SamplerStage("hooks", _apply_hooks, (self.hooks, history), needs_token_ids=True))
         for name in self._order:

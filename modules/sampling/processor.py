@@ -59,6 +59,7 @@ class SampleRequest:
     attempt: int = 0  # How many samples at this position were rejected.
     negative_logits: Logits | None = None
     scoring: Scoring | None = None
+    with_likeliest: bool = False  # Also asks which token the model ranks first, before the mask.
 
     @property
     def position(self) -> int:
@@ -82,6 +83,7 @@ class SampledToken(NamedTuple):
     token_id: int
     num_repaired_logits: int = 0
     logprobs: RowLogprobs | None = None
+    likeliest_id: int | None = None
 
 
 RowRequest = SampleRequest | ScoreRequest
@@ -119,16 +121,16 @@ class Processor:
     def _prepare(self, request: SampleRequest) -> RowResult | None:
         """Returns a result if the fast path or the matcher gives one. Otherwise it computes the mask."""
         try:
-            if self.is_on_host and (token_id := self._sample_without_mask(request)) is not None:
-                return SampledToken(token_id)
+            if self.is_on_host and (sample := self._sample_without_mask(request)):
+                return sample
             request.allowed.bitmask()
         except GramaryeError as error:  # A limit of the matcher.
             return error
         return None
 
-    def _sample_without_mask(self, request: SampleRequest) -> int | None:
+    def _sample_without_mask(self, request: SampleRequest) -> SampledToken | None:
         chain = request.chain
-        if not chain.can_skip_mask or request.scoring:
+        if not chain.can_skip_mask or request.scoring or (request.with_likeliest and chain.params.logit_bias):
             return None
         rows = [row for row in (request.logits, request.negative_logits) if row is not None]
         rows = [row.float().numpy() if isinstance(row, Tensor) else np.asarray(row, np.float32) for row in rows]
@@ -141,7 +143,9 @@ class Processor:
             if negative:
                 scores = samplers.apply_guidance(scores, negative[0], [chain.params.guidance_scale])
             row = run_stages(scores, [penalties])[0].numpy()[0]
-        return _sample_lazily(row, request.allowed, chain, key, self._host_salts)
+        if (token_id := _sample_lazily(row, request.allowed, chain, key, self._host_salts)) is None:
+            return None
+        return SampledToken(token_id, likeliest_id=int(rows[0].argmax()) if request.with_likeliest else None)
 
     def _run(self, to_sample: list[SampleRequest], to_score: list[list[ScoreRequest]]) -> dict[RowRequest, RowResult]:
         host_copy = HostCopy()
@@ -167,6 +171,7 @@ class Processor:
     def _sample(self, requests: list[SampleRequest], host_copy: HostCopy) -> _Reader:
         logits = self._stack([request.logits for request in requests])
         scores, num_repaired = _repair(logits)
+        read_likeliest = _gather_likeliest(requests, scores, host_copy)
         self._apply_guidance(requests, scores, num_repaired)
         is_usable = self._apply_masks(requests, scores)
         keys = [request.noise_key for request in requests]
@@ -184,12 +189,13 @@ class Processor:
             for is_set, report in checks:
                 if is_set():
                     report()
-            feedback, logprobs = read_feedback(), read_logprobs()
+            feedback, logprobs, likeliest = read_feedback(), read_logprobs(), read_likeliest()
             results: list[RowResult] = []
             for row, (request, (token_id, count, has_token)) in enumerate(zip(requests, read_status(), strict=True)):
                 if row in feedback and request.allowed.count() > 1:  # The only allowed token counts as forced.
                     request.chain.remember(request.position, token_id, feedback[row])
-                results.append(SampledToken(token_id, count, logprobs.get(row)) if has_token else _no_usable_logit())
+                sample = SampledToken(token_id, count, logprobs.get(row), likeliest.get(row))
+                results.append(sample if has_token else _no_usable_logit())
             return results
 
         return read
@@ -223,6 +229,17 @@ def _repair(logits: Tensor) -> tuple[Tensor, Tensor]:
 def _no_usable_logit() -> GramaryeError:
     message = f"The model gave non-finite logits (NaN or infinity) for every allowed token. {DTYPE_ADVICE}"
     return GramaryeError(ErrorCode.NON_FINITE_LOGITS, message)
+
+
+def _gather_likeliest(
+    requests: list[SampleRequest], scores: Tensor, host_copy: HostCopy
+) -> Callable[[], dict[int, int]]:
+    """Each asking row's best token, with its logit_bias and nothing else."""
+    if not (rows := [row for row, request in enumerate(requests) if request.with_likeliest]):
+        return dict
+    biased, _ = run_stages(select_rows(scores, rows).clone(), [requests[row].chain.bias_stages for row in rows])
+    read = host_copy.add(biased.argmax(1))
+    return lambda: dict(zip(rows, read(), strict=True))
 
 
 def _gather_feedback(

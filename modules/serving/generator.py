@@ -29,7 +29,7 @@ from modules.contracts.generation import (
 from modules.contracts.users import OWNER
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
 from modules.conversation.reasoning import find_reasoning
-from modules.conversation.result import GenerationResult, collect
+from modules.conversation.result import GenerationResult, collect, describe_alterations
 from modules.conversation.templates import (
     RenderedChat,
     broken_template,
@@ -191,7 +191,7 @@ class Generator:
         """Compiles the constraint and submits the request. A chat that is too long loses its oldest turns."""
         compiled = None
         if constraint:
-            compiled = await self._grammars.compile(constraint, settings.finish_in_budget, user=settings.user)
+            compiled = await self._grammars.compile(constraint, bool(settings.finish_in_budget), user=settings.user)
         request = GenerationRequest("", settings, compiled)
         engine = await get_engine()
         num_dropped = 0
@@ -221,7 +221,7 @@ class Generator:
         if constraint and request.constraint and request.constraint.quotes:
             texts = await _quotable_texts(engine, prompt, settings.begun_with)
             compiled = await self._grammars.compile_for(
-                constraint, texts, settings.finish_in_budget, user=settings.user
+                constraint, texts, bool(settings.finish_in_budget), user=settings.user
             )
             request = replace(request, constraint=compiled)
         if isinstance(prompt, Infill):
@@ -247,7 +247,7 @@ class Generator:
             return _PreparedRequest(request, constraint, warnings=rendered.warnings)
         calls = constrain_calls(tool_use, rendered.call_format)
         texts = await _quotable_texts(engine, prompt, settings.begun_with)
-        compiled = await self._grammars.compile_for(calls, texts, settings.finish_in_budget, user=user)
+        compiled = await self._grammars.compile_for(calls, texts, bool(settings.finish_in_budget), user=user)
         gate = CallGate(calls.layout, compiled, tool_use.is_required, tuple(name for name, _ in calls.schemas))
         return _PreparedRequest(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
 
@@ -269,7 +269,8 @@ class Generator:
                         schemas = dict(prepared.calls.schemas)
                         texts = [(schemas[call.name], call.arguments) for call in result.complete_calls]
                     finished = await self._validate(event, texts, is_calling, prepared.request.settings.user)
-                    yield replace(finished, warnings=(*_warnings(prepared), *finished.warnings))
+                    alterations = describe_alterations(finished.altered_values, result.calls)
+                    yield replace(finished, warnings=(*alterations, *_warnings(prepared), *finished.warnings))
                 else:
                     result.add(event)
                     yield event
@@ -287,7 +288,7 @@ class Generator:
             if violation:
                 advice = "Try again with another seed, or state the rule in the prompt."
                 if finished.was_steered:
-                    advice = "Its ending was filled in to fit max_tokens; raise that."
+                    advice = "It was ended early to fit max_tokens; raise that."
                 raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, f"The reply fails the schema: {violation}. {advice}")
         return finished
 

@@ -29,6 +29,7 @@ class _LengthSettings(BaseModel):
     context_limit: int = Field(ge=0, le=2**24)
     stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=MAX_STOP_STRINGS)
     finish_in_budget: bool
+    fill_values: bool
     add_bos: bool
 
 
@@ -62,7 +63,7 @@ class ParametersTab:
             length.max_tokens or None,
             shrink_to_fit=True,
             stop=length.stop_strings,
-            finish_in_budget=length.finish_in_budget,
+            finish_in_budget="fill" if length.finish_in_budget and length.fill_values else length.finish_in_budget,
             add_bos=length.add_bos,
             min_room=_MIN_REPLY_TOKENS,
             context_limit=length.context_limit or None,
@@ -103,7 +104,14 @@ class ParametersTab:
                     info="The longest reply; 0 fills the context.",
                 ),
                 "finish_in_budget": gr.Checkbox(
-                    True, label="finish_in_budget", info="Under a grammar, steer to a valid ending before max_tokens."
+                    True,
+                    label="finish_in_budget",
+                    info="Under a grammar, close open quotes and brackets before max_tokens.",
+                ),
+                "fill_values": gr.Checkbox(
+                    False,
+                    label="fill_values",
+                    info="Where closing is not enough, make up the missing values. The reply names them.",
                 ),
                 "stop_strings": gr.Textbox(
                     "", label="stop_strings", info='A reply ends before any of these, as in "\\n\\n", "The end".'

@@ -41,10 +41,11 @@ def test_a_real_model_obeys_each_kind(real_server, fields, pattern):
 
 def test_a_real_model_finishes_in_budget_only_when_asked(real_server):
     schema = {"type": "array", "items": {"type": "string", "minLength": 3}, "minItems": 4}
-    choice = real_server.chat("List long sayings.", json_schema=schema, max_tokens=24, finish_in_budget=True).json()
+    choice = real_server.chat("List long sayings.", json_schema=schema, max_tokens=24, finish_in_budget="fill").json()
     assert choice["choices"][0]["constraint"] == {"status": "complete", "steered": True}
     assert len(json.loads(choice["choices"][0]["message"]["content"])) >= 4
     assert choice["usage"]["completion_tokens"] <= 24
+    assert {"path": "/3", "cause": "filled"} in choice["choices"][0]["altered_values"]
 
 
 def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(real_server):

@@ -105,7 +105,7 @@ def test_eight_clients_at_once_get_valid_replies(real_server):
     cases += [("Give the capital of France as JSON.", {"json_schema": schema, **each}) for each in samplers]
 
     def ask(message, fields):
-        return text_of(real_server.chat(message, max_tokens=40, finish_in_budget=True, seed=1, **fields))
+        return text_of(real_server.chat(message, max_tokens=40, finish_in_budget="fill", seed=1, **fields))
 
     with ThreadPoolExecutor(8) as pool:
         texts = list(pool.map(ask, *zip(*cases, strict=True)))

@@ -97,7 +97,7 @@ async def test_a_call_starts_with_the_models_own_token_and_more_may_follow(ask, 
 async def test_calls_end_in_time_and_may_follow_a_thought(ask):
     template, endless = TEMPLATES["hermes"] + "<think>", {"</s>": -100, "<|im_end|>": -100}
     choice = await ask(
-        template, ToolUse(TOOLS, True), endless, max_tokens=200, finish_in_budget=True, reasoning_budget=9
+        template, ToolUse(TOOLS, True), endless, max_tokens=200, finish_in_budget="fill", reasoning_budget=9
     )
     assert_calls_parse(choice)
     assert choice.reasoning

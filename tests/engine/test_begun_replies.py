@@ -43,7 +43,7 @@ def test_a_reply_goes_on_from_any_place_with_any_tokenizer(tiny_engine, back_end
 def test_the_ending_planner_and_the_status_count_the_start(engine):
     nested, options = 'root ::= "(" root+ ")" | [a-z]{9}', {"temperature": 1, "seed": 1}
     assert go_on(engine, "((((abc", nested, 3, **options).ending == ("length", "incomplete")
-    outcome = go_on(engine, "((((abc", nested, 12, finish_in_budget=True, **options)
+    outcome = go_on(engine, "((((abc", nested, 12, finish_in_budget="fill", **options)
     assert (outcome.ending, bool(re.fullmatch(r"[a-z]{6}\){4}", outcome.text))) == (COMPLETE, True)
 
 
@@ -108,7 +108,7 @@ def test_a_begun_answer_does_not_think_and_needs_a_constraint(engine):
 def test_a_real_model_finishes_what_was_cut_off(smollm_engine):
     prompt = "She greets him: "
     start = smollm_engine.run(prompt, ROLE_PLAY, 3)
-    rest = smollm_engine.run(prompt + start.text, ROLE_PLAY, 16, begun_with=start.text, finish_in_budget=True)
+    rest = smollm_engine.run(prompt + start.text, ROLE_PLAY, 16, begun_with=start.text, finish_in_budget="fill")
     assert (start.ending, rest.finished.constraint_status) == (("length", "incomplete"), "complete")
     assert re.fullmatch(ROLE_PLAY_PATTERN, start.text + rest.text)
 

@@ -45,7 +45,7 @@ def told(outcomes):
     [
         {"grammar": RECORDS},
         {"grammar": RECORDS, "forced_tokens": False},
-        {"grammar": RECORDS, "finish_in_budget": True, "stop": ["2\n"]},
+        {"grammar": RECORDS, "finish_in_budget": "fill", "stop": ["2\n"]},
         {"grammar": "root ::= [ab ]+", "min_tokens": 20},
         {"logit_bias": {40: 6, 41: 6, 42: 6}},
     ],

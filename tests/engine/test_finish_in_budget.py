@@ -20,7 +20,7 @@ COMPLETE = ("stop", "complete")
 @pytest.mark.slow
 def test_every_bundled_grammar_ends_complete(tiny_engine, name):
     constraint = LIBRARY.read(name)
-    requests = [request("hi", constraint, 128, temperature=1, seed=seed, finish_in_budget=True) for seed in range(3)]
+    requests = [request("hi", constraint, 128, temperature=1, seed=seed, finish_in_budget="fill") for seed in range(3)]
     for outcome in tiny_engine("transformers").run_together(requests):
         assert outcome.finished.constraint_status == "complete"
         assert len(outcome.tokens) <= 128
@@ -43,7 +43,7 @@ def test_a_schema_with_bounds_and_formats_is_closed_in_time(tiny_engine, back_en
     engine = tiny_engine(back_end, kind)
     settings = {"temperature": 1, "seed": 1, "logit_bias": dict.fromkeys(engine.ids_holding(b'"'), -20)}
     assert engine.run("hi", constraint, 100, **settings).ending == ("length", "incomplete")
-    outcome = engine.run("hi", constraint, 100, finish_in_budget=True, **settings)
+    outcome = engine.run("hi", constraint, 100, finish_in_budget="fill", **settings)
     assert (outcome.ending, outcome.finished.was_steered) == (COMPLETE, True)
     assert find_violation(constraint, outcome.text) is None
     assert 80 < len(outcome.tokens) <= 100
@@ -72,7 +72,7 @@ def test_a_reply_that_fits_is_left_alone(tiny_engine):
 
 def test_deep_nesting_is_closed(tiny_engine):
     engine = tiny_engine("transformers")
-    outcome = engine.run("hi", NESTED, 49, logit_bias={engine.ids_holding(b"(")[0]: 50}, finish_in_budget=True)
+    outcome = engine.run("hi", NESTED, 49, logit_bias={engine.ids_holding(b"(")[0]: 50}, finish_in_budget="fill")
     assert (outcome.text[:20], outcome.text[-20:], outcome.ending) == ("(" * 20, ")" * 20, COMPLETE)
 
 

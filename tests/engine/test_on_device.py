@@ -14,6 +14,7 @@ from tests.sampling.rows import EVERYTHING
 from tests.support.back_ends import open_loader
 from tests.support.devices import ACCELERATORS, LogitsOn, watching
 from tests.support.extensions import write_extension
+from tests.support.grammars import constraint_of
 from tests.support.local_engine import ROLE_PLAY, LocalEngine, request
 from tests.support.tiny_models import write_model
 
@@ -30,6 +31,7 @@ KINDS = [
     {"grammar": RECORDS, "temperature": 1, "repetition_penalty": 1.1, "dry_multiplier": 0.1, "drafts": True},
     {"logit_bias": {40: 9, 41: 9}, "temperature": 1, "min_tokens": 9, "drafts": True},
 ]
+SHORT_STRINGS = constraint_of({"type": "array", "items": {"type": "string", "maxLength": 2}, "minItems": 9})
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +96,16 @@ def test_a_step_on_device_waits_once_and_takes_nothing_wide(loader, device, coun
         assert sum(outcome.finished.usage.num_rejected_draft_tokens for outcome in outcomes) > 3
 
 
+def test_values_that_a_limit_cuts_are_found_on_device_with_one_wait(loader, device):
+    kind = {"grammar": SHORT_STRINGS, "drafts": True, "logit_bias": {LocalEngine(loader).ids_holding(b"a")[0]: 50}}
+    requests = requests_of([kind, KINDS[0]], 2)
+    (ours, _), waits, _, _ = run_watched(loader, device, requests)
+    assert {len(each) for each in waits} == {1}, waits
+    assert ours.finished.usage.num_accepted_draft_tokens > 0
+    assert [value.path for value in ours.finished.altered_values][:3] == ["/0", "/1", "/2"]
+    assert ours.finished.altered_values == LocalEngine(loader).run_together(requests)[0].finished.altered_values
+
+
 def test_the_work_of_a_step_on_device_does_not_grow_with_the_batch(loader, device):
     kinds = [
         {"grammar": "root ::= [a-z ]+", "temperature": 0.5 + n / 9, "top_k": 5 + n, "top_p": 0.9} for n in range(9)
@@ -116,9 +128,9 @@ def test_planned_endings_and_reasoning_on_device_come_out_as_on_the_host(loader,
     sampled = {"temperature": 1, "drafts": True, "logit_bias": {40: 6, 41: 6}}
     kinds = [
         sampled
-        | {"grammar": 'root ::= ("a" | "b" | "(" [a-z]{60} ")")* "."', "finish_in_budget": True, "min_tokens": 9},
+        | {"grammar": 'root ::= ("a" | "b" | "(" [a-z]{60} ")")* "."', "finish_in_budget": "fill", "min_tokens": 9},
         sampled | {"grammar": RECORDS, "reasoning": ReasoningTags("<t>", "</t>", True), "reasoning_budget": 9},
-        sampled | {"grammar": RECORDS, "finish_in_budget": True, "scoring": Scoring(1), "forced_tokens": False},
+        sampled | {"grammar": RECORDS, "finish_in_budget": "fill", "scoring": Scoring(1), "forced_tokens": False},
     ]
     requests = requests_of(kinds, 12)
     outcomes, waits, _, _ = run_watched(loader, device, requests)

@@ -76,6 +76,40 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
     assert (second["error"]["text"], second["error"]["place"]) == ("[" * 40, "line 2")
 
 
+async def test_a_row_fails_if_it_needs_filler_or_a_value_was_cut(tmp_path, generator, engine):
+    fields = {
+        "tags": {"type": "array", "items": {"const": 1}, "maxItems": 1},
+        "n": {"type": "integer", "maximum": 100},
+        "city": {"type": "string", "maxLength": 8},
+    }
+    schema = Constraint(
+        ConstraintKind.JSON_SCHEMA, json.dumps({"properties": fields, "required": ["n"], "type": "object"})
+    )
+    recipe = replace(RECIPE, constraint=schema, settings=replace(SETTINGS, max_tokens=29, finish_in_budget=True))
+    answers = [
+        '{"n": 25, "city": "Salzburg"}',
+        '{"n": 1, "tags": [1,}',
+        '{"n": 5, "city": "Johannesburg"}',
+        '{"n": 250}',
+        '{"n": -2500, "city": "Antwerp"}',
+        '{"tags": [1], "city": "Ghent", "n": 25}',
+    ]
+    job = prepared(tmp_path, map(script, answers), recipe)
+    await job.run(generator, engine)
+    kept = [{"n": 25, "city": "Salzburg"}, {"n": 1, "tags": [1]}]
+    assert outcomes(tmp_path) == [*kept, "cut_short", "cut_short", "incomplete", "incomplete"]
+    errors = [record["error"] for record in Journal(tmp_path / "out.jsonl").records()]
+    assert ("/city" in errors[2]["message"], errors[2]["text"]) == (True, '{"n": 5, "city": "Johannes"}')
+    assert errors[4]["message"].startswith("Closed early to fit max_tokens: /city")
+    assert list(job.warnings) == ["Ended by the schema's maxItems while the model had more to list: /tags."]
+
+
+async def test_a_text_that_only_happens_to_match_at_the_limit_fails(tmp_path, generator, engine):
+    recipe = replace(RECIPE, constraint=Constraint(ConstraintKind.REGEX, "[0-9]+"))
+    await prepared(tmp_path, [script("25"), script("25", loop=True)], recipe).run(generator, engine)
+    assert outcomes(tmp_path) == ["25", "incomplete"]
+
+
 async def test_the_engine_is_kept_full_and_no_fuller(tmp_path, generator, engine):
     counts, job = [], prepared(tmp_path, numbered(60))
     num_passes = engine.num_passes

@@ -99,7 +99,7 @@ def test_a_failed_processor_is_named_and_leaves_no_trace(engine_with, back_end, 
 )
 def test_a_ban_on_everything_is_ignored_with_a_warning(engine_with, script):
     engine = engine_with(script)
-    outcome = engine.run_with("probe", "hi", GRAMMAR, temperature=1, finish_in_budget=True)
+    outcome = engine.run_with("probe", "hi", GRAMMAR, temperature=1, finish_in_budget="fill")
     assert re.fullmatch(PATTERN, outcome.text)
     assert ["probe ruled out every allowed token" in warning for warning in outcome.finished.warnings] == [True]
     assert engine.failures == []

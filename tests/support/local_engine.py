@@ -30,7 +30,7 @@ def request(prompt, grammar=None, max_tokens=64, stop=(), reasoning=None, **opti
     budgets = {name: options.pop(name) for name in ReplySettings.__annotations__ if name in options}
     suffix = options.pop("suffix", None)
     settings = ReplySettings(SamplingParams(**{"temperature": 0} | options), max_tokens, stop=tuple(stop), **budgets)
-    compiled = compile_constraint(constraint, settings.finish_in_budget) if constraint else None
+    compiled = compile_constraint(constraint, bool(settings.finish_in_budget)) if constraint else None
     return GenerationRequest(prompt, settings, compiled, reasoning=reasoning, suffix=suffix)
 
 

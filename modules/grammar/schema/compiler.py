@@ -20,6 +20,7 @@ from modules.grammar.schema.keywords import BUILT_IN_FORMATS
 from modules.grammar.schema.program import INDENTATION_PATTERN, write_program
 from modules.grammar.schema.rewrite import ANY_OF_TYPE, ANY_VALUE, PlainSchema, name_of, rewrite, scalar_choices
 from modules.grammar.schema.scalars import ESCAPED, QUOTE, PlainAlternative, example_number
+from modules.grammar.schema.unbounded import without_limits
 from modules.grammar.schema.validation import SchemaValidator
 from modules.grammar.uniqueness import spelling
 
@@ -30,12 +31,15 @@ def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: st
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
     schema = rewrite(canonicalize(read_schema(constraint.source)), constraint.extra_properties, unquotable)
     quotes = {plain[QUOTE]: None for union in schema.definitions.values() for plain in union if QUOTE in plain}
+    unbounded = without_limits(schema)
     return _OutlineBuilder(schema, constraint.indent_json).rules["0"], CompiledConstraint(
         write_program(schema, constraint.indent_json, start),
         schema.warnings,
         containers=_container_table(schema, start),
         quotes=tuple(quotes),
         quoted=ANY_SOURCE if quotes else "",
+        is_json=True,
+        unbounded=write_program(unbounded, constraint.indent_json, start) if unbounded else "",
     )
 
 

@@ -112,19 +112,11 @@ class ScalarRewriter:
 
     def _quoted(self, plain: PlainAlternative) -> list[PlainAlternative]:
         """Nothing if the request's text has no stretch that fits, so that an optional value is left out."""
-        nodes = [
-            self.pattern_nodes[part["pattern"]]
-            if "pattern" in part
-            else read_pattern(BUILT_IN_FORMATS[part["format"]].quotable).node
-            for part in plain.get("allOf", ())
-        ]
-        if plain.get("minLength", 0) > 1 or "maxLength" in plain:
-            nodes.append(Repeat(Chars(charsets.ANY_CHARACTER), plain.get("minLength", 0), plain.get("maxLength")))
-        terminal = " & ".join([PLAIN_QUOTE, *map(string_terminal, nodes)])
+        terminal = quote_terminal(plain, self.pattern_nodes)
         return [] if terminal in self._unquotable else [plain | {QUOTE: terminal}]
 
     def _register_pattern(self, node: Node) -> str:
-        regex = f"^{_to_regex(node)}$"
+        regex = pattern_regex(node)
         self.pattern_nodes[regex] = node
         return regex
 
@@ -149,6 +141,23 @@ def counts(branch: Branch, what: str) -> dict[str, int]:
     low, high = branch.highest(f"min{what}"), branch.lowest(f"max{what}")
     found = {f"min{what}": low} if low else {}
     return found | ({f"max{what}": high} if high is not None and high < _MAX_LENGTH else {})
+
+
+def pattern_regex(node: Node) -> str:
+    return f"^{_to_regex(node)}$"
+
+
+def quote_terminal(plain: PlainAlternative, pattern_nodes: dict[str, Node]) -> str:
+    """A terminal for the quotes that satisfy a string's other keywords."""
+    nodes = [
+        pattern_nodes[part["pattern"]]
+        if "pattern" in part
+        else read_pattern(BUILT_IN_FORMATS[part["format"]].quotable).node
+        for part in plain.get("allOf", ())
+    ]
+    if plain.get("minLength", 0) > 1 or "maxLength" in plain:
+        nodes.append(Repeat(Chars(charsets.ANY_CHARACTER), plain.get("minLength", 0), plain.get("maxLength")))
+    return " & ".join([PLAIN_QUOTE, *map(string_terminal, nodes)])
 
 
 def string_terminal(node: Node | None = None) -> str:

@@ -36,6 +36,7 @@ class ChatGeneration(LiveGeneration):
         self._ended_with_calls = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
+        self._altered_calls: set[str] = set()  # By id. Even a trusted tool must not run unasked on a cut argument.
 
     @property
     def body(self) -> MessageBody:
@@ -74,6 +75,8 @@ class ChatGeneration(LiveGeneration):
     def add(self, event: Event) -> None:
         super().add(event)
         if isinstance(event, Finished) and event.reason == "tool_calls":
+            indexes = {value.call_index for value in event.altered_values}
+            self._altered_calls = {call.call_id for index, call in enumerate(self.result.calls) if index in indexes}
             self._end_round()
 
     async def decide(self, call_id: str, decision: Decision) -> None:
@@ -147,7 +150,7 @@ class ChatGeneration(LiveGeneration):
 
     async def _await_decision(self, call: ToolCall) -> Decision | None:
         """Returns None if the user does not decide in time."""
-        if not await self._tools.needs_approval(call):
+        if call.id not in self._altered_calls and not await self._tools.needs_approval(call):
             return "allow"
         self._waiting = call, asyncio.get_running_loop().create_future()
         self._update_call(replace(call, state="waiting"))

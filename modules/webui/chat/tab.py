@@ -311,7 +311,7 @@ class _ChatActions:
         request = await self._panel.chat_request(event, setup, history, is_reply)
         if request.constraint:
             await services.grammars.compile(
-                request.constraint, request.settings.finish_in_budget, user=request.settings.user
+                request.constraint, bool(request.settings.finish_in_budget), user=request.settings.user
             )
         if services.host.status().state in ("no_model", "failed"):
             await services.host.engine()  # Raises the error that says why there is no model.

@@ -154,7 +154,7 @@ def test_embeddings_are_the_mean_final_state_and_leave_the_slots_alone(back_end,
 @pytest.mark.parametrize("back_end", EXLLAMAS)
 def test_replies_that_run_together_obey_their_grammar(back_end, folder):
     engine = LocalEngine(open_loader(back_end, write_family(folder, "llama")))
-    requests = [request("one two", ROLE_PLAY, 40, temperature=1, finish_in_budget=True) for _ in range(6)]
+    requests = [request("one two", ROLE_PLAY, 40, temperature=1, finish_in_budget="fill") for _ in range(6)]
     assert all(re.fullmatch(ROLE_PLAY_PATTERN, outcome.text) for outcome in engine.run_together(requests))
 
 
@@ -166,7 +166,7 @@ def test_a_worker_replies_and_leaves_no_process_behind(back_end, method, enable_
     async def reply():
         plan = plan_for(back_end, folder, options={"enable_tp": enable_tp})
         async with aclosing(Supervisor(plan, SupervisorSettings(60))) as engine:
-            events = engine.generate(request("one two", ROLE_PLAY, 40, finish_in_budget=True))
+            events = engine.generate(request("one two", ROLE_PLAY, 40, finish_in_budget="fill"))
             text = "".join([event.text async for event in events if isinstance(event, TextDelta)])
             worker = psutil.Process(engine.worker_pid)
             return text, [worker, *worker.children(recursive=True)]

@@ -11,6 +11,7 @@ from modules.compat.chat_files import import_chat
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
+    AlteredValue,
     CallText,
     ChatFormat,
     Finished,
@@ -189,6 +190,16 @@ async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(chat
     await chat.begin(saying("Yes."), history=[QUESTION, body, MessageBody("user", "Sure?")])
     await chat.saved()
     assert chat.model.requests[2].prompt.endswith(f"{steps}[Done.][Sure?]")
+
+
+async def test_a_call_with_a_cut_argument_waits_for_approval_though_its_tool_needs_none(chat):
+    *events, finished = calling(("free", "user"), ("free", "us"))
+    cut = replace(finished, altered_values=(AlteredValue("/how", "max_tokens", 1),))
+    await chat.begin([*events, cut], saying("Done."))
+    call = await chat.call_that_is("waiting")
+    assert chat.reply.body.facts.warnings[0].startswith("Closed early to fit max_tokens: /how in the call of free.")
+    await chat.sessions.decide(chat.key, call.id, "refuse")
+    assert [state for state, _ in outcomes(await chat.saved())] == ["done", "refused"]
 
 
 async def test_each_failure_reaches_the_model(chat, monkeypatch):

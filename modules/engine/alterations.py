@@ -1,0 +1,132 @@
+"""Finds the values of a reply that are not what the model would have written, so that the reply can name them."""
+
+import re
+import unicodedata
+
+from modules.contracts.generation import AlterationCause, AlteredValue
+from modules.contracts.vocabulary import Vocabulary
+from modules.engine.prefix_cache import common_prefix_length
+from modules.grammar.json_cursor import Effect, JsonCursor, Mode, Place
+from modules.grammar.matcher import AnyMatcher, Matcher
+
+_WHOLE_REPLY = Place(None, "")
+# For grammars that are not schemas, where only the characters tell closing from content.
+_CLOSING_TAG = re.compile(r"</[\w:.-]+>")
+_CLOSING_CATEGORIES = ("Pe", "Pf", "Po")
+_CLOSING_SYMBOLS = "`>_|~"
+_EMPTY_PAIR = re.compile(r"""(["'])\1|[(\[{«“‘「『]\s*[)\]}»”’」』]""")
+_NUM_BYTES_BEFORE_ENDING = 80
+
+
+class AlterationTracker:
+    """Follows one constrained text beside its matcher. Call a `note_` method before the matcher advances.
+
+    `unbounded` matches the same schema without its upper limits. Where it takes more of the model's likeliest token
+    than the real matcher does, a limit has cut the value.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        matcher: AnyMatcher,
+        unbounded: AnyMatcher | None,
+        cursor: JsonCursor | None,
+        begun_with: str,
+    ) -> None:
+        self.unbounded = unbounded
+        self._vocabulary = vocabulary
+        self._matcher = matcher
+        self._cursor = cursor  # None unless the text is JSON.
+        self._text = bytearray(begun_with.encode())
+        self._num_read = 0  # Most replies alter nothing, so the cursor reads the text only when it is needed.
+        self._causes: dict[Place, AlterationCause] = {}
+        if unbounded and begun_with:
+            unbounded.consume_text(begun_with)
+
+    @property
+    def altered_values(self) -> tuple[AlteredValue, ...]:
+        return tuple(AlteredValue(place.path, cause, place.call_index) for place, cause in self._causes.items())
+
+    def consume(self, token_id: int) -> None:
+        self._text += self._vocabulary.written(token_id)
+        if isinstance(self.unbounded, Matcher):
+            self.unbounded.keep_fuelled()
+        if self.unbounded:
+            self.unbounded.consume(token_id)
+
+    def only_closes(self, ending: bytes) -> bool:
+        """Whether the ending supplies no value, not even an empty one."""
+        if cursor := self._cursor_after(b""):
+            return all(cursor.step(byte) in (Effect.NONE, Effect.CLOSES) for byte in ending)
+        before = self._text[-_NUM_BYTES_BEFORE_ENDING:].decode(errors="ignore").rstrip()[-1:]
+        marks = _CLOSING_TAG.sub("", ending.decode(errors="replace"))
+        return bool(before) and not _EMPTY_PAIR.search(before + marks) and all(map(_is_closing_mark, marks))
+
+    def note_likeliest(self, token_id: int) -> None:
+        """Takes the token that the model ranked first, where another was sampled."""
+        wanted = self._vocabulary.token_bytes[token_id]
+        num_fitting = self._matcher.try_bytes(wanted)[0]
+        if num_fitting == len(wanted) or not self.unbounded or self.unbounded.try_bytes(wanted)[0] <= num_fitting:
+            return
+        fitting, refused = wanted[:num_fitting], wanted[num_fitting]
+        if not (cursor := self._cursor_after(fitting)):
+            return
+        if cursor.mode is Mode.STRING:
+            self._causes.setdefault(cursor.value, "length_limit")
+        elif cursor.continues_word(refused):
+            # A refused first digit is the range guiding the model, as an enum does. Nothing is cut short there.
+            if not (self._text[-1:] + fitting).endswith(b"-"):
+                self._causes.setdefault(cursor.value, "number_limit")
+        elif refused == ord(",") and self._allows(fitting + b"]"):
+            self._causes.setdefault(cursor.container, "item_limit")
+
+    def note_replacement(self, wanted: bytes, written: bytes) -> None:
+        """Takes the model's token, and the ending or the other token that is written instead to fit max_tokens."""
+        start = common_prefix_length(wanted, written)
+        if not (cursor := self._cursor_after(written[:start])):
+            self._note_budget(_WHOLE_REPLY, "max_tokens" if self.only_closes(written) else "filled")
+            return
+        found: dict[Place, AlterationCause] = {}
+        if cursor.mode is Mode.WORD and (start == len(wanted) or cursor.continues_word(wanted[start])):
+            found[cursor.value] = "max_tokens"
+        # For a token that only takes another turn: to another tool, key or type.
+        turn: dict[Place, AlterationCause] = {cursor.container: "max_tokens"}
+        if cursor.mode is Mode.OUTSIDE:
+            turn = {_WHOLE_REPLY: "max_tokens"}
+        elif cursor.mode is Mode.BEFORE_VALUE:
+            turn = {cursor.value: "filled"}
+        for index in range(start, len(written)):
+            is_in_string, effect = cursor.mode is Mode.STRING, cursor.step(written[index])
+            if effect is Effect.WRITES:
+                found[cursor.value] = "filled"
+            elif effect is Effect.CLOSES and self._could_go_on(written[:index], is_in_string):
+                found.setdefault(cursor.value, "max_tokens")
+        if not found and wanted[start:].strip(b" \t\n]}"):
+            found = turn
+        for place, cause in found.items():
+            self._note_budget(place, cause)
+
+    def _note_budget(self, place: Place, cause: AlterationCause) -> None:
+        if self._causes.get(place) != "filled":
+            self._causes[place] = cause
+
+    def _could_go_on(self, before: bytes, is_in_string: bool) -> bool:
+        return is_in_string or self._allows(before + b",")
+
+    def _allows(self, data: bytes) -> bool:
+        return self._matcher.try_bytes(data)[0] == len(data)
+
+    def _cursor_after(self, data: bytes) -> JsonCursor | None:
+        if self._cursor is None:
+            return None
+        self._cursor.advance(bytes(self._text[self._num_read :]))
+        self._num_read = len(self._text)
+        cursor = self._cursor.copy()
+        cursor.advance(data)
+        return cursor
+
+
+def _is_closing_mark(character: str) -> bool:
+    return (
+        character.isspace() or character in _CLOSING_SYMBOLS or unicodedata.category(character) in _CLOSING_CATEGORIES
+    )
