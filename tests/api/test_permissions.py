@@ -51,7 +51,7 @@ async def check_routes(app, declared):
     assert {"/v1/completions", "/health", "/openapi.json"} <= {path for _, path, _ in routes}
     for method, template, is_gradios in routes:
         needed, path = declared.get(template), re.sub(r"\{.*?\}", "x", template)
-        assert needed or is_gradios, f"{template} has no permission; declare one in route_permissions.py."
+        assert needed or is_gradios, f"{template} has no permission; declare one in modules/api/access.py."
         for who in ACCOUNTS:
             if template in ENDLESS_STREAMS and who != "nobody":
                 continue

@@ -76,7 +76,8 @@ def build_with_transformers(config: Mapping[str, Any], is_generator: bool) -> Bu
 
 
 def llama_cpp_support(architecture: str) -> LlamaCppSupport | None:
-    answer = _ask("llama_cpp", "llama_cpp_support", architecture)
+    is_cuda_build = any("cuda" in library.name for library in _llama_cpp_libraries())
+    answer = _ask("llama_cpp", "llama_cpp_support", architecture, is_cuda_build)
     return LlamaCppSupport(**answer) if answer else None
 
 
@@ -95,17 +96,18 @@ def _ask(package: str, question: str, *arguments: object) -> dict[str, Any] | No
     # Times rather than a version, which stays the same when a library is rebuilt or installed from git.
     files = [_PROBE, folder / "__init__.py", *(_llama_cpp_libraries() if package == "llama_cpp" else ())]
     installation = repr([(str(file), file.stat().st_mtime_ns) for file in files if file.exists()])
-    return _cached_answer(package, installation, json.dumps([question, *arguments]))
-
-
-@functools.lru_cache(maxsize=256)  # Also where the cache folder is read-only, or the library is broken.
-def _cached_answer(package: str, installation: str, request: str) -> dict[str, Any] | None:
+    request = json.dumps([question, *arguments])
     key = hashlib.sha256(f"{installation}{request}".encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("gramarye", appauthor=False) / "libraries" / f"{key}.json"
-    try:
+    try:  # First, since another process may have had an answer after this one's probe timed out.
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError) as error:  # Not asked yet, or another process is still writing the answer.
         logger.debug("No saved answer from %s: %s", package, error)
+    return _probe_and_save(package, request, path)
+
+
+@functools.lru_cache(maxsize=256)  # For a cache folder that is read-only, or a library that is broken.
+def _probe_and_save(package: str, request: str, path: Path) -> dict[str, Any] | None:
     if answer := _run_probe(package, request):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -125,8 +127,8 @@ def _run_probe(package: str, request: str) -> dict[str, Any] | None:
             timeout=_PROBE_TIMEOUT_SECONDS,
             check=True,
         ).stdout
-        return dict(json.loads(output.splitlines()[-1]))  # The library may have printed something first.
-    except (OSError, subprocess.SubprocessError) as error:
+        return dict(json.loads(output))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
         details = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().rpartition("\n")[2]
         logger.warning("%s could not be asked what it supports: %s", package, details or error)
         return None

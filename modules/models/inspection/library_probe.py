@@ -1,6 +1,6 @@
 """A script that asks a back end what it supports. `libraries.py` runs it in a child process.
 
-It reads `[function, *arguments]` as JSON from stdin, and prints the result as one line of JSON.
+It reads `[function, *arguments]` as JSON from stdin, and prints the result as JSON.
 """
 
 # ruff: noqa: PLC0415  # Each question imports only the library that it asks.
@@ -48,8 +48,10 @@ def build_with_transformers(config: dict[str, Any], is_generator: bool) -> dict[
     return {"shapes": {name: list(weight.shape) for name, weight in model.named_parameters()}, "error": None}
 
 
-def llama_cpp_support(architecture: str) -> dict[str, Any]:
+def llama_cpp_support(architecture: str, is_cuda_build: bool) -> dict[str, Any]:
     """llama.cpp has no call that lists its architectures, so it is given a file that names one and holds no more."""
+    if is_cuda_build:  # The wheel has no CUDA runtime. As in a worker, torch loads its own first.
+        import torch  # noqa: F401
     import gguf
     import llama_cpp
 
@@ -75,4 +77,6 @@ def answer(request: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps(answer(sys.stdin.read()))}")
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)  # What a library prints must not mix with the answer.
+        json.dump(answer(sys.stdin.read()), output)

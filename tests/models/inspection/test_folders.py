@@ -86,7 +86,7 @@ def loads(folder):
 @pytest.mark.slow
 def test_a_child_process_asks_transformers_once(tmp_path, monkeypatch):
     monkeypatch.setattr(libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
-    monkeypatch.setattr(libraries, "_cached_answer", libraries._cached_answer.__wrapped__)
+    monkeypatch.setattr(libraries, "_probe_and_save", libraries._probe_and_save.__wrapped__)
     monkeypatch.setattr(libraries, "_run_probe", RUN_PROBE)
     support = libraries.transformers_support()
     for task in ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM"):
@@ -109,6 +109,17 @@ def test_a_library_is_asked_again_once_it_is_installed_anew(tmp_path, monkeypatc
     assert [libraries.transformers_support().quantization_methods for _ in range(2)] == [["old"], ["old"]]
     os.utime(tmp_path / "__init__.py", (1, 1))
     assert libraries.transformers_support().quantization_methods == ["new"]
+
+
+def test_a_failed_probe_gives_way_to_the_answer_of_another_process(tmp_path, monkeypatch):
+    answers = iter([None, {"quantization_methods": ["awq"]}])
+    monkeypatch.setattr(libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr(libraries, "_run_probe", lambda *_: next(answers))
+    assert [libraries.transformers_support().quantization_methods for _ in range(2)] == [(), ()]
+    with monkeypatch.context() as other_process:
+        other_process.setattr(libraries, "_probe_and_save", libraries._probe_and_save.__wrapped__)
+        libraries.transformers_support()
+    assert libraries.transformers_support().quantization_methods == ["awq"]
 
 
 def test_a_transformers_that_cannot_be_asked_gives_only_a_warning(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from loaders.llama_cpp.model import GgufModel, free_gpu_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings
+from modules.models.inspection import libraries
 from modules.models.inspection.gguf_header import read_gguf
 from tests.support.back_ends import gguf_of
 from tests.support.model_files import (
@@ -174,6 +175,24 @@ def test_short_architecture_names_are_known(tmp_path):
 def test_a_library_that_cannot_be_loaded_refuses_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(write_files(tmp_path / "lib", {"libllama.so": "packed"})))
     assert report_on(write_gguf(tmp_path / "m.gguf", architecture="llama99")).error is None
+
+
+@pytest.mark.parametrize(
+    ("library", "on_import"),
+    [
+        ("libggml-cuda.so", "import sys; assert 'torch' in sys.modules, 'libcudart.so: cannot open shared object'"),
+        ("libggml-cpu.so", "import sys; assert 'torch' not in sys.modules, 'That takes seconds.'"),
+        ("libggml-cpu.so", "import atexit; print('Loading.'); atexit.register(print, 'Done.')"),
+    ],
+    ids=["needs torch's CUDA runtime", "needs no torch", "prints"],
+)
+def test_each_kind_of_build_can_be_asked(library, on_import, tmp_path, monkeypatch):
+    package = f"{on_import}\nGGML_TYPE_COUNT = 7\ndef __getattr__(name): return lambda *arguments: None"
+    write_files(tmp_path, {"llama_cpp.py": package, "torch.py": "", library: ""})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
+    monkeypatch.setattr(libraries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
+    assert libraries.llama_cpp_support("llama") == libraries.LlamaCppSupport(True, 7)
 
 
 def test_the_cache_counts_only_layers_that_have_one(tmp_path):
