@@ -51,6 +51,10 @@ def position_in(text: str, offset: int, start: Position | None = None) -> Positi
     return Position(line + before.count("\n"), offset - before.rfind("\n") if "\n" in before else column + offset)
 
 
+def pointer_to(pointer: str, *steps: object) -> str:
+    return pointer + "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in steps)
+
+
 def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else otherwise

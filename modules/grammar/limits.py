@@ -12,6 +12,7 @@ MAX_CHAIN_DEPTH = 25_000  # A child process's threads have stack for 40,000.
 MAX_COUNT = 1_000_000
 MAX_TEMPLATE_USES = 10_000
 MAX_SCHEMA_DEPTH = 150
+MAX_DYNAMIC_SCOPES = 256
 MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, however few tokens are wanted.
 MAX_QUOTED_CHARACTERS = 1_000_000
 MAX_TOKEN_TERMINALS = 256

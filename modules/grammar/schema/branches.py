@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from modules.contracts.constraints import Diagnostic
-from modules.grammar.diagnostics import refuse
-from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
+from modules.grammar.diagnostics import pointer_to, refuse
+from modules.grammar.schema.canonical import CanonicalSchema
 from modules.grammar.schema.keywords import Schema, SchemaObject, value_key
 
 # Internal keywords that negation produces. The final validation uses the original schema instead.

@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jsonschema_specifications import REGISTRY as META_SCHEMAS
 from referencing import Specification
-from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT201909, DRAFT202012
 
 from modules.contracts.constraints import Diagnostic
-from modules.grammar.diagnostics import SourceError, did_you_mean, refuse
-from modules.grammar.limits import MAX_SCHEMA_DEPTH
-from modules.grammar.schema import keywords
+from modules.grammar.diagnostics import pointer_to, refuse
+from modules.grammar.limits import MAX_DYNAMIC_SCOPES, MAX_SCHEMA_DEPTH
+from modules.grammar.schema import keywords, typos
 from modules.grammar.schema.keywords import Schema, SchemaObject
+from modules.grammar.schema.references import ReferenceResolver, Scope
 
 REFERENCE_PREFIX = "#/$defs/"
 _DRAFTS = {r"draft-0[0-4]": DRAFT4, r"draft-0[5-7]": DRAFT7, r"2019-09": DRAFT201909, r"2020-12": DRAFT202012}
@@ -35,27 +34,11 @@ class CanonicalSchema:
 
 def canonicalize(document: Any) -> CanonicalSchema:
     translator = _Translator(document)
-    definitions = translator.translate_all()
-    warnings = translator.warnings
-    if definitions["0"] is True and isinstance(document, dict):
-        warnings += _unknown_keywords(document)
-    return CanonicalSchema(definitions, tuple(warnings))
-
-
-def pointer_to(pointer: str, *steps: object) -> str:
-    return pointer + "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in steps)
-
-
-def _unknown_keywords(document: dict[str, Any]) -> list[Diagnostic]:
-    """A schema that allows everything is most often a typo, or a wrapper around the real one."""
-    unknown = [name for name in document if name not in keywords.ANNOTATIONS and not name.startswith("$")]
-    if not unknown:
-        return []
-    name = "schema" if "schema" in unknown else unknown[0]
-    known = [*keywords.ASSERTIONS, *keywords.APPLICATORS]
-    advice = "Send the inner schema alone." if name == "schema" else did_you_mean(name, known, "Add a type.")
-    message = f"This schema allows any JSON value, since {name} is not a keyword. {advice}"
-    return [Diagnostic("warning", message, pointer=pointer_to("", name))]
+    canonical = CanonicalSchema(translator.translate_all())
+    warnings = translator.warnings + typos.undeclared_required(translator.objects, canonical.target)
+    if canonical.root is True and isinstance(document, dict) and not warnings:
+        warnings += typos.why_anything_is_allowed(document)
+    return replace(canonical, warnings=tuple(dict.fromkeys(warnings)))
 
 
 class _Translator:
@@ -65,53 +48,61 @@ class _Translator:
         named = str(document.get("$schema")) if isinstance(document, dict) else ""
         self._declared = next((draft for name, draft in _DRAFTS.items() if re.search(name, named)), None)
         has_old_id = isinstance(document, dict) and "id" in document and "$id" not in document
-        self._draft: Specification[Any] = self._declared or (DRAFT4 if has_old_id else DRAFT202012)
-        self._names: dict[int, str] = {}
-        self._untranslated: list[tuple[Any, Any, str]] = []
+        draft: Specification[Any] = self._declared or (DRAFT4 if has_old_id else DRAFT202012)
+        self._references = ReferenceResolver(document, draft)
+        self._names: dict[tuple[int, object], str] = {}
+        self._scopes: set[object] = set()
+        self._untranslated: list[tuple[str, Any, Scope, str]] = []
+        self.objects: list[SchemaObject] = []
         self.warnings: list[Diagnostic] = []
 
     def translate_all(self) -> dict[str, Schema]:
-        self._root_resolver = META_SCHEMAS.resolver()
-        if isinstance(self._document, dict):
-            root = self._draft.create_resource(self._document)
-            base = self._own_id(self._document) or ""
-            self._root_resolver = META_SCHEMAS.with_resource(base, root).resolver(base.rstrip("#"))
-        self._name(self._document, self._root_resolver, "")
+        self._name(self._document, self._references.root, "")
         definitions = {}
         while self._untranslated:
-            raw, resolver, pointer = self._untranslated.pop()
-            definitions[self._names[id(raw)]] = self._translate(raw, resolver, pointer, is_target=True)
+            name, raw, scope, pointer = self._untranslated.pop()
+            definitions[name] = self._translate(raw, scope, pointer, is_target=True)
         return definitions
 
-    def _name(self, raw: Any, resolver: Any, pointer: str) -> str:
-        if id(raw) not in self._names:
-            self._names[id(raw)] = str(len(self._names))
-            self._untranslated.append((raw, resolver, self._pointers.get(id(raw), pointer)))
-        return self._names[id(raw)]
+    def _name(self, raw: Any, scope: Scope, pointer: str) -> str:
+        """A schema has a definition for each dynamic scope that reaches it, since its references may differ there."""
+        key = (id(raw), scope.key)
+        if key not in self._names:
+            self._scopes.add(scope.key)
+            if len(self._scopes) > MAX_DYNAMIC_SCOPES:
+                message = f"$dynamicRef can be read in more than the limit of {MAX_DYNAMIC_SCOPES} ways. Use $ref."
+                refuse(message, pointer=pointer)
+            self._names[key] = str(len(self._names))
+            self._untranslated.append((self._names[key], raw, scope, self._pointers.get(id(raw), pointer)))
+        return self._names[key]
 
-    def _own_id(self, raw: dict[str, Any]) -> str | None:
-        own_id = raw.get("id" if self._draft is DRAFT4 else "$id")
-        return own_id if isinstance(own_id, str) and not own_id.startswith("#") else None
-
-    def _translate(self, raw: Any, resolver: Any, pointer: str, is_target: bool = False) -> Schema:
+    def _translate(self, raw: Any, scope: Scope, pointer: str, is_target: bool = False) -> Schema:
         if isinstance(raw, bool):
             return raw
         if not isinstance(raw, dict):
             refuse('A schema is an object, such as {"type": "string"}.', pointer=pointer)
-        if not is_target and self._own_id(raw):
-            resolver = resolver.in_subresource(self._draft.create_resource(raw))
+        if not is_target:
+            scope = self._references.inside(scope, raw)
+        self.warnings += typos.misspelled_keywords(raw, pointer)
         raw = self._without_ignored(raw, pointer)
         schema = SchemaObject(pointer)
+        further: list[Schema] = []  # A schema may have a reference of each kind.
         for keyword, written, value in keywords.modernize(raw):
             inner_pointer, schema.spellings[keyword] = pointer_to(pointer, written), written
             if keyword == "$ref":
-                schema[keyword] = REFERENCE_PREFIX + self._resolve(value, resolver, inner_pointer)
+                target = self._references.resolve(written, value, scope, inner_pointer)
+                further += [SchemaObject(pointer, **{keyword: schema[keyword]})] if keyword in schema else []
+                schema[keyword] = REFERENCE_PREFIX + self._name(*target, inner_pointer)
             elif keyword in keywords.APPLICATORS:
-                schema[keyword] = self._translate_inner(keyword, value, resolver, inner_pointer)
+                schema[keyword] = self._translate_inner(keyword, value, scope, inner_pointer)
             elif keyword in keywords.ASSERTIONS:
                 schema[keyword] = keywords.read_assertion(keyword, value, inner_pointer)
+        if further:
+            schema["allOf"] = further + schema.get("allOf", [])
+        self.objects.append(schema)
         if raw.get("nullable") is True:
-            return SchemaObject(pointer, anyOf=[schema, SchemaObject(pointer, type=["null"])])
+            schema = SchemaObject(pointer, anyOf=[schema, SchemaObject(pointer, type=["null"])])
+            self.objects.append(schema)
         return schema or True
 
     def _without_ignored(self, raw: dict[str, Any], pointer: str) -> dict[str, Any]:
@@ -127,35 +118,20 @@ class _Translator:
     def _warn(self, keyword: str, problem: str, pointer: str) -> None:
         self.warnings.append(Diagnostic("warning", f"{keyword} {problem}", pointer=pointer_to(pointer, keyword)))
 
-    def _translate_inner(self, keyword: str, value: Any, resolver: Any, pointer: str) -> Any:
+    def _translate_inner(self, keyword: str, value: Any, scope: Scope, pointer: str) -> Any:
         shape = keywords.APPLICATORS[keyword]
         if shape is None:
-            return self._translate(value, resolver, pointer)
+            return self._translate(value, scope, pointer)
         if not issubclass(type(value), shape):
             refuse(f"{keyword} takes {'a list' if shape is list else 'an object'} of schemas.", pointer=pointer)
         if not isinstance(value, dict):
-            return [self._translate(item, resolver, pointer_to(pointer, index)) for index, item in enumerate(value)]
+            return [self._translate(item, scope, pointer_to(pointer, index)) for index, item in enumerate(value)]
         inner = {}
         for name, item in value.items():
             inner_pointer = pointer_to(pointer, name)
             key = keywords.read_assertion("pattern", name, inner_pointer) if keyword == "patternProperties" else name
-            inner[key] = self._translate(item, resolver, inner_pointer)
+            inner[key] = self._translate(item, scope, inner_pointer)
         return inner
-
-    def _resolve(self, reference: Any, resolver: Any, pointer: str) -> str:
-        if not isinstance(reference, str):
-            refuse('$ref takes a string, such as "#/$defs/name".', pointer=pointer)
-        # Many real schemas carry stray ids, and mean the document's own root by "#".
-        for candidate in (resolver, self._root_resolver):
-            try:
-                found = candidate.lookup(reference)
-            except (Unresolvable, ValueError, TypeError, AttributeError):  # The last three mean a malformed document.
-                continue
-            return self._name(found.contents, found.resolver, pointer)
-        problem = "is another document, and none is ever fetched. Put its schema under $defs"
-        if reference.startswith("#"):
-            problem = "points at nothing. Check its spelling"
-        raise SourceError(Diagnostic("error", f"The reference {reference} {problem}.", pointer=pointer))
 
 
 def _pointers_by_identity(value: Any, pointer: str, depth: int) -> Iterator[tuple[int, str]]:

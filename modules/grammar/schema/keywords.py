@@ -27,7 +27,10 @@ RULE_KEYWORDS = frozenset(
     {*ASSERTIONS, *APPLICATORS, "const", "additionalItems", "dependencies", "dependentRequired"}
     | {"$ref", "$dynamicRef", "$recursiveRef"}
 )
-ANNOTATIONS = frozenset({"title", "description", "default", "examples", "id", "definitions", "format", "deprecated"})
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "id", "definitions", "deprecated", "readOnly", "writeOnly"}
+    | {"contentEncoding", "contentMediaType", "contentSchema", "nullable", "discriminator", "example"}
+)
 _EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
 # llguidance's own dates include February 30, which Pydantic and Zod refuse.

@@ -12,8 +12,9 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError, val
 from jsonschema.exceptions import best_match
 
 from modules.contracts.constraints import CompiledConstraint
+from modules.grammar.diagnostics import pointer_to
 from modules.grammar.readers.regex import ECMA_CLASSES, to_python_regex
-from modules.grammar.schema.canonical import CanonicalSchema, pointer_to
+from modules.grammar.schema.canonical import CanonicalSchema
 from modules.grammar.schema.keywords import FORMAT_PATTERNS, KNOWN_FORMATS, Schema, SchemaObject
 from modules.grammar.token_table import TokenTable
 
