@@ -9,6 +9,7 @@ from modules.api.endpoints import add_post
 from modules.api.fields import ConstraintFields
 from modules.contracts.constraints import Constraint, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.grammar.diagnostics import MatchResult
 from modules.grammar.service import CheckReport
 from modules.serving.services import Services
 
@@ -39,11 +40,14 @@ def grammar_routes(services: Services) -> APIRouter:
 
 
 def _reply(constraint: Constraint, report: CheckReport) -> dict[str, object]:
-    results = [
-        verdict._asdict() | ({"message": violation} if violation else {}) for verdict, violation in report.results
-    ]
+    results = list(map(_result, report.results))
     diagnostics = [_diagnostic(diagnostic) for diagnostic in report.diagnostics]
     return {"ok": report.is_ok, "format": constraint.kind, "diagnostics": diagnostics, "results": results}
+
+
+def _result(result: MatchResult) -> dict[str, object]:
+    of_schema = {"valid": result.is_valid, "message": result.violation or result.difference}
+    return result.verdict._asdict() | {name: value for name, value in of_schema.items() if value is not None}
 
 
 def _diagnostic(diagnostic: Diagnostic) -> dict[str, object]:

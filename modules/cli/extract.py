@@ -56,8 +56,8 @@ def _run_job(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namesp
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
     try:
         with journal.locked():
-            asyncio.run(_extract(job, recipe, journal, flags, registry))
-            _print_all("Warning", [*job.warnings, *job.write_output()])
+            printed = asyncio.run(_extract(job, recipe, journal, flags, registry))
+            _print_all("Warning", [*(each for each in job.warnings if each not in printed), *job.write_output()])
     except CannotResumeError:
         raise
     except (KeyboardInterrupt, GramaryeError):
@@ -104,16 +104,20 @@ def _load_settings(model: str, flags: Namespace, registry: Registry) -> LoadSett
         return None  # The load will report it. A finished job can write its table without the model.
 
 
-async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+async def _extract(
+    job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry
+) -> list[str]:
+    """Returns the constraint's warnings, which it prints before the model loads."""
     async with AsyncExitStack() as stack:
         grammars = await stack.enter_async_context(aclosing(GrammarService()))
-        await grammars.compile(recipe.constraint, flags.finish_in_budget)
+        warnings = list(map(str, (await grammars.compile(recipe.constraint, flags.finish_in_budget)).warnings))
+        _print_all("Warning", warnings)
         if not flags.restart:
             job.resume()
         if job.progress.num_done:
             print(f"{job.progress.num_done:,} of {job.progress.num_rows:,} rows were done earlier.", file=sys.stderr)
         if not (job.num_left(flags.limit) or job.progress.num_to_retry):
-            return
+            return warnings
         engine = await _load(stack, recipe.model, flags, registry)
         if flags.restart:  # After the load, so that a typo in the model's name does not discard the results.
             journal.discard()
@@ -122,6 +126,7 @@ async def _extract(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: 
         generator = await stack.enter_async_context(aclosing(Generator(grammars, monitor)))
         with row_bar(job.progress.num_done, job.progress.num_done + job.num_left(flags.limit)) as bar:
             await job.run(generator, engine, flags.limit, bar.update)
+        return warnings
 
 
 async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Registry) -> Engine:

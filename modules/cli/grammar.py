@@ -8,7 +8,7 @@ from dataclasses import replace
 from loaders.registry import Registry
 from modules.cli.terminal import printable
 from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
-from modules.grammar.diagnostics import Continuations
+from modules.grammar.diagnostics import Continuations, MatchResult
 from modules.grammar.service import GrammarService
 from modules.store.grammar_files import read_constraint
 
@@ -29,10 +29,11 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
         for diagnostic in report.diagnostics:
             _print(_format_diagnostic(str(flags.file), diagnostic))
         _print(f"{flags.file}: {'ok' if report.is_ok else 'failed'} (read as {constraint.kind})")
-        for text, ((status, offset), violation) in zip(flags.text, report.results, strict=False):
-            _print(f"{text!r}: {status}")
-            if violation:
-                _print(f"    {violation}")
+        for text, result in zip(flags.text, report.results, strict=False):
+            _print(f"{text!r}: {_headline(result)}")
+            status, offset = result.verdict
+            if reason := result.violation or result.difference:
+                _print(f"    {reason}")
             elif status != "complete":
                 following: Continuations = await service.run(_CONTINUATIONS, constraint, text[:offset])
                 _print(f"    after {text[:offset][-40:]!r} comes {_describe(following)}")
@@ -40,8 +41,16 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
             examples: list[str] = await service.run(_EXAMPLES, constraint, flags.examples)
             for example in examples:
                 _print(f"example: {example!r}")
-    is_any_invalid = any(result.verdict.status == "invalid" for result in report.results)
+    is_any_invalid = any(result.verdict.status == "invalid" and not result.is_valid for result in report.results)
     return int(is_any_invalid or not report.is_ok)
+
+
+def _headline(result: MatchResult) -> str:
+    """A schema's own verdict comes first."""
+    if result.is_valid:
+        return "valid, but a model would write it differently" if result.difference else "valid and complete"
+    is_unfinished = result.is_valid is False and result.verdict.status == "prefix"
+    return "not valid yet, but a prefix" if is_unfinished else result.verdict.status
 
 
 def _print(text: str) -> None:

@@ -273,8 +273,8 @@ class RequestHooks(HookRun):
             return True
         results = (await self._grammars.check(self.constraint, [text], self.get_engine, user=self.user)).results
         is_complete = self._finished is not None and self._finished.constraint_status == "complete"
-        for verdict, violation in results:
-            if (verdict.status == "complete" and not violation) if is_complete else verdict.status != "invalid":
+        for verdict, *_ in results:
+            if verdict.status == "complete" if is_complete else verdict.status != "invalid":
                 return True
         self.warn(f"The extension {extension.name} rewrote the reply against its constraint, so its change was undone.")
         return False

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from modules.contracts.constraints import CallConstraint, CallLayout, Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ArgumentsDelta, CallBegan
 from modules.conversation.chat import Message, Tool, ToolUse
+from modules.grammar.diagnostics import SourceError
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 HERMES = CallLayout(("<tool_call>",), f"\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", f"\n<tool_call>\n{_NAME}")
@@ -130,6 +131,30 @@ def constrain_calls(use: ToolUse, call_format: CallFormat) -> CallConstraint:
     may_be_parallel = call_format.is_native or not (use.is_required or use.parallel_only_if_native)
     is_parallel = may_be_parallel if use.is_parallel is None else use.is_parallel
     return CallConstraint(call_format.layout, schemas, is_parallel)
+
+
+async def without_broken_tools(
+    use: ToolUse, compile_schema: Callable[[Constraint], Awaitable[object]]
+) -> tuple[ToolUse | None, tuple[str, ...]]:
+    """Leaves out each tool whose schema does not compile, with a warning. Raises if the request needs that tool."""
+    usable, warnings = [], []
+    for tool in use.tools:
+        try:
+            await compile_schema(_arguments_schema(tool, use.extra_properties))
+        except GramaryeError as error:
+            if error.code not in (ErrorCode.GRAMMAR_INVALID, ErrorCode.INVALID_PARAMETER):
+                raise
+            is_last_hope = use.is_required and len(warnings) == len(use.tools) - 1
+            if tool.name in (use.allowed_names or ()) or is_last_hope:
+                if isinstance(error, SourceError):
+                    raise error.in_tool(tool.name) from None
+                raise
+            warnings.append(
+                f"The tool {tool.name[:200]} was left out, since its schema cannot be used. {error.message}"
+            )
+        else:
+            usable.append(tool)
+    return replace(use, tools=usable) if usable else None, tuple(warnings)
 
 
 def _arguments_schema(tool: Tool, extra_properties: bool) -> Constraint:

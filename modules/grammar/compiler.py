@@ -17,7 +17,7 @@ from modules.contracts.constraints import (
     Position,
     TokenTerminal,
 )
-from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
+from modules.grammar.diagnostics import SourceError, of_tool, refuse, with_excerpt
 from modules.grammar.ir import (
     Concat,
     Grammar,
@@ -45,6 +45,7 @@ _READERS = {
     ConstraintKind.REGEX: "modules.grammar.readers.regex:read_regex",
     ConstraintKind.CHOICE: "modules.grammar.readers.json_text:read_choice",
 }
+_COMPILE_EMBEDDED = "modules.grammar.schema.embedding:compile_embedded"
 _MAX_WARNINGS = 50
 
 
@@ -154,13 +155,17 @@ def _compile(constraint: Constraint, with_guide: bool, unquotable: frozenset[str
     else:
         grammar = read_grammar(constraint.kind, constraint.source)
         root = grammar.root
+        embedded = {}
+        for rule, source in grammar.schemas.items():
+            schema = replace(constraint, kind=ConstraintKind.JSON_SCHEMA, source=source)
+            rule.body, embedded[rule] = pkgutil.resolve_name(_COMPILE_EMBEDDED)(schema, unquotable, rule.external)
         lengths = shortest_lengths(root)
         check_rules_finish(root, lengths)
         warnings = (*grammar.warnings, *unreachable_rules(grammar, lengths))
         rewrite_recursion_as_loops(root)
         check_depth(root)
         for is_fused in (True, False):  # One lexeme per character is slower, but asks less of the regex engine.
-            compiled = replace(lower(root, is_fused), warnings=warnings)
+            compiled = _joined(replace(lower(root, is_fused), warnings=warnings), list(embedded.values()))
             if not (error := _llguidance_error(compiled)):
                 break
     if error:
@@ -172,18 +177,28 @@ def _compile(constraint: Constraint, with_guide: bool, unquotable: frozenset[str
     )
 
 
+def _joined(grammar: CompiledConstraint, schemas: list[CompiledConstraint]) -> CompiledConstraint:
+    """Adds the programs of a grammar's `%json` schemas to its own."""
+    parts = [grammar, *schemas]
+    return replace(
+        grammar,
+        program="\n".join(part.program for part in parts),
+        warnings=tuple(warning for part in parts for warning in part.warnings),
+        quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
+        quoted=max(part.quoted for part in parts),
+    )
+
+
 def _llguidance_error(compiled: CompiledConstraint) -> str:
-    return llguidance_error(compiled.program + "".join(f'\nt{i}: "t"' for i in range(len(compiled.token_terminals))))
+    placeholders = (f't{index}: "t"' for index in range(len(compiled.token_terminals)))
+    return llguidance_error("\n".join([compiled.program, compiled.quoted, *placeholders]))
 
 
 def _compile_arguments(
     name: str, schema: Constraint, with_guide: bool, unquotable: frozenset[str], start: str
 ) -> CompiledConstraint:
-    def of_tool(diagnostic: Diagnostic) -> Diagnostic:
-        return replace(diagnostic, message=f"In the tool {name}: {diagnostic.message}")
-
     try:
         compiled = compile_constraint(schema, with_guide, unquotable, start)
     except SourceError as error:
-        raise SourceError(of_tool(error.diagnostic)) from None
-    return replace(compiled, warnings=tuple(map(of_tool, compiled.warnings)))
+        raise error.in_tool(name) from None
+    return replace(compiled, warnings=tuple(of_tool(name, warning) for warning in compiled.warnings))

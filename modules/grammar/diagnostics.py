@@ -26,6 +26,9 @@ class SourceError(GramaryeError):
         if diagnostic.pointer is not None:
             self.details["pointer"] = diagnostic.pointer
 
+    def in_tool(self, name: str) -> "SourceError":
+        return SourceError(of_tool(name, self.diagnostic))
+
     def __reduce__(self) -> tuple[type, tuple[Diagnostic]]:
         return SourceError, (self.diagnostic,)
 
@@ -33,6 +36,10 @@ class SourceError(GramaryeError):
 def refuse(message: str, position: Position | None = None, pointer: str | None = None) -> NoReturn:
     """Raises a SourceError."""
     raise SourceError(Diagnostic("error", message, position, pointer))
+
+
+def of_tool(name: str, diagnostic: Diagnostic) -> Diagnostic:
+    return replace(diagnostic, message=f"In the tool {name}: {diagnostic.message}")
 
 
 def with_excerpt(diagnostic: Diagnostic, lines: list[str]) -> Diagnostic:
@@ -61,8 +68,10 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
 
 
 class MatchResult(NamedTuple):
-    verdict: Verdict
-    violation: str | None = None  # Why a text that the masks allow fails the final check.
+    verdict: Verdict  # What the token masks allow.
+    violation: str | None = None  # The rule of a schema that the text breaks.
+    is_valid: bool | None = None  # A schema's own verdict on the text as JSON. None for any other constraint.
+    difference: str | None = None  # Why the masks would not write a text that is valid.
 
 
 class Continuations(NamedTuple):

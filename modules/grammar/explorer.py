@@ -1,9 +1,11 @@
 """Explores a constraint without a model: whether a text matches, what may follow it, and random examples."""
 
+import json
 import random
+import re
 from collections.abc import Sequence
 
-from modules.contracts.constraints import CompiledConstraint, Constraint
+from modules.contracts.constraints import CompiledConstraint, Constraint, ConstraintKind
 from modules.grammar import charsets
 from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.diagnostics import Continuations, MatchResult, refuse
@@ -25,17 +27,16 @@ _ATTEMPTS_PER_EXAMPLE = 5
 _MAX_SINGLE_CHARACTERS = 20
 _MAX_EXTENDED_SUGGESTIONS = 100
 _MAX_FORCED_BYTES = 200
+_MAX_SHOWN_CHARACTERS = 40
+_STRING = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>:)?')
 
 
 def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[MatchResult]:
-    """Whether each text is complete, a valid prefix or invalid."""
+    """Whether each text is complete, a valid prefix or invalid, and for a schema whether it is valid as JSON."""
     matcher = Matcher(TokenTable.of_bytes(), compiled)
-    results = []
-    for text in texts:
-        verdict = matcher.match(text)
-        violation = find_violation(constraint, text) if verdict.status == "complete" else None
-        results.append(MatchResult(verdict._replace(status="invalid") if violation else verdict, violation))
-    return results
+    if constraint.kind is ConstraintKind.JSON_SCHEMA:
+        return [_judge_json(constraint, matcher, text) for text in texts]
+    return [MatchResult(matcher.match(text)) for text in texts]
 
 
 def continuations(constraint: Constraint, text: str) -> Continuations:
@@ -68,6 +69,40 @@ def examples(constraint: Constraint, count: int, seed: int | None = None) -> lis
         if len(found) == count:
             break
     return list(found)
+
+
+def _judge_json(constraint: Constraint, matcher: Matcher, text: str) -> MatchResult:
+    from modules.grammar.schema.validation import read_instance  # noqa: PLC0415  # Only a schema needs its imports.
+
+    verdict, violation = matcher.match(text), find_violation(constraint, text)
+    if verdict.status == "complete":
+        return MatchResult(verdict._replace(status="invalid") if violation else verdict, violation, not violation)
+    try:
+        value = read_instance(text)
+    except (ValueError, RecursionError):  # The verdict says where it stops being JSON.
+        return MatchResult(verdict, is_valid=False)
+    if violation:
+        return MatchResult(verdict, violation, is_valid=False)
+    usual = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()  # For half a pair.
+    return MatchResult(verdict, None, True, _difference(constraint, matcher, usual))
+
+
+def _difference(constraint: Constraint, matcher: Matcher, usual: str) -> str:
+    """Why the masks would not write a valid value. `usual` is that value in the layout that they do write."""
+    status, offset = matcher.match(usual)
+    if status == "complete":
+        lines = "has no blank lines" if constraint.indent_json else "is on one line"
+        return (
+            f"Only its layout differs. A reply {lines}, with a space after each comma and colon and nothing around it."
+        )
+    key = next((each for each in _STRING.finditer(usual) if each["colon"] and each.end() > offset), None)
+    if key and key.start() - len(", ") <= offset:
+        return (
+            f"A reply would not have the key {key['string'][:_MAX_SHOWN_CHARACTERS]} there. It has only the keys that "
+            "the schema names, and keeps their order where all are required."
+        )
+    shown = usual[max(0, offset - _MAX_SHOWN_CHARACTERS) : offset + 1]
+    return f"A reply would spell a value in another way, or leave it out, at the end of: {shown}"
 
 
 def _forced_after(matcher: Matcher, text: str) -> str:

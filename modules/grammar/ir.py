@@ -69,6 +69,7 @@ class Rule:
     body: "Node" = field(default_factory=lambda: Choice([]))
     is_last_resort: bool = False  # The search for an ending uses this rule only if nothing else fits.
     filler: str | None = None  # What an ending uses here, where the body's shortest text would not be valid.
+    external: str = ""  # For `%json`: the first rule of the schema's own program. The body is then only an outline.
 
 
 Node = Chars | Text | OneToken | Concat | Choice | Repeat | AnyOrder | Rule
@@ -79,6 +80,7 @@ class Grammar:
     root: Node
     rules: list[Rule] = field(default_factory=list)  # The rules that the user wrote, used or not.
     warnings: list[Diagnostic] = field(default_factory=list)
+    schemas: dict[Rule, str] = field(default_factory=dict)  # The text of each `%json`. Its rule has no body yet.
 
 
 def concat(items: Iterable[Node]) -> Node:

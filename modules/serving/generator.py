@@ -5,7 +5,7 @@ and one final check.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,7 +37,7 @@ from modules.conversation.templates import (
     render_prompt,
     without_oldest_turns,
 )
-from modules.conversation.tool_calls import CallReader, constrain_calls
+from modules.conversation.tool_calls import CallReader, constrain_calls, without_broken_tools
 from modules.grammar.service import GrammarService
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.plugins.manager import ExtensionManager
@@ -197,7 +197,7 @@ class Generator:
         num_dropped = 0
         while True:
             try:
-                prepared = await self._prepare(engine, request, prompt, constraint)
+                prepared = await self._prepare_with_usable_tools(engine, request, prompt, constraint)
                 async with aclosing(self._read(submit(engine, prepared.request, prompt), prepared)) as events:
                     async for event in events:
                         if isinstance(event, Finished):
@@ -212,6 +212,21 @@ class Generator:
                 if not prompt.may_drop_turns or (shorter := without_oldest_turns(prompt)) is None:
                     raise
                 num_dropped, prompt = num_dropped + len(prompt.messages) - len(shorter.messages), shorter
+
+    async def _prepare_with_usable_tools(
+        self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None
+    ) -> _PreparedRequest:
+        """A tool whose schema is broken is left out, of the prompt too, so that the others can still be called."""
+        if not isinstance(prompt, Chat) or prompt.tool_use is None:
+            return await self._prepare(engine, request, prompt, constraint)
+        if prompt.tool_use.allowed_names is None:  # All the tools are compiled together, and nearly always succeed.
+            with suppress(GramaryeError):  # If no tool is the cause, it is raised again below.
+                return await self._prepare(engine, request, prompt, constraint)
+        texts = await _quotable_texts(engine, prompt, request.settings.begun_with)
+        compile_schema = partial(self._grammars.compile_for, texts=texts, with_guide=False, user=request.settings.user)
+        tool_use, warnings = await without_broken_tools(prompt.tool_use, compile_schema)
+        prepared = await self._prepare(engine, request, replace(prompt, tool_use=tool_use), constraint)
+        return replace(prepared, warnings=warnings + prepared.warnings)
 
     async def _prepare(
         self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None

@@ -1,13 +1,12 @@
 """The library of grammar files, both bundled and the user's own, and how a file's text becomes a constraint."""
 
-import json
 import re
 from pathlib import Path
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.limits import MAX_SOURCE_CHARACTERS
-from modules.grammar.readers.detection import detect_kind
+from modules.grammar.readers.detection import detect_kind, typed_constraint
 from modules.store.files import decode_text, read_text, reporting_unusable
 from modules.store.named_files import (
     files_in,
@@ -27,7 +26,6 @@ _KINDS = {
 }
 SUFFIXES = {kind: suffix for suffix, kind in _KINDS.items()} | {ConstraintKind.CHOICE: ".json"}
 _MAX_FILE_BYTES = 4 * MAX_SOURCE_CHARACTERS
-_JSON_LIST = re.compile(r'\s*\[\s*(?:"|\]\s*\Z)')
 _EMPTY_GROUP = "(?:)"  # Matches nothing. In a regex file it marks the white space beside it as intended.
 
 
@@ -105,16 +103,12 @@ def _read_saved(path: Path) -> Constraint:
 def _constraint_from_text(file_name: str, text: str, kind: ConstraintKind | None = None) -> Constraint:
     if not text.strip():
         raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{file_name} is empty. Write a grammar in it.")
-    is_given = kind is not None
-    kind = kind or _KINDS.get(Path(file_name).suffix.lower()) or detect_kind(text)
+    kind = kind or _KINDS.get(Path(file_name).suffix.lower())
     if kind is ConstraintKind.REGEX:
         return Constraint(kind, _regex_from_text(text))
-    if kind is ConstraintKind.JSON_SCHEMA and text.lstrip().startswith("["):
+    if kind is ConstraintKind.JSON_SCHEMA and detect_kind(text) is ConstraintKind.CHOICE:
         return Constraint(ConstraintKind.CHOICE, text)
-    if is_given and kind is ConstraintKind.CHOICE and not _JSON_LIST.match(text):  # One choice per line.
-        options = [line.strip() for line in text.splitlines() if line.strip()]
-        return Constraint(kind, json.dumps(options, ensure_ascii=False))
-    return Constraint(kind, text)
+    return typed_constraint(text, kind)
 
 
 def _regex_from_text(text: str) -> str:

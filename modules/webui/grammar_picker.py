@@ -6,7 +6,7 @@ import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.grammar.readers.detection import detect_kind
+from modules.grammar.readers.detection import typed_constraint
 from modules.store.drafts import UnsavedDraft
 from modules.store.grammar_files import GrammarLibrary
 from modules.store.paths import BUNDLED_GRAMMARS
@@ -24,6 +24,7 @@ KIND_LABELS = (
     ("List of choices", ConstraintKind.CHOICE.value),
 )
 _PREVIEW_CHARACTERS = 5000
+_MAX_WARNINGS = 5
 
 
 def grammar_library(event: UiEvent) -> GrammarLibrary:
@@ -33,7 +34,7 @@ def grammar_library(event: UiEvent) -> GrammarLibrary:
 class GrammarPicker:
     def __init__(self, context: PageContext, tab: str) -> None:
         self._tab = tab
-        self._extensions = context.services.extensions
+        self._extensions, self._grammars = context.services.extensions, context.services.grammars
         self._name = gr.Dropdown([_NO_GRAMMAR, _CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
         self._preview = widget(elem_id=f"{tab}-grammar-preview")
         with gr.Column(visible=False) as self._editor:
@@ -50,6 +51,7 @@ class GrammarPicker:
             self._kind = gr.Dropdown(
                 list(KIND_LABELS), value="", label="Read as", filterable=False, elem_id=f"{tab}-grammar-kind"
             )
+        self._warnings = widget(elem_id=f"{tab}-grammar-warnings")
         self.inputs = (self._name, self._source, self._kind)
         self.outputs = (*self.inputs, self._editor, self._preview)
         for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
@@ -58,6 +60,8 @@ class GrammarPicker:
         handler = (self._show, [self._name], [self._name, self._editor, self._preview])
         context.events.for_users([self._name.input, context.tabs[tab].select], *handler, trigger_mode="always_last")
         context.events.on_load(*handler)
+        changes = [control.change for control in self.inputs] + [context.tabs[tab].select]
+        context.events.for_users(changes, self._warn, self.inputs, [self._warnings], trigger_mode="always_last")
 
     async def constraint(self, event: UiEvent) -> Constraint | None:
         """Reads a file anew each time. A missing or damaged file is an error, so that no reply goes unconstrained."""
@@ -68,7 +72,8 @@ class GrammarPicker:
             return await self._read(event, name)
         if not source.strip():
             raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
-        return Constraint(ConstraintKind(event.text(self._kind) or detect_kind(source)), source)
+        kind = event.text(self._kind)
+        return typed_constraint(source, ConstraintKind(kind) if kind else None)
 
     def custom_text(self, event: UiEvent) -> UnsavedDraft:
         return UnsavedDraft(text=event.text(self._source), kind=event.text(self._kind))
@@ -81,6 +86,16 @@ class GrammarPicker:
 
     async def _read(self, event: UiEvent, name: str) -> Constraint:
         return self._extensions.grammars().get(name) or await asyncio.to_thread(grammar_library(event).read, name)
+
+    async def _warn(self, event: UiEvent) -> Updates:
+        """Shows the constraint's warnings before anything is generated with it."""
+        try:
+            constraint = await self.constraint(event)
+            warnings = (await self._grammars.compile(constraint, user=event.user)).warnings if constraint else ()
+        except GramaryeError:  # It may be half typed. Generating with it reports the error.
+            warnings = ()
+        shown = (render("parts", "notice", str(warning), "warning") for warning in warnings[:_MAX_WARNINGS])
+        return {self._warnings: "".join(shown)}
 
     async def _show(self, event: UiEvent) -> Updates:
         name, library = event.text(self._name), grammar_library(event)

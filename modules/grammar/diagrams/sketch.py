@@ -8,8 +8,9 @@ from typing import Any, cast
 from lark.grammar import Symbol
 
 from modules.grammar.ir import Choice, Concat, Node, Repeat, Rule, Text, choice, concat
+from modules.grammar.readers.gbnf import position_of
 from modules.grammar.readers.json_text import read_schema
-from modules.grammar.readers.lark import LarkSource, read_counts, read_literal
+from modules.grammar.readers.lark import LarkSource, read_literal
 from modules.grammar.readers.regex import read_pattern
 from modules.grammar.schema.canonical import canonicalize
 from modules.grammar.schema.keywords import NUMBERS, Schema, SchemaObject
@@ -68,14 +69,18 @@ def sketch_lark(text: str) -> Sketch:
         if _GENERATED_NAME_MARK not in name or name in source.definitions
     }
     # lark puts a terminal's own tree wherever another terminal names it.
-    sketcher = _LarkSketcher(rules, {id(definitions[name][1]): rule for name, rule in rules.items()})
+    sketcher = _LarkSketcher(source, rules, {id(definitions[name][1]): rule for name, rule in rules.items()})
     for name, rule in rules.items():
         rule.body = sketcher.body(definitions[name][1])
     ordered = sorted(rules.values(), key=lambda rule: (rule.position is None, rule.position))
+    ordered += [rule for schema in sketcher.schemas for rule in schema.rules]
+    notes = list(dict.fromkeys(note for schema in sketcher.schemas for note in schema.notes))
     if not loaded.ignore:
-        return Sketch(ordered)
+        return Sketch(ordered, notes)
     ignored = Rule("%ignore", None, choice(sketcher.node(definitions[name][1]) for name in loaded.ignore))
-    return Sketch([*ordered, ignored], ["What %ignore shows may stand before, between and after the terminals."])
+    return Sketch(
+        [*ordered, ignored], [*notes, "What %ignore shows may stand before, between and after the terminals."]
+    )
 
 
 def sketch_schema(source: str) -> Sketch:
@@ -84,7 +89,9 @@ def sketch_schema(source: str) -> Sketch:
 
 
 class _LarkSketcher:
-    def __init__(self, rules: dict[str, Rule], rules_by_tree: dict[int, Rule]) -> None:
+    def __init__(self, source: LarkSource, rules: dict[str, Rule], rules_by_tree: dict[int, Rule]) -> None:
+        self._source = source
+        self.schemas: list[Sketch] = []  # One for each %json.
         self._rules = rules
         self._rules_by_tree = rules_by_tree
         self._parameters: dict[str, Words] = {}  # Template parameters.
@@ -97,12 +104,17 @@ class _LarkSketcher:
     def body(self, tree: Any) -> Node:
         if tree.data == "template_usage":
             return Rule(_spelling(tree), None)
+        if (schema := self._source.schema_at(tree)) is not None:
+            self.schemas.append(sketch_schema(schema))
+            root = self.schemas[-1].rules[0]
+            root.name, root.position = f"JSON value {len(self.schemas)}", position_of(tree.children[0])
+            return root
         if tree.data == "literal" and tree.children[0].startswith('"') and tree.children[0].endswith("i"):
             return Words(f"{visible(tree.children[0][:-1])} in any case")
         if tree.data in ("literal", "range"):
             return read_literal(tree, [])
         if tree.data == "expr":
-            return Repeat(self.node(tree.children[0]), *read_counts(tree.children[1:]))
+            return Repeat(self.node(tree.children[0]), *self._source.counts(tree.children[1:]))
         nodes = [self.node(child) for child in tree.children[: 1 if tree.data == "alias" else None]]
         if tree.data == "maybe":
             return Repeat(nodes[0], 0, 1)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from modules.grammar import charsets
 from modules.grammar.charsets import CharSet
+from modules.grammar.earley import Column, ShortestTexts, next_characters
 from modules.grammar.ir import (
     Chars,
     Choice,
@@ -118,7 +119,8 @@ class _LexemeSplitter:
     def _classify(self, node: Node) -> None:
         # Children come first, so one that has no depth yet closes a cycle.
         depth = 1 + max((self._depths.get(child, _MAX_LEXEME_DEPTH) for child in children(node)), default=0)
-        if depth <= _MAX_LEXEME_DEPTH and not isinstance(node, OneToken):
+        is_opaque = isinstance(node, OneToken) or (isinstance(node, Rule) and bool(node.external))
+        if depth <= _MAX_LEXEME_DEPTH and not is_opaque:
             self._depths[node] = depth
 
     def _items_of(self, node: Node) -> list[Node]:
@@ -126,6 +128,8 @@ class _LexemeSplitter:
             items = children(node)
             if isinstance(node, Text):
                 items = list(map(self._character, node.text))
+            elif isinstance(node, Rule) and node.external:  # Its first character is all that can end a lexeme here.
+                items = [self._new_node(Chars(_first_characters(node)))]
             elif isinstance(node, Concat | Choice) and node not in self._depths:
                 items = self._merge_neighbours(node)
             self._items[node] = items
@@ -147,6 +151,11 @@ class _LexemeSplitter:
     def _new_node(self, node: Node) -> Node:
         self._depths[node] = _MAX_LEXEME_DEPTH
         return node
+
+
+def _first_characters(node: Node) -> CharSet:
+    scans = Column(ShortestTexts(node)).scans
+    return charsets.from_ranges(span for item in scans for span in next_characters(item))
 
 
 def _is_single_character(node: Node) -> bool:

@@ -42,6 +42,8 @@ def lower(root: Node, is_fused: bool) -> CompiledConstraint:
                     f"A grammar may have {MAX_TOKEN_TERMINALS} different token terminals. Join ids as <[1,2,5-9]>."
                 )
                 refuse(message, node.terminal.position)
+        elif isinstance(node, Rule) and node.external:
+            body = node.external
         else:
             body = _body(node, (terminals.name(p.node) if isinstance(p, Lexeme) else rule_names[p] for p in parts))
         lines.append(f"{rule_names[node]}: {body}")

@@ -33,6 +33,19 @@ def read_json(source: str) -> Any:
     return _parse(source)[0]
 
 
+def end_of_json(text: str, start: int) -> int | None:
+    """Where the braces that follow `start` close. None if they do not, or something else follows."""
+    depth, end = 0, start
+    for kind, piece in _tokens(text[start:]):
+        end += len(piece)
+        if kind == "comment" or piece.isspace():
+            continue
+        depth += (piece == "{") - (piece == "}")
+        if depth <= 0:
+            return end if piece == "}" and not depth else None
+    return None
+
+
 def blanked(text: str) -> str:
     """Spaces in place of the text, so that what follows it keeps its line and column."""
     return re.sub(r"[^\n]", " ", text)
@@ -100,7 +113,7 @@ def _without_comments(source: str) -> str:
     """Blanks the comments, and each comma between a value and a closing bracket."""
     pieces: list[str] = []
     last = before_last = -1  # Indexes of the latest pieces that are not blank.
-    for kind, text in json_tokens(source):
+    for kind, text in _tokens(source):
         if kind == "comment":
             pieces.append(blanked(text))
             continue
@@ -112,7 +125,7 @@ def _without_comments(source: str) -> str:
     return "".join(pieces)
 
 
-def json_tokens(source: str) -> Iterator[tuple[Literal["comment", "punctuation", "other"], str]]:
+def _tokens(source: str) -> Iterator[tuple[Literal["comment", "punctuation", "other"], str]]:
     """Splits JSON with comments. The pieces add up to the source, even if it is not valid."""
     from pygments.lexers.data import JsonLexer  # noqa: PLC0415
     from pygments.token import Comment, Punctuation  # noqa: PLC0415

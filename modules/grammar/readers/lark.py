@@ -1,11 +1,12 @@
 """Reads a Lark grammar into the grammar IR.
 
 A terminal means its regular language. Priorities and aliases only shape a parse tree, so they change nothing here.
+Two of llguidance's additions are read too: `%json {...}` and counts in braces.
 """
 
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from lark import Token, Tree
@@ -19,6 +20,7 @@ from modules.grammar.diagnostics import did_you_mean, position_in, refuse
 from modules.grammar.ir import Chars, Concat, Grammar, Node, Repeat, Rule, Text, choice, concat
 from modules.grammar.limits import MAX_COUNT, MAX_NESTING, MAX_TEMPLATE_USES
 from modules.grammar.readers.gbnf import position_of, read_count
+from modules.grammar.readers.json_text import blanked, end_of_json
 from modules.grammar.readers.regex import read_pattern
 
 # lark defines these two with lazy repeats, whose meaning depends on match order. These versions do not.
@@ -27,6 +29,8 @@ _COMMON_CORRECTIONS = r"""
 %override C_COMMENT: "/*" /([^*]|\*+[^*\/])*\*+/ "/"
 """
 _LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"\w*|//[^\n]*|#[^\n]*|/(?:\\.|[^/\\])+/\w*')
+_ADDITION = re.compile(_LITERAL_OR_COMMENT.pattern + r"|(?P<json>%json\b)|(?P<count>\{[\d, ]*+\})")
+_SCHEMA_PLACEHOLDER = '"   "'
 _DEFINITION = re.compile(r"^[ \t]*[?!]*(\w+)[ \t]*(?:\{[^}\n]*\})?(?:\.-?\d+)?[ \t]*:", re.MULTILINE)
 
 # What a template's parameter stands for: a node, or the name of another template.
@@ -46,8 +50,10 @@ class LarkSource:
     """
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._code = _LITERAL_OR_COMMENT.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), text)
+        self._counts: dict[Position, tuple[int, int | None]] = {}
+        self._schemas: dict[Position, str] = {}
+        self._text = "".join(self._without_additions(text))
+        self._code = _LITERAL_OR_COMMENT.sub(lambda match: blanked(match[0]), self._text)
         self.definitions: dict[str, Position] = {}
         for number, line in enumerate(self._code.split("\n"), 1):
             if match := _DEFINITION.match(line):
@@ -56,6 +62,22 @@ class LarkSource:
     def find(self, pattern: str) -> Position | None:
         match = re.search(pattern, self._code)
         return position_in(self._text, match.start()) if match else None
+
+    def counts(self, tokens: list[Token]) -> tuple[int, int | None]:
+        """The bounds of a repeat."""
+        if tokens[0] != "~":
+            return read_count(tokens[0])
+        if counts := self._counts.get(position_of(tokens[0])):
+            return counts
+        low, high = float(tokens[1]), float(tokens[-1])
+        if not 0 <= low <= high <= MAX_COUNT:
+            refuse(f"Counts run upwards from 0 to at most {MAX_COUNT:,}, as in ~2..5.", position_of(tokens[1]))
+        return int(low), int(high)
+
+    def schema_at(self, tree: Any) -> str | None:
+        """The text after a `%json`, with blanks before it so that its lines and columns are the grammar's."""
+        is_placeholder = tree.data == "literal" and tree.children[0] == _SCHEMA_PLACEHOLDER
+        return self._schemas.get(position_of(tree.children[0])) if is_placeholder else None
 
     def load(self) -> Any:
         self._check_brackets()
@@ -67,6 +89,27 @@ class LarkSource:
             self._explain(str(error))
         except AssertionError as error:  # lark asserts on some bad input, such as a %declare in a terminal.
             refuse(f"lark cannot load this grammar. {error}".strip())
+
+    def _without_additions(self, text: str) -> Iterator[str]:
+        """Puts lark's own syntax in the place of each addition. Everything else keeps its line and column."""
+        copied, offset, position = 0, 0, Position(1, 1)
+        while match := _ADDITION.search(text, offset):
+            offset = match.end()
+            if not match.lastgroup:
+                continue
+            yield (before := text[copied : match.start()])
+            line, column = position = position_in(before, len(before), position)
+            if match["count"]:
+                self._counts[position] = read_count(Token("COUNT", match[0], line=line, column=column))
+                yield "~0".ljust(len(match[0]))
+            else:
+                if (end := end_of_json(text, offset)) is None:
+                    refuse('%json takes a whole schema in braces, as in %json {"type": "integer"}.', position)
+                self._schemas[position] = "\n" * (line - 1) + " " * (column - 1 + len(match[0])) + text[offset:end]
+                yield _SCHEMA_PLACEHOLDER + blanked(text[offset:end]).replace("\n", "\\\n")
+                offset = end
+            copied, position = offset, position_in(text[match.start() : offset], offset - match.start(), position)
+        yield text[copied:]
 
     def _import(self, base_path: object, name: str) -> tuple[str, str]:
         """Comes first in lark's import search and either returns or refuses, so no file is ever opened."""
@@ -112,6 +155,7 @@ class _LarkBuilder:
         self._uses: dict[tuple[str, tuple[_Argument, ...]], Rule] = {}
         self._unread: list[tuple[Rule, Tree[Any], _Scope]] = []
         self._warnings: list[Diagnostic] = []
+        self._embedded: dict[str, Rule] = {}  # By the schema's text.
         ignored = [self._terminal(name) for name in loaded.ignore]
         self._gap: list[Node] = [Repeat(choice(ignored), 0, None)] if ignored else []
 
@@ -123,7 +167,8 @@ class _LarkBuilder:
             rule, tree, scope = self._unread.pop()
             rule.body = self._node(tree, scope)
         written = [Rule(name, self._source.definitions.get(name)) for name in self._rule_definitions]
-        return Grammar(concat([start, *self._gap]), written, self._warnings)
+        schemas = {rule: text for text, rule in self._embedded.items()}
+        return Grammar(concat([start, *self._gap]), written, self._warnings, schemas)
 
     def _rule(self, name: str, arguments: tuple[_Argument, ...]) -> Rule:
         if (name, arguments) not in self._uses:
@@ -157,10 +202,12 @@ class _LarkBuilder:
         if isinstance(tree, Symbol) or tree.data == "template_usage":
             value = self._argument(tree, scope or {})
             return self._rule(value, ()) if isinstance(value, str) else value
+        if (schema := self._source.schema_at(tree)) is not None:
+            return self._json_value(schema, position_of(tree.children[0]), scope is not None)
         if tree.data in ("literal", "range"):
             return self._literal_node(" ".join(tree.children), tree, scope is not None)
         if tree.data == "expr":
-            return Repeat(self._node(tree.children[0], scope), *read_counts(tree.children[1:]))
+            return Repeat(self._node(tree.children[0], scope), *self._source.counts(tree.children[1:]))
         nodes = [self._node(child, scope) for child in tree.children[: 1 if tree.data == "alias" else None]]
         if tree.data == "maybe":
             return Repeat(nodes[0], 0, 1)
@@ -181,6 +228,12 @@ class _LarkBuilder:
         if not isinstance(name, str):
             refuse(f"{tree.children[0].name} is used as a template, but what was passed for it is not one.")
         return self._rule(name, tuple(self._argument(child, scope) for child in tree.children[1:]))
+
+    def _json_value(self, schema: str, position: Position, in_rule: bool) -> Node:
+        if not in_rule:
+            refuse("%json cannot be part of a terminal. Use it in a rule, whose name is in lower case.", position)
+        rule = self._embedded.setdefault(schema, Rule("%json", position, external=f"json{len(self._embedded)}"))
+        return concat([*self._gap, rule])
 
     def _literal_node(self, spelling: str, tree: Tree[Token] | None, in_rule: bool) -> Node:
         """The same spelling gives the same node, so that expanding a recursive template terminates."""
@@ -213,12 +266,3 @@ def _range(ends: list[str], position: Position) -> Node:
     if any(len(end) != 1 for end in ends) or not (charset := charsets.from_ranges([(ord(ends[0]), ord(ends[1]))])):
         refuse('A range runs from one character up to another, as in "a".."z".', position)
     return Chars(charset)
-
-
-def read_counts(tokens: list[Token]) -> tuple[int, int | None]:
-    if tokens[0] != "~":
-        return read_count(tokens[0])
-    low, high = float(tokens[1]), float(tokens[-1])
-    if not 0 <= low <= high <= MAX_COUNT:
-        refuse(f"Counts run upwards from 0 to at most {MAX_COUNT:,}, as in ~2..5.", position_of(tokens[1]))
-    return int(low), int(high)

@@ -5,7 +5,7 @@ allow less than the schema does.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from modules.grammar.schema.keywords import Schema, SchemaObject, value_key
 # Internal keywords that negation produces. The final validation uses the original schema instead.
 EXCLUDED = "excluded"
 _NOT_WHOLE = "notWhole"
+RIVALS = "rivals"  # The branches of a oneOf's other option, where they could not be ruled out.
 
 FRACTION = "fraction"
 KINDS = frozenset({"null", "boolean", "integer", FRACTION, "string", "array", "object"})
@@ -105,14 +106,20 @@ class DeferredKeywords:
 
     def add(self, keyword: str, *schemas: SchemaObject) -> None:
         for schema in schemas:
-            written = schema.spellings.get(keyword, "enum" if keyword == EXCLUDED else keyword)
-            self._keywords[pointer_to(schema.pointer, written)] = written
+            place, written = _as_written(schema, keyword)
+            self._keywords[place] = written
 
     def warnings(self) -> tuple[Diagnostic, ...]:
         return tuple(
             Diagnostic("warning", f"{name} {CHECKED_AFTERWARDS}", pointer=place)
             for place, name in self._keywords.items()
         )
+
+
+def _as_written(schema: SchemaObject, keyword: str) -> tuple[str, str]:
+    """The pointer to the user's keyword, and its name."""
+    written = schema.spellings.get(keyword, "enum" if keyword == EXCLUDED else keyword)
+    return schema.cause or (pointer_to(schema.pointer, written), written)
 
 
 class BranchExpander:
@@ -157,7 +164,10 @@ class BranchExpander:
                     branches, [branch for option in options for branch in option], schema, keyword
                 )
         for keyword, condition in self._conditions(schema):
-            branches = self._narrow(branches, condition, schema, keyword)
+            if (narrowed := self._narrow(branches, condition)) is None:
+                self._defer(keyword, schema)
+            else:
+                branches = narrowed
         return branches
 
     def _multiply(self, first: list[Branch], second: list[Branch], schema: Schema, keyword: str) -> list[Branch]:
@@ -166,21 +176,19 @@ class BranchExpander:
             return first
         return self._intersector.intersect(first, second)
 
-    def _narrow(
-        self, branches: list[Branch], condition: list[Branch] | None, schema: Schema, keyword: str
-    ) -> list[Branch]:
+    def _narrow(self, branches: list[Branch], condition: list[Branch] | None) -> list[Branch] | None:
+        """None if the condition cannot be expressed, or would make too many branches."""
         if condition is not None and self._is_within_budget(len(branches) * len(condition)):
             narrowed = self._intersector.intersect(branches, [branch.as_derived() for branch in condition])
             if len(narrowed) <= max(len(branches), _MAX_CONDITION_BRANCHES):
                 return narrowed
-        self._defer(keyword, schema)
-        return branches
+        return None
 
     def _conditions(self, schema: SchemaObject) -> Iterator[tuple[str, list[Branch] | None]]:
         if "not" in schema:
-            yield "not", self._expand_negation(schema["not"])
+            yield "not", self._expand_negation(schema["not"], _as_written(schema, "not"))
         if "if" in schema and ("then" in schema or "else" in schema):
-            otherwise = self._expand_negation(schema["if"])
+            otherwise = self._expand_negation(schema["if"], _as_written(schema, "if"))
             if otherwise is None:
                 self._defer("if", schema)
             unmet = self._intersector.intersect(
@@ -192,11 +200,11 @@ class BranchExpander:
             present = Branch(frozenset({"object"}), stated=(SchemaObject(schema.pointer, required=[name]),))
             yield "dependentSchemas", [absent, *self._intersector.intersect([present], self._expand(need))]
 
-    def _expand_negation(self, schema: Schema) -> list[Branch] | None:
+    def _expand_negation(self, schema: Schema, cause: tuple[str, str]) -> list[Branch] | None:
         try:
             if id(schema) not in self._negations:
                 self._expand(schema)  # Refuses a cycle of references.
-                self._negations[id(schema)] = _negate(schema, self._canonical)
+                self._negations[id(schema)] = _negate(schema, self._canonical, cause)
         except _InexpressibleError:
             return None
         return self._expand(self._negations[id(schema)])
@@ -230,10 +238,12 @@ class BranchExpander:
             clashing += self._intersector.intersect([branch], [Branch(kinds)]) if kinds else []
         if not clashing:
             return option
-        narrowed = self._narrow(clashing, self._expand_negation(schema["oneOf"][other_index]), schema, "oneOf")
-        if narrowed is clashing or len(safe + narrowed) > _MAX_CONDITION_BRANCHES:
-            self._defer("oneOf", schema)
-            return option
+        negation = self._expand_negation(schema["oneOf"][other_index], _as_written(schema, "oneOf"))
+        narrowed = self._narrow(clashing, negation)
+        if narrowed is None or len(safe + narrowed) > _MAX_CONDITION_BRANCHES:
+            # Whether the two can both match is known only once the object's keys are.
+            rivals = Branch(derived=(SchemaObject(schema.pointer, **{RIVALS: other}),))
+            return [branch.intersection(rivals) for branch in option]
         return safe + narrowed
 
     def _is_within_budget(self, num_intersections: int) -> bool:
@@ -298,20 +308,27 @@ class _InexpressibleError(Exception):
     """The negation cannot be written with keywords that token masks can enforce."""
 
 
-def _negate(schema: Schema, canonical: CanonicalSchema) -> Schema:
+def _negate(schema: Schema, canonical: CanonicalSchema, cause: tuple[str, str]) -> Schema:
     """The schema's negation in keywords that masks can enforce. Its inner schemas may still have `not`."""
     if isinstance(schema, bool):
         return not schema
-    violations = [violation for keyword in schema for violation in _violations(schema, keyword, canonical)]
-    return SchemaObject(schema.pointer, anyOf=[SchemaObject(schema.pointer, **violation) for violation in violations])
 
-
-def _violations(schema: SchemaObject, keyword: str, canonical: CanonicalSchema) -> Iterator[dict[str, Any]]:
-    value = schema[keyword]
+    def part(members: dict[str, Any]) -> SchemaObject:
+        made = SchemaObject(schema.pointer, **members)
+        made.cause = cause
+        return made
 
     def negated(inner: Schema) -> Schema:
-        return not inner if isinstance(inner, bool) else SchemaObject(inner.pointer, **{"not": inner})
+        return not inner if isinstance(inner, bool) else part({"not": inner})
 
+    violations = [violation for keyword in schema for violation in _violations(schema, keyword, canonical, negated)]
+    return part({"anyOf": list(map(part, violations))})
+
+
+def _violations(
+    schema: SchemaObject, keyword: str, canonical: CanonicalSchema, negated: Callable[[Schema], Schema]
+) -> Iterator[dict[str, Any]]:
+    value = schema[keyword]
     match keyword:
         case "$ref":
             yield {"not": canonical.target(schema)}

@@ -29,17 +29,25 @@ _MAX_EXAMPLE_LENGTH = 64
 
 def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: str) -> tuple[Node, CompiledConstraint]:
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
-    schema = rewrite(canonicalize(read_schema(constraint.source)), constraint.extra_properties, unquotable)
+    return compile_plain(plain_schema(constraint, unquotable), constraint.indent_json, start, is_scanned=True)
+
+
+def plain_schema(constraint: Constraint, unquotable: frozenset[str]) -> PlainSchema:
+    return rewrite(canonicalize(read_schema(constraint.source)), constraint.extra_properties, unquotable)
+
+
+def compile_plain(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> tuple[Node, CompiledConstraint]:
+    """`is_scanned` says whether the scanner for repeats will run beside the program."""
     quotes = {plain[QUOTE]: None for union in schema.definitions.values() for plain in union if QUOTE in plain}
     unbounded = without_limits(schema)
-    return _OutlineBuilder(schema, constraint.indent_json).rules["0"], CompiledConstraint(
-        write_program(schema, constraint.indent_json, start),
+    return _OutlineBuilder(schema, indent).rules["0"], CompiledConstraint(
+        write_program(schema, indent, start, is_scanned),
         schema.warnings,
-        containers=_container_table(schema, start),
+        containers=_container_table(schema, start) if is_scanned else "",
         quotes=tuple(quotes),
         quoted=ANY_SOURCE if quotes else "",
         is_json=True,
-        unbounded=write_program(unbounded, constraint.indent_json, start) if unbounded else "",
+        unbounded=write_program(unbounded, indent, start, is_scanned) if unbounded else "",
     )
 
 

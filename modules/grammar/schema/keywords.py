@@ -107,6 +107,7 @@ class SchemaObject(dict[str, Any]):
         super().__init__(members)
         self.pointer = pointer
         self.spellings: dict[str, str] = {}  # How each keyword was written.
+        self.cause: tuple[str, str] | None = None  # For part of a negation: the pointer and name of the user's keyword.
 
 
 Schema = SchemaObject | bool

@@ -20,15 +20,17 @@ _UNICODE_ESCAPE = rf"u([0-9a-cA-CeEfF][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}
 _ANY_KEY = rf'/"([^"\\\x00-\x1f]|\\(["\\bfnrt]|{_UNICODE_ESCAPE}))*"/'
 
 
-def write_program(schema: PlainSchema, indent: bool, start: str) -> str:
+def write_program(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> str:
     """Every rule's name begins with `start`, so that the programs of several schemas can be joined."""
-    return _ProgramWriter(schema, indent, start).write()
+    return _ProgramWriter(schema, indent, start, is_scanned).write()
 
 
 class _ProgramWriter:
-    def __init__(self, schema: PlainSchema, indent: bool, start: str) -> None:
+    def __init__(self, schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> None:
         self._schema = schema
         self._start = start
+        # Only the scanner for repeats can tell that a key with escapes is a named one.
+        self._any_key = _ANY_KEY if is_scanned else string_terminal()
         self._names: dict[str, str] = {}  # Of rules and terminals, by their bodies.
         self._lines: list[str] = []
         self._referenced = ["0"]
@@ -161,7 +163,7 @@ class _ProgramWriter:
         keys = {pattern + not_named: inner for pattern, inner in patterns.items() if inner is not False}
         if (inner := plain["additionalProperties"]) is not False:
             # Beside patterns a key has one spelling, or an escape could take it from under its pattern.
-            any_key = f"{string_terminal()} & ~({' | '.join(patterns)})" if patterns else _ANY_KEY
+            any_key = f"{string_terminal()} & ~({' | '.join(patterns)})" if patterns else self._any_key
             keys[any_key + not_named] = inner
         usable = matching_terminals(list(keys)) if patterns else keys
         return [f"{self._terminal(key)} {self._colon} {self._value(keys[key])}" for key in usable]

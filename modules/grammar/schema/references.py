@@ -10,7 +10,8 @@ from referencing import Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4
 
-from modules.grammar.diagnostics import refuse
+from modules.contracts.constraints import Diagnostic
+from modules.grammar.diagnostics import SourceError, refuse
 
 _RECURSIVE_ANCHOR = ""  # Draft 2019-09 has one dynamic anchor, which has no name and is at the root of its resource.
 _LOOKUP_ERRORS = (Unresolvable, ValueError, TypeError, AttributeError)  # The last three mean a malformed document.
@@ -58,7 +59,7 @@ class ReferenceResolver:
         problem = "is another document, and none is ever fetched. Put its schema under $defs"
         if reference.startswith("#"):
             problem = "points at nothing. Check its spelling"
-        refuse(f"The reference {reference} {problem}.", pointer=pointer)
+        raise SourceError(Diagnostic("error", f"The reference {reference} {problem}.", pointer=pointer))
 
     def _look_up(self, keyword: str, reference: str, resolver: Any, scope: Scope) -> tuple[Any, Scope]:
         address, name = urldefrag(reference)

@@ -11,13 +11,14 @@ from modules.grammar.ir import Node
 from modules.grammar.schema.branches import (
     EXCLUDED,
     FRACTION,
+    RIVALS,
     Branch,
     BranchExpander,
     DeferredKeywords,
     kind_of,
 )
 from modules.grammar.schema.canonical import REFERENCE_PREFIX, CanonicalSchema
-from modules.grammar.schema.containers import ContainerRewriter
+from modules.grammar.schema.containers import ContainerRewriter, is_open
 from modules.grammar.schema.keywords import Schema, value_key
 from modules.grammar.schema.scalars import LARGEST_EXACT_NUMBER, PlainAlternative, ScalarRewriter
 from modules.grammar.schema.validation import SchemaValidator
@@ -94,7 +95,8 @@ class _Rewriter:
         if "0" not in possible:
             refuse(
                 "No value satisfies this schema. Look for bounds that exclude each other, a required property that "
-                "is not allowed, or recursion with no way out.",
+                "is not allowed, or recursion with no way out."
+                + "".join(f" {warning.message}" for warning in self._canonical.warnings[:1]),
                 pointer=self._first_impossible(definitions),
             )
         return PlainSchema(possible, self._scalars.pattern_nodes, self._canonical.warnings + self._deferred.warnings())
@@ -134,6 +136,13 @@ class _Rewriter:
         return self._canonical.target(schema) if isinstance(schema, dict) and schema.keys() == {"$ref"} else schema
 
     def _alternatives(self, branch: Branch) -> list[PlainAlternative]:
+        alternatives = self._by_type(branch)
+        for owner in branch.having(RIVALS):
+            if not all(_lacks_a_required_key(plain, rival) for plain in alternatives for rival in owner[RIVALS]):
+                self._deferred.add("oneOf", owner)
+        return alternatives
+
+    def _by_type(self, branch: Branch) -> list[PlainAlternative]:
         if branch.values is not None:
             return self._enum_alternatives(branch, branch.values.values())
         alternatives = self._enum_alternatives(branch, [None, True, False])
@@ -170,6 +179,11 @@ class _Rewriter:
 
 def _alternatives_of(inner: Any, definitions: dict[str, list[PlainAlternative]]) -> list[PlainAlternative]:
     return ANY_VALUE * inner if isinstance(inner, bool) else definitions[name_of(inner)]
+
+
+def _lacks_a_required_key(plain: PlainAlternative, rival: Branch) -> bool:
+    is_closed_object = plain.get("type") == "object" and not is_open(plain)
+    return is_closed_object and any(plain["properties"].get(name, False) is False for name in rival.required)
 
 
 def _may_be(plain: PlainAlternative, container: type) -> bool:

@@ -121,7 +121,9 @@ def _with_parts(whole: SchemaObject, target: Callable[[SchemaObject], Schema]) -
 
 @lru_cache(maxsize=1024)
 def _keyword_like(name: str) -> str | None:
-    if name in RULE_KEYWORDS or name in ANNOTATIONS or name.startswith(("_", "$$")):  # A sign turns a keyword off.
+    if (
+        name in RULE_KEYWORDS or name in ANNOTATIONS or name.startswith(("_", "$$", "/", "#"))
+    ):  # A sign turns a keyword off.
         return None
     if name.lower().startswith(("x-", "x_")):  # A vendor's keyword.
         return _most_like(name, ["x-quote"])
@@ -139,8 +141,9 @@ def _most_like(name: str, keywords: Iterable[str]) -> str | None:
     if len(name) > _MAX_NAME_CHARACTERS:
         return None
     wanted, known = _simplified(name), {_simplified(keyword): keyword for keyword in keywords}
-    # A longer name that holds a keyword, such as defaultProperties, is a word of its own.
-    near = [each for each in known if -3 <= len(wanted) - len(each) <= 2]
+    # A keyword with more letters before it, such as subtype or defaultProperties, is a word of its own.
+    near = [each for each in known if -3 <= len(wanted) - len(each) <= 2 and not wanted[2:].endswith(each)]
+    near = [each for each in near if each == wanted or len(each) > 3]  # Or note would be not, and href $ref.
     close = difflib.get_close_matches(wanted, near, n=1, cutoff=_MIN_SIMILARITY)
     close = close or [each for each in near if sorted(each) == sorted(wanted) and each[0] == wanted[0]]
     return known[close[0]] if close else None

@@ -43,7 +43,7 @@ class SchemaValidator:
 
     def violation(self, text: str) -> str | None:
         try:
-            found = best_match(self._validator.evolve(schema=self._root).iter_errors(json.loads(text)))
+            found = best_match(self._validator.evolve(schema=self._root).iter_errors(read_instance(text)))
         except ValueError as error:
             return f"it cannot be read as JSON: {error}"
         except RecursionError:
@@ -57,7 +57,18 @@ class SchemaValidator:
             )
         # jsonschema's message would quote the translated pattern, not the user's.
         reason = f"{found.instance!r} does not match" if found.validator == "pattern" else found.message
+        if found.validator == "oneOf" and not found.context:  # And here our numbered references.
+            reason = "it fits more than one of the options"
         return f"the value at {found.json_path} breaks {rule}: {reason[:_MAX_REASON_CHARACTERS]}"
+
+
+def read_instance(text: str) -> Any:
+    """Raises ValueError for NaN and Infinity too, which Python reads although they are not JSON."""
+
+    def refuse_constant(name: str) -> None:
+        raise ValueError(f"{name} is not a JSON number")
+
+    return json.loads(text, parse_constant=refuse_constant)
 
 
 def exact_decimal(number: float) -> Fraction:

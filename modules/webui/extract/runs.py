@@ -197,9 +197,10 @@ class Runs:
         try:
             model, engine = await self._services.host.find(setup.model or None)
             recipe = self._recipe(replace(setup, model=model), user)
-            await self._services.grammars.compile(recipe.constraint, user=user)
+            compiled = await self._services.grammars.compile(recipe.constraint, user=user)
             table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
             job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
+            job.warnings |= dict.fromkeys(map(str, compiled.warnings))
             await asyncio.to_thread(job.scan_input)
             with run.journal.locked():
                 async with run.lock:

@@ -15,7 +15,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind, Diagnostic
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.grammar.diagnostics import SourceError
-from modules.grammar.readers.detection import detect_kind
+from modules.grammar.readers.detection import typed_constraint
 from modules.grammar.readers.json_text import with_positions
 from modules.store.database import Preferences
 from modules.store.drafts import UnsavedDraft, UnsavedDrafts
@@ -24,7 +24,6 @@ from modules.webui.events import UiEvent, Updates, script, widget
 from modules.webui.grammar_picker import KIND_LABELS
 from modules.webui.markup import notice, render
 
-_JSON_LIST = re.compile(r'\ufeff?\s*\[\s*(?:"|\]\s*\Z)')
 NO_AUTOCORRECT = gr.InputHTMLAttributes(spellcheck=False, autocorrect="off", autocapitalize="off")
 # This tab's stored preference keys all begin with "workbench_".
 _PREFERENCE_KEYS = ("workbench_source", "workbench_kind", "workbench_file")
@@ -50,11 +49,7 @@ class GrammarDraft:
 
     @property
     def constraint(self) -> Constraint:
-        kind = self.kind or detect_kind(self.text)
-        if self.kind is not ConstraintKind.CHOICE or _JSON_LIST.match(self.text):
-            return Constraint(kind, self.text)
-        options = [line.strip() for line in self.text.split("\n") if line.strip()]
-        return Constraint(kind, json.dumps(options, ensure_ascii=False))
+        return typed_constraint(self.text, self.kind)
 
 
 _EXAMPLE_DRAFT = GrammarDraft("""# A verdict and a reason.
@@ -262,7 +257,7 @@ def draft_of(constraint: Constraint) -> GrammarDraft:
         as_lines = GrammarDraft("\n".join(options), constraint.kind)
         if "\r" not in as_lines.text and _options(as_lines.constraint.source) == options:
             return as_lines
-    is_detectable = detect_kind(constraint.source) is constraint.kind
+    is_detectable = typed_constraint(constraint.source) == constraint
     # A browser's text box turns every line ending into this one.
     return GrammarDraft(re.sub(r"\r\n?", "\n", constraint.source), None if is_detectable else constraint.kind)
 

@@ -45,10 +45,10 @@ class TesterPanel:
         report = await self._grammars.check(constraint, [text], engine_if_ready(self._context), user=event.user)
         if not report.results:
             return notice(report.diagnostics[0].message, "warning")
-        verdict, violation = report.results[0]
-        matched, rest = text[: verdict.offset], text[verdict.offset :]
-        html = render("grammar_test", "verdict", verdict.status, matched, rest, visible(rest[:1]), violation)
-        if violation:
+        result = report.results[0]
+        matched, rest = text[: result.verdict.offset], text[result.verdict.offset :]
+        html = render("grammar_test", "verdict", result, matched, rest, visible(rest[:1]))
+        if result.difference or (result.violation and result.verdict.status == "invalid" and not rest):
             return html
         try:
             compiled = await self._grammars.compile(constraint, True, user=event.user)
