@@ -158,3 +158,32 @@ def test_a_tool_gets_unnamed_arguments_only_on_request(parameters, is_allowed):
     ((_, schema),) = constrain_calls(body.chat(None).tool_use, choose_format("", False)).schemas
     results = judge_texts(schema, compile_constraint(schema), ['{"b": 2}', "{}"])
     assert [result.verdict.status == "complete" for result in results] == [is_allowed, True]
+
+
+def test_a_check_says_whether_the_schema_itself_accepts_a_text(scripted_server):
+    results = check(scripted_server, json_schema={"name": "x", "schema": {"type": "array"}}, texts=["[]", "[ ]", "42"])
+    assert [(each["status"], each["valid"], "message" in each) for each in results["results"]] == [
+        ("complete", True, False),
+        ("invalid", True, True),
+        ("invalid", False, True),
+    ]
+
+
+@pytest.mark.parametrize("parameters", [{"properties": {"a": {"$ref": "#/$defs/Missing"}}}, {"type": "string"}])
+def test_a_broken_tool_is_left_out_unless_the_request_needs_it(scripted_server, parameters):
+    good, broken = {"function": {"name": "clock"}}, {"function": {"name": "search", "parameters": parameters}}
+    for choice in ("auto", "required", good):
+        reply = scripted_server.chat("Hi.", tools=[broken, good], tool_choice=choice, max_tokens=1).json()
+        alone = scripted_server.chat("Hi.", tools=[good], tool_choice=choice, max_tokens=1).json()
+        assert reply["warnings"][0].startswith("The tool search was left out")
+        assert reply["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]
+    assert "left out" in scripted_server.chat("Hi.", tools=[broken], max_tokens=1).json()["warnings"][0]
+    for tools, choice in (([good, broken], broken), ([broken], "required")):
+        response = scripted_server.chat("Hi.", tools=tools, tool_choice=choice)
+        assert (response.status_code, "tool search" in response.text) == (400, True)
+
+
+def test_a_real_model_obeys_a_schema_inside_lark(real_server):
+    schema = {"type": "object", "properties": {"city": {"type": "string", "x-quote": True}}, "required": ["city"]}
+    reply = real_server.chat("Which city? I live in Ghent.", grammar=f'start: "Answer: " %json {json.dumps(schema)}')
+    assert json.loads(text_of(reply).removeprefix("Answer: "))["city"] in "Which city? I live in Ghent."

@@ -53,3 +53,16 @@ def test_texts_are_judged_with_what_may_follow(check):
 
 def test_examples_are_printed(check):
     assert check("a.regex", "ok\n", "--examples", "3") == (0, ["a.regex: ok (read as regex)", "example: 'ok'"])
+
+
+def test_a_schemas_own_verdict_comes_first(check):
+    status, lines = check("a.json", '{"type": "array"}', "--text", "[1, 2]", "--text", "[1,2]\n", "--text", "[")
+    assert (status, [line for line in lines[1:] if not line.startswith(" ")]) == (
+        0,
+        [
+            "'[1, 2]': valid and complete",
+            r"'[1,2]\n': valid, but a model would write it differently",
+            "'[': not valid yet, but a prefix",
+        ],
+    )
+    assert check("a.json", '{"type": "array"}', "--text", "{}")[0] == 1
