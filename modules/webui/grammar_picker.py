@@ -1,6 +1,7 @@
 """The controls that choose a tab's constraint: none, a file from the library, or a custom text."""
 
 import asyncio
+from dataclasses import replace
 
 import gradio as gr
 
@@ -94,8 +95,8 @@ class GrammarPicker:
             warnings = (await self._grammars.compile(constraint, user=event.user)).warnings if constraint else ()
         except GramaryeError:  # It may be half typed. Generating with it reports the error.
             warnings = ()
-        shown = (render("parts", "notice", str(warning), "warning") for warning in warnings[:_MAX_WARNINGS])
-        return {self._warnings: "".join(shown)}
+        texts = (str(replace(warning, excerpt="")).rstrip() for warning in warnings[:_MAX_WARNINGS])
+        return {self._warnings: "".join(render("parts", "notice", text, "warning") for text in texts)}
 
     async def _show(self, event: UiEvent) -> Updates:
         name, library = event.text(self._name), grammar_library(event)

@@ -126,7 +126,7 @@ def test_a_call_that_is_cut_short_or_breaks_its_schema_is_never_a_success(script
         False,
     )
     assert error_of(call('{"a": [[], []]}', {"uniqueItems": True}, max_tokens=99)) == (422, "constraint_violated")
-    assert "In the tool f: strnig is not a type" in call("{}", {"type": "strnig"}).text
+    assert "In the tool f: strnig is not a type" in call("{}", {"type": "strnig"}, tool_choice="required").text
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,14 @@ def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path
         ]
 
 
+def test_a_schemas_warnings_come_before_the_model_is_loaded(tmp_path):
+    (tmp_path / "in.csv").write_text("message\nHello.\n")
+    (tmp_path / "schema.json").write_text('```json\n{"name": "x", "schema": {"type": "string", "maxlength": 3,}}\n```')
+    flags = ["--model", tmp_path / "missing.gguf", "--schema", "schema.json", "--out", "out.csv"]
+    result = run(tmp_path, "in.csv", "--prompt", "{message}", *flags)
+    assert result.stderr.index("Did you mean maxLength?") < result.stderr.index("missing.gguf")
+
+
 @pytest.mark.slow
 def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_model):
     (tmp_path / "texts").mkdir()
