@@ -242,7 +242,9 @@ class _SchemaSketcher:
                 member = Concat([key, self._value(inner, f"{path}.{name}" if path else name)])
                 lines.append(member if name in required else Repeat(member, 0, 1))
         unnamed = [(_pattern(pattern), inner) for pattern, inner in schema.get("patternProperties", {}).items()]
-        for name_node, inner in [*unnamed, (Words("any other name" if lines else "any name"), others)]:
+        if "additionalProperties" in schema or "properties" not in schema:  # Otherwise no other key is written.
+            unnamed.append((Words("any other name" if lines else "any name"), others))
+        for name_node, inner in unnamed:
             if inner is not False:
                 lines.append(Repeat(Concat([name_node, Text(":"), self._value(inner, f"{path} value")]), 0, None))
         self._has_fields |= bool(lines)

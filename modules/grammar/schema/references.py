@@ -58,7 +58,7 @@ class ReferenceResolver:
                 continue
         problem = "is another document, and none is ever fetched. Put its schema under $defs"
         if reference.startswith("#"):
-            problem = "points at nothing. Check its spelling"
+            problem = "points at nothing. Check its spelling, and that its path begins at the top of the schema"
         raise SourceError(Diagnostic("error", f"The reference {reference} {problem}.", pointer=pointer))
 
     def _look_up(self, keyword: str, reference: str, resolver: Any, scope: Scope) -> tuple[Any, Scope]:

@@ -48,7 +48,8 @@ class TesterPanel:
         result = report.results[0]
         matched, rest = text[: result.verdict.offset], text[result.verdict.offset :]
         html = render("grammar_test", "verdict", result, matched, rest, visible(rest[:1]))
-        if result.difference or (result.violation and result.verdict.status == "invalid" and not rest):
+        # Where the masks stop may then be a matter of layout, and would only distract.
+        if result.difference or (result.violation and result.verdict.status == "invalid"):
             return html
         try:
             compiled = await self._grammars.compile(constraint, True, user=event.user)
