@@ -137,15 +137,16 @@ async def without_broken_tools(
     use: ToolUse, compile_schema: Callable[[Constraint], Awaitable[object]]
 ) -> tuple[ToolUse | None, tuple[str, ...]]:
     """Leaves out each tool whose schema does not compile, with a warning. Raises if the request needs that tool."""
-    usable, warnings = [], []
+    usable: list[Tool] = []
+    warnings: list[str] = []
     for tool in use.tools:
         try:
             await compile_schema(_arguments_schema(tool, use.extra_properties))
         except GramaryeError as error:
             if error.code not in (ErrorCode.GRAMMAR_INVALID, ErrorCode.INVALID_PARAMETER):
                 raise
-            is_last_hope = use.is_required and len(warnings) == len(use.tools) - 1
-            if tool.name in (use.allowed_names or ()) or is_last_hope:
+            is_none_left = use.is_required and len(warnings) == len(use.tools) - 1
+            if tool.name in (use.allowed_names or ()) or is_none_left:
                 if isinstance(error, SourceError):
                     raise error.in_tool(tool.name) from None
                 raise
