@@ -28,7 +28,7 @@ class Marks:
 
 
 @dataclass(frozen=True)
-class Lap:
+class TimedBatch:
     """One contender's turn at the prompts that all of them get."""
 
     seconds: float
@@ -53,15 +53,15 @@ class Lap:
 
 
 @dataclass
-class Standing:
-    """One contender's figures in one race. Laps with the same index were run back to back."""
+class Measurements:
+    """One contender's figures in one scenario. Laps with the same index were run back to back."""
 
-    laps: list[Lap] = field(default_factory=list)
+    timings: list[TimedBatch] = field(default_factory=list)
     peak_bytes: int = 0
 
     def accuracy(self) -> float | None:
         """In percent."""
-        marks = [marks for lap in self.laps for marks in lap.marks]
+        marks = [marks for timing in self.timings for marks in timing.marks]
         num_fields = sum(each.num_fields for each in marks)
         return 100 * sum(each.num_right_fields for each in marks) / num_fields if num_fields else None
 
@@ -71,7 +71,7 @@ class Results:
     setup: dict[str, str]
     torch_bytes: int
     builds: dict[str, str] = field(default_factory=dict)
-    races: dict[str, dict[str, Standing]] = field(default_factory=dict)
+    scenarios: dict[str, dict[str, Measurements]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,6 @@ class Spread:
         return f"{self.median:{spec}} ({self.low:{spec}}–{self.high:{spec}})"
 
 
-def paired_ratio(top: Standing, bottom: Standing, figure: Callable[[Lap], float]) -> Spread:
-    """Lap by lap, so that a slow spell of the machine cancels out."""
-    return Spread.of(figure(a) / figure(b) for a, b in zip(top.laps, bottom.laps, strict=True))
+def paired_ratio(top: Measurements, bottom: Measurements, figure: Callable[[TimedBatch], float]) -> Spread:
+    """TimedBatch by timing, so that a slow spell of the machine cancels out."""
+    return Spread.of(figure(a) / figure(b) for a, b in zip(top.timings, bottom.timings, strict=True))

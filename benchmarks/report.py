@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks.figures import Lap, Results, Spread, Standing
-from benchmarks.races import TITLES, RaceName
+from benchmarks.figures import Measurements, Results, Spread, TimedBatch
+from benchmarks.scenarios import TITLES, ScenarioName
 from benchmarks.targets import judge
 
 _OUTCOMES = {True: "met", False: "**missed**", None: ""}
@@ -32,39 +32,46 @@ def render(results: Results) -> str:
     if results.builds:
         parts.append(_table([{"Build": name, "CPU features": value} for name, value in results.builds.items()]))
     parts += ["## Targets", _table(verdicts), *_warn_of_load(results), _LEGEND]
-    for race, standings in results.races.items():
-        parts += [f"## {TITLES[RaceName(race)]}", _table([_row(*pair) for pair in standings.items()])]
+    for scenario, by_contender in results.scenarios.items():
+        parts += [f"## {TITLES[ScenarioName(scenario)]}", _table([_row(*pair) for pair in by_contender.items()])]
     return "\n\n".join(parts)
 
 
 def _warn_of_load(results: Results) -> list[str]:
     """Threads that wait for each other slow down several times over when one of them loses its core."""
-    laps = [lap for standings in results.races.values() for standing in standings.values() for lap in standing.laps]
-    num_disturbed = sum(lap.other_cpu_seconds > _BUSY_CORES * lap.seconds for lap in laps)
-    warning = f"**In {num_disturbed} of {len(laps)} turns, other processes used over {_BUSY_CORES} cores.**"
+    timings = [
+        timing
+        for by_contender in results.scenarios.values()
+        for measurements in by_contender.values()
+        for timing in measurements.timings
+    ]
+    num_disturbed = sum(timing.other_cpu_seconds > _BUSY_CORES * timing.seconds for timing in timings)
+    warning = f"**In {num_disturbed} of {len(timings)} turns, other processes used over {_BUSY_CORES} cores.**"
     return [warning] if num_disturbed else []
 
 
-def _row(name: str, standing: Standing) -> dict[str, str]:
-    laps, accuracy = standing.laps, standing.accuracy()
-    replies = [reply for lap in laps for reply in lap.replies]
-    passes = [None if lap.num_passes is None else lap.num_passes / len(lap.replies) for lap in laps]
+def _row(name: str, measurements: Measurements) -> dict[str, str]:
+    timings, accuracy = measurements.timings, measurements.accuracy()
+    replies = [reply for timing in timings for reply in timing.replies]
+    passes = [None if timing.num_passes is None else timing.num_passes / len(timing.replies) for timing in timings]
     return {
         "Contender": name,
         "Replies": str(len(replies)),
-        "Seconds a reply": f"{Spread.of(map(Lap.seconds_per_reply, laps)):.2f}",
-        "Tokens/s": f"{Spread.of(map(Lap.tokens_per_second, laps)):.1f}",
-        "Decode tokens/s": f"{Spread.of(map(Lap.decode_speed, laps)):.1f}" if accuracy is None else "",
+        "Seconds a reply": f"{Spread.of(map(TimedBatch.seconds_per_reply, timings)):.2f}",
+        "Tokens/s": f"{Spread.of(map(TimedBatch.tokens_per_second, timings)):.1f}",
+        "Decode tokens/s": f"{Spread.of(map(TimedBatch.decode_speed, timings)):.1f}" if accuracy is None else "",
         "First token, ms": f"{Spread.of(1000 * reply.first_token_seconds for reply in replies):.0f}",
         "First value, ms": "" if accuracy is None else f"{Spread.of(1000 * r.opening_seconds for r in replies):.0f}",
         "Prompt tokens": _mean(reply.num_prompt_tokens for reply in replies),
         "Cached": _mean(reply.num_cached_tokens for reply in replies),
         "Written": _mean(reply.num_tokens for reply in replies),
-        "Layout": "" if accuracy is None else _mean(marks.num_layout_tokens for lap in laps for marks in lap.marks),
+        "Layout": ""
+        if accuracy is None
+        else _mean(marks.num_layout_tokens for timing in timings for marks in timing.marks),
         "Passes": _mean(passes),
         "Right fields": "" if accuracy is None else f"{accuracy:.1f}%",
-        "Peak MiB": _mebibytes(standing.peak_bytes),
-        "Other load": f"{sum(lap.other_cpu_seconds for lap in laps) / sum(lap.seconds for lap in laps):.2f}",
+        "Peak MiB": _mebibytes(measurements.peak_bytes),
+        "Other load": f"{sum(t.other_cpu_seconds for t in timings) / sum(t.seconds for t in timings):.2f}",
     }
 
 

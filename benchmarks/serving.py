@@ -26,9 +26,9 @@ from tokenizers import Tokenizer
 from benchmarks import chart, report
 from benchmarks.contender import Settings
 from benchmarks.figures import Results
-from benchmarks.heats import run_race
 from benchmarks.peers import measure_torch
-from benchmarks.races import TITLES, RaceName, define_races
+from benchmarks.runner import run_scenario
+from benchmarks.scenarios import TITLES, ScenarioName, define_scenarios
 from modules.models.downloads import hub
 from tests.support.server import SERVER
 
@@ -39,7 +39,7 @@ _RESULTS = TypeAdapter(Results)
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add, names = parser.add_argument, [name.value for name in RaceName]
+    add, names = parser.add_argument, [name.value for name in ScenarioName]
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=f"Of: {', '.join(names)}.")
     add("--rounds", type=_positive, default=3, help="Each has other prompts, or else fresh servers (default 3).")
     add("--cases", type=_positive, default=4, help="Prompts in a round; twice as many for 4 clients (default 4).")
@@ -53,7 +53,7 @@ def parse_flags() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="Draw the extraction times, as SVG or PNG.")
     add("--from-json", type=Path, metavar="FILE", help="Report saved figures, and measure nothing.")
     flags = parser.parse_args()
-    needs_peer = not flags.from_json and {RaceName.EXTRACTION, RaceName.EXTRACTION_4} & set(flags.only)
+    needs_peer = not flags.from_json and {ScenarioName.EXTRACTION, ScenarioName.EXTRACTION_4} & set(flags.only)
     if needs_peer and not shutil.which(flags.llama_server):
         parser.error(f"there is no {flags.llama_server}. Build it from llama.cpp's source, and give --llama-server.")
     if flags.chart and not chart.PEERS.keys() & set(flags.only):
@@ -100,13 +100,15 @@ def measure(flags: argparse.Namespace) -> Results:
         setup["Further flags of llama-server"] = shlex.join(flags.llama_server_flags)
     results = Results(setup, asyncio.run(measure_torch()))
     llama_server = [flags.llama_server, *flags.llama_server_flags]
-    for name, race in define_races(settings, flags.workload, llama_server, flags.rounds, flags.cases).items():
+    for name, scenario in define_scenarios(settings, flags.workload, llama_server, flags.rounds, flags.cases).items():
         if name in flags.only:
             print(TITLES[name], file=sys.stderr)
-            standings, builds = run_race(race, lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
-            results.races[name.value] = standings
+            by_contender, builds = run_scenario(
+                scenario, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+            )
+            results.scenarios[name.value] = by_contender
             results.builds |= builds
-            if flags.json:  # After each race, so that a later failure loses little.
+            if flags.json:  # After each scenario, so that a later failure loses little.
                 flags.json.write_bytes(_RESULTS.dump_json(results, indent=1))
     return results
 

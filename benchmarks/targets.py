@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks import races
-from benchmarks.figures import Lap, Results, Spread, Standing, paired_ratio
-from benchmarks.races import OURS, PLAIN, TITLES, RaceName
+from benchmarks import scenarios
+from benchmarks.figures import Measurements, Results, Spread, TimedBatch, paired_ratio
+from benchmarks.scenarios import OURS, PLAIN, TITLES, ScenarioName
 
 _ACCURACY_POINTS = 5
 _MEMORY_RATIO = 1.2
@@ -20,67 +20,67 @@ class TargetResult:
     is_met: bool | None = None  # None for a figure that only explains another.
 
 
-def _replies_per_second(lap: Lap) -> float:
-    return 1 / lap.seconds_per_reply()
+def _replies_per_second(timing: TimedBatch) -> float:
+    return 1 / timing.seconds_per_reply()
 
 
-def _promptness(lap: Lap) -> float:
-    return 1 / lap.first_token_seconds()
+def _promptness(timing: TimedBatch) -> float:
+    return 1 / timing.first_token_seconds()
 
 
 @dataclass(frozen=True)
 class _Speed:
-    race: RaceName
+    scenario: ScenarioName
     ours: str
     peer: str
-    figure: Callable[[Lap], float]
+    figure: Callable[[TimedBatch], float]
     at_least: float | None = None
 
 
 _SPEEDS = (
-    _Speed(RaceName.EXTRACTION, OURS, races.LLAMA_SERVER, _replies_per_second, 2.5),
-    _Speed(RaceName.EXTRACTION, races.NO_DRAFTS, races.LLAMA_SERVER, _replies_per_second),
-    _Speed(RaceName.EXTRACTION, PLAIN, races.LLAMA_SERVER, _replies_per_second),
-    _Speed(RaceName.EXTRACTION, OURS, races.LLAMA_CPP_PYTHON, _replies_per_second),
-    _Speed(RaceName.EXTRACTION_4, OURS, races.LLAMA_SERVER, _replies_per_second, 2.5),
-    _Speed(RaceName.EXTRACTION_4, races.NO_DRAFTS, races.LLAMA_SERVER, _replies_per_second),
-    _Speed(RaceName.EXTRACTION_4, PLAIN, races.LLAMA_SERVER, _replies_per_second),
-    _Speed(RaceName.EXTRACTION_TRANSFORMERS, OURS, races.XGRAMMAR, _replies_per_second, 1.8),
-    _Speed(RaceName.GRAMMAR, OURS, races.FREE, Lap.decode_speed, 0.95),
-    _Speed(RaceName.GRAMMAR, PLAIN, races.FREE_PLAIN, Lap.decode_speed),
-    _Speed(RaceName.CHAT, OURS, races.BARE_LOOP, Lap.decode_speed, 0.92),
-    _Speed(RaceName.CHAT, PLAIN, races.BARE_LOOP, Lap.decode_speed),
-    _Speed(RaceName.CLIENTS_8, OURS, races.ONE_CLIENT, Lap.tokens_per_second, 3),
-    _Speed(RaceName.CONVERSATION, OURS, races.UNCACHED, _promptness, 5),
+    _Speed(ScenarioName.EXTRACTION, OURS, scenarios.LLAMA_SERVER, _replies_per_second, 2.5),
+    _Speed(ScenarioName.EXTRACTION, scenarios.NO_DRAFTS, scenarios.LLAMA_SERVER, _replies_per_second),
+    _Speed(ScenarioName.EXTRACTION, PLAIN, scenarios.LLAMA_SERVER, _replies_per_second),
+    _Speed(ScenarioName.EXTRACTION, OURS, scenarios.LLAMA_CPP_PYTHON, _replies_per_second),
+    _Speed(ScenarioName.EXTRACTION_4, OURS, scenarios.LLAMA_SERVER, _replies_per_second, 2.5),
+    _Speed(ScenarioName.EXTRACTION_4, scenarios.NO_DRAFTS, scenarios.LLAMA_SERVER, _replies_per_second),
+    _Speed(ScenarioName.EXTRACTION_4, PLAIN, scenarios.LLAMA_SERVER, _replies_per_second),
+    _Speed(ScenarioName.EXTRACTION_TRANSFORMERS, OURS, scenarios.XGRAMMAR, _replies_per_second, 1.8),
+    _Speed(ScenarioName.GRAMMAR, OURS, scenarios.FREE, TimedBatch.decode_speed, 0.95),
+    _Speed(ScenarioName.GRAMMAR, PLAIN, scenarios.FREE_PLAIN, TimedBatch.decode_speed),
+    _Speed(ScenarioName.CHAT, OURS, scenarios.BARE_LOOP, TimedBatch.decode_speed, 0.92),
+    _Speed(ScenarioName.CHAT, PLAIN, scenarios.BARE_LOOP, TimedBatch.decode_speed),
+    _Speed(ScenarioName.CLIENTS_8, OURS, scenarios.ONE_CLIENT, TimedBatch.tokens_per_second, 3),
+    _Speed(ScenarioName.CONVERSATION, OURS, scenarios.UNCACHED, _promptness, 5),
 )
 # With whether the peer runs without torch.
 _MEMORY_PEERS = (
-    (RaceName.EXTRACTION, races.LLAMA_SERVER, True),
-    (RaceName.EXTRACTION, races.LLAMA_CPP_PYTHON, True),
-    (RaceName.EXTRACTION_TRANSFORMERS, races.XGRAMMAR, False),
+    (ScenarioName.EXTRACTION, scenarios.LLAMA_SERVER, True),
+    (ScenarioName.EXTRACTION, scenarios.LLAMA_CPP_PYTHON, True),
+    (ScenarioName.EXTRACTION_TRANSFORMERS, scenarios.XGRAMMAR, False),
 )
 
 
 def judge(results: Results) -> Iterator[TargetResult]:
     for speed in _SPEEDS:
-        if standings := results.races.get(speed.race):
-            yield from _judge_speed(speed, standings[speed.ours], standings[speed.peer])
-    for race, peer, lacks_torch in _MEMORY_PEERS:
-        if standings := results.races.get(race):
-            ratio = (standings[OURS].peak_bytes - lacks_torch * results.torch_bytes) / standings[peer].peak_bytes
+        if by_contender := results.scenarios.get(speed.scenario):
+            yield from _judge_speed(speed, by_contender[speed.ours], by_contender[speed.peer])
+    for scenario, peer, lacks_torch in _MEMORY_PEERS:
+        if by_contender := results.scenarios.get(scenario):
+            ratio = (by_contender[OURS].peak_bytes - lacks_torch * results.torch_bytes) / by_contender[peer].peak_bytes
             work = "Worker memory, GGUF, less torch's own" if lacks_torch else "Worker memory, transformers"
             yield TargetResult(work, peer, f"{ratio:.2f}", f"at most {_MEMORY_RATIO}", ratio <= _MEMORY_RATIO)
 
 
-def speed_ratio(results: Results, race: RaceName, peer: str) -> Spread:
+def speed_ratio(results: Results, scenario: ScenarioName, peer: str) -> Spread:
     """Of our server as it comes."""
-    (speed,) = (each for each in _SPEEDS if (each.race, each.ours, each.peer) == (race, OURS, peer))
-    return paired_ratio(results.races[race][OURS], results.races[race][peer], speed.figure)
+    (speed,) = (each for each in _SPEEDS if (each.scenario, each.ours, each.peer) == (scenario, OURS, peer))
+    return paired_ratio(results.scenarios[scenario][OURS], results.scenarios[scenario][peer], speed.figure)
 
 
-def _judge_speed(speed: _Speed, ours: Standing, peer: Standing) -> Iterator[TargetResult]:
+def _judge_speed(speed: _Speed, ours: Measurements, peer: Measurements) -> Iterator[TargetResult]:
     ratio = paired_ratio(ours, peer, speed.figure)
-    work = TITLES[speed.race] + speed.ours.removeprefix(OURS)
+    work = TITLES[speed.scenario] + speed.ours.removeprefix(OURS)
     if speed.at_least is None:
         yield TargetResult(work, speed.peer, f"{ratio:.2f}")
         return

@@ -28,7 +28,7 @@ from modules.grammar.limits import (
     matcher_limits,
 )
 from modules.grammar.token_table import TokenTable
-from modules.grammar.uniqueness import JsonState, Shapes
+from modules.grammar.uniqueness import ContainerTable, JsonState
 
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 # llguidance refills a step's fuel only when it computes a mask, so a long reply would run dry without one.
@@ -84,7 +84,7 @@ class Matcher:
         self._width = table.vocabulary.width
         self._can_force = constraint.can_force
         program = f"{'' if constraint.can_force else _NO_FORCING}{constraint.program}\n{constraint.quoted}"
-        self._json = Shapes(constraint.containers).start() if constraint.containers else None
+        self._json = ContainerTable(constraint.containers).start() if constraint.containers else None
         self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
         self._pieces: list[bytes] = []
         self._fast_forward: list[int] | None = None  # This and `_bits` are cached for the current position.

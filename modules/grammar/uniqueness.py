@@ -32,7 +32,7 @@ _OUTSIDE_STRING = [bytes([byte]) for byte in b'"]0123456789.-+,[{eEtrufalsn']
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class ContainerShape:
     """What the schema says of the objects, or of the arrays, that can be at one place. It may allow too much."""
 
     is_object: bool
@@ -46,7 +46,7 @@ class Shape:
     is_exact: bool  # llguidance accepts each of `choices` wherever it accepts any.
 
 
-class Shapes:
+class ContainerTable:
     """A compiled constraint's table of containers, which `modules.grammar.schema.compiler` writes."""
 
     def __init__(self, table: str) -> None:
@@ -54,13 +54,13 @@ class Shapes:
         self._definitions: dict[str, list[dict[str, Any]]] = document["definitions"]
         # The text after which a JSON value begins, longest first. For a plain schema that is the empty text.
         self.roots = sorted(((head.encode(), name) for head, name in document["roots"].items()), key=_head_length)
-        self._merged: dict[tuple[frozenset[str], bool], Shape] = {}
+        self._merged: dict[tuple[frozenset[str], bool], ContainerShape] = {}
 
     def start(self) -> "JsonState":
         head, name = self.roots[0]
         return JsonState(self, None, _Mode.OUTSIDE if head else _Mode.BETWEEN, b"", frozenset([name]))
 
-    def shape_of(self, names: frozenset[str], is_object: bool) -> Shape:
+    def shape_of(self, names: frozenset[str], is_object: bool) -> ContainerShape:
         if (names, is_object) not in self._merged:
             options = [each for name in names for each in self._definitions[name] if each["is_object"] == is_object]
             self._merged[names, is_object] = _merge(options, is_object)
@@ -83,7 +83,7 @@ class _Seen:
 
 class _Container(NamedTuple):
     parent: "_Container | None"
-    shape: Shape
+    shape: ContainerShape
     seen: _Seen
     num_commas: int
     expects_key: bool
@@ -101,7 +101,7 @@ class _Mode(Enum):
 
 
 class JsonState(NamedTuple):
-    shapes: Shapes
+    shapes: ContainerTable
     container: _Container | None
     mode: _Mode
     text: bytes  # The key or the unique item so far, or the end of the framing. Empty in any other string.
@@ -252,7 +252,7 @@ def _usual_spelling(text: bytes) -> bytes:
     return text if is_usual else spelling(json.loads(text))
 
 
-def _merge(options: list[dict[str, Any]], is_object: bool) -> Shape:
+def _merge(options: list[dict[str, Any]], is_object: bool) -> ContainerShape:
     """One shape for all the alternatives of a union, since only llguidance knows which of them are still possible."""
     others = frozenset(name for option in options for name in option["others"])
     keys = {key for option in options for key in option["named"]}
@@ -267,7 +267,7 @@ def _merge(options: list[dict[str, Any]], is_object: bool) -> Shape:
     ]
     is_unique = all(option["is_unique"] for option in options)
     is_all_by_grammar = is_object and not others and len(by_grammar) == len(keys)
-    return Shape(
+    return ContainerShape(
         is_object,
         named,
         others,

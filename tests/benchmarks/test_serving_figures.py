@@ -6,21 +6,24 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from benchmarks import races, workloads
+from benchmarks import scenarios, workloads
+from benchmarks.accuracy import count_fields, on_one_line
 from benchmarks.contender import Stopwatch, cpu_features
-from benchmarks.figures import Lap, Marks, Results, Spread, Standing, TimedReply, paired_ratio
-from benchmarks.heats import plan_heats, rotated
-from benchmarks.marking import count_fields, on_one_line
+from benchmarks.figures import Marks, Measurements, Results, Spread, TimedBatch, TimedReply, paired_ratio
 from benchmarks.report import render
+from benchmarks.runner import plan_batches, rotated
 from benchmarks.targets import judge
 
 FOLDER = Path(workloads.__file__).parent
 RECORD = {"name": "Ada", "paid": True, "items": [{"price": 2}, {"price": 3.5}]}
 
 
-def standing(*times, num_right=10, peak_bytes=100):
-    laps = [Lap(t, [TimedReply("ab", "a", 5, 0, 11, 0.1, 0.5, t)], [Marks(1, 0, num_right, 10)], 11, 0) for t in times]
-    return Standing(laps, peak_bytes)
+def measurements(*times, num_right=10, peak_bytes=100):
+    timings = [
+        TimedBatch(t, [TimedReply("ab", "a", 5, 0, 11, 0.1, 0.5, t)], [Marks(1, 0, num_right, 10)], 11, 0)
+        for t in times
+    ]
+    return Measurements(timings, peak_bytes)
 
 
 @pytest.mark.parametrize(
@@ -48,11 +51,13 @@ def test_only_layout_is_removed():
 
 
 def test_ratios_are_taken_pair_by_pair():
-    assert paired_ratio(standing(2, 30, 8), standing(1, 10, 16), Lap.seconds_per_reply) == Spread(2, 0.5, 3)
+    assert paired_ratio(measurements(2, 30, 8), measurements(1, 10, 16), TimedBatch.seconds_per_reply) == Spread(
+        2, 0.5, 3
+    )
 
 
 def test_decode_speed_leaves_out_the_opening():
-    assert standing(2.5).laps[0].decode_speed() == 5
+    assert measurements(2.5).timings[0].decode_speed() == 5
 
 
 def test_the_opening_runs_past_forced_text():
@@ -64,8 +69,8 @@ def test_the_opening_runs_past_forced_text():
 
 
 def test_contenders_are_replaced_before_a_prompt_returns():
-    assert plan_heats("abcde", 2, 5) == [["ab", "cd"], ["ab", "cd"], ["ab"]]
-    assert plan_heats("abc", 8, 2) == [["abc"], ["abc"]]
+    assert plan_batches("abcde", 2, 5) == [["ab", "cd"], ["ab", "cd"], ["ab"]]
+    assert plan_batches("abc", 8, 2) == [["abc"], ["abc"]]
 
 
 def test_each_contender_goes_first_in_turn():
@@ -73,14 +78,14 @@ def test_each_contender_goes_first_in_turn():
 
 
 def test_targets_are_met_or_missed():
-    standings = {
-        races.OURS: standing(1, num_right=9, peak_bytes=170),
-        races.NO_DRAFTS: standing(2),
-        races.PLAIN: standing(3),
-        races.LLAMA_SERVER: standing(3),
-        races.LLAMA_CPP_PYTHON: standing(4, peak_bytes=50),
+    by_contender = {
+        scenarios.OURS: measurements(1, num_right=9, peak_bytes=170),
+        scenarios.NO_DRAFTS: measurements(2),
+        scenarios.PLAIN: measurements(3),
+        scenarios.LLAMA_SERVER: measurements(3),
+        scenarios.LLAMA_CPP_PYTHON: measurements(4, peak_bytes=50),
     }
-    results = Results({}, torch_bytes=60, races={"extraction": standings})
+    results = Results({}, torch_bytes=60, scenarios={"extraction": by_contender})
     verdicts = [(verdict.measured, verdict.is_met) for verdict in judge(results) if verdict.target]
     assert verdicts == [("3.00", True), ("90.0% against 100.0%", False), ("1.10", True), ("2.20", False)]
     assert "| llama-server | 3.00 | at least 2.5 | met |" in render(results)

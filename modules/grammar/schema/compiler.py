@@ -57,7 +57,7 @@ def validator_for(source: str) -> SchemaValidator:
 
 
 def _container_table(schema: PlainSchema, start: str) -> str:
-    """The table that `uniqueness.Shapes` reads. Empty if the program alone allows no repeat."""
+    """The table that `uniqueness.ContainerTable` reads. Empty if the program alone allows no repeat."""
     unions = schema.definitions.values()
     if not any(_may_repeat(plain) for union in unions for plain in union):
         return ""

@@ -9,9 +9,9 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.contender import Contender, Settings
-from benchmarks.figures import Lap
-from benchmarks.heats import Entry, Race
+from benchmarks.figures import TimedBatch
 from benchmarks.peers import ChildPeer
+from benchmarks.runner import Entry, Scenario
 from benchmarks.servers import LlamaServer, OurServer
 from benchmarks.workloads import Prompt
 from modules.store.paths import BUNDLED_GRAMMARS
@@ -34,7 +34,7 @@ _TEMPLATE_OPENING_TOKENS = 5  # Such as "<|im_start|>system\n", with which every
 _SHORTCUTS_OFF = {"drafts": False, "forced_tokens": False}
 
 
-class RaceName(StrEnum):
+class ScenarioName(StrEnum):
     EXTRACTION = "extraction"
     EXTRACTION_4 = "extraction-4"
     EXTRACTION_TRANSFORMERS = "extraction-transformers"
@@ -45,19 +45,19 @@ class RaceName(StrEnum):
 
 
 TITLES = {
-    RaceName.EXTRACTION: "Schema extraction, GGUF, 1 client",
-    RaceName.EXTRACTION_4: "Schema extraction, GGUF, 4 clients",
-    RaceName.EXTRACTION_TRANSFORMERS: "Schema extraction, transformers",
-    RaceName.GRAMMAR: "Free-text grammar, GGUF",
-    RaceName.CHAT: "Plain chat, GGUF",
-    RaceName.CLIENTS_8: "8 clients, transformers",
-    RaceName.CONVERSATION: "First token of turn ten, GGUF",
+    ScenarioName.EXTRACTION: "Schema extraction, GGUF, 1 client",
+    ScenarioName.EXTRACTION_4: "Schema extraction, GGUF, 4 clients",
+    ScenarioName.EXTRACTION_TRANSFORMERS: "Schema extraction, transformers",
+    ScenarioName.GRAMMAR: "Free-text grammar, GGUF",
+    ScenarioName.CHAT: "Plain chat, GGUF",
+    ScenarioName.CLIENTS_8: "8 clients, transformers",
+    ScenarioName.CONVERSATION: "First token of turn ten, GGUF",
 }
 
 
-def define_races(
+def define_scenarios(
     settings: Settings, workload: Path, llama_server: Sequence[str], num_rounds: int, num_cases: int
-) -> dict[RaceName, Race]:
+) -> dict[ScenarioName, Scenario]:
     def on_gguf(**fields: Any) -> Entry:
         return Entry(partial(OurServer, settings, [f"--model={settings.gguf}", f"--parallel={_NUM_SLOTS}"], **fields))
 
@@ -68,7 +68,7 @@ def define_races(
     def library(entry: str) -> Entry:
         return Entry(partial(ChildPeer, f"benchmarks.{entry}", settings))
 
-    cases, chats, num_heats = workloads.extraction(workload), workloads.plain_chat(), num_rounds * num_cases
+    cases, chats, num_batches = workloads.extraction(workload), workloads.plain_chat(), num_rounds * num_cases
     grammar = (BUNDLED_GRAMMARS / "roleplay.gbnf").read_text(encoding="utf-8")
     servers = {
         OURS: on_gguf(),
@@ -92,14 +92,14 @@ def define_races(
     }
     tutors = {OURS: on_gguf(), UNCACHED: on_gguf()}
     return {
-        RaceName.EXTRACTION: Race(alone, cases, num_heats),
-        RaceName.EXTRACTION_4: Race(crowded, cases, num_rounds, heat_size=max(_NUM_SLOTS, 2 * num_cases)),
-        RaceName.EXTRACTION_TRANSFORMERS: Race(generators, cases, num_heats),
+        ScenarioName.EXTRACTION: Scenario(alone, cases, num_batches),
+        ScenarioName.EXTRACTION_4: Scenario(crowded, cases, num_rounds, batch_size=max(_NUM_SLOTS, 2 * num_cases)),
+        ScenarioName.EXTRACTION_TRANSFORMERS: Scenario(generators, cases, num_batches),
         # These two are short and close, so they get twice the turns.
-        RaceName.GRAMMAR: Race(actors, workloads.role_play(), 2 * num_heats),
-        RaceName.CHAT: Race(talkers, chats, 2 * num_heats),
-        RaceName.CLIENTS_8: Race(batchers, chats, num_rounds, heat_size=8),
-        RaceName.CONVERSATION: Race(
+        ScenarioName.GRAMMAR: Scenario(actors, workloads.role_play(), 2 * num_batches),
+        ScenarioName.CHAT: Scenario(talkers, chats, 2 * num_batches),
+        ScenarioName.CLIENTS_8: Scenario(batchers, chats, num_rounds, batch_size=8),
+        ScenarioName.CONVERSATION: Scenario(
             tutors, workloads.first_turns(), num_rounds, warm_up_like=chats[0], prepare=_converse, check=_check_cold
         ),
     }
@@ -112,7 +112,7 @@ def _converse(contenders: Mapping[str, Contender], prompt: Prompt) -> Prompt:
     return prompt
 
 
-def _check_cold(name: str, lap: Lap) -> None:
-    num_cached = lap.replies[0].num_cached_tokens
+def _check_cold(name: str, timing: TimedBatch) -> None:
+    num_cached = timing.replies[0].num_cached_tokens
     if name == UNCACHED and (num_cached is None or num_cached > _TEMPLATE_OPENING_TOKENS):
         raise RuntimeError(f"The prompt that should be uncached has cached_tokens = {num_cached}.")
