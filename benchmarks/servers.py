@@ -85,7 +85,8 @@ class _HttpContender(Contender):
 
 class OurServer(_HttpContender):
     def __init__(self, settings: Settings, flags: Sequence[str], **fields: Any) -> None:
-        super().__init__("gramarye_forward_passes_total", fields)
+        # The other contenders do not describe the schema, and all must read the same prompt.
+        super().__init__("gramarye_forward_passes_total", {"show_schema": False, **fields})
         common = ["--nowebui", "--cpu", f"--threads={settings.num_threads}", f"--ctx-size={settings.context_length}"]
         self._server = self._stack.enter_context(Server(self._folder, *common, *flags))
         self._url, self._process = self._server.url, self._server.process

@@ -16,7 +16,7 @@ from modules.api.endpoints import add_post
 from modules.api.errors import AnthropicRoute, error_body, to_anthropic_error
 from modules.api.fields import MAX_TOOLS, unsupported
 from modules.api.misnamed import NameChecked
-from modules.api.replies import Json, frame, generate
+from modules.api.replies import Json, frame, generate, render_prompt_of
 from modules.api.translation import (
     MAX_PARTS,
     Block,
@@ -335,12 +335,9 @@ def anthropic_routes(services: Services) -> APIRouter:
         return await generate(services, chat, _AnthropicEncoder(chat.stop))
 
     async def count_tokens(body: CountTokensBody, request: Request) -> Response:
-        fields = body.for_chat()
-        chat, has_constraint = fields.chat(services.callers_data()), fields.constraint() is not None
-        engine = (await services.host.find(body.model))[1]
-        chat_format, user = (await engine.describe()).chat_format, identity_of(request.scope).user
-        rendered = await services.generator.render(chat_format, chat, has_constraint, user)
-        return JSONResponse({"input_tokens": len(await engine.tokenize(rendered.text))})
+        chat, engine = body.for_chat(), (await services.host.find(body.model))[1]
+        prompt = await render_prompt_of(services, chat, engine, identity_of(request.scope).user)
+        return JSONResponse({"input_tokens": len(await engine.tokenize(prompt))})
 
     router = APIRouter(route_class=AnthropicRoute)
     add_post(router, "/v1/messages", MessagesBody, answer, "Answer a chat in Anthropic's API")

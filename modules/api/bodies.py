@@ -70,6 +70,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
     finish_in_budget: FinishInBudget = Field(
         False, description='Close what is open before max_tokens. "fill" also makes up the values that are missing.'
     )
+    show_schema: bool = Field(True, description="In a chat, tell the model the schema's names and descriptions.")
     forced_tokens: bool = Field(True, description="Write text that the constraint fixes without asking the model.")
     drafts: bool | None = Field(None, description="Speculative decoding. On, unless sampling with a seed.")
     reasoning_budget: int | None = Field(
@@ -105,6 +106,7 @@ class GenerationBody(SamplingParams, ConstraintFields):
             None if self.auto_max_new_tokens else self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop),
             finish_in_budget=self.finish_in_budget,
+            show_schema=self.show_schema,
             forced_tokens=self.forced_tokens,
             drafts=self.drafts,
             reasoning_budget=None if self.reasoning_budget == -1 else self.reasoning_budget,

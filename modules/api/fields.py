@@ -63,6 +63,13 @@ def unsupported(what: str, advice: str, param: str) -> GramaryeError:
 
 class NamedSchema(BaseModel):
     definition: Schema = Field(alias="schema")
+    description: str | None = None
+
+    def described(self) -> Schema:
+        """The description is for the model, which is shown the schema's own."""
+        if self.description and isinstance(self.definition, dict):
+            return self.definition | {"description": self.definition.get("description") or self.description}
+        return self.definition
 
 
 class ResponseFormat(NameChecked):
@@ -71,7 +78,7 @@ class ResponseFormat(NameChecked):
     inline_schema: Schema | None = Field(None, alias="schema")  # As llama-server's clients send it.
 
     def to_schema(self) -> Schema | None:
-        schema = self.json_schema.definition if self.json_schema else self.inline_schema
+        schema = self.json_schema.described() if self.json_schema else self.inline_schema
         if _is_blank(schema) and (self.type == "json_schema" or schema is not None):
             message = 'response_format needs "json_schema": {"schema": {...}}.'
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "response_format")

@@ -10,7 +10,7 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from modules.api.bodies import GenerationBody
+from modules.api.bodies import ChatBody, GenerationBody
 from modules.api.endpoints import wait_for_disconnect
 from modules.api.errors import error_body
 from modules.contracts.errors import GramaryeError, as_coded
@@ -81,6 +81,13 @@ async def generate(services: Services, body: GenerationBody, encoder: Encoder) -
         async for index, event in events:
             encoder.add(index, event)
     return JSONResponse(encoder.whole())
+
+
+async def render_prompt_of(services: Services, body: ChatBody, engine: Engine, user: str) -> str:
+    """The prompt that `generate` would send for this body."""
+    data = services.callers_data()
+    settings = replace(body.settings(data), user=user)
+    return (await services.generator.render(engine, body.chat(data), settings, body.constraint())).text
 
 
 class _ReplyStream(EventSourceResponse):

@@ -158,7 +158,7 @@ class SchemaFormat(WireModel):
     strict: bool | None = Field(None, description="The text obeys the schema either way.")
 
     def for_chat(self) -> object:
-        return {"type": self.type, "json_schema": {"schema": self.definition}}
+        return {"type": self.type, "json_schema": {"schema": self.definition, "description": self.description}}
 
 
 class TextOptions(WireModel, NameChecked):

@@ -86,6 +86,7 @@ def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
+    settings = replace(settings, show_schema=not flags.no_show_schema)
     constraint = read_constraint(flags.schema or flags.grammar, kind)
     constraint = replace(constraint, extra_properties=flags.extra_properties)
     adapters = tuple(getattr(flags, "lora", ()))

@@ -285,6 +285,7 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add_constraint("--grammar", metavar="FILE", type=_path, help="GBNF, Lark, a regex or a list of choices.")
     add("--format", choices=_CONSTRAINT_KINDS, help="The format of --grammar; by default it is detected.")
     _add_extra_properties(parser)
+    add("--no-show-schema", action="store_true", help="Do not tell the model the schema's names and descriptions.")
     add("--out", metavar="FILE", type=_path, required=True, help="A .jsonl, .csv, .tsv or .xlsx file.")
     add("--limit", metavar="N", type=number_in(1, 10**12), help="Stop after the first N rows; a later run resumes.")
     add("--restart", action="store_true", help="Replace what is in --out, instead of resuming from it.")

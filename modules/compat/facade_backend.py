@@ -78,8 +78,8 @@ class ServerBackend:
         chat = hook_state.changed_chat(chat, hook_state.changes(before, state))
 
         async def render(engine: Engine) -> str:
-            chat_format, has_constraint = (await engine.describe()).chat_format, bool(hooks and hooks.constraint)
-            text = (await self._generator.render(chat_format, chat, has_constraint)).text
+            settings, constraint = (hooks.settings, hooks.constraint) if hooks else (ReplySettings(), None)
+            text = (await self._generator.render(engine, chat, settings, constraint)).text
             return await hooks.add_bot_prefix(chat, text) if hooks else text
 
         return self._ask(render)

@@ -59,6 +59,7 @@ class RequestHooks(HookRun):
         self.first_state: State = {}
         self.get_engine: EngineSource = extensions.models.engine
         self.chat = Chat([])  # As it was last rendered.
+        self.settings = ReplySettings(user=user)
         self.constraint: Constraint | None = None
         self.is_html = False
         self._caller = caller
@@ -76,7 +77,7 @@ class RequestHooks(HookRun):
         self.first_state = hook_state.state_of(prompt, settings, constraint) | state
         if (info := self.extensions.models.status().info) and not settings.context_limit:
             self.first_state["truncation_length"] = info.context_length
-        self.state = hook_state.copy_of(self.first_state)
+        self.state, self.settings = hook_state.copy_of(self.first_state), settings
         self.chat, self.constraint = prompt if isinstance(prompt, Chat) else self.chat, constraint
         for extension in self.extensions.having("history_modifier"):
             await self._call_with_state(extension, "history_modifier", _set_history, lambda s: (s["history"],))
@@ -97,7 +98,7 @@ class RequestHooks(HookRun):
         if self._caller in ("api", "page"):
             prompt = await self._modify_input(prompt)
         self.constraint = constraint or hook_state.added_constraint(self.changed)
-        settings = await self._modify_settings(settings)
+        self.settings = settings = await self._modify_settings(settings)
         if isinstance(prompt, Chat):
             prompt = hook_state.changed_chat(prompt, self.changed)
         events = run(prompt, settings, self.constraint, submit)

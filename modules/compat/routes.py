@@ -13,6 +13,7 @@ from modules.api.access import identity_of
 from modules.api.bodies import ChatBody, CompletionBody
 from modules.api.endpoints import add_post
 from modules.api.model_routes import model_facts
+from modules.api.replies import render_prompt_of
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.contracts.parameters import SamplingParams
@@ -149,10 +150,8 @@ class TokenRoutes:
         return JSONResponse({"text": await (await self._engine(body.model)).decode(body.tokens)})
 
     async def chat_prompt(self, body: ChatBody, request: Request) -> Response:
-        chat, info = body.chat(self._services.callers_data()), await (await self._engine(body.model)).describe()
-        user = identity_of(request.scope).user
-        rendered = await self._services.generator.render(info.chat_format, chat, body.constraint() is not None, user)
-        return JSONResponse({"prompt": rendered.text})
+        engine, user = await self._engine(body.model), identity_of(request.scope).user
+        return JSONResponse({"prompt": await render_prompt_of(self._services, body, engine, user)})
 
     async def stop_generation(self, request: Request) -> Response:
         self._services.host.stop_replies(identity_of(request.scope).user)

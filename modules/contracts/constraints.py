@@ -89,6 +89,14 @@ class CompiledConstraint:
     unbounded: str = ""  # The program without maxLength and the like, if it has any. It shows what they cut.
 
 
+class SchemaDescription(NamedTuple):
+    """What a chat model is told about a schema."""
+
+    text: str
+    names: tuple[str, ...]  # Of the properties. With `clues`, they tell whether a message already holds the schema.
+    clues: tuple[str, ...]  # The types, the choices and the start of each description.
+
+
 class Verdict(NamedTuple):
     status: Literal["complete", "prefix", "invalid"]
     offset: int  # How many characters matched.

@@ -46,6 +46,7 @@ class ReplySettings:
     forced_tokens: bool = True  # Text that the constraint fixes is written without asking the model.
     drafts: bool | None = None  # Speculative decoding. None is on unless there is a seed: drafts change rounding.
     user: str = OWNER  # Users are scheduled in turn, share no prefix cache, and cannot stop each other.
+    show_schema: bool = True  # In a chat, tell the model a schema's names, descriptions and choices.
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,12 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from modules.contracts.constraints import SchemaDescription
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, TemplateOrigin
 from modules.conversation.chat import Chat, Message, Persona
 from modules.conversation.roleplay import fill_placeholders, select_lore
+from modules.conversation.schema_prompt import with_schema
 from modules.conversation.tool_calls import CallFormat, choose_format, with_tools
 
 _MAX_PROMPT_CHARACTERS = 20_000_000
@@ -56,7 +58,10 @@ class RenderedChat(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def render_prompt(chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat:
+def render_prompt(
+    chat_format: ChatFormat, chat: Chat, has_constraint: bool, schema: SchemaDescription | None = None
+) -> RenderedChat:
+    chat = with_schema(chat, schema) if schema else chat
     own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
     chat_format = replace(chat_format, template=own_template)
     if chat.template:

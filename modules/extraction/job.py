@@ -24,6 +24,10 @@ _READ_DIFFERENTLY = (
     "Some cells read differently than when this job was begun with an earlier version. "
     "The saved rows are kept as they are, and the others are asked as they read now."
 )
+_SCHEMA_STAYS_HIDDEN = (
+    "This job was begun without showing the model the schema, so its other rows are asked in the same way. "
+    "Start it anew to show the schema."
+)
 _ESCAPES = re.compile(r'[\\"]')
 
 _WordsOf = Callable[[Iterable[object]], set[str]]
@@ -98,6 +102,7 @@ class ExtractionJob:
         self._job_file.made_from = self._recipe.fingerprint() | {"input": str(self._scanned_digest)}
         self._job_file.table = saved.table if saved else None
         self._job_file.rows = self.progress.num_rows
+        self._job_file.shows_schema = self._recipe.shows_schema
         if saved and next(self._journal.records(), None):
             self._resume_from(saved)
         else:
@@ -148,10 +153,20 @@ class ExtractionJob:
             saved.made_from.get("input") != str(self._scanned_digest) and saved.reading != self._job_file.reading
         )
         saved.require_unchanged(digests, f" They were read with {_as_flags(saved.reading)}." * has_other_options)
+        self._keep_showing_as_begun(saved)
         self._job_file.made_from = saved.made_from | self._job_file.made_from
         self._journal.verify()
         self._skip_answered_rows(self._job_file.alignment or Alignment())
         self._job_file.rows = self.progress.num_rows
+
+    def _keep_showing_as_begun(self, saved: JobFile) -> None:
+        """All of a table's rows are asked in the same way. A job from before the default existed must still resume."""
+        if saved.shows_schema and not self._recipe.shows_schema:
+            raise CannotResumeError("The model was shown the schema for the saved rows, and now that is turned off.")
+        if self._recipe.shows_schema and not saved.shows_schema:
+            self._recipe = replace(self._recipe, settings=replace(self._recipe.settings, show_schema=False))
+            self._job_file.shows_schema = False
+            self.warnings[_SCHEMA_STAYS_HIDDEN] = None
 
     def _skip_answered_rows(self, aligned: Alignment) -> None:
         positions = set(aligned.missed)

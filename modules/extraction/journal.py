@@ -54,6 +54,7 @@ class JobFile(BaseModel):
     rows: int
     table: str | None = None  # The digest of the table that was last written.
     reading: dict[str, Any] = {}  # The ReadOptions that were given.
+    shows_schema: bool = False  # The model was shown the schema. Releases before this field never showed it.
     alignment: Alignment | None = None  # Set if the records are from format 1 and the input now reads differently.
 
     def require_unchanged(self, digests: Mapping[str, str], advice: str = "") -> None:

@@ -40,6 +40,10 @@ class Recipe:
         return self.constraint.kind is ConstraintKind.JSON_SCHEMA
 
     @property
+    def shows_schema(self) -> bool:
+        return self.gives_json and self.settings.show_schema
+
+    @property
     def prompt_digest(self) -> str:
         return digest([self.system, self.prompt])
 

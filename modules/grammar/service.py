@@ -1,6 +1,7 @@
 """The server's way to compile and check constraints. The work runs in sandboxes, which enforce time limits."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
@@ -8,7 +9,14 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from modules.contracts.constraints import CallConstraint, CompiledConstraint, Constraint, ConstraintKind, Diagnostic
+from modules.contracts.constraints import (
+    CallConstraint,
+    CompiledConstraint,
+    Constraint,
+    ConstraintKind,
+    Diagnostic,
+    SchemaDescription,
+)
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
 from modules.grammar.diagnostics import MatchResult, SourceError, refuse, with_excerpt
@@ -21,10 +29,12 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 _CACHE_BYTES = 32 * 2**20
+_MAX_CACHED_DESCRIPTIONS = 256
 # Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
 _COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
 _COMPILE_CALLS = "modules.grammar.compiler:compile_calls"
 _DEFINE_SOURCE = "modules.grammar.quotes:define_source"
+_DESCRIBE_SCHEMA = "modules.grammar.schema.description:describe_schema"
 _FIND_VIOLATION = "modules.grammar.compiler:find_violation"
 _JUDGE_TEXTS = "modules.grammar.explorer:judge_texts"
 
@@ -47,6 +57,7 @@ class GrammarService:
         self._compiled: LRUCache[Hashable, tuple[CompiledConstraint, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
+        self._descriptions: LRUCache[Hashable, SchemaDescription | None] = LRUCache(_MAX_CACHED_DESCRIPTIONS)
         self._compiling: WeakValueDictionary[Constraint | CallConstraint, asyncio.Lock] = WeakValueDictionary()
 
     async def compile(
@@ -77,6 +88,18 @@ class GrammarService:
             cost = min(_CACHE_BYTES, cache_cost(compiled) + len(repr(constraint)))
             entry = self._compiled[constraint, with_guide, unquotable] = (compiled, cost)
         return entry[0]
+
+    async def describe(
+        self, constraint: Constraint, max_characters: int, *, user: str = OWNER
+    ) -> SchemaDescription | None:
+        """What to tell a model about a schema. None for any other constraint, or if there is nothing to tell."""
+        if constraint.kind is not ConstraintKind.JSON_SCHEMA:
+            return None
+        key = (hashlib.sha256(constraint.source.encode(errors="replace")).digest(), max_characters)
+        async with self._compiling.setdefault(constraint, asyncio.Lock()):
+            if key not in self._descriptions:
+                self._descriptions[key] = await self.run(_DESCRIBE_SCHEMA, constraint.source, max_characters, user=user)
+            return self._descriptions[key]
 
     async def run(self, function: Callable[..., _Result] | str, *arguments: object, user: str = OWNER) -> _Result:
         """Calls one of this package's functions under the limits."""

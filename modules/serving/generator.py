@@ -11,7 +11,7 @@ from functools import partial
 
 from modules.compat.facade_backend import ServerBackend
 from modules.compat.hooks import Caller, RequestHooks, Submit
-from modules.contracts.constraints import CallConstraint, Constraint
+from modules.contracts.constraints import CallConstraint, Constraint, SchemaDescription
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.extensions import State
 from modules.contracts.generation import (
@@ -26,7 +26,6 @@ from modules.contracts.generation import (
     Scoring,
     TokenScore,
 )
-from modules.contracts.users import OWNER
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
 from modules.conversation.reasoning import find_reasoning
 from modules.conversation.result import GenerationResult, collect, describe_alterations
@@ -45,6 +44,11 @@ from modules.serving.metrics import CANCELLED, Monitor, RequestStats
 from modules.serving.request_context import RequestContext, current_request, redact, redacted, working_for
 
 MAX_TEMPLATE_SECONDS = 4.0
+_MAX_SCHEMA_CHARACTERS = 8000
+_NO_ROOM_FOR_SCHEMA = (
+    "The model was not shown the schema, since the context has no room for it. "
+    "Shorten the request, lower max_tokens or raise --ctx-size."
+)
 # No hooks run for these: a table must not depend on which extensions are on, and a hook's own call would recurse.
 _CALLERS_WITHOUT_HOOKS = ("extract", "extension")
 
@@ -138,12 +142,23 @@ class Generator:
         return hooks
 
     async def render(
-        self, chat_format: ChatFormat, chat: Chat, has_constraint: bool = False, user: str = OWNER
+        self, engine: Engine, chat: Chat, settings: ReplySettings, constraint: Constraint | None
     ) -> RenderedChat:
-        try:
-            return await self._templates.run(render_prompt, chat_format, chat, has_constraint, user=user)
-        except SandboxError as error:
-            raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
+        """The prompt that the model reads. It describes the constraint's schema, if there is room for that."""
+        info = await engine.describe()
+        render = partial(self._render, info.chat_format, chat, constraint is not None, settings.user)
+        if not (constraint and settings.show_schema) or (chat.tool_use and chat.tool_use.is_required):
+            return await render(None)
+        context = min(info.context_length, settings.context_limit or info.context_length)
+        # A token has about four characters, so this is at most about a quarter of the context.
+        schema = await self._grammars.describe(constraint, min(context, _MAX_SCHEMA_CHARACTERS), user=settings.user)
+        rendered = await render(schema)
+        if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):  # Old turns give way to it.
+            return rendered
+        if await _leaves_room(engine, rendered.text, schema.text, context, settings):
+            return rendered
+        plain = await render(None)
+        return plain if plain == rendered else plain._replace(warnings=(*plain.warnings, _NO_ROOM_FOR_SCHEMA))
 
     async def check_override(self, template: str) -> None:
         """Raises if a model's `chat_template` setting does not compile."""
@@ -154,6 +169,14 @@ class Generator:
 
     async def aclose(self) -> None:
         await self._templates.aclose()
+
+    async def _render(
+        self, chat_format: ChatFormat, chat: Chat, has_constraint: bool, user: str, schema: SchemaDescription | None
+    ) -> RenderedChat:
+        try:
+            return await self._templates.run(render_prompt, chat_format, chat, has_constraint, schema, user=user)
+        except SandboxError as error:
+            raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
 
     def _queue_place(self, context: RequestContext) -> AbstractContextManager[None]:
         if context.num_replies > (limit := self.queue.limit_for(context.user)):  # No retry would help.
@@ -250,7 +273,7 @@ class Generator:
             request, constraint = replace(request, constraint=None), None
             warnings = ("tool_choice asks for calls alone, so there is no text for the constraint to apply to.",)
         user = request.settings.user
-        rendered = await self.render((await engine.describe()).chat_format, prompt, constraint is not None, user)
+        rendered = await self.render(engine, prompt, settings, constraint)
         request = replace(
             request,
             prompt=rendered.text,
@@ -315,6 +338,20 @@ def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
     if (context := current_request()) and context.holds_place:
         return context
     return RequestContext("extract" if caller == "extract" else "page", user=user)
+
+
+async def _leaves_room(engine: Engine, prompt: str, added: str, context: int, settings: ReplySettings) -> bool:
+    """Whether the reply still has room when the prompt includes `added`."""
+
+    def fits(num_prompt_tokens: int, num_added_tokens: int) -> bool:
+        needed = settings.max_tokens or context
+        if settings.max_tokens is None or settings.shrink_to_fit:  # It takes what is left, and keeps two thirds of it.
+            needed = min(needed, max(2 * num_added_tokens, min(settings.min_room, context // 2)))
+        return num_prompt_tokens + needed <= context
+
+    if fits(len(prompt.encode()) + 1, len(added.encode())):  # A token has at least one byte. This saves two calls.
+        return True
+    return fits(len(await engine.tokenize(prompt)), len(await engine.tokenize(added)))
 
 
 async def _quotable_texts(engine: Engine, prompt: Prompt, begun_with: str) -> list[str]:

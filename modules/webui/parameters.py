@@ -30,6 +30,7 @@ class _LengthSettings(BaseModel):
     stop_strings: Annotated[tuple[_Stop, ...], BeforeValidator(read_strings)] = Field(max_length=MAX_STOP_STRINGS)
     finish_in_budget: bool
     fill_values: bool
+    show_schema: bool
     add_bos: bool
 
 
@@ -64,6 +65,7 @@ class ParametersTab:
             shrink_to_fit=True,
             stop=length.stop_strings,
             finish_in_budget="fill" if length.finish_in_budget and length.fill_values else length.finish_in_budget,
+            show_schema=length.show_schema,
             add_bos=length.add_bos,
             min_room=_MIN_REPLY_TOKENS,
             context_limit=length.context_limit or None,
@@ -126,6 +128,9 @@ class ParametersTab:
         with gr.Accordion("Prompt", open=False):
             self._length["context_limit"] = gr.Slider(
                 0, 131072, 0, step=256, label="context_limit", info="Use at most this much context; 0 is all of it."
+            )
+            self._length["show_schema"] = gr.Checkbox(
+                True, label="show_schema", info="In a chat, tell the model a schema's names, descriptions and choices."
             )
             self._length["add_bos"] = gr.Checkbox(
                 True, label="add_bos", info="Begin a raw prompt with the start token, if the model has one."

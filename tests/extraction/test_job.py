@@ -348,3 +348,19 @@ async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, ge
     await asyncio.wait(closing)
     assert 0 < job.progress.num_done < 200
     assert outcomes(tmp_path) == [[number] for number in range(job.progress.num_done)]
+
+
+async def test_a_job_shows_the_schema_for_all_of_its_rows_or_for_none(tmp_path, generator, engine, monkeypatch):
+    prompts, generate = [], engine.generate
+    monkeypatch.setattr(engine, "generate", lambda request: prompts.append(request.prompt) or generate(request))
+    shown = replace(RECIPE, constraint=Constraint(ConstraintKind.JSON_SCHEMA, '{"description": "Numbers"}'))
+    hidden = replace(shown, settings=replace(SETTINGS, show_schema=False))
+    await prepared(tmp_path, numbered(3), hidden).run(generator, engine, 1)
+    for limit in (2, 3):
+        job = prepared(tmp_path, numbered(3), shown)
+        await job.run(generator, engine, limit)
+        assert "begun without showing" in str(job.warnings)
+    await prepared(tmp_path, numbered(3), shown, "other.jsonl").run(generator, engine, 1)
+    assert ["Numbers" in prompt for prompt in prompts] == [False, False, False, True]
+    with pytest.raises(CannotResumeError, match="was shown the schema"):
+        prepared(tmp_path, numbered(3), hidden, "other.jsonl")

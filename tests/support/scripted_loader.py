@@ -83,7 +83,9 @@ class ScriptedLoader:
         self.strike("memory" if num_tokens > self.config.get(limit, num_tokens) else None)
 
     def logits(self, tokens):
-        line, ended, written = bytes(tokens).partition(b"\n")
+        text = bytes(tokens)
+        start = 0 if text.startswith(b"{") else max(0, text.find(b'{"say"'))  # After a schema's description.
+        line, ended, written = text[start:].partition(b"\n")
         directions = json.loads(line) if ended and line.startswith(b"{") else {"say": ""}
         time.sleep(directions.get("delay", 0))
         row = np.zeros((1, WIDTH), dtype=np.float32)

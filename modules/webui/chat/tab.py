@@ -294,8 +294,8 @@ class _ChatActions:
         history += filter(None, [await self._composer.message(event, key)])
         prefix, services = self._panel.reply_prefix(event), self._context.services
         generation_input = await self._generation_input(event, history, prefix)
-        chat_format = (await (await services.host.engine()).describe()).chat_format
-        rendered = await services.generator.render(chat_format, cast(Chat, generation_input.prompt), user=event.user)
+        chat, engine = cast(Chat, generation_input.prompt), await services.host.engine()
+        rendered = await services.generator.render(engine, chat, generation_input.settings, generation_input.constraint)
         self._notebook.show(event, rendered.text)
 
     async def _generation_input(

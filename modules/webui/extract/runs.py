@@ -46,12 +46,15 @@ class RunSetup:
     max_tokens: int
     options: ReadOptions | None  # None for a job of format 1, which did not record them.
     is_trial: bool = False
+    show_schema: bool = True
     model: str = ""  # With `notes`, filled in when the run begins.
     notes: tuple[str, ...] = ()  # About how the input was read.
 
     def recipe(self, user: str) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
-        return Recipe(self.model, self.prompt, self.constraint, settings, self.system)
+        return Recipe(
+            self.model, self.prompt, self.constraint, replace(settings, show_schema=self.show_schema), self.system
+        )
 
 
 class RunSummary(BaseModel):

@@ -41,6 +41,7 @@ class ExtractTab:
                 problem = widget(elem_id="extract-problem")
         self._input.connect(context, self._prompt)
         own = {"prompt": self._prompt, "system": self._system, "max_tokens": self._max_tokens}
+        own |= {"show_schema": self._show_schema}
         for name, control in own.items():
             context.events.remember(f"extract_{name}", control)
         inputs = [*own.values(), *self._input.inputs, *self.grammar.inputs]
@@ -61,6 +62,9 @@ class ExtractTab:
         with gr.Accordion("More", open=False):
             self._system = gr.Textbox(label="System prompt", lines=2, max_lines=8)
             self._max_tokens = gr.Number(1024, label="Tokens for each row", precision=0)
+            self._show_schema = gr.Checkbox(
+                True, label="Show the schema", info="Tell the model the fields' names, descriptions and choices."
+            )
 
     async def _act(self, event: UiEvent) -> Updates:
         run = await self._runs.of(event.data.extraction)
@@ -100,7 +104,8 @@ class ExtractTab:
         if not isinstance(max_tokens, int) or not 1 <= max_tokens <= _MAX_TOKENS:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"Tokens for each row must be from 1 to {_MAX_TOKENS:,}.")
         prompt, system = event.text(self._prompt), event.text(self._system)
-        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial=event.action == "try")
+        is_trial, show_schema = event.action == "try", event[self._show_schema] is True
+        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial, show_schema)
 
     async def _resume_setup(self, event: UiEvent, run: Run) -> RunSetup:
         """The run's saved setup. The form supplies whatever a job of format 1 did not record."""

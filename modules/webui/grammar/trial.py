@@ -34,7 +34,7 @@ class TrialPanel:
         self._prompt = gr.Textbox(
             "Is the sea salty?",
             label="Prompt",
-            info="The model is not shown the grammar. It uses the samplers of the Parameters tab.",
+            info="The model is shown a schema's fields, but never a grammar. The Parameters tab applies.",
             lines=2,
             max_lines=8,
             elem_id="grammar-prompt",
