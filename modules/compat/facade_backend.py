@@ -12,7 +12,7 @@ from modules.compat import hook_state
 from modules.compat.hooks import Caller, RequestHooks
 from modules.contracts.constraints import Constraint
 from modules.contracts.extensions import State
-from modules.contracts.generation import ChatFormat, Engine, EventStream, ReplySettings, TextDelta
+from modules.contracts.generation import Engine, EventStream, ReplySettings, TextDelta
 from modules.contracts.users import OWNER
 from modules.conversation.chat import Chat, EngineSource, Prompt
 from modules.conversation.result import GenerationResult
@@ -35,7 +35,9 @@ class TextGenerator(Protocol):
         caller: Caller,
     ) -> EventStream: ...
 
-    async def render(self, chat_format: ChatFormat, chat: Chat, has_constraint: bool) -> RenderedChat: ...
+    async def render(
+        self, engine: Engine, chat: Chat, settings: ReplySettings, constraint: Constraint | None
+    ) -> RenderedChat: ...
 
 
 class ServerBackend:

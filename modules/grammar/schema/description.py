@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from modules.contracts.constraints import SchemaDescription
+from modules.grammar.diagnostics import pointer_to
 from modules.grammar.readers.json_text import read_schema
-from modules.grammar.schema.canonical import CanonicalSchema, canonicalize, pointer_to
+from modules.grammar.schema.canonical import CanonicalSchema, canonicalize
 from modules.grammar.schema.keywords import Schema, SchemaObject
 
 _MAX_VALUE_CHARACTERS = 100
