@@ -20,7 +20,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.marking import count_fields
+from benchmarks.accuracy import count_fields
 from benchmarks.workloads import Prompt, extraction
 
 WAYS = ("hidden", "pasted", "shown")  # No schema in the prompt, its JSON in the prompt, and the server's description.
