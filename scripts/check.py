@@ -25,7 +25,7 @@ def main() -> int:
     install_extra(environment, "llama-cpp")
     install_sources(environment)
     python = str(environment.python)
-    if not flags.quick and not shutil.which("chromium"):
+    if not flags.quick and not any(map(shutil.which, ("chromium-headless-shell", "chromium"))):
         fetch = [python, "-m", "playwright", "install", "chromium"]
         environment.ensure("chromium", tools, lambda: not subprocess.call(fetch), "Or put chromium on the PATH.")
     checks = {

@@ -114,8 +114,8 @@ class RequestState:
     def sample_request(self, logits: Logits, negative_logits: Logits | None = None) -> SampleRequest:
         """Asks the processor for the next token, given the logits of the last one."""
         scoring = self.output.scorer.scoring if self.output.scorer else None
-        mask, attempt, has_limits = self._allowed.mask, self._num_rejected, bool(self._unbounded)
-        return SampleRequest(self._chain, logits, mask, self.tokens, (), attempt, negative_logits, scoring, has_limits)
+        mask, attempt, is_json = self._allowed.mask, self._num_rejected, self._is_in_json
+        return SampleRequest(self._chain, logits, mask, self.tokens, (), attempt, negative_logits, scoring, is_json)
 
     def draft_requests(self, rows: Logits, draft: Sequence[int]) -> Iterator[SampleRequest]:
         """Asks for the token after each step of the draft. `rows[0]` holds the logits before the draft."""
@@ -139,9 +139,7 @@ class RequestState:
             except GramaryeError:  # A dead end or a limit. It is raised again if the request really gets there.
                 return
             row, drafted = rows[num_drafted], draft[:num_drafted]
-            yield SampleRequest(
-                self._chain, row, ahead.mask, self.tokens, drafted, with_likeliest=bool(self._unbounded)
-            )
+            yield SampleRequest(self._chain, row, ahead.mask, self.tokens, drafted, with_likeliest=self._is_in_json)
 
     def accept(self, sample: SampledToken) -> None:
         """Appends the sampled token and any forced tokens after it. If the planner rejects it, nothing is appended."""
@@ -162,7 +160,7 @@ class RequestState:
             and (self._trigger.is_required or token_id not in self._allowed.answers)
         ):
             self._begin_tool_calls(self._trigger, self._trigger.tokens)
-        elif not self._append_answer_token(token_id, sample.likeliest_id):
+        elif not self._append_answer_token(self._intended_token(sample), sample.likeliest_id):
             self._num_rejected += 1
             return
         self._num_rejected = 0
@@ -207,6 +205,12 @@ class RequestState:
     @property
     def _is_reasoning(self) -> bool:
         return bool(self._reasoning and self._reasoning.is_inside)
+
+    @property
+    def _is_in_json(self) -> bool:
+        """Under a schema, the model's likeliest token shows where a mask has kept it from what it meant."""
+        is_json = isinstance(self._matcher, Matcher) and self._matcher.is_json
+        return bool(self._unbounded) or (is_json and not self._is_reasoning)
 
     @property
     def _unbounded(self) -> AnyMatcher | None:
@@ -260,6 +264,16 @@ class RequestState:
         self._reasoning, self._trigger, self._is_in_tool_calls = None, None, True
         self._matcher, self._planner, self._detokenizer = trigger.matcher, trigger.planner, Detokenizer(())
         self._alterations = trigger.alterations
+
+    def _intended_token(self, sample: SampledToken) -> int:
+        """The sampled token, unless the mask refused the model's way to end a string and so made it write on."""
+        likeliest, matcher = sample.likeliest_id, self._matcher
+        if likeliest is None or likeliest == sample.token_id or not isinstance(matcher, Matcher):
+            return sample.token_id
+        closing, pieces = matcher.closing_part(likeliest), self._rules.vocabulary.token_bytes
+        if closing is None or pieces[sample.token_id].startswith(pieces[closing]) or closing not in self._allowed.mask:
+            return sample.token_id
+        return closing
 
     def _append_answer_token(self, token_id: int, likeliest_id: int | None) -> bool:
         """False if the planner rejects the token and another should be sampled."""

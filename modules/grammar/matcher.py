@@ -5,6 +5,7 @@ llguidance's matcher reports errors only when asked, so every call to it goes th
 
 import bisect
 import copy
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -35,6 +36,8 @@ _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _CHECKS_BETWEEN_MASKS = 64
 # After a token this slow, the next mask is not skipped: its cost would grow unseen, and it cannot be interrupted.
 _SLOW_TOKEN_SECONDS = 0.001
+
+_STRING_END = re.compile(rb'[^"\\]*"(?=\s*[,}\]]|\s+$)')
 
 _CACHE_BYTES = 4 * 2**20  # In bytes of program and guide; a matcher is some tens of times larger.
 
@@ -83,6 +86,7 @@ class Matcher:
         self._table = table
         self._width = table.vocabulary.width
         self._can_force = constraint.can_force
+        self.is_json = constraint.is_json
         program = f"{'' if constraint.can_force else _NO_FORCING}{constraint.program}\n{constraint.quoted}"
         self._json = ContainerTable(constraint.containers).start() if constraint.containers else None
         self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
@@ -160,6 +164,18 @@ class Matcher:
             lengths = range(1, min(count, len(data)) + 1)
             return bisect.bisect_left(lengths, True, key=lambda length: not self._is_new(state, data[:length])), False
         return min(count, len(data)), count > len(data)
+
+    def closing_part(self, token_id: int) -> int | None:
+        """For a token that ends a string with the wrong punctuation, the token that spells it up to the quote.
+
+        A model that wants `",` after an object's last value has finished that value. Its next best token is often
+        more of the string, and not the bare quote.
+        """
+        found = _STRING_END.match(piece := self._piece(token_id))
+        if not found or not found.end() <= self.try_bytes(piece)[0] < len(piece):
+            return None
+        closing = self._table.token_spelled(found[0])
+        return closing if closing < self._width else None
 
     def compute_forced_tokens(self) -> list[int]:
         """The fast-forward tokens: the model's usual tokenization of the text that must come next."""

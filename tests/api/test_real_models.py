@@ -127,3 +127,17 @@ def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):
     health = real_server.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "restarting")
     assert text_of(real_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_comma_that_may_not_follow_the_last_value_still_ends_it(gguf_server, logprobs):
+    def token(text):
+        [token_id] = gguf_server.http.post("/v1/internal/encode", json={"text": text}).json()["tokens"]
+        return token_id
+
+    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^x+$"}}, "required": ["a"]}
+    wants_a_comma = {token('",'): 100, token("x"): 60}
+    reply = gguf_server.chat("Hi", json_schema=schema, logit_bias=wants_a_comma, logprobs=logprobs, max_tokens=20)
+    assert text_of(reply) == '{"a": "x"}'
+    if logprobs:
+        assert "".join(each["token"] for each in reply.json()["choices"][0]["logprobs"]["content"]) == '{"a": "x"}'

@@ -19,7 +19,8 @@ DISABLED_FEATURES = (
 def launch(playwright):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
     flags.append(f"--disable-features={','.join(DISABLED_FEATURES)}")
-    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+    program = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # The first is lighter.
+    return playwright.chromium.launch(executable_path=program, args=flags)
 
 
 def wait_until_ready(page):

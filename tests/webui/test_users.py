@@ -1,11 +1,13 @@
 """Two users of one server, which they reach through a proxy that rewrites Host and serves it under a path."""
 
 import re
+from contextlib import suppress
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
+from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 
 from modules.api.accounts import FREE_ATTEMPTS
@@ -120,9 +122,11 @@ def test_no_tab_keeps_anything_of_the_user_before(visit, complaints, shared):
     back.route("**/page/status", lambda route: route.fulfill(json={"state": "ready", "html": ""}))
     open_tab(back, "Notebook")
     expect(back.get_by_label("Notebook text")).to_be_enabled()
-    context.request.post(f"{shared.url}/login", form={"username": "eve", "password": PASSWORDS["eve"]})
+    notebook = back.get_by_label("Notebook text").element_handle()
     with back.expect_event("load"):
-        back.get_by_label("Notebook text").fill("canary-5")
+        context.request.post(f"{shared.url}/login", form={"username": "eve", "password": PASSWORDS["eve"]})
+        with suppress(PlaywrightError):  # An earlier save that was still pending can make the tab leave first.
+            notebook.fill("canary-5", timeout=10_000)
     back.unroute("**/page/status")
     expect(back.get_by_role("button", name="Log out eve")).to_be_visible()
     expect(back.locator("#chat-list")).to_contain_text("will be listed here")
