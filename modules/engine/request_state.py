@@ -160,7 +160,9 @@ class RequestState:
             and (self._trigger.is_required or token_id not in self._allowed.answers)
         ):
             self._begin_tool_calls(self._trigger, self._trigger.tokens)
-        elif not self._append_answer_token(self._intended_token(sample), sample.likeliest_id):
+        elif self._rejects_empty_container(sample) or not self._append_answer_token(
+            self._intended_token(sample), sample.likeliest_id
+        ):
             self._num_rejected += 1
             return
         self._num_rejected = 0
@@ -264,6 +266,22 @@ class RequestState:
         self._reasoning, self._trigger, self._is_in_tool_calls = None, None, True
         self._matcher, self._planner, self._detokenizer = trigger.matcher, trigger.planner, Detokenizer(())
         self._alterations = trigger.alterations
+
+    def _rejects_empty_container(self, sample: SampledToken) -> bool:
+        """A model that wants a line break after "{" is about to indent a member. Denied that, it may pick "}"."""
+        if sample.likeliest_id is None or self._num_rejected >= _MAX_RESAMPLES:
+            return False
+        wanted, sampled, last = (
+            self._rules.vocabulary.spell(ids) for ids in ([sample.likeliest_id], [sample.token_id], self.tokens[-1:])
+        )
+        head = wanted.rstrip()  # The bracket can be in the same token as the line break.
+        return (
+            head != wanted
+            and sampled.startswith(head)
+            and (last + head)[-1:] + sampled[len(head) :][:1] in (b"{}", b"[]")
+            and sample.likeliest_id not in self._allowed.mask
+            and self._allowed.exclude(sample.token_id)
+        )
 
     def _intended_token(self, sample: SampledToken) -> int:
         """The sampled token, unless the mask refused the model's way to end a string and so made it write on."""

@@ -129,14 +129,22 @@ def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):
     assert text_of(real_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
 
 
+def biases(server, by_text):
+    encoded = (server.http.post("/v1/internal/encode", json={"text": text}).json()["tokens"] for text in by_text)
+    return {token_id: bias for [token_id], bias in zip(encoded, by_text.values(), strict=True)}
+
+
+@pytest.mark.parametrize(("wanted", "text"), [("\n", '{"a": 1}'), ("}", "{}")])
+def test_a_denied_line_break_does_not_make_an_object_empty(gguf_server, wanted, text):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}}
+    bias = biases(gguf_server, {"{": 80, "}": 60} | {wanted: 100})
+    assert text_of(gguf_server.chat("Hi", json_schema=schema, logit_bias=bias)) == text
+
+
 @pytest.mark.parametrize("logprobs", [False, True])
 def test_a_comma_that_may_not_follow_the_last_value_still_ends_it(gguf_server, logprobs):
-    def token(text):
-        [token_id] = gguf_server.http.post("/v1/internal/encode", json={"text": text}).json()["tokens"]
-        return token_id
-
     schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^x+$"}}, "required": ["a"]}
-    wants_a_comma = {token('",'): 100, token("x"): 60}
+    wants_a_comma = biases(gguf_server, {'",': 100, "x": 60})
     reply = gguf_server.chat("Hi", json_schema=schema, logit_bias=wants_a_comma, logprobs=logprobs, max_tokens=20)
     assert text_of(reply) == '{"a": "x"}'
     if logprobs:

@@ -82,7 +82,7 @@ def _text(root: _Value, writer: "_Writer") -> str:
         # The constraint writes these keys anyway, and every further word about them makes a small model worse.
         lines = [f"Keys: {', '.join(member.as_phrase() for member in root.members)}."]
     else:
-        # Without the example, a model begins indented JSON. Denied its line break after "{", it writes "{}".
+        # Without the example, a model begins indented JSON. The masks then deny its line breaks.
         opening = 'Answer with compact JSON on one line, like {"key": "value"}. The fields are:'
         if root.facts:
             opening = f"Answer with compact JSON on one line{_in_brackets(root.facts)}. The fields are:"
