@@ -24,11 +24,13 @@ _OPENING, _CLOSING, _BLANK = b"[{", b"]}", b" \t\n"
 _QUOTE_OR_BACKSLASH = re.compile(rb'["\\]')
 _END_OF_WORD = re.compile(rb"[,\]\n]")
 _INTEGER = re.compile(rb"0|-?[1-9][0-9]*")
+_ENDLESS_ZEROS = re.compile(rb"\.[0-9]*0{17}$")  # No later digit would change a double.
 # A token that holds a whole key or item after a comma, or a whole string with an escape.
 _WHOLE_REPEAT = rb'".*\\u.*"|,.*".*"|,\s*[-\w][^"]*[,\]\n]'
+_MAX_SEARCH_BYTES = 48  # Each further byte can take hundreds of probes.
 # The bytes that can come next, the likeliest first, since the search ends at the first that leads to something new.
 _IN_STRING = [bytes([byte]) for byte in dict.fromkeys([*b'" 0123456789az', *range(0x20, 0xF5)])]
-_OUTSIDE_STRING = [bytes([byte]) for byte in b'"]0123456789.-+,[{eEtrufalsn']
+_OUTSIDE_STRING = [bytes([byte]) for byte in b'"]1234567890.-+,[{eEtrufalsn']
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +122,7 @@ class JsonState(NamedTuple):
         if container.can_run_out:
             patterns.append(rb'".*,' if is_in_string else b",")
         if self.mode is _Mode.WORD:
-            patterns.append(_END_OF_WORD.pattern)
+            patterns += [_END_OF_WORD.pattern, *[rb"[.0]$"] * container.shape.can_run_out]
         elif text:  # After a \\u escape, only the closing quote shows what the string is.
             patterns.append(b'"' if b"\\u" in text or self.mode is _Mode.ESCAPE else rb'\\u.*"')
         elif self._is_before_member and container.seen.spellings:
@@ -211,21 +213,54 @@ class JsonState(NamedTuple):
         return JsonState(self.shapes, container, _Mode.BETWEEN, b"", names)
 
     def _can_continue(self, probe: Probe) -> bool:
-        """Looks for a key or an item that is new and begins with the text so far."""
-        container = self.container
-        if container is None or not container.shape.can_run_out or not (self.text or self._is_before_member):
-            return True
-        if not any(container.seen.starting_with(self.text)):
-            return True
-        shape, seen = container.shape, container.seen.spellings
-        lead = b" " if self.mode is _Mode.AFTER_COMMA else b""
-        for choice in _starting_with(shape.choices, self.text):
-            if choice not in seen and (shape.is_exact or probe(lead + choice[len(self.text) :])):
+        """Looks for a key or an item that is new and begins with the text so far.
+
+        The search goes one byte deeper at a time. What lies beyond its reach gets the benefit of the doubt.
+        """
+        stack = [iter([(self, b"")])]
+        while stack:
+            if (found := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            state, path = found
+            if not (container := state.container) or not state._may_repeat(container):
                 return True
-        if shape.is_finite:
+            if len(path) > _MAX_SEARCH_BYTES or state._has_new_choice(container, probe, path):
+                return True
+            if not container.shape.is_finite:
+                stack.append(state._successors(probe, path))
+        return False
+
+    @property
+    def _lead(self) -> bytes:
+        return b" " if self.mode is _Mode.AFTER_COMMA else b""
+
+    def _may_repeat(self, container: _Container) -> bool:
+        """Whether the text so far could have nothing but repeats ahead."""
+        if not container.shape.can_run_out or not (self.text or self._is_before_member):
             return False
-        steps = (lead + byte for byte in (_IN_STRING if self.text.startswith(b'"') else _OUTSIDE_STRING))
-        return any(probe(step) and self.accepts(step, _continuing(probe, step)) for step in steps)
+        if self.mode is _Mode.WORD and _without_padding(self.text) in container.seen.spellings:
+            return True
+        return any(container.seen.starting_with(self.text))
+
+    def _has_new_choice(self, container: _Container, probe: Probe, path: bytes) -> bool:
+        shape = container.shape
+        for choice in _starting_with(shape.choices, self.text):
+            # Only llguidance knows whether a key that is left to it has come.
+            is_certain = shape.is_exact and choice not in shape.left_to_grammar
+            rest = self._lead + choice[len(self.text) :]
+            if choice not in container.seen.spellings and (is_certain or probe(path + rest)):
+                return True
+        return False
+
+    def _successors(self, probe: Probe, path: bytes) -> Iterator[tuple["JsonState", bytes]]:
+        """The states one byte on, each with the bytes that lead to it from where `probe` begins."""
+        if self.mode is _Mode.WORD and _ENDLESS_ZEROS.search(self.text):
+            return
+        for byte in _IN_STRING if self.text.startswith(b'"') else _OUTSIDE_STRING:
+            step = self._lead + byte
+            if probe(path + step) and (state := self.after(step)):
+                yield state, path + step
 
 
 _NO_VALUE: frozenset[str] = frozenset()
@@ -250,6 +285,12 @@ def spelling(value: object) -> bytes:
 def _usual_spelling(text: bytes) -> bytes:
     is_usual = _BACKSLASH not in text if text[0] == _QUOTE else text.isalpha() or _INTEGER.fullmatch(text)
     return text if is_usual else spelling(json.loads(text))
+
+
+def _without_padding(word: bytes) -> bytes:
+    """The number that a word is if no digit but 0 follows: 1 for `1.0`, and 0 for `-`."""
+    word = word.rstrip(b"0").rstrip(b".") if b"." in word else word
+    return b"0" if word in (b"-", b"-0") else word
 
 
 def _merge(options: list[dict[str, Any]], is_object: bool) -> ContainerShape:
@@ -285,10 +326,6 @@ def _starting_with(ordered: list[bytes], prefix: bytes) -> Iterator[bytes]:
         if not ordered[index].startswith(prefix):
             return
         yield ordered[index]
-
-
-def _continuing(probe: Probe, step: bytes) -> Probe:
-    return lambda data: probe(step + data)
 
 
 def _head_length(root: tuple[bytes, str]) -> int:

@@ -154,6 +154,11 @@ def test_a_required_name_outside_the_properties_is_written():
         (obj({"a": False}, additionalProperties=True), r'{"\u0061": 1}', '": 1}'),
         ({"patternProperties": {"^[ab]$": True}, "additionalProperties": False}, '{"a": 1, "b": 2, ', ", "),
         (obj({"a": INTEGER}, patternProperties={"^a$": INTEGER}), '{"a": 1, ', ", "),
+        (obj({"a": INTEGER}, patternProperties={"^[ab]$": INTEGER}), '{"a": 1, "b": 2, ', ", "),
+        (obj({"a": INTEGER}, patternProperties={"^[ab]$": INTEGER}), '{"b": 1, "a": 2}', ""),
+        (unique({"type": "number", "minimum": 0, "maximum": 1}), "[1.0, 1.0]", "1.0]"),
+        (unique({"type": "number", "minimum": 0, "maximum": 2}), "[1, 1.0001, 0.5, 0.505]", ""),
+        (unique(INTEGER), "[0, -1, -0]", "0]"),
         (unique({"enum": ["late", "later"]}), '["later", "later"]', 'r"]'),
         (unique({"enum": ["late", "later"]}), '["later", "late", ', ", "),
         (unique(STRING), r'["a", "\u0061"]', '"]'),
@@ -172,6 +177,13 @@ def test_no_key_or_unique_item_comes_twice_in_any_spelling(schema, text, refused
 @pytest.mark.parametrize(("items", "is_deferred"), [(STRING, False), (DIGIT, False), (obj({}), True), (True, True)])
 def test_only_items_that_are_containers_wait_for_the_final_check(items, is_deferred):
     assert bool(compile_constraint(constraint_of(unique(items))).warnings) == is_deferred
+
+
+def test_a_long_unique_item_may_begin_as_an_earlier_one_does():
+    matcher = matcher_of(unique({"type": "string", "pattern": "^a{500}b?$"}))
+    matcher.consume_text(f'["{"a" * 500}", "a')
+    assert matcher.match(f'{"a" * 499}b"]').status == "complete"
+    assert matcher.match(f'{"a" * 499}"]').status == "invalid"
 
 
 def test_more_unique_items_than_there_are_values_is_refused():
@@ -212,6 +224,8 @@ def _without_repeats(pairs):
         unique({"type": "integer", "minimum": 1, "maximum": 11}, minItems=11),
         unique({"type": "string", "pattern": "^a{0,2}$"}),
         unique(STRING),
+        obj({"a": DIGIT}, patternProperties={"^[ab]$": DIGIT}),
+        unique({"type": "integer", "minimum": -1, "maximum": 1}),
     ],
 )
 @pytest.mark.slow
@@ -308,6 +322,25 @@ async def test_a_value_that_the_text_cannot_supply_is_left_out_or_named(quoting)
     assert (await quoting({"anyOf": [QUOTE, {"type": "null"}]}, " ")).compute_next_bytes() == [b"null"]
     with pytest.raises(GramaryeError, match=r"#/properties/code: .*no stretch"):
         await quoting(obj({"code": code}, ["code"]), "To Ghent")
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_warned"),
+    [
+        (INTEGER, True),
+        ({"anyOf": [INTEGER, {"type": "null"}]}, True),
+        ({"type": "object", "additionalProperties": STRING}, True),
+        ({"type": "array", "items": obj({"city": STRING})}, True),
+        (STRING, False),
+        ({"type": ["string", "integer", "null"]}, False),
+        ({"enum": ["Rome", 3]}, False),
+        ({"type": "array", "items": STRING}, False),
+        ({"type": "array"}, False),
+    ],
+)
+def test_a_quote_that_holds_no_string_gets_a_warning(schema, is_warned):
+    warnings = compile_constraint(constraint_of(obj({"a": schema | {"x-quote": True}}))).warnings
+    assert [warning.pointer for warning in warnings] == ["/properties/a/x-quote"] * is_warned
 
 
 def test_without_a_text_a_quote_can_be_any():

@@ -14,7 +14,6 @@ _Define = Callable[[Iterable[Schema]], Any]
 
 _MAX_KEY_BITS = 64  # The width of a rule's parameter in llguidance.
 _MAX_COUNTING_RULES = 4096
-_QUOTED = SchemaObject("", **{"x-quote": True})
 _OF_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 
 
@@ -33,12 +32,16 @@ class ContainerRewriter:
         self._validator = validator
         self._deferred = deferred
         self._unions: dict[object, SchemaObject] = {}
+        self._quotes: dict[str, SchemaObject] = {}  # One for each place, or recursion would be defined without end.
 
     def arrays(self, branch: Branch) -> list[PlainAlternative]:
         schema: PlainAlternative = {"type": "array", **counts(branch, "Items")}
         length = max((len(owner["prefixItems"]) for owner in branch.having("prefixItems")), default=0)
         rest = [owner["items"] for owner in branch.having("items")] or self._unevaluated(branch, "Items", "contains")
-        quoted = [_QUOTED] * bool(branch.having("x-quote"))  # Pydantic puts a list's extra keywords on the array.
+        quoted = [  # Pydantic puts a list's extra keywords on the array.
+            self._quotes.setdefault(owner.pointer, SchemaObject(owner.pointer, **{"x-quote": True}))
+            for owner in branch.having("x-quote")[:1]
+        ]
         prefix = [[_item_at(owner, index) for owner in branch.schemas] for index in range(length)]
         schema["prefixItems"] = [self._define([*item, *quoted]) for item in prefix]
         schema["items"] = self._define([*rest, *quoted])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modules.contracts.constraints import Diagnostic
-from modules.grammar.diagnostics import refuse
+from modules.grammar.diagnostics import pointer_to, refuse
 from modules.grammar.ir import Node
 from modules.grammar.schema.branches import (
     EXCLUDED,
@@ -76,11 +76,13 @@ class _Rewriter:
         )
         self._names: dict[tuple[int, ...], str] = {(id(canonical.root),): "0"}
         self._conjunctions: list[list[Schema]] = [[canonical.root]]
+        self._warnings = dict.fromkeys(canonical.warnings)
 
     def run(self) -> PlainSchema:
         definitions = {}
         for index, schemas in enumerate(self._conjunctions):  # The list grows as inner schemas are met.
             branches = self._containers.without_invented_keys(self._expander.expand_all(schemas))
+            self._warnings |= dict.fromkeys(_idle_quotes(branches))
             alternatives = (plain for branch in branches for plain in self._alternatives(branch))
             definitions[str(index)] = list({repr(plain): plain for plain in alternatives}.values())
         for union in definitions.values():
@@ -99,7 +101,7 @@ class _Rewriter:
                 + "".join(f" {warning.message}" for warning in self._canonical.warnings[:1]),
                 pointer=self._first_impossible(definitions),
             )
-        return PlainSchema(possible, self._scalars.pattern_nodes, self._canonical.warnings + self._deferred.warnings())
+        return PlainSchema(possible, self._scalars.pattern_nodes, (*self._warnings, *self._deferred.warnings()))
 
     def _settle_uniqueness(
         self, plain: PlainAlternative, union: list[PlainAlternative], definitions: dict[str, list[PlainAlternative]]
@@ -179,6 +181,15 @@ class _Rewriter:
 
 def _alternatives_of(inner: Any, definitions: dict[str, list[PlainAlternative]]) -> list[PlainAlternative]:
     return ANY_VALUE * inner if isinstance(inner, bool) else definitions[name_of(inner)]
+
+
+def _idle_quotes(branches: list[Branch]) -> list[Diagnostic]:
+    """Warns of an x-quote that has no string to apply to, since the user counts on it against invented values."""
+    if any(kind in branch.kinds for branch in branches for kind in ("string", "array")):
+        return []
+    message = "x-quote has no effect on a value that is not a string. Put it on a string or a list of strings."
+    pointers = (pointer_to(owner.pointer, "x-quote") for branch in branches for owner in branch.having("x-quote"))
+    return [Diagnostic("warning", message, pointer=pointer) for pointer in pointers]
 
 
 def _lacks_a_required_key(plain: PlainAlternative, rival: Branch) -> bool:
