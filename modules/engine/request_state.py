@@ -276,7 +276,7 @@ class RequestState:
         )
         head = wanted.rstrip()  # The bracket can be in the same token as the line break.
         return (
-            head != wanted
+            b"\n" in wanted[len(head) :]
             and sampled.startswith(head)
             and (last + head)[-1:] + sampled[len(head) :][:1] in (b"{}", b"[]")
             and sample.likeliest_id not in self._allowed.mask

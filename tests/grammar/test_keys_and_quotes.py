@@ -124,6 +124,11 @@ def test_a_key_that_the_schema_does_not_name_needs_its_leave(schema, is_open):
     assert accepts(matcher_of(schema, extra_properties=True), {"z": 1, "a": 1})
 
 
+def test_empty_properties_close_only_the_outermost_object():
+    assert not accepts(matcher_of(obj({})), {"z": 1})
+    assert accepts(matcher_of(obj({"meta": obj({})})), {"meta": {"z": 1}})
+
+
 def test_an_option_of_a_one_of_gets_no_key_of_another():
     schema, values = (
         {"oneOf": [obj({"a": STRING}, "a"), obj({"b": STRING}, "b")]},

@@ -169,7 +169,8 @@ def _lists_all_properties(branch: Branch, num_named: int) -> bool:
     """A schema that names properties and says nothing of others is meant as a complete list."""
     if any(map(branch.having, _OF_OTHER_KEYS)) or (branch.highest("minProperties") or 0) > num_named:
         return False
-    return any("properties" in schema for schema in branch.stated)
+    # Empty `properties` mean no arguments at the top, but further in, generators write a free-form object that way.
+    return any(schema.get("properties") or ("properties" in schema and not schema.pointer) for schema in branch.stated)
 
 
 def _invents_a_key(branch: Branch) -> bool:
