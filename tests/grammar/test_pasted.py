@@ -248,3 +248,8 @@ def test_choices_may_stand_one_on_each_line():
     assert parse_constraint("cities.txt", "New York\nSão Paulo\n".encode()) == expected
     assert typed_constraint("[a]\nb: c", ConstraintKind.CHOICE).source == '["[a]", "b: c"]'
     assert typed_constraint('root = "a"\nother = "b"').kind is ConstraintKind.GBNF  # A mistake, not two choices.
+
+
+def test_bare_fields_are_no_wrapper_even_if_one_is_called_parameters():
+    fields = {"parameters": {"type": "string"}, "city": {"type": "string"}}
+    assert read_schema(json.dumps(fields)) == fields

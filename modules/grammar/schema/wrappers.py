@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from modules.grammar.diagnostics import refuse
-from modules.grammar.schema.keywords import RULE_KEYWORDS
+from modules.grammar.schema.keywords import RULE_KEYWORDS, TYPES
 
 _WRAPPER_TYPES = ("json_schema", "json_object", "function", "custom")
 # The member that leads to the schema. A tool's own schema comes before any that describes its result.
 _INNER = ("response_format", "output_format", "json_schema", "function", "parameters", "input_schema", "inputSchema")
+_RESULTS = ("outputSchema", "output_schema", "response", "returns")
 
 
 def unwrap(document: Any, parse: Callable[[str], Any]) -> tuple[Any, str]:
@@ -31,6 +32,9 @@ def unwrap(document: Any, parse: Callable[[str], Any]) -> tuple[Any, str]:
 def _may_be_wrapper(document: Any) -> bool:
     if not isinstance(document, dict) or not isinstance(document.get("name", ""), str):
         return False
+    fields = (value for name, value in document.items() if name not in (*_INNER, *_RESULTS, "schema", "format"))
+    if any(isinstance(value, dict) and value.get("type") in TYPES for value in fields):
+        return False  # These are properties that lack the "properties" around them.
     own = {"type"} if document.get("type") in _WRAPPER_TYPES else set()
     own |= {"format"} if isinstance(document.get("format"), dict) else set()
     return not document.keys() & RULE_KEYWORDS - own
