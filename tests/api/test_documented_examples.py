@@ -45,7 +45,7 @@ def run_shell(code, folder):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md"])
-def test_each_example_prints_what_the_page_shows(gguf_server, smollm_gguf, tmp_path, capsys, page):
+def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, page):
     examples = list(examples_of(page))
     assert any(shown for _, _, shown in examples)
     for language, documented, shown in examples:
@@ -56,6 +56,5 @@ def test_each_example_prints_what_the_page_shows(gguf_server, smollm_gguf, tmp_p
             output = capsys.readouterr().out
         else:
             code = code.replace(START, shlex.join(map(str, SERVER)))
-            code = code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", shlex.quote(str(smollm_gguf("q8_0"))))
             output = run_shell(code, tmp_path)
         assert (output if isinstance(shown, str) else part_shown(json.loads(output), shown)) == shown, documented

@@ -340,16 +340,6 @@ async def test_a_row_that_kills_the_worker_takes_no_other_with_it(tmp_path, gene
     assert outcomes(tmp_path) == ["worker_crashed", *([number] for number in range(5))]
 
 
-async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, generator, engine):
-    """Last, since it closes the engine."""
-    job, closing = prepared(tmp_path, numbered(200)), []
-    with pytest.raises(GramaryeError, match="unloaded"):
-        await job.run(generator, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
-    await asyncio.wait(closing)
-    assert 0 < job.progress.num_done < 200
-    assert outcomes(tmp_path) == [[number] for number in range(job.progress.num_done)]
-
-
 async def test_a_job_shows_the_schema_for_all_of_its_rows_or_for_none(tmp_path, generator, engine, monkeypatch):
     prompts, generate = [], engine.generate
     monkeypatch.setattr(engine, "generate", lambda request: prompts.append(request.prompt) or generate(request))
@@ -364,3 +354,14 @@ async def test_a_job_shows_the_schema_for_all_of_its_rows_or_for_none(tmp_path, 
     assert ["Numbers" in prompt for prompt in prompts] == [False, False, False, True]
     with pytest.raises(CannotResumeError, match="was shown the schema"):
         prepared(tmp_path, numbered(3), hidden, "other.jsonl")
+
+
+async def test_a_model_that_is_gone_stops_the_job_and_blames_no_row(tmp_path, generator, engine):
+    """It closes the shared engine, so it must be the last test."""
+    """Last, since it closes the engine."""
+    job, closing = prepared(tmp_path, numbered(200)), []
+    with pytest.raises(GramaryeError, match="unloaded"):
+        await job.run(generator, engine, on_row=lambda: closing.append(asyncio.create_task(engine.aclose())))
+    await asyncio.wait(closing)
+    assert 0 < job.progress.num_done < 200
+    assert outcomes(tmp_path) == [[number] for number in range(job.progress.num_done)]

@@ -90,7 +90,7 @@ async def test_gpus_are_reported_as_far_as_the_driver_tells(monkeypatch):
         return SimpleNamespace(gpu=75)
 
     gpus, metrics = [], Monitor(1).metrics
-    monkeypatch.setattr(metrics, "nvidia_gpus", lambda: gpus)
+    monkeypatch.setattr("modules.serving.metrics.nvidia_gpus", lambda: gpus)
     for name in ("nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByUUID"):
         monkeypatch.setattr(pynvml, name, lambda uuid=None: uuid)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", utilization)
