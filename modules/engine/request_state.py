@@ -280,7 +280,15 @@ class RequestState:
             and sampled.startswith(head)
             and (last + head)[-1:] + sampled[len(head) :][:1] in (b"{}", b"[]")
             and sample.likeliest_id not in self._allowed.mask
+            and not self._takes_any_key(head, opening=(last + head)[-1:])
             and self._allowed.exclude(sample.token_id)
+        )
+
+    def _takes_any_key(self, head: bytes, opening: bytes) -> bool:
+        """In such an object a model that is stuck on line breaks would have to invent a key."""
+        probe = head + b'"~~'
+        return (
+            opening == b"{" and isinstance(self._matcher, Matcher) and self._matcher.try_bytes(probe)[0] == len(probe)
         )
 
     def _intended_token(self, sample: SampledToken) -> int:

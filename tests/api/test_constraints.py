@@ -54,6 +54,7 @@ def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(real_server):
     assert reply["choices"][0]["reasoning_content"].strip()
 
 
+@pytest.mark.slow
 def test_reasoning_comes_apart_from_the_answer(serve, tmp_path):
     template = "{{ messages[-1].content | trim }}\n{# </think> #}{{ '<think>' if enable_thinking }}"
     with serve("--model", write_scripted_model(tmp_path / "m", template=template), "--nowebui") as server:

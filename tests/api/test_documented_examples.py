@@ -1,8 +1,8 @@
 """Runs the examples of the manual in order, and compares what they print with what the page shows.
 
 A `text` block after an example is its whole output, with `...` for the working folder. A `json` block has the part of a
-response that never varies. An example with neither must print nothing. The pages show a larger model than this one, so
-their questions are ones that both answer correctly by a wide margin.
+response that never varies. An example with neither must print nothing. The shared server has a smaller model than the
+pages show, so their questions are ones that both answer correctly by a wide margin.
 """
 
 import json

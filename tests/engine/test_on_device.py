@@ -77,6 +77,7 @@ def told(outcomes):
 
 
 @pytest.mark.parametrize("count", [1, 7, 14])
+@pytest.mark.slow
 def test_a_step_on_device_waits_once_and_takes_nothing_wide(loader, device, count):
     requests = requests_of(KINDS, count, 40)
     outcomes, waits, sizes, _ = run_watched(loader, device, requests)

@@ -39,6 +39,7 @@ def outcome(chain, logits, allowed, history, scoring=None):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_lazy_sampling_and_the_full_mask_give_the_same_tokens():
     rng, numbers, masks_computed = random.Random(0), np.random.default_rng(0), []
     for seed in range(500):

@@ -75,6 +75,7 @@ def engine(request, family, loader_of):
 on_hybrids = pytest.mark.parametrize("family", sorted(HYBRIDS), indirect=True)
 
 
+@pytest.mark.slow
 def test_the_inspection_finds_nothing_amiss(family):
     report = family.report
     assert (report.error, report.warnings) == (None, ())
@@ -119,6 +120,7 @@ def test_replies_together_a_second_turn_and_a_regenerate_give_transformers_token
         assert reply.finished.usage.num_cached_tokens >= least_reused
 
 
+@pytest.mark.slow
 def test_a_prompt_takes_one_call_for_each_chunk_and_gives_the_plain_logits(family, engine):
     loader = engine.loader
     with tokens_per_call(loader) as widths:
