@@ -26,7 +26,7 @@ from modules.serving.metrics import Monitor
 from tests.support.probes import Scrape
 from tests.support.scripted_loader import script
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SCHEMA = Constraint(ConstraintKind.JSON_SCHEMA, '{"type": "array", "uniqueItems": true}')
 SETTINGS = ReplySettings(SamplingParams(temperature=0), 40)

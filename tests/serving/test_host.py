@@ -23,7 +23,7 @@ from tests.support.fork_server import child_processes
 from tests.support.local_engine import request
 from tests.support.scripted_loader import SPEC, script, write_scripted_model
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 def host_in(folder, on_switched=lambda _: None, flags=None, **settings):

@@ -20,6 +20,8 @@ from tests.support.exllama_sources import importable_sources
 from tests.support.families import FAMILIES, TOKENS, append, reference_model, write_family
 from tests.support.tiny_models import edit_json
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 PADDED_WIDTH = 384
 

@@ -24,6 +24,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.families import append, assert_same, reference_logits
 
+pytestmark = pytest.mark.slow
+
 CHUNK = 48
 NUM_NEW = 10
 PROMPT = random_tokens(150)
@@ -75,7 +77,6 @@ def engine(request, family, loader_of):
 on_hybrids = pytest.mark.parametrize("family", sorted(HYBRIDS), indirect=True)
 
 
-@pytest.mark.slow
 def test_the_inspection_finds_nothing_amiss(family):
     report = family.report
     assert (report.error, report.warnings) == (None, ())
@@ -106,7 +107,6 @@ def test_the_tiny_model_would_show_a_lost_past_or_a_wrong_position(family):
         assert (choices(without_recurrent_states) != right).sum() >= 10
 
 
-@pytest.mark.slow
 def test_replies_together_a_second_turn_and_a_regenerate_give_transformers_tokens(family, engine):
     prompts = [PROMPT, PROMPT[:70] + random_tokens(45, seed=1), random_tokens(9, seed=2)]
     expected = [generated(family.plain, prompt, NUM_NEW) for prompt in prompts]
@@ -120,7 +120,6 @@ def test_replies_together_a_second_turn_and_a_regenerate_give_transformers_token
         assert reply.finished.usage.num_cached_tokens >= least_reused
 
 
-@pytest.mark.slow
 def test_a_prompt_takes_one_call_for_each_chunk_and_gives_the_plain_logits(family, engine):
     loader = engine.loader
     with tokens_per_call(loader) as widths:
@@ -190,7 +189,6 @@ def test_a_rewind_reaches_the_latest_saved_state_as_often_as_asked(family, engin
 
 
 @on_hybrids
-@pytest.mark.slow
 def test_turn_ten_a_regenerate_and_an_edit_cost_about_their_new_tokens(family, engine):
     def prompt_of(messages):
         """The template opens a thought, which it leaves out of earlier turns."""
