@@ -1,6 +1,5 @@
-"""Anthropic's Messages API: the request's content blocks and body, the encoder of the reply, and the routes."""
+"""Anthropic's Messages API: the request's body, the encoder of the reply, and the routes."""
 
-import json
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,15 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from modules.api.access import identity_of
+from modules.api.anthropic_messages import (
+    AnthropicMessage,
+    AnthropicTool,
+    Effort,
+    TextBlocks,
+    Tool,
+    offered_tools,
+    shown_messages,
+)
 from modules.api.bodies import MAX_MESSAGES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, ChatBody
 from modules.api.endpoints import add_post
 from modules.api.errors import AnthropicRoute, error_body, to_anthropic_error
@@ -22,6 +30,7 @@ from modules.api.translation import (
     Block,
     BlockEncoder,
     BlockEvent,
+    HostedTool,
     Name,
     Transcript,
     TranslatedBody,
@@ -29,7 +38,7 @@ from modules.api.translation import (
     function_tool,
     only_types,
     paragraphs,
-    text_as_list,
+    parse_arguments,
 )
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Event, ReplySettings, Usage
@@ -39,89 +48,9 @@ from modules.store.paths import UserData
 
 _STATELESS = "This server keeps no state: send the whole conversation as messages."
 _SHORTEN = "Shorten the messages yourself, or set truncation_length."
+_NO_SAFEGUARDS = "safeguards were not applied, since this server does not judge calls. Check each before you run it."
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-class TextBlock(WireModel):
-    type: Literal["text"] = "text"
-    text: str
-
-
-_TextBlocks = Annotated[
-    list[Annotated[TextBlock, only_types(("text",), "A content block", "messages")]],
-    Field(max_length=MAX_PARTS),
-    text_as_list("text", str | list[TextBlock]),
-]
-
-
-class ThinkingBlock(WireModel):
-    type: Literal["thinking"]
-    thinking: str
-
-
-class ToolUseBlock(WireModel):
-    type: Literal["tool_use"]
-    id: Name
-    name: Name
-    input: dict[str, Any]
-
-
-class ToolResultBlock(WireModel):
-    type: Literal["tool_result"]
-    tool_use_id: Name
-    content: _TextBlocks = Field(default_factory=list)
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-    def text(self) -> str:
-        """Templates have no flag for a failed call, so the text says it."""
-        return ("Error: " if self.is_error or self.status == "failed" else "") + _text_of(self.content)
-
-
-_AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
-_Block = Annotated[
-    _AnyBlock,
-    Field(discriminator="type"),
-    only_types(("text", "thinking", "tool_use", "tool_result"), "A content block", "messages"),
-]
-
-
-class AnthropicMessage(WireModel):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], Field(max_length=MAX_PARTS), text_as_list("text", str | list[_AnyBlock])]
-
-    def add_to(self, transcript: Transcript) -> None:
-        for block in self.content or [TextBlock(text="")]:
-            match self.role, block:
-                case _, TextBlock():
-                    transcript.add_text(self.role, block.text)
-                case "assistant", ThinkingBlock():
-                    transcript.add_reasoning(block.thinking)
-                case "assistant", ToolUseBlock():
-                    transcript.add_call(block.id, block.name, block.input)
-                case "user", ToolResultBlock():
-                    transcript.add_tool_result(block.tool_use_id, block.text())
-                case _:
-                    owner = "user" if block.type == "tool_result" else "assistant"
-                    message = f"A {block.type} block is in a message of the {self.role}. Put it in the {owner}'s."
-                    raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "messages")
-
-
-def _text_of(blocks: list[TextBlock]) -> str:
-    return paragraphs([block.text for block in blocks])
-
-
-class AnthropicTool(WireModel):
-    type: Literal["custom"] = "custom"
-    name: Name
-    description: str = ""
-    input_schema: dict[str, Any]
-    input_examples: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_PARTS)
-
-    def for_chat(self) -> object:
-        examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
-        return function_tool(self.name, paragraphs([self.description, *examples]), self.input_schema)
 
 
 class AnthropicToolChoice(WireModel):
@@ -146,7 +75,7 @@ class OutputFormat(WireModel):
 class OutputOptions(WireModel, NameChecked):
     unsupported_fields: ClassVar[Mapping[str, str]] = {"task_budget": "Use max_tokens."}
 
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: OutputFormat | None = None
 
 
@@ -180,10 +109,8 @@ class CountTokensBody(TranslatedBody, NameChecked):
     }
 
     messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: _TextBlocks = Field(default_factory=list)
-    tools: list[Annotated[AnthropicTool, only_types(("custom",), "A tool", "tools")]] = Field(
-        default_factory=list, max_length=MAX_TOOLS
-    )
+    system: TextBlocks = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: Annotated[
         ThinkingOptions | None, only_types(("enabled", "adaptive", "disabled"), "Thinking", "thinking")
@@ -191,35 +118,57 @@ class CountTokensBody(TranslatedBody, NameChecked):
     output_config: OutputOptions = OutputOptions()
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format.")
     context_management: ContextManagement = ContextManagement()
+    safeguards: list[Any] = Field(default_factory=list, max_length=MAX_PARTS, description="Not applied.")
 
     def for_chat(self) -> ChatBody:
         if not self.context_management.keeps_everything:
             raise unsupported("context_management", _SHORTEN, "context_management")
         return self._as_chat_body(AnthropicChat, self._chat_fields())
 
+    def warnings(self) -> list[str]:
+        """What `for_chat` leaves out."""
+        warnings = [*(tool.warning() for tool in self._tools()[1]), *self._transcript().warnings]
+        return [*warnings, _NO_SAFEGUARDS] if self.safeguards else warnings
+
     def _chat_fields(self) -> dict[str, object]:
+        efforts = [self.output_config.effort, *(message.output_config.effort for message in self.messages)]
         return {
             **self._conversation(),
-            "tools": [tool.for_chat() for tool in self.tools],
+            "tools": [tool.for_chat() for tool in self._tools()[0]],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": {True: False, False: True, None: None}[self.tool_choice.disable_parallel_tool_use],
             "enable_thinking": self.thinking and self.thinking.type != "disabled",
             "reasoning_budget": self.thinking and self.thinking.budget_tokens,
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": next(filter(None, reversed(efforts)), None),
             "response_format": self._response_format(),
         }
 
     def _conversation(self) -> dict[str, object]:
-        transcript = Transcript()
-        if system := _text_of(self.system):
-            transcript.add_text("system", system)
-        for message in self.messages:
-            message.add_to(transcript)
-        messages = transcript.messages()
-        if messages[-1]["tool_calls"]:
+        messages = self._transcript().messages()
+        last = messages[-1] if messages else {}
+        if last.get("tool_calls"):
             text = "The messages end with a tool_use block. Add a message of the user with its tool_result."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, text, "messages")
-        return {"messages": messages, "continue_": messages[-1]["role"] == "assistant" or None}
+        return {"messages": messages, "continue_": last.get("role") == "assistant" or None}
+
+    def _transcript(self) -> Transcript:
+        transcript = Transcript()
+        if system := paragraphs([block.text for block in self.system]):
+            transcript.add_text("system", system)
+        for message in shown_messages(self.messages):
+            message.add_to(transcript)
+        return transcript
+
+    def _tools(self) -> tuple[list[AnthropicTool], list[HostedTool]]:
+        choice = self.tool_choice
+        tools = offered_tools(self.tools, self.messages, choice.name)
+        functions = [tool for tool in tools if isinstance(tool, AnthropicTool)]
+        hosted = [tool for tool in tools if isinstance(tool, HostedTool)]
+        if chosen := next((tool for tool in hosted if tool.name == choice.name), None):
+            raise chosen.refusal("tool_choice")
+        if hosted and not functions and choice.type != "none":
+            raise hosted[0].refusal("tools")
+        return functions, hosted
 
     def _response_format(self) -> object:
         if self.output_config.format and self.output_format:
@@ -244,8 +193,8 @@ class MessagesBody(CountTokensBody):
 
 
 class _AnthropicEncoder(BlockEncoder):
-    def __init__(self, stop_sequences: Sequence[str]) -> None:
-        super().__init__()
+    def __init__(self, stop_sequences: Sequence[str], warnings: Sequence[str]) -> None:
+        super().__init__(warnings)
         self._id = f"msg_{uuid.uuid4().hex}"
         self._stop_sequences = stop_sequences
 
@@ -299,20 +248,10 @@ def _delta(block: Block, text: str) -> tuple[str, Json]:
 
 def _content(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(text or "{}")}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": parse_arguments(text or "{}")}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}
-
-
-def _tool_input(arguments: str) -> object:
-    try:
-        value = json.loads(arguments)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # 1e999 parses, but cannot be written as JSON.
-    except ValueError as error:
-        message = f"The call holds a value that cannot be sent ({error}). Set limits in the tool's input_schema."
-        raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, message) from error
-    return value
 
 
 def _usage(usage: Usage) -> Json:
@@ -332,7 +271,7 @@ def _frame(kind: str, data: Json) -> bytes:
 def anthropic_routes(services: Services) -> APIRouter:
     async def answer(body: MessagesBody, _: Request) -> Response:
         chat = body.for_chat()
-        return await generate(services, chat, _AnthropicEncoder(chat.stop))
+        return await generate(services, chat, _AnthropicEncoder(chat.stop, body.warnings()))
 
     async def count_tokens(body: CountTokensBody, request: Request) -> Response:
         chat, engine = body.for_chat(), (await services.host.find(body.model))[1]

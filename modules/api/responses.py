@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state: the request's items and body, the encoder and the route."""
+"""OpenAI's Responses API, without stored state: the request's body, the encoder and the route."""
 
 import itertools
 import json
@@ -6,32 +6,36 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from fastapi import APIRouter, Request
 from pydantic import Field
+from pydantic_core import from_json
 from starlette.responses import Response
 
-from modules.api.bodies import MAX_MESSAGES, MAX_TOP_LOGPROBS, ChatBody
+from modules.api.bodies import MAX_TOP_LOGPROBS, ChatBody
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body
-from modules.api.fields import MAX_TOOLS, unsupported
+from modules.api.fields import MAX_TOOLS
 from modules.api.misnamed import NameChecked
 from modules.api.openai import PendingScores, chat_logprobs
 from modules.api.replies import Json, frame, generate
+from modules.api.responses_input import AdditionalToolsItem, InputItems, SearchOutputItem
+from modules.api.responses_tools import CUSTOM_ARGUMENT, DeclaredTool, Tools, ToolSet
 from modules.api.translation import (
-    MAX_PARTS,
     Block,
     BlockEncoder,
     BlockEvent,
+    HostedTool,
     Name,
     Transcript,
     TranslatedBody,
     WireModel,
     function_tool,
     only_types,
-    paragraphs,
-    text_as_list,
+    parse_arguments,
 )
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Event
@@ -45,102 +49,41 @@ _ECHOED_FIELDS = {
     *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("text", "reasoning", "top_logprobs", "truncation", "metadata"),
 }
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-
-
-class InputPart(WireModel):
-    type: Literal["input_text", "output_text", "refusal"] = "input_text"
-    text: str = ""
-    refusal: str = ""
-
-
-_Part = Annotated[InputPart, only_types(("input_text", "output_text", "refusal"), "A content part", "input")]
-_Parts = Annotated[list[_Part], Field(max_length=MAX_PARTS), text_as_list("text", str | list[InputPart])]
-
-
-class MessageItem(WireModel):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _Parts
-
-    def add_to(self, transcript: Transcript) -> None:
-        transcript.add_text("system" if self.role == "developer" else self.role, _text_of(self.content))
-
-
-class CallItem(WireModel):
-    type: Literal["function_call"]
-    call_id: Name
-    name: Name
-    arguments: str
-
-    def add_to(self, transcript: Transcript) -> None:
-        transcript.add_call(self.call_id, self.name, self.arguments)
-
-
-class CallOutputItem(WireModel):
-    type: Literal["function_call_output"]
-    call_id: Name | None = None
-    output: _Parts
-
-    def add_to(self, transcript: Transcript) -> None:
-        transcript.add_tool_result(self.call_id, _text_of(self.output))
-
-
-class ReasoningPart(WireModel):
-    text: str
-
-
-class ReasoningItem(WireModel):
-    type: Literal["reasoning"]
-    content: list[ReasoningPart] = Field(default_factory=list, max_length=MAX_PARTS)
-    summary: list[ReasoningPart] = Field(default_factory=list, max_length=MAX_PARTS)
-    encrypted_content: str = ""
-
-    def add_to(self, transcript: Transcript) -> None:
-        if text := paragraphs([part.text for part in self.content or self.summary]):
-            transcript.add_reasoning(text)
-        elif self.encrypted_content:
-            raise unsupported("Encrypted reasoning", "Send its text as content, or leave the item out.", "input")
-
-
-_AnyItem = MessageItem | CallItem | CallOutputItem | ReasoningItem
-_InputItem = Annotated[
-    _AnyItem,
-    Field(discriminator="type"),
-    only_types(("message", "function_call", "function_call_output", "reasoning"), "An input item", "input"),
-]
-
-
-def _text_of(parts: list[InputPart]) -> str:
-    return "".join(part.refusal if part.type == "refusal" else part.text for part in parts)
-
-
-class ResponsesTool(WireModel, NameChecked):
-    type: Literal["function"] = "function"
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="The arguments obey the schema either way.")
+# By the kind of a block, or for a call by the type of its tool.
+_ITEM_TYPES = {
+    "reasoning": "reasoning",
+    "text": "message",
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    "tool_search": "tool_search_call",
+}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 
 
 class FunctionChoice(WireModel):
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    namespace: Name | None = None
     name: Name
 
-    def for_chat(self) -> object:
-        return function_tool(self.name)
+    def for_chat(self, tools: ToolSet) -> object:
+        return function_tool(tools.name_of(self.namespace, self.name))
 
 
 class AllowedToolsChoice(WireModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[FunctionChoice, only_types(("function",), "A tool", "tool_choice")]] = Field(
+    tools: list[Annotated[FunctionChoice, only_types(("function", "custom"), "A tool", "tool_choice")]] = Field(
         max_length=MAX_TOOLS
     )
 
-    def for_chat(self) -> object:
-        return {"allowed_tools": {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}}
+    def for_chat(self, tools: ToolSet) -> object:
+        return {"allowed_tools": {"mode": self.mode, "tools": [tool.for_chat(tools) for tool in self.tools]}}
 
 
 class PlainFormat(WireModel):
@@ -181,19 +124,13 @@ class ResponsesBody(TranslatedBody):
         "moderation": "Leave it out.",
     }
 
-    input: Annotated[
-        list[_InputItem],
-        Field(min_length=1, max_length=MAX_MESSAGES),
-        text_as_list("content", str | list[_AnyItem], role="user"),
-    ]
+    input: InputItems
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Annotated[ResponsesTool, only_types(("function",), "A tool", "tools")]] = Field(
-        default_factory=list, max_length=MAX_TOOLS
-    )
+    tools: Tools = Field(default_factory=list)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | FunctionChoice | AllowedToolsChoice,
-        only_types(("function", "allowed_tools"), "A tool_choice", "tool_choice"),
+        only_types(("function", "custom", "allowed_tools"), "A tool_choice", "tool_choice"),
     ] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=lambda: TextOptions.model_validate({}))
@@ -204,17 +141,21 @@ class ResponsesBody(TranslatedBody):
     metadata: dict[str, str] = Field(default_factory=dict, max_length=_MAX_METADATA_KEYS)
     stream: bool = False
 
+    @cached_property
+    def tool_set(self) -> ToolSet:
+        added = [item.tools for item in self.input if isinstance(item, AdditionalToolsItem)]
+        found = [item.tools for item in self.input if isinstance(item, SearchOutputItem)]
+        return ToolSet([self.tools, *added], found)
+
     def for_chat(self) -> ChatBody:
-        transcript = Transcript()
-        if self.instructions:
-            transcript.add_text("system", self.instructions)
-        for item in self.input:
-            item.add_to(transcript)
+        tools, choice = self.tool_set, self.tool_choice
+        if tools.hosted and not tools.by_name and choice != "none":
+            raise tools.hosted[0].refusal("tools")
         fields = {
-            "messages": transcript.messages(),
+            "messages": self._transcript().messages(),
             "max_tokens": self.max_output_tokens,
-            "tools": [function_tool(tool.name, tool.description, tool.parameters) for tool in self.tools],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat(),
+            "tools": tools.for_chat(),
+            "tool_choice": choice if isinstance(choice, str) else choice.for_chat(tools),
             "parallel_tool_calls": self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None,
             "response_format": self.text.format.for_chat(),
             "reasoning_effort": self.reasoning.effort,
@@ -227,10 +168,29 @@ class ResponsesBody(TranslatedBody):
             return body.model_copy(update={"truncation_length": sys.maxsize})  # The model's own context is the limit.
         return body
 
+    def warnings(self) -> list[str]:
+        """What `for_chat` leaves out."""
+        return [*self.tool_set.warnings(), *self._transcript().warnings]
+
+    def echoed_fields(self) -> Json:
+        used = self.model_copy(update={"tools": [tool for tool in self.tools if not isinstance(tool, HostedTool)]})
+        # A round trip through JSON, because a schema may hold a number such as 1e999 that a response cannot.
+        return cast(Json, json.loads(used.model_dump_json(include=_ECHOED_FIELDS, by_alias=True)))
+
+    def _transcript(self) -> Transcript:
+        transcript = Transcript()
+        if self.instructions:
+            transcript.add_text("system", self.instructions)
+        for item in self.input:
+            item.add_to(transcript, self.tool_set)
+        return transcript
+
 
 class _ResponsesEncoder(BlockEncoder):
     def __init__(self, body: ResponsesBody, chat: ChatBody) -> None:
-        super().__init__()
+        super().__init__(body.warnings())
+        self._tools = body.tool_set
+        self._num_input_characters = 0  # Of the open call to a custom tool, those that have been sent.
         samplers = chat.given_values()
         self._header: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -238,8 +198,7 @@ class _ResponsesEncoder(BlockEncoder):
             "created_at": int(time.time()),
             "store": False,
             **{name: samplers.get(name) for name in ("temperature", "top_p")},
-            # A round trip through JSON, because a schema may hold a number such as 1e999 that a response cannot.
-            **json.loads(body.model_dump_json(include=_ECHOED_FIELDS, by_alias=True)),
+            **body.echoed_fields(),
         }
         self._sequence_numbers = itertools.count(2)  # 0 and 1 are kept for the opening frames.
         self._pending_scores = PendingScores()
@@ -296,35 +255,62 @@ class _ResponsesEncoder(BlockEncoder):
         return [self._frame("response.failed", {"response": response}), self._frame("error", cause)]
 
     def _events(self, block_event: BlockEvent) -> Iterator[tuple[str, Json]]:
-        block = block_event.block
-        stem, has_part = _EVENT_STEMS[block.kind], block.kind != "call"
-        position: Json = {"item_id": _item_id(block), "output_index": block.index}
-        position |= {"content_index": 0} if has_part else {}
-        if block_event.step == "start":
-            empty: Json = {"content": []} if has_part else {"arguments": ""}
-            item = self._item(block) | empty | {"status": "in_progress"}
+        block, step = block_event.block, block_event.step
+        kind = self._type_of(block)
+        if step == "start":
+            item: Json = self._item(replace(block, text="", is_complete=False)) | {"status": "in_progress"}
+            if block.kind != "call":
+                item["content"] = []
             yield "output_item.added", {"output_index": block.index, "item": item}
-            if has_part:
-                yield "content_part.added", position | {"part": _part(block, "", [])}
-        elif block_event.step == "delta":
-            yield f"{stem}.delta", position | {"delta": block_event.text} | _with_scores(block, self._new_scores)
-        else:
-            if has_part:
-                yield f"{stem}.done", position | {"text": block.text} | _with_scores(block, self._scores)
-                yield "content_part.done", position | {"part": _part(block, block.text, self._scores)}
-            elif block.is_complete:
-                yield f"{stem}.done", position | {"name": block.name, "arguments": block.text}
+        position: Json = {"item_id": _item_id(block, kind), "output_index": block.index}
+        for name, data in self._content_events(block_event, kind):
+            yield name, position | data
+        # Clients run a call that is done whatever its status, and only JSON shows that it was cut short.
+        if step == "stop" and (block.is_complete or kind not in ("custom_tool_call", "tool_search_call")):
             yield "output_item.done", {"output_index": block.index, "item": self._item(block)}
 
+    def _content_events(self, block_event: BlockEvent, kind: str) -> Iterator[tuple[str, Json]]:
+        block = block_event.block
+        match kind, block_event.step:
+            case "message" | "reasoning", _:
+                yield from ((name, {"content_index": 0} | data) for name, data in self._part_events(block_event))
+            case "function_call", "delta":
+                yield "function_call_arguments.delta", {"delta": block_event.text}
+            case "function_call", "stop" if block.is_complete:
+                name = self._tools.by_name[block.name].definition.name
+                yield "function_call_arguments.done", {"name": name, "arguments": block.text}
+            case "custom_tool_call", "start":
+                self._num_input_characters = 0
+            case "custom_tool_call", "delta":
+                if delta := _custom_input(block.text)[self._num_input_characters :]:
+                    self._num_input_characters += len(delta)
+                    yield "custom_tool_call_input.delta", {"delta": delta}
+            case "custom_tool_call", "stop" if block.is_complete:
+                yield "custom_tool_call_input.done", {"input": _custom_input(block.text)}
+
+    def _part_events(self, block_event: BlockEvent) -> Iterator[tuple[str, Json]]:
+        block = block_event.block
+        stem = "reasoning_text" if block.kind == "reasoning" else "output_text"
+        if block_event.step == "start":
+            yield "content_part.added", {"part": _part(block, "", [])}
+        elif block_event.step == "delta":
+            yield f"{stem}.delta", {"delta": block_event.text} | _with_scores(block, self._new_scores)
+        else:
+            yield f"{stem}.done", {"text": block.text} | _with_scores(block, self._scores)
+            yield "content_part.done", {"part": _part(block, block.text, self._scores)}
+
+    def _type_of(self, block: Block) -> str:
+        return _ITEM_TYPES[self._tools.by_name[block.name].definition.type if block.kind == "call" else block.kind]
+
     def _item(self, block: Block) -> Json:
-        item: Json = {"id": _item_id(block), "status": "completed" if block.is_complete else "incomplete"}
+        kind, status = self._type_of(block), "completed" if block.is_complete else "incomplete"
+        item: Json = {"id": _item_id(block, kind), "type": kind, "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
+            return item | _call_fields(block, self._tools.by_name[block.name])
         item |= {"content": [_part(block, block.text, self._scores)]}
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": []}
-        return item | {"type": "message", "role": "assistant"}
+            return item | {"summary": []}
+        return item | {"role": "assistant"}
 
     def _response(self, status: str) -> Json:
         unknown: Json = {"output": [], "usage": None, "error": None, "incomplete_details": None}
@@ -334,8 +320,22 @@ class _ResponsesEncoder(BlockEncoder):
         return frame({"type": kind, "sequence_number": next(self._sequence_numbers), **data}, kind)
 
 
-def _item_id(block: Block) -> str:
-    return f"{_ID_PREFIXES[block.kind]}_{block.key}"
+def _item_id(block: Block, kind: str) -> str:
+    return f"{_ID_PREFIXES[kind]}_{block.key}"
+
+
+def _call_fields(block: Block, tool: DeclaredTool) -> Json:
+    fields: Json = {"call_id": block.call_id}
+    if tool.definition.type == "tool_search":
+        return fields | {"execution": "client", "arguments": parse_arguments(block.text or "{}")}
+    fields |= {"name": tool.definition.name} | ({"namespace": tool.namespace.name} if tool.namespace else {})
+    is_custom = tool.definition.type == "custom"
+    return fields | ({"input": _custom_input(block.text)} if is_custom else {"arguments": block.text})
+
+
+def _custom_input(arguments: str) -> str:
+    """The text so far, since the arguments may be unfinished."""
+    return str(from_json(arguments or "{}", allow_partial="trailing-strings").get(CUSTOM_ARGUMENT, ""))
 
 
 def _part(block: Block, text: str, scores: list[Json]) -> Json:

@@ -4,9 +4,10 @@ A request in either is translated into the body of a chat completion, and the re
 reasoning, text and tool calls.
 """
 
+import json
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -66,16 +67,45 @@ class TranslatedBody(WireModel):
 
 def only_types(kinds: tuple[str, ...], noun: str, param: str) -> BeforeValidator:
     """Refuses an object of any other type. An object without a type gets the first of `kinds`."""
+    return BeforeValidator(lambda given: _with_checked_type(given, kinds, noun, param))
 
-    def check(given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        kind = given.get("type") or kinds[0]
-        if isinstance(kind, str) and kind not in kinds:
-            raise unsupported(f"{noun} of type {kind[:100]}", f"The supported types are: {', '.join(kinds)}.", param)
-        return given | {"type": kind}
 
-    return BeforeValidator(check)
+def _with_checked_type(given: object, kinds: tuple[str, ...], noun: str, param: str) -> object:
+    if not isinstance(given, dict):
+        return given
+    kind = given.get("type") or kinds[0]
+    if isinstance(kind, str) and kind not in kinds:
+        raise unsupported(f"{noun} of type {kind[:100]}", f"The supported types are: {', '.join(kinds)}.", param)
+    return given | {"type": kind}
+
+
+def tool_types(kinds: tuple[str, ...], hosted_prefixes: tuple[str, ...]) -> BeforeValidator:
+    """Like `only_types`, but a tool that the API's vendor would run on its own servers is read as a `HostedTool`."""
+
+    def read(given: object) -> object:
+        if isinstance(given, dict) and isinstance(kind := given.get("type"), str) and kind.startswith(hosted_prefixes):
+            return {"type": "hosted", "kind": kind, "name": given.get("name") or kind}
+        return _with_checked_type(given, kinds, "A tool", "tools")
+
+    return BeforeValidator(read)
+
+
+class HostedTool(WireModel):
+    """Stands for a tool such as web_search, which is sent with its own type."""
+
+    type: Literal["hosted"]
+    kind: Name
+    name: Name
+
+    def warning(self) -> str:
+        return f"The tool {self.name} was left out, since this server runs no tools itself. Offer it as a function."
+
+    def refusal(self, param: str) -> GramaryeError:
+        """For a request that depends on it. Given no other tool, a model makes up what this one would have found."""
+        message = (
+            f"The request needs the tool {self.name}, but this server runs no tools itself. Offer it as a function."
+        )
+        return GramaryeError(ErrorCode.UNSUPPORTED, message, param)
 
 
 def text_as_list(key: str, wire_type: object, **rest: str) -> BeforeValidator:
@@ -87,6 +117,21 @@ def text_as_list(key: str, wire_type: object, **rest: str) -> BeforeValidator:
 
 def function_tool(name: str, description: str | None = None, parameters: object = None) -> dict[str, object]:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def parse_arguments(arguments: str) -> object:
+    try:
+        value = json.loads(arguments)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # 1e999 parses, but cannot be written as JSON.
+    except ValueError as error:
+        message = f"The call holds a value that cannot be sent ({error}). Set limits in the tool's schema."
+        raise GramaryeError(ErrorCode.CONSTRAINT_VIOLATED, message) from error
+    return value
+
+
+def describe_loaded(names: Sequence[str]) -> str:
+    """The result of a search for tools. Their definitions go where the template lists all the tools."""
+    return f"You can now call these tools: {', '.join(names)}." if names else "No tool was found."
 
 
 @dataclass
@@ -102,6 +147,7 @@ class Transcript:
     """Collects chat messages. It merges consecutive ones of one role, as many templates need roles to alternate."""
 
     def __init__(self) -> None:
+        self.warnings: list[str] = []
         self._turns: list[_Turn] = []
 
     def add_text(self, role: str, text: str) -> None:
@@ -115,6 +161,14 @@ class Transcript:
 
     def add_tool_result(self, call_id: str | None, result: str) -> None:
         self._turns.append(_Turn("tool", [result], call_id=call_id))
+
+    def note_unread(self, kind: str) -> str:
+        """Returns what the model reads in place of a picture or a file that a tool gave.
+
+        A refusal would end an agent's session for good, since it sends the same result with every later request.
+        """
+        self.warnings.append(f"A tool's result held content of type {kind}, which was left out. Only text is read.")
+        return f"[Content of type {kind} was left out here, since you can read only text.]"
 
     def messages(self) -> list[dict[str, object]]:
         return [
@@ -158,8 +212,9 @@ class BlockEvent(NamedTuple):
 class BlockEncoder(Encoder):
     """Cuts a single reply into blocks, and says which ones each event started, extended or stopped."""
 
-    def __init__(self) -> None:
+    def __init__(self, warnings: Sequence[str]) -> None:
         super().__init__()
+        self._warnings = warnings  # About what the translation of the request left out.
         self.block_events: list[BlockEvent] = []  # Those of the latest event.
         self._blocks: list[Block] = []
         self._open: Block | None = None
@@ -176,7 +231,8 @@ class BlockEncoder(Encoder):
 
     def extra_fields(self) -> Json:
         """The fields that Gramarye adds to a finished reply."""
-        return constraint_field(self.finished) | warnings_field([self.finished])
+        finished = replace(self.finished, warnings=(*self._warnings, *self.finished.warnings))
+        return constraint_field(finished) | warnings_field([finished])
 
     def add(self, index: int, event: Event) -> None:
         super().add(index, event)

@@ -196,7 +196,8 @@ def test_blocks_become_one_chat(scripted):
     [
         ({"messages": [user([IMAGE])]}, "unsupported"),
         ({"messages": [user([{"type": "document"}])]}, "unsupported"),
-        ({"messages": [user([{"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}])]}, "unsupported"),
+        ({"messages": [user([{"type": "tool_result", "tool_use_id": "1", "content": [USE]}])]}, "unsupported"),
+        ({"tools": [WEATHER, {"type": "bash_20250124", "name": "bash"}]}, "unsupported"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "unsupported"),
         ({"container": "container_1"}, "unsupported"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "unsupported"),

@@ -194,7 +194,8 @@ def test_truncation_drops_old_turns_and_says_so(real):
         {"input": [{"type": "item_reference", "id": "msg_1"}]},
         {"input": [{"type": "reasoning", "summary": [], "encrypted_content": "abc"}]},
         {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "file_1"}]}]},
-        {"input": [{"type": "function_call_output", "call_id": "1", "output": [{"type": "input_file"}]}]},
+        {"input": [{"type": "function_call_output", "call_id": "1", "output": [{"type": "hologram"}]}]},
+        {"tools": [WEATHER, {"type": "local_shell"}]},
     ],
     ids=str,
 )
