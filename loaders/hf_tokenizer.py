@@ -49,7 +49,9 @@ class HFTokenizer:
         names |= {name: text for name, text in self._tokenizer.special_tokens_map.items() if isinstance(text, str)}
         templates = self._tokenizer.chat_template
         tool_template = templates.get("tool_use") if isinstance(templates, dict) else None
-        return ChatFormat(self._template, names, self.wants_bos, tool_template)
+        declared = getattr(self._tokenizer, "response_template", None)
+        response_template = json.dumps(declared) if declared else ""
+        return ChatFormat(self._template, names, self.wants_bos, tool_template, response_template=response_template)
 
     def vocabulary(self, width: int, num_embeddings: int) -> Vocabulary:
         usable = min(width, num_embeddings)  # A sampled token is fed back, so it needs an embedding as well.

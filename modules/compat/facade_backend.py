@@ -15,8 +15,8 @@ from modules.contracts.extensions import State
 from modules.contracts.generation import Engine, EventStream, ReplySettings, TextDelta
 from modules.contracts.users import OWNER
 from modules.conversation.chat import Chat, EngineSource, Prompt
+from modules.conversation.prompt import RenderedChat
 from modules.conversation.result import GenerationResult
-from modules.conversation.templates import RenderedChat
 from modules.plugins.hooks import HookError
 from modules.plugins.manager import HostedModels
 

@@ -33,7 +33,7 @@ from modules.contracts.generation import (
     Usage,
 )
 from modules.conversation.chat import Chat, EngineSource, Prompt
-from modules.conversation.reasoning import find_reasoning
+from modules.conversation.reasoning import ends_with, open_thought
 from modules.conversation.result import GenerationResult
 from modules.grammar.service import GrammarService
 from modules.plugins.extension import Extension
@@ -191,7 +191,9 @@ class RequestHooks(HookRun):
         if fixed_by_now() != before:
             self.warn("An extension changed a setting or the grammar too late, in a prompt's hook. Use state_modifier.")
         if not text.startswith(rendered):  # Whether reasoning has begun depends on the prompt that is really used.
-            tags = find_reasoning(text, tags.opening if tags else "", self.constraint)
+            is_closed = tags is None or ends_with(text, tags.closing)
+            tags = replace(tags, is_open=ends_with(text, tags.opening)) if tags and not is_closed else None
+            tags = open_thought(text, self.constraint) or tags
         return replace(request, prompt=text, reasoning=tags)
 
     async def _custom_chat_prompt(self, chat: Chat) -> str | None:

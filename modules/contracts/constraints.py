@@ -1,8 +1,11 @@
 """A constraint as the user wrote it, and as the worker enforces it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
+
+from modules.contracts.reply_format import CallLayout, JsonType
 
 
 class ConstraintKind(StrEnum):
@@ -22,26 +25,19 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class CallLayout:
-    """How a model writes tool calls: opener, first, NAME, middle, ARGUMENTS, after; then `between` or `closing`."""
-
-    openers: tuple[str, ...]  # The usual one first.
-    first: str
-    middle: str
-    after: str
-    between: str | None  # Up to the next name; None where there is only ever one call.
-    closing: str = ""
-    is_only_at_start: bool = False  # The opener is too common to count in the middle of a text.
-    special_tokens: tuple[str, ...] = ()  # Parts of the texts above that are one special token each.
-
-
-@dataclass(frozen=True)
 class CallConstraint:
-    """The constraint on the text that follows a layout's opener."""
+    """The constraint on a reply's tool calls, from the first head to the closing."""
 
     layout: CallLayout
     schemas: tuple[tuple[str, Constraint], ...]  # Each tool's name and the schema of its arguments.
     is_parallel: bool
+
+
+class ArgumentTypes(NamedTuple):
+    """The types that a tool's arguments may have."""
+
+    named: Mapping[str, tuple[JsonType, ...]]
+    others: tuple[JsonType, ...] = ()
 
 
 class Position(NamedTuple):
@@ -85,8 +81,10 @@ class CompiledConstraint:
     containers: str = ""  # A schema's objects and arrays, where the matcher must keep keys or items from repeating.
     quotes: tuple[str, ...] = ()  # The program's terminals for `x-quote`. They refer to the terminal SOURCE.
     quoted: str = ""  # The definition of SOURCE, which each request has its own of.
-    is_json: bool = False  # A schema, or tool calls around schemas.
+    is_json: bool = False  # A schema, or tool calls whose arguments are JSON.
     unbounded: str = ""  # The program without maxLength and the like, if it has any. It shows what they cut.
+    layout: CallLayout | None = None  # For tool calls. Its markup may hold special tokens.
+    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict, compare=False)  # Those that may be called.
 
 
 class SchemaDescription(NamedTuple):

@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from modules.contracts.constraints import CallLayout, CompiledConstraint, Verdict
+from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.extension_code import ExtensionCode
 from modules.contracts.parameters import SamplingParams
+from modules.contracts.reply_format import AnswerMarkup, ReasoningTags
 from modules.contracts.users import OWNER
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -50,22 +51,11 @@ class ReplySettings:
 
 
 @dataclass(frozen=True)
-class ReasoningTags:
-    """The model may think between these before it answers; the constraint applies to the answer alone."""
-
-    opening: str
-    closing: str
-    is_open: bool  # The prompt has already written the opening tag.
-
-
-@dataclass(frozen=True)
 class CallGate:
-    """Once the layout's opener is written, the rest of the reply follows this constraint."""
+    """Once the start of a call is written, the rest of the reply follows this constraint."""
 
-    layout: CallLayout
     constraint: CompiledConstraint
     is_required: bool
-    names: tuple[str, ...]  # Of the tools that may be called.
 
 
 @dataclass(frozen=True)
@@ -75,6 +65,7 @@ class GenerationRequest:
     constraint: CompiledConstraint | None = None
     is_chat: bool = False  # The prompt is a rendered chat, to be taken as it is.
     reasoning: ReasoningTags | None = None
+    markup: AnswerMarkup = field(default_factory=AnswerMarkup)
     calls: CallGate | None = None
     suffix: str | None = None  # The reply fills in the middle, between the prompt and this.
     extensions: tuple[ExtensionCode, ...] = ()  # Those with hooks in the worker.
@@ -221,6 +212,8 @@ class ChatFormat:
     wants_bos: bool = False
     tool_template: str | None = None  # Where a model has a second one for chats with tools.
     origin: TemplateOrigin = "model"  # Whose template it is, for an error to name.
+    response_template: str = ""  # The tokenizer's own account of a reply's parts, as JSON.
+    tool_tokens: tuple[str, ...] = ()  # The vocabulary's tags for tool use, which the worker fills in.
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ class Vocabulary:
         piece = self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
         return piece or self.special_tokens.get(token_id, "").encode()
 
+    def write(self, token_ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.written, token_ids))
+
     def spell(self, token_ids: Iterable[int]) -> bytes:
         """The bytes of the text tokens among these ids."""
         return b"".join(self.token_bytes[token_id] for token_id in token_ids if 0 <= token_id < self.width)

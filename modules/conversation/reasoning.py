@@ -1,11 +1,16 @@
-"""Works out whether a model will reason before it answers, and splits reasoning off a stored text."""
+"""Thought tags where no template has shown them: in a plain prompt, in a grammar, or in a stored text."""
 
 import re
 
 from modules.contracts.constraints import Constraint, ConstraintKind
-from modules.contracts.generation import ReasoningTags
+from modules.contracts.reply_format import ReasoningTags, squeezed
 
-_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
+# Many fine-tunes think in these although their template was made for a model that does not.
+USUAL_TAGS = ReasoningTags("<think>", "</think>", is_open=False)
+
+_NAME = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
+_TAG = re.compile(rf"</?({_NAME})>|\[/?(THINK)\]")
+_MAX_TAG_CHARACTERS = 1000
 _LITERAL_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?|\[(?:\\.|[^\]\\\n])*+)|(?:#|//).*')
 _CHANNELS = (  # Those of gpt-oss and of Gemma.
     re.compile(
@@ -16,35 +21,44 @@ _CHANNELS = (  # Those of gpt-oss and of Gemma.
 _FINAL_CHANNEL = re.compile(r"\A\s*(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>")
 
 
-def find_reasoning(prompt: str, template: str, constraint: Constraint | None) -> ReasoningTags | None:
-    """Pass an empty `template` if the model may not open a reasoning tag by itself."""
-    end = prompt.rstrip()
-    for opening, closing in _TAGS:
-        if constraint and _mentions_tag(constraint, closing):
-            return None  # The grammar describes the thinking itself.
-        if end.endswith(opening):
-            return ReasoningTags(opening, closing, is_open=True)
-        if (opening in template or closing in template) and not end.endswith(closing):
-            return ReasoningTags(opening, closing, is_open=False)
-    return None
+def tags_named_in(text: str) -> ReasoningTags | None:
+    found = _TAG.search(text)
+    if found is None:
+        return None
+    opening = found[0].replace("/", "")
+    return ReasoningTags(opening, f"{opening[0]}/{opening[1:]}", is_open=False)
+
+
+def ends_with(prompt: str, markup: str) -> bool:
+    return squeezed(prompt.rstrip()[-_MAX_TAG_CHARACTERS:]).endswith(squeezed(markup))
+
+
+def open_thought(prompt: str, constraint: Constraint | None) -> ReasoningTags | None:
+    """The tags of a thought that a plain prompt has begun."""
+    end = prompt.rstrip()[-_MAX_TAG_CHARACTERS:]
+    tags = tags_named_in(end[max(0, end.rfind("<"), end.rfind("[")) :])
+    if tags is None or not end.endswith(tags.opening):
+        return None
+    return unless_in_grammar(ReasoningTags(tags.opening, tags.closing, is_open=True), constraint)
+
+
+def unless_in_grammar(tags: ReasoningTags | None, constraint: Constraint | None) -> ReasoningTags | None:
+    """A grammar that holds the closing tag describes the thinking itself."""
+    if tags is None or constraint is None or tags.closing.strip() not in constraint.source:
+        return tags
+    if constraint.kind in (ConstraintKind.GBNF, ConstraintKind.LARK):
+        return None if tags.closing.strip() in _LITERAL_OR_COMMENT.sub(r"\1", constraint.source) else tags
+    return None if constraint.kind is ConstraintKind.REGEX else tags
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """Returns the reasoning and the answer. A tag that is only mentioned in the answer stays there."""
+    """Splits a message that another program stored. A tag that is only mentioned in the answer stays there."""
     for pattern in _CHANNELS:
         if match := pattern.match(text.lstrip()):
             return match["reasoning"].strip(), _FINAL_CHANNEL.sub("", text.lstrip()[match.end() :]).lstrip()
-    if tags := find_reasoning("", text, None):
+    if tags := tags_named_in(text):
         reasoning, _, answer = text.lstrip().partition(tags.closing)
         was_opened_by_prompt = tags.opening not in reasoning and answer.startswith(("\n", "\r"))
         if reasoning.startswith(tags.opening) or was_opened_by_prompt:
             return reasoning.removeprefix(tags.opening).strip(), answer.lstrip()
     return "", _FINAL_CHANNEL.sub("", text)
-
-
-def _mentions_tag(constraint: Constraint, tag: str) -> bool:
-    if tag not in constraint.source:
-        return False
-    if constraint.kind in (ConstraintKind.GBNF, ConstraintKind.LARK):
-        return tag in _LITERAL_OR_COMMENT.sub(r"\1", constraint.source)
-    return constraint.kind is ConstraintKind.REGEX

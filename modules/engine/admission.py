@@ -15,11 +15,12 @@ from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import GenerationRequest, ReplySettings
 from modules.contracts.loader import Loader
+from modules.contracts.reply_format import AnswerMarkup
 from modules.engine.allowed_tokens import describe_expected
 from modules.engine.alterations import AlterationTracker
-from modules.engine.request_state import DecodingRules, RequestState
+from modules.engine.request_state import Constrainer, DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
-from modules.engine.tags import ReasoningTracker, ToolCallTrigger
+from modules.engine.tags import ReplyPlan, ReplyTracker
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.json_cursor import JsonCursor
 from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenTerminalMatcher
@@ -68,39 +69,31 @@ class Admission:
         )
         if begun_with := settings.begun_with if request.constraint else "":
             # Reasoning and tool calls cannot follow an answer that has begun.
-            request = replace(request, reasoning=None, calls=None)
+            request = replace(request, reasoning=None, markup=AnswerMarkup(endings=request.markup.endings), calls=None)
         negative = (
             self._prompt_tokenizer.tokenize_negative(prompt, settings)
             if settings.sampling.guidance_scale != 1
             else None
         )
         max_tokens = (negative or prompt).max_tokens
-        vocabulary = replace(self._vocabulary, stop_ids=self._vocabulary.stop_ids | prompt.stop_ids)
+        plan = ReplyPlan(self._table, request)
+        stop_ids = prompt.stop_ids | plan.stop_ids
+        vocabulary = replace(self._vocabulary, stop_ids=self._vocabulary.stop_ids | stop_ids)
         text_tokens = self._text_tokens.copy()
-        text_tokens[list(prompt.stop_ids)] = False
+        text_tokens[list(stop_ids)] = False
         token_filter = TokenFilter(settings.sampling, text_tokens, vocabulary.stop_ids)
 
         start = partial(self._start, settings, begun_with, token_filter, max_tokens)
-        matcher, planner, alterations = start(request.constraint) if request.constraint else (None, None, None)
-        trigger = reasoning = None
-        if calls := request.calls:
-            heads = [name + calls.layout.middle for name in calls.names]
-            trigger = ToolCallTrigger(calls, self._table, *start(calls.constraint, heads))
-        if request.reasoning:
-            reasoning = ReasoningTracker(request.reasoning, self._table, self._line_breaks, settings.reasoning_budget)
-            if answer_planner := trigger.planner if trigger and trigger.is_required else planner:
-                # The answer gets a quarter of the tokens, or what its shortest form needs.
-                shortest = len(answer_planner.ending or ()) + len(trigger.tokens if trigger else ())
-                reasoning.limit_to(max_tokens - max(max_tokens // 4, shortest))
+        answer = start(request.constraint) if request.constraint else None
+        calls = start(request.calls.constraint) if request.calls else None
+        tracker = self._track(request, plan, calls if plan.must_call else answer, max_tokens)
         rules = DecodingRules(
             vocabulary,
             token_filter,
             max_tokens,
-            matcher,
-            planner,
-            alterations,
-            reasoning,
-            trigger,
+            answer,
+            calls,
+            tracker,
             prompt.warnings,
             begun_with,
             self._probe_tokens,
@@ -112,6 +105,18 @@ class Admission:
             drafter = Drafter(self._table, self._draft_histories.for_request(request), prompt.tokens)
         return RequestState(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
 
+    def _track(
+        self, request: GenerationRequest, plan: ReplyPlan, answer: Constrainer | None, max_tokens: int
+    ) -> ReplyTracker:
+        """Sets the thought's budget. A planned answer gets a quarter of the tokens, or what its shortest form needs."""
+        budget = request.settings.reasoning_budget
+        if answer and answer.planner and plan.thought:
+            room = max_tokens - max(max_tokens // 4, len(answer.planner.ending or ())) - plan.num_markup_tokens()
+            budget = room if budget is None else min(room, budget)
+        if answer and plan.thought and not plan.thought.is_open and budget is not None and budget <= 0:
+            plan = ReplyPlan(self._table, replace(request, reasoning=None))  # The mask keeps it from being opened.
+        return ReplyTracker(plan, self._line_breaks, budget)
+
     def _start(
         self,
         settings: ReplySettings,
@@ -119,9 +124,7 @@ class Admission:
         token_filter: TokenFilter,
         max_tokens: int,
         constraint: CompiledConstraint,
-        heads: Sequence[str] = (),
-    ) -> tuple[AnyMatcher, EndingPlanner | None, AlterationTracker | None]:
-        """The constraint's matcher and what runs beside it. For tool calls, the arguments follow one of `heads`."""
+    ) -> Constrainer:
         matcher, column = self.matchers.start(constraint)
         if begun_with:
             _consume_answer_start(matcher, begun_with)
@@ -131,9 +134,11 @@ class Admission:
         if program := constraint.unbounded:
             unbounded, _ = self.matchers.start(replace(constraint, program=program, unbounded="", guide=None))
         if not (planner or unbounded):
-            return matcher, None, None
-        cursor = JsonCursor(heads) if constraint.is_json else None
-        return matcher, planner, AlterationTracker(self._vocabulary, matcher, unbounded, cursor, begun_with)
+            return Constrainer(matcher, None, None)
+        head = constraint.layout.head_pattern(list(constraint.tools)) if constraint.layout else None
+        cursor = JsonCursor(head) if constraint.is_json else None
+        alterations = AlterationTracker(self._vocabulary, matcher, unbounded, cursor, begun_with, constraint)
+        return Constrainer(matcher, planner, alterations)
 
 
 def _wants_drafts(settings: ReplySettings) -> bool:

@@ -1,16 +1,24 @@
 """The token mask for a request's next token: the grammar's mask, less banned tokens, plus tags and stop tokens."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import FinishReason
-from modules.engine.tags import ToolCallTrigger
 from modules.grammar.matcher import AnyMatcher, Matcher
 from modules.sampling.masks import TokenFilter, TokenMask, pack
 
 _MAX_SHOWN_CHARACTERS = 40
+
+
+class MarkupTokens(NamedTuple):
+    """The tokens that lead to another part of the reply."""
+
+    token_ids: Sequence[int] = ()
+    is_exclusive: bool = False  # No text is allowed beside them.
+    may_stop: bool = True
 
 
 class AllowedTokens:
@@ -28,8 +36,7 @@ class AllowedTokens:
     def update(
         self,
         matcher: AnyMatcher | None,
-        trigger: ToolCallTrigger | None,
-        tag_tokens: list[int],
+        markup: MarkupTokens,
         *,
         text: str,
         num_generated: int,
@@ -39,18 +46,18 @@ class AllowedTokens:
         token_filter = self._token_filter
         constraint_mask = grammar_mask = _mask_of(matcher) if matcher else None
         self.answers = answers = token_filter.allowed_text(grammar_mask)
-        if must_call := bool(trigger and trigger.is_required):
-            nothing = TokenMask(lambda: np.zeros_like(token_filter.allowed_text(None).bitmask()))
-            self.answers = constraint_mask = nothing.with_tokens(trigger.tokens[:1] if trigger else ())
-        if trigger:
-            tag_tokens = [*tag_tokens, *filter(token_filter.permits, trigger.tokens[:1])]
-        may_end = not must_call and (matcher is None or matcher.is_accepting)
+        tag_tokens = list(filter(token_filter.permits, markup.token_ids))
+        if markup.is_exclusive:
+            answers = TokenMask(lambda: np.zeros_like(token_filter.allowed_text(None).bitmask()))
+            self.answers, constraint_mask, matcher = answers, answers, None
+            tag_tokens = tag_tokens or list(markup.token_ids)  # A ban cannot leave a tag half written.
+        may_end = markup.may_stop and (matcher is None or matcher.is_accepting)
         stop_ids = token_filter.allowed_stop_ids(num_generated) if may_end else []
         self.mask = self.answers.with_tokens([*tag_tokens, *stop_ids])
         self.constraint_mask = constraint_mask and constraint_mask.with_tokens(
             [*tag_tokens, *(self._stop_ids if may_end else ())]
         )
-        can_continue = must_call or bool(tag_tokens) or self._has_any_token(answers)
+        can_continue = bool(tag_tokens) or self._has_any_token(answers)
         if matcher and may_end and not can_continue:
             return "stop"  # Whatever ignore_eos and min_tokens say: there is nothing else to write.
         if not has_tokens_left:

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 
-from modules.contracts.generation import AlterationCause, AlteredValue
+from modules.contracts.constraints import CompiledConstraint
+from modules.contracts.generation import AlterationCause, AlteredValue, ArgumentsDelta
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.prefix_cache import common_prefix_length
+from modules.grammar.call_reader import CallReader
 from modules.grammar.json_cursor import Effect, JsonCursor, Mode, Place
 from modules.grammar.matcher import AnyMatcher, Matcher
 
@@ -32,20 +34,27 @@ class AlterationTracker:
         unbounded: AnyMatcher | None,
         cursor: JsonCursor | None,
         begun_with: str,
+        calls: CompiledConstraint | None = None,
     ) -> None:
+        self._calls = calls
         self.unbounded = unbounded
         self._vocabulary = vocabulary
         self._matcher = matcher
         self._cursor = cursor  # None unless the text is JSON.
-        self._text = bytearray(begun_with.encode())
+        self._text = bytearray()
         self._num_read = 0  # Most replies alter nothing, so the cursor reads the text only when it is needed.
         self._causes: dict[Place, AlterationCause] = {}
-        if unbounded and begun_with:
-            unbounded.consume_text(begun_with)
+        self.skip(begun_with.encode())
 
     @property
     def altered_values(self) -> tuple[AlteredValue, ...]:
         return tuple(AlteredValue(place.path, cause, place.call_index) for place, cause in self._causes.items())
+
+    def skip(self, data: bytes) -> None:
+        """Takes text that has been written already."""
+        self._text += data
+        if self.unbounded and data:
+            self.unbounded.consume_text(data.decode(errors="ignore"))
 
     def consume(self, token_id: int) -> None:
         self._text += self._vocabulary.written(token_id)
@@ -69,7 +78,7 @@ class AlterationTracker:
         if num_fitting == len(wanted) or not self.unbounded or self.unbounded.try_bytes(wanted)[0] <= num_fitting:
             return
         fitting, refused = wanted[:num_fitting], wanted[num_fitting]
-        if not (cursor := self._cursor_after(fitting)):
+        if not (cursor := self._cursor_after(fitting) or self._cursor_in_arguments(fitting)):
             return
         if cursor.mode is Mode.STRING:
             self._causes.setdefault(cursor.value, "length_limit")
@@ -115,6 +124,15 @@ class AlterationTracker:
 
     def _allows(self, data: bytes) -> bool:
         return self._matcher.try_bytes(data)[0] == len(data)
+
+    def _cursor_in_arguments(self, data: bytes) -> JsonCursor | None:
+        """For arguments in another syntax: the place in the JSON that they are read as."""
+        if not (self._calls and self._calls.layout):
+            return None
+        cursor = JsonCursor(head="")
+        for part in CallReader(self._calls.layout, self._calls.tools).feed((self._text + data).decode(errors="ignore")):
+            cursor.advance(part.text.encode() if isinstance(part, ArgumentsDelta) else b"")
+        return cursor
 
     def _cursor_after(self, data: bytes) -> JsonCursor | None:
         if self._cursor is None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import (
@@ -19,11 +20,11 @@ from modules.contracts.generation import (
 )
 from modules.contracts.loader import Logits
 from modules.contracts.vocabulary import Vocabulary
-from modules.engine.allowed_tokens import AllowedTokens
+from modules.engine.allowed_tokens import AllowedTokens, MarkupTokens
 from modules.engine.alterations import AlterationTracker
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.speculation import Drafter, DraftStep
-from modules.engine.tags import ReasoningTracker, TokenSpan, ToolCallTrigger
+from modules.engine.tags import Exit, Part, ReplyTracker
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.matcher import AnyMatcher, CpuBudget, Matcher
 from modules.plugins.worker_hooks import WorkerHooks
@@ -37,6 +38,14 @@ _SPARE_TOKENS_TO_RESAMPLE = 8
 _MAX_RESAMPLES = 8
 
 
+class Constrainer(NamedTuple):
+    """A constraint's matcher, and what runs beside it."""
+
+    matcher: AnyMatcher
+    planner: EndingPlanner | None
+    alterations: AlterationTracker | None  # There is one wherever there is a planner.
+
+
 @dataclass(frozen=True)
 class DecodingRules:
     """What Admission has worked out about the tokens that a request may generate."""
@@ -44,11 +53,9 @@ class DecodingRules:
     vocabulary: Vocabulary
     token_filter: TokenFilter
     max_tokens: int
-    matcher: AnyMatcher | None
-    planner: EndingPlanner | None
-    alterations: AlterationTracker | None  # There is one wherever there is a planner.
-    reasoning: ReasoningTracker | None
-    trigger: ToolCallTrigger | None
+    answer: Constrainer | None
+    calls: Constrainer | None
+    tracker: ReplyTracker
     warnings: tuple[str, ...]
     begun_with: str  # The matcher and the planner have already consumed it.
     probe_tokens: Sequence[int]  # Common tokens, tried first to see whether a mask is empty.
@@ -79,13 +86,18 @@ class RequestState:
         self._rules = rules
         self._uses_forced_tokens = settings.forced_tokens
         self._may_fill = settings.finish_in_budget == "fill"
-        self._matcher, self._planner, self._alterations = rules.matcher, rules.planner, rules.alterations
+        self._matcher = rules.answer.matcher if rules.answer else None
+        self._planner = rules.answer.planner if rules.answer else None
+        self._alterations = rules.answer.alterations if rules.answer else None
         self.matcher_budget = CpuBudget()
-        for part in (rules, rules.trigger) if rules.trigger else (rules,):
+        for part in filter(None, [rules.answer, rules.calls]):
             for matcher in filter(None, [part.matcher, part.alterations.unbounded if part.alterations else None]):
                 matcher.charge_to(self.matcher_budget)
-        self._reasoning = rules.reasoning  # None once the answer has begun.
-        self._trigger = rules.trigger  # None once no call can begin any more.
+        self._tracker: ReplyTracker | None = rules.tracker  # None once no other part can follow.
+        # Tokens that may be markup or the start of a constrained answer, and the matcher as it would be after them.
+        self._undecided: list[int] = []
+        self._trial = self._matcher
+        self._markup = MarkupTokens()
         self._is_in_tool_calls = False
         self._hooks = hooks
         self._chain = SamplerChain(settings.sampling, rules.vocabulary, len(prompt), hooks)
@@ -101,14 +113,14 @@ class RequestState:
             drafter.observe(None, self.tokens[len(prompt) :])
 
     @property
-    def phase(self) -> tuple[bool, ...]:
-        """Changes when reasoning or tool calls begin or end, which invalidates masks computed along a draft."""
-        return self._reasoning is None, self._is_reasoning, self._trigger is None, self._is_in_tool_calls
+    def phase(self) -> tuple[object, ...]:
+        """Changes with the part of the reply and its markup, which invalidates masks computed along a draft."""
+        return self._tracker and self._tracker.part, self._markup, self._is_in_tool_calls
 
     @property
     def can_sample_ahead(self) -> bool:
         """Whether all positions of a draft can be sampled in one batch, before the first result is known."""
-        is_undecided = bool(self._reasoning or (self._trigger and self._matcher)) and not self._is_reasoning
+        is_undecided = bool(self._tracker and (self._tracker.is_between_parts or self._tracker.is_committed))
         return not is_undecided and not self._chain.has_state
 
     def sample_request(self, logits: Logits, negative_logits: Logits | None = None) -> SampleRequest:
@@ -119,9 +131,7 @@ class RequestState:
 
     def draft_requests(self, rows: Logits, draft: Sequence[int]) -> Iterator[SampleRequest]:
         """Asks for the token after each step of the draft. `rows[0]` holds the logits before the draft."""
-        matcher, trigger = (
-            (None, None) if self._is_reasoning else (self._matcher and self._matcher.copy(), self._trigger)
-        )
+        matcher = None if self._is_reasoning else self._matcher and self._matcher.copy()
         ahead, num_drafted = self._new_allowed_tokens(), 0
         for step in self._draft_steps:
             if (num_drafted := num_drafted + len(step.tokens)) > len(draft):
@@ -131,9 +141,7 @@ class RequestState:
                 if matcher:
                     for token_id in step.tokens:
                         matcher.consume(token_id)
-                if ahead.update(
-                    matcher, trigger, self._tag_tokens(), text="", num_generated=num_generated, has_tokens_left=True
-                ):
+                if ahead.update(matcher, self._markup, text="", num_generated=num_generated, has_tokens_left=True):
                     return
                 ahead.mask.bitmask()  # Computed now, before the matcher advances.
             except GramaryeError:  # A dead end or a limit. It is raised again if the request really gets there.
@@ -143,26 +151,18 @@ class RequestState:
 
     def accept(self, sample: SampledToken) -> None:
         """Appends the sampled token and any forced tokens after it. If the planner rejects it, nothing is appended."""
-        position, reasoning, token_id = len(self.tokens), self._reasoning, sample.token_id
+        position, tracker, token_id = len(self.tokens), self._tracker, sample.token_id
         self._report_hook_failures()
         self.usage.num_repaired_logits += 0 if self._num_rejected else sample.num_repaired_logits
         is_stop_id = token_id in self._rules.vocabulary.stop_ids
-        if is_stop_id and reasoning and reasoning.is_inside and self._needs_constrained_output:
-            self._append_reasoning(reasoning.close())  # The answer is still to come, so only the reasoning ends.
-        elif is_stop_id and (self._matcher is None or self._matcher.is_accepting):  # Else it is a token terminal.
-            self._append(token_id)
-            self._finish("stop")
-        elif reasoning and reasoning.claims(token_id, token_id in self._allowed.answers):
-            self._append_reasoning(reasoning.append(token_id))
-        elif (
-            self._trigger
-            and self._needs_constrained_output
-            and (self._trigger.is_required or token_id not in self._allowed.answers)
-        ):
-            self._begin_tool_calls(self._trigger, self._trigger.tokens)
-        elif self._rejects_empty_container(sample) or not self._append_answer_token(
-            self._intended_token(sample), sample.likeliest_id
-        ):
+        if tracker and self._is_padding(tracker, token_id):
+            tracker.skip()
+            self._append(token_id, is_reasoning=bool(tracker.plan.thought))
+        elif tracker and tracker.claims(token_id, is_stop_id):
+            self._append_tracked(tracker, token_id)
+        elif tracker and self._is_reasoning and self._needs_constrained_output:
+            self._close_thought(tracker)  # The answer is still to come, so a stop token ends only the thought.
+        elif not self._append_to_answer(sample, is_stop_id):
             self._num_rejected += 1
             return
         self._num_rejected = 0
@@ -201,12 +201,9 @@ class RequestState:
     def _new_allowed_tokens(self) -> AllowedTokens:
         return AllowedTokens(self._rules.token_filter, self._rules.vocabulary.stop_ids, self._rules.probe_tokens)
 
-    def _tag_tokens(self) -> list[int]:
-        return list(filter(self._rules.token_filter.permits, self._reasoning.tag_tokens())) if self._reasoning else []
-
     @property
     def _is_reasoning(self) -> bool:
-        return bool(self._reasoning and self._reasoning.is_inside)
+        return bool(self._tracker and self._tracker.part is Part.THOUGHT)
 
     @property
     def _is_in_json(self) -> bool:
@@ -225,7 +222,7 @@ class RequestState:
 
     @property
     def _needs_constrained_output(self) -> bool:
-        return bool(self._matcher or (self._trigger and self._trigger.is_required))
+        return bool(self._matcher or self._rules.tracker.plan.must_call)
 
     @property
     def _tokens_left(self) -> int:
@@ -233,39 +230,140 @@ class RequestState:
 
     def _prepare_next_token(self) -> None:
         """Appends forced tokens and updates the token mask, or finishes the request."""
-        if self._reasoning and self._reasoning.is_inside and self._reasoning.is_over_budget:
-            self._append_reasoning(self._reasoning.close())
-        tags = self._tag_tokens()
-        if not (self._is_reasoning or tags):
-            self._reasoning = None
-            if self._trigger and self._trigger.is_required:
-                self._begin_tool_calls(self._trigger, self._trigger.tokens)
-            if self._trigger is None:
-                self._append_forced_tokens()
+        if self._tracker and not self.is_finished:
+            self._skip_decided_markup(self._tracker)
+        if self._tracker is None:
+            self._append_forced_tokens()
         if self.is_finished:
             return
+        self._markup = self._markup_tokens()
+        matcher = self._matcher if self._tracker is None else None if self._is_reasoning else self._trial
         num_generated, has_tokens_left = self.usage.num_completion_tokens, bool(self._tokens_left)
-        matcher, trigger = (None, None) if self._is_reasoning else (self._matcher, self._trigger)
-        text = self._detokenizer.text
         if reason := self._allowed.update(
-            matcher, trigger, tags, text=text, num_generated=num_generated, has_tokens_left=has_tokens_left
+            matcher,
+            self._markup,
+            text=self._detokenizer.text,
+            num_generated=num_generated,
+            has_tokens_left=has_tokens_left,
         ):
             self._finish(reason)
 
-    def _append_reasoning(self, span: TokenSpan) -> None:
-        for token_id in span.tokens[: self._tokens_left]:
-            self._append(token_id)
-            self.usage.num_reasoning_tokens += 1
-        if span.text:
-            self.output.add(ReasoningDelta(span.text))
+    def _skip_decided_markup(self, tracker: ReplyTracker) -> None:
+        if tracker.is_over_budget:
+            self._close_thought(tracker)
+        if tracker.plan.must_call and tracker.part is Part.START and not tracker.plan.thought:
+            self._begin_tool_calls(b"")
+        elif not (tracker.has_exits or tracker.skippable_tokens):
+            self._begin_answer()
 
-    def _begin_tool_calls(self, trigger: ToolCallTrigger, tokens: Sequence[int]) -> None:
-        for token_id in tokens[: self._tokens_left]:
-            self._append(token_id)
-        self._emit(self._detokenizer.flush())
-        self._reasoning, self._trigger, self._is_in_tool_calls = None, None, True
-        self._matcher, self._planner, self._detokenizer = trigger.matcher, trigger.planner, Detokenizer(())
-        self._alterations = trigger.alterations
+    def _markup_tokens(self) -> MarkupTokens:
+        if (tracker := self._tracker) is None:
+            return MarkupTokens()
+        is_constrained = self._needs_constrained_output
+        is_masked = tracker.is_between_parts and is_constrained
+        is_exclusive = tracker.is_committed or (is_masked and self._trial is None)
+        token_ids = [*tracker.next_tokens(is_exclusive or is_masked), *(tracker.skippable_tokens if is_masked else ())]
+        return MarkupTokens(token_ids, is_exclusive, may_stop=not (is_exclusive and is_constrained))
+
+    def _is_padding(self, tracker: ReplyTracker, token_id: int) -> bool:
+        """A line break is dropped after a tag, but at the very start it may be the answer's."""
+        return token_id in tracker.skippable_tokens and not (
+            tracker.part is Part.START and token_id in self._allowed.answers
+        )
+
+    def _append_tracked(self, tracker: ReplyTracker, token_id: int) -> None:
+        """For a thought, for markup, and for unconstrained text that markup may follow."""
+        is_thought, fits_the_answer = self._is_reasoning, token_id in self._allowed.answers
+        released, way, excess = tracker.append(token_id)
+        token_ids = [token_id]
+        if way and excess and not self._accepts_excess(way, excess):
+            # No mask has checked the bytes after the tag, so the token is replaced by tokens without them.
+            piece = self._rules.vocabulary.written(token_id)
+            token_ids, excess = tracker.plan.encode(piece.removesuffix(excess)), b""
+        for appended in token_ids[: self._tokens_left]:
+            self._append(appended, is_thought or bool(way and way.leads_to is Part.THOUGHT))
+        if is_thought:
+            self._emit_thought(tracker, released)
+        elif fits_the_answer and (released or not (way or tracker.is_committed)):
+            self._detokenize(released)
+        if way and not self.is_finished:
+            self._take_exit(tracker, way, excess)
+        elif tracker.is_between_parts and self._trial:
+            self._undecided.append(token_id)
+            self._trial = self._trial.copy() if fits_the_answer and not tracker.is_committed else None
+            if self._trial:
+                self._trial.consume(token_id)
+
+    def _accepts_excess(self, way: Exit, excess: bytes) -> bool:
+        if way.leads_to is not Part.CALLS or not self._rules.calls:
+            return excess.isspace()
+        return self._rules.calls.matcher.try_bytes(way.call_start + excess)[0] == len(way.call_start + excess)
+
+    def _take_exit(self, tracker: ReplyTracker, way: Exit, excess: bytes) -> None:
+        self._undecided, self._trial = [], self._matcher
+        tracker.enter(way.leads_to)
+        if way.leads_to is Part.CALLS:
+            self._begin_tool_calls(way.call_start + excess)
+        elif way.leads_to is Part.END:
+            self._finish("stop")
+
+    def _close_thought(self, tracker: ReplyTracker) -> None:
+        """Ends the thought for the model, by writing its closing."""
+        self._emit_thought(tracker, tracker.release().rstrip())
+        closing = tracker.plan.exits[Part.THOUGHT][0]
+        for token_id in tracker.plan.encode(closing.text)[: self._tokens_left]:
+            self._append(token_id, is_reasoning=True)
+        self._take_exit(tracker, closing, b"")
+
+    def _emit_thought(self, tracker: ReplyTracker, data: bytes) -> None:
+        if text := tracker.as_thought(data):
+            self.output.add(ReasoningDelta(text))
+
+    def _begin_tool_calls(self, written: bytes) -> None:
+        """`written` is the start of the calls' grammar, which is in the sequence already."""
+        if calls := self._rules.calls:
+            self._emit(self._detokenizer.flush())
+            self._tracker, self._is_in_tool_calls, self._detokenizer = None, True, Detokenizer(())
+            self._matcher, self._planner, self._alterations = calls
+            if calls.planner and written:
+                calls.planner.skip(written, self._tokens_left)
+            if calls.alterations:
+                calls.alterations.skip(written)
+            calls.matcher.consume_text(written.decode(errors="ignore"))
+            self._emit(self._detokenizer.feed(written))
+
+    def _begin_answer(self) -> None:
+        """What was held back as possible markup turns out to be the start of the answer."""
+        if (tracker := self._tracker) is None or not tracker.is_between_parts:
+            return
+        held = tracker.release()
+        tracker.enter(Part.ANSWER, held)
+        if tracker.has_exits:
+            return
+        self._tracker = None
+        if self._matcher and self._trial is None:
+            return
+        for token_id in self._undecided:
+            if self._planner and not self._planner.approve(token_id, self._tokens_left):
+                self._planner.overrun(token_id)
+            self._consume(token_id)
+        self._emit(self._detokenizer.feed(held))
+
+    def _append_to_answer(self, sample: SampledToken, is_stop_id: bool) -> bool:
+        """False if the token is rejected and another should be sampled."""
+        self._begin_answer()
+        if self._detokenizer.has_stopped:
+            self._finish("stop")
+        elif is_stop_id and (self._matcher is None or self._matcher.is_accepting):  # Else the grammar names it.
+            self._append(sample.token_id)
+            self._finish("stop")
+        elif self._tracker:
+            self._append_tracked(self._tracker, sample.token_id)
+        else:
+            return not self._rejects_empty_container(sample) and self._append_answer_token(
+                self._intended_token(sample), sample.likeliest_id
+            )
+        return True
 
     def _rejects_empty_container(self, sample: SampledToken) -> bool:
         """A model that wants a line break after "{" is about to indent a member. Denied that, it may pick "}"."""
@@ -294,7 +392,7 @@ class RequestState:
     def _intended_token(self, sample: SampledToken) -> int:
         """The sampled token, unless the mask refused the model's way to end a string and so made it write on."""
         likeliest, matcher = sample.likeliest_id, self._matcher
-        if likeliest is None or likeliest == sample.token_id or not isinstance(matcher, Matcher):
+        if likeliest is None or likeliest == sample.token_id or not (isinstance(matcher, Matcher) and matcher.is_json):
             return sample.token_id
         closing, pieces = matcher.closing_part(likeliest), self._rules.vocabulary.token_bytes
         if closing is None or pieces[sample.token_id].startswith(pieces[closing]) or closing not in self._allowed.mask:
@@ -303,11 +401,7 @@ class RequestState:
 
     def _append_answer_token(self, token_id: int, likeliest_id: int | None) -> bool:
         """False if the planner rejects the token and another should be sampled."""
-        self._reasoning = None
-        if self._trigger and self._matcher is None:
-            self._append_watched_token(self._trigger, token_id)
-            return True
-        self._trigger, planner = None, self._planner
+        planner = self._planner
         if self._alterations and likeliest_id is not None and likeliest_id != token_id:
             self._alterations.note_likeliest(likeliest_id)
         if planner is None or planner.approve(token_id, self._tokens_left - 1):
@@ -338,7 +432,7 @@ class RequestState:
     def _end_or_overrun(self, planner: EndingPlanner, token_id: int, is_forced: bool = False) -> None:
         """For a token that leaves no room for an ending. If none may be written, the model goes on to max_tokens."""
         ending = planner.ending or []
-        only_closes = self._alterations and self._alterations.only_closes(self._rules.vocabulary.spell(ending))
+        only_closes = self._alterations and self._alterations.only_closes(self._rules.vocabulary.write(ending))
         if self._may_fill or (only_closes and not planner.switches_choice(token_id)):
             self._note_replacement(token_id, ending)
             self._append_ending(ending)
@@ -349,7 +443,7 @@ class RequestState:
     def _note_replacement(self, wanted: int, written: list[int]) -> None:
         if self._alterations:
             vocabulary = self._rules.vocabulary
-            self._alterations.note_replacement(vocabulary.token_bytes[wanted], vocabulary.spell(written))
+            self._alterations.note_replacement(vocabulary.written(wanted), vocabulary.write(written))
 
     def _append_ending(self, ending: list[int]) -> None:
         self._was_steered = True
@@ -362,22 +456,15 @@ class RequestState:
     def _append_text_token(self, token_id: int, is_forced: bool = False) -> None:
         self._append(token_id)
         self.usage.num_forced_tokens += is_forced
+        self._consume(token_id)
+        self._first_rejected = None
+        self._detokenize(self._rules.vocabulary.written(token_id))
+
+    def _consume(self, token_id: int) -> None:
         if self._matcher:
             self._matcher.consume(token_id)
         if self._alterations:
             self._alterations.consume(token_id)
-        self._first_rejected = None
-        self._detokenize(self._rules.vocabulary.written(token_id))
-
-    def _append_watched_token(self, trigger: ToolCallTrigger, token_id: int) -> None:
-        """For unconstrained text in which a tool call may begin."""
-        span = trigger.watcher.append(token_id)
-        for appended in span.tokens[: self._tokens_left]:
-            self._append(appended)
-        self._detokenize(span.text.encode())
-        if trigger.watcher.found_tag and not self.is_finished:
-            self._begin_tool_calls(trigger, ())
-            self._detokenize(trigger.consume_call_start(self._tokens_left))
 
     def _detokenize(self, data: bytes) -> None:
         if not self._is_in_tool_calls:
@@ -386,8 +473,9 @@ class RequestState:
         if self._detokenizer.has_stopped:
             self._finish("stop")
 
-    def _append(self, token_id: int) -> None:
+    def _append(self, token_id: int, is_reasoning: bool = False) -> None:
         self.tokens.append(token_id)
+        self.usage.num_reasoning_tokens += is_reasoning
         self.usage.num_completion_tokens += 1
         self.matcher_budget.count_token()
 
@@ -399,11 +487,12 @@ class RequestState:
             self.output.add(CallText(text) if self._is_in_tool_calls else TextDelta(text))
 
     def _finish(self, reason: FinishReason) -> None:
-        if self._reasoning:
-            self._append_reasoning(TokenSpan([], self._reasoning.flush()))
-            self._reasoning = None
-        if self._trigger and not self._detokenizer.has_stopped:
-            self._emit(self._detokenizer.feed(self._trigger.watcher.flush().encode()))
+        self._begin_answer()
+        if self._tracker and self._is_reasoning:
+            self._emit_thought(self._tracker, self._tracker.release())
+        elif self._tracker and not self._detokenizer.has_stopped:
+            self._emit(self._detokenizer.feed(self._tracker.release()))
+        self._tracker = None
         self._emit(self._detokenizer.flush())
         status: ConstraintStatus | None = "incomplete" if self._needs_constrained_output else None
         if self._matcher and self._is_complete_after(self._detokenizer.num_bytes):

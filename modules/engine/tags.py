@@ -1,166 +1,247 @@
-"""Follows the tags that divide a model's output into reasoning, answer and tool calls."""
+"""Follows the markup that divides a model's output into thought, answer and tool calls.
 
-from collections.abc import Sequence
+Each part of a reply has exits: texts that lead to another part. Output that could be the start of an exit is held back.
+"""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import CallGate, ReasoningTags
-from modules.engine.alterations import AlterationTracker
-from modules.engine.detokenizer import Detokenizer
-from modules.grammar.endings import EndingPlanner
-from modules.grammar.matcher import AnyMatcher
+from modules.contracts.generation import CallGate, GenerationRequest
+from modules.contracts.reply_format import NAME, PLACEHOLDER, TAG, squeezed
 from modules.grammar.token_table import TokenTable
 
 _MAX_LINE_BREAK_TOKENS = 2
+_MAX_HELD_BLANKS = 16
+_MIN_DISTINCT_CHARACTERS = 8  # An opening without a tag is taken for prose if it is shorter.
+_BLANKS = b" \t\r\n"
 
 
-class TokenSpan(NamedTuple):
-    """Tokens to append to the sequence, and the text that can be streamed for them."""
-
-    tokens: list[int]
-    text: str = ""
-
-
-class _ReasoningStage(Enum):
-    BEFORE = auto()  # The model may open the tag, perhaps on a new line, or answer at once.
-    INSIDE = auto()
-    AFTER = auto()  # Models put a blank line before the answer.
+class Part(Enum):
+    START = auto()  # The model may open a thought, or go on at once.
+    THOUGHT = auto()
+    AFTER_THOUGHT = auto()
+    ANSWER_START = auto()  # The answer's opening has been written.
+    ANSWER = auto()
+    CALLS = auto()
+    END = auto()
 
 
-class ReasoningTracker:
-    """Tracks a reasoning block such as `<think>...</think>`, in which the constraint does not apply yet."""
-
-    def __init__(self, tags: ReasoningTags, table: TokenTable, line_breaks: Sequence[int], budget: int | None) -> None:
-        self._opening, self._closing = (_encode_tag(table, tag.encode()) for tag in (tags.opening, tags.closing))
-        self._line_breaks = list(line_breaks)
-        self._budget = budget
-        self._stage = _ReasoningStage.INSIDE if tags.is_open else _ReasoningStage.BEFORE
-        self._watcher = _TagWatcher([tags.closing], table)
-        self._num_in_stage = 0
+class Exit(NamedTuple):
+    text: bytes
+    leads_to: Part
+    call_start: bytes = b""  # How much of the calls' grammar the text stands for.
 
     @property
-    def is_inside(self) -> bool:
-        return self._stage is _ReasoningStage.INSIDE
+    def key(self) -> bytes:
+        return self.text.translate(None, _BLANKS)
+
+
+class Step(NamedTuple):
+    """What a token did."""
+
+    released: bytes = b""  # Text of the part that it was written in.
+    taken: Exit | None = None
+    excess: bytes = b""  # The token's bytes after the exit.
+
+
+class ReplyPlan:
+    """The exits of each part, for one request."""
+
+    def __init__(self, table: TokenTable, request: GenerationRequest) -> None:
+        thought, markup, calls = request.reasoning, request.markup, request.calls
+        self.table, self.thought = table, thought
+        self.must_call = bool(calls and calls.is_required)
+        self.first_part = Part.AFTER_THOUGHT if markup.follows_thought else Part.START
+        if thought and thought.is_open:
+            self.first_part = Part.THOUGHT
+        tags = (thought.opening, thought.closing) if thought else ()
+        others = [*tags, *markup.openings, *markup.endings]
+        triggers = dict.fromkeys(_call_triggers(calls, others) if calls else ())
+        endings = [_distinct_start(ending, triggers) or ending for ending in markup.endings]
+        is_free = not (request.constraint or self.must_call)
+        self.markers = table.markers_in([*others, markup.continuation, *_shortened(triggers)])
+        self.stop_ids = frozenset(filter(None, map(self.first_marker, (text.encode() for text in endings))))
+        to_calls = [Exit(text.encode(), Part.CALLS, text.encode()) for text in triggers]
+        to_answer = [Exit(text.encode(), Part.ANSWER_START) for text in markup.openings if not self.must_call]
+        # An ending of one token is a stop token.
+        to_end = [Exit(text.encode(), Part.END) for text in endings if text.encode() not in self.markers]
+        to_end *= is_free and not request.settings.sampling.ignore_eos
+        lead = markup.continuation.encode()
+        # Bare JSON is too common to count as a call in the middle of a text.
+        in_text = [way for way in to_calls if way.text[:1] not in b"{[" or TAG.match(way.text.decode())]
+        in_text = [way._replace(text=lead + way.text) for way in in_text + to_answer * bool(lead)]
+        self.exits = {part: [*to_calls, *to_answer, *to_end] for part in (Part.START, Part.AFTER_THOUGHT)}
+        self.exits |= {part: [*in_text, *to_end] * is_free for part in (Part.ANSWER_START, Part.ANSWER)}
+        if thought:
+            closing = Exit(thought.closing.encode(), Part.AFTER_THOUGHT)
+            self.exits[Part.START] += [Exit(thought.opening.encode(), Part.THOUGHT), closing]
+            # A model that forgets the closing still shows by its next tag that the thought is over.
+            self.exits[Part.THOUGHT] = [closing, *(way for way in to_calls + to_answer if self.first_marker(way.text))]
+        if to_calls and max(self.encode(to_calls[0].text)) >= table.vocabulary.width:
+            message = f"This model's tokenizer cannot write {to_calls[0].text.decode()}, which begins a tool call."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Use another model.", "tools")
+
+    def encode(self, data: bytes) -> list[int]:
+        return self.table.encode_markup(data, self.markers)
+
+    def first_marker(self, data: bytes) -> int | None:
+        names = (name for name in self.markers if data.lstrip().startswith(name))
+        return self.markers.get(max(names, key=len, default=b""))
+
+    def num_markup_tokens(self) -> int:
+        """About how many tokens the markup can take up to the start of the answer or of the calls' grammar."""
+        tags = (self.thought.opening, self.thought.closing) if self.thought else ()
+        ways = [way for way in self.exits[Part.AFTER_THOUGHT] if way.leads_to is Part.ANSWER_START]
+        texts = [tag.encode() for tag in tags] + [way.text for way in ways[:1]]
+        return sum(len(self.encode(text)) for text in texts) + 2 * _MAX_LINE_BREAK_TOKENS
+
+
+class ReplyTracker:
+    """Where one reply is in its plan."""
+
+    def __init__(self, plan: ReplyPlan, line_breaks: Sequence[int], budget: int | None) -> None:
+        self.plan = plan
+        self.budget = budget  # For the thought, in tokens.
+        self._line_breaks = line_breaks
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.enter(plan.first_part)
+
+    def enter(self, part: Part, held: bytes = b"") -> None:
+        self.part = part
+        self.is_committed = False  # What is held can only be an exit, so nothing else is allowed.
+        self.held = held
+        self.num_tokens = 0
+        self._num_skipped = 0
+        self._has_text = False
+        self._exits = [(way.key, way) for way in self.plan.exits.get(part, ())]
+        self._first_bytes = re.compile(b"|".join({re.escape(key[:1]) for key, _ in self._exits}) or b"(?!)")
+        starts = (self.plan.first_marker(way.text) for _, way in self._exits)
+        self._first_markers = [token_id for token_id in dict.fromkeys(starts) if token_id is not None]
+
+    @property
+    def has_exits(self) -> bool:
+        return bool(self._exits)
+
+    @property
+    def is_between_parts(self) -> bool:
+        return self.part in (Part.START, Part.AFTER_THOUGHT, Part.ANSWER_START)
 
     @property
     def is_over_budget(self) -> bool:
-        return self._budget is not None and self._num_in_stage >= self._budget
-
-    def limit_to(self, num_tokens: int) -> None:
-        """Lowers the budget so that the whole block, with its tags, fits in `num_tokens`."""
-        budget = num_tokens - len(self._opening) - len(self._closing) - 2 * _MAX_LINE_BREAK_TOKENS
-        self._budget = budget if self._budget is None else min(budget, self._budget)
-
-    def tag_tokens(self) -> list[int]:
-        """The tag and line-break tokens that are allowed now, in addition to free text or the answer's tokens."""
-        if self._stage is _ReasoningStage.INSIDE:
-            return self._closing[:1]
-        line_breaks = self._line_breaks if self._num_in_stage < _MAX_LINE_BREAK_TOKENS else []
-        if self._stage is _ReasoningStage.AFTER:
-            return line_breaks
-        return [] if self.is_over_budget else self._opening[:1] + line_breaks
-
-    def claims(self, token_id: int, fits_the_answer: bool) -> bool:
-        """Whether this sampled token belongs to the reasoning block rather than to the answer."""
-        if self.is_inside:
-            return True
-        # A tag of several tokens may begin like the answer, with "<"; then it is the answer.
-        is_ambiguous = self._stage is _ReasoningStage.BEFORE and [token_id] != self._opening and fits_the_answer
-        return token_id in self.tag_tokens() and not is_ambiguous
-
-    def append(self, token_id: int) -> TokenSpan:
-        self._num_in_stage += 1
-        if self._stage is _ReasoningStage.BEFORE and token_id not in self._line_breaks:
-            self._enter(_ReasoningStage.INSIDE)
-            return TokenSpan(self._opening)
-        if not self.is_inside:
-            return TokenSpan([token_id])
-        span = self._watcher.append(token_id)
-        if self._watcher.found_tag:
-            self._enter(_ReasoningStage.AFTER)
-        return span
-
-    def close(self) -> TokenSpan:
-        """Ends the block for the model, by writing the closing tag."""
-        self._enter(_ReasoningStage.AFTER)
-        return TokenSpan(self._closing, self.flush())
-
-    def flush(self) -> str:
-        return self._watcher.flush()
-
-    def _enter(self, stage: _ReasoningStage) -> None:
-        self._stage, self._num_in_stage = stage, 0
-
-
-class ToolCallTrigger:
-    """Detects the start of a tool call, from where the tools' grammar applies.
-
-    Unconstrained text is watched for the opening tag. If the answer has a constraint too, the first sampled token
-    decides between answer and call.
-    """
-
-    def __init__(
-        self,
-        calls: CallGate,
-        table: TokenTable,
-        matcher: AnyMatcher,
-        planner: EndingPlanner | None,
-        alterations: AlterationTracker | None,
-    ) -> None:
-        self.is_required = calls.is_required
-        self.matcher = matcher
-        self.planner = planner
-        self.alterations = alterations
-        self._table = table
-        # Where a call is plain JSON with no tag, only the name of a tool tells it from an answer.
-        starts = [f'{calls.layout.first}{name}"' for name in calls.names] if calls.layout.is_only_at_start else [""]
-        self._call_starts = {opener + start: start for opener in calls.layout.openers for start in starts}
-        self.watcher = _TagWatcher(list(self._call_starts), table, calls.layout.is_only_at_start)
-        self.tokens = _encode_tag(table, calls.layout.openers[0].encode())
-        if not self.tokens:
-            message = f"This model's tokenizer cannot write {calls.layout.openers[0]}, which begins a tool call."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Use another model.", "tools")
-
-    def consume_call_start(self, tokens_left: int) -> bytes:
-        """Feeds the matcher the part of the call that was matched along with the tag, and returns those bytes."""
-        start = self._call_starts[self.watcher.found_tag or ""].encode()
-        for token_id in self._table.encode(start):
-            if self.planner and not self.planner.approve(token_id, tokens_left):
-                self.planner.overrun(token_id)
-            if self.alterations:
-                self.alterations.consume(token_id)
-            self.matcher.consume(token_id)
-        return start
-
-
-class _TagWatcher:
-    """Watches unconstrained text for a tag, which may be spread over several tokens."""
-
-    def __init__(self, tags: Sequence[str], table: TokenTable, is_only_at_start: bool = False) -> None:
-        self._table = table
-        self._detokenizer = Detokenizer(
-            tags, lambda size: not (is_only_at_start and self._detokenizer.text[:size].strip())
-        )
-        self._num_kept_bytes = max(len(tag.encode()) for tag in tags)
-        self._recent = b""
+        is_thinking = self.part is Part.THOUGHT and not self.is_committed
+        return is_thinking and self.budget is not None and self.num_tokens >= self.budget
 
     @property
-    def found_tag(self) -> str | None:
-        return self._detokenizer.stop_string
+    def skippable_tokens(self) -> Sequence[int]:
+        """Models put line breaks around their tags."""
+        has_room = self.is_between_parts and not self.held and self._num_skipped < _MAX_LINE_BREAK_TOKENS
+        return self._line_breaks if has_room and (self.plan.thought or self.part is not Part.START) else ()
 
-    def append(self, token_id: int) -> TokenSpan:
-        piece = self._table.vocabulary.written(token_id)
-        text, recent = self._detokenizer.feed(piece), self._recent + piece
-        self._recent = recent[-self._num_kept_bytes :]
-        excess = recent.rpartition(tag.encode())[2] if (tag := self.found_tag) else b""
-        # The constraint has not checked the bytes after the tag, so the token is replaced by tokens without them.
-        return TokenSpan(_encode_tag(self._table, piece.removesuffix(excess)) if excess else [token_id], text)
+    def skip(self) -> None:
+        self._num_skipped += 1
 
-    def flush(self) -> str:
-        return self._detokenizer.flush()
+    def next_tokens(self, with_text: bool) -> list[int]:
+        """The markers that begin or continue an exit, and with `with_text`, any other tokens that do."""
+        if not (with_text or self.held.strip(_BLANKS)):
+            return self._first_markers
+        token_ids = [] if self.is_committed or self.is_between_parts else self._first_markers.copy()
+        for rest in self._rests():
+            marker = self.plan.first_marker(rest)
+            token_ids += [] if marker is None else [marker]
+            if with_text and (marker is None or rest[:1] in _BLANKS):
+                text = rest if marker is None else rest[: -len(rest.lstrip())]
+                token_ids += filter(self.continues, self.plan.table.tokens_matching(text))
+        return list(dict.fromkeys(token_ids))
+
+    def continues(self, token_id: int) -> bool:
+        """Whether the token keeps all that is held on the way to an exit."""
+        text = self.held + self.plan.table.vocabulary.written(token_id)
+        key = text.translate(None, _BLANKS)
+        is_idle = len(text) - len(text.rstrip(_BLANKS)) > _MAX_HELD_BLANKS
+        return not is_idle and any(way.startswith(key) or key.startswith(way) for way, _ in self._exits)
+
+    def claims(self, token_id: int, is_stop_id: bool) -> bool:
+        """Whether to `append` the token. A stop token can be part of an exit, as when one tag ends every part."""
+        if self.is_between_parts or self.is_committed:
+            return self.continues(token_id)
+        return not is_stop_id or token_id in self._first_markers or self.continues(token_id)
+
+    def append(self, token_id: int) -> Step:
+        piece = self.plan.table.vocabulary.written(token_id)
+        text = self.held + piece
+        self.num_tokens += 1
+        start, way = self._find_exit(text)
+        end = _end_of(text, start, len(way.key)) if way else len(text)
+        start = max(len(text[:start].rstrip(_BLANKS)), start - _MAX_HELD_BLANKS)
+        self.held, released = text[start:], text[:start]
+        if self.plan.markers.get(piece) == token_id and len(self.held) >= len(piece):
+            self.is_committed = True
+        return Step(released, way, text[end:])
+
+    def release(self) -> bytes:
+        """Gives up on what is held. The start of a tag is not text."""
+        held, self.held = b"" if self.is_committed else self.held, b""
+        return held
+
+    def as_thought(self, data: bytes) -> str:
+        text = self._decoder.decode(data)
+        text = text if self._has_text else text.lstrip("\n")
+        self._has_text |= bool(text)
+        return text
+
+    def _find_exit(self, text: bytes) -> tuple[int, Exit | None]:
+        """Where an exit begins or may be beginning, and the exit if it is whole."""
+        for found in self._first_bytes.finditer(text):
+            key = text[found.start() :].translate(None, _BLANKS)
+            if whole := [way for way_key, way in self._exits if key.startswith(way_key)]:
+                return found.start(), whole[0]
+            if any(way_key.startswith(key) for way_key, _ in self._exits):
+                return found.start(), None
+        return len(text), None
+
+    def _rests(self) -> set[bytes]:
+        """What is left to write of each exit that is still possible, with and without its leading white space."""
+        key = self.held.translate(None, _BLANKS)
+        written = self.held[len(self.held.rstrip(_BLANKS)) :]
+        rests = (way.text[_end_of(way.text, 0, len(key)) :] for way_key, way in self._exits if way_key.startswith(key))
+        options = ((rest.lstrip(), rest.removeprefix(written) if rest.startswith(written) else b"") for rest in rests)
+        return {rest for pair in options for rest in pair if rest}
 
 
-def _encode_tag(table: TokenTable, data: bytes) -> list[int]:
-    limit = min(table.vocabulary.width, table.vocabulary.num_embeddings)
-    return [token_id for token_id in table.encode(data, with_special=True) if token_id < limit]
+def _end_of(text: bytes, start: int, num_visible: int) -> int:
+    """The position after so many bytes that are not white space."""
+    while num_visible:
+        num_visible -= text[start] not in _BLANKS
+        start += 1
+    return start
+
+
+def _call_triggers(calls: CallGate, others: Sequence[str]) -> Iterator[str]:
+    """For each spelling of a first call, the shortest start that can be nothing else."""
+    layout = calls.constraint.layout
+    for head in layout.heads if layout else ():
+        fixed = PLACEHOLDER.split(head)[0].rstrip()
+        is_taken = any(squeezed(other).startswith(squeezed(fixed)) for other in others)
+        is_telling = len(squeezed(fixed)) >= _MIN_DISTINCT_CHARACTERS and fixed[0] not in "{[" and not is_taken
+        if trigger := _distinct_start(fixed, others) or fixed * is_telling:
+            yield trigger
+        else:  # Only the name of a tool tells it from an answer.
+            before, _, after = head.partition(NAME)
+            follows = re.match(rf"\s*({TAG.pattern}|\S)", PLACEHOLDER.split(after)[0])
+            yield from (before + name + (follows[0] if follows else "") for name in calls.constraint.tools)
+
+
+def _distinct_start(text: str, others: Iterable[str]) -> str:
+    """The text up to the first tag at which it differs from the start of all the others."""
+    keys = [squeezed(other) for other in others]
+    starts = (text[: tag.end()] for tag in TAG.finditer(text))
+    return next((start for start in starts if not any(key.startswith(squeezed(start)) for key in keys)), "")
+
+
+def _shortened(triggers: Iterable[str]) -> list[str]:
+    """Hundreds of triggers that differ only in a tool's name have the same tags."""
+    return list({tuple(TAG.findall(trigger)): trigger for trigger in triggers}.values())

@@ -1,42 +1,29 @@
-"""Compiles a constraint, or a request's tool calls, into the program that the matcher runs.
+"""Compiles a constraint into the program that the matcher runs.
 
 Some input is very slow to compile, so call these functions in a sandbox.
 """
 
-import json
 import pkgutil
-import re
 from dataclasses import replace
 
 from modules.contracts.constraints import (
-    CallConstraint,
     CompiledConstraint,
     Constraint,
     ConstraintKind,
     Diagnostic,
-    Position,
-    TokenTerminal,
 )
-from modules.grammar.diagnostics import SourceError, of_tool, refuse, with_excerpt
+from modules.contracts.reply_format import ArgumentLayout
+from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
 from modules.grammar.ir import (
-    Concat,
     Grammar,
-    Node,
-    Repeat,
-    Text,
     check_depth,
     check_rules_finish,
-    choice,
     pack,
     shortest_lengths,
-    unpack,
     unreachable_rules,
 )
 from modules.grammar.limits import MAX_FORCED_CHARACTERS, MAX_SOURCE_CHARACTERS, llguidance_error
 from modules.grammar.lowering.program import lower, rewrite_recursion_as_loops
-from modules.grammar.uniqueness import join_tables
-
-MAX_PARALLEL_CALLS = 32
 
 # Each reader is imported on first use, since a short grammar compiles faster than its libraries import.
 _READERS = {
@@ -45,20 +32,27 @@ _READERS = {
     ConstraintKind.REGEX: "modules.grammar.readers.regex:read_regex",
     ConstraintKind.CHOICE: "modules.grammar.readers.json_text:read_choice",
 }
+_COMPILE_SCHEMA = "modules.grammar.schema.compiler:compile_schema"
+_COMPILE_ARGUMENTS = "modules.grammar.schema.arguments:compile_arguments"
 _COMPILE_EMBEDDED = "modules.grammar.schema.embedding:compile_embedded"
 _MAX_WARNINGS = 50
 
 
 def compile_constraint(
-    constraint: Constraint, with_guide: bool = False, unquotable: frozenset[str] = frozenset(), start: str = "start"
+    constraint: Constraint,
+    with_guide: bool = False,
+    unquotable: frozenset[str] = frozenset(),
+    start: str = "start",
+    arguments: ArgumentLayout | None = None,
 ) -> CompiledConstraint:
     """`with_guide` also keeps the packed IR, for the Earley parser. Raises SourceError.
 
     A schema is compiled without the values whose quote terminals are in `unquotable`, and its first rule is `start`.
+    With `arguments`, its top level is written in that layout instead of JSON.
     """
     source = normalized_source(constraint)
     try:
-        compiled = _compile(replace(constraint, source=source), with_guide, unquotable, start)
+        compiled = _compile(replace(constraint, source=source), with_guide, unquotable, start, arguments)
     except SourceError as error:
         raise SourceError(with_excerpt(error.diagnostic, source.split("\n"))) from None
     except RecursionError:
@@ -68,56 +62,6 @@ def compile_constraint(
     if (num_more := len(compiled.warnings) - _MAX_WARNINGS) > 0:
         warnings.append(Diagnostic("warning", f"There are {num_more} more warnings."))
     return replace(compiled, warnings=tuple(warnings))
-
-
-def compile_calls(
-    calls: CallConstraint, with_guide: bool = False, unquotable: frozenset[str] = frozenset()
-) -> CompiledConstraint:
-    """Compiles a model's tool call syntax around the schema of each tool's arguments. Raises SourceError."""
-    layout = calls.layout
-    with_guide = with_guide and not layout.special_tokens
-    parts = [
-        _compile_arguments(name, schema, with_guide, unquotable, f"arguments{index}")
-        for index, (name, schema) in enumerate(calls.schemas)
-    ]
-    num_more = MAX_PARALLEL_CALLS - 1 if calls.is_parallel and layout.between is not None else 0
-
-    def as_lark(text: str) -> str:
-        pieces = re.split(f"({'|'.join(map(re.escape, layout.special_tokens)) or '(?!)'})", text)
-        terminals = {name: f"t{index}" for index, name in enumerate(layout.special_tokens)}
-        return " ".join(terminals.get(piece) or json.dumps(piece) for piece in pieces if piece)
-
-    more = f"({as_lark(layout.between or '')} call){{0,{num_more}}}" if num_more else ""
-    heads = [name + layout.middle for name, _ in calls.schemas]
-    options = (f"{as_lark(head)} arguments{index} {as_lark(layout.after)}" for index, head in enumerate(heads))
-    rules = [f"start: {as_lark(layout.first)} call {more} {as_lark(layout.closing)}", f"call: {' | '.join(options)}"]
-    unbounded = [*rules, *(part.unbounded or part.program for part in parts)]
-    rules += [part.program for part in parts]
-    guide: Node | None = None
-    if with_guide:
-        call = choice(
-            Concat([Text(h), unpack(p.guide or b""), Text(layout.after)]) for h, p in zip(heads, parts, strict=True)
-        )
-        guide = Concat(
-            [
-                Text(layout.first),
-                call,
-                Repeat(Concat([Text(layout.between or ""), call]), 0, num_more),
-                Text(layout.closing),
-            ]
-        )
-    return CompiledConstraint(
-        "\n".join(rules),
-        warnings=tuple(warning for part in parts for warning in part.warnings),
-        token_terminals=tuple(TokenTerminal(name, (), False, Position(1, 1)) for name in layout.special_tokens),
-        guide=pack(guide) if guide else None,
-        can_force=all(part.can_force for part in parts),
-        containers=join_tables({head: part.containers for head, part in zip(heads, parts, strict=True)}),
-        quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
-        quoted=max(part.quoted for part in parts),
-        is_json=True,
-        unbounded="\n".join(unbounded) if unbounded != rules else "",
-    )
 
 
 def find_violation(constraint: Constraint, text: str) -> str | None:
@@ -143,11 +87,15 @@ def normalized_source(constraint: Constraint) -> str:
     return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _compile(constraint: Constraint, with_guide: bool, unquotable: frozenset[str], start: str) -> CompiledConstraint:
+def _compile(
+    constraint: Constraint, with_guide: bool, unquotable: frozenset[str], start: str, arguments: ArgumentLayout | None
+) -> CompiledConstraint:
+    compiled: CompiledConstraint
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        from modules.grammar.schema.compiler import compile_schema  # noqa: PLC0415
-
-        root, compiled = compile_schema(constraint, unquotable, start)
+        if arguments:
+            root, compiled = pkgutil.resolve_name(_COMPILE_ARGUMENTS)(constraint, arguments, unquotable, start)
+        else:
+            root, compiled = pkgutil.resolve_name(_COMPILE_SCHEMA)(constraint, unquotable, start)
         lengths = shortest_lengths(root)
         error = llguidance_error(
             "\n".join([*[f"start: {start}"] * (start != "start"), compiled.program, compiled.quoted])
@@ -192,13 +140,3 @@ def _joined(grammar: CompiledConstraint, schemas: list[CompiledConstraint]) -> C
 def _llguidance_error(compiled: CompiledConstraint) -> str:
     placeholders = (f't{index}: "t"' for index in range(len(compiled.token_terminals)))
     return llguidance_error("\n".join([compiled.program, compiled.quoted, *placeholders]))
-
-
-def _compile_arguments(
-    name: str, schema: Constraint, with_guide: bool, unquotable: frozenset[str], start: str
-) -> CompiledConstraint:
-    try:
-        compiled = compile_constraint(schema, with_guide, unquotable, start)
-    except SourceError as error:
-        raise error.in_tool(name) from None
-    return replace(compiled, warnings=tuple(of_tool(name, warning) for warning in compiled.warnings))

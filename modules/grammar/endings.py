@@ -52,7 +52,7 @@ class EndingPlanner:
 
     def approve(self, token_id: int, tokens_left: int) -> bool:
         """False if no ending would fit in `tokens_left` after this token. An approved token must be appended."""
-        piece = self._table.vocabulary.token_bytes[token_id]
+        piece = self._table.vocabulary.written(token_id)
         ending = self._reuse_ending(piece, tokens_left)
         skips_search = (
             self.ending is None and tokens_left > _PLENTY_OF_TOKENS and tokens_left % _TOKENS_BETWEEN_FAILED_SEARCHES
@@ -65,15 +65,20 @@ class EndingPlanner:
         self._unread += piece
         return True
 
+    def skip(self, data: bytes, tokens_left: int) -> None:
+        """Takes text that has been written already. Call it before the matcher advances."""
+        self.ending = self._plan(data, tokens_left)
+        self._unread += data
+
     def overrun(self, token_id: int) -> None:
         """Takes a token that `approve` rejected and that is appended all the same."""
         self.ending = None
-        self._unread += self._table.vocabulary.token_bytes[token_id]
+        self._unread += self._table.vocabulary.written(token_id)
 
     def switches_choice(self, token_id: int) -> bool:
         """Whether the ending, in this token's place, would turn one fixed text into a shorter one: "no" for "none"."""
         vocabulary = self._table.vocabulary
-        wanted, ending = vocabulary.token_bytes[token_id], vocabulary.spell(self.ending or [])
+        wanted, ending = vocabulary.written(token_id), vocabulary.write(self.ending or [])
         shared = os.path.commonprefix([wanted, ending]) or b""  # noqa: RUF071 - These are bytes of text, not paths.
         column, _ = self._column_after(shared)
         return bool(column and column.continues_literal(wanted[len(shared) :].decode(errors="replace")[:1]))
@@ -81,7 +86,7 @@ class EndingPlanner:
     def _reuse_ending(self, piece: bytes, tokens_left: int) -> list[int] | None:
         if self.ending is None:
             return None
-        rest = self._table.vocabulary.spell(self.ending).removeprefix(piece)
+        rest = self._table.vocabulary.write(self.ending).removeprefix(piece)
         return self._tokens_for(rest, tokens_left) if self._matcher.try_bytes(piece + rest)[1] else None
 
     def _may_find_one_later(self, piece: bytes, tokens_left: int) -> bool:
@@ -115,7 +120,7 @@ class EndingPlanner:
     def _tokens_for(self, data: bytes, tokens_left: int) -> list[int] | None:
         whole_from = next((index for index, byte in enumerate(data) if byte & 0xC0 != 0x80), len(data))
         tokens = [self._table.token_spelled(bytes([byte])) for byte in data[:whole_from]]
-        tokens += self._table.encode(data[whole_from:])
+        tokens += self._matcher.encode(data[whole_from:])
         return tokens if len(tokens) <= tokens_left and all(map(self._is_permitted, tokens)) else None
 
 

@@ -5,11 +5,12 @@ It sees only text that a matcher has accepted, so it checks nothing.
 
 import copy
 import json
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-_QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET = b'"\\,:['
+_QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET, _BRACE = b'"\\,:[{'
 _OPENING, _CLOSING, _BLANK = b"[{", b"]}", b" \t\n\r"
 _ENDS_OF_WORD = b",]}" + _BLANK
 
@@ -37,16 +38,15 @@ class Mode(Enum):
 
 
 class JsonCursor:
-    def __init__(self, heads: Sequence[str] = ()) -> None:
-        """For tool calls, `heads` are the texts after which a call's arguments begin."""
-        self._heads = tuple(head.encode() for head in heads)
-        self._longest_head = max(map(len, self._heads), default=0)
+    def __init__(self, head: str | None = None) -> None:
+        """For tool calls, `head` is the regex for the text after which a call's arguments begin."""
+        self._head = None if head is None else re.compile(head)
         self._num_calls = 0
         self._steps: list[str | int] = []  # For each open container, the key or the index of its latest member.
-        self._text = b""  # The key so far, or the end of the framing.
+        self._text = b""  # The key so far, or the framing.
         self._is_escaped = False
         self._is_empty = False  # Nothing has followed the last opening quote or bracket.
-        self.mode = Mode.OUTSIDE if heads else Mode.BEFORE_VALUE
+        self.mode = Mode.OUTSIDE if self._head else Mode.BEFORE_VALUE
 
     def copy(self) -> Self:
         clone = copy.copy(self)
@@ -73,10 +73,10 @@ class JsonCursor:
     def step(self, byte: int) -> Effect:
         """After WRITES or CLOSES, `value` is the one that the byte belongs to."""
         if self.mode is Mode.OUTSIDE:
-            self._text = (self._text + bytes([byte]))[-self._longest_head :]
-            if self._text.endswith(self._heads):
-                self.mode, self._text, self._num_calls = Mode.BEFORE_VALUE, b"", self._num_calls + 1
-            return Effect.NONE
+            if not (byte == _BRACE and self._head and self._head.search(self._text.decode(errors="replace"))):
+                self._text += bytes([byte])
+                return Effect.NONE
+            self.mode, self._text, self._num_calls = Mode.BEFORE_VALUE, b"", self._num_calls + 1
         if self.mode in (Mode.KEY, Mode.STRING):
             return self._step_in_quotes(byte)
         if byte in _BLANK:
@@ -88,7 +88,7 @@ class JsonCursor:
         was_empty, self._is_empty = self._is_empty, byte == _QUOTE or byte in _OPENING
         if byte in _CLOSING:
             self._steps.pop()
-            self.mode = Mode.OUTSIDE if self._heads and not self._steps else Mode.BETWEEN
+            self.mode = Mode.OUTSIDE if self._head and not self._steps else Mode.BETWEEN
             return Effect.WRITES if was_empty else Effect.CLOSES
         if byte == _QUOTE:
             self.mode = Mode.KEY if self.mode is Mode.BEFORE_KEY else Mode.STRING

@@ -19,6 +19,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from modules.contracts.constraints import CompiledConstraint, Diagnostic, TokenTerminal, Verdict
+from modules.contracts.reply_format import CallLayout
 from modules.grammar.diagnostics import SourceError, refuse
 from modules.grammar.earley import Column, start_chart
 from modules.grammar.limits import (
@@ -177,6 +178,10 @@ class Matcher:
         closing = self._table.token_spelled(found[0])
         return closing if closing < self._width else None
 
+    def encode(self, data: bytes) -> list[int]:
+        """The model's own tokens for text that this constraint allows."""
+        return self._table.encode(data)
+
     def compute_forced_tokens(self) -> list[int]:
         """The fast-forward tokens: the model's usual tokenization of the text that must come next."""
         token_ids = self._compute_fast_forward()
@@ -230,7 +235,7 @@ class Matcher:
         return Verdict("complete" if trial.is_accepting else "prefix", len(text))
 
     def _piece(self, token_id: int) -> bytes:
-        return self._table.vocabulary.token_bytes[token_id]
+        return self._table.vocabulary.written(token_id)
 
     def _is_new(self, state: JsonState, data: bytes) -> bool:
         """Whether data that llguidance accepts also leads to no repeated key or item."""
@@ -277,6 +282,60 @@ class Matcher:
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             raise _too_complex(self._matcher.get_error().splitlines()[0][:300])
+
+
+class CallMatcher(Matcher):
+    """A position in tool calls. The program has their markup as text, and the model may have a token for each tag."""
+
+    def __init__(self, table: TokenTable, constraint: CompiledConstraint, layout: CallLayout) -> None:
+        super().__init__(table, constraint)
+        self._markers = table.markers_in(layout.texts)
+        self._special = {token_id: name for name, token_id in self._markers.items() if table.is_special(token_id)}
+        values = layout.arguments.values if layout.arguments else ()
+        self._string_ends = "\0".join(value.closing for value in values if value.is_raw).encode()
+
+    def consume(self, token_id: int, stands_for: int | None = None) -> None:
+        if token_id in self._special:
+            self.consume_bytes(self._special[token_id])
+        else:
+            super().consume(token_id, stands_for)
+
+    def allows(self, token_id: int) -> bool:
+        if token_id not in self._special:
+            return super().allows(token_id)
+        name = self._special[token_id]
+        # A string could hold the token's name, but then it would be no tag.
+        return self._fits(name) and (name in self._string_ends or not self._fits(name[:-1] + b"~"))
+
+    def compute_bitmask(self) -> NDArray[np.uint8]:
+        bitmask = super().compute_bitmask()
+        if token_ids := list(filter(self.allows, self._special)):
+            bitmask = bitmask.copy()
+            for token_id in token_ids:
+                bitmask[token_id >> 3] |= 1 << (token_id & 7)
+        return bitmask
+
+    def encode(self, data: bytes) -> list[int]:
+        return self._table.encode_markup(data, self._markers)
+
+    def compute_forced_tokens(self) -> list[int]:
+        """Stops before a tag whose start is forced and whose end is not, so that it is never spelled in pieces."""
+        forced = self._timed(self._matcher.compute_ff_bytes) if self._can_force and not self.is_over else b""
+        cuts = [
+            start
+            for name in self._markers
+            for start in range(max(0, len(forced) - len(name) + 1), len(forced))
+            if name.startswith(forced[start:]) and self._fits(forced[:start] + name)
+        ]
+        if not cuts and not any(name in forced for name in self._markers):
+            return super().compute_forced_tokens()
+        token_ids = self.encode(forced[: min(cuts, default=len(forced))])
+        if not cuts and token_ids[-1] not in self._markers.values():
+            token_ids.pop()  # The model may join it with what follows.
+        return list(takewhile(self._width.__gt__, token_ids))
+
+    def _fits(self, data: bytes) -> bool:
+        return self.try_bytes(data)[0] == len(data)
 
 
 class TokenTerminalMatcher:
@@ -381,11 +440,19 @@ class MatcherCache:
         with self._lock:
             entry = self._entries.get(constraint)
         if entry is None:
-            matcher = (TokenTerminalMatcher if constraint.token_terminals else Matcher)(self._table, constraint)
-            entry = (matcher, start_chart(constraint.guide), min(_CACHE_BYTES, cache_cost(constraint)))
+            entry = (
+                self._new_matcher(constraint),
+                start_chart(constraint.guide),
+                min(_CACHE_BYTES, cache_cost(constraint)),
+            )
         with self._lock:
             self._entries[constraint] = entry
             return entry[0].copy(), entry[1]
+
+    def _new_matcher(self, constraint: CompiledConstraint) -> AnyMatcher:
+        if constraint.layout:
+            return CallMatcher(self._table, constraint, constraint.layout)
+        return (TokenTerminalMatcher if constraint.token_terminals else Matcher)(self._table, constraint)
 
 
 def _unpacked(bitmask: NDArray[np.uint8]) -> _BoolMask:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 
 import regex
 
@@ -9,30 +10,33 @@ from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_QUOTED_CHARACTERS, matching_terminals
 
 # The source can be any text while there is none, as when a constraint is only checked.
-ANY_SOURCE = r'SOURCE: /([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*/'
+ANY_SOURCE = r'SOURCE: /([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*/' + "\nRAW_SOURCE: /(?s:.*)/"
 # A quote is not empty, and has no blank at either end.
 _VISIBLE = r'([^\s"\\]|\\["\\])'
 PLAIN_QUOTE = rf'("\"" SOURCE "\"") & /"{_VISIBLE}(([^"\\]|\\.)*{_VISIBLE})?"/'
+RAW_QUOTE = r"RAW_SOURCE & /\S((?s:.*)\S)?/"  # For a string that is written without escapes.
 
 # These scripts put no space between words, or in Korean before a particle, so a quote may end after any character.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_OR_CHARACTER = regex.compile(rf"[\w--[{_UNSPACED}]]+|\s|\X", regex.VERSION1)
 
 
-def define_source(texts: Sequence[str], quotes: Sequence[str]) -> tuple[str, frozenset[str]]:
+def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = False) -> tuple[str, frozenset[str]]:
     """The definition of the terminal SOURCE, and those of the quote terminals that nothing in the texts satisfies.
 
     A long text is slow, so call this in a sandbox.
     """
     if (length := sum(map(len, texts))) > MAX_QUOTED_CHARACTERS:
         refuse(f"x-quote takes a text of up to {MAX_QUOTED_CHARACTERS:,} characters, and this one has {length:,}.")
-    options = []
-    for text in dict.fromkeys(texts):
-        pieces = _WORD_OR_CHARACTER.findall(text)
-        spelled = {piece: json.dumps(piece, ensure_ascii=False)[1:-1] for piece in set(pieces)}
-        options.append(f"%regex {json.dumps({'substring_chunks': [spelled[piece] for piece in pieces]})}")
-    lines = [f"SOURCE{index}: {option}" for index, option in enumerate(options)]
-    definition = "\n".join([*lines, "SOURCE: " + " | ".join(['""', *(f"SOURCE{i}" for i in range(len(lines)))])])
+    chunks = [_WORD_OR_CHARACTER.findall(text) for text in dict.fromkeys(texts)]
+    spelled = {piece: json.dumps(piece, ensure_ascii=False)[1:-1] for piece in set(chain(*chunks))}
+    definition = _substrings("SOURCE", [[spelled[piece] for piece in pieces] for pieces in chunks])
+    definition += "\n" + _substrings("RAW_SOURCE", chunks if with_raw else [])
     # Any text with a visible character satisfies a plain quote, which saves building its automaton twice.
     doubtful = [quote for quote in quotes if quote != PLAIN_QUOTE or not any(map(str.strip, texts))]
     return definition, frozenset(doubtful) - set(matching_terminals(doubtful, definition))
+
+
+def _substrings(name: str, texts: Sequence[Sequence[str]]) -> str:
+    lines = [f"{name}{i}: %regex {json.dumps({'substring_chunks': chunks})}" for i, chunks in enumerate(texts)]
+    return "\n".join([*lines, f"{name}: " + " | ".join(['""', *(f"{name}{i}" for i in range(len(texts)))])])

@@ -32,7 +32,7 @@ _CACHE_BYTES = 32 * 2**20
 _MAX_CACHED_DESCRIPTIONS = 256
 # Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
 _COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
-_COMPILE_CALLS = "modules.grammar.compiler:compile_calls"
+_COMPILE_CALLS = "modules.grammar.calls:compile_calls"
 _DEFINE_SOURCE = "modules.grammar.quotes:define_source"
 _DESCRIBE_SCHEMA = "modules.grammar.schema.description:describe_schema"
 _FIND_VIOLATION = "modules.grammar.compiler:find_violation"
@@ -74,7 +74,9 @@ class GrammarService:
         compiled = await self.compile(constraint, with_guide, user=user)
         if not compiled.quotes:
             return compiled
-        found: tuple[str, frozenset[str]] = await self.run(_DEFINE_SOURCE, texts, compiled.quotes, user=user)
+        found: tuple[str, frozenset[str]] = await self.run(
+            _DEFINE_SOURCE, texts, compiled.quotes, not compiled.is_json and bool(compiled.layout), user=user
+        )
         source, unquotable = found
         return replace(await self._compile(constraint, with_guide, unquotable, user), quoted=source)
 

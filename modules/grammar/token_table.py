@@ -3,7 +3,7 @@
 import bisect
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -13,6 +13,7 @@ from modules.grammar.limits import MAX_TOKEN_TERMINALS
 
 # llguidance marks special tokens with this byte. No UTF-8 text holds it.
 _SPECIAL_MARK = b"\xff"
+_TAG_LIKE = re.compile(rb"[^\w\s]\S*(\w|\|\S\|)\S*[^\w\s]")
 
 
 class TokenTable:
@@ -82,6 +83,28 @@ class TokenTable:
         special = (token_id for token_id, written in self.vocabulary.special_tokens.items() if written == name)
         found = [*special, self.token_spelled(name.encode())]
         return next((token_id for token_id in found if token_id < self.vocabulary.width), None)
+
+    def markers_in(self, texts: Sequence[str]) -> dict[bytes, int]:
+        """The tokens, special or not, that stand for whole tags in these texts."""
+        limit = min(self.vocabulary.width, self.vocabulary.num_embeddings)
+        token_ids = {token_id for text in texts for token_id in self._tokenize(text) if token_id < limit}
+        names = {self.vocabulary.written(token_id): token_id for token_id in token_ids}
+        joined = "\0".join(texts).encode()
+        return {
+            name: token_id
+            for name, token_id in names.items()
+            if name and name in joined and (self.is_special(token_id) or _TAG_LIKE.fullmatch(name))
+        }
+
+    def is_special(self, token_id: int) -> bool:
+        """Whether no grammar can match it as text."""
+        return not self.is_matchable(token_id)
+
+    def encode_markup(self, data: bytes, markers: Mapping[bytes, int]) -> list[int]:
+        """Each part is encoded alone, since SentencePiece would put a space after a marker."""
+        names = b"|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        parts = re.split(b"(%s)" % names, data) if markers else [data]
+        return [i for part in parts if part for i in ([markers[part]] if part in markers else self.encode(part))]
 
     def encode(self, data: bytes, with_special: bool = False) -> list[int]:
         """The model's own tokens for exactly these bytes, or else byte tokens, which are never forced."""

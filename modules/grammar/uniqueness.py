@@ -54,13 +54,14 @@ class ContainerTable:
     def __init__(self, table: str) -> None:
         document = json.loads(table)
         self._definitions: dict[str, list[dict[str, Any]]] = document["definitions"]
-        # The text after which a JSON value begins, longest first. For a plain schema that is the empty text.
-        self.roots = sorted(((head.encode(), name) for head, name in document["roots"].items()), key=_head_length)
+        self.roots: dict[str, str] = document["roots"]  # The definition of each tool's arguments, or of "".
+        self.head = re.compile(document["head"]) if "head" in document else None  # What comes before arguments.
         self._merged: dict[tuple[frozenset[str], bool], ContainerShape] = {}
 
     def start(self) -> "JsonState":
-        head, name = self.roots[0]
-        return JsonState(self, None, _Mode.OUTSIDE if head else _Mode.BETWEEN, b"", frozenset([name]))
+        if self.head:
+            return JsonState(self, None, _Mode.OUTSIDE, b"", _NO_VALUE)
+        return JsonState(self, None, _Mode.BETWEEN, b"", frozenset([self.roots[""]]))
 
     def shape_of(self, names: frozenset[str], is_object: bool) -> ContainerShape:
         if (names, is_object) not in self._merged:
@@ -106,7 +107,7 @@ class JsonState(NamedTuple):
     shapes: ContainerTable
     container: _Container | None
     mode: _Mode
-    text: bytes  # The key or the unique item so far, or the end of the framing. Empty in any other string.
+    text: bytes  # The key or the unique item so far, or the framing. Empty in any other string.
     value_names: frozenset[str]  # The definitions of the next value.
 
     def suspects(self) -> tuple[bytes, list[bytes]]:
@@ -164,10 +165,11 @@ class JsonState(NamedTuple):
                 return self._finish(text + data[position : found.start()]), found.start()
             return self._replace(text=text + data[position:]), len(data)
         if mode is _Mode.OUTSIDE:
-            text = (text + data[position : position + 1])[-len(shapes.roots[0][0]) :]
-            root = next((name for head, name in shapes.roots if text.endswith(head)), None)
-            state = JsonState(shapes, None, _Mode.BETWEEN, b"", frozenset([root])) if root else None
-            return state or self._replace(text=text), position + 1
+            is_opening = data[position] == _OPENING[1]
+            if is_opening and shapes.head and (head := shapes.head.search(text.decode(errors="replace"))):
+                root = shapes.roots[next(filter(None, head.groups()))]
+                return JsonState(shapes, None, _Mode.BETWEEN, b"", frozenset([root])), position
+            return self._replace(text=text + data[position : position + 1]), position + 1
         return self._after_punctuation(data[position]), position + 1
 
     def _after_punctuation(self, byte: int) -> "JsonState":
@@ -267,13 +269,13 @@ _NO_VALUE: frozenset[str] = frozenset()
 _NOTHING_SEEN = _Seen()
 
 
-def join_tables(tables: dict[str, str]) -> str:
-    """One table for a request's tools, from the text before each tool's arguments and that tool's own table."""
-    documents = {head: json.loads(table) for head, table in tables.items() if table}
+def join_tables(head: str, tables: dict[str, str]) -> str:
+    """One table for a request's tools, from the regex for the text before arguments and each tool's own table."""
+    documents = {name: json.loads(table) for name, table in tables.items() if table}
     definitions = {name: union for document in documents.values() for name, union in document["definitions"].items()}
     # Arguments that need no table are scanned too, so that no text inside them is taken for the start of a call.
-    roots = {head: documents[head]["roots"][""] if head in documents else "any" for head in tables}
-    return json.dumps({"roots": roots, "definitions": definitions}) if documents else ""
+    roots = {name: documents[name]["roots"][""] if name in documents else "any" for name in tables}
+    return json.dumps({"head": head, "roots": roots, "definitions": definitions}) if documents else ""
 
 
 def spelling(value: object) -> bytes:
@@ -326,7 +328,3 @@ def _starting_with(ordered: list[bytes], prefix: bytes) -> Iterator[bytes]:
         if not ordered[index].startswith(prefix):
             return
         yield ordered[index]
-
-
-def _head_length(root: tuple[bytes, str]) -> int:
-    return -len(root[0])

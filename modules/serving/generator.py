@@ -27,16 +27,12 @@ from modules.contracts.generation import (
     TokenScore,
 )
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
-from modules.conversation.reasoning import find_reasoning
+from modules.conversation.prompt import RenderedChat, render_prompt, without_oldest_turns
+from modules.conversation.reasoning import USUAL_TAGS, open_thought, unless_in_grammar
 from modules.conversation.result import GenerationResult, collect, describe_alterations
-from modules.conversation.templates import (
-    RenderedChat,
-    broken_template,
-    check_override,
-    render_prompt,
-    without_oldest_turns,
-)
-from modules.conversation.tool_calls import CallReader, constrain_calls, without_broken_tools
+from modules.conversation.templates import broken_template, check_override
+from modules.conversation.tool_calls import constrain_calls, without_broken_tools
+from modules.grammar.call_reader import CallReader
 from modules.grammar.service import GrammarService
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.plugins.manager import ExtensionManager
@@ -146,7 +142,7 @@ class Generator:
     ) -> RenderedChat:
         """The prompt that the model reads. It describes the constraint's schema, if there is room for that."""
         info = await engine.describe()
-        render = partial(self._render, info.chat_format, chat, constraint is not None, settings.user)
+        render = partial(self._render, info.chat_format, chat, settings.user)
         if not (constraint and settings.show_schema) or (chat.tool_use and chat.tool_use.is_required):
             return await render(None)
         context = min(info.context_length, settings.context_limit or info.context_length)
@@ -171,10 +167,10 @@ class Generator:
         await self._templates.aclose()
 
     async def _render(
-        self, chat_format: ChatFormat, chat: Chat, has_constraint: bool, user: str, schema: SchemaDescription | None
+        self, chat_format: ChatFormat, chat: Chat, user: str, schema: SchemaDescription | None
     ) -> RenderedChat:
         try:
-            return await self._templates.run(render_prompt, chat_format, chat, has_constraint, schema, user=user)
+            return await self._templates.run(render_prompt, chat_format, chat, schema, user=user)
         except SandboxError as error:
             raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
 
@@ -265,7 +261,7 @@ class Generator:
         if isinstance(prompt, Infill):
             return _PreparedRequest(replace(request, prompt=prompt.before, suffix=prompt.after), constraint)
         if not isinstance(prompt, Chat):
-            reasoning = find_reasoning(prompt, "", constraint) if constraint and isinstance(prompt, str) else None
+            reasoning = open_thought(prompt, constraint) if constraint and isinstance(prompt, str) else None
             return _PreparedRequest(replace(request, prompt=prompt, reasoning=reasoning), constraint)
         tool_use = prompt.tool_use
         warnings: tuple[str, ...] = ()
@@ -274,25 +270,20 @@ class Generator:
             warnings = ("tool_choice asks for calls alone, so there is no text for the constraint to apply to.",)
         user = request.settings.user
         rendered = await self.render(engine, prompt, settings, constraint)
-        request = replace(
-            request,
-            prompt=rendered.text,
-            settings=replace(request.settings, stop=request.settings.stop + rendered.stops),
-            is_chat=True,
-            reasoning=find_reasoning(rendered.text, rendered.template, constraint),
-        )
-        if not (tool_use and rendered.call_format):
+        request = _with_rendered_chat(request, prompt, rendered, constraint)
+        if not tool_use:
             return _PreparedRequest(request, constraint, warnings=rendered.warnings)
-        calls = constrain_calls(tool_use, rendered.call_format)
+        calls = constrain_calls(tool_use, rendered.reply_format.calls, rendered.reply_format.has_native_calls)
         texts = await _quotable_texts(engine, prompt, settings.begun_with)
         compiled = await self._grammars.compile_for(calls, texts, bool(settings.finish_in_budget), user=user)
-        gate = CallGate(calls.layout, compiled, tool_use.is_required, tuple(name for name, _ in calls.schemas))
+        gate = CallGate(compiled, tool_use.is_required)
         return _PreparedRequest(replace(request, calls=gate), constraint, calls, rendered.warnings + warnings)
 
     async def _read(self, events: EventStream, prepared: _PreparedRequest) -> EventStream:
         """Parses the text of tool calls into events, and checks the reply when it ends."""
         result = GenerationResult(text=prepared.request.settings.begun_with)
-        reader = CallReader(prepared.calls.layout) if prepared.calls else None
+        gate = prepared.request.calls
+        reader = CallReader(prepared.calls.layout, gate.constraint.tools) if prepared.calls and gate else None
         is_calling = False
         async with aclosing(events):
             async for event in events:
@@ -338,6 +329,24 @@ def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
     if (context := current_request()) and context.holds_place:
         return context
     return RequestContext("extract" if caller == "extract" else "page", user=user)
+
+
+def _with_rendered_chat(
+    request: GenerationRequest, chat: Chat, rendered: RenderedChat, constraint: Constraint | None
+) -> GenerationRequest:
+    thought, markup = unless_in_grammar(rendered.thought, constraint), rendered.markup
+    if rendered.thought and not thought:  # The grammar describes the whole reply.
+        markup = replace(markup, openings=())
+    # Under a constraint, a model that does not think must not be offered a tag.
+    is_free = not (constraint or (chat.tool_use and chat.tool_use.is_required))
+    if rendered.may_open_turn and is_free:
+        thought = thought or USUAL_TAGS
+    if chat.tool_use:
+        markup = replace(markup, endings=tuple(dict.fromkeys(markup.endings + rendered.reply_format.calls.endings)))
+    settings = replace(request.settings, stop=request.settings.stop + rendered.stops)
+    if thought and not thought.is_open and chat.variables.get("enable_thinking") is False:
+        settings = replace(settings, reasoning_budget=0)
+    return replace(request, prompt=rendered.text, settings=settings, is_chat=True, reasoning=thought, markup=markup)
 
 
 async def _leaves_room(engine: Engine, prompt: str, added: str, context: int, settings: ReplySettings) -> bool:

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modules.api.bodies import ChatBody
-from modules.conversation.tool_calls import choose_format, constrain_calls
+from modules.contracts.reply_format import CallLayout
+from modules.conversation.tool_calls import constrain_calls
 from modules.grammar.compiler import compile_constraint
 from modules.grammar.explorer import judge_texts
 from tests.support.scripted_loader import script, write_scripted_model
@@ -156,7 +157,7 @@ def test_keys_that_the_schema_does_not_name_are_allowed_on_request(scripted_serv
 def test_a_tool_gets_unnamed_arguments_only_on_request(parameters, is_allowed):
     tools = [{"function": {"name": "f", "parameters": parameters}}]
     body = ChatBody(messages=[{"role": "user"}], tools=tools, json_extra_properties=is_allowed)
-    ((_, schema),) = constrain_calls(body.chat(None).tool_use, choose_format("", False)).schemas
+    ((_, schema),) = constrain_calls(body.chat(None).tool_use, CallLayout((), ()), is_native=False).schemas
     results = judge_texts(schema, compile_constraint(schema), ['{"b": 2}', "{}"])
     assert [result.verdict.status == "complete" for result in results] == [is_allowed, True]
 

@@ -5,8 +5,8 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat
 from modules.conversation.chat import Chat
+from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.conversation.roleplay import fill_placeholders, greetings, persona_for
-from modules.conversation.templates import render_prompt, without_oldest_turns
 from modules.store.cards import read_card
 from modules.store.character import Character, Lorebook, UserPersona
 from modules.store.profiles import CharacterLibrary
@@ -27,7 +27,7 @@ def chat_with(character, messages, is_instructed=False, **more):
 
 
 def prompt(chat):
-    return render_prompt(FORMAT, chat, False).text
+    return render_prompt(FORMAT, chat).text
 
 
 def test_every_part_of_a_card_reaches_the_prompt():

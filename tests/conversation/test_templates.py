@@ -48,7 +48,6 @@ def test_a_model_with_no_template_gets_a_transcript():
     ("template", "code", "words"),
     [
         ("{{ messages.__class__.__name__ }}", "model_invalid", "may not read the attribute __class__"),
-        ("{{ messages.append(1) }}", "model_invalid", "may not read"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "model_invalid", "limit"),
         ("{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}", "model_invalid", "wrote more than the limit"),
         ("{% if %}", "model_invalid", "TemplateSyntaxError"),

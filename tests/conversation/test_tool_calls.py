@@ -1,37 +1,32 @@
 """Every call format, from the template to the parsed call, on random weights that know none of them."""
 
 import json
-import re
 from contextlib import aclosing
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from modules.contracts.generation import ChatFormat, ReplySettings
+from modules.contracts.generation import ReplySettings
 from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat, Tool, ToolUse
 from modules.conversation.result import GenerationResult
-from modules.conversation.templates import render_prompt
 from modules.engine.supervisor import Supervisor, SupervisorSettings
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
 from tests.support.back_ends import plan_for
+from tests.support.chat_templates import BARE_JSON, NO_TOOLS, STYLES
 from tests.support.grammars import constraint_of
 from tests.support.tiny_models import write_model
 
 pytestmark = pytest.mark.anyio
 
-BODY = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}"
-TEMPLATES = {
-    "generic": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
-    "hermes": "{# <tool_call> #}" + BODY,
-    "llama": '{# <|start_header_id|> "parameters" #}' + BODY,
-    "mistral": "{# [TOOL_CALLS] [ #}" + BODY,
-    "mistral with tokens": "{# [TOOL_CALLS] [ARGS] #}" + BODY,
+TEMPLATES = {"generic": NO_TOOLS, "bare json": BARE_JSON} | {
+    name: STYLES[name] for name in ("json in tags", "json list with ids", "tagged", "python", "own notation")
 }
 ARGUMENTS = {"text": {"enum": ['a "}\\', "é"]}, "n": {"type": "integer", "minimum": 7, "maximum": 9}}
 TOOLS = [Tool(name, "", {"properties": ARGUMENTS, "required": ["text", "n"]}) for name in ("get", "get_more")]
+OPENERS = {"generic": "<tool_call>", "json in tags": "<use>", "json list with ids": "[USE]", "own notation": "<|use|>"}
 ASK = [{"role": "user", "content": "hi"}]
 
 
@@ -44,8 +39,8 @@ def anyio_backend():
 async def ask(request, tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("caller") / "model", max_position_embeddings=4096)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    tokenizer.add_tokens(["<tool_call>", "<think>", "</think>"])
-    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]"], special_tokens=True)
+    tokenizer.add_tokens(["<tool_call>", "<use>", "</ponder>"])
+    tokenizer.add_tokens(["[USE]", "<|use|>", "<|q|>", "<|use_end|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     plan = plan_for(request.param, folder, context_length=4096)
     async with (
@@ -86,16 +81,16 @@ async def test_a_required_call_parses_and_a_named_one_is_alone(ask, name):
     assert (len(named.calls), named.text) == (1, "")
 
 
-@pytest.mark.parametrize("name", ["hermes", "mistral", "mistral with tokens"])
+@pytest.mark.parametrize("name", ["json in tags", "json list with ids", "own notation"])
 async def test_a_call_starts_with_the_models_own_token_and_more_may_follow(ask, name):
-    liking = {"<tool_call>" if name == "hermes" else "[TOOL_CALLS]": 90, "</s>": -100, "<|im_end|>": -100, "]": -100}
+    liking = {OPENERS[name]: 90, "</s>": -100, "<|im_end|>": -100, "]": -100}
     choice = await ask(TEMPLATES[name], ToolUse(TOOLS), liking, max_tokens=200)
     assert (len(choice.complete_calls) > 1, choice.finished.reason, choice.text) == (True, "length", "")
     assert all(json.loads(call.arguments) for call in choice.complete_calls)
 
 
 async def test_calls_end_in_time_and_may_follow_a_thought(ask):
-    template, endless = TEMPLATES["hermes"] + "<think>", {"</s>": -100, "<|im_end|>": -100}
+    template, endless = STYLES["open thought"], {"</s>": -100, "<|im_end|>": -100}
     choice = await ask(
         template, ToolUse(TOOLS, True), endless, max_tokens=200, finish_in_budget="fill", reasoning_budget=9
     )
@@ -103,41 +98,13 @@ async def test_calls_end_in_time_and_may_follow_a_thought(ask):
     assert choice.reasoning
 
 
-@pytest.mark.parametrize("name", ["generic", "llama", "mistral"])
+@pytest.mark.parametrize("name", ["generic", "json list with ids", "own notation"])
 async def test_beside_a_constraint_the_reply_is_a_call_or_obeys_it(ask, name):
-    use, opener = ToolUse(TOOLS, is_parallel=False), "[TOOL_CALLS]" if name == "mistral" else "<tool_call>"
+    use, opener = ToolUse(TOOLS, is_parallel=False), OPENERS[name]
     constraint = constraint_of({"const": {"name": 1}})
     assert_calls_parse(await ask(TEMPLATES[name], use, {opener: 100}, constraint))
     answer = await ask(TEMPLATES[name], use, {opener: -50}, constraint)
     assert (answer.text, answer.calls, answer.finished.constraint_status) == ('{"name": 1}', [], "complete")
-
-
-def test_past_calls_reach_the_template_in_a_form_that_it_takes():
-    call = {"id": "call_1", "type": "function", "function": {"name": "get", "arguments": {"n": 7}}}
-    history = [
-        *ASK,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "42", "tool_call_id": "call_1"},
-    ]
-    generic, hermes, mistral = (
-        render_prompt(ChatFormat(TEMPLATES[name]), Chat(history, tool_use=ToolUse(TOOLS)), False).text
-        for name in ("generic", "hermes", "mistral")
-    )
-    assert '"name": "get_more"' in generic
-    assert generic.endswith(
-        'assistant: <tool_call>\n{"name": "get", "arguments": {"n": 7}}\n</tool_call>\n'
-        "user: <tool_response>\n42\n</tool_response>\n"
-    )
-    assert (json.dumps(call) in hermes, "You may call" in hermes) == (True, False)
-    ids = re.findall(r'id": "(.*?)"', mistral)
-    assert (len(ids), len(set(ids)), len(ids[0])) == (2, 1, 9)
-
-
-def test_results_join_the_users_next_words_and_a_template_for_tools_is_used():
-    messages = [{"role": "tool", "content": "42"}, *ASK]
-    chat_format = ChatFormat(TEMPLATES["generic"], tool_template=TEMPLATES["hermes"])
-    assert render_prompt(chat_format, Chat(messages), False).text == "user: <tool_response>\n42\n</tool_response>\nhi\n"
-    assert render_prompt(chat_format, Chat(ASK, tool_use=ToolUse(TOOLS)), False).call_format.is_native
 
 
 async def test_what_stands_beside_a_reference_still_counts(ask):

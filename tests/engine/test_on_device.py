@@ -6,7 +6,8 @@ from itertools import cycle, islice
 
 import pytest
 
-from modules.contracts.generation import ReasoningTags, Scoring
+from modules.contracts.generation import Scoring
+from modules.contracts.reply_format import ReasoningTags
 from modules.engine.speculation import PassCosts
 from modules.grammar.matcher import Matcher
 from modules.plugins.discovery import discover

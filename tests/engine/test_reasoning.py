@@ -3,8 +3,11 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from modules.contracts.generation import ReasoningTags
-from modules.conversation.reasoning import find_reasoning
+from modules.contracts.generation import ChatFormat
+from modules.contracts.reply_format import ReasoningTags
+from modules.conversation.chat import Chat
+from modules.conversation.prompt import render_prompt
+from modules.conversation.reasoning import open_thought, unless_in_grammar
 from tests.support.back_ends import BACK_ENDS, open_loader
 from tests.support.grammars import constraint_of
 from tests.support.local_engine import LocalEngine
@@ -88,4 +91,8 @@ def test_text_that_a_token_carries_past_the_tag_never_reaches_the_answer(tiny_en
     ],
 )
 def test_reasoning_is_found_from_the_prompt_and_the_template(prompt, template, grammar, expected):
-    assert find_reasoning(prompt, template, constraint_of(grammar)) == expected
+    constraint, chat = constraint_of(grammar), Chat([{"role": "user", "content": "Q"}])
+    if template:
+        rendered = render_prompt(ChatFormat("{# " + template + " #}{{ messages[0].content }}" + prompt), chat)
+        assert unless_in_grammar(rendered.thought, constraint) == expected
+    assert open_thought(prompt, constraint) == (OPEN if expected == OPEN else None)

@@ -7,10 +7,12 @@ from contextlib import aclosing
 
 import pytest
 
-from modules.contracts.constraints import CallConstraint, CallLayout, Constraint, ConstraintKind
+from modules.contracts.constraints import CallConstraint, Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
+from modules.contracts.reply_format import NAME, CallLayout
 from modules.contracts.vocabulary import Vocabulary
-from modules.grammar.compiler import compile_calls, compile_constraint, find_violation
+from modules.grammar.calls import compile_calls
+from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.earley import start_chart
 from modules.grammar.endings import find_ending
 from modules.grammar.matcher import Matcher
@@ -197,7 +199,8 @@ def test_more_unique_items_than_there_are_values_is_refused():
 
 
 def test_each_call_of_each_tool_has_its_own_keys_and_items():
-    layout = CallLayout(("<call>",), '{"name": "', '", "arguments": ', "}", ', {"name": "')
+    head = f'{{"name": "{NAME}", "arguments": '
+    layout = CallLayout((head,), ("}",), (f", {head}",))
     schemas = {"get": obj({"v": unique(INTEGER)}), "forget": obj({"v": {"type": "array", "items": INTEGER}})}
     calls = CallConstraint(layout, tuple((name, constraint_of(each)) for name, each in schemas.items()), True)
     matcher = Matcher(TokenTable.of_bytes(), compile_calls(calls))

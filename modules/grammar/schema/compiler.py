@@ -38,17 +38,22 @@ def plain_schema(constraint: Constraint, unquotable: frozenset[str]) -> PlainSch
 
 def compile_plain(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> tuple[Node, CompiledConstraint]:
     """`is_scanned` says whether the scanner for repeats will run beside the program."""
-    quotes = {plain[QUOTE]: None for union in schema.definitions.values() for plain in union if QUOTE in plain}
+    quotes = quote_terminals(schema)
     unbounded = without_limits(schema)
-    return _OutlineBuilder(schema, indent).rules["0"], CompiledConstraint(
+    return OutlineBuilder(schema, indent).rules["0"], CompiledConstraint(
         write_program(schema, indent, start, is_scanned),
         schema.warnings,
         containers=_container_table(schema, start) if is_scanned else "",
-        quotes=tuple(quotes),
+        quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
         is_json=True,
         unbounded=write_program(unbounded, indent, start, is_scanned) if unbounded else "",
     )
+
+
+def quote_terminals(schema: PlainSchema) -> tuple[str, ...]:
+    unions = schema.definitions.values()
+    return tuple(dict.fromkeys(plain[QUOTE] for union in unions for plain in union if QUOTE in plain))
 
 
 @lru_cache(maxsize=8)
@@ -115,7 +120,7 @@ def _may_repeat(plain: PlainAlternative) -> bool:
     return is_open(plain) or True in plain["properties"].values() or not (has_fixed_order(plain) or has_key_bits(plain))
 
 
-class _OutlineBuilder:
+class OutlineBuilder:
     """Builds a grammar that allows all that the token masks do, and a little more.
 
     It knows the structure of the JSON, and leaves number ranges and the like to the matcher.

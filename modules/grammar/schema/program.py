@@ -5,7 +5,7 @@ arrays are written as rules here.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from modules.grammar.limits import matching_terminals
 from modules.grammar.schema.containers import has_fixed_order, has_key_bits, member_limits, named_properties
@@ -22,10 +22,24 @@ _ANY_KEY = rf'/"([^"\\\x00-\x1f]|\\(["\\bfnrt]|{_UNICODE_ESCAPE}))*"/'
 
 def write_program(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> str:
     """Every rule's name begins with `start`, so that the programs of several schemas can be joined."""
-    return _ProgramWriter(schema, indent, start, is_scanned).write()
+    return ProgramWriter(schema, indent, start, is_scanned).write()
 
 
-class _ProgramWriter:
+def literal(text: str) -> str:
+    """One lexeme for each character. The lexer is greedy, so it could not back out of a longer one."""
+    return " ".join(json.dumps(character, ensure_ascii=False) for character in text) or '""'
+
+
+class Punctuation(NamedTuple):
+    """What stands around an object's members."""
+
+    opening: str
+    comma: str
+    closing: str
+    empty: str
+
+
+class ProgramWriter:
     def __init__(self, schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> None:
         self._schema = schema
         self._start = start
@@ -33,7 +47,7 @@ class _ProgramWriter:
         self._any_key = _ANY_KEY if is_scanned else string_terminal()
         self._names: dict[str, str] = {}  # Of rules and terminals, by their bodies.
         self._lines: list[str] = []
-        self._referenced = ["0"]
+        self._referenced: list[str] = []
         gap = f"({INDENTATION_PATTERN})?" if indent else ""
         self._opening = {bracket: f"/\\{bracket}{gap}/" for bracket in "[{"}
         self._closing = {bracket: f"/{gap}\\{bracket}/" for bracket in "]}"}
@@ -41,7 +55,7 @@ class _ProgramWriter:
         self._colon = f"/{gap}: {gap}/"
 
     def write(self) -> str:
-        self._lines.append(f"{self._start}: {self._start}_d0")
+        self._lines.append(f"{self._start}: {self._root()}")
         written = set()
         for name in self._referenced:  # The list grows as references are met.
             if name not in written:
@@ -49,6 +63,10 @@ class _ProgramWriter:
                 alternatives = ANY_VALUE if name == "any" else self._schema.definitions[name]
                 self._lines.append(f"{self._start}_d{name}: {self._union(alternatives)}")
         return "\n".join(self._lines)
+
+    def _root(self) -> str:
+        self._referenced.append("0")
+        return f"{self._start}_d0"
 
     def _rule(self, body: str) -> str:
         return self._define(f"{self._start}_r", body)
@@ -74,29 +92,36 @@ class _ProgramWriter:
                 values = [value for value in plain["enum"] if not isinstance(value, list | dict)]
                 scalars += [{"enum": values}] * bool(values)
             elif QUOTE in plain:
-                options.append(self._terminal(plain[QUOTE]))
+                options.append(self._quote(plain))
             elif plain["type"] == "array":
                 options.append(self._array(plain))
             elif plain["type"] == "object":
                 options.append(self._object(plain))
             else:
                 scalars.append(plain)
-        if scalars:
-            options.append(self._rule(scalar_program(scalars[0] if len(scalars) == 1 else {"anyOf": scalars})))
-        return " | ".join(options)
+        return " | ".join(options + self._scalars(scalars))
+
+    def _scalars(self, scalars: list[PlainAlternative]) -> list[str]:
+        return [self._rule(scalar_program(scalars[0] if len(scalars) == 1 else {"anyOf": scalars}))] if scalars else []
+
+    def _quote(self, plain: PlainAlternative) -> str:
+        return self._terminal(plain[QUOTE])
+
+    def _key(self, key: str) -> str:
+        return _key_literal(key)
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, dict):
             return self._in_order("{}", [self._member(key, self._constant(value[key])) for key in value])
         if isinstance(value, list):
             return self._in_order("[]", list(map(self._constant, value)))
-        return self._rule(scalar_program({"enum": [value]}))
+        return f"({' | '.join(self._scalars([{'enum': [value]}]))})"
 
     def _in_order(self, brackets: str, parts: list[str]) -> str:
         return self._rule(f"{self._opening[brackets[0]]} {f' {self._comma} '.join(parts)} {self._closing[brackets[1]]}")
 
     def _member(self, key: str, value: str) -> str:
-        return f"{_key_literal(key)} {self._colon} {value}"
+        return f"{self._key(key)} {self._colon} {value}"
 
     def _array(self, plain: PlainAlternative) -> str:
         low, high = plain.get("minItems", 0), plain.get("maxItems")
@@ -111,47 +136,57 @@ class _ProgramWriter:
 
     def _object(self, plain: PlainAlternative) -> str:
         named = {key: self._member(key, self._value(inner)) for key, inner in named_properties(plain).items()}
-        if has_fixed_order(plain):
-            return self._in_order("{}", list(named.values()))
-        members, num_required, others = list(named.values()), len(plain["required"]), self._other_members(plain)
-        stem, opening = f"{self._start}_o{len(self._lines)}", self._opening["{"]
-        if has_key_bits(plain):
-            return f"{opening} {self._members_by_bits(stem, members, num_required, others)}"
-        required, optional = members[:num_required], members[num_required:] + others
-        return f"{opening} {self._members_by_count(stem, required, optional, *member_limits(plain))}"
+        opening, closing = self._opening["{"], self._closing["}"]
+        marks = Punctuation(opening, self._comma, closing, f"{opening} {closing}")
+        return self._members(plain, named, self._other_members(plain), marks)
 
-    def _members_by_bits(self, stem: str, members: list[str], num_required: int, others: list[str]) -> str:
+    def _members(self, plain: PlainAlternative, named: dict[str, str], others: list[str], marks: Punctuation) -> str:
+        members, num_required = list(named.values()), len(plain["required"])
+        if has_fixed_order(plain) or not (members or others):
+            in_order = f"{marks.opening} {f' {marks.comma} '.join(members)} {marks.closing}"
+            return self._rule(in_order if members else marks.empty)
+        stem = f"{self._start}_o{len(self._lines)}"
+        if has_key_bits(plain):
+            return self._members_by_bits(stem, members, num_required, others, marks)
+        required, optional = members[:num_required], members[num_required:] + others
+        return self._members_by_count(stem, required, optional, member_limits(plain), marks)
+
+    def _members_by_bits(
+        self, stem: str, members: list[str], num_required: int, others: list[str], marks: Punctuation
+    ) -> str:
         """A rule's 64-bit parameter holds the keys that have been written, so llguidance still forces what it can."""
-        member, rest, closing = f"{stem}_member", f"{stem}_rest", self._closing["}"]
+        member, rest = f"{stem}_member", f"{stem}_rest"
         options = [f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(members)]
         options += [f"{each} {rest}::_" for each in others]
         has_required = f" %if is_ones([0:{num_required}])" if num_required else ""
         has_more = "" if others else f" %if bit_count_le(_, {len(members) - 1})"
         self._lines.append(f"{member}::_: " + "\n | ".join(options))
-        self._lines.append(f"{rest}::_: {closing}{has_required}\n | {self._comma} {member}::_{has_more}")
-        return f"{member}::0x0" if num_required else f"({closing} | {member}::0x0)"
+        self._lines.append(f"{rest}::_: {marks.closing}{has_required}\n | {marks.comma} {member}::_{has_more}")
+        return f"{marks.opening} {member}::0x0" + f" | {marks.empty}" * (not num_required)
 
     def _members_by_count(
-        self, stem: str, required: list[str], optional: list[str], fewest: int, most: int | None
+        self, stem: str, required: list[str], optional: list[str], limits: tuple[int, int | None], marks: Punctuation
     ) -> str:
         """Counts the required and the optional members. That is exact because the matcher lets no key come twice."""
         one_required = self._rule(" | ".join(required)) if required else ""
         one_optional = self._rule(" | ".join(optional)) if optional else ""
+        fewest, most = limits
         last = fewest if most is None else most
 
-        def options(num_required: int, num_optional: int, comma: str) -> list[str]:
-            found = [self._closing["}"]] * (num_required == len(required) and num_optional >= fewest)
+        def options(num_required: int, num_optional: int, is_first: bool = False) -> list[str]:
+            comma, closing = (marks.opening, marks.empty) if is_first else (marks.comma, marks.closing)
+            found = [closing] * (num_required == len(required) and num_optional >= fewest)
             if num_required < len(required):
                 found.append(f"{comma} {one_required} {stem}_{num_required + 1}_{num_optional}")
-            if optional and (num_optional < last or (most is None and not comma)):
+            if optional and (num_optional < last or (most is None and is_first)):
                 found.append(f"{comma} {one_optional} {stem}_{num_required}_{min(last, num_optional + 1)}")
             return found
 
         for i in range(len(required) + 1):
             for j in range(last + 1 if optional else 1):
-                loop = f"({self._comma} {one_optional})*" if optional and most is None and j == last else ""
-                self._lines.append(f"{stem}_{i}_{j}: {loop} ({' | '.join(options(i, j, self._comma))})")
-        return f"({' | '.join(options(0, 0, ''))})"
+                loop = f"({marks.comma} {one_optional})*" if optional and most is None and j == last else ""
+                self._lines.append(f"{stem}_{i}_{j}: {loop} ({' | '.join(options(i, j))})")
+        return f"({' | '.join(options(0, 0, is_first=True))})"
 
     def _other_members(self, plain: PlainAlternative) -> list[str]:
         """The members whose keys the schema does not name."""

@@ -144,7 +144,7 @@ def counts(branch: Branch, what: str) -> dict[str, int]:
 
 
 def pattern_regex(node: Node) -> str:
-    return f"^{_to_regex(node)}$"
+    return f"^{to_regex(node)}$"
 
 
 def quote_terminal(plain: PlainAlternative, pattern_nodes: dict[str, Node]) -> str:
@@ -162,7 +162,7 @@ def quote_terminal(plain: PlainAlternative, pattern_nodes: dict[str, Node]) -> s
 
 def string_terminal(node: Node | None = None) -> str:
     """A terminal for the JSON strings whose value the node matches, or for all. Each has only its usual spelling."""
-    return f'/"{_to_regex(_with_escapes(node or any_text()))}"/'
+    return f'/"{to_regex(_with_escapes(node or any_text()))}"/'
 
 
 def example_number(schema: dict[str, Any]) -> str | None:
@@ -262,16 +262,16 @@ def _with_escapes(node: Node) -> Node:
     return node
 
 
-def _to_regex(node: Node) -> str:
+def to_regex(node: Node) -> str:
     match node:
         case Chars():
             return charsets.to_regex(node.charset)
         case Text():
             return "".join(f"\\x{{{ord(character):x}}}" for character in node.text)
         case Concat():
-            return "".join(map(_to_regex, node.items))
+            return "".join(map(to_regex, node.items))
         case Choice():
-            return f"(?:{'|'.join(map(_to_regex, node.items))})" if node.items else r"[^\s\S]"
+            return f"(?:{'|'.join(map(to_regex, node.items))})" if node.items else r"[^\s\S]"
         case Repeat():
-            return f"(?:{_to_regex(node.item)}){{{node.low},{'' if node.high is None else node.high}}}"
+            return f"(?:{to_regex(node.item)}){{{node.low},{'' if node.high is None else node.high}}}"
     raise TypeError(f"a pattern holds no {type(node).__name__}")

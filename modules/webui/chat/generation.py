@@ -7,7 +7,7 @@ from typing import Literal
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Event, Finished
-from modules.conversation.reasoning import find_reasoning, split_reasoning
+from modules.conversation.reasoning import open_thought
 from modules.conversation.result import GenerationResult
 from modules.isolation.child import first_of
 from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
@@ -41,14 +41,12 @@ class ChatGeneration(LiveGeneration):
     @property
     def body(self) -> MessageBody:
         earlier, steps = self._earlier, self._earlier.steps
-        is_only_a_tag = self.result.reasoning and find_reasoning(earlier.content, "", None)
+        is_only_a_tag = self.result.reasoning and open_thought(earlier.content, None)
         start = "" if is_only_a_tag else earlier.content
         hooks = self._request.hooks
         constraint = self.input.constraint or (hooks and hooks.constraint)  # A hook may add one.
         content = start + (self.result.text if start or constraint else self.result.text.lstrip())
         reasoning = earlier.reasoning + self.result.reasoning
-        if not (reasoning or constraint):  # The engine splits off only the reasoning tags that the template has.
-            reasoning, content = split_reasoning(content)
         if calls := tuple(ToolCall(call.call_id, call.name, call.arguments) for call in self.result.calls):
             content, steps = "", (*steps, ToolStep(content, calls))
         facts = self._total_facts()
@@ -76,7 +74,9 @@ class ChatGeneration(LiveGeneration):
         super().add(event)
         if isinstance(event, Finished) and event.reason == "tool_calls":
             indexes = {value.call_index for value in event.altered_values}
-            self._altered_calls = {call.call_id for index, call in enumerate(self.result.calls) if index in indexes}
+            self._altered_calls = {
+                call.call_id for index, call in enumerate(self.result.calls) if indexes & {index, None}
+            }
             self._end_round()
 
     async def decide(self, call_id: str, decision: Decision) -> None:

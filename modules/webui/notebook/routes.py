@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from modules.api.access import identity_of
 from modules.api.endpoints import read_body
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.reasoning import find_reasoning
+from modules.conversation.reasoning import open_thought
 from modules.store.database import Preferences
 from modules.store.drafts import (
     MAX_DRAFTS,
@@ -120,7 +120,7 @@ async def read_generation_input(event: UiEvent, context: PageContext, grammar: G
 def progress_message(generation: LiveGeneration) -> dict[str, object]:
     """Puts back the closing tag that the engine removes, under a grammar, from reasoning that the prompt opened."""
     reasoning, text = generation.result.reasoning, generation.result.text
-    if reasoning and text and (tags := find_reasoning(str(generation.input.prompt), "", generation.input.constraint)):
+    if reasoning and text and (tags := open_thought(str(generation.input.prompt), generation.input.constraint)):
         reasoning += f"{tags.closing}\n\n"
     return {
         "thought": to_editor_text(reasoning),

@@ -1,7 +1,7 @@
 """What the model is told of a saved chat."""
 
 from modules.contracts.generation import ChatFormat
-from modules.conversation.templates import render_prompt, without_oldest_turns
+from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.store.character import Character
 from modules.store.chat_records import ChatSetup, MessageBody
 from modules.webui.chat.prompt import Participants
@@ -14,7 +14,7 @@ def chat_of(participants, *said):
 
 
 def text_of(chat):
-    return render_prompt(FORMAT, chat, has_constraint=False).text
+    return render_prompt(FORMAT, chat).text
 
 
 def test_an_instruct_prompt_alternates_and_an_unanswered_message_can_be_dropped():

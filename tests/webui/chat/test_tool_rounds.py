@@ -70,7 +70,7 @@ QUESTION = MessageBody("user", "Go.")
 
 def calling(*calls, before="", reason="tool_calls"):
     texts = [json.dumps({"name": name, "arguments": {"how": how}}) for name, how in calls]
-    text = "\n<tool_call>".join(f"\n{text}\n</tool_call>" for text in texts)
+    text = "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
     text = text[:-17] if reason == "length" else text
     return [TextDelta(before), CallText(text), Finished(reason, "complete", Usage(num_completion_tokens=10))]
 

@@ -1,0 +1,120 @@
+"""How a model marks its thought, its answer and its tool calls. It is learnt from the chat template.
+
+A text in a layout is literal, except for the placeholders below.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+NAME, CALL_ID, COUNTER, KEY = "\ue001", "\ue002", "\ue003", "\ue004"
+PLACEHOLDER = re.compile(f"([{NAME}{CALL_ID}{COUNTER}{KEY}])")
+# What the model may write for these. The server gives each call an id of its own.
+FREE_PATTERNS = {CALL_ID: r"[A-Za-z0-9_.:-]{1,64}", COUNTER: r"[0-9]{1,6}"}
+UNNAMED_KEY = r"""[^\s<>"'=:,(){}\[\]\x2f]{1,256}"""
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
+
+JsonType = Literal["string", "number", "boolean", "null", "array", "object"]
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    """The model may think between these before it answers; the constraint applies to the answer alone."""
+
+    opening: str
+    closing: str
+    is_open: bool  # The prompt has already written the opening tag.
+
+
+@dataclass(frozen=True)
+class AnswerMarkup:
+    """What stands around the answer's text."""
+
+    openings: tuple[str, ...] = ()  # One of them may come first.
+    endings: tuple[str, ...] = ()  # Each ends the reply.
+    continuation: str = ""  # After some text, it leads on to calls or to another opening.
+    follows_thought: bool = False  # The prompt ends with a closed thought, so line breaks come next.
+
+
+class Notation(NamedTuple):
+    """How lists, objects and quoted strings are written in arguments that are not JSON as a whole."""
+
+    quote: str = '"'  # An apostrophe stands for Python's literals. Between any other mark, nothing is escaped.
+    has_bare_keys: bool = False
+    comma: str = ", "
+    colon: str = ": "
+
+
+class ValueLayout(NamedTuple):
+    """What follows an argument's key: opening, VALUE, closing."""
+
+    types: tuple[JsonType, ...]
+    opening: str
+    closing: str
+    is_raw: bool = False  # A string without quotes or escapes, which runs up to the closing.
+
+
+@dataclass(frozen=True)
+class ArgumentLayout:
+    """Arguments as tags or keywords: first, KEY and its value, then `between` or `last`. With none, just `empty`."""
+
+    first: str
+    between: str
+    last: str
+    empty: str
+    values: tuple[ValueLayout, ...]
+    notation: Notation = field(default_factory=Notation)
+    is_xml_escaped: bool = False
+
+
+@dataclass(frozen=True)
+class CallLayout:
+    """A head, ARGUMENTS and a tail; then a next head or the closing. Each tuple has its usual spelling first."""
+
+    heads: tuple[str, ...]
+    tails: tuple[str, ...]
+    next_heads: tuple[str, ...] = ()  # Empty where there is only ever one call.
+    closing: str = ""  # Where there is none, line breaks may follow each tail.
+    arguments: ArgumentLayout | None = None  # None for a JSON object.
+    is_indented: bool = False
+    endings: tuple[str, ...] = ()  # What may end the turn after the last call.
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        texts = [*self.heads, *self.tails, *self.next_heads, self.closing]
+        if arguments := self.arguments:
+            texts += [arguments.first, arguments.between, arguments.last, arguments.empty, arguments.notation.quote]
+            texts += [text for value in arguments.values for text in (value.opening, value.closing)]
+        return tuple(texts)
+
+    def head_pattern(self, names: Sequence[str]) -> str:
+        """A regex for a text after which a call's arguments begin. The group that matched is the tool's name."""
+        return f"(?:{layout_pattern([*self.heads, *self.next_heads], names)})\\Z"
+
+
+def layout_pattern(texts: Iterable[str], names: Sequence[str] = ()) -> str:
+    """A regex for any of a layout's texts. Each name is a group, and only those."""
+    patterns = FREE_PATTERNS | {NAME: f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})"}
+    options = ("".join(patterns.get(part) or re.escape(part) for part in PLACEHOLDER.split(text)) for text in texts)
+    return f"(?:{'|'.join(options)})"
+
+
+def squeezed(text: str) -> str:
+    """Markup is compared without white space, in which models and their templates often differ."""
+    return "".join(text.split())
+
+
+def common_start(*texts: str) -> str:
+    """The longest common prefix that cuts no tag in two."""
+    length = len(os.path.commonprefix(texts))  # noqa: RUF071 - These are not paths.
+    cut_tags = (tag.start() for text in texts for tag in TAG.finditer(text) if tag.start() < length < tag.end())
+    return texts[0][: min(cut_tags, default=length)]
+
+
+def common_end(*texts: str) -> str:
+    """The longest common suffix that cuts no tag in two."""
+    length = len(os.path.commonprefix([text[::-1] for text in texts]))  # noqa: RUF071 - These are not paths.
+    spans = ((len(text) - tag.end(), len(text) - tag.start()) for text in texts for tag in TAG.finditer(text))
+    return texts[0][len(texts[0]) - min((near for near, far in spans if near < length < far), default=length) :]

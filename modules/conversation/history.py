@@ -1,0 +1,203 @@
+"""Puts a chat's messages into a form that the template renders, so that none is dropped or refused."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal
+
+from modules.contracts.errors import GramaryeError
+from modules.conversation.chat import Message
+
+IdStyle = Literal["given", "short", "named"]  # Nine letters and digits, or functions.NAME:NUMBER.
+THOUGHT_PART = "a part of the content"
+_MARK = "\ue005{}\ue005"
+_MAX_NAMED_MESSAGES = 5
+
+
+@dataclass(frozen=True)
+class MessageRules:
+    """What a template expects of a message, where templates differ."""
+
+    thought_key: str = "reasoning_content"  # Or THOUGHT_PART.
+    has_text_arguments: bool = False
+    has_null_content: bool = False  # Calls are rendered only if the content is None.
+    names_results: bool = False
+    id_style: IdStyle = "given"
+    takes_parallel_calls: bool = True
+
+
+def by_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
+    calls: dict[str, tuple[str, str]] = {}  # The new id and the tool's name.
+    counter, changed = count(), list[Message]()
+    for given in messages if rules.takes_parallel_calls else _one_call_at_a_time(messages):
+        message = dict(given)
+        if "tool_calls" in message:
+            message["tool_calls"] = [_call_by_rules(call, next(counter), rules) for call in given["tool_calls"]]
+            for old, new in zip(given["tool_calls"], message["tool_calls"], strict=True):
+                calls[old["id"]] = new["id"], new["function"]["name"]
+        if message["role"] == "tool":
+            call_id = message.get("tool_call_id", "")
+            call_id, name = calls.get(call_id) or (_call_id(call_id, "", 0, rules), "")
+            message |= {"tool_call_id": call_id} if call_id else {}
+            message |= {"name": name} if rules.names_results and "name" not in message else {}
+        if thought := message.pop("reasoning_content", None):
+            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
+            message |= {"content": parts} if rules.thought_key == THOUGHT_PART else {rules.thought_key: thought}
+        if rules.has_null_content and "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        changed.append(message)
+    return changed
+
+
+def _call_by_rules(call: Message, number: int, rules: MessageRules) -> dict[str, Any]:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if rules.has_text_arguments and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return {**call, "id": _call_id(call["id"], name, number, rules), "function": {"name": name, "arguments": arguments}}
+
+
+def _call_id(given: str, name: str, number: int, rules: MessageRules) -> str:
+    if rules.id_style == "short":
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+    return f"functions.{name}:{number}" if rules.id_style == "named" and name else given
+
+
+def _one_call_at_a_time(messages: Sequence[Message]) -> list[Message]:
+    """Each call becomes a turn of its own, just before its result."""
+    split: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        call_id = message.get("tool_call_id")
+        if message["role"] != "tool":
+            split, waiting = split + waiting, []
+        elif waiting and not (split and "tool_calls" in split[-1]):
+            split.append(waiting.pop(next((i for i, m in enumerate(waiting) if _first_id(m) == call_id), 0)))
+        elif (index := next((i for i, m in enumerate(waiting) if _first_id(m) == call_id), None)) is not None:
+            # The results came in another order than the calls.
+            first = split.pop()
+            split.append({**first, "tool_calls": waiting[index]["tool_calls"]})
+            waiting[index] = {**waiting[index], "tool_calls": first["tool_calls"]}
+        if calls := message.get("tool_calls"):
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+        split.append({**message, "tool_calls": calls[:1]} if calls else message)
+    return split + waiting
+
+
+def _first_id(message: Message) -> str:
+    return str(message["tool_calls"][0]["id"])
+
+
+def results_as_user_text(messages: Sequence[Message]) -> list[Message]:
+    """Puts tool results into the user's next message, since many templates require roles to alternate."""
+    plain: list[Message] = []
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        text = f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+        if follows_result and message["role"] in ("tool", "user"):
+            text = f"{plain.pop()['content']}\n{text}"
+        plain.append({"role": "user", "content": text} if is_result else {**message, "content": text})
+        follows_result = is_result
+    return plain
+
+
+def merged_by_role(messages: Sequence[Message]) -> list[Message]:
+    merged: list[Message] = []
+    for message in messages:
+        if merged and merged[-1]["role"] == message["role"] != "tool" and "tool_calls" not in merged[-1]:
+            before = merged.pop()
+            merged.append({**before, **message, "content": f"{before['content']}\n\n{message['content']}"})
+        else:
+            merged.append(message)
+    return merged
+
+
+def fitted(messages: Sequence[Message], render: Callable[[list[Message]], str]) -> tuple[list[Message], list[str]]:
+    """The messages after the fewest changes that make the template show them all, and a warning if nothing does.
+
+    It is tried with a short mark in place of each text. If every form is refused, the messages stay as they are.
+    """
+    marked = [{**m, "content": _MARK.format(i)} if m["content"] else m for i, m in enumerate(messages)]
+    indexes = [index for index, message in enumerate(messages) if message["content"]]
+
+    def find_lost(trial: list[Message]) -> list[int] | None:
+        try:
+            shown = set(render(trial).split(_MARK[0]))
+        except GramaryeError:  # If no repair helps, the real render raises it again.
+            return None
+        return [index for index in indexes if str(index) not in shown]
+
+    changed, lost = list(messages), find_lost(marked)
+    for repair in _REPAIRS:
+        if lost == []:
+            break
+        if (trial := repair(marked)) != marked:
+            still_lost = find_lost(trial)
+            if lost is None or (math.inf if still_lost is None else len(still_lost)) < len(lost):
+                marked, changed, lost = trial, repair(changed), still_lost
+    if lost is None:
+        return list(messages), []
+    return changed, [_describe_loss([messages[index] for index in lost])] if lost else []
+
+
+def _describe_loss(lost: Sequence[Message]) -> str:
+    named = ", ".join(f"the {m['role']}'s {m['content'][:30]!r}" for m in lost[:_MAX_NAMED_MESSAGES])
+    more = f" and {len(lost) - _MAX_NAMED_MESSAGES:,} more" * (len(lost) > _MAX_NAMED_MESSAGES)
+    return f"The chat template leaves out text, so the model has not read it: {named}{more}."
+
+
+def _later_system_text_moved(messages: Sequence[Message], first: int | None = None) -> list[Message]:
+    """A system message joins the user's or the tool's text beside it. It stays in place, so the cached prefix holds."""
+    if first is None:
+        first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    moved, is_moved = merged_by_role(messages[:first]), False
+    for message in messages[first:]:
+        is_system, last_role = message["role"] == "system", moved[-1]["role"] if moved else None
+        if (is_system and last_role in ("user", "tool")) or (is_moved and message["role"] == last_role == "user"):
+            moved[-1] = {**moved[-1], "content": _joined([moved[-1]["content"], message["content"]])}
+        else:
+            moved.append({**message, "role": "user"} if is_system else message)
+        is_moved = is_system
+    return moved
+
+
+def _all_system_text_moved(messages: Sequence[Message]) -> list[Message]:
+    return _later_system_text_moved(messages, first=0)
+
+
+def _text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Some templates render an assistant's text or its calls, but not both."""
+    split: list[Message] = []
+    for message in messages:
+        has_both = message["content"] and "tool_calls" in message
+        split += (
+            [{"role": "assistant", "content": message["content"]}, {**message, "content": ""}]
+            if has_both
+            else [message]
+        )
+    return split
+
+
+def _user_first(messages: Sequence[Message]) -> list[Message]:
+    """A chat that opens with a greeting."""
+    first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
+    if messages[first]["role"] != "assistant":
+        return list(messages)
+    return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
+
+
+_REPAIRS: tuple[Callable[[Sequence[Message]], list[Message]], ...] = (
+    _later_system_text_moved,
+    merged_by_role,
+    _text_before_calls,
+    _user_first,
+    _all_system_text_moved,
+    results_as_user_text,
+)
+
+
+def _joined(texts: Iterable[str], separator: str = "\n\n") -> str:
+    return separator.join(filter(None, texts))

@@ -1,0 +1,130 @@
+"""Turns a chat into the text that the model reads, and says what may follow it. Call this in a sandbox."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from modules.contracts.constraints import SchemaDescription
+from modules.contracts.generation import ChatFormat
+from modules.contracts.reply_format import AnswerMarkup, ReasoningTags
+from modules.conversation.chat import Chat, Message, Persona
+from modules.conversation.history import fitted, merged_by_role
+from modules.conversation.reasoning import ends_with
+from modules.conversation.reply_formats import ReplyFormat, learn_format
+from modules.conversation.roleplay import fill_placeholders, select_lore
+from modules.conversation.schema_prompt import with_schema
+from modules.conversation.templates import render_chat
+from modules.conversation.tool_calls import as_functions, calls_as_text, with_instructions
+
+_FALLBACK_WARNING = "This model has no chat template, so a plain transcript is used. An instruct model chats better."
+_FALLBACK_STOPS = ("\nUser:", "\nAssistant:")
+_TRANSCRIPT_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
+    "{% else %}{{ name1 if m.role == 'user' else name2 }}: {{ m.content }}\n{% endif %}{% endfor %}"
+)
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    reply_format: ReplyFormat
+    thought: ReasoningTags | None = None  # Set if the model may think now.
+    markup: AnswerMarkup = AnswerMarkup()
+    may_open_turn: bool = False  # The reply starts a turn, and the prompt has not ruled a thought out.
+    stops: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription | None = None) -> RenderedChat:
+    chat = with_schema(chat, schema) if schema else chat
+    own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
+    chat_format = replace(chat_format, template=own_template)
+    if chat.template:
+        chat_format = replace(chat_format, template=chat.template, origin="request", response_template="")
+    learnt = learn_format(ChatFormat()) if chat.persona else learn_format(chat_format, chat.variables)
+    # Merged this late so that truncation can still drop a single message.
+    messages = merged_by_role(chat.messages) if chat.merges_same_role and not chat.persona else list(chat.messages)
+    if learnt.text_calls:
+        messages = calls_as_text(messages, learnt.text_calls, keeps_results=learnt.lists_tools)
+    functions = as_functions(chat.tool_use.tools) if chat.tool_use else []
+    if functions and not learnt.lists_tools:
+        messages = with_instructions(messages, functions, learnt.example, is_generic=not learnt.has_native_calls)
+    if chat.persona:
+        text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)
+        return RenderedChat(text, learnt, stops=stops)
+    variables = {**chat.variables, "tools": functions if functions and learnt.lists_tools else None}
+
+    def render(given: list[Message]) -> str:
+        return render_chat(chat_format, given, variables, chat.continues, learnt.rules)
+
+    messages, warnings = fitted(messages, render)
+    text = render(messages)
+    if not chat_format.template:
+        return RenderedChat(text, learnt, stops=_FALLBACK_STOPS, warnings=(_FALLBACK_WARNING,))
+    return _with_reply_state(RenderedChat(text, learnt, warnings=tuple(warnings)), chat.continues)
+
+
+def _with_reply_state(rendered: RenderedChat, continues: bool) -> RenderedChat:
+    """The prompt's end shows whether the reply begins before, inside or after a thought."""
+    learnt, text = rendered.reply_format, rendered.text
+    thought, markup = learnt.thought, learnt.markup
+    if thought and ends_with(text, thought.opening):
+        return rendered._replace(thought=replace(thought, is_open=True), markup=markup)
+    if continues:
+        return rendered._replace(markup=replace(markup, openings=()))
+    if thought and not learnt.restarts_turn and ends_with(text, thought.closing):
+        return rendered._replace(markup=replace(markup, follows_thought=not text[-1].isspace()))
+    return rendered._replace(thought=thought, markup=markup, may_open_turn=True)
+
+
+def without_oldest_turns(chat: Chat) -> Chat | None:
+    """Drops about a third of the turns. None if only the last turn is left."""
+    first_roles = ("user", "assistant") if chat.persona else ("user",)  # A transcript may begin with either.
+    starts = [index for index, message in enumerate(chat.messages) if message["role"] in first_roles]
+    if len(starts) < 2:
+        return None
+    cut = starts[max(1, (len(starts) + 1) // 3)]
+    kept = [message for message in chat.messages[:cut] if message["role"] == "system"]
+    return replace(chat, messages=[*kept, *chat.messages[cut:]])
+
+
+def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> tuple[str, tuple[str, ...]]:
+    """Returns the text and its stop strings."""
+    messages = list(chat.messages)
+    last = messages.pop() if chat.continues and messages else {"role": "assistant", "content": ""}
+    is_impersonating = last["role"] == "user"
+    speaker = persona.user_name if is_impersonating else persona.bot_name
+    transcript = _transcript(chat_format, messages, persona)
+    if persona.reminder.strip() and not is_impersonating:  # The reminder is for the character only.
+        transcript += f"\n{_filled(persona.reminder, persona).strip()}\n\n"
+    start = last["content"].lstrip(" ")
+    reply_start = f"{speaker}: {start}" if start else f"{speaker}:"  # No trailing space: most tokens start with one.
+    stops = (f"\n{persona.user_name}:", f"\n{persona.bot_name}:")
+    if persona.command is None:
+        bos = chat_format.special_tokens.get("bos_token", "") if chat_format.wants_bos else ""
+        return bos + transcript + reply_start, stops
+    command = _filled(persona.command, persona).replace("<|character|>", speaker).replace("<|prompt|>", transcript)
+    wrapped: list[Message] = [{"role": "user", "content": command}, {"role": "assistant", "content": reply_start}]
+    return render_chat(chat_format, wrapped, chat.variables, continues=True), stops
+
+
+def _transcript(chat_format: ChatFormat, given: Sequence[Message], persona: Persona) -> str:
+    messages = [{**message, "content": message["content"].lstrip(" ")} for message in given]
+    num_system = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if persona.greeting and [m["role"] for m in messages[num_system : num_system + 1]] != ["assistant"]:
+        messages.insert(num_system, {"role": "assistant", "content": _filled(persona.greeting, persona)})
+    if background := _background(persona):
+        messages.insert(0, {"role": "system", "content": background})
+    names = {"name1": persona.user_name, "name2": persona.bot_name, "user_bio": _filled(persona.user_bio, persona)}
+    plain = replace(chat_format, template=persona.template or _TRANSCRIPT_TEMPLATE, origin="request")
+    return render_chat(plain, messages, {**names, "add_generation_prompt": False})
+
+
+def _background(persona: Persona) -> str:
+    lore = select_lore(persona.lorebook, persona.recent_texts, persona.user_name, persona.bot_name)
+    bio = "" if persona.template else persona.user_bio  # A template places the bio itself.
+    parts = (persona.instructions, lore.before, persona.context, lore.after, bio, persona.examples)
+    return "\n\n".join(filter(None, (_filled(part, persona).strip() for part in parts)))
+
+
+def _filled(text: str, persona: Persona) -> str:
+    return fill_placeholders(text, persona.user_name, persona.bot_name)
