@@ -28,7 +28,7 @@ from modules.contracts.reply_format import (
 from modules.conversation.call_layouts import FIRST, PROBE_KEYS, SECOND, Call, learn_layout
 from modules.conversation.chat import Message
 from modules.conversation.history import THOUGHT_PART, IdStyle, MessageRules
-from modules.conversation.reasoning import tags_named_in
+from modules.conversation.reasoning import ends_with, tags_named_in
 from modules.conversation.templates import render_chat
 from modules.conversation.tool_calls import GENERIC_CALLS, TextCalls
 
@@ -85,7 +85,8 @@ def learn_format(chat_format: ChatFormat, variables: Mapping[str, Any] | None = 
     layout = learn_layout(partial(probe.calls, thought)) if probe.renders_calls else None
     markup, lists_tools = probe.answer_markup(thought, layout), _DESCRIPTION in probe.prompt(_TOOLS)
     markup = replace(markup, endings=(*markup.endings, *_literals(declared.get("content", {}), "close")))
-    restarts_turn = bool(thought and squeezed(probe.prompt(None)).endswith(squeezed(thought.closing)))
+    header = _after_question(probe.prompt(None))
+    restarts_turn = bool(thought and ends_with(header, thought.closing) and thought.opening.strip() not in header)
     learnt = ReplyFormat(probe.rules, thought, markup, _text_layout(GENERIC_CALLS), restarts_turn=restarts_turn)
     if layout:
         example = "" if lists_tools else probe.calls(thought, [_EXAMPLE]) or ""

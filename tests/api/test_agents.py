@@ -121,6 +121,7 @@ def test_a_tool_that_a_search_found_can_be_called(scripted_server):
     assert [warning.partition(",")[0] for warning in reply["warnings"]] == [
         "The tool web_search was left out",
         "safeguards were not applied",
+        "The chat template leaves out text",  # The scripted model's shows only the last message.
     ]
     assert scripted_server.http.post("/v1/messages/count_tokens?beta=true", json=request).json()["input_tokens"] > 0
 

@@ -181,12 +181,12 @@ def test_blocks_become_one_chat(scripted):
     messages = [user("C"), user("D"), {"role": "assistant", "content": said}, user([result])]
     system = [{"type": "text", "text": "A", "cache_control": {"type": "ephemeral"}}, {"type": "text", "text": "B"}]
     echo = scripted.create(**asking(*messages, max_tokens=500, chat_template=ECHO_TEMPLATE), system=system)
-    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
     assert json.loads(echo.content[0].text) == [
         {"role": "system", "content": "A\n\nB"},
         {"role": "user", "content": "C\n\nD"},
-        {"role": "assistant", "content": f"F\n{call}", "reasoning_content": "E"},
-        {"role": "user", "content": "<tool_response>\nError: G\n</tool_response>"},
+        {"role": "assistant", "content": "F", "tool_calls": [call], "reasoning_content": "E"},
+        {"role": "tool", "content": "Error: G", "tool_call_id": "1"},
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
+from tests.support.chat_templates import BARE_JSON
 from tests.support.clients import openai_client
 from tests.support.scripted_loader import script
 from tests.support.server import error_of, text_of
@@ -78,7 +79,7 @@ def test_free_text_runs_until_a_call_starts(scripted_server, stream):
     else:
         message = chat.create(**asked).choices[0].message
     assert (message.content, [call.function.arguments for call in message.tool_calls]) == (
-        "A <tool is fine. ",
+        "A <tool is fine.",
         ['{"city": "Rome"}'] * 2,
     )
     assert len({call.id for call in message.tool_calls}) == 2
@@ -87,15 +88,15 @@ def test_free_text_runs_until_a_call_starts(scripted_server, stream):
 @pytest.mark.parametrize(
     ("said", "content", "num_calls"),
     [
-        ('{"name": "weather", "parameters": {"city": "Rome"}}', None, 1),
+        ('{"name": "weather", "arguments": {"city": "Rome"}}', None, 1),
         ('As in {"name": 1}', 'As in {"name": 1}', 0),
         ('{"name": "Alice"}', '{"name": "Alice"}', 0),
-        ('{"type": "function", "name": "weather", "parameters": {"city": "Rome"}}', None, 1),
+        ('{"type": "function", "name": "weather", "arguments": {"city": "Rome"}}', None, 1),
         ('{"nam', '{"nam', 0),
     ],
 )
-def test_llamas_opener_counts_only_at_the_start(scripted_server, said, content, num_calls):
-    template = '{# tools <|start_header_id|> "parameters" #}' + LAST_MESSAGE
+def test_a_bare_json_call_counts_only_at_the_start(scripted_server, said, content, num_calls):
+    template = "{% if 'say' in messages[-1].content %}" + LAST_MESSAGE + "{% else %}" + BARE_JSON + "{% endif %}"
     message = scripted_server.chat(script(said), tools=[WEATHER], chat_template=template, max_tokens=99).json()[
         "choices"
     ][0]["message"]
@@ -104,12 +105,12 @@ def test_llamas_opener_counts_only_at_the_start(scripted_server, said, content, 
 
 def test_the_shown_prompt_ignores_a_constraint_that_a_required_call_sets_aside(scripted_server):
     def shown(**fields):
-        template = '{# <|start_header_id|> "parameters" #}{{ "native " if tools }}' + LAST_MESSAGE
-        body = {"messages": [{"role": "user", "content": "hi"}], "tools": [WEATHER], "chat_template": template}
+        body = {"messages": [{"role": "user", "content": "hi"}], "tools": [WEATHER], "chat_template": BARE_JSON}
         return scripted_server.http.post("/v1/internal/chat-prompt", json=body | fields).json()["prompt"]
 
-    assert shown(regex="a+", tool_choice="required") == shown() == "native hi"
-    assert "<tool_call>" in shown(regex="a+")
+    schema = {"properties": {"colour": {"type": "string"}}}
+    assert shown(json_schema=schema, tool_choice="required") == shown()
+    assert "colour" in shown(json_schema=schema)
 
 
 def test_a_call_that_is_cut_short_or_breaks_its_schema_is_never_a_success(scripted_server):

@@ -163,12 +163,12 @@ def test_input_items_become_one_chat(scripted):
         {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "G"}]},
     ]
     echo = scripted.create(instructions="A", input=items, temperature=0, extra_body={"chat_template": ECHO_TEMPLATE})
-    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
     assert json.loads(echo.output_text) == [
         {"role": "system", "content": "A\n\nB"},
         {"role": "user", "content": "CD"},
-        {"role": "assistant", "content": f"F\n{call}", "reasoning_content": "E"},
-        {"role": "user", "content": "<tool_response>\nG\n</tool_response>"},
+        {"role": "assistant", "content": "F", "tool_calls": [call], "reasoning_content": "E"},
+        {"role": "tool", "content": "G", "tool_call_id": "1"},
     ]
 
 

@@ -16,6 +16,10 @@ ALTERNATING = "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise
 USE = ToolUse([Tool("get", "", {})])
 
 
+def only_if(condition):
+    return "{% if " + condition + " %}" + LINE + "{% endif %}"
+
+
 def said(*texts):
     roles = {"s": "system", "u": "user", "a": "assistant"}
     return [{"role": roles[text[0]], "content": text} for text in texts]
@@ -38,14 +42,14 @@ def rendered(template, messages, use=None):
     ("template", "expected"),
     [
         (EACH.replace("BODY", LINE), "system: s1|user: u1|system: s2|"),
-        (EACH.replace("BODY", "{% if loop.first or m.role != 'system' %}" + LINE + "{% endif %}"), "system: s1|user: u1\n\ns2|"),
+        (EACH.replace("BODY", only_if("loop.first or m.role != 'system'")), "system: s1|user: u1\n\ns2|"),
         (
             "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}|"
             + EACH.replace("BODY", LINE).replace("messages", "messages if m.role != 'system'"),
             "s1|user: u1\n\ns2|",
         ),
         (EACH.replace("BODY", ALTERNATING + LINE), "user: s1\n\nu1\n\ns2|"),
-        (EACH.replace("BODY", "{% if m.role != 'system' %}" + LINE + "{% endif %}"), "user: s1\n\nu1\n\ns2|"),
+        (EACH.replace("BODY", only_if("m.role != 'system'")), "user: s1\n\nu1\n\ns2|"),
     ],
     ids=["anywhere", "only first", "only last", "refused", "never"],
 )  # fmt: skip
@@ -90,7 +94,7 @@ def test_a_template_for_single_calls_gets_each_with_its_result(order):
     ("call", "expected"),
     [
         ("{{ c.function.name + c.function.arguments }}", 'get{"n": "call_1"}'),
-        ("{{ c.function.name }}{{ c.function.arguments | tojson }}{{ raise_exception('') if c.id | length != 9 }}", "get{"),
+        ("{{ c.function | tojson }}{{ raise_exception('') if c.id | length != 9 }}", '{"name": "get"'),
         ("{{ c.id }}<with>{{ c.function.arguments | tojson }}", "functions.get:0<with>"),
     ],
     ids=["arguments as text", "short ids", "the name in the id"],

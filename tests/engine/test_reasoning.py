@@ -91,8 +91,8 @@ def test_text_that_a_token_carries_past_the_tag_never_reaches_the_answer(tiny_en
     ],
 )
 def test_reasoning_is_found_from_the_prompt_and_the_template(prompt, template, grammar, expected):
-    constraint, chat = constraint_of(grammar), Chat([{"role": "user", "content": "Q"}])
+    constraint, chat = constraint_of(grammar), Chat([{"role": "user", "content": prompt}])
     if template:
-        rendered = render_prompt(ChatFormat("{# " + template + " #}{{ messages[0].content }}" + prompt), chat)
+        rendered = render_prompt(ChatFormat("{# " + template + " #}{{ messages[0].content }}"), chat)
         assert unless_in_grammar(rendered.thought, constraint) == expected
     assert open_thought(prompt, constraint) == (OPEN if expected == OPEN else None)

@@ -76,9 +76,11 @@ STYLES = {
     "own notation": _NOTATION + _with_calls("<|use|>run:{{ f.name }}{{ write(f.arguments) }}<|use_end|>"),
     "channels": chat_template(
         "{% if m.thinking %}<|lane|>notes<|body|>{{ m.thinking }}<|next|><|turn|>assistant{% endif %}"
-        "{% if m.content %}<|lane|>user<|body|>{{ m.content }}{{ '<|next|><|turn|>assistant' if m.tool_calls }}{% endif %}"
+        "{% if m.content %}<|lane|>user<|body|>{{ m.content }}"
+        "{{ '<|next|><|turn|>assistant' if m.tool_calls }}{% endif %}"
         + _CALLS
-        + "<|lane|>tool.{{ f.name }}<|body|>{{ f.arguments | tojson }}{{ '<|next|><|turn|>assistant' if not loop.last }}"
+        + "<|lane|>tool.{{ f.name }}<|body|>{{ f.arguments | tojson }}"
+        "{{ '<|next|><|turn|>assistant' if not loop.last }}"
         "{% endfor %}{{ '<|wait|>' if m.tool_calls else '<|over|>' }}",
         header="",
         ending="",

@@ -80,7 +80,7 @@ class RecitingLoader:
 
 
 class RecitingEngine:
-    """After a request, `prompt` and `written` are the texts in the model's context, with `special_tokens` of the reply."""
+    """After a request, `prompt` and `written` are its texts, and `special_tokens` those of the reply."""
 
     def __init__(self, loader, chat_format):
         self._loader, self._admission = loader, Admission(loader)

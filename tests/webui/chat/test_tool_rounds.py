@@ -229,7 +229,7 @@ async def test_only_the_chats_user_decides_and_only_once(chat):
             await chat.sessions.decide(chat.key, call.id, "allow")
         await asyncio.sleep(0)
     assert [state for state, _ in outcomes(await chat.saved())] == ["refused", "done", "done", "done"]
-    assert chat.model.requests[0].calls.names == ("free", "guarded")
+    assert list(chat.model.requests[0].calls.constraint.tools) == ["free", "guarded"]
     assert (chat.trusted.read(), replace(chat.trusted, user=OWNER).read()) == (["guarded"], [])
 
 
