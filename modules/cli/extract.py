@@ -11,17 +11,18 @@ from dataclasses import fields, replace
 from loaders.registry import Registry
 from modules.cli.hosting import main_model_values, open_host, planner_for
 from modules.cli.terminal import ProgressBar, row_bar
-from modules.contracts.constraints import ConstraintKind
+from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
+from modules.extraction.examples import check_examples, open_examples, read_examples
 from modules.extraction.export import check_output
 from modules.extraction.job import ExtractionJob, JobProgress
 from modules.extraction.journal import CannotResumeError, Journal
-from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.recipe import PromptTemplate, Recipe, default_prompt, named_columns
 from modules.extraction.tables.reading import open_table
-from modules.extraction.tables.table import ReadOptions
+from modules.extraction.tables.table import ReadOptions, Table
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.hosted_model import LoadRequest
@@ -41,6 +42,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
     table = open_table(flags.input, named_columns(flags.prompt), options)
     _print_all("Note", table.notes)
+    recipe = _with_examples(recipe, table, flags)
     try:
         job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
         job.scan_input()
@@ -74,7 +76,8 @@ def _same_command(flags: Namespace) -> str:
 
 def _check_paths(flags: Namespace) -> None:
     check_output(flags.out)
-    if any(flags.out.resolve().is_relative_to(read.resolve()) for read in (flags.input, flags.schema or flags.grammar)):
+    read = filter(None, [flags.input, flags.schema, flags.grammar, flags.examples])
+    if any(flags.out.resolve().is_relative_to(path.resolve()) for path in read):
         message = "--out would replace, or become part of, what is being read. Choose another place."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
 
@@ -90,9 +93,25 @@ def _recipe(flags: Namespace, registry: Registry) -> Recipe:
     constraint = read_constraint(flags.schema or flags.grammar, kind)
     constraint = replace(constraint, extra_properties=flags.extra_properties)
     adapters = tuple(getattr(flags, "lora", ()))
-    return Recipe(
-        model, flags.prompt, constraint, settings, flags.system, adapters, _load_settings(model, flags, registry)
-    )
+    loading = _load_settings(model, flags, registry)
+    return Recipe(model, flags.prompt, constraint, settings, flags.system, adapters, loading, quote=flags.quote)
+
+
+def _with_examples(recipe: Recipe, table: Table, flags: Namespace) -> Recipe:
+    """Also settles the prompt, since the examples can show which column holds the text."""
+    if not flags.examples:
+        return replace(recipe, prompt=recipe.prompt or default_prompt(table.columns))
+    asyncio.run(_require_valid(recipe.constraint))
+    examples = open_examples(flags.examples, recipe.constraint, named_columns(recipe.prompt))
+    _print_all("Note", (f"{examples.name}: {note}" for note in examples.notes))
+    prompt = recipe.prompt or default_prompt(table.columns, examples.columns)
+    template = PromptTemplate(prompt, table.columns)
+    return replace(recipe, prompt=prompt, examples=read_examples(examples, recipe.constraint, template))
+
+
+async def _require_valid(constraint: Constraint) -> None:
+    async with aclosing(GrammarService()) as grammars:
+        await grammars.compile(constraint)
 
 
 def _load_settings(model: str, flags: Namespace, registry: Registry) -> LoadSettings | None:
@@ -113,6 +132,7 @@ async def _extract(
         grammars = await stack.enter_async_context(aclosing(GrammarService()))
         warnings = list(map(str, (await grammars.compile(recipe.constraint, flags.finish_in_budget)).warnings))
         _print_all("Warning", warnings)
+        await check_examples(recipe.examples, recipe.constraint, grammars, recipe.settings.user)
         if not flags.restart:
             job.resume()
         if job.progress.num_done:

@@ -278,7 +278,9 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add = parser.add
     add("input", type=_path, help="A CSV, TSV, XLSX, XLS, ODS, JSON or JSON Lines file, or a folder of text files.")
     add("--model", default=SUPPRESS, help="As for the server; by default, the one that it loaded last.")
-    add("--prompt", required=True, help='With columns in braces: "Sum up: {text}". A folder has {file} and {text}.')
+    add("--prompt", default="", help='With columns in braces: "Sum up: {text}". By default, just the text column.')
+    add("--examples", metavar="FILE", type=_path, help="Rows with their right answers, or an earlier result.")
+    add("--quote", action="store_true", help="Take every free string from the row's text, word for word.")
     add("--system", default="", help="A system message for every row.")
     add_constraint = parser.exactly_one()
     add_constraint("--schema", metavar="FILE", type=_path, help="A JSON Schema for each record.")

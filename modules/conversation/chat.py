@@ -58,6 +58,7 @@ class Chat:
     may_drop_turns: bool = False  # Drop the oldest turns, but never the system prompt, until the rest fit.
     persona: Persona | None = None
     merges_same_role: bool = False  # Merge consecutive messages of one role, as many templates require.
+    quotable: Sequence[str] | None = None  # What `x-quote` values are taken from, if not the user's messages.
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Admission:
 
 def _wants_drafts(settings: ReplySettings) -> bool:
     """A seed turns drafts off by default: another batch shape rounds differently, which can change a sample."""
-    if settings.scoring:
+    if settings.scoring and not settings.scoring.skips_forced:
         return False
     is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
     return not is_repeatable if settings.drafts is None else settings.drafts

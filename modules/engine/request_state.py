@@ -14,6 +14,7 @@ from modules.contracts.generation import (
     FinishReason,
     ReasoningDelta,
     ReplySettings,
+    Scoring,
     Started,
     TextDelta,
     Usage,
@@ -109,6 +110,7 @@ class RequestState:
         self._was_steered = False
         self._allowed = self._new_allowed_tokens()
         self._prepare_next_token()
+        self.output.skip_forced()
         if drafter:
             drafter.observe(None, self.tokens[len(prompt) :])
 
@@ -125,9 +127,10 @@ class RequestState:
 
     def sample_request(self, logits: Logits, negative_logits: Logits | None = None) -> SampleRequest:
         """Asks the processor for the next token, given the logits of the last one."""
-        scoring = self.output.scorer.scoring if self.output.scorer else None
         mask, attempt, is_json = self._allowed.mask, self._num_rejected, self._is_in_json
-        return SampleRequest(self._chain, logits, mask, self.tokens, (), attempt, negative_logits, scoring, is_json)
+        return SampleRequest(
+            self._chain, logits, mask, self.tokens, (), attempt, negative_logits, self._scoring, is_json
+        )
 
     def draft_requests(self, rows: Logits, draft: Sequence[int]) -> Iterator[SampleRequest]:
         """Asks for the token after each step of the draft. `rows[0]` holds the logits before the draft."""
@@ -147,7 +150,15 @@ class RequestState:
             except GramaryeError:  # A dead end or a limit. It is raised again if the request really gets there.
                 return
             row, drafted = rows[num_drafted], draft[:num_drafted]
-            yield SampleRequest(self._chain, row, ahead.mask, self.tokens, drafted, with_likeliest=self._is_in_json)
+            yield SampleRequest(
+                self._chain,
+                row,
+                ahead.mask,
+                self.tokens,
+                drafted,
+                scoring=self._scoring,
+                with_likeliest=self._is_in_json,
+            )
 
     def accept(self, sample: SampledToken) -> None:
         """Appends the sampled token and any forced tokens after it. If the planner rejects it, nothing is appended."""
@@ -172,6 +183,7 @@ class RequestState:
             )
             self.output.score_next(sample.logprobs, context)
         self._prepare_next_token()
+        self.output.skip_forced()
         if self._drafter:
             sampled, *forced = self.tokens[position:] or [token_id]  # The planner may have ended the request instead.
             self._drafter.observe(sampled, forced)
@@ -200,6 +212,10 @@ class RequestState:
 
     def _new_allowed_tokens(self) -> AllowedTokens:
         return AllowedTokens(self._rules.token_filter, self._rules.vocabulary.stop_ids, self._rules.probe_tokens)
+
+    @property
+    def _scoring(self) -> Scoring | None:
+        return self.output.scorer.scoring if self.output.scorer else None
 
     @property
     def _is_reasoning(self) -> bool:
@@ -543,6 +559,10 @@ class _OutputQueue:
     def score_next(self, logprobs: RowLogprobs | None, context: ConstraintContext | None = None) -> None:
         if self.scorer:
             self._ready.append(self.scorer.score(self._tokens[self.scorer.num_done], logprobs, context))
+
+    def skip_forced(self) -> None:
+        while self.scorer and self.scorer.scoring.skips_forced and self.logits_from is not None:
+            self.score_next(None)
 
     def cancel_scores(self) -> None:
         self.scorer = None

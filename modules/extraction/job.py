@@ -13,7 +13,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.extraction.export import export
 from modules.extraction.journal import Alignment, CannotResumeError, JobFile, Journal, Record
-from modules.extraction.recipe import InputDigest, PromptTemplate, Recipe, digest
+from modules.extraction.prompts import PromptBuilder
+from modules.extraction.recipe import InputDigest, PromptTemplate, Recipe, digest, example_digests
 from modules.extraction.row_runner import RowRunner, has_server_error
 from modules.extraction.tables.table import ReadOptions, Row, Table
 from modules.serving.generator import Generator
@@ -119,7 +120,8 @@ class ExtractionJob:
         self._job_file.require_unchanged(loaded)
         self._job_file.made_from |= loaded
         self._journal.write_job(self._job_file)
-        runner = RowRunner(self._recipe, self._template, generator, engine, info.num_slots)
+        prompts = await asyncio.to_thread(PromptBuilder, self._recipe, self._template, info.context_length)
+        runner = RowRunner(self._recipe, prompts, generator, engine, info.num_slots)
         runner.warnings |= self.warnings
         self.warnings = runner.warnings
         if self.progress.num_to_retry:
@@ -143,6 +145,7 @@ class ExtractionJob:
             return export(self._journal, path, self.progress.num_done, self._table)
 
     def _resume_from(self, saved: JobFile) -> None:
+        saved.made_from = example_digests() | saved.made_from
         digests, self._job_file.alignment = dict(self._job_file.made_from), saved.alignment
         if saved.format == 1 and saved.made_from.get("input") != digests["input"]:
             del digests["input"]

@@ -16,12 +16,13 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, BinaryIO, Literal, TypedDict
+from typing import Any, BinaryIO, Literal, NotRequired, TypedDict
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.evidence import FieldEvidence
 from modules.store.files import open_atomically, write_atomically
 from modules.store.quota import charge_file
 
@@ -71,6 +72,7 @@ class Record(TypedDict):
     input: dict[str, Any]
     output: Any
     error: dict[str, str] | None
+    fields: NotRequired[dict[str, FieldEvidence]]  # By JSON pointer. A failed row and one from version 0.1.0 have none.
 
 
 class Journal:
@@ -242,7 +244,8 @@ class Journal:
     def _parsed(self, line: bytes, number: int) -> Record:
         try:
             fields = json.loads(line)
-            return Record(input=fields["input"], output=fields["output"], error=fields["error"])
+            record = Record(input=fields["input"], output=fields["output"], error=fields["error"])
+            return {**record, "fields": fields["fields"]} if "fields" in fields else record
         except (ValueError, TypeError, KeyError):
             raise self._edited(number) from None
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -19,8 +19,18 @@ from modules.grammar.readers.json_text import read_json
 
 MAX_PROMPT_CHARACTERS = 200_000
 _MAX_LISTED_COLUMNS = 30
+_TEXT_COLUMNS = ("text", "message", "body", "content", "sentence", "document")
+_ID_COLUMN = re.compile(r"(.*[ _-])?(id|no\.?|nr\.?|number|index|key)|#|file|column 1")
 _BRACES = re.compile(r"\{(\{[^{}\"]+\})\}|\{([^{}]+)\}")
 _NOT_A_NAME = re.compile(r"[\":]|^\s*'|^[\W_]*$")  # Braces around these are text, so JSON needs no escaping.
+
+
+class Example(NamedTuple):
+    """A row with its right answer."""
+
+    values: Mapping[str, Any]
+    output: Any
+    place: str = ""  # For messages.
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Recipe:
     system: str = ""
     adapters: tuple[str, ...] = ()  # The adapters that the job selects.
     loading: LoadSettings | None = None  # Includes the model's saved settings. None if unknown.
+    examples: tuple[Example, ...] = ()
+    quote: bool = False  # Every free string is a quote of the row, whatever the examples show.
 
     @property
     def gives_json(self) -> bool:
@@ -61,10 +73,28 @@ class Recipe:
             "setting of --extra-properties": digest(self.constraint.extra_properties),
             "sampling": digest([sampling, self.settings.max_tokens, self.settings.finish_in_budget]),
         }
+        digests |= example_digests(self.examples, self.quote)
         if self.loading:
             digests["list of adapters"] = digest([_short_name(str(path)) for path in self.loading.loras])
             digests["chat template"] = digest(self.loading.chat_template)
         return digests
+
+
+def example_digests(examples: Sequence[Example] = (), quote: bool = False) -> dict[str, str]:
+    """With no arguments, they are those of a job that was begun before it could have examples."""
+    return {"set of examples": digest([example[:2] for example in examples]), "setting of --quote": digest(quote)}
+
+
+def default_prompt(columns: Sequence[str], example_columns: Sequence[str] = ()) -> str:
+    """Just the text column, where it is plain which that is."""
+    by_key = {column_key(name): name for name in columns}
+    shared = [by_key[key] for key in map(column_key, example_columns) if key in by_key]
+    usual = [name for key, name in by_key.items() if key in _TEXT_COLUMNS]
+    unnumbered = [name for key, name in by_key.items() if not _ID_COLUMN.fullmatch(key)]
+    for candidates in (columns, shared, usual, unnumbered):
+        if len(candidates) == 1 and not {"{", "}"} & set(candidates[0]):
+            return f"{{{candidates[0]}}}"
+    raise _prompt_error("is needed, since it is not plain which column holds the text. Name it in braces.", columns)
 
 
 class PromptTemplate:
@@ -74,17 +104,31 @@ class PromptTemplate:
         if len(prompt) > MAX_PROMPT_CHARACTERS:
             message = f"The prompt may have at most {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
             raise GramaryeError(ErrorCode.TOO_LARGE, message, "prompt")
-        self._prompt = prompt
+        self._prompt, self.input_columns = prompt, columns
         names = (match[2] for match in _BRACES.finditer(prompt) if match[2])
         self._columns = {name: column for name in names if (column := _find_column(name, columns)) is not None}
         if not self._columns:
             raise _prompt_error("names no column, so every row would get the same answer. Put one in braces.", columns)
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that the prompt names."""
+        return list(dict.fromkeys(self._columns.values()))
+
+    def texts(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """The prompt's cells as the model reads them, by column."""
+        return {column: _cell(values, column) for column in self.columns}
+
+    def sources(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """The prompt's cells as a record holds them, by the row's own names for them."""
+        names = (_key_in(values, column) for column in self.columns)
+        return {name: _as_text(values[name]) for name in names if name is not None}
+
     def fill(self, values: Mapping[str, Any]) -> str:
         """Substitutes in a single pass, so that braces in a cell stay text."""
         cells = {name: _cell(values, column) for name, column in self._columns.items()}
         if not any(cells.values()):
-            message = f"It has nothing in {_format_columns(list(dict.fromkeys(self._columns.values())))}."
+            message = f"It has nothing in {_format_columns(self.columns)}."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
         return _BRACES.sub(lambda match: match[1] or cells.get(match[2], match[0]), self._prompt)
 
@@ -133,13 +177,18 @@ def _find_column(name: str, columns: Sequence[str]) -> str | None:
     return matching[0] if matching else None
 
 
+def _key_in(values: Mapping[str, Any], column: str) -> str | None:
+    """Rows of JSON Lines may lack a key, or spell it differently."""
+    return column if column in values else next((key for key in values if column_key(key) == column_key(column)), None)
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _cell(values: Mapping[str, Any], column: str) -> str:
-    """Returns a cell's text. Rows of JSON Lines may lack a key, or spell it differently."""
-    alike = (value for key, value in values.items() if column_key(key) == column_key(column))
-    value = values[column] if column in values else next(alike, None)
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    key = _key_in(values, column)
+    text = "" if key is None else _as_text(values[key])
     text = text.encode(errors="replace").decode()  # JSON can hold lone surrogates.
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # The same on every system.
 

@@ -11,11 +11,13 @@ from http import HTTPStatus
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine, Finished, ReplySettings
+from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
+from modules.extraction.evidence import SCORING, field_evidence
 from modules.extraction.journal import Record
-from modules.extraction.recipe import PromptTemplate, Recipe
+from modules.extraction.prompts import PromptBuilder
+from modules.extraction.recipe import Recipe
 from modules.extraction.tables.table import Row
 from modules.serving.generator import Generator
 
@@ -34,15 +36,17 @@ _SERVER_ERRORS = frozenset(code for code in ErrorCode if code.status >= HTTPStat
 
 class RowRunner:
     def __init__(
-        self, recipe: Recipe, template: PromptTemplate, generator: Generator, engine: Engine, num_slots: int
+        self, recipe: Recipe, prompts: PromptBuilder, generator: Generator, engine: Engine, num_slots: int
     ) -> None:
-        self._recipe, self._template = recipe, template
+        self._recipe, self._prompts = recipe, prompts
         self._generator, self._engine = generator, engine
         # Half of the user's share of the queue stays free, so that they can chat while the job runs.
         queue_share = max(1, generator.queue.limit_for(recipe.settings.user) // 2)
         self._max_running = min(_MAX_RUNNING, _RUNNING_PER_SLOT * num_slots, queue_share)
         self._max_buffered = _BUFFERED_PER_SLOT * num_slots
         self._running = asyncio.Semaphore(self._max_running)
+        system = [{"role": "system", "content": recipe.system}] if recipe.system else []
+        self._probe = Chat([*system, {"role": "user", "content": _PROBE_PROMPT}])
         self._exclusive_lock = asyncio.Lock()
         self.warnings: dict[str, None] = {}
 
@@ -65,28 +69,28 @@ class RowRunner:
         try:
             if row.problem:
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, row.problem)
-            prompt = self._template.fill(row.values)
+            chat = self._prompts.chat(row.values)
         except GramaryeError as error:
             return _failed(row, error.code, error.message)
         for is_alone in _ATTEMPT_RUNS_ALONE:
             async with self._alone() if is_alone else self._running:
-                record, should_retry = await self._attempt(row, prompt, is_alone)
+                record, should_retry = await self._attempt(row, chat, is_alone)
             if not should_retry:
                 break
         return record
 
-    async def _attempt(self, row: Row, prompt: str, is_alone: bool) -> tuple[Record, bool]:
+    async def _attempt(self, row: Row, chat: Chat, is_alone: bool) -> tuple[Record, bool]:
         """Returns the record, and whether a retry might give another result."""
         settings = self._recipe.settings
         try:
-            result = await self._generate(prompt, settings, self._recipe.constraint)
+            result = await self._generate(chat, replace(settings, scoring=SCORING), self._prompts.constraint)
         except GramaryeError as error:
             if not _is_server_error(error):
                 await self._require_working_model()
             elif is_alone:
                 await self._require_working_server()
             return _failed(row, error.code, error.message), _is_server_error(error)
-        record = self._to_record(row, result.text, result.finished)
+        record = self._to_record(row, result)
         finished = result.finished
         was_stopped = finished.reason == "length" and finished.usage.num_completion_tokens != settings.max_tokens
         return record, was_stopped
@@ -94,7 +98,7 @@ class RowRunner:
     async def _require_working_model(self) -> None:
         """Raises if a trivial prompt fails too, since the row is then not at fault."""
         try:
-            await self._generate(_PROBE_PROMPT, replace(self._recipe.settings, max_tokens=1), None)
+            await self._generate(self._probe, replace(self._recipe.settings, max_tokens=1), None)
         except GramaryeError as error:
             if not _is_server_error(error):  # Otherwise another row may have caused it.
                 raise
@@ -103,12 +107,13 @@ class RowRunner:
         """Probes with the constraint, since compiling it needs processes of its own."""
         settings = replace(self._recipe.settings, max_tokens=1, finish_in_budget=False)
         try:
-            await self._generate(_PROBE_PROMPT, settings, self._recipe.constraint)
+            await self._generate(self._probe, settings, self._recipe.constraint)
         except GramaryeError as error:
             if error.code.status != HTTPStatus.UNPROCESSABLE_ENTITY:  # This only means that the output was invalid.
                 raise
 
-    def _to_record(self, row: Row, text: str, finished: Finished) -> Record:
+    def _to_record(self, row: Row, result: GenerationResult) -> Record:
+        text, finished = result.text, result.finished
         # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
@@ -122,11 +127,11 @@ class RowRunner:
             needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
             return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
-        return Record(input=row.values, output=output, error=None)
+        output, sources = self._prompts.record(output), self._prompts.template.sources(row.values)
+        fields = field_evidence(output, result.scores, sources, self._prompts.schema)
+        return Record(input=row.values, output=output, error=None, fields=fields)
 
-    async def _generate(self, prompt: str, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
-        system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
-        chat = Chat([*system, {"role": "user", "content": prompt}])
+    async def _generate(self, chat: Chat, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
         while True:
             try:
                 return await collect(self._generator.generate(self._get_engine, chat, settings, constraint, "extract"))

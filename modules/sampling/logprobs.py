@@ -65,8 +65,12 @@ class TokenScorer:
     ) -> TokenScore:
         """The prompt's first token has no `logprobs`, and a forced token has no `context`."""
         index, self.num_done = self.num_done, self.num_done + 1
-        if logprobs is None:
+        if logprobs is None and index < self._num_prompt_tokens:
             return TokenScore(self._candidate(token_id, None), (), "prompt")
+        if logprobs is None:
+            return TokenScore(
+                self._candidate(token_id, None), (), "text" if index in self.text_indexes else "other", "forced"
+            )
         top = tuple(self._candidate(i, logprobs.raw[i]) for i in logprobs.top_ids)
         # A prompt may hold an id that has an embedding but no logit.
         token = self._candidate(token_id, logprobs.raw.get(token_id, LOWEST_LOGPROB))

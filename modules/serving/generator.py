@@ -365,6 +365,8 @@ async def _leaves_room(engine: Engine, prompt: str, added: str, context: int, se
 
 async def _quotable_texts(engine: Engine, prompt: Prompt, begun_with: str) -> list[str]:
     """What an `x-quote` value may be taken from: the user's messages, or a completion's prompt."""
+    if isinstance(prompt, Chat) and prompt.quotable is not None:
+        return list(prompt.quotable)
     if isinstance(prompt, Chat):
         return [message["content"] for message in prompt.messages if message["role"] == "user"]
     if isinstance(prompt, Infill):

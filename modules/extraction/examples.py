@@ -1,0 +1,161 @@
+"""Rows with their right answers: read from a table or an earlier result, and checked against the constraint."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.recipe import Example, PromptTemplate
+from modules.extraction.record_schema import Field, RecordSchema
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import Row, Table, column_key, format_names
+from modules.grammar.service import GrammarService
+
+MAX_EXAMPLES = 50_000
+MAX_EXAMPLE_CHARACTERS = 50_000_000
+_CHECKED_AT_ONCE = 500
+_FIRST_VIOLATION = "modules.grammar.compiler:first_violation"
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")  # As a CSV result protects such text.
+
+
+def open_examples(path: Path, constraint: Constraint, columns: Sequence[str] = ()) -> Table:
+    """`columns` are the prompt's, if it is known. The constraint must compile."""
+    schema = record_schema(constraint)
+    return open_table(path, columns or [field.name for field in (schema.columns() if schema else ())])
+
+
+def record_schema(constraint: Constraint) -> RecordSchema | None:
+    return RecordSchema(constraint.source) if constraint.kind is ConstraintKind.JSON_SCHEMA else None
+
+
+def read_examples(table: Table, constraint: Constraint, template: PromptTemplate) -> tuple[Example, ...]:
+    """An earlier result's failed rows are left out."""
+    examples, size = [], 0
+    for example in labelled_rows(table, constraint, template):
+        examples.append(example)
+        size += len(json.dumps(example[:2], ensure_ascii=False))
+        if len(examples) > MAX_EXAMPLES or size > MAX_EXAMPLE_CHARACTERS:
+            limit = f"{MAX_EXAMPLES:,} examples or {MAX_EXAMPLE_CHARACTERS:,} characters"
+            raise GramaryeError(ErrorCode.TOO_LARGE, f"{table.name} has more than {limit}. Keep a part.", "examples")
+    if not examples:
+        raise _invalid(f"{table.name} has no row with an answer. Check the file.")
+    return tuple(examples)
+
+
+def labelled_rows(table: Table, constraint: Constraint, template: PromptTemplate) -> Iterator[Example]:
+    """Streams the rows, each split into its input and its answer."""
+    schema = record_schema(constraint)
+    is_result = {"input", "output"} <= set(table.columns) and isinstance(
+        next(table.rows(), Row("", {})).values.get("input"), dict
+    )
+    sources = {} if is_result else _answer_columns(table, schema, template)
+    inputs = [name for name in table.columns if name not in sources]
+    has_errors = "error" in table.columns and "error" not in (*sources, *template.input_columns)
+    for row in table.rows():
+        place = f"{table.name}, {row.place}"
+        if row.problem:
+            raise _invalid(f"{place}: {row.problem}")
+        if has_errors and row.values.get("error"):
+            continue
+        if is_result:
+            yield Example(row.values.get("input") or {}, row.values.get("output"), place)
+        else:
+            cells = {name: _unguarded(cell) if has_errors else cell for name, cell in row.values.items()}
+            yield Example({name: cells.get(name) for name in inputs}, _answer(cells, sources, schema), place)
+
+
+async def check_examples(
+    examples: Sequence[Example], constraint: Constraint, grammars: GrammarService, user: str
+) -> None:
+    """Raises for the first answer that the constraint refuses."""
+    for start in range(0, len(examples), _CHECKED_AT_ONCE):
+        batch = examples[start : start + _CHECKED_AT_ONCE]
+        is_json = constraint.kind is ConstraintKind.JSON_SCHEMA
+        texts = [json.dumps(example.output) if is_json else str(example.output) for example in batch]
+        found: tuple[int, str] | None = await grammars.run(_FIRST_VIOLATION, constraint, texts, user=user)
+        if found:
+            raise _invalid(
+                f"{batch[found[0]].place or 'An example'}: {found[1]}. Correct the example or the constraint."
+            )
+
+
+def read_cell(cell: Any, field: Field) -> Any:
+    """A table's cell as a value of the field, or None if it is empty. Text that fits no type stays text."""
+    if not isinstance(cell, str):
+        is_number = isinstance(cell, int | float) and not isinstance(cell, bool)
+        return str(cell) if is_number and field.types - {"null"} == {"string"} else cell
+    text = cell.replace("\r\n", "\n").strip()
+    if not text:
+        return None
+    if "boolean" in field.types and "string" not in field.types and text.lower() in _TRUTH:
+        return _TRUTH[text.lower()]
+    if field.types - {"null"} == {"string"}:
+        return text
+    try:
+        value = json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return [text] if "array" in field.types and "string" not in field.types and text[0] != "[" else text
+    if isinstance(value, float) and value.is_integer() and "number" not in field.types:
+        return int(value)
+    return [value] if field.types - {"null"} == {"array"} and not isinstance(value, list) else value
+
+
+def _answer_columns(table: Table, schema: RecordSchema | None, template: PromptTemplate) -> dict[str, Field | None]:
+    """The field that each column holds. A field that is named like an input column has the prefix of a result's."""
+    by_key = {column_key(name): name for name in table.columns}
+    taken, prompted = set(map(column_key, template.input_columns)), set(map(column_key, template.columns))
+    fields: Iterable[Field | None] = (
+        [field for field in schema.fields.values() if None not in field.path] if schema else [None]
+    )
+    found: dict[str, Field | None] = {}
+    for field in fields:
+        name = (field and field.name) or "output"
+        keys = [column_key(f"output.{name}"), column_key(name)]
+        if key := next((key for key in keys if key in by_key and key not in prompted), None):
+            found[by_key[key]] = field
+    wanted = [field.name or "output" for field in schema.columns()] if schema else ["output"]
+    covered = [field.path for field in found.values() if field]
+    missing = [
+        field.name or "output"
+        for field in (schema.columns() if schema else ())
+        if not any(field.path[: len(path)] == path for path in covered)
+    ]
+    unused = [
+        name for name in table.columns if name not in found and column_key(name) not in {*taken, "error", "doubtful"}
+    ]
+    # A column that is simply not there means "always empty" only if nothing else could be meant for it.
+    if not found or (missing and unused):
+        raise _invalid(
+            f"{table.name} has no column for {format_names(missing or wanted)}. "
+            f"Its columns are {format_names(list(unused or table.columns))}. Name each answer's column after its field."
+        )
+    return found
+
+
+def _answer(cells: Mapping[str, Any], sources: Mapping[str, Field | None], schema: RecordSchema | None) -> Any:
+    record: Any = {}
+    for column, field in sources.items():
+        if field is None:
+            return str(cells.get(column) or "")
+        if (value := read_cell(cells.get(column), field)) is None:
+            continue
+        if not field.path:
+            record = value
+            break
+        parent = record
+        for step in field.path[:-1]:
+            parent = parent.setdefault(step, {}) if isinstance(parent.get(step, {}), dict) else {}
+        parent[field.path[-1]] = value
+    return schema.completed(record) if schema else record
+
+
+def _unguarded(cell: Any) -> Any:
+    return _GUARDED_FORMULA.sub(r"\1", cell) if isinstance(cell, str) else cell
+
+
+def _invalid(message: str) -> GramaryeError:
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, message, "examples")
