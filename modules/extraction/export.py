@@ -1,13 +1,13 @@
 """Writes a job's records to the output file, as JSON Lines or as a table."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.extraction.journal import JSON_SUFFIXES, Journal, Record, write_record
+from modules.extraction.journal import JSON_SUFFIXES, Record, write_record
 from modules.extraction.tables.table import Row, Table, column_key
 from modules.extraction.tables.writing import max_rows, typed_rows, write_table
 from modules.store.files import open_atomically
@@ -27,21 +27,21 @@ def check_output(path: Path, num_rows: int = 0) -> None:
         raise GramaryeError(ErrorCode.TOO_LARGE, message, "out")
 
 
-def export(journal: Journal, path: Path, num_records: int, source: Table | None = None) -> list[str]:
+def export(
+    read_records: Callable[[], Iterable[Record]], path: Path, num_records: int, source: Table | None = None
+) -> list[str]:
     """Writes the first `num_records`, since a running job may be adding more. Returns warnings.
 
     Records hold the input as text, so an XLSX file takes its numbers and dates from `source`.
     """
-    if path == journal.path:
-        return []
     if path.suffix.lower() in JSON_SUFFIXES:
         with open_atomically(path) as file:
-            for record in islice(journal.records(), num_records):
+            for record in islice(read_records(), num_records):
                 write_record(file, record)
         return []
-    layout = ColumnLayout(islice(journal.records(), num_records))
+    layout = ColumnLayout(islice(read_records(), num_records))
     warnings: list[str] = []
-    records: Iterable[Record] = islice(journal.records(), num_records)
+    records: Iterable[Record] = islice(read_records(), num_records)
     if source and path.suffix.lower() == ".xlsx":
         records = _with_types(records, _reread_rows(source, num_records, warnings))
     warnings.extend(write_table(path, layout.names, map(layout.cells, records)))

@@ -142,7 +142,7 @@ class ExtractionJob:
         if self._journal.out == self._journal.path:
             return []
         with self._journal.publishing(self._job_file) as path:
-            return export(self._journal, path, self.progress.num_done, self._table)
+            return export(self._journal.records, path, self.progress.num_done, self._table)
 
     def _resume_from(self, saved: JobFile) -> None:
         saved.made_from = example_digests() | saved.made_from

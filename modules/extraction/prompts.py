@@ -1,7 +1,6 @@
 """Builds the chat that asks for one row's record: examples as earlier turns, and then the row."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,8 +16,8 @@ from modules.extraction.retrieval import ExampleIndex, covering
 
 _QUOTED_SHARE = 0.9
 # Every row's prompt begins with the same examples, which the prefix cache then holds. Only the nearest are read anew.
-_NUM_SHARED = int(os.environ.get("X_SHARED", 12))
-_NUM_NEAREST = int(os.environ.get("X_NEAR", 4))
+_NUM_SHARED = 12
+_NUM_NEAREST = 4
 _CHARACTERS_PER_TOKEN = 3
 _MAX_SHOWN_CHARACTERS = 24_000
 
@@ -89,7 +88,7 @@ class PromptBuilder:
     ) -> tuple[float, Any]:
         """The value as the model should write it, and where it first stands in the text.
 
-        Empty fields are left out, and the others follow the order of the text, so that the model reads from left to right.
+        Empty fields are left out. The others follow the order of the text, so that the model reads from left to right.
         """
         if isinstance(value, list):
             items = [self._as_written(item, (*path, None), cells, schema) for item in value]
@@ -108,7 +107,7 @@ class PromptBuilder:
             if key in needed or not is_empty(part)
         }
         keys = list(parts)
-        if len(needed) < len(members) and not os.environ.get("X_SCHEMAORDER"):  # Otherwise the grammar fixes the order.
+        if len(needed) < len(members):  # Otherwise the grammar fixes the order.
             keys.sort(key=lambda key: parts[key][0])
         return min((place for place, _ in parts.values()), default=float("inf")), {key: parts[key][1] for key in keys}
 

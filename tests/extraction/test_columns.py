@@ -48,7 +48,7 @@ def test_odd_text_survives_the_journal_and_a_formula_stays_text(tmp_path):
         write_record(file, saved)
         write_record(file, saved)
     assert list(map(json.loads, journal.path.read_text(encoding="utf-8").splitlines())) == [saved, saved]
-    export(journal, table := tmp_path / "download.csv", 1)
+    export(journal.records, table := tmp_path / "download.csv", 1)
     [row] = csv.DictReader(table.read_text(encoding="utf-8-sig").split("\n"))
     assert (row["a"], row["b"]) == ("'=1+1", "-2")
 

@@ -29,7 +29,7 @@ def exported(path, meanwhile=lambda: None):
         for row in table.rows():
             write_record(file, {"input": row.values, "output": "a", "error": None})
     meanwhile()
-    warnings = export(journal, out, 100, table)
+    warnings = export(journal.records, out, 100, table)
     return list(openpyxl.load_workbook(out).active.iter_cols(min_row=2, max_col=len(table.columns))), warnings
 
 

@@ -78,7 +78,7 @@ def _export(run: Run, path: Path) -> list[str]:
     except GramaryeError as error:
         warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
     with reporting_unwritable("The download"), exempt_from_quota():
-        return [*warnings, *export(run.journal, path, run.progress.num_done, source)]
+        return [*warnings, *export(run.journal.records, path, run.progress.num_done, source)]
 
 
 def duration_text(seconds: float) -> str:
