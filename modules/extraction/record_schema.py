@@ -30,6 +30,7 @@ class Field:
     is_required: bool
     is_free_text: bool  # A string with no list of choices and no format.
     may_be_blank: bool  # The empty string is valid.
+    choices: tuple[Any, ...] = ()
 
     @property
     def name(self) -> str:
@@ -157,7 +158,7 @@ def _field(path: FieldPath, options: list[dict[str, Any]], is_required: bool) ->
     is_text = "string" in types
     is_free_text = is_text and not any(key in option for option in options for key in _NOT_FREE)
     may_be_blank = is_text and not any(option.get(key) for option in options for key in _NEEDS_TEXT)
-    return Field(path, frozenset(types), is_required, is_free_text, may_be_blank)
+    return Field(path, frozenset(types), is_required, is_free_text, may_be_blank, tuple(choices))
 
 
 def _members(path: FieldPath, options: list[dict[str, Any]]) -> list[tuple[FieldPath, list[Any], bool]]:

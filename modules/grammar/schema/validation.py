@@ -41,9 +41,12 @@ class SchemaValidator:
     def accepts(self, schema: Schema, value: Any) -> bool:
         return bool(self._validator.evolve(schema=schema).is_valid(value))
 
+    def errors(self, value: Any) -> Iterator[ValidationError]:
+        yield from self._validator.evolve(schema=self._root).iter_errors(value)
+
     def violation(self, text: str) -> str | None:
         try:
-            found = best_match(self._validator.evolve(schema=self._root).iter_errors(read_instance(text)))
+            found = best_match(self.errors(read_instance(text)))
         except ValueError as error:
             return f"it cannot be read as JSON: {error}"
         except RecursionError:

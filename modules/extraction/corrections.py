@@ -1,0 +1,239 @@
+"""A job's corrections and accepted rows, in an append-only file that outlasts its runs.
+
+A row is known by its input cells and not by its position. Only the cells that the user has set or accepted are fixed,
+so a later run still fills the others.
+"""
+
+import asyncio
+import copy
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from modules.contracts.constraints import Constraint
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.evidence import FieldEvidence
+from modules.extraction.examples import MAX_EXAMPLE_CHARACTERS, MAX_EXAMPLES, record_schema
+from modules.extraction.journal import Record, reporting_unwritable
+from modules.extraction.recipe import Example, PromptTemplate
+from modules.extraction.record_schema import RecordSchema, is_empty, pointer_of
+from modules.extraction.violations import find_violations
+from modules.grammar.service import GrammarService
+from modules.store.quota import charge_file
+
+CORRECTIONS_FILE = "corrections.jsonl"
+_TYPES = {
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
+_ABSENT = object()
+
+Keys = Sequence[str]  # They lead to a cell of a table, so a list is one cell.
+
+
+class Correction(TypedDict):
+    """A row as the user left it."""
+
+    output: Any
+    fields: dict[str, FieldEvidence]
+    corrected: list[list[str]]  # The cells that the user has set.
+    columns: list[list[str]]  # The cells that the user saw. A later run may have another schema.
+    is_accepted: bool
+
+
+class _Line(TypedDict):
+    row: str
+    input: NotRequired[Mapping[str, Any]]  # Only in a row's first line, since it may be a whole document.
+    correction: Correction | None
+
+
+class _Offsets(NamedTuple):
+    first: int
+    latest: int
+
+
+class Corrections:
+    """Memory holds only where each corrected row's lines are."""
+
+    def __init__(self, folder: Path, schema: RecordSchema | None = None) -> None:
+        """With the current `schema`, a correction is left out if its field is gone or has another type."""
+        self.path, self._schema = folder / CORRECTIONS_FILE, schema
+        self._columns = [[str(key) for key in field.path] for field in schema.columns()] if schema else None
+        self._offsets: dict[str, _Offsets] = {}
+        self.size = 0  # Of the complete lines.
+        for line, size in self._lines():
+            self._note(line["row"], size)
+
+    def of(self, values: Mapping[str, Any]) -> Correction | None:
+        """The row's correction, as far as it fits the schema."""
+        offsets = self._offsets.get(row_key(values)) if self._offsets else None
+        correction = self._line_at(offsets.latest)["correction"] if offsets else None
+        return self._fitted(correction) if correction else None
+
+    def applied(self, record: Record) -> Record:
+        return with_correction(record, self.of(record["input"]))
+
+    def examples(self) -> tuple[Example, ...]:
+        """The corrected and accepted rows, except those from before a field was added. Too many lose the oldest."""
+        examples, size = [], 0
+        for offsets in sorted(self._offsets.values(), key=lambda offsets: -offsets.latest):
+            saved = self._line_at(offsets.latest)["correction"]
+            if saved and self._is_whole(correction := self._fitted(saved)):
+                example = Example(self._line_at(offsets.first)["input"], correction["output"], "A corrected row")
+                if (size := size + len(json.dumps(example[:2], ensure_ascii=False))) > MAX_EXAMPLE_CHARACTERS:
+                    break
+                examples.append(example)
+        return tuple(reversed(examples))
+
+    def version_of(self, values: Mapping[str, Any]) -> int | None:
+        """What `restore` takes to bring back the row as it is now."""
+        offsets = self._offsets.get(row_key(values))
+        return offsets.latest if offsets else None
+
+    def restore(self, values: Mapping[str, Any], version: int | None) -> None:
+        """With no `version`, the row is the model's again."""
+        line = None if version is None else self._line_at(version)
+        if line and line["row"] != row_key(values):
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That change was made to another row, so it cannot be undone.")
+        self.save(values, line["correction"] if line else None)
+
+    def save(self, values: Mapping[str, Any], correction: Correction | None) -> None:
+        line = _Line(row=row_key(values), correction=correction)
+        if line["row"] not in self._offsets:
+            if len(self._offsets) >= MAX_EXAMPLES:
+                message = f"A job keeps at most {MAX_EXAMPLES:,} corrected or accepted rows. Go on in a new job."
+                raise GramaryeError(ErrorCode.TOO_LARGE, message)
+            line["input"] = values
+        data = json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        charge_file(self.path, len(data))
+        with reporting_unwritable("The correction"), self.path.open("ab") as file:
+            file.truncate(self.size)  # A kill or a full disk can leave half a line.
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        self._note(line["row"], len(data))
+
+    def _note(self, row: str, size: int) -> None:
+        first = self._offsets[row].first if row in self._offsets else self.size
+        self._offsets[row] = _Offsets(first, self.size)
+        self.size += size
+
+    def _lines(self) -> Iterator[tuple[_Line, int]]:
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                yield from ((_parsed(data), len(data)) for data in file if data.endswith(b"\n"))
+
+    def _line_at(self, offset: int) -> _Line:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return _parsed(file.readline())
+
+    def _fitted(self, saved: Correction) -> Correction:
+        if self._schema is None:
+            return saved
+        output, fields, gone = saved["output"], saved["fields"], []
+        for keys in saved["columns"]:
+            field, value = self._schema.fields.get(tuple(keys)), _value_at(output, keys)
+            has_value = value is not _ABSENT and not is_empty(value)
+            if field is None or (has_value and field.types and not field.types & _TYPES[type(value)]):
+                output, fields = _with_value(output, keys, _ABSENT), _outside(fields, keys)
+                gone.append(keys)
+        return Correction(
+            output=output,
+            fields=fields,
+            corrected=[keys for keys in saved["corrected"] if keys not in gone],
+            columns=[keys for keys in saved["columns"] if keys not in gone],
+            is_accepted=saved["is_accepted"],
+        )
+
+    def _is_whole(self, correction: Correction) -> bool:
+        return all(keys in correction["columns"] for keys in self._columns or ())
+
+    def is_accepted(self, correction: Correction | None) -> bool:
+        """A field that was added since has yet to be seen."""
+        return correction is not None and correction["is_accepted"] and self._is_whole(correction)
+
+
+async def examples_from_corrections(
+    folder: Path, constraint: Constraint, template: PromptTemplate, grammars: GrammarService, user: str
+) -> tuple[Example, ...]:
+    """Those that a new run can use: the prompt and the constraint may have changed since they were made."""
+    examples = await asyncio.to_thread(lambda: Corrections(folder, record_schema(constraint)).examples())
+    examples = tuple(example for example in examples if any(template.texts(example.values).values()))
+    violations = await find_violations([example.output for example in examples], constraint, grammars, user)
+    return tuple(example for example, violation in zip(examples, violations, strict=True) if violation is None)
+
+
+def with_correction(record: Record, correction: Correction | None) -> Record:
+    if correction is None:
+        return record
+    if record["error"]:
+        if not correction["columns"]:
+            return record
+        return Record(input=record["input"], output=correction["output"], error=None, fields=correction["fields"])
+    output, fields = record["output"], record.get("fields", {})
+    for keys in fixed_cells(correction):
+        output = _with_value(output, keys, _value_at(correction["output"], keys))
+        own = {pointer: each for pointer, each in correction["fields"].items() if _is_in(pointer, keys)}
+        kept = _outside(fields, keys)
+        fields = {pointer: each for pointer, each in fields.items() if pointer in kept or pointer in own} | own
+    return {**record, "output": output, "fields": fields}
+
+
+def fixed_cells(correction: Correction) -> list[list[str]]:
+    accepted = correction["columns"] if correction["is_accepted"] else []
+    return [*accepted, *(keys for keys in correction["corrected"] if keys not in accepted)]
+
+
+def row_key(values: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _is_in(pointer: str, keys: Keys) -> bool:
+    return f"{pointer}/".startswith(f"{pointer_of(tuple(keys))}/")
+
+
+def _outside(fields: Mapping[str, FieldEvidence], keys: Keys) -> dict[str, FieldEvidence]:
+    """Leaves out the cell's evidence, and that of an empty object around it."""
+    around = {pointer_of(tuple(keys[:length])) for length in range(len(keys))}
+    return {pointer: each for pointer, each in fields.items() if not (_is_in(pointer, keys) or pointer in around)}
+
+
+def _value_at(value: Any, keys: Keys) -> Any:
+    for key in keys:
+        value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return value
+
+
+def _with_value(whole: Any, keys: Keys, value: Any) -> Any:
+    """A changed copy."""
+    if not keys:
+        return None if value is _ABSENT else copy.deepcopy(value)
+    key, parts = keys[0], whole if isinstance(whole, dict) else {}
+    if value is _ABSENT and key not in parts:
+        return whole
+    if value is _ABSENT and len(keys) == 1:
+        return {name: part for name, part in parts.items() if name != key}
+    return parts | {key: _with_value(parts.get(key), keys[1:], value)}
+
+
+def _parsed(data: bytes) -> _Line:
+    try:
+        line: _Line = json.loads(data)
+        if isinstance(line["row"], str) and "correction" in line:
+            return line
+    except (ValueError, TypeError, KeyError) as error:
+        raise _damaged() from error
+    raise _damaged()
+
+
+def _damaged() -> GramaryeError:
+    message = f"The job's {CORRECTIONS_FILE} has a line that cannot be read. Mend or remove that line."
+    return GramaryeError(ErrorCode.INVALID_PARAMETER, message)
