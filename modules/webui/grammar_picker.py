@@ -1,7 +1,7 @@
 """The controls that choose a tab's constraint: none, a file from the library, or a custom text."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import gradio as gr
 
@@ -32,11 +32,31 @@ def grammar_library(event: UiEvent) -> GrammarLibrary:
     return GrammarLibrary(BUNDLED_GRAMMARS, event.data.grammars)
 
 
+@dataclass(frozen=True)
+class GrammarChoice:
+    """What a picker's controls hold."""
+
+    name: str = _NO_GRAMMAR
+    source: str = ""
+    kind: str = ""
+
+    @classmethod
+    def custom(cls, constraint: Constraint) -> "GrammarChoice":
+        return cls(_CUSTOM, constraint.source, constraint.kind.value)
+
+    @property
+    def is_none(self) -> bool:
+        return self.name == _NO_GRAMMAR
+
+
 class GrammarPicker:
-    def __init__(self, context: PageContext, tab: str) -> None:
-        self._tab = tab
+    def __init__(
+        self, context: PageContext, tab: str, label: str = "Grammar", none_label: str = _NO_GRAMMAR, keeps: bool = True
+    ) -> None:
+        """Without `keeps`, the tab saves the `choice` itself, and brings it back with `restore`."""
+        self._tab, self._none_label = tab, none_label
         self._extensions, self._grammars = context.services.extensions, context.services.grammars
-        self._name = gr.Dropdown([_NO_GRAMMAR, _CUSTOM], label="Grammar", filterable=False, elem_id=f"{tab}-grammar")
+        self._name = gr.Dropdown(self._choices([]), label=label, filterable=False, elem_id=f"{tab}-grammar")
         self._preview = widget(elem_id=f"{tab}-grammar-preview")
         with gr.Column(visible=False) as self._editor:
             self._source = gr.Textbox(
@@ -55,12 +75,13 @@ class GrammarPicker:
         self._warnings = widget(elem_id=f"{tab}-grammar-warnings")
         self.inputs = (self._name, self._source, self._kind)
         self.outputs = (*self.inputs, self._editor, self._preview)
-        for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
-            context.events.remember(f"{tab}_grammar{suffix}", control)
-        context.events.keep_window_copy(f"{tab}-grammar", [self._source, self._kind])
         handler = (self._show, [self._name], [self._name, self._editor, self._preview])
         context.events.for_users([self._name.input, context.tabs[tab].select], *handler, trigger_mode="always_last")
-        context.events.on_load(*handler)
+        if keeps:
+            for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
+                context.events.remember(f"{tab}_grammar{suffix}", control)
+            context.events.keep_window_copy(f"{tab}-grammar", [self._source, self._kind])
+            context.events.on_load(*handler)
         changes = [control.change for control in self.inputs] + [context.tabs[tab].select]
         context.events.for_users(changes, self._warn, self.inputs, [self._warnings], trigger_mode="always_last")
 
@@ -72,9 +93,22 @@ class GrammarPicker:
         if name != _CUSTOM:
             return await self._read(event, name)
         if not source.strip():
-            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, "The custom grammar is empty. Write one, or choose None.")
+            message = f"The custom grammar is empty. Write one, or choose {self._none_label}."
+            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, message)
         kind = event.text(self._kind)
         return typed_constraint(source, ConstraintKind(kind) if kind else None)
+
+    def choice(self, event: UiEvent) -> GrammarChoice:
+        return GrammarChoice(*map(event.text, self.inputs))
+
+    def values(self, choice: GrammarChoice) -> Updates:
+        """The controls' values, as an event has them."""
+        return {self._name: choice.name, self._source: choice.source, self._kind: choice.kind}
+
+    async def restore(self, event: UiEvent, choice: GrammarChoice) -> Updates:
+        """The handler must list `self.outputs`."""
+        shown = await self._show(replace(event, values=self.values(choice)))
+        return self.values(choice) | shown | {self._name: shown[self._name] | {"value": choice.name}}
 
     def custom_text(self, event: UiEvent) -> UnsavedDraft:
         return UnsavedDraft(text=event.text(self._source), kind=event.text(self._kind))
@@ -82,8 +116,12 @@ class GrammarPicker:
     def use(self, event: UiEvent, constraint: Constraint) -> Updates:
         """Sets the constraint as the custom text and opens the tab. The handler must list `self.outputs`."""
         event.go_to(self._tab)
-        chosen = {self._name: _CUSTOM, self._source: constraint.source, self._kind: constraint.kind.value}
+        chosen = self.values(GrammarChoice.custom(constraint))
         return chosen | {self._editor: gr.update(visible=True), self._preview: ""}
+
+    def _choices(self, names: list[str]) -> list[tuple[str, str]]:
+        labels = {name: name for name in [_NO_GRAMMAR, _CUSTOM, *names]} | {_NO_GRAMMAR: self._none_label}
+        return [(label, name) for name, label in labels.items()]
 
     async def _read(self, event: UiEvent, name: str) -> Constraint:
         return self._extensions.grammars().get(name) or await asyncio.to_thread(grammar_library(event).read, name)
@@ -100,9 +138,7 @@ class GrammarPicker:
 
     async def _show(self, event: UiEvent) -> Updates:
         name, library = event.text(self._name), grammar_library(event)
-        names = dict.fromkeys(
-            [_NO_GRAMMAR, _CUSTOM, *await asyncio.to_thread(library.names), *self._extensions.grammars(), name]
-        )
+        names = [*await asyncio.to_thread(library.names), *self._extensions.grammars(), name]
         preview = ""
         if name not in (_NO_GRAMMAR, _CUSTOM):
             try:
@@ -111,4 +147,4 @@ class GrammarPicker:
             except GramaryeError as error:
                 preview = render("parts", "notice", error.message)
         editor = gr.update(visible=name == _CUSTOM)
-        return {self._name: gr.update(choices=list(names)), self._editor: editor, self._preview: preview}
+        return {self._name: gr.update(choices=self._choices(names)), self._editor: editor, self._preview: preview}

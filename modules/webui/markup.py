@@ -10,6 +10,7 @@ from markupsafe import Markup
 from modules.serving.request_context import model_name, redact
 from modules.store.drafts import UnsavedDrafts
 from modules.store.named_files import list_removed
+from modules.webui.control_names import naming_controls
 
 _MAX_REMOVED_SHOWN = 50
 
@@ -44,5 +45,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(redact=redact, model_name=model_name)
+    environment.globals.update(redact=redact, model_name=model_name, naming_controls=naming_controls)
     return environment

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from pydantic import TypeAdapter, ValidationError
-
-from modules.api.errors import invalid_body
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.field_table import CHOICES, TYPES, WHOLE_NUMBER, FieldRow, FieldRows, build_schema, open_table
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
+from modules.webui.field_rows import read_table, table_constraint
 from modules.webui.grammar.editor import DraftOrigin, GrammarDraft, GrammarEditor
 from modules.webui.markup import render
 
@@ -29,8 +27,7 @@ class FieldTablePanel:
 
     def __init__(self, context: PageContext, editor: GrammarEditor) -> None:
         self._grammars, self._editor = context.services.grammars, editor
-        self._reader = TypeAdapter(FieldRows)
-        frame = render("grammar_fields", "frame", FieldRow(), TYPES)
+        frame = render("grammar_fields", "table", FieldRow(), TYPES)
         rows = widget(frame, mount=("grammar_fields", "mountTable"), elem_id="grammar-fields")
         self._mistakes = widget(elem_id="grammar-mistakes")
         buttons = widget(
@@ -57,12 +54,8 @@ class FieldTablePanel:
 
     async def take_schema(self, event: UiEvent) -> tuple[Constraint, Updates]:
         """Also puts the schema into the editor, so that the tab shows what was used."""
-        source, mistakes = await self._grammars.run(build_schema, table := self._table(event), user=event.user)
-        if mistakes:
-            place = f"Row {mistakes[0].row} of the field table" if mistakes[0].row else "The field table"
-            raise GramaryeError(ErrorCode.GRAMMAR_INVALID, f"{place} has a mistake. {mistakes[0].message}")
-        await self._grammars.compile(constraint := GrammarDraft(source).constraint, user=event.user)
-        return constraint, self._table_updates(table) | await self._put_in_editor(event, source)
+        constraint = await table_constraint(table := self._table(event), self._grammars, event.user)
+        return constraint, self._table_updates(table) | await self._put_in_editor(event, constraint.source)
 
     async def _follow_table(self, event: UiEvent) -> Updates:
         table = self._table(event)
@@ -93,7 +86,7 @@ class FieldTablePanel:
         return await self._editor.open(event, draft, replace(origin, tabled=draft.fingerprint))
 
     def _table_updates(self, table: FieldRows, mistakes: Sequence[object] = (), notes: Sequence[str] = ()) -> Updates:
-        remarks = render("grammar_fields", "mistakes", mistakes, notes)
+        remarks = render("field_table", "mistakes", mistakes, notes)
         return {self._saved_table: asdict(table), self._edited_after: [], self._mistakes: remarks}
 
     async def _read(self, event: UiEvent) -> Updates:
@@ -108,11 +101,5 @@ class FieldTablePanel:
 
     def _table(self, event: UiEvent) -> FieldRows:
         """The browser sends no table until the panel has been opened, so the saved one stands in."""
-        try:
-            if sent := event.field("table"):
-                return self._reader.validate_json(sent)
-            return (
-                self._reader.validate_python(event[self._saved_table]) if event[self._saved_table] else _EXAMPLE_TABLE
-            )
-        except ValidationError as error:
-            raise invalid_body(error) from error
+        sent = event.field("table") or event[self._saved_table]
+        return read_table(sent) if sent else _EXAMPLE_TABLE
