@@ -114,6 +114,16 @@ class Journal:
                 if line.endswith(b"\n"):  # A kill can leave half a line.
                     yield self._parsed(line, number)
 
+    def records_from(self, offset: int, first_number: int) -> Iterator[tuple[int, Record]]:
+        """The records from a byte offset on, each with the offset at which it ends. Lines count from 1."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            for number, line in enumerate(file, first_number):
+                if line.endswith(b"\n"):
+                    yield (offset := offset + len(line)), self._parsed(line, number)
+
     def read_job(self) -> JobFile | None:
         if not self._job_path.exists():
             return None
