@@ -51,7 +51,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     except CannotResumeError as error:
         raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
     _print_summary(job.progress, flags)
-    return int(job.progress.num_failed == job.progress.num_done or job.progress.num_to_retry > 0)
+    return int(job.progress.num_failed == job.progress.num_done or job.progress.num_server_errors > 0)
 
 
 def _run_job(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
@@ -137,7 +137,7 @@ async def _extract(
             job.resume()
         if job.progress.num_done:
             print(f"{job.progress.num_done:,} of {job.progress.num_rows:,} rows were done earlier.", file=sys.stderr)
-        if not (job.num_left(flags.limit) or job.progress.num_to_retry):
+        if not job.num_to_ask(flags.limit):
             return warnings
         engine = await _load(stack, recipe.model, flags, registry)
         if flags.restart:  # After the load, so that a typo in the model's name does not discard the results.
@@ -168,7 +168,7 @@ def _print_all(kind: str, messages: Iterable[str]) -> None:
 
 def _print_summary(progress: JobProgress, flags: Namespace) -> None:
     _print_all("Failed", (f"{error['place']}: {error['message']}" for error in progress.first_errors))
-    if progress.num_to_retry:
+    if progress.num_server_errors:
         advice = f"{_same_command(flags)} asks them again."
-        print(f"The server was at fault in {progress.num_to_retry:,} of the failed rows. {advice}", file=sys.stderr)
+        print(f"The server was at fault in {progress.num_server_errors:,} rows. {advice}", file=sys.stderr)
     print(f"Wrote {progress.num_done:,} of {progress.num_rows:,} rows to {flags.out}; {progress.num_failed:,} failed.")

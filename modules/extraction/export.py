@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.evidence import doubtful_fields
+from modules.extraction.items import item_records, steps_of
 from modules.extraction.journal import JSON_SUFFIXES, Record, write_record
 from modules.extraction.tables.table import Row, Table, column_key
-from modules.extraction.tables.writing import max_rows, typed_rows, write_table
+from modules.extraction.tables.writing import Shaded, max_rows, typed_rows, write_table
 from modules.store.files import open_atomically
 
 MAX_FIELDS = 10_000
@@ -28,37 +30,49 @@ def check_output(path: Path, num_rows: int = 0) -> None:
 
 
 def export(
-    read_records: Callable[[], Iterable[Record]], path: Path, num_records: int, source: Table | None = None
+    read_records: Callable[[], Iterable[Record]],
+    path: Path,
+    num_records: int,
+    source: Table | None = None,
+    items: str | None = None,
 ) -> list[str]:
     """Writes the first `num_records`, since a running job may be adding more. Returns warnings.
 
     Records hold the input as text, so an XLSX file takes its numbers and dates from `source`.
+    `items` is the JSON pointer of a list whose items each get a row of a table. JSON Lines keeps the records whole.
     """
     if path.suffix.lower() in JSON_SUFFIXES:
         with open_atomically(path) as file:
             for record in islice(read_records(), num_records):
                 write_record(file, record)
         return []
-    layout = ColumnLayout(islice(read_records(), num_records))
+    layout = ColumnLayout(item_records(islice(read_records(), num_records), items))
+    if items is not None and layout.num_rows > (most := max_rows(path) or layout.num_rows):
+        message = f"{path.name} can hold {most:,} rows, and there are {layout.num_rows:,} items. Keep them in lists."
+        raise GramaryeError(ErrorCode.TOO_LARGE, message, "items")
     warnings: list[str] = []
     records: Iterable[Record] = islice(read_records(), num_records)
-    if source and path.suffix.lower() == ".xlsx":
+    is_sheet = path.suffix.lower() == ".xlsx"
+    if source and is_sheet:
         records = _with_types(records, _reread_rows(source, num_records, warnings))
-    warnings.extend(write_table(path, layout.names, map(layout.cells, records)))
+    rows = map(layout.shaded_cells if is_sheet else layout.cells, item_records(records, items))
+    warnings.extend(write_table(path, layout.names, rows))
     return warnings
 
 
 class ColumnLayout:
-    """Lays records out as a table: the input's columns, one for each leaf of the output, and the error."""
+    """Lays records out as a table: the input's columns, one for each leaf of the output, `error` and `doubtful`."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._inputs: dict[str, None] = {}
         self._outputs: list[_Path] = []
+        self.num_rows = 0
         has_value: dict[_Path, bool] = {}
         for record in records:
+            self.num_rows += 1
             self._inputs |= dict.fromkeys(record["input"])
             previous = None
-            for path, value in () if record["error"] else _leaves(record["output"]):
+            for path, value in () if record["error"] else _with_absent_fields(record).items():
                 if path not in has_value:  # Keeps the schema's order for an optional field that appears late.
                     self._outputs.insert(0 if previous is None else self._outputs.index(previous) + 1, path)
                 has_value[path], previous = has_value.get(path, False) or value is not None, path
@@ -73,7 +87,39 @@ class ColumnLayout:
     def cells(self, record: Record) -> list[object]:
         leaves, error = {} if record["error"] else dict(_leaves(record["output"])), record["error"]
         values = [*map(record["input"].get, self._inputs), *map(leaves.get, self._outputs)]
-        return [*map(_cell, values), f"{error['code']}: {error['message']}" if error else None]
+        doubtful = ", ".join(self.names[index] for index in self._doubtful_columns(record))
+        return [*map(_cell, values), f"{error['code']}: {error['message']}" if error else None, doubtful or None]
+
+    def shaded_cells(self, record: Record) -> list[object]:
+        cells = self.cells(record)
+        for index in self._doubtful_columns(record):
+            cells[index] = Shaded(cells[index])
+        return cells
+
+    def _doubtful_columns(self, record: Record) -> list[int]:
+        """Doubt about an object that was left out falls on all of its columns."""
+        doubted = {_column_path(pointer, record["output"]) for pointer in doubtful_fields(record.get("fields", {}))}
+        return [
+            index
+            for index, path in enumerate(self._outputs if doubted else (), self.num_inputs)
+            if any(path[:length] in doubted for length in range(len(path) + 1))
+        ]
+
+
+def _with_absent_fields(record: Record) -> dict[_Path, Any]:
+    """A field that the model left out has a column too, since it may be doubtful."""
+    paths = (_column_path(pointer, record["output"]) for pointer in record.get("fields", ()))
+    return dict.fromkeys(paths) | dict(_leaves(record["output"]))
+
+
+def _column_path(pointer: str, output: Any) -> _Path:
+    """The part of the pointer that leads to a cell, which holds a list whole."""
+    steps = steps_of(pointer)
+    for length, step in enumerate(steps):
+        if isinstance(output, list):
+            return steps[:length]
+        output = output.get(step) if isinstance(output, dict) else None
+    return steps
 
 
 def _leaves(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
@@ -98,8 +144,8 @@ def _distinct_names(inputs: list[str], outputs: list[str]) -> list[str]:
         taken.add(column_key(name))
         return name
 
-    error = free("error")
-    return [*inputs, *map(free, outputs), error]
+    last = [free("error"), free("doubtful")]
+    return [*inputs, *map(free, outputs), *last]
 
 
 def _reread_rows(source: Table, num_rows: int, warnings: list[str]) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 - `.NAME.rows` holds the finished records as JSON Lines, unless the output is itself JSON Lines.
 - `.NAME.sums` holds a checksum for each record, which reveals edits.
+- `.NAME.retried` holds new records for failed rows, until they are merged into the others.
 - `.NAME.job` says what the records were made from.
 - `.NAME.lock` keeps out a second run.
 """
@@ -9,6 +10,7 @@
 import hashlib
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,13 +24,15 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import FinishInBudget
 from modules.extraction.evidence import FieldEvidence
 from modules.store.files import open_atomically, write_atomically
-from modules.store.quota import charge_file
+from modules.store.quota import charge_file, exempt_from_quota
 
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 _RECORD_START = b'{"input"'
 _CHECKSUM_BYTES = 4
+_RETRIED_ENTRY = re.compile(rb"([0-9]{1,18}) ([0-9a-f]{8}) (.*\n)")  # A position, a checksum and a record.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # Some readers split lines at these.
 
 
@@ -47,6 +51,22 @@ class Alignment(BaseModel):
     missed: list[int] = []  # Counted from 0.
 
 
+class TokenLimit(BaseModel):
+    max_tokens: int | None
+    finish_in_budget: FinishInBudget
+
+
+class Estimate(BaseModel):
+    """A job's F1 on examples that were held out, with its 95% interval."""
+
+    f1: float
+    low: float
+    high: float
+    num_examples: int
+    num_failed: int
+    limits: str = ""  # A digest of those that the examples were asked under.
+
+
 class JobFile(BaseModel):
     """The content of `.NAME.job`."""
 
@@ -57,6 +77,10 @@ class JobFile(BaseModel):
     reading: dict[str, Any] = {}  # The ReadOptions that were given.
     shows_schema: bool = False  # The model was shown the schema. Releases before this field never showed it.
     alignment: Alignment | None = None  # Set if the records are from format 1 and the input now reads differently.
+    # As in the digests, to tell a raised limit from another change. Version 0.1.0 recorded neither.
+    token_limit: TokenLimit | None = None
+    json_schema: str | None = None
+    estimate: Estimate | None = None
 
     def require_unchanged(self, digests: Mapping[str, str], advice: str = "") -> None:
         """Raises if a digest differs from the saved one. A part that was never saved passes."""
@@ -83,12 +107,13 @@ class Journal:
         self.path = out if out.suffix.lower() in JSON_SUFFIXES else out.with_name(f".{out.name}.rows")
         self._job_path = out.with_name(f".{out.name}.job")
         self._sums_path = out.with_name(f".{out.name}.sums")
+        self._retried_path = out.with_name(f".{out.name}.retried")
         self._lock_path = out.with_name(f".{out.name}.lock")
 
     @property
     def files(self) -> list[Path]:
         """The job's files that exist, except the lock."""
-        paths = dict.fromkeys([self.path, self.out, self._sums_path, self._job_path])
+        paths = dict.fromkeys([self.path, self.out, self._sums_path, self._retried_path, self._job_path])
         return [path for path in paths if path.exists()]
 
     @contextmanager
@@ -109,20 +134,20 @@ class Journal:
     def records(self, start: int = 0) -> Iterator[Record]:
         if not self.path.exists():
             return
-        with self.path.open("rb") as file:
-            for number, line in islice(enumerate(file, 1), start, None):
+        with self._retried_lines() as latest, self.path.open("rb") as file:
+            for position, line in islice(enumerate(file), start, None):
                 if line.endswith(b"\n"):  # A kill can leave half a line.
-                    yield self._parsed(line, number)
+                    yield self._parsed(latest(position, line), position + 1)
 
     def records_from(self, offset: int, first_number: int) -> Iterator[tuple[int, Record]]:
         """The records from a byte offset on, each with the offset at which it ends. Lines count from 1."""
         if not self.path.exists():
             return
-        with self.path.open("rb") as file:
+        with self._retried_lines() as latest, self.path.open("rb") as file:
             file.seek(offset)
             for number, line in enumerate(file, first_number):
                 if line.endswith(b"\n"):
-                    yield (offset := offset + len(line)), self._parsed(line, number)
+                    yield (offset := offset + len(line)), self._parsed(latest(number - 1, line), number)
 
     def read_job(self) -> JobFile | None:
         if not self._job_path.exists():
@@ -153,12 +178,15 @@ class Journal:
 
     def clear(self) -> None:
         with reporting_unwritable(self.out.name):
+            self._retried_path.unlink(missing_ok=True)
             self._sums_path.unlink(missing_ok=True)
             self.path.write_bytes(b"")
 
     def repair(self) -> int:
-        """Truncates a partial last line and rewrites the checksums. Returns the new size."""
+        """Merges retried records, truncates a partial last line and rewrites the checksums. Returns the new size."""
         with reporting_unwritable(self.out.name):
+            if self._retried_path.exists():
+                self._merge_retried()
             size = 0
             with open_atomically(self._sums_path) as sums:
                 for line in self._verified_lines():
@@ -196,16 +224,24 @@ class Journal:
             yield append
             require_untouched()
 
-    def replace(self, records: Mapping[int, Record], size: int) -> int:
-        """Replaces records by position. The file must still have `size` bytes. Returns its new size."""
-        with reporting_unwritable(self.out.name), open_atomically(self.path) as file:
-            for position, line in enumerate(self._verified_lines()):
-                file.write(_line(records[position]) if position in records else line)
-                size -= len(line)
-            if size:
+    @contextmanager
+    def replacing(self) -> Iterator[Callable[[int, Record], None]]:
+        """Yields a function that saves a new record for a position. Positions must rise. Call `repair` afterwards."""
+
+        def replace(position: int, record: Record) -> None:
+            if not self.path.exists() or self.path.stat().st_size != size:
                 raise self._changed_during_run()
-            self._sums_path.unlink(missing_ok=True)  # A kill must not leave the old checksums with the new lines.
-        return self.repair()
+            line = _line(record)
+            entry = b"%d %s %s" % (position, _checksum(line).hex().encode(), line)
+            charge_file(self._retried_path, len(entry))
+            with reporting_unwritable(self.out.name):
+                _write_all(file, entry)
+
+        with reporting_unwritable(self.out.name):
+            size = self.path.stat().st_size
+            file = self._retried_path.open("xb", buffering=0)
+        with file:
+            yield replace
 
     @contextmanager
     def publishing(self, job: JobFile) -> Iterator[Path]:
@@ -221,6 +257,34 @@ class Journal:
             table.replace(self.out)
         job.table = digest
         self.write_job(job)
+
+    @contextmanager
+    def _retried_lines(self) -> Iterator[Callable[[int, bytes], bytes]]:
+        """Yields a function that gives the latest line for a position and its old line. Positions must rise."""
+
+        def latest(position: int, line: bytes) -> bytes:
+            nonlocal entry
+            while entry and entry[0] < position:
+                entry = next(entries, None)
+            return entry[1] if entry and entry[0] == position else line
+
+        try:
+            file = self._retried_path.open("rb")
+        except FileNotFoundError:  # Not checked first, since a running job may remove it at any time.
+            file = open(os.devnull, "rb")  # noqa: SIM115
+        with file:
+            entries = _whole_entries(file)
+            entry = next(entries, None)
+            yield latest
+
+    def _merge_retried(self) -> None:
+        """A kill at any point leaves the retried records to be merged again."""
+        # They were charged as they were saved, and a full quota must not keep the job from resuming.
+        with exempt_from_quota(), self._retried_lines() as latest, open_atomically(self.path) as file:
+            for position, line in enumerate(self._verified_lines()):
+                file.write(latest(position, line))
+            self._sums_path.unlink(missing_ok=True)  # A kill must not leave the old checksums with the new lines.
+        self._retried_path.unlink()
 
     def _verified_lines(self) -> Iterator[bytes]:
         """Lines beyond the last checksum pass, since format 1 has none and a power cut may shorten either file."""
@@ -296,6 +360,13 @@ def _line(record: Record) -> bytes:
 
 def _checksum(line: bytes) -> bytes:
     return zlib.crc32(line).to_bytes(_CHECKSUM_BYTES)
+
+
+def _whole_entries(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The positions and lines of `.NAME.retried`. The row of one that a kill or a power cut tore is asked again."""
+    for entry in file:
+        if (parts := _RETRIED_ENTRY.fullmatch(entry)) and _checksum(parts[3]).hex().encode() == parts[2]:
+            yield int(parts[1]), parts[3]
 
 
 def _is_partial_record(end: bytes) -> bool:

@@ -49,7 +49,7 @@ def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path
     assert (result.returncode, result.stdout) == (0, f"Wrote 3 of 3 rows to {tmp_path / 'out.csv'}; 1 failed.\n")
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file)) == [
-            ["Zip", "Message", "home.city", "error"],
+            ["Zip", "Message", "home.city", "error", "doubtful"],
             ["01234", "I am Zoë and I live in Paris.", "Paris", ""],
             ["00501", "Hello.\nI live in Tokyo.", "Tokyo", ""],
             ["9", "", "", "invalid_parameter: It has nothing in {Message}."],

@@ -20,25 +20,26 @@ def table_of(*records):
 def test_objects_become_columns_and_lists_stay_json():
     failed = record(None, {"code": "incomplete", "message": "Cut off."})
     assert table_of(failed, record({"to": None, "n": 1}), record({"to": {"city": "Ghent"}, "tags": ["é"], "n": 2})) == [
-        ["id", "to.city", "tags", "n", "error"],
-        ["007", None, None, None, "incomplete: Cut off."],
-        ["007", None, None, 1, None],
-        ["007", "Ghent", '["é"]', 2, None],
+        ["id", "to.city", "tags", "n", "error", "doubtful"],
+        ["007", None, None, None, "incomplete: Cut off.", None],
+        ["007", None, None, 1, None, None],
+        ["007", "Ghent", '["é"]', 2, None, None],
     ]
 
 
 def test_text_and_lists_are_one_column():
     assert table_of(record("yes"), record([1])) == [
-        ["id", "output", "error"],
-        ["007", "yes", None],
-        ["007", "[1]", None],
+        ["id", "output", "error", "doubtful"],
+        ["007", "yes", None, None],
+        ["007", "[1]", None, None],
     ]
 
 
 def test_no_column_hides_another():
-    names, cells = table_of(record({"name": 1, "error": 2, "a.b": 3, "a": {"b": 4}}, Name="x"))
+    names, cells = table_of(record({"name": 1, "error": 2, "a.b": 3, "a": {"b": 4}, "doubtful": 5}, Name="x"))
     assert dict(zip(names, cells, strict=True)) == {
-        **{"Name": "x", "output.name": 1, "output.error": 2, "a.b": 3, "output.a.b": 4, "error": None}
+        **{"Name": "x", "output.name": 1, "output.error": 2, "a.b": 3, "output.a.b": 4, "error": None},
+        **{"output.doubtful": 5, "doubtful": None},
     }
 
 

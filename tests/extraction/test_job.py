@@ -72,6 +72,7 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
     assert outcomes(tmp_path) == [["slow"], *failures, ["1e999"], *([number] for number in range(100))]
     assert (job.progress.num_done, job.progress.num_failed, job.seconds_left) == (107, 5, 0)
     first, second, *_ = Journal(tmp_path / "out.jsonl").records()
+    assert list(first.pop("fields")) == ["/0"]
     assert first == {"input": {"script": slow}, "output": ["slow"], "error": None}
     assert (second["error"]["text"], second["error"]["place"]) == ("[" * 40, "line 2")
 
@@ -166,7 +167,7 @@ async def test_a_later_run_goes_on_after_a_limit_a_cancel_and_a_torn_line(tmp_pa
         ({"adapters": ("legal",)}, "The model has"),
         ({"loading": LoadSettings(loras=(Path("loras/legal"),))}, "The list of adapters has"),
         ({"loading": LoadSettings(chat_template="{{ messages }}")}, "The chat template has"),
-        ({"settings": replace(RECIPE.settings, max_tokens=9)}, "sampling"),
+        ({"settings": replace(SETTINGS, sampling=SamplingParams(top_k=3), max_tokens=9)}, "sampling"),
         ({"scripts": numbered(4)}, "The input has changed"),
         ({"scripts": [*numbered(2), "later"]}, "The input has changed"),
     ],

@@ -10,10 +10,11 @@ from datetime import date, datetime
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from openpyxl import Workbook
-from openpyxl.cell import WriteOnlyCell
+from openpyxl.cell import Cell, WriteOnlyCell
+from openpyxl.styles import PatternFill
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.tables.decoding import has_undecoded, replace_undecoded
@@ -24,6 +25,7 @@ MAX_SHEET_ROWS = 1_048_575  # Below the header.
 MAX_CELL_CHARACTERS = 32_767  # Excel counts in UTF-16.
 _MAX_EXACT_INTEGER = 10**15 - 1
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_SHADE = PatternFill("solid", fgColor="FFFFE699")  # Light amber.
 
 _FORMULA = re.compile(r" *[\t\r]|[\s\0-\x1f\ufeff\u200b]*[-=+@＝＋－＠]")
 # Where Excel expects semicolons, it splits a comma file at them and at line breaks, whatever the quotes say.
@@ -40,8 +42,17 @@ _DATE = re.compile(r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}( [0-9]{2}:[0-9]{2}(
 _Rows = Iterable[Sequence[object]]
 
 
+class Shaded(NamedTuple):
+    """A cell that XLSX gives a background colour."""
+
+    value: object
+
+
 def write_table(path: Path, columns: Sequence[str], rows: _Rows) -> list[str]:
-    """Writes atomically, and returns warnings. A cell is None, a str, a bool, a number, or for XLSX a TypedCell."""
+    """Writes atomically, and returns warnings.
+
+    A cell is None, a str, a bool, a number, or for XLSX a TypedCell or Shaded.
+    """
     suffix = path.suffix.lower()
     if suffix not in (*_DELIMITERS, ".xlsx"):
         message = f"{path.name} cannot be written as a table. End its name with .csv, .tsv or .xlsx."
@@ -170,6 +181,11 @@ def _csv_cell(value: object, warnings: _CellWarnings) -> str:
 
 
 def _xlsx_cell(sheet: Any, value: object, warnings: _CellWarnings) -> object:
+    if isinstance(value, Shaded):
+        plain = _xlsx_cell(sheet, value.value, warnings)
+        shaded = plain if isinstance(plain, Cell) else WriteOnlyCell(sheet, plain)
+        shaded.fill = _SHADE
+        return shaded
     if isinstance(value, TypedCell):
         typed = WriteOnlyCell(sheet)
         typed.value, typed.number_format = value
