@@ -4,23 +4,28 @@ import asyncio
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
-from contextlib import AsyncExitStack, aclosing, closing
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager
 from dataclasses import fields, replace
 
 from loaders.registry import Registry
 from modules.cli.hosting import main_model_values, open_host, planner_for
+from modules.cli.score_report import counted, print_estimate, print_score
 from modules.cli.terminal import ProgressBar, row_bar
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
-from modules.extraction.examples import check_examples, open_examples, read_examples
+from modules.extraction.answers import Answers
+from modules.extraction.examples import check_examples, open_examples, read_examples, record_schema
 from modules.extraction.export import check_output
+from modules.extraction.items import find_list
 from modules.extraction.job import ExtractionJob, JobProgress
-from modules.extraction.journal import CannotResumeError, Journal
+from modules.extraction.journal import JSON_SUFFIXES, CannotResumeError, Journal
 from modules.extraction.recipe import PromptTemplate, Recipe, default_prompt, named_columns
+from modules.extraction.row_runner import CUT_SHORT, INCOMPLETE
+from modules.extraction.scoring import MIN_HELD_OUT
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
 from modules.grammar.service import GrammarService
@@ -42,24 +47,44 @@ def run(flags: Namespace, registry: Registry) -> int:
     options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
     table = open_table(flags.input, named_columns(flags.prompt), options)
     _print_all("Note", table.notes)
+    if flags.examples or flags.answers or flags.items is not None:  # These are read by the schema's fields.
+        asyncio.run(_require_valid(recipe.constraint))
     recipe = _with_examples(recipe, table, flags)
+    items = None if flags.items is None else find_list(flags.items, record_schema(recipe.constraint))
     try:
         job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
-        job.scan_input()
+        answers = _scan(job, recipe, flags)
         check_output(flags.out, job.progress.num_rows)
-        _run_job(job, recipe, journal, flags, registry)
+        with _running(job, journal, flags):
+            printed = asyncio.run(_extract(job, recipe, journal, flags, registry))
+            _print_all("Warning", [*(each for each in job.warnings if each not in printed), *job.write_output(items)])
+            _print_summary(job.progress, flags)
+            if answers:
+                print_score(answers.score(journal.records()), answers.table.name)
     except CannotResumeError as error:
         raise GramaryeError(error.code, f"{error} Add --restart to replace it, or choose another --out.") from error
-    _print_summary(job.progress, flags)
     return int(job.progress.num_failed == job.progress.num_done or job.progress.num_server_errors > 0)
 
 
-def _run_job(job: ExtractionJob, recipe: Recipe, journal: Journal, flags: Namespace, registry: Registry) -> None:
+def _scan(job: ExtractionJob, recipe: Recipe, flags: Namespace) -> Answers | None:
+    """Reads the input once, and matches the answers to it on the way."""
+    if not flags.answers:
+        job.scan_input()
+        return None
+    answers = Answers(flags.answers, recipe, job.template)
+    _print_all("Note", (f"{answers.table.name}: {note}" for note in answers.table.notes))
+    job.scan_input(answers.see)
+    _print_all("Warning", answers.check(flags.limit))
+    return answers
+
+
+@contextmanager
+def _running(job: ExtractionJob, journal: Journal, flags: Namespace) -> Iterator[None]:
+    """Holds the lock, and says what is saved if the job stops."""
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
     try:
         with journal.locked():
-            printed = asyncio.run(_extract(job, recipe, journal, flags, registry))
-            _print_all("Warning", [*(each for each in job.warnings if each not in printed), *job.write_output()])
+            yield
     except CannotResumeError:
         raise
     except (KeyboardInterrupt, GramaryeError):
@@ -76,7 +101,10 @@ def _same_command(flags: Namespace) -> str:
 
 def _check_paths(flags: Namespace) -> None:
     check_output(flags.out)
-    read = filter(None, [flags.input, flags.schema, flags.grammar, flags.examples])
+    if flags.items is not None and flags.out.suffix.lower() in JSON_SUFFIXES:
+        message = "--items is for tables, and JSON Lines keeps each record whole. End --out with .csv, .tsv or .xlsx."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "items")
+    read = filter(None, [flags.input, flags.schema, flags.grammar, flags.examples, flags.answers])
     if any(flags.out.resolve().is_relative_to(path.resolve()) for path in read):
         message = "--out would replace, or become part of, what is being read. Choose another place."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
@@ -101,7 +129,6 @@ def _with_examples(recipe: Recipe, table: Table, flags: Namespace) -> Recipe:
     """Also settles the prompt, since the examples can show which column holds the text."""
     if not flags.examples:
         return replace(recipe, prompt=recipe.prompt or default_prompt(table.columns))
-    asyncio.run(_require_valid(recipe.constraint))
     examples = open_examples(flags.examples, recipe.constraint, named_columns(recipe.prompt))
     _print_all("Note", (f"{examples.name}: {note}" for note in examples.notes))
     prompt = recipe.prompt or default_prompt(table.columns, examples.columns)
@@ -134,20 +161,41 @@ async def _extract(
         _print_all("Warning", warnings)
         await check_examples(recipe.examples, recipe.constraint, grammars, recipe.settings.user)
         if not flags.restart:
-            job.resume()
+            job.resume(retries=not flags.no_retry)
         if job.progress.num_done:
             print(f"{job.progress.num_done:,} of {job.progress.num_rows:,} rows were done earlier.", file=sys.stderr)
-        if not job.num_to_ask(flags.limit):
+        wants_estimate = recipe.examples and not (flags.answers or flags.no_estimate)
+        num_to_ask = job.num_to_ask(flags.limit)
+        if wants_estimate and job.saved_estimate:
+            print_estimate(job.saved_estimate)
+        if not num_to_ask:
             return warnings
+        if num_to_retry := num_to_ask - job.num_left(flags.limit):
+            print(f"Asking again for {counted(num_to_retry, 'failed row')}; --no-retry skips that.", file=sys.stderr)
         engine = await _load(stack, recipe.model, flags, registry)
         if flags.restart:  # After the load, so that a typo in the model's name does not discard the results.
             journal.discard()
             job.resume()
         monitor = Monitor(_MAX_QUEUE, logs_requests=False)  # A line for each row would bury the progress bar.
         generator = await stack.enter_async_context(aclosing(Generator(grammars, monitor)))
-        with row_bar(job.progress.num_done, job.progress.num_done + job.num_left(flags.limit)) as bar:
+        if wants_estimate:
+            await _estimate(job, generator, engine, flags.limit)
+        num_kept = job.progress.num_done - num_to_retry
+        with row_bar(num_kept, num_kept + num_to_ask) as bar:
             await job.run(generator, engine, flags.limit, bar.update)
         return warnings
+
+
+async def _estimate(job: ExtractionJob, generator: Generator, engine: Engine, limit: int | None) -> None:
+    """It comes before the rows, so that a poor recipe shows before a long job."""
+    if count := job.num_to_hold_out(limit):
+        print(f"Estimating the score from {count} of the examples; --no-estimate skips that.", file=sys.stderr)
+        with row_bar(0, count) as bar:
+            score = await job.estimate(generator, engine, count, bar.update)
+        print_estimate(score.as_estimate(), score)
+    elif not job.progress.num_done:
+        least = 2 * MIN_HELD_OUT
+        _print_all("Note", [f"No score is estimated, since that takes {least} examples and {least} rows to ask."])
 
 
 async def _load(stack: AsyncExitStack, name: str, flags: Namespace, registry: Registry) -> Engine:
@@ -168,7 +216,26 @@ def _print_all(kind: str, messages: Iterable[str]) -> None:
 
 def _print_summary(progress: JobProgress, flags: Namespace) -> None:
     _print_all("Failed", (f"{error['place']}: {error['message']}" for error in progress.first_errors))
-    if progress.num_server_errors:
-        advice = f"{_same_command(flags)} asks them again."
-        print(f"The server was at fault in {progress.num_server_errors:,} rows. {advice}", file=sys.stderr)
+    for count, advice in _advice(progress, flags):
+        if count:
+            print(f"{counted(count, 'row')} {advice}", file=sys.stderr)
+    if progress.num_to_retry:
+        without = [flag for flag, is_set in (("--restart", flags.restart), ("--no-retry", flags.no_retry)) if is_set]
+        again = f"Run it again{' without ' * bool(without)}{' and '.join(without)}"
+        print(f"{again} to retry the failed rows. The good ones are kept.", file=sys.stderr)
     print(f"Wrote {progress.num_done:,} of {progress.num_rows:,} rows to {flags.out}; {progress.num_failed:,} failed.")
+
+
+def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
+    """For each cause of failure, the number of rows and what helps them."""
+    codes = progress.error_codes
+    return [
+        (codes[INCOMPLETE], f"ran out of tokens. Raise --max-tokens from {flags.max_tokens:,}."),
+        (codes[ErrorCode.CONTEXT_LENGTH_EXCEEDED], "did not fit the context. Raise --ctx-size."),
+        (codes[CUT_SHORT], "had a value cut short. Widen that limit in the schema."),
+        (progress.num_server_errors, "met a fault of the server."),
+        (
+            progress.num_failed - progress.num_to_retry,
+            "could not be asked. Once the job is through, you can correct the input there and run it again.",
+        ),
+    ]

@@ -124,8 +124,11 @@ class ExtractionJob:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The input has a header but no rows. Check the file.")
         self.progress.num_rows = self._scanned_digest.num_rows
 
-    def resume(self) -> None:
-        """Skips the finished rows. Raises, and changes nothing, if they came from another input or recipe."""
+    def resume(self, retries: bool = True) -> None:
+        """Skips the finished rows. Raises, and changes nothing, if they came from another input or recipe.
+
+        With `retries`, `run` asks the failed ones again.
+        """
         saved = self._journal.read_job()
         self._journal.require_own_output(saved)
         self._job_file.made_from = self._recipe.fingerprint() | {"input": str(self._scanned_digest)}
@@ -139,6 +142,7 @@ class ExtractionJob:
         self._job_file.json_schema = source if self._recipe.gives_json else None
         if saved and next(self._journal.records(), None):
             self._resume_from(saved)
+            self._num_to_retry *= retries
         else:
             self._journal.clear()
             self._journal.write_job(self._job_file)
