@@ -122,7 +122,9 @@ class RowRunner:
         # A text that only happens to match at the limit, as 2 does on the way to 25, is cut off too.
         if finished.constraint_status != "complete" or finished.reason == "length":
             cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
-            return _failed(row, INCOMPLETE, f"{cause} Allow more, or ask for less.", text=text)
+            is_context_full = finished.usage.num_completion_tokens != self._recipe.settings.max_tokens
+            advice = "The context was full. Raise --ctx-size" if is_context_full else "Allow more"
+            return _failed(row, INCOMPLETE, f"{cause} {advice}, or ask for less.", text=text)
         if faults:
             needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
             return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
