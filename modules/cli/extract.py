@@ -230,7 +230,10 @@ def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
     """For each cause of failure, the number of rows and what helps them."""
     codes = progress.error_codes
     return [
-        (codes[INCOMPLETE], f"ran out of tokens. Raise --max-tokens from {flags.max_tokens:,}."),
+        (
+            codes[INCOMPLETE],
+            f"ran out of tokens. Raise --max-tokens from {flags.max_tokens:,}, or --ctx-size if the context was full.",
+        ),
         (codes[ErrorCode.CONTEXT_LENGTH_EXCEEDED], "did not fit the context. Raise --ctx-size."),
         (codes[CUT_SHORT], "had a value cut short. Widen that limit in the schema."),
         (progress.num_server_errors, "met a fault of the server."),
