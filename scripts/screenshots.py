@@ -141,7 +141,8 @@ def show_extract(page: Page) -> None:
     click(page, "Run all")
     expect(page.locator("#extract-progress .facts")).to_contain_text("Done", timeout=300_000)
     cells = [cell for message, order in _ORDERS.items() for cell in (message, *order)]
-    expect(page.locator("#extract-records td:nth-child(-n+4)")).to_have_text(cells)
+    page.get_by_label("Order", exact=True).select_option("Input order")
+    expect(page.locator("#extract-records td")).to_have_text(cells)
 
 
 def show_characters(page: Page) -> None:

@@ -31,6 +31,7 @@ _ROUTE_PERMISSIONS = {
         *("/page/avatars/{kind}/{name}", "/page/chats", "/page/chats/{chat_id}", "/page/user.js"),
         *("/page/notebook/draft", "/page/notebook/replies/{ticket}", "/page/notebook/replies/{ticket}/stop"),
         *("/page/extract/progress", "/page/extract/results/{suffix}"),
+        *("/page/extract/records", "/page/extract/records/{position}"),
         # The routes of Gradio that the page needs. Each event handler checks its own permission.
         *("/", "/config", "/theme.css", "/favicon.ico", "/manifest.json", "/assets/{path:path}", "/static/{path:path}"),
         *("/svelte/{path:path}", "/gradio_api/info", "/gradio_api/app_id", "/gradio_api/heartbeat/{session_hash}"),

@@ -92,6 +92,10 @@ class Corrections:
                 examples.append(example)
         return tuple(reversed(examples))
 
+    def is_accepted(self, correction: Correction | None) -> bool:
+        """A field that was added since has yet to be seen."""
+        return correction is not None and correction["is_accepted"] and self._is_whole(correction)
+
     def version_of(self, values: Mapping[str, Any]) -> int | None:
         """What `restore` takes to bring back the row as it is now."""
         offsets = self._offsets.get(row_key(values))
@@ -143,7 +147,7 @@ class Corrections:
             field, value = self._schema.fields.get(tuple(keys)), _value_at(output, keys)
             has_value = value is not _ABSENT and not is_empty(value)
             if field is None or (has_value and field.types and not field.types & _TYPES[type(value)]):
-                output, fields = _with_value(output, keys, _ABSENT), _outside(fields, keys)
+                output, fields = _with_value(output, keys, _ABSENT), evidence_outside(fields, keys)
                 gone.append(keys)
         return Correction(
             output=output,
@@ -155,10 +159,6 @@ class Corrections:
 
     def _is_whole(self, correction: Correction) -> bool:
         return all(keys in correction["columns"] for keys in self._columns or ())
-
-    def is_accepted(self, correction: Correction | None) -> bool:
-        """A field that was added since has yet to be seen."""
-        return correction is not None and correction["is_accepted"] and self._is_whole(correction)
 
 
 async def examples_from_corrections(
@@ -179,10 +179,13 @@ def with_correction(record: Record, correction: Correction | None) -> Record:
             return record
         return Record(input=record["input"], output=correction["output"], error=None, fields=correction["fields"])
     output, fields = record["output"], record.get("fields", {})
-    for keys in fixed_cells(correction):
+    for cell in fixed_cells(correction):
+        # Where the user left no object around the cell, there is none.
+        around = (cell[:length] for length in range(len(cell)))
+        keys = next((keys for keys in around if not isinstance(_value_at(correction["output"], keys), dict)), cell)
         output = _with_value(output, keys, _value_at(correction["output"], keys))
-        own = {pointer: each for pointer, each in correction["fields"].items() if _is_in(pointer, keys)}
-        kept = _outside(fields, keys)
+        own = evidence_in(correction["fields"], keys)
+        kept = evidence_outside(fields, keys)
         fields = {pointer: each for pointer, each in fields.items() if pointer in kept or pointer in own} | own
     return {**record, "output": output, "fields": fields}
 
@@ -196,14 +199,15 @@ def row_key(values: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _is_in(pointer: str, keys: Keys) -> bool:
-    return f"{pointer}/".startswith(f"{pointer_of(tuple(keys))}/")
+def evidence_in(fields: Mapping[str, FieldEvidence], steps: Sequence[str | int]) -> dict[str, FieldEvidence]:
+    start = f"{pointer_of(tuple(steps))}/"
+    return {pointer: each for pointer, each in fields.items() if f"{pointer}/".startswith(start)}
 
 
-def _outside(fields: Mapping[str, FieldEvidence], keys: Keys) -> dict[str, FieldEvidence]:
-    """Leaves out the cell's evidence, and that of an empty object around it."""
-    around = {pointer_of(tuple(keys[:length])) for length in range(len(keys))}
-    return {pointer: each for pointer, each in fields.items() if not (_is_in(pointer, keys) or pointer in around)}
+def evidence_outside(fields: Mapping[str, FieldEvidence], steps: Sequence[str | int]) -> dict[str, FieldEvidence]:
+    """Leaves out the value's evidence, and that of an empty object or list around it."""
+    left_out = {*evidence_in(fields, steps), *(pointer_of(tuple(steps[:length])) for length in range(len(steps)))}
+    return {pointer: each for pointer, each in fields.items() if pointer not in left_out}
 
 
 def _value_at(value: Any, keys: Keys) -> Any:

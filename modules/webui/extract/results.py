@@ -1,11 +1,8 @@
-"""The routes for a run's progress, records and downloads, which the browser polls while the Extract tab is open.
-
-The records are an HTML table and not a gr.Dataframe, since updating one would take a Gradio event each second.
-"""
+"""The routes for a run's progress, which the browser polls while the Extract tab is open, and for its downloads."""
 
 import asyncio
 import math
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -14,16 +11,16 @@ from starlette.responses import FileResponse, Response
 
 from modules.api.access import identity_of
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.extraction.export import ColumnLayout, check_output, export
-from modules.extraction.journal import reporting_unwritable
+from modules.extraction.corrections import Corrections
+from modules.extraction.export import check_output, export
+from modules.extraction.journal import Record, reporting_unwritable
 from modules.store.paths import UserData
 from modules.store.quota import exempt_from_quota
+from modules.webui.extract.review import review_schema
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
 
 Suffix = Literal["csv", "xlsx", "jsonl"]
-
-_RECORDS_PER_PAGE = 50
 
 
 class ResultRoutes:
@@ -33,22 +30,16 @@ class ResultRoutes:
         self.router.get("/page/extract/progress")(self.progress)
         self.router.get("/page/extract/results/{suffix}")(self.download)
 
-    async def progress(self, request: Request, page: int = 0) -> dict[str, str]:
+    async def progress(self, request: Request) -> dict[str, str]:
         """HTML by element id, so that the browser replaces only what has changed, not a button being clicked."""
         run = await self._run_of(request)
-        num_done = run.progress.num_done
-        page = max(0, min(page, (num_done - 1) // _RECORDS_PER_PAGE))
-        start, end = page * _RECORDS_PER_PAGE, min(num_done, (page + 1) * _RECORDS_PER_PAGE)
-        records = await asyncio.to_thread(list, islice(run.journal.records(start), end - start))
-        layout, seconds = ColumnLayout(records), run.job.seconds_left if run.job else None
+        seconds = run.job.seconds_left if run.job else None
         return {
             "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
             "extract-downloads": render("extract", "downloads", run),
             "extract-setup": render("extract", "setup", run.setup),
-            "extract-pages": render("extract", "pages", page, start, end, num_done > end),
             "extract-earlier": render("extract", "earlier", run.earlier),
-            "extract-records": render("extract", "records", layout, [layout.cells(record) for record in records]),
         }
 
     async def download(self, request: Request, suffix: Suffix) -> Response:
@@ -77,8 +68,13 @@ def _export(run: Run, path: Path) -> list[str]:
         source = run.open_input(run.setup) if path.suffix == ".xlsx" else None
     except GramaryeError as error:
         warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
+    corrections = Corrections(run.folder, review_schema(run))
+
+    def records() -> Iterator[Record]:
+        return map(corrections.applied, run.journal.records())
+
     with reporting_unwritable("The download"), exempt_from_quota():
-        return [*warnings, *export(run.journal.records, path, run.progress.num_done, source)]
+        return [*warnings, *export(records, path, run.progress.num_done, source)]
 
 
 def duration_text(seconds: float) -> str:

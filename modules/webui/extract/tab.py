@@ -16,6 +16,7 @@ from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.extract.results import ResultRoutes, prepare_download
+from modules.webui.extract.review import ReviewRoutes
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs, RunSetup, input_name, store_upload, stored_input
 from modules.webui.grammar_picker import GrammarPicker
 from modules.webui.markup import notice, render
@@ -48,6 +49,7 @@ class ExtractTab:
         context.events.for_users(panel.submit, self._act, inputs, self._input.outputs, problem=problem)
         context.events.on_load(self._adopt_setup, inputs)
         self.router = ResultRoutes(runs, context.services.data).router
+        self.router.include_router(ReviewRoutes(runs, context.services).router)
 
     def _build_prompt(self, context: PageContext) -> None:
         self._prompt = gr.Textbox(

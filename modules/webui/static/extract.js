@@ -1,5 +1,6 @@
 // Polls the run's progress while the Extract tab is visible. The run itself is a task of the server.
 import { create } from "./page.js";
+import { refreshRecords } from "./review.js";
 
 const POLL_MS = 1000;
 
@@ -7,19 +8,15 @@ export function watch() {
   const panel = document.getElementById("extract-panel");
   if (!panel) return; // Gradio builds a tab when it is first opened.
   panel.timer ??= setInterval(poll, POLL_MS);
-  panel.onclick = ({ target }) => {
-    const button = target.closest("[data-page], [data-action]:not([data-action=download])");
-    if (button) panel.page = button.dataset.page ?? 0;
-    if (button?.dataset.page) poll();
-  };
   poll();
 }
 
 export async function poll() {
   const panel = document.getElementById("extract-panel");
   if (document.hidden || !panel.offsetParent || document.body.dataset.model === "offline") return;
+  refreshRecords();
   const number = (panel.numPolls = (panel.numPolls ?? 0) + 1);
-  const parts = await fetch(`page/extract/progress?page=${panel.page ?? 0}`)
+  const parts = await fetch("page/extract/progress")
     .then((reply) => reply.ok && reply.json(), () => null);
   if (!parts || number < panel.shownPoll) return;
   panel.shownPoll = number;

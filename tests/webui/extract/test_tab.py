@@ -32,7 +32,8 @@ def test_a_real_model_fills_a_workbook(visit, gguf_server):
     page.locator("#extract-prompt textarea").fill("What is the capital of {country}? Answer in one word.")
     click(page, "Run all")
     expect(page.locator("#extract-progress .facts")).to_contain_text("Done")
-    expect(page.locator("#extract-records td:nth-child(3)")).to_have_text(["Paris", "Tokyo", "Paris"])
+    page.get_by_label("Order", exact=True).select_option("Input order")
+    expect(page.locator("#extract-records td.output")).to_have_text(["Paris", "Tokyo", "Paris"])
     name, workbook = downloaded(page, lambda: click(page, "Excel"))
     sheet = openpyxl.load_workbook(io.BytesIO(workbook)).active
     assert (name, sheet["C2"].value) == ("results.xlsx", "Paris")
@@ -66,9 +67,10 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     _, table = downloaded(page, lambda: click(page, "CSV"))
     outputs = [row["output"] for row in csv.DictReader(io.StringIO(table.decode("utf-8-sig"), newline=""))]
     assert outputs == list(map(str, range(60)))
+    page.get_by_label("Order", exact=True).select_option("Input order")
     expect(page.locator("#extract-pages")).to_contain_text("Records 1 to 50")
     click(page, "Next")
-    expect(page.locator("#extract-records td:nth-child(2)")).to_have_text(outputs[50:])
+    expect(page.locator("#extract-records td.output")).to_have_text(outputs[50:])
 
     source, earlier = page.locator("#extract-source"), page.locator("#extract-earlier")
     upload(source.locator("input[type=file]"), "photo.png", b"\x89PNG\r\n\x1a\n" + bytes(100))
@@ -102,7 +104,7 @@ def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
     page.locator("#extract-prompt textarea").fill("{note}")
     expect(cells).to_have_text(["2", "late"])
     click(page, "Run all")
-    expect(page.locator("#extract-records td")).to_have_text(["2", "late", "ok", ""])
+    expect(page.locator("#extract-records td")).to_have_text(["2", "late", "ok"])
 
     upload(page.locator("#extract-source input[type=file]"), "bare.csv", b"7,late\n")
     click(page, "Take the new file anyway")
@@ -112,7 +114,7 @@ def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
     expect(cells).to_have_text(["7", "late"])
     page.locator("#extract-prompt textarea").fill("{column 2}")
     click(page, "Run all")
-    expect(page.locator("#extract-records td")).to_have_text(["7", "late", "ok", ""])
+    expect(page.locator("#extract-records td")).to_have_text(["7", "late", "ok"])
 
 
 def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_server, scripted_model):
@@ -139,7 +141,7 @@ def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_se
     expect(page.locator("#extract-setup pre")).to_have_text(["{message}", 'root ::= "ok"'])
     page.locator("#extract-grammar-source textarea").fill('root ::= "other"')
     click(page, "Resume")
-    expect(page.locator("#extract-records td:nth-child(3)")).to_have_text(["ok"] * 8)
+    expect(page.locator("#extract-records td.output")).to_have_text(["ok"] * 8)
 
 
 def test_time_left_is_put_roundly():

@@ -1,0 +1,328 @@
+// The dialog in which one record is corrected. Each change is sent at once, and the server answers with the whole row.
+import { ask, post, toast } from "./page.js";
+import { SourcePane } from "./review_source.js";
+
+const MAX_UNDO_STEPS = 500;
+const ADVICE = "Type a value, or select it in the text.";
+
+export class RowDialog {
+  #table;
+  #dialog;
+  #source;
+  #fields;
+  #position;
+  #seen = "";
+  #unsaved = []; // Edits that have not yet made a valid record.
+  #undoSteps = [];
+  #active; // The pointer of the field that a selection goes to.
+  #queue = Promise.resolve();
+  #isRendering = false;
+
+  constructor(table) {
+    this.#table = table;
+    const dialog = document.getElementById("review-dialog").content.firstElementChild.cloneNode(true);
+    this.#dialog = document.body.appendChild(dialog);
+    this.#source = new SourcePane(this.#find(".source"));
+    this.#fields = this.#find(".fields");
+    dialog.onclick = (event) => this.#click(event);
+    // A button leaves the focus and the selection where they are.
+    dialog.onmousedown = (event) => event.target.closest("[data-do]") && event.preventDefault();
+    dialog.oncancel = (event) => {
+      event.preventDefault();
+      this.#command("close");
+    };
+    this.#fields.addEventListener("focusin", ({ target }) => this.#isRendering || this.#activate(target.closest(".field")));
+    this.#fields.addEventListener("focusout", () => this.#isRendering || this.#saveTyped());
+    // On the document, since a click on the text leaves nothing in the dialog with the focus.
+    document.addEventListener("keydown", (event) => this.isOpen && !document.querySelector("dialog.question") && this.#key(event));
+    document.addEventListener("selectionchange", () => this.isOpen && this.#showSelection());
+    addEventListener("beforeunload", (event) => this.isOpen && (this.#unsaved.length || this.#typed().length) && event.preventDefault());
+  }
+
+  get isOpen() {
+    return this.#dialog.open;
+  }
+
+  /** `cell` is the pointer of the table's cell that was clicked. */
+  open(position, cell) {
+    this.#enqueue(() => this.#open(position, cell));
+  }
+
+  #find(selector) {
+    return this.#dialog.querySelector(selector);
+  }
+
+  #field(pointer) {
+    return [...this.#fields.querySelectorAll(".field")].find((field) => pointerOf(field) === pointer);
+  }
+
+  /** One step at a time, since each needs the answer to the one before. */
+  #enqueue(step) {
+    this.#queue = this.#queue.then(step).catch((error) => {
+      const text = error instanceof TypeError ? "The server does not answer, so nothing was saved. Try again." : error.message;
+      if (this.isOpen) this.#showProblem(text);
+      else toast({ text, kind: "problem" });
+    });
+  }
+
+  async #open(position, cell) {
+    const answer = await post(`page/extract/records/${position}`, "{}");
+    [this.#position, this.#unsaved, this.#active, this.#source.middles] = [position, [], undefined, {}];
+    getSelection().removeAllRanges();
+    this.#render(answer, true);
+    if (!this.isOpen) this.#dialog.showModal();
+    const fields = [...this.#fields.querySelectorAll(".field:has(textarea)")];
+    const clicked = cell && fields.filter((field) => `${pointerOf(field)}/`.startsWith(`${JSON.parse(cell)}/`));
+    const confidence = (field) => Number(field.dataset.confidence ?? 1);
+    const [first] = (clicked?.length ? clicked : fields).sort((one, other) => confidence(one) - confidence(other));
+    this.#fields.scrollTop = 0;
+    this.#focus(first);
+  }
+
+  /** On a touch screen, the keyboard would cover the text. */
+  #focus(field) {
+    const box = matchMedia("(pointer: coarse)").matches ? null : field?.querySelector("textarea");
+    (box ?? this.#fields).focus();
+    box?.select();
+    field?.scrollIntoView({ block: "nearest" });
+    this.#activate(field);
+  }
+
+  #activate(field) {
+    if (!field?.querySelector("textarea")) return;
+    const pointer = (this.#active = pointerOf(field));
+    const reveal = () => this.#source.highlight(pointer)?.scrollIntoView({ block: "nearest" });
+    const { column, start } = field.dataset;
+    this.#markActive();
+    if (this.#source.highlight(pointer) || !column) return reveal();
+    this.#enqueue(async () => { // The value is in another part of a long text.
+      if (this.#active !== pointer || this.#source.highlight(pointer)) return;
+      this.#source.middles[JSON.parse(column)] = Number(start);
+      await this.#send("show");
+      this.#source.highlight(pointer)?.scrollIntoView({ block: "center" });
+    });
+  }
+
+  #markActive() {
+    this.#fields.querySelector(".field.active")?.classList.remove("active");
+    this.#field(this.#active)?.classList.add("active");
+  }
+
+  #showSelection() {
+    const hasSelection = this.#dialog.classList.toggle("has-selection", Boolean(this.#source.selection()));
+    const name = this.#field(this.#active)?.querySelector("textarea")?.ariaLabel;
+    if (hasSelection && name) this.#find(".advice").textContent = `Enter puts the selection into ${name}.`;
+    else if (this.#find(".advice").textContent.startsWith("Enter")) this.#find(".advice").textContent = ADVICE;
+    this.#source.catchUp();
+  }
+
+  #showProblem(text) {
+    Object.assign(this.#find(".problem-note"), { textContent: text, hidden: !text });
+  }
+
+  #click({ target }) {
+    const [button, mark] = [target.closest("[data-do]"), target.closest("[data-pointers]")];
+    if (button) this.#command(button.dataset.do, button);
+    else if (mark && !this.#source.selection()) {
+      // A second click on values that overlap goes to the next of them. The focus stays, for a double click to select.
+      const pointers = JSON.parse(mark.dataset.pointers);
+      const field = this.#field(pointers[(pointers.indexOf(this.#active) + 1) % pointers.length]);
+      this.#activate(field);
+      field?.scrollIntoView({ block: "nearest" });
+    }
+  }
+
+  #key(event) {
+    const { key, target, altKey, shiftKey } = event;
+    const isCommand = event.ctrlKey || event.metaKey;
+    const isTyping = target.matches("textarea") && target.value !== target.saved;
+    if (event.isComposing) return;
+    if (key === "Enter" && isCommand) event.repeat || this.#command("accept");
+    else if (key === "Enter" && this.#source.selection()) this.#command("quote", this.#field(this.#active));
+    else if (key === "Enter" && !shiftKey && target.matches("textarea")) this.#command("save", target);
+    else if (altKey && (key === "ArrowDown" || key === "ArrowUp")) this.#command(key === "ArrowUp" ? "previous" : "next");
+    else if (isCommand && !shiftKey && key.toLowerCase() === "z" && !isTyping) this.#command("undo");
+    else if (key === "Escape" && isTyping) target.value = target.saved;
+    else if (key === "Escape") this.#command("close");
+    else return;
+    event.preventDefault();
+  }
+
+  #command(name, element) {
+    const field = element?.closest(".field");
+    const steps = field && JSON.parse(field.dataset.steps);
+    const selection = this.#source.selection();
+    const box = field?.querySelector("textarea");
+    if (box && name !== "save") box.value = box.saved; // The button's value replaces what was typed.
+    if (name === "accept") return this.#accept();
+    this.#saveTyped();
+    const position = this.#position;
+    const edit = (change, pointerToFocus) => this.#enqueue(async () => {
+      if (position !== this.#position) return;
+      await this.#send("edit", [{ steps, ...change }]);
+      if (pointerToFocus !== undefined) this.#focus(this.#firstBox(pointerToFocus));
+    });
+    const commands = {
+      save: () => field.matches(".new-value") && this.#enqueue(() => this.#focus(this.#nextNewItem(steps))),
+      add: () => edit({ action: "add" }, pointerOf(field)),
+      remove: () => edit({ action: "remove" }),
+      choose: () => edit({ action: "write", text: element.value }),
+      quote: () => {
+        if (!field || !selection) return;
+        getSelection().removeAllRanges();
+        edit({ action: "quote", ...selection }, pointerOf(field));
+      },
+      earlier: () => this.#turn(element, -1),
+      later: () => this.#turn(element, 1),
+      undo: () => this.#enqueue(() => this.#undo()),
+      revert: () => this.#enqueue(() => this.#restore(null, true)),
+      previous: () => this.#enqueue(async () => (await this.#mayLeave()) && this.#move(-1)),
+      next: () => this.#enqueue(async () => (await this.#mayLeave()) && this.#move(1)),
+      close: () => this.#enqueue(async () => (await this.#mayLeave()) && this.#close()),
+    };
+    commands[name]();
+  }
+
+  #firstBox(pointer) {
+    return [...this.#fields.querySelectorAll(".field:has(textarea)")].find((field) => `${pointerOf(field)}/`.startsWith(`${pointer}/`));
+  }
+
+  #nextNewItem(steps) {
+    const isOfList = (field) => String(JSON.parse(field.dataset.steps).slice(0, -1)) === String(steps.slice(0, -1));
+    return [...this.#fields.querySelectorAll(".new-value")].find(isOfList);
+  }
+
+  #turn(button, direction) {
+    this.#source.turn(button.closest(".excerpt"), direction);
+    getSelection().removeAllRanges();
+    this.#enqueue(async () => {
+      await this.#send("show");
+      this.#find(".source").scrollTop = direction > 0 ? 0 : this.#find(".source").scrollHeight;
+    });
+  }
+
+  #typed() {
+    return [...this.#fields.querySelectorAll("textarea")].filter((box) => box.value !== box.saved);
+  }
+
+  #takeTyped() {
+    return this.#typed().map((box) => {
+      box.saved = box.value;
+      return { action: "write", steps: JSON.parse(box.closest(".field").dataset.steps), text: box.value };
+    });
+  }
+
+  #saveTyped() {
+    const [edits, position] = [this.#takeTyped(), this.#position];
+    if (edits.length) this.#enqueue(() => position === this.#position && this.#send("edit", edits));
+  }
+
+  /** A row is accepted only if it was on the screen when the key was pressed. */
+  #accept() {
+    const [edits, position] = [this.#takeTyped(), this.#position];
+    this.#enqueue(async () => {
+      if (this.isOpen && position === this.#position && (await this.#send("accept", edits)) === "saved") await this.#move(1);
+    });
+  }
+
+  async #send(action, newEdits = [], more = {}) {
+    const edits = [...this.#unsaved, ...newEdits];
+    const body = { action, edits, seen: this.#seen, middles: this.#source.middles, ...more };
+    const answer = await post(`page/extract/records/${this.#position}`, JSON.stringify(body)).catch((error) => {
+      // What was typed counts as typed again, so that it is neither lost nor taken for saved.
+      for (const box of this.#fields.querySelectorAll("textarea")) box.saved = box.rendered;
+      throw error;
+    });
+    if (answer.outcome !== "shown") this.#unsaved = answer.outcome === "invalid" ? edits : [];
+    if (answer.outcome === "saved") {
+      if (!more.isUndo) this.#undoSteps.push({ position: this.#position, version: answer.versionBefore, seen: answer.seen, place: this.#table.place });
+      this.#undoSteps.splice(0, this.#undoSteps.length - MAX_UNDO_STEPS);
+      this.#table.load();
+    }
+    this.#render(answer, false);
+    return answer.outcome;
+  }
+
+  #restore(version, canBeUndone, seen = this.#seen) {
+    this.#unsaved = [];
+    return this.#send("restore", [], { version, seen, isUndo: !canBeUndone });
+  }
+
+  async #undo() {
+    if (this.#unsaved.pop()) return this.#send(this.#unsaved.length ? "edit" : "show");
+    const step = this.#undoSteps.at(-1);
+    if (!step) return;
+    if (step.position !== this.#position) {
+      await this.#table.load(step.place);
+      await this.#open(step.position);
+    }
+    await this.#restore(step.version, false, step.seen);
+    this.#undoSteps.pop();
+    this.#showUndo();
+  }
+
+  async #mayLeave() {
+    const hasUnsaved = this.#unsaved.length || this.#typed().length;
+    return !hasUnsaved || (await ask("This row has changes that could not be saved. Leave it, and lose them?", null)) !== null;
+  }
+
+  async #move(step) {
+    const position = await this.#table.neighbour(this.#position, step);
+    if (position !== undefined) return this.#open(position);
+    if (step < 0) return;
+    this.#close();
+    toast({ text: "That was the last row.", kind: "note" });
+  }
+
+  #close() {
+    this.#unsaved = [];
+    this.#isRendering = true; // Losing the focus must not save what the user chose to lose.
+    this.#dialog.close();
+    this.#isRendering = false;
+    this.#table.focusRow(this.#position);
+  }
+
+  #showUndo() {
+    this.#find("[data-do=undo]").disabled = !this.#unsaved.length && !this.#undoSteps.length;
+  }
+
+  #render({ title, source, fields, seen, problem, outcome, canRevert }, isNewRow) {
+    const at = this.#table.positions.indexOf(this.#position);
+    const place = [this.#table.start + at + 1, this.#table.total].map((number) => number.toLocaleString("en"));
+    this.#seen = seen;
+    this.#find("h2").innerHTML = title;
+    this.#find(".place").textContent = at < 0 ? "" : place.join(" of ");
+    this.#find(".advice").textContent = outcome === "saved" ? "Saved." : ADVICE;
+    this.#find("[data-do=previous]").disabled = this.#table.start + at === 0;
+    this.#find("[data-do=revert]").hidden = !canRevert;
+    this.#showUndo();
+    this.#showProblem(problem);
+    this.#source.show(source, isNewRow);
+    this.#replaceFields(fields, isNewRow);
+    this.#showSelection();
+  }
+
+  /** The user may have gone on to another field while the answer was on its way. */
+  #replaceFields(html, isNewRow) {
+    const pointerAt = (box) => pointerOf(box.closest(".field"));
+    const focused = !isNewRow && this.#fields.contains(document.activeElement) ? document.activeElement : null;
+    const typed = isNewRow ? [] : this.#typed();
+    this.#isRendering = true;
+    this.#fields.innerHTML = html;
+    for (const box of this.#fields.querySelectorAll("textarea")) box.saved = box.rendered = box.value;
+    for (const old of typed) {
+      const box = this.#field(pointerAt(old))?.querySelector("textarea");
+      if (box) box.value = old.value;
+    }
+    const box = focused?.matches("textarea") && this.#field(pointerAt(focused))?.querySelector("textarea");
+    if (focused) (box || this.#fields).focus({ preventScroll: true });
+    if (box && box.value === focused.value) box.setSelectionRange(focused.selectionStart, focused.selectionEnd);
+    else if (box) box.select();
+    this.#isRendering = false;
+    this.#markActive();
+  }
+}
+
+function pointerOf(field) {
+  return JSON.parse(field.dataset.pointer);
+}

@@ -1,0 +1,74 @@
+// The source pane of the review: its marks, and the text that the user selects in it.
+
+export class SourcePane {
+  middles = {}; // For each long cell, the offset around which it is shown.
+  #element;
+  #shown = "";
+  #waiting = null;
+  #isPressed = false;
+  #active;
+
+  constructor(element) {
+    this.#element = element;
+    element.addEventListener("pointerdown", () => (this.#isPressed = true));
+    for (const type of ["pointerup", "pointercancel"]) {
+      addEventListener(type, () => {
+        this.#isPressed = false;
+        setTimeout(() => this.catchUp()); // After the click, whose target must still be there.
+      });
+    }
+  }
+
+  /** New marks wait while the user is selecting, since replacing the text would drop the selection. */
+  show(html, isNewRow) {
+    this.#waiting = html;
+    if (isNewRow) {
+      this.#replace();
+      this.#element.scrollTop = 0;
+    } else this.catchUp();
+  }
+
+  catchUp() {
+    if (this.#waiting !== null && !this.#isPressed && !this.selection()) this.#replace();
+  }
+
+  /** The selection within one cell, in code points as the server counts them. */
+  selection() {
+    const selection = getSelection();
+    if (!selection.rangeCount || selection.isCollapsed) return null;
+    const range = selection.getRangeAt(0);
+    const text = [...this.#element.querySelectorAll(".text")].find((text) => range.intersectsNode(text));
+    if (!text) return null;
+    const excerpt = text.closest(".excerpt").dataset;
+    const offsetOf = (node, offset, outside) => {
+      if (!text.contains(node)) return Number(outside); // A drag or a triple click can pass the text's edge.
+      const before = new Range();
+      before.setStart(text, 0);
+      before.setEnd(node, offset);
+      return Number(excerpt.start) + [...before.toString()].length;
+    };
+    const start = offsetOf(range.startContainer, range.startOffset, excerpt.start);
+    const end = offsetOf(range.endContainer, range.endOffset, excerpt.end);
+    return start < end ? { column: JSON.parse(excerpt.column), start, end } : null;
+  }
+
+  /** Returns the value's first mark, if it is in the part that is shown. */
+  highlight(pointer) {
+    this.#active = pointer;
+    const marks = [...this.#element.querySelectorAll("[data-pointers]")];
+    return marks.filter((mark) => mark.classList.toggle("active", JSON.parse(mark.dataset.pointers).includes(pointer)))[0];
+  }
+
+  /** Moves a long cell's excerpt by most of its length, so that a value at the edge is seen whole. */
+  turn(excerpt, direction) {
+    const [start, end] = [excerpt.dataset.start, excerpt.dataset.end].map(Number);
+    const middle = (start + end) / 2 + direction * 0.95 * (end - start);
+    this.middles[JSON.parse(excerpt.dataset.column)] = Math.max(0, Math.round(middle));
+  }
+
+  #replace() {
+    if (this.#shown !== this.#waiting) this.#element.innerHTML = this.#shown = this.#waiting;
+    this.#waiting = null;
+    this.highlight(this.#active);
+  }
+}
