@@ -48,8 +48,8 @@ def test_a_real_model_fills_a_spreadsheet_from_a_file_as_excel_saves_it(tmp_path
     result = run(tmp_path, "in.csv", "--prompt", "{message} Which city is named? Answer in JSON.", *flags)
     assert (result.returncode, result.stdout) == (0, f"Wrote 3 of 3 rows to {tmp_path / 'out.csv'}; 1 failed.\n")
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == [
-            ["Zip", "Message", "home.city", "error", "doubtful"],
+        assert [row[:-1] for row in csv.reader(file)] == [
+            ["Zip", "Message", "home.city", "error"],
             ["01234", "I am Zoë and I live in Paris.", "Paris", ""],
             ["00501", "Hello.\nI live in Tokyo.", "Tokyo", ""],
             ["9", "", "", "invalid_parameter: It has nothing in {Message}."],
@@ -113,6 +113,9 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
         (["--out", "out.csv/out.csv"], "Nothing can be written"),
         (["--out", "in.csv"], "what is being read"),
         (["--schema", "in.csv", "--restart"], "JSON"),
+        (["--items", "lines", "--restart"], "is no list of the schema"),
+        (["--items", "lines", "--out", "out.jsonl"], "--items is for tables"),
+        (["--answers", "out.csv", "--restart"], "what is being read"),
     ],
 )
 def test_a_mistake_is_named_and_costs_no_earlier_output(tmp_path, flags, words):

@@ -13,7 +13,7 @@ from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.extraction.job import ExtractionJob
 from modules.extraction.journal import CannotResumeError, Journal
-from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.recipe import Example, Recipe, named_columns
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
 
@@ -91,6 +91,30 @@ def test_another_input_is_refused_though_it_differs_only_beyond_ascii(folder):
         resumed(source)
     source.write_text("id,message\n1,Всё сломано\n2,Да\n", encoding="utf-8")
     assert resumed(source).progress.num_done == 1
+
+
+async def test_its_failed_row_is_asked_again_with_more_tokens(folder, generator, engine):
+    source, journal = folder / "msgs.csv", journal_of(folder / "msgs.csv")
+    first, second = journal.path.read_text().splitlines(keepends=True)
+    error = {"code": "incomplete", "message": "Cut off.", "place": "line 2"}
+    journal.path.write_text(json.dumps(json.loads(first) | {"output": None, "error": error}) + "\n" + second)
+    await resumed(source, settings=replace(SETTINGS, max_tokens=2000, finish_in_budget=True)).run(generator, engine)
+    assert [record["output"] for record in journal.records()] == ["ok"] * 3
+    assert journal.path.read_text().splitlines(keepends=True)[1] == second
+    assert resumed(source).num_to_ask() == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"examples": (Example({"message": "Hi"}, "ok"),)}, "The set of examples has changed"),
+        ({"quote": True}, "The setting of --quote has changed"),
+        ({"settings": ReplySettings(SamplingParams(top_k=3), 1024)}, "The sampling has changed"),
+    ],
+)
+def test_it_cannot_go_on_in_another_way(folder, change, words):
+    with pytest.raises(CannotResumeError, match=words):
+        resumed(folder / "msgs.csv", **change)
 
 
 async def test_once_resumed_it_is_checked_like_any_other(folder, generator, engine):
