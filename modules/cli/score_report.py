@@ -83,7 +83,8 @@ def _mistakes(score: Score) -> Iterator[str]:
 
 def _difference(mistake: Mistake) -> str:
     wrong, missed = _quoted(mistake.wrong), _quoted(mistake.missed)
-    what = f"missed {missed}" if not wrong else f"wrote {wrong}, expected {missed or 'no such value'}"
+    instead = f"expected {missed}" if missed else "which is not in the answer"
+    what = f"wrote {wrong}, {instead}" if wrong else f"missed {missed}"
     return what if mistake.confidence is None else f"{what} (confidence {mistake.confidence:.2f})"
 
 

@@ -10,8 +10,8 @@ from modules.contracts.generation import ReplySettings
 from modules.extraction.journal import TokenLimit
 from modules.extraction.recipe import digest
 
-_MAX_TOKENS = 2**24
-_ALL_TRIED_BELOW = 2**16
+_MOST_TRIED = 2**20
+_ALL_TRIED_BELOW = 2**15
 _UPPER_BOUNDS = ("maxLength", "maximum", "exclusiveMaximum")
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _MUST_STAY = ("not", "if", "const", "enum")  # A wider limit inside these can refuse a saved answer.
@@ -23,7 +23,7 @@ def has_same_samplers(settings: ReplySettings, saved_digest: str, saved_limit: T
     sampling = settings.sampling.model_dump(mode="json", exclude_defaults=True)
     if saved_limit:
         return digest([sampling, saved_limit.max_tokens, saved_limit.finish_in_budget]) == saved_digest
-    round_numbers = (n - less for step in (1000, 1024) for n in range(step, _MAX_TOKENS + 1, step) for less in (0, 1))
+    round_numbers = (n - less for step in (1000, 1024) for n in range(step, _MOST_TRIED + 1, step) for less in (0, 1))
     counts = chain([settings.max_tokens], range(1, _ALL_TRIED_BELOW), round_numbers)
     return any(digest([sampling, count, finishes]) == saved_digest for count in counts for finishes in (False, True))
 

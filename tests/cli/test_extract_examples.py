@@ -95,7 +95,7 @@ def test_the_advice_mends_a_run_and_scoring_it_loads_no_model(tmp_path, engine):
     lines = [" ".join(line.split()) for line in scored.stdout.splitlines()]
     assert (scored.returncode, engine.num_loads) == (0, 2)
     assert {"city 33.3 50.0 40.0 1 3 2", "Strings that are not in their row's text: 1 of 3."} <= set(lines)
-    assert lines[lines.index("answers.csv, line 2: Go Nowhere") + 1].startswith('city: wrote "Paris", expected no')
+    assert lines[lines.index("answers.csv, line 2: Go Nowhere") + 1].startswith('city: wrote "Paris", which is not')
 
 
 def test_a_released_job_is_finished_with_more_tokens(tmp_path, engine):

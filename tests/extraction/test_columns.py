@@ -109,9 +109,10 @@ def test_a_table_reads_back_as_examples(tmp_path, name):
 
 def test_each_item_gets_a_row_with_its_own_doubt(tmp_path):
     pens, cups = {"name": "pens", "n": 1}, {"name": "cups", "n": 2}
+    confidences = {"/lines/0/name": 1, "/lines/0/n": 1, "/lines/1/name": 1, "/lines/1/n": 0, "/city": 0}
     records = [
         rated({"lines": [], "city": "Oslo"}, {"/lines": 0, "/city": 1}, id="1"),
-        rated({"lines": [pens, cups], "city": "Bern"}, {"/lines/0/name": 1, "/lines/1/n": 0, "/city": 0}, id="2"),
+        rated({"lines": [pens, cups], "city": "Bern"}, confidences, id="2"),
         record(None, {"code": "incomplete", "message": "Cut off."}, id="3"),
     ]
     rows, shaded = exported(tmp_path / "out.xlsx", records, "/lines")

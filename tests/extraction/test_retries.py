@@ -73,7 +73,8 @@ async def test_a_kill_during_the_retry_loses_no_row(tmp_path, generator, engine,
 async def test_a_cancel_during_the_retry_leaves_its_rows_in_the_output(tmp_path, generator, engine):
     scripts = [script(str(LONG)), script(str(LONG), delay=0.03)]
     await prepared(tmp_path, scripts, TIGHT).run(generator, engine)
-    task = asyncio.create_task(prepared(tmp_path, scripts).run(generator, engine, on_row=lambda: task.cancel()))
+    job = prepared(tmp_path, scripts)
+    task = asyncio.create_task(job.run(generator, engine, on_row=lambda: job.progress.num_failed and task.cancel()))
     await asyncio.wait([task])
     assert json.loads((tmp_path / "out.jsonl").read_text().split("\n")[0])["output"] == LONG
     assert task.cancelled()
