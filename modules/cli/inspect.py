@@ -1,8 +1,10 @@
 """The `inspect` subcommand: says what a model is and whether it can load."""
 
+import asyncio
 import json
 import sys
 from argparse import Namespace
+from contextlib import aclosing
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,14 +12,16 @@ from loaders.registry import Registry
 from modules.cli.hosting import main_model_values, planner_for
 from modules.cli.terminal import printable
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport, report_rows
+from modules.webui.models.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 
 
 def run(flags: Namespace, registry: Registry) -> int:
     try:
-        report = _inspect(flags, registry)
+        report = asyncio.run(_with_reply_format(_inspect(flags, registry)))
     except GramaryeError as error:
         report = ModelReport(Path(without_secrets(flags.model)), error=error)
     if flags.json:
@@ -39,9 +43,15 @@ def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
     return inspect_model(path, registry, values.get("loader"), planner.settings_from(values))
 
 
+async def _with_reply_format(report: ModelReport) -> ModelReport:
+    async with aclosing(Sandbox(TEMPLATE_LIMITS)) as sandbox:
+        return await ReplySummarizer(sandbox).add_to(report)
+
+
 def _as_json(report: ModelReport) -> dict[str, object]:
     error = report.error and {"code": report.error.code.value, "message": report.error.message}
-    return {"ok": not error} | asdict(replace(report, error=None)) | {"path": str(report.path), "error": error}
+    fields = {name: value for name, value in asdict(replace(report, error=None)).items() if name != "chat_format"}
+    return {"ok": not error} | fields | {"path": str(report.path), "error": error}
 
 
 def _print_report(report: ModelReport) -> None:

@@ -15,7 +15,7 @@ from modules.contracts.errors import as_coded
 from modules.contracts.loader import LoadSettings
 from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
-from modules.models.inspection.inspector import read_headers, with_memory_estimate
+from modules.models.inspection.inspector import complete_report, read_headers
 from modules.models.inspection.report import ModelReport
 from modules.models.locate import GGUF_SHARD
 from modules.models.planner import INSPECTION_LIMITS, Planner, inspect_in
@@ -64,7 +64,7 @@ class Inventory:
             if (request := await asyncio.to_thread(self._request_for, name, own_values)) is None:
                 return None
             headers = self._headers.get(request.cache_key) or await self._read(request)
-            return await asyncio.to_thread(with_memory_estimate, headers, self._planner.registry, request.settings)
+            return await asyncio.to_thread(complete_report, headers, self._planner.registry, request.settings)
         except Exception as error:  # One model must not keep the others from being read.
             return ModelReport(Path(without_secrets(name)), error=as_coded(error))
 
@@ -104,9 +104,7 @@ class Inventory:
         files = chain(*(islice(_files_of(each), _MAX_WATCHED_FILES) for each in (path, *settings.loras)))
         libraries = sysconfig.get_path("purelib")  # Installing or upgrading a package changes this folder.
         stamps = tuple(map(_file_stamp, [libraries, *files]))
-        return _InspectionRequest(
-            path, loader, settings, (loader, *options.items(), bool(settings.chat_template), stamps)
-        )
+        return _InspectionRequest(path, loader, settings, (loader, *options.items(), stamps))
 
 
 def _files_of(path: Path) -> Iterator[str]:

@@ -123,7 +123,7 @@ def _build_tabs(
     with context.tabs["characters"]:
         CharactersTab(context, chat)
     with context.tabs["models"]:
-        app.include_router(ModelsTab(context).router)
+        app.include_router(ModelsTab(context, sandbox).router)
 
 
 def _mount(app: FastAPI, page: gr.Blocks, subpath: str) -> None:

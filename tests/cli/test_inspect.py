@@ -8,6 +8,10 @@ import pytest
 from huggingface_hub import constants
 
 from modules.cli.main import main
+from modules.isolation.sandbox import SandboxLimits
+from modules.store.paths import UserData
+from modules.store.settings_files import ModelSettingsFile
+from tests.support.chat_templates import NO_TOOLS, STYLES
 from tests.support.model_files import (
     LFS_POINTER,
     TOKENS,
@@ -135,6 +139,8 @@ def test_a_good_model_is_described(inspect, tmp_path):
         "Weights": "20.9 KiB",
         "Context length": "4096",
         "Chat template": "GGUF metadata",
+        "Thinks": "no",
+        "Tool calls": "through generic instructions",
         "Stop tokens": "</s> (1), <|im_end|> (2)",
         "Loader": "llama.cpp (installed)",
         "Memory needed": "1.0 MiB with a context of 4096",
@@ -177,6 +183,23 @@ def test_a_template_file_counts_as_the_models_template(inspect, tmp_path):
     output = inspect(model, "--chat-template-file", tmp_path / "mine.txt")[1]
     assert ("Chat template:  override" in output, "has no chat template" in output) == (True, False)
     assert "gone.jinja cannot be used: No such file" in inspect(model, "--chat-template-file", "gone.jinja")[2]
+
+
+def test_the_reply_format_is_told_and_a_saved_override_replaces_it(inspect, tmp_path):
+    write_gguf(tmp_path / "data/models/m.gguf", {"tokenizer.chat_template": STYLES["tagged"]})
+    assert "Thinks:         yes\nTool calls:     native\n" in inspect("m.gguf")[1]
+    ModelSettingsFile(UserData(tmp_path / "data").model_settings).write("m.gguf", {"chat_template": NO_TOOLS})
+    report = json.loads(inspect("m.gguf", "--json")[1])
+    assert (report["thinks"], report["tool_calls"], "chat_format" in report) == (False, "generic", False)
+
+
+def test_an_endless_template_is_a_warning(inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.cli.inspect.TEMPLATE_LIMITS", SandboxLimits(0.3))
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    status, output, _ = inspect(write_gguf(tmp_path / "m.gguf", {"tokenizer.chat_template": endless}), "--json")
+    report = json.loads(output)
+    assert (status, report["thinks"], report["tool_calls"], report["loader"]) == (0, None, None, "llama.cpp")
+    assert report["warnings"][0].startswith("The model's chat template took longer than the limit of 0.3 seconds")
 
 
 def test_a_hub_id_is_looked_up_in_the_cache_and_never_downloaded(inspect, tmp_path, monkeypatch):

@@ -9,13 +9,14 @@ from pathlib import Path
 from gguf import GGMLQuantizationType, LlamaFileType, PoolingType
 
 from loaders.registry import package_version
+from modules.contracts.generation import ChatFormat
 from modules.contracts.loader import Footprint, LoaderSpec, LoadSettings, Purpose
 from modules.models.inspection.adapters import AdapterBase, adapter_as_model
 from modules.models.inspection.files import is_present
 from modules.models.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
 from modules.models.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_support
 from modules.models.inspection.report import ReportBuilder, StopToken, invalid, missing_shards, unsupported, wrong_kind
-from modules.models.inspection.tokenizer import END_OF_TURN_NAMES, record_vocabulary
+from modules.models.inspection.tokenizer import END_OF_TURN_NAMES, TOOL_TOKEN_START, record_vocabulary
 from modules.models.locate import GGUF_SHARD
 
 _MAX_LAYERS = 1024  # More than llama.cpp takes; a damaged header may claim billions.
@@ -179,7 +180,9 @@ class GgufInspection:
             for i in dict.fromkeys(stop_ids)
             if i is not None and i >= 0
         ]
-        record_vocabulary(self._builder, "GGUF metadata" if template else None, stops, len(tokens))
+        record_vocabulary(
+            self._builder, "GGUF metadata" if template else None, self._chat_format(tokens), stops, len(tokens)
+        )
         if not self._tensors and not header.number("split.count"):
             raise invalid(f"{self._path} holds a vocabulary but no weights. Download a GGUF of the whole model.")
         embedding = self._tensors.get("token_embd.weight")
@@ -188,6 +191,18 @@ class GgufInspection:
                 f"{self._path} has {len(tokens)} tokens but {embedding.shape[0]} embeddings, so its tokenizer and "
                 "weights come from different models. Convert it again with the right tokenizer, or take another GGUF."
             )
+
+    def _chat_format(self, tokens: list[bytes]) -> ChatFormat:
+        header, tool_start = self._header, TOOL_TOKEN_START.encode()
+        ids = {name: header.number(f"tokenizer.ggml.{name}_id") for name in ("bos_token", "eos_token")}
+        # Where the file names no such token, llama.cpp takes its tokenizer's usual one, so the variable is still set.
+        pieces = {name: tokens[i] if i is not None and 0 <= i < len(tokens) else b"" for name, i in ids.items()}
+        return ChatFormat(
+            header.text("tokenizer.chat_template"),
+            {name: piece.decode(errors="replace") for name, piece in pieces.items()},
+            tool_template=header.text("tokenizer.chat_template.tool_use"),
+            tool_tokens=tuple(token.decode(errors="replace") for token in tokens if token.startswith(tool_start)),
+        )
 
     def _quantization(self) -> str | None:
         if declared := _FILE_TYPE_NAMES.get(self._header.number("general.file_type")):  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from modules.models.inspection.gguf_model import GgufInspection
 from modules.models.inspection.hf_model import HfInspection
 from modules.models.inspection.libraries import is_built_for_cpu
 from modules.models.inspection.report import MemoryEstimate, ModelReport, ReportBuilder, size_text, unsupported
-from modules.models.inspection.tokenizer import record_template_override
+from modules.models.inspection.tokenizer import with_template_override
 from modules.models.locate import is_adapter_folder, models_in, resolve_model
 
 _LONGER_CONTEXT_FACTOR = 3  # A smaller gain is not worth a warning.
@@ -23,11 +23,11 @@ _LONGER_CONTEXT_FACTOR = 3  # A smaller gain is not worth a warning.
 
 def inspect_model(path: Path, registry: Registry, loader_name: str | None, settings: LoadSettings) -> ModelReport:
     """Never raises for a bad model: the report holds the error."""
-    return with_memory_estimate(read_headers(path, registry, loader_name, settings), registry, settings)
+    return complete_report(read_headers(path, registry, loader_name, settings), registry, settings)
 
 
 def read_headers(path: Path, registry: Registry, loader_name: str | None, settings: LoadSettings) -> ModelReport:
-    """The part of a report that does not change with the memory that is free."""
+    """The part of a report that does not change with the template override or the memory that is free."""
     builder, requested = ReportBuilder(path), None
     with builder.step():
         requested = registry.named(loader_name) if loader_name else None
@@ -42,11 +42,12 @@ def read_headers(path: Path, registry: Registry, loader_name: str | None, settin
     return builder.report
 
 
-def with_memory_estimate(report: ModelReport, registry: Registry, settings: LoadSettings) -> ModelReport:
-    """Adds the memory that is needed and the memory that is free now. It opens none of the model's files."""
+def complete_report(report: ModelReport, registry: Registry, settings: LoadSettings) -> ModelReport:
+    """Adds the template override, and the memory that is needed and free now. It opens none of the model's files."""
     builder = ReportBuilder(report.path)
     builder.report = report
     if report.loader:
+        builder.report = with_template_override(report, settings.chat_template)
         with builder.step():
             _estimate_memory(builder, registry.named(report.loader), settings)
     return builder.report
@@ -73,8 +74,6 @@ def _inspect(
     report = builder.report
     if report.format is None or not model.is_text_model:
         return
-    if settings.chat_template:
-        record_template_override(builder)
     spec = _choose_loader(builder, requested, registry.default_for(report.format, report.purpose))
     with builder.step():
         require_usable(spec, settings)

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ChatFormat
 from modules.contracts.loader import Footprint, Purpose
 
 logger = logging.getLogger(__name__)
 
 # What a value of the wrong type or size in a model's files can raise, beyond the cases with a message of their own.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_TOOL_CALLS = {"native": "native", "generic": "through generic instructions"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class ModelReport:
     quantization: str | None = None
     context_length: int | None = None  # The trained length.
     template_source: str | None = None
+    chat_format: ChatFormat | None = None  # The next two are learnt from it, in a sandbox.
+    thinks: bool | None = None
+    tool_calls: Literal["native", "generic"] | None = None
     stop_tokens: tuple[StopToken, ...] = ()
     footprint: Footprint | None = None
     adapter_bytes: int = 0
@@ -101,6 +106,8 @@ def report_rows(report: ModelReport) -> dict[str, str]:
         "Weights": footprint and size_text(footprint.weight_bytes),
         "Context length": report.context_length,
         "Chat template": report.template_source or (is_generator and "none"),
+        "Thinks": report.thinks is not None and ("yes" if report.thinks else "no"),
+        "Tool calls": report.tool_calls and _TOOL_CALLS[report.tool_calls],
         "Stop tokens": ", ".join(stops),
         "Loader": report.loader and f"{report.loader} ({'' if report.is_loader_installed else 'not '}installed)",
         "Memory needed": memory and f"{size_text(memory.needed_bytes)} with a context of {memory.context_length}",

@@ -1,12 +1,14 @@
 """Finds a model's chat template and stop tokens, and checks that its tokenizer fits its weights."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from modules.contracts.generation import ChatFormat
 from modules.models.inspection.files import (
     first_bytes,
     is_present,
@@ -16,12 +18,14 @@ from modules.models.inspection.files import (
     require_plain_utf8,
 )
 from modules.models.inspection.hf_config import HfConfig
-from modules.models.inspection.report import ReportBuilder, StopToken, invalid
+from modules.models.inspection.report import ModelReport, ReportBuilder, StopToken, invalid
 
 # Many chat models end a turn with one of these, yet list only the end of a document as their stop token.
 END_OF_TURN_NAMES = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end_of_turn|>")
+TOOL_TOKEN_START = "<|tool"
 _NO_TEMPLATE = "The model has no chat template, so chats use a plain fallback. An instruct model chats better."
 
+_NAMED_TEMPLATES = "additional_chat_templates"
 _MAX_PADDING_ROWS = 2048
 
 
@@ -43,17 +47,29 @@ def inspect_hf_tokenizer(folder: Path, config: HfConfig, num_embeddings: int | N
     if in_vocabulary and num_embeddings:
         _compare_sizes(max(ids.values()) + 1, num_embeddings, builder)
     stops = [StopToken(*item) for item in texts.items()]
-    record_vocabulary(builder, template.source if template else None, stops, num_embeddings)
+    special_tokens = _special_tokens(settings | named, ids, config.number("bos_token_id"), next(iter(texts), None))
+    chat_format = ChatFormat(
+        template.text if template else None,
+        special_tokens,
+        tool_template=_find_tool_template(folder, settings),
+        response_template=json.dumps(fields) if (fields := settings.get("response_template")) else "",
+        tool_tokens=tuple(text for text in ids if text.startswith(TOOL_TOKEN_START)),
+    )
+    record_vocabulary(builder, template.source if template else None, chat_format, stops, num_embeddings)
 
 
 def record_vocabulary(
-    builder: ReportBuilder, template_source: str | None, stops: Sequence[StopToken], num_embeddings: int | None
+    builder: ReportBuilder,
+    template_source: str | None,
+    chat_format: ChatFormat,
+    stops: Sequence[StopToken],
+    num_embeddings: int | None,
 ) -> None:
     """Records the template and the stop tokens of a model of any format."""
     if builder.report.purpose != "generation":
         return
     usable = tuple(stop for stop in stops if not num_embeddings or stop.id < num_embeddings)
-    builder.record(template_source=template_source, stop_tokens=usable)
+    builder.record(template_source=template_source, chat_format=chat_format, stop_tokens=usable)
     for stop in stops:
         if stop not in usable:
             builder.warn(f"The stop token id {stop.id} is past the model's {num_embeddings} ids and is ignored.")
@@ -63,10 +79,25 @@ def record_vocabulary(
         builder.warn(_NO_TEMPLATE)
 
 
-def record_template_override(builder: ReportBuilder) -> None:
-    if builder.report.purpose == "generation":
-        warnings = tuple(warning for warning in builder.report.warnings if warning != _NO_TEMPLATE)
-        builder.record(template_source="override", warnings=warnings)
+def with_template_override(report: ModelReport, template: str | None) -> ModelReport:
+    """As in a loaded model, an override also replaces the template for tools and the response template."""
+    if not template or report.purpose != "generation":
+        return report
+    warnings = tuple(warning for warning in report.warnings if warning != _NO_TEMPLATE)
+    chat_format = report.chat_format and replace(
+        report.chat_format, template=template, tool_template=None, response_template="", origin="override"
+    )
+    return replace(report, template_source="override", chat_format=chat_format, warnings=warnings)
+
+
+def _special_tokens(
+    settings: dict[str, Any], ids: dict[str, int], bos_id: int | None, eos_id: int | None
+) -> dict[str, str]:
+    """A template's variables, such as bos_token. The two ids count where the tokenizer names no such token."""
+    texts = {token_id: text for text, token_id in ids.items() if token_id in (bos_id, eos_id)}
+    found = {name: texts[i] for name, i in (("bos_token", bos_id), ("eos_token", eos_id)) if i in texts}
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    return found | {name: _content(token) for name, token in named.items() if isinstance(token, str | dict)}
 
 
 def _compare_sizes(num_ids: int, num_embeddings: int, builder: ReportBuilder) -> None:
@@ -144,28 +175,39 @@ class _Template:
 
 
 def _find_template(folder: Path, settings: dict[str, Any]) -> _Template | None:
-    for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+    for name in ("chat_template.jinja", f"{_NAMED_TEMPLATES}/default.jinja"):
         if is_present(folder / name):  # Even an empty file overrides the older places.
             return _Template(name, text) if (text := _read_template(folder / name)) else None
-    if inline := _default_template(settings):
+    if not _has_template_files(folder) and (inline := _named_template(settings, "default")):
         return _Template("tokenizer_config.json", inline)
-    separate = _default_template(read_object(folder / "chat_template.json"))
+    separate = _named_template(read_object(folder / "chat_template.json"), "default")
     return _Template("chat_template.json", separate) if separate else None
+
+
+def _find_tool_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if is_present(path := folder / _NAMED_TEMPLATES / "tool_use.jinja"):
+        return _read_template(path) or None
+    return None if _has_template_files(folder) else _named_template(settings, "tool_use")
+
+
+def _has_template_files(folder: Path) -> bool:
+    """With any of them, transformers ignores all the templates in tokenizer_config.json."""
+    return is_present(folder / "chat_template.jinja") or any((folder / _NAMED_TEMPLATES).glob("*.jinja"))
 
 
 def _read_template(path: Path) -> str:
     if path.is_file() and not path.stat().st_size:
         return ""
     try:
-        return read_whole(path).decode().strip()
+        text = read_whole(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise invalid(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from error
+    return text if text.strip() else ""
 
 
-def _default_template(settings: dict[str, Any]) -> str | None:
+def _named_template(settings: dict[str, Any], name: str) -> str | None:
     template = settings.get("chat_template")
     if isinstance(template, list):
         template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-    if isinstance(template, dict):
-        template = template.get("default")
+    template = (template if isinstance(template, dict) else {"default": template}).get(name)
     return template if isinstance(template, str) and template.strip() else None

@@ -7,6 +7,7 @@ from functools import partial
 import gradio as gr
 
 from modules.contracts.errors import GramaryeError
+from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.report import ModelReport, report_rows, size_text
 from modules.models.locate import is_adapter_folder
@@ -15,13 +16,15 @@ from modules.serving.hosted_model import LoadRequest
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import notice, render
+from modules.webui.models.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 from modules.webui.models.settings_form import SettingsForm, UndoHistory
 
 
 class ChosenModel:
-    def __init__(self, context: PageContext) -> None:
+    def __init__(self, context: PageContext, sandbox: Sandbox) -> None:
         self._services, self._host, events = context.services, context.services.host, context.events
         self._planner = self._host.planner
+        self._replies = ReplySummarizer(sandbox.with_limits(TEMPLATE_LIMITS))
         self._latest_events: dict[str, UiEvent] = {}  # By page, while a report is being made for it.
         self._saved_history: UndoHistory[Values] = UndoHistory()
         self.name = events.client_state({})
@@ -85,6 +88,7 @@ class ChosenModel:
         except GramaryeError as error:
             problem = notice(error.message)
         report = await self._services.inventory.report(name, values)
+        report = report and await self._replies.add_to(report)
         shown_name = without_secrets(name)
         loaded = [status.name for status in self._host.statuses() if status.info]
         is_loaded, has_others = shown_name in loaded, bool(set(loaded) - {shown_name})

@@ -7,6 +7,7 @@ import secrets
 import gradio as gr
 from fastapi import APIRouter
 
+from modules.isolation.sandbox import Sandbox
 from modules.models.inspection.report import size_text
 from modules.models.locate import find_on_disk
 from modules.store.settings_files import last_main_model
@@ -20,7 +21,7 @@ _MAX_MODELS_WITHOUT_FILTER = 6
 
 
 class ModelsTab:
-    def __init__(self, context: PageContext) -> None:
+    def __init__(self, context: PageContext, sandbox: Sandbox) -> None:
         self._services, events = context.services, context.events
         poll = gr.Button("Poll", visible="hidden", elem_id="models-poll")  # static/models.js clicks it.
         self._starters = StarterCards(context)
@@ -30,7 +31,7 @@ class ModelsTab:
                 self._list = _ModelList(context)
                 self._starters.build_accordion()
             with gr.Column(scale=3, min_width=320):
-                self._chosen = ChosenModel(context)
+                self._chosen = ChosenModel(context, sandbox)
         for part in (self._activity, self._list, self._starters):
             part.connect(self._chosen)
         self._seen = events.client_state({})  # Digests of what this browser shows, so that only changes are sent.

@@ -15,7 +15,7 @@ from loaders.llama_cpp.loader import LlamaCppLoader
 from loaders.llama_cpp.model import NativeLog, set_fields
 from modules.contracts.loader import LoadSettings
 from modules.models.inspection import inspector
-from modules.models.inspection.inspector import with_memory_estimate
+from modules.models.inspection.inspector import complete_report
 from modules.models.settings import to_load_settings
 from tests.support import family_ggufs
 from tests.support.back_ends import open_loader
@@ -172,7 +172,7 @@ def test_windows_grow_with_the_slots_so_fewer_are_taken_or_suggested(tmp_path, m
     automatic = replace(settings, may_lower_slots=True)
     spare_bytes = report.memory.free_bytes - report.footprint.weight_bytes
     assert [memory.fit_slots(replace(automatic, context_length=n), spare_bytes) for n in (0, 4096, 30000)] == [3, 8, 2]
-    report = with_memory_estimate(report, REGISTRY, automatic)
+    report = complete_report(report, REGISTRY, automatic)
     assert (report.memory.context_length, memory.fit_slots(automatic, 40 * GIB)) == (19968, 8)
     for n in (8, 7, 6):
         print(

@@ -1,0 +1,55 @@
+"""Adds to a model's report what its chat template says of its replies. `inspect` uses this too, so it has no Gradio."""
+
+from dataclasses import replace
+
+from cachetools import LRUCache
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ChatFormat
+from modules.conversation.chat import Chat, Tool, ToolUse
+from modules.conversation.prompt import render_prompt
+from modules.conversation.reply_formats import FormatSummary, summarize_format
+from modules.conversation.templates import broken_template
+from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
+from modules.models.inspection.report import ModelReport
+from modules.serving.generator import MAX_TEMPLATE_SECONDS
+
+TEMPLATE_LIMITS = SandboxLimits(MAX_TEMPLATE_SECONDS)
+_MAX_KEPT_SUMMARIES = 64
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": []}
+_PLAIN_CHAT = Chat([{"role": "user", "content": "Is it raining?"}])
+_CHAT_WITH_TOOL = replace(_PLAIN_CHAT, tool_use=ToolUse((Tool("weather", "Gives the weather.", _PARAMETERS),)))
+
+
+class ReplySummarizer:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        # Failures are kept too, so that an endless template costs its time only once.
+        self._outcomes: LRUCache[str, FormatSummary | str] = LRUCache(_MAX_KEPT_SUMMARIES)
+
+    async def add_to(self, report: ModelReport) -> ModelReport:
+        """A template that fails gives a warning, since the model still loads and completes raw text."""
+        if (chat_format := report.chat_format) is None:
+            return report
+        outcome = self._outcomes.get(repr(chat_format)) or await self._summarize(chat_format)
+        if isinstance(outcome, str):
+            return replace(report, warnings=(*report.warnings, outcome))
+        return replace(report, thinks=outcome.thinks, tool_calls="native" if outcome.has_native_calls else "generic")
+
+    async def _summarize(self, chat_format: ChatFormat) -> FormatSummary | str:
+        """Returns a message if the template fails. Learning alone would take that for a template without features."""
+        outcome: FormatSummary | str
+        context = ""
+        try:
+            await self._sandbox.run(render_prompt, chat_format, _PLAIN_CHAT)
+            context = "Chats with tools fail. "
+            await self._sandbox.run(render_prompt, chat_format, _CHAT_WITH_TOOL)
+            outcome = await self._sandbox.run(summarize_format, chat_format)
+        except SandboxError as error:
+            outcome = context + broken_template(str(error), chat_format.origin).message
+        except GramaryeError as error:
+            if error.code not in (ErrorCode.MODEL_INVALID, ErrorCode.INVALID_PARAMETER):
+                return error.message  # The sandbox was lost, and the next try may succeed.
+            outcome = context + error.message
+        self._outcomes[repr(chat_format)] = outcome
+        return outcome
