@@ -13,6 +13,7 @@ from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Engine, Event, Finished, ReplySettings, Started
 from modules.conversation.chat import Chat, Prompt
+from modules.conversation.prompt import RenderedChat
 from modules.conversation.result import GenerationResult
 from modules.serving.generator import Generator
 from modules.serving.host import ModelHost
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 _REDRAW_SECONDS = 0.04
 _SAVE_SECONDS = 0.4
 _TOKENIZE_SECONDS = 0.5
+
+Renderer = Callable[[Chat], Awaitable[RenderedChat]]
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class LiveGeneration:
         self.facts = replace(self.facts, seconds=time.monotonic() - self._started_at if self._started_at else 0)
         self.notify()
 
-    async def run(self, generate: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, generate: Callable[[], Awaitable[None]], render: Renderer) -> None:
         """`generate` has the model answer `self.input`. A chat with tools calls it once for each round."""
         await generate()
 
@@ -160,8 +163,11 @@ class GenerationTasks:
                 async for event in events:
                     generation.add(event)
 
+        async def render(chat: Chat) -> RenderedChat:
+            return await self._generator.render(await get_engine(), chat, generation.input.settings, None)
+
         try:
-            await generation.run(generate)
+            await generation.run(generate, render)
         except Exception as error:
             generation.facts = replace(generation.facts, state="failed", error=redacted(as_coded(error)).message)
 

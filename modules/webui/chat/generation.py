@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, cast
 
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Event, Finished
-from modules.conversation.reasoning import open_thought
+from modules.conversation.chat import Chat, ToolUse
+from modules.conversation.prompt import RenderedChat
+from modules.conversation.reasoning import USUAL_TAGS, unless_in_grammar
 from modules.conversation.result import GenerationResult
 from modules.isolation.child import first_of
 from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
 from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.tools import ToolRunner
-from modules.webui.generation import LiveGeneration
+from modules.webui.generation import GenerationInput, LiveGeneration, Renderer
 
 _MAX_ROUNDS = 8
 MAX_CALLS_IN_ROUND = 16
@@ -33,6 +36,8 @@ class ChatGeneration(LiveGeneration):
         self._tools = tool_runner
         # The message as it stood before the current round.
         self._earlier = replace(prefix, steps=tuple(step.settled() for step in prefix.steps), visible_html="")
+        # The thought before each step, and then the one before the content. The model reads them again.
+        self._thoughts = _stored_thoughts(prefix)
         self._ended_with_calls = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
@@ -41,11 +46,8 @@ class ChatGeneration(LiveGeneration):
     @property
     def body(self) -> MessageBody:
         earlier, steps = self._earlier, self._earlier.steps
-        is_only_a_tag = self.result.reasoning and open_thought(earlier.content, None)
-        start = "" if is_only_a_tag else earlier.content
-        hooks = self._request.hooks
-        constraint = self.input.constraint or (hooks and hooks.constraint)  # A hook may add one.
-        content = start + (self.result.text if start or constraint else self.result.text.lstrip())
+        is_verbatim = earlier.content or self._constraint
+        content = earlier.content + (self.result.text if is_verbatim else self.result.text.lstrip())
         reasoning = earlier.reasoning + self.result.reasoning
         if calls := tuple(ToolCall(call.call_id, call.name, call.arguments) for call in self.result.calls):
             content, steps = "", (*steps, ToolStep(content, calls))
@@ -58,16 +60,18 @@ class ChatGeneration(LiveGeneration):
             facts=replace(facts, warnings=tuple(dict.fromkeys(self._warnings + facts.warnings))),
         )
 
-    async def run(self, generate: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, generate: Callable[[], Awaitable[None]], render: Renderer) -> None:
         request = await self._request.with_prompt_hooks()
         await self._refresh_tools()
         for _ in range(_MAX_ROUNDS):
-            self.input, self._ended_with_calls = request.generation_input(self._earlier, self._tools.tool_use), False
+            self.input, self._ended_with_calls = self._next_input(request, self._tools.tool_use), False
+            if self._earlier.content:
+                self._split_start(await render(cast(Chat, self.input.prompt)))
             await generate()
             if not (self._ended_with_calls and await self._run_calls()):
                 return
         self._warnings += (f"After {_MAX_ROUNDS} rounds of calls, the model had to answer without tools.",)
-        self.input = request.generation_input(self._earlier)
+        self.input = self._next_input(request, None)
         await generate()
 
     def add(self, event: Event) -> None:
@@ -101,6 +105,28 @@ class ChatGeneration(LiveGeneration):
             self._warnings += (error.message,)
         self._warnings += hooks.take_warnings()
 
+    @property
+    def _constraint(self) -> Constraint | None:
+        hooks = self._request.hooks
+        return self.input.constraint or (hooks.constraint if hooks else None)  # A hook may add one.
+
+    def _next_input(self, request: ChatRequest, tool_use: ToolUse | None) -> GenerationInput:
+        return request.generation_input(self._earlier, tool_use, self._thoughts)
+
+    def _split_start(self, rendered: RenderedChat) -> None:
+        """The engine splits only what the model writes. A thought that the user began is no part of the answer."""
+        if (tags := unless_in_grammar(rendered.reply_format.thought or USUAL_TAGS, self._constraint)) is None:
+            return
+        before, opening, rest = self._earlier.content.partition(tags.opening.strip())
+        thought, closing, answer = rest.partition(tags.closing.strip())
+        is_open = bool(rendered.thought and rendered.thought.is_open)
+        if before.strip() or not (opening and (closing or is_open)):
+            return
+        thought, answer = thought.lstrip(), answer.lstrip()
+        self._earlier = replace(self._earlier, content=answer, reasoning=self._earlier.reasoning + thought)
+        self._thoughts[-1] += thought
+        self.input = replace(self.input, settings=replace(self.input.settings, begun_with=answer))
+
     async def _refresh_tools(self) -> None:
         if self._request.hooks and self._tools.picked:
             self._warnings += tuple(self._tools.set_available(await self._request.hooks.tools()))
@@ -126,6 +152,7 @@ class ChatGeneration(LiveGeneration):
         so_far = replace(self._total_facts(), state="failed", constraint=fresh.constraint)
         reasoning = body.reasoning and f"{body.reasoning.rstrip()}\n\n"
         self._warnings += self.facts.warnings
+        self._thoughts[-1:] = [self._thoughts[-1] + self.result.reasoning, ""]
         self._earlier, self.facts = replace(body, reasoning=reasoning, facts=so_far), fresh
         self.result, self._ended_with_calls = GenerationResult(), True
 
@@ -167,6 +194,15 @@ class ChatGeneration(LiveGeneration):
         calls = tuple(changed if call.id == changed.id else call for call in step.calls)
         self._earlier = replace(self._earlier, steps=(*others, replace(step, calls=calls)))
         self.notify()
+
+
+def _stored_thoughts(body: MessageBody) -> list[str]:
+    """A saved message holds its thoughts as one text, which goes with its last part."""
+    thoughts = [""] * (len(body.steps) + 1)
+    # In an edited message they led to another answer, and in an imported one they may hold hidden messages.
+    if body.facts and body.facts.num_tokens:
+        thoughts[-2 if body.steps and not body.content else -1] = body.reasoning
+    return thoughts
 
 
 def no_longer_waiting() -> GramaryeError:

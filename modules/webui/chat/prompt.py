@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import chain, dropwhile, repeat
 from typing import Any, Self
 
 from modules.compat.hooks import RequestHooks
@@ -66,12 +66,21 @@ class Participants:
     def greetings(self) -> list[str]:
         return greetings(self.character, self.persona)
 
-    def chat(self, history: Sequence[MessageBody], prefix: MessageBody | None, variables: Mapping[str, Any]) -> Chat:
-        """The model continues `prefix`, or begins a new reply if `prefix` is an empty assistant message."""
+    def chat(
+        self,
+        history: Sequence[MessageBody],
+        prefix: MessageBody | None,
+        variables: Mapping[str, Any],
+        thoughts: Sequence[str] = (),
+    ) -> Chat:
+        """The model continues `prefix`, or begins a new reply if `prefix` is an empty assistant message.
+
+        `thoughts` are those of `prefix`: one for each step, and a last one for its content.
+        """
         messages: list[Message] = [message for body in history for message in _past_messages(body)]
-        messages += _tool_messages(prefix) if prefix else []
+        messages += _tool_messages(prefix, thoughts[:-1]) if prefix else []
         partial_message = [_text_message(prefix)] if prefix and (prefix.content or prefix.role == "user") else []
-        messages += partial_message
+        messages += [_with_thought(message, thoughts[-1] if thoughts else "") for message in partial_message]
         persona = None
         if self.setup.mode == "instruct":
             # Many templates refuse a chat that begins with the assistant, so a greeting is dropped.
@@ -102,8 +111,10 @@ class ChatRequest:
     sandbox: Sandbox  # Sanitizes the HTML that hooks return.
     hooks: RequestHooks | None = None  # None while no extension is on.
 
-    def generation_input(self, prefix: MessageBody, tool_use: ToolUse | None = None) -> GenerationInput:
-        chat = replace(self.participants.chat(self.history, prefix, self.variables), tool_use=tool_use)
+    def generation_input(
+        self, prefix: MessageBody, tool_use: ToolUse | None = None, thoughts: Sequence[str] = ()
+    ) -> GenerationInput:
+        chat = replace(self.participants.chat(self.history, prefix, self.variables, thoughts), tool_use=tool_use)
         return GenerationInput(chat, replace(self.settings, begun_with=prefix.content), self.constraint, self.hooks)
 
     async def with_input_hooks(self) -> Self:
@@ -160,11 +171,16 @@ def _text_message(body: MessageBody) -> Message:
     return {"role": body.role, "content": "\n\n".join([*files, body.content])}
 
 
-def _tool_messages(body: MessageBody) -> list[Message]:
-    return [message for step in body.steps for message in _step_messages(step.settled())]
+def _with_thought(message: Message, thought: str) -> Message:
+    return {**message, "reasoning_content": thought.strip()} if thought.strip() else message
 
 
-def _step_messages(step: ToolStep) -> list[Message]:
+def _tool_messages(body: MessageBody, thoughts: Sequence[str] = ()) -> list[Message]:
+    pairs = zip(body.steps, chain(thoughts, repeat("")), strict=False)
+    return [message for step, thought in pairs for message in _step_messages(step.settled(), thought)]
+
+
+def _step_messages(step: ToolStep, thought: str) -> list[Message]:
     complete = [(call, arguments) for call in step.calls if (arguments := arguments_of(call)) is not None]
     if not complete:
         return [{"role": "assistant", "content": step.text}] if step.text else []
@@ -173,7 +189,7 @@ def _step_messages(step: ToolStep) -> list[Message]:
         for c, arguments in complete
     ]
     results = [{"role": "tool", "name": c.name, "tool_call_id": c.id, "content": c.result} for c, _ in complete]
-    return [{"role": "assistant", "content": step.text, "tool_calls": calls}, *results]
+    return [_with_thought({"role": "assistant", "content": step.text, "tool_calls": calls}, thought), *results]
 
 
 def _to_hook_message(body: MessageBody) -> ChatMessage:

@@ -120,7 +120,9 @@ async def read_generation_input(event: UiEvent, context: PageContext, grammar: G
 def progress_message(generation: LiveGeneration) -> dict[str, object]:
     """Puts back the closing tag that the engine removes, under a grammar, from reasoning that the prompt opened."""
     reasoning, text = generation.result.reasoning, generation.result.text
-    if reasoning and text and (tags := open_thought(str(generation.input.prompt), generation.input.constraint)):
+    given = generation.input
+    was_split = reasoning or (given.constraint and not given.settings.begun_with)  # The thought may be empty.
+    if was_split and text and (tags := open_thought(str(given.prompt), given.constraint)):
         reasoning += f"{tags.closing}\n\n"
     return {
         "thought": to_editor_text(reasoning),

@@ -44,3 +44,10 @@ def test_a_thought_that_the_text_opened_is_closed_before_the_answer():
         "a␍\n",
         True,
     ]
+
+
+def test_an_empty_thought_is_closed_too_but_only_where_the_engine_took_its_tag():
+    for constraint, thought in ((Constraint(ConstraintKind.REGEX, "a"), "</think>\n\n"), (None, "")):
+        generation = LiveGeneration(GenerationInput("Q <think>", ReplySettings(), constraint))
+        generation.add(TextDelta("a"))
+        assert progress_message(generation)["thought"] == thought
