@@ -1,6 +1,7 @@
 """The Models tab, from an empty machine to a model that answers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -115,6 +116,7 @@ def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_remove
     expect(problem).to_contain_text("not valid Jinja")
     choose(page, "#model-template-file", "Plain")
     expect(problem).to_be_hidden()
+    expect(report).to_contain_text(re.compile(r"override\s*Thinks\s*no\s*Tool calls\s*through generic instructions"))
     click(page, "Save settings")
     click(page, "Load")
     expect(workers).to_contain_text("template override")
