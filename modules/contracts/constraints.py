@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from modules.contracts.reply_format import CallLayout, JsonType
+from modules.contracts.reply_format import CallLayout, JsonType, Spacing
 
 
 class ConstraintKind(StrEnum):
@@ -22,6 +22,10 @@ class Constraint:
     source: str
     indent_json: bool = False
     extra_properties: bool = False  # Also allow the keys that a schema with `properties` says nothing of.
+
+    @property
+    def spacing(self) -> Spacing:
+        return "indented" if self.indent_json else "usual"
 
 
 @dataclass(frozen=True)

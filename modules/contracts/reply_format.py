@@ -13,10 +13,13 @@ NAME, CALL_ID, COUNTER, KEY = "\ue001", "\ue002", "\ue003", "\ue004"
 PLACEHOLDER = re.compile(f"([{NAME}{CALL_ID}{COUNTER}{KEY}])")
 # What the model may write for these. The server gives each call an id of its own.
 FREE_PATTERNS = {CALL_ID: r"[A-Za-z0-9_.:-]{1,64}", COUNTER: r"[0-9]{1,6}"}
-UNNAMED_KEY = r"""[^\s<>"'=:,(){}\[\]\x2f]{1,256}"""
+# An argument's key that the schema does not name. Python and llguidance differ on which controls are white space.
+_NOT_IN_KEY = r"""\s\x00-\x1f<>"'=:,(){}\[\]"""
+UNNAMED_KEY = rf"[^{_NOT_IN_KEY}\x2f][^{_NOT_IN_KEY}]{{0,255}}"
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 
 JsonType = Literal["string", "number", "boolean", "null", "array", "object"]
+Spacing = Literal["usual", "indented", "compact"]  # Of JSON. The usual one, with a space after , and :, always fits.
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,12 @@ class CallLayout:
     next_heads: tuple[str, ...] = ()  # Empty where there is only ever one call.
     closing: str = ""  # Where there is none, line breaks may follow each tail.
     arguments: ArgumentLayout | None = None  # None for a JSON object.
-    is_indented: bool = False
+    spacing: Spacing = "usual"
     endings: tuple[str, ...] = ()  # What may end the turn after the last call.
+
+    @property
+    def closings(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.closing, without_indentation(self.closing)]))
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -99,6 +106,11 @@ def layout_pattern(texts: Iterable[str], names: Sequence[str] = ()) -> str:
     patterns = FREE_PATTERNS | {NAME: f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})"}
     options = ("".join(patterns.get(part) or re.escape(part) for part in PLACEHOLDER.split(text)) for text in texts)
     return f"(?:{'|'.join(options)})"
+
+
+def without_indentation(text: str) -> str:
+    """Some templates print the indentation of their own source, which their models never saw."""
+    return re.sub(r" {2,}(?=\n?<)", "", text)
 
 
 def squeezed(text: str) -> str:

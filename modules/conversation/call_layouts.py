@@ -17,9 +17,11 @@ from modules.contracts.reply_format import (
     CallLayout,
     JsonType,
     Notation,
+    Spacing,
     ValueLayout,
     common_end,
     common_start,
+    without_indentation,
 )
 from modules.conversation.result import GenerationResult
 from modules.grammar.call_reader import CallReader
@@ -53,13 +55,16 @@ _OPTIONAL_ID = re.compile(rf'(?<=.)(?:{TAG.pattern}){CALL_ID}(?={TAG.pattern})|,
 PROBE_KEYS = (_KEY, _SECOND_KEY)
 
 
-def learn_layout(write: CallWriter) -> CallLayout | None:
+def learn_layout(writer: CallWriter) -> CallLayout | None:
+    def write(calls: Sequence[Call]) -> str:
+        return _as_valid_python(writer(calls) or "")
+
     probes = _Probes(write)
     layout = probes.json_layout() or probes.member_layout()
     if layout is None:
         return None
-    layout = replace(layout, heads=_spellings(layout.heads), tails=_spellings(layout.tails))
-    layout = replace(layout, next_heads=_spellings(layout.next_heads))
+    heads, tails, next_heads = map(_spellings, (layout.heads, layout.tails, layout.next_heads))
+    layout = replace(layout, heads=heads, tails=tails, next_heads=next_heads)
     calls = [FIRST._replace(arguments={_KEY: _TEXT, _SECOND_KEY: 731}), SECOND]
     if layout.next_heads and _reads_back(layout, calls, write(calls)):
         return layout
@@ -68,7 +73,7 @@ def learn_layout(write: CallWriter) -> CallLayout | None:
 
 
 class _Probes:
-    def __init__(self, write: CallWriter) -> None:
+    def __init__(self, write: Callable[[Sequence[Call]], str]) -> None:
         self._write = write
         self._one = self._written({_KEY: _TEXT})
 
@@ -79,7 +84,8 @@ class _Probes:
         head, end = self._one[: found.start()], self._one[found.end() :]
         both = self._written({_KEY: _TEXT}, {_KEY: _SECOND_TEXT})
         pair = re.search(f"(?s){_json_object(_TEXT)}(.*){_json_object(_SECOND_TEXT)}(.*)", both)
-        return replace(_layout(head, *pair.groups() if pair else ("", end)), is_indented="\n" in found[0])
+        spacing: Spacing = "indented" if "\n" in found[0] else "usual" if " " in found[0] else "compact"
+        return replace(_layout(head, *pair.groups() if pair else ("", end)), spacing=spacing)
 
     def member_layout(self) -> CallLayout | None:
         one, none = self._one, self._written({})
@@ -128,10 +134,18 @@ class _Probes:
     def _written(self, *arguments: Mapping[str, object]) -> str:
         """The calls' text with placeholders."""
         calls = [call._replace(arguments=given) for call, given in zip((FIRST, SECOND), arguments, strict=False)]
-        text = self._write(calls) or ""
+        text = self._write(calls)
         for call in calls:
             text = text.replace(call.name, NAME).replace(call.call_id, CALL_ID)
         return text.replace(_KEY, KEY)
+
+
+def _as_valid_python(text: str) -> str:
+    """Some templates print a call like Python's without its quotes or commas. Their models write both."""
+    if f"({_KEY}=" not in text:
+        return text
+    text = re.sub(f"=({_TEXT}|{_SECOND_TEXT})", r'="\1"', text)
+    return re.sub(f"(?<=[\"']){_SECOND_KEY}=", r", \g<0>", text)
 
 
 def _json_object(text: str) -> str:
@@ -157,20 +171,20 @@ def _layout(head: str, between: str, end: str) -> CallLayout:
 
 def _spellings(texts: Sequence[str]) -> tuple[str, ...]:
     def spell(text: str) -> Iterator[str]:
-        yield text
+        yield from (without_indentation(text), text.lstrip(" ") if text.startswith("  ") else text, text)
         if NAME not in text or NAME in text.partition(CALL_ID)[0]:
             yield _OPTIONAL_ID.sub("", text)
 
     return tuple(dict.fromkeys(spelling for text in texts for spelling in spell(text)))
 
 
-def _reads_back(layout: CallLayout, calls: Sequence[Call], text: str | None) -> bool:
+def _reads_back(layout: CallLayout, calls: Sequence[Call], text: str) -> bool:
     if not layout.heads[0] or KEY in "".join([*layout.heads, *layout.tails, *layout.next_heads]):
         return False
     types = ArgumentTypes({_KEY: ("string",), _SECOND_KEY: ("number",)})
     result = GenerationResult()
     try:
-        for part in CallReader(layout, {FIRST.name: types, SECOND.name: types}).feed((text or "").lstrip("\n")):
+        for part in CallReader(layout, {FIRST.name: types, SECOND.name: types}).feed(text.lstrip("\n")):
             result.add(part)
         read = [(call.name, json.loads(call.arguments)) for call in result.complete_calls]
     except ValueError:

@@ -22,6 +22,7 @@ class MessageRules:
     """What a template expects of a message, where templates differ."""
 
     thought_key: str = "reasoning_content"  # Or THOUGHT_PART.
+    needs_thought: bool = False  # Each reply must have that key, if only with an empty text.
     has_text_arguments: bool = False
     has_null_content: bool = False  # Calls are rendered only if the content is None.
     names_results: bool = False
@@ -46,6 +47,8 @@ def by_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
         if thought := message.pop("reasoning_content", None):
             parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"]}]
             message |= {"content": parts} if rules.thought_key == THOUGHT_PART else {rules.thought_key: thought}
+        elif rules.needs_thought and message["role"] == "assistant":
+            message[rules.thought_key] = ""
         if rules.has_null_content and "tool_calls" in message and not message["content"]:
             message["content"] = None
         changed.append(message)

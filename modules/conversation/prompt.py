@@ -17,6 +17,7 @@ from modules.conversation.templates import render_chat
 from modules.conversation.tool_calls import as_functions, calls_as_text, with_instructions
 
 _FALLBACK_WARNING = "This model has no chat template, so a plain transcript is used. An instruct model chats better."
+_MUST_THINK_WARNING = "This model's chat template cannot switch thinking off."
 _FALLBACK_STOPS = ("\nUser:", "\nAssistant:")
 _TRANSCRIPT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
@@ -52,15 +53,18 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription
         text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)
         return RenderedChat(text, learnt, stops=stops)
     variables = {**chat.variables, "tools": functions if functions and learnt.lists_tools else None}
+    warnings = []
+    if learnt.must_think and variables.get("enable_thinking") is False:
+        variables["enable_thinking"], warnings = True, [_MUST_THINK_WARNING]
 
     def render(given: list[Message]) -> str:
         return render_chat(chat_format, given, variables, chat.continues, learnt.rules)
 
-    messages, warnings = fitted(messages, render)
+    messages, losses = fitted(messages, render)
     text = render(messages)
     if not chat_format.template:
         return RenderedChat(text, learnt, stops=_FALLBACK_STOPS, warnings=(_FALLBACK_WARNING,))
-    return _with_reply_state(RenderedChat(text, learnt, warnings=tuple(warnings)), chat.continues)
+    return _with_reply_state(RenderedChat(text, learnt, warnings=(*warnings, *losses)), chat.continues)
 
 
 def _with_reply_state(rendered: RenderedChat, continues: bool) -> RenderedChat:

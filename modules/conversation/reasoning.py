@@ -7,6 +7,7 @@ from modules.contracts.reply_format import ReasoningTags, squeezed
 
 # Many fine-tunes think in these although their template was made for a model that does not.
 USUAL_TAGS = ReasoningTags("<think>", "</think>", is_open=False)
+_CHANNEL_TAGS = ReasoningTags("<|channel>thought", "<channel|>", is_open=False)
 
 _NAME = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 _TAG = re.compile(rf"</?({_NAME})>|\[/?(THINK)\]")
@@ -24,7 +25,7 @@ _FINAL_CHANNEL = re.compile(r"\A\s*(?:<\|start\|>assistant)?<\|channel\|>final<\
 def tags_named_in(text: str) -> ReasoningTags | None:
     found = _TAG.search(text)
     if found is None:
-        return None
+        return _CHANNEL_TAGS if "<|channel>" in text else None
     opening = found[0].replace("/", "")
     return ReasoningTags(opening, f"{opening[0]}/{opening[1:]}", is_open=False)
 

@@ -5,7 +5,7 @@ A template is a program that may be hostile, so call this in a sandbox.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import product
@@ -54,6 +54,7 @@ class ReplyFormat:
     markup: AnswerMarkup
     calls: CallLayout
     restarts_turn: bool = False  # The thought's closing is also how a prompt ends.
+    must_think: bool = False  # The template refuses to switch thinking off.
     lists_tools: bool = False  # The template shows the tools to the model.
     text_calls: TextCalls | None = None  # Set if the template renders no calls, so that they go into the content.
     example: str = ""  # A call as the model should write it, for a prompt that the template does not explain.
@@ -87,7 +88,7 @@ def learn_format(chat_format: ChatFormat, variables: Mapping[str, Any] | None = 
     markup = replace(markup, endings=(*markup.endings, *_literals(declared.get("content", {}), "close")))
     header = _after_question(probe.prompt(None))
     restarts_turn = bool(thought and ends_with(header, thought.closing) and thought.opening.strip() not in header)
-    learnt = ReplyFormat(probe.rules, thought, markup, _text_layout(GENERIC_CALLS), restarts_turn=restarts_turn)
+    learnt = ReplyFormat(probe.rules, thought, markup, _text_layout(GENERIC_CALLS), restarts_turn, probe.must_think())
     if layout:
         example = "" if lists_tools else probe.calls(thought, [_EXAMPLE]) or ""
         layout = replace(layout, endings=probe.call_endings() or markup.endings)
@@ -109,9 +110,14 @@ class _Prober:
         self._tools = _TOOLS if self._reply({"content": _ANSWER}, _TOOLS) else None
         self._plain = self._reply({"content": _ANSWER}, self._tools)
         self._ending = self._plain.partition(_ANSWER)[2].strip()
+        self._late_ending = "" if self._ending else self._tag_after_past_reply()
 
     def prompt(self, tools: object) -> str:
         return self._render([], self.rules, tools, add_generation_prompt=True)
+
+    def must_think(self) -> bool:
+        is_refused = not self._render([], self.rules, None, add_generation_prompt=True, enable_thinking=False)
+        return is_refused and bool(self.prompt(None))
 
     def thought(self, declared: Mapping[str, Any]) -> ReasoningTags | None:
         found = self._rendered_thought()
@@ -130,9 +136,9 @@ class _Prober:
         openings = [
             self._lead(text.partition(_ANSWER)[0], thought, tools) for text, tools in replies if _ANSWER in text
         ]
-        endings = [text.partition(_ANSWER)[2].strip() for text, _ in replies[:2]]
+        endings = [text.partition(_ANSWER)[2].strip() for text, _ in replies[:2]] + [self._late_ending]
         head = layout.heads[0].partition(NAME)[0] if layout else ""
-        continuation = after_text.removesuffix(head).strip() if head.strip() and after_text.endswith(head) else ""
+        continuation = after_text.removesuffix(head).strip() if after_text.endswith(head) else ""
         is_thought = bool(thought and squeezed(thought.opening) in squeezed(before_call) and squeezed(continuation))
         return AnswerMarkup(
             _distinct(opening for opening in openings if not thought or squeezed(thought.opening) != squeezed(opening)),
@@ -155,12 +161,19 @@ class _Prober:
         turn = self._reply({"content": "", "tool_calls": _as_message(calls)}, _TOOLS).rstrip()
         before, name, text = turn.partition(calls[0].name)
         text = name + text
-        if self._ending and (end := text.find(self._ending, text.rfind(calls[-1].name))) > 0:
+        ending = self._ending or self._late_ending
+        if ending and (end := text.find(ending, text.rfind(calls[-1].name))) > 0:
             return before, text[:end], ""
         if TAG.search(shared := common_end(text, self._ending)):
             return before, text.removesuffix(shared), ""
         last = re.search(f"(?!</)(?:{TAG.pattern})\\Z", text) if TAG.match(self._ending) else None
         return (before, text[: last.start()], last[0]) if last else (before, text, "")
+
+    def _tag_after_past_reply(self) -> str:
+        """Some templates end a reply only when another message follows."""
+        messages: list[Message] = [{"role": "assistant", "content": _ANSWER}, {"role": "user", "content": _RESULT}]
+        found = TAG.match(self._render(messages, self.rules, self._tools).partition(_ANSWER)[2].lstrip())
+        return found[0] if found else ""
 
     def _lead(self, text: str, thought: ReasoningTags | None, tools: object) -> str:
         """What the model itself writes of a turn's start, which is `text`, after any thought."""
@@ -185,9 +198,10 @@ class _Prober:
             before, found, after = text.partition(_THOUGHT)
             if not found or mark not in after:
                 continue
-            header = common_start(before, plain, _after_question(self.prompt(tools)))
+            prompt = _after_question(self.prompt(tools))
+            header = common_start(before, plain, prompt)
             gap, lead = after.partition(mark)[0], plain[len(header) :].partition(mark)[0]
-            opening = opening or _thought_opening(before, len(header), gap)
+            opening = opening or _thought_opening(before, prompt, len(header), gap)
             is_always_there = squeezed(gap) in squeezed(lead)  # The plain turn has an empty thought.
             closing = "" if is_always_there or not gap.endswith(lead.lstrip()) else gap.removesuffix(lead.lstrip())
             if closing.strip() and TAG.search(closing) and _first_tag(closing).strip() not in lead:
@@ -200,16 +214,23 @@ class _Prober:
 
     def _find_call_rules(self) -> tuple[MessageRules, bool]:
         """The plainest form of a call and its result that the template renders."""
-        flag = (False, True)
+        flag, reply = (False, True), [{"role": "assistant", "content": _ANSWER}]
+        plainest = MessageRules(needs_thought=True)
+        if self._render(reply, MessageRules(), _TOOLS) or not self._render(reply, plainest, _TOOLS):
+            plainest = MessageRules()
         for id_style, as_text, as_null, is_named in product(get_args(IdStyle), flag, flag, flag):
-            rules = MessageRules(
-                has_text_arguments=as_text, has_null_content=as_null, names_results=is_named, id_style=id_style
+            rules = replace(
+                plainest,
+                has_text_arguments=as_text,
+                has_null_content=as_null,
+                names_results=is_named,
+                id_style=id_style,
             )
             if self._shows_calls(rules, [FIRST]):
                 return replace(rules, takes_parallel_calls=self._shows_calls(rules, [FIRST, SECOND])), True
             if "tool_calls" not in (self._chat_format.template or ""):
                 break
-        return MessageRules(), False
+        return plainest, False
 
     def _shows_calls(self, rules: MessageRules, calls: Sequence[Call]) -> bool:
         # Ids as long as a real client's.
@@ -253,10 +274,12 @@ def _after_question(text: str) -> str:
     return text.rpartition(_QUESTION)[2] if _QUESTION in text else ""
 
 
-def _thought_opening(before: str, start: int, closing: str) -> str:
-    """Where every reply begins inside a thought, the opening is the header's last tags."""
+def _thought_opening(before: str, prompt: str, start: int, closing: str) -> str:
+    """Where no past thought has an opening, it is the words that only a prompt has, or else the header's last tags."""
     if before[start:].strip():
         return before[start:].rstrip()
+    if prompt[start:].strip() and not TAG.search(prompt, start):
+        return prompt[start:].rstrip()
     endings = (before[tag.start() :].rstrip() for tag in reversed(list(TAG.finditer(before))))
     return next((ending for ending in endings if ending not in closing), "")
 
@@ -270,7 +293,7 @@ def _loosely(text: str) -> str:
     return r"\s*".join(map(re.escape, text.split()))
 
 
-def _distinct(texts: Any) -> tuple[str, ...]:
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text for text in texts if text.strip() and len(text) <= _MAX_MARKUP_CHARACTERS))
 
 
@@ -330,7 +353,9 @@ def _with_known_variants(learnt: ReplyFormat, chat_format: ChatFormat) -> ReplyF
         heads += [f" {recipient}{channel}{kind}" for channel in channels for kind in kinds]
         openings = (*markup.openings, "<|channel|>final" + kinds[0], "<|channel|>commentary<|message|>")
         markup = replace(markup, openings=openings, continuation="<|end|><|start|>assistant")
-        return replace(learnt, calls=replace(layout, heads=tuple(heads)), markup=markup)
+        spellings = _distinct([*heads, *layout.heads])
+        next_heads = tuple(markup.continuation + head for head in spellings if layout.next_heads)
+        return replace(learnt, calls=replace(layout, heads=spellings, next_heads=next_heads), markup=markup)
     if layout.heads[0].startswith('{"name"'):  # A bare JSON object, as Llama 3 writes it.
         heads = [*layout.heads, '{"type": "function", ' + layout.heads[0][1:]]
         heads += [f"<|python_tag|>{head}" for head in heads if "<|python_tag|>" in (chat_format.template or "")]

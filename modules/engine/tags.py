@@ -61,7 +61,7 @@ class ReplyPlan:
         tags = (thought.opening, thought.closing) if thought else ()
         others = [*tags, *markup.openings, *markup.endings]
         triggers = dict.fromkeys(_call_triggers(calls, others) if calls else ())
-        endings = [_distinct_start(ending, triggers) or ending for ending in markup.endings]
+        endings = [_distinct_start(ending, [*triggers, markup.continuation]) or ending for ending in markup.endings]
         is_free = not (request.constraint or self.must_call)
         self.markers = table.markers_in([*others, markup.continuation, *_shortened(triggers)])
         self.stop_ids = frozenset(filter(None, map(self.first_marker, (text.encode() for text in endings))))

@@ -29,7 +29,7 @@ _Parsing = Generator[_Part | None, None, None]
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _TYPES: dict[type, JsonType] = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _WORD = r"[\w.+-]+(?=[^\w.+-])"
-_ESCAPE = r"(?s)\\(u.{4}|[^u])"
+_ESCAPE = r"(?s)\\(u.{4}|x[0-9a-fA-F]{2}|x(?=[0-9a-fA-F]?[^0-9a-fA-F])|[^ux])"
 
 
 class _ValueReader:
@@ -40,7 +40,7 @@ class _ValueReader:
 
     def as_json(self, notation: Notation) -> str | None:
         """The whole text as one value, or None if it is not one."""
-        self._text = self._text.strip() + " "
+        self._text += " "
         parts = takewhile(bool, self._literal(notation))
         literal = "".join(part.text for part in parts if isinstance(part, ArgumentsDelta))
         return literal if self._text == " " else None
@@ -63,21 +63,21 @@ class _ValueReader:
     def _literal(self, notation: Notation) -> _Parsing:
         """One value in JSON or a notation like it."""
         quotes = "|".join(map(re.escape, {'"', notation.quote}))
+        any_token = rf"{quotes}|{_WORD}|[\s\[\]{{}},:]"
+        any_key = rf"{quotes}|[ }}]|.+?(?={re.escape(notation.colon.strip())})"
         brackets: list[str] = []
         previous = ""
         while True:
-            if notation.has_bare_keys and brackets[-1:] == ["{"] and previous in "{,":
-                colon = re.escape(notation.colon.strip())
-                token = (yield from self._expect(rf"(?s)\}}|\s+|.+?(?={colon})"))[0]
-                yield _delta(token if token == "}" or token.isspace() else _json(token))
+            is_key = notation.has_bare_keys and brackets[-1:] == ["{"] and previous in "{,"
+            token = (yield from self._expect(any_key if is_key else any_token))[0]
+            if token in ('"', "'"):
+                yield from self._quoted_string(token)
+            elif token == notation.quote:
+                yield from self._raw_string(token)
+            elif is_key and token not in " }":
+                yield _delta(_json(token))
             else:
-                token = (yield from self._expect(rf"{quotes}|{_WORD}|[\s\[\]{{}},:]"))[0]
-                if token in ('"', "'"):
-                    yield from self._quoted_string(token)
-                elif token == notation.quote:
-                    yield from self._raw_string(token)
-                else:
-                    yield _delta(_CONSTANTS.get(token, token))
+                yield _delta(_CONSTANTS.get(token, token))
             previous = token.strip() or previous
             if token in ("[", "{"):
                 brackets.append(token)
@@ -87,11 +87,9 @@ class _ValueReader:
                 return
 
     def _quoted_string(self, quote: str) -> _Parsing:
-        """JSON passes unchanged. Python also has raw line breaks, and keeps a backslash that escapes nothing."""
         yield _delta('"')
         while (token := (yield from self._expect(rf"{_ESCAPE}|{quote}|[^\\{quote}]+"))[0]) != quote:
-            is_escape = token[0] == "\\" and token[1] in '"\\/bfnrtu'
-            yield _delta(token if is_escape else _json("'" if token == "\\'" else token)[1:-1])
+            yield _delta(_in_json_string(token))
         yield _delta('"')
 
     def _expect(self, pattern: str) -> Generator[None, None, re.Match[str]]:
@@ -158,7 +156,8 @@ class CallReader(_ValueReader):
                 yield None
 
     def _members(self, layout: ArgumentLayout, types: ArgumentTypes, tail: str) -> _Parsing:
-        keys = "|".join([*map(re.escape, sorted(types.named, key=len, reverse=True)), UNNAMED_KEY + "?"])
+        unnamed = [UNNAMED_KEY + "?"] * bool(types.others)
+        keys = "|".join([*map(re.escape, sorted(types.named, key=len, reverse=True)), *unnamed]) or "(?!)"
         openings = "|".join(re.escape(value.opening.partition(KEY)[0]) for value in layout.values)
         lead, end, separator = layout.first, layout.empty, ""
         yield _delta("{")
@@ -197,6 +196,15 @@ class CallReader(_ValueReader):
         best = max(fitting, key=lambda value: (len(value.opening), value.is_raw))
         self._text = self._text.removeprefix(best.opening)
         return best, [value for value in fitting if value.opening == best.opening]
+
+
+def _in_json_string(token: str) -> str:
+    """JSON passes unchanged. Python has more escapes and raw line breaks, and keeps any other backslash."""
+    if token[0] == "\\" and token[1] in '"\\/bfnrtu':
+        return token
+    if token[:2] == "\\x" and token[2:]:
+        return "\\u00" + token[2:]
+    return _json("'" if token == "\\'" else token)[1:-1]
 
 
 def _typed(text: str, types: Sequence[JsonType], notation: Notation) -> str:

@@ -69,7 +69,7 @@ def _call_rules(layout: CallLayout, names: Sequence[str], num_more: int) -> list
         )
 
     rules = [f"first_call: {any_call(layout.heads)}"]
-    gap, end = "", spelled([layout.closing], names[-1])
+    gap, end = "", spelled(layout.closings, names[-1])
     if num_more and not layout.closing:  # A model that begins to end its turn must not be held to one more call.
         gap = '"\\n"? "\\n"?'
         end = f"{gap} {spelled(['', *layout.endings], '')}"
@@ -93,15 +93,14 @@ def _outline(layout: CallLayout, names: Sequence[str], parts: Sequence[CompiledC
 
     gap = Repeat(Text("\n"), 0, 2)
     more = [Repeat(Concat([gap, any_call(layout.next_heads)]), 0, num_more)] if num_more else []
-    return Concat([any_call(layout.heads), *more, spelled([layout.closing], names[-1]) if layout.closing else gap])
+    return Concat([any_call(layout.heads), *more, spelled(layout.closings, names[-1]) if layout.closing else gap])
 
 
 def _compile_tool(
     name: str, schema: Constraint, layout: CallLayout, with_guide: bool, unquotable: frozenset[str], start: str
 ) -> CompiledConstraint:
     try:
-        schema = replace(schema, indent_json=layout.is_indented)
-        compiled = compile_constraint(schema, with_guide, unquotable, start, layout.arguments)
+        compiled = compile_constraint(schema, with_guide, unquotable, start, layout)
     except SourceError as error:
         raise error.in_tool(name) from None
     return replace(compiled, warnings=tuple(of_tool(name, warning) for warning in compiled.warnings))

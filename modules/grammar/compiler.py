@@ -13,7 +13,7 @@ from modules.contracts.constraints import (
     ConstraintKind,
     Diagnostic,
 )
-from modules.contracts.reply_format import ArgumentLayout
+from modules.contracts.reply_format import CallLayout
 from modules.grammar.diagnostics import SourceError, refuse, with_excerpt
 from modules.grammar.ir import (
     Grammar,
@@ -44,16 +44,16 @@ def compile_constraint(
     with_guide: bool = False,
     unquotable: frozenset[str] = frozenset(),
     start: str = "start",
-    arguments: ArgumentLayout | None = None,
+    layout: CallLayout | None = None,
 ) -> CompiledConstraint:
     """`with_guide` also keeps the packed IR, for the Earley parser. Raises SourceError.
 
     A schema is compiled without the values whose quote terminals are in `unquotable`, and its first rule is `start`.
-    With `arguments`, its top level is written in that layout instead of JSON.
+    With a `layout`, it is written as that layout writes a call's arguments.
     """
     source = normalized_source(constraint)
     try:
-        compiled = _compile(replace(constraint, source=source), with_guide, unquotable, start, arguments)
+        compiled = _compile(replace(constraint, source=source), with_guide, unquotable, start, layout)
     except SourceError as error:
         raise SourceError(with_excerpt(error.diagnostic, source.split("\n"))) from None
     except RecursionError:
@@ -106,14 +106,15 @@ def normalized_source(constraint: Constraint) -> str:
 
 
 def _compile(
-    constraint: Constraint, with_guide: bool, unquotable: frozenset[str], start: str, arguments: ArgumentLayout | None
+    constraint: Constraint, with_guide: bool, unquotable: frozenset[str], start: str, layout: CallLayout | None
 ) -> CompiledConstraint:
     compiled: CompiledConstraint
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        if arguments:
-            root, compiled = pkgutil.resolve_name(_COMPILE_ARGUMENTS)(constraint, arguments, unquotable, start)
+        if layout and layout.arguments:
+            root, compiled = pkgutil.resolve_name(_COMPILE_ARGUMENTS)(constraint, layout.arguments, unquotable, start)
         else:
-            root, compiled = pkgutil.resolve_name(_COMPILE_SCHEMA)(constraint, unquotable, start)
+            spacing = layout.spacing if layout else constraint.spacing
+            root, compiled = pkgutil.resolve_name(_COMPILE_SCHEMA)(constraint, spacing, unquotable, start)
         lengths = shortest_lengths(root)
         error = llguidance_error(
             "\n".join([*[f"start: {start}"] * (start != "start"), compiled.program, compiled.quoted])

@@ -233,6 +233,71 @@ async def test_a_repeated_item_in_tagged_arguments_is_an_error(generator):
         await engine_for(STYLES["tagged"]).recite(generator, text, Chat(ASK, tool_use=ToolUse(tools)))
 
 
+async def test_a_repeated_key_in_tagged_arguments_is_an_error(generator):
+    text = native_text(STYLES["tagged"], calls=[("edit", {"one": 1, "two": 2})]).replace("two", "one")
+    chat = Chat(ASK, tool_use=ToolUse([Tool("edit", "", {"additionalProperties": INTEGER})]))
+    with pytest.raises(GramaryeError, match="'one' is repeated"):
+        await engine_for(STYLES["tagged"]).recite(generator, text, chat)
+
+
+async def test_a_reply_may_begin_inside_a_thought_that_words_open(generator):
+    reply = "{% if m.reasoning_content %}{{ m.reasoning_content }}\n[THE ANSWER]\n{% endif %}{{ m.content }}"
+    engine = engine_for(chat_template(reply, prompt_end="I reason:\n"))
+    assert parts_of(await engine.recite(generator, "Hm\n[THE ANSWER]\nYes", Chat(ASK))) == ("Hm", "Yes", [])
+
+
+async def test_an_ending_that_only_past_replies_have_stops_the_reply(generator):
+    engine = engine_for(chat_template("{{ m.content }}", ending="{{ '<|done|>' if not loop.last }}"))
+    result = await engine.recite(generator, "Hi<|done|><|turn|>user", Chat(ASK))
+    assert (result.text, engine.written) == ("Hi", "Hi<|done|>")
+
+
+async def test_a_call_that_begins_with_its_name_may_follow_text(generator):
+    parts = "{% if m.content %}=>user\n{{ m.content }}{% endif %}{% for c in m.tool_calls %}=>{{ c.function.name }}\n"
+    template = chat_template(parts + "{{ c.function.arguments | tojson }}{% endfor %}", prompt_end="=>")
+    result = await engine_for(template).recite(
+        generator, native_text(template, "One moment.", calls=CALLS), Chat(ASK, tool_use=ToolUse(TOOLS))
+    )
+    assert parts_of(result) == ("", "One moment.", CALLS)
+
+
+@pytest.mark.parametrize(
+    ("style", "right", "careless"),
+    [
+        ("python", "{{ ([v] | string)[1:-1] }}", "{{ v }}"),
+        ("python", "{% if not loop.last %}, {% endif %}{% endfor %})", "{% endfor %})"),
+        ("numbered calls", "%}<|call", "%}    <|call"),
+    ],
+    ids=["no quotes", "no commas", "indentation"],
+)
+async def test_a_model_need_not_copy_a_careless_template(generator, style, right, careless):
+    template = STYLES[style].replace(right, careless)
+    assert template != STYLES[style]
+    text = native_text(STYLES[style], calls=CALLS)
+    result = await engine_for(template).recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS)))
+    assert parts_of(result)[2] == CALLS
+
+
+def test_a_template_may_demand_a_thought_of_every_reply():
+    refusal = "{{ raise_exception('Think.') if m.reasoning_content is undefined }}"
+    chat_format = ChatFormat(
+        STYLES["tagged"].replace("{% if m.reasoning_content", refusal + "{% if m.reasoning_content")
+    )
+    rendered = render_prompt(chat_format, Chat([*ASK, {"role": "assistant", "content": "Well?"}, *ASK]))
+    assert ("Well?" in rendered.text, rendered.reply_format.has_native_calls) == (True, True)
+
+
+def test_a_template_that_cannot_stop_thinking_is_used_with_a_warning():
+    template = "{{ raise_exception('Think.') if enable_thinking is false }}" + STYLES["open thought"]
+    rendered = render_prompt(ChatFormat(template), Chat(ASK, {"enable_thinking": False}))
+    assert (rendered.thought.is_open, len(rendered.warnings)) == (True, 1)
+
+
+def test_a_template_that_only_strips_past_thoughts_shows_their_tags():
+    template = chat_template("{{ m.content.split('<channel|>')[-1].split('<|channel>')[0] }}")
+    assert learn_format(ChatFormat(template)).thought.closing == "<channel|>"
+
+
 def test_a_template_that_writes_calls_but_lists_no_tools_gets_them_with_its_own_example():
     template = STYLES["numbered calls"].replace("{% if tools %}", "{% if false %}")
     text = render_prompt(ChatFormat(template), Chat(ASK, tool_use=ToolUse(TOOLS))).text

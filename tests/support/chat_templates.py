@@ -46,6 +46,7 @@ STYLES = {
         '{"tool": "{{ f.name }}", "input": {{ f.arguments | tojson }}, "id": "{{ call.id }}"}', "[USE][", ", ", "]"
     ),
     "name after arguments": _with_calls('<use>{"with": {{ f.arguments | tojson }}, "tool": "{{ f.name }}"}</use>'),
+    "compact json": _with_calls("<use>{{ f.name }}<with>{{ f.arguments | tojson(separators=(',', ':')) }}</use>"),
     "numbered calls": _with_calls(
         "<|call_begin|>fn.{{ f.name }}:{{ loop.index0 }}<|call_with|>{{ f.arguments | tojson }}<|call_end|>",
         before="<|calls_begin|>",

@@ -1,16 +1,18 @@
 """Compiles a tool's schema for a model that writes arguments as tags or keywords, and not as one JSON object.
 
-The scanner for repeats reads only JSON. So here the final check is what refuses a repeated item.
+The scanner for repeats reads only JSON. So here the final check is what refuses a repeated item or key.
 """
 
 import json
+import math
 import os
+import re
 from typing import Any
 
 from modules.contracts.constraints import ArgumentTypes, CompiledConstraint, Constraint
 from modules.contracts.reply_format import KEY, UNNAMED_KEY, ArgumentLayout, JsonType, ValueLayout
 from modules.grammar import charsets
-from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Text, choice
+from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Text, choice, reachable
 from modules.grammar.quotes import ANY_SOURCE, RAW_QUOTE
 from modules.grammar.readers.regex import any_text, read_pattern
 from modules.grammar.schema.compiler import OutlineBuilder, plain_schema, quote_terminals
@@ -23,6 +25,10 @@ from modules.grammar.schema.unbounded import without_limits
 
 _ANY = r"/(?s:.*)/"
 _PYTHON_STRING = r"/{0}([^{0}\\]|\\[^u]|\\u([0-9a-cA-CeEfF][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}))*{0}/"
+_BARE_KEY = r"""[^\s\x00-\x1f<>"':,{}\[\]][^\x00-\x1f<>:,{}\[\]]{0,255}"""
+_IN_APOSTROPHES = r"/[^'\\\n]*/"
+# The lexer needs new states for each character that it counts in a raw string. The final check has longer limits.
+_MAX_COUNTED_CHARACTERS = 300
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _TYPES: dict[type, JsonType] = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
@@ -61,7 +67,7 @@ class _ArgumentWriter(ProgramWriter):
     """Writes the top level in the layout, and the values in its notation."""
 
     def __init__(self, schema: PlainSchema, layout: ArgumentLayout, start: str) -> None:
-        super().__init__(schema, indent=False, start=start, is_scanned=False)
+        super().__init__(schema, spacing="usual", start=start, is_scanned=False)
         self._layout, self._notation = layout, layout.notation
         # A model that was trained on one spacing is held to it only by habit.
         self._comma, self._colon = (f"{json.dumps(mark.strip())} / /?" for mark in layout.notation[2:])
@@ -81,7 +87,7 @@ class _ArgumentWriter(ProgramWriter):
     def _unnamed_arguments(self, plain: PlainAlternative) -> list[str]:
         if any(KEY in value.opening + value.closing for value in self._layout.values):
             return []  # No grammar can ask for an arbitrary key twice.
-        keys = self._unquoted_keys(plain)
+        keys = self._unescaped_keys(plain, f"/{UNNAMED_KEY}/")
         return [f"{key} {self._laid_out('', self._schema.alternatives(inner))}" for key, inner in keys]
 
     def _laid_out(self, key: str, alternatives: list[PlainAlternative]) -> str:
@@ -103,11 +109,17 @@ class _ArgumentWriter(ProgramWriter):
     def _raw(self, plain: PlainAlternative, opening: str, closing: str, rivals: list[str]) -> str:
         """A string that runs up to the first closing. It does not begin like a longer opening, one of `rivals`."""
         end = closing.lstrip() or closing
-        bodies = [f"/{to_regex(node)}/" for node in _raw_nodes(plain, self._schema)] + [RAW_QUOTE] * (QUOTE in plain)
-        padding = json.dumps(closing.removesuffix(end)) + "?" if end != closing else ""
-        text = f"(({' & '.join(bodies) or _ANY}) {padding} {json.dumps(end)}) & ~({_ANY} {json.dumps(end)} /(?s:.+)/)"
+        rules = self._unescaped(plain)
+        body = f"({' & '.join(rules) or _ANY})"
+        if rules and end != closing:  # The white space before the end may be missing, but it is never the value's.
+            padding = json.dumps(closing.removesuffix(end))
+            body = f"({body} {padding} | ({body} & ~({_ANY} {padding})))"
+        text = f"({body} {json.dumps(end)}) & ~({_ANY} {json.dumps(end)} /(?s:.+)/)"
         text += "".join(f" & ~({json.dumps(rival)} {_ANY})" for rival in rivals if rival)
         return self._terminal(f"{json.dumps(opening) * bool(opening)} ({text})")
+
+    def _unescaped(self, plain: PlainAlternative) -> list[str]:
+        return [f"/{to_regex(node)}/" for node in _raw_nodes(plain, self._schema)] + [RAW_QUOTE] * (QUOTE in plain)
 
     def _scalars(self, scalars: list[PlainAlternative]) -> list[str]:
         by_type, quote = _by_type(scalars), self._notation.quote
@@ -117,10 +129,12 @@ class _ArgumentWriter(ProgramWriter):
         constants = (json.dumps(value) for plain in others for value in plain.get("enum", ()))
         options += [json.dumps(_PYTHON_CONSTANTS[name]) for name in constants if name in _PYTHON_CONSTANTS]
         if quote == "'":
-            if {"type": "string"} in strings:
-                options += [self._terminal(_PYTHON_STRING.format(mark)) for mark in "'\""]
-            choices = (value for plain in strings for value in plain.get("enum", ()))
-            options += [json.dumps(f"'{value}'") for value in choices if repr(value) == f"'{value}'"]
+            for plain in strings:
+                if not (rules := self._unescaped(plain)):
+                    options += [self._terminal(_PYTHON_STRING.format(mark)) for mark in "'\""]
+                elif "enum" in plain or any(map(_needs_no_escape, _raw_nodes(plain, self._schema))):
+                    # Other rules are kept only in JSON's quotes, where they can be followed through escapes.
+                    options.append(self._terminal(f'"\'" ({" & ".join([_IN_APOSTROPHES, *rules])}) "\'"'))
         elif quote != '"':
             options += [self._raw(plain, quote, quote, []) for plain in strings]
             strings = []
@@ -131,24 +145,27 @@ class _ArgumentWriter(ProgramWriter):
         return super()._quote(plain) if quote in "\"'" else self._raw(plain, quote, quote, [])
 
     def _key(self, key: str) -> str:
-        if self._notation.has_bare_keys and key:
-            return json.dumps(key)
+        if self._notation.has_bare_keys:
+            quote = self._notation.quote
+            return json.dumps(key) if re.fullmatch(_BARE_KEY, key) else literal(quote + key + quote)
         is_plain = self._notation.quote == "'" and repr(key) == f"'{key}'"
         return f"({super()._key(key)} | {json.dumps(repr(key))})" if is_plain else super()._key(key)
 
     def _other_members(self, plain: PlainAlternative) -> list[str]:
-        is_python = self._notation.quote == "'"
-        keys = self._unquoted_keys(plain, "'" * is_python) if is_python or self._notation.has_bare_keys else []
+        keys = []
+        if self._notation.has_bare_keys:
+            keys = self._unescaped_keys(plain, f"/{_BARE_KEY}/")
+        elif self._notation.quote == "'":
+            keys = self._unescaped_keys(plain, _IN_APOSTROPHES, "'")
         members = [f"{key} {self._colon} {self._value(inner)}" for key, inner in keys]
         return members if self._notation.has_bare_keys else members + super()._other_members(plain)
 
-    def _unquoted_keys(self, plain: PlainAlternative, quote: str = "") -> list[tuple[str, Any]]:
+    def _unescaped_keys(self, plain: PlainAlternative, any_key: str, quote: str = "") -> list[tuple[str, Any]]:
         """The terminals for keys that the schema does not name, each with its value's schema."""
         patterns = {
             f"/{to_regex(self._schema.pattern_nodes[pattern])}/": inner
             for pattern, inner in plain.get("patternProperties", {}).items()
         }
-        any_key = r"/[^'\\\n]*/" if quote else f"/{UNNAMED_KEY}/"
         any_key += "".join(f" & ~{json.dumps(key)}" for key in plain["properties"])
         keys = {f"{any_key} & {pattern}": inner for pattern, inner in patterns.items()}
         keys[any_key + "".join(f" & ~{pattern}" for pattern in patterns)] = plain["additionalProperties"]
@@ -160,7 +177,7 @@ class _ArgumentOutline(OutlineBuilder):
     """Nested values keep JSON's outline. In another notation, no ending is then found inside them."""
 
     def __init__(self, schema: PlainSchema, layout: ArgumentLayout) -> None:
-        super().__init__(schema, indent=False)
+        super().__init__(schema, spacing="usual")
         self._schema, self._layout = schema, layout
 
     def root(self) -> Node:
@@ -209,6 +226,13 @@ def _for_key(value: ValueLayout, key: str) -> ValueLayout:
     return value._replace(opening=value.opening.replace(KEY, key), closing=value.closing.replace(KEY, key))
 
 
+def _needs_no_escape(root: Node) -> bool:
+    nodes = reachable(root)
+    used = [node.charset for node in nodes if isinstance(node, Chars)]
+    used += [charsets.of(node.text) for node in nodes if isinstance(node, Text)]
+    return not any(charsets.intersection(charset, charsets.of("'\\\n")) for charset in used)
+
+
 def _raw_nodes(plain: PlainAlternative, schema: PlainSchema) -> list[Node]:
     """All that an unescaped string must match. For a format, the final check has the last word."""
     if "enum" in plain:
@@ -219,6 +243,8 @@ def _raw_nodes(plain: PlainAlternative, schema: PlainSchema) -> list[Node]:
         else read_pattern(BUILT_IN_FORMATS[part["format"]].quotable).node
         for part in plain.get("allOf", ())
     ]
-    if "minLength" in plain or "maxLength" in plain:
-        nodes.append(Repeat(Chars(charsets.ANY_CHARACTER), plain.get("minLength", 0), plain.get("maxLength")))
+    low, high = plain.get("minLength", 0), plain.get("maxLength", math.inf)
+    high = high if high <= _MAX_COUNTED_CHARACTERS else None
+    if low or high is not None:
+        nodes.append(Repeat(Chars(charsets.ANY_CHARACTER), low, high))
     return nodes

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from modules.contracts.constraints import CompiledConstraint, Constraint
+from modules.contracts.reply_format import Spacing
 from modules.grammar import charsets
 from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
 from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
@@ -27,27 +28,31 @@ from modules.grammar.uniqueness import spelling
 _MAX_EXAMPLE_LENGTH = 64
 
 
-def compile_schema(constraint: Constraint, unquotable: frozenset[str], start: str) -> tuple[Node, CompiledConstraint]:
+def compile_schema(
+    constraint: Constraint, spacing: Spacing, unquotable: frozenset[str], start: str
+) -> tuple[Node, CompiledConstraint]:
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
-    return compile_plain(plain_schema(constraint, unquotable), constraint.indent_json, start, is_scanned=True)
+    return compile_plain(plain_schema(constraint, unquotable), spacing, start, is_scanned=True)
 
 
 def plain_schema(constraint: Constraint, unquotable: frozenset[str]) -> PlainSchema:
     return rewrite(canonicalize(read_schema(constraint.source)), constraint.extra_properties, unquotable)
 
 
-def compile_plain(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> tuple[Node, CompiledConstraint]:
+def compile_plain(
+    schema: PlainSchema, spacing: Spacing, start: str, is_scanned: bool
+) -> tuple[Node, CompiledConstraint]:
     """`is_scanned` says whether the scanner for repeats will run beside the program."""
     quotes = quote_terminals(schema)
     unbounded = without_limits(schema)
-    return OutlineBuilder(schema, indent).rules["0"], CompiledConstraint(
-        write_program(schema, indent, start, is_scanned),
+    return OutlineBuilder(schema, spacing).rules["0"], CompiledConstraint(
+        write_program(schema, spacing, start, is_scanned),
         schema.warnings,
         containers=_container_table(schema, start) if is_scanned else "",
         quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
         is_json=True,
-        unbounded=write_program(unbounded, indent, start, is_scanned) if unbounded else "",
+        unbounded=write_program(unbounded, spacing, start, is_scanned) if unbounded else "",
     )
 
 
@@ -126,11 +131,11 @@ class OutlineBuilder:
     It knows the structure of the JSON, and leaves number ranges and the like to the matcher.
     """
 
-    def __init__(self, schema: PlainSchema, indent: bool) -> None:
+    def __init__(self, schema: PlainSchema, spacing: Spacing) -> None:
         self._patterns = schema.pattern_nodes
-        self._gap: list[Node] = [Repeat(_regex(INDENTATION_PATTERN), 0, 1)] if indent else []
-        self._comma = concat([*self._gap, _regex(", ?"), *self._gap]) if indent else Text(", ")
-        self._colon = concat([*self._gap, Text(": "), *self._gap])
+        self._gap: list[Node] = [Repeat(_regex(INDENTATION_PATTERN), 0, 1)] if spacing == "indented" else []
+        self._comma = Text(", ") if spacing == "usual" else concat([*self._gap, _regex(", ?"), *self._gap])
+        self._colon = _regex(": ?") if spacing == "compact" else concat([*self._gap, Text(": "), *self._gap])
         self._numbers = {"integer": _regex(r"-?[0-9]+"), "number": _regex(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")}
         self._escape = _regex(r'\\(["\\bfnrt]|u[0-9a-fA-F]{4})')
         self._strings: dict[str, Node] = {}

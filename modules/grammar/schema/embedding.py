@@ -32,7 +32,7 @@ def compile_embedded(constraint: Constraint, unquotable: frozenset[str], start: 
         _require_masks_suffice(schema)
     except SourceError as error:
         raise SourceError(placed(error.diagnostic)) from None
-    outline, compiled = compile_plain(schema, constraint.indent_json, start, is_scanned=False)
+    outline, compiled = compile_plain(schema, constraint.spacing, start, is_scanned=False)
     warnings = list(compiled.warnings)
     if any(
         plain.get("type") == "object" and is_open(plain) for union in schema.definitions.values() for plain in union

@@ -7,6 +7,7 @@ arrays are written as rules here.
 import json
 from typing import Any, NamedTuple
 
+from modules.contracts.reply_format import Spacing
 from modules.grammar.limits import matching_terminals
 from modules.grammar.schema.containers import has_fixed_order, has_key_bits, member_limits, named_properties
 from modules.grammar.schema.rewrite import ANY_VALUE, PlainSchema, name_of
@@ -20,9 +21,9 @@ _UNICODE_ESCAPE = rf"u([0-9a-cA-CeEfF][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}
 _ANY_KEY = rf'/"([^"\\\x00-\x1f]|\\(["\\bfnrt]|{_UNICODE_ESCAPE}))*"/'
 
 
-def write_program(schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> str:
+def write_program(schema: PlainSchema, spacing: Spacing, start: str, is_scanned: bool) -> str:
     """Every rule's name begins with `start`, so that the programs of several schemas can be joined."""
-    return ProgramWriter(schema, indent, start, is_scanned).write()
+    return ProgramWriter(schema, spacing, start, is_scanned).write()
 
 
 def literal(text: str) -> str:
@@ -40,7 +41,7 @@ class Punctuation(NamedTuple):
 
 
 class ProgramWriter:
-    def __init__(self, schema: PlainSchema, indent: bool, start: str, is_scanned: bool) -> None:
+    def __init__(self, schema: PlainSchema, spacing: Spacing, start: str, is_scanned: bool) -> None:
         self._schema = schema
         self._start = start
         # Only the scanner for repeats can tell that a key with escapes is a named one.
@@ -48,11 +49,11 @@ class ProgramWriter:
         self._names: dict[str, str] = {}  # Of rules and terminals, by their bodies.
         self._lines: list[str] = []
         self._referenced: list[str] = []
-        gap = f"({INDENTATION_PATTERN})?" if indent else ""
+        gap = f"({INDENTATION_PATTERN})?" if spacing == "indented" else ""
         self._opening = {bracket: f"/\\{bracket}{gap}/" for bracket in "[{"}
         self._closing = {bracket: f"/{gap}\\{bracket}/" for bracket in "]}"}
-        self._comma = f"/{gap}, ?{gap}/" if indent else '", "'
-        self._colon = f"/{gap}: {gap}/"
+        self._comma = '", "' if spacing == "usual" else f"/{gap}, ?{gap}/"
+        self._colon = "/: ?/" if spacing == "compact" else f"/{gap}: {gap}/"
 
     def write(self) -> str:
         self._lines.append(f"{self._start}: {self._root()}")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, partial
@@ -66,12 +67,18 @@ class SchemaValidator:
 
 
 def read_instance(text: str) -> Any:
-    """Raises ValueError for NaN and Infinity too, which Python reads although they are not JSON."""
+    """Raises ValueError for NaN and Infinity too, and for a repeated key, whose first value would be lost."""
 
     def refuse_constant(name: str) -> None:
         raise ValueError(f"{name} is not a JSON number")
 
-    return json.loads(text, parse_constant=refuse_constant)
+    def read_object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(members)) < len(members):
+            ((key, _),) = Counter(key for key, _ in members).most_common(1)
+            raise ValueError(f"the key {key[:_MAX_REASON_CHARACTERS]!r} is repeated")
+        return found
+
+    return json.loads(text, parse_constant=refuse_constant, object_pairs_hook=read_object)
 
 
 def exact_decimal(number: float) -> Fraction:
