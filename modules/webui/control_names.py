@@ -35,8 +35,8 @@ _DESCRIPTIONS = {
     "extra-properties": "extra properties",
 }
 _PHRASES = {
-    "Allow more, or": "Raise “Tokens for each row” and press Run again, or",
-    "Allow more tokens.": "Raise “Tokens for each row” and press Run again.",
+    "Allow more, or": "Raise “Tokens for each row” under More, or",
+    "Allow more tokens.": "Raise “Tokens for each row” under More.",
     "to fit max_tokens": "to fit the limit of tokens",
     "set --quotes none": f"set “{LABELS['quotes']}” to none",
     "read as with --quotes": f"read with “{LABELS['quotes']}” set to",

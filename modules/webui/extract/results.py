@@ -39,7 +39,6 @@ class ResultRoutes:
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
             "extract-downloads": render("extract", "downloads", run),
             "extract-setup": render("extract", "setup", run.setup),
-            "extract-earlier": render("extract", "earlier", run.earlier),
         }
 
     async def download(self, request: Request, suffix: Suffix) -> Response:

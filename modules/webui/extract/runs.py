@@ -1,39 +1,33 @@
-"""The Extract tab's runs. Each is a server task whose state is in files, so it survives a reload and a restart."""
+"""The runs of the Extract tab's jobs. Each is a server task whose state is in files, so it survives a restart."""
 
 import asyncio
-import re
-import shutil
-import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+import json
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import ReplySettings
 from modules.contracts.parameters import SamplingParams
+from modules.extraction.corrections import CORRECTIONS_FILE
 from modules.extraction.job import ExtractionJob, JobProgress
 from modules.extraction.journal import CannotResumeError, Journal, reporting_unwritable
-from modules.extraction.recipe import Recipe, named_columns
+from modules.extraction.recipe import Example, Recipe, digest, named_columns
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
 from modules.serving.services import Services
-from modules.store.files import write_atomically
-from modules.store.named_files import safe_file_name
-from modules.store.quota import BLOCK_BYTES, charge_file, exempt_from_quota, stored_size
-from modules.webui.routes import File
+from modules.store.files import open_atomically, write_atomically
+from modules.webui.extract.jobs import RESULTS_FILE, JobFolders, job_name
+from modules.webui.extract.uploads import INPUT, require_upload, stamp, stored_input, take_upload
 
-_SETUP_FILE = "setup.json"
-# Each of these folders holds one table, or one folder of texts. An upload becomes the input once it has been read.
-_INPUT, _UPLOAD = "input", "upload"
-_MAX_FILES = 2000
-_TEXT_SUFFIXES = (".txt", ".md", ".eml", ".html")  # Such a file is one row, not a table.
-_SUMMARY_FILE = "summary.json"
 TRIAL_ROWS = 5
-_PROMPT_START_CHARACTERS = 200
+FORM_FILE = "form.json"
+_SETUP_FILE = "setup.json"
+_EXAMPLES_FILE = "used-examples.jsonl"
 
 
 @dataclass(frozen=True)
@@ -49,35 +43,28 @@ class RunSetup:
     show_schema: bool = True
     model: str = ""  # With `notes`, filled in when the run begins.
     notes: tuple[str, ...] = ()  # About how the input was read.
+    quote: bool = False
+    num_examples: int = 0  # They are in a file of their own.
 
-    def recipe(self, user: str) -> Recipe:
+    def recipe(self, user: str, examples: Sequence[Example] = ()) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
+        settings = replace(settings, show_schema=self.show_schema)
         return Recipe(
-            self.model, self.prompt, self.constraint, replace(settings, show_schema=self.show_schema), self.system
+            self.model, self.prompt, self.constraint, settings, self.system, examples=tuple(examples), quote=self.quote
         )
 
 
-class RunSummary(BaseModel):
-    """What the list of earlier runs shows of a run."""
-
-    input_name: str
-    prompt_start: str
-    num_done: int
-    num_rows: int
-
-
 class Run:
-    """One user's current extraction. Call the methods that change its files in a thread, with `lock` held."""
+    """One job's latest run. Call the methods that change its files in a thread, with `lock` held."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.journal = folder, Journal(folder / "results.jsonl")
+    def __init__(self, jobs: JobFolders, folder: Path) -> None:
+        self.jobs, self.folder, self.journal = jobs, folder, Journal(folder / RESULTS_FILE)
         self.task: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # Held while its files are exported or moved.
+        self.form_lock = asyncio.Lock()  # Held while its form is read and written back.
         self.progress, self.problem = JobProgress(), ""
         self.job: ExtractionJob | None = None  # Set once generation has begun.
         self.setup: RunSetup | None = None
-        self.earlier: dict[str, RunSummary] = {}
-        self._archive = _RunArchive(folder)
         self._load()
 
     @property
@@ -90,14 +77,25 @@ class Run:
 
     @property
     def can_resume(self) -> bool:
-        return not (self.is_running or self.is_trial or self.progress.is_finished)
+        """Whether rows are left to ask, for the first time or again."""
+        progress = self.progress
+        return not (self.is_running or self.is_trial) and (
+            progress.num_done < progress.num_rows or progress.num_to_retry > 0
+        )
+
+    @property
+    def version(self) -> str:
+        """Changes with what the form's side of the tab shows, also if another window is the cause."""
+        return digest(
+            [self.folder.name, self.is_running, self.progress.num_done > 0, stamp(self.folder / CORRECTIONS_FILE)]
+        )
 
     @asynccontextmanager
     async def while_idle(self) -> AsyncIterator[None]:
         """Holds the lock. Raises if the extraction is running."""
         async with self.lock:
             if self.is_running:
-                raise GramaryeError(ErrorCode.INVALID_PARAMETER, "An extraction is running. Wait for it, or cancel it.")
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job is running. Wait for it, or cancel it.")
             yield
 
     async def cancel(self) -> None:
@@ -118,71 +116,86 @@ class Run:
 
     def save_setup(self, setup: RunSetup) -> None:
         with reporting_unwritable("The run's prompt and schema"):
-            _write_setup(self.folder, setup)
+            write_atomically(self.folder / _SETUP_FILE, TypeAdapter(RunSetup).dump_json(setup, indent=1))
         self.setup = setup
 
-    def archive(self) -> None:
-        """Moves the results, if there are any, to the earlier runs. The input stays."""
-        if self.journal.path.exists() and self.journal.path.stat().st_size:
-            path = stored_input(self.folder)
-            summary = RunSummary(
-                input_name=input_name(path) if path else "",
-                prompt_start=self.setup.prompt[:_PROMPT_START_CHARACTERS] if self.setup else "",
-                num_done=self.progress.num_done,
-                num_rows=self.progress.num_rows,
-            )
-            self._archive.add([*self.journal.files, *self.folder.glob(_SETUP_FILE)], summary)
-        self.clear()
+    def save_examples(self, examples: Sequence[Example]) -> None:
+        """The run goes on with these, whatever is uploaded or corrected later."""
+        with reporting_unwritable("The run's examples"), open_atomically(self.folder / _EXAMPLES_FILE) as file:
+            file.writelines(json.dumps(example).encode() + b"\n" for example in examples)
 
-    def clear(self) -> None:
-        self.journal.discard()
-        for path in (*self.folder.glob("download.*"), *self.folder.glob(_SETUP_FILE)):
+    def saved_examples(self) -> tuple[Example, ...]:
+        if not (self.setup and self.setup.num_examples):
+            return ()
+        try:
+            with (self.folder / _EXAMPLES_FILE).open("rb") as file:
+                return tuple(Example(*json.loads(line)) for line in file)
+        except (OSError, ValueError, TypeError) as error:
+            raise CannotResumeError(f"{_EXAMPLES_FILE} is missing or damaged. Press Start anew.") from error
+
+    def set_aside(self) -> None:
+        """Makes way for a new run. More than a trial's results are kept, as a job of their own."""
+        if self.journal.path.exists() and self.journal.path.stat().st_size and not (self.setup and self.is_trial):
+            # With no form of its own, that job shows the recipe of its run.
+            self.jobs.keep_earlier(self.folder, self._files(), left_out=[FORM_FILE] if self.setup else [])
+        for path in (*self._files(), *self.folder.glob("download.*")):
             path.unlink()
         self._load()
 
     def accept_upload(self) -> None:
-        if stored_input(self.folder, _UPLOAD) is None:
-            raise GramaryeError(ErrorCode.NOT_FOUND, "That file is no longer waiting. Choose it again.")
-        self.archive()
-        _replace_input(self.folder, self.folder / _UPLOAD)
+        require_upload(self.folder)
+        self.set_aside()
+        take_upload(self.folder, INPUT)
 
-    def open_earlier(self, key: str) -> None:
-        target = self._archive.find(key)
-        self.archive()
-        self._archive.restore(target)
-        self._load()
-
-    def delete_earlier(self, key: str) -> None:
-        _remove_folder(self._archive.find(key))
-        self.earlier = self._archive.summaries()
+    def _files(self) -> list[Path]:
+        return [*self.journal.files, *self.folder.glob(_SETUP_FILE), *self.folder.glob(_EXAMPLES_FILE)]
 
     def _load(self) -> None:
         self.progress, self.job, self.setup, self.problem = JobProgress(), None, None, ""
-        self.earlier = self._archive.summaries()
         try:
+            self.setup = _read_setup(self.folder)
             self.progress.recount(self.journal)
             self.progress.num_rows = saved.rows if (saved := self.journal.read_job()) else 0
-            self.setup = _read_setup(self.folder)
         except CannotResumeError as error:
             self.problem = error.message
 
 
 class Runs:
-    """Every user's current run."""
+    """The runs of all the jobs that have been opened. A user has one running at a time."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._jobs: dict[Path, JobFolders] = {}
         self._runs: dict[Path, Run] = {}
+        self._moving = asyncio.Lock()
 
-    async def of(self, folder: Path) -> Run:
+    async def of(self, root: Path) -> Run:
+        """The open job of the user whose extraction folder this is."""
+        if root not in self._jobs:
+            async with self._moving:
+                self._jobs[root] = self._jobs.get(root) or await asyncio.to_thread(JobFolders, root)
+        return await self.at(self._jobs[root], self._jobs[root].open_folder)
+
+    async def at(self, jobs: JobFolders, folder: Path) -> Run:
         if folder not in self._runs:
-            self._runs.setdefault(folder, await asyncio.to_thread(Run, folder))
+            self._runs.setdefault(folder, await asyncio.to_thread(Run, jobs, folder))
         return self._runs[folder]
 
-    async def start(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
+    def running(self, jobs: JobFolders) -> Run | None:
+        return next((run for run in self._runs.values() if run.jobs is jobs and run.is_running), None)
+
+    async def delete(self, run: Run) -> None:
         async with run.while_idle():
+            await asyncio.to_thread(run.jobs.delete, run.folder)
+            self._runs.pop(run.folder, None)
+
+    async def start(self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, is_afresh: bool) -> None:
+        async with run.while_idle():
+            if other := self.running(run.jobs):
+                message = f"Your job “{job_name(other.folder)}” is running. Wait for it, or open it and cancel it."
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
             run.job, run.problem = None, ""
-            run.task = asyncio.create_task(self._execute(run, setup, user, is_afresh))
+            run.task = asyncio.create_task(self._execute(run, setup, examples, user, is_afresh))
 
     async def adopt_setup(self, run: Run, setup: RunSetup, user: str) -> None:
         """A job of format 1 recorded only digests of its setup. A setup that matches them is saved with the job."""
@@ -196,10 +209,13 @@ class Runs:
     async def aclose(self) -> None:
         await asyncio.gather(*(run.cancel() for run in self._runs.values()))
 
-    async def _execute(self, run: Run, setup: RunSetup, user: str, is_afresh: bool) -> None:
+    async def _execute(
+        self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, is_afresh: bool
+    ) -> None:
         try:
             model, engine = await self._services.host.find(setup.model or None)
-            recipe = self._recipe(replace(setup, model=model), user)
+            setup = replace(setup, model=model, num_examples=len(examples))
+            recipe = self._as_loaded(setup.recipe(user, examples))
             compiled = await self._services.grammars.compile(recipe.constraint, user=user)
             table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
             job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
@@ -207,12 +223,12 @@ class Runs:
             await asyncio.to_thread(job.scan_input)
             with run.journal.locked():
                 async with run.lock:
-                    if (
-                        is_afresh
-                    ):  # Only after the checks, so that a mistake in the prompt leaves the old results alone.
-                        await asyncio.to_thread(run.clear if run.setup and run.is_trial else run.archive)
+                    if is_afresh:  # Only after the checks, so that a mistake leaves the old results alone.
+                        await asyncio.to_thread(run.set_aside)
+                    if is_afresh and examples:
+                        await asyncio.to_thread(run.save_examples, examples)
                     await asyncio.to_thread(job.resume)
-                    await asyncio.to_thread(run.save_setup, replace(setup, model=model, notes=tuple(table.notes)))
+                    await asyncio.to_thread(run.save_setup, replace(setup, notes=tuple(table.notes)))
                     run.job, run.progress = job, job.progress
                 await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
         except CannotResumeError as error:
@@ -220,85 +236,10 @@ class Runs:
         except Exception as error:
             run.problem = as_coded(error).message
 
-    def _recipe(self, setup: RunSetup, user: str) -> Recipe:
+    def _as_loaded(self, recipe: Recipe) -> Recipe:
         host = self._services.host
-        status = next(status for status in host.statuses() if status.name == setup.model)
-        return replace(setup.recipe(user), adapters=status.loras, loading=host.planner.settings_from(status.values))
-
-
-class _RunArchive:
-    """A user's earlier runs, each with its input. They are kept until the user deletes them."""
-
-    def __init__(self, folder: Path) -> None:
-        """`folder` is that of the current run."""
-        self._current, self._folder = folder, folder / "earlier"
-
-    def summaries(self) -> dict[str, RunSummary]:
-        """The summaries by key, the latest first."""
-        paths = sorted(self._folder.glob(f"*/{_SUMMARY_FILE}"), reverse=True)
-        return {path.parent.name: RunSummary.model_validate_json(path.read_bytes()) for path in paths}
-
-    def add(self, files: Iterable[Path], summary: RunSummary) -> None:
-        """Moves the files, and copies the input."""
-        target = self._folder / str(time.time_ns())
-        with reporting_unwritable("The copy of the last run"), exempt_from_quota():
-            try:
-                if (self._current / _INPUT).exists():
-                    shutil.copytree(self._current / _INPUT, target / _INPUT)
-                write_atomically(target / _SUMMARY_FILE, summary.model_dump_json().encode())
-            except OSError:
-                _remove_folder(target)
-                raise
-            for path in files:
-                path.rename(target / path.name)
-
-    def find(self, key: str) -> Path:
-        if key not in self.summaries():
-            raise GramaryeError(ErrorCode.NOT_FOUND, "That run is no longer in the list.")
-        return self._folder / key
-
-    def restore(self, target: Path) -> None:
-        """The current run must have no results."""
-        if (target / _INPUT).exists():
-            _replace_input(self._current, target / _INPUT)
-        for path in target.iterdir():
-            if path.name != _SUMMARY_FILE:
-                path.replace(self._current / path.name)
-        _remove_folder(target)
-
-
-def store_upload(folder: Path, files: Sequence[File]) -> Path:
-    if not 0 < len(files) <= _MAX_FILES:
-        message = f"Choose one table, or up to {_MAX_FILES:,} text files. The extract command takes any number."
-        raise GramaryeError(ErrorCode.TOO_LARGE, message)
-    names = [_safe_name(file.name) for file in files]
-    if len({name.casefold() for name in names}) < len(names):
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, "Two of the files have the same name. Rename one.")
-    is_table = len(files) == 1 and (not names[0].lower().endswith(_TEXT_SUFFIXES) or _has_tabbed_header(files[0]))
-    target = folder / _UPLOAD if is_table else folder / _UPLOAD / "texts"
-    with reporting_unwritable("The upload"):
-        _remove_folder(folder / _UPLOAD)
-        replaced = sum(stored_size(path) for path in (folder / _INPUT).rglob("*") if path.is_file())
-        charge_file(target, sum(max(BLOCK_BYTES, len(file.data)) for file in files) - replaced)
-        target.mkdir(parents=True)
-        try:
-            for name, file in zip(names, files, strict=True):
-                (target / name).write_bytes(file.data)
-        except OSError:
-            _remove_folder(folder / _UPLOAD)  # Half an upload must not keep the disk full.
-            raise
-    return target / names[0] if is_table else target
-
-
-def stored_input(folder: Path, which: str = _INPUT) -> Path | None:
-    return next((folder / which).glob("*"), None)
-
-
-def input_name(path: Path) -> str:
-    if not path.is_dir():
-        return path.name
-    first, *others = path.iterdir()
-    return f"{1 + len(others):,} text files" if others else first.name
+        status = next(status for status in host.statuses() if status.name == recipe.model)
+        return replace(recipe, adapters=status.loras, loading=host.planner.settings_from(status.values))
 
 
 def _read_setup(folder: Path) -> RunSetup | None:
@@ -308,28 +249,3 @@ def _read_setup(folder: Path) -> RunSetup | None:
         return TypeAdapter(RunSetup).validate_json(path.read_bytes())
     except ValidationError:
         raise CannotResumeError(f"{_SETUP_FILE} is damaged, or is from a later version of Gramarye.") from None
-
-
-def _write_setup(folder: Path, setup: RunSetup) -> None:
-    write_atomically(folder / _SETUP_FILE, TypeAdapter(RunSetup).dump_json(setup, indent=1))
-
-
-def _replace_input(folder: Path, new: Path) -> None:
-    """`new` is a folder that holds the input."""
-    _remove_folder(folder / _INPUT)
-    new.rename(folder / _INPUT)
-
-
-def _remove_folder(path: Path) -> None:
-    if path.exists():
-        shutil.rmtree(path)
-
-
-def _has_tabbed_header(file: File) -> bool:
-    """Recognizes Excel's "Unicode Text", a table whose name ends in .txt."""
-    return bool(re.match(rb"[^\t\r\n]+\t", file.data))
-
-
-def _safe_name(name: str) -> str:
-    """Treats the suffix separately, so that it survives when a long name is cut."""
-    return ".".join(map(safe_file_name, name.rsplit(".", 1)))

@@ -2,240 +2,239 @@
 
 import asyncio
 import logging
-from dataclasses import asdict, replace
-from itertools import islice
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.extraction.recipe import digest, named_columns
-from modules.extraction.tables.reading import open_table
-from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions, Row, Table
+from modules.extraction.tables.table import ReadOptions
+from modules.store.database import Preferences
 from modules.webui.context import PageContext
+from modules.webui.control_names import naming_controls
 from modules.webui.events import UiEvent, Updates, widget
+from modules.webui.extract.controls import SENDING_TABLE, FormControls
+from modules.webui.extract.job_form import JobForm, form_of_preferences, form_of_setup, read_form, write_form
+from modules.webui.extract.jobs import FIRST_JOB, rename_job
+from modules.webui.extract.planning import fields_of_examples, plan_run
 from modules.webui.extract.results import ResultRoutes, prepare_download
 from modules.webui.extract.review import ReviewRoutes
-from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs, RunSetup, input_name, store_upload, stored_input
-from modules.webui.grammar_picker import GrammarPicker
-from modules.webui.markup import notice, render
+from modules.webui.extract.runs import Run, Runs, RunSetup
+from modules.webui.extract.uploads import EXAMPLES, remove_folder, store_upload, stored_input, take_upload
+from modules.webui.extract.views import FormViews, first_rows
+from modules.webui.markup import render
 
 logger = logging.getLogger(__name__)
 
-_EXAMPLES = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", "header-row": "3", "header-rows": "2"}
-_MAX_HEADER_ROW = 10**6
-_MAX_TOKENS = 2**24
+_SETTING_ASIDE = ("try", "start", "upload", "take", "discard")  # They move the recipe that an unsaved form came from.
 
 
 class ExtractTab:
+    """A user has one open job, in all windows. Each event saves the form in the job that it was filled from."""
+
     def __init__(self, context: PageContext, runs: Runs) -> None:
-        self._runs = runs
+        self._runs, self._grammars, self._database = runs, context.services.grammars, context.database
+        self._bar = widget('<div class="toolbar"></div>', SENDING_TABLE, elem_id="extract-jobs")
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
-                with gr.Column(elem_classes="card"):
-                    self._input = _InputPanel(context, runs)
-                with gr.Column(elem_classes="card"):
-                    self._build_prompt(context)
-            with gr.Column(scale=3, min_width=320), gr.Column(elem_classes="card"):
-                panel = widget(render("extract", "panel"), elem_id="extract-panel")
+                self._controls = controls = FormControls(context)
+            with gr.Column(scale=3, min_width=320, elem_id="extract-results"), gr.Column(elem_classes="card"):
                 problem = widget(elem_id="extract-problem")
-        self._input.connect(context, self._prompt)
-        own = {"prompt": self._prompt, "system": self._system, "max_tokens": self._max_tokens}
-        own |= {"show_schema": self._show_schema}
-        for name, control in own.items():
-            context.events.remember(f"extract_{name}", control)
-        inputs = [*own.values(), *self._input.inputs, *self.grammar.inputs]
-        context.events.for_users(panel.submit, self._act, inputs, self._input.outputs, problem=problem)
-        context.events.on_load(self._adopt_setup, inputs)
+                panel = widget(render("extract", "panel"), SENDING_TABLE, elem_id="extract-panel")
+        self._views = views = FormViews(context, controls)
+        self.grammar = controls.grammar
+        events, inputs = context.events, [*controls.inputs, views.shown]
+        outputs = [*controls.outputs, *views.outputs, self._bar]
+        # The table has an event of its own, since only the last of an event's waiting triggers is sent.
+        for triggers in ([context.tabs["extract"].select, *controls.edits], controls.table.submit):
+            events.for_users(triggers, self._follow_form, inputs, views.outputs, trigger_mode="always_last")
+        clicks = [self._bar.submit, controls.source_view.submit, controls.examples_view.submit]
+        events.for_users(clicks, self._manage_job, inputs, outputs)
+        events.for_users(panel.submit, self._manage_run, inputs, outputs, problem=problem)
+        events.on_load(self._load_form, outputs=controls.outputs)
         self.router = ResultRoutes(runs, context.services.data).router
         self.router.include_router(ReviewRoutes(runs, context.services).router)
 
-    def _build_prompt(self, context: PageContext) -> None:
-        self._prompt = gr.Textbox(
-            label="Prompt",
-            info="Asked once for each row. A column's name in braces stands for its cell.",
-            placeholder="Extract the customer and the product from this message: {message}",
-            lines=3,
-            max_lines=14,
-            elem_id="extract-prompt",
-        )
-        self.grammar = GrammarPicker(context, "extract")
-        with gr.Accordion("More", open=False):
-            self._system = gr.Textbox(label="System prompt", lines=2, max_lines=8)
-            self._max_tokens = gr.Number(1024, label="Tokens for each row", precision=0)
-            self._show_schema = gr.Checkbox(
-                True, label="Show the schema", info="Tell the model the fields' names, descriptions and choices."
-            )
-
-    async def _act(self, event: UiEvent) -> Updates:
+    async def _load_form(self, event: UiEvent) -> Updates:
+        """Fills the form from the open job."""
         run = await self._runs.of(event.data.extraction)
-        event.run_script("extract", "poll")
-        match event.action:
-            case "try" | "start":
-                run.require_input()
-                await self._runs.start(run, await self._setup(event), event.user, is_afresh=True)
-            case "resume":
-                await self._runs.start(run, await self._resume_setup(event, run), event.user, is_afresh=False)
-            case "cancel":
-                await run.cancel()
-            case "discard":
-                async with run.while_idle():
-                    await asyncio.to_thread(run.archive)
-            case "open":
-                async with run.while_idle():
-                    await asyncio.to_thread(run.open_earlier, event.field("key"))
-                return await self._input.show_new_input(event, (run.setup and run.setup.options) or ReadOptions())
-            case "delete":
-                async with run.lock:
-                    await asyncio.to_thread(run.delete_earlier, event.field("key"))
-            case "download":
-                for warning in await prepare_download(run, event.field("suffix")):
-                    event.toast(warning, "warning")
-                event.run_script("extract", "download", event.field("suffix"))
-        return await self._input.show(event)  # Another window may have replaced the input.
-
-    async def _setup(self, event: UiEvent) -> RunSetup:
-        """Reads the form."""
-        options, max_tokens = self._input.options(event), event[self._max_tokens]
-        if (constraint := await self.grammar.constraint(event)) is None:
-            message = (
-                "Choose a schema or a grammar for the records. The Grammar tab can build one from a list of fields."
-            )
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-        if not isinstance(max_tokens, int) or not 1 <= max_tokens <= _MAX_TOKENS:
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"Tokens for each row must be from 1 to {_MAX_TOKENS:,}.")
-        prompt, system = event.text(self._prompt), event.text(self._system)
-        is_trial, show_schema = event.action == "try", event[self._show_schema] is True
-        return RunSetup(prompt, system, constraint, max_tokens, options, is_trial, show_schema)
-
-    async def _resume_setup(self, event: UiEvent, run: Run) -> RunSetup:
-        """The run's saved setup. The form supplies whatever a job of format 1 did not record."""
-        if not run.can_resume:
-            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "There is no stopped run to resume.")
-        if run.setup is None:
-            return await self._setup(event)
-        return replace(run.setup, options=run.setup.options or self._input.options(event))
-
-    async def _adopt_setup(self, event: UiEvent) -> None:
-        """Runs at page load, before the user can change the form that a job of format 1 was started from."""
-        run = await self._runs.of(event.data.extraction)
-        if run.setup is None and run.can_resume:
+        form = await self._saved_form(event, run)
+        if run.setup is None and run.can_resume:  # Before the user can change the form that it was started from.
             try:
-                await self._runs.adopt_setup(run, await self._setup(event), event.user)
+                await self._runs.adopt_setup(run, await self._bare_setup(event, form), event.user)
             except GramaryeError as error:  # Resume will tell the user.
                 logger.debug("The form does not hold the stopped run's setup: %s", error)
+        return await self._controls.fill(event, run.folder.name, form)
 
-
-class _InputPanel:
-    """The upload, the options for reading it, and a preview. Its handlers must list `inputs` and the prompt."""
-
-    def __init__(self, context: PageContext, runs: Runs) -> None:
-        self._runs = runs
-        self._view = widget(render("extract", "source", None), elem_id="extract-source")
-        self._shown = context.events.client_state()  # A digest of the file and options behind the preview.
-        with gr.Accordion("How it is read", open=False):
-            with gr.Row():
-                self._options: dict[str, Any] = {
-                    name: gr.Textbox(
-                        label=f"--{name}", placeholder=f"Found out, or as in {example}", max_length=100, min_width=150
-                    )
-                    for name, example in _EXAMPLES.items()
-                }
-            self._options["quotes"] = gr.Radio(
-                [("Found out", ""), *((name, name) for name in QUOTES)],
-                value="",
-                label="--quotes",
-                info='In a quoted cell, "" or \\"; or cells in single quotes; or none if no cell is quoted.',
-            )
-            self._options["no-header"] = gr.Checkbox(
-                label="--no-header", info="The columns are {column 1}, {column 2} and so on."
-            )
-        self.inputs = (*self._options.values(), self._shown)
-        self.outputs = (*self.inputs, self._view)
-
-    def connect(self, context: PageContext, prompt: gr.Textbox) -> None:
-        self._prompt, inputs = prompt, [*self.inputs, prompt]
-        for name, control in self._options.items():
-            context.events.remember(f"extract_{name}", control)
-        # The columns that the prompt names help to detect the sheet, the header and the delimiter.
-        changes = [context.tabs["extract"].select, prompt.change]
-        for control in self._options.values():
-            changes += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
-        context.events.for_users(changes, self.show, inputs, [self._view, self._shown], trigger_mode="always_last")
-        context.events.for_users(self._view.submit, self._upload, inputs, self.outputs)
-
-    def options(self, event: UiEvent) -> ReadOptions:
-        text = {name: event.text(control) for name, control in self._options.items()}
-        return ReadOptions(
-            encoding=text["encoding"] or None,
-            delimiter=text["delimiter"] or None,
-            sheet=text["sheet"] or None,
-            header_row=_number("header-row", text["header-row"], _MAX_HEADER_ROW),
-            header_rows=_number("header-rows", text["header-rows"], MAX_HEADER_ROWS),
-            no_header=event[self._options["no-header"]] is True,
-            quotes=text["quotes"] if text["quotes"] in QUOTES else None,
-        )
-
-    async def show(self, event: UiEvent) -> Updates:
+    async def _follow_form(self, event: UiEvent) -> Updates:
         event.run_script("extract", "watch")
-        if (path := stored_input(event.data.extraction)) is None:
-            return {self._view: render("extract", "source", None), self._shown: None}
-        texts = list(map(event.text, self._options.values()))
-        shown = [digest([path.name, path.stat().st_mtime_ns, self._prompt_columns(event), texts])]
-        if shown == event[self._shown]:  # Opening a large file at every keystroke would be slow.
-            return {}
-        return {self._view: await self._preview(event, path), self._shown: shown}
-
-    async def show_new_input(self, event: UiEvent, options: ReadOptions) -> Updates:
-        """Replaces the form's options too, since those were for the previous input."""
-        values = {
-            self._options[name.replace("_", "-")]: value if isinstance(value, bool) else str(value or "")
-            for name, value in asdict(options).items()
-        }
-        return values | await self.show(replace(event, values={**event.values, **values, self._shown: None}))
-
-    async def _upload(self, event: UiEvent) -> Updates:
         run = await self._runs.of(event.data.extraction)
+        if self._controls.job_key(event) != run.folder.name:  # The poll notices that too, and has the form replaced.
+            return {}
+        with _naming_controls():
+            return await self._views.show(event, run, await self._save_form(event, run))
+
+    async def _manage_job(self, event: UiEvent) -> Updates:
+        event.run_script("extract", "poll")
+        run = await self._runs.of(event.data.extraction)
+        with _naming_controls():
+            if self._controls.job_key(event) != run.folder.name:
+                return await self._catch_up(event, run)
+            if event.action == "delete":  # It must work at a full quota, where the form may not be saved.
+                await self._runs.delete(await self._runs.at(run.jobs, run.jobs.find(event.field("key"))))
+                return await self._show_open_job(event)
+            form = await self._save_form(event, run)
+            match event.action:
+                case "new" | "open":
+                    await asyncio.to_thread(self._switch_job, event, run)
+                    return await self._show_open_job(event)
+                case "rename":
+                    await asyncio.to_thread(rename_job, run.folder, event.field("text"))
+                case "upload" | "take":
+                    return await self._upload_input(event, run, form)
+                case "examples":
+                    return await self._upload_examples(event, run, form)
+                case "remove-examples":
+                    async with run.lock:
+                        await asyncio.to_thread(remove_folder, run.folder / EXAMPLES)
+            return await self._show(event, run, form)
+
+    async def _manage_run(self, event: UiEvent) -> Updates:
+        event.run_script("extract", "poll")
+        run = await self._runs.of(event.data.extraction)
+        with _naming_controls():
+            if self._controls.job_key(event) != run.folder.name:
+                return await self._catch_up(event, run)
+            match event.action:
+                case "try" | "start":
+                    await self._start(event, run, await self._save_form(event, run))
+                case "resume":
+                    await self._resume(event, run, await self._save_form(event, run))
+                case "cancel":
+                    await run.cancel()
+                case "discard":
+                    await self._save_form(event, run)
+                    async with run.while_idle():
+                        await asyncio.to_thread(run.set_aside)
+                case "recipe" if run.setup:
+                    form = await form_of_setup(run.setup, await self._save_form(event, run), self._grammars, event.user)
+                    await asyncio.to_thread(write_form, run.folder, form)
+                    return await self._load_form(event) | await self._show(event, run, form)
+                case "download":
+                    for warning in await prepare_download(run, event.field("suffix")):
+                        event.toast(naming_controls(warning), "warning")
+                    event.run_script("extract", "download", event.field("suffix"))
+        return {}
+
+    async def _start(self, event: UiEvent, run: Run, form: JobForm) -> None:
+        run.require_input()
+        plan = await plan_run(run, form, await self._controls.constraint(event, form), self._grammars, event.user)
+        setup = replace(plan.setup, is_trial=event.action == "try")
+        await self._runs.start(run, setup, plan.examples, event.user, is_afresh=True)
+
+    async def _resume(self, event: UiEvent, run: Run, form: JobForm) -> None:
+        """With the run's own recipe, but the form's tokens. The form also supplies what format 1 did not record."""
+        if not run.can_resume:
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job has no stopped run and no failed row.")
+        setup = run.setup or await self._bare_setup(event, form)
+        setup = replace(setup, options=setup.options or form.options(), max_tokens=form.tokens())
+        await self._runs.start(run, setup, await asyncio.to_thread(run.saved_examples), event.user, is_afresh=False)
+
+    async def _bare_setup(self, event: UiEvent, form: JobForm) -> RunSetup:
+        """For a job of format 1, which had neither examples nor quotes."""
+        constraint = await self._controls.constraint(event, form)
+        return RunSetup(form.prompt, form.system, constraint, form.tokens(), form.options(), False, form.show_schema)
+
+    async def _upload_input(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
         async with run.while_idle():
             if event.action == "upload":
                 new = await asyncio.to_thread(store_upload, run.folder, event.files())
-                if (old := stored_input(run.folder)) and (error := await self._read_error(event, new)):
-                    return {self._view: await self._preview(event, old) + render("extract", "refused", error)}
+                if stored_input(run.folder) and (cause := await asyncio.to_thread(_read_error, new, form)):
+                    refusal = render("extract_form", "refused", cause)
+                    return {self._controls.source_view: await self._views.source(event, run, form) + refusal}
             await asyncio.to_thread(run.accept_upload)
-        return await self.show_new_input(event, ReadOptions())
+        return await self._change_form(
+            event, run, form, form.with_options(ReadOptions())
+        )  # They were for the old input.
 
-    async def _read_error(self, event: UiEvent, path: Path) -> str | None:
-        try:
-            await asyncio.to_thread(_first_rows, path, self._prompt_columns(event), ReadOptions())
-        except GramaryeError as error:
-            return error.message
-        return None
+    async def _upload_examples(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
+        async with run.lock:
+            await asyncio.to_thread(store_upload, run.folder, event.files()[:1], EXAMPLES)
+            await asyncio.to_thread(take_upload, run.folder, EXAMPLES)
+        return await self._change_form(event, run, form, form)
 
-    async def _preview(self, event: UiEvent, path: Path) -> str:
-        heading = render("extract", "source", input_name(path))
-        try:
-            table, rows = await asyncio.to_thread(_first_rows, path, self._prompt_columns(event), self.options(event))
-        except GramaryeError as error:
-            return heading + notice(error.message)
-        cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
-        return heading + render("extract", "preview", table, cells, len(rows) > TRIAL_ROWS)
+    async def _change_form(self, event: UiEvent, run: Run, old: JobForm, new: JobForm) -> Updates:
+        """Follows an upload. If there are no fields yet, the examples can name them."""
+        source, examples = stored_input(run.folder), stored_input(run.folder, EXAMPLES)
+        if source and examples and not new.has_fields:
+            try:
+                new = replace(
+                    new, table=await asyncio.to_thread(fields_of_examples, examples, source, new) or new.table
+                )
+            except GramaryeError as error:
+                event.toast(naming_controls(error.message), "problem")
+        if new != old:
+            await asyncio.to_thread(write_form, run.folder, new)
+        return self._controls.changes(event, old, new) | await self._show(event, run, new)
 
-    def _prompt_columns(self, event: UiEvent) -> list[str]:
-        return named_columns(event.text(self._prompt))
+    def _switch_job(self, event: UiEvent, run: Run) -> None:
+        run.jobs.open(run.jobs.create() if event.action == "new" else run.jobs.find(event.field("key")))
+
+    async def _catch_up(self, event: UiEvent, run: Run) -> Updates:
+        """Another window has opened `run`. What was typed here stays with its own job."""
+        if folder := await asyncio.to_thread(run.jobs.get, self._controls.job_key(event)):
+            await self._save_form(event, await self._runs.at(run.jobs, folder))
+        if event.action != "refresh":
+            event.toast("Another window has opened this job in the meantime, so nothing was done.", "warning")
+        return await self._show_open_job(event)
+
+    async def _show_open_job(self, event: UiEvent) -> Updates:
+        run = await self._runs.of(event.data.extraction)
+        if self._controls.job_key(event) == run.folder.name:
+            return {self._bar: await self._job_bar(run)}
+        return await self._load_form(event) | await self._show(event, run, await self._saved_form(event, run))
+
+    async def _show(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
+        return await self._views.show(event, run, form) | {self._bar: await self._job_bar(run)}
+
+    async def _job_bar(self, run: Run) -> str:
+        running = self._runs.running(run.jobs)
+        jobs = await asyncio.to_thread(run.jobs.listed)
+        return render("extract_form", "jobs", jobs, run.folder.name, running and running.folder.name, time.time())
+
+    async def _saved_form(self, event: UiEvent, run: Run) -> JobForm:
+        if form := await asyncio.to_thread(read_form, run.folder):
+            return form
+        is_first = run.folder.name == FIRST_JOB
+        if is_first or (run.setup is None and run.progress.num_done):  # It may be from before there were jobs.
+            form = form_of_preferences(await asyncio.to_thread(Preferences(self._database, event.user).read))
+        if run.setup and not (form and form.has_fields):
+            return await form_of_setup(run.setup, JobForm(), self._grammars, event.user)
+        return form or JobForm()
+
+    async def _save_form(self, event: UiEvent, run: Run) -> JobForm:
+        async with run.form_lock:
+            saved = await self._saved_form(event, run)
+            form = self._controls.read(event, saved)
+            if form != saved or event.action in _SETTING_ASIDE:
+                await asyncio.to_thread(write_form, run.folder, form)
+        return form
 
 
-def _first_rows(path: Path, columns: list[str], options: ReadOptions) -> tuple[Table, list[Row]]:
-    table = open_table(path, columns, options)
-    if not (rows := list(islice(table.rows(), TRIAL_ROWS + 1))):
-        message = f"{table.name} has a header but no rows. If its one line is a row, set --no-header."
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-    return table, rows
+def _read_error(path: Path, form: JobForm) -> str | None:
+    try:
+        first_rows(path, form.prompt, ReadOptions())
+    except GramaryeError as error:
+        return error.message
+    return None
 
 
-def _number(name: str, text: str, maximum: int) -> int | None:
-    if not (text := text.strip()):
-        return None
-    if not (text.isdecimal() and len(text) <= len(str(maximum)) and 1 <= int(text) <= maximum):
-        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--{name} takes a number from 1 to {maximum:,}.")
-    return int(text)
+@contextmanager
+def _naming_controls() -> Iterator[None]:
+    try:
+        yield
+    except GramaryeError as error:
+        raise GramaryeError(error.code, naming_controls(error.message), error.param) from error

@@ -1,4 +1,5 @@
 // Polls the run's progress while the Extract tab is visible. The run itself is a task of the server.
+import { refresh } from "./extract_form.js";
 import { create } from "./page.js";
 import { refreshRecords } from "./review.js";
 
@@ -24,6 +25,7 @@ export async function poll() {
     const part = document.getElementById(id);
     if (part.shown !== html) part.innerHTML = part.shown = html;
   }
+  refresh();
 }
 
 export function download(suffix) {

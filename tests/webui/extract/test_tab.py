@@ -1,13 +1,15 @@
 import csv
 import io
 import json
+from contextlib import closing
 
 import openpyxl
 from playwright.sync_api import expect
 
+from modules.contracts.users import OWNER
 from modules.extraction.recipe import digest
+from modules.store.database import Database, Preferences
 from modules.webui.extract.results import duration_text
-from modules.webui.extract.runs import RunSummary
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT
@@ -20,6 +22,11 @@ def set_up(page, name, data, prompt, grammar):
     page.locator("#extract-grammar-source textarea").fill(grammar)
 
 
+def in_job_list(page, name, action):
+    page.locator("#extract-jobs summary").click()
+    page.locator("#extract-jobs .job", has_text=name).locator(f"[data-action={action}]").click()
+
+
 def test_a_real_model_fills_a_workbook(visit, gguf_server):
     page = visit(gguf_server, "Extract")
     click(page, "Run all")
@@ -28,7 +35,7 @@ def test_a_real_model_fills_a_workbook(visit, gguf_server):
     set_up(page, "countries.csv", data, "What is the capital of {countyr}?", 'root ::= "Rome" | "Paris" | "Tokyo"')
     expect(page.locator("#extract-source td")).to_have_text(["007", "France", "=1+1", "Japan", "<img src=x>", "France"])
     click(page, "Run all")
-    expect(page.locator("#extract-progress")).to_contain_text("The columns are {id}, {Country}")
+    expect(page.locator("#extract-problem")).to_contain_text("The columns are {id}, {Country}")
     page.locator("#extract-prompt textarea").fill("What is the capital of {country}? Answer in one word.")
     click(page, "Run all")
     expect(page.locator("#extract-progress .facts")).to_contain_text("Done")
@@ -72,23 +79,23 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     click(page, "Next")
     expect(page.locator("#extract-records td.output")).to_have_text(outputs[50:])
 
-    source, earlier = page.locator("#extract-source"), page.locator("#extract-earlier")
+    source, jobs = page.locator("#extract-source"), page.locator("#extract-jobs .job span")
     upload(source.locator("input[type=file]"), "photo.png", b"\x89PNG\r\n\x1a\n" + bytes(100))
     expect(source).to_contain_text("The input above is kept")
     expect(source.locator("tbody tr")).to_have_count(5)
     expect(progress).to_contain_text("Done")
     upload(source.locator("input[type=file]"), "new.csv", b"script\nhello\n")
-    expect(earlier).to_contain_text("60 of 60 rows")
+    expect(jobs).to_have_text(["_rows.jsonl (earlier run)", "new.csv"])
     expect(progress).not_to_contain_text("Done")
     expect(page.locator("#extract-records")).to_be_empty()
-    click(latest := earlier.locator(".earlier-run", has_text="rows.jsonl"), "Open")
+    in_job_list(page, "rows.jsonl", "open")
+    expect(page.locator("#extract-grammar-source textarea")).to_have_value("root ::= [0-9]+")
     expect(source.locator(".file-name")).to_contain_text("rows.jsonl")
     expect(progress).to_contain_text("Done")
-    click(page, "Discard")
-    expect(page.locator("#extract-records")).to_be_empty()
-    click(latest, "Delete for good")
+    in_job_list(page, "rows.jsonl", "delete")
     answer(page)
-    expect(latest).to_have_count(0)
+    expect(jobs).to_have_text(["new.csv"])
+    expect(page.locator("#extract-prompt textarea")).to_have_value("Another: {script}")
 
 
 def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
@@ -110,7 +117,7 @@ def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
     click(page, "Take the new file anyway")
     expect(page.locator("#extract-source .file-name")).to_have_text("bare.csv")
     page.get_by_role("button", name="How it is read").click()
-    page.get_by_label("--no-header").check()
+    page.get_by_label("No header").check()
     expect(cells).to_have_text(["7", "late"])
     page.locator("#extract-prompt textarea").fill("{column 2}")
     click(page, "Run all")
@@ -118,8 +125,7 @@ def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
 
 
 def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_server, scripted_model):
-    """It comes in as an earlier run, since the server has started already."""
-    released, place = ROOT / "tests/extraction/released_jobs", scripted_server.data / "extraction/earlier/1"
+    released, place = ROOT / "tests/extraction/released_jobs", scripted_server.data / "extraction"
     (place / "input").mkdir(parents=True)
     rows = [f"{number},Plain one" for number in range(8)]
     (place / "input/old.csv").write_text("\n".join(["id,message", *rows]))
@@ -128,16 +134,12 @@ def test_a_released_run_is_resumed_after_the_form_has_changed(visit, scripted_se
     job = json.loads((released / ".msgs.out.jsonl.job").read_text()) | {"rows": 8}
     job["made_from"]["model"] = digest(["/".join(scripted_model.parts[-2:])])
     (place / ".results.jsonl.job").write_text(json.dumps(job))
-    summary = RunSummary(input_name="old.csv", prompt_start="", num_done=6, num_rows=8)
-    (place / "summary.json").write_text(summary.model_dump_json())
+    form = {"extract_prompt": "{message}", "extract_grammar": "Custom", "extract_grammar_source": 'root ::= "ok"'}
+    with closing(Database(scripted_server.services.data.database)) as database:
+        Preferences(database, OWNER).write(form)
 
     page = visit(scripted_server, "Extract")
-    set_up(page, "any.csv", b"id,message\n1,hello\n", "{message}", 'root ::= "ok"')
-    click(page.locator(".earlier-run", has_text="old.csv"), "Open")
     expect(page.locator("#extract-progress")).to_contain_text("6 of 8 rows")
-    page.reload()
-    wait_until_ready(page)
-    open_tab(page, "Extract")
     expect(page.locator("#extract-setup pre")).to_have_text(["{message}", 'root ::= "ok"'])
     page.locator("#extract-grammar-source textarea").fill('root ::= "other"')
     click(page, "Resume")

@@ -1,0 +1,75 @@
+"""Works out what a new run of a job would ask: the prompt, the examples and the quoted fields."""
+
+import asyncio
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from modules.contracts.constraints import Constraint
+from modules.extraction.corrections import examples_from_corrections
+from modules.extraction.examples import check_examples, open_examples, read_examples
+from modules.extraction.prompts import PromptBuilder
+from modules.extraction.recipe import Example, PromptTemplate, default_prompt, digest, named_columns
+from modules.extraction.tables.reading import open_table
+from modules.extraction.tables.table import column_key
+from modules.grammar.field_table import MAX_ROWS, FieldRow, FieldRows
+from modules.grammar.service import GrammarService
+from modules.webui.extract.job_form import JobForm
+from modules.webui.extract.runs import Run, RunSetup
+from modules.webui.extract.uploads import EXAMPLES, stored_input
+
+_ROWS_FOR_FIELDS = 1000
+_ANY_CONTEXT = 2048  # Which fields are quoted does not depend on it.
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: RunSetup
+    template: PromptTemplate
+    examples: tuple[Example, ...]
+    num_corrected: int  # Of the examples.
+    notes: tuple[str, ...]  # About how the examples' file was read.
+
+    def quoted_fields(self, user: str) -> list[str]:
+        """Reads every example, so call it outside the event loop."""
+        prompts = PromptBuilder(self.setup.recipe(user, self.examples), self.template, _ANY_CONTEXT)
+        return [prompts.schema.fields[path].name or "output" for path in prompts.quoted] if prompts.schema else []
+
+
+async def plan_run(run: Run, form: JobForm, constraint: Constraint, grammars: GrammarService, user: str) -> Plan:
+    """Raises for whatever would stop the run before its first row."""
+    options, wanted = form.options(), named_columns(form.prompt)
+    table = await asyncio.to_thread(open_table, run.require_input(), wanted, options)
+    await grammars.compile(constraint, user=user)
+    path = stored_input(run.folder, EXAMPLES)
+    labelled = await asyncio.to_thread(open_examples, path, constraint, wanted) if path else None
+    prompt = form.prompt if form.prompt.strip() else default_prompt(table.columns, labelled.columns if labelled else ())
+    template = PromptTemplate(prompt, table.columns)
+    uploaded = await asyncio.to_thread(read_examples, labelled, constraint, template) if labelled else ()
+    await check_examples(uploaded, constraint, grammars, user)
+    corrected = await examples_from_corrections(run.folder, constraint, template, grammars, user)
+    examples = await asyncio.to_thread(_joined, uploaded, corrected, template)
+    setup = RunSetup(
+        prompt, form.system, constraint, form.tokens(), options, show_schema=form.show_schema, quote=form.quote
+    )
+    return Plan(setup, template, examples, len(corrected), tuple(labelled.notes) if labelled else ())
+
+
+def fields_of_examples(examples: Path, source: Path, form: JobForm) -> FieldRows | None:
+    """A text field for each column that the examples have and the input has not."""
+    wanted = named_columns(form.prompt)
+    taken = {*map(column_key, open_table(source, wanted, form.options()).columns), "error", "doubtful"}
+    table = open_table(examples, wanted)
+    rows = [row.values for row in islice(table.rows(), _ROWS_FOR_FIELDS)]
+    names = [name for name in table.columns if column_key(name) not in taken]
+    if not 0 < len(names) <= MAX_ROWS or any(isinstance(row.get(name), dict | list) for row in rows for name in names):
+        return None
+    return FieldRows([FieldRow(name, is_required=all(row.get(name) for row in rows)) for name in names])
+
+
+def _joined(
+    uploaded: tuple[Example, ...], corrected: tuple[Example, ...], template: PromptTemplate
+) -> tuple[Example, ...]:
+    """A correction wins over an uploaded example of the same text."""
+    texts = {digest(template.texts(example.values)) for example in corrected}
+    return (*(example for example in uploaded if digest(template.texts(example.values)) not in texts), *corrected)
