@@ -48,7 +48,7 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription
         messages = calls_as_text(messages, learnt.text_calls, keeps_results=learnt.lists_tools)
     functions = as_functions(chat.tool_use.tools) if chat.tool_use else []
     if functions and not learnt.lists_tools:
-        messages = with_instructions(messages, functions, learnt.example, is_generic=not learnt.has_native_calls)
+        messages = with_instructions(messages, functions, learnt.example)
     if chat.persona:
         text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)
         return RenderedChat(text, learnt, stops=stops)

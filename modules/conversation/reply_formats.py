@@ -30,7 +30,7 @@ from modules.conversation.chat import Message
 from modules.conversation.history import THOUGHT_PART, IdStyle, MessageRules
 from modules.conversation.reasoning import ends_with, tags_named_in
 from modules.conversation.templates import render_chat
-from modules.conversation.tool_calls import GENERIC_CALLS, TextCalls
+from modules.conversation.tool_calls import GENERIC_CALLS, GENERIC_LAYOUT, HERMES_CALLS, TextCalls
 
 _QUESTION, _ANSWER, _THOUGHT, _RESULT = "ProbeQuestion", "ProbeAnswer", "ProbeThought", "ProbeResult"
 _DESCRIPTION = "ProbeDescription"
@@ -88,7 +88,7 @@ def learn_format(chat_format: ChatFormat, variables: Mapping[str, Any] | None = 
     markup = replace(markup, endings=(*markup.endings, *_literals(declared.get("content", {}), "close")))
     header = _after_question(probe.prompt(None))
     restarts_turn = bool(thought and ends_with(header, thought.closing) and thought.opening.strip() not in header)
-    learnt = ReplyFormat(probe.rules, thought, markup, _text_layout(GENERIC_CALLS), restarts_turn, probe.must_think())
+    learnt = ReplyFormat(probe.rules, thought, markup, GENERIC_LAYOUT, restarts_turn, probe.must_think())
     if layout:
         example = "" if lists_tools else probe.calls(thought, [_EXAMPLE]) or ""
         layout = replace(layout, endings=probe.call_endings() or markup.endings)
@@ -330,7 +330,7 @@ def _text_calls(declared: Mapping[str, Any], chat_format: ChatFormat, prompt: st
         style = "python" if field["content"] != "json" else "json" if field.get("repeats") else "json_list"
         return TextCalls(opening[0], closing[0], style)  # type: ignore[arg-type]
     if "<tool_call>" in prompt:
-        return GENERIC_CALLS
+        return HERMES_CALLS
     if "<|tool_call|>" in prompt:
         return TextCalls("<|tool_call|>", "", "json_list")
     if {"<|tool_call_start|>", "<|tool_call_end|>"} <= set(chat_format.tool_tokens):
@@ -340,7 +340,7 @@ def _text_calls(declared: Mapping[str, Any], chat_format: ChatFormat, prompt: st
 
 @lru_cache(maxsize=_MAX_CACHED_FORMATS)
 def _text_layout(writer: TextCalls) -> CallLayout:
-    return learn_layout(writer.write) or _text_layout(GENERIC_CALLS)
+    return learn_layout(writer.write) or GENERIC_LAYOUT
 
 
 def _with_known_variants(learnt: ReplyFormat, chat_format: ChatFormat) -> ReplyFormat:

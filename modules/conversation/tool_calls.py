@@ -8,19 +8,23 @@ from typing import Any, Literal, NamedTuple
 
 from modules.contracts.constraints import CallConstraint, Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.reply_format import CallLayout
+from modules.contracts.reply_format import NAME, CallLayout
 from modules.conversation.call_layouts import Call
 from modules.conversation.chat import Message, Tool, ToolUse
 from modules.conversation.history import results_as_user_text
 from modules.grammar.diagnostics import SourceError
 
+# Naming the tags of a result here makes small models write those tags. benchmarks/tool_calls.py measures a change.
 _INSTRUCTIONS = """You may call these functions:
+<tools>
 {tools}
+</tools>
 
-To call one, write:
+When one of them fits the request, call it like this:
 {example}
-{results}If no function is needed, just answer."""
-_RESULTS = "Its result comes back in <tool_response> tags. "
+
+General knowledge needs no function, so answer such questions yourself, in plain words. \
+When you get a function's result, tell the user what it says."""
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -39,7 +43,17 @@ class TextCalls(NamedTuple):
         return f"{self.opening}[{', '.join(items)}]{self.closing}"
 
 
-GENERIC_CALLS = TextCalls("<tool_call>\n", "\n</tool_call>", "json")
+HERMES_CALLS = TextCalls("<tool_call>\n", "\n</tool_call>", "json")
+GENERIC_CALLS = TextCalls("<tool_call>", "</tool_call>", "json_list")
+
+_NAME_MEMBER = f'{{"name": "{NAME}", "arguments": '
+_HEADS = tuple(f"<tool_call>{gap}{_NAME_MEMBER}" for gap in ("[", "[\n", "\n[", "\n", ""))
+# The template does not show what the model was trained on, so a list and one object for each pair of tags both count.
+GENERIC_LAYOUT = CallLayout(
+    heads=_HEADS,
+    tails=(*(f"}}{gap}</tool_call>" for gap in ("]", "\n]", "]\n", "\n", "")), "},"),
+    next_heads=(f" {_NAME_MEMBER}", _NAME_MEMBER, *_HEADS),
+)
 
 
 def _json_call(call: Call) -> str:
@@ -69,15 +83,14 @@ def calls_as_text(messages: Sequence[Message], writer: TextCalls, keeps_results:
     return plain if keeps_results else results_as_user_text(plain)
 
 
-def with_instructions(
-    messages: Sequence[Message], functions: Sequence[dict[str, Any]], example: str, is_generic: bool
-) -> list[Message]:
-    """Adds the tools' description to the first message, since not every template takes a system message."""
+def with_instructions(messages: Sequence[Message], functions: Sequence[dict[str, Any]], example: str) -> list[Message]:
+    """Adds the tools' description to the system message. If the template takes none, `fitted` moves it later."""
     tools = "\n".join(_json(function["function"]) for function in functions)
-    instructions = _INSTRUCTIONS.format(tools=tools, example=example, results=_RESULTS * is_generic)
+    instructions = _INSTRUCTIONS.format(tools=tools, example=example)
     first = messages[0]
-    parts = (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-    return [{**first, "content": "\n\n".join(parts)}, *messages[1:]]
+    if first["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *messages[1:]]
 
 
 def _json(value: object) -> str:

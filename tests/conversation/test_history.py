@@ -109,11 +109,18 @@ def test_past_calls_take_the_form_that_the_template_needs(call, expected):
 
 def test_a_template_that_knows_no_tools_gets_them_as_text():
     text = rendered(NO_TOOLS, [*said("u1"), calling("x1"), result("x1"), *said("u2")], USE).text
-    assert text.startswith('<|turn|>user\nYou may call these functions:\n{"name": "get"')
+    assert text.startswith('<|turn|>system\nYou may call these functions:\n<tools>\n{"name": "get"')
     assert text.endswith(
-        'assistant\n<tool_call>\n{"name": "get", "arguments": {"n": "x1"}}\n</tool_call><|over|>'
+        'assistant\n<tool_call>[{"name": "get", "arguments": {"n": "x1"}}]</tool_call><|over|>'
         "<|turn|>user\n<tool_response>\nresult x1\n</tool_response>\nu2<|over|><|turn|>assistant\n"
     )
+
+
+@pytest.mark.parametrize("body", [ALTERNATING + LINE, only_if("m.role != 'system'")], ids=["refused", "dropped"])
+def test_without_a_system_message_the_tools_go_before_the_users_text(body):
+    chat = rendered(EACH.replace("BODY", body), said("u1"), USE)
+    assert re.fullmatch(r"(?s)user: You may call these functions:[^|]*\n\nu1\|", chat.text)
+    assert chat.warnings == ()
 
 
 def test_a_template_for_tools_is_used_only_with_tools():

@@ -171,6 +171,26 @@ async def test_bare_json_is_a_call_only_with_the_name_of_a_tool(generator, const
         assert "You may call" not in engine.prompt
 
 
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "<tool_call>[A, B]</tool_call>",
+        "<tool_call>[\nA,\nB\n]</tool_call>",
+        "<tool_call>\n[A,B]\n</tool_call>",
+        "<tool_call>\nA\n</tool_call>\n<tool_call>\nB\n</tool_call>",
+        "<tool_call>A</tool_call><tool_call>B</tool_call>",
+    ],
+)
+async def test_generic_calls_may_be_a_list_or_single_objects(generator, spelling):
+    engine, calls = engine_for(NO_TOOLS), [("edit", {"path": "a"}), ("edit", {"path": "b"})]
+    first, second = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
+    text = spelling.replace("A", first).replace("B", second)
+    result = await engine.recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS)))
+    assert (parts_of(result), result.finished.reason, engine.written) == (("", "", calls), "tool_calls", text)
+    alone = await engine.recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS, is_parallel=False)))
+    assert (parts_of(alone), alone.finished.reason) == (("", "", calls[:1]), "tool_calls")
+
+
 async def test_an_ending_stops_the_reply_although_the_model_does_not_list_it(generator):
     for tags in TAG_KINDS:
         result = await engine_for(NO_TOOLS, tags, stops=()).recite(generator, "Hi<|over|><|turn|>user", Chat(ASK))

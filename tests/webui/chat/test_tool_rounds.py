@@ -180,7 +180,7 @@ async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(chat
     body = await chat.saved()
     assert (body.steps[0].text, outcomes(body), body.content) == ("Let me see.", [("done", "owner")], "Done.")
     assert (body.facts.state, body.facts.num_tokens) == ("finished", 11)
-    steps = '[Let me see.\n<tool_call>\n{"name": "free", "arguments": {"how": "user"}}\n</tool_call>]'
+    steps = '[Let me see.\n<tool_call>[{"name": "free", "arguments": {"how": "user"}}]</tool_call>]'
     steps += "[<tool_response>\nowner\n</tool_response>]"
     assert chat.model.requests[1].prompt.endswith(f"Go.]{steps}")
     store = chat.sessions.store(OWNER)
