@@ -4,9 +4,10 @@
     .venv/bin/python -m benchmarks.tool_calls [--url URL] [--split tuning|held_out] [--answers answers.jsonl]
 
 The requests in `tool_calls.json` are model-written, and their expected calls are model-labelled. A reply is right if
-it has exactly the expected names and arguments, in any order, and strings match but for letter case. Its text must hold no
-JSON or tool tags, and where no call is expected, it must hold the expected word.
-Change the prompt on the `tuning` split only.
+it has exactly the expected names and arguments, in any order, and strings match but for letter case. Its text must
+hold no JSON or tool tags. Where no call is expected, the text must hold the expected word.
+
+Choose a wording on the `tuning` split only.
 """
 
 import argparse
@@ -34,7 +35,9 @@ def is_right(reply: Mapping[str, Any], case: Mapping[str, Any]) -> bool:
     calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
     text = (reply["content"] or "").lower()
     is_prose = "{" not in text and "<tool" not in text
-    return is_prose and case.get("says", "").lower() in text and _comparable(calls) == _comparable(case.get("calls", ()))
+    return (
+        is_prose and case.get("says", "").lower() in text and _comparable(calls) == _comparable(case.get("calls", ()))
+    )
 
 
 def _comparable(calls: Iterable[_Call]) -> Counter[tuple[str, frozenset[tuple[str, Any]]]]:

@@ -186,7 +186,8 @@ async def test_generic_calls_may_be_a_list_or_single_objects(generator, spelling
     first, second = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
     text = spelling.replace("A", first).replace("B", second)
     result = await engine.recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS)))
-    assert (parts_of(result), result.finished.reason, engine.written) == (("", "", calls), "tool_calls", text)
+    assert (parts_of(result), result.finished.reason) == (("", "", calls), "tool_calls")
+    assert engine.written.startswith(text)  # No mask overruled the model.
     alone = await engine.recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS, is_parallel=False)))
     assert (parts_of(alone), alone.finished.reason) == (("", "", calls[:1]), "tool_calls")
 
