@@ -103,10 +103,9 @@ class Corrections:
 
     def restore(self, values: Mapping[str, Any], version: int | None) -> None:
         """With no `version`, the row is the model's again."""
-        line = None if version is None else self._line_at(version)
-        if line and line["row"] != row_key(values):
-            raise GramaryeError(ErrorCode.NOT_FOUND, "That change was made to another row, so it cannot be undone.")
-        self.save(values, line["correction"] if line else None)
+        if version is not None and not self._is_version(row_key(values), version):
+            raise GramaryeError(ErrorCode.NOT_FOUND, "That change was not made to this row, so it cannot be undone.")
+        self.save(values, None if version is None else self._line_at(version)["correction"])
 
     def save(self, values: Mapping[str, Any], correction: Correction | None) -> None:
         line = _Line(row=row_key(values), correction=correction)
@@ -138,6 +137,14 @@ class Corrections:
         with self.path.open("rb") as file:
             file.seek(offset)
             return _parsed(file.readline())
+
+    def _is_version(self, row: str, offset: int) -> bool:
+        if row not in self._offsets:
+            return False
+        start = f'\n{{"row": "{row}"'.encode().removeprefix(b"\n" * (offset == 0))
+        with self.path.open("rb") as file:
+            file.seek(max(0, offset - 1))
+            return offset < self.size and file.read(len(start)) == start
 
     def _fitted(self, saved: Correction) -> Correction:
         if self._schema is None:

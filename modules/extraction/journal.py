@@ -140,14 +140,21 @@ class Journal:
                     yield self._parsed(latest(position, line), position + 1)
 
     def records_from(self, offset: int, first_number: int) -> Iterator[tuple[int, Record]]:
-        """The records from a byte offset on, each with the offset at which it ends. Lines count from 1."""
+        """The records from a byte offset on, without retried ones, each with its end. Lines count from 1."""
         if not self.path.exists():
             return
-        with self._retried_lines() as latest, self.path.open("rb") as file:
+        with self.path.open("rb") as file:
             file.seek(offset)
             for number, line in enumerate(file, first_number):
                 if line.endswith(b"\n"):
-                    yield (offset := offset + len(line)), self._parsed(latest(number - 1, line), number)
+                    yield (offset := offset + len(line)), self._parsed(line, number)
+
+    def retried_from(self, offset: int) -> Iterator[tuple[int, int, Record]]:
+        """The retried records from a byte offset of their file on, each with its end and its position."""
+        with self._open_retried() as file:
+            file.seek(offset)
+            for position, line in _whole_entries(file):
+                yield file.tell(), position, self._parsed(line, position + 1)
 
     def read_job(self) -> JobFile | None:
         if not self._job_path.exists():
@@ -268,14 +275,16 @@ class Journal:
                 entry = next(entries, None)
             return entry[1] if entry and entry[0] == position else line
 
-        try:
-            file = self._retried_path.open("rb")
-        except FileNotFoundError:  # Not checked first, since a running job may remove it at any time.
-            file = open(os.devnull, "rb")  # noqa: SIM115
-        with file:
+        with self._open_retried() as file:
             entries = _whole_entries(file)
             entry = next(entries, None)
             yield latest
+
+    def _open_retried(self) -> BinaryIO:
+        try:
+            return self._retried_path.open("rb")
+        except FileNotFoundError:  # Not checked first, since a running job may remove it at any time.
+            return open(os.devnull, "rb")
 
     def _merge_retried(self) -> None:
         """A kill at any point leaves the retried records to be merged again."""

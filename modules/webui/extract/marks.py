@@ -1,6 +1,6 @@
 """Cuts a row's source text into the pieces that the review marks. All offsets count code points, as spans do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,9 +27,8 @@ class Excerpt(NamedTuple):
 
 
 def excerpt(
-    column: str, text: str, fields: Mapping[str, FieldEvidence], middle: int, pages: Mapping[int, int]
+    column: str, text: str, fields: Mapping[str, FieldEvidence], middle: int, page_starts: Sequence[int] = ()
 ) -> Excerpt:
-    """`pages` has each page's number by its offset."""
     start = max(0, min(middle - EXCERPT_CHARACTERS // 2, len(text) - EXCERPT_CHARACTERS))
     end = min(len(text), start + EXCERPT_CHARACTERS)
     spans = {
@@ -38,7 +37,7 @@ def excerpt(
         if (span := evidence["span"]) and evidence.get("column") == column and span[0] < end and start < span[1]
     }
     spans = dict(sorted(spans.items(), key=lambda item: item[1][1] - item[1][0]))
-    starts = {max(start, offset): page for offset, page in sorted(pages.items()) if offset < end}
+    starts = {max(start, offset): page for page, offset in enumerate(page_starts, 1) if offset < end}
     edges = {start, end, *starts, *(edge for span in spans.values() for edge in span if start < edge < end)}
     pieces = []
     for left, right in pairwise(sorted(edges)):

@@ -1,8 +1,9 @@
-"""Finds a job's records by position, doubt and state, with about 20 bytes of memory for each."""
+"""Finds a job's records by position, doubt and state, with about 30 bytes of memory for each."""
 
 import secrets
 from array import array
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.corrections import CORRECTIONS_FILE, Corrections, row_key, with_correction
 from modules.extraction.evidence import doubtful_fields
-from modules.extraction.journal import Journal, Record
+from modules.extraction.journal import CannotResumeError, Journal, Record
 from modules.extraction.record_schema import RecordSchema
 
 Order = Literal["doubt", "input"]
@@ -66,27 +67,28 @@ class RecordIndex:
     @property
     def revisions(self) -> tuple[Hashable, int]:
         """The first changes when records are replaced, and the second with each correction."""
-        return self._revision, self.corrections.size
+        return (self._revision, self._retried_size), self.corrections.size
 
     def refresh(self) -> None:
         """Reads only the new records, unless earlier ones have changed."""
         stamp = _stamp(self._journal.path)
         if self._corrections_stamp != _stamp(self.corrections.path) or not self._has_only_grown(stamp):
             self._clear()
-        if stamp != self._journal_stamp:
-            for end, record in self._journal.records_from(self._offsets[-1], len(self) + 1):
-                state, confidence = self._rating(record)
-                self._offsets.append(end)
-                self._rows.append(_short_key(record))
-                self._states.append(state)
-                self._confidences.append(confidence)
-            self._journal_stamp, self._last_line = stamp, self._last_line_digest()
+        try:
+            self._read_new_records()
+        except CannotResumeError:  # The job may have replaced the file just now. Real damage raises again.
+            self._clear()
+            self._read_new_records()
+        self._journal_stamp, self._last_line = stamp, self._last_line_digest()
 
     def record(self, position: int) -> Record:
         """As the model gave it."""
-        if 0 <= position < len(self):
-            for _, record in self._journal.records_from(self._offsets[position], position + 1):
+        with suppress(CannotResumeError):  # As in `refresh`.
+            if record := self._stored_record(position):
                 return record
+        self.refresh()
+        if record := self._stored_record(position):
+            return record
         raise GramaryeError(ErrorCode.NOT_FOUND, "That row is no longer among the records.")
 
     def state(self, position: int) -> State:
@@ -118,6 +120,31 @@ class RecordIndex:
             listing.num_seen = len(self)
         return True
 
+    def _read_new_records(self) -> None:
+        for end, record in self._journal.records_from(self._offsets[-1], len(self) + 1):
+            state, confidence = self._rating(record)
+            self._offsets.append(end)
+            self._retried_offsets.append(-1)
+            self._rows.append(_short_key(record))
+            self._states.append(state)
+            self._confidences.append(confidence)
+        for end, position, record in self._journal.retried_from(self._retried_size):
+            if position < len(self):
+                self._retried_offsets[position] = self._retried_size
+                self._rows[position] = _short_key(record)
+                self._states[position], self._confidences[position] = self._rating(record)
+            self._retried_size = end
+
+    def _stored_record(self, position: int) -> Record | None:
+        if not 0 <= position < len(self):
+            return None
+        if (offset := self._retried_offsets[position]) >= 0:
+            records = (record for _, _, record in self._journal.retried_from(offset))
+        else:
+            records = (record for _, record in self._journal.records_from(self._offsets[position], position + 1))
+        record = next(records, None)
+        return record if record and _short_key(record) == self._rows[position] else None
+
     def _matching(self, shown: Shown, start: int) -> NDArray[np.uint32]:
         return (start + np.flatnonzero(np.isin(np.array(self._states[start:]), _STATES[shown]))).astype(np.uint32)
 
@@ -140,6 +167,7 @@ class RecordIndex:
         self._corrections_stamp = _stamp(self._folder / CORRECTIONS_FILE)
         self.corrections = Corrections(self._folder, self._schema)
         self._offsets = array("Q", [0])  # Where each record starts, and then the end.
+        self._retried_offsets, self._retried_size = array("q"), 0  # Until the job merges them into the others.
         self._rows, self._states, self._confidences = array("q"), array("B"), array("f")
         self._journal_stamp: tuple[int, ...] = ()
         self._last_line, self._revision = 0, secrets.token_hex(4)

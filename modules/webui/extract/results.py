@@ -13,6 +13,7 @@ from modules.api.access import identity_of
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.corrections import Corrections
 from modules.extraction.export import check_output, export
+from modules.extraction.items import find_list, list_pointers
 from modules.extraction.journal import Record, reporting_unwritable
 from modules.store.paths import UserData
 from modules.store.quota import exempt_from_quota
@@ -21,6 +22,8 @@ from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
 
 Suffix = Literal["csv", "xlsx", "jsonl"]
+
+_MAX_LISTS = 20
 
 
 class ResultRoutes:
@@ -34,10 +37,11 @@ class ResultRoutes:
         """HTML by element id, so that the browser replaces only what has changed, not a button being clicked."""
         run = await self._run_of(request)
         seconds = run.job.seconds_left if run.job else None
+        lists = list_pointers(await asyncio.to_thread(review_schema, run))
         return {
             "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
-            "extract-downloads": render("extract", "downloads", run),
+            "extract-downloads": render("extract", "downloads", run, list(lists)[:_MAX_LISTS]),
             "extract-setup": render("extract", "setup", run.setup),
         }
 
@@ -52,28 +56,29 @@ class ResultRoutes:
         return await self._runs.of(self._data.of(identity_of(request.scope).user).extraction)
 
 
-async def prepare_download(run: Run, suffix: str) -> list[str]:
-    """Writes the file that the download route serves. Returns warnings."""
+async def prepare_download(run: Run, suffix: str, items: str = "") -> list[str]:
+    """Writes the file that the download route serves, with a row for each item of `items`. Returns warnings."""
     if suffix not in get_args(Suffix) or not run.progress.num_done:
         raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
     check_output(path := run.folder / f"download.{suffix}", run.progress.num_done)
     async with run.lock:
-        return await asyncio.to_thread(_export, run, path)
+        return await asyncio.to_thread(_export, run, path, items)
 
 
-def _export(run: Run, path: Path) -> list[str]:
+def _export(run: Run, path: Path, items: str) -> list[str]:
     source, warnings = None, []
     try:
         source = run.open_input(run.setup) if path.suffix == ".xlsx" else None
     except GramaryeError as error:
         warnings = [f"The input's numbers and dates are stored as text. {error.message}"]
-    corrections = Corrections(run.folder, review_schema(run))
+    corrections = Corrections(run.folder, schema := review_schema(run))
+    pointer = find_list(items, schema) if items else None
 
     def records() -> Iterator[Record]:
         return map(corrections.applied, run.journal.records())
 
     with reporting_unwritable("The download"), exempt_from_quota():
-        return [*warnings, *export(records, path, run.progress.num_done, source)]
+        return [*warnings, *export(records, path, run.progress.num_done, source, pointer)]
 
 
 def duration_text(seconds: float) -> str:

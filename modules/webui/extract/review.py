@@ -166,7 +166,7 @@ class _OpenRow:
     """One record during one request. Use it in a thread."""
 
     def __init__(self, run: Run, review: _Review, position: int) -> None:
-        self._index, self._position = review.index, position
+        self._index, self._position, self._job = review.index, position, run.folder.name
         self._index.refresh()
         self.original, self._schema = self._index.record(position), review.layout()
         self._sources = sources_of(self.original, _prompt_columns(run))
@@ -208,7 +208,7 @@ class _OpenRow:
     def _load(self) -> None:
         correction = self._index.corrections.of(self.original["input"])
         self._record: Record = with_correction(self.original, correction)
-        self.seen = digest([self._record["input"], self._record["output"]])
+        self.seen = digest([self._job, self._record["input"], self._record["output"]])
         self.editor = RecordEditor(self._record, correction, self._schema, self._sources)
 
 

@@ -124,7 +124,7 @@ class ExtractTab:
                     await asyncio.to_thread(write_form, run.folder, form)
                     return await self._load_form(event) | await self._show(event, run, form)
                 case "download":
-                    for warning in await prepare_download(run, event.field("suffix")):
+                    for warning in await prepare_download(run, event.field("suffix"), event.field("items")):
                         event.toast(naming_controls(warning), "warning")
                     event.run_script("extract", "download", event.field("suffix"))
         return {}

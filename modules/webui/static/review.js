@@ -1,6 +1,8 @@
 // The table of a run's records. The server keeps their order fixed until the user asks for another.
 import { RowDialog } from "./review_row.js";
 
+const SLOW_MS = 1000;
+
 export function refreshRecords() {
   const element = document.getElementById("review");
   return (element.table ??= new RecordTable(element)).poll();
@@ -81,8 +83,12 @@ class RecordTable {
   async #fetch(changes) {
     const choices = [...this.#element.querySelectorAll("select")].map((select) => [select.name, select.value]);
     const query = new URLSearchParams({ ...this.#query, ...changes, ...Object.fromEntries(choices) });
+    const wait = document.getElementById("review-wait"); // A large job takes seconds to read for the first time.
+    const timer = setTimeout(() => (wait.hidden = !this.#element.hidden), SLOW_MS);
     const response = await fetch(`page/extract/records?${query}`, { cache: "no-store" }).catch(() => null);
     const answer = await response?.json().catch(() => null);
+    clearTimeout(timer);
+    wait.hidden = true;
     if (!answer) return; // The page's header says that the server does not answer.
     const problem = document.getElementById("review-problem");
     problem.hidden = response.ok;

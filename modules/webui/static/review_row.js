@@ -120,8 +120,10 @@ export class RowDialog {
     Object.assign(this.#find(".problem-note"), { textContent: text, hidden: !text });
   }
 
-  #click({ target }) {
+  #click({ target, detail }) {
     const [button, mark] = [target.closest("[data-do]"), target.closest("[data-pointers]")];
+    // The second half of a double click would meet the next row or item.
+    if (detail > 1 && button?.matches("[data-do=accept], [data-do=add], [data-do=remove]")) return;
     if (button) this.#command(button.dataset.do, button);
     else if (mark && !this.#source.selection()) {
       // A second click on values that overlap goes to the next of them. The focus stays, for a double click to select.
@@ -165,7 +167,11 @@ export class RowDialog {
     const commands = {
       save: () => field.matches(".new-value") && this.#enqueue(() => this.#focus(this.#nextNewItem(steps))),
       add: () => edit({ action: "add" }, pointerOf(field)),
-      remove: () => edit({ action: "remove" }),
+      remove: () => {
+        this.#fields.ariaBusy = "true"; // Until the later items have their new numbers.
+        edit({ action: "remove" });
+        this.#enqueue(() => (this.#fields.ariaBusy = null));
+      },
       choose: () => edit({ action: "write", text: element.value }),
       quote: () => {
         if (!field || !selection) return;
@@ -314,10 +320,12 @@ export class RowDialog {
       const box = this.#field(pointerAt(old))?.querySelector("textarea");
       if (box) box.value = old.value;
     }
-    const box = focused?.matches("textarea") && this.#field(pointerAt(focused))?.querySelector("textarea");
-    if (focused) (box || this.#fields).focus({ preventScroll: true });
-    if (box && box.value === focused.value) box.setSelectionRange(focused.selectionStart, focused.selectionEnd);
-    else if (box) box.select();
+    const control = focused?.closest(".field") && this.#field(pointerAt(focused))?.querySelector(focused.tagName);
+    if (focused) (control ?? this.#fields).focus({ preventScroll: true });
+    if (control?.matches("textarea")) {
+      if (control.value === focused.value) control.setSelectionRange(focused.selectionStart, focused.selectionEnd);
+      else control.select();
+    }
     this.#isRendering = false;
     this.#markActive();
   }
