@@ -302,6 +302,8 @@ class RequestState:
             self._emit_thought(tracker, released)
         elif fits_the_answer and (released or not (way or tracker.is_committed)):
             self._detokenize(released)
+        elif released and tracker.part is Part.ANSWER:  # Text that looked like the start of this tag.
+            self._detokenize(released, is_last_token_text=False)
         if way and not self.is_finished:
             self._take_exit(tracker, way, excess)
         elif tracker.is_between_parts and self._trial:
@@ -357,7 +359,7 @@ class RequestState:
         if tracker.has_exits:
             return
         self._tracker = None
-        if self._matcher and self._trial is None:
+        if self._needs_constrained_output and self._trial is None:
             return
         for token_id in self._undecided:
             if self._planner and not self._planner.approve(token_id, self._tokens_left):
@@ -482,8 +484,8 @@ class RequestState:
         if self._alterations:
             self._alterations.consume(token_id)
 
-    def _detokenize(self, data: bytes) -> None:
-        if not self._is_in_tool_calls:
+    def _detokenize(self, data: bytes, is_last_token_text: bool = True) -> None:
+        if is_last_token_text and not self._is_in_tool_calls:
             self.output.mark_last_as_text()
         self._emit(self._detokenizer.feed(data))
         if self._detokenizer.has_stopped:

@@ -261,6 +261,17 @@ async def test_a_repeated_key_in_tagged_arguments_is_an_error(generator):
         await engine_for(STYLES["tagged"]).recite(generator, text, chat)
 
 
+async def test_text_that_looks_like_the_start_of_a_tag_is_kept_before_a_call(generator):
+    engine, text = engine_for(STYLES["python"]), native_text(STYLES["python"], "1 <", calls=CALLS[1:2])
+    assert parts_of(await engine.recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS)))) == ("", "1 <", CALLS[1:2])
+
+
+async def test_a_required_call_that_is_cut_in_its_first_tag_leaves_no_text(generator):
+    engine, chat = engine_for(STYLES["python"], "spelled"), Chat(ASK, tool_use=ToolUse(TOOLS, is_required=True))
+    result = await engine.recite(generator, native_text(STYLES["python"], calls=CALLS), chat, max_tokens=3)
+    assert (result.text, result.finished.constraint_status) == ("", "incomplete")
+
+
 async def test_a_reply_may_begin_inside_a_thought_that_words_open(generator):
     reply = "{% if m.reasoning_content %}{{ m.reasoning_content }}\n[THE ANSWER]\n{% endif %}{{ m.content }}"
     engine = engine_for(chat_template(reply, prompt_end="I reason:\n"))
