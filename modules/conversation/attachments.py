@@ -1,6 +1,6 @@
-"""Extracts the text of a file that is attached to a message: plain text, PDF or DOCX.
+"""Extracts the text of an attachment, or of a document for extraction: plain text, PDF, DOCX, HTML or e-mail.
 
-A hostile file can be very slow to parse, so call `read_attachment` in a sandbox.
+A hostile file can be very slow to parse, so read it in a sandbox.
 """
 
 import io
@@ -8,23 +8,33 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import anydoc
 import pypdf
 from lxml import etree
 
-from modules.store.files import UnusableFileError, decode_text, reporting_unusable
+from modules.conversation.email_text import EmailReader, looks_like_email
+from modules.conversation.html_text import html_text
+from modules.store.files import UnusableFileError, decode_declared, decode_text, reporting_unusable
 
 MAX_ATTACHMENT_BYTES = 50 * 2**20
 MAX_ATTACHMENT_CHARACTERS = 2_000_000
-_KINDS = "Attach text, PDF or DOCX."
+_KINDS = "Use text, PDF, DOCX, HTML or e-mail."
 _PICTURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*|....ftyp(hei|avi|mif)", re.S
 )
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Also the wrapper of a DOCX with a password.
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
+_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html[\s>])", re.I)
+_HTML_CHARSET = re.compile(rb"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w-]+)", re.I)
+_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_EMAIL_SUFFIXES = (".eml", ".mht", ".mhtml")
+_HEAD_BYTES = 8192
+_MAX_EMAIL_DEPTH = 10
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 
 _MAX_STAMP_CHARACTERS = 80  # A scanner adds its name, a date or a number to the picture of a page.
@@ -49,20 +59,31 @@ _DOCX_ERRORS = (
 class AttachmentText(NamedTuple):
     text: str
     warning: str = ""  # Tells the user what was guessed or skipped. The text tells the model of each gap.
+    page_starts: tuple[int, ...] = ()  # Where each page of a PDF begins in the text.
 
 
 def read_attachment(file_name: str, data: bytes) -> AttachmentText:
-    """The file's content decides how it is read, and not its suffix."""
     with reporting_unusable(file_name):
-        if len(data) > MAX_ATTACHMENT_BYTES:
-            raise UnusableFileError(f"it is larger than the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB. Attach a part.")
-        attachment = _read_by_content(file_name, data)
-        if not attachment.text.strip():
-            raise UnusableFileError("it has no text. Check that it is the right file.")
+        return read_document(file_name, data)
+
+
+def read_document(file_name: str, data: bytes, depth: int = 0) -> AttachmentText:
+    """Raises an UnusableFileError. `depth` counts the e-mails that the file is inside."""
+    if len(data) > MAX_ATTACHMENT_BYTES:
+        raise UnusableFileError(f"it is larger than the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB. Split it.")
+    attachment = _read_by_content(file_name, data, depth)
+    if not attachment.text.strip():
+        raise UnusableFileError("it has no text. Check that it is the right file.")
     return attachment
 
 
-def _read_by_content(file_name: str, data: bytes) -> AttachmentText:
+def is_document(file_name: str, head: bytes) -> bool:
+    """Whether a file that begins with `head` is meant as a PDF, a DOCX, a web page or an e-mail."""
+    is_known = _PDF.match(head) or _is_html(file_name, head) or _is_email(file_name, head)
+    return bool(is_known) or _suffix(file_name) in (".pdf", ".docx")
+
+
+def _read_by_content(file_name: str, data: bytes, depth: int) -> AttachmentText:
     if _PICTURE.match(data):
         raise UnusableFileError(f"it is a picture, and models here read only text. {_KINDS}")
     if data.startswith(_OLD_OFFICE):
@@ -73,7 +94,27 @@ def _read_by_content(file_name: str, data: bytes) -> AttachmentText:
         return _read_pdf(file_name, data)
     if data and file_name.lower().endswith((".pdf", ".docx")):
         raise UnusableFileError("it is damaged, or not what its ending says. Download or export it again.")
-    return _read_plain_text(file_name, data)
+    if _is_email(file_name, data[:_HEAD_BYTES]):
+        return _read_email(file_name, data, depth)
+    if _is_html(file_name, data[:_HEAD_BYTES]):
+        return _read_html(file_name, data)
+    text, warning = _decoded(file_name, data)
+    return AttachmentText(_joined([text]), warning)
+
+
+def _is_html(file_name: str, head: bytes) -> bool:
+    """Any other suffix, such as .txt or .php, says that the source itself is meant."""
+    suffix = _suffix(file_name)
+    return suffix in _HTML_SUFFIXES or (not suffix and _HTML.match(head) is not None)
+
+
+def _is_email(file_name: str, head: bytes) -> bool:
+    suffix = _suffix(file_name)
+    return suffix in _EMAIL_SUFFIXES or (suffix not in (".txt", ".patch") and looks_like_email(head))
+
+
+def _suffix(file_name: str) -> str:
+    return PurePath(file_name).suffix.lower()
 
 
 def _joined(pieces: Iterable[str]) -> str:
@@ -82,11 +123,12 @@ def _joined(pieces: Iterable[str]) -> str:
         kept.append(piece.replace("\r\n", "\n").replace("\r", "\n"))
         length += len(kept[-1]) + 1
         if length > MAX_ATTACHMENT_CHARACTERS:
-            raise UnusableFileError(f"it has more than {MAX_ATTACHMENT_CHARACTERS:,} characters. Attach a part.")
+            raise UnusableFileError(f"it has more than {MAX_ATTACHMENT_CHARACTERS:,} characters. Split it.")
     return "\n".join(kept).replace("\0", "").encode(errors="replace").decode()  # A PDF's fonts can map to anything.
 
 
-def _read_plain_text(file_name: str, data: bytes) -> AttachmentText:
+def _decoded(file_name: str, data: bytes) -> tuple[str, str]:
+    """Returns the text, and a warning if its encoding was guessed."""
     try:
         text, encoding = decode_text(data)
     except UnusableFileError as error:
@@ -94,23 +136,54 @@ def _read_plain_text(file_name: str, data: bytes) -> AttachmentText:
     if "\0" in text or len(_CONTROL.findall(text)) > len(text) // 100:
         raise UnusableFileError(f"it is a binary file. {_KINDS}")
     warning = f"The encoding of {file_name} was guessed to be {encoding}. If letters look wrong, save it as UTF-8."
-    return AttachmentText(_joined([text]), "" if encoding.startswith(("ascii", "utf")) else warning)
+    return text, "" if encoding.startswith(("ascii", "utf")) else warning
+
+
+def _read_html(file_name: str, data: bytes) -> AttachmentText:
+    source, warning = _decoded(file_name, data)
+    # A page in Unicode was often saved again with its old declaration, so that only replaces a guess.
+    if warning and (declared := _HTML_CHARSET.search(data, 0, _HEAD_BYTES)):
+        with suppress(LookupError, ValueError):
+            source, warning = decode_declared(data, declared[1].decode()), ""
+    return AttachmentText(_joined([html_text(source)]), warning)
+
+
+def _read_email(file_name: str, data: bytes, depth: int) -> AttachmentText:
+    too_deep = UnusableFileError("its messages are nested too deeply. Save the one that you need by itself.")
+    if depth >= _MAX_EMAIL_DEPTH:
+        raise too_deep
+    warnings = []
+
+    def read_file(name: str, content: bytes) -> str:
+        attachment = read_document(name, content, depth + 1)
+        warnings.append(attachment.warning)
+        return attachment.text
+
+    reader = EmailReader(read_file)
+    try:
+        text = _joined(f"{paragraph}\n" for paragraph in reader.read(data)).strip()
+    except RecursionError as error:
+        raise too_deep from error
+    warnings.append(f"{file_name} was not read in full: {'; '.join(reader.gaps[:5])}." if reader.gaps else "")
+    return AttachmentText(text, " ".join(filter(None, warnings)))
 
 
 def _read_pdf(file_name: str, data: bytes) -> AttachmentText:
     empty: list[int] = []
     pictures: list[int] = []
     with_text: list[int] = []
+    starts = [0]
 
     def pieces() -> Iterator[str]:
         for number, page in enumerate(_pdf_pages(data), 1):
             (with_text if page.text else empty).append(number)
-            if number > 1:
-                yield ""
+            lines = [page.text or f"[Page {number} has no text. It may be a scan, which could not be read.]"]
             if page.is_stamped_picture:
                 pictures.append(number)
-                yield f"[Page {number} has little text beside a picture, which could not be read.]"
-            yield page.text or f"[Page {number} has no text. It may be a scan, which could not be read.]"
+                lines.insert(0, f"[Page {number} has little text beside a picture, which could not be read.]")
+            shown = "\n" * (number > 1) + _joined(lines)
+            starts.append(starts[-1] + len(shown) + 1)
+            yield shown
 
     text = _joined(pieces())
     if not with_text:
@@ -118,7 +191,7 @@ def _read_pdf(file_name: str, data: bytes) -> AttachmentText:
     gaps = {"no text": empty, "little text beside a picture": pictures}
     found = ", and ".join(f"{what} on {_page_ranges(numbers)}" for what, numbers in gaps.items() if numbers)
     warning = found and f"{file_name} has {found}. The model cannot read a scan: run OCR on it first."
-    return AttachmentText(text, warning)
+    return AttachmentText(text, warning, tuple(starts[:-1]))
 
 
 def _page_ranges(numbers: Sequence[int]) -> str:
@@ -221,7 +294,7 @@ def _read_docx(data: bytes) -> str:
                 archive.writestr(name, etree.tostring(part, encoding="utf-8"))
         return anydoc.to_markdown_bytes(output.getvalue(), "docx").strip()
     except anydoc.ResourceLimitError as error:
-        raise UnusableFileError(f"it is too large to read ({error.limit}). Attach a part.") from error
+        raise UnusableFileError(f"it is too large to read ({error.limit}). Split it.") from error
     except (*_DOCX_ERRORS, RuntimeError) as error:  # zipfile raises RuntimeError for a password or an unknown method.
         raise UnusableFileError(f"it is a damaged DOCX ({str(error)[:200]}). Save it again.") from error
 
@@ -236,7 +309,7 @@ def _docx_xml_parts(data: bytes) -> dict[str, Any]:
         xml_bytes = sum(member.file_size for member in parts)
         if xml_bytes > _MAX_XML_BYTES or sum(member.file_size for member in members) > _MAX_UNPACKED_BYTES:
             limits = f"{_MAX_UNPACKED_BYTES >> 20} MiB, or {_MAX_XML_BYTES >> 20} MiB of XML"
-            raise UnusableFileError(f"it unpacks to more than the limit of {limits}. Attach a part.")
+            raise UnusableFileError(f"it unpacks to more than the limit of {limits}. Split it.")
         parser = etree.XMLParser(resolve_entities=False)
         return {member.filename: etree.fromstring(archive.read(member), parser) for member in parts}
 

@@ -355,6 +355,8 @@ def _align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Al
     Such a job has no digest of the file's bytes. So records and rows are compared by their words, which no reader
     changes, and a file whose finished rows were edited is still refused. `header` has today's column names.
     """
+    if table.read_plain_rows:
+        return _align_files(records, table.read_plain_rows())
     words_of, rows = _ascii_words if table.has_legacy_encoding else _words, table.rows()
     found, row = Alignment(), next(rows, None)
     last_record: set[str] | None = None
@@ -374,6 +376,21 @@ def _align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Al
         ):  # Part of a split row.
             raise CannotResumeError("The input has changed since the saved rows were made.")
         found.num_records, last_record = found.num_records + 1, words
+    return found
+
+
+def _align_files(records: Iterable[Record], plain_rows: Iterable[Row | None]) -> Alignment:
+    """A format 1 job read web pages and e-mails as their source, and skipped the other documents."""
+    found, rows = Alignment(), enumerate(plain_rows)
+    for record in records:
+        row = None
+        while row is None and (numbered := next(rows, None)):
+            position, row = numbered
+            found.missed += [position] * (row is None)
+            found.num_rows = position + 1
+        if row is None or not _is_same(record, row, _ascii_words if row.has_legacy_encoding else _words):
+            raise CannotResumeError("The input has changed since the saved rows were made.")
+        found.num_records += 1
     return found
 
 

@@ -87,6 +87,11 @@ def decode_text(data: bytes) -> DecodedText:
         raise UnusableFileError("it is not text, or its text is damaged. Save it as UTF-8.") from error
 
 
+def decode_declared(data: bytes, charset: str) -> str:
+    """Raises as `bytes.decode` does. Mail and web pages say Latin-1 for Windows-1252, which has the euro sign."""
+    return data.decode("cp1252" if charset.lower() in ("iso-8859-1", "latin1") else charset)
+
+
 def detect_encoding(data: bytes) -> str:
     """Returns the name of a Python codec.
 

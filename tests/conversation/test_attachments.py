@@ -32,7 +32,7 @@ def test_a_guessed_encoding_is_named():
 
 
 def test_pages_without_text_are_named_to_the_model_and_the_user():
-    text, warning = read_attachment("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
+    text, warning, _ = read_attachment("a.pdf", pdf("One", None, None, "Four", None, ("Scanned by an app",)))
     assert [line[:20] for line in text.split("\n") if line] == [
         *("One", "[Page 2 has no text.", "[Page 3 has no text.", "Four", "[Page 5 has no text."),
         *("[Page 6 has little t", "Scanned by an app"),

@@ -37,6 +37,9 @@ class Row:
     values: dict[str, Any]  # JSON values by column name, in column order.
     problem: str | None = None  # Why this row could not be read.
     typed: Mapping[str, TypedCell] = field(default_factory=dict)  # The numbers and dates behind the text.
+    page_starts: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By column: each page's offset in the cell.
+    warning: str = ""  # What was guessed or left out in reading it.
+    has_legacy_encoding: bool = False  # As for a table, since each file in a folder has its own.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Table:
     read_rows: Callable[[], Iterable[Row]]
     is_untyped: bool = False  # True for CSV, which cannot tell a number from text.
     has_legacy_encoding: bool = False  # Not Unicode, so its letters depend on the encoding that was chosen.
+    # For a folder: each row with its file read as plain text, as in version 0.1.0, or None if it is a binary file.
+    read_plain_rows: Callable[[], Iterable[Row | None]] | None = None
 
     def rows(self) -> Generator[Row, None, None]:
         """Streams the rows, from the start at each call."""

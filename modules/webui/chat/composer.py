@@ -83,7 +83,7 @@ class Composer:
         key, problems = ChatKey(event.user, event.field("chat")), []
         for file in event.files():
             try:
-                text, warning = await self._read(file, (await self._sessions.draft(key)).attachments, event.user)
+                text, warning, _ = await self._read(file, (await self._sessions.draft(key)).attachments, event.user)
                 await self._sessions.change(key, _add_files, [Attachment(file.name, text)])
                 if warning:
                     problems.append(notice(warning, "warning"))

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from modules.contracts.errors import GramaryeError
-from modules.extraction.tables import json_rows, reading
+from modules.extraction.tables import folder, json_rows
 from modules.extraction.tables.reading import open_table
 from tests.support.tables import problems, raw_workbook, values, zipped
 
@@ -100,7 +100,7 @@ def test_a_folder_is_read_in_natural_order_without_hidden_and_binary_files(tmp_p
         "B/1.md": b"",
         "a.txt": b"a",
         ".git/HEAD": b"ref",
-        "scan.txt": b"%PDF-1.7",
+        "scan.txt": b"\x89PNG",
         "model.bin": bytes(range(256)),
     }
     for name, content in files.items():
@@ -117,7 +117,7 @@ def test_a_folder_is_read_in_natural_order_without_hidden_and_binary_files(tmp_p
 def test_a_file_that_is_gone_or_too_long_is_that_rows_problem(tmp_path, monkeypatch):
     with pytest.raises(GramaryeError, match="no text file"):
         open_table(tmp_path)
-    monkeypatch.setattr(reading, "MAX_ROW_CHARACTERS", 5)
+    monkeypatch.setattr(folder, "MAX_ROW_CHARACTERS", 5)
     for name in ("gone", "longer", "short"):
         (tmp_path / name).write_text(name)
     table = open_table(tmp_path)
