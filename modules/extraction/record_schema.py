@@ -31,6 +31,7 @@ class Field:
     is_free_text: bool  # A string with no list of choices and no format.
     may_be_blank: bool  # The empty string is valid.
     choices: tuple[Any, ...] = ()
+    has_unique_items: bool = False
 
     @property
     def name(self) -> str:
@@ -92,16 +93,8 @@ class RecordSchema:
         """The schema and all that it combines. In a union, a field is known if any option has it."""
         if isinstance(schema, dict) and depth < _MAX_DEPTH:
             yield schema
-            for inner in [self._target(schema), *(each for key in _COMBINERS for each in _listed(schema.get(key)))]:
+            for inner in [referenced(schema, self._root), *(each for key in _COMBINERS for each in _listed(schema.get(key)))]:
                 yield from self._options(inner, depth + 1)
-
-    def _target(self, schema: Mapping[str, Any]) -> Any:
-        reference, target = schema.get("$ref"), self._root
-        if not (isinstance(reference, str) and reference.startswith("#") and reference[1:2] in ("", "/")):
-            return None
-        for step in reference.split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
 
     def _marked(
         self, schema: Any, path: FieldPath, quoted: set[FieldPath], on_the_way: set[FieldPath], seen: tuple[int, ...]
@@ -114,7 +107,7 @@ class RecordSchema:
             return self._marked(inner, (*path, *steps), quoted, on_the_way, () if steps else (*seen, id(schema)))
 
         changed = {key: list(map(marked, part)) if key in _COMBINERS else part for key, part in schema.items()}
-        if isinstance(target := self._target(schema), dict):
+        if isinstance(target := referenced(schema, self._root), dict):
             del changed["$ref"]
             copy = {key: part for key, part in marked(target).items() if key not in ("$id", "$anchor", "$defs")}
             changed["allOf"] = [copy, *changed.get("allOf", ())]
@@ -126,6 +119,16 @@ class RecordSchema:
         if "items" in schema:
             changed["items"] = marked(schema["items"], None)
         return changed | {"x-quote": True} if path in quoted and not seen else changed
+
+
+def referenced(schema: Mapping[str, Any], root: Any) -> Any:
+    """What the schema's `$ref` points to, if that is a JSON pointer into `root`."""
+    reference, target = schema.get("$ref"), root
+    if not (isinstance(reference, str) and reference.startswith("#") and reference[1:2] in ("", "/")):
+        return None
+    for step in reference.split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def leaves(value: Any, steps: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
@@ -158,7 +161,8 @@ def _field(path: FieldPath, options: list[dict[str, Any]], is_required: bool) ->
     is_text = "string" in types
     is_free_text = is_text and not any(key in option for option in options for key in _NOT_FREE)
     may_be_blank = is_text and not any(option.get(key) for option in options for key in _NEEDS_TEXT)
-    return Field(path, frozenset(types), is_required, is_free_text, may_be_blank, tuple(choices))
+    is_unique = any(option.get("uniqueItems") is True for option in options)
+    return Field(path, frozenset(types), is_required, is_free_text, may_be_blank, tuple(choices), is_unique)
 
 
 def _members(path: FieldPath, options: list[dict[str, Any]]) -> list[tuple[FieldPath, list[Any], bool]]:

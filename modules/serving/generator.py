@@ -156,6 +156,10 @@ class Generator:
         plain = await render(None)
         return plain if plain == rendered else plain._replace(warnings=(*plain.warnings, _NO_ROOM_FOR_SCHEMA))
 
+    async def find_violation(self, constraint: Constraint, text: str, user: str) -> str | None:
+        """The final check, for a text that was put together from several replies."""
+        return await self._grammars.find_violation(constraint, text, user)
+
     async def check_override(self, template: str) -> None:
         """Raises if a model's `chat_template` setting does not compile."""
         try:
