@@ -3,11 +3,13 @@
 import asyncio
 import json
 import math
+from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from http import HTTPStatus
+from typing import NamedTuple
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -15,10 +17,15 @@ from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
 from modules.extraction.evidence import SCORING, field_evidence
+from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
+from modules.extraction.part_schema import part_schema
+from modules.extraction.parts import ContextFitter, Part, num_examples
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Recipe
+from modules.extraction.record_schema import RecordSchema
 from modules.extraction.tables.table import Row
+from modules.isolation.child import cancel_all
 from modules.serving.generator import Generator
 
 INCOMPLETE = "incomplete"
@@ -32,6 +39,25 @@ _ATTEMPT_RUNS_ALONE = (False, False, True)
 _RETRY_SECONDS = 1
 _MAX_WARNINGS = 20
 _SERVER_ERRORS = frozenset(code for code in ErrorCode if code.status >= HTTPStatus.INTERNAL_SERVER_ERROR)
+_MAX_ROWS_IN_PARTS = 2  # At once. If all long rows advanced together, none would be saved for a long time.
+_FEWER_EXAMPLES = "Some rows were asked with fewer examples, since the context has no room for all."
+_IN_PARTS = "Some texts are too long for the context. They were asked in parts, and the answers were joined."
+_NEEDS_SCHEMA = "A long text is asked in parts only under a JSON Schema, since a grammar's answers cannot be joined."
+_NO_ROOM_FOR_PARTS = "The prompt's own words and the schema leave no room to ask the text in parts."
+
+
+class _Question(NamedTuple):
+    """A row, or a part of one, as the model is asked it."""
+
+    row: Row
+    chat: Chat
+    constraint: Constraint
+
+
+class _Reply(NamedTuple):
+    record: Record
+    should_retry: bool = False  # The same question might give another result.
+    needs_room: bool = False  # The context cut it off.
 
 
 class RowRunner:
@@ -48,6 +74,8 @@ class RowRunner:
         system = [{"role": "system", "content": recipe.system}] if recipe.system else []
         self._probe = Chat([*system, {"role": "user", "content": _PROBE_PROMPT}])
         self._exclusive_lock = asyncio.Lock()
+        self._fitter = ContextFitter(prompts, recipe.settings, generator, engine, self._probe)
+        self._rows_in_parts = asyncio.Semaphore(_MAX_ROWS_IN_PARTS)
         self.warnings: dict[str, None] = {}
 
     async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
@@ -66,34 +94,98 @@ class RowRunner:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _record(self, row: Row) -> Record:
+        self._warn(row.warning)
         try:
             if row.problem:
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, row.problem)
             chat = self._prompts.chat(row.values)
         except GramaryeError as error:
             return _failed(row, error.code, error.message)
+        for reply_tokens in await self._fitter.reply_rooms():
+            reply = await self._ask_row(row, chat, reply_tokens)
+            if not reply.needs_room:
+                break
+        return _with_pages(reply.record, row)
+
+    async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _Reply:
+        schema, sources = self._prompts.schema, self._prompts.template.sources(row.values)
+        for is_last in _ATTEMPT_RUNS_ALONE:  # Counting tokens fails too when another row crashes the worker.
+            try:
+                parts = await self._fitter.parts(chat, sources, reply_tokens) if schema else []
+                break
+            except GramaryeError as error:
+                if is_last or not _is_server_error(error):
+                    await self._require_working_model()
+                    return _Reply(_failed(row, error.code, error.message))
+        if schema and parts:
+            async with self._rows_in_parts:
+                return await self._ask_parts(row, parts, schema, reply_tokens)
+        reply = await self._ask(_Question(row, chat, self._prompts.constraint), reply_tokens)
+        if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
+            failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
+        return reply
+
+    async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _Reply:
+        """The row fails with its first failed part, since the record would silently lack that part's values."""
+        self._warn(_IN_PARTS)
+        sources, constraint = self._prompts.template.sources(row.values), self._prompts.constraint
+        constraint = replace(constraint, source=await asyncio.to_thread(part_schema, constraint.source))
+        tasks: deque[asyncio.Task[_Reply]] = deque()
+        answers: list[Answer] = []
+        try:
+            for number, part in enumerate(parts, 1):
+                for later in parts[len(answers) + len(tasks) : len(answers) + self._max_running]:
+                    piece = Row(row.place, later.cells(sources))
+                    question = _Question(piece, self._prompts.chat(piece.values), constraint)
+                    tasks.append(asyncio.create_task(self._ask(question, reply_tokens)))
+                reply = await tasks.popleft()
+                if error := reply.record["error"]:
+                    place = f"Part {number:,} of {len(parts):,}, characters {part.start:,} to {part.end:,}"
+                    error["message"] = f"{place}: {error['message']}"
+                    return reply._replace(record=Record(input=row.values, output=None, error=error))
+                answers.append(Answer(part, reply.record["output"], reply.record["fields"]))
+        finally:
+            await cancel_all(tasks)
+        return _Reply(await self._joined(row, answers, schema))
+
+    async def _joined(self, row: Row, answers: Sequence[Answer], schema: RecordSchema) -> Record:
+        output, fields = await asyncio.to_thread(join, answers, schema)
+        text = json.dumps(output, ensure_ascii=False)
+        if violation := await self._generator.find_violation(self._recipe.constraint, text, self._recipe.settings.user):
+            cause = f"The answers for its {len(answers):,} parts, once joined, fail the schema: {violation}."
+            advice = "Make a field optional if a text may lack it, and let a list hold the items of the whole text."
+            return _failed(row, ErrorCode.CONSTRAINT_VIOLATED, f"{cause} {advice}", text=text)
+        return Record(input=row.values, output=output, error=None, fields=fields)
+
+    async def _ask(self, question: _Question, reply_tokens: int) -> _Reply:
         for is_alone in _ATTEMPT_RUNS_ALONE:
             async with self._alone() if is_alone else self._running:
-                record, should_retry = await self._attempt(row, chat, is_alone)
-            if not should_retry:
+                reply = await self._attempt(question, reply_tokens, is_alone)
+            if not reply.should_retry:
                 break
-        return record
+        return reply
 
-    async def _attempt(self, row: Row, chat: Chat, is_alone: bool) -> tuple[Record, bool]:
-        """Returns the record, and whether a retry might give another result."""
-        settings = self._recipe.settings
+    async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _Reply:
+        settings, (row, chat, constraint) = self._recipe.settings, question
         try:
-            result = await self._generate(chat, replace(settings, scoring=SCORING), self._prompts.constraint)
+            if num_examples(chat):
+                chat = await self._fitter.with_fitting_examples(chat, reply_tokens)
+                self._warn(_FEWER_EXAMPLES * (num_examples(chat) < num_examples(question.chat)))
+            result = await self._generate(chat, replace(settings, scoring=SCORING), constraint)
         except GramaryeError as error:
             if not _is_server_error(error):
                 await self._require_working_model()
             elif is_alone:
                 await self._require_working_server()
-            return _failed(row, error.code, error.message), _is_server_error(error)
-        record = self._to_record(row, result)
-        finished = result.finished
-        was_stopped = finished.reason == "length" and finished.usage.num_completion_tokens != settings.max_tokens
-        return record, was_stopped
+            return _Reply(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
+        record, usage = self._to_record(row, result), result.finished.usage
+        is_short = result.finished.reason == "length" and usage.num_completion_tokens != settings.max_tokens
+        is_full = usage.num_prompt_tokens + usage.num_completion_tokens >= self._fitter.context_length
+        return _Reply(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
+
+    def _warn(self, warning: str) -> None:
+        if warning and len(self.warnings) < _MAX_WARNINGS:
+            self.warnings[warning] = None
 
     async def _require_working_model(self) -> None:
         """Raises if a trivial prompt fails too, since the row is then not at fault."""
@@ -118,7 +210,8 @@ class RowRunner:
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
         warnings = [warning for warning in finished.warnings if warning not in problems]
-        self.warnings |= dict.fromkeys(warnings[: _MAX_WARNINGS - len(self.warnings)])
+        for warning in warnings:
+            self._warn(warning)
         # A text that only happens to match at the limit, as 2 does on the way to 25, is cut off too.
         if finished.constraint_status != "complete" or finished.reason == "length":
             cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
@@ -156,6 +249,13 @@ class RowRunner:
 def has_server_error(record: Record) -> bool:
     """Such a record is a placeholder. The next run retries its row."""
     return record["error"] is not None and record["error"]["code"] in _SERVER_ERRORS
+
+
+def _with_pages(record: Record, row: Row) -> Record:
+    for evidence in record.get("fields", {}).values():
+        if evidence["span"] and (starts := row.page_starts.get(evidence.get("column", ""))):
+            evidence["page"] = bisect_right(starts, evidence["span"][0])
+    return record
 
 
 def _is_server_error(error: GramaryeError) -> bool:

@@ -1,5 +1,6 @@
 """Jobs of format 1, as the first release left them after --limit, with the grammar below on the scripted model."""
 
+import asyncio
 import json
 import shutil
 from dataclasses import replace
@@ -16,6 +17,7 @@ from modules.extraction.journal import CannotResumeError, Journal
 from modules.extraction.recipe import Example, Recipe, named_columns
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
+from tests.support.documents import pdf
 
 pytestmark = pytest.mark.anyio
 
@@ -124,3 +126,28 @@ async def test_once_resumed_it_is_checked_like_any_other(folder, generator, engi
         resumed(source, loading=LoadSettings(chat_template="{{ messages }}"))
     with pytest.raises(CannotResumeError, match=r"input has changed.* read with no reading options"):
         resumed(source, ReadOptions(encoding="cp1251"))
+
+
+async def test_a_folder_keeps_its_rows_and_gains_the_documents_that_were_skipped(folder, generator, engine):
+    (source := folder / "msgs").mkdir()
+    files = {"1.pdf": pdf("One"), "2.html": b"<p>Two</p>", "3.pdf": pdf("Three"), "4.txt": b"Four", "5.htm": b"<p>Five"}
+    for name, content in files.items():
+        (source / name).write_bytes(content)
+    saved = json.loads((job_file := folder / ".msgs.out.jsonl.job").read_text())
+    saved["made_from"]["prompt"] = replace(RECIPE, prompt="{text}").prompt_digest
+    job_file.write_text(json.dumps(saved))
+    kept = [
+        {"input": {"file": n, "text": files[n].decode()}, "output": "ok", "error": None} for n in ("2.html", "4.txt")
+    ]
+    journal_of(source).path.write_text("".join(json.dumps(record) + "\n" for record in kept))
+    (source / "4.txt").write_text("Edited")
+    with pytest.raises(CannotResumeError, match="The input has changed"):
+        await asyncio.to_thread(resumed, source, prompt="{text}")
+    (source / "4.txt").write_text("Four")
+    for limit in (3, None):
+        await (await asyncio.to_thread(resumed, source, prompt="{text}")).run(generator, engine, limit)
+    records = list(journal_of(source).records())
+    assert records[:2] == kept
+    assert [(each["input"]["text"], each["output"]) for each in records[2:]] == [
+        (n, "ok") for n in ("One", "Three", "Five")
+    ]
