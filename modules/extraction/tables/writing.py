@@ -80,6 +80,8 @@ def max_rows(path: Path) -> int | None:
 
 def typed_rows(table: Table, num_rows: int) -> Generator[Row, None, None]:
     """Yields the first rows with their typed cells. A CSV column gets a type only if all its cells have one."""
+    if table.read_plain_rows:  # A folder has no typed cells, and its documents are slow to read.
+        return
     typed_columns = set(table.columns) if table.is_untyped else set()
     for row in islice(table.rows(), num_rows if typed_columns else 0):
         typed_columns = {name for name in typed_columns if not row.values[name] or _infer_type(row.values[name])}
