@@ -276,7 +276,7 @@ def _add_import(parser: Parser) -> None:
 def _add_extract(parser: Parser, registry: Registry) -> None:
     _add_common_flags(parser)
     add = parser.add
-    add("input", type=_path, help="A CSV, TSV, XLSX, XLS, ODS, JSON or JSON Lines file, or a folder of text files.")
+    add("input", type=_path, help="A table (CSV, XLSX, JSON, ...), a document, or a folder of documents and texts.")
     add("--model", default=SUPPRESS, help="As for the server; by default, the one that it loaded last.")
     add("--prompt", default="", help='With columns in braces: "Sum up: {text}". By default, just the text column.')
     add("--examples", metavar="FILE", type=_path, help="Rows with their right answers, or an earlier result.")

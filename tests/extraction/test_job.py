@@ -67,7 +67,7 @@ async def test_records_keep_the_inputs_order_and_a_failed_row_stops_nothing(tmp_
         "constraint_violated",
         "generation_failed",
         "invalid_parameter",
-        "context_length_exceeded",
+        "incomplete",  # It is asked in parts, none of which is a script.
     ]
     assert outcomes(tmp_path) == [["slow"], *failures, ["1e999"], *([number] for number in range(100))]
     assert (job.progress.num_done, job.progress.num_failed, job.seconds_left) == (107, 5, 0)
