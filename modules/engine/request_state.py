@@ -372,7 +372,7 @@ class RequestState:
         self._begin_answer()
         if self._detokenizer.has_stopped:
             self._finish("stop")
-        elif is_stop_id and (self._matcher is None or self._matcher.is_accepting):  # Else the grammar names it.
+        elif is_stop_id and self._stops_at(sample.token_id):
             self._append(sample.token_id)
             self._finish("stop")
         elif self._tracker:
@@ -382,6 +382,13 @@ class RequestState:
                 self._intended_token(sample), sample.likeliest_id
             )
         return True
+
+    def _stops_at(self, stop_id: int) -> bool:
+        """False where the grammar names this stop token."""
+        matcher = self._matcher
+        if self._is_in_tool_calls and isinstance(matcher, Matcher) and self._rules.tracker.plan.may_join_calls(stop_id):
+            return not matcher.allows(stop_id)
+        return matcher is None or matcher.is_accepting
 
     def _rejects_empty_container(self, sample: SampledToken) -> bool:
         """A model that wants a line break after "{" is about to indent a member. Denied that, it may pick "}"."""

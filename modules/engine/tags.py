@@ -54,6 +54,7 @@ class ReplyPlan:
     def __init__(self, table: TokenTable, request: GenerationRequest) -> None:
         thought, markup, calls = request.reasoning, request.markup, request.calls
         self.table, self.thought = table, thought
+        self._layout = calls.constraint.layout if calls else None
         self.must_call = bool(calls and calls.is_required)
         self.first_part = Part.AFTER_THOUGHT if markup.follows_thought else Part.START
         if thought and thought.is_open:
@@ -91,6 +92,13 @@ class ReplyPlan:
     def first_marker(self, data: bytes) -> int | None:
         names = (name for name in self.markers if data.lstrip().startswith(name))
         return self.markers.get(max(names, key=len, default=b""))
+
+    def may_join_calls(self, token_id: int) -> bool:
+        """Whether a stop token only begins the turn's ending, and also stands between two calls."""
+        layout, name = self._layout, self.table.vocabulary.written(token_id).decode(errors="replace")
+        if not (layout and layout.next_heads and layout.endings) or name in layout.endings:
+            return False
+        return layout.next_heads[0].startswith(name) and layout.endings[0].startswith(name)
 
     def num_markup_tokens(self) -> int:
         """About how many tokens the markup can take up to the start of the answer or of the calls' grammar."""

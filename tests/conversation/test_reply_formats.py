@@ -272,6 +272,15 @@ async def test_a_required_call_that_is_cut_in_its_first_tag_leaves_no_text(gener
     assert (result.text, result.finished.constraint_status) == ("", "incomplete")
 
 
+async def test_a_tag_that_ends_every_part_ends_only_the_first_call(generator):
+    template = (
+        STYLES["channels"].replace("<|over|>' }}", "<|next|><|over|>' }}").replace("<|wait|>", "<|next|><|over|>")
+    )
+    text = native_text(template, calls=CALLS[1:])
+    result = await engine_for(template).recite(generator, text, Chat(ASK, tool_use=ToolUse(TOOLS)))
+    assert (parts_of(result)[2], result.finished.reason) == (CALLS[1:], "tool_calls")
+
+
 async def test_a_reply_may_begin_inside_a_thought_that_words_open(generator):
     reply = "{% if m.reasoning_content %}{{ m.reasoning_content }}\n[THE ANSWER]\n{% endif %}{{ m.content }}"
     engine = engine_for(chat_template(reply, prompt_end="I reason:\n"))
