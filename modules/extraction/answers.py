@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,8 @@ class Answers:
                 self._by_key.setdefault(key, []).append(answer)
         self._example_texts = {_key(example.values, template.columns) for example in recipe.examples}
         self._texts: dict[str, str] = {}  # For each key that matched, a digest of its row's text.
-        self._num_rows = self._num_matched = self._num_in_examples = self._first_match = 0
+        self._matches: Counter[str] = Counter()
+        self._num_rows = self._num_in_examples = self._first_match = 0
 
     def see(self, row: Row) -> None:
         self._num_rows += 1
@@ -49,15 +50,15 @@ class Answers:
                 f"shares only {format_names(self._shared)} with the input, where {row.place} has the same as another "
                 f"row. Add {format_names(self._template.columns)} to it."
             )
-        self._num_matched += 1
+        self._matches[key] += 1
         self._num_in_examples += text in self._example_texts
         self._first_match = self._first_match or self._num_rows
 
     def check(self, limit: int | None = None) -> list[str]:
         """Raises if no answer matches a row. Returns warnings."""
         unmatched = [each for each in self._answers if _key(each.values, self._deciding) not in self._texts]
-        columns, name = format_names(self._deciding), self.table.name
-        if not self._num_matched:
+        columns, name, num_matched = format_names(self._deciding), self.table.name, self._matches.total()
+        if not num_matched:
             raise self._error(f"matches no row of the input in {columns}. Give the answers for this input.")
         warnings = []
         if unmatched:
@@ -65,8 +66,10 @@ class Answers:
                 f"No row of the input has the same {columns} as {len(unmatched):,} of the {len(self._answers):,} "
                 f"answers, which are left out. The first is {unmatched[0].place}."
             )
-        if self._num_matched < self._num_rows:
-            warnings.append(f"{name} answers {self._num_matched:,} of the {self._num_rows:,} rows. Only these count.")
+        if rival := next(self._rival_answers(), None):
+            warnings.append(f"{rival.place} gives another answer for an earlier row's {columns}. Only one counts.")
+        if num_matched < self._num_rows:
+            warnings.append(f"{name} answers {num_matched:,} of the {self._num_rows:,} rows. Only these count.")
         if limit and self._first_match > limit:
             warnings.append(f"The first row with an answer is number {self._first_match:,}, which is past the limit.")
         if self._num_in_examples:
@@ -90,6 +93,12 @@ class Answers:
     def _keys(self, values: Mapping[str, Any]) -> dict[str, None]:
         """The closer match first."""
         return dict.fromkeys([_key(values, self._shared), _key(values, self._deciding)])
+
+    def _rival_answers(self) -> Iterator[Example]:
+        """Those that differ from the first for their text, and have no row of their own."""
+        for key, num_rows in self._matches.items():
+            alike = self._by_key[key]
+            yield from (answer for answer in alike[num_rows:] if answer.output != alike[0].output)
 
     def _fields_without_answers(self) -> list[str]:
         """An empty column is an answer, and a missing one may be an oversight."""

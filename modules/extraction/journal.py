@@ -268,6 +268,7 @@ class Journal:
     @contextmanager
     def _retried_lines(self) -> Iterator[Callable[[int, bytes], bytes]]:
         """Yields a function that gives the latest line for a position and its old line. Positions must rise."""
+        entry: tuple[int, bytes] | None = None
 
         def latest(position: int, line: bytes) -> bytes:
             nonlocal entry

@@ -126,9 +126,16 @@ def test_answers_find_their_rows_by_text_or_by_other_columns(tmp_path, table):
 
 def test_answers_that_fit_in_part_say_so(tmp_path):
     recipe = replace(RECIPE, examples=(Example({"text": "b"}, {}),))
-    warnings = answers_for(tmp_path, "text,city\nb,Oslo\nz,Bern\n", enumerate("abc"), recipe).check(limit=1)
-    parts = ["1 of the 2 answers", "answers 1 of the 3 rows", "past the limit", "too high", "nothing for 'day'"]
-    assert [part in warning for part, warning in zip(parts, warnings, strict=True)] == [True] * 5
+    warnings = answers_for(tmp_path, "text,city\nb,Oslo\nz,Bern\nb,Rome\n", enumerate("abc"), recipe).check(limit=1)
+    parts = [
+        "1 of the 3 answers",
+        "line 4 gives another",
+        "answers 1 of the 3 rows",
+        "past the limit",
+        "too high",
+        "nothing for 'day'",
+    ]
+    assert [part in warning for part, warning in zip(parts, warnings, strict=True)] == [True] * 6
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def _csv_cell(value: object, warnings: _CellWarnings) -> str:
 
 def _xlsx_cell(sheet: Any, value: object, warnings: _CellWarnings) -> object:
     if isinstance(value, Shaded):
-        plain = _xlsx_cell(sheet, value.value, warnings)
+        plain: Any = _xlsx_cell(sheet, value.value, warnings)
         shaded = plain if isinstance(plain, Cell) else WriteOnlyCell(sheet, plain)
         shaded.fill = _SHADE
         return shaded
