@@ -219,16 +219,16 @@ def _print_summary(progress: JobProgress, flags: Namespace) -> None:
     for count, advice in _advice(progress, flags):
         if count:
             print(f"{counted(count, 'row')} {advice}", file=sys.stderr)
-    if progress.num_to_retry:
+    if progress.num_failed:
         without = [flag for flag, is_set in (("--restart", flags.restart), ("--no-retry", flags.no_retry)) if is_set]
-        again = f"Run it again{' without ' * bool(without)}{' and '.join(without)}"
-        print(f"{again} to retry the failed rows. The good ones are kept.", file=sys.stderr)
+        again = f"Then run it again{' without ' * bool(without)}{' and '.join(without)}"
+        print(f"{again}, and only failed or unfinished rows are asked.", file=sys.stderr)
     print(f"Wrote {progress.num_done:,} of {progress.num_rows:,} rows to {flags.out}; {progress.num_failed:,} failed.")
 
 
 def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
     """For each cause of failure, the number of rows and what helps them."""
-    codes = progress.error_codes
+    codes, when = progress.error_codes, ", once every row is done" * (progress.num_done < progress.num_rows)
     return [
         (
             codes[INCOMPLETE],
@@ -237,8 +237,5 @@ def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
         (codes[ErrorCode.CONTEXT_LENGTH_EXCEEDED], "did not fit the context. Raise --ctx-size."),
         (codes[CUT_SHORT], "had a value cut short. Widen that limit in the schema."),
         (progress.num_server_errors, "met a fault of the server."),
-        (
-            progress.num_failed - progress.num_to_retry,
-            "could not be asked. Once the job is through, you can correct the input there and run it again.",
-        ),
+        (progress.num_failed - progress.num_to_retry, f"could not be asked. Correct the input there{when}."),
     ]
