@@ -93,7 +93,10 @@ class RecordSchema:
         """The schema and all that it combines. In a union, a field is known if any option has it."""
         if isinstance(schema, dict) and depth < _MAX_DEPTH:
             yield schema
-            for inner in [referenced(schema, self._root), *(each for key in _COMBINERS for each in _listed(schema.get(key)))]:
+            for inner in [
+                referenced(schema, self._root),
+                *(each for key in _COMBINERS for each in _listed(schema.get(key))),
+            ]:
                 yield from self._options(inner, depth + 1)
 
     def _marked(
