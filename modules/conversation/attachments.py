@@ -31,6 +31,7 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Also the wrapper of a DOCX with a password.
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html[\s>])", re.I)
 _HTML_CHARSET = re.compile(rb"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w-]+)", re.I)
+_ISO_2022_SHIFT = "\x1b$"  # These encodings use only the bytes of ASCII.
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _EMAIL_SUFFIXES = (".eml", ".mht", ".mhtml")
 _HEAD_BYTES = 8192
@@ -141,8 +142,9 @@ def _decoded(file_name: str, data: bytes) -> tuple[str, str]:
 
 def _read_html(file_name: str, data: bytes) -> AttachmentText:
     source, warning = _decoded(file_name, data)
-    # A page in Unicode was often saved again with its old declaration, so that only replaces a guess.
-    if warning and (declared := _HTML_CHARSET.search(data, 0, _HEAD_BYTES)):
+    is_unicode = not warning and _ISO_2022_SHIFT not in source
+    # A page in Unicode was often saved again with its old declaration.
+    if not is_unicode and (declared := _HTML_CHARSET.search(data, 0, _HEAD_BYTES)):
         with suppress(LookupError, ValueError):
             source, warning = decode_declared(data, declared[1].decode()), ""
     return AttachmentText(_joined([html_text(source)]), warning)

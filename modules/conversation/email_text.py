@@ -26,6 +26,13 @@ def looks_like_email(head: bytes) -> bool:
     return bool(headers and _SENDER.search(headers[0]) and _MAILER_HEADER.search(headers[0]))
 
 
+class _RawHeaders(policy.Compat32):
+    """The newer policy raises on many a malformed header, and the older one replaces the bytes beyond ASCII."""
+
+    def header_fetch_parse(self, name: str, value: str) -> str:
+        return value
+
+
 class EmailReader:
     """`read_file` takes an attachment's name and bytes. After `read`, `gaps` says what could not be read."""
 
@@ -37,8 +44,7 @@ class EmailReader:
         """Yields paragraphs."""
         if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # Saved by an editor as UTF-16.
             data = decode_text(data).text.encode()
-        # The older policy, since the newer one raises on many a malformed header.
-        message = message_from_bytes(_LEADING_BLANKS.sub(b"", data, count=1), policy=policy.compat32)
+        message = message_from_bytes(_LEADING_BLANKS.sub(b"", data, count=1), policy=_RawHeaders())
         if message.get_content_type() in _ENCRYPTED:
             raise UnusableFileError("it is encrypted or sealed. Save it from your mail program as plain text or PDF.")
         yield from filter(str.strip, self._message(message))

@@ -49,7 +49,8 @@ class _TextWriter:
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         parent, style = self._open[-1], attributes.get("style", "")
         is_unchosen = tag == "option" and "selected" not in attributes
-        is_hidden = tag in _UNSEEN or is_unchosen or "hidden" in attributes or bool(_HIDING_STYLE.search(style))
+        is_unseen = tag in _UNSEEN or (tag == "title" and parent.tag == "svg")
+        is_hidden = is_unseen or is_unchosen or "hidden" in attributes or bool(_HIDING_STYLE.search(style))
         keeps_spaces = tag in ("pre", "textarea") or bool(_KEEPING_STYLE.search(style))
         element = _Element(tag, parent.is_hidden or is_hidden, parent.keeps_spaces or keeps_spaces)
         self._open.append(element)
@@ -79,6 +80,8 @@ class _TextWriter:
             self._follows_marker = False
         self.data("~~" if tag in _STRUCK else " " if tag in ("option", "button") else "")
         self._break(tag)
+        if tag == "table" and self._num_breaks:  # The next cell of a table around it is not part of its last row.
+            self._write("")
 
     def data(self, text: str) -> None:
         if self._open[-1].is_hidden:

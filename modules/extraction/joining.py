@@ -80,6 +80,8 @@ class _Joiner:
             return self._object(answers, steps)
         confidence = min(answer.evidence["confidence"] for answer in answers)  # Any part may have passed it over.
         self.fields[pointer_of(steps)] = {"confidence": confidence, "span": None}
+        if field and is_needed and field.types == {"object"}:
+            return {}
         written = (answer.value for answer in answers if answer.value is not _ABSENT)
         return next((value for value in written if not steps or not isinstance(value, dict)), _ABSENT)
 

@@ -16,8 +16,9 @@ from tests.support.documents import pdf
         ("<pre>a\n  b</pre>10<sup>2</sup> <del>5</del>", "a\n  b\n\n10^2 ~~5~~"),
         ("<input value=Zoë><input type=checkbox checked><select><option>a<option selected>b</select>", "Zoë ☒ b"),
         ("<div>" * 3000 + "deep</html>after", "deep\nafter"),
+        ("<table><tr><td><table><tr><td>a<td>b</table><td>c<svg><title>icon", "a | b\n\n | c"),
     ],
-    ids=["text", "table", "lists", "marks", "form", "broken"],
+    ids=["text", "table", "lists", "marks", "form", "broken", "nested"],
 )
 def test_html_is_read_as_a_browser_shows_it(source, text):
     assert read_attachment("a.html", source.encode()).text == text
@@ -26,6 +27,10 @@ def test_html_is_read_as_a_browser_shows_it(source, text):
 @pytest.mark.parametrize("encoding", ["iso-8859-15", "utf-8", "utf-8-sig", "utf-16"])
 def test_a_declared_encoding_counts_unless_the_page_is_unicode(encoding):
     assert read_attachment("a.htm", '<meta charset="iso-8859-15">5 €'.encode(encoding))[:2] == ("5 €", "")
+
+
+def test_a_page_in_a_seven_bit_encoding_is_decoded():
+    assert read_attachment("a.html", '<meta charset="iso-2022-jp">請求書'.encode("iso-2022-jp")).text == "請求書"
 
 
 def test_source_stays_source_under_another_suffix():
@@ -66,6 +71,8 @@ def test_an_email_gives_one_body_and_its_readable_attachments():
 def test_raw_headers_a_wrong_charset_and_flowed_lines_are_read():
     mail = "Subject: Grüße\nContent-Type: text/plain; charset=us-ascii; format=flowed\n\nSchöne \nGrüße\n-- \nZoë"
     assert read_attachment("a.eml", mail.encode()).text == "Subject: Grüße\n\nSchöne Grüße\n-- \nZoë"
+    mail = 'Content-Disposition: attachment; filename="Größe.txt"\n\nXL'
+    assert read_attachment("a.eml", mail.encode()).text == "Attachment: Größe.txt\n\nXL"
 
 
 @pytest.mark.parametrize(

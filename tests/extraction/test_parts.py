@@ -195,6 +195,13 @@ def test_an_item_that_a_border_cut_is_completed_by_the_next_part():
     assert fields["/1/name"] == {"confidence": 0.8, "span": [11, 19], "column": "text"}
 
 
+def test_required_fields_that_no_part_fills_are_empty():
+    schema = record(buyer=record(name=TEXT), extra={"type": "object"}, tags=listed(TEXT))
+    output, fields = joined(schema, "a b", (0, 2, {}, 0.7), (1, 3, {}, 0.9))
+    assert output == {"buyer": {"name": ""}, "extra": {}, "tags": []}
+    assert fields == {pointer: {"confidence": 0.7, "span": None} for pointer in ("/buyer/name", "/extra", "/tags")}
+
+
 def test_labels_and_unique_items_are_listed_once():
     parts = (0, 3, ["a", "law"], 1), (2, 5, [], 1), (4, 7, ["a", "law"], 1)
     assert joined(listed(TEXT), "a b c a", *parts)[0] == ["a", "law", "a"]
