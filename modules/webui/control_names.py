@@ -40,6 +40,7 @@ _PHRASES = {
     "to fit max_tokens": "to fit the limit of tokens",
     "set --quotes none": f"set “{LABELS['quotes']}” to none",
     "read as with --quotes": f"read with “{LABELS['quotes']}” set to",
+    "the example or the constraint": "the example or the fields",
     "Shorten the request": "Shorten the prompt or the text",
     ", or context_limit if that is set": "",
     ", or start the server with --model": "",

@@ -67,7 +67,7 @@ class JobFolders:
         if folder == self.open_folder:
             self.open(self._jobs / keys[0] if (keys := self._keys()) else self.create())
 
-    def keep_earlier(self, folder: Path, moved: Sequence[Path], left_out: Sequence[str]) -> None:
+    def keep_earlier(self, folder: Path, moved: Sequence[Path], left_out: Sequence[str]) -> Path:
         """Makes a job of the results that a new run replaces. It takes the `moved` files, and copies the others."""
         target, names = self.create(), {UPLOAD, *left_out, *(path.name for path in moved)}
         with reporting_unwritable("The copy of the last run"), exempt_from_quota():
@@ -81,6 +81,7 @@ class JobFolders:
                 raise
             for path in moved:
                 path.rename(target / path.name)
+        return target
 
     def _keys(self) -> list[str]:
         keys = (path.name for path in self._jobs.glob("*") if path.name.isdecimal() and path.is_dir())

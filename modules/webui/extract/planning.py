@@ -1,7 +1,7 @@
 """Works out what a new run of a job would ask: the prompt, the examples and the quoted fields."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from modules.grammar.field_table import MAX_ROWS, FieldRow, FieldRows
 from modules.grammar.service import GrammarService
 from modules.webui.extract.job_form import JobForm
 from modules.webui.extract.runs import Run, RunSetup
-from modules.webui.extract.uploads import EXAMPLES, stored_input
+from modules.webui.extract.uploads import EXAMPLES, stamp, stored_input
 
 _ROWS_FOR_FIELDS = 1000
 _ANY_CONTEXT = 2048  # Which fields are quoted does not depend on it.
@@ -52,6 +52,7 @@ async def plan_run(run: Run, form: JobForm, constraint: Constraint, grammars: Gr
     setup = RunSetup(
         prompt, form.system, constraint, form.tokens(), options, show_schema=form.show_schema, quote=form.quote
     )
+    setup = replace(setup, examples_stamp=stamp(path))
     return Plan(setup, template, examples, len(corrected), tuple(labelled.notes) if labelled else ())
 
 

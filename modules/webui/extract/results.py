@@ -17,6 +17,7 @@ from modules.extraction.items import find_list, list_pointers
 from modules.extraction.journal import Record, reporting_unwritable
 from modules.store.paths import UserData
 from modules.store.quota import exempt_from_quota
+from modules.webui.control_names import naming_controls
 from modules.webui.extract.review import review_schema
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.markup import render
@@ -42,6 +43,7 @@ class ResultRoutes:
             "extract-actions": render("extract", "actions", run, TRIAL_ROWS),
             "extract-progress": render("extract", "progress", run, None if seconds is None else duration_text(seconds)),
             "extract-downloads": render("extract", "downloads", run, list(lists)[:_MAX_LISTS]),
+            "extract-estimate": render("extract", "estimate", run),
             "extract-setup": render("extract", "setup", run.setup),
         }
 
@@ -75,10 +77,15 @@ def _export(run: Run, path: Path, items: str) -> list[str]:
     pointer = find_list(items, schema) if items else None
 
     def records() -> Iterator[Record]:
-        return map(corrections.applied, run.journal.records())
+        return map(_naming_controls, map(corrections.applied, run.journal.records()))
 
     with reporting_unwritable("The download"), exempt_from_quota():
         return [*warnings, *export(records, path, run.progress.num_done, source, pointer)]
+
+
+def _naming_controls(record: Record) -> Record:
+    error = record["error"]
+    return {**record, "error": error | {"message": naming_controls(error["message"])}} if error else record
 
 
 def duration_text(seconds: float) -> str:

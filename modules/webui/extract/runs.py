@@ -2,32 +2,47 @@
 
 import asyncio
 import json
+import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
-from modules.contracts.generation import ReplySettings
+from modules.contracts.generation import Engine, ReplySettings
 from modules.contracts.parameters import SamplingParams
 from modules.extraction.corrections import CORRECTIONS_FILE
 from modules.extraction.job import ExtractionJob, JobProgress
-from modules.extraction.journal import CannotResumeError, Journal, reporting_unwritable
+from modules.extraction.journal import CannotResumeError, Estimate, Journal, reporting_unwritable
 from modules.extraction.recipe import Example, Recipe, digest, named_columns
+from modules.extraction.scoring import MIN_HELD_OUT, Score, num_to_hold_out
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
 from modules.serving.services import Services
 from modules.store.files import open_atomically, write_atomically
+from modules.store.quota import exempt_from_quota
 from modules.webui.extract.jobs import RESULTS_FILE, JobFolders, job_name
-from modules.webui.extract.uploads import INPUT, require_upload, stamp, stored_input, take_upload
+from modules.webui.extract.uploads import (
+    EXAMPLES,
+    INPUT,
+    remove_folder,
+    require_upload,
+    stamp,
+    stored_input,
+    take_upload,
+)
 
 TRIAL_ROWS = 5
 FORM_FILE = "form.json"
 _SETUP_FILE = "setup.json"
 _EXAMPLES_FILE = "used-examples.jsonl"
+_MIN_ROWS_FOR_ESTIMATE = 200  # The user asks for the estimate, so even a small job holds out as many as one this large.
+
+Task = Literal["start", "resume", "estimate"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,7 @@ class RunSetup:
     notes: tuple[str, ...] = ()  # About how the input was read.
     quote: bool = False
     num_examples: int = 0  # They are in a file of their own.
+    examples_stamp: str = ""  # Of the uploaded file that gave those which are not corrections.
 
     def recipe(self, user: str, examples: Sequence[Example] = ()) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
@@ -65,6 +81,9 @@ class Run:
         self.progress, self.problem = JobProgress(), ""
         self.job: ExtractionJob | None = None  # Set once generation has begun.
         self.setup: RunSetup | None = None
+        self.estimate: Estimate | None = None
+        self.score: Score | None = None  # The estimate's details, which are not saved.
+        self.estimating: JobProgress | None = None  # Counts the held-out examples while they are asked.
         self._load()
 
     @property
@@ -82,6 +101,11 @@ class Run:
         return not (self.is_running or self.is_trial) and (
             progress.num_done < progress.num_rows or progress.num_to_retry > 0
         )
+
+    @property
+    def can_estimate(self) -> bool:
+        has_enough = self.setup is not None and self.setup.num_examples >= 2 * MIN_HELD_OUT
+        return has_enough and self.progress.num_done > 0 and not self.is_running
 
     @property
     def version(self) -> str:
@@ -122,22 +146,34 @@ class Run:
     def save_examples(self, examples: Sequence[Example]) -> None:
         """The run goes on with these, whatever is uploaded or corrected later."""
         with reporting_unwritable("The run's examples"), open_atomically(self.folder / _EXAMPLES_FILE) as file:
-            file.writelines(json.dumps(example).encode() + b"\n" for example in examples)
+            lines = (json.dumps({"input": each.values, "output": each.output}) for each in examples)
+            file.writelines(f"{line}\n".encode() for line in lines)
 
     def saved_examples(self) -> tuple[Example, ...]:
         if not (self.setup and self.setup.num_examples):
             return ()
         try:
             with (self.folder / _EXAMPLES_FILE).open("rb") as file:
-                return tuple(Example(*json.loads(line)) for line in file)
-        except (OSError, ValueError, TypeError) as error:
+                lines = enumerate(map(json.loads, file), 1)
+                return tuple(Example(line["input"], line["output"], f"Example {number:,}") for number, line in lines)
+        except (OSError, ValueError, TypeError, KeyError) as error:
             raise CannotResumeError(f"{_EXAMPLES_FILE} is missing or damaged. Press Start anew.") from error
+
+    def restore_examples(self, folder: Path) -> None:
+        """If the job in `folder` has had other examples uploaded since this run began, gives it the run's again."""
+        if self.setup and stamp(stored_input(folder, EXAMPLES)) != self.setup.examples_stamp:
+            with reporting_unwritable("The run's examples"), exempt_from_quota():
+                remove_folder(folder / EXAMPLES)
+                if self.setup.examples_stamp:
+                    (folder / EXAMPLES).mkdir()
+                    shutil.copy(folder / _EXAMPLES_FILE, folder / EXAMPLES)
 
     def set_aside(self) -> None:
         """Makes way for a new run. More than a trial's results are kept, as a job of their own."""
         if self.journal.path.exists() and self.journal.path.stat().st_size and not (self.setup and self.is_trial):
             # With no form of its own, that job shows the recipe of its run.
-            self.jobs.keep_earlier(self.folder, self._files(), left_out=[FORM_FILE] if self.setup else [])
+            kept = self.jobs.keep_earlier(self.folder, self._files(), left_out=[FORM_FILE] if self.setup else [])
+            self.restore_examples(kept)
         for path in (*self._files(), *self.folder.glob("download.*")):
             path.unlink()
         self._load()
@@ -152,10 +188,12 @@ class Run:
 
     def _load(self) -> None:
         self.progress, self.job, self.setup, self.problem = JobProgress(), None, None, ""
+        self.estimate = self.score = None
         try:
             self.setup = _read_setup(self.folder)
             self.progress.recount(self.journal)
-            self.progress.num_rows = saved.rows if (saved := self.journal.read_job()) else 0
+            if saved := self.journal.read_job():
+                self.progress.num_rows, self.estimate = saved.rows, saved.estimate
         except CannotResumeError as error:
             self.problem = error.message
 
@@ -189,13 +227,13 @@ class Runs:
             await asyncio.to_thread(run.jobs.delete, run.folder)
             self._runs.pop(run.folder, None)
 
-    async def start(self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, is_afresh: bool) -> None:
+    async def start(self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, task: Task) -> None:
         async with run.while_idle():
             if other := self.running(run.jobs):
                 message = f"Your job “{job_name(other.folder)}” is running. Wait for it, or open it and cancel it."
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
             run.job, run.problem = None, ""
-            run.task = asyncio.create_task(self._execute(run, setup, examples, user, is_afresh))
+            run.task = asyncio.create_task(self._execute(run, setup, examples, user, task))
 
     async def adopt_setup(self, run: Run, setup: RunSetup, user: str) -> None:
         """A job of format 1 recorded only digests of its setup. A setup that matches them is saved with the job."""
@@ -209,9 +247,8 @@ class Runs:
     async def aclose(self) -> None:
         await asyncio.gather(*(run.cancel() for run in self._runs.values()))
 
-    async def _execute(
-        self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, is_afresh: bool
-    ) -> None:
+    async def _execute(self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, task: Task) -> None:
+        is_afresh = task == "start"
         try:
             model, engine = await self._services.host.find(setup.model or None)
             setup = replace(setup, model=model, num_examples=len(examples))
@@ -229,12 +266,31 @@ class Runs:
                         await asyncio.to_thread(run.save_examples, examples)
                     await asyncio.to_thread(job.resume)
                     await asyncio.to_thread(run.save_setup, replace(setup, notes=tuple(table.notes)))
-                    run.job, run.progress = job, job.progress
-                await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
+                    run.job, run.progress, run.estimate = job, job.progress, job.saved_estimate
+                if task == "estimate":
+                    await self._estimate(run, job, examples, engine)
+                else:
+                    await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
         except CannotResumeError as error:
             run.problem = f"{error} Change that back to go on, or start anew; these results are kept."
         except Exception as error:
             run.problem = as_coded(error).message
+
+    async def _estimate(self, run: Run, job: ExtractionJob, examples: Sequence[Example], engine: Engine) -> None:
+        num_rows = max(job.progress.num_rows, _MIN_ROWS_FOR_ESTIMATE)
+        if not (count := await asyncio.to_thread(num_to_hold_out, examples, job.template, num_rows)):
+            message = f"An estimate takes {2 * MIN_HELD_OUT} examples with different texts. Add some, and start anew."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+        run.estimating = asked = JobProgress(count)
+
+        def count_row() -> None:
+            asked.num_done += 1
+
+        try:
+            run.score = await job.estimate(self._services.generator, engine, count, count_row)
+            run.estimate = job.saved_estimate
+        finally:
+            run.estimating = None
 
     def _as_loaded(self, recipe: Recipe) -> Recipe:
         host = self._services.host

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import gradio as gr
 
+from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.limits import is_widened
 from modules.extraction.tables.table import ReadOptions
+from modules.grammar.readers.json_text import read_json
 from modules.store.database import Preferences
 from modules.webui.context import PageContext
 from modules.webui.control_names import naming_controls
@@ -113,6 +116,9 @@ class ExtractTab:
                     await self._start(event, run, await self._save_form(event, run))
                 case "resume":
                     await self._resume(event, run, await self._save_form(event, run))
+                case "estimate" if run.setup and run.can_estimate:
+                    examples = await asyncio.to_thread(run.saved_examples)
+                    await self._runs.start(run, run.setup, examples, event.user, "estimate")
                 case "cancel":
                     await run.cancel()
                 case "discard":
@@ -120,9 +126,7 @@ class ExtractTab:
                     async with run.while_idle():
                         await asyncio.to_thread(run.set_aside)
                 case "recipe" if run.setup:
-                    form = await form_of_setup(run.setup, await self._save_form(event, run), self._grammars, event.user)
-                    await asyncio.to_thread(write_form, run.folder, form)
-                    return await self._load_form(event) | await self._show(event, run, form)
+                    return await self._put_back(event, run, run.setup)
                 case "download":
                     for warning in await prepare_download(run, event.field("suffix"), event.field("items")):
                         event.toast(naming_controls(warning), "warning")
@@ -133,15 +137,33 @@ class ExtractTab:
         run.require_input()
         plan = await plan_run(run, form, await self._controls.constraint(event, form), self._grammars, event.user)
         setup = replace(plan.setup, is_trial=event.action == "try")
-        await self._runs.start(run, setup, plan.examples, event.user, is_afresh=True)
+        await self._runs.start(run, setup, plan.examples, event.user, "start")
 
     async def _resume(self, event: UiEvent, run: Run, form: JobForm) -> None:
-        """With the run's own recipe, but the form's tokens. The form also supplies what format 1 did not record."""
+        """With the run's own recipe, but the form's limits. The form also supplies what format 1 did not record."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job has no stopped run and no failed row.")
         setup = run.setup or await self._bare_setup(event, form)
         setup = replace(setup, options=setup.options or form.options(), max_tokens=form.tokens())
-        await self._runs.start(run, setup, await asyncio.to_thread(run.saved_examples), event.user, is_afresh=False)
+        setup = replace(setup, constraint=await self._widened(event, form, setup.constraint))
+        await self._runs.start(run, setup, await asyncio.to_thread(run.saved_examples), event.user, "resume")
+
+    async def _widened(self, event: UiEvent, form: JobForm, saved: Constraint) -> Constraint:
+        """The form's schema, if all that has changed in it is that values may be longer or larger."""
+        try:
+            await self._grammars.compile(new := await self._controls.constraint(event, form), user=event.user)
+        except GramaryeError as error:
+            logger.debug("The run keeps its own schema, since the form has none: %s", error)
+            return saved
+        are_schemas = saved.kind is new.kind is ConstraintKind.JSON_SCHEMA
+        return new if are_schemas and is_widened(read_json(saved.source), read_json(new.source)) else saved
+
+    async def _put_back(self, event: UiEvent, run: Run, setup: RunSetup) -> Updates:
+        form = await form_of_setup(setup, await self._save_form(event, run), self._grammars, event.user)
+        async with run.lock:
+            await asyncio.to_thread(write_form, run.folder, form)
+            await asyncio.to_thread(run.restore_examples, run.folder)
+        return await self._controls.fill(event, run.folder.name, form) | await self._show(event, run, form)
 
     async def _bare_setup(self, event: UiEvent, form: JobForm) -> RunSetup:
         """For a job of format 1, which had neither examples nor quotes."""
