@@ -21,16 +21,11 @@ from tests.support.chat_page import ChatPage
 from tests.support.server import ROOT, Server
 
 _HIDE_MODEL_PATH = '[data-row="Path"] { display: none !important; }'
-_ORDER_SCHEMA = """{
-  "type": "object",
-  "properties": {
-    "product": {"enum": ["kettle", "umbrella", "chair"]},
-    "quantity": {"type": "integer", "minimum": 1},
-    "city": {"type": "string", "maxLength": 40}
-  },
-  "required": ["product", "quantity", "city"],
-  "additionalProperties": false
-}"""
+_ORDER_EXAMPLES = """message,product,quantity,city
+Send three chairs to Porto.,chair,3,Porto
+Our office in Dublin wants 15 kettles.,kettle,15,Dublin
+"For Riga, 6 umbrellas please.",umbrella,6,Riga
+"""
 _ORDERS = {
     "Please send 2 kettles to Ghent.": ("kettle", "2", "Ghent"),
     "I need 5 umbrellas in Osaka.": ("umbrella", "5", "Osaka"),
@@ -133,16 +128,19 @@ def show_extract(page: Page) -> None:
     table = "".join(f'"{line}"\n' for line in ("message", *_ORDERS))
     upload(page.locator("#extract-source input[type=file]"), "messages.csv", table.encode())
     expect(page.locator("#extract-source tbody tr")).to_have_count(5)
-    page.locator("#extract-prompt textarea").fill(
-        "Give the product, quantity and city of this order as JSON: {message}"
-    )
-    choose(page, "#extract-grammar", "Custom")
-    page.locator("#extract-grammar-source textarea").fill(_ORDER_SCHEMA)
+    upload(page.locator("#extract-examples input[type=file]"), "examples.csv", _ORDER_EXAMPLES.encode())
+    fields = page.locator("#extract-fields li")  # The examples name them.
+    expect(fields).to_have_count(3)
+    fields.nth(0).get_by_label("Type").select_option("one of some choices")
+    fields.nth(0).get_by_label("Allowed values").fill("kettle, umbrella, chair")
+    fields.nth(1).get_by_label("Type").select_option("whole number")
+    expect(page.locator("#extract-examples")).to_contain_text("Quoted from the text: city.")
     click(page, "Run all")
     expect(page.locator("#extract-progress .facts")).to_contain_text("Done", timeout=300_000)
     cells = [cell for message, order in _ORDERS.items() for cell in (message, *order)]
     page.get_by_label("Order", exact=True).select_option("Input order")
     expect(page.locator("#extract-records td")).to_have_text(cells)
+    page.evaluate("scrollTo(0, 0)")
 
 
 def show_characters(page: Page) -> None:

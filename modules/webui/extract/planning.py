@@ -1,17 +1,20 @@
 """Works out what a new run of a job would ask: the prompt, the examples and the quoted fields."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 
 from modules.contracts.constraints import Constraint
+from modules.contracts.errors import GramaryeError
 from modules.extraction.corrections import examples_from_corrections
 from modules.extraction.examples import check_examples, open_examples, read_examples
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, PromptTemplate, default_prompt, digest, named_columns
 from modules.extraction.tables.reading import open_table
-from modules.extraction.tables.table import column_key
+from modules.extraction.tables.table import ReadOptions, column_key
 from modules.grammar.field_table import MAX_ROWS, FieldRow, FieldRows
 from modules.grammar.service import GrammarService
 from modules.webui.extract.job_form import JobForm
@@ -42,30 +45,47 @@ async def plan_run(run: Run, form: JobForm, constraint: Constraint, grammars: Gr
     table = await asyncio.to_thread(open_table, run.require_input(), wanted, options)
     await grammars.compile(constraint, user=user)
     path = stored_input(run.folder, EXAMPLES)
-    labelled = await asyncio.to_thread(open_examples, path, constraint, wanted) if path else None
+    with _about_examples():
+        labelled = await asyncio.to_thread(open_examples, path, constraint, wanted) if path else None
     prompt = form.prompt if form.prompt.strip() else default_prompt(table.columns, labelled.columns if labelled else ())
     template = PromptTemplate(prompt, table.columns)
-    uploaded = await asyncio.to_thread(read_examples, labelled, constraint, template) if labelled else ()
-    await check_examples(uploaded, constraint, grammars, user)
+    with _about_examples():
+        uploaded = await asyncio.to_thread(read_examples, labelled, constraint, template) if labelled else ()
+        await check_examples(uploaded, constraint, grammars, user)
     corrected = await examples_from_corrections(run.folder, constraint, template, grammars, user)
     examples = await asyncio.to_thread(_joined, uploaded, corrected, template)
     setup = RunSetup(
         prompt, form.system, constraint, form.tokens(), options, show_schema=form.show_schema, quote=form.quote
     )
     setup = replace(setup, examples_stamp=stamp(path))
-    return Plan(setup, template, examples, len(corrected), tuple(labelled.notes) if labelled else ())
+    return Plan(setup, template, examples, len(corrected), tuple(map(_with_advice, labelled.notes)) if labelled else ())
 
 
 def fields_of_examples(examples: Path, source: Path, form: JobForm) -> FieldRows | None:
     """A text field for each column that the examples have and the input has not."""
     wanted = named_columns(form.prompt)
     taken = {*map(column_key, open_table(source, wanted, form.options()).columns), "error", "doubtful"}
-    table = open_table(examples, wanted)
-    rows = [row.values for row in islice(table.rows(), _ROWS_FOR_FIELDS)]
+    with _about_examples():
+        table = open_table(examples, wanted)
+        rows = [row.values for row in islice(table.rows(), _ROWS_FOR_FIELDS)]
     names = [name for name in table.columns if column_key(name) not in taken]
     if not 0 < len(names) <= MAX_ROWS or any(isinstance(row.get(name), dict | list) for row in rows for name in names):
         return None
     return FieldRows([FieldRow(name, is_required=all(row.get(name) for row in rows)) for name in names])
+
+
+@contextmanager
+def _about_examples() -> Iterator[None]:
+    try:
+        yield
+    except GramaryeError as error:
+        raise GramaryeError(error.code, _with_advice(error.message), "examples") from error
+
+
+def _with_advice(message: str) -> str:
+    """The reader's advice is about options that only the input has."""
+    advice = " “How it is read” is only for the input, so save the examples as Excel or UTF-8 CSV, with one header row."
+    return message + advice * any(f"--{each.name.replace('_', '-')}" in message for each in fields(ReadOptions))
 
 
 def _joined(

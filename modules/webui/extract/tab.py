@@ -16,6 +16,7 @@ from modules.extraction.limits import is_widened
 from modules.extraction.tables.table import ReadOptions
 from modules.grammar.readers.json_text import read_json
 from modules.store.database import Preferences
+from modules.store.quota import exempt_from_quota
 from modules.webui.context import PageContext
 from modules.webui.control_names import naming_controls
 from modules.webui.events import UiEvent, Updates, widget
@@ -25,14 +26,12 @@ from modules.webui.extract.jobs import FIRST_JOB, rename_job
 from modules.webui.extract.planning import fields_of_examples, plan_run
 from modules.webui.extract.results import ResultRoutes, prepare_download
 from modules.webui.extract.review import ReviewRoutes
-from modules.webui.extract.runs import Run, Runs, RunSetup
+from modules.webui.extract.runs import FORM_FILE, Run, Runs, RunSetup
 from modules.webui.extract.uploads import EXAMPLES, remove_folder, store_upload, stored_input, take_upload
 from modules.webui.extract.views import FormViews, first_rows
 from modules.webui.markup import render
 
 logger = logging.getLogger(__name__)
-
-_SETTING_ASIDE = ("try", "start", "upload", "take", "discard")  # They move the recipe that an unsaved form came from.
 
 
 class ExtractTab:
@@ -241,8 +240,11 @@ class ExtractTab:
         async with run.form_lock:
             saved = await self._saved_form(event, run)
             form = self._controls.read(event, saved)
-            if form != saved or event.action in _SETTING_ASIDE:
+            if form != saved:
                 await asyncio.to_thread(write_form, run.folder, form)
+            elif form != JobForm() and not (run.folder / FORM_FILE).exists():  # What it came from may be moved.
+                with exempt_from_quota():
+                    await asyncio.to_thread(write_form, run.folder, form)
         return form
 
 

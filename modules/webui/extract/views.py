@@ -78,8 +78,10 @@ class FormViews:
             plan = await plan_run(run, form, constraint, self._grammars, event.user)
             quoted = await asyncio.to_thread(plan.quoted_fields, event.user)
         except GramaryeError as error:
-            if error.param == "examples" or path:  # Otherwise it is the rest of the form that is not ready.
+            if error.param == "examples":
                 return heading + render("extract", "message", error.message, "warning")
+            if path:
+                return heading + render("extract", "message", f"They are not checked yet. {error.message}", "warning")
             return heading + render("extract_form", "about_examples")
         return heading + render("extract_form", "plan", plan, quoted, is_default=not form.prompt.strip())
 

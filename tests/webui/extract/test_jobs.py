@@ -124,7 +124,8 @@ def test_run_again_keeps_the_good_rows_and_takes_more_tokens_and_a_wider_field(w
     window.set_fields(FieldRow("city", allowed="at most 20"))
     window["Tokens for each row"] = 18
     progress = window.run("start")
-    assert "2 failed" in progress and "Raise “Tokens for each row”" in progress
+    assert "2 failed" in progress
+    assert "Raise “Tokens for each row”" in progress
     assert "Run again" in window.shown("actions")
     assert "Raise “Tokens for each row”" in window.download()[1]["error"]
 
@@ -142,7 +143,8 @@ def test_each_job_keeps_its_form_and_a_window_that_missed_the_switch_changes_not
     window["Prompt"], window["Only quote the text"] = "{text} ", True
     window.click("rename", text="<b>First</b>")
     first, other = window.job_key(), Window(server)
-    assert "&lt;b&gt;First" in window["extract-jobs"] and other.fields == ["city"]
+    assert "&lt;b&gt;First" in window["extract-jobs"]
+    assert other.fields == ["city"]
 
     window.click("new")
     assert (window["Prompt"], window["Only quote the text"], window.fields) == ("", False, [""])
@@ -196,7 +198,8 @@ def test_the_score_is_estimated_from_held_out_examples(window):
     window.run("try")
     assert "Estimate the score" in window.shown("estimate")
     window.run("estimate")
-    assert "<b>0</b>" in window.shown("estimate") and "asked 5 of the examples" in window.shown("estimate")
+    assert "<b>0</b>" in window.shown("estimate")
+    assert "asked 5 of the examples" in window.shown("estimate")
     assert len(window.download()) == 1
 
 

@@ -97,6 +97,14 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     expect(jobs).to_have_text(["new.csv"])
     expect(page.locator("#extract-prompt textarea")).to_have_value("Another: {script}")
 
+    click(page, "New job")
+    fields = page.locator("#extract-fields")
+    fields.get_by_label("Name").fill("city")
+    upload(source.locator("input[type=file]"), "trip.jsonl", json.dumps({"text": script('{"city": "Rome"}')}).encode())
+    expect(page.locator("#extract-examples")).to_contain_text("No field is quoted")
+    click(page, "Run all")
+    expect(page.locator("#extract-records td.output")).to_have_text(["Rome"])
+
 
 def test_the_preview_shows_what_the_run_reads(visit, scripted_server):
     book, data = openpyxl.Workbook(), io.BytesIO()
