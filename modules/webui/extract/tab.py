@@ -44,12 +44,12 @@ class ExtractTab:
             with gr.Column(scale=2, min_width=320):
                 self._controls = controls = FormControls(context)
             with gr.Column(scale=3, min_width=320, elem_id="extract-results"), gr.Column(elem_classes="card"):
-                problem = widget(elem_id="extract-problem")
+                self._problem = problem = widget(elem_id="extract-problem")
                 panel = widget(render("extract", "panel"), SENDING_TABLE, elem_id="extract-panel")
         self._views = views = FormViews(context, controls)
         self.grammar = controls.grammar
         events, inputs = context.events, [*controls.inputs, views.shown]
-        outputs = [*controls.outputs, *views.outputs, self._bar]
+        outputs = [*controls.outputs, *views.outputs, self._bar, problem]
         # The table has an event of its own, since only the last of an event's waiting triggers is sent.
         for triggers in ([context.tabs["extract"].select, *controls.edits], controls.table.submit):
             events.for_users(triggers, self._follow_form, inputs, views.outputs, trigger_mode="always_last")
@@ -192,9 +192,8 @@ class ExtractTab:
         source, examples = stored_input(run.folder), stored_input(run.folder, EXAMPLES)
         if source and examples and not new.has_fields:
             try:
-                new = replace(
-                    new, table=await asyncio.to_thread(fields_of_examples, examples, source, new) or new.table
-                )
+                table = await asyncio.to_thread(fields_of_examples, examples, source, new)
+                new = replace(new, table=table or new.table)
             except GramaryeError as error:
                 event.toast(naming_controls(error.message), "problem")
         if new != old:
@@ -216,7 +215,8 @@ class ExtractTab:
         run = await self._runs.of(event.data.extraction)
         if self._controls.job_key(event) == run.folder.name:
             return {self._bar: await self._job_bar(run)}
-        return await self._load_form(event) | await self._show(event, run, await self._saved_form(event, run))
+        updates = await self._load_form(event) | {self._problem: ""}
+        return updates | await self._show(event, run, await self._saved_form(event, run))
 
     async def _show(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
         return await self._views.show(event, run, form) | {self._bar: await self._job_bar(run)}
