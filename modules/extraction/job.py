@@ -293,8 +293,15 @@ class ExtractionJob:
                         self._num_asked += 1
                         on_row()
         finally:
-            self._journal_size = await asyncio.to_thread(self._journal.repair)
-            await asyncio.to_thread(self.progress.recount, self._journal)
+            merging = asyncio.create_task(asyncio.to_thread(self._merge_retried))
+            try:
+                await asyncio.shield(merging)
+            finally:
+                await merging  # A cancel must not release the lock while the thread rewrites the journal.
+
+    def _merge_retried(self) -> None:
+        self._journal_size = self._journal.repair()
+        self.progress.recount(self._journal)
 
 
 def _may_succeed(record: Record) -> bool:

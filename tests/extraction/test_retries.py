@@ -70,14 +70,16 @@ async def test_a_kill_during_the_retry_loses_no_row(tmp_path, generator, engine,
     assert (killed / "out.jsonl").read_bytes() == (live / "out.jsonl").read_bytes()
 
 
-async def test_a_cancel_during_the_retry_leaves_its_rows_in_the_output(tmp_path, generator, engine):
-    scripts = [script(str(LONG)), script(str(LONG), delay=0.03)]
+@pytest.mark.parametrize("num_left", [1, 0])
+async def test_a_cancel_during_the_retry_leaves_its_rows_in_the_output(tmp_path, generator, engine, num_left):
+    """With no row left, the cancel comes as the records are merged."""
+    scripts = [script(str(LONG))] * 2
     await prepared(tmp_path, scripts, TIGHT).run(generator, engine)
     job = prepared(tmp_path, scripts)
-    task = asyncio.create_task(job.run(generator, engine, on_row=lambda: job.progress.num_failed and task.cancel()))
-    await asyncio.wait([task])
+    running = job.run(generator, engine, on_row=lambda: job.progress.num_failed == num_left and task.cancel())
+    await asyncio.wait([task := asyncio.create_task(running)])
     assert json.loads((tmp_path / "out.jsonl").read_text().split("\n")[0])["output"] == LONG
-    assert task.cancelled()
+    assert (task.cancelled(), (tmp_path / ".out.jsonl.retried").exists()) == (True, False)
 
 
 async def test_memory_does_not_grow_with_the_failed_rows(tmp_path, generator, engine, monkeypatch):
