@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.extraction.evidence import FieldEvidence
+from modules.extraction.evidence import FieldEvidence, doubtful_fields
 from modules.extraction.examples import MAX_EXAMPLE_CHARACTERS, MAX_EXAMPLES, record_schema
 from modules.extraction.journal import Record, reporting_unwritable
 from modules.extraction.recipe import Example, PromptTemplate
@@ -81,11 +81,19 @@ class Corrections:
         return with_correction(record, self.of(record["input"]))
 
     def examples(self) -> tuple[Example, ...]:
-        """The corrected and accepted rows, except those from before a field was added. Too many lose the oldest."""
+        """The corrected and accepted rows, or the latest of them if they are too many.
+
+        A row with a field that is still doubtful would teach the model its own mistake, and one from before a field
+        was added would teach that the field is empty.
+        """
         examples, size = [], 0
         for offsets in sorted(self._offsets.values(), key=lambda offsets: -offsets.latest):
             saved = self._line_at(offsets.latest)["correction"]
-            if saved and self._is_whole(correction := self._fitted(saved)):
+            if (
+                saved
+                and self._is_whole(correction := self._fitted(saved))
+                and not doubtful_fields(correction["fields"])
+            ):
                 example = Example(self._line_at(offsets.first)["input"], correction["output"], "A corrected row")
                 if (size := size + len(json.dumps(example[:2], ensure_ascii=False))) > MAX_EXAMPLE_CHARACTERS:
                     break
@@ -191,10 +199,12 @@ def with_correction(record: Record, correction: Correction | None) -> Record:
         around = (cell[:length] for length in range(len(cell)))
         keys = next((keys for keys in around if not isinstance(_value_at(correction["output"], keys), dict)), cell)
         output = _with_value(output, keys, _value_at(correction["output"], keys))
-        own = evidence_in(correction["fields"], keys)
-        kept = evidence_outside(fields, keys)
-        fields = {pointer: each for pointer, each in fields.items() if pointer in kept or pointer in own} | own
-    return {**record, "output": output, "fields": fields}
+        fields = evidence_outside(fields, keys) | evidence_in(correction["fields"], keys)
+    # A table takes the order of its columns from the records.
+    paths = (keys[:length] for keys in correction["columns"] for length in range(1, len(keys) + 1))
+    ranks = {pointer: rank for rank, pointer in enumerate(dict.fromkeys(pointer_of(tuple(keys)) for keys in paths))}
+    fields = dict(sorted(fields.items(), key=lambda item: _rank(item[0], ranks)))
+    return {**record, "output": _in_order(output, (), ranks), "fields": fields}
 
 
 def fixed_cells(correction: Correction) -> list[list[str]]:
@@ -215,6 +225,20 @@ def evidence_outside(fields: Mapping[str, FieldEvidence], steps: Sequence[str | 
     """Leaves out the value's evidence, and that of an empty object or list around it."""
     left_out = {*evidence_in(fields, steps), *(pointer_of(tuple(steps[:length])) for length in range(len(steps)))}
     return {pointer: each for pointer, each in fields.items() if pointer not in left_out}
+
+
+def _rank(pointer: str, ranks: Mapping[str, int]) -> int:
+    """That of the cell or object around the value. What the user has not seen comes last."""
+    while pointer and pointer not in ranks:
+        pointer = pointer.rpartition("/")[0]
+    return ranks.get(pointer, len(ranks))
+
+
+def _in_order(value: Any, keys: tuple[str, ...], ranks: Mapping[str, int]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    names = sorted(value, key=lambda name: ranks.get(pointer_of((*keys, name)), len(ranks)))
+    return {name: _in_order(value[name], (*keys, name), ranks) for name in names}
 
 
 def _value_at(value: Any, keys: Keys) -> Any:

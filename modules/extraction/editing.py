@@ -49,9 +49,10 @@ class RecordEditor:
 
     @property
     def correction(self) -> Correction:
+        places = {pointer_of(slot.steps): place for place, slot in enumerate(self.slots())}
         return Correction(
             output=self.output,
-            fields=self.fields,
+            fields=dict(sorted(self.fields.items(), key=lambda item: places.get(item[0], len(places)))),
             corrected=self.corrected,
             columns=self._columns,
             is_accepted=self.is_accepted,

@@ -62,12 +62,19 @@ def test_a_later_run_fills_only_the_cells_that_the_user_left_alone(tmp_path):
         "/name": {"confidence": 1, "span": [0, 3], "column": "text"},
         "/city": {"confidence": 0.2, "span": None},
     }
+    assert Corrections(tmp_path).examples() == ()  # Its city is still doubtful.
     correct(tmp_path, record(name="Cy", city="Ghent"), accept=True)
     last = Corrections(tmp_path).applied(record(name="Di", city="Oslo", size="S", sender={"day": "2025-01-01"}))
-    assert last["output"] == {"name": "Ann", "city": "Ghent"}
+    assert last["output"] == Corrections(tmp_path).examples()[0].output == {"name": "Ann", "city": "Ghent"}
     assert {evidence["confidence"] for evidence in last["fields"].values()} == {1}
     other = record(name="Di") | {"input": {"text": "Another"}}
     assert Corrections(tmp_path).applied(other) == other
+
+
+def test_a_corrected_record_keeps_the_order_of_its_fields(tmp_path):
+    correct(tmp_path, record(name="Bob", size="S"), city="Ghent", name="Ann")
+    applied = Corrections(tmp_path).applied(record(size="L"))
+    assert (list(applied["output"]), list(applied["fields"])) == (["name", "city", "size"], ["/name", "/city", "/size"])
 
 
 def test_corrections_follow_a_changed_schema(tmp_path):
@@ -143,7 +150,7 @@ async def test_violations_are_put_plainly(grammars):
 @pytest.mark.anyio
 async def test_a_new_run_takes_only_the_examples_that_it_can_use(tmp_path, grammars):
     for values, size in (({"text": "One"}, "S"), ({"text": "Two"}, "L"), ({"text": ""}, "S"), ({"body": "Old"}, "S")):
-        correct(tmp_path, record(name="Ann") | {"input": values}, size=size)
+        correct(tmp_path, record(name="Ann") | {"input": values}, accept=True, size=size)
     constraint = Constraint(ConstraintKind.JSON_SCHEMA, source(FIELDS | {"size": {"enum": ["S", "M"]}}))
     template = PromptTemplate("{text}", ["text"])
     examples = await examples_from_corrections(tmp_path, constraint, template, grammars, "")

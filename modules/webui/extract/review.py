@@ -195,6 +195,7 @@ class _OpenRow:
         return {
             "seen": self.seen,
             "problem": problem,
+            "isDoubtful": state is State.PARTLY_CORRECTED,
             "canRevert": state not in (State.PLAIN, State.DOUBTFUL, State.FAILED),
             "title": render("review", "title", self._position, state),
             "source": render("review", "source", view),

@@ -292,13 +292,14 @@ export class RowDialog {
     this.#find("[data-do=undo]").disabled = !this.#unsaved.length && !this.#undoSteps.length;
   }
 
-  #render({ title, source, fields, seen, problem, outcome, canRevert }, isNewRow) {
+  #render({ title, source, fields, seen, problem, outcome, isDoubtful, canRevert }, isNewRow) {
     const at = this.#table.positions.indexOf(this.#position);
     const place = [this.#table.start + at + 1, this.#table.total].map((number) => number.toLocaleString("en"));
+    const saved = isDoubtful ? "Saved. Accept the row to make it an example." : "Saved.";
     this.#seen = seen;
     this.#find("h2").innerHTML = title;
     this.#find(".place").textContent = at < 0 ? "" : place.join(" of ");
-    this.#find(".advice").textContent = outcome === "saved" ? "Saved." : ADVICE;
+    this.#find(".advice").textContent = outcome === "saved" ? saved : ADVICE;
     this.#find("[data-do=previous]").disabled = this.#table.start + at === 0;
     this.#find("[data-do=revert]").hidden = !canRevert;
     this.#showUndo();
