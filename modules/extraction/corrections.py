@@ -192,7 +192,7 @@ def with_correction(record: Record, correction: Correction | None) -> Record:
     if record["error"]:
         if not correction["columns"]:
             return record
-        return Record(input=record["input"], output=correction["output"], error=None, fields=correction["fields"])
+        return {**record, "output": correction["output"], "error": None, "fields": correction["fields"]}
     output, fields = record["output"], record.get("fields", {})
     for cell in fixed_cells(correction):
         # Where the user left no object around the cell, there is none.

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -35,7 +36,7 @@ class RecordEditor:
         self, record: Record, correction: Correction | None, schema: RecordSchema, sources: Mapping[str, str]
     ) -> None:
         """`record` has `correction` applied. `sources` are the cells that its values may stand in."""
-        self._schema, self._sources = schema, sources
+        self._schema, self._sources, self._page_starts = schema, sources, record.get("page_starts", {})
         self._columns = [[str(key) for key in field.path] for field in schema.columns()]
         self.output = self._blank(()) if record["error"] else copy.deepcopy(record["output"])
         self.fields = dict(record.get("fields", {}))
@@ -92,10 +93,10 @@ class RecordEditor:
         self._empty(steps, field)
         # An object that need not be there goes with its last value, since it may require that value.
         while len(steps := steps[:-1]) and isinstance(steps[-1], str):
-            field = self._schema.fields.get(path_of(steps))
-            if not (field and field.may_be_empty and all(is_empty(v) for _, v in leaves(value_at(self.output, steps)))):
+            outer, values = self._schema.fields.get(path_of(steps)), leaves(value_at(self.output, steps))
+            if not (outer and outer.may_be_empty and all(is_empty(value) for _, value in values)):
                 break
-            self._empty(steps, field)
+            self._empty(steps, outer)
 
     def accept(self) -> None:
         self.is_accepted = True
@@ -185,7 +186,10 @@ class RecordEditor:
         taken = [Span(each.get("column", ""), *each["span"]) for each in self.fields.values() if each["span"]]
         if (span := span or find_span(value, self._sources, taken)) is None:
             return {"confidence": 1.0, "span": None}
-        return {"confidence": 1.0, "span": [span.start, span.end], "column": span.column}
+        evidence = FieldEvidence(confidence=1.0, span=[span.start, span.end], column=span.column)
+        if starts := self._page_starts.get(span.column):
+            evidence["page"] = bisect_right(starts, span.start)
+        return evidence
 
     def _note_corrected(self, steps: Steps) -> None:
         if cell_of(steps) not in self.corrected:

@@ -97,6 +97,7 @@ class Record(TypedDict):
     output: Any
     error: dict[str, str] | None
     fields: NotRequired[dict[str, FieldEvidence]]  # By JSON pointer. A failed row and one from version 0.1.0 have none.
+    page_starts: NotRequired[dict[str, list[int]]]  # By column: where each page of a document begins in its cell.
 
 
 class Journal:
@@ -329,7 +330,10 @@ class Journal:
         try:
             fields = json.loads(line)
             record = Record(input=fields["input"], output=fields["output"], error=fields["error"])
-            return {**record, "fields": fields["fields"]} if "fields" in fields else record
+            for key in ("fields", "page_starts"):
+                if key in fields:
+                    record[key] = fields[key]
+            return record
         except (ValueError, TypeError, KeyError):
             raise self._edited(number) from None
 

@@ -252,6 +252,8 @@ def has_server_error(record: Record) -> bool:
 
 
 def _with_pages(record: Record, row: Row) -> Record:
+    if page_starts := {column: list(starts) for column, starts in row.page_starts.items() if starts}:
+        record["page_starts"] = page_starts
     for evidence in record.get("fields", {}).values():
         if evidence["span"] and (starts := row.page_starts.get(evidence.get("column", ""))):
             evidence["page"] = bisect_right(starts, evidence["span"][0])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 
@@ -80,7 +80,8 @@ def _first(errors: Iterable["ValidationError"]) -> Violation | None:
         return None
     steps = tuple(error.absolute_path)
     if error.validator == "required":
-        return Violation((*steps, next(key for key in error.validator_value if key not in error.instance)), _NEEDED)
+        required, present = cast(list[str], error.validator_value), cast(dict[str, Any], error.instance)
+        return Violation((*steps, next(key for key in required if key not in present)), _NEEDED)
     return Violation(steps, _rule(error)[:_MAX_RULE_CHARACTERS])
 
 
@@ -107,5 +108,5 @@ def _rule(error: "ValidationError") -> str:
         more = " and others" * (len(shown) > _MAX_LISTED_CHOICES)
         return f"must be {'one of ' * (len(shown) > 1)}{', '.join(shown[:_MAX_LISTED_CHOICES]) or 'empty'}{more}"
     if keyword == "format":
-        return f"must be {_FORMAT_NAMES.get(limit, f'in the format {limit}')}"
+        return f"must be {_FORMAT_NAMES.get(str(limit), f'in the format {limit}')}"
     return _RULES[keyword].format(limit) if keyword in _RULES else f'breaks the schema\'s rule "{keyword}"'

@@ -98,6 +98,7 @@ async def test_a_long_pdf_gives_each_value_once_with_its_span_and_page(tmp_path,
         assert quoted(found, pointer_of(steps)) == str(value)
     expected = [3, 8, *(number // 10 for number in range(10, 90))]
     assert [evidence["page"] for evidence in found["fields"].values()] == expected
+    assert found["page_starts"] == {"text": list(row.page_starts["text"])}
 
 
 @pytest.mark.parametrize(

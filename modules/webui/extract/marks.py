@@ -27,7 +27,7 @@ class Excerpt(NamedTuple):
 
 
 def excerpt(
-    column: str, text: str, fields: Mapping[str, FieldEvidence], middle: int, page_starts: Sequence[int] = ()
+    column: str, text: str, fields: Mapping[str, FieldEvidence], middle: int, page_starts: Sequence[int]
 ) -> Excerpt:
     start = max(0, min(middle - EXCERPT_CHARACTERS // 2, len(text) - EXCERPT_CHARACTERS))
     end = min(len(text), start + EXCERPT_CHARACTERS)

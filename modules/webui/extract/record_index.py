@@ -61,6 +61,15 @@ class RecordIndex:
         self._journal, self._folder, self._schema = journal, folder, schema
         self._clear()
 
+    def _clear(self) -> None:
+        self._corrections_stamp = _stamp(self._folder / CORRECTIONS_FILE)
+        self.corrections = Corrections(self._folder, self._schema)
+        self._offsets = array("Q", [0])  # Where each record starts, and then the end.
+        self._retried_offsets, self._retried_size = array("q"), 0  # Until the job merges them into the others.
+        self._rows, self._states, self._confidences = array("q"), array("B"), array("f")
+        self._journal_stamp: tuple[int, ...] = ()
+        self._last_line, self._revision = 0, secrets.token_hex(4)
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -162,15 +171,6 @@ class RecordIndex:
         else:
             state = State.CORRECTED if correction else State.PLAIN
         return state, min((evidence["confidence"] for evidence in fields.values()), default=1)
-
-    def _clear(self) -> None:
-        self._corrections_stamp = _stamp(self._folder / CORRECTIONS_FILE)
-        self.corrections = Corrections(self._folder, self._schema)
-        self._offsets = array("Q", [0])  # Where each record starts, and then the end.
-        self._retried_offsets, self._retried_size = array("q"), 0  # Until the job merges them into the others.
-        self._rows, self._states, self._confidences = array("q"), array("B"), array("f")
-        self._journal_stamp: tuple[int, ...] = ()
-        self._last_line, self._revision = 0, secrets.token_hex(4)
 
     def _has_only_grown(self, stamp: tuple[int, ...]) -> bool:
         """A new file can get the number of a deleted one, so the last record is compared too."""

@@ -90,7 +90,11 @@ class RowView:
         self.fields, self.has_more = [self._field(slot) for slot in slots[:_MAX_SLOTS]], len(slots) > _MAX_SLOTS
         self.by_pointer = {each.pointer: each for each in self.fields if each.kind == "value"}
         marked = {pointer: each for pointer, each in editor.fields.items() if pointer in self.by_pointer}
-        self.excerpts = [excerpt(column, text, marked, middles.get(column, 0)) for column, text in sources.items()]
+        page_starts = original.get("page_starts", {})
+        self.excerpts = [
+            excerpt(column, text, marked, middles.get(column, 0), page_starts.get(column, ()))
+            for column, text in sources.items()
+        ]
         others = islice((name for name in original["input"] if name not in sources), _MAX_COLUMNS)
         self.other_cells = {name: _cell_text(original["input"][name]) for name in others}
 

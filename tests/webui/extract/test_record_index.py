@@ -46,7 +46,7 @@ def test_overlapping_values_are_cut_into_pieces():
     spans = {"/place": [3, 16], "/city": [3, 11], "/tail": [7, 19]}
     fields = {pointer: {"confidence": 1, "span": span, "column": "text"} for pointer, span in spans.items()}
     fields["/other"] = {"confidence": 1, "span": [0, 2], "column": "title"}
-    assert [piece[:3] for piece in excerpt("text", "In New York City now", fields, 0).pieces] == [
+    assert [piece[:3] for piece in excerpt("text", "In New York City now", fields, 0, ()).pieces] == [
         ("In ", [], []),
         ("New ", ["/city", "/place"], []),
         ("York", ["/city", "/tail", "/place"], ["/city"]),
@@ -58,6 +58,8 @@ def test_overlapping_values_are_cut_into_pieces():
 
 def test_a_long_text_is_shown_around_a_value():
     text = "x" * 500_000 + "Ghent" + "y" * 500_000
-    shown = excerpt("text", text, {"/city": {"confidence": 1, "span": [500_000, 500_005], "column": "text"}}, 500_000)
+    fields = {"/city": {"confidence": 1, "span": [500_000, 500_005], "column": "text"}}
+    shown = excerpt("text", text, fields, 500_000, [0, 1000, 500_000, 900_000])
+    assert [(piece.page, piece.text[0]) for piece in shown.pieces] == [(2, "x"), (3, "G"), (None, "y")]
     assert "".join(piece.text for piece in shown.pieces) == text[shown.start : shown.start + EXCERPT_CHARACTERS]
     assert [piece.text for piece in shown.pieces if piece.covering] == ["Ghent"]

@@ -36,6 +36,7 @@ RECORDS = [
         "input": {"text": LETTER},
         "output": {"city": "Rome", "count": 3, "tags": ["Hi"]},
         "error": None,
+        "page_starts": {"text": [0, LETTER.index("send")]},
         "fields": {
             "/city": evidence(0.2, [9, 13]),
             "/count": evidence(0.9, [27, 28]),
@@ -158,7 +159,7 @@ def test_a_row_is_corrected_accepted_and_downloaded(visit, server):
     first, second, third = map(json.loads, lines)
     assert (first, third) == (RECORDS[0], RECORDS[2])
     assert second["output"] == {"city": "New York", "count": 3, "tags": ["=gift"]}
-    assert second["fields"]["/city"] == evidence(1, [LETTER.index("New"), LETTER.index(", =")])
+    assert second["fields"]["/city"] == evidence(1, [LETTER.index("New"), LETTER.index(", =")]) | {"page": 2}
     page.get_by_text("One row for each item").click()
     table = downloaded(page, lambda: click(page, "tags, as CSV"))[1].decode("utf-8-sig")
     row = list(csv.DictReader(io.StringIO(table, newline="")))[1]
