@@ -1,25 +1,78 @@
 """Builds the chat that asks for one row's record: examples as earlier turns, and then the row."""
 
 import json
+import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
 from modules.conversation.chat import Chat, Message
+from modules.extraction.answer_formats import AnswerFormat, QuoteListFormat, RecordFormat, TextFormat
 from modules.extraction.evidence import find_span
 from modules.extraction.examples import record_schema
 from modules.extraction.recipe import Example, PromptTemplate, Recipe
-from modules.extraction.record_schema import FieldPath, RecordSchema, is_empty, leaves, path_of
-from modules.extraction.retrieval import ExampleIndex, covering
+from modules.extraction.record_schema import FieldPath, RecordSchema, leaves, path_of
+from modules.extraction.retrieval import ExampleIndex, Glossary, KnownValue
 
 _QUOTED_SHARE = 0.9
 # Every row's prompt begins with the same examples, which the prefix cache then holds. Only the nearest are read anew.
-_NUM_SHARED = 12
-_NUM_NEAREST = 4
+_NUM_SHARED = 10
+_NUM_NEAREST = 3
 _CHARACTERS_PER_TOKEN = 3
 _MAX_SHOWN_CHARACTERS = 24_000
+
+_QUOTE_LIST_TASK = "List each value that the text mentions, with its field."
+_PREFACE = "Fields:\n{}\n\nText: "
+_DEMONSTRATIONS = (
+    (
+        {
+            "courier": "The delivery firm",
+            "recipient": "Who gets it",
+            "weight": "How heavy it is",
+            "goods": "What is sent",
+            "price": "The cost",
+        },
+        "Please send two boxes of candles to Mrs Okafor with Swiftpost",
+        [["candles", "goods"], ["Mrs Okafor", "recipient"], ["Swiftpost", "courier"]],
+    ),
+    (
+        {
+            "dose": "How much is taken",
+            "drug": "A medicine",
+            "doctor": "Who prescribed it",
+            "frequency": "How often",
+            "symptom": "A complaint",
+        },
+        "She takes ibuprofen twice a day for her back pain.",
+        [["ibuprofen", "drug"], ["twice a day", "frequency"], ["back pain", "symptom"]],
+    ),
+    (
+        {
+            "salary": "The pay",
+            "skill": "Something to be good at",
+            "employer": "The company",
+            "job_title": "The role",
+            "start_date": "When it begins",
+        },
+        "Are there any openings at Harlow Glass?",
+        [["Harlow Glass", "employer"]],
+    ),
+    (
+        {
+            "make": "Who built the car",
+            "colour": "Its colour",
+            "owner": "Whose it is",
+            "part": "A part of the car",
+            "fault": "What is wrong",
+            "mileage": "How far it has gone",
+        },
+        "the left mirror of our green Volvo is cracked",
+        [["left mirror", "part"], ["our", "owner"], ["green", "colour"], ["Volvo", "make"], ["cracked", "fault"]],
+    ),
+)
 
 
 class _Shot(NamedTuple):
@@ -41,32 +94,65 @@ class PromptBuilder:
         self.schema = record_schema(recipe.constraint)
         cells = [_cells_of(example, template) for example in recipe.examples]
         self.quoted = _quoted_fields(recipe, self.schema, cells) if self.schema else []
-        self.constraint = recipe.constraint  # What the model writes under.
-        if self.schema and self.quoted:
-            self.constraint = replace(recipe.constraint, source=self.schema.for_model(self.quoted))
+        self.format = _format_for(recipe, self.schema, self.quoted)
+        self.settings, self._system, self._preface = recipe.settings, recipe.system, ""
         pairs = list(zip(recipe.examples, cells, strict=True))
-        self._shots = [_Shot(template.fill(example.values), self._answer(example, each)) for example, each in pairs]
-        self._index = ExampleIndex(["\n".join(each.values()) for each in cells])
+        texts = ["\n".join(each.values()) for each in cells]
+        self._index = ExampleIndex(texts)
+        self._glossary = Glossary(texts, [self._quoted_values(example) for example in recipe.examples])
+        self._shots = [
+            _Shot(self._question(example.values, index), self.format.write(example.output, each))
+            for index, (example, each) in enumerate(pairs)
+        ]
         # The examples take at most half of the context.
         self._room = min(_MAX_SHOWN_CHARACTERS, context_length * _CHARACTERS_PER_TOKEN // 2)
         is_few = len(pairs) <= _NUM_SHARED + _NUM_NEAREST and sum(shot.size for shot in self._shots) <= self._room
-        order = covering([_labels(example) for example in recipe.examples])
+        order = random.Random(0).sample(range(len(pairs)), len(pairs))  # A file may be sorted by kind.
         self._shared = list(range(len(pairs))) if is_few else self._fitting(order, _NUM_SHARED, self._room // 2)
         self._num_nearest = 0 if is_few else _NUM_NEAREST
+        if self.schema and isinstance(self.format, QuoteListFormat):
+            self._explain_quote_list(self.schema)
+
+    @property
+    def constraint(self) -> Constraint:
+        """What the model writes under."""
+        return self.format.constraint
 
     def chat(self, values: Mapping[str, Any]) -> Chat:
         """Raises if the row has no text. Quotes come from the row's own cells alone."""
-        question, texts = self.template.fill(values), list(self.template.texts(values).values())
+        question, texts = self._question(values), list(self.template.texts(values).values())
         room = self._room - sum(self._shots[index].size for index in self._shared)
         nearest = self._fitting(self._index.nearest("\n".join(texts)), self._num_nearest, room)
-        messages: list[Message] = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
+        messages: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
         for shot in (self._shots[index] for index in [*self._shared, *reversed(nearest)]):
             messages += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.answer}]
         return Chat([*messages, {"role": "user", "content": question}], quotable=texts)
 
-    def record(self, answer: Any) -> Any:
-        """The model's answer in the form of the user's schema."""
-        return self.schema.completed(answer) if self.schema and self.quoted else answer
+    def _explain_quote_list(self, schema: RecordSchema) -> None:
+        """The list's own schema would tell the model nothing. Without examples, other jobs show the form."""
+        self.settings = replace(self.settings, show_schema=False)
+        members = schema.members(())
+        fields = _listed({field.name: field.description * self._recipe.shows_schema for field in members})
+        if self._shots:
+            task = f"{_QUOTE_LIST_TASK} The fields are:\n{fields}"
+        else:
+            task, self._preface = _QUOTE_LIST_TASK, _PREFACE.format(fields)
+            self._shots = [
+                _Shot(_PREFACE.format(_listed(job)) + text, json.dumps(answer)) for job, text, answer in _DEMONSTRATIONS
+            ]
+            self._shared = self._fitting(range(len(self._shots)), len(self._shots), self._room)
+        about = schema.fields[()].description * self._recipe.shows_schema
+        self._system = "\n\n".join(filter(None, [self._system, about, task]))
+
+    def _question(self, values: Mapping[str, Any], example: int | None = None) -> str:
+        """A value that the examples have labelled is pointed out, since not all of them can be shown."""
+        known = self._glossary.known_in("\n".join(self.template.texts(values).values()), example)
+        hint = f"\nKnown values: {self.format.write_known(known)}" if known else ""
+        return self._preface + self.template.fill(values) + hint
+
+    def _quoted_values(self, example: Example) -> list[KnownValue]:
+        found = ((path_of(steps), value) for steps, value in leaves(example.output) if isinstance(value, str))
+        return [KnownValue(_last_key(path), value) for path, value in found if path in self.quoted]
 
     def _fitting(self, order: Iterable[int], count: int, room: int) -> list[int]:
         chosen: list[int] = []
@@ -78,38 +164,17 @@ class PromptBuilder:
                 break
         return chosen
 
-    def _answer(self, example: Example, cells: Mapping[str, str]) -> str:
-        if self.schema is None:
-            return str(example.output)
-        return json.dumps(self._as_written(example.output, (), cells, self.schema)[1], ensure_ascii=False)
 
-    def _as_written(
-        self, value: Any, path: FieldPath, cells: Mapping[str, str], schema: RecordSchema
-    ) -> tuple[float, Any]:
-        """The value as the model should write it, and where it first stands in the text.
+def _format_for(recipe: Recipe, schema: RecordSchema | None, quoted: Sequence[FieldPath]) -> AnswerFormat:
+    if schema is None:
+        return TextFormat(recipe.constraint)
+    if QuoteListFormat.fits(schema, quoted):
+        return QuoteListFormat(recipe.constraint, schema)
+    return RecordFormat(recipe.constraint, schema, quoted)
 
-        Empty fields are left out. The others follow the order of the text, so that the model reads from left to right.
-        """
-        if isinstance(value, list):
-            items = [self._as_written(item, (*path, None), cells, schema) for item in value]
-            return min((place for place, _ in items), default=float("inf")), [item for _, item in items]
-        if not isinstance(value, dict):
-            span = find_span(value, cells)
-            if span is None:
-                return float("inf"), value
-            place = sum(len(cells[name]) for name in list(cells)[: list(cells).index(span.column)]) + span.start
-            return place, cells[span.column][span.start : span.end] if path in self.quoted else value
-        members = schema.members(path)
-        needed = [m.path[-1] for m in members if m.is_required and not (m.path in self.quoted and m.may_be_empty)]
-        parts = {
-            key: self._as_written(part, (*path, key), cells, schema)
-            for key, part in schema.completed(value, path).items()
-            if key in needed or not is_empty(part)
-        }
-        keys = list(parts)
-        if len(needed) < len(members):  # Otherwise the grammar fixes the order.
-            keys.sort(key=lambda key: parts[key][0])
-        return min((place for place, _ in parts.values()), default=float("inf")), {key: parts[key][1] for key in keys}
+
+def _listed(descriptions: Mapping[str, str]) -> str:
+    return "\n".join(f"- {name}: {text}" if text else f"- {name}" for name, text in descriptions.items())
 
 
 def _cells_of(example: Example, template: PromptTemplate) -> dict[str, str]:
@@ -120,8 +185,8 @@ def _cells_of(example: Example, template: PromptTemplate) -> dict[str, str]:
     return template.texts(example.values)
 
 
-def _labels(example: Example) -> list[str]:
-    return [repr(path_of(steps)) for steps, value in leaves(example.output) if not is_empty(value)]
+def _last_key(path: FieldPath) -> str:
+    return next((step for step in reversed(path) if step is not None), "value")
 
 
 def _quoted_fields(recipe: Recipe, schema: RecordSchema, cells: Sequence[Mapping[str, str]]) -> list[FieldPath]:

@@ -20,6 +20,21 @@ _MAX_FIELDS = 10_000
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 _NOT_FREE = ("enum", "const", "format")
 _NEEDS_TEXT = ("minLength", "pattern", *_NOT_FREE)
+_DESCRIBING = {
+    *("$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"),
+    *(
+        "$ref",
+        "anyOf",
+        "allOf",
+        "type",
+        "nullable",
+        "properties",
+        "required",
+        "additionalProperties",
+        "items",
+        "x-quote",
+    ),
+}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -32,6 +47,8 @@ class Field:
     may_be_blank: bool  # The empty string is valid.
     choices: tuple[Any, ...] = ()
     has_unique_items: bool = False
+    description: str = ""
+    is_unrestricted: bool = False  # No keyword limits it beyond its type and its members.
 
     @property
     def name(self) -> str:
@@ -164,8 +181,21 @@ def _field(path: FieldPath, options: list[dict[str, Any]], is_required: bool) ->
     is_text = "string" in types
     is_free_text = is_text and not any(key in option for option in options for key in _NOT_FREE)
     may_be_blank = is_text and not any(option.get(key) for option in options for key in _NEEDS_TEXT)
+    description = next((text for option in options if isinstance(text := option.get("description"), str)), "")
+    num_objects = sum("properties" in option for option in options)
+    is_unrestricted = num_objects < 2 and all(option.keys() <= _DESCRIBING for option in options)
     is_unique = any(option.get("uniqueItems") is True for option in options)
-    return Field(path, frozenset(types), is_required, is_free_text, may_be_blank, tuple(choices), is_unique)
+    return Field(
+        path,
+        frozenset(types),
+        is_required,
+        is_free_text,
+        may_be_blank,
+        tuple(choices),
+        is_unique,
+        description,
+        is_unrestricted,
+    )
 
 
 def _members(path: FieldPath, options: list[dict[str, Any]]) -> list[tuple[FieldPath, list[Any], bool]]:

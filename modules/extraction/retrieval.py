@@ -1,10 +1,14 @@
-"""Chooses the examples that a row's prompt shows. The choice depends only on the texts, so a job repeats it."""
+"""Finds what the examples have to say about a row: the nearest of them, and values that they have labelled.
+
+Both depend only on the texts, so a resumed job asks in the same way.
+"""
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import regex
 
@@ -14,6 +18,11 @@ _MAX_WORDS = 400
 _MAX_CANDIDATES = 200
 _MAX_POSTINGS = 2000  # A term in more examples than this says little, and would make each search slow.
 _COVERED_WEIGHT = 0.3
+_MAX_PHRASE_WORDS = 6
+_MAX_KNOWN_VALUES = 20
+_USUAL_SHARE = 0.5
+
+_Phrase = tuple[str, ...]
 
 
 class ExampleIndex:
@@ -45,15 +54,50 @@ class ExampleIndex:
                 weights[term] *= _COVERED_WEIGHT
 
 
-def covering(labels: Sequence[Sequence[str]]) -> Iterator[int]:
-    """Examples in an order in which each adds most of the labels that the earlier ones have shown least."""
-    counts: Counter[str] = Counter()
-    remaining = dict.fromkeys(range(0, len(labels), 1 + len(labels) // _MAX_POSTINGS))
-    while remaining:
-        best = max(remaining, key=lambda i: sum(0.25 ** counts[label] for label in labels[i]) / (1 + len(labels[i])))
-        yield best
-        del remaining[best]
-        counts.update(labels[best])
+class KnownValue(NamedTuple):
+    field: str
+    text: str
+
+
+class Glossary:
+    """The values of the examples, each with the field that it usually has where its words occur."""
+
+    def __init__(self, texts: Sequence[str], labelled: Sequence[Sequence[KnownValue]]) -> None:
+        self._labels: dict[_Phrase, Counter[str]] = {}
+        self._own = [{(_phrase(value.text), value.field) for value in values} for values in labelled]
+        for phrase, field in sorted(pair for pairs in self._own for pair in pairs):
+            if 0 < len(phrase) <= _MAX_PHRASE_WORDS:
+                self._labels.setdefault(phrase, Counter())[field] += 1
+        self._num_texts = Counter(phrase for text in texts for phrase in {phrase for phrase, _ in self._longest(text)})
+
+    def known_in(self, text: str, example: int | None = None) -> list[KnownValue]:
+        """In the order of the text. For an example's own text, its own labels do not count."""
+        own, found = set() if example is None else self._own[example], dict[KnownValue, None]()
+        for phrase, spelling in self._longest(text, own):
+            counts = self._counts(phrase, own)
+            field, count = counts.most_common(1)[0]
+            if count > _USUAL_SHARE * (self._num_texts[phrase] - (example is not None)):
+                found[KnownValue(field, spelling)] = None
+        return list(found)[:_MAX_KNOWN_VALUES]
+
+    def _counts(self, phrase: _Phrase, own: Collection[tuple[_Phrase, str]]) -> Counter[str]:
+        return self._labels[phrase] - Counter(field for labelled, field in own if labelled == phrase)
+
+    def _longest(self, text: str, own: Collection[tuple[_Phrase, str]] = ()) -> Iterator[tuple[_Phrase, str]]:
+        """The labelled phrases in a text, with their spelling there. One inside a longer one is passed over."""
+        words = list(_WORD.finditer(text))
+        folded, start = [word[0].casefold() for word in words], 0
+        while start < len(words):
+            ends = range(min(len(words), start + _MAX_PHRASE_WORDS), start, -1)
+            phrases = (tuple(folded[start:end]) for end in ends)
+            phrase = next((each for each in phrases if each in self._labels and self._counts(each, own)), ())
+            if phrase:
+                yield phrase, text[words[start].start() : words[start + len(phrase) - 1].end()]
+            start += len(phrase) or 1
+
+
+def _phrase(text: str) -> _Phrase:
+    return tuple(word.casefold() for word in _WORD.findall(text))
 
 
 def _terms(text: str) -> dict[str, None]:

@@ -16,9 +16,10 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
-from modules.extraction.evidence import SCORING, field_evidence
+from modules.extraction.evidence import field_evidence
 from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
+from modules.extraction.odds import SCORING
 from modules.extraction.part_schema import part_schema
 from modules.extraction.parts import ContextFitter, Part, num_examples
 from modules.extraction.prompts import PromptBuilder
@@ -74,7 +75,7 @@ class RowRunner:
         system = [{"role": "system", "content": recipe.system}] if recipe.system else []
         self._probe = Chat([*system, {"role": "user", "content": _PROBE_PROMPT}])
         self._exclusive_lock = asyncio.Lock()
-        self._fitter = ContextFitter(prompts, recipe.settings, generator, engine, self._probe)
+        self._fitter = ContextFitter(prompts, prompts.settings, generator, engine, self._probe)
         self._rows_in_parts = asyncio.Semaphore(_MAX_ROWS_IN_PARTS)
         self.warnings: dict[str, None] = {}
 
@@ -166,7 +167,7 @@ class RowRunner:
         return reply
 
     async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _Reply:
-        settings, (row, chat, constraint) = self._recipe.settings, question
+        settings, (row, chat, constraint) = self._prompts.settings, question
         try:
             if num_examples(chat):
                 chat = await self._fitter.with_fitting_examples(chat, reply_tokens)
@@ -222,8 +223,8 @@ class RowRunner:
             needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
             return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
-        output, sources = self._prompts.record(output), self._prompts.template.sources(row.values)
-        fields = field_evidence(output, result.scores, sources, self._prompts.schema)
+        output, confidences = self._prompts.format.read(output, result.scores)
+        fields = field_evidence(output, confidences, self._prompts.template.sources(row.values))
         return Record(input=row.values, output=output, error=None, fields=fields)
 
     async def _generate(self, chat: Chat, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:

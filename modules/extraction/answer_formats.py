@@ -1,0 +1,190 @@
+"""The forms in which the model writes a record, and how a record and its confidences are read from each."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from modules.contracts.constraints import Constraint
+from modules.contracts.generation import TokenScore
+from modules.extraction.evidence import find_span
+from modules.extraction.odds import ReplyOdds, text_probability
+from modules.extraction.record_schema import FieldPath, RecordSchema, is_empty, path_of, pointer_of
+from modules.extraction.retrieval import KnownValue
+
+_NOWHERE = float("inf")
+_SPARE_QUOTES = 3  # For fields that the model names twice.
+
+_Steps = tuple[str | int, ...]
+
+
+class AnswerFormat(Protocol):
+    constraint: Constraint  # What the model writes under.
+
+    def write(self, output: Any, cells: Mapping[str, str]) -> str:
+        """An example's answer."""
+
+    def write_known(self, values: Sequence[KnownValue]) -> str: ...
+
+    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+        """The output in the form of the user's schema, and each field's confidence by JSON pointer."""
+
+
+class TextFormat:
+    """A grammar's text is one field."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self.constraint = constraint
+
+    def write(self, output: Any, cells: Mapping[str, str]) -> str:
+        return str(output)
+
+    def write_known(self, values: Sequence[KnownValue]) -> str:
+        return ", ".join(value.text for value in values)
+
+    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+        return answer, {"": text_probability(scores)}
+
+
+class RecordFormat:
+    """The record itself, as JSON."""
+
+    def __init__(self, constraint: Constraint, schema: RecordSchema, quoted: Collection[FieldPath]) -> None:
+        self._schema, self._quoted = schema, quoted
+        self.constraint = replace(constraint, source=schema.for_model(quoted)) if quoted else constraint
+
+    def write(self, output: Any, cells: Mapping[str, str]) -> str:
+        return _json(self._as_written(output, (), cells)[1])
+
+    def write_known(self, values: Sequence[KnownValue]) -> str:
+        return ", ".join(f"{_json(value.field)}: {_json(value.text)}" for value in values)
+
+    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+        output, odds = self._schema.completed(answer) if self._quoted else answer, ReplyOdds(scores)
+        confidences = {}
+        for steps, value in self._fields(output, ()):
+            pointer = pointer_of(steps)
+            is_absent = pointer not in odds.values and is_empty(value)
+            confidences[pointer] = self._absence(steps, odds) if is_absent else odds.values.get(pointer, 1.0)
+        return output, confidences
+
+    def _as_written(self, value: Any, path: FieldPath, cells: Mapping[str, str]) -> tuple[float, Any]:
+        """Where the value first stands in the text, and the value as the model should write it.
+
+        Empty fields are left out. The others follow the text's order, so that the model reads from left to right.
+        """
+        if isinstance(value, list):
+            items = [self._as_written(item, (*path, None), cells) for item in value]
+            return min((place for place, _ in items), default=_NOWHERE), [item for _, item in items]
+        if not isinstance(value, dict):
+            place, spelling = _located(value, cells)
+            return place, spelling if path in self._quoted else value
+        members = self._schema.members(path)
+        needed = [m.path[-1] for m in members if m.is_required and not (m.path in self._quoted and m.may_be_empty)]
+        parts = {
+            key: self._as_written(part, (*path, key), cells)
+            for key, part in self._schema.completed(value, path).items()
+            if key in needed or not is_empty(part)
+        }
+        is_free = len(needed) < len(members)  # Otherwise the grammar fixes the order.
+        keys = sorted(parts, key=lambda key: parts[key][0]) if is_free else list(parts)
+        return min((place for place, _ in parts.values()), default=_NOWHERE), {key: parts[key][1] for key in keys}
+
+    def _fields(self, value: Any, steps: _Steps) -> Iterator[tuple[_Steps, Any]]:
+        """Each leaf in the schema's order, with those that the record lacks."""
+        members = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
+        if isinstance(value, dict) and (value or members):
+            for key in dict.fromkeys([*members, *value]):
+                yield from self._fields(value.get(key), (*steps, key))
+        elif isinstance(value, list) and value:
+            for index, item in enumerate(value):
+                yield from self._fields(item, (*steps, index))
+        else:
+            yield steps, value
+
+    def _absence(self, steps: _Steps, odds: ReplyOdds) -> float:
+        """The model may have meant the field where it chose another key, or where it ended the object."""
+        if not steps:
+            return 1.0
+        container, key = pointer_of(steps[:-1]), _json(steps[-1])[1:].encode()
+        rivals = (r for r in odds.rivals if r.is_key and r.pointer == container and key.startswith(r.start))
+        names = (str(field.path[-1]) for field in self._schema.members(path_of(steps[:-1])))
+        num_absent = sum(pointer_of((*steps[:-1], name)) not in odds.values for name in names)
+        return _not_meant(sum(rival.probability for rival in rivals), odds.endings.get(container, 1.0), num_absent)
+
+
+class QuoteListFormat:
+    """A list of [quote, field] pairs, for a flat record whose fields are all quoted.
+
+    In a JSON object the key comes first. A small model picks it by habit, and must then find something to fill it.
+    It does far better when it picks the words first and names them afterwards.
+    """
+
+    def __init__(self, constraint: Constraint, schema: RecordSchema) -> None:
+        self._schema = schema
+        self._is_list = {field.name: "array" in field.types for field in schema.members(())}
+        pair = [{"type": "string", "x-quote": True}, {"enum": list(self._is_list)}]
+        items = {"type": "array", "prefixItems": pair, "items": False, "minItems": len(pair)}
+        limit = {} if any(self._is_list.values()) else {"maxItems": len(self._is_list) + _SPARE_QUOTES}
+        self.constraint = replace(constraint, source=_json({"type": "array", "items": items, **limit}))
+
+    @staticmethod
+    def fits(schema: RecordSchema, quoted: Collection[FieldPath]) -> bool:
+        """Whether any choice of quotes makes a valid record."""
+        members = schema.members(())
+        texts = [schema.fields.get((*m.path, None), m) if m.types - {"null"} == {"array"} else m for m in members]
+        return (
+            len(members) > 1
+            and all(field.is_unrestricted for field in (schema.fields[()], *members, *texts))
+            and all(field.path in quoted and field.types - {"null"} == {"string"} for field in texts)
+        )
+
+    def write(self, output: Any, cells: Mapping[str, str]) -> str:
+        listed = ((name, value if isinstance(value, list) else [value]) for name, value in output.items())
+        found = [(*_located(value, cells), name) for name, values in listed for value in values if value]
+        return _json(
+            [[text, name] for place, text, name in sorted(found) if place != _NOWHERE and name in self._is_list]
+        )
+
+    def write_known(self, values: Sequence[KnownValue]) -> str:
+        return _json([[value.text, value.field] for value in values])
+
+    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+        odds = ReplyOdds(scores)
+        found: dict[str, dict[str, float]] = {}
+        for index, (text, name) in enumerate(answer):
+            probability = odds.values.get(f"/{index}/0", 1.0) * odds.values.get(f"/{index}/1", 1.0)
+            found.setdefault(name, {}).setdefault(text, probability)
+        output, confidences = dict[str, Any](), {}
+        for name, is_list in self._is_list.items():
+            if (quotes := found.get(name)) is None:
+                label = _json(name)[1:].encode()
+                rivals = (r for r in odds.rivals if r.pointer.count("/") == 2 and r.pointer.endswith("/1"))
+                passed_over = sum(rival.probability for rival in rivals if label.startswith(rival.start))
+                num_absent = len(self._is_list) - len(found)
+                confidences[pointer_of((name,))] = _not_meant(passed_over, odds.endings.get("", 1.0), num_absent)
+            elif is_list:
+                output[name] = list(quotes)
+                confidences |= {pointer_of((name, index)): p for index, p in enumerate(quotes.values())}
+            else:  # Of several quotes for one field the likeliest stands, and the others make it doubtful.
+                output[name] = best = max(quotes, key=quotes.__getitem__)
+                confidences[pointer_of((name,))] = quotes[best] ** 2 / (sum(quotes.values()) or 1.0)
+        return self._schema.completed(output), confidences
+
+
+def _located(value: Any, cells: Mapping[str, str]) -> tuple[float, Any]:
+    """The value's place in all the cells' text, and its spelling there."""
+    span = find_span(value, cells)
+    if span is None:
+        return _NOWHERE, value
+    before = sum(len(cells[name]) for name in list(cells)[: list(cells).index(span.column)])
+    return before + span.start, cells[span.column][span.start : span.end]
+
+
+def _not_meant(passed_over: float, ending: float, num_absent: int) -> float:
+    """The confidence in an empty field. The chance that the answer went on is shared among all that are empty."""
+    return max(0.0, 1 - passed_over) * (1 - (1 - ending) / max(1, num_absent))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
