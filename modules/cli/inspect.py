@@ -16,7 +16,7 @@ from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inspection.report import ModelReport, report_rows
-from modules.webui.models.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
+from modules.serving.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 
 
 def run(flags: Namespace, registry: Registry) -> int:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from modules.contracts.constraints import SchemaDescription
 from modules.contracts.generation import ChatFormat
-from modules.contracts.reply_format import AnswerMarkup, ReasoningTags
+from modules.contracts.reply_format import TAG, AnswerMarkup, ReasoningTags
 from modules.conversation.chat import Chat, Message, Persona
 from modules.conversation.history import fitted, merged_by_role
-from modules.conversation.reasoning import ends_with
+from modules.conversation.reasoning import USUAL_TAGS, ends_with
 from modules.conversation.reply_formats import ReplyFormat, learn_format
 from modules.conversation.roleplay import fill_placeholders, select_lore
 from modules.conversation.schema_prompt import with_schema
@@ -51,20 +51,33 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription
         messages = with_instructions(messages, functions, learnt.example)
     if chat.persona:
         text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)
-        return RenderedChat(text, learnt, stops=stops)
+        return RenderedChat(text, learnt, may_open_turn=not chat.continues, stops=stops)
     variables = {**chat.variables, "tools": functions if functions and learnt.lists_tools else None}
     warnings = []
     if learnt.must_think and variables.get("enable_thinking") is False:
         variables["enable_thinking"], warnings = True, [_MUST_THINK_WARNING]
 
+    tags = learnt.thought or USUAL_TAGS
+    # A template would write a begun thought where the answer goes, so it follows a fresh prompt instead.
+    begun = messages.pop()["content"].lstrip() if chat.continues and _ends_in_thought(messages, tags) else ""
+
     def render(given: list[Message]) -> str:
-        return render_chat(chat_format, given, variables, chat.continues, learnt.rules)
+        return render_chat(chat_format, given, variables, chat.continues and not begun, learnt.rules)
 
     messages, losses = fitted(messages, render)
-    text = render(messages)
+    rendered = RenderedChat(render(messages), learnt, markup=learnt.markup, warnings=(*warnings, *losses))
     if not chat_format.template:
-        return RenderedChat(text, learnt, stops=_FALLBACK_STOPS, warnings=(_FALLBACK_WARNING,))
-    return _with_reply_state(RenderedChat(text, learnt, warnings=(*warnings, *losses)), chat.continues)
+        rendered = rendered._replace(stops=_FALLBACK_STOPS, warnings=(_FALLBACK_WARNING,))
+    if not begun:
+        return _with_reply_state(rendered, chat.continues)
+    if ends_with(rendered.text, tags.opening):
+        begun = begun.removeprefix(tags.opening.strip()).lstrip()
+    return rendered._replace(text=rendered.text + begun, thought=replace(tags, is_open=True))
+
+
+def _ends_in_thought(messages: Sequence[Message], tags: ReasoningTags) -> bool:
+    text = messages[-1]["content"].lstrip() if len(messages) > 1 and messages[-1]["role"] == "assistant" else ""
+    return text.startswith(tags.opening.strip()) and tags.closing.strip() not in text
 
 
 def _with_reply_state(rendered: RenderedChat, continues: bool) -> RenderedChat:
@@ -72,12 +85,16 @@ def _with_reply_state(rendered: RenderedChat, continues: bool) -> RenderedChat:
     learnt, text = rendered.reply_format, rendered.text
     thought, markup = learnt.thought, learnt.markup
     if thought and ends_with(text, thought.opening):
-        return rendered._replace(thought=replace(thought, is_open=True), markup=markup)
+        return rendered._replace(thought=replace(thought, is_open=True))
     if continues:
         return rendered._replace(markup=replace(markup, openings=()))
-    if thought and not learnt.restarts_turn and ends_with(text, thought.closing):
-        return rendered._replace(markup=replace(markup, follows_thought=not text[-1].isspace()))
-    return rendered._replace(thought=thought, markup=markup, may_open_turn=True)
+    closing = thought.closing if thought and not learnt.restarts_turn else ""
+    # The model writes the rest of a closing that has several tags.
+    for end in (len(closing), *(tag.end() for tag in TAG.finditer(closing))):
+        if end and ends_with(text, closing[:end]):
+            openings = (closing[end:],) * bool(closing[end:].strip()) + markup.openings
+            return rendered._replace(markup=replace(markup, openings=openings, follows_thought=not text[-1].isspace()))
+    return rendered._replace(thought=thought, may_open_turn=True)
 
 
 def without_oldest_turns(chat: Chat) -> Chat | None:

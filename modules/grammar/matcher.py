@@ -290,6 +290,7 @@ class CallMatcher(Matcher):
     def __init__(self, table: TokenTable, constraint: CompiledConstraint, layout: CallLayout) -> None:
         super().__init__(table, constraint)
         self._markers = table.markers_in(layout.texts)
+        self._has_more_calls = bool(layout.next_heads)
         self._special = {token_id: name for name, token_id in self._markers.items() if table.is_special(token_id)}
         values = layout.arguments.values if layout.arguments else ()
         self._string_ends = "\0".join(value.closing for value in values if value.is_raw).encode()
@@ -321,6 +322,8 @@ class CallMatcher(Matcher):
     def compute_forced_tokens(self) -> list[int]:
         """Stops before a tag whose start is forced and whose end is not, so that it is never spelled in pieces."""
         forced = self._timed(self._matcher.compute_ff_bytes) if self._can_force and not self.is_over else b""
+        if self._has_more_calls and forced.startswith(b"}"):
+            return []  # How the model cuts these braces into tokens can show whether another call follows.
         cuts = [
             start
             for name in self._markers

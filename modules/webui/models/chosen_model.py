@@ -13,10 +13,10 @@ from modules.models.inspection.report import ModelReport, report_rows, size_text
 from modules.models.locate import is_adapter_folder
 from modules.models.settings import Values
 from modules.serving.hosted_model import LoadRequest
+from modules.serving.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import notice, render
-from modules.webui.models.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 from modules.webui.models.settings_form import SettingsForm, UndoHistory
 
 

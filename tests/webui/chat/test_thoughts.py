@@ -86,10 +86,13 @@ async def reply():
         (TAGS, "<ponder>\n", "</ponder>\n\nNoon", ""),
         (TAGS.replace("ponder", "think"), "<think>", "Hm\n</think>\n\nNoon", "Hm"),
         (CHANNELS, NOTES, f"Hm{TO_USER}Noon", "Hm"),
+        (TAGS, "<ponder>\nOkay,", " hm\n</ponder>\n\nNoon", "Okay, hm"),
+        (OPEN, "<ponder>Okay,", " hm</ponder><|say|>Noon", "Okay, hm"),
+        (NO_TOOLS, "<think>", "Hm</think>Noon", "Hm"),
         (TAGS, "<ponder>Mine</ponder>\n\nNo", "on", "Mine"),
         (NO_TOOLS, "<think>\n\n</think>", "\n\nNoon", ""),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 async def test_no_markup_is_left_whoever_began_the_thought(reply, template, start, text, reasoning):
     body, prompt = await reply(template, text, start=start)
@@ -138,3 +141,14 @@ async def test_a_reply_that_was_stopped_after_a_call_goes_on_with_its_thought(re
     stopped = MessageBody("assistant", "", "One\n\n", facts=WRITTEN, steps=steps)
     body, prompt = await reply(TAGS, "Noon", start=stopped, has_tools=True)
     assert (body.content, "<ponder>\nOne\n</ponder>\n\n\n<use>" in prompt) == ("Noon", True)
+
+
+@pytest.mark.parametrize("mode", ["chat", "chat-instruct"])
+async def test_a_character_may_think_too(reply, mode):
+    body, _ = await reply(NO_TOOLS, " <think>Hm</think>Noon", mode=mode)
+    assert (body.reasoning, body.content) == ("Hm", "Noon")
+
+
+async def test_the_answers_opening_follows_a_thought_that_the_prompt_closed(reply):
+    body, prompt = await reply(OPEN, "<|say|>Noon<|say_end|>", enable_thinking=False)
+    assert (prompt.endswith("<ponder></ponder>"), body.content) == (True, "Noon")

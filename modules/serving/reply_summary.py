@@ -1,4 +1,4 @@
-"""Adds to a model's report what its chat template says of its replies. `inspect` uses this too, so it has no Gradio."""
+"""Adds to a model's report what its chat template says of its replies."""
 
 from dataclasses import replace
 

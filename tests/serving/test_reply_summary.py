@@ -14,7 +14,7 @@ from modules.contracts.loader import LoadSettings
 from modules.isolation.sandbox import Sandbox
 from modules.models.inspection.inspector import inspect_model
 from modules.models.inventory import Inventory
-from modules.webui.models.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
+from modules.serving.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 from tests.support.chat_templates import NO_TOOLS, STYLES, chat_template
 from tests.support.model_files import TOKENS, planner_in, tokenizer_of, write_files, write_folder, write_gguf
 
