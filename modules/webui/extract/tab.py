@@ -56,11 +56,16 @@ class ExtractTab:
         clicks = [self._bar.submit, controls.source_view.submit, controls.examples_view.submit]
         events.for_users(clicks, self._manage_job, inputs, outputs)
         events.for_users(panel.submit, self._manage_run, inputs, outputs, problem=problem)
-        events.on_load(self._load_form, outputs=controls.outputs)
+        events.on_load(self._load_form, controls.inputs, controls.outputs)
         self.router = ResultRoutes(runs, context.services.data).router
         self.router.include_router(ReviewRoutes(runs, context.services).router)
 
     async def _load_form(self, event: UiEvent) -> Updates:
+        """Leaves the empty text boxes alone, since each would report a change, and so slow the page's load."""
+        updates = await self._fill_form(event)
+        return {control: value for control, value in updates.items() if value != "" or event.values.get(control)}
+
+    async def _fill_form(self, event: UiEvent) -> Updates:
         """Fills the form from the open job."""
         run = await self._runs.of(event.data.extraction)
         form = await self._saved_form(event, run)
@@ -215,7 +220,7 @@ class ExtractTab:
         run = await self._runs.of(event.data.extraction)
         if self._controls.job_key(event) == run.folder.name:
             return {self._bar: await self._job_bar(run)}
-        updates = await self._load_form(event) | {self._problem: ""}
+        updates = await self._fill_form(event) | {self._problem: ""}
         return updates | await self._show(event, run, await self._saved_form(event, run))
 
     async def _show(self, event: UiEvent, run: Run, form: JobForm) -> Updates:

@@ -61,7 +61,8 @@ class FormViews:
         except GramaryeError as error:
             return heading + render("extract", "message", error.message)
         cells = [[row.values.get(column) for column in table.columns] for row in rows[:TRIAL_ROWS]]
-        return heading + render("extract_form", "preview", table, cells, len(rows) > TRIAL_ROWS)
+        problems = [f"{row.place}: {row.problem}" for row in rows[:TRIAL_ROWS] if row.problem]
+        return heading + render("extract_form", "preview", table, cells, problems, len(rows) > TRIAL_ROWS)
 
     async def _mistakes(self, event: UiEvent, run: Run, form: JobForm) -> str:
         if not (form.has_fields and form.grammar.is_none):

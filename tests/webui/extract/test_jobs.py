@@ -16,8 +16,7 @@ from modules.webui.control_names import naming_controls
 from modules.webui.extract.job_form import form_of_preferences
 from modules.webui.extract.jobs import JobFolders
 from modules.webui.extract.runs import Run
-from modules.webui.extract.uploads import store_upload
-from modules.webui.routes import File
+from tests.support.documents import paragraph, pdf, word_file
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT, wait_until
 
@@ -51,8 +50,11 @@ class Window:
         return self._send(self._event("extract_manage_run" if is_for_run else "extract_manage_job"), action, **fields)
 
     def upload(self, action, name, rows):
-        data = "".join(json.dumps(row) + "\n" for row in rows)
-        self.click(action, tickets=self._http.post(f"/page/uploads?name={name}", content=data).json()["ticket"])
+        self.upload_files(action, {name: "".join(json.dumps(row) + "\n" for row in rows)})
+
+    def upload_files(self, action, files):
+        sent = (self._http.post(f"/page/uploads?name={name}", content=data) for name, data in files.items())
+        self.click(action, tickets=" ".join(response.json()["ticket"] for response in sent))
 
     def shown(self, part):
         return self._http.get("/page/extract/progress").json()[f"extract-{part}"]
@@ -234,9 +236,20 @@ def test_the_runs_from_before_there_were_jobs_open_as_jobs(tmp_path):
     assert (form.options().header_row, form.grammar.name, form.tokens()) == (3, "review.json", 1024)
 
 
-@pytest.mark.parametrize("name", ["a.PDF", "a.docx", "a.html", "a.eml", "a.txt"])
-def test_a_lone_document_is_one_row_and_not_a_table(tmp_path, name):
-    assert [path.name for path in store_upload(tmp_path, [File(name, b"text")]).iterdir()] == [name]
+def test_documents_are_rows_and_one_that_cannot_be_read_is_named_before_the_run(window):
+    files = {"a.pdf": pdf("On paper"), "b.docx": word_file([paragraph("In Word")]), "c.html": "<p>On the web</p>"}
+    window.upload_files(
+        "upload", files | {"d.eml": "From: a@example.org\nSubject: Hi\n\nBy mail", "e.pdf": b"%PDF-1.4"}
+    )
+    preview = window["extract-source"]
+    assert re.findall("On paper|In Word|On the web|By mail", preview) == [
+        "On paper",
+        "In Word",
+        "On the web",
+        "By mail",
+    ]
+    assert re.search(r'notice warning"[^>]*>e\.pdf: ', preview)
+    assert "&lt;p&gt;" not in preview
 
 
 def messages_in(path):
