@@ -7,11 +7,12 @@ from typing import Any, Protocol
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.generation import TokenScore
-from modules.extraction.evidence import find_span
+from modules.extraction.evidence import Span, find_span
 from modules.extraction.odds import ReplyOdds, text_probability
 from modules.extraction.record_schema import FieldPath, RecordSchema, is_empty, path_of, pointer_of
 from modules.extraction.retrieval import KnownValue
 
+_SURE = 0.9
 _NOWHERE = float("inf")
 _SPARE_QUOTES = 3  # For fields that the model names twice.
 
@@ -26,7 +27,7 @@ class AnswerFormat(Protocol):
 
     def write_known(self, values: Sequence[KnownValue]) -> str: ...
 
-    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+    def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
         """The output in the form of the user's schema, and each field's confidence by JSON pointer."""
 
 
@@ -42,16 +43,20 @@ class TextFormat:
     def write_known(self, values: Sequence[KnownValue]) -> str:
         return ", ".join(value.text for value in values)
 
-    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+    def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
         return answer, {"": text_probability(scores)}
 
 
 class RecordFormat:
     """The record itself, as JSON."""
 
-    def __init__(self, constraint: Constraint, schema: RecordSchema, quoted: Collection[FieldPath]) -> None:
-        self._schema, self._quoted = schema, quoted
-        self.constraint = replace(constraint, source=schema.for_model(quoted)) if quoted else constraint
+    def __init__(
+        self, constraint: Constraint, schema: RecordSchema, quoted: Collection[FieldPath], has_examples: bool
+    ) -> None:
+        """Without examples a model does not know which keys to leave out, so it is asked for each quoted field."""
+        self._schema, self._quoted, self._has_examples = schema, quoted, has_examples
+        source = schema.for_model(quoted, asks_all=not has_examples) if quoted else constraint.source
+        self.constraint = replace(constraint, source=source)
 
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
         return _json(self._as_written(output, (), cells)[1])
@@ -59,14 +64,41 @@ class RecordFormat:
     def write_known(self, values: Sequence[KnownValue]) -> str:
         return ", ".join(f"{_json(value.field)}: {_json(value.text)}" for value in values)
 
-    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+    def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
         output, odds = self._schema.completed(answer) if self._quoted else answer, ReplyOdds(scores)
         confidences = {}
         for steps, value in self._fields(output, ()):
             pointer = pointer_of(steps)
             is_absent = pointer not in odds.values and is_empty(value)
             confidences[pointer] = self._absence(steps, odds) if is_absent else odds.values.get(pointer, 1.0)
+        if self._quoted and not self._has_examples:
+            self._empty_borrowed(output, (), confidences, cells)
+            output = self._schema.completed(output)
         return output, confidences
+
+    def _empty_borrowed(
+        self, value: Any, steps: _Steps, confidences: dict[str, float], cells: Mapping[str, str]
+    ) -> None:
+        """Asked for a field that the text lacks, a model repeats another field's words rather than write null.
+
+        So within an object, words belong to the field that is surest of them, unless the model is sure of both.
+        """
+        parts = list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
+        for step, part in parts:
+            self._empty_borrowed(part, (*steps, step), confidences, cells)
+        quotes = {
+            pointer_of((*steps, key)): key
+            for key, part in parts
+            if isinstance(key, str) and isinstance(part, str) and path_of((*steps, key)) in self._quoted
+        }
+        taken: list[Span] = []
+        for pointer in sorted(quotes, key=lambda pointer: -confidences[pointer]):
+            key, span = quotes[pointer], find_span(value[quotes[pointer]], cells, taken)
+            may_be_empty = self._schema.fields[path_of((*steps, key))].may_be_empty
+            if span and may_be_empty and confidences[pointer] < _SURE and any(map(span.overlaps, taken)):
+                value[key], confidences[pointer] = None, 1 - confidences[pointer]
+            elif span:
+                taken.append(span)
 
     def _as_written(self, value: Any, path: FieldPath, cells: Mapping[str, str]) -> tuple[float, Any]:
         """Where the value first stands in the text, and the value as the model should write it.
@@ -149,7 +181,7 @@ class QuoteListFormat:
     def write_known(self, values: Sequence[KnownValue]) -> str:
         return _json([[value.text, value.field] for value in values])
 
-    def read(self, answer: Any, scores: Sequence[TokenScore]) -> tuple[Any, dict[str, float]]:
+    def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
         odds = ReplyOdds(scores)
         found: dict[str, dict[str, float]] = {}
         for index, (text, name) in enumerate(answer):

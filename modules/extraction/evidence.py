@@ -25,6 +25,9 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    def overlaps(self, other: "Span") -> bool:
+        return self.column == other.column and self.start < other.end and other.start < self.end
+
 
 def field_evidence(output: Any, confidences: Mapping[str, float], cells: Mapping[str, str]) -> dict[str, FieldEvidence]:
     """Adds each value's span to its confidence. Both are by JSON pointer."""
@@ -69,9 +72,5 @@ def find_span(value: Any, cells: Mapping[str, str], taken: Sequence[Span] = ()) 
             for found, _ in zip(pattern.finditer(cell), range(_MAX_OCCURRENCES), strict=False)
         ]
         if spans:
-            return min(spans, key=lambda span: any(_overlap(span, other) for other in taken))
+            return min(spans, key=lambda span: any(map(span.overlaps, taken)))
     return None
-
-
-def _overlap(one: Span, other: Span) -> bool:
-    return one.column == other.column and one.start < other.end and other.start < one.end

@@ -1,6 +1,5 @@
 """Builds the chat that asks for one row's record: examples as earlier turns, and then the row."""
 
-import json
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,55 +23,7 @@ _NUM_NEAREST = 3
 _CHARACTERS_PER_TOKEN = 3
 _MAX_SHOWN_CHARACTERS = 24_000
 
-_QUOTE_LIST_TASK = "List each value that the text mentions, with its field."
-_PREFACE = "Fields:\n{}\n\nText: "
-_DEMONSTRATIONS = (
-    (
-        {
-            "courier": "The delivery firm",
-            "recipient": "Who gets it",
-            "weight": "How heavy it is",
-            "goods": "What is sent",
-            "price": "The cost",
-        },
-        "Please send two boxes of candles to Mrs Okafor with Swiftpost",
-        [["candles", "goods"], ["Mrs Okafor", "recipient"], ["Swiftpost", "courier"]],
-    ),
-    (
-        {
-            "dose": "How much is taken",
-            "drug": "A medicine",
-            "doctor": "Who prescribed it",
-            "frequency": "How often",
-            "symptom": "A complaint",
-        },
-        "She takes ibuprofen twice a day for her back pain.",
-        [["ibuprofen", "drug"], ["twice a day", "frequency"], ["back pain", "symptom"]],
-    ),
-    (
-        {
-            "salary": "The pay",
-            "skill": "Something to be good at",
-            "employer": "The company",
-            "job_title": "The role",
-            "start_date": "When it begins",
-        },
-        "Are there any openings at Harlow Glass?",
-        [["Harlow Glass", "employer"]],
-    ),
-    (
-        {
-            "make": "Who built the car",
-            "colour": "Its colour",
-            "owner": "Whose it is",
-            "part": "A part of the car",
-            "fault": "What is wrong",
-            "mileage": "How far it has gone",
-        },
-        "the left mirror of our green Volvo is cracked",
-        [["left mirror", "part"], ["our", "owner"], ["green", "colour"], ["Volvo", "make"], ["cracked", "fault"]],
-    ),
-)
+_QUOTE_LIST_TASK = "List each value that the text mentions, with its field. The fields are:"
 
 
 class _Shot(NamedTuple):
@@ -94,24 +45,28 @@ class PromptBuilder:
         self.schema = record_schema(recipe.constraint)
         cells = [_cells_of(example, template) for example in recipe.examples]
         self.quoted = _quoted_fields(recipe, self.schema, cells) if self.schema else []
-        self.format = _format_for(recipe, self.schema, self.quoted)
-        self.settings, self._system, self._preface = recipe.settings, recipe.system, ""
-        pairs = list(zip(recipe.examples, cells, strict=True))
         texts = ["\n".join(each.values()) for each in cells]
         self._index = ExampleIndex(texts)
         self._glossary = Glossary(texts, [self._quoted_values(example) for example in recipe.examples])
-        self._shots = [
-            _Shot(self._question(example.values, index), self.format.write(example.output, each))
-            for index, (example, each) in enumerate(pairs)
-        ]
         # The examples take at most half of the context.
         self._room = min(_MAX_SHOWN_CHARACTERS, context_length * _CHARACTERS_PER_TOKEN // 2)
-        is_few = len(pairs) <= _NUM_SHARED + _NUM_NEAREST and sum(shot.size for shot in self._shots) <= self._room
-        order = random.Random(0).sample(range(len(pairs)), len(pairs))  # A file may be sorted by kind.
-        self._shared = list(range(len(pairs))) if is_few else self._fitting(order, _NUM_SHARED, self._room // 2)
+        has_shown_examples = any(2 * len(text) < self._room // 2 for text in texts)
+        self.format = _format_for(recipe, self.schema, self.quoted, has_shown_examples)
+        self._shots = [
+            _Shot(self._question(example.values, index), self.format.write(example.output, each))
+            for index, (example, each) in enumerate(zip(recipe.examples, cells, strict=True))
+        ]
+        count = len(self._shots)
+        is_few = count <= _NUM_SHARED + _NUM_NEAREST and sum(shot.size for shot in self._shots) <= self._room
+        order = random.Random(0).sample(range(count), count)  # A file may be sorted by kind.
+        order = [index for index in order if self._shots[index].size <= self._room // 2]
+        self._shared = list(range(count)) if is_few else self._fitting(order, _NUM_SHARED, self._room // 2)
         self._num_nearest = 0 if is_few else _NUM_NEAREST
-        if self.schema and isinstance(self.format, QuoteListFormat):
-            self._explain_quote_list(self.schema)
+        self.settings, self._system = recipe.settings, recipe.system
+        if self.schema and isinstance(self.format, QuoteListFormat):  # The list's own schema would say nothing.
+            self.settings = replace(recipe.settings, show_schema=False)
+            task = _describe_quote_list(self.schema) if recipe.shows_schema else ""
+            self._system = "\n\n".join(filter(None, [recipe.system, task]))
 
     @property
     def constraint(self) -> Constraint:
@@ -128,27 +83,11 @@ class PromptBuilder:
             messages += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.answer}]
         return Chat([*messages, {"role": "user", "content": question}], quotable=texts)
 
-    def _explain_quote_list(self, schema: RecordSchema) -> None:
-        """The list's own schema would tell the model nothing. Without examples, other jobs show the form."""
-        self.settings = replace(self.settings, show_schema=False)
-        members = schema.members(())
-        fields = _listed({field.name: field.description * self._recipe.shows_schema for field in members})
-        if self._shots:
-            task = f"{_QUOTE_LIST_TASK} The fields are:\n{fields}"
-        else:
-            task, self._preface = _QUOTE_LIST_TASK, _PREFACE.format(fields)
-            self._shots = [
-                _Shot(_PREFACE.format(_listed(job)) + text, json.dumps(answer)) for job, text, answer in _DEMONSTRATIONS
-            ]
-            self._shared = self._fitting(range(len(self._shots)), len(self._shots), self._room)
-        about = schema.fields[()].description * self._recipe.shows_schema
-        self._system = "\n\n".join(filter(None, [self._system, about, task]))
-
     def _question(self, values: Mapping[str, Any], example: int | None = None) -> str:
         """A value that the examples have labelled is pointed out, since not all of them can be shown."""
         known = self._glossary.known_in("\n".join(self.template.texts(values).values()), example)
         hint = f"\nKnown values: {self.format.write_known(known)}" if known else ""
-        return self._preface + self.template.fill(values) + hint
+        return self.template.fill(values) + hint
 
     def _quoted_values(self, example: Example) -> list[KnownValue]:
         found = ((path_of(steps), value) for steps, value in leaves(example.output) if isinstance(value, str))
@@ -165,16 +104,19 @@ class PromptBuilder:
         return chosen
 
 
-def _format_for(recipe: Recipe, schema: RecordSchema | None, quoted: Sequence[FieldPath]) -> AnswerFormat:
+def _format_for(
+    recipe: Recipe, schema: RecordSchema | None, quoted: Sequence[FieldPath], has_examples: bool
+) -> AnswerFormat:
     if schema is None:
         return TextFormat(recipe.constraint)
-    if QuoteListFormat.fits(schema, quoted):
+    if has_examples and QuoteListFormat.fits(schema, quoted):
         return QuoteListFormat(recipe.constraint, schema)
-    return RecordFormat(recipe.constraint, schema, quoted)
+    return RecordFormat(recipe.constraint, schema, quoted, has_examples)
 
 
-def _listed(descriptions: Mapping[str, str]) -> str:
-    return "\n".join(f"- {name}: {text}" if text else f"- {name}" for name, text in descriptions.items())
+def _describe_quote_list(schema: RecordSchema) -> str:
+    lines = (f"- {field.name}" + f": {field.description}" * bool(field.description) for field in schema.members(()))
+    return "\n".join(filter(None, [schema.fields[()].description, _QUOTE_LIST_TASK, *lines]))
 
 
 def _cells_of(example: Example, template: PromptTemplate) -> dict[str, str]:

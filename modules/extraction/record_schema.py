@@ -7,7 +7,7 @@ back into the form that the user's schema asks for.
 import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from modules.grammar.diagnostics import pointer_to
 from modules.grammar.readers.json_text import read_schema
@@ -60,6 +60,12 @@ class Field:
         return not self.is_required or "null" in self.types or self.may_be_blank
 
 
+class _Marks(NamedTuple):
+    quoted: set[FieldPath]
+    on_the_way: set[FieldPath]  # Those fields and all that hold them.
+    asks_all: bool
+
+
 class RecordSchema:
     def __init__(self, source: str) -> None:
         """The schema must compile."""
@@ -86,10 +92,11 @@ class RecordSchema:
         members = self.members(path)
         return [column for field in members for column in self.columns(field.path)] if members else [self.fields[path]]
 
-    def for_model(self, quoted: Collection[FieldPath]) -> str:
-        """The schema that the model writes under."""
+    def for_model(self, quoted: Collection[FieldPath], asks_all: bool) -> str:
+        """The schema that the model writes under. A quoted field may be left out, or with `asks_all`, be null."""
         on_the_way = {path[:length] for path in quoted for length in range(len(path) + 1)}
-        return json.dumps(self._marked(self._root, (), set(quoted), on_the_way, ()), ensure_ascii=False)
+        marks = _Marks(set(quoted), on_the_way, asks_all)
+        return json.dumps(self._marked(self._root, (), marks, ()), ensure_ascii=False)
 
     def completed(self, value: Any, path: FieldPath = ()) -> Any:
         """Gives a required field that has no value its empty form, and puts the fields in the schema's order."""
@@ -100,11 +107,12 @@ class RecordSchema:
         whole = {}
         for field in self.members(path):
             key = str(field.path[-1])
-            if key in value:
+            if key in value and not (value[key] is None and field.types and "null" not in field.types):
                 whole[key] = self.completed(value[key], field.path)
             elif field.is_required and (field.may_be_blank or field.types & {"null", "array"}):
                 whole[key] = None if "null" in field.types else [] if "array" in field.types else ""
-        return whole | {key: part for key, part in value.items() if key not in whole}
+        named = {field.path[-1] for field in self.members(path)}
+        return whole | {key: part for key, part in value.items() if key not in named}
 
     def _options(self, schema: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
         """The schema and all that it combines. In a union, a field is known if any option has it."""
@@ -116,29 +124,33 @@ class RecordSchema:
             ]:
                 yield from self._options(inner, depth + 1)
 
-    def _marked(
-        self, schema: Any, path: FieldPath, quoted: set[FieldPath], on_the_way: set[FieldPath], seen: tuple[int, ...]
-    ) -> Any:
+    def _marked(self, schema: Any, path: FieldPath, marks: _Marks, seen: tuple[int, ...]) -> Any:
         """A shared definition is copied, since it may be quoted in one place only."""
-        if not isinstance(schema, dict) or path not in on_the_way or id(schema) in seen:
+        if not isinstance(schema, dict) or path not in marks.on_the_way or id(schema) in seen:
             return schema
 
         def marked(inner: Any, *steps: str | None) -> Any:
-            return self._marked(inner, (*path, *steps), quoted, on_the_way, () if steps else (*seen, id(schema)))
+            return self._marked(inner, (*path, *steps), marks, () if steps else (*seen, id(schema)))
 
         changed = {key: list(map(marked, part)) if key in _COMBINERS else part for key, part in schema.items()}
         if isinstance(target := referenced(schema, self._root), dict):
             del changed["$ref"]
             copy = {key: part for key, part in marked(target).items() if key not in ("$id", "$anchor", "$defs")}
             changed["allOf"] = [copy, *changed.get("allOf", ())]
+        paths = (field.path for field in self.members(path) if field.path in marks.quoted and field.may_be_empty)
+        may_be_empty = [str(each[-1]) for each in paths]
+        if isinstance(required := schema.get("required"), list):
+            changed["required"] = [key for key in required if key not in may_be_empty]
         if isinstance(properties := schema.get("properties"), dict):
             changed["properties"] = {key: marked(inner, key) for key, inner in properties.items()}
-        if isinstance(required := schema.get("required"), list):
-            may_lack = {each[-1] for each in quoted if each[:-1] == path and each and self.fields[each].may_be_empty}
-            changed["required"] = [key for key in required if key not in may_lack]
+            for key in filter(properties.__contains__, may_be_empty) if marks.asks_all else ():
+                changed["required"] = [*changed.get("required", ()), key]
+                if "null" not in (field := self.fields[*path, key]).types:
+                    options = [changed["properties"][key], {"type": "null"}]
+                    changed["properties"][key] = {"anyOf": options, "description": field.description}
         if "items" in schema:
             changed["items"] = marked(schema["items"], None)
-        return changed | {"x-quote": True} if path in quoted and not seen else changed
+        return changed | {"x-quote": True} if path in marks.quoted and not seen else changed
 
 
 def referenced(schema: Mapping[str, Any], root: Any) -> Any:

@@ -20,6 +20,7 @@ _MAX_POSTINGS = 2000  # A term in more examples than this says little, and would
 _COVERED_WEIGHT = 0.3
 _MAX_PHRASE_WORDS = 6
 _MAX_KNOWN_VALUES = 20
+_MAX_GLOSSED_CHARACTERS = 40_000
 _USUAL_SHARE = 0.5
 
 _Phrase = tuple[str, ...]
@@ -85,7 +86,7 @@ class Glossary:
 
     def _longest(self, text: str, own: Collection[tuple[_Phrase, str]] = ()) -> Iterator[tuple[_Phrase, str]]:
         """The labelled phrases in a text, with their spelling there. One inside a longer one is passed over."""
-        words = list(_WORD.finditer(text))
+        words = list(_WORD.finditer(text[:_MAX_GLOSSED_CHARACTERS]))
         folded, start = [word[0].casefold() for word in words], 0
         while start < len(words):
             ends = range(min(len(words), start + _MAX_PHRASE_WORDS), start, -1)

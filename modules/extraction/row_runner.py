@@ -16,6 +16,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
+from modules.extraction.answer_formats import QuoteListFormat
 from modules.extraction.evidence import field_evidence
 from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
@@ -210,7 +211,10 @@ class RowRunner:
         # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
-        warnings = [warning for warning in finished.warnings if warning not in problems]
+        # The limit on a list of quotes is not the user's. It only ends a model that repeats itself.
+        is_own = isinstance(self._prompts.format, QuoteListFormat)
+        hidden = describe_alterations(finished.altered_values) if is_own else problems
+        warnings = [warning for warning in finished.warnings if warning not in hidden]
         for warning in warnings:
             self._warn(warning)
         # A text that only happens to match at the limit, as 2 does on the way to 25, is cut off too.
@@ -223,8 +227,9 @@ class RowRunner:
             needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
             return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
-        output, confidences = self._prompts.format.read(output, result.scores)
-        fields = field_evidence(output, confidences, self._prompts.template.sources(row.values))
+        sources = self._prompts.template.sources(row.values)
+        output, confidences = self._prompts.format.read(output, result.scores, sources)
+        fields = field_evidence(output, confidences, sources)
         return Record(input=row.values, output=output, error=None, fields=fields)
 
     async def _generate(self, chat: Chat, settings: ReplySettings, constraint: Constraint | None) -> GenerationResult:
