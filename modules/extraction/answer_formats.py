@@ -94,7 +94,7 @@ class RecordFormat:
         taken: list[Span] = []
         for pointer in sorted(quotes, key=lambda pointer: -confidences[pointer]):
             key, span = quotes[pointer], find_span(value[quotes[pointer]], cells, taken)
-            may_be_empty = self._schema.fields[path_of((*steps, key))].may_be_empty
+            may_be_empty = self._schema.fields[path_of((*steps, key))].may_be_left_out
             if span and may_be_empty and confidences[pointer] < _SURE and any(map(span.overlaps, taken)):
                 value[key], confidences[pointer] = None, 1 - confidences[pointer]
             elif span:
@@ -110,9 +110,9 @@ class RecordFormat:
             return min((place for place, _ in items), default=_NOWHERE), [item for _, item in items]
         if not isinstance(value, dict):
             place, spelling = _located(value, cells)
-            return place, spelling if path in self._quoted else value
+            return place, spelling if path in self._quoted and isinstance(value, str) else value
         members = self._schema.members(path)
-        needed = [m.path[-1] for m in members if m.is_required and not (m.path in self._quoted and m.may_be_empty)]
+        needed = [m.path[-1] for m in members if m.is_required and not (m.path in self._quoted and m.may_be_left_out)]
         parts = {
             key: self._as_written(part, (*path, key), cells)
             for key, part in self._schema.completed(value, path).items()
@@ -167,16 +167,17 @@ class QuoteListFormat:
         texts = [schema.fields.get((*m.path, None), m) if m.types - {"null"} == {"array"} else m for m in members]
         return (
             len(members) > 1
+            and not any(field.is_tied for field in members)
             and all(field.is_unrestricted for field in (schema.fields[()], *members, *texts))
             and all(field.path in quoted and field.types - {"null"} == {"string"} for field in texts)
         )
 
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
-        listed = ((name, value if isinstance(value, list) else [value]) for name, value in output.items())
-        found = [(*_located(value, cells), name) for name, values in listed for value in values if value]
-        return _json(
-            [[text, name] for place, text, name in sorted(found) if place != _NOWHERE and name in self._is_list]
-        )
+        record = output if isinstance(output, dict) else {}
+        listed = ((name, record.get(name)) for name in self._is_list)
+        values = ((name, each) for name, value in listed for each in (value if isinstance(value, list) else [value]))
+        found = sorted((*_located(value, cells), name) for name, value in values if value)
+        return _json([[text, name] for place, text, name in found if place != _NOWHERE])
 
     def write_known(self, values: Sequence[KnownValue]) -> str:
         return _json([[value.text, value.field] for value in values])

@@ -1,16 +1,19 @@
 """Says of each field where its value stands in the row, and how sure the model was of it."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import regex
+
 from modules.extraction.record_schema import is_empty, leaves, pointer_of
+from modules.grammar.charsets import UNSPACED_SCRIPTS
 
 DOUBTFUL_BELOW = 0.5
 _MAX_SOUGHT_CHARACTERS = 10_000
 _MAX_OCCURRENCES = 100
+_LETTER = rf"[\p{{L}}\d--[{UNSPACED_SCRIPTS}]]"  # No word ends between two of these.
 
 
 class FieldEvidence(TypedDict):
@@ -56,21 +59,33 @@ def find_span(value: Any, cells: Mapping[str, str], taken: Sequence[Span] = ()) 
     if not text or len(text) > _MAX_SOUGHT_CHARACTERS:
         return None
     # The prompt has each cell with one kind of line break and composed letters.
-    spellings = dict.fromkeys([text, unicodedata.normalize("NFD", text)])
-    body = "|".join(re.escape(spelling).replace("\\\n", r"\r?\n") for spelling in spellings)
-    before, after = (r"(?<![0-9A-Za-z])" * text[0].isalnum(), r"(?![0-9A-Za-z])" * text[-1].isalnum())
+    text, composed = unicodedata.normalize("NFC", text), {column: _composed(cell) for column, cell in cells.items()}
+    body = r"\r?\n".join(map(regex.escape, text.split("\n")))
+    before = rf"(?<!{_LETTER}\p{{M}}*)" * bool(regex.match(_LETTER, text[0], regex.VERSION1))
+    after = rf"(?!{_LETTER}|\p{{M}})" * bool(regex.match(_LETTER, text[-1], regex.VERSION1))
     if not isinstance(value, str):
         before, after = (
             r"(?<![0-9])(?<![0-9][.,])",
             r"(?:[.,]0+)?(?![0-9]|[.,][0-9])" if "." not in text else "0*(?![0-9])",
         )
-    for flags in (re.NOFLAG, re.IGNORECASE):
-        pattern = re.compile(f"{before}(?:{body}){after}", flags)
+    for flags in (regex.VERSION1, regex.VERSION1 | regex.IGNORECASE):
+        pattern = regex.compile(f"{before}(?:{body}){after}", flags)
         spans = [
-            Span(column, *found.span())
-            for column, cell in cells.items()
+            Span(column, offsets[found.start()], offsets[found.end()])
+            for column, (cell, offsets) in composed.items()
             for found, _ in zip(pattern.finditer(cell), range(_MAX_OCCURRENCES), strict=False)
         ]
         if spans:
             return min(spans, key=lambda span: any(map(span.overlaps, taken)))
     return None
+
+
+def _composed(cell: str) -> tuple[str, Sequence[int]]:
+    """The cell in NFC, and where each of its characters, and its end, is in the cell."""
+    if unicodedata.is_normalized("NFC", cell):
+        return cell, range(len(cell) + 1)
+    pieces, offsets = list[str](), list[int]()
+    for found in regex.finditer(r"[ -~]+(?=[ -~])|\X", cell):
+        pieces.append(unicodedata.normalize("NFC", found[0]))
+        offsets += (min(found.start() + index, found.end()) for index in range(len(pieces[-1])))
+    return "".join(pieces), [*offsets, len(cell)]

@@ -12,12 +12,11 @@ from modules.extraction.recipe import Example, PromptTemplate
 from modules.extraction.record_schema import Field, RecordSchema
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import Row, Table, column_key, format_names
+from modules.extraction.violations import find_violations
 from modules.grammar.service import GrammarService
 
 MAX_EXAMPLES = 50_000
 MAX_EXAMPLE_CHARACTERS = 50_000_000
-_CHECKED_AT_ONCE = 500
-_FIRST_VIOLATION = "modules.grammar.compiler:first_violation"
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")  # As a CSV result protects such text.
 
@@ -52,19 +51,19 @@ def labelled_rows(table: Table, constraint: Constraint, template: PromptTemplate
     is_result = {"input", "output"} <= set(table.columns) and isinstance(
         next(table.rows(), Row("", {})).values.get("input"), dict
     )
-    sources = {} if is_result else _answer_columns(table, schema, template)
+    errors = "error" if is_result else _error_column(table, schema, template)
+    sources = {} if is_result else _answer_columns(table, schema, template, errors)
     inputs = [name for name in table.columns if name not in sources]
-    has_errors = "error" in table.columns and "error" not in (*sources, *template.input_columns)
     for row in table.rows():
         place = f"{table.name}, {row.place}"
         if row.problem:
             raise _invalid(f"{place}: {row.problem}")
-        if has_errors and row.values.get("error"):
+        if errors and row.values.get(errors):
             continue
         if is_result:
             yield Example(row.values.get("input") or {}, row.values.get("output"), place)
         else:
-            cells = {name: _unguarded(cell) if has_errors else cell for name, cell in row.values.items()}
+            cells = {name: _unguarded(cell) if errors else cell for name, cell in row.values.items()}
             yield Example({name: cells.get(name) for name in inputs}, _answer(cells, sources, schema), place)
 
 
@@ -72,15 +71,10 @@ async def check_examples(
     examples: Sequence[Example], constraint: Constraint, grammars: GrammarService, user: str
 ) -> None:
     """Raises for the first answer that the constraint refuses."""
-    for start in range(0, len(examples), _CHECKED_AT_ONCE):
-        batch = examples[start : start + _CHECKED_AT_ONCE]
-        is_json = constraint.kind is ConstraintKind.JSON_SCHEMA
-        texts = [json.dumps(example.output) if is_json else str(example.output) for example in batch]
-        found: tuple[int, str] | None = await grammars.run(_FIRST_VIOLATION, constraint, texts, user=user)
-        if found:
-            raise _invalid(
-                f"{batch[found[0]].place or 'An example'}: {found[1]}. Correct the example or the constraint."
-            )
+    violations = await find_violations([example.output for example in examples], constraint, grammars, user)
+    for example, violation in zip(examples, violations, strict=True):
+        if violation:
+            raise _invalid(f"{example.place or 'An example'}: {violation}. Correct the example or the constraint.")
 
 
 def read_cell(cell: Any, field: Field) -> Any:
@@ -93,7 +87,7 @@ def read_cell(cell: Any, field: Field) -> Any:
         return None
     if "boolean" in field.types and "string" not in field.types and text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
-    if field.types - {"null"} == {"string"}:
+    if field.types - {"null"} == {"string"} or text in field.choices:
         return text
     try:
         value = json.loads(text, parse_constant=str)
@@ -104,9 +98,18 @@ def read_cell(cell: Any, field: Field) -> Any:
     return [value] if field.types - {"null"} == {"array"} and not isinstance(value, list) else value
 
 
-def _answer_columns(table: Table, schema: RecordSchema | None, template: PromptTemplate) -> dict[str, Field | None]:
+def _error_column(table: Table, schema: RecordSchema | None, template: PromptTemplate) -> str | None:
+    """That of a result. It has a prefix if the input has such a column, and a field of that name has one more."""
+    name = "output.error" if "error" in map(column_key, template.input_columns) else "error"
+    has_such_field = schema is not None and any(column_key(field.name) == "error" for field in schema.members(()))
+    return name if name in table.columns and (not has_such_field or f"output.{name}" in table.columns) else None
+
+
+def _answer_columns(
+    table: Table, schema: RecordSchema | None, template: PromptTemplate, errors: str | None
+) -> dict[str, Field | None]:
     """The field that each column holds. A field that is named like an input column has the prefix of a result's."""
-    by_key = {column_key(name): name for name in table.columns}
+    by_key = {column_key(name): name for name in table.columns if name != errors}
     taken, prompted = set(map(column_key, template.input_columns)), set(map(column_key, template.columns))
     fields: Iterable[Field | None] = (
         [field for field in schema.fields.values() if None not in field.path] if schema else [None]
@@ -114,7 +117,7 @@ def _answer_columns(table: Table, schema: RecordSchema | None, template: PromptT
     found: dict[str, Field | None] = {}
     for field in fields:
         name = (field and field.name) or "output"
-        keys = [column_key(f"output.{name}"), column_key(name)]
+        keys = [column_key(prefix + name) for prefix in ("output.output.", "output.", "")]
         if key := next((key for key in keys if key in by_key and key not in prompted), None):
             found[by_key[key]] = field
     wanted = [field.name or "output" for field in schema.columns()] if schema else ["output"]
@@ -124,9 +127,7 @@ def _answer_columns(table: Table, schema: RecordSchema | None, template: PromptT
         for field in (schema.columns() if schema else ())
         if not any(field.path[: len(path)] == path for path in covered)
     ]
-    unused = [
-        name for name in table.columns if name not in found and column_key(name) not in {*taken, "error", "doubtful"}
-    ]
+    unused = [name for key, name in by_key.items() if name not in found and key not in {*taken, "doubtful"}]
     # A column that is simply not there means "always empty" only if nothing else could be meant for it.
     if not found or (missing and unused):
         raise _invalid(
@@ -150,6 +151,8 @@ def _answer(cells: Mapping[str, Any], sources: Mapping[str, Field | None], schem
         for step in field.path[:-1]:
             parent = parent.setdefault(step, {}) if isinstance(parent.get(step, {}), dict) else {}
         parent[field.path[-1]] = value
+    if schema and record == {} and (root := schema.fields[()]).types and "object" not in root.types:
+        return root.empty_form
     return schema.completed(record) if schema else record
 
 

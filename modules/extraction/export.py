@@ -8,10 +8,11 @@ from typing import Any
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.evidence import doubtful_fields
-from modules.extraction.items import item_records, steps_of
+from modules.extraction.items import item_records
 from modules.extraction.journal import JSON_SUFFIXES, Record, write_record
 from modules.extraction.tables.table import Row, Table, column_key
 from modules.extraction.tables.writing import Shaded, max_rows, typed_rows, write_table
+from modules.grammar.diagnostics import steps_of
 from modules.store.files import open_atomically
 
 MAX_FIELDS = 10_000

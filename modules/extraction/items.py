@@ -8,7 +8,7 @@ from modules.extraction.evidence import FieldEvidence
 from modules.extraction.journal import Record
 from modules.extraction.record_schema import RecordSchema
 from modules.extraction.tables.table import column_key, format_names
-from modules.grammar.diagnostics import pointer_to
+from modules.grammar.diagnostics import pointer_to, steps_of, value_at
 
 
 def list_pointers(schema: RecordSchema | None) -> dict[str, str]:
@@ -37,9 +37,7 @@ def item_records(records: Iterable[Record], pointer: str | None) -> Iterator[Rec
         return
     steps = steps_of(pointer)
     for record in records:
-        items = record["output"]
-        for step in steps:
-            items = items.get(step) if isinstance(items, dict) else None
+        items = value_at(record["output"], pointer)
         if not isinstance(items, list):
             yield record
             continue
@@ -47,10 +45,6 @@ def item_records(records: Iterable[Record], pointer: str | None) -> Iterator[Rec
         for index, item in enumerate(items or [None]):
             fields = before | own.get(str(index), {}) | after
             yield {**record, "output": _replaced(record["output"], steps, item), "fields": fields}
-
-
-def steps_of(pointer: str) -> tuple[str, ...]:
-    return tuple(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
 
 
 _Evidence = dict[str, FieldEvidence]

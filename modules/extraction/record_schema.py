@@ -8,8 +8,9 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from modules.grammar.diagnostics import pointer_to
+from modules.grammar.diagnostics import pointer_to, value_at
 from modules.grammar.readers.json_text import read_schema
 
 # The keys that lead to a value. None stands for any item of a list.
@@ -35,6 +36,13 @@ _DESCRIBING = {
         "x-quote",
     ),
 }
+_TYING = {
+    *("not", "if", "enum", "const", "minProperties", "maxProperties", "patternProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_ROOT_ONLY = ("$schema", "$id", "$anchor", "$defs", "definitions")
+_QUOTE_OR_BLANK = {"anyOf": [{"x-quote": True}, {"const": ""}]}
+_UNCHANGED = "unchanged-schema"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -49,6 +57,7 @@ class Field:
     has_unique_items: bool = False
     description: str = ""
     is_unrestricted: bool = False  # No keyword limits it beyond its type and its members.
+    is_tied: bool = False  # Whether it is needed depends on the rest of its object, as in a union.
 
     @property
     def name(self) -> str:
@@ -59,11 +68,29 @@ class Field:
     def may_be_empty(self) -> bool:
         return not self.is_required or "null" in self.types or self.may_be_blank
 
+    @property
+    def empty_form(self) -> list[Any] | str | None:
+        return None if "null" in self.types else [] if "array" in self.types else ""
+
+    @property
+    def may_be_left_out(self) -> bool:
+        """Whether an answer without it can be completed to a valid record."""
+        return self.may_be_empty and not self.is_tied
+
+
+class _Member(NamedTuple):
+    path: FieldPath
+    schemas: list[Any]
+    is_required: bool = True
+    is_tied: bool = False
+
 
 class _Marks(NamedTuple):
     quoted: set[FieldPath]
     on_the_way: set[FieldPath]  # Those fields and all that hold them.
     asks_all: bool
+    copies: dict[str, Any]  # Of recursive definitions, by their new names.
+    is_in_recursion: bool = False
 
 
 class RecordSchema:
@@ -72,13 +99,17 @@ class RecordSchema:
         self._root = read_schema(source)
         self.fields: dict[FieldPath, Field] = {}  # Objects and lists too, each before what it holds.
         self._children: dict[FieldPath, list[Field]] = {}
-        pending: list[tuple[FieldPath, list[Any], bool]] = [((), [self._root], True)]
-        for path, schemas, is_required in pending:  # The list grows, so the upper levels come first.
-            options = [option for schema in schemas for option in self._options(schema)]
-            self.fields[path] = field = _field(path, options, is_required)
+        self._paths: dict[int, list[FieldPath]] = {}  # Where each part of the schema applies, by its id.
+        self._is_recursive: dict[int, bool] = {}
+        pending = [_Member((), [self._root])]
+        for member in pending:  # The list grows, so the upper levels come first.
+            path, options = member.path, self._options(member.schemas)
+            self.fields[path] = field = _field(member, options)
+            for option in options:
+                self._paths.setdefault(id(option), []).append(path)
             self._children.setdefault(path[:-1], []).extend([field] * bool(path))
             if len(path) < _MAX_DEPTH and len(pending) < _MAX_FIELDS:
-                pending += _members(path, options)
+                pending += _members(member, options)
 
     def children(self, path: FieldPath) -> list[Field]:
         return self._children.get(path, [])
@@ -95,8 +126,14 @@ class RecordSchema:
     def for_model(self, quoted: Collection[FieldPath], asks_all: bool) -> str:
         """The schema that the model writes under. A quoted field may be left out, or with `asks_all`, be null."""
         on_the_way = {path[:length] for path in quoted for length in range(len(path) + 1)}
-        marks = _Marks(set(quoted), on_the_way, asks_all)
-        return json.dumps(self._marked(self._root, (), marks, ()), ensure_ascii=False)
+        marks = _Marks(set(quoted), on_the_way, asks_all, {})
+        changed = self._marked(self._root, (), marks, ())
+        # A reference to a field, or to the root, must not follow the changes that were made there.
+        if any(map(_is_into_fields, _objects_in([changed, marks.copies]))):
+            marks.copies[_UNCHANGED] = _inner(self._root)
+        if marks.copies:
+            changed = _redirected(changed | {"$defs": changed.get("$defs", {}) | marks.copies})
+        return json.dumps(changed, ensure_ascii=False)
 
     def completed(self, value: Any, path: FieldPath = ()) -> Any:
         """Gives a required field that has no value its empty form, and puts the fields in the schema's order."""
@@ -110,19 +147,22 @@ class RecordSchema:
             if key in value and not (value[key] is None and field.types and "null" not in field.types):
                 whole[key] = self.completed(value[key], field.path)
             elif field.is_required and (field.may_be_blank or field.types & {"null", "array"}):
-                whole[key] = None if "null" in field.types else [] if "array" in field.types else ""
+                whole[key] = field.empty_form
+            elif field.is_required and field.types == {"object"}:
+                whole[key] = self.completed({}, field.path)
         named = {field.path[-1] for field in self.members(path)}
         return whole | {key: part for key, part in value.items() if key not in named}
 
-    def _options(self, schema: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
-        """The schema and all that it combines. In a union, a field is known if any option has it."""
-        if isinstance(schema, dict) and depth < _MAX_DEPTH:
-            yield schema
-            for inner in [
-                referenced(schema, self._root),
-                *(each for key in _COMBINERS for each in _listed(schema.get(key))),
-            ]:
-                yield from self._options(inner, depth + 1)
+    def _options(self, schemas: list[Any]) -> list[dict[str, Any]]:
+        """The schemas and all that they combine, each once. In a union, a field is known if any option has it."""
+        found: dict[int, dict[str, Any]] = {}
+        pending = schemas[::-1]
+        while pending:
+            if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
+                found[id(schema)] = schema
+                combined = (each for key in _COMBINERS for each in _listed(schema.get(key)))
+                pending += reversed([referenced(schema, self._root), *combined])
+        return list(found.values())
 
     def _marked(self, schema: Any, path: FieldPath, marks: _Marks, seen: tuple[int, ...]) -> Any:
         """A shared definition is copied, since it may be quoted in one place only."""
@@ -135,10 +175,10 @@ class RecordSchema:
         changed = {key: list(map(marked, part)) if key in _COMBINERS else part for key, part in schema.items()}
         if isinstance(target := referenced(schema, self._root), dict):
             del changed["$ref"]
-            copy = {key: part for key, part in marked(target).items() if key not in ("$id", "$anchor", "$defs")}
+            copy = self._shared_copy(target, marks) if self._leads_to_itself(target) else _inner(marked(target))
             changed["allOf"] = [copy, *changed.get("allOf", ())]
-        paths = (field.path for field in self.members(path) if field.path in marks.quoted and field.may_be_empty)
-        may_be_empty = [str(each[-1]) for each in paths]
+        members = (field for field in self.members(path) if field.path in marks.quoted and not marks.is_in_recursion)
+        may_be_empty = [str(field.path[-1]) for field in members if field.may_be_left_out]
         if isinstance(required := schema.get("required"), list):
             changed["required"] = [key for key in required if key not in may_be_empty]
         if isinstance(properties := schema.get("properties"), dict):
@@ -150,17 +190,32 @@ class RecordSchema:
                     changed["properties"][key] = {"anyOf": options, "description": field.description}
         if "items" in schema:
             changed["items"] = marked(schema["items"], None)
-        return changed | {"x-quote": True} if path in marks.quoted and not seen else changed
+        return _quoted(changed, self.fields[path], marks) if path in marks.quoted and not seen else changed
+
+    def _shared_copy(self, target: dict[str, Any], marks: _Marks) -> dict[str, Any]:
+        """A recursive definition is quoted at every depth as at the first, and keeps its required fields."""
+        name = f"quoted-{list(self._paths).index(id(target))}"
+        if name not in marks.copies:
+            marks.copies[name] = True  # Ends the recursion.
+            first = next(path for path in self._paths[id(target)] if path in marks.on_the_way)
+            marks.copies[name] = _inner(self._marked(target, first, marks._replace(is_in_recursion=True), ()))
+        return {"$ref": f"#/$defs/{name}"}
+
+    def _leads_to_itself(self, target: dict[str, Any]) -> bool:
+        if id(target) not in self._is_recursive:
+            reached, pending = set[int](), [target]
+            while pending and id(target) not in reached:
+                for schema in _objects_in(_inner(pending.pop())):
+                    if isinstance(found := referenced(schema, self._root), dict) and id(found) not in reached:
+                        reached.add(id(found))
+                        pending.append(found)
+            self._is_recursive[id(target)] = id(target) in reached
+        return self._is_recursive[id(target)]
 
 
 def referenced(schema: Mapping[str, Any], root: Any) -> Any:
     """What the schema's `$ref` points to, if that is a JSON pointer into `root`."""
-    reference, target = schema.get("$ref"), root
-    if not (isinstance(reference, str) and reference.startswith("#") and reference[1:2] in ("", "/")):
-        return None
-    for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+    return value_at(root, unquote(schema["$ref"])) if _has_pointer(schema) else None
 
 
 def leaves(value: Any, steps: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
@@ -184,7 +239,43 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def _field(path: FieldPath, options: list[dict[str, Any]], is_required: bool) -> Field:
+def _quoted(schema: dict[str, Any], field: Field, marks: _Marks) -> dict[str, Any]:
+    """A field that cannot be left out may be blank instead."""
+    is_needed = field.is_tied or marks.is_in_recursion or not field.path
+    if is_needed and field.may_be_blank and field.path[-1:] != (None,):
+        return schema | {"allOf": [*schema.get("allOf", ()), _QUOTE_OR_BLANK]}
+    return schema | {"x-quote": True}
+
+
+def _has_pointer(schema: Mapping[str, Any]) -> bool:
+    return isinstance(reference := schema.get("$ref"), str) and reference[:2] in ("#", "#/")
+
+
+def _is_into_fields(schema: Mapping[str, Any]) -> bool:
+    return _has_pointer(schema) and not unquote(schema["$ref"]).startswith(("#/$defs/", "#/definitions/"))
+
+
+def _redirected(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return list(map(_redirected, part)) if isinstance(part, list) else part
+    moved = {"$ref": f"#/$defs/{_UNCHANGED}{part['$ref'][1:]}"} if _is_into_fields(part) else {}
+    return {key: _redirected(inner) for key, inner in part.items()} | moved
+
+
+def _inner(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema as it can stand inside another."""
+    return {key: part for key, part in schema.items() if key not in _ROOT_ONLY}
+
+
+def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
+    pending = [document]
+    while pending:
+        if isinstance(part := pending.pop(), dict):
+            yield part
+        pending += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+
+
+def _field(member: _Member, options: list[dict[str, Any]]) -> Field:
     types = {name for option in options for name in _listed(option.get("type")) if isinstance(name, str)}
     choices = [value for option in options for value in _listed(option.get("enum"))]
     choices += [option["const"] for option in options if "const" in option]
@@ -194,34 +285,43 @@ def _field(path: FieldPath, options: list[dict[str, Any]], is_required: bool) ->
     is_free_text = is_text and not any(key in option for option in options for key in _NOT_FREE)
     may_be_blank = is_text and not any(option.get(key) for option in options for key in _NEEDS_TEXT)
     description = next((text for option in options if isinstance(text := option.get("description"), str)), "")
-    num_objects = sum("properties" in option for option in options)
-    is_unrestricted = num_objects < 2 and all(option.keys() <= _DESCRIBING for option in options)
+    objects = [option["properties"] for option in options if isinstance(option.get("properties"), dict)]
+    required = {str(key) for option in options for key in _listed(option.get("required"))}
+    is_one_object = len(objects) < 2 and all(required <= properties.keys() for properties in objects)
+    is_unrestricted = is_one_object and all(option.keys() <= _DESCRIBING for option in options)
     is_unique = any(option.get("uniqueItems") is True for option in options)
     return Field(
-        path,
+        member.path,
         frozenset(types),
-        is_required,
+        member.is_required,
         is_free_text,
         may_be_blank,
         tuple(choices),
         is_unique,
         description,
         is_unrestricted,
+        member.is_tied,
     )
 
 
-def _members(path: FieldPath, options: list[dict[str, Any]]) -> list[tuple[FieldPath, list[Any], bool]]:
+def _members(owner: _Member, options: list[dict[str, Any]]) -> list[_Member]:
     named: dict[str, list[Any]] = {}
-    objects = [option for option in options if isinstance(option.get("properties"), dict)]
-    for key, inner in (item for option in objects for item in option["properties"].items()):
-        named.setdefault(key, []).append(inner)
+    for option in options:
+        for key, inner in option["properties"].items() if isinstance(option.get("properties"), dict) else ():
+            named.setdefault(key, []).append(inner)
     # What only some options of a union require is not added to an answer.
-    is_union = len(objects) > 1 and any(key in option for option in options for key in ("anyOf", "oneOf"))
-    lists = [set(map(str, _listed(option.get("required")))) for option in (objects if is_union else options)]
-    required = set.intersection(*lists) if is_union else set().union(*lists)
-    found = [((*path, key), schemas, key in required) for key, schemas in named.items()]
+    objects = [option for option in options if "properties" in option or "required" in option]
+    has_choice = len(owner.schemas) > 1 or any(key in option for option in options for key in ("anyOf", "oneOf"))
+    is_union = len(objects) > 1 and has_choice
+    lists = [set(map(str, _listed(option.get("required")))) for option in objects]
+    required = set.intersection(*lists) if is_union else set[str]().union(*lists)
+    if len(owner.schemas) == 1 and options:
+        required |= set(map(str, _listed(options[0].get("required"))))
+    is_tied = is_union or any(option.keys() & _TYING for option in options)
+    path = owner.path
+    found = [_Member((*path, key), each, key in required, is_tied or len(each) > 1) for key, each in named.items()]
     items = [option["items"] for option in options if isinstance(option.get("items"), dict)]
-    return [*found, *[((*path, None), items, True)] * bool(items)]
+    return [*found, *[_Member((*path, None), items)] * bool(items)]
 
 
 def _listed(value: Any) -> list[Any]:

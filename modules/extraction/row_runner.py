@@ -45,6 +45,8 @@ _MAX_ROWS_IN_PARTS = 2  # At once. If all long rows advanced together, none woul
 _FEWER_EXAMPLES = "Some rows were asked with fewer examples, since the context has no room for all."
 _IN_PARTS = "Some texts are too long for the context. They were asked in parts, and the answers were joined."
 _NEEDS_SCHEMA = "A long text is asked in parts only under a JSON Schema, since a grammar's answers cannot be joined."
+_PARTS_ADVICE = "Make a field optional if a text may lack it, and let a list hold the items of the whole text."
+_QUOTES_ADVICE = "Loosen that rule, so that a field may be empty if the text lacks it."
 _NO_ROOM_FOR_PARTS = "The prompt's own words and the schema leave no room to ask the text in parts."
 
 
@@ -125,6 +127,8 @@ class RowRunner:
         reply = await self._ask(_Question(row, chat, self._prompts.constraint), reply_tokens)
         if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
             failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
+        if self._prompts.quoted and not failure:  # The model wrote under another schema than the user's.
+            return _Reply(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
         return reply
 
     async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _Reply:
@@ -152,12 +156,15 @@ class RowRunner:
 
     async def _joined(self, row: Row, answers: Sequence[Answer], schema: RecordSchema) -> Record:
         output, fields = await asyncio.to_thread(join, answers, schema)
-        text = json.dumps(output, ensure_ascii=False)
+        record = Record(input=row.values, output=output, error=None, fields=fields)
+        cause = f"The answers for its {len(answers):,} parts, once joined, fail"
+        return await self._checked(row, record, cause, _PARTS_ADVICE)
+
+    async def _checked(self, row: Row, record: Record, cause: str, advice: str) -> Record:
+        text = json.dumps(record["output"], ensure_ascii=False)
         if violation := await self._generator.find_violation(self._recipe.constraint, text, self._recipe.settings.user):
-            cause = f"The answers for its {len(answers):,} parts, once joined, fail the schema: {violation}."
-            advice = "Make a field optional if a text may lack it, and let a list hold the items of the whole text."
-            return _failed(row, ErrorCode.CONSTRAINT_VIOLATED, f"{cause} {advice}", text=text)
-        return Record(input=row.values, output=output, error=None, fields=fields)
+            return _failed(row, ErrorCode.CONSTRAINT_VIOLATED, f"{cause} the schema: {violation}. {advice}", text=text)
+        return record
 
     async def _ask(self, question: _Question, reply_tokens: int) -> _Reply:
         for is_alone in _ATTEMPT_RUNS_ALONE:

@@ -48,6 +48,14 @@ class Violation(NamedTuple):
     steps: tuple[str | int, ...]  # They lead to the value at fault.
     rule: str  # Completes a sentence that begins with the value's name.
 
+    def __str__(self) -> str:
+        return f"{field_name(self.steps)} {self.rule}"
+
+
+def field_name(steps: Sequence[str | int]) -> str:
+    """As in a table's header, with a list's items counted from 1."""
+    return "".join(f" #{step + 1}" if isinstance(step, int) else f".{step}" for step in steps)[1:] or "output"
+
 
 async def find_violations(
     outputs: Sequence[Any], constraint: Constraint, grammars: "GrammarService", user: str
@@ -61,16 +69,25 @@ async def find_violations(
 
 def _violations(constraint: Constraint, outputs: Sequence[Any]) -> list[Violation | None]:
     """Runs in a sandbox, which alone needs the compilers."""
-    from modules.grammar.compiler import first_violation, normalized_source  # noqa: PLC0415
+    from modules.grammar.compiler import compile_constraint, normalized_source  # noqa: PLC0415
+    from modules.grammar.matcher import Matcher  # noqa: PLC0415
     from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
+    from modules.grammar.token_table import TokenTable  # noqa: PLC0415
 
     if constraint.kind is ConstraintKind.JSON_SCHEMA:
         validator = validator_for(normalized_source(constraint))
         return [_first(validator.errors(output)) for output in outputs]
-    reasons = (
-        first_violation(constraint, [text]) if isinstance(text, str) else (0, "it is no text") for text in outputs
-    )
-    return [reason and Violation((), f"does not fit the grammar: {reason[1]}") for reason in reasons]
+    compiled = compile_constraint(constraint)
+    matcher = None if compiled.token_terminals else Matcher(TokenTable.of_bytes(), compiled)
+
+    def violation(text: Any) -> Violation | None:
+        if not isinstance(text, str):
+            return Violation((), "does not fit the grammar: it is no text")
+        if matcher is None or (verdict := matcher.match(text)).status == "complete":
+            return None
+        return Violation((), f"does not fit the grammar: it stops matching after {verdict.offset:,} characters")
+
+    return list(map(violation, outputs))
 
 
 def _first(errors: Iterable["ValidationError"]) -> Violation | None:

@@ -4,7 +4,6 @@ Some input is very slow to compile, so call these functions in a sandbox.
 """
 
 import pkgutil
-from collections.abc import Sequence
 from dataclasses import replace
 
 from modules.contracts.constraints import (
@@ -72,23 +71,6 @@ def find_violation(constraint: Constraint, text: str) -> str | None:
     from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
 
     return validator_for(normalized_source(constraint)).violation(text)
-
-
-def first_violation(constraint: Constraint, texts: Sequence[str]) -> tuple[int, str] | None:
-    """The index of the first text that the constraint refuses, and why. A schema takes JSON in any layout."""
-    if constraint.kind is ConstraintKind.JSON_SCHEMA:
-        reasons = (find_violation(constraint, text) for text in texts)
-    else:
-        from modules.grammar.matcher import Matcher  # noqa: PLC0415
-        from modules.grammar.token_table import TokenTable  # noqa: PLC0415
-
-        compiled = compile_constraint(constraint)
-        matcher = None if compiled.token_terminals else Matcher(TokenTable.of_bytes(), compiled)
-        verdicts = (matcher.match(text) for text in texts) if matcher else ()
-        reasons = (
-            None if v.status == "complete" else f"it stops matching after {v.offset:,} characters" for v in verdicts
-        )
-    return next(((index, reason) for index, reason in enumerate(reasons) if reason), None)
 
 
 def read_grammar(kind: ConstraintKind, source: str) -> Grammar:

@@ -6,7 +6,7 @@ The result types are here, not in the explorer, so that the server can unpickle 
 import difflib
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from modules.contracts.constraints import Diagnostic, Position, Verdict
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -60,6 +60,20 @@ def position_in(text: str, offset: int, start: Position | None = None) -> Positi
 
 def pointer_to(pointer: str, *steps: object) -> str:
     return pointer + "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in steps)
+
+
+def steps_of(pointer: str) -> tuple[str, ...]:
+    return tuple(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
+
+
+def value_at(document: Any, pointer: str) -> Any:
+    """None if the pointer leads nowhere."""
+    for step in steps_of(pointer):
+        if isinstance(document, list):
+            document = document[int(step)] if step.isdecimal() and int(step) < len(document) else None
+        else:
+            document = document.get(step) if isinstance(document, dict) else None
+    return document
 
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:

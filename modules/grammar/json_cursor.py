@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
+from modules.grammar.diagnostics import pointer_to
+
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET, _BRACE = b'"\\,:[{'
 _OPENING, _CLOSING, _BLANK = b"[{", b"]}", b" \t\n\r"
 _ENDS_OF_WORD = b",]}" + _BLANK
@@ -121,5 +123,4 @@ class JsonCursor:
         return Effect.LEADS_ON
 
     def _place(self, steps: Sequence[str | int]) -> Place:
-        path = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
-        return Place(self._num_calls - 1 if self._num_calls else None, path)
+        return Place(self._num_calls - 1 if self._num_calls else None, pointer_to("", *steps))

@@ -6,6 +6,7 @@ from itertools import chain
 
 import regex
 
+from modules.grammar.charsets import UNSPACED_SCRIPTS
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_QUOTED_CHARACTERS, matching_terminals
 
@@ -16,9 +17,7 @@ _VISIBLE = r'([^\s"\\]|\\["\\])'
 PLAIN_QUOTE = rf'("\"" SOURCE "\"") & /"{_VISIBLE}(([^"\\]|\\.)*{_VISIBLE})?"/'
 RAW_QUOTE = r"RAW_SOURCE & /\S((?s:.*)\S)?/"  # For a string that is written without escapes.
 
-# These scripts put no space between words, or in Korean before a particle, so a quote may end after any character.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
-_WORD_OR_CHARACTER = regex.compile(rf"[\w--[{_UNSPACED}]]+|\s|\X", regex.VERSION1)
+_WORD_OR_CHARACTER = regex.compile(rf"[\w--[{UNSPACED_SCRIPTS}]]+|\s|\X", regex.VERSION1)
 
 
 def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = False) -> tuple[str, frozenset[str]]:

@@ -8,6 +8,7 @@ import pytest
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.extraction.examples import check_examples, open_examples, read_examples
+from modules.extraction.export import export
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, PromptTemplate, Recipe, default_prompt
 from modules.grammar.service import GrammarService
@@ -64,6 +65,33 @@ def test_an_earlier_result_gives_its_good_rows(tmp_path):
     assert example[:2] == ({"text": "b"}, {"city": "b"})
 
 
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl"])
+@pytest.mark.parametrize("other_column", ["id", "error", "product"])
+def test_a_result_is_read_as_it_was_written(tmp_path, suffix, other_column):
+    more = {"error": TEXT, "grade": {"enum": ["1", 2]}}
+    constraint = constraint_of(ORDER | {"properties": ORDER["properties"] | more, "required": ["product", "to"]})
+    output = {"product": "=1+1", "count": 0, "gift": False, "to": {}, "tags": [], "error": "E4", "grade": "1"}
+    cells, doubt = {other_column: "7", "text": "-a"}, {"/count": {"confidence": 0.1, "span": None}}
+    records = [
+        {"input": cells, "output": None, "error": {"code": "incomplete", "message": "Cut off."}},
+        {"input": cells, "output": output, "error": None, "fields": doubt},
+    ]
+    export(lambda: records, path := tmp_path / f"result.{suffix}", len(records))
+    (example,) = read_examples(open_examples(path, constraint), constraint, PromptTemplate("{text}", list(cells)))
+    assert (example.values["text"], example.output) == ("-a", output)
+
+
+@pytest.mark.parametrize(("schema", "output"), [(TEXT, ""), (NULLABLE, None), ({"type": "array", "items": TEXT}, [])])
+def test_an_empty_cell_is_an_empty_answer_of_any_type(tmp_path, schema, output):
+    assert read(tmp_path, schema, "text,output\na,\n")[0].output == output
+
+
+def test_a_list_of_quotes_is_shown_for_any_valid_example():
+    pairs = [("Nothing", None), ("To Ghent", {"city": "Ghent", "day": "Monday", "more": {"a": 1}})]
+    shown = turns(builder({"anyOf": [TRIP, {"type": "null"}]}, pairs, quote=True), "Hello")
+    assert shown[1::2] == ["[]", '[["Ghent", "city"]]']
+
+
 def test_a_misnamed_column_is_not_taken_for_an_empty_field(tmp_path):
     with pytest.raises(GramaryeError, match=r"no column for 'city'.*'town'"):
         read(tmp_path, TRIP, "text,town,day\na,b,c\n")
@@ -71,8 +99,8 @@ def test_a_misnamed_column_is_not_taken_for_an_empty_field(tmp_path):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(("schema", "content", "words"), [
-    (ORDER, "text,product,count\na,x,1\nb,y,many\n", r"line 3: the value at \$.count"),
-    ('root ::= "yes" | "no"', "text,output\na,yes\nb,nope\n", "line 3: it stops matching after 2"),
+    (ORDER, "text,product,count\na,x,1\nb,y,many\n", "line 3: count must be a whole number"),
+    ('root ::= "yes" | "no"', "text,output\na,yes\nb,nope\n", "line 3: output does not fit the grammar: .* after 2"),
 ])  # fmt: skip
 async def test_an_answer_that_breaks_the_constraint_is_named(tmp_path, schema, content, words):
     async with aclosing(GrammarService()) as grammars:

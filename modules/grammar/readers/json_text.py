@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from modules.contracts.constraints import Constraint, Diagnostic, Position
 from modules.grammar.compiler import normalized_source
-from modules.grammar.diagnostics import position_in, refuse, with_excerpt
+from modules.grammar.diagnostics import position_in, refuse, steps_of, with_excerpt
 from modules.grammar.ir import Grammar, Text, choice
 from modules.grammar.schema.wrappers import unwrap
 
@@ -146,11 +146,11 @@ def _finite(text: str) -> float:
 def _offset_of_pointer(source: str, pointer: str) -> int:
     """The source is valid JSON. A pointer that leads nowhere stops at the last part that exists."""
     offset = value = _skip_separators(source, 0)
-    for step in pointer.split("/")[1:]:
+    for step in steps_of(pointer):
         members = {name: offsets for name, *offsets in _members(source, value)}
-        if (name := step.replace("~1", "/").replace("~0", "~")) not in members:
+        if step not in members:
             break
-        offset, value = members[name]
+        offset, value = members[step]
     return offset
 
 

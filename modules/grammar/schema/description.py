@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from modules.contracts.constraints import SchemaDescription
-from modules.grammar.diagnostics import pointer_to
+from modules.grammar.diagnostics import pointer_to, value_at
 from modules.grammar.readers.json_text import read_schema
 from modules.grammar.schema.canonical import CanonicalSchema, canonicalize
 from modules.grammar.schema.keywords import Schema, SchemaObject
@@ -140,7 +140,9 @@ class _Writer:
         return list(parts.values())
 
     def _description(self, pointers: Sequence[str], parts: Sequence[SchemaObject]) -> str:
-        written = (_at(self._document, f"{at}/description") for at in (*pointers, *(part.pointer for part in parts)))
+        written = (
+            value_at(self._document, f"{at}/description") for at in (*pointers, *(part.pointer for part in parts))
+        )
         text = next((text.strip() for text in written if isinstance(text, str) and text.strip()), "")
         if not (text and self._detail.description_characters):
             return ""
@@ -243,15 +245,6 @@ def _types_of(parts: Sequence[SchemaObject]) -> list[str]:
         return list(stated)
     implied = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
     return list(dict.fromkeys(kind for key, kind in implied.items() if any(key in part for part in parts)))
-
-
-def _at(document: Any, pointer: str) -> Any:
-    for step in pointer.split("/")[1:]:
-        if isinstance(document, list):
-            document = document[int(step)] if step.isdecimal() and int(step) < len(document) else None
-        else:
-            document = document.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(document, dict) else None
-    return document
 
 
 def _shortened(text: str, limit: int) -> str:

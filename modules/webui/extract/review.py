@@ -24,7 +24,7 @@ from modules.extraction.record_schema import RecordSchema
 from modules.extraction.violations import Violation, find_violations
 from modules.serving.services import Services
 from modules.webui.extract.record_index import Listing, Order, RecordIndex, Shown, State
-from modules.webui.extract.review_views import RowView, TableView, field_name, sources_of
+from modules.webui.extract.review_views import RowView, TableView, sources_of
 from modules.webui.extract.runs import Run, Runs
 from modules.webui.markup import render
 
@@ -145,7 +145,7 @@ class ReviewRoutes:
                 user, outputs = identity_of(request.scope).user, [row.editor.output]
                 (violation,) = await find_violations(outputs, review.constraint, self._services.grammars, user)
                 if violation:
-                    problem = f"Not saved yet: {field_name(violation.steps)} {violation.rule}."
+                    problem = f"Not saved yet: {violation}."
                     return await asyncio.to_thread(row.view, asked.middles, problem, violation) | {"outcome": "invalid"}
             if asked.action != "show":
                 await asyncio.to_thread(row.save, row.editor.correction)

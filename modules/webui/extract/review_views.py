@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from modules.extraction.corrections import Correction, evidence_in, with_correction
-from modules.extraction.editing import RecordEditor, Slot, Steps, cell_of, value_at, value_text
+from modules.extraction.editing import RecordEditor, Slot, cell_of, value_at, value_text
 from modules.extraction.evidence import FieldEvidence, doubtful_fields
 from modules.extraction.journal import Record
 from modules.extraction.record_schema import RecordSchema, is_empty, pointer_of
 from modules.extraction.tables.table import column_key
-from modules.extraction.violations import Violation
+from modules.extraction.violations import Violation, field_name
 from modules.webui.extract.marks import excerpt
 
 _MAX_COLUMNS = 100
@@ -130,11 +130,6 @@ def sources_of(record: Record, prompt_columns: Sequence[str]) -> dict[str, str]:
     keys = set(map(column_key, prompt_columns))
     names = [name for name in record["input"] if column_key(name) in keys or not keys]
     return {name: value_text(record["input"][name]) for name in names[:_MAX_COLUMNS]}
-
-
-def field_name(steps: Steps) -> str:
-    """As in a table's header, with a list's items counted from 1."""
-    return "".join(f" #{step + 1}" if isinstance(step, int) else f".{step}" for step in steps)[1:] or "output"
 
 
 def _cell_text(value: Any) -> str:
