@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from modules.grammar.service import GrammarService
 MAX_EXAMPLES = 50_000
 MAX_EXAMPLE_CHARACTERS = 50_000_000
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.000")  # Many countries write two thousand as 2.000.
 _GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")  # As a CSV result protects such text.
 
 
@@ -82,7 +84,7 @@ def read_cell(cell: Any, field: Field) -> Any:
     if not isinstance(cell, str):
         is_number = isinstance(cell, int | float) and not isinstance(cell, bool)
         return str(cell) if is_number and field.types - {"null"} == {"string"} else cell
-    text = cell.replace("\r\n", "\n").strip()
+    text = unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())  # As the prompt has its cells.
     if not text:
         return None
     if "boolean" in field.types and "string" not in field.types and text.lower() in _TRUTH:
@@ -94,7 +96,7 @@ def read_cell(cell: Any, field: Field) -> Any:
     except (ValueError, RecursionError):
         return [text] if "array" in field.types and "string" not in field.types and text[0] != "[" else text
     if isinstance(value, float) and value.is_integer() and "number" not in field.types:
-        return int(value)
+        return text if _MAYBE_THOUSANDS.fullmatch(text) else int(value)
     return [value] if field.types - {"null"} == {"array"} and not isinstance(value, list) else value
 
 

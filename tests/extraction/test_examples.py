@@ -92,6 +92,11 @@ def test_a_list_of_quotes_is_shown_for_any_valid_example():
     assert shown[1::2] == ["[]", '[["Ghent", "city"]]']
 
 
+def test_an_answer_with_separate_accents_still_counts_as_a_quote(tmp_path):
+    (example,) = read(tmp_path, TRIP, "text,city\nTo Zu\u0308rich,Zu\u0308rich\n")
+    assert ("city",) in builder(TRIP, [(example.values["text"], example.output)]).quoted
+
+
 def test_a_misnamed_column_is_not_taken_for_an_empty_field(tmp_path):
     with pytest.raises(GramaryeError, match=r"no column for 'city'.*'town'"):
         read(tmp_path, TRIP, "text,town,day\na,b,c\n")
@@ -100,6 +105,7 @@ def test_a_misnamed_column_is_not_taken_for_an_empty_field(tmp_path):
 @pytest.mark.anyio
 @pytest.mark.parametrize(("schema", "content", "words"), [
     (ORDER, "text,product,count\na,x,1\nb,y,many\n", "line 3: count must be a whole number"),
+    (ORDER, "text;product;count\na;x;2.000\n", "line 2: count must be a whole number"),
     ('root ::= "yes" | "no"', "text,output\na,yes\nb,nope\n", "line 3: output does not fit the grammar: .* after 2"),
 ])  # fmt: skip
 async def test_an_answer_that_breaks_the_constraint_is_named(tmp_path, schema, content, words):
