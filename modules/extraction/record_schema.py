@@ -172,7 +172,9 @@ class RecordSchema:
         def marked(inner: Any, *steps: str | None) -> Any:
             return self._marked(inner, (*path, *steps), marks, () if steps else (*seen, id(schema)))
 
-        changed = {key: list(map(marked, part)) if key in _COMBINERS else part for key, part in schema.items()}
+        changed: dict[str, Any] = {
+            key: list(map(marked, part)) if key in _COMBINERS else part for key, part in schema.items()
+        }
         if isinstance(target := referenced(schema, self._root), dict):
             del changed["$ref"]
             copy = self._shared_copy(target, marks) if self._leads_to_itself(target) else _inner(marked(target))
