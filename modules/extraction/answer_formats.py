@@ -188,6 +188,11 @@ class QuoteListFormat:
         for index, (text, name) in enumerate(answer):
             probability = odds.values.get(f"/{index}/0", 1.0) * odds.values.get(f"/{index}/1", 1.0)
             found.setdefault(name, {}).setdefault(text, probability)
+        # The list may lack a quote at its end, or one that the model nearly began and never came back to.
+        starts = [_json(text)[1:].encode() for text, _ in answer]
+        others = (rival for rival in odds.rivals if rival.pointer.endswith("/0") and rival.is_first)
+        skipped = sum(r.probability for r in others if not any(r.start.strip() in start for start in starts))
+        is_whole = odds.endings.get("", 1.0) * max(0.0, 1 - skipped)
         output, confidences = dict[str, Any](), {}
         for name, is_list in self._is_list.items():
             if (quotes := found.get(name)) is None:
@@ -195,7 +200,7 @@ class QuoteListFormat:
                 rivals = (r for r in odds.rivals if r.pointer.count("/") == 2 and r.pointer.endswith("/1"))
                 passed_over = sum(rival.probability for rival in rivals if label.startswith(rival.start))
                 num_absent = len(self._is_list) - len(found)
-                confidences[pointer_of((name,))] = _not_meant(passed_over, odds.endings.get("", 1.0), num_absent)
+                confidences[pointer_of((name,))] = _not_meant(passed_over, is_whole, num_absent)
             elif is_list:
                 output[name] = list(quotes)
                 confidences |= {pointer_of((name, index)): p for index, p in enumerate(quotes.values())}

@@ -20,6 +20,7 @@ class Rival(NamedTuple):
     is_key: bool
     start: bytes  # How the string would then have begun.
     probability: float
+    is_first: bool  # It would have been the string's first token.
 
 
 class ReplyOdds:
@@ -55,9 +56,9 @@ def text_probability(scores: Sequence[TokenScore]) -> float:
 
 def _rival(outcome: "_Outcome", written: bytes, probability: float) -> Rival | None:
     if outcome.key:
-        return Rival(outcome.container, True, written + outcome.key, probability)
+        return Rival(outcome.container, True, written + outcome.key, probability, not written)
     start = written + outcome.content[0].removeprefix(b'"')
-    return Rival(outcome.value, False, start, probability) if outcome.value is not None and start else None
+    return Rival(outcome.value, False, start, probability, not written) if outcome.value is not None and start else None
 
 
 class _Outcome(NamedTuple):

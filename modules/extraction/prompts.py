@@ -47,7 +47,8 @@ class PromptBuilder:
         self.quoted = _quoted_fields(recipe, self.schema, cells) if self.schema else []
         texts = ["\n".join(each.values()) for each in cells]
         self._index = ExampleIndex(texts)
-        self._glossary = Glossary(texts, [self._quoted_values(example) for example in recipe.examples])
+        is_many = len(texts) > _NUM_SHARED + _NUM_NEAREST
+        self._glossary = Glossary(texts, [self._quoted_values(example) * is_many for example in recipe.examples])
         # The examples take at most half of the context.
         self._room = min(_MAX_SHOWN_CHARACTERS, context_length * _CHARACTERS_PER_TOKEN // 2)
         has_shown_examples = any(2 * len(text) < self._room // 2 for text in texts)
@@ -57,7 +58,7 @@ class PromptBuilder:
             for index, (example, each) in enumerate(zip(recipe.examples, cells, strict=True))
         ]
         count = len(self._shots)
-        is_few = count <= _NUM_SHARED + _NUM_NEAREST and sum(shot.size for shot in self._shots) <= self._room
+        is_few = not is_many and sum(shot.size for shot in self._shots) <= self._room
         order = random.Random(0).sample(range(count), count)  # A file may be sorted by kind.
         order = [index for index in order if self._shots[index].size <= self._room // 2]
         self._shared = list(range(count)) if is_few else self._fitting(order, _NUM_SHARED, self._room // 2)
@@ -84,7 +85,7 @@ class PromptBuilder:
         return Chat([*messages, {"role": "user", "content": question}], quotable=texts)
 
     def _question(self, values: Mapping[str, Any], example: int | None = None) -> str:
-        """A value that the examples have labelled is pointed out, since not all of them can be shown."""
+        """A value that the examples have labelled is pointed out, if not all of them can be shown."""
         known = self._glossary.known_in("\n".join(self.template.texts(values).values()), example)
         hint = f"\nKnown values: {self.format.write_known(known)}" if known else ""
         return self.template.fill(values) + hint

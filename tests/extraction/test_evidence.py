@@ -65,7 +65,7 @@ def test_a_list_of_quotes_becomes_the_record():
     quotes = QuoteListFormat(constraint_of(TRIP), RecordSchema(json.dumps(TRIP)))
     tokens = '[["', {"Ghent": 0.9, "To": 0.1}, '", "', {"city": 0.7, "country": 0.3}, '"], ["', {"To": 0.07, "on": 0.93}
     output, confidences = read(quotes, *tokens, '", "city"]]')
-    assert (output, confidences) == ({"city": "Ghent", "day": ""}, {"/city": 0.57, "/country": 0.7, "/day": 1})
+    assert (output, confidences) == ({"city": "Ghent", "day": ""}, {"/city": 0.57, "/country": 0.37, "/day": 0.53})
 
 
 @pytest.mark.parametrize(

@@ -159,9 +159,10 @@ def test_many_examples_give_one_shared_start_and_then_the_nearest():
 
 def test_a_value_is_pointed_out_only_if_the_examples_usually_label_it():
     pairs = [("On Monday to Nice", {"city": "Nice", "day": "Monday"}), ("A nice monday", {"day": "monday"})]
-    shown = turns(builder(TRIP, [*pairs, ("Nice and dry", {})]), "MONDAY is nice")
+    assert turns(builder(TRIP, pairs), "MONDAY is nice")[-1] == "MONDAY is nice"  # All of them are shown.
+    shown = turns(builder(TRIP, [*pairs, ("Nice and dry", {}), *[("Hello", {})] * 11]), "MONDAY is nice")
     assert shown[-1] == 'MONDAY is nice\nKnown values: [["MONDAY", "day"]]'
-    assert shown[0] == 'On Monday to Nice\nKnown values: [["Monday", "day"]]'  # From the other example alone.
+    assert 'On Monday to Nice\nKnown values: [["Monday", "day"]]' in shown  # From the other example alone.
 
 
 def test_examples_leave_half_of_the_context():
