@@ -27,7 +27,8 @@ class Scoring:
     num_top: int = 0
     with_prompt: bool = False
     with_odds: bool = False  # Also what the constraint and the samplers made of them.
-    skips_forced: bool = False  # A forced token gets no log-probability, which saves its logits and allows drafts.
+    # For speed: a forced token gets no log-probability, drafts stay on, and masked tokens may go unlisted.
+    skips_forced: bool = False
 
 
 @dataclass(frozen=True)

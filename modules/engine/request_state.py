@@ -178,9 +178,10 @@ class RequestState:
             return
         self._num_rejected = 0
         if sample.logprobs and not self._was_steered and self.tokens[position : position + 1] == [token_id]:
-            context = ConstraintContext(
-                self._allowed.constraint_mask, self._allowed.mask.count() > 1, self._chain.is_greedy
-            )
+            context = ConstraintContext(None, True, self._chain.is_greedy)
+            if not sample.logprobs.is_all_allowed:
+                mask = self._allowed.constraint_mask
+                context = context._replace(constraint_mask=mask, had_alternatives=self._allowed.mask.count() > 1)
             self.output.score_next(sample.logprobs, context)
         self._prepare_next_token()
         self.output.skip_forced()

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from modules.contracts.generation import Candidate, Odds, Origin, Scoring, TokenScore
@@ -14,6 +17,8 @@ from modules.sampling.samplers import sanitize
 from modules.sampling.transfers import HostCopy
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -infinity.
+_RIVAL_DISTANCE = 6.0  # A token further below the sampled one is less than a 400th as likely.
+_MAX_CHECKED_RIVALS = 100
 
 
 class RowLogprobs(NamedTuple):
@@ -23,6 +28,7 @@ class RowLogprobs(NamedTuple):
     # With `with_odds`: the top ids after the mask and the samplers, and the final value for each id in `raw`.
     final_top_ids: list[int]
     final: dict[int, float]
+    is_all_allowed: bool = False  # The ids were checked one by one, and there is no mask to ask.
 
 
 class ConstraintContext(NamedTuple):
@@ -48,6 +54,20 @@ def gather_logprobs(
         return RowLogprobs(ids[1], top_ids, raw_by_id, final_top_ids, final_by_id)
 
     return lambda: list(map(read, *(part() for part in parts)))
+
+
+def rival_logprobs(row: NDArray[np.float32], token_id: int, allowed: TokenMask, num_top: int) -> RowLogprobs | None:
+    """The allowed tokens that come close to the sampled one, without the full mask. None if too many do."""
+    close = np.flatnonzero(row > row[token_id] - _RIVAL_DISTANCE)
+    if len(close) > _MAX_CHECKED_RIVALS or not np.isfinite(top := row.max()):
+        return None
+    total = float(top + np.log(np.exp(row - top).sum()))
+    rivals = (i for i in close[np.argsort(-row[close])].tolist() if i == token_id or i in allowed)
+    top_ids = list(islice(rivals, num_top))
+    raw = {i: float(row[i]) - total for i in (*top_ids, token_id)}
+    among_allowed = float(np.logaddexp.reduce(list(raw.values())))
+    final = {i: logprob - among_allowed for i, logprob in raw.items()}
+    return RowLogprobs(int(row.argmax()), top_ids, raw, top_ids, final, is_all_allowed=True)
 
 
 class TokenScorer:

@@ -20,7 +20,7 @@ from modules.contracts.generation import Scoring
 from modules.contracts.loader import Logits
 from modules.sampling import samplers
 from modules.sampling.chain import FeedbackRows, SamplerChain, run_stages
-from modules.sampling.logprobs import RowLogprobs, gather_logprobs
+from modules.sampling.logprobs import RowLogprobs, gather_logprobs, rival_logprobs
 from modules.sampling.masks import TokenMask, bitmask_unpack_table, unpack_masks
 from modules.sampling.noise import NUM_HASHES, NoiseKey, gumbel_argmax, gumbel_noise, token_hashes, token_salts
 from modules.sampling.samplers import FeedbackSampler
@@ -130,7 +130,8 @@ class Processor:
 
     def _sample_without_mask(self, request: SampleRequest) -> SampledToken | None:
         chain = request.chain
-        if not chain.can_skip_mask or request.scoring or (request.with_likeliest and chain.params.logit_bias):
+        needs_mask = request.scoring and not request.scoring.skips_forced
+        if not chain.can_skip_mask or needs_mask or (request.with_likeliest and chain.params.logit_bias):
             return None
         rows = [row for row in (request.logits, request.negative_logits) if row is not None]
         rows = [row.float().numpy() if isinstance(row, Tensor) else np.asarray(row, np.float32) for row in rows]
@@ -145,7 +146,12 @@ class Processor:
             row = run_stages(scores, [penalties])[0].numpy()[0]
         if (token_id := _sample_lazily(row, request.allowed, chain, key, self._host_salts)) is None:
             return None
-        return SampledToken(token_id, likeliest_id=int(rows[0].argmax()) if request.with_likeliest else None)
+        logprobs = request.scoring and rival_logprobs(rows[0], token_id, request.allowed, request.scoring.num_top)
+        if request.scoring and not logprobs:
+            return None
+        return SampledToken(
+            token_id, logprobs=logprobs, likeliest_id=int(rows[0].argmax()) if request.with_likeliest else None
+        )
 
     def _run(self, to_sample: list[SampleRequest], to_score: list[list[ScoreRequest]]) -> dict[RowRequest, RowResult]:
         host_copy = HostCopy()

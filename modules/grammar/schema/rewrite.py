@@ -90,7 +90,7 @@ class _Rewriter:
         possible = _prune(definitions)
         if "0" not in possible and self._has_unquotable:
             refuse(
-                "This value must be a quote (x-quote), and no stretch of the request's text fits it. "
+                "This value must be a quote, and no stretch of the request's text fits it. "
                 "Make it optional or allow null.",
                 pointer=self._first_impossible(definitions),
             )
