@@ -146,8 +146,8 @@ class Processor:
             row = run_stages(scores, [penalties])[0].numpy()[0]
         if (token_id := _sample_lazily(row, request.allowed, chain, key, self._host_salts)) is None:
             return None
-        logprobs = request.scoring and rival_logprobs(rows[0], token_id, request.allowed, request.scoring.num_top)
-        if request.scoring and not logprobs:
+        scoring, logprobs = request.scoring, None
+        if scoring and not (logprobs := rival_logprobs(rows[0], token_id, request.allowed, scoring.num_top)):
             return None
         return SampledToken(
             token_id, logprobs=logprobs, likeliest_id=int(rows[0].argmax()) if request.with_likeliest else None
