@@ -16,7 +16,7 @@ def test_a_call_waits_through_a_reload_and_runs_when_it_is_allowed(visit, extens
         page.get_by_label("calculate", exact=True).check()
         chat.set_parameters(temperature=0)
         chat.constrain('root ::= "§"')  # So small a model calls a tool only when the answer is even less likely.
-        chat.begin("Work out 1234 * 567.")
+        chat.begin('Calculate the expression "1234 * 567".')
         expect(waiting).to_contain_text('"expression": "1234 * 567"')
         click(page, "Stop")
         expect(page.locator(".call.stopped")).to_be_visible()
