@@ -9,14 +9,12 @@ from modules.contracts.constraints import Constraint
 from modules.contracts.generation import TokenScore
 from modules.extraction.evidence import Span, find_span
 from modules.extraction.odds import ReplyOdds, text_probability
-from modules.extraction.record_schema import FieldPath, RecordSchema, is_empty, path_of, pointer_of
+from modules.extraction.record_schema import FieldPath, RecordSchema, Steps, is_empty, path_of, pointer_of
 from modules.extraction.retrieval import KnownValue
 
 _SURE = 0.9
 _NOWHERE = float("inf")
 _SPARE_QUOTES = 3  # For fields that the model names twice.
-
-_Steps = tuple[str | int, ...]
 
 
 class AnswerFormat(Protocol):
@@ -77,7 +75,7 @@ class RecordFormat:
         return output, confidences
 
     def _empty_borrowed(
-        self, value: Any, steps: _Steps, confidences: dict[str, float], cells: Mapping[str, str]
+        self, value: Any, steps: Steps, confidences: dict[str, float], cells: Mapping[str, str]
     ) -> None:
         """Asked for a field that the text lacks, a model repeats another field's words rather than write null.
 
@@ -122,7 +120,7 @@ class RecordFormat:
         keys = sorted(parts, key=lambda key: parts[key][0]) if is_free else list(parts)
         return min((place for place, _ in parts.values()), default=_NOWHERE), {key: parts[key][1] for key in keys}
 
-    def _fields(self, value: Any, steps: _Steps) -> Iterator[tuple[_Steps, Any]]:
+    def _fields(self, value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
         """Each leaf in the schema's order, with those that the record lacks."""
         members = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
         if isinstance(value, dict) and (value or members):
@@ -134,7 +132,7 @@ class RecordFormat:
         else:
             yield steps, value
 
-    def _absence(self, steps: _Steps, odds: ReplyOdds) -> float:
+    def _absence(self, steps: Steps, odds: ReplyOdds) -> float:
         """The model may have meant the field where it chose another key, or where it ended the object."""
         if not steps:
             return 1.0

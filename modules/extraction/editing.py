@@ -12,12 +12,10 @@ from modules.extraction.corrections import Correction, evidence_in, evidence_out
 from modules.extraction.evidence import FieldEvidence, Span, find_span
 from modules.extraction.examples import read_cell
 from modules.extraction.journal import Record
-from modules.extraction.record_schema import Field, RecordSchema, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import Field, RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
 
 MAX_VALUE_CHARACTERS = 100_000
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-
-Steps = tuple[str | int, ...]
 
 
 class Slot(NamedTuple):

@@ -6,16 +6,15 @@ from typing import Any
 
 from modules.extraction.evidence import FieldEvidence
 from modules.extraction.parts import Part
-from modules.extraction.record_schema import Field, RecordSchema, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import Field, RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
 
-_Steps = tuple[str | int, ...]
 _ABSENT = object()
 
 
 class Answer:
     """What one part says of one field, object or list. `fields` has the part's evidence, with spans in the part."""
 
-    def __init__(self, part: Part, value: Any, fields: Mapping[str, FieldEvidence], steps: _Steps = ()) -> None:
+    def __init__(self, part: Part, value: Any, fields: Mapping[str, FieldEvidence], steps: Steps = ()) -> None:
         self.part, self.value, self._fields, self._steps = part, value, fields, steps
 
     def inner(self, *steps: str | int) -> "Answer":
@@ -48,7 +47,7 @@ class Answer:
         return self.evidence["span"] if self.evidence.get("column") == self.part.column else None
 
     @cached_property
-    def scalars(self) -> dict[_Steps, "Answer"]:
+    def scalars(self) -> dict[Steps, "Answer"]:
         return {steps: self.inner(*steps) for steps, value in leaves(self.value) if not is_empty(value)}
 
 
@@ -63,7 +62,7 @@ class _Joiner:
         self._schema = schema
         self.fields: dict[str, FieldEvidence] = {}
 
-    def join(self, answers: Sequence[Answer], steps: _Steps) -> Any:
+    def join(self, answers: Sequence[Answer], steps: Steps) -> Any:
         field, filled = self._schema.fields.get(path_of(steps)), [answer for answer in answers if answer.is_filled]
         if not filled:
             return self._empty(answers, steps, field)
@@ -74,7 +73,7 @@ class _Joiner:
             return [self.join(same, (*steps, index)) for index, same in enumerate(items)]
         return self._scalar(filled, steps, field)
 
-    def _empty(self, answers: Sequence[Answer], steps: _Steps, field: Field | None) -> Any:
+    def _empty(self, answers: Sequence[Answer], steps: Steps, field: Field | None) -> Any:
         is_needed = field is not None and field.is_required and "null" not in field.types
         if is_needed and self._schema.members(path_of(steps)):
             return self._object(answers, steps)
@@ -85,13 +84,13 @@ class _Joiner:
         written = (answer.value for answer in answers if answer.value is not _ABSENT)
         return next((value for value in written if not steps or not isinstance(value, dict)), _ABSENT)
 
-    def _object(self, answers: Sequence[Answer], steps: _Steps) -> dict[str, Any]:
+    def _object(self, answers: Sequence[Answer], steps: Steps) -> dict[str, Any]:
         keys = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
         keys += [key for answer in answers if isinstance(answer.value, dict) for key in answer.value]
         values = {key: self.join([each.inner(key) for each in answers], (*steps, key)) for key in dict.fromkeys(keys)}
         return {key: value for key, value in values.items() if value is not _ABSENT}
 
-    def _scalar(self, answers: Sequence[Answer], steps: _Steps, field: Field | None) -> Any:
+    def _scalar(self, answers: Sequence[Answer], steps: Steps, field: Field | None) -> Any:
         is_choice = bool(field and field.choices)  # Its words are in the text only by chance.
 
         def rank(answer: Answer) -> tuple[bool, bool, float]:

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from modules.contracts.constraints import Constraint
@@ -41,7 +42,7 @@ class PromptBuilder:
     """Building one reads every example, so do it outside the event loop."""
 
     def __init__(self, recipe: Recipe, template: PromptTemplate, context_length: int) -> None:
-        self._recipe, self.template = recipe, template
+        self.template = template
         self.schema = record_schema(recipe.constraint)
         cells = [_cells_of(example, template) for example in recipe.examples]
         self.quoted = _quoted_fields(recipe, self.schema, cells) if self.schema else []
@@ -96,8 +97,8 @@ class PromptBuilder:
 
     def _fitting(self, order: Iterable[int], count: int, room: int) -> list[int]:
         chosen: list[int] = []
-        for index, _ in zip(order, range(4 * count), strict=False):
-            if len(chosen) < count and self._shots[index].size <= room:
+        for index in islice(order, 4 * count):
+            if self._shots[index].size <= room:
                 chosen.append(index)
                 room -= self._shots[index].size
             if len(chosen) == count:

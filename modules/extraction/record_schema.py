@@ -15,6 +15,7 @@ from modules.grammar.readers.json_text import read_schema
 
 # The keys that lead to a value. None stands for any item of a list.
 FieldPath = tuple[str | None, ...]
+Steps = tuple[str | int, ...]  # The same within one record, with each item's index.
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 10_000
@@ -220,7 +221,7 @@ def referenced(schema: Mapping[str, Any], root: Any) -> Any:
     return value_at(root, unquote(schema["$ref"])) if _has_pointer(schema) else None
 
 
-def leaves(value: Any, steps: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+def leaves(value: Any, steps: Steps = ()) -> Iterator[tuple[Steps, Any]]:
     """Each scalar, empty list and empty object, with the keys and indexes that lead to it."""
     parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     if not (value and isinstance(value, dict | list)):
@@ -229,11 +230,11 @@ def leaves(value: Any, steps: tuple[str | int, ...] = ()) -> Iterator[tuple[tupl
         yield from leaves(part, (*steps, step))
 
 
-def path_of(steps: tuple[str | int, ...]) -> FieldPath:
+def path_of(steps: Steps) -> FieldPath:
     return tuple(None if isinstance(step, int) else step for step in steps)
 
 
-def pointer_of(steps: tuple[str | int, ...]) -> str:
+def pointer_of(steps: Steps) -> str:
     return pointer_to("", *steps)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from modules.extraction.journal import Estimate, Record
 from modules.extraction.recipe import Example, PromptTemplate, digest
-from modules.extraction.record_schema import RecordSchema, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
 
 MIN_HELD_OUT = 5
 _MAX_HELD_OUT = 50
@@ -21,11 +21,9 @@ _ROWS_PER_HELD_OUT = 10
 _MAX_MISTAKES = 5
 _Z_95 = 1.96
 
-_Steps = tuple[str | int, ...]
-
 
 class _Value(NamedTuple):
-    steps: _Steps
+    steps: Steps
     value: Any
 
 
@@ -222,7 +220,7 @@ def _canonical(value: Any) -> str:
     return f"({', '.join(sorted(parts))})" if parts else ""
 
 
-def _confidence(record: Record, steps: _Steps) -> float | None:
+def _confidence(record: Record, steps: Steps) -> float | None:
     """For a value that is missing, that of the empty field around it."""
     fields = record.get("fields", {})
     pointers = (pointer_of(steps[:length]) for length in range(len(steps), -1, -1))
