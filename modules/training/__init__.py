@@ -1,0 +1,1 @@
+"""Trains LoRA adapters: on a job's examples, on chats or on plain text."""
