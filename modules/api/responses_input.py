@@ -84,22 +84,22 @@ class AgentMessageItem(WireModel):
         transcript.add_text("user", "".join(part.read() for part in self.content))
 
 
-class CallItem(WireModel):
-    type: Literal["function_call"]
+class _NamedCallItem(WireModel):
     call_id: Name
     namespace: Name | None = None
     name: Name
+
+
+class CallItem(_NamedCallItem):
+    type: Literal["function_call"]
     arguments: str
 
     def add_to(self, transcript: Transcript, tools: ToolSet) -> None:
         transcript.add_call(self.call_id, tools.name_of(self.namespace, self.name), self.arguments)
 
 
-class CustomCallItem(WireModel):
+class CustomCallItem(_NamedCallItem):
     type: Literal["custom_tool_call"]
-    call_id: Name
-    namespace: Name | None = None
-    name: Name
     input: str
 
     def add_to(self, transcript: Transcript, tools: ToolSet) -> None:

@@ -22,7 +22,9 @@ SEARCH_NAME = "tool_search"
 CUSTOM_ARGUMENT = "input"
 
 
-class FunctionTool(WireModel, NameChecked):
+class FlatFunctionTool(WireModel, NameChecked):
+    """Chat Completions nests these fields under `function`."""
+
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
@@ -80,7 +82,7 @@ class SearchTool(WireModel):
 
 
 _Member = Annotated[
-    FunctionTool | CustomTool,
+    FlatFunctionTool | CustomTool,
     Field(discriminator="type"),
     only_types(("function", "custom"), "In a namespace, a tool", "tools"),
 ]
@@ -93,7 +95,7 @@ class NamespaceTool(WireModel):
     tools: list[_Member] = Field(max_length=MAX_TOOLS)
 
 
-_AnyTool = FunctionTool | CustomTool | SearchTool | NamespaceTool | HostedTool
+_AnyTool = FlatFunctionTool | CustomTool | SearchTool | NamespaceTool | HostedTool
 Tools = Annotated[
     list[
         Annotated[
@@ -121,7 +123,7 @@ class _Key(NamedTuple):
 
 
 class DeclaredTool(NamedTuple):
-    definition: FunctionTool | CustomTool | SearchTool
+    definition: FlatFunctionTool | CustomTool | SearchTool
     namespace: NamespaceTool | None = None
 
     @property
@@ -191,7 +193,7 @@ def _flattened(tools: Sequence[_AnyTool]) -> Iterator[DeclaredTool]:
         match tool:
             case NamespaceTool():
                 yield from (DeclaredTool(member, tool) for member in tool.tools)
-            case FunctionTool() | CustomTool() | SearchTool(execution="client"):
+            case FlatFunctionTool() | CustomTool() | SearchTool(execution="client"):
                 yield DeclaredTool(tool)
 
 

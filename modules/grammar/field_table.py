@@ -77,14 +77,14 @@ class FieldRows:
     description: str = ""
 
 
-class Mistake(NamedTuple):
+class TableMistake(NamedTuple):
     row: int | None  # From 1.
     message: str
 
 
 class BuiltSchema(NamedTuple):
     source: str  # Empty if there are mistakes.
-    mistakes: list[Mistake]
+    mistakes: list[TableMistake]
 
 
 class OpenedTable(NamedTuple):
@@ -95,7 +95,9 @@ class OpenedTable(NamedTuple):
 def build_schema(table: FieldRows) -> BuiltSchema:
     """The table's JSON Schema, or the mistakes in its rows."""
     if len(table.rows) > MAX_ROWS:
-        return BuiltSchema("", [Mistake(None, f"The table has {len(table.rows):,} rows; the limit is {MAX_ROWS}.")])
+        return BuiltSchema(
+            "", [TableMistake(None, f"The table has {len(table.rows):,} rows; the limit is {MAX_ROWS}.")]
+        )
     rows: dict[_FieldPath, tuple[int, FieldRow]] = {}
     mistakes = []
     for number, row in enumerate(table.rows, 1):
@@ -108,10 +110,10 @@ def build_schema(table: FieldRows) -> BuiltSchema:
             rows[path] = (number, row)
             _schema_of(row)
         except _CellError as error:
-            mistakes.append(Mistake(number, str(error)))
+            mistakes.append(TableMistake(number, str(error)))
     mistakes += _group_mistakes(rows)
     if not rows and not mistakes:
-        mistakes.append(Mistake(None, "The table is empty. Give a field a name."))
+        mistakes.append(TableMistake(None, "The table is empty. Give a field a name."))
     if mistakes:
         return BuiltSchema("", sorted(mistakes, key=lambda mistake: mistake.row or 0))
     root = _schema_of(FieldRow(type=GROUP, description=table.description))
@@ -192,14 +194,14 @@ def _bounds(low_name: str, high_name: str, bounds: tuple[float | None, float | N
     return {name: bound for name, bound in zip((low_name, high_name), bounds, strict=True) if bound is not None}
 
 
-def _group_mistakes(rows: dict[_FieldPath, tuple[int, FieldRow]]) -> list[Mistake]:
+def _group_mistakes(rows: dict[_FieldPath, tuple[int, FieldRow]]) -> list[TableMistake]:
     mistakes = []
     parents = {path[:length] for path in rows for length in range(1, len(path))}
     for path, (number, row) in rows.items():
         if path in parents and row.type != GROUP:
-            mistakes.append(Mistake(number, f"Other rows put fields into {row.name}. Make its type “{GROUP}”."))
+            mistakes.append(TableMistake(number, f"Other rows put fields into {row.name}. Make its type “{GROUP}”."))
         elif path not in parents and row.type == GROUP:
-            mistakes.append(Mistake(number, f"The group has no fields. Add a row named like {row.name}.name."))
+            mistakes.append(TableMistake(number, f"The group has no fields. Add a row named like {row.name}.name."))
     return mistakes
 
 

@@ -33,14 +33,16 @@ _DETAILS = (_Detail(2000, 1000, 16), _Detail(300, 20, 8), _Detail(80, 8, 4), _De
 
 
 @dataclass
-class _Value:
+class _ValueSummary:
     """What is said about one value."""
 
     name: str
     kinds: list[str] = field(default_factory=list)  # Its alternatives, such as "integer" and "null".
     description: str = ""
     is_optional: bool = False
-    members: list["_Value"] = field(default_factory=list)  # Its fields, those of its items, or a union's options.
+    members: list["_ValueSummary"] = field(
+        default_factory=list
+    )  # Its fields, those of its items, or a union's options.
 
     @property
     def facts(self) -> list[str]:
@@ -70,12 +72,12 @@ def describe_schema(source: str, max_characters: int) -> SchemaDescription | Non
             return SchemaDescription(text, tuple(writer.names), tuple(writer.clues))
     while members := root.members[: len(root.members) * 9 // 10]:
         root.members = members
-        if len(text := _text(replace(root, members=[*members, _Value("and more")]), writer)) <= max_characters:
+        if len(text := _text(replace(root, members=[*members, _ValueSummary("and more")]), writer)) <= max_characters:
             return SchemaDescription(text, tuple(writer.names)[: len(members)], tuple(writer.clues))
     return None
 
 
-def _text(root: _Value, writer: "_Writer") -> str:
+def _text(root: _ValueSummary, writer: "_Writer") -> str:
     if not root.members:
         lines = [f"Answer in JSON{_in_brackets([' or '.join(root.kinds)])}."]
     elif root.kinds == ["object"] and not (writer.has_descriptions or writer.advice):
@@ -109,10 +111,10 @@ class _Writer:
         self.has_choices = self.has_descriptions = False
         self.advice = ""  # What to do with a field that has no value.
 
-    def value(self, schema: Schema, name: str, depth: int, pointer: str = "") -> _Value:
+    def value(self, schema: Schema, name: str, depth: int, pointer: str = "") -> _ValueSummary:
         """`pointer` is where the schema was written, which one that allows anything does not record."""
         parts = self._parts(schema)
-        value = _Value(name, description=self._description([pointer] * bool(pointer or not depth), parts))
+        value = _ValueSummary(name, description=self._description([pointer] * bool(pointer or not depth), parts))
         self._num_entries += 1
         unions = [part[key] for part in parts for key in ("anyOf", "oneOf") if key in part]
         if choices := next((part["enum"] for part in parts if "enum" in part), None):
@@ -164,7 +166,7 @@ class _Writer:
     def _note(self, text: str) -> None:
         self.clues[text.partition("\n")[0][:_MAX_CLUE_CHARACTERS]] = None
 
-    def _add_type(self, value: _Value, kind: str, parts: Sequence[SchemaObject], name: str, depth: int) -> None:
+    def _add_type(self, value: _ValueSummary, kind: str, parts: Sequence[SchemaObject], name: str, depth: int) -> None:
         if kind == "object":
             kind = self._object(value, parts, name, depth)
         elif kind == "array":
@@ -175,7 +177,7 @@ class _Writer:
             kind = next((part["format"] for part in parts if "format" in part and kind == "string"), kind)
         value.kinds.append(kind)
 
-    def _object(self, value: _Value, parts: Sequence[SchemaObject], name: str, depth: int) -> str:
+    def _object(self, value: _ValueSummary, parts: Sequence[SchemaObject], name: str, depth: int) -> str:
         conditional = [
             inner for part in parts for key in ("then", "else") for inner in self._parts(part.get(key, True))
         ]
@@ -190,7 +192,9 @@ class _Writer:
             value.members += self._fields(parts, owners, depth + 1)
         return "object"
 
-    def _fields(self, parts: Sequence[SchemaObject], owners: Sequence[SchemaObject], depth: int) -> Iterator[_Value]:
+    def _fields(
+        self, parts: Sequence[SchemaObject], owners: Sequence[SchemaObject], depth: int
+    ) -> Iterator[_ValueSummary]:
         required = dict.fromkeys(name for part in parts for name in part.get("required", ()))
         fields: dict[str, list[tuple[Schema, str]]] = {}
         for owner in owners:
@@ -211,7 +215,7 @@ class _Writer:
                 value.kinds = [kind for kind in value.kinds if kind != "null"]
             yield replace(value, is_optional=name not in required)
 
-    def _array(self, value: _Value, parts: Sequence[SchemaObject], name: str, depth: int) -> str:
+    def _array(self, value: _ValueSummary, parts: Sequence[SchemaObject], name: str, depth: int) -> str:
         if prefix := next((part["prefixItems"] for part in parts if part.get("prefixItems")), None):
             for index, schema in enumerate(prefix[:_MAX_ENTRIES] if depth < self._detail.depth else (), 1):
                 value.members.append(self.value(schema, f"item {index}", depth + 1))
@@ -219,7 +223,7 @@ class _Writer:
         items = next((part["items"] for part in parts if "items" in part), True)
         return self._holding(value, "list", "list of", items, f"each of {name}", depth)
 
-    def _holding(self, value: _Value, alone: str, before: str, schema: Schema, name: str, depth: int) -> str:
+    def _holding(self, value: _ValueSummary, alone: str, before: str, schema: Schema, name: str, depth: int) -> str:
         """The kind of a container whose members all follow `schema`."""
         if isinstance(schema, bool):
             return alone
@@ -228,7 +232,7 @@ class _Writer:
         value.description = " ".join(dict.fromkeys(filter(None, [value.description, inner.description])))
         return f"{before} {' or '.join(inner.kinds)}" if inner.kinds else alone
 
-    def _add_options(self, value: _Value, options: Sequence[Schema], name: str, depth: int) -> None:
+    def _add_options(self, value: _ValueSummary, options: Sequence[Schema], name: str, depth: int) -> None:
         shown = options[: max(self._detail.num_choices, _MIN_OPTIONS)]
         values = [self.value(option, name, depth) for option in shown]
         detailed = [option for option in values if option.members or option.description]

@@ -41,7 +41,7 @@ _STATES: dict[Shown, list[State]] = {
 
 
 @dataclass
-class Listing:
+class RecordListing:
     """Positions in an order that is fixed when it is made, so that no row moves. Later records join at the end."""
 
     shown: Shown
@@ -114,13 +114,15 @@ class RecordIndex:
         counts = np.bincount(np.array(self._states), minlength=len(State))
         return {shown: int(counts[states].sum()) for shown, states in _STATES.items()}
 
-    def listing(self, shown: Shown, order: Order) -> Listing:
+    def listing(self, shown: Shown, order: Order) -> RecordListing:
         positions = self._matching(shown, 0)
         if order == "doubt":
             positions = positions[np.argsort(np.array(self._confidences)[positions], kind="stable")]
-        return Listing(shown, order, positions, len(self), len(self), self._rows[0] if self else 0, self.revisions)
+        return RecordListing(
+            shown, order, positions, len(self), len(self), self._rows[0] if self else 0, self.revisions
+        )
 
-    def extend(self, listing: Listing) -> bool:
+    def extend(self, listing: RecordListing) -> bool:
         """Returns False if the listing is of other records."""
         if not 0 < listing.num_seen <= len(self) or listing.first_row != self._rows[0]:
             return False

@@ -23,7 +23,7 @@ from modules.extraction.recipe import digest, named_columns
 from modules.extraction.record_schema import RecordSchema
 from modules.extraction.violations import Violation, find_violations
 from modules.serving.services import Services
-from modules.webui.extract.record_index import Listing, Order, RecordIndex, Shown, State
+from modules.webui.extract.record_index import Order, RecordIndex, RecordListing, Shown, State
 from modules.webui.extract.review_views import RowView, TableView, sources_of
 from modules.webui.extract.runs import Run, Runs
 from modules.webui.markup import render
@@ -74,7 +74,7 @@ class _Review:
     constraint: Constraint | None  # None for a run of format 1, which did not save it.
     schema: RecordSchema | None
     index: RecordIndex
-    listings: LRUCache[str, Listing] = field(default_factory=lambda: LRUCache(_MAX_LISTINGS))
+    listings: LRUCache[str, RecordListing] = field(default_factory=lambda: LRUCache(_MAX_LISTINGS))
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def layout(self) -> RecordSchema:
@@ -219,7 +219,7 @@ def review_schema(run: Run) -> RecordSchema | None:
     return record_schema(run.setup.constraint) or RecordSchema(_TEXT_SCHEMA)
 
 
-def _page(run: Run, review: _Review, listing: Listing, page: int) -> dict[str, Any]:
+def _page(run: Run, review: _Review, listing: RecordListing, page: int) -> dict[str, Any]:
     index, start = review.index, page * _RECORDS_PER_PAGE
     if not len(index):
         return {"listing": "", "page": 0, "positions": []}
