@@ -18,13 +18,16 @@ from modules.contracts.loader import Loader
 from modules.contracts.reply_format import AnswerMarkup
 from modules.engine.allowed_tokens import describe_expected
 from modules.engine.alterations import AlterationTracker
-from modules.engine.request_state import Constrainer, DecodingRules, RequestState
+from modules.engine.request_state import DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
+from modules.engine.steering import Constrainer
 from modules.engine.tags import ReplyPlan, ReplyTracker
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.json_cursor import JsonCursor
-from modules.grammar.matcher import AnyMatcher, Matcher, MatcherCache, TokenTerminalMatcher
+from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import AnyMatcher, MatcherCache
 from modules.grammar.token_table import TokenTable
+from modules.grammar.token_terminals import TokenTerminalMatcher
 from modules.plugins.worker_hooks import WorkerHooks, WorkerScripts
 from modules.sampling.chain import is_greedy, is_seeded
 from modules.sampling.masks import TokenFilter, text_token_mask

@@ -7,7 +7,8 @@ import numpy as np
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import FinishReason
-from modules.grammar.matcher import AnyMatcher, Matcher
+from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import AnyMatcher
 from modules.sampling.masks import TokenFilter, TokenMask, pack
 
 _MAX_SHOWN_CHARACTERS = 40

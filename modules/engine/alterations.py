@@ -9,7 +9,8 @@ from modules.contracts.vocabulary import Vocabulary
 from modules.engine.prefix_cache import common_prefix_length
 from modules.grammar.call_reader import CallReader
 from modules.grammar.json_cursor import Effect, JsonCursor, Mode, Place
-from modules.grammar.matcher import AnyMatcher, Matcher
+from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import AnyMatcher
 
 _WHOLE_REPLY = Place(None, "")
 # For grammars that are not schemas, where only the characters tell closing from content.

@@ -12,12 +12,12 @@ class Detokenizer:
     """
 
     def __init__(
-        self, stops: Sequence[str], may_stop_after: Callable[[int], bool] = lambda _: True, begun_with: str = ""
+        self, stops: Sequence[str], may_stop_after: Callable[[int], bool] | None = None, begun_with: str = ""
     ) -> None:
         self._stops = sorted(filter(None, stops), key=len, reverse=True)
         self._first_characters = {stop[0] for stop in self._stops}
         self._longest_stop = max(map(len, self._stops), default=0)
-        self._may_stop_after = may_stop_after
+        self._may_stop_after = may_stop_after or (lambda _: True)
         # With surrogateescape, invalid UTF-8 keeps its length in bytes.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")
         self._num_begun = self._num_released = len(begun_with)

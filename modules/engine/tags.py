@@ -20,7 +20,7 @@ _MIN_DISTINCT_CHARACTERS = 8  # An opening without a tag is taken for prose if i
 _BLANKS = b" \t\r\n"
 
 
-class Part(Enum):
+class ReplyPart(Enum):
     START = auto()  # The model may open a thought, or go on at once.
     THOUGHT = auto()
     AFTER_THOUGHT = auto()
@@ -32,7 +32,7 @@ class Part(Enum):
 
 class Exit(NamedTuple):
     text: bytes
-    leads_to: Part
+    leads_to: ReplyPart
     call_start: bytes = b""  # How much of the calls' grammar the text stands for.
 
     @property
@@ -56,9 +56,9 @@ class ReplyPlan:
         self.table, self.thought = table, thought
         self._layout = calls.constraint.layout if calls else None
         self.must_call = bool(calls and calls.is_required)
-        self.first_part = Part.AFTER_THOUGHT if markup.follows_thought else Part.START
+        self.first_part = ReplyPart.AFTER_THOUGHT if markup.follows_thought else ReplyPart.START
         if thought and thought.is_open:
-            self.first_part = Part.THOUGHT
+            self.first_part = ReplyPart.THOUGHT
         tags = (thought.opening, thought.closing) if thought else ()
         others = [*tags, *markup.openings, *markup.endings]
         triggers = dict.fromkeys(_call_triggers(calls, others) if calls else ())
@@ -66,22 +66,25 @@ class ReplyPlan:
         is_free = not (request.constraint or self.must_call)
         self.markers = table.markers_in([*others, markup.continuation, *_shortened(triggers)])
         self.stop_ids = frozenset(filter(None, map(self.first_marker, (text.encode() for text in endings))))
-        to_calls = [Exit(text.encode(), Part.CALLS, text.encode()) for text in triggers]
-        to_answer = [Exit(text.encode(), Part.ANSWER_START) for text in markup.openings if not self.must_call]
+        to_calls = [Exit(text.encode(), ReplyPart.CALLS, text.encode()) for text in triggers]
+        to_answer = [Exit(text.encode(), ReplyPart.ANSWER_START) for text in markup.openings if not self.must_call]
         # An ending of one token is a stop token.
-        to_end = [Exit(text.encode(), Part.END) for text in endings if text.encode() not in self.markers]
+        to_end = [Exit(text.encode(), ReplyPart.END) for text in endings if text.encode() not in self.markers]
         to_end *= is_free and not request.settings.sampling.ignore_eos
         lead = markup.continuation.encode()
         # Bare JSON is too common to count as a call in the middle of a text.
         in_text = [way for way in to_calls if way.text[:1] not in b"{[" or TAG.match(way.text.decode())]
         in_text = [way._replace(text=lead + way.text) for way in in_text + to_answer * bool(lead)]
-        self.exits = {part: [*to_calls, *to_answer, *to_end] for part in (Part.START, Part.AFTER_THOUGHT)}
-        self.exits |= {part: [*in_text, *to_end] * is_free for part in (Part.ANSWER_START, Part.ANSWER)}
+        self.exits = {part: [*to_calls, *to_answer, *to_end] for part in (ReplyPart.START, ReplyPart.AFTER_THOUGHT)}
+        self.exits |= {part: [*in_text, *to_end] * is_free for part in (ReplyPart.ANSWER_START, ReplyPart.ANSWER)}
         if thought:
-            closing = Exit(thought.closing.encode(), Part.AFTER_THOUGHT)
-            self.exits[Part.START] += [Exit(thought.opening.encode(), Part.THOUGHT), closing]
+            closing = Exit(thought.closing.encode(), ReplyPart.AFTER_THOUGHT)
+            self.exits[ReplyPart.START] += [Exit(thought.opening.encode(), ReplyPart.THOUGHT), closing]
             # A model that forgets the closing still shows by its next tag that the thought is over.
-            self.exits[Part.THOUGHT] = [closing, *(way for way in to_calls + to_answer if self.first_marker(way.text))]
+            self.exits[ReplyPart.THOUGHT] = [
+                closing,
+                *(way for way in to_calls + to_answer if self.first_marker(way.text)),
+            ]
         if to_calls and max(self.encode(to_calls[0].text)) >= table.vocabulary.width:
             message = f"This model's tokenizer cannot write {to_calls[0].text.decode()}, which begins a tool call."
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Use another model.", "tools")
@@ -103,7 +106,7 @@ class ReplyPlan:
     def num_markup_tokens(self) -> int:
         """About how many tokens the markup can take up to the start of the answer or of the calls' grammar."""
         tags = (self.thought.opening, self.thought.closing) if self.thought else ()
-        ways = [way for way in self.exits[Part.AFTER_THOUGHT] if way.leads_to is Part.ANSWER_START]
+        ways = [way for way in self.exits[ReplyPart.AFTER_THOUGHT] if way.leads_to is ReplyPart.ANSWER_START]
         texts = [tag.encode() for tag in tags] + [way.text for way in ways[:1]]
         return sum(len(self.encode(text)) for text in texts) + 2 * _MAX_LINE_BREAK_TOKENS
 
@@ -118,7 +121,7 @@ class ReplyTracker:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.enter(plan.first_part)
 
-    def enter(self, part: Part, held: bytes = b"") -> None:
+    def enter(self, part: ReplyPart, held: bytes = b"") -> None:
         self.part = part
         self.is_committed = False  # What is held can only be an exit, so nothing else is allowed.
         self.held = held
@@ -136,18 +139,18 @@ class ReplyTracker:
 
     @property
     def is_between_parts(self) -> bool:
-        return self.part in (Part.START, Part.AFTER_THOUGHT, Part.ANSWER_START)
+        return self.part in (ReplyPart.START, ReplyPart.AFTER_THOUGHT, ReplyPart.ANSWER_START)
 
     @property
     def is_over_budget(self) -> bool:
-        is_thinking = self.part is Part.THOUGHT and not self.is_committed
+        is_thinking = self.part is ReplyPart.THOUGHT and not self.is_committed
         return is_thinking and self.budget is not None and self.num_tokens >= self.budget
 
     @property
     def skippable_tokens(self) -> Sequence[int]:
         """Models put line breaks around their tags."""
         has_room = self.is_between_parts and not self.held and self._num_skipped < _MAX_LINE_BREAK_TOKENS
-        return self._line_breaks if has_room and (self.plan.thought or self.part is not Part.START) else ()
+        return self._line_breaks if has_room and (self.plan.thought or self.part is not ReplyPart.START) else ()
 
     def skip(self) -> None:
         self._num_skipped += 1

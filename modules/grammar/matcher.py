@@ -6,27 +6,20 @@ llguidance's matcher reports errors only when asked, so every call to it goes th
 import bisect
 import copy
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import takewhile
 from typing import Self, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from modules.contracts.constraints import CompiledConstraint, Diagnostic, TokenTerminal, Verdict
-from modules.contracts.reply_format import CallLayout
+from modules.contracts.constraints import CompiledConstraint, Diagnostic, Verdict
 from modules.grammar.diagnostics import SourceError, refuse
-from modules.grammar.earley import Column, start_chart
 from modules.grammar.limits import (
     MATCHER_SECONDS_PER_TOKEN,
     MATCHER_SPARE_SECONDS,
-    MAX_TOKEN_PARSES,
-    cache_cost,
     matcher_limits,
 )
 from modules.grammar.token_table import TokenTable
@@ -40,10 +33,8 @@ _SLOW_TOKEN_SECONDS = 0.001
 
 _STRING_END = re.compile(rb'[^"\\]*"(?=\s*[,}\]]|\s+$)')
 
-_CACHE_BYTES = 4 * 2**20  # In bytes of program and guide; a matcher is some tens of times larger.
-
 _Result = TypeVar("_Result")
-_BoolMask = NDArray[np.bool_]
+BoolMask = NDArray[np.bool_]
 
 
 class CpuBudget:
@@ -201,7 +192,7 @@ class Matcher:
             mask[token_id] = self.allows(token_id)
         return np.packbits(mask, bitorder="little")
 
-    def compute_mask(self) -> _BoolMask:
+    def compute_mask(self) -> BoolMask:
         return _unpacked(self.compute_bitmask())[: self._width]
 
     def compute_next_bytes(self) -> list[bytes]:
@@ -281,212 +272,13 @@ class Matcher:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise _too_complex(self._matcher.get_error().splitlines()[0][:300])
+            raise too_complex(self._matcher.get_error().splitlines()[0][:300])
 
 
-class CallMatcher(Matcher):
-    """A position in tool calls. The program has their markup as text, and the model may have a token for each tag."""
-
-    def __init__(self, table: TokenTable, constraint: CompiledConstraint, layout: CallLayout) -> None:
-        super().__init__(table, constraint)
-        self._markers = table.markers_in(layout.texts)
-        self._has_more_calls = bool(layout.next_heads)
-        self._special = {token_id: name for name, token_id in self._markers.items() if table.is_special(token_id)}
-        values = layout.arguments.values if layout.arguments else ()
-        self._string_ends = "\0".join(value.closing for value in values if value.is_raw).encode()
-
-    def consume(self, token_id: int, stands_for: int | None = None) -> None:
-        if token_id in self._special:
-            self.consume_bytes(self._special[token_id])
-        else:
-            super().consume(token_id, stands_for)
-
-    def allows(self, token_id: int) -> bool:
-        if token_id not in self._special:
-            return super().allows(token_id)
-        name = self._special[token_id]
-        # A string could hold the token's name, but then it would be no tag.
-        return self._fits(name) and (name in self._string_ends or not self._fits(name[:-1] + b"~"))
-
-    def compute_bitmask(self) -> NDArray[np.uint8]:
-        bitmask = super().compute_bitmask()
-        if token_ids := list(filter(self.allows, self._special)):
-            bitmask = bitmask.copy()
-            for token_id in token_ids:
-                bitmask[token_id >> 3] |= 1 << (token_id & 7)
-        return bitmask
-
-    def encode(self, data: bytes) -> list[int]:
-        return self._table.encode_markup(data, self._markers)
-
-    def compute_forced_tokens(self) -> list[int]:
-        """Stops before a tag whose start is forced and whose end is not, so that it is never spelled in pieces."""
-        forced = self._timed(self._matcher.compute_ff_bytes) if self._can_force and not self.is_over else b""
-        if self._has_more_calls and forced.startswith(b"}"):
-            return []  # How the model cuts these braces into tokens can show whether another call follows.
-        cuts = [
-            start
-            for name in self._markers
-            for start in range(max(0, len(forced) - len(name) + 1), len(forced))
-            if name.startswith(forced[start:]) and self._fits(forced[:start] + name)
-        ]
-        if not cuts and not any(name in forced for name in self._markers):
-            return super().compute_forced_tokens()
-        token_ids = self.encode(forced[: min(cuts, default=len(forced))])
-        if not cuts and token_ids[-1] not in self._markers.values():
-            token_ids.pop()  # The model may join it with what follows.
-        return list(takewhile(self._width.__gt__, token_ids))
-
-    def _fits(self, data: bytes) -> bool:
-        return self.try_bytes(data)[0] == len(data)
-
-
-class TokenTerminalMatcher:
-    """A position in a constraint that has token terminals.
-
-    If a token fits both text and a token terminal, llguidance follows only one of the two parses. So llguidance sees
-    each terminal as a placeholder token, and every parse gets its own Matcher.
-    """
-
-    def __init__(self, table: TokenTable, constraint: CompiledConstraint) -> None:
-        self._table = table
-        placeholders = enumerate(constraint.token_terminals, table.first_placeholder)
-        self._terminals = {placeholder: _terminal_tokens(terminal, table) for placeholder, terminal in placeholders}
-        rules = "".join(f"\nt{index}: <[{placeholder}]>" for index, placeholder in enumerate(self._terminals))
-        self._parses = [Matcher(table, replace(constraint, program=constraint.program + rules, can_force=False))]
-
-    def copy(self) -> Self:
-        clone = copy.copy(self)
-        clone._parses = [parse.copy() for parse in self._parses]
-        return clone
-
-    def charge_to(self, budget: CpuBudget) -> None:
-        for parse in self._parses:
-            parse.charge_to(budget)
-
-    @property
-    def is_accepting(self) -> bool:
-        return any(parse.is_accepting for parse in self._parses)
-
-    def consume(self, token_id: int) -> None:
-        piece = self._table.vocabulary.token_bytes[token_id]
-        survivors = []
-        for parse in self._parses:
-            options = [token_id] if piece and parse.allows(token_id) else []
-            options += [
-                option for option, tokens in self._terminals.items() if tokens[token_id] and parse.allows(option)
-            ]
-            forks = [parse.copy() for _ in options[1:]] + [parse]
-            for option, fork in zip(options, forks, strict=False):
-                fork.consume(option, stands_for=token_id)
-                survivors.append(fork)
-        if len(survivors) > MAX_TOKEN_PARSES:
-            raise _too_complex("too many tokens fit both a token terminal and text")
-        self._parses = survivors
-
-    def consume_text(self, text: str) -> int:
-        """Consumes the model's tokens for the text, and returns how many characters matched.
-
-        Unless that is all of them, the matcher cannot be used further.
-        """
-        vocabulary, matched = self._table.vocabulary, bytearray()
-        for token_id in self._table.encode(text.encode(), with_special=True):
-            if token_id < vocabulary.width:
-                self.consume(token_id)
-            if token_id >= vocabulary.width or not self._parses:
-                break
-            matched += vocabulary.written(token_id)
-        return len(matched.decode(errors="ignore"))
-
-    def try_bytes(self, data: bytes) -> tuple[int, bool]:
-        return max(parse.try_bytes(data) for parse in self._parses)
-
-    def compute_forced_tokens(self) -> list[int]:
-        return []
-
-    def compute_mask(self) -> _BoolMask:
-        masks = [parse.compute_mask() for parse in self._parses]
-        masks += [
-            tokens for option, tokens in self._terminals.items() if any(parse.allows(option) for parse in self._parses)
-        ]
-        mask: _BoolMask = np.logical_or.reduce(masks)
-        return mask
-
-    def compute_next_bytes(self) -> list[bytes]:
-        return sorted({piece for parse in self._parses for piece in parse.compute_next_bytes()})
-
-    def accepts_first(self, num_bytes: int) -> bool:
-        return any(parse.accepts_first(num_bytes) for parse in self._parses)
-
-    def match(self, text: str) -> Verdict:
-        trial = self.copy()
-        if (num_matched := trial.consume_text(text)) < len(text):
-            return Verdict("invalid", num_matched)
-        return Verdict("complete" if trial.is_accepting else "prefix", len(text))
-
-
-AnyMatcher = Matcher | TokenTerminalMatcher
-
-
-class MatcherCache:
-    """Matchers for a model's recently used constraints, at their start. Copying one is faster than building it."""
-
-    def __init__(self, table: TokenTable) -> None:
-        self._table = table
-        self._lock = threading.Lock()
-        self._entries: LRUCache[CompiledConstraint, tuple[AnyMatcher, Column | None, int]] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda entry: entry[2]
-        )
-
-    def start(self, constraint: CompiledConstraint) -> tuple[AnyMatcher, Column | None]:
-        """A fresh matcher, and the first Earley column if the constraint has a guide."""
-        with self._lock:
-            entry = self._entries.get(constraint)
-        if entry is None:
-            entry = (
-                self._new_matcher(constraint),
-                start_chart(constraint.guide),
-                min(_CACHE_BYTES, cache_cost(constraint)),
-            )
-        with self._lock:
-            self._entries[constraint] = entry
-            return entry[0].copy(), entry[1]
-
-    def _new_matcher(self, constraint: CompiledConstraint) -> AnyMatcher:
-        if constraint.layout:
-            return CallMatcher(self._table, constraint, constraint.layout)
-        return (TokenTerminalMatcher if constraint.token_terminals else Matcher)(self._table, constraint)
-
-
-def _unpacked(bitmask: NDArray[np.uint8]) -> _BoolMask:
+def _unpacked(bitmask: NDArray[np.uint8]) -> BoolMask:
     return np.unpackbits(bitmask, bitorder="little").view(np.bool_)
 
 
-def _too_complex(cause: str) -> SourceError:
+def too_complex(cause: str) -> SourceError:
     message = f"The constraint is past what the matcher can follow ({cause}). Make it smaller or less ambiguous."
     return SourceError(Diagnostic("error", message))
-
-
-def _terminal_tokens(terminal: TokenTerminal, table: TokenTable) -> _BoolMask:
-    vocabulary = table.vocabulary
-    tokens: _BoolMask = np.zeros(vocabulary.width, dtype=np.bool_)
-    if terminal.name:
-        if (token_id := table.token_named(terminal.name)) is None:
-            refuse(
-                f'{terminal.name} is not one token of this model. To match it as text, write "{terminal.name}".',
-                terminal.position,
-            )
-        tokens[token_id] = True
-    for low, high in terminal.ranges:
-        if high >= vocabulary.width:
-            refuse(f"This model's token ids end at {vocabulary.width - 1}, below {high}.", terminal.position)
-        tokens[low : high + 1] = True
-    usable: _BoolMask = np.array([bool(piece) for piece in vocabulary.token_bytes])
-    usable[list(vocabulary.stop_ids)] = False
-    if not terminal.is_negated:  # A special token is written only where it is asked for by name or id.
-        limit = min(vocabulary.width, vocabulary.num_embeddings)
-        usable[[i for i in (*vocabulary.special_tokens, *vocabulary.stop_ids) if i < limit]] = True
-    tokens = usable & (~tokens if terminal.is_negated else tokens)
-    if not tokens.any():
-        refuse("This matches no token that the model can write.", terminal.position)
-    return tokens

@@ -144,7 +144,7 @@ def test_a_cut_value_is_found_in_a_begun_reply_and_in_an_incomplete_one(engine):
 def test_a_schema_without_limits_has_no_second_matcher(engine):
     schema = record(a=STRING | {"minLength": 2, "pattern": "^[a-z]{3}$"}, b=INTEGER | {"minimum": 1}, c=list_of(STRING))
     assert compile_constraint(constraint_of(schema)).unbounded == ""
-    assert engine.admission.admit(request("hi", constraint_of(schema)))._unbounded is None
+    assert engine.admission.admit(request("hi", constraint_of(schema)))._rules.answer.alterations is None
 
 
 def test_a_real_model_is_named_for_johannesburg_and_not_for_us(smollm_engine):

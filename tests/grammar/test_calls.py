@@ -13,9 +13,9 @@ from modules.conversation.chat import Tool, ToolUse
 from modules.conversation.reply_formats import learn_format
 from modules.conversation.result import GenerationResult
 from modules.conversation.tool_calls import constrain_calls
+from modules.grammar.call_matcher import CallMatcher
 from modules.grammar.call_reader import CallReader
 from modules.grammar.calls import compile_calls
-from modules.grammar.matcher import CallMatcher
 from modules.grammar.token_table import TokenTable
 from tests.support.chat_templates import STYLES
 
