@@ -33,7 +33,7 @@ def open_folder(folder: Path, encoding: str | None) -> Table:
     skipped: list[str] = []
     guessed: dict[str, list[str]] = {}
     encodings: dict[str, str | None] = {}  # Detected once, so that every pass gives the same rows. None for a document.
-    for name in _walk(folder, skipped):
+    for name in walk_files(folder, skipped):
         if _is_document(folder / name):
             encodings[name] = None
             continue
@@ -70,7 +70,7 @@ def _folder_table(folder: Path, encodings: dict[str, str | None], encoding: str 
     return Table(folder.name, list(_COLUMNS), notes, rows, read_plain_rows=plain_rows)
 
 
-def _walk(folder: Path, skipped: list[str]) -> Iterator[str]:
+def walk_files(folder: Path, skipped: list[str]) -> Iterator[str]:
     """Walks depth first, in natural order. Links to folders are skipped, since they could form a cycle."""
     pending = _reversed_entries(folder)
     while pending:

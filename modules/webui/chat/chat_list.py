@@ -7,12 +7,13 @@ import gradio as gr
 
 from modules.compat.chat_files import import_chat
 from modules.contracts.errors import GramaryeError
+from modules.conversation.participants import Participants
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import ChatSetup
 from modules.store.chats import ChatTrash, ChatTree
 from modules.store.named_files import safe_file_name
 from modules.webui.chat.composer import Composer
-from modules.webui.chat.prompt import Participants, without_missing
+from modules.webui.chat.prompt import without_missing
 from modules.webui.chat.session import ChatKey, ChatSessions, greet
 from modules.webui.chat.setup_panel import SetupPanel
 from modules.webui.events import EventRouter, UiEvent, Updates, unlocks_buttons

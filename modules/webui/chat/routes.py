@@ -21,6 +21,7 @@ from starlette.responses import HTMLResponse, Response
 from modules.api.access import identity_of
 from modules.api.endpoints import read_body
 from modules.contracts.errors import GramaryeError, as_coded
+from modules.conversation.participants import Participants, arguments_of
 from modules.store.chat_records import (
     ChatDraft,
     ChatSetup,
@@ -34,7 +35,6 @@ from modules.store.chat_records import (
 from modules.store.chats import KEPT_DAYS, ChatStore, ChatTrash
 from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
-from modules.webui.chat.prompt import Participants, arguments_of
 from modules.webui.chat.session import ActiveReply, ChatKey, ChatSessions
 from modules.webui.markdown import render_markdown
 from modules.webui.markup import notice, render

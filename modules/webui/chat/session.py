@@ -14,11 +14,11 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.participants import Participants
 from modules.store.chat_records import ChatDraft, ChatSummary, MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.database import Database
 from modules.webui.chat.generation import ChatGeneration, Decision, no_longer_waiting
-from modules.webui.chat.prompt import Participants
 from modules.webui.generation import GenerationTasks, LiveGeneration
 
 MAX_MESSAGE_CHARACTERS = 1_000_000

@@ -7,10 +7,11 @@ from typing import Any, cast, get_args
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox
 from modules.store.chat_records import ChatSetup, MessageBody, Mode
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
-from modules.webui.chat.prompt import ChatRequest, Participants
+from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.session import MAX_MESSAGE_CHARACTERS, checked_text
 from modules.webui.chat.tools import ToolPicker
 from modules.webui.context import PageContext

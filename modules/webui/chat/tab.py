@@ -14,6 +14,7 @@ import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.chat import Chat
+from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, Role, SavedChat, SavedMessage
 from modules.store.chats import ChatTree
@@ -22,7 +23,7 @@ from modules.webui.chat import session
 from modules.webui.chat.chat_list import ChatList, offer_undo, with_character
 from modules.webui.chat.composer import Composer
 from modules.webui.chat.generation import ChatGeneration, Decision
-from modules.webui.chat.prompt import ChatRequest, Participants, without_missing
+from modules.webui.chat.prompt import ChatRequest, without_missing
 from modules.webui.chat.session import ChatKey, ChatSessions
 from modules.webui.chat.setup_panel import SetupPanel
 from modules.webui.context import PageContext

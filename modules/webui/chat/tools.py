@@ -11,12 +11,12 @@ from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import Identity, Permission
 from modules.conversation.chat import Tool, ToolUse
+from modules.conversation.participants import arguments_of
 from modules.plugins.hooks import run_hook
 from modules.plugins.manager import HookRun
 from modules.serving.host import ModelHost
 from modules.store.chat_records import ToolCall
 from modules.store.database import Database, Preferences
-from modules.webui.chat.prompt import arguments_of
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render

@@ -1,10 +1,10 @@
 """What the model is told of a saved chat."""
 
 from modules.contracts.generation import ChatFormat
+from modules.conversation.participants import Participants
 from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.store.character import Character
 from modules.store.chat_records import ChatSetup, MessageBody
-from modules.webui.chat.prompt import Participants
 
 FORMAT = ChatFormat("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}")
 

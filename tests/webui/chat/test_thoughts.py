@@ -10,9 +10,10 @@ from modules.contracts.generation import ChatFormat, ReplySettings
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.reply_format import TAG
 from modules.contracts.users import OWNER, Identity
+from modules.conversation.participants import Participants
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, ToolCall, ToolStep
 from modules.webui.chat.generation import ChatGeneration
-from modules.webui.chat.prompt import ChatRequest, Participants
+from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import GenerationTasks
 from tests.support.chat_templates import NO_TOOLS, STYLES

@@ -22,6 +22,7 @@ from modules.contracts.generation import (
     Usage,
 )
 from modules.contracts.users import OWNER, Identity
+from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts
@@ -29,7 +30,7 @@ from modules.store.database import Database
 from modules.webui.chat import generation as chat_generation
 from modules.webui.chat import tools as chat_tools
 from modules.webui.chat.generation import ChatGeneration
-from modules.webui.chat.prompt import ChatRequest, Participants
+from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.session import ChatKey, ChatSessions
 from modules.webui.chat.tools import ToolRunner, TrustedTools
 from modules.webui.generation import GenerationTasks
