@@ -4,7 +4,6 @@ A reply is learnt after exactly the tokens that the engine would feed the model 
 template, so call it in a process that can be killed.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from modules.conversation.history import MessageRules, by_rules
 from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.conversation.reply_formats import learn_format
 from modules.grammar.token_table import TokenTable
+from modules.training.notes import CountedNotes
 from modules.training.reply_text import TOKEN_BREAK, ReplyWriter
 from modules.training.samples import Sample, TokenSequence
 
@@ -67,16 +67,12 @@ class SampleEncoder:
         self._vocabulary = vocabulary
         self._max_length = max_length
         self._writer = ReplyWriter(chat_format, vocabulary)
-        self._counts = Counter[str]()
-        self._first_places: dict[str, str] = {}
+        self._notes = CountedNotes()
 
     @property
     def notes(self) -> list[str]:
         """What was changed or left out in the samples so far."""
-        return [
-            f"{note} ({self._first_places[note]}{f', and {count - 1:,} more' * (count > 1)})."
-            for note, count in self._counts.items()
-        ]
+        return self._notes.sentences()
 
     def encode(self, sample: Sample, variables: Mapping[str, Any] = MappingProxyType({})) -> list[TokenSequence]:
         """`variables` are for the template, as in a request. An error names the sample's place."""
@@ -89,9 +85,7 @@ class SampleEncoder:
             self._check_token_ids(sequences)
         except GramaryeError as error:
             raise GramaryeError(error.code, f"{sample.place}: {error}") from error
-        for note in dict.fromkeys(notes):
-            self._counts[note] += 1
-            self._first_places.setdefault(note, sample.place)
+        self._notes.add(sample.place, notes)
         return sequences
 
     def _encode_text(self, text: str, notes: list[str]) -> Iterator[TokenSequence]:
