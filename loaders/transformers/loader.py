@@ -38,7 +38,7 @@ _CPU_SCAN_TOKENS = 64
 class TransformersLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         trusts_code = bool(settings.options.get("trust_remote_code"))
-        weights = Weights(_auto_class(path, trusts_code), path, settings)
+        weights = Weights(auto_class(path, trusts_code), path, settings)
         self._model, self._device = weights.model, weights.device
         self._decoder = _decoder_of(self._model)
         tune_linear_layers(self._model)
@@ -97,7 +97,7 @@ class TransformersLoader:
         return runner
 
 
-def _auto_class(path: Path, trusts_code: bool) -> Any:
+def auto_class(path: Path, trusts_code: bool) -> Any:
     """Many multimodal models have no class for text alone, but can still generate from text."""
     config = json.loads((path / "config.json").read_bytes())
     model_type, remote_classes = config.get("model_type"), config.get("auto_map", {}) if trusts_code else {}

@@ -14,7 +14,7 @@ from modules.models.job_process import Conversion
 
 def run(flags: Namespace, registry: Registry) -> int:
     folder = models_dir(flags)
-    conversion = Conversion(flags.model, flags.quant, folder, folder, flags.out, flags.force)
+    conversion = Conversion(flags.model, flags.quant, folder, folder, flags.out, flags.force, flags.merge)
     with closing(ProgressBar()) as bar:
         out = convert_named(conversion, registry, partial(download_with_bar, flags), bar.show)
     print(f"Wrote {out} ({out.stat().st_size / 2**20:,.1f} MiB).")

@@ -9,10 +9,10 @@ from contextlib import AsyncExitStack, aclosing, closing, contextmanager
 from dataclasses import fields, replace
 
 from loaders.registry import Registry
-from modules.cli.hosting import main_model_values, open_host, planner_for
+from modules.cli.hosting import constraint_from, main_model_values, model_or_last, open_host, planner_for
 from modules.cli.score_report import counted, print_estimate, print_score
 from modules.cli.terminal import ProgressBar, row_bar
-from modules.contracts.constraints import Constraint, ConstraintKind
+from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.contracts.loader import LoadSettings
@@ -28,14 +28,14 @@ from modules.extraction.row_runner import CUT_SHORT, INCOMPLETE
 from modules.extraction.scoring import MIN_HELD_OUT
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
+from modules.extraction.taught import TaughtRecipe, find_taught
 from modules.grammar.service import GrammarService
+from modules.models.locate import find_on_disk
 from modules.serving.generator import Generator
 from modules.serving.hosted_model import LoadRequest
 from modules.serving.metrics import Monitor
-from modules.store.grammar_files import read_constraint
 from modules.store.paths import UserData
 from modules.store.presets import PresetLibrary
-from modules.store.settings_files import last_main_model
 
 _DOWNLOAD_POLL_SECONDS = 0.5
 _MAX_QUEUE = 512
@@ -43,13 +43,15 @@ _MAX_QUEUE = 512
 
 def run(flags: Namespace, registry: Registry) -> int:
     _check_paths(flags)
-    recipe, journal = _recipe(flags, registry), Journal(flags.out)
+    taught = _taught(flags, registry)
+    recipe, journal = _recipe(flags, registry, taught), Journal(flags.out)
     options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
-    table = open_table(flags.input, named_columns(flags.prompt), options)
+    table = open_table(flags.input, named_columns(flags.prompt or (taught.prompt if taught else "")), options)
     _print_all("Note", table.notes)
-    if flags.examples or flags.answers or flags.items is not None:  # These are read by the schema's fields.
+    if taught or flags.examples or flags.answers or flags.items is not None:  # These are read by the schema's fields.
         asyncio.run(_require_valid(recipe.constraint))
-    recipe = _with_examples(recipe, table, flags)
+    recipe = _with_examples(recipe, table, flags) if flags.examples or not taught else recipe
+    recipe = taught.applied_to(recipe, table.columns) if taught else recipe
     items = None if flags.items is None else find_list(flags.items, record_schema(recipe.constraint))
     try:
         job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
@@ -110,17 +112,26 @@ def _check_paths(flags: Namespace) -> None:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "out")
 
 
-def _recipe(flags: Namespace, registry: Registry) -> Recipe:
-    data = UserData(flags.user_data_dir)
-    if not (model := flags.model or last_main_model(data)):
-        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, "No model has been loaded here before. Name one with --model.")
-    kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
+def _taught(flags: Namespace, registry: Registry) -> TaughtRecipe | None:
+    """The recipe of an adapter that was taught a job, or of a model that such an adapter was merged into."""
+    planner = planner_for(flags, registry)
+    if "lora" in flags and not (flags.model and (flags.schema or flags.grammar)):
+        return find_taught(planner.settings_from(main_model_values(flags, registry)).loras)
+    model = model_or_last(flags)
+    loading = _load_settings(model, flags, registry)
+    return loading and find_taught([*loading.loras, *filter(None, [find_on_disk(model, planner.models_dir)])])
+
+
+def _recipe(flags: Namespace, registry: Registry, taught: TaughtRecipe | None) -> Recipe:
+    if not (constraint := constraint_from(flags) or (taught and taught.constraint)):
+        message = "Give --schema or --grammar, or with --lora an adapter that was taught this job."
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "schema")
+    data, adapters = UserData(flags.user_data_dir), tuple(getattr(flags, "lora", ()))
+    is_for_base = not flags.model and adapters and not any(name.lower().endswith(".gguf") for name in adapters)
+    model = taught.model if taught and is_for_base else model_or_last(flags)
     sampling = SamplingParams(**PresetLibrary(data.presets).read(flags.preset))
     settings = ReplySettings(sampling, flags.max_tokens, shrink_to_fit=True, finish_in_budget=flags.finish_in_budget)
     settings = replace(settings, show_schema=not flags.no_show_schema)
-    constraint = read_constraint(flags.schema or flags.grammar, kind)
-    constraint = replace(constraint, extra_properties=flags.extra_properties)
-    adapters = tuple(getattr(flags, "lora", ()))
     loading = _load_settings(model, flags, registry)
     return Recipe(model, flags.prompt, constraint, settings, flags.system, adapters, loading, quote=flags.quote)
 

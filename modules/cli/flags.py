@@ -16,6 +16,7 @@ from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES
 from modules.models.settings import COMMON_OPTIONS, declared_options
 from modules.serving.cluster.settings import LOCAL, MAX_REPLICAS, ClusterSettings, host_and_port
 from modules.store.paths import UserData, default_user_data_dir
+from modules.training.settings import declared_settings
 
 # What people type who know llama.cpp, vLLM or Ollama. These are only suggested, never accepted.
 _SYNONYMS = {
@@ -41,6 +42,9 @@ _SYNONYMS = {
     "download": "pull",
     "inspect": "show info",
     "convert": "quantize",
+    "train": "finetune fine-tune teach",
+    "--learning-rate": "lr",
+    "--rank": "r lora-r lora-rank",
     "grammar": "check",
 }
 _CLUSTER_FIELDS = {
@@ -50,6 +54,7 @@ _CLUSTER_FIELDS = {
     "cpus_per_replica": "num_cpus",
     "ray_timeout": "timeout_seconds",
 }
+_TRAINING_OPTIONS = ("threads", "device", "cpu", "dtype", "load_in_4bit", "trust_remote_code")
 _CONSTRAINT_KINDS = [kind.value for kind in ConstraintKind]
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
@@ -103,6 +108,7 @@ def _build_parser(registry: Registry) -> Parser:
     _add_grammar_check(action("check", "Report its errors and warnings; needs no model."))
     _add_import(command("import", "Import a text-generation-webui installation."))
     _add_extract(command("extract", "Turn each row of a table, or each file of a folder, into a record."), registry)
+    _add_train(command("train", "Train a LoRA adapter on a job's examples, on chats or on text."), registry)
     return parser
 
 
@@ -236,6 +242,7 @@ def _add_convert(parser: Parser) -> None:
     parser.add("--quant", choices=("f16", "q8_0", "q4_k_m"), default="q8_0", help="The weights' type (default q8_0).")
     parser.add("--out", type=_path, help="The file to write; by default, one in the models folder.")
     parser.add("--force", action="store_true", help="Replace the file if it exists.")
+    parser.add("--merge", action="store_true", help="For a LoRA: write its base with the adapter merged in.")
 
 
 def _add_download(parser: Parser) -> None:
@@ -277,18 +284,14 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     _add_common_flags(parser)
     add = parser.add
     add("input", type=_path, help="A table (CSV, XLSX, JSON, ...), a document, or a folder of documents and texts.")
-    add("--model", default=SUPPRESS, help="As for the server; by default, the one that it loaded last.")
+    add("--model", default=SUPPRESS, help="By default, a taught --lora's base, or else the server's last model.")
     add("--prompt", default="", help='With columns in braces: "Sum up: {text}". By default, just the text column.')
     add("--examples", metavar="FILE", type=_path, help="Rows with their right answers, or an earlier result.")
     add("--quote", action="store_true", help="Take every free string from the row's text, word for word.")
     add("--answers", metavar="FILE", type=_path, help="Score the run against these, laid out like --examples.")
     add("--no-estimate", action="store_true", help="Do not estimate a score from held-out examples.")
     add("--system", default="", help="A system message for every row.")
-    add_constraint = parser.exactly_one()
-    add_constraint("--schema", metavar="FILE", type=_path, help="A JSON Schema for each record.")
-    add_constraint("--grammar", metavar="FILE", type=_path, help="GBNF, Lark, a regex or a list of choices.")
-    add("--format", choices=_CONSTRAINT_KINDS, help="The format of --grammar; by default it is detected.")
-    _add_extra_properties(parser)
+    _add_constraint(parser)
     add("--no-show-schema", action="store_true", help="Do not tell the model the schema's names and descriptions.")
     add("--out", metavar="FILE", type=_path, required=True, help="A .jsonl, .csv, .tsv or .xlsx file.")
     add("--items", metavar="FIELD", help="Give each item of this list a row of the table; output is the whole answer.")
@@ -312,6 +315,35 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add("--no-header", action="store_true", help="The columns are {column 1}, {column 2} and so on.")
     _add_cluster_flags(parser)
     _add_load_flags(parser, registry)
+
+
+def _add_constraint(parser: Parser) -> None:
+    add = parser.at_most_one()
+    add("--schema", metavar="FILE", type=_path, help="A JSON Schema for each record.")
+    add("--grammar", metavar="FILE", type=_path, help="GBNF, Lark, a regex or a list of choices.")
+    parser.add("--format", choices=_CONSTRAINT_KINDS, help="The format of --grammar; by default it is detected.")
+    _add_extra_properties(parser)
+
+
+def _add_train(parser: Parser, registry: Registry) -> None:
+    _add_common_flags(parser)
+    add = parser.add
+    add("data", nargs="?", type=_path, help="Rows with their right answers (add --schema), chats, or text.")
+    add("--saved-chats", action="store_true", help="Train on the chats that you have saved in the page.")
+    add("--model", default=SUPPRESS, help="The base, in safetensors; by default, the server's last model.")
+    add("--out", metavar="FOLDER", type=_path, required=True, help="A new folder for the adapter.")
+    add("--restart", action="store_true", help="Discard an unfinished training for --out, instead of resuming it.")
+    _add_constraint(parser)
+    add("--prompt", default="", help="As for extract; by default, just the text column.")
+    add("--system", default="", help="A system message for every row.")
+    add("--quote", action="store_true", help="Take every free string from the row's text, word for word.")
+    add = partial(parser.group("training"), default=SUPPRESS, metavar="N")
+    for name, setting in declared_settings().items():
+        add(f"--{name.replace('_', '-')}", type=number_in(setting.low, setting.high, setting.kind), help=setting.help)
+    add = partial(parser.group("loading"), default=SUPPRESS)
+    add("--chat-template-file", metavar="FILE", type=_path, help="A Jinja or YAML file that replaces --model's own.")
+    for name in _TRAINING_OPTIONS:
+        _add_loader_option(add, declared_options(registry)[name])
 
 
 def _path(text: str) -> Path:

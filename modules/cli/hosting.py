@@ -1,4 +1,4 @@
-"""Builds the planner and the model host from the flags, for the server and for the subcommands that use a model."""
+"""Builds the planner, the model host and a job's constraint from the flags, for all commands that use a model."""
 
 from argparse import Namespace
 from contextlib import AsyncExitStack, aclosing
@@ -7,15 +7,17 @@ from functools import partial
 
 from loaders.registry import Registry
 from modules.cli.flags import cluster_settings, models_dir
+from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.engine.supervisor import SupervisorSettings
 from modules.models.planner import Planner
 from modules.models.settings import Values, declared_options, validate_settings
 from modules.serving.cluster.deployment import ClusterLink, Deployment
 from modules.serving.host import HostSettings, ModelHost, OnSwitched
+from modules.store.grammar_files import read_constraint
 from modules.store.paths import UserData
 from modules.store.prompts import read_template_file
-from modules.store.settings_files import ModelSettingsFile
+from modules.store.settings_files import ModelSettingsFile, last_main_model
 
 
 async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry, on_switched: OnSwitched) -> ModelHost:
@@ -41,6 +43,19 @@ def main_model_values(flags: Namespace, registry: Registry) -> Values:
     template = read_template_file(flags.chat_template_file) if "chat_template_file" in flags else None
     given = {"loader": flags.loader, "lora": getattr(flags, "lora", None), "chat_template": template}
     return validate_settings({name: value for name, value in given.items() if value is not None}, registry)
+
+
+def model_or_last(flags: Namespace) -> str:
+    if not (model := flags.model or last_main_model(UserData(flags.user_data_dir))):
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, "No model has been loaded here before. Name one with --model.")
+    return str(model)
+
+
+def constraint_from(flags: Namespace) -> Constraint | None:
+    if not (path := flags.schema or flags.grammar):
+        return None
+    kind = ConstraintKind.JSON_SCHEMA if flags.schema else flags.format and ConstraintKind(flags.format)
+    return replace(read_constraint(path, kind), extra_properties=flags.extra_properties)
 
 
 def _aliases(flags: Namespace) -> dict[str, str | None]:

@@ -20,6 +20,7 @@ _COMMANDS = {
     "extract": "modules.cli.extract:run",
     "import": "modules.cli.import_:run",
     "inspect": "modules.cli.inspect:run",
+    "train": "modules.cli.train:run",
     "grammar": "modules.cli.grammar:run",
 }
 _INTERRUPTED = 130

@@ -37,9 +37,9 @@ class Parser(argparse.ArgumentParser):
         """A section of --help."""
         return partial(self._add_to, self.add_argument_group(title))
 
-    def exactly_one(self) -> AddFlag:
-        """A set of flags of which the user must give one."""
-        return partial(self._add_to, self.add_mutually_exclusive_group(required=True))
+    def at_most_one(self) -> AddFlag:
+        """A set of flags of which the user may give one."""
+        return partial(self._add_to, self.add_mutually_exclusive_group())
 
     def add_subcommands(self, **options: Any) -> Callable[[str, str], "Parser"]:
         """Returns a function that adds a subcommand, given its name and its help."""
@@ -134,7 +134,7 @@ class TypoChecker:
         return longer[:_MAX_SUGGESTIONS]
 
 
-def number_in(low: int, high: int, kind: type[int | float] = int) -> Callable[[str], float]:
+def number_in(low: float, high: float, kind: type[int | float] = int) -> Callable[[str], float]:
     """The `type` of a flag that takes a number."""
 
     def read(text: str) -> float:

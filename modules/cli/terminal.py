@@ -42,6 +42,10 @@ def row_bar(num_done: int, num_rows: int) -> "tqdm":
     return _new_bar(num_done, num_rows, unit=" rows", smoothing=0)
 
 
+def step_bar(num_done: int, num_steps: int) -> "tqdm":
+    return _new_bar(num_done, num_steps, desc="Training", unit=" steps", smoothing=0)
+
+
 def _new_bar(done: int, total: int, **options: Any) -> "tqdm":
     from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415  # `grammar check` would start more slowly.
 

@@ -1,7 +1,7 @@
 """The engine interface: a frozen request in, a stream of typed events out."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from modules.contracts.constraints import CompiledConstraint, Verdict
@@ -216,6 +216,12 @@ class ChatFormat:
     origin: TemplateOrigin = "model"  # Whose template it is, for an error to name.
     response_template: str = ""  # The tokenizer's own account of a reply's parts, as JSON.
     tool_tokens: tuple[str, ...] = ()  # The vocabulary's tags for tool use, which the worker fills in.
+
+    def overridden_by(self, template: str | None) -> "ChatFormat":
+        """An override also replaces the template for tools and the response template."""
+        if not template:
+            return self
+        return replace(self, template=template, tool_template=None, response_template="", origin="override")
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,16 @@ def vocabulary_warnings(loader: Loader) -> list[str]:
     return warnings
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)[:1000]))
+
+
 def explain_failure(error: BaseException, spec: LoaderSpec) -> GramaryeError:
     if isinstance(error, GramaryeError):
         return error
     logger.error("The %s loader raised", spec.name, exc_info=error)  # Shown with --verbose.
     cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(cause):
+    if is_out_of_memory(error):
         advice = "Lower --ctx-size or --parallel, or use a smaller model or quantization."
         return GramaryeError(ErrorCode.OUT_OF_MEMORY, f"The model ran out of memory ({cause}). {advice}")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in dict.fromkeys([*spec.packages, "torch"]))

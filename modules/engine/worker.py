@@ -148,10 +148,7 @@ class Worker:
             context, chat_format, warnings = model.embedding_capacity.max_tokens, ChatFormat(), []
         else:
             raise TypeError(f"{type(model).__name__} lacks part of the Loader contract; docs/loaders.md lists it")
-        if template := self._settings.chat_template:
-            chat_format = replace(
-                chat_format, template=template, tool_template=None, response_template="", origin="override"
-            )
+        chat_format = chat_format.overridden_by(self._settings.chat_template)
         if isinstance(model, Loader):
             chat_format = replace(chat_format, tool_tokens=_tool_tokens(model.vocabulary))
         if self._settings.context_length > context:

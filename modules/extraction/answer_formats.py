@@ -1,13 +1,16 @@
 """The forms in which the model writes a record, and how a record and its confidences are read from each."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+import regex
+
 from modules.contracts.constraints import Constraint
 from modules.contracts.generation import TokenScore
-from modules.extraction.evidence import Span, find_span
+from modules.extraction.evidence import Span, find_span, find_spans
 from modules.extraction.odds import ReplyOdds, text_probability
 from modules.extraction.record_schema import FieldPath, RecordSchema, Steps, is_empty, path_of, pointer_of
 from modules.extraction.retrieval import KnownValue
@@ -15,10 +18,12 @@ from modules.extraction.retrieval import KnownValue
 _SURE = 0.9
 _NOWHERE = float("inf")
 _SPARE_QUOTES = 3  # For fields that the model names twice.
+_NAME_WORD = regex.compile(r"\p{Lu}?\p{Ll}{3,}")
 
 
 class AnswerFormat(Protocol):
     constraint: Constraint  # What the model writes under.
+    has_own_limits: bool = False  # They only end a model that repeats itself, and are no news to the user.
 
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
         """An example's answer."""
@@ -29,7 +34,7 @@ class AnswerFormat(Protocol):
         """The output in the form of the user's schema, and each field's confidence by JSON pointer."""
 
 
-class TextFormat:
+class TextFormat(AnswerFormat):
     """A grammar's text is one field."""
 
     def __init__(self, constraint: Constraint) -> None:
@@ -45,7 +50,7 @@ class TextFormat:
         return answer, {"": text_probability(scores)}
 
 
-class RecordFormat:
+class RecordFormat(AnswerFormat):
     """The record itself, as JSON."""
 
     def __init__(
@@ -107,7 +112,7 @@ class RecordFormat:
             items = [self._as_written(item, (*path, None), cells) for item in value]
             return min((place for place, _ in items), default=_NOWHERE), [item for _, item in items]
         if not isinstance(value, dict):
-            place, spelling = _located(value, cells)
+            place, spelling = _located(value, find_span(value, cells), cells)
             return place, spelling if path in self._quoted and isinstance(value, str) else value
         members = self._schema.members(path)
         needed = [m.path[-1] for m in members if m.is_required and not (m.path in self._quoted and m.may_be_left_out)]
@@ -143,20 +148,35 @@ class RecordFormat:
         return _not_meant(sum(rival.probability for rival in rivals), odds.endings.get(container, 1.0), num_absent)
 
 
-class QuoteListFormat:
+class QuoteListFormat(AnswerFormat):
     """A list of [quote, field] pairs, for a flat record whose fields are all quoted.
 
     In a JSON object the key comes first. A small model picks it by habit, and must then find something to fill it.
     It does far better when it picks the words first and names them afterwards.
     """
 
-    def __init__(self, constraint: Constraint, schema: RecordSchema) -> None:
+    has_own_limits = True
+
+    def __init__(self, constraint: Constraint, schema: RecordSchema, labels: Mapping[str, str] | None = None) -> None:
+        """A taught model writes `labels` for the fields' names, and no spaces, since each token costs time."""
         self._schema = schema
         self._is_list = {field.name: "array" in field.types for field in schema.members(())}
-        pair = [{"type": "string", "x-quote": True}, {"enum": list(self._is_list)}]
+        self._labels = labels or {name: name for name in self._is_list}
+        self._names = {label: name for name, label in self._labels.items()}
+        self._separators = (",", ":") if labels else None
+        pair = [{"type": "string", "x-quote": True}, {"enum": list(self._names)}]
         items = {"type": "array", "prefixItems": pair, "items": False, "minItems": len(pair)}
         limit = {} if any(self._is_list.values()) else {"maxItems": len(self._is_list) + _SPARE_QUOTES}
-        self.constraint = replace(constraint, source=_json({"type": "array", "items": items, **limit}))
+        source = _json({"type": "array", "items": items, **limit})
+        # Only the indented form leaves the space after a comma to the model.
+        self.constraint = replace(constraint, source=source, indent_json=constraint.indent_json or bool(labels))
+
+    @staticmethod
+    def short_labels(schema: RecordSchema) -> dict[str, str]:
+        """The first word of each field's name that no other name has, or else the whole name."""
+        words = {field.name: [word.lower() for word in _NAME_WORD.findall(field.name)] for field in schema.members(())}
+        counts = Counter(word for name, own in words.items() for word in {name, *own})
+        return {name: next((word for word in own if counts[word] == 1), name) for name, own in words.items()}
 
     @staticmethod
     def fits(schema: RecordSchema, quoted: Collection[FieldPath]) -> bool:
@@ -173,9 +193,10 @@ class QuoteListFormat:
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
         record = output if isinstance(output, dict) else {}
         listed = ((name, record.get(name)) for name in self._is_list)
-        values = ((name, each) for name, value in listed for each in (value if isinstance(value, list) else [value]))
-        found = sorted((*_located(value, cells), name) for name, value in values if value)
-        return _json([[text, name] for place, text, name in found if place != _NOWHERE])
+        pairs = [(each, name) for name, value in listed for each in (value if isinstance(value, list) else [value])]
+        spans = zip(pairs, find_spans([value for value, _ in pairs], cells), strict=True)
+        found = sorted((*_located(value, span, cells), self._labels[name]) for (value, name), span in spans if span)
+        return json.dumps([[text, label] for _, text, label in found], ensure_ascii=False, separators=self._separators)
 
     def write_known(self, values: Sequence[KnownValue]) -> str:
         return _json([[value.text, value.field] for value in values])
@@ -183,9 +204,9 @@ class QuoteListFormat:
     def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
         odds = ReplyOdds(scores)
         found: dict[str, dict[str, float]] = {}
-        for index, (text, name) in enumerate(answer):
+        for index, (text, label) in enumerate(answer):
             probability = odds.values.get(f"/{index}/0", 1.0) * odds.values.get(f"/{index}/1", 1.0)
-            found.setdefault(name, {}).setdefault(text, probability)
+            found.setdefault(self._names[label], {}).setdefault(text, probability)
         # The list may lack a quote at its end, or one that the model nearly began and never came back to.
         starts = [_json(text)[1:].encode() for text, _ in answer]
         others = (rival for rival in odds.rivals if rival.pointer.endswith("/0") and rival.is_first)
@@ -194,9 +215,9 @@ class QuoteListFormat:
         output, confidences = dict[str, Any](), {}
         for name, is_list in self._is_list.items():
             if (quotes := found.get(name)) is None:
-                label = _json(name)[1:].encode()
+                spelling = _json(self._labels[name])[1:].encode()
                 rivals = (r for r in odds.rivals if r.pointer.count("/") == 2 and r.pointer.endswith("/1"))
-                passed_over = sum(rival.probability for rival in rivals if label.startswith(rival.start))
+                passed_over = sum(rival.probability for rival in rivals if spelling.startswith(rival.start))
                 num_absent = len(self._is_list) - len(found)
                 confidences[pointer_of((name,))] = _not_meant(passed_over, is_whole, num_absent)
             elif is_list:
@@ -208,9 +229,8 @@ class QuoteListFormat:
         return self._schema.completed(output), confidences
 
 
-def _located(value: Any, cells: Mapping[str, str]) -> tuple[float, Any]:
+def _located(value: Any, span: Span | None, cells: Mapping[str, str]) -> tuple[float, Any]:
     """The value's place in all the cells' text, and its spelling there."""
-    span = find_span(value, cells)
     if span is None:
         return _NOWHERE, value
     before = sum(len(cells[name]) for name in list(cells)[: list(cells).index(span.column)])

@@ -36,19 +36,25 @@ def field_evidence(output: Any, confidences: Mapping[str, float], cells: Mapping
     """Adds each value's span to its confidence. Both are by JSON pointer."""
     values = {pointer_of(steps): value for steps, value in leaves(output)}
     evidence: dict[str, FieldEvidence] = {}
-    taken: list[Span] = []
-    # The longest first, since a short value may also occur inside a longer one.
-    for pointer in sorted(confidences, key=lambda pointer: -len(str(values.get(pointer)))):
+    for pointer, span in zip(confidences, find_spans(list(map(values.get, confidences)), cells), strict=True):
         evidence[pointer] = {"confidence": round(min(1.0, max(0.0, confidences[pointer])), 4), "span": None}
-        if span := find_span(values.get(pointer), cells, taken):
+        if span:
             evidence[pointer] |= {"span": [span.start, span.end], "column": span.column}
-            taken.append(span)
-    return {pointer: evidence[pointer] for pointer in confidences}
+    return evidence
 
 
 def doubtful_fields(fields: Mapping[str, FieldEvidence]) -> list[str]:
     """Their pointers."""
     return [pointer for pointer, evidence in fields.items() if evidence["confidence"] < DOUBTFUL_BELOW]
+
+
+def find_spans(values: Sequence[Any], cells: Mapping[str, str]) -> list[Span | None]:
+    """Gives each value a place of its own, if it can. The longest go first, since a short one may occur inside them."""
+    found: dict[int, Span] = {}
+    for index in sorted(range(len(values)), key=lambda index: -len(str(values[index]))):
+        if span := find_span(values[index], cells, list(found.values())):
+            found[index] = span
+    return [found.get(index) for index in range(len(values))]
 
 
 def find_span(value: Any, cells: Mapping[str, str], taken: Sequence[Span] = ()) -> Span | None:

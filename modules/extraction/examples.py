@@ -33,6 +33,21 @@ def record_schema(constraint: Constraint) -> RecordSchema | None:
     return RecordSchema(constraint.source) if constraint.kind is ConstraintKind.JSON_SCHEMA else None
 
 
+def input_columns(table: Table, constraint: Constraint, prompted: Sequence[str]) -> list[str]:
+    """The columns that hold no answer, for examples that come without an input. `prompted` are the prompt's."""
+    if (first := _result_input(table)) is not None:
+        return list(first)
+    schema, present = record_schema(constraint), set(map(column_key, table.columns))
+    answers = {"error", "doubtful"}  # A result has these.
+    for name in [field.name or "output" for field in schema.fields.values()] if schema else ["output"]:
+        # Beside its field's column, which then has a prefix, one of the same name is the input's.
+        answers.add(key if (key := column_key(f"output.{name}")) in present else column_key(name))
+    answers -= set(map(column_key, prompted))
+    if columns := [name for name in table.columns if column_key(name) not in answers]:
+        return columns
+    raise _invalid(f"{table.name} has only answers: {format_names(table.columns)}. Add a column with each row's text.")
+
+
 def read_examples(table: Table, constraint: Constraint, template: PromptTemplate) -> tuple[Example, ...]:
     """An earlier result's failed rows are left out."""
     examples, size = [], 0
@@ -50,9 +65,7 @@ def read_examples(table: Table, constraint: Constraint, template: PromptTemplate
 def labelled_rows(table: Table, constraint: Constraint, template: PromptTemplate) -> Iterator[Example]:
     """Streams the rows, each split into its input and its answer."""
     schema = record_schema(constraint)
-    is_result = {"input", "output"} <= set(table.columns) and isinstance(
-        next(table.rows(), Row("", {})).values.get("input"), dict
-    )
+    is_result = _result_input(table) is not None
     errors = "error" if is_result else _error_column(table, schema, template)
     sources = {} if is_result else _answer_columns(table, schema, template, errors)
     inputs = [name for name in table.columns if name not in sources]
@@ -98,6 +111,12 @@ def read_cell(cell: Any, field: Field) -> Any:
     if isinstance(value, float) and value.is_integer() and "number" not in field.types:
         return text if _MAYBE_THOUSANDS.fullmatch(text) else int(value)
     return [value] if field.types - {"null"} == {"array"} and not isinstance(value, list) else value
+
+
+def _result_input(table: Table) -> dict[str, Any] | None:
+    """The first record's input, if the table is a result in JSON Lines."""
+    first = next(table.rows(), Row("", {})).values.get("input") if {"input", "output"} <= set(table.columns) else None
+    return first if isinstance(first, dict) else None
 
 
 def _error_column(table: Table, schema: RecordSchema | None, template: PromptTemplate) -> str | None:

@@ -12,7 +12,6 @@ from itertools import chain, islice, repeat, zip_longest
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.extraction.alignment import align, with_saved_columns
-from modules.extraction.examples import record_schema
 from modules.extraction.export import export
 from modules.extraction.journal import Alignment, CannotResumeError, Estimate, JobFile, Journal, Record, TokenLimit
 from modules.extraction.limits import has_same_samplers, is_widened
@@ -177,12 +176,7 @@ class ExtractionJob:
         """Asks `count` of the examples, with only the others in their prompts, and sets `saved_estimate`."""
         held_out, others = await asyncio.to_thread(hold_out, self._recipe.examples, self.template, count)
         runner = await self._runner(replace(self._recipe, examples=others), generator, engine)
-        score = Score(self.template, record_schema(self._recipe.constraint))
-        rows = (Row(example.place, dict(example.values)) for example in held_out)
-        async with aclosing(runner.records(_read_in_thread(rows))) as records:
-            async for record in records:
-                score.add(record, held_out[score.num_rows])
-                on_row()
+        score = await runner.score(held_out, on_row)
         self._job_file.estimate = score.as_estimate().model_copy(update={"limits": self._limits_digest()})
         self._journal.write_job(self._job_file)
         return score

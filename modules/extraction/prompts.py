@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from modules.contracts.constraints import Constraint
@@ -13,10 +14,11 @@ from modules.conversation.chat import Chat, Message
 from modules.extraction.answer_formats import AnswerFormat, QuoteListFormat, RecordFormat, TextFormat
 from modules.extraction.evidence import find_span
 from modules.extraction.examples import record_schema
-from modules.extraction.recipe import Example, PromptTemplate, Recipe
+from modules.extraction.recipe import Example, PromptTemplate, Recipe, TaughtFormat
 from modules.extraction.record_schema import FieldPath, RecordSchema, leaves, path_of
 from modules.extraction.retrieval import ExampleIndex, Glossary, KnownValue
 
+TAUGHT_VARIABLES = MappingProxyType({"enable_thinking": False})  # Examples have no thoughts to learn from.
 _QUOTED_SHARE = 0.9
 # Every row's prompt begins with the same examples, which the prefix cache then holds. Only the nearest are read anew.
 _NUM_SHARED = 10
@@ -45,7 +47,7 @@ class PromptBuilder:
         self.template = template
         self.schema = record_schema(recipe.constraint)
         cells = [_cells_of(example, template) for example in recipe.examples]
-        self.quoted = _quoted_fields(recipe, self.schema, cells) if self.schema else []
+        self.quoted = _quoted_fields(recipe, self.schema, cells)
         texts = ["\n".join(each.values()) for each in cells]
         self._index = ExampleIndex(texts)
         is_many = len(texts) > _NUM_SHARED + _NUM_NEAREST
@@ -55,7 +57,7 @@ class PromptBuilder:
         has_shown_examples = any(2 * len(text) < self._room // 2 for text in texts)
         self.format = _format_for(recipe, self.schema, self.quoted, has_shown_examples)
         self._shots = [
-            _Shot(self._question(example.values, index), self.format.write(example.output, each))
+            _Shot(self._question(each, index), self.format.write(example.output, each))
             for index, (example, each) in enumerate(zip(recipe.examples, cells, strict=True))
         ]
         count = len(self._shots)
@@ -65,7 +67,10 @@ class PromptBuilder:
         self._shared = list(range(count)) if is_few else self._fitting(order, _NUM_SHARED, self._room // 2)
         self._num_nearest = 0 if is_few else _NUM_NEAREST
         self.settings, self._system = recipe.settings, recipe.system
-        if self.schema and isinstance(self.format, QuoteListFormat):  # The list's own schema would say nothing.
+        self._is_taught = recipe.taught is not None
+        if self._is_taught:
+            self.settings = replace(recipe.settings, show_schema=False)
+        elif self.schema and isinstance(self.format, QuoteListFormat):  # The list's own schema would say nothing.
             self.settings = replace(recipe.settings, show_schema=False)
             task = _describe_quote_list(self.schema) if recipe.shows_schema else ""
             self._system = "\n\n".join(filter(None, [recipe.system, task]))
@@ -77,19 +82,22 @@ class PromptBuilder:
 
     def chat(self, values: Mapping[str, Any]) -> Chat:
         """Raises if the row has no text. Quotes come from the row's own cells alone."""
-        question, texts = self._question(values), list(self.template.texts(values).values())
+        cells = self.template.texts(values)
+        question, texts = self._question(cells), list(cells.values())
         room = self._room - sum(self._shots[index].size for index in self._shared)
         nearest = self._fitting(self._index.nearest("\n".join(texts)), self._num_nearest, room)
-        messages: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
+        # An empty system message keeps out the template's default one, which would be read for nothing.
+        messages: list[Message] = [{"role": "system", "content": self._system}] * bool(self._system or self._is_taught)
         for shot in (self._shots[index] for index in [*self._shared, *reversed(nearest)]):
             messages += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.answer}]
-        return Chat([*messages, {"role": "user", "content": question}], quotable=texts)
+        variables = TAUGHT_VARIABLES if self._is_taught else {}
+        return Chat([*messages, {"role": "user", "content": question}], dict(variables), quotable=texts)
 
-    def _question(self, values: Mapping[str, Any], example: int | None = None) -> str:
+    def _question(self, cells: Mapping[str, str], example: int | None = None) -> str:
         """A value that the examples have labelled is pointed out, if not all of them can be shown."""
-        known = self._glossary.known_in("\n".join(self.template.texts(values).values()), example)
+        known = self._glossary.known_in("\n".join(cells.values()), example)
         hint = f"\nKnown values: {self.format.write_known(known)}" if known else ""
-        return self.template.fill(values) + hint
+        return self.template.fill_with(cells) + hint
 
     def _quoted_values(self, example: Example) -> list[KnownValue]:
         found = ((path_of(steps), value) for steps, value in leaves(example.output) if isinstance(value, str))
@@ -106,14 +114,24 @@ class PromptBuilder:
         return chosen
 
 
+def format_to_teach(recipe: Recipe, template: PromptTemplate, training_id: str) -> TaughtFormat:
+    """The format in which an adapter learns to answer like the recipe's examples."""
+    schema = record_schema(recipe.constraint)
+    quoted = _quoted_fields(recipe, schema, [_cells_of(example, template) for example in recipe.examples])
+    labels = QuoteListFormat.short_labels(schema) if schema and QuoteListFormat.fits(schema, quoted) else None
+    return TaughtFormat(tuple(quoted), labels, training_id)
+
+
 def _format_for(
     recipe: Recipe, schema: RecordSchema | None, quoted: Sequence[FieldPath], has_examples: bool
 ) -> AnswerFormat:
     if schema is None:
         return TextFormat(recipe.constraint)
+    if recipe.taught and recipe.taught.labels:
+        return QuoteListFormat(recipe.constraint, schema, recipe.taught.labels)
     if has_examples and QuoteListFormat.fits(schema, quoted):
         return QuoteListFormat(recipe.constraint, schema)
-    return RecordFormat(recipe.constraint, schema, quoted, has_examples)
+    return RecordFormat(recipe.constraint, schema, quoted, has_examples or recipe.taught is not None)
 
 
 def _describe_quote_list(schema: RecordSchema) -> str:
@@ -122,19 +140,22 @@ def _describe_quote_list(schema: RecordSchema) -> str:
 
 
 def _cells_of(example: Example, template: PromptTemplate) -> dict[str, str]:
+    cells = template.texts(example.values)
     try:
-        template.fill(example.values)
+        template.fill_with(cells)
     except GramaryeError as error:
         raise GramaryeError(error.code, f"{example.place or 'An example'}: {error.message}", "examples") from error
-    return template.texts(example.values)
+    return cells
 
 
 def _last_key(path: FieldPath) -> str:
     return next((step for step in reversed(path) if step is not None), "value")
 
 
-def _quoted_fields(recipe: Recipe, schema: RecordSchema, cells: Sequence[Mapping[str, str]]) -> list[FieldPath]:
+def _quoted_fields(recipe: Recipe, schema: RecordSchema | None, cells: Sequence[Mapping[str, str]]) -> list[FieldPath]:
     """With `quote`, every free string. Otherwise those whose examples nearly all stand in their text."""
+    if recipe.taught or schema is None:
+        return list(recipe.taught.quoted) if recipe.taught else []
     num_values: Counter[FieldPath] = Counter()
     num_found: Counter[FieldPath] = Counter()
     for example, texts in zip(recipe.examples, cells, strict=True):

@@ -14,6 +14,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import LoadSettings
+from modules.extraction.record_schema import FieldPath
 from modules.extraction.tables.table import Row, column_key
 from modules.grammar.readers.json_text import read_json
 
@@ -34,6 +35,15 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TaughtFormat:
+    """How an adapter was taught to write its answers."""
+
+    quoted: tuple[FieldPath, ...]
+    labels: dict[str, str] | None  # What it calls each field in a list of quotes. None if it writes the record itself.
+    training_id: str  # Tells the adapter from another that was given the same name.
+
+
+@dataclass(frozen=True)
 class Recipe:
     """The model, prompt, constraint and settings that a job applies to every row."""
 
@@ -46,6 +56,7 @@ class Recipe:
     loading: LoadSettings | None = None  # Includes the model's saved settings. None if unknown.
     examples: tuple[Example, ...] = ()
     quote: bool = False  # Every free string is a quote of the row, whatever the examples show.
+    taught: TaughtFormat | None = None  # Set if an adapter has learnt the job, which then needs no examples.
 
     @property
     def gives_json(self) -> bool:
@@ -53,7 +64,7 @@ class Recipe:
 
     @property
     def shows_schema(self) -> bool:
-        return self.gives_json and self.settings.show_schema
+        return self.gives_json and self.settings.show_schema and not self.taught
 
     @property
     def prompt_digest(self) -> str:
@@ -74,6 +85,8 @@ class Recipe:
             "sampling": digest([sampling, self.settings.max_tokens, self.settings.finish_in_budget]),
         }
         digests |= example_digests(self.examples, self.quote)
+        if self.taught:
+            digests["taught adapter"] = digest(self.taught.training_id)
         if self.loading:
             digests["list of adapters"] = digest([_short_name(str(path)) for path in self.loading.loras])
             digests["chat template"] = digest(self.loading.chat_template)
@@ -125,8 +138,11 @@ class PromptTemplate:
         return {name: _as_text(values[name]) for name in names if name is not None}
 
     def fill(self, values: Mapping[str, Any]) -> str:
+        return self.fill_with(self.texts(values))
+
+    def fill_with(self, texts: Mapping[str, str]) -> str:
         """Substitutes in a single pass, so that braces in a cell stay text."""
-        cells = {name: _cell(values, column) for name, column in self._columns.items()}
+        cells = {name: texts[column] for name, column in self._columns.items()}
         if not any(cells.values()):
             message = f"It has nothing in {_format_columns(self.columns)}."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)

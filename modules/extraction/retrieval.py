@@ -86,7 +86,7 @@ class Glossary:
 
     def _longest(self, text: str, own: Collection[tuple[_Phrase, str]] = ()) -> Iterator[tuple[_Phrase, str]]:
         """The labelled phrases in a text, with their spelling there. One inside a longer one is passed over."""
-        words = list(_WORD.finditer(text[:_MAX_GLOSSED_CHARACTERS]))
+        words = list(_WORD.finditer(text[:_MAX_GLOSSED_CHARACTERS])) if self._labels else []
         folded, start = [word[0].casefold() for word in words], 0
         while start < len(words):
             ends = range(min(len(words), start + _MAX_PHRASE_WORDS), start, -1)

@@ -5,8 +5,8 @@ import json
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from http import HTTPStatus
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
-from modules.extraction.answer_formats import QuoteListFormat
 from modules.extraction.evidence import field_evidence
 from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
@@ -24,8 +23,9 @@ from modules.extraction.odds import SCORING
 from modules.extraction.part_schema import part_schema
 from modules.extraction.parts import ContextFitter, Part, num_examples
 from modules.extraction.prompts import PromptBuilder
-from modules.extraction.recipe import Recipe
+from modules.extraction.recipe import Example, Recipe
 from modules.extraction.record_schema import RecordSchema
+from modules.extraction.scoring import Score
 from modules.extraction.tables.table import Row
 from modules.isolation.child import cancel_all
 from modules.serving.generator import Generator
@@ -96,6 +96,20 @@ class RowRunner:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def score(self, examples: Sequence[Example], on_row: Callable[[], object]) -> Score:
+        """Asks for the examples' rows, and compares the records with their answers."""
+
+        async def rows() -> AsyncIterator[Row]:
+            for example in examples:
+                yield Row(example.place, dict(example.values))
+
+        score = Score(self._prompts.template, self._prompts.schema)
+        async with aclosing(self.records(rows())) as records:
+            async for record in records:
+                score.add(record, examples[score.num_rows])
+                on_row()
+        return score
 
     async def _record(self, row: Row) -> Record:
         self._warn(row.warning)
@@ -218,9 +232,7 @@ class RowRunner:
         # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
-        # The limit on a list of quotes is not the user's. It only ends a model that repeats itself.
-        is_own = isinstance(self._prompts.format, QuoteListFormat)
-        hidden = describe_alterations(finished.altered_values) if is_own else problems
+        hidden = describe_alterations(finished.altered_values) if self._prompts.format.has_own_limits else problems
         warnings = [warning for warning in finished.warnings if warning not in hidden]
         for warning in warnings:
             self._warn(warning)

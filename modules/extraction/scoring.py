@@ -157,8 +157,12 @@ class Score:
 def num_to_hold_out(examples: Sequence[Example], template: PromptTemplate, num_rows: int) -> int:
     """0 if there are too few examples to tell anything, or too few rows to be worth the time."""
     wanted = max(MIN_HELD_OUT, num_rows // _ROWS_PER_HELD_OUT)
-    count = min(wanted, _MAX_HELD_OUT, num_rows // 2, len({_text_key(each, template) for each in examples}) // 2)
+    count = min(wanted, _MAX_HELD_OUT, num_rows // 2, num_different(examples, template) // 2)
     return count if count >= MIN_HELD_OUT else 0
+
+
+def num_different(examples: Sequence[Example], template: PromptTemplate) -> int:
+    return len({_text_key(example, template) for example in examples})
 
 
 def hold_out(

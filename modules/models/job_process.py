@@ -78,6 +78,7 @@ class Conversion:
     adapters_dir: Path  # Where a converted LoRA goes.
     out: Path | None = None  # By default the file is named after the model.
     may_replace: bool = False
+    merges: bool = False  # Write an adapter's base with the adapter added to its weights.
 
 
 async def convert_in_child(conversion: Conversion, on_progress: OnProgress, on_note: OnNote | None = None) -> Path:

@@ -5,7 +5,8 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from modules.models.conversion.gguf_writer import Checkpoint, Tensors, write_fil
 from modules.models.downloads import hub
 from modules.models.downloads.names import parse_hub_name, without_secrets
 from modules.models.downloads.transfer import OnProgress, Progress
+from modules.models.inspection.adapters import RECIPE_KEY, carried_recipe
 from modules.models.inspection.inspector import inspect_model
 from modules.models.job_process import Conversion, scratch_for
 from modules.models.locate import find_on_disk, is_adapter_folder
@@ -68,18 +70,26 @@ def convert_named(
         _refuse_before_download(conversion)
     folder = _inspect_source(on_disk or download(), registry)
     is_adapter = is_adapter_folder(folder)
-    place, kind = (conversion.adapters_dir, "lora") if is_adapter else (conversion.models_dir, conversion.quant)
+    if conversion.merges and not is_adapter:
+        raise GramaryeError(ErrorCode.INVALID_PARAMETER, f"--merge is for a LoRA, and {folder} is a whole model.")
+    stays_adapter = is_adapter and not conversion.merges
+    place, kind = (conversion.adapters_dir, "lora") if stays_adapter else (conversion.models_dir, conversion.quant)
     out = conversion.out or place / f"{_short_name(conversion.model, on_disk, folder)}-{kind}.gguf"
     _require_writable(out, conversion.may_replace)
-    if is_adapter:
+    if stays_adapter:
         convert_adapter(folder, out, conversion.models_dir)
+    elif is_adapter:
+        base = _find_base(folder, conversion.models_dir, partial(_fetch_model, on_progress))
+        convert(_inspect_source(base, registry), conversion.quant, out, on_progress, adapter=folder)
     else:
         convert(folder, conversion.quant, out, on_progress)
     return out
 
 
-def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambda _: None) -> None:
-    """Converts a model folder. `quant` is f16, q8_0 or q4_k_m. `out` appears only once it is complete."""
+def convert(
+    folder: Path, quant: str, out: Path, on_progress: OnProgress = lambda _: None, adapter: Path | None = None
+) -> None:
+    """Converts a model folder, with `adapter` merged in. `quant` is f16, q8_0 or q4_k_m. `out` appears only whole."""
     architecture = read_architecture(folder)
     require_convertible(architecture)
     if quant != "f16":
@@ -90,34 +100,28 @@ def convert(folder: Path, quant: str, out: Path, on_progress: OnProgress = lambd
         message = f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. Download it again."
         raise GramaryeError(ErrorCode.MODEL_INVALID, message)
     tokenizer = HFTokenizer(folder, architecture.config)
+    factors = {name: (a, b) for name, a, b in _lora_factors(adapter, architecture)} if adapter else {}
     with scratch_for(out) as result:
         unquantized = result if quant == "f16" else result.with_name("f16.gguf")
         writer = gguf.GGUFWriter(unquantized, architecture.name)
         writer.add_name(out.stem)
+        _write_recipe(writer, adapter)
         write_hyperparameters(writer, architecture)
         write_vocabulary(writer, tokenizer, architecture.config.vocab_size)
-        sizes = write_file(writer, lambda: _tensors(checkpoint, sources, architecture), on_progress)
+        sizes = write_file(writer, lambda: _tensors(checkpoint, sources, architecture, factors), on_progress)
         if quant != "f16":
             _quantize(unquantized, result, quant, sizes, on_progress)
 
 
 def convert_adapter(folder: Path, out: Path, models_dir: Path | None = None) -> None:
     """Converts a PEFT LoRA folder. Of the base model it needs only config.json."""
-    settings = read_config_file(folder / "adapter_config.json")
-    _require_plain_lora(settings)
-    checkpoint = Checkpoint([folder / "adapter_model.safetensors"])
-    base = _find_base(settings, [folder, folder.parent, *([models_dir] if models_dir else [])])
-    architecture = read_architecture(base, "this adapter's base")
-    pairs = _lora_pairs(checkpoint)
-    # llama.cpp scales every product by alpha / rank. Any further scaling that PEFT applies is multiplied into B.
+    _require_plain_lora(settings := _lora_settings(folder))
+    architecture = read_architecture(_find_base(folder, models_dir, hub.fetch_config), "this adapter's base")
     alpha = float(settings.get("lora_alpha") or 1)
 
     def tensors() -> Tensors:
-        for module, sides in pairs.items():
-            name = architecture.tensor_name(f"{module}.weight")
-            a, b = (checkpoint.read(sides[side]).float() for side in "AB")
-            _require_fit(name, a, b, architecture)
-            b = architecture.arrange_rows(name, b) * (_lora_scale(settings, module, len(a)) * len(a) / alpha)
+        for name, a, scaled in _lora_factors(folder, architecture):
+            b = scaled * (len(a) / alpha)  # llama.cpp scales every product by alpha / rank.
             yield f"{name}.lora_a", (a.T if name == "token_embd.weight" else a).contiguous().numpy()
             yield f"{name}.lora_b", b.contiguous().numpy()
 
@@ -127,7 +131,13 @@ def convert_adapter(folder: Path, out: Path, models_dir: Path | None = None) -> 
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+        _write_recipe(writer, folder)
         write_file(writer, tensors)
+
+
+def _write_recipe(writer: gguf.GGUFWriter, adapter: Path | None) -> None:
+    if adapter and (recipe := carried_recipe(adapter)):
+        writer.add_string(RECIPE_KEY, recipe)
 
 
 def _refuse_before_download(conversion: Conversion) -> None:
@@ -206,11 +216,19 @@ def _needed_tensors(architecture: Architecture) -> set[str]:
     return names | {_EMBEDDING, "output_norm.weight"} | (set() if config.tie_word_embeddings else {_OUTPUT})
 
 
-def _tensors(checkpoint: Checkpoint, sources: dict[str, str], architecture: Architecture) -> Tensors:
+def _tensors(
+    checkpoint: Checkpoint,
+    sources: dict[str, str],
+    architecture: Architecture,
+    factors: dict[str, tuple[torch.Tensor, torch.Tensor]],
+) -> Tensors:
     if architecture.config.rope_parameters["rope_type"] == "llama3":
         yield "rope_freqs.weight", llama3_frequency_divisors(architecture)
     for name, source_name in sources.items():
         values = architecture.arrange_rows(name, checkpoint.read(source_name))
+        if name in factors:
+            a, b = factors[name]
+            values = values + ((b @ a).T if name == _EMBEDDING else b @ a)
         yield name, values.to(torch.float16 if values.ndim > 1 else torch.float32).numpy()
 
 
@@ -234,18 +252,39 @@ def _require_plain_lora(settings: dict[str, Any]) -> None:
         raise unsupported(f"This adapter uses {' and '.join(found)}, which a GGUF adapter cannot hold.", _MERGE_ADVICE)
 
 
-def _find_base(settings: dict[str, Any], places: list[Path]) -> Path:
+def _lora_settings(adapter: Path) -> dict[str, Any]:
+    return read_config_file(adapter / "adapter_config.json")
+
+
+def _lora_factors(adapter: Path, architecture: Architecture) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each changed tensor's name, with A and B. B is scaled, so that B @ A is the change."""
+    _require_plain_lora(settings := _lora_settings(adapter))
+    checkpoint = Checkpoint([adapter / "adapter_model.safetensors"])
+    for module, sides in _lora_pairs(checkpoint).items():
+        name = architecture.tensor_name(f"{module}.weight")
+        a, b = (checkpoint.read(sides[side]).float() for side in "AB")
+        _require_fit(name, a, b, architecture)
+        yield name, a, architecture.arrange_rows(name, b) * _lora_scale(settings, module, len(a))
+
+
+def _find_base(adapter: Path, models_dir: Path | None, fetch: Callable[[str, str], Path]) -> Path:
+    """`fetch` gets the id and the revision of a base that is on the hub."""
+    settings, places = _lora_settings(adapter), [adapter, adapter.parent, *([models_dir] if models_dir else [])]
     name = str(settings.get("base_model_name_or_path") or "")
     for path in (os.path.expanduser(name), *(os.path.join(place, name) for place in places)):
         if name and os.path.isfile(os.path.join(path, "config.json")):
             return Path(path)
     if parse_hub_name(name):
-        return hub.fetch_config(name, settings.get("revision") or "main")
+        return fetch(name, settings.get("revision") or "main")
     raise GramaryeError(
         ErrorCode.MODEL_NOT_FOUND,
         f"This adapter's base, {name or 'which it does not name'}, is not on this disk. Set base_model_name_or_path "
         "in its adapter_config.json to the base's folder or Hugging Face id.",
     )
+
+
+def _fetch_model(on_progress: OnProgress, name: str, revision: str) -> Path:
+    return hub.fetch(name if revision == "main" else f"hf://{name}@{revision}", on_progress)
 
 
 def _lora_pairs(checkpoint: Checkpoint) -> dict[str, dict[str, str]]:

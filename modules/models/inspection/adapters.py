@@ -1,5 +1,6 @@
 """Inspects LoRA adapters, and whether they fit the base model."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from modules.models.inspection.gguf_header import read_gguf
 from modules.models.inspection.hf_weights import Shapes, WeightFiles
 from modules.models.inspection.report import invalid, join_names, pickle_refusal, unsupported
 from modules.models.locate import is_adapter_folder, visible_entries
+
+# An adapter that was taught an extraction job carries the job's recipe: in a file, or in a GGUF's header.
+RECIPE_FILE, RECIPE_KEY = "extraction-recipe.json", "gramarye.extraction_recipe"
 
 _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.\w+)?\.weight")
 _GGUF_FACTOR = re.compile(r"(?P<module>.+)\.weight\.lora_(?P<side>[ab])")
@@ -45,6 +49,13 @@ def adapter_as_model(path: Path, base_name: object) -> GramaryeError:
 
 def declared_base(folder: Path) -> object:
     return read_object(folder / "adapter_config.json").get("base_model_name_or_path")
+
+
+def carried_recipe(path: Path) -> str | None:
+    """The recipe's JSON text, if the adapter or the merged model at `path` has one."""
+    if path.suffix.lower() == ".gguf" and path.is_file():
+        return read_gguf(path).text(RECIPE_KEY)
+    return json.dumps(read_object(path / RECIPE_FILE)) if path.is_dir() and is_present(path / RECIPE_FILE) else None
 
 
 def _check_peft(folder: Path, base: AdapterBase, is_trusted: bool) -> int:

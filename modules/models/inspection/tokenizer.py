@@ -80,13 +80,10 @@ def record_vocabulary(
 
 
 def with_template_override(report: ModelReport, template: str | None) -> ModelReport:
-    """As in a loaded model, an override also replaces the template for tools and the response template."""
     if not template or report.purpose != "generation":
         return report
     warnings = tuple(warning for warning in report.warnings if warning != _NO_TEMPLATE)
-    chat_format = report.chat_format and replace(
-        report.chat_format, template=template, tool_template=None, response_template="", origin="override"
-    )
+    chat_format = report.chat_format and report.chat_format.overridden_by(template)
     return replace(report, template_source="override", chat_format=chat_format, warnings=warnings)
 
 
