@@ -233,6 +233,7 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     embedding_width: int | None = None  # None if it gives no embeddings.
     num_slots: int = 1  # Replies that are written at once; for a deployment, over all replicas.
+    sees: bool = False  # It takes pictures.
 
 
 class Token(NamedTuple):

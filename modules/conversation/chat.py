@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modules.contracts.generation import Engine
+from modules.contracts.pictures import Picture
 from modules.store.character import Lorebook
 
 # `role` and a text `content`; perhaps `reasoning_content`, `tool_call_id`, or `tool_calls` as templates read them.
@@ -59,6 +60,7 @@ class Chat:
     persona: Persona | None = None
     merges_same_role: bool = False  # Merge consecutive messages of one role, as many templates require.
     quotable: Sequence[str] | None = None  # What `x-quote` values are taken from, if not the user's messages.
+    pictures: Sequence[Picture] = ()  # Those whose marks stand in the messages.
 
 
 @dataclass(frozen=True)
