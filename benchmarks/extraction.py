@@ -24,7 +24,7 @@ from modules.extraction.recipe import PromptTemplate, Recipe
 from modules.store.grammar_files import read_constraint
 
 WAYS = ("examples", "quote")
-_SERVER = Path(__file__).parent.parent / "server.py"
+SERVER = Path(__file__).parent.parent / "server.py"
 _HEADER = "| Way | Job | F1 | Precision | Recall | AUC | Not in the text | Rows a second | Rows a CPU second |"
 
 
@@ -42,19 +42,19 @@ class Figures(NamedTuple):
 
 
 def measure(job: Path, way: str, out: Path, flags: list[str]) -> Figures:
-    command = [sys.executable, _SERVER, "extract", job / "test.csv", "--schema", job / "schema.json", "--out", out]
+    command = [sys.executable, SERVER, "extract", job / "test.csv", "--schema", job / "schema.json", "--out", out]
     command += ["--examples", job / "examples-70.csv", "--no-estimate"] if way == "examples" else ["--quote"]
-    began, cpu_before = time.monotonic(), _cpu_seconds()
+    began, cpu_before = time.monotonic(), cpu_seconds()
     subprocess.run([*map(str, command), "--restart", *flags], check=True, stdout=sys.stderr)
-    seconds, cpu_seconds = time.monotonic() - began, _cpu_seconds() - cpu_before
+    seconds, used = time.monotonic() - began, cpu_seconds() - cpu_before
     recipe = Recipe("", "{text}", read_constraint(job / "schema.json", ConstraintKind.JSON_SCHEMA), ReplySettings())
     score = Answers(job / "answers.csv", recipe, PromptTemplate(recipe.prompt, ["text"])).score(Journal(out).records())
     shares = (100 * share for share in (score.overall.f1, score.overall.precision, score.overall.recall))
-    speeds = score.num_rows / seconds, score.num_rows / cpu_seconds
+    speeds = score.num_rows / seconds, score.num_rows / used
     return Figures._make([*shares, score.auc or float("nan"), score.num_not_in_text, *speeds])
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
