@@ -136,7 +136,7 @@ class Training:
     ) -> TrainingReport:
         async with AsyncExitStack() as stack:
             gpu = self._plan_memory().gpu  # With several in sight, the Trainer would split each batch among them.
-            variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else ""}
+            variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu else None
             trainer = await Child.start(
                 "modules.training.trainer:main", show_output=self._is_verbose, variables=variables
             )

@@ -45,7 +45,9 @@ def forking_children():
     """Within the block, sandboxes, workers and model jobs are forks."""
     start_fresh = Child.start
     for_sandboxes, for_workers = ForkServer(*_SANDBOX_IMPORTS), ForkServer(*_WORKER_IMPORTS)
+    for_trainers = ForkServer("modules.training.trainer", "transformers.models.llama.modeling_llama")
     by_module = {
+        "modules.training.trainer": for_trainers,
         "modules.isolation.channel": for_sandboxes,
         "modules.engine.worker": for_workers,
         "modules.models.job_process": for_workers,
@@ -57,7 +59,9 @@ def forking_children():
             return Child(await fork_server.fork(entry), show_output)
         return await start_fresh(entry, show_output=show_output, variables=variables)
 
-    with contextlib.closing(for_sandboxes), contextlib.closing(for_workers), mock.patch.object(Child, "start", start):
+    with contextlib.ExitStack() as stack, mock.patch.object(Child, "start", start):
+        for fork_server in set(by_module.values()):
+            stack.callback(fork_server.close)
         yield
 
 
