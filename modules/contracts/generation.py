@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from modules.contracts.constraints import CompiledConstraint, Verdict
+from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.extension_code import ExtensionCode
 from modules.contracts.parameters import SamplingParams
+from modules.contracts.pictures import Picture
 from modules.contracts.reply_format import AnswerMarkup, ReasoningTags
 from modules.contracts.users import OWNER
 
@@ -72,6 +74,7 @@ class GenerationRequest:
     suffix: str | None = None  # The reply fills in the middle, between the prompt and this.
     extensions: tuple[ExtensionCode, ...] = ()  # Those with hooks in the worker.
     state: Mapping[str, Any] = field(default_factory=dict)  # For those hooks.
+    pictures: tuple[Picture, ...] = ()  # Those whose marks stand in the prompt.
 
 
 @dataclass(frozen=True)
@@ -216,6 +219,10 @@ class ChatFormat:
     origin: TemplateOrigin = "model"  # Whose template it is, for an error to name.
     response_template: str = ""  # The tokenizer's own account of a reply's parts, as JSON.
     tool_tokens: tuple[str, ...] = ()  # The vocabulary's tags for tool use, which the worker fills in.
+    # The token that the template writes for a picture, and that the picture's layout replaces. Without one, the
+    # template is not told of pictures, and the layout must have all the model's wrapper tokens.
+    picture_placeholder: str = ""
+    picture_template: str | None = None  # The model's own, which shows how to write a picture where another does not.
 
     def overridden_by(self, template: str | None) -> "ChatFormat":
         """An override also replaces the template for tools and the response template."""
@@ -234,6 +241,15 @@ class ModelInfo:
     embedding_width: int | None = None  # None if it gives no embeddings.
     num_slots: int = 1  # Replies that are written at once; for a deployment, over all replicas.
     sees: bool = False  # It takes pictures.
+    why_blind: str = ""  # From the loader, if the model could see but does not here.
+
+    def require_sight(self) -> None:
+        if not self.sees:
+            advice = self.why_blind or (
+                "Leave them out, or load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct. "
+                "The Models tab marks the models that see."
+            )
+            raise GramaryeError(ErrorCode.UNSUPPORTED, f"This model cannot see pictures. {advice}", "messages")
 
 
 class Token(NamedTuple):
@@ -253,7 +269,8 @@ class Engine(Protocol):
 
     async def describe(self) -> ModelInfo: ...
 
-    async def tokenize(self, text: str, add_bos: bool = False) -> list[int]: ...
+    async def tokenize(self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = ()) -> list[int]:
+        """The marks of these pictures become the pictures' tokens."""
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
         """The tokens of `tokenize`, each with its piece."""

@@ -1,11 +1,12 @@
 """The loader contract. A loader turns tokens into logits; sampling and constraints are the engine's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from modules.contracts.extension_code import ExtensionCode
+from modules.contracts.pictures import Picture
 from modules.contracts.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # That module imports pydantic, which would slow the command line and inspection.
@@ -20,6 +21,44 @@ DEFAULT_CONTEXT_LENGTH = 8192  # Where nothing is known of the model's needs.
 
 
 @dataclass(frozen=True)
+class PictureSpan:
+    """A run of tokens whose embeddings come from the picture encoder. A picture may have one for each tile or row."""
+
+    start: int  # Among the tokens of its layout.
+    num_tokens: int
+    num_positions: int  # How far it moves the position on. With several position axes, that is less than its tokens.
+    # It is never cut by a chunk or a rewind, as two-way attention requires, even if it exceeds `max_batch_tokens`.
+    is_indivisible: bool
+
+
+@dataclass(frozen=True)
+class PictureLayout:
+    """What takes a picture's place in a prompt."""
+
+    tokens: Sequence[int]  # The model's wrapper tokens, and any id below `num_embeddings` for each token of a span.
+    spans: Sequence[PictureSpan]
+    text_before: str = ""  # These two are tokenized together with the prompt's own text.
+    text_after: str = ""
+
+
+class PictureData(NamedTuple):
+    """A loader's own object. The engine caches it, so it must not be changed, and must free itself when dropped."""
+
+    value: Any
+    num_bytes: int
+
+
+@dataclass(frozen=True)
+class PicturePart:
+    """A span that lies in a ForwardItem's tokens, or overlaps them if it can be divided."""
+
+    encoding: Any  # The value that `encode_picture` gave.
+    index: int  # Among the spans of its layout.
+    span: PictureSpan
+    offset: int  # Of the span's first token among the item's. It is negative if an earlier item began the span.
+
+
+@dataclass(frozen=True)
 class ForwardItem:
     """Tokens to append to a slot, and how many of the last ones need logits (0 during prefill)."""
 
@@ -27,6 +66,8 @@ class ForwardItem:
     tokens: Sequence[int]
     num_logit_rows: int
     num_tokens_to_come: int = 0  # What is left of the prompt in a chunked prefill.
+    pictures: Sequence[PicturePart] = ()  # In order. No logits are asked for at their tokens.
+    position_shift: int = 0  # The positions less the tokens, of all spans that end before the first token.
 
 
 @dataclass(frozen=True)
@@ -122,6 +163,23 @@ class Rereader(Protocol):
     """A Loader whose `forward` sometimes recomputes cached tokens. The engine asks first, or it would see a stall."""
 
     def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int: ...
+
+
+@runtime_checkable
+class PictureReader(Protocol):
+    """A Loader whose models may take pictures. `rewind` and `copy_prefix` still count tokens, not positions."""
+
+    sees: bool
+    why_blind: str  # If this model could see, but does not here: the cause and the next step. Otherwise empty.
+
+    def prepare_picture(self, picture: Picture) -> tuple[PictureLayout, PictureData]:
+        """The quick part: resizes the picture and cuts it into tiles. It may be called from any thread."""
+
+    def encode_picture(self, prepared: Any) -> Generator[None, None, PictureData]:
+        """The slow part: runs the encoder on the value that `prepare_picture` gave. No slot's cache may change.
+
+        It yields wherever it can pause, and other requests' passes run there. One picture is encoded at a time.
+        """
 
 
 @dataclass(frozen=True)

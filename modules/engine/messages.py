@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Embeddings, Event, GenerationRequest, ModelInfo, Token
+from modules.contracts.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Tokenize:
     text: str
     add_bos: bool
     with_pieces: bool = False
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)

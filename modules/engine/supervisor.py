@@ -23,6 +23,7 @@ from modules.contracts.generation import (
     Token,
 )
 from modules.contracts.loader import LoadPlan
+from modules.contracts.pictures import Picture
 from modules.engine.messages import (
     Cancel,
     Decode,
@@ -108,8 +109,8 @@ class Supervisor:
         self._raise_if_failed()
         return cast(ModelInfo, self.info)
 
-    async def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
-        return cast(list[int], await self.ask(Tokenize(text, add_bos)))
+    async def tokenize(self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = ()) -> list[int]:
+        return cast(list[int], await self.ask(Tokenize(text, add_bos, pictures=tuple(pictures))))
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
         return cast(list[Token], await self.ask(Tokenize(text, add_bos, with_pieces=True)))
