@@ -141,6 +141,7 @@ def test_a_good_model_is_described(inspect, tmp_path):
         "Chat template": "GGUF metadata",
         "Thinks": "no",
         "Tool calls": "through generic instructions",
+        "Sees pictures": "no",
         "Stop tokens": "</s> (1), <|im_end|> (2)",
         "Loader": "llama.cpp (installed)",
         "Memory needed": "1.0 MiB with a context of 4096",

@@ -20,6 +20,7 @@ _LATENT_WIDTHS = ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "index_h
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|speech|(^|\.)mtp")
+_VISION_TOWER = re.compile(r"vision|visual|image")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.(\d{1,6})\.")
 _CACHED_PROJECTION = re.compile(r"\.(?:self_attn|attn|attention|mixer)\.([kv])_proj\.weight(_packed)?$")
 _LAYER_WITHOUT_KV = re.compile(r"linear|mamba|conv|recurrent|mlp|moe")
@@ -206,6 +207,11 @@ def lacks_output_layer(config: HfConfig, shapes: Shapes) -> bool:
     is_untied = config.values.get("tie_word_embeddings") is False
     has_head = any("lm_head" in name for name in shapes) or sum(rows in shape for shape in shapes.values()) > 1
     return is_untied and rows is not None and not has_head
+
+
+def has_vision_tower(config: HfConfig, shapes: Shapes) -> bool:
+    """Pickled weights show no shapes, so there the config decides."""
+    return any(map(_VISION_TOWER.search, shapes)) if shapes else bool(config.section("vision_config"))
 
 
 def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:

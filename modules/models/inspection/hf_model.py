@@ -39,6 +39,7 @@ _EXLLAMA_PACKAGES = ("exllamav2", "exllamav3")
 _MAX_LAYERS = 4096  # No real model has more, and building them would take too long.
 _WHOLE_NUMBER_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 _STRICT_JSON_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _MISMATCH_WARNING = "If the model fails or writes nonsense, its config and its weights come from different models."
 _MISMATCH_ADVICE = (
     "The config and the weights come from different models, as happens in merges. Correct config.json, "
@@ -163,6 +164,7 @@ def _check_for_loader(
         if footprint := builder.report.footprint:
             builder.record(footprint=_footprint_in_transformers(model, footprint))
         _check_for_transformers(model, is_trusted, support, builder)
+        _check_vision(model, support, builder)
     else:
         return  # A plugin loader makes its own checks.
     _require_tokenizer(model.path, builder)
@@ -213,6 +215,22 @@ def _check_for_transformers(
         if is_native:
             _refuse_fatal_mismatch(model, mismatch, builder.report.purpose == "generation")
         builder.warn(f"config.json says {mismatch.claim}. {_MISMATCH_WARNING}")
+
+
+def _check_vision(model: _HfFolder, support: TransformersSupport, builder: ReportBuilder) -> None:
+    """Fine-tunes of a vision-language model often keep its config, but not its vision tower or its processor."""
+    has_tower = hf_config.has_vision_tower(model.config, model.shapes)
+    if builder.report.purpose != "generation" or not has_tower:
+        return
+    if not support.has("IMAGE_TEXT_TO_TEXT", model.config.model_type):
+        return
+    if any(is_present(model.path / name) for name in _PROCESSOR_FILES):
+        builder.record(sees=True)
+    else:
+        builder.warn(
+            f"The model cannot see pictures, because {model.path} has no {_PROCESSOR_FILES[0]}. "
+            "Copy that file there from the model's repository, or from its base model's."
+        )
 
 
 def _check_architecture(

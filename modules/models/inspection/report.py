@@ -46,6 +46,7 @@ class ModelReport:
     chat_format: ChatFormat | None = None  # The next two are learnt from it, in a sandbox.
     thinks: bool | None = None
     tool_calls: Literal["native", "generic"] | None = None
+    sees: bool = False  # Whether it takes pictures, on this loader and with these settings.
     stop_tokens: tuple[StopToken, ...] = ()
     footprint: Footprint | None = None
     adapter_bytes: int = 0
@@ -108,6 +109,7 @@ def report_rows(report: ModelReport) -> dict[str, str]:
         "Chat template": report.template_source or (is_generator and "none"),
         "Thinks": report.thinks is not None and ("yes" if report.thinks else "no"),
         "Tool calls": report.tool_calls and _TOOL_CALLS[report.tool_calls],
+        "Sees pictures": is_generator and not report.error and ("yes" if report.sees else "no"),
         "Stop tokens": ", ".join(stops),
         "Loader": report.loader and f"{report.loader} ({'' if report.is_loader_installed else 'not '}installed)",
         "Memory needed": memory and f"{size_text(memory.needed_bytes)} with a context of {memory.context_length}",
