@@ -26,7 +26,9 @@ from modules.contracts.generation import (
     Scoring,
     TokenScore,
 )
+from modules.contracts.pictures import Picture
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
+from modules.conversation.picture_reader import PictureReader
 from modules.conversation.prompt import RenderedChat, render_prompt, without_oldest_turns
 from modules.conversation.reasoning import USUAL_TAGS, open_thought, unless_in_grammar
 from modules.conversation.result import GenerationResult, collect, describe_alterations
@@ -67,6 +69,7 @@ class Generator:
         self.queue = monitor.queue
         # Templates have their own sandbox, so that slow grammars cannot hold up plain chat.
         self._templates = Sandbox(SandboxLimits(MAX_TEMPLATE_SECONDS))
+        self.pictures = PictureReader()
 
     async def generate(
         self,
@@ -167,7 +170,11 @@ class Generator:
         except SandboxError as error:
             raise broken_template(str(error), "override") from error
 
+    async def read_picture(self, data: bytes, name: str, user: str) -> Picture:
+        return await self.pictures.read(data, name, user)
+
     async def aclose(self) -> None:
+        await self.pictures.aclose()
         await self._templates.aclose()
 
     async def _render(
