@@ -12,6 +12,7 @@ from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import DEFAULT_CONTEXT_LENGTH
 from modules.contracts.parameter_forms import as_text, read_strings
 from modules.contracts.parameters import SamplingParams, parse_sampling
+from modules.contracts.pictures import without_marks
 from modules.conversation.chat import Chat, Message, Persona, Prompt
 from modules.grammar.readers.detection import detect_kind
 from modules.plugins.hooks import HookError, expect
@@ -64,7 +65,7 @@ def state_of(prompt: Prompt, settings: ReplySettings, constraint: Constraint | N
         "history": history_of(parts.past),
         "custom_system_message": "\n\n".join(message["content"] for message in parts.system),
         "enable_thinking": chat.variables.get("enable_thinking", True),
-        "textbox": parts.user_input,
+        "textbox": without_marks(parts.user_input),
         "character_menu": chat.persona.bot_name if chat.persona else None,
         "unique_id": None,
     }
@@ -90,7 +91,7 @@ def history_of(messages: Sequence[Message]) -> dict[str, Any]:
             rows[-1][1] = message["content"]
         elif message["role"] == "assistant":
             rows.append(["" if rows else GREETING_MARK, message["content"]])
-    visible = [[html.escape(text.removeprefix(GREETING_MARK)) for text in row] for row in rows]
+    visible = [[html.escape(without_marks(text).removeprefix(GREETING_MARK)) for text in row] for row in rows]
     return {"internal": rows, "visible": visible, "metadata": {}}
 
 

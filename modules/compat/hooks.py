@@ -32,6 +32,7 @@ from modules.contracts.generation import (
     TokenScore,
     Usage,
 )
+from modules.contracts.pictures import MARK, without_marks
 from modules.conversation.chat import Chat, EngineSource, Prompt
 from modules.conversation.reasoning import ends_with, open_thought
 from modules.conversation.result import GenerationResult
@@ -109,15 +110,20 @@ class RequestHooks(HookRun):
                 else:
                     yield event
 
-    async def modify_chat_input(self, text: str) -> tuple[str, str | None]:
-        """For a user's new message: what the model reads, and the HTML to show if that differs."""
+    async def modify_chat_input(self, message: str) -> tuple[str, str | None]:
+        """For a user's new message: what the model reads, and the HTML to show if that differs.
+
+        The hooks do not get its pictures' marks, which a translator would garble. They go before a changed text.
+        """
+        text = given = without_marks(message)
         visible = html.escape(text)
         for extension in self.extensions.having("chat_input_modifier"):
             arguments = partial(_before_state, (text, visible))
             texts = await self._call_with_state(extension, "chat_input_modifier", _two_texts, arguments)
             text, visible = texts or (text, visible)
         text = await self._modify_text("input_modifier", text, is_chat=True)
-        return text, None if visible == html.escape(text) else visible
+        marked = message if text == given else "".join([*MARK.findall(message), text])
+        return marked, None if visible == html.escape(text) else visible
 
     async def add_bot_prefix(self, chat: Chat, text: str) -> str:
         """Runs bot_prefix_modifier. What it adds becomes part of the prompt, not of the reply."""
@@ -194,7 +200,10 @@ class RequestHooks(HookRun):
             is_closed = tags is None or ends_with(text, tags.closing)
             tags = replace(tags, is_open=ends_with(text, tags.opening)) if tags and not is_closed else None
             tags = open_thought(text, self.constraint) or tags
-        return replace(request, prompt=text, reasoning=tags)
+        if any(picture.mark not in text for picture in request.pictures):
+            self.warn("An extension's prompt leaves out a picture, so the model has not seen it.")
+        pictures = tuple(picture for picture in chat.pictures if picture.mark in text)
+        return replace(request, prompt=text, reasoning=tags, pictures=pictures)
 
     async def _custom_chat_prompt(self, chat: Chat) -> str | None:
         hook, parts = "custom_generate_chat_prompt", hook_state.ChatParts.of(chat)
@@ -217,6 +226,9 @@ class RequestHooks(HookRun):
             )
             raise GramaryeError(ErrorCode.UNSUPPORTED, message)
         question = request.prompt if isinstance(request.prompt, str) else await engine.decode(request.prompt)
+        if request.pictures:
+            question = without_marks(question)
+            self.warn(f"The extension {extension.name} writes replies itself, and is not given pictures.")
         texts = self._custom_texts(extension, question, original if isinstance(original, str) else question, request)
         next_text, text = partial(run_hook, lambda: next(texts, None)), ""
         yield Started()

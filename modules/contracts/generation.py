@@ -245,11 +245,15 @@ class ModelInfo:
 
     def require_sight(self) -> None:
         if not self.sees:
-            advice = self.why_blind or (
-                "Leave them out, or load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct. "
-                "The Models tab marks the models that see."
-            )
-            raise GramaryeError(ErrorCode.UNSUPPORTED, f"This model cannot see pictures. {advice}", "messages")
+            raise cannot_see(self.why_blind)
+
+
+def cannot_see(why_blind: str) -> GramaryeError:
+    advice = why_blind or (
+        "Leave them out, or load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct. "
+        "The Models tab marks the models that see."
+    )
+    return GramaryeError(ErrorCode.UNSUPPORTED, f"This model cannot see pictures. {advice}", "messages")
 
 
 class Token(NamedTuple):
@@ -269,8 +273,10 @@ class Engine(Protocol):
 
     async def describe(self) -> ModelInfo: ...
 
-    async def tokenize(self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = ()) -> list[int]:
-        """The marks of these pictures become the pictures' tokens."""
+    async def tokenize(
+        self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = (), user: str = OWNER
+    ) -> list[int]:
+        """The marks of these pictures become the pictures' tokens. `user` is whose pictures they are."""
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
         """The tokens of `tokenize`, each with its piece."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-_MARK = re.compile("(\ue001picture:[0-9a-f]{64}\ue001)")
+MARK = re.compile("(\ue001picture:[0-9a-f]{64}\ue001)")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,13 @@ class Picture:
 def split_at_marks(text: str, pictures: Iterable[Picture]) -> list[str | Picture]:
     """The text's parts in order. A mark of none of these pictures stays text."""
     by_mark = {picture.mark: picture for picture in pictures}
-    return [by_mark.get(part, part) for part in _MARK.split(text) if part]
+    return [by_mark.get(part, part) for part in MARK.split(text) if part]
 
 
 def without_marks(text: str) -> str:
-    return _MARK.sub("", text)
+    return MARK.sub("", text)
+
+
+def with_marks_named(text: str) -> str:
+    """For people to read. A digest would show whoever reads a log which known picture a user had sent."""
+    return MARK.sub("[picture]", text)

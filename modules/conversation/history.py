@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any, Literal
 
 from modules.contracts.errors import GramaryeError
+from modules.contracts.pictures import with_marks_named
 from modules.conversation.chat import Message
 
 IdStyle = Literal["given", "short", "named"]  # Nine letters and digits, or functions.NAME:NUMBER.
@@ -147,7 +148,7 @@ def fitted(messages: Sequence[Message], render: Callable[[list[Message]], str]) 
 
 
 def _describe_loss(lost: Sequence[Message]) -> str:
-    named = ", ".join(f"the {m['role']}'s {m['content'][:30]!r}" for m in lost[:_MAX_NAMED_MESSAGES])
+    named = ", ".join(f"the {m['role']}'s {with_marks_named(m['content'])[:30]!r}" for m in lost[:_MAX_NAMED_MESSAGES])
     more = f" and {len(lost) - _MAX_NAMED_MESSAGES:,} more" * (len(lost) > _MAX_NAMED_MESSAGES)
     return f"The chat template leaves out text, so the model has not read it: {named}{more}."
 

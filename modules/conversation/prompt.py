@@ -1,6 +1,6 @@
 """Turns a chat into the text that the model reads, and says what may follow it. Call this in a sandbox."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +35,10 @@ class RenderedChat(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription | None = None) -> RenderedChat:
+def render_prompt(
+    chat_format: ChatFormat, chat: Chat, schema: SchemaDescription | None = None, marks: Collection[str] = ()
+) -> RenderedChat:
+    """`marks` are those of the chat's pictures, whose data need not be sent to the sandbox."""
     chat = with_schema(chat, schema) if schema else chat
     own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
     chat_format = replace(chat_format, template=own_template)
@@ -50,7 +53,7 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription
     if functions and not learnt.lists_tools:
         messages = with_instructions(messages, functions, learnt.example)
     if chat.persona:
-        text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona)
+        text, stops = _as_transcript(chat_format, replace(chat, messages=messages), chat.persona, marks)
         return RenderedChat(text, learnt, may_open_turn=not chat.continues, stops=stops)
     variables = {**chat.variables, "tools": functions if functions and learnt.lists_tools else None}
     warnings = []
@@ -61,11 +64,11 @@ def render_prompt(chat_format: ChatFormat, chat: Chat, schema: SchemaDescription
     # A template would write a begun thought where the answer goes, so it follows a fresh prompt instead.
     begun = messages.pop()["content"].lstrip() if chat.continues and _ends_in_thought(messages, tags) else ""
 
-    def render(given: list[Message]) -> str:
-        return render_chat(chat_format, given, variables, chat.continues and not begun, learnt.rules)
+    def render(given: list[Message], marks: Collection[str] = ()) -> str:
+        return render_chat(chat_format, given, variables, chat.continues and not begun, learnt.rules, marks)
 
     messages, losses = fitted(messages, render)
-    rendered = RenderedChat(render(messages), learnt, markup=learnt.markup, warnings=(*warnings, *losses))
+    rendered = RenderedChat(render(messages, marks), learnt, markup=learnt.markup, warnings=(*warnings, *losses))
     if not chat_format.template:
         rendered = rendered._replace(stops=_FALLBACK_STOPS, warnings=(_FALLBACK_WARNING,))
     if not begun:
@@ -108,13 +111,16 @@ def without_oldest_turns(chat: Chat) -> Chat | None:
     return replace(chat, messages=[*kept, *chat.messages[cut:]])
 
 
-def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> tuple[str, tuple[str, ...]]:
+def _as_transcript(
+    chat_format: ChatFormat, chat: Chat, persona: Persona, marks: Collection[str]
+) -> tuple[str, tuple[str, ...]]:
     """Returns the text and its stop strings."""
     messages = list(chat.messages)
     last = messages.pop() if chat.continues and messages else {"role": "assistant", "content": ""}
     is_impersonating = last["role"] == "user"
     speaker = persona.user_name if is_impersonating else persona.bot_name
-    transcript = _transcript(chat_format, messages, persona)
+    # Under a command, the model's template writes the pictures, and does so only once.
+    transcript = _transcript(chat_format, messages, persona, marks if persona.command is None else ())
     if persona.reminder.strip() and not is_impersonating:  # The reminder is for the character only.
         transcript += f"\n{_filled(persona.reminder, persona).strip()}\n\n"
     start = last["content"].lstrip(" ")
@@ -125,10 +131,10 @@ def _as_transcript(chat_format: ChatFormat, chat: Chat, persona: Persona) -> tup
         return bos + transcript + reply_start, stops
     command = _filled(persona.command, persona).replace("<|character|>", speaker).replace("<|prompt|>", transcript)
     wrapped: list[Message] = [{"role": "user", "content": command}, {"role": "assistant", "content": reply_start}]
-    return render_chat(chat_format, wrapped, chat.variables, continues=True), stops
+    return render_chat(chat_format, wrapped, chat.variables, continues=True, marks=marks), stops
 
 
-def _transcript(chat_format: ChatFormat, given: Sequence[Message], persona: Persona) -> str:
+def _transcript(chat_format: ChatFormat, given: Sequence[Message], persona: Persona, marks: Collection[str]) -> str:
     messages = [{**message, "content": message["content"].lstrip(" ")} for message in given]
     num_system = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
     if persona.greeting and [m["role"] for m in messages[num_system : num_system + 1]] != ["assistant"]:
@@ -137,7 +143,7 @@ def _transcript(chat_format: ChatFormat, given: Sequence[Message], persona: Pers
         messages.insert(0, {"role": "system", "content": background})
     names = {"name1": persona.user_name, "name2": persona.bot_name, "user_bio": _filled(persona.user_bio, persona)}
     plain = replace(chat_format, template=persona.template or _TRANSCRIPT_TEMPLATE, origin="request")
-    return render_chat(plain, messages, {**names, "add_generation_prompt": False})
+    return render_chat(plain, messages, {**names, "add_generation_prompt": False}, marks=marks)
 
 
 def _background(persona: Persona) -> str:

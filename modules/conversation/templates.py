@@ -5,9 +5,9 @@ Templates come with models and may be hostile, so render them in a sandbox, whic
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, TemplateOrigin
 from modules.conversation.chat import Message
+from modules.conversation.content_parts import render_with_pictures, roles_needing_parts, with_text_parts
 from modules.conversation.history import MessageRules, by_rules
 
 _MAX_PROMPT_CHARACTERS = 20_000_000
@@ -47,19 +48,20 @@ def render_chat(
     variables: Mapping[str, Any] = MappingProxyType({}),
     continues: bool = False,
     rules: MessageRules | None = None,
+    marks: Collection[str] = (),
 ) -> str:
-    """With `continues`, the text ends where the last message's content does."""
+    """With `continues`, the text ends where the last message's content does. `marks` are those of its pictures."""
     if continues:
         messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END_MARK}]
         variables = {**variables, "add_generation_prompt": False}
     messages = by_rules(messages, rules) if rules else messages
-    given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": list(messages)}
-    try:
-        text = _render(chat_format, given)
-    except GramaryeError as error:
-        if given["tools"] is not None or not isinstance(error.__cause__, TypeError):
-            raise
-        text = _render(chat_format, given | {"tools": []})  # A template for tool use may loop over them unasked.
+
+    def render(chat_format: ChatFormat, messages: Sequence[Message]) -> str:
+        roles = roles_needing_parts(chat_format, partial(_render_messages, variables={}))
+        return _render_messages(chat_format, with_text_parts(messages, roles), variables)
+
+    has_pictures = marks and chat_format.picture_placeholder
+    text = render_with_pictures(chat_format, messages, marks, render) if has_pictures else render(chat_format, messages)
     if continues and _END_MARK not in text:
         raise broken_template("leaves the last message out, so it cannot be continued", chat_format.origin)
     return text.rpartition(_END_MARK)[0] if continues else text
@@ -78,6 +80,16 @@ def check_override(template: str) -> None:
 def broken_template(what_happened: str, origin: TemplateOrigin) -> GramaryeError:
     message = f"{_TEMPLATE_NAMES[origin]} {what_happened.removesuffix('.')}. {_ADVICE[origin]}"
     return GramaryeError(ErrorCode.MODEL_INVALID, message)
+
+
+def _render_messages(chat_format: ChatFormat, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": list(messages)}
+    try:
+        return _render(chat_format, given)
+    except GramaryeError as error:
+        if given["tools"] is not None or not isinstance(error.__cause__, TypeError):
+            raise
+        return _render(chat_format, given | {"tools": []})  # A template for tool use may loop over them unasked.
 
 
 def _render(chat_format: ChatFormat, given: Mapping[str, Any]) -> str:

@@ -13,11 +13,14 @@ import torch
 
 from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import GenerationRequest, ReplySettings
-from modules.contracts.loader import Loader
+from modules.contracts.generation import GenerationRequest, ReplySettings, cannot_see
+from modules.contracts.loader import Loader, PictureReader
+from modules.contracts.pictures import Picture
 from modules.contracts.reply_format import AnswerMarkup
 from modules.engine.allowed_tokens import describe_expected
 from modules.engine.alterations import AlterationTracker
+from modules.engine.picture_tokenizer import PictureTokenizer, find_again
+from modules.engine.prompt_pictures import PlacedPicture, PromptPictures
 from modules.engine.request_state import DecodingRules, RequestState
 from modules.engine.speculation import Drafter, DraftHistories
 from modules.engine.steering import Constrainer
@@ -54,7 +57,7 @@ class Admission:
     def __init__(self, loader: Loader, model_name: str = "", logits_device: torch.device | str = "cpu") -> None:
         self._logits_device = torch.device(logits_device)
         self._scripts = WorkerScripts(loader, model_name)
-        self._vocabulary = loader.vocabulary
+        self._vocabulary, self._tokenize = loader.vocabulary, loader.tokenize
         self._table = TokenTable(loader.vocabulary, loader.tokenize)
         self._prompt_tokenizer = _PromptTokenizer(loader, self._table)
         self.matchers = MatcherCache(self._table)
@@ -64,11 +67,19 @@ class Admission:
         can_draft = loader.capacity.rewinds_anywhere or loader.capacity.rewinds_last_pass
         self._draft_histories = DraftHistories(self._table) if can_draft else None
 
-    def admit(self, request: GenerationRequest) -> RequestState:
+    def tokenize_with_pictures(
+        self, text: str, pictures: Sequence[Picture], user: str, on_progress: Callable[[], None]
+    ) -> list[int]:
+        return self._prompt_tokenizer.picture_tokenizer().tokenize(
+            text, pictures, user, self._tokenize, lambda _: on_progress()
+        )[0]
+
+    def admit(self, request: GenerationRequest, on_progress: Callable[[], None] = lambda: None) -> RequestState:
+        """`on_progress` is called after each picture."""
         hooks = WorkerHooks(self._scripts, request) if request.extensions else None
         settings, prompt = (
             request.settings,
-            self._prompt_tokenizer.tokenize(request, hooks.modify_prompt if hooks else None),
+            self._prompt_tokenizer.tokenize(request, hooks.modify_prompt if hooks else None, on_progress),
         )
         if begun_with := settings.begun_with if request.constraint else "":
             # Reasoning and tool calls cannot follow an answer that has begun.
@@ -106,7 +117,9 @@ class Admission:
         drafter = None
         if self._draft_histories and _wants_drafts(settings) and not negative:
             drafter = Drafter(self._table, self._draft_histories.for_request(request), prompt.tokens)
-        return RequestState(prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter)
+        return RequestState(
+            prompt.tokens, settings, rules, negative.tokens if negative else None, hooks, drafter, prompt.pictures
+        )
 
     def _track(
         self, request: GenerationRequest, plan: ReplyPlan, answer: Constrainer | None, max_tokens: int
@@ -181,6 +194,7 @@ class _TokenizedPrompt(NamedTuple):
     max_tokens: int
     stop_ids: frozenset[int]
     warnings: tuple[str, ...]
+    pictures: PromptPictures | None
 
 
 class _PromptTokenizer:
@@ -194,18 +208,35 @@ class _PromptTokenizer:
         self._longest_token = max(map(len, loader.vocabulary.token_bytes))
         names = sorted(filter(None, loader.vocabulary.special_tokens.values()), key=len, reverse=True)
         self._special_token = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        reader = loader if isinstance(loader, PictureReader) else None
+        self._pictures = PictureTokenizer(loader, reader, table) if reader and reader.sees else None
+        self._why_blind = reader.why_blind if reader else ""
+
+    def picture_tokenizer(self) -> PictureTokenizer:
+        if self._pictures is None:
+            raise cannot_see(self._why_blind)
+        return self._pictures
 
     def tokenize(
-        self, request: GenerationRequest, modify: Callable[[object, list[int]], list[int]] | None = None
+        self,
+        request: GenerationRequest,
+        modify: Callable[[object, list[int]], list[int]] | None,
+        on_progress: Callable[[], None],
     ) -> _TokenizedPrompt:
         settings = request.settings
         context = min(self._context_length, settings.context_limit or self._context_length)
-        is_plain = not request.is_chat and request.suffix is None
+        is_plain = not (request.is_chat or request.pictures) and request.suffix is None
         may_truncate = is_plain and (settings.may_lose_start or bool(settings.context_limit))
-        tokens, warnings = self._prompt_tokens(request, may_truncate), []
+        tokens, placed, warnings = list[int](), list[PlacedPicture](), []
+        if request.pictures or (request.is_chat and self._pictures):
+            tokens, placed = self._tokens_with_pictures(request, context, on_progress)
+        tokens = tokens or self._prompt_tokens(request, may_truncate)
         if modify:
             self._check_token_ids(tokens)  # First, so that a bad prompt is not blamed on an extension.
-            tokens = modify(request.prompt, tokens)
+            if (found := find_again(placed, modified := modify(request.prompt, tokens))) is None:
+                warnings.append("An extension's tokenizer_modifier changed a picture's tokens, so it was ignored.")
+            else:
+                tokens, placed = modified, found
         if may_truncate and len(truncated := self._truncate(tokens, context, settings)) < len(tokens):
             warnings.append(f"The prompt lost its start, and only its last {len(truncated)} tokens were read.")
             tokens = truncated
@@ -218,9 +249,27 @@ class _PromptTokenizer:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "stop_token_ids")
         if request.suffix is not None:
             stop_ids |= {token_id for name in _INFILL_ENDS if (token_id := self._token_named(name)) is not None}
-        return _TokenizedPrompt(
-            tokens, self._max_tokens(len(tokens), context, settings), frozenset(stop_ids), tuple(warnings)
-        )
+        max_tokens = self._max_tokens(len(tokens), context, settings)
+        pictures = self.picture_tokenizer().for_request(placed, len(tokens), settings.user) if placed else None
+        return _TokenizedPrompt(tokens, max_tokens, frozenset(stop_ids), tuple(warnings), pictures)
+
+    def _tokens_with_pictures(
+        self, request: GenerationRequest, context: int, on_progress: Callable[[], None]
+    ) -> tuple[list[int], list[PlacedPicture]]:
+        settings = request.settings
+        if request.pictures and settings.scoring and settings.scoring.with_prompt:
+            message = "A picture's tokens have no log-probabilities. Ask only for those of the reply."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "logprobs")
+        if not isinstance(request.prompt, str):
+            return [], []
+
+        def on_picture(num_tokens: int) -> None:
+            if num_tokens > context:  # Refused without the cost of the other pictures.
+                raise _too_long(f"With its pictures, the prompt has at least {num_tokens} tokens", context)
+            on_progress()
+
+        tokenizer = self.picture_tokenizer()
+        return tokenizer.tokenize(request.prompt, request.pictures, settings.user, self._encode, on_picture)
 
     def tokenize_negative(self, prompt: _TokenizedPrompt, settings: ReplySettings) -> _TokenizedPrompt:
         """The prompt for classifier-free guidance. Without a negative_prompt, that is the prompt's last token."""

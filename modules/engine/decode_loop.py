@@ -10,6 +10,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, Rereader
 from modules.engine.health import explain_failure, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
+from modules.engine.picture_encoder import PictureEncoder
 from modules.engine.prefix_cache import common_prefix_length
 from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Scheduler, Sequence
@@ -50,6 +51,8 @@ class DecodeLoop:
         self._scheduler = Scheduler.for_loader(loader)
         self._rereader = loader if isinstance(loader, Rereader) else None
         self._jobs: dict[int, _DecodeJob] = {}
+        self._encoder = PictureEncoder()
+        self._with_pictures: dict[int, RequestState] = {}
         seconds, self.logits_device = trial_pass(loader, slot=0)
         self._costs = PassCosts(seconds)
         self._processor = Processor(loader.vocabulary.width, self.logits_device)
@@ -59,13 +62,17 @@ class DecodeLoop:
         return bool(self._jobs)
 
     def add(self, job_id: int, state: RequestState) -> None:
-        job = _DecodeJob(state, [Sequence(job_id, state.tokens, logits_from=state.output.logits_from, user=state.user)])
+        logits_from = state.output.logits_from
+        main = Sequence(job_id, state.tokens, logits_from=logits_from, user=state.user, pictures=state.pictures)
+        job = _DecodeJob(state, [main])
         if job.is_done:  # The grammar forced all of it.
             self._send_events(job_id, state)
             return
         if state.negative_prompt and not state.is_finished:
             job.sequences.append(Sequence(job_id, _negative_tokens(state), user=state.user))
         self._jobs[job_id] = job
+        if state.pictures:
+            self._with_pictures[job_id] = state
         for sequence in job.sequences:
             self._scheduler.add(sequence)
 
@@ -73,6 +80,8 @@ class DecodeLoop:
         if job := self._jobs.pop(job_id, None):
             for sequence in job.sequences:
                 self._scheduler.remove(sequence, keep_cache=keep_cache)
+        if self._with_pictures.pop(job_id, None):
+            self._encoder.abandon_unless_awaited(self._with_pictures)
 
     def stop_replies(self, user: str) -> None:
         for job_id, job in [entry for entry in self._jobs.items() if entry[1].state.user == user]:
@@ -88,7 +97,30 @@ class DecodeLoop:
             for sequence in job.sequences:
                 sequence.is_throttled = now < job.throttled_until
         max_prefill_tokens = max(_MIN_PREFILL_CHUNK_TOKENS, self._costs.max_tokens_within(_PREFILL_CHUNK_SECONDS))
-        batch = self._scheduler.schedule(max_prefill_tokens)
+        if batch := self._scheduler.schedule(max_prefill_tokens):
+            self._run_batch(batch)
+        if self._with_pictures and (self._encoder.is_due or not batch):
+            self._encode_picture()
+
+    def _encode_picture(self) -> None:
+        if not (waiting := self._encoder.choose(self._with_pictures)):
+            return
+        for job_id in waiting:
+            self._send_events(job_id, self._jobs[job_id].state)
+        self._send(StepBegan(expected_seconds=0, is_encoding=True))
+        try:
+            self._encoder.step(self._with_pictures)
+        except Exception as error:
+            failure = explain_failure(error, self._spec)
+            if failure.code is ErrorCode.OUT_OF_MEMORY and self._scheduler.evict_idle():
+                return  # The picture is still awaited, so it is tried again.
+            slot = self._scheduler.slot_of(self._jobs[waiting[0]].sequences[0])
+            for job_id in waiting:
+                self._fail(job_id, failure)
+            if slot is not None and failure.code is ErrorCode.GENERATION_FAILED:
+                self._check_device(slot)
+
+    def _run_batch(self, batch: dict[Sequence, ForwardItem]) -> None:
         for sequence in batch:
             job = self._jobs[sequence.job_id]
             job.state.usage.num_cached_tokens = min(job.sequences[0].num_reused or 0, job.state.usage.num_prompt_tokens)

@@ -6,6 +6,7 @@ from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import Embeddings, Event, GenerationRequest, ModelInfo, Token
 from modules.contracts.pictures import Picture
+from modules.contracts.users import OWNER
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Tokenize:
     add_bos: bool
     with_pieces: bool = False
     pictures: tuple[Picture, ...] = ()
+    user: str = OWNER
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Exiting:
 
 @dataclass(frozen=True)
 class Preparing:
-    """Brackets a job's admission, so that the watchdog can time it."""
+    """Brackets a job's admission, so that the watchdog can time it. The time starts again after each picture."""
 
     job_id: int
     is_under_way: bool
@@ -79,6 +81,7 @@ class StepBegan:
     """The worker's heartbeat, sent before each forward pass."""
 
     expected_seconds: float
+    is_encoding: bool = False  # It is a step of the picture encoder instead, whose cost is not known.
 
 
 @dataclass(frozen=True)

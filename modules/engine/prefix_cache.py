@@ -2,7 +2,7 @@
 
 from bisect import bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from modules.contracts.vocabulary import Vocabulary
@@ -13,14 +13,15 @@ _MIN_TOKENS_TO_HALVE = 512
 
 
 class _CachedTokens(NamedTuple):
-    tokens: Sequence[int] = ()
+    tokens: Sequence[Hashable] = ()
     user: str | None = None
 
 
 class PrefixCache:
     """The free slots and the tokens that each still holds.
 
-    A prefix is reused only for the same user, because the speed of a hit would reveal another user's prompt.
+    A token is compared by its id, and a picture by its content. A prefix is reused only for the same user,
+    because the speed of a hit would reveal another user's prompt.
     """
 
     def __init__(self, num_slots: int, rewind: Callable[[int, int], int]) -> None:
@@ -28,7 +29,7 @@ class PrefixCache:
         self._slots = dict.fromkeys(range(num_slots), _CachedTokens())  # Least recently used first.
         self.num_tokens = 0
 
-    def common_prefix_lengths(self, tokens: Sequence[int], user: str) -> dict[int, int]:
+    def common_prefix_lengths(self, tokens: Sequence[Hashable], user: str) -> dict[int, int]:
         return {
             slot: common_prefix_length(cached.tokens, tokens) if cached.user == user else 0
             for slot, cached in self._slots.items()
@@ -46,7 +47,7 @@ class PrefixCache:
         self.num_tokens -= len(self._slots.pop(slot).tokens)
         return slot
 
-    def release(self, slot: int, tokens: Sequence[int], user: str) -> None:
+    def release(self, slot: int, tokens: Sequence[Hashable], user: str) -> None:
         self._slots[slot] = _CachedTokens(tokens, user)
         self.num_tokens += len(tokens)
         if not tokens:
@@ -99,6 +100,10 @@ class StateCheckpoints:
         if position - self.latest(slot, position) >= _MIN_CHECKPOINT_GAP:
             insort(self._positions[slot], position)
 
+    def move(self, slot: int, to_allowed: Callable[[int], int]) -> None:
+        """Moves each checkpoint to a position at which a pass may end."""
+        self._positions[slot] = sorted(set(map(to_allowed, self._positions[slot])))
+
     def latest(self, slot: int, num_tokens: int) -> int:
         """The last checkpoint at or before `num_tokens`, or 0."""
         index = bisect_right(self._positions[slot], num_tokens)
@@ -124,6 +129,6 @@ class StateCheckpoints:
         return ends
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -16,6 +16,7 @@ from modules.contracts.vocabulary import Vocabulary
 from modules.engine.allowed_tokens import AllowedTokens, MarkupTokens
 from modules.engine.completion import Completion
 from modules.engine.detokenizer import Detokenizer
+from modules.engine.prompt_pictures import PromptPictures
 from modules.engine.speculation import Drafter, DraftStep
 from modules.engine.steering import Constrainer, Steering
 from modules.engine.tags import ReplyTracker
@@ -57,6 +58,7 @@ class RequestState:
         negative_prompt: Sequence[int] | None,
         hooks: WorkerHooks | None = None,
         drafter: Drafter | None = None,
+        pictures: PromptPictures | None = None,
     ) -> None:
         vocabulary, answer = rules.vocabulary, rules.answer
         scorer = TokenScorer(settings.scoring, vocabulary, len(prompt)) if settings.scoring else None
@@ -69,6 +71,7 @@ class RequestState:
                 matcher.charge_to(self.matcher_budget)
         self.user = settings.user
         self.negative_prompt = negative_prompt
+        self.pictures = pictures
         self.is_finished = False
         self._rules = rules
         self._uses_forced_tokens = settings.forced_tokens

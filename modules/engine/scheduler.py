@@ -5,8 +5,8 @@ It does chunked prefill, prefix caching, preemption and fair sharing between use
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Self, cast
@@ -14,6 +14,7 @@ from typing import Self, cast
 from modules.contracts.loader import Capacity, ForwardItem, Loader, PrefixCopier, StateSaver
 from modules.contracts.users import OWNER
 from modules.engine.prefix_cache import PrefixCache, StateCheckpoints, common_prefix_length
+from modules.engine.prompt_pictures import PromptPictures
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Sequence:
     needs_prefix_lookup: bool = False  # It has a slot, but other slots may hold a longer prefix.
     logits_from: int | None = None  # The first position whose logits are wanted, if not only the last.
     user: str = OWNER
+    pictures: PromptPictures | None = None
 
     @property
     def first_logit_position(self) -> int:
@@ -45,6 +47,21 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_cached
+
+    @property
+    def awaits_picture(self) -> bool:
+        return bool(self.pictures and self.pictures.awaited)
+
+    def cache_keys(self, num_tokens: int | None = None) -> list[int] | list[Hashable]:
+        """Its first tokens, as the prefix cache compares them."""
+        return self.pictures.cache_keys(self.tokens[:num_tokens]) if self.pictures else self.tokens[:num_tokens]
+
+    def indivisible_around(self, position: int) -> range | None:
+        return self.pictures.indivisible_around(position) if self.pictures else None
+
+    def next_cut(self, position: int) -> int:
+        """The first position from this one on at which a pass may end."""
+        return span.stop if (span := self.indivisible_around(position)) else position
 
 
 class Scheduler:
@@ -81,7 +98,8 @@ class Scheduler:
         """Lowers the limits after a batch ran out of memory. False if there is nothing left to lower or evict."""
         num_tokens = sum(len(item.tokens) for item in batch.values())
         minimum = _MIN_BATCH_TOKENS_WITH_CACHE if any(sequence.num_cached for sequence in batch) else 1
-        if num_tokens > max(minimum, len(batch)):
+        # An indivisible picture may be over the limit already.
+        if num_tokens > max(minimum, len(batch)) and num_tokens // 2 < self._max_batch_tokens:
             self._max_batch_tokens = num_tokens // 2
         elif len(self._slots) > 1:
             self._max_running = len(self._slots) // 2
@@ -92,6 +110,15 @@ class Scheduler:
                 self.preempt(sequence)
         self._prefix_cache.evict_down_to(0)
         return True
+
+    def evict_idle(self) -> bool:
+        """Frees the caches of finished sequences. False if there are none."""
+        had_any = self._prefix_cache.num_tokens > 0
+        self._prefix_cache.evict_down_to(0)
+        return had_any
+
+    def slot_of(self, sequence: Sequence) -> int | None:
+        return self._slots.get(sequence)
 
     def add(self, sequence: Sequence) -> None:
         if not self._slots and not self._waiting:
@@ -105,7 +132,7 @@ class Scheduler:
             return
         slot = self._slots.pop(sequence)
         sequence.num_cached, sequence.is_decoding = sequence.num_cached if keep_cache else 0, False
-        self._prefix_cache.release(slot, sequence.tokens[: sequence.num_cached], sequence.user)
+        self._prefix_cache.release(slot, sequence.cache_keys(sequence.num_cached), sequence.user)
 
     def preempt(self, sequence: Sequence) -> None:
         """Frees the sequence's slot. It keeps its tokens, and is recomputed as soon as there is room."""
@@ -117,7 +144,7 @@ class Scheduler:
             self._waiting.appendleft(sequence)
 
     def schedule(self, max_prefill_tokens: int | None = None) -> dict[Sequence, ForwardItem]:
-        """The next batch. `max_prefill_tokens` applies only while some sequence is decoding."""
+        """The next batch, which is empty if all wait for pictures. `max_prefill_tokens` applies while any decodes."""
         self._preempt_until_running_fit()
         if self._waiting:
             self._admit_waiting()
@@ -140,11 +167,12 @@ class Scheduler:
         ready = [
             sequence
             for sequence in alone[:1] or self._slots
-            if sequence.num_pending and not sequence.needs_prefix_lookup
+            if sequence.num_pending and not (sequence.needs_prefix_lookup or sequence.awaits_picture)
         ]
         # Shortest first, so that a long prefill does not hold up decoding.
         for sequence in sorted([each for each in ready if not each.is_throttled] or ready, key=self._priority):
-            if count := min(budget, sequence.num_pending):
+            start, count = sequence.num_cached, min(budget, sequence.num_pending)
+            if count > 0 and (sequence.pictures is None or sequence.pictures.gather(start, start + count)):
                 batch[sequence] = self._next_chunk(sequence, count)
                 budget -= len(batch[sequence].tokens)
         return batch
@@ -158,9 +186,16 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, max_tokens: int) -> ForwardItem:
         slot, start = self._slots[sequence], sequence.num_cached
         count = self._checkpoints.begin_chunk(slot, start, max_tokens) if self._checkpoints else max_tokens
+        if span := sequence.indivisible_around(start + count):
+            count = (span.start if span.start > start else span.stop) - start
         sequence.num_reused = start if sequence.num_reused is None else sequence.num_reused
         num_rows = min(count, max(0, start + count - sequence.first_logit_position))
-        return ForwardItem(slot, sequence.tokens[start : start + count], num_rows, sequence.num_pending - count)
+        item = ForwardItem(slot, sequence.tokens[start : start + count], num_rows, sequence.num_pending - count)
+        if pictures := sequence.pictures:
+            return replace(
+                item, pictures=pictures.parts(start, start + count), position_shift=pictures.position_shift(start)
+            )
+        return item
 
     def _priority(self, sequence: Sequence) -> int:
         """Lower goes first. A sequence whose prefix others may be waiting for ranks as the shortest of them."""
@@ -206,17 +241,24 @@ class Scheduler:
             self._waiting.remove(sequence)
             # The cache holds no logits, so at least the last token is computed again.
             shared = self._prefix_cache.common_prefix_lengths(
-                sequence.tokens[: sequence.first_logit_position], sequence.user
+                sequence.cache_keys(sequence.first_logit_position), sequence.user
             )
             reusable = {
                 slot: self._reusable(slot, count, self._prefix_cache.length(slot)) for slot, count in shared.items()
             }
             slot = self._slots[sequence] = self._prefix_cache.acquire(reusable, len(sequence.tokens))
-            sequence.num_cached, sequence.num_shared = self._rewind(slot, shared[slot]), max(shared.values())
+            sequence.num_cached = self._before_divided_picture(sequence, self._rewind(slot, shared[slot]))
+            sequence.num_shared = max(shared.values())
             if self._checkpoints:
                 self._checkpoints.inherit(slot, slot, sequence.num_cached)
             sequence.needs_prefix_lookup = True
             self._last_turns[sequence.user] = max(self._last_turns.values(), default=0) + 1
+
+    def _before_divided_picture(self, sequence: Sequence, num_kept: int) -> int:
+        """A loader that cannot rewind to where it was asked may stop anywhere before that."""
+        while span := sequence.indivisible_around(num_kept):
+            num_kept = self._rewind(self._slots[sequence], span.start)
+        return num_kept
 
     def _reusable(self, slot: int, num_shared: int, num_cached: int) -> int:
         """How many of a slot's shared tokens can be reused. With checkpoints, only those up to the last one."""
@@ -228,12 +270,12 @@ class Scheduler:
         """Copies the longest prefix that another slot has. False while an older sequence is prefilling a longer one."""
         if self._copy_prefix is None or sequence.must_run_alone:
             return True
-        wanted = sequence.tokens[: sequence.first_logit_position]
+        wanted = sequence.cache_keys(sequence.first_logit_position)
         shared, num_upcoming = self._prefix_cache.common_prefix_lengths(wanted, sequence.user), 0
         ready = {slot: self._reusable(slot, count, self._prefix_cache.length(slot)) for slot, count in shared.items()}
         for older in takewhile(lambda other: other is not sequence, self._slots):
             if older.user == sequence.user:
-                slot, num_shared = self._slots[older], common_prefix_length(older.tokens, wanted)
+                slot, num_shared = self._slots[older], common_prefix_length(older.cache_keys(), wanted)
                 if self._checkpoints and num_shared > older.num_cached and not older.needs_prefix_lookup:
                     self._checkpoints.add(slot, num_shared)
                 shared[slot] = min(num_shared, older.num_cached)
@@ -248,7 +290,9 @@ class Scheduler:
             num_ready = max(shared.values(), default=0)
         if num_ready >= sequence.num_cached + _MIN_TOKENS_TO_COPY:
             source, target = max(ready, key=lambda slot: (ready[slot], shared[slot])), self._slots[sequence]
-            sequence.num_cached = self._copy_prefix(source, target, shared[source])
+            sequence.num_cached = self._before_divided_picture(
+                sequence, self._copy_prefix(source, target, shared[source])
+            )
             if self._checkpoints:
                 self._checkpoints.inherit(source, target, sequence.num_cached)
         return True
@@ -258,6 +302,7 @@ class Scheduler:
             self._checkpoints.plan(self._slots[sequence], sequence.tokens, sequence.num_cached)
             # Where two prompts diverge a third is likely to, as with one instruction over many texts.
             self._checkpoints.add(self._slots[sequence], max(sequence.num_shared, sequence.num_cached))
+            self._checkpoints.move(self._slots[sequence], sequence.next_cut)
 
 
 def _copy_prefix(loader: Loader, source: int, target: int, num_tokens: int) -> int:

@@ -24,6 +24,7 @@ from modules.contracts.generation import (
 )
 from modules.contracts.loader import LoadPlan
 from modules.contracts.pictures import Picture
+from modules.contracts.users import OWNER
 from modules.engine.messages import (
     Cancel,
     Decode,
@@ -52,7 +53,8 @@ _BACK_OFF_SECONDS = (0, 0.5, 1, 2, 5, 10)
 _DRAIN_POLL_SECONDS = 0.05
 
 _SLOWDOWN_TOLERANCE = 4
-_LOADING_CPU_SECONDS = 0.05
+_BUSY_CPU_SECONDS = 0.05
+_MAX_ENCODING_TIMEOUTS = 20
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,10 @@ class Supervisor:
         self._raise_if_failed()
         return cast(ModelInfo, self.info)
 
-    async def tokenize(self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = ()) -> list[int]:
-        return cast(list[int], await self.ask(Tokenize(text, add_bos, pictures=tuple(pictures))))
+    async def tokenize(
+        self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = (), user: str = OWNER
+    ) -> list[int]:
+        return cast(list[int], await self.ask(Tokenize(text, add_bos, pictures=tuple(pictures), user=user)))
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
         return cast(list[Token], await self.ask(Tokenize(text, add_bos, with_pieces=True)))
@@ -278,6 +282,8 @@ class Supervisor:
                     self._deliver(job_id, output)
                 case Preparing(job_id, is_under_way):
                     self._watchdog.note_preparing(job_id, is_under_way)
+                case StepBegan(is_encoding=True):
+                    self._watchdog.expect_encoding(child.cpu_seconds)
                 case StepBegan(expected_seconds):
                     self.num_passes += 1
                     self._watchdog.expect_step(expected_seconds)
@@ -298,11 +304,25 @@ async def _receive(child: Child) -> object:
     return message.error if isinstance(message, Exiting) else message
 
 
+def _busy_check(cpu_seconds: Callable[[], float]) -> Callable[[], bool]:
+    """The result says whether the process has used the CPU since it last said so."""
+    last_seen = 0.0
+
+    def is_busy() -> bool:
+        nonlocal last_seen
+        if cpu_seconds() < last_seen + _BUSY_CPU_SECONDS:
+            return False
+        last_seen = cpu_seconds()
+        return True
+
+    return is_busy
+
+
 class _Watchdog:
     """Tells a stalled worker from a slow one.
 
     A step may take the timeout plus a multiple of its expected time. A job's admission may take the timeout, whether or
-    not its client is still there.
+    not its client is still there. A step of the picture encoder may take many timeouts, as long as it uses the CPU.
     """
 
     def __init__(self, timeout_seconds: float) -> None:
@@ -315,6 +335,13 @@ class _Watchdog:
     def expect_step(self, expected_seconds: float) -> None:
         self._allowed_seconds = self._timeout + _SLOWDOWN_TOLERANCE * expected_seconds
         self._since = self._now
+        self._is_encoding: Callable[[], bool] = lambda: False
+
+    def expect_encoding(self, cpu_seconds: Callable[[], float]) -> None:
+        self.expect_step(0)
+        # There is a limit, since waiting for a hung GPU uses the CPU too.
+        deadline, is_busy = self._now + (_MAX_ENCODING_TIMEOUTS - 1) * self._timeout, _busy_check(cpu_seconds)
+        self._is_encoding = lambda: self._now < deadline and is_busy()
 
     def note_preparing(self, job_id: int, is_preparing: bool) -> None:
         if is_preparing:
@@ -327,16 +354,7 @@ class _Watchdog:
 
     async def watch_load(self, cpu_seconds: Callable[[], float]) -> GramaryeError:
         """Returns when the load has stalled. A load of any length is fine while the process is working."""
-        last_seen = 0.0
-
-        def is_healthy() -> bool:
-            nonlocal last_seen
-            if cpu_seconds() < last_seen + _LOADING_CPU_SECONDS:
-                return False
-            last_seen = cpu_seconds()
-            return True
-
-        return await self.watch(is_healthy)
+        return await self.watch(_busy_check(cpu_seconds))
 
     async def watch(self, is_healthy: Callable[[], bool]) -> GramaryeError:
         """Returns when an admission is stuck, or when no step has begun for too long while `is_healthy` is false."""
@@ -345,7 +363,7 @@ class _Watchdog:
         while self._now - self._since <= self._allowed_seconds and not self.stuck_jobs():
             await asyncio.sleep(self._poll_seconds)
             self._now += self._poll_seconds
-            if is_healthy():
+            if is_healthy() or self._is_encoding():
                 self._since = self._now
         what = "could not prepare a prompt or constraint in" if self.stuck_jobs() else "made no progress for"
         seconds = self._timeout if self.stuck_jobs() else self._allowed_seconds

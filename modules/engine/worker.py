@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from loaders.memory import hide_other_gpus
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -27,7 +28,7 @@ from modules.contracts.generation import (
     Token,
     TokenScore,
 )
-from modules.contracts.loader import Embedder, Loader, LoadPlan
+from modules.contracts.loader import Embedder, Loader, LoadPlan, PictureReader
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
@@ -156,7 +157,8 @@ class Worker:
         width = model.embedding_capacity.width if isinstance(model, Embedder) else None
         num_slots = model.capacity.num_slots if isinstance(model, Loader) else 1
         warnings = [*model.warnings, *warnings]
-        return ModelInfo(self._spec.name, model.device, context, chat_format, tuple(warnings), width, num_slots)
+        info = ModelInfo(self._spec.name, model.device, context, chat_format, tuple(warnings), width, num_slots)
+        return replace(info, sees=model.sees, why_blind=model.why_blind) if isinstance(model, PictureReader) else info
 
     def _prepare(self, submit: Submit) -> None:
         if submit.job_id not in self._active_jobs:
@@ -178,9 +180,13 @@ class Worker:
         if self._loader is None:
             message = "This is an embedding model, and it cannot write text. Load a language model beside it."
             raise GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
+        on_progress = partial(self._channel.send, Preparing(submit.job_id, is_under_way=True))
         match submit.task:
             case GenerationRequest():
-                self._inbox.put((submit.job_id, self._admission.admit(submit.task)))
+                self._inbox.put((submit.job_id, self._admission.admit(submit.task, on_progress)))
+            case Tokenize(text, add_bos, pictures=pictures, user=user) if pictures:
+                ids = self._admission.tokenize_with_pictures(text, pictures, user, on_progress)
+                self._channel.send(JobOutput(submit.job_id, self._loader.vocabulary.with_bos(ids) if add_bos else ids))
             case Tokenize():
                 self._channel.send(JobOutput(submit.job_id, _tokenize(self._loader, submit.task)))
             case MatchTexts(constraint, texts):
@@ -214,7 +220,7 @@ class MessageBuffer:
         self._messages.append(message)
         self._due = min(self._due, self._clock() + MAX_DELAY_SECONDS)
         if isinstance(message, StepBegan):
-            if self._clock() + message.expected_seconds >= self._due:
+            if message.is_encoding or self._clock() + message.expected_seconds >= self._due:
                 self.flush()
         elif isinstance(message.output, TextDelta | ReasoningDelta | CallText):
             if message.job_id not in self._streaming:

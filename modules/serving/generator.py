@@ -26,7 +26,7 @@ from modules.contracts.generation import (
     Scoring,
     TokenScore,
 )
-from modules.contracts.pictures import Picture
+from modules.contracts.pictures import Picture, with_marks_named, without_marks
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
 from modules.conversation.picture_reader import PictureReader
 from modules.conversation.prompt import RenderedChat, render_prompt, without_oldest_turns
@@ -145,6 +145,8 @@ class Generator:
     ) -> RenderedChat:
         """The prompt that the model reads. It describes the constraint's schema, if there is room for that."""
         info = await engine.describe()
+        if chat.pictures:
+            info.require_sight()
         render = partial(self._render, info.chat_format, chat, settings.user)
         if not (constraint and settings.show_schema) or (chat.tool_use and chat.tool_use.is_required):
             return await render(None)
@@ -154,7 +156,7 @@ class Generator:
         rendered = await render(schema)
         if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):  # Old turns give way to it.
             return rendered
-        if await _leaves_room(engine, rendered.text, schema.text, context, settings):
+        if await _leaves_room(engine, rendered.text, chat.pictures, schema.text, context, settings):
             return rendered
         plain = await render(None)
         return plain if plain == rendered else plain._replace(warnings=(*plain.warnings, _NO_ROOM_FOR_SCHEMA))
@@ -180,8 +182,9 @@ class Generator:
     async def _render(
         self, chat_format: ChatFormat, chat: Chat, user: str, schema: SchemaDescription | None
     ) -> RenderedChat:
+        marks, chat = frozenset(picture.mark for picture in chat.pictures), replace(chat, pictures=())
         try:
-            return await self._templates.run(render_prompt, chat_format, chat, schema, user=user)
+            return await self._templates.run(render_prompt, chat_format, chat, schema, marks, user=user)
         except SandboxError as error:
             raise broken_template(str(error), "request" if chat.template else chat_format.origin) from error
 
@@ -357,10 +360,13 @@ def _with_rendered_chat(
     settings = replace(request.settings, stop=request.settings.stop + rendered.stops)
     if thought and not thought.is_open and chat.variables.get("enable_thinking") is False:
         settings = replace(settings, reasoning_budget=0)
+    request = replace(request, pictures=tuple(picture for picture in chat.pictures if picture.mark in rendered.text))
     return replace(request, prompt=rendered.text, settings=settings, is_chat=True, reasoning=thought, markup=markup)
 
 
-async def _leaves_room(engine: Engine, prompt: str, added: str, context: int, settings: ReplySettings) -> bool:
+async def _leaves_room(
+    engine: Engine, prompt: str, pictures: Sequence[Picture], added: str, context: int, settings: ReplySettings
+) -> bool:
     """Whether the reply still has room when the prompt includes `added`."""
 
     def fits(num_prompt_tokens: int, num_added_tokens: int) -> bool:
@@ -369,17 +375,19 @@ async def _leaves_room(engine: Engine, prompt: str, added: str, context: int, se
             needed = min(needed, max(2 * num_added_tokens, min(settings.min_room, context // 2)))
         return num_prompt_tokens + needed <= context
 
-    if fits(len(prompt.encode()) + 1, len(added.encode())):  # A token has at least one byte. This saves two calls.
+    # A token of text has at least one byte. This saves two calls.
+    if not pictures and fits(len(prompt.encode()) + 1, len(added.encode())):
         return True
-    return fits(len(await engine.tokenize(prompt)), len(await engine.tokenize(added)))
+    tokens = await engine.tokenize(prompt, pictures=pictures, user=settings.user)
+    return fits(len(tokens), len(await engine.tokenize(added)))
 
 
 async def _quotable_texts(engine: Engine, prompt: Prompt, begun_with: str) -> list[str]:
     """What an `x-quote` value may be taken from: the user's messages, or a completion's prompt."""
     if isinstance(prompt, Chat) and prompt.quotable is not None:
-        return list(prompt.quotable)
+        return list(map(without_marks, prompt.quotable))
     if isinstance(prompt, Chat):
-        return [message["content"] for message in prompt.messages if message["role"] == "user"]
+        return [without_marks(message["content"]) for message in prompt.messages if message["role"] == "user"]
     if isinstance(prompt, Infill):
         return [prompt.before, prompt.after]
     return [(prompt if isinstance(prompt, str) else await engine.decode(prompt)).removesuffix(begun_with)]
@@ -396,5 +404,5 @@ def _warnings(prepared: _PreparedRequest) -> list[str]:
 
 def _for_log(prompt: Prompt) -> object:
     if isinstance(prompt, Chat):
-        return [dict(message) for message in prompt.messages]
+        return [{**message, "content": with_marks_named(message["content"])} for message in prompt.messages]
     return [prompt.before, prompt.after] if isinstance(prompt, Infill) else prompt

@@ -91,7 +91,7 @@ class RecitingEngine:
     async def describe(self):
         return ModelInfo("reciting", "cpu", _CONTEXT, self.chat_format)
 
-    async def tokenize(self, text):
+    async def tokenize(self, text, **_):
         return self._loader.tokenize(text)
 
     async def generate(self, request):

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from modules.contracts.generation import ChatFormat
-from modules.contracts.loader import Capacity, EmbeddingCapacity, LoaderSpec
+from modules.contracts.loader import Capacity, EmbeddingCapacity, LoaderSpec, PictureData, PictureLayout, PictureSpan
 from modules.contracts.vocabulary import Vocabulary
 
 EOS = 256
+PICTURE = 257
+PICTURE_TOKENS = 16
 WIDTH = 260
 SPEC = LoaderSpec(
     "scripted",
@@ -28,6 +30,9 @@ def script(say="", **directions):
     """It writes `say` and stops, or repeats it if `loop`, or while the file `loop_while` exists.
 
     A pass takes `delay` seconds; `fault` strikes at `at`.
+
+    A model written with `sees=True` takes pictures, each of PICTURE_TOKENS tokens, anywhere in the prompt. In `say`,
+    `$sizes` becomes the sizes of those that it was given, as in "64x48,8x8", and `$digests` their digests.
     """
     return json.dumps({"say": say, **directions}) + "\n"
 
@@ -51,6 +56,7 @@ class ScriptedLoader:
         self.log = path / "passes.log"
         self.slots = [[] for _ in range(settings.num_slots)]
         self.is_poisoned = False
+        self.sees, self.why_blind = self.config.get("sees", False), self.config.get("why_blind", "")
         context = settings.context_for(None)
         self.capacity = Capacity(context, settings.num_slots, self.config.get("batch_tokens", 512), context)
         pieces = [bytes([byte]) for byte in range(256)] + [b""] * (WIDTH - 256)
@@ -69,8 +75,30 @@ class ScriptedLoader:
             log.write(".")
         time.sleep(self.config.get("seconds_per_token", 0) * sum(len(item.tokens) for item in batch))
         for item in batch:
-            self.slots[item.slot] += item.tokens
+            tokens = list(item.tokens)
+            for part in item.pictures:
+                covered = range(max(0, part.offset), min(len(tokens), part.offset + part.span.num_tokens))
+                assert len(covered) == part.span.num_tokens or not part.span.is_indivisible
+                for index in covered:
+                    tokens[index] = part.encoding if index == part.offset else PICTURE
+            self.slots[item.slot] += tokens
         return [self.logits(self.slots[item.slot])[: item.num_logit_rows] for item in batch]
+
+    def prepare_picture(self, picture):
+        span = PictureSpan(0, PICTURE_TOKENS, PICTURE_TOKENS, self.config.get("indivisible", True))
+        return PictureLayout([PICTURE] * PICTURE_TOKENS, [span]), PictureData(picture, len(picture.data))
+
+    def encode_picture(self, picture):
+        """Each picture that it encodes adds a line to encoded.log."""
+        for _ in range(self.config.get("encoder_steps", 1)):
+            self.strike(self.config.get("encoder_fault"))
+            end = time.monotonic() + self.config.get("encoder_seconds", 0)
+            while time.monotonic() < end:  # It uses the CPU, as an encoder does.
+                pass
+            yield
+        with self.log.with_name("encoded.log").open("a") as log:
+            log.write(f"{picture.digest}\n")
+        return PictureData(picture, self.config.get("encoding_bytes", 1))
 
     def embedding_tokens(self, text):
         return self.tokenize(text)
@@ -83,13 +111,15 @@ class ScriptedLoader:
         self.strike("memory" if num_tokens > self.config.get(limit, num_tokens) else None)
 
     def logits(self, tokens):
-        text = bytes(tokens)
+        pictures = [token for token in tokens if not isinstance(token, int)] if self.sees else []
+        text = bytes([token for token in tokens if isinstance(token, int) and token != PICTURE] if pictures else tokens)
         start = 0 if text.startswith(b"{") else max(0, text.find(b'{"say"'))  # After a schema's description.
         line, ended, written = text[start:].partition(b"\n")
         directions = json.loads(line) if ended and line.startswith(b"{") else {"say": ""}
         time.sleep(directions.get("delay", 0))
         row = np.zeros((1, WIDTH), dtype=np.float32)
-        say = directions["say"].encode()
+        say = directions["say"].replace("$sizes", ",".join(f"{each.width}x{each.height}" for each in pictures))
+        say = say.replace("$digests", ",".join(each.digest for each in pictures)).encode()
         is_looping = directions.get("loop") or os.path.exists(directions.get("loop_while", ""))
         position = len(written) % len(say) if is_looping else len(written)
         row[0, say[position] if position < len(say) else EOS] = 50

@@ -95,7 +95,7 @@ class Model:
     async def describe(self):
         return ModelInfo("given", "cpu", 1000, ChatFormat("{% for m in messages %}[{{ m.content }}]{% endfor %}"))
 
-    async def tokenize(self, text):
+    async def tokenize(self, text, **_):
         return list(text)
 
     async def generate(self, request):
