@@ -24,7 +24,7 @@ from tests.support.tiny_models import write_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-GPU_TEST_FOLDERS = ("engine", "loaders", "sampling")
+GPU_TEST_FOLDERS = ("engine", "loaders", "sampling", "training")
 # A test gets the mark if it uses one of these fixtures, directly or through another.
 FIXTURES_BY_MARK = {"slow": {"small_server"}, "browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
 SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
