@@ -113,8 +113,8 @@ def print_accuracy(jobs: list[Job], model: str, flags: list[str]) -> None:
         times = "- | -" if job.adapter.exists() else job.teach(model, flags)
         scores.append(job.extract("--lora", job.adapter)[0])
         report = TrainingReport.of(job.adapter)
-        assert report
-        assert (found := report.comparison)
+        if not (found := report and report.comparison):
+            raise RuntimeError(f"{job.adapter} was not made by this benchmark.")
         print(f"| {job.name} | {times} | {found.before:.0f} | {found.after:.0f} | {scores[-1]:.1f} |", flush=True)
     print(f"| Mean | | | | | {mean(scores):.1f} |")
 

@@ -67,7 +67,7 @@ def test_the_measured_adapter_has_seen_nothing_of_the_held_out_examples():
 
 def test_short_labels_are_distinct():
     names = ["playlist", "playlist_owner", "timeRange", "Name", "name", "größe_cm", "x1", "名前"]
-    labels = QuoteListFormat.short_labels(RecordSchema(json.dumps({"properties": dict.fromkeys(names, {})})))
+    labels = QuoteListFormat.short_labels(RecordSchema(json.dumps({"properties": dict.fromkeys(names, True)})))
     assert list(labels.values()) == ["playlist", "owner", "time", "Name", "name", "größe", "x1", "名前"]
 
 
