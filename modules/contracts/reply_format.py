@@ -58,6 +58,9 @@ class ValueLayout(NamedTuple):
     closing: str
     is_raw: bool = False  # A string without quotes or escapes, which runs up to the closing.
 
+    def for_key(self, key: str) -> "ValueLayout":
+        return self._replace(opening=self.opening.replace(KEY, key), closing=self.closing.replace(KEY, key))
+
 
 @dataclass(frozen=True)
 class ArgumentLayout:
@@ -70,6 +73,15 @@ class ArgumentLayout:
     values: tuple[ValueLayout, ...]
     notation: Notation = field(default_factory=Notation)
     is_xml_escaped: bool = False
+
+    @property
+    def repeats_key(self) -> bool:
+        return any(KEY in value.opening + value.closing for value in self.values)
+
+    @property
+    def key_endings(self) -> tuple[str, ...]:
+        """One of these follows each key."""
+        return tuple(dict.fromkeys(value.opening.partition(KEY)[0] for value in self.values))
 
 
 @dataclass(frozen=True)

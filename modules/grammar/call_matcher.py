@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 
 from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.reply_format import CallLayout
+from modules.grammar.argument_scanner import ArgumentSyntax
 from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
+from modules.grammar.uniqueness import ContainerTable, ScannerState
 
 
 class CallMatcher(Matcher):
@@ -63,6 +65,12 @@ class CallMatcher(Matcher):
         if not cuts and token_ids[-1] not in self._markers.values():
             token_ids.pop()  # The model may join it with what follows.
         return list(takewhile(self._width.__gt__, token_ids))
+
+    def _start_scanner(self, constraint: CompiledConstraint) -> ScannerState:
+        if not (constraint.layout and constraint.layout.arguments):
+            return super()._start_scanner(constraint)
+        shapes = ContainerTable(constraint.containers)
+        return ArgumentSyntax(constraint.layout, constraint.layout.arguments, constraint.tools, shapes).start()
 
     def _fits(self, data: bytes) -> bool:
         return self.try_bytes(data)[0] == len(data)

@@ -13,7 +13,6 @@ from itertools import takewhile
 from modules.contracts.constraints import ArgumentTypes
 from modules.contracts.generation import ArgumentsDelta, CallBegan
 from modules.contracts.reply_format import (
-    KEY,
     UNNAMED_KEY,
     ArgumentLayout,
     CallLayout,
@@ -29,7 +28,7 @@ _Parsing = Generator[_Part | None, None, None]
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _TYPES: dict[type, JsonType] = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _WORD = r"[\w.+-]+(?=[^\w.+-])"
-_ESCAPE = r"(?s)\\(u.{4}|x[0-9a-fA-F]{2}|x(?=[0-9a-fA-F]?[^0-9a-fA-F])|[^ux])"
+ESCAPE = r"(?s)\\(u.{4}|x[0-9a-fA-F]{2}|x(?=[0-9a-fA-F]?[^0-9a-fA-F])|[^ux])"
 
 
 class _ValueReader:
@@ -88,8 +87,8 @@ class _ValueReader:
 
     def _quoted_string(self, quote: str) -> _Parsing:
         yield _delta('"')
-        while (token := (yield from self._expect(rf"{_ESCAPE}|{quote}|[^\\{quote}]+"))[0]) != quote:
-            yield _delta(_in_json_string(token))
+        while (token := (yield from self._expect(rf"{ESCAPE}|{quote}|[^\\{quote}]+"))[0]) != quote:
+            yield _delta(in_json_string(token))
         yield _delta('"')
 
     def _expect(self, pattern: str) -> Generator[None, None, re.Match[str]]:
@@ -156,13 +155,11 @@ class CallReader(_ValueReader):
                 yield None
 
     def _members(self, layout: ArgumentLayout, types: ArgumentTypes, tail: str) -> _Parsing:
-        unnamed = [UNNAMED_KEY + "?"] * bool(types.others)
-        keys = "|".join([*map(re.escape, sorted(types.named, key=len, reverse=True)), *unnamed]) or "(?!)"
-        openings = "|".join(re.escape(value.opening.partition(KEY)[0]) for value in layout.values)
+        any_key = key_pattern(layout, types)
         lead, end, separator = layout.first, layout.empty, ""
         yield _delta("{")
         while True:
-            member = f"{layout_pattern([lead])}(?P<key>{keys})(?={openings})"
+            member = f"{layout_pattern([lead])}{any_key}"
             key = (yield from self._expect(f"{layout_pattern([end])}(?={tail})|{member}"))["key"]
             if key is None:
                 break
@@ -172,12 +169,7 @@ class CallReader(_ValueReader):
         yield _delta("}")
 
     def _value(self, layout: ArgumentLayout, key: str, types: Sequence[JsonType]) -> _Parsing:
-        options = [
-            value._replace(opening=value.opening.replace(KEY, key), closing=value.closing.replace(KEY, key))
-            for value in layout.values
-            if set(value.types) & set(types)
-        ]
-        value, rivals = yield from self._opening(options)
+        value, rivals = yield from self._opening(value_layouts(layout, key, types))
         other_types = [each for rival in rivals if not rival.is_raw for each in rival.types if each in types]
         if not value.is_raw:
             yield from self._literal(layout.notation)
@@ -189,16 +181,33 @@ class CallReader(_ValueReader):
             yield from self._raw_string(value.closing)
 
     def _opening(self, options: list[ValueLayout]) -> Generator[None, None, tuple[ValueLayout, list[ValueLayout]]]:
-        """Takes the longest opening that fits. Returns its layout, the raw one if several have it, and all of those."""
-        while any(value.opening.startswith(self._text) for value in options):
+        """Takes a value's opening. Returns its layout, and all the layouts that have that opening."""
+        while (best := opened_layout(options, self._text)) is None:
             yield None
-        fitting = [value for value in options if self._text.startswith(value.opening)]
-        best = max(fitting, key=lambda value: (len(value.opening), value.is_raw))
         self._text = self._text.removeprefix(best.opening)
-        return best, [value for value in fitting if value.opening == best.opening]
+        return best, [value for value in options if value.opening == best.opening]
 
 
-def _in_json_string(token: str) -> str:
+def key_pattern(layout: ArgumentLayout, types: ArgumentTypes) -> str:
+    """A regex for an argument's key, as the group `key`, once the text after it shows that it is whole."""
+    unnamed = [UNNAMED_KEY + "?"] * bool(types.others)
+    keys = "|".join([*map(re.escape, sorted(types.named, key=len, reverse=True)), *unnamed]) or "(?!)"
+    return f"(?P<key>{keys})(?={'|'.join(map(re.escape, layout.key_endings))})"
+
+
+def value_layouts(layout: ArgumentLayout, key: str, types: Sequence[JsonType]) -> list[ValueLayout]:
+    return [value.for_key(key) for value in layout.values if set(value.types) & set(types)]
+
+
+def opened_layout(options: Sequence[ValueLayout], text: str) -> ValueLayout | None:
+    """The layout with the longest opening that fits, the raw one if several have it. None until the text shows it."""
+    if any(value.opening.startswith(text) for value in options):
+        return None
+    fitting = (value for value in options if text.startswith(value.opening))
+    return max(fitting, key=lambda value: (len(value.opening), value.is_raw), default=None)
+
+
+def in_json_string(token: str) -> str:
     """JSON passes unchanged. Python has more escapes and raw line breaks, and keeps any other backslash."""
     if token[0] == "\\" and token[1] in '"\\/bfnrtu':
         return token

@@ -30,15 +30,14 @@ def compile_calls(
     rules = _call_rules(layout, names, num_more)
     unbounded = [*rules, *(part.unbounded or part.program for part in parts)]
     rules += [part.program for part in parts]
-    # The scanner for repeats tells the tool from the text before the arguments.
     tables = {name: part.containers for name, part in zip(names, parts, strict=True)}
-    is_scanned = all(NAME in head for head in layout.heads)
+    has_names_first = all(NAME in head for head in layout.heads)
     return CompiledConstraint(
         "\n".join(rules),
         warnings=tuple(warning for part in parts for warning in part.warnings),
         guide=pack(_outline(layout, names, parts, num_more)) if with_guide else None,
         can_force=all(part.can_force for part in parts),
-        containers=join_tables(layout.head_pattern(names), tables) if is_scanned else "",
+        containers=join_tables(layout.head_pattern(names), tables, has_names_first),
         quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
         quoted=max(part.quoted for part in parts),
         is_json=layout.arguments is None,

@@ -95,8 +95,7 @@ def _compile(
         if layout and layout.arguments:
             root, compiled = pkgutil.resolve_name(_COMPILE_ARGUMENTS)(constraint, layout.arguments, unquotable, start)
         else:
-            spacing = layout.spacing if layout else constraint.spacing
-            root, compiled = pkgutil.resolve_name(_COMPILE_SCHEMA)(constraint, spacing, unquotable, start)
+            root, compiled = pkgutil.resolve_name(_COMPILE_SCHEMA)(constraint, layout, unquotable, start)
         lengths = shortest_lengths(root)
         error = llguidance_error(
             "\n".join([*[f"start: {start}"] * (start != "start"), compiled.program, compiled.quoted])

@@ -23,7 +23,7 @@ from modules.grammar.limits import (
     matcher_limits,
 )
 from modules.grammar.token_table import TokenTable
-from modules.grammar.uniqueness import ContainerTable, JsonState
+from modules.grammar.uniqueness import ContainerTable, ScannerState, accepts
 
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 # llguidance refills a step's fuel only when it computes a mask, so a long reply would run dry without one.
@@ -80,7 +80,7 @@ class Matcher:
         self._can_force = constraint.can_force
         self.is_json = constraint.is_json
         program = f"{'' if constraint.can_force else _NO_FORCING}{constraint.program}\n{constraint.quoted}"
-        self._json = ContainerTable(constraint.containers).start() if constraint.containers else None
+        self._scanner = self._start_scanner(constraint) if constraint.containers else None
         self._matcher = LLMatcher(table.tokenizer, program, log_level=0, limits=matcher_limits())
         self._pieces: list[bytes] = []
         self._fast_forward: list[int] | None = None  # This and `_bits` are cached for the current position.
@@ -116,13 +116,13 @@ class Matcher:
             self._num_checks = _CHECKS_BETWEEN_MASKS
         self._fast_forward = self._bits = None
         self._pieces.append(self._table.vocabulary.written(token_id if stands_for is None else stands_for))
-        self._json = self._json and self._json.after(self._pieces[-1])
+        self._scanner = self._scanner and self._scanner.after(self._pieces[-1])
 
     def consume_bytes(self, data: bytes) -> int:
         """Takes as many of the bytes as fit, and returns how many that was."""
-        if self._json:
+        if self._scanner:
             data = data[: self.try_bytes(data)[0]]
-            self._json = self._json.after(data)
+            self._scanner = self._scanner.after(data)
         num_matched = self._matcher.try_consume_tokens(self._table.byte_tokens(data))
         self._raise_if_failed()
         self._fast_forward = self._bits = None
@@ -145,14 +145,14 @@ class Matcher:
         self.keep_fuelled()
         if self.is_over or not self._table.is_matchable(token_id) or self._validate([token_id]) != 1:
             return False
-        return not self._json or token_id >= self._width or self._is_new(self._json, self._piece(token_id))
+        return not self._scanner or token_id >= self._width or self._is_new(self._scanner, self._piece(token_id))
 
     def try_bytes(self, data: bytes) -> tuple[int, bool]:
         """How many of the bytes match, and whether the text would be complete after all of them. Does not advance."""
         if self._matcher.is_stopped():
             return 0, not data and self.is_accepting
         count = self._validate([*self._table.byte_tokens(data), self._table.end_token])
-        if (state := self._json) and not self._is_new(state, data[:count]):
+        if (state := self._scanner) and not self._is_new(state, data[:count]):
             lengths = range(1, min(count, len(data)) + 1)
             return bisect.bisect_left(lengths, True, key=lambda length: not self._is_new(state, data[:length])), False
         return min(count, len(data)), count > len(data)
@@ -185,7 +185,7 @@ class Matcher:
         """
         if not self._compute_fast_forward():
             bitmask = self._compute_bits()[: (self._width + 7) // 8]
-            return self._without_repeats(self._json, bitmask) if self._json else bitmask
+            return self._without_repeats(self._scanner, bitmask) if self._scanner else bitmask
         # llguidance would allow only the fast-forward token here, and a ban on it would look like a dead end.
         mask = np.zeros(self._width, dtype=np.bool_)
         for token_id in self._table.tokens_matching(self._matcher.compute_ff_bytes()):
@@ -201,7 +201,7 @@ class Matcher:
             return [forced]
         byte_tokens = _unpacked(self._compute_bits())[self._width : self._width + 255]
         steps = [bytes([byte]) for byte in np.flatnonzero(byte_tokens)]
-        return [step for step in steps if not self._json or self._is_new(self._json, step)]
+        return [step for step in steps if not self._scanner or self._is_new(self._scanner, step)]
 
     def accepts_first(self, num_bytes: int) -> bool:
         """Whether the text consumed so far would be complete if it were cut after this many bytes."""
@@ -214,7 +214,7 @@ class Matcher:
             undone = self._pieces[-num_undone] + undone
         earlier = self.copy()
         earlier._matcher.rollback(num_undone)
-        earlier._json = None  # A part of this text repeats nothing either.
+        earlier._scanner = None  # A part of this text repeats nothing either.
         kept = undone[: len(undone) - num_extra_bytes]
         return earlier.consume_bytes(kept) == len(kept) and earlier.is_accepting
 
@@ -225,18 +225,21 @@ class Matcher:
             return Verdict("invalid", num_matched)
         return Verdict("complete" if trial.is_accepting else "prefix", len(text))
 
+    def _start_scanner(self, constraint: CompiledConstraint) -> ScannerState:
+        return ContainerTable(constraint.containers).start()
+
     def _piece(self, token_id: int) -> bytes:
         return self._table.vocabulary.written(token_id)
 
-    def _is_new(self, state: JsonState, data: bytes) -> bool:
+    def _is_new(self, state: ScannerState, data: bytes) -> bool:
         """Whether data that llguidance accepts also leads to no repeated key or item."""
 
         def probe(more: bytes) -> bool:
             return self._validate(self._table.byte_tokens(data + more)) == len(data) + len(more)
 
-        return state.accepts(data, probe)
+        return accepts(state, data, probe)
 
-    def _without_repeats(self, state: JsonState, bitmask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def _without_repeats(self, state: ScannerState, bitmask: NDArray[np.uint8]) -> NDArray[np.uint8]:
         pattern, texts = state.suspects()
         suspects = np.frombuffer(self._table.tokens_containing(pattern), dtype=np.int64)
         if texts:

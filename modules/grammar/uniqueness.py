@@ -6,16 +6,18 @@ a token needs no copy.
 
 A text is also refused when it can only lead to a repeat, such as a comma after the last unused key. That keeps every
 accepted text a valid prefix.
+
+`argument_scanner` feeds this scanner the tool calls that are written in another syntax.
 """
 
 import bisect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 Probe = Callable[[bytes], bool]  # Whether llguidance accepts these bytes after the scanned text.
 
@@ -29,8 +31,51 @@ _ENDLESS_ZEROS = re.compile(rb"\.[0-9]*0{17}$")  # No later digit would change a
 _WHOLE_REPEAT = rb'".*\\u.*"|,.*".*"|,\s*[-\w][^"]*[,\]\n]'
 _MAX_SEARCH_BYTES = 48  # Each further byte can take hundreds of probes.
 # The bytes that can come next, the likeliest first, since the search ends at the first that leads to something new.
-_IN_STRING = [bytes([byte]) for byte in dict.fromkeys([*b'" 0123456789az', *range(0x20, 0xF5)])]
-_OUTSIDE_STRING = [bytes([byte]) for byte in b'"]1234567890.-+,[{eEtrufalsn']
+IN_STRING = [bytes([byte]) for byte in dict.fromkeys([*b'" 0123456789az', *range(0x20, 0xF5)])]
+OUTSIDE_STRING = [bytes([byte]) for byte in b'"]1234567890.-+,[{eEtrufalsn']
+
+
+class ScannerState(Protocol):
+    def after(self, data: bytes) -> "ScannerState | None":
+        """None if the data completes a repeat."""
+
+    def suspects(self) -> tuple[bytes, list[bytes]]:
+        """Which tokens `accepts` might refuse: those that match the regex, and those that agree with one of the texts.
+
+        That spares a token mask from trying the whole vocabulary.
+        """
+
+    def is_safe(self, probe: Probe, path: bytes) -> bool:
+        """Whether something new can surely follow. `path` leads here from where `probe` begins."""
+
+    def steps(self) -> Iterable[bytes]:
+        """What may come next on the way to something new, the likeliest first."""
+
+
+def accepts(start: ScannerState, data: bytes, probe: Probe) -> bool:
+    """Whether the data repeats nothing, and can go on without a repeat. `probe` continues after the data.
+
+    The search for a new key or item goes one byte deeper at a time. What lies beyond its reach gets the benefit of the
+    doubt.
+    """
+    if (first := start.after(data)) is None or first.is_safe(probe, b""):
+        return first is not None
+    stack = [_successors(first, probe, b"")]
+    while stack:
+        if (found := next(stack[-1], None)) is None:
+            stack.pop()
+            continue
+        state, path = found
+        if len(path) > _MAX_SEARCH_BYTES or state.is_safe(probe, path):
+            return True
+        stack.append(_successors(state, probe, path))
+    return False
+
+
+def _successors(state: ScannerState, probe: Probe, path: bytes) -> Iterator[tuple[ScannerState, bytes]]:
+    for step in state.steps():
+        if probe(path + step) and (successor := state.after(step)):
+            yield successor, path + step
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,14 +99,19 @@ class ContainerTable:
     def __init__(self, table: str) -> None:
         document = json.loads(table)
         self._definitions: dict[str, list[dict[str, Any]]] = document["definitions"]
-        self.roots: dict[str, str] = document["roots"]  # The definition of each tool's arguments, or of "".
+        self._roots: dict[str, str] = document["roots"]  # The definition of each tool's arguments, or of "".
         self.head = re.compile(document["head"]) if "head" in document else None  # What comes before arguments.
         self._merged: dict[tuple[frozenset[str], bool], ContainerShape] = {}
 
     def start(self) -> "JsonState":
         if self.head:
             return JsonState(self, None, _Mode.OUTSIDE, b"", _NO_VALUE)
-        return JsonState(self, None, _Mode.BETWEEN, b"", frozenset([self.roots[""]]))
+        return self.before_value("")
+
+    def before_value(self, tool: str | None) -> "JsonState":
+        """The state before a tool's arguments. With None, the name follows them, so they may be any tool's."""
+        roots = self._roots.values() if tool is None else [self._roots[tool]]
+        return JsonState(self, None, _Mode.BETWEEN, b"", frozenset(roots))
 
     def shape_of(self, names: frozenset[str], is_object: bool) -> ContainerShape:
         if (names, is_object) not in self._merged:
@@ -84,13 +134,16 @@ class _Seen:
         return _starting_with(self._sorted, prefix)
 
 
-class _Container(NamedTuple):
-    parent: "_Container | None"
+class OpenContainer(NamedTuple):
+    parent: "OpenContainer | None"
     shape: ContainerShape
     seen: _Seen
     num_commas: int
     expects_key: bool
     can_run_out: bool  # This container's shape says so, or that of one around it.
+
+    def unseen_choices(self, prefix: bytes) -> Iterator[bytes]:
+        return (choice for choice in _starting_with(self.shape.choices, prefix) if choice not in self.seen.spellings)
 
 
 class _Mode(Enum):
@@ -105,16 +158,12 @@ class _Mode(Enum):
 
 class JsonState(NamedTuple):
     shapes: ContainerTable
-    container: _Container | None
+    container: OpenContainer | None
     mode: _Mode
     text: bytes  # The key or the unique item so far, or the framing. Empty in any other string.
     value_names: frozenset[str]  # The definitions of the next value.
 
     def suspects(self) -> tuple[bytes, list[bytes]]:
-        """Which tokens `accepts` might refuse: those that match the regex, and those that agree with one of the texts.
-
-        That spares a token mask from trying the whole vocabulary.
-        """
         container, text = self.container, self.text
         if container is None:
             return _WHOLE_REPEAT, []
@@ -126,18 +175,21 @@ class JsonState(NamedTuple):
             patterns += [_END_OF_WORD.pattern, *[rb"[.0]$"] * container.shape.can_run_out]
         elif text:  # After a \\u escape, only the closing quote shows what the string is.
             patterns.append(b'"' if b"\\u" in text or self.mode is _Mode.ESCAPE else rb'\\u.*"')
-        elif self._is_before_member and container.seen.spellings:
+        elif self.is_before_member and container.seen.spellings:
             patterns.append(b"." if container.shape.can_run_out else rb'".*"|\w.*[,\]\n]')
         repeats = container.seen.starting_with(text) if text else ()
         return b"|".join(patterns), [repeat[len(text) :] for repeat in repeats if repeat != text]
 
-    def accepts(self, data: bytes, probe: Probe) -> bool:
-        """Whether the data repeats nothing, and can go on without a repeat. `probe` continues after the data."""
-        state = self.after(data)
-        return state is not None and state._can_continue(probe)
+    def is_safe(self, probe: Probe, path: bytes) -> bool:
+        container = self.container
+        return not (container and self.may_repeat) or self._has_new_choice(container, probe, path)
+
+    def steps(self) -> Iterable[bytes]:
+        if (self.container and self.container.shape.is_finite) or self.has_endless_zeros:
+            return ()
+        return (self._lead + byte for byte in (IN_STRING if self.text.startswith(b'"') else OUTSIDE_STRING))
 
     def after(self, data: bytes) -> "JsonState | None":
-        """None if the data completes a repeat."""
         state: JsonState | None = self
         position = 0
         while state is not None and position < len(data):
@@ -145,8 +197,27 @@ class JsonState(NamedTuple):
         return state
 
     @property
-    def _is_before_member(self) -> bool:
+    def is_before_member(self) -> bool:
         return self.mode in (_Mode.AFTER_COMMA, _Mode.BEFORE_MEMBER)
+
+    @property
+    def is_in_word(self) -> bool:
+        """In a unique item that is not a string."""
+        return self.mode is _Mode.WORD
+
+    @property
+    def has_endless_zeros(self) -> bool:
+        return self.is_in_word and bool(_ENDLESS_ZEROS.search(self.text))
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the text so far could have nothing but repeats ahead."""
+        container = self.container
+        if not (container and container.shape.can_run_out and (self.text or self.is_before_member)):
+            return False
+        if self.mode is _Mode.WORD and _without_padding(self.text) in container.seen.spellings:
+            return True
+        return any(container.seen.starting_with(self.text))
 
     def _step(self, data: bytes, position: int) -> tuple["JsonState | None", int]:
         shapes, container, mode, text, names = self
@@ -167,8 +238,7 @@ class JsonState(NamedTuple):
         if mode is _Mode.OUTSIDE:
             is_opening = data[position] == _OPENING[1]
             if is_opening and shapes.head and (head := shapes.head.search(text.decode(errors="replace"))):
-                root = shapes.roots[next(filter(None, head.groups()))]
-                return JsonState(shapes, None, _Mode.BETWEEN, b"", frozenset([root])), position
+                return shapes.before_value(next(filter(None, head.groups()), None)), position
             return self._replace(text=text + data[position : position + 1]), position + 1
         return self._after_punctuation(data[position]), position + 1
 
@@ -176,7 +246,7 @@ class JsonState(NamedTuple):
         shapes, container, _, _, names = self
         if byte in _BLANK or byte == _COLON:
             return JsonState(
-                shapes, container, _Mode.BEFORE_MEMBER if self._is_before_member else _Mode.BETWEEN, b"", names
+                shapes, container, _Mode.BEFORE_MEMBER if self.is_before_member else _Mode.BETWEEN, b"", names
             )
         if container is None and byte not in _OPENING:
             return JsonState(shapes, None, _Mode.STRING if byte == _QUOTE else _Mode.BETWEEN, b"", names)
@@ -185,7 +255,7 @@ class JsonState(NamedTuple):
             if byte in _CLOSING:
                 return JsonState(shapes, parent, _Mode.BETWEEN if parent else _Mode.OUTSIDE, b"", _NO_VALUE)
             if byte == _COMMA:
-                container = _Container(parent, shape, seen, num_commas + 1, shape.is_object, can_run_out)
+                container = OpenContainer(parent, shape, seen, num_commas + 1, shape.is_object, can_run_out)
                 return JsonState(shapes, container, _Mode.AFTER_COMMA, b"", _NO_VALUE)
             if byte not in _OPENING:
                 is_kept = expects_key if shape.is_object else shape.is_unique
@@ -195,7 +265,7 @@ class JsonState(NamedTuple):
                 names = shape.named.get(b"%d" % num_commas, shape.others)
         shape = shapes.shape_of(names, is_object=byte == _OPENING[1])
         can_run_out = shape.can_run_out or (container is not None and container.can_run_out)
-        inner = _Container(container, shape, _NOTHING_SEEN, 0, shape.is_object, can_run_out)
+        inner = OpenContainer(container, shape, _NOTHING_SEEN, 0, shape.is_object, can_run_out)
         return JsonState(shapes, inner, _Mode.BETWEEN, b"", _NO_VALUE)
 
     def _finish(self, text: bytes) -> "JsonState | None":
@@ -211,71 +281,37 @@ class JsonState(NamedTuple):
         if usual not in shape.left_to_grammar:
             seen = _Seen(seen.spellings | {usual})
         names = shape.named.get(usual, shape.others) if shape.is_object else _NO_VALUE
-        container = _Container(parent, shape, seen, num_commas, False, can_run_out)
+        container = OpenContainer(parent, shape, seen, num_commas, False, can_run_out)
         return JsonState(self.shapes, container, _Mode.BETWEEN, b"", names)
-
-    def _can_continue(self, probe: Probe) -> bool:
-        """Looks for a key or an item that is new and begins with the text so far.
-
-        The search goes one byte deeper at a time. What lies beyond its reach gets the benefit of the doubt.
-        """
-        stack = [iter([(self, b"")])]
-        while stack:
-            if (found := next(stack[-1], None)) is None:
-                stack.pop()
-                continue
-            state, path = found
-            if not (container := state.container) or not state._may_repeat(container):
-                return True
-            if len(path) > _MAX_SEARCH_BYTES or state._has_new_choice(container, probe, path):
-                return True
-            if not container.shape.is_finite:
-                stack.append(state._successors(probe, path))
-        return False
 
     @property
     def _lead(self) -> bytes:
         return b" " if self.mode is _Mode.AFTER_COMMA else b""
 
-    def _may_repeat(self, container: _Container) -> bool:
-        """Whether the text so far could have nothing but repeats ahead."""
-        if not container.shape.can_run_out or not (self.text or self._is_before_member):
-            return False
-        if self.mode is _Mode.WORD and _without_padding(self.text) in container.seen.spellings:
-            return True
-        return any(container.seen.starting_with(self.text))
-
-    def _has_new_choice(self, container: _Container, probe: Probe, path: bytes) -> bool:
+    def _has_new_choice(self, container: OpenContainer, probe: Probe, path: bytes) -> bool:
         shape = container.shape
-        for choice in _starting_with(shape.choices, self.text):
+        for choice in container.unseen_choices(self.text):
             # Only llguidance knows whether a key that is left to it has come.
             is_certain = shape.is_exact and choice not in shape.left_to_grammar
-            rest = self._lead + choice[len(self.text) :]
-            if choice not in container.seen.spellings and (is_certain or probe(path + rest)):
+            if is_certain or probe(path + self._lead + choice[len(self.text) :]):
                 return True
         return False
-
-    def _successors(self, probe: Probe, path: bytes) -> Iterator[tuple["JsonState", bytes]]:
-        """The states one byte on, each with the bytes that lead to it from where `probe` begins."""
-        if self.mode is _Mode.WORD and _ENDLESS_ZEROS.search(self.text):
-            return
-        for byte in _IN_STRING if self.text.startswith(b'"') else _OUTSIDE_STRING:
-            step = self._lead + byte
-            if probe(path + step) and (state := self.after(step)):
-                yield state, path + step
 
 
 _NO_VALUE: frozenset[str] = frozenset()
 _NOTHING_SEEN = _Seen()
 
 
-def join_tables(head: str, tables: dict[str, str]) -> str:
+def join_tables(head: str, tables: dict[str, str], has_names_first: bool) -> str:
     """One table for a request's tools, from the regex for the text before arguments and each tool's own table."""
-    documents = {name: json.loads(table) for name, table in tables.items() if table}
-    definitions = {name: union for document in documents.values() for name, union in document["definitions"].items()}
+    documents = {name: json.loads(table) for name, table in tables.items()}
+    if not any(document["may_repeat"] for document in documents.values()):
+        return ""
+    kept = {name: document for name, document in documents.items() if document["may_repeat"] or not has_names_first}
+    definitions = {name: union for document in kept.values() for name, union in document["definitions"].items()}
     # Arguments that need no table are scanned too, so that no text inside them is taken for the start of a call.
-    roots = {name: documents[name]["roots"][""] if name in documents else "any" for name in tables}
-    return json.dumps({"head": head, "roots": roots, "definitions": definitions}) if documents else ""
+    roots = {name: kept[name]["roots"][""] if name in kept else "any" for name in tables}
+    return json.dumps({"head": head, "roots": roots, "definitions": definitions})
 
 
 def spelling(value: object) -> bytes:

@@ -1,7 +1,4 @@
-"""Compiles a tool's schema for a model that writes arguments as tags or keywords, and not as one JSON object.
-
-The scanner for repeats reads only JSON. So here the final check is what refuses a repeated item or key.
-"""
+"""Compiles a tool's schema for a model that writes arguments as tags or keywords, and not as one JSON object."""
 
 import json
 import math
@@ -10,12 +7,12 @@ import re
 from typing import Any
 
 from modules.contracts.constraints import ArgumentTypes, CompiledConstraint, Constraint
-from modules.contracts.reply_format import KEY, UNNAMED_KEY, ArgumentLayout, JsonType, ValueLayout
+from modules.contracts.reply_format import UNNAMED_KEY, ArgumentLayout, JsonType
 from modules.grammar import charsets
 from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Text, choice, reachable
 from modules.grammar.quotes import ANY_SOURCE, RAW_QUOTE
 from modules.grammar.readers.regex import any_text, read_pattern
-from modules.grammar.schema.compiler import OutlineBuilder, plain_schema, quote_terminals
+from modules.grammar.schema.compiler import OutlineBuilder, container_table, plain_schema, quote_terminals
 from modules.grammar.schema.containers import named_properties
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS
 from modules.grammar.schema.program import ProgramWriter, Punctuation, literal
@@ -42,6 +39,7 @@ def compile_arguments(
     return _ArgumentOutline(schema, layout).root(), CompiledConstraint(
         _ArgumentWriter(schema, layout, start).write(),
         schema.warnings,
+        containers=container_table(schema, start),
         quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
         unbounded=_ArgumentWriter(unbounded, layout, start).write() if unbounded else "",
@@ -67,7 +65,7 @@ class _ArgumentWriter(ProgramWriter):
     """Writes the top level in the layout, and the values in its notation."""
 
     def __init__(self, schema: PlainSchema, layout: ArgumentLayout, start: str) -> None:
-        super().__init__(schema, spacing="usual", start=start, is_scanned=False)
+        super().__init__(schema, spacing="usual", start=start, is_scanned=True)
         self._layout, self._notation = layout, layout.notation
         # A model that was trained on one spacing is held to it only by habit.
         self._comma, self._colon = (f"{json.dumps(mark.strip())} / /?" for mark in layout.notation[2:])
@@ -85,7 +83,7 @@ class _ArgumentWriter(ProgramWriter):
         return f"{json.dumps(key)} {self._laid_out(key, self._schema.alternatives(inner))}" if key else "/[^\\s\\S]/"
 
     def _unnamed_arguments(self, plain: PlainAlternative) -> list[str]:
-        if any(KEY in value.opening + value.closing for value in self._layout.values):
+        if self._layout.repeats_key:
             return []  # No grammar can ask for an arbitrary key twice.
         keys = self._unescaped_keys(plain, f"/{UNNAMED_KEY}/")
         return [f"{key} {self._laid_out('', self._schema.alternatives(inner))}" for key, inner in keys]
@@ -93,7 +91,7 @@ class _ArgumentWriter(ProgramWriter):
     def _laid_out(self, key: str, alternatives: list[PlainAlternative]) -> str:
         """A value with its opening and closing. A raw string is one lexeme with all that tells it from the others."""
         by_type = _by_type(alternatives)
-        values = [_for_key(value, key) for value in self._layout.values if by_type.keys() & set(value.types)]
+        values = [value.for_key(key) for value in self._layout.values if by_type.keys() & set(value.types)]
         shared = os.path.commonprefix([value.opening for value in values])  # noqa: RUF071 - These are not paths.
         options = []
         for value in values:
@@ -198,7 +196,7 @@ class _ArgumentOutline(OutlineBuilder):
                 body = self._alternative(plain)
                 if value.is_raw:
                     body = next(iter(_raw_nodes(plain, self._schema)), any_text())
-                marks = _for_key(value, key)
+                marks = value.for_key(key)
                 options.append(Concat([Text(marks.opening), body, Text(marks.closing)]))
         return Concat([Text(key), choice(options)])
 
@@ -220,10 +218,6 @@ def _by_type(alternatives: list[PlainAlternative]) -> dict[JsonType, list[PlainA
         for name, values in choices.items():
             found.setdefault(name, []).append({"enum": values})
     return found
-
-
-def _for_key(value: ValueLayout, key: str) -> ValueLayout:
-    return value._replace(opening=value.opening.replace(KEY, key), closing=value.closing.replace(KEY, key))
 
 
 def _needs_no_escape(root: Node) -> bool:

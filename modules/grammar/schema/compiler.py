@@ -4,11 +4,12 @@
 """
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from modules.contracts.constraints import CompiledConstraint, Constraint
-from modules.contracts.reply_format import Spacing
+from modules.contracts.reply_format import CallLayout, Spacing
 from modules.grammar import charsets
 from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
 from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Rule, Text, choice, concat
@@ -29,10 +30,15 @@ _MAX_EXAMPLE_LENGTH = 64
 
 
 def compile_schema(
-    constraint: Constraint, spacing: Spacing, unquotable: frozenset[str], start: str
+    constraint: Constraint, layout: CallLayout | None, unquotable: frozenset[str], start: str
 ) -> tuple[Node, CompiledConstraint]:
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
-    return compile_plain(plain_schema(constraint, unquotable), spacing, start, is_scanned=True)
+    schema = plain_schema(constraint, unquotable)
+    outline, compiled = compile_plain(schema, (layout or constraint).spacing, start, is_scanned=True)
+    # A tool may need its table for the sake of the request's other tools.
+    return outline, replace(
+        compiled, containers=container_table(schema, start) if layout or _may_repeat(schema) else ""
+    )
 
 
 def plain_schema(constraint: Constraint, unquotable: frozenset[str]) -> PlainSchema:
@@ -48,7 +54,6 @@ def compile_plain(
     return OutlineBuilder(schema, spacing).rules["0"], CompiledConstraint(
         write_program(schema, spacing, start, is_scanned),
         schema.warnings,
-        containers=_container_table(schema, start) if is_scanned else "",
         quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
         is_json=True,
@@ -66,11 +71,8 @@ def validator_for(source: str) -> SchemaValidator:
     return SchemaValidator(canonicalize(read_schema(source)))
 
 
-def _container_table(schema: PlainSchema, start: str) -> str:
-    """The table that `uniqueness.ContainerTable` reads. Empty if the program alone allows no repeat."""
-    unions = schema.definitions.values()
-    if not any(_may_repeat(plain) for union in unions for plain in union):
-        return ""
+def container_table(schema: PlainSchema, start: str) -> str:
+    """The table that `uniqueness.ContainerTable` reads."""
 
     def names(*inners: Any) -> list[str]:
         return ["any" if inner is True else f"{start} {name_of(inner)}" for inner in inners if inner]
@@ -107,7 +109,7 @@ def _container_table(schema: PlainSchema, start: str) -> str:
 
     definitions = {f"{start} {name}": union for name, union in schema.definitions.items()} | {"any": ANY_VALUE}
     table = {name: list(map(describe, _containers(union))) for name, union in definitions.items()}
-    return json.dumps({"roots": {"": f"{start} 0"}, "definitions": table})
+    return json.dumps({"roots": {"": f"{start} 0"}, "definitions": table, "may_repeat": _may_repeat(schema)})
 
 
 def _containers(union: list[PlainAlternative]) -> list[PlainAlternative]:
@@ -117,7 +119,12 @@ def _containers(union: list[PlainAlternative]) -> list[PlainAlternative]:
     return found + [ANY_OF_TYPE[name] for kind, name in ((list, "array"), (dict, "object")) if kind in constants]
 
 
-def _may_repeat(plain: PlainAlternative) -> bool:
+def _may_repeat(schema: PlainSchema) -> bool:
+    """Whether the program alone allows a repeat."""
+    return any(_may_hold_repeats(plain) for union in schema.definitions.values() for plain in union)
+
+
+def _may_hold_repeats(plain: PlainAlternative) -> bool:
     if plain.get("type") == "array":
         return bool(plain.get("uniqueItems")) or True in (plain["items"], *plain["prefixItems"])
     if plain.get("type") != "object":
