@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from modules.contracts.constraints import ArgumentTypes
-from modules.contracts.reply_format import ArgumentLayout, CallLayout, layout_pattern
+from modules.contracts.reply_format import UNNAMED_KEY, ArgumentLayout, CallLayout, layout_pattern
 from modules.grammar.call_reader import ESCAPE, in_json_string, key_pattern, opened_layout, value_layouts
 from modules.grammar.uniqueness import (
     IN_STRING,
@@ -134,7 +134,8 @@ class ArgumentState(NamedTuple):
             texts = [self._lead, *self._with_markup(container.unseen_choices(b""))]
             likely = [text[len(self.held) :][:1] for text in texts if text.startswith(self.held)]
             is_finite = container.shape.is_finite or self.syntax.layout.repeats_key
-            is_listed = is_finite and len(self.held) > len(self._lead)
+            key = _decoded(self.held[len(self._lead) :])
+            is_listed = key and (is_finite or not re.fullmatch(UNNAMED_KEY, key))
             return dict.fromkeys(filter(None, likely if is_listed else [*likely, *_ANY_BYTE]))
         text = self.json.text
         likely = [choice[len(text) :][:1] for choice in container.unseen_choices(text)]

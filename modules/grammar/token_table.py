@@ -52,7 +52,8 @@ class TokenTable:
         return token_id not in self._unmatchable
 
     def byte_tokens(self, data: bytes) -> list[int]:
-        return [self.vocabulary.width + byte for byte in data]
+        width = self.vocabulary.width
+        return [width + byte for byte in data]
 
     def tokens_matching(self, data: bytes) -> list[int]:
         """The tokens that begin with these bytes, and those that these bytes begin with."""
