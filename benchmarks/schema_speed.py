@@ -1,19 +1,22 @@
 """The CPU time that real schemas take to compile and to mask, beside another checkout such as the last release.
 
     .venv/bin/python -m benchmarks.schema_speed SAMPLE.jsonl --baseline CHECKOUT [--every N]
+    .venv/bin/python -m benchmarks.schema_speed --quotes
 
 Each checkout follows the schemas' valid instances token by token, with a full mask at each one, on SmolLM2's
 vocabulary. The sample's format is in benchmarks/schemas.py. Only the instances that both accept are compared.
+--quotes measures instead what the text for x-quote adds to a request, in several scripts.
 """
 
 import argparse
-import asyncio
 import json
 import random
+import statistics
 import subprocess
 import sys
 import time
-from contextlib import aclosing
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,6 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
 from modules.grammar.compiler import compile_constraint
 from modules.grammar.matcher import Matcher
-from modules.grammar.service import GrammarService
 from modules.grammar.token_table import TokenTable
 
 _QUOTED_CHARACTERS = 50_000
@@ -61,34 +63,68 @@ def compare(label: str, ours: Times, theirs: Times) -> None:
     )
 
 
-async def time_quotes(table: TokenTable) -> None:
-    """What a text adds to a request: preparing it in the sandbox, building the matcher, and the first masks."""
-    quote = {"type": "string", "x-quote": True}
-    schema = {"properties": {"name": quote, "place": quote}, "required": ["name", "place"], "type": "object"}
-    constraint, rng = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(schema)), random.Random(0)
+def quoted_texts() -> dict[str, str]:
+    """English is the manual. The others are random, so they repeat less than prose does, which is the harder case."""
+    rng = random.Random(0)
+
+    def drawn(first: int, count: int) -> list[str]:
+        """Characters of one block, with frequencies that follow Zipf's law."""
+        characters = [chr(first + index) for index in range(count)]
+        return rng.choices(characters, [1 / (rank + 5) for rank in range(count)], k=_QUOTED_CHARACTERS)
+
+    def mixed(*sources: Sequence[str]) -> str:
+        return "".join(map(rng.choice, zip(*sources, strict=False)))
+
     manual = "".join(path.read_text(encoding="utf-8") for path in sorted(Path("docs").glob("*.md")))
-    chinese = "".join(chr(0x4E00 + int(rng.expovariate(1 / 400))) for _ in range(_QUOTED_CHARACTERS))
-    async with aclosing(GrammarService()) as grammars:
-        await grammars.compile_for(constraint, ["Starts the sandbox."], False)
-        for label, text in (("English", manual[:_QUOTED_CHARACTERS]), ("Chinese", chinese)):
+    han, kana, thai, emoji = drawn(0x4E00, 4000), drawn(0x3041, 83), drawn(0xE01, 46), drawn(0x1F600, 80)
+    texts = {
+        "English": manual,
+        "Chinese": "".join(han),
+        "Japanese": mixed(han, kana, kana),
+        "Thai": "".join(thai),
+        "emoji": mixed(emoji, emoji, emoji, ["👍🏽 "] * len(emoji), manual.split(" ") * 10),
+    }
+    return {label: text[:_QUOTED_CHARACTERS] for label, text in texts.items()}
+
+
+def time_quotes(table: TokenTable) -> None:
+    """The CPU time that a text adds to a request: defining the source, starting the matchers, and the first mask."""
+    # Imported here, since a baseline checkout runs this file too.
+    from modules.grammar.matcher_cache import MatcherCache  # noqa: PLC0415
+    from modules.grammar.quotes import define_source  # noqa: PLC0415
+
+    quote = {"type": "string", "x-quote": True}
+    for label, text in quoted_texts().items():
+        figures = []
+        for name, second in {"plain": quote, "with maxLength": quote | {"maxLength": 40}}.items():
+            schema = {"properties": {"name": quote, "place": second}, "required": ["name", "place"], "type": "object"}
+            compiled = compile_constraint(Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(schema)))
             seconds = []
             for _ in range(5):
-                began = time.perf_counter()
-                matcher = Matcher(table, await grammars.compile_for(constraint, [text], False))
+                began = time.process_time()
+                source, _ = define_source([text], compiled.quotes)
+                matcher = MatcherCache(table).start(replace(compiled, quoted=source)).matcher
                 matcher.consume_text('{"name": "')
                 matcher.compute_mask()
-                seconds.append(time.perf_counter() - began)
-            print(f"x-quote, {len(text):,} characters of {label}: {sorted(seconds)[2]:.3f} s")
+                seconds.append(time.process_time() - began)
+            figures.append(f"{statistics.median(seconds):.3f} s {name}")
+        print(f"x-quote, {len(text):,} characters of {label}: {', '.join(figures)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sample", type=Path)
+    parser.add_argument("sample", type=Path, nargs="?")
+    parser.add_argument("--quotes", action="store_true")
     parser.add_argument("--baseline", type=Path, help="Without it, this prints the times of its own checkout as JSON.")
     parser.add_argument("--every", type=int, default=1)
     arguments = parser.parse_args()
-    cases = [json.loads(line) for line in arguments.sample.read_bytes().splitlines()[:: arguments.every]]
+    if arguments.quotes == bool(arguments.sample):
+        parser.error("give either a sample or --quotes")
     _, table = open_vocabulary()
+    if arguments.quotes:
+        time_quotes(table)
+        return
+    cases = [json.loads(line) for line in arguments.sample.read_bytes().splitlines()[:: arguments.every]]
     if not arguments.baseline:
         print(json.dumps(measure(cases, table)))
         return
@@ -98,7 +134,6 @@ def main() -> None:
     theirs = json.loads(subprocess.check_output(command, cwd=arguments.baseline))
     compare("Default", measure(cases, table), theirs)
     compare("Extra properties", measure(cases, table, extra_properties=True), theirs)
-    asyncio.run(time_quotes(table))
 
 
 if __name__ == "__main__":

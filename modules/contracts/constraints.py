@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 from modules.contracts.reply_format import CallLayout, JsonType, Spacing
 
+UNBOUNDED = "unbounded_"  # Begins the name of each rule in `CompiledConstraint.unbounded`.
+
 
 class ConstraintKind(StrEnum):
     GBNF = "gbnf"
@@ -86,7 +88,7 @@ class CompiledConstraint:
     quotes: tuple[str, ...] = ()  # The program's terminals for `x-quote`. They refer to the terminal SOURCE.
     quoted: str = ""  # The definition of SOURCE, which each request has its own of.
     is_json: bool = False  # A schema, or tool calls whose arguments are JSON.
-    unbounded: str = ""  # The program without maxLength and the like, if it has any. It shows what they cut.
+    unbounded: str = ""  # Further rules: the program without maxLength and the like, to show what they cut.
     layout: CallLayout | None = None  # For tool calls. Its markup may hold special tokens.
     tools: Mapping[str, ArgumentTypes] = field(default_factory=dict, compare=False)  # Those that may be called.
 

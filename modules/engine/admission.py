@@ -141,14 +141,12 @@ class Admission:
         max_tokens: int,
         constraint: CompiledConstraint,
     ) -> Constrainer:
-        matcher, column = self.matchers.start(constraint)
+        matcher, unbounded, column = self.matchers.start(constraint)
         if begun_with:
             _consume_answer_start(matcher, begun_with)
-        planner = unbounded = None
+        planner = None
         if settings.finish_in_budget and column and isinstance(matcher, Matcher):
             planner = EndingPlanner(self._table, matcher, column, token_filter.permits, max_tokens, begun_with)
-        if program := constraint.unbounded:
-            unbounded, _ = self.matchers.start(replace(constraint, program=program, unbounded="", guide=None))
         if not (planner or unbounded):
             return Constrainer(matcher, None, None)
         head = constraint.layout.head_pattern(list(constraint.tools)) if constraint.layout else None

@@ -190,7 +190,7 @@ class Worker:
             case Tokenize():
                 self._channel.send(JobOutput(submit.job_id, _tokenize(self._loader, submit.task)))
             case MatchTexts(constraint, texts):
-                matcher, _ = self._admission.matchers.start(constraint)
+                matcher = self._admission.matchers.start(constraint).matcher
                 self._channel.send(JobOutput(submit.job_id, [matcher.match(text) for text in texts]))
             case Decode(token_ids):
                 text = self._loader.vocabulary.spell(token_ids).decode(errors="replace")

@@ -1,9 +1,9 @@
 """Compiles a model's layout of tool calls around the schema of each tool's arguments. Call it in a sandbox."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from modules.contracts.constraints import ArgumentTypes, CallConstraint, CompiledConstraint, Constraint
+from modules.contracts.constraints import UNBOUNDED, ArgumentTypes, CallConstraint, CompiledConstraint, Constraint
 from modules.contracts.reply_format import CALL_ID, COUNTER, FREE_PATTERNS, NAME, PLACEHOLDER, CallLayout
 from modules.grammar.compiler import compile_constraint
 from modules.grammar.diagnostics import SourceError, of_tool
@@ -27,9 +27,14 @@ def compile_calls(
         for index, (name, schema) in enumerate(calls.schemas)
     ]
     num_more = MAX_PARALLEL_CALLS - 1 if calls.is_parallel and layout.next_heads else 0
-    rules = _call_rules(layout, names, num_more)
-    unbounded = [*rules, *(part.unbounded or part.program for part in parts)]
-    rules += [part.program for part in parts]
+    arguments = {name: f"arguments{index}" for index, name in enumerate(names)}
+    rules = [*_call_rules(layout, arguments, num_more), *(part.program for part in parts)]
+    unbounded = [part.unbounded for part in parts if part.unbounded]
+    if unbounded:
+        loose = {
+            name: UNBOUNDED * bool(part.unbounded) + arguments[name] for name, part in zip(names, parts, strict=True)
+        }
+        unbounded += _call_rules(layout, loose, num_more, UNBOUNDED)
     tables = {name: part.containers for name, part in zip(names, parts, strict=True)}
     has_names_first = all(NAME in head for head in layout.heads)
     return CompiledConstraint(
@@ -41,40 +46,39 @@ def compile_calls(
         quotes=tuple(dict.fromkeys(quote for part in parts for quote in part.quotes)),
         quoted=max(part.quoted for part in parts),
         is_json=layout.arguments is None,
-        unbounded="\n".join(unbounded) if unbounded != rules else "",
+        unbounded="\n".join(unbounded),
         layout=layout,
         tools={
-            name: part.tools.get(f"arguments{index}", ArgumentTypes({}))
-            for index, (name, part) in enumerate(zip(names, parts, strict=True))
+            name: part.tools.get(arguments[name], ArgumentTypes({})) for name, part in zip(names, parts, strict=True)
         },
     )
 
 
-def _call_rules(layout: CallLayout, names: Sequence[str], num_more: int) -> list[str]:
-    """The text between placeholders is one rule, which all the tools share."""
+def _call_rules(layout: CallLayout, arguments: Mapping[str, str], num_more: int, prefix: str = "") -> list[str]:
+    """Takes each tool's rule by its name. The text between placeholders is one rule, which all the tools share."""
     shared: dict[str, str] = {}
 
     def spelled(texts: Sequence[str], name: str) -> str:
         def part(text: str) -> str:
             if text in FREE_PATTERNS:
                 return f"/{FREE_PATTERNS[text]}/"
-            return shared.setdefault(literal(name if text == NAME else text), f"markup{len(shared)}")
+            return shared.setdefault(literal(name if text == NAME else text), f"{prefix}markup{len(shared)}")
 
         return f"({' | '.join(' '.join(map(part, PLACEHOLDER.split(text))) for text in texts)})"
 
     def any_call(heads: Sequence[str]) -> str:
         return " | ".join(
-            f"{spelled(heads, name)} arguments{index} {spelled(layout.tails, name)}" for index, name in enumerate(names)
+            f"{spelled(heads, name)} {rule} {spelled(layout.tails, name)}" for name, rule in arguments.items()
         )
 
-    rules = [f"first_call: {any_call(layout.heads)}"]
-    gap, end = "", spelled(layout.closings, names[-1])
+    rules = [f"{prefix}first_call: {any_call(layout.heads)}"]
+    gap, end = "", spelled(layout.closings, [*arguments][-1])
     if num_more and not layout.closing:  # A model that begins to end its turn must not be held to one more call.
         gap = '"\\n"? "\\n"?'
         end = f"{gap} {spelled(['', *layout.endings], '')}"
     if num_more:
-        rules.append(f"next_call: {gap} ({any_call(layout.next_heads)})")
-    rules.append(f"start: first_call {f'next_call{{0,{num_more}}}' * bool(num_more)} {end}")
+        rules.append(f"{prefix}next_call: {gap} ({any_call(layout.next_heads)})")
+    rules.append(f"{prefix}start: {prefix}first_call {f'{prefix}next_call{{0,{num_more}}}' * bool(num_more)} {end}")
     return rules + [f"{rule}: {body}" for body, rule in shared.items()]
 
 

@@ -94,6 +94,13 @@ class Matcher:
         clone._matcher, clone._pieces = self._matcher.deep_copy(), self._pieces.copy()
         return clone
 
+    def branch(self, label: bytes) -> Self:
+        """A copy at the start of one of several programs that were joined, each after a label that is not text."""
+        clone = self.copy()
+        clone._matcher.consume_tokens(self._table.byte_tokens(label))
+        clone._raise_if_failed()
+        return clone
+
     def charge_to(self, budget: CpuBudget) -> None:
         """Counts the CPU time of this matcher, and of later copies, against the budget."""
         self._budget = budget

@@ -1,8 +1,8 @@
 """`x-quote`: the texts that a string may be taken from, as a terminal of llguidance's that matches their substrings."""
 
 import json
+import re
 from collections.abc import Sequence
-from itertools import chain
 
 import regex
 
@@ -18,6 +18,8 @@ PLAIN_QUOTE = rf'("\"" SOURCE "\"") & /"{_VISIBLE}(([^"\\]|\\.)*{_VISIBLE})?"/'
 RAW_QUOTE = r"RAW_SOURCE & /\S((?s:.*)\S)?/"  # For a string that is written without escapes.
 
 _WORD_OR_CHARACTER = regex.compile(rf"[\w--[{UNSPACED_SCRIPTS}]]+|\s|\X", regex.VERSION1)
+_ESCAPE = re.compile(r"\\(.)")
+_NUM_SAMPLED_CHUNKS = 1000
 
 
 def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = False) -> tuple[str, frozenset[str]]:
@@ -28,14 +30,23 @@ def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = 
     if (length := sum(map(len, texts))) > MAX_QUOTED_CHARACTERS:
         refuse(f"x-quote takes a text of up to {MAX_QUOTED_CHARACTERS:,} characters, and this one has {length:,}.")
     chunks = [_WORD_OR_CHARACTER.findall(text) for text in dict.fromkeys(texts)]
-    spelled = {piece: json.dumps(piece, ensure_ascii=False)[1:-1] for piece in set(chain(*chunks))}
-    definition = _substrings("SOURCE", [[spelled[piece] for piece in pieces] for pieces in chunks])
-    definition += "\n" + _substrings("RAW_SOURCE", chunks if with_raw else [])
-    # Any text with a visible character satisfies a plain quote, which saves building its automaton twice.
-    doubtful = [quote for quote in quotes if quote != PLAIN_QUOTE or not any(map(str.strip, texts))]
-    return definition, frozenset(doubtful) - set(matching_terminals(doubtful, definition))
+    # Any text with a visible character satisfies a plain quote.
+    doubtful = {quote for quote in quotes if quote != PLAIN_QUOTE or not any(map(str.strip, texts))}
+    # llguidance builds its automaton in time proportional to the chunks, and the start of a text settles most doubts.
+    if doubtful and sum(map(len, chunks)) > _NUM_SAMPLED_CHUNKS:
+        starts = [pieces[: _NUM_SAMPLED_CHUNKS // len(chunks) + 1] for pieces in chunks]
+        doubtful -= set(matching_terminals(list(doubtful), _definition(starts, with_raw)))
+    definition = _definition(chunks, with_raw)
+    return definition, frozenset(doubtful) - set(matching_terminals(list(doubtful), definition))
 
 
-def _substrings(name: str, texts: Sequence[Sequence[str]]) -> str:
-    lines = [f"{name}{i}: %regex {json.dumps({'substring_chunks': chunks})}" for i, chunks in enumerate(texts)]
-    return "\n".join([*lines, f"{name}: " + " | ".join(['""', *(f"{name}{i}" for i in range(len(texts)))])])
+def _definition(chunks: Sequence[Sequence[str]], with_raw: bool) -> str:
+    raw = [json.dumps(pieces, ensure_ascii=False, separators=(",", ":")) for pieces in chunks]
+    # In a JSON string the chunks have escapes themselves. Adding them to the whole list is far faster than to each.
+    escaped = [_ESCAPE.sub(lambda escape: json.dumps(escape[0])[1:-1], listed) for listed in raw]
+    return _substrings("SOURCE", escaped) + "\n" + _substrings("RAW_SOURCE", raw if with_raw else [])
+
+
+def _substrings(name: str, lists: Sequence[str]) -> str:
+    lines = [f'{name}{i}: %regex {{"substring_chunks": {listed}}}' for i, listed in enumerate(lists)]
+    return "\n".join([*lines, f"{name}: " + " | ".join(['""', *(f"{name}{i}" for i in range(len(lists)))])])

@@ -14,7 +14,7 @@ def engine(back_end, tiny_engine):
 
 
 def verdicts(engine, grammar, *texts):
-    matcher, _ = engine.admission.matchers.start(request("", grammar).constraint)
+    matcher = engine.admission.matchers.start(request("", grammar).constraint).matcher
     return [matcher.match(text).status for text in texts]
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -16,6 +17,8 @@ from modules.grammar.compiler import compile_constraint, find_violation
 from modules.grammar.earley import start_chart
 from modules.grammar.endings import find_ending
 from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import MatcherCache
+from modules.grammar.quotes import define_source
 from modules.grammar.service import GrammarService
 from modules.grammar.token_table import TokenTable
 
@@ -193,9 +196,35 @@ def test_a_long_unique_item_may_begin_as_an_earlier_one_does():
     assert matcher.match(f'{"a" * 499}"]').status == "invalid"
 
 
-def test_more_unique_items_than_there_are_values_is_refused():
-    with pytest.raises(GramaryeError, match="No value satisfies"):
-        matcher_of(unique(DIGIT, minItems=3))
+@pytest.mark.parametrize(
+    ("items", "count"),
+    [
+        (DIGIT, 2),
+        ({"type": ["boolean", "null"]}, 3),
+        ({"enum": [[1], {"a": 1}]}, 2),
+        (INTEGER | {"minimum": 1, "exclusiveMaximum": 6, "not": {"const": 3}}, 4),
+        ({"type": "number", "minimum": 0, "maximum": 1, "multipleOf": 0.25}, 5),
+        ({"anyOf": [INTEGER | {"minimum": 0, "maximum": 2}, {"enum": [2.0, "2", True]}]}, 5),
+        (STRING | {"pattern": "^[ab]{1,2}(c|c)?$"}, 12),
+        (STRING | {"pattern": "^a*$", "minLength": 1, "maxLength": 3}, 3),
+        (STRING | {"maxLength": 0}, 1),
+    ],
+)
+def test_more_unique_items_than_there_are_values_is_refused_with_the_cause(items, count):
+    assert matcher_of(unique(items, minItems=count)).match("[").status == "prefix"
+    impossible, cause = unique(items, minItems=count + 1), f"#/properties/v: .* needs {count + 1} .* only {count} value"
+    with pytest.raises(GramaryeError, match=cause):
+        matcher_of(obj({"v": impossible}, "v"))
+    optional = compile_constraint(constraint_of(obj({"v": impossible})))
+    assert "/properties/v" in [each.pointer for each in optional.warnings if "Lower minItems" in each.message]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [STRING, INTEGER | {"minimum": 0}, {"type": "number", "minimum": 0, "maximum": 1}, STRING | {"pattern": "a"}],
+)
+def test_endless_values_are_enough_for_any_unique_list(items):
+    assert compile_constraint(constraint_of(unique(items, minItems=50))).warnings == ()
 
 
 def test_each_call_of_each_tool_has_its_own_keys_and_items():
@@ -319,6 +348,36 @@ async def test_a_quote_is_a_stretch_of_the_text_between_word_boundaries(quoting,
 async def test_a_quote_combines_with_other_keywords(quoting, schema, allowed, refused):
     matcher = await quoting(schema, "25 to Ghent 9000", " to Osaka, says a.b@c.org")
     assert [each for each in allowed + refused if accepts(matcher, each)] == allowed
+
+
+@pytest.mark.anyio
+async def test_keys_are_quotes_under_property_names(quoting):
+    schema = obj({"to": INTEGER}, additionalProperties=INTEGER, propertyNames={"x-quote": True})
+    assert compile_constraint(constraint_of(schema)).warnings == ()
+    matcher = await quoting(schema, "Ghent")
+    assert [accepts(matcher, {"to": 1, key: 1}) for key in ("Ghent", "Gh", "Rome")] == [True, False, False]
+    assert refused_at(matcher, '{"to": 1, "Ghent": 1, ') == ", "
+    assert refused_at(await quoting(schema, "to"), '{"to": 1, ') == ", "
+    codes = {"type": "object", "propertyNames": QUOTE | {"pattern": "^[0-9]+$"}}
+    matcher = await quoting(codes, "Ghent 9000")
+    assert [accepts(matcher, {key: 1}) for key in ("9000", "9001", "Ghent")] == [True, False, False]
+    assert (await quoting(codes, "Ghent")).compute_next_bytes() == [b"{}"]
+
+
+@pytest.mark.anyio
+async def test_a_quote_is_found_at_the_end_of_a_long_text(quoting):
+    matcher = await quoting(QUOTE | {"pattern": "^[0-9]{4}$"}, "北京" * 2000 + "9000")
+    assert accepts(matcher, "9000")
+
+
+def test_a_quote_without_its_limit_is_still_a_quote():
+    compiled = compile_constraint(constraint_of(obj({"start": QUOTE | {"maxLength": 5}}, ["start"])))
+    quoted = replace(compiled, quoted=define_source(["To Ghent port"], compiled.quotes)[0])
+    matcher, unbounded, _ = MatcherCache(TokenTable.of_bytes()).start(quoted)
+    values = [{"start": each} for each in ("Ghent", "Ghent port", "Rome")]
+    assert [accepts(matcher, value) for value in values] == [True, False, False]
+    assert [accepts(unbounded, value) for value in values] == [True, True, False]
+    assert matcher.compute_next_bytes() == [b'{"start": "']
 
 
 @pytest.mark.anyio

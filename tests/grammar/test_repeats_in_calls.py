@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import jsonschema
@@ -15,6 +16,7 @@ from modules.conversation.result import GenerationResult
 from modules.grammar.call_matcher import CallMatcher
 from modules.grammar.call_reader import CallReader
 from modules.grammar.calls import compile_calls
+from modules.grammar.quotes import define_source
 from modules.grammar.token_table import TokenTable
 from tests.support.chat_templates import STYLES
 from tests.support.grammars import constraint_of
@@ -94,6 +96,15 @@ def test_a_repeat_is_refused_in_any_spelling(style, schema, accepted, refused):
     layout = layout_of(style)
     head = layout.heads[0].replace("\ue001", "run")
     assert refused_at(compiled_for(layout, run=schema), head + accepted + refused) == refused
+
+
+@pytest.mark.parametrize(
+    ("style", "text"), [("python", "<|code|>[run(v={'Ghent': 1, 'Ro"), ("own notation", "<|use|>run:run{v:{Ghent:1,Ro")]
+)
+def test_quoted_keys_are_quotes_in_a_call_too(style, text):
+    compiled = compiled_for(layout_of(style), run=only(any_keys(INTEGER, propertyNames={"x-quote": True})))
+    quoted = replace(compiled, quoted=define_source(["To Ghent"], compiled.quotes, with_raw=True)[0])
+    assert refused_at(quoted, text) == "Ro"
 
 
 def test_each_call_has_its_own_keys_and_its_tools_rules():

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from modules.contracts.constraints import ArgumentTypes, CompiledConstraint, Constraint
+from modules.contracts.constraints import UNBOUNDED, ArgumentTypes, CompiledConstraint, Constraint
 from modules.contracts.reply_format import UNNAMED_KEY, ArgumentLayout, JsonType
 from modules.grammar import charsets
 from modules.grammar.ir import AnyOrder, Chars, Choice, Concat, Node, Repeat, Text, choice, reachable
@@ -17,7 +17,7 @@ from modules.grammar.schema.containers import named_properties
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS
 from modules.grammar.schema.program import ProgramWriter, Punctuation, literal
 from modules.grammar.schema.rewrite import ANY_OF_TYPE, PlainSchema
-from modules.grammar.schema.scalars import QUOTE, PlainAlternative, to_regex
+from modules.grammar.schema.scalars import KEY_QUOTES, QUOTE, PlainAlternative, to_regex
 from modules.grammar.schema.unbounded import without_limits
 
 _ANY = r"/(?s:.*)/"
@@ -42,7 +42,7 @@ def compile_arguments(
         containers=container_table(schema, start),
         quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
-        unbounded=_ArgumentWriter(unbounded, layout, start).write() if unbounded else "",
+        unbounded=_ArgumentWriter(unbounded, layout, UNBOUNDED + start).write() if unbounded else "",
         tools={start: _argument_types(schema)},
     )
 
@@ -165,6 +165,7 @@ class _ArgumentWriter(ProgramWriter):
             for pattern, inner in plain.get("patternProperties", {}).items()
         }
         any_key += "".join(f" & ~{json.dumps(key)}" for key in plain["properties"])
+        any_key += f" & {RAW_QUOTE}" * (KEY_QUOTES in plain)
         keys = {f"{any_key} & {pattern}": inner for pattern, inner in patterns.items()}
         keys[any_key + "".join(f" & ~{pattern}" for pattern in patterns)] = plain["additionalProperties"]
         mark = json.dumps(quote) * bool(quote)

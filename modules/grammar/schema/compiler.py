@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from modules.contracts.constraints import CompiledConstraint, Constraint
+from modules.contracts.constraints import UNBOUNDED, CompiledConstraint, Constraint
 from modules.contracts.reply_format import CallLayout, Spacing
 from modules.grammar import charsets
 from modules.grammar.earley import ChartTooLargeError, Column, ShortestTexts
@@ -21,7 +21,7 @@ from modules.grammar.schema.containers import has_fixed_order, has_key_bits, is_
 from modules.grammar.schema.keywords import BUILT_IN_FORMATS
 from modules.grammar.schema.program import INDENTATION_PATTERN, write_program
 from modules.grammar.schema.rewrite import ANY_OF_TYPE, ANY_VALUE, PlainSchema, name_of, rewrite, scalar_choices
-from modules.grammar.schema.scalars import ESCAPED, QUOTE, PlainAlternative, example_number
+from modules.grammar.schema.scalars import ESCAPED, KEY_QUOTES, QUOTE, PlainAlternative, example_number
 from modules.grammar.schema.unbounded import without_limits
 from modules.grammar.schema.validation import SchemaValidator
 from modules.grammar.uniqueness import spelling
@@ -57,13 +57,14 @@ def compile_plain(
         quotes=quotes,
         quoted=ANY_SOURCE if quotes else "",
         is_json=True,
-        unbounded=write_program(unbounded, spacing, start, is_scanned) if unbounded else "",
+        unbounded=write_program(unbounded, spacing, UNBOUNDED + start, is_scanned) if unbounded else "",
     )
 
 
 def quote_terminals(schema: PlainSchema) -> tuple[str, ...]:
-    unions = schema.definitions.values()
-    return tuple(dict.fromkeys(plain[QUOTE] for union in unions for plain in union if QUOTE in plain))
+    alternatives = [plain for union in schema.definitions.values() for plain in union]
+    of_keys = [terminal for plain in alternatives for terminal in plain.get(KEY_QUOTES, ())]
+    return tuple(dict.fromkeys([*(plain[QUOTE] for plain in alternatives if QUOTE in plain), *of_keys]))
 
 
 @lru_cache(maxsize=8)
@@ -80,6 +81,7 @@ def container_table(schema: PlainSchema, start: str) -> str:
     def describe(plain: PlainAlternative) -> dict[str, Any]:
         if plain["type"] == "object":
             patterns, is_uncounted = plain.get("patternProperties", {}), member_limits(plain)[1] is None
+            takes_any_key = bool(plain["additionalProperties"]) and not patterns and KEY_QUOTES not in plain
             return {
                 "is_object": True,
                 "named": {spelling(key).decode(): names(inner) for key, inner in plain["properties"].items()},
@@ -88,7 +90,7 @@ def container_table(schema: PlainSchema, start: str) -> str:
                 "choices": [spelling(key).decode() for key in named_properties(plain)],
                 "has_key_bits": has_fixed_order(plain) or has_key_bits(plain),
                 "is_finite": not is_open(plain),
-                "is_endless": bool(plain["additionalProperties"]) and not patterns and is_uncounted,
+                "is_endless": takes_any_key and is_uncounted,
                 "is_exact": is_uncounted,
             }
         items = schema.alternatives(plain["items"])

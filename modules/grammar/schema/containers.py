@@ -66,6 +66,8 @@ class ContainerRewriter:
         schema: PlainAlternative = {"type": "object", "properties": properties, "required": list(branch.required)}
         is_closed = any(rule is False or (rule is not True and "enum" in rule) for rule in name_rules)
         schema |= {"additionalProperties": False} if is_closed else self._other_properties(branch, len(properties))
+        if any(isinstance(rule, dict) and "x-quote" in rule for rule in name_rules):
+            schema = self._scalars.quoted_keys(schema)
         self._deferred.add("unevaluatedProperties", *branch.having("unevaluatedProperties"))
         return self._counted(schema, branch)
 
@@ -87,7 +89,7 @@ class ContainerRewriter:
             return {"additionalProperties": False}
         if not owners:
             return self._restricted_by_name(branch, self._define(others))
-        self._deferred.add("propertyNames", *branch.having("propertyNames"))
+        self._deferred.add("propertyNames", *_restricting_names(branch))
         by_pattern = {
             self._scalars.pattern(pattern, owner, "patternProperties"): self._define([inner])
             for owner in owners
@@ -107,8 +109,8 @@ class ContainerRewriter:
         return {"additionalProperties": self._define([self._unions.setdefault(key, anything)])}
 
     def _restricted_by_name(self, branch: Branch, value: Any) -> PlainAlternative:
-        owners = [owner for owner in branch.having("propertyNames") if not _allows_any_name(owner["propertyNames"])]
-        if len(owners) == 1 and owners[0]["propertyNames"].keys() - {"type"} == {"pattern"}:
+        owners = _restricting_names(branch)
+        if len(owners) == 1 and owners[0]["propertyNames"].keys() - {"type", "x-quote"} == {"pattern"}:
             pattern = self._scalars.pattern(owners[0]["propertyNames"]["pattern"], owners[0], "propertyNames")
             return {"patternProperties": {pattern: value}, "additionalProperties": False}
         self._deferred.add("propertyNames", *owners)
@@ -188,5 +190,12 @@ def _item_at(schema: SchemaObject, index: int) -> Schema:
     return prefix[index] if index < len(prefix) else schema.get("items", True)
 
 
+def _restricting_names(branch: Branch) -> list[SchemaObject]:
+    return [owner for owner in branch.having("propertyNames") if not _allows_any_name(owner["propertyNames"])]
+
+
 def _allows_any_name(rule: Schema) -> bool:
-    return rule is True or rule == {"type": ["string"]}
+    """Apart from x-quote, which the masks enforce beside any other rule."""
+    if isinstance(rule, bool):
+        return rule
+    return rule.keys() <= {"type", "x-quote"} and "string" in rule.get("type", ["string"])

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from modules.contracts.reply_format import Spacing
 from modules.grammar.limits import matching_terminals
+from modules.grammar.quotes import PLAIN_QUOTE
 from modules.grammar.schema.containers import has_fixed_order, has_key_bits, member_limits, named_properties
 from modules.grammar.schema.rewrite import ANY_VALUE, PlainSchema, name_of
-from modules.grammar.schema.scalars import QUOTE, PlainAlternative, string_terminal
+from modules.grammar.schema.scalars import KEY_QUOTES, QUOTE, PlainAlternative, string_terminal
 from modules.grammar.schema.validation import scalar_program
 
 INDENTATION_PATTERN = r"\n[ \t]{0,64}"  # Bounded, so that a model cannot pad its reply for ever.
@@ -202,7 +203,8 @@ class ProgramWriter:
             any_key = f"{string_terminal()} & ~({' | '.join(patterns)})" if patterns else self._any_key
             keys[any_key + not_named] = inner
         usable = matching_terminals(list(keys)) if patterns else keys
-        return [f"{self._terminal(key)} {self._colon} {self._value(keys[key])}" for key in usable]
+        quote = f" & {PLAIN_QUOTE}" * (KEY_QUOTES in plain)
+        return [f"{self._terminal(key + quote)} {self._colon} {self._value(keys[key])}" for key in usable]
 
 
 def _key_literal(key: str) -> str:

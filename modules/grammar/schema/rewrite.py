@@ -19,6 +19,7 @@ from modules.grammar.schema.branches import (
 )
 from modules.grammar.schema.canonical import REFERENCE_PREFIX, CanonicalSchema
 from modules.grammar.schema.containers import ContainerRewriter, is_open
+from modules.grammar.schema.counting import count_values
 from modules.grammar.schema.keywords import Schema, value_key
 from modules.grammar.schema.scalars import LARGEST_EXACT_NUMBER, PlainAlternative, ScalarRewriter
 from modules.grammar.schema.validation import SchemaValidator
@@ -77,6 +78,7 @@ class _Rewriter:
         self._names: dict[tuple[int, ...], str] = {(id(canonical.root),): "0"}
         self._conjunctions: list[list[Schema]] = [[canonical.root]]
         self._warnings = dict.fromkeys(canonical.warnings)
+        self._impossible_lists: list[Diagnostic] = []
 
     def run(self) -> PlainSchema:
         definitions = {}
@@ -88,6 +90,9 @@ class _Rewriter:
         for union in definitions.values():
             union[:] = [plain for plain in union if self._settle_uniqueness(plain, union, definitions)]
         possible = _prune(definitions)
+        if "0" not in possible and self._impossible_lists:
+            refuse(self._impossible_lists[0].message, pointer=self._impossible_lists[0].pointer)
+        self._warnings |= dict.fromkeys(self._impossible_lists)
         if "0" not in possible and self._has_unquotable:
             refuse(
                 "This value must be a quote, and no stretch of the request's text fits it. "
@@ -117,8 +122,16 @@ class _Rewriter:
         if plain["prefixItems"]:  # An early item could take the only value that a later one can have.
             del plain["uniqueItems"]
             return True
-        choices = scalar_choices(items)
-        return choices is None or len(choices) >= plain.get("minItems", 0)
+        fewest = plain.get("minItems", 0)
+        if fewest < 2 or (count := count_values(items, self._scalars.pattern_nodes)) is None or count >= fewest:
+            return True
+        if count:  # With none, the fault is in the items' own schema.
+            message = (
+                f"No value satisfies this list: it needs {fewest} different items, and they can have only {count} "
+                f"value{'s' * (count > 1)}. Lower minItems, allow more values, or take uniqueItems out."
+            )
+            self._impossible_lists.append(Diagnostic("warning", message, pointer=owners[0].pointer))
+        return False
 
     def _first_impossible(self, definitions: dict[str, list[PlainAlternative]]) -> str:
         empty = (self._conjunctions[int(name)][0] for name, alternatives in definitions.items() if not alternatives)

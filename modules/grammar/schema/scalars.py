@@ -31,6 +31,7 @@ _RELATIVE_STEP = 1e-12  # llguidance rounds a smaller one away.
 _MAX_LENGTH = 2**31
 ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])  # The characters that JSON writes with a backslash.
 QUOTE = "quote"  # In a plain alternative: the terminal that takes the place of its other keywords.
+KEY_QUOTES = "keyQuotes"  # In a plain object whose other keys are quotes: a terminal for each kind of them.
 
 PlainAlternative = dict[str, Any]  # A schema of one type, with only keywords that llguidance accepts.
 
@@ -69,6 +70,24 @@ class ScalarRewriter:
     def quoted_choices(self, values: list[str]) -> list[PlainAlternative]:
         pattern = self._register_pattern(Choice([Text(value) for value in values]))
         return self._quoted({"type": "string", "allOf": [{"pattern": pattern}]}) if values else []
+
+    def quoted_keys(self, plain: PlainAlternative) -> PlainAlternative:
+        """Takes an object, and closes it to each kind of other key that the request's text has no stretch for."""
+        terminals = []
+        unnamed = [
+            {"pattern": self._register_pattern(_any_text_except(names))} for names in [plain["properties"]] if names
+        ]
+
+        def kept(inner: Any, *patterns: str) -> Any:
+            parts = [*unnamed, *({"pattern": pattern} for pattern in patterns)]
+            if inner is False or (terminal := quote_terminal({"allOf": parts}, self.pattern_nodes)) in self._unquotable:
+                return False
+            terminals.append(terminal)
+            return inner
+
+        by_pattern = {pattern: kept(inner, pattern) for pattern, inner in plain.get("patternProperties", {}).items()}
+        others = kept(plain["additionalProperties"])
+        return plain | {"patternProperties": by_pattern, "additionalProperties": others, KEY_QUOTES: terminals}
 
     def numbers(self, branch: Branch) -> list[PlainAlternative]:
         schema: PlainAlternative = {"type": "integer" if FRACTION not in branch.kinds else "number"}
@@ -174,9 +193,7 @@ def example_number(schema: dict[str, Any]) -> str | None:
     if schema["type"] == "number" and bounds:
         values += [*bounds, (min(bounds) + max(bounds)) / 2]
     numbers = (int(value) if value.denominator == 1 else float(value) for value in values)
-    return min(
-        (f"{Decimal(repr(number)):f}" for number in numbers if _satisfies(schema, number)), key=len, default=None
-    )
+    return min((f"{Decimal(repr(number)):f}" for number in numbers if satisfies(schema, number)), key=len, default=None)
 
 
 def _split_around(schema: dict[str, Any], excluded: Iterable[float]) -> list[dict[str, Any]]:
@@ -207,7 +224,7 @@ def _with_fraction_workarounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
     cut_short = {
         math.trunc(exact_decimal(bound) * 10**digits) / 10**digits for bound in bounds for digits in range(1, 16)
     }
-    lost = sorted(value for value in cut_short if not value.is_integer() and _satisfies(schema, value))
+    lost = sorted(value for value in cut_short if not value.is_integer() and satisfies(schema, value))
     coarser = [fixed | {"multipleOf": step} for step in _coarser_steps(schema.get("multipleOf", 1))]
     return [fixed, *coarser, *[{"enum": lost}] * bool(lost)]
 
@@ -219,7 +236,7 @@ def _coarser_steps(step: float) -> list[float]:
     return sorted({float(coarser) for coarser in steps if coarser != exact})
 
 
-def _satisfies(schema: dict[str, Any], value: float) -> bool:
+def satisfies(schema: dict[str, Any], value: float) -> bool:
     is_multiple = "multipleOf" not in schema or not exact_decimal(value) % exact_decimal(schema["multipleOf"])
     return is_multiple and all(
         test(value, schema[keyword]) for keyword, test in _BOUND_TESTS.items() if keyword in schema
