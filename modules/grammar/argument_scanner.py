@@ -50,7 +50,7 @@ class ArgumentSyntax:
         self._keys: dict[str, re.Pattern[str]] = {}
 
     def start(self) -> "ArgumentState":
-        return ArgumentState(self, _Mode.OUTSIDE, self.shapes.start())
+        return ArgumentState(self, _Stage.OUTSIDE, self.shapes.start())
 
     def key_of(self, tool: str) -> re.Pattern[str]:
         if tool not in self._keys:
@@ -58,7 +58,7 @@ class ArgumentSyntax:
         return self._keys[tool]
 
 
-class _Mode(Enum):
+class _Stage(Enum):
     OUTSIDE = auto()  # In the markup around the arguments.
     KEY = auto()  # From the end of one value to the next key, or to the end of the call.
     OPENING = auto()  # Between a key and its value.
@@ -70,7 +70,7 @@ class _Mode(Enum):
 
 class ArgumentState(NamedTuple):
     syntax: ArgumentSyntax
-    mode: _Mode
+    stage: _Stage
     json: JsonState  # After the translation of all but `held`.
     held: bytes = b""  # Text whose meaning is still open, such as the start of a tag or of an escape.
     tool: str = ""
@@ -92,12 +92,12 @@ class ArgumentState(NamedTuple):
         string_end = re.escape(self.string_end[-1:])
         if container.can_run_out or self._keys_can_run_out(container):
             patterns.append((string_end + b".*") * self._is_in_string + syntax.separators)
-        if self.mode is _Mode.KEY:
+        if self.stage is _Stage.KEY:
             texts = self._with_markup(container.seen.spellings)
         elif self._is_in_string and (text := self.json.text):
             rests = [repeat[len(text) : -1] for repeat in container.seen.starting_with(text)]
             texts = [_unescaped(rest) + self.string_end for rest in rests]
-            if self.mode is _Mode.QUOTED:  # An escape hides what the string is from a search by its bytes.
+            if self.stage is _Stage.QUOTED:  # An escape hides what the string is from a search by its bytes.
                 patterns.append(string_end if self.held or b"\\" in text else rb"\\.*" + string_end)
                 patterns += [b"." if self.held else rb"\\"] * self.json.may_repeat
         elif self.json.may_repeat:
@@ -111,7 +111,7 @@ class ArgumentState(NamedTuple):
 
     def is_safe(self, probe: Probe, path: bytes) -> bool:
         container = self.json.container
-        if self.mode is not _Mode.KEY or container is None:
+        if self.stage is not _Stage.KEY or container is None:
             return not self.json.may_repeat
         lead, seen = self._lead, container.seen
         if not seen.spellings or (self.closing + self.syntax.last).startswith(self.held):
@@ -130,7 +130,7 @@ class ArgumentState(NamedTuple):
     def steps(self) -> Iterable[bytes]:
         if (container := self.json.container) is None or self.json.has_endless_zeros:
             return ()
-        if self.mode is _Mode.KEY:
+        if self.stage is _Stage.KEY:
             texts = [self._lead, *self._with_markup(container.unseen_choices(b""))]
             likely = [text[len(self.held) :][:1] for text in texts if text.startswith(self.held)]
             is_finite = container.shape.is_finite or self.syntax.layout.repeats_key
@@ -148,7 +148,7 @@ class ArgumentState(NamedTuple):
 
     @property
     def _is_in_string(self) -> bool:
-        return self.mode in (_Mode.QUOTED, _Mode.RAW)
+        return self.stage in (_Stage.QUOTED, _Stage.RAW)
 
     @property
     def _lead(self) -> bytes:
@@ -166,18 +166,18 @@ class ArgumentState(NamedTuple):
 
     def _step(self, byte: bytes) -> "ArgumentState | None":
         held = self.held + byte
-        match self.mode:
-            case _Mode.RAW:
+        match self.stage:
+            case _Stage.RAW:
                 return self._in_raw_string(held)
-            case _Mode.QUOTED:
+            case _Stage.QUOTED:
                 return self._in_quoted_string(held)
-            case _Mode.LITERAL:
+            case _Stage.LITERAL:
                 return self._in_literal(held)
-            case _Mode.WORD:
-                return self if _WORD_BYTE.match(byte) else self._replace(mode=_Mode.KEY).after(byte)
-            case _Mode.OPENING:
+            case _Stage.WORD:
+                return self if _WORD_BYTE.match(byte) else self._replace(stage=_Stage.KEY).after(byte)
+            case _Stage.OPENING:
                 return self._in_opening(held)
-            case _Mode.KEY:
+            case _Stage.KEY:
                 return self._before_key(held)
         return self._outside(held)
 
@@ -186,7 +186,7 @@ class ArgumentState(NamedTuple):
         if not (held.endswith(syntax.first) and (head := syntax.head.search(_decoded(held)))):
             return self._replace(held=held)
         tool = next(filter(None, head.groups()))
-        return ArgumentState(syntax, _Mode.KEY, syntax.shapes.before_value(tool), tool=tool)._fed(b"{", syntax.first)
+        return ArgumentState(syntax, _Stage.KEY, syntax.shapes.before_value(tool), tool=tool)._fed(b"{", syntax.first)
 
     def _before_key(self, held: bytes) -> "ArgumentState | None":
         syntax, lead = self.syntax, self._lead
@@ -196,7 +196,7 @@ class ArgumentState(NamedTuple):
         if not (held.startswith(lead) and (found := syntax.key_of(self.tool).match(_decoded(held[len(lead) :])))):
             return self._replace(held=held)
         key = found["key"]
-        state = self._replace(mode=_Mode.OPENING, key=key)
+        state = self._replace(stage=_Stage.OPENING, key=key)
         return state._fed(b"," * bool(self.key) + spelling(key), then=held[len(lead + key.encode()) :])
 
     def _in_opening(self, held: bytes) -> "ArgumentState | None":
@@ -206,20 +206,20 @@ class ArgumentState(NamedTuple):
             return self._replace(held=held)
         closing, rest = value.closing.encode(), held[len(value.opening.encode()) :]
         if value.is_raw:  # The white space that begins its closing may be missing.
-            return self._replace(mode=_Mode.RAW, closing=b"", string_end=closing.lstrip() or closing)._fed(b'"', rest)
-        return self._replace(mode=_Mode.LITERAL, closing=closing)._fed(b"", rest)
+            return self._replace(stage=_Stage.RAW, closing=b"", string_end=closing.lstrip() or closing)._fed(b'"', rest)
+        return self._replace(stage=_Stage.LITERAL, closing=closing)._fed(b"", rest)
 
     def _in_literal(self, held: bytes) -> "ArgumentState | None":
         syntax, container = self.syntax, self.json.container
         if held in (b'"', syntax.quote):
-            mode = _Mode.QUOTED if held in (b'"', b"'") else _Mode.RAW
-            return self._replace(mode=mode, string_end=held)._fed(b'"')
+            stage = _Stage.QUOTED if held in (b'"', b"'") else _Stage.RAW
+            return self._replace(stage=stage, string_end=held)._fed(b'"')
         if syntax.quote.startswith(held):
             return self._replace(held=held)
         if container and container.expects_key and syntax.layout.notation.has_bare_keys and held not in (b" ", b"}"):
-            return self._replace(mode=_Mode.RAW, string_end=syntax.colon)._fed(b'"', held)
+            return self._replace(stage=_Stage.RAW, string_end=syntax.colon)._fed(b'"', held)
         if self._is_at_top and _WORD_BYTE.match(held):
-            return self._replace(mode=_Mode.WORD)
+            return self._replace(stage=_Stage.WORD)
         if self.json.text == b"null" and held in _REST_OF_NONE:
             return self
         state = self._fed(_PYTHON_INITIALS.get(held, held))
@@ -246,7 +246,7 @@ class ArgumentState(NamedTuple):
         return self.json.container is not None and self.json.container.parent is None
 
     def _between_values(self) -> "ArgumentState":
-        return self._replace(mode=_Mode.KEY if self._is_at_top else _Mode.LITERAL)
+        return self._replace(stage=_Stage.KEY if self._is_at_top else _Stage.LITERAL)
 
     def _fed(self, translation: bytes, then: bytes = b"") -> "ArgumentState | None":
         """Gives the JSON scanner the translation of what was held. `then` is the part that is to be read again."""
