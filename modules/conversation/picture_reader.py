@@ -20,7 +20,7 @@ _DECODE = "modules.conversation.pictures:read_picture"
 _RENDER = "modules.conversation.pdf_pictures:read_pages"  # By name, so that the server does not load PDFium.
 
 
-class PictureReader:
+class PictureFileReader:
     """Its errors are GramaryeErrors that name the file and the cause."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from modules.grammar.json_cursor import Effect, JsonCursor, Mode
 SCORING = Scoring(num_top=8, with_odds=True, skips_forced=True)
 
 
-class Rival(NamedTuple):
+class RivalToken(NamedTuple):
     """A token that the model did not choose."""
 
     pointer: str  # Of the string, or for a key, of its object.
@@ -27,7 +27,7 @@ class ReplyOdds:
     def __init__(self, scores: Sequence[TokenScore]) -> None:
         self.values: dict[str, float] = {}  # By pointer: that the value comes at all, with this key and this content.
         self.endings: dict[str, float] = {}  # That an object or a list ended where it did.
-        self.rivals: list[Rival] = []
+        self.rivals: list[RivalToken] = []
         cursor, pending, written = JsonCursor(), 1.0, b""
         for score in (score for score in scores if score.role == "text"):
             piece, shares = score.token.piece, _shares(score)
@@ -54,11 +54,15 @@ def text_probability(scores: Sequence[TokenScore]) -> float:
     return math.prod(_shares(score).get(score.token.piece, 1.0) for score in scores)
 
 
-def _rival(outcome: "_Outcome", written: bytes, probability: float) -> Rival | None:
+def _rival(outcome: "_Outcome", written: bytes, probability: float) -> RivalToken | None:
     if outcome.key:
-        return Rival(outcome.container, True, written + outcome.key, probability, not written)
+        return RivalToken(outcome.container, True, written + outcome.key, probability, not written)
     start = written + outcome.content[0].removeprefix(b'"')
-    return Rival(outcome.value, False, start, probability, not written) if outcome.value is not None and start else None
+    return (
+        RivalToken(outcome.value, False, start, probability, not written)
+        if outcome.value is not None and start
+        else None
+    )
 
 
 class _Outcome(NamedTuple):

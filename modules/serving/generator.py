@@ -28,7 +28,7 @@ from modules.contracts.generation import (
 )
 from modules.contracts.pictures import Picture, with_marks_named, without_marks
 from modules.conversation.chat import Chat, EngineSource, Infill, Prompt
-from modules.conversation.picture_reader import PictureReader
+from modules.conversation.picture_reader import PictureFileReader
 from modules.conversation.prompt import RenderedChat, render_prompt, without_oldest_turns
 from modules.conversation.reasoning import USUAL_TAGS, open_thought, unless_in_grammar
 from modules.conversation.result import GenerationResult, collect, describe_alterations
@@ -69,7 +69,7 @@ class Generator:
         self.queue = monitor.queue
         # Templates have their own sandbox, so that slow grammars cannot hold up plain chat.
         self._templates = Sandbox(SandboxLimits(MAX_TEMPLATE_SECONDS))
-        self.pictures = PictureReader()
+        self.pictures = PictureFileReader()
 
     async def generate(
         self,

@@ -15,7 +15,7 @@ from modules.extraction.record_schema import FieldPath, Steps, is_empty, leaves,
 _SWAPPED_SHARE = 0.6
 
 
-class _Slot(NamedTuple):
+class _ReplaceableValue(NamedTuple):
     """A value that can be replaced, in the text and in the answer."""
 
     steps: Steps
@@ -24,7 +24,7 @@ class _Slot(NamedTuple):
 
 class _Pattern(NamedTuple):
     cells: Mapping[str, str]
-    slots: list[_Slot]
+    slots: list[_ReplaceableValue]
     # A digest of the answer's other values. They may follow from the slots, as a country does from a city, so values
     # are swapped only between examples that agree in them.
     rest: str
@@ -72,7 +72,7 @@ def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldP
         another = find_span(values[steps], cells, taken) or span
         return sum(map(span.overlaps, taken)) == 1 and any(map(another.overlaps, taken))
 
-    slots = [_Slot(steps, span) for steps, span in found.items() if stands_alone(steps, span)]
+    slots = [_ReplaceableValue(steps, span) for steps, span in found.items() if stands_alone(steps, span)]
     rest = digest([[path_of(steps), value] for steps, value in values.items() if steps not in found])
     return _Pattern(cells, sorted(slots, key=lambda slot: -slot.span.start), rest)
 

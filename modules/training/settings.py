@@ -14,7 +14,7 @@ _RATES = {"examples": 1e-3, "chats": 5e-4, "text": 3e-4}  # For a model of the s
 _SMALL_MODEL_PARAMETERS = 135e6
 
 
-class Setting(NamedTuple):
+class TrainingSetting(NamedTuple):
     label: str
     kind: type[int | float]
     low: float
@@ -23,7 +23,7 @@ class Setting(NamedTuple):
 
 
 def _setting(default: float, *description: Any) -> Any:
-    return field(default=default, metadata={"setting": Setting(*description)})
+    return field(default=default, metadata={"setting": TrainingSetting(*description)})
 
 
 @dataclass(frozen=True)
@@ -69,5 +69,5 @@ class TrainingSettings:
         return self.batch_size or (2 if num_shown < 200 else 4 if num_shown < 3000 else 8)
 
 
-def declared_settings() -> dict[str, Setting]:
+def declared_settings() -> dict[str, TrainingSetting]:
     return {each.name: each.metadata["setting"] for each in fields(TrainingSettings)}

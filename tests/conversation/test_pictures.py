@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.pdf_pictures import read_pages
-from modules.conversation.picture_reader import PictureReader
+from modules.conversation.picture_reader import PictureFileReader
 from modules.conversation.pictures import KEPT_PIXELS, MAX_PICTURE_BYTES, count_pages, decode_picture
 from modules.store.files import UnusableFileError
 
@@ -164,7 +164,7 @@ def test_the_pages_of_a_pdf_are_drawn_unless_they_are_blank():
 
 def test_the_reader_decodes_the_same_bytes_once_for_each_user():
     async def read():
-        async with aclosing(PictureReader()) as reader:
+        async with aclosing(PictureFileReader()) as reader:
             first = await reader.read(saved(flag()), "a.png", "ann")
             assert_is_flag(first)
             assert await reader.read(saved(flag()), "b.png", "ann") is first
