@@ -184,6 +184,7 @@ async def _extract(
         if num_to_retry := num_to_ask - job.num_left(flags.limit):
             print(f"Asking again for {counted(num_to_retry, 'failed row')}; --no-retry skips that.", file=sys.stderr)
         engine = await _load(stack, recipe.model, flags, registry)
+        await job.check_model(engine)
         if flags.restart:  # After the load, so that a typo in the model's name does not discard the results.
             journal.discard()
             job.resume()
@@ -247,6 +248,7 @@ def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
         ),
         (codes[ErrorCode.CONTEXT_LENGTH_EXCEEDED], "did not fit the context. Raise --ctx-size."),
         (codes[CUT_SHORT], "had a value cut short. Widen that limit in the schema."),
+        (codes[ErrorCode.UNSUPPORTED], "could not be asked with this model or schema. Give those a job of their own."),
         (progress.num_server_errors, "met a fault of the server."),
         (progress.num_failed - progress.num_to_retry, f"could not be asked. Correct the input there{when}."),
     ]

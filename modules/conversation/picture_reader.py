@@ -35,11 +35,15 @@ class PictureFileReader:
         key = user, (await asyncio.to_thread(hashlib.sha256, data)).digest()
         if (picture := self._recent.get(key)) is None:
             with reporting_unusable(name):
-                try:
-                    picture = self._recent[key] = await self._sandbox.run(_DECODE, data, name, user=user)
-                except SandboxError as error:
-                    raise UnusableFileError(f"decoding it {error}. Scale it down, or save it again.") from error
+                picture = self._recent[key] = await self.decode(_DECODE, data, name, user=user)
         return picture
+
+    async def decode(self, function: str, *arguments: object, user: str) -> Picture:
+        """Runs a function that gives a picture, and keeps nothing. Past a limit, raises an UnusableFileError."""
+        try:
+            return await self._sandbox.run(function, *arguments, user=user)
+        except SandboxError as error:
+            raise UnusableFileError(f"decoding it {error}. Scale it down, or save it again.") from error
 
     async def read_pdf_pages(self, data: bytes, numbers: Sequence[int], name: str, user: str) -> dict[int, Picture]:
         """The pictures of these pages, which count from 1. Blank pages are left out."""

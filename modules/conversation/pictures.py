@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PIL import ExifTags, Image, JpegImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from modules.contracts.pictures import Picture
 from modules.store.files import UnusableFileError, reporting_unusable
@@ -54,7 +54,7 @@ _TRANSPOSITIONS = {
 
 def is_picture(head: bytes) -> bool:
     """Whether a file that begins so is a picture, even in a format that is refused."""
-    return _format_of(head, _FORMATS | _UNREADABLE_FORMATS) is not None
+    return b"\0" in head and _format_of(head, _FORMATS | _UNREADABLE_FORMATS) is not None  # A text may begin GIF89a.
 
 
 def check_picture_size(num_bytes: int) -> None:
@@ -127,7 +127,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise _too_many_pixels(MAX_PIXELS) from error
     except Exception as error:  # Pillow's readers let errors of any type escape from a damaged file.
-        detail = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({str(error)[:200]})"
+        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({str(error)[:200]})"
         raise UnusableFileError(f"it is a damaged or incomplete {name}{detail}. Use another copy.") from error
 
 

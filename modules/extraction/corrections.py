@@ -20,6 +20,7 @@ from modules.extraction.examples import MAX_EXAMPLE_CHARACTERS, MAX_EXAMPLES, re
 from modules.extraction.journal import Record, reporting_unwritable
 from modules.extraction.recipe import Example, PromptTemplate
 from modules.extraction.record_schema import RecordSchema, is_empty, pointer_of
+from modules.extraction.tables.picture_files import shows_picture
 from modules.extraction.violations import find_violations
 from modules.grammar.service import GrammarService
 from modules.store.quota import charge_file
@@ -95,6 +96,8 @@ class Corrections:
                 and not doubtful_fields(correction["fields"])
             ):
                 example = Example(self._line_at(offsets.first)["input"], correction["output"], "A corrected row")
+                if shows_picture(example.values):  # Only texts can be examples.
+                    continue
                 if (size := size + len(json.dumps(example[:2], ensure_ascii=False))) > MAX_EXAMPLE_CHARACTERS:
                     break
                 examples.append(example)

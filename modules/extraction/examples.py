@@ -11,6 +11,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.extraction.recipe import Example, PromptTemplate
 from modules.extraction.record_schema import Field, RecordSchema
+from modules.extraction.tables.picture_files import shows_picture
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import Row, Table, column_key, format_names
 from modules.extraction.violations import find_violations
@@ -85,7 +86,9 @@ def labelled_rows(table: Table, constraint: Constraint, template: PromptTemplate
 async def check_examples(
     examples: Sequence[Example], constraint: Constraint, grammars: GrammarService, user: str
 ) -> None:
-    """Raises for the first answer that the constraint refuses."""
+    """Raises for the first answer that the constraint refuses, and for an example that is a picture."""
+    if shown := next((example for example in examples if shows_picture(example.values)), None):
+        raise _invalid(f"{shown.place or 'An example'}: it is a picture, and only texts can be examples. Remove it.")
     violations = await find_violations([example.output for example in examples], constraint, grammars, user)
     for example, violation in zip(examples, violations, strict=True):
         if violation:

@@ -17,8 +17,9 @@ from modules.extraction.journal import Alignment, CannotResumeError, Estimate, J
 from modules.extraction.limits import has_same_samplers, is_widened
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import InputDigest, PromptTemplate, Recipe, digest, example_digests
-from modules.extraction.row_runner import RowRunner, has_server_error
+from modules.extraction.row_runner import RowRunner, check_takes_pictures, has_server_error
 from modules.extraction.scoring import Score, hold_out, num_to_hold_out
+from modules.extraction.tables.picture_files import PICTURE_COLUMN
 from modules.extraction.tables.table import ReadOptions, Row, Table
 from modules.grammar.readers.json_text import read_json
 from modules.serving.generator import Generator
@@ -32,6 +33,10 @@ _READ_DIFFERENTLY = (
 _SCHEMA_STAYS_HIDDEN = (
     "This job was begun without showing the model the schema, so its other rows are asked in the same way. "
     "Start it anew to show the schema."
+)
+_PICTURES_STAY_OUT = (
+    "This job was begun by a version that read no pictures, so it still leaves out pictures and scanned pages. "
+    "Start it anew to read them."
 )
 _INPUT_FAULTS = (ErrorCode.INVALID_PARAMETER, ErrorCode.TOKEN_OUT_OF_RANGE)  # No setting helps such a row.
 
@@ -74,12 +79,17 @@ class ExtractionJob:
     ) -> None:
         """`options` are those that opened `table`. `is_afresh` means that the journal is discarded before `resume`."""
         self._recipe, self._journal, self._header = recipe, journal, table.columns
+        saved = None if is_afresh else journal.read_job()
+        reads_pictures = not saved or saved.reads_pictures or next(journal.records(), None) is None
+        self._table_with_pictures = table if table.read_text_rows and not reads_pictures else None
+        table = table if reads_pictures else table.without_pictures()
         self._table = table if is_afresh else with_saved_columns(table, recipe, journal)
         self.template = PromptTemplate(recipe.prompt, self._table.columns)
         self._scanned_digest, self._run_digest = InputDigest(), InputDigest()
         self._rows: Iterator[Row] = map(self._run_digest.add, self._table.rows())
         self._job_file = JobFile(made_from={}, rows=0, reading={k: v for k, v in asdict(options).items() if v})
-        self._journal_size = 0
+        self._job_file.reads_pictures = reads_pictures
+        self._journal_size = self._num_pictures = 0
         self._num_to_retry = 0  # With the rows whose cells have been corrected.
         self._started, self._num_asked, self._num_to_ask = 0.0, 0, 0
         self.progress = JobProgress()
@@ -116,9 +126,19 @@ class ExtractionJob:
         """Reads the whole input, so that an error in it shows before any generation."""
         for row in self._table.rows():
             on_row(self._scanned_digest.add(row))
+            self._num_pictures += row.picture is not None
         if not self._scanned_digest.num_rows:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The input has a header but no rows. Check the file.")
         self.progress.num_rows = self._scanned_digest.num_rows
+        if self._num_pictures:
+            self._check_recipe_for_pictures()
+        elif self._table_with_pictures and any(row.picture for row in self._table_with_pictures.rows()):
+            self.warnings[_PICTURES_STAY_OUT] = None
+
+    async def check_model(self, engine: Engine) -> None:
+        """Raises if the input has only pictures, and none could be asked. Beside texts, each fails its own row."""
+        if self._num_pictures == self._scanned_digest.num_rows:
+            check_takes_pictures(self._recipe, await engine.describe())
 
     def resume(self, retries: bool = True) -> None:
         """Skips the finished rows. Raises, and changes nothing, if they came from another input or recipe.
@@ -189,6 +209,7 @@ class ExtractionJob:
             return export(self._journal.records, path, self.progress.num_done, self._table, items)
 
     async def _runner(self, recipe: Recipe, generator: Generator, engine: Engine) -> RowRunner:
+        await self.check_model(engine)
         info = await engine.describe()
         loaded = {"model's chat template": digest(info.chat_format.template)}  # The model's files may have changed.
         self._job_file.require_unchanged(loaded)
@@ -196,6 +217,16 @@ class ExtractionJob:
         self._journal.write_job(self._job_file)
         prompts = await asyncio.to_thread(PromptBuilder, recipe, self.template, info.context_length)
         return RowRunner(recipe, prompts, generator, engine, info.num_slots)
+
+    def _check_recipe_for_pictures(self) -> None:
+        has_texts = self._num_pictures < self.progress.num_rows
+        # Examples that only name their files make the names the prompt.
+        if self._recipe.examples and not (has_texts and PICTURE_COLUMN in self.template.columns):
+            message = "Only texts can be examples, and a picture is asked without them. Leave the examples out."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "examples")
+        if self._recipe.quote and not has_texts:
+            message = "The input has only pictures, which have no text to quote. Turn quoting off."
+            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "quote")
 
     def _limits_digest(self) -> str:
         context_length = self._recipe.loading and self._recipe.loading.context_length

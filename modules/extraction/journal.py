@@ -76,6 +76,7 @@ class JobFile(BaseModel):
     table: str | None = None  # The digest of the table that was last written.
     reading: dict[str, Any] = {}  # The ReadOptions that were given.
     shows_schema: bool = False  # The model was shown the schema. Releases before this field never showed it.
+    reads_pictures: bool = False  # Releases before this field skipped pictures and scanned pages.
     alignment: Alignment | None = None  # Set if the records are from format 1 and the input now reads differently.
     # As in the digests, to tell a raised limit from another change. Version 0.1.0 recorded neither.
     token_limit: TokenLimit | None = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
+from modules.contracts.pictures import Picture
 from modules.conversation.chat import Chat, Message
 from modules.extraction.answer_formats import AnswerFormat, QuoteListFormat, RecordFormat, TextFormat
 from modules.extraction.evidence import find_span
@@ -17,6 +18,7 @@ from modules.extraction.examples import record_schema
 from modules.extraction.recipe import Example, PromptTemplate, Recipe, TaughtFormat
 from modules.extraction.record_schema import FieldPath, RecordSchema, leaves, path_of
 from modules.extraction.retrieval import ExampleIndex, Glossary, KnownValue
+from modules.extraction.tables.picture_files import PICTURE_COLUMN
 
 TAUGHT_VARIABLES = MappingProxyType({"enable_thinking": False})  # Examples have no thoughts to learn from.
 _QUOTED_SHARE = 0.9
@@ -27,6 +29,7 @@ _CHARACTERS_PER_TOKEN = 3
 _MAX_SHOWN_CHARACTERS = 24_000
 
 _QUOTE_LIST_TASK = "List each value that the text mentions, with its field. The fields are:"
+_PICTURE_TASK = "Read the picture, and answer with what it shows."  # A small model needs some words after it.
 
 
 class _Shot(NamedTuple):
@@ -92,6 +95,16 @@ class PromptBuilder:
             messages += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.answer}]
         variables = TAUGHT_VARIABLES if self._is_taught else {}
         return Chat([*messages, {"role": "user", "content": question}], dict(variables), quotable=texts)
+
+    def picture_chat(self, values: Mapping[str, Any], picture: Picture) -> Chat:
+        """The picture takes the place of the text, or comes first if the prompt does not name that."""
+        question = self.template.fill_with(self.template.texts(values) | {PICTURE_COLUMN: picture.mark})
+        if question.strip() == picture.mark:
+            question = picture.mark + _PICTURE_TASK
+        elif picture.mark not in question:
+            question = picture.mark + question
+        system: list[Message] = [{"role": "system", "content": self._system}] * bool(self._system)
+        return Chat([*system, {"role": "user", "content": question}], pictures=[picture])
 
     def _question(self, cells: Mapping[str, str], example: int | None = None) -> str:
         """A value that the examples have labelled is pointed out, if not all of them can be shown."""

@@ -15,6 +15,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ReplySettings
 from modules.contracts.loader import LoadSettings
 from modules.extraction.record_schema import FieldPath
+from modules.extraction.tables.picture_files import PICTURE_COLUMN, is_reference
 from modules.extraction.tables.table import Row, column_key
 from modules.grammar.readers.json_text import read_json
 
@@ -121,7 +122,9 @@ class PromptTemplate:
         names = (match[2] for match in _BRACES.finditer(prompt) if match[2])
         self._columns = {name: column for name in names if (column := _find_column(name, columns)) is not None}
         if not self._columns:
-            raise _prompt_error("names no column, so every row would get the same answer. Put one in braces.", columns)
+            problem = "names no column, so every row would get the same answer. Put one in braces."
+            is_of_files = list(columns) == ["file", PICTURE_COLUMN]
+            raise _prompt_error(problem + f" A picture goes where {{{PICTURE_COLUMN}}} stands." * is_of_files, columns)
 
     @property
     def columns(self) -> list[str]:
@@ -133,9 +136,11 @@ class PromptTemplate:
         return {column: _cell(values, column) for column in self.columns}
 
     def sources(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """The prompt's cells as a record holds them, by the row's own names for them."""
+        """The prompt's cells as a record holds them, by the row's own names for them. A picture has no text."""
         names = (_key_in(values, column) for column in self.columns)
-        return {name: _as_text(values[name]) for name in names if name is not None}
+        return {
+            name: "" if is_reference(values[name]) else _as_text(values[name]) for name in names if name is not None
+        }
 
     def fill(self, values: Mapping[str, Any]) -> str:
         return self.fill_with(self.texts(values))

@@ -3,17 +3,19 @@
 import asyncio
 import json
 import math
+import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import cached_property
 from http import HTTPStatus
 from typing import NamedTuple
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import Engine, ReplySettings
+from modules.contracts.generation import Engine, ModelInfo, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
 from modules.extraction.evidence import field_evidence
@@ -26,7 +28,8 @@ from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, Recipe
 from modules.extraction.record_schema import RecordSchema
 from modules.extraction.scoring import Score
-from modules.extraction.tables.table import Row
+from modules.extraction.tables.picture_files import read_picture
+from modules.extraction.tables.table import PictureFile, Row
 from modules.isolation.child import cancel_all
 from modules.serving.generator import Generator
 
@@ -48,6 +51,8 @@ _NEEDS_SCHEMA = "A long text is asked in parts only under a JSON Schema, since a
 _PARTS_ADVICE = "Make a field optional if a text may lack it, and let a list hold the items of the whole text."
 _QUOTES_ADVICE = "Loosen that rule, so that a field may be empty if the text lacks it."
 _NO_ROOM_FOR_PARTS = "The prompt's own words and the schema leave no room to ask the text in parts."
+_PLAIN_PICTURES = "Pictures were asked without the examples, and their values are not quotes, since they have no text."
+_QUOTED_FIELD = re.compile(r'"x-quote"\s*:\s*true')
 
 
 class _Question(NamedTuple):
@@ -56,6 +61,7 @@ class _Question(NamedTuple):
     row: Row
     chat: Chat
     constraint: Constraint
+    prompts: PromptBuilder  # It has the settings, and reads the answer.
 
 
 class _Reply(NamedTuple):
@@ -80,6 +86,7 @@ class RowRunner:
         self._exclusive_lock = asyncio.Lock()
         self._fitter = ContextFitter(prompts, prompts.settings, generator, engine, self._probe)
         self._rows_in_parts = asyncio.Semaphore(_MAX_ROWS_IN_PARTS)
+        self._rows_with_pictures = asyncio.Semaphore(self._max_running)  # Waiting rows must not hold their pixels.
         self.warnings: dict[str, None] = {}
 
     async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
@@ -113,6 +120,9 @@ class RowRunner:
 
     async def _record(self, row: Row) -> Record:
         self._warn(row.warning)
+        if row.picture and not row.problem:
+            async with self._rows_with_pictures:
+                return await self._picture_record(row, row.picture)
         try:
             if row.problem:
                 raise GramaryeError(ErrorCode.INVALID_PARAMETER, row.problem)
@@ -124,6 +134,22 @@ class RowRunner:
             if not reply.needs_room:
                 break
         return _with_pages(reply.record, row)
+
+    @cached_property
+    def _picture_prompts(self) -> PromptBuilder:
+        plain = replace(self._recipe, examples=(), quote=False)
+        return PromptBuilder(plain, self._prompts.template, context_length=0)  # Only examples need its room.
+
+    async def _picture_record(self, row: Row, file: PictureFile) -> Record:
+        prompts, info = self._picture_prompts, await self._engine.describe()
+        try:
+            check_takes_pictures(self._recipe, info)
+            picture = await read_picture(file, row.place, self._generator.pictures, self._recipe.settings.user)
+        except GramaryeError as error:
+            return _failed(row, error.code, error.message)
+        self._warn(_PLAIN_PICTURES * bool(self._recipe.examples or self._recipe.quote))
+        question = _Question(row, prompts.picture_chat(row.values, picture), prompts.constraint, prompts)
+        return (await self._ask(question, (await self._fitter.reply_rooms())[0])).record
 
     async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _Reply:
         schema, sources = self._prompts.schema, self._prompts.template.sources(row.values)
@@ -138,7 +164,7 @@ class RowRunner:
         if schema and parts:
             async with self._rows_in_parts:
                 return await self._ask_parts(row, parts, schema, reply_tokens)
-        reply = await self._ask(_Question(row, chat, self._prompts.constraint), reply_tokens)
+        reply = await self._ask(_Question(row, chat, self._prompts.constraint, self._prompts), reply_tokens)
         if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
             failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
         if self._prompts.quoted and not failure:  # The model wrote under another schema than the user's.
@@ -156,7 +182,7 @@ class RowRunner:
             for number, part in enumerate(parts, 1):
                 for later in parts[len(answers) + len(tasks) : len(answers) + self._max_running]:
                     piece = Row(row.place, later.cells(sources))
-                    question = _Question(piece, self._prompts.chat(piece.values), constraint)
+                    question = _Question(piece, self._prompts.chat(piece.values), constraint, self._prompts)
                     tasks.append(asyncio.create_task(self._ask(question, reply_tokens)))
                 reply = await tasks.popleft()
                 if error := reply.record["error"]:
@@ -189,7 +215,8 @@ class RowRunner:
         return reply
 
     async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _Reply:
-        settings, (row, chat, constraint) = self._prompts.settings, question
+        row, chat, constraint, prompts = question
+        settings = prompts.settings
         try:
             if num_examples(chat):
                 chat = await self._fitter.with_fitting_examples(chat, reply_tokens)
@@ -201,7 +228,7 @@ class RowRunner:
             elif is_alone:
                 await self._require_working_server()
             return _Reply(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
-        record, usage = self._to_record(row, result), result.finished.usage
+        record, usage = self._to_record(row, result, prompts), result.finished.usage
         is_short = result.finished.reason == "length" and usage.num_completion_tokens != settings.max_tokens
         is_full = usage.num_prompt_tokens + usage.num_completion_tokens >= self._fitter.context_length
         return _Reply(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
@@ -227,12 +254,12 @@ class RowRunner:
             if error.code.status != HTTPStatus.UNPROCESSABLE_ENTITY:  # This only means that the output was invalid.
                 raise
 
-    def _to_record(self, row: Row, result: GenerationResult) -> Record:
+    def _to_record(self, row: Row, result: GenerationResult, prompts: PromptBuilder) -> Record:
         text, finished = result.text, result.finished
         # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
-        hidden = describe_alterations(finished.altered_values) if self._prompts.format.has_own_limits else problems
+        hidden = describe_alterations(finished.altered_values) if prompts.format.has_own_limits else problems
         warnings = [warning for warning in finished.warnings if warning not in hidden]
         for warning in warnings:
             self._warn(warning)
@@ -246,8 +273,8 @@ class RowRunner:
             needs_only_tokens = all(value.cause in ("filled", "max_tokens") for value in faults)
             return _failed(row, INCOMPLETE if needs_only_tokens else CUT_SHORT, " ".join(problems), text=text)
         output = json.loads(text, parse_float=_number, parse_int=_number) if self._recipe.gives_json else text
-        sources = self._prompts.template.sources(row.values)
-        output, confidences = self._prompts.format.read(output, result.scores, sources)
+        sources = prompts.template.sources(row.values)
+        output, confidences = prompts.format.read(output, result.scores, sources)
         fields = field_evidence(output, confidences, sources)
         return Record(input=row.values, output=output, error=None, fields=fields)
 
@@ -269,6 +296,20 @@ class RowRunner:
             for _ in range(self._max_running):
                 await permits.enter_async_context(self._running)
             yield
+
+
+def check_takes_pictures(recipe: Recipe, info: ModelInfo) -> None:
+    if not info.sees:
+        advice = info.why_blind or "Use a vision model, or run OCR on them first."
+        raise GramaryeError(
+            ErrorCode.UNSUPPORTED, f"This model cannot see pictures or scanned pages. {advice}", "model"
+        )
+    if recipe.taught:
+        message = "The adapter was taught with texts, so it cannot be asked about a picture. Use the model without it."
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "lora")
+    if _QUOTED_FIELD.search(recipe.constraint.source):
+        message = "The schema has x-quote, and a picture has no text to quote. Remove that keyword."
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "schema")
 
 
 def has_server_error(record: Record) -> bool:

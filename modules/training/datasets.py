@@ -166,6 +166,7 @@ def _read_text(file: TextFile, name: str, collector: _Collector) -> None:
 
 
 def _read_table(table: Table, name: str, collector: _Collector) -> None:
+    table = table.without_pictures()
     keys = list(map(column_key, table.columns))
     collector.remarks += [f"{name}: {note}" for note in table.notes]
     if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):

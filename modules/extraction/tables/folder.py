@@ -1,10 +1,11 @@
-"""Opens a folder, or a single document, as a table with one row for each file."""
+"""Opens a folder, or a single document, as a table with a row for each file, and one for each scanned page."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from modules.conversation.attachments import is_document
+from modules.conversation.pictures import is_picture
 from modules.extraction.tables.decoding import (
     UNDECODED_PROBLEM,
     TextFile,
@@ -23,18 +24,23 @@ _SYSTEM_NAMES = ("desktop.ini", "thumbs.db", "__macosx")  # Hidden on the system
 
 
 def open_document(path: Path) -> Table:
-    row = Documents({path.name: path}).row(path.name)
-    if row.problem:
-        raise UnusableFileError(row.problem[0].lower() + row.problem[1:])
-    return Table(path.name, list(_COLUMNS), [], lambda: [row])
+    documents = Documents({path.name: path})
+    rows, text_row = list(documents.rows(path.name)), documents.text_row(path.name)
+    if problem := rows[0].problem:
+        raise UnusableFileError(problem[0].lower() + problem[1:])
+    return Table(path.name, list(_COLUMNS), [], lambda: rows, read_text_rows=lambda: [text_row])
 
 
 def open_folder(folder: Path, encoding: str | None) -> Table:
     skipped: list[str] = []
     guessed: dict[str, list[str]] = {}
     encodings: dict[str, str | None] = {}  # Detected once, so that every pass gives the same rows. None for a document.
+    pictures: set[str] = set()
     for name in walk_files(folder, skipped):
-        if _is_document(folder / name):
+        head = _head_of(folder / name)
+        if head is not None and is_picture(head):
+            pictures.add(name)
+        if name in pictures or (head is not None and _is_document(Path(name).name, head)):
             encodings[name] = None
             continue
         file = _as_text(folder / name, encoding)
@@ -46,28 +52,35 @@ def open_folder(folder: Path, encoding: str | None) -> Table:
             guessed.setdefault(file.encoding, []).append(name)
     notes = [f"Skipped as hidden, linked or of another format: {format_names(skipped)}."] if skipped else []
     if not encodings:
-        raise UnusableFileError(
-            " ".join(["it holds no text file and no document.", *notes, "Save them as text, PDF, DOCX, HTML or EML."])
-        )
+        advice = "Save them as text, PDF, DOCX, HTML, EML, JPEG or PNG."
+        raise UnusableFileError(" ".join(["it holds no text file, document or picture.", *notes, advice]))
     for guess, names in guessed.items():
         notes.append(f"The encoding of {format_names(names)} was guessed to be {guess}. If it is not, set --encoding.")
 
-    return _folder_table(folder, encodings, encoding, notes)
+    return _folder_table(folder, encodings, pictures, encoding, notes)
 
 
-def _folder_table(folder: Path, encodings: dict[str, str | None], encoding: str | None, notes: list[str]) -> Table:
+def _folder_table(
+    folder: Path, encodings: dict[str, str | None], pictures: Collection[str], encoding: str | None, notes: list[str]
+) -> Table:
     documents = Documents({name: folder / name for name, found in encodings.items() if found is None})
 
     def rows() -> Iterator[Row]:
         for name, found in encodings.items():
-            yield _file_row(name, TextFile(folder / name, found)) if found else documents.row(name)
+            yield from [_file_row(name, TextFile(folder / name, found))] if found else documents.rows(name)
+
+    def text_rows() -> Iterator[Row]:
+        for name, found in encodings.items():
+            if name not in pictures:
+                yield _file_row(name, TextFile(folder / name, found)) if found else documents.text_row(name)
 
     def plain_rows() -> Iterator[Row | None]:
         for name, found in encodings.items():
-            file = _as_text(folder / name, found or encoding)
-            yield _file_row(name, file) if file else None
+            if name not in pictures:
+                file = _as_text(folder / name, found or encoding)
+                yield _file_row(name, file) if file else None
 
-    return Table(folder.name, list(_COLUMNS), notes, rows, read_plain_rows=plain_rows)
+    return Table(folder.name, list(_COLUMNS), notes, rows, read_plain_rows=plain_rows, read_text_rows=text_rows)
 
 
 def walk_files(folder: Path, skipped: list[str]) -> Iterator[str]:
@@ -98,11 +111,15 @@ def _natural_sort_key(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name.casefold()))]
 
 
-def _is_document(path: Path) -> bool:
+def _head_of(path: Path) -> bytes | None:
     try:
-        return is_document(path.name, read_head(path)) and not path.name.startswith(_WORD_LOCK)
+        return read_head(path)
     except OSError:
-        return False  # As a text file, it gets a row with the error.
+        return None  # As a text file, it gets a row with the error.
+
+
+def _is_document(file_name: str, head: bytes) -> bool:
+    return is_document(file_name, head) and not file_name.startswith(_WORD_LOCK)
 
 
 def _as_text(path: Path, encoding: str | None) -> TextFile | None:

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from modules.conversation.attachments import is_document
+from modules.conversation.pictures import is_picture
 from modules.extraction.tables.decoding import (
     TextFile,
     as_text_file,
@@ -73,7 +74,7 @@ def _open(path: Path, wanted: Sequence[str], options: ReadOptions) -> tuple[Tabl
     if not stat.S_ISREG(mode):
         raise UnusableFileError("it is a pipe or a device, which cannot be read twice. Save it to a file first.")
     head = read_head(path)
-    if is_document(path.name, head):
+    if is_picture(head) or is_document(path.name, head):
         return open_document(path), ()
     if is_zip(head) or is_old_office(head):
         book = XlsxWorkbook(path) if is_zip(head) and _is_xlsx(path) else SandboxedWorkbook(path)

@@ -4,8 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -31,6 +32,12 @@ class TypedCell(NamedTuple):
     number_format: str
 
 
+class PictureFile(NamedTuple):
+    path: Path
+    digest: str  # Of the whole file, when its rows were made.
+    page: int | None = None  # For a PDF, or a TIFF of several pages.
+
+
 @dataclass(frozen=True)
 class Row:
     place: str  # "line 12", "row 7" or the file's name, for messages.
@@ -40,6 +47,7 @@ class Row:
     page_starts: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By column: each page's offset in the cell.
     warning: str = ""  # What was guessed or left out in reading it.
     has_legacy_encoding: bool = False  # As for a table, since each file in a folder has its own.
+    picture: PictureFile | None = None  # What the model is shown in place of the text.
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,11 @@ class Table:
     has_legacy_encoding: bool = False  # Not Unicode, so its letters depend on the encoding that was chosen.
     # For a folder: each row with its file read as plain text, as in version 0.1.0, or None if it is a binary file.
     read_plain_rows: Callable[[], Iterable[Row | None]] | None = None
+    # For files that may hold pictures: the rows with the pictures skipped, and with a scanned page as a gap in a text.
+    read_text_rows: Callable[[], Iterable[Row]] | None = None
+
+    def without_pictures(self) -> "Table":
+        return replace(self, read_rows=self.read_text_rows or self.read_rows)
 
     def rows(self) -> Generator[Row, None, None]:
         """Streams the rows, from the start at each call."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.pictures import is_picture
 from modules.extraction.journal import reporting_unwritable
 from modules.store.named_files import safe_file_name
 from modules.store.quota import BLOCK_BYTES, charge_file, stored_size
@@ -19,7 +20,9 @@ _DOCUMENT_SUFFIXES = (".txt", ".md", ".eml", ".html", ".htm", ".pdf", ".docx")  
 
 def store_upload(folder: Path, files: Sequence[File], replacing: str = INPUT) -> Path:
     if not 0 < len(files) <= _MAX_FILES:
-        message = f"Choose one table, or up to {_MAX_FILES:,} documents. The extract command takes any number."
+        message = (
+            f"Choose one table, or up to {_MAX_FILES:,} documents or pictures. The extract command takes any number."
+        )
         raise GramaryeError(ErrorCode.TOO_LARGE, message)
     names = [_safe_name(file.name) for file in files]
     if len({name.casefold() for name in names}) < len(names):
@@ -74,7 +77,7 @@ def remove_folder(path: Path) -> None:
 def _is_document(name: str, file: File) -> bool:
     """Excel's "Unicode Text" is a table whose name ends in .txt."""
     has_tabbed_header = name.lower().endswith(".txt") and re.match(rb"[^\t\r\n]+\t", file.data)
-    return name.lower().endswith(_DOCUMENT_SUFFIXES) and not has_tabbed_header
+    return is_picture(file.data) or (name.lower().endswith(_DOCUMENT_SUFFIXES) and not has_tabbed_header)
 
 
 def _safe_name(name: str) -> str:

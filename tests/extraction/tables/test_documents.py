@@ -15,7 +15,7 @@ def test_each_document_is_a_row_and_is_parsed_once(tmp_path):
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    table = open_table(tmp_path)
+    table = open_table(tmp_path).without_pictures()
     rows = list(table.rows())
     beginnings = ["One", "Terms", "Page", "Subject: Hi", "<p>Plain</p>", "", ""]
     assert [row.values["text"].split("\n")[0] for row in rows] == beginnings
