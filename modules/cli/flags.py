@@ -104,6 +104,7 @@ def _build_parser(registry: Registry) -> Parser:
     _add_convert(command("convert", "Write a Llama, Mistral or Qwen2 model, or a LoRA, as a GGUF file."))
     _add_download(command("download", "Fetch a model, and only the files that it needs."))
     _add_inspect(command("inspect", "Say what a model is and whether it can load, without loading it."), registry)
+    _add_perplexity(command("perplexity", "Compare how well models and adapters predict a text."), registry)
     action = command("grammar", "Work with a grammar file.").add_subcommands(required=True)
     _add_grammar_check(action("check", "Report its errors and warnings; needs no model."))
     _add_import(command("import", "Import a text-generation-webui installation."))
@@ -255,6 +256,16 @@ def _add_inspect(parser: Parser, registry: Registry) -> None:
     _add_common_flags(parser)
     parser.add("model", help="A folder, a GGUF file, a name in the models folder or a downloaded id.")
     parser.add("--json", action="store_true", help="Print the report as JSON.")
+    _add_load_flags(parser, registry)
+
+
+def _add_perplexity(parser: Parser, registry: Registry) -> None:
+    _add_common_flags(parser)
+    add = parser.add
+    add("text", type=_path, help="A text file, a document, a table with a text column, or a folder of them.")
+    add("--model", dest="models", metavar="MODEL", required=True, help="Tried alone and with each --lora.", **_SEVERAL)
+    add("--max-length", metavar="N", type=number_in(2, 2**20), help="Tokens that are read at a time (default 512).")
+    add("--limit", metavar="N", type=number_in(1, 10**7), help="Score only the first N characters (default 100,000).")
     _add_load_flags(parser, registry)
 
 

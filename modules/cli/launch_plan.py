@@ -29,6 +29,10 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
         model = flags.model or last_main_model(UserData(flags.user_data_dir))
         needed = _extras_for(model, main_model_values(flags, registry), planner_for(flags, registry)) if model else []
         return {"flags": [], "extras": needed + for_cluster}
+    if flags.command == "perplexity":
+        planner, values = planner_for(flags, registry), main_model_values(flags, registry)
+        extras = [extra for name in flags.models for extra in _extras_for(name, {**values, "lora": []}, planner)]
+        return {"flags": [], "extras": sorted(set(extras))}
     if flags.command:
         needs_quantizer = flags.command == "convert" and flags.quant != "f16"
         return {

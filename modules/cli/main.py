@@ -22,6 +22,7 @@ _COMMANDS = {
     "inspect": "modules.cli.inspect:run",
     "train": "modules.cli.train:run",
     "grammar": "modules.cli.grammar:run",
+    "perplexity": "modules.cli.perplexity:run",
 }
 _INTERRUPTED = 130
 

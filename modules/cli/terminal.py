@@ -46,6 +46,10 @@ def step_bar(num_done: int, num_steps: int) -> "tqdm":
     return _new_bar(num_done, num_steps, desc="Training", unit=" steps", smoothing=0)
 
 
+def token_bar(num_tokens: int) -> "tqdm":
+    return _new_bar(0, num_tokens, unit=" tokens")
+
+
 def _new_bar(done: int, total: int, **options: Any) -> "tqdm":
     from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415  # `grammar check` would start more slowly.
 

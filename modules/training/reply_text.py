@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from modules.contracts.generation import ChatFormat
-from modules.contracts.reply_format import TAG, ReasoningTags, common_end, common_start, squeezed
+from modules.contracts.reply_format import TAG, ReasoningTags, common_end, common_start, layout_pattern, squeezed
 from modules.contracts.vocabulary import Vocabulary
 from modules.conversation.chat import Chat, Message
 from modules.conversation.prompt import RenderedChat, render_prompt
@@ -103,9 +103,17 @@ class ReplyWriter:
 
     def _past_turn(self, chat: Chat, prompt: RenderedChat, reply: Message) -> tuple[str, bool]:
         """The reply from where it parts from the prompt, and whether that is the prompt's end."""
+        turn, follows_prompt = self._after_history(chat, prompt.text, reply)
+        if not any("tool_calls" in message for message in chat.messages) or _begins_calls(turn, reply, prompt):
+            return turn, follows_prompt
+        # Some templates write the tag that begins the calls only once in a chat.
+        chat = replace(chat, messages=[{"role": "user", "content": _NEXT}])
+        return self._after_history(chat, render_prompt(self._chat_format, chat).text, reply)[0], False
+
+    def _after_history(self, chat: Chat, prompt: str, reply: Message) -> tuple[str, bool]:
         whole = self._transcript(chat, [reply])
-        if whole.startswith(prompt.text):
-            return whole[len(prompt.text) :], True
+        if whole.startswith(prompt):
+            return whole[len(prompt) :], True
         # The history may differ too, as when the system prompt moves to the last message.
         *earlier, last = chat.messages
         chat = replace(chat, messages=[*earlier, {**last, "content": last["content"] + _HISTORY_END}])
@@ -129,9 +137,10 @@ class ReplyWriter:
         before, answer, after = text.partition(_ANSWER)
         between, name, _ = after.partition(reply["tool_calls"][0]["function"]["name"])
         tags = prompt.reply_format.thought
-        is_thought = tags and tags.opening.strip() in before and tags.closing.strip() in between
+        is_thought = tags and tags.opening.strip() in before and tags.closing.strip() not in before
         leads_on = prompt.markup.continuation and between.lstrip().startswith(prompt.markup.continuation)
-        return bool(answer and name and not is_thought and (leads_on or not self._stop_token.search(between)))
+        ends = self._stop_token.search(between) or any(ending in between for ending in prompt.markup.endings)
+        return bool(answer and name and not is_thought and _THOUGHT not in after and (leads_on or not ends))
 
     def _ending(self, chat: Chat, prompt: RenderedChat, reply: Message, rest: str) -> str:
         """`rest`, which follows the answer or the last call's name, up to where the turn ends."""
@@ -151,7 +160,15 @@ class ReplyWriter:
             # The engine stops at these, although the model does not list them as stop tokens.
             if found := next((text for text in (rest, later) if ending in text), None):
                 return found[: found.rindex(ending) + len(ending)]
-        return common_start(rest, later).rstrip() + self.end_of_text
+        text, closing = common_start(rest, later).rstrip(), prompt.reply_format.calls.closing * bool(calls)
+        return text + closing * (squeezed(closing) not in squeezed(text)) + self.end_of_text
+
+
+def _begins_calls(text: str, reply: Message, prompt: RenderedChat) -> bool:
+    """Whether the reply's calls, if it has any, begin as the engine expects."""
+    names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+    heads = map(squeezed, prompt.reply_format.calls.heads)
+    return not names or re.search(layout_pattern(heads, names), squeezed(text)) is not None
 
 
 def _data_end(text: str, reply: Message) -> int | None:

@@ -55,6 +55,7 @@ def test_the_models_beside_the_main_one_come_back_unless_flags_name_others(plan,
         (["--model", "x", "--loader", "ExLlamav2_HF"], "exllamav2"),
         (["convert", "x", "--quant", "q4_k_m"], "llama-cpp"),
         (["convert", "x", "--quant", "f16"], None),
+        (["perplexity", "in.txt", "--model", "a/b", "a/b-GGUF"], "llama-cpp"),
         (["extract", "in.csv", "--model=a/b-GGUF", "--prompt=x", "--schema=s", "--out=o"], "llama-cpp"),
     ],
 )
