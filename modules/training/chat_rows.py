@@ -53,6 +53,8 @@ def read_chat(place: str, given: object, row: Fields) -> Sample:
     for role in ("user", "assistant"):
         if all(message["role"] != role for message in messages):
             raise BadRowError(f"It has no message of the {role}. Add one, or remove the row.")
+    if not any(message["content"].strip() for message in messages if message["role"] == "user"):
+        raise BadRowError("The user's message is empty. Fill it in, or remove the row.")
     if (system := _cell(row, "system")).strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return Sample(place, messages, _tools(row.get("tools") or row.get("functions") or []))
@@ -62,7 +64,7 @@ def _message(item: object, number: int) -> dict[str, Any]:
     if not isinstance(item, dict):
         raise BadRowError(f"It is not an object. {_MESSAGE_HINT}")
     speaker = item.get("role") or item.get("from")
-    role = next((role for role, names in _ROLES.items() if str(speaker).lower() in names), None)
+    role = next((role for role, names in _ROLES.items() if str(speaker).strip().lower() in names), None)
     if role is None:
         problem = f"Its role {_shown(speaker)} is unknown" if speaker else "It has no role"
         raise BadRowError(f"{problem}. Give one of {', '.join(_ROLES)}.")
@@ -130,7 +132,7 @@ def _tools(given: object) -> list[Tool]:
 def _functions(given: object, subject: str) -> list[tuple[Fields, Fields]]:
     """Each call or tool, with the object that has its name: its `function`, or itself."""
     parsed = _parsed(given, subject)
-    pairs = []
+    pairs: list[tuple[Any, Fields]] = []
     for item in parsed if isinstance(parsed, list) else [parsed]:
         function = item.get("function", item) if isinstance(item, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):

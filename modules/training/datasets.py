@@ -32,6 +32,7 @@ MAX_SAMPLES = 500_000
 _MAX_NAMED_ROWS = 5
 _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.\w+)?", re.IGNORECASE)
 _KEY_COLUMNS = tuple(dict.fromkeys(column for row_format in ROW_FORMATS for column in row_format.columns))
 # What collections of texts say about each. Any other column beside `text` is taken for a value to extract.
@@ -148,7 +149,10 @@ def _read_file(path: Path, name: str, collector: _Collector) -> bool:
 def _starts_as_table(start: str) -> bool:
     """Spreadsheets save tables as .txt too."""
     names = {column_key(name).strip('"') for name in re.split("[\t,;]", re.split("[\r\n]", start)[0])}
-    return bool(_JSON_START.match(start)) or (len(names) > 1 and _format_of(names) not in (None, TEXT_ROWS))
+    is_header = all(map(_COLUMN_NAME.fullmatch, names))
+    return bool(_JSON_START.match(start)) or (
+        is_header and len(names) > 1 and _format_of(names) not in (None, TEXT_ROWS)
+    )
 
 
 def _read_text(file: TextFile, name: str, collector: _Collector) -> None:

@@ -148,11 +148,12 @@ class SampleEncoder:
         rendered = render_prompt(self._chat_format, chat)
         written = self._writer.write(chat, rendered, reply, is_last)
         prompt, (first, *others) = self._tokenize(rendered.text), written.text.split(TOKEN_BREAK)
-        if written.forced:
-            prompt += self._table.encode_markup(written.forced.encode(), self._table.markers_in([written.forced]))
+        closing: list[int] = []
+        if written.closing:  # In the tokens that the engine writes for it when a thought has no budget.
+            closing = self._table.encode_markup(written.closing.encode(), self._table.markers_in([written.closing]))
         # A reply is tokenized as it is in a transcript, unless a token would then reach back into the prompt.
-        together = self._tokenize(rendered.text + written.forced + first)
-        tokens = together[len(prompt) :] if together[: len(prompt)] == prompt else self._exact_tokens([first])
+        before, together = prompt + closing, self._tokenize(rendered.text + written.closing + first)
+        tokens = together[len(before) :] if together[: len(before)] == before else self._exact_tokens([first])
         has_special = any(self._writer.names_special_token(m["content"]) for m in chat.messages)
         findings = {
             _LOST_THOUGHT: written.lost_thought,
@@ -163,7 +164,7 @@ class SampleEncoder:
         # After a colon, a warning quotes the chat, which would make a note for each.
         notes = [warning.partition(":")[0].removesuffix(".") for warning in rendered.warnings]
         notes += [note for note, is_found in findings.items() if is_found]
-        return _Exchange(prompt, tokens + self._exact_tokens(others), notes)
+        return _Exchange(prompt, closing + tokens + self._exact_tokens(others), notes)
 
     def _exact_tokens(self, texts: Sequence[str]) -> list[int]:
         """Tokenizes each text alone, without SentencePiece's leading space."""

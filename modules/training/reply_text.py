@@ -26,7 +26,7 @@ _END_OF_TEXT = re.compile(r"end.?of.?text", re.IGNORECASE)
 
 class ReplyText(NamedTuple):
     text: str  # With the token that ends the turn. It may hold TOKEN_BREAK.
-    forced: str = ""  # What the engine writes between the prompt and the text.
+    closing: str = ""  # It comes before the text, and ends a thought that the prompt opens although thinking is off.
     lost_thought: bool = False  # Thinking is switched off, or the prompt has closed the thought.
     lost_text: bool = False  # The template cannot write text and calls in one turn.
 
@@ -71,14 +71,14 @@ class ReplyWriter:
             text = text[:data_end] + self._ending(chat, prompt, marked, text[data_end:])
         else:  # A stop string ends a reply too, and lets a transcript stay in one sequence.
             text = text.rpartition(prompt.stops[1])[0] + (self.end_of_text if is_last else prompt.stops[0])
-        forced = ""
+        closing = ""
         if is_switched_off and prompt.thought:
             text = _after_thought(text, marked, prompt.thought) or text
-            forced = prompt.thought.closing * prompt.thought.is_open
-            text = text if forced else text.lstrip("\n")
+            closing = prompt.thought.closing * prompt.thought.is_open
+            text = text if closing else text.lstrip("\n")
         texts = {_ANSWER: content.strip(), _THOUGHT: thought}
         text = re.sub("|".join(texts), lambda mark: self.as_plain_text(texts[mark[0]]), text)
-        return ReplyText(text, forced, lost_thought=bool(thought) and not may_think)
+        return ReplyText(text, closing, lost_thought=bool(thought) and not may_think)
 
     def _turn(self, chat: Chat, prompt: RenderedChat, reply: Message, thinks_in: ReasoningTags | None) -> str:
         """The reply, and whatever the template writes after it."""

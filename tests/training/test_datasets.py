@@ -104,6 +104,7 @@ def test_weights_and_thoughts_are_kept(tmp_path):
         ("[{'role'", "cannot be read as JSON"),
         (None, "not a list"),
         ([ASK], "no message of the assistant"),
+        ([ASK | {"content": None}, ANSWER], "user's message is empty"),
         ([ASK, "Yes"], "Message 2: It is not an object"),
         ([ASK, {"role": "narrator", "content": "x"}], "Message 2: Its role 'narrator' is unknown"),
         ([ASK, {"role": "assistant", "text": "x"}], "It has no content"),
@@ -156,6 +157,17 @@ def test_a_folder_gives_its_tables_and_its_texts(tmp_path):
     for name, problem in [("d.png", "it is a picture"), ("none.txt", "No such file")]:
         with pytest.raises(GramaryeError, match=f"{name} cannot be used: {problem}"):
             read_dataset(tmp_path / name)
+
+
+def test_prose_that_names_columns_is_no_table(tmp_path):
+    (tmp_path / "notes.txt").write_text(text := "The roles are system, user, assistant, and tool.\nEach has text.\n")
+    assert [sample.text for sample in read_dataset(tmp_path / "notes.txt").samples] == [text]
+
+
+def test_a_web_page_is_one_text(tmp_path):
+    (tmp_path / "page.html").write_text("<!doctype html><html><body><p>One <b>two</b>.</p></body></html>")
+    (sample,) = read_dataset(tmp_path / "page.html").samples
+    assert (sample.place, sample.text.strip()) == ("page.html", "One two.")
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_SAMPLES", 2), ("MAX_CHARACTERS", 25)])

@@ -97,15 +97,16 @@ async def test_a_model_that_writes_the_targets_gives_each_message_back(generator
 
 
 @pytest.mark.parametrize("style", ["tagged", "channels", "open thought", "must think"])
-async def test_without_thinking_the_targets_follow_what_the_engine_writes(generator, style):
+async def test_without_thinking_the_targets_lead_straight_to_the_answer(generator, style):
     model, messages = Model(TEMPLATES[style]), [{"role": "system", "content": ""}, user("Go.")]
     reply = assistant('{"a": 1}', reasoning_content="Hm.")
     ((before, target),) = model.exchanges([*messages, reply], enable_thinking=False)
-    chat, forced = Chat(messages, {"enable_thinking": False}), "</think>" * (style == "must think")
+    chat = Chat(messages, {"enable_thinking": False})
     schema = constraint_of({"properties": {"a": {"type": "integer"}}, "required": ["a"]})
-    result = await model.engine.recite(generator, forced + target, chat, schema, reasoning_budget=0, show_schema=False)
-    assert (result.text, before) == (reply["content"], model.engine.prompt + forced)
-    assert (forced + target).startswith(model.engine.written)
+    for budget in (None, 0):  # With 0, the engine itself closes a thought that the prompt opens.
+        result = await model.engine.recite(generator, target, chat, schema, reasoning_budget=budget, show_schema=False)
+        assert (result.reasoning, result.text, model.engine.prompt) == ("", reply["content"], before)
+        assert target.startswith(model.engine.written)
     assert model.encoder.notes == ["A thought is left out, since the prompt does not let the model think (line 7)."]
 
 
