@@ -1,18 +1,20 @@
 """Exports a chat as JSON, which is complete and can be imported again, or as Markdown for people to read."""
 
+import base64
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from modules.store.chat_records import ChatSetup, MessageBody, SavedChat
+from modules.store.chat_records import ChatSetup, MessageBody, SavedChat, SavedPicture
 from modules.store.chats import ChatTree
 from modules.store.files import UnusableFileError
 
 FORMAT = "gramarye-chat"
-FORMAT_VERSION = 1
+# Only a chat with pictures is written in the later one, which an older release refuses instead of dropping them.
+_TEXT_VERSION, _PICTURES_VERSION = 1, 2
 _MAX_TIMESTAMP = 2**34  # Every system can format times up to this as a date.
 
 
@@ -32,6 +34,10 @@ class ChatDocument:
     setup: ChatSetup
     updated_at: float
     messages: Sequence[ChatNode]
+    pictures: Mapping[str, str] = field(default_factory=dict)  # In Base64, by digest. Nothing has checked them.
+
+    def used_pictures(self) -> dict[str, SavedPicture]:
+        return {picture.digest: picture for node in self.messages for picture in node.body.pictures}
 
 
 _DOCUMENT = TypeAdapter(ChatDocument)
@@ -49,16 +55,18 @@ def as_json(tree: ChatTree) -> bytes:
         for message in messages
     ]
     document = ChatDocument(tree.summary.title or "", tree.summary.setup, tree.summary.updated_at, nodes)
-    fields = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(document)}
+    pictures = {each: base64.b64encode(tree.pictures.read(each).data).decode() for each in document.used_pictures()}
+    version = _PICTURES_VERSION if pictures else _TEXT_VERSION
+    fields = {"format": FORMAT, "version": version, **asdict(document), "pictures": pictures}
     return (json.dumps(fields, ensure_ascii=False, indent=2) + "\n").encode(errors="replace")
 
 
 def from_json(fields: dict[str, object]) -> ChatDocument:
     """Validates a parsed file whose "format" is FORMAT."""
-    if fields.get("version") != FORMAT_VERSION:
+    if fields.get("version") not in (_TEXT_VERSION, _PICTURES_VERSION):
         found = json.dumps(fields.get("version"))[:20]
         raise UnusableFileError(
-            f"its format version is {found}, and this release reads {FORMAT_VERSION}. Update Gramarye."
+            f"its format version is {found}, and this release reads up to {_PICTURES_VERSION}. Update Gramarye."
         )
     try:
         document = _DOCUMENT.validate_python(fields)
@@ -72,12 +80,14 @@ def from_json(fields: dict[str, object]) -> ChatDocument:
             raise _damaged(f"messages.{index}.parent", "Input should be the index of an earlier message")
         if not 0 <= node.body.created_at < _MAX_TIMESTAMP:
             raise _damaged(f"messages.{index}.body.created_at", "Input should be seconds since 1970")
+    if missing := document.used_pictures().keys() - document.pictures.keys():
+        raise _damaged(f"pictures.{min(missing)[:64]}", "Field required")
     # The file may come from anybody, and stored HTML is shown without sanitizing.
     return replace(document, messages=[replace(n, body=replace(n.body, visible_html="")) for n in document.messages])
 
 
 def as_markdown(chat: SavedChat, user_name: str, bot_name: str) -> bytes:
-    """Includes only the selected version of each message."""
+    """Includes only the selected version of each message, and of a picture only its name."""
     blocks = [f"# {_escaped(chat.summary.title or 'Untitled')}"]
     if chat.summary.setup.system_prompt.strip():
         blocks += ["## System", chat.summary.setup.system_prompt]
@@ -91,11 +101,18 @@ def as_markdown(chat: SavedChat, user_name: str, bot_name: str) -> bytes:
                 blocks += [
                     f"*Called {_escaped(call.name)} ({call.state})*",
                     *map(_fenced, (call.arguments, call.result)),
+                    *map(_picture_line, call.pictures),
                 ]
         blocks.append(body.content)
         for attachment in body.attachments:
-            blocks += [f"*Attached: {_escaped(attachment.name)}*", _fenced(attachment.text)]
+            if attachment.text or not attachment.pictures:
+                blocks += [f"*Attached: {_escaped(attachment.name)}*", _fenced(attachment.text)]
+            blocks += map(_picture_line, attachment.pictures)
     return ("\n\n".join(block.strip("\n") for block in blocks if block.strip()) + "\n").encode(errors="replace")
+
+
+def _picture_line(picture: SavedPicture) -> str:
+    return f"*Picture: {_escaped(picture.title)}*"
 
 
 def _fenced(text: str) -> str:

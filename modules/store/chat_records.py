@@ -1,6 +1,6 @@
 """The data classes of a saved chat. Their field names are stored in the database and in exported files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import time
 from typing import Literal, Self
@@ -23,9 +23,31 @@ class ChatSetup:
 
 
 @dataclass(frozen=True)
+class SavedPicture:
+    """Refers to a picture in the user's PictureStore."""
+
+    digest: str
+    name: str
+    width: int
+    height: int
+    page: int | None = None  # Set for a scanned page of a PDF.
+
+    @property
+    def title(self) -> str:
+        return self.name if self.page is None else f"{self.name}, page {self.page}"
+
+
+@dataclass(frozen=True)
 class Attachment:
+    """A document's text, with its scanned pages if it has any, or a picture with no text."""
+
     name: str
     text: str
+    pictures: tuple[SavedPicture, ...] = ()
+
+    @property
+    def is_picture(self) -> bool:
+        return not self.text and len(self.pictures) == 1 and self.pictures[0].page is None
 
 
 @dataclass(frozen=True)
@@ -34,6 +56,10 @@ class ChatDraft:
 
     text: str = ""  # Set only while the chat is closed. Otherwise the text is in the message box.
     attachments: tuple[Attachment, ...] = ()
+
+    @property
+    def pictures(self) -> list[SavedPicture]:
+        return [picture for file in self.attachments for picture in file.pictures]
 
 
 @dataclass(frozen=True)
@@ -59,6 +85,7 @@ class ToolCall:
     arguments: str = ""  # A JSON object, unless the reply ended in the middle of it.
     state: CallState = "writing"
     result: str = ""  # The tool's output or error, as the model sees it.
+    pictures: tuple[SavedPicture, ...] = ()  # The rest of its output.
 
     def settled(self) -> Self:
         """Returns the call in its final state, for when its reply has ended."""
@@ -90,6 +117,20 @@ class MessageBody:
     created_at: float = field(default_factory=time)
     steps: tuple[ToolStep, ...] = ()  # Rounds of tool calls, which precede the content.
     visible_html: str = ""  # Extensions show this in place of the content. Sanitize it before storing it.
+
+    @property
+    def pictures(self) -> list[SavedPicture]:
+        """Those of its tool results and its attachments, in the order in which the model reads them."""
+        calls = [call for step in self.steps for call in step.calls]
+        return [p for call in calls for p in call.pictures] + [p for file in self.attachments for p in file.pictures]
+
+    def with_each_picture(self, change: Callable[[SavedPicture], SavedPicture]) -> Self:
+        steps = tuple(
+            replace(step, calls=tuple(replace(c, pictures=tuple(map(change, c.pictures))) for c in step.calls))
+            for step in self.steps
+        )
+        files = tuple(replace(file, pictures=tuple(map(change, file.pictures))) for file in self.attachments)
+        return replace(self, steps=steps, attachments=files)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, replace
 from pydantic import TypeAdapter
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.store.chat_pictures import PictureStore
 from modules.store.chat_records import (
     Attachment,
     ChatDraft,
@@ -31,6 +32,7 @@ from modules.store.database import Database
 MAX_TITLE_CHARACTERS = 200
 KEPT_DAYS = 30  # How long deleted items and unused chats are kept.
 
+_ATTACHMENTS = TypeAdapter(tuple[Attachment, ...])
 _FACTS = TypeAdapter(ReplyFacts)
 _STEPS = TypeAdapter(tuple[ToolStep, ...])
 
@@ -71,9 +73,10 @@ _PATH_TO_DELETION = f"""
 class ChatTree:
     """The messages of one chat. It is valid only inside the transaction that opened it."""
 
-    def __init__(self, connection: sqlite3.Connection, summary: ChatSummary) -> None:
+    def __init__(self, connection: sqlite3.Connection, summary: ChatSummary, pictures: PictureStore) -> None:
         self._connection = connection
         self.summary = summary
+        self.pictures = pictures
 
     def read(self) -> SavedChat:
         """Returns the path of selected versions, which is what the user sees."""
@@ -113,10 +116,11 @@ class ChatTree:
                 " steps, visible_html, attachments) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 values,
             ).lastrowid
+            self.pictures.add_uses(self.summary.id, last_id, body.pictures)
         return last_id or 0
 
     def update_message(self, message_id: int, body: MessageBody) -> None:
-        """Saves the progress of a reply that is being generated."""
+        """Saves the progress of a reply that is being generated. The uses of new pictures must be added first."""
         query = (
             "UPDATE messages SET facts = ?, content = ?, reasoning = ?, steps = ?, visible_html = ?"
             " WHERE id = ? AND chat_id = ?"
@@ -164,6 +168,7 @@ class ChatTree:
         else:
             values = (self.summary.id, draft.text, json.dumps(list(map(asdict, draft.attachments))))
             self._connection.execute("REPLACE INTO drafts VALUES (?, ?, ?)", values)
+        self.pictures.set_draft_uses(self.summary.id, draft.pictures)
 
     def rename(self, title: str) -> None:
         self._update(replace(self.summary, title=" ".join(title.split())[:MAX_TITLE_CHARACTERS] or "Untitled"))
@@ -203,6 +208,10 @@ class ChatStore:
     database: Database
     user: str
 
+    @property
+    def pictures(self) -> PictureStore:
+        return PictureStore(self.database, self.user)
+
     @contextmanager
     def create(self, setup: ChatSetup, origin: str | None = None) -> Iterator[ChatTree]:
         """`origin` identifies the source of an imported chat."""
@@ -219,14 +228,14 @@ class ChatStore:
                 "INSERT INTO chats (id, user, setup, origin, created_at, updated_at) VALUES (?, ?, ?, ?, ?, ?)",
                 (summary.id, self.user, json.dumps(asdict(setup)), origin, now, now),
             )
-            yield ChatTree(connection, summary)
+            yield ChatTree(connection, summary, self.pictures)
 
     @contextmanager
     def open(self, chat_id: str, *, writes: bool = True) -> Iterator[ChatTree]:
         with self.database.transaction(writes=writes) as connection:
             if (summary := self.find(chat_id)) is None:
                 raise GramaryeError(ErrorCode.NOT_FOUND, "This chat has been deleted. Restore it, or start a new one.")
-            yield ChatTree(connection, summary)
+            yield ChatTree(connection, summary, self.pictures)
 
     def read(self, chat_id: str) -> SavedChat:
         with self.open(chat_id, writes=False) as tree:
@@ -330,7 +339,7 @@ def _updatable_columns(body: MessageBody) -> tuple[str | None, ...]:
 
 
 def _attachments(row: sqlite3.Row) -> tuple[Attachment, ...]:
-    return tuple(Attachment(**fields) for fields in json.loads(row["attachments"]))
+    return _ATTACHMENTS.validate_python(json.loads(row["attachments"]))
 
 
 def _message(row: sqlite3.Row, children: dict[int | None, list[int]]) -> SavedMessage:

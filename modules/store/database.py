@@ -1,4 +1,4 @@
-"""The SQLite database that holds chats and preferences: its migrations, transactions and quota metering."""
+"""The SQLite database that holds chats, their pictures and preferences: its migrations, transactions and metering."""
 
 import json
 import sqlite3
@@ -64,6 +64,32 @@ MIGRATIONS = (
         """INSERT INTO drafts SELECT id, '', value FROM chats JOIN preferences USING (user)
             WHERE name = 'attached_files' AND origin = name""",
         "DELETE FROM preferences WHERE name = 'attached_files'",
+    ),
+    (
+        # SQLite reads a row's columns in order, so the large one comes last.
+        """CREATE TABLE pictures (
+            id INTEGER PRIMARY KEY,
+            user TEXT NOT NULL,
+            digest TEXT NOT NULL,
+            width INTEGER NOT NULL,
+            height INTEGER NOT NULL,
+            thumbnail BLOB NOT NULL,
+            data BLOB NOT NULL,
+            UNIQUE (user, digest)
+        )""",
+        # A use without a message is that of the chat's draft.
+        """CREATE TABLE picture_uses (
+            chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+            message_id INTEGER REFERENCES messages ON DELETE CASCADE,
+            picture_id INTEGER NOT NULL REFERENCES pictures
+        )""",
+        "CREATE INDEX picture_uses_by_chat ON picture_uses (chat_id, message_id)",
+        "CREATE INDEX picture_uses_by_message ON picture_uses (message_id)",
+        "CREATE INDEX picture_uses_by_picture ON picture_uses (picture_id)",
+        """CREATE TRIGGER erase_unused_picture AFTER DELETE ON picture_uses BEGIN
+            DELETE FROM pictures WHERE id = old.picture_id
+            AND NOT EXISTS (SELECT 1 FROM picture_uses WHERE picture_id = old.picture_id);
+        END""",
     ),
 )
 

@@ -20,6 +20,7 @@ MAX_PICTURE_BYTES = 50 * 2**20
 MAX_PIXELS = 64_000_000
 STORED_SIDE = 2048
 AVATAR_SIDE = 384
+_THUMBNAIL_HEIGHT = 280
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _TOO_LARGE = f"it is larger than {MAX_PICTURE_BYTES >> 20} MiB or {MAX_PIXELS // 10**6} megapixels. Scale it down."
 
@@ -52,6 +53,22 @@ def as_png(data: bytes, max_side: int) -> bytes:
     picture.thumbnail((max_side, max_side))
     picture.info.clear()
     return _encode(picture)
+
+
+def thumbnail_of(data: bytes) -> bytes:
+    """Returns a small WebP of a checked picture. One with a side over twice the other is cropped to its beginning."""
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG")) as image:
+        image.draft(None, (_THUMBNAIL_HEIGHT, _THUMBNAIL_HEIGHT))
+        picture = image.crop((0, 0, min(image.width, 2 * image.height), min(image.height, 2 * image.width)))
+    picture.thumbnail((2 * _THUMBNAIL_HEIGHT, _THUMBNAIL_HEIGHT))
+    output = io.BytesIO()
+    picture.save(output, "WEBP", quality=75)
+    return output.getvalue()
+
+
+def media_type_of(data: bytes) -> str:
+    """For a checked picture or a thumbnail."""
+    return "image/png" if data.startswith(PNG_SIGNATURE) else "image/webp" if data.startswith(b"RIFF") else "image/jpeg"
 
 
 def blank_png() -> bytes:
