@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from modules.contracts.generation import ChatFormat
 from modules.conversation.chat import Chat, Message
@@ -15,11 +16,14 @@ from modules.training.samples import Sample
 
 _UNFINISHED = "A reply that failed, was stopped or was cut short is read, but not learnt"
 _CALLS = "Tool calls are read, but not learnt, since a chat does not save which tools were offered"
+PICTURES_NOTE = "A chat is learnt only up to its first picture, since training reads only text"
 _CHARACTER = "A chat with a character is learnt in the model's own template, with the character as its system prompt"
 
 
 def chat_sample(place: str, participants: Participants, history: Sequence[MessageBody]) -> tuple[Sample, list[str]]:
     """Also returns notes on what is not learnt."""
+    # A reply to a picture that is not there would teach the model to make things up.
+    has_pictures, history = any(body.pictures for body in history), list(takewhile(lambda b: not b.pictures, history))
     chat = participants.chat(history, None, {})
     num_shown = sum(message["role"] != "system" for message in chat.messages)  # A greeting may have been dropped.
     messages = [message for body in history for message in _weighted(body)]
@@ -28,6 +32,7 @@ def chat_sample(place: str, participants: Participants, history: Sequence[Messag
     findings = {
         _UNFINISHED: not all(map(_ended_well, history)),
         _CALLS: any(body.steps for body in history),
+        PICTURES_NOTE: has_pictures,
         _CHARACTER: participants.character is not None,
     }
     return Sample(place, merged_by_role(messages), []), [note for note, is_found in findings.items() if is_found]

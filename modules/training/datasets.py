@@ -21,7 +21,7 @@ from modules.store.chats import ChatStore
 from modules.store.database import Database
 from modules.store.files import UnusableFileError
 from modules.store.paths import UserData
-from modules.training.chat_history import chat_sample, exported_sample
+from modules.training.chat_history import PICTURES_NOTE, chat_sample, exported_sample
 from modules.training.chat_rows import ROW_FORMATS, TEXT_ROWS, BadRowError, RowFormat, read_chat
 from modules.training.encoding import learnt_replies
 from modules.training.notes import CountedNotes
@@ -92,7 +92,7 @@ class _Collector:
 
     def add(self, sample: Sample, format_name: str = "", notes: Sequence[str] = ()) -> None:
         if not (sample.text.strip() or learnt_replies(sample.messages)):
-            self._notes.add(sample.place, [_EMPTY])
+            self._notes.add(sample.place, [_EMPTY, *(note for note in notes if note == PICTURES_NOTE)])
             return
         self._samples.append(sample)
         self._kinds["chat" if sample.messages else "text", format_name] += 1

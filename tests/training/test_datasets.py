@@ -8,10 +8,12 @@ import pytest
 from pydantic import TypeAdapter
 
 from modules.contracts.errors import GramaryeError
+from modules.contracts.pictures import Picture
 from modules.contracts.users import OWNER
 from modules.conversation.chat import Tool
 from modules.store.character import Character
 from modules.store.chat_export import as_json
+from modules.store.chat_pictures import PreparedPicture
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, ToolCall, ToolStep
 from modules.store.chats import ChatStore
 from modules.store.database import Database
@@ -206,6 +208,17 @@ def test_a_saved_chat_gives_its_shown_branch_as_its_export_does(tmp_path, store)
             {"role": "user", "content": '<file name="a.txt">\n1 2\n</file>\n\nSum it.'},
             {"role": "assistant", "content": "3", "reasoning_content": "1 + 2"},
         ]
+
+
+def test_a_chat_is_learnt_up_to_its_first_picture(tmp_path, store):
+    store.pictures.put([picture := PreparedPicture(Picture(bytes(3 * 2**20), 1, 1), b"")])
+    shown = MessageBody("user", "And this?", attachments=(Attachment("a.png", "", (picture.saved_as("a.png"),)),))
+    said = [MessageBody("user", "Hi."), MessageBody("assistant", "Hello."), shown, MessageBody("assistant", "A cat.")]
+    with store.open(save(store, *said)) as tree:
+        (tmp_path / "chat.json").write_bytes(as_json(tree))
+    for dataset in (saved_chats(UserData(tmp_path)), read_dataset(tmp_path / "chat.json")):
+        assert [message["content"] for message in dataset.samples[0].messages] == ["Hi.", "Hello."]
+        assert "only up to its first picture" in str(dataset)
 
 
 def test_only_replies_that_ended_well_are_learnt(tmp_path, store):
