@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from pydantic import TypeAdapter, ValidationError
 
-from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
+from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError, ToolResult
 from modules.contracts.users import Identity, Permission
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class _McpConnection:
         run = partial(self._call, tool.name)
         return ChatTool(name, tool.description or "", tool.input_schema, run, permission=self._permission)
 
-    async def _call(self, name: str, arguments: Mapping[str, Any], _: Identity) -> str:
+    async def _call(self, name: str, arguments: Mapping[str, Any], _: Identity) -> str | ToolResult:
         if self._session is None or self._scope.cancel_called:
             raise ToolError(f"The MCP server {self._name} is no longer connected.")
         try:

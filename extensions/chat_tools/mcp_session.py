@@ -1,5 +1,6 @@
 """All use of the mcp package. It takes seconds to import, so this is imported only when there is a server."""
 
+import base64
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -8,10 +9,10 @@ from typing import Any
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CONNECTION_CLOSED, ContentBlock, EmbeddedResource, ResourceLink, TextContent, Tool
+from mcp.types import CONNECTION_CLOSED, ContentBlock, EmbeddedResource, ImageContent, ResourceLink, TextContent, Tool
 
 from extensions.chat_tools.mcp_servers import McpServerEntry
-from modules.contracts.chat_tools import ToolError
+from modules.contracts.chat_tools import ToolError, ToolResult
 
 MAX_TOOLS = 200  # Of one server.
 
@@ -30,18 +31,19 @@ class McpSession:
             raise ValueError(f"it offers more than the limit of {MAX_TOOLS} tools")
         return found
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> str | ToolResult:
         """Raises ConnectionError if the server is gone."""
         try:
             result = await self._client.call_tool(name, dict(arguments))
         except MCPError as error:
             raise (ConnectionError if error.code == CONNECTION_CLOSED else ToolError)(error.message) from error
-        text = "\n".join(map(_as_text, result.content))
+        text = "\n".join(_as_text(block) for block in result.content if result.is_error or not _picture_in(block))
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise ToolError(text)
-        return text
+        pictures = [base64.b64decode(data) for data in map(_picture_in, result.content) if data]
+        return ToolResult(text, pictures) if pictures else text
 
 
 @asynccontextmanager
@@ -54,6 +56,13 @@ async def connected(entry: McpServerEntry) -> AsyncIterator[McpSession]:
         else:
             client = Client(StdioServerParameters(command=entry.command, args=entry.args, env=entry.env, cwd=entry.cwd))
         yield McpSession(await stack.enter_async_context(client))
+
+
+def _picture_in(block: ContentBlock) -> str:
+    """In Base64, or "" if the block is something else."""
+    if isinstance(block, EmbeddedResource) and (block.resource.mime_type or "").startswith("image/"):
+        return getattr(block.resource, "blob", "")
+    return block.data if isinstance(block, ImageContent) else ""
 
 
 def _as_text(block: ContentBlock) -> str:

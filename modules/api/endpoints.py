@@ -20,7 +20,8 @@ Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
 UPLOAD_PATH = "/page/uploads"
-_MAX_BYTES_BY_PATH = {UPLOAD_PATH: 64 * 2**20, "/login": 2**14}
+MAX_UPLOAD_BYTES = 64 * 2**20
+_MAX_BYTES_BY_PATH = {UPLOAD_PATH: MAX_UPLOAD_BYTES, "/login": 2**14}
 _MAX_UPLOAD_SECONDS = 120  # A client that stalls must not keep its place in the queue for ever.
 
 

@@ -5,7 +5,7 @@ import re
 import time
 import unicodedata
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import PurePath
@@ -14,7 +14,8 @@ from typing import NamedTuple
 from modules.conversation.reasoning import split_reasoning
 from modules.conversation.roleplay import fill_names
 from modules.store.chat_export import FORMAT, ChatDocument, ChatNode, from_json
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, Role
+from modules.store.chat_pictures import PreparedPicture
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, Role, SavedPicture
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.files import UnusableFileError, decode_text, reporting_unusable
 from modules.store.named_files import safe_file_name
@@ -41,13 +42,25 @@ _MAX_MILLISECONDS = 1000 * 2**34
 _Fields = dict[str, object]
 
 
-def import_chat(store: ChatStore, file_name: str, data: bytes) -> str:
-    """Saves an uploaded file as a new chat at the top of the list, and returns its id."""
+def read_upload(file_name: str, data: bytes) -> ChatDocument:
+    """The chat is dated now, which puts it at the top of the list."""
     with reporting_unusable(file_name):
         document, _ = read_chat(PurePath(file_name).stem, data, time.time())
         if not document.messages:
             raise UnusableFileError("it has no messages. Choose another chat.")
-    return save_chat(store, replace(document, updated_at=time.time()))
+    return replace(document, updated_at=time.time())
+
+
+def save_upload(store: ChatStore, document: ChatDocument, pictures: Mapping[str, PreparedPicture]) -> str:
+    """`pictures` are the document's, checked, by the digests that it gives them. Returns the new chat's id."""
+
+    def checked(picture: SavedPicture) -> SavedPicture:
+        return pictures[picture.digest].saved_as(picture.name, picture.page)
+
+    nodes = [replace(node, body=node.body.with_each_picture(checked)) for node in document.messages]
+    with store.database.transaction():
+        store.pictures.put(pictures.values())
+        return save_chat(store, replace(document, messages=nodes))
 
 
 def read_chat(name: str, data: bytes, changed_at: float) -> tuple[ChatDocument, Sequence[str]]:

@@ -68,10 +68,26 @@ def read_attachment(file_name: str, data: bytes) -> AttachmentText:
         return read_document(file_name, data)
 
 
+def read_attachment_and_scans(file_name: str, data: bytes, max_scans: int | None) -> tuple[AttachmentText, list[int]]:
+    """Also returns the numbers of a PDF's first scanned pages. `max_scans` is None for a model that cannot see.
+
+    The text has a `page_heading` for each of them, and is empty if there is nothing else.
+    """
+    if max_scans is None or not _is_pdf(file_name, data):
+        return read_attachment(file_name, data), []
+    with reporting_unusable(file_name):
+        _check_size(data)
+        return _read_pdf(file_name, data, max_scans)
+
+
+def page_heading(number: int) -> str:
+    """Saved chats hold it, as the place where the page's picture goes."""
+    return f"[Page {number}]"
+
+
 def read_document(file_name: str, data: bytes, depth: int = 0) -> AttachmentText:
     """Raises an UnusableFileError. `depth` counts the e-mails that the file is inside."""
-    if len(data) > MAX_ATTACHMENT_BYTES:
-        raise UnusableFileError(f"it is larger than the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB. Split it.")
+    _check_size(data)
     attachment = _read_by_content(file_name, data, depth)
     if not attachment.text.strip():
         raise UnusableFileError("it has no text. Check that it is the right file.")
@@ -84,15 +100,20 @@ def is_document(file_name: str, head: bytes) -> bool:
     return bool(is_known) or _suffix(file_name) in (".pdf", ".docx")
 
 
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_ATTACHMENT_BYTES:
+        raise UnusableFileError(f"it is larger than the limit of {MAX_ATTACHMENT_BYTES >> 20} MiB. Split it.")
+
+
 def _read_by_content(file_name: str, data: bytes, depth: int) -> AttachmentText:
     if _PICTURE.match(data):
-        raise UnusableFileError(f"it is a picture, and models here read only text. {_KINDS}")
+        raise UnusableFileError(f"it is a picture, where text is needed. {_KINDS}")
     if data.startswith(_OLD_OFFICE):
         raise UnusableFileError("it has a password or is in an old Office format. Save it as DOCX or PDF without one.")
     if data.startswith(b"PK\3\4"):
         return AttachmentText(_joined([_read_docx(data)]))
-    if _PDF.match(data) or (file_name.lower().endswith(".pdf") and b"%PDF-" in data[:1024]):
-        return _read_pdf(file_name, data)
+    if _is_pdf(file_name, data):
+        return _read_pdf(file_name, data)[0]
     if data and file_name.lower().endswith((".pdf", ".docx")):
         raise UnusableFileError("it is damaged, or not what its ending says. Download or export it again.")
     if _is_email(file_name, data[:_HEAD_BYTES]):
@@ -101,6 +122,10 @@ def _read_by_content(file_name: str, data: bytes, depth: int) -> AttachmentText:
         return _read_html(file_name, data)
     text, warning = _decoded(file_name, data)
     return AttachmentText(_joined([text]), warning)
+
+
+def _is_pdf(file_name: str, data: bytes) -> bool:
+    return bool(_PDF.match(data)) or (file_name.lower().endswith(".pdf") and b"%PDF-" in data[:1024])
 
 
 def _is_html(file_name: str, head: bytes) -> bool:
@@ -170,7 +195,8 @@ def _read_email(file_name: str, data: bytes, depth: int) -> AttachmentText:
     return AttachmentText(text, " ".join(filter(None, warnings)))
 
 
-def _read_pdf(file_name: str, data: bytes) -> AttachmentText:
+def _read_pdf(file_name: str, data: bytes, max_scans: int | None = None) -> tuple[AttachmentText, list[int]]:
+    scans: list[int] = []
     empty: list[int] = []
     pictures: list[int] = []
     with_text: list[int] = []
@@ -178,22 +204,33 @@ def _read_pdf(file_name: str, data: bytes) -> AttachmentText:
 
     def pieces() -> Iterator[str]:
         for number, page in enumerate(_pdf_pages(data), 1):
-            (with_text if page.text else empty).append(number)
-            lines = [page.text or f"[Page {number} has no text. It may be a scan, which could not be read.]"]
-            if page.is_stamped_picture:
+            lines = [page.text]
+            if page.text:
+                with_text.append(number)
+            if (page.is_stamped_picture or not page.text) and len(scans) < (max_scans or 0):
+                scans.append(number)
+                lines.insert(0, page_heading(number))
+            elif not page.text:
+                empty.append(number)
+                lines = [f"[Page {number} has no text. It may be a scan, which could not be read.]"]
+            elif page.is_stamped_picture:
                 pictures.append(number)
                 lines.insert(0, f"[Page {number} has little text beside a picture, which could not be read.]")
-            shown = "\n" * (number > 1) + _joined(lines)
+            shown = "\n" * (number > 1) + _joined(filter(None, lines))
             starts.append(starts[-1] + len(shown) + 1)
             yield shown
 
     text = _joined(pieces())
-    if not with_text:
-        raise UnusableFileError("it has no text, so it is probably a scan. Run OCR on it first.")
+    if not (with_text or scans):
+        advice = "Send it in a message with fewer pictures." if max_scans == 0 else "Run OCR on it first."
+        raise UnusableFileError(f"it has no text, so it is probably a scan. {advice}")
     gaps = {"no text": empty, "little text beside a picture": pictures}
     found = ", and ".join(f"{what} on {_page_ranges(numbers)}" for what, numbers in gaps.items() if numbers)
-    warning = found and f"{file_name} has {found}. The model cannot read a scan: run OCR on it first."
-    return AttachmentText(text, warning, tuple(starts[:-1]))
+    advice = "The model cannot read a scan: run OCR on it first."
+    if max_scans is not None:
+        advice = "The message has no room for more pictures, so these are left out. Send them in another file."
+    warning = found and f"{file_name} has {found}. {advice}"
+    return AttachmentText(text if with_text or empty else "", warning, tuple(starts[:-1])), scans
 
 
 def _page_ranges(numbers: Sequence[int]) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import regex
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.pictures import without_marks
 from modules.conversation.chat import Message, Persona
 from modules.store.character import (
     DEFAULT_SCAN_DEPTH,
@@ -107,7 +108,7 @@ def _recent_texts(character: Character, messages: Sequence[Message]) -> tuple[st
     if character.lorebook is None:
         return ()
     depth = DEFAULT_SCAN_DEPTH if character.lorebook.scan_depth is None else character.lorebook.scan_depth
-    texts = [message["content"] for message in messages if message["role"] != "system" and message["content"]]
+    texts = [without_marks(each["content"]) for each in messages if each["role"] != "system" and each["content"]]
     return tuple(texts[max(0, len(texts) - depth) :])
 
 

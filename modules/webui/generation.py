@@ -12,6 +12,7 @@ from modules.compat.hooks import RequestHooks
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Engine, Event, Finished, ReplySettings, Started
+from modules.contracts.pictures import without_marks
 from modules.conversation.chat import Chat, Prompt
 from modules.conversation.prompt import RenderedChat
 from modules.conversation.result import GenerationResult
@@ -185,7 +186,7 @@ def _finished_facts(facts: ReplyFacts, event: Finished, prompt: Prompt) -> Reply
     warnings = event.warnings
     if isinstance(prompt, Chat) and (count := event.num_dropped_messages):
         first_kept = [message for message in prompt.messages if message["role"] != "system"][count]["content"]
-        excerpt = textwrap.shorten(first_kept[:200], 60, placeholder="…")
+        excerpt = textwrap.shorten(without_marks(first_kept)[:200], 60, placeholder="…") or "a picture"
         warnings += (
             f"The {count} oldest messages no longer fit the context and were left out. "
             f"The model saw the system prompt and everything from “{excerpt}” on.",

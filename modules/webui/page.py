@@ -80,7 +80,8 @@ async def mounted_page(
             aclosing(Sandbox(SandboxLimits(_SANDBOX_SECONDS))) as sandbox,
             aclosing(Runs(services)) as extractions,
         ):
-            transfers, sessions = FileTransfers(), ChatSessions(database, generations)
+            transfers = FileTransfers()
+            sessions = ChatSessions(database, generations, services.generator, services.host, sandbox)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
                 events = EventRouter(page, services.data, database, transfers, quotas)
                 context = _build_frame(services, events, database, generations)

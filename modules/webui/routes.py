@@ -24,6 +24,7 @@ from modules.serving.services import Services
 from modules.store.database import MeteredDatabase
 from modules.store.named_files import find_named
 from modules.store.paths import UserData
+from modules.store.pictures import media_type_of
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.store.quota import Quota, charging
 from modules.webui.markup import render
@@ -104,9 +105,7 @@ class PageRoutes:
         library = CharacterLibrary(data.characters) if kind == "characters" else PersonaLibrary(data.personas)
         if (picture := await asyncio.to_thread(library.avatar, name)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "It has no picture.")
-        return Response(
-            picture, media_type="image/png", headers={"Cache-Control": "private, max-age=86400", "Vary": "Cookie"}
-        )
+        return picture_response(picture)
 
 
 class LoginRoutes:
@@ -179,6 +178,17 @@ class QuotaMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with charging(self._quotas.of(scope.get(IDENTITY_KEY))):
             await self._app(scope, receive, send)
+
+
+def picture_response(data: bytes) -> Response:
+    """For a picture that the server has encoded, at an address that changes with it."""
+    headers = {
+        "Cache-Control": "private, max-age=86400, immutable",
+        "Vary": "Cookie, Authorization",  # The browser's next user is not served from its cache.
+        "X-Content-Type-Options": "nosniff",
+        "Cross-Origin-Resource-Policy": "same-origin",
+    }
+    return Response(data, media_type=media_type_of(data), headers=headers)
 
 
 def avatar_url(kind: str, picture: Path | None) -> str:

@@ -4,11 +4,12 @@ from datetime import datetime
 
 import pytest
 
-from modules.compat.chat_files import MAX_MESSAGES, import_chat
+from modules.compat.chat_files import MAX_MESSAGES
 from modules.contracts.errors import GramaryeError
 from modules.conversation.reasoning import split_reasoning
 from modules.store.chat_export import as_json, as_markdown
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts
+from tests.support.chats import import_chat
 
 GREETING = ["<|BEGIN-VISIBLE-CHAT|>", "Welcome."]
 CALL = {"tool_calls": [{"id": "1", "function": {"name": "add", "arguments": '{"a": 1}'}}]}
@@ -149,7 +150,7 @@ def test_markdown_has_the_chosen_versions(branched):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (b'"version": 1', b'"version": 2', "format version is 2"),
+        (b'"version": 1', b'"version": 3', "format version is 3"),
         (b'"parent": 0', b'"parent": 4', r"messages\.1\.parent"),
         (b'"role": "user"', b'"role": "king"', r"messages\.0\.body\.role"),
         (b'"seconds": 0.5', b'"seconds": NaN', "finite"),

@@ -4,11 +4,12 @@ from datetime import UTC, datetime
 import pytest
 
 from modules.cli.main import main
-from modules.compat.chat_files import MAX_MESSAGES, import_chat
+from modules.compat.chat_files import MAX_MESSAGES
 from modules.contracts.errors import GramaryeError
 from modules.store.chat_records import Attachment
 from modules.store.profiles import CharacterLibrary
 from tests.support.cards import SAMPLES
+from tests.support.chats import import_chat
 
 HEADER = {"user_name": "unused", "character_name": "unused", "chat_metadata": {}}
 SAMPLE = (SAMPLES / "st_chat.jsonl").read_text()

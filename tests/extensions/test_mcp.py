@@ -12,7 +12,7 @@ import uvicorn
 
 from extensions.chat_tools import mcp_servers
 from extensions.chat_tools.mcp_servers import McpServers, read_servers
-from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
+from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError, ToolResult
 from modules.contracts.users import OWNER, Identity, Permission
 from tests.support import mcp_server
 
@@ -62,7 +62,7 @@ async def test_a_command_serves_beside_broken_ones_is_restarted_and_ends_with_us
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(call(tools["my_box_hang"]), 0.1)
     assert await call(greet, name="Åsa") == "Hail, Åsa!"
-    assert await call(tools["my_box_picture"]) == "[The result holds image data, which is left out.]"
+    assert await call(tools["my_box_picture"]) == ToolResult("", [b"x"])
     with pytest.raises(ToolError, match="Name somebody"):
         await call(greet, name="")
     with pytest.raises(ToolError, match="my box has gone away"):

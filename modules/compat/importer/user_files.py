@@ -197,6 +197,9 @@ def import_chats(job: ImportJob, characters: Mapping[str, str], default_setup: C
             if not any(node.body.role == "user" or node.parent is not None for node in document.messages):
                 job.skip(path, "It is empty, or has only its greeting.")
                 continue
+            if document.used_pictures():
+                job.skip(path, "It has pictures, which only Upload a chat on the page imports.")
+                continue
             character = document.setup.character if folder_name is None else folder_name
             setup = _setup(characters.get(character) or (character and safe_file_name(character)), default_setup)
             if not _import_chat(job, path, replace(document, setup=setup)):

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import gradio as gr
 
-from modules.compat.chat_files import import_chat
+from modules.api.endpoints import MAX_UPLOAD_BYTES
+from modules.compat.chat_files import read_upload, save_upload
 from modules.contracts.errors import GramaryeError
 from modules.conversation.participants import Participants
 from modules.store.chat_export import as_json, as_markdown
@@ -131,14 +132,22 @@ class ChatList:
         chat = await self._sessions.read(key)
         name = safe_file_name(chat.summary.title or "Chat")
         if event.field("format") == "json":
-            event.send_download(f"{name}.json", await self._sessions.change(key, as_json))
+            event.send_download(f"{name}.json", data := await self._sessions.change(key, as_json))
+            if len(data) > MAX_UPLOAD_BYTES:
+                advice = "To move this chat, copy the data folder."
+                event.toast(
+                    f"The file is over the {MAX_UPLOAD_BYTES >> 20} MiB that can be uploaded. {advice}", "warning"
+                )
         else:
             names = (await asyncio.to_thread(Participants.for_display, event.data, chat.summary.setup)).names
             event.send_download(f"{name}.md", as_markdown(chat, names["user"], names["assistant"]))
 
     async def _upload(self, event: UiEvent) -> Updates:
         [file] = event.files()
-        return await self.open(event, await asyncio.to_thread(import_chat, self._sessions.store(event.user), *file))
+        document = await asyncio.to_thread(read_upload, *file)
+        pictures = await self._sessions.pictures(event.user).read_imported(document)
+        store = self._sessions.store(event.user)
+        return await self.open(event, await asyncio.to_thread(save_upload, store, document, pictures))
 
 
 def _deletion_id(event: UiEvent) -> int | None:

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.conversation.attachments import AttachmentText, read_attachment
+from modules.conversation.attachments import read_attachment_and_scans
+from modules.conversation.pictures import is_picture
 from modules.isolation.sandbox import Sandbox, SandboxError
-from modules.store.chat_records import Attachment, MessageBody, Role
+from modules.store.chat_pictures import PreparedPicture
+from modules.store.chat_records import Attachment, ChatDraft, MessageBody, Role
 from modules.store.chats import ChatTree
 from modules.store.quota import QuotaError
+from modules.webui.chat.pictures import MAX_MESSAGE_PICTURES
 from modules.webui.chat.session import ChatKey, ChatSessions, checked_text
 from modules.webui.events import EventRouter, UiEvent, Updates, unlocks_buttons, widget
 from modules.webui.markup import notice, render
@@ -18,6 +22,12 @@ from modules.webui.routes import File
 
 MAX_ATTACHMENTS = 20
 MAX_ATTACHED_CHARACTERS = 2_000_000  # For all the files of a message together.
+
+
+class _ReadFile(NamedTuple):
+    attachment: Attachment
+    pictures: Sequence[PreparedPicture]
+    warning: str = ""
 
 
 class Composer:
@@ -83,26 +93,49 @@ class Composer:
         key, problems = ChatKey(event.user, event.field("chat")), []
         for file in event.files():
             try:
-                text, warning, _ = await self._read(file, (await self._sessions.draft(key)).attachments, event.user)
-                await self._sessions.change(key, _add_files, [Attachment(file.name, text)])
+                attachment, pictures, warning = await self._read(file, await self._sessions.draft(key), event.user)
+                await self._sessions.change(key, _add_files, [attachment], pictures)
                 if warning:
                     problems.append(notice(warning, "warning"))
             except GramaryeError as error:
                 problems.append(notice(error.message))
-        return {self.problem: "".join(problems)}
+        return {self.problem: "".join(dict.fromkeys(problems))}
 
-    async def _read(self, file: File, others: tuple[Attachment, ...], user: str) -> AttachmentText:
-        limits = f"A message takes {MAX_ATTACHMENTS} files and {MAX_ATTACHED_CHARACTERS:,} characters at most."
-        too_large = GramaryeError(ErrorCode.TOO_LARGE, f"{file.name} was not attached. {limits}")
-        if len(others) >= MAX_ATTACHMENTS:
+    async def _read(self, file: File, draft: ChatDraft, user: str) -> _ReadFile:
+        limits = f"{MAX_ATTACHMENTS} files, {MAX_MESSAGE_PICTURES} pictures and {MAX_ATTACHED_CHARACTERS:,} characters"
+        too_large = GramaryeError(
+            ErrorCode.TOO_LARGE, f"{file.name} was not attached. A message takes {limits} at most."
+        )
+        room = max(0, MAX_MESSAGE_PICTURES - len(draft.pictures))
+        if len(draft.attachments) >= MAX_ATTACHMENTS or (is_picture(file.data) and not room):
             raise too_large
+        read = await (
+            self._read_picture(file, user) if is_picture(file.data) else self._read_document(file, room, user)
+        )
+        if sum(len(each.text) for each in (*draft.attachments, read.attachment)) > MAX_ATTACHED_CHARACTERS:
+            raise too_large
+        return read
+
+    async def _read_picture(self, file: File, user: str) -> _ReadFile:
+        pictures = self._sessions.pictures(user)
+        prepared = await pictures.read(file.data, file.name)
+        warning = "This model cannot see pictures. Load one that can before you send them." * pictures.is_model_blind
+        return _ReadFile(Attachment(file.name, "", (prepared.saved_as(file.name),)), [prepared], warning)
+
+    async def _read_document(self, file: File, room: int, user: str) -> _ReadFile:
+        """`room` is how many more pictures the message takes."""
+        pictures = self._sessions.pictures(user)
+        max_scans = None if pictures.is_model_blind else room
         try:
-            attachment = await self._sandbox.run(read_attachment, *file, user=user)
+            (text, warning, _), scans = await self._sandbox.run(read_attachment_and_scans, *file, max_scans, user=user)
         except SandboxError as error:
             raise GramaryeError(ErrorCode.TOO_LARGE, f"Reading {file.name} {error}. Attach a part of it.") from error
-        if len(attachment.text) + sum(len(other.text) for other in others) > MAX_ATTACHED_CHARACTERS:
-            raise too_large
-        return attachment
+        pages = await pictures.read_pages(file.data, scans, file.name) if scans else {}
+        if not (text or pages):
+            message = f"{file.name} cannot be used: its pages are blank. Check that it is the right file."
+            raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
+        saved = tuple(page.saved_as(file.name, number) for number, page in pages.items())
+        return _ReadFile(Attachment(file.name, text, saved), list(pages.values()), warning)
 
     @unlocks_buttons
     async def _detach(self, event: UiEvent) -> None:
@@ -112,7 +145,8 @@ class Composer:
         await self._sessions.change(key, _remove_files, [f for i, f in enumerate(files) if (str(i), f.name) == wanted])
 
 
-def _add_files(tree: ChatTree, files: Sequence[Attachment]) -> None:
+def _add_files(tree: ChatTree, files: Sequence[Attachment], new_pictures: Sequence[PreparedPicture] = ()) -> None:
+    tree.pictures.put(new_pictures)
     draft = tree.draft()
     tree.save_draft(replace(draft, attachments=tuple(dict.fromkeys([*draft.attachments, *files]))))
 

@@ -41,6 +41,7 @@ class ChatGeneration(LiveGeneration):
         self._ended_with_calls = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
+        self._pictures_warning = ""  # Each round replaces it, since a tool may have added pictures.
         self._altered_calls: set[str] = set()  # By id. Even a trusted tool must not run unasked on a cut argument.
 
     @property
@@ -52,26 +53,28 @@ class ChatGeneration(LiveGeneration):
         if calls := tuple(ToolCall(call.call_id, call.name, call.arguments) for call in self.result.calls):
             content, steps = "", (*steps, ToolStep(content, calls))
         facts = self._total_facts()
+        warnings = filter(None, [*self._warnings, self._pictures_warning, *facts.warnings])
         return replace(
             earlier,
             content=content,
             reasoning=reasoning,
             steps=tuple(step.settled() for step in steps) if self.has_ended else steps,
-            facts=replace(facts, warnings=tuple(dict.fromkeys(self._warnings + facts.warnings))),
+            facts=replace(facts, warnings=tuple(dict.fromkeys(warnings))),
         )
 
     async def run(self, generate: Callable[[], Awaitable[None]], render: Renderer) -> None:
         request = await self._request.with_prompt_hooks()
+        self._warnings += request.warnings
         await self._refresh_tools()
         for _ in range(_MAX_ROUNDS):
-            self.input, self._ended_with_calls = self._next_input(request, self._tools.tool_use), False
+            self.input, self._ended_with_calls = await self._next_input(request, self._tools.tool_use), False
             if self._earlier.content:
                 self._split_start(await render(cast(Chat, self.input.prompt)))
             await generate()
             if not (self._ended_with_calls and await self._run_calls()):
                 return
         self._warnings += (f"After {_MAX_ROUNDS} rounds of calls, the model had to answer without tools.",)
-        self.input = self._next_input(request, None)
+        self.input = await self._next_input(request, None)
         await generate()
 
     def add(self, event: Event) -> None:
@@ -110,8 +113,10 @@ class ChatGeneration(LiveGeneration):
         hooks = self._request.hooks
         return self.input.constraint or (hooks.constraint if hooks else None)  # A hook may add one.
 
-    def _next_input(self, request: ChatRequest, tool_use: ToolUse | None) -> GenerationInput:
-        return request.generation_input(self._earlier, tool_use, self._thoughts)
+    async def _next_input(self, request: ChatRequest, tool_use: ToolUse | None) -> GenerationInput:
+        shown = await request.shown_pictures(self._earlier)
+        self._pictures_warning = shown.warning
+        return request.generation_input(self._earlier, shown, tool_use, self._thoughts)
 
     def _split_start(self, rendered: RenderedChat) -> None:
         """The engine splits only what the model writes. A thought that the user began is no part of the answer."""

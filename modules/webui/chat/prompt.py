@@ -10,10 +10,12 @@ from modules.contracts.extensions import ChatFile, ChatMessage
 from modules.contracts.generation import ReplySettings, TokenScore
 from modules.conversation.chat import ToolUse
 from modules.conversation.participants import Participants
+from modules.conversation.shown_pictures import ShownPictures
 from modules.isolation.sandbox import Sandbox
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, Role
 from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
+from modules.webui.chat.pictures import ChatPictures
 from modules.webui.generation import GenerationInput
 from modules.webui.markdown import sanitize_in_sandbox
 
@@ -28,13 +30,26 @@ class ChatRequest:
     settings: ReplySettings
     constraint: Constraint | None
     sandbox: Sandbox  # Sanitizes the HTML that hooks return.
+    pictures: ChatPictures
     hooks: RequestHooks | None = None  # None while no extension is on.
+    warnings: tuple[str, ...] = ()
 
     def generation_input(
-        self, prefix: MessageBody, tool_use: ToolUse | None = None, thoughts: Sequence[str] = ()
+        self,
+        prefix: MessageBody,
+        shown: ShownPictures | None = None,
+        tool_use: ToolUse | None = None,
+        thoughts: Sequence[str] = (),
     ) -> GenerationInput:
-        chat = replace(self.participants.chat(self.history, prefix, self.variables, thoughts), tool_use=tool_use)
+        """`shown` comes from `shown_pictures`. Without it, a note stands for each picture."""
+        shown = shown or ShownPictures()
+        *history, begun = shown.written_into([*self.history, prefix])
+        chat = self.participants.chat(history, begun, self.variables, thoughts)
+        chat = replace(chat, tool_use=tool_use, pictures=tuple({each.digest: each for each in shown.pictures}.values()))
         return GenerationInput(chat, replace(self.settings, begun_with=prefix.content), self.constraint, self.hooks)
+
+    async def shown_pictures(self, prefix: MessageBody) -> ShownPictures:
+        return await self.pictures.shown_of([*self.history, prefix])
 
     async def with_input_hooks(self) -> Self:
         """Runs the input hooks on the last message, which is new and is saved as they leave it."""
@@ -57,7 +72,12 @@ class ChatRequest:
         if self.hooks is None:
             return self
         messages = await self.hooks.prepare_chat(list(map(_to_hook_message, self.history)))
-        return replace(self, history=list(map(_from_hook_message, messages)))
+        history = list(map(_from_hook_message, messages))
+        before, after = (
+            {picture for body in bodies for picture in body.pictures} for bodies in (self.history, history)
+        )
+        warnings = ("An extension left some of this chat's pictures out of the prompt.",) * bool(before - after)
+        return replace(self, history=history, warnings=warnings)
 
 
 def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
@@ -70,10 +90,15 @@ def without_missing(data: UserData, setup: ChatSetup) -> ChatSetup:
 
 
 def _to_hook_message(body: MessageBody) -> ChatMessage:
-    return ChatMessage(body.role, body.content, tuple(ChatFile(f.name, f.text) for f in body.attachments), body)
+    """Hooks get only text. The pictures stay in `original`."""
+    files = tuple(ChatFile(file.name, file.text) for file in body.attachments if file.text or not file.pictures)
+    return ChatMessage(body.role, body.content, files, body)
 
 
 def _from_hook_message(message: ChatMessage) -> MessageBody:
-    steps = message.original.steps if isinstance(message.original, MessageBody) else ()
-    files = tuple(Attachment(file.name, file.text) for file in message.files)
-    return MessageBody("assistant" if message.role == "assistant" else "user", message.content, "", files, steps=steps)
+    original = message.original if isinstance(message.original, MessageBody) else MessageBody("user", "")
+    unchanged = {ChatFile(file.name, file.text): file for file in original.attachments}
+    files = [unchanged.get(file) or Attachment(file.name, file.text) for file in message.files]
+    files += [replace(file, text="") for file in original.attachments if file.pictures and file not in files]
+    role: Role = "assistant" if message.role == "assistant" else "user"
+    return MessageBody(role, message.content, "", tuple(files), steps=original.steps)

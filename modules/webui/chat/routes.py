@@ -38,7 +38,7 @@ from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.chat.session import ActiveReply, ChatKey, ChatSessions
 from modules.webui.markdown import render_markdown
 from modules.webui.markup import notice, render
-from modules.webui.routes import avatar_url
+from modules.webui.routes import avatar_url, picture_response
 
 _MAX_INDENTED_CHARACTERS = 2000  # Indenting deep JSON multiplies its size.
 _WAIT_SECONDS = 0.5
@@ -67,6 +67,8 @@ class ChatRoutes:
         self.router = router = APIRouter(include_in_schema=False)
         router.get("/page/chats")(self.listing)
         router.post("/page/chats/{chat_id}", response_class=EventSourceResponse)(self.conversation)
+        router.get("/page/pictures/{digest}")(self.picture)
+        router.get("/page/pictures/{digest}/thumbnail")(self.thumbnail)
 
     async def listing(self, request: Request, words: str = "", limit: int = 100, deleted: bool = False) -> Response:
         store, limit = self._sessions.store(identity_of(request.scope).user), max(1, min(limit, 100_000))
@@ -94,6 +96,14 @@ class ChatRoutes:
                     yield ServerSentEvent(data=await asyncio.to_thread(view.reply_update, active))
         except Exception as error:
             yield ServerSentEvent(data={"problem": notice(as_coded(error).message)})
+
+    async def picture(self, request: Request, digest: str) -> Response:
+        pictures = self._sessions.store(identity_of(request.scope).user).pictures
+        return picture_response((await asyncio.to_thread(pictures.read, digest)).data)
+
+    async def thumbnail(self, request: Request, digest: str) -> Response:
+        pictures = self._sessions.store(identity_of(request.scope).user).pictures
+        return picture_response(await asyncio.to_thread(pictures.thumbnail, digest))
 
     def _speakers(self, data: UserData, setup: ChatSetup) -> dict[str, _Speaker]:
         if setup.mode == "instruct":

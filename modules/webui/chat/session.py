@@ -10,15 +10,20 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.participants import Participants
+from modules.isolation.sandbox import Sandbox
+from modules.serving.generator import Generator
+from modules.serving.host import ModelHost
 from modules.store.chat_records import ChatDraft, ChatSummary, MessageBody, SavedChat
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.database import Database
 from modules.webui.chat.generation import ChatGeneration, Decision, no_longer_waiting
+from modules.webui.chat.pictures import ChatPictures
 from modules.webui.generation import GenerationTasks, LiveGeneration
 
 MAX_MESSAGE_CHARACTERS = 1_000_000
@@ -45,15 +50,21 @@ class ActiveReply:
 class ChatSessions:
     """All users' chats, with a lock and the active generation for each."""
 
-    def __init__(self, database: Database, generations: GenerationTasks) -> None:
+    def __init__(
+        self, database: Database, generations: GenerationTasks, generator: Generator, host: ModelHost, sandbox: Sandbox
+    ) -> None:
         self._database = database
         self._generations = generations
+        self._pictures = partial(ChatPictures, generator=generator, host=host, sandbox=sandbox)
         self._locks: WeakValueDictionary[ChatKey, asyncio.Lock] = WeakValueDictionary()
         # A reply that could not be saved stays here, so that the user can still copy it.
         self._active: dict[ChatKey, ActiveReply] = {}
 
     def store(self, user: str) -> ChatStore:
         return ChatStore(self._database, user)
+
+    def pictures(self, user: str) -> ChatPictures:
+        return self._pictures(self.store(user))
 
     async def read(self, key: ChatKey) -> SavedChat:
         return await asyncio.to_thread(self.store(key.user).read, key.chat_id)

@@ -11,6 +11,7 @@ from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox
 from modules.store.chat_records import ChatSetup, MessageBody, Mode
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
+from modules.webui.chat.pictures import ChatPictures
 from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.session import MAX_MESSAGE_CHARACTERS, checked_text
 from modules.webui.chat.tools import ToolPicker
@@ -69,14 +70,14 @@ class SetupPanel:
         return MessageBody("assistant", checked_text(event.text(self._start_with)))
 
     async def chat_request(
-        self, event: UiEvent, setup: ChatSetup, history: list[MessageBody], is_reply: bool
+        self, event: UiEvent, setup: ChatSetup, history: list[MessageBody], is_reply: bool, pictures: ChatPictures
     ) -> ChatRequest:
         """The grammar applies only to a reply, not to a user message that the model impersonates."""
         variables = {} if event[self._enable_thinking] else {"enable_thinking": False}
         participants = await asyncio.to_thread(Participants.read, event.data, setup)
         settings = self._context.parameters.settings(event)
         constraint = await self.grammar.constraint(event) if is_reply else None
-        return ChatRequest(participants, history, variables, settings, constraint, self._sandbox)
+        return ChatRequest(participants, history, variables, settings, constraint, self._sandbox, pictures)
 
     def _build_setup(self) -> dict[str, Any]:
         options: dict[str, Any] = {"value": "", "filterable": False}

@@ -28,7 +28,6 @@ from modules.webui.chat.session import ChatKey, ChatSessions
 from modules.webui.chat.setup_panel import SetupPanel
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, edit_event, unlocks_buttons, widget
-from modules.webui.generation import GenerationInput
 from modules.webui.markup import render
 from modules.webui.notebook.tab import NotebookTab
 
@@ -173,6 +172,8 @@ class _ChatActions:
         updates = await self._sync.merge(event)
         async with self._sessions.exclusive(key):
             chat = await self._sessions.read(key)
+            if message:
+                self._sessions.pictures(event.user).check_model_sees(message)
             if message or self._may_reply_unprompted(chat):
                 await self._reply(event, key, chat.messages, [message] if message else [])
                 await self._composer.remove_sent(event, key, message)
@@ -209,7 +210,11 @@ class _ChatActions:
         box, typed = self._composer.box, MessageBody("user", session.checked_text(event.text(self._composer.box)))
         await self._sync.merge(event)
         history = [message.body for message in (await self._sessions.read(self._chats.key(event))).messages]
-        generation_input = await self._generation_input(event, history, typed)
+        request = await (await self._chat_request(event, history, typed)).with_prompt_hooks()
+        shown = await request.shown_pictures(typed)
+        if shown.warning:
+            event.toast(shown.warning, "warning")
+        generation_input = request.generation_input(typed, shown)
         async for generation in self._context.generations.stream(_impersonation_key(event), generation_input):
             text = typed.content + (generation.result.text if typed.content else generation.result.text.lstrip())
             yield {box: gr.update(value=text, interactive=generation.is_done)}
@@ -232,8 +237,13 @@ class _ChatActions:
             request = await request.with_input_hooks()
         new, prefix = list(request.history[len(before) :]), replace(prefix, facts=ReplyFacts("writing"))
         message_id = await self._sessions.change(key, session.append, before[-1].id if before else None, *new, prefix)
-        generation = ChatGeneration(request, prefix, self._panel.tools.tool_runner(event))
-        self._sessions.start_generation(key, message_id, generation)
+        self._start_generation(event, key, message_id, request, prefix)
+
+    def _start_generation(
+        self, event: UiEvent, key: ChatKey, message_id: int, request: ChatRequest, prefix: MessageBody
+    ) -> None:
+        tools = self._panel.tools.tool_runner(event, partial(request.pictures.keep, key.chat_id, message_id))
+        self._sessions.start_generation(key, message_id, ChatGeneration(request, prefix, tools))
 
     async def _generate_again(self, event: UiEvent, key: ChatKey, chat: SavedChat) -> None:
         if not chat.messages:
@@ -249,8 +259,7 @@ class _ChatActions:
         elif event.action == "continue" and (message.body.content or message.body.steps):
             request = await self._chat_request(event, [m.body for m in before], message.body)
             await self._sessions.change(key, session.touch, message.body)
-            generation = ChatGeneration(request, message.body, self._panel.tools.tool_runner(event))
-            self._sessions.start_generation(key, message.id, generation)
+            self._start_generation(event, key, message.id, request, message.body)
         elif event.action == "continue" and message.body.reasoning:
             advice = "Regenerate it, with a higher max_tokens if it reached the limit."
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"This reply ended while thinking, and cannot go on. {advice}")
@@ -294,22 +303,19 @@ class _ChatActions:
         history = [message.body for message in (await self._sessions.read(key)).messages]
         history += filter(None, [await self._composer.message(event, key)])
         prefix, services = self._panel.reply_prefix(event), self._context.services
-        generation_input = await self._generation_input(event, history, prefix)
+        request = await (await self._chat_request(event, history, prefix)).with_prompt_hooks()
+        generation_input = request.generation_input(prefix)
         chat, engine = cast(Chat, generation_input.prompt), await services.host.engine()
         rendered = await services.generator.render(engine, chat, generation_input.settings, generation_input.constraint)
         self._notebook.show(event, rendered.text)
-
-    async def _generation_input(
-        self, event: UiEvent, history: list[MessageBody], prefix: MessageBody
-    ) -> GenerationInput:
-        request = await self._chat_request(event, history, prefix)
-        return (await request.with_prompt_hooks()).generation_input(prefix)
+        if any(body.pictures for body in history):
+            event.toast("The Notebook holds only text, so a note stands for each picture.", "warning")
 
     async def _chat_request(self, event: UiEvent, history: list[MessageBody], prefix: MessageBody) -> ChatRequest:
         """Checks the grammar and the model first, so that an error leaves the message in its box."""
         services, is_reply = self._context.services, prefix.role == "assistant"
         setup = await self._sessions.change(self._chats.key(event), lambda tree: tree.summary.setup)
-        request = await self._panel.chat_request(event, setup, history, is_reply)
+        request = await self._panel.chat_request(event, setup, history, is_reply, self._sessions.pictures(event.user))
         if request.constraint:
             await services.grammars.compile(
                 request.constraint, bool(request.settings.finish_in_budget), user=request.settings.user

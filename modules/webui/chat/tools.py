@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 import gradio as gr
 
-from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError
+from modules.contracts.chat_tools import ChatTool, MissingTools, ToolError, ToolResult
 from modules.contracts.errors import GramaryeError
 from modules.contracts.users import Identity, Permission
 from modules.conversation.chat import Tool, ToolUse
@@ -15,8 +15,9 @@ from modules.conversation.participants import arguments_of
 from modules.plugins.hooks import run_hook
 from modules.plugins.manager import HookRun
 from modules.serving.host import ModelHost
-from modules.store.chat_records import ToolCall
+from modules.store.chat_records import SavedPicture, ToolCall
 from modules.store.database import Database, Preferences
+from modules.webui.chat.pictures import MAX_MESSAGE_PICTURES
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.markup import render
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 MAX_CALL_SECONDS = 120.0
 _MAX_RESULT_CHARACTERS = 50_000
 _TRUSTED_PREFERENCE = "trusted_tools"
+
+PictureKeeper = Callable[[bytes, str], Awaitable[SavedPicture]]  # Checks a named file, and stores it with the reply.
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,19 @@ class TrustedTools:
 class ToolRunner:
     """Runs the calls of one reply, to the tools that its user has picked."""
 
-    def __init__(self, identity: Identity, picked: Collection[str], trusted: TrustedTools, host: ModelHost) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        picked: Collection[str],
+        trusted: TrustedTools,
+        host: ModelHost,
+        keep_picture: PictureKeeper,
+    ) -> None:
         self.picked = picked
         self._identity = identity
         self._trusted = trusted
         self._host = host
+        self._keep_picture = keep_picture
         self._tools: dict[str, ChatTool] = {}
         self._just_trusted: set[str] = set()  # The next call may come before the preference is saved.
 
@@ -80,11 +91,26 @@ class ToolRunner:
         # At about three characters to a token, this lets a result fill a third of the context.
         limit = min(_MAX_RESULT_CHARACTERS, (await (await self._host.engine()).describe()).context_length)
         try:
-            return replace(call, state="done", result=_truncated(await self._result(call), limit))
+            result = await self._result(call)
         except (ToolError, GramaryeError) as error:
             return replace(call, state="failed", result=_truncated(f"Error: {error}", limit))
+        pictures, notes = await self._keep_pictures(call, result)
+        text = "\n".join(filter(None, [_truncated(result.text, limit), *notes]))
+        return replace(call, state="done", result=text, pictures=pictures)
 
-    async def _result(self, call: ToolCall) -> str:
+    async def _keep_pictures(self, call: ToolCall, result: ToolResult) -> tuple[tuple[SavedPicture, ...], list[str]]:
+        """Also returns notes on those that are left out. The call has had its effect, so it does not fail for them."""
+        pictures, notes = [], []
+        for number, data in enumerate(result.pictures[:MAX_MESSAGE_PICTURES], 1):
+            try:
+                pictures.append(await self._keep_picture(data, f"{call.name}, picture {number}"))
+            except GramaryeError as error:
+                notes.append(f"[A picture is left out. {error}]")
+        if len(result.pictures) > MAX_MESSAGE_PICTURES:
+            notes.append(f"[Only the first {MAX_MESSAGE_PICTURES} of its {len(result.pictures):,} pictures are kept.]")
+        return tuple(pictures), notes
+
+    async def _result(self, call: ToolCall) -> ToolResult:
         if call.name not in self._tools:
             raise ToolError("This tool is no longer offered.")
         if (arguments := arguments_of(call)) is None:
@@ -99,9 +125,9 @@ class ToolRunner:
                 raise ToolError(f"The tool gave no result within {MAX_CALL_SECONDS:g} seconds.") from error
             logger.error("The tool %s failed", call.name, exc_info=error)
             raise ToolError(f"The tool failed with {type(error).__name__}: {error}") from error
-        if not isinstance(result, str):
+        if not isinstance(result, str | ToolResult):
             raise ToolError(f"The tool returned {type(result).__name__} instead of text.")
-        return result
+        return ToolResult(result) if isinstance(result, str) else result
 
 
 class ToolPicker:
@@ -118,10 +144,10 @@ class ToolPicker:
         context.events.for_users([context.tabs["chat"].select, self._notes.submit], self._act, outputs=outputs)
         context.events.on_load(self.show, outputs=outputs)
 
-    def tool_runner(self, event: UiEvent) -> ToolRunner:
+    def tool_runner(self, event: UiEvent, keep_picture: PictureKeeper) -> ToolRunner:
         picked = event[self._picked]
         names = frozenset(map(str, picked if isinstance(picked, list) else ()))
-        return ToolRunner(event.identity, names, self._trusted_tools(event), self._context.services.host)
+        return ToolRunner(event.identity, names, self._trusted_tools(event), self._context.services.host, keep_picture)
 
     def _trusted_tools(self, event: UiEvent) -> TrustedTools:
         return TrustedTools(self._context.database, event.user)

@@ -1,6 +1,7 @@
 // Shows the conversation and the list of chats, which it reads from chat/routes.py. Changes go through Gradio's events.
 import { startComposer } from "./composer.js";
 import { create } from "./page.js";
+import { enlargeOnClick } from "./pictures.js";
 import { offerUndo } from "./undo.js";
 import { lockOnClick, submitFrom, unlockButtons } from "./widget.js";
 
@@ -220,6 +221,7 @@ function start() {
   });
   startComposer(); // First, so that a click that it blocks does not lock the button.
   lockOnClick($("chat"), LOCKED_BUTTONS);
+  enlargeOnClick($("chat"));
   const stamp = ({ target }) => {
     // Lets the server refuse to remove messages that this tab has not seen.
     target.closest("#chat-centre :is([data-action=delete], [data-action=take-back])")?.setAttribute("data-last", lastSeenId);

@@ -13,6 +13,7 @@ from modules.contracts.users import OWNER, Identity
 from modules.conversation.participants import Participants
 from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, ToolCall, ToolStep
 from modules.webui.chat.generation import ChatGeneration
+from modules.webui.chat.pictures import ChatPictures
 from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import GenerationTasks
@@ -60,10 +61,11 @@ async def reply():
     async def run(template, *texts, start="", constraint=None, has_tools=False, mode="instruct", **variables):
         """Returns the message and the last prompt. `start` is a typed text, or a message to continue."""
         model, settings = Model(template, texts), ReplySettings(SamplingParams(temperature=0), max_tokens=200)
-        tools = ToolRunner(Identity(OWNER), {"clock"} if has_tools else (), None, model)
+        tools = ToolRunner(Identity(OWNER), {"clock"} if has_tools else (), None, model, None)
         tools.set_available([ChatTool("clock", "", {"type": "object"}, tell_time, needs_approval=False)])
         history = [MessageBody("user", "Time?")]
-        request = ChatRequest(Participants(ChatSetup(mode)), history, variables, settings, constraint, None)
+        pictures = ChatPictures(None, generator, model, None)
+        request = ChatRequest(Participants(ChatSetup(mode)), history, variables, settings, constraint, None, pictures)
         prefix = MessageBody("assistant", start, facts=ReplyFacts("writing")) if isinstance(start, str) else start
         async with aclosing(GenerationTasks(model, generator)) as generations:
             generation = generations.start("chat", ChatGeneration(request, prefix, tools))

@@ -4,10 +4,10 @@ import asyncio
 import json
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from modules.compat.chat_files import import_chat
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import (
@@ -25,7 +25,7 @@ from modules.contracts.users import OWNER, Identity
 from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.store.chat_export import as_json, as_markdown
-from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts
 from modules.store.database import Database
 from modules.webui.chat import generation as chat_generation
 from modules.webui.chat import tools as chat_tools
@@ -34,16 +34,22 @@ from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.session import ChatKey, ChatSessions
 from modules.webui.chat.tools import ToolRunner, TrustedTools
 from modules.webui.generation import GenerationTasks
+from tests.support.chats import import_chat
 from tests.support.extensions import application_in, write_extension
 
 pytestmark = pytest.mark.anyio
 
 PROBE = """
 import asyncio
-from modules.contracts.chat_tools import ChatTool
+from dataclasses import replace
+from modules.contracts.chat_tools import ChatTool, ToolResult
+from modules.contracts.extensions import ChatFile, ChatMessage
 from modules.contracts.users import Permission
+from tests.support.cards import picture
 
 async def act(arguments, identity):
+    if arguments["how"] == "draw":
+        return ToolResult("Drawn.", [b"x", picture()])
     if arguments["how"] == "hang":
         await asyncio.Event().wait()
     return {"long": "x" * 9999, "user": identity.user, "number": 7}[arguments["how"]]
@@ -57,6 +63,11 @@ def chat_tools(context):
         ChatTool("guarded", "", schema, act),
         ChatTool("private", "", schema, act, permission=Permission.OWNER),
     ]
+
+def prepare_chat(messages, context):
+    if messages[-1].content == "Shout":
+        return [replace(m, files=tuple(ChatFile(f.name, f.text.upper()) for f in m.files)) for m in messages]
+    return [ChatMessage("user", "Anew")] if messages[-1].content == "Rebuild" else messages
 
 def chat_input_modifier(text, visible, state):
     return text.replace("magic", "plain"), visible
@@ -84,7 +95,7 @@ class Model:
     """Also its own host."""
 
     def __init__(self):
-        self.replies, self.requests = [], []
+        self.replies, self.requests, self.sees = [], [], True
 
     async def find(self):
         return "given", self
@@ -93,7 +104,8 @@ class Model:
         return self
 
     async def describe(self):
-        return ModelInfo("given", "cpu", 1000, ChatFormat("{% for m in messages %}[{{ m.content }}]{% endfor %}"))
+        chat_format = ChatFormat("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+        return ModelInfo("given", "cpu", 1000, chat_format, sees=self.sees)
 
     async def tokenize(self, text, **_):
         return list(text)
@@ -110,19 +122,18 @@ class ChatFixture:
     """One user's chat."""
 
     def __init__(self, generator, database, model, generations, user):
-        self.generator, self.model, self.generations, self.sessions = (
-            generator,
-            model,
-            generations,
-            ChatSessions(database, generations),
-        )
+        self.generator, self.model, self.generations = generator, model, generations
         self.sandbox = Sandbox(SandboxLimits(60))
+        self.sessions = ChatSessions(database, generations, generator, model, self.sandbox)
+        self.pictures = self.sessions.pictures(user)
         self.trusted = TrustedTools(database, user)
         with self.sessions.store(user).create(ChatSetup()) as tree:
             self.key = ChatKey(user, tree.summary.id)
 
     async def request(self, history, constraint=None):
-        request = ChatRequest(Participants(ChatSetup()), history, {}, ReplySettings(), constraint, self.sandbox)
+        request = ChatRequest(
+            Participants(ChatSetup()), history, {}, ReplySettings(), constraint, self.sandbox, self.pictures
+        )
         prompt = request.generation_input(MessageBody("assistant", "")).prompt
         hooks = await self.generator.start_hooks(
             prompt, request.settings, constraint, user=self.key.user, caller="chat"
@@ -132,12 +143,12 @@ class ChatFixture:
     async def begin(self, *replies, history=(QUESTION,), prefix=None, constraint=None):
         self.model.replies += replies
         prefix = prefix or MessageBody("assistant", "", facts=ReplyFacts("writing"))
-        tools = ToolRunner(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model)
+        message_id = await self.sessions.change(self.key, lambda tree: tree.add(None, prefix))
+        keep = partial(self.pictures.keep, self.key.chat_id, message_id)
+        tools = ToolRunner(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model, keep)
         request = await self.request(history, constraint)
         self.reply, self.state = ChatGeneration(request, prefix, tools), lambda: request.hooks.state
-        self.sessions.start_generation(
-            self.key, await self.sessions.change(self.key, lambda tree: tree.add(None, prefix)), self.reply
-        )
+        self.sessions.start_generation(self.key, message_id, self.reply)
 
     async def call_that_is(self, state):
         async for _ in self.reply.changes():
@@ -191,6 +202,35 @@ async def test_results_go_back_and_the_steps_are_kept_exported_and_replayed(chat
     await chat.begin(saying("Yes."), history=[QUESTION, body, MessageBody("user", "Sure?")])
     await chat.saved()
     assert chat.model.requests[2].prompt.endswith(f"{steps}[Done.][Sure?]")
+
+
+async def test_a_tools_picture_is_stored_with_the_reply_and_shown_to_a_model_that_sees(chat):
+    await chat.begin(calling(("free", "draw")), saying("Teal."))
+    body = await chat.saved()
+    [(state, result)], [saved], [seen] = outcomes(body), body.pictures, chat.model.requests[1].pictures
+    assert (state, chat.pictures.store.pictures.read(saved.digest), seen.width) == ("done", seen, 40)
+    assert result.startswith("Drawn.\n[A picture is left out. free, picture 1 cannot be used")
+    assert chat.model.requests[1].prompt.endswith(f"{result}\n{seen.mark}\n</tool_response>]")
+    chat.model.sees = False
+    await chat.begin(saying("Sure."), history=[QUESTION, body, QUESTION])
+    assert "cannot see pictures" in (await chat.saved()).facts.warnings[0]
+    assert ("you are not shown" in chat.model.requests[2].prompt, chat.model.requests[2].pictures) == (True, ())
+
+
+async def test_pictures_keep_their_places_and_pass_by_the_hooks(chat):
+    await chat.begin(calling(("free", "draw")), saying("Teal."))
+    [saved], [seen] = (await chat.saved()).pictures, chat.model.requests[1].pictures
+    files = (Attachment("a.png", "", (saved,)), Attachment("b.pdf", "[Page 1]\n\nTwo", (replace(saved, page=1),)))
+    prompts = {
+        "Look": '<file name="b.pdf">\n[Page 1]\n@\n\nTwo\n</file>\n\n@Look]',
+        "Shout": 'TWO\n</file>\n\n<file name="b.pdf">\n[Page 1]\n@\n</file>\n\n@Shout]',
+        "Rebuild": "Anew]",
+    }
+    for text, ending in prompts.items():
+        await chat.begin(saying("Yes."), history=[MessageBody("user", text, attachments=files)])
+        warnings = (await chat.saved()).facts.warnings
+        assert chat.model.requests[-1].prompt.replace(seen.mark, "@").endswith(ending)
+        assert any("An extension left" in warning for warning in warnings) == (text == "Rebuild")
 
 
 async def test_a_call_with_a_cut_argument_waits_for_approval_though_its_tool_needs_none(chat):

@@ -1,0 +1,108 @@
+"""The pictures of a user's chats: checks new ones, and picks those that the model is shown."""
+
+import asyncio
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.generation import ModelInfo
+from modules.contracts.pictures import Picture
+from modules.conversation.pictures import MAX_PICTURES
+from modules.conversation.shown_pictures import ShownPictures
+from modules.isolation.sandbox import Sandbox, SandboxError
+from modules.serving.generator import Generator
+from modules.serving.host import ModelHost
+from modules.store.chat_export import ChatDocument
+from modules.store.chat_pictures import PreparedPicture
+from modules.store.chat_records import MessageBody, SavedPicture
+from modules.store.chats import ChatStore
+from modules.store.pictures import thumbnail_of
+
+MAX_MESSAGE_PICTURES = 20  # Also for the result of one tool call.
+_MAX_IMPORTED_PICTURES = 1000
+_MAX_IMPORTED_BYTES = 256 * 2**20  # As they are stored, which can be far more than the file holds.
+
+
+@dataclass(frozen=True)
+class ChatPictures:
+    store: ChatStore
+    generator: Generator
+    host: ModelHost
+    sandbox: Sandbox
+
+    @property
+    def is_model_blind(self) -> bool:
+        """False also while no model is loaded, since the next one may see."""
+        return self._blind_model() is not None
+
+    def check_model_sees(self, message: MessageBody) -> None:
+        """A document that also has text is still of use to a model that cannot see."""
+        if any(file.pictures and not file.text for file in message.attachments) and (info := self._blind_model()):
+            info.require_sight()
+
+    async def read(self, data: bytes, name: str) -> PreparedPicture:
+        """A picture that came out of this store is not encoded again, which would make a second, poorer copy."""
+        stored = await asyncio.to_thread(lambda: self.store.pictures.find(hashlib.sha256(data).hexdigest()))
+        return stored or await self._prepared(await self.generator.read_picture(data, name, self.store.user), name)
+
+    async def read_pages(self, pdf: bytes, numbers: Sequence[int], name: str) -> dict[int, PreparedPicture]:
+        pages = await self.generator.pictures.read_pdf_pages(pdf, numbers, name, self.store.user)
+        return {number: await self._prepared(picture, name) for number, picture in pages.items()}
+
+    async def read_imported(self, document: ChatDocument) -> dict[str, PreparedPicture]:
+        """Checks an uploaded chat's pictures as attachments are checked. The keys are the file's own digests."""
+        limits = f"{_MAX_IMPORTED_PICTURES:,} pictures of {_MAX_IMPORTED_BYTES >> 20} MiB in all"
+        message = f"An uploaded chat may have {limits}, and {MAX_MESSAGE_PICTURES} from one file. Split the chat."
+        too_large = GramaryeError(ErrorCode.TOO_LARGE, message)
+        used, files = document.used_pictures(), (file for node in document.messages for file in node.body.attachments)
+        if len(used) > _MAX_IMPORTED_PICTURES or any(len(file.pictures) > MAX_MESSAGE_PICTURES for file in files):
+            raise too_large
+        checked, num_bytes = {}, 0
+        for digest, picture in used.items():
+            name = f"The chat's picture {picture.title}"
+            try:
+                data = await asyncio.to_thread(base64.b64decode, document.pictures[digest])
+            except ValueError as error:
+                message = f"{name[:250]} is not valid Base64. Export the chat again."
+                raise GramaryeError(ErrorCode.INVALID_PARAMETER, message) from error
+            checked[digest] = await self.read(data, name)
+            if (num_bytes := num_bytes + len(checked[digest].picture.data)) > _MAX_IMPORTED_BYTES:
+                raise too_large
+        return checked
+
+    async def keep(self, chat_id: str, message_id: int, data: bytes, name: str) -> SavedPicture:
+        """Stores a tool's picture for a reply that is still being written, so that the browser finds it at once."""
+        prepared = await self.read(data, name)
+        saved = prepared.saved_as(name)
+
+        def store() -> None:
+            with self.store.open(chat_id) as tree:
+                tree.pictures.put([prepared])
+                tree.pictures.add_uses(chat_id, message_id, [saved])
+
+        await asyncio.to_thread(store)
+        return saved
+
+    async def shown_of(self, bodies: Sequence[MessageBody]) -> ShownPictures:
+        """If there are any pictures, this waits for a model that is loading."""
+        if not (saved := [picture for body in bodies for picture in body.pictures]):
+            return ShownPictures()
+        if not (await (await self.host.engine()).describe()).sees:
+            which = "the one" if len(saved) == 1 else f"the {len(saved):,}"
+            return ShownPictures((), f"This model cannot see pictures, so it was not shown {which} in this chat.")
+        digests = [picture.digest for picture in saved[-MAX_PICTURES:]]
+        pictures = await asyncio.to_thread(lambda: {each: self.store.pictures.read(each) for each in set(digests)})
+        warning = f"The model was shown only the last {MAX_PICTURES} of the {len(saved):,} pictures in this chat."
+        return ShownPictures([pictures[digest] for digest in digests], warning * (len(saved) > MAX_PICTURES))
+
+    def _blind_model(self) -> ModelInfo | None:
+        status = self.host.status()
+        return status.info if status.purpose == "generation" and status.info and not status.info.sees else None
+
+    async def _prepared(self, picture: Picture, name: str) -> PreparedPicture:
+        try:
+            return PreparedPicture(picture, await self.sandbox.run(thumbnail_of, picture.data, user=self.store.user))
+        except SandboxError as error:
+            raise GramaryeError(ErrorCode.TOO_LARGE, f"Making a thumbnail of {name} {error}. Scale it down.") from error
