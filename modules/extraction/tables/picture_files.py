@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modules.contracts.pictures import Picture
-from modules.conversation.picture_reader import PictureReader
+from modules.conversation.picture_reader import PictureFileReader
 from modules.extraction.tables.table import PictureFile, Row
 from modules.store.files import reporting_unusable
 
@@ -38,7 +38,7 @@ def shows_picture(values: Mapping[str, Any]) -> bool:
     return is_reference(values.get(PICTURE_COLUMN))
 
 
-async def picture_of(values: Mapping[str, Any], source: Path, reader: PictureReader, user: str) -> Picture | None:
+async def picture_of(values: Mapping[str, Any], source: Path, reader: PictureFileReader, user: str) -> Picture | None:
     """The picture that a record's input stands for, if any. `source` is the job's input, a folder or a file.
 
     Raises a GramaryeError if the file is gone or has changed.
@@ -53,6 +53,6 @@ async def picture_of(values: Mapping[str, Any], source: Path, reader: PictureRea
     return await read_picture(file, name, reader, user)
 
 
-async def read_picture(file: PictureFile, name: str, reader: PictureReader, user: str) -> Picture:
+async def read_picture(file: PictureFile, name: str, reader: PictureFileReader, user: str) -> Picture:
     with reporting_unusable(name):
         return await reader.decode(_READ, file._replace(path=file.path.absolute()), name, user=user)
