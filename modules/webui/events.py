@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -110,7 +111,12 @@ class EventRouter:
         self._quotas = quotas
         self._hidden_column = gr.Column(visible=False)
         self._dummy_input = self.client_state()  # Gradio passes a dict of values only if there is an input.
-        self._saving_effects = self.client_state()  # Shared, since each component slows the browser's events.
+        # All handlers share these two, since the page's load time grows with its components times its events.
+        self._effects = self.client_state()
+        self._effects_id = self.client_state()  # Changes with each list of effects, even one that repeats the last.
+        self._effects_id.change(
+            None, self._effects, js=f"(...values) => {script('page', 'perform')}", trigger_mode="multiple"
+        )
         self._remembered: dict[Any, str] = {}
         self._on_load: list[dict[str, Any]] = []
         self.for_users = partial(self._on, Permission.USER)
@@ -133,14 +139,11 @@ class EventRouter:
         *,
         problem: gr.HTML | None = None,
         trigger_mode: Literal["once", "multiple", "always_last"] = "multiple",
-        effects: gr.JSON | None = None,
     ) -> Dependency:
         """The handler returns or yields its updates. Its error is shown in `problem`, or else as a toast.
 
         While it runs, a repeat of the event is dropped with `trigger_mode="once"`, and deferred with "always_last".
         """
-        # Each handler has its own, since of two updates that reach one component together, one is lost.
-        effects = effects or self.client_state()
 
         async def steps(
             values: dict[Any, Any], data: _EventFields, request: gr.Request
@@ -156,8 +159,10 @@ class EventRouter:
                     with showing_to(identity), charging(self._quotas.of(identity)):
                         updates = await anext(all_updates, None)
                     if updates is None:
-                        return
-                    yield {effects: event.effects, **updates}
+                        break
+                    yield {self._effects: [], **updates}
+            if event.effects:
+                yield {self._effects: event.effects, self._effects_id: [secrets.token_hex(8)]}
 
         async def stream(values: dict[Any, Any], data: _EventFields, request: gr.Request) -> Any:
             async with aclosing(steps(values, data, request)) as all_updates:
@@ -172,18 +177,17 @@ class EventRouter:
         dependency: Dependency = listen(
             stream if is_streaming else respond,
             {self._dummy_input, *inputs},
-            list(dict.fromkeys([effects, *outputs, *filter(None, [problem])])),
+            list(dict.fromkeys([self._effects, self._effects_id, *outputs, *filter(None, [problem])])),
             api_name=_api_name(handler),
             api_visibility="private",
             preprocess=False,
             queue=is_streaming,
             concurrency_limit=None,
             show_progress="hidden",
-            show_progress_on=effects,  # Otherwise the browser walks all the outputs at every step of an event.
+            show_progress_on=self._effects,  # Otherwise the browser walks all the outputs at every step of an event.
             trigger_mode=trigger_mode,
         )
         declare_permission(self._page.fns[dependency["id"]], permission)
-        dependency.success(None, effects, js=f"(...values) => {script('page', 'perform')}")
         return dependency
 
     def on_load(
@@ -200,9 +204,7 @@ class EventRouter:
 
         self._remembered[control] = name
         if not isinstance(control, gr.JSON):
-            self.for_users(
-                edit_event(control), save, [control], trigger_mode="always_last", effects=self._saving_effects
-            )
+            self.for_users(edit_event(control), save, [control], trigger_mode="always_last")
 
     def keep_window_copy(self, name: str, controls: Sequence[Any]) -> None:
         """Also keeps the controls' values in the window's sessionStorage, so that a reload restores this window's text.
