@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from modules.isolation.channel import GC_THRESHOLD
 from tests.support.back_ends import open_loader
-from tests.support.fork_server import forking_children
+from tests.support.fork_server import forking_children, running_fork_servers
 from tests.support.local_engine import LocalEngine
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.tiny_models import write_model
@@ -70,7 +70,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _fork_children():
-    with forking_children():
+    with running_fork_servers(), forking_children():
         yield
 
 

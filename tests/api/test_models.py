@@ -126,11 +126,12 @@ def test_twenty_loads_and_unloads_leave_nothing_behind(tmp_path, tiny_model):
     with Server(tmp_path, "--nowebui", command=FORKING_SERVER) as server:
         process = psutil.Process(server.process.pid)
         server.health()
-        bytes_before = process.memory_info().rss
+        bytes_before, others = process.memory_info().rss, child_processes()
         for cycle in range(20):
             assert load(server, gguf_of(tiny_model()) if cycle else tiny_model()).status_code == 200
             assert server.complete("hi", max_tokens=2).status_code == 200
             assert server.http.post("/v1/internal/model/unload").status_code == 200
-            assert not child_processes(process.pid)
+            assert not process.children()
+            assert not child_processes() - others
         assert process.memory_info().rss - bytes_before < 50 * 10**6
         assert error_of(server.complete("hi")) == (503, "model_unloaded")

@@ -2,11 +2,12 @@
 
 A fresh worker spends seconds importing torch, and the tests start hundreds. A fork is still a real process with its
 own pipes, signals and exit status.
-Servers and commands that run as processes start their children the ordinary way.
+A server or a command that runs as a process starts its children the ordinary way, unless it is `FORKING_SERVER`.
 """
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -16,7 +17,7 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -29,29 +30,57 @@ from modules.isolation.child import Child
 ROOT = Path(__file__).resolve().parents[2]
 _IS_SUPPORTED = sys.platform == "linux" and not shutil.which("nvidia-smi")  # CUDA does not survive a fork.
 _MAX_MESSAGE_BYTES = 2**17
-_READ_AT_IMPORT = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT")
-_SANDBOX_IMPORTS = ("modules.grammar.explorer", "modules.conversation.templates", "modules.models.planner")
-_WORKER_IMPORTS = ("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama")
+_FOLDER_VARIABLE = "GRAMARYE_FORK_SERVERS"  # Where their sockets are.
+_IMPORTS = {
+    "sandboxes": (
+        *("modules.grammar.explorer", "modules.grammar.readers.gbnf", "modules.grammar.readers.lark"),
+        *("modules.grammar.schema.compiler", "modules.grammar.calls", "modules.models.planner"),
+        *("modules.conversation.prompt", "modules.conversation.attachments", "modules.extraction.tables.sheets"),
+    ),
+    "workers": (
+        *("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama"),
+        "modules.models.job_process",
+    ),
+    "trainers": ("modules.training.trainer", "transformers.models.llama.modeling_llama"),
+}
+_KIND_BY_MODULE = {
+    "modules.isolation.channel": "sandboxes",
+    "modules.engine.worker": "workers",
+    "modules.models.job_process": "workers",
+    "modules.training.trainer": "trainers",
+}
 _FORKING_MAIN = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import server, {__name__} as forks
 with forks.forking_children(): sys.exit(server.main())
 """
-FORKING_SERVER = (sys.executable, "-c", _FORKING_MAIN)  # Stands in for `server.py`.
+# Stands in for `server.py`. Its children come from the test's fork servers, so they are not below it in the process
+# tree, and they lack its PYTHONPATH.
+FORKING_SERVER = (sys.executable, "-c", _FORKING_MAIN)
+
+
+@contextlib.contextmanager
+def running_fork_servers():
+    """Each imports its libraries for the first fork, and ends with the block or when this process dies."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.dict(os.environ, {_FOLDER_VARIABLE: folder}))
+        for kind in _IMPORTS if _IS_SUPPORTED else ():
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(f"{folder}/{kind}")
+                listener.listen()
+                command = [sys.executable, "-m", __name__, kind, str(listener.fileno())]
+                stack.enter_context(
+                    subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT, pass_fds=[listener.fileno()])
+                )
+        yield
 
 
 @contextlib.contextmanager
 def forking_children():
-    """Within the block, sandboxes, workers and model jobs are forks."""
+    """Within the block, sandboxes, workers, model jobs and trainers are forks. The fork servers must be running."""
     start_fresh = Child.start
-    for_sandboxes, for_workers = ForkServer(*_SANDBOX_IMPORTS), ForkServer(*_WORKER_IMPORTS)
-    for_trainers = ForkServer("modules.training.trainer", "transformers.models.llama.modeling_llama")
-    by_module = {
-        "modules.training.trainer": for_trainers,
-        "modules.isolation.channel": for_sandboxes,
-        "modules.engine.worker": for_workers,
-        "modules.models.job_process": for_workers,
-    }
+    by_module = {module: ForkServer(kind) for module, kind in _KIND_BY_MODULE.items()}
 
     async def start(entry, *, show_output=False, variables=None):
         fork_server = by_module.get(entry.partition(":")[0])
@@ -59,24 +88,20 @@ def forking_children():
             return Child(await fork_server.fork(entry), show_output)
         return await start_fresh(entry, show_output=show_output, variables=variables)
 
-    with contextlib.ExitStack() as stack, mock.patch.object(Child, "start", start):
-        for fork_server in set(by_module.values()):
-            stack.callback(fork_server.close)
+    with mock.patch.object(Child, "start", start):
         yield
 
 
 class ForkServer:
-    """Its process starts with the first fork, and ends when `close` is called or this process dies."""
+    """The client's side."""
 
-    def __init__(self, *preloaded):
-        self._command = [sys.executable, "-m", __name__, *preloaded]
-        self._environment = dict(os.environ)
-        self._lock = threading.Lock()
-        self._process = None
+    def __init__(self, kind):
+        self._address = f"{os.environ[_FOLDER_VARIABLE]}/{kind}"
+        self._python_path = os.environ.get("PYTHONPATH")
 
     def can_fork(self):
-        """A test that changes a variable which is read at import needs a fresh interpreter."""
-        return _IS_SUPPORTED and all(os.environ.get(name) == self._environment.get(name) for name in _READ_AT_IMPORT)
+        """A test that changes where modules are found needs a fresh interpreter."""
+        return _IS_SUPPORTED and os.environ.get("PYTHONPATH") == self._python_path
 
     async def fork(self, entry):
         (child_stdin, stdin), (stdout, child_stdout), (stderr, child_stderr), (status, reporter) = (
@@ -93,26 +118,18 @@ class ForkServer:
                 process.wait()
             raise
 
-    def close(self):
-        if self._process:
-            self._socket.close()
-            self._process.wait(20)
-
     def _request(self, entry, descriptors):
-        with self._lock:
-            if self._process is None:
-                self._socket, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-                with other_end:
-                    self._process = subprocess.Popen(self._command, stdin=other_end, cwd=ROOT, env=self._environment)
-            socket.send_fds(self._socket, [json.dumps([entry, os.getcwd(), dict(os.environ)]).encode()], descriptors)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.connect(self._address)
+            socket.send_fds(connection, [json.dumps([entry, os.getcwd(), dict(os.environ)]).encode()], descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-            return int(self._socket.recv(_MAX_MESSAGE_BYTES))
+            return int(connection.recv(_MAX_MESSAGE_BYTES))
 
 
-def child_processes(pid=None):
-    """Every process below that one, or below this one, apart from the fork servers."""
-    parent = psutil.Process(pid)
+def child_processes():
+    """Every process below this one, apart from the fork servers."""
+    parent = psutil.Process()
     return set(parent.children(recursive=True)) - set(filter(_is_fork_server, parent.children()))
 
 
@@ -146,31 +163,48 @@ async def _reader_of(descriptor):
     return reader
 
 
-def _serve(preloaded):
+def _serve(kind, listener):
+    running = {}  # By a descriptor that becomes readable when the fork ends: its pid, and the pipe for its status.
+    while True:
+        for ready in select.select([sys.stdin, listener, *running], [], [])[0]:
+            if ready is sys.stdin:
+                os._exit(0)
+            elif ready is listener:
+                _preload(kind)
+                _fork(listener, running)
+            else:
+                _report_exit(*running.pop(ready))
+                os.close(ready)
+
+
+@functools.cache
+def _preload(kind):
     gc.disable()
-    for name in preloaded:
+    for name in _IMPORTS[kind]:
         importlib.import_module(name)
     gc.freeze()  # Otherwise each fork's collector writes to, and so copies, every page.
     gc.enable()
-    requests = socket.socket(fileno=os.dup(0))
-    running = {}  # By a descriptor that becomes readable when the fork ends: its pid, and the pipe for its status.
-    while True:
-        for ready in select.select([requests, *running], [], [])[0]:
-            if ready is not requests:
-                _report_exit(*running.pop(ready))
-                os.close(ready)
-                continue
-            message, descriptors, *_ = socket.recv_fds(requests, _MAX_MESSAGE_BYTES, 4)
-            if not message:
-                os._exit(0)
-            *streams, reporter = descriptors
-            if (pid := os.fork()) == 0:
-                unused = [requests.detach(), reporter, *running, *(pipe for _, pipe in running.values())]
-                _become_child(*json.loads(message), streams, unused)
-            for stream in streams:
-                os.close(stream)
-            running[os.pidfd_open(pid)] = pid, reporter
-            requests.send(str(pid).encode())
+
+
+def _fork(listener, running):
+    with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):  # A test may kill the client.
+        message, descriptors, *_ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, 4)
+        if not message:
+            return
+        *streams, reporter = descriptors
+        if (pid := os.fork()) == 0:
+            unused = [
+                listener.detach(),
+                connection.detach(),
+                reporter,
+                *running,
+                *(pipe for _, pipe in running.values()),
+            ]
+            _become_child(*json.loads(message), streams, unused)
+        for stream in streams:
+            os.close(stream)
+        running[os.pidfd_open(pid)] = pid, reporter
+        connection.send(str(pid).encode())
 
 
 def _report_exit(pid, reporter):
@@ -190,6 +224,7 @@ def _become_child(entry, folder, environment, streams, unused):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
+        importlib.reload(importlib.import_module("huggingface_hub.constants"))  # It reads HF_HOME and the like once.
         run_child(entry)
         os._exit(0)
     except BaseException:
@@ -198,4 +233,4 @@ def _become_child(entry, folder, environment, streams, unused):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1:])
+    _serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))

@@ -77,9 +77,9 @@ class Server(ServerClient):
         super().__init__(wait_until(self._announced_url), folder / "data")
 
     @classmethod
-    def scripted(cls, folder, model, *flags):
+    def scripted(cls, folder, model, *flags, command=SERVER):
         variables = {"PYTHONPATH": f"{model}{os.pathsep}{ROOT}"}
-        return cls(folder, "--model", model, "--loader", "scripted", *flags, variables=variables)
+        return cls(folder, "--model", model, "--loader", "scripted", *flags, command=command, variables=variables)
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log.read_text()

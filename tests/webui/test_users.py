@@ -15,6 +15,7 @@ from modules.store.named_files import remove_named
 from modules.store.paths import UserData
 from tests.support.browser import answer, click, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
+from tests.support.fork_server import FORKING_SERVER
 from tests.support.proxy import reverse_proxy
 from tests.support.scripted_loader import script
 from tests.support.server import Server, error_of, sse_chunks, text_of, wait_until
@@ -30,8 +31,9 @@ def shared(scripted_model, tmp_path_factory):
     accounts = ",".join(map(":".join, PASSWORDS.items()))
     flags = ["--gradio-auth", accounts, "--subpath", "llm", "--allowed-origins", "https://app.test", "--verbose"]
     limits = ["--max-user-queue", "2", "--guest-quota", "1"]
+    folder = tmp_path_factory.mktemp("server")
     with (
-        Server.scripted(tmp_path_factory.mktemp("server"), scripted_model, *flags, *limits) as server,
+        Server.scripted(folder, scripted_model, *flags, *limits, command=FORKING_SERVER) as server,
         reverse_proxy(server.url, stripped="/llm") as port,
     ):
         server.wait_for("ready")
