@@ -33,14 +33,21 @@ def main() -> int:
         "ruff format": [python, "-m", "ruff", "format", "--check"],
         "mypy": [python, "-m", "mypy"],
         "import-linter": [str(environment.python.with_name("lint-imports"))],
-        "pytest": [python, "-m", "pytest", "-n", "2", *selection, *pytest_arguments],
     }
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and two tests run at once.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the tests' many processes compiles the source anew.
-    failed = []
-    for name, command in checks.items():
+    # They run beside the tests, since each would leave a core idle by itself.
+    running = {
+        name: subprocess.Popen(command, cwd=environment.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for name, command in checks.items()
+    }
+    print("==> pytest", flush=True)
+    tests = [python, "-m", "pytest", "-n", "2", *selection, *pytest_arguments]
+    failed = ["pytest"] if subprocess.call(tests, cwd=environment.root) else []
+    for name, process in running.items():
         print(f"==> {name}", flush=True)
-        if subprocess.call(command, cwd=environment.root):
+        sys.stdout.buffer.write(process.communicate()[0])
+        if process.returncode:
             failed.append(name)
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
     return bool(failed)
