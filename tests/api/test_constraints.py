@@ -40,17 +40,17 @@ def test_a_real_model_obeys_each_kind(real_server, fields, pattern):
     assert re.fullmatch(pattern, text_of(real_server.chat("What is the capital of France? One word.", **fields)))
 
 
-def test_a_real_model_finishes_in_budget_only_when_asked(real_server):
+def test_a_real_model_finishes_in_budget_only_when_asked(gguf_server):
     schema = {"type": "array", "items": {"type": "string", "minLength": 3}, "minItems": 4}
-    choice = real_server.chat("List long sayings.", json_schema=schema, max_tokens=24, finish_in_budget="fill").json()
+    choice = gguf_server.chat("List long sayings.", json_schema=schema, max_tokens=24, finish_in_budget="fill").json()
     assert choice["choices"][0]["constraint"] == {"status": "complete", "steered": True}
     assert len(json.loads(choice["choices"][0]["message"]["content"])) >= 4
     assert choice["usage"]["completion_tokens"] <= 24
     assert {"path": "/3", "cause": "filled"} in choice["choices"][0]["altered_values"]
 
 
-def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(real_server):
-    reply = real_server.complete("Is 7 odd or even?\n<think>\n", json_schema=PARITY, reasoning_budget=10).json()
+def test_a_real_model_thinks_in_an_opened_tag_and_then_obeys(gguf_server):
+    reply = gguf_server.complete("Is 7 odd or even?\n<think>\n", json_schema=PARITY, reasoning_budget=10).json()
     assert json.loads(reply["choices"][0]["text"]) in PARITY["enum"]
     assert reply["choices"][0]["reasoning_content"].strip()
 
@@ -185,7 +185,7 @@ def test_a_broken_tool_is_left_out_unless_the_request_needs_it(scripted_server, 
         assert (response.status_code, "tool search" in response.text) == (400, True)
 
 
-def test_a_real_model_obeys_a_schema_inside_lark(real_server):
+def test_a_real_model_obeys_a_schema_inside_lark(gguf_server):
     schema = {"type": "object", "properties": {"city": {"type": "string", "x-quote": True}}, "required": ["city"]}
-    reply = real_server.chat("Which city? I live in Ghent.", grammar=f'start: "Answer: " %json {json.dumps(schema)}')
+    reply = gguf_server.chat("Which city? I live in Ghent.", grammar=f'start: "Answer: " %json {json.dumps(schema)}')
     assert json.loads(text_of(reply).removeprefix("Answer: "))["city"] in "Which city? I live in Ghent."

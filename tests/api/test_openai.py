@@ -23,7 +23,7 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_
 LAST_MESSAGE = "{{ messages[-1].content }}"
 
 
-def test_parse_gives_a_pydantic_model(real_server):
+def test_parse_gives_a_pydantic_model(gguf_server):
     class Capital(pydantic.BaseModel):
         city: Literal["Rome", "Paris", "Oslo"]
         is_in_europe: bool
@@ -32,15 +32,15 @@ def test_parse_gives_a_pydantic_model(real_server):
         {"role": "developer", "content": "Answer in JSON."},
         {"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]},
     ]
-    reply = openai_client(real_server).chat.completions.parse(
+    reply = openai_client(gguf_server).chat.completions.parse(
         model="m", messages=messages, response_format=Capital, temperature=0
     )
     assert isinstance(reply.choices[0].message.parsed, Capital)
 
 
-def test_a_tool_round_trip(real_server):
+def test_a_tool_round_trip(gguf_server):
     chat, messages = (
-        openai_client(real_server).chat.completions,
+        openai_client(gguf_server).chat.completions,
         [{"role": "user", "content": "How is the weather in Paris?"}],
     )
     asked = {"model": "m", "tools": [WEATHER], "temperature": 0, "max_tokens": 60}

@@ -64,7 +64,9 @@ def test_choices_share_their_prompt_and_do_not_count_that_as_cached(client):
     assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (3, 0)
 
 
-def test_a_pydantic_model_is_parsed(client):
+def test_a_pydantic_model_is_parsed(gguf_server):
+    client = openai_client(gguf_server)
+
     class City(pydantic.BaseModel):
         name: str = pydantic.Field(max_length=20)
         size: Literal["small", "large"]
@@ -73,16 +75,17 @@ def test_a_pydantic_model_is_parsed(client):
     assert reply.choices[0].message.parsed.size in ("small", "large")
 
 
-def test_a_completion_stops_at_a_stop_string_or_after_sixteen_tokens(client):
+def test_a_completion_stops_at_a_stop_string_or_after_sixteen_tokens(gguf_server):
+    client = openai_client(gguf_server)
     fields = {"model": "any", "prompt": "1, 2, 3,", "temperature": 0}
     stopped = client.completions.create(**fields, stop=", 6").choices[0]
     assert (stopped.text, stopped.finish_reason) == (" 4, 5", "stop")
     assert client.completions.create(**fields).usage.completion_tokens == 16
 
 
-def test_json_cut_by_the_limit_is_marked_incomplete(real_server):
+def test_json_cut_by_the_limit_is_marked_incomplete(gguf_server):
     schema = {"type": "array", "items": {"type": "string"}, "minItems": 8}
-    choice = real_server.chat("List fruit.", json_schema=schema, max_tokens=5).json()["choices"][0]
+    choice = gguf_server.chat("List fruit.", json_schema=schema, max_tokens=5).json()["choices"][0]
     assert (choice["finish_reason"], choice["constraint"]) == ("length", {"status": "incomplete"})
     with pytest.raises(json.JSONDecodeError):
         json.loads(choice["message"]["content"])
