@@ -1,6 +1,7 @@
 """Marks, the order of the tests, and the shared models and servers.
 
-Some imports are late, so that the GPU tests need neither the model hub nor gradio.
+Some imports are late, so that the GPU tests need neither the model hub nor gradio, and so that the process that only
+hands out the tests does not spend seconds on torch and transformers before the first can start.
 """
 
 # ruff: noqa: PLC0415
@@ -12,15 +13,12 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 from filelock import FileLock
 
 from modules.isolation.channel import GC_THRESHOLD
 from tests.support.back_ends import open_loader
 from tests.support.fork_server import forking_children, running_fork_servers
-from tests.support.local_engine import LocalEngine
 from tests.support.scripted_loader import write_scripted_model
-from tests.support.tiny_models import write_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -64,6 +62,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 
@@ -77,6 +77,8 @@ def _fork_children():
 @pytest.fixture(autouse=True)
 def _keep_torch_threads():
     """The llama.cpp loader sets them for its whole process."""
+    import torch
+
     num_threads = torch.get_num_threads()
     yield
     torch.set_num_threads(num_threads)
@@ -104,11 +106,15 @@ def made_once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests.support.tiny_models import write_model
+
     return functools.cache(lambda kind="byte_level": write_model(tmp_path_factory.mktemp("tiny") / kind, kind))
 
 
 @pytest.fixture(scope="session")
 def tiny_engine(tiny_model):
+    from tests.support.local_engine import LocalEngine
+
     return functools.cache(lambda back_end, kind="byte_level": LocalEngine(open_loader(back_end, tiny_model(kind))))
 
 
@@ -191,4 +197,5 @@ def transformers_server(serve, smollm_folder):
 
 @pytest.fixture(params=["transformers_server", "gguf_server"])
 def real_server(request, smollm_folder):
+    """For what depends on the loader. Other tests take `gguf_server`, which is four times as fast."""
     return request.getfixturevalue(request.param)

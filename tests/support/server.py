@@ -16,10 +16,11 @@ SERVER = (sys.executable, ROOT / "server.py")
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never held"
+        time.sleep(0.02 if waited < 1 else 0.1)  # Asking takes CPU time from the work that is awaited.
     return result
 
 

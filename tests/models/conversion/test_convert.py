@@ -9,6 +9,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from modules.contracts.errors import GramaryeError
 from modules.contracts.loader import ForwardItem
 from modules.models.conversion.convert import convert
+from modules.models.inspection.gguf_header import read_gguf
 from tests.support.back_ends import open_loader
 from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import SPECIAL_TOKENS, edit_json, edit_weights, write_model
@@ -40,7 +41,8 @@ def test_f16_logits_match_transformers(smollm_loader):
 @pytest.mark.parametrize(("quant", "tensor_type"), [("q8_0", "Q8_0"), ("q4_k_m", "Q4_K")])
 def test_a_quantized_model_still_knows_things(smollm_gguf, quant, tensor_type):
     path = smollm_gguf(quant)
-    assert tensor_type in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    tensors = read_gguf(path).tensors.values()  # The gguf package takes seconds over a real vocabulary.
+    assert gguf.GGMLQuantizationType[tensor_type] in {tensor.type_id for tensor in tensors}
     assert "Paris" in LocalEngine(open_loader("llama.cpp", path)).run("The capital of France is", max_tokens=4).text
 
 
