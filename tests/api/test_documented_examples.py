@@ -14,7 +14,7 @@ from itertools import pairwise
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support.fork_server import FORKING_SERVER
+from tests.support.fork_server import QUICK_SERVER
 from tests.support.server import ROOT
 
 START = "python3 scripts/start.py"
@@ -56,6 +56,6 @@ def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, 
             exec(code, {"__name__": "example"})
             output = capsys.readouterr().out
         else:
-            code = code.replace(START, shlex.join(FORKING_SERVER))
+            code = code.replace(START, shlex.join(QUICK_SERVER))
             output = run_shell(code, tmp_path)
         assert (output if isinstance(shown, str) else part_shown(json.loads(output), shown)) == shown, documented

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 from modules.contracts.errors import ErrorCode
-from tests.support.fork_server import FORKING_SERVER
+from tests.support.fork_server import QUICK_SERVER
 from tests.support.scripted_loader import write_scripted_model
 from tests.support.server import Server
 
@@ -87,7 +87,7 @@ def example_of(operation):
 @pytest.mark.slow
 def test_no_request_gives_500_or_an_error_without_a_code(tmp_path, tiny_model):
     flags = ("--model", tiny_model(), "--nowebui", "--ctx-size", "128", "--threads", "1")
-    with Server(tmp_path, *flags, command=FORKING_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
+    with Server(tmp_path, *flags, command=QUICK_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
         worker_pid = server.wait_for("ready")["worker_pid"]
         for operation in operations_of(server):
             if operation.path not in LOADING:
@@ -113,7 +113,7 @@ def test_the_loading_routes_with_local_names_only(tmp_path):
             body = body | {"args": {name: value for name, value in flags.items() if "lora" not in name.lower()}}
         return [body | names]
 
-    with Server(tmp_path, "--nowebui", command=FORKING_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
+    with Server(tmp_path, "--nowebui", command=QUICK_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
         chosen = [operation for operation in operations_of(server) if operation.path in LOADING]
         assert len(chosen) == len(LOADING)
         for operation in chosen:

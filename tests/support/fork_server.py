@@ -2,7 +2,7 @@
 
 A fresh worker spends seconds importing torch, and the tests start hundreds. A fork is still a real process with its
 own pipes, signals and exit status.
-A server or a command that runs as a process starts its children the ordinary way, unless it is `FORKING_SERVER`.
+A server or a command that runs as a process starts its children the ordinary way, unless it is a stand-in below.
 """
 
 import asyncio
@@ -49,21 +49,22 @@ _KIND_BY_MODULE = {
     "modules.models.job_process": "workers",
     "modules.training.trainer": "trainers",
 }
-_FORKING_MAIN = f"""
+_MAIN = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import server, {__name__} as forks
-with forks.forking_children(): sys.exit(server.main())
+with {{}}: sys.exit(server.main())
 """
-# Stands in for `server.py`. Its children come from the test's fork servers, so they are not below it in the process
-# tree, and they lack its PYTHONPATH.
-FORKING_SERVER = (sys.executable, "-c", _FORKING_MAIN)
+# Two stand-ins for `server.py`. The first has its own fork servers, so its children are below it in the process tree.
+# The second uses those of the tests, which have their libraries already, but not its PYTHONPATH.
+FORKING_SERVER = (sys.executable, "-c", _MAIN.format("forks.running_fork_servers(), forks.forking_children()"))
+QUICK_SERVER = (sys.executable, "-c", _MAIN.format("forks.forking_children()"))
 
 
 @contextlib.contextmanager
 def running_fork_servers():
     """Each imports its libraries for the first fork, and ends with the block or when this process dies."""
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get(_FOLDER_VARIABLE)))
         stack.enter_context(mock.patch.dict(os.environ, {_FOLDER_VARIABLE: folder}))
         for kind in _IMPORTS if _IS_SUPPORTED else ():
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
