@@ -38,6 +38,8 @@ class HFTokenizer:
         self.stop_ids = self._find_stop_ids(folder, config, f"{self._template or ''}{template_override or ''}")
         self.special_tokens = self._find_special_tokens()
         self.bos_id, self.wants_bos = self._find_bos(config)
+        if self._template and self.wants_bos and has_processor(folder):
+            self._template = self._with_bos(self._template)
 
     def tokenize(self, text: str) -> list[int]:
         # The batch call lets other threads run; encode() holds the GIL.
@@ -96,6 +98,11 @@ class HFTokenizer:
         text = template.get("default") if isinstance(template, dict) else template
         return text.removeprefix("\ufeff") or None if isinstance(text, str) else None
 
+    def _with_bos(self, template: str) -> str:
+        """A processor adds BOS to a chat whose template leaves it out, as LLaVA's does."""
+        writes_bos = "bos_token" in template or (self.bos_id is not None and self.pieces[self.bos_id] in template)
+        return template if writes_bos else "{{ bos_token }}" + template
+
     def _find_stop_ids(self, folder: Path, config: PreTrainedConfig, templates: str) -> list[int]:
         declared = [self._tokenizer.eos_token_id]
         declared += [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
@@ -117,6 +124,10 @@ class HFTokenizer:
             return with_special[0], True
         bos_id = self._tokenizer.bos_token_id
         return getattr(config, "bos_token_id", None) if bos_id is None else bos_id, False
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
 
 
 def pipeline_steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

@@ -66,6 +66,12 @@ TRANSFORMERS = LoaderSpec(
         LoaderOption("quant_type", "nf4", "The 4-bit type.", ("nf4", "fp4"), ("--quant_type",)),
         LoaderOption("gpu_memory", "", "GiB of weights for each GPU, as in 10,20; the rest is offloaded to the CPU."),
         LoaderOption("cpu_memory", "", "GiB of weights for the CPU; the rest is read from disk at each step."),
+        LoaderOption(
+            "max_picture_size",
+            0,
+            "Shrink a picture's longer side to this many pixels, for fewer tokens; 0 leaves it to the model.",
+            limits=(0, 2**16),
+        ),
         TRUST_REMOTE_CODE,
     ),
     takes_loras=True,

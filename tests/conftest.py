@@ -24,7 +24,11 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_TEST_FOLDERS = ("engine", "loaders", "sampling", "training")
 # A test gets the mark if it uses one of these fixtures, directly or through another.
-FIXTURES_BY_MARK = {"slow": {"small_server"}, "browser": {"browser"}, "model": {"smollm_folder", "minilm_folder"}}
+FIXTURES_BY_MARK = {
+    "slow": {"small_server"},
+    "browser": {"browser"},
+    "model": {"smollm_folder", "minilm_folder", "smolvlm_folder"},
+}
 SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
 
 
@@ -142,6 +146,13 @@ def smollm_loader(smollm_folder, smollm_gguf):
     return functools.cache(
         lambda back_end: open_loader(back_end, smollm_gguf("f16") if back_end == "llama.cpp" else smollm_folder)
     )
+
+
+@pytest.fixture(scope="session")
+def smolvlm_folder():
+    from modules.models.downloads import hub
+
+    return hub.fetch("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,18 @@
 """The transformers loader. It opens a model, tunes it for the device, and picks the fastest runner that is exact."""
 
 import json
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
@@ -15,14 +20,18 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from loaders.hf_tokenizer import HFTokenizer
+from loaders.hf_tokenizer import HFTokenizer, has_processor
 from loaders.memory import fit_context, fitting_tokens
 from loaders.transformers.embedder import token_states
 from loaders.transformers.longrope import CACHES_PER_SLOT, LongRopeRunner, longrope_boundary, longrope_modules
 from loaders.transformers.packed import PackedRunner, can_pack
+from loaders.transformers.picture_processor import BlindError, PictureProcessor
 from loaders.transformers.sequential import SequentialRunner
+from loaders.transformers.vision import Vision, takes_encodings
 from loaders.transformers.weights import Weights
-from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings
+from modules.contracts.generation import cannot_see
+from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings, PictureData, PictureLayout
+from modules.contracts.pictures import Picture
 
 _MIN_TUNED_WEIGHTS = 2**16  # Below this, the call costs more than the product.
 _TUNED_ROWS = range(2, 129)  # For one row, and for many, both forms are equally fast.
@@ -34,11 +43,19 @@ _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 1024
 _CPU_SCAN_TOKENS = 64
 
+_TOWER_WEIGHT = re.compile("vis(ual|ion)")
+
 
 class TransformersLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         trusts_code = bool(settings.options.get("trust_remote_code"))
-        weights = Weights(auto_class(path, trusts_code), path, settings)
+        self._vision: Vision | None = None
+        self.why_blind, processor = "", None
+        try:
+            processor = _open_processor(path, settings)
+        except BlindError as error:
+            self.why_blind = str(error)
+        weights = Weights(AutoModelForImageTextToText if processor else auto_class(path, trusts_code), path, settings)
         self._model, self._device = weights.model, weights.device
         self._decoder = _decoder_of(self._model)
         tune_linear_layers(self._model)
@@ -56,7 +73,13 @@ class TransformersLoader:
         self.vocabulary = self._tokenizer.vocabulary(sequential.logits_width, num_embeddings)
         self.chat_format = self._tokenizer.chat_format()
         self.device = weights.describe()
-        self.warnings: Sequence[str] = list(self._tokenizer.mismatch_warnings(num_embeddings))
+        try:
+            self._vision = self._start_vision(processor, weights) if processor else None
+        except BlindError as error:
+            self.why_blind = str(error)
+        self.sees = self._vision is not None
+        blindness = [cannot_see(self.why_blind).message] if self.why_blind else []
+        self.warnings: Sequence[str] = [*self._tokenizer.mismatch_warnings(num_embeddings), *blindness]
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
         return self._runner.forward(batch)
@@ -77,6 +100,12 @@ class TransformersLoader:
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.tokenize(text)
 
+    def prepare_picture(self, picture: Picture) -> tuple[PictureLayout, PictureData]:
+        return self._require_vision().prepare(picture)
+
+    def encode_picture(self, prepared: Any) -> Generator[None, None, PictureData]:
+        return self._require_vision().encode(prepared)
+
     def embedding_tokens(self, text: str) -> list[int]:
         return self.vocabulary.with_bos(self.tokenize(text))
 
@@ -84,7 +113,26 @@ class TransformersLoader:
         return torch.stack([rows.mean(0) for rows in token_states(self._decoder, batch, self._device)])
 
     def close(self) -> None:
-        del self._runner, self._decoder, self._model
+        del self._runner, self._decoder, self._model, self._vision
+
+    def _require_vision(self) -> Vision:
+        if self._vision is None:
+            raise cannot_see(self.why_blind)
+        return self._vision
+
+    def _start_vision(self, processor: PictureProcessor, weights: Weights) -> Vision:
+        if isinstance(self._runner, LongRopeRunner):
+            boundary = longrope_boundary(self._model.config.get_text_config())
+            raise BlindError(f"With LongRoPE, it sees only in a short context. Load it with --ctx-size {boundary}.")
+        if skipped := weights.skipped_adapter_weights:
+            raise BlindError(f"Its adapter's {skipped[0]} could not be applied. Merge the adapter into the model.")
+        vision = Vision(self._model, self._decoder, self._device, processor, self.vocabulary, self.tokenize)
+        vision.require_exact(self._runner)
+        template = processor.template or self.chat_format.template
+        self.chat_format = replace(
+            self.chat_format, picture_placeholder=processor.placeholder, picture_template=template
+        )
+        return vision
 
     def _choose_runner(self, sequential: SequentialRunner) -> SequentialRunner | PackedRunner | LongRopeRunner:
         model, capacity = self._model, self.capacity
@@ -104,6 +152,34 @@ def auto_class(path: Path, trusts_code: bool) -> Any:
     is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in remote_classes
     is_wrapper = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not is_causal
     return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+
+
+def _open_processor(path: Path, settings: LoadSettings) -> PictureProcessor | None:
+    """None for a model of text alone. A fine-tune may have kept a vision model's config, but not its tower."""
+    trusts_code = bool(settings.options.get("trust_remote_code"))
+    config = json.loads((path / "config.json").read_bytes())
+    class_name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.get("model_type"))
+    if not class_name or not has_processor(path):
+        return None
+    if trusts_code and "AutoModelForCausalLM" in config.get("auto_map", {}):
+        raise BlindError("A model's own code gets no pictures. Load it without --trust-remote-code.")
+    if not takes_encodings(getattr(transformers, class_name)):
+        raise BlindError(
+            f"The transformers loader cannot show pictures to {class_name} with transformers "
+            f"{transformers.__version__}. Try the version in requirements.txt, or a GGUF of the model."
+        )
+    has_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"], class_name) != class_name
+    if has_text_class and not _has_tower(path):
+        return None
+    return PictureProcessor(path, int(settings.options.get("max_picture_size", 0)))
+
+
+def _has_tower(folder: Path) -> bool:
+    for path in folder.glob("*.safetensors"):
+        with suppress(SafetensorError), safe_open(path, "pt") as weights:  # Loading it will report the damage.
+            if any(map(_TOWER_WEIGHT.search, weights.keys())):
+                return True
+    return False
 
 
 def _decoder_of(model: Any) -> Any:

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from loaders.transformers.picture_inputs import Piece, needs_own_pass, picture_arguments
 from loaders.transformers.sequential import SequentialRunner, are_same_logits, trial_tokens
 from modules.contracts.loader import ForwardItem
 
@@ -83,8 +84,13 @@ class PackedRunner:
         self._config = model.config.get_text_config()
         self._caches = [_KvCache() for _ in range(num_slots)]
 
-    @torch.inference_mode()
     def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
+        together = [item for item in batch if not needs_own_pass(item)]
+        logits = iter(self._run_pass(together) if together else ())
+        return [self._run_pass([item])[0] if needs_own_pass(item) else next(logits) for item in batch]
+
+    @torch.inference_mode()
+    def _run_pass(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
         nums_rows = [item.num_logit_rows for item in batch]
         parts = row_layout(batch)
         tokens: list[int] = []
@@ -94,10 +100,15 @@ class PackedRunner:
             cache = self._caches[batch[index].slot]
             spans.append(_Span(cache, cache.num_tokens + part.start, len(part)))
             tokens += batch[index].tokens[part.start : part.stop]
-            positions += range(cache.num_tokens + part.start, cache.num_tokens + part.stop)
+            first = cache.num_tokens + batch[index].position_shift
+            positions += range(first + part.start, first + part.stop)
         numbers = torch.tensor([tokens, positions]).to(self._device, non_blocking=self._device.type == "cuda")
+        inputs = {"position_ids": numbers[1:]}
+        if any(item.pictures for item in batch):
+            pieces = [Piece(batch[index], self._caches[batch[index].slot].num_tokens, part) for index, part in parts]
+            inputs = picture_arguments(self._model, pieces, self._device)
         packing = _Packing(self._config._attn_implementation, spans)
-        logits = self._run_model(numbers[:1], numbers[1:], max(1, sum(nums_rows)), packing)
+        logits = self._run_model(numbers[:1], inputs, max(1, sum(nums_rows)), packing)
         for item in batch:
             self._caches[item.slot].num_tokens += len(item.tokens)
         return list(logits[len(logits) - sum(nums_rows) :].float().split(nums_rows))
@@ -119,18 +130,18 @@ class PackedRunner:
     def save_state(self, slot: int) -> None:
         """Does nothing, since this runner can rewind to any position."""
 
-    def _run_model(self, tokens: Tensor, positions: Tensor, num_logit_rows: int, packing: _Packing) -> Tensor:
+    def _run_model(self, tokens: Tensor, inputs: dict[str, Any], num_logit_rows: int, packing: _Packing) -> Tensor:
         # Set for this pass only, since embeddings use the model's own attention. The public set_attn_implementation
         # walks every module, which is too slow for each step.
         self._config._attn_implementation = _ATTENTION_NAME
         try:
             logits: Tensor = self._model(
                 input_ids=tokens,
-                position_ids=positions,
                 attention_mask=torch.ones_like(tokens),  # Without a mask, transformers adds its own for packed rows.
                 use_cache=False,
                 logits_to_keep=num_logit_rows,
                 packing=packing,
+                **inputs,
             ).logits[0]
         finally:
             self._config._attn_implementation = packing.implementation

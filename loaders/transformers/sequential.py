@@ -16,6 +16,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
 
 from loaders.saved_states import SavedStates
+from loaders.transformers.picture_inputs import Piece, picture_arguments
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem
 
@@ -57,7 +58,7 @@ class SequentialRunner:
             logger.warning("This model cannot continue with several tokens at once, so long prompts will be slow.")
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[Tensor]:
-        return [self._append(self._slots[item.slot], item.tokens, item.num_logit_rows) for item in batch]
+        return [self._append(self._slots[item.slot], item) for item in batch]
 
     @torch.inference_mode()
     def rewind(self, slot: int, num_tokens: int) -> int:
@@ -88,18 +89,29 @@ class SequentialRunner:
             snapshot = _CacheSnapshot(state.cache)
             self._saved.add(slot, state.num_tokens, snapshot, snapshot.num_bytes)
 
-    def _append(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> Tensor:
+    def _append(self, slot: _Slot, item: ForwardItem) -> Tensor:
         if slot.cache is None and self.caches_kv_only:
             slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
+        whole = Piece(item, slot.num_tokens, range(len(item.tokens)))
         if self._takes_chunks or not slot.num_tokens:
-            logits = self._run_model(slot, tokens, max(1, num_logit_rows))
+            logits = self._run_piece(slot, whole, max(1, item.num_logit_rows))
         else:
-            logits = torch.cat([self._run_model(slot, [token], 1) for token in tokens])
-        return logits[len(logits) - num_logit_rows :].float()
+            logits = torch.cat([self._run_piece(slot, whole._replace(tokens=range(i, i + 1)), 1) for i in whole.tokens])
+        return logits[len(logits) - item.num_logit_rows :].float()
 
     @torch.inference_mode()
-    def _run_model(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int) -> Tensor:
-        arguments = {self._cache_argument: slot.cache, "use_cache": True}
+    def _run_piece(self, slot: _Slot, piece: Piece, num_logit_rows: int) -> Tensor:
+        item, inputs = piece.item, {}
+        if item.pictures:
+            inputs = picture_arguments(self._model, [piece], self._device)
+        elif item.position_shift:
+            first = slot.num_tokens + item.position_shift
+            inputs = {"position_ids": torch.arange(first, first + len(piece.tokens), device=self._device)[None]}
+        return self._run_model(slot, item.tokens[piece.tokens.start : piece.tokens.stop], num_logit_rows, **inputs)
+
+    @torch.inference_mode()
+    def _run_model(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int, **inputs: Any) -> Tensor:
+        arguments = {self._cache_argument: slot.cache, "use_cache": True, **inputs}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = num_logit_rows
         input_ids = torch.tensor([tokens]).to(self._device, non_blocking=self._device.type == "cuda")

@@ -43,6 +43,7 @@ class Weights:
         self._offloaded = sorted(places & {"cpu", "disk"} - {self.device.type})
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self._gpus[0] if self._gpus else 0)
+        self.skipped_adapter_weights: list[str] = []  # Those for a vision or audio tower that was not found.
         if settings.loras:
             self._add_adapters(settings.loras, trust)
 
@@ -66,7 +67,7 @@ class Weights:
                 "Make it fit with --load-in-4bit, merge the adapter into it, or use a GGUF of both.",
                 "lora",
             )
-        _apply_adapters(self.model, folders, trust)
+        self.skipped_adapter_weights = _apply_adapters(self.model, folders, trust)
 
     def _placement(self, settings: LoadSettings) -> dict[str, Any]:
         self._free_ram_before = free_ram_bytes()
@@ -189,18 +190,20 @@ def _gibibytes(options: Mapping[str, OptionValue], name: str) -> list[int]:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, name) from None
 
 
-def _apply_adapters(model: Any, folders: Sequence[Path], trust: bool) -> None:
-    """PEFT puts the adapters into the model's own layers, so its wrapper is not kept."""
+def _apply_adapters(model: Any, folders: Sequence[Path], trust: bool) -> list[str]:
+    """PEFT puts the adapters into the model's own layers, so its wrapper is not kept. Returns the skipped weights."""
     peft = importlib.import_module("peft")  # Importing it takes seconds.
-    wrapper, module_names = None, [name for name, _ in model.named_modules()]
+    wrapper, skipped, module_names = None, [], [name for name, _ in model.named_modules()]
     for index, folder in enumerate(folders):
         _refuse_pickles(folder, trust)
-        wrapper = _add_adapter(peft, wrapper or model, module_names, folder, f"adapter{index}")
+        wrapper, unused = _add_adapter(peft, wrapper or model, module_names, folder, f"adapter{index}")
+        skipped += unused
         wrapper.base_model.set_adapter(list(wrapper.peft_config))
     model.eval()
+    return skipped
 
 
-def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, name: str) -> Any:
+def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, name: str) -> tuple[Any, list[str]]:
     advice = "Check that it was trained on this base model."
     config = peft.PeftConfig.from_pretrained(str(folder))
     if config.is_prompt_learning:
@@ -234,7 +237,7 @@ def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, n
             f"The adapter {folder} and this model differ in {len(unmatched)} weights, such as {unmatched[0]}. {advice}"
         )
         raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora")
-    return wrapper
+    return wrapper, sorted(report.unexpected_keys)
 
 
 def _decoder_path(names: Sequence[str]) -> str | None:
