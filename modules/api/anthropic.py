@@ -154,7 +154,7 @@ class CountTokensBody(TranslatedBody, NameChecked):
     def _transcript(self) -> Transcript:
         transcript = Transcript()
         if system := paragraphs([block.text for block in self.system]):
-            transcript.add_text("system", system)
+            transcript.add("system", system)
         for message in shown_messages(self.messages):
             message.add_to(transcript)
         return transcript
@@ -275,8 +275,9 @@ def anthropic_routes(services: Services) -> APIRouter:
 
     async def count_tokens(body: CountTokensBody, request: Request) -> Response:
         chat, engine = body.for_chat(), (await services.host.find(body.model))[1]
-        prompt = await render_prompt_of(services, chat, engine, identity_of(request.scope).user)
-        return JSONResponse({"input_tokens": len(await engine.tokenize(prompt))})
+        user = identity_of(request.scope).user
+        prompt, pictures = await render_prompt_of(services, chat, engine, user)
+        return JSONResponse({"input_tokens": len(await engine.tokenize(prompt, pictures=pictures, user=user))})
 
     router = APIRouter(route_class=AnthropicRoute)
     add_post(router, "/v1/messages", MessagesBody, answer, "Answer a chat in Anthropic's API")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
+from modules.api.content import ContentPart, SentPicture, joined
 from modules.api.translation import (
     MAX_PARTS,
     HostedTool,
@@ -74,11 +75,25 @@ class ToolReferenceBlock(WireModel):
     name: Name = Field(validation_alias=AliasChoices("tool_name", "name"))
 
 
-class MediaBlock(WireModel):
-    type: Literal["image", "document"]
+class ImageSource(WireModel):
+    type: Literal["base64", "url", "file"] = "base64"
+    data: str = ""
+    url: str = ""
 
 
-_AnyResultBlock = TextBlock | ToolReferenceBlock | MediaBlock
+class ImageBlock(WireModel):
+    type: Literal["image"]
+    source: ImageSource
+
+    def read(self) -> SentPicture:
+        return SentPicture("messages", self.source.data, self.source.url, is_file_id=self.source.type == "file")
+
+
+class DocumentBlock(WireModel):
+    type: Literal["document"]
+
+
+_AnyResultBlock = TextBlock | ToolReferenceBlock | ImageBlock | DocumentBlock
 _ResultBlock = Annotated[
     _AnyResultBlock,
     Field(discriminator="type"),
@@ -100,15 +115,20 @@ class ToolResultBlock(WireModel):
         return [block.name for block in self.content if isinstance(block, ToolReferenceBlock)]
 
     def add_to(self, transcript: Transcript) -> None:
-        texts = [
-            block.text if isinstance(block, TextBlock) else transcript.note_unread(block.type)
-            for block in self.content
-            if not isinstance(block, ToolReferenceBlock)
-        ]
+        parts: list[ContentPart] = []
+        for block in self.content:
+            match block:
+                case TextBlock():
+                    parts.append(block.text)
+                case ImageBlock():
+                    parts.append(block.read())
+                case DocumentBlock():
+                    parts.append(transcript.note_unread(block.type))
         if self.loaded_names:
-            texts.append(describe_loaded(self.loaded_names))
+            parts.append(describe_loaded(self.loaded_names))
         prefix = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no flag for that.
-        transcript.add_tool_result(self.tool_use_id, prefix + paragraphs(texts))
+        parts = joined(list(filter(None, parts)), "\n\n")
+        transcript.add_tool_result(self.tool_use_id, *joined([prefix, *parts], ""))
 
 
 class ToolDefinition(WireModel):
@@ -129,8 +149,13 @@ class ToolChangeBlock(WireModel):
     ]
 
 
-_AnyBlock = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolReferenceBlock | ToolChangeBlock
-_BLOCK_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "tool_addition", "tool_removal")
+_AnyBlock = (
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolReferenceBlock | ToolChangeBlock
+)
+_BLOCK_TYPES = (
+    *("text", "image", "thinking", "tool_use", "tool_result"),
+    *("tool_reference", "tool_addition", "tool_removal"),
+)
 _Block = Annotated[_AnyBlock, Field(discriminator="type"), only_types(_BLOCK_TYPES, "A content block", "messages")]
 
 
@@ -152,13 +177,15 @@ class AnthropicMessage(WireModel):
 
     def add_to(self, transcript: Transcript) -> None:
         if not self.content and self.role != "system":
-            transcript.add_text(self.role, "")
+            transcript.add(self.role, "")
         for block in self.content:
             match self.role, block:
                 case _, TextBlock():
-                    transcript.add_text(self.role, block.text)
+                    transcript.add(self.role, block.text)
+                case _, ImageBlock():
+                    transcript.add(self.role, block.read())
                 case _, ToolReferenceBlock():
-                    transcript.add_text(self.role, describe_loaded([block.name]))
+                    transcript.add(self.role, describe_loaded([block.name]))
                 case _, ToolChangeBlock():
                     continue  # It shows in the template's list of tools.
                 case "assistant", ThinkingBlock():

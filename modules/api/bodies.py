@@ -11,12 +11,14 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
+from modules.api.content import ContentPart, SentPicture, joined
 from modules.api.fields import MAX_TOOLS, ConstraintFields, ToolFields, refuse_unsupported_fields, without_nulls
 from modules.compat.chat_fields import PersonaFields
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -172,20 +174,32 @@ class CompletionBody(GenerationBody):
         return [Infill(str(prompt), self.suffix) for prompt in prompts]
 
 
-def _text_of(content: object) -> object:
+def _read_content(content: object) -> str | list[ContentPart]:
+    """A list only if it has pictures."""
+    if content is None or isinstance(content, str):
+        return content or ""
     if not isinstance(content, list):
-        return "" if content is None else content
-    texts = []
-    for part in content:
-        if not isinstance(part, dict):
-            raise ValueError('a content part looks like {"type": "text", "text": "..."}')
-        if part.get("type") not in ("text", "refusal"):
-            message = f"A content part of type {str(part.get('type'))[:100]} cannot be read. Send text only."
-            raise GramaryeError(ErrorCode.UNSUPPORTED, message, "messages")
-        if not isinstance(text := part.get(part["type"], ""), str):
-            raise ValueError("a content part's text is a string")
-        texts.append(text)
-    return "\n".join(texts)
+        raise ValueError("give a string, or a list of content parts")
+    parts = joined(list(map(_read_part, content)), "\n")
+    return parts if any(isinstance(part, SentPicture) for part in parts) else "".join(map(str, parts))
+
+
+def _read_part(part: object) -> ContentPart:
+    if isinstance(part, SentPicture):  # From a request in another API.
+        return part
+    if not isinstance(part, dict):
+        raise ValueError('a content part looks like {"type": "text", "text": "..."}')
+    if part.get("type") == "image_url":
+        image = part.get("image_url")
+        if not isinstance(url := image.get("url") if isinstance(image, dict) else image, str):
+            raise ValueError('a picture looks like {"type": "image_url", "image_url": {"url": "data:..."}}')
+        return SentPicture("messages", url=url)
+    if part.get("type") not in ("text", "refusal"):
+        message = f"A content part of type {str(part.get('type'))[:100]} cannot be read. Send text or image_url."
+        raise GramaryeError(ErrorCode.UNSUPPORTED, message, "messages")
+    if not isinstance(text := part.get(part["type"], ""), str):
+        raise ValueError("a content part's text is a string")
+    return text
 
 
 class FunctionCall(BaseModel):
@@ -209,7 +223,7 @@ class MessageToolCall(BaseModel):
 
 class WireMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | list[dict[str, Any]] | None)] = ""
+    content: Annotated[str | list[ContentPart], PlainValidator(_read_content, str | list[dict[str, Any]] | None)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[MessageToolCall] | None = Field(None, max_length=MAX_TOOLS)
@@ -220,9 +234,8 @@ class WireMessage(BaseModel):
     def _refuse_media(cls, given: Any) -> Any:
         for name in ("images", "audio", "function_call") if isinstance(given, dict) else ():
             if given.get(name):
-                raise GramaryeError(
-                    ErrorCode.UNSUPPORTED, f"A message's {name} cannot be read. Leave it out.", "messages"
-                )
+                advice = "Send each as a content part of type image_url." if name == "images" else "Leave it out."
+                raise GramaryeError(ErrorCode.UNSUPPORTED, f"A message's {name} cannot be read. {advice}", "messages")
         return given
 
     def for_template(self) -> Message:
@@ -253,6 +266,7 @@ class ChatBody(GenerationBody, ToolFields, PersonaFields):
         return Scoring(self.top_logprobs) if self.logprobs or self.top_logprobs else None
 
     def chat(self, data: UserData) -> Chat:
+        """For a body that may have pictures, use `read_chat`."""
         names = {"enable_thinking", "reasoning_effort", "preserve_thinking", "add_generation_prompt"}
         variables = self.chat_template_kwargs | self.model_dump(include=names, exclude_none=True)
         if self.reasoning_effort == "none":

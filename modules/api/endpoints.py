@@ -1,6 +1,7 @@
 """Reads request bodies within limits of size and time, and declares routes that take a JSON body."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from typing import Generic, NoReturn, TypeVar
 
@@ -19,9 +20,15 @@ from modules.isolation.child import first_of
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_CHAT_BYTES = 96 * 2**20  # With the pictures. The largest that can be read takes 86 MiB in base64.
+_CHAT_PATHS = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/messages/count_tokens", "/v1/internal/chat-prompt"),
+)
+_BASE64_START = re.compile(rb'(?:"|;base64,)[A-Za-z0-9+/\\]{256}')
 UPLOAD_PATH = "/page/uploads"
 MAX_UPLOAD_BYTES = 64 * 2**20
-_MAX_BYTES_BY_PATH = {UPLOAD_PATH: MAX_UPLOAD_BYTES, "/login": 2**14}
+_MAX_BYTES_BY_PATH = {UPLOAD_PATH: MAX_UPLOAD_BYTES, "/login": 2**14} | dict.fromkeys(_CHAT_PATHS, MAX_CHAT_BYTES)
 _MAX_UPLOAD_SECONDS = 120  # A client that stalls must not keep its place in the queue for ever.
 
 
@@ -48,11 +55,25 @@ class JsonEndpoint(Generic[Body]):
 
 
 async def read_body(request: Request, body_type: type[Body]) -> Body:
+    body = await read_bytes(request)
+    if route_path(request.scope) in _CHAT_PATHS and not _fits_without_pictures(body):
+        raise body_too_large(request.scope)
     try:
         # This parser also refuses lone surrogates and endless nesting.
-        return body_type.model_validate_json(await read_bytes(request) or b"{}")
+        return body_type.model_validate_json(body or b"{}")
     except ValidationError as error:
         raise invalid_body(error) from error
+
+
+def _fits_without_pictures(body: bytes) -> bool:
+    """Checked before parsing, which costs far more for many small values than for one long string."""
+    position, room = 0, MAX_BODY_BYTES
+    while len(body) - position > room:
+        if not (found := _BASE64_START.search(body, position, position + room)):
+            return False
+        room -= found.end() - position
+        position = body.find(b'"', found.end()) + 1 or len(body)
+    return True
 
 
 async def read_bytes(request: Request) -> bytes:
@@ -84,8 +105,10 @@ def max_body_bytes(scope: Scope) -> int:
 
 
 def body_too_large(scope: Scope) -> GramaryeError:
-    message = f"A request may have at most {max_body_bytes(scope) / 2**20:.2g} MiB. Send less at once."
-    return GramaryeError(ErrorCode.TOO_LARGE, message)
+    limit = f"{max_body_bytes(scope) / 2**20:.2g} MiB"
+    if route_path(scope) in _CHAT_PATHS:
+        limit = f"{MAX_BODY_BYTES >> 20} MiB, or {limit} with its pictures"
+    return GramaryeError(ErrorCode.TOO_LARGE, f"A request may have at most {limit}. Send less at once.")
 
 
 async def wait_for_disconnect(receive: Receive) -> None:

@@ -65,7 +65,7 @@ def model_facts(status: ModelStatus) -> dict[str, object]:
     name = status.name and model_name(status.name)
     facts: dict[str, object] = {"root": name, "status": status.state, "purpose": status.purpose}
     if info := status.info:
-        facts |= {"loader": info.loader, "device": info.device, "loras": status.loras}
+        facts |= {"loader": info.loader, "device": info.device, "loras": status.loras, "vision": info.sees}
         facts |= {"context_length": info.context_length, "embedding_dimensions": info.embedding_width}
     return facts
 

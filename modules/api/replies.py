@@ -13,11 +13,15 @@ from starlette.types import Receive, Scope, Send
 from modules.api.bodies import ChatBody, GenerationBody
 from modules.api.endpoints import wait_for_disconnect
 from modules.api.errors import error_body
+from modules.api.pictures import has_pictures, read_chat
 from modules.contracts.errors import GramaryeError, as_coded
-from modules.contracts.generation import Engine, Event, EventStream, ReplySettings
+from modules.contracts.generation import Engine, Event, EventStream, Finished, ReplySettings
+from modules.contracts.pictures import Picture
+from modules.contracts.users import OWNER
+from modules.conversation.chat import EngineSource, Prompt
 from modules.conversation.result import GenerationResult
 from modules.isolation.child import cancel_all, first_of
-from modules.serving.request_context import model_name, redacted
+from modules.serving.request_context import current_request, model_name, redacted
 from modules.serving.services import Services
 
 Json = dict[str, object]
@@ -68,11 +72,13 @@ async def generate(services: Services, body: GenerationBody, encoder: Encoder) -
         return engine
 
     settings, constraint = body.settings(services.callers_data()), body.constraint()
+    prompts, warnings = await _prompts_of(services, body, get_engine)
     streams = [
         services.generator.generate(get_engine, prompt, _settings_for_choice(settings, index), constraint)
-        for prompt in body.prompts(services.callers_data())
+        for prompt in prompts
         for index in range(body.n)
     ]
+    streams = [_with_warnings(stream, warnings) for stream in streams] if warnings else streams
     encoder.choices = [GenerationResult() for _ in streams]
     if body.stream:
         chunks = _chunks(streams, encoder)
@@ -83,11 +89,33 @@ async def generate(services: Services, body: GenerationBody, encoder: Encoder) -
     return JSONResponse(encoder.whole())
 
 
-async def render_prompt_of(services: Services, body: ChatBody, engine: Engine, user: str) -> str:
-    """The prompt that `generate` would send for this body."""
+async def render_prompt_of(
+    services: Services, body: ChatBody, engine: Engine, user: str
+) -> tuple[str, Sequence[Picture]]:
+    """The prompt that `generate` would send for this body, and the pictures whose marks stand in it."""
     data = services.callers_data()
     settings = replace(body.settings(data), user=user)
-    return (await services.generator.render(engine, body.chat(data), settings, body.constraint())).text
+    chat, _ = await read_chat(body, data, await engine.describe(), services.generator, user)
+    return (await services.generator.render(engine, chat, settings, body.constraint())).text, chat.pictures
+
+
+async def _prompts_of(
+    services: Services, body: GenerationBody, get_engine: EngineSource
+) -> tuple[list[Prompt], list[str]]:
+    """With warnings. Only a request with pictures waits for its model here, to learn whether that can see."""
+    data = services.callers_data()
+    if not (isinstance(body, ChatBody) and has_pictures(body)):
+        return body.prompts(data), []
+    info = await (await get_engine()).describe()
+    user = request.user if (request := current_request()) else OWNER
+    chat, warnings = await read_chat(body, data, info, services.generator, user)
+    return [chat], warnings
+
+
+async def _with_warnings(events: EventStream, warnings: Sequence[str]) -> EventStream:
+    async with aclosing(events):
+        async for event in events:
+            yield replace(event, warnings=(*warnings, *event.warnings)) if isinstance(event, Finished) else event
 
 
 class _ReplyStream(EventSourceResponse):

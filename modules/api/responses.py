@@ -180,7 +180,7 @@ class ResponsesBody(TranslatedBody):
     def _transcript(self) -> Transcript:
         transcript = Transcript()
         if self.instructions:
-            transcript.add_text("system", self.instructions)
+            transcript.add("system", self.instructions)
         for item in self.input:
             item.add_to(transcript, self.tool_set)
         return transcript

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from modules.api.bodies import MAX_MESSAGES
+from modules.api.content import ContentPart, SentPicture, joined
 from modules.api.fields import unsupported
 from modules.api.responses_tools import CUSTOM_ARGUMENT, SEARCH_NAME, Tools, ToolSet
 from modules.api.translation import (
@@ -32,14 +33,28 @@ class InputPart(WireModel):
         return self.refusal if self.type == "refusal" else self.text
 
 
+class ImagePart(WireModel):
+    type: Literal["input_image"]
+    image_url: str = ""
+    file_id: str = ""
+
+    def read(self) -> SentPicture:
+        return SentPicture("input", url=self.image_url, is_file_id=bool(self.file_id))
+
+
 class MediaPart(WireModel):
-    type: Literal["input_image", "input_file", "input_audio"]
+    type: Literal["input_file", "input_audio"]
 
 
-_Part = Annotated[InputPart, only_types(_TEXT_TYPES, "A content part", "input")]
-_Parts = Annotated[list[_Part], Field(max_length=MAX_PARTS), text_as_list("text", str | list[InputPart])]
+_Part = Annotated[
+    InputPart | ImagePart,
+    Field(discriminator="type"),
+    only_types((*_TEXT_TYPES, "input_image"), "A content part", "input"),
+]
+_WireParts = str | list[InputPart | ImagePart]
+_Parts = Annotated[list[_Part], Field(max_length=MAX_PARTS), text_as_list("text", _WireParts)]
 _ResultPart = Annotated[
-    InputPart | MediaPart,
+    InputPart | ImagePart | MediaPart,
     Field(discriminator="type"),
     only_types((*_TEXT_TYPES, *_MEDIA_TYPES), "A content part", "input"),
 ]
@@ -51,8 +66,8 @@ class MessageItem(WireModel):
     content: _Parts
 
     def add_to(self, transcript: Transcript, tools: ToolSet) -> None:
-        text = "".join(part.read() for part in self.content)
-        transcript.add_text("system" if self.role == "developer" else self.role, text)
+        parts = joined([part.read() for part in self.content], "")
+        transcript.add("system" if self.role == "developer" else self.role, *parts)
 
 
 class PayloadPart(WireModel):
@@ -81,7 +96,7 @@ class AgentMessageItem(WireModel):
     content: list[_AgentPart] = Field(max_length=MAX_PARTS)
 
     def add_to(self, transcript: Transcript, tools: ToolSet) -> None:
-        transcript.add_text("user", "".join(part.read() for part in self.content))
+        transcript.add("user", "".join(part.read() for part in self.content))
 
 
 class _NamedCallItem(WireModel):
@@ -109,13 +124,13 @@ class CustomCallItem(_NamedCallItem):
 class CallOutputItem(WireModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Name | None = None
-    output: Annotated[list[_ResultPart], Field(max_length=MAX_PARTS), text_as_list("text", str | list[InputPart])]
+    output: Annotated[list[_ResultPart], Field(max_length=MAX_PARTS), text_as_list("text", _WireParts)]
 
     def add_to(self, transcript: Transcript, tools: ToolSet) -> None:
         """Each part gets a line of its own, or the results 1 and 2 would read as 12."""
-        texts = [p.read() if isinstance(p, InputPart) else transcript.note_unread(p.type) for p in self.output]
-        lines = [*(text.removesuffix("\n") for text in texts[:-1]), *texts[-1:]]
-        transcript.add_tool_result(self.call_id, "\n".join(lines))
+        parts = [transcript.note_unread(p.type) if isinstance(p, MediaPart) else p.read() for p in self.output]
+        lines: list[ContentPart] = [part.removesuffix("\n") if isinstance(part, str) else part for part in parts[:-1]]
+        transcript.add_tool_result(self.call_id, *joined([*lines, *parts[-1:]], "\n"))
 
 
 class SearchCallItem(WireModel):

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from modules.api.bodies import ChatBody
+from modules.api.content import ContentPart, joined
 from modules.api.errors import invalid_body
 from modules.api.fields import unsupported, without_nulls
 from modules.api.openai import constraint_field, warnings_field
@@ -137,7 +138,7 @@ def describe_loaded(names: Sequence[str]) -> str:
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[ContentPart] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[object] = field(default_factory=list)
     call_id: str | None = None
@@ -150,8 +151,8 @@ class Transcript:
         self.warnings: list[str] = []
         self._turns: list[_Turn] = []
 
-    def add_text(self, role: str, text: str) -> None:
-        self._turn_of(role).texts.append(text)
+    def add(self, role: str, *parts: ContentPart) -> None:
+        self._turn_of(role).parts += parts
 
     def add_reasoning(self, text: str) -> None:
         self._turn_of("assistant").reasoning.append(text)
@@ -159,22 +160,25 @@ class Transcript:
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
         self._turn_of("assistant").calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def add_tool_result(self, call_id: str | None, result: str) -> None:
-        self._turns.append(_Turn("tool", [result], call_id=call_id))
+    def add_tool_result(self, call_id: str | None, *parts: ContentPart) -> None:
+        self._turns.append(_Turn("tool", list(parts), call_id=call_id))
 
     def note_unread(self, kind: str) -> str:
-        """Returns what the model reads in place of a picture or a file that a tool gave.
+        """Returns what the model reads in place of a file or a sound that a tool gave.
 
         A refusal would end an agent's session for good, since it sends the same result with every later request.
         """
-        self.warnings.append(f"A tool's result held content of type {kind}, which was left out. Only text is read.")
-        return f"[Content of type {kind} was left out here, since you can read only text.]"
+        self.warnings.append(f"A tool's result held content of type {kind}, which was left out, since it is not read.")
+        return f"[Content of type {kind} was left out here, since you cannot read that.]"
 
     def messages(self) -> list[dict[str, object]]:
         return [
             {
                 "role": turn.role,
-                "content": paragraphs(turn.texts),
+                "content": [
+                    {"type": "text", "text": part} if isinstance(part, str) else part
+                    for part in joined(list(filter(None, turn.parts)), "\n\n")
+                ],
                 "reasoning_content": paragraphs(turn.reasoning),
                 "tool_calls": turn.calls,
                 "tool_call_id": turn.call_id,

@@ -17,6 +17,7 @@ from modules.api.replies import render_prompt_of
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.contracts.parameters import SamplingParams
+from modules.contracts.pictures import with_marks_named
 from modules.models.locate import list_models
 from modules.models.settings import validate_settings
 from modules.serving.hosted_model import LoadRequest
@@ -151,7 +152,8 @@ class TokenRoutes:
 
     async def chat_prompt(self, body: ChatBody, request: Request) -> Response:
         engine, user = await self._engine(body.model), identity_of(request.scope).user
-        return JSONResponse({"prompt": await render_prompt_of(self._services, body, engine, user)})
+        prompt, _ = await render_prompt_of(self._services, body, engine, user)
+        return JSONResponse({"prompt": with_marks_named(prompt)})
 
     async def stop_generation(self, request: Request) -> Response:
         self._services.host.stop_replies(identity_of(request.scope).user)

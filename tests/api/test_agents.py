@@ -298,15 +298,16 @@ def test_another_agents_message_is_read():
     assert turns(chat)[-2:] == [("system", "You are the reader."), ("user", "From the lead: Count the files.")]
 
 
-def test_a_picture_from_a_tool_is_named_to_the_model_and_the_caller():
+def test_a_file_from_a_tool_is_named_to_the_model_and_the_caller():
     result = {
         "type": "function_call_output",
         "call_id": "1",
-        "output": [{"type": "input_image", "image_url": "data:,"}],
+        "output": [{"type": "input_file", "file_data": "data:,"}],
     }
-    for chat, warnings in (from_codex(result), from_claude(*used("Find", {"type": "image", "source": {}}))):
-        assert "image was left out" in turns(chat)[-1][1]
-        assert "image, which was left out" in warnings[0]
+    document = used("Find", {"type": "document", "source": {}})
+    for kind, (chat, warnings) in {"input_file": from_codex(result), "document": from_claude(*document)}.items():
+        assert f"{kind} was left out" in turns(chat)[-1][1]
+        assert f"{kind}, which was left out" in warnings[0]
 
 
 @pytest.mark.parametrize(
