@@ -1,6 +1,7 @@
 """Reads what a model is to be trained on: a file or a folder of chats or texts, or the user's saved chats."""
 
 import re
+import stat
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -56,7 +57,8 @@ def read_dataset(path: Path) -> Dataset:
         if path.is_dir():
             _read_folder(path, collector)
         elif not _read_file(path, name, collector):
-            _read_table(open_table(path), name, collector)  # It names the kind of file that it refuses.
+            kind = other_format(read_head(path)) if path.is_file() else "a pipe or a device"
+            raise UnusableFileError(f"it is {kind or 'a binary file'}. Save it as text, JSON Lines, CSV or XLSX.")
     return collector.dataset(f"{name} has nothing to learn. Give chats with replies, or some text.")
 
 
@@ -133,7 +135,7 @@ def _read_folder(folder: Path, collector: _Collector) -> None:
 
 def _read_file(path: Path, name: str, collector: _Collector) -> bool:
     """False if the file is neither a table, a document nor text."""
-    if not path.is_file():
+    if not stat.S_ISREG(path.stat().st_mode):
         return False
     head = read_head(path)
     if path.suffix.lower() not in _TABLE_SUFFIXES and not is_document(path.name, head):
