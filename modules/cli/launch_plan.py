@@ -25,7 +25,7 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     registry = Registry()
     flags = parse_arguments(arguments, registry)
     for_cluster = ["ray"] * bool(cluster_settings(flags))
-    if flags.command == "extract":
+    if flags.command in ("extract", "train"):
         model = flags.model or last_main_model(UserData(flags.user_data_dir))
         needed = _extras_for(model, main_model_values(flags, registry), planner_for(flags, registry)) if model else []
         return {"flags": [], "extras": needed + for_cluster}

@@ -22,6 +22,11 @@ class Vocabulary:
         is_wanted = self.wants_bos and token_ids[:1] != [self.bos_id]
         return [self.bos_id, *token_ids] if is_wanted and self.bos_id is not None else token_ids
 
+    def tool_tokens(self) -> tuple[str, ...]:
+        """The tags for tool use."""
+        tags = (piece.decode(errors="replace") for piece in self.token_bytes if piece.startswith(b"<|tool"))
+        return (*tags, *(name for name in self.special_tokens.values() if name.startswith("<|tool")))
+
     def written(self, token_id: int) -> bytes:
         """A token's text, or its name if it is special."""
         piece = self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""

@@ -29,7 +29,6 @@ from modules.contracts.generation import (
     TokenScore,
 )
 from modules.contracts.loader import Embedder, Loader, LoadPlan, PictureReader
-from modules.contracts.vocabulary import Vocabulary
 from modules.engine.admission import Admission
 from modules.engine.decode_loop import DecodeLoop
 from modules.engine.embed_loop import EmbedJob, EmbedLoop
@@ -151,7 +150,7 @@ class Worker:
             raise TypeError(f"{type(model).__name__} lacks part of the Loader contract; docs/loaders.md lists it")
         chat_format = chat_format.overridden_by(self._settings.chat_template)
         if isinstance(model, Loader):
-            chat_format = replace(chat_format, tool_tokens=_tool_tokens(model.vocabulary))
+            chat_format = replace(chat_format, tool_tokens=model.vocabulary.tool_tokens())
         if self._settings.context_length > context:
             warnings.append(f"--ctx-size is lowered to {context}, the most that this model takes.")
         width = model.embedding_capacity.width if isinstance(model, Embedder) else None
@@ -236,8 +235,3 @@ class MessageBuffer:
         messages, self._messages, self._due = self._messages, [], math.inf
         if messages:
             self._send(*messages)
-
-
-def _tool_tokens(vocabulary: Vocabulary) -> tuple[str, ...]:
-    tags = (piece.decode(errors="replace") for piece in vocabulary.token_bytes if piece.startswith(b"<|tool"))
-    return (*tags, *(name for name in vocabulary.special_tokens.values() if name.startswith("<|tool")))

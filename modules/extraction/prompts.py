@@ -72,7 +72,7 @@ class PromptBuilder:
         self.settings, self._system = recipe.settings, recipe.system
         self._is_taught = recipe.taught is not None
         if self._is_taught:
-            self.settings = replace(recipe.settings, show_schema=False)
+            self.settings = replace(recipe.settings, show_schema=False, reasoning_budget=0)
         elif self.schema and isinstance(self.format, QuoteListFormat):  # The list's own schema would say nothing.
             self.settings = replace(recipe.settings, show_schema=False)
             task = _describe_quote_list(self.schema) if recipe.shows_schema else ""

@@ -7,6 +7,7 @@ import queue
 import random
 import threading
 import traceback
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -53,8 +54,9 @@ def _encode(task: TrainerTask) -> tuple[list[TokenSequence], list[list[TokenSequ
     trust = bool(loading.options.get("trust_remote_code"))
     config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
     tokenizer, size = HFTokenizer(path, config, trust, loading.chat_template), config.get_text_config().vocab_size
-    chat_format = tokenizer.chat_format().overridden_by(loading.chat_template)
-    encoder = SampleEncoder(chat_format, tokenizer.tokenize, tokenizer.vocabulary(size, size), task.settings.max_length)
+    vocabulary, chat_format = tokenizer.vocabulary(size, size), tokenizer.chat_format()
+    chat_format = replace(chat_format.overridden_by(loading.chat_template), tool_tokens=vocabulary.tool_tokens())
+    encoder = SampleEncoder(chat_format, tokenizer.tokenize, vocabulary, task.settings.max_length)
     groups = [encoder.encode(sample, task.variables) for sample in task.samples]
     if task.kind == "examples":
         return [sequence for group in groups for sequence in group], [], encoder.notes
