@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 from PIL import Image
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from modules.contracts.errors import ErrorCode, GramaryeError

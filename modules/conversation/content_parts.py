@@ -30,14 +30,17 @@ def roles_needing_parts(chat_format: ChatFormat, render: Render) -> frozenset[st
 
     roles: set[str] = set()
 
-    def shows(role: str, content: object) -> bool:
-        message, question = {"role": role, "content": content}, {"role": "user", "content": _BEFORE}
+    def text_with(role: str, content: object) -> str:
+        message: Message = {"role": role, "content": content}
+        question: Message = {"role": "user", "content": _BEFORE}
         chat = {"user": [message], "system": [message, question]}.get(role, [question, message])
-        text = _tried(render, chat_format, with_text_parts(chat, roles))
-        return re.search(f"(?<![\"']){_AFTER}", text) is not None  # In quotes, it is only a dump of the list.
+        return _tried(render, chat_format, with_text_parts(chat, roles))
 
     for role in ("user", "system", "assistant", "tool") if "text" in (chat_format.template or "") else ():
-        if shows(role, [_text_part(_AFTER)]) and not shows(role, _AFTER):
+        # In quotes, it is only a dump of the list.
+        if _AFTER not in text_with(role, _AFTER) and re.search(
+            f"(?<![\"']){_AFTER}", text_with(role, [_text_part(_AFTER)])
+        ):
             roles.add(role)
     return frozenset(roles)
 

@@ -37,6 +37,7 @@ from modules.sampling.masks import TokenFilter, text_token_mask
 
 MAX_BEGUN_CHARACTERS = 200_000  # The Earley parser needs a few seconds for this many.
 _MAX_SHOWN_CHARACTERS = 30
+_MAX_COUNTED_TOKENS = 2**22  # A short text can repeat a picture's mark very often.
 # Wherever a grammar allows many tokens, it usually allows one of these.
 _PROBE_PIECES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
 
@@ -70,9 +71,13 @@ class Admission:
     def tokenize_with_pictures(
         self, text: str, pictures: Sequence[Picture], user: str, on_progress: Callable[[], None]
     ) -> list[int]:
-        return self._prompt_tokenizer.picture_tokenizer().tokenize(
-            text, pictures, user, self._tokenize, lambda _: on_progress()
-        )[0]
+        def on_picture(num_tokens: int) -> None:
+            if num_tokens > _MAX_COUNTED_TOKENS:
+                message = f"With its pictures, the prompt has more than {_MAX_COUNTED_TOKENS:,} tokens. Send fewer."
+                raise GramaryeError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
+            on_progress()
+
+        return self._prompt_tokenizer.picture_tokenizer().tokenize(text, pictures, user, self._tokenize, on_picture)[0]
 
     def admit(self, request: GenerationRequest, on_progress: Callable[[], None] = lambda: None) -> RequestState:
         """`on_progress` is called after each picture."""

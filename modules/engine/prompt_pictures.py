@@ -33,7 +33,7 @@ class PromptPictures:
         find_encoding: Callable[[Picture], PictureData | None],
         encode: Callable[[Picture], Generator[None, None, PictureData]],
     ) -> None:
-        self.awaited: Picture | None = None  # The next chunk cannot run until this is encoded.
+        self.awaited: Picture | None = None  # The prefill cannot pass it until it is encoded.
         self.encode = encode
         self._find_encoding = find_encoding
         self._encodings: dict[str, PictureData] = {}  # By digest.
@@ -56,16 +56,19 @@ class PromptPictures:
         around = self._overlapping(position, position)
         return next((range(each.start, each.end) for each in around if each.span.is_indivisible), None)
 
-    def gather(self, start: int, end: int) -> bool:
-        """Takes hold of the encodings that these tokens need. If one is missing, it is awaited instead."""
-        needed = {each.picture.digest: each.picture for each in self._overlapping(start, end)}
-        self._encodings = {digest: held for digest, held in self._encodings.items() if digest in needed}
-        for digest, picture in needed.items():
-            if (encoding := self._encodings.get(digest) or self._find_encoding(picture)) is None:
-                self.awaited = picture
-                return False
-            self._encodings[digest] = encoding
-        return True
+    def gather(self, start: int, end: int) -> int:
+        """Takes hold of the encodings that these tokens need, and returns how many of the tokens can be computed.
+
+        The first picture that has no encoding is awaited.
+        """
+        to_come = {each.picture.digest for each in self._spans[self._num_ended(start) :]}
+        self._encodings = {digest: held for digest, held in self._encodings.items() if digest in to_come}
+        for each in self._overlapping(start, end):
+            if (encoding := self._encodings.get(each.picture.digest) or self._find_encoding(each.picture)) is None:
+                self.awaited = each.picture
+                return max(0, each.start - start)
+            self._encodings[each.picture.digest] = encoding
+        return end - start
 
     def receive(self, picture: Picture, encoding: PictureData) -> None:
         self._encodings[picture.digest], self.awaited = encoding, None

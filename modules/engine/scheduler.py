@@ -167,12 +167,13 @@ class Scheduler:
         ready = [
             sequence
             for sequence in alone[:1] or self._slots
-            if sequence.num_pending and not (sequence.needs_prefix_lookup or sequence.awaits_picture)
+            if sequence.num_pending and not sequence.needs_prefix_lookup
         ]
+        if any(not (each.is_throttled or each.awaits_picture) for each in ready):
+            ready = [each for each in ready if not each.is_throttled]
         # Shortest first, so that a long prefill does not hold up decoding.
-        for sequence in sorted([each for each in ready if not each.is_throttled] or ready, key=self._priority):
-            start, count = sequence.num_cached, min(budget, sequence.num_pending)
-            if count > 0 and (sequence.pictures is None or sequence.pictures.gather(start, start + count)):
+        for sequence in sorted(ready, key=self._priority):
+            if budget > 0 and (count := self._num_computable(sequence, min(budget, sequence.num_pending))):
                 batch[sequence] = self._next_chunk(sequence, count)
                 budget -= len(batch[sequence].tokens)
         return batch
@@ -182,6 +183,13 @@ class Scheduler:
         return min(
             self._max_batch_tokens - num_scheduled, self._num_free_cache_tokens() - self._prefix_cache.num_tokens
         )
+
+    def _num_computable(self, sequence: Sequence, max_tokens: int) -> int:
+        """The tokens before an awaited picture get a pass of their own only if others may be waiting to copy them."""
+        if sequence.pictures is None:
+            return max_tokens
+        count = sequence.pictures.gather(sequence.num_cached, sequence.num_cached + max_tokens)
+        return count if count == max_tokens or any(other.needs_prefix_lookup for other in self._slots) else 0
 
     def _next_chunk(self, sequence: Sequence, max_tokens: int) -> ForwardItem:
         slot, start = self._slots[sequence], sequence.num_cached

@@ -134,6 +134,19 @@ def test_other_replies_go_on_during_an_encoding_which_ends_with_its_request(tmp_
     assert encoded(tmp_path) == [DOG.digest]
 
 
+def test_a_request_that_shares_the_text_before_a_picture_does_not_wait_for_its_encoding(tmp_path):
+    loader = engine_in(tmp_path, encoder_steps=10**6).loader
+    loader.capacity = replace(loader.capacity, rewinds_anywhere=True)
+    loader.copy_prefix = lambda source, target, count: loader.slots[target].extend(loader.slots[source][:count])
+    engine, start = LocalEngine(loader), script("shared")[:-1]
+    engine.outcomes = {0: Outcome(), 1: Outcome()}
+    for job_id, each in enumerate([asking(start, CAT, "\n"), request(f"{start}\n", drafts=False)]):
+        engine.loop.add(job_id, engine.admission.admit(each))
+        for _ in range(12):
+            engine.loop.step()
+    assert (engine.outcomes[1].text, engine.outcomes[1].finished.usage.num_cached_tokens) == ("shared", len(start))
+
+
 @pytest.mark.parametrize(("fault", "code"), [("type_error", "generation_failed"), ("memory", "out_of_memory")])
 def test_an_encoders_failure_reaches_only_its_own_request(tmp_path, fault, code):
     engine = engine_in(tmp_path, encoder_fault=fault)
