@@ -32,7 +32,7 @@ _ROUTE_PERMISSIONS = {
         *("/page/pictures/{digest}", "/page/pictures/{digest}/thumbnail"),
         *("/page/notebook/draft", "/page/notebook/replies/{ticket}", "/page/notebook/replies/{ticket}/stop"),
         *("/page/extract/progress", "/page/extract/results/{suffix}"),
-        *("/page/extract/records", "/page/extract/records/{position}"),
+        *("/page/extract/records", "/page/extract/records/{position}", "/page/extract/records/{position}/picture"),
         # The routes of Gradio that the page needs. Each event handler checks its own permission.
         *("/", "/config", "/theme.css", "/favicon.ico", "/manifest.json", "/assets/{path:path}", "/static/{path:path}"),
         *("/svelte/{path:path}", "/gradio_api/info", "/gradio_api/app_id", "/gradio_api/heartbeat/{session_hash}"),

@@ -10,6 +10,8 @@ from cachetools import LRUCache
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, StrictInt
 
+from starlette.responses import Response
+
 from modules.api.access import identity_of
 from modules.api.endpoints import read_body
 from modules.contracts.constraints import Constraint
@@ -21,12 +23,14 @@ from modules.extraction.examples import record_schema
 from modules.extraction.journal import Record
 from modules.extraction.recipe import digest, named_columns
 from modules.extraction.record_schema import RecordSchema
+from modules.extraction.tables.picture_files import picture_of, shows_picture
 from modules.extraction.violations import Violation, find_violations
 from modules.serving.services import Services
 from modules.webui.extract.record_index import Order, RecordIndex, RecordListing, Shown, State
 from modules.webui.extract.review_views import RowView, TableView, sources_of
 from modules.webui.extract.runs import Run, Runs
 from modules.webui.markup import render
+from modules.webui.routes import picture_response
 
 _RECORDS_PER_PAGE = 50
 _MAX_OPEN_RUNS = 32
@@ -91,6 +95,7 @@ class ReviewRoutes:
         self.router = APIRouter(include_in_schema=False)
         self.router.get("/page/extract/records")(self.records)
         self.router.post("/page/extract/records/{position}")(self.row)
+        self.router.get("/page/extract/records/{position}/picture")(self.picture)
 
     async def records(
         self,
@@ -128,6 +133,22 @@ class ReviewRoutes:
                 return await self._answer(request, run, review, position, asked)
         async with run.lock, review.lock:  # The run's files stay where they are while a correction is saved.
             return await self._answer(request, run, review, position, asked)
+
+    async def picture(self, request: Request, position: int, version: str) -> Response:
+        """`version` names the row's input, since by now another window may have opened another job."""
+        (run, review), user = await self._review_of(request), identity_of(request.scope).user
+
+        def read_input() -> dict[str, Any]:
+            review.index.refresh()
+            return review.index.record(position)["input"]
+
+        async with review.lock:
+            values = await asyncio.to_thread(read_input)
+        if digest(values) == version:
+            source = await asyncio.to_thread(run.require_input)
+            if picture := await picture_of(values, source, self._services.generator.pictures, user):
+                return picture_response(picture.data)
+        raise GramaryeError(ErrorCode.NOT_FOUND, "The open job has no such picture. Open the row again.")
 
     async def _answer(
         self, request: Request, run: Run, review: _Review, position: int, asked: _RowRequest
@@ -191,7 +212,7 @@ class _OpenRow:
 
     def view(self, middles: dict[str, int], problem: str = "", violation: Violation | None = None) -> dict[str, Any]:
         state = self._index.state(self._position)
-        view = RowView(self.original, self.editor, self._sources, middles, violation)
+        view = RowView(self.original, self.editor, self._sources, middles, violation, self._picture_address())
         return {
             "seen": self.seen,
             "problem": problem,
@@ -201,6 +222,10 @@ class _OpenRow:
             "source": render("review", "source", view),
             "fields": render("review", "fields", view),
         }
+
+    def _picture_address(self) -> str:
+        values = self.original["input"]
+        return f"page/extract/records/{self._position}/picture?version={digest(values)}" * shows_picture(values)
 
     def _reload(self) -> None:
         self._index.note_correction(self.original)

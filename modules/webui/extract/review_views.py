@@ -10,6 +10,7 @@ from modules.extraction.editing import RecordEditor, Slot, cell_of, value_at, va
 from modules.extraction.evidence import FieldEvidence, doubtful_fields
 from modules.extraction.journal import Record
 from modules.extraction.record_schema import RecordSchema, is_empty, pointer_of
+from modules.extraction.tables.picture_files import PICTURE_COLUMN, is_reference
 from modules.extraction.tables.table import column_key
 from modules.extraction.violations import Violation, field_name
 from modules.webui.extract.marks import excerpt
@@ -52,7 +53,7 @@ class TableView:
             is_corrected = correction is not None and keys in correction["corrected"]
             text = _cell_text(value_at(record["output"], keys))
             cells.append(Cell(pointer_of(tuple(keys)), text, is_doubtful, is_corrected))
-        inputs = [_cell_text(record["input"].get(name)) for name in self.inputs]
+        inputs = ["(a picture)" if is_reference(cell) else _cell_text(cell) for cell in map(record["input"].get, self.inputs)]
         return TableRow(inputs, cells, record["error"]["message"] if record["error"] else "")
 
 
@@ -81,7 +82,11 @@ class RowView:
         sources: Mapping[str, str],
         middles: Mapping[str, int],
         violation: Violation | None,
+        picture_address: str = "",
     ) -> None:
+        """If the row stands for a picture, that is shown in place of the cell that refers to it."""
+        self.picture_address, self.picture_name = picture_address, _cell_text(original["input"].get("file"))
+        hidden = {PICTURE_COLUMN} if picture_address else set()
         self._original, self._editor, self._violation = original, editor, violation
         self._colours: dict[object, int] = {}
         self._doubtful = set(doubtful_fields(editor.fields))
@@ -94,8 +99,9 @@ class RowView:
         self.excerpts = [
             excerpt(column, text, marked, middles.get(column, 0), page_starts.get(column, ()))
             for column, text in sources.items()
+            if column not in hidden
         ]
-        others = islice((name for name in original["input"] if name not in sources), _MAX_COLUMNS)
+        others = islice((name for name in original["input"] if name not in sources and name not in hidden), _MAX_COLUMNS)
         self.other_cells = {name: _cell_text(original["input"][name]) for name in others}
 
     def _field(self, slot: Slot) -> FieldView:

@@ -34,7 +34,7 @@ export class RowDialog {
     this.#fields.addEventListener("focusin", ({ target }) => this.#isRendering || this.#activate(target.closest(".field")));
     this.#fields.addEventListener("focusout", () => this.#isRendering || this.#saveTyped());
     // On the document, since a click on the text leaves nothing in the dialog with the focus.
-    document.addEventListener("keydown", (event) => this.isOpen && !document.querySelector("dialog.question") && this.#key(event));
+    document.addEventListener("keydown", (event) => this.isOpen && !document.querySelector("dialog.question, dialog.picture") && this.#key(event));
     document.addEventListener("selectionchange", () => this.isOpen && this.#showSelection());
     addEventListener("beforeunload", (event) => this.isOpen && (this.#unsaved.length || this.#typed().length) && event.preventDefault());
   }
@@ -299,7 +299,7 @@ export class RowDialog {
     this.#seen = seen;
     this.#find("h2").innerHTML = title;
     this.#find(".place").textContent = at < 0 ? "" : place.join(" of ");
-    this.#find(".advice").textContent = outcome === "saved" ? saved : ADVICE;
+    this.#find(".advice").textContent = outcome === "saved" ? saved : source.includes('class="excerpt"') ? ADVICE : "";
     this.#find("[data-do=previous]").disabled = this.#table.start + at === 0;
     this.#find("[data-do=revert]").hidden = !canRevert;
     this.#showUndo();

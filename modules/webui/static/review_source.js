@@ -1,4 +1,6 @@
-// The source pane of the review: its marks, and the text that the user selects in it.
+// The source pane of the review: its picture, its marks, and the text that the user selects in it.
+import { create } from "./page.js";
+import { enlargeOnClick } from "./pictures.js";
 
 export class SourcePane {
   middles = {}; // For each long cell, the offset around which it is shown.
@@ -10,6 +12,8 @@ export class SourcePane {
 
   constructor(element) {
     this.#element = element;
+    enlargeOnClick(element);
+    element.addEventListener("error", ({ target }) => explainMissing(target), { capture: true });
     element.addEventListener("pointerdown", () => (this.#isPressed = true));
     for (const type of ["pointerup", "pointercancel"]) {
       addEventListener(type, () => {
@@ -71,4 +75,11 @@ export class SourcePane {
     this.#waiting = null;
     this.highlight(this.#active);
   }
+}
+
+/** An image does not tell why it failed, so this asks again. */
+async function explainMissing(image) {
+  const answer = await fetch(image.src).then((response) => response.json()).catch(() => null);
+  const textContent = answer?.error?.message ?? "The picture did not arrive. Reload the page.";
+  image.closest("a").replaceWith(create("div", { className: "notice warning", role: "note", textContent }));
 }

@@ -1,4 +1,4 @@
-"""Pictures in the Chat tab, through the events and routes that a browser uses. The model names those that it sees."""
+"""Pictures in chats and in the review, through the page's events and routes. The model names those that it sees."""
 
 import base64
 import html
@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from modules.extraction.journal import JobFile, Journal
+from modules.extraction.tables.reading import open_table
 from modules.webui.chat import composer
 from modules.webui.chat import pictures as chat_pictures
 from tests.support.browser import click, upload
@@ -277,6 +279,24 @@ def test_a_model_that_cannot_see_says_so_and_the_chat_goes_on(server, models, an
         ann.send("And this?")
         assert ("This model cannot see pictures" in ann.problem, len(ann.messages())) == (True, 4)
     assert ann.send("And this?") == "Saw 64x48,30x90."
+
+
+def test_the_review_shows_a_records_picture_to_the_jobs_user_alone(server, bob):
+    (folder := server.data / "extraction/input/texts").mkdir(parents=True)
+    for name, data in {"a.png": WIDE, "b.pdf": noise(9, "PDF"), "c.txt": b"Text"}.items():
+        (folder / name).write_bytes(data)
+    records = [{"input": row.values, "output": {"total": 3}, "error": None} for row in open_table(folder).rows()]
+    journal = Journal(server.data / "extraction/results.jsonl")
+    journal.path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    journal.write_job(JobFile(made_from={}, rows=len(records)))
+
+    sources = [server.http.post(f"/page/extract/records/{position}", json={}).json()["source"] for position in range(3)]
+    [photo], [scan], none = (re.findall('<img src="(.*?)"', source) for source in sources)
+    assert ('alt="Picture: b.pdf#page=1"' in sources[1], "[picture" in "".join(sources), none) == (True, False, [])
+    assert [Image.open(io.BytesIO(server.http.get(each).content)).size for each in (photo, scan)] == [(64, 48), (1024, 1024)]
+    assert error_of(bob.http.get(photo)) == error_of(server.http.get(photo.replace("/0/", "/1/"))) == (404, "not_found")
+    next(server.data.rglob("a.png")).write_bytes(TALL)
+    assert "a.png cannot be used: it has changed" in server.http.get(photo).json()["error"]["message"]
 
 
 HAND_OVER = """(box, [kind, name, bytes]) => {
