@@ -293,7 +293,10 @@ def test_the_review_shows_a_records_picture_to_the_jobs_user_alone(server, bob):
     sources = [server.http.post(f"/page/extract/records/{position}", json={}).json()["source"] for position in range(3)]
     [photo], [scan], none = (re.findall('<img src="(.*?)"', source) for source in sources)
     assert ('alt="Picture: b.pdf#page=1"' in sources[1], "[picture" in "".join(sources), none) == (True, False, [])
-    assert [Image.open(io.BytesIO(server.http.get(each).content)).size for each in (photo, scan)] == [(64, 48), (1024, 1024)]
+    assert [Image.open(io.BytesIO(server.http.get(each).content)).size for each in (photo, scan)] == [
+        (64, 48),
+        (1024, 1024),
+    ]
     assert error_of(bob.http.get(photo)) == error_of(server.http.get(photo.replace("/0/", "/1/"))) == (404, "not_found")
     next(server.data.rglob("a.png")).write_bytes(TALL)
     assert "a.png cannot be used: it has changed" in server.http.get(photo).json()["error"]["message"]

@@ -93,7 +93,8 @@ class ChatPictures:
             which = "the one" if len(saved) == 1 else f"the {len(saved):,}"
             return ShownPictures((), f"This model cannot see pictures, so it was not shown {which} in this chat.")
         digests = [picture.digest for picture in saved[-MAX_PICTURES:]]
-        pictures = await asyncio.to_thread(lambda: {each: self.store.pictures.read(each) for each in set(digests)})
+        stored = map(self.store.pictures.read, set(digests))
+        pictures = await asyncio.to_thread(lambda: {picture.digest: picture for picture in stored})  # Hashes them too.
         warning = f"The model was shown only the last {MAX_PICTURES} of the {len(saved):,} pictures in this chat."
         return ShownPictures([pictures[digest] for digest in digests], warning * (len(saved) > MAX_PICTURES))
 

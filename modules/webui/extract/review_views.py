@@ -53,7 +53,9 @@ class TableView:
             is_corrected = correction is not None and keys in correction["corrected"]
             text = _cell_text(value_at(record["output"], keys))
             cells.append(Cell(pointer_of(tuple(keys)), text, is_doubtful, is_corrected))
-        inputs = ["(a picture)" if is_reference(cell) else _cell_text(cell) for cell in map(record["input"].get, self.inputs)]
+        inputs = [
+            "(a picture)" if is_reference(cell) else _cell_text(cell) for cell in map(record["input"].get, self.inputs)
+        ]
         return TableRow(inputs, cells, record["error"]["message"] if record["error"] else "")
 
 
@@ -101,7 +103,9 @@ class RowView:
             for column, text in sources.items()
             if column not in hidden
         ]
-        others = islice((name for name in original["input"] if name not in sources and name not in hidden), _MAX_COLUMNS)
+        others = islice(
+            (name for name in original["input"] if name not in sources and name not in hidden), _MAX_COLUMNS
+        )
         self.other_cells = {name: _cell_text(original["input"][name]) for name in others}
 
     def _field(self, slot: Slot) -> FieldView:
