@@ -58,6 +58,13 @@ class Inventory:
         self._is_outdated = True
         self._reading = self._reading or asyncio.create_task(self._read_all())
 
+    async def read(self) -> dict[str, ModelReport]:
+        """Refreshes the list, and waits for its reports."""
+        await self.refresh()
+        if self._reading:
+            await asyncio.shield(self._reading)
+        return {name: report for name, report in self.reports.items() if report}
+
     async def report(self, name: str, own_values: Values) -> ModelReport | None:
         """The report that a load with these settings would get now. None if the model is not downloaded yet."""
         try:

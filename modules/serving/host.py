@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 
@@ -78,11 +79,27 @@ class ModelHost:
         chosen = self._models.copy() if name is None else self._with_name(name)
         if name is not None and not chosen:
             raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"No model named {name[:200]} is loaded.", "model_name")
-        unloading = asyncio.create_task(self._unload(chosen, self._settings.drain_seconds))
-        self._draining[unloading] = chosen
-        unloading.add_done_callback(self._draining.pop)
+        unloading = self._start_unloading(chosen)
         self._report_loaded(without=chosen)
         await asyncio.shield(unloading)
+
+    @asynccontextmanager
+    async def unloaded(self) -> AsyncIterator[None]:
+        """Frees the models' memory for the block. They stay in the saved list, so a restart loads them too.
+
+        Afterwards they are loaded again, unless others of their purpose have been loaded meanwhile.
+        """
+        models = [model for model in self._models if model.is_loaded]
+        try:
+            await asyncio.shield(self._start_unloading(models))
+            yield
+        finally:
+            self._forget(models)
+            taken = {other.purpose or "generation" for other in self._models if not other.error}
+            main = next((model for model in models if model.purpose == "generation"), None)
+            for model in models:
+                if model.purpose not in taken:
+                    self.load(replace(model.request, keep_others=model is not main, should_save=False))
 
     def make_main(self, name: str) -> None:
         """The main model gets the requests that name no model, and the aliases that have no fixed target."""
@@ -242,6 +259,12 @@ class ModelHost:
     def _report_loaded(self, without: Sequence[HostedModel] = ()) -> None:
         models = [model for model in self._models if model.canonical_name and model not in without]
         self._on_switched({model.canonical_name: model.purpose for model in models if model.purpose})
+
+    def _start_unloading(self, models: Sequence[HostedModel]) -> asyncio.Task[None]:
+        unloading = asyncio.create_task(self._unload(models, self._settings.drain_seconds))
+        self._draining[unloading] = models
+        unloading.add_done_callback(self._draining.pop)
+        return unloading
 
     async def _unload(self, models: Sequence[HostedModel], drain_seconds: float) -> None:
         for model in models:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Literal
 
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -41,6 +41,7 @@ class ModelStatus:
     num_passes: int = 0
     replicas: tuple[ReplicaStatus, ...] = ()
     values: Values = field(default_factory=dict)  # The settings that it is loaded with.
+    files: tuple[Path, ...] = ()  # Its own path, and its adapters'.
 
 
 @dataclass(eq=False)
@@ -91,6 +92,7 @@ class HostedModel:
             aliases=self.aliases,
             loras=loras,
             values=self.values,
+            files=(self.plan.path, *self.plan.settings.loras) if self.plan else (),
         )
         if self.is_pending:
             return replace(status, state="downloading" if self.progress else "loading", progress=self.progress)

@@ -40,6 +40,7 @@ class TrainingJob:
     samples: tuple[Sample, ...] = ()
     settings: TrainingSettings = field(default_factory=TrainingSettings)
     values: dict[str, Any] = field(default_factory=dict)  # Loading settings, such as load_in_4bit.
+    origin: str = ""  # A mark by which whoever asked for the training knows it again, also in its report.
     format: Literal[1] = 1
 
     @classmethod
@@ -93,6 +94,8 @@ class TrainingReport(BaseModel):
     losses: list[float]
     comparison: Comparison | None  # None if there was too little data to hold any out.
     notes: list[str]
+    is_4bit: bool = False  # The base was quantized for the training, and may not fit in memory otherwise.
+    origin: str = ""
 
     @classmethod
     def of(cls, adapter: Path) -> Self | None:

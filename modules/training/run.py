@@ -168,6 +168,8 @@ class Training:
             losses=[round(loss, 5) for loss in self.progress.losses],
             comparison=comparison,
             notes=self.progress.notes,
+            is_4bit=bool(self._task.plan.settings.options.get("load_in_4bit")),
+            origin=self.job.origin,
         )
 
     async def _follow(self, trainer: Child) -> Trained | None:
