@@ -41,7 +41,7 @@ _ROUTE_PERMISSIONS = {
     Permission.OWNER: (
         *("/v1/internal/model/list", "/v1/internal/model/load", "/v1/internal/model/unload"),
         *("/v1/internal/lora/list", "/v1/internal/lora/load", "/v1/internal/lora/unload"),
-        "/page/models/version",
+        *("/page/models/version", "/page/train/progress"),
     ),
 }
 

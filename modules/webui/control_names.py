@@ -1,4 +1,4 @@
-"""Rewords a message for the Extract tab, so that it names the page's controls and not the command line's flags."""
+"""Rewords a message for the Extract and Train tabs, so that it names their controls and not the command's flags."""
 
 import re
 from collections.abc import Mapping
@@ -46,9 +46,22 @@ _PHRASES = {
     ", or start the server with --model": "",
     " or with --chat-template-file, or use /v1/completions": "",
     ", --chat-template-file, or the model's chat_template setting": "",
+    "Leave yours out, or teach a new adapter.": "Change the fields back, teach again, or use another model.",
+    "Leave yours out, or change": f"Empty “{LABELS['prompt']}”, or change",
+    "Leave yours out.": f"Empty “{LABELS['system']}” under More.",
     "max_tokens": f"“{LABELS['max-tokens']}”",
 }
+_TRAINING = {
+    "add --load-in-4bit": "tick “4-bit base” under Settings",
+    "--load-in-4bit": "“4-bit base”",
+    "--max-length": "“Maximum length” under Settings",
+    "--learning-rate": "“Learning rate” under Settings",
+    "add --dtype float32": "save “dtype” as float32 in the Models tab",
+    "add --schema": "use Teach in the Extract tab",
+    "Add --schema to teach": "Use Teach in the Extract tab to teach",
+}
 _REPLACEMENTS = {
+    **_TRAINING,
     **{f"--{flag}": f"“{label}”" for flag, label in LABELS.items()},
     **{f"--{flag}": f"“{flag.replace('-', '_')}” in the Models tab" for flag in _MODEL_SETTINGS},
     **{f"--{flag}": words for flag, words in _DESCRIPTIONS.items()},

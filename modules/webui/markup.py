@@ -1,5 +1,6 @@
 """Renders the page's HTML from the Jinja macros in templates/, which escape every value."""
 
+import math
 import time
 from functools import cache
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from modules.models.inspection.report import size_text
 from modules.serving.request_context import model_name, redact
 from modules.store.drafts import UnsavedDrafts
 from modules.store.named_files import list_removed
@@ -35,6 +37,13 @@ def recovery_lists(folder: Path, open_text: str | None = None) -> Markup:
     return render("recovery", "lists", drafts, list_removed(folder)[:_MAX_REMOVED_SHOWN], time.time())
 
 
+def duration_text(seconds: float) -> str:
+    if seconds < 60:
+        return f"{math.ceil(seconds)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -45,5 +54,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(redact=redact, model_name=model_name, naming_controls=naming_controls)
+    environment.globals.update(
+        redact=redact, model_name=model_name, naming_controls=naming_controls, size_text=size_text
+    )
     return environment

@@ -11,6 +11,7 @@ from modules.api.access import AccessPolicy
 from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.serving.services import Services
 from modules.store.database import Database, MeteredDatabase
+from modules.training.manager import TrainingManager
 from modules.webui.characters.tab import CharactersTab
 from modules.webui.chat.routes import ChatRoutes
 from modules.webui.chat.session import ChatSessions
@@ -27,6 +28,8 @@ from modules.webui.models.tab import ModelsTab
 from modules.webui.notebook.tab import NotebookTab
 from modules.webui.parameters import ParametersTab
 from modules.webui.routes import STATIC, FileTransfers, LoginRoutes, PageRoutes, QuotaMiddleware, Quotas
+from modules.webui.train.comparison import ComparisonTask
+from modules.webui.train.tab import TrainTab
 
 _NEUTRAL_SHADES = "#faf9f6 #f3f1ec #e6e3db #d3cfc4 #a39e94 #6f6b64 #55524d #3a3940 #26252c #1d1c22 #16151a"
 _ACCENT_SHADES = "#f3f1fd #e8e4fb #d3ccf6 #b6abef #9a8ce6 #7563d6 #5d49c0 #4c3aa2 #3e3082 #332968 #221b45"
@@ -64,7 +67,7 @@ _THEME_LIGHT_AND_DARK = {
     "button_secondary_border_color": ("*input_border_color", "*input_border_color"),
     "button_secondary_text_color": ("*body_text_color", "*body_text_color"),
 }
-_TABS = ("chat", "notebook", "grammar", "extract", "characters", "models", "parameters", "extensions")
+_TABS = ("chat", "notebook", "grammar", "extract", "train", "characters", "models", "parameters", "extensions")
 _SANDBOX_SECONDS = 60
 
 
@@ -79,13 +82,17 @@ async def mounted_page(
             aclosing(GenerationTasks(services.host, services.generator)) as generations,
             aclosing(Sandbox(SandboxLimits(_SANDBOX_SECONDS))) as sandbox,
             aclosing(Runs(services)) as extractions,
+            aclosing(TrainingManager(services)) as trainings,
+            aclosing(ComparisonTask(services)) as comparison,
         ):
             transfers = FileTransfers()
             sessions = ChatSessions(database, generations, services.generator, services.host, sandbox)
             with GuardedBlocks(services.extensions, title="Gramarye", analytics_enabled=False, fill_width=True) as page:
                 events = EventRouter(page, services.data, database, transfers, quotas)
                 context = _build_frame(services, events, database, generations)
-                _build_tabs(app, context, sessions, sandbox, extractions)
+                _build_tabs(app, context, sessions, sandbox, extractions, trainings)
+                with context.tabs["train"]:
+                    app.include_router(TrainTab(context, trainings, comparison).router)
                 with context.tabs["extensions"]:
                     ExtensionsTab(context, page)
                 events.finish()
@@ -108,7 +115,12 @@ def _build_frame(
 
 
 def _build_tabs(
-    app: FastAPI, context: PageContext, sessions: ChatSessions, sandbox: Sandbox, extractions: Runs
+    app: FastAPI,
+    context: PageContext,
+    sessions: ChatSessions,
+    sandbox: Sandbox,
+    extractions: Runs,
+    trainings: TrainingManager,
 ) -> None:
     """The order matters: a tab is built after the tabs that it sends things to."""
     with context.tabs["notebook"]:
@@ -117,7 +129,7 @@ def _build_tabs(
     with context.tabs["chat"]:
         chat = ChatTab(context, notebook, sessions, sandbox)
     with context.tabs["extract"]:
-        extract = ExtractTab(context, extractions)
+        extract = ExtractTab(context, extractions, trainings)
         app.include_router(extract.router)
     with context.tabs["grammar"]:
         GrammarTab(context, {"chat": chat.grammar, "notebook": notebook.grammar, "extract": extract.grammar})

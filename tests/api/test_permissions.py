@@ -71,7 +71,7 @@ async def check_routes(app, declared):
 async def test_every_route_on_every_port_and_every_handler(served):
     declared = served.policy.routes.by_template
     assert {path for path, needed in declared.items() if needed is Permission.PUBLIC} == {"/health", "/login"}
-    owners = {path for path in declared if re.search("/(model|lora)/(list|load|unload)$|^/page/models/", path)}
+    owners = {path for path in declared if re.search("/(model|lora)/(list|load|unload)$|^/page/(models|train)/", path)}
     assert {path for path, needed in declared.items() if needed is Permission.OWNER} == owners
     assert "/gradio_api/queue/join" in {path for _, path, _ in routes_of(served.main.router)}
     await check_routes(served.main, declared)
@@ -86,7 +86,7 @@ async def test_every_route_on_every_port_and_every_handler(served):
     for index, function in functions.items():
         needed = declared_permission(function)
         assert needed in (Permission.USER, Permission.OWNER), f"{function.api_name} did not go through EventRouter."
-        is_the_owners = re.match("models_|extensions_(?!load_assets)", function.api_name)
+        is_the_owners = re.match("models_|train_|extensions_(?!load_assets)", function.api_name)
         assert (needed is Permission.OWNER) == bool(is_the_owners), function.api_name
         data = [getattr(block, "value", None) for block in function.inputs]
         for who in ACCOUNTS:

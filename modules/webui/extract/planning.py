@@ -15,6 +15,7 @@ from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, PromptTemplate, default_prompt, digest, named_columns
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, column_key
+from modules.extraction.taught import TaughtRecipe
 from modules.grammar.field_table import MAX_ROWS, FieldRow, FieldRows
 from modules.grammar.service import GrammarService
 from modules.webui.extract.job_form import JobForm
@@ -59,6 +60,21 @@ async def plan_run(run: Run, form: JobForm, constraint: Constraint, grammars: Gr
     )
     setup = replace(setup, examples_stamp=stamp(path))
     return Plan(setup, template, examples, len(corrected), tuple(map(_with_advice, labelled.notes)) if labelled else ())
+
+
+async def plan_taught_run(
+    run: Run, form: JobForm, constraint: Constraint, taught: TaughtRecipe, grammars: GrammarService, user: str
+) -> RunSetup:
+    """A taught model needs no examples, and supplies the prompts that the form leaves empty."""
+    prompt, options = form.prompt if form.prompt.strip() else "", form.options()
+    table = await asyncio.to_thread(open_table, run.require_input(), named_columns(prompt or taught.prompt), options)
+    await grammars.compile(constraint, user=user)
+    setup = RunSetup(
+        prompt, form.system, constraint, form.tokens(), options, show_schema=form.show_schema, quote=form.quote
+    )
+    recipe = setup.taught_recipe(user, taught, table.columns)
+    PromptTemplate(recipe.prompt, table.columns)
+    return replace(setup, prompt=recipe.prompt, system=recipe.system)
 
 
 def fields_of_examples(examples: Path, source: Path, form: JobForm) -> FieldRows | None:

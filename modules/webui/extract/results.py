@@ -1,7 +1,6 @@
 """The routes for a run's progress, which the browser polls while the Extract tab is open, and for its downloads."""
 
 import asyncio
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args
@@ -20,7 +19,8 @@ from modules.store.quota import exempt_from_quota
 from modules.webui.control_names import naming_controls
 from modules.webui.extract.review import review_schema
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
-from modules.webui.markup import render
+from modules.webui.extract.teach import TeachPanel
+from modules.webui.markup import duration_text, render
 
 Suffix = Literal["csv", "xlsx", "jsonl"]
 
@@ -28,8 +28,8 @@ _MAX_LISTS = 20
 
 
 class ResultRoutes:
-    def __init__(self, runs: Runs, data: UserData) -> None:
-        self._runs, self._data = runs, data
+    def __init__(self, runs: Runs, data: UserData, teach: TeachPanel) -> None:
+        self._runs, self._data, self._teach = runs, data, teach
         self.router = APIRouter(include_in_schema=False)
         self.router.get("/page/extract/progress")(self.progress)
         self.router.get("/page/extract/results/{suffix}")(self.download)
@@ -45,6 +45,7 @@ class ResultRoutes:
             "extract-downloads": render("extract", "downloads", run, list(lists)[:_MAX_LISTS]),
             "extract-estimate": render("extract", "estimate", run),
             "extract-setup": render("extract", "setup", run.setup),
+            "teach-model": await self._teach.view(run, identity_of(request.scope)),
         }
 
     async def download(self, request: Request, suffix: Suffix) -> Response:
@@ -86,10 +87,3 @@ def _export(run: Run, path: Path, items: str) -> list[str]:
 def _naming_controls(record: Record) -> Record:
     error = record["error"]
     return {**record, "error": error | {"message": naming_controls(error["message"])}} if error else record
-
-
-def duration_text(seconds: float) -> str:
-    if seconds < 60:
-        return f"{math.ceil(seconds)} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import Engine, ReplySettings
+from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.extraction.corrections import CORRECTIONS_FILE
 from modules.extraction.job import ExtractionJob, JobProgress
@@ -22,9 +23,12 @@ from modules.extraction.recipe import Example, Recipe, digest, named_columns
 from modules.extraction.scoring import MIN_HELD_OUT, Score, num_to_hold_out
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
+from modules.extraction.taught import TaughtRecipe, find_taught
+from modules.serving.private_model import private_engine
 from modules.serving.services import Services
 from modules.store.files import open_atomically, write_atomically
 from modules.store.quota import exempt_from_quota
+from modules.webui.extract.job_model import CHOICE_FILE, open_adapter
 from modules.webui.extract.jobs import RESULTS_FILE, JobFolders, job_name
 from modules.webui.extract.uploads import (
     EXAMPLES,
@@ -61,6 +65,8 @@ class RunSetup:
     quote: bool = False
     num_examples: int = 0  # They are in a file of their own.
     examples_stamp: str = ""  # Of the uploaded file that gave those which are not corrections.
+    adapter: str = ""  # A taught adapter, which is loaded with its base for this run alone.
+    is_taught: bool = False  # By that adapter or as the loaded model, and so the run has no examples.
 
     def recipe(self, user: str, examples: Sequence[Example] = ()) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
@@ -68,6 +74,17 @@ class RunSetup:
         return Recipe(
             self.model, self.prompt, self.constraint, settings, self.system, examples=tuple(examples), quote=self.quote
         )
+
+    def taught_recipe(self, user: str, taught: TaughtRecipe, columns: Sequence[str]) -> Recipe:
+        """Raises if the model was taught other fields or prompts. It quotes as it was taught to."""
+        return taught.applied_to(replace(self.recipe(user), quote=False), columns)
+
+
+class _RunModel(NamedTuple):
+    name: str
+    engine: Engine
+    loading: LoadSettings
+    taught: TaughtRecipe | None
 
 
 class Run:
@@ -161,7 +178,9 @@ class Run:
 
     def restore_examples(self, folder: Path) -> None:
         """If the job in `folder` has had other examples uploaded since this run began, gives it the run's again."""
-        if self.setup and stamp(stored_input(folder, EXAMPLES)) != self.setup.examples_stamp:
+        if self.setup is None or self.setup.is_taught:
+            return
+        if stamp(stored_input(folder, EXAMPLES)) != self.setup.examples_stamp:
             with reporting_unwritable("The run's examples"), exempt_from_quota():
                 remove_folder(folder / EXAMPLES)
                 if self.setup.examples_stamp:
@@ -172,7 +191,7 @@ class Run:
         """Makes way for a new run. More than a trial's results are kept, as a job of their own."""
         if self.journal.path.exists() and self.journal.path.stat().st_size and not (self.setup and self.is_trial):
             # With no form of its own, that job shows the recipe of its run.
-            kept = self.jobs.keep_earlier(self.folder, self._files(), left_out=[FORM_FILE] if self.setup else [])
+            kept = self.jobs.keep_earlier(self.folder, self._files(), [CHOICE_FILE, *[FORM_FILE] * bool(self.setup)])
             self.restore_examples(kept)
         for path in (*self._files(), *self.folder.glob("download.*")):
             path.unlink()
@@ -244,37 +263,53 @@ class Runs:
                 saved.require_unchanged({part: digests[part] for part in ("prompt", "schema or grammar", "sampling")})
                 await asyncio.to_thread(run.save_setup, replace(setup, options=None))
 
+    async def taught_recipe(self, adapter: str) -> TaughtRecipe | None:
+        """That of the adapter, or with none, that of the main model."""
+        host = self._services.host
+        if adapter:
+            return (await asyncio.to_thread(open_adapter, host.planner.lora_dir, adapter)).recipe
+        main = next((each for each in host.statuses() if each.purpose == "generation" and not each.error), None)
+        return await asyncio.to_thread(find_taught, main.files) if main else None
+
     async def aclose(self) -> None:
         await asyncio.gather(*(run.cancel() for run in self._runs.values()))
 
     async def _execute(self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, task: Task) -> None:
-        is_afresh = task == "start"
         try:
-            model, engine = await self._services.host.find(setup.model or None)
-            setup = replace(setup, model=model, num_examples=len(examples))
-            recipe = self._as_loaded(setup.recipe(user, examples))
-            compiled = await self._services.grammars.compile(recipe.constraint, user=user)
-            table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
-            job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
-            job.warnings |= dict.fromkeys(map(str, compiled.warnings))
-            await asyncio.to_thread(job.scan_input)
-            with run.journal.locked():
-                async with run.lock:
-                    if is_afresh:  # Only after the checks, so that a mistake leaves the old results alone.
-                        await asyncio.to_thread(run.set_aside)
-                    if is_afresh and examples:
-                        await asyncio.to_thread(run.save_examples, examples)
-                    await asyncio.to_thread(job.resume)
-                    await asyncio.to_thread(run.save_setup, replace(setup, notes=tuple(table.notes)))
-                    run.job, run.progress, run.estimate = job, job.progress, job.saved_estimate
-                if task == "estimate":
-                    await self._estimate(run, job, examples, engine)
-                else:
-                    await job.run(self._services.generator, engine, TRIAL_ROWS if setup.is_trial else None)
+            async with self._model_for(setup) as model:
+                await self._extract(run, setup, () if model.taught else examples, user, task, model)
         except CannotResumeError as error:
             run.problem = f"{error} Change that back to go on, or start anew; these results are kept."
         except Exception as error:
             run.problem = as_coded(error).message
+
+    async def _extract(
+        self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, task: Task, model: _RunModel
+    ) -> None:
+        is_afresh = task == "start"
+        setup = replace(setup, model=model.name, num_examples=len(examples), is_taught=model.taught is not None)
+        compiled = await self._services.grammars.compile(setup.constraint, user=user)
+        table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
+        recipe = (
+            setup.taught_recipe(user, model.taught, table.columns) if model.taught else setup.recipe(user, examples)
+        )
+        recipe = replace(recipe, adapters=tuple(path.name for path in model.loading.loras), loading=model.loading)
+        job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
+        job.warnings |= dict.fromkeys(map(str, compiled.warnings))
+        await asyncio.to_thread(job.scan_input)
+        with run.journal.locked():
+            async with run.lock:
+                if is_afresh:  # Only after the checks, so that a mistake leaves the old results alone.
+                    await asyncio.to_thread(run.set_aside)
+                if is_afresh and examples:
+                    await asyncio.to_thread(run.save_examples, examples)
+                await asyncio.to_thread(job.resume)
+                await asyncio.to_thread(run.save_setup, replace(setup, notes=tuple(table.notes)))
+                run.job, run.progress, run.estimate = job, job.progress, job.saved_estimate
+            if task == "estimate":
+                await self._estimate(run, job, examples, model.engine)
+            else:
+                await job.run(self._services.generator, model.engine, TRIAL_ROWS if setup.is_trial else None)
 
     async def _estimate(self, run: Run, job: ExtractionJob, examples: Sequence[Example], engine: Engine) -> None:
         num_rows = max(job.progress.num_rows, _MIN_ROWS_FOR_ESTIMATE)
@@ -292,10 +327,19 @@ class Runs:
         finally:
             run.estimating = None
 
-    def _as_loaded(self, recipe: Recipe) -> Recipe:
-        host = self._services.host
-        status = next(status for status in host.statuses() if status.name == recipe.model)
-        return replace(recipe, adapters=status.loras, loading=host.planner.settings_from(status.values))
+    @asynccontextmanager
+    async def _model_for(self, setup: RunSetup) -> AsyncIterator[_RunModel]:
+        host, planner = self._services.host, self._services.host.planner
+        if not setup.adapter:
+            name, engine = await host.find(setup.model or None)
+            status = next(status for status in host.statuses() if status.name == name)
+            taught = await asyncio.to_thread(find_taught, status.files)
+            yield _RunModel(name, engine, planner.settings_from(status.values), taught)
+            return
+        taught, values = await asyncio.to_thread(open_adapter, planner.lora_dir, setup.adapter)
+        loading = planner.settings_from(await asyncio.to_thread(planner.values_for, taught.model, values))
+        async with private_engine(planner, taught.model, values) as engine:
+            yield _RunModel(taught.model, engine, loading, taught)
 
 
 def _read_setup(folder: Path) -> RunSetup | None:

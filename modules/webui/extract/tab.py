@@ -12,32 +12,40 @@ import gradio as gr
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.users import Permission, require
 from modules.extraction.limits import is_widened
+from modules.extraction.recipe import Example
 from modules.extraction.tables.table import ReadOptions
 from modules.grammar.readers.json_text import read_json
 from modules.store.database import Preferences
 from modules.store.quota import exempt_from_quota
+from modules.training.manager import TrainingManager
 from modules.webui.context import PageContext
 from modules.webui.control_names import naming_controls
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.extract.controls import SENDING_TABLE, FormControls
 from modules.webui.extract.job_form import JobForm, form_of_preferences, form_of_setup, read_form, write_form
 from modules.webui.extract.jobs import FIRST_JOB, rename_job
-from modules.webui.extract.planning import fields_of_examples, plan_run
+from modules.webui.extract.planning import Plan, fields_of_examples, plan_run, plan_taught_run
 from modules.webui.extract.results import ResultRoutes, prepare_download
 from modules.webui.extract.review import ReviewRoutes
 from modules.webui.extract.runs import FORM_FILE, Run, Runs, RunSetup
+from modules.webui.extract.teach import TeachPanel
 from modules.webui.extract.uploads import EXAMPLES, remove_folder, store_upload, stored_input, take_upload
 from modules.webui.extract.views import FormViews, first_rows
 from modules.webui.markup import render
+from modules.webui.train.controls import CARD_ACTIONS, act_on_card, showing_errors_in, typed
 
 logger = logging.getLogger(__name__)
+
+_TEACHING_ACTIONS = ("choose-model", "open-teaching", "close-teaching", "forecast", "teach", *CARD_ACTIONS)
 
 
 class ExtractTab:
     """A user has one open job, in all windows. Each event saves the form in the job that it was filled from."""
 
-    def __init__(self, context: PageContext, runs: Runs) -> None:
+    def __init__(self, context: PageContext, runs: Runs, trainings: TrainingManager) -> None:
+        self._teach = TeachPanel(context.services, trainings)
         self._runs, self._grammars, self._database = runs, context.services.grammars, context.database
         self._bar = widget('<div class="toolbar"></div>', SENDING_TABLE, elem_id="extract-jobs")
         with gr.Row(elem_classes="columns"):
@@ -57,7 +65,7 @@ class ExtractTab:
         events.for_users(clicks, self._manage_job, inputs, outputs)
         events.for_users(panel.submit, self._manage_run, inputs, outputs, problem=problem)
         events.on_load(self._load_form, controls.inputs, controls.outputs)
-        self.router = ResultRoutes(runs, context.services.data).router
+        self.router = ResultRoutes(runs, context.services.data, self._teach).router
         self.router.include_router(ReviewRoutes(runs, context.services).router)
 
     async def _load_form(self, event: UiEvent) -> Updates:
@@ -115,39 +123,88 @@ class ExtractTab:
         with _naming_controls():
             if self._controls.job_key(event) != run.folder.name:
                 return await self._catch_up(event, run)
-            match event.action:
-                case "try" | "start":
-                    await self._start(event, run, await self._save_form(event, run))
-                case "resume":
-                    await self._resume(event, run, await self._save_form(event, run))
-                case "estimate" if run.setup and run.can_estimate:
-                    examples = await asyncio.to_thread(run.saved_examples)
-                    await self._runs.start(run, run.setup, examples, event.user, "estimate")
-                case "cancel":
-                    await run.cancel()
-                case "discard":
-                    await self._save_form(event, run)
-                    async with run.while_idle():
-                        await asyncio.to_thread(run.set_aside)
-                case "recipe" if run.setup:
-                    return await self._put_back(event, run, run.setup)
-                case "download":
-                    for warning in await prepare_download(run, event.field("suffix"), event.field("items")):
-                        event.toast(naming_controls(warning), "warning")
-                    event.run_script("extract", "download", event.field("suffix"))
+            if event.action not in _TEACHING_ACTIONS:
+                return await self._act_on_run(event, run)
+        require(Permission.OWNER, event.identity)
+        with showing_errors_in(event, "teach-forecast" if event.action == "forecast" else "teach-problem"):
+            return await self._manage_teaching(event, run)
         return {}
+
+    async def _act_on_run(self, event: UiEvent, run: Run) -> Updates:
+        match event.action:
+            case "try" | "start":
+                await self._start(event, run, await self._save_form(event, run))
+            case "resume":
+                await self._resume(event, run, await self._save_form(event, run))
+            case "estimate" if run.setup and run.can_estimate:
+                examples = await asyncio.to_thread(run.saved_examples)
+                await self._runs.start(run, run.setup, examples, event.user, "estimate")
+            case "cancel":
+                await run.cancel()
+            case "discard":
+                await self._save_form(event, run)
+                async with run.while_idle():
+                    await asyncio.to_thread(run.set_aside)
+            case "recipe" if run.setup:
+                return await self._put_back(event, run, run.setup)
+            case "download":
+                for warning in await prepare_download(run, event.field("suffix"), event.field("items")):
+                    event.toast(naming_controls(warning), "warning")
+                event.run_script("extract", "download", event.field("suffix"))
+        return {}
+
+    async def _manage_teaching(self, event: UiEvent, run: Run) -> Updates:
+        match event.action:
+            case "choose-model":
+                return await self._choose_model(event, run, await self._save_form(event, run))
+            case "open-teaching":
+                await self._teach.open_form(event, run, await self._plan(event, run, await self._save_form(event, run)))
+            case "close-teaching":
+                self._teach.close_form(event)
+            case "forecast":
+                await self._teach.forecast(event, await self._plan(event, run, await self._save_form(event, run)))
+            case "teach":
+                await self._teach.start(event, run, await self._plan(event, run, await self._save_form(event, run)))
+            case _:
+                await act_on_card(event, self._teach.trainings)
+        return {}
+
+    async def _choose_model(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
+        """A job that has no fields yet gets the adapter's."""
+        adapter = typed(event, "adapter")
+        taught = await self._runs.taught_recipe(adapter) if adapter else None
+        await self._teach.choose(run, adapter)
+        if taught is None or form.has_fields:
+            return {}
+        setup = RunSetup(form.prompt, form.system, taught.constraint, form.tokens(), None)
+        filled = await form_of_setup(setup, form, self._grammars, event.user)
+        form = replace(form, grammar=filled.grammar, table=filled.table)
+        await asyncio.to_thread(write_form, run.folder, form)
+        return await self._controls.fill(event, run.folder.name, form) | await self._show(event, run, form)
+
+    async def _plan(self, event: UiEvent, run: Run, form: JobForm) -> Plan:
+        run.require_input()
+        return await plan_run(run, form, await self._controls.constraint(event, form), self._grammars, event.user)
 
     async def _start(self, event: UiEvent, run: Run, form: JobForm) -> None:
         run.require_input()
-        plan = await plan_run(run, form, await self._controls.constraint(event, form), self._grammars, event.user)
-        setup = replace(plan.setup, is_trial=event.action == "try")
-        await self._runs.start(run, setup, plan.examples, event.user, "start")
+        adapter, examples = await self._teach.adapter_of(run, event.identity), tuple[Example, ...]()
+        if taught := await self._runs.taught_recipe(adapter):
+            constraint = await self._controls.constraint(event, form)
+            setup = await plan_taught_run(run, form, constraint, taught, self._grammars, event.user)
+        else:
+            plan = await self._plan(event, run, form)
+            setup, examples = plan.setup, plan.examples
+        setup = replace(setup, is_trial=event.action == "try", adapter=adapter)
+        await self._runs.start(run, setup, examples, event.user, "start")
 
     async def _resume(self, event: UiEvent, run: Run, form: JobForm) -> None:
         """With the run's own recipe, but the form's limits. The form also supplies what format 1 did not record."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job has no stopped run and no failed row.")
         setup = run.setup or await self._bare_setup(event, form)
+        if setup.adapter:  # It may have been begun by an earlier owner.
+            require(Permission.OWNER, event.identity)
         setup = replace(setup, options=setup.options or form.options(), max_tokens=form.tokens())
         setup = replace(setup, constraint=await self._widened(event, form, setup.constraint))
         await self._runs.start(run, setup, await asyncio.to_thread(run.saved_examples), event.user, "resume")
@@ -220,6 +277,7 @@ class ExtractTab:
         run = await self._runs.of(event.data.extraction)
         if self._controls.job_key(event) == run.folder.name:
             return {self._bar: await self._job_bar(run)}
+        self._teach.close_form(event)
         updates = await self._fill_form(event) | {self._problem: ""}
         return updates | await self._show(event, run, await self._saved_form(event, run))
 

@@ -1,5 +1,6 @@
 // Polls the run's progress while the Extract tab is visible. The run itself is a task of the server.
 import { refresh } from "./extract_form.js";
+import { showParts } from "./forms.js";
 import { create } from "./page.js";
 import { refreshRecords } from "./review.js";
 
@@ -21,10 +22,7 @@ export async function poll() {
     .then((reply) => reply.ok && reply.json(), () => null);
   if (!parts || number < panel.shownPoll) return;
   panel.shownPoll = number;
-  for (const [id, html] of Object.entries(parts)) {
-    const part = document.getElementById(id);
-    if (part.shown !== html) part.innerHTML = part.shown = html;
-  }
+  showParts(parts);
   refresh();
 }
 

@@ -1,6 +1,7 @@
 // The Extract tab's field table. The browser holds its rows, so the tab's widgets send them with each event.
 import { FieldTable, TYPING_PAUSE_MS } from "./field_table.js";
-import { mount as mountWidget, submitFrom } from "./widget.js";
+import { mount as mountForm } from "./forms.js";
+import { submitFrom } from "./widget.js";
 
 let table, timer, version; // Set when the tab is first opened.
 let written; // The job, and its table as the server last sent it.
@@ -10,7 +11,7 @@ function tableFields() {
 }
 
 export function mount(element, trigger) {
-  mountWidget(element, (name, fields) => trigger(name, { ...fields, ...tableFields() }));
+  mountForm(element, (name, fields) => trigger(name, { ...fields, ...tableFields() }));
 }
 
 export function mountTable(element, trigger) {

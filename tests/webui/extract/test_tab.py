@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from modules.contracts.users import OWNER
 from modules.extraction.recipe import digest
 from modules.store.database import Database, Preferences
-from modules.webui.extract.results import duration_text
+from modules.webui.markup import duration_text
 from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT

@@ -1,0 +1,72 @@
+"""Which model a job uses: the loaded one, or a base with an adapter that was taught the job."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.extraction.journal import reporting_unwritable
+from modules.extraction.taught import TaughtRecipe, find_taught
+from modules.models.locate import list_models
+from modules.models.settings import Values
+from modules.store.files import write_atomically
+from modules.training.job import TrainingReport
+from modules.training.listing import ListedTraining
+from modules.training.manager import values_to_load
+
+logger = logging.getLogger(__name__)
+
+CHOICE_FILE = "model.json"
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    adapter: str = ""  # Its name in the adapters folder. Empty for the loaded model.
+    origin: str = ""  # Marks the job's latest training.
+    is_awaited: bool = False  # That training has not been seen to finish.
+
+    def own_training(self, trainings: Sequence[ListedTraining]) -> ListedTraining | None:
+        return next((each for each in trainings if self.origin and each.origin == self.origin), None)
+
+    def settled(self, trainings: Sequence[ListedTraining]) -> "ModelChoice":
+        """Takes up the awaited adapter once it is there, unless it is worse.
+
+        This is done whenever the choice is read, so it does not matter who finished the training, or when.
+        """
+        if not (self.is_awaited and (own := self.own_training(trainings)) and own.report):
+            return self
+        return replace(self, adapter=self.adapter if own.report.is_worse else own.name, is_awaited=False)
+
+
+def read_choice(folder: Path) -> ModelChoice:
+    if not (path := folder / CHOICE_FILE).exists():
+        return ModelChoice()
+    try:
+        return TypeAdapter(ModelChoice).validate_json(path.read_bytes())
+    except ValidationError:
+        logger.warning("%s is damaged, so the job goes back to the loaded model.", path)
+        path.unlink(missing_ok=True)
+        return ModelChoice()
+
+
+def write_choice(folder: Path, choice: ModelChoice) -> None:
+    with reporting_unwritable("The job's choice of model"):
+        write_atomically(folder / CHOICE_FILE, TypeAdapter(ModelChoice).dump_json(choice))
+
+
+class TaughtAdapter(NamedTuple):
+    recipe: TaughtRecipe
+    values: Values  # They load its base with it.
+
+
+def open_adapter(adapters: Path, name: str) -> TaughtAdapter:
+    path = (adapters / name).absolute()
+    if name not in list_models(adapters) or (recipe := find_taught([path])) is None:
+        advice = "Put it back, teach again, or choose another under “Model” and start anew."
+        message = f"The taught adapter “{name[:100]}” is no longer in {adapters}. {advice}"
+        raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
+    return TaughtAdapter(recipe, values_to_load(path, TrainingReport.of(path)))
