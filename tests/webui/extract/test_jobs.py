@@ -1,100 +1,24 @@
 """The Extract tab's jobs, driven through the page's own events but with no browser."""
 
 import ast
-import csv
-import io
 import json
 import re
 import shutil
-from dataclasses import asdict
 
 import pytest
 
 from modules.extraction.corrections import Correction, Corrections
-from modules.grammar.field_table import FieldRow, FieldRows
+from modules.grammar.field_table import FieldRow
 from modules.webui.control_names import naming_controls
 from modules.webui.extract.job_form import form_of_preferences
 from modules.webui.extract.jobs import JobFolders
 from modules.webui.extract.runs import Run
 from tests.support.documents import paragraph, pdf, word_file
+from tests.support.extract_window import Window
 from tests.support.scripted_loader import script
-from tests.support.server import ROOT, wait_until
+from tests.support.server import ROOT
 
 CITY = FieldRow("city")
-
-
-class Window:
-    """Holds the values of the page's components, and sends them with an event as a browser does."""
-
-    def __init__(self, server):
-        self._http, self._config = server.http, server.http.get("/config").json()
-        self._values = {each["id"]: each["props"].get("value") for each in self._config["components"]}
-        self._table = {}
-        self._send(self._event("extract_load_form"))
-
-    def __getitem__(self, name):
-        return self._values[self._id(name)]
-
-    def __setitem__(self, name, value):
-        self._values[self._id(name)] = value
-
-    @property
-    def fields(self):
-        return [row["name"] for row in self._table["table"]["rows"]]
-
-    def set_fields(self, *rows):
-        self._table["table"] = asdict(FieldRows(list(rows)))
-
-    def click(self, action, **fields):
-        is_for_run = action in ("try", "start", "resume", "estimate", "recipe", "download", "cancel", "discard")
-        return self._send(self._event("extract_manage_run" if is_for_run else "extract_manage_job"), action, **fields)
-
-    def upload(self, action, name, rows):
-        self.upload_files(action, {name: "".join(json.dumps(row) + "\n" for row in rows)})
-
-    def upload_files(self, action, files):
-        sent = (self._http.post(f"/page/uploads?name={name}", content=data) for name, data in files.items())
-        self.click(action, tickets=" ".join(response.json()["ticket"] for response in sent))
-
-    def shown(self, part):
-        return self._http.get("/page/extract/progress").json()[f"extract-{part}"]
-
-    def run(self, action):
-        self.click(action)
-        assert not self["extract-problem"]
-        wait_until(lambda: "Cancel" not in self.shown("actions"))
-        return self.shown("progress")
-
-    def download(self, **fields):
-        self.click("download", suffix="csv", **fields)
-        return list(
-            csv.DictReader(io.StringIO(self._http.get("/page/extract/results/csv").content.decode("utf-8-sig")))
-        )
-
-    def job_key(self, name=None):
-        pattern = rf'data-key="(\d+)"\s+title="{re.escape(name)}"' if name else r'data-key="(\d+)"[^>]*aria-current'
-        return re.search(pattern, self["extract-jobs"])[1]
-
-    def _event(self, name):
-        return next(each for each in self._config["dependencies"] if each["api_name"] == name)
-
-    def _id(self, name):
-        own = self._event("extract_manage_run")["outputs"]
-        found = (each for each in self._config["components"] if each["id"] in own)
-        return next(each["id"] for each in found if name in (each["props"].get("label"), each["props"].get("elem_id")))
-
-    def _send(self, event, action="", **fields):
-        """Returns the toasts."""
-        table = self._table and {"job": self._table["job"], "table": json.dumps(self._table["table"])}
-        body = {"data": [self._values[each] for each in event["inputs"]], "fn_index": event["id"], "session_hash": "s"}
-        body["event_data"] = {"action": action, **table, **fields}
-        data = self._http.post(f"/gradio_api/run/{event['api_name']}", json=body).json()["data"]
-        for component, update in zip(event["outputs"], data, strict=True):
-            is_update = isinstance(update, dict) and update.get("__type__") == "update"
-            self._values[component] = update.get("value", self._values[component]) if is_update else update
-        effects = {function: argument for _, function, argument in data[0]}
-        self._table = effects.get("write", self._table)
-        return effects.get("toast", {}).get("text", "")
 
 
 @pytest.fixture(scope="module")
