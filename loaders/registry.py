@@ -24,6 +24,10 @@ CACHE_TYPE = LoaderOption(
     (),
     ("--cache_type",),
 )
+NO_PROJECTOR = "none"
+MMPROJ = LoaderOption(
+    "mmproj", "", "The projector that lets a GGUF model see: a file, or none. By default it is found beside the model."
+)
 
 
 def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_gpu: bool) -> int:
@@ -89,6 +93,7 @@ LLAMA_CPP = LoaderSpec(
     options=(
         LoaderOption("gpu_layers", -1, "Layers to put on the GPU; -1 is as many as fit.", (), ("--n-gpu-layers",)),
         CACHE_TYPE,
+        MMPROJ,
     ),
     takes_loras=True,
 )

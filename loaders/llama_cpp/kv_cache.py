@@ -2,13 +2,16 @@
 
 import ctypes
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from loaders.llama_cpp.model import GgufModel
+from loaders.llama_cpp.model import Batch, GgufModel
 from loaders.saved_states import SavedStates
 from modules.contracts.loader import ForwardItem
 
@@ -20,8 +23,19 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY  # The recurrent and the
 _TOKENS_COPIED_PER_TOKEN_PREFILLED = 8  # Copying this many tokens costs at most about as much as prefilling one.
 
 
+class _CachedSpan(NamedTuple):
+    """A picture's tokens in a slot. The slot's last one may not be there in full yet."""
+
+    start: int
+    end: int
+    end_position: int
+
+
 class SlotCache:
-    """Recurrent and sliding-window layers cannot be truncated freely, so they go back to a saved state."""
+    """Recurrent and sliding-window layers cannot be truncated freely, so they go back to a saved state.
+
+    The engine counts tokens, and llama.cpp positions. A picture's tokens may share theirs, so no cut falls among them.
+    """
 
     def __init__(self, model: GgufModel, context: llama_cpp.llama_context_p, num_slots: int) -> None:
         self._model = model
@@ -32,40 +46,51 @@ class SlotCache:
         self._window = window if window <= llama_cpp.llama_n_ctx(context) else 0
         self._states = SavedStates[_State]()
         self._last_pass_starts: dict[int, int] = {}  # By slot. Valid until the next cell is allocated.
+        self._spans: list[list[_CachedSpan]] = [[] for _ in range(num_slots)]
         self.lengths = [0] * num_slots
         self.rewinds_anywhere = not (self._is_recurrent or self._window)
         self.rewinds_last_pass = not self._is_recurrent
 
-    def decode(self, batch: llama_cpp.llama_batch, items: Sequence[ForwardItem]) -> None:
+    def position(self, slot: int, num_tokens: int) -> int:
+        """The first position after so many tokens, and after the rest of any picture that they begin."""
+        span = self._last_span(slot, num_tokens)
+        return span.end_position + max(0, num_tokens - span.end) if span else num_tokens
+
+    def decode(self, batch: Batch, items: Sequence[ForwardItem]) -> None:
         self._last_pass_starts.clear()
         self._model.decode(self._context, batch)
         for item in items:
             self._last_pass_starts[item.slot] = self.lengths[item.slot]
+            for part in (part for part in item.pictures if part.offset >= 0):
+                start = self.lengths[item.slot] + part.offset
+                end_position = self.position(item.slot, start) + part.span.num_positions
+                self._spans[item.slot].append(_CachedSpan(start, start + part.span.num_tokens, end_position))
             self.lengths[item.slot] += len(item.tokens)
 
     def rewind(self, slot: int, num_tokens: int) -> int:
-        kept = min(num_tokens, self.lengths[slot])
+        kept = self._last_cut(slot, num_tokens)
         if not self._can_truncate(slot, kept):
             saved = self._states.latest(slot, kept)
             kept = saved.num_tokens if saved and self._restore(slot, saved.state, _PARTIAL) else 0
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, kept, -1):
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, self.position(slot, kept), -1):
             kept = 0
             llama_cpp.llama_memory_seq_rm(self._memory, slot, 0, -1)
         if kept <= self._last_pass_starts.get(slot, -1):
             del self._last_pass_starts[slot]
         self._states.truncate(slot, kept)
+        self._spans[slot] = self._spans_before(slot, kept)
         self.lengths[slot] = kept
         return kept
 
     def save_state(self, slot: int) -> None:
         length = self.lengths[slot]
-        if length and not self.rewinds_anywhere and not self._states.has(slot, length):
+        if length and not (self.rewinds_anywhere or self._states.has(slot, length) or self._span_around(slot, length)):
             state = self._snapshot(slot, _PARTIAL)
             self._states.add(slot, length, state, state.nbytes)
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         """Copies the longest prefix, of at most `num_tokens`, to which `source` could rewind."""
-        saved = None
+        saved, num_tokens = None, self._last_cut(source, num_tokens)
         if not self._can_truncate(source, num_tokens):
             saved = self._states.latest(source, num_tokens)
             num_tokens = saved.num_tokens if saved else 0
@@ -75,12 +100,14 @@ class SlotCache:
         if self._is_recurrent:
             self._copy_through_host(source, target, num_tokens)
             return
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, num_tokens)  # The two share the cells.
-        self.lengths[target] = num_tokens
+        end = self.position(source, num_tokens)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)  # The two share the cells.
+        self.lengths[target], self._spans[target] = num_tokens, self._spans_before(source, num_tokens)
         # Shared cells are never evicted, and would fill the windowed cache. A restored window has cells of its own.
         if self._window:
             window = saved.state if saved else self._snapshot(target, _PARTIAL)
-            self._states.add(target, num_tokens, window, window.nbytes)
+            if not self._span_around(target, num_tokens):
+                self._states.add(target, num_tokens, window, window.nbytes)
             if not self._restore(target, window, _PARTIAL):
                 self.rewind(target, 0)
 
@@ -89,8 +116,25 @@ class SlotCache:
         room = llama_cpp.llama_n_ctx(self._context) - sum(self.lengths)  # All of `source` is copied, and then cut.
         is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_PREFILLED * num_tokens)
         if is_worthwhile and self._restore(target, self._snapshot(source, _WHOLE), _WHOLE):
-            self.lengths[target] = self.lengths[source]
+            self.lengths[target], self._spans[target] = self.lengths[source], self._spans[source].copy()
         self.rewind(target, num_tokens)  # If nothing was copied, this clears the target.
+
+    def _spans_before(self, slot: int, num_tokens: int) -> list[_CachedSpan]:
+        return self._spans[slot][: bisect_left(self._spans[slot], num_tokens, key=attrgetter("start"))]
+
+    def _last_span(self, slot: int, num_tokens: int) -> _CachedSpan | None:
+        index = bisect_left(self._spans[slot], num_tokens, key=attrgetter("start"))
+        return self._spans[slot][index - 1] if index else None
+
+    def _span_around(self, slot: int, num_tokens: int) -> _CachedSpan | None:
+        span = self._last_span(slot, num_tokens)
+        return span if span and num_tokens < span.end else None
+
+    def _last_cut(self, slot: int, num_tokens: int) -> int:
+        if num_tokens >= self.lengths[slot]:
+            return self.lengths[slot]
+        span = self._span_around(slot, num_tokens)
+        return span.start if span else num_tokens
 
     def _can_truncate(self, slot: int, num_tokens: int) -> bool:
         """llama.cpp truncates a sliding-window cache silently, even where the window that is then needed is gone."""
@@ -102,7 +146,7 @@ class SlotCache:
         if num_tokens >= self._last_pass_starts.get(slot, self.lengths[slot]):
             return True
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)  # Any slot's pass may have evicted cells.
-        return 0 <= oldest <= max(0, num_tokens - self._window + 1)
+        return 0 <= oldest <= max(0, self.position(slot, num_tokens) - self._window + 1)
 
     def _snapshot(self, slot: int, flags: int) -> _State:
         state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags), dtype=np.uint8)

@@ -1,8 +1,9 @@
 """The llama.cpp back end, on llama-cpp-python's low-level batch API. All slots share one pass and one cache."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -10,9 +11,20 @@ from numpy.typing import NDArray
 
 from loaders.llama_cpp.kv_cache import SlotCache
 from loaders.llama_cpp.model import GgufModel, add_to_batch
+from loaders.llama_cpp.picture_batch import PictureBatch
+from loaders.llama_cpp.projector import Projector
 from loaders.memory import MIN_AUTOMATIC_CONTEXT
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import DEFAULT_CONTEXT_LENGTH, Capacity, EmbeddingCapacity, ForwardItem, LoadSettings
+from modules.contracts.loader import (
+    DEFAULT_CONTEXT_LENGTH,
+    Capacity,
+    EmbeddingCapacity,
+    ForwardItem,
+    LoadSettings,
+    PictureData,
+    PictureLayout,
+)
+from modules.contracts.pictures import Picture
 
 _EMBEDDING_CHUNK_TOKENS = 256
 _BATCH_TOKENS = 256
@@ -21,38 +33,48 @@ _BATCH_TOKENS = 256
 class LlamaCppLoader:
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         self._model = GgufModel(path, settings)
-        self._context, context_length = self._create_context(self._model.context_length, settings)
-        self._cache = SlotCache(self._model, self._context, self._model.num_slots)
         self._tokenizer = self._model.tokenizer
+        self.vocabulary = self._tokenizer.vocabulary()
+        self.warnings: Sequence[str] = []
+        self.why_blind = settings.why_blind
+        self._projector = self._open_projector(settings.projector) if settings.projector else None
+        self._context, context_length = self._create_context_or_drop_projector(settings)
+        self._cache = SlotCache(self._model, self._context, self._model.num_slots)
+        self.sees = self._projector is not None
+        self._picture_batch: PictureBatch | None = None
+        if self._projector:
+            self._picture_batch = PictureBatch(self._model, self._context, self._cache, self._projector.is_two_way)
 
         self.capacity = Capacity(
             context_length=min(context_length, llama_cpp.llama_n_ctx_seq(self._context)),
             num_slots=self._model.num_slots,
-            max_batch_tokens=llama_cpp.llama_n_batch(self._context),
+            max_batch_tokens=_BATCH_TOKENS,
             max_cached_tokens=llama_cpp.llama_n_ctx(self._context),
             rewinds_anywhere=self._cache.rewinds_anywhere,
             rewinds_last_pass=self._cache.rewinds_last_pass,
         )
         self._batch = llama_cpp.llama_batch_init(self.capacity.max_batch_tokens, 0, 1)
-        self.vocabulary = self._tokenizer.vocabulary()
         self.chat_format = self._tokenizer.chat_format()
         self._embeddings = _EmbeddingContext(self._model, self.capacity.context_length, has_own_pooling=False)
         self.embedding_capacity = self._embeddings.capacity
         self.device = self._model.device
-        self.warnings: Sequence[str] = []
         if self._model.num_slots < settings.num_slots:
             self.warnings = [
+                *self.warnings,
                 f"{self._model.num_slots} replies are written at once, since each keeps a cache of its own and more "
-                "would shorten the context. --parallel sets another number."
+                "would shorten the context. --parallel sets another number.",
             ]
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[NDArray[np.float32]]:
+        if any(item.pictures for item in batch):
+            return self._forward_with_pictures(batch)
         # Nothing checks our writes to the batch's arrays, and llama.cpp aborts on too many tokens.
         if sum(len(item.tokens) for item in batch) > self.capacity.max_batch_tokens:
             raise ValueError(f"a batch holds at most {self.capacity.max_batch_tokens} tokens")
         self._batch.n_tokens = 0
-        logit_rows = [add_to_batch(self._batch, item, self._cache.lengths[item.slot]) for item in batch]
-        self._cache.decode(self._batch, batch)
+        cache = self._cache
+        logit_rows = [add_to_batch(self._batch, i, cache.position(i.slot, cache.lengths[i.slot])) for i in batch]
+        cache.decode(self._batch, batch)
         return [self._copy_logits(rows) for rows in logit_rows]
 
     def rewind(self, slot: int, num_tokens: int) -> int:
@@ -64,6 +86,12 @@ class LlamaCppLoader:
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
         self._cache.copy_prefix(source, target, num_tokens)
 
+    def prepare_picture(self, picture: Picture) -> tuple[PictureLayout, PictureData]:
+        return self._require_projector().prepare(picture)
+
+    def encode_picture(self, prepared: Any) -> Generator[None, None, PictureData]:
+        return self._require_projector().encode(prepared)
+
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.tokenize(text)
 
@@ -74,18 +102,55 @@ class LlamaCppLoader:
         return self._embeddings.embed(batch)
 
     def close(self) -> None:
-        self._embeddings.close()
+        for part in filter(None, (self._embeddings, self._picture_batch, self._projector)):
+            part.close()
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         self._model.close()
 
+    def _forward_with_pictures(self, batch: Sequence[ForwardItem]) -> list[NDArray[np.float32]]:
+        if self._picture_batch is None:
+            raise RuntimeError("the model was loaded without a projector")
+        if sum(item.num_logit_rows for item in batch) > _BATCH_TOKENS:  # llama.cpp would abort.
+            raise ValueError(f"a batch gives at most {_BATCH_TOKENS} rows of logits")
+        return [self._copy_logits(rows) for rows in self._picture_batch.forward(batch)]
+
+    def _open_projector(self, path: Path) -> Projector | None:
+        try:
+            return Projector(path, self._model, self.vocabulary)
+        except GramaryeError as error:
+            self._go_blind(error.message)
+            return None
+
+    def _require_projector(self) -> Projector:
+        if self._projector is None:
+            raise RuntimeError("the model was loaded without a projector")
+        return self._projector
+
+    def _go_blind(self, cause: str) -> None:
+        self.why_blind = cause
+        self.warnings = [*self.warnings, f"The model cannot see pictures. {cause}"]
+
+    def _create_context_or_drop_projector(self, settings: LoadSettings) -> tuple[llama_cpp.llama_context_p, int]:
+        try:
+            return self._create_context(self._model.context_length, settings)
+        except GramaryeError as error:
+            if error.code is not ErrorCode.OUT_OF_MEMORY or self._projector is None:
+                raise
+        self._projector.close()
+        self._projector = None
+        self._go_blind("Its projector left no memory for the context. Lower --ctx-size or --gpu-layers.")
+        return self._create_context(self._model.context_length, settings)
+
     def _create_context(self, length: int, settings: LoadSettings) -> tuple[llama_cpp.llama_context_p, int]:
         """Returns the context and its length. An automatic length is an estimate, so it is halved until it fits."""
+        pass_tokens = max(_BATCH_TOKENS, self._projector.two_way_tokens if self._projector else 0)
         try:
             return self._model.new_context(
-                n_ctx=max(length, _BATCH_TOKENS),
-                n_batch=_BATCH_TOKENS,
-                n_ubatch=_BATCH_TOKENS,  # A second micro-batch could evict what a rejected draft goes back to.
+                n_ctx=max(length, pass_tokens),
+                n_batch=pass_tokens,
+                n_ubatch=pass_tokens,  # A second micro-batch could evict what a rejected draft goes back to.
+                n_outputs_max=_BATCH_TOKENS,  # A picture needs no logits, which are most of the scratch space.
                 n_seq_max=self._model.num_slots,
                 kv_unified=True,  # Otherwise each slot gets only its share of the context.
                 type_k=self._model.cache_type,

@@ -21,6 +21,8 @@ from modules.contracts.generation import ChatFormat
 from modules.contracts.loader import ForwardItem, LoadSettings
 from modules.contracts.vocabulary import Vocabulary
 
+Batch = llama_cpp.llama_batch | llama_cpp.llama_batch_ext_p  # The second kind can mix tokens and embeddings.
+
 _ERROR_LEVEL = 4
 _QUANTIZING = re.compile(r"\[ *\d+/ *\d+\] +(\S+)")  # The quantizer tells its progress only to the log.
 _GPU_DEVICE_TYPES = (1, 2)  # Dedicated and integrated.
@@ -44,8 +46,8 @@ class GgufModel:
 
     def __init__(self, path: Path, settings: LoadSettings) -> None:
         torch.set_num_threads(1)  # The sampler's idle threads would spin against llama.cpp's.
-        self._log = NativeLog(echo=True)
-        self._num_threads = settings.num_threads or num_usable_cores()
+        self.log = NativeLog(echo=True)
+        self.num_threads = settings.num_threads or num_usable_cores()
         self.cache_type, cache_scale = _cache_type(str(settings.options.get("cache_type", "fp16")))
         self._uses_gpu = llama_cpp.llama_supports_gpu_offload() and settings.device != "cpu"
         if settings.device not in ("auto", "cpu") and not self._uses_gpu:
@@ -53,6 +55,11 @@ class GgufModel:
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Install a GPU build, or use --device auto.")
         gpu_bytes = usable_bytes(free_gpu_bytes()) if self._uses_gpu else 0
         ram_bytes, weight_bytes = free_ram_bytes(), settings.footprint.weight_bytes if settings.footprint else 0
+        projector_bytes = settings.projector.stat().st_size if settings.projector and settings.projector.exists() else 0
+        if gpu_bytes and settings.options.get("gpu_layers") != 0:
+            gpu_bytes = max(1, gpu_bytes - projector_bytes)
+        else:
+            ram_bytes -= projector_bytes
         free_bytes = gpu_bytes if gpu_bytes and settings.options.get("gpu_layers") != 0 else ram_bytes
         self.num_slots = fit_slots(settings, free_bytes - weight_bytes, cache_scale)
         settings = replace(settings, num_slots=self.num_slots)
@@ -72,7 +79,7 @@ class GgufModel:
 
     def new_context(self, **fields: int) -> llama_cpp.llama_context_p:
         params = llama_cpp.llama_context_default_params()
-        threads = self._num_threads
+        threads = self.num_threads
         set_fields(params, n_threads=threads, n_threads_batch=threads, op_offload=self._uses_gpu, **fields)
         set_fields(params, swa_full=False)  # Windowed layers get cells for one window a slot, not for the context.
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.pointer, params)
@@ -84,21 +91,25 @@ class GgufModel:
                 raise self._failure("apply the adapters", "Load the model without them.")
         return context
 
-    def decode(self, context: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch) -> None:
-        if status := llama_cpp.llama_decode(context, batch):
+    def decode(self, context: llama_cpp.llama_context_p, batch: Batch) -> None:
+        if isinstance(batch, llama_cpp.llama_batch):
+            status = llama_cpp.llama_decode(context, batch)
+        else:
+            status = llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if status:
             kind = MemoryError if status in _NO_MEMORY_STATUSES else RuntimeError
-            raise kind(f"llama_decode returned {status}: {self._log.last_errors()}")
+            raise kind(f"llama_decode returned {status}: {self.log.last_errors()}")
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)  # This frees the adapters too.
-        self._log.close()
+        self.log.close()
 
     def _load(self, path: Path, gpu_layers: int) -> llama_cpp.llama_model_p:
         params = llama_cpp.llama_model_default_params()
         set_fields(params, n_gpu_layers=gpu_layers)
         model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
-            is_too_new = "unknown model architecture" in self._log.last_errors()
+            is_too_new = "unknown model architecture" in self.log.last_errors()
             raise self._failure(f"load {path.name}", _UPGRADE_ADVICE if is_too_new else "Download the file again.")
         return model
 
@@ -110,7 +121,7 @@ class GgufModel:
         return adapter
 
     def _failure(self, action: str, advice: str) -> GramaryeError:
-        cause = self._log.last_errors()
+        cause = self.log.last_errors()
         code, advice = (
             (ErrorCode.OUT_OF_MEMORY, _MEMORY_ADVICE) if _NO_MEMORY.search(cause) else (ErrorCode.MODEL_INVALID, advice)
         )
@@ -194,6 +205,14 @@ class NativeLog:
         llama_cpp.llama_log_get(ctypes.pointer(self._previous_callback), ctypes.pointer(self._previous_data))
         llama_cpp.llama_log_set(self._callback, ctypes.c_void_p(0))
         llama_cpp.llama_backend_init()
+
+    def attach(self, set_callback: Callable[[Any, ctypes.c_void_p], None]) -> None:
+        """Takes over a further library's log."""
+        set_callback(self._callback, ctypes.c_void_p(0))
+
+    def as_error(self, action: str) -> Exception:
+        cause = self.last_errors()
+        return (MemoryError if _NO_MEMORY.search(cause) else RuntimeError)(f"llama.cpp could not {action}: {cause}")
 
     def last_errors(self) -> str:
         return "; ".join(self._errors) or "llama.cpp gave no reason"

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from functools import partial
 
-from loaders.registry import Registry
+from loaders.registry import MMPROJ, NO_PROJECTOR, Registry
 from modules.cli.flags import cluster_settings, models_dir
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -34,6 +34,8 @@ async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry,
 def planner_for(flags: Namespace, registry: Registry) -> Planner:
     data = UserData(flags.user_data_dir)
     given = {name: value for name, value in vars(flags).items() if name in declared_options(registry)}
+    if given.get(MMPROJ.name, "").lower() != NO_PROJECTOR:  # A file is for --model alone.
+        given.pop(MMPROJ.name, None)
     saved = ModelSettingsFile(data.model_settings)
     return Planner(registry, models_dir(flags), flags.lora_dir or data.loras, saved, validate_settings(given, registry))
 
@@ -42,6 +44,7 @@ def main_model_values(flags: Namespace, registry: Registry) -> Values:
     """The settings that apply to --model alone. The other loading flags apply to every model."""
     template = read_template_file(flags.chat_template_file) if "chat_template_file" in flags else None
     given = {"loader": flags.loader, "lora": getattr(flags, "lora", None), "chat_template": template}
+    given[MMPROJ.name] = getattr(flags, MMPROJ.name, None)
     return validate_settings({name: value for name, value in given.items() if value is not None}, registry)
 
 

@@ -15,6 +15,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import inspect_model
+from modules.models.inspection.projector import with_projector_tried
 from modules.models.inspection.report import ModelReport, report_rows
 from modules.serving.reply_summary import TEMPLATE_LIMITS, ReplySummarizer
 
@@ -40,7 +41,7 @@ def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
         name = without_secrets(flags.model)
         message = f"There is no whole copy of {name} on this machine. Run: python3 scripts/start.py download {name}"
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message)
-    return inspect_model(path, registry, values.get("loader"), planner.settings_from(values))
+    return with_projector_tried(inspect_model(path, registry, values.get("loader"), planner.settings_from(values)))
 
 
 async def _with_reply_format(report: ModelReport) -> ModelReport:
@@ -51,7 +52,8 @@ async def _with_reply_format(report: ModelReport) -> ModelReport:
 def _as_json(report: ModelReport) -> dict[str, object]:
     error = report.error and {"code": report.error.code.value, "message": report.error.message}
     fields = {name: value for name, value in asdict(replace(report, error=None)).items() if name != "chat_format"}
-    return {"ok": not error} | fields | {"path": str(report.path), "error": error}
+    paths = {"path": str(report.path), "projector": report.projector and str(report.projector)}
+    return {"ok": not error} | fields | paths | {"error": error}
 
 
 def _print_report(report: ModelReport) -> None:

@@ -39,9 +39,9 @@ _UNUSED = (
         " spec-ngram-size-m spec-ngram-min-hits",
     ),
     (
-        "images are neither read nor made",
+        "images are not made, and a model's own files say how it reads them",
         "image-cpu-offload image-compile",
-        "mmproj multimodal-pipeline image-model image-model-dir image-dtype image-attn-backend image-quant",
+        "multimodal-pipeline image-model image-model-dir image-dtype image-attn-backend image-quant",
     ),
     ("choose that on the page, which remembers it", "model-menu chat-buttons chat notebook no-stream", "character"),
     ("the import subcommand brings your settings over", "", "settings"),

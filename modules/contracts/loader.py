@@ -109,6 +109,8 @@ class LoadSettings:
     footprint: Footprint | None = None
     chat_template: str | None = None  # The worker puts it in place of the model's own.
     may_lower_slots: bool = False  # `num_slots` is only a default, so a loader may trade slots for context.
+    projector: Path | None = None  # A GGUF model's mmproj file, which has passed inspection.
+    why_blind: str = ""  # Why it has none, if it might have: the cause and the next step.
 
     def context_for(self, trained_length: int | None) -> int:
         """Never above the trained length, where a position table would be indexed out of range."""

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
+from loaders.registry import MMPROJ
 from modules.contracts.errors import as_coded
 from modules.contracts.loader import LoadSettings
 from modules.isolation.sandbox import Sandbox
 from modules.models.downloads.names import without_secrets
 from modules.models.inspection.inspector import complete_report, read_headers
+from modules.models.inspection.projector import possible_projectors
 from modules.models.inspection.report import ModelReport
 from modules.models.locate import GGUF_SHARD
 from modules.models.planner import INSPECTION_LIMITS, Planner, inspect_in
@@ -110,7 +112,7 @@ class Inventory:
         options = {key: value for key, value in settings.options.items() if key not in _MEMORY_ONLY}
         files = chain(*(islice(_files_of(each), _MAX_WATCHED_FILES) for each in (path, *settings.loras)))
         libraries = sysconfig.get_path("purelib")  # Installing or upgrading a package changes this folder.
-        stamps = tuple(map(_file_stamp, [libraries, *files]))
+        stamps = tuple(map(_file_stamp, [libraries, *files, *_projector_files(path, settings)]))
         return _InspectionRequest(path, loader, settings, (loader, *options.items(), stamps))
 
 
@@ -122,6 +124,12 @@ def _files_of(path: Path) -> Iterator[str]:
     for folder, subfolders, names in os.walk(path.parent if stands_for_folder else path):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield from (os.path.join(folder, name) for name in (*sorted(names), *subfolders))
+
+
+def _projector_files(path: Path, settings: LoadSettings) -> list[str]:
+    """With their folders, since the other models there decide which projector is whose."""
+    found = possible_projectors(path, str(settings.options.get(MMPROJ.name, "")))
+    return [str(each) for file in found for each in (file, file.parent)]
 
 
 def _file_stamp(path: str) -> Hashable:

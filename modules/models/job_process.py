@@ -28,7 +28,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.isolation.channel import Channel
 from modules.isolation.child import Child, ChildExitedError
 from modules.models.downloads import hub, object_store
-from modules.models.downloads.hub_cache import cached_copy
+from modules.models.downloads.hub_cache import CachedFile, cached_copy
 from modules.models.downloads.names import is_downloadable, parse_hub_name, without_secrets
 from modules.models.downloads.transfer import OnProgress, Progress
 
@@ -41,15 +41,26 @@ _REPORT_SECONDS = 0.1
 
 
 async def download(
-    name: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool = False, on_note: OnNote | None = None
+    name: str,
+    models_dir: Path,
+    on_progress: OnProgress,
+    trust_remote_code: bool = False,
+    on_note: OnNote | None = None,
+    *,
+    with_projector: bool = True,
 ) -> Path:
-    """Returns a folder or a GGUF file. Cancelling stops the transfer at once, and the next call resumes it."""
+    """Returns a folder or a GGUF file. Cancelling stops the transfer at once, and the next call resumes it.
+
+    A GGUF model's projector comes after it, also where the model is here already.
+    """
     name = name.strip()
     require_downloadable(name)
-    if path := await asyncio.to_thread(downloaded_copy, name, models_dir, trust_remote_code):
+    path = await asyncio.to_thread(downloaded_copy, name, models_dir, trust_remote_code)
+    if path and not (with_projector and await asyncio.to_thread(_may_lack_projector, name, path, models_dir)):
         return path
     try:
-        return await _run_in_child(_download, (name, models_dir, trust_remote_code), on_progress, on_note)
+        work = _download_with_projector if with_projector else _download
+        return await _run_in_child(work, (name, models_dir, trust_remote_code), on_progress, on_note)
     except ChildExitedError as exited:
         message = without_secrets(f"The download of {name} crashed ({exited}). Try again: it will resume.")
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message) from None
@@ -168,6 +179,22 @@ def _download(name: str, models_dir: Path, trust_remote_code: bool, on_progress:
     if parse_hub_name(name):
         return hub.fetch(name, on_progress, trust_remote_code)
     return object_store.fetch(name, models_dir, on_progress, trust_remote_code)
+
+
+def _download_with_projector(name: str, models_dir: Path, trust_remote_code: bool, on_progress: OnProgress) -> Path:
+    path = downloaded_copy(name, models_dir, trust_remote_code)
+    path = path or _download(name, models_dir, trust_remote_code, on_progress)
+    if parse_hub_name(name):
+        hub.fetch_projector(path, on_progress)
+    else:
+        object_store.fetch_projector(name, path, models_dir, on_progress)
+    return path
+
+
+def _may_lack_projector(name: str, path: Path, models_dir: Path) -> bool:
+    if not parse_hub_name(name):
+        return object_store.may_lack_projector(name, path, models_dir)
+    return (cached := CachedFile.at(path)) is not None and cached.may_lack_projector()
 
 
 def _convert(conversion: Conversion, on_progress: OnProgress) -> Path:

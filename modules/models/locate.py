@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.models.downloads.names import is_downloadable
+from modules.models.downloads.names import PROJECTOR_FOLDER, is_downloadable, is_projector_name
 from modules.models.inspection import files
 from modules.models.inspection.files import first_bytes, is_present
 from modules.models.inspection.report import invalid, join_names
@@ -58,6 +58,7 @@ def require_name(name: str) -> None:
 def list_models(models_dir: Path) -> list[str]:
     paths = sorted(models_dir.iterdir()) if models_dir.is_dir() else []
     names = [p.name for p in paths if _is_first_gguf_shard(p) or (p.is_dir() and not p.name.startswith("."))]
+    names = [name for name in names if not is_projector_name(name) and name != PROJECTOR_FOLDER]
     for name in filter(_UNDECODED.search, names):
         logger.warning("%r in %s is not listed, since its name is not UTF-8. Rename it.", name, models_dir)
     return [name for name in names if not _UNDECODED.search(name)]
@@ -87,9 +88,14 @@ def models_in(folder: Path, is_plugin_model: Callable[[Path], bool], prefers_ggu
         return [folder]
     if is_present(folder / "model_index.json"):  # A diffusion model, whose text encoder must not be picked.
         raise files.explain_folder(folder, visible_entries(folder))
-    ggufs = _gguf_models(folder)
+    ggufs = gguf_models_in(folder)
     is_whole = is_present(folder / "config.json") and any(map(files.is_weights_name, visible_entries(folder)))
     return [folder] if (is_whole or is_adapter_folder(folder)) and not (prefers_gguf and ggufs) else ggufs
+
+
+def gguf_models_in(folder: Path) -> list[Path]:
+    ggufs = {first_shard(file) for file in visible_entries(folder) if _is_gguf_name(file) and not file.is_dir()}
+    return sorted(file for file in ggufs if not _GGUF_ACCESSORY.search(file.name))
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -135,11 +141,6 @@ def _current_snapshot(folder: Path) -> Path:
     reference = folder / "refs/main"
     snapshot = folder / "snapshots" / reference.read_text().strip() if os.path.isfile(reference) else folder
     return snapshot if snapshot.is_dir() else folder
-
-
-def _gguf_models(folder: Path) -> list[Path]:
-    ggufs = {first_shard(file) for file in visible_entries(folder) if _is_gguf_name(file) and not file.is_dir()}
-    return sorted(file for file in ggufs if not _GGUF_ACCESSORY.search(file.name))
 
 
 def _levels_below(folder: Path) -> Iterator[list[Path]]:

@@ -1,20 +1,22 @@
 """From a model's name to a plan that a worker can load: find or download it, gather its settings, inspect it."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from loaders.registry import Registry
+from loaders.registry import MMPROJ, NO_PROJECTOR, Registry
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.models.downloads.hub_cache import cached_copy, cached_models
 from modules.models.downloads.names import without_secrets
-from modules.models.downloads.transfer import Progress
+from modules.models.downloads.transfer import OnProgress, Progress
 from modules.models.inspection.inspector import inspect_model
+from modules.models.inspection.projector import with_projector_tried
 from modules.models.inspection.report import ModelReport
 from modules.models.job_process import download, downloaded_copy
 from modules.models.locate import find_on_disk, list_models
@@ -76,6 +78,8 @@ class Planner:
         key, paths = self.canonical_name(name), self.settings_from(values).loras
         if paths:
             values = {**values, "lora": [path.name if path.parent == self.lora_dir else str(path) for path in paths]}
+        if os.path.dirname(projector := values.get(MMPROJ.name) or "") and os.path.isfile(projector):
+            values = {**values, MMPROJ.name: os.path.abspath(projector)}  # The server may start in another folder.
         self.saved.write(key, merge_settings(without_cleared(self.saved_for(name), values), values))
 
     def forget(self, name: str) -> None:
@@ -101,10 +105,10 @@ class Planner:
         self, name: str, values: Values, on_progress: Callable[[Progress | None], None]
     ) -> tuple[LoadPlan, ModelReport]:
         """Downloads the model if need be, and inspects it. `on_progress` gets None when a download has ended."""
-        settings = self.settings_from(values)
+        settings, warnings = self.settings_from(values), list[str]()
         if (path := await asyncio.to_thread(self.local_path, name, values)) is None:
             on_progress(Progress(0, 0))
-            path = await download(name, self.models_dir, on_progress, bool(values.get("trust_remote_code")))
+            path = await self._download(name, values, on_progress, warnings.append)
             on_progress(None)
         # A sandbox keeps the server from growing by the size of each tokenizer that is read.
         async with aclosing(Sandbox(INSPECTION_LIMITS)) as sandbox:
@@ -112,7 +116,19 @@ class Planner:
         if report.error:
             raise report.error
         spec = self.registry.named(str(report.loader))
-        return LoadPlan(spec, report.path, replace(settings, footprint=report.footprint), report.purpose), report
+        report = await asyncio.to_thread(with_projector_tried, replace(report, warnings=(*warnings, *report.warnings)))
+        settings = replace(settings, footprint=report.footprint, projector=report.projector, why_blind=report.why_blind)
+        return LoadPlan(spec, report.path, settings, report.purpose), report
+
+    async def _download(self, name: str, values: Values, on_progress: OnProgress, warn: Callable[[str], None]) -> Path:
+        trust, wanted = bool(values.get("trust_remote_code")), values.get(MMPROJ.name, "").lower() != NO_PROJECTOR
+        try:
+            return await download(name, self.models_dir, on_progress, trust, with_projector=wanted)
+        except GramaryeError as error:
+            if (path := await asyncio.to_thread(self.local_path, name, values)) is None:
+                raise
+            warn(f"The model was downloaded, but its projector was not. {error.message}")
+            return path
 
 
 async def inspect_in(sandbox: Sandbox, inspect: Callable[..., ModelReport], path: Path, *rest: object) -> ModelReport:

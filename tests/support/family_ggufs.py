@@ -7,6 +7,15 @@ from transformers import AutoConfig
 from loaders.hf_tokenizer import HFTokenizer
 from modules.models.conversion.gguf_writer import write_vocabulary
 
+# A qwen3_5_text of the shape that `_describe_qwen35` can write.
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 32),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+
 
 def write_gguf(folder):
     config = AutoConfig.from_pretrained(folder)

@@ -33,7 +33,7 @@ _NOT_IMPORTED = {
     "tools": "Tools are code, and are not imported.",
     "mcp.json": "It names commands to run. To use it, copy it to the data folder and switch on chat_tools.",
     "training": "Training data is not imported.",
-    "mmproj": "Models here do not see images.",
+    "mmproj": "Move each projector beside its model, or name it with --mmproj.",
     "image_models": "Images are not made here.",
     "image_outputs": "Images are not made here.",
     "notification.mp3": "The page plays no sound.",

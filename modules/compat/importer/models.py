@@ -77,7 +77,7 @@ def _find_models(job: ImportJob, folder: Path, depth: int) -> Iterator[Path]:
                 if depth == _MAX_DEPTH and path.name not in _CONFIG_FILES:
                     job.skip(path, "It is neither a model's folder nor a GGUF file that can be read.")
             elif "mmproj" in path.name.lower():
-                job.skip(path, "It lets a model see images, which models here do not.")
+                job.skip(path, "It is a projector, which stays where it is. The model beside it uses it.")
             else:
                 is_model = path == first_shard(path)
                 if not first_shard(path).exists():
@@ -196,6 +196,8 @@ def _translate_settings(
     for name, value in _rename_settings(given, is_gguf, templates).items():
         if value in (None, "", False) and name not in ("gpu_layers", "n_gpu_layers"):
             continue  # The file lists every option of the loader, even unset ones.
+        if name == "mmproj" and not os.path.isabs(str(value)):
+            continue  # "None" there means that none was chosen, and a name is one in a folder that is not imported.
         is_whole = re.fullmatch(r"-?[0-9]{1,10}(\.0)?", str(value))
         try:
             setting = validate_settings({name: int(float(str(value))) if is_whole else value}, registry)

@@ -31,7 +31,7 @@ from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.models.downloads.hub_cache import CachedRepo, cached_copy
+from modules.models.downloads.hub_cache import CachedFile, CachedRepo, cached_copy
 from modules.models.downloads.names import HubName, is_plain_path, parse_hub_name, without_secrets
 from modules.models.downloads.selection import (
     GgufVariant,
@@ -77,6 +77,26 @@ def fetch(name: str, on_progress: OnProgress = lambda _: None, trust_remote_code
         if selection.note:
             logger.info("%s For another, write %s:QUANT.", selection.note, wanted.repo_id)
         return revision.fetch(selection.files, on_progress) / selection.entry
+
+
+def fetch_projector(model: Path, on_progress: OnProgress = lambda _: None) -> None:
+    """Adds a cached GGUF model's projector, if the commit that it came from has one."""
+    if (cached := CachedFile.at(model)) is None or not cached.may_lack_projector():
+        return
+    is_known = cached.missing_projector() is not None
+    try:
+        with _explaining_errors(cached.repo.repo_id):
+            revision = _HubRevision(cached.repo.repo_id, cached.commit)
+            cached.repo.save_file_list(cached.commit, revision.listing.names)
+    except GramaryeError as error:
+        if is_known:
+            raise
+        logger.info("The model is here, but the hub could not be asked whether it has a projector. %s", error)
+        return
+    if name := cached.missing_projector():
+        logger.info("Downloading %s, which lets the model see pictures.", name)
+        with _explaining_errors(cached.repo.repo_id):
+            revision.fetch([name], on_progress)
 
 
 def preview(name: str) -> Path:

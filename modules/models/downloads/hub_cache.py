@@ -11,13 +11,15 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 
 from modules.contracts.errors import GramaryeError
-from modules.models.downloads.names import HubName, parse_hub_name
+from modules.models.downloads.names import HubName, is_projector_name, parse_hub_name
+from modules.models.downloads.projector_names import projectors_for
 from modules.models.downloads.selection import Listing, Selection, gguf_models, module_folders, select, tag_of
 from modules.models.inspection.files import read_object
 from modules.models.inspection.hf_config import HfConfig, find_purpose
@@ -46,7 +48,7 @@ def cached_models() -> list[str]:
     """The complete language and embedding models in the cache, by names that load them."""
     names: list[str] = []
     for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
-        repo = CachedRepo(folder.name.removeprefix("models--").replace("--", "/", 1))
+        repo = CachedRepo.in_folder(folder.name)
         try:
             names += repo.model_names()
         except (OSError, ValueError, AttributeError, TypeError) as error:  # One damaged model must not hide the rest.
@@ -59,6 +61,10 @@ class CachedRepo:
     """One repository's folder in the cache."""
 
     repo_id: str
+
+    @classmethod
+    def in_folder(cls, name: str) -> "CachedRepo":
+        return cls(name.removeprefix("models--").replace("--", "/", 1))
 
     @property
     def folder(self) -> Path:
@@ -88,13 +94,17 @@ class CachedRepo:
         scratch.write_text(json.dumps(sorted(names)))
         scratch.replace(path)
 
+    def saved_file_list(self, commit: str) -> list[str] | None:
+        path = self._file_list(commit)
+        return list(json.loads(path.read_bytes())) if path.is_file() else None
+
     def _file_list(self, commit: str) -> Path:
         return self.folder / "gramarye" / f"{commit}.json"
 
     def _listing(self, commit: str) -> Listing:
         """Every file of the commit if its list was saved, and otherwise the files that are here."""
-        saved, snapshot = self._file_list(commit), self.snapshot(commit)
-        names = json.loads(saved.read_bytes()) if saved.is_file() else _files_in(snapshot)
+        snapshot = self.snapshot(commit)
+        names = self.saved_file_list(commit) or _files_in(snapshot)
         return Listing(self.repo_id, frozenset(names), lambda name: (snapshot / name).read_bytes())
 
     def _refs(self) -> dict[str, str]:
@@ -135,6 +145,40 @@ class CachedRepo:
             here = (model for model in models if (self.snapshot(commit) / model.files[0]).is_file())
             tags.update(tag_of(model, models) for model in here)
         return tags
+
+
+@dataclass(frozen=True)
+class CachedFile:
+    """A GGUF file in the cache, and what is known there of its projector."""
+
+    repo: CachedRepo
+    commit: str
+    name: str
+
+    @classmethod
+    def at(cls, path: Path) -> "CachedFile | None":
+        cache = Path(constants.HF_HUB_CACHE).absolute()
+        match path.relative_to(cache).parts if path.is_relative_to(cache) else ():
+            case (folder, "snapshots", commit, *parts) if path.suffix.lower() == ".gguf":
+                return cls(CachedRepo.in_folder(folder), commit, "/".join(parts))
+        return None
+
+    @property
+    def link(self) -> str:
+        """A name that finds exactly this file."""
+        return f"hf://{self.repo.repo_id}@{self.commit}/{quote(self.name)}"
+
+    def missing_projector(self) -> str | None:
+        """The projector to download, if the commit is known to have one and none of the model's is here."""
+        wanted = projectors_for(self.name, self.repo.saved_file_list(self.commit) or (), is_one_repository=True)
+        is_here = any((self.repo.snapshot(self.commit) / name).is_file() for name in wanted)
+        return None if is_here else next(iter(wanted), None)
+
+    def may_lack_projector(self) -> bool:
+        """Another program's download leaves no list of the commit's files."""
+        if self.repo.saved_file_list(self.commit) is not None:
+            return self.missing_projector() is not None
+        return not any(map(is_projector_name, _files_in(self.repo.snapshot(self.commit))))
 
 
 def _looks_complete(listing: Listing, trust_remote_code: bool) -> bool:

@@ -7,6 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
+PROJECTOR_FOLDER = "mmproj"
+
 _PART = r"\w[\w.-]{0,95}"
 _ID = re.compile(rf"({_PART}(?:/{_PART})?)(?::(\w[\w.+/-]*))?", re.ASCII)
 _URL = re.compile(r"[a-z][a-z0-9+-]+://.", re.IGNORECASE)
@@ -54,6 +56,10 @@ def parse_hub_name(name: str) -> HubName | None:
     repo_id, tag = _with_owner(match[1]), match[2] or ""
     is_local = "/" not in repo_id or (not tag and repo_id.lower().endswith(".gguf"))
     return None if is_local else HubName(repo_id, tag=tag)
+
+
+def is_projector_name(name: str) -> bool:
+    return "mmproj" in (name := name.rpartition("/")[2].lower()) and name.endswith(".gguf")
 
 
 def is_plain_path(path: str) -> bool:

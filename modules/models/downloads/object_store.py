@@ -8,6 +8,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,7 +17,8 @@ import fsspec
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.models.downloads.names import is_plain_path, without_secrets
+from modules.models.downloads.names import is_plain_path, is_projector_name, without_secrets
+from modules.models.downloads.projector_names import projectors_for
 from modules.models.downloads.selection import (
     Listing,
     Selection,
@@ -41,6 +43,7 @@ Objects = Mapping[str, Mapping[str, Any]]  # fsspec's info on each file, by its 
 _BLOCK_BYTES = 8 * 2**20
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "Last-Modified", "last_modified")
 _WEB = ("http", "https")
+_PROJECTOR_RECORD = "projector"  # Holds the name of the copied projector. It is empty if the source has none.
 
 
 def copied_model(url: str, models_dir: Path) -> Path | None:
@@ -51,12 +54,47 @@ def copied_model(url: str, models_dir: Path) -> Path | None:
 
 
 def fetch(url: str, models_dir: Path, on_progress: OnProgress, trust_remote_code: bool) -> Path:
+    with _opened(url, models_dir) as (remote, staging):
+        return copied_model(url, models_dir) or _copy_model(remote, staging, on_progress, trust_remote_code)
+
+
+def may_lack_projector(url: str, model: Path, models_dir: Path) -> bool:
+    """Never uses the network."""
+    record = _staging_dir(url, models_dir) / _PROJECTOR_RECORD
+    if model.suffix.lower() != ".gguf" or is_projector_name(model.name) or urlsplit(url).scheme in _WEB:
+        return False  # A web server does not list its files.
+    return not record.is_file() or not (model.parent / record.read_text("utf-8")).exists()
+
+
+def fetch_projector(url: str, model: Path, models_dir: Path, on_progress: OnProgress) -> None:
+    """Adds a copied GGUF model's projector. It is named after the model, since the folder may hold others."""
+    if not may_lack_projector(url, model, models_dir):
+        return
+    try:
+        with _opened(url, models_dir) as (remote, _):
+            info = remote.projector_of(model.name)
+    except GramaryeError as error:  # Credentials may allow reading a file, but not listing its folder.
+        logger.info("The model is here, but its source could not be searched for a projector. %s", error)
+        return
+    target = model.with_name(f"mmproj-{without_shard_number(model.name)}")
+    with _opened(url, models_dir) as (remote, staging):
+        if info and not os.path.lexists(target):
+            logger.info("Downloading %s, which lets the model see pictures.", name := posixpath.basename(info["name"]))
+            (file,) = _copy_to_staging(remote, {name: info}, staging, on_progress)
+            shutil.move(file.target, target)
+            shutil.rmtree(staging / "parts")
+        (staging / _PROJECTOR_RECORD).write_text(target.name if info else "", "utf-8")
+
+
+@contextmanager
+def _opened(url: str, models_dir: Path) -> Iterator[tuple["_RemoteModel", Path]]:
+    """Yields the source and its locked staging folder, and explains the block's errors."""
     try:
         staging = _staging_dir(url, models_dir)
         remote = _RemoteModel(url)
         staging.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(staging / "lock"):
-            return copied_model(url, models_dir) or _copy_model(remote, staging, on_progress, trust_remote_code)
+            yield remote, staging
     except GramaryeError:
         raise
     except Exception as error:  # Each driver has errors of its own.
@@ -94,6 +132,19 @@ class _RemoteModel:
         # A listing may describe a link, and not the file behind it.
         return {name: self._files.info(objects[name]["name"]) for name in selection.files}, selection
 
+    def projector_of(self, copied_name: str) -> Mapping[str, Any] | None:
+        """Under a prefix, everything belongs to the model. Beside a single file, its name must show that it does."""
+        if is_folder := self._files.info(self._path)["type"] == "directory":
+            root = self._path.rstrip("/")
+            paths = self._files.find(root)
+        else:
+            root = posixpath.dirname(self._path)
+            paths = self._files.ls(root, detail=False)
+        names = [path.removeprefix(f"{root}/") for path in paths]
+        model = next((name for name in names if posixpath.basename(name) == copied_name), copied_name)
+        found = projectors_for(model if is_folder else self.name, names, is_one_repository=is_folder)
+        return self._files.info(f"{root}/{found[0]}") if found else None
+
     def read(self, path: str, offset: int) -> Iterator[bytes]:
         if self._scheme in _WEB:  # fsspec cannot go on from an offset on a server that ignores ranges.
             yield from read_url(path, {}, offset)
@@ -127,7 +178,15 @@ def _copy_model(remote: _RemoteModel, staging: Path, on_progress: OnProgress, tr
     objects, selection = remote.select_files(trust_remote_code)
     if selection.note:
         logger.info("%s For another, give its file's URL.", selection.note)
-    files = [_remote_file(remote, name, objects[name], staging / "parts") for name in selection.files]
+    files = _copy_to_staging(remote, {name: objects[name] for name in selection.files}, staging, on_progress)
+    (staging / _PROJECTOR_RECORD).unlink(missing_ok=True)
+    return _publish(files, selection.entry, remote.name, staging)
+
+
+def _copy_to_staging(
+    remote: _RemoteModel, objects: Objects, staging: Path, on_progress: OnProgress
+) -> list[RemoteFile]:
+    files = [_remote_file(remote, name, info, staging / "parts") for name, info in objects.items()]
     wanted = {path for file in files for path in (file.target, file.partial)}
     for outdated in set(staging.glob("parts/*")) - wanted:
         outdated.unlink()
@@ -135,7 +194,7 @@ def _copy_model(remote: _RemoteModel, staging: Path, on_progress: OnProgress, tr
     for file in files:
         if remote.has_changed(objects[file.name]):
             raise _not_found(f"{file.name} changed in {remote.shown} while it was being copied. Download it again.")
-    return _publish(files, selection.entry, remote.name, staging)
+    return files
 
 
 def _remote_file(remote: _RemoteModel, name: str, info: Mapping[str, Any], folder: Path) -> RemoteFile:

@@ -14,7 +14,7 @@ from modules.models.inspection.libraries import transformers_support
 from modules.models.inspection.report import invalid
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
-_QUANT = re.compile(
+QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|NL|X{0,2}[SML])(?![a-z0-9]))*|(?:B?F|FP)(?:16|32)|(?:MX|NV)FP4)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
@@ -98,7 +98,7 @@ class GgufVariant:
 
     @property
     def quant(self) -> str:
-        found = _QUANT.findall(self.name)
+        found = QUANT.findall(self.name)
         return str(found[-1]).upper() if found else ""
 
 

@@ -15,6 +15,7 @@ from modules.models.inspection.adapters import AdapterBase, adapter_as_model
 from modules.models.inspection.files import is_present
 from modules.models.inspection.gguf_header import TOKENS_KEY, GgufHeader, GgufTensor, read_gguf
 from modules.models.inspection.libraries import UPGRADE_LLAMA_CPP, llama_cpp_support
+from modules.models.inspection.projector import check_projector
 from modules.models.inspection.report import ReportBuilder, StopToken, invalid, missing_shards, unsupported, wrong_kind
 from modules.models.inspection.tokenizer import END_OF_TURN_NAMES, TOOL_TOKEN_START, record_vocabulary
 from modules.models.locate import GGUF_SHARD
@@ -103,6 +104,8 @@ class GgufInspection:
     def check_for(self, spec: LoaderSpec, settings: LoadSettings) -> None:
         if "llama-cpp-python" not in spec.packages:
             return
+        if self._builder.report.purpose == "generation":
+            check_projector(self._header, settings, self._builder)
         support = llama_cpp_support(self._header.architecture or "")
         for type_id in sorted({tensor.type_id for tensor in self._tensors.values()}):
             start = f"{self._path} has weights of quantization type {type_id}, which {_installed_llama_cpp()}"
@@ -142,7 +145,7 @@ class GgufInspection:
             raise adapter_as_model(self._path, base)
         if architecture == "clip" or header.text("general.type") == "mmproj":
             message = f"{self._path} is an mmproj file: the image or sound encoder of a model, not the model."
-            raise unsupported(f"{message} Name the larger GGUF file from the same repository.")
+            raise unsupported(f"{message} Name the larger GGUF file from the same repository, which then uses it.")
         if header.text("general.type") == "imatrix":
             raise wrong_kind(self._path, "an importance matrix, which is used to quantize a model")
         for kind, architectures in _OTHER_KINDS.items():

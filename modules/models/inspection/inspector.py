@@ -106,7 +106,7 @@ def _estimate_memory(builder: ReportBuilder, spec: LoaderSpec, settings: LoadSet
     free = memory.usable_bytes([gpu.free_bytes for gpu in gpus]) if gpus else free_ram
     is_accelerated = bool(gpus) or settings.device == "mps"
     loaded = spec.weight_bytes(footprint, settings, is_accelerated) if spec.weight_bytes else footprint.weight_bytes
-    weights = builder.report.adapter_bytes + loaded
+    weights = builder.report.adapter_bytes + builder.report.projector_bytes + loaded
     settings = replace(settings, footprint=footprint)
     settings = replace(settings, num_slots=memory.fit_slots(settings, free - weights))
     context = memory.fit_context(settings, footprint.trained_length, free - weights)

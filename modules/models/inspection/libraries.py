@@ -76,9 +76,15 @@ def build_with_transformers(config: Mapping[str, Any], is_generator: bool) -> Bu
 
 
 def llama_cpp_support(architecture: str) -> LlamaCppSupport | None:
-    is_cuda_build = any("cuda" in library.name for library in _llama_cpp_libraries())
-    answer = _ask("llama_cpp", "llama_cpp_support", architecture, is_cuda_build)
+    answer = _ask("llama_cpp", "llama_cpp_support", architecture, _is_cuda_build())
     return LlamaCppSupport(**answer) if answer else None
+
+
+def projector_refusal(path: Path) -> str | None:
+    """Why llama.cpp cannot open this mmproj file. None if it can."""
+    version = str(path.stat().st_mtime_ns)
+    answer = _ask("llama_cpp", "open_projector", str(path), version, _is_cuda_build())
+    return answer["refusal"] if answer else "a trial crashed, or ran out of memory or time"
 
 
 def is_built_for_cpu(packages: tuple[str, ...]) -> bool:
@@ -132,6 +138,10 @@ def _run_probe(package: str, request: str) -> dict[str, Any] | None:
         details = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().rpartition("\n")[2]
         logger.warning("%s could not be asked what it supports: %s", package, details or error)
         return None
+
+
+def _is_cuda_build() -> bool:
+    return any("cuda" in library.name for library in _llama_cpp_libraries())
 
 
 def _llama_cpp_libraries() -> list[Path]:

@@ -14,6 +14,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+_ERROR_LEVEL = 4  # Of llama.cpp's log.
+
 
 def transformers_support() -> dict[str, Any]:
     from transformers.models.auto import modeling_auto
@@ -68,6 +70,31 @@ def llama_cpp_support(architecture: str, is_cuda_build: bool) -> dict[str, Any]:
     llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p(0))  # `on_log` is about to be freed.
     is_unknown = b"unknown model architecture" in b"".join(log)
     return {"knows_architecture": not is_unknown, "num_tensor_types": llama_cpp.GGML_TYPE_COUNT}
+
+
+def open_projector(path: str, _version: str, is_cuda_build: bool) -> dict[str, Any]:
+    """Loading a projector builds its graph, which is where llama.cpp aborts on tensors of the wrong shape."""
+    if is_cuda_build:
+        import torch  # noqa: F401
+    import llama_cpp
+    from llama_cpp import mtmd_cpp
+
+    log: list[bytes] = []
+    on_log = llama_cpp.llama_log_callback(lambda level, text, _data: log.extend([text] * (level == _ERROR_LEVEL)))
+    mtmd_cpp.mtmd_helper_log_set(on_log, ctypes.c_void_p(0))
+    llama_cpp.llama_backend_init()
+    params = mtmd_cpp.mtmd_context_params_default()
+    params.use_gpu, params.n_threads = False, 1
+    no_model: Any = None
+    context = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), no_model, params)
+    mtmd_cpp.mtmd_helper_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p(0))
+    if context:
+        mtmd_cpp.mtmd_free(context)
+        return {"refusal": None}
+    cause = " ".join(b" ".join(log[:1]).decode(errors="replace").split()) or "it gave no reason"
+    if "alloc" in cause:  # No fault of the file, so the answer must not be saved.
+        raise MemoryError(cause)
+    return {"refusal": cause}
 
 
 def answer(request: str) -> dict[str, Any]:

@@ -47,6 +47,10 @@ class ModelReport:
     thinks: bool | None = None
     tool_calls: Literal["native", "generic"] | None = None
     sees: bool = False  # Whether it takes pictures, on this loader and with these settings.
+    why_blind: str = ""  # If a GGUF model might see but does not: the cause and the next step.
+    projector: Path | None = None  # The mmproj file through which a GGUF model sees.
+    projector_bytes: int = 0
+    can_download_projector: bool = False  # Its repository has one that is not here.
     stop_tokens: tuple[StopToken, ...] = ()
     footprint: Footprint | None = None
     adapter_bytes: int = 0
@@ -110,6 +114,7 @@ def report_rows(report: ModelReport) -> dict[str, str]:
         "Thinks": report.thinks is not None and ("yes" if report.thinks else "no"),
         "Tool calls": report.tool_calls and _TOOL_CALLS[report.tool_calls],
         "Sees pictures": is_generator and not report.error and ("yes" if report.sees else "no"),
+        "Projector": report.projector and f"{report.projector} ({size_text(report.projector_bytes)})",
         "Stop tokens": ", ".join(stops),
         "Loader": report.loader and f"{report.loader} ({'' if report.is_loader_installed else 'not '}installed)",
         "Memory needed": memory and f"{size_text(memory.needed_bytes)} with a context of {memory.context_length}",

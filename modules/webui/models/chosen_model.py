@@ -99,7 +99,7 @@ class ChosenModel:
             self._problem: problem,
             **await self._form.adapt_to_model(event, name, report),
             self._report: render("chosen_model", "report", shown_name, report, rows, is_loaded, has_others, size_text),
-            self._buttons: render("chosen_model", "buttons", *options),
+            self._buttons: render("chosen_model", "buttons", *options, report and report.can_download_projector),
         }
 
     async def _act(self, event: UiEvent) -> Updates:

@@ -14,7 +14,7 @@ from modules.contracts.loader import ForwardItem
 from modules.engine.speculation import PassCosts
 from tests.support.back_ends import open_loader
 from tests.support.families import append, assert_same, reference_logits, reference_model, write_family
-from tests.support.family_ggufs import write_gguf
+from tests.support.family_ggufs import DELTA_NET, write_gguf
 from tests.support.local_engine import LocalEngine, request
 
 NUM_SLOTS = 4
@@ -26,16 +26,7 @@ LAYOUTS = {
     "windowed": ("gemma2", _GEMMA),
     "all_windowed": ("gemma2", _GEMMA | {"layer_types": ["sliding_attention"] * 2}),
     "convolution": ("lfm2", {}),
-    "delta_net": (
-        "qwen3_5_text",
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "head_dim": 32,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
-            **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 32),
-            **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
-        },
-    ),
+    "delta_net": ("qwen3_5_text", DELTA_NET),
     "mamba": ("mamba", {"state_size": 16}),
 }
 END_OF_TURN = 3

@@ -5,18 +5,20 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from modules.contracts.errors import GramaryeError
-from modules.models.downloads.hub import fetch
+from modules.models.downloads.hub import fetch, fetch_projector
 from modules.models.downloads.hub_cache import cached_copy, cached_models
 from modules.models.downloads.transfer import Progress
 from modules.models.job_process import download
 from tests.support.downloads import CONFIG, MODEL, WEIGHTS, cancel_when, fill_disk, partial_bytes
 from tests.support.mock_hub import TOKEN, mock_hub
-from tests.support.model_files import write_files
+from tests.support.model_files import planner_in, report_on, write_files
+from tests.support.vision_ggufs import write_language_model, write_projector
 
 GGUF = b"GGUF tokenizer.ggml.model "
 GGUFS = {
@@ -248,3 +250,55 @@ def test_a_hub_that_goes_away_after_the_transfer_is_an_error_and_costs_no_bytes(
 def test_a_file_name_is_not_read_as_a_pattern(hub):
     hub.add("o/odd", {"m[v1]-Q4_K_M.gguf": GGUF})
     assert fetch("o/odd").read_bytes() == GGUF
+
+
+@pytest.fixture
+def seer(hub, tmp_path):
+    """Adds a repository with a model that sees."""
+    model, projector = write_language_model(tmp_path / "m.gguf"), write_projector(tmp_path / "p.gguf")
+    files = {"Q8_0/seer-Q8_0.gguf": model.read_bytes(), "mmproj-F32.gguf": b"larger"}
+    hub.add("o/seer", files | {"mmproj-F16.gguf": projector.read_bytes()})
+    return planner_in(tmp_path / "models")
+
+
+@pytest.mark.anyio
+async def test_a_projector_that_was_left_out_is_offered_and_then_comes_from_the_models_commit(hub, seer):
+    plan, _ = await seer.plan("o/seer", {"mmproj": "none"}, lambda _: None)
+    assert (plan.settings.projector, hub.downloads) == (None, [("Q8_0/seer-Q8_0.gguf", 0)])
+    hub.add("o/seer", {"Q8_0/seer-Q8_0.gguf": b"newer", "mmproj-F16.gguf": b"newer"})
+    hub.num_requests, hub.downloads = 0, []
+    _, report = await seer.plan("o/seer", {}, lambda _: None)
+    assert (report.sees, report.can_download_projector, hub.num_requests) == (False, True, 0)
+    assert await download(report.why_blind.rpartition(" ")[2], seer.models_dir, lambda _: None) == plan.path
+    assert (report_on(plan.path).projector.name, hub.downloads) == ("mmproj-F16.gguf", [("mmproj-F16.gguf", 0)])
+    hub.num_requests = 0
+    await download("o/seer", seer.models_dir, lambda _: None)
+    assert (hub.num_requests, cached_models()) == (0, ["o/seer:Q8_0"])
+
+
+@pytest.mark.anyio
+async def test_a_load_brings_the_projector_and_goes_on_without_it_if_that_fails(hub, seer):
+    plan, report = await seer.plan("o/seer", {}, lambda _: None)
+    assert (plan.settings.projector, report.warnings) == (plan.path.parent.with_name("mmproj-F16.gguf"), ())
+    commit = hub.add("o/other", {"m.gguf": plan.path.read_bytes(), "mmproj-F16.gguf": b"cut short"})
+    hub.commits[commit] = _Withholding(hub.commits[commit])
+    plan, report = await seer.plan("o/other", {}, lambda _: None)
+    assert (plan.settings.projector, report.can_download_projector) == (None, True)
+    assert report.warnings[0].startswith("The model was downloaded, but its projector was not.")
+
+
+class _Withholding(dict):
+    """Lists the projector, and answers 404 for it."""
+
+    def __contains__(self, name):
+        return "mmproj" not in name and super().__contains__(name)
+
+
+def test_another_programs_download_gets_its_projector_and_is_no_error_offline(hub, seer, monkeypatch):
+    path = Path(hf_hub_download("o/seer", "Q8_0/seer-Q8_0.gguf"))
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        fetch_projector(path)
+    assert not report_on(path).sees
+    fetch_projector(path)
+    assert report_on(path).sees

@@ -190,3 +190,14 @@ def test_an_object_that_changes_during_the_copy_is_not_kept(tmp_path):
     with pytest.raises(GramaryeError, match=r"changed .* while it was being copied"):
         fetch(source.as_uri(), tmp_path / "models", lambda _: source.write_bytes(b"2"))
     assert list_models(tmp_path / "models") == []
+
+
+@pytest.mark.parametrize(("ending", "others"), [("seer-4b-Q8_0.gguf", ["x-7b.gguf", "mmproj-x-7b-f16.gguf"]), ("", [])])
+def test_a_projector_is_copied_beside_its_model_once(s3, tmp_path, ending, others):
+    files = dict.fromkeys(others, b"other") | {"seer-4b-Q8_0.gguf": b"model", "mmproj-seer-4b-f16.gguf": b"projector"}
+    url = f"{upload(s3, 'all/', files)}/all/{ending}"
+    model = fetch(url, tmp_path)
+    assert object_store.may_lack_projector(url, model, tmp_path)
+    object_store.fetch_projector(url, model, tmp_path, lambda _: None)
+    assert (tmp_path / "mmproj-seer-4b-Q8_0.gguf").read_bytes() == b"projector"
+    assert (list_models(tmp_path), object_store.may_lack_projector(url, model, tmp_path)) == ([model.name], False)

@@ -15,6 +15,7 @@ from tests.support.browser import choose, click, open_tab, wait_until_ready
 from tests.support.mock_hub import mock_hub
 from tests.support.model_files import LFS_POINTER, write_files
 from tests.support.server import text_of
+from tests.support.vision_ggufs import write_language_model, write_projector
 
 ODD_NAME = "<img src=x onerror=alert(1)> {{ 1 }}.gguf"
 
@@ -81,7 +82,11 @@ def test_a_newcomer_gets_a_starter_and_a_download_outlives_a_reload(visit, serve
 def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_removed(visit, server, tiny_model, tmp_path):
     write_gguf_adapter(tiny_model(), tmp_path, server.data / "loras/style.gguf")
     write_files(server.data, {f"models/{ODD_NAME}": LFS_POINTER, "instruction-templates/Plain.jinja": "[{{ 6 * 7 }}]"})
+    write_language_model(server.data / "models/seer.gguf")
+    write_projector(server.data / "models/mmproj-F16.gguf")
     page = visit(server, "Models")
+    expect(page.locator(".model-row", has_text="Sees pictures")).to_contain_text(["seer.gguf"])
+    expect(page.locator(".model-row")).to_have_count(2)
     report, problem, workers = (page.locator(f"#model-{part}") for part in ("report", "problem", "workers"))
     expect(page.locator(".model-row", has_text=ODD_NAME)).to_contain_text("Git LFS pointer")
     click(page, "Load")

@@ -1,0 +1,169 @@
+"""Finds the projector (mmproj file) that lets a GGUF model see, and checks it against the model.
+
+No fault of a projector is the model's error. The model then loads for text, and a warning gives the cause.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from loaders.registry import MMPROJ, NO_PROJECTOR
+from modules.contracts.errors import GramaryeError
+from modules.contracts.loader import LoadSettings
+from modules.models.downloads.hub_cache import CachedFile
+from modules.models.downloads.names import PROJECTOR_FOLDER, is_projector_name
+from modules.models.downloads.projector_names import (
+    NameMatch,
+    are_one_model,
+    name_match,
+    preference,
+    projector_folders,
+)
+from modules.models.inspection.gguf_header import TOKENS_KEY, GgufHeader, read_gguf
+from modules.models.inspection.libraries import projector_refusal
+from modules.models.inspection.report import ModelReport, ReportBuilder, invalid, unsupported
+from modules.models.locate import gguf_models_in, visible_entries
+
+# Unrelated models often have the same width. A model of the right family has the token that marks a picture.
+_PICTURE_TOKENS = {
+    "gemma3": "<start_of_image>",
+    "gemma4v": "<|image>",
+    "idefics3": "<fake_token_around_image>",
+    "pixtral": "[IMG_END]",
+}
+_NEED_POSITION_AXES = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")  # Qwen's text models have the token too.
+_DEPEND_ON_PLACE = ("deepseek4v",)  # A picture is encoded once, wherever it stands in a prompt.
+_ADVICE = "Name the model's own with --mmproj, or pass --mmproj none."
+
+
+def check_projector(model: GgufHeader, settings: LoadSettings, builder: ReportBuilder) -> None:
+    choice = str(settings.options.get(MMPROJ.name, ""))
+    if choice.lower() == NO_PROJECTOR:
+        builder.record(why_blind="It was loaded with --mmproj none. Load it again without that setting.")
+        return
+    try:
+        if path := _require_fit(_named(model.path, choice), model) if choice else _find(model, builder):
+            builder.record(sees=True, projector=path, projector_bytes=path.stat().st_size)
+    except GramaryeError as error:
+        builder.report = _blind(builder.report, error.message)
+
+
+def with_projector_tried(report: ModelReport) -> ModelReport:
+    """Has llama.cpp open the projector in a child process, since some faults would abort the model's worker."""
+    if report.error or not report.projector or not (cause := projector_refusal(report.projector)):
+        return report
+    advice = "Download it again, update Gramarye, or name another with --mmproj."
+    memory = report.memory and replace(report.memory, needed_bytes=report.memory.needed_bytes - report.projector_bytes)
+    without = replace(report, sees=False, projector=None, projector_bytes=0, memory=memory)
+    return _blind(without, f"llama.cpp cannot use {report.projector} ({cause}). {advice}")
+
+
+def possible_projectors(model: Path, choice: str) -> list[Path]:
+    """The files that the search may open."""
+    if choice:
+        return [folder / choice for folder in _folders(model)] + [Path(os.path.expanduser(choice)).absolute()]
+    entries = (entry for folder in _folders(model) for entry in visible_entries(folder))
+    return [entry for entry in entries if is_projector_name(entry.name)]
+
+
+def _places(model: Path) -> list[Path]:
+    """A link to a model, such as an import makes, also stands for its target."""
+    return [model, *([model.parent / model.readlink()] if model.is_symlink() else [])]
+
+
+def _folders(model: Path) -> list[Path]:
+    folders = dict.fromkeys(folder for place in _places(model) for folder in projector_folders(place))
+    return [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)]
+
+
+def _named(model: Path, choice: str) -> Path:
+    if path := next(filter(os.path.isfile, possible_projectors(model, choice)), None):
+        return path
+    raise invalid(f"There is no projector named {choice}. Give --mmproj a path, or a file's name in {model.parent}.")
+
+
+def _find(model: GgufHeader, builder: ReportBuilder) -> Path | None:
+    """Raises the fault of the likeliest projector if none is usable. None if the model seems to have none."""
+    matches = {path: _match(path, model) for path in possible_projectors(model.path, "")}
+    ranked = sorted(matches, key=lambda path: ([-match for match in matches[path]], preference(path.name)))
+    faults, strangers = list[GramaryeError](), list[Path]()
+    for path in ranked:
+        is_alone = any(are_one_model(place.name, _models_near(path)) for place in _places(model.path))
+        is_meant = is_alone or any(matches[path])
+        try:
+            _require_fit(path, model)
+        except GramaryeError as error:
+            faults += [error] * is_meant
+            continue
+        if is_meant:
+            return path
+        strangers.append(path)
+    if (cached := CachedFile.at(model.path)) and cached.missing_projector():
+        builder.record(can_download_projector=True)
+        raise invalid(f"Its projector is not downloaded. Run: python3 scripts/start.py download {cached.link}")
+    if faults:
+        raise faults[0]
+    if strangers:
+        raise invalid(
+            f"{strangers[0]} would fit it, but nothing shows which of the models there it belongs to. "
+            "If it is this one's, name it with --mmproj. If not, pass --mmproj none."
+        )
+    return None
+
+
+def _match(path: Path, model: GgufHeader) -> tuple[NameMatch, NameMatch]:
+    """By the better of the file's name and the name in its header, and then by the file's name."""
+    by_file = max(name_match(path.name, place.name) for place in _places(model.path))
+    try:
+        own_name = _read(path).text("general.name") or ""
+    except GramaryeError:  # It is reported if the file is meant for this model.
+        own_name = ""
+    names = (model.text("general.name") or "", model.path.name)
+    return max(by_file, *(name_match(own_name, name) for name in names)), by_file
+
+
+def _models_near(projector: Path) -> list[str]:
+    folder = projector.parent
+    return [model.name for model in gguf_models_in(folder.parent if folder.name == PROJECTOR_FOLDER else folder)]
+
+
+def _read(path: Path) -> GgufHeader:
+    try:
+        return read_gguf(path)
+    except OSError as error:
+        raise invalid(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _require_fit(path: Path, model: GgufHeader) -> Path:
+    header = _read(path)
+    header.require_complete()
+    if header.architecture != "clip":
+        raise invalid(f"{path} is not a projector: its architecture is {header.architecture}. {_ADVICE}")
+    if not header.number("clip.has_vision_encoder"):
+        only = ", but only one for sound, which Gramarye does not take" * bool(header.number("clip.has_audio_encoder"))
+        raise unsupported(f"{path} has no encoder for pictures{only}. {_ADVICE}")
+    kind = header.text("clip.projector_type") or header.text("clip.vision.projector_type")
+    if kind in _DEPEND_ON_PLACE:
+        raise unsupported(f"{path} is a projector of the type {kind}, which Gramarye cannot use. Pass --mmproj none.")
+    if mismatch := _mismatch(header, kind or "", model):
+        raise invalid(f"{path} is the projector of another model: {mismatch}. {_ADVICE}")
+    return path
+
+
+def _mismatch(projector: GgufHeader, kind: str, model: GgufHeader) -> str | None:
+    width, declared = model.number("{arch}.embedding_length"), projector.number("clip.vision.projection_dim")
+    if declared and projector.text("general.type") in ("mmproj", "clip-vision"):
+        if declared != width:
+            return f"its embeddings are {declared} wide, and this model's {width}"
+    # Older files declare the encoder's width instead, so the layers after the encoder must show the model's.
+    elif not any(width in tensor.shape for name, tensor in projector.tensors.items() if not name.startswith("v.")):
+        return f"this model's embeddings are {width} wide, and its own are not"
+    if (token := _PICTURE_TOKENS.get(kind)) and token.encode() not in (model.metadata.get(TOKENS_KEY) or ()):
+        return f"this model lacks the token {token}"
+    if kind in _NEED_POSITION_AXES and f"{model.architecture}.rope.dimension_sections" not in model.metadata:
+        return "it needs several position axes, and this model has one"
+    return None
+
+
+def _blind(report: ModelReport, cause: str) -> ModelReport:
+    return replace(report, why_blind=cause, warnings=(*report.warnings, f"The model cannot see pictures. {cause}"))
