@@ -74,7 +74,7 @@ class _Handler(_Replies):
             return self.begin(404, 0, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if action == "tree":
-            return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
+            return self.begin(404, 0, {})  # As some mirrors answer.
         if action != "resolve":
             return self.reply({"id": repo_id, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         if hub.access[repo_id] == "gated" and not has_token:

@@ -1,12 +1,11 @@
 """Downloads models from Hugging Face into its cache.
 
-huggingface_hub lays out the cache: snapshots, links and refs. But it starts a file again after its process was killed,
+huggingface_hub lays out the cache's snapshots and links. But it starts a file again after its process was killed,
 and over plain HTTP it checks no checksum. So each file is first copied into `blobs/` by `transfer.py`, which resumes,
 verifies and reports progress, and the library then finds it there.
 """
 
 import functools
-import glob
 import logging
 import posixpath
 import re
@@ -24,7 +23,6 @@ from huggingface_hub import (
     get_token,
     hf_hub_download,
     hf_hub_url,
-    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.file_download import are_symlinks_supported
@@ -107,7 +105,7 @@ def preview(name: str) -> Path:
             return path
         revision, selection = _resolve(wanted, trust_remote_code=False)
         if (config := posixpath.join(selection.entry, "config.json")) in selection.files:
-            revision.fetch_small(config)
+            revision.fetch_file(config)
         return revision.snapshot / selection.entry
 
 
@@ -134,10 +132,10 @@ class _HubRevision:
         self.snapshot = self._repo.snapshot(self._commit)
         names = frozenset(file.rfilename for file in info.siblings or [] if is_plain_path(file.rfilename))
         source = repo_id if revision == "main" else f"{repo_id}:{revision}"
-        self.listing = Listing(source, names, lambda name: self.fetch_small(name).read_bytes())
+        self.listing = Listing(source, names, lambda name: self.fetch_file(name).read_bytes())
 
-    def fetch_small(self, name: str) -> Path:
-        """For a file that is not worth resuming, such as config.json."""
+    def fetch_file(self, name: str) -> Path:
+        """For a file whose blob is here, or that is not worth resuming, such as config.json."""
         with disable_progress_bars():
             return Path(hf_hub_download(self._repo.repo_id, name, revision=self._commit))
 
@@ -146,16 +144,13 @@ class _HubRevision:
         with ThreadPoolExecutor(_PARALLEL_LOOKUPS) as pool:
             files = list(pool.map(self._blob_of, (name for name in names if not (self.snapshot / name).is_file())))
         total = self._copy_blobs(files, on_progress)
-        with disable_progress_bars():
-            patterns = [glob.escape(name) for name in names]
-            folder = snapshot_download(self._repo.repo_id, revision=self._revision, allow_patterns=patterns)
-        snapshot = self._repo.snapshot(Path(folder).name)  # A newer commit, if the branch moved meanwhile.
-        # When it cannot reach the hub, the library returns whatever part of the snapshot is there.
-        if missing := [name for name in names if not (snapshot / name).is_file()]:
-            raise ConnectionError(f"the hub did not deliver {missing[0]}")
-        self._repo.save_file_list(snapshot.name, self.listing.names)
+        # Not `snapshot_download`: it lists the repository again, by a route that some mirrors lack.
+        for name in names:
+            self.fetch_file(name)
+        self._repo.save_file_list(self._commit, self.listing.names)
+        self._repo.save_ref(self._revision, self._commit)
         on_progress(Progress(total, total))
-        return snapshot
+        return self.snapshot
 
     def _copy_blobs(self, files: list[RemoteFile], on_progress: OnProgress) -> int:
         """Leaves the files that plain HTTP cannot carry to the library. Returns the bytes of all the files."""

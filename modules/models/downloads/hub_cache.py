@@ -88,11 +88,11 @@ class CachedRepo:
 
     def save_file_list(self, commit: str, names: Collection[str]) -> None:
         """With the commit's full list of files, a name selects the same model offline as it does online."""
-        path = self._file_list(commit)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        scratch.write_text(json.dumps(sorted(names)))
-        scratch.replace(path)
+        _replace_text(self._file_list(commit), json.dumps(sorted(names)), self.folder)
+
+    def save_ref(self, revision: str, commit: str) -> None:
+        if revision != commit:
+            _replace_text(self.folder / "refs" / revision, commit, self.folder)
 
     def saved_file_list(self, commit: str) -> list[str] | None:
         path = self._file_list(commit)
@@ -204,6 +204,14 @@ def _is_text_model(path: Path) -> bool:
     except GramaryeError:  # The error says what other kind of model this is.
         return False
     return True
+
+
+def _replace_text(path: Path, text: str, scratch_folder: Path) -> None:
+    """In one step, since other programs read the cache. They would take a scratch file in `refs/` for a branch."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_folder / f".{uuid.uuid4().hex}.tmp"
+    scratch.write_text(text)
+    scratch.replace(path)
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -230,8 +230,10 @@ def test_what_the_first_release_left_in_the_cache_is_found_and_resumed(hub, tmp_
 
 
 def test_a_branch_that_moves_during_a_download_gives_a_model_that_is_found_again(hub):
+    listed = hub.branches["o/m"]["main"]
     folder = fetch("o/m", lambda _: len(hub.commits) > 2 or hub.add("o/m", MODEL | {"README.md": b"new"}))
-    assert (folder.name, cached_copy("o/m")) == (hub.branches["o/m"]["main"], folder)
+    assert (folder.name, cached_copy("o/m")) == (listed, folder)
+    assert hub.branches["o/m"]["main"] != listed
     assert [name for name, _ in hub.downloads].count("model.safetensors") == 1
 
 
