@@ -8,8 +8,10 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, JpegImagePlugin, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from modules.contracts.pictures import Picture
 from modules.store.files import UnusableFileError, reporting_unusable
@@ -41,6 +43,8 @@ _UNREADABLE_FORMATS = {
 _OTHER_FORMATS = {"SVG": rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg", "PDF": rb"%PDF-"}
 _HEAD_BYTES = 512
 _WHITE_LEVELS = (1, 255, 4095, 65535)  # Floats, and 8, 12 and 16 bits. Wide samples are often only partly used.
+_MAX_PIXEL_STRETCH = 4  # A fax's dots are up to this many times as tall as wide.
+_WHITE_IS_ZERO, _SEPARATE_PLANES, _REDUCED_COPY = 0, 2, 1  # Values of TIFF's tags.
 _TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -65,7 +69,7 @@ def check_picture_size(num_bytes: int) -> None:
 def count_pages(data: bytes) -> int:
     """Only a TIFF has several. Raises an UnusableFileError for what the header alone shows."""
     with _opened(data) as image:
-        return int(getattr(image, "n_frames", 1))
+        return len(_page_frames(image)) if isinstance(image, TiffImageFile) else 1
 
 
 def read_picture(data: bytes, file_name: str) -> Picture:
@@ -76,16 +80,16 @@ def read_picture(data: bytes, file_name: str) -> Picture:
 def decode_picture(data: bytes, page: int | None = None) -> Picture:
     """Raises an UnusableFileError. A TIFF of several pages needs `page`, which counts from 1."""
     with _opened(data) as image:
-        if page is not None:
-            image.seek(page - 1)
-            _check_pixels(image)
-        elif (num_pages := getattr(image, "n_frames", 1)) > 1:
-            raise UnusableFileError(f"it is a TIFF of {num_pages} pages. Save each page as a picture of its own.")
-        image.draft(None, _kept_size(image))
+        if isinstance(image, TiffImageFile):
+            _seek_page(image, page)
+        stretch = _pixel_stretch(image)
+        check_shape(image.width, image.height * stretch)
+        image.draft(None, _kept_size(*image.size))
         image.load()
         transposition = _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         pixels = _as_rgb(image)
-        pixels = pixels.resize(_kept_size(pixels), Image.Resampling.LANCZOS, reducing_gap=2)
+        size = _kept_size(pixels.width, round(pixels.height * stretch))
+        pixels = pixels.resize(size, Image.Resampling.LANCZOS, reducing_gap=2)
         return encode_picture(pixels if transposition is None else pixels.transpose(transposition), image.format)
 
 
@@ -127,8 +131,36 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise _too_many_pixels(MAX_PIXELS) from error
     except Exception as error:  # Pillow's readers let errors of any type escape from a damaged file.
-        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({str(error)[:200]})"
+        detail = ", or of a rare kind" if isinstance(error, UnidentifiedImageError) else f" ({str(error)[:200]})"
         raise UnusableFileError(f"it is a damaged or incomplete {name}{detail}. Use another copy.") from error
+
+
+def _page_frames(tiff: TiffImageFile) -> list[int]:
+    """A scanner may add a preview to each page. Of a RAW photo, Pillow finds only the preview."""
+    kinds = [frame.getexif().get(ExifTags.Base.NewSubfileType, 0) for frame in ImageSequence.Iterator(tiff)]
+    if not (frames := [index for index, kind in enumerate(kinds) if not kind & _REDUCED_COPY]):
+        raise UnusableFileError("it is a RAW photo, such as DNG or NEF, or only a preview. Save it as JPEG or PNG.")
+    return frames
+
+
+def _seek_page(tiff: TiffImageFile, page: int | None) -> None:
+    frames = _page_frames(tiff)
+    if page is None and len(frames) > 1:
+        raise UnusableFileError(f"it is a TIFF of {len(frames)} pages. Save each page as a picture of its own.")
+    tiff.seek(frames[(page or 1) - 1])
+    _check_pixels(tiff)
+    bits = tiff.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+    # Pillow would scramble the pixels, and raise no error.
+    if tiff.tag_v2.get(ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES and len(bits) > 1 and bits[0] > 8:
+        raise UnusableFileError("it is a TIFF with 16 bits in separate planes. Save it as JPEG or PNG.")
+
+
+def _pixel_stretch(image: Image.Image) -> float:
+    """How many times as tall as wide a pixel is. A standard fax has 204 by 98 to the inch."""
+    if image.format != "TIFF" or image.getexif().get(ExifTags.Base.Orientation, 1) > 4:  # Loading swaps its sides.
+        return 1.0
+    across, down = map(float, image.info.get("dpi", (1, 1)))
+    return across / down if 0 < down < across <= down * _MAX_PIXEL_STRETCH else 1.0
 
 
 def _check_pixels(image: Image.Image) -> None:
@@ -146,23 +178,34 @@ def _too_many_pixels(limit: int) -> UnusableFileError:
     return UnusableFileError(f"it has more than the limit of {limit // 10**6} megapixels. Scale it down.")
 
 
-def _kept_size(image: Image.Image) -> tuple[int, int]:
-    scale = min(1.0, math.sqrt(KEPT_PIXELS / (image.width * image.height)))
-    return int(image.width * scale), int(image.height * scale)
+def _kept_size(width: int, height: int) -> tuple[int, int]:
+    scale = min(1.0, math.sqrt(KEPT_PIXELS / (width * height)))
+    return int(width * scale), int(height * scale)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would cut off everything above 255.
-        levels = image.convert("F")
-        brightest = max(levels.getextrema())
-        white = next(level for level in (*_WHITE_LEVELS, brightest) if brightest <= level)  # type: ignore[operator]
-        return levels.point(lambda level: level * (255 / white) + 0.5).convert("RGB")  # type: ignore[operator]
+    if image.mode.startswith(("I", "F")):
+        return _as_8_bits(image).convert("RGB")
     if not image.has_transparency_data:
         return image.convert("RGB")
     layer = image.convert("RGBA")
     flat = Image.new("RGB", layer.size, _background_for(layer))
     flat.paste(layer, mask=layer)
     return flat
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion of wide greys would cut off everything above 255."""
+    levels = image.convert("F")
+    darkest, brightest = cast(tuple[float, float], levels.getextrema())
+    if not math.isfinite(brightest - darkest):
+        raise UnusableFileError("it has samples that are infinite or not numbers. Save it as JPEG or PNG.")
+    black = min(darkest, 0)
+    white = next((level for level in _WHITE_LEVELS if level / 2 < brightest <= level), brightest)
+    scale = 255 / ((white - black) or 1)
+    grey = levels.point(lambda level: (level - black) * scale + 0.5).convert("L")
+    is_negative = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    return ImageOps.invert(grey) if is_negative and image.format == "TIFF" else grey
 
 
 def _background_for(layer: Image.Image) -> str:

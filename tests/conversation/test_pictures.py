@@ -14,6 +14,7 @@ from modules.conversation.pictures import KEPT_PIXELS, MAX_PICTURE_BYTES, count_
 from modules.store.files import UnusableFileError
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
+PREVIEW = {ExifTags.Base.NewSubfileType: 1}
 
 
 def saved(image, kind="PNG", **options):
@@ -90,15 +91,24 @@ def test_ink_on_a_transparent_ground_stays_readable(inks, kind, mode):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode", "white"),
-    [("PNG", "I;16", 65535), ("TIFF", "I;16B", 65535), ("TIFF", "I;16", 4095), ("TIFF", "I", 10**6), ("TIFF", "F", 1)],
+    ("kind", "mode", "black", "white"),
+    [
+        *(("PNG", "I;16", 0, white) for white in (65535, 16383, 4095, 1023)),
+        *(("TIFF", "I;16B", 0, 65535), ("TIFF", "I;16", 65535, 0), ("TIFF", "I", 0, 10**6)),
+        *(("TIFF", "I", -32768, 32767), ("TIFF", "F", 0, 1), ("TIFF", "F", 0, 1.1)),
+    ],
 )
-def test_wide_samples_keep_their_greys(kind, mode, white):
+def test_wide_samples_keep_their_greys(kind, mode, black, white):
     image = Image.new(mode, (3, 1))
-    for x, level in enumerate([0, white / 2 if mode == "F" else white // 2, white]):
+    for x, level in enumerate([black, (black + white) / 2 if mode == "F" else (black + white) // 2, white]):
         image.putpixel((x, 0), level)
-    grey = opened(decode_picture(saved(image, kind))).convert("L")
+    tags = {ExifTags.Base.PhotometricInterpretation: 0} if white < black else {}
+    grey = opened(decode_picture(saved(image, kind, tiffinfo=tags))).convert("L")
     assert list(grey.tobytes()) == pytest.approx([0, 127, 255], abs=1)
+
+
+def test_a_fax_gets_square_pixels():
+    assert_is_flag(decode_picture(saved(flag((204, 49)), "TIFF", dpi=(204, 98))))
 
 
 def test_a_large_picture_is_scaled_down_by_its_area():
@@ -118,6 +128,11 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n\0\0\0\x0d" + header + struct.pack(">I", zlib.crc32(header)) + b"\0\0\0\x10IDAT"
 
 
+def tiff_in_wide_planes():
+    data = saved(flag(), "TIFF", tiffinfo={ExifTags.Base.PlanarConfiguration: 2})
+    return data.replace(struct.pack("<3H", 8, 8, 8), struct.pack("<3H", 16, 16, 16))
+
+
 def jpeg_claiming(width, height):
     return saved(flag(), "JPEG").replace(struct.pack(">BHH", 8, 32, 64), struct.pack(">BHH", 8, height, width))
 
@@ -132,6 +147,9 @@ def jpeg_claiming(width, height):
         (b"\xff\x0a\0\0", "format JPEG XL"),
         *((several(kind), f"animated {kind}") for kind in ("GIF", "PNG", "WebP", "AVIF")),
         (several("TIFF"), "TIFF of 2 pages"),
+        (saved(flag(), "TIFF", tiffinfo=PREVIEW), "RAW photo"),
+        (tiff_in_wide_planes(), "16 bits in separate planes"),
+        (saved(Image.new("F", (2, 2), float("nan")), "TIFF"), "not numbers"),
         *((saved(flag(), kind)[:-40], f"incomplete {kind}") for kind in ("PNG", "JPEG", "WebP", "AVIF", "GIF", "TIFF")),
         (png_header(9000, 9000), "limit of 80 megapixels"),
         (png_header(60_000, 60_000), "limit of 80 megapixels"),
@@ -152,6 +170,14 @@ def test_the_largest_photo_of_a_phone_passes_the_header_check():
 def test_a_page_of_a_tiff_can_be_chosen():
     assert count_pages(several("TIFF")) == 2
     assert_is_flag(decode_picture(several("TIFF"), 2))
+
+
+def test_a_scanners_preview_is_no_page():
+    page = flag()
+    page.encoderinfo = {"tiffinfo": {}}
+    data = saved(Image.new("RGB", (8, 8)), "TIFF", tiffinfo=PREVIEW, save_all=True, append_images=[page])
+    assert count_pages(data) == 1
+    assert_is_flag(decode_picture(data))
 
 
 def test_the_pages_of_a_pdf_are_drawn_unless_they_are_blank():
