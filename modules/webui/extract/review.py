@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 from cachetools import LRUCache
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, StrictInt
-
 from starlette.responses import Response
 
 from modules.api.access import identity_of
