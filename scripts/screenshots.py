@@ -1,6 +1,6 @@
 """Remakes the pictures in docs/images, by driving the page in Chromium against a real server and model.
 
-    .venv/bin/python -m scripts.screenshots [--model MODEL] [--threads N]
+    .venv/bin/python -m scripts.screenshots [--model MODEL] [--threads N] [--only SCENE ...]
 
 Decoding is greedy, and each answer is checked. If one is wrong, no picture is replaced.
 """
@@ -16,6 +16,7 @@ from PIL import Image
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
 from modules.cli.launch_plan import DEFAULT_MODEL
+from modules.webui.train.bases import DOWNLOADABLE_BASE
 from tests.support.browser import answer, choose, click, launch, open_tab, upload, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.server import ROOT, Server
@@ -63,6 +64,11 @@ _CHARACTERS = {
     "Robot Gardener": "A robot that grows tomatoes on a moon of Saturn.",
     "Talking Teapot": "A teapot that teaches Latin, one cup at a time.",
 }
+_CAPITALS = (
+    "France Paris, Spain Madrid, Italy Rome, Japan Tokyo, Egypt Cairo, Peru Lima, Kenya Nairobi, Norway Oslo, "
+    "Greece Athens, Cuba Havana, Ireland Dublin, Austria Vienna, Poland Warsaw, Portugal Lisbon, Canada Ottawa, "
+    "Germany Berlin, Sweden Stockholm, Finland Helsinki, Hungary Budapest, Thailand Bangkok"
+)
 
 
 def show_parameters(page: Page) -> None:
@@ -143,6 +149,21 @@ def show_extract(page: Page) -> None:
     page.evaluate("scrollTo(0, 0)")
 
 
+def show_train(page: Page) -> None:
+    open_tab(page, "Train")
+    form, trainings = page.locator("#train-form"), page.locator("#train-list")
+    form.get_by_label("Base model").select_option(DOWNLOADABLE_BASE)
+    rows = (
+        {"prompt": f"What is the capital of {country}?", "completion": f"Arr, set sail for {city}, matey!"}
+        for country, city in map(str.split, _CAPITALS.split(", "))
+    )
+    upload(form.locator("input[type=file]"), "pirate.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    expect(form).to_contain_text("takes about")
+    click(form, "Start")
+    expect(trainings.locator(".verdict")).to_be_visible(timeout=600_000)
+    expect(trainings.locator(".model-badge")).to_have_text("Finished")
+
+
 def show_characters(page: Page) -> None:
     open_tab(page, "Characters")
     for count, (name, description) in enumerate(_CHARACTERS.items(), 1):
@@ -170,6 +191,7 @@ SCENES: dict[str, Callable[[Page], None]] = {
     "grammar": show_grammar,
     "trial": show_trial,
     "extract": show_extract,
+    "train": show_train,
     "characters": show_characters,
     "models": show_models,
 }
@@ -205,6 +227,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Remakes the pictures in docs/images.")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="A Hugging Face id, a model folder or a GGUF file")
     parser.add_argument("--threads", default="0", help="CPU threads for the model; 0 is automatic")
+    parser.add_argument("--only", nargs="+", choices=SCENES, default=SCENES, help="Remake just these pictures")
     arguments = parser.parse_args()
     pictures = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -216,8 +239,8 @@ def main() -> None:
         ):
             assert server.wait_for("ready", "failed")["status"] == "ready", server.log.read_text()
             page = open_page(launch(playwright), server.url)
-            for name, show in SCENES.items():
-                show(page)
+            for name in filter(arguments.only.__contains__, SCENES):
+                SCENES[name](page)
                 pictures[name] = capture(page)
     for name, picture in pictures.items():
         picture.save(ROOT / "docs" / "images" / f"{name}.png", optimize=True)
