@@ -120,6 +120,11 @@ def layout_pattern(texts: Iterable[str], names: Sequence[str] = ()) -> str:
     return f"(?:{'|'.join(options)})"
 
 
+def may_follow_text(head: str) -> bool:
+    """Whether a call that begins so counts in the middle of a text. Bare JSON is too common there."""
+    return head[:1] not in "{[" or TAG.match(head) is not None
+
+
 def without_indentation(text: str) -> str:
     """Some templates print the indentation of their own source, which their models never saw."""
     return re.sub(r" {2,}(?=\n?<)", "", text)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import CallGate, GenerationRequest
-from modules.contracts.reply_format import NAME, PLACEHOLDER, TAG, squeezed
+from modules.contracts.reply_format import NAME, PLACEHOLDER, TAG, may_follow_text, squeezed
 from modules.grammar.token_table import TokenTable
 
 _MAX_LINE_BREAK_TOKENS = 2
@@ -72,8 +72,7 @@ class ReplyPlan:
         to_end = [Exit(text.encode(), ReplyPart.END) for text in endings if text.encode() not in self.markers]
         to_end *= is_free and not request.settings.sampling.ignore_eos
         lead = markup.continuation.encode()
-        # Bare JSON is too common to count as a call in the middle of a text.
-        in_text = [way for way in to_calls if way.text[:1] not in b"{[" or TAG.match(way.text.decode())]
+        in_text = [way for way in to_calls if may_follow_text(way.text.decode())]
         in_text = [way._replace(text=lead + way.text) for way in in_text + to_answer * bool(lead)]
         self.exits = {part: [*to_calls, *to_answer, *to_end] for part in (ReplyPart.START, ReplyPart.AFTER_THOUGHT)}
         self.exits |= {part: [*in_text, *to_end] * is_free for part in (ReplyPart.ANSWER_START, ReplyPart.ANSWER)}

@@ -28,7 +28,8 @@ _MIN_LENGTH = 2
 _SHORTENED = "Too long for --max-length, so the later replies are learnt without the oldest turns"
 _SEVERAL = "The template writes a past reply differently from a new one, so replies are learnt in separate sequences"
 _LOST_THOUGHT = "A thought is left out, since the prompt does not let the model think"
-_LOST_TEXT = "The text beside a tool call is left out, since the template cannot write both in one turn"
+_LOST_TEXT = "The text beside a tool call is left out, since the model's own syntax has no place for it"
+_THINKS = "A chat with thoughts is learnt with enable_thinking on, which is not the default. Send it with each request"
 _SPECIAL_IN_PROMPT = "A prompt holds the name of a special token, which is read as that token, as it is in a request"
 _SPECIAL_IN_TARGET = "The name of a special token is learnt as plain text, so that it ends nothing"
 
@@ -101,6 +102,18 @@ class SampleEncoder:
             yield TokenSequence(np.array(window, np.int32), np.arange(len(window)) >= len(window) - (end - start))
 
     def _encode_chat(self, sample: Sample, variables: Mapping[str, Any], notes: list[str]) -> list[TokenSequence]:
+        """A template that has thinking off by default gets it switched on, if a thought would be lost otherwise."""
+        found: list[str] = []
+        sequences = self._encode_replies(sample, variables, found)
+        if _LOST_THOUGHT in found and "enable_thinking" not in variables:
+            again = [_THINKS]
+            thinking = self._encode_replies(sample, {**variables, "enable_thinking": True}, again)
+            if again.count(_LOST_THOUGHT) < found.count(_LOST_THOUGHT):
+                sequences, found = thinking, again
+        notes += found
+        return sequences
+
+    def _encode_replies(self, sample: Sample, variables: Mapping[str, Any], notes: list[str]) -> list[TokenSequence]:
         chat = Chat([], variables, ToolUse(sample.tools) if sample.tools else None)
         messages = self._in_turns(sample, variables)
         if not (replies := learnt_replies(messages)):

@@ -10,7 +10,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from modules.contracts.generation import ChatFormat
-from modules.contracts.reply_format import TAG, ReasoningTags, common_end, common_start, layout_pattern, squeezed
+from modules.contracts.reply_format import (
+    PLACEHOLDER,
+    TAG,
+    ReasoningTags,
+    common_end,
+    common_start,
+    layout_pattern,
+    may_follow_text,
+    squeezed,
+)
 from modules.contracts.vocabulary import Vocabulary
 from modules.conversation.chat import Chat, Message
 from modules.conversation.prompt import RenderedChat, render_prompt
@@ -28,7 +37,7 @@ class ReplyText(NamedTuple):
     text: str  # With the token that ends the turn. It may hold TOKEN_BREAK.
     closing: str = ""  # It comes before the text, and ends a thought that the prompt opens although thinking is off.
     lost_thought: bool = False  # Thinking is switched off, or the prompt has closed the thought.
-    lost_text: bool = False  # The template cannot write text and calls in one turn.
+    lost_text: bool = False  # The model's syntax has no place for text beside calls.
 
 
 class ReplyWriter:
@@ -62,9 +71,12 @@ class ReplyWriter:
         marked = {"role": "assistant", "content": content.replace(content.strip(), _ANSWER) if content.strip() else ""}
         if calls := reply.get("tool_calls"):
             marked["tool_calls"] = self.as_plain_text(list(calls))
-        text = self._turn(chat, prompt, marked, tags if may_think and thought else None)
+        thinks_in, lost_text = tags if may_think and thought else None, False
+        text = self._turn(chat, prompt, marked, thinks_in)
         if calls and marked["content"] and not self._has_text_and_calls(text, marked, prompt):
-            return self.write(chat, prompt, {**reply, "content": ""}, is_last)._replace(lost_text=True)
+            marked["content"] = ""
+            text = _with_text_before_calls(self._turn(chat, prompt, marked, thinks_in), prompt)
+            lost_text = _ANSWER not in text
         if (data_end := _data_end(text, marked)) is None:
             raise broken_template("leaves a reply out, so it cannot be learnt", self._chat_format.origin)
         if self._chat_format.template:
@@ -78,7 +90,7 @@ class ReplyWriter:
             text = text if closing else text.lstrip("\n")
         texts = {_ANSWER: content.strip(), _THOUGHT: thought}
         text = re.sub("|".join(texts), lambda mark: self.as_plain_text(texts[mark[0]]), text)
-        return ReplyText(text, closing, lost_thought=bool(thought) and not may_think)
+        return ReplyText(text, closing, bool(thought) and not may_think, lost_text)
 
     def _turn(self, chat: Chat, prompt: RenderedChat, reply: Message, thinks_in: ReasoningTags | None) -> str:
         """The reply, and whatever the template writes after it."""
@@ -162,6 +174,21 @@ class ReplyWriter:
                 return found[: found.rindex(ending) + len(ending)]
         text, closing = common_start(rest, later).rstrip(), prompt.reply_format.calls.closing * bool(calls)
         return text + closing * (squeezed(closing) not in squeezed(text)) + self.end_of_text
+
+
+def _with_text_before_calls(turn: str, prompt: RenderedChat) -> str:
+    """For a template that writes only the calls. The turn stays as it is if the engine would not read both."""
+    markup = prompt.markup
+    starts = [PLACEHOLDER.split(head)[0].split() for head in prompt.reply_format.calls.heads]
+    pattern = "|".join(r"\s*".join(map(re.escape, words)) for words in starts if may_follow_text("".join(words)))
+    # Without a continuation, what closes an opened answer also ends the turn.
+    if (markup.openings and not markup.continuation) or not (head := re.search(pattern or "(?!)", turn)):
+        return turn
+    before, calls = turn[: head.start()], turn[head.start() :]
+    if markup.continuation:  # The last opening is the one that a text before calls has.
+        space = before[len(before.rstrip(" ")) :]
+        return f"{before.rstrip(' ')}{''.join(markup.openings[-1:])}{_ANSWER}{markup.continuation}{space}{calls}"
+    return before + _ANSWER + calls
 
 
 def _begins_calls(text: str, reply: Message, prompt: RenderedChat) -> bool:

@@ -191,6 +191,27 @@ def test_a_model_that_writes_one_call_alone_learns_one_at_a_time():
     assert any("text beside a tool call is left out" in note for note in model.encoder.notes)
 
 
+@pytest.mark.parametrize("style", ["json in tags", "python", "numbered calls"])
+async def test_text_beside_a_call_is_learnt_although_the_template_drops_it(generator, style):
+    model = Model(
+        STYLES[style].replace(
+            "{{ m.content }}{% if m.tool_calls", "{{ m.content if not m.tool_calls }}{% if m.tool_calls"
+        )
+    )
+    (target,) = model.targets([user("Go."), assistant("Wait.", reasoning_content="Hm.", tool_calls=calls("a"))], TOOLS)
+    result = await model.engine.recite(generator, target, Chat([user("Go.")], tool_use=ToolUse(TOOLS)))
+    assert (result.reasoning, result.text, len(result.complete_calls), model.encoder.notes) == ("Hm.", "Wait.", 1, [])
+
+
+def test_thinking_that_is_off_by_default_is_switched_on_for_a_chat_with_thoughts():
+    model = Model(STYLES["open thought"].replace("enable_thinking is false", "not enable_thinking"))
+    ((prompt, target),) = model.exchanges([user("Go."), assistant("a")])
+    assert (prompt.endswith("</ponder>"), model.encoder.notes) == (True, [])
+    ((prompt, target),) = model.exchanges([user("Go."), assistant("a", reasoning_content="Hm.")])
+    assert (prompt.endswith("<ponder>"), target) == (True, "Hm.</ponder><|say|>a<|say_end|><|over|>")
+    assert ["enable_thinking on" in note for note in model.encoder.notes] == [True]
+
+
 def test_later_calls_begin_as_the_first_ones_do():
     template = STYLES["numbered calls"].replace("<|calls_begin|>", "{{ '<|calls_begin|>' if loop.index == 2 }}")
     rounds = [message for at in "ab" for message in (assistant("", tool_calls=calls(at)), *results(at))]
