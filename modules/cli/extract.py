@@ -6,9 +6,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from loaders.registry import Registry
+from modules.cli.flags import read_options
 from modules.cli.hosting import constraint_from, main_model_values, model_or_last, open_host, planner_for
 from modules.cli.score_report import counted, print_estimate, print_score
 from modules.cli.terminal import ProgressBar, row_bar
@@ -27,7 +28,7 @@ from modules.extraction.recipe import PromptTemplate, Recipe, default_prompt, na
 from modules.extraction.row_runner import CUT_SHORT, INCOMPLETE
 from modules.extraction.scoring import MIN_HELD_OUT
 from modules.extraction.tables.reading import open_table
-from modules.extraction.tables.table import ReadOptions, Table
+from modules.extraction.tables.table import Table
 from modules.extraction.taught import TaughtRecipe, find_taught
 from modules.grammar.service import GrammarService
 from modules.models.locate import find_on_disk
@@ -45,7 +46,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     _check_paths(flags)
     taught = _taught(flags, registry)
     recipe, journal = _recipe(flags, registry, taught), Journal(flags.out)
-    options = ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
+    options = read_options(flags)
     table = open_table(flags.input, named_columns(flags.prompt or (taught.prompt if taught else "")), options)
     _print_all("Note", table.notes)
     if taught or flags.examples or flags.answers or flags.items is not None:  # These are read by the schema's fields.

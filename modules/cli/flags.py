@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from modules.compat import flags as compat_flags
 from modules.contracts.constraints import ConstraintKind
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoaderOption
-from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES
+from modules.extraction.tables.table import MAX_HEADER_ROWS, QUOTES, ReadOptions
 from modules.models.settings import COMMON_OPTIONS, declared_options
 from modules.serving.cluster.settings import LOCAL, MAX_REPLICAS, ClusterSettings, host_and_port
 from modules.store.paths import UserData, default_user_data_dir
@@ -77,6 +78,10 @@ def server_flag_names(registry: Registry) -> frozenset[str]:
 
 def models_dir(flags: Namespace) -> Path:
     return Path(flags.model_dir or UserData(flags.user_data_dir).models)
+
+
+def read_options(flags: Namespace) -> ReadOptions:
+    return ReadOptions(**{option.name: getattr(flags, option.name) for option in fields(ReadOptions)})
 
 
 def cluster_settings(flags: Namespace) -> ClusterSettings | None:
@@ -266,6 +271,7 @@ def _add_perplexity(parser: Parser, registry: Registry) -> None:
     add("--model", dest="models", metavar="MODEL", required=True, help="Tried alone and with each --lora.", **_SEVERAL)
     add("--max-length", metavar="N", type=number_in(2, 2**20), help="Tokens that are read at a time (default 512).")
     add("--limit", metavar="N", type=number_in(1, 10**7), help="Score only the first N characters (default 100,000).")
+    _add_read_flags(parser)
     _add_load_flags(parser, registry)
 
 
@@ -316,6 +322,12 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
         action="store_true",
         help="Close open brackets at --max-tokens. A row that loses text still fails.",
     )
+    _add_read_flags(parser)
+    _add_cluster_flags(parser)
+    _add_load_flags(parser, registry)
+
+
+def _add_read_flags(parser: Parser) -> None:
     add = parser.group("reading the input (by default each is detected)")
     add("--encoding", help="Such as utf-8, cp1252 or shift_jis.")
     add("--delimiter", help="One character, or tab.")
@@ -324,8 +336,6 @@ def _add_extract(parser: Parser, registry: Registry) -> None:
     add("--header-row", metavar="N", type=number_in(1, 10**6), help="The row that has the columns' names.")
     add("--header-rows", metavar="N", type=number_in(1, MAX_HEADER_ROWS), help="How many rows the names take.")
     add("--no-header", action="store_true", help="The columns are {column 1}, {column 2} and so on.")
-    _add_cluster_flags(parser)
-    _add_load_flags(parser, registry)
 
 
 def _add_constraint(parser: Parser) -> None:
@@ -348,6 +358,7 @@ def _add_train(parser: Parser, registry: Registry) -> None:
     add("--prompt", default="", help="As for extract; by default, just the text column.")
     add("--system", default="", help="A system message for every row.")
     add("--quote", action="store_true", help="Take every free string from the row's text, word for word.")
+    _add_read_flags(parser)
     add = partial(parser.group("training"), default=SUPPRESS, metavar="N")
     for name, setting in declared_settings().items():
         add(f"--{name.replace('_', '-')}", type=number_in(setting.low, setting.high, setting.kind), help=setting.help)

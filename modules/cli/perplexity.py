@@ -8,6 +8,7 @@ from contextlib import aclosing, closing
 from typing import TYPE_CHECKING
 
 from loaders.registry import Registry
+from modules.cli.flags import read_options
 from modules.cli.hosting import main_model_values, planner_for
 from modules.cli.terminal import printable, token_bar
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -33,7 +34,7 @@ _MISFIT_CODES = (ErrorCode.MODEL_INVALID, ErrorCode.UNSUPPORTED)
 
 
 def run(flags: Namespace, registry: Registry) -> int:
-    text, notes = read_text_to_score(flags.text)
+    text, notes = read_text_to_score(flags.text, read_options(flags))
     if len(text) > (limit := flags.limit or DEFAULT_CHARACTERS):
         notes.append(f"The first {limit:,} of {len(text):,} characters are scored. --limit changes that.")
     for note in notes:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from loaders.registry import Registry
+from modules.cli.flags import read_options
 from modules.cli.hosting import constraint_from, main_model_values, model_or_last, planner_for
 from modules.cli.score_report import counted
 from modules.cli.terminal import ProgressBar, printable, step_bar
@@ -88,14 +89,16 @@ async def _job(flags: Namespace, planner: Planner, grammars: GrammarService) -> 
     if constraint or flags.prompt or flags.system or flags.quote:
         message = "--prompt, --system and --quote go with --schema or --grammar, and those with a table of examples."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
-    dataset = read_dataset(flags.data) if flags.data else saved_chats(UserData(flags.user_data_dir))
+    dataset = (
+        read_dataset(flags.data, read_options(flags)) if flags.data else saved_chats(UserData(flags.user_data_dir))
+    )
     _say(f"Note: {note}" for note in dataset.notes)
     return replace(job, description=dataset.description, samples=tuple(dataset.samples))
 
 
 async def _task(flags: Namespace, constraint: Constraint, grammars: GrammarService) -> ExtractionTask:
     _say(f"Warning: {warning}" for warning in (await grammars.compile(constraint)).warnings)
-    table = open_examples(flags.data, constraint, named_columns(flags.prompt))
+    table = open_examples(flags.data, constraint, named_columns(flags.prompt), read_options(flags))
     _say(f"Note: {note}" for note in table.notes)
     columns = input_columns(table, constraint, named_columns(flags.prompt))
     prompt = flags.prompt or default_prompt(columns)

@@ -43,7 +43,7 @@ from modules.plugins.manager import ExtensionManager, HookRun
 
 # Who asks for a generation, which decides the hooks that run. "chat" and "impersonate" are the Chat tab, which calls
 # `modify_chat_input` and `display` itself. "page" is the Notebook and the Grammar tab's trial run.
-Caller = Literal["api", "page", "chat", "impersonate", "next_token", "extract", "extension"]
+Caller = Literal["api", "page", "chat", "impersonate", "next_token", "extract", "perplexity", "extension"]
 Submit = Callable[[Engine, GenerationRequest, Prompt], EventStream]  # The prompt is what the request was made from.
 RunGeneration = Callable[[Prompt, ReplySettings, Constraint | None, Submit], EventStream]
 Value = TypeVar("Value")

@@ -13,7 +13,7 @@ from modules.extraction.recipe import Example, PromptTemplate
 from modules.extraction.record_schema import Field, RecordSchema
 from modules.extraction.tables.picture_files import shows_picture
 from modules.extraction.tables.reading import open_table
-from modules.extraction.tables.table import Row, Table, column_key, format_names
+from modules.extraction.tables.table import ReadOptions, Row, Table, column_key, format_names
 from modules.extraction.violations import find_violations
 from modules.grammar.service import GrammarService
 
@@ -24,10 +24,12 @@ _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.000")  # Many countries write tw
 _GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")  # As a CSV result protects such text.
 
 
-def open_examples(path: Path, constraint: Constraint, columns: Sequence[str] = ()) -> Table:
+def open_examples(
+    path: Path, constraint: Constraint, columns: Sequence[str] = (), options: ReadOptions = ReadOptions()
+) -> Table:
     """`columns` are the prompt's, if it is known. The constraint must compile."""
     schema = record_schema(constraint)
-    return open_table(path, columns or [field.name for field in (schema.columns() if schema else ())])
+    return open_table(path, columns or [field.name for field in (schema.columns() if schema else ())], options)
 
 
 def record_schema(constraint: Constraint) -> RecordSchema | None:

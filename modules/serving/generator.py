@@ -47,8 +47,8 @@ _NO_ROOM_FOR_SCHEMA = (
     "The model was not shown the schema, since the context has no room for it. "
     "Shorten the request, lower max_tokens or raise --ctx-size."
 )
-# No hooks run for these: a table must not depend on which extensions are on, and a hook's own call would recurse.
-_CALLERS_WITHOUT_HOOKS = ("extract", "extension")
+# No hooks run for these: a table or a score must not depend on the extensions, and a hook's own call would recurse.
+_CALLERS_WITHOUT_HOOKS = ("extract", "perplexity", "extension")
 
 
 @dataclass(frozen=True)
@@ -342,7 +342,7 @@ def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
         return RequestContext("extension", user=user, holds_place=True)
     if (context := current_request()) and context.holds_place:
         return context
-    return RequestContext("extract" if caller == "extract" else "page", user=user)
+    return RequestContext(str(caller) if caller in _CALLERS_WITHOUT_HOOKS else "page", user=user)
 
 
 def _with_rendered_chat(

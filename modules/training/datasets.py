@@ -5,6 +5,7 @@ import stat
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
 from modules.conversation.attachments import is_document
 from modules.conversation.participants import Participants
-from modules.extraction.tables.decoding import TextFile, as_text_file, has_undecoded, replace_undecoded
+from modules.extraction.tables.decoding import TextFile, as_text_file, check_encoding, has_undecoded, replace_undecoded
 from modules.extraction.tables.folder import walk_files
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.signatures import is_old_office, is_zip, other_format, read_head
-from modules.extraction.tables.table import Row, Table, column_key, format_names, reporting_read_errors
+from modules.extraction.tables.table import ReadOptions, Row, Table, column_key, format_names, reporting_read_errors
 from modules.store.chat_export import FORMAT, from_json
 from modules.store.chats import ChatStore
 from modules.store.database import Database
@@ -50,9 +51,12 @@ class Dataset(NamedTuple):
     notes: list[str]  # What was guessed or skipped.
 
 
-def read_dataset(path: Path) -> Dataset:
-    """Detects the format. It blocks, so call it outside the event loop."""
-    collector, name = _Collector(), replace_undecoded(path.name or str(path))
+def read_dataset(path: Path, options: ReadOptions = ReadOptions(), prefers_text: bool = False) -> Dataset:
+    """Detects the format. It blocks, so call it outside the event loop.
+
+    With `prefers_text`, a table's `text` column is read whatever stands beside it.
+    """
+    collector, name = _Collector(options, prefers_text), replace_undecoded(path.name or str(path))
     with reporting_read_errors(name):
         if path.is_dir():
             _read_folder(path, collector)
@@ -84,7 +88,8 @@ def stored_chats(store: ChatStore, own_data: UserData, chat_ids: Sequence[str] |
 class _Collector:
     """Gathers samples up to the limits, and the bad rows, so that several can be named at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: ReadOptions = ReadOptions(), prefers_text: bool = False) -> None:
+        self.options, self.prefers_text = options, prefers_text
         self.remarks: list[str] = []
         self._samples: list[Sample] = []
         self._kinds = Counter[tuple[str, str]]()
@@ -137,14 +142,21 @@ def _read_file(path: Path, name: str, collector: _Collector) -> bool:
     """False if the file is neither a table, a document nor text."""
     if not stat.S_ISREG(path.stat().st_mode):
         return False
-    head = read_head(path)
+    head, options = read_head(path), collector.options
+    encoding = check_encoding(options.encoding) if options.encoding else None
     if path.suffix.lower() not in _TABLE_SUFFIXES and not is_document(path.name, head):
-        if is_zip(head) or is_old_office(head) or other_format(head) or not (file := as_text_file(path, head, None)):
+        if (
+            is_zip(head)
+            or is_old_office(head)
+            or other_format(head)
+            or not (file := as_text_file(path, head, encoding))
+        ):
             return False
-        if not _starts_as_table(head.decode(file.encoding, "replace").lstrip("\ufeff")):
+        is_laid_out = replace(options, encoding=None) != ReadOptions()
+        if not (is_laid_out or _starts_as_table(head.decode(file.encoding, "replace").lstrip("\ufeff"))):
             _read_text(file, name, collector)
             return True
-    _read_table(open_table(path, _KEY_COLUMNS), name, collector)
+    _read_table(open_table(path, _KEY_COLUMNS, options), name, collector)
     return True
 
 
@@ -178,7 +190,7 @@ def _read_table(table: Table, name: str, collector: _Collector) -> None:
     if {"role", "content"} <= set(keys) or {"from", "value"} <= set(keys):
         _read_message_rows(table, keys, name, collector)
         return
-    row_format = _checked_format(keys, table.columns)
+    row_format = (_text_format if collector.prefers_text else _checked_format)(keys, table.columns)
     for row in table.rows():
         place = name if row.place == table.name else f"{name}, {row.place}"
         fields = dict(zip(keys, row.values.values(), strict=False))
@@ -218,6 +230,12 @@ def _check_readable(row: Row) -> None:
 
 def _format_of(keys: set[str]) -> RowFormat | None:
     return next((row_format for row_format in ROW_FORMATS if keys.issuperset(row_format.columns)), None)
+
+
+def _text_format(keys: Sequence[str], columns: Sequence[str]) -> RowFormat:
+    if (row_format := TEXT_ROWS if "text" in keys else _format_of(set(keys))) is None:
+        raise UnusableFileError(f"its columns are {format_names(columns)}. Name the one with the texts text.")
+    return row_format
 
 
 def _checked_format(keys: Sequence[str], columns: Sequence[str]) -> RowFormat:

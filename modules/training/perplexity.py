@@ -10,6 +10,7 @@ from typing import NamedTuple
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings, Scoring
 from modules.conversation.result import collect
+from modules.extraction.tables.table import ReadOptions
 from modules.models.planner import Planner
 from modules.models.settings import Values
 from modules.serving.generator import Generator
@@ -64,9 +65,9 @@ def pairs_of(models: Sequence[str], adapters: Sequence[str]) -> list[ModelPair]:
     return [ModelPair(model, choice) for model in dict.fromkeys(models) for choice in choices]
 
 
-def read_text_to_score(path: Path) -> tuple[str, list[str]]:
+def read_text_to_score(path: Path, options: ReadOptions = ReadOptions()) -> tuple[str, list[str]]:
     """The texts of a data set as one, and the notes on reading it. It blocks."""
-    dataset = read_dataset(path)
+    dataset = read_dataset(path, options, prefers_text=True)
     if any(sample.messages for sample in dataset.samples):
         message = f"{path.name} holds {dataset.description}, but perplexity is measured on plain text. Give a text."
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message)
@@ -124,8 +125,7 @@ async def _measure(
     on_progress(0, total)
     for start in range(first, len(tokens), length - 1):
         window = (*bos, *tokens[start - first : start + length - 1])
-        # As in an extraction, no extension's hooks may change the prompt.
-        result = await collect(generator.generate(get_engine, window, _SETTINGS, None, "extract"))
+        result = await collect(generator.generate(get_engine, window, _SETTINGS, None, "perplexity"))
         logprobs = [s.token.logprob for s in result.scores if s.role == "prompt" and s.token.logprob is not None]
         loss, num_scored = loss - math.fsum(logprobs), num_scored + len(logprobs)
         warnings += result.finished.warnings

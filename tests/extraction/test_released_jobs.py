@@ -35,7 +35,7 @@ def journal_of(source):
     return Journal(next(source.parent.glob(f"{source.stem}.out.*")))
 
 
-def resumed(source, options=ReadOptions(), **changes):  # noqa: B008
+def resumed(source, options=ReadOptions(), **changes):
     recipe = replace(RECIPE, **changes)
     job = ExtractionJob(open_table(source, named_columns(recipe.prompt), options), options, recipe, journal_of(source))
     job.scan_input()

@@ -11,6 +11,7 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.pictures import Picture
 from modules.contracts.users import OWNER
 from modules.conversation.chat import Tool
+from modules.extraction.tables.table import ReadOptions
 from modules.store.character import Character
 from modules.store.chat_export import as_json
 from modules.store.chat_pictures import PreparedPicture
@@ -243,3 +244,12 @@ def test_a_character_becomes_the_system_prompt(tmp_path, store):
     (sample,) = saved_chats(UserData(tmp_path)).samples
     assert [m["content"] for m in sample.messages] == ["Mira sails.\n\nBe Mira.", "Ahoy.", "Where to?", "West."]
     assert learnt(sample) == ["West."]
+
+
+def test_the_options_that_notes_name_apply_to_tables_and_texts(tmp_path):
+    (table := tmp_path / "pairs.txt").write_bytes("old|older\nprompt|completion\nČí?|Řeka".encode("iso8859_2"))
+    (sample,) = read_dataset(table, ReadOptions("iso8859_2", "|", header_row=2)).samples
+    assert [message["content"] for message in sample.messages] == ["Čí?", "Řeka"]
+    (text := tmp_path / "story.txt").write_bytes("Žluťoučký".encode("iso8859_2"))
+    dataset = read_dataset(text, ReadOptions("iso8859_2"))
+    assert (dataset.samples[0].text, dataset.notes) == ("Žluťoučký", [])

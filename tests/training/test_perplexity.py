@@ -42,7 +42,7 @@ def test_each_model_and_each_adapter_that_fits_gets_the_loss_of_transformers(tmp
     wide = write_model(tmp_path / "wide", "byte_fallback")
     narrow = write_model(tmp_path / "narrow", hidden_size=32)
     edit_json(narrow / "tokenizer.json", post_processor=None)  # So that it has no BOS.
-    (tmp_path / "text.txt").write_text(TEXT + "left out", encoding="utf-8")
+    (tmp_path / "text.csv").write_text(f'text,stars\n"{TEXT}left out",5', encoding="cp850")
     model = AutoModelForCausalLM.from_pretrained(wide)
     expected = {"./wide": expected_figures(model, wide, TEXT, has_bos=True)}
     adapted = get_peft_model(model, LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)).eval()
@@ -51,7 +51,9 @@ def test_each_model_and_each_adapter_that_fits_gets_the_loss_of_transformers(tmp
     expected["./narrow"] = expected_figures(AutoModelForCausalLM.from_pretrained(narrow), narrow, TEXT, has_bos=False)
 
     models = ["--model", "./gone", "./wide", "./narrow", "--lora", "./tuned"]
-    done = perplexity(tmp_path, "text.txt", *models, "--max-length", WINDOW, "--limit", len(TEXT))
+    done = perplexity(
+        tmp_path, "text.csv", "--encoding", "cp850", *models, "--max-length", WINDOW, "--limit", len(TEXT)
+    )
     assert rows_of(done.stdout) == expected
     assert "compare only their bits per byte" in done.stdout
     problems = re.findall(r"^(Failed|Skipped|Warning): (.*?): ", done.stderr, re.MULTILINE)

@@ -39,7 +39,7 @@ _HEADER_OPTIONS = ("header_row", "header_rows", "no_header")
 _SAVE_AS = "Save it as XLSX, CSV or JSON Lines."
 
 
-def open_table(path: Path, wanted: Sequence[str] = (), options: ReadOptions = ReadOptions()) -> Table:  # noqa: B008
+def open_table(path: Path, wanted: Sequence[str] = (), options: ReadOptions = ReadOptions()) -> Table:
     """Reads from the file, so call it outside the event loop.
 
     `wanted` are column names that help to find the header and the delimiter. The table need not have them.

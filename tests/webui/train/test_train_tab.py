@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from huggingface_hub import constants
@@ -44,6 +45,7 @@ def test_chats_are_trained_on_and_the_adapter_is_compared_converted_and_loaded(
     compare.locator("textarea").fill("a:the lazy dog")
     click(compare.locator("#compare-results"), "Compare")
     expect(compare.locator("tr.best td").first).to_have_text("tiny + i-dogs")
+    assert set(re.findall(r'route="(extract|perplexity)"', server.http.get("/metrics").text)) == {"perplexity"}
     click(trainings, "Convert for GGUF")
     expect(trainings).to_contain_text("Converted as i-dogs-lora.gguf")
     click(trainings, "Load")
