@@ -8,9 +8,11 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation import picture_reader
 from modules.conversation.pdf_pictures import read_pages
 from modules.conversation.picture_reader import PictureFileReader
 from modules.conversation.pictures import KEPT_PIXELS, MAX_PICTURE_BYTES, count_pages, decode_picture
+from modules.isolation.sandbox import SandboxLimits
 from modules.store.files import UnusableFileError
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
@@ -203,5 +205,18 @@ def test_the_reader_decodes_the_same_bytes_once_for_each_user():
             with pytest.raises(GramaryeError, match="64 MiB") as refusal:
                 await reader.read(bytes(MAX_PICTURE_BYTES + 1), "d.png", "ann")
             assert refusal.value.code is ErrorCode.TOO_LARGE
+
+    asyncio.run(read())
+
+
+def test_a_slow_decoding_is_killed_and_the_next_goes_on(monkeypatch):
+    monkeypatch.setattr(picture_reader, "_PICTURE_LIMITS", SandboxLimits(seconds=0.1))
+    slow = saved(Image.new("1", (8900, 8900)), transparency=0, compress_level=1)
+
+    async def read():
+        async with aclosing(PictureFileReader()) as reader:
+            with pytest.raises(GramaryeError, match=r"^a\.png cannot be used: decoding it took longer than the limit"):
+                await reader.read(slow, "a.png", "ann")
+            assert_is_flag(await reader.read(saved(flag()), "b.png", "ann"))
 
     asyncio.run(read())

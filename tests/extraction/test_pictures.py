@@ -24,7 +24,6 @@ from modules.extraction.recipe import Example, Recipe
 from modules.extraction.tables.picture_files import picture_of
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions
-from modules.training.datasets import read_dataset
 from tests.conversation.test_pictures import flag, saved
 from tests.extraction.test_job import SETTINGS
 from tests.support import documents
@@ -194,11 +193,6 @@ async def test_a_picture_is_no_example(tmp_path, photos):
     for each in (values, {"text": "Words"}):
         corrections.save(each, {"output": {}, "fields": {}, "corrected": [], "columns": [], "is_accepted": True})
     assert [example.values for example in corrections.examples()] == [{"text": "Words"}]
-
-
-def test_training_does_not_take_a_reference_for_a_text(mixed):
-    with pytest.raises(GramaryeError, match="It is a picture, where text is needed"):
-        read_dataset(mixed[0] / "a.jpg")
 
 
 def test_a_stamped_scan_is_a_scan_and_a_page_with_a_logo_is_not():

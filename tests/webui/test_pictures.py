@@ -310,7 +310,7 @@ HAND_OVER = """(box, [kind, name, bytes]) => {
 }"""
 
 
-def test_pictures_are_pasted_dropped_and_opened_by_keyboard(visit, server):
+def test_pictures_are_pasted_dropped_and_opened_by_keyboard(visit, server, models):
     page, fetched = visit(server, is_locked=True), []
     page.on("request", lambda request: "/pictures/" in request.url and fetched.append(request.url))
     page.get_by_label("User name").fill("ann")
@@ -327,6 +327,10 @@ def test_pictures_are_pasted_dropped_and_opened_by_keyboard(visit, server):
     expect(page.locator("#attached img")).to_have_count(3)
     click(page, "Remove gone.png")
     expect(page.locator("#attached img")).to_have_count(2)
+    with blind_model(server, models):
+        chat.submit("What is this?")
+        expect(chat.problem).to_contain_text("This model cannot see pictures")
+        expect(chat.box).to_have_value("What is this?")
     chat.send("")
     expect(chat.reply).to_have_text("Saw 1800x900,30x90.")
     assert all(address.endswith("/thumbnail") for address in fetched)
