@@ -11,7 +11,6 @@ from loaders.registry import Registry
 from modules.cli.flags import read_options
 from modules.cli.hosting import main_model_values, planner_for
 from modules.cli.terminal import printable, token_bar
-from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.grammar.service import GrammarService
 from modules.models.downloads.names import without_secrets
 from modules.serving.generator import Generator
@@ -23,14 +22,13 @@ from modules.training.perplexity import (
     PairResult,
     Perplexity,
     compare_models,
+    failures,
     pairs_of,
     read_text_to_score,
 )
 
 if TYPE_CHECKING:
     from huggingface_hub.utils.tqdm import tqdm
-
-_MISFIT_CODES = (ErrorCode.MODEL_INVALID, ErrorCode.UNSUPPORTED)
 
 
 def run(flags: Namespace, registry: Registry) -> int:
@@ -94,21 +92,14 @@ def _table(results: Sequence[PairResult]) -> Iterator[str]:
 
 
 def _report_problems(results: Sequence[PairResult]) -> bool:
-    """Returns whether anything failed. An adapter need fit only one of the models."""
-    scored = [pair for pair, outcome in results if isinstance(outcome, Perplexity)]
-    has_failed = False
+    """Returns whether anything failed."""
     for pair, outcome in results:
-        if not isinstance(outcome, GramaryeError):
-            for warning in outcome.warnings:
-                _say(f"Warning: {_name(pair)}: {warning}")
-        elif pair.adapters and ModelPair(pair.model) not in scored:
-            continue  # The model's own error has been shown.
-        elif pair.adapters and outcome.code in _MISFIT_CODES and any(p.adapters == pair.adapters for p in scored):
-            _say(f"Skipped: {_name(pair)}: {outcome}")
-        else:
-            _say(f"Failed: {_name(pair)}: {outcome}")
-            has_failed = True
-    return has_failed
+        for warning in outcome.warnings if isinstance(outcome, Perplexity) else ():
+            _say(f"Warning: {_name(pair)}: {warning}")
+    failed = list(failures(results))
+    for pair, error, is_for_another_model in failed:
+        _say(f"{'Skipped' if is_for_another_model else 'Failed'}: {_name(pair)}: {error}")
+    return not all(each.is_for_another_model for each in failed)
 
 
 def _name(pair: ModelPair) -> str:

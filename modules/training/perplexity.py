@@ -1,7 +1,7 @@
 """Measures how well models, alone and with adapters, predict one text."""
 
 import math
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -22,6 +22,7 @@ DEFAULT_CHARACTERS = 100_000
 MAX_CHARACTERS = 10_000_000
 _MIN_WINDOW = 2
 _CONTEXT_STEP = 256
+_MISFIT_CODES = (ErrorCode.MODEL_INVALID, ErrorCode.UNSUPPORTED)
 # One token is drawn, because that is where the engine reports logits that are not finite.
 _SETTINGS = ReplySettings(max_tokens=1, scoring=Scoring(with_prompt=True))
 
@@ -55,6 +56,12 @@ class PairResult(NamedTuple):
     outcome: Perplexity | GramaryeError
 
 
+class PairFailure(NamedTuple):
+    pair: ModelPair
+    error: GramaryeError
+    is_for_another_model: bool  # An adapter need fit only one of the models.
+
+
 # Gets the pair, its tokens that are scored so far, and their total. Both are 0 while it loads.
 OnProgress = Callable[[ModelPair, int, int], None]
 
@@ -63,6 +70,15 @@ def pairs_of(models: Sequence[str], adapters: Sequence[str]) -> list[ModelPair]:
     """Each model alone, and then with each adapter."""
     choices = [(), *((adapter,) for adapter in dict.fromkeys(adapters))]
     return [ModelPair(model, choice) for model in dict.fromkeys(models) for choice in choices]
+
+
+def failures(results: Sequence[PairResult]) -> Iterator[PairFailure]:
+    """A model that fails is named once, and not again with each adapter."""
+    scored = [pair for pair, outcome in results if isinstance(outcome, Perplexity)]
+    for pair, outcome in results:
+        if isinstance(outcome, GramaryeError) and (not pair.adapters or ModelPair(pair.model) in scored):
+            fits_another = bool(pair.adapters) and any(other.adapters == pair.adapters for other in scored)
+            yield PairFailure(pair, outcome, fits_another and outcome.code in _MISFIT_CODES)
 
 
 def read_text_to_score(path: Path, options: ReadOptions = ReadOptions()) -> tuple[str, list[str]]:

@@ -40,6 +40,7 @@ Stage = Literal["checking", "downloading", "scoring before", "loading", "trainin
 
 _BYTES_PER_TOKEN = 3
 _TAG_TOKENS = 16  # What a chat template writes around a message.
+_LEARNT_PARTS = ("content", "reasoning_content", "tool_calls")
 _MAX_LOSS = 50  # Its exponential must stay a number.
 
 
@@ -259,5 +260,6 @@ def _require_trainable(name: str, plan: LoadPlan, report: ModelReport) -> None:
 
 
 def _guess_tokens(sample: Sample) -> int:
-    text = sample.text + "".join(str(message.get("content") or "") for message in sample.messages)
+    parts = (message.get(key) or "" for message in sample.messages for key in _LEARNT_PARTS)
+    text = "".join(map(str, [sample.text, *parts, *sample.tools]))
     return len(text.encode(errors="replace")) // _BYTES_PER_TOKEN + _TAG_TOKENS * len(sample.messages)

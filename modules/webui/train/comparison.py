@@ -7,10 +7,17 @@ from contextlib import aclosing
 
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.serving.services import Services
-from modules.training.perplexity import DEFAULT_CHARACTERS, ModelPair, PairResult, Perplexity, compare_models, pairs_of
+from modules.training.perplexity import (
+    DEFAULT_CHARACTERS,
+    ModelPair,
+    PairResult,
+    Perplexity,
+    compare_models,
+    failures,
+    pairs_of,
+)
 
 _MAX_PAIRS = 64
-_MISFITS = (ErrorCode.MODEL_INVALID, ErrorCode.UNSUPPORTED)
 _CONVERSION_ADVICE = re.compile(r"Run: \S+ \S+ convert .*")
 
 
@@ -35,14 +42,10 @@ class ComparisonTask:
 
     @property
     def failed(self) -> list[tuple[ModelPair, str]]:
-        """An adapter need fit only one of the models, and a model that fails is named once."""
-        scored = [pair for pair, _ in self.scored]
         return [
             (pair, _CONVERSION_ADVICE.sub("Convert it for GGUF, and tick the result.", error.message))
-            for pair, error in self.results
-            if isinstance(error, GramaryeError)
-            and not (pair.adapters and ModelPair(pair.model) not in scored)
-            and not (pair.adapters and error.code in _MISFITS and any(p.adapters == pair.adapters for p in scored))
+            for pair, error, is_for_another_model in failures(self.results)
+            if not is_for_another_model
         ]
 
     def start(self, title: str, text: str, models: Sequence[str], adapters: Sequence[str]) -> None:

@@ -64,5 +64,5 @@ def _read_upload(files: Sequence[File], read: Callable[[Path], _Content]) -> _Co
 
 def _with_advice(message: str) -> str:
     """The reader's advice is about options that this tab lacks."""
-    advice = " This tab has no such setting, so save the data as JSON Lines, or as UTF-8 CSV with one header row."
+    advice = " Only the command line has that setting. Here, save the data as UTF-8 CSV with one header row."
     return message + advice * any(f"--{each.name.replace('_', '-')}" in message for each in fields(ReadOptions))
