@@ -33,13 +33,19 @@ class ModelChoice:
         return next((each for each in trainings if self.origin and each.origin == self.origin), None)
 
     def settled(self, trainings: Sequence[ListedTraining]) -> "ModelChoice":
-        """Takes up the awaited adapter once it is there, unless it is worse.
+        """Takes up the awaited adapter once it is there, unless it scored below the loaded model or the job's adapter.
 
         This is done whenever the choice is read, so it does not matter who finished the training, or when.
         """
         if not (self.is_awaited and (own := self.own_training(trainings)) and own.report):
             return self
-        return replace(self, adapter=self.adapter if own.report.is_worse else own.name, is_awaited=False)
+        current = next((each.report for each in trainings if each.name == self.adapter), None)
+        is_worse = own.report.is_worse or _f1(own.report) < _f1(current)
+        return replace(self, adapter=self.adapter if is_worse else own.name, is_awaited=False)
+
+
+def _f1(report: TrainingReport | None) -> float:
+    return report.comparison.after if report and report.comparison and report.kind == "examples" else 0
 
 
 def read_choice(folder: Path) -> ModelChoice:

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 FIELDS = ("animal_kind", "direction")
 ANSWERS = [[row[name] for name in FIELDS] for row in ROWS]
-FORM = {"base": "tiny", "name": "jumps", "epochs": "40", "learning_rate": "0.01", "batch_size": "8"}
+FORM = {"base": "tiny", "name": "jumps", "epochs": "60", "learning_rate": "0.01", "batch_size": "8"}
 
 
 def as_fields(form):
@@ -136,15 +136,18 @@ def test_other_fields_or_a_missing_adapter_are_named(server, window):
 
 def test_a_worse_adapter_is_not_taken_up(server, taught):
     report = TrainingReport.of(server.data / "loras/jumps")
-    worse = report.model_copy(update={"comparison": report.comparison.model_copy(update={"before": 101})})
     waiting = ModelChoice("older", "mine", is_awaited=True)
 
-    def settled(report, origin):
-        return waiting.settled([ListedTraining("new", "finished", origin=origin, report=report)])
+    def listed(name, origin, **scores):
+        scored = report.model_copy(update={"comparison": report.comparison.model_copy(update=scores)})
+        return ListedTraining(name, "finished", origin=origin, report=scored)
 
-    assert settled(report, "mine") == ModelChoice("new", "mine")
-    assert settled(worse, "mine") == ModelChoice("older", "mine")
-    assert settled(report, "another job's") == waiting
+    def settled(after, origin="mine", older=60):
+        return waiting.settled([listed("new", origin, before=50, after=after), listed("older", "", after=older)])
+
+    assert settled(60) == ModelChoice("new", "mine")
+    assert settled(55) == settled(45, older=40) == ModelChoice("older", "mine")
+    assert settled(70, "another job's") == waiting
 
 
 def test_a_guest_can_neither_see_nor_use_nor_start_a_training(server, taught):
