@@ -86,6 +86,10 @@ class Training:
             self._teaching = await asyncio.to_thread(Teaching, job.task, base_name, training_id)
             self.progress.num_held_out = len(self._teaching.held_out)
         values = self._planner.values_for(job.model, {**job.values, "lora": []})
+        # Before it is downloaded, or llama.cpp is asked for.
+        path = await asyncio.to_thread(self._planner.local_path, job.model, values)
+        if str(path or job.model).lower().endswith(".gguf"):
+            raise _untrainable(job.model, "in the format gguf")
         plan, report = await self._planner.plan(job.model, values, self._on_download)
         _require_trainable(job.model, plan, report)
         if (footprint := report.footprint) is None:
@@ -255,8 +259,13 @@ class Training:
 def _require_trainable(name: str, plan: LoadPlan, report: ModelReport) -> None:
     if plan.spec.name != TRANSFORMERS.name or plan.purpose != "generation":
         what = "an embedding model" if plan.purpose != "generation" else f"in the format {report.format}"
-        advice = "Name the safetensors version of a language model. The adapter can be converted for a GGUF afterwards."
-        raise GramaryeError(ErrorCode.UNSUPPORTED, f"{name} cannot be trained, since it is {what}. {advice}", "model")
+        raise _untrainable(name, what)
+
+
+def _untrainable(name: str, what: str) -> GramaryeError:
+    advice = "Name the safetensors version of a language model. The adapter can be converted for a GGUF afterwards."
+    message = f"{without_secrets(name)} cannot be trained, since it is {what}. {advice}"
+    return GramaryeError(ErrorCode.UNSUPPORTED, message, "model")
 
 
 def _guess_tokens(sample: Sample) -> int:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import secrets
 from dataclasses import asdict
 
 from modules.grammar.field_table import FieldRows
@@ -18,7 +19,7 @@ class Window:
     def __init__(self, server):
         self._http, self._config = server.http, server.http.get("/config").json()
         self._values = {each["id"]: each["props"].get("value") for each in self._config["components"]}
-        self._table = {}
+        self._table, self._session = {}, secrets.token_hex(4)  # A session belongs to one user.
         self.parts = {}  # The HTML that handlers have sent, by element id.
         self._send(self._event("extract_load_form"))
 
@@ -76,8 +77,8 @@ class Window:
     def _send(self, event, action="", **fields):
         """Returns the toasts."""
         table = self._table and {"job": self._table["job"], "table": json.dumps(self._table["table"])}
-        body = {"data": [self._values[each] for each in event["inputs"]], "fn_index": event["id"], "session_hash": "s"}
-        body["event_data"] = {"action": action, **table, **fields}
+        body = {"data": [self._values[each] for each in event["inputs"]], "fn_index": event["id"]}
+        body |= {"session_hash": self._session, "event_data": {"action": action, **table, **fields}}
         data = self._http.post(f"/gradio_api/run/{event['api_name']}", json=body).json()["data"]
         for component, update in zip(event["outputs"], data, strict=True):
             is_update = isinstance(update, dict) and update.get("__type__") == "update"

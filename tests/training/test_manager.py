@@ -114,7 +114,9 @@ def test_the_model_is_unloaded_only_with_leave_and_comes_back(server, manager, j
     server.call(manager.discard, "roomy")
     assert not list((server.data / "loras").glob("*roomy*"))
 
-    server.call(manager.start, "wild", replace(job, settings=TrainingSettings(alpha=1, max_length=1)))
+    wild = replace(job, settings=TrainingSettings(max_length=1))
+    needed = server.call(manager.forecast, wild).memory.least_bytes
+    server.call(manager.start, "wild", wild)
     reaching(server, manager, "wild", "asking")
     server.call(manager.allow_unloading, "wild")
     failed = reaching(server, manager, "wild", "failed")
