@@ -5,7 +5,7 @@ import io
 import math
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from loaders.llama_cpp.model import GgufModel, set_fields
-from loaders.llama_cpp.pausing import PausingRunner
+from loaders.pausing import PausableCall
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import PictureData, PictureLayout, PictureSpan
 from modules.contracts.pictures import Picture
@@ -27,6 +27,7 @@ _MAX_ASPECT_RATIO = 32  # llama.cpp aborts if scaling leaves a side with no pixe
 _MAX_TWO_WAY_TOKENS = 1280  # Such a picture is read in one pass, for which memory is set aside. Gemma 4 takes 1,120.
 _TRIAL_SIDE = 2048
 _SHRINK_FACTOR = 0.9
+_NODES_BETWEEN_STOPS = 16  # About half a layer. Each stop waits for the GPU.
 _PIXEL_BYTES_PER_TOKEN = 64 * 64 * 3 * 4  # mtmd does not tell the size of its tiles. Few models have more.
 # mtmd gives t, x, y and z. A batch takes t, y, x and z.
 _AXIS_ORDER = [0, 2, 1, 3]
@@ -56,10 +57,39 @@ class _Chunks:
         return max(map(mtmd_cpp.mtmd_input_chunk_get_n_tokens, self.tiles()), default=0)
 
 
+class _GraphRunner:
+    """Runs a ggml graph in steps. ggml calls back between the graph's nodes, and the pauses are made there."""
+
+    def __init__(self) -> None:
+        self.callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
+        self._call: PausableCall[int] | None = None
+        self._num_nodes = 0
+
+    def run(self, compute: Callable[[], int]) -> Generator[None, None, int]:
+        """An unfinished earlier run is cancelled, since all use the same buffers."""
+        self.cancel()
+        self._call = PausableCall(compute)
+        return self._call.steps()
+
+    def cancel(self) -> None:
+        if self._call:
+            self._call.cancel()
+
+    def _on_node(self, _node: int, is_question: bool, _data: int) -> bool:
+        """ggml asks whether to stop after a node. Where it has stopped, it calls again, and False ends the graph."""
+        if self._call is None:
+            return not is_question
+        if is_question:
+            self._num_nodes += 1
+            return self._num_nodes % _NODES_BETWEEN_STOPS == 0
+        self._call.pause_if_due()
+        return not self._call.is_cancelled
+
+
 class Projector:
     def __init__(self, path: Path, model: GgufModel, vocabulary: Vocabulary) -> None:
         self._model, self._name = model, path.name
-        self._runner = PausingRunner()
+        self._runner = _GraphRunner()
         self._width = llama_cpp.llama_model_n_embd_inp(model.pointer)
         self._filler_id = _filler_id(vocabulary)
         model.log.attach(mtmd_cpp.mtmd_helper_log_set)

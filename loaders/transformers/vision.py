@@ -6,6 +6,8 @@ a trial at the start must give the logits of a plain pass, or the model is refus
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -13,17 +15,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from loaders.pausing import PausableCall
 from loaders.transformers.picture_inputs import EncoderOutput, Encoding, PictureStyle, Piece, picture_arguments
 from loaders.transformers.picture_processor import BlindError, PictureProcessor, split_off_text
 from loaders.transformers.sequential import are_same_logits, trial_tokens
-from loaders.transformers.stepwise import in_steps
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import cannot_see
 from modules.contracts.loader import ForwardItem, PictureData, PictureLayout, PicturePart, PictureSpan
 from modules.contracts.pictures import Picture
 from modules.contracts.vocabulary import Vocabulary
 
-_STEP_SECONDS = 0.3
 _MIN_SIDE_FOR_TWO_TOKENS = 64
 _TYPE_ARGUMENTS = ("mm_token_type_ids", "token_type_ids")
 _TEXT_INPUTS = ("input_ids", "attention_mask", *_TYPE_ARGUMENTS)
@@ -93,7 +94,17 @@ class Vision:
         return PictureLayout(tokens, [span], before, after), PictureData(prepared, num_bytes)
 
     def encode(self, prepared: _Prepared) -> Generator[None, None, PictureData]:
-        features = yield from in_steps(lambda: self._run_tower(prepared), self._tower, _STEP_SECONDS)
+        call = PausableCall(lambda: self._run_tower(prepared))
+
+        def before_module(*_: object) -> None:
+            call.pause_if_due()
+            if call.is_cancelled:
+                raise CancelledError
+
+        with ExitStack() as hooks:
+            for module in self._tower:
+                hooks.enter_context(module.register_forward_pre_hook(before_module))
+            features = yield from call.steps()
         return PictureData(Encoding(self._style, prepared.tokens, features, prepared.positions), features.nbytes)
 
     def require_exact(self, runner: Runner) -> None:

@@ -16,7 +16,8 @@ import pytest
 from llama_cpp import mtmd_cpp
 from PIL import Image
 
-from loaders.llama_cpp import pausing, projector
+from loaders import pausing
+from loaders.llama_cpp import projector
 from loaders.llama_cpp.model import GgufModel
 from loaders.llama_cpp.picture_batch import PictureBatch
 from modules.contracts.errors import ErrorCode, GramaryeError
@@ -283,10 +284,7 @@ def test_the_encoder_pauses_within_a_tile_and_may_be_abandoned_there(opened, mon
     assert num_pauses > 1
     with pytest.raises(RuntimeError, match="cancelled"):
         next(forgotten)
-    for thread in threading.enumerate():
-        if thread.name == "ggml graph":
-            thread.join(5)
-            assert not thread.is_alive()
+    assert "pausable call" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.parametrize(

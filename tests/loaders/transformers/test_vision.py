@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 from transformers.utils import is_torchvision_available
 
+from loaders import pausing
 from loaders.transformers import vision
 from loaders.transformers.picture_processor import open_processor
 from modules.contracts.errors import ErrorCode
@@ -129,7 +130,7 @@ def test_a_grammar_guidance_and_drafts_work_after_a_picture_with_several_axes(fa
 
 def test_an_encoder_pauses_between_its_modules_and_can_be_abandoned(family_named, monkeypatch):
     loader = family_named("llava").engine.loader
-    monkeypatch.setattr(vision, "_STEP_SECONDS", 0)
+    monkeypatch.setattr(pausing, "_STEP_SECONDS", 0)
     prepared = loader.prepare_picture(TALL)[1].value
     assert len(list(loader.encode_picture(prepared))) > 20
     steps = loader.encode_picture(prepared)
