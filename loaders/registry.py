@@ -94,6 +94,12 @@ LLAMA_CPP = LoaderSpec(
         LoaderOption("gpu_layers", -1, "Layers to put on the GPU; -1 is as many as fit.", (), ("--n-gpu-layers",)),
         CACHE_TYPE,
         MMPROJ,
+        LoaderOption(
+            "max_picture_tokens",
+            0,
+            "Shrink a picture to about this many tokens, which saves time; 0 leaves it to the model.",
+            limits=(0, 2**14),
+        ),
     ),
     takes_loras=True,
 )

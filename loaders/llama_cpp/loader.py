@@ -37,7 +37,7 @@ class LlamaCppLoader:
         self.vocabulary = self._tokenizer.vocabulary()
         self.warnings: Sequence[str] = []
         self.why_blind = settings.why_blind
-        self._projector = self._open_projector(settings.projector) if settings.projector else None
+        self._projector = self._open_projector(settings)
         self._context, context_length = self._create_context_or_drop_projector(settings)
         self._cache = SlotCache(self._model, self._context, self._model.num_slots)
         self.sees = self._projector is not None
@@ -115,9 +115,12 @@ class LlamaCppLoader:
             raise ValueError(f"a batch gives at most {_BATCH_TOKENS} rows of logits")
         return [self._copy_logits(rows) for rows in self._picture_batch.forward(batch)]
 
-    def _open_projector(self, path: Path) -> Projector | None:
+    def _open_projector(self, settings: LoadSettings) -> Projector | None:
+        if settings.projector is None:
+            return None
+        max_tokens = int(settings.options.get("max_picture_tokens", 0))
         try:
-            return Projector(path, self._model, self.vocabulary)
+            return Projector(settings.projector, self._model, self.vocabulary, max_tokens)
         except GramaryeError as error:
             self._go_blind(error.message)
             return None

@@ -87,14 +87,16 @@ class _GraphRunner:
 
 
 class Projector:
-    def __init__(self, path: Path, model: GgufModel, vocabulary: Vocabulary) -> None:
-        self._model, self._name = model, path.name
+    def __init__(self, path: Path, model: GgufModel, vocabulary: Vocabulary, max_tokens: int) -> None:
+        """`max_tokens` bounds a picture's tokens in the families whose pictures vary in size. 0 leaves that to them."""
+        self._model, self._name, self._max_tokens = model, path.name, max_tokens
         self._runner = _GraphRunner()
         self._width = llama_cpp.llama_model_n_embd_inp(model.pointer)
         self._filler_id = _filler_id(vocabulary)
         model.log.attach(mtmd_cpp.mtmd_helper_log_set)
         params = mtmd_cpp.mtmd_context_params_default()
         set_fields(params, use_gpu=model.device != "cpu", n_threads=model.num_threads, cb_eval=self._runner.callback)
+        set_fields(params, image_max_tokens=max_tokens)
         self._context: Any = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         if not self._context:
             raise self._unusable(model.log.last_errors())
@@ -176,7 +178,8 @@ class Projector:
 
     def _unusable(self, cause: str) -> GramaryeError:
         message = f"llama.cpp cannot use the projector {self._name} ({cause})."
-        return GramaryeError(ErrorCode.MODEL_INVALID, f"{message} Name the model's own with --mmproj.")
+        advice = "Raise --max-picture-tokens, or name" if self._max_tokens else "Name"
+        return GramaryeError(ErrorCode.MODEL_INVALID, f"{message} {advice} the model's own with --mmproj.")
 
 
 def _filler_id(vocabulary: Vocabulary) -> int:
