@@ -1,4 +1,4 @@
-"""Runs one long call in steps, so that a picture that takes minutes to encode holds up no reply and can be cancelled."""
+"""Runs one long call in steps, so that a picture that is slow to encode holds up no reply and can be cancelled."""
 
 import threading
 import time

@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import random
+import re
 import threading
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -267,6 +268,16 @@ def test_a_picture_with_two_way_attention_is_scaled_to_fit_one_pass_and_never_di
     assert 200 < span.num_tokens <= 270
     with pytest.raises(ValueError, match="must be read in one pass"):
         loader.forward([ForwardItem(0, layout.tokens[:50], 0, pictures=[PicturePart(encoding, 0, span, span.start)])])
+
+
+@pytest.mark.parametrize(("family", "limit", "expected"), [("position_axes", 72, 72), ("tiles", 16, 32)])
+def test_max_picture_tokens_shrinks_a_picture_and_a_grammar_holds_after_it(files_of, family, limit, expected):
+    path, given = files_of(family)
+    options = {"max_picture_tokens": limit}
+    with closing(open_loader("llama.cpp", path, projector=given, num_threads=1, options=options)) as loader:
+        assert sum(span.num_tokens for span in loader.prepare_picture(LARGE)[0].spans) == expected
+        asked = replace(request(f"{LARGE.mark}Total?", 'root ::= [0-9]{3} "!"'), pictures=(LARGE,))
+        assert re.fullmatch(r"\d{3}!", LocalEngine(loader).run_together([asked])[0].text)
 
 
 def test_the_encoder_pauses_within_a_tile_and_may_be_abandoned_there(opened, monkeypatch):
