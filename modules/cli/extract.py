@@ -119,8 +119,9 @@ def _taught(flags: Namespace, registry: Registry) -> TaughtRecipe | None:
     if "lora" in flags and not (flags.model and (flags.schema or flags.grammar)):
         return find_taught(planner.settings_from(main_model_values(flags, registry)).loras)
     model = model_or_last(flags)
-    loading = _load_settings(model, flags, registry)
-    return loading and find_taught([*loading.loras, *filter(None, [find_on_disk(model, planner.models_dir)])])
+    if (loading := _load_settings(model, flags, registry)) is None:
+        return None
+    return find_taught([*loading.loras, *filter(None, [find_on_disk(model, planner.models_dir)])])
 
 
 def _recipe(flags: Namespace, registry: Registry, taught: TaughtRecipe | None) -> Recipe:
