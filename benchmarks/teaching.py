@@ -83,7 +83,7 @@ class Job:
         began = time.monotonic()
         replies = server.answer(prompts(rows), _NUM_PEER_CLIENTS)
         seconds = time.monotonic() - began
-        outputs = (json.loads(reply.text) if reply.text.rstrip().endswith("}") else {} for reply in replies)
+        outputs = [json.loads(reply.text if reply.text.rstrip().endswith("}") else "{}") for reply in replies]
         records = [
             Record(input=dict(row.values), output=each, error=None) for row, each in zip(rows, outputs, strict=True)
         ]
