@@ -102,8 +102,9 @@ class LlamaCppLoader:
         return self._embeddings.embed(batch)
 
     def close(self) -> None:
-        for part in filter(None, (self._embeddings, self._picture_batch, self._projector)):
-            part.close()
+        for part in (self._embeddings, self._picture_batch, self._projector):
+            if part:
+                part.close()
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         self._model.close()

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from loaders.transformers.picture_inputs import Piece, needs_own_pass, picture_arguments
+from loaders.transformers.picture_inputs import ItemSlice, needs_own_pass, picture_arguments
 from loaders.transformers.sequential import SequentialRunner, are_same_logits, trial_tokens
 from modules.contracts.loader import ForwardItem
 
@@ -105,7 +105,9 @@ class PackedRunner:
         numbers = torch.tensor([tokens, positions]).to(self._device, non_blocking=self._device.type == "cuda")
         inputs = {"position_ids": numbers[1:]}
         if any(item.pictures for item in batch):
-            pieces = [Piece(batch[index], self._caches[batch[index].slot].num_tokens, part) for index, part in parts]
+            pieces = [
+                ItemSlice(batch[index], self._caches[batch[index].slot].num_tokens, part) for index, part in parts
+            ]
             inputs = picture_arguments(self._model, pieces, self._device)
         packing = _Packing(self._config._attn_implementation, spans)
         logits = self._run_model(numbers[:1], inputs, max(1, sum(nums_rows)), packing)

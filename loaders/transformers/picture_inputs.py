@@ -30,7 +30,7 @@ class Encoding:
     positions: Tensor | None  # Of shape (axes, tokens) and counted from its start, if the model has several axes.
 
 
-class Piece(NamedTuple):
+class ItemSlice(NamedTuple):
     """Tokens of one item that lie side by side in a pass."""
 
     item: ForwardItem
@@ -54,7 +54,7 @@ def needs_own_pass(item: ForwardItem) -> bool:
     return any(part.span.is_indivisible for part in item.pictures)
 
 
-def picture_arguments(model: Any, pieces: Sequence[Piece], device: torch.device) -> dict[str, Any]:
+def picture_arguments(model: Any, pieces: Sequence[ItemSlice], device: torch.device) -> dict[str, Any]:
     """For a pass in which some item has pictures."""
     encodings: list[Encoding] = [part.encoding for piece in pieces for part in piece.item.pictures]
     style, positions = encodings[0].style, [_positions(piece) for piece in pieces]
@@ -71,7 +71,7 @@ def picture_arguments(model: Any, pieces: Sequence[Piece], device: torch.device)
     return arguments
 
 
-def _positions(piece: Piece) -> Tensor:
+def _positions(piece: ItemSlice) -> Tensor:
     item, num_cached, tokens = piece
     positions = torch.arange(len(item.tokens))[None] + num_cached + item.position_shift
     shift = item.position_shift
@@ -92,7 +92,7 @@ def _are_features(item: ForwardItem, style: PictureStyle) -> Tensor:
     return in_picture & (torch.tensor(item.tokens) == style.token_id)
 
 
-def _features(model: Any, piece: Piece, like: Encoding) -> Tensor:
+def _features(model: Any, piece: ItemSlice, like: Encoding) -> Tensor:
     """A row for each token with the pictures' id. Outside a picture, as in a raw prompt, that is its own embedding."""
     item, _, tokens = piece
     token_id, (num_levels, _, width) = like.style.token_id, like.features.shape

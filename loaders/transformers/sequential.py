@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
 
 from loaders.saved_states import SavedStates
-from loaders.transformers.picture_inputs import Piece, picture_arguments
+from loaders.transformers.picture_inputs import ItemSlice, picture_arguments
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import ForwardItem
 
@@ -92,7 +92,7 @@ class SequentialRunner:
     def _append(self, slot: _Slot, item: ForwardItem) -> Tensor:
         if slot.cache is None and self.caches_kv_only:
             slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
-        whole = Piece(item, slot.num_tokens, range(len(item.tokens)))
+        whole = ItemSlice(item, slot.num_tokens, range(len(item.tokens)))
         if self._takes_chunks or not slot.num_tokens:
             logits = self._run_piece(slot, whole, max(1, item.num_logit_rows))
         else:
@@ -100,7 +100,7 @@ class SequentialRunner:
         return logits[len(logits) - item.num_logit_rows :].float()
 
     @torch.inference_mode()
-    def _run_piece(self, slot: _Slot, piece: Piece, num_logit_rows: int) -> Tensor:
+    def _run_piece(self, slot: _Slot, piece: ItemSlice, num_logit_rows: int) -> Tensor:
         item, inputs = piece.item, {}
         if item.pictures:
             inputs = picture_arguments(self._model, [piece], self._device)

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from loaders.pausing import PausableCall
-from loaders.transformers.picture_inputs import EncoderOutput, Encoding, PictureStyle, Piece, picture_arguments
+from loaders.transformers.picture_inputs import EncoderOutput, Encoding, ItemSlice, PictureStyle, picture_arguments
 from loaders.transformers.picture_processor import BlindError, PictureProcessor, split_off_text
 from loaders.transformers.sequential import are_same_logits, trial_tokens
 from modules.contracts.errors import GramaryeError
@@ -192,7 +192,7 @@ class Vision:
         span = self._span(len(picture), encoding.positions)
         parts = [PicturePart(encoding, 0, span, start) for start in starts]
         if self._has_axes:  # Compared exactly, since rounding could hide a small error in the logits.
-            whole = Piece(ForwardItem(0, tokens, 0, pictures=parts), 0, range(len(tokens)))
+            whole = ItemSlice(ForwardItem(0, tokens, 0, pictures=parts), 0, range(len(tokens)))
             ours = picture_arguments(self._model, [whole], torch.device("cpu"))["position_ids"][:, 0]
             theirs = self._positions(tokens, {"image_grid_thw": inputs["image_grid_thw"].repeat(2, 1)})
             if theirs is None or not torch.equal(ours, theirs):
