@@ -106,7 +106,7 @@ class GgufModel:
 
     def _load(self, path: Path, gpu_layers: int) -> llama_cpp.llama_model_p:
         params = llama_cpp.llama_model_default_params()
-        set_fields(params, n_gpu_layers=gpu_layers)
+        set_fields(params, n_gpu_layers=gpu_layers, use_extra_bufts=not _has_amx_kernels())
         model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
             is_too_new = "unknown model architecture" in self.log.last_errors()
@@ -227,6 +227,15 @@ class NativeLog:
         self._on_line(line)
         if self._echo:
             print(line, end="", file=sys.stderr)
+
+
+def _has_amx_kernels() -> bool:
+    """Those that GCC 12 or older has built crash on quantized weights, and nothing tells which compiler it was.
+
+    That compiler drops the writes to the tiles' configuration. Only repacked weights go through these kernels.
+    """
+    features: bytes = llama_cpp.llama_print_system_info()
+    return b"AMX_INT8 = 1" in features
 
 
 def set_fields(struct: ctypes.Structure, **values: object) -> None:
