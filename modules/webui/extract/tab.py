@@ -313,10 +313,10 @@ class ExtractTab:
 
 def _read_error(path: Path, form: JobForm) -> str | None:
     try:
-        first_rows(path, form.prompt, ReadOptions())
+        _, rows = first_rows(path, form.prompt, ReadOptions())
     except GramaryeError as error:
         return error.message
-    return None
+    return f"{rows[0].place}: {rows[0].problem}" if all(row.problem for row in rows) else None
 
 
 @contextmanager
