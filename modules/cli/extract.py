@@ -1,7 +1,6 @@
 """The `extract` subcommand: turns each row of a table into a record, and resumes an earlier run."""
 
 import asyncio
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,7 @@ from loaders.registry import Registry
 from modules.cli.flags import read_options
 from modules.cli.hosting import constraint_from, main_model_values, model_or_last, open_host, planner_for
 from modules.cli.score_report import counted, print_estimate, print_score
-from modules.cli.terminal import ProgressBar, row_bar
+from modules.cli.terminal import ProgressBar, row_bar, treat_sigterm_as_ctrl_c
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
@@ -84,7 +83,7 @@ def _scan(job: ExtractionJob, recipe: Recipe, flags: Namespace) -> Answers | Non
 @contextmanager
 def _running(job: ExtractionJob, journal: Journal, flags: Namespace) -> Iterator[None]:
     """Holds the lock, and says what is saved if the job stops."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the model is stopped too.
+    treat_sigterm_as_ctrl_c()
     try:
         with journal.locked():
             yield

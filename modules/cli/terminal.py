@@ -1,5 +1,6 @@
-"""What the subcommands show in a terminal: untrusted text made safe, and progress bars."""
+"""The subcommands' terminal: untrusted text made safe, progress bars, and Ctrl+C."""
 
+import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,12 @@ def printable(line: str) -> str:
     escaped = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def treat_sigterm_as_ctrl_c() -> None:
+    """So that a job saves its work and ends its child processes."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts out ignoring it.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 class ProgressBar:

@@ -2,7 +2,6 @@
 
 import asyncio
 import shlex
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Awaitable, Iterable
@@ -14,7 +13,7 @@ from loaders.registry import Registry
 from modules.cli.flags import read_options
 from modules.cli.hosting import constraint_from, main_model_values, model_or_last, planner_for
 from modules.cli.score_report import counted
-from modules.cli.terminal import ProgressBar, printable, step_bar
+from modules.cli.terminal import ProgressBar, printable, step_bar, treat_sigterm_as_ctrl_c
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.users import OWNER
@@ -47,7 +46,7 @@ _Result = TypeVar("_Result")
 
 
 def run(flags: Namespace, registry: Registry) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the trainer is stopped too.
+    treat_sigterm_as_ctrl_c()
     folder = WorkFolder(flags.out)
     folder.require_free()
     try:

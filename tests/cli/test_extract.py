@@ -9,6 +9,7 @@ import subprocess
 import psutil
 import pytest
 
+from modules.cli.terminal import treat_sigterm_as_ctrl_c
 from modules.store.paths import UserData
 from modules.store.settings_files import ModelSettingsFile
 from tests.support.commands import run_command
@@ -141,3 +142,15 @@ def test_a_change_in_the_models_saved_settings_is_refused(tmp_path, scripted_mod
     result = run(tmp_path, *flags)
     assert (result.returncode, "adapters and the chat template have changed" in result.stderr) == (1, True)
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 1
+
+
+def test_kill_stops_a_job_that_a_script_started_in_the_background():
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        treat_sigterm_as_ctrl_c()
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
