@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import ChatFormat
 from modules.contracts.reply_format import TAG
 from modules.conversation.chat import Chat, Tool, ToolUse
@@ -247,18 +246,20 @@ async def test_the_tokenizers_response_template_fills_in_what_the_template_does_
     assert '<|run|>[edit(path="a", force=True)]<|run_end|><|over|><|turn|>tool\nDone' in engine.prompt
 
 
-async def test_a_repeated_item_in_tagged_arguments_is_an_error(generator):
+async def test_an_item_cannot_be_repeated_in_tagged_arguments(generator):
     tools = [Tool("edit", "", {"properties": {"edits": {"type": "array", "items": INTEGER, "uniqueItems": True}}})]
     text = native_text(STYLES["tagged"], calls=[("edit", {"edits": [1, 1]})])
-    with pytest.raises(GramaryeError, match="uniqueItems"):
-        await engine_for(STYLES["tagged"]).recite(generator, text, Chat(ASK, tool_use=ToolUse(tools)))
+    result = await engine_for(STYLES["tagged"]).recite(generator, text, Chat(ASK, tool_use=ToolUse(tools)))
+    [(_, arguments)] = parts_of(result)[2]
+    assert (arguments["edits"][0], arguments["edits"].count(1)) == (1, 1)
 
 
-async def test_a_repeated_key_in_tagged_arguments_is_an_error(generator):
+async def test_a_key_cannot_be_repeated_in_tagged_arguments(generator):
     text = native_text(STYLES["tagged"], calls=[("edit", {"one": 1, "two": 2})]).replace("two", "one")
     chat = Chat(ASK, tool_use=ToolUse([Tool("edit", "", {"additionalProperties": INTEGER})]))
-    with pytest.raises(GramaryeError, match="'one' is repeated"):
-        await engine_for(STYLES["tagged"]).recite(generator, text, chat)
+    result = await engine_for(STYLES["tagged"]).recite(generator, text, chat)
+    keys = [key for key, _ in json.loads(result.calls[0].arguments, object_pairs_hook=list)]
+    assert (keys[0], keys.count("one")) == ("one", 1)
 
 
 async def test_text_that_looks_like_the_start_of_a_tag_is_kept_before_a_call(generator):

@@ -1,5 +1,6 @@
 """What /metrics counts."""
 
+import os
 from types import SimpleNamespace
 
 import psutil
@@ -76,9 +77,9 @@ async def test_restarts_outlast_an_unload():
     assert totals == [2, 2, 2, 3]
 
 
-def test_memory_is_that_of_the_processes(small_server):
-    metrics = scrape(small_server)
-    for role, pid in (("server", small_server.process.pid), ("workers", small_server.health()["worker_pid"])):
+def test_memory_is_that_of_the_processes(scripted_server):
+    metrics = scrape(scripted_server)  # Its worker is below this process, as a real server's is.
+    for role, pid in (("server", os.getpid()), ("workers", scripted_server.health()["worker_pid"])):
         assert metrics("memory_bytes", process=role) == pytest.approx(psutil.Process(pid).memory_info().rss, rel=0.1)
 
 

@@ -331,7 +331,7 @@ def test_pictures_are_pasted_dropped_and_opened_by_keyboard(visit, server, model
         chat.submit("What is this?")
         expect(chat.problem).to_contain_text("This model cannot see pictures")
         expect(chat.box).to_have_value("What is this?")
-    chat.send("")
+    chat.send("What is this?")
     expect(chat.reply).to_have_text("Saw 1800x900,30x90.")
     assert all(address.endswith("/thumbnail") for address in fetched)
 

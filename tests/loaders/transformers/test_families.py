@@ -79,7 +79,8 @@ on_hybrids = pytest.mark.parametrize("family", sorted(HYBRIDS), indirect=True)
 
 def test_the_inspection_finds_nothing_amiss(family):
     report = family.report
-    assert (report.error, report.warnings) == (None, ())
+    expected = [True] * (LAYOUTS[family.name].wrapper is not None)  # These checkpoints have no picture processor.
+    assert (report.error, ["has no preprocessor_config.json" in each for each in report.warnings]) == (None, expected)
     assert (report.purpose, report.loader, report.context_length) == ("generation", "transformers", 1024)
 
 

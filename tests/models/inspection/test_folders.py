@@ -172,7 +172,7 @@ def test_a_multimodal_model_is_measured_by_its_text_part(tmp_path):
     shapes = {f"language_model.{name}": shape for name, shape in HEADLESS.items()}
     shapes["vision_tower.embeddings.embedding.weight"] = (4096, 8)
     config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": CONFIG}
-    report = report_on(write_folder(tmp_path, shapes, {"config.json": config}))
+    report = report_on(write_folder(tmp_path, shapes, {"config.json": config, "preprocessor_config.json": {}}))
     assert (report.error, report.warnings, report.purpose, report.context_length) == (None, (), "generation", 4096)
     assert (report.footprint.num_layers, report.footprint.cache_bytes_per_token) == (2, 256)
 
