@@ -6,6 +6,7 @@
 Each job is one run of `train` with its default settings, and with any flags after `--`. The time is the whole
 command's. `extract --lora` then answers the test rows. With a llama-server, the adapter is merged into a Q8_0 file and
 timed beside that server, which has 12 examples in its prompt. Adapters that are in the kept folder are used again.
+On a CPU with AMX, give llama-server LLAMA_ARG_REPACK=false, so that both sides use the same kernels.
 """
 
 import argparse
