@@ -75,13 +75,14 @@ class GrammarPicker:
         self._warnings = widget(elem_id=f"{tab}-grammar-warnings")
         self.inputs = (self._name, self._source, self._kind)
         self.outputs = (*self.inputs, self._editor, self._preview)
-        handler = (self._show, [self._name], [self._name, self._editor, self._preview])
-        context.events.for_users([self._name.input, context.tabs[tab].select], *handler, trigger_mode="always_last")
+        shown = [self._name, self._editor, self._preview]
+        for trigger, show in ((self._name.input, self._show), (context.tabs[tab].select, self._refresh)):
+            context.events.for_users([trigger], show, [self._name], shown, trigger_mode="always_last")
         if keeps:
             for suffix, control in zip(("", "_source", "_kind"), self.inputs, strict=True):
                 context.events.remember(f"{tab}_grammar{suffix}", control)
             context.events.keep_window_copy(f"{tab}-grammar", [self._source, self._kind])
-            context.events.on_load(*handler)
+            context.events.on_load(self._show, [self._name], shown)
         changes = [control.change for control in self.inputs] + [context.tabs[tab].select]
         context.events.for_users(changes, self._warn, self.inputs, [self._warnings], trigger_mode="always_last")
 
@@ -135,6 +136,11 @@ class GrammarPicker:
             warnings = ()
         texts = (str(replace(warning, excerpt="")).rstrip() for warning in warnings[:_MAX_WARNINGS])
         return {self._warnings: "".join(render("parts", "notice", text, "warning") for text in texts)}
+
+    async def _refresh(self, event: UiEvent) -> Updates:
+        """A tab opened while the page loads has no grammar yet, and must not hide the one that is restored."""
+        updates = await self._show(event)
+        return {self._name: updates[self._name]} if event.text(self._name) == _NO_GRAMMAR else updates
 
     async def _show(self, event: UiEvent) -> Updates:
         name, library = event.text(self._name), grammar_library(event)
