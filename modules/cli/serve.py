@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import selectors
 import socket
 import ssl
+import sys
 import webbrowser
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ from modules.serving.request_queue import RequestQueue
 from modules.store.paths import UserData
 
 _DEFAULT_API_PORT = 5000
+_TIMER_SLACK_SECONDS = 0.02
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +38,23 @@ def run(flags: Namespace, registry: Registry) -> int:
     for handler in logging.getLogger().handlers:
         handler.setFormatter(ServerFormatter(flags.verbose))
     check_tls(flags)
-    with listen(flags) as ports:
-        asyncio.run(_serve(flags, registry, ports))
+    with listen(flags) as ports, asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve(flags, registry, ports))
     return 0
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """An event loop whose timers may be late by the slack, so that polling seldom takes a core from the model.
+
+    Gradio's idle queue polls 1,000 times a second, except on Windows, and has no setting for it.
+    """
+    return asyncio.new_event_loop() if sys.platform == "win32" else asyncio.SelectorEventLoop(_CoalescingSelector())
+
+
+class _CoalescingSelector(selectors.DefaultSelector):
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        """Input and output still end the wait at once. A timeout of 0 means that other work is ready."""
+        return super().select(timeout and max(timeout, _TIMER_SLACK_SECONDS))
 
 
 def check_tls(flags: Namespace) -> None:

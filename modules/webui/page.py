@@ -105,13 +105,7 @@ async def mounted_page(
             app.include_router(LoginRoutes(policy).router)
             app.include_router(AccountRoutes(policy, context, extractions).router)
             _mount(app, page, policy.subpath)
-            _poll_less_often(page)
             yield page
-
-
-def _poll_less_often(page: gr.Blocks) -> None:
-    """Gradio's idle queue wakes 1,000 times a second, and takes the model's core each time. It has no setting."""
-    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.02, 0.1
 
 
 def _build_frame(

@@ -8,7 +8,7 @@ from anyio.from_thread import start_blocking_portal
 from loaders.registry import Registry
 from modules.cli.application import build_application
 from modules.cli.flags import parse_arguments
-from modules.cli.serve import _Server, _url_of, _uvicorn_config, listen
+from modules.cli.serve import _Server, _url_of, _uvicorn_config, listen, new_event_loop
 from tests.support.scripted_loader import SPEC
 from tests.support.server import ServerClient
 
@@ -25,7 +25,7 @@ class InProcessServer(ServerClient):
 def serving(folder, *flags):
     """Serves it from a thread on a free loopback port, so that official clients and browsers can reach it."""
     with (
-        start_blocking_portal() as portal,
+        start_blocking_portal(backend_options={"loop_factory": new_event_loop}) as portal,
         portal.wrap_async_context_manager(_listening(folder / "data", flags)) as (ports, services),
     ):
         server = InProcessServer(ports, services, portal.call)

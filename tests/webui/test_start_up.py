@@ -1,4 +1,6 @@
-"""The model loads while the page is built, and the page works while the model loads."""
+"""The model loads while the page is built, the page works meanwhile, and an idle server leaves the cores alone."""
+
+import time
 
 import psutil
 from playwright.sync_api import expect
@@ -6,7 +8,7 @@ from playwright.sync_api import expect
 from tests.support.browser import open_tab
 from tests.support.chat_page import ChatPage
 from tests.support.scripted_loader import script, write_scripted_model
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 # Python runs it first. A server that began the load only after the page would never come up.
 HOLD_GRADIO_UNTIL_THE_LOAD_BEGINS = """
@@ -22,6 +24,13 @@ sys.addaudithook(hold)
 
 def libraries_of(pid):
     return " ".join(region.path for region in psutil.Process(pid).memory_maps())
+
+
+def wake_ups_per_second(pid):
+    """Of the main thread. A busy machine can only lower the count."""
+    began, before = time.monotonic(), psutil.Process(pid).num_ctx_switches().voluntary
+    time.sleep(0.5)
+    return (psutil.Process(pid).num_ctx_switches().voluntary - before) / (time.monotonic() - began)
 
 
 def test_the_page_is_up_while_the_model_loads_and_only_the_worker_holds_torch(visit, tmp_path):
@@ -41,3 +50,4 @@ def test_the_page_is_up_while_the_model_loads_and_only_the_worker_holds_torch(vi
         page.close()
         assert "libtorch" in libraries_of(server.health()["worker_pid"])
         assert "libtorch" not in libraries_of(server.process.pid)
+        wait_until(lambda: wake_ups_per_second(server.process.pid) < 150, seconds=20)  # Gradio alone would make 900.
