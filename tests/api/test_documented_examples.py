@@ -2,7 +2,8 @@
 
 A `text` block after an example is its whole output, with `...` for the working folder. A `json` block has the part of a
 response that never varies. An example with neither must print nothing. The shared server has a smaller model than the
-pages show, so their questions are ones that both answer correctly by a wide margin.
+pages show, so their questions are ones that both answer correctly by a wide margin. Only `sh` and `python` blocks are
+run, so a block that installs or sets up another program is marked `bash` or `py`.
 """
 
 import json
@@ -30,7 +31,6 @@ def run_shell(code, folder):
     result = subprocess.run(["sh", "-ec", code], cwd=folder, env=variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout.replace(str(folder), "...").replace("\ufeff", "")  # A terminal hides a CSV file's BOM.
-
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md"])
 def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, page):
