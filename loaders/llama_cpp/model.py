@@ -17,9 +17,8 @@ import torch
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from loaders.cores import num_usable_cores
-from loaders.huge_pages import has_huge_pages
 from loaders.llama_cpp.text_splitter import PIECE_CHARACTERS, TextSplitter
-from loaders.memory import fit_layers, fit_slots, free_ram_bytes, usable_bytes
+from loaders.memory import fit_layers, fit_slots, free_ram_bytes, has_huge_pages, usable_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat
 from modules.contracts.loader import ForwardItem, LoadSettings

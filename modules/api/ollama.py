@@ -14,8 +14,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from modules.api.embeddings import MAX_INPUTS, Texts, embed_texts
 from modules.api.endpoints import add_post
 from modules.api.errors import error_body, no_such_route, to_ollama_error
-from modules.api.ollama_bodies import OllamaBody, OllamaChatBody, OllamaGenerateBody
-from modules.api.ollama_messages import OllamaMessage, as_context
+from modules.api.ollama_bodies import OllamaBody, OllamaChatBody, OllamaGenerateBody, OllamaMessage, as_context
 from modules.api.ollama_models import OllamaModels, ShowBody
 from modules.api.openai import PendingScores, chat_logprobs
 from modules.api.replies import Json, generate

@@ -1,5 +1,6 @@
 """Turns a chat into the text that the model reads, and says what may follow it. Call this in a sandbox."""
 
+import json
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from modules.conversation.history import fitted, merged_by_role
 from modules.conversation.reasoning import USUAL_TAGS, ends_with
 from modules.conversation.reply_formats import ReplyFormat, learn_format
 from modules.conversation.roleplay import fill_placeholders, select_lore
-from modules.conversation.schema_prompt import with_schema
 from modules.conversation.templates import render_chat
 from modules.conversation.tool_calls import as_functions, calls_as_text, with_instructions
 
@@ -23,6 +23,9 @@ _TRANSCRIPT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
     "{% else %}{{ name1 if m.role == 'user' else name2 }}: {{ m.content }}\n{% endif %}{% endfor %}"
 )
+
+# How a property is named in JSON, Python, YAML, TypeScript or a list, and not by chance in a sentence.
+_AS_KEY = ('"{}"', "'{}'", "`{}`", '"{}\\"', "{}:", "{}?:", "{} (")
 
 
 class RenderedChat(NamedTuple):
@@ -40,7 +43,7 @@ def render_prompt(
     chat_format: ChatFormat, chat: Chat, schema: SchemaDescription | None = None, marks: Collection[str] = ()
 ) -> RenderedChat:
     """`marks` are those of the chat's pictures, whose data need not be sent to the sandbox."""
-    chat = with_schema(chat, schema) if schema else chat
+    chat = _with_schema(chat, schema) if schema else chat
     own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
     chat_format = replace(chat_format, template=own_template)
     if chat.template:
@@ -177,3 +180,32 @@ def _background(persona: Persona) -> str:
 
 def _filled(text: str, persona: Persona) -> str:
     return fill_placeholders(text, persona.user_name, persona.bot_name)
+
+
+def _with_schema(chat: Chat, schema: SchemaDescription) -> Chat:
+    """Puts a schema's description into a chat, unless the messages already hold the schema.
+
+    It goes before the user's text, so that requests with the same schema share a prefix in the cache.
+    It makes no system message of its own, since not every template takes one.
+    """
+    messages = list(chat.messages)
+    if _mentions_schema("\n".join(m["content"] for m in messages if m["role"] in ("system", "user")), schema):
+        return chat
+    role = messages[0]["role"] if messages else None
+    if role == "system":
+        messages[0] = {**messages[0], "content": f"{messages[0]['content']}\n\n{schema.text}".lstrip()}
+    elif role == "user" and not chat.persona:
+        messages[0] = {**messages[0], "content": f"{schema.text}\n\n{messages[0]['content']}"}
+    else:  # In a transcript, it is nobody's speech.
+        messages.insert(0, {"role": "system" if chat.persona else "user", "content": schema.text})
+    return replace(chat, messages=messages)
+
+
+def _mentions_schema(text: str, schema: SchemaDescription) -> bool:
+    return all(
+        any(form.format(spelling) in text for form in _AS_KEY for spelling in _spellings(name)) for name in schema.names
+    ) and all(any(spelling in text for spelling in _spellings(clue)) for clue in schema.clues)
+
+
+def _spellings(text: str) -> set[str]:
+    return {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1], repr(text)[1:-1]}

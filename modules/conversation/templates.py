@@ -5,16 +5,19 @@ Templates come with models and may be hostile, so render them in a sandbox, whic
 
 import json
 import pickle
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any, NoReturn
 
 import jinja2
+from cachetools import LRUCache, cached
+from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
@@ -22,10 +25,9 @@ from jinja2.utils import Namespace
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, TemplateOrigin
+from modules.contracts.pictures import MARK
 from modules.conversation.chat import Message
-from modules.conversation.content_parts import render_with_pictures, roles_needing_parts, with_text_parts
 from modules.conversation.history import MessageRules, by_rules
-from modules.conversation.template_loops import add_breaks
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = frozenset({dict, list, str, Namespace, LoopContext})  # Their only unsafe attributes are private ones.
@@ -46,6 +48,13 @@ _ADVICE = {
 }
 _END_MARK = "\ue000end\ue000"  # Shows where the last message ends, and keeps a template from trimming it.
 
+_Render = Callable[[ChatFormat, Sequence[Message]], str]
+
+_SENTINEL = "\ue001picture\ue001"
+_PROBE_BEFORE, _PROBE_AFTER = "ProbeBefore", "ProbeAfter"
+_IMAGE_PART = {"type": "image"}
+_MAX_CACHED_TEMPLATES = 32
+
 
 def render_chat(
     chat_format: ChatFormat,
@@ -62,11 +71,13 @@ def render_chat(
     messages = by_rules(messages, rules) if rules else messages
 
     def render(chat_format: ChatFormat, messages: Sequence[Message]) -> str:
-        roles = roles_needing_parts(chat_format, partial(_render_messages, variables={}))
-        return _render_messages(chat_format, with_text_parts(messages, roles), variables)
+        roles = _roles_needing_parts(chat_format, partial(_render_messages, variables={}))
+        return _render_messages(chat_format, _with_text_parts(messages, roles), variables)
 
     has_pictures = marks and chat_format.picture_placeholder
-    text = render_with_pictures(chat_format, messages, marks, render) if has_pictures else render(chat_format, messages)
+    text = (
+        _render_with_pictures(chat_format, messages, marks, render) if has_pictures else render(chat_format, messages)
+    )
     if continues and _END_MARK not in text:
         raise broken_template("leaves the last message out, so it cannot be continued", chat_format.origin)
     return text.rpartition(_END_MARK)[0] if continues else text
@@ -128,7 +139,7 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance attribute.
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -153,7 +164,7 @@ def _compile(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.filters["tojson"] = _to_json
     functions = {"raise_exception": _refuse_messages, "strftime_now": _now}
-    return environment.from_string(add_breaks(environment.parse(source)), globals=functions)
+    return environment.from_string(_add_breaks(environment.parse(source)), globals=functions)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
@@ -167,3 +178,141 @@ def _now(pattern: str) -> str:
 
 def _refuse_messages(reason: str) -> NoReturn:
     raise _RefusalError(reason)
+
+
+@cached(LRUCache(_MAX_CACHED_TEMPLATES), key=lambda chat_format, _: chat_format.template)
+def _roles_needing_parts(chat_format: ChatFormat, render: _Render) -> frozenset[str]:
+    """The roles whose text the template shows only if the content is a list of parts."""
+
+    roles: set[str] = set()
+
+    def text_with(role: str, content: object) -> str:
+        message: Message = {"role": role, "content": content}
+        question: Message = {"role": "user", "content": _PROBE_BEFORE}
+        chat = {"user": [message], "system": [message, question]}.get(role, [question, message])
+        return _try_render(render, chat_format, _with_text_parts(chat, roles))
+
+    for role in ("user", "system", "assistant", "tool") if "text" in (chat_format.template or "") else ():
+        # In quotes, it is only a dump of the list.
+        if _PROBE_AFTER not in text_with(role, _PROBE_AFTER) and re.search(
+            f"(?<![\"']){_PROBE_AFTER}", text_with(role, [_text_part(_PROBE_AFTER)])
+        ):
+            roles.add(role)
+    return frozenset(roles)
+
+
+def _with_text_parts(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
+    return [
+        {**m, "content": [_text_part(m["content"])]} if m["role"] in roles and isinstance(m["content"], str) else m
+        for m in messages
+    ]
+
+
+def _render_with_pictures(
+    chat_format: ChatFormat, messages: Sequence[Message], marks: Collection[str], render: _Render
+) -> str:
+    """The text has each picture's mark where the template would have put its placeholder.
+
+    A template writes the same placeholder for every picture, and a user's text may spell it too. So the template is run
+    with a sentinel in place of its placeholder, and each sentinel then becomes its picture's mark.
+
+    Many templates take pictures only from a user, and a transcript's takes none. There the picture goes into the text,
+    as the model's own template writes it.
+    """
+    probe, roles = (
+        _with_sentinel(chat_format, chat_format.template),
+        {m["role"] for m in messages if _marks_in(m, marks)},
+    )
+    before, after = _text_around_placeholder(chat_format, render)
+
+    def inline(message: Message) -> Message:
+        if not _marks_in(message, marks):
+            return message
+        wrapped = MARK.sub(lambda m: before + m[0] + after if m[0] in marks else m[0], message["content"])
+        return {**message, "content": wrapped}
+
+    for native in filter(None, dict.fromkeys([frozenset(roles), frozenset(roles & {"user"})])):
+        given, expected, texts = [], [], []
+        for message in messages:
+            if message["role"] not in native or not (found := _marks_in(message, marks)):
+                given.append(inline(message))
+                continue
+            pieces = list(filter(None, MARK.split(message["content"])))
+            given.append({**message, "content": [_IMAGE_PART if p in marks else _text_part(p) for p in pieces]})
+            expected += found
+            texts += [piece.strip() for piece in pieces if piece not in marks]
+        first, *rest = (text := _try_render(render, probe, given)).split(_SENTINEL)
+        if len(rest) == len(expected) and all(each in text for each in texts):
+            return first + "".join(mark + following for mark, following in zip(expected, rest, strict=True))
+    return render(chat_format, list(map(inline, messages)))
+
+
+def _marks_in(message: Message, marks: Collection[str]) -> list[str]:
+    content = message["content"]
+    return [mark for mark in MARK.findall(content) if mark in marks] if isinstance(content, str) else []
+
+
+def _with_sentinel(chat_format: ChatFormat, template: str | None) -> ChatFormat:
+    placeholder = chat_format.picture_placeholder
+    tokens = {name: text.replace(placeholder, _SENTINEL) for name, text in chat_format.special_tokens.items()}
+    return replace(chat_format, template=template and template.replace(placeholder, _SENTINEL), special_tokens=tokens)
+
+
+def _text_around_placeholder(chat_format: ChatFormat, render: _Render) -> tuple[str, str]:
+    """What the model's own template writes before and after its placeholder."""
+    message = {"role": "user", "content": [_text_part(_PROBE_BEFORE), _IMAGE_PART, _text_part(_PROBE_AFTER)]}
+    text = _try_render(render, _with_sentinel(chat_format, chat_format.picture_template), [message])
+    before, sentinel, after = text.partition(_PROBE_BEFORE)[2].partition(_PROBE_AFTER)[0].partition(_SENTINEL)
+    return (before, after) if sentinel else ("", "")
+
+
+def _try_render(render: _Render, chat_format: ChatFormat, messages: Sequence[Message]) -> str:
+    try:
+        return render(chat_format, messages)
+    except GramaryeError:  # This was only a probe. A broken template fails again on the real chat.
+        return ""
+
+
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _add_breaks(template: nodes.Template) -> nodes.Template:
+    """Ends a template's loops once they can have no further effect.
+
+    Many templates search the whole chat for each message. They set a flag where a program would break, since not every
+    Jinja has `break`, and so take quadratic time.
+    """
+    for loop in list(template.find_all(nodes.For)):
+        match loop:
+            case nodes.For(target=nodes.Name(name=variable), body=[nodes.If() as branch], else_=[], test=None):
+                _add_break(branch, {variable, "loop"})
+    return template
+
+
+def _add_break(branch: nodes.If, changing_names: set[str]) -> None:
+    """`branch` is the loop's whole body."""
+    has_alternative = branch.elif_ or branch.else_
+    only_sets_flags = branch.body and all(_sets_flag(statement, changing_names) for statement in branch.body)
+    stop = nodes.Break(lineno=branch.lineno)
+    if _is_flag(branch.test, changing_names):  # A round that does nothing leaves the flag as it is.
+        if not branch.body:
+            branch.body.append(stop)
+        elif not has_alternative:
+            branch.else_.append(stop)
+    elif only_sets_flags and not (has_alternative or branch.find(nodes.Call)):
+        branch.body.append(stop)  # Later rounds could only set the same values again.
+
+
+def _is_flag(test: nodes.Node, changing_names: set[str]) -> bool:
+    match test.node if isinstance(test, nodes.Not) else test:
+        case nodes.Getattr(node=nodes.Name(name=name)):
+            return name not in changing_names
+    return False
+
+
+def _sets_flag(statement: nodes.Node, changing_names: set[str]) -> bool:
+    match statement:
+        case nodes.Assign(target=nodes.NSRef(name=name), node=nodes.Const()):
+            return name not in changing_names
+    return False

@@ -20,10 +20,9 @@ from modules.contracts.reply_format import AnswerMarkup
 from modules.engine.allowed_tokens import describe_expected
 from modules.engine.alterations import AlterationTracker
 from modules.engine.banned_strings import BannedStrings, TokenTexts
-from modules.engine.picture_tokenizer import PictureTokenizer, find_again
-from modules.engine.prompt_pictures import PlacedPicture, PromptPictures
+from modules.engine.drafter import Drafter, DraftHistories
+from modules.engine.prompt_pictures import PictureTokenizer, PlacedPicture, PromptPictures, find_again
 from modules.engine.request_state import DecodingRules, RequestState
-from modules.engine.speculation import Drafter, DraftHistories
 from modules.engine.steering import Constrainer
 from modules.engine.tags import ReplyPlan, ReplyTracker
 from modules.grammar.endings import EndingPlanner

@@ -3,8 +3,12 @@
 The events of a step are held back while it may still be undone, so text that has been sent is never retracted.
 """
 
+import codecs
+import copy
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +18,11 @@ from modules.contracts.vocabulary import Vocabulary
 from modules.engine.allowed_tokens import AllowedTokens
 from modules.engine.banned_strings import BannedStrings, PhraseMatch, ScanPosition, TokenTexts
 from modules.engine.completion import Completion
-from modules.engine.snapshot import Snapshot
 from modules.engine.steering import Steering
 from modules.engine.transitions import Transitions
+from modules.grammar.json_cursor import JsonCursor
 from modules.grammar.matcher import Matcher
+from modules.grammar.matcher_cache import AnyMatcher
 from modules.sampling.masks import TokenMask
 
 MAX_REWINDS = 500  # Without any step becoming final.
@@ -25,6 +30,40 @@ MAX_REWINDS = 500  # Without any step becoming final.
 _MAX_FORCED_MATCHES = 32
 # Under a constraint, a harmless token can leave only banned text, so this many of the last choices stay open.
 _NUM_OPEN_CHOICES = 8
+
+_CHANGED_IN_PLACE = (list, dict, set, bytearray, array, codecs.IncrementalDecoder)
+
+
+class Snapshot:
+    """Saves the objects that make up a request's decoding state, so that the reply can go back to an earlier token.
+
+    They are restored in place, so all references to them and between them stay valid.
+    A field that is a container is copied. Any other object that changes must be one of the `parts` itself.
+    """
+
+    def __init__(self, parts: Iterable[object], tokens: list[int]) -> None:
+        """`tokens` is long and only grows, so it is cut back instead of being copied."""
+        self.num_tokens = len(tokens)
+        self._tokens = tokens
+        self._saved = [(part, self._copy(part)) for part in parts]
+
+    def restore(self) -> None:
+        """May be called more than once."""
+        del self._tokens[self.num_tokens :]
+        for part, saved in self._saved:
+            vars(part).update(vars(self._copy(saved)))
+
+    def _copy(self, part: object) -> object:
+        if isinstance(part, AnyMatcher):
+            return part.copy()
+        clone = copy.copy(part)
+        vars(clone).update({name: self._copy_field(value) for name, value in vars(part).items()})
+        return clone
+
+    def _copy_field(self, value: Any) -> Any:
+        if isinstance(value, JsonCursor):
+            return value.copy()
+        return copy.copy(value) if isinstance(value, _CHANGED_IN_PLACE) and value is not self._tokens else value
 
 
 @dataclass

@@ -6,10 +6,13 @@ together, with one pass for each round of guesses.
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from statistics import fmean
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,14 +21,13 @@ from numpy.typing import NDArray
 
 from modules.contracts.loader import ForwardItem, Loader, Logits, Rereader, ThreadSetter
 from modules.contracts.vocabulary import Vocabulary
-from modules.engine.draft_payoff import Backlog, DraftPayoff
+from modules.engine.drafter import NGRAM_LEVELS, Draft, DraftHistory
 from modules.engine.health import trial_pass
 from modules.engine.messages import StepBegan
 from modules.engine.pass_costs import DraftPrices, PassCosts
 from modules.engine.prefix_cache import common_prefix_length
 from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Scheduler, Sequence
-from modules.engine.speculation import Draft, DraftHistory
 from modules.sampling.noise import token_salts
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,76 @@ _MIN_CATCH_UP_TOKENS = 32
 _RECENT_TOKENS = 64  # A rejected draft differs from the reply only this near its end.
 _FIRST_PAUSE_STEPS = 32  # After a failure. Each further one doubles it.
 _MAX_DOUBLINGS = 10
+
+_NUM_OUTCOMES = 24
+_HOPED_RATE = 0.97  # The first outcomes are made up and hopeful, so that a draft model gets its chance.
+_MIN_WEIGHT = 0.02  # Of one step in the running mean.
+_FIRST_REPLY_STEPS = 64
+_MIN_STEPS_LEFT = 4
+# While a draft model does not pay, this share of the time goes to trying it again.
+_TRIAL_SHARE = 0.02
+
+
+class Backlog(NamedTuple):
+    """The time to read the tokens that the draft model lacks."""
+
+    seconds: float
+    recurring_seconds: float  # The part for a prefix that earlier requests had too, and so later ones may.
+
+
+class DraftPayoff:
+    """Decides, for one user and constraint, when a draft model is worth a pass or a prefill. Times are in seconds."""
+
+    def __init__(self) -> None:
+        # For each level of the n-gram's acceptance rate: that rate, and the best one once the model had guessed.
+        self._outcomes = [
+            deque([(rate, _HOPED_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
+        ]
+        self._gain_per_step = 0.0
+        self._num_steps = 0
+        self._steps_per_reply: float = _FIRST_REPLY_STEPS
+        self._forgone = 0.0  # Gains that were missed for want of a recurring prefix.
+        self._for_trials = 0.0
+
+    def value_of_guess(self, draft: Draft, prices: DraftPrices) -> float:
+        """How much more the draft's next step should save with the model's guess than with the n-gram alone."""
+        return fmean(
+            prices.gain(draft.acceptance * after) - prices.gain(draft.acceptance * before)
+            for before, after in self._outcomes[draft.ngram_level]
+        )
+
+    def record_guess(self, draft: Draft, rate: float) -> None:
+        self._outcomes[draft.ngram_level].append((draft.ngram_rate, rate))
+
+    def record_step(self, gain: float, idle_seconds: float) -> None:
+        """`gain` is what the model gave, or would have given, in a step. `idle_seconds` passed without it."""
+        self._num_steps += 1
+        self._gain_per_step += (gain - self._gain_per_step) * max(_MIN_WEIGHT, 1 / self._num_steps)
+        self._for_trials += _TRIAL_SHARE * idle_seconds
+
+    def record_reply(self, num_steps: int) -> None:
+        self._steps_per_reply = (self._steps_per_reply + num_steps) / 2
+
+    def takes_on(self, backlog: Backlog, gain: float, num_steps: int, tokens_left: int) -> bool:
+        """Whether to read the backlog, for a guess that gains `gain` in a reply that is `num_steps` old.
+
+        The rest of the reply must repay its own tokens. A recurring prefix is read once its lack has cost as much.
+        """
+        per_step = max(0.0, self._gain_per_step) if self._num_steps else gain
+        steps_left = min(tokens_left, max(self._steps_per_reply - num_steps, num_steps / 2, _MIN_STEPS_LEFT))
+        if (shortfall := backlog.seconds - gain - per_step * steps_left) <= 0:
+            return True
+        if shortfall > backlog.recurring_seconds:
+            return False
+        self._forgone += per_step
+        if is_due := self._forgone >= shortfall:
+            self._forgone = 0.0
+        return is_due
+
+    def takes_trial(self, seconds: float) -> bool:
+        if is_due := self._for_trials >= seconds:
+            self._for_trials -= seconds
+        return is_due
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple, Self, TypeVar
 
-from modules.engine.speculation import DraftStep
+from modules.engine.drafter import DraftStep
 
 _NUM_SAMPLES = 5
 # A size's timings expire after this many passes, so that one slow moment does not rule it out for good.

@@ -21,8 +21,8 @@ from modules.engine.backtracking import Backtracker
 from modules.engine.banned_strings import BannedStrings, TokenTexts
 from modules.engine.completion import Completion
 from modules.engine.detokenizer import Detokenizer
+from modules.engine.drafter import Draft, Drafter, DraftStep
 from modules.engine.prompt_pictures import PromptPictures
-from modules.engine.speculation import Draft, Drafter, DraftStep
 from modules.engine.steering import Constrainer, Steering
 from modules.engine.tags import ReplyTracker
 from modules.engine.transitions import Transitions

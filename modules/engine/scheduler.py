@@ -13,9 +13,9 @@ from typing import Self, cast
 
 from modules.contracts.loader import Capacity, ForwardItem, Loader, PrefixCopier, StateSaver
 from modules.contracts.users import OWNER
+from modules.engine.drafter import MAX_DRAFT_TOKENS
 from modules.engine.prefix_cache import PrefixCache, StateCheckpoints, common_prefix_length
 from modules.engine.prompt_pictures import PromptPictures
-from modules.engine.speculation import MAX_DRAFT_TOKENS
 
 logger = logging.getLogger(__name__)
 

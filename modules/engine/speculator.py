@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from modules.contracts.loader import ForwardItem, Loader
 from modules.engine.draft_model import DraftLoader, DraftModel
+from modules.engine.drafter import DraftStep
 from modules.engine.messages import StepBegan
 from modules.engine.pass_costs import DraftPrices, PassCosts, choose_drafts, min_useful_acceptance
 from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Sequence
-from modules.engine.speculation import DraftStep
 
 
 class ChosenDraft(NamedTuple):

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import cast
 
-from loaders.huge_pages import huge_page_variables
+from loaders.memory import huge_page_variables
 from modules.contracts.constraints import CompiledConstraint, Verdict
 from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import (

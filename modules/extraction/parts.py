@@ -1,6 +1,7 @@
 """Fits a row into the model's context, with fewer examples or by cutting its text into overlapping parts."""
 
 import asyncio
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ReplySettings
 from modules.conversation.chat import Chat
 from modules.extraction.prompts import PromptBuilder
+from modules.extraction.record_schema import referenced
+from modules.grammar.readers.json_text import read_schema
 from modules.serving.generator import Generator
 from modules.serving.outside.context import count_tokens
 
@@ -25,6 +28,8 @@ _BORDERS = [
     re.compile(border)
     for border in (r"\n[ \t\r]*\n", r"[.!?。！？]\r?\n", r"\n", r"[.!?][\"'”’)]? |[。！？]", r"[,;:] |[，、；]", r"\s")
 ]
+
+_DEMANDS = ("required", "dependentRequired", "dependencies", "minProperties", "minItems", "contains", "minContains")
 
 
 @dataclass(frozen=True)
@@ -168,3 +173,34 @@ def _start_of_next(text: str, start: int, end: int) -> int:
 
 def _borders(text: str, start: int, end: int) -> Iterator[list[int]]:
     return filter(None, ([match.end() for match in border.finditer(text, start, end)] for border in _BORDERS))
+
+
+def part_schema(source: str) -> str:
+    """The schema for one part of a long text.
+
+    It demands no field and no item, so that the model need not make up what the part does not mention.
+    An item of a list keeps its required fields, since the overlap lets some part see all of it.
+    """
+    root = read_schema(source)
+    copies: dict[str, Any] = {}  # Of definitions, which items may refer to as well.
+    names: dict[str, str] = {}
+
+    def relaxed(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        changed = {key: part for key, part in schema.items() if key not in _DEMANDS}
+        changed |= {key: relaxed(schema[key]) for key in ("then", "else") if key in schema}
+        changed |= {key: list(map(relaxed, schema[key])) for key in ("allOf", "anyOf", "oneOf") if key in schema}
+        if "oneOf" in changed and "anyOf" not in changed:  # An answer that lacks fields can fit several options.
+            changed["anyOf"] = changed.pop("oneOf")
+        if isinstance(properties := schema.get("properties"), dict):
+            changed["properties"] = {key: relaxed(inner) for key, inner in properties.items()}
+        if isinstance(target := referenced(schema, root), dict):
+            if schema["$ref"] not in names:
+                name = names[schema["$ref"]] = f"in-a-part-{len(names)}"
+                copies[name] = relaxed({k: v for k, v in target.items() if k not in ("$id", "$anchor", "$defs")})
+            changed["$ref"] = f"#/$defs/{names[schema['$ref']]}"
+        return changed
+
+    changed = relaxed(root)
+    return json.dumps(changed | {"$defs": changed.get("$defs", {}) | copies} if copies else changed, ensure_ascii=False)

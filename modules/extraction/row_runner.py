@@ -23,8 +23,7 @@ from modules.extraction.evidence import field_evidence
 from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
 from modules.extraction.odds import SCORING
-from modules.extraction.part_schema import part_schema
-from modules.extraction.parts import ContextFitter, Part, num_examples
+from modules.extraction.parts import ContextFitter, Part, num_examples, part_schema
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, Recipe
 from modules.extraction.record_schema import RecordSchema

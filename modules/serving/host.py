@@ -1,9 +1,9 @@
-"""Holds the server's models: loads, switches and unloads them."""
+"""Holds the server's models: loads, switches, evicts and unloads them."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -17,7 +17,6 @@ from modules.models.gguf_copy import asks_for_copy, plan_copy
 from modules.models.planner import Planner
 from modules.models.settings import Values
 from modules.models.uses import ModelUse
-from modules.serving.eviction import plan_with_room
 from modules.serving.hosted_model import HostedModel, LoadRequest, ModelStatus, overall_status
 from modules.serving.outside.discovery import OutsidePlan, discover
 from modules.serving.outside.engine import OutsideEngine
@@ -30,6 +29,9 @@ MAX_MODELS = 32
 _MAX_KEPT_FAILURES = 8
 _SET_ASIDE = "to be loaded again after the training. Wait for that, and unload it"
 OnSwitched = Callable[[Mapping[str, Purpose]], None]  # Gets the loaded models, in order, after each change.
+
+MAX_AWAKE_ON_DEMAND = 3  # Weights that are mapped from a file count as free memory, so memory alone is no limit.
+_USEFUL_CONTEXT = 8192  # An automatic context shrinks to fit, but is not worth having below this.
 
 
 @dataclass(frozen=True)
@@ -218,7 +220,7 @@ class ModelHost:
 
     async def _plan_with_room(self, model: HostedModel) -> LoadPlan:
         others = [other for other in self._models if other is not model]
-        return await plan_with_room(model, others, partial(self._plan, model))
+        return await _plan_with_eviction(model, others, partial(self._plan, model))
 
     async def _plan_waking(self, model: HostedModel) -> LoadPlan:
         if not any(other.is_on_demand for other in self._models):
@@ -339,3 +341,58 @@ async def _stop(models: Sequence[HostedModel], drain_seconds: float) -> None:
     supervisors = [model.supervisor for model in models if model.supervisor]
     await asyncio.gather(*(supervisor.drain(drain_seconds) for supervisor in supervisors))
     await asyncio.shield(asyncio.gather(*(supervisor.aclose() for supervisor in supervisors)))
+
+
+async def _plan_with_eviction(
+    model: HostedModel, others: Sequence[HostedModel], plan: Callable[[], Awaitable[LoadPlan]]
+) -> LoadPlan:
+    """Evicts the least recently used models until this one fits or none is left. The caller holds off other loads.
+
+    An evicted model rests: it has no worker, and its next request loads it again. So no job loses its model.
+    """
+    # Models that the owner loaded side by side never evict each other.
+    supervisors = {
+        other: other.supervisor
+        for other in others
+        if isinstance(other.supervisor, Supervisor) and other.memory and (other.is_on_demand or model.is_on_demand)
+    }
+    for supervisor in supervisors.values():
+        await supervisor.wait_until_started()  # Or the memory that it is about to take would count as free.
+    while True:
+        result = await plan()  # A model that cannot load evicts nothing.
+        candidates = [other for other in _evictable(model, list(supervisors)) if not supervisors[other].is_idle]
+        if not candidates:
+            return result
+        evicted = min(candidates, key=lambda other: (not other.is_on_demand, supervisors[other].last_used))
+        logger.info("%s rests, to make room for %s.", evicted.name, model.name)
+        await supervisors.pop(evicted).rest()
+
+
+def _evictable(model: HostedModel, others: Sequence[HostedModel]) -> list[HostedModel]:
+    if model.memory and not _fits(model):
+        # A cluster's replicas do not use this machine's memory.
+        local = [other for other in others if other.supervisor and not other.supervisor.replicas]
+        return [other for other in local if other.memory and other.memory.device == model.memory.device]
+    awake = [other for other in others if other.is_on_demand and not other.is_resting]
+    return awake if model.is_on_demand and len(awake) >= MAX_AWAKE_ON_DEMAND else []
+
+
+def _fits(model: HostedModel) -> bool:
+    assert model.memory is not None
+    assert model.plan is not None
+    settings = model.plan.settings
+    trained = settings.footprint.trained_length if settings.footprint else None
+    wanted = min(_USEFUL_CONTEXT, settings.context_for(trained))
+    return model.memory.needed_bytes <= model.memory.free_bytes and model.memory.context_length >= wanted
+
+
+@asynccontextmanager
+async def private_engine(planner: Planner, name: str, values: Values) -> AsyncIterator[Engine]:
+    """Loads a model for one task alone, so that its adapter changes no other request's answers.
+
+    The model gets only the adapters in `values`, and none from its saved settings.
+    """
+    with planner.uses.marking([name], "loaded for an extraction or a comparison. Wait for that, or stop it"):
+        async with aclosing(ModelHost(planner, HostSettings(), on_switched=lambda _: None)) as host:
+            host.load(LoadRequest(name, {"lora": [], **values}))
+            yield await host.engine()

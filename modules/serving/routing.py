@@ -1,18 +1,27 @@
 """Finds the model that a request means, by its name, an alias or the default."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+
+from cachetools import TTLCache
+from huggingface_hub import constants
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine
 from modules.contracts.loader import Purpose
 from modules.models.inspection.report import join_names
-from modules.models.lookup import ModelLookup
+from modules.models.inventory import file_stamp
 from modules.models.matching import is_full_name_for
+from modules.models.ollama_store import ollama_folders
 from modules.models.planner import Planner
 from modules.serving.hosted_model import HostedModel
 from modules.serving.request_context import may_load_models, model_name
+
+# A change deep inside a store, such as the end of a download, shows in no stamp. It is seen after this long.
+_KEPT_SECONDS = 2
+_MAX_NAMES = 256
+_MAX_NAME_CHARACTERS = 256
 
 
 class ModelRouter:
@@ -164,3 +173,25 @@ def _default_model(models: Sequence[HostedModel], name: str | None, purpose: Pur
 
 def _refuse_unknown(name: str | None) -> HostedModel:
     raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"{name} is no longer loaded. Choose another model.", "model")
+
+
+class ModelLookup:
+    """Remembers the names that mean no model on disk, since many clients send one such as gpt-4o every time."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        stores = (constants.HF_HUB_CACHE, *(folder / "blobs" for folder in ollama_folders()))
+        self._paths = list(map(str, (planner.models_dir, planner.saved.path, *stores)))
+        self._missing: TTLCache[str, Hashable] = TTLCache(_MAX_NAMES, _KEPT_SECONDS)
+
+    async def listed_matches(self, asked: str) -> list[str]:
+        """As `Planner.listed_matches`. A name is looked for anew as soon as a model or an alias has been added."""
+        if (stamps := self._missing.get(asked)) is not None and stamps == self._stamps():
+            return []
+        stamps, matches = await asyncio.to_thread(lambda: (self._stamps(), self._planner.listed_matches(asked)))
+        if not matches and len(asked) <= _MAX_NAME_CHARACTERS:
+            self._missing[asked] = stamps
+        return matches
+
+    def _stamps(self) -> Hashable:
+        return tuple(map(file_stamp, self._paths))

@@ -20,9 +20,8 @@ from modules.conversation.history import MessageRules, by_rules
 from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.conversation.reply_formats import learn_format
 from modules.grammar.token_table import TokenTable
-from modules.training.notes import CountedNotes
 from modules.training.reply_text import TOKEN_BREAK, ReplyWriter
-from modules.training.samples import Sample, TokenSequence
+from modules.training.samples import CountedNotes, Sample, TokenSequence
 
 _MIN_LENGTH = 2
 _SHORTENED = "Too long for --max-length, so the later replies are learnt without the oldest turns"

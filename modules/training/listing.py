@@ -16,7 +16,7 @@ from modules.models.downloads.names import without_secrets
 from modules.models.locate import list_models
 from modules.store.named_files import safe_file_name
 from modules.training.job import TrainingJob, TrainingReport
-from modules.training.room import MemoryForecast
+from modules.training.memory import MemoryForecast
 from modules.training.run import TrainingProgress
 from modules.training.work_folder import WorkFolder
 

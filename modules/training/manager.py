@@ -13,7 +13,7 @@ from modules.models.settings import Values
 from modules.serving.services import Services
 from modules.training.job import TrainingJob, TrainingReport
 from modules.training.listing import AdapterFolder, ListedTraining
-from modules.training.room import MemoryForecast, forecast_memory
+from modules.training.memory import MemoryForecast, forecast_memory
 from modules.training.run import Rival, Training
 from modules.training.work_folder import WorkFolder
 

@@ -14,7 +14,7 @@ from modules.extraction.tables.table import ReadOptions
 from modules.models.planner import Planner
 from modules.models.settings import Values
 from modules.serving.generator import Generator
-from modules.serving.private_model import private_engine
+from modules.serving.host import private_engine
 from modules.training.datasets import read_dataset
 
 DEFAULT_WINDOW = 512

@@ -26,7 +26,7 @@ from modules.models.inspection.report import ModelReport
 from modules.models.locate import find_on_disk
 from modules.models.planner import Planner
 from modules.serving.generator import Generator
-from modules.serving.private_model import private_engine
+from modules.serving.host import private_engine
 from modules.store.files import write_atomically
 from modules.training.job import Comparison, TrainingJob, TrainingReport
 from modules.training.memory import MemoryPlan, plan_memory

@@ -7,7 +7,7 @@ import pytest
 from starlette.requests import HTTPConnection
 
 from loaders.registry import Registry
-from modules.api.throttle import FREE_ATTEMPTS, LONGEST_WAIT_SECONDS, Throttle
+from modules.api.accounts import FREE_ATTEMPTS, LONGEST_WAIT_SECONDS, Throttle
 from modules.cli.application import access_policy
 from modules.cli.flags import parse_arguments
 from modules.cli.serve import check_tls

@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from loaders.registry import Registry
 from modules.api import account_editor, accounts
 from modules.api.account_editor import AccountEditor
-from modules.api.throttle import FREE_ATTEMPTS
+from modules.api.accounts import FREE_ATTEMPTS
 from modules.cli.application import access_policy
 from modules.cli.flags import parse_arguments
 from modules.contracts.errors import ErrorCode, GramaryeError

@@ -21,10 +21,10 @@ from modules.contracts.generation import ChatFormat, TextDelta
 from modules.conversation.prompt import render_prompt
 from modules.conversation.result import GenerationResult
 from modules.conversation.templates import render_chat
-from modules.models.lookup import ModelLookup
 from modules.models.ollama_store import Modelfile
 from modules.models.planner import Planner
 from modules.serving.preparation import RequestPreparer
+from modules.serving.routing import ModelLookup
 from tests.support.chat_templates import NO_TOOLS, STYLES
 from tests.support.scripted_loader import script
 
@@ -158,7 +158,7 @@ async def test_an_unknown_name_is_looked_for_again_only_when_the_disk_changes(sc
 
     asked, listed_matches, planner = [], Planner.listed_matches, scripted_server.services.host.planner
     monkeypatch.setattr(Planner, "listed_matches", counted)
-    monkeypatch.setattr("modules.models.lookup._KEPT_SECONDS", 1000)
+    monkeypatch.setattr("modules.serving.routing._KEPT_SECONDS", 1000)
     lookup = ModelLookup(planner)
     assert ([await lookup.listed_matches("gpt-4o") for _ in range(3)], asked) == ([[], [], []], ["gpt-4o"])
     (planner.models_dir / "gpt-4o").mkdir()

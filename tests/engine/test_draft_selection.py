@@ -1,7 +1,7 @@
 import pytest
 
+from modules.engine.drafter import DraftStep
 from modules.engine.pass_costs import PassCosts, choose_drafts, min_useful_acceptance
-from modules.engine.speculation import DraftStep
 
 
 def costs_of(fixed, per_token):

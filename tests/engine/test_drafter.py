@@ -1,7 +1,7 @@
 import pytest
 
 from modules.contracts.vocabulary import Vocabulary
-from modules.engine.speculation import (
+from modules.engine.drafter import (
     MAX_HISTORIES,
     MAX_REMEMBERED_TOKENS,
     Draft,

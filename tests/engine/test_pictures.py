@@ -12,9 +12,7 @@ from modules.contracts.loader import LoadPlan, LoadSettings
 from modules.contracts.pictures import Picture
 from modules.conversation.chat import Chat
 from modules.conversation.result import collect
-from modules.engine import picture_cache
-from modules.engine.picture_tokenizer import find_again
-from modules.engine.prompt_pictures import PlacedPicture
+from modules.engine.prompt_pictures import MAX_ENCODED_BYTES, PlacedPicture, find_again
 from modules.engine.supervisor import Supervisor, SupervisorSettings
 from tests.support.local_engine import LocalEngine, Outcome, request
 from tests.support.reciting_engine import open_generator
@@ -88,7 +86,7 @@ def test_a_preempted_request_does_not_encode_again(tmp_path):
 
 
 def test_encodings_too_large_to_keep_are_still_read_and_a_cached_prefix_needs_none(tmp_path):
-    engine = engine_in(tmp_path, encoding_bytes=picture_cache.MAX_ENCODED_BYTES + 1)
+    engine = engine_in(tmp_path, encoding_bytes=MAX_ENCODED_BYTES + 1)
     assert ask(engine, CAT, DOG, NAME_THEM).text == f"{CAT.digest},{DOG.digest}"
     assert ask(engine, CAT, DOG, NAME_THEM).text == f"{CAT.digest},{DOG.digest}"
     assert len(encoded(tmp_path)) == 2

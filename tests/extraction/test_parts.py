@@ -12,8 +12,7 @@ from modules.contracts.generation import ChatFormat, ModelInfo, ReplySettings
 from modules.contracts.loader import Capacity
 from modules.contracts.parameters import SamplingParams
 from modules.extraction.joining import Answer, join
-from modules.extraction.part_schema import part_schema
-from modules.extraction.parts import Part
+from modules.extraction.parts import Part, part_schema
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, PromptTemplate, Recipe
 from modules.extraction.record_schema import RecordSchema, leaves, pointer_of

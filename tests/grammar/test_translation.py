@@ -12,10 +12,9 @@ from modules.grammar.compiler import read_grammar
 from modules.grammar.explorer import examples
 from modules.grammar.ir import Choice, Concat, Repeat, Rule, reachable, shortest_lengths
 from modules.grammar.matcher import Matcher
-from modules.grammar.remainder import gbnf_after
 from modules.grammar.schema.any_layout import AnyLayoutMatcher
 from modules.grammar.token_table import TokenTable
-from modules.grammar.translation import translate
+from modules.grammar.translation import gbnf_after, translate
 from tests.support.grammars import NUM_RANDOM_CASES, assert_verdicts, constraint_of, matcher_for
 from tests.support.random_grammars import ALPHABET, MAX_BYTES, random_rules, short_language, write_gbnf
 

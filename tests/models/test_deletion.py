@@ -13,9 +13,8 @@ from modules.models.downloads.hub import fetch, fetch_projector
 from modules.models.downloads.hub_cache import CachedRepo, cached_copy, cached_models, files_in
 from modules.models.jobs import ModelJobs
 from modules.models.uses import ModelUse
-from modules.serving.host import HostSettings, ModelHost
+from modules.serving.host import HostSettings, ModelHost, private_engine
 from modules.serving.hosted_model import LoadRequest
-from modules.serving.private_model import private_engine
 from tests.support.downloads import MODEL, WEIGHTS
 from tests.support.mock_hub import mock_hub
 from tests.support.model_files import planner_in, write_files

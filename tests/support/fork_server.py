@@ -24,7 +24,7 @@ from unittest import mock
 
 import psutil
 
-from loaders.huge_pages import huge_page_variables
+from loaders.memory import huge_page_variables
 from modules.isolation.channel import run_child
 from modules.isolation.child import Child
 

@@ -12,10 +12,9 @@ from modules.contracts.generation import ReplySettings
 from modules.extraction.answer_formats import QuoteListFormat
 from modules.extraction.recipe import Example, PromptTemplate, Recipe
 from modules.extraction.record_schema import RecordSchema
-from modules.training.augmentation import Augmenter
 from modules.training.job import ExtractionTask, TrainingJob
 from modules.training.settings import TrainingSettings
-from modules.training.teaching import Teaching
+from modules.training.teaching import Augmenter, Teaching
 from tests.support.training import ROWS, SCHEMA
 
 CONSTRAINT = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(SCHEMA))

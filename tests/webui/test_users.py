@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect
 
-from modules.api.throttle import FREE_ATTEMPTS
+from modules.api.accounts import FREE_ATTEMPTS
 from modules.grammar.field_table import FieldRow
 from modules.store.accounts import read_names
 from modules.store.named_files import remove_named

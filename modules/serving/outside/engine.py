@@ -3,16 +3,16 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal
 
 from cachetools import LRUCache
 
 from modules.contracts.constraints import CompiledConstraint, Constraint, PortableConstraint, Verdict
-from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import (
     Embeddings,
     EventStream,
@@ -30,23 +30,78 @@ from modules.contracts.users import OWNER
 from modules.engine.supervisor import SupervisorSettings
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_MATCH_SECONDS, cache_cost
-from modules.isolation.child import cancel_all
+from modules.isolation.child import cancel_all, first_of
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.serving.outside.checked_stream import CheckedStream
 from modules.serving.outside.checker import TextCheck
 from modules.serving.outside.chunks import StreamChunk
 from modules.serving.outside.connection import Connection
 from modules.serving.outside.context import tokens_left, within_context
+from modules.serving.outside.dialect import Dialect
 from modules.serving.outside.discovery import OutsidePlan
-from modules.serving.outside.receiver import Receiver
 from modules.serving.outside.reply import OutsideReply
-from modules.serving.outside.request import TRANSCRIPT_FORMAT, OutsideRequest
+from modules.serving.outside.request import TRANSCRIPT_FORMAT, Json, OutsideRequest
 from modules.serving.outside.samplers import lacking_defaults
 
 _TRANSLATE = "modules.grammar.translation:translate"
-_GBNF_AFTER = "modules.grammar.remainder:gbnf_after"
+_GBNF_AFTER = "modules.grammar.translation:gbnf_after"
 _CACHE_BYTES = 32 * 2**20
 _DRAIN_POLL_SECONDS = 0.05
+
+Arrival = StreamChunk | GramaryeError | Literal["ended", "stopped"]
+
+_MAX_TIMEOUTS = 10  # For the first token, which waits for the server's queue and for the prefill.
+_CHARACTERS_PER_TIMEOUT = 4000
+
+
+class Receiver:
+    """Reads one reply's stream, and tells a stalled server from a busy one.
+
+    It runs beside the checks, so that their time is not held against the server.
+    """
+
+    def __init__(self, dialect: Dialect, timeout_seconds: float, user: str, others_news: Callable[[], float]) -> None:
+        """`others_news` gives the time of the latest token of any reply from this server."""
+        self.user = user
+        self.arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
+        self.last_news = 0.0  # 0 until the first token.
+        self._dialect, self._connection = dialect, dialect.connection
+        self._timeout = timeout_seconds
+        self._others_news = others_news
+        self._has_finished = False
+
+    async def run(self, request: OutsideRequest, path: str, body: Json) -> None:
+        """The last arrival is "ended" or an error. Once the reply has finished, only its usage can still be lost."""
+        num_timeouts = 1 + len(request.prompt) / _CHARACTERS_PER_TIMEOUT + len(request.pictures)
+        try:
+            failure = await first_of(self._receive(path, body), self._watch(num_timeouts * self._timeout))
+        except Exception as error:
+            failure = as_coded(error)
+        self.arrivals.put_nowait("ended" if self._has_finished else failure)
+
+    async def _receive(self, path: str, body: Json) -> GramaryeError:
+        async with aclosing(self._connection.stream(path, body)) as stream:
+            async for data in stream:
+                if data == "[DONE]":
+                    self._has_finished = self.last_news > 0
+                    break
+                if (chunk := self._dialect.read(data)).error:
+                    return self._connection.reported(chunk.error)
+                self.last_news = time.monotonic() if chunk.has_news else self.last_news
+                self._has_finished |= bool(chunk.choice.finish_reason)
+                if chunk.has_news or (chunk.usage and self._has_finished):
+                    self.arrivals.put_nowait(chunk)
+        return self._connection.broken("the stream ended in the middle of the reply")
+
+    async def _watch(self, first_token_seconds: float) -> GramaryeError:
+        began = queued_until = time.monotonic()
+        while True:
+            queued_until = max(queued_until, self._others_news())  # This reply may be waiting behind those.
+            first_deadline = min(queued_until + first_token_seconds, began + _MAX_TIMEOUTS * self._timeout)
+            deadline = self.last_news + self._timeout if self.last_news else first_deadline
+            if (left := deadline - time.monotonic()) <= 0:
+                return self._connection.stalled(time.monotonic() - (self.last_news or began))
+            await asyncio.sleep(min(left, self._timeout))
 
 
 class OutsideEngine:

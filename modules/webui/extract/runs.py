@@ -24,7 +24,7 @@ from modules.extraction.scoring import MIN_HELD_OUT, Score, num_to_hold_out
 from modules.extraction.tables.reading import open_table
 from modules.extraction.tables.table import ReadOptions, Table
 from modules.extraction.taught import TaughtRecipe, find_taught
-from modules.serving.private_model import private_engine
+from modules.serving.host import private_engine
 from modules.serving.services import Services
 from modules.store.files import open_atomically, write_atomically
 from modules.store.quota import exempt_from_quota

@@ -7,8 +7,8 @@ import numpy as np
 import psutil
 import pytest
 
-from loaders.huge_pages import has_huge_pages, huge_page_variables
 from loaders.llama_cpp import model
+from loaders.memory import has_huge_pages, huge_page_variables
 from modules.contracts.loader import Footprint, ForwardItem
 from tests.support.back_ends import gguf_of, open_loader
 

@@ -1,4 +1,4 @@
-"""Speculative decoding: which draft tokens are proposed.
+"""Proposes the draft tokens for speculative decoding.
 
 A Drafter finds tokens that followed the same n-gram in the prompt, in the output so far or in the user's earlier
 replies. A Draft is built of these, and of a draft model's guesses if there is one. DraftHistory estimates their
