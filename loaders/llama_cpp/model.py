@@ -1,4 +1,4 @@
-"""Wraps llama.cpp's C interface: a GGUF model with its adapters and tokenizer, the log, batches and the quantizer."""
+"""Wraps llama.cpp's C interface: a GGUF model with its adapters, the log, batches and the quantizer."""
 
 import ctypes
 import os
@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,10 @@ import torch
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from loaders.cores import num_usable_cores
-from loaders.llama_cpp.text_splitter import PIECE_CHARACTERS, TextSplitter
+from loaders.llama_cpp.tokenizer import GgufTokenizer
 from loaders.memory import fit_layers, fit_slots, free_ram_bytes, has_huge_pages, usable_bytes
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ChatFormat
 from modules.contracts.loader import ForwardItem, LoadSettings
-from modules.contracts.vocabulary import Vocabulary
 
 Batch = llama_cpp.llama_batch | llama_cpp.llama_batch_ext_p  # The second kind can mix tokens and embeddings.
 
@@ -31,7 +28,6 @@ _MAX_RAM_SHARE_TO_COPY = 0.25
 _QUANTIZING = re.compile(r"\[ *\d+/ *\d+\] +(\S+)")  # The quantizer tells its progress only to the log.
 _GPU_DEVICE_TYPES = (1, 2)  # Dedicated and integrated.
 
-_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 
 # ggml's type, and its size relative to 16 bits.
 _CACHE_TYPES = {
@@ -136,86 +132,6 @@ class GgufModel:
             (ErrorCode.OUT_OF_MEMORY, _MEMORY_ADVICE) if _NO_MEMORY.search(cause) else (ErrorCode.MODEL_INVALID, advice)
         )
         return GramaryeError(code, f"llama.cpp could not {action} ({cause}). {advice}")
-
-
-class GgufTokenizer:
-    """A GGUF model's tokenizer. It points into the model, and must not outlive it."""
-
-    def __init__(self, model: llama_cpp.llama_model_p) -> None:
-        self._model = model
-        vocab = llama_cpp.llama_model_get_vocab(model)
-        if vocab is None:
-            raise ValueError("the GGUF file holds no vocabulary")
-        self._vocab = vocab
-
-    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
-        if add_special or len(text) <= PIECE_CHARACTERS:
-            return self._tokenize_whole(text, add_special)
-        return self._splitter.tokenize(text, self._tokenize_whole)
-
-    @cached_property
-    def _attributes(self) -> list[int]:
-        token_ids = range(llama_cpp.llama_vocab_n_tokens(self._vocab))
-        return [llama_cpp.llama_vocab_get_attr(self._vocab, token_id) for token_id in token_ids]
-
-    @cached_property
-    def _splitter(self) -> TextSplitter:
-        kinds = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED  # Those that are found before any other.
-        token_ids = (token_id for token_id, attribute in enumerate(self._attributes) if attribute & kinds)
-        names = {llama_cpp.llama_vocab_get_text(self._vocab, token_id): token_id for token_id in token_ids}
-        return TextSplitter({name.decode(errors="replace"): token_id for name, token_id in names.items()})
-
-    def _tokenize_whole(self, text: str, add_special: bool = False) -> list[int]:
-        data = text.encode()
-        size = len(data) + 8
-        while True:
-            buffer = (llama_cpp.llama_token * size)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, size, add_special, True)
-            if count >= 0:
-                return list(buffer[:count])
-            size = -count
-
-    def vocabulary(self) -> Vocabulary:
-        attributes, token_ids = self._attributes, range(len(self._attributes))
-        special = {token_id: self._name(token_id) for token_id in token_ids if attributes[token_id] & _SPECIAL}
-        unused = {token_id for token_id in token_ids if attributes[token_id] & llama_cpp.LLAMA_TOKEN_ATTR_UNUSED}
-        textless = special.keys() | unused | self._suppressed_ids()
-        bos_id = llama_cpp.llama_vocab_bos(self._vocab)
-        return Vocabulary(
-            token_bytes=[b"" if token_id in textless else self._piece(token_id) for token_id in token_ids],
-            special_tokens=special,
-            stop_ids=frozenset(i for i in token_ids if llama_cpp.llama_vocab_is_eog(self._vocab, i)),
-            num_embeddings=len(token_ids),
-            bos_id=bos_id if bos_id in token_ids else None,
-            wants_bos=llama_cpp.llama_vocab_get_add_bos(self._vocab),
-        )
-
-    def chat_format(self) -> ChatFormat:
-        template, for_tools = (llama_cpp.llama_model_chat_template(self._model, name) for name in (None, b"tool_use"))
-        named_ids = {
-            "bos_token": llama_cpp.llama_vocab_bos(self._vocab),
-            "eos_token": llama_cpp.llama_vocab_eos(self._vocab),
-        }
-        token_ids = range(llama_cpp.llama_vocab_n_tokens(self._vocab))  # Any other id would throw in C++.
-        return ChatFormat(
-            template=template.decode(errors="replace") if template else None,
-            tool_template=for_tools.decode(errors="replace") if for_tools else None,
-            special_tokens={name: self._name(i) for name, i in named_ids.items() if i in token_ids},
-            wants_bos=llama_cpp.llama_vocab_get_add_bos(self._vocab),
-        )
-
-    def _name(self, token_id: int) -> str:
-        return self._piece(token_id).decode(errors="replace")
-
-    def _piece(self, token_id: int, size: int = 64) -> bytes:
-        buffer = ctypes.create_string_buffer(size)
-        length = llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True)
-        return buffer.raw[:length] if length >= 0 else self._piece(token_id, -length)
-
-    def _suppressed_ids(self) -> set[int]:
-        count = ctypes.c_int32(0)
-        token_ids = llama_cpp.llama_vocab_get_suppress_tokens(self._vocab, ctypes.pointer(count))
-        return set(token_ids[: count.value]) if token_ids else set()
 
 
 class NativeLog:

@@ -8,8 +8,7 @@ import jinja2
 import pytest
 
 from benchmarks.growth import chat_of
-from loaders.llama_cpp.model import GgufTokenizer
-from loaders.llama_cpp.text_splitter import PIECE_CHARACTERS, TextSplitter
+from loaders.llama_cpp.tokenizer import PIECE_CHARACTERS, GgufTokenizer, TextSplitter
 from modules.api.anthropic import MessagesBody
 from modules.api.bodies import ChatBody
 from modules.api.ollama_bodies import OllamaChatBody
@@ -144,7 +143,7 @@ def test_special_tokens_that_overlap_are_not_cut_apart(monkeypatch):
         return [*longest_first(before), ids[name], *longest_first(after)]
 
     ids, rng = {"b><a>": -1, "<<a>": -2, "<a>": -3, "<b>": -4, "aa": -5}, Random(0)
-    monkeypatch.setattr("loaders.llama_cpp.text_splitter.PIECE_CHARACTERS", 3)
+    monkeypatch.setattr("loaders.llama_cpp.tokenizer.PIECE_CHARACTERS", 3)
     for _ in range(300):
         text = "".join(rng.choices([*ids, "<", "a", " "], k=8))
         assert TextSplitter(ids).tokenize(text, longest_first) == longest_first(text)
