@@ -14,7 +14,7 @@ from modules.extraction.prompts import PromptBuilder
 from modules.extraction.record_schema import referenced
 from modules.grammar.readers.json_text import read_schema
 from modules.serving.generator import Generator
-from modules.serving.outside.context import count_tokens
+from modules.serving.token_counts import count_tokens
 
 MAX_PARTS = 2000
 _MIN_PART_TOKENS = 64

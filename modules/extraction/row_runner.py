@@ -32,7 +32,7 @@ from modules.extraction.tables.picture_files import read_picture
 from modules.extraction.tables.table import PictureFile, Row
 from modules.isolation.child import cancel_all
 from modules.serving.generator import Generator
-from modules.serving.outside.context import is_from_outside
+from modules.serving.token_counts import is_from_outside
 
 INCOMPLETE = "incomplete"
 CUT_SHORT = "cut_short"

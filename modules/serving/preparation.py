@@ -24,9 +24,9 @@ from modules.conversation.templates import broken_template, check_override
 from modules.conversation.tool_calls import constrain_calls, without_broken_tools
 from modules.grammar.service import GrammarService
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
-from modules.serving.outside.context import leaves_room
 from modules.serving.outside.engine import OutsideEngine
 from modules.serving.outside.request import for_outside
+from modules.serving.token_counts import leaves_room
 
 MAX_TEMPLATE_SECONDS = 4.0
 _MAX_SCHEMA_CHARACTERS = 8000

@@ -36,11 +36,10 @@ from modules.serving.outside.checked_stream import CheckedStream
 from modules.serving.outside.checker import TextCheck
 from modules.serving.outside.chunks import StreamChunk
 from modules.serving.outside.connection import Connection
-from modules.serving.outside.context import tokens_left, within_context
 from modules.serving.outside.dialect import Dialect
 from modules.serving.outside.discovery import OutsidePlan
 from modules.serving.outside.reply import OutsideReply
-from modules.serving.outside.request import TRANSCRIPT_FORMAT, Json, OutsideRequest
+from modules.serving.outside.request import TRANSCRIPT_FORMAT, Json, OutsideRequest, tokens_left, within_context
 from modules.serving.outside.samplers import lacking_defaults
 
 _TRANSLATE = "modules.grammar.translation:translate"

@@ -1,4 +1,4 @@
-"""A request for a server that has its own chat template and its own grammar compiler."""
+"""A request for a server that has its own chat template and grammar compiler, fitted to that server's context."""
 
 import base64
 import json
@@ -11,8 +11,12 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, Engine, GenerationRequest
 from modules.contracts.pictures import Picture, split_at_marks
 from modules.conversation.chat import Chat, Message, Prompt, ToolUse, quotable_texts
+from modules.conversation.prompt import without_oldest_turns
+from modules.serving.token_counts import count_tokens
 
 Json = dict[str, Any]
+
+_SPARE_TOKENS = 8
 
 # The server's template is not known. This one stands in where a prompt is counted, shown or given to an extension.
 TRANSCRIPT_FORMAT = ChatFormat(
@@ -92,3 +96,41 @@ def _content_part(part: str | Picture) -> Json:
 def _with_text_arguments(function: Mapping[str, Any]) -> Json:
     given = function["arguments"]
     return {**function, "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+
+
+async def within_context(engine: Engine, request: OutsideRequest, context_length: int) -> OutsideRequest:
+    """Does what the server cannot: keeps to `context_limit` and `min_room`, and cuts a plain prompt's start."""
+    settings, prompt = request.settings, request.prompt
+    if not (settings.context_limit or settings.may_lose_start or settings.min_room > 1):
+        return request
+    context = settings.context_within(context_length)
+    is_fixed = settings.max_tokens is not None and not settings.shrink_to_fit
+    room = context - (settings.max_tokens or 0 if is_fixed else min(settings.min_room, context // 2))
+    may_cut = request.chat is None and request.suffix is None and (settings.may_lose_start or settings.context_limit)
+    count = await _count_prompt(engine, request)
+    while count > room > 1 and may_cut:
+        request = replace(request, prompt=request.prompt[-(len(request.prompt) * (room - 1) // count or 1) :])
+        count = await _count_prompt(engine, request) if len(request.prompt) > 1 else 1
+    has_old_turns = request.chat and request.chat.may_drop_turns and without_oldest_turns(request.chat)
+    if count > room and (has_old_turns or context < context_length):  # Otherwise the server's own count decides.
+        message = (
+            f"The prompt has about {count:,} tokens, which leaves the reply no room in a context of {context:,}. "
+            "Shorten it, or lower max_tokens."
+        )
+        raise GramaryeError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
+    if context < context_length:
+        settings = replace(settings, max_tokens=min(settings.max_tokens or context, context - count))
+    warnings = [f"The prompt lost its start, and only about its last {count} tokens were read."] * (
+        request.prompt != prompt
+    )
+    return replace(request, settings=settings, warnings=(*request.warnings, *warnings))
+
+
+async def tokens_left(engine: Engine, request: OutsideRequest, context_length: int) -> int:
+    return max(1, context_length - await _count_prompt(engine, request) - _SPARE_TOKENS)
+
+
+async def _count_prompt(engine: Engine, request: OutsideRequest) -> int:
+    if not isinstance(request.prompt, str):
+        return len(request.prompt)
+    return await count_tokens(engine, request.prompt + (request.suffix or ""), request.pictures)

@@ -10,9 +10,9 @@ from modules.contracts.pictures import without_marks
 from modules.contracts.reply_format import TAG
 from modules.conversation.chat import Chat
 from modules.conversation.prompt import without_oldest_turns, without_surplus_turns
-from modules.serving.outside.context import estimate_tokens
 from modules.serving.preparation import MAX_CHARACTERS_PER_TOKEN
 from modules.serving.services import Services
+from modules.serving.token_counts import estimate_tokens
 from modules.store.chat_records import MessageBody
 from modules.webui.chat.chat_list import ChatList
 from modules.webui.chat.composer import Composer
