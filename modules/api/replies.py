@@ -16,11 +16,11 @@ from modules.api.endpoints import wait_for_disconnect
 from modules.api.errors import error_body
 from modules.api.pictures import has_pictures, read_chat
 from modules.contracts.errors import GramaryeError, as_coded
-from modules.contracts.generation import Engine, Event, EventStream, Finished, ReplySettings
+from modules.contracts.generation import Engine, Event, EventStream, ReplySettings
 from modules.contracts.pictures import Picture
 from modules.contracts.users import OWNER
 from modules.conversation.chat import EngineSource, Prompt
-from modules.conversation.result import GenerationResult
+from modules.conversation.result import GenerationResult, with_warnings
 from modules.isolation.child import cancel_all, first_of
 from modules.serving.request_context import current_request, model_name, redact, redacted
 from modules.serving.services import Services
@@ -82,7 +82,7 @@ async def generate(services: Services, body: GenerationBody, encoder: Encoder) -
         for prompt in prompts
         for index in range(body.n)
     ]
-    streams = [_with_warnings(stream, warnings) for stream in streams] if warnings else streams
+    streams = [with_warnings(stream, warnings) for stream in streams] if warnings else streams
     encoder.choices = [GenerationResult() for _ in streams]
     if body.stream:
         chunks = _chunks(streams, encoder)
@@ -106,24 +106,14 @@ async def render_prompt_of(
 async def _prompts_of(
     services: Services, body: GenerationBody, get_engine: EngineSource
 ) -> tuple[list[Prompt], list[str]]:
-    """With warnings. Only a request with pictures waits for its model here, to learn whether that can see."""
+    """Also returns warnings. Only a request with pictures waits for its model here, to learn whether it can see."""
     data = services.callers_data()
     if not (isinstance(body, ChatBody) and has_pictures(body)):
         return body.prompts(data), []
     info = await (await get_engine()).describe()
     user = request.user if (request := current_request()) else OWNER
     chat, warnings = await read_chat(body, data, info, services.generator, user)
-    return [chat], warnings
-
-
-async def _with_warnings(events: EventStream, warnings: Sequence[str]) -> EventStream:
-    async with aclosing(events):
-        async for event in events:
-            yield (
-                replace(event, warnings=(*map(redact, warnings), *event.warnings))
-                if isinstance(event, Finished)
-                else event
-            )
+    return [chat], list(map(redact, warnings))
 
 
 class _ReplyStream(EventSourceResponse):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modules.contracts.generation import (
     AlterationCause,
@@ -89,6 +89,13 @@ def describe_alterations(values: Sequence[AlteredValue], calls: Sequence[Generat
             more = f" and {len(names) - _MAX_NAMED_VALUES:,} more" * (len(names) > _MAX_NAMED_VALUES)
             warnings.append(message.format(", ".join(names[:_MAX_NAMED_VALUES]) + more))
     return warnings
+
+
+async def with_warnings(events: EventStream, warnings: Sequence[str]) -> EventStream:
+    """Puts the warnings before those of the Finished event."""
+    async with aclosing(events):
+        async for event in events:
+            yield replace(event, warnings=(*warnings, *event.warnings)) if isinstance(event, Finished) else event
 
 
 async def collect(events: EventStream) -> GenerationResult:

@@ -17,17 +17,11 @@ from cachetools import LRUCache
 from modules.compat.hooks import RunGeneration, Submit
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import (
-    MAX_BEGUN_CHARACTERS,
-    EventStream,
-    Finished,
-    ReasoningDelta,
-    ReplySettings,
-    TextDelta,
-)
+from modules.contracts.generation import MAX_BEGUN_CHARACTERS, EventStream, ReplySettings
 from modules.contracts.reply_format import squeezed
 from modules.conversation.chat import Chat, Prompt
 from modules.conversation.reasoning import open_thought, split_reasoning, tags_named_in, unless_in_grammar
+from modules.conversation.result import GenerationResult, with_warnings
 
 _MAX_USERS = 256
 _MAX_REPLIES_PER_USER = 32
@@ -63,7 +57,7 @@ class RecentReplies:
         """Calls `run`, with `begun_with` set if the request continues a reply."""
         mode, is_affected = settings.continuation, bool(constraint or settings.sampling.banned_strings)
         if isinstance(prompt, Chat) and mode == "asked" and is_affected:
-            return _go_on(run, prompt, settings, constraint, submit, _begun_answer(prompt, constraint))
+            return _continue(run, prompt, settings, constraint, submit, _begun_answer(prompt, constraint))
         if isinstance(prompt, str) and mode != "off" and (is_affected or mode != "cut_replies"):
             return self._complete(run, prompt, settings, constraint, submit)
         return run(prompt, settings, constraint, submit)
@@ -77,33 +71,28 @@ class RecentReplies:
         fresh = _PastReply(squeezed(end)[-_CONTEXT_CHARACTERS:], cue, "")
         old = _find_old_reply(end, replies, settings, hash(constraint))
         warnings = (_NOT_FOUND,) if constraint and settings.continuation == "asked" and not old else ()
-        reply, pieces, was_cut = old or fresh, [], True  # A client that leaves early has a cut reply too.
-        thought = fresh.context
+        result = GenerationResult()
+        events = with_warnings(_continue(run, prompt, settings, constraint, submit, (old or fresh).text), warnings)
         try:
-            async with aclosing(_go_on(run, prompt, settings, constraint, submit, reply.text)) as events:
+            async with aclosing(events):
                 async for event in events:
-                    if isinstance(event, TextDelta):
-                        pieces.append(event.text)
-                    if isinstance(event, ReasoningDelta):
-                        thought = (thought + squeezed(event.text))[-_CONTEXT_CHARACTERS:]
-                    if isinstance(event, Finished):
-                        was_cut = event.reason == "length"
-                        reply = fresh if any(each.startswith(_AFRESH) for each in event.warnings) else reply
-                        yield replace(event, warnings=(*warnings, *event.warnings))
-                    else:
-                        yield event
-        finally:
-            if pieces and len(text := reply.text + "".join(pieces)) <= MAX_BEGUN_CHARACTERS:
+                    result.add(event)
+                    yield event
+        finally:  # A client that leaves early has a cut reply too.
+            began_afresh = any(each.startswith(_AFRESH) for each in result.finished.warnings)
+            reply, was_cut = old if old and not began_afresh else fresh, result.finished.reason == "length"
+            if result.text and len(text := reply.text + result.text) <= MAX_BEGUN_CHARACTERS:
                 replies.appendleft(reply._replace(text=text, constraint_hash=hash(constraint), was_cut=was_cut))
                 if tags := open_thought(prompt, constraint):  # A client may put the thought before the answer again.
+                    thought = (fresh.context + squeezed(result.reasoning))[-_CONTEXT_CHARACTERS:]
                     closing = squeezed(tags.closing)
                     replies.appendleft(replies[0]._replace(context=thought + closing, cue=closing))
 
 
-async def _go_on(
+async def _continue(
     run: RunGeneration, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None, submit: Submit, old: str
 ) -> EventStream:
-    """The engine refuses an old text that is no valid prefix, before it writes anything."""
+    """Continues `old`. If the engine refuses it as no valid prefix, which it does before any text, starts afresh."""
     try:
         async with aclosing(run(prompt, replace(settings, begun_with=old), constraint, submit)) as events:
             async for event in events:
@@ -113,9 +102,9 @@ async def _go_on(
         if not old or error.param != "begun_with":
             raise
         warning = f"{_AFRESH} {error.message}"
-    async with aclosing(run(prompt, settings, constraint, submit)) as events:
+    async with aclosing(with_warnings(run(prompt, settings, constraint, submit), [warning])) as events:
         async for event in events:
-            yield replace(event, warnings=(warning, *event.warnings)) if isinstance(event, Finished) else event
+            yield event
 
 
 def _begun_answer(chat: Chat, constraint: Constraint | None) -> str:

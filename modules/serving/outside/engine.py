@@ -27,6 +27,7 @@ from modules.contracts.generation import (
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.pictures import Picture
 from modules.contracts.users import OWNER
+from modules.conversation.result import with_warnings
 from modules.engine.supervisor import SupervisorSettings
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_MATCH_SECONDS, cache_cost
@@ -266,10 +267,8 @@ class OutsideEngine:
             async for event in reply.advance():
                 yield event
             raise arrival.with_traceback(None)
-        async for event in reply.finish(was_stopped=arrival == "stopped"):
-            yield (
-                replace(event, warnings=(*request.warnings, *event.warnings)) if isinstance(event, Finished) else event
-            )
+        async for event in with_warnings(reply.finish(was_stopped=arrival == "stopped"), request.warnings):
+            yield event
 
     def _reply(self, request: OutsideRequest, constraint: PortableConstraint | None) -> OutsideReply:
         settings, schemas = request.settings, dict(request.tool_schemas)
