@@ -93,7 +93,7 @@ def _processor_class(name: str) -> Any:
     found = getattr(transformers, name)
     if not getattr(found, "is_dummy", False):
         return found
-    module = f"transformers.{vars(transformers)['_class_to_module'][name]}"
+    module = found.__module__
     original, substitute = (module.replace(".processing_", f".image_processing{kind}_") for kind in ("", "_pil"))
     if original in sys.modules or not importlib.util.find_spec(substitute):
         return found  # Using it raises an error that names what is missing.

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import inspect
 import itertools
 import json
 import os
@@ -149,7 +150,7 @@ class ServiceProcess:
 
 def warn(message: str) -> None:
     """The warning points at the user's own line."""
-    level, caller = 1, sys._getframe()
-    while caller.f_back and Path(caller.f_code.co_filename).parent == Path(__file__).parent:
+    level, caller = 1, inspect.currentframe()
+    while caller and caller.f_back and Path(caller.f_code.co_filename).parent == Path(__file__).parent:
         level, caller = level + 1, caller.f_back
     warnings.warn(message, GramaryeWarning, stacklevel=level)
