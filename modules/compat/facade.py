@@ -60,6 +60,12 @@ def install() -> None:
             setattr(sys.modules["modules"], name, module)
 
 
+def check_imports(script: ModuleType) -> None:
+    """text-generation-webui has a modules.models too. Importing ours succeeds, and would fail only at the first use."""
+    if any(isinstance(value, ModuleType) and value.__name__ == "modules.models" for value in vars(script).values()):
+        raise ImportError("modules.models is not text-generation-webui's here", name="modules.models")
+
+
 def _members() -> dict[str, dict[str, object]]:
     return {
         "shared": {

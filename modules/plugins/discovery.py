@@ -68,9 +68,7 @@ def import_script(code: ExtensionCode) -> ModuleType:
     if code.folder:
         _add_package(package, code.folder)
     module = importlib.import_module(code.module)
-    # text-generation-webui has a modules.models too. Importing ours succeeds, and would fail only at the first use.
-    if any(isinstance(value, ModuleType) and value.__name__ == "modules.models" for value in vars(module).values()):
-        raise ImportError("modules.models is not text-generation-webui's here", name="modules.models")
+    facade.check_imports(module)
     if (needed := getattr(module, "HOOK_API", HOOK_API)) not in range(1, HOOK_API + 1):
         raise HookError(f"It needs version {needed} of the hooks, and this release has {HOOK_API}. Update Gramarye.")
     params_of(module).update(code.params)
