@@ -27,7 +27,7 @@ from modules.serving.metrics import Monitor
 from modules.store.paths import UserData
 from modules.training.datasets import Dataset, read_dataset, saved_chats
 from modules.training.job import ExtractionTask, TrainingJob, TrainingReport
-from modules.training.run import Rival, Training, TrainingProgress
+from modules.training.run import BaselineModel, Training, TrainingProgress
 from modules.training.settings import TrainingSettings, declared_settings
 from modules.training.work_folder import WorkFolder
 
@@ -73,12 +73,14 @@ async def _train(flags: Namespace, registry: Registry) -> TrainingReport:
             return await run_with_progress(training, generator)
 
 
-async def run_with_progress(training: Training, generator: Generator, rival: Rival | None = None) -> TrainingReport:
+async def run_with_progress(
+    training: Training, generator: Generator, baseline: BaselineModel | None = None
+) -> TrainingReport:
     with closing(_Display(training.progress)) as display:
         if not (memory := await display.during(training.prepare())).fits:
             raise memory.refusal()
         _say([f"Training {training.job.model} on {training.job.description}.", memory.describe()])
-        return await display.during(training.run(generator, rival))
+        return await display.during(training.run(generator, baseline))
 
 
 async def _job(flags: Namespace, planner: Planner, grammars: GrammarService) -> TrainingJob:

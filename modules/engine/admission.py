@@ -23,7 +23,7 @@ from modules.engine.banned_strings import BannedStrings, TokenTexts
 from modules.engine.drafter import Drafter, DraftHistories
 from modules.engine.prompt_pictures import PictureTokenizer, PlacedPicture, PromptPictures, find_again
 from modules.engine.request_state import DecodingRules, RequestState
-from modules.engine.steering import Constrainer
+from modules.engine.steering import ConstraintState
 from modules.engine.tags import ReplyPlan, ReplyTracker
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.json_cursor import JsonCursor
@@ -131,7 +131,7 @@ class Admission:
         return TokenTexts(self._vocabulary)
 
     def _track(
-        self, request: GenerationRequest, plan: ReplyPlan, answer: Constrainer | None, max_tokens: int
+        self, request: GenerationRequest, plan: ReplyPlan, answer: ConstraintState | None, max_tokens: int
     ) -> ReplyTracker:
         """Sets the thought's budget. A planned answer gets a quarter of the tokens, or what its shortest form needs."""
         budget = request.settings.reasoning_budget
@@ -149,7 +149,7 @@ class Admission:
         token_filter: TokenFilter,
         max_tokens: int,
         constraint: CompiledConstraint,
-    ) -> Constrainer:
+    ) -> ConstraintState:
         matcher, unbounded, column = self.matchers.start(constraint)
         if begun_with:
             _consume_answer_start(matcher, begun_with)
@@ -157,11 +157,11 @@ class Admission:
         if settings.finish_in_budget and column and isinstance(matcher, Matcher):
             planner = EndingPlanner(self._table, matcher, column, token_filter.permits, max_tokens, begun_with)
         if not (planner or unbounded):
-            return Constrainer(matcher, None, None)
+            return ConstraintState(matcher, None, None)
         head = constraint.layout.head_pattern(list(constraint.tools)) if constraint.layout else None
         cursor = JsonCursor(head) if constraint.is_json else None
         alterations = AlterationTracker(self._vocabulary, matcher, unbounded, cursor, begun_with, constraint)
-        return Constrainer(matcher, planner, alterations)
+        return ConstraintState(matcher, planner, alterations)
 
 
 def _wants_drafts(settings: ReplySettings) -> bool:

@@ -39,7 +39,7 @@ _FIRST_PAUSE_STEPS = 32  # After a failure. Each further one doubles it.
 _MAX_DOUBLINGS = 10
 
 _NUM_OUTCOMES = 24
-_HOPED_RATE = 0.97  # The first outcomes are made up and hopeful, so that a draft model gets its chance.
+_OPTIMISTIC_RATE = 0.97  # The first outcomes are made up and hopeful, so that a draft model gets its chance.
 _MIN_WEIGHT = 0.02  # Of one step in the running mean.
 _FIRST_REPLY_STEPS = 64
 _MIN_STEPS_LEFT = 4
@@ -60,12 +60,12 @@ class DraftPayoff:
     def __init__(self) -> None:
         # For each level of the n-gram's acceptance rate: that rate, and the best one once the model had guessed.
         self._outcomes = [
-            deque([(rate, _HOPED_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
+            deque([(rate, _OPTIMISTIC_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
         ]
         self._gain_per_step = 0.0
         self._num_steps = 0
         self._steps_per_reply: float = _FIRST_REPLY_STEPS
-        self._forgone = 0.0  # Gains that were missed for want of a recurring prefix.
+        self._missed_gain = 0.0  # Gains that were missed for want of a recurring prefix.
         self._for_trials = 0.0
 
     def value_of_guess(self, draft: Draft, prices: DraftPrices) -> float:
@@ -87,7 +87,7 @@ class DraftPayoff:
     def record_reply(self, num_steps: int) -> None:
         self._steps_per_reply = (self._steps_per_reply + num_steps) / 2
 
-    def takes_on(self, backlog: Backlog, gain: float, num_steps: int, tokens_left: int) -> bool:
+    def should_catch_up(self, backlog: Backlog, gain: float, num_steps: int, tokens_left: int) -> bool:
         """Whether to read the backlog, for a guess that gains `gain` in a reply that is `num_steps` old.
 
         The rest of the reply must repay its own tokens. A recurring prefix is read once its lack has cost as much.
@@ -98,12 +98,12 @@ class DraftPayoff:
             return True
         if shortfall > backlog.recurring_seconds:
             return False
-        self._forgone += per_step
-        if is_due := self._forgone >= shortfall:
-            self._forgone = 0.0
+        self._missed_gain += per_step
+        if is_due := self._missed_gain >= shortfall:
+            self._missed_gain = 0.0
         return is_due
 
-    def takes_trial(self, seconds: float) -> bool:
+    def should_try_again(self, seconds: float) -> bool:
         if is_due := self._for_trials >= seconds:
             self._for_trials -= seconds
         return is_due
@@ -273,10 +273,10 @@ class DraftModel:
         if job.is_catching_up:
             return np.inf
         backlog = self._backlog(job, draft)
-        if gain > 0 and job.payoff.takes_on(backlog, gain, job.num_steps, state.tokens_left):
+        if gain > 0 and job.payoff.should_catch_up(backlog, gain, job.num_steps, state.tokens_left):
             return value
         job.is_sitting_out = gain > 0
-        return np.inf if may_try and job.payoff.takes_trial(pass_seconds + backlog.seconds) else None
+        return np.inf if may_try and job.payoff.should_try_again(pass_seconds + backlog.seconds) else None
 
     def _backlog(self, job: _DraftJob, draft: Draft) -> Backlog:
         tokens, sequence = [*job.state.tokens, *draft.tokens], job.sequence

@@ -23,7 +23,7 @@ from modules.engine.completion import Completion
 from modules.engine.detokenizer import Detokenizer
 from modules.engine.drafter import Draft, Drafter, DraftStep
 from modules.engine.prompt_pictures import PromptPictures
-from modules.engine.steering import Constrainer, Steering
+from modules.engine.steering import ConstraintState, Steering
 from modules.engine.tags import ReplyTracker
 from modules.engine.transitions import Transitions
 from modules.grammar.matcher import Matcher
@@ -42,8 +42,8 @@ class DecodingRules:
     vocabulary: Vocabulary
     token_filter: TokenFilter
     max_tokens: int
-    answer: Constrainer | None
-    calls: Constrainer | None
+    answer: ConstraintState | None
+    calls: ConstraintState | None
     tracker: ReplyTracker
     warnings: tuple[str, ...]
     begun_with: str  # The matcher and the planner have already consumed it.

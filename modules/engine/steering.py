@@ -27,7 +27,7 @@ _SPARE_TOKENS_TO_RESAMPLE = 8
 _MAX_RESAMPLES = 8
 
 
-class Constrainer(NamedTuple):
+class ConstraintState(NamedTuple):
     """A constraint's matcher, and what runs beside it."""
 
     matcher: AnyMatcher
@@ -46,7 +46,7 @@ class Steering:
         self,
         completion: Completion,
         allowed: AllowedTokens,
-        answer: Constrainer | None,
+        answer: ConstraintState | None,
         vocabulary: Vocabulary,
         token_filter: TokenFilter,
         settings: ReplySettings,
@@ -82,7 +82,7 @@ class Steering:
     def altered_values(self) -> tuple[AlteredValue, ...]:
         return self._alterations.altered_values if self._alterations else ()
 
-    def switch_to(self, calls: Constrainer, written: bytes) -> None:
+    def switch_to(self, calls: ConstraintState, written: bytes) -> None:
         """`written` is the start of the calls' grammar, which is in the sequence already."""
         self.matcher, self._planner, self._alterations = calls
         if calls.planner and written:

@@ -72,8 +72,8 @@ class ReplyPlan:
         to_end = [Exit(text.encode(), ReplyPart.END) for text in endings if text.encode() not in self.markers]
         to_end *= is_free and not request.settings.sampling.ignore_eos
         lead = markup.continuation.encode()
-        in_text = [way for way in to_calls if may_follow_text(way.text.decode())]
-        in_text = [way._replace(text=lead + way.text) for way in in_text + to_answer * bool(lead)]
+        in_text = [exit_ for exit_ in to_calls if may_follow_text(exit_.text.decode())]
+        in_text = [exit_._replace(text=lead + exit_.text) for exit_ in in_text + to_answer * bool(lead)]
         self.exits = {part: [*to_calls, *to_answer, *to_end] for part in (ReplyPart.START, ReplyPart.AFTER_THOUGHT)}
         self.exits |= {part: [*in_text, *to_end] * is_free for part in (ReplyPart.ANSWER_START, ReplyPart.ANSWER)}
         if thought:
@@ -82,7 +82,7 @@ class ReplyPlan:
             # A model that forgets the closing still shows by its next tag that the thought is over.
             self.exits[ReplyPart.THOUGHT] = [
                 closing,
-                *(way for way in to_calls + to_answer if self.first_marker(way.text)),
+                *(exit_ for exit_ in to_calls + to_answer if self.first_marker(exit_.text)),
             ]
         if to_calls and max(self.encode(to_calls[0].text)) >= table.vocabulary.width:
             message = f"This model's tokenizer cannot write {to_calls[0].text.decode()}, which begins a tool call."
@@ -105,8 +105,8 @@ class ReplyPlan:
     def num_markup_tokens(self) -> int:
         """About how many tokens the markup can take up to the start of the answer or of the calls' grammar."""
         tags = (self.thought.opening, self.thought.closing) if self.thought else ()
-        ways = [way for way in self.exits[ReplyPart.AFTER_THOUGHT] if way.leads_to is ReplyPart.ANSWER_START]
-        texts = [tag.encode() for tag in tags] + [way.text for way in ways[:1]]
+        exits = [exit_ for exit_ in self.exits[ReplyPart.AFTER_THOUGHT] if exit_.leads_to is ReplyPart.ANSWER_START]
+        texts = [tag.encode() for tag in tags] + [exit_.text for exit_ in exits[:1]]
         return sum(len(self.encode(text)) for text in texts) + 2 * _MAX_LINE_BREAK_TOKENS
 
 
@@ -127,9 +127,9 @@ class ReplyTracker:
         self.num_tokens = 0
         self._num_skipped = 0
         self._has_text = False
-        self._exits = [(way.key, way) for way in self.plan.exits.get(part, ())]
+        self._exits = [(exit_.key, exit_) for exit_ in self.plan.exits.get(part, ())]
         self._first_bytes = re.compile(b"|".join({re.escape(key[:1]) for key, _ in self._exits}) or b"(?!)")
-        starts = (self.plan.first_marker(way.text) for _, way in self._exits)
+        starts = (self.plan.first_marker(exit_.text) for _, exit_ in self._exits)
         self._first_markers = [token_id for token_id in dict.fromkeys(starts) if token_id is not None]
 
     @property
@@ -177,7 +177,7 @@ class ReplyTracker:
         text = self.held + self.plan.table.vocabulary.written(token_id)
         key = text.translate(None, _BLANKS)
         is_idle = len(text) - len(text.rstrip(_BLANKS)) > _MAX_HELD_BLANKS
-        return not is_idle and any(way.startswith(key) or key.startswith(way) for way, _ in self._exits)
+        return not is_idle and any(exit_key.startswith(key) or key.startswith(exit_key) for exit_key, _ in self._exits)
 
     def claims(self, token_id: int, is_stop_id: bool) -> bool:
         """Whether to `append` the token. A stop token can be part of an exit, as when one tag ends every part."""
@@ -189,13 +189,13 @@ class ReplyTracker:
         piece = self.plan.table.vocabulary.written(token_id)
         text = self.held + piece
         self.num_tokens += 1
-        start, way = self._find_exit(text)
-        end = _end_of(text, start, len(way.key)) if way else len(text)
+        start, exit_ = self._find_exit(text)
+        end = _end_of(text, start, len(exit_.key)) if exit_ else len(text)
         start = max(len(text[:start].rstrip(_BLANKS)), start - _MAX_HELD_BLANKS)
         self.held, released = text[start:], text[:start]
         if self.plan.markers.get(piece) == token_id and len(self.held) >= len(piece):
             self.is_committed = True
-        return Step(released, way, text[end:])
+        return Step(released, exit_, text[end:])
 
     def release(self) -> bytes:
         """Gives up on what is held. The start of a tag is not text."""
@@ -212,9 +212,9 @@ class ReplyTracker:
         """Where an exit begins or may be beginning, and the exit if it is whole."""
         for found in self._first_bytes.finditer(text):
             key = text[found.start() :].translate(None, _BLANKS)
-            if whole := [way for way_key, way in self._exits if key.startswith(way_key)]:
+            if whole := [exit_ for exit_key, exit_ in self._exits if key.startswith(exit_key)]:
                 return found.start(), whole[0]
-            if any(way_key.startswith(key) for way_key, _ in self._exits):
+            if any(exit_key.startswith(key) for exit_key, _ in self._exits):
                 return found.start(), None
         return len(text), None
 
@@ -222,7 +222,11 @@ class ReplyTracker:
         """What is left to write of each exit that is still possible, with and without its leading white space."""
         key = self.held.translate(None, _BLANKS)
         written = self.held[len(self.held.rstrip(_BLANKS)) :]
-        rests = (way.text[_end_of(way.text, 0, len(key)) :] for way_key, way in self._exits if way_key.startswith(key))
+        rests = (
+            exit_.text[_end_of(exit_.text, 0, len(key)) :]
+            for exit_key, exit_ in self._exits
+            if exit_key.startswith(key)
+        )
         options = ((rest.lstrip(), rest.removeprefix(written) if rest.startswith(written) else b"") for rest in rests)
         return {rest for pair in options for rest in pair if rest}
 

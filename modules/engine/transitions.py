@@ -6,7 +6,7 @@ from modules.contracts.generation import (
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.allowed_tokens import AllowedTokens, MarkupTokens
 from modules.engine.completion import Completion
-from modules.engine.steering import Constrainer, Steering
+from modules.engine.steering import ConstraintState, Steering
 from modules.engine.tags import Exit, ReplyPart, ReplyTracker
 from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
@@ -22,7 +22,7 @@ class Transitions:
         allowed: AllowedTokens,
         steering: Steering,
         tracker: ReplyTracker,
-        calls: Constrainer | None,
+        calls: ConstraintState | None,
         vocabulary: Vocabulary,
     ) -> None:
         self._completion = completion
@@ -117,41 +117,41 @@ class Transitions:
     def _append_tracked(self, tracker: ReplyTracker, token_id: int) -> None:
         """For a thought, for markup, and for unconstrained text that markup may follow."""
         is_thought, fits_the_answer = self.is_reasoning, token_id in self._allowed.answers
-        released, way, excess = tracker.append(token_id)
+        released, exit_, excess = tracker.append(token_id)
         token_ids = [token_id]
-        if way and excess and not self._accepts_excess(way, excess):
+        if exit_ and excess and not self._accepts_excess(exit_, excess):
             # No mask has checked the bytes after the tag, so the token is replaced by tokens without them.
             piece = self._vocabulary.written(token_id)
             token_ids, excess = tracker.plan.encode(piece.removesuffix(excess)), b""
         for appended in token_ids[: self._completion.tokens_left]:
-            self._completion.append(appended, is_thought or bool(way and way.leads_to is ReplyPart.THOUGHT))
+            self._completion.append(appended, is_thought or bool(exit_ and exit_.leads_to is ReplyPart.THOUGHT))
         if is_thought:
             self._emit_thought(tracker, released)
-        elif fits_the_answer and (released or not (way or tracker.is_committed)):
+        elif fits_the_answer and (released or not (exit_ or tracker.is_committed)):
             self._completion.write_last_token(released)
         elif released and tracker.part is ReplyPart.ANSWER:  # Text that looked like the start of this tag.
             self._completion.write(released)
         if self._completion.finish_reason:
             return
-        if way:
-            self._take_exit(tracker, way, excess)
+        if exit_:
+            self._take_exit(tracker, exit_, excess)
         elif tracker.is_between_parts and self._trial:
             self._undecided.append(token_id)
             self._trial = self._trial.copy() if fits_the_answer and not tracker.is_committed else None
             if self._trial:
                 self._trial.consume(token_id)
 
-    def _accepts_excess(self, way: Exit, excess: bytes) -> bool:
-        if way.leads_to is not ReplyPart.CALLS or not self._calls:
+    def _accepts_excess(self, exit_: Exit, excess: bytes) -> bool:
+        if exit_.leads_to is not ReplyPart.CALLS or not self._calls:
             return excess.isspace()
-        return self._calls.matcher.try_bytes(way.call_start + excess)[0] == len(way.call_start + excess)
+        return self._calls.matcher.try_bytes(exit_.call_start + excess)[0] == len(exit_.call_start + excess)
 
-    def _take_exit(self, tracker: ReplyTracker, way: Exit, excess: bytes) -> None:
+    def _take_exit(self, tracker: ReplyTracker, exit_: Exit, excess: bytes) -> None:
         self._undecided, self._trial = [], self._steering.matcher
-        tracker.enter(way.leads_to)
-        if way.leads_to is ReplyPart.CALLS:
-            self._begin_tool_calls(way.call_start + excess)
-        elif way.leads_to is ReplyPart.END:
+        tracker.enter(exit_.leads_to)
+        if exit_.leads_to is ReplyPart.CALLS:
+            self._begin_tool_calls(exit_.call_start + excess)
+        elif exit_.leads_to is ReplyPart.END:
             self._completion.finish_reason = "stop"
 
     def _close_thought(self, tracker: ReplyTracker) -> None:

@@ -142,10 +142,11 @@ class RecordFormat(AnswerFormat):
         if not steps:
             return 1.0
         container, key = pointer_of(steps[:-1]), _json(steps[-1])[1:].encode()
-        rivals = (r for r in odds.rivals if r.is_key and r.pointer == container and key.startswith(r.start))
+        alternatives = (t for t in odds.alternatives if t.is_key and t.pointer == container and key.startswith(t.start))
         names = (str(field.path[-1]) for field in self._schema.members(path_of(steps[:-1])))
         num_absent = sum(pointer_of((*steps[:-1], name)) not in odds.values for name in names)
-        return _not_meant(sum(rival.probability for rival in rivals), odds.endings.get(container, 1.0), num_absent)
+        passed_over = sum(token.probability for token in alternatives)
+        return _confidence_in_empty(passed_over, odds.endings.get(container, 1.0), num_absent)
 
 
 class QuoteListFormat(AnswerFormat):
@@ -209,17 +210,17 @@ class QuoteListFormat(AnswerFormat):
             found.setdefault(self._names[label], {}).setdefault(text, probability)
         # The list may lack a quote at its end, or one that the model nearly began and never came back to.
         starts = [_json(text)[1:].encode() for text, _ in answer]
-        others = (rival for rival in odds.rivals if rival.pointer.endswith("/0") and rival.is_first)
+        others = (token for token in odds.alternatives if token.pointer.endswith("/0") and token.is_first)
         skipped = sum(r.probability for r in others if not any(r.start.strip() in start for start in starts))
         is_whole = odds.endings.get("", 1.0) * max(0.0, 1 - skipped)
         output, confidences = dict[str, Any](), {}
         for name, is_list in self._is_list.items():
             if (quotes := found.get(name)) is None:
                 spelling = _json(self._labels[name])[1:].encode()
-                rivals = (r for r in odds.rivals if r.pointer.count("/") == 2 and r.pointer.endswith("/1"))
-                passed_over = sum(rival.probability for rival in rivals if spelling.startswith(rival.start))
+                alternatives = (t for t in odds.alternatives if t.pointer.count("/") == 2 and t.pointer.endswith("/1"))
+                passed_over = sum(token.probability for token in alternatives if spelling.startswith(token.start))
                 num_absent = len(self._is_list) - len(found)
-                confidences[pointer_of((name,))] = _not_meant(passed_over, is_whole, num_absent)
+                confidences[pointer_of((name,))] = _confidence_in_empty(passed_over, is_whole, num_absent)
             elif is_list:
                 output[name] = list(quotes)
                 confidences |= {pointer_of((name, index)): p for index, p in enumerate(quotes.values())}
@@ -237,7 +238,7 @@ def _located(value: Any, span: Span | None, cells: Mapping[str, str]) -> tuple[f
     return before + span.start, cells[span.column][span.start : span.end]
 
 
-def _not_meant(passed_over: float, ending: float, num_absent: int) -> float:
+def _confidence_in_empty(passed_over: float, ending: float, num_absent: int) -> float:
     """The confidence in an empty field. The chance that the answer went on is shared among all that are empty."""
     return max(0.0, 1 - passed_over) * (1 - (1 - ending) / max(1, num_absent))
 

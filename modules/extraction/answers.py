@@ -66,8 +66,8 @@ class Answers:
                 f"No row of the input has the same {columns} as {len(unmatched):,} of the {len(self._answers):,} "
                 f"answers, which are left out. The first is {unmatched[0].place}."
             )
-        if rival := next(self._rival_answers(), None):
-            warnings.append(f"{rival.place} gives another answer for an earlier row's {columns}. Only one counts.")
+        if conflict := next(self._conflicting_answers(), None):
+            warnings.append(f"{conflict.place} gives another answer for an earlier row's {columns}. Only one counts.")
         if num_matched < self._num_rows:
             warnings.append(f"{name} answers {num_matched:,} of the {self._num_rows:,} rows. Only these count.")
         if limit and self._first_match > limit:
@@ -94,7 +94,7 @@ class Answers:
         """The closer match first."""
         return dict.fromkeys([_key(values, self._shared), _key(values, self._deciding)])
 
-    def _rival_answers(self) -> Iterator[Example]:
+    def _conflicting_answers(self) -> Iterator[Example]:
         """Those that differ from the first for their text, and have no row of their own."""
         for key, num_rows in self._matches.items():
             alike = self._by_key[key]

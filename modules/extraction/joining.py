@@ -101,8 +101,8 @@ class _Joiner:
         whole = [one for one in answers if not any(_is_cut_from(one, other) for other in answers)]
         best = max(whole, key=rank)
         confidence = best.evidence["confidence"]
-        if rival := max((each.evidence["confidence"] for each in whole if each.value != best.value), default=0.0):
-            confidence *= confidence / (confidence + rival)
+        if runner_up := max((each.evidence["confidence"] for each in whole if each.value != best.value), default=0.0):
+            confidence *= confidence / (confidence + runner_up)
         self.fields[pointer_of(steps)] = best.evidence | {"confidence": round(confidence, 4)}
         return best.value
 

@@ -13,7 +13,7 @@ from modules.grammar.json_cursor import Effect, JsonCursor, Mode
 SCORING = Scoring(num_top=8, with_odds=True, skips_forced=True)
 
 
-class RivalToken(NamedTuple):
+class UnchosenToken(NamedTuple):
     """A token that the model did not choose."""
 
     pointer: str  # Of the string, or for a key, of its object.
@@ -27,23 +27,23 @@ class ReplyOdds:
     def __init__(self, scores: Sequence[TokenScore]) -> None:
         self.values: dict[str, float] = {}  # By pointer: that the value comes at all, with this key and this content.
         self.endings: dict[str, float] = {}  # That an object or a list ended where it did.
-        self.rivals: list[RivalToken] = []
+        self.alternatives: list[UnchosenToken] = []
         cursor, pending, written = JsonCursor(), 1.0, b""
         for score in (score for score in scores if score.role == "text"):
             piece, shares = score.token.piece, _shares(score)
-            chosen, outcomes = _outcome(cursor, piece), {rival: _outcome(cursor, rival) for rival in shares}
+            chosen, outcomes = _outcome(cursor, piece), {other: _outcome(cursor, other) for other in shares}
             # Tokens that differ only in where they cut the same text are one choice.
-            others = {rival for rival in shares if not (piece.startswith(rival) or rival.startswith(piece))}
-            share = 1 - sum(shares[rival] for rival in others)
-            self.rivals += filter(None, (_rival(outcomes[other], written, shares[other]) for other in others))
+            others = {other for other in shares if not (piece.startswith(other) or other.startswith(piece))}
+            share = 1 - sum(shares[other] for other in others)
+            self.alternatives += filter(None, (_unchosen(outcomes[other], written, shares[other]) for other in others))
             if chosen.value is None:
                 pending *= share
             else:  # A token that ends a value also says whether another follows.
-                alike = share + sum(shares[rival] for rival in others if outcomes[rival].content == chosen.content)
+                alike = share + sum(shares[other] for other in others if outcomes[other].content == chosen.content)
                 self.values[chosen.value] = self.values.get(chosen.value, 1.0) * pending * alike
                 pending = share / alike if alike else 1.0
             for ended in chosen.ended:
-                self.endings[ended] = 1 - sum(shares[rival] for rival in others if ended not in outcomes[rival].ended)
+                self.endings[ended] = 1 - sum(shares[other] for other in others if ended not in outcomes[other].ended)
             was_open = cursor.mode in (Mode.KEY, Mode.STRING) and b'"' not in piece
             cursor.advance(piece)
             is_open = cursor.mode in (Mode.KEY, Mode.STRING)
@@ -54,12 +54,12 @@ def text_probability(scores: Sequence[TokenScore]) -> float:
     return math.prod(_shares(score).get(score.token.piece, 1.0) for score in scores)
 
 
-def _rival(outcome: "_Outcome", written: bytes, probability: float) -> RivalToken | None:
+def _unchosen(outcome: "_Outcome", written: bytes, probability: float) -> UnchosenToken | None:
     if outcome.key:
-        return RivalToken(outcome.container, True, written + outcome.key, probability, not written)
+        return UnchosenToken(outcome.container, True, written + outcome.key, probability, not written)
     start = written + outcome.content[0].removeprefix(b'"')
     return (
-        RivalToken(outcome.value, False, start, probability, not written)
+        UnchosenToken(outcome.value, False, start, probability, not written)
         if outcome.value is not None and start
         else None
     )

@@ -7,7 +7,7 @@ a token needs no copy.
 A text is also refused when it can only lead to a repeat, such as a comma after the last unused key. That keeps every
 accepted text a valid prefix.
 
-`argument_scanner` feeds this scanner the tool calls that are written in another syntax.
+`call_matcher` feeds this scanner the tool calls that are written in another syntax.
 """
 
 import bisect

@@ -106,7 +106,7 @@ async def run_git(folder: Path, *arguments: str, url: str = "") -> str:
     output = asyncio.create_task(cast(asyncio.StreamReader, process.stdout).read())
     try:
         async with asyncio.timeout(_MAX_SECONDS) as limit:
-            errors = await _read_while_it_talks(cast(asyncio.StreamReader, process.stderr))
+            errors = await _read_until_stalled(cast(asyncio.StreamReader, process.stderr))
             if await process.wait():
                 raise GitError(_cause(errors.decode(errors="replace"), url))
             return os.fsdecode(await output).removesuffix("\n")
@@ -119,7 +119,7 @@ async def run_git(folder: Path, *arguments: str, url: str = "") -> str:
         await _kill(process)
 
 
-async def _read_while_it_talks(stream: asyncio.StreamReader) -> bytes:
+async def _read_until_stalled(stream: asyncio.StreamReader) -> bytes:
     """A transfer reports its progress here, so silence means that it has stalled."""
     kept = b""
     while chunk := await asyncio.wait_for(stream.read(65536), MAX_SILENT_SECONDS):

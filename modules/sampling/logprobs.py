@@ -17,8 +17,8 @@ from modules.sampling.samplers import sanitize
 from modules.sampling.transfers import HostCopy
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -infinity.
-_RIVAL_DISTANCE = 6.0  # A token further below the sampled one is less than a 400th as likely.
-_MAX_CHECKED_RIVALS = 100
+_NEARBY_DISTANCE = 6.0  # A token further below the sampled one is less than a 400th as likely.
+_MAX_NEARBY_TOKENS = 100
 
 
 class RowLogprobs(NamedTuple):
@@ -56,14 +56,14 @@ def gather_logprobs(
     return lambda: list(map(read, *(part() for part in parts)))
 
 
-def rival_logprobs(row: NDArray[np.float32], token_id: int, allowed: TokenMask, num_top: int) -> RowLogprobs | None:
+def nearby_logprobs(row: NDArray[np.float32], token_id: int, allowed: TokenMask, num_top: int) -> RowLogprobs | None:
     """The allowed tokens that come close to the sampled one, without the full mask. None if too many do."""
-    close = np.flatnonzero(row > row[token_id] - _RIVAL_DISTANCE)
-    if len(close) > _MAX_CHECKED_RIVALS or not np.isfinite(top := row.max()):
+    close = np.flatnonzero(row > row[token_id] - _NEARBY_DISTANCE)
+    if len(close) > _MAX_NEARBY_TOKENS or not np.isfinite(top := row.max()):
         return None
     total = float(top + np.log(np.exp(row - top).sum()))
-    rivals = (i for i in close[np.argsort(-row[close])].tolist() if i == token_id or i in allowed)
-    top_ids = list(islice(rivals, num_top))
+    alternatives = (i for i in close[np.argsort(-row[close])].tolist() if i == token_id or i in allowed)
+    top_ids = list(islice(alternatives, num_top))
     raw = {i: float(row[i]) - total for i in (*top_ids, token_id)}
     among_allowed = float(np.logaddexp.reduce(list(raw.values())))
     final = {i: logprob - among_allowed for i, logprob in raw.items()}

@@ -20,7 +20,7 @@ from modules.contracts.loader import Logits
 from modules.sampling import samplers
 from modules.sampling.chain import FeedbackRows, SamplerChain, run_stages
 from modules.sampling.lazy import sample_lazily
-from modules.sampling.logprobs import RowLogprobs, gather_logprobs, rival_logprobs
+from modules.sampling.logprobs import RowLogprobs, gather_logprobs, nearby_logprobs
 from modules.sampling.masks import TokenMask, bitmask_unpack_table, unpack_masks
 from modules.sampling.noise import NoiseKey, gumbel_argmax, token_salts
 from modules.sampling.samplers import FeedbackSampler
@@ -136,7 +136,7 @@ class Processor:
         if (token_id := sample_lazily(row, request.allowed, chain, key, self._host_salts)) is None:
             return None
         scoring, logprobs = request.scoring, None
-        if scoring and not (logprobs := rival_logprobs(rows[0], token_id, request.allowed, scoring.num_top)):
+        if scoring and not (logprobs := nearby_logprobs(rows[0], token_id, request.allowed, scoring.num_top)):
             return None
         return SampledToken(
             token_id, logprobs=logprobs, likeliest_id=int(rows[0].argmax()) if request.with_likeliest else None

@@ -78,7 +78,7 @@ class Comparison(BaseModel):
     before: float
     after: float
     num_held_out: int
-    rival: str = ""  # The model that `before` is of, if that is not the base.
+    rival: str = ""  # The baseline model that `before` was measured on, if that is not the base.
 
     @property
     def is_worse(self) -> bool:

@@ -14,7 +14,7 @@ from modules.serving.services import Services
 from modules.training.job import TrainingJob, TrainingReport
 from modules.training.listing import AdapterFolder, ListedTraining
 from modules.training.memory import MemoryForecast, forecast_memory
-from modules.training.run import Rival, Training
+from modules.training.run import BaselineModel, Training
 from modules.training.work_folder import WorkFolder
 
 logger = logging.getLogger(__name__)
@@ -161,14 +161,14 @@ class TrainingManager:
                 attempt.forecast = forecast = await self._prepare(training)
                 if forecast.must_unload:
                     await attempt.may_unload.wait()
-                rival = await self._rival() if training.job.task else None
+                baseline = await self._baseline_model() if training.job.task else None
                 make_room = host.unloaded if forecast.must_unload else nullcontext
-                await training.run(self._services.generator, rival, make_room)
+                await training.run(self._services.generator, baseline, make_room)
         except Exception as error:
             attempt.error = as_coded(error).with_traceback(None)
             logger.error("Could not train %s: %s", attempt.name, attempt.error)
 
-    async def _rival(self) -> Rival | None:
+    async def _baseline_model(self) -> BaselineModel | None:
         """The model that a job uses by default. One that was itself taught cannot be asked with examples."""
         host = self._services.host
         usable = (each for each in host.statuses() if each.info and not each.error and each.purpose == "generation")
@@ -176,7 +176,7 @@ class TrainingManager:
             return None
         if await asyncio.to_thread(find_taught, status.files):
             return None
-        return Rival(*await host.find(status.name))
+        return BaselineModel(*await host.find(status.name))
 
 
 def values_to_load(adapter: Path, report: TrainingReport | None) -> Values:

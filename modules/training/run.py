@@ -56,7 +56,7 @@ class TrainingProgress:
     notes: list[str] = field(default_factory=list)
 
 
-class Rival(NamedTuple):
+class BaselineModel(NamedTuple):
     """The model that a job has been using, which a taught one has to beat."""
 
     name: str
@@ -110,15 +110,15 @@ class Training:
     async def run(
         self,
         generator: Generator,
-        rival: Rival | None = None,
+        baseline: BaselineModel | None = None,
         making_room: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> TrainingReport:
-        """`making_room` is entered once the rival has been asked, and before anything else is loaded."""
+        """`making_room` is entered once the baseline has been asked, and before anything else is loaded."""
         with self.folder.locked():
             self.folder.require_free()
             await asyncio.to_thread(self._start_folder)
             try:
-                report = await self._train_and_score(generator, rival, making_room)
+                report = await self._train_and_score(generator, baseline, making_room)
             except BaseException as error:
                 has_diverged = isinstance(error, GramaryeError) and error.code is ErrorCode.NON_FINITE_LOGITS
                 if has_diverged or (isinstance(error, GramaryeError) and not self.folder.last_checkpoint()):
@@ -136,7 +136,7 @@ class Training:
     async def _train_and_score(
         self,
         generator: Generator,
-        rival: Rival | None,
+        baseline: BaselineModel | None,
         making_room: Callable[[], AbstractAsyncContextManager[object]],
     ) -> TrainingReport:
         async with AsyncExitStack() as stack:
@@ -148,12 +148,12 @@ class Training:
             stack.push_async_callback(trainer.kill)
             trainer.send(self._task)
             await self._follow(trainer)
-            comparison = await self._baseline(generator, rival) if rival else None
+            comparison = await self._score_before(generator, baseline) if baseline else None
             await stack.enter_async_context(making_room())
             stack.push_async_callback(trainer.kill)  # Its memory must be free before the others come back.
             if not (memory := self._plan_memory()).fits:
                 raise memory.refusal()
-            comparison = comparison or await self._baseline(generator, None)
+            comparison = comparison or await self._score_before(generator, None)
             self.progress.stage = "loading"
             trainer.send(Begin(memory.recomputes))
             trained = await self._follow(trainer)
@@ -199,13 +199,13 @@ class Training:
                 case GramaryeError():
                     raise message
 
-    async def _baseline(self, generator: Generator, rival: Rival | None) -> Comparison | None:
+    async def _score_before(self, generator: Generator, baseline: BaselineModel | None) -> Comparison | None:
         """The F1 without the adapter. It is kept, so that a resumed training need not ask again."""
         if not self._teaching:
             return None
         if (path := self.folder.baseline_file).exists():
             return Comparison.model_validate_json(path.read_bytes())
-        before, name = await self._f1(generator, rival and rival.engine, None), rival.name if rival else ""
+        before, name = await self._f1(generator, baseline and baseline.engine, None), baseline.name if baseline else ""
         found = Comparison(measure="F1", before=before, after=0, num_held_out=self.progress.num_held_out, rival=name)
         with reporting_unwritable("The training's state"):
             write_atomically(path, found.model_dump_json().encode())

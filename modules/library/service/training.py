@@ -19,7 +19,7 @@ from modules.serving.hosted_model import HostedModel
 from modules.serving.services import Services
 from modules.training.datasets import Dataset, read_dataset
 from modules.training.job import ExtractionTask, TrainingJob
-from modules.training.run import Rival, Training
+from modules.training.run import BaselineModel, Training
 from modules.training.settings import TrainingSettings, declared_settings
 
 
@@ -51,9 +51,9 @@ async def train(
     training = Training(job, arguments.out, planner, arguments.restart, is_verbose)
     # The loaded model gives the score before, which saves loading another copy.
     is_base = loaded and not (arguments.model or services.host.status().loras)
-    rival = Rival("", await services.host.engine()) if is_base else None
+    baseline = BaselineModel("", await services.host.engine()) if is_base else None
     try:
-        report = await run_with_progress(training, services.generator, rival)
+        report = await run_with_progress(training, services.generator, baseline)
     except GramaryeError as error:
         if error.param != "restart":
             raise

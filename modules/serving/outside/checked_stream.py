@@ -8,7 +8,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import TokenScore
 from modules.grammar.diagnostics import refuse
 from modules.isolation.sandbox import Sandbox, SandboxError
-from modules.serving.outside.checker import CheckedText, TextCheck, fitting_rivals, follow
+from modules.serving.outside.checker import CheckedText, TextCheck, allowed_alternatives, follow
 from modules.serving.outside.connection import Connection
 
 _Result = TypeVar("_Result")
@@ -60,11 +60,11 @@ class CheckedStream:
                 raise self._violation(violation)
         return rest
 
-    async def fitting_rivals(self, scores: Sequence[TokenScore]) -> list[list[bool]]:
+    async def allowed_alternatives(self, scores: Sequence[TokenScore]) -> list[list[bool]]:
         """The scores' pieces must spell the released text."""
-        rivals = [[rival.piece for rival in score.top] for score in scores]
+        alternatives = [[alternative.piece for alternative in score.top] for score in scores]
         return await self._run(
-            fitting_rivals, self._check, self._usual, [score.token.piece for score in scores], rivals
+            allowed_alternatives, self._check, self._usual, [score.token.piece for score in scores], alternatives
         )
 
     async def _follow(self, text: str, is_last: bool) -> str:

@@ -50,7 +50,7 @@ class _ExactMatcher:
         return count == len(text)
 
 
-class _Follower:
+class _IncrementalCheck:
     def __init__(self, check: TextCheck) -> None:
         self._matcher = _start(check.compiled)
         # A stop string counts only after a complete text, and nothing follows a complete JSON value.
@@ -80,20 +80,20 @@ class _Follower:
 
 def follow(check: TextCheck, text: str, is_last: bool) -> CheckedText:
     """`text` is all of it so far. A process that has seen a part goes on from there."""
-    return _follower(check).follow(text, is_last)
+    return _incremental_check(check).follow(text, is_last)
 
 
-def fitting_rivals(
-    check: TextCheck, usual: CompiledConstraint | None, pieces: Sequence[bytes], rivals: Sequence[Sequence[bytes]]
+def allowed_alternatives(
+    check: TextCheck, usual: CompiledConstraint | None, pieces: Sequence[bytes], alternatives: Sequence[Sequence[bytes]]
 ) -> list[list[bool]]:
-    """For each token of a valid text, which of its rivals the constraint would have allowed in its place.
+    """For each token of a valid text, which of its alternatives the constraint would have allowed in its place.
 
-    If the text has the `usual` keys, other keys are no rivals: the server would hardly have allowed them either.
+    If the text has the `usual` keys, other keys are no alternatives: the server would hardly have allowed them either.
     """
     text = check.begun_with + b"".join(pieces).decode(errors="ignore")
     matcher, rest, found = _start(usual if usual and _start(usual).feed(text) else check.compiled), b"", []
     matcher.feed(check.begun_with)
-    for piece, others in zip(pieces, rivals, strict=True):
+    for piece, others in zip(pieces, alternatives, strict=True):
         texts = ((rest + other).decode(errors="ignore") for other in others)
         found.append([matcher.copy().feed(each) if each else False for each in texts])
         matcher.feed(whole := (rest + piece).decode(errors="ignore"))
@@ -102,8 +102,8 @@ def fitting_rivals(
 
 
 @lru_cache(maxsize=_MAX_TEXTS_KEPT)
-def _follower(check: TextCheck) -> _Follower:
-    return _Follower(check)
+def _incremental_check(check: TextCheck) -> _IncrementalCheck:
+    return _IncrementalCheck(check)
 
 
 def _start(compiled: CompiledConstraint) -> AnyLayoutMatcher | _ExactMatcher:

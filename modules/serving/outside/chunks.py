@@ -50,7 +50,9 @@ class Logprobs(ServerJson):
             TokenLogprob(
                 token=token,
                 logprob=_LOWEST_LOGPROB if logprob is None else logprob,
-                top_logprobs=[TokenLogprob(token=rival, logprob=value) for rival, value in (top or {}).items()],
+                top_logprobs=[
+                    TokenLogprob(token=alternative, logprob=value) for alternative, value in (top or {}).items()
+                ],
             )
             for token, logprob, top in zip(self.tokens, self.token_logprobs, tops, strict=False)
         ]
@@ -123,7 +125,7 @@ class StreamChunk(ServerJson):
         return self.choices[0] if self.choices else ChoicePart()
 
     @property
-    def has_news(self) -> bool:
+    def has_content(self) -> bool:
         """False for one that only keeps the connection alive."""
         choice, delta = self.choice, self.choice.delta
         texts = (choice.text, choice.reasoning_content, choice.finish_reason, delta.content, delta.reasoning)

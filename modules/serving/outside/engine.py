@@ -54,20 +54,22 @@ _MAX_TIMEOUTS = 10  # For the first token, which waits for the server's queue an
 _CHARACTERS_PER_TIMEOUT = 4000
 
 
-class Receiver:
+class StreamReceiver:
     """Reads one reply's stream, and tells a stalled server from a busy one.
 
     It runs beside the checks, so that their time is not held against the server.
     """
 
-    def __init__(self, dialect: Dialect, timeout_seconds: float, user: str, others_news: Callable[[], float]) -> None:
-        """`others_news` gives the time of the latest token of any reply from this server."""
+    def __init__(
+        self, dialect: Dialect, timeout_seconds: float, user: str, latest_token_at: Callable[[], float]
+    ) -> None:
+        """`latest_token_at` gives the time of the latest token of any reply from this server."""
         self.user = user
         self.arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
-        self.last_news = 0.0  # 0 until the first token.
+        self.last_token_at = 0.0  # 0 until the first token.
         self._dialect, self._connection = dialect, dialect.connection
         self._timeout = timeout_seconds
-        self._others_news = others_news
+        self._latest_token_at = latest_token_at
         self._has_finished = False
 
     async def run(self, request: OutsideRequest, path: str, body: Json) -> None:
@@ -83,24 +85,24 @@ class Receiver:
         async with aclosing(self._connection.stream(path, body)) as stream:
             async for data in stream:
                 if data == "[DONE]":
-                    self._has_finished = self.last_news > 0
+                    self._has_finished = self.last_token_at > 0
                     break
                 if (chunk := self._dialect.read(data)).error:
                     return self._connection.reported(chunk.error)
-                self.last_news = time.monotonic() if chunk.has_news else self.last_news
+                self.last_token_at = time.monotonic() if chunk.has_content else self.last_token_at
                 self._has_finished |= bool(chunk.choice.finish_reason)
-                if chunk.has_news or (chunk.usage and self._has_finished):
+                if chunk.has_content or (chunk.usage and self._has_finished):
                     self.arrivals.put_nowait(chunk)
         return self._connection.broken("the stream ended in the middle of the reply")
 
     async def _watch(self, first_token_seconds: float) -> GramaryeError:
         began = queued_until = time.monotonic()
         while True:
-            queued_until = max(queued_until, self._others_news())  # This reply may be waiting behind those.
+            queued_until = max(queued_until, self._latest_token_at())  # This reply may be waiting behind those.
             first_deadline = min(queued_until + first_token_seconds, began + _MAX_TIMEOUTS * self._timeout)
-            deadline = self.last_news + self._timeout if self.last_news else first_deadline
+            deadline = self.last_token_at + self._timeout if self.last_token_at else first_deadline
             if (left := deadline - time.monotonic()) <= 0:
-                return self._connection.stalled(time.monotonic() - (self.last_news or began))
+                return self._connection.stalled(time.monotonic() - (self.last_token_at or began))
             await asyncio.sleep(min(left, self._timeout))
 
 
@@ -135,8 +137,8 @@ class OutsideEngine:
         self._translations = self._checks.with_limits(SandboxLimits(MAX_MATCH_SECONDS, num_processes=1))
         self._translated: LRUCache[Constraint, PortableConstraint] = LRUCache(_CACHE_BYTES, getsizeof=_cache_cost)
         self._check_ids = itertools.count()
-        self._replies: set[Receiver] = set()
-        self._last_news = 0.0
+        self._replies: set[StreamReceiver] = set()
+        self._last_token_at = 0.0
 
     async def describe(self) -> ModelInfo:
         self._raise_if_closed()
@@ -167,7 +169,7 @@ class OutsideEngine:
 
     async def generate(self, request: GenerationRequest) -> EventStream:
         self._raise_if_closed()
-        receiver = Receiver(self._dialect, self._timeout, request.settings.user, self._latest_news)
+        receiver = StreamReceiver(self._dialect, self._timeout, request.settings.user, self._latest_token_at)
         self._replies.add(receiver)
         try:
             outside = await within_context(self, self._completed(request), self.info.context_length)
@@ -185,7 +187,7 @@ class OutsideEngine:
                         raise
                     outside = relaxed
         finally:
-            self._last_news = self._latest_news()
+            self._last_token_at = self._latest_token_at()
             self._replies.remove(receiver)
             if self.failure:
                 await self._checks.aclose()
@@ -207,8 +209,8 @@ class OutsideEngine:
         await self._connection.aclose()
         await self._checks.aclose()
 
-    def _latest_news(self) -> float:
-        return max(self._last_news, *(reply.last_news for reply in self._replies))
+    def _latest_token_at(self) -> float:
+        return max(self._last_token_at, *(reply.last_token_at for reply in self._replies))
 
     def _raise_if_closed(self) -> None:
         if self.failure:
@@ -237,7 +239,7 @@ class OutsideEngine:
         warnings = (*request.warnings, f"The server has no {' or '.join(names)}, so that was left out.")
         return replace(request, settings=replace(settings, sampling=sampling), warnings=warnings)
 
-    async def _attempt(self, request: OutsideRequest, receiver: Receiver) -> EventStream:
+    async def _attempt(self, request: OutsideRequest, receiver: StreamReceiver) -> EventStream:
         settings, dialect = request.settings, self._dialect
         if settings.max_tokens is None and request.chat is None and dialect.needs_max_tokens:
             settings = replace(settings, max_tokens=await tokens_left(self, request, self.info.context_length))

@@ -185,7 +185,7 @@ class OutsideReply:
             return
         is_ending = choice.finish_reason == "stop" and not (choice.delta.content or choice.text)
         role: Literal["text", "stop", "other"] = "other" if is_other else "stop" if is_ending else "text"
-        scores = [token_score(entry, role, scoring.num_top) for entry in choice.logprobs.entries()]
+        scores = [_token_score(entry, role, scoring.num_top) for entry in choice.logprobs.entries()]
         self._scores += scores
         self._ready += () if scoring.with_odds else scores  # The odds are worked out once the text is whole.
 
@@ -199,10 +199,10 @@ class OutsideReply:
             return ()
         if self._answer is None:
             return [with_odds(score, [True] * len(score.top)) for score in self._scores]
-        scores = spelling(self._answer.released, [score for score in self._scores if score.role == "text"])
-        scores = list(map(with_odds, scores, await self._answer.fitting_rivals(scores)))
+        scores = _aligned_to_text(self._answer.released, [score for score in self._scores if score.role == "text"])
+        scores = list(map(with_odds, scores, await self._answer.allowed_alternatives(scores)))
         is_json = self._request.constraint and self._request.constraint.is_json
-        return list(without_layout_doubts(scores)) if is_json and scoring.skips_forced else scores
+        return list(_ignoring_white_space(scores)) if is_json and scoring.skips_forced else scores
 
     def _add_to_call(self, part: CallPart) -> None:
         """Where a server does not number its calls, or numbers them all 0, a name begins the next one."""
@@ -272,12 +272,12 @@ class OutsideReply:
         )
 
 
-def token_score(entry: TokenLogprob, role: Literal["text", "stop", "other"], num_top: int) -> TokenScore:
+def _token_score(entry: TokenLogprob, role: Literal["text", "stop", "other"], num_top: int) -> TokenScore:
     top = sorted((each.candidate() for each in entry.top_logprobs), key=lambda each: -(each.logprob or 0))
     return TokenScore(entry.candidate(), tuple(top[:num_top]), role)
 
 
-def spelling(text: str, scores: Sequence[TokenScore]) -> list[TokenScore]:
+def _aligned_to_text(text: str, scores: Sequence[TokenScore]) -> list[TokenScore]:
     """Scores whose pieces make up exactly the text.
 
     Servers also score tokens that are no part of it, and leave out some that are, such as the start of a character.
@@ -311,18 +311,21 @@ def with_odds(score: TokenScore, fits: Sequence[bool]) -> TokenScore:
     return TokenScore(score.token, score.top, score.role, origin, tuple(sorted(odds, key=lambda each: -each.weight)))
 
 
-def without_layout_doubts(scores: Sequence[TokenScore]) -> Iterator[TokenScore]:
-    """For JSON. A rival that differs from the text only in white space is a vote for it, and blanks alone are none."""
+def _ignoring_white_space(scores: Sequence[TokenScore]) -> Iterator[TokenScore]:
+    """For JSON. An alternative that differs from the text only in white space adds its probability to the chosen token.
+
+    An alternative that is only white space is left out.
+    """
     cursor, visible = JsonCursor(), b"".join(_visible(score.token.piece) for score in scores)
     start = 0
     for score in scores:
         chosen, odds = score.token.piece, score.odds
         if cursor.mode not in (Mode.KEY, Mode.STRING):
-            rivals = [each for each in odds if each.piece != chosen and _visible(each.piece)]
-            alike = [each for each in rivals if each.fits and visible.startswith(_visible(each.piece), start)]
+            alternatives = [each for each in odds if each.piece != chosen and _visible(each.piece)]
+            alike = [each for each in alternatives if each.fits and visible.startswith(_visible(each.piece), start)]
             votes = sum(each.before for each in alike)
             own = (each._replace(before=each.before + votes) for each in odds if each.piece == chosen)
-            odds = (*own, *(each for each in rivals if each not in alike))
+            odds = (*own, *(each for each in alternatives if each not in alike))
         yield replace(score, odds=odds)
         cursor.advance(chosen)
         start += len(_visible(chosen))
