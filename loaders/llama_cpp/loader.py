@@ -32,7 +32,7 @@ _EMBEDDING_CHUNK_TOKENS = 256
 _BATCH_TOKENS = 256
 _UNTILED_TOKENS = 63  # In a wider pass, the CPU's attention works in tiles, and rounds differently.
 _PROBE_TOKENS = 32  # Each of the kernels for quantized weights is in use at this width.
-_NARROW_PROBE_CUTS = (0, 1, 3, 6, 9, 12, 15)  # Up to three tokens go through the kernels for one.
+_NARROW_PROBE_CUTS = (0, 1, 3, 6, 9, 12, 15)  # Passes of up to three tokens use the single-token kernels.
 
 
 class LlamaCppLoader:
@@ -126,7 +126,7 @@ class LlamaCppLoader:
         tokens = np.linspace(0, self.vocabulary.width - 1, _PROBE_TOKENS, dtype=int).tolist()
         (wide,) = self.forward([ForwardItem(0, tokens, len(tokens))])
         self.rewind(0, 0)
-        # Quantizing the activations often swallows a difference, so one token that agrees proves nothing.
+        # Quantizing the activations often hides a difference, so several tokens are compared.
         is_exact = all(
             np.array_equal(self.forward([ForwardItem(0, tokens[start:end], end - start)])[0], wide[start:end])
             for start, end in pairwise(_NARROW_PROBE_CUTS)

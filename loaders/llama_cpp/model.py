@@ -172,7 +172,7 @@ class NativeLog:
 
 
 def _has_amx_kernels() -> bool:
-    """Those that GCC 12 or older has built crash on quantized weights, and nothing tells which compiler it was.
+    """AMX kernels built by GCC 12 or older crash on quantized weights, and a build does not name its compiler.
 
     That compiler drops the writes to the tiles' configuration. Only repacked weights go through these kernels.
     """

@@ -35,7 +35,7 @@ _AXIS_ORDER = [0, 2, 1, 3]
 
 class EncodedSpan(NamedTuple):
     embeddings: NDArray[np.float32]  # A row for each token.
-    positions: NDArray[np.int32]  # Four for each token, were the span to begin at position 0.
+    positions: NDArray[np.int32]  # Four for each token, as if the span began at position 0.
     moves: NDArray[np.int32]  # 1 where that position is counted from the span's own, and 0 where it is fixed.
 
 

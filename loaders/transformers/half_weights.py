@@ -18,7 +18,7 @@ _CHECKED_AT_ONCE = 2**17  # So that the temporary copies stay in the CPU's cache
 
 class HalfWeightLinear(nn.Linear):
     packed: Any
-    original: weakref.ref[Tensor]  # It lives on if it is tied to the embeddings.
+    original: weakref.ref[Tensor]  # It stays in memory if it is tied to the embeddings.
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() < 2 or not input.numel():

@@ -177,7 +177,7 @@ async def _interleaved(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[i
             while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
-                yield *item, queue.qsize() > num_others  # Fewer items may all be the ends of streams.
+                yield *item, queue.qsize() > num_others  # Up to `num_others` may be ends of streams.
     finally:
         await cancel_all(tasks)
 

@@ -60,7 +60,7 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
 
 
 def _suits_llama_cpp(planner: Planner, own: Values) -> bool:
-    """Whether the default model would run on a CPU, with no word from the user on how."""
+    """Whether the default model would run on a CPU, and the user has not chosen how to run it."""
     try:
         return planner.values_for(DEFAULT_MODEL, own).keys() <= _SETTINGS_FOR_ANY_LOADER and not has_gpu(None)
     except GramaryeError:  # `_extras_for` has reported it.

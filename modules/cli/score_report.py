@@ -48,7 +48,7 @@ def _table(score: Score) -> Iterator[str]:
 
 
 def _figures(counts: Counts) -> list[str]:
-    """A share of nothing is a dash."""
+    """A ratio whose denominator is 0 is shown as a dash."""
     totals = (counts.num_written, counts.num_expected, counts.num_written + counts.num_expected)
     shares = zip((counts.precision, counts.recall, counts.f1), totals, strict=True)
     numbers = (counts.num_right, counts.num_written, counts.num_expected)

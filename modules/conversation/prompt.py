@@ -118,7 +118,7 @@ def without_oldest_turns(chat: Chat) -> Chat | None:
 
 
 async def without_surplus_turns(chat: Chat, context: int, count_tokens: Callable[[Chat], Awaitable[int]]) -> Chat:
-    """Takes at once the steps of `without_oldest_turns` that are sure to be needed.
+    """Applies `without_oldest_turns` as often as is sure to be needed, which saves a failed request for each.
 
     It counts from the short end, so the turns that are far beyond the context are never rendered.
     """
@@ -196,7 +196,7 @@ def _with_schema(chat: Chat, schema: SchemaDescription) -> Chat:
         messages[0] = {**messages[0], "content": f"{messages[0]['content']}\n\n{schema.text}".lstrip()}
     elif role == "user" and not chat.persona:
         messages[0] = {**messages[0], "content": f"{schema.text}\n\n{messages[0]['content']}"}
-    else:  # In a transcript, it is nobody's speech.
+    else:  # In a transcript it is a system message, so that it gets no speaker's name.
         messages.insert(0, {"role": "system" if chat.persona else "user", "content": schema.text})
     return replace(chat, messages=messages)
 

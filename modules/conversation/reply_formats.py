@@ -188,7 +188,7 @@ class _Prober:
         return common_start(_after_question(self.prompt(self._tools)), self._plain)
 
     def _rendered_thought(self) -> ReasoningTags | None:
-        """The opening is what only a turn with a thought has before it, and the closing what only it has after it."""
+        """Compares turns with and without a thought. The extra text before and after it gives the two tags."""
         call = {"content": "", "tool_calls": _as_message([FIRST])}
         pairs: list[tuple[Message, str]] = [({"content": _ANSWER}, _ANSWER), *[(call, FIRST.name)] * self.renders_calls]
         closings, opening = [], ""
@@ -275,7 +275,7 @@ class _Prober:
             return render_chat(
                 self._chat_format, [{"role": "user", "content": _QUESTION}, *messages], variables, rules=rules
             )
-        except GramaryeError:  # A refusal is an answer too. A template that is broken fails on the real chat.
+        except GramaryeError:  # This was only a probe. A broken template fails again on the real chat.
             return ""
 
 

@@ -133,13 +133,16 @@ class Admission:
     def _track(
         self, request: GenerationRequest, plan: ReplyPlan, answer: ConstraintState | None, max_tokens: int
     ) -> ReplyTracker:
-        """Sets the thought's budget. A planned answer gets a quarter of the tokens, or what its shortest form needs."""
+        """Sets the reasoning budget.
+
+        With finish_in_budget, the answer keeps a quarter of max_tokens, or as many as its shortest form needs.
+        """
         budget = request.settings.reasoning_budget
         if answer and answer.planner and plan.thought:
             room = max_tokens - max(max_tokens // 4, len(answer.planner.ending or ())) - plan.num_markup_tokens()
             budget = room if budget is None else min(room, budget)
         if answer and plan.thought and not plan.thought.is_open and budget is not None and budget <= 0:
-            plan = ReplyPlan(self._table, replace(request, reasoning=None))  # The mask keeps it from being opened.
+            plan = ReplyPlan(self._table, replace(request, reasoning=None))  # The mask then forbids a thought.
         return ReplyTracker(plan, self._line_breaks, budget)
 
     def _start(

@@ -99,7 +99,7 @@ class AlterationTracker:
         found: dict[Place, AlterationCause] = {}
         if cursor.mode is Mode.WORD and (start == len(wanted) or cursor.continues_word(wanted[start])):
             found[cursor.value] = "max_tokens"
-        # For a token that only takes another turn: to another tool, key or type.
+        # For a token that cuts no value, but would have chosen another tool, key or type.
         turn: dict[Place, AlterationCause] = {cursor.container: "max_tokens"}
         if cursor.mode is Mode.OUTSIDE:
             turn = {_WHOLE_REPLY: "max_tokens"}

@@ -25,7 +25,7 @@ from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.sampling.masks import TokenMask
 
-MAX_REWINDS = 500  # Without any step becoming final.
+MAX_REWINDS = 500  # In a row, with no step released in between.
 # In a free string before a banned key, a model can put off the key for ever. This is how often it may try.
 _MAX_FORCED_MATCHES = 32
 # Under a constraint, a harmless token can leave only banned text, so this many of the last choices stay open.
@@ -94,8 +94,8 @@ class _HeldStep:
 class Backtracker:
     """Call `begin_step` before a sampled token is appended, and `end_step` once the next mask is set.
 
-    A banned string is undone from its first token, so that the model takes another turn and does not misspell its last
-    word. Where the constraint allows no other turn there, a later token is replaced, and failing that an earlier one.
+    A banned string is undone from its first token, so that the model picks other words and does not misspell its last
+    word. Where the constraint allows no other token there, a later token is replaced, and failing that an earlier one.
     """
 
     def __init__(

@@ -93,7 +93,7 @@ class OutputQueue:
         return self._held
 
     def add(self, event: Event) -> None:
-        (self._released if isinstance(event, ExtensionFailed) else self._held).append(event)  # That is never undone.
+        (self._released if isinstance(event, ExtensionFailed) else self._held).append(event)  # A failure is not undone.
 
     def hold_back(self) -> list[Event]:
         """Hands over the events so far, for `release`. Later ones stay here until `stop_holding_back`."""

@@ -35,11 +35,11 @@ logger = logging.getLogger(__name__)
 _CATCH_UP_SECONDS = 0.3  # In each step, so that a long prompt holds up no stream.
 _MIN_CATCH_UP_TOKENS = 32
 _RECENT_TOKENS = 64  # A rejected draft differs from the reply only this near its end.
-_FIRST_PAUSE_STEPS = 32  # After a failure. Each further one doubles it.
+_FIRST_PAUSE_STEPS = 32  # After a failure. Each further failure doubles the pause.
 _MAX_DOUBLINGS = 10
 
 _NUM_OUTCOMES = 24
-_OPTIMISTIC_RATE = 0.97  # The first outcomes are made up and hopeful, so that a draft model gets its chance.
+_OPTIMISTIC_RATE = 0.97  # The prior is optimistic, so that a new draft model is tried at all.
 _MIN_WEIGHT = 0.02  # Of one step in the running mean.
 _FIRST_REPLY_STEPS = 64
 _MIN_STEPS_LEFT = 4
@@ -48,7 +48,7 @@ _TRIAL_SHARE = 0.02
 
 
 class Backlog(NamedTuple):
-    """The time to read the tokens that the draft model lacks."""
+    """The time to prefill the tokens that are not in the draft model's KV cache yet."""
 
     seconds: float
     recurring_seconds: float  # The part for a prefix that earlier requests had too, and so later ones may.
@@ -65,7 +65,7 @@ class DraftPayoff:
         self._gain_per_step = 0.0
         self._num_steps = 0
         self._steps_per_reply: float = _FIRST_REPLY_STEPS
-        self._missed_gain = 0.0  # Gains that were missed for want of a recurring prefix.
+        self._missed_gain = 0.0  # What was lost because the draft model had not prefilled a recurring prefix.
         self._for_trials = 0.0
 
     def value_of_guess(self, draft: Draft, prices: DraftPrices) -> float:
@@ -88,9 +88,10 @@ class DraftPayoff:
         self._steps_per_reply = (self._steps_per_reply + num_steps) / 2
 
     def should_catch_up(self, backlog: Backlog, gain: float, num_steps: int, tokens_left: int) -> bool:
-        """Whether to read the backlog, for a guess that gains `gain` in a reply that is `num_steps` old.
+        """Whether to prefill the backlog, for a guess that gains `gain` in a reply that is `num_steps` old.
 
-        The rest of the reply must repay its own tokens. A recurring prefix is read once its lack has cost as much.
+        The rest of the reply must save as much time as its own tokens take to prefill. A prefix that recurs across
+        requests is prefilled once the savings missed without it add up to its cost.
         """
         per_step = max(0.0, self._gain_per_step) if self._num_steps else gain
         steps_left = min(tokens_left, max(self._steps_per_reply - num_steps, num_steps / 2, _MIN_STEPS_LEFT))
@@ -114,7 +115,7 @@ class DraftLoader:
     """torch has one number of threads for the process. That stays the main model's, which is 1 beside llama.cpp."""
 
     loader: Loader
-    relative_cost: float  # Of a pass, against the main model's. It is judged by their sizes, not by the clock.
+    relative_cost: float  # Of a pass, against the main model's. It is estimated from their sizes, not timed.
     num_torch_threads: int = 1  # What its loader has asked for.
 
     def forward(self, batch: list[ForwardItem]) -> list[Logits]:
@@ -181,7 +182,7 @@ class DraftModel:
     def extend(self, drafts: Mapping[int, tuple[RequestState, Draft]], prices: DraftPrices, must_repeat: bool) -> None:
         """Grows these drafts, by job id, for as long as the model's guesses pay.
 
-        With `must_repeat`, the prices are assumed ones, and neither the clock nor the cache has any say.
+        With `must_repeat`, the costs are assumed, so that the choice depends on neither timings nor the cache.
         """
         self._must_repeat = must_repeat
         if self._steps_to_pause:
@@ -290,7 +291,7 @@ class DraftModel:
         return Backlog(self._reading_seconds(len(tokens) - num_cached), self._reading_seconds(num_recurring))
 
     def _reading_seconds(self, num_tokens: int) -> float:
-        """What so many tokens add to a pass of one."""
+        """The time that prefilling these tokens adds to a pass of one token."""
         return max(0.0, self._costs.seconds(num_tokens) - self._costs.seconds(1)) if num_tokens > 1 else 0.0
 
     def _read(self, drafts: dict[_DraftJob, Draft]) -> dict[_DraftJob, NDArray[np.float32]]:

@@ -72,7 +72,7 @@ class _RatedToken(NamedTuple):
 
 class _WeighedGuess(NamedTuple):
     alone: _Candidate  # Counts how often the draft model is right, whatever the n-gram says.
-    candidates: list[_Candidate]  # Its token and the n-gram's, each rated in the light of the other.
+    candidates: list[_Candidate]  # Its token and the n-gram's, with priors that depend on whether the two agree.
 
 
 class Drafter:

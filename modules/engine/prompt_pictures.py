@@ -70,7 +70,7 @@ class PromptPictures:
         return next((range(each.start, each.end) for each in around if each.span.is_indivisible), None)
 
     def gather(self, start: int, end: int) -> int:
-        """Takes hold of the encodings that these tokens need, and returns how many of the tokens can be computed.
+        """Collects the encodings that these tokens need, and returns how many of the tokens can be computed.
 
         The first picture that has no encoding is awaited.
         """
@@ -155,7 +155,7 @@ class PictureTokenizer:
         self._special_tokens = loader.vocabulary.special_tokens
         name = loader.chat_format.picture_placeholder.encode()
         self._placeholder = loader.tokenize(name.decode())[-1] if name else None
-        # In two parts, neither of which is the token's name.
+        # Encoded in two pieces, so that the tokenizer does not find the special token.
         self._placeholder_as_text = [*table.encode(name[:1]), *table.encode(name[1:])] if name else []
 
     def tokenize(
@@ -187,7 +187,7 @@ class PictureTokenizer:
         return PromptPictures(placed, partial(self._cache.encoding, user=user), partial(self._cache.encode, user=user))
 
     def _text_tokens(self, text: str, previous: int | None, encode: Callable[[str], list[int]]) -> list[int]:
-        """Text that spells the placeholder is read as text."""
+        """A placeholder in the user's own text is encoded as plain text, or the model would expect a picture."""
         # SentencePiece puts a space at the start of a text, but may not after a special token.
         name = "" if previous is None else self._special_tokens.get(previous, "")
         tokens = encode(name + text)

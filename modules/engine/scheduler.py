@@ -232,11 +232,12 @@ class Scheduler:
         return item
 
     def _max_repeatable_tokens(self, sequence: Sequence) -> int:
-        """Cuts a prompt so that it rounds alike whether or not it is cached."""
+        """Limits a prefill chunk, so that the logits round alike whether or not the prompt is cached."""
         exact, num_pending = self._capacity.exact_batch_tokens, sequence.num_pending
         if not sequence.must_repeat or exact is None or num_pending <= exact or sequence.is_decoding:
             return num_pending
-        if exact > 1 and sequence.num_cached < exact:  # Then its start is of use to any other such request.
+        # A fixed first chunk rounds alike in every repeatable request, so they can share it.
+        if exact > 1 and sequence.num_cached < exact:
             return exact - sequence.num_cached
         return num_pending - 1  # Once the prompt is cached, its last token alone is computed again.
 
@@ -303,7 +304,7 @@ class Scheduler:
                     running.must_repeat = False
 
     def _before_divided_picture(self, sequence: Sequence, num_kept: int) -> int:
-        """A loader that cannot rewind to where it was asked may stop anywhere before that."""
+        """Rewinds until the cut is not inside a picture. It loops, since a loader may rewind further than asked."""
         while span := sequence.indivisible_around(num_kept):
             num_kept = self._rewind(self._slots[sequence], span.start)
         return num_kept
@@ -347,7 +348,7 @@ class Scheduler:
         return True
 
     def _forgo_short_prefix(self, sequence: Sequence) -> None:
-        """Another prompt's pass has rounded it in its own way, and it costs little to read again."""
+        """Recomputes a short shared prefix for a repeatable request, since another pass rounded it differently."""
         exact = self._capacity.exact_batch_tokens
         if not (sequence.must_repeat and exact) or (exact > 1 and sequence.reuses_repeatable):
             return

@@ -21,7 +21,8 @@ from modules.engine.scheduler import Sequence
 
 class ChosenDraft(NamedTuple):
     tokens: list[int]
-    unread_rows: frozenset[int]  # The logits before its forced tokens. Row 0 comes before the draft.
+    # Logit rows that predict a forced token, and so are not read. Row 0 precedes the draft.
+    unread_rows: frozenset[int]
 
     def added_to(self, item: ForwardItem) -> ForwardItem:
         num_rows = item.num_logit_rows + len(self.tokens)

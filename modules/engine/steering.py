@@ -28,11 +28,11 @@ _MAX_RESAMPLES = 8
 
 
 class ConstraintState(NamedTuple):
-    """A constraint's matcher, and what runs beside it."""
+    """One request's matcher for a constraint, with its ending planner and its record of altered values."""
 
     matcher: AnyMatcher
     planner: EndingPlanner | None
-    alterations: AlterationTracker | None  # There is one wherever there is a planner.
+    alterations: AlterationTracker | None  # Never None if there is a planner.
 
     @property
     def matchers(self) -> list[AnyMatcher]:
@@ -75,7 +75,10 @@ class Steering:
 
     @property
     def forcing_matcher(self) -> AnyMatcher | None:
-        """What only a limit would force is sampled instead, since the model's logits there show whether it was done."""
+        """The matcher that gives the forced tokens. It ignores upper limits such as maxLength.
+
+        A token that only a limit forces is sampled, since the logits there show whether the value was cut short.
+        """
         return self._unbounded or self.matcher
 
     @property

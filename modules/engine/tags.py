@@ -173,7 +173,7 @@ class ReplyTracker:
         return list(dict.fromkeys(token_ids))
 
     def continues(self, token_id: int) -> bool:
-        """Whether the token keeps all that is held on the way to an exit."""
+        """Whether the held bytes and this token together still match an exit or its start."""
         text = self.held + self.plan.table.vocabulary.written(token_id)
         key = text.translate(None, _BLANKS)
         is_idle = len(text) - len(text.rstrip(_BLANKS)) > _MAX_HELD_BLANKS
@@ -198,7 +198,7 @@ class ReplyTracker:
         return Step(released, exit_, text[end:])
 
     def release(self) -> bytes:
-        """Gives up on what is held. The start of a tag is not text."""
+        """Returns the held bytes as text. If they include a tag token, they are dropped instead."""
         held, self.held = b"" if self.is_committed else self.held, b""
         return held
 
@@ -248,7 +248,7 @@ def _call_triggers(calls: CallGate, others: Sequence[str]) -> Iterator[str]:
         is_telling = len(squeezed(fixed)) >= _MIN_DISTINCT_CHARACTERS and fixed[0] not in "{[" and not is_taken
         if trigger := _distinct_start(fixed, others) or fixed * is_telling:
             yield trigger
-        else:  # Only the name of a tool tells it from an answer.
+        else:  # Only the tool's name tells this call from a plain answer.
             before, _, after = head.partition(NAME)
             follows = re.match(rf"\s*({TAG.pattern}|\S)", PLACEHOLDER.split(after)[0])
             yield from (before + name + (follows[0] if follows else "") for name in calls.constraint.tools)

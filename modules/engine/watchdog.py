@@ -67,7 +67,7 @@ class Watchdog:
 
 
 def _busy_check(cpu_seconds: Callable[[], float]) -> Callable[[], bool]:
-    """The result says whether the process has used the CPU since it last said so."""
+    """Returns a function that is true if the process has used the CPU since the function was last true."""
     last_seen = 0.0
 
     def is_busy() -> bool:

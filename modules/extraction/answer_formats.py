@@ -23,7 +23,7 @@ _NAME_WORD = regex.compile(r"\p{Lu}?\p{Ll}{3,}")
 
 class AnswerFormat(Protocol):
     constraint: Constraint  # What the model writes under.
-    has_own_limits: bool = False  # They only end a model that repeats itself, and are no news to the user.
+    has_own_limits: bool = False  # They only stop a model that repeats itself, so they give no warning.
 
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
         """An example's answer."""

@@ -118,7 +118,7 @@ class ExtractionJob:
         return self.num_left(limit) + self._num_to_retry
 
     def num_to_hold_out(self, limit: int | None = None) -> int:
-        """Counts the examples that `estimate` would ask. A saved estimate gives way only to a much larger one."""
+        """Counts the examples that `estimate` would ask. Only a much larger sample replaces a saved estimate."""
         count = num_to_hold_out(self._recipe.examples, self.template, self.num_to_ask(limit))
         return 0 if self.saved_estimate and count < 2 * self.saved_estimate.num_examples else count
 
@@ -176,7 +176,7 @@ class ExtractionJob:
     ) -> None:
         """Generates records until `limit` rows are done, counting those of earlier runs.
 
-        Rows that failed in those runs come last, so that a job that is often stopped still gets on.
+        Rows that failed in those runs come last, so that a job that is often stopped makes progress.
         """
         runner = await self._runner(self._recipe, generator, engine)
         runner.warnings |= self.warnings

@@ -157,7 +157,7 @@ def _is_guess(guess: Answer, other: Answer) -> bool:
 
 
 def _is_cut_from(piece: Answer, whole: Answer) -> bool:
-    """Whether a value is what the border of its part left of another."""
+    """Whether a value is another one, cut off at the border of its part."""
     if not (piece.span and whole.span and piece.part.column == whole.part.column):
         return False
     return whole.span[0] <= piece.span[0] and piece.span[1] <= whole.span[1] and not _is_seen_by(whole, piece.part)

@@ -1,4 +1,4 @@
-"""Reads a JSON reply token by token, and gives each of the model's choices to the value that it decided.
+"""Reads a JSON reply token by token, and attributes each token's probability to the value that it decided.
 
 A choice's probability is its share among the tokens that the constraint allowed.
 """

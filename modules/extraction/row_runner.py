@@ -124,7 +124,7 @@ class RowRunner:
 
     async def _record(self, row: Row) -> Record:
         record = await self._ask_record(row)
-        if _NO_CONFIDENCE in self.warnings:  # Every value would pass as certain.
+        if _NO_CONFIDENCE in self.warnings:  # Without log-probabilities, every value would seem certain.
             record.pop("fields", None)
         return record
 

@@ -60,7 +60,7 @@ class Mistake(NamedTuple):
 
 
 class Score:
-    """Grows with each `add`, in memory that does not."""
+    """Accumulates the rows that are given to `add`, in bounded memory."""
 
     def __init__(self, template: PromptTemplate, schema: RecordSchema | None) -> None:
         self._template, self._schema = template, schema

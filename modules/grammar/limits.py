@@ -48,7 +48,7 @@ def cache_cost(constraint: CompiledConstraint) -> int:
 
 
 def matching_terminals(terminals: Sequence[str], definitions: str = "") -> list[str]:
-    """Those of these JSON string terminals that match anything. llguidance would lead a text up to an empty one."""
+    """Those of these JSON string terminals that match anything. An empty one is a dead end in llguidance."""
     if not terminals:
         return []
     start = "start: " + " | ".join(f'"{index}:" (T{index} | "none")' for index in range(len(terminals)))

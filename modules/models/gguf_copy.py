@@ -30,7 +30,7 @@ def asks_for_copy(plan: LoadPlan, values: Values) -> bool:
 
 
 async def plan_copy(planner: Planner, original: LoadPlan, values: Values) -> tuple[LoadPlan, ModelReport]:
-    """Any setting that the copy could not honour wins over it. If there can be no copy, the original runs too."""
+    """Plans the copy. It plans the original instead if a setting needs transformers, or if no copy can be made."""
     warnings = []
     if not any(map(values.get, _FOR_TRANSFORMERS)) and values.get("dtype", "auto") == "auto":
         try:

@@ -18,7 +18,7 @@ class Starter:
     format: str
     download_gib: float
     memory_gib: int  # Roughly, with a context of 8,192 tokens.
-    min_cores: int  # A guess at how many write at a reader's pace without a GPU.
+    min_cores: int  # About how many it takes to generate at reading speed without a GPU.
     remark: str
 
 

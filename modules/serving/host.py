@@ -357,7 +357,7 @@ async def _plan_with_eviction(
         if isinstance(other.supervisor, Supervisor) and other.memory and (other.is_on_demand or model.is_on_demand)
     }
     for supervisor in supervisors.values():
-        await supervisor.wait_until_started()  # Or the memory that it is about to take would count as free.
+        await supervisor.wait_until_started()  # Otherwise the memory that it is about to take counts as free.
     while True:
         result = await plan()  # A model that cannot load evicts nothing.
         candidates = [other for other in _evictable(model, list(supervisors)) if not supervisors[other].is_idle]

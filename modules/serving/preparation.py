@@ -76,7 +76,7 @@ class RequestPreparer:
         context = settings.context_within(info.context_length)
         schema = await self._describe_schema(info, chat, settings, constraint)
         rendered = await render(schema)
-        if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):  # Old turns give way to it.
+        if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):  # Old turns can make room.
             return rendered
         if await leaves_room(engine, rendered.text, chat.pictures, schema.text, context, settings):
             return rendered
@@ -92,7 +92,7 @@ class RequestPreparer:
 
     async def without_surplus_turns(self, engine: Engine, chat: Chat, settings: ReplySettings) -> Chat:
         """Drops old turns that could not fit even without a schema's description or the tools."""
-        if not chat.may_drop_turns or isinstance(engine, OutsideEngine):  # That may only be able to estimate tokens.
+        if not chat.may_drop_turns or isinstance(engine, OutsideEngine):  # Its token counts may be estimates.
             return chat
         info = await engine.describe()
         context = settings.context_within(info.context_length)

@@ -39,7 +39,7 @@ class ReplySummarizer:
         return replace(report, thinks=outcome.thinks, tool_calls="native" if outcome.has_native_calls else "generic")
 
     async def summarize(self, chat_format: ChatFormat) -> FormatSummary | str:
-        """Returns a message if the template fails. Learning alone would take that for a template without features."""
+        """Returns a message if the template fails. `summarize_format` would only report that it has no features."""
         outcome: FormatSummary | str
         context = ""
         try:

@@ -18,7 +18,7 @@ from modules.models.planner import Planner
 from modules.serving.hosted_model import HostedModel
 from modules.serving.request_context import may_load_models, model_name
 
-# A change deep inside a store, such as the end of a download, shows in no stamp. It is seen after this long.
+# A change deep inside a store, such as the end of a download, changes no file stamp, so entries expire.
 _KEPT_SECONDS = 2
 _MAX_NAMES = 256
 _MAX_NAME_CHARACTERS = 256
@@ -74,7 +74,7 @@ class ModelRouter:
         return [model for model in self._models() if found and model.name == found.name]
 
     def _reachable(self) -> list[HostedModel]:
-        """To wake a model that was loaded on demand is to load it on demand again."""
+        """Leaves out resting models for a caller who may not load one, since waking them is a load."""
         defaults = default_candidates(self._models(), "generation")
         return [model for model in self._models() if may_load_models() or model in defaults or not model.is_resting]
 

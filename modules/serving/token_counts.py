@@ -38,7 +38,7 @@ async def leaves_room(
 
     def fits(num_prompt_tokens: int, num_added_tokens: int) -> bool:
         needed = settings.max_tokens or context
-        if settings.max_tokens is None or settings.shrink_to_fit:  # It takes what is left, and keeps two thirds of it.
+        if settings.max_tokens is None or settings.shrink_to_fit:  # The added text may take a third of the room.
             needed = min(needed, max(2 * num_added_tokens, min(settings.min_room, context // 2)))
         return num_prompt_tokens + needed <= context
 

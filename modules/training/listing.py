@@ -20,7 +20,7 @@ from modules.training.memory import MemoryForecast
 from modules.training.run import TrainingProgress
 from modules.training.work_folder import WorkFolder
 
-# One that is "asking" waits for leave to unload the models. A "failed" one has left nothing on the disk.
+# One that is "asking" waits for permission to unload the models. A "failed" one has left nothing on the disk.
 TrainingState = Literal["running", "asking", "stopped", "failed", "finished"]
 
 MAX_NAME_CHARACTERS = 60

@@ -22,7 +22,7 @@ class Pass(NamedTuple):
 
 
 def hold_out_groups(groups: Sequence[Sequence[TokenSequence]]) -> tuple[list[int], list[TokenSequence]]:
-    """Returns the groups to hold out, and the others' sequences. A group that has a copy would tell nothing."""
+    """Returns the groups to hold out, and the others' sequences. A duplicated group is never held out."""
     keys = [hash(b"".join(sequence.token_ids.tobytes() for sequence in group)) for group in groups]
     counts = Counter(keys)
     single = [index for index, key in enumerate(keys) if counts[key] == 1]

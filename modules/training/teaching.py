@@ -26,7 +26,7 @@ from modules.training.settings import TrainingSettings
 MIN_EXAMPLES = 2 * MIN_HELD_OUT
 _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 50
-# Of few examples none can be spared, so the held-out ones join the training after this share of it.
+# With few examples all are needed, so the held-out ones join after this share of the training.
 _SHARE_BEFORE_SNAPSHOT = 0.7
 _PLENTY = 1000
 _ANY_CONTEXT = 2048  # A taught prompt has no examples to fit.
@@ -66,7 +66,7 @@ class Teaching:
         if len(self._examples) >= _PLENTY:
             return self._varied(self._others, self._others, count, generator), None
         first = self._varied(self._others, self._others, round(_SHARE_BEFORE_SNAPSHOT * count), generator)
-        # They come late, so they come more often.
+        # The held-out examples join late, so they count twice in the pool.
         pool = [*self._examples, *self.held_out]
         return first + self._varied(pool, self._examples, max(1, count - len(first)), generator), len(first)
 

@@ -67,7 +67,7 @@ class _ArgumentWriter(ProgramWriter):
     def __init__(self, schema: PlainSchema, layout: ArgumentLayout, start: str) -> None:
         super().__init__(schema, spacing="usual", start=start, is_scanned=True)
         self._layout, self._notation = layout, layout.notation
-        # A model that was trained on one spacing is held to it only by habit.
+        # The space is optional, since a model may have been trained on either spacing.
         self._comma, self._colon = (f"{json.dumps(mark.strip())} / /?" for mark in layout.notation[2:])
 
     def _root(self) -> str:

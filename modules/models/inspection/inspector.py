@@ -159,7 +159,7 @@ def _estimate_memory(builder: ReportBuilder, registry: Registry, settings: LoadS
     advice = _memory_advice(set(options), footprint)
     total_bytes = sum(gpu.total_bytes for gpu in gpus) + (0 if spec.needs_cuda else _all_host_bytes())
     offloads_to_disk = options.get("cpu_memory") or (gpus and "cpu_memory" in options)
-    may_run_as_gguf = is_generator and options.get(GGUF_COPY.name)  # Without a copy, it is inspected again.
+    may_run_as_gguf = is_generator and options.get(GGUF_COPY.name)  # Checked again if no copy is made.
     can_stay_on_disk = builder.report.format == "gguf" or may_run_as_gguf or offloads_to_disk
     if 0 < total_bytes < weights and not can_stay_on_disk:
         message = f"The weights need {size_text(weights)}, but there is only {size_text(total_bytes)} of memory in all."

@@ -88,7 +88,7 @@ def allowed_alternatives(
 ) -> list[list[bool]]:
     """For each token of a valid text, which of its alternatives the constraint would have allowed in its place.
 
-    If the text has the `usual` keys, other keys are no alternatives: the server would hardly have allowed them either.
+    If the text has the `usual` keys, other keys are left out: the server would hardly have allowed them either.
     """
     text = check.begun_with + b"".join(pieces).decode(errors="ignore")
     matcher, rest, found = _start(usual if usual and _start(usual).feed(text) else check.compiled), b"", []

@@ -277,7 +277,7 @@ class Dialect:
         return settings.reasoning_budget if settings.reasoning_budget < (settings.max_tokens or np.inf) else None
 
     def _stops(self, request: OutsideRequest) -> list[str]:
-        """Under a constraint, a stop string counts only where the text is complete. The reply's reader sees to that."""
+        """Under a constraint, a stop string counts only where the text is complete. OutsideReply checks that."""
         return [] if request.source else list(filter(None, request.settings.stop))[: self.max_stops]
 
     def _with_constraint(self, body: Json, constraint: PortableConstraint) -> Json:

@@ -314,10 +314,10 @@ class OutsideEngine:
 
 
 def _relaxed(request: OutsideRequest, error: GramaryeError) -> OutsideRequest | None:
-    """The request without a wish that the server has refused and that the caller can do without, if there is one."""
+    """The request without an optional setting that the server has refused, or None if it has no such setting."""
     settings = request.settings
     if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED and settings.shrink_to_fit and settings.max_tokens:
-        return replace(request, settings=replace(settings, max_tokens=None))  # What is left is less.
+        return replace(request, settings=replace(settings, max_tokens=None))  # Use the context that is left.
     is_for_confidence = settings.scoring and settings.scoring.skips_forced
     if is_for_confidence and error.code.status == HTTPStatus.BAD_REQUEST and "logprob" in error.message.lower():
         return replace(request, settings=replace(settings, scoring=None))
