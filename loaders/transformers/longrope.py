@@ -38,7 +38,7 @@ def longrope_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module, kind in kinds if "longrope" in (kind.values() if isinstance(kind, dict) else [kind])]
 
 
-class _Piece(NamedTuple):
+class _RopeRange(NamedTuple):
     """A range of a slot's tokens that is run with one set of factors."""
 
     slot: int
@@ -93,25 +93,25 @@ class LongRopeRunner:
         for is_long in (False, True):
             self._runner.save_state(_cache_of(slot, is_long))
 
-    def _plan(self, item: ForwardItem) -> list[_Piece]:
+    def _plan(self, item: ForwardItem) -> list[_RopeRange]:
         start, boundary = len(self._tokens[item.slot]), self._boundary
         end = start + len(item.tokens)
         first_row = end - item.num_logit_rows
         if not item.num_logit_rows:
-            return [_Piece(item.slot, end + item.num_tokens_to_come > boundary, start, end)]
+            return [_RopeRange(item.slot, end + item.num_tokens_to_come > boundary, start, end)]
         if first_row < boundary < end:
-            short = _Piece(item.slot, False, start, boundary, boundary - first_row)
-            return [short, _Piece(item.slot, True, boundary, end, end - boundary)]
-        return [_Piece(item.slot, end > boundary, start, end, item.num_logit_rows)]
+            short = _RopeRange(item.slot, False, start, boundary, boundary - first_row)
+            return [short, _RopeRange(item.slot, True, boundary, end, end - boundary)]
+        return [_RopeRange(item.slot, end > boundary, start, end, item.num_logit_rows)]
 
-    def _catch_up(self, piece: _Piece) -> None:
+    def _catch_up(self, piece: _RopeRange) -> None:
         for start in range(self._num_cached(piece.slot, piece.is_long), piece.start, self._chunk_tokens):
-            self._run([_Piece(piece.slot, piece.is_long, start, min(start + self._chunk_tokens, piece.start))])
+            self._run([_RopeRange(piece.slot, piece.is_long, start, min(start + self._chunk_tokens, piece.start))])
 
     def _num_cached(self, slot: int, is_long: bool) -> int:
         return self._runner.rewind(_cache_of(slot, is_long), len(self._tokens[slot]))
 
-    def _run(self, pieces: Sequence[_Piece]) -> list[Tensor]:
+    def _run(self, pieces: Sequence[_RopeRange]) -> list[Tensor]:
         if len(pieces) > 1 and not isinstance(self._runner, PackedRunner):
             return [self._run([piece])[0] for piece in pieces]
         items = [

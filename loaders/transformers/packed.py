@@ -47,7 +47,7 @@ class _KvCache:
         return buffer.narrow(2, 0, end)
 
 
-class _Span(NamedTuple):
+class _RowSpan(NamedTuple):
     """Tokens of one sequence that lie side by side in the row."""
 
     cache: _KvCache
@@ -60,7 +60,7 @@ class _Packing:
     """One pass: whose tokens lie where in the row."""
 
     implementation: str  # The model's own attention, such as sdpa, which does the arithmetic.
-    spans: Sequence[_Span]
+    spans: Sequence[_RowSpan]
     stored: list[tuple[Tensor, list[Tensor]]] = field(default_factory=list)
 
     def append_to_caches(self, states: Tensor) -> list[Tensor]:
@@ -98,7 +98,7 @@ class PackedRunner:
         spans = []
         for index, part in parts:
             cache = self._caches[batch[index].slot]
-            spans.append(_Span(cache, cache.num_tokens + part.start, len(part)))
+            spans.append(_RowSpan(cache, cache.num_tokens + part.start, len(part)))
             tokens += batch[index].tokens[part.start : part.stop]
             first = cache.num_tokens + batch[index].position_shift
             positions += range(first + part.start, first + part.stop)
@@ -194,12 +194,12 @@ class _MaskFactory:
         """Some models slice their mask when they drop the queries whose logits are not wanted."""
         return self
 
-    def first_visible(self, span: _Span) -> int:
+    def first_visible(self, span: _RowSpan) -> int:
         """A sliding window hides all keys before this position from the whole span."""
         window = self._arguments.get("local_size")
         return max(0, span.start - window + 1) if window else 0
 
-    def mask(self, implementation: str, span: _Span, device: torch.device) -> Tensor | None:
+    def mask(self, implementation: str, span: _RowSpan, device: torch.device) -> Tensor | None:
         if (key := (span.start, span.length, device)) not in self._masks:
             first, end = self.first_visible(span), span.start + span.length
             sizes = {"q_offset": span.start, "q_length": span.length, "kv_offset": first, "kv_length": end - first}

@@ -29,7 +29,7 @@ _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 @dataclass
-class _Slot:
+class _CacheSlot:
     cache: Any = None
     num_tokens: int = 0
 
@@ -41,11 +41,11 @@ class SequentialRunner:
         self._model, self._device = model, device
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_argument = self._find_cache_argument()
-        self._slots = [_Slot() for _ in range(num_slots)]
+        self._slots = [_CacheSlot() for _ in range(num_slots)]
         self._saved: SavedStates[_CacheSnapshot] = SavedStates()
 
         # The cache that the model makes for itself tells what its layers keep.
-        trial = _Slot()
+        trial = _CacheSlot()
         tokens = trial_tokens(model)[:-2]
         logits = self._run_model(trial, tokens, len(tokens))
         self.logits_width: int = logits.shape[-1]
@@ -89,7 +89,7 @@ class SequentialRunner:
             snapshot = _CacheSnapshot(state.cache)
             self._saved.add(slot, state.num_tokens, snapshot, snapshot.num_bytes)
 
-    def _append(self, slot: _Slot, item: ForwardItem) -> Tensor:
+    def _append(self, slot: _CacheSlot, item: ForwardItem) -> Tensor:
         if slot.cache is None and self.caches_kv_only:
             slot.cache = DynamicCache()  # With no config it keeps all of a sliding window, so any crop is exact.
         whole = ItemSlice(item, slot.num_tokens, range(len(item.tokens)))
@@ -100,7 +100,7 @@ class SequentialRunner:
         return logits[len(logits) - item.num_logit_rows :].float()
 
     @torch.inference_mode()
-    def _run_piece(self, slot: _Slot, piece: ItemSlice, num_logit_rows: int) -> Tensor:
+    def _run_piece(self, slot: _CacheSlot, piece: ItemSlice, num_logit_rows: int) -> Tensor:
         item, inputs = piece.item, {}
         if item.pictures:
             inputs = picture_arguments(self._model, [piece], self._device)
@@ -110,7 +110,7 @@ class SequentialRunner:
         return self._run_model(slot, item.tokens[piece.tokens.start : piece.tokens.stop], num_logit_rows, **inputs)
 
     @torch.inference_mode()
-    def _run_model(self, slot: _Slot, tokens: Sequence[int], num_logit_rows: int, **inputs: Any) -> Tensor:
+    def _run_model(self, slot: _CacheSlot, tokens: Sequence[int], num_logit_rows: int, **inputs: Any) -> Tensor:
         arguments = {self._cache_argument: slot.cache, "use_cache": True, **inputs}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = num_logit_rows
@@ -127,7 +127,7 @@ class SequentialRunner:
         """Refuses a prefix language model, whose output chunked prefill and the prefix cache would change."""
         if getattr(self._model, "is_loaded_in_8bit", False):
             return  # 8-bit rounding depends on the outliers of all the tokens in a pass.
-        other = self._run_model(_Slot(), [*tokens[:-2], *tokens[:2]], len(tokens))
+        other = self._run_model(_CacheSlot(), [*tokens[:-2], *tokens[:2]], len(tokens))
         is_comparable = len(logits) == len(tokens) and logits.isfinite().all() and other.isfinite().all()
         # The widest tolerance, since other quantizations may also scale a pass's tokens together.
         if is_comparable and not are_same_logits(other[:-2], logits[:-2], torch.bfloat16):
@@ -135,13 +135,13 @@ class SequentialRunner:
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Only causal language models can be served.")
 
     @torch.inference_mode()
-    def _continues_in_chunks(self, started: _Slot) -> bool:
+    def _continues_in_chunks(self, started: _CacheSlot) -> bool:
         """Whether chunked prefill is exact. Some recurrent layers forget their state when given several tokens.
 
         `started` holds all the trial tokens but the last two.
         """
         tokens, shifted = trial_tokens(self._model), copy.deepcopy(started)
-        expected = self._run_model(_Slot(), tokens, 2)[-2:]
+        expected = self._run_model(_CacheSlot(), tokens, 2)[-2:]
         if not are_same_logits(self._run_model(started, tokens[-2:], 2), expected, self._model.dtype):
             return False
         # In half precision a lost state can stay within the tolerance, so also check that changing it has an effect.

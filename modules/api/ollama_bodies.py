@@ -64,11 +64,11 @@ class OllamaMessage(WireModel):
 _MESSAGES = TypeAdapter(Annotated[list[OllamaMessage], Field(max_length=MAX_MESSAGES)])
 
 
-def read_messages(given: object) -> list[OllamaMessage]:
+def _read_messages(given: object) -> list[OllamaMessage]:
     return _MESSAGES.validate_python(given)
 
 
-def chat_messages(messages: Sequence[OllamaMessage], picture_field: str) -> list[dict[str, object]]:
+def _chat_messages(messages: Sequence[OllamaMessage], picture_field: str) -> list[dict[str, object]]:
     """Ollama's clients send no ids, which many templates need, so calls get one and results are paired with them."""
     transcript = Transcript()
     names: dict[object, str] = {}  # By the call's id.
@@ -98,7 +98,7 @@ def as_context(messages: Sequence[OllamaMessage]) -> list[int]:
     return list(_MESSAGES.dump_json(list(messages), include={"__all__": {"role", "content"}}))
 
 
-def from_context(context: Sequence[int]) -> list[OllamaMessage]:
+def _from_context(context: Sequence[int]) -> list[OllamaMessage]:
     try:
         return _MESSAGES.validate_json(bytes(context) or b"[]")
     except ValueError as error:
@@ -106,7 +106,7 @@ def from_context(context: Sequence[int]) -> list[OllamaMessage]:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "context") from error
 
 
-def chat_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+def _chat_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     """Ollama never checks a tool's schema, so its clients write some that are not JSON Schema."""
     function = tool.get("function")
     if isinstance(function, dict) and isinstance(function.get("parameters"), dict):
@@ -236,7 +236,7 @@ class OllamaBody(TranslatedBody):
         if self.template:
             raise unsupported("A Go template", _GO_TEMPLATE, "template")
         try:
-            examples = read_messages(modelfile.messages)
+            examples = _read_messages(modelfile.messages)
         except ValidationError as error:
             raise _faulty_modelfile(error) from error
         if messages[0].role == "system":
@@ -245,7 +245,7 @@ class OllamaBody(TranslatedBody):
             system = self.system or modelfile.system
             messages = [*[OllamaMessage(role="system", content=system)] * bool(system), *examples, *messages]
         fields = {
-            "messages": chat_messages(messages, field),
+            "messages": _chat_messages(messages, field),
             "enable_thinking": None if self.think is None else self.asks_for_thought,
             "reasoning_effort": self.think if isinstance(self.think, str) else None,
             "truncate": self.truncate,
@@ -296,7 +296,7 @@ class OllamaChatBody(OllamaBody):
         is_begun = last.role == "assistant" and not last.tool_calls
         messages = earlier if is_begun and earlier and not last.content else self.messages  # An app's placeholder.
         continues = is_begun and bool(last.content)
-        tools = list(map(chat_tool, self.tools))
+        tools = list(map(_chat_tool, self.tools))
         return self._chat(modelfile, messages, "messages", tools=tools, continue_=continues or None)
 
 
@@ -325,7 +325,7 @@ class OllamaGenerateBody(OllamaBody):
 
     def turns(self) -> list[OllamaMessage]:
         """As in Ollama, the context keeps a system message, so that it need be sent only once."""
-        earlier = from_context(self.context)
+        earlier = _from_context(self.context)
         if self.system:
             earlier = [OllamaMessage(role="system", content=self.system), *(m for m in earlier if m.role != "system")]
         return [*earlier, OllamaMessage(role="user", content=self.prompt, images=self.images)]

@@ -38,7 +38,7 @@ class ShowBody(WireModel):
 
 
 @dataclass(frozen=True)
-class _ListedModel:
+class _OllamaEntry:
     name: str
     report: ModelReport | None  # None until its headers are read, and for an outside engine.
     status: ModelStatus | None = None  # Set if it is loaded.
@@ -99,13 +99,13 @@ class OllamaModels:
             with suppress(TimeoutError):  # The reading goes on, for the next time.
                 await asyncio.wait_for(self._services.inventory.read(), _MAX_LISTING_SECONDS)
         reports = self._services.inventory.reports
-        models = [*_loaded_models(loaded), *(_ListedModel(name, reports.get(name)) for name in on_disk)]
+        models = [*_loaded_models(loaded), *(_OllamaEntry(name, reports.get(name)) for name in on_disk)]
         return JSONResponse({"models": await asyncio.to_thread(lambda: list(map(self._entry, models)))})
 
     async def running(self) -> Response:
         with without_loading():
             loaded, _ = await self._host.offered()
-        models = [_ListedModel(model_name(s.name), s.report, s) for s in loaded if s.name and s.state == "ready"]
+        models = [_OllamaEntry(model_name(s.name), s.report, s) for s in loaded if s.name and s.state == "ready"]
         return JSONResponse({"models": await asyncio.to_thread(lambda: list(map(self._running_entry, models)))})
 
     async def show(self, body: ShowBody, _: Request) -> Response:
@@ -131,7 +131,7 @@ class OllamaModels:
             }
         )
 
-    async def _find(self, asked: str) -> _ListedModel:
+    async def _find(self, asked: str) -> _OllamaEntry:
         """The model that a request with this name would get."""
         loaded, on_disk = await self._host.offered()
         models = {model.name: model for model in _loaded_models(loaded)}
@@ -140,9 +140,9 @@ class OllamaModels:
                 matches = [model_name((await self._host.find(asked))[0])]
             models = {model.name: model for model in _loaded_models(self._host.statuses())}
         name = matches[0]
-        return models.get(name) or _ListedModel(name, await self._services.inventory.report(name, {}))
+        return models.get(name) or _OllamaEntry(name, await self._services.inventory.report(name, {}))
 
-    async def _capabilities(self, model: _ListedModel, chat_format: ChatFormat) -> list[str]:
+    async def _capabilities(self, model: _OllamaEntry, chat_format: ChatFormat) -> list[str]:
         """Every language model can call tools here, if need be through generic instructions."""
         if (source := model.status or model.report) and source.purpose == "embedding":
             return ["embedding"]
@@ -150,7 +150,7 @@ class OllamaModels:
         thinks = await self._services.generator.preparer.can_think(chat_format)
         return ["completion", "tools", *["vision"] * sees, *["thinking"] * thinks]
 
-    def _entry(self, model: _ListedModel) -> Json:
+    def _entry(self, model: _OllamaEntry) -> Json:
         num_bytes, modified = self._size_and_time(model)
         return {
             "name": model.name,
@@ -161,14 +161,14 @@ class OllamaModels:
             "details": model.details(),
         }
 
-    def _running_entry(self, model: _ListedModel) -> Json:
+    def _running_entry(self, model: _OllamaEntry) -> Json:
         entry, memory = self._entry(model), model.report and model.report.memory
         size = memory.needed_bytes if memory else entry["size"]
         is_on_cpu = not model.info or model.info.device == "cpu"
         sizes = {"size": size, "size_vram": 0 if is_on_cpu else size, "context_length": model.context_length}
         return entry | sizes | {"expires_at": _NEVER}
 
-    def _size_and_time(self, model: _ListedModel) -> tuple[int, float]:
+    def _size_and_time(self, model: _OllamaEntry) -> tuple[int, float]:
         try:
             if path := model.report.path if model.report else self._host.planner.local_path(model.name, {}):
                 files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path]
@@ -178,9 +178,9 @@ class OllamaModels:
         return 0, self._started_at
 
 
-def _loaded_models(statuses: Sequence[ModelStatus]) -> list[_ListedModel]:
+def _loaded_models(statuses: Sequence[ModelStatus]) -> list[_OllamaEntry]:
     """One for each model and each of its aliases."""
-    return [_ListedModel(name, s.report, s) for s in statuses if s.name for name in (model_name(s.name), *s.aliases)]
+    return [_OllamaEntry(name, s.report, s) for s in statuses if s.name for name in (model_name(s.name), *s.aliases)]
 
 
 def _with_modelfile(asked: str, found: str, files: Sequence[Path]) -> tuple[str, Modelfile]:
@@ -201,7 +201,7 @@ def _modelfile_of(name: str, files: Sequence[Path]) -> Modelfile | None:
     return model.modelfile() if model and model.path.resolve() in map(Path.resolve, files) else None
 
 
-def _model_info(model: _ListedModel) -> Json:
+def _model_info(model: _OllamaEntry) -> Json:
     footprint = model.report and model.report.footprint
     facts = {
         "general.architecture": model.architecture,

@@ -57,7 +57,7 @@ class _DraftContext(NamedTuple):
     num_sampled: int = 0  # In this field.
 
 
-class _Candidate(NamedTuple):
+class _DraftCandidate(NamedTuple):
     """A possible draft token, with the categories under which its acceptance rate is counted."""
 
     token_id: int
@@ -71,8 +71,8 @@ class _RatedToken(NamedTuple):
 
 
 class _WeighedGuess(NamedTuple):
-    alone: _Candidate  # Counts how often the draft model is right, whatever the n-gram says.
-    candidates: list[_Candidate]  # Its token and the n-gram's, with priors that depend on whether the two agree.
+    alone: _DraftCandidate  # Counts how often the draft model is right, whatever the n-gram says.
+    candidates: list[_DraftCandidate]  # Its token and the n-gram's, with priors that depend on whether the two agree.
 
 
 class Drafter:
@@ -86,7 +86,7 @@ class Drafter:
         self.context = _DraftContext()
         self.guesses: dict[tuple[int, ...], _WeighedGuess] = {}  # By the tokens between the output and the guess.
         self._last_closing_token: int | None = None  # The guess for a field that has not been seen before.
-        self._candidates: list[_Candidate] | None = None  # Cached for `context`.
+        self._candidates: list[_DraftCandidate] | None = None  # Cached for `context`.
 
     @property
     def changing_parts(self) -> list[object]:
@@ -113,7 +113,7 @@ class Drafter:
     def finish(self) -> None:
         self.history.remember(self._output.tokens)
 
-    def current_candidates(self) -> list[_Candidate]:
+    def current_candidates(self) -> list[_DraftCandidate]:
         if self._candidates is None:
             self._candidates = self.find_candidates(self.context)
         return self._candidates
@@ -125,7 +125,7 @@ class Drafter:
             return _DraftContext(pieces, tuple(forced[-_FIELD_TOKENS:]))
         return _DraftContext(pieces, context.field, context.num_sampled + (sampled is not None))
 
-    def find_candidates(self, context: _DraftContext) -> list[_Candidate]:
+    def find_candidates(self, context: _DraftContext) -> list[_DraftCandidate]:
         candidates = []
         # A field's text is looked for at the start of a word, since the prompt has no key before it.
         words = (
@@ -143,7 +143,7 @@ class Drafter:
                 prior = (
                     _PRIOR_WITHIN_A_WORD if token_class == "subword" and is_whole else _PRIOR_BY_MATCH_LENGTH[length]
                 )
-                candidates.append(_Candidate(match.token_id, [broad, narrow, (narrow, match.token_id)], prior))
+                candidates.append(_DraftCandidate(match.token_id, [broad, narrow, (narrow, match.token_id)], prior))
         closing_token = self.history.closing_tokens.get(context.field, self._last_closing_token)
         if context.num_sampled and closing_token is not None:
             # The prompt's next token hints at whether the text being copied has ended.
@@ -154,7 +154,7 @@ class Drafter:
                 narrow_category,
                 (narrow_category, copied and copied.token_id),
             ]
-            candidates.append(_Candidate(closing_token, categories, _PRIOR_OF_CLOSING_TOKEN))
+            candidates.append(_DraftCandidate(closing_token, categories, _PRIOR_OF_CLOSING_TOKEN))
         return candidates
 
     def _token_class(self, token_id: int) -> str:
@@ -202,7 +202,7 @@ class Draft:
     def weigh(self, guess: Guess) -> float:
         """Weighs a draft model's guess at the next token against the n-gram's. Returns the better one's rate."""
         level = bisect_right(_CONFIDENCE_LEVELS, guess.confidence)
-        alone = _Candidate(guess.token_id, [("model", level)], _PRIOR_OF_CONFIDENT_GUESS * guess.confidence)
+        alone = _DraftCandidate(guess.token_id, [("model", level)], _PRIOR_OF_CONFIDENT_GUESS * guess.confidence)
         own, other = self._rate(alone), self.ngram_rate
         if self._ngram is None or self._ngram.token_id == guess.token_id:
             priors = {"agreed": (guess.token_id, 1 - (1 - own) * (1 - other))}
@@ -210,7 +210,9 @@ class Draft:
             total = max(1 - own * other, 1e-9)
             priors = {"model": (guess.token_id, own * (1 - other) / total)}
             priors["n-gram"] = (self._ngram.token_id, other * (1 - own) / total)
-        weighed = [_Candidate(i, [(source, level, self.ngram_level)], prior) for source, (i, prior) in priors.items()]
+        weighed = [
+            _DraftCandidate(i, [(source, level, self.ngram_level)], prior) for source, (i, prior) in priors.items()
+        ]
         self._drafter.guesses[tuple(self.tokens)] = _WeighedGuess(alone, weighed)
         return max(map(self._rate, weighed))
 
@@ -242,10 +244,10 @@ class Draft:
             self.extend()
         return self.steps
 
-    def _rate(self, candidate: _Candidate) -> float:
+    def _rate(self, candidate: _DraftCandidate) -> float:
         return self.history.acceptance_rate(candidate.categories, candidate.prior)
 
-    def _best(self, candidates: Iterable[_Candidate], min_rate: float) -> _RatedToken | None:
+    def _best(self, candidates: Iterable[_DraftCandidate], min_rate: float) -> _RatedToken | None:
         rated = sorted((_RatedToken(self._rate(each), each.token_id) for each in candidates), reverse=True)
         likely = (each for each in rated if each.rate >= min(min_rate, self._min_acceptance))
         try:

@@ -9,7 +9,7 @@ from modules.contracts.pictures import Picture
 from modules.engine.request_state import RequestState
 
 
-class _Encoding(NamedTuple):
+class _EncodingJob(NamedTuple):
     user: str
     picture: Picture
     steps: Generator[None, None, PictureData]
@@ -17,7 +17,7 @@ class _Encoding(NamedTuple):
 
 class PictureEncoder:
     def __init__(self) -> None:
-        self._current: _Encoding | None = None
+        self._current: _EncodingJob | None = None
         self._last_turns: dict[str, float] = {}  # By user.
         self._rests_until = 0.0
 
@@ -36,7 +36,7 @@ class PictureEncoder:
             user, pictures = min(awaited, key=lambda entry: self._last_turns.get(entry[0], 0))
             if picture := pictures.awaited:
                 self._current, self._last_turns[user] = (
-                    _Encoding(user, picture, pictures.encode(picture)),
+                    _EncodingJob(user, picture, pictures.encode(picture)),
                     time.monotonic(),
                 )
         return self._waiting(requests)

@@ -68,7 +68,7 @@ class _Question(NamedTuple):
     prompts: PromptBuilder  # It has the settings, and reads the answer.
 
 
-class _Reply(NamedTuple):
+class _RowResult(NamedTuple):
     record: Record
     should_retry: bool = False  # The same question might give another result.
     needs_room: bool = False  # The context cut it off.
@@ -161,7 +161,7 @@ class RowRunner:
         question = _Question(row, prompts.picture_chat(row.values, picture), prompts.constraint, prompts)
         return (await self._ask(question, (await self._fitter.reply_rooms())[0])).record
 
-    async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _Reply:
+    async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _RowResult:
         schema, sources = self._prompts.schema, self._prompts.template.sources(row.values)
         for is_last in _ATTEMPT_RUNS_ALONE:  # Counting tokens fails too when another row crashes the worker.
             try:
@@ -170,7 +170,7 @@ class RowRunner:
             except GramaryeError as error:
                 if is_last or not _is_server_error(error):
                     await self._require_working_model()
-                    return _Reply(_failed(row, error.code, error.message))
+                    return _RowResult(_failed(row, error.code, error.message))
         if schema and parts:
             async with self._rows_in_parts:
                 return await self._ask_parts(row, parts, schema, reply_tokens)
@@ -178,15 +178,15 @@ class RowRunner:
         if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
             failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
         if self._prompts.quoted and not failure:  # The model wrote under another schema than the user's.
-            return _Reply(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
+            return _RowResult(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
         return reply
 
-    async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _Reply:
+    async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _RowResult:
         """The row fails with its first failed part, since the record would silently lack that part's values."""
         self._warn(_IN_PARTS)
         sources, constraint = self._prompts.template.sources(row.values), self._prompts.constraint
         constraint = replace(constraint, source=await asyncio.to_thread(part_schema, constraint.source))
-        tasks: deque[asyncio.Task[_Reply]] = deque()
+        tasks: deque[asyncio.Task[_RowResult]] = deque()
         answers: list[Answer] = []
         try:
             for number, part in enumerate(parts, 1):
@@ -202,7 +202,7 @@ class RowRunner:
                 answers.append(Answer(part, reply.record["output"], reply.record["fields"]))
         finally:
             await cancel_all(tasks)
-        return _Reply(await self._joined(row, answers, schema))
+        return _RowResult(await self._joined(row, answers, schema))
 
     async def _joined(self, row: Row, answers: Sequence[Answer], schema: RecordSchema) -> Record:
         output, fields = await asyncio.to_thread(join, answers, schema)
@@ -216,7 +216,7 @@ class RowRunner:
             return _failed(row, ErrorCode.CONSTRAINT_VIOLATED, f"{cause} the schema: {violation}. {advice}", text=text)
         return record
 
-    async def _ask(self, question: _Question, reply_tokens: int) -> _Reply:
+    async def _ask(self, question: _Question, reply_tokens: int) -> _RowResult:
         for is_alone in _ATTEMPT_RUNS_ALONE:
             async with self._alone() if is_alone else self._running:
                 reply = await self._attempt(question, reply_tokens, is_alone)
@@ -224,7 +224,7 @@ class RowRunner:
                 break
         return reply
 
-    async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _Reply:
+    async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _RowResult:
         row, chat, constraint, prompts = question
         settings = prompts.settings
         try:
@@ -239,13 +239,13 @@ class RowRunner:
                 await self._require_working_server()
             elif is_from_outside(error):  # Unlike a worker's restart, its recovery is not waited for.
                 await asyncio.sleep(_retry_seconds(error))
-            return _Reply(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
+            return _RowResult(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
         if result.text and not result.scores and (await self._engine.describe()).served_model:
             self.warnings[_NO_CONFIDENCE] = None
         record, usage = self._to_record(row, result, prompts), result.finished.usage
         is_short = result.finished.reason == "length" and usage.num_completion_tokens != settings.max_tokens
         is_full = usage.num_prompt_tokens + usage.num_completion_tokens >= self._fitter.context_length
-        return _Reply(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
+        return _RowResult(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
 
     def _warn(self, warning: str) -> None:
         if warning and len(self.warnings) < _MAX_WARNINGS:

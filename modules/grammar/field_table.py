@@ -131,7 +131,7 @@ def open_table(constraint: Constraint) -> OpenedTable:
     schema = read_schema(normalized_source(constraint))
     if not isinstance(schema, dict) or not schema.get("properties"):
         _does_not_fit("it is not an object with named properties")
-    reader = _SchemaReader()
+    reader = _PropertyReader()
     root = reader.row("", schema)
     if root.type != GROUP or root.is_list:
         _does_not_fit("it is not an object with named properties")
@@ -238,7 +238,7 @@ def _has_fields(schema: Any) -> bool:
     return isinstance(schema, dict) and ("properties" in schema or _has_fields(schema.get("items")))
 
 
-class _SchemaReader:
+class _PropertyReader:
     """Reads each property into a row, and checks that the row converts back to the same schema."""
 
     def __init__(self) -> None:

@@ -38,7 +38,7 @@ def write_gbnf(root: Node) -> str:
     for node in reachable(root):
         if isinstance(node, Concat):
             node.items = [_in_order(item) if isinstance(item, AnyOrder) else item for item in node.items]
-    remove_left_recursion(root)
+    _remove_left_recursion(root)
     for node in reachable(root):
         if isinstance(node, Repeat) and max(node.low, node.high or 0) > _MAX_COUNT:
             node.item, node.low, node.high = _in_blocks(node), 1, 1
@@ -154,7 +154,7 @@ def _escaped(character: str, special: str = "") -> str:
     return f"\\u{ord(character):04x}" if ord(character) <= 0xFFFF else f"\\U{ord(character):08x}"
 
 
-def remove_left_recursion(root: Node) -> None:
+def _remove_left_recursion(root: Node) -> None:
     """Works in place, and keeps the language. A loop whose item may be empty is left recursion too.
 
     The result may hold alternatives that match nothing.

@@ -105,13 +105,13 @@ class ContainerTable:
 
     def start(self) -> "JsonState":
         if self.head:
-            return JsonState(self, None, _Mode.OUTSIDE, b"", _NO_VALUE)
+            return JsonState(self, None, _ScanMode.OUTSIDE, b"", _NO_VALUE)
         return self.before_value("")
 
     def before_value(self, tool: str | None) -> "JsonState":
         """The state before a tool's arguments. With None, the name follows them, so they may be any tool's."""
         roots = self._roots.values() if tool is None else [self._roots[tool]]
-        return JsonState(self, None, _Mode.BETWEEN, b"", frozenset(roots))
+        return JsonState(self, None, _ScanMode.BETWEEN, b"", frozenset(roots))
 
     def shape_of(self, names: frozenset[str], is_object: bool) -> ContainerShape:
         if (names, is_object) not in self._merged:
@@ -146,7 +146,7 @@ class OpenContainer(NamedTuple):
         return (choice for choice in _starting_with(self.shape.choices, prefix) if choice not in self.seen.spellings)
 
 
-class _Mode(Enum):
+class _ScanMode(Enum):
     OUTSIDE = auto()  # In a tool call's framing.
     BETWEEN = auto()
     AFTER_COMMA = auto()
@@ -159,7 +159,7 @@ class _Mode(Enum):
 class JsonState(NamedTuple):
     shapes: ContainerTable
     container: OpenContainer | None
-    mode: _Mode
+    mode: _ScanMode
     text: bytes  # The key or the unique item so far, or the framing. Empty in any other string.
     value_names: frozenset[str]  # The definitions of the next value.
 
@@ -168,13 +168,13 @@ class JsonState(NamedTuple):
         if container is None:
             return _WHOLE_REPEAT, []
         patterns = [_WHOLE_REPEAT]
-        is_in_string = self.mode in (_Mode.STRING, _Mode.ESCAPE)
+        is_in_string = self.mode in (_ScanMode.STRING, _ScanMode.ESCAPE)
         if container.can_run_out:
             patterns.append(rb'".*,' if is_in_string else b",")
-        if self.mode is _Mode.WORD:
+        if self.mode is _ScanMode.WORD:
             patterns += [_END_OF_WORD.pattern, *[rb"[.0]$"] * container.shape.can_run_out]
         elif text:  # After a \\u escape, only the closing quote shows what the string is.
-            patterns.append(b'"' if b"\\u" in text or self.mode is _Mode.ESCAPE else rb'\\u.*"')
+            patterns.append(b'"' if b"\\u" in text or self.mode is _ScanMode.ESCAPE else rb'\\u.*"')
         elif self.is_before_member and container.seen.spellings:
             patterns.append(b"." if container.shape.can_run_out else rb'".*"|\w.*[,\]\n]')
         repeats = container.seen.starting_with(text) if text else ()
@@ -198,12 +198,12 @@ class JsonState(NamedTuple):
 
     @property
     def is_before_member(self) -> bool:
-        return self.mode in (_Mode.AFTER_COMMA, _Mode.BEFORE_MEMBER)
+        return self.mode in (_ScanMode.AFTER_COMMA, _ScanMode.BEFORE_MEMBER)
 
     @property
     def is_in_word(self) -> bool:
         """In a unique item that is not a string."""
-        return self.mode is _Mode.WORD
+        return self.mode is _ScanMode.WORD
 
     @property
     def has_endless_zeros(self) -> bool:
@@ -215,27 +215,27 @@ class JsonState(NamedTuple):
         container = self.container
         if not (container and container.shape.can_run_out and (self.text or self.is_before_member)):
             return False
-        if self.mode is _Mode.WORD and _without_padding(self.text) in container.seen.spellings:
+        if self.mode is _ScanMode.WORD and _without_padding(self.text) in container.seen.spellings:
             return True
         return any(container.seen.starting_with(self.text))
 
     def _step(self, data: bytes, position: int) -> tuple["JsonState | None", int]:
         shapes, container, mode, text, names = self
-        if mode is _Mode.STRING:
+        if mode is _ScanMode.STRING:
             found = _QUOTE_OR_BACKSLASH.search(data, position)
             end = found.end() if found else len(data)
             text = text and text + data[position:end]
             if found and data[end - 1] == _QUOTE:
                 return self._finish(text), end
-            return JsonState(shapes, container, _Mode.ESCAPE if found else mode, text, names), end
-        if mode is _Mode.ESCAPE:
+            return JsonState(shapes, container, _ScanMode.ESCAPE if found else mode, text, names), end
+        if mode is _ScanMode.ESCAPE:
             text = text and text + data[position : position + 1]
-            return JsonState(shapes, container, _Mode.STRING, text, names), position + 1
-        if mode is _Mode.WORD:
+            return JsonState(shapes, container, _ScanMode.STRING, text, names), position + 1
+        if mode is _ScanMode.WORD:
             if found := _END_OF_WORD.search(data, position):
                 return self._finish(text + data[position : found.start()]), found.start()
             return self._replace(text=text + data[position:]), len(data)
-        if mode is _Mode.OUTSIDE:
+        if mode is _ScanMode.OUTSIDE:
             is_opening = data[position] == _OPENING[1]
             if is_opening and shapes.head and (head := shapes.head.search(text.decode(errors="replace"))):
                 return shapes.before_value(next(filter(None, head.groups()), None)), position
@@ -246,33 +246,33 @@ class JsonState(NamedTuple):
         shapes, container, _, _, names = self
         if byte in _BLANK or byte == _COLON:
             return JsonState(
-                shapes, container, _Mode.BEFORE_MEMBER if self.is_before_member else _Mode.BETWEEN, b"", names
+                shapes, container, _ScanMode.BEFORE_MEMBER if self.is_before_member else _ScanMode.BETWEEN, b"", names
             )
         if container is None and byte not in _OPENING:
-            return JsonState(shapes, None, _Mode.STRING if byte == _QUOTE else _Mode.BETWEEN, b"", names)
+            return JsonState(shapes, None, _ScanMode.STRING if byte == _QUOTE else _ScanMode.BETWEEN, b"", names)
         if container is not None:
             parent, shape, seen, num_commas, expects_key, can_run_out = container
             if byte in _CLOSING:
-                return JsonState(shapes, parent, _Mode.BETWEEN if parent else _Mode.OUTSIDE, b"", _NO_VALUE)
+                return JsonState(shapes, parent, _ScanMode.BETWEEN if parent else _ScanMode.OUTSIDE, b"", _NO_VALUE)
             if byte == _COMMA:
                 container = OpenContainer(parent, shape, seen, num_commas + 1, shape.is_object, can_run_out)
-                return JsonState(shapes, container, _Mode.AFTER_COMMA, b"", _NO_VALUE)
+                return JsonState(shapes, container, _ScanMode.AFTER_COMMA, b"", _NO_VALUE)
             if byte not in _OPENING:
                 is_kept = expects_key if shape.is_object else shape.is_unique
-                mode = _Mode.STRING if byte == _QUOTE else _Mode.WORD if is_kept else _Mode.BETWEEN
+                mode = _ScanMode.STRING if byte == _QUOTE else _ScanMode.WORD if is_kept else _ScanMode.BETWEEN
                 return JsonState(shapes, container, mode, bytes([byte]) if is_kept else b"", _NO_VALUE)
             if not shape.is_object:
                 names = shape.named.get(b"%d" % num_commas, shape.others)
         shape = shapes.shape_of(names, is_object=byte == _OPENING[1])
         can_run_out = shape.can_run_out or (container is not None and container.can_run_out)
         inner = OpenContainer(container, shape, _NOTHING_SEEN, 0, shape.is_object, can_run_out)
-        return JsonState(shapes, inner, _Mode.BETWEEN, b"", _NO_VALUE)
+        return JsonState(shapes, inner, _ScanMode.BETWEEN, b"", _NO_VALUE)
 
     def _finish(self, text: bytes) -> "JsonState | None":
         """Ends a string or a word. `text` is empty unless that is a key or a unique item."""
         container = self.container
         if not text or container is None:
-            return JsonState(self.shapes, container, _Mode.BETWEEN, b"", _NO_VALUE)
+            return JsonState(self.shapes, container, _ScanMode.BETWEEN, b"", _NO_VALUE)
         parent, shape, seen, num_commas, _, can_run_out = container
         usual = _usual_spelling(text)
         # The grammar would take a named key that is spelled with escapes for an additional one.
@@ -282,11 +282,11 @@ class JsonState(NamedTuple):
             seen = _Seen(seen.spellings | {usual})
         names = shape.named.get(usual, shape.others) if shape.is_object else _NO_VALUE
         container = OpenContainer(parent, shape, seen, num_commas, False, can_run_out)
-        return JsonState(self.shapes, container, _Mode.BETWEEN, b"", names)
+        return JsonState(self.shapes, container, _ScanMode.BETWEEN, b"", names)
 
     @property
     def _lead(self) -> bytes:
-        return b" " if self.mode is _Mode.AFTER_COMMA else b""
+        return b" " if self.mode is _ScanMode.AFTER_COMMA else b""
 
     def _has_new_choice(self, container: OpenContainer, probe: Probe, path: bytes) -> bool:
         shape = container.shape

@@ -90,7 +90,7 @@ def stored_chats(store: ChatStore, own_data: UserData, chat_ids: Sequence[str] |
     for chat in map(store.read, dict.fromkeys(chat_ids)):
         participants = Participants.for_display(own_data, chat.summary.setup)
         place = f"the chat {chat.summary.title or 'Untitled'!r}"
-        sample, notes = chat_sample(place, participants, [message.body for message in chat.messages])
+        sample, notes = _chat_sample(place, participants, [message.body for message in chat.messages])
         collector.add(sample, "from the Chat tab", notes)
     return collector.dataset("No saved chat has a finished reply to learn. Chat first, or give a file of chats.")
 
@@ -208,7 +208,7 @@ def _read_table(table: Table, name: str, collector: _Collector) -> None:
         try:
             _check_readable(row)
             if fields.get("format") == FORMAT:
-                sample, notes = exported_sample(name, from_json(fields))
+                sample, notes = _exported_sample(name, from_json(fields))
                 collector.add(sample, "that Gramarye exported", notes)
             else:
                 collector.add(row_format.read(place, fields), row_format.name)
@@ -270,7 +270,7 @@ def _count_characters(value: object) -> int:
     return len(str(value))
 
 
-def chat_sample(place: str, participants: Participants, history: Sequence[MessageBody]) -> tuple[Sample, list[str]]:
+def _chat_sample(place: str, participants: Participants, history: Sequence[MessageBody]) -> tuple[Sample, list[str]]:
     """A chat of the Chat tab as a sample. Only the replies that ended well are learnt, and notes name the others."""
     # A reply to a picture that is not there would teach the model to make things up.
     has_pictures, history = any(body.pictures for body in history), list(takewhile(lambda b: not b.pictures, history))
@@ -288,7 +288,7 @@ def chat_sample(place: str, participants: Participants, history: Sequence[Messag
     return Sample(place, merged_by_role(messages), []), [note for note, is_found in findings.items() if is_found]
 
 
-def exported_sample(place: str, document: ChatDocument) -> tuple[Sample, list[str]]:
+def _exported_sample(place: str, document: ChatDocument) -> tuple[Sample, list[str]]:
     """The file has every version of each message, but of a character only the name."""
     history, parent, setup = [], None, document.setup
     for index, node in enumerate(document.messages):
@@ -296,7 +296,7 @@ def exported_sample(place: str, document: ChatDocument) -> tuple[Sample, list[st
             history.append(node.body)
             parent = index
     character = Character(setup.character) if setup.character and setup.mode != "instruct" else None
-    return chat_sample(place, Participants(setup, character), history)
+    return _chat_sample(place, Participants(setup, character), history)
 
 
 def _weighted(body: MessageBody) -> list[Message]:

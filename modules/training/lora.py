@@ -68,7 +68,7 @@ def train_lora(
     if begin.recomputes and weights.model.supports_gradient_checkpointing:
         weights.model.gradient_checkpointing_enable({"use_reentrant": False})
     snapshot_step = None if task.snapshot_before is None else task.snapshot_before // batch_size
-    callback = _Progress(task, snapshot_step, on_step)
+    callback = _ProgressCallback(task, snapshot_step, on_step)
     trainer = _PackedTrainer(model, arguments, _collate, passes, callbacks=[callback])
     trainer.remove_callback(PrinterCallback)
     checkpoint = task.folder.last_checkpoint()
@@ -98,7 +98,7 @@ class _PackedTrainer(Trainer):
         return _summed_loss(model, PackedRow._make(map(inputs.__getitem__, PackedRow._fields))) * weight
 
 
-class _Progress(TrainerCallback):
+class _ProgressCallback(TrainerCallback):
     """Reports each step, stops at a loss that is not finite, and saves by the clock."""
 
     def __init__(self, task: TrainerTask, snapshot_step: int | None, on_step: Callable[[Stepped], None]) -> None:

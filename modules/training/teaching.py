@@ -96,7 +96,7 @@ class _ReplaceableValue(NamedTuple):
     span: Span
 
 
-class _Pattern(NamedTuple):
+class _ExampleTemplate(NamedTuple):
     cells: Mapping[str, str]
     slots: list[_ReplaceableValue]
     # A digest of the answer's other values. They may follow from the slots, as a country does from a city, so values
@@ -139,7 +139,7 @@ class Augmenter:
         return Example(cells, output[0], example.place)
 
 
-def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldPath]) -> _Pattern:
+def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldPath]) -> _ExampleTemplate:
     """The slots come last first, so that replacing one moves no other."""
     values = {steps: value for steps, value in leaves(output) if not is_empty(value)}
     copied = [steps for steps, value in values.items() if path_of(steps) in quoted or type(value) in (int, float)]
@@ -153,7 +153,7 @@ def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldP
 
     slots = [_ReplaceableValue(steps, span) for steps, span in found.items() if stands_alone(steps, span)]
     rest = digest([[path_of(steps), value] for steps, value in values.items() if steps not in found])
-    return _Pattern(cells, sorted(slots, key=lambda slot: -slot.span.start), rest)
+    return _ExampleTemplate(cells, sorted(slots, key=lambda slot: -slot.span.start), rest)
 
 
 def _set(container: Any, steps: Steps, value: Any) -> None:

@@ -59,7 +59,7 @@ def _check_delimiter(given: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Dialect:
+class _CsvDialect:
     delimiter: str
     is_spaced: bool = False  # Each delimiter is followed by a space that is not part of the cell.
     quotes: str = "doubled"
@@ -70,7 +70,7 @@ class _DelimitedText:
     lines: Callable[[], Iterable[str]]
     first_number: int
 
-    def raw_rows(self, dialect: _Dialect) -> Iterator[RawRow]:
+    def raw_rows(self, dialect: _CsvDialect) -> Iterator[RawRow]:
         return _read_rows(self.lines(), dialect, self.first_number)
 
 
@@ -106,7 +106,7 @@ class _RewindableLines:
         del self.current[1:]
 
 
-def _read_rows(text: Iterable[str], dialect: _Dialect, first_number: int = 1) -> Iterator[RawRow]:
+def _read_rows(text: Iterable[str], dialect: _CsvDialect, first_number: int = 1) -> Iterator[RawRow]:
     csv.field_size_limit(2 * MAX_ROW_CHARACTERS)  # The csv module has this only as a setting of the process.
     is_escaped = dialect.quotes == "backslash"
     lines = _RewindableLines(text)
@@ -146,7 +146,7 @@ def _escape_plain_backslashes(lines: Iterable[str], delimiter: str) -> Iterator[
     return map(partial(backslash.sub, lambda match: match[1] or "\\\\"), lines)
 
 
-def _read_loosely(line: str, dialect: _Dialect) -> tuple[list[str], str | None]:
+def _read_loosely(line: str, dialect: _CsvDialect) -> tuple[list[str], str | None]:
     """Splits a line that the csv module rejected. Quotes that pair up in a cell are text: `"Great" value`."""
     cells = [cell.lstrip(" ") if dialect.is_spaced else cell for cell in line.split(dialect.delimiter)]
     if any(cell.count('"') % 2 or '\\"' in cell for cell in cells if cell.startswith('"')):
@@ -155,7 +155,7 @@ def _read_loosely(line: str, dialect: _Dialect) -> tuple[list[str], str | None]:
     return [cell.rstrip()[1:-1] if quoted else cell for cell, quoted in zip(cells, is_quoted, strict=True)], None
 
 
-def _find_dialect(text: _DelimitedText, wanted: Sequence[str], options: ReadOptions) -> tuple[_Dialect, list[str]]:
+def _find_dialect(text: _DelimitedText, wanted: Sequence[str], options: ReadOptions) -> tuple[_CsvDialect, list[str]]:
     """Returns the dialect and notes for the user. `options.delimiter`, if set, is a single character."""
     splits = {
         each: _DelimiterTrial(text, each, wanted, options) for each in options.delimiter or _DELIMITERS + _ONE_COLUMN
@@ -173,7 +173,7 @@ def _find_dialect(text: _DelimitedText, wanted: Sequence[str], options: ReadOpti
             )
         if split.delimiter == _ONE_COLUMN and any(other.splits_most_rows() for other in splits.values()):
             notes.append("Each line was read as one cell. If it holds several, set --delimiter.")
-    dialect = _Dialect(split.delimiter, split.is_spaced(), options.quotes or "doubled")
+    dialect = _CsvDialect(split.delimiter, split.is_spaced(), options.quotes or "doubled")
     if not options.quotes and (has_odd_quotes or proposed != "doubled"):
         dialect = _choose_quotes(text, dialect, proposed, split.header.number)
         if dialect.quotes != "doubled":
@@ -185,7 +185,9 @@ class _DelimiterTrial:
     """The first rows of the file, split by one candidate delimiter."""
 
     def __init__(self, text: _DelimitedText, delimiter: str, wanted: Sequence[str], options: ReadOptions) -> None:
-        sample = take_sample(text.raw_rows(_Dialect(delimiter, quotes=options.quotes or "doubled")), options.header_row)
+        sample = take_sample(
+            text.raw_rows(_CsvDialect(delimiter, quotes=options.quotes or "doubled")), options.header_row
+        )
         index = find_header(sample, wanted) if sample and not (options.header_row or options.no_header) else 0
         self.delimiter = delimiter
         self.header = sample[index] if sample else RawRow(0, [])
@@ -278,7 +280,7 @@ def _require_unambiguous(split: _DelimiterTrial, others: Sequence[_DelimiterTria
         )
 
 
-def _choose_quotes(text: _DelimitedText, standard: _Dialect, proposed: str, header_number: int) -> _Dialect:
+def _choose_quotes(text: _DelimitedText, standard: _CsvDialect, proposed: str, header_number: int) -> _CsvDialect:
     """A file that is valid standard CSV is never read in another way without asking."""
     errors = _DialectErrors(text, standard, header_number)
     first_cell = errors.header.cells[0] if errors.header else ""
@@ -313,7 +315,7 @@ def _choose_quotes(text: _DelimitedText, standard: _Dialect, proposed: str, head
 class _DialectErrors:
     """Counts the rows of the whole file that look wrong in one dialect."""
 
-    def __init__(self, text: _DelimitedText, dialect: _Dialect, header_number: int) -> None:
+    def __init__(self, text: _DelimitedText, dialect: _CsvDialect, header_number: int) -> None:
         widths = Counter(len(row.cells) for row in take_sample(text.raw_rows(dialect), header_number))
         self.header: RawRow | None = None
         self.count = 0
@@ -333,7 +335,7 @@ class _DialectErrors:
                 self.count += dialect.delimiter == "\t"  # Prose has commas, but hardly a tab in every line.
 
 
-def _are_rows(row: RawRow, dialect: _Dialect, width: int) -> bool:
+def _are_rows(row: RawRow, dialect: _CsvDialect, width: int) -> bool:
     delimiter = dialect.delimiter
     lines = [line for line in delimiter.join(row.cells).split("\n") if line]
     in_prose = "\n" if delimiter == "\t" or dialect.is_spaced else f"{delimiter} "
@@ -341,7 +343,7 @@ def _are_rows(row: RawRow, dialect: _Dialect, width: int) -> bool:
     return width > 1 and len(lines) > 1 and all(count == width - 1 for count in counts)
 
 
-def _first_difference(text: _DelimitedText, one: _Dialect, other: _Dialect) -> int | None:
+def _first_difference(text: _DelimitedText, one: _CsvDialect, other: _CsvDialect) -> int | None:
     pairs = zip_longest(text.raw_rows(one), text.raw_rows(other), fillvalue=RawRow(0, []))
     return next((max(left.number, right.number) for left, right in pairs if left.cells != right.cells), None)
 

@@ -40,7 +40,7 @@ _MAX_GAP_BYTES = 16
 
 
 @dataclass
-class _Call:
+class _StreamedCall:
     id: str
     name: str = ""
     pending: str = ""  # Arguments that its stream has not been given yet.
@@ -96,8 +96,8 @@ class OutsideReply:
         self._ready: list[Event] = []
         self._held_text = ""  # It came in the middle of a call.
         self._has_text = False
-        self._calls: list[_Call] = []
-        self._calls_by_index: dict[int | None, _Call] = {}
+        self._calls: list[_StreamedCall] = []
+        self._calls_by_index: dict[int | None, _StreamedCall] = {}
         self._num_finished_calls = 0
         self._scores: list[TokenScore] = []
         self._num_characters = self._num_chunks = 0
@@ -210,7 +210,7 @@ class OutsideReply:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         call = self._calls_by_index.get(part.index)
         if call is None or (name and call.name and (part.index is None or part.id not in ("", call.id))):
-            self._calls.append(call := _Call(part.id))
+            self._calls.append(call := _StreamedCall(part.id))
             self._calls_by_index[part.index] = call
         call.name, call.pending = call.name or name, call.pending + text
         self._count(name, text)
