@@ -1,13 +1,16 @@
 """Rewrites a canonical schema as numbered definitions, each a list of plain alternatives that llguidance accepts."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from modules.contracts.constraints import Diagnostic
 from modules.grammar.diagnostics import pointer_to, refuse
-from modules.grammar.ir import Node
+from modules.grammar.ir import Chars, Choice, Concat, Node, Repeat, Text
+from modules.grammar.readers.regex import any_text
 from modules.grammar.schema.branches import (
     EXCLUDED,
     FRACTION,
@@ -19,10 +22,9 @@ from modules.grammar.schema.branches import (
 )
 from modules.grammar.schema.canonical import REFERENCE_PREFIX, CanonicalSchema
 from modules.grammar.schema.containers import ContainerRewriter, is_open
-from modules.grammar.schema.counting import count_values
 from modules.grammar.schema.keywords import Schema, value_key
-from modules.grammar.schema.scalars import LARGEST_EXACT_NUMBER, PlainAlternative, ScalarRewriter
-from modules.grammar.schema.validation import SchemaValidator
+from modules.grammar.schema.scalars import LARGEST_EXACT_NUMBER, PlainAlternative, ScalarRewriter, satisfies
+from modules.grammar.schema.validation import SchemaValidator, exact_decimal
 
 ANY_OF_TYPE: dict[str, PlainAlternative] = {
     "number": {"type": "number"},
@@ -31,6 +33,8 @@ ANY_OF_TYPE: dict[str, PlainAlternative] = {
     "object": {"type": "object", "properties": {}, "required": [], "additionalProperties": True},
 }
 ANY_VALUE: list[PlainAlternative] = [{"enum": [None, True, False]}, *ANY_OF_TYPE.values()]
+
+_MAX_LISTED = 10_000
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ class _Rewriter:
             del plain["uniqueItems"]
             return True
         fewest = plain.get("minItems", 0)
-        if fewest < 2 or (count := count_values(items, self._scalars.pattern_nodes)) is None or count >= fewest:
+        if fewest < 2 or (count := _count_values(items, self._scalars.pattern_nodes)) is None or count >= fewest:
             return True
         if count:  # With none, the fault is in the items' own schema.
             message = (
@@ -276,3 +280,87 @@ def _pruned(plain: PlainAlternative, possible: set[str]) -> PlainAlternative:
         is_cut = False in prefix
         pruned |= {"prefixItems": prefix[: prefix.index(False)], "items": False} if is_cut else {}
     return pruned
+
+
+class _TooManyError(Exception):
+    """The values are endless, or too many to list."""
+
+
+def _count_values(alternatives: list[PlainAlternative], patterns: Mapping[str, Node]) -> int | None:
+    """Counts a schema's values, since a list with `uniqueItems` may need more of them than there are.
+
+    None if there are many, or if some are lists or objects that are not constants.
+    """
+    try:
+        return len({value_key(value) for plain in alternatives for value in _values(plain, patterns)})
+    except _TooManyError:
+        return None
+
+
+def _values(plain: PlainAlternative, patterns: Mapping[str, Node]) -> Iterable[object]:
+    if "enum" in plain:
+        return list(plain["enum"])
+    if plain["type"] in ("integer", "number"):
+        return _numbers(plain)
+    if plain["type"] != "string":
+        raise _TooManyError
+    nodes = [patterns[part["pattern"]] for part in plain.get("allOf", ()) if "pattern" in part] or [any_text()]
+    lists = []
+    for node in nodes:
+        try:
+            lists.append(_texts(node, plain.get("maxLength", math.inf)))
+        except _TooManyError:
+            continue  # Another of the patterns may allow few.
+    if not lists:
+        raise _TooManyError
+    return [text for text in set.intersection(*lists) if len(text) >= plain.get("minLength", 0)]
+
+
+def _numbers(plain: PlainAlternative) -> list[float]:
+    lows = [exact_decimal(plain[bound]) for bound in ("minimum", "exclusiveMinimum") if bound in plain]
+    highs = [exact_decimal(plain[bound]) for bound in ("maximum", "exclusiveMaximum") if bound in plain]
+    if not (lows and highs):
+        raise _TooManyError
+    low, high, step = max(lows), min(highs), exact_decimal(plain.get("multipleOf", 1))
+    if plain["type"] == "number" and "multipleOf" not in plain:
+        if low < high:
+            raise _TooManyError
+        return [float(low)]
+    step = Fraction(step.numerator) if plain["type"] == "integer" else step
+    first, last = math.ceil(low / step), math.floor(high / step)
+    _check(last - first)
+    return [number for index in range(first, last + 1) if satisfies(plain, number := float(index * step))]
+
+
+def _texts(node: Node, max_length: float) -> set[str]:
+    texts = {""}
+    match node:
+        case Text():
+            texts = {node.text}
+        case Chars(charset):
+            _check(sum(high - low + 1 for low, high in charset) if max_length else 0)
+            return {chr(code) for low, high in charset for code in range(low, high + 1)} if max_length else set()
+        case Choice():
+            texts = {text for item in node.items for text in _texts(item, max_length)}
+        case Concat():
+            for item in node.items:
+                texts = _joined(texts, _texts(item, max_length), max_length)
+        case Repeat(item, low, high):
+            most = min(math.inf if high is None else high, max(low, max_length))
+            _check(most)
+            items, repeated, texts = _texts(item, max_length), texts, set() if low else {""}
+            for count in range(1, int(most) + 1):
+                repeated = _joined(repeated, items, max_length)
+                texts |= repeated if count >= low else set()
+                _check(len(texts))
+    return {text for text in texts if len(text) <= max_length}
+
+
+def _joined(starts: set[str], ends: set[str], max_length: float) -> set[str]:
+    _check(len(starts) * len(ends))
+    return {start + end for start in starts for end in ends if len(start + end) <= max_length}
+
+
+def _check(count: float) -> None:
+    if count > _MAX_LISTED:
+        raise _TooManyError
