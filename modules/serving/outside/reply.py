@@ -15,6 +15,7 @@ from modules.contracts.generation import (
     Candidate,
     ConstraintStatus,
     Event,
+    EventStream,
     Finished,
     FinishReason,
     Odds,
@@ -139,7 +140,7 @@ class OutsideReply:
         async for event in self._advance_calls(is_last=False):
             yield event
 
-    async def finish(self, was_stopped: bool) -> AsyncIterator[Event]:
+    async def finish(self, was_stopped: bool) -> EventStream:
         """`was_stopped` says that the user has ended the reply."""
         given = "stop" if self.has_stopped else "length" if was_stopped else self._ending.finish_reason or "stop"
         if given not in ("length", *_ENDED_BY_MODEL):
