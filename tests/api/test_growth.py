@@ -130,7 +130,7 @@ def test_llama_cpp_gets_a_long_chat_in_pieces_and_gives_the_same_ids(tiny_engine
     monkeypatch.setattr(GgufTokenizer, "_tokenize_whole", counted)
     in_pieces = loader.tokenize(text)
     assert max(sizes) < 2 * PIECE_CHARACTERS < len(text)
-    monkeypatch.setattr("loaders.llama_cpp.model.PIECE_CHARACTERS", len(text))
+    monkeypatch.setattr("loaders.llama_cpp.tokenizer.PIECE_CHARACTERS", len(text))
     assert in_pieces == loader.tokenize(text)
 
 
