@@ -20,11 +20,10 @@ from modules.contracts.reply_format import AnswerMarkup
 from modules.engine.allowed_tokens import describe_expected
 from modules.engine.alterations import AlterationTracker
 from modules.engine.banned_strings import BannedStrings, TokenTexts
-from modules.engine.picture_tokenizer import PictureTokenizer, find_again
-from modules.engine.prompt_pictures import PlacedPicture, PromptPictures
+from modules.engine.drafter import Drafter, DraftHistories
+from modules.engine.prompt_pictures import PictureTokenizer, PlacedPicture, PromptPictures, find_again
 from modules.engine.request_state import DecodingRules, RequestState
-from modules.engine.speculation import Drafter, DraftHistories
-from modules.engine.steering import Constrainer
+from modules.engine.steering import ConstraintState
 from modules.engine.tags import ReplyPlan, ReplyTracker
 from modules.grammar.endings import EndingPlanner
 from modules.grammar.json_cursor import JsonCursor
@@ -132,15 +131,18 @@ class Admission:
         return TokenTexts(self._vocabulary)
 
     def _track(
-        self, request: GenerationRequest, plan: ReplyPlan, answer: Constrainer | None, max_tokens: int
+        self, request: GenerationRequest, plan: ReplyPlan, answer: ConstraintState | None, max_tokens: int
     ) -> ReplyTracker:
-        """Sets the thought's budget. A planned answer gets a quarter of the tokens, or what its shortest form needs."""
+        """Sets the reasoning budget.
+
+        With finish_in_budget, the answer keeps a quarter of max_tokens, or as many as its shortest form needs.
+        """
         budget = request.settings.reasoning_budget
         if answer and answer.planner and plan.thought:
             room = max_tokens - max(max_tokens // 4, len(answer.planner.ending or ())) - plan.num_markup_tokens()
             budget = room if budget is None else min(room, budget)
         if answer and plan.thought and not plan.thought.is_open and budget is not None and budget <= 0:
-            plan = ReplyPlan(self._table, replace(request, reasoning=None))  # The mask keeps it from being opened.
+            plan = ReplyPlan(self._table, replace(request, reasoning=None))  # The mask then forbids a thought.
         return ReplyTracker(plan, self._line_breaks, budget)
 
     def _start(
@@ -150,7 +152,7 @@ class Admission:
         token_filter: TokenFilter,
         max_tokens: int,
         constraint: CompiledConstraint,
-    ) -> Constrainer:
+    ) -> ConstraintState:
         matcher, unbounded, column = self.matchers.start(constraint)
         if begun_with:
             _consume_answer_start(matcher, begun_with)
@@ -158,11 +160,11 @@ class Admission:
         if settings.finish_in_budget and column and isinstance(matcher, Matcher):
             planner = EndingPlanner(self._table, matcher, column, token_filter.permits, max_tokens, begun_with)
         if not (planner or unbounded):
-            return Constrainer(matcher, None, None)
+            return ConstraintState(matcher, None, None)
         head = constraint.layout.head_pattern(list(constraint.tools)) if constraint.layout else None
         cursor = JsonCursor(head) if constraint.is_json else None
         alterations = AlterationTracker(self._vocabulary, matcher, unbounded, cursor, begun_with, constraint)
-        return Constrainer(matcher, planner, alterations)
+        return ConstraintState(matcher, planner, alterations)
 
 
 def _wants_drafts(settings: ReplySettings) -> bool:

@@ -6,10 +6,13 @@ together, with one pass for each round of guesses.
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from statistics import fmean
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,14 +21,13 @@ from numpy.typing import NDArray
 
 from modules.contracts.loader import ForwardItem, Loader, Logits, Rereader, ThreadSetter
 from modules.contracts.vocabulary import Vocabulary
-from modules.engine.draft_payoff import Backlog, DraftPayoff
+from modules.engine.drafter import NGRAM_LEVELS, Draft, DraftHistory
 from modules.engine.health import trial_pass
 from modules.engine.messages import StepBegan
 from modules.engine.pass_costs import DraftPrices, PassCosts
 from modules.engine.prefix_cache import common_prefix_length
 from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Scheduler, Sequence
-from modules.engine.speculation import Draft, DraftHistory
 from modules.sampling.noise import token_salts
 
 logger = logging.getLogger(__name__)
@@ -33,8 +35,79 @@ logger = logging.getLogger(__name__)
 _CATCH_UP_SECONDS = 0.3  # In each step, so that a long prompt holds up no stream.
 _MIN_CATCH_UP_TOKENS = 32
 _RECENT_TOKENS = 64  # A rejected draft differs from the reply only this near its end.
-_FIRST_PAUSE_STEPS = 32  # After a failure. Each further one doubles it.
+_FIRST_PAUSE_STEPS = 32  # After a failure. Each further failure doubles the pause.
 _MAX_DOUBLINGS = 10
+
+_NUM_OUTCOMES = 24
+_OPTIMISTIC_RATE = 0.97  # The prior is optimistic, so that a new draft model is tried at all.
+_MIN_WEIGHT = 0.02  # Of one step in the running mean.
+_FIRST_REPLY_STEPS = 64
+_MIN_STEPS_LEFT = 4
+# While a draft model does not pay, this share of the time goes to trying it again.
+_TRIAL_SHARE = 0.02
+
+
+class Backlog(NamedTuple):
+    """The time to prefill the tokens that are not in the draft model's KV cache yet."""
+
+    seconds: float
+    recurring_seconds: float  # The part for a prefix that earlier requests had too, and so later ones may.
+
+
+class DraftPayoff:
+    """Decides, for one user and constraint, when a draft model is worth a pass or a prefill. Times are in seconds."""
+
+    def __init__(self) -> None:
+        # For each level of the n-gram's acceptance rate: that rate, and the best one once the model had guessed.
+        self._outcomes = [
+            deque([(rate, _OPTIMISTIC_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
+        ]
+        self._gain_per_step = 0.0
+        self._num_steps = 0
+        self._steps_per_reply: float = _FIRST_REPLY_STEPS
+        self._missed_gain = 0.0  # What was lost because the draft model had not prefilled a recurring prefix.
+        self._for_trials = 0.0
+
+    def value_of_guess(self, draft: Draft, prices: DraftPrices) -> float:
+        """How much more the draft's next step should save with the model's guess than with the n-gram alone."""
+        return fmean(
+            prices.gain(draft.acceptance * after) - prices.gain(draft.acceptance * before)
+            for before, after in self._outcomes[draft.ngram_level]
+        )
+
+    def record_guess(self, draft: Draft, rate: float) -> None:
+        self._outcomes[draft.ngram_level].append((draft.ngram_rate, rate))
+
+    def record_step(self, gain: float, idle_seconds: float) -> None:
+        """`gain` is what the model gave, or would have given, in a step. `idle_seconds` passed without it."""
+        self._num_steps += 1
+        self._gain_per_step += (gain - self._gain_per_step) * max(_MIN_WEIGHT, 1 / self._num_steps)
+        self._for_trials += _TRIAL_SHARE * idle_seconds
+
+    def record_reply(self, num_steps: int) -> None:
+        self._steps_per_reply = (self._steps_per_reply + num_steps) / 2
+
+    def should_catch_up(self, backlog: Backlog, gain: float, num_steps: int, tokens_left: int) -> bool:
+        """Whether to prefill the backlog, for a guess that gains `gain` in a reply that is `num_steps` old.
+
+        The rest of the reply must save as much time as its own tokens take to prefill. A prefix that recurs across
+        requests is prefilled once the savings missed without it add up to its cost.
+        """
+        per_step = max(0.0, self._gain_per_step) if self._num_steps else gain
+        steps_left = min(tokens_left, max(self._steps_per_reply - num_steps, num_steps / 2, _MIN_STEPS_LEFT))
+        if (shortfall := backlog.seconds - gain - per_step * steps_left) <= 0:
+            return True
+        if shortfall > backlog.recurring_seconds:
+            return False
+        self._missed_gain += per_step
+        if is_due := self._missed_gain >= shortfall:
+            self._missed_gain = 0.0
+        return is_due
+
+    def should_try_again(self, seconds: float) -> bool:
+        if is_due := self._for_trials >= seconds:
+            self._for_trials -= seconds
+        return is_due
 
 
 @dataclass
@@ -42,7 +115,7 @@ class DraftLoader:
     """torch has one number of threads for the process. That stays the main model's, which is 1 beside llama.cpp."""
 
     loader: Loader
-    relative_cost: float  # Of a pass, against the main model's. It is judged by their sizes, not by the clock.
+    relative_cost: float  # Of a pass, against the main model's. It is estimated from their sizes, not timed.
     num_torch_threads: int = 1  # What its loader has asked for.
 
     def forward(self, batch: list[ForwardItem]) -> list[Logits]:
@@ -109,7 +182,7 @@ class DraftModel:
     def extend(self, drafts: Mapping[int, tuple[RequestState, Draft]], prices: DraftPrices, must_repeat: bool) -> None:
         """Grows these drafts, by job id, for as long as the model's guesses pay.
 
-        With `must_repeat`, the prices are assumed ones, and neither the clock nor the cache has any say.
+        With `must_repeat`, the costs are assumed, so that the choice depends on neither timings nor the cache.
         """
         self._must_repeat = must_repeat
         if self._steps_to_pause:
@@ -201,10 +274,10 @@ class DraftModel:
         if job.is_catching_up:
             return np.inf
         backlog = self._backlog(job, draft)
-        if gain > 0 and job.payoff.takes_on(backlog, gain, job.num_steps, state.tokens_left):
+        if gain > 0 and job.payoff.should_catch_up(backlog, gain, job.num_steps, state.tokens_left):
             return value
         job.is_sitting_out = gain > 0
-        return np.inf if may_try and job.payoff.takes_trial(pass_seconds + backlog.seconds) else None
+        return np.inf if may_try and job.payoff.should_try_again(pass_seconds + backlog.seconds) else None
 
     def _backlog(self, job: _DraftJob, draft: Draft) -> Backlog:
         tokens, sequence = [*job.state.tokens, *draft.tokens], job.sequence
@@ -218,7 +291,7 @@ class DraftModel:
         return Backlog(self._reading_seconds(len(tokens) - num_cached), self._reading_seconds(num_recurring))
 
     def _reading_seconds(self, num_tokens: int) -> float:
-        """What so many tokens add to a pass of one."""
+        """The time that prefilling these tokens adds to a pass of one token."""
         return max(0.0, self._costs.seconds(num_tokens) - self._costs.seconds(1)) if num_tokens > 1 else 0.0
 
     def _read(self, drafts: dict[_DraftJob, Draft]) -> dict[_DraftJob, NDArray[np.float32]]:

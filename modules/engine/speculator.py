@@ -12,16 +12,17 @@ from typing import NamedTuple
 
 from modules.contracts.loader import ForwardItem, Loader
 from modules.engine.draft_model import DraftLoader, DraftModel
+from modules.engine.drafter import DraftStep
 from modules.engine.messages import StepBegan
 from modules.engine.pass_costs import DraftPrices, PassCosts, choose_drafts, min_useful_acceptance
 from modules.engine.request_state import RequestState
 from modules.engine.scheduler import Sequence
-from modules.engine.speculation import DraftStep
 
 
 class ChosenDraft(NamedTuple):
     tokens: list[int]
-    unread_rows: frozenset[int]  # The logits before its forced tokens. Row 0 comes before the draft.
+    # Logit rows that predict a forced token, and so are not read. Row 0 precedes the draft.
+    unread_rows: frozenset[int]
 
     def added_to(self, item: ForwardItem) -> ForwardItem:
         num_rows = item.num_logit_rows + len(self.tokens)

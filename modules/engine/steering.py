@@ -27,12 +27,12 @@ _SPARE_TOKENS_TO_RESAMPLE = 8
 _MAX_RESAMPLES = 8
 
 
-class Constrainer(NamedTuple):
-    """A constraint's matcher, and what runs beside it."""
+class ConstraintState(NamedTuple):
+    """One request's matcher for a constraint, with its ending planner and its record of altered values."""
 
     matcher: AnyMatcher
     planner: EndingPlanner | None
-    alterations: AlterationTracker | None  # There is one wherever there is a planner.
+    alterations: AlterationTracker | None  # Never None if there is a planner.
 
     @property
     def matchers(self) -> list[AnyMatcher]:
@@ -46,7 +46,7 @@ class Steering:
         self,
         completion: Completion,
         allowed: AllowedTokens,
-        answer: Constrainer | None,
+        answer: ConstraintState | None,
         vocabulary: Vocabulary,
         token_filter: TokenFilter,
         settings: ReplySettings,
@@ -75,14 +75,17 @@ class Steering:
 
     @property
     def forcing_matcher(self) -> AnyMatcher | None:
-        """What only a limit would force is sampled instead, since the model's logits there show whether it was done."""
+        """The matcher that gives the forced tokens. It ignores upper limits such as maxLength.
+
+        A token that only a limit forces is sampled, since the logits there show whether the value was cut short.
+        """
         return self._unbounded or self.matcher
 
     @property
     def altered_values(self) -> tuple[AlteredValue, ...]:
         return self._alterations.altered_values if self._alterations else ()
 
-    def switch_to(self, calls: Constrainer, written: bytes) -> None:
+    def switch_to(self, calls: ConstraintState, written: bytes) -> None:
         """`written` is the start of the calls' grammar, which is in the sequence already."""
         self.matcher, self._planner, self._alterations = calls
         if calls.planner and written:

@@ -101,8 +101,8 @@ class _Joiner:
         whole = [one for one in answers if not any(_is_cut_from(one, other) for other in answers)]
         best = max(whole, key=rank)
         confidence = best.evidence["confidence"]
-        if rival := max((each.evidence["confidence"] for each in whole if each.value != best.value), default=0.0):
-            confidence *= confidence / (confidence + rival)
+        if runner_up := max((each.evidence["confidence"] for each in whole if each.value != best.value), default=0.0):
+            confidence *= confidence / (confidence + runner_up)
         self.fields[pointer_of(steps)] = best.evidence | {"confidence": round(confidence, 4)}
         return best.value
 
@@ -157,7 +157,7 @@ def _is_guess(guess: Answer, other: Answer) -> bool:
 
 
 def _is_cut_from(piece: Answer, whole: Answer) -> bool:
-    """Whether a value is what the border of its part left of another."""
+    """Whether a value is another one, cut off at the border of its part."""
     if not (piece.span and whole.span and piece.part.column == whole.part.column):
         return False
     return whole.span[0] <= piece.span[0] and piece.span[1] <= whole.span[1] and not _is_seen_by(whole, piece.part)

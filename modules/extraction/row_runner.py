@@ -23,8 +23,7 @@ from modules.extraction.evidence import field_evidence
 from modules.extraction.joining import Answer, join
 from modules.extraction.journal import Record
 from modules.extraction.odds import SCORING
-from modules.extraction.part_schema import part_schema
-from modules.extraction.parts import ContextFitter, Part, num_examples
+from modules.extraction.parts import ContextFitter, Part, num_examples, part_schema
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, Recipe
 from modules.extraction.record_schema import RecordSchema
@@ -33,7 +32,7 @@ from modules.extraction.tables.picture_files import read_picture
 from modules.extraction.tables.table import PictureFile, Row
 from modules.isolation.child import cancel_all
 from modules.serving.generator import Generator
-from modules.serving.outside.context import is_from_outside
+from modules.serving.token_counts import is_from_outside
 
 INCOMPLETE = "incomplete"
 CUT_SHORT = "cut_short"
@@ -69,7 +68,7 @@ class _Question(NamedTuple):
     prompts: PromptBuilder  # It has the settings, and reads the answer.
 
 
-class _Reply(NamedTuple):
+class _RowResult(NamedTuple):
     record: Record
     should_retry: bool = False  # The same question might give another result.
     needs_room: bool = False  # The context cut it off.
@@ -125,7 +124,7 @@ class RowRunner:
 
     async def _record(self, row: Row) -> Record:
         record = await self._ask_record(row)
-        if _NO_CONFIDENCE in self.warnings:  # Every value would pass as certain.
+        if _NO_CONFIDENCE in self.warnings:  # Without log-probabilities, every value would seem certain.
             record.pop("fields", None)
         return record
 
@@ -162,7 +161,7 @@ class RowRunner:
         question = _Question(row, prompts.picture_chat(row.values, picture), prompts.constraint, prompts)
         return (await self._ask(question, (await self._fitter.reply_rooms())[0])).record
 
-    async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _Reply:
+    async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _RowResult:
         schema, sources = self._prompts.schema, self._prompts.template.sources(row.values)
         for is_last in _ATTEMPT_RUNS_ALONE:  # Counting tokens fails too when another row crashes the worker.
             try:
@@ -171,7 +170,7 @@ class RowRunner:
             except GramaryeError as error:
                 if is_last or not _is_server_error(error):
                     await self._require_working_model()
-                    return _Reply(_failed(row, error.code, error.message))
+                    return _RowResult(_failed(row, error.code, error.message))
         if schema and parts:
             async with self._rows_in_parts:
                 return await self._ask_parts(row, parts, schema, reply_tokens)
@@ -179,15 +178,15 @@ class RowRunner:
         if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
             failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
         if self._prompts.quoted and not failure:  # The model wrote under another schema than the user's.
-            return _Reply(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
+            return _RowResult(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
         return reply
 
-    async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _Reply:
+    async def _ask_parts(self, row: Row, parts: Sequence[Part], schema: RecordSchema, reply_tokens: int) -> _RowResult:
         """The row fails with its first failed part, since the record would silently lack that part's values."""
         self._warn(_IN_PARTS)
         sources, constraint = self._prompts.template.sources(row.values), self._prompts.constraint
         constraint = replace(constraint, source=await asyncio.to_thread(part_schema, constraint.source))
-        tasks: deque[asyncio.Task[_Reply]] = deque()
+        tasks: deque[asyncio.Task[_RowResult]] = deque()
         answers: list[Answer] = []
         try:
             for number, part in enumerate(parts, 1):
@@ -203,7 +202,7 @@ class RowRunner:
                 answers.append(Answer(part, reply.record["output"], reply.record["fields"]))
         finally:
             await cancel_all(tasks)
-        return _Reply(await self._joined(row, answers, schema))
+        return _RowResult(await self._joined(row, answers, schema))
 
     async def _joined(self, row: Row, answers: Sequence[Answer], schema: RecordSchema) -> Record:
         output, fields = await asyncio.to_thread(join, answers, schema)
@@ -217,7 +216,7 @@ class RowRunner:
             return _failed(row, ErrorCode.CONSTRAINT_VIOLATED, f"{cause} the schema: {violation}. {advice}", text=text)
         return record
 
-    async def _ask(self, question: _Question, reply_tokens: int) -> _Reply:
+    async def _ask(self, question: _Question, reply_tokens: int) -> _RowResult:
         for is_alone in _ATTEMPT_RUNS_ALONE:
             async with self._alone() if is_alone else self._running:
                 reply = await self._attempt(question, reply_tokens, is_alone)
@@ -225,7 +224,7 @@ class RowRunner:
                 break
         return reply
 
-    async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _Reply:
+    async def _attempt(self, question: _Question, reply_tokens: int, is_alone: bool) -> _RowResult:
         row, chat, constraint, prompts = question
         settings = prompts.settings
         try:
@@ -240,13 +239,13 @@ class RowRunner:
                 await self._require_working_server()
             elif is_from_outside(error):  # Unlike a worker's restart, its recovery is not waited for.
                 await asyncio.sleep(_retry_seconds(error))
-            return _Reply(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
+            return _RowResult(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
         if result.text and not result.scores and (await self._engine.describe()).served_model:
             self.warnings[_NO_CONFIDENCE] = None
         record, usage = self._to_record(row, result, prompts), result.finished.usage
         is_short = result.finished.reason == "length" and usage.num_completion_tokens != settings.max_tokens
         is_full = usage.num_prompt_tokens + usage.num_completion_tokens >= self._fitter.context_length
-        return _Reply(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
+        return _RowResult(record, is_short and not is_full, needs_room=is_full and record["error"] is not None)
 
     def _warn(self, warning: str) -> None:
         if warning and len(self.warnings) < _MAX_WARNINGS:

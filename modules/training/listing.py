@@ -16,11 +16,11 @@ from modules.models.downloads.names import without_secrets
 from modules.models.locate import list_models
 from modules.store.named_files import safe_file_name
 from modules.training.job import TrainingJob, TrainingReport
-from modules.training.room import MemoryForecast
+from modules.training.memory import MemoryForecast
 from modules.training.run import TrainingProgress
 from modules.training.work_folder import WorkFolder
 
-# One that is "asking" waits for leave to unload the models. A "failed" one has left nothing on the disk.
+# One that is "asking" waits for permission to unload the models. A "failed" one has left nothing on the disk.
 TrainingState = Literal["running", "asking", "stopped", "failed", "finished"]
 
 MAX_NAME_CHARACTERS = 60

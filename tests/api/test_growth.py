@@ -8,8 +8,7 @@ import jinja2
 import pytest
 
 from benchmarks.growth import chat_of
-from loaders.llama_cpp.model import GgufTokenizer
-from loaders.llama_cpp.text_splitter import PIECE_CHARACTERS, TextSplitter
+from loaders.llama_cpp.tokenizer import PIECE_CHARACTERS, GgufTokenizer, TextSplitter
 from modules.api.anthropic import MessagesBody
 from modules.api.bodies import ChatBody
 from modules.api.ollama_bodies import OllamaChatBody
@@ -21,10 +20,10 @@ from modules.contracts.generation import ChatFormat, TextDelta
 from modules.conversation.prompt import render_prompt
 from modules.conversation.result import GenerationResult
 from modules.conversation.templates import render_chat
-from modules.models.lookup import ModelLookup
 from modules.models.ollama_store import Modelfile
 from modules.models.planner import Planner
 from modules.serving.preparation import RequestPreparer
+from modules.serving.routing import ModelLookup
 from tests.support.chat_templates import NO_TOOLS, STYLES
 from tests.support.scripted_loader import script
 
@@ -131,7 +130,7 @@ def test_llama_cpp_gets_a_long_chat_in_pieces_and_gives_the_same_ids(tiny_engine
     monkeypatch.setattr(GgufTokenizer, "_tokenize_whole", counted)
     in_pieces = loader.tokenize(text)
     assert max(sizes) < 2 * PIECE_CHARACTERS < len(text)
-    monkeypatch.setattr("loaders.llama_cpp.model.PIECE_CHARACTERS", len(text))
+    monkeypatch.setattr("loaders.llama_cpp.tokenizer.PIECE_CHARACTERS", len(text))
     assert in_pieces == loader.tokenize(text)
 
 
@@ -144,7 +143,7 @@ def test_special_tokens_that_overlap_are_not_cut_apart(monkeypatch):
         return [*longest_first(before), ids[name], *longest_first(after)]
 
     ids, rng = {"b><a>": -1, "<<a>": -2, "<a>": -3, "<b>": -4, "aa": -5}, Random(0)
-    monkeypatch.setattr("loaders.llama_cpp.text_splitter.PIECE_CHARACTERS", 3)
+    monkeypatch.setattr("loaders.llama_cpp.tokenizer.PIECE_CHARACTERS", 3)
     for _ in range(300):
         text = "".join(rng.choices([*ids, "<", "a", " "], k=8))
         assert TextSplitter(ids).tokenize(text, longest_first) == longest_first(text)
@@ -158,7 +157,7 @@ async def test_an_unknown_name_is_looked_for_again_only_when_the_disk_changes(sc
 
     asked, listed_matches, planner = [], Planner.listed_matches, scripted_server.services.host.planner
     monkeypatch.setattr(Planner, "listed_matches", counted)
-    monkeypatch.setattr("modules.models.lookup._KEPT_SECONDS", 1000)
+    monkeypatch.setattr("modules.serving.routing._KEPT_SECONDS", 1000)
     lookup = ModelLookup(planner)
     assert ([await lookup.listed_matches("gpt-4o") for _ in range(3)], asked) == ([[], [], []], ["gpt-4o"])
     (planner.models_dir / "gpt-4o").mkdir()

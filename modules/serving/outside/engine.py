@@ -3,16 +3,16 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal
 
 from cachetools import LRUCache
 
 from modules.contracts.constraints import CompiledConstraint, Constraint, PortableConstraint, Verdict
-from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.contracts.errors import ErrorCode, GramaryeError, as_coded
 from modules.contracts.generation import (
     Embeddings,
     EventStream,
@@ -27,26 +27,83 @@ from modules.contracts.generation import (
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.pictures import Picture
 from modules.contracts.users import OWNER
+from modules.conversation.result import with_warnings
 from modules.engine.supervisor import SupervisorSettings
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_MATCH_SECONDS, cache_cost
-from modules.isolation.child import cancel_all
+from modules.isolation.child import cancel_all, first_of
 from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.serving.outside.checked_stream import CheckedStream
 from modules.serving.outside.checker import TextCheck
 from modules.serving.outside.chunks import StreamChunk
 from modules.serving.outside.connection import Connection
-from modules.serving.outside.context import tokens_left, within_context
+from modules.serving.outside.dialect import Dialect
 from modules.serving.outside.discovery import OutsidePlan
-from modules.serving.outside.receiver import Receiver
 from modules.serving.outside.reply import OutsideReply
-from modules.serving.outside.request import TRANSCRIPT_FORMAT, OutsideRequest
+from modules.serving.outside.request import TRANSCRIPT_FORMAT, Json, OutsideRequest, tokens_left, within_context
 from modules.serving.outside.samplers import lacking_defaults
 
 _TRANSLATE = "modules.grammar.translation:translate"
-_GBNF_AFTER = "modules.grammar.remainder:gbnf_after"
+_GBNF_AFTER = "modules.grammar.translation:gbnf_after"
 _CACHE_BYTES = 32 * 2**20
 _DRAIN_POLL_SECONDS = 0.05
+
+Arrival = StreamChunk | GramaryeError | Literal["ended", "stopped"]
+
+_MAX_TIMEOUTS = 10  # For the first token, which waits for the server's queue and for the prefill.
+_CHARACTERS_PER_TIMEOUT = 4000
+
+
+class StreamReceiver:
+    """Reads one reply's stream, and tells a stalled server from a busy one.
+
+    It runs beside the checks, so that their time is not held against the server.
+    """
+
+    def __init__(
+        self, dialect: Dialect, timeout_seconds: float, user: str, latest_token_at: Callable[[], float]
+    ) -> None:
+        """`latest_token_at` gives the time of the latest token of any reply from this server."""
+        self.user = user
+        self.arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
+        self.last_token_at = 0.0  # 0 until the first token.
+        self._dialect, self._connection = dialect, dialect.connection
+        self._timeout = timeout_seconds
+        self._latest_token_at = latest_token_at
+        self._has_finished = False
+
+    async def run(self, request: OutsideRequest, path: str, body: Json) -> None:
+        """The last arrival is "ended" or an error. Once the reply has finished, only its usage can still be lost."""
+        num_timeouts = 1 + len(request.prompt) / _CHARACTERS_PER_TIMEOUT + len(request.pictures)
+        try:
+            failure = await first_of(self._receive(path, body), self._watch(num_timeouts * self._timeout))
+        except Exception as error:
+            failure = as_coded(error)
+        self.arrivals.put_nowait("ended" if self._has_finished else failure)
+
+    async def _receive(self, path: str, body: Json) -> GramaryeError:
+        async with aclosing(self._connection.stream(path, body)) as stream:
+            async for data in stream:
+                if data == "[DONE]":
+                    self._has_finished = self.last_token_at > 0
+                    break
+                if (chunk := self._dialect.read(data)).error:
+                    return self._connection.reported(chunk.error)
+                self.last_token_at = time.monotonic() if chunk.has_content else self.last_token_at
+                self._has_finished |= bool(chunk.choice.finish_reason)
+                if chunk.has_content or (chunk.usage and self._has_finished):
+                    self.arrivals.put_nowait(chunk)
+        return self._connection.broken("the stream ended in the middle of the reply")
+
+    async def _watch(self, first_token_seconds: float) -> GramaryeError:
+        began = queued_until = time.monotonic()
+        while True:
+            queued_until = max(queued_until, self._latest_token_at())  # This reply may be waiting behind those.
+            first_deadline = min(queued_until + first_token_seconds, began + _MAX_TIMEOUTS * self._timeout)
+            deadline = self.last_token_at + self._timeout if self.last_token_at else first_deadline
+            if (left := deadline - time.monotonic()) <= 0:
+                return self._connection.stalled(time.monotonic() - (self.last_token_at or began))
+            await asyncio.sleep(min(left, self._timeout))
 
 
 class OutsideEngine:
@@ -80,8 +137,8 @@ class OutsideEngine:
         self._translations = self._checks.with_limits(SandboxLimits(MAX_MATCH_SECONDS, num_processes=1))
         self._translated: LRUCache[Constraint, PortableConstraint] = LRUCache(_CACHE_BYTES, getsizeof=_cache_cost)
         self._check_ids = itertools.count()
-        self._replies: set[Receiver] = set()
-        self._last_news = 0.0
+        self._replies: set[StreamReceiver] = set()
+        self._last_token_at = 0.0
 
     async def describe(self) -> ModelInfo:
         self._raise_if_closed()
@@ -112,7 +169,7 @@ class OutsideEngine:
 
     async def generate(self, request: GenerationRequest) -> EventStream:
         self._raise_if_closed()
-        receiver = Receiver(self._dialect, self._timeout, request.settings.user, self._latest_news)
+        receiver = StreamReceiver(self._dialect, self._timeout, request.settings.user, self._latest_token_at)
         self._replies.add(receiver)
         try:
             outside = await within_context(self, self._completed(request), self.info.context_length)
@@ -130,7 +187,7 @@ class OutsideEngine:
                         raise
                     outside = relaxed
         finally:
-            self._last_news = self._latest_news()
+            self._last_token_at = self._latest_token_at()
             self._replies.remove(receiver)
             if self.failure:
                 await self._checks.aclose()
@@ -152,8 +209,8 @@ class OutsideEngine:
         await self._connection.aclose()
         await self._checks.aclose()
 
-    def _latest_news(self) -> float:
-        return max(self._last_news, *(reply.last_news for reply in self._replies))
+    def _latest_token_at(self) -> float:
+        return max(self._last_token_at, *(reply.last_token_at for reply in self._replies))
 
     def _raise_if_closed(self) -> None:
         if self.failure:
@@ -182,7 +239,7 @@ class OutsideEngine:
         warnings = (*request.warnings, f"The server has no {' or '.join(names)}, so that was left out.")
         return replace(request, settings=replace(settings, sampling=sampling), warnings=warnings)
 
-    async def _attempt(self, request: OutsideRequest, receiver: Receiver) -> EventStream:
+    async def _attempt(self, request: OutsideRequest, receiver: StreamReceiver) -> EventStream:
         settings, dialect = request.settings, self._dialect
         if settings.max_tokens is None and request.chat is None and dialect.needs_max_tokens:
             settings = replace(settings, max_tokens=await tokens_left(self, request, self.info.context_length))
@@ -212,10 +269,8 @@ class OutsideEngine:
             async for event in reply.advance():
                 yield event
             raise arrival.with_traceback(None)
-        async for event in reply.finish(was_stopped=arrival == "stopped"):
-            yield (
-                replace(event, warnings=(*request.warnings, *event.warnings)) if isinstance(event, Finished) else event
-            )
+        async for event in with_warnings(reply.finish(was_stopped=arrival == "stopped"), request.warnings):
+            yield event
 
     def _reply(self, request: OutsideRequest, constraint: PortableConstraint | None) -> OutsideReply:
         settings, schemas = request.settings, dict(request.tool_schemas)
@@ -259,10 +314,10 @@ class OutsideEngine:
 
 
 def _relaxed(request: OutsideRequest, error: GramaryeError) -> OutsideRequest | None:
-    """The request without a wish that the server has refused and that the caller can do without, if there is one."""
+    """The request without an optional setting that the server has refused, or None if it has no such setting."""
     settings = request.settings
     if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED and settings.shrink_to_fit and settings.max_tokens:
-        return replace(request, settings=replace(settings, max_tokens=None))  # What is left is less.
+        return replace(request, settings=replace(settings, max_tokens=None))  # Use the context that is left.
     is_for_confidence = settings.scoring and settings.scoring.skips_forced
     if is_for_confidence and error.code.status == HTTPStatus.BAD_REQUEST and "logprob" in error.message.lower():
         return replace(request, settings=replace(settings, scoring=None))

@@ -1,9 +1,10 @@
 """Turns a server's chunks into the engine's events, and holds the server to the request's constraints."""
 
 import json
+import math
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from modules.contracts.errors import ErrorCode
@@ -11,10 +12,13 @@ from modules.contracts.generation import (
     AlteredValue,
     ArgumentsDelta,
     CallBegan,
+    Candidate,
     ConstraintStatus,
     Event,
+    EventStream,
     Finished,
     FinishReason,
+    Odds,
     ReasoningDelta,
     TextDelta,
     TokenScore,
@@ -22,20 +26,22 @@ from modules.contracts.generation import (
 )
 from modules.conversation.reasoning import USUAL_TAGS
 from modules.engine.detokenizer import Detokenizer
+from modules.grammar.json_cursor import JsonCursor, Mode
 from modules.serving.outside.checked_stream import CheckedStream
-from modules.serving.outside.chunks import CallPart, ChoicePart, StreamChunk
+from modules.serving.outside.chunks import UNKNOWN_ID, CallPart, ChoicePart, StreamChunk, TokenLogprob
 from modules.serving.outside.dialect import Dialect
 from modules.serving.outside.request import OutsideRequest
-from modules.serving.outside.scores import spelling, token_score, with_odds, without_layout_doubts
 
 _MAX_CHARACTERS = 8_000_000
 _MAX_CALLS = 256
 _MAX_WARNINGS = 100
 _ENDED_BY_MODEL = ("stop", "tool_calls", "eos", "eos_token", "stop_sequence", "end_turn")
 
+_MAX_GAP_BYTES = 16
+
 
 @dataclass
-class _Call:
+class _StreamedCall:
     id: str
     name: str = ""
     pending: str = ""  # Arguments that its stream has not been given yet.
@@ -91,8 +97,8 @@ class OutsideReply:
         self._ready: list[Event] = []
         self._held_text = ""  # It came in the middle of a call.
         self._has_text = False
-        self._calls: list[_Call] = []
-        self._calls_by_index: dict[int | None, _Call] = {}
+        self._calls: list[_StreamedCall] = []
+        self._calls_by_index: dict[int | None, _StreamedCall] = {}
         self._num_finished_calls = 0
         self._scores: list[TokenScore] = []
         self._num_characters = self._num_chunks = 0
@@ -134,7 +140,7 @@ class OutsideReply:
         async for event in self._advance_calls(is_last=False):
             yield event
 
-    async def finish(self, was_stopped: bool) -> AsyncIterator[Event]:
+    async def finish(self, was_stopped: bool) -> EventStream:
         """`was_stopped` says that the user has ended the reply."""
         given = "stop" if self.has_stopped else "length" if was_stopped else self._ending.finish_reason or "stop"
         if given not in ("length", *_ENDED_BY_MODEL):
@@ -180,7 +186,7 @@ class OutsideReply:
             return
         is_ending = choice.finish_reason == "stop" and not (choice.delta.content or choice.text)
         role: Literal["text", "stop", "other"] = "other" if is_other else "stop" if is_ending else "text"
-        scores = [token_score(entry, role, scoring.num_top) for entry in choice.logprobs.entries()]
+        scores = [_token_score(entry, role, scoring.num_top) for entry in choice.logprobs.entries()]
         self._scores += scores
         self._ready += () if scoring.with_odds else scores  # The odds are worked out once the text is whole.
 
@@ -194,10 +200,10 @@ class OutsideReply:
             return ()
         if self._answer is None:
             return [with_odds(score, [True] * len(score.top)) for score in self._scores]
-        scores = spelling(self._answer.released, [score for score in self._scores if score.role == "text"])
-        scores = list(map(with_odds, scores, await self._answer.fitting_rivals(scores)))
+        scores = _aligned_to_text(self._answer.released, [score for score in self._scores if score.role == "text"])
+        scores = list(map(with_odds, scores, await self._answer.allowed_alternatives(scores)))
         is_json = self._request.constraint and self._request.constraint.is_json
-        return list(without_layout_doubts(scores)) if is_json and scoring.skips_forced else scores
+        return list(_ignoring_white_space(scores)) if is_json and scoring.skips_forced else scores
 
     def _add_to_call(self, part: CallPart) -> None:
         """Where a server does not number its calls, or numbers them all 0, a name begins the next one."""
@@ -205,7 +211,7 @@ class OutsideReply:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         call = self._calls_by_index.get(part.index)
         if call is None or (name and call.name and (part.index is None or part.id not in ("", call.id))):
-            self._calls.append(call := _Call(part.id))
+            self._calls.append(call := _StreamedCall(part.id))
             self._calls_by_index[part.index] = call
         call.name, call.pending = call.name or name, call.pending + text
         self._count(name, text)
@@ -265,3 +271,70 @@ class OutsideReply:
                 if each.tool_call is None or 0 <= each.tool_call < len(self._calls)
             ),
         )
+
+
+def _token_score(entry: TokenLogprob, role: Literal["text", "stop", "other"], num_top: int) -> TokenScore:
+    top = sorted((each.candidate() for each in entry.top_logprobs), key=lambda each: -(each.logprob or 0))
+    return TokenScore(entry.candidate(), tuple(top[:num_top]), role)
+
+
+def _aligned_to_text(text: str, scores: Sequence[TokenScore]) -> list[TokenScore]:
+    """Scores whose pieces make up exactly the text.
+
+    Servers also score tokens that are no part of it, and leave out some that are, such as the start of a character.
+    """
+    data, end, found = text.encode(), 0, []
+    num_before = b"".join(score.token.piece for score in scores).find(data)  # Such as a Markdown fence.
+    for score in scores:
+        if (num_before := num_before - len(score.token.piece)) >= 0:
+            continue
+        piece = score.token.piece
+        if piece and (start := data.find(piece, end, end + _MAX_GAP_BYTES + len(piece))) >= 0:
+            found += [*_unscored(data[end:start]), score]
+            end = start + len(piece)
+    return found + _unscored(data[end:])
+
+
+def with_odds(score: TokenScore, fits: Sequence[bool]) -> TokenScore:
+    """`fits` says which of the top tokens the constraint allows. What the samplers made of them is not known."""
+    if score.token.logprob is None:
+        return score
+    chosen = score.token.piece
+    tokens = {each.piece: (each, fit or each.piece == chosen) for each, fit in zip(score.top, fits, strict=True)}
+    tokens.setdefault(chosen, (score.token, True))
+    before = {piece: math.exp(token.logprob or 0) for piece, (token, _) in tokens.items()}
+    total = sum(before[piece] for piece, (_, fit) in tokens.items() if fit) or 1.0
+    odds = [
+        Odds(token.token_id, piece, before[piece], fit * before[piece] / total, fit * before[piece] / total, fit)
+        for piece, (token, fit) in tokens.items()
+    ]
+    origin: Literal["free", "overruled"] = "free" if odds[0].fits else "overruled"
+    return TokenScore(score.token, score.top, score.role, origin, tuple(sorted(odds, key=lambda each: -each.weight)))
+
+
+def _ignoring_white_space(scores: Sequence[TokenScore]) -> Iterator[TokenScore]:
+    """For JSON. An alternative that differs from the text only in white space adds its probability to the chosen token.
+
+    An alternative that is only white space is left out.
+    """
+    cursor, visible = JsonCursor(), b"".join(_visible(score.token.piece) for score in scores)
+    start = 0
+    for score in scores:
+        chosen, odds = score.token.piece, score.odds
+        if cursor.mode not in (Mode.KEY, Mode.STRING):
+            alternatives = [each for each in odds if each.piece != chosen and _visible(each.piece)]
+            alike = [each for each in alternatives if each.fits and visible.startswith(_visible(each.piece), start)]
+            votes = sum(each.before for each in alike)
+            own = (each._replace(before=each.before + votes) for each in odds if each.piece == chosen)
+            odds = (*own, *(each for each in alternatives if each not in alike))
+        yield replace(score, odds=odds)
+        cursor.advance(chosen)
+        start += len(_visible(chosen))
+
+
+def _visible(piece: bytes) -> bytes:
+    return b"".join(piece.split())
+
+
+def _unscored(piece: bytes) -> list[TokenScore]:
+    return [TokenScore(Candidate(UNKNOWN_ID, piece, None), (), "text", "forced")] if piece else []
