@@ -10,6 +10,7 @@ import functools
 import gc
 import os
 import signal
+import ssl
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -107,6 +108,13 @@ def _read_entry_points_once():
         return cached(folders, **wanted)
 
     with mock.patch.object(metadata, "entry_points", entry_points):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _read_certificates_once():
+    """Each new HTTP client would parse all the trusted certificates."""
+    with mock.patch.object(ssl, "create_default_context", functools.cache(ssl.create_default_context)):
         yield
 
 

@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -20,6 +21,32 @@ STOP_HIDDEN_TIMERS = """{
   const request = requestAnimationFrame;
   window.requestAnimationFrame = (callback) => (new Error().stack.includes("/statustracker-") ? 0 : request(callback));
 }"""
+
+# At each event, Gradio searches its whole tree for each component that was ever an input: half of a test's time in the
+# browser. This search gives the same node, but first tries the path where it was found before.
+_TREE_SEARCH = re.compile(
+    r"function (\w+)\(e,t\)\{if\(e\.id===t\)return e;if\(e\.children\)for\(let n of e\.children\)\{let e=\1\(n,t\);"
+    r"if\(e\)return e\}return null\}"
+)
+_CACHED_SEARCH = r"""function \1(root, id) {
+  const paths = (\1.paths ??= new Map());
+  const follow = () => paths.get(id)?.reduce((node, index) => node?.children?.[index], root);
+  const search = (node) => {
+    if (node.id === id) return [];
+    for (const [index, child] of (node.children ?? []).entries()) {
+      const path = search(child);
+      if (path) return [index, ...path];
+    }
+  };
+  if (follow()?.id !== id) paths.set(id, search(root));
+  return follow() ?? null;
+}"""
+
+
+def copy_with_cached_search(assets, copy):
+    """A Gradio whose search is written otherwise stays as it is, and is only slower."""
+    for script in shutil.copytree(assets, copy).glob("core-*.js"):
+        script.write_text(_TREE_SEARCH.sub(_CACHED_SEARCH, script.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 def launch(playwright):

@@ -40,6 +40,7 @@ _IMPORTS = {
     ),
     "workers": (*("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama"),),
 }
+_LATE_IMPORTS = {"modules.training.trainer": ("peft.tuners.lora.bnb",)}  # PEFT imports it for its first adapter.
 _KIND_BY_MODULE = {
     "modules.isolation.channel": "sandboxes",
     "modules.engine.worker": "workers",
@@ -192,7 +193,8 @@ def _fork(kind, listener, running):
             return
         *streams, reporter = descriptors
         entry, folder, environment = json.loads(message)
-        _preload(*_IMPORTS[kind], entry.partition(":")[0])
+        module = entry.partition(":")[0]
+        _preload(*_IMPORTS[kind], module, *_LATE_IMPORTS.get(module, ()))
         if (pid := os.fork()) == 0:
             unused = [
                 listener.detach(),

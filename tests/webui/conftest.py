@@ -3,12 +3,14 @@
 import functools
 import inspect
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
+from gradio import routes
 from gradio.blocks import Block
 from playwright.sync_api import sync_playwright
 
-from tests.support.browser import launch, new_context, open_tab, wait_until_ready
+from tests.support.browser import copy_with_cached_search, launch, new_context, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.preferences import preferences_of
 
@@ -24,6 +26,14 @@ def _cache_signatures():
         kinds += kind.__subclasses__()
         if inspect.isfunction(constructor := inspect.unwrap(kind.__init__)):
             constructor.__signature__ = inspect.signature(constructor)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _find_components_faster(made_once):
+    """For servers in this process. Those that run as a process serve Gradio's scripts as they are."""
+    assets = made_once("gradio-assets", functools.partial(copy_with_cached_search, routes.BUILD_PATH_LIB))
+    with mock.patch.object(routes, "BUILD_PATH_LIB", str(assets)):
+        yield
 
 
 @pytest.fixture(scope="module")
