@@ -13,7 +13,7 @@ import subprocess
 
 import pytest
 
-from tests.support.fork_server import QUICK_SERVER
+from tests.support.fork_server import QUICK_COMMAND
 from tests.support.manual import START, examples_of
 
 
@@ -32,6 +32,7 @@ def run_shell(code, folder):
     assert result.returncode == 0, result.stderr
     return result.stdout.replace(str(folder), "...").replace("\ufeff", "")  # A terminal hides a CSV file's BOM.
 
+
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md"])
 def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, page):
     examples = list(examples_of(page))
@@ -43,6 +44,6 @@ def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, 
             exec(code, {"__name__": "example"})
             output = capsys.readouterr().out
         else:
-            code = code.replace(START, shlex.join(QUICK_SERVER))
+            code = code.replace(START, shlex.join(QUICK_COMMAND))
             output = run_shell(code, tmp_path)
         assert (output if isinstance(shown, str) else part_shown(json.loads(output), shown)) == shown, documented

@@ -12,9 +12,8 @@ from schemathesis import GenerationMode
 
 from modules.contracts.errors import ErrorCode
 from tests.support.checkpoints import inspection_of
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.scripted_loader import write_scripted_model
-from tests.support.server import Server
+from tests.support.server import FORKED, Server
 
 NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "4"))
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
@@ -90,7 +89,7 @@ def example_of(operation):
 def test_no_request_gives_500_or_an_error_without_a_code(tmp_path, tiny_model):
     inspection_of(tiny_model())  # This saves transformers' answers, for which the server would import it twice.
     flags = ("--model", tiny_model(), "--nowebui", "--ctx-size", "128", "--threads", "1")
-    with Server(tmp_path, *flags, command=QUICK_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
+    with Server(tmp_path, *flags, command=FORKED, variables={"HF_HUB_OFFLINE": "1"}) as server:
         worker_pid = server.wait_for("ready")["worker_pid"]
         for operation in operations_of(server):
             if operation.path not in LOADING:
@@ -116,7 +115,7 @@ def test_the_loading_routes_with_local_names_only(tmp_path):
             body = body | {"args": {name: value for name, value in flags.items() if "lora" not in name.lower()}}
         return [body | names]
 
-    with Server(tmp_path, "--nowebui", command=QUICK_SERVER, variables={"HF_HUB_OFFLINE": "1"}) as server:
+    with Server(tmp_path, "--nowebui", command=FORKED, variables={"HF_HUB_OFFLINE": "1"}) as server:
         chosen = [operation for operation in operations_of(server) if operation.path in LOADING]
         assert len(chosen) == len(LOADING)
         for operation in chosen:

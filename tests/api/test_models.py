@@ -7,9 +7,9 @@ import pytest
 from tests.support.back_ends import gguf_of
 from tests.support.checkpoints import inspection_of
 from tests.support.clients import openai_client
-from tests.support.fork_server import QUICK_SERVER, child_processes
+from tests.support.fork_server import child_processes
 from tests.support.scripted_loader import write_scripted_model
-from tests.support.server import Server, error_of, text_of
+from tests.support.server import FORKED, Server, error_of, text_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ADA = "text-embedding-ada-002"
@@ -125,7 +125,7 @@ def test_an_embedding_batch_is_halved_until_it_fits(serve, tmp_path, caplog):
 @pytest.mark.slow
 def test_twenty_loads_and_unloads_leave_nothing_behind(tmp_path, tiny_model):
     inspection_of(tiny_model())  # This saves transformers' answers, for which the server would import it twice.
-    with Server(tmp_path, "--nowebui", command=QUICK_SERVER) as server:
+    with Server(tmp_path, "--nowebui", command=FORKED) as server:
         process = psutil.Process(server.process.pid)
         server.health()
         bytes_before, others = process.memory_info().rss, child_processes()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import run_command
 from tests.support.scripted_loader import script
-from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, wait_until
+from tests.support.server import FORKED, SERVER, Server, error_of, is_running, sse_chunks, wait_until
 
 
 def run(*arguments):
@@ -35,7 +35,7 @@ def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
 
 @pytest.mark.slow
 def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
-    with Server(tmp_path, "--nowebui") as server:
+    with Server(tmp_path, "--nowebui", command=FORKED) as server:
         assert server.http.get("/health").status_code == 200
         assert all(model["status"] == "unloaded" for model in server.http.get("/v1/models").json()["data"])
         assert error_of(server.chat("hi")) == (503, "model_unloaded")

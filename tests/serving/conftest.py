@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.scripted_loader import write_scripted_model
-from tests.support.server import Server
+from tests.support.server import FORKED, Server
 
 
 @pytest.fixture(scope="package")
@@ -10,6 +9,6 @@ def small_server(tmp_path_factory):
     """With --verbose, one slot and three places in the queue."""
     folder = tmp_path_factory.mktemp("small")
     flags = ("--nowebui", "--verbose", "--parallel", "1", "--max-queue", "3")
-    with Server.scripted(folder, write_scripted_model(folder / "model"), *flags, command=QUICK_SERVER) as server:
+    with Server.scripted(folder, write_scripted_model(folder / "model"), *flags, command=FORKED) as server:
         server.wait_for("ready")
         yield server

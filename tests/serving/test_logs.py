@@ -7,10 +7,9 @@ import re
 import pytest
 
 from modules.serving.request_context import RequestContext, ServerFormatter, working_for
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.probes import log_lines
 from tests.support.scripted_loader import script
-from tests.support.server import Server, sse_chunks
+from tests.support.server import FORKED, Server, sse_chunks
 
 FORGERY = "x\n2030-01-01 00:00:00 INFO [forged] outcome=stop\r\x1b[2K\u2028\x85y"
 
@@ -38,7 +37,7 @@ def test_a_stream_s_last_event_has_the_id(small_server):
 
 @pytest.mark.slow
 def test_a_reply_is_one_line_without_its_text(tmp_path, scripted_model):
-    with Server.scripted(tmp_path, scripted_model, "--nowebui", command=QUICK_SERVER) as server:
+    with Server.scripted(tmp_path, scripted_model, "--nowebui", command=FORKED) as server:
         [line] = log_lines(server, server.complete(script("hushed")).headers["X-Request-ID"])
         assert re.search(r"outcome=stop prompt_tokens=18 .*completion_tokens=7 .*first_token_s=.*tokens_per_s=", line)
         for refused in (server.complete("a", grammar="root ::= hushed"), server.http.get("/v1/hushed")):

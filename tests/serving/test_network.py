@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from modules.contracts.errors import GramaryeError
 from modules.serving.network import keep_tunnel
-from tests.support.server import Server, error_of, is_running, wait_until
+from tests.support.server import FORKED, Server, error_of, is_running, wait_until
 
 MACHINE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 PROGRAM = f"hf/gradio/frpc/frpc_{platform.system().lower()}_{MACHINE}_v0.3"  # Gradio would download it.
@@ -81,7 +81,10 @@ def test_tls_and_keys_count_on_both_ports(tmp_path):
     )
     flags = ["--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem", "--api-key", "k" * 16, "--api-port", "0"]
     trust = ssl.create_default_context(cafile=tmp_path / "cert.pem")
-    with Server(tmp_path, "--nowebui", *flags) as server, httpx.Client(verify=trust, trust_env=False) as client:
+    with (
+        Server(tmp_path, "--nowebui", *flags, command=FORKED) as server,
+        httpx.Client(verify=trust, trust_env=False) as client,
+    ):
         urls = re.findall(r"https://\S+/v1", server.log.read_text())
         assert len(set(urls)) == 2
         for url in urls:

@@ -10,10 +10,9 @@ from modules.contracts.generation import Finished, ReplySettings, Started, Usage
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.probes import Scrape, api_url_of, error_from, pending_post, scrape, wait_for_in_flight
 from tests.support.scripted_loader import script, write_scripted_model
-from tests.support.server import Server, error_of, text_of
+from tests.support.server import FORKED, Server, error_of, text_of
 
 ENDLESS = {"prompt": script("a", loop=True, delay=0.05), "max_tokens": 900}
 
@@ -46,7 +45,7 @@ def test_a_body_that_is_too_long_is_refused_before_it_is_sent_or_as_it_arrives(s
 def test_requests_that_wait_for_a_load_are_bounded_and_answered_at_shutdown(tmp_path):
     model = write_scripted_model(tmp_path / "model", load_fault="hang")
     flags = ("--nowebui", "--api-port", "0", "--max-queue", "3")
-    with Server.scripted(tmp_path, model, *flags, command=QUICK_SERVER) as server, ExitStack() as clients:
+    with Server.scripted(tmp_path, model, *flags, command=FORKED) as server, ExitStack() as clients:
         api_url = api_url_of(server)
         waiting = [
             clients.enter_context(pending_post(server.url, "/v1/completions", ENDLESS | {"stream": True})),

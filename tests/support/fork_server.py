@@ -2,7 +2,7 @@
 
 A fresh worker spends seconds importing torch, and the tests start hundreds. A fork is still a real process with its
 own pipes, signals and exit status.
-A server or a command that runs as a process starts its children the ordinary way, unless it is a stand-in below.
+A server can be forked too. A real `server.py` starts its children the ordinary way.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -32,6 +33,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _IS_SUPPORTED = sys.platform == "linux" and not shutil.which("nvidia-smi")  # CUDA does not survive a fork.
 _MAX_MESSAGE_BYTES = 2**17
 _FOLDER_VARIABLE = "GRAMARYE_FORK_SERVERS"  # Where their sockets are.
+ASSETS_VARIABLE = "GRAMARYE_GRADIO_ASSETS"  # A folder that a forked server serves in place of Gradio's.
 _IMPORTS = {
     "sandboxes": (
         *("modules.grammar.explorer", "modules.grammar.readers.gbnf", "modules.grammar.readers.lark"),
@@ -39,6 +41,7 @@ _IMPORTS = {
         *("modules.conversation.prompt", "modules.conversation.attachments", "modules.extraction.tables.sheets"),
     ),
     "workers": (*("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama"),),
+    "servers": ("server", "modules.cli.main", "modules.cli.serve"),
 }
 _LATE_IMPORTS = {"modules.training.trainer": ("peft.tuners.lora.bnb",)}  # PEFT imports it for its first adapter.
 _KIND_BY_MODULE = {
@@ -51,12 +54,10 @@ _KIND_BY_MODULE = {
 _MAIN = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import server, {__name__} as forks
-with {{}}: sys.exit(server.main())
+with forks.forking_children(): sys.exit(server.main())
 """
-# Two stand-ins for `server.py`. The first has its own fork servers, so its children are below it in the process tree.
-# The second uses those of the tests, which have their libraries already, but not its PYTHONPATH.
-FORKING_SERVER = (sys.executable, "-c", _MAIN.format("forks.running_fork_servers(), forks.forking_children()"))
-QUICK_SERVER = (sys.executable, "-c", _MAIN.format("forks.forking_children()"))
+# A command that stands in for `server.py`. Its children are forks, so they lack its PYTHONPATH.
+QUICK_COMMAND = (sys.executable, "-c", _MAIN)
 
 
 @contextlib.contextmanager
@@ -108,7 +109,7 @@ class ForkServer:
         (child_stdin, stdin), (stdout, child_stdout), (stderr, child_stderr), (status, reporter) = (
             os.pipe() for _ in range(4)
         )
-        pid = self._request(entry, [child_stdin, child_stdout, child_stderr, reporter])
+        pid = self.request(entry, [child_stdin, child_stdout, child_stderr, reporter], os.getcwd(), os.environ)
         loop = asyncio.get_running_loop()
         try:
             pipe, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(stdin, "wb"))
@@ -119,13 +120,49 @@ class ForkServer:
                 process.wait()
             raise
 
-    def _request(self, entry, descriptors):
+    def request(self, entry, descriptors, folder, environment):
+        """`entry` is as for `run_child`, or a list of arguments for `server.py`."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.connect(self._address)
-            socket.send_fds(connection, [json.dumps([entry, os.getcwd(), dict(os.environ)]).encode()], descriptors)
+            message = json.dumps([entry, folder, dict(environment)], default=str)
+            socket.send_fds(connection, [message.encode()], descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
             return int(connection.recv(_MAX_MESSAGE_BYTES))
+
+
+def fork_server_py(arguments, *, cwd, env, stdout, stderr):
+    """Like `Popen([*QUICK_COMMAND, *arguments], ...)`, but what the libraries read at import is already read."""
+    if not (fork_server := ForkServer("servers")).can_fork():
+        return subprocess.Popen([*QUICK_COMMAND, *arguments], cwd=cwd, env=env, stdout=stdout, stderr=stderr)
+    status, reporter = os.pipe()
+    streams = [os.open(os.devnull, os.O_RDONLY), os.dup(stdout.fileno()), os.dup(stderr.fileno())]
+    return _ForkedPopen(fork_server.request(arguments, [*streams, reporter], cwd, env), status)
+
+
+class _ForkedPopen:
+    """The part of Popen that the tests use."""
+
+    def __init__(self, pid, status):
+        self.pid, self._status, self.returncode = pid, status, None
+        self.terminate = functools.partial(self.send_signal, signal.SIGTERM)
+        self.kill = functools.partial(self.send_signal, signal.SIGKILL)
+
+    def poll(self, timeout=0):
+        if self.returncode is None and select.select([self._status], [], [], timeout)[0]:
+            with open(self._status) as status:
+                self.returncode = int(status.read())
+        return self.returncode
+
+    def wait(self, timeout):
+        if self.poll(timeout) is None:
+            raise subprocess.TimeoutExpired("server.py", timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
 
 def child_processes():
@@ -186,6 +223,13 @@ def _preload(*modules):
     gc.enable()
 
 
+def _modules_for(entry):
+    if isinstance(entry, list):
+        return () if "--nowebui" in entry else ("modules.webui.page",)
+    module = entry.partition(":")[0]
+    return module, *_LATE_IMPORTS.get(module, ())
+
+
 def _fork(kind, listener, running):
     with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):  # A test may kill the client.
         message, descriptors, *_ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, 4)
@@ -193,8 +237,7 @@ def _fork(kind, listener, running):
             return
         *streams, reporter = descriptors
         entry, folder, environment = json.loads(message)
-        module = entry.partition(":")[0]
-        _preload(*_IMPORTS[kind], module, *_LATE_IMPORTS.get(module, ()))
+        _preload(*_IMPORTS[kind], *_modules_for(entry))
         if (pid := os.fork()) == 0:
             unused = [
                 listener.detach(),
@@ -228,11 +271,23 @@ def _become_child(entry, folder, environment, streams, unused):
         os.environ.clear()
         os.environ.update(environment)
         importlib.reload(importlib.import_module("huggingface_hub.constants"))  # It reads HF_HOME and the like once.
-        run_child(entry)
-        os._exit(0)
+        if not isinstance(entry, list):
+            run_child(entry)
+            os._exit(0)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+    _become_server_py(entry)
+
+
+def _become_server_py(arguments):
+    """It exits as a program does, after its threads and exit handlers."""
+    sys.argv[1:] = arguments
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if (assets := os.environ.get(ASSETS_VARIABLE)) and "gradio" in sys.modules:
+        sys.modules["gradio.routes"].BUILD_PATH_LIB = assets
+    with forking_children():
+        sys.exit(sys.modules["server"].main())
 
 
 if __name__ == "__main__":

@@ -11,8 +11,11 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.fork_server import fork_server_py
+
 ROOT = Path(__file__).resolve().parents[2]
 SERVER = (sys.executable, ROOT / "server.py")
+FORKED = ()  # A command for tests that are about neither the start nor the process tree. It spares the imports.
 
 
 def wait_until(condition, seconds=120):
@@ -67,8 +70,9 @@ class Server(ServerClient):
 
     def __init__(self, folder, *flags, command=SERVER, variables=None):
         self.log = folder / "server.log"
+        start = fork_server_py if command is FORKED else subprocess.Popen
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
+            self.process = start(
                 [*command, "--listen-port", "0", "--user-data-dir", folder / "data", *flags],
                 cwd=folder,
                 env=os.environ | (variables or {}),

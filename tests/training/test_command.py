@@ -17,7 +17,7 @@ from modules.training.job import TrainingReport
 from modules.training.work_folder import WorkFolder
 from tests.support.back_ends import gguf_of
 from tests.support.commands import run_command
-from tests.support.fork_server import QUICK_SERVER
+from tests.support.fork_server import QUICK_COMMAND
 from tests.support.server import is_running, wait_until
 from tests.support.tiny_models import edit_weights
 from tests.support.training import QUICKLY, ROWS, SCHEMA, write_chats, write_rows, write_trainable
@@ -91,7 +91,7 @@ def test_a_killed_training_on_chats_resumes_to_the_same_plain_peft_adapter(tmp_p
     assert "Perplexity on 1 held-out chat" in run(tmp_path, *command, "--out", "whole").stdout
     work, killed = WorkFolder(tmp_path / "killed"), [*command, "--out", "killed"]
     flags = ["--save-every", "0", "--user-data-dir", "data"]
-    with psutil.Popen([*QUICK_SERVER, *killed, *flags], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    with psutil.Popen([*QUICK_COMMAND, *killed, *flags], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         wait_until(work.last_checkpoint)
         children = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(tmp_path)]
         assert len(children) > 1

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -12,6 +13,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.browser import copy_with_cached_search, launch, new_context, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
+from tests.support.fork_server import ASSETS_VARIABLE
 from tests.support.preferences import preferences_of
 
 # With one slot, so that a request that kept its slot would block the next.
@@ -30,9 +32,12 @@ def _cache_signatures():
 
 @pytest.fixture(scope="session", autouse=True)
 def _find_components_faster(made_once):
-    """For servers in this process. Those that run as a process serve Gradio's scripts as they are."""
+    """For servers in this process and forked ones. A real `server.py` serves Gradio's scripts as they are."""
     assets = made_once("gradio-assets", functools.partial(copy_with_cached_search, routes.BUILD_PATH_LIB))
-    with mock.patch.object(routes, "BUILD_PATH_LIB", str(assets)):
+    with (
+        mock.patch.object(routes, "BUILD_PATH_LIB", str(assets)),
+        mock.patch.dict(os.environ, {ASSETS_VARIABLE: str(assets)}),
+    ):
         yield
 
 

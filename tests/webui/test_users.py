@@ -18,10 +18,9 @@ from modules.store.paths import UserData
 from tests.support.browser import answer, click, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.extract_window import Window
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.proxy import reverse_proxy
 from tests.support.scripted_loader import script
-from tests.support.server import Server, error_of, sse_chunks, text_of, wait_until
+from tests.support.server import FORKED, Server, error_of, sse_chunks, text_of, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +35,7 @@ def shared(scripted_model, tmp_path_factory):
     limits = ["--max-user-queue", "2", "--guest-quota", "1"]
     folder = tmp_path_factory.mktemp("server")
     with (
-        Server.scripted(folder, scripted_model, *flags, *limits, command=QUICK_SERVER) as server,
+        Server.scripted(folder, scripted_model, *flags, *limits, command=FORKED) as server,
         reverse_proxy(server.url, stripped="/llm") as port,
     ):
         server.wait_for("ready")

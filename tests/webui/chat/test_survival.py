@@ -10,9 +10,8 @@ from playwright.sync_api import expect
 
 from tests.support.browser import click, open_tab
 from tests.support.chat_page import ChatPage
-from tests.support.fork_server import QUICK_SERVER
 from tests.support.scripted_loader import script
-from tests.support.server import Server, wait_until
+from tests.support.server import FORKED, Server, wait_until
 
 ENDLESS = script("la ", loop=True, delay=0.1)
 
@@ -61,7 +60,7 @@ def test_a_second_tab_writes_with_the_saved_setup(visit, gguf_server):
 
 
 def test_two_browsers_write_at_once_and_a_crash_loses_nothing(visit, complaints, scripted_model, tmp_path):
-    with Server.scripted(tmp_path, scripted_model, command=QUICK_SERVER) as server:
+    with Server.scripted(tmp_path, scripted_model, command=FORKED) as server:
         stopped, crashed = ChatPage(visit(server)), ChatPage(visit(server))
         crashed.send(script("<think>hmm</think>one"))
         expect(crashed.reply).to_have_text("one")
@@ -81,7 +80,7 @@ def test_two_browsers_write_at_once_and_a_crash_loses_nothing(visit, complaints,
         server.process.kill()
         expect(crashed.page.locator("#model-state")).to_contain_text("does not answer")
     same_port = ("--listen-port", str(urlsplit(server.url).port))
-    with Server.scripted(tmp_path, scripted_model, *same_port, command=QUICK_SERVER) as server:
+    with Server.scripted(tmp_path, scripted_model, *same_port, command=FORKED) as server:
         expect(crashed.last).to_contain_text("The server stopped while this reply was being written")
         assert crashed.reply.inner_text().startswith(seen)
         crashed.box.press("Enter")
