@@ -70,6 +70,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # The imported libraries are a million objects that every full collection would visit.
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Or the collections at exit would take seconds.
+
+
 def pytest_runtest_setup(item):
     import torch
 

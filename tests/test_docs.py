@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and it covers every error code."""
 
+import functools
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +15,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SOURCE_FOLDERS = ("benchmarks", "extensions", "grammars", "loaders", "modules", "notebooks", "scripts", "tests")
 
 
+@functools.cache
 def parse(page):
     markdown = MarkdownIt().enable("table").use(anchors_plugin, max_level=6)  # Its anchors are GitHub's.
     return markdown.parse(page.read_text(encoding="utf-8"))
@@ -29,7 +31,7 @@ def resolves(link, page):
     target = page.parent / unquote(url.path) if url.path else page
     if not target.exists():
         return False
-    return not url.fragment or unquote(url.fragment) in {token.attrGet("id") for token in parse(target)}
+    return not url.fragment or unquote(url.fragment) in {token.attrGet("id") for token in parse(target.resolve())}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,10 +1,10 @@
 """Ollama's /api/chat, /api/generate and /api/embed, through the official client and LangChain's."""
 
+import importlib
 import json
 from contextlib import closing
 from typing import Literal
 
-import langchain_ollama
 import ollama
 import pydantic
 import pytest
@@ -90,7 +90,12 @@ def test_a_real_call(gguf_server):
     assert call["function"] == {"index": 0, "name": "weather", "arguments": {"city": "Rome"}}
 
 
-def test_langchain_on_a_real_model(gguf_server):
+@pytest.fixture
+def langchain_ollama():
+    return importlib.import_module("langchain_ollama")  # It takes seconds, which only these tests should pay.
+
+
+def test_langchain_on_a_real_model(gguf_server, langchain_ollama):
     settings = {"model": "any", "base_url": gguf_server.url, "client_kwargs": {"trust_env": False}}
     chat = langchain_ollama.ChatOllama(**settings, **GREEDY, num_ctx=4096, keep_alive=-1)
     assert chat.with_structured_output(Person).invoke("Ann is 31 years old.") == Person(name="Ann", age=31)
@@ -132,6 +137,9 @@ def test_tool_calls_come_whole(scripted, scripted_server):
     cut = lines_of(scripted_server, "chat", **asking, options={"num_predict": 50})
     assert (cut[-1]["done_reason"], [line for line in cut if "tool_calls" in line["message"]]) == ("length", [])
 
+
+@pytest.mark.slow
+def test_langchain_gets_a_tool_call(scripted_server, langchain_ollama):
     chat = langchain_ollama.ChatOllama(model="any", base_url=scripted_server.url, client_kwargs={"trust_env": False})
     calls = chat.bind_tools([WEATHER]).invoke(script(CALL)).tool_calls
     assert [(call["name"], call["args"]) for call in calls] == [("weather", {"city": "Paris"})]

@@ -1,11 +1,12 @@
 """docs/cli.md and `--help` name the same subcommands and flags."""
 
+import contextlib
+import io
 import re
-import subprocess
-import sys
 
 import pytest
 
+from modules.cli.main import main
 from tests.support.server import ROOT
 
 FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
@@ -15,8 +16,9 @@ DOCUMENTED = set(FLAG.findall(MANUAL))
 
 def flags_by_command(*command):
     """The flags that `--help` lists for this command and for each subcommand below it."""
-    arguments = [sys.executable, ROOT / "server.py", *command, "--help"]
-    text = subprocess.run(arguments, check=True, capture_output=True, text=True).stdout
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit, match=r"^0$"):
+        main([*command, "--help"])
+    text = printed.getvalue()
     # argparse indents a flag by two spaces and a subcommand by four, and puts at least two before a description.
     spellings = re.findall(r"^  (-.*?)(?:  |$)", text, re.MULTILINE)
     found = {" ".join(command): set(FLAG.findall(" ".join(spellings)))}

@@ -1,8 +1,9 @@
 """Each kind of embedding against its reference."""
 
+import importlib
+
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, T5Config, T5EncoderModel
 
 from loaders.transformers.embedder import TransformersEmbedder
@@ -15,16 +16,21 @@ TEXTS = ["one two", "The quick brown fox jumps over the lazy dog, up and down.",
 ON_CPU = LoadSettings(device="cpu")
 
 
+@pytest.fixture
+def reference():
+    return importlib.import_module("sentence_transformers")  # It takes a second, which only its tests should pay.
+
+
 def assert_close(embedder, expected, texts=TEXTS):
     vectors = torch.as_tensor(embedder.embed([embedder.embedding_tokens(text) for text in texts])).cpu()
     assert vectors.shape[1] == embedder.embedding_capacity.width
     assert torch.cosine_similarity(vectors, torch.as_tensor(expected)).min() > 0.999
 
 
-def test_minilm_matches_sentence_transformers_as_a_folder_and_as_gguf(minilm_folder, minilm_gguf):
+def test_minilm_matches_sentence_transformers_as_a_folder_and_as_gguf(minilm_folder, minilm_gguf, reference):
     from loaders.llama_cpp.loader import LlamaCppEmbedder  # noqa: PLC0415 - the GPU tests do without llama.cpp.
 
-    expected = SentenceTransformer(str(minilm_folder), device="cpu").encode(TEXTS)
+    expected = reference.SentenceTransformer(str(minilm_folder), device="cpu").encode(TEXTS)
     embedder = TransformersEmbedder(minilm_folder, ON_CPU)
     assert embedder.embedding_capacity.max_tokens == 256
     assert_close(embedder, expected)
@@ -35,13 +41,15 @@ def test_minilm_matches_sentence_transformers_as_a_folder_and_as_gguf(minilm_fol
 
 
 @pytest.mark.parametrize("mode", ["cls", "lasttoken", "weightedmean", ["max", "mean_sqrt_len_tokens"]])
-def test_a_model_gets_its_own_pooling_prompt_and_projection(minilm_folder, tmp_path, mode):
+def test_a_model_gets_its_own_pooling_prompt_and_projection(minilm_folder, reference, tmp_path, mode):
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling  # noqa: PLC0415 - older releases lack it.
 
-    encoder = SentenceTransformer(str(minilm_folder), device="cpu")[0]
+    encoder = reference.SentenceTransformer(str(minilm_folder), device="cpu")[0]
     pooling = Pooling(384, mode, include_prompt=mode != ["max", "mean_sqrt_len_tokens"])
     modules = [encoder, pooling, Dense(pooling.get_embedding_dimension(), 32)]
-    model = SentenceTransformer(modules=modules, prompts={"ask": "query: "}, default_prompt_name="ask", device="cpu")
+    model = reference.SentenceTransformer(
+        modules=modules, prompts={"ask": "query: "}, default_prompt_name="ask", device="cpu"
+    )
     model.save(str(tmp_path), create_model_card=False)
     assert_close(TransformersEmbedder(tmp_path, ON_CPU), model.encode(TEXTS))
     edit_json(tmp_path / "1_Pooling/config.json", pooling_mode="novel")

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, lru_cache, partial
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import gradio as gr
 
 from modules.contracts.errors import ErrorCode, GramaryeError
+from modules.conversation.participants import Participants
 from modules.conversation.roleplay import fill_placeholders
 from modules.store.cards import is_container
 from modules.store.character import (
@@ -24,7 +25,7 @@ from modules.store.character import (
     UserPersona,
 )
 from modules.store.chats import ChatStore
-from modules.store.database import Database
+from modules.store.database import Database, Preferences
 from modules.store.named_files import ArchivedFile
 from modules.store.paths import UserData
 from modules.store.pictures import PNG_SIGNATURE
@@ -36,7 +37,7 @@ from modules.store.profiles import (
     ProfileLibrary,
 )
 from modules.webui.characters.forms import apply_form, entry_form, version_of
-from modules.webui.characters.renaming import follow_rename
+from modules.webui.chat.session import greet
 from modules.webui.chat.tab import ChatTab
 from modules.webui.context import PageContext
 from modules.webui.events import UiEvent, Updates, unlocks_buttons, widget
@@ -331,7 +332,7 @@ def _blurb(text: str, user_name: str, bot_name: str) -> str:
 
 
 def editors_for(database: Database, data: UserData, user: str) -> dict[str, ProfileEditor]:
-    follow = partial(follow_rename, ChatStore(database, user), data)
+    follow = partial(_follow_rename, ChatStore(database, user), data)
     characters, personas = CharacterLibrary(data.characters), PersonaLibrary(data.personas)
     return {
         "characters": ProfileEditor("characters", characters, Character(""), partial(follow, "character")),
@@ -346,3 +347,15 @@ def _render_form(opened: OpenProfile) -> str:
     blank, *entries = [(entry_form(entry), entry.model_dump_json()) for entry in (LoreEntry(), *book.entries)]
     lore = render("character_form", "lorebook", book, entries, blank, DEFAULT_SCAN_DEPTH, DEFAULT_TOKEN_BUDGET)
     return render("character_form", "character", opened.profile, lore)
+
+
+def _follow_rename(store: ChatStore, data: UserData, role: Literal["character", "persona"], old: str, new: str) -> None:
+    """Gives the new name to all that refers to the old. Messages stay, but a chat that has not begun greets anew."""
+    preferences = Preferences(store.database, store.user)
+    with store.database.transaction():
+        for chat in store.rename_speaker(role, old, new):
+            if chat.title is None and store.find(chat.id):
+                with store.open(chat.id) as tree:
+                    greet(tree, Participants.for_display(data, chat.setup))
+        if preferences.read().get(role) == old:
+            preferences.write({role: new})

@@ -10,13 +10,12 @@ from modules.contracts.extensions import ChatFile, ChatMessage
 from modules.contracts.generation import ReplySettings, TokenScore
 from modules.conversation.chat import ToolUse
 from modules.conversation.participants import Participants
-from modules.conversation.shown_pictures import ShownPictures
 from modules.isolation.sandbox import Sandbox
 from modules.store.chat_records import Attachment, ChatSetup, MessageBody, Role
 from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary, PersonaLibrary
 from modules.webui.chat.model import ChatModel
-from modules.webui.chat.pictures import ChatPictures
+from modules.webui.chat.pictures import ChatPictures, ShownPictures
 from modules.webui.generation import GenerationInput
 from modules.webui.markdown import sanitize_in_sandbox
 

@@ -31,7 +31,7 @@ class ModelsTab:
         with gr.Row(elem_classes="columns"):
             with gr.Column(scale=2, min_width=320):
                 self._activity = _ActivityPanel(context)
-                self._list = _ModelList(context)
+                self._list = _LocalModelList(context)
                 self._hub = HubPanel(context)
                 self._list.build_name_box()
                 self._starters.build_accordion()
@@ -135,7 +135,7 @@ class _ActivityPanel:
                 event.go_to("chat")
 
 
-class _ModelList:
+class _LocalModelList:
     """The models on this machine, and the box for naming any other."""
 
     def __init__(self, context: PageContext) -> None:
