@@ -132,6 +132,7 @@ def test_a_fault_is_a_status_before_text_and_a_last_event_after(server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.slow
 def test_a_client_that_leaves_frees_its_slot_within_one_step(server, num_passes, stream):
     body = json.dumps({"prompt": ENDLESS, "max_tokens": 900, "stream": stream})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -144,6 +145,7 @@ def test_a_client_that_leaves_frees_its_slot_within_one_step(server, num_passes,
     assert num_passes() - left_at <= 2  # One for the new request, and at most one that had begun.
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_the_queue_never_runs_and_disturbs_nobody(server, num_passes):
     start = num_passes()
     with ThreadPoolExecutor() as pool:

@@ -170,6 +170,7 @@ def test_the_list_of_models_says_which_see(seeing, scripted_server):
     ]
 
 
+@pytest.mark.slow
 def test_only_pictures_may_take_a_body_past_the_usual_limit(seeing):
     assert MAX_PICTURE_BYTES * 4 / 3 < MAX_CHAT_BYTES
     large = base64.b64encode(saved(flag(), "JPEG") + bytes(MAX_BODY_BYTES)).decode()

@@ -86,6 +86,7 @@ def test_a_greedy_reply_is_certain_up_to_its_first_tie():
     assert certain_start(reply(logprobs={"tokens": tokens, "top_logprobs": top}, num_tokens=4)) == "é"
 
 
+@pytest.mark.slow
 def test_the_recogniser_agrees_with_a_list_of_all_short_sentences():
     texts = ["".join(letters) for length in range(4) for letters in itertools.product(ALPHABET, repeat=length)]
     for rules in (random_rules(Random(seed)) for seed in range(20)):

@@ -20,6 +20,7 @@ def imported_by(*arguments):
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["grammar", "check", "grammars/review.json", "--text", "{", "--examples", "1"]]
 )
+@pytest.mark.slow
 def test_a_quick_command_imports_no_heavy_library(arguments):
     imported = imported_by("server.py", *arguments)
     assert ("argparse" in imported, imported & HEAVY) == (True, set())

@@ -217,6 +217,7 @@ def test_a_token_cannot_write_escape_codes_to_the_terminal(inspect, tmp_path):
     assert r"\x1b[2J\n (1)" in inspect(path)[1]
 
 
+@pytest.mark.slow
 def test_no_back_end_is_imported(tmp_path):
     models = [str(write_folder(tmp_path / "model")), str(write_gguf(tmp_path / "m.gguf"))]
     code = (

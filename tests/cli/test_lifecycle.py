@@ -62,6 +62,7 @@ def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, 
 
 
 @pytest.mark.parametrize("flags", [("--loader", "nonesuch"), ("--parallel", "257")])
+@pytest.mark.slow
 def test_a_bad_flag_is_a_message(flags):
     result = run(*flags)
     assert (result.returncode != 0, "Traceback" in result.stderr) == (True, False)

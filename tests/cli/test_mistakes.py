@@ -117,6 +117,7 @@ def test_a_value_is_not_taken_for_a_mistake(line, name, value):
 
 
 @pytest.mark.parametrize(("line", "suggestion"), [("--port 7860", "--listen-port"), ("--install llama", "llama-cpp")])
+@pytest.mark.slow
 def test_the_start_script_answers_in_the_same_way(monkeypatch, capfd, line, suggestion):
     environment = Environment()
     environment.python = sys.executable

@@ -100,6 +100,7 @@ BAD_CHATS = {
 
 
 @pytest.mark.parametrize("words", BAD_CHATS)
+@pytest.mark.slow
 def test_a_refusal_gives_the_cause(store, words):
     with pytest.raises(GramaryeError, match=f"a.jsonl cannot be used: .*{words}"):
         import_chat(store, "a.jsonl", BAD_CHATS[words].encode())

@@ -83,6 +83,7 @@ def parts_of(result):
 
 @pytest.mark.parametrize("tags", TAG_KINDS)
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 async def test_a_reply_comes_back_in_its_parts(generator, style, tags):
     engine, chat = engine_for(STYLES[style], tags), Chat(ASK, tool_use=ToolUse(TOOLS))
     for content, thought, calls in [

@@ -74,6 +74,7 @@ def assert_calls_parse(choice, names=("get", "get_more")):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.slow
 async def test_a_required_call_parses_and_a_named_one_is_alone(ask, name):
     assert_calls_parse(await ask(TEMPLATES[name], ToolUse(TOOLS, True), {"</s>": 100, "]": 100}, stop=('"',)))
     named = await ask(TEMPLATES[name], ToolUse(TOOLS, True, ["get_more"], is_parallel=False), {"</s>": -100})
@@ -82,6 +83,7 @@ async def test_a_required_call_parses_and_a_named_one_is_alone(ask, name):
 
 
 @pytest.mark.parametrize("name", ["json in tags", "json list with ids", "own notation"])
+@pytest.mark.slow
 async def test_a_call_starts_with_the_models_own_token_and_more_may_follow(ask, name):
     liking = {OPENERS[name]: 90, "</s>": -100, "<|im_end|>": -100, "]": -100}
     choice = await ask(TEMPLATES[name], ToolUse(TOOLS), liking, max_tokens=200)

@@ -80,6 +80,7 @@ def test_where_closing_is_not_enough_the_model_writes_on_to_the_limit(engine, sc
 
 
 @pytest.mark.parametrize("mode", [True, "fill"])
+@pytest.mark.slow
 def test_at_any_budget_each_value_is_the_models_own_or_is_named(engine, mode):
     fields = {"name": STRING, "count": INTEGER, "city": ORDER["properties"]["city"], "tags": list_of(STRING)}
     answer = {"name": "Jo é", "count": 250, "city": "Ghent", "tags": ["new", "big"]}

@@ -120,6 +120,7 @@ def test_a_string_may_begin_in_the_text_that_is_continued(scripted):
 
 @pytest.mark.parametrize("forced_tokens", [True, False])
 @pytest.mark.parametrize("kind", ["byte_level", "unigram"])
+@pytest.mark.slow
 def test_an_error_comes_only_where_the_grammar_leaves_nothing_else(tiny_engine, kind, forced_tokens):
     engine, chance, num_errors = tiny_engine("transformers", kind), random.Random(1), 0
     parts = [["the ", "three "], ["one", "on"], [" up", " down", ""]]
@@ -201,6 +202,7 @@ def test_the_cache_goes_back_with_the_reply(tiny_engine, back_end):
 
 
 @pytest.mark.parametrize("family", ["lfm2", "mistral"])
+@pytest.mark.slow
 def test_so_does_a_cache_that_cannot_be_cut_back(tmp_path, family):
     check_rewinding(LocalEngine(open_loader("transformers", write_family(tmp_path / "model", family))), 1e-3)
 

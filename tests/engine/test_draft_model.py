@@ -88,6 +88,7 @@ def replies(engine, cases, **more):
     ("back_end", "capacity"),
     [("transformers", {}), ("llama.cpp", {"num_slots": 2, "max_cached_tokens": 60, "max_batch_tokens": 8})],
 )
+@pytest.mark.slow
 def test_replies_written_together_are_the_same_with_it(paired, small_loader, back_end, capacity):
     cases = [
         {"prompt": "one", "temperature": 0},

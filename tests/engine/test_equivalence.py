@@ -50,6 +50,7 @@ def test_seeded_draws_do_not_depend_on_what_else_runs(tiny_engine, back_end):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.slow
 def test_replies_that_outgrow_a_shared_cache_all_finish(tiny_model, back_end):
     engine = LocalEngine(open_loader(back_end, tiny_model(), context_length=256))
     outcomes = engine.run_together([request(f"{n} up", max_tokens=200, ignore_eos=True) for n in range(5)])

@@ -172,6 +172,7 @@ def test_pictures_are_found_again_among_tokens_that_an_extension_has_moved(tmp_p
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_through_a_worker_a_slow_encoder_is_no_stall_and_old_pictures_are_dropped_to_fit(tmp_path):
     template = "{% for m in messages[:-1] %}{{ m.content }}{% endfor %}{{ messages[-1].content | trim }}\n\n"
     model = write_scripted_model(tmp_path / "model", sees=True, template=template, encoder_seconds=3)

@@ -48,6 +48,7 @@ def tokens(seed, count):
 
 @pytest.mark.parametrize("num_prompt_tokens", [20, 100, 400])
 @pytest.mark.parametrize("weights", ["f16", "f16 with a draft model", "bfloat16"])
+@pytest.mark.slow
 def test_a_repeat_gets_the_same_logits(tiny_model, logits_of, weights, num_prompt_tokens):
     back_end = "transformers" if weights == "bfloat16" else "llama.cpp"
     loader = open_loader(back_end, tiny_model(), dtype="bfloat16", num_slots=4)

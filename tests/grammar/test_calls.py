@@ -59,6 +59,7 @@ def random_call(compiled, rng):
 
 
 @pytest.mark.parametrize("style", ["compact json", "tagged", "typed tags", "python", "own notation"])
+@pytest.mark.slow
 def test_a_random_call_is_read_as_valid_arguments(style):
     rng = random.Random(style)
     compiled = [(schema, compiled_for(style, schema)) for schema in SCHEMAS]

@@ -45,6 +45,7 @@ def assert_top_down(gbnf):
             visit(node, set())
 
 
+@pytest.mark.slow
 def test_a_random_grammar_keeps_its_language_and_loses_its_left_recursion():
     rng, num_done = random.Random(22), 0
     while num_done < NUM_RANDOM_CASES // 2:

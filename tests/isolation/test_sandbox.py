@@ -87,6 +87,7 @@ async def test_sandboxes_share_idle_processes_but_not_turns_or_limits():
         await asyncio.wait([slow])
 
 
+@pytest.mark.slow
 async def test_time_spent_waiting_for_the_cpu_does_not_count():
     async with aclosing(Sandbox(SandboxLimits(0.2))) as sandbox:
         assert await sandbox.run(time.sleep, 0.8) is None

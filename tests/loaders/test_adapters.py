@@ -34,6 +34,7 @@ def as_read_by(back_end, folder):
 
 
 @on_each_loader
+@pytest.mark.slow
 def test_several_adapters_apply_at_once(back_end, tiny_model, tmp_path):
     folders = [
         write_adapter(tiny_model(), tmp_path / "one", 1, ["q_proj", "v_proj"], use_dora=back_end != "llama.cpp"),

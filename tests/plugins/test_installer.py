@@ -122,6 +122,7 @@ async def test_an_update_keeps_edits_and_data_and_runs_the_new_code_in_its_place
         ({"notes.txt": "New", "z.txt": "Last", "a.txt": "", ".gitattributes": "z* filter=full"}, "other", "filter"),
     ],
 )
+@pytest.mark.slow
 async def test_a_refused_or_broken_update_changes_nothing(folder, repository, installer, theirs, mine, words):
     own = folder / await installer.install(str(repository))
     with (own / ".git/config").open("a") as config:  # It breaks a checkout off at z.txt, as a full disk would.

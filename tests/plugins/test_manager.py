@@ -192,6 +192,7 @@ async def test_a_loader_from_an_extension_runs_in_the_worker_whose_crash_names_t
         assert "mine" not in [spec.name for spec in application.services.host.planner.registry.specs]
 
 
+@pytest.mark.slow
 def test_the_bundled_extensions_import_no_torch():
     names = [path.parent.name for path in BUNDLED_EXTENSIONS.glob("*/script.py")]
     code = "; ".join(["import sys", *(f"import extensions.{name}.script" for name in names)])

@@ -39,6 +39,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 async def test_a_failed_ui_leaves_nothing_and_handlers_are_the_owners_and_contained(tmp_path):
     for name, script in SCRIPTS.items():
         write_extension(tmp_path, name, f"\n        import gradio as gr{script}")
@@ -88,6 +89,7 @@ async def test_gradios_queue_also_goes_through_the_guard(tmp_path):
             assert ("Only the server" in await call_queued(("ann", "one")), params["level"]) == (False, 0.25)
 
 
+@pytest.mark.slow
 async def test_without_a_login_the_page_installs_updates_and_removes_nothing(tmp_path):
     repository = commit(tmp_path / "notes", {"script.py": ""})
     async with application_in(tmp_path, "--no-auth") as application:

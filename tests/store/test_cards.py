@@ -163,6 +163,7 @@ def test_a_persona_as_people_save_it(encoding):
     assert read_persona("R.YML", text.encode(encoding)) == UserPersona("René", "One\nTwo")
 
 
+@pytest.mark.slow
 def test_a_card_that_is_too_large_for_pillow_comes_with_its_picture(tmp_path):
     card = encoded({"name": "Z", "description": "lore " * 300_000}).encode()
     data = with_last_chunk(picture(), b"zTXt", b"chara\0\0" + zlib.compress(card))

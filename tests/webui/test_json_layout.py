@@ -53,5 +53,6 @@ def test_the_layout_is_the_usual_one():
         pytest.param(json.dumps([0] * 100_000), id="long"),
     ],
 )
+@pytest.mark.slow
 def test_other_text_is_left_alone(text):
     assert render_json(text) is None

@@ -78,6 +78,7 @@ def noise(side, kind="PNG"):
     return output.getvalue()
 
 
+@pytest.mark.slow
 def test_pictures_stay_through_every_change_of_the_conversation(ann):
     ann.attach({'<b>"wide".png': WIDE, "bad.png": WIDE[:60], "gone.png": picture(), "tall.jpg": TALL})
     assert "bad.png cannot be used: it is a damaged" in ann.problem

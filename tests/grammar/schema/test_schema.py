@@ -110,6 +110,7 @@ def test_dates_are_those_of_the_calendar():
         assert matcher.try_bytes(f'"{year:04}-{month:02}-{day:02}"'.encode())[1] == exists, (year, month, day)
 
 
+@pytest.mark.slow
 def test_number_ranges_are_exact_at_and_near_their_ends():
     ends = [-1.5, -1, -0.25, 0, 0.01, 1, 1.25, 10]
     values = [*ends, -1.2, -0.2, -0.005, 0.005, 0.1, 1.2, 1.3, 5]

@@ -230,6 +230,7 @@ class Walk:
 
 
 @pytest.mark.parametrize(("family", "can_mix"), [*((name, True) for name in FAMILIES), ("position_axes", False)])
+@pytest.mark.slow
 def test_chunks_rewinds_and_copies_do_not_change_the_logits(opened, family, can_mix, monkeypatch):
     if not can_mix:
         monkeypatch.setattr(PictureBatch, "_can_mix", lambda _: False)

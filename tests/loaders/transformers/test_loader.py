@@ -123,6 +123,7 @@ def logits_with(back_end, folder, **options):
         ),
     ],
 )
+@pytest.mark.slow
 def test_quantized_and_offloaded_weights_give_nearly_the_same_logits(
     tiny_model, back_end, options, device, least_cosine
 ):

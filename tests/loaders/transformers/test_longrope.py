@@ -61,6 +61,7 @@ def test_generate_reads_everything_again_at_the_crossing(plain):
     assert (short != long).sum() >= 10
 
 
+@pytest.mark.slow
 def test_prompts_and_replies_on_either_side_and_across_give_transformers_tokens(loader, plain):
     engine = engine_with_chunks(loader, 32)
     lengths = [200, 20, BOUNDARY - 5, BOUNDARY, BOUNDARY + 1]

@@ -30,6 +30,7 @@ MODELS = [
 
 @pytest.mark.parametrize("back_end", TORCH_BACK_ENDS)
 @pytest.mark.parametrize(("family", "config", "num_calls"), MODELS)
+@pytest.mark.slow
 def test_a_batch_takes_one_call_where_that_is_exact(tmp_path, back_end, family, config, num_calls):
     folder = write_family(tmp_path / "model", family, **config)
     loader, reference, calls = open_loader(back_end, folder), reference_model(folder), []

@@ -74,6 +74,7 @@ def count_encodings(loader, monkeypatch):
 
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)
+@pytest.mark.slow
 def test_alone_batched_and_in_a_second_turn(family_named, name, monkeypatch):
     family = family_named(name)
     encodings = count_encodings(family.engine.loader, monkeypatch)

@@ -8,6 +8,7 @@ import pytest
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, at import.
 
 
+@pytest.mark.slow
 def test_the_patch_moves_the_only_grpc_port_of_a_replica_to_loopback(monkeypatch):
     serve_replica = import_module("ray.serve._private.replica")  # Only here, since importing Ray takes seconds.
     source = inspect.getsource(serve_replica)

@@ -112,6 +112,7 @@ STANDARD = {"response_format": {"type": "json_schema", "json_schema": {"name": "
         ("someone", {}, [({"json_schema": INTEGER}, STANDARD), (DIGITS, "a regex"), (LARK, "a Lark grammar")]),
     ],
 )
+@pytest.mark.slow
 def test_the_constraint_goes_in_the_servers_own_field_or_is_refused(front, upstream, owner, routes, cases):
     upstream.reset(owner, routes=routes)
     upstream.replies = [says("1", "2")]
@@ -210,6 +211,7 @@ def test_a_failure_gets_our_code_and_names_the_server(front, vllm, reply, expect
     assert "/elsewhere" not in vllm.paths
 
 
+@pytest.mark.slow
 def test_a_server_that_falls_silent_is_hung_up_on(serve, vllm):
     vllm.replies = [[delta("a"), delta(""), HANG]]
     with serve("--nowebui", "--stall-timeout", "1", "--model", vllm.address) as impatient:
