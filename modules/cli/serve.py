@@ -7,6 +7,7 @@ import selectors
 import socket
 import ssl
 import sys
+import time
 import webbrowser
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -53,8 +54,11 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 class _CoalescingSelector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """Input and output still end the wait at once. A timeout of 0 means that other work is ready."""
-        return super().select(timeout and max(timeout, _TIMER_SLACK_SECONDS))
+        """Input and output still end the wait at once. A timeout of 0 means that other work is ready.
+
+        The ticks are fixed, so that a timer's delay does not reveal when other work ended, such as a password's hash.
+        """
+        return super().select(timeout and timeout + -(time.monotonic() + timeout) % _TIMER_SLACK_SECONDS)
 
 
 def check_tls(flags: Namespace) -> None:

@@ -1,6 +1,7 @@
 """The model loads while the page is built, the page works meanwhile, and an idle server leaves the cores alone."""
 
 import time
+from statistics import median
 
 import psutil
 from playwright.sync_api import expect
@@ -8,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support.browser import open_tab
 from tests.support.chat_page import ChatPage
 from tests.support.scripted_loader import script, write_scripted_model
-from tests.support.server import Server, wait_until
+from tests.support.server import Server
 
 # Python runs it first. A server that began the load only after the page would never come up.
 HOLD_GRADIO_UNTIL_THE_LOAD_BEGINS = """
@@ -29,7 +30,7 @@ def libraries_of(pid):
 def wake_ups_per_second(pid):
     """Of the main thread. A busy machine can only lower the count."""
     began, before = time.monotonic(), psutil.Process(pid).num_ctx_switches().voluntary
-    time.sleep(0.5)
+    time.sleep(0.2)
     return (psutil.Process(pid).num_ctx_switches().voluntary - before) / (time.monotonic() - began)
 
 
@@ -50,4 +51,4 @@ def test_the_page_is_up_while_the_model_loads_and_only_the_worker_holds_torch(vi
         page.close()
         assert "libtorch" in libraries_of(server.health()["worker_pid"])
         assert "libtorch" not in libraries_of(server.process.pid)
-        wait_until(lambda: wake_ups_per_second(server.process.pid) < 150, seconds=20)  # Gradio alone would make 900.
+        assert median(wake_ups_per_second(server.process.pid) for _ in range(7)) < 150  # Gradio alone would make 900.
