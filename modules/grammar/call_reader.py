@@ -169,8 +169,8 @@ class CallReader(_ValueReader):
         yield _delta("}")
 
     def _value(self, layout: ArgumentLayout, key: str, types: Sequence[JsonType]) -> _Parsing:
-        value, rivals = yield from self._opening(value_layouts(layout, key, types))
-        other_types = [each for rival in rivals if not rival.is_raw for each in rival.types if each in types]
+        value, others = yield from self._opening(value_layouts(layout, key, types))
+        other_types = [each for other in others if not other.is_raw for each in other.types if each in types]
         if not value.is_raw:
             yield from self._literal(layout.notation)
             yield from self._expect(re.escape(value.closing))

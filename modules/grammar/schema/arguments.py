@@ -97,15 +97,15 @@ class _ArgumentWriter(ProgramWriter):
         for value in values:
             opening = value.opening.removeprefix(shared)
             if value.is_raw:
-                rivals = [v.opening.removeprefix(value.opening) for v in values if v.opening.startswith(value.opening)]
-                options += [self._raw(plain, opening, value.closing, rivals) for plain in by_type["string"]]
+                longer = [v.opening.removeprefix(value.opening) for v in values if v.opening.startswith(value.opening)]
+                options += [self._raw(plain, opening, value.closing, longer) for plain in by_type["string"]]
             else:
                 union = self._union([plain for name in value.types for plain in by_type.get(name, ())])
                 options.append(f"{json.dumps(opening) * bool(opening)} {self._rule(union)} {literal(value.closing)}")
         return self._rule(f"{literal(shared)} ({' | '.join(options)})")
 
-    def _raw(self, plain: PlainAlternative, opening: str, closing: str, rivals: list[str]) -> str:
-        """A string that runs up to the first closing. It does not begin like a longer opening, one of `rivals`."""
+    def _raw(self, plain: PlainAlternative, opening: str, closing: str, longer: list[str]) -> str:
+        """A string that runs up to the first closing. It does not begin like one of the `longer` openings."""
         end = closing.lstrip() or closing
         rules = self._unescaped(plain)
         body = f"({' & '.join(rules) or _ANY})"
@@ -113,7 +113,7 @@ class _ArgumentWriter(ProgramWriter):
             padding = json.dumps(closing.removesuffix(end))
             body = f"({body} {padding} | ({body} & ~({_ANY} {padding})))"
         text = f"({body} {json.dumps(end)}) & ~({_ANY} {json.dumps(end)} /(?s:.+)/)"
-        text += "".join(f" & ~({json.dumps(rival)} {_ANY})" for rival in rivals if rival)
+        text += "".join(f" & ~({json.dumps(rest)} {_ANY})" for rest in longer if rest)
         return self._terminal(f"{json.dumps(opening) * bool(opening)} ({text})")
 
     def _unescaped(self, plain: PlainAlternative) -> list[str]:

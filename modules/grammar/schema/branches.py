@@ -18,7 +18,7 @@ from modules.grammar.schema.keywords import Schema, SchemaObject, value_key
 # Internal keywords that negation produces. The final validation uses the original schema instead.
 EXCLUDED = "excluded"
 _NOT_WHOLE = "notWhole"
-RIVALS = "rivals"  # The branches of a oneOf's other option, where they could not be ruled out.
+OVERLAPPING = "overlapping"  # The branches of a oneOf's other option, where they could not be ruled out.
 
 FRACTION = "fraction"
 KINDS = frozenset({"null", "boolean", "integer", FRACTION, "string", "array", "object"})
@@ -242,8 +242,8 @@ class BranchExpander:
         narrowed = self._narrow(clashing, negation)
         if narrowed is None or len(safe + narrowed) > _MAX_CONDITION_BRANCHES:
             # Whether the two can both match is known only once the object's keys are.
-            rivals = Branch(derived=(SchemaObject(schema.pointer, **{RIVALS: other}),))
-            return [branch.intersection(rivals) for branch in option]
+            overlapping = Branch(derived=(SchemaObject(schema.pointer, **{OVERLAPPING: other}),))
+            return [branch.intersection(overlapping) for branch in option]
         return safe + narrowed
 
     def _is_within_budget(self, num_intersections: int) -> bool:

@@ -14,7 +14,7 @@ from modules.grammar.readers.regex import any_text
 from modules.grammar.schema.branches import (
     EXCLUDED,
     FRACTION,
-    RIVALS,
+    OVERLAPPING,
     Branch,
     BranchExpander,
     DeferredKeywords,
@@ -156,8 +156,8 @@ class _Rewriter:
 
     def _alternatives(self, branch: Branch) -> list[PlainAlternative]:
         alternatives = self._by_type(branch)
-        for owner in branch.having(RIVALS):
-            if not all(_lacks_a_required_key(plain, rival) for plain in alternatives for rival in owner[RIVALS]):
+        for owner in branch.having(OVERLAPPING):
+            if not all(_lacks_a_required_key(plain, other) for plain in alternatives for other in owner[OVERLAPPING]):
                 self._deferred.add("oneOf", owner)
         return alternatives
 
@@ -209,9 +209,9 @@ def _idle_quotes(branches: list[Branch]) -> list[Diagnostic]:
     return [Diagnostic("warning", message, pointer=pointer) for pointer in pointers]
 
 
-def _lacks_a_required_key(plain: PlainAlternative, rival: Branch) -> bool:
+def _lacks_a_required_key(plain: PlainAlternative, other: Branch) -> bool:
     is_closed_object = plain.get("type") == "object" and not is_open(plain)
-    return is_closed_object and any(plain["properties"].get(name, False) is False for name in rival.required)
+    return is_closed_object and any(plain["properties"].get(name, False) is False for name in other.required)
 
 
 def _may_be(plain: PlainAlternative, container: type) -> bool:
