@@ -12,7 +12,7 @@ _CHANNEL_TAGS = ReasoningTags("<|channel>thought", "<channel|>", is_open=False)
 _NAME = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 _TAG = re.compile(rf"</?({_NAME})>|\[/?(THINK)\]")
 _MAX_TAG_CHARACTERS = 1000
-_LITERAL_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?|\[(?:\\.|[^\]\\\n])*+)|(?:#|//).*')
+_LITERAL_OR_COMMENT = re.compile(r'("(?>\\.|[^"\\\n])*+"?|\[(?>\\.|[^\]\\\n])*+)|(?:#|//).*')
 _CHANNELS = (  # Those of gpt-oss and of Gemma.
     re.compile(
         r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>(?P<reasoning>.*?)(?:<\|end\|>|\Z)", re.DOTALL

@@ -39,7 +39,7 @@ _PATTERN_KEY = re.compile(r"/(.+)/([dgimsuy]*)", re.DOTALL)
 _SPACED_LETTER = r"[\p{Latin}\p{Cyrillic}\p{Greek}\p{Armenian}\p{Georgian}\d]"
 # A pattern's \b is JavaScript's, where a word also ends at a Chinese character.
 _WORD_EDGE = rf"(?:\b|(?<={_SPACED_LETTER})(?!{_SPACED_LETTER})|(?<!{_SPACED_LETTER})(?={_SPACED_LETTER}))"
-_PATTERN_PIECE = re.compile(r"\[(?:\\.|[^\]\\])*+\]|\\.", re.DOTALL)
+_PATTERN_PIECE = re.compile(r"\[(?>\\.|[^\]\\])*+\]|\\.", re.DOTALL)
 _DECORATORS = re.compile(r"\A(?:\s*@@.*)+")
 
 

@@ -28,7 +28,7 @@ _MAX_SINGLE_CHARACTERS = 20
 _MAX_EXTENDED_SUGGESTIONS = 100
 _MAX_FORCED_BYTES = 200
 _MAX_SHOWN_CHARACTERS = 40
-_STRING = re.compile(r'(?P<string>"(?:[^"\\]|\\.)*+")(?P<colon>:)?')
+_STRING = re.compile(r'(?P<string>"(?>[^"\\]|\\.)*+")(?P<colon>:)?')
 
 
 def judge_texts(constraint: Constraint, compiled: CompiledConstraint, texts: Sequence[str]) -> list[MatchResult]:

@@ -19,7 +19,7 @@ from modules.grammar.schema.rewrite import PlainSchema
 
 # Regex engines differ in their flags, in what a dot and most escapes match, and in anchors and lazy counts.
 _COMMON_REGEX = re.compile(
-    r"(?:\\[dnt.*+?()\[\]{}|\\-]|\[\^?(?:\\[dnt\]\\.-]|[^\\\[\]&~])+\]|\((?:\?:)?+(?!\?)"
+    r"(?>\\[dnt.*+?()\[\]{}|\\-]|\[\^?(?:\\[dnt\]\\.-]|[^\\\[\]&~])+\]|\((?>\?:)?+(?!\?)"
     r"|(?:[*+?]|\{[0-9]+(?:,[0-9]*)?\})(?![?+])|[^\\.^$(\[\]{}*+?])*+"
 )
 # The keywords that a schema's outline follows exactly.

@@ -55,7 +55,7 @@ _V1_KEYS = ("name", "description", "personality", "scenario", "first_mes", "mes_
 _CARD_KEYWORDS = ("ccv3", "chara")
 _ZIP_SIGNATURE = b"PK\3\4"
 _PICTURE_SIGNATURES = (PNG_SIGNATURE, b"\xff\xd8\xff", b"RIFF", b"GIF8")
-_BYTE_LIST = re.compile(rb"123(?:,(?:25[0-5]|2[0-4]\d|1?\d?\d))++")  # TavernAI writes JSON as a list of byte values.
+_BYTE_LIST = re.compile(rb"123(?>,(?:25[0-5]|2[0-4]\d|1?\d?\d))++")  # TavernAI writes JSON as a list of byte values.
 _EMBEDDED_URI = re.compile(r"embedd?ed://|__asset:")  # The CHARX specification spells it "embeded".
 _ICON_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 

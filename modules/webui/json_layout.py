@@ -18,7 +18,7 @@ _WHITE_SPACE = " \t\r\n"
 # Each value may be unfinished at the end of the text.
 _TOKEN = re.compile(
     r"""[ \t\r\n]*+(?:
-        (?P<string> "(?: [^"\\\x00-\x1f]++ | \\["\\/bfnrt] | \\u[0-9a-fA-F]{4} )*+
+        (?P<string> "(?> [^"\\\x00-\x1f]++ | \\["\\/bfnrt] | \\u[0-9a-fA-F]{4} )*+
                    (?: " | (?:\\(?:u[0-9a-fA-F]{,3})?)?\Z ))
       | (?P<number> -?(?:0|[1-9][0-9]*+) (?:\.[0-9]++|\.\Z)? (?:[eE][+-]?(?:[0-9]++|\Z))? | -\Z )
       | (?P<literal> true | false | null | (?:t|tr|tru|f|fa|fal|fals|n|nu|nul)\Z )

@@ -5,11 +5,11 @@ import re
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 
-_COMMENTS = r"\ufeff?(?:\s|(?:#|//)[^\r\n]*+)*+"
+_COMMENTS = r"\ufeff?(?>\s|(?:#|//)[^\r\n]*+)*+"
 _LARK_START = re.compile(_COMMENTS + r"(?:%|[?!]{0,2}\w++\s*+(?:\{[\w\s,]*+\})?(?:\.-?\d+)?\s*+:(?!:?=))")
 # Comments may come before JSON, and so may a Markdown fence, with any text above it.
-_JSON_COMMENTS = r"(?:\s|//[^\r\n]*+|/\*(?:[^*]|\*(?!/))*+\*/)*+"
-_BEFORE_JSON = rf"\ufeff?(?:(?:(?![ \t]*+(?:```|~~~))[^\n]*+\n)*+[ \t]*+(?:```|~~~)[^\n]*+)?{_JSON_COMMENTS}"
+_JSON_COMMENTS = r"(?>\s|//[^\r\n]*+|/\*(?>[^*]|\*(?!/))*+\*/)*+"
+_BEFORE_JSON = rf"\ufeff?(?:(?>(?![ \t]*+(?:```|~~~))[^\n]*+\n)*+[ \t]*+(?:```|~~~)[^\n]*+)?{_JSON_COMMENTS}"
 _JSON_START = re.compile(_BEFORE_JSON + r"([\[{])")
 _JSON_LIST = re.compile(rf'{_BEFORE_JSON}\[{_JSON_COMMENTS}(?:"|\]\s*+\Z)')
 _SIGN_OF_A_GRAMMAR = re.compile(r'[=:|"`\[\]{}\\*^]|^\s*(?:#|//)', re.MULTILINE)

@@ -146,7 +146,7 @@ def characters_matching(one_character_pattern: str, uses_properties: bool = Fals
 
 def _find(syntax: str, source: str) -> int | None:
     """Where the syntax first occurs outside escapes and classes. Python's parser keeps no positions."""
-    pieces = re.finditer(rf"({syntax})|\\.|\[\^?\]?(?:\\.|[^\]\\])*+", source, re.DOTALL)
+    pieces = re.finditer(rf"({syntax})|\\.|\[\^?\]?(?>\\.|[^\]\\])*+", source, re.DOTALL)
     return next((piece.start() for piece in pieces if piece[1]), None)
 
 
