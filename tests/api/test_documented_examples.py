@@ -3,7 +3,7 @@
 A `text` block after an example is its whole output, with `...` for the working folder. A `json` block has the part of a
 response that never varies. An example with neither must print nothing. The shared server has a smaller model than the
 pages show, so their questions are ones that both answer correctly by a wide margin. Only `sh` and `python` blocks are
-run, so a block that installs or sets up another program is marked `bash` or `py`.
+run, so a block that installs or sets up another program is marked `bash`.
 """
 
 import json

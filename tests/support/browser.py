@@ -44,9 +44,10 @@ _CACHED_SEARCH = r"""function \1(root, id) {
 
 
 def copy_with_cached_search(assets, copy):
-    """A Gradio whose search is written otherwise stays as it is, and is only slower."""
-    for script in shutil.copytree(assets, copy).glob("core-*.js"):
-        script.write_text(_TREE_SEARCH.sub(_CACHED_SEARCH, script.read_text(encoding="utf-8")), encoding="utf-8")
+    (script,) = shutil.copytree(assets, copy).glob("core-*.js")
+    text, count = _TREE_SEARCH.subn(_CACHED_SEARCH, script.read_text(encoding="utf-8"))
+    assert count == 1, "Gradio's search has changed. Adapt the pattern, or drop this if the search is fast now."
+    script.write_text(text, encoding="utf-8")
 
 
 def launch(playwright):

@@ -30,7 +30,7 @@ def _cache_signatures():
             constructor.__signature__ = inspect.signature(constructor)
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def _find_components_faster(made_once):
     """For servers in this process and forked ones. A real `server.py` serves Gradio's scripts as they are."""
     assets = made_once("gradio-assets", functools.partial(copy_with_cached_search, routes.BUILD_PATH_LIB))
@@ -42,7 +42,7 @@ def _find_components_faster(made_once):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(_find_components_faster):
     """For one module, because Playwright runs an event loop that must be gone before any async test."""
     with sync_playwright() as playwright:
         yield launch(playwright)
