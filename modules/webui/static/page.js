@@ -12,13 +12,13 @@ let lastEffect = Promise.resolve();
 export function start() {
   const asked = new URLSearchParams(location.search).get("__theme") ?? localStorage.getItem(THEME_KEY);
   if (asked === "dark" || asked === "light") document.body.classList.toggle("dark", asked === "dark");
-  document.addEventListener("click", ({ target }) => {
+  document.addEventListener("click", ({ target, isTrusted }) => {
     if (target.closest("#theme-switch")) {
       localStorage.setItem(THEME_KEY, document.body.classList.toggle("dark") ? "dark" : "light");
     }
     if (target.closest("#open-account")) perform([["accounts", "open"]]);
     if (target.closest("[data-go-to]")) goTo(target.closest("[data-go-to]").dataset.goTo);
-    closeMenusOutside(target);
+    if (isTrusted) closeMenusOutside(target); // Scripts click hidden buttons to poll, which must not close a menu.
   });
   document.addEventListener("keydown", closeMenuOnEscape, { capture: true });
   document.addEventListener("keyup", ({ key, target }) => key === "Tab" && closeMenusOutside(target));

@@ -42,9 +42,9 @@ def write_gguf_adapter(base, folder, out):
     convert_adapter(folder, out)
 
 
-def ask_for_report(page):
-    """As the page does by itself when the free memory has changed."""
-    page.evaluate("import(new URL('page/static/models.js', document.baseURI)).then((m) => m.updateReport())")
+def run_script(page, function):
+    """Calls a function that the page calls by itself: `updateReport` when the free memory has changed, or `poll`."""
+    page.evaluate(f"import(new URL('page/static/models.js', document.baseURI)).then((m) => m.{function}())")
 
 
 def test_a_newcomer_gets_a_starter_and_a_download_outlives_a_reload(visit, server, tiny_model):
@@ -93,7 +93,7 @@ def test_a_newcomer_gets_a_starter_and_a_download_outlives_a_reload(visit, serve
 
     click(page, "Delete model")
     expect(page.locator("#model-problem")).to_contain_text("it is loaded. Unload it first")
-    with holding(page, lambda: ask_for_report(page), '"action":"report"', until="request"):
+    with holding(page, lambda: run_script(page, "updateReport"), '"action":"report"', until="request"):
         page.locator(".model-row", has_text=starter.name).click()
         expect(page.locator("#model-report")).to_contain_text("m-Q4_K_M.gguf")
     click(page, "Delete model")
@@ -122,6 +122,8 @@ def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_remove
     click(page, "Choose")
     page.get_by_text("Convert to GGUF").click()
     expect(page.get_by_role("button", name="Delete model")).to_have_count(0)  # Its path was typed.
+    run_script(page, "poll")  # As each second of a download does. The menu stays open.
+    assert page.get_by_role("button", name="Q8_0, nearly exact").is_visible()
     click(page, "Q8_0, nearly exact")
     click(page.locator("#model-jobs"), "Choose it")
     click(page.locator("#model-jobs"), "Dismiss")
@@ -161,7 +163,7 @@ def test_a_model_is_converted_and_loaded_with_settings_that_are_saved_and_remove
     assert saved == {"byte_level-q8_0.gguf": {"ctx_size": 256, "lora": ["style.gguf"], "chat_template": PLAIN}}
 
     with holding(page, lambda: click(page, "Reset"), '"action":"forget"'):
-        ask_for_report(page)  # With the form as it was.
+        run_script(page, "updateReport")  # With the form as it was.
         expect(context).to_have_value("")
     assert json.loads((server.data / "model-settings.json").read_text())["models"] == {}
     click(page.locator("#model-saving"), "Undo")
