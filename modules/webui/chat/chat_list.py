@@ -26,7 +26,7 @@ def offer_undo(event: UiEvent, text: str, chat_id: str, deletion: int | None = N
 
 
 def with_character(setup: ChatSetup, character: str) -> ChatSetup:
-    """Sets the character, and leaves instruct mode, which would ignore it."""
+    """Sets the character, and switches from instruct mode, which ignores characters, to chat-instruct."""
     return replace(
         setup, character=character, mode="chat-instruct" if character and setup.mode == "instruct" else setup.mode
     )
@@ -40,7 +40,7 @@ class ChatList:
         self._panel = panel
         self._composer = composer
         self.current = events.client_state({})
-        self.outputs = (self.current, *panel.setup_inputs)  # A handler that opens another chat must list these.
+        self.outputs = (self.current, *panel.setup_inputs)  # A handler that opens another chat must list these outputs.
         self.inputs = (*self.outputs, composer.box)
         events.for_users(sidebar.submit, self._act, self.inputs, self.outputs, problem=composer.problem)
         events.on_load(self._open_first, self.inputs, self.outputs, problem=composer.problem)

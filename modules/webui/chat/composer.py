@@ -63,7 +63,7 @@ class Composer:
             await self._sessions.change(key, _remove_files, sent.attachments)
 
     async def put_back(self, event: UiEvent, key: ChatKey, body: MessageBody) -> None:
-        """Puts a message that was taken back into the box again."""
+        """Returns the text and the files of a message that the user took back to the message box."""
         event.run_script("composer", "putBack", body.content)
         await self._sessions.change(key, _add_files, body.attachments)
 
@@ -125,7 +125,7 @@ class Composer:
         return _ReadFile(Attachment(file.name, "", (prepared.saved_as(file.name),)), [prepared], warning)
 
     async def _read_document(self, file: File, room: int, pictures: ChatPictures) -> _ReadFile:
-        """`room` is how many more pictures the message takes."""
+        """`room` is the number of pictures that the message can still take."""
         user, max_scans = pictures.store.user, None if pictures.is_model_blind else room
         try:
             (text, warning, _), scans = await self._sandbox.run(read_attachment_and_scans, *file, max_scans, user=user)

@@ -26,7 +26,7 @@ from modules.webui.markup import render
 @dataclass(frozen=True)
 class ContextUse:
     context: int
-    num_tokens: int = 0  # Of the prompt, without the messages that are left out.
+    num_tokens: int = 0  # The prompt's length, without the messages that are left out.
     num_left_out: int = 0
     fits: bool = True
     is_exact: bool = True
@@ -35,14 +35,14 @@ class ContextUse:
 async def measure(
     services: Services, model: str, info: ModelInfo, chat: Chat, settings: ReplySettings, constraint: Constraint | None
 ) -> ContextUse:
-    """Leaves out old turns as the generator would. Estimates the tokens where counting them might load the model."""
+    """Drops old turns as the generator would. Tokens are estimated if counting them might load the model."""
     context = settings.context_within(info.context_length)
 
     async def count(kept: Chat) -> tuple[int, bool]:
-        """With whether the number is exact."""
+        """Returns the prompt's number of tokens, and whether that number is exact."""
         text = (await services.generator.preparer.render_with_schema(info, kept, settings, constraint)).text
         pictures = [picture for picture in kept.pictures if picture.mark in text]
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * context:  # Not worth counting.
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * context:  # The text is far too long to fit, so an estimate will do.
             return len(text) // 4, False
         if engine := services.host.awake_engine(model):
             return len(await engine.tokenize(text, pictures=pictures, user=settings.user)), True
@@ -61,7 +61,7 @@ async def measure(
 
 
 class ContextMeter:
-    """static/chat_panel.js asks for a reading whenever the prompt or the model may have changed."""
+    """static/chat_panel.js asks for a new count whenever the prompt or the model may have changed."""
 
     def __init__(
         self, context: PageContext, sessions: ChatSessions, panel: SetupPanel, chats: ChatList, composer: Composer
@@ -82,7 +82,7 @@ class ContextMeter:
         event.run_script("chat_panel", "showContext", render("chat_panel", "context_use", use).strip())
 
     async def _measure(self, event: UiEvent) -> ContextUse | None:
-        """Extensions' hooks are not run, since they may have effects."""
+        """Extensions' hooks are not run, since they may have side effects."""
         key, setup = self._chats.key(event), self._panel.setup(event)
         model = await self._sessions.model_of(key)
         if (info := (status := model.status()).info) is None or status.purpose != "generation":
@@ -91,7 +91,8 @@ class ContextMeter:
         history += filter(None, [await self._composer.message(event, key)])
         is_blank = not (history or setup.system_prompt.strip()) and setup.mode == "instruct"
         if not history or history[-1].role != "user":
-            history.append(MessageBody("user", "."))  # Many templates need the message that is yet to be typed.
+            # Many templates need a final user message, so this stands in for the one not yet typed.
+            history.append(MessageBody("user", "."))
         pictures = self._sessions.pictures(event.user, model)
         request = await self._panel.chat_request(event, setup, history, True, pictures)
         if is_blank:

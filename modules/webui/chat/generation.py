@@ -20,7 +20,8 @@ from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import GenerationInput, LiveGeneration, Renderer
 
 _MAX_ROUNDS = 8
-_MIN_REPEATED_CHARACTERS = 200  # A short result, such as a roll of dice, may rightly come twice.
+# A shorter result, such as a roll of dice, may repeat by chance and is not taken for a loop.
+_MIN_REPEATED_CHARACTERS = 200
 MAX_CALLS_IN_ROUND = 16
 MAX_APPROVAL_SECONDS = 3600.0
 _DISPLAY_SECONDS_AFTER_STOP = 2.0
@@ -39,13 +40,14 @@ class ChatGeneration(LiveGeneration):
         self._tools = tool_runner
         # The message as it stood before the current round.
         self._earlier = replace(prefix, steps=tuple(step.settled() for step in prefix.steps), visible_html="")
-        # The thought before each step, and then the one before the content. The model reads them again.
+        # The reasoning before each step, and then that before the content. Later rounds have it in their prompt.
         self._thoughts = _stored_thoughts(prefix)
         self._ended_with_calls = False
         self._waiting: tuple[ToolCall, asyncio.Future[Decision]] | None = None
         self._warnings: tuple[str, ...] = ()
-        self._pictures_warning = ""  # Each round replaces it, since a tool may have added pictures.
-        self._altered_calls: set[str] = set()  # By id. Even a trusted tool must not run unasked on a cut argument.
+        self._pictures_warning = ""  # Each round replaces this warning, since a tool may have added pictures.
+        # The ids of calls with a cut or altered argument. These need approval even if the tool is trusted.
+        self._altered_calls: set[str] = set()
 
     @property
     def body(self) -> MessageBody:
@@ -67,7 +69,7 @@ class ChatGeneration(LiveGeneration):
 
     @property
     def has_written(self) -> bool:
-        """In the current round."""
+        """Whether the model has written anything in the current round."""
         return bool(self.result.text or self.result.reasoning or self.result.calls)
 
     async def run(self, generate: Callable[[], Awaitable[None]], render: Renderer) -> None:
@@ -109,7 +111,7 @@ class ChatGeneration(LiveGeneration):
             await self._tools.trust(call)
 
     async def apply_output_hooks(self) -> None:
-        """Lets the extensions decide how the message is shown, however it ended."""
+        """Runs the extensions' output hooks, which decide how the message is shown. Also after a stop or an error."""
         if (hooks := self._request.hooks) is None:
             return
         try:
@@ -132,7 +134,10 @@ class ChatGeneration(LiveGeneration):
         return request.generation_input(self._earlier, shown, tool_use, self._thoughts)
 
     def _split_start(self, rendered: RenderedChat) -> None:
-        """The engine splits only what the model writes. A thought that the user began is no part of the answer."""
+        """Moves reasoning that the user typed as the reply's start out of the content.
+
+        The engine separates reasoning from the answer only in the text that the model writes.
+        """
         if (tags := unless_in_grammar(rendered.reply_format.thought or USUAL_TAGS, self._constraint)) is None:
             return
         before, opening, rest = self._earlier.content.partition(tags.opening.strip())
@@ -165,7 +170,7 @@ class ChatGeneration(LiveGeneration):
         return replace(new, num_tokens=old.num_tokens + new.num_tokens, seconds=old.seconds + new.seconds)
 
     def _with_earlier_models(self, old: ReplyFacts) -> ReplyFacts:
-        """Another model that continues a reply is named once it has added to it."""
+        """Returns the facts with model names. A model that continues a reply is named only once it has added to it."""
         if old.model and not (self.has_written and old.model != self.facts.model):
             return replace(
                 self.facts, model=old.model, earlier_models=old.earlier_models, has_own_model=old.has_own_model
@@ -173,7 +178,7 @@ class ChatGeneration(LiveGeneration):
         return replace(self.facts, earlier_models=tuple(old.models))
 
     def _end_round(self) -> None:
-        """Moves the round's output into `_earlier`. The constraint applies to the answer, so its status starts anew."""
+        """Moves the round's output into `_earlier`. The constraint is only for the answer, so its status is reset."""
         body, fresh = self.body, replace(LiveGeneration(self.input).facts, model=self.facts.model)
         # The message counts as failed until a later round finishes it.
         so_far = replace(self._total_facts(), state="failed", constraint=fresh.constraint)
@@ -224,16 +229,17 @@ class ChatGeneration(LiveGeneration):
 
 
 def _only_repeats(steps: Sequence[ToolStep]) -> bool:
-    """Whether the last round only fetched the long texts of the one before again."""
+    """Whether the last round repeated the calls of the round before, and got the same long results."""
     outcomes = [[(call.name, call.arguments, call.result) for call in step.calls] for step in steps[-2:]]
     are_long = all(len(call.result) >= _MIN_REPEATED_CHARACTERS for call in steps[-1].calls)
     return len(outcomes) == 2 and outcomes[0] == outcomes[1] and are_long
 
 
 def _stored_thoughts(body: MessageBody) -> list[str]:
-    """A saved message holds its thoughts as one text, which goes with its last part."""
+    """Returns the reasoning for each step and the content. A saved message has one text, which its last part gets."""
     thoughts = [""] * (len(body.steps) + 1)
-    # In an edited message they led to another answer, and in an imported one they may hold hidden messages.
+    # The reasoning is left out of an edited message, where it led to another answer, and out of an imported one, where
+    # it may hold hidden messages.
     if body.facts and body.facts.num_tokens:
         thoughts[-2 if body.steps and not body.content else -1] = body.reasoning
     return thoughts

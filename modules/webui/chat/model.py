@@ -16,10 +16,10 @@ Availability = State | Literal["on_disk", "missing"]
 
 @dataclass(frozen=True)
 class ChatModel:
-    """Stands in for the host wherever a chat needs its model. No other model ever answers in its place."""
+    """Takes the place of ModelHost wherever a chat needs its model. It never falls back to another model."""
 
     host: ModelHost
-    name: str = ""  # As `stored_name` gives it. Empty for the server's main model, whichever that is.
+    name: str = ""  # The name from `stored_name`. Empty for the server's main model, whichever that is.
 
     def status(self) -> ModelStatus:
         """Loads nothing. The state is "no_model" while the model is not loaded."""
@@ -60,7 +60,7 @@ class ChatModel:
         return (await self.find())[1]
 
     def for_new_chat(self) -> str:
-        """A new chat goes on with a loaded model that was chosen over the main one. Otherwise it has none yet."""
+        """The model that a new chat inherits: this one if it is loaded and is not the main model, and otherwise ""."""
         status = self.status()
         return self.name if status.info and status.name != self.host.status().name else ""
 
@@ -69,7 +69,8 @@ class ChatModel:
 class ModelChoices:
     loaded: dict[str, ModelStatus]  # By the name that a chat stores.
     on_disk: list[str]
-    is_final: bool  # Until all headers are read, `on_disk` may hold embedding models and broken ones.
+    # False until all file headers are read. Until then `on_disk` may list embedding models and broken ones.
+    is_final: bool
 
 
 async def model_choices(host: ModelHost, inventory: Inventory, *, rescans: bool) -> ModelChoices:
@@ -91,7 +92,7 @@ async def model_choices(host: ModelHost, inventory: Inventory, *, rescans: bool)
 
 
 async def check_choice(host: ModelHost, inventory: Inventory, name: str) -> None:
-    """Refuses a name that is none of the caller's `model_choices`."""
+    """Raises unless the name is one of the caller's `model_choices`."""
     await (model := ChatModel(host, name)).check()
     is_on_disk = await model.availability() == "on_disk"
     found = await inventory.report(name, {}) if is_on_disk else model.status()

@@ -1,4 +1,4 @@
-"""The pictures of a user's chats: checks new ones, picks those that the model is shown, and marks them in the text."""
+"""The pictures in a user's chats: checks new ones, picks those that the model sees, and inserts their placeholders."""
 
 import asyncio
 import base64
@@ -23,10 +23,11 @@ from modules.webui.chat.model import ChatModel
 
 MAX_MESSAGE_PICTURES = 20  # Also for the result of one tool call.
 _MAX_IMPORTED_PICTURES = 1000
-_MAX_IMPORTED_BYTES = 256 * 2**20  # As they are stored, which can be far more than the file holds.
+# The limit is on the stored size, which can be far more than the size in the uploaded file.
+_MAX_IMPORTED_BYTES = 256 * 2**20
 _NOT_SHOWN = "[A picture, which you are not shown.]"
 
-_Texts = Iterator[str]  # One for each picture, in order.
+_Texts = Iterator[str]  # The text that stands for each picture in the prompt, in order.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ShownPictures:
     warning: str = ""  # Tells the user which are not shown, and why.
 
     def written_into(self, bodies: Sequence[MessageBody]) -> list[MessageBody]:
-        """Returns messages of text alone."""
+        """Returns the messages with each picture replaced by its placeholder, or by a note if it is not shown."""
         num_left_out = sum(len(body.pictures) for body in bodies) - len(self.pictures)
         texts = chain(repeat(f"{_NOT_SHOWN}\n", num_left_out), (picture.mark for picture in self.pictures))
         return [_marked_message(body, texts) if body.pictures else body for body in bodies]
@@ -60,7 +61,7 @@ def _marked_call(call: ToolCall, texts: _Texts) -> ToolCall:
 
 
 def _marked_document(file: Attachment, texts: _Texts) -> Attachment:
-    """Each scanned page goes under its heading, or at the end if the text has none."""
+    """Puts each scanned page's placeholder under its page heading. A missing heading is added at the end."""
     text = file.text
     for picture in file.pictures:
         heading = page_heading(picture.page or 1)
@@ -82,16 +83,16 @@ class ChatPictures:
 
     @property
     def is_model_blind(self) -> bool:
-        """False also while the model is not loaded, since it may see."""
+        """Whether the model is known to have no vision. False while it is not loaded."""
         return self._blind_model() is not None
 
     def check_model_sees(self, message: MessageBody) -> None:
-        """A document that also has text is still of use to a model that cannot see."""
+        """Raises if an attachment has only pictures and the model has no vision. One that also has text passes."""
         if any(file.pictures and not file.text for file in message.attachments) and (info := self._blind_model()):
             info.require_sight()
 
     async def read(self, data: bytes, name: str) -> PreparedPicture:
-        """A picture that came out of this store is not encoded again, which would make a second, poorer copy."""
+        """Prepares a picture for storing. One that is stored already is reused, since encoding again loses quality."""
         stored = await asyncio.to_thread(lambda: self.store.pictures.find(hashlib.sha256(data).hexdigest()))
         return stored or await self._prepared(await self.generator.read_picture(data, name, self.store.user), name)
 
@@ -100,7 +101,7 @@ class ChatPictures:
         return {number: await self._prepared(picture, name) for number, picture in pages.items()}
 
     async def read_imported(self, document: ChatDocument) -> dict[str, PreparedPicture]:
-        """Checks an uploaded chat's pictures as attachments are checked. The keys are the file's own digests."""
+        """Checks an uploaded chat's pictures like attachments. The result is keyed by the digests in the upload."""
         limits = f"{_MAX_IMPORTED_PICTURES:,} pictures of {_MAX_IMPORTED_BYTES >> 20} MiB in all"
         message = f"An uploaded chat may have {limits}, and {MAX_MESSAGE_PICTURES} from one file. Split the chat."
         too_large = GramaryeError(ErrorCode.TOO_LARGE, message)
@@ -134,7 +135,7 @@ class ChatPictures:
         return saved
 
     async def shown_of(self, bodies: Sequence[MessageBody]) -> ShownPictures:
-        """If there are any pictures, this waits for a model that is loading."""
+        """Picks the pictures to show to the model. If there are any, this waits for a model that is loading."""
         if not (saved := [picture for body in bodies for picture in body.pictures]):
             return ShownPictures()
         if not (await (await self.model.engine()).describe()).sees:
@@ -142,7 +143,8 @@ class ChatPictures:
             return ShownPictures((), f"This model cannot see pictures, so it was not shown {which} in this chat.")
         digests = [picture.digest for picture in saved[-MAX_PICTURES:]]
         stored = map(self.store.pictures.read, set(digests))
-        pictures = await asyncio.to_thread(lambda: {picture.digest: picture for picture in stored})  # Hashes them too.
+        # Reading and hashing the pictures both happen in the thread.
+        pictures = await asyncio.to_thread(lambda: {picture.digest: picture for picture in stored})
         warning = f"The model was shown only the last {MAX_PICTURES} of the {len(saved):,} pictures in this chat."
         return ShownPictures([pictures[digest] for digest in digests], warning * (len(saved) > MAX_PICTURES))
 

@@ -57,7 +57,7 @@ class ChatRequest:
         return await self.pictures.shown_of([*self.history, prefix])
 
     async def with_input_hooks(self) -> Self:
-        """Runs the input hooks on the last message, which is new and is saved as they leave it."""
+        """Runs the input hooks on the last message, which is new. Their changes are saved with it."""
         if self.hooks is None:
             return self
         *before, new = self.history

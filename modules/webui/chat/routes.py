@@ -34,7 +34,7 @@ _WAIT_SECONDS = 0.5
 
 class _ChatQuery(BaseModel):
     known: set[str] = Field(max_length=1_000_000)  # The keys of the messages that the browser has.
-    wanted: set[int] = Field(set(), max_length=1_000_000)  # The ids of those that it needs in full.
+    wanted: set[int] = Field(set(), max_length=1_000_000)  # The ids of the messages that it needs fully rendered.
     compared: set[int] = Field(set(), max_length=10_000)  # See `read_comparisons`.
     awaits_reply: bool = False
 

@@ -96,7 +96,7 @@ class ChatSessions:
 
     async def snapshot(self, key: ChatKey) -> tuple[SavedChat, ActiveReply | None]:
         async with self._lock(key):
-            # Taken before the chat is read, or a reply that ends in between would look cut off.
+            # `active` is read before the chat, or a reply that ends in between would look cut off.
             active = self._active.get(key)
             return await self.read(key), active
 
@@ -258,7 +258,7 @@ def branch(store: ChatStore, chat_id: str, message_id: str, character: str | Non
 
 
 def _save_reply(tree: ChatTree, message_id: int, body: MessageBody, writer: str) -> None:
-    """A chat that has no model yet keeps the first one that writes something in it."""
+    """Saves the reply. If the chat has no model yet, the first model that writes in it becomes its model."""
     tree.update_message(message_id, body)
     if writer and not (tree.summary.setup.model or (body.facts and body.facts.has_own_model)):
         set_model(tree, writer)

@@ -54,7 +54,7 @@ class SetupPanel:
         return ChatSetup(cast(Mode, mode), character, persona, checked_text(system_prompt))
 
     def edits(self, event: UiEvent, chat_id: str) -> dict[str, Any]:
-        """The values that were changed in this browser tab. The others may be older than another tab's changes."""
+        """Returns only the values that were changed in this browser tab, since the others may be out of date."""
         seen, shown = event[self._seen] or {}, asdict(self.setup(event))
         names = self.setup_controls if seen.get("id") == chat_id else ()
         return {name: shown[name] for name in names if seen.get(name) != shown[name]}
@@ -85,7 +85,7 @@ class SetupPanel:
         return ChatRequest(participants, history, variables, settings, constraint, self._sandbox, pictures)
 
     def _build_setup(self) -> dict[str, Any]:
-        """static/chat_panel.css hides what does not count in the chosen mode."""
+        """static/chat_panel.css hides the controls that have no effect in the chosen mode."""
         options: dict[str, Any] = {"value": "", "filterable": False, "elem_classes": "not-for-instruct"}
         mode = gr.Radio(_MODES, value="instruct", label="Mode", elem_id="mode")
         gr.HTML(render("chat_panel", "mode_hints"), apply_default_css=False, elem_id="mode-hints")

@@ -1,4 +1,4 @@
-"""The things to try that an empty chat offers, and the sign in the message box that a grammar is on."""
+"""The example prompts that an empty chat offers, and the indicator in the message box that a grammar is on."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from modules.webui.grammar_picker import GrammarChoice
 class Suggestion(NamedTuple):
     title: str
     purpose: str
-    grammar: str  # A bundled one, so that the user's custom text is not overwritten.
+    grammar: str  # The name of a bundled grammar, so that the user's custom grammar is not overwritten.
     prompt: str
 
 
@@ -42,7 +42,7 @@ SUGGESTIONS = (
 
 
 class Suggestions:
-    """A suggestion's grammar lasts for its chat. In any other, the grammar from before it is back."""
+    """A suggestion's grammar applies only to its own chat. Opening another chat restores the user's earlier choice."""
 
     def __init__(self, events: EventRouter, panel: SetupPanel, sign: gr.HTML, open_chat: gr.JSON) -> None:
         self._picker, self._mode, self._open_chat = panel.grammar, panel.setup_controls["mode"], open_chat

@@ -95,7 +95,8 @@ class _SetupSync:
         """Saves this browser tab's edits, whose own events may not have arrived yet, and shows other tabs' edits."""
         key = self._chats.key(event)
         edits = self._panel.edits(event, key.chat_id)
-        picked = {"character": edits.pop("character")} if "character" in edits else {}  # See _pick_character.
+        # A change of character is not saved here, since it may open a new chat. See _pick_character.
+        picked = {"character": edits.pop("character")} if "character" in edits else {}
         setup = replace(await self._save(event, edits), **picked)
         is_shown = setup == replace(self._panel.setup(event), model=setup.model)
         return {} if is_shown and not edits else await self._show(event, setup)
@@ -291,7 +292,10 @@ class _ChatActions:
         return name
 
     async def _own_model(self, facts: ReplyFacts) -> str:
-        """Empty if the chat's model is to continue the reply, which then names both."""
+        """Returns the model that was chosen for this one reply, or "" if the chat's model is to continue it.
+
+        In that case the reply names both models.
+        """
         is_usable = facts.has_own_model and await self._sessions.model(facts.model).availability() != "missing"
         return facts.model if is_usable else ""
 

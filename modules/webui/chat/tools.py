@@ -30,7 +30,8 @@ _MAX_SOURCES = 50
 _MAX_SOURCE_CHARACTERS = 2000
 _TRUSTED_PREFERENCE = "trusted_tools"
 
-PictureKeeper = Callable[[bytes, str], Awaitable[SavedPicture]]  # Checks a named file, and stores it with the reply.
+# Takes a picture's bytes and name, checks the picture, and stores it with the reply.
+PictureKeeper = Callable[[bytes, str], Awaitable[SavedPicture]]
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,11 @@ class ToolRunner:
         self._model = model
         self._keep_picture = keep_picture
         self._tools: dict[str, ChatTool] = {}
-        self._just_trusted: set[str] = set()  # The next call may come before the preference is saved.
+        # Kept here too, since the next call may come before the preference is saved.
+        self._just_trusted: set[str] = set()
 
     def set_available(self, found: Iterable[ChatTool | MissingTools]) -> list[str]:
-        """If a picked tool is not among those found, returns the extensions' reasons for missing tools."""
+        """Keeps the picked tools among those found. If one is missing, returns the reasons that extensions gave."""
         tools, reasons = _offered_to(self._identity, found)
         self._tools = {tool.name: tool for tool in tools if tool.name in self.picked}
         return reasons if set(self.picked) - self._tools.keys() else []
@@ -100,7 +102,10 @@ class ToolRunner:
         return replace(call, state="done", result=text, pictures=pictures, sources=_kept_sources(result, text))
 
     async def _keep_pictures(self, call: ToolCall, result: ToolResult) -> tuple[tuple[SavedPicture, ...], list[str]]:
-        """Also returns notes on those that are left out. The call has had its effect, so it does not fail for them."""
+        """Stores the result's pictures, and returns them with a note for any that are left out.
+
+        A bad picture does not fail the call, since the tool has already had its effect.
+        """
         pictures, notes = [], []
         for number, data in enumerate(result.pictures[:MAX_MESSAGE_PICTURES], 1):
             try:
@@ -187,7 +192,7 @@ def _offered_to(identity: Identity, found: Iterable[ChatTool | MissingTools]) ->
 
 
 def _kept_sources(result: ToolResult, told: str) -> tuple[ToolSource, ...]:
-    """A source that was cut from the text is none of the reply's."""
+    """Drops the sources whose URLs were cut from the result's text, since the model never saw them."""
     kept = [each for each in result.sources[:_MAX_SOURCES] if each.url in told or each.url not in result.text]
     return tuple(ToolSource(*(_truncated(text, _MAX_SOURCE_CHARACTERS) for text in (s.title, s.url))) for s in kept)
 

@@ -1,7 +1,7 @@
-"""Renders a conversation for static/chat.js, which says what it has and gets only the rest.
+"""Renders a conversation for static/chat.js, which says which messages it has and gets only the others.
 
 Markdown is slow to render and to lay out. So a long chat's earlier messages go out as plain text, which can be scrolled
-to and searched, and the browser asks for them in full as they come near its view.
+to and searched, and the browser asks for them in full as they come near the viewport.
 """
 
 import json
@@ -35,7 +35,7 @@ class Speaker(NamedTuple):
 
 
 def read_comparisons(tree: ChatTree, chat: SavedChat, parent_ids: Collection[int]) -> Comparisons:
-    """The newest versions of the replies to these messages, with the selected one. 0 stands for the chat's start."""
+    """Returns the newest versions and the selected one of each reply to `parent_ids`. The id 0 is the chat's start."""
     comparisons = {}
     for message in chat.messages:
         if (message.parent_id or 0) in parent_ids and len(message.version_ids) > 1:
@@ -52,13 +52,13 @@ class ChatView:
         self._active = active
         self._speakers = speakers  # Empty in instruct mode.
         self._comparisons = comparisons
-        # The versions beside a growing reply are rendered only once.
+        # Cached, so that the versions shown beside a streaming reply are rendered only once.
         self._content: Callable[[MessageBody], Markup] = lru_cache(2 * MAX_COMPARED_VERSIONS)(self._render_content)
 
     def snapshot(self, known: Collection[str], wanted: Collection[int], draft: ChatDraft) -> dict[str, object]:
         """`known` are the keys that the browser has, and `wanted` the ids of the messages that it needs in full."""
         keys, html = [], {}
-        # Taken first, or a reply that ends in between would stay unfinished in the browser.
+        # This is read before the messages, or a reply that ends in between would stay unfinished in the browser.
         is_generating = bool(self._active and not self._active.generation.is_done)
         for position, message in enumerate(map(self._current, self._chat.messages), -len(self._chat.messages)):
             is_full = position >= -NUM_RENDERED_AT_ONCE or message.id in wanted
@@ -81,7 +81,8 @@ class ChatView:
         """The message with its live text if it is being generated, or marked as failed if a restart cut it off."""
         if self._active and self._active.message_id == message.id:
             is_done, body = self._active.generation.is_done, self._active.generation.body
-            if body.facts and not is_done:  # Until it is saved, its buttons would be refused.
+            # It is shown as "writing" until it is saved, since its buttons would not work before.
+            if body.facts and not is_done:
                 body = replace(body, facts=replace(body.facts, state="writing"))
             return replace(message, body=body)
         if message.body.facts and message.body.facts.state == "writing":
@@ -92,7 +93,7 @@ class ChatView:
         return message
 
     def _key(self, message: SavedMessage, is_full: bool) -> str:
-        """Changes whenever the message's HTML would."""
+        """The browser's cache key for the message. It changes whenever the message's HTML would."""
         compared = tuple(self._comparisons.get(message.id, ()))
         return f"{message.id}:{hash((message, self._speakers.get(message.body.role), compared, is_full))}"
 
