@@ -152,7 +152,7 @@ class ProfileEditor:
         return names, problems
 
     def _open_renamed(self, before: OpenProfile) -> OpenProfile:
-        """Opens a profile that has just been written. If its name has changed, its files and its chats follow."""
+        """Opens a profile that was just written. If its name changed, its files are renamed and its chats updated."""
         is_renamed = self.library.read(before.name).name != before.profile.name
         return self.open(self.library.rename(before.name, self._on_renamed) if is_renamed else before.name)
 
@@ -233,7 +233,7 @@ class CharactersTab:
 
     async def _open(self, event: UiEvent, opened: OpenProfile, draft: str = "") -> Updates:
         event.run_script("characters", "opened", draft)
-        # The time makes the HTML differ. Otherwise Gradio would skip the update, and what was typed would stay.
+        # The timestamp makes the HTML differ. Otherwise Gradio would skip the update, and typed text would stay.
         html = f'<div data-drawn="{time.time_ns()}">{await asyncio.to_thread(_render_form, opened)}</div>'
         return self._render_frame(opened) | {self._form: html, self._report: ""}
 
@@ -280,7 +280,7 @@ class CharactersTab:
         if event.action == "picture":
             await asyncio.to_thread(editor.library.set_avatar, name, next((f.data for f in event.files()), None))
             opened = await asyncio.to_thread(editor.open, name)
-            # The form still holds the text that it was opened with, unless that has just been saved.
+            # Unless the form was just saved, it holds the text that it was opened with, so it keeps its old version.
             return self._render_frame(
                 opened if event.field("form") else replace(opened, version=event.field("version"))
             )
@@ -305,7 +305,7 @@ class CharactersTab:
 
 
 def _show_in_chat(event: UiEvent, old_name: str, saved: OpenProfile) -> None:
-    """The Chat tab's panel must not hand the old name on to a new chat."""
+    """Reloads the Chat tab's panel after a rename, so that it does not pass the old name on to a new chat."""
     if old_name not in ("", saved.name) and event.action != "chat":
         event.run_script("chat_panel", "reloadChat")
 
@@ -350,7 +350,7 @@ def _render_form(opened: OpenProfile) -> str:
 
 
 def _follow_rename(store: ChatStore, data: UserData, role: Literal["character", "persona"], old: str, new: str) -> None:
-    """Gives the new name to all that refers to the old. Messages stay, but a chat that has not begun greets anew."""
+    """Renames a profile in the chats and preferences. Messages are kept, but an unused chat gets new greetings."""
     preferences = Preferences(store.database, store.user)
     with store.database.transaction():
         for chat in store.rename_speaker(role, old, new):
