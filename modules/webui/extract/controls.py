@@ -1,4 +1,4 @@
-"""The Extract tab's form: its controls, and the way between their values and a `JobForm`."""
+"""The Extract tab's form: its controls, and the conversion between their values and a `JobForm`."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,12 +22,12 @@ _READING_EXAMPLES = {"encoding": "cp1252", "delimiter": ";", "sheet": "Sheet1", 
 
 
 class FormControls:
-    """The views are filled by `FormViews`."""
+    """Builds the form's controls, and the empty views that `FormViews` fills."""
 
     def __init__(self, context: PageContext) -> None:
         self._grammars = context.services.grammars
         self._job = context.events.client_state()  # The key of the job that the controls' values belong to.
-        self._controls: dict[str, Any] = {}  # By JobForm's names.
+        self._controls: dict[str, Any] = {}  # Keyed by the names of JobForm's fields.
         with gr.Column(elem_classes="card"):
             self.source_view = widget(render("extract_form", "source", None), SENDING_TABLE, elem_id="extract-source")
             with gr.Accordion("How it is read", open=False):
@@ -84,7 +84,7 @@ class FormControls:
         return str(key[0]) if isinstance(key := event[self._job], list) and key else ""
 
     def read(self, event: UiEvent, saved: JobForm) -> JobForm:
-        """Only a widget's event brings the field table. For any other, that of the `saved` form stands in."""
+        """Reads the form. Only a widget's event carries the field table; any other event uses the table in `saved`."""
         values = {
             name: event.text(control) if isinstance(control, gr.Textbox | gr.Radio) else event[control]
             for name, control in self._controls.items()
@@ -99,7 +99,7 @@ class FormControls:
         return {self._job: [key]} | values | await self.grammar.restore(event, form.grammar)
 
     def changes(self, event: UiEvent, old: JobForm, new: JobForm) -> Updates:
-        """As `fill` for the same job and grammar, but leaves alone what the user may be typing in."""
+        """Like `fill`, for the same job and grammar. It updates only what changed, since the user may be typing."""
         if new.table != old.table:
             event.run_script("extract_form", "write", {"job": self.job_key(event), "table": asdict(new.table)})
         values = {control: (getattr(old, name), getattr(new, name)) for name, control in self._controls.items()}

@@ -40,7 +40,7 @@ class JobForm:
     header_rows: str = ""
     no_header: bool = False
     quotes: str = ""
-    grammar: GrammarChoice = field(default_factory=GrammarChoice)  # With none, the table gives the schema.
+    grammar: GrammarChoice = field(default_factory=GrammarChoice)  # If no grammar is chosen, `table` gives the schema.
     table: FieldRows = field(default_factory=lambda: FieldRows([FieldRow()]))
 
     @property
@@ -72,7 +72,7 @@ class JobForm:
 
 
 def changed_form(form: JobForm, values: Mapping[str, object]) -> JobForm:
-    """Checks the values, which come from a browser."""
+    """Returns the form with the new values. They are validated, since they come from a browser."""
     try:
         return TypeAdapter(JobForm).validate_python({**vars(form), **values})
     except ValidationError as error:
@@ -99,7 +99,7 @@ def write_form(folder: Path, form: JobForm) -> None:
 
 
 def form_of_preferences(saved: Mapping[str, Any]) -> JobForm:
-    """Before there were jobs, a user had one form, which was among the preferences."""
+    """Reads the single form that older versions, which had no jobs, saved in the user's preferences."""
     own = {
         name.removeprefix("extract_").replace("-", "_"): v for name, v in saved.items() if name.startswith("extract_")
     }
@@ -109,7 +109,7 @@ def form_of_preferences(saved: Mapping[str, Any]) -> JobForm:
 
 
 async def form_of_setup(setup: RunSetup, form: JobForm, grammars: GrammarService, user: str) -> JobForm:
-    """Puts a run's recipe into `form`. A schema that the field table wrote goes back into the table."""
+    """Fills `form` from a run's setup. A schema that was built from the field table goes back into the table."""
     form = replace(form, prompt=setup.prompt, system=setup.system, max_tokens=setup.max_tokens, quote=setup.quote)
     form = replace(form, show_schema=setup.show_schema, grammar=GrammarChoice.custom(setup.constraint))
     form = form.with_options(setup.options) if setup.options else form

@@ -1,4 +1,4 @@
-"""Which model a job uses: the loaded one, or a base with an adapter that was taught the job."""
+"""The model that a job uses: the loaded model, or a base model with an adapter that was trained on the job."""
 
 import logging
 from collections.abc import Sequence
@@ -25,17 +25,17 @@ CHOICE_FILE = "model.json"
 
 @dataclass(frozen=True)
 class ModelChoice:
-    adapter: str = ""  # Its name in the adapters folder. Empty for the loaded model.
-    origin: str = ""  # Marks the job's latest training.
-    is_awaited: bool = False  # That training has not been seen to finish.
+    adapter: str = ""  # The adapter's name in the adapters folder. Empty if the job uses the loaded model.
+    origin: str = ""  # The `origin` tag of the job's latest training, by which that training is found.
+    is_awaited: bool = False  # True until that training is seen to have finished.
 
     def own_training(self, trainings: Sequence[ListedTraining]) -> ListedTraining | None:
         return next((each for each in trainings if self.origin and each.origin == self.origin), None)
 
     def settled(self, trainings: Sequence[ListedTraining]) -> "ModelChoice":
-        """Takes up the awaited adapter once it is there, unless it scored below the loaded model or the job's adapter.
+        """Switches to the newly trained adapter, unless it scored below the loaded model or the job's current adapter.
 
-        This is done whenever the choice is read, so it does not matter who finished the training, or when.
+        This runs whenever the choice is read, so it does not matter who finished the training, or when.
         """
         if not (self.is_awaited and (own := self.own_training(trainings)) and own.report):
             return self
@@ -66,7 +66,7 @@ def write_choice(folder: Path, choice: ModelChoice) -> None:
 
 class TaughtAdapter(NamedTuple):
     recipe: TaughtRecipe
-    values: Values  # They load its base with it.
+    values: Values  # The settings that load the base model with this adapter.
 
 
 def open_adapter(adapters: Path, name: str) -> TaughtAdapter:

@@ -12,7 +12,7 @@ from modules.store.files import write_atomically
 from modules.store.quota import exempt_from_quota
 from modules.webui.extract.uploads import UPLOAD, input_name, remove_folder, stored_input
 
-FIRST_JOB = "0"  # A user has it without making it.
+FIRST_JOB = "0"  # The key of the job that every user has without creating it.
 RESULTS_FILE = "results.jsonl"
 MAX_JOBS = 500
 _MAX_NAME_CHARACTERS = 200
@@ -37,7 +37,7 @@ class JobFolders:
         self.open_folder = self._jobs / (chosen if chosen in keys else next(iter(keys), FIRST_JOB))
 
     def listed(self) -> list[ListedJob]:
-        """The newest first."""
+        """Returns the jobs, the newest first."""
         folders = [self._jobs / key for key in dict.fromkeys([*self._keys(), self.open_folder.name])]
         return [ListedJob(folder.name, job_name(folder), _last_run(folder)) for folder in folders]
 
@@ -62,13 +62,13 @@ class JobFolders:
         return folder
 
     def delete(self, folder: Path) -> None:
-        """Opens another job in place of the open one, which is a new job if there is no other."""
+        """Deletes the job. If it was open, opens the newest other job, or a new one if there is none."""
         remove_folder(folder)
         if folder == self.open_folder:
             self.open(self._jobs / keys[0] if (keys := self._keys()) else self.create())
 
     def keep_earlier(self, folder: Path, moved: Sequence[Path], left_out: Sequence[str]) -> Path:
-        """Makes a job of the results that a new run replaces. It takes the `moved` files, and copies the others."""
+        """Keeps the last run as a separate job, which takes the `moved` files and gets copies of the others."""
         target, names = self.create(), {UPLOAD, *left_out, *(path.name for path in moved)}
         with reporting_unwritable("The copy of the last run"), exempt_from_quota():
             try:
@@ -88,7 +88,10 @@ class JobFolders:
         return sorted(keys, key=int, reverse=True)
 
     def _take_in_runs(self) -> None:
-        """Before there were jobs, the current run lay in the root, and the others in `earlier`. A kill does no harm."""
+        """Migrates the layout of older versions: the current run in the root, and the others in `earlier`.
+
+        It is safe to interrupt.
+        """
         earlier = self._root / "earlier"
         for folder in sorted(earlier.glob("*")):
             self._jobs.mkdir(exist_ok=True)

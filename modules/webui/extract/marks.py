@@ -1,4 +1,4 @@
-"""Cuts a row's source text into the pieces that the review marks. All offsets count code points, as spans do."""
+"""Splits a row's source text into the pieces that the review highlights. Offsets count code points, as spans do."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -11,9 +11,9 @@ EXCERPT_CHARACTERS = 20_000
 
 class Piece(NamedTuple):
     text: str
-    covering: list[str]  # The pointers of the values that it is a part of, the shortest value first.
-    ending: list[str]  # Those that end with it.
-    page: int | None  # The page that begins with it.
+    covering: list[str]  # The JSON pointers of the values whose spans cover this piece, the shortest span first.
+    ending: list[str]  # The pointers in `covering` whose spans end with this piece.
+    page: int | None  # The number of the page that begins with this piece, if one does.
 
 
 class Excerpt(NamedTuple):

@@ -1,4 +1,4 @@
-"""Works out what a new run of a job would ask: the prompt, the examples and the quoted fields."""
+"""Plans a new run of a job: its prompt, its examples and its quoted fields."""
 
 import asyncio
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from modules.webui.extract.runs import Run, RunSetup
 from modules.webui.extract.uploads import EXAMPLES, stamp, stored_input
 
 _ROWS_FOR_FIELDS = 1000
-_ANY_CONTEXT = 2048  # Which fields are quoted does not depend on it.
+_ANY_CONTEXT = 2048  # An arbitrary context length, since the choice of quoted fields does not depend on it.
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Plan:
     setup: RunSetup
     template: PromptTemplate
     examples: tuple[Example, ...]
-    num_corrected: int  # Of the examples.
-    notes: tuple[str, ...]  # About how the examples' file was read.
+    num_corrected: int  # How many of the examples come from corrections.
+    notes: tuple[str, ...]  # Notes on how the examples' file was read.
 
     def quoted_fields(self, user: str) -> list[str]:
         """Reads every example, so call it outside the event loop."""
@@ -78,7 +78,7 @@ async def plan_taught_run(
 
 
 def fields_of_examples(examples: Path, source: Path, form: JobForm) -> FieldRows | None:
-    """A text field for each column that the examples have and the input has not."""
+    """Returns a text field for each column that is in the examples but not in the input."""
     wanted = named_columns(form.prompt)
     taken = {*map(column_key, open_table(source, wanted, form.options()).columns), "error", "doubtful"}
     with _about_examples():
@@ -99,7 +99,7 @@ def _about_examples() -> Iterator[None]:
 
 
 def _with_advice(message: str) -> str:
-    """The reader's advice is about options that only the input has."""
+    """Adds advice if the file reader's message names a reading option, since those apply only to the input."""
     advice = " “How it is read” is only for the input, so save the examples as Excel or UTF-8 CSV, with one header row."
     return message + advice * any(f"--{each.name.replace('_', '-')}" in message for each in fields(ReadOptions))
 

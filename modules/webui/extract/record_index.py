@@ -1,4 +1,4 @@
-"""Finds a job's records by position, doubt and state, with about 30 bytes of memory for each."""
+"""An index of a job's records by position, confidence and state. It takes about 30 bytes of memory per record."""
 
 import secrets
 from array import array
@@ -42,7 +42,7 @@ _STATES: dict[Shown, list[State]] = {
 
 @dataclass
 class RecordListing:
-    """Positions in an order that is fixed when it is made, so that no row moves. Later records join at the end."""
+    """A filtered list of record positions. It is sorted only once, so that no row moves; new records are appended."""
 
     shown: Shown
     order: Order
@@ -50,12 +50,12 @@ class RecordListing:
     num_seen: int
     num_sorted: int
     first_row: int
-    revisions: tuple[Hashable, int]  # Of the records and of the corrections, when it was made.
+    revisions: tuple[Hashable, int]  # `RecordIndex.revisions` at the time the listing was made.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class RecordIndex:
-    """It follows the files as they change. Use it from one thread at a time."""
+    """`refresh` keeps the index in step with the files. Use it from one thread at a time."""
 
     def __init__(self, journal: Journal, folder: Path, schema: RecordSchema | None) -> None:
         self._journal, self._folder, self._schema = journal, folder, schema
@@ -65,7 +65,8 @@ class RecordIndex:
         self._corrections_stamp = _stamp(self._folder / CORRECTIONS_FILE)
         self.corrections = Corrections(self._folder, self._schema)
         self._offsets = array("Q", [0])  # Where each record starts, and then the end.
-        self._retried_offsets, self._retried_size = array("q"), 0  # Until the job merges them into the others.
+        # The offsets and the total size of the retried records, which have their own file until the job merges them.
+        self._retried_offsets, self._retried_size = array("q"), 0
         self._rows, self._states, self._confidences = array("q"), array("B"), array("f")
         self._journal_stamp: tuple[int, ...] = ()
         self._last_line, self._revision = 0, secrets.token_hex(4)
@@ -75,7 +76,7 @@ class RecordIndex:
 
     @property
     def revisions(self) -> tuple[Hashable, int]:
-        """The first changes when records are replaced, and the second with each correction."""
+        """The first value changes when records are replaced, and the second with each correction."""
         return (self._revision, self._retried_size), self.corrections.size
 
     def refresh(self) -> None:
@@ -91,8 +92,8 @@ class RecordIndex:
         self._journal_stamp, self._last_line = stamp, self._last_line_digest()
 
     def record(self, position: int) -> Record:
-        """As the model gave it."""
-        with suppress(CannotResumeError):  # As in `refresh`.
+        """Returns the record as the model wrote it, without corrections."""
+        with suppress(CannotResumeError):  # The job may have just replaced the file.
             if record := self._stored_record(position):
                 return record
         self.refresh()
@@ -104,7 +105,7 @@ class RecordIndex:
         return State(self._states[position])
 
     def note_correction(self, record: Record) -> None:
-        """Rows with the same cells share their correction."""
+        """Updates the state of every row with the same input as `record`, since such rows share one correction."""
         state, confidence = self._rating(record)
         for position in np.flatnonzero(np.array(self._rows) == _short_key(record)).tolist():
             self._states[position], self._confidences[position] = state, confidence
@@ -123,7 +124,7 @@ class RecordIndex:
         )
 
     def extend(self, listing: RecordListing) -> bool:
-        """Returns False if the listing is of other records."""
+        """Appends the new records to the listing. Returns False if the listing was made from other records."""
         if not 0 < listing.num_seen <= len(self) or listing.first_row != self._rows[0]:
             return False
         if listing.num_seen < len(self):
@@ -160,7 +161,10 @@ class RecordIndex:
         return (start + np.flatnonzero(np.isin(np.array(self._states[start:]), _STATES[shown]))).astype(np.uint32)
 
     def _rating(self, record: Record) -> tuple[State, float]:
-        """A row is as sure as its least sure field. Failed rows come before all, and accepted ones after all."""
+        """Returns the row's state and its sort key, which is the lowest confidence among its fields.
+
+        Failed rows sort first, and accepted rows last.
+        """
         correction = self.corrections.of(record["input"])
         record = with_correction(record, correction)
         if record["error"]:
@@ -175,7 +179,7 @@ class RecordIndex:
         return state, min((evidence["confidence"] for evidence in fields.values()), default=1)
 
     def _has_only_grown(self, stamp: tuple[int, ...]) -> bool:
-        """A new file can get the number of a deleted one, so the last record is compared too."""
+        """A new file can reuse a deleted file's inode, so the last record is compared too."""
         if stamp == self._journal_stamp or not self:
             return True
         return stamp[:1] == self._journal_stamp[:1] and self._last_line == self._last_line_digest()

@@ -35,7 +35,7 @@ class ResultRoutes:
         self.router.get("/page/extract/results/{suffix}")(self.download)
 
     async def progress(self, request: Request) -> dict[str, str]:
-        """HTML by element id, so that the browser replaces only what has changed, not a button being clicked."""
+        """Returns HTML by element id. The browser replaces only changed parts, so a button survives being clicked."""
         run = await self._run_of(request)
         seconds = run.job.seconds_left if run.job else None
         lists = list_pointers(await asyncio.to_thread(review_schema, run))
@@ -60,7 +60,10 @@ class ResultRoutes:
 
 
 async def prepare_download(run: Run, suffix: str, items: str = "") -> list[str]:
-    """Writes the file that the download route serves, with a row for each item of `items`. Returns warnings."""
+    """Writes the file that the download route serves, and returns warnings.
+
+    If `items` names a list in the records, the file has a row for each item of that list.
+    """
     if suffix not in get_args(Suffix) or not run.progress.num_done:
         raise GramaryeError(ErrorCode.NOT_FOUND, "There are no such results. Run the extraction first.")
     check_output(path := run.folder / f"download.{suffix}", run.progress.num_done)

@@ -33,7 +33,7 @@ from modules.webui.routes import picture_response
 
 _RECORDS_PER_PAGE = 50
 _MAX_OPEN_RUNS = 32
-_MAX_LISTINGS = 4  # For each run. Each window has its own.
+_MAX_LISTINGS = 4  # The limit is per run. Each window has its own listing.
 _MAX_EDITS = 1000
 _SAMPLED_RECORDS = 200
 _TEXT_SCHEMA = '{"type": "string"}'  # Under a grammar, the record is one text.
@@ -67,14 +67,14 @@ class _RowRequest(BaseModel):
     edits: list[_Edit] = Field([], max_length=_MAX_EDITS)
     seen: str = ""  # A digest of the row as the user saw it.
     version: _Offset | None = None  # For "restore".
-    middles: dict[str, _Offset] = {}  # Which part of each long source to show.
+    middles: dict[str, _Offset] = {}  # For each long source cell, the offset at the middle of the excerpt to show.
 
 
 @dataclass
 class _Review:
     """What is held in memory for one run."""
 
-    constraint: Constraint | None  # None for a run of format 1, which did not save it.
+    constraint: Constraint | None  # None for a job saved in format 1, which did not record the constraint.
     schema: RecordSchema | None
     index: RecordIndex
     listings: LRUCache[str, RecordListing] = field(default_factory=lambda: LRUCache(_MAX_LISTINGS))
@@ -105,7 +105,7 @@ class ReviewRoutes:
         page: int = 0,
         version: str = "",
     ) -> dict[str, Any]:
-        """One page of the listing, which is made anew if it is not known. Nothing, if `version` is still true."""
+        """Returns one page of the listing, which is rebuilt if it is unknown. Returns {} if `version` is current."""
         run, review = await self._review_of(request)
 
         def read() -> dict[str, Any]:
@@ -130,11 +130,12 @@ class ReviewRoutes:
         if asked.action == "show":
             async with review.lock:
                 return await self._answer(request, run, review, position, asked)
-        async with run.lock, review.lock:  # The run's files stay where they are while a correction is saved.
+        # The run's lock keeps its files from being moved while a correction is saved.
+        async with run.lock, review.lock:
             return await self._answer(request, run, review, position, asked)
 
     async def picture(self, request: Request, position: int, version: str) -> Response:
-        """`version` names the row's input, since by now another window may have opened another job."""
+        """`version` is a digest of the row's input. It is checked, since another window may have opened another job."""
         (run, review), user = await self._review_of(request), identity_of(request.scope).user
 
         def read_input() -> dict[str, Any]:

@@ -36,7 +36,7 @@ class TableRow(NamedTuple):
 
 
 class TableView:
-    """Of the input, the table has the prompt's columns and the first, which usually names the row."""
+    """The table of records. Of the input it shows the prompt's columns, and the first, which usually names the row."""
 
     def __init__(self, schema: RecordSchema, first: Record, prompt_columns: Sequence[str]) -> None:
         self.inputs = list(dict.fromkeys([*islice(first["input"], 1), *sources_of(first, prompt_columns)]))
@@ -63,7 +63,7 @@ class FieldView(NamedTuple):
     kind: str
     name: str
     label: str  # The name within its list's item.
-    steps: str  # As JSON.
+    steps: str  # The path to the field within the record, as JSON.
     pointer: str
     depth: int
     colour: int
@@ -86,7 +86,7 @@ class RowView:
         violation: Violation | None,
         picture_address: str = "",
     ) -> None:
-        """If the row stands for a picture, that is shown in place of the cell that refers to it."""
+        """If the row's input is a picture, the picture is shown in place of the cell that refers to it."""
         self.picture_address, self.picture_name = picture_address, _cell_text(original["input"].get("file"))
         hidden = {PICTURE_COLUMN} if picture_address else set()
         self._original, self._editor, self._violation = original, editor, violation

@@ -44,7 +44,8 @@ TRIAL_ROWS = 5
 FORM_FILE = "form.json"
 _SETUP_FILE = "setup.json"
 _EXAMPLES_FILE = "used-examples.jsonl"
-_MIN_ROWS_FOR_ESTIMATE = 200  # The user asks for the estimate, so even a small job holds out as many as one this large.
+# The estimate holds out examples as if the job had at least this many rows, since the user asked for it.
+_MIN_ROWS_FOR_ESTIMATE = 200
 
 Task = Literal["start", "resume", "estimate"]
 
@@ -57,16 +58,17 @@ class RunSetup:
     system: str
     constraint: Constraint
     max_tokens: int
-    options: ReadOptions | None  # None for a job of format 1, which did not record them.
+    options: ReadOptions | None  # None for a job saved in format 1, which did not record them.
     is_trial: bool = False
     show_schema: bool = True
-    model: str = ""  # With `notes`, filled in when the run begins.
-    notes: tuple[str, ...] = ()  # About how the input was read.
+    model: str = ""  # `model` and `notes` are filled in when the run begins.
+    notes: tuple[str, ...] = ()  # Notes on how the input was read.
     quote: bool = False
-    num_examples: int = 0  # They are in a file of their own.
-    examples_stamp: str = ""  # Of the uploaded file that gave those which are not corrections.
-    adapter: str = ""  # A taught adapter, which is loaded with its base for this run alone.
-    is_taught: bool = False  # By that adapter or as the loaded model, and so the run has no examples.
+    num_examples: int = 0  # The examples themselves are saved in a separate file.
+    examples_stamp: str = ""  # The `stamp` of the uploaded examples' file. Any other examples come from corrections.
+    adapter: str = ""  # A taught adapter, which is loaded with its base model for this run only.
+    # Whether the model was taught, be it `adapter` or the loaded model. If so, the run has no examples.
+    is_taught: bool = False
 
     def recipe(self, user: str, examples: Sequence[Example] = ()) -> Recipe:
         settings = ReplySettings(SamplingParams(do_sample=False), self.max_tokens, shrink_to_fit=True, user=user)
@@ -76,7 +78,7 @@ class RunSetup:
         )
 
     def taught_recipe(self, user: str, taught: TaughtRecipe, columns: Sequence[str]) -> Recipe:
-        """Raises if the model was taught other fields or prompts. It quotes as it was taught to."""
+        """Raises if the model was taught other fields or prompts. Quoting follows the training, not `self.quote`."""
         return taught.applied_to(replace(self.recipe(user), quote=False), columns)
 
 
@@ -100,7 +102,7 @@ class Run:
         self.setup: RunSetup | None = None
         self.estimate: Estimate | None = None
         self.score: Score | None = None  # The estimate's details, which are not saved.
-        self.estimating: JobProgress | None = None  # Counts the held-out examples while they are asked.
+        self.estimating: JobProgress | None = None  # The progress through the held-out examples while an estimate runs.
         self._load()
 
     @property
@@ -113,7 +115,7 @@ class Run:
 
     @property
     def can_resume(self) -> bool:
-        """Whether rows are left to ask, for the first time or again."""
+        """Whether any rows are left to run or to retry."""
         progress = self.progress
         return not (self.is_running or self.is_trial) and (
             progress.num_done < progress.num_rows or progress.num_to_retry > 0
@@ -126,7 +128,7 @@ class Run:
 
     @property
     def version(self) -> str:
-        """Changes with what the form's side of the tab shows, also if another window is the cause."""
+        """A digest that tells the browser to refresh the form's side of the tab, also after another window's change."""
         return digest(
             [self.folder.name, self.is_running, self.progress.num_done > 0, stamp(self.folder / CORRECTIONS_FILE)]
         )
@@ -161,7 +163,7 @@ class Run:
         self.setup = setup
 
     def save_examples(self, examples: Sequence[Example]) -> None:
-        """The run goes on with these, whatever is uploaded or corrected later."""
+        """Saves the run's own copy of the examples, so that later uploads and corrections do not affect it."""
         with reporting_unwritable("The run's examples"), open_atomically(self.folder / _EXAMPLES_FILE) as file:
             lines = (json.dumps({"input": each.values, "output": each.output}) for each in examples)
             file.writelines(f"{line}\n".encode() for line in lines)
@@ -177,7 +179,7 @@ class Run:
             raise CannotResumeError(f"{_EXAMPLES_FILE} is missing or damaged. Press Start anew.") from error
 
     def restore_examples(self, folder: Path) -> None:
-        """If the job in `folder` has had other examples uploaded since this run began, gives it the run's again."""
+        """Restores this run's examples to the job in `folder`, if others were uploaded there since the run began."""
         if self.setup is None or self.setup.is_taught:
             return
         if stamp(stored_input(folder, EXAMPLES)) != self.setup.examples_stamp:
@@ -188,9 +190,9 @@ class Run:
                     shutil.copy(folder / _EXAMPLES_FILE, folder / EXAMPLES)
 
     def set_aside(self) -> None:
-        """Makes way for a new run. More than a trial's results are kept, as a job of their own."""
+        """Clears the job for a new run. The old results are kept as a separate job, unless they are from a trial."""
         if self.journal.path.exists() and self.journal.path.stat().st_size and not (self.setup and self.is_trial):
-            # With no form of its own, that job shows the recipe of its run.
+            # The form is not copied, so the kept job fills its form from the setup of its run.
             kept = self.jobs.keep_earlier(self.folder, self._files(), [CHOICE_FILE, *[FORM_FILE] * bool(self.setup)])
             self.restore_examples(kept)
         for path in (*self._files(), *self.folder.glob("download.*")):
@@ -227,7 +229,7 @@ class Runs:
         self._moving = asyncio.Lock()
 
     async def of(self, root: Path) -> Run:
-        """The open job of the user whose extraction folder this is."""
+        """Returns the run of the open job. `root` is the user's extraction folder."""
         if root not in self._jobs:
             async with self._moving:
                 self._jobs[root] = self._jobs.get(root) or await asyncio.to_thread(JobFolders, root)
@@ -255,7 +257,7 @@ class Runs:
             run.task = asyncio.create_task(self._execute(run, setup, examples, user, task))
 
     async def adopt_setup(self, run: Run, setup: RunSetup, user: str) -> None:
-        """A job of format 1 recorded only digests of its setup. A setup that matches them is saved with the job."""
+        """Saves `setup` with a format 1 job, which recorded only digests of its setup. Raises unless they match."""
         await self._services.grammars.compile(setup.constraint, user=user)
         digests = setup.recipe(user).fingerprint()
         async with run.while_idle():
@@ -264,7 +266,7 @@ class Runs:
                 await asyncio.to_thread(run.save_setup, replace(setup, options=None))
 
     async def taught_recipe(self, adapter: str) -> TaughtRecipe | None:
-        """That of the adapter, or with none, that of the main model."""
+        """Returns the recipe that the adapter was taught, or with no adapter, the main model's."""
         host = self._services.host
         if adapter:
             return (await asyncio.to_thread(open_adapter, host.planner.lora_dir, adapter)).recipe

@@ -42,7 +42,7 @@ _TEACHING_ACTIONS = ("choose-model", "open-teaching", "close-teaching", "forecas
 
 
 class ExtractTab:
-    """A user has one open job, in all windows. Each event saves the form in the job that it was filled from."""
+    """A user has one open job, shared by all windows. Each event saves the form to the job it was filled from."""
 
     def __init__(self, context: PageContext, runs: Runs, trainings: TrainingManager) -> None:
         self._teach = TeachPanel(context.services, trainings)
@@ -58,7 +58,7 @@ class ExtractTab:
         self.grammar = controls.grammar
         events, inputs = context.events, [*controls.inputs, views.shown]
         outputs = [*controls.outputs, *views.outputs, self._bar, problem]
-        # The table has an event of its own, since only the last of an event's waiting triggers is sent.
+        # The table has its own event, since Gradio sends only the last of the triggers that are waiting on one event.
         for triggers in ([context.tabs["extract"].select, *controls.edits], controls.table.submit):
             events.for_users(triggers, self._follow_form, inputs, views.outputs, trigger_mode="always_last")
         clicks = [self._bar.submit, controls.source_view.submit, controls.examples_view.submit]
@@ -77,7 +77,8 @@ class ExtractTab:
         """Fills the form from the open job."""
         run = await self._runs.of(event.data.extraction)
         form = await self._saved_form(event, run)
-        if run.setup is None and run.can_resume:  # Before the user can change the form that it was started from.
+        # A format 1 job takes its setup from the form, which must happen before the user can edit the form.
+        if run.setup is None and run.can_resume:
             try:
                 await self._runs.adopt_setup(run, await self._bare_setup(event, form), event.user)
             except GramaryeError as error:  # Resume will tell the user.
@@ -87,7 +88,8 @@ class ExtractTab:
     async def _follow_form(self, event: UiEvent) -> Updates:
         event.run_script("extract", "watch")
         run = await self._runs.of(event.data.extraction)
-        if self._controls.job_key(event) != run.folder.name:  # The poll notices that too, and has the form replaced.
+        # Another window has opened another job. The poll notices this too, and has the form replaced.
+        if self._controls.job_key(event) != run.folder.name:
             return {}
         with _naming_controls():
             return await self._views.show(event, run, await self._save_form(event, run))
@@ -98,7 +100,8 @@ class ExtractTab:
         with _naming_controls():
             if self._controls.job_key(event) != run.folder.name:
                 return await self._catch_up(event, run)
-            if event.action == "delete":  # It must work at a full quota, where the form may not be saved.
+            # The form is not saved first, since deleting must work when the quota is full.
+            if event.action == "delete":
                 await self._runs.delete(await self._runs.at(run.jobs, run.jobs.find(event.field("key"))))
                 return await self._show_open_job(event)
             form = await self._save_form(event, run)
@@ -199,18 +202,18 @@ class ExtractTab:
         await self._runs.start(run, setup, examples, event.user, "start")
 
     async def _resume(self, event: UiEvent, run: Run, form: JobForm) -> None:
-        """With the run's own recipe, but the form's limits. The form also supplies what format 1 did not record."""
+        """Resumes with the run's saved setup and the form's limits. The form also supplies what format 1 left out."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job has no stopped run and no failed row.")
         setup = run.setup or await self._bare_setup(event, form)
-        if setup.adapter:  # It may have been begun by an earlier owner.
+        if setup.adapter:  # The run may have been started by a user who was the owner then.
             require(Permission.OWNER, event.identity)
         setup = replace(setup, options=setup.options or form.options(), max_tokens=form.tokens())
         setup = replace(setup, constraint=await self._widened(event, form, setup.constraint))
         await self._runs.start(run, setup, await asyncio.to_thread(run.saved_examples), event.user, "resume")
 
     async def _widened(self, event: UiEvent, form: JobForm, saved: Constraint) -> Constraint:
-        """The form's schema, if all that has changed in it is that values may be longer or larger."""
+        """Returns the form's schema if it only allows longer or larger values than the saved one, and else `saved`."""
         try:
             await self._grammars.compile(new := await self._controls.constraint(event, form), user=event.user)
         except GramaryeError as error:
@@ -227,7 +230,7 @@ class ExtractTab:
         return await self._controls.fill(event, run.folder.name, form) | await self._show(event, run, form)
 
     async def _bare_setup(self, event: UiEvent, form: JobForm) -> RunSetup:
-        """For a job of format 1, which had neither examples nor quotes."""
+        """Builds a setup from the form for a format 1 job, which had neither examples nor quoting."""
         constraint = await self._controls.constraint(event, form)
         return RunSetup(form.prompt, form.system, constraint, form.tokens(), form.options(), False, form.show_schema)
 
@@ -239,9 +242,8 @@ class ExtractTab:
                     refusal = render("extract_form", "refused", cause)
                     return {self._controls.source_view: await self._views.source(event, run, form) + refusal}
             await asyncio.to_thread(run.accept_upload)
-        return await self._change_form(
-            event, run, form, form.with_options(ReadOptions())
-        )  # They were for the old input.
+        # The reading options are reset, since they were for the old input.
+        return await self._change_form(event, run, form, form.with_options(ReadOptions()))
 
     async def _upload_examples(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
         async with run.lock:
@@ -250,7 +252,7 @@ class ExtractTab:
         return await self._change_form(event, run, form, form)
 
     async def _change_form(self, event: UiEvent, run: Run, old: JobForm, new: JobForm) -> Updates:
-        """Follows an upload. If there are no fields yet, the examples can name them."""
+        """Updates the form after an upload. If it has no fields yet, they are taken from the examples' columns."""
         source, examples = stored_input(run.folder), stored_input(run.folder, EXAMPLES)
         if source and examples and not new.has_fields:
             try:
@@ -266,7 +268,7 @@ class ExtractTab:
         run.jobs.open(run.jobs.create() if event.action == "new" else run.jobs.find(event.field("key")))
 
     async def _catch_up(self, event: UiEvent, run: Run) -> Updates:
-        """Another window has opened `run`. What was typed here stays with its own job."""
+        """Switches this window to `run`, which another window has opened. Text typed here is saved to its own job."""
         if folder := await asyncio.to_thread(run.jobs.get, self._controls.job_key(event)):
             await self._save_form(event, await self._runs.at(run.jobs, folder))
         if event.action != "refresh":
@@ -293,7 +295,8 @@ class ExtractTab:
         if form := await asyncio.to_thread(read_form, run.folder):
             return form
         is_first = run.folder.name == FIRST_JOB
-        if is_first or (run.setup is None and run.progress.num_done):  # It may be from before there were jobs.
+        # The job may come from an older version, which kept the form in the preferences.
+        if is_first or (run.setup is None and run.progress.num_done):
             form = form_of_preferences(await asyncio.to_thread(Preferences(self._database, event.user).read))
         if run.setup and not (form and form.has_fields):
             return await form_of_setup(run.setup, JobForm(), self._grammars, event.user)
@@ -305,7 +308,8 @@ class ExtractTab:
             form = self._controls.read(event, saved)
             if form != saved:
                 await asyncio.to_thread(write_form, run.folder, form)
-            elif form != JobForm() and not (run.folder / FORM_FILE).exists():  # What it came from may be moved.
+            elif form != JobForm() and not (run.folder / FORM_FILE).exists():
+                # The form has no file yet, and the run's setup that it was derived from may be moved away.
                 with exempt_from_quota():
                     await asyncio.to_thread(write_form, run.folder, form)
         return form

@@ -1,4 +1,4 @@
-"""The Extract tab's choice of model, and Teach, which trains an adapter on a job's examples. Both are the owner's."""
+"""The Extract tab's choice of model, and Teach, which trains an adapter on a job's examples. Both are owner-only."""
 
 import asyncio
 import secrets
@@ -29,7 +29,7 @@ class TeachPanel:
         self._forecasting = asyncio.Lock()  # So that an older forecast does not overtake a newer one.
 
     async def adapter_of(self, run: Run, identity: Identity) -> str:
-        """Empty for the loaded model, which is all that a guest can use."""
+        """Returns the job's adapter, or "" for the loaded model. A guest always gets the loaded model."""
         return (await self._settled(run))[0].adapter if identity.is_owner else ""
 
     async def view(self, run: Run, identity: Identity) -> str:

@@ -1,4 +1,4 @@
-"""The files that a user uploads for a job. Each of its folders for them holds one table, or one folder of documents."""
+"""The files that a user uploads for a job: its input and its examples. Each is one table or a folder of documents."""
 
 import re
 import shutil
@@ -65,7 +65,7 @@ def input_name(path: Path) -> str:
 
 
 def stamp(path: Path | None) -> str:
-    """Changes when the file is replaced or written to."""
+    """A fingerprint that changes when the file is replaced or written to."""
     return f"{path.name} {path.stat().st_mtime_ns} {path.stat().st_size}" if path and path.exists() else ""
 
 
@@ -75,7 +75,7 @@ def remove_folder(path: Path) -> None:
 
 
 def _is_document(name: str, file: File) -> bool:
-    """Excel's "Unicode Text" is a table whose name ends in .txt."""
+    """A .txt file with tabs in its first line counts as a table, since Excel saves "Unicode Text" that way."""
     has_tabbed_header = name.lower().endswith(".txt") and re.match(rb"[^\t\r\n]+\t", file.data)
     return is_picture(file.data) or (name.lower().endswith(_DOCUMENT_SUFFIXES) and not has_tabbed_header)
 

@@ -24,11 +24,11 @@ from modules.webui.markup import render
 class FormViews:
     def __init__(self, context: PageContext, controls: FormControls) -> None:
         self._grammars, self._controls = context.services.grammars, controls
-        self.shown = context.events.client_state([])  # For each view, a digest of what it was made from.
+        self.shown = context.events.client_state([])  # For each view, a digest of the inputs that it was rendered from.
         self.outputs = (self.shown, controls.source_view, controls.mistakes_view, controls.examples_view)
 
     async def show(self, event: UiEvent, run: Run, form: JobForm) -> Updates:
-        """Skips a view whose causes are unchanged, since reading large files at every keystroke would be slow."""
+        """Skips a view whose inputs are unchanged, since reading large files at every keystroke would be slow."""
         event.run_script("extract_form", "showTable", form.grammar.is_none)
         typed = asdict(form)
         options = [typed[name] for name in asdict(ReadOptions())]
