@@ -43,7 +43,7 @@ class GrammarDraft:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for drafts that would be saved as the same file."""
+        """A hash that is equal for drafts that would be saved as the same file."""
         constraint = self.constraint
         return hashlib.sha256(f"{constraint.kind} {constraint.source}".encode(errors="replace")).hexdigest()
 
@@ -53,7 +53,7 @@ class GrammarDraft:
 
     @property
     def language(self) -> str | None:
-        """How the text is coloured. None for choices that stand one on each line."""
+        """The language for syntax highlighting. None for a list of choices with one on each line."""
         constraint = self.constraint
         if constraint.source != self.text:
             return None
@@ -76,13 +76,14 @@ class DraftOrigin:
     name: str = ""
     saved: str = ""  # The fingerprint of the draft that is in the file.
     tabled: str = ""  # The fingerprint of the draft that the field table last read or wrote.
-    id: str = ""  # New whenever the editor's text is replaced.
+    id: str = ""  # A random id, which is renewed whenever the editor's text is replaced.
 
 
 class GrammarEditor:
-    """The tab places `source` and `kind`, and static/grammar_editor.js shows CodeMirror in the place of the box.
+    """The editor's controls. The tab lays out `source` and `kind`; static/grammar_editor.js adds CodeMirror.
 
-    It is not a gr.Code, which knows no grammars, cannot underline, and would strip the ends of a regex.
+    CodeMirror is shown in place of the text box. gr.Code is not used, because it cannot highlight grammars or underline
+    errors, and would strip the whitespace at the ends of a regex.
     """
 
     def __init__(self, context: PageContext) -> None:
@@ -114,7 +115,8 @@ class GrammarEditor:
         self.origin_changed = self._file.change
 
     def connect(self) -> None:
-        self._context.events.keep_window_copy("grammar", self.controls)  # First, so that no request delays it.
+        # Registered first, so that no request delays the copy.
+        self._context.events.keep_window_copy("grammar", self.controls)
         for name, control in zip(_PREFERENCE_KEYS, self.controls, strict=True):
             self._context.events.remember(name, control)
         gr.on([control.change for control in self.controls], None, js=f"() => {script('grammar', 'edited', '')}")
@@ -134,7 +136,7 @@ class GrammarEditor:
         return (draft := self.draft(event)).is_blank or draft == _EXAMPLE_DRAFT
 
     def version(self, event: UiEvent) -> str:
-        """Changes with each edit, and when a text is opened."""
+        """A value that changes with each edit, and whenever a text is opened."""
         return f"{self.origin(event).id} {self.draft(event).fingerprint}"
 
     async def autosave(self, event: UiEvent) -> None:
@@ -169,7 +171,7 @@ class GrammarEditor:
         return {self._file: asdict(origin)}
 
     async def _keep_unsaved(self, event: UiEvent) -> None:
-        """Each window has its own draft for each text that it opens, so that no window overwrites another's."""
+        """Saves unsaved text as a draft, keyed by window and opened text so that no window overwrites another's."""
         drafts, key = UnsavedDrafts(event.data.grammars), f"{event.page_id} {self.origin(event).id}"
         if self.is_unsaved(event):
             await asyncio.to_thread(drafts.keep, self._as_unsaved(event), key)
@@ -181,7 +183,7 @@ class GrammarEditor:
 
 
 class LiveView:
-    """A view that follows the draft. It keeps its last content while the draft does not compile."""
+    """A view that updates as the draft is edited. It keeps its last content while the draft does not compile."""
 
     def __init__(
         self,
@@ -272,12 +274,12 @@ def draft_of(constraint: Constraint) -> GrammarDraft:
         if "\r" not in as_lines.text and _options(as_lines.constraint.source) == options:
             return as_lines
     is_detectable = typed_constraint(constraint.source) == constraint
-    # A browser's text box turns every line ending into this one.
+    # A browser's text box turns every line ending into \n.
     return GrammarDraft(re.sub(r"\r\n?", "\n", constraint.source), None if is_detectable else constraint.kind)
 
 
 def engine_if_ready(context: PageContext) -> Callable[[], Awaitable[Engine]] | None:
-    """None while a model is loading, so that typing never waits for one."""
+    """Returns the engine's getter, or None unless a model is ready, so that typing never waits for a load."""
     host = context.services.host
     return host.engine if host.status().state == "ready" else None
 

@@ -53,13 +53,13 @@ class FieldTablePanel:
         context.events.for_users(buttons.submit, self._exchange_table, self.inputs, self.outputs, problem=problem)
 
     def is_newer_than_editor(self, event: UiEvent) -> bool:
-        """Whether Use should take the table: it was edited last, or it is visible and the editor is untouched."""
+        """Whether the Use buttons take the table: it was edited last, or it is visible and the editor is untouched."""
         is_newer = event.fields.get("isEdited") or event[self._edited_after] == [self._editor.version(event)]
         is_alone = event.fields.get("isInSight") and self._editor.is_untouched(event)
         return bool(is_newer or is_alone) and any(row.name for row in self._table(event).rows)
 
     async def take_schema(self, event: UiEvent) -> tuple[Constraint, Updates]:
-        """Also puts the schema into the editor, so that the tab shows what was used."""
+        """Returns the table's schema, and also puts it into the editor, so that the tab shows what was used."""
         constraint = await table_constraint(table := self._table(event), self._grammars, event.user)
         return constraint, self._table_updates(table) | await self._put_in_editor(event, constraint.source)
 
@@ -70,7 +70,8 @@ class FieldTablePanel:
             event.run_script("grammar_fields", "open", {"content": asdict(table), "past": past})
             if not event.field("table") or asdict(table) == event[self._saved_table]:
                 return {}
-        is_newer = event.action == "show" or event.fields.get("isEdited")  # The server may not have the window's copy.
+        # A window's own copy that differs from the saved table counts as an edit, which the server may have missed.
+        is_newer = event.action == "show" or event.fields.get("isEdited")
         updates = self._table_updates(table, (await self._grammars.run(build_schema, table, user=event.user)).mistakes)
         return updates | {self._edited_after: [self._editor.version(event)] if is_newer else []}
 

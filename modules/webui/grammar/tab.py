@@ -129,7 +129,7 @@ class _LibraryBar:
         else:
             name = await self._restore(event) if event.action == "restore" else event.field("name")
             constraint = await asyncio.to_thread(grammar_library(event).read, name)
-        normalized_source(constraint)  # Refuses a text past the limit before it reaches the browser.
+        normalized_source(constraint)  # Raises for a text over the size limit before it reaches the browser.
         draft = await asyncio.to_thread(draft_of, constraint)
         return await self._editor.open(
             event, draft, DraftOrigin(name, "" if event.action == "upload" else draft.fingerprint)

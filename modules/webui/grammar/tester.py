@@ -48,7 +48,7 @@ class TesterPanel:
         result = report.results[0]
         matched, rest = text[: result.verdict.offset], text[result.verdict.offset :]
         html = render("grammar_test", "verdict", result, matched, rest, visible(rest[:1]))
-        # Where the masks stop may then be a matter of layout, and would only distract.
+        # In these cases the match may stop at a mere difference in layout, so a list of what may follow would mislead.
         if result.difference or (result.violation and result.verdict.status == "invalid"):
             return html
         try:

@@ -20,11 +20,12 @@ from modules.webui.generation import GenerationInput
 from modules.webui.grammar.editor import GrammarEditor
 from modules.webui.markup import render
 
-# A piece of several tokens is shown with the first of these origins that any of them has.
+# A piece that is made of several tokens is shown with the first origin in this list that any of them has.
 _ORIGIN_PRIORITY: tuple[Origin, ...] = ("overruled", "free", "forced")
 _MAX_TRIAL_TOKENS = 2048
 _NUM_ALTERNATIVES = 5
-# Each token is several elements. A phone that fell behind with rendering them would not react to Stop.
+# Redraws slow down as the text grows. Each token is several HTML elements, and a phone that fell behind with rendering
+# them would not react to Stop.
 _REDRAW_SECONDS, _REDRAW_SECONDS_PER_TOKEN = 0.15, 0.002
 
 
@@ -89,12 +90,12 @@ class TrialPanel:
 
 class AlternativeToken(NamedTuple):
     label: str
-    probability: float  # Before the token mask.
+    probability: float  # The probability before the token mask is applied.
     status: Literal["written", "allowed", "refused"]
 
 
 class TrialPiece(NamedTuple):
-    """One token, or the several that it takes to end on a whole character."""
+    """One token, or a run of tokens that together end on a whole UTF-8 character."""
 
     text: str
     origin: Origin
@@ -114,7 +115,7 @@ class TrialText:
         self._text = ""
 
     def add(self, score: TokenScore) -> TrialPiece | None:
-        """Returns None while a character is incomplete. One that stays so is dropped, as it is from a reply."""
+        """Returns None while a character is incomplete. If it is never completed it is dropped, as in a reply."""
         if score.role == "prompt":
             return None
         self._scores.append(score)
