@@ -1,6 +1,6 @@
 """The panel of the chosen model: its report, its settings, and the buttons that load, convert or delete it.
 
-It is one widget, whose parts static/forms.js fills. Each event brings the form's entries, with the model they are for.
+It is one widget, whose parts static/forms.js fills. Each event carries the form's entries and their model's name.
 """
 
 import asyncio
@@ -35,9 +35,9 @@ _MAX_PAGES = 1000
 
 
 class _Refill(NamedTuple):
-    """A button's change to the form. A report that was asked for with the replaced form must not undo it."""
+    """The entries that a button put into the form. A late report request from the old form must not undo them."""
 
-    replaced: tuple[str, str]  # That form's versions.
+    replaced: tuple[str, str]  # The `version` and `template_version` of the old form.
     entries: Entries
     uses_running: bool
 
@@ -48,18 +48,19 @@ class ChosenModel:
         self._planner = self._host.planner
         self._form = SettingsForm(self._planner)
         self._replies = ReplySummarizer(sandbox.with_limits(TEMPLATE_LIMITS))
-        self._latest_events: dict[str, UiEvent] = {}  # By page, while a report is being made for it.
+        self._latest_events: dict[str, UiEvent] = {}  # The latest event of each page for which a report is being made.
         self._saved_history: UndoHistory[Values] = UndoHistory()
         self._templates: UndoHistory[str] = UndoHistory()
-        self._names: LRUCache[str, str] = LRUCache(_MAX_PAGES)  # By page. An event may be older than the choice.
-        self._refills: LRUCache[str, _Refill] = LRUCache(_MAX_PAGES)  # By page, the latest.
+        # The chosen model of each page. An event may carry an older name than this.
+        self._names: LRUCache[str, str] = LRUCache(_MAX_PAGES)
+        self._refills: LRUCache[str, _Refill] = LRUCache(_MAX_PAGES)  # The latest refill of each page.
         self.name = events.client_state({})
         self.outputs = (self.name,)
         frame = widget(render("chosen_model", "frame"), ("forms", "mount"), elem_id="chosen-model")
         events.for_owner(frame.submit, self._act, outputs=self.outputs)
 
     def name_in(self, event: UiEvent) -> str:
-        state = event[self.name]  # The browser's copy outlasts a restart.
+        state = event[self.name]  # The browser's copy survives a restart of the server.
         return self._names.get(event.page_id, str(state.get("name", "")) if isinstance(state, dict) else "")
 
     async def pick(self, event: UiEvent, name: str) -> Updates:
@@ -68,9 +69,9 @@ class ChosenModel:
         return await self.choose(event, name)
 
     async def choose(self, event: UiEvent, name: str) -> Updates:
-        """The handler must list `self.outputs`."""
+        """The calling handler must list `self.outputs` among its outputs."""
         self._names[event.page_id] = name
-        self._latest_events.pop(event.page_id, None)  # The report of the model before must not arrive after this.
+        self._latest_events.pop(event.page_id, None)  # The previous model's report must not be shown after this.
         show_parts(event, _only_report(render("chosen_model", "reading", name, without_secrets(name))))
         event.run_script("models", "updateReport")
         return {self.name: {"name": name}}
@@ -144,8 +145,8 @@ class ChosenModel:
         await self._show(event, name, {**_entries(event), "chat_template": text, "template_version": ""})
 
     async def _show(self, event: UiEvent, name: str, entries: Entries, uses_running: bool = True) -> None:
-        """Gradio may run two of these at once, and the older one must not overwrite the newer."""
-        if self._names.get(event.page_id, name) != name:  # It was sent just before another model was chosen.
+        """Shows the report and the form. If Gradio runs two calls at once, the older must not overwrite the newer."""
+        if self._names.get(event.page_id, name) != name:  # The event was sent just before another model was chosen.
             return
         versions = event.field("form.version"), event.field("form.template_version")
         if event.action not in ("report", "save"):
@@ -162,7 +163,7 @@ class ChosenModel:
             show_parts(event, parts)
 
     async def _parts(self, event: UiEvent, name: str, entries: Entries, uses_running: bool) -> Parts:
-        """The report uses the settings as they stand in the form. Without entries, the form is filled anew."""
+        """The report uses the settings that are in the form. With no entries, the form is refilled."""
         running = self._running_values(name) if uses_running else None
         values: Values = {key: value for key, value in (running or {}).items() if key != "api_key"}
         problem = ""
@@ -173,7 +174,8 @@ class ChosenModel:
         report = None if is_server_address(name) else await self._services.inventory.report(name, values)
         report = report and await self._replies.add_to(report)
         basis = report
-        if report and not report.loader:  # A mistyped name must not take the loader's settings out of the form.
+        # A mistyped adapter or draft model must not remove the loader's settings from the form.
+        if report and not report.loader:
             basis = await self._services.inventory.report(name, {**values, "lora": None, "model_draft": None})
         form = await asyncio.to_thread(self._form_for, event, name, entries, running, basis)
         about = self._server(name) if is_server_address(name) else await asyncio.to_thread(self._model, name, report)
@@ -191,7 +193,7 @@ class ChosenModel:
         is_remote = any(status.replicas for status in self._host.statuses())
         layout = self._form.layout(name, stored, entered, report, is_remote)
         self._templates.record(name, layout.template or "")
-        # A control is made anew when its version changes. Otherwise it keeps what is being typed in it.
+        # The browser rebuilds a control when its version changes. Otherwise the control keeps what is being typed.
         versions = {key: entries.get(key) or secrets.token_hex(4) for key in ("version", "template_version")}
         files = list_named(event.data.instruction_templates, TEMPLATE_SUFFIXES)
         can_undo = self._saved_history.can_undo(name), self._templates.can_undo(name)
@@ -210,7 +212,7 @@ class ChosenModel:
         }
 
     def _server(self, address: str) -> Parts:
-        """The server is not asked anything until the owner connects."""
+        """The parts for an outside server. No request goes to that server until the owner connects."""
         infos = {status.name: status.info for status in self._host.statuses() if status.info}
         return {
             "model-report": render("chosen_model", "server", address, without_secrets(address), infos.get(address)),
@@ -219,7 +221,7 @@ class ChosenModel:
 
     async def _values(self, name: str, entries: Entries) -> Values:
         entered = self._form.entered(entries)
-        if is_server_address(name) and not entered.get("api_key"):  # The key that it is connected with stays.
+        if is_server_address(name) and not entered.get("api_key"):  # An empty box keeps the API key that is in use.
             entered["api_key"] = (self._running_values(name) or {}).get("api_key")
         values = self._form.values(entered, name)
         if template := values.get("chat_template"):
@@ -246,7 +248,7 @@ class ChosenModel:
         return await asyncio.to_thread(plan_deletion, name, self._planner, self._host.uses(), self._services.data.root)
 
     async def _delete(self, event: UiEvent, name: str) -> Updates:
-        """It is planned again, since the model may have been loaded while the question was open."""
+        """The deletion is planned again, since the model may have been loaded while the confirmation was open."""
         deletion = await self._plan_deletion(name)
         try:
             await asyncio.to_thread(delete, deletion, event.field("digest"))

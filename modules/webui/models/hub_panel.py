@@ -1,4 +1,4 @@
-"""The search of Hugging Face: the models that it finds, and one model's quantizations with what fits."""
+"""The Hugging Face search: the models found, and one model's quantizations with whether each fits in memory."""
 
 import asyncio
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class HubPanel:
         self._events.for_owner(self._frame.submit, use_hub, outputs=chosen.outputs)
 
     async def _answer(self, event: UiEvent) -> None:
-        """`ticket` lets the browser drop an answer that a later question has overtaken."""
+        """`ticket` lets the browser drop the response to a request that a later one has replaced."""
         try:
             html = await (self._results(event) if event.action == "search" else self._variants(event.field("repo")))
         except GramaryeError as error:
@@ -69,7 +69,8 @@ class HubPanel:
     async def _variants(self, repo_id: str) -> str:
         if (repo := self._repos.get(repo_id)) is None:
             repo = await list_variants(repo_id)
-            if not repo.why_locked:  # The owner may be about to accept its terms.
+            # A locked repository is not cached, since the owner may be about to accept its terms.
+            if not repo.why_locked:
                 self._repos[repo_id] = repo
         host = self._services.host
         rows = await asyncio.to_thread(variant_rows, repo.variants, host.planner)

@@ -11,9 +11,9 @@ from modules.contracts.loader import LoaderOption
 class Wording:
     label: str
     help: str = ""
-    placeholder: str = "Automatic"  # Stands in the empty box for the default.
+    placeholder: str = "Automatic"  # Shown in the empty box, to describe the default.
     choices: Mapping[str, str] = field(default_factory=dict)  # Labels, by value.
-    is_main: bool = False  # Otherwise it is under More settings.
+    is_main: bool = False  # If false, the setting is under More settings.
 
 
 _SHRINKS = "Smaller is faster, but loses small print."
@@ -80,7 +80,7 @@ WORDS: Mapping[str, Wording] = MappingProxyType(
 
 
 def wording_of(option: LoaderOption) -> Wording:
-    """A plugin's own option has only its name and its help."""
+    """A plugin's option is not in WORDS, so its wording comes from its name and its help text."""
     return WORDS.get(option.name) or Wording(
         option.name.replace("_", " ").capitalize(), option.help, str(option.default)
     )

@@ -26,14 +26,14 @@ from modules.models.settings import COMMON_OPTIONS, MODEL_DRAFT, Values, declare
 from modules.models.starters import DEFAULT_MODEL
 from modules.webui.models.setting_words import WORDS, Wording, wording_of
 
-Entries = Mapping[str, Any]  # By control: its text, or for checkboxes the list of the ticked values.
+Entries = Mapping[str, Any]  # Maps a control's name to its text, or for checkboxes to the list of ticked values.
 
 _TRUST = "trust_remote_code"
 _BITS = {"load_in_4bit": "4", "load_in_8bit": "8"}
-_COVERED = ("cpu", "bf16", *_BITS)  # By the fields `device`, `dtype` and `quantize`.
+_COVERED = ("cpu", "bf16", *_BITS)  # The form shows these through the fields `device`, `dtype` and `quantize`.
 _OWN_FIELDS = tuple(LoaderOption(name, "", "") for name in ("served_model", "api_key", "loader", "quantize"))
 _SERVER_FIELDS = ("served_model", "api_key", "ctx_size", "parallel")
-_MAX_GPUS_IN_LIST = 2  # With more, any subset may be wanted, so it is typed.
+_MAX_GPUS_IN_LIST = 2  # With more GPUs any subset may be wanted, so the list gives way to a text box.
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class FormField:
     name: str
     words: Wording
     kind: str  # "select", "checkbox", "number", "text" or "password".
-    value: Any  # Empty in a box that stands at its default.
+    value: Any  # Empty for a text or number box whose setting is at its default.
     is_changed: bool
     has_flag: bool
-    suggestions: Sequence[str] = ()  # For a text, which may also be any other.
+    suggestions: Sequence[str] = ()  # Completions for a text box, which also takes any other text.
 
 
 @dataclass(frozen=True)
 class FormLayout:
     fields: Sequence[FormField]
-    loras: Mapping[str, bool] | None = None  # Whether each is ticked. None if the model takes none.
+    loras: Mapping[str, bool] | None = None  # Whether each adapter is ticked. None if the model takes no adapters.
     template: str | None = None  # None if the model does not chat.
 
 
@@ -60,7 +60,10 @@ class SettingsForm:
         self._flags = merge_settings(planner.flag_values)
 
     def entered(self, entries: Entries) -> dict[str, Any]:
-        """The settings that the form shows, unchecked. `shown` names them, since an unticked box sends nothing."""
+        """Parses the form's settings, without validating them.
+
+        The entry `shown` lists their names, since an unticked checkbox sends nothing.
+        """
         options, values = self._options(), dict[str, Any]()
         for name in str(entries.get("shown", "")).split():
             if name == "lora":
@@ -76,14 +79,18 @@ class SettingsForm:
         return values | ({"bf16": False} if "dtype" in values else {})
 
     def values(self, entered: Values, model: str = "") -> Values:
-        """For a load or a save. A default becomes None, which clears a saved value. A flag's own value is left out."""
+        """Returns the values to load or save with.
+
+        A default becomes None, which clears a saved value. A value that a flag already gives is left out.
+        """
         options, values = self._options(), dict[str, Any]()
         for name, value in entered.items():
             if name in self._flags:
                 values |= {name: value} if value != self._flags[name] else {}
             elif name == "api_key":  # With its box empty, the key that is in use or saved stays.
                 values |= {name: value} if value else {}
-            elif name == GGUF_COPY.name and model == DEFAULT_MODEL:  # If nothing is saved, the start script sets it.
+            elif name == GGUF_COPY.name and model == DEFAULT_MODEL:
+                # Even the default value is kept, since the start script may turn this on if nothing is saved.
                 values[name] = value
             else:
                 is_default = value == options[name].default if name in options else not value
@@ -104,7 +111,7 @@ class SettingsForm:
         offer = _Offer(registry, report, values, is_remote)
 
         def is_shown(name: str) -> bool:
-            """A value that is set stays in sight, so that it can be taken back."""
+            """A setting that has a value stays visible, so that the user can clear it."""
             if name == _TRUST:
                 return bool(self._flags.get(_TRUST))
             is_set = any(each.get(name, options[name].default) != options[name].default for each in (stored, values))
@@ -207,7 +214,7 @@ def _as_shown(values: Values) -> dict[str, Any]:
 
 
 def _parsed(option: LoaderOption, entry: object) -> object:
-    """Text that is no number stays text, which validation then refuses."""
+    """Text that is not a number is returned as text, which validation then refuses."""
     if isinstance(option.default, bool):
         return bool(entry)
     if not (text := str(entry or "").strip()):
@@ -224,6 +231,6 @@ def _can_run(spec: LoaderSpec, report: ModelReport | None, is_remote: bool) -> b
     try:
         require_fit(spec, report.format, report.purpose, spec)
         require_usable(replace(spec, needs_cuda=False) if is_remote else spec, LoadSettings())
-    except GramaryeError:  # The report gives the cause if it is chosen by a flag or a saved setting.
+    except GramaryeError:  # If a flag or a saved setting chooses this loader, the report says why it cannot run.
         return False
     return True

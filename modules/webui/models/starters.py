@@ -14,7 +14,11 @@ from modules.webui.models.chosen_model import ChosenModel
 
 
 class StarterCards:
-    """Shown across the top while there is no model, or only the first run's with room for a better. Later, folded."""
+    """The suggested models.
+
+    They are shown across the top while the user has no model, or only the default one although a better one would fit.
+    Otherwise they are folded into an accordion.
+    """
 
     def __init__(self, context: PageContext) -> None:
         self._events, self._services = context.events, context.services

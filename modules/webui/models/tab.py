@@ -55,7 +55,7 @@ class ModelsTab:
         self.router.get("/page/models/version")(self._version)
 
     async def _version(self) -> str:
-        """Changes with what the tab shows. The browser polls this route, which is far cheaper than a Gradio event."""
+        """A digest of what the tab shows. The browser polls this route, which is far cheaper than a Gradio event."""
         return _digest((*self._activity.show().values(), self._activity.state_key(), self._services.inventory.version))
 
     async def _open(self, event: UiEvent) -> Updates:
