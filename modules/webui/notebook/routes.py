@@ -76,7 +76,7 @@ class CompletionRoutes:
                 secrets.token_hex(16),
             )
             self._pending[_key(event.user, ticket)] = generation_input
-        finally:  # The editor waits for this call, even if the request was refused.
+        finally:  # The editor waits for this script call, even if the request was refused.
             event.run_script("notebook", "follow", {"id": event.field("id"), "ticket": ticket})
 
     async def _generate(self, request: Request, response: Response, ticket: str) -> AsyncIterator[LiveGeneration]:
@@ -118,7 +118,10 @@ async def read_generation_input(event: UiEvent, context: PageContext, grammar: G
 
 
 def progress_message(generation: LiveGeneration) -> dict[str, object]:
-    """Puts back the closing tag that the engine removes, under a grammar, from reasoning that the prompt opened."""
+    """Builds one event of the stream.
+
+    Under a grammar, the engine removes the closing tag of reasoning that the prompt opened. It is put back here.
+    """
     reasoning, text = generation.result.reasoning, generation.result.text
     given = generation.input
     was_split = reasoning or (given.constraint and not given.settings.begun_with)  # The thought may be empty.

@@ -29,7 +29,8 @@ from modules.webui.notebook.routes import (
 _SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "\\r"}
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)
 MAX_TOKENS_SHOWN = 4000
-_NUM_TOP_TOKENS = 10  # Both before and after the grammar and the samplers.
+# The chart takes this many top tokens from before the grammar and the samplers, and as many from after.
+_NUM_TOP_TOKENS = 10
 
 
 class NotebookTab:
@@ -57,7 +58,7 @@ class NotebookTab:
         _Views(context, self.grammar, editor).connect(markdown, tokens, chart)
 
     def show(self, event: UiEvent, text: str) -> None:
-        """Opens this tab with the text in place of its own, which Undo brings back."""
+        """Opens this tab and replaces its text. Undo brings the old text back."""
         event.go_to("notebook")
         event.run_script("notebook", "open", {"text": to_editor_text(text), "name": ""})
 
@@ -89,7 +90,7 @@ class _Views:
         gr.on(changes, None, js=f"() => {script('notebook', 'refreshSoon', '')}")
 
     async def _tokens(self, event: UiEvent) -> str:
-        """An error replaces the view, which would otherwise show an older text."""
+        """An error is shown in place of the tokens, since the view would otherwise keep those of an older text."""
         try:
             add_bos = self._context.parameters.settings(event).add_bos
             tokens = await (await self._context.services.host.engine()).split(editor_text(event), add_bos)
@@ -101,7 +102,7 @@ class _Views:
         services, is_begun = self._context.services, bool(event.field("begun"))
         try:
             generation_input = await read_generation_input(event, self._context, self._grammar)
-            # With finish_in_budget, the one token would have to end the match.
+            # With finish_in_budget, this single token would be forced to complete the grammar's match.
             settings = replace(generation_input.settings, finish_in_budget=False)
             score = await services.generator.score_next_token(
                 services.host.engine,
@@ -165,7 +166,7 @@ def render_chart(odds: Sequence[Odds], has_grammar: bool, is_begun: bool) -> str
 
 class PiecePart(NamedTuple):
     text: str
-    is_sign: bool  # It stands for whitespace, an invisible character, or a byte of an incomplete character.
+    is_sign: bool  # Whether `text` stands for whitespace, an invisible character, or a byte of an incomplete character.
 
 
 def visible_parts(piece: bytes) -> list[PiecePart]:
