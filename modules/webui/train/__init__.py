@@ -1,1 +1,1 @@
-"""The Train tab, and the parts of it that the Extract tab shows for teaching a job."""
+"""The Train tab, and the parts of it that the Extract tab's Teach panel reuses."""

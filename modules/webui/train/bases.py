@@ -1,4 +1,4 @@
-"""The models that the page offers as a training's base, and which of them it proposes."""
+"""The base models that the page offers for training, and the default among them."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,14 @@ _MAX_SMALL_PARAMETERS = 2e9
 
 @dataclass(frozen=True)
 class BaseChoices:
-    parameters: dict[str, int | None]  # By name. None for the model that has yet to be downloaded.
+    # Each model's parameter count, by name. None for the model that has yet to be downloaded.
+    parameters: dict[str, int | None]
     default: str
-    ggufs: list[str]  # Which the user will look for in vain.
+    ggufs: list[str]  # GGUF models cannot be trained. The form names them to explain why they are not offered.
 
 
 async def base_choices(services: Services) -> BaseChoices:
-    """Proposes the loaded model, or else the smallest chat model, or else one to download."""
+    """The default is the loaded model, or else the smallest chat model, or else one to download."""
     reports = await services.inventory.read()
     loaded = [str(status.name) for status in services.host.statuses() if status.info]
     for name in loaded:
@@ -32,6 +33,6 @@ async def base_choices(services: Services) -> BaseChoices:
 
 
 def _trainable_parameters(report: ModelReport) -> int:
-    """0 if it cannot be trained."""
+    """Returns the model's parameter count, or 0 if it cannot be trained."""
     is_trainable = not report.error and report.loader == TRANSFORMERS.name and report.purpose == "generation"
     return report.footprint.num_parameters if is_trainable and report.footprint else 0

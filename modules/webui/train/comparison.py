@@ -1,4 +1,4 @@
-"""The Train tab's comparison of models and adapters by their perplexity. It is a task of the server."""
+"""The Train tab's comparison of models and adapters by their perplexity. It runs as a server task."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MAX_PAIRS = 64
 
 
 class ComparisonTask:
-    """One runs at a time, and its results stay until the next."""
+    """One comparison runs at a time, and its results are kept until the next one starts."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -28,7 +28,8 @@ class ComparisonTask:
         self.results: list[PairResult] = []
         self.num_pairs = 0
         self.subject = self.problem = ""
-        self.progress: tuple[ModelPair, int, int] | None = None  # As `compare_models` reports it.
+        # The pair being scored, its tokens done and its total tokens.
+        self.progress: tuple[ModelPair, int, int] | None = None
 
     @property
     def is_running(self) -> bool:

@@ -20,7 +20,7 @@ CARD_ACTIONS = ("stop-training", "resume-training", "discard-training", "allow-u
 
 
 def typed(event: UiEvent, name: str) -> str:
-    """The value of a control that static/forms.js sends along."""
+    """Returns the value of a form control, which static/forms.js sends with the event."""
     return event.field(f"form.{name}").strip()
 
 
@@ -36,7 +36,10 @@ def show_parts(event: UiEvent, parts: Mapping[str, str]) -> None:
 
 @contextmanager
 def showing_errors_in(event: UiEvent, part: str) -> Iterator[None]:
-    """Each group of buttons has a part of its own, so that a slow event does not clear the error of a later one."""
+    """Shows an error in the element with the id `part`.
+
+    Each group of buttons has its own element, so that a slow event does not clear the error of a later one.
+    """
     show_parts(event, {part: ""})
     try:
         yield
@@ -49,7 +52,7 @@ def settings_form() -> Markup:
 
 
 def job_of_form(event: UiEvent) -> TrainingJob:
-    """It has no data yet."""
+    """Builds a training job from the form's base model and settings. The caller adds the data."""
     if not (base := typed(event, "base")):
         raise GramaryeError(
             ErrorCode.INVALID_PARAMETER, "There is no base model yet. Wait for the list, and choose one."

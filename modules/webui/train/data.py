@@ -23,13 +23,14 @@ _Content = TypeVar("_Content")
 @dataclass(frozen=True)
 class ChosenData:
     title: str
-    stem: str  # For the adapter's name.
+    stem: str  # The basis of the adapter's default name.
     dataset: Dataset
-    key: str = field(default_factory=lambda: secrets.token_hex(8))  # Tells whether a window shows this data.
+    # A window sends this back, which shows whether it still displays this data.
+    key: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class ChosenText(NamedTuple):
-    """To compare models on."""
+    """The text on which models are compared."""
 
     title: str
     text: str
@@ -63,6 +64,6 @@ def _read_upload(files: Sequence[File], read: Callable[[Path], _Content]) -> _Co
 
 
 def _with_advice(message: str) -> str:
-    """The reader's advice is about options that this tab lacks."""
+    """Adds advice if the file reader's message names a command-line option, since this tab has no such control."""
     advice = " Only the command line has that setting. Here, save the data as UTF-8 CSV with one header row."
     return message + advice * any(f"--{each.name.replace('_', '-')}" in message for each in fields(ReadOptions))

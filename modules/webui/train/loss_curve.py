@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 _MAX_POINTS = 240
-_POINTS_PER_WINDOW = 16  # The smoothed line averages over this share of the points.
+_POINTS_PER_WINDOW = 16  # The moving average's window is the number of points divided by this.
 _MAX_TICKS = 5
 
 
@@ -17,16 +17,16 @@ class Tick(NamedTuple):
 
 
 class LossCurve(NamedTuple):
-    raw: str  # With the next, the points of an SVG polyline.
+    raw: str  # `raw` and `smoothed` are each the points of an SVG polyline.
     smoothed: str
     step_ticks: list[Tick]
     loss_ticks: list[Tick]
-    first: float  # With the next, of the smoothed line.
+    first: float  # `first` and `last` are the losses at the two ends of the smoothed line.
     last: float
 
 
 def loss_curve(losses: Sequence[float], num_steps: int = 0) -> LossCurve | None:
-    """The axis runs to `num_steps`, so the curve grows along it. None for less than two steps."""
+    """The x axis runs to `num_steps`, so the curve grows along it. Returns None for fewer than two steps."""
     if len(losses) < 2:
         return None
     size = math.ceil(len(losses) / _MAX_POINTS)
@@ -59,6 +59,6 @@ def _moving_average(values: Sequence[float], radius: int) -> list[float]:
 
 
 def _round_unit(extent: float) -> float:
-    """1, 2 or 5 times a power of ten."""
+    """The distance between ticks for an axis of this extent: 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(extent / _MAX_TICKS))
     return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power * _MAX_TICKS >= extent)

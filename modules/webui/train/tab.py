@@ -1,4 +1,4 @@
-"""The Train tab. It is one widget with one event, so that it costs a page's load next to nothing."""
+"""The Train tab. It is one widget with one event, so that it adds almost nothing to the page's load time."""
 
 import asyncio
 from dataclasses import replace
@@ -34,7 +34,7 @@ _MAX_SHOWN = 100
 
 
 class TrainTab:
-    """Only the owner has it, so the chosen data is held here, for all windows, until the server stops."""
+    """Only the owner has this tab, so the chosen data is kept here, shared by all windows, until the server stops."""
 
     def __init__(self, context: PageContext, trainings: TrainingManager, comparison: ComparisonTask) -> None:
         self._services, self._database = context.services, context.database
@@ -42,9 +42,8 @@ class TrainTab:
         self._trainings, self._comparison = trainings, comparison
         self._data: ChosenData | None = None
         self._text: ChosenText | None = None
-        self._refusal = (
-            ""  # Why there is no data. It is kept, since the slow opening of the tab may end after an upload.
-        )
+        # Why the chosen data was refused. It is kept because opening the tab is slow, and may end after an upload.
+        self._refusal = ""
         self._num_starts = 0
         self._forecasting = asyncio.Lock()  # So that an older forecast does not overtake a newer one.
         frame = widget(render("train", "frame", settings_form()), ("train", "mount"), elem_id="train")
@@ -53,7 +52,7 @@ class TrainTab:
         self.router.get("/page/train/progress")(self._progress)
 
     async def _progress(self) -> dict[str, Any]:
-        """The browser asks again only while something is going on."""
+        """The browser keeps polling this route only while `isBusy` is true."""
         trainings, comparison = await self._trainings.listed(), self._comparison
         files = await asyncio.to_thread(list_models, self._planner.lora_dir)
         cards = await asyncio.to_thread(
@@ -130,7 +129,7 @@ class TrainTab:
         show_parts(event, await self._data_parts() | parts)
 
     async def _choose_data(self, event: UiEvent) -> None:
-        """The old data goes even if the new is refused, so that Start cannot train on the wrong one."""
+        """The old data is dropped even if the new data is refused, so that Start cannot train on the wrong data."""
         self._data, self._refusal = None, ""
         try:
             if event.action == "upload":
@@ -155,7 +154,7 @@ class TrainTab:
             num_starts = self._num_starts
             async with self._forecasting:
                 forecast = await self._trainings.forecast(self._job(event))
-            if num_starts == self._num_starts:  # Otherwise the training's card has the figures by now.
+            if num_starts == self._num_starts:  # If a training has started meanwhile, its card has the figures.
                 show_parts(event, {"train-forecast": render("training", "forecast", forecast)})
 
     def _job(self, event: UiEvent) -> TrainingJob:
@@ -168,7 +167,10 @@ class TrainTab:
         return replace(job_of_form(event), description=dataset.description, samples=tuple(dataset.samples))
 
     async def _load(self, event: UiEvent, training: ListedTraining) -> None:
-        """As in the Models tab, it replaces the main model, but loading a model again keeps those beside it."""
+        """Loads the base model with the adapter.
+
+        As in the Models tab, it replaces the main model, but reloading a model keeps the others that are loaded.
+        """
         host, name = self._services.host, await asyncio.to_thread(self._planner.canonical_name, training.model)
         loaded = [status.name for status in host.statuses() if status.info]
         values = values_to_load(self._path(training.name), training.report)
