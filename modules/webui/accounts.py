@@ -21,7 +21,7 @@ from modules.webui.markup import render
 class _AccountForm(BaseModel):
     """The fields of all the dialog's forms."""
 
-    user: str = ""  # An id.
+    user: str = ""  # A user's id.
     name: str = ""
     password: str = ""
     repeated_password: str | None = None
@@ -31,7 +31,7 @@ class _AccountForm(BaseModel):
 
 
 class AccountRoutes:
-    """Plain routes and no Gradio events, since they set cookies, and so that the dialog adds nothing to a page load."""
+    """These are plain routes, not Gradio events, because they set cookies and must not slow the page's load."""
 
     def __init__(self, policy: AccessPolicy, context: PageContext, extractions: Runs) -> None:
         self._policy = policy
@@ -94,7 +94,8 @@ class AccountRoutes:
         return await self._dialog(identity_of(request.scope), keys="The key no longer works.")
 
     async def _with_new_login(self, request: Request, identity: Identity, outcome: str) -> Response:
-        cookies = Response()  # Signed at once, with the password that this user has just set.
+        # The cookie is signed before the next await, so it is tied to the password that this user has just set.
+        cookies = Response()
         set_login_cookies(cookies, self._policy, request, identity)
         response = await self._dialog(identity, own=outcome)
         for cookie in cookies.headers.getlist("set-cookie"):
@@ -102,7 +103,7 @@ class AccountRoutes:
         return response
 
     async def _dialog(self, identity: Identity, **outcomes: str) -> Response:
-        """`outcomes` says what has just happened, by the section that shows it."""
+        """`outcomes` maps a section of the dialog to the message that says what has just happened there."""
         listed = await self._editor.listed() if identity.is_owner else None
         own = self._editor.account_of(identity.user)
         html = render("accounts", "dialog", own, listed, self._policy.accounts.given, outcomes, MIN_PASSWORD_CHARACTERS)
@@ -111,7 +112,7 @@ class AccountRoutes:
     async def _stop_work(self, user: str) -> None:
         services = self._context.services
         await self._context.generations.stop_all_of(user)
-        if not user.startswith("key:"):  # A key's folder is the owner's.
+        if not user.startswith("key:"):  # An API key shares the owner's data folder, and the owner's runs must go on.
             await self._extractions.cancel_all_in(services.data.of(user).extraction)
         services.host.stop_replies(user)
 

@@ -1,4 +1,4 @@
-"""The page's controls, by the flag or the API's field that does the same. Messages name these in their place."""
+"""Maps flags and API fields to the page's controls that do the same, so that a message can name the control."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -26,7 +26,7 @@ LABELS: Mapping[str, str] = MappingProxyType(
     }
 )
 _MODELS_TAB = "in the Models tab"
-# Only the server's flag can allow a model's own code.
+# trust_remote_code is left out, since only the server's flag can allow it.
 _MODEL_SETTINGS = {name: words for name, words in WORDS.items() if name != "trust_remote_code"}
 _MODEL_SETTINGS |= dict.fromkeys(("load_in_4bit", "load_in_8bit"), WORDS["quantize"])
 _MODEL_CONTROLS = {
@@ -60,12 +60,12 @@ JOB_CONTROLS: Mapping[str, Control] = MappingProxyType(
 
 
 def naming_controls(message: str, controls: Mapping[str, Control] = CONTROLS) -> str:
-    """The message for this user of the page. Every notice and toast goes through here."""
+    """Rewords a message for the current user of the page. Every notice and toast goes through here."""
     return for_page(for_guest(message, controls) if is_for_guest() else message, controls)
 
 
 def naming_settings(message: str) -> str:
-    """For the Models tab itself. A message about one setting's value begins with that setting's name."""
+    """Rewords a message for the Models tab. If it begins with a setting's name, the setting's label replaces that."""
     name, _, rest = message.partition(" ")
     here = {flag: control._replace(place="") for flag, control in CONTROLS.items() if control.place == _MODELS_TAB}
     return naming_controls(f"“{WORDS[name].label}” {rest}" if name in WORDS else message, {**CONTROLS, **here})

@@ -77,7 +77,8 @@ class GuardedBlocks(gr.Blocks):
         try:
             for each in request if isinstance(request, list) else [request]:
                 require(Permission.OWNER, identity_of(each.request.scope))
-        except GramaryeError as error:  # Shown to nobody: a guest has no such controls, but sends their load events.
+        except GramaryeError as error:
+            # The error is not shown: a guest cannot see these controls, but their browser still sends the load events.
             raise _gradio_error(error.message, is_visible=False) from error
         return await (self._run_for_extension(extension, function, process) if extension else process())
 
@@ -228,7 +229,7 @@ def _run_ui(page: GuardedBlocks, extension: Extension, parent: Any) -> Any:
     # Gradio sends every component's initial value to every browser, including a guest's, so secrets are blanked.
     secrets = {field.key: field.value for field in fields_of(extension) if field.setting.is_secret}
     extension.params.update(dict.fromkeys(secrets, ""))
-    set_render_context(parent)  # `with parent` would make the current container the parent's parent.
+    set_render_context(parent)  # `with parent` would re-parent it under the current container.
     try:
         options: dict[str, Any] = {"visible": False, "elem_id": f"extension-{extension.name}"}
         if isinstance(parent, gr.Tabs):
@@ -245,7 +246,7 @@ def _run_ui(page: GuardedBlocks, extension: Extension, parent: Any) -> Any:
 
 
 def _validate(page: GuardedBlocks, new_ids: set[int]) -> None:
-    """Runs now what Gradio runs when the page is complete, where one extension's error would break the whole page."""
+    """Runs Gradio's final build steps early, since at the end one extension's error would break the whole page."""
     page.default_config.attach_load_events()
     for key in new_ids:
         block: Any = page.blocks[key]

@@ -1,4 +1,4 @@
-"""The server's side of a field table, whose rows the browser holds: reads them, and makes their constraint."""
+"""The server's side of a field table: reads the rows that the browser holds, and builds a constraint from them."""
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,7 +10,7 @@ from modules.grammar.service import GrammarService
 
 
 def read_table(sent: object) -> FieldRows:
-    """`sent` is JSON text, or its value."""
+    """`sent` is the table as JSON text, or as already parsed JSON."""
     reader = TypeAdapter(FieldRows)
     try:
         return reader.validate_json(sent) if isinstance(sent, str) else reader.validate_python(sent)

@@ -48,8 +48,8 @@ class LiveGeneration:
         self.result = GenerationResult()
         self.facts = ReplyFacts("writing", constraint="incomplete" if generation_input.constraint else None)
         self.engine: Engine | None = None  # Set once the model is found.
-        self.has_ended = False  # Its text and facts are final.
-        self.is_done = False  # It has ended and been saved.
+        self.has_ended = False  # The text and the facts are final.
+        self.is_done = False  # The generation has ended and been saved.
         self.stop_requested = asyncio.Event()
         self._changed = asyncio.Event()
         self._started_at: float | None = None
@@ -77,7 +77,7 @@ class LiveGeneration:
         self.notify()
 
     async def run(self, generate: Callable[[], Awaitable[None]], render: Renderer) -> None:
-        """`generate` has the model answer `self.input`. A chat with tools calls it once for each round."""
+        """`generate` runs the model on `self.input`. A chat with tools overrides this, to call it once per round."""
         await generate()
 
     def notify(self) -> None:
@@ -89,7 +89,7 @@ Saver = Callable[[LiveGeneration], Awaitable[None]]
 
 
 class GenerationTasks:
-    """The running generations, at most one for each key. A key names a place, such as a user's chat."""
+    """The running generations, at most one for each key. A key says where the text goes, such as a user's chat."""
 
     def __init__(self, host: ModelHost, generator: Generator) -> None:
         self._host = host
@@ -181,7 +181,7 @@ class GenerationTasks:
             generation.facts = replace(generation.facts, state="failed", error=message)
 
     async def _count_tokens(self, generation: LiveGeneration) -> int:
-        """The engine reports no usage for a cancelled generation. Returns 0 if the worker is too busy to tokenize."""
+        """Counts a stopped generation's tokens, for which the engine reports no usage. 0 if the worker is too busy."""
         try:
             async with asyncio.timeout(_TOKENIZE_SECONDS):
                 text = generation.result.reasoning + generation.result.text

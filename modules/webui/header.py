@@ -20,7 +20,7 @@ class HeaderRoutes:
         router.get("/page/model-choices")(self.choices)
 
     async def status(self, request: Request, chat: str = "") -> Response:
-        """Of the chat's model if a chat is showing, and else of the main model, which the other tabs use."""
+        """Returns the state of the chat's model, or with no chat, that of the main model, which the other tabs use."""
         identity, main = identity_of(request.scope), self._services.host.status()
         try:
             model = await self._sessions.model_of(ChatKey(identity.user, chat)) if chat else self._sessions.model()

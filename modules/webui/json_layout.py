@@ -13,7 +13,7 @@ from markupsafe import Markup
 from modules.webui.markup import render
 
 _MAX_CHARACTERS = 200_000
-_MAX_INDENTATION = 500_000  # Levels, summed over all lines. It grows with the square of the depth.
+_MAX_INDENTATION = 500_000  # The limit on the sum of all lines' depths, which grows with the square of the nesting.
 _WHITE_SPACE = " \t\r\n"
 # Each value may be unfinished at the end of the text.
 _TOKEN = re.compile(
@@ -31,7 +31,7 @@ _CLOSING = {"{": "}", "[": "]"}
 
 
 class _JsonToken(NamedTuple):
-    kind: str  # "key", "string", "number", "literal", or the mark itself.
+    kind: str  # "key", "string", "number", "literal", or the punctuation character itself.
     text: str
     depth: int  # A bracket counts as outside its container.
 
@@ -43,7 +43,7 @@ class _IndentedLine:
 
 
 def render_json(text: str) -> Markup | None:
-    """None unless the text is a JSON object or array, or the beginning of one."""
+    """Returns None unless the text is a JSON object or array, or the beginning of one."""
     if len(text) > _MAX_CHARACTERS:
         return None
     try:
@@ -51,7 +51,8 @@ def render_json(text: str) -> Markup | None:
     except ValueError:
         return None
     lines = _lines(tokens)
-    if len(tokens) < 2 or sum(line.depth for line in lines) > _MAX_INDENTATION:  # A lone bracket may begin anything.
+    # A lone bracket is not taken for JSON, since other text may begin with one too.
+    if len(tokens) < 2 or sum(line.depth for line in lines) > _MAX_INDENTATION:
         return None
     return render("chat_json", "indented", lines)
 

@@ -45,7 +45,7 @@ _MAX_HTML_CHARACTERS = 20_000_000  # Pictures and audio may be embedded.
 _ALLOWED_STYLES = "color background-color opacity font-weight font-style text-decoration text-align border-radius"
 _ALLOWED_SRC = re.compile(r"data:(image/(png|jpeg|gif|webp)|audio/[\w.-]+);base64,[\w+/=]*|/?extensions/[\w./?=&-]+")
 _LITERAL_RULES = ("fence", "code_block", "code_inline", "math_inline", "math_inline_double", "math_block")
-# In text and in attributes the sanitizer escapes < or ", so only a real element can match.
+# The sanitizer escapes < in text and " in attributes, so only a real element can match.
 _PLACEHOLDER = re.compile(r'<samp title="([0-9a-f]{32})"></samp>')
 
 
@@ -116,7 +116,7 @@ def _new_parser() -> MarkdownIt:
 
 
 def _formula_plugin(parser: MarkdownIt) -> None:
-    """$...$, $$...$$, \\(...\\) and \\[...\\]. Prices such as "$5 or $10" stay text."""
+    """Parses $...$, $$...$$, \\(...\\) and \\[...\\] as formulas. Prices such as "$5 or $10" stay text."""
     dollarmath_plugin(parser, allow_labels=False, allow_space=False, allow_digits=False, double_inline=True)
     parser.inline.ruler.before("escape", "bracketed_formula", _read_bracketed)
     for name in ("math_inline", "math_inline_double", "math_block"):

@@ -28,7 +28,7 @@ from modules.store.quota import Quota, charging
 
 _MAX_PENDING_BYTES = 256 * 2**20  # For each user.
 _PENDING_SECONDS = 600
-_BYTES_PER_FILE = 2**16  # Charged on top of its size, which limits the number of small files.
+_BYTES_PER_FILE = 2**16  # Added to each file's size, to limit the number of small files.
 STATIC = Path(__file__).parent / "static"
 _MAX_FILE_NAME_CHARACTERS = 255
 
@@ -132,10 +132,10 @@ class QuotaMiddleware:
 
 
 def picture_response(data: bytes) -> Response:
-    """For a picture that the server has encoded, at an address that changes with it."""
+    """A cacheable response. The server must have encoded the picture, and its URL must change with its content."""
     headers = {
         "Cache-Control": "private, max-age=86400, immutable",
-        "Vary": "Cookie, Authorization",  # The browser's next user is not served from its cache.
+        "Vary": "Cookie, Authorization",  # So that the next user of this browser does not get it from the cache.
         "X-Content-Type-Options": "nosniff",
         "Cross-Origin-Resource-Policy": "same-origin",
     }
