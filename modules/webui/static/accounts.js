@@ -1,4 +1,4 @@
-// The Account dialog. The server renders it (templates/accounts.html), anew after each change.
+// The Account dialog. The server renders it from templates/accounts.html, and again after each change.
 import { ask, create, post, toast } from "./page.js";
 import { logOut, renewLogin } from "./session.js";
 
@@ -7,17 +7,17 @@ const NO_ANSWER = "The server does not answer. Try again.";
 export async function open() {
   const answer = await fetch("page/account").then((response) => response.json()).catch(() => null);
   if (!answer?.html) return toast({ text: answer?.error.message ?? NO_ANSWER, kind: "problem" });
-  if (document.getElementById("account")) return; // After a double click.
+  if (document.getElementById("account")) return; // A double click must not open two dialogs.
   const dialog = document.body.appendChild(create("dialog", { id: "account", innerHTML: answer.html }));
   dialog.setAttribute("aria-labelledby", "account-title");
-  dialog.onclose = () => dialog.remove(); // With any key that it shows.
+  dialog.onclose = () => dialog.remove(); // A new API key that it shows must not stay in the page.
   dialog.onclick = ({ target }) => onClick(dialog, target);
   dialog.onsubmit = (event) => {
     event.preventDefault();
     submit(dialog, event.target);
   };
   dialog.showModal();
-  dialog.querySelector("[data-close]").focus(); // Not Log out, which a second Enter would press.
+  dialog.querySelector("[data-close]").focus(); // Otherwise Log out has the focus, and a second Enter would press it.
 }
 
 function onClick(dialog, target) {

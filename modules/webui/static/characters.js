@@ -20,13 +20,14 @@ export function watch() {
   if (interrupted && !form()) resume(interrupted);
 }
 
-/** `resumed` is the form of the draft that it was opened with, if any. */
+/** Called when the editor opens. `resumed` is the JSON of the draft that it was opened with, if any. */
 export function opened(resumed) {
   dismissUndo();
   showDrafts(drafts.filter((draft) => draft.form !== resumed));
   form().reset(); // Gradio patches an open form in place, which leaves what was typed in its boxes.
   form().classList.toggle("is-edited", Boolean(resumed));
-  if (!document.activeElement.closest("#profile")) bar().querySelector("button").focus(); // The gallery had it.
+  // The focus was in the gallery.
+  if (!document.activeElement.closest("#profile")) bar().querySelector("button").focus();
   scrollTo(0, 0);
 }
 
@@ -84,7 +85,7 @@ function search() {
   }
 }
 
-/** Gives a button the fields that widget.js is about to send, or holds it back while the form is invalid. */
+/** Sets the data-* fields that widget.js is about to send, or blocks the event while the form is invalid. */
 function prepare(event) {
   const source = event.target.closest("#profile [data-action]");
   if (!source) return;
@@ -92,7 +93,7 @@ function prepare(event) {
   Object.assign(source.dataset, { kind, name, version, form: "" });
   const { action } = source.dataset;
   if (action === "close") {
-    dismissUndo(); // A removed row has no form to return to.
+    dismissUndo(); // Once the form is closed, Undo could not put a removed row back.
     if (isEdited()) showDrafts([...drafts, currentDraft()]);
   } else if (!name || ALWAYS_SAVING.includes(action) || (isEdited() && SAVING_FIRST.includes(action))) {
     if (form().reportValidity()) return void (source.dataset.form = readForm());
@@ -155,7 +156,7 @@ tab.addEventListener("drop", (event) => {
   input.dispatchEvent(new Event("change", { bubbles: true }));
 });
 addEventListener("beforeunload", (event) => (isEdited() || drafts.length) && event.preventDefault());
-// Gradio reloads the page by itself when a lost server is back.
+// Drafts are stored here because Gradio reloads the page by itself when a lost server is back.
 addEventListener("pagehide", () => {
   const open = isEdited() ? [{ ...currentDraft(), wasOpen: true }] : [];
   sessionStorage.setItem(DRAFT_KEY, JSON.stringify([...drafts, ...open]));

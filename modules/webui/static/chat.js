@@ -12,7 +12,7 @@ const PAGE_OF_CHATS = 100;
 const NUM_LAID_OUT = 12; // Older messages are laid out only when they come into view.
 const RETRY_MS = 1000;
 const SCROLL_PAUSE_MS = 60;
-const EDIT_KEY = "gramarye-edit-"; // An open edit survives a reload, and a look at another chat.
+const EDIT_KEY = "gramarye-edit-"; // An open edit is stored, so it survives a reload or a switch of chats.
 const LOCKED_BUTTONS = `#send, [data-do=saveEdit], :is(#chat-sidebar, #chat-centre)
   button[data-action]:not([data-action=copy], [data-action=previous], [data-action=next])`;
 const $ = (id) => document.getElementById(id);
@@ -40,7 +40,7 @@ export function show(id) {
   updateHeader();
 }
 
-/** The read that began with the click may already be streaming the reply, so this waits for its end. */
+/** Refreshes after the request that Send started has ended, since that one may already be streaming the reply. */
 export function afterSending() {
   Promise.resolve(earlyRead).then(refresh);
 }
@@ -108,7 +108,7 @@ async function chooseModel() {
   if (model) submitFrom($("scroller"), { action: "choose-model", model });
 }
 
-/** The owner has switched the main model in another tab, and expects the open chat to go on with it. */
+/** Called when the owner switches the main model, so that the open chat goes on with the new one. */
 export function useMainModel() {
   if (chatId) submitFrom($("scroller"), { action: "choose-model", model: "" });
 }
@@ -175,7 +175,10 @@ function arrange(keys, html, isGenerating) {
   dispatchEvent(new Event("gramarye:chat-shown"));
 }
 
-/** `successor` has taken the place of the message that held the button. Only the arrows are safe to press twice. */
+/**
+ * Moves the focus from a removed button to `successor`, the message that replaced the button's own. Only a version
+ * arrow gets it again, since other buttons are not safe to press twice.
+ */
 function passOnFocus({ dataset: { action } }, successor) {
   const arrow = ["previous", "next"].includes(action) ? successor?.querySelector(`[data-action=${action}]`) : null;
   (arrow ?? $("scroller")).focus({ preventScroll: true });
@@ -185,7 +188,7 @@ function isPlain(message) {
   return message.classList.contains("is-plain");
 }
 
-/** A long chat's earlier messages come as plain text, and are read in full once scrolling pauses near them. */
+/** A long chat's earlier messages come as plain text. Their HTML is fetched once scrolling pauses near them. */
 function onNearView(entries) {
   for (const { target, isIntersecting } of entries) target.isNear = isIntersecting;
   if (!entries.some((entry) => entry.isIntersecting)) return;
@@ -193,7 +196,7 @@ function onNearView(entries) {
   scrollPause = setTimeout(refresh, SCROLL_PAUSE_MS);
 }
 
-/** The browser's own glide would end halfway, as the messages that it passes get their true height. */
+/** Handles Home and End. The browser's smooth scroll would stop halfway, since messages change height on the way. */
 function jumpToEdge(event) {
   if (!["Home", "End"].includes(event.key) || event.shiftKey || event.target.closest(".editor")) return;
   event.preventDefault();
@@ -223,7 +226,7 @@ function updateReply(html) {
   if (old) delete patch(old, fresh).dataset.key;
 }
 
-/** Changes only what differs, so that a selection, an opened fold and an open editor stay. */
+/** Patches the DOM in place, so that a selection, an open <details> and an open editor survive. */
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return old;
   if (old.nodeName !== fresh.nodeName) {
@@ -280,7 +283,7 @@ function toggleTrash(button) {
   refreshList();
 }
 
-/** On a wide screen a side is hidden; on a narrow one it slides in. */
+/** Toggles a sidebar. Sidebars are shown by default on a wide screen, and hidden by default on a narrow one. */
 function toggle(side) {
   $("chat").classList.toggle(`${matchMedia("(max-width: 1080px)").matches ? "shows" : "hides"}-${side}`);
 }
@@ -304,7 +307,7 @@ function start() {
     else if (target === $("chat")) $("chat").classList.remove("shows-list", "shows-panel");
   });
   nearView = new IntersectionObserver(onNearView, { root: $("scroller"), rootMargin: "100% 0px" });
-  startComposer(); // First, so that a click that it blocks does not lock the button.
+  startComposer(); // This comes before `lockOnClick`, so that a click that the composer blocks locks no button.
   lockOnClick($("chat"), LOCKED_BUTTONS);
   enlargeOnClick($("chat"));
   const stamp = ({ target }) => {
@@ -319,14 +322,14 @@ function start() {
   });
   $("scroller").addEventListener("keydown", jumpToEdge);
   $("model-state").addEventListener("click", () => $("model-state").ariaHasPopup && chooseModel());
-  new IntersectionObserver(updateHeader).observe($("chat")); // Tells when another tab is opened.
+  new IntersectionObserver(updateHeader).observe($("chat")); // Fires when the Chat tab is shown or hidden.
   $("chat-search").addEventListener("input", refreshList);
   addEventListener("popstate", () => {
     const chat = readAddress("chat");
     if (!chat) setInAddress("chat", chatId, false);
     else if (chat !== chatId) submitFrom($("chat-list"), { action: "open", chat });
   });
-  // Another tab may have changed the chat, or the server may have been restarted.
+  // Another browser tab may have changed the chat, or the server may have been restarted.
   for (const name of ["focus", "gramarye:online"]) addEventListener(name, refresh);
   addEventListener("focus", () => document.body.dataset.model === "offline" || $("refresh-setup").click());
 }

@@ -1,4 +1,4 @@
-// What stands around a conversation: the things to try, the sign that a grammar is on, and the context meter.
+// The controls around a conversation: suggested prompts, the active grammar's indicator and the context meter.
 import { refresh } from "./chat.js";
 import { putBack, removeSent } from "./composer.js";
 import { mount, submitFrom } from "./widget.js";
@@ -14,7 +14,7 @@ export function mountGrammarSign(element, trigger) {
   });
 }
 
-/** Takes the place of another suggestion, but keeps what the user has typed. */
+/** Puts a suggested prompt into the message box. It replaces an earlier suggestion, but keeps what the user typed. */
 export function suggest(prompt) {
   for (const button of $("suggestions").children) removeSent(button.dataset.prompt);
   putBack(prompt);
@@ -41,7 +41,7 @@ export function mountMeter(element, trigger) {
   const ifInChat = ({ target }) => target.closest?.("#composer, #chat-panel") && measureSoon();
   for (const name of ["input", "change", "focusout"]) document.addEventListener(name, ifInChat);
   addEventListener("gramarye:chat-shown", measureSoon);
-  new IntersectionObserver(measureSoon).observe(element); // Its tab is opened again.
+  new IntersectionObserver(measureSoon).observe(element); // Fires when the Chat tab is opened again.
   new MutationObserver(measureSoon).observe($("model-state"), { childList: true });
 }
 
@@ -49,7 +49,7 @@ export function showContext(html) {
   $("context-use").innerHTML = html || " ";
 }
 
-/** For a change that was made in another tab of the page. */
+/** Reloads the chat and its settings after another tab of the page has changed them. */
 export function reloadChat() {
   $("refresh-setup").click();
   refresh();

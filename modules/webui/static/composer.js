@@ -33,10 +33,10 @@ export function startComposer() {
   addEventListener("keydown", (event) => chat.checkVisibility() && onKey(event), { capture: true });
   let sentAt = -Infinity;
   const holdBack = (event) => {
-    // A message waits for its files, and so do further files.
+    // Send and Attach are blocked while earlier files are still being read.
     let isHeld = fileInput().ariaBusy && event.target.closest("#send, #attach");
     if (!isHeld && event.target.closest("#send")) {
-      // The second of two quick Enters finds the box empty, which would have a character speak again.
+      // The second of two quick Enters would send an empty message, which makes a character reply again.
       isHeld = !box().value && event.timeStamp - sentAt < DOUBLE_PRESS_MS;
       sentAt = event.timeStamp;
     }
@@ -47,7 +47,7 @@ export function startComposer() {
   chat.addEventListener("click", holdBack, { capture: true });
   chat.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
   chat.addEventListener("drop", (event) => attach(event, event.dataTransfer));
-  // An office program puts a picture on the clipboard beside the text.
+  // Pasted text wins over files, since office programs copy a picture of the text along with it.
   chat.addEventListener("paste", (event) => event.clipboardData.getData("text") || attach(event, event.clipboardData));
 }
 

@@ -2,8 +2,8 @@
 import { create, toast } from "./page.js";
 import { submitFrom } from "./widget.js";
 
-const INSTALL = ""; // The form that installs is in a card with this name.
-const drafts = new Map(); // By extension: what was typed and not yet saved. It outlives a redraw of the cards.
+const INSTALL = ""; // The install form's card has this as its data-extension.
+const drafts = new Map(); // Each extension's unsaved form values, which survive a redraw of the cards.
 const nameOf = (element) => element.closest("[data-extension]").dataset.extension;
 const cardOf = (name) => document.querySelector(`#extension-cards [data-extension="${CSS.escape(name)}"]`);
 
@@ -11,7 +11,8 @@ export function loadAssets(assets) {
   for (const { name, css, script } of assets) {
     if (css) document.head.append(create("style", { textContent: css }));
     try {
-      if (script) (0, eval)(script); // In the global scope, where an extension's handlers look for its functions.
+      // Indirect eval runs in the global scope, where the extension's handlers look for its functions.
+      if (script) (0, eval)(script);
     } catch (error) {
       toast({ text: `The script of the extension ${name} failed. ${error}`, kind: "problem" });
     }
@@ -54,7 +55,7 @@ export function showInstalled(name) {
   requestAnimationFrame(() => cardOf(name)?.querySelector("h2").focus());
 }
 
-/** The text stays for a while, since it may say where the user's files are kept. */
+/** The toast is of a kind that stays longer, since it may say where the user's files are kept. */
 export function showRemoved({ name, text }) {
   drafts.delete(name);
   toast({ text, kind: "outcome" });

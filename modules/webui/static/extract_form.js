@@ -32,7 +32,7 @@ export function showTable(isShown) {
   document.getElementById("extract-tab")?.classList.toggle("has-grammar", !isShown);
 }
 
-/** Call it after each poll. A correction, the end of a run or another window may have outdated the form's side. */
+/** Call this after each poll. A correction, the end of a run or another window may have made the form stale. */
 export function refresh() {
   const latest = document.querySelector("#extract-actions [data-version]")?.dataset.version;
   const bar = document.querySelector("#extract-jobs .toolbar");

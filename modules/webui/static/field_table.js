@@ -1,7 +1,7 @@
 // A table of fields, as the Grammar and Extract tabs have. Rows are added, moved and removed in the browser.
 export const TYPING_PAUSE_MS = 400;
 const MAX_UNDO_STEPS = 100;
-// The types that take allowed values.
+// The hint for the "Allowed values" box, by type. Other types have no such box.
 const PLACEHOLDERS = {
   "text": "Length, as in at most 40",
   "whole number": "Range, as in 1 to 5",
@@ -14,7 +14,7 @@ export class FieldTable {
   #element;
   #past = []; // The table before each removal of a row and each replacement.
 
-  /** `element` holds the `frame` of templates/field_table.html. `onEdit` follows each change by the user. */
+  /** `element` holds the `frame` of templates/field_table.html. `onEdit` is called after each edit by the user. */
   constructor(element, onEdit) {
     this.#element = element;
     const edited = () => {
@@ -53,13 +53,13 @@ export class FieldTable {
     this.#draw();
   }
 
-  /** As `write`, but Undo brings the old rows back. */
+  /** Like `write`, but Undo brings the old rows back. */
   replace(content) {
     this.#beginStep();
     this.write(content);
   }
 
-  /** As `write`, for another table, which has its own steps of Undo. */
+  /** Like `write`, but switches to another table, whose undo history is `past`. */
   open(content, past = []) {
     this.#past = past;
     this.write(content);

@@ -11,7 +11,7 @@ export function mount(element, trigger) {
   });
 }
 
-/** Changes only what differs, so that typed text, the focus, an open fold and a click under way all survive. */
+/** Patches the DOM in place, so that typed text, the focus, an open <details> and a click in progress survive. */
 export function showParts(parts) {
   for (const [id, html] of Object.entries(parts)) {
     const part = document.getElementById(id);
@@ -21,7 +21,7 @@ export function showParts(parts) {
   }
 }
 
-/** For a handler whose slow second half should not hold back its first. */
+/** Fires a follow-up event, so that a handler can show its quick results before it does the slow work. */
 export function submit({ id, action }) {
   const part = document.getElementById(id);
   if (part) submitFrom(part, { action });
@@ -58,7 +58,7 @@ function update(node, fresh) {
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }
-  node.shown = undefined; // It may be a part itself.
+  node.shown = undefined; // The node may be a part itself, whose cached HTML is now stale.
   updateChildren(node, fresh);
   return node;
 }

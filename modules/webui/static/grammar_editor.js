@@ -2,12 +2,13 @@
 import * as cm from "./codemirror.min.js";
 import { LANGUAGES } from "./grammar_languages.js";
 
-// A diagnostic has only a start. What is underlined is the escape, text, member, class, count or name that begins there.
+// A diagnostic has only a start position. This matches the text to underline from there: an escape, a string, a JSON
+// member, a character class, a repeat count or a name.
 const UNDERLINED = /^(?:\\(?:[pPNux]\{[^}]*\}|.)|"(?:[^"\\]|\\.)*"?(?:\s*:\s*(?:"(?:[^"\\]|\\.)*"|[\w.-]+))?|\[(?:[^\]\\]|\\.)*\]|\{[\d, ]+\}|<[^>]+>|\(\?<?.|[\p{L}\p{M}\p{N}_%-]+|.)/u;
 
 export class SourceEditor {
   #box; #view;
-  #shared; // The box's text when the two last agreed.
+  #shared; // The text box's value when it was last in sync with the editor.
   #language;
   #colours = new cm.Compartment();
 
@@ -18,7 +19,7 @@ export class SourceEditor {
     if (hadFocus) this.#select(this.#box.selectionStart, this.#box.selectionEnd);
   }
 
-  /** Takes a text that the server has put into the box. It is another document, so Undo starts anew. */
+  /** Loads text that the server has put into the text box. That is a new document, so the undo history is reset. */
   followBox() {
     if (this.#box.value === this.#shared) return;
     this.#view.setState(this.#stateFromBox());
@@ -76,7 +77,8 @@ export class SourceEditor {
   }
 
   #writeBox() {
-    if (this.#box.value !== this.#shared) return; // A text was opened a moment ago, and `followBox` is about to take it.
+    // The server has just changed the box, and `followBox` is about to load it.
+    if (this.#box.value !== this.#shared) return;
     this.#box.value = this.#view.state.doc.toString();
     this.#shared = this.#box.value;
     this.#box.dispatchEvent(new Event("input", { bubbles: true }));

@@ -1,4 +1,4 @@
-// The Grammar tab's field table, the buttons that take it, and the forms that make a schema.
+// The Grammar tab's field table, the buttons that send it, and the forms that make a schema.
 // The server is sent the whole table.
 import { FieldTable, TYPING_PAUSE_MS } from "./field_table.js";
 import { mount as mountFields } from "./forms.js";
@@ -8,7 +8,9 @@ import { pageUser, readCopy, writeCopy } from "./window_copy.js";
 const COPY = "field-table";
 let table, user, timer, send; // Set when the panel is first opened.
 let isShown = false;
-let isEdited = false; // Since the editor last changed. The server hears of an edit only after a pause.
+// Whether the table was edited after the grammar editor last changed. It is sent with events, since an edit itself
+// reaches the server only after a pause.
+let isEdited = false;
 
 export async function mountTable(element, trigger) {
   [user, send] = [await pageUser, (fields) => trigger("submit", fields)];
@@ -27,7 +29,7 @@ export function mountButtons(element, trigger) {
   });
 }
 
-/** The Use buttons, which take the table if that is what was worked on last. */
+/** The Use buttons. They send the table too, which the server uses if it was worked on last. */
 export function mountUses(element, trigger) {
   element.addEventListener("click", ({ target }) => {
     const action = target.closest("[data-action]")?.dataset.action;

@@ -1,4 +1,4 @@
-// How each kind of constraint is coloured. The readers in modules/grammar judge the text; these rules only colour it.
+// Syntax highlighting for each kind of constraint. Validation is left to the readers in modules/grammar.
 import { simpleMode, StreamLanguage } from "./codemirror.min.js";
 
 const rule = (regex, token, options) => ({ regex, token, ...options });
@@ -6,7 +6,7 @@ const ESCAPE = rule(/\\(?:[pPNux]\{[^}]*\}|x\p{AHex}{2}|u\p{AHex}{4}|U\p{AHex}{8
 const COUNT = rule(/\{[\d, ]+\}/, "number");
 const KEY = rule(/"(?:[^"\\]|\\.)*"(?=\s*:)/, "propertyName");
 
-/** The inside of a text or a character class, which may span lines. */
+/** The rules inside a string or a character class, which may span lines. */
 const until = (closing, token) => [
   ESCAPE,
   rule(new RegExp(`[^\\\\${closing}]+`), token),

@@ -1,4 +1,4 @@
-// The search of Hugging Face. The hub may be slow, so each question shows that it waits, and only the latest is answered.
+// Hugging Face search. The hub may be slow, so each request shows a waiting text. Only the latest result is shown.
 import { mount as mountForm, showParts } from "./forms.js";
 import { create } from "./page.js";
 import { submitFrom } from "./widget.js";
@@ -19,7 +19,7 @@ export function mount(element, trigger) {
   element.addEventListener("toggle", ({ target }) => target.open && askForVariants("Reading its files…"), true);
 }
 
-/** Without a text for the wait, the list stays until the new one is there. */
+/** Requests the open repository's variants. Without a `waiting` text, the old list stays until the new one comes. */
 export function askForVariants(waiting) {
   const repo = document.querySelector(".hub-repo[open]");
   if (!repo) return;

@@ -1,4 +1,4 @@
-// The list from which a model is chosen, for a chat in the header or for one reply. It is read from header.py.
+// The dialog that picks a model, for a chat or for one reply. header.py serves its list.
 import { fill } from "./page.js";
 
 const POLL_MS = 500;
@@ -58,7 +58,7 @@ function onKey(event, box, list) {
   event.preventDefault();
 }
 
-/** On the side of the anchor that has more room. The style sheet keeps it inside the window. */
+/** Puts the dialog above or below the anchor, whichever has more room. The style sheet keeps it in the window. */
 function place(dialog, { top, bottom, left }) {
   const isBelow = top < innerHeight / 2;
   dialog.style.setProperty("--left", `${left}px`);

@@ -10,7 +10,7 @@ const KEYS = {
   "Shift+Enter": "generate", "Alt+Enter": "resume", "Ctrl+Enter": "regenerate", Escape: "stop",
   "Ctrl+z": "undo", "Ctrl+Shift+z": "redo", "Ctrl+y": "redo",
 };
-// Each is disabled or hidden once it is pressed, and would drop the focus.
+// These buttons are disabled or hidden once pressed, so `draw` must move the focus on from them.
 const WRITING_BUTTONS = "[data-command=generate], [data-command=resume], [data-command=regenerate], [data-command=stop]";
 const note = new NotebookText();
 let tab, editor, trigger, saver; // Set when the tab is first opened.
@@ -43,7 +43,7 @@ class Reply {
     return Boolean(this.progress) && post(`${this.#address}/stop`).then(() => true, () => false);
   }
 
-  /** The server stops a reply that nobody follows. */
+  /** Closes the stream, which also makes the server stop the reply. */
   close() {
     this.#source?.close();
   }
@@ -116,7 +116,7 @@ export async function confirmReplacing(name) {
   if ((await ask(`Replace the saved prompt “${name}”?`, null)) !== null) savePrompt(name, name);
 }
 
-/** The server has read the controls. There is no ticket if it refused them. */
+/** Opens the reply's stream. There is no ticket if the server refused the controls' values. */
 export function follow({ id, ticket }) {
   if (id !== reply?.id) return;
   if (ticket) reply.follow(ticket, { onProgress: advance, onLoss: abandon });
@@ -129,11 +129,12 @@ export function abandon() {
 }
 
 export function refreshSoon() {
-  if (!reply) refreshTimer = clearTimeout(refreshTimer); // A growing text never comes to rest.
+  // Debouncing during a reply would put the refresh off until its end.
+  if (!reply) refreshTimer = clearTimeout(refreshTimer);
   refreshTimer ??= setTimeout(refresh, REFRESH_MS);
 }
 
-/** The tab's data-* attributes, by which the style editor shows and hides its parts. */
+/** Sets the tab's data-* attributes, by which the style sheet shows and hides its parts. */
 export function show(state) {
   Object.assign(tab.dataset, state);
   draw();
@@ -149,11 +150,11 @@ function begin(target) {
   if (!send("submit", { id: reply.id, text, begun })) abandon();
 }
 
-/** Nothing changes before there is text, so a reply that fails leaves the old passage alone. */
+/** Inserts the reply's new text. The old passage stays until there is some, so a failed reply leaves it alone. */
 function advance() {
   if (!reply?.progress || editor.isComposing) return;
   const { thought, answer, facts, is_open, is_done } = reply.progress;
-  const isRewritten = !(thought + answer).startsWith(reply.written); // By an extension.
+  const isRewritten = !(thought + answer).startsWith(reply.written); // An extension can replace the text so far.
   if (isRewritten) reply.written = "";
   const [text, isMore] = [(thought + answer).slice(reply.written.length), Boolean(reply.written)];
   note.target.is_open = is_open;
@@ -181,7 +182,7 @@ function showFacts(html) {
   if (status.shown !== html) status.innerHTML = status.shown = html;
 }
 
-/** Changes to another text, to which the last reply's figures no longer apply. */
+/** Applies a change to the text, after which the last reply's statistics no longer apply. */
 function move(change) {
   change();
   tab.dataset.facts = "stale";
@@ -217,7 +218,7 @@ function savePrompt(name, replaces) {
   if (name !== null && !send("apply", { action: "save", name, replaces, text: note.text })) abandon();
 }
 
-/** Returns whether it could be sent. */
+/** Returns false, and sends nothing, if the server is offline. */
 function send(event, fields) {
   const isOnline = document.body.dataset.model !== "offline";
   if (isOnline) trigger(event, fields);
@@ -240,7 +241,7 @@ function listen(box, perform) {
     event.preventDefault();
     perform(KEYS[chord(event)]);
   });
-  box.addEventListener("beforeinput", (event) => { // From a menu, or on a keyboard of another script.
+  box.addEventListener("beforeinput", (event) => { // Undo and Redo can also come from a menu or a non-Latin keyboard.
     const command = { historyUndo: "undo", historyRedo: "redo" }[event.inputType];
     if (!command) return;
     event.preventDefault();

@@ -1,4 +1,4 @@
-// Keeps the Notebook's text: at once in this window's own storage, for a reload, and soon after on the server.
+// Saves the Notebook's text: at once in sessionStorage, to survive a reload, and soon after on the server.
 import { post, toast } from "./page.js";
 import { pageUser, readCopy, writeCopy } from "./window_copy.js";
 
@@ -10,9 +10,9 @@ const SAVE_MS = 400;
 export class DraftSaver {
   #window = Date.now();
   #numChanges = 0;
-  #basis = null; // The version that this page began with, by which the server knows what it may overwrite.
+  #basis = null; // The draft's version at page load, which tells the server what it may overwrite.
   #unsent = null;
-  #replaced = []; // Texts that others took the place of, until the server has them.
+  #replaced = []; // Texts that were replaced in the editor, kept until the server has saved them.
   #isSending = false;
   #user;
 

@@ -2,7 +2,7 @@
 const NEAR_END_PIXELS = 40;
 
 export class NotebookEditor {
-  isComposing = false; // An input method's unfinished word would be broken off by any change.
+  isComposing = false; // True during IME composition, which any change to the text would break off.
 
   constructor(element, onEdit, onComposed) {
     this.element = element;
@@ -10,7 +10,8 @@ export class NotebookEditor {
     this.frame = element.querySelector(".sheet");
     this.backdrop = element.querySelector(".backdrop");
     this.limit = Number(this.box.dataset.limit);
-    let from = Infinity; // Where the selection began, since what is typed over a text may begin with the same letters.
+    // Where the selection began. A diff cannot tell, since the new text may begin like the text that it replaces.
+    let from = Infinity;
     this.box.addEventListener("beforeinput", () => (from = this.box.selectionStart));
     this.box.addEventListener("input", () => {
       onEdit(this.box.value, from, this.box.selectionEnd);
@@ -32,14 +33,15 @@ export class NotebookEditor {
     this.element.querySelector(".too-long").hidden = text.length <= this.limit;
     this.element.querySelector(".prompt-name").textContent = name;
     const { start, end } = passage ?? { start: text.length, end: text.length };
-    const parts = [text.slice(0, start), text.slice(start, end), `${text.slice(end)} `]; // A last, empty line counts.
+    // The added space gives an empty last line its height.
+    const parts = [text.slice(0, start), text.slice(start, end), `${text.slice(end)} `];
     parts.forEach((part, index) => {
       if (this.backdrop.children[index].textContent !== part) this.backdrop.children[index].textContent = part;
     });
     if (this.box.value !== text) this.box.value = text;
   }
 
-  /** Keeps the selection on its text, and the end in view unless the user has scrolled away. */
+  /** Replaces a range. The selection moves with its text, and the end stays in view unless the user scrolled away. */
   insert(text, [start, end], state) {
     const { box, frame } = this;
     const isAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < NEAR_END_PIXELS;

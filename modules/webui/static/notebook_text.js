@@ -7,7 +7,7 @@ export class NotebookText {
   text = "";
   name = "";
   passage = null;
-  target = null; // The passage that a running reply is for. It follows edits too.
+  target = null; // The passage that the running reply writes to. Edits move its offsets too.
   past = [];
   future = [];
   #typedAt = -Infinity;
@@ -20,7 +20,7 @@ export class NotebookText {
     Object.assign(this, { text, name, passage: passage ?? null });
   }
 
-  /** Where the incomplete match began, or else where a new one would. */
+  /** The offset where the incomplete grammar match began, or else where a new one would begin. */
   get openMatch() {
     return this.passage?.is_open ? this.passage.match : this.text.length;
   }
@@ -50,7 +50,7 @@ export class NotebookText {
     this.#travel(this.future, this.past);
   }
 
-  /** The user's edit, which began at `from` or before, and left the caret at its end. */
+  /** Records the user's edit. The changed range begins at or before `from`, and ends at `caret`. */
   type(text, from, caret) {
     const old = this.text;
     let [start, kept] = [0, 0];
@@ -90,7 +90,10 @@ export class NotebookText {
   }
 }
 
-/** Nothing typed is ever part of a passage. Of one that is typed into, the rest after the edit stays, if there is any. */
+/**
+ * Moves a passage's offsets after an edit. Typed text is never part of a passage, so an edit inside one keeps only the
+ * part after the edit or, if there is none, the part before.
+ */
 function follow(passage, start, end, growth) {
   const isTypedBefore = start === end && start < passage.end;
   const isTypedInto = end + growth > start && start < passage.end && end > passage.start;

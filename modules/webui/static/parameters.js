@@ -14,7 +14,7 @@ export function mountShortcuts(element, trigger) {
     clearTimeout(timers[action]);
     if (target.validity.valid) timers[action] = setTimeout(send, PAUSE_MS, action, target.value);
   });
-  // The server refuses the number, and shows the one that applies.
+  // An invalid number is sent too, so that the server refuses it and shows the value in effect.
   element.addEventListener("focusout", ({ target }) => target.validity?.valid === false && send("temperature", target.value));
 }
 

@@ -12,7 +12,8 @@ export function enlargeOnClick(scope) {
 
 function enlarge(link) {
   const picture = create("img", { src: link.href, alt: link.querySelector("img").alt });
-  const frame = create("div", { className: "frame", tabIndex: 0 }, picture); // Focusable, for the keys that scroll.
+  // Focusable, so that the keyboard can scroll it.
+  const frame = create("div", { className: "frame", tabIndex: 0 }, picture);
   const size = create("button", { type: "button", className: "button", textContent: "Actual size", hidden: true });
   const close = create("button", { type: "button", className: "button", textContent: "Close", autofocus: true });
   const bar = create("div", { className: "toolbar" }, create("span", { className: "spacer" }, link.title), size, close);

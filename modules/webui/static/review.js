@@ -9,7 +9,7 @@ export function refreshRecords() {
 }
 
 class RecordTable {
-  positions = []; // Of the rows on this page.
+  positions = []; // The record positions of the rows on this page.
   start = 0;
   total = 0;
   #element;
@@ -17,7 +17,7 @@ class RecordTable {
   #query = { listing: "", page: 0, version: "" };
   #loading = Promise.resolve();
   #numLoading = 0;
-  #isInUse = false; // Until then, the rows are sorted when the run ends.
+  #isInUse = false; // Whether the user has touched the table. If not, it is sorted again when the run ends.
 
   constructor(element) {
     this.#element = element;
@@ -35,7 +35,7 @@ class RecordTable {
     return this.#numLoading ? this.#loading : this.load();
   }
 
-  /** One request at a time, so that a late answer cannot undo a later choice. */
+  /** Requests run one at a time, so that a late response cannot undo a later choice. */
   load(changes = {}) {
     this.#numLoading += 1;
     return (this.#loading = this.#loading.then(() => this.#fetch(changes)).finally(() => (this.#numLoading -= 1)));
@@ -50,7 +50,7 @@ class RecordTable {
     return this.#query.page === before ? position : this.positions.at(step > 0 ? 0 : -1);
   }
 
-  /** What `load` takes to come back to this page. */
+  /** The argument for `load` that returns to this page. */
   get place() {
     return { page: this.#query.page };
   }

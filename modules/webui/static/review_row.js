@@ -14,7 +14,7 @@ export class RowDialog {
   #seen = "";
   #unsaved = []; // Edits that have not yet made a valid record.
   #undoSteps = [];
-  #active; // The pointer of the field that a selection goes to.
+  #active; // The JSON pointer of the field that selected text is put into.
   #queue = Promise.resolve();
   #isRendering = false;
 
@@ -33,7 +33,7 @@ export class RowDialog {
     };
     this.#fields.addEventListener("focusin", ({ target }) => this.#isRendering || this.#activate(target.closest(".field")));
     this.#fields.addEventListener("focusout", () => this.#isRendering || this.#saveTyped());
-    // On the document, since a click on the text leaves nothing in the dialog with the focus.
+    // The listener is on the document, since after a click on the text nothing in the dialog has the focus.
     document.addEventListener("keydown", (event) => this.isOpen && !document.querySelector("dialog.question, dialog.picture") && this.#key(event));
     document.addEventListener("selectionchange", () => this.isOpen && this.#showSelection());
     addEventListener("beforeunload", (event) => this.isOpen && (this.#unsaved.length || this.#typed().length) && event.preventDefault());
@@ -43,7 +43,7 @@ export class RowDialog {
     return this.#dialog.open;
   }
 
-  /** `cell` is the pointer of the table's cell that was clicked. */
+  /** `cell` is the JSON pointer of the table cell that was clicked. */
   open(position, cell) {
     this.#enqueue(() => this.#open(position, cell));
   }
@@ -56,7 +56,7 @@ export class RowDialog {
     return [...this.#fields.querySelectorAll(".field")].find((field) => pointerOf(field) === pointer);
   }
 
-  /** One step at a time, since each needs the answer to the one before. */
+  /** Steps run one at a time, since each needs the server's response to the one before. */
   #enqueue(step) {
     this.#queue = this.#queue.then(step).catch((error) => {
       const text = error instanceof TypeError ? "The server does not answer, so nothing was saved. Try again." : error.message;
@@ -79,7 +79,7 @@ export class RowDialog {
     this.#focus(first);
   }
 
-  /** On a touch screen, the keyboard would cover the text. */
+  /** Focuses the field's text box, except on a touch screen, where the keyboard would cover the source text. */
   #focus(field) {
     const box = matchMedia("(pointer: coarse)").matches ? null : field?.querySelector("textarea");
     (box ?? this.#fields).focus();
@@ -122,11 +122,11 @@ export class RowDialog {
 
   #click({ target, detail }) {
     const [button, mark] = [target.closest("[data-do]"), target.closest("[data-pointers]")];
-    // The second half of a double click would meet the next row or item.
+    // The second click of a double click would hit the next row or item.
     if (detail > 1 && button?.matches("[data-do=accept], [data-do=add], [data-do=remove]")) return;
     if (button) this.#command(button.dataset.do, button);
     else if (mark && !this.#source.selection()) {
-      // A second click on values that overlap goes to the next of them. The focus stays, for a double click to select.
+      // Repeated clicks cycle through overlapping values. The focus is not moved, so a double click still selects.
       const pointers = JSON.parse(mark.dataset.pointers);
       const field = this.#field(pointers[(pointers.indexOf(this.#active) + 1) % pointers.length]);
       this.#activate(field);
@@ -168,7 +168,7 @@ export class RowDialog {
       save: () => field.matches(".new-value") && this.#enqueue(() => this.#focus(this.#nextNewItem(steps))),
       add: () => edit({ action: "add" }, pointerOf(field)),
       remove: () => {
-        this.#fields.ariaBusy = "true"; // Until the later items have their new numbers.
+        this.#fields.ariaBusy = "true"; // Blocks clicks until the later items are renumbered.
         edit({ action: "remove" });
         this.#enqueue(() => (this.#fields.ariaBusy = null));
       },
@@ -235,7 +235,7 @@ export class RowDialog {
     const edits = [...this.#unsaved, ...newEdits];
     const body = { action, edits, seen: this.#seen, middles: this.#source.middles, ...more };
     const answer = await post(`page/extract/records/${this.#position}`, JSON.stringify(body)).catch((error) => {
-      // What was typed counts as typed again, so that it is neither lost nor taken for saved.
+      // Marks the typed text as unsaved again, so that it is not lost.
       for (const box of this.#fields.querySelectorAll("textarea")) box.saved = box.rendered;
       throw error;
     });
@@ -282,7 +282,7 @@ export class RowDialog {
 
   #close() {
     this.#unsaved = [];
-    this.#isRendering = true; // Losing the focus must not save what the user chose to lose.
+    this.#isRendering = true; // The focusout handler must not save edits that the user chose to discard.
     this.#dialog.close();
     this.#isRendering = false;
     this.#table.focusRow(this.#position);
@@ -309,7 +309,7 @@ export class RowDialog {
     this.#showSelection();
   }
 
-  /** The user may have gone on to another field while the answer was on its way. */
+  /** Keeps typed text and the focus, since the user may have moved to another field during the request. */
   #replaceFields(html, isNewRow) {
     const pointerAt = (box) => pointerOf(box.closest(".field"));
     const focused = !isNewRow && this.#fields.contains(document.activeElement) ? document.activeElement : null;

@@ -3,7 +3,7 @@ import { create } from "./page.js";
 import { enlargeOnClick } from "./pictures.js";
 
 export class SourcePane {
-  middles = {}; // For each long cell, the offset around which it is shown.
+  middles = {}; // For each long cell, the offset at the centre of the excerpt that is shown.
   #element;
   #shown = "";
   #waiting = null;
@@ -18,12 +18,12 @@ export class SourcePane {
     for (const type of ["pointerup", "pointercancel"]) {
       addEventListener(type, () => {
         this.#isPressed = false;
-        setTimeout(() => this.catchUp()); // After the click, whose target must still be there.
+        setTimeout(() => this.catchUp()); // Waits for the click event, whose target must still exist.
       });
     }
   }
 
-  /** New marks wait while the user is selecting, since replacing the text would drop the selection. */
+  /** The update is deferred while the user is selecting, since replacing the text would drop the selection. */
   show(html, isNewRow) {
     this.#waiting = html;
     if (isNewRow) {
@@ -56,7 +56,7 @@ export class SourcePane {
     return start < end ? { column: JSON.parse(excerpt.column), start, end } : null;
   }
 
-  /** Returns the value's first mark, if it is in the part that is shown. */
+  /** Highlights the value's marks. Returns the first one, if any is in the excerpt that is shown. */
   highlight(pointer) {
     this.#active = pointer;
     const marks = [...this.#element.querySelectorAll("[data-pointers]")];
@@ -77,7 +77,7 @@ export class SourcePane {
   }
 }
 
-/** An image does not tell why it failed, so this asks again. */
+/** An <img> error gives no reason, so this fetches the URL again to get the server's message. */
 async function explainMissing(image) {
   const answer = await fetch(image.src).then((response) => response.json()).catch(() => null);
   const textContent = answer?.error?.message ?? "The picture did not arrive. Reload the page.";

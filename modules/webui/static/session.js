@@ -13,7 +13,8 @@ if ((sessionStorage.getItem(TAB_USER) ?? "") !== name) sessionStorage.clear();
 sessionStorage.setItem(TAB_USER, name);
 localStorage.setItem(BROWSER_USER, name);
 
-// The server refuses a request that names another user than its cookie does. Gradio's events come through here too.
+// Every request names this tab's user, and the server refuses it if the cookie is another user's. Gradio's events use
+// this `fetch` too.
 window.fetch = async (address, options) => {
   const headers = new Headers(options?.headers ?? address.headers);
   headers.set("X-Page-User", encodeURIComponent(name));
@@ -21,7 +22,8 @@ window.fetch = async (address, options) => {
   const response = await plainFetch(address, { ...options, headers });
   if (response.status !== 401) return response;
   await renewal;
-  if (numRenewals !== numAtStart) return window.fetch(address, options); // It was sent with the old cookie.
+  // Retries a request that was sent with the old cookie.
+  if (numRenewals !== numAtStart) return window.fetch(address, options);
   leave();
   return new Promise(() => {}); // Never resolves, so that no script acts on the refusal.
 };
@@ -57,7 +59,7 @@ function leaveIfReplaced() {
   if ((localStorage.getItem(BROWSER_USER) ?? name) !== name) leave();
 }
 
-/** The page that comes next empties the tab's storage, unless the same user's login has only run out. */
+/** Reloads. The next page clears this tab's sessionStorage, unless the same user's login has merely expired. */
 function leave() {
   if (isLeaving) return;
   isLeaving = true;

@@ -1,4 +1,4 @@
-// Gives each tab its address, as in ?tab=models, so that a reload, a link and Back lead to it. Chat's has no `tab`.
+// Gives each tab a URL, as in ?tab=models, so that a reload, a link and Back lead to it. Chat's URL has no `tab`.
 // A query is used since, unlike a fragment, it reaches the server and so survives the login's redirects.
 import { isOwner } from "../user.js";
 
@@ -27,7 +27,7 @@ export function goTo(tab) {
   buttonOf(tab)?.click();
 }
 
-/** Sets one part of the address's query, or removes it for null. Back undoes the change if it `isStep`. */
+/** Sets a query parameter, or removes it if `value` is null. With `isStep`, it adds a history entry. */
 export function setInAddress(name, value, isStep) {
   const address = new URL(location);
   if (address.searchParams.get(name) === value) return;
@@ -66,7 +66,7 @@ function onOpened(button) {
   button.scrollIntoView({ block: "nearest", inline: "nearest" }); // A phone shows only some of the tabs.
 }
 
-/** The keys of a tab list, which Gradio's lacks. Enter or Space then opens the tab. */
+/** Adds the arrow, Home and End keys, which Gradio's tab list lacks. Enter or Space then opens the tab. */
 function moveFocus(event) {
   if (event.altKey || event.ctrlKey || event.metaKey) return; // Alt+← is Back.
   const buttons = shownButtons();

@@ -16,7 +16,7 @@ export function dismissUndo() {
   document.getElementById("undo")?.remove();
 }
 
-/** For handlers. Undo fires the event of the widget that holds the element with the id `widget`. */
+/** Called by server handlers. Undo fires the event of the widget that holds the element with the id `widget`. */
 export function offerAction({ text, widget, fields }) {
   offerUndo(text, () => submitFrom(document.getElementById(widget), fields));
 }

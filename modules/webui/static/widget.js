@@ -5,7 +5,7 @@
 //   data-action="copy"             copies the [data-copy-text] of its [data-copy-scope], without the server.
 import { ask, closeMenu, post, toast } from "./page.js";
 
-const MAX_UPLOAD_MIB = 64; // The server's limit, which it could report only by breaking the upload off.
+const MAX_UPLOAD_MIB = 64; // The server's limit. It is checked here, since the server could only abort the upload.
 const LOCK_TIMEOUT_MS = 10_000; // In case the server's answer is lost.
 const lockedAt = new Map();
 
@@ -33,14 +33,14 @@ export function mount(element, trigger) {
   });
 }
 
-/** For scripts: fires the event of the widget that holds `element`. */
+/** Fires the `submit` event of the widget that holds `element`. */
 export function submitFrom(element, fields) {
   element.dispatchEvent(new CustomEvent("gramarye:submit", { detail: fields, bubbles: true }));
 }
 
 export async function submitFiles(element, fields, files) {
   const tickets = [];
-  element.ariaBusy = "true"; // A tab that shows this state also clears it.
+  element.ariaBusy = "true"; // After a successful upload, clearing this is up to the tab that displays it.
   for (const file of files) {
     try {
       if (file.size > MAX_UPLOAD_MIB * 2 ** 20) throw new Error(`A file may have at most ${MAX_UPLOAD_MIB} MiB.`);
@@ -61,7 +61,7 @@ export function lockOnClick(scope, selector) {
   const onClick = (event) => {
     const button = event.target.closest(selector);
     if (!button) return;
-    // The second half of a double click may land on a button that has taken the place of the first.
+    // The second click of a double click may land on a button that has replaced the first one.
     if (event.detail > 1 || event.timeStamp - lockedAt.get(button) < LOCK_TIMEOUT_MS) {
       event.preventDefault();
       event.stopImmediatePropagation();

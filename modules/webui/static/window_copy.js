@@ -19,12 +19,12 @@ export function readCopy(user, name) {
 export function writeCopy(user, name, value) {
   try {
     sessionStorage.setItem(keyOf(user, name), JSON.stringify(value));
-  } catch { // The storage is full. An older copy must not win over the server's.
+  } catch { // The storage is full. Remove the stale copy, or a reload would prefer it to the server's.
     sessionStorage.removeItem(keyOf(user, name));
   }
 }
 
-/** `store` and `restore` serve Gradio's controls; see `keep_window_copy` in events.py. */
+/** `store` and `restore` keep the values of Gradio controls. See `keep_window_copy` in events.py. */
 export function store(name, user, ...values) {
   if (restored.has(name)) writeCopy(user[0], name, values);
 }
