@@ -66,7 +66,7 @@ class Application:
 
 
 async def build_application(stack: AsyncExitStack, flags: Namespace, registry: Registry, address: str) -> Application:
-    """Also begins to load the flags' models. Closing the stack stops it all."""
+    """Also starts loading the models that the flags name. Closing the stack stops everything."""
     policy, generated = access_policy(flags, address)
     data = UserData(flags.user_data_dir, policy.accounts.owner)
     defaults = parse_defaults(flags.api_default, data)
@@ -123,7 +123,7 @@ def _initial_loads(flags: Namespace, registry: Registry) -> list[LoadRequest]:
 
 
 def access_policy(flags: Namespace, address: str) -> tuple[AccessPolicy, list[str]]:
-    """Generates the credentials that an exposed server lacks, and returns the lines that tell them to the user."""
+    """Generates the credentials that an exposed server lacks. Also returns the lines that show them to the user."""
     given_hosts = _comma_separated(flags.allowed_hosts)
     hosts = [host_name(host) or _refuse(f"{host} is not a host's name.") for host in given_hosts]
     origins = [_origin(origin) for origin in _comma_separated(flags.allowed_origins)]

@@ -47,7 +47,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     options = read_options(flags)
     table = open_table(flags.input, named_columns(flags.prompt or (taught.prompt if taught else "")), options)
     _print_all("Note", table.notes)
-    if taught or flags.examples or flags.answers or flags.items is not None:  # These are read by the schema's fields.
+    if taught or flags.examples or flags.answers or flags.items is not None:  # These need the schema's fields.
         asyncio.run(_require_valid(recipe.constraint))
     recipe = _with_examples(recipe, table, flags) if flags.examples or not taught else recipe
     recipe = taught.applied_to(recipe, table.columns) if taught else recipe
@@ -68,7 +68,7 @@ def run(flags: Namespace, registry: Registry) -> int:
 
 
 def _scan(job: ExtractionJob, recipe: Recipe, flags: Namespace) -> Answers | None:
-    """Reads the input once, and matches the answers to it on the way."""
+    """Reads the input once, and matches the rows of --answers to it in the same pass."""
     if not flags.answers:
         job.scan_input()
         return None
@@ -81,7 +81,7 @@ def _scan(job: ExtractionJob, recipe: Recipe, flags: Namespace) -> Answers | Non
 
 @contextmanager
 def _running(job: ExtractionJob, journal: Journal, flags: Namespace) -> Iterator[None]:
-    """Holds the lock, and says what is saved if the job stops."""
+    """Holds the journal's lock, and prints how many rows are saved if the job stops early."""
     treat_sigterm_as_ctrl_c()
     try:
         with journal.locked():
@@ -112,7 +112,7 @@ def _check_paths(flags: Namespace) -> None:
 
 
 def _taught(flags: Namespace, registry: Registry) -> TaughtRecipe | None:
-    """The recipe of an adapter that was taught a job, or of a model that such an adapter was merged into."""
+    """The extraction recipe saved with a trained adapter, or with a model that such an adapter was merged into."""
     planner = planner_for(flags, registry)
     if "lora" in flags and not (flags.model and (flags.schema or flags.grammar)):
         return find_taught(planner.settings_from(main_model_values(flags, registry)).loras)
@@ -137,7 +137,7 @@ def _recipe(flags: Namespace, registry: Registry, taught: TaughtRecipe | None) -
 
 
 def _with_examples(recipe: Recipe, table: Table, flags: Namespace) -> Recipe:
-    """Also settles the prompt, since the examples can show which column holds the text."""
+    """Also chooses the default prompt, since the examples can show which column holds the text."""
     if not flags.examples:
         return replace(recipe, prompt=recipe.prompt or default_prompt(table.columns))
     examples = open_examples(flags.examples, recipe.constraint, named_columns(recipe.prompt))
@@ -199,7 +199,7 @@ async def _extract(
 
 
 async def _estimate(job: ExtractionJob, generator: Generator, engine: Engine, limit: int | None) -> None:
-    """It comes before the rows, so that a poor recipe shows before a long job."""
+    """Estimates the score before the rows are run, so that a poor recipe shows up before a long job."""
     if count := job.num_to_hold_out(limit):
         print(f"Estimating the score from {count} of the examples; --no-estimate skips that.", file=sys.stderr)
         with row_bar(0, count) as bar:
@@ -235,7 +235,7 @@ def _print_summary(progress: JobProgress, flags: Namespace) -> None:
 
 
 def _advice(progress: JobProgress, flags: Namespace) -> list[tuple[int, str]]:
-    """For each cause of failure, the number of rows and what helps them."""
+    """For each cause of failure, the number of rows and the advice to print."""
     codes, when = progress.error_codes, ", once every row is done" * (progress.num_done < progress.num_rows)
     return [
         (

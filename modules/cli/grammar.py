@@ -46,7 +46,7 @@ async def _check(constraint: Constraint, flags: Namespace) -> int:
 
 
 def _headline(result: MatchResult) -> str:
-    """A schema's own verdict comes first."""
+    """For a schema, the validation result takes priority over the matcher's status."""
     if result.is_valid:
         return "valid, but a model would write it differently" if result.difference else "valid and complete"
     is_unfinished = result.is_valid is False and result.verdict.status == "prefix"

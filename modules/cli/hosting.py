@@ -37,7 +37,7 @@ async def open_host(stack: AsyncExitStack, flags: Namespace, registry: Registry,
 def planner_for(flags: Namespace, registry: Registry) -> Planner:
     data = UserData(flags.user_data_dir)
     given = {name: value for name, value in vars(flags).items() if name in declared_options(registry)}
-    if given.get(MMPROJ.name, "").lower() != NO_PROJECTOR:  # A file is for --model alone.
+    if given.get(MMPROJ.name, "").lower() != NO_PROJECTOR:  # A projector file applies only to --model.
         given.pop(MMPROJ.name, None)
     for option in (MODEL_DRAFT, GGUF_COPY):
         given.pop(option.name, None)

@@ -38,7 +38,7 @@ def run(flags: Namespace, registry: Registry) -> int:
 
 
 def _report_lines(entries: Sequence[ReportEntry], flags: Namespace) -> Iterator[str]:
-    """Many files are skipped for one reason, so each reason is given once."""
+    """Groups the entries by reason, since many files are often skipped for the same one."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for status, subject, text in entries:
         heading, item = (subject, text) if status in ("imported", "present") else (text, subject)

@@ -36,7 +36,7 @@ def _inspect(flags: Namespace, registry: Registry) -> ModelReport:
     """Uses the settings that a load would use, including the saved ones."""
     planner = planner_for(flags, registry)
     values = planner.values_for(flags.model, main_model_values(flags, registry))
-    # Without the settings, so that a cached model that needs --trust-remote-code is found and the report can say so.
+    # No settings are passed, so that a cached model that needs --trust-remote-code is still found and reported.
     if (path := planner.local_path(flags.model, {})) is None:
         name = without_secrets(flags.model)
         message = f"There is no whole copy of {name} on this machine. Run: python3 scripts/start.py download {name}"

@@ -54,7 +54,7 @@ def plan_launch(arguments: Sequence[str]) -> dict[str, object]:
     plan: dict[str, object] = {"flags": added, "extras": sorted(set(extras))}
     if not flags.model and model == DEFAULT_MODEL and not for_cluster and _suits_llama_cpp(planner, values):
         plan["flags_with_llama_cpp"] = ["--gguf-copy"]
-    # A remembered server may not be the one that the key is for.
+    # The API key in the environment may be for another server than the one remembered from last time.
     is_remembered = any(is_server_address(flag.partition("=")[2]) for flag in added)
     return plan | ({"unset": [KEY_VARIABLE]} if is_remembered else {})
 
@@ -63,7 +63,7 @@ def _suits_llama_cpp(planner: Planner, own: Values) -> bool:
     """Whether the default model would run on a CPU, and the user has not chosen how to run it."""
     try:
         return planner.values_for(DEFAULT_MODEL, own).keys() <= _SETTINGS_FOR_ANY_LOADER and not has_gpu(None)
-    except GramaryeError:  # `_extras_for` has reported it.
+    except GramaryeError:  # `_extras_for` has already printed the error.
         return False
 
 
@@ -93,7 +93,7 @@ def _still_exists(name: str, flags: Namespace) -> bool:
 
 
 def _extras_for(name: str, own: Values, planner: Planner) -> list[str]:
-    """A draft model may be of another format, and so need another loader."""
+    """The extras for a model and its draft model, which may be of another format and so need another loader."""
     extras, values = _model_extras(name, own, planner)
     draft_extras = _model_extras(draft, {}, planner)[0] if (draft := draft_name(values)) else []
     return [*extras, *(extra for extra in draft_extras if extra not in extras)]
@@ -111,7 +111,7 @@ def _model_extras(name: str, own: Values, planner: Planner) -> tuple[list[str], 
         if path := planner.local_path(name, values):
             report = inspect_model(path, registry, loader, planner.settings_from(values))
             loader, is_quantized = loader or report.loader, "bitsandbytes" in (report.quantization or "")
-        elif not loader:  # Until it is downloaded, there is only its name to go by.
+        elif not loader:  # The model is not downloaded yet, so its format is guessed from its name.
             loader = next((registry.default_for(kind).name for kind in _FORMATS_IN_NAMES if kind in name.lower()), None)
     except GramaryeError as error:  # The server meets the same error, and shows it in the page.
         print(f"Warning: {error}", file=sys.stderr)

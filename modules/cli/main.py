@@ -12,7 +12,7 @@ from modules.cli.flags import parse_arguments
 from modules.contracts.errors import GramaryeError
 from modules.isolation.channel import GC_THRESHOLD
 
-# Imported only when run, so that each pays only for its own libraries and the server never imports torch.
+# A command is imported only when run, so that it loads only its own libraries and the server never imports torch.
 _COMMANDS = {
     None: "modules.cli.serve:run",
     "convert": "modules.cli.convert:run",

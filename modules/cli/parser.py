@@ -16,7 +16,7 @@ _MIN_SIMILARITY = 0.8  # Any lower, and --log-dir would suggest --lora-dir.
 _MIN_ABBREVIATION = 3
 _MAX_SUGGESTIONS = 4
 _MAX_SHOWN_CHARACTERS = 100
-# As for argparse, a negative number or a text with a space in it is a value.
+# As in argparse, a negative number or a text with a space in it is a value and not a flag.
 _FLAG = re.compile(r"(-[^\s\d.=][^\s=]*)(=.*)?", re.DOTALL)
 
 
@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class TypoChecker:
-    """Finds an unknown flag or subcommand before argparse does, which would take the flag's value for a subcommand."""
+    """Finds an unknown flag or subcommand first, since argparse would take such a flag's value for a subcommand."""
 
     def __init__(self, root: Parser, synonyms: Mapping[str, str], other_parsers: Sequence[Parser] = ()) -> None:
         """`synonyms` maps what other programs call a flag or a subcommand to its name here."""
@@ -171,12 +171,12 @@ def _with_subcommands(parser: Parser) -> Iterator[Parser]:
 
 
 def _listed_flags(parser: Parser) -> dict[str, str]:
-    """Each spelling that --help lists, with the flag's first spelling."""
+    """Maps each spelling that --help lists to the flag's first spelling."""
     return {name: action.option_strings[0] for name, action in parser.flags.items() if action.help != argparse.SUPPRESS}
 
 
 def _closest(typed: str, names: Iterable[str]) -> str | None:
-    """The name that differs only in punctuation or by a slip of the fingers. --no-x never stands for --x."""
+    """The name that differs only in punctuation or by a typo. --no-x and --x never match each other."""
     letters = _plain(typed).replace("-", "")[:_MAX_SHOWN_CHARACTERS]
     by_letters = {_plain(name).replace("-", ""): name for name in names}
     candidates = [name for name in by_letters if name.startswith("no") == letters.startswith("no")]
@@ -186,7 +186,7 @@ def _closest(typed: str, names: Iterable[str]) -> str | None:
 
 
 def _is_abbreviation(typed: str, name: str) -> bool:
-    """The beginning of the name, or whole words of it."""
+    """Whether `typed` is the beginning of the name, or whole words of it."""
     part, whole = _plain(typed), _plain(name)
     is_inside = f"-{part}-" in f"-{whole}-" and not whole.startswith("no-")
     return len(part) >= _MIN_ABBREVIATION and (whole.startswith(part) or is_inside)

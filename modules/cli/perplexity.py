@@ -40,7 +40,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     results: list[PairResult] = []
     try:
         asyncio.run(_compare(text[:limit], results, flags, registry))
-    finally:  # After Ctrl+C too, since a result may have taken long.
+    finally:  # Finished results are printed after Ctrl+C too, since each may have taken long.
         for line in _table(results):
             print(printable(line))
     return int(_report_problems(results))

@@ -22,7 +22,7 @@ def print_score(score: Score, answers_name: str) -> None:
 
 
 def print_estimate(estimate: Estimate, score: Score | None = None) -> None:
-    """Without `score`, it is one from an earlier run."""
+    """Without `score`, the estimate is from an earlier run."""
     details = [*_table(score), *_mistakes(score), ""] if score else []
     sentence = (
         f"Estimated F1{' (from an earlier run)' * (not score)}: {100 * estimate.f1:.0f}. This is rough: from "

@@ -45,7 +45,7 @@ def run(flags: Namespace, registry: Registry) -> int:
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    """An event loop whose timers may be late by the slack, so that polling seldom takes a core from the model.
+    """An event loop that rounds timers up to a common tick, so that polling seldom takes a core from the model.
 
     Gradio's idle queue polls 1,000 times a second, except on Windows, and has no setting for it.
     """
@@ -54,7 +54,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 class _CoalescingSelector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """Input and output still end the wait at once. A timeout of 0 means that other work is ready.
+        """Rounds the timeout up to the next tick. I/O still ends the wait at once, and a timeout of 0 is kept.
 
         The ticks are fixed, so that a timer's delay does not reveal when other work ended, such as a password's hash.
         """
@@ -113,7 +113,7 @@ def listen(flags: Namespace) -> Iterator[Ports]:
 
 
 def second_port(flags: Namespace) -> int | None:
-    """The API's own port, if any. The main port serves the API too, so giving it twice opens no second one."""
+    """The API's own port, if any. None if it equals the main port, which serves the API too."""
     port: int | None = _DEFAULT_API_PORT if flags.api and flags.api_port is None else flags.api_port
     return None if port and port == flags.listen_port else port
 
@@ -132,7 +132,7 @@ def _bind(address: str, port: int, flag: str) -> socket.socket:
 async def _serve(flags: Namespace, registry: Registry, ports: Ports) -> None:
     async with AsyncExitStack() as stack:
         app = await build_application(stack, flags, registry, ports.address)
-        gc.freeze()  # Or each full collection would visit all that was imported, and hold up every reply meanwhile.
+        gc.freeze()  # Otherwise each full collection would scan all imported objects, and pause every reply.
         _announce(ports, flags, app.policy, app.generated_credentials)
         if flags.model in (None, DEFAULT_MODEL) and not flags.also_load and not cluster_settings(flags):
             device = merge_settings(app.services.host.planner.flag_values).get("device", "auto")
@@ -168,7 +168,8 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._queue.closed.set()
         await self._services.aclose()
-        logging.getLogger("uvicorn.error").disabled = True  # An open page's connections never end by themselves.
+        # An open page's connections never end by themselves, and uvicorn would log an error for cancelling them.
+        logging.getLogger("uvicorn.error").disabled = True
         await super().shutdown(sockets)
 
 

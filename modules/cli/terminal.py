@@ -1,4 +1,4 @@
-"""The subcommands' terminal: untrusted text made safe, progress bars, and Ctrl+C."""
+"""Terminal helpers for the subcommands: escaping untrusted text, progress bars, and Ctrl+C."""
 
 import asyncio
 import signal
@@ -16,15 +16,15 @@ _DOWNLOAD_POLL_SECONDS = 0.5
 
 
 def printable(line: str) -> str:
-    """A token or a name may hold escape codes, or characters that the terminal cannot show."""
+    """Escapes control codes and characters that the terminal cannot show, which a token or a name may hold."""
     escaped = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def treat_sigterm_as_ctrl_c() -> None:
-    """So that a job saves its work and ends its child processes."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts out ignoring it.
+    """Makes SIGTERM act like Ctrl+C, so that a job saves its work and ends its child processes."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts with SIGINT ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
@@ -50,7 +50,7 @@ class ProgressBar:
 
 
 async def wait_for_load(model: "HostedModel") -> None:
-    """Shows the bar of its download, if it has one."""
+    """Shows a progress bar if the model has to be downloaded."""
     with closing(ProgressBar()) as bar:
         while model.is_pending:
             await asyncio.wait([model.loading], timeout=_DOWNLOAD_POLL_SECONDS)
@@ -72,7 +72,7 @@ def token_bar(num_tokens: int) -> "tqdm":
 
 
 def _new_bar(done: int, total: int, **options: Any) -> "tqdm":
-    from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415  # `grammar check` would start more slowly.
+    from huggingface_hub.utils.tqdm import tqdm  # noqa: PLC0415  # Imported late, so `grammar check` starts fast.
 
     redraw_seconds = 0.1 if sys.stderr.isatty() else 5
     return tqdm(initial=done, total=total, mininterval=redraw_seconds, **options)  # type: ignore[no-untyped-call]
