@@ -54,7 +54,7 @@ def read_upload(file_name: str, data: bytes) -> ChatDocument:
 
 
 def save_upload(store: ChatStore, document: ChatDocument, pictures: Mapping[str, PreparedPicture]) -> str:
-    """`pictures` are the document's, checked, by the digests that it gives them. Returns the new chat's id."""
+    """Returns the new chat's id. `pictures` maps each digest in the document to the validated picture."""
 
     def checked(picture: SavedPicture) -> SavedPicture:
         return pictures[picture.digest].saved_as(picture.name, picture.page)
@@ -100,7 +100,7 @@ def save_chat(
 def merge_messages(tree: ChatTree, nodes: Sequence[ChatNode], rows: Sequence[MessageRow] = ()) -> int:
     """Adds the messages that the tree lacks, and selects the same versions. Returns how many were added.
 
-    `rows` are those of `nodes`, if they were made ahead.
+    `rows` are the database rows for `nodes`, if the caller has built them in advance.
     """
     present: dict[object, deque[int]] = defaultdict(deque)
     for message in tree.all_messages():
@@ -133,7 +133,7 @@ def _parse_json_values(text: str) -> list[object]:
         while start := _VALUE_START.search(text, end):
             value, end = decoder.raw_decode(text, start.start())
             values.append(json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace")))
-            _check_length(range(1, len(values)))  # The first may be a header.
+            _check_length(range(1, len(values)))  # The first value may be a header, so it is not counted.
         return values
     except (ValueError, RecursionError) as error:
         raise UnusableFileError(f"it is not valid JSON ({error}). Correct it, or save the chat again.") from error
@@ -402,7 +402,7 @@ def _parse_time(text: object, time_format: str) -> float | None:
 
 
 def _as_map(value: object) -> dict[str, object]:
-    """All metadata is optional, so a faulty part counts as absent and does not cost the chat."""
+    """All metadata is optional, so a malformed part is ignored and the chat is still imported."""
     return value if isinstance(value, dict) else {}
 
 

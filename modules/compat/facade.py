@@ -1,6 +1,6 @@
 """The names under `modules.*` that text-generation-webui's text extensions import.
 
-They take no application object, so this is the one place with global state.
+These functions take no application object, so this is the one place with global state.
 """
 
 import logging
@@ -61,7 +61,10 @@ def install() -> None:
 
 
 def check_imports(script: ModuleType) -> None:
-    """text-generation-webui has a modules.models too. Importing ours succeeds, and would fail only at the first use."""
+    """Refuses a script that imports modules.models.
+
+    It means text-generation-webui's, but gets ours, and would fail only at the first use.
+    """
     if any(isinstance(value, ModuleType) and value.__name__ == "modules.models" for value in vars(script).values()):
         raise ImportError("modules.models is not text-generation-webui's here", name="modules.models")
 

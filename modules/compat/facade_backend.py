@@ -41,7 +41,7 @@ class TextGenerator(Protocol):
 
 
 class ServerBackend:
-    """With `hooks` it serves the calls made during that request, and without them all other calls."""
+    """With `hooks`, it serves facade calls made during that request. Without, it serves calls outside any request."""
 
     def __init__(self, generator: TextGenerator, models: ModelSource, hooks: RequestHooks | None = None) -> None:
         self._generator = generator
@@ -101,7 +101,7 @@ class ServerBackend:
                 result.add(event)
                 if isinstance(event, TextDelta):
                     yield result.text
-        finally:  # This may run on the loop's thread, when an abandoned generator is collected, so it cannot wait.
+        finally:  # This cannot block: the garbage collector may close an abandoned generator on the loop's thread.
             if not self._loop.is_closed():
                 asyncio.run_coroutine_threadsafe(events.aclose(), self._loop)
 

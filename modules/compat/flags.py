@@ -96,7 +96,7 @@ def translate(arguments: Sequence[str], own_flags: Collection[str]) -> Translate
 
 
 def add_access_flags(add: Callable[..., None]) -> None:
-    """These say who may use the server, so they are parsed and never ignored."""
+    """These flags control who may use the server, so they are parsed and never ignored."""
     add("--public-api", dest="share", action="store_true", help="The same as --share.")
     add("--multi-user", action="store_true", help=SUPPRESS)
 

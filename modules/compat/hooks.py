@@ -62,7 +62,7 @@ class RequestHooks(HookRun):
         super().__init__(extensions, user)
         self.first_state: State = {}
         self.get_engine: EngineSource = model.engine
-        self.chat = Chat([])  # As it was last rendered.
+        self.chat = Chat([])  # The chat as it was last rendered.
         self.settings = ReplySettings(user=user)
         self.constraint: Constraint | None = None
         self.is_html = False
@@ -118,9 +118,9 @@ class RequestHooks(HookRun):
                     yield event
 
     async def modify_chat_input(self, message: str) -> tuple[str, str | None]:
-        """For a user's new message: what the model reads, and the HTML to show if that differs.
+        """Runs the input hooks on a user's message. Returns the model's text, and the HTML to show if that differs.
 
-        The hooks do not get its pictures' marks, which a translator would garble. They go before a changed text.
+        The hooks do not see picture marks, which a translator would garble. If the text changes, the marks go first.
         """
         text = given = without_marks(message)
         visible = html.escape(text)
@@ -142,7 +142,8 @@ class RequestHooks(HookRun):
             changed = await self._modify_text("bot_prefix_modifier", prefix, is_chat=False)
         finally:
             _IS_IN_PREFIX_HOOK.reset(token)
-        if prefix and not changed.startswith(prefix) and changed[:1] in ("", " "):  # The hook expected no prefix.
+        # The hook returned only its addition.
+        if prefix and not changed.startswith(prefix) and changed[:1] in ("", " "):
             changed = prefix + changed
         return text.removesuffix(prefix) + (changed if prefix else changed.lstrip(" "))
 
@@ -183,7 +184,7 @@ class RequestHooks(HookRun):
         self, original: Prompt, engine: Engine, request: GenerationRequest, prompt: Prompt
     ) -> EventStream:
         """Sends the request to the engine, or to an extension that writes replies itself."""
-        self._begun_with = request.settings.begun_with  # The generator may have found it since.
+        self._begun_with = request.settings.begun_with  # The generator may have set it since `around` ran.
         if isinstance(prompt, Chat):
             self.chat = prompt
             request = await self._modify_rendered_chat(prompt, request)

@@ -80,7 +80,7 @@ class ModelSwitchRoutes:
         return JSONResponse({"model_names": await asyncio.to_thread(self._host.planner.available_models)})
 
     async def info(self) -> Response:
-        """text-generation-webui's clients take the text "None" for no model."""
+        """text-generation-webui's clients expect the string "None" when no model is loaded."""
         status = self._host.status()
         name = model_name(status.name) if status.name and status.state != "failed" else "None"
         return JSONResponse({"model_name": name, "lora_names": status.loras, **model_facts(status)})

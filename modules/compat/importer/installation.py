@@ -75,7 +75,7 @@ def import_installation(
     _refuse_inside(folder, destination.data.root, "--user-data-dir")
     uses_memory = is_dry_run and not destination.data.database.exists()
     with closing(Database(Path(":memory:") if uses_memory else destination.data.database)) as database:
-        Preferences(database, OWNER).read()  # Fails here once if the database is unusable, and not for every chat.
+        Preferences(database, OWNER).read()  # An unusable database fails once here, instead of for every chat.
         job = ImportJob(source, destination.data, database, log, is_dry_run, restores_removed)
         try:
             return ImportReport(job.entries, _import_all(_with_arguments(job), destination))

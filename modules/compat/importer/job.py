@@ -39,7 +39,8 @@ class Installation:
     """Where a text-generation-webui installation keeps its files. An import never writes to it."""
 
     root: Path  # Its server's working directory, against which relative paths resolve.
-    folders: tuple[Path, ...]  # The folders with user files, newest layout first. An update leaves the old one.
+    # The folders with user files, newest layout first. Updating an installation leaves its old layout in place.
+    folders: tuple[Path, ...]
     arguments: Sequence[str] = ()
 
     @property

@@ -32,7 +32,9 @@ _MODELS_OWN_TEMPLATE = re.compile(r"None|Custom \(.*|Selected Automatically")
 
 class ImportedModel(NamedTuple):
     path: Path
-    source_names: tuple[str, ...]  # Releases name a GGUF file in a subfolder by its path or by the folder.
+    # Its names in the installation. Depending on the release, a GGUF file in a subfolder goes by its path or by the
+    # folder's name.
+    source_names: tuple[str, ...]
     name: str  # The name that loads it here.
 
 
@@ -173,7 +175,7 @@ def import_model_settings(
 
 
 def imported_name(name: str, models: Sequence[ImportedModel]) -> str:
-    """A draft model is often named with the models folder before it."""
+    """Maps a model's name in the installation to its name here. A draft model's often starts with "models/"."""
     short = re.sub(r"^(\./)?(user_data/)?models/", "", name.replace("\\", "/"))
     return next((model.name for model in models if {name, short} & set(model.source_names)), without_secrets(name))
 
@@ -185,7 +187,7 @@ def _matches(key: str, model: ImportedModel) -> bool:
     try:
         return any(regex.match(key, name, regex.IGNORECASE, timeout=_MAX_MATCH_SECONDS) for name in model.source_names)
     except (regex.error, RecursionError):
-        return False  # The name of another model, such as one with "++" or "[" in it.
+        return False  # The key is not a pattern but another model's name, with "++" or "[" in it.
     except TimeoutError as error:
         raise UnusableFileError(f"the pattern {key} takes too long to match. Simplify it.") from error
 
@@ -206,7 +208,7 @@ def _translate_settings(
         if value in (None, "", False) and name not in ("gpu_layers", "n_gpu_layers"):
             continue  # The file lists every option of the loader, even unset ones.
         if name == "mmproj" and not os.path.isabs(str(value)):
-            continue  # "None" there means that none was chosen, and a name is one in a folder that is not imported.
+            continue  # "None" means no projector, and a relative name is in a folder that is not imported.
         is_whole = re.fullmatch(r"-?[0-9]{1,10}(\.0)?", str(value))
         try:
             setting = validate_settings({name: int(float(str(value))) if is_whole else value}, registry)
@@ -231,7 +233,7 @@ def _rename_settings(given: dict[str, object], is_gguf: bool, templates: Mapping
             values.setdefault("cache_type", cache_type)
     if sizes := [values.pop(name) for name in sorted(given) if re.fullmatch(r"gpu_memory_\d+", name)]:
         values["gpu_memory"] = ",".join(in_gibibytes(f"{size}MiB") for size in sizes) if any(sizes) else None
-    if values.get("cpu_memory") and (sizes or "auto_devices" in given):  # The releases that had these counted MiB.
+    if values.get("cpu_memory") and (sizes or "auto_devices" in given):  # Releases with these keys gave it in MiB.
         values["cpu_memory"] = in_gibibytes(f"{values['cpu_memory']}MiB")
     if str(values.get("instruction_template")) in templates:
         values["chat_template"] = templates[str(values.pop("instruction_template"))]

@@ -66,7 +66,7 @@ def import_settings(job: ImportJob, names: ImportedNames) -> ChatSetup:
 
 @dataclass(frozen=True)
 class _SettingsReader:
-    """Translates the settings. Each step pops its own from `remaining`, so what is left has no counterpart."""
+    """Translates the settings. Each step pops those it handles from `remaining`, so the rest have no counterpart."""
 
     job: ImportJob
     path: Path
@@ -174,7 +174,8 @@ def _save(job: ImportJob, path: Path, values: Mapping[str, Any]) -> None:
     with job.database.transaction(writes=not job.is_dry_run):
         existing = preferences.read()
         differing = [name for name in values if existing.get(name, values[name]) != values[name]]
-        # The grammar choice and its source belong together, so the user's own source keeps the choice unchanged.
+        # The grammar choice and its source belong together, so the choice is not imported if the user has another
+        # source.
         is_grammar_own = any(name.startswith("chat_grammar") for name in differing)
         new = {n: v for n, v in values.items() if n not in existing and not (is_grammar_own and n == "chat_grammar")}
         if not job.is_dry_run:

@@ -211,7 +211,7 @@ def import_chats(job: ImportJob, characters: Mapping[str, str], default_setup: C
 
 
 def _chat_files(job: ImportJob) -> list[tuple[Path, str | None]]:
-    """Returns each file with its character's name, which is empty for none, and None if the file must tell."""
+    """Returns each file with its character's name: empty for no character, None if it must be read from the file."""
     found: list[tuple[Path, str | None]] = []
     for logs in reversed(job.source.existing("logs")):  # The newer layout comes last, so that its copy of a chat wins.
         for path in job.children(logs):
@@ -244,7 +244,7 @@ def _setup(character: str, default_setup: ChatSetup) -> ChatSetup:
 
 def _import_chat(job: ImportJob, path: Path, document: ChatDocument) -> bool:
     """Returns whether the chat is new here."""
-    # Chats of two installations may share a name, but hardly their first message too.
+    # Chats of two installations may share a file name, so the first user message is part of the key.
     beginning = next((node.body.content for node in document.messages if node.body.role == "user"), "")
     origin = f"text-generation-webui:{digest((job.source.key(path), beginning))}"
     content = digest([(node.parent, node.body.content, node.body.reasoning) for node in document.messages])
@@ -269,7 +269,7 @@ def _import_chat(job: ImportJob, path: Path, document: ChatDocument) -> bool:
 
 
 def _update_chat(job: ImportJob, path: Path, summary: ChatSummary, document: ChatDocument, is_untouched: bool) -> str:
-    """Merges new messages into a chat that was imported before. If the user continued it here, that stays selected."""
+    """Merges new messages into a chat imported earlier. If the user continued it here, that branch stays selected."""
     with ChatStore(job.database, OWNER).open(summary.id) as tree:
         selected = tree.read().messages
         num_added = merge_messages(tree, document.messages)
