@@ -22,10 +22,11 @@ from modules.plugins.hooks import HookError
 _ENTRY_POINT_GROUP = "gramarye.extensions"
 BUNDLED_EXTENSIONS = Path(__file__).resolve().parents[2] / "extensions"
 _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)  # The name becomes part of a module's name and of a URL.
-_MAX_DESCRIBED_BYTES = 2**19  # Every script is parsed at each look, also one that is off.
+_MAX_DESCRIBED_BYTES = 2**19  # Every scan parses every script, even of an extension that is off.
 _MAX_DESCRIPTION_CHARACTERS = 1000
 NAME_RULE = "A name has up to 100 letters (A to Z), digits, _ and -, and does not begin with -."
-# This file lies in an installed extension until it is first switched on. No repository can bring or remove it.
+# This file marks an installed extension until it is first switched on. It is under .git, so no repository can add or
+# remove it.
 NEW_MARK = ".git/gramarye-not-switched-on"
 
 
@@ -51,14 +52,15 @@ def is_valid_name(name: str) -> bool:
 
 
 def skipped_folders(user_folder: Path) -> dict[str, str]:
-    """What lies in the user's folder and looks like an extension but is none, by name, with the reason."""
+    """Maps each entry of the user's folder that looks like an extension, but is not one, to the reason."""
     paths = (path for path in sorted(user_folder.glob("*")) if not path.name.startswith((".", "__")))
     return {path.name: reason for path in paths if (reason := _why_skipped(path))}
 
 
 def import_script(code: ExtensionCode) -> ModuleType:
     """Never uses a cached module, so that a corrected script needs no restart. `code.params` override the script's."""
-    if code.folder and os.path.exists(code.folder / NEW_MARK):  # A worker may still be told of a removed namesake.
+    # A request in the worker may still refer to a removed extension of the same name.
+    if code.folder and os.path.exists(code.folder / NEW_MARK):
         raise HookError("It has been installed anew, and not switched on since.")
     facade.install()
     importlib.invalidate_caches()
@@ -86,7 +88,7 @@ def _in_folder(parent: Path, origin: str) -> list[ExtensionSource]:
         if not os.path.isfile(script := folder / "script.py"):
             continue
         code = ExtensionCode(folder.name, f"extensions.{folder.name}.script", folder)
-        watched = [*sorted(folder.glob("*.py")), folder / ".git/logs/HEAD"]  # The last changes with every update.
+        watched = [*sorted(folder.glob("*.py")), folder / ".git/logs/HEAD"]  # git's log changes on every update.
         file_times = tuple((path.name, path.stat().st_mtime_ns) for path in watched if os.path.isfile(path))
         is_new = os.path.exists(folder / NEW_MARK)
         sources.append(ExtensionSource(code, origin, _description(script), file_times, is_new))
@@ -122,7 +124,8 @@ def _description(script: Path) -> str:
     try:
         source = script.read_bytes() if script.stat().st_size <= _MAX_DESCRIBED_BYTES else b""
         docstring = ast.get_docstring(ast.parse(source)) or ""
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):  # The last is the parser's, for nesting.
+    # The parser raises MemoryError for deep nesting.
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return ""  # The error is reported when the extension is switched on.
     first = docstring.partition("\n\n")[0].encode(errors="replace").decode()
     return textwrap.shorten(first, _MAX_DESCRIPTION_CHARACTERS, placeholder="…")

@@ -46,7 +46,7 @@ class Extension:
     status: Literal["off", "on", "failed"] = "off"
     problem: str = ""  # Why it failed.
     num_worker_losses: int = 0  # Consecutive requests whose worker died while it ran this extension's hooks.
-    warning: str = ""  # The latest one that belongs to no request.
+    warning: str = ""  # The latest warning from outside a request.
     module: ModuleType | None = None  # Kept while it is off, because the components of its ui() refer to it.
     imported: ExtensionSource | None = None  # The source that `module` came from.
     version: int = 0
@@ -137,7 +137,7 @@ def fields_of(extension: Extension) -> list[SettingField]:
         if not isinstance(setting, Setting):
             is_secret = kind == "text" and key.lower().endswith(_SECRET_ENDINGS)
             setting = Setting(key.replace("_", " ").capitalize(), is_secret=is_secret)
-            kind = "number" if kind == "whole" else kind  # With no Setting to say otherwise, 0 may stand for 0.0.
+            kind = "number" if kind == "whole" else kind  # A default of 0 may mean 0.0, so fractions are allowed.
         if key not in _NOT_SETTINGS:
             is_multiline = setting.is_multiline or kind == "json" or "\n" in str(value)
             fields.append(SettingField(key, kind, value, replace(setting, is_multiline=is_multiline)))

@@ -23,12 +23,12 @@ _SSH_USER = r"(?:\w[\w.-]*@)?"  # ssh takes no password in a URL, and would prin
 _SCHEME_AND_LOGIN = rf"(?:https?://(?:[^\s/@?#]+@)?|ssh://{_SSH_USER}|git://)"
 _URL = re.compile(rf"{_SCHEME_AND_LOGIN}{_HOST}(?::\d{{1,5}})?/[^\s?#@]+|file:///.+")
 _SSH_SHORTHAND = re.compile(rf"{_SSH_USER}{_HOST}:(?![:-]|//)[^\s@]+")
-# An @ in the path, as in pip's notes.git@v1, ends no login. One after a password with a slash in it does.
+# Matches a URL's credentials, even if the password has a slash. An @ in the path, as in notes.git@v1, is no match.
 _LOGIN = re.compile(r"(?<=://)(?:[^\s/]*|[^\s/:\[]*:(?!\d{1,5}/)[^\s@]*)@")
 _PASTED_START = re.compile(r"(?:git clone +)?(?:git\+(?=\w+://))?")
 _BARE_HOST = re.compile(r"(?:[a-z\d-]+\.)+[a-z]{2,}/[^/]+/.", re.IGNORECASE)
 _WITH_QUERY = re.compile(r"(https?://[^?#]+)[?#][^@]*")
-# A branch's page, or that of a file at its top, as GitHub, GitLab, Forgejo and Hugging Face have them.
+# The web page of a branch, or of a top-level file in it, on GitHub, GitLab, Forgejo or Hugging Face.
 _BRANCH_PAGE = re.compile(
     r"(?P<url>https?://[^/]+(?:/[^/]+){2,}?)(?:/-)?/(?:tree|blob|src/(?:branch|tag))/(?P<branch>.+?)"
     r"(?:/[^/]+\.(?:py|md|txt))?/?(?<!\.git)"
@@ -61,7 +61,7 @@ class Remote(NamedTuple):
 
 
 def parse_remote(pasted: str) -> Remote:
-    """Also takes the address of a repository's page. No refusal quotes the URL, since it may hold a password."""
+    """Also accepts the URL of a repository's web page. No error quotes the URL, since it may hold a password."""
     url = _PASTED_START.sub("", pasted.strip(), count=1) if len(pasted) <= _MAX_URL_CHARACTERS else ""
     url = f"https://{url}" if _BARE_HOST.match(url) else url
     url = queried[1] if (queried := _WITH_QUERY.fullmatch(url)) else url
@@ -78,7 +78,7 @@ def parse_remote(pasted: str) -> Remote:
 
 
 def without_login(text: str, url: str = "") -> str:
-    """Removes the login from every URL in the text, and that of `url` wherever a server has repeated it."""
+    """Removes the credentials from every URL in the text, and those of `url` wherever a server has echoed them."""
     text = _LOGIN.sub("", text)
     if url.startswith("http") and (login := _LOGIN.search(url)):
         secrets = {spelling for part in login[0][:-1].split(":", 1) for spelling in (part, unquote(part))}
@@ -99,7 +99,7 @@ async def run_git(folder: Path, *arguments: str, url: str = "") -> str:
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             env=variables,
-            start_new_session=True,  # With no terminal, ssh cannot ask either.
+            start_new_session=True,  # With no controlling terminal, ssh cannot prompt either.
         )
     except FileNotFoundError:
         raise GramaryeError(ErrorCode.UNSUPPORTED, "git was not found. Install it on the server.") from None
@@ -120,7 +120,7 @@ async def run_git(folder: Path, *arguments: str, url: str = "") -> str:
 
 
 async def _read_until_stalled(stream: asyncio.StreamReader) -> bytes:
-    """A transfer reports its progress here, so silence means that it has stalled."""
+    """git reports a transfer's progress on this stream, so silence means that it has stalled."""
     kept = b""
     while chunk := await asyncio.wait_for(stream.read(65536), MAX_SILENT_SECONDS):
         kept = (kept + chunk)[-_KEPT_ERROR_BYTES:]

@@ -14,7 +14,7 @@ from modules.plugins.extension import Extension
 from modules.plugins.hooks import expect, plain_items, run_hook
 from modules.plugins.manager import ExtensionManager
 
-_MAX_WORKER_LOSSES = 2  # In a row. A single crash may have any cause.
+_MAX_WORKER_LOSSES = 2  # Consecutive crashes or stalls. A single one may not be the extension's fault.
 
 Value = TypeVar("Value")
 
@@ -45,7 +45,7 @@ class HookRun:
         return self.extensions.context(extension, self.user, self.state, self.warn)
 
     async def guarded(self, extension: Extension, hook: str, work: Callable[[], Awaitable[Value]]) -> Value | None:
-        """Returns None if the hook failed. A GramaryeError blames the request, and leaves the extension on."""
+        """Returns None if the hook failed. A GramaryeError fails the request instead, and leaves the extension on."""
         if extension.status != "on":
             return None
         token = facade.request_backend.set(self.backend)

@@ -83,7 +83,7 @@ async def in_thread(work: Callable[[], Value]) -> Value:
 
 
 def failure_text(code: ExtensionCode, where: str, error: BaseException) -> str:
-    """Such as "It failed in ui() (script.py, line 3). KeyError: 'x'"."""
+    """Returns a message such as "It failed in ui() (script.py, line 3). KeyError: 'x'"."""
     reason = str(error) if isinstance(error, HookError | GramaryeError) else f"{type(error).__name__}: {error}"
     reason = reason[:_MAX_REASON_CHARACTERS].encode(errors="replace").decode()
     frames = traceback.extract_tb(error.__traceback__)

@@ -29,12 +29,12 @@ _MAX_NAMED_FILES = 5
 
 
 class GitOrigin(NamedTuple):
-    url: str  # Without its login.
+    url: str  # Without credentials.
     revision: str
 
 
 class ExtensionInstaller:
-    """Each change happens whole or not at all, and one at a time, also between the server and the command line."""
+    """Changes are atomic, and a file lock keeps them one at a time, even between the server and the command line."""
 
     def __init__(self, folder: Path, set_enabled: Callable[[str, bool], None]) -> None:
         self._folder = folder
@@ -53,14 +53,14 @@ class ExtensionInstaller:
             await first_of(run_git(self._scratch, *command, url=url), _fail_when_too_large(clone))
             await asyncio.to_thread(_require_small, clone)
             await _require_script(clone, "HEAD")
-            (clone / ".git").chmod(0o700)  # It keeps the URL's login, for updates.
+            (clone / ".git").chmod(0o700)  # .git holds the URL's credentials, for updates.
             (clone / NEW_MARK).touch()
             self._set_enabled(name, False)  # An earlier extension of this name may have been on.
             clone.rename(self._folder / name)
         return name
 
     async def update(self, name: str) -> str:
-        """Returns what to tell the user. It is refused if it would overwrite an edit or a file of the user's."""
+        """Returns a message for the user. Refuses an update that would overwrite the user's edits or files."""
         folder = await asyncio.to_thread(self.folder_of, name)
         if not (folder / ".git").is_dir():
             _refuse(f"{name} was not installed with git. To update it, replace its files in {folder}.")
@@ -84,7 +84,7 @@ class ExtensionInstaller:
         return f"{name} was updated from {old[:7]} to {new[:7]}."
 
     async def remove(self, name: str) -> str:
-        """Returns what to tell the user. Its settings and its files in extension-data stay."""
+        """Returns a message for the user. The extension's settings and its files in extension-data are kept."""
         folder = await asyncio.to_thread(self.folder_of, name)
         async with self._changing(f"{name} was not removed", f"It is still in {folder}."):
             self._set_enabled(name, False)
@@ -109,7 +109,7 @@ class ExtensionInstaller:
             return None
 
     def folder_of(self, name: str) -> Path:
-        """Refuses an extension that is not in the data folder. A folder that is skipped counts as one."""
+        """Raises for an extension that is not in the data folder. A folder that discovery skips is accepted."""
         source = discover(self._folder).get(name)
         folder = self._folder / name
         if (source and source.code.folder == folder) or name in skipped_folders(self._folder):
@@ -131,7 +131,7 @@ class ExtensionInstaller:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / ".lock", timeout=0):
-                await asyncio.to_thread(_delete, self._scratch)  # What a killed process has left.
+                await asyncio.to_thread(_delete, self._scratch)  # A killed process may have left it behind.
                 self._scratch.mkdir()
                 try:
                     yield
@@ -167,7 +167,7 @@ async def _has_own_commits(folder: Path) -> bool:
     """Commits that came from the repository do not count, even if its history has been rewritten since."""
     try:
         fork_point = await run_git(folder, "merge-base", "--fork-point", "@{upstream}")
-    except GitError:  # There is none, or the log that remembers it has expired.
+    except GitError:  # There is no fork point, or its reflog entry has expired.
         fork_point = "@{upstream}"
     return bool(await run_git(folder, "rev-list", "-1", "HEAD", f"^{fork_point}"))
 
@@ -205,7 +205,7 @@ async def _check_out(folder: Path, branch: str, old: str, new: str) -> None:
     except GitError:
         await _put_back(folder, old, changed, added)
         raise
-    for path in changed:  # Python would trust a cache whose source has the same size and the same second.
+    for path in changed:  # Python would reuse a stale .pyc if the source has the same size and mtime second.
         for cache in (folder / path.parent / "__pycache__").glob("*.pyc"):
             cache.unlink()
 
@@ -217,11 +217,11 @@ def _clashes(own: Collection[PurePosixPath], changed: set[PurePosixPath]) -> lis
 
 
 async def _put_back(folder: Path, old: str, changed: Collection[PurePosixPath], added: Collection[Path]) -> None:
-    """Undoes a checkout that broke off, as on a full disk. None of these files held anything of the user's."""
+    """Undoes a checkout that failed midway, as on a full disk. None of these files held the user's edits."""
     for path in added:
         if os.path.isfile(path) or os.path.islink(path):
             path.unlink()
-    await run_git(folder, "update-ref", "HEAD", old)  # git moves on even if it could not write a file.
+    await run_git(folder, "update-ref", "HEAD", old)  # git moves HEAD even if it could not write a file.
     if damaged := [str(path) for path in await _own_files(folder) if path in changed]:
         await run_git(folder, "restore", "--source=HEAD", "--staged", "--worktree", "--", *damaged)
 

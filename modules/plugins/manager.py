@@ -79,7 +79,7 @@ class ExtensionManager:
         self.owner = owner  # A user id.
         self.folder = folder
         self.known: dict[str, Extension] = {}
-        self.skipped: dict[str, str] = {}  # The reason, by the folder's name.
+        self.skipped: dict[str, str] = {}  # Why each skipped folder was skipped, by its name.
         self.installer = ExtensionInstaller(folder, choices.set_enabled)
         self.running: list[Extension] = []  # In the order in which their hooks run.
         self.named_in_flags: Sequence[str] = ()
@@ -107,7 +107,7 @@ class ExtensionManager:
         self.skipped = await asyncio.to_thread(skipped_folders, self.folder)
         for name, source in found.items():
             if source.is_new and (old := self.known.pop(name, None)) and old.status != "off":
-                self._mark_off(old)  # A namesake, which was removed while it was on.
+                self._mark_off(old)  # An older extension of this name was removed while it was on.
             self.known.setdefault(name, Extension(source)).source = source
         self.known = {name: each for name, each in self.known.items() if name in found or each.status != "off"}
 
@@ -142,7 +142,7 @@ class ExtensionManager:
                 await self._switch_on(extension)
 
     async def update(self, name: str) -> str:
-        """An extension that is on goes on with its new code, in its place in the order. Returns what to tell."""
+        """Returns a message for the user. A running extension restarts with its new code, and keeps its hook order."""
         outcome = await self.installer.update(name)
         async with self._lock:
             await self.rescan()
@@ -181,7 +181,10 @@ class ExtensionManager:
             facade.publish_params(extension.name, values)
 
     def fail(self, extension: Extension, where: str, error: BaseException) -> str:
-        """Switches the extension off until the owner or the next start tries again. Returns what to tell the user."""
+        """Switches the extension off until the owner retries it or the server restarts.
+
+        Returns a message for the user.
+        """
         logger.debug("The traceback of the extension %s:", extension.name, exc_info=error)
         return self.fail_with(extension, failure_text(extension.source.code, where, error))
 

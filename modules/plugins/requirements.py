@@ -66,5 +66,5 @@ def _state(line: str) -> str:
         return "installed" if wanted.specifier.contains(version, prereleases=True) else f"would replace {version}"
     except metadata.PackageNotFoundError:
         return "missing"
-    except (InvalidRequirement, ValueError, KeyError):  # An option for pip, a URL, or a marker that means nothing.
+    except (InvalidRequirement, ValueError, KeyError):  # The line is a pip option or a URL, or has a bad marker.
         return "not checked"

@@ -78,7 +78,8 @@ class WorkerHooks:
         self._notes: dict[str, dict[str, Any]] = {}
         self._before_mask_hooks: list[_Hook] = []
         self._after_mask_hooks: list[_Hook] = []
-        self._latest: tuple[int, Tensor] | None = None  # A position may be sampled twice, but hooks run once.
+        # The hooks' result for the latest position. A position may be sampled twice, but the hooks must run only once.
+        self._latest: tuple[int, Tensor] | None = None
         self._checks: list[DeviceCheck] = []
         for code in request.extensions:
             with self._catching_failure(code, "at import in the model's worker"):
