@@ -17,7 +17,7 @@ _KINDS = "a DataFrame, a list of texts or of dicts, or a file's path"
 
 
 def as_frame(data: Any, param: str) -> pd.DataFrame | None:
-    """None for a path, which the service reads itself."""
+    """Returns None for a path, since the child process reads the file itself."""
     if isinstance(data, str | os.PathLike):
         return None
     if isinstance(data, pd.DataFrame):
@@ -31,7 +31,8 @@ def as_frame(data: Any, param: str) -> pd.DataFrame | None:
             raise invalid(f"{param} is a dict, but not of equally long columns. Put a row in a list.", param) from error
     if not isinstance(data, Iterable) or isinstance(data, bytes):
         raise invalid(f"{param} takes {_KINDS}, and not a {type(data).__name__}.", param)
-    rows = [_as_row(item, param) for item in (data.to_dicts() if hasattr(data, "to_dicts") else data)]  # As Polars has.
+    # Polars has to_dicts.
+    rows = [_as_row(item, param) for item in (data.to_dicts() if hasattr(data, "to_dicts") else data)]
     names = dict.fromkeys(name for row in rows for name in row) or ["text"]
     return pd.DataFrame({name: _column([row.get(name) for row in rows]) for name in names})
 
@@ -60,7 +61,7 @@ def example_fields(examples: Any, param: str) -> dict[str, Any]:
 
 
 def result_frame(frame: pd.DataFrame | None, result: Mapping[str, Any], reader: SchemaReader | None) -> pd.DataFrame:
-    """The input, with its own index and types, and then the result's columns."""
+    """The input frame, with its index and dtypes kept, followed by the result's columns."""
     columns: dict[str, list[Any]] = result["columns"]
     errors = columns[result["error_column"]]
     for position, output in enumerate(result["outputs"] if reader else ()):
@@ -91,7 +92,7 @@ def _as_row(item: Any, param: str) -> Mapping[Any, Any]:
 
 
 def _column(cells: list[Any]) -> pd.Series:
-    """Beside a missing value, pandas would turn whole numbers into floats, and so change a long id."""
+    """Uses nullable dtypes: in a column with a missing value, pandas would make ints floats, and corrupt long ids."""
     kinds = set(map(type, cells))
     if kinds == {int, type(None)}:
         return pd.Series(cells, dtype="Int64" if all(abs(cell or 0) < 2**63 for cell in cells) else object)

@@ -55,7 +55,7 @@ def check(texts: str | Iterable[str] = (), *, schema: Any = None, **constraint: 
 def train(
     model: FilePath, data: Rows, *, out: FilePath, schema: Any = None, quiet: bool = False, **settings: Any
 ) -> TrainedAdapter:
-    """As `Model.train`, but with no copy of the model in memory beside the one that is trained."""
+    """Like `Model.train`, but keeps no second copy of the model in memory during the training."""
     with closing(ServiceProcess(quiet)) as service:
         return _train(service, data, out, schema, {**settings, "model": model})
 
@@ -90,8 +90,8 @@ class Model:
     ) -> Any:
         """Answers a text or a list of messages.
 
-        Returns the text, with `schema` an instance of it, and with `tools` a `Reply`. Raises `IncompleteReplyError` if
-        the reply is cut off, unless it is free text that ends at your own `max_tokens`.
+        Returns the text, or an instance of `schema` if that is given, or a `Reply` if `tools` are given. Raises
+        `IncompleteReplyError` if the reply is cut off, unless it is free text that ends at your own `max_tokens`.
         """
         with self.stream(prompt, schema=schema, tools=tools, **options) as stream:
             return stream.reply.value if tools is None else stream.reply
@@ -99,7 +99,7 @@ class Model:
     def stream(
         self, prompt: Messages, *, schema: Any = None, tools: Tools | None = None, **options: Unpack[ReplyOptions]
     ) -> TextStream:
-        """As `generate`, but gives the text in pieces. The stream's `reply` has the whole."""
+        """Like `generate`, but yields the text in pieces. The stream's `reply` is the complete reply."""
         reader = _reader(schema)
         messages = self._service.stream("generate", reply_request(prompt, reader, tools, options))
         return TextStream(messages, partial(self._read_reply, reader))
@@ -121,7 +121,7 @@ class Model:
     ) -> "DataFrame":
         """Returns the rows with a column for each field, `error`, `doubtful` and the confidences.
 
-        With `out`, the records are saved as they come, and the same call goes on from there.
+        With `out`, each record is saved as it is finished, and repeating the call resumes the job.
         """
         from .frames import as_frame, example_fields, result_frame, table_fields
 
@@ -143,7 +143,7 @@ class Model:
     def train(self, data: Rows, *, out: FilePath, schema: Any = None, **settings: Any) -> TrainedAdapter:
         """Trains a LoRA adapter for this model, which itself stays as it is.
 
-        With a constraint, `data` are an extraction's examples, and otherwise chats or texts. `settings` are the flags
+        `data` holds extraction examples if there is a constraint, and otherwise chats or texts. `settings` are flags
         of the `train` command, as in `epochs=3` or `prompt="{body}"`.
         """
         return _train(self._service, data, out, schema, settings)
@@ -151,7 +151,7 @@ class Model:
     def check(
         self, texts: str | Iterable[str] = (), *, schema: Any = None, **constraint: Unpack[Constraints]
     ) -> CheckResult:
-        """As `gramarye.check`, but at once, and with this model's tokens for a grammar that names any."""
+        """Like `gramarye.check`, but starts no new process, and uses this model's vocabulary for token terminals."""
         return _check(self._service, texts, schema, {**constraint})
 
     def close(self) -> None:
@@ -171,7 +171,7 @@ class Model:
         return f"<gramarye.Model {self.name!r}{', closed' * self._service.is_closed}>"
 
     def _read_reply(self, reader: SchemaReader | None, result: Mapping[str, Any]) -> Reply:
-        """A method, so that a stream keeps its model from being dropped."""
+        """This is a method so that a stream holds a reference to its model, which keeps the model loaded."""
         return read_reply(reader, result)
 
 

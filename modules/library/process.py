@@ -29,9 +29,10 @@ _CLOSED = "This model is closed. Load it again."
 
 
 class ServiceProcess:
-    """A message is a call's id, a kind and JSON text, since the two sides know their classes by different names.
+    """The client's handle on the child process. A message is a call's id, a kind and JSON text.
 
-    Only threads of its own touch the pipes, so that Ctrl+C in a caller can never cut a message in two.
+    Values are sent as JSON because the two sides import the same classes under different names. Only this object's
+    own threads touch the pipes, so that Ctrl+C in a caller can never cut a message in two.
     """
 
     def __init__(self, is_quiet: bool = False) -> None:
@@ -90,7 +91,7 @@ class ServiceProcess:
         while not self.is_closed:
             has_ended = self._has_ended.is_set()
             try:
-                kind, text = inbox.get(timeout=_POLL_SECONDS)  # On Windows, Ctrl+C does not end a wait.
+                kind, text = inbox.get(timeout=_POLL_SECONDS)  # Polls, since Ctrl+C cannot end a wait on Windows.
                 return kind, json.loads(text)
             except Empty:
                 if has_ended:
@@ -99,10 +100,10 @@ class ServiceProcess:
         raise GramaryeError(ErrorCode.MODEL_UNLOADED, _CLOSED)
 
     def _run(self) -> None:
-        """Linux kills the child when the thread that started it ends, so that must be this one and not a caller's."""
+        """Runs in a dedicated thread, since Linux kills the child when the thread that started it ends."""
         pipe = subprocess.PIPE
         try:
-            # In its own session it gets no Ctrl+C from the terminal.
+            # In its own session, the child gets no Ctrl+C from the terminal.
             process = subprocess.Popen(
                 child_command(ENTRY), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
             )

@@ -57,7 +57,7 @@ class ReplyOptions(Constraints, total=False):
 
 
 def constraint_fields(given: dict[str, Any], reader: SchemaReader | None) -> dict[str, Any]:
-    """Takes the constraint out of `given`. The API reads an empty one as none, which here would drop it unnoticed."""
+    """Pops the constraint from `given`. An empty one is an error, since the API would silently ignore it."""
     found: dict[str, Any] = {"schema": reader.json_schema if reader else None}
     found |= {name: given.pop(name, None) for name in Constraints.__annotations__}
     found = {name: value for name, value in found.items() if value is not None}
@@ -111,7 +111,7 @@ def _constraint_value(name: str, value: Any) -> Any:
             return list(get_args(value))
         if isinstance(value, str) or not isinstance(value, Iterable):
             raise invalid('choice takes a list of texts, such as ["yes", "no"].', name)
-        # A set has another order in each run of a program, so its job would not resume.
+        # A set's order differs between runs, which would keep an extraction from resuming.
         return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
     if name == "regex" and not isinstance(value, str):
         raise invalid("regex takes a text or a compiled pattern.", name)
@@ -137,7 +137,7 @@ def _messages(prompt: Messages, system: str, pictures: Any) -> list[Any]:
 
 def _picture_url(picture: Any) -> str:
     if isinstance(picture, str) and picture.startswith(("data:", "http://", "https://")):
-        return picture  # The service reads the first, and says why it does not fetch the others.
+        return picture  # The child process decodes a data URL, and refuses a web URL with an explanation.
     if isinstance(picture, str | os.PathLike):
         data = _read_file(picture, "pictures")
     elif isinstance(picture, bytes | bytearray):

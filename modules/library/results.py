@@ -102,7 +102,7 @@ class TextVerdict:
     text: str
     status: Literal["complete", "prefix", "invalid"]
     offset: int  # How many characters matched.
-    valid: bool | None = None  # A schema's own verdict, which also accepts JSON in another layout.
+    valid: bool | None = None  # The result of schema validation, which accepts JSON in any layout.
     message: str = ""
 
     def __bool__(self) -> bool:
@@ -126,7 +126,7 @@ class TrainedAdapter:
     """A LoRA adapter on disk, for `load(adapter.model, lora=adapter)`. The scores are on held-out data, if any."""
 
     path: Path
-    model: str  # The base.
+    model: str  # The base model.
     verdict: str
     measure: Literal["F1", "perplexity"] | None
     before: float | None

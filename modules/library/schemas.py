@@ -1,4 +1,4 @@
-"""Makes JSON Schemas of a program's classes and functions, and instances of a reply's JSON."""
+"""Converts a program's classes and functions to JSON Schemas, and a reply's JSON to instances."""
 
 # ruff: noqa: PLC0415  # Importing pydantic takes longer than all the rest.
 
@@ -36,7 +36,7 @@ class SchemaReader:
             raise invalid(f"{getattr(schema, '__name__', schema)} has no JSON Schema: {cause}", param) from error
 
     def read(self, text: str) -> Any:
-        """Raises if the class's own validators refuse it, since a JSON Schema cannot hold those."""
+        """Raises if the class's own validators reject the value, since a JSON Schema cannot express their rules."""
         if self._adapter is None:
             return json.loads(text)
         from pydantic import ValidationError
@@ -50,7 +50,7 @@ class SchemaReader:
 
 
 def tool_definition(tool: Any) -> Any:
-    """A tool in OpenAI's form, from that form, its inner part, a function or a class."""
+    """Converts a function, a class, an OpenAI tool dict or just its "function" part to OpenAI's tool format."""
     if isinstance(tool, Mapping):
         return tool if "function" in tool or "type" in tool else {"function": tool}
     if not (callable(tool) and hasattr(tool, "__name__")):
@@ -85,7 +85,7 @@ def _schema_generator() -> Any:
 
 
 def _with_zone_rule(name: str, schema: Any) -> dict[str, Any]:
-    """JSON Schema's own formats need a time zone, so the model would make one up for a text that names none."""
+    """Allows local times too, since the standard formats need a time zone and the model would make one up."""
     zoned, local = ({"type": "string", "format": each} for each in (name, f"{name}-local"))
     rule = schema.get("tz_constraint")
     return {"anyOf": [local, zoned]} if rule is None else local if rule == "naive" else zoned

@@ -13,7 +13,7 @@ _MAX_EXACT_FLOAT = 2**53
 
 
 def plain(value: Any, is_cell: bool = False, depth: int = 0) -> Any:
-    """In a table's cell, NaN is a missing value, and 2.0 is the 2 that pandas stored beside one."""
+    """In a table cell, NaN becomes None and 2.0 becomes 2, since pandas stores ints as floats in a column with NaN."""
     if type(value) in _EXACT_TYPES:
         return value
     if depth > _MAX_DEPTH:
@@ -27,7 +27,7 @@ def plain(value: Any, is_cell: bool = False, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item, is_cell, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
-        # The program may have changed its folder since the child was started.
+        # Paths are made absolute, since the working directory may have changed after the child was started.
         return os.fspath(value) if is_cell else os.path.abspath(os.path.expanduser(value))
     return plain(_simpler(value, is_cell), is_cell, depth + 1)
 
@@ -38,7 +38,8 @@ def _simpler(value: Any, is_cell: bool) -> Any:
 
     if isinstance(value, RootModel):
         return value.root
-    if isinstance(value, BaseModel):  # As its schema asks for it. A dump may have other names and more fields.
+    # Uses the field names of the class's JSON Schema. `model_dump` may give other names and more fields.
+    if isinstance(value, BaseModel):
         fields = type(value).model_fields
         return {_input_name(name, fields.get(name)): item for name, item in BaseModel.__iter__(value)}
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.

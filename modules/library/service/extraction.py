@@ -69,7 +69,7 @@ async def extract(services: Services, arguments: ExtractArguments) -> dict[str, 
 
 
 def _with_examples(recipe: Recipe, table: Table, sent: SentTable | None) -> Recipe:
-    """Also settles the prompt, since the examples can show which column holds the text."""
+    """Also chooses the default prompt, since the examples can show which column holds the text."""
     prompt = recipe.prompt or ("" if sent and not sent.pairs else default_prompt(table.columns))
     if sent is None:
         return replace(recipe, prompt=prompt)

@@ -56,7 +56,7 @@ async def generate_reply(
 
 
 def _read_body(fields: dict[str, Any], body_type: type[GenerationBody], data: UserData) -> GenerationBody:
-    """Unlike the API, which has other servers' clients to serve, this refuses a field that it does not know."""
+    """Refuses unknown fields. The API ignores them, since it must serve clients written for other servers."""
     known = wire_names(body_type) - _NOT_RETURNED
     for name in fields.keys() - known:
         names = {own: own for own in known} | _LIBRARY_NAMES
@@ -75,15 +75,19 @@ def _read_body(fields: dict[str, Any], body_type: type[GenerationBody], data: Us
         body = body.model_copy(update={"answer_start": _answer_start(body, data)})
     if body.max_tokens is None and body.max_completion_tokens is None:
         body = body.model_copy(update={"auto_max_new_tokens": True})  # The API ends a plain completion at 16 tokens.
-    # Bans and penalties work under any preset, so they do not choose a way to sample.
+    # A default preset applies unless the caller set a sampler. Bans and penalties do not count: they suit any preset.
     if not (body.preset or body.given_values().keys() - {*Guidance.model_fields, *Repetition.model_fields}):
-        wants_best = body.constraint(data) or fields.get("tools")  # As in extraction. Other text is as in the Chat tab.
+        # Structured output is greedy, as in extraction. Free text uses the Chat tab's default preset.
+        wants_best = body.constraint(data) or fields.get("tools")
         body = body.model_copy(update={"preset": "Greedy" if wants_best else DEFAULT_PRESET})
     return body
 
 
 def _answer_start(body: GenerationBody, data: UserData) -> str:
-    """The API would search for the old text, or start afresh. Here it must be known, as it is part of the value."""
+    """The old text that the reply continues.
+
+    The API would search for it or start afresh, but here it must be known, since it is part of the returned value.
+    """
     if isinstance(body, ChatBody):
         last = body.messages[-1]
         goes_on = body.continue_ and last.role == "assistant" and not last.tool_calls

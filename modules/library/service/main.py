@@ -46,7 +46,7 @@ class LibraryCalls:
         self._model: HostedModel | None = None
 
     async def run(self, name: str, arguments: Json, on_text: Callable[[str], None]) -> Json:
-        """Without a model, this is the process's only call."""
+        """Runs one call. A process that has loaded no model gets only one."""
         if name == "load":
             return await self._load(arguments["model"], arguments["settings"])
         if self._model is None:
@@ -62,7 +62,10 @@ class LibraryCalls:
         return await extract(self._services, ExtractArguments.model_validate(arguments))
 
     async def _start(self, settings: Json) -> None:
-        """Takes the settings that are not the model's. The server's list of last models is left alone."""
+        """Pops the settings that are not the model's, and builds the services.
+
+        The server's list of last used models is left alone.
+        """
         flags = self._flags
         flags.verbose = bool(settings.pop("verbose", False))
         for name in _FOLDERS:
@@ -97,7 +100,7 @@ def serve(channel: Channel) -> None:
     prepare_process()
     logging.getLogger("modules.serving").setLevel(logging.CRITICAL)  # The caller gets these as errors and warnings.
     asyncio.run(_serve(channel))
-    os._exit(0)  # The reading thread holds the pipe's lock, on which Python's own exit would abort.
+    os._exit(0)  # A normal exit would abort, since the reading thread holds the pipe's lock.
 
 
 async def _serve(channel: Channel) -> None:
@@ -114,7 +117,7 @@ async def _serve(channel: Channel) -> None:
         while (request := await requests.get())[1] != "stop":
             call_id, name, arguments = request
             if name != "cancel":
-                # A job that is asked again after Ctrl+C must find its files unlocked.
+                # A new call waits for cancelled ones, so that a job repeated after Ctrl+C finds its files unlocked.
                 ending = [task for task in tasks.values() if task.cancelling()]
                 tasks[call_id] = asyncio.create_task(_answer(channel, calls, ending, call_id, name, arguments))
                 tasks[call_id].add_done_callback(partial(tasks.pop, call_id))

@@ -1,4 +1,4 @@
-"""A table that a program has sent, as extraction's readers would have given it."""
+"""Converts a table that the user's program has sent to an extraction `Table`."""
 
 import re
 from collections.abc import Sequence
@@ -30,11 +30,11 @@ class SentTable(BaseModel):
         return open_table(self.path, named_columns(prompt)) if self.path else self._table("The table", self.columns)
 
     def as_examples(self, constraint: Constraint, prompt: str, input_columns: Sequence[str]) -> Table:
-        """`input_columns` are those that a pair's text stands for."""
+        """`input_columns` are the prompt's columns, which the first item of a pair fills."""
         if self.path:
             return open_examples(self.path, constraint, named_columns(prompt))
         if not self.pairs:
-            # An earlier result ends with its confidences, which are neither input nor answers.
+            # The examples may be an earlier result, whose trailing confidence columns are neither input nor answers.
             end = self.columns.index("doubtful") + 1 if "doubtful" in self.columns else len(self.columns)
             is_result = all(map(_CONFIDENCE.fullmatch, self.columns[end:]))
             return self._table("The table of examples", self.columns[:end] if is_result else self.columns)

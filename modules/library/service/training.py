@@ -24,7 +24,7 @@ from modules.training.settings import TrainingSettings, declared_settings
 
 
 class TrainArguments(BaseModel):
-    """The further fields are settings of the training, or of loading the model for it."""
+    """Extra fields are training settings, or settings for loading the model to train."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -49,7 +49,7 @@ async def train(
     job = TrainingJob(name, "", settings=TypeAdapter(TrainingSettings).validate_python(settings), values=values)
     job = await _with_data(job, arguments, services)
     training = Training(job, arguments.out, planner, arguments.restart, is_verbose)
-    # The loaded model gives the score before, which saves loading another copy.
+    # The loaded model gives the baseline score, which saves loading another copy.
     is_base = loaded and not (arguments.model or services.host.status().loras)
     baseline = BaselineModel("", await services.host.engine()) if is_base else None
     try:
