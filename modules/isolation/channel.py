@@ -22,12 +22,12 @@ from ..contracts.errors import GramaryeError  # Relative, since the Python libra
 
 HEADER = struct.Struct("!Q")
 THREAD_STACK_BYTES = 128 * 2**20  # llguidance compiles a chain of rules recursively.
-GC_THRESHOLD = 200_000  # Importing and compiling make many objects and little garbage.
-RECURSION_LIMIT = 10_000  # Enough for the nesting that constraints are allowed.
+GC_THRESHOLD = 200_000  # Collect rarely: importing and compiling make many objects and little garbage.
+RECURSION_LIMIT = 10_000  # Enough for the deepest nesting that a constraint may have.
 KEPT_OUTPUT_BYTES = 2000
 _PR_SET_PDEATHSIG = 1
 _SOURCE_ROOT = Path(__file__).resolve().parents[2]
-# multiprocessing would import the server's main module again, and cannot capture stderr.
+# multiprocessing is not used, since it would import the server's main module again, and cannot capture stderr.
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from modules.isolation.channel import run_child; run_child(sys.argv[2])"
@@ -87,7 +87,7 @@ def run_child(entry: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows sends Ctrl+C here too; the parent ends its children.
     die_with_parent(True)
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
-    # Libraries print and read stdin, and neither may touch the channel.
+    # Libraries may print or read stdin, so both streams are redirected away from the channel.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     gc.set_threshold(GC_THRESHOLD)
@@ -97,7 +97,10 @@ def run_child(entry: str) -> None:
 
 
 def die_with_parent(should_die: bool) -> None:
-    """Works even while native code holds the GIL and no thread can notice the closed pipe."""
+    """Has Linux kill this process when its parent dies, even while native code holds the GIL.
+
+    No thread could notice the closed pipe then.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if should_die else 0)
 
@@ -113,7 +116,7 @@ def serve_calls(channel: Channel) -> None:
 def _run_calls(channel: Channel, calls: "queue.SimpleQueue[bytes]") -> None:
     try:
         while True:
-            # The parent pickles a call once, to reuse it in retries.
+            # The call is pickled twice: the parent pickles it once to reuse in retries, and the channel does so again.
             function_or_name, arguments = pickle.loads(pickle.loads(calls.get()))
             function = pkgutil.resolve_name(function_or_name) if isinstance(function_or_name, str) else function_or_name
             channel.send(time.process_time())

@@ -103,7 +103,7 @@ class Child:
         for process in self._process_tree():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        if os.name == "posix":  # A dead child's own children are found only by their group.
+        if os.name == "posix":  # If the child is dead, only its process group can reach its children.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         cast(asyncio.StreamWriter, self._process.stdin).close()
@@ -114,7 +114,7 @@ class Child:
                 await self._output_reader
 
     def _recent_tree(self) -> list[psutil.Process]:
-        """Finding descendants reads every process of the machine, which is too slow for each poll of a watchdog."""
+        """Caches the process tree, since finding it scans every process, which is too slow for each watchdog poll."""
         if time.monotonic() >= self._tree_expiry:
             self._tree, self._tree_expiry = self._process_tree(), time.monotonic() + _TREE_SECONDS
         return self._tree

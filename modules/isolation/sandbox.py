@@ -35,12 +35,12 @@ class SandboxError(Exception):
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    seconds: float  # CPU time, so that a busy machine refuses no more than an idle one.
+    seconds: float  # CPU time, so that a busy machine does not make a call exceed the limit.
     memory_bytes: int = 2 * 2**30
-    num_processes: int = 4  # Beyond this many, only a lane with no running call gets a process.
+    num_processes: int = 4  # Beyond this many, only a lane (see `Sandbox.run`) with no running call gets a process.
     stall_seconds: float = 5  # How long a process may use no CPU at all.
-    # A call whose caller has left gets a moment to end, since a new process costs far more than most calls do.
-    finishes_abandoned: bool = False  # Only for calls that change nothing.
+    # Lets a cancelled call run on for a moment, since replacing its process costs far more than most calls do.
+    finishes_abandoned: bool = False  # Only for calls without side effects.
 
 
 class _ProcessLostError(Exception):
@@ -54,7 +54,7 @@ class Sandbox:
     def __init__(self, limits: SandboxLimits, *, show_output: bool = False) -> None:
         self._limits = limits
         self._show_output = show_output
-        self._running: Counter[Hashable] = Counter()  # By lane.
+        self._running: Counter[Hashable] = Counter()  # The number of running calls in each lane.
         self._call_ended = asyncio.Event()
         self._idle: list[Child] = []
         self._abandoned: set[asyncio.Task[object]] = set()
@@ -68,7 +68,7 @@ class Sandbox:
     async def run(self, function: Callable[..., _Result] | str, *arguments: object, user: str = OWNER) -> _Result:
         """Returns the function's result, or raises its GramaryeError, a SandboxError or a GramaryeError of status 503.
 
-        A function that is named, as `module:function`, is imported by the child alone. It may be run more than once.
+        A function given as the string `module:function` is imported only in the child. A call may run more than once.
         """
         call = pickle.dumps((function, arguments))
         # For fairness each user has two lanes, for small and for large calls, and each lane can always run one call.
@@ -89,7 +89,7 @@ class Sandbox:
             await self._idle.pop().kill()
 
     async def _start(self, call: bytes, lane: Hashable) -> asyncio.Task[object]:
-        """Waits for the lane's turn, which the call keeps until it has ended."""
+        """Waits until the lane may run another call, then starts it. The call holds its place until it has ended."""
 
         def end_turn(_: object) -> None:
             self._running -= Counter([lane])
@@ -132,7 +132,7 @@ class Sandbox:
         child, has_begun = await self._take_child(may_reuse), False
         try:
             child.send(call)
-            # The function's imports do not count against it.
+            # The child first reports its CPU time after imports, so that they do not count against the limit.
             began = cast(float, await first_of(child.receive(), self._enforce_limits(child, None)))
             has_begun = True
             outcome = await first_of(child.receive(), self._enforce_limits(child, began))
@@ -144,7 +144,7 @@ class Sandbox:
         except BaseException:
             await child.kill()
             raise
-        # The oldest is taken first, since it has done the most imports and has the fullest caches.
+        # The oldest process is reused first, since it has done the most imports and has the fullest caches.
         insort(self._idle, child, key=lambda each: -each.started_at)
         if len(self._idle) > _MAX_IDLE_PROCESSES:
             await self._idle.pop(0).kill()
@@ -164,7 +164,7 @@ class Sandbox:
     async def _enforce_limits(self, child: Child, began: float | None) -> NoReturn:
         """`began` is the child's CPU time at the start of the call, or None while it imports."""
         limits, first, last, idle_seconds = self._limits, began, 0.0, 0.0
-        while idle_seconds < limits.stall_seconds:  # Counted in polls, so that a suspended laptop is no stall.
+        while idle_seconds < limits.stall_seconds:  # Counts polls, so that a system suspend is not a stall.
             await asyncio.sleep(_POLL_SECONDS)
             used = child.cpu_seconds()
             first, last, idle_seconds = first or used, used, idle_seconds + _POLL_SECONDS if used == last else 0
