@@ -59,7 +59,7 @@ class ChatTool:
 
 @dataclass(frozen=True)
 class MissingTools:
-    """Takes the place, in a list of tools, of tools that cannot be offered now."""
+    """A placeholder, in a list of tools, for tools that cannot be offered now."""
 
     reason: str  # The cause and the next step.
     permission: Permission = Permission.OWNER  # Who is shown the reason.

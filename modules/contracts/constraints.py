@@ -32,7 +32,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class CallConstraint:
-    """The constraint on a reply's tool calls, from the first head to the closing."""
+    """The constraint on a reply's tool calls, from the start of the first call to the closing markup."""
 
     layout: CallLayout
     schemas: tuple[tuple[str, Constraint], ...]  # Each tool's name and the schema of its arguments.
@@ -86,11 +86,12 @@ class CompiledConstraint:
     can_force: bool = True  # Allows forced tokens. False if the text that must come next could be enormous.
     containers: str = ""  # A schema's objects and arrays, where the matcher must keep keys or items from repeating.
     quotes: tuple[str, ...] = ()  # The program's terminals for `x-quote`. They refer to the terminal SOURCE.
-    quoted: str = ""  # The definition of SOURCE, which each request has its own of.
+    quoted: str = ""  # The definition of SOURCE, the text to quote from. It differs for each request.
     is_json: bool = False  # A schema, or tool calls whose arguments are JSON.
-    unbounded: str = ""  # Further rules: the program without maxLength and the like, to show what they cut.
+    # Extra rules: the program without maxLength and similar limits, to detect values that a limit cut short.
+    unbounded: str = ""
     layout: CallLayout | None = None  # For tool calls. Its markup may hold special tokens.
-    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict, compare=False)  # Those that may be called.
+    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict, compare=False)  # The callable tools, by name.
 
 
 @dataclass(frozen=True)
@@ -100,18 +101,19 @@ class PortableConstraint:
     source: Constraint
     check: CompiledConstraint | None  # None with token terminals, which only the model's vocabulary can match.
     schema: Mapping[str, Any] | None = None
-    usual: CompiledConstraint | None = None  # Like a schema's `check`, but with the keys and order of our own masks.
+    # Like `check` for a schema, but allows only the keys and key order that our own masks allow.
+    usual: CompiledConstraint | None = None
     gbnf: str = ""  # For every kind but a schema.
     regex: str = ""  # Only if every regex engine reads it alike.
     choices: tuple[str, ...] = ()
-    obstacle: str = ""  # What it has that none of these forms can say.
+    obstacle: str = ""  # A feature of the constraint that none of these forms can express, if any.
 
 
 class SchemaDescription(NamedTuple):
     """What a chat model is told about a schema."""
 
     text: str
-    names: tuple[str, ...]  # Of the properties. With `clues`, they tell whether a message already holds the schema.
+    names: tuple[str, ...]  # The property names. With `clues`, they show whether a message already has the schema.
     clues: tuple[str, ...]  # The types, the choices and the start of each description.
 
 

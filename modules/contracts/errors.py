@@ -61,7 +61,7 @@ class GramaryeError(Exception):
 
 
 def as_coded(error: Exception) -> GramaryeError:
-    """For the edge of the server, where even a bug of ours must reach the client with a code."""
+    """Wraps an unexpected exception, so that even a bug reaches the client with an error code."""
     if isinstance(error, GramaryeError):
         return error
     logging.getLogger(__name__).error("Unexpected error", exc_info=error)

@@ -9,11 +9,11 @@ from modules.contracts.generation import Engine, TokenScore
 from modules.contracts.users import Permission
 from modules.contracts.vocabulary import Vocabulary
 
-HOOK_API = 1  # A script may state the version that it needs under this same name.
+HOOK_API = 1  # A script may set its own HOOK_API to the version that it needs.
 WORKER_HOOKS = ("tokenizer_modifier", "logits_processor_modifier", "logits_hook", "sampler")
 
 State = dict[str, Any]  # One request's values, under text-generation-webui's names.
-# From a float32 tensor with one score for each token, and the token ids so far, to the new scores.
+# Takes a float32 tensor with one score for each token, and the token ids so far. Returns the new scores.
 RowHook = Callable[[Any, Sequence[int]], Any]
 
 
@@ -38,7 +38,8 @@ class Context:
     user: str
     state: State
     engine: Callable[[], Awaitable[Engine]]
-    embedder: Callable[[], Awaitable[tuple[str, Engine]]]  # With the model's name, since models' vectors differ.
+    # Also gives the model's name, since vectors from different models cannot be compared.
+    embedder: Callable[[], Awaitable[tuple[str, Engine]]]
     warn: Callable[[str], None]  # Shown with the reply, or else in the Extensions tab.
     resource: Any = None  # What its `lifespan` yielded.
     models_dir: Path = Path()  # The server's models folder, which --model-dir may have moved.

@@ -16,15 +16,16 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 ConstraintStatus = Literal["complete", "incomplete"]
 # Forced: the constraint left no choice. Overruled: it left one, but did not allow the model's likeliest token.
 Origin = Literal["free", "forced", "overruled"]
-# True closes what is open before max_tokens is reached. "fill" also makes up the values that are still missing.
+# True closes open strings and brackets before max_tokens is reached. "fill" also makes up missing values.
 FinishInBudget = bool | Literal["fill"]
-# Which old text at the end of the prompt a reply goes on from: none; a cut reply under the same constraint; any recent
-# reply, even an edited one; or, where the client says that there is one, also a chat's last message.
+# Which earlier reply at the end of the prompt is continued. "cut_replies": one that was cut off under the same
+# constraint. "any_reply": any recent one, even if edited. "asked": the client asked to continue, so a chat's last
+# message counts too.
 Continuation = Literal["off", "cut_replies", "any_reply", "asked"]
 # A value was made up, closed early to fit max_tokens, or cut by the schema's limit on a string, a number or a list.
 AlterationCause = Literal["filled", "max_tokens", "length_limit", "number_limit", "item_limit"]
 
-MAX_BEGUN_CHARACTERS = 200_000  # The Earley parser needs a few seconds for this many.
+MAX_BEGUN_CHARACTERS = 200_000  # The limit on `begun_with`. The Earley parser needs a few seconds for this many.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Scoring:
 
     num_top: int = 0
     with_prompt: bool = False
-    with_odds: bool = False  # Also what the constraint and the samplers made of them.
+    with_odds: bool = False  # Also report the probabilities after the constraint and the samplers.
     # For speed: a forced token gets no log-probability, drafts stay on, and masked tokens may go unlisted.
     skips_forced: bool = False
 
@@ -57,7 +58,7 @@ class ReplySettings:
     drafts: bool | None = None  # Speculative decoding. None is on unless there is a seed: drafts change rounding.
     user: str = OWNER  # Users are scheduled in turn, share no prefix cache, and cannot stop each other.
     show_schema: bool = True  # In a chat, tell the model a schema's names, descriptions and choices.
-    continuation: Continuation = "off"  # Has the generator find `begun_with`.
+    continuation: Continuation = "off"  # If not "off", the generator sets `begun_with` from the prompt.
 
     def context_within(self, context_length: int) -> int:
         """How much of a model's context the request may use."""
@@ -87,9 +88,9 @@ class GenerationRequest:
     markup: AnswerMarkup = field(default_factory=AnswerMarkup)
     calls: CallGate | None = None
     suffix: str | None = None  # The reply fills in the middle, between the prompt and this.
-    extensions: tuple[ExtensionCode, ...] = ()  # Those with hooks in the worker.
-    state: Mapping[str, Any] = field(default_factory=dict)  # For those hooks.
-    pictures: tuple[Picture, ...] = ()  # Those whose marks stand in the prompt.
+    extensions: tuple[ExtensionCode, ...] = ()  # The extensions that have hooks in the worker.
+    state: Mapping[str, Any] = field(default_factory=dict)  # The state that those hooks get.
+    pictures: tuple[Picture, ...] = ()  # The pictures whose marks are in the prompt.
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class CallText:
-    """Tool calls as the model writes them. The generator turns it into the two events below."""
+    """The raw text of tool calls. The generator parses it into CallBegan and ArgumentsDelta events."""
 
     text: str
 
@@ -230,14 +231,15 @@ class ChatFormat:
     template: str | None = None
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # Template variables, such as bos_token.
     wants_bos: bool = False
-    tool_template: str | None = None  # Where a model has a second one for chats with tools.
-    origin: TemplateOrigin = "model"  # Whose template it is, for an error to name.
-    response_template: str = ""  # The tokenizer's own account of a reply's parts, as JSON.
+    tool_template: str | None = None  # A second template that some models have for chats with tools.
+    origin: TemplateOrigin = "model"  # Where the template came from, for error messages.
+    response_template: str = ""  # The tokenizer's `response_template`, as JSON. It describes a reply's parts.
     tool_tokens: tuple[str, ...] = ()  # The vocabulary's tags for tool use, which the worker fills in.
     # The token that the template writes for a picture, and that the picture's layout replaces. Without one, the
     # template is not told of pictures, and the layout must have all the model's wrapper tokens.
     picture_placeholder: str = ""
-    picture_template: str | None = None  # The model's own, which shows how to write a picture where another does not.
+    # The model's own template. It shows how to write a picture if the template in use does not.
+    picture_template: str | None = None
 
     def overridden_by(self, template: str | None) -> "ChatFormat":
         """An override also replaces the template for tools and the response template."""
@@ -256,7 +258,7 @@ class ModelInfo:
     embedding_width: int | None = None  # None if it gives no embeddings.
     num_slots: int = 1  # Replies that are written at once; for a deployment, over all replicas.
     sees: bool = False  # It takes pictures.
-    why_blind: str = ""  # From the loader, if the model could see but does not here.
+    why_blind: str = ""  # The loader's reason, if the model supports pictures but they are unavailable here.
     served_model: str = ""  # For an outside engine: its own name for the model.
     can_quote: bool = True  # It enforces `x-quote`.
 
@@ -283,7 +285,7 @@ class Token(NamedTuple):
 class Embeddings:
     vectors: Any  # A float32 numpy array with one normalized row for each text.
     num_tokens: int
-    num_truncated: int = 0  # Of the texts.
+    num_truncated: int = 0  # How many of the texts were truncated.
 
 
 class Engine(Protocol):
@@ -294,7 +296,7 @@ class Engine(Protocol):
     async def tokenize(
         self, text: str, add_bos: bool = False, pictures: Sequence[Picture] = (), user: str = OWNER
     ) -> list[int]:
-        """The marks of these pictures become the pictures' tokens. `user` is whose pictures they are."""
+        """The marks of these pictures become the pictures' tokens. `user` is the owner of the pictures."""
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
         """The tokens of `tokenize`, each with its piece."""
@@ -305,7 +307,7 @@ class Engine(Protocol):
         """Matches each text against the constraint, with the model's vocabulary, which token terminals need."""
 
     async def embed(self, texts: Sequence[str], truncates: bool = False) -> Embeddings:
-        """A text that is too long is refused, or with `truncates` loses its end."""
+        """A text that is too long is refused or, with `truncates`, cut at the end."""
 
     def generate(self, request: GenerationRequest) -> EventStream:
         """Yields Started, the deltas, then Finished. Closing the stream cancels the request."""

@@ -17,17 +17,18 @@ Logits = Any
 OptionValue = bool | int | str
 Purpose = Literal["generation", "embedding"]
 
-DEFAULT_CONTEXT_LENGTH = 8192  # Where nothing is known of the model's needs.
+DEFAULT_CONTEXT_LENGTH = 8192  # Used when no context length is set or known.
 
 
 @dataclass(frozen=True)
 class PictureSpan:
     """A run of tokens whose embeddings come from the picture encoder. A picture may have one for each tile or row."""
 
-    start: int  # Among the tokens of its layout.
+    start: int  # An index into its layout's tokens.
     num_tokens: int
-    num_positions: int  # How far it moves the position on. With several position axes, that is less than its tokens.
-    # It is never cut by a chunk or a rewind, as two-way attention requires, even if it exceeds `max_batch_tokens`.
+    # How far it advances the position id. With several position axes, this is less than `num_tokens`.
+    num_positions: int
+    # No chunk or rewind may split it, even if it exceeds `max_batch_tokens`. Bidirectional attention needs this.
     is_indivisible: bool
 
 
@@ -53,9 +54,9 @@ class PicturePart:
     """A span that lies in a ForwardItem's tokens, or overlaps them if it can be divided."""
 
     encoding: Any  # The value that `encode_picture` gave.
-    index: int  # Among the spans of its layout.
+    index: int  # An index into its layout's spans.
     span: PictureSpan
-    offset: int  # Of the span's first token among the item's. It is negative if an earlier item began the span.
+    offset: int  # The index of the span's first token in the item's tokens. Negative if an earlier item began the span.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ class ForwardItem:
     num_logit_rows: int
     num_tokens_to_come: int = 0  # What is left of the prompt in a chunked prefill.
     pictures: Sequence[PicturePart] = ()  # In order. No logits are asked for at their tokens.
-    position_shift: int = 0  # The positions less the tokens, of all spans that end before the first token.
+    # The sum of `num_positions - num_tokens` over all picture spans that end before the first token.
+    position_shift: int = 0
     unread_rows: Collection[int] = ()  # Indexes of logit rows that may hold anything, since nothing reads them.
-    must_repeat: bool = False  # It runs alone, and its logits should not depend on what else the cache has held.
+    # For reproducible output: the item runs alone, and its logits should not depend on what else the cache has held.
+    must_repeat: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Capacity:
     max_batch_tokens: int  # Per forward call.
     max_cached_tokens: int  # Over all slots; at least context_length.
     rewinds_anywhere: bool = False  # `rewind` always reaches its target, so a wrong draft costs no replay.
-    rewinds_last_pass: bool = False  # It does so at least for the tokens of the latest `forward`, which drafts need.
+    rewinds_last_pass: bool = False  # `rewind` can at least undo the latest `forward`, which drafts need.
     # Passes of up to this many tokens round alike, so each token gets the same logits in any of them. None means that
     # rounding is too fine to matter, as in float32.
     exact_batch_tokens: int | None = None
@@ -99,9 +102,9 @@ class Footprint:
     cache_bytes_per_token: int  # At 16 bits, over all layers.
     trained_length: int | None
     is_quantized: bool = False
-    window_length: int = 0  # Of the sliding-window layers, where the loader keeps only their windows.
+    window_length: int = 0  # The sliding window's length, if the loader caches only the window for such layers.
     window_bytes_per_token: int = 0  # Those layers' part of `cache_bytes_per_token`.
-    state_bytes_per_slot: int = 0  # Of the recurrent layers.
+    state_bytes_per_slot: int = 0  # The size of the recurrent layers' state.
     dequantizable_method: str | None = None  # A quantization that the loader may expand, such as "mxfp4".
     num_quantized_parameters: int = 0  # That method's part of `num_parameters`.
 
@@ -119,11 +122,11 @@ class LoadSettings:
     chat_template: str | None = None  # The worker puts it in place of the model's own.
     may_lower_slots: bool = False  # `num_slots` is only a default, so a loader may trade slots for context.
     projector: Path | None = None  # A GGUF model's mmproj file, which has passed inspection.
-    why_blind: str = ""  # Why it has none, if it might have: the cause and the next step.
+    why_blind: str = ""  # Why there is no projector, if the model could have one: the cause and the next step.
     draft_model: Path | None = None  # The worker loads it, through a loader of its own.
 
     def context_for(self, trained_length: int | None) -> int:
-        """Never above the trained length, where a position table would be indexed out of range."""
+        """The context length to use. It never exceeds the trained length, past which a position table has no rows."""
         wanted = self.context_length or DEFAULT_CONTEXT_LENGTH
         return min(wanted, trained_length or wanted)
 
@@ -145,7 +148,7 @@ class Loader(Protocol):
         """Keeps at most `num_tokens` of the slot and returns how many it kept. Rewinding to 0 always works."""
 
     def tokenize(self, text: str) -> list[int]:
-        """Reads special tokens in the text as such, and adds none."""
+        """Parses special tokens in the text, and adds none of its own."""
 
     def close(self) -> None: ...
 
@@ -154,8 +157,8 @@ class Loader(Protocol):
 class PrefixCopier(Protocol):
     """A Loader that can copy a prefix of one slot's KV cache to another slot.
 
-    Used only where it `rewinds_anywhere` or is a StateSaver. The latter may copy fewer tokens than were asked for, and
-    the `rewind` that follows says how many.
+    Used only if the loader has `rewinds_anywhere` or is a StateSaver. A StateSaver may copy fewer tokens than were
+    asked for, and the `rewind` that follows returns how many.
     """
 
     def copy_prefix(self, source: int, target: int, num_tokens: int) -> None:
@@ -164,7 +167,7 @@ class PrefixCopier(Protocol):
 
 @runtime_checkable
 class StateSaver(Protocol):
-    """A Loader that can go back to a state that it has saved. Used only where it does not rewind anywhere."""
+    """A Loader that can rewind to a state that it has saved. Used only if `rewinds_anywhere` is false."""
 
     def save_state(self, slot: int) -> None:
         """Lets a later `rewind` reach the slot's present length. A loader keeps only a few states for each slot."""
@@ -172,7 +175,10 @@ class StateSaver(Protocol):
 
 @runtime_checkable
 class Rereader(Protocol):
-    """A Loader whose `forward` sometimes recomputes cached tokens. The engine asks first, or it would see a stall."""
+    """A Loader whose `forward` sometimes recomputes cached tokens.
+
+    The engine asks how many beforehand, so that it does not mistake the longer pass for a stall.
+    """
 
     def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int: ...
 
@@ -189,7 +195,8 @@ class PictureReader(Protocol):
     """A Loader whose models may take pictures. `rewind` and `copy_prefix` still count tokens, not positions."""
 
     sees: bool
-    why_blind: str  # If this model could see, but does not here: the cause and the next step. Otherwise empty.
+    # If the model supports pictures but they are unavailable here: the cause and the next step. Otherwise empty.
+    why_blind: str
 
     def prepare_picture(self, picture: Picture) -> tuple[PictureLayout, PictureData]:
         """The quick part: resizes the picture and cuts it into tiles. It may be called from any thread."""
@@ -256,7 +263,7 @@ class LoaderSpec:
     file_patterns: tuple[str, ...] = ()
     # The memory that loaded weights take, where that is not their stored size. The flag says whether a GPU is used.
     weight_bytes: Callable[[Footprint, LoadSettings, bool], int] | None = None
-    extension: ExtensionCode | None = None  # The one that registered it, which the worker imports first.
+    extension: ExtensionCode | None = None  # The extension that registered this loader. The worker imports it first.
 
 
 @dataclass(frozen=True)

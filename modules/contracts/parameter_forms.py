@@ -8,14 +8,14 @@ BAN_BIAS = -100
 
 
 def read_list(value: object) -> object:
-    """Text holds items between commas or line breaks; one bare number is a list of one."""
+    """Splits a string at commas or line breaks. A bare integer becomes a list of one."""
     if isinstance(value, str):
         return [item.strip() for item in re.split(r"[,\n]", value) if item.strip()]
     return [value] if type(value) is int else value
 
 
 def read_strings(value: object) -> object:
-    """Text holds JSON strings between commas, with or without the outer brackets."""
+    """Parses a string of comma-separated JSON strings, with or without the outer brackets."""
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -26,7 +26,7 @@ def read_strings(value: object) -> object:
 
 
 def read_phrases(value: object) -> object:
-    """Text holds a phrase on each line, commas included. A line in quotes is JSON, and so is a whole list."""
+    """Parses a string with one phrase on each line, commas included. A quoted line or a whole list is JSON."""
     if not isinstance(value, str):
         return value
     advice = r'give a list, or a phrase on each line. A line that begins with a quote is JSON, such as "\"Well"'
@@ -40,7 +40,7 @@ def read_phrases(value: object) -> object:
 
 
 def as_lines(phrases: Iterable[str]) -> str:
-    """What `read_phrases` takes back."""
+    """The inverse of `read_phrases`."""
     return "\n".join(json.dumps(phrase, ensure_ascii=False) for phrase in phrases)
 
 
@@ -57,7 +57,7 @@ def read_biases(value: object) -> object:
 
 
 def as_text(value: object) -> str:
-    """A value as a person would type it; the readers above take it back."""
+    """Formats a value as a person would type it. The readers above can parse the result."""
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     if isinstance(value, tuple):

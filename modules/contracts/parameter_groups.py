@@ -27,7 +27,7 @@ _Bias = Annotated[float, Field(ge=BAN_BIAS, le=100)]
 
 @dataclass(frozen=True)
 class Slider:
-    """The span that the page offers; the API accepts the field's whole range."""
+    """The range of the page's slider. The API accepts the field's whole range."""
 
     low: float
     high: float

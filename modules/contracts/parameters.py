@@ -14,7 +14,8 @@ __all__ = ["BAN_BIAS", "GROUPS", "SamplingParams", "parse_sampling"]
 
 GROUPS = (Shape, Cutoffs, Repetition, Surprise, Guidance, Drawing)
 _BAN_SPELLINGS = {"banned_tokens": "custom_token_bans", "ignore_eos": "ban_eos_token"}
-# On servers with these fields, dynamic temperature replaces the fixed one. SillyTavern sets that to the range's middle.
+# On servers that use these field names, dynamic temperature replaces the fixed one. SillyTavern still sends a fixed
+# one, at the middle of the range, which must be ignored.
 _REPLACING_SPELLINGS = {"min_temp", "max_temp", "dynatemp_range"}
 
 
@@ -43,7 +44,7 @@ class SamplingParams(Drawing, Guidance, Surprise, Repetition, Cutoffs, Shape):  
         return self
 
     def given_values(self) -> dict[str, Any]:
-        """The sampling parameters that were set, under their own names: what to lay over a preset."""
+        """The sampling parameters that were explicitly set, under their canonical names, to override a preset with."""
         return {name: getattr(self, name) for name in SamplingParams.model_fields if name in self.model_fields_set}
 
 

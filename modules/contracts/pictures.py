@@ -14,7 +14,7 @@ MARK = re.compile("(\ue001picture:[0-9a-f]{64}\ue001)")
 
 @dataclass(frozen=True)
 class Picture:
-    """It has been checked: it is an upright, opaque, 8-bit RGB PNG or JPEG within the limits."""
+    """A validated picture: an upright, opaque, 8-bit RGB PNG or JPEG within the size limits."""
 
     data: bytes = field(repr=False)
     width: int
@@ -30,7 +30,7 @@ class Picture:
 
 
 def split_at_marks(text: str, pictures: Iterable[Picture]) -> list[str | Picture]:
-    """The text's parts in order. A mark of none of these pictures stays text."""
+    """Splits the text into strings and pictures. A mark that matches none of these pictures stays text."""
     by_mark = {picture.mark: picture for picture in pictures}
     return [by_mark.get(part, part) for part in MARK.split(text) if part]
 
@@ -40,5 +40,5 @@ def without_marks(text: str) -> str:
 
 
 def with_marks_named(text: str) -> str:
-    """For people to read. A digest would show whoever reads a log which known picture a user had sent."""
+    """Replaces marks with "[picture]" for display. A digest in a log would reveal which known picture a user sent."""
     return MARK.sub("[picture]", text)

@@ -11,15 +11,17 @@ from typing import Literal, NamedTuple
 
 NAME, CALL_ID, COUNTER, KEY = "\ue001", "\ue002", "\ue003", "\ue004"
 PLACEHOLDER = re.compile(f"([{NAME}{CALL_ID}{COUNTER}{KEY}])")
-# What the model may write for these. The server gives each call an id of its own.
+# Regexes for what the model may write at these placeholders. The server gives each call its own id anyway.
 FREE_PATTERNS = {CALL_ID: r"[A-Za-z0-9_.:-]{1,64}", COUNTER: r"[0-9]{1,6}"}
-# An argument's key that the schema does not name. Python and llguidance differ on which controls are white space.
+# UNNAMED_KEY matches an argument key that the schema does not name. Control characters are listed explicitly, since
+# Python and llguidance differ on which are white space.
 _NOT_IN_KEY = r"""\s\x00-\x1f<>"'=:,(){}\[\]"""
 UNNAMED_KEY = rf"[^{_NOT_IN_KEY}\x2f][^{_NOT_IN_KEY}]{{0,255}}"
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{3,}\]")
 
 JsonType = Literal["string", "number", "boolean", "null", "array", "object"]
-Spacing = Literal["usual", "indented", "compact"]  # Of JSON. The usual one, with a space after , and :, always fits.
+# JSON spacing. "usual" has a space after , and : and is always allowed.
+Spacing = Literal["usual", "indented", "compact"]
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,18 @@ class ReasoningTags:
 
 @dataclass(frozen=True)
 class AnswerMarkup:
-    """What stands around the answer's text."""
+    """The markup before and after the answer's text."""
 
     openings: tuple[str, ...] = ()  # One of them may come first.
     endings: tuple[str, ...] = ()  # Each ends the reply.
-    continuation: str = ""  # After some text, it leads on to calls or to another opening.
+    continuation: str = ""  # Follows some answer text, and leads to tool calls or to another opening.
     follows_thought: bool = False  # The prompt ends with a closed thought, so line breaks come next.
 
 
 class Notation(NamedTuple):
     """How lists, objects and quoted strings are written in arguments that are not JSON as a whole."""
 
-    quote: str = '"'  # An apostrophe stands for Python's literals. Between any other mark, nothing is escaped.
+    quote: str = '"'  # An apostrophe means Python's literals. With any other unusual quote mark, nothing is escaped.
     has_bare_keys: bool = False
     comma: str = ", "
     colon: str = ": "
@@ -64,7 +66,11 @@ class ValueLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class ArgumentLayout:
-    """Arguments as tags or keywords: first, KEY and its value, then `between` or `last`. With none, just `empty`."""
+    """The layout of arguments that are written as tags or keywords.
+
+    It is `first`, then each KEY and its value, followed by `between` or `last`. A call with no arguments has just
+    `empty`.
+    """
 
     first: str
     between: str
@@ -86,12 +92,16 @@ class ArgumentLayout:
 
 @dataclass(frozen=True)
 class CallLayout:
-    """A head, ARGUMENTS and a tail; then a next head or the closing. Each tuple has its usual spelling first."""
+    """The layout of tool calls.
+
+    Each call is a head, its arguments and a tail, followed by one of `next_heads` or by `closing`. Each tuple has its
+    usual spelling first.
+    """
 
     heads: tuple[str, ...]
     tails: tuple[str, ...]
     next_heads: tuple[str, ...] = ()  # Empty where there is only ever one call.
-    closing: str = ""  # Where there is none, line breaks may follow each tail.
+    closing: str = ""  # If it is empty, line breaks may follow each tail.
     arguments: ArgumentLayout | None = None  # None for a JSON object.
     spacing: Spacing = "usual"
     endings: tuple[str, ...] = ()  # What may end the turn after the last call.
@@ -114,19 +124,19 @@ class CallLayout:
 
 
 def layout_pattern(texts: Iterable[str], names: Sequence[str] = ()) -> str:
-    """A regex for any of a layout's texts. Each name is a group, and only those."""
+    """A regex for any of a layout's texts. Its only capturing groups are the tool names."""
     patterns = FREE_PATTERNS | {NAME: f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})"}
     options = ("".join(patterns.get(part) or re.escape(part) for part in PLACEHOLDER.split(text)) for text in texts)
     return f"(?:{'|'.join(options)})"
 
 
 def may_follow_text(head: str) -> bool:
-    """Whether a call that begins so counts in the middle of a text. Bare JSON is too common there."""
+    """Whether a call with this head is recognized in the middle of a text. Bare JSON is too common there."""
     return head[:1] not in "{[" or TAG.match(head) is not None
 
 
 def without_indentation(text: str) -> str:
-    """Some templates print the indentation of their own source, which their models never saw."""
+    """Removes indentation that some templates leak from their own source, and that their models never saw."""
     return re.sub(r" {2,}(?=\n?<)", "", text)
 
 

@@ -1,4 +1,4 @@
-"""Who asks, and what a route or a handler requires of them."""
+"""A user's identity, and the permission that a route or a handler requires."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -18,7 +18,7 @@ class Permission(Enum):
 class Identity:
     user: str  # The id under which the user's data is stored.
     name: str = ""  # Empty unless they logged in with one.
-    owner: str = OWNER  # The user id of the account that is listed first now.
+    owner: str = OWNER  # The user id of the current owner, who is the first account listed.
 
     @property
     def is_owner(self) -> bool:

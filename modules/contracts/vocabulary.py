@@ -36,5 +36,5 @@ class Vocabulary:
         return b"".join(map(self.written, token_ids))
 
     def spell(self, token_ids: Iterable[int]) -> bytes:
-        """The bytes of the text tokens among these ids."""
+        """Joins the bytes of these ids, and skips special tokens and ids out of range."""
         return b"".join(self.token_bytes[token_id] for token_id in token_ids if 0 <= token_id < self.width)
