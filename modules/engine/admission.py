@@ -36,8 +36,8 @@ from modules.sampling.chain import is_greedy, is_seeded
 from modules.sampling.masks import TokenFilter, text_token_mask
 
 _MAX_SHOWN_CHARACTERS = 30
-_MAX_COUNTED_TOKENS = 2**22  # A short text can repeat a picture's mark very often.
-# Wherever a grammar allows many tokens, it usually allows one of these.
+_MAX_COUNTED_TOKENS = 2**22  # Limits token counting, since a short text can repeat a picture's mark many times.
+# A mask that allows many tokens usually allows one of these, so they are a cheap test that it is not empty.
 _PROBE_PIECES = (b"a", b" ", b"1", b"A", b'"', b".", b",")
 
 # Each model family's fill-in-the-middle prompt. 0 stands for the prefix, and 1 for the suffix.
@@ -133,10 +133,9 @@ class Admission:
     def _track(
         self, request: GenerationRequest, plan: ReplyPlan, answer: ConstraintState | None, max_tokens: int
     ) -> ReplyTracker:
-        """Sets the reasoning budget.
+        """Builds the reply's tracker, with its reasoning budget.
 
-        With finish_in_budget, the answer keeps a quarter of max_tokens, or as many as its shortest form needs.
-        """
+        With finish_in_budget, the answer is left a quarter of max_tokens, or more if its shortest form needs more."""
         budget = request.settings.reasoning_budget
         if answer and answer.planner and plan.thought:
             room = max_tokens - max(max_tokens // 4, len(answer.planner.ending or ())) - plan.num_markup_tokens()
@@ -168,7 +167,7 @@ class Admission:
 
 
 def _wants_drafts(settings: ReplySettings) -> bool:
-    """A seed turns drafts off by default: another batch shape rounds differently, which can change a sample."""
+    """Whether to draft. A seed turns it off by default, since batch shape affects rounding and so the samples."""
     if settings.scoring and not settings.scoring.skips_forced:
         return False
     is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
@@ -274,7 +273,7 @@ class _PromptTokenizer:
             return [], []
 
         def on_picture(num_tokens: int) -> None:
-            if num_tokens > context:  # Refused without the cost of the other pictures.
+            if num_tokens > context:  # Fail now, before paying for the remaining pictures.
                 need = f"With its pictures, the prompt has at least {num_tokens} tokens"
                 raise _too_long(need, context, settings.context_limit)
             on_progress()
@@ -343,7 +342,7 @@ class _PromptTokenizer:
     def _encode(self, text: str) -> list[int]:
         plain, num_special = self._special_token.subn("", text)
         fewest_tokens = num_special + len(plain) // self._longest_token
-        if fewest_tokens > self._context_length:  # Refused without the cost of tokenizing it.
+        if fewest_tokens > self._context_length:  # Fail early, since tokenizing a huge text is slow.
             raise _too_long(f"The prompt has at least {fewest_tokens} tokens", self._context_length)
         return self._loader.tokenize(text)
 

@@ -18,12 +18,12 @@ class MarkupTokens(NamedTuple):
     """The tokens that lead to another part of the reply."""
 
     token_ids: Sequence[int] = ()
-    is_exclusive: bool = False  # No text is allowed beside them.
+    is_exclusive: bool = False  # Only these tokens are allowed, and no text.
     may_stop: bool = True
 
 
 class AllowedTokens:
-    """The masks are lazy: they read the matcher when first used, so they are valid only until it advances."""
+    """The token masks for one position. They are lazy, so they are valid only until the matcher advances."""
 
     mask: TokenMask
     answers: TokenMask  # The allowed tokens that continue the answer: neither stop tokens nor tags.
@@ -61,7 +61,7 @@ class AllowedTokens:
         )
         can_continue = bool(tag_tokens) or self._has_any_token(answers)
         if matcher and may_end and not can_continue:
-            return "stop"  # Whatever ignore_eos and min_tokens say: there is nothing else to write.
+            return "stop"  # The grammar allows nothing more, so ignore_eos and min_tokens do not apply.
         if not has_tokens_left:
             return "length"
         if can_continue or stop_ids:
@@ -72,7 +72,7 @@ class AllowedTokens:
         raise _dead_end_error(text, matcher.compute_next_bytes(), token_filter.settings_blocking(grammar_mask))
 
     def exclude(self, token_id: int) -> bool:
-        """Allows only the answer's other tokens, and returns whether there are any."""
+        """Narrows the masks to the answer's tokens other than this one. Returns whether any are left."""
         self.mask = self.answers = self.answers.with_tokens([token_id], allowed=False)
         self.constraint_mask = self.constraint_mask and self.constraint_mask.with_tokens([token_id], allowed=False)
         return self._has_any_token(self.answers)

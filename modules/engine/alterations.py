@@ -13,7 +13,7 @@ from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 
 _WHOLE_REPLY = Place(None, "")
-# For grammars that are not schemas, where only the characters tell closing from content.
+# In a grammar that is not JSON, these identify text that only closes something and adds no content.
 _CLOSING_TAG = re.compile(r"</[\w:.-]+>")
 _CLOSING_CATEGORIES = ("Pe", "Pf", "Po")
 _CLOSING_SYMBOLS = "`>_|~"
@@ -22,10 +22,10 @@ _NUM_BYTES_BEFORE_ENDING = 80
 
 
 class AlterationTracker:
-    """Follows one constrained text beside its matcher. Call a `note_` method before the matcher advances.
+    """Tracks which values of a constrained text were altered. Call a `note_` method before the matcher advances.
 
-    `unbounded` matches the same schema without its upper limits. Where it takes more of the model's likeliest token
-    than the real matcher does, a limit has cut the value.
+    `unbounded` matches the same schema without its upper limits. If it accepts more of the model's likeliest token than
+    the real matcher does, a limit has cut the value short.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class AlterationTracker:
         return tuple(AlteredValue(place.path, cause, place.call_index) for place, cause in self._causes.items())
 
     def skip(self, data: bytes) -> None:
-        """Takes text that has been written already."""
+        """Advances past text that is already in the sequence."""
         self._text += data
         if self.unbounded and data:
             self.unbounded.consume_text(data.decode(errors="ignore"))
@@ -65,7 +65,7 @@ class AlterationTracker:
             self.unbounded.consume(token_id)
 
     def only_closes(self, ending: bytes) -> bool:
-        """Whether the ending supplies no value, not even an empty one."""
+        """Whether the ending only closes what is open, and adds no value, not even an empty one."""
         if cursor := self._cursor_after(b""):
             return all(cursor.step(byte) in (Effect.NONE, Effect.CLOSES) for byte in ending)
         before = self._text[-_NUM_BYTES_BEFORE_ENDING:].decode(errors="ignore").rstrip()[-1:]
@@ -73,7 +73,7 @@ class AlterationTracker:
         return bool(before) and not _EMPTY_PAIR.search(before + marks) and all(map(_is_closing_mark, marks))
 
     def note_likeliest(self, token_id: int) -> None:
-        """Takes the token that the model ranked first, where another was sampled."""
+        """Records a value as cut short if only a limit forbade the model's likeliest token, which was not sampled."""
         wanted = self._vocabulary.token_bytes[token_id]
         num_fitting = self._matcher.try_bytes(wanted)[0]
         if num_fitting == len(wanted) or not self.unbounded or self.unbounded.try_bytes(wanted)[0] <= num_fitting:
@@ -84,14 +84,14 @@ class AlterationTracker:
         if cursor.mode is Mode.STRING:
             self._causes.setdefault(cursor.value, "length_limit")
         elif cursor.continues_word(refused):
-            # A refused first digit is the range guiding the model, as an enum does. Nothing is cut short there.
+            # If the first digit is refused, the range only guides the model, as an enum does, and cuts nothing.
             if not (self._text[-1:] + fitting).endswith(b"-"):
                 self._causes.setdefault(cursor.value, "number_limit")
         elif refused == ord(",") and self._allows(fitting + b"]"):
             self._causes.setdefault(cursor.container, "item_limit")
 
     def note_replacement(self, wanted: bytes, written: bytes) -> None:
-        """Takes the model's token, and the ending or the other token that is written instead to fit max_tokens."""
+        """Records the values that change when `written` replaces the model's token `wanted` to fit max_tokens."""
         start = common_prefix_length(wanted, written)
         if not (cursor := self._cursor_after(written[:start])):
             self._note_budget(_WHOLE_REPLY, "max_tokens" if self.only_closes(written) else "filled")
@@ -99,7 +99,7 @@ class AlterationTracker:
         found: dict[Place, AlterationCause] = {}
         if cursor.mode is Mode.WORD and (start == len(wanted) or cursor.continues_word(wanted[start])):
             found[cursor.value] = "max_tokens"
-        # For a token that cuts no value, but would have chosen another tool, key or type.
+        # What to report if no value is cut, but the model's token would have chosen another tool, key or type.
         turn: dict[Place, AlterationCause] = {cursor.container: "max_tokens"}
         if cursor.mode is Mode.OUTSIDE:
             turn = {_WHOLE_REPLY: "max_tokens"}
@@ -127,7 +127,7 @@ class AlterationTracker:
         return self._matcher.try_bytes(data)[0] == len(data)
 
     def _cursor_in_arguments(self, data: bytes) -> JsonCursor | None:
-        """For arguments in another syntax: the place in the JSON that they are read as."""
+        """For tool arguments that are not written as JSON, returns a cursor in the JSON that they convert to."""
         if not (self._calls and self._calls.layout):
             return None
         cursor = JsonCursor(head="")

@@ -25,10 +25,11 @@ from modules.grammar.matcher import Matcher
 from modules.grammar.matcher_cache import AnyMatcher
 from modules.sampling.masks import TokenMask
 
-MAX_REWINDS = 500  # In a row, with no step released in between.
-# In a free string before a banned key, a model can put off the key for ever. This is how often it may try.
+MAX_REWINDS = 500  # Counts consecutive rewinds. The count restarts when a step becomes final.
+# If the grammar requires a banned key after a free string, the model could extend that string for ever. This limits how
+# often a reply may run into banned text that the grammar forces.
 _MAX_FORCED_MATCHES = 32
-# Under a constraint, a harmless token can leave only banned text, so this many of the last choices stay open.
+# Under a constraint, a harmless token can lead to only banned text, so this many recent choices can still be undone.
 _NUM_OPEN_CHOICES = 8
 
 _CHANGED_IN_PLACE = (list, dict, set, bytearray, array, codecs.IncrementalDecoder)
@@ -42,7 +43,7 @@ class Snapshot:
     """
 
     def __init__(self, parts: Iterable[object], tokens: list[int]) -> None:
-        """`tokens` is long and only grows, so it is cut back instead of being copied."""
+        """`tokens` is long and append-only, so it is truncated on restore instead of being copied."""
         self.num_tokens = len(tokens)
         self._tokens = tokens
         self._saved = [(part, self._copy(part)) for part in parts]
@@ -68,11 +69,11 @@ class Snapshot:
 
 @dataclass
 class _Exclusions:
-    """The tokens that are not sampled after one text, however that text was cut into tokens."""
+    """The tokens that may not be sampled after a given text, however that text was tokenized."""
 
-    dead: set[int] = field(default_factory=set)  # Nothing but banned text lies behind these.
+    dead: set[int] = field(default_factory=set)  # Every continuation of these runs into a banned string.
     avoided: set[int] = field(default_factory=set)  # These began a banned string, but may also begin other text.
-    may_avoid: bool = True  # False once that has left no token.
+    may_avoid: bool = True  # False once excluding `avoided` has left no token to sample.
 
 
 @dataclass
@@ -83,12 +84,12 @@ class _HeldStep:
     written: bytes  # All of the reply's tokens up to here.
     scan: ScanPosition
     is_in_thought: bool
-    offset: int  # Where its text begins, in characters. Earlier text may not have reached the scan yet.
+    offset: int  # The character offset of the step's text. It counts earlier text that is not scanned yet.
     is_choice: bool  # The constraint does not fix what comes next.
-    earlier_events: list[Event]  # Those of the step before.
+    earlier_events: list[Event]  # The previous step's events, which are still held back.
     token_ids: frozenset[int] = frozenset()  # The sampled token, and any that steering wrote in its place.
     sampled_end: int = 0  # Where the sampled token's text ends, and forced text begins.
-    advances_grammar: bool = False  # It leads to fixed text, or to a complete one.
+    advances_grammar: bool = False  # The step involves forced text, or completes the grammar's match.
 
 
 class Backtracker:
@@ -124,10 +125,11 @@ class Backtracker:
         self._exclusions: dict[bytes, _Exclusions] = {}
         self._written, self._scan, self._is_in_thought = b"", banned.start_after(begun_with), False
         self._phrases_met: set[str] = set()
-        self._is_harmless = np.ones(vocabulary.width, dtype=np.bool_)  # False for the tokens that hold one of those.
+        # False for tokens that contain one of `_phrases_met`.
+        self._is_harmless = np.ones(vocabulary.width, dtype=np.bool_)
         self._last_phrase = ""
         self._num_rewinds = 0
-        self._forced_phrases: list[str] = []  # Since the grammar last advanced.
+        self._forced_phrases: list[str] = []  # The banned strings that the grammar has forced since it last advanced.
 
     @property
     def warnings(self) -> list[str]:
@@ -146,7 +148,7 @@ class Backtracker:
         if completion.is_in_tool_calls or (
             self._steps and self._steps[-1].snapshot.num_tokens == len(completion.tokens)
         ):
-            return  # The second is another attempt at the same position.
+            return  # Bans do not apply in tool calls, and a retry at the same position already has its step.
         parts = [completion, completion.detokenizer, completion.usage, self._allowed, self._steering, self._transitions]
         snapshot = Snapshot([*parts, *self._other_parts()], completion.tokens)
         is_choice, events = not self._forced_bytes(), completion.output.hold_back()
@@ -155,7 +157,7 @@ class Backtracker:
         )
 
     def end_step(self, sampled_id: int) -> bool:
-        """False if the step was undone, perhaps with earlier ones. The request then has a token to sample again."""
+        """Returns False if the step was undone, perhaps with earlier ones. The request must then sample again."""
         if not self._steps:
             return True
         step, matcher = self._steps[-1], self._steering.matcher
@@ -179,7 +181,7 @@ class Backtracker:
         return False
 
     def stop(self, finish: Callable[[], None]) -> None:
-        """Ends the reply at once. `finish` releases what might have become a stop string, which can be banned."""
+        """Ends the reply at once. `finish` flushes text held as a possible stop string, so that is checked too."""
         self.begin_step()
         finish()
         if self._steps and self._find_match():
@@ -197,7 +199,7 @@ class Backtracker:
         return matcher.compute_forced_bytes() if is_due and isinstance(matcher, Matcher) else b""
 
     def _find_match(self) -> PhraseMatch | None:
-        """Reads the step's new text, and then the text that must follow, which saves trying each way to spell that."""
+        """Scans the step's new text and then the forced text after it, to avoid trying each tokenization of that."""
         for event in self._completion.output.new_events:
             if isinstance(event, TextDelta | ReasoningDelta):
                 if isinstance(event, ReasoningDelta) != self._is_in_thought:
@@ -217,7 +219,7 @@ class Backtracker:
         first += match.start >= self._steps[first].sampled_end  # That step's token is not to blame for forced text.
         avoidable = (index for index in range(first, last) if self._exclusions_at(self._steps[index]).may_avoid)
         index, step = next(avoidable, last), self._steps[last]
-        if index == last and self._steering.has_written_ending:  # The model did not choose that text.
+        if index == last and self._steering.has_written_ending:  # Steering wrote the banned text, not the model.
             self._resume_at(last)
             self._steering.stop_planning()
             return
@@ -231,7 +233,7 @@ class Backtracker:
         self._exclusions_at(step).dead |= step.token_ids
         if index < last:
             self._exclusions_at(self._steps[index]).avoided |= self._steps[index].token_ids
-        elif step.offset == step.scan.num_characters:  # Thousands of tokens may complete what was begun before.
+        elif step.offset == step.scan.num_characters:  # Exclude all tokens that complete the match at once.
             for begun in (each for each in step.scan.partial_matches if each.start == match.start):
                 rest = match.text.removeprefix(begun.text)
                 self._exclusions_at(step).dead.update(self._token_texts.starting_with(rest).tolist())
@@ -284,7 +286,7 @@ class Backtracker:
         return min(count, choices[-_NUM_OPEN_CHOICES] if len(choices) >= _NUM_OPEN_CHOICES else 0)
 
     def _release(self, count: int) -> None:
-        """Makes the first steps final, and lets their events be sent."""
+        """Makes the first `count` steps final, so that their events can be sent."""
         for step in self._steps[: count + 1]:
             self._completion.output.release(step.earlier_events)
             step.earlier_events = []

@@ -23,7 +23,7 @@ class PhraseMatch(NamedTuple):
 
 class ScanPosition(NamedTuple):
     num_characters: int = 0
-    partial_matches: tuple[PhraseMatch, ...] = ()  # Those that reach this position, the earliest first.
+    partial_matches: tuple[PhraseMatch, ...] = ()  # The matches still in progress here, earliest first.
 
     @property
     def num_cleared(self) -> int:
@@ -32,13 +32,13 @@ class ScanPosition(NamedTuple):
 
 
 class BannedStrings:
-    """A sorted list serves as the trie. It takes no time to build, and a character costs a few binary searches."""
+    """Scans text for banned strings. A sorted list stands in for a trie, because it is much faster to build."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         self._phrases = sorted({_fold(phrase) for phrase in phrases if phrase})
 
     def start_after(self, earlier: str) -> ScanPosition:
-        """A banned string may begin in the text that a reply continues."""
+        """The scan position after `earlier`, the text that a reply continues, since a match may begin there."""
         tail = earlier[-MAX_BANNED_STRING_CHARACTERS:]
         return self.scan(ScanPosition(-len(tail)), tail)[0]
 
@@ -73,5 +73,5 @@ class TokenTexts:
 
 
 def _fold(text: str) -> str:
-    """`casefold` would make "ß" ban "ss". Only the final sigma's lower case depends on its neighbours."""
+    """Lowercases, since `casefold` would make "ß" ban "ss". Final sigma is mapped, as it alone depends on context."""
     return text.lower().replace("\N{GREEK SMALL LETTER FINAL SIGMA}", "\N{GREEK SMALL LETTER SIGMA}")

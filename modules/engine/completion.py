@@ -46,7 +46,7 @@ class Completion:
             self.finish_reason = self.finish_reason or "stop"
 
     def write_last_token(self, data: bytes) -> None:
-        """As `write`, and the last token's log-probability is reported as the answer's."""
+        """Like `write`, but also marks the last token as answer text for its log-probability."""
         if not self.is_in_tool_calls:
             self.output.mark_last_as_text()
         self.write(data)
@@ -55,7 +55,7 @@ class Completion:
         self._emit(self.detokenizer.flush())
 
     def begin_tool_calls(self) -> None:
-        """Stop strings do not apply inside calls."""
+        """Switches to writing tool calls, inside which stop strings do not apply."""
         self.flush()
         self.is_in_tool_calls, self.detokenizer = True, Detokenizer(())
 
@@ -89,14 +89,15 @@ class OutputQueue:
 
     @property
     def new_events(self) -> Sequence[Event]:
-        """Those since `hold_back`, without log-probabilities."""
+        """The events added since `hold_back`, not including log-probabilities."""
         return self._held
 
     def add(self, event: Event) -> None:
-        (self._released if isinstance(event, ExtensionFailed) else self._held).append(event)  # A failure is not undone.
+        # An extension's failure is reported even if the step is undone.
+        (self._released if isinstance(event, ExtensionFailed) else self._held).append(event)
 
     def hold_back(self) -> list[Event]:
-        """Hands over the events so far, for `release`. Later ones stay here until `stop_holding_back`."""
+        """Returns the pending events, for a later `release`. New ones are held until `stop_holding_back`."""
         events, self._is_holding_back = self._ready + self._held, True
         self.discard_new()
         return events

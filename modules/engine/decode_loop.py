@@ -34,7 +34,8 @@ _THROTTLE_FACTOR = 9
 class _DecodeJob:
     state: RequestState
     sequences: list[Sequence]  # The main one, then that of the negative prompt, if any.
-    last_rows: dict[Sequence, Logits] = field(default_factory=dict)  # Kept until each sequence has its own.
+    # Each sequence's latest logits. With guidance, one sequence's row waits here for the other's.
+    last_rows: dict[Sequence, Logits] = field(default_factory=dict)
     throttled_until: float = 0
     has_begun: bool = False
 
@@ -75,7 +76,7 @@ class DecodeLoop:
         logits_from = state.output.logits_from
         main = Sequence(job_id, state.tokens, logits_from=logits_from, user=state.user, pictures=state.pictures)
         job = _DecodeJob(state, [main])
-        if job.is_done:  # The grammar forced all of it.
+        if job.is_done:  # The grammar forced the whole reply.
             self._send_events(job_id, state)
             return
         if state.negative_prompt and not state.is_finished:
@@ -151,7 +152,7 @@ class DecodeLoop:
             returned = time.perf_counter()
             require_logit_rows(items, outputs)
             steps = self._begin_steps(batch, outputs, drafts)
-            # On a GPU the pass is still running. The masks are computed meanwhile, and its errors show only here.
+            # On a GPU the pass is still running, so the masks overlap with it. Its errors surface in `_process`.
             requests = self._requests(steps, with_drafts=not self._processor.is_on_host)
             results = self._process(requests)
         except Exception as error:
@@ -170,7 +171,7 @@ class DecodeLoop:
         states = {
             sequence: state
             for sequence in sampling
-            # Drafts would multiply a slow matcher's work. On a GPU, verifying one row at a time costs too many waits.
+            # Drafts would multiply a slow matcher's work. On a GPU, verifying row by row needs too many syncs.
             if not sequence.is_throttled
             if (state := self._jobs[sequence.job_id].state).can_sample_ahead or self._processor.is_on_host
         }
@@ -260,7 +261,8 @@ class DecodeLoop:
                 negative.tokens = _negative_tokens(state)
                 self._scheduler.resume(negative)
             self._scheduler.resume(main)
-            # A reply has nothing left to compute if it went back to before a banned string, or needs an unread row.
+            # Rewind a sequence that has no pending token, to get logits again. That happens after backtracking from a
+            # banned string, or when the row that it needs was one of the draft's unread rows.
             if undone := [each for each in job.sequences if each.num_pending <= 0 and not state.is_finished]:
                 with self._isolating_errors(sequence.job_id):
                     for each in undone:

@@ -34,7 +34,7 @@ class Detokenizer:
 
     @property
     def num_held(self) -> int:
-        """The characters that have not been released, a cut-off one included."""
+        """The number of characters that are held back, counting an incomplete UTF-8 character."""
         return len(self.text) - self._num_released + bool(self._decoder.getstate()[0])
 
     def feed(self, data: bytes) -> str:

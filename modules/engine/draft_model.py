@@ -1,6 +1,6 @@
-"""Speculative decoding with a draft model: a small model that guesses where the n-gram lookup is unsure.
+"""Speculative decoding with a draft model, which guesses tokens where the n-gram lookup is unsure.
 
-It has a scheduler and a KV cache of its own, and reads a request's tokens only once a guess is wanted. All drafts grow
+The draft model has its own scheduler and KV cache, and prefills a request only once a guess is wanted. All drafts grow
 together, with one pass for each round of guesses.
 """
 
@@ -32,18 +32,18 @@ from modules.sampling.noise import token_salts
 
 logger = logging.getLogger(__name__)
 
-_CATCH_UP_SECONDS = 0.3  # In each step, so that a long prompt holds up no stream.
+_CATCH_UP_SECONDS = 0.3  # The limit on the draft model's prefill per step, so that a long prompt stalls no stream.
 _MIN_CATCH_UP_TOKENS = 32
-_RECENT_TOKENS = 64  # A rejected draft differs from the reply only this near its end.
+_RECENT_TOKENS = 64  # A rejected draft differs from the reply only within this many tokens of its end.
 _FIRST_PAUSE_STEPS = 32  # After a failure. Each further failure doubles the pause.
 _MAX_DOUBLINGS = 10
 
 _NUM_OUTCOMES = 24
 _OPTIMISTIC_RATE = 0.97  # The prior is optimistic, so that a new draft model is tried at all.
-_MIN_WEIGHT = 0.02  # Of one step in the running mean.
+_MIN_WEIGHT = 0.02  # The smallest weight of a step in the running mean of the gain.
 _FIRST_REPLY_STEPS = 64
 _MIN_STEPS_LEFT = 4
-# While a draft model does not pay, this share of the time goes to trying it again.
+# While the draft model saves no time, this share of the time is spent on trying it again.
 _TRIAL_SHARE = 0.02
 
 
@@ -51,14 +51,14 @@ class Backlog(NamedTuple):
     """The time to prefill the tokens that are not in the draft model's KV cache yet."""
 
     seconds: float
-    recurring_seconds: float  # The part for a prefix that earlier requests had too, and so later ones may.
+    recurring_seconds: float  # The part spent on a prefix shared with earlier requests, which later ones may reuse.
 
 
 class DraftPayoff:
     """Decides, for one user and constraint, when a draft model is worth a pass or a prefill. Times are in seconds."""
 
     def __init__(self) -> None:
-        # For each level of the n-gram's acceptance rate: that rate, and the best one once the model had guessed.
+        # For each level of the n-gram's acceptance rate, recent pairs of the rate before and after a model's guess.
         self._outcomes = [
             deque([(rate, _OPTIMISTIC_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
         ]
@@ -69,7 +69,7 @@ class DraftPayoff:
         self._for_trials = 0.0
 
     def value_of_guess(self, draft: Draft, prices: DraftPrices) -> float:
-        """How much more the draft's next step should save with the model's guess than with the n-gram alone."""
+        """The extra time that the draft's next step should save with the model's guess, over the n-gram alone."""
         return fmean(
             prices.gain(draft.acceptance * after) - prices.gain(draft.acceptance * before)
             for before, after in self._outcomes[draft.ngram_level]
@@ -79,7 +79,7 @@ class DraftPayoff:
         self._outcomes[draft.ngram_level].append((draft.ngram_rate, rate))
 
     def record_step(self, gain: float, idle_seconds: float) -> None:
-        """`gain` is what the model gave, or would have given, in a step. `idle_seconds` passed without it."""
+        """`gain` is the time that the draft model saved or would have saved. `idle_seconds` is time it sat unused."""
         self._num_steps += 1
         self._gain_per_step += (gain - self._gain_per_step) * max(_MIN_WEIGHT, 1 / self._num_steps)
         self._for_trials += _TRIAL_SHARE * idle_seconds
@@ -112,11 +112,14 @@ class DraftPayoff:
 
 @dataclass
 class DraftLoader:
-    """torch has one number of threads for the process. That stays the main model's, which is 1 beside llama.cpp."""
+    """The draft model's loader, run with its own number of torch threads.
+
+    torch has one thread count per process. Outside these calls it is the main model's, which is 1 with llama.cpp.
+    """
 
     loader: Loader
-    relative_cost: float  # Of a pass, against the main model's. It is estimated from their sizes, not timed.
-    num_torch_threads: int = 1  # What its loader has asked for.
+    relative_cost: float  # The cost of a pass relative to the main model's, estimated from their sizes.
+    num_torch_threads: int = 1  # The count that the draft model's loader has set.
 
     def forward(self, batch: list[ForwardItem]) -> list[Logits]:
         with torch_threads(max(self.num_torch_threads, torch.get_num_threads())):
@@ -131,7 +134,7 @@ class DraftLoader:
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """Also undoes any change that is made inside."""
+    """Sets torch's thread count for the block. The old count is restored even if the block changes it."""
     if (before := torch.get_num_threads()) != count:
         torch.set_num_threads(count)
     try:
@@ -146,18 +149,18 @@ class _DraftJob:
     state: RequestState
     payoff: DraftPayoff
     sequence: Sequence  # In the draft model's scheduler. Its tokens are those of the latest guess.
-    num_seen: int  # The request's tokens at its last step.
+    num_seen: int  # The request's length in tokens at its previous step.
     num_steps: int = 0
     is_catching_up: bool = False
     has_guessed: bool = False
-    # These three are for one step.
+    # These three are reset after each step.
     gain: float = 0.0
     has_run: bool = False
     is_sitting_out: bool = False
 
 
 class DraftModel:
-    """A failure in here never reaches a request, which goes on with n-gram drafts."""
+    """Runs the draft model. If it fails, requests do not: they go on with n-gram drafts."""
 
     def __init__(self, draft: DraftLoader, vocabulary: Vocabulary, send: Callable[[StepBegan], None]) -> None:
         """`vocabulary` is the main model's."""
@@ -176,11 +179,12 @@ class DraftModel:
         self._assumed_costs = PassCosts.assumed(loader.device, draft.relative_cost)
         self._must_repeat = False
         count = min(_MIN_CATCH_UP_TOKENS, loader.capacity.max_batch_tokens, loader.capacity.context_length)
-        self._forward([ForwardItem(0, [0] * count, num_logit_rows=1)])  # Shows how much cheaper a prompt's token is.
+        # Time a larger pass too, since a prefill costs less per token than a decode.
+        self._forward([ForwardItem(0, [0] * count, num_logit_rows=1)])
         loader.rewind(0, 0)
 
     def extend(self, drafts: Mapping[int, tuple[RequestState, Draft]], prices: DraftPrices, must_repeat: bool) -> None:
-        """Grows these drafts, by job id, for as long as the model's guesses pay.
+        """Extends these drafts, keyed by job id, for as long as the model's guesses are expected to save time.
 
         With `must_repeat`, the costs are assumed, so that the choice depends on neither timings nor the cache.
         """
@@ -239,7 +243,7 @@ class DraftModel:
         job.gain, job.has_run, job.is_sitting_out = 0.0, False, False
 
     def _run_round(self, drafts: dict[_DraftJob, Draft], prices: DraftPrices) -> None:
-        """Each draft takes n-gram steps until it wants a guess. Then one pass serves all that do."""
+        """Extends each draft by n-gram lookup until it needs the model, then runs one pass for all that do."""
         pass_seconds = min(self._costs.seconds(len(drafts) * count) for count in (1, 2, 4)) / len(drafts)
         values = {}
         for job, draft in drafts.items():
@@ -247,7 +251,7 @@ class DraftModel:
                 draft.extend()
             if draft.is_open and value is not None:
                 values[job] = value
-        # The pass was priced as if all shared it.
+        # `pass_seconds` assumed that all drafts share the pass. If only some do, check that it is still worth it.
         ranked = sorted(values, key=values.__getitem__, reverse=True)
         totals = enumerate(accumulate(values[job] for job in ranked), 1)
         is_worthwhile = len(ranked) == len(drafts) or any(total > self._costs.seconds(n) for n, total in totals)
@@ -262,7 +266,7 @@ class DraftModel:
             draft.extend()
 
     def _value_of_pass(self, job: _DraftJob, draft: Draft, prices: DraftPrices, pass_seconds: float) -> float | None:
-        """None unless the model should guess the draft's next token."""
+        """The expected saving from the model's guess at the draft's next token, or None if it should not guess."""
         state, capacity = job.state, self._loader.capacity
         if draft.has_guess or len(state.tokens) + len(draft.tokens) > capacity.context_length:
             return None
@@ -304,7 +308,8 @@ class DraftModel:
         scheduled = self._scheduler.schedule(None if self._must_repeat else max_tokens)
         batch = {job: scheduled[job.sequence] for job in drafts if job.sequence in scheduled}
         for job in self._jobs.values():
-            if self._scheduler.slot_of(job.sequence) is None:  # It must not take a slot later, without being asked.
+            # Dequeue a sequence that got no slot, or it could take one later when no guess is wanted.
+            if self._scheduler.slot_of(job.sequence) is None:
                 self._scheduler.remove(job.sequence, keep_cache=False)
                 job.is_catching_up = False
         if not batch:
@@ -331,7 +336,7 @@ class DraftModel:
         self._scheduler.resume(sequence)
 
     def _forward(self, items: list[ForwardItem], num_reread: int = 0) -> list[NDArray[np.float32] | None]:
-        # Any token will do for one that only the main model has.
+        # Ids that the draft model has no embedding for become 0. That can only make a guess worse.
         limit = self._loader.vocabulary.num_embeddings
         items = [replace(item, tokens=[i if i < limit else 0 for i in item.tokens]) for item in items]
         began = time.perf_counter()
@@ -341,7 +346,7 @@ class DraftModel:
         return rows
 
     def _on_host(self, logits: Logits) -> NDArray[np.float32]:
-        """As wide as the main model's, with no token that either model lacks."""
+        """The last row of logits at the main model's width, with -inf for tokens that either model lacks."""
         shared = logits[-1][: self._num_shared_ids]
         row = np.full(len(self._salts), -np.inf, np.float32)
         row[: self._num_shared_ids] = shared.float().cpu().numpy() if isinstance(shared, torch.Tensor) else shared

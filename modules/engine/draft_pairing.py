@@ -4,7 +4,8 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Footprint, Loader
 from modules.contracts.vocabulary import Vocabulary
 
-# One family's sizes differ in their padding and in a few added tokens, and formats differ in which tokens are unused.
+# Small differences are tolerated: the sizes of one model family differ in padding and a few added tokens, and file
+# formats differ in which tokens are unused.
 _MAX_CONFLICTING_SHARE = 0.005
 _MAX_MISSING_SHARE = 0.05
 _MAX_SHOWN_BYTES = 40
@@ -32,7 +33,7 @@ def relative_cost(draft: Footprint | None, main: Footprint | None, device: str) 
     if not (draft and main and main.weight_bytes and main.num_layers):
         return _USUAL_RELATIVE_COST
     by_size = draft.weight_bytes / main.weight_bytes
-    # On a GPU, a small model's time goes to starting each layer's kernels.
+    # On a GPU, a small model's time is dominated by kernel launches, which scale with its number of layers.
     return by_size if "cpu" in device else max(by_size, draft.num_layers / main.num_layers / 2)
 
 

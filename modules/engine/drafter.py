@@ -23,7 +23,7 @@ MAX_HISTORIES = 32
 MAX_REMEMBERED_TOKENS = 8192
 _MAX_CATEGORIES = 2048
 _MAX_FIELDS = 512
-_PRIOR_WEIGHT = 1.5  # In trials.
+_PRIOR_WEIGHT = 1.5  # The prior counts as this many trials.
 _DECAY = 0.97  # Old trials fade, so that a change of subject shows within a few dozen tokens.
 
 _MAX_NGRAM_TOKENS = 8
@@ -36,7 +36,7 @@ _PRIOR_BY_MATCH_LENGTH = (0.0, 0.2, 0.4, 0.55, 0.65)
 _PRIOR_WITHIN_A_WORD = 0.7
 _PRIOR_OF_CLOSING_TOKEN = 0.25
 _PRIOR_OF_CONFIDENT_GUESS = 0.95
-# A draft model's guesses are counted by its confidence, and by the acceptance rate of the n-gram at the same place.
+# A draft model's guesses are bucketed by its confidence, and by the n-gram's acceptance rate at the same position.
 _CONFIDENCE_LEVELS = (0.4, 0.6, 0.8, 0.95)
 NGRAM_LEVELS = (0.15, 0.45, 0.7, 0.9)
 
@@ -54,7 +54,7 @@ class _DraftContext(NamedTuple):
 
     pieces: tuple[bytes, ...] = ()  # The bytes of the last tokens.
     field: _Field = ()
-    num_sampled: int = 0  # In this field.
+    num_sampled: int = 0  # The number of tokens sampled in this field so far.
 
 
 class _DraftCandidate(NamedTuple):
@@ -71,8 +71,9 @@ class _RatedToken(NamedTuple):
 
 
 class _WeighedGuess(NamedTuple):
-    alone: _DraftCandidate  # Counts how often the draft model is right, whatever the n-gram says.
-    candidates: list[_DraftCandidate]  # Its token and the n-gram's, with priors that depend on whether the two agree.
+    alone: _DraftCandidate  # Tracks the draft model's own accuracy, whatever the n-gram proposed.
+    # The model's token and the n-gram's, with priors that depend on whether the two agree.
+    candidates: list[_DraftCandidate]
 
 
 class Drafter:
@@ -84,7 +85,7 @@ class Drafter:
         self._prompt = NgramIndex(table, prompt[-_MAX_PROMPT_TOKENS:])
         self._output = NgramIndex(table)
         self.context = _DraftContext()
-        self.guesses: dict[tuple[int, ...], _WeighedGuess] = {}  # By the tokens between the output and the guess.
+        self.guesses: dict[tuple[int, ...], _WeighedGuess] = {}  # Keyed by the draft tokens that precede the guess.
         self._last_closing_token: int | None = None  # The guess for a field that has not been seen before.
         self._candidates: list[_DraftCandidate] | None = None  # Cached for `context`.
 
@@ -127,7 +128,7 @@ class Drafter:
 
     def find_candidates(self, context: _DraftContext) -> list[_DraftCandidate]:
         candidates = []
-        # A field's text is looked for at the start of a word, since the prompt has no key before it.
+        # Search the prompt for the field's text after a space, since there it has no JSON key before it.
         words = (
             (b" ", *context.pieces[-context.num_sampled :]) if context.field and context.num_sampled else context.pieces
         )
@@ -176,7 +177,8 @@ class Draft:
         self.steps: list[DraftStep] = []
         self.tokens: list[int] = []
         self.acceptance = 1.0
-        self.matcher = matcher  # After `tokens`. The request's own is never advanced.
+        # Positioned after `tokens`. It is copied first, so the request's matcher never advances.
+        self.matcher = matcher
         self.is_open = max_tokens > 0
         self._drafter = drafter
         self._with_forced = with_forced
@@ -196,7 +198,7 @@ class Draft:
 
     @property
     def has_guess(self) -> bool:
-        """A draft model has guessed the next token already, perhaps for an earlier draft that was cut short."""
+        """Whether the draft model has already guessed the next token, perhaps for an earlier draft."""
         return tuple(self.tokens) in self._drafter.guesses
 
     def weigh(self, guess: Guess) -> float:
@@ -232,7 +234,7 @@ class Draft:
                 return
         is_last = tokens[0] in self._drafter.table.vocabulary.stop_ids or (self.matcher and self.matcher.is_over)
         if is_last or len(self.tokens) + len(tokens) > self._max_tokens:
-            return  # No pass follows the last token, so there is none to save.
+            return  # The reply's last token is not worth drafting, because no pass follows it.
         self.steps.append(DraftStep(tokens, acceptance))
         self.tokens += tokens
         self.acceptance, self.is_open = acceptance, len(self.tokens) < self._max_tokens
@@ -252,7 +254,7 @@ class Draft:
         likely = (each for each in rated if each.rate >= min(min_rate, self._min_acceptance))
         try:
             return next((each for each in likely if self.matcher is None or self.matcher.allows(each.token_id)), None)
-        except SourceError:  # As in `extend`.
+        except SourceError:  # The matcher hit a limit, as in `extend`.
             return None
 
 
@@ -270,7 +272,7 @@ class _NgramMatch(NamedTuple):
 
 
 class NgramIndex:
-    """Tokens searched by their bytes, since a word is tokenized differently after a quote than after a space."""
+    """An n-gram index that matches bytes, since a word is tokenized differently after a quote than after a space."""
 
     def __init__(self, table: TokenTable, tokens: Iterable[int] = ()) -> None:
         self._table = table
@@ -330,7 +332,7 @@ class DraftHistory:
 
 
 class DraftHistories:
-    """One history for each user and constraint. If users shared one, speed would reveal each other's replies."""
+    """One history for each user and constraint. A shared one would leak users' replies through timing."""
 
     def __init__(self, table: TokenTable) -> None:
         self._table = table

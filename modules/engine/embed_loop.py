@@ -105,7 +105,7 @@ class EmbedLoop:
         return functional.normalize(vectors, dim=1)
 
     def _fitting_start(self, text: str) -> str:
-        """The text is cut and not its tokens, so that it keeps the closing token, which many models pool from."""
+        """The longest prefix that fits. Cutting the text, not the tokens, keeps the end token that models pool from."""
         limit = self._capacity.max_tokens
 
         def num_tokens(length: int) -> int:

@@ -36,7 +36,7 @@ def trial_pass(loader: Loader, slot: int) -> tuple[float, torch.device]:
 
 
 def require_logit_rows(items: Sequence[ForwardItem], outputs: Sequence[Logits]) -> None:
-    """A request would wait for ever for a row that is missing."""
+    """Raises if a loader returned too few rows of logits, since a request would wait for them for ever."""
     for item, rows in zip(items, outputs, strict=True):
         if item.num_logit_rows and len(rows) < item.num_logit_rows:
             raise ValueError(f"forward gave {len(rows)} rows of logits, not the {item.num_logit_rows} asked for")

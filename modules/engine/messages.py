@@ -71,7 +71,7 @@ class Exiting:
 
 @dataclass(frozen=True)
 class Preparing:
-    """Brackets a job's admission, so that the watchdog can time it. The time starts again after each picture."""
+    """Sent before and after a job's admission, so that the watchdog can time it. Each picture restarts the timer."""
 
     job_id: int
     is_under_way: bool
@@ -82,8 +82,8 @@ class StepBegan:
     """The worker's heartbeat, sent before each forward pass."""
 
     expected_seconds: float
-    is_encoding: bool = False  # It is a step of the picture encoder instead, whose cost is not known.
-    is_drafting: bool = False  # It is a pass of the draft model.
+    is_encoding: bool = False  # The step is the picture encoder's, whose duration is unknown.
+    is_drafting: bool = False  # The pass is the draft model's.
 
 
 @dataclass(frozen=True)

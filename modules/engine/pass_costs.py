@@ -14,7 +14,7 @@ _LIFETIME_PASSES = 300
 _MIN_ACCEPTANCE = 0.15
 # The best of several estimates is biased upwards, and the saved pass might have had a draft too.
 _SAVING_DISCOUNT = 0.8
-# What each further token is assumed to add to a pass of one.
+# The assumed cost of each extra token, as a share of a one-token pass.
 _CPU_TOKEN_SHARE = 0.3
 _GPU_TOKEN_SHARE = 0.03
 _WIDE_PASS_TOKENS = 256
@@ -100,7 +100,7 @@ def choose_drafts(
 
 
 class DraftPrices(NamedTuple):
-    """What a step of a draft is worth to one request of the next pass."""
+    """The time that a draft step is worth to one request in the next pass."""
 
     seconds_per_step: float  # The request's share of a pass without drafts.
     min_acceptance: float

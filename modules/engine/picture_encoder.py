@@ -23,7 +23,7 @@ class PictureEncoder:
 
     @property
     def is_due(self) -> bool:
-        """After each step, the other requests get as much time as it took."""
+        """Whether the encoder may run. After each step it pauses for as long as the step took, so decoding goes on."""
         return time.monotonic() >= self._rests_until
 
     def choose(self, requests: Mapping[int, RequestState]) -> list[int]:
@@ -42,7 +42,7 @@ class PictureEncoder:
         return self._waiting(requests)
 
     def step(self, requests: Mapping[int, RequestState]) -> None:
-        """Goes on with the chosen picture. If the loader raises, that picture is given up."""
+        """Runs one step of encoding the chosen picture. If the loader raises, that picture is abandoned."""
         current, began, waiting = self._current, time.monotonic(), self._waiting(requests)
         if current is None:
             return

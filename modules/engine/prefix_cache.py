@@ -64,7 +64,7 @@ class PrefixCache:
 
 
 class StateCheckpoints:
-    """The positions, passed and planned, at which each slot's state is saved.
+    """The positions at which each slot's state has been or will be saved.
 
     Recurrent and sliding-window models cannot rewind to any token, so they reuse a prefix only up to a checkpoint. The
     loader may have dropped one since, which costs only recomputation.

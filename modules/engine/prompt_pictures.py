@@ -46,7 +46,7 @@ class PromptPictures:
         find_encoding: Callable[[Picture], PictureData | None],
         encode: Callable[[Picture], Generator[None, None, PictureData]],
     ) -> None:
-        self.awaited: Picture | None = None  # The prefill cannot pass it until it is encoded.
+        self.awaited: Picture | None = None  # The picture that must be encoded before the prefill can go on.
         self.encode = encode
         self._find_encoding = find_encoding
         self._encodings: dict[str, PictureData] = {}  # By digest.
@@ -58,21 +58,21 @@ class PromptPictures:
         self._shifts = [0, *accumulate(each.span.num_positions - each.span.num_tokens for each in self._spans)]
 
     def cache_keys(self, tokens: Sequence[int]) -> list[Hashable]:
-        """All pictures have the same token ids, so the first of each span is replaced by its picture's content."""
+        """Prefix cache keys. All pictures have the same token ids, so a digest replaces each span's first token."""
         keys: list[Hashable] = list(tokens)
         for each in takewhile(lambda each: each.start < len(keys), self._spans):
             keys[each.start] = each.picture.digest, each.number
         return keys
 
     def indivisible_around(self, position: int) -> range | None:
-        """The span that a cut before this token would divide, if that is not allowed."""
+        """The indivisible span that a chunk boundary at `position` would split, if any."""
         around = self._overlapping(position, position)
         return next((range(each.start, each.end) for each in around if each.span.is_indivisible), None)
 
     def gather(self, start: int, end: int) -> int:
         """Collects the encodings that these tokens need, and returns how many of the tokens can be computed.
 
-        The first picture that has no encoding is awaited.
+        Stops at the first picture that has no encoding yet, and sets `awaited` to it.
         """
         to_come = {each.picture.digest for each in self._spans[self._num_ended(start) :]}
         self._encodings = {digest: held for digest, held in self._encodings.items() if digest in to_come}
@@ -106,7 +106,7 @@ class PromptPictures:
 class PictureCache:
     """Keeps recent pictures' layouts and encodings, so that a later turn neither resizes nor encodes them again.
 
-    Each entry serves only its own user, because the speed of a hit would reveal another user's picture.
+    Entries are per user, because the speed of a cache hit would reveal another user's picture.
     """
 
     def __init__(self, reader: PictureReader) -> None:

@@ -46,7 +46,7 @@ class DecodingRules:
     calls: ConstraintState | None
     tracker: ReplyTracker
     warnings: tuple[str, ...]
-    begun_with: str  # The matcher and the planner have already consumed it.
+    begun_with: str  # The start of the answer, from the prompt. The matcher and the planner have consumed it.
     probe_tokens: Sequence[int]  # Common tokens, tried first to see whether a mask is empty.
     bans: tuple[BannedStrings, TokenTexts] | None = None
 
@@ -109,7 +109,7 @@ class RequestState:
 
     @property
     def phase(self) -> tuple[object, ...]:
-        """Changes with the reply's part, its markup and its bans, which invalidates masks computed along a draft."""
+        """Changes whenever masks computed along a draft become stale: with the reply's part, its markup or its bans."""
         num_restrictions = self._backtracker.num_restrictions if self._backtracker else 0
         return self._transitions.part, self._markup, self._completion.is_in_tool_calls, num_restrictions
 
@@ -207,7 +207,7 @@ class RequestState:
         try:
             if ahead.update(matcher, self._markup, text="", num_generated=num_generated, has_tokens_left=True):
                 return None
-            # Steering ends a string where the model ends it with the wrong punctuation.
+            # Mirror Steering, which closes a string when the model tries to close it with the wrong punctuation.
             if matcher and matcher.is_json and (closing := matcher.closing_part(int(logits.argmax()))) is not None:
                 logits[closing] = logits.max()
             return draw_guess(logits, self._chain, ahead.mask, self.tokens, draft.tokens, salts)
@@ -228,7 +228,7 @@ class RequestState:
             self._finish("length")
 
     def _changing_parts(self) -> Iterator[object]:
-        """What a token changes, besides the objects that the backtracker is given."""
+        """The objects that a token changes, other than those passed to the Backtracker directly."""
         yield self._rules.tracker
         yield from filter(None, [self.output.scorer, *(stage.feedback for stage in self._chain.sampler_stages)])
         yield from self._drafter.changing_parts if self._drafter else ()

@@ -27,7 +27,7 @@ _TEMPLATE_START_TOKENS = 40  # Unrelated chats share up to about this many, with
 
 @dataclass(eq=False)
 class Sequence:
-    """The tokens past `num_cached` are still to be computed: a prompt, a sampled token or forced tokens alike."""
+    """A scheduled sequence. Tokens past `num_cached` need a pass, whether they are prompt, sampled or forced."""
 
     job_id: int
     tokens: list[int]
@@ -41,8 +41,9 @@ class Sequence:
     logits_from: int | None = None  # The first position whose logits are wanted, if not only the last.
     user: str = OWNER
     pictures: PromptPictures | None = None
-    must_repeat: bool = False  # It is greedy or seeded, and no other job has held a slot beside it.
-    reuses_repeatable: bool = False  # Any cached prefix that it began with was computed under `must_repeat`.
+    # Its output must be reproducible: it is greedy or seeded, and no other job has run beside it.
+    must_repeat: bool = False
+    reuses_repeatable: bool = False  # Any cached prefix that it reused was itself computed under `must_repeat`.
 
     @property
     def first_logit_position(self) -> int:
@@ -80,13 +81,14 @@ class Scheduler:
         self._copy_prefix = copy_prefix
         self._checkpoints = checkpoints
         self._capacity = capacity
-        self._num_draft_tokens = MAX_DRAFT_TOKENS * capacity.can_undo_draft  # Idle prefixes leave room for these.
+        # The prefix cache leaves this much of the KV cache free for draft tokens.
+        self._num_draft_tokens = MAX_DRAFT_TOKENS * capacity.can_undo_draft
         self._rewind = rewind
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
         self._prefix_cache = PrefixCache(capacity.num_slots, rewind)
-        self._repeatable_slots: set[int] = set()  # Idle ones, all of whose tokens were computed under `must_repeat`.
-        self._last_turns: dict[str, int] = {}  # By user.
+        self._repeatable_slots: set[int] = set()  # Idle slots whose tokens were all computed under `must_repeat`.
+        self._last_turns: dict[str, int] = {}  # When each user was last given a slot, as a counter.
         self.reset_limits()
 
     @classmethod
@@ -152,12 +154,12 @@ class Scheduler:
         self.resume(sequence)
 
     def rewind(self, sequence: Sequence) -> None:
-        """For a sequence that has lost tokens. Its last one is computed again, since the cache holds no logits."""
+        """Trims the KV cache of a sequence that lost tokens. The last token is recomputed to get its logits."""
         if (slot := self._slots.get(sequence)) is None:
             return
         last = len(sequence.tokens) - 1
         sequence.num_cached = self._before_divided_picture(sequence, self._rewind(slot, last))
-        if self._checkpoints:  # One is planned here, so that the next rewind need not go as far back.
+        if self._checkpoints:  # Plan a checkpoint here, so that the next rewind need not go as far back.
             self._checkpoints.inherit(slot, slot, sequence.num_cached)
             self._checkpoints.add(slot, last)
             self._checkpoints.move(slot, sequence.next_cut)
@@ -167,7 +169,7 @@ class Scheduler:
             self._waiting.appendleft(sequence)
 
     def schedule(self, max_prefill_tokens: int | None = None) -> dict[Sequence, ForwardItem]:
-        """The next batch, which is empty if all wait for pictures. `max_prefill_tokens` applies while any decodes."""
+        """The next batch, empty if all wait for pictures. `max_prefill_tokens` applies only while some decode."""
         self._preempt_until_running_fit()
         if self._waiting:
             self._admit_waiting()
@@ -209,7 +211,7 @@ class Scheduler:
         )
 
     def _num_computable(self, sequence: Sequence, max_tokens: int) -> int:
-        """The tokens before an awaited picture get a pass of their own only if others may be waiting to copy them."""
+        """How many tokens can run now. Those before an unencoded picture wait for it, unless others may copy them."""
         if sequence.pictures is None:
             return max_tokens
         count = sequence.pictures.gather(sequence.num_cached, sequence.num_cached + max_tokens)
@@ -236,10 +238,10 @@ class Scheduler:
         exact, num_pending = self._capacity.exact_batch_tokens, sequence.num_pending
         if not sequence.must_repeat or exact is None or num_pending <= exact or sequence.is_decoding:
             return num_pending
-        # A fixed first chunk rounds alike in every repeatable request, so they can share it.
+        # A first chunk of fixed size rounds the same in every reproducible request, so they can share it.
         if exact > 1 and sequence.num_cached < exact:
             return exact - sequence.num_cached
-        return num_pending - 1  # Once the prompt is cached, its last token alone is computed again.
+        return num_pending - 1  # The last token gets its own pass, as it does when the prompt is cached.
 
     def _priority(self, sequence: Sequence) -> int:
         """Lower goes first. A sequence whose prefix others may be waiting for ranks as the shortest of them."""
@@ -260,7 +262,11 @@ class Scheduler:
         return {sequence.job_id: sequence.user for sequence in self._slots}
 
     def _next_in_turn(self) -> Sequence:
-        """First the other sequence of a running job; then the user with the fewest running, longest ago served."""
+        """The next sequence to admit.
+
+        A running job's second sequence comes first, then the user with the fewest running jobs, then the user who was
+        served longest ago.
+        """
         jobs = self._running_jobs()
         running = Counter(jobs.values())
         return min(
@@ -268,7 +274,7 @@ class Scheduler:
         )
 
     def _rebalance_slots(self) -> None:
-        """Preempts a job of the busiest user for a user who waits, or one user could hold every slot."""
+        """Preempts the busiest user's newest job for a waiting user, so that one user cannot hold every slot."""
         jobs = self._running_jobs()
         running = Counter(jobs.values())
         for user, count in running.most_common(1):
@@ -334,7 +340,7 @@ class Scheduler:
         if num_upcoming >= max(num_ready, sequence.num_cached) + _MIN_TOKENS_TO_COPY:
             return False
         sequence.num_shared = max([sequence.num_shared, *shared.values()])
-        # A sliding-window cache may rewind to more than its checkpoints, and an empty slot loses nothing by trying.
+        # A sliding-window cache may reuse more than its checkpoints suggest, and an empty slot loses nothing by trying.
         if self._capacity.rewinds_last_pass and not sequence.num_cached:
             num_ready = max(shared.values(), default=0)
         if num_ready >= sequence.num_cached + _MIN_TOKENS_TO_COPY:
@@ -348,7 +354,7 @@ class Scheduler:
         return True
 
     def _forgo_short_prefix(self, sequence: Sequence) -> None:
-        """Recomputes a short shared prefix for a repeatable request, since another pass rounded it differently."""
+        """Discards a short cached prefix for a reproducible request, since another batch shape rounded it."""
         exact = self._capacity.exact_batch_tokens
         if not (sequence.must_repeat and exact) or (exact > 1 and sequence.reuses_repeatable):
             return
@@ -362,7 +368,7 @@ class Scheduler:
     def _plan_checkpoints(self, sequence: Sequence) -> None:
         if self._checkpoints:
             self._checkpoints.plan(self._slots[sequence], sequence.tokens, sequence.num_cached)
-            # Where two prompts diverge a third is likely to, as with one instruction over many texts.
+            # A third prompt is likely to diverge where two did, as when one instruction is run over many texts.
             self._checkpoints.add(self._slots[sequence], max(sequence.num_shared, sequence.num_cached))
             self._checkpoints.move(self._slots[sequence], sequence.next_cut)
 

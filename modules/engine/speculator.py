@@ -1,8 +1,8 @@
 """Adds draft tokens to a forward pass, where the expected saving is more than the cost of a larger pass.
 
-A lone greedy or seeded request must give the same text each time. Where narrow passes all round alike, it is enough
-to keep its passes narrow. Elsewhere the widths must repeat too, so its drafts depend on nothing but the request: the
-costs are assumed rather than timed, and earlier replies are not consulted.
+A greedy or seeded request that runs alone must give the same text each time. If the loader's logits are identical for
+all batches up to `exact_batch_tokens`, it is enough to stay within that size. Otherwise the batch sizes must repeat
+too, so drafts depend only on the request: costs are assumed rather than timed, and earlier replies are not used.
 """
 
 from collections.abc import Callable, Mapping

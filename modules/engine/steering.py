@@ -1,7 +1,7 @@
 """Appends the tokens of an answer or of tool calls, and steers them where a constraint calls for it.
 
-Steering adds the tokens that the grammar forces, undoes two ways in which a mask misleads a model in JSON, and keeps
-an ending within reach of max_tokens.
+Steering appends forced tokens, makes sure that the text can still end within max_tokens, and corrects two side effects
+of masking JSON: a container that is closed while empty, and a string that runs on.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,8 @@ from modules.grammar.matcher_cache import AnyMatcher
 from modules.sampling.masks import TokenFilter
 from modules.sampling.processor import SampledToken
 
-# With "fill", a token that the planner rejects is sampled again while this many are spare. Then the ending is written.
+# With finish_in_budget="fill", a token that the planner rejects is resampled while this many tokens are to spare. With
+# fewer, the planned ending is written.
 _SPARE_TOKENS_TO_RESAMPLE = 8
 _MAX_RESAMPLES = 8
 
@@ -40,7 +41,7 @@ class ConstraintState(NamedTuple):
 
 
 class Steering:
-    """Follows the constraint that applies at present, if there is one."""
+    """Appends tokens under the current constraint, which is the answer's or the tool calls', if there is one."""
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class Steering:
 
     @property
     def needs_likeliest_token(self) -> bool:
-        """Under a schema, the model's likeliest token shows where a mask has kept it from what it meant."""
+        """Whether the unmasked top token is needed. Under a schema it shows where the mask overruled the model."""
         return bool(self._unbounded) or (isinstance(self.matcher, Matcher) and self.matcher.is_json)
 
     @property
@@ -86,7 +87,7 @@ class Steering:
         return self._alterations.altered_values if self._alterations else ()
 
     def switch_to(self, calls: ConstraintState, written: bytes) -> None:
-        """`written` is the start of the calls' grammar, which is in the sequence already."""
+        """Switches to the tool calls' constraint. `written` is the part of their text that is already generated."""
         self.matcher, self._planner, self._alterations = calls
         if calls.planner and written:
             calls.planner.skip(written, self._completion.tokens_left)
@@ -95,11 +96,11 @@ class Steering:
         calls.matcher.consume_text(written.decode(errors="ignore"))
 
     def stop_planning(self) -> None:
-        """The model goes on to max_tokens, and no ending is written for it."""
+        """Turns the planner off, so that the model runs on to max_tokens and no ending is written for it."""
         self._planner = None
 
     def catch_up(self, token_ids: Sequence[int]) -> None:
-        """Takes tokens that were appended before they were known to be the answer's."""
+        """Advances past tokens that were appended before they were known to belong to the answer."""
         for token_id in token_ids:
             if self._planner and not self._planner.approve(token_id, self._completion.tokens_left):
                 self._planner.overrun(token_id)
@@ -129,7 +130,10 @@ class Steering:
         return self._alterations.unbounded if self._alterations else None
 
     def _rejects_empty_container(self, sample: SampledToken) -> bool:
-        """A model that wants a line break after "{" is about to indent a member. Denied that, it may pick "}"."""
+        """Rejects a "}" or "]" that was sampled only because the mask forbade a line break after the opening bracket.
+
+        A model that wants that line break is about to write an indented member, not an empty container.
+        """
         if sample.likeliest_id is None or self.num_rejected >= _MAX_RESAMPLES:
             return False
         wanted, sampled, last = (
@@ -147,12 +151,12 @@ class Steering:
         )
 
     def _takes_any_key(self, head: bytes, opening: bytes) -> bool:
-        """In such an object a model that is stuck on line breaks would have to invent a key."""
+        """Whether the object allows any key. Then "}" is accepted, since otherwise the model would invent a key."""
         probe = head + b'"~~'
         return opening == b"{" and isinstance(self.matcher, Matcher) and self.matcher.try_bytes(probe)[0] == len(probe)
 
     def _intended_token(self, sample: SampledToken) -> int:
-        """The sampled token, unless the mask refused the model's way to end a string and so made it write on."""
+        """The sampled token, or a closing token if the model tried to end a string in a way that the mask forbids."""
         likeliest, matcher = sample.likeliest_id, self.matcher
         if likeliest is None or likeliest == sample.token_id or not (isinstance(matcher, Matcher) and matcher.is_json):
             return sample.token_id
@@ -181,7 +185,7 @@ class Steering:
         return True
 
     def _end_or_overrun(self, planner: EndingPlanner, token_id: int, is_forced: bool = False) -> None:
-        """For a token that leaves no room for an ending. If none may be written, the model goes on to max_tokens."""
+        """Handles a token that leaves no room for an ending: writes the ending if allowed, or else keeps the token."""
         ending = planner.ending or []
         only_closes = self._alterations and self._alterations.only_closes(self._vocabulary.write(ending))
         if self._may_fill or (only_closes and not planner.switches_choice(token_id)):

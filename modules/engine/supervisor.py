@@ -66,7 +66,7 @@ class SupervisorSettings:
 class _PendingJob:
     task: Task
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
-    is_held: bool = False  # It waits for the next worker, since this one is about to rest.
+    is_held: bool = False  # The job waits for the next worker, since the current one is about to be stopped.
     has_started: bool = False
     num_submissions: int = 0
 
@@ -110,7 +110,7 @@ class Supervisor:
 
     @property
     def is_awake(self) -> bool:
-        """Its worker runs, and is not about to rest."""
+        """Whether the worker is running and has not been asked to stop."""
         return self._worker is not None and not self._should_rest.is_set()
 
     @property
@@ -218,7 +218,7 @@ class Supervisor:
             job.has_started = True
             job.outputs.put_nowait(output)
             if isinstance(output, Finished | GramaryeError):
-                self._forget(job_id)  # At once: a slow reader must not look like a stalled worker.
+                self._forget(job_id)  # Forget it now, so that a slow reader does not look like a stalled worker.
 
     def _forget(self, job_id: int) -> None:
         self._last_used = time.monotonic()

@@ -16,7 +16,7 @@ from modules.grammar.token_table import TokenTable
 
 _MAX_LINE_BREAK_TOKENS = 2
 _MAX_HELD_BLANKS = 16
-_MIN_DISTINCT_CHARACTERS = 8  # An opening without a tag is taken for prose if it is shorter.
+_MIN_DISTINCT_CHARACTERS = 8  # A tool call's opening that has no tag must be this long to be told apart from prose.
 _BLANKS = b" \t\r\n"
 
 
@@ -33,7 +33,7 @@ class ReplyPart(Enum):
 class Exit(NamedTuple):
     text: bytes
     leads_to: ReplyPart
-    call_start: bytes = b""  # How much of the calls' grammar the text stands for.
+    call_start: bytes = b""  # The start of the tool calls' grammar that `text` counts as.
 
     @property
     def key(self) -> bytes:
@@ -41,9 +41,9 @@ class Exit(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a token did."""
+    """The result of appending one token."""
 
-    released: bytes = b""  # Text of the part that it was written in.
+    released: bytes = b""  # Text that belongs to the current part, and is no longer held back.
     taken: Exit | None = None
     excess: bytes = b""  # The token's bytes after the exit.
 
@@ -79,7 +79,7 @@ class ReplyPlan:
         if thought:
             closing = Exit(thought.closing.encode(), ReplyPart.AFTER_THOUGHT)
             self.exits[ReplyPart.START] += [Exit(thought.opening.encode(), ReplyPart.THOUGHT), closing]
-            # A model that forgets the closing still shows by its next tag that the thought is over.
+            # If the model forgets to close its thought, the tag of a tool call or of the answer closes it too.
             self.exits[ReplyPart.THOUGHT] = [
                 closing,
                 *(exit_ for exit_ in to_calls + to_answer if self.first_marker(exit_.text)),
@@ -96,7 +96,7 @@ class ReplyPlan:
         return self.markers.get(max(names, key=len, default=b""))
 
     def may_join_calls(self, token_id: int) -> bool:
-        """Whether a stop token only begins the turn's ending, and also stands between two calls."""
+        """Whether this stop token may also separate two tool calls, because it is only the start of a turn's ending."""
         layout, name = self._layout, self.table.vocabulary.written(token_id).decode(errors="replace")
         if not (layout and layout.next_heads and layout.endings) or name in layout.endings:
             return False
@@ -111,7 +111,7 @@ class ReplyPlan:
 
 
 class ReplyTracker:
-    """Where one reply is in its plan."""
+    """Tracks which part a reply is in, and holds back text that may be the start of an exit."""
 
     def __init__(self, plan: ReplyPlan, line_breaks: Sequence[int], budget: int | None) -> None:
         self.plan = plan
@@ -122,7 +122,7 @@ class ReplyTracker:
 
     def enter(self, part: ReplyPart, held: bytes = b"") -> None:
         self.part = part
-        self.is_committed = False  # What is held can only be an exit, so nothing else is allowed.
+        self.is_committed = False  # True once the held text can only be an exit, so nothing else is allowed.
         self.held = held
         self.num_tokens = 0
         self._num_skipped = 0
@@ -142,7 +142,7 @@ class ReplyTracker:
 
     @property
     def num_held(self) -> int:
-        """At most this many characters have been written and not yet released."""
+        """An upper bound on the number of characters that are held back."""
         return len(self.held) + bool(self._decoder.getstate()[0])
 
     @property
@@ -152,7 +152,7 @@ class ReplyTracker:
 
     @property
     def skippable_tokens(self) -> Sequence[int]:
-        """Models put line breaks around their tags."""
+        """The line break tokens that may be skipped here, since models put line breaks around their tags."""
         has_room = self.is_between_parts and not self.held and self._num_skipped < _MAX_LINE_BREAK_TOKENS
         return self._line_breaks if has_room and (self.plan.thought or self.part is not ReplyPart.START) else ()
 
@@ -160,7 +160,7 @@ class ReplyTracker:
         self._num_skipped += 1
 
     def next_tokens(self, with_text: bool) -> list[int]:
-        """The markers that begin or continue an exit, and with `with_text`, any other tokens that do."""
+        """The tag tokens that begin or continue an exit. With `with_text`, also the ordinary tokens that do."""
         if not (with_text or self.held.strip(_BLANKS)):
             return self._first_markers
         token_ids = [] if self.is_committed or self.is_between_parts else self._first_markers.copy()
@@ -180,7 +180,7 @@ class ReplyTracker:
         return not is_idle and any(exit_key.startswith(key) or key.startswith(exit_key) for exit_key, _ in self._exits)
 
     def claims(self, token_id: int, is_stop_id: bool) -> bool:
-        """Whether to `append` the token. A stop token can be part of an exit, as when one tag ends every part."""
+        """Whether the token should go to `append`. Even a stop token can be part of an exit, if it ends every part."""
         if self.is_between_parts or self.is_committed:
             return self.continues(token_id)
         return not is_stop_id or token_id in self._first_markers or self.continues(token_id)
@@ -232,7 +232,7 @@ class ReplyTracker:
 
 
 def _end_of(text: bytes, start: int, num_visible: int) -> int:
-    """The position after so many bytes that are not white space."""
+    """The position after `num_visible` bytes from `start`, not counting white space."""
     while num_visible:
         num_visible -= text[start] not in _BLANKS
         start += 1
@@ -240,7 +240,7 @@ def _end_of(text: bytes, start: int, num_visible: int) -> int:
 
 
 def _call_triggers(calls: CallGate, others: Sequence[str]) -> Iterator[str]:
-    """For each spelling of a first call, the shortest start that can be nothing else."""
+    """For each way to begin a tool call, the shortest prefix that identifies it as one."""
     layout = calls.constraint.layout
     for head in layout.heads if layout else ():
         fixed = PLACEHOLDER.split(head)[0].rstrip()
@@ -262,5 +262,5 @@ def _distinct_start(text: str, others: Iterable[str]) -> str:
 
 
 def _shortened(triggers: Iterable[str]) -> list[str]:
-    """Hundreds of triggers that differ only in a tool's name have the same tags."""
+    """Keeps one trigger for each sequence of tags, since hundreds may differ only in a tool's name."""
     return list({tuple(TAG.findall(trigger)): trigger for trigger in triggers}.values())

@@ -14,7 +14,7 @@ from modules.sampling.processor import SampledToken
 
 
 class Transitions:
-    """Appends the tokens that are markup, or that markup may follow. All others are left to the steering."""
+    """Appends markup tokens, and text that markup may still follow. All other tokens go to Steering."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Transitions:
         return True
 
     def skip_decided_markup(self) -> None:
-        """Moves on where the model has no choice: at the end of its thought's budget, and where one part is left."""
+        """Moves to the next part where the model has no choice: the reasoning budget is spent, or one part is left."""
         if (tracker := self._tracker) is None:
             return
         if tracker.is_over_budget:
@@ -109,13 +109,13 @@ class Transitions:
         self._tracker = None
 
     def _is_padding(self, tracker: ReplyTracker, token_id: int) -> bool:
-        """A line break is dropped after a tag, but at the very start it may be the answer's."""
+        """Whether the token is a line break beside a tag. At the very start, it is the answer's if that allows it."""
         return token_id in tracker.skippable_tokens and not (
             tracker.part is ReplyPart.START and token_id in self._allowed.answers
         )
 
     def _append_tracked(self, tracker: ReplyTracker, token_id: int) -> None:
-        """For a thought, for markup, and for unconstrained text that markup may follow."""
+        """Appends a token of a thought, of markup, or of unconstrained text that markup may follow."""
         is_thought, fits_the_answer = self.is_reasoning, token_id in self._allowed.answers
         released, exit_, excess = tracker.append(token_id)
         token_ids = [token_id]
@@ -129,7 +129,7 @@ class Transitions:
             self._emit_thought(tracker, released)
         elif fits_the_answer and (released or not (exit_ or tracker.is_committed)):
             self._completion.write_last_token(released)
-        elif released and tracker.part is ReplyPart.ANSWER:  # Text that looked like the start of this tag.
+        elif released and tracker.part is ReplyPart.ANSWER:  # Held text that turned out not to be part of the tag.
             self._completion.write(released)
         if self._completion.finish_reason:
             return
@@ -155,7 +155,7 @@ class Transitions:
             self._completion.finish_reason = "stop"
 
     def _close_thought(self, tracker: ReplyTracker) -> None:
-        """Ends the thought for the model, by writing its closing."""
+        """Ends the thought by writing its closing tag on the model's behalf."""
         self._emit_thought(tracker, tracker.release().rstrip())
         closing = tracker.plan.exits[ReplyPart.THOUGHT][0]
         for token_id in tracker.plan.encode(closing.text)[: self._completion.tokens_left]:
@@ -167,7 +167,7 @@ class Transitions:
             self._completion.output.add(ReasoningDelta(text))
 
     def _begin_tool_calls(self, written: bytes) -> None:
-        """`written` is the start of the calls' grammar, which is in the sequence already."""
+        """`written` is the part of the calls' text that is already generated."""
         if self._calls:
             self._tracker = None
             self._completion.begin_tool_calls()
@@ -175,7 +175,7 @@ class Transitions:
             self._completion.write(written)
 
     def _begin_answer(self) -> None:
-        """What was held back as possible markup turns out to be the start of the answer."""
+        """Begins the answer. Any text that was held back as possible markup becomes its start."""
         if (tracker := self._tracker) is None or not tracker.is_between_parts:
             return
         held = tracker.release()
@@ -202,7 +202,7 @@ class Transitions:
         return True
 
     def _stops_at(self, stop_id: int) -> bool:
-        """False where the grammar names this stop token."""
+        """Whether this stop token ends the reply. It does not where the grammar matches it as text."""
         matcher = self._steering.matcher
         if self._completion.is_in_tool_calls and isinstance(matcher, Matcher) and self._plan.may_join_calls(stop_id):
             return not matcher.allows(stop_id)

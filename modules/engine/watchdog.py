@@ -31,7 +31,7 @@ class Watchdog:
 
     def expect_encoding(self, cpu_seconds: Callable[[], float]) -> None:
         self.expect_step(0)
-        # There is a limit, since waiting for a hung GPU uses the CPU too.
+        # CPU use counts as progress only until a deadline, since waiting for a hung GPU uses the CPU too.
         deadline, is_busy = self._now + (_MAX_ENCODING_TIMEOUTS - 1) * self._timeout, _busy_check(cpu_seconds)
         self._is_encoding = lambda: self._now < deadline and is_busy()
 

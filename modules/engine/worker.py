@@ -69,10 +69,10 @@ def main(channel: Channel) -> None:
     threading.Thread(target=worker.listen, daemon=True).start()
     try:
         hide_other_gpus(plan.settings.device)
-        # The draft model goes first, so that an automatic context takes only the memory that it leaves.
+        # The draft model loads first, so that an automatic context size is fitted to the memory that is left.
         draft = _open_draft(plan.draft, plan.settings) if plan.draft else None
         worker.serve(_open(plan), draft)
-    except BaseException as error:  # Also a Rust panic.
+    except BaseException as error:  # BaseException also covers a Rust panic.
         worker.outgoing.flush()
         channel.send(Exiting(explain_failure(error, plan.spec)))
     finally:
