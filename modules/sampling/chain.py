@@ -22,7 +22,7 @@ from modules.sampling.transfers import live_columns, select_rows, upload
 _STAGE_ORDER = ("logit_bias", "hooks", *DEFAULT_SAMPLER_ORDER)
 _CUTOFF_UNIT = 1e-4
 _TEMPERATURES = ("temperature", "dynamic_temperature", "quadratic_sampling")
-# Under these, masking a better token can only help a token survive, and masking a worse one only harm it.
+# With these samplers, masking a better token never drops a token, and masking a worse one never saves it.
 _RANK_TRUNCATIONS = {"top_k", "top_p", "min_p"}
 
 _Sampler = Callable[..., Tensor]
@@ -87,7 +87,7 @@ class SamplerChain:
         self.has_truncation = bool(_RANK_TRUNCATIONS & self._samplers.keys())
         # Whether a sample depends on more than the token before it, so that a draft cannot be sampled in one batch.
         self.has_state = bool(self.hooks or any(stage.feedback for stage in self.sampler_stages))
-        # Skipping the mask needs scores that do not depend on it, and no truncation before a penalty.
+        # The lazy path needs scores that do not depend on the mask, and all penalties to come before the samplers.
         self.can_skip_mask = (
             not self.hooks
             and self._samplers.keys() <= {"temperature", *_RANK_TRUNCATIONS}

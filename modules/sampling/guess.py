@@ -17,13 +17,13 @@ from modules.sampling.masks import TokenMask
 from modules.sampling.noise import gumbel_noise, token_hashes
 
 _MAX_CANDIDATES = 64
-_MAX_CHECKS = 8  # If so many of the best tokens are not allowed, the full mask is computed.
-_NEAR = 6.0  # A token whose logit is further below the best is left out.
+_MAX_CHECKS = 8  # If none of this many top tokens is allowed, the full mask is computed.
+_NEAR = 6.0  # Tokens whose logits are more than this below the best are not considered.
 
 
 class Guess(NamedTuple):
     token_id: int
-    confidence: float  # From 0 to 1, by its lead over the other allowed tokens after the noise.
+    confidence: float  # From 0 to 1. It grows with the token's lead over the other allowed tokens, after noise.
 
 
 def draw_guess(
@@ -45,7 +45,8 @@ def draw_guess(
     if key and len(token_ids) > 1:
         scores = _run(scores, [stage for stage in stages if not stage.needs_token_ids])
         noise = gumbel_noise(token_hashes(salts[token_ids], key.multiplier, key.offset), np)
-        scores = (scores + noise) * temperature  # In logits again, which is how the two models differ.
+        # Scale back to logits, since the two models' disagreement is measured in those.
+        scores = (scores + noise) * temperature
     return Guess(int(token_ids[scores.argmax()]), float(1 / np.exp(scores - scores.max()).sum()))
 
 

@@ -2,8 +2,9 @@
 
 If the best token after noise is allowed, it is also the best of the allowed ones, so the result is the same.
 
-This keeps to numpy and plain Python, because after a forward pass has emptied the CPU's caches one torch call costs as
-much as all of it. A GPU does not use it: each candidate would cost a wait, and it computes masks during the pass.
+This module uses only numpy and plain Python: after a forward pass has evicted the CPU's caches, one torch call costs as
+much as this whole path. A GPU does not use it, since each candidate would need a sync, and masks are computed during
+the pass there.
 """
 
 import math
@@ -22,7 +23,7 @@ _MAX_CANDIDATES = 8
 _MAX_BETTER_TOKENS = 2048
 _MAX_WORSE_TOKENS = 24
 _MAX_SCORE = 1e4  # Only a broken model goes beyond this, where the samplers round and saturate.
-_MARGIN = 2e-3  # The samplers work in float32, so a closer call is left to them.
+_MARGIN = 2e-3  # The samplers work in float32, so any decision closer than this is left to them.
 # A token that is neither near the best nor has a low hash has a noisy score below _FLOOR.
 _NEAR = 8.0
 _LOW_HASH = NUM_HASHES // 256
@@ -34,14 +35,14 @@ _Row = NDArray[np.float32]
 def sample_lazily(
     scores: _Row, allowed: TokenMask, chain: SamplerChain, key: NoiseKey | None, salts: NDArray[np.int32]
 ) -> int | None:
-    """None where only the full mask can decide. `scores` must have had their penalties."""
+    """Samples a token, or returns None if the full mask is needed. Penalties must already be applied to `scores`."""
     best_id = int(scores.argmax())
     if not abs(best := float(scores[best_id])) <= _MAX_SCORE:  # argmax picks a NaN if there is one.
         return None
     if key is None:
         return best_id if best_id in allowed else _first_allowed(scores.copy(), allowed, -math.inf)
     temperature, depth = chain.params.temperature, _min_p_depth(chain.sampler_stages)
-    if depth <= _MAX_SCORE and best_id in allowed:  # No other token can survive.
+    if depth <= _MAX_SCORE and best_id in allowed:  # min_p drops every token further than `depth` below the best.
         token_ids, floor = np.flatnonzero(scores >= best - depth), -math.inf
     else:
         has_low_hash = token_hashes(salts, key.multiplier, key.offset) < _LOW_HASH
@@ -81,7 +82,10 @@ def _first_allowed(
 def _survives(
     candidate: int, scores: _Row, near_ids: NDArray[np.intp], allowed: TokenMask, chain: SamplerChain
 ) -> bool:
-    """Whether truncation is sure to keep the token. Better tokens can only harm it, and worse ones only help."""
+    """Whether truncation is sure to keep the candidate.
+
+    The check is conservative: it assumes that all better tokens are allowed, and counts only worse ones that are.
+    """
     limit = float(scores[candidate]) - _MARGIN
     if len(better := scores[scores >= limit]) == 1:
         return True
@@ -97,7 +101,7 @@ def _survives(
 
 
 def _num_kept(ranked: list[float], stages: Sequence[SamplerStage]) -> int:
-    """How many of these scores, which are in falling order, the samplers keep at least."""
+    """A lower bound on how many of these scores, which are in descending order, the samplers keep."""
     gaps = [ranked[0] - score for score in ranked]
     for stage in stages:
         (value,) = stage.arguments

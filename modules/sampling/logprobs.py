@@ -17,7 +17,7 @@ from modules.sampling.samplers import sanitize
 from modules.sampling.transfers import HostCopy
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -infinity.
-_NEARBY_DISTANCE = 6.0  # A token further below the sampled one is less than a 400th as likely.
+_NEARBY_DISTANCE = 6.0  # A token further than this below the sampled one is less than 1/400 as likely.
 _MAX_NEARBY_TOKENS = 100
 
 
@@ -28,7 +28,7 @@ class RowLogprobs(NamedTuple):
     # With `with_odds`: the top ids after the mask and the samplers, and the final value for each id in `raw`.
     final_top_ids: list[int]
     final: dict[int, float]
-    is_all_allowed: bool = False  # The ids were checked one by one, and there is no mask to ask.
+    is_all_allowed: bool = False  # Every listed id was checked to be allowed, so the mask is not needed.
 
 
 class ConstraintContext(NamedTuple):
@@ -42,7 +42,7 @@ class ConstraintContext(NamedTuple):
 def gather_logprobs(
     logits: Tensor, token_ids: Tensor, num_top: int, final_scores: Tensor | None, host_copy: HostCopy
 ) -> Callable[[], list[RowLogprobs]]:
-    """For a batch of rows and a column of token ids. Call the result after `host_copy.wait()`."""
+    """Gathers the log-probabilities of one token per row. Call the returned function after `host_copy.wait()`."""
     num_top = min(num_top, logits.shape[1])
     tables = [_logprobs(rows) for rows in (logits, final_scores) if rows is not None]
     ids = torch.cat([token_ids, tables[0].argmax(1, keepdim=True), *(t.topk(num_top).indices for t in tables)], 1)
@@ -57,7 +57,7 @@ def gather_logprobs(
 
 
 def nearby_logprobs(row: NDArray[np.float32], token_id: int, allowed: TokenMask, num_top: int) -> RowLogprobs | None:
-    """The allowed tokens that come close to the sampled one, without the full mask. None if too many do."""
+    """Log-probabilities of the allowed tokens near the sampled one, without the full mask. None if too many."""
     close = np.flatnonzero(row > row[token_id] - _NEARBY_DISTANCE)
     if len(close) > _MAX_NEARBY_TOKENS or not np.isfinite(top := row.max()):
         return None

@@ -79,7 +79,7 @@ def unpack_masks(masks: Sequence[TokenMask], unpack_table: Tensor, width: int) -
 
 
 def text_token_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
-    """Padding, special and stop ids are never sampled as text."""
+    """Which tokens are text. Padding, special and stop ids are not."""
     mask = np.array([bool(piece) for piece in vocabulary.token_bytes], dtype=np.bool_)
     mask[list(vocabulary.stop_ids)] = False
     return mask
@@ -106,7 +106,7 @@ class TokenFilter:
         return token_id in self._unbanned
 
     def allowed_text(self, grammar_mask: TokenMask | None) -> TokenMask:
-        """A grammar's mask holds a special token only where the grammar names it."""
+        """The unbanned text tokens. A grammar's mask includes a special token only if the grammar names it."""
         return self._free_text if grammar_mask is None else self._unbanned & grammar_mask
 
     def allowed_stop_ids(self, num_generated: int) -> list[int]:

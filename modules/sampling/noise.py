@@ -18,7 +18,7 @@ from torch import Tensor
 from modules.sampling.transfers import column, live_columns
 
 NUM_HASHES = 2**31
-# From a hash to a uniform number that is neither 0 nor 1, even in float32.
+# These map a hash to a uniform number that is neither 0 nor 1, even in float32.
 _SCALE, _SHIFT = (1 - 2**-22) / NUM_HASHES, 0.5 / NUM_HASHES
 
 
@@ -35,7 +35,7 @@ def noise_key(seed: int, position: int, attempt: int) -> NoiseKey:
 
 
 def token_salts(width: int) -> NDArray[np.int32]:
-    """Random, except that their low bits all differ. Two tokens with one salt would always get the same noise."""
+    """One random salt per token, with distinct low bits, since equal salts would always get equal noise."""
     numbers = np.random.SFC64(0).random_raw(width)
     salts = numbers.astype(np.int32)
     salts <<= width.bit_length()

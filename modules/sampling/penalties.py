@@ -72,7 +72,7 @@ class Penalties:
         return np.unique(self._with_logits(_recent(history, self._params.repetition_penalty_range)), return_counts=True)
 
     def _with_logits(self, token_ids: TokenIds) -> TokenIds:
-        """A prompt may hold ids that have an embedding but no logit. On a GPU, such an index would assert."""
+        """Drops ids that have an embedding but no logit. On a GPU, such an index triggers a device-side assert."""
         return token_ids[token_ids < self._vocabulary.width]
 
 

@@ -30,8 +30,8 @@ DTYPE_ADVICE = (
     "This is usually float16 overflow or damaged weights: load the model with --dtype bfloat16 or --dtype float32, "
     "or use another quantization or a fresh download."
 )
-# A larger batch is cut into tiles, which still share one copy to the host. On a CPU a tile fits the cache, and
-# elsewhere tiles bound the scratch memory.
+# A larger batch is split into tiles, which still share one copy to the host. On a CPU a tile is sized to fit the cache.
+# On a GPU, tiling limits the scratch memory.
 _HOST_TILE_LOGITS = 2**18
 _DEVICE_TILE_LOGITS = 2**23
 
@@ -108,7 +108,7 @@ class Processor:
         return [results[request] for request in requests]
 
     def _prepare(self, request: SampleRequest) -> RowResult | None:
-        """Returns a result if the fast path or the matcher gives one. Otherwise it computes the mask."""
+        """Returns the fast path's sample or the matcher's error. Otherwise computes the mask and returns None."""
         try:
             if self.is_on_host and (sample := self._sample_without_mask(request)):
                 return sample
@@ -147,7 +147,7 @@ class Processor:
         readers: list[tuple[Sequence[RowRequest], _Reader]] = []
         readers += [(tile, self._sample(tile, host_copy)) for tile in self._tiles(to_sample)]
         readers += [(tile, self._score(tile, host_copy)) for group in to_score for tile in self._tiles(group)]
-        if not readers:  # Wait for a pass that returns no logits too, to time it and to catch its errors.
+        if not readers:  # Sync even if the pass returns no logits, to time it and to catch its errors.
             host_copy.add(self._salts[:1])
         host_copy.wait()
         return {request: result for tile, read in readers for request, result in zip(tile, read(), strict=True)}
@@ -187,7 +187,8 @@ class Processor:
             feedback, logprobs, likeliest = read_feedback(), read_logprobs(), read_likeliest()
             results: list[RowResult] = []
             for row, (request, (token_id, count, has_token)) in enumerate(zip(requests, read_status(), strict=True)):
-                if row in feedback and request.allowed.count() > 1:  # The only allowed token counts as forced.
+                # If only one token was allowed it counts as forced, and gives the feedback samplers nothing.
+                if row in feedback and request.allowed.count() > 1:
                     request.chain.remember(request.position, token_id, feedback[row])
                 sample = SampledToken(token_id, count, logprobs.get(row), likeliest.get(row))
                 results.append(sample if has_token else _no_usable_logit())
@@ -229,7 +230,7 @@ def _no_usable_logit() -> GramaryeError:
 def _gather_likeliest(
     requests: list[SampleRequest], scores: Tensor, host_copy: HostCopy
 ) -> Callable[[], dict[int, int]]:
-    """Each asking row's best token, with its logit_bias and nothing else."""
+    """The top token of each row that asks for it, after logit_bias but before the mask and the samplers."""
     if not (rows := [row for row, request in enumerate(requests) if request.with_likeliest]):
         return dict
     biased, _ = run_stages(select_rows(scores, rows).clone(), [requests[row].chain.bias_stages for row in rows])

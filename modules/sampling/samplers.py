@@ -17,7 +17,7 @@ from modules.sampling.transfers import column
 LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW_TEMPERATURE = 1e-5
 FIXED_POINT_ONE = 2**40
-_LOWEST_EXPONENT = -60  # As good as -inf, for which a CPU's exp is four times as slow.
+_LOWEST_EXPONENT = -60  # exp of this is as good as 0, and on a CPU four times as fast as exp(-inf).
 
 # The constants of adaptive-p's published curve.
 _PEAK_SCORE = 5.0
@@ -35,7 +35,8 @@ def apply_dynamic_temperature(
 ) -> Tensor:
     greatest_entropy = count_finite(scores).clamp(min=2).log()
     uncertainty = (row_entropy(softmax(scores)) / greatest_entropy).clamp(0, 1)
-    share = torch.xlogy(column(exponent, scores), uncertainty).exp()  # `pow` rounds by the size of the batch.
+    # This avoids `pow`, whose rounding depends on the batch size.
+    share = torch.xlogy(column(exponent, scores), uncertainty).exp()
     temperature = column(low, scores) * (1 - share) + column(high, scores) * share
     return bounded(scores / temperature.clamp(min=GREEDY_BELOW_TEMPERATURE), scores)
 
@@ -74,7 +75,7 @@ class FeedbackSampler(ABC):
 
 
 class Mirostat(FeedbackSampler):
-    """Version 2: an epsilon cutoff at a maximum surprise, which moves until the samples average `tau` bits."""
+    """Mirostat v2: an epsilon cutoff at a maximum surprise, which adapts until the samples average `tau` bits."""
 
     reads_output = True
 
@@ -92,7 +93,7 @@ class Mirostat(FeedbackSampler):
 
 
 class AdaptiveP(FeedbackSampler):
-    """Aims as far to one side of `target` as recent samples fell to the other."""
+    """Shifts the target probability to offset the recent samples, so that their mean approaches `target`."""
 
     reads_output = False
 
@@ -113,7 +114,7 @@ def sanitize(logits: Tensor) -> Tensor:
 
 
 def bounded(new_scores: Tensor, old_scores: Tensor) -> Tensor:
-    """Whatever the arithmetic gave, an allowed token stays finite and any other stays -inf."""
+    """The new scores, with tokens that were allowed kept finite and masked tokens kept at -inf."""
     # -inf times 0 is NaN. On a CPU this is several times as fast as a comparison and a `where`.
     return (old_scores * 0).nan_to_num_(nan=-math.inf).add_(new_scores.nan_to_num(nan=-LARGEST))
 

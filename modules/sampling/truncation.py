@@ -20,7 +20,7 @@ def apply_top_k(scores: Tensor, top_k: Sequence[int]) -> Tensor:
     sizes = [min(size, scores.shape[1]) for size in top_k]
     best, counts = scores.topk(max(sizes)).values, column(sizes, scores, np.int64)
     floor = best.gather(1, counts - 1)
-    # Which of several equals `topk` picks would depend on the other rows' settings.
+    # Ties are broken by id here, since `topk`'s choice among equals would depend on the other rows' settings.
     is_tied, num_ties_kept = scores == floor, counts - (best > floor).sum(1, keepdim=True)
     return scores.masked_fill_((scores < floor) | is_tied & (_sum_before(is_tied.long()) >= num_ties_kept), -math.inf)
 
@@ -38,7 +38,7 @@ def apply_typical_p(scores: Tensor, typical_p: Sequence[float]) -> Tensor:
 
 def apply_tail_free(scores: Tensor, tfs: Sequence[float]) -> Tensor:
     ranking = _ranking(scores)
-    # Two zeros, so that the curve ends alike whether or not masked tokens follow.
+    # Pad with two zeros, so that the result is the same whether or not masked tokens follow.
     ranked = torch.nn.functional.pad(fixed_point(softmax(scores).gather(1, ranking)), (0, 2))
     curvature = ranked.diff(n=2).abs()
     return _keep(scores, ranking, _sum_before(curvature) > column(tfs, scores) * curvature.sum(1, keepdim=True))
@@ -100,7 +100,7 @@ def _keep_mass(scores: Tensor, probabilities: Tensor, sort_keys: Tensor, mass: S
 
 
 def _head(probabilities: Tensor, sort_keys: Tensor, mass: Sequence[float]) -> Tensor | None:
-    """On a CPU, the few columns that hold each row's mass. Sorting the whole vocabulary takes ten times as long."""
+    """On a CPU, the few top columns that hold each row's mass. Sorting only those is ten times as fast."""
     if not sort_keys.is_cpu or sort_keys.shape[1] < _MIN_COLUMNS_FOR_A_HEAD:
         return None
     best, wanted = row_max(sort_keys).numpy(), np.array(mass) + _HEAD_MARGIN
