@@ -1,7 +1,7 @@
 """The matcher for tool calls, whose tags a model may write as single tokens.
 
-Where arguments are tags or keywords, a scanner keeps keys and unique items from repeating. It translates the arguments
-to JSON as they come, and the scanner of `uniqueness` judges the translation. It follows the same rules as
+Where arguments are written as tags or keywords, a scanner keeps keys and unique items from repeating. It translates the
+arguments to JSON as they arrive, and the `uniqueness` scanner checks that JSON. It follows the same rules as
 `call_reader`, but its states are immutable, since a mask tries many tokens from one position.
 """
 
@@ -38,7 +38,7 @@ _ANY_BYTE = [*IN_STRING, b"\n", b"\t"]
 
 
 class CallMatcher(Matcher):
-    """A position in tool calls. The program has their markup as text, and the model may have a token for each tag."""
+    """Matches tool calls. The grammar spells their markup as text, but the model may write each tag as one token."""
 
     def __init__(self, table: TokenTable, constraint: CompiledConstraint, layout: CallLayout) -> None:
         super().__init__(table, constraint)
@@ -58,7 +58,7 @@ class CallMatcher(Matcher):
         if token_id not in self._special:
             return super().allows(token_id)
         name = self._special[token_id]
-        # A string could hold the token's name, but then it would be no tag.
+        # Allow the token only as a tag, and not inside a string that could merely hold its name.
         return self._fits(name) and (name in self._string_ends or not self._fits(name[:-1] + b"~"))
 
     def compute_bitmask(self) -> NDArray[np.uint8]:
@@ -73,10 +73,10 @@ class CallMatcher(Matcher):
         return self._table.encode_markup(data, self._markers)
 
     def compute_forced_tokens(self) -> list[int]:
-        """Stops before a tag whose start is forced and whose end is not, so that it is never spelled in pieces."""
+        """The forced tokens. They stop before a tag that is only partly forced, so that it is never split up."""
         forced = self.compute_forced_bytes()
         if self._has_more_calls and forced.startswith(b"}"):
-            return []  # How the model cuts these braces into tokens can show whether another call follows.
+            return []  # Leave the braces to the model, since their tokenization can signal that another call follows.
         cuts = [
             start
             for name in self._markers
@@ -101,7 +101,7 @@ class CallMatcher(Matcher):
 
 
 class ArgumentSyntax:
-    """What the states of one constraint share."""
+    """The patterns and tables that all ArgumentStates of one constraint share."""
 
     def __init__(
         self, calls: CallLayout, layout: ArgumentLayout, tools: Mapping[str, ArgumentTypes], shapes: ContainerTable
@@ -115,7 +115,7 @@ class ArgumentSyntax:
         self.quote, self.colon = layout.notation.quote.encode(), layout.notation.colon.strip().encode()
         self.quotes = _one_of([b'"', self.quote[-1:]])
         self.separators = _one_of([b",", self.between[:1]]) if self.between else b"."
-        # A token that holds a whole item or key after its separator, or the first item and a separator.
+        # Matches a token that holds a whole item or key after a separator, or the first item and a separator.
         whole_argument = re.escape(self.between[-1:]) + b".+" + _one_of(ending[:1] for ending in self.key_endings)
         self.whole_repeat = rb",.*%s.*%s|,\s*\S.*[,\]:]|[\[{].*,|%s" % (self.quotes, self.quotes, whole_argument)
         self._keys: dict[str, re.Pattern[str]] = {}
@@ -136,17 +136,17 @@ class _Stage(Enum):
     LITERAL = auto()  # In a value that is written like JSON, but not in a string.
     WORD = auto()  # In an argument that is a number or a constant.
     QUOTED = auto()  # In a string that has escapes.
-    RAW = auto()  # In a string or a key that has none.
+    RAW = auto()  # In a string or a key that has no escapes.
 
 
 class ArgumentState(NamedTuple):
     syntax: ArgumentSyntax
     stage: _Stage
-    json: JsonState  # After the translation of all but `held`.
-    held: bytes = b""  # Text whose meaning is still open, such as the start of a tag or of an escape.
+    json: JsonState  # The JSON scanner's state after the translation of everything but `held`.
+    held: bytes = b""  # Text that cannot be translated yet, such as the start of a tag or of an escape.
     tool: str = ""
     key: str = ""  # Of the latest argument.
-    closing: bytes = b""  # What is to follow its value.
+    closing: bytes = b""  # The markup that must follow that argument's value.
     string_end: bytes = b""
 
     def after(self, data: bytes) -> "ArgumentState | None":
@@ -168,7 +168,7 @@ class ArgumentState(NamedTuple):
         elif self._is_in_string and (text := self.json.text):
             rests = [repeat[len(text) : -1] for repeat in container.seen.starting_with(text)]
             texts = [_unescaped(rest) + self.string_end for rest in rests]
-            if self.stage is _Stage.QUOTED:  # An escape hides what the string is from a search by its bytes.
+            if self.stage is _Stage.QUOTED:  # A string with escapes cannot be found by searching tokens for its bytes.
                 patterns.append(string_end if self.held or b"\\" in text else rb"\\.*" + string_end)
                 patterns += [b"." if self.held else rb"\\"] * self.json.may_repeat
         elif self.json.may_repeat:
@@ -223,11 +223,14 @@ class ArgumentState(NamedTuple):
 
     @property
     def _lead(self) -> bytes:
-        """What comes before the next key, from where `held` begins."""
+        """The markup that precedes the next key, starting where `held` begins."""
         return self.closing + self.syntax.between if self.key else self.syntax.first
 
     def _keys_can_run_out(self, container: OpenContainer) -> bool:
-        """Of the call itself. Where a tag repeats the key, only the keys that the schema names can be written."""
+        """Whether the call's top-level keys can all get used up.
+
+        If a tag repeats the key, only named keys are allowed.
+        """
         while container.parent:
             container = container.parent
         return container.shape.can_run_out or (self.syntax.layout.repeats_key and bool(container.seen.spellings))
@@ -276,7 +279,7 @@ class ArgumentState(NamedTuple):
         if (value := opened_layout(options, _decoded(held))) is None:
             return self._replace(held=held)
         closing, rest = value.closing.encode(), held[len(value.opening.encode()) :]
-        if value.is_raw:  # The white space that begins its closing may be missing.
+        if value.is_raw:  # The closing's leading white space is optional.
             return self._replace(stage=_Stage.RAW, closing=b"", string_end=closing.lstrip() or closing)._fed(b'"', rest)
         return self._replace(stage=_Stage.LITERAL, closing=closing)._fed(b"", rest)
 
@@ -320,13 +323,13 @@ class ArgumentState(NamedTuple):
         return self._replace(stage=_Stage.KEY if self._is_at_top else _Stage.LITERAL)
 
     def _fed(self, translation: bytes, then: bytes = b"") -> "ArgumentState | None":
-        """Gives the JSON scanner the translation of what was held. `then` is the part that is to be read again."""
+        """Feeds the JSON scanner the translation of the held text, and then scans the leftover bytes `then` again."""
         state = self.json.after(translation)
         return None if state is None else self._replace(json=state, held=b"").after(then)
 
 
 def _escaped(data: bytes) -> bytes:
-    """As in a JSON string. Latin-1 lets a part of a character through."""
+    """Escapes bytes as in a JSON string. Decoding as Latin-1 lets an incomplete UTF-8 character through."""
     return json.dumps(data.decode("latin-1"), ensure_ascii=False)[1:-1].encode("latin-1")
 
 

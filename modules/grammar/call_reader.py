@@ -35,7 +35,7 @@ class _ValueReader:
     """Translates values into JSON."""
 
     def __init__(self, text: str = "") -> None:
-        self._text = text  # What has come and is not yet parsed.
+        self._text = text  # Text that has arrived and is not parsed yet.
 
     def as_json(self, notation: Notation) -> str | None:
         """The whole text as one value, or None if it is not one."""
@@ -45,7 +45,7 @@ class _ValueReader:
         return literal if self._text == " " else None
 
     def _raw_string(self, closing: str) -> _Parsing:
-        """The white space that begins the closing may be missing."""
+        """Reads a string without escapes up to `closing`, whose leading white space is optional."""
         end = closing.lstrip() or closing
         padding = closing.removesuffix(end)
         yield _delta('"')
@@ -109,7 +109,7 @@ class _ValueReader:
 
 class CallReader(_ValueReader):
     def __init__(self, layout: CallLayout, tools: Mapping[str, ArgumentTypes]) -> None:
-        """`tools` holds each name. The types tell the string 12 from the number where a layout writes both alike."""
+        """`tools` has each tool's argument types, which tell "12" from 12 where a layout writes both alike."""
         super().__init__()
         self._layout = layout
         self._tools = tools
@@ -139,7 +139,7 @@ class CallReader(_ValueReader):
         head = layout_pattern(layout.heads, names) + start
         while True:
             name = _name_in((yield from self._expect(head)))
-            if name is None:  # It follows the arguments.
+            if name is None:  # In this layout the name comes after the arguments.
                 arguments = yield from self._whole(self._literal(Notation()))
                 yield _began(_name_in((yield from self._expect(f"(?={tail})"))) or "")
                 yield ArgumentsDelta(arguments, is_last=True)
@@ -200,7 +200,7 @@ def value_layouts(layout: ArgumentLayout, key: str, types: Sequence[JsonType]) -
 
 
 def opened_layout(options: Sequence[ValueLayout], text: str) -> ValueLayout | None:
-    """The layout with the longest opening that fits, the raw one if several have it. None until the text shows it."""
+    """The layout with the longest matching opening, preferring a raw one. None until enough text has arrived."""
     if any(value.opening.startswith(text) for value in options):
         return None
     fitting = (value for value in options if text.startswith(value.opening))
@@ -208,7 +208,10 @@ def opened_layout(options: Sequence[ValueLayout], text: str) -> ValueLayout | No
 
 
 def in_json_string(token: str) -> str:
-    """JSON passes unchanged. Python has more escapes and raw line breaks, and keeps any other backslash."""
+    """Converts a piece of a JSON or Python string to JSON.
+
+    Python adds escapes, raw line breaks and lone backslashes.
+    """
     if token[0] == "\\" and token[1] in '"\\/bfnrtu':
         return token
     if token[:2] == "\\x" and token[2:]:
@@ -217,7 +220,7 @@ def in_json_string(token: str) -> str:
 
 
 def _typed(text: str, types: Sequence[JsonType], notation: Notation) -> str:
-    """The JSON for a text that may be a string or have one of these types. The other type wins."""
+    """The JSON for an unquoted text: a value of one of these types if it parses as one, or else a string."""
     literal = _ValueReader(text).as_json(notation) or ""
     try:
         value = json.loads(literal)

@@ -55,7 +55,7 @@ def compile_calls(
 
 
 def _call_rules(layout: CallLayout, arguments: Mapping[str, str], num_more: int, prefix: str = "") -> list[str]:
-    """Takes each tool's rule by its name. The text between placeholders is one rule, which all the tools share."""
+    """Rules for the calls, given each tool's argument rule. Each piece of markup is one rule that all tools share."""
     shared: dict[str, str] = {}
 
     def spelled(texts: Sequence[str], name: str) -> str:
@@ -73,7 +73,7 @@ def _call_rules(layout: CallLayout, arguments: Mapping[str, str], num_more: int,
 
     rules = [f"{prefix}first_call: {any_call(layout.heads)}"]
     gap, end = "", spelled(layout.closings, [*arguments][-1])
-    if num_more and not layout.closing:  # A model that begins to end its turn must not be held to one more call.
+    if num_more and not layout.closing:  # The turn's ending may start like another call, so it is allowed here too.
         gap = '"\\n"? "\\n"?'
         end = f"{gap} {spelled(['', *layout.endings], '')}"
     if num_more:

@@ -10,7 +10,7 @@ MAX_CODE_POINT = 0x10FFFF
 # Surrogates have no UTF-8 form, so no set holds them.
 ANY_CHARACTER: CharSet = ((0, 0xD7FF), (0xE000, MAX_CODE_POINT))
 
-# These scripts put no space between words, or in Korean before a particle, so a word may end after any character.
+# These scripts put no space between words (Korean: before a particle), so a word may end after any character.
 UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 
 

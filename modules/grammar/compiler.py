@@ -82,7 +82,7 @@ def read_grammar(kind: ConstraintKind, source: str) -> Grammar:
 def normalized_source(constraint: Constraint) -> str:
     if len(constraint.source) > MAX_SOURCE_CHARACTERS:
         refuse(f"The constraint has {len(constraint.source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}.")
-    if constraint.kind is ConstraintKind.REGEX:  # Every character of a pattern counts.
+    if constraint.kind is ConstraintKind.REGEX:  # In a regex every character matters, line endings too.
         return constraint.source
     return constraint.source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 

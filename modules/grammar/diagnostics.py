@@ -84,7 +84,7 @@ def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
 class MatchResult(NamedTuple):
     verdict: Verdict  # What the token masks allow.
     violation: str | None = None  # The rule of a schema that the text breaks.
-    is_valid: bool | None = None  # A schema's own verdict on the text as JSON. None for any other constraint.
+    is_valid: bool | None = None  # Whether the text validates against the schema. None for any other constraint.
     difference: str | None = None  # Why the masks would not write a text that is valid.
 
 

@@ -31,7 +31,7 @@ _PLAIN_CHARACTERS = "1a0A ."
 
 # An Earley item: a node, the dot's position in it, and the column where it began.
 _Item = tuple[Node, int, "Column"]
-# In an AnyOrder the dot is a set of bits: one of these two, and from the third on the named members that have come.
+# In an AnyOrder the dot is a bit set: one of these two flags, plus a bit for each named member seen so far.
 _AFTER_MEMBER, _AFTER_SEPARATOR, _FIRST_MEMBER_BIT = 1, 2, 2
 
 
@@ -45,7 +45,7 @@ class ShortestTexts:
     def __init__(self, root: Node) -> None:
         self.root = Concat([root])
         self.lengths = shortest_lengths(self.root)
-        # A choice's shortest text must use the option that was settled first. Any other could lead into a cycle.
+        # A choice's shortest text must use the option whose length was found first. Any other could lead into a cycle.
         self._ranks = {node: rank for rank, node in enumerate(self.lengths)}
         self._tails: dict[Node, list[int]] = {}
         self._best: dict[Node, Node] = {}
@@ -131,12 +131,12 @@ class Column:
         return column
 
     def cost_with(self, character: str) -> int | None:
-        """Ranks the best ending that starts with this character; lower is better."""
+        """The cost of the best ending that starts with this character. Lower is better."""
         rests = (item for item in self.scans if _accepts_character(item[0], item[1], character))
         return min(map(self._cost, rests), default=None)
 
     def continues_literal(self, character: str) -> bool:
-        """Whether the character goes on with a fixed text that has begun, such as one choice of an enum."""
+        """Whether the character continues a literal that is partly matched, such as one value of an enum."""
         return any(dot and isinstance(node, Text) and node.text[dot] == character for node, dot, _ in self.scans)
 
     @cached_property

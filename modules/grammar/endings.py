@@ -21,7 +21,8 @@ _TOKENS_BETWEEN_FAILED_SEARCHES = 16
 _CONTINUATION_BYTES = [bytes([byte]) for byte in range(0x80, 0xC0)]
 
 _MAX_REPAIRS = 200
-_MAX_REPAIR_WORK = 50_000  # In characters over all repairs. Other requests wait during a search.
+# Counted in characters over all repairs. It is limited because a search blocks other requests.
+_MAX_REPAIR_WORK = 50_000
 _NUM_CHARACTERS_TRIED = 12
 # Zero comes first because it leads to round numbers.
 _CANDIDATES = string.digits + string.ascii_letters + string.punctuation + " "
@@ -66,17 +67,17 @@ class EndingPlanner:
         return True
 
     def skip(self, data: bytes, tokens_left: int) -> None:
-        """Takes text that has been written already. Call it before the matcher advances."""
+        """Advances past text that is already in the sequence. Call it before the matcher advances."""
         self.ending = self._plan(data, tokens_left)
         self._unread += data
 
     def overrun(self, token_id: int) -> None:
-        """Takes a token that `approve` rejected and that is appended all the same."""
+        """Advances past a token that `approve` rejected but that is appended anyway."""
         self.ending = None
         self._unread += self._table.vocabulary.written(token_id)
 
     def switches_choice(self, token_id: int) -> bool:
-        """Whether the ending, in this token's place, would turn one fixed text into a shorter one: "no" for "none"."""
+        """Whether the ending, in place of this token, would pick a shorter literal, such as "no" for "none"."""
         vocabulary = self._table.vocabulary
         wanted, ending = vocabulary.written(token_id), vocabulary.write(self.ending or [])
         shared = os.path.commonprefix([wanted, ending]) or b""  # noqa: RUF071 - These are bytes of text, not paths.
@@ -90,7 +91,7 @@ class EndingPlanner:
         return self._tokens_for(rest, tokens_left) if self._matcher.try_bytes(piece + rest)[1] else None
 
     def _may_find_one_later(self, piece: bytes, tokens_left: int) -> bool:
-        """The search can miss an ending that exists, which should not end a reply that has plenty of tokens left."""
+        """Whether enough tokens are left to go on without a known ending, since the search can miss one that exists."""
         column, _ = self._column_after(piece)
         return tokens_left > _PLENTY_OF_TOKENS + max(len(self.ending or ()), column.ending_length if column else 0)
 
@@ -125,11 +126,11 @@ class EndingPlanner:
 
 
 def find_ending(column: Column, matcher: Matcher, prefix: bytes, max_characters: int) -> str | None:
-    """Text that completes the constraint after `prefix`. `column` must already be past `prefix`, and the matcher not.
+    """Text that completes the constraint after `prefix`. `column` must be past `prefix`, and `matcher` before it.
 
-    For a grammar, the parser's first suggestion is right. The outline of a JSON Schema lacks number ranges and the
-    like, so where the matcher rejects a suggestion, the most promising allowed character is taken and the parser tries
-    again.
+    For a grammar, the parser's first suggestion is right. For a JSON Schema the parser has only an outline, without
+    number ranges and the like. Where the matcher rejects a suggestion, the search takes the most promising allowed
+    character and asks the parser again.
     """
     text, work = "", 0
     for _ in range(_MAX_REPAIRS):

@@ -79,11 +79,12 @@ def _judge_json(constraint: Constraint, matcher: Matcher, text: str) -> MatchRes
         return MatchResult(verdict._replace(status="invalid") if violation else verdict, violation, not violation)
     try:
         value = read_instance(text)
-    except (ValueError, RecursionError):  # The verdict says where it stops being JSON.
+    except (ValueError, RecursionError):  # The text is not JSON, and the verdict already says where.
         return MatchResult(verdict, is_valid=False)
     if violation:
         return MatchResult(verdict, violation, is_valid=False)
-    usual = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()  # For half a pair.
+    # The round trip through bytes escapes any lone surrogate.
+    usual = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
     return MatchResult(verdict, None, True, _difference(constraint, matcher, usual))
 
 

@@ -1,4 +1,4 @@
-"""How a model drafts a field table from a description: what it is asked, under which constraint, and what it means.
+"""Has a model draft a field table from a description: the prompt, the constraint and the parsing of the reply.
 
 The model writes a template of the record, such as {"tags": ["string"], "size": "small|large"}. Asked instead for a list
 of fields with their attributes, a small model makes nearly every field a plain string.
@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.grammar.field_table import CHOICES, GROUP, NUMBER, TEXT, WHOLE_NUMBER, FieldRow, write_values
 
-# In each group. Given a short description, a small model would go on inventing fields.
+# These limit the fields in each group, since a small model would keep inventing fields for a short description.
 _FIELDS_ALWAYS_ALLOWED, _CHARACTERS_PER_FIELD, _MAX_FIELDS = 8, 4, 100
 # The table's types, by names that models know from code.
 _TYPES = MappingProxyType(
@@ -37,9 +37,10 @@ _RANGE = r"(-?[0-9]{1,9})-([0-9]{1,9})"
 _CHOICE = r'[^|"\\\x00-\x1f]{1,30}'
 _STATED_RANGE = r"[(:]?\s*(?:from |between )?(\d{1,9}) ?(?:to|and|-|–) ?(\d{1,9})(?![.,]?\d)"
 _WORD = r"\w[\w-]*+"
-# As in (red, green or blue) and (red/green). With commas alone they could be the fields of a group.
+# Matches (red, green or blue) and (red/green). A list with only commas could be a group's fields instead.
 _STATED_CHOICES = rf"(?:\(((?:{_WORD}, )*{_WORD},? or {_WORD})\)|[(:]\s*({_WORD}(?:[/|]{_WORD})+)(?=[),.;\n]|$))"
-_NO_CHOICES = frozenset({*_TYPES, "null", "text", "etc", "yyyy", "mm"})  # These describe a value.
+# These words name a type or a format, so they are not choices.
+_NO_CHOICES = frozenset({*_TYPES, "null", "text", "etc", "yyyy", "mm"})
 _INSTRUCTION = (
     "Write a JSON template for the record that the user describes, with each field that they name, or else the most"
     f" useful ones. A value is a type ({', '.join(_TYPES)}), a range, or the user's choices with | between them."
@@ -109,7 +110,7 @@ def draft_constraint(description: str) -> Constraint:
 
 
 def drafted_rows(reply: str, description: str) -> list[FieldRow]:
-    """Rows that have no mistakes. The reply may be unfinished."""
+    """The valid rows in the model's reply, which may be unfinished."""
     return list(_rows(from_json(reply, allow_partial=True), description, "")) if reply.strip() else []
 
 
@@ -135,7 +136,7 @@ def _rows(template: dict[str, Any], description: str, prefix: str) -> Iterator[F
 
 
 def _typed(row: FieldRow, value: str, description: str) -> FieldRow:
-    """Small models make up ranges and choices, which would shut out right values. Only the user's own count."""
+    """Sets the row's type. Ranges and choices count only if the user stated them, since small models invent them."""
     if bounds := re.fullmatch(_RANGE, value):
         is_stated = set(re.findall(r"\d+", value)) <= set(re.findall(r"\d+", description))
         low, high = sorted(map(int, bounds.groups()))
@@ -162,7 +163,7 @@ def _as_described(row: FieldRow, name: str, description: str) -> FieldRow:
 
 
 def _is_called_optional(name: str, description: str) -> bool:
-    """Small models overlook this even where the description says it outright."""
+    """Whether the description calls the field optional, which small models overlook even when it is explicit."""
     words = re.escape(_words(name))
     before = rf"\boptional(ly)? (an? |the )?{words}\b(?! (?!(and|or|for|of|in|with)\b)\w)"
     after = rf"\b{words} (\(optional|is optional|\(?if (any|given|known))\b"

@@ -62,12 +62,12 @@ _FieldPath = tuple[str, ...]
 
 @dataclass(frozen=True)
 class FieldRow:
-    name: str = ""  # Dots lead into groups: address.city.
+    name: str = ""  # Dots separate nested groups, as in address.city.
     type: str = TEXT
     is_list: bool = False
     is_required: bool = True
     description: str = ""
-    allowed: str = ""  # Choices with commas between them, or a range: of a number, or of a text's length.
+    allowed: str = ""  # Comma-separated choices, or a range for a number or for a text's length.
     count: str = ""  # The range of a list's length.
 
 
@@ -89,7 +89,7 @@ class BuiltSchema(NamedTuple):
 
 class OpenedTable(NamedTuple):
     table: FieldRows
-    notes: list[str]  # How a schema that is written from this table will differ.
+    notes: list[str]  # How a schema built from this table will differ from the original.
 
 
 def build_schema(table: FieldRows) -> BuiltSchema:
@@ -122,7 +122,7 @@ def build_schema(table: FieldRows) -> BuiltSchema:
 
 
 def format_schema(schema: _Schema) -> str:
-    """Each plain field on one line, as people write schemas."""
+    """Formats a schema with each plain field on one line, as people write them."""
     return _formatted(schema) + "\n"
 
 

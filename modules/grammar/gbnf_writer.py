@@ -29,12 +29,13 @@ _EMPTY = '""'
 _OPERATORS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t", "\\": r"\\"}
 
-# A node's non-empty sentences: for each rule that they can begin with, what follows it. Under None are all the others.
+# A node's non-empty sentences, grouped by the rule that they begin with. Each value is what follows that rule.
+# Sentences that begin with no rule are under None.
 _Starts = dict[Rule | None, Node]
 
 
 def write_gbnf(root: Node) -> str:
-    """Changes the graph, which must have no token terminals. Members in any order get one fixed order."""
+    """Modifies the graph, which must have no token terminals. An AnyOrder's members are written in a fixed order."""
     for node in reachable(root):
         if isinstance(node, Concat):
             node.items = [_in_order(item) if isinstance(item, AnyOrder) else item for item in node.items]
@@ -72,7 +73,7 @@ class _GbnfWriter:
         return self._names[node]
 
     def _needs_name(self, node: Node) -> bool:
-        """A part that is used twice is written once, or nested ones would double the text at each level."""
+        """Whether the node gets its own rule. Inlining shared nodes would double the text at each level of nesting."""
         is_small = isinstance(node, Text) or (isinstance(node, Chars) and len(node.charset) <= _MAX_INLINE_RANGES)
         return isinstance(node, Rule) or (self._num_uses[node] > 1 and not is_small)
 
@@ -148,7 +149,7 @@ def _character_class(charset: charsets.CharSet) -> str:
 
 
 def _escaped(character: str, special: str = "") -> str:
-    """Never as \\xHH, after which XGrammar reads any number of hex digits."""
+    """Avoids \\xHH, because XGrammar reads any number of hex digits after \\x."""
     if character in _ESCAPES or (character.isprintable() and character not in special):
         return _ESCAPES.get(character, character)
     return f"\\u{ord(character):04x}" if ord(character) <= 0xFFFF else f"\\U{ord(character):08x}"
@@ -171,7 +172,7 @@ class _TopDownRewriter:
     def __init__(self, root: Node) -> None:
         self._nullable = {node: length == 0 for node, length in shortest_lengths(root).items()}
         self._starts: dict[Node, _Starts] = {}
-        # Each rule that may be empty has a twin that may not.
+        # Each nullable rule gets a twin that matches only its non-empty sentences.
         self._twins = {n: Rule(n.name, None) for n, is_so in self._nullable.items() if is_so and isinstance(n, Rule)}
 
     def is_nullable(self, node: Node) -> bool:
@@ -186,7 +187,7 @@ class _TopDownRewriter:
         return self._nullable[node]
 
     def left_recursive_rules(self, nodes: Sequence[Node]) -> list[Rule]:
-        """It may also name a rule that only lies between two cycles."""
+        """The left-recursive rules. The list may also include a rule that only lies between two cycles."""
         edges = [(node, child) for node in nodes for child in self._leading(node)]
         cyclic = _leading_to_cycles(edges) & _leading_to_cycles((child, node) for node, child in edges)
         return [node for node in nodes if isinstance(node, Rule) and node in cyclic]
@@ -257,7 +258,7 @@ def _joined(starts: _Starts) -> Node:
 
 
 def _leading_to_cycles(edges: Iterable[tuple[Node, Node]]) -> set[Node]:
-    """What is left when the nodes with no way out are removed, again and again."""
+    """The nodes that can reach a cycle, found by repeatedly removing those with no outgoing edge."""
     targets: dict[Node, set[Node]] = defaultdict(set)
     sources: dict[Node, set[Node]] = defaultdict(set)
     for source, target in edges:

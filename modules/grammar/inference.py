@@ -14,8 +14,8 @@ from modules.grammar.limits import MAX_SOURCE_CHARACTERS
 from modules.grammar.readers.json_text import read_json_at
 
 _MAX_NAMED_FIELDS = 10
-# What counts between two examples. All else, such as a fence, a heading or a comma, is passed over.
-# The slashes of an address or of a path such as logs/*.json begin no comment.
+# Finds the next example or stray piece of JSON. Anything else, such as a fence, a heading or a comma, is skipped. The
+# slashes in a URL or in a path such as logs/*.json do not begin a comment.
 _LANDMARK = re.compile(
     r"""(?<![:\w])//[^\n]*+ | (?<![\w.*])/\*.*?\*/
     | (?P<value> \{
@@ -37,7 +37,7 @@ class InferredSchema(NamedTuple):
 
 
 def infer_schema(text: str, splits_list: bool = True) -> InferredSchema:
-    """With `splits_list`, a lone list of objects is taken for the examples, and not for one. Raises SourceError."""
+    """With `splits_list`, a single list of objects counts as one example per object. Raises SourceError."""
     if len(text) > MAX_SOURCE_CHARACTERS:
         refuse(f"The examples have {len(text):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}. Paste fewer.")
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
@@ -92,10 +92,10 @@ class _SchemaTidier:
 
     def tidy(self, inferred: _Schema, values: list[Any], path: str) -> _Schema:
         """`values` are those that the examples have at this place."""
-        branches = inferred.get("anyOf", [inferred])  # There is one for each type, so their keywords never clash.
+        branches = inferred.get("anyOf", [inferred])  # There is one branch per type, so keywords never clash.
         keywords = {keyword: value for branch in branches for keyword, value in branch.items()}
         types = [name for branch in branches for name in _as_list(branch["type"])]
-        if types == ["null"]:  # A model could never give such a field a value.
+        if types == ["null"]:  # With only null allowed, a model could never fill this field.
             self._always_null.append(path)
             types.append("string")
         types.sort(key=lambda name: name == "null")
@@ -130,7 +130,7 @@ class _SchemaTidier:
 
 
 def _key_order(objects: list[dict[str, Any]]) -> list[str]:
-    """A key that earlier objects lack goes before the known key that follows it, or else at the end."""
+    """Merges the objects' key orders. A new key goes before the known key that follows it, or else at the end."""
     order: list[str] = []
     for names in dict.fromkeys(map(tuple, objects)):
         known, new = set(order), []

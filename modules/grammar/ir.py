@@ -213,7 +213,7 @@ def _own_length(node: Node) -> int | None:
 
 
 def check_rules_finish(root: Node, lengths: dict[Node, int]) -> None:
-    """A model could enter a rule that cannot finish, and its text would no longer be a valid prefix."""
+    """Refuses a rule that cannot finish, since a model that entered it could never complete its text."""
     for node in reachable(root):  # Innermost first, because that rule is the cause.
         if isinstance(node, Rule) and node not in lengths:
             refuse(
@@ -224,7 +224,7 @@ def check_rules_finish(root: Node, lengths: dict[Node, int]) -> None:
 
 
 def check_depth(root: Node) -> None:
-    """llguidance follows a chain of rules by recursion."""
+    """Refuses very long chains of rules, because llguidance follows them recursively."""
     if any(depth > MAX_CHAIN_DEPTH for _, depth in walk(root)):
         refuse(f"Rules, groups and repeats form a chain longer than the limit of {MAX_CHAIN_DEPTH:,}. Flatten it.")
 

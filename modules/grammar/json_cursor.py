@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 class Effect(Enum):
-    NONE = auto()  # A blank, or a tool call's framing.
+    NONE = auto()  # White space, or a tool call's markup.
     LEADS_ON = auto()  # A comma, a key, or the quote or bracket that opens a value.
     WRITES = auto()  # A scalar's content. Closing an empty string, list or object writes a value too.
     CLOSES = auto()
@@ -45,7 +45,7 @@ class JsonCursor:
         self._head = None if head is None else re.compile(head)
         self._num_calls = 0
         self._steps: list[str | int] = []  # For each open container, the key or the index of its latest member.
-        self._text = b""  # The key so far, or the framing.
+        self._text = b""  # The key so far, or the tool call markup so far.
         self._is_escaped = False
         self._is_empty = False  # Nothing has followed the last opening quote or bracket.
         self.mode = Mode.OUTSIDE if self._head else Mode.BEFORE_VALUE

@@ -8,19 +8,19 @@ from modules.contracts.constraints import CompiledConstraint
 
 MAX_SOURCE_CHARACTERS = 2_000_000
 MAX_NESTING = 500
-MAX_CHAIN_DEPTH = 25_000  # A child process's threads have stack for 40,000.
+MAX_CHAIN_DEPTH = 25_000  # The threads of a child process have enough stack for 40,000.
 MAX_COUNT = 1_000_000
 MAX_TEMPLATE_USES = 10_000
 MAX_SCHEMA_DEPTH = 150
 MAX_DYNAMIC_SCOPES = 256
-MAX_FORCED_CHARACTERS = 10_000  # llguidance spells out all of a forced text, however few tokens are wanted.
+MAX_FORCED_CHARACTERS = 10_000  # llguidance computes all of a forced text, however few tokens are wanted.
 MAX_QUOTED_CHARACTERS = 1_000_000
 MAX_TOKEN_TERMINALS = 256
 MAX_TOKEN_PARSES = 32
 MAX_COMPILE_SECONDS = 4.0
 MAX_MATCH_SECONDS = 20.0
 MATCHER_SECONDS_PER_TOKEN = 0.1
-MATCHER_SPARE_SECONDS = 2.0  # How far a request may exceed that, as when a large lexer is first built.
+MATCHER_SPARE_SECONDS = 2.0  # How far a request may exceed the per-token limit, as when a large lexer is first built.
 
 
 def matcher_limits() -> LLParserLimits:
@@ -48,7 +48,7 @@ def cache_cost(constraint: CompiledConstraint) -> int:
 
 
 def matching_terminals(terminals: Sequence[str], definitions: str = "") -> list[str]:
-    """Those of these JSON string terminals that match anything. An empty one is a dead end in llguidance."""
+    """The JSON string terminals that match at least one text. One that matches none is a dead end in llguidance."""
     if not terminals:
         return []
     start = "start: " + " | ".join(f'"{index}:" (T{index} | "none")' for index in range(len(terminals)))

@@ -1,6 +1,6 @@
 """The matcher: follows one text through a compiled constraint, and computes token masks and forced tokens.
 
-llguidance's matcher reports errors only when asked, so every call to it goes through this module, which asks.
+llguidance's matcher reports errors only when asked, so every call to it goes through this module, which checks.
 """
 
 import bisect
@@ -26,9 +26,10 @@ from modules.grammar.token_table import TokenTable
 from modules.grammar.uniqueness import ContainerTable, ScannerState, accepts
 
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
-# llguidance refills a step's fuel only when it computes a mask, so a long reply would run dry without one.
+# llguidance refills its fuel (its work limit) only when it computes a mask, so one is computed at least this often.
 _CHECKS_BETWEEN_MASKS = 64
-# After a token this slow, the next mask is not skipped: its cost would grow unseen, and it cannot be interrupted.
+# After a token this slow the next mask is always computed. Otherwise the cost of a mask could grow unnoticed, and
+# computing one cannot be interrupted.
 _SLOW_TOKEN_SECONDS = 0.001
 
 _STRING_END = re.compile(rb'[^"\\]*"(?=\s*[,}\]]|\s+$)')
@@ -95,7 +96,7 @@ class Matcher:
         return clone
 
     def branch(self, label: bytes) -> Self:
-        """A copy at the start of one of several programs that were joined, each after a label that is not text."""
+        """A copy that has consumed `label`, which selects one of several joined programs and is not output text."""
         clone = self.copy()
         clone._matcher.consume_tokens(self._table.byte_tokens(label))
         clone._raise_if_failed()
@@ -142,7 +143,7 @@ class Matcher:
         return len(data[: self.consume_bytes(data)].decode(errors="ignore"))
 
     def keep_fuelled(self) -> None:
-        """Computes a mask now and then. Call it for each token where nothing else asks for masks."""
+        """Computes a mask now and then to refill llguidance's fuel. Call it per token if nothing else needs masks."""
         self._num_checks += 1
         if self._num_checks > _CHECKS_BETWEEN_MASKS and not self.is_over and not self._compute_fast_forward():
             self._compute_bits()
@@ -165,10 +166,10 @@ class Matcher:
         return min(count, len(data)), count > len(data)
 
     def closing_part(self, token_id: int) -> int | None:
-        """For a token that ends a string with the wrong punctuation, the token that spells it up to the quote.
+        """For a token that closes a string but has the wrong punctuation after it, the token that ends at the quote.
 
-        A model that wants `",` after an object's last value has finished that value. Its next best token is often
-        more of the string, and not the bare quote.
+        A model that wants `",` after an object's last value has finished that value. But its next best token often
+        continues the string instead of closing it.
         """
         found = _STRING_END.match(piece := self._piece(token_id))
         if not found or not found.end() <= self.try_bytes(piece)[0] < len(piece):
@@ -225,7 +226,7 @@ class Matcher:
             undone = self._pieces[-num_undone] + undone
         earlier = self.copy()
         earlier._matcher.rollback(num_undone)
-        earlier._scanner = None  # A part of this text repeats nothing either.
+        earlier._scanner = None  # A prefix of a text without repeats has none either.
         kept = undone[: len(undone) - num_extra_bytes]
         return earlier.consume_bytes(kept) == len(kept) and earlier.is_accepting
 
@@ -268,7 +269,10 @@ class Matcher:
         return count
 
     def _compute_fast_forward(self) -> Sequence[int]:
-        """Needs no error check: llguidance stays in its error state, so the next call reports it."""
+        """The fast-forward tokens.
+
+        Errors are not checked, since llguidance stays failed and the next call reports it.
+        """
         if self._fast_forward is None:
             self._fast_forward = self._timed(self._matcher.compute_ff_tokens) if self._can_force else []
         return self._fast_forward

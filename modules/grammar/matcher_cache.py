@@ -25,7 +25,7 @@ AnyMatcher = Matcher | TokenTerminalMatcher
 class StartedMatchers(NamedTuple):
     matcher: AnyMatcher
     unbounded: Matcher | None  # For the constraint without its upper limits, if it has any.
-    column: Column | None  # The first of the Earley parser, if the constraint has a guide.
+    column: Column | None  # The Earley parser's first column, if the constraint has a guide.
 
 
 class MatcherCache:
@@ -58,7 +58,7 @@ class MatcherCache:
         if not constraint.quotes:
             unbounded = replace(constraint, program=f"start: {UNBOUNDED}start\n{rules}")
             return self._matcher_for(constraint), self._matcher_for(unbounded)
-        # The automaton of a quoted text is slow to build, and only the rules of one program can share it.
+        # The automaton for x-quote's source text is slow to build, so both matchers share it through one program.
         both = self._matcher_for(replace(constraint, program=f'start: "0" bounded | "1" {UNBOUNDED}start\n{rules}'))
         return both.branch(b"0"), both.branch(b"1")
 

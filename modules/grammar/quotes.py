@@ -1,4 +1,4 @@
-"""`x-quote`: the texts that a string may be taken from, as a terminal of llguidance's that matches their substrings."""
+"""`x-quote`: builds the llguidance terminal that matches substrings of the texts that a string may quote."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from modules.grammar.charsets import UNSPACED_SCRIPTS
 from modules.grammar.diagnostics import refuse
 from modules.grammar.limits import MAX_QUOTED_CHARACTERS, matching_terminals
 
-# The source can be any text while there is none, as when a constraint is only checked.
+# Without a source text, as when a constraint is only checked, any text may be quoted.
 ANY_SOURCE = r'SOURCE: /([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*/' + "\nRAW_SOURCE: /(?s:.*)/"
 # A quote is not empty, and has no blank at either end.
 _VISIBLE = r'([^\s"\\]|\\["\\])'
@@ -32,7 +32,7 @@ def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = 
     chunks = [_WORD_OR_CHARACTER.findall(text) for text in dict.fromkeys(texts)]
     # Any text with a visible character satisfies a plain quote.
     doubtful = {quote for quote in quotes if quote != PLAIN_QUOTE or not any(map(str.strip, texts))}
-    # llguidance builds its automaton in time proportional to the chunks, and the start of a text settles most doubts.
+    # Try the start of each text first: that satisfies most quotes, and the automaton's build time grows with length.
     if doubtful and sum(map(len, chunks)) > _NUM_SAMPLED_CHUNKS:
         starts = [pieces[: _NUM_SAMPLED_CHUNKS // len(chunks) + 1] for pieces in chunks]
         doubtful -= set(matching_terminals(list(doubtful), _definition(starts, with_raw)))
@@ -42,7 +42,7 @@ def define_source(texts: Sequence[str], quotes: Sequence[str], with_raw: bool = 
 
 def _definition(chunks: Sequence[Sequence[str]], with_raw: bool) -> str:
     raw = [json.dumps(pieces, ensure_ascii=False, separators=(",", ":")) for pieces in chunks]
-    # In a JSON string the chunks have escapes themselves. Adding them to the whole list is far faster than to each.
+    # Inside a JSON string the chunks are escaped once more. Escaping the whole list is far faster than each chunk.
     escaped = [_ESCAPE.sub(lambda escape: json.dumps(escape[0])[1:-1], listed) for listed in raw]
     return _substrings("SOURCE", escaped) + "\n" + _substrings("RAW_SOURCE", raw if with_raw else [])
 

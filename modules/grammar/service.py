@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 _CACHE_BYTES = 32 * 2**20
 _MAX_CACHED_DESCRIPTIONS = 256
-# Named, not imported: only the sandbox needs the compiler, and `grammar check` would wait for it twice.
+# These are names, not imports: only the sandbox needs the compiler, and `grammar check` would import it twice.
 _COMPILE_CONSTRAINT = "modules.grammar.compiler:compile_constraint"
 _COMPILE_CALLS = "modules.grammar.calls:compile_calls"
 _DEFINE_SOURCE = "modules.grammar.quotes:define_source"

@@ -41,7 +41,7 @@ class TokenTable:
         encode = lru_cache(maxsize=4096)(self.encode)  # The same short texts are forced again and again.
         self._found: dict[bytes, array[int]] = {}
         source = _TokenizerSource([*tokens, _SPECIAL_MARK + b"<end>"], encode)
-        # Slices speed up the masks of a model's tokens, but they would be most of the cost of a table of bytes.
+        # llguidance's slices speed up masks over a real vocabulary, but would dominate the setup of a byte-only table.
         self.tokenizer = LLTokenizer(TokenizerWrapper(source), slices=None if vocabulary.width else [])
 
     @classmethod
@@ -50,7 +50,7 @@ class TokenTable:
         return cls(Vocabulary((), {}, frozenset(), num_embeddings=0), lambda _: [])
 
     def is_matchable(self, token_id: int) -> bool:
-        """llguidance lets a token without bytes through anywhere, though its masks never hold one."""
+        """False for a token without bytes, which llguidance would accept anywhere though its masks never include it."""
         return token_id not in self._unmatchable
 
     def byte_tokens(self, data: bytes) -> list[int]:
@@ -64,7 +64,7 @@ class TokenTable:
         return shorter + self._between(data, data + _SPECIAL_MARK)
 
     def tokens_containing(self, pattern: bytes) -> "array[int]":
-        """The tokens in which the regex finds a match. The answers are kept, so ask for few different ones."""
+        """The tokens in which the regex finds a match. Results are cached for ever, so use few distinct patterns."""
         if pattern not in self._found:
             search = re.compile(pattern, re.DOTALL).search
             self._found[pattern] = array(
@@ -104,7 +104,7 @@ class TokenTable:
         return not self.is_matchable(token_id)
 
     def encode_markup(self, data: bytes, markers: Mapping[bytes, int]) -> list[int]:
-        """Each part is encoded alone, since SentencePiece would put a space after a marker."""
+        """Encodes text with its tags as single tokens. Parts are encoded apart, or SentencePiece would add spaces."""
         names = b"|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
         parts = re.split(b"(%s)" % names, data) if markers else [data]
         return [i for part in parts if part for i in ([markers[part]] if part in markers else self.encode(part))]

@@ -52,7 +52,8 @@ def _translate_schema(constraint: Constraint) -> PortableConstraint:
     schema = plain_schema(replace(constraint, extra_properties=True), frozenset())
     has_quotes = bool(quote_terminals(schema))
     check = compile_any_layout(schema)
-    if has_quotes or llguidance_error(check.program):  # The final check still knows the whole schema.
+    # Fall back to accepting any JSON. The final validation still uses the whole schema.
+    if has_quotes or llguidance_error(check.program):
         check = compile_any_layout(plain_schema(replace(constraint, source="true"), frozenset()))
     document: Any = read_schema(constraint.source)
     sent = document if isinstance(document, dict) and document else _any_value()
@@ -61,12 +62,12 @@ def _translate_schema(constraint: Constraint) -> PortableConstraint:
 
 
 def _any_value() -> dict[str, Any]:
-    """Servers take an empty schema for no constraint, or for any object."""
+    """A schema for any JSON value. Servers read an empty schema as no constraint, or as any object."""
     return {"anyOf": [{"type": name} for name in ("object", "array", "string", "number", "boolean", "null")]}
 
 
 def _outline_schemas(grammar: Grammar, constraint: Constraint) -> str:
-    """Gives each `%json` rule its body. Returns what keeps one from being written as a grammar, if anything does."""
+    """Gives each `%json` rule its body. Returns the keyword that prevents writing one as a grammar, or ""."""
     for rule, source in grammar.schemas.items():
         schema = plain_schema(replace(constraint, kind=ConstraintKind.JSON_SCHEMA, source=source), frozenset())
         if keyword := _keyword_beyond_outline(schema):

@@ -27,7 +27,8 @@ _QUOTE_OR_BACKSLASH = re.compile(rb'["\\]')
 _END_OF_WORD = re.compile(rb"[,\]\n]")
 _INTEGER = re.compile(rb"0|-?[1-9][0-9]*")
 _ENDLESS_ZEROS = re.compile(rb"\.[0-9]*0{17}$")  # No later digit would change a double.
-# A token that holds a whole key or item after a comma, a whole string with an escape, or a first item and its comma.
+# Matches a token that could hold a whole repeat: a key or item after a comma, a string with an escape, or a first item
+# and its comma.
 _WHOLE_REPEAT = rb'".*\\u.*"|,.*".*"|,\s*[-\w][^"]*[,\]\n]|[\[{].*[\w"].*,'
 _MAX_SEARCH_BYTES = 48  # Each further byte can take hundreds of probes.
 # The bytes that can come next, the likeliest first, since the search ends at the first that leads to something new.
@@ -42,21 +43,21 @@ class ScannerState(Protocol):
     def suspects(self) -> tuple[bytes, list[bytes]]:
         """Which tokens `accepts` might refuse: those that match the regex, and those that agree with one of the texts.
 
-        That spares a token mask from trying the whole vocabulary.
+        Computing a mask then has to try only those tokens, not the whole vocabulary.
         """
 
     def is_safe(self, probe: Probe, path: bytes) -> bool:
-        """Whether something new can surely follow. `path` leads here from where `probe` begins."""
+        """Whether the text can surely continue without a repeat. `path` is the text since `probe`'s position."""
 
     def steps(self) -> Iterable[bytes]:
-        """What may come next on the way to something new, the likeliest first."""
+        """The bytes to try next in the search for an unused key or item, likeliest first."""
 
 
 def accepts(start: ScannerState, data: bytes, probe: Probe) -> bool:
     """Whether the data repeats nothing, and can go on without a repeat. `probe` continues after the data.
 
-    The search for a new key or item goes one byte deeper at a time. What lies beyond its reach gets the benefit of the
-    doubt.
+    The search for an unused key or item goes one byte deeper at a time. Past `_MAX_SEARCH_BYTES` it assumes that there
+    is one.
     """
     if (first := start.after(data)) is None or first.is_safe(probe, b""):
         return first is not None
@@ -80,16 +81,16 @@ def _successors(state: ScannerState, probe: Probe, path: bytes) -> Iterator[tupl
 
 @dataclass(frozen=True, eq=False)
 class ContainerShape:
-    """What the schema says of the objects, or of the arrays, that can be at one place. It may allow too much."""
+    """What the schema says about the objects or the arrays at one location. It may allow more than the schema."""
 
     is_object: bool
     named: dict[bytes, frozenset[str]]  # The definitions of the value, by key or by position.
     others: frozenset[str]
     is_unique: bool  # Its keys or its scalar items are checked here.
     choices: list[bytes]  # The keys or the items that the schema lists, sorted.
-    left_to_grammar: frozenset[bytes]  # Keys that llguidance itself lets come only once.
-    is_finite: bool  # There is nothing but `choices`.
-    can_run_out: bool  # A comma or a prefix could leave nothing but repeats.
+    left_to_grammar: frozenset[bytes]  # Keys that llguidance itself allows only once.
+    is_finite: bool  # Only `choices` are allowed.
+    can_run_out: bool  # The unused values can run out, so a comma or a prefix may be a dead end.
     is_exact: bool  # llguidance accepts each of `choices` wherever it accepts any.
 
 
@@ -99,8 +100,10 @@ class ContainerTable:
     def __init__(self, table: str) -> None:
         document = json.loads(table)
         self._definitions: dict[str, list[dict[str, Any]]] = document["definitions"]
-        self._roots: dict[str, str] = document["roots"]  # The definition of each tool's arguments, or of "".
-        self.head = re.compile(document["head"]) if "head" in document else None  # What comes before arguments.
+        # The root definition for each tool, or under "" for a plain schema.
+        self._roots: dict[str, str] = document["roots"]
+        # Matches the text before a call's arguments.
+        self.head = re.compile(document["head"]) if "head" in document else None
         self._merged: dict[tuple[frozenset[str], bool], ContainerShape] = {}
 
     def start(self) -> "JsonState":
@@ -121,7 +124,7 @@ class ContainerTable:
 
 
 class _Seen:
-    """The keys or the items that a container has had, each in its one usual spelling."""
+    """The keys or items that a container already has, each in its canonical spelling."""
 
     def __init__(self, spellings: frozenset[bytes] = frozenset()) -> None:
         self.spellings = spellings
@@ -140,14 +143,14 @@ class OpenContainer(NamedTuple):
     seen: _Seen
     num_commas: int
     expects_key: bool
-    can_run_out: bool  # This container's shape says so, or that of one around it.
+    can_run_out: bool  # True if this container's shape or any enclosing one can run out.
 
     def unseen_choices(self, prefix: bytes) -> Iterator[bytes]:
         return (choice for choice in _starting_with(self.shape.choices, prefix) if choice not in self.seen.spellings)
 
 
 class _ScanMode(Enum):
-    OUTSIDE = auto()  # In a tool call's framing.
+    OUTSIDE = auto()  # In a tool call's markup.
     BETWEEN = auto()
     AFTER_COMMA = auto()
     BEFORE_MEMBER = auto()  # Blanks have followed the comma.
@@ -160,7 +163,7 @@ class JsonState(NamedTuple):
     shapes: ContainerTable
     container: OpenContainer | None
     mode: _ScanMode
-    text: bytes  # The key or the unique item so far, or the framing. Empty in any other string.
+    text: bytes  # The key, unique item or call markup so far. Empty in any other string.
     value_names: frozenset[str]  # The definitions of the next value.
 
     def suspects(self) -> tuple[bytes, list[bytes]]:
@@ -211,7 +214,7 @@ class JsonState(NamedTuple):
 
     @property
     def may_repeat(self) -> bool:
-        """Whether the text so far could have nothing but repeats ahead."""
+        """Whether every continuation of the text so far might be a repeat."""
         container = self.container
         if not (container and container.shape.can_run_out and (self.text or self.is_before_member)):
             return False
@@ -275,7 +278,7 @@ class JsonState(NamedTuple):
             return JsonState(self.shapes, container, _ScanMode.BETWEEN, b"", _NO_VALUE)
         parent, shape, seen, num_commas, _, can_run_out = container
         usual = _usual_spelling(text)
-        # The grammar would take a named key that is spelled with escapes for an additional one.
+        # A named key that is spelled with escapes is refused, since the grammar would treat it as an additional one.
         if usual in seen.spellings or (shape.is_object and usual != text and usual in shape.named):
             return None
         if usual not in shape.left_to_grammar:
@@ -291,7 +294,7 @@ class JsonState(NamedTuple):
     def _has_new_choice(self, container: OpenContainer, probe: Probe, path: bytes) -> bool:
         shape = container.shape
         for choice in container.unseen_choices(self.text):
-            # Only llguidance knows whether a key that is left to it has come.
+            # For a key that llguidance tracks, only llguidance knows whether it has been used.
             is_certain = shape.is_exact and choice not in shape.left_to_grammar
             if is_certain or probe(path + self._lead + choice[len(self.text) :]):
                 return True
@@ -326,7 +329,7 @@ def _usual_spelling(text: bytes) -> bytes:
 
 
 def _without_padding(word: bytes) -> bytes:
-    """The number that a word is if no digit but 0 follows: 1 for `1.0`, and 0 for `-`."""
+    """The number that a word becomes if only zeros follow: 1 for `1.0`, and 0 for `-`."""
     word = word.rstrip(b"0").rstrip(b".") if b"." in word else word
     return b"0" if word in (b"-", b"-0") else word
 

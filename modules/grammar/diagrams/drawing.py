@@ -26,7 +26,7 @@ _CHARACTER_WIDTH = 7.6  # In pixels, of the page's monospace font at the size th
 _BOX_PADDING = 18
 _GAP = 20  # Between boxes, and for each level of branching, as the library draws them.
 _MARGIN = 6
-_LEAST_LINE_WIDTH = 580  # Fields that wrap again are harder to read than ones that scroll.
+_LEAST_LINE_WIDTH = 580  # In pixels. Below this width a field scrolls, which is easier to read than more wrapping.
 
 _DiagramItem = Any  # The library has no type annotations that mypy can read.
 
@@ -194,7 +194,7 @@ def _with_joined_characters(nodes: Iterator[Node]) -> Iterator[Node]:
 
 
 def _with_separated_lists(nodes: list[Node]) -> list[Node]:
-    """`a ("," a)*` becomes one loop with the comma on its way back. Only a single box reads the same backwards."""
+    """Draws `a ("," a)*` as one loop. The separator must be a single box, since the return path runs backwards."""
     joined: list[Node] = []
     for node in nodes:
         match node:

@@ -2,8 +2,8 @@
 
 llguidance's lexer is greedy: it runs all expected lexemes side by side, goes on while any can take the next byte, and
 never backtracks. So a sentence is lost exactly when lexeme A has matched, a byte that may follow A comes next, and a
-lexeme B that started with A (perhaps A itself) can take that byte too. Each such B is split until no conflict is left.
-At worst that leaves single characters, which cannot conflict.
+lexeme B that started at the same position (perhaps A itself) can take that byte too. Each such B is split until no
+conflict is left. At worst that leaves single characters, which cannot conflict.
 """
 
 from collections import defaultdict
@@ -85,7 +85,7 @@ def _resolve_conflicts(splitter: "_LexemeSplitter", cache: "_LexemeCache") -> bo
 
 
 class _LexemeSplitter:
-    """At first each largest regular node is a lexeme. `split` takes lexemes apart by one level."""
+    """Starts with each maximal regular node as one lexeme. `split` breaks lexemes up by one level."""
 
     def __init__(self, root: Node) -> None:
         self.root = Concat([root])
@@ -128,7 +128,7 @@ class _LexemeSplitter:
             items = children(node)
             if isinstance(node, Text):
                 items = list(map(self._character, node.text))
-            elif isinstance(node, Rule) and node.external:  # Its first character is all that can end a lexeme here.
+            elif isinstance(node, Rule) and node.external:  # Only its first character can conflict with a lexeme.
                 items = [self._new_node(Chars(_first_characters(node)))]
             elif isinstance(node, Concat | Choice) and node not in self._depths:
                 items = self._merge_neighbours(node)
@@ -164,7 +164,7 @@ def _is_single_character(node: Node) -> bool:
 
 class _Overlap(NamedTuple):
     can_match_same_text: bool
-    overrun_bytes: _ByteSet  # What the second can take next, after a whole match of the first.
+    overrun_bytes: _ByteSet  # Bytes that the second can take after a full match of the first.
 
 
 @dataclass
@@ -288,7 +288,7 @@ class _LexemeCache:
         return self._lengths[node] == 0
 
     def language(self, node: Node) -> Node:
-        """The first node that was seen with the same spelling."""
+        """A canonical node for this one: the first that was seen with the same structure."""
         if node not in self._languages:
             own = node.text if isinstance(node, Text) else node.charset if isinstance(node, Chars) else None
             counts = (node.low, node.high) if isinstance(node, Repeat) else None

@@ -23,7 +23,7 @@ from modules.grammar.ir import (
 from modules.grammar.limits import MAX_TOKEN_TERMINALS
 from modules.grammar.lowering.lexemes import Lexeme, OutOfBudgetError, Part, StepBudget, split_into_lexemes
 
-_BUDGET_STEPS = 40_000  # For following recursion through other rules, which copies them.
+_BUDGET_STEPS = 40_000  # Limits following recursion through other rules, since that copies them.
 _MAX_RULES_DEEP = 20
 
 

@@ -27,7 +27,7 @@ def detect_kind(source: str) -> ConstraintKind:
 
 
 def typed_constraint(text: str, kind: ConstraintKind | None = None) -> Constraint:
-    """The constraint that a person typed, where choices may stand one on each line. Without `kind` it is detected."""
+    """The constraint for text that a person typed, which may list one choice per line. A missing `kind` is detected."""
     lines = [line.strip() for line in re.split(r"[\r\n]", text.removeprefix("\ufeff")) if line.strip()]
     is_plain_list = kind is None and len(lines) > 1 and not _SIGN_OF_A_GRAMMAR.search(text)
     if is_plain_list or (kind is ConstraintKind.CHOICE and not _JSON_LIST.match(text)):

@@ -104,7 +104,7 @@ def _refuse_open_group(bracket: Token) -> NoReturn:
 
 
 def _refuse_character(error: UnexpectedCharacters, tokens: list[Token]) -> NoReturn:
-    # Text may span lines, so a missing quote shows only further down, where quotes have swapped roles.
+    # A literal may span lines, so a missing quote causes an error only further down. Blame the literal that ran on.
     for token in tokens:
         if token.type in ("LITERAL", "CLASS") and re.search(r"\n.*::=", token):
             refuse(_STRAY_CHARACTER_HELP[token[0]], position_of(token))
@@ -235,7 +235,7 @@ def _read_class(token: Token, warnings: list[Diagnostic]) -> charsets.CharSet:
 
 @lru_cache(maxsize=256)
 def _is_suspicious(low: str, high: str) -> bool:
-    """Whether a range runs across kinds of characters, as a stray dash makes one do."""
+    """Whether a range spans different kinds of characters, which suggests a dash that was meant literally."""
     if low == high or len(low) > 1 or len(high) > 1 or not low.isascii() or high in "~[":
         return False
     if not high.isascii():

@@ -24,13 +24,13 @@ _CAUSES = {
 }
 
 _WRAPPER_TYPES = ("json_schema", "json_object", "function", "custom")
-# The member that leads to the schema. A tool's own schema comes before any that describes its result.
+# The keys under which a wrapper holds its schema, by priority. A tool's input schema comes before its result's.
 _INNER = ("response_format", "output_format", "json_schema", "function", "parameters", "input_schema", "inputSchema")
 _RESULTS = ("outputSchema", "output_schema", "response", "returns")
 
 
 def read_schema(source: str) -> Any:
-    """The schema in a text as people paste it. Every reader of a schema begins here. Raises SourceError."""
+    """Reads a schema from text as people paste it. All schemas are read through here. Raises SourceError."""
     return unwrap(read_json(source), read_json)[0]
 
 
@@ -40,7 +40,7 @@ def read_json(source: str) -> Any:
 
 
 def read_json_at(text: str, start: int) -> tuple[Any, int, str]:
-    """The value that begins at `start`, its end, and the text to read on in, which may have lost its comments."""
+    """The value at `start`, its end offset, and the text to continue with, whose comments may now be blanked."""
     decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
     with _refusing_bad_json():
         try:
@@ -52,7 +52,7 @@ def read_json_at(text: str, start: int) -> tuple[Any, int, str]:
 
 
 def end_of_json(text: str, start: int) -> int | None:
-    """Where the braces that follow `start` close. None if they do not, or something else follows."""
+    """The end of the JSON object that follows `start`. None if it is not closed, or no object follows."""
     depth, end = 0, start
     for kind, piece in _tokens(text[start:]):
         end += len(piece)
@@ -93,7 +93,7 @@ def with_positions(constraint: Constraint, diagnostics: Sequence[Diagnostic]) ->
 
 
 def _parse(source: str) -> tuple[Any, str]:
-    """The value, and the text as strict JSON with every part where it was."""
+    """The value, and the text converted to strict JSON with all positions unchanged."""
     with _refusing_bad_json():
         try:
             return _parse_strict(source), source
@@ -118,7 +118,7 @@ def _parse_strict(source: str) -> Any:
 
 
 def _encodable(value: Any) -> Any:
-    json.dumps(value, ensure_ascii=False).encode()  # An escape can hide half of a surrogate pair.
+    json.dumps(value, ensure_ascii=False).encode()  # Raises on a lone surrogate, which an escape can produce.
     return value
 
 
@@ -202,8 +202,8 @@ def _skip_separators(source: str, offset: int) -> int:
 def unwrap(document: Any, parse: Callable[[str], Any]) -> tuple[Any, str]:
     """Returns the schema inside a named schema, a response format or a tool definition, and its JSON pointer.
 
-    An object with any keyword that constrains a value is a schema, whatever else it has. So only what would allow
-    every value, or be refused for its `type`, is ever taken for a wrapper.
+    An object with any keyword that constrains a value is a schema, whatever else it has. So an object counts as a
+    wrapper only if, as a schema, it would allow every value or be refused for its `type`.
     """
     pointer = ""
     while _may_be_wrapper(document):

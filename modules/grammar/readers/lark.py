@@ -91,7 +91,7 @@ class LarkSource:
             refuse(f"lark cannot load this grammar. {error}".strip())
 
     def _without_additions(self, text: str) -> Iterator[str]:
-        """Puts lark's own syntax in the place of each addition. Everything else keeps its line and column."""
+        """Replaces llguidance's additions with lark syntax. Everything else keeps its line and column."""
         copied, offset, position = 0, 0, Position(1, 1)
         while match := _ADDITION.search(text, offset):
             offset = match.end()
@@ -112,7 +112,7 @@ class LarkSource:
         yield text[copied:]
 
     def _import(self, base_path: object, name: str) -> tuple[str, str]:
-        """Comes first in lark's import search and either returns or refuses, so no file is ever opened."""
+        """Runs first in lark's import search and always returns or raises, so lark never opens a user's file."""
         if base_path is not None or name != "common.lark":
             refuse(
                 "Only lark's common library can be imported. Paste the other rules in.",

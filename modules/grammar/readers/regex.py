@@ -55,7 +55,7 @@ _UNSUPPORTED_CLASS = r"\[(?:\\.|[^\]\\])*?(?:\[:\^?[a-z]+:\]|&&\[)"  # Python wo
 
 class Pattern(NamedTuple):
     node: Node
-    unenforced: list[str]  # What `node` leaves out, so that it matches more than the pattern does.
+    unenforced: list[str]  # Features that `node` leaves out, so that it matches more than the pattern does.
     has_lazy_repeat: bool
 
 
@@ -95,7 +95,8 @@ def read_regex(source: str) -> Grammar:
 def read_pattern(pattern: str, *, search: bool = False, anchors: bool = True) -> Pattern:
     """With `search`, the pattern may match anywhere in the text. Raises re.error."""
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About [a&&b] in later Pythons.
+        # Python warns that [a&&b] may change its meaning.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
             parsed = _sre.parse(pattern)
     except (OverflowError, ValueError) as error:
         raise re.error(str(error)) from error
@@ -168,7 +169,7 @@ class _RegexReader:
         open_start, open_end = edges.start and start == 0, edges.end and end == len(items)
         nodes = []
         for index in range(start, end):
-            # An anchor may hide in a group at the edge; the group then decides what can lie beyond it.
+            # A group at the edge may contain an anchor, so the group decides whether other text can surround it.
             touches = _Edges(edges.start and index == start, edges.end and index == end - 1)
             inner = touches if _holds_anchor(items[index]) else _INSIDE
             nodes.append(self._item(_with_anchors(items[index], inner, open_start, open_end), flags, inner))

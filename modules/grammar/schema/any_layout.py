@@ -1,7 +1,7 @@
-"""Matches JSON that another program wrote against a schema.
+"""Matches JSON from another program against a schema.
 
-Our own token masks allow one layout. Here every spelling of a valid value counts: any white space, any order of keys,
-any escapes, any form of a number, and the keys that the schema says nothing of.
+Our own token masks allow only one layout. This accepts every spelling of a valid value: any white space, key order,
+escapes and number format, and keys that the schema does not mention.
 """
 
 import copy
@@ -39,7 +39,7 @@ def compile_any_layout(schema: PlainSchema, in_any_order: bool = True) -> Compil
 
 class _AnyOrderWriter(ProgramWriter):
     def _constant(self, value: Any) -> str:
-        return self._value(True)  # A constant object's keys may come in any order too. The final check knows it.
+        return self._value(True)  # A constant object's keys may be in any order, so leave it to the final validation.
 
     def _members(self, plain: PlainAlternative, named: dict[str, str], others: list[str], marks: Punctuation) -> str:
         members, num_required = list(named.values()), len(plain["required"])
@@ -51,7 +51,7 @@ class _AnyOrderWriter(ProgramWriter):
 
 
 class AnyLayoutMatcher:
-    """Respells a text as it comes, and hands it to a matcher. A number or an escape waits until it is whole."""
+    """Normalizes streamed JSON and feeds it to a matcher. A number or an escape is buffered until it is complete."""
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher = matcher
@@ -78,7 +78,7 @@ class AnyLayoutMatcher:
         return True
 
     def finish(self) -> None:
-        """The text has ended. A last word is taken if it fits, whole or as a start."""
+        """Ends the text. A pending number or constant is consumed if it matches, in full or as a prefix."""
         if (word := self._pending) and not self._is_in_string and not self._take("word", word):
             self.num_matched += len(word) * self._consume(word)
 

@@ -24,7 +24,7 @@ _ANY = r"/(?s:.*)/"
 _PYTHON_STRING = r"/{0}([^{0}\\]|\\[^u]|\\u([0-9a-cA-CeEfF][0-9a-fA-F]{{3}}|[dD][0-7][0-9a-fA-F]{{2}}))*{0}/"
 _BARE_KEY = r"""[^\s\x00-\x1f<>"':,{}\[\]][^\x00-\x1f<>:,{}\[\]]{0,255}"""
 _IN_APOSTROPHES = r"/[^'\\\n]*/"
-# The lexer needs new states for each character that it counts in a raw string. The final check has longer limits.
+# The lexer needs new states for each character it counts in a raw string, so larger limits are left to validation.
 _MAX_COUNTED_CHARACTERS = 300
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _TYPES: dict[type, JsonType] = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
@@ -33,7 +33,7 @@ _TYPES: dict[type, JsonType] = {str: "string", bool: "boolean", list: "array", d
 def compile_arguments(
     constraint: Constraint, layout: ArgumentLayout, unquotable: frozenset[str], start: str
 ) -> tuple[Node, CompiledConstraint]:
-    """As `compile_schema`. The arguments' types are given under the name `start`."""
+    """Like `compile_schema`. The result's `tools` holds the argument types under the key `start`."""
     schema = plain_schema(constraint, unquotable)
     unbounded, quotes = without_limits(schema), quote_terminals(schema)
     return _ArgumentOutline(schema, layout).root(), CompiledConstraint(
@@ -84,12 +84,12 @@ class _ArgumentWriter(ProgramWriter):
 
     def _unnamed_arguments(self, plain: PlainAlternative) -> list[str]:
         if self._layout.repeats_key:
-            return []  # No grammar can ask for an arbitrary key twice.
+            return []  # A grammar cannot require the same arbitrary key to appear twice.
         keys = self._unescaped_keys(plain, f"/{UNNAMED_KEY}/")
         return [f"{key} {self._laid_out('', self._schema.alternatives(inner))}" for key, inner in keys]
 
     def _laid_out(self, key: str, alternatives: list[PlainAlternative]) -> str:
-        """A value with its opening and closing. A raw string is one lexeme with all that tells it from the others."""
+        """The rule for a value with its markup. A raw string is one lexeme, including the markup that identifies it."""
         by_type = _by_type(alternatives)
         values = [value.for_key(key) for value in self._layout.values if by_type.keys() & set(value.types)]
         shared = os.path.commonprefix([value.opening for value in values])  # noqa: RUF071 - These are not paths.
@@ -109,7 +109,7 @@ class _ArgumentWriter(ProgramWriter):
         end = closing.lstrip() or closing
         rules = self._unescaped(plain)
         body = f"({' & '.join(rules) or _ANY})"
-        if rules and end != closing:  # The white space before the end may be missing, but it is never the value's.
+        if rules and end != closing:  # The white space before the end is optional, and never part of the value.
             padding = json.dumps(closing.removesuffix(end))
             body = f"({body} {padding} | ({body} & ~({_ANY} {padding})))"
         text = f"({body} {json.dumps(end)}) & ~({_ANY} {json.dumps(end)} /(?s:.+)/)"
@@ -131,7 +131,8 @@ class _ArgumentWriter(ProgramWriter):
                 if not (rules := self._unescaped(plain)):
                     options += [self._terminal(_PYTHON_STRING.format(mark)) for mark in "'\""]
                 elif "enum" in plain or any(map(_needs_no_escape, _raw_nodes(plain, self._schema))):
-                    # Other rules are kept only in JSON's quotes, where they can be followed through escapes.
+                    # Apostrophes are for text without escapes, since the rules can follow escapes only in JSON's
+                    # quotes.
                     options.append(self._terminal(f'"\'" ({" & ".join([_IN_APOSTROPHES, *rules])}) "\'"'))
         elif quote != '"':
             options += [self._raw(plain, quote, quote, []) for plain in strings]
@@ -173,7 +174,7 @@ class _ArgumentWriter(ProgramWriter):
 
 
 class _ArgumentOutline(OutlineBuilder):
-    """Nested values keep JSON's outline. In another notation, no ending is then found inside them."""
+    """The outline of the arguments. Nested values are outlined as JSON, so in another notation they get no ending."""
 
     def __init__(self, schema: PlainSchema, layout: ArgumentLayout) -> None:
         super().__init__(schema, spacing="usual")
@@ -203,7 +204,7 @@ class _ArgumentOutline(OutlineBuilder):
 
 
 def _objects(schema: PlainSchema) -> list[PlainAlternative]:
-    """The top level's alternatives. A constant object counts as any, and is left to the final check."""
+    """The top-level alternatives. A constant object counts as any object, and is left to the final validation."""
     return [plain if "type" in plain else ANY_OF_TYPE["object"] for plain in schema.definitions["0"]]
 
 
@@ -229,7 +230,7 @@ def _needs_no_escape(root: Node) -> bool:
 
 
 def _raw_nodes(plain: PlainAlternative, schema: PlainSchema) -> list[Node]:
-    """All that an unescaped string must match. For a format, the final check has the last word."""
+    """The patterns that an unescaped string must match. A format's is approximate, and is validated afterwards."""
     if "enum" in plain:
         return [Choice([Text(value) for value in plain["enum"]])]
     nodes = [

@@ -18,7 +18,7 @@ from modules.grammar.schema.keywords import Schema, SchemaObject, value_key
 # Internal keywords that negation produces. The final validation uses the original schema instead.
 EXCLUDED = "excluded"
 _NOT_WHOLE = "notWhole"
-OVERLAPPING = "overlapping"  # The branches of a oneOf's other option, where they could not be ruled out.
+OVERLAPPING = "overlapping"  # The branches of a oneOf's other option, if an overlap could not be ruled out.
 
 FRACTION = "fraction"
 KINDS = frozenset({"null", "boolean", "integer", FRACTION, "string", "array", "object"})
@@ -212,7 +212,7 @@ class BranchExpander:
     def _made_exclusive(
         self, schema: SchemaObject, options: list[list[Branch]], context: list[Branch]
     ) -> list[list[Branch]]:
-        """Adds to each option of a oneOf the opposite of every other that could match with it."""
+        """Makes a oneOf's options exclusive, by adding to each the negation of every other that overlaps it."""
         if _have_distinct_values(options):
             return options
         if not self._is_within_budget(sum(map(len, options)) ** 2 * len(context)):
@@ -241,7 +241,7 @@ class BranchExpander:
         negation = self._expand_negation(schema["oneOf"][other_index], _as_written(schema, "oneOf"))
         narrowed = self._narrow(clashing, negation)
         if narrowed is None or len(safe + narrowed) > _MAX_CONDITION_BRANCHES:
-            # Whether the two can both match is known only once the object's keys are.
+            # Whether both options can match is known only once the object's keys are, so it is decided later.
             overlapping = Branch(derived=(SchemaObject(schema.pointer, **{OVERLAPPING: other}),))
             return [branch.intersection(overlapping) for branch in option]
         return safe + narrowed
@@ -258,7 +258,7 @@ class BranchExpander:
 
 
 def _have_distinct_values(options: list[list[Branch]]) -> bool:
-    """The common case of a long list of constants, which needs no look at each pair."""
+    """Whether all options are distinct constants. That common case needs no pairwise comparison."""
     if any(branch.values is None for option in options for branch in option):
         return False
     keys = [key for option in options for branch in option for key in branch.values or ()]
@@ -290,7 +290,7 @@ class _Intersector:
         return bool(outline.kinds)
 
     def _outline(self, schema: Schema) -> Branch:
-        """The types and values that the schema allows at most."""
+        """An upper bound on the types and values that the schema allows."""
         if isinstance(schema, bool):
             return Branch(KINDS if schema else frozenset())
         if id(schema) not in self._outlines:

@@ -26,10 +26,11 @@ _LOOKUP_ERRORS = (Unresolvable, ValueError, TypeError, AttributeError)  # The la
 
 @dataclass(frozen=True)
 class Scope:
-    """Where a schema is read: the resolver of its resource, and the dynamic anchors of the resources on the way."""
+    """A schema's resolution context: its resource's resolver, and the dynamic anchors on the path to it."""
 
     resolver: Any
-    anchors: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # The outermost schema, and its resolver.
+    # For each anchor name, the outermost schema that has it, and that schema's resolver.
+    anchors: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
     def key(self) -> frozenset[tuple[str, int]]:
@@ -59,7 +60,7 @@ class ReferenceResolver:
         """The schema that a $ref, a $dynamicRef or a $recursiveRef leads to, and its scope."""
         if not isinstance(reference, str):
             refuse(f'{keyword} takes a string, such as "#/$defs/name".', pointer=pointer)
-        # Many real schemas carry stray ids, and mean the document's own root by "#".
+        # Fall back to the root, since many real schemas have stray ids and mean the whole document by "#".
         for resolver in (scope.resolver, self.root.resolver):
             try:
                 return self._look_up(keyword, reference, resolver, scope)
@@ -99,7 +100,7 @@ class ReferenceResolver:
         return self._anchors_by_resource[id(resource)]
 
     def _dynamic_anchors(self, value: dict[str, Any] | list[Any]) -> Iterator[tuple[str, Any]]:
-        """Leaves out the resources inside, which have anchors of their own."""
+        """The resource's dynamic anchors, without those of nested resources."""
         if isinstance(value, dict) and isinstance(name := value.get("$dynamicAnchor"), str) and name:
             yield name, value
         for member in value.values() if isinstance(value, dict) else value:
@@ -157,7 +158,7 @@ class _Translator:
         return definitions
 
     def _name(self, raw: Any, scope: Scope, pointer: str) -> str:
-        """A schema has a definition for each dynamic scope that reaches it, since its references may differ there."""
+        """The name of a schema's definition. It has one per dynamic scope, since its references may differ in each."""
         key = (id(raw), scope.key)
         if key not in self._names:
             self._scopes.add(scope.key)

@@ -35,7 +35,7 @@ def compile_schema(
     """Returns the schema's outline in the grammar IR, and its program, whose first rule is called `start`."""
     schema = plain_schema(constraint, unquotable)
     outline, compiled = compile_plain(schema, (layout or constraint).spacing, start, is_scanned=True)
-    # A tool may need its table for the sake of the request's other tools.
+    # A tool always gets a table, since it is joined with those of the other tools, which may need scanning.
     return outline, replace(
         compiled, containers=container_table(schema, start) if layout or _may_repeat(schema) else ""
     )
@@ -115,14 +115,14 @@ def container_table(schema: PlainSchema, start: str) -> str:
 
 
 def _containers(union: list[PlainAlternative]) -> list[PlainAlternative]:
-    """A constant object or array counts as any."""
+    """The union's arrays and objects. A constant one counts as any array or any object."""
     constants = {type(value) for plain in union for value in plain.get("enum", ())}
     found = [plain for plain in union if plain.get("type") in ("array", "object")]
     return found + [ANY_OF_TYPE[name] for kind, name in ((list, "array"), (dict, "object")) if kind in constants]
 
 
 def _may_repeat(schema: PlainSchema) -> bool:
-    """Whether the program alone allows a repeat."""
+    """Whether the program alone would allow a repeated key or a repeated unique item."""
     return any(_may_hold_repeats(plain) for union in schema.definitions.values() for plain in union)
 
 
@@ -246,7 +246,7 @@ class OutlineBuilder:
         if plain["additionalProperties"] is not False:
             keys.append((any_text(), plain["additionalProperties"]))
         members = [Concat([self._quoted(key), self._colon, self._inner(inner)]) for key, inner in keys if inner]
-        # A named key can be read as one of these too, but then its value would have the wrong outline.
+        # These also match a named key, but with the wrong outline for its value, so endings avoid them.
         return [Rule("other member", None, member, is_last_resort=True) for member in members]
 
 

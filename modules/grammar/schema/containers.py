@@ -32,7 +32,8 @@ class ContainerRewriter:
         self._validator = validator
         self._deferred = deferred
         self._unions: dict[object, SchemaObject] = {}
-        self._quotes: dict[str, SchemaObject] = {}  # One for each place, or recursion would be defined without end.
+        # Reused per location, or a recursive schema would get endless definitions.
+        self._quotes: dict[str, SchemaObject] = {}
 
     def arrays(self, branch: Branch) -> list[PlainAlternative]:
         schema: PlainAlternative = {"type": "array", **counts(branch, "Items")}
@@ -49,7 +50,8 @@ class ContainerRewriter:
             schema["minItems"] = max(schema.get("minItems", 0), owner.get("minContains", 1))
             self._deferred.add("contains", owner)
         if schema.get("maxItems", 2) > 1 and (owners := branch.having("uniqueItems")):
-            schema["uniqueItems"] = owners  # What masks can do for it is known once its items have been rewritten.
+            # Whether masks can enforce this is decided later, once the items are rewritten.
+            schema["uniqueItems"] = owners
         self._deferred.add("unevaluatedItems", *branch.having("unevaluatedItems"))
         return [schema] if schema.get("minItems", 0) <= schema.get("maxItems", float("inf")) else []
 
@@ -72,7 +74,7 @@ class ContainerRewriter:
         return self._counted(schema, branch)
 
     def without_invented_keys(self, branches: list[Branch]) -> list[Branch]:
-        """Drops the branches that need a key which the schema does not mean, unless no other object is left."""
+        """Drops branches that require a key the author did not intend, unless no other object branch is left."""
         kept = [branch for branch in branches if self._extra_properties or not _invents_a_key(branch)]
         return kept if any("object" in branch.kinds for branch in kept) else branches
 
@@ -104,7 +106,7 @@ class ContainerRewriter:
         self._deferred.add("patternProperties", *owners)  # llguidance needs patterns that cannot overlap.
         options = [inner for owner in owners for inner in owner["patternProperties"].values()]
         anything = SchemaObject(owners[0].pointer, anyOf=[*options, SchemaObject(owners[0].pointer, allOf=others)])
-        # The same object each time, or a recursive schema would be defined without end.
+        # Reuse the same object, or a recursive schema would get endless definitions.
         key = (tuple(map(id, options)), tuple(map(id, others)))
         return {"additionalProperties": self._define([self._unions.setdefault(key, anything)])}
 
@@ -117,7 +119,7 @@ class ContainerRewriter:
         return {"additionalProperties": value}
 
     def _counted(self, schema: PlainAlternative, branch: Branch) -> list[PlainAlternative]:
-        """Adds minProperties and maxProperties where they say anything, and defers them where they are very large."""
+        """Adds minProperties and maxProperties unless they are redundant. Very large ones are left to validation."""
         limits = counts(branch, "Properties")
         num_required = len(branch.required)
         if limits.get("maxProperties", float("inf")) < max(num_required, limits.get("minProperties", 0)):
@@ -133,7 +135,7 @@ class ContainerRewriter:
         return [schema | limits]
 
     def _unevaluated(self, branch: Branch, what: str, *other_keywords: str) -> list[Schema]:
-        """What nothing else in the branch describes is unevaluated, unless another branch of an anyOf does."""
+        """The `unevaluated*` schema for the remaining members, unless a conditional keyword might evaluate them."""
         owners = branch.having(f"unevaluated{what}")
         is_plain = not any(branch.having(keyword) for keyword in ("anyOf", "if", *other_keywords))
         return [owners[0][f"unevaluated{what}"]] if len(owners) == 1 and is_plain else []
@@ -158,7 +160,7 @@ def member_limits(plain: PlainAlternative) -> tuple[int, int | None]:
 
 
 def has_fixed_order(plain: PlainAlternative) -> bool:
-    """Where every key must come, a fixed order loses nothing, and all the keys can be forced."""
+    """Whether every allowed key is required. A fixed order then loses nothing, and lets all the keys be forced."""
     return not is_open(plain) and len(named_properties(plain)) == len(plain["required"])
 
 
@@ -168,15 +170,15 @@ def has_key_bits(plain: PlainAlternative) -> bool:
 
 
 def _lists_all_properties(branch: Branch, num_named: int) -> bool:
-    """A schema that names properties and says nothing of others is meant as a complete list."""
+    """Whether the schema names properties and says nothing of others, which is taken as a complete list."""
     if any(map(branch.having, _OF_OTHER_KEYS)) or (branch.highest("minProperties") or 0) > num_named:
         return False
-    # Empty `properties` mean no arguments at the top, but further in, generators write a free-form object that way.
+    # At the root, empty `properties` means no arguments. Further in, generators use it for a free-form object.
     return any(schema.get("properties") or ("properties" in schema and not schema.pointer) for schema in branch.stated)
 
 
 def _invents_a_key(branch: Branch) -> bool:
-    """One way to fail another option of a oneOf is to add that option's key with a wrong value. Nobody means that."""
+    """Whether the branch fails another oneOf option only by adding that option's key with a wrong value."""
     stated = {name for schema in branch.stated for name in (*schema.get("properties", ()), *schema.get("required", ()))}
     return _lists_all_properties(branch, len(stated)) and any(
         name not in stated and name in branch.required and isinstance(inner, dict) and inner.keys() == {"not"}
@@ -195,7 +197,7 @@ def _restricting_names(branch: Branch) -> list[SchemaObject]:
 
 
 def _allows_any_name(rule: Schema) -> bool:
-    """Apart from x-quote, which the masks enforce beside any other rule."""
+    """Whether propertyNames allows every name. x-quote is ignored, since masks enforce it separately."""
     if isinstance(rule, bool):
         return rule
     return rule.keys() <= {"type", "x-quote"} and "string" in rule.get("type", ["string"])

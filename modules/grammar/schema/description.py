@@ -28,7 +28,7 @@ class _Detail(NamedTuple):
     depth: int
 
 
-# The first that fits is used.
+# From most to least detailed. The first that fits the length limit is used.
 _DETAILS = (_Detail(2000, 1000, 16), _Detail(300, 20, 8), _Detail(80, 8, 4), _Detail(0, 8, 3), _Detail(0, 0, 1))
 
 
@@ -46,7 +46,7 @@ class _ValueSummary:
 
     @property
     def facts(self) -> list[str]:
-        """A model takes a value for a string unless it is told otherwise, and sees an object by its fields."""
+        """The notes on type and optionality. A model assumes a string, and recognizes an object by its fields."""
         is_evident = self.kinds == ["string"] or (self.kinds == ["object"] and self.members)
         return list(filter(None, ["" if is_evident else " or ".join(self.kinds), "optional" * self.is_optional]))
 
@@ -84,11 +84,11 @@ def _text(root: _ValueSummary, writer: "_Writer") -> str:
         # The constraint writes these keys anyway, and every further word about them makes a small model worse.
         lines = [f"Keys: {', '.join(member.as_phrase() for member in root.members)}."]
     else:
-        # Without the example, a model begins indented JSON. The masks then deny its line breaks.
+        # Without the example, a model starts indented JSON, whose line breaks the masks then forbid.
         opening = 'Answer with compact JSON on one line, like {"key": "value"}. The fields are:'
         if root.facts:
             opening = f"Answer with compact JSON on one line{_in_brackets(root.facts)}. The fields are:"
-        # As the last line, the advice makes a small model leave every field empty.
+        # The advice goes first, because as the last line it makes a small model leave every field empty.
         lines = [
             f"{writer.advice} {opening}".lstrip(),
             *(line for member in root.members for line in member.as_lines()),
@@ -112,7 +112,7 @@ class _Writer:
         self.advice = ""  # What to do with a field that has no value.
 
     def value(self, schema: Schema, name: str, depth: int, pointer: str = "") -> _ValueSummary:
-        """`pointer` is where the schema was written, which one that allows anything does not record."""
+        """`pointer` locates the schema in the source, since a schema that allows anything does not record that."""
         parts = self._parts(schema)
         value = _ValueSummary(name, description=self._description([pointer] * bool(pointer or not depth), parts))
         self._num_entries += 1
@@ -209,7 +209,7 @@ class _Writer:
             value = self.value(SchemaObject(pointers[0], allOf=schemas), label, depth, pointers[0])
             if "null" in value.kinds:
                 self.advice = self.advice or _USE_NULL
-            elif name not in required:  # A model that is told to write null here would be masked into a value.
+            elif name not in required:  # Advising null here would make the mask force an invented value.
                 self.advice = _LEAVE_OUT
             if name not in required and len(value.kinds) > 1:  # "optional" says enough.
                 value.kinds = [kind for kind in value.kinds if kind != "null"]

@@ -1,7 +1,7 @@
 """Compiles the schema after `%json` in a Lark grammar.
 
-Only the token masks see such a value: neither the final check nor the scanner for repeats can tell where it stands in
-the reply. So a keyword that needs one of those is refused.
+Only the token masks see such a value, since neither the final validation nor the uniqueness scanner can locate it in
+the reply. So a keyword that needs either of them is refused.
 """
 
 from dataclasses import replace

@@ -53,7 +53,7 @@ class BuiltInFormat(NamedTuple):
 
     outline: str  # Matches at least every such string.
     example: str
-    quotable: str  # What a quote must match. It comes close to the format, and the final check has the last word.
+    quotable: str  # An approximation of the format for x-quote. The final validation checks it exactly.
 
 
 BUILT_IN_FORMATS = {
@@ -67,7 +67,7 @@ BUILT_IN_FORMATS = {
 
 
 def _uri_reference(letters: str, may_be_relative: bool) -> str:
-    """RFC 3986 and 3987, less the inner form of an IP address."""
+    """A regex for RFC 3986 and 3987 references. It does not check the inner form of an IP address."""
 
     def run(more: str) -> str:
         return rf"(?:[A-Za-z0-9\-._~!$&'()*+,;=@{letters}{more}]|%[0-9A-Fa-f]{{2}})*"
@@ -207,5 +207,5 @@ def _read_pattern(source: str, pointer: str) -> str:
 def _translated(source: str) -> str:
     pattern = to_python_regex(source, ECMA_CLASSES).pattern
     if read_pattern(pattern).unenforced:
-        re.compile(pattern)  # The final check will need it, and Python refuses a lookbehind of varying width.
+        re.compile(pattern)  # The final validation will need it, and Python refuses a lookbehind of varying width.
     return pattern

@@ -28,7 +28,7 @@ def write_program(schema: PlainSchema, spacing: Spacing, start: str, is_scanned:
 
 
 def literal(text: str) -> str:
-    """One lexeme for each character. The lexer is greedy, so it could not back out of a longer one."""
+    """A literal with one lexeme per character, since the greedy lexer could not backtrack out of a longer one."""
     return " ".join(json.dumps(character, ensure_ascii=False) for character in text) or '""'
 
 
@@ -45,7 +45,7 @@ class ProgramWriter:
     def __init__(self, schema: PlainSchema, spacing: Spacing, start: str, is_scanned: bool) -> None:
         self._schema = schema
         self._start = start
-        # Only the scanner for repeats can tell that a key with escapes is a named one.
+        # Escapes in keys need the uniqueness scanner, since only it can tell that such a key is a named one.
         self._any_key = _ANY_KEY if is_scanned else string_terminal()
         self._names: dict[str, str] = {}  # Of rules and terminals, by their bodies.
         self._lines: list[str] = []
@@ -156,7 +156,7 @@ class ProgramWriter:
     def _members_by_bits(
         self, stem: str, members: list[str], num_required: int, others: list[str], marks: Punctuation
     ) -> str:
-        """A rule's 64-bit parameter holds the keys that have been written, so llguidance still forces what it can."""
+        """Tracks the written keys in a rule's 64-bit parameter, so that llguidance can still force tokens."""
         member, rest = f"{stem}_member", f"{stem}_rest"
         options = [f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(members)]
         options += [f"{each} {rest}::_" for each in others]
@@ -199,7 +199,7 @@ class ProgramWriter:
         not_named = f" & ~({' | '.join(map(_key_literal, plain['properties']))})" if plain["properties"] else ""
         keys = {pattern + not_named: inner for pattern, inner in patterns.items() if inner is not False}
         if (inner := plain["additionalProperties"]) is not False:
-            # Beside patterns a key has one spelling, or an escape could take it from under its pattern.
+            # With patterns, a key has only one spelling, or an escape could make it evade its pattern.
             any_key = f"{string_terminal()} & ~({' | '.join(patterns)})" if patterns else self._any_key
             keys[any_key + not_named] = inner
         usable = matching_terminals(list(keys)) if patterns else keys

@@ -179,7 +179,7 @@ class _Rewriter:
         return alternatives
 
     def _enum_alternatives(self, branch: Branch, values: Iterable[Any]) -> list[PlainAlternative]:
-        """Single values can be tried against every keyword, so they are exact."""
+        """Filters constants. Each can be validated against every keyword, so the result is exact."""
         kept = [value for value in values if kind_of(value) in branch.kinds and value_key(value) not in branch.excluded]
         for schema in branch.schemas:
             if schema.keys() - {"type", "enum", "anyOf", "oneOf"}:  # The branch has already dealt with these.
@@ -283,7 +283,7 @@ def _pruned(plain: PlainAlternative, possible: set[str]) -> PlainAlternative:
 
 
 class _TooManyError(Exception):
-    """The values are endless, or too many to list."""
+    """The values are infinite, or too many to list."""
 
 
 def _count_values(alternatives: list[PlainAlternative], patterns: Mapping[str, Node]) -> int | None:

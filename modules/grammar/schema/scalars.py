@@ -30,8 +30,8 @@ _RELATIVE_STEP = 1e-12  # llguidance rounds a smaller one away.
 
 _MAX_LENGTH = 2**31
 ESCAPED = charsets.from_ranges([(0, 0x1F), *charsets.of('"\\')])  # The characters that JSON writes with a backslash.
-QUOTE = "quote"  # In a plain alternative: the terminal that takes the place of its other keywords.
-KEY_QUOTES = "keyQuotes"  # In a plain object whose other keys are quotes: a terminal for each kind of them.
+QUOTE = "quote"  # The key, in a plain alternative, of the terminal that replaces its other keywords.
+KEY_QUOTES = "keyQuotes"  # The key, in a plain object whose unnamed keys are quotes, of those keys' terminals.
 
 PlainAlternative = dict[str, Any]  # A schema of one type, with only keywords that llguidance accepts.
 
@@ -72,7 +72,7 @@ class ScalarRewriter:
         return self._quoted({"type": "string", "allOf": [{"pattern": pattern}]}) if values else []
 
     def quoted_keys(self, plain: PlainAlternative) -> PlainAlternative:
-        """Takes an object, and closes it to each kind of other key that the request's text has no stretch for."""
+        """Applies x-quote to an object's unnamed keys, forbidding each kind that no quote from the text can satisfy."""
         terminals = []
         unnamed = [
             {"pattern": self._register_pattern(_any_text_except(names))} for names in [plain["properties"]] if names
@@ -106,7 +106,7 @@ class ScalarRewriter:
             schema["multipleOf"] = numerator if denominator == 1 else numerator / denominator
         excluded = [value for value in branch.excluded if isinstance(value, int | float)]
         spans = [part for span in _split_around(schema, excluded) for part in _with_fraction_workarounds(span)]
-        # The bound that is furthest from zero is the likeliest to be more than llguidance can write.
+        # Drop the bound furthest from zero first, since it is the likeliest to be beyond llguidance's range.
         droppable = sorted(bounds.keys() & schema.keys(), key=lambda keyword: -abs(schema[keyword]))
         keywords = {keyword: [keyword] for keyword in ["multipleOf", *droppable]}
         return [plain for span in spans for plain in self._relax_until_accepted(span, branch, keywords)]
@@ -130,7 +130,7 @@ class ScalarRewriter:
         return self._errors[key]
 
     def _quoted(self, plain: PlainAlternative) -> list[PlainAlternative]:
-        """Nothing if the request's text has no stretch that fits, so that an optional value is left out."""
+        """The string as a quote, or nothing if no part of the request's text fits, so an optional value is left out."""
         terminal = quote_terminal(plain, self.pattern_nodes)
         return [] if terminal in self._unquotable else [plain | {QUOTE: terminal}]
 
@@ -142,7 +142,7 @@ class ScalarRewriter:
     def _relax_until_accepted(
         self, schema: PlainAlternative, branch: Branch, droppable: dict[str, list[str]]
     ) -> list[PlainAlternative]:
-        """Drops members, and defers the keywords behind them, until llguidance takes the schema."""
+        """Drops keywords until llguidance accepts the schema, and defers them to the final validation."""
         if "Unsatisfiable" in (error := self.error_for(schema)):
             return []
         present = [member for member in droppable if member in schema]
@@ -156,7 +156,7 @@ class ScalarRewriter:
 
 
 def counts(branch: Branch, what: str) -> dict[str, int]:
-    """The tightest min and max of "Length", "Items" or "Properties" that say anything."""
+    """The tightest min and max of "Length", "Items" or "Properties", without those that limit nothing."""
     low, high = branch.highest(f"min{what}"), branch.lowest(f"max{what}")
     found = {f"min{what}": low} if low else {}
     return found | ({f"max{what}": high} if high is not None and high < _MAX_LENGTH else {})
@@ -180,7 +180,7 @@ def quote_terminal(plain: PlainAlternative, pattern_nodes: dict[str, Node]) -> s
 
 
 def string_terminal(node: Node | None = None) -> str:
-    """A terminal for the JSON strings whose value the node matches, or for all. Each has only its usual spelling."""
+    """A terminal for JSON strings whose value matches the node, or for any. Only standard escaping is allowed."""
     return f'/"{to_regex(_with_escapes(node or any_text()))}"/'
 
 
@@ -230,7 +230,7 @@ def _with_fraction_workarounds(schema: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _coarser_steps(step: float) -> list[float]:
-    """The steps of those multiples that have fewer decimals."""
+    """The step sizes of those multiples of `step` that have fewer decimal places."""
     exact = exact_decimal(step)
     steps = (exact * (exact * 10**digits).denominator for digits in range(1, 16))
     return sorted({float(coarser) for coarser in steps if coarser != exact})

@@ -1,4 +1,4 @@
-"""Warns of what was probably meant as a rule but is none: a misspelled keyword, format or required name.
+"""Warns of likely mistakes that JSON Schema would ignore: a misspelled keyword, format or required name.
 
 JSON Schema ignores what it does not know, and real schemas are full of annotations and vendors' keywords. So a name is
 pointed out only if it is very like a keyword, and its value would suit that keyword.
@@ -123,7 +123,7 @@ def _with_parts(whole: SchemaObject, target: Callable[[SchemaObject], Schema]) -
 def _keyword_like(name: str) -> str | None:
     if (
         name in RULE_KEYWORDS or name in ANNOTATIONS or name.startswith(("_", "$$", "/", "#"))
-    ):  # A sign turns a keyword off.
+    ):  # Such a prefix is how authors comment a keyword out.
         return None
     if name.lower().startswith(("x-", "x_")):  # A vendor's keyword.
         return _most_like(name, ["x-quote"])
@@ -132,7 +132,7 @@ def _keyword_like(name: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _format_like(name: str) -> str | None:
-    """Other tools have formats of their own, such as uuid9 or url, so only the same letters count."""
+    """The known format with the same letters. Matching is strict, as other tools have formats like uuid9 or url."""
     alike = (known for known in KNOWN_FORMATS if _simplified(known) == _simplified(name))
     return None if name in KNOWN_FORMATS else next(alike, None)
 
@@ -143,7 +143,8 @@ def _most_like(name: str, keywords: Iterable[str]) -> str | None:
     wanted, known = _simplified(name), {_simplified(keyword): keyword for keyword in keywords}
     # A keyword with more letters before it, such as subtype or defaultProperties, is a word of its own.
     near = [each for each in known if -3 <= len(wanted) - len(each) <= 2 and not wanted[2:].endswith(each)]
-    near = [each for each in near if each == wanted or len(each) > 3]  # Or note would be not, and href $ref.
+    # Short keywords must match exactly, or "note" would suggest "not", and "href" "$ref".
+    near = [each for each in near if each == wanted or len(each) > 3]
     close = difflib.get_close_matches(wanted, near, n=1, cutoff=_MIN_SIMILARITY)
     close = close or [each for each in near if sorted(each) == sorted(wanted) and each[0] == wanted[0]]
     return known[close[0]] if close else None

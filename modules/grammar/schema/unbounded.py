@@ -44,7 +44,7 @@ def _any_length(plain: PlainAlternative, patterns: dict[str, Node]) -> PlainAlte
 
 
 def _open_ended(node: Node) -> Node | None:
-    """A range at a pattern's end, as in `[a-z]{1,8}`, limits the length. An exact count is a shape, and stays."""
+    """The pattern without the upper count at its end, as in `[a-z]{1,8}`. An exact count is a format, and stays."""
     match node:
         case Repeat(item, low, int(high)) if high > max(low, 1):
             return Repeat(item, low, None)
@@ -56,15 +56,15 @@ def _open_ended(node: Node) -> Node | None:
 
 
 def _any_count(plain: PlainAlternative) -> PlainAlternative:
-    """A list of one exact length is a shape, such as a pair of coordinates."""
+    """Drops maxItems, unless the length is exact: that is a shape, such as a pair of coordinates, not a limit."""
     is_limit = plain["items"] is not False and plain.get("maxItems", 0) > plain.get("minItems", 0)
     return _without(plain, ["maxItems"] * is_limit)
 
 
 def _any_magnitude(plain: PlainAlternative) -> PlainAlternative:
-    """More digits lead away from zero, so only a bound on that side can cut a number.
+    """Drops a number's bounds if one can cut it short. More digits lead away from zero, so only an outer one can.
 
-    Then the other bound goes too, since llguidance may spell a half-open range in fewer ways than a closed one.
+    Both bounds are dropped, since llguidance may allow fewer spellings in a half-open range than in a closed one.
     """
     can_cut = any(plain.get(bound, 0) > 0 for bound in _UPPER) or any(plain.get(bound, 0) < 0 for bound in _LOWER)
     return _without(plain, [*_UPPER, *_LOWER] * can_cut)

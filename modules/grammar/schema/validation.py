@@ -61,7 +61,7 @@ class SchemaValidator:
             )
         # jsonschema's message would quote the translated pattern, not the user's.
         reason = f"{found.instance!r} does not match" if found.validator == "pattern" else found.message
-        if found.validator == "oneOf" and not found.context:  # And here our numbered references.
+        if found.validator == "oneOf" and not found.context:  # Here its message would show our renumbered references.
             reason = "it fits more than one of the options"
         return f"the value at {found.json_path} breaks {rule}: {reason[:_MAX_REASON_CHARACTERS]}"
 
