@@ -1,7 +1,7 @@
 """Chooses how many CPU threads a model gets.
 
-A pass's threads wait for each other hundreds of times. If one of them must share its core, all are held up, and the
-pass is slower than with a thread less. So the count follows the cores that other processes leave free.
+The threads of a forward pass synchronize hundreds of times. If one has to share its core, it delays all the others, and
+the pass is slower than with one thread fewer. So the count follows the cores that other processes leave free.
 """
 
 import math
@@ -16,7 +16,7 @@ import psutil
 from modules.contracts.loader import ThreadSetter
 
 _WINDOW_SECONDS = 0.1  # The kernel counts CPU time in hundredths of a second.
-# A process that shares a core with one of our threads gets half of it, so that must already count as a whole core.
+# A process that shares a core with one of our threads gets only half of it, so this much use counts as a whole core.
 _BUSY_SHARE = 0.4
 
 
@@ -38,7 +38,8 @@ def cpu_quotas(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = PurePosixPath(name.lstrip("/"))
-        folder = "cpu" if controllers else ""  # It links to a joint folder, whose name may list them in another order.
+        # In cgroups 1, "cpu" links to a combined folder, whose name may list the controllers in another order.
+        folder = "cpu" if controllers else ""
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         for level in (group, *group.parents):  # A container may see its own group as the root.
             paths = [cgroup / folder / level / file for file in files]
@@ -49,8 +50,8 @@ def cpu_quotas(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
 
 
 class CpuUse(NamedTuple):
-    num_cpus: int  # Those that this process may run on.
-    others_seconds: float  # What other processes have used of them so far.
+    num_cpus: int  # The CPUs that this process may run on.
+    others_seconds: float  # The time that other processes have used on those CPUs so far.
 
 
 def measure_cpu_use() -> CpuUse:
@@ -58,7 +59,7 @@ def measure_cpu_use() -> CpuUse:
     # LXC lists only the container's own CPUs, numbered from 0, and the kernel leaves out those that are offline.
     if hasattr(os, "sched_getaffinity") and max(allowed := os.sched_getaffinity(0)) < len(cpus):
         cpus = [cpus[index] for index in allowed]
-    # Work of low priority gives way to ours, unless ours is of low priority too.
+    # Niced processes yield to this one, so their time counts only if this one is niced too.
     is_nice = hasattr(os, "nice") and os.nice(0) > 0
     busy = sum(cpu.user + cpu.system + (cpu.nice if is_nice else 0) for cpu in cpus)
     return CpuUse(len(cpus), busy - time.process_time())

@@ -141,7 +141,7 @@ def pipeline_steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 def _open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     if (folder / "tokenizer.json").is_file():
-        # A model's own class may rebuild the pipeline from its name, which in merged models is often wrong.
+        # A model's own tokenizer class may rebuild the pipeline, and merged models often name the wrong class.
         return PreTrainedTokenizerFast.from_pretrained(folder)
     if any(folder.glob("*.model")) or (folder / "vocab.json").is_file():
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -89,13 +89,13 @@ def fit_slots(settings: LoadSettings, spare_bytes: int, cache_scale: float = 1) 
     fitting = {
         n: max(0, fitting_tokens(footprint, spare_bytes, cache_scale, n)) for n in range(1, settings.num_slots + 1)
     }
-    # Where the context is short in any case, a little more of it is not worth the slots.
+    # If the context is short even with one slot, do not give up slots for a slightly longer one.
     wanted = min(settings.context_length or _AMPLE_CONTEXT, footprint.trained_length or math.inf, fitting[1] * 0.75)
     return max(n for n, num_tokens in fitting.items() if num_tokens >= wanted)
 
 
 def cache_bytes(footprint: Footprint, num_tokens: int, num_slots: int, cache_scale: float = 1) -> int:
-    """The size of a KV cache that the slots share. Its windows and recurrent states grow only with the slots."""
+    """The size of the slots' shared KV cache. Sliding windows and recurrent states scale with slots, not tokens."""
     past_windows = max(0, num_tokens - _window_tokens(footprint, num_slots))
     kv_bytes = num_tokens * footprint.cache_bytes_per_token - past_windows * footprint.window_bytes_per_token
     return int(kv_bytes * cache_scale) + num_slots * footprint.state_bytes_per_slot
@@ -144,7 +144,8 @@ def hide_other_gpus(device: str) -> None:
             found = ", ".join(f"{index}: {gpu.name}" for index, gpu in enumerate(nvidia_gpus())) or "none"
             message = f"--device {device} names a GPU that is not there. The NVIDIA GPUs are: {found}."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "device")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)  # CUDA may number them otherwise.
+        # By UUID, as CUDA's indexes may differ.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
 
 
 def _window_tokens(footprint: Footprint, num_slots: int) -> int:

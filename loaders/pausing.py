@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class PausableCall(Generic[Result]):
-    """The call has a thread only to keep its stack. It runs while the caller waits, so the two never overlap."""
+    """A call that runs in steps, like a coroutine. Its thread only holds the stack: the caller waits while it runs."""
 
     def __init__(self, call: Callable[[], Result]) -> None:
         self.is_cancelled = False  # The call should look at this after each pause, and end early.
@@ -35,7 +35,7 @@ class PausableCall(Generic[Result]):
         return self._result.result()
 
     def pause_if_due(self) -> None:
-        """For the call to use wherever it can stop. In any other thread it does nothing."""
+        """The running call invokes this wherever it can safely pause. In any other thread it does nothing."""
         if threading.current_thread() is self._thread and time.monotonic() >= self._pause_at and not self.is_cancelled:
             self._has_stopped.put(None)
             self._may_go_on.get()
@@ -48,7 +48,7 @@ class PausableCall(Generic[Result]):
             self._thread.join()
 
     def _step(self) -> bool:
-        """Whether the call has more to do."""
+        """Runs the call until its next pause. Returns whether it has more to do."""
         self._pause_at = time.monotonic() + _STEP_SECONDS
         self._may_go_on.put(None)
         self._has_stopped.get()

@@ -43,10 +43,10 @@ def transformers_weight_bytes(footprint: Footprint, settings: LoadSettings, has_
     if method := footprint.dequantizable_method:
         if footprint.num_quantized_parameters and not dequantization_cause(method, settings, has_gpu):
             num_plain = footprint.num_parameters - footprint.num_quantized_parameters
-            return footprint.weight_bytes + num_plain * (value_bytes - 2)  # The plain ones are stored in 16 bits.
+            return footprint.weight_bytes + num_plain * (value_bytes - 2)  # Unquantized weights are stored in 16 bits.
     elif footprint.is_quantized:
         return footprint.weight_bytes
-    elif options.get("load_in_4bit") or options.get("load_in_8bit"):  # Embeddings and scales take the extra.
+    elif options.get("load_in_4bit") or options.get("load_in_8bit"):  # The factors allow for embeddings and scales.
         return int(footprint.num_parameters * (0.75 if options.get("load_in_4bit") else 1.2))
     return footprint.num_parameters * value_bytes
 
@@ -232,7 +232,7 @@ def _require_gpu(spec: LoaderSpec, device: str) -> None:
     from loaders import memory  # noqa: PLC0415  # Its libraries would be a fifth of the time that --help takes.
 
     kind = device.partition(":")[0]
-    # AMD's cards go by the name of CUDA in torch, but NVIDIA's library cannot see them.
+    # torch's ROCm build calls AMD GPUs "cuda", but NVML cannot see them.
     has_rocm = "rocm" in (package_version("torch") or "")
     if memory.nvidia_gpus(device) or (has_rocm and kind in ("auto", "cuda")):
         return

@@ -60,11 +60,11 @@ class SavedStates(Generic[State]):
 
 
 def _drop_one(states: list[SavedState[State]]) -> None:
-    """Keeps the states denser towards the end, where edits are likelier, and keeps the first for the system prompt."""
+    """Drops a state. Those near the end stay denser, as edits are likelier there, and the system prompt's stays."""
     lengths = [saved.num_tokens for saved in states]
 
     def gap_left(index: int) -> float:
         return (lengths[index + 1] - lengths[index - 1]) / (lengths[-1] - lengths[index - 1])
 
-    # The last state but one serves an edit of the last message. It has the largest gap possible, 1, so it stays.
+    # The second to last state is for edits of the last message. Its gap is the maximum, 1, so it is kept.
     del states[min(range(1, len(states) - 1), key=gap_left, default=0)]

@@ -79,7 +79,8 @@ class ExLlamaLoader(ABC):
         self.chat_format = self._tokenizer.chat_format()
         self.device = "cuda, tensor parallel" if self._is_tensor_parallel else "cuda"
         self.warnings: Sequence[str] = [*self._tokenizer.mismatch_warnings(width), *self._slot_warnings(settings)]
-        max_tokens = min(self.capacity.max_batch_tokens, self.capacity.context_length)  # No cache, so no chunks.
+        # Embedding uses no KV cache, so a text must fit in one pass.
+        max_tokens = min(self.capacity.max_batch_tokens, self.capacity.context_length)
         self.embedding_capacity = EmbeddingCapacity(self._model.config.hidden_size, max_tokens, max_tokens)
 
     def tokenize(self, text: str) -> list[int]:
@@ -151,7 +152,7 @@ def require_cuda(spec: LoaderSpec, settings: LoadSettings) -> None:
 
 
 def import_library(spec: LoaderSpec) -> Any:
-    if not shutil.which("ninja"):  # pip puts it in the environment, which need not be activated.
+    if not shutil.which("ninja"):  # pip puts ninja in the virtual environment, which may not be activated.
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     install = f"python3 scripts/start.py --install {spec.extra}"
     try:
@@ -200,7 +201,7 @@ def _cause(error: Exception) -> str:
 
 
 def _read_config(path: Path, raw_config: dict[str, Any]) -> PreTrainedConfig:
-    """ExLlama has its own code for some models that transformers runs only as remote code."""
+    """Falls back to a bare config, since ExLlama runs some models that transformers knows only as remote code."""
     if raw_config.get("model_type") in CONFIG_MAPPING:
         config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=False)
         return config
@@ -209,9 +210,10 @@ def _read_config(path: Path, raw_config: dict[str, Any]) -> PreTrainedConfig:
 
 
 def sliding_windows(config: PreTrainedConfig) -> dict[int, int]:
-    """The window of each layer that has one, counting the token itself. Both libraries overlook Mistral's."""
+    """Each sliding-window layer's window size, including the current token. Both libraries miss Mistral's."""
     window = getattr(config, "sliding_window", None)
-    if not window or not hasattr(type(config), "sliding_window"):  # A stray key means nothing to other models.
+    # Ignore the key if this architecture does not define it.
+    if not window or not hasattr(type(config), "sliding_window"):
         return {}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return {index: window for index, kind in enumerate(kinds) if kind == "sliding_attention"}
@@ -264,9 +266,10 @@ def read_gpu_split(settings: LoadSettings, num_gpus: int) -> list[float] | None:
 
 
 def open_gpus(split: list[float] | None) -> list[int]:
-    """The free bytes on each GPU. One that the split leaves out counts 0, and is never opened."""
+    """The free bytes on each GPU. A GPU that the split leaves out reports 0 and gets no CUDA context."""
     is_used = [bool(share) for share in split] if split else [True] * torch.cuda.device_count()
-    torch.cuda.set_device(is_used.index(True))  # The libraries synchronize the current GPU, which opens it.
+    # The libraries synchronize the current GPU, which creates a context on it.
+    torch.cuda.set_device(is_used.index(True))
     return [torch.cuda.mem_get_info(index)[0] if used else 0 for index, used in enumerate(is_used)]
 
 

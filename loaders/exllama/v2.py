@@ -33,7 +33,7 @@ from loaders.registry import EXLLAMAV2
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Capacity, ForwardItem, LoadSettings
 
-# Not cuDNN, which prepares a plan for each new length of the keys.
+# cuDNN is left out, because it builds a new plan for each key length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # For each kind of scaling: the library's name for it, and its attribute for each key of config.json.
 _ROPE_KINDS: dict[str, tuple[str | None, dict[str, str]]] = {
@@ -65,7 +65,7 @@ _ROPE_KINDS: dict[str, tuple[str | None, dict[str, str]]] = {
     ),
 }
 
-# The library's class, and its bits for each value with the scales counted.
+# The library's cache class, and its bits per value including the scales.
 _CACHE_TYPES = {
     "fp16": ("ExLlamaV2Cache", 16.0),
     "fp8": ("ExLlamaV2Cache_8bit", 8.0),
@@ -78,7 +78,7 @@ _SCRATCH_BYTES = GIB // 2  # Left free on each GPU that autosplit fills, for att
 
 class ExLlamaV2Loader(ExLlamaLoader):
     spec = EXLLAMAV2
-    _loras: list[Any] | None = None  # Never empty: the library reads the first.
+    _loras: list[Any] | None = None  # None rather than empty, since the library reads the first element.
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
         return [self._append(self._caches[item.slot], item.tokens, item.num_logit_rows) for item in batch]
@@ -132,7 +132,7 @@ class ExLlamaV2Loader(ExLlamaLoader):
         (name, *_) = self._raw_config.get("architectures") or [""]
         with contextlib.redirect_stdout(
             io.StringIO()
-        ):  # The library prints that it will treat an unknown one as Llama.
+        ):  # The library prints a notice when it treats an unknown architecture as Llama.
             architecture = self._library.architecture.ExLlamaV2ArchParams(name, self._raw_config)
         if architecture.arch_string != name:
             raise self._unknown_architecture()
@@ -142,7 +142,8 @@ class ExLlamaV2Loader(ExLlamaLoader):
             message = "ExLlamaV2 has tensor parallelism only for EXL2 models of families such as Llama, Mistral and"
             raise GramaryeError(ErrorCode.UNSUPPORTED, f"{message} Qwen. Leave out --enable-tp.")
         apply_rope_parameters(config, self._raw_config)
-        config.no_flash_attn = config.no_xformers = True  # Every install then takes the path that we replace.
+        # This makes every install use the torch attention, which `_replace_attention` replaces.
+        config.no_flash_attn = config.no_xformers = True
         config.no_sdpa = not self._is_tensor_parallel  # Tensor parallelism asserts that no_sdpa is off.
         return config
 
@@ -150,12 +151,13 @@ class ExLlamaV2Loader(ExLlamaLoader):
         library, model = self._library, self._model
         cache_class = getattr(library, self._cache_class_name)
         if self._is_tensor_parallel:
-            split = self._split or [free / GIB for free in free_bytes]  # Its default fails on GPUs chosen by UUID.
+            # The library's default split fails on GPUs that are chosen by UUID.
+            split = self._split or [free / GIB for free in free_bytes]
             model.load_tp(split, expect_cache_tokens=length * num_slots, expect_cache_base=cache_class)
             return [library.ExLlamaV2Cache_TP(model, cache_class, max_seq_len=length) for _ in range(num_slots)]
         if self._split:
             model.load(self._split)
-        else:  # Autosplit leaves room for one cache, so it gets one as large as them all, which is then dropped.
+        else:  # Autosplit reserves room for only one cache, so give it a placeholder as large as all of them.
             placeholder = cache_class(model, batch_size=num_slots, max_seq_len=length, lazy=True)
             model.load_autosplit(placeholder, reserve_vram=_SCRATCH_BYTES, last_id_only=True)
             del placeholder
@@ -170,7 +172,7 @@ class ExLlamaV2Loader(ExLlamaLoader):
 
 
 def apply_rope_parameters(config: Any, raw_config: dict[str, Any]) -> None:
-    """transformers 5 saves `rope_parameters`, and the library reads only the keys that it replaced."""
+    """Copies transformers 5's `rope_parameters` into the library's config, since it reads only the older keys."""
     parameters = (raw_config.get("text_config") or raw_config).get("rope_parameters")
     if not parameters:
         return
@@ -189,7 +191,10 @@ def apply_rope_parameters(config: Any, raw_config: dict[str, Any]) -> None:
 
 
 def _replace_attention(model: Any, windows: dict[int, int]) -> None:
-    """The library's fast path has no causal mask, and its slow one gives a whole chunk the last token's window."""
+    """Replaces the library's torch attention, which is wrong.
+
+    Its fast path has no causal mask, and its slow path applies the last token's window to the whole chunk.
+    """
     for module in model.modules:
         layer = getattr(module, "attn", module)  # A parallel decoder block wraps its attention.
         if hasattr(layer, "_attn_torch"):
@@ -200,7 +205,7 @@ def _replace_attention(model: Any, windows: dict[int, int]) -> None:
 @dataclass(frozen=True)
 class CausalAttention:
     scale: float
-    window: int  # 0 is none.
+    window: int  # 0 means no sliding window.
     softcap: float | None
 
     def __call__(
@@ -214,13 +219,13 @@ class CausalAttention:
         cfg: object,
         causal: bool = True,
     ) -> torch.Tensor:
-        """The library's signature. States are (batch, tokens, heads, width), and the keys end with the queries'."""
+        """Has the library's signature. States are (batch, tokens, heads, width); the queries are the last tokens."""
         first_key = max(0, k_states.shape[1] - q_len - self.window + 1) if self.window else 0
         queries, keys, values = (
             x.transpose(1, 2) for x in (q_states, k_states[:, first_key:], v_states[:, first_key:])
         )
         with sdpa_kernel(_KERNELS):
-            if q_len == 1 and not self.softcap:  # One query sees every key that is left.
+            if q_len == 1 and not self.softcap:  # A single query attends to all remaining keys, so it needs no mask.
                 output = scaled_dot_product_attention(queries, keys, values, scale=self.scale, enable_gqa=True)
             else:
                 num_groups = queries.shape[1] // keys.shape[1]

@@ -25,7 +25,7 @@ from loaders.registry import EXLLAMAV3
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import Capacity, ForwardItem, LoadSettings
 
-_TABLE_STEP = 16  # The kernels are prepared for each width of table, so widths come in steps.
+_TABLE_STEP = 16  # Kernels are specialized for each block table width, so widths are rounded up to a multiple of this.
 
 _BITS = range(2, 9)
 # Bits for the keys and for the values.
@@ -94,7 +94,7 @@ class ExLlamaV3Loader(ExLlamaLoader):
 
     def _load(self, path: Path, settings: LoadSettings) -> None:
         free_bytes = open_gpus(self._split)
-        if self._split:  # Here a share includes the cache.
+        if self._split:  # In ExLlamaV3, a GPU's share of the split includes its KV cache.
             free_bytes = [min(free, int(share * GIB)) for free, share in zip(free_bytes, self._split, strict=True)]
         self._model = self._build_model(path)
         scale = (sum(self._cache_bits) / 2 + 0.5) / 16 if self._cache_bits else 1
@@ -112,7 +112,8 @@ class ExLlamaV3Loader(ExLlamaLoader):
         )
         self._pages = PageTable(max_cached_tokens, settings.num_slots)
         self._states: dict[int, Any] = {}
-        self._cache = self._attach_cache(settings.num_slots)  # Loading allocates it, so it comes first.
+        # `load` allocates the cache, so it must be attached first.
+        self._cache = self._attach_cache(settings.num_slots)
         self._model.load(
             use_per_device=self._split,
             tensor_p=self._is_tensor_parallel,
@@ -125,7 +126,8 @@ class ExLlamaV3Loader(ExLlamaLoader):
         if not set(self._raw_config.get("architectures") or []) & set(known):
             raise self._unknown_architecture()
         config = self._library.Config.from_directory(str(path))
-        model = self._library.Model.from_config(config, swa_full=True)  # So that any rewind of a window is exact.
+        # swa_full keeps all keys, so every rewind is exact.
+        model = self._library.Model.from_config(config, swa_full=True)
         if self._is_tensor_parallel and not model.caps.get("supports_tp"):
             message = f"ExLlamaV3 has no tensor parallelism for {config.architecture}. Leave out --enable-tp."
             raise GramaryeError(ErrorCode.UNSUPPORTED, message)
@@ -151,7 +153,7 @@ class PageTable:
     """Allocates the pages of the KV cache to the slots."""
 
     def __init__(self, max_cached_tokens: int, num_slots: int) -> None:
-        self.num_pages = num_pages(max_cached_tokens) + num_slots - 1  # Each slot may end in a page of its own.
+        self.num_pages = num_pages(max_cached_tokens) + num_slots - 1  # Each slot may end in a partly filled page.
         self.lengths = [0] * num_slots
         self._free = list(reversed(range(self.num_pages)))
         self._pages: list[list[int]] = [[] for _ in range(num_slots)]
@@ -182,7 +184,7 @@ def _apply_adapter(library: Any, model: Any, adapter: Adapter) -> None:
 
 
 def _check_fit(adapter: Adapter, targets: dict[str, Any]) -> None:
-    """The library skips a tensor that it cannot place, and pads one that is too small."""
+    """Checks the adapter's shapes, since the library silently skips unmatched tensors and pads small ones."""
     for name, shape in adapter.shapes().items():
         layer_name, _, half = name.removesuffix(".weight").rpartition(".")
         linear = next((linear for key, linear in targets.items() if f".{layer_name}".endswith(f".{key}")), None)
@@ -196,7 +198,7 @@ def _check_fit(adapter: Adapter, targets: dict[str, Any]) -> None:
 
 
 def _unfuse(modules: Any, module: Any) -> None:
-    """Short passes over EXL3 weights take fused kernels, which leave the adapter out."""
+    """Turns off the fused kernels that short passes over EXL3 weights use, because they skip the adapter."""
     if type(module) is modules.Attention:
         module.multi_kv = module.multi_qg = module.multi_qkv = None
         module.bc_attn = {id(layer): False for layer in module.cache_layers}

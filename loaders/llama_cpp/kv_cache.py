@@ -25,7 +25,7 @@ _MAX_BYTES_TO_REORDER = 2**29
 
 
 class _CachedSpan(NamedTuple):
-    """A picture's tokens in a slot. The slot's last one may not be there in full yet."""
+    """A picture's tokens in a slot. The slot's last picture may be only partly computed."""
 
     start: int
     end: int
@@ -33,9 +33,10 @@ class _CachedSpan(NamedTuple):
 
 
 class SlotCache:
-    """Recurrent and sliding-window layers cannot be truncated freely, so they go back to a saved state.
+    """The slots' KV cache. Recurrent and sliding-window layers rewind to a saved state, not to any token.
 
-    The engine counts tokens, and llama.cpp positions. A picture's tokens may share theirs, so no cut falls among them.
+    The engine counts tokens, but llama.cpp counts positions. A picture's tokens may share positions, so the cache is
+    never cut inside a picture.
     """
 
     def __init__(self, model: GgufModel, context: llama_cpp.llama_context_p, num_slots: int) -> None:
@@ -48,13 +49,14 @@ class SlotCache:
         self._states = SavedStates[_State]()
         self._last_pass_starts: dict[int, int] = {}  # By slot. Valid until the next cell is allocated.
         self._spans: list[list[_CachedSpan]] = [[] for _ in range(num_slots)]
-        self._after_gaps: set[int] = set()  # Slots whose next token might get a cell before their last one.
+        # Slots whose next token might be put in a freed cell, before their earlier tokens.
+        self._after_gaps: set[int] = set()
         self.lengths = [0] * num_slots
         self.rewinds_anywhere = not (self._is_recurrent or self._window)
         self.rewinds_last_pass = not self._is_recurrent
 
     def position(self, slot: int, num_tokens: int) -> int:
-        """The first position after so many tokens, and after the rest of any picture that they begin."""
+        """The position that follows `num_tokens` tokens. If they end inside a picture, the one after that picture."""
         span = self._last_span(slot, num_tokens)
         return span.end_position + max(0, num_tokens - span.end) if span else num_tokens
 
@@ -113,7 +115,7 @@ class SlotCache:
         end = self.position(source, num_tokens)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)  # The two share the cells.
         self.lengths[target], self._spans[target] = num_tokens, self._spans_before(source, num_tokens)
-        # Shared cells are never evicted, and would fill the windowed cache. A restored window has cells of its own.
+        # Shared cells are never evicted and would fill the sliding-window cache, so give the target its own copy.
         if self._window:
             window = saved.state if saved else self._snapshot(target, _PARTIAL)
             if not self._span_around(target, num_tokens):
@@ -127,9 +129,9 @@ class SlotCache:
     def _close_gaps(self, slots: Sequence[int]) -> None:
         """Moves the slots' tokens to the first free cells, so that their later tokens follow them.
 
-        llama.cpp puts a token in the first free cell, and attention adds up in the order of the cells. So a gap that
-        another request has left would change the rounding. The two slots of a guided request move together, or each
-        would leave a gap for the other.
+        llama.cpp puts a token in the first free cell, and attention sums in cell order, so a gap left by another
+        request would change the rounding. The two slots of a guided request move together, or each would leave a gap
+        for the other.
         """
         self._after_gaps.difference_update(slots)
         filled = [slot for slot in slots if self.lengths[slot]]
@@ -145,7 +147,10 @@ class SlotCache:
                 raise MemoryError(f"llama.cpp could not move the cache of slot {slot}")
 
     def _copy_through_host(self, source: int, target: int, num_tokens: int) -> None:
-        """Some recurrent caches put off `seq_cp` until the next pass, where it would overwrite a restored state."""
+        """Copies a prefix through host memory.
+
+        Some recurrent caches defer `seq_cp` until the next pass, where it would overwrite a restored state.
+        """
         room = llama_cpp.llama_n_ctx(self._context) - sum(self.lengths)  # All of `source` is copied, and then cut.
         is_worthwhile = self.lengths[source] <= min(room, _TOKENS_COPIED_PER_TOKEN_PREFILLED * num_tokens)
         if is_worthwhile and self._restore(target, self._snapshot(source, _WHOLE), _WHOLE):
@@ -170,7 +175,7 @@ class SlotCache:
         return span.start if span else num_tokens
 
     def _can_truncate(self, slot: int, num_tokens: int) -> bool:
-        """llama.cpp truncates a sliding-window cache silently, even where the window that is then needed is gone."""
+        """Whether truncating is safe. llama.cpp does it without error even if the sliding window it needs is gone."""
         if self.rewinds_anywhere or num_tokens in (0, self.lengths[slot]):
             return True
         if self._is_recurrent:
@@ -188,7 +193,7 @@ class SlotCache:
         return state
 
     def _restore(self, slot: int, state: _State, flags: int) -> bool:
-        """After a failure the slot must be emptied."""
+        """Returns False if the state could not be restored. The caller must then empty the slot."""
         self._last_pass_starts.clear()
         if llama_cpp.llama_state_seq_set_data_ext(self._context, _as_buffer(state), state.size, slot, flags):
             return True

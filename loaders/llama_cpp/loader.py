@@ -30,8 +30,8 @@ from modules.contracts.pictures import Picture
 
 _EMBEDDING_CHUNK_TOKENS = 256
 _BATCH_TOKENS = 256
-_UNTILED_TOKENS = 63  # In a wider pass, the CPU's attention works in tiles, and rounds differently.
-_PROBE_TOKENS = 32  # Each of the kernels for quantized weights is in use at this width.
+_UNTILED_TOKENS = 63  # In a larger batch, llama.cpp's CPU attention is tiled, and rounds differently.
+_PROBE_TOKENS = 32  # A batch of this size uses the batched kernel of every quantization type.
 _NARROW_PROBE_CUTS = (0, 1, 3, 6, 9, 12, 15)  # Passes of up to three tokens use the single-token kernels.
 
 
@@ -119,8 +119,12 @@ class LlamaCppLoader:
         self._model.close()
 
     def _find_exact_batch_tokens(self) -> int:
-        """Whether wide and narrow passes round alike depends on the quantization, the CPU and the build."""
-        is_too_short = self.capacity.context_length < _PROBE_TOKENS  # A table of positions may end there.
+        """The largest batch size that gives the same logits as decoding one token at a time.
+
+        It is measured, because it depends on the quantization, the CPU and the build.
+        """
+        # Learned position embeddings may end before the probe does.
+        is_too_short = self.capacity.context_length < _PROBE_TOKENS
         if self._model.device != "cpu" or self._model.has_recurrent_layers or is_too_short:
             return 1
         tokens = np.linspace(0, self.vocabulary.width - 1, _PROBE_TOKENS, dtype=int).tolist()
@@ -178,7 +182,7 @@ class LlamaCppLoader:
             return self._model.new_context(
                 n_ctx=max(length, pass_tokens),
                 n_batch=pass_tokens,
-                n_ubatch=pass_tokens,  # A second micro-batch could evict what a rejected draft goes back to.
+                n_ubatch=pass_tokens,  # A second micro-batch could evict cells that are needed after a rejected draft.
                 n_outputs_max=_BATCH_TOKENS,  # A picture needs no logits, which are most of the scratch space.
                 n_seq_max=self._model.num_slots,
                 kv_unified=True,  # Otherwise each slot gets only its share of the context.

@@ -65,7 +65,7 @@ class GgufModel:
         settings = replace(settings, num_slots=self.num_slots)
         context_length, gpu_layers = fit_layers(settings, gpu_bytes, ram_bytes, cache_scale)
         gpu_layers *= self._uses_gpu
-        # Mapped weights are shared between processes and can be paged out, which counts where memory is short.
+        # Copy the weights only if memory is ample, since mapped ones can be shared between processes and paged out.
         is_roomy = 0 < weight_bytes <= _MAX_RAM_SHARE_TO_COPY * ram_bytes
         self.pointer = self._load(path, gpu_layers, copies=is_roomy and not gpu_layers and has_huge_pages())
         self.context_length = min(context_length, llama_cpp.llama_model_n_ctx_train(self.pointer) or context_length)
@@ -83,7 +83,7 @@ class GgufModel:
         params = llama_cpp.llama_context_default_params()
         threads = self.num_threads
         set_fields(params, n_threads=threads, n_threads_batch=threads, op_offload=self._uses_gpu, **fields)
-        set_fields(params, swa_full=False)  # Windowed layers get cells for one window a slot, not for the context.
+        set_fields(params, swa_full=False)  # Sliding-window layers then get one window per slot, not the whole context.
         context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(self.pointer, params)
         if not context:
             raise self._failure(f"make a context of {fields['n_ctx']} tokens", "Try --cache-type fp16.")
@@ -172,16 +172,17 @@ class NativeLog:
 
 
 def _has_amx_kernels() -> bool:
-    """AMX kernels built by GCC 12 or older crash on quantized weights, and a build does not name its compiler.
+    """Whether the build has AMX kernels, which are avoided since a build does not say which compiler made it.
 
-    That compiler drops the writes to the tiles' configuration. Only repacked weights go through these kernels.
+    GCC 12 and older drop the writes to the tile configuration, so the kernels crash on quantized weights. Only repacked
+    weights go through these kernels.
     """
     features: bytes = llama_cpp.llama_print_system_info()
     return b"AMX_INT8 = 1" in features
 
 
 def set_fields(struct: ctypes.Structure, **values: object) -> None:
-    """The structs change between releases, and ctypes silently accepts a field that is gone."""
+    """Sets fields that must exist. The structs change between releases, and ctypes silently accepts any name."""
     known = {field[0] for field in struct._fields_}
     for name, value in values.items():
         if name not in known:

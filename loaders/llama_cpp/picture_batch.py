@@ -29,7 +29,10 @@ class PictureBatch:
         self._shares_passes = not is_two_way and self._can_mix()
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[range]:
-        """Returns where each item's logits are. All come from the last pass, which is the one that can be rewound."""
+        """Returns the batch indexes of each item's logits.
+
+        All are in the last pass, the only one that can be rewound.
+        """
         last_pass = []
         for item in batch:
             *pieces, rest = [item] if self._shares_passes else _split_at_pictures(item)
@@ -53,7 +56,7 @@ class PictureBatch:
             logit_rows.append(range(end - item.num_logit_rows, end))
             for row in logit_rows[-1]:
                 llama_cpp.llama_batch_ext_set_output_logits(self._batch, row, True)
-        if num_tokens:  # It would abort on an empty batch too.
+        if num_tokens:  # llama.cpp would abort on an empty batch too.
             self._decode(items)
         return logit_rows
 
@@ -98,7 +101,7 @@ class PictureBatch:
         llama_cpp.llama_batch_ext_set_pos(self._batch, index, _Positions(*position))
 
     def _can_mix(self) -> bool:
-        """A few architectures take tokens or embeddings in a pass, but not both. llama.cpp says so only by refusing."""
+        """Whether one pass may mix tokens and embeddings. A few architectures refuse, and only a trial shows which."""
         embeddings = np.ones((1, llama_cpp.llama_model_n_embd_inp(self._model.pointer)), dtype=np.float32)
         zeros = np.zeros((1, _NUM_AXES), dtype=np.int32)
         self._add_text(0, [0], 0)
@@ -114,7 +117,7 @@ def _extent(part: PicturePart, item: ForwardItem) -> tuple[int, int]:
 
 
 def _split_at_pictures(item: ForwardItem) -> list[ForwardItem]:
-    """Text and pictures in turn. The last piece is text. Any text may be empty."""
+    """Splits the item into alternating text and picture pieces. The last is text, and any text may be empty."""
     pieces, done = [], 0
     for part in item.pictures:
         start, end = _extent(part, item)

@@ -24,11 +24,13 @@ from modules.contracts.pictures import Picture
 from modules.contracts.vocabulary import Vocabulary
 
 _MAX_ASPECT_RATIO = 32  # llama.cpp aborts if scaling leaves a side with no pixels.
-_MAX_TWO_WAY_TOKENS = 1280  # Such a picture is read in one pass, for which memory is set aside. Gemma 4 takes 1,120.
+# A picture with bidirectional attention needs one pass, for which memory is reserved. Gemma 4 uses 1,120 tokens.
+_MAX_TWO_WAY_TOKENS = 1280
 _TRIAL_SIDE = 2048
 _SHRINK_FACTOR = 0.9
 _NODES_BETWEEN_STOPS = 16  # About half a layer. Each stop waits for the GPU.
-_PIXEL_BYTES_PER_TOKEN = 64 * 64 * 3 * 4  # mtmd does not tell the size of its tiles. Few models have more.
+# An estimate that few models exceed, since mtmd does not report its tiles' size.
+_PIXEL_BYTES_PER_TOKEN = 64 * 64 * 3 * 4
 # mtmd gives t, x, y and z. A batch takes t, y, x and z.
 _AXIS_ORDER = [0, 2, 1, 3]
 
@@ -36,11 +38,11 @@ _AXIS_ORDER = [0, 2, 1, 3]
 class EncodedSpan(NamedTuple):
     embeddings: NDArray[np.float32]  # A row for each token.
     positions: NDArray[np.int32]  # Four for each token, as if the span began at position 0.
-    moves: NDArray[np.int32]  # 1 where that position is counted from the span's own, and 0 where it is fixed.
+    moves: NDArray[np.int32]  # 1 where the position is relative to the span's start, and 0 where it is absolute.
 
 
 class _Chunks:
-    """mtmd's runs of wrapper tokens and its tiles, for one picture. They do not point into the projector."""
+    """mtmd's chunks for one picture: its tiles and the text tokens around them. They may outlive the projector."""
 
     def __init__(self) -> None:
         self.pointer: Any = mtmd_cpp.mtmd_input_chunks_init()
@@ -58,7 +60,7 @@ class _Chunks:
 
 
 class _GraphRunner:
-    """Runs a ggml graph in steps. ggml calls back between the graph's nodes, and the pauses are made there."""
+    """Runs a ggml graph in steps, by pausing in the callback that ggml makes between nodes."""
 
     def __init__(self) -> None:
         self.callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
@@ -76,7 +78,7 @@ class _GraphRunner:
             self._call.cancel()
 
     def _on_node(self, _node: int, is_question: bool, _data: int) -> bool:
-        """ggml asks whether to stop after a node. Where it has stopped, it calls again, and False ends the graph."""
+        """ggml first asks whether to stop after a node. If so it calls again there, and False aborts the graph."""
         if self._call is None:
             return not is_question
         if is_question:
@@ -88,7 +90,7 @@ class _GraphRunner:
 
 class Projector:
     def __init__(self, path: Path, model: GgufModel, vocabulary: Vocabulary, max_tokens: int) -> None:
-        """`max_tokens` bounds a picture's tokens in the families whose pictures vary in size. 0 leaves that to them."""
+        """`max_tokens` limits a picture's tokens in models with dynamic resolution. 0 keeps the model's default."""
         self._model, self._name, self._max_tokens = model, path.name, max_tokens
         self._runner = _GraphRunner()
         self._width = llama_cpp.llama_model_n_embd_inp(model.pointer)
@@ -137,7 +139,7 @@ class Projector:
         mtmd_cpp.mtmd_free(self._context)
 
     def _try_a_picture(self) -> tuple[bool, int]:
-        """Whether a picture's tokens attend to each other both ways, and if so, how many one pass must hold."""
+        """Whether attention within a picture is bidirectional, and if so, how many tokens one pass must hold."""
         if not mtmd_cpp.mtmd_support_vision(self._context):
             raise self._unusable("it has no encoder for pictures")
         chunks = self._cut((_TRIAL_SIDE, _TRIAL_SIDE), None)
@@ -183,7 +185,7 @@ class Projector:
 
 
 def _filler_id(vocabulary: Vocabulary) -> int:
-    """Stands for a picture's tokens. It has no text, so that no penalty for repeating it touches a word."""
+    """The placeholder id for a picture's tokens. It has no text, so repetition penalties on it affect no word."""
     textless = (token_id for token_id, piece in enumerate(vocabulary.token_bytes) if not piece)
     return max(set(textless) - vocabulary.stop_ids - {vocabulary.bos_id}, default=0)
 

@@ -17,8 +17,8 @@ PIECE_CHARACTERS = 4096
 class TextSplitter:
     """Tokenizes a long text in pieces, because llama.cpp takes quadratic time in the number of its special tokens.
 
-    It cuts only at special tokens, which the tokenizer never merges with their neighbours.
-    The token goes into the pieces on both sides, since it may strip their white space or decide on a leading space.
+    It cuts only at special tokens, which the tokenizer never merges with their neighbours. The token at a cut is
+    included in both pieces, since it may strip adjacent white space or decide on a leading space.
     """
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:
@@ -31,7 +31,7 @@ class TextSplitter:
         for cut in (*self._cuts(text), None):
             piece = tokenize_piece(text[start : cut.end() if cut else None])
             if piece[: len(shared)] != shared or tokens[len(tokens) - len(shared) :] != shared:
-                return tokenize_piece(text)  # Another special token overlapped it, and won.
+                return tokenize_piece(text)  # An overlapping special token was matched instead of the one at the cut.
             tokens += piece[len(shared) :]
             if cut:
                 start, shared = cut.start(), [self._ids[cut[0]]]
@@ -72,7 +72,8 @@ class GgufTokenizer:
 
     @cached_property
     def _splitter(self) -> TextSplitter:
-        kinds = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED  # Those that are found before any other.
+        # llama.cpp splits these off before it tokenizes the rest.
+        kinds = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
         token_ids = (token_id for token_id, attribute in enumerate(self._attributes) if attribute & kinds)
         names = {llama_cpp.llama_vocab_get_text(self._vocab, token_id): token_id for token_id in token_ids}
         return TextSplitter({name.decode(errors="replace"): token_id for name, token_id in names.items()})

@@ -20,14 +20,14 @@ def dequantization_cause(method: str, settings: LoadSettings, has_gpu: bool) -> 
     if method == "compressed-tensors":
         return "that library unpacks them at the first pass"
     if has_gpu:
-        # A worker has hidden the other GPUs already, so the indexes in `device` no longer hold there.
+        # A worker has already hidden the other GPUs, so the indexes in `device` may not be valid there.
         gpus = nvidia_gpus(settings.device) or nvidia_gpus(settings.device.partition(":")[0])
         if not gpus:
             return "its kernels need an NVIDIA GPU"
         if gpus[0].compute_capability < (needed := _MIN_CAPABILITIES[method]):
             return f"its kernels need compute capability {needed[0]}.{needed[1]}, which the {gpus[0].name} lacks"
     elif method in _FP8_METHODS or not (package_version("torch") or "").endswith("+cpu"):
-        return "its kernels need an NVIDIA GPU"  # MXFP4 has one for the CPU, which only a CPU build of torch uses.
+        return "its kernels need an NVIDIA GPU"  # MXFP4 has a CPU kernel, but only torch's CPU build uses it.
     elif os.environ.get("USE_HUB_KERNELS", "1").upper() not in ("1", "ON", "YES", "TRUE"):
         return "USE_HUB_KERNELS switches its kernel off"
     # Without its packages, FP8 is not expanded: it stays packed and cannot run.
@@ -52,5 +52,6 @@ def _kernels_requirement() -> str:
 
 def _is_met(text: str) -> bool:
     requirement = Requirement(text)
-    version = package_version(requirement.name) or package_version(f"{requirement.name}-windows")  # triton's port.
+    # triton's Windows port has its own package name.
+    version = package_version(requirement.name) or package_version(f"{requirement.name}-windows")
     return version is not None and requirement.specifier.contains(version, prereleases=True)

@@ -55,7 +55,7 @@ class TransformersEmbedder:
             prompt = self.embedding_tokens("")
             self._num_skipped = len(prompt) - (prompt[-1] in tokenizer.all_special_ids)
 
-        # A sentence model was trained on shorter texts than its positions allow; only --ctx-size goes past that.
+        # A sentence model was trained on shorter texts than its positions allow, so only --ctx-size goes beyond that.
         usual_length = None if settings.context_length else self._pooling.max_tokens or tokenizer.model_max_length
         max_tokens = settings.context_for(min(filter(None, [usual_length, _num_positions(self._model)]), default=None))
         batch_tokens = _CPU_BATCH_TOKENS if self._device.type == "cpu" else _GPU_BATCH_TOKENS
@@ -97,7 +97,7 @@ def token_states(model: Any, batch: Sequence[Sequence[int]], device: torch.devic
 
 
 def _num_positions(model: Any) -> int | None:
-    """RoBERTa and its kin count positions from just past the padding id."""
+    """The number of usable positions. RoBERTa-style models start counting just after the padding id."""
     total: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     padding: int | None = getattr(table, "padding_idx", None)

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MIN_WEIGHTS = 2**16  # Below this, the call costs more than the product.
+_MIN_WEIGHTS = 2**16  # For a smaller layer, the call overhead outweighs the faster product.
 _MAX_RELATIVE_ERROR = 1e-6  # Weights from bfloat16 lose only bits below 2⁻²⁴. True float32 ones lose 2e-4.
 _CHECKED_AT_ONCE = 2**17  # So that the temporary copies stay in the CPU's cache.
 
 
 class HalfWeightLinear(nn.Linear):
     packed: Any
-    original: weakref.ref[Tensor]  # It stays in memory if it is tied to the embeddings.
+    original: weakref.ref[Tensor]  # The float32 weight, which stays alive only if it is tied to the embeddings.
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() < 2 or not input.numel():
@@ -28,7 +28,10 @@ class HalfWeightLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """A few models and adapters read it. The layer then becomes a plain one, so that it never holds both forms."""
+        """The float32 weight, which a few models and adapters read.
+
+        Unpacking it turns the layer back into an nn.Linear, so that it never holds both forms.
+        """
         return _unpack(self) if (tied := self.original()) is None else tied
 
 
@@ -52,7 +55,7 @@ def _fits_in_half(weight: Tensor) -> bool:
         errors = values.half().float().sub_(values)
         squared_error += float(errors @ errors)
         squared_norm += float(values @ values)
-    return squared_error < _MAX_RELATIVE_ERROR**2 * squared_norm  # Both may be infinite.
+    return squared_error < _MAX_RELATIVE_ERROR**2 * squared_norm  # Strict, since both sides may be infinite.
 
 
 def _pack(layer: Any) -> None:

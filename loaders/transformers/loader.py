@@ -33,7 +33,7 @@ from modules.contracts.generation import cannot_see
 from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings, PictureData, PictureLayout
 from modules.contracts.pictures import Picture
 
-_MIN_TUNED_WEIGHTS = 2**16  # Below this, the call costs more than the product.
+_MIN_TUNED_WEIGHTS = 2**16  # For a smaller layer, the call overhead outweighs the faster product.
 _TUNED_ROWS = range(2, 129)  # For one row, and for many, both forms are equally fast.
 _TRIAL_ROWS = (4, 32)
 _NUM_TRIALS = 9
@@ -159,7 +159,7 @@ def auto_class(path: Path, trusts_code: bool) -> Any:
 
 
 def _open_processor(path: Path, settings: LoadSettings) -> PictureProcessor | None:
-    """None for a model of text alone. A fine-tune may have kept a vision model's config, but not its tower."""
+    """The picture processor, or None for a text-only model or a fine-tune that has dropped its vision tower."""
     trusts_code = bool(settings.options.get("trust_remote_code"))
     config = json.loads((path / "config.json").read_bytes())
     class_name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.get("model_type"))
@@ -195,7 +195,7 @@ def _decoder_of(model: Any) -> Any:
 def _capacity(weights: Weights, settings: LoadSettings, can_crop: bool) -> Capacity:
     config = weights.model.config.get_text_config()
     trained_length = getattr(config, "max_position_embeddings", None)
-    if settings.footprint:  # Inspection knows the other names that configs use for the length.
+    if settings.footprint:  # The footprint also knows the other names that configs use for this length.
         trained_length = trained_length or settings.footprint.trained_length
     if not longrope_modules(weights.model):  # Remote code picks its own LongRoPE factors, so stay below the boundary.
         trained_length = longrope_boundary(config) or trained_length
@@ -210,7 +210,7 @@ def _capacity(weights: Weights, settings: LoadSettings, can_crop: bool) -> Capac
 
 
 def _shorten_scans(model: Any) -> None:
-    """Mamba-2 pads each pass to whole chunks, at a cost of their length squared. Any length gives the same result."""
+    """Shrinks Mamba-2's chunk size. Each pass is padded to whole chunks at quadratic cost, and any size is exact."""
     for module in model.modules():
         if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
             module.chunk_size = min(module.chunk_size, _CPU_SCAN_TOKENS)

@@ -17,7 +17,8 @@ from loaders.transformers.sequential import SequentialRunner
 from modules.contracts.loader import ForwardItem
 
 CACHES_PER_SLOT = 2
-# This close to the boundary a slot keeps both caches, or each rejected draft across it would cost two prefills.
+# Within this many tokens of the boundary a slot keeps both caches. Otherwise each rejected draft that crossed the
+# boundary would cost two prefills.
 _NEAR_TOKENS = 64
 
 _Rotations = tuple[Tensor, ...]  # Cosines and sines, with a row for each position.
@@ -33,7 +34,7 @@ def longrope_boundary(config: Any) -> int | None:
 
 
 def longrope_modules(model: nn.Module) -> list[nn.Module]:
-    """transformers' rotary embeddings name their type, or one for each type of layer."""
+    """The rotary embeddings that use LongRoPE. `rope_type` is a name, or a dict with a name for each layer type."""
     kinds = ((module, getattr(module, "rope_type", None)) for module in model.modules())
     return [module for module, kind in kinds if "longrope" in (kind.values() if isinstance(kind, dict) else [kind])]
 
@@ -49,7 +50,7 @@ class _RopeRange(NamedTuple):
 
 
 class LongRopeRunner:
-    """Wraps another runner, and gives each slot two of its slots: one for each set of factors."""
+    """Wraps another runner, and maps each slot to two of that runner's: one for each set of factors."""
 
     def __init__(
         self,
@@ -126,10 +127,10 @@ class LongRopeRunner:
 
 
 class _Factors:
-    """Chooses the factors for each token of a pass. A rotary embedding would choose once, by the highest position."""
+    """Chooses short or long factors per token. transformers would choose once per pass, by the highest position."""
 
     def __init__(self, model: nn.Module, boundary: int) -> None:
-        self.are_long: list[bool] = []  # While it is empty, as for embeddings, the model chooses.
+        self.are_long: list[bool] = []  # When this is empty, as for embeddings, the model chooses for itself.
         self._boundary = boundary
         for module in longrope_modules(model):
             module.forward = partial(self._rotations, module.forward)
@@ -137,7 +138,7 @@ class _Factors:
     def _rotations(self, forward: _Rotary, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> _Rotations:
         if not any(self.are_long):
             return forward(x, position_ids, *args, **kwargs)
-        # One more position, past the boundary, selects the long factors.
+        # Appending a position past the boundary makes the module use its long factors.
         padded = nn.functional.pad(position_ids, (0, 1), value=self._boundary)
         long = tuple(table[..., :-1, :] for table in forward(x, padded, *args, **kwargs))
         if all(self.are_long):

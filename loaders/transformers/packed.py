@@ -57,7 +57,7 @@ class _RowSpan(NamedTuple):
 
 @dataclass
 class _Packing:
-    """One pass: whose tokens lie where in the row."""
+    """The layout of one packed pass: which sequence each span of the row belongs to."""
 
     implementation: str  # The model's own attention, such as sdpa, which does the arithmetic.
     spans: Sequence[_RowSpan]
@@ -153,7 +153,7 @@ class PackedRunner:
 def row_layout(batch: Sequence[ForwardItem]) -> list[tuple[int, range]]:
     """The parts of the row, each as an item's index and a range of its tokens.
 
-    All tokens whose logits are wanted come last, so that a model can leave the others out of layers that store nothing.
+    All tokens whose logits are wanted come last, so that a model can skip the others in layers that have no KV cache.
     """
     cuts = [len(item.tokens) - item.num_logit_rows for item in batch]
     if not any(item.num_logit_rows for item in batch):
@@ -169,7 +169,7 @@ def can_pack(model: Any, device: torch.device, sequential: SequentialRunner) -> 
     if not (sequential.caches_kv_only and model.is_backend_compatible() and takes_arguments):
         return False
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
-        return False  # That scale follows the cache's length, which a short trial cannot show.
+        return False  # Its attention scale depends on the cache length, which a short trial cannot check.
     tokens = trial_tokens(model)
     expected = sequential.forward([ForwardItem(0, tokens, 2)])[0]
     sequential.rewind(0, 0)
@@ -184,7 +184,7 @@ def can_pack(model: Any, device: torch.device, sequential: SequentialRunner) -> 
 
 
 class _MaskFactory:
-    """Is passed where the model expects a mask, and makes the mask that each sequence would have had alone."""
+    """Stands in for the attention mask, and builds the mask that each sequence would have had on its own."""
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
@@ -218,13 +218,14 @@ def _attend(
     packing: _Packing,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if packing.implementation == "eager":  # Each architecture has its own, with its caps and sinks.
+    # Each architecture has its own eager attention, with its soft caps and sinks.
+    if packing.implementation == "eager":
         attend = sys.modules[type(module).__module__].eager_attention_forward
     else:
         attend = ALL_ATTENTION_FUNCTIONS[packing.implementation]
     outputs, end = [], query.shape[2]
     parts = list(zip(packing.spans, packing.append_to_caches(key), packing.append_to_caches(value), strict=True))
-    while end:  # From the back, since layers that store nothing may be given only the last queries.
+    while end:  # Go from the back, since layers without a KV cache may be given only the last queries.
         span, keys, values = parts.pop()
         end -= span.length
         if first := attention_mask.first_visible(span):

@@ -17,17 +17,18 @@ class PictureStyle:
 
     token_id: int  # Each token with this id is replaced by a row of features.
     takes_lists: bool  # Features come as a list with a matrix for each picture, and not as one tensor.
-    mask_argument: str | None  # Takes the token types from which a mask with two-way attention is made.
+    mask_argument: str | None  # The argument for the token types from which the model builds a bidirectional mask.
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """One picture in host memory. Its one span is all the tokens of its layout."""
+    """One encoded picture in host memory. It has a single span, which covers all the tokens of its layout."""
 
     style: PictureStyle
     tokens: Tensor
-    features: Tensor  # Of shape (levels, rows, width): the embeddings, then what a deep stack adds to each early layer.
-    positions: Tensor | None  # Of shape (axes, tokens) and counted from its start, if the model has several axes.
+    # Of shape (levels, rows, width): the embeddings, then the DeepStack features for each early layer.
+    features: Tensor
+    positions: Tensor | None  # Of shape (axes, tokens), relative to the picture's start. Only for M-RoPE models.
 
 
 class ItemSlice(NamedTuple):
@@ -50,12 +51,12 @@ class EncoderOutput(ModelOutput):
 
 
 def needs_own_pass(item: ForwardItem) -> bool:
-    """A model makes one two-way mask for a whole pass, so that can fit only one sequence."""
+    """Whether the item needs a bidirectional mask. A model builds one per pass, which fits only one sequence."""
     return any(part.span.is_indivisible for part in item.pictures)
 
 
 def picture_arguments(model: Any, pieces: Sequence[ItemSlice], device: torch.device) -> dict[str, Any]:
-    """For a pass in which some item has pictures."""
+    """The model's keyword arguments for a pass in which some item has pictures."""
     encodings: list[Encoding] = [part.encoding for piece in pieces for part in piece.item.pictures]
     style, positions = encodings[0].style, [_positions(piece) for piece in pieces]
     num_axes = max(map(len, positions))
@@ -64,7 +65,7 @@ def picture_arguments(model: Any, pieces: Sequence[ItemSlice], device: torch.dev
     features = torch.cat([_features(model, piece, encodings[0]) for piece in pieces], 1)
     if features.shape[1]:
         arguments["mm_encoder_outputs"] = EncoderOutput.of(features.to(device), style)
-    if style.mask_argument:  # A mask is indexed by the places in the sequence, so the cached tokens need types too.
+    if style.mask_argument:  # The mask is indexed by position in the sequence, so cached tokens need types too.
         item, num_cached, _ = pieces[0]
         types = torch.cat([torch.zeros(num_cached, dtype=torch.bool), _are_features(item, style)])
         arguments[style.mask_argument] = types[None].to(device, torch.long)
@@ -93,7 +94,7 @@ def _are_features(item: ForwardItem, style: PictureStyle) -> Tensor:
 
 
 def _features(model: Any, piece: ItemSlice, like: Encoding) -> Tensor:
-    """A row for each token with the pictures' id. Outside a picture, as in a raw prompt, that is its own embedding."""
+    """A feature row for each picture token. One that is outside any picture, as in a raw prompt, gets its embedding."""
     item, _, tokens = piece
     token_id, (num_levels, _, width) = like.style.token_id, like.features.shape
     has_id = torch.tensor(item.tokens) == token_id

@@ -22,7 +22,7 @@ _SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "tokeniz
 
 
 class BlindError(Exception):
-    """The model cannot see here. The message gives the cause and the next step."""
+    """The model cannot take pictures in this setup. The message gives the cause and the next step."""
 
 
 class PictureProcessor:
@@ -41,7 +41,7 @@ class PictureProcessor:
         self._max_size, self._options = max_size, {}
         given = dict(getattr(self._processor.image_processor, "size", None) or {})
         size = {name: value for name, value in given.items() if value}
-        if max_size and list(size) == ["longest_edge"]:  # Such a processor may enlarge every picture to that.
+        if max_size and list(size) == ["longest_edge"]:  # Such a processor may scale small pictures up to longest_edge.
             self._max_size, self._options = 0, {"size": {"longest_edge": min(max_size, size["longest_edge"])}}
 
     def open(self, picture: Picture) -> Image.Image:
@@ -89,7 +89,10 @@ def open_processor(folder: Path) -> Any:
 
 
 def _processor_class(name: str) -> Any:
-    """Some need torchvision only to import a helper from their image processor, which its PIL version has as well."""
+    """The processor class.
+
+    Some need torchvision only for an image processor's helper, which its PIL version has too.
+    """
     found = getattr(transformers, name)
     if not getattr(found, "is_dummy", False):
         return found
@@ -107,7 +110,10 @@ def _processor_class(name: str) -> Any:
 def split_off_text(
     tokens: list[int], anchor: int, vocabulary: Vocabulary, tokenize: Callable[[str], list[int]], picture_id: int
 ) -> tuple[str, list[int], str]:
-    """The plain text at both ends of a picture's tokens, such as line breaks, which may merge with the prompt's."""
+    """Splits the plain text off both ends of a picture's tokens.
+
+    Such text, often line breaks, may merge with the prompt's own when it is tokenized.
+    """
 
     def as_text(edge: list[int], previous: int) -> str:
         spelled = vocabulary.spell(edge).decode(errors="replace")

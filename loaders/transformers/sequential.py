@@ -44,7 +44,7 @@ class SequentialRunner:
         self._slots = [_CacheSlot() for _ in range(num_slots)]
         self._saved: SavedStates[_CacheSnapshot] = SavedStates()
 
-        # The cache that the model makes for itself tells what its layers keep.
+        # Inspect the cache that the model creates in a trial pass, to learn what its layers store.
         trial = _CacheSlot()
         tokens = trial_tokens(model)[:-2]
         logits = self._run_model(trial, tokens, len(tokens))
@@ -84,7 +84,7 @@ class SequentialRunner:
     @torch.inference_mode()
     def save_state(self, slot: int) -> None:
         state = self._slots[slot]
-        # A model's own class of cache may keep its state anywhere.
+        # Only a DynamicCache can be saved, since a custom cache class may keep its state anywhere.
         if type(state.cache) is DynamicCache and not self.can_crop and not self._saved.has(slot, state.num_tokens):
             snapshot = _CacheSnapshot(state.cache)
             self._saved.add(slot, state.num_tokens, snapshot, snapshot.num_bytes)

@@ -1,7 +1,7 @@
 """Lets a transformers model see: lays a picture out with its processor, and encodes it with its vision tower.
 
-The model's own `forward` merges the features into the text. What it needs for that is found out, not looked up by name:
-a trial at the start must give the logits of a plain pass, or the model is refused pictures.
+The model's own `forward` merges the features into the text. The arguments that it needs are detected, not looked up by
+model name. A trial at load must reproduce the logits of a plain pass, or pictures are turned off.
 """
 
 import inspect
@@ -46,7 +46,7 @@ class _Prepared(NamedTuple):
 
 
 def takes_encodings(model_class: Any) -> bool:
-    """Otherwise its pictures enter by cross-attention, or it encodes them anew in each pass."""
+    """Whether `forward` takes precomputed features. If not, it uses cross-attention or re-encodes in each pass."""
     return "mm_encoder_outputs" in inspect.signature(model_class.forward).parameters
 
 
@@ -108,7 +108,7 @@ class Vision:
         return PictureData(Encoding(self._style, prepared.tokens, features, prepared.positions), features.nbytes)
 
     def require_exact(self, runner: Runner) -> None:
-        """Runs no vision tower, which would take long. Leaves slot 0 empty."""
+        """Checks that chunked prefill with pictures is exact, without the slow vision tower. Leaves slot 0 empty."""
         try:
             self._require_fixed_layout()
             self._require_same_logits(runner)
@@ -118,10 +118,10 @@ class Vision:
         finally:
             runner.rewind(0, 0)
             if self._has_axes:
-                self._owner.rope_deltas = None  # A plain pass leaves it behind, and it would shift later positions.
+                self._owner.rope_deltas = None  # A plain pass sets this, and it would shift later positions.
 
     def _process(self, images: Sequence[Image.Image]) -> tuple[list[int], dict[str, Any]]:
-        """The pictures stand between special tokens, so that the tokenizer does not take them for a text's start."""
+        """Runs the processor with a special token around each picture, so that none is tokenized as a text's start."""
         anchor = self._vocabulary.special_tokens[self._anchor]
         inputs = self._processor.process(anchor + (self._processor.placeholder + anchor) * len(images), images)
         first, *tokens, last = inputs["input_ids"][0].tolist()
@@ -172,7 +172,7 @@ class Vision:
 
     @torch.inference_mode()
     def _require_same_logits(self, runner: Runner) -> None:
-        """Two small pictures, whose features are embeddings of text, are read in chunks and in one plain pass."""
+        """Compares chunked prefill with one plain pass, on two small fake pictures made of text embeddings."""
         text = [token_id for token_id in trial_tokens(self._model) if token_id != self._style.token_id]
         picture = [*[self._style.token_id] * (_TRIAL_GRID[0] * _TRIAL_GRID[1]), text[0]]
         tokens, starts = [*text[:2], *picture, text[2], *picture, *text[3:]], (2, 3 + len(picture))
@@ -204,13 +204,13 @@ class Vision:
             raise self._unsupported("a prompt that is read in chunks gives other logits than a plain pass")
 
     def _are_same(self, actual: Tensor, expected: Tensor) -> bool:
-        """With fewer bits, rounding can send a token to another expert, so there one close row is enough."""
+        """Whether the logits match. In low precision one close row is enough, as rounding can pick another expert."""
         if self._model.dtype is torch.float32 and not getattr(self._model, "is_quantized", False):
             return are_same_logits(actual, expected, torch.float32)
         return any(are_same_logits(*rows, torch.bfloat16) for rows in zip(actual, expected, strict=True))
 
     def _plain_logits(self, ids: Tensor, features: Tensor, arguments: dict[str, Any]) -> Tensor:
-        """Also finds out in which form the model takes features."""
+        """The logits of a plain pass. It also detects whether the model takes features as lists or as one tensor."""
 
         def run() -> Tensor:
             encoded = EncoderOutput.of(features, self._style)
@@ -229,7 +229,7 @@ class Vision:
 
 
 def _as_rows(features: Any) -> Tensor:
-    """In host memory. It has no rows if `features` is not a tensor or a list of them."""
+    """The features as one matrix in host memory. It is empty if `features` is not a tensor or a list of them."""
     if not all(isinstance(each, Tensor) for each in features):
         return torch.empty(0)
     return torch.cat([each.reshape(-1, each.shape[-1]) for each in features]).cpu()

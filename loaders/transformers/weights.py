@@ -20,7 +20,7 @@ from loaders.transformers.half_weights import halve_weights
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings, OptionValue
 
-# Where the language model lies: in a multimodal wrapper, under its present or its older name, or else on its own.
+# The language model's module path: inside a multimodal wrapper, by its current or older names, or on its own.
 _DECODER_PATHS = ("model.language_model", "language_model.model", "model.text_model", "model")
 _PEFT_PREFIX = "base_model.model."
 
@@ -50,7 +50,7 @@ class Weights:
         self._is_halved = False
 
     def halve_for_inference(self, options: Mapping[str, OptionValue]) -> None:
-        """Unless the user chose the weights' type. No gradient passes through the halved layers."""
+        """Stores linear weights in 16 bits, unless the user chose a dtype. No gradient flows through those layers."""
         is_plain = self.device.type == "cpu" and not self._offloaded and not self._quantization(options)
         if is_plain and options.get("dtype", "auto") == "auto":
             self._is_halved = halve_weights(self.model)
@@ -107,7 +107,7 @@ def _load(model_class: Any, path: Path, trust: bool, arguments: dict[str, Any]) 
     _refuse_pickles(path, trust)
     config = json.loads((path / "config.json").read_bytes())
     if "flash" in str(config.get("attn_implementation") or config.get("_attn_implementation")):
-        arguments = arguments | {"attn_implementation": None}  # The author's choice needs the flash-attn package.
+        arguments = arguments | {"attn_implementation": None}  # Ignore the config's choice, which needs flash-attn.
     try:
         model, report = model_class.from_pretrained(
             path,
@@ -157,7 +157,7 @@ def choose_dtype(device: torch.device, options: Mapping[str, OptionValue]) -> to
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cpu":
-        return torch.float32  # Most CPUs emulate bfloat16, and its rounding depends on the width of a pass.
+        return torch.float32  # Most CPUs emulate bfloat16, and its rounding depends on the batch size.
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -170,7 +170,7 @@ def _weight_bytes(settings: LoadSettings, has_gpu: bool) -> int:
 
 
 def _gpu_limits(settings: LoadSettings) -> list[tuple[int, int]]:
-    """Bytes of weights for each GPU to be used; empty if the first holds them all. Asking a GPU opens it."""
+    """Bytes of weights for each GPU, or none if the first holds them all. Querying a GPU creates a CUDA context."""
     if given := _gibibytes(settings.options, "gpu_memory"):
         if len(given) > torch.cuda.device_count() or not any(given):
             message = f"--gpu-memory needs a size above 0, and at most {torch.cuda.device_count()}: one for each GPU."
@@ -238,7 +238,7 @@ def _add_adapter(peft: Any, model: Any, module_names: list[str], folder: Path, n
         message = f"The adapter {folder} does not fit this model ({str(error)[:300]}). {advice}"
         raise GramaryeError(ErrorCode.MODEL_INVALID, message, "lora") from error
     unmatched = sorted({*report.missing_keys, *report.unexpected_keys})
-    if renames:  # The rest are a vision or audio tower's, which text does not pass through.
+    if renames:  # Other unmatched weights belong to a vision or audio tower, which text does not use.
         unmatched = [key for key in unmatched if key.startswith(f"{_PEFT_PREFIX}{loaded}.layers.")]
     if unmatched:
         message = (
