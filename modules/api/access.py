@@ -60,11 +60,11 @@ _MAX_PAGES = 100_000
 class OriginPolicy:
     """Keeps other web sites from using the server through a user's browser, by checking Host and Origin."""
 
-    is_listening: bool = False  # Beyond loopback.
-    hosts: list[str] = field(default_factory=list)  # Names, or patterns with *. A share link adds its own.
+    is_listening: bool = False  # The server listens on more than loopback.
+    hosts: list[str] = field(default_factory=list)  # Host names, or patterns with *. A share link's host is added.
     origins: Sequence[str] = ()
     own_authorities: Sequence[str] = ()  # The allowed hosts as they were given, with any port.
-    refuses_proxies: bool = True  # Set when there is no login, so that a tunnel would make anyone the owner.
+    refuses_proxies: bool = True  # Set when there is no login: a tunnel would then make anyone the owner.
 
     def check(self, headers: Mapping[str, str]) -> bool:
         """Raises for a refused request. False means an allowed cross-origin page, which may use a key but no cookie."""
@@ -92,7 +92,10 @@ class OriginPolicy:
         return self.is_listening and (as_address(name) is not None or name in (own_name, f"{own_name}.local"))
 
     def _is_same_origin(self, origin: str, hosts: Sequence[str]) -> bool:
-        """A proxy may have rewritten Host. Patterns do not count, because strangers may own names that match them."""
+        """Also accepts the allowed hosts, since a proxy may have rewritten Host.
+
+        Wildcard patterns do not count, because strangers may own names that match them.
+        """
         authority = origin.partition("://")[2]
         return bool(authority) and (authority in hosts or authority in self.own_authorities)
 
@@ -130,13 +133,13 @@ class AccessPolicy:
     _page_users: LRUCache[int, str] = field(default_factory=lambda: LRUCache(_MAX_PAGES))
 
     def claim_page(self, page_id: str, identity: Identity) -> None:
-        """Ties a page to its first user, because Gradio sends a page's events to whoever names its id."""
+        """Binds a Gradio session to its first user, because Gradio sends its events to anyone who has its id."""
         if self._page_users.setdefault(hash(page_id), identity.user) != identity.user:
             raise GramaryeError(ErrorCode.FORBIDDEN, "This page was opened by another user. Reload it.")
 
 
 def identity_of(scope: Scope) -> Identity:
-    """The caller of a route that is not public."""
+    """The caller's identity. Only for routes that are not public, where there always is one."""
     return cast(Identity, scope[IDENTITY_KEY])
 
 

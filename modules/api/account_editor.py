@@ -32,7 +32,7 @@ MIN_PASSWORD_CHARACTERS = 8
 MAX_PASSWORD_CHARACTERS = 1000
 MAX_USERS = 1000
 MAX_KEYS = 1000
-_JOINERS = str.maketrans("", "", "\u200c\u200d")  # Persian names and emoji need them, and they are not printable.
+_JOINERS = str.maketrans("", "", "\u200c\u200d")  # Not printable, but Persian names and emoji need them.
 _SET_ELSEWHERE = {CredentialSource.FLAG: "--gradio-auth", CredentialSource.FILE: "the accounts file"}
 
 UserAction = Callable[[str], Awaitable[None]]
@@ -42,12 +42,12 @@ UserAction = Callable[[str], Awaitable[None]]
 class AccountList:
     accounts: list[Account]  # The owner's is first.
     keys: dict[str, StoredKey]  # Those added in the page, by label.
-    leftovers: dict[str, str]  # The names of the user ids whose data has no account.
-    first_name: str  # The name that the data stored without a login has been given, if any.
+    leftovers: dict[str, str]  # The name of each user id that has data but no account.
+    first_name: str  # The name given to the user id that is used without a login, if any.
 
 
 class AccountEditor:
-    """Callers check the permission. Each change starts from the files, so that it keeps another server's changes."""
+    """Callers check the permission. Each change rereads the files, so that another server's changes are kept."""
 
     def __init__(self, accounts: Accounts, data: UserData, stop_work: UserAction, erase_data: UserAction) -> None:
         self._accounts = accounts
@@ -58,7 +58,7 @@ class AccountEditor:
 
     @property
     def owner_needs_account(self) -> bool:
-        """There is no login, or only the one that was generated for this start."""
+        """True if the owner has no login, or only the one that was generated at startup."""
         owner = self.account_of(self._accounts.owner)
         return owner is None or owner.source is CredentialSource.GENERATED
 
@@ -72,7 +72,7 @@ class AccountEditor:
             return AccountList(ordered, logins.keys, self._leftovers(names), names.get(OWNER, ""))
 
     async def create_owner(self, name: str, password: str, current_password: str) -> Identity:
-        """The account takes over the user id that its owner has had so far, and with it their data."""
+        """The new account gets the owner's existing user id, and with it their data."""
         async with self._editing() as (logins, names):
             if not self.owner_needs_account:
                 _refuse("The owner has an account already. Reload the page.")
@@ -93,7 +93,7 @@ class AccountEditor:
             return account.identity
 
     async def reset_password(self, user: str, password: str) -> str:
-        """For a guest who has forgotten theirs. Returns the guest's name."""
+        """Sets a guest's password without asking for the current one. Returns the guest's name."""
         async with self._editing() as (logins, _):
             await self._set_password(account := self._stored_guest(user), password, logins)
             return account.identity.name
@@ -116,7 +116,7 @@ class AccountEditor:
             return name
 
     async def remove_user(self, user: str) -> str:
-        """The data is kept under a name that no account can have, so that no namesake gets it. Returns the old name."""
+        """Returns the old name. The data is kept under a name that no account can have, so no new user inherits it."""
         async with self._editing() as (logins, names):
             name = self._stored_guest(user).identity.name
             del logins.password_hashes[user]
@@ -172,7 +172,7 @@ class AccountEditor:
             yield logins, names
 
     async def _save(self, logins: StoredLogins, new_names: dict[str, str] | None = None) -> None:
-        """The names are written first, so that no stored password is ever without one."""
+        """The names are written first, so that every stored password always has a name."""
         if new_names:
             await asyncio.to_thread(write_names, self._data, new_names)
         await asyncio.to_thread(write_logins, self._data, logins)
@@ -195,7 +195,8 @@ class AccountEditor:
     def _stored_account(self, user: str) -> Account:
         if (account := self.account_of(user)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "That user has no account.")
-        if account.source is CredentialSource.GENERATED:  # It has no stored name, which a stored password needs.
+        # A stored password needs a stored name, which a generated account lacks.
+        if account.source is CredentialSource.GENERATED:
             _refuse("This password is made anew at each start. Reload the page, and create your account.")
         if place := _SET_ELSEWHERE.get(account.source):
             advice = "The server's owner can change it there, and restart the server."
@@ -208,7 +209,11 @@ class AccountEditor:
         return self._stored_account(user)
 
     def _leftovers(self, names: dict[str, str]) -> dict[str, str]:
-        """Not the first owner's data, which lies among the server's own files and goes with a start without a login."""
+        """The name of each user id that has data but no account.
+
+        The first owner's id never counts: its data is mixed with the server's own files, and is used when the server
+        starts without a login.
+        """
         in_use = {OWNER, *(account.identity.user for account in self._accounts.by_name.values())}
         return {user: name for user, name in names.items() if user not in in_use}
 
@@ -236,7 +241,7 @@ def _checked_line(text: str, field: str) -> str:
 
 
 async def _checked_hash(password: str) -> str:
-    """The login form ignores spaces at the ends too."""
+    """Strips spaces at the ends, as the login form does."""
     if not MIN_PASSWORD_CHARACTERS <= len(password := password.strip()) <= MAX_PASSWORD_CHARACTERS:
         _refuse(f"A password has {MIN_PASSWORD_CHARACTERS} to {MAX_PASSWORD_CHARACTERS:,} characters.", "password")
     return await hash_password(password)

@@ -55,7 +55,7 @@ class Throttle:
         self._seen_wrong: LRUCache[tuple[str, bytes], bool] = LRUCache(_MAX_WRONG_PASSWORDS)
 
     def reset(self, name: str) -> None:
-        """For a new account or a new password, which may be one that was wrong before."""
+        """Forgets the failures. Call it for a new account or password, which may be one that was rejected before."""
         self._known[name] = _Failures()
         for seen in [seen for seen in self._seen_wrong if seen[0] == name]:
             del self._seen_wrong[seen]
@@ -88,13 +88,13 @@ class Throttle:
 class CredentialSource(StrEnum):
     FLAG = "flag"
     FILE = "file"
-    GENERATED = "generated"  # And printed, at each start.
+    GENERATED = "generated"  # Generated and printed at each start.
     PAGE = "page"
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """Those that the server is started with."""
+    """The passwords and keys that the server is started with."""
 
     passwords: Mapping[str, str] = field(default_factory=dict, repr=False)  # The first is the owner's.
     api_keys: Sequence[str] = field(default=(), repr=False)
@@ -135,7 +135,7 @@ class Account:
 
 
 class Accounts:
-    """With no credentials at all, everyone is the owner. A client's address never counts: tunnels look local."""
+    """With no credentials, everyone is the owner. A client's address is never trusted, since tunnels look local."""
 
     def __init__(self, given: Credentials, data: UserData, is_disabled: bool = False) -> None:
         self.given = given
@@ -151,10 +151,11 @@ class Accounts:
 
     @property
     def cookie_name(self) -> str:
-        return f"gramarye-{digest_of(self._signing_key.hex()).hex()[:8]}"  # Cookies are shared between ports.
+        # The name differs for each data folder, since browsers share cookies between a host's ports.
+        return f"gramarye-{digest_of(self._signing_key.hex()).hex()[:8]}"
 
     def set_stored(self, logins: StoredLogins, names: Mapping[str, str]) -> None:
-        """Puts what was added in the page into effect, and revokes what is gone or has a new password."""
+        """Applies the accounts and keys added in the page, and revokes logins that are gone or have a new password."""
         accounts = self._accounts_with(logins, names)
         for name, old in self.by_name.items():
             new = accounts.get(name)
@@ -176,7 +177,7 @@ class Accounts:
         self.is_locked |= bool(accounts)
 
     def revocation(self, identity: Identity) -> asyncio.Event:
-        """Is set when the password or key with which the user has just been identified stops counting."""
+        """An event that is set when the password or key that has just identified this user is revoked."""
         return self._revocations[identity]
 
     async def identify(
@@ -193,7 +194,7 @@ class Accounts:
         return self._by_key([key for key in offered if key])
 
     async def log_in(self, name: str, password: str, is_known_browser: bool = False) -> Identity:
-        """Guessing cannot lock out a browser that has logged in before, nor the owner who gives the admin key."""
+        """Wrong guesses cannot lock out a browser that has logged in before, or an owner who enters the admin key."""
         account, digest, began = self.by_name.get(name), digest_of(password), time.monotonic()
         if account and (key := self._keys.get(digest)) and key.user == account.identity.user:
             return account.identity
@@ -204,13 +205,14 @@ class Accounts:
             is_new = not throttle.has_seen(name, digest)
             if account and is_new and not account.password_digest:
                 await account.verify(password)
-            if account is not self.by_name.get(name):  # It was removed or changed in the meantime.
+            if account is not self.by_name.get(name):  # The account was removed or changed in the meantime.
                 return await self.log_in(name, password, is_known_browser)
             if account and secrets.compare_digest(digest, account.password_digest):
                 return account.identity
             throttle.record_failure(name, digest)
         if is_new and any(each.password_hash for each in self.by_name.values()):
-            await asyncio.sleep(began + _REFUSAL_SECONDS - time.monotonic())  # Or a slow answer would reveal a name.
+            # Every refusal takes the same time, or a slow one would reveal that the account exists.
+            await asyncio.sleep(began + _REFUSAL_SECONDS - time.monotonic())
         raise GramaryeError(ErrorCode.UNAUTHORIZED, "The name or the password is wrong.")
 
     def cookie_for(self, identity: Identity) -> str:
@@ -233,7 +235,7 @@ class Accounts:
         return signing_key(self._data)
 
     def _accounts_with(self, logins: StoredLogins, names: Mapping[str, str]) -> dict[str, Account]:
-        """A flag's password counts in place of a stored one, and a stored one in place of a generated one."""
+        """A password from the startup options overrides a stored one, which overrides a generated one."""
         accounts = {
             names[user]: Account(Identity(user, names[user], self.owner), CredentialSource.PAGE, password_hash)
             for user, password_hash in logins.password_hashes.items()

@@ -92,7 +92,7 @@ class AnthropicChat(ChatBody):
     """A chat completion with Anthropic's defaults."""
 
     def settings(self, data: UserData) -> ReplySettings:
-        # Clients must send max_tokens, and many send a fixed number that no small context holds.
+        # Clients must send max_tokens, and many send a fixed number that is too large for a small context.
         return replace(super().settings(data), shrink_to_fit=True)
 
     def chat(self, data: UserData) -> Chat:
@@ -127,7 +127,7 @@ class CountTokensBody(TranslatedBody, NameChecked):
         return self._as_chat_body(AnthropicChat, self._chat_fields())
 
     def warnings(self) -> list[str]:
-        """What `for_chat` leaves out."""
+        """Warnings about what `for_chat` leaves out."""
         warnings = [*(tool.warning() for tool in self._tools()[1]), *self._transcript.warnings]
         return [*warnings, _NO_SAFEGUARDS] if self.safeguards else warnings
 
@@ -258,7 +258,7 @@ def _content(block: Block, text: str) -> Json:
 
 def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,  # Anthropic leaves cached tokens out.
+        "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,  # Anthropic counts cached tokens apart.
         "cache_read_input_tokens": usage.num_cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.num_completion_tokens,

@@ -69,7 +69,7 @@ class ToolUseBlock(WireModel):
 
 
 class ToolReferenceBlock(WireModel):
-    """Loads a deferred tool. The name has one key in a tool's result, and another in a change of tools."""
+    """Loads a deferred tool. The key is `tool_name` in a tool result, and `name` in a tool addition or removal."""
 
     type: Literal["tool_reference"]
     name: Name = Field(validation_alias=AliasChoices("tool_name", "name"))
@@ -126,7 +126,7 @@ class ToolResultBlock(WireModel):
                     parts.append(transcript.note_unread(block.type))
         if self.loaded_names:
             parts.append(describe_loaded(self.loaded_names))
-        prefix = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no flag for that.
+        prefix = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no error flag.
         parts = joined(list(filter(None, parts)), "\n\n")
         transcript.add_tool_result(self.tool_use_id, *joined([prefix, *parts], ""))
 
@@ -187,7 +187,7 @@ class AnthropicMessage(WireModel):
                 case _, ToolReferenceBlock():
                     transcript.add(self.role, describe_loaded([block.name]))
                 case _, ToolChangeBlock():
-                    continue  # It shows in the template's list of tools.
+                    continue  # The change shows in the template's list of tools.
                 case "assistant", ThinkingBlock():
                     transcript.add_reasoning(block.thinking)
                 case "assistant", ToolUseBlock():
@@ -229,6 +229,6 @@ def offered_tools(declared: Sequence[Tool], messages: Sequence[AnthropicMessage]
     tools = [*(tool for tool in declared if tool.name not in defined), *defined.values()]
     deferred = {tool.name for tool in tools if isinstance(tool, AnthropicTool) and tool.defer_loading}
     has_hosted_search = any(isinstance(tool, HostedTool) and tool.kind.startswith(_HOSTED_SEARCH) for tool in tools)
-    if has_hosted_search or len(deferred) == len(tools):  # The model has no tool that could find them.
+    if has_hosted_search or len(deferred) == len(tools):  # The model has no tool to find deferred tools with.
         deferred = set()
     return [tool for tool in tools if is_offered.get(tool.name, tool.name not in deferred)]

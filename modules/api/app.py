@@ -69,7 +69,7 @@ def create_api(
         static_url="/docs/static",
         swagger_ui_parameters={"defaultModelsExpandDepth": 0},
     )
-    # The last one added is the first that a request meets.
+    # The middleware that is added last runs first.
     app.add_middleware(QueueMiddleware, queue=services.monitor.queue)
     app.add_middleware(AccessMiddleware, policy=policy, has_page=has_page)
     app.add_middleware(TrackingMiddleware, monitor=services.monitor)

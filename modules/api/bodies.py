@@ -34,7 +34,7 @@ _MAX_CHOICES = 128  # Per request: the number of prompts times n.
 MAX_TOP_LOGPROBS = 100
 _MAX_TOP_SCORES = 1000
 MAX_MESSAGES = 10_000
-_DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI.
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default.
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
@@ -100,7 +100,8 @@ class GenerationBody(SamplingParams, ConstraintFields):
         fields = without_nulls(body)
         refuse_unsupported_fields(fields, has_tools="tools" in cls.model_fields)
         stops = [_as_list(fields[name]) for name in _STOP_SPELLINGS if fields.get(name)]
-        if stops and all(isinstance(spelling, list) for spelling in stops):  # Clients repeat them under each name.
+        # Clients send the same stop strings under several field names.
+        if stops and all(isinstance(spelling, list) for spelling in stops):
             fields["stop"] = list({repr(stop): stop for stop in chain(*stops)}.values())
         return fields
 
@@ -206,7 +207,7 @@ class CompletionBody(GenerationBody):
 
 
 def _read_content(content: object) -> str | list[ContentPart]:
-    """A list only if it has pictures."""
+    """Returns a list only if the content has pictures, and otherwise a string."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -216,7 +217,7 @@ def _read_content(content: object) -> str | list[ContentPart]:
 
 
 def _read_part(part: object) -> ContentPart:
-    if isinstance(part, SentPicture):  # From a request in another API.
+    if isinstance(part, SentPicture):  # From a request translated from another API.
         return part
     if not isinstance(part, dict):
         raise ValueError('a content part looks like {"type": "text", "text": "..."}')
@@ -241,7 +242,7 @@ class FunctionCall(BaseModel):
         """Templates expect an object. Arguments that do not parse stay text, so that the model sees what was sent."""
         try:
             arguments = json.loads(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
-            json.dumps(arguments, ensure_ascii=False).encode()  # Fails if an escape hid a lone surrogate.
+            json.dumps(arguments, ensure_ascii=False).encode()  # Raises if a JSON escape decoded to a lone surrogate.
         except (ValueError, RecursionError):
             arguments = self.arguments
         return {"name": self.name, "arguments": arguments}

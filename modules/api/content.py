@@ -14,7 +14,7 @@ _SEND_DATA = "Send the picture itself, in base64."
 
 @dataclass(frozen=True)
 class SentPicture:
-    """A fault shows only when it is read, since a tool's picture must not fail the request."""
+    """Validated only in `data`, since a bad picture in a tool's result must not fail the request."""
 
     param: str  # The request's field that holds it.
     base64: str = field(default="", repr=False)
@@ -47,7 +47,7 @@ ContentPart = str | SentPicture
 
 
 def joined(parts: Sequence[ContentPart], separator: str) -> list[ContentPart]:
-    """Merges texts that follow each other. Nothing is put beside a picture, since the template sets that apart."""
+    """Merges adjacent texts. No separator goes beside a picture, since the chat template adds its own."""
     merged: list[ContentPart] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         alike = list(run)

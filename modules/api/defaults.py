@@ -1,4 +1,4 @@
-"""The owner's defaults for request fields, which serve clients that cannot send them."""
+"""The owner's defaults for request fields (--api-default), for clients that cannot send those fields."""
 
 import difflib
 import json
@@ -40,7 +40,7 @@ def parse_defaults(assignments: Sequence[str], data: UserData) -> dict[str, Any]
 
 
 def with_defaults(body: _Body, services: Services) -> _Body:
-    """The request's own fields come first, then its preset, the default fields and the default preset.
+    """In order of priority: the request's own fields, its preset, the default fields, the default preset.
 
     The default preset and grammar are the owner's files, whoever asks. They are read anew for each request.
     """
@@ -59,7 +59,7 @@ def with_defaults(body: _Body, services: Services) -> _Body:
 
 
 def _parse_assignment(assignment: str) -> tuple[str, object]:
-    """A value is JSON, or else text."""
+    """A value is parsed as JSON if possible, and is otherwise taken as a string."""
     name, has_value, text = assignment.partition("=")
     if not has_value or name not in _FIELDS:
         close = difflib.get_close_matches(name[:100], _FIELDS, n=1)

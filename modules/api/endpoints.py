@@ -20,7 +20,7 @@ from modules.isolation.child import first_of
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_CHAT_BYTES = 96 * 2**20  # With the pictures. The largest that can be read takes 86 MiB in base64.
+MAX_CHAT_BYTES = 96 * 2**20  # Includes pictures. The largest allowed picture takes 86 MiB in base64.
 _CHAT_PATHS = (
     *("/v1/chat/completions", "/v1/responses", "/v1/messages"),
     *("/v1/messages/count_tokens", "/v1/internal/chat-prompt", "/api/chat", "/api/generate"),
@@ -66,7 +66,10 @@ async def read_body(request: Request, body_type: type[Body]) -> Body:
 
 
 def fits_without_pictures(body: bytes) -> bool:
-    """Checked before parsing, which costs far more for many small values than for one long string."""
+    """Whether the body is within MAX_BODY_BYTES when long base64 strings are not counted.
+
+    This is checked before parsing, since many small values cost far more to parse than one long string.
+    """
     position, room = 0, MAX_BODY_BYTES
     while len(body) - position > room:
         if not (found := _BASE64_START.search(body, position, position + room)):
@@ -81,7 +84,7 @@ async def read_bytes(request: Request) -> bytes:
     try:
         async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
             return await request.body()
-    except HTTPException as error:  # Starlette's limit has no code, and does not say what the limit is.
+    except HTTPException as error:  # Starlette's error has no error code, and does not say what the limit is.
         raise body_too_large(request.scope) from error
     except ClientDisconnect as error:
         raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The request ended before its body did.") from error
@@ -91,7 +94,7 @@ async def read_bytes(request: Request) -> bytes:
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
-    """For passing on a request whose body has been read."""
+    """Returns a `receive` that gives the body again, so that a request can be passed on after it was read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receive_again() -> Message:

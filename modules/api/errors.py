@@ -103,13 +103,13 @@ def to_anthropic_error(body: Mapping[str, Any], status: int) -> dict[str, object
 
 
 def to_ollama_error(body: Mapping[str, Any]) -> dict[str, object]:
-    """Ollama's error is the message alone, so our code and its details stand beside it."""
+    """In Ollama's API `error` is just the message, so our code and its details become top-level fields."""
     details = {name: value for name, value in body["error"].items() if name not in ("message", "type")}
     return {"error": body["error"]["message"], **details}
 
 
 class AnthropicRoute(APIRoute):
-    """Converts errors on their way out, so that it does not matter what raised them."""
+    """Converts error responses to Anthropic's shape as they are sent, whatever raised them."""
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         await super().handle(scope, receive, with_anthropic_errors(send))
@@ -142,7 +142,7 @@ def _with_reshaped_errors(send: Send, reshape: Callable[[Mapping[str, Any], int]
 
 
 class UnknownApiRoute(BaseRoute):
-    """Answers what no API route took. A catch-all pattern would miss odd methods, and paths with a line break."""
+    """Answers API paths that no route matched. A catch-all pattern would miss odd methods, and line breaks in paths."""
 
     def __init__(self, methods_by_path: Mapping[str, str]) -> None:
         self._methods_by_path = methods_by_path

@@ -51,7 +51,8 @@ class ExtensionRoutes(BaseRoute):
                 methods += route.methods
                 if scope["method"] in route.methods:
                     scope["path_params"] = {k: convertors[k].convert(text) for k, text in match.groupdict().items()}
-                    body = await read_bytes(Request(scope, receive))  # Here, so that its limits bind every handler.
+                    # Read here, so that the size and time limits apply to every handler.
+                    body = await read_bytes(Request(scope, receive))
                     request, user = Request(scope, replaying(body, receive)), identity_of(scope).user
                     context = self._extensions.context(extension, user, {}, partial(setattr, extension, "warning"))
                     response = await _call_handler(extension, route, request, context)

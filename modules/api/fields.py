@@ -43,7 +43,7 @@ Schema = dict[str, Any] | bool | str
 
 
 def refuse_unsupported_fields(fields: Mapping[str, object], has_tools: bool) -> None:
-    """Other servers have these fields. They change the reply, so ignoring one would give a wrong result in silence."""
+    """Refuses other servers' fields that change the reply, since ignoring one would silently give a wrong result."""
     refused = {
         "tools": not has_tools and bool(fields.get("tools")),
         "format": fields.get("format", "") != "",  # Ollama's field. Even an empty schema is a constraint.
@@ -67,7 +67,7 @@ class NamedSchema(BaseModel):
     description: str | None = None
 
     def described(self) -> Schema:
-        """The description is for the model, which is shown the schema's own."""
+        """Copies `description` into a schema that has none, since the model is shown only the schema."""
         if self.description and isinstance(self.definition, dict):
             return self.definition | {"description": self.definition.get("description") or self.description}
         return self.definition
@@ -89,7 +89,7 @@ class ResponseFormat(NameChecked):
 class StructuredOutputs(BaseModel):
     """vLLM's way to give a constraint."""
 
-    model_config = ConfigDict(extra="forbid")  # Any other key is a kind of constraint that would be dropped.
+    model_config = ConfigDict(extra="forbid")  # An unknown key would be a constraint that is silently ignored.
 
     json_schema: Schema | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -133,7 +133,7 @@ class ConstraintFields(NameChecked):
             raise GramaryeError(error.code, error.message, "grammar_name") from error
 
     def constraint(self, data: UserData | None = None) -> Constraint | None:
-        """`data` has the caller's saved grammars."""
+        """`data` is the caller's data folder, where `grammar_name` is looked up."""
         inner = self.structured_outputs
         given = {
             **{name: self._grammar(getattr(self, name)) for name in ("grammar", "grammar_string", "guided_grammar")},
@@ -153,7 +153,8 @@ class ConstraintFields(NameChecked):
             message = f"A request carries one constraint, and this one has {' and '.join(fields.values())}. Keep one."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, next(iter(fields.values())))
         chosen = next(iter(fields), self._default_constraint)
-        # A model that may not indent, and has no key forced on it, often writes {} or an empty key instead.
+        # JSON mode allows indentation by default. Without it, and with no required key, models often write {} or an
+        # empty key.
         indents = chosen == _schema({"type": "object"}) if self.json_indent is None else self.json_indent
         return chosen and replace(chosen, indent_json=indents, extra_properties=self.json_extra_properties)
 
@@ -168,7 +169,7 @@ class ConstraintFields(NameChecked):
 
 
 def without_nulls(body: Mapping[str, Any]) -> dict[str, Any]:
-    """null means the default."""
+    """A null field counts as absent, so that it gets its default."""
     return {name: value for name, value in body.items() if value is not None}
 
 

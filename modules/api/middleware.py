@@ -1,4 +1,4 @@
-"""The middleware that every request passes, the page's included, in the order in which a request meets it."""
+"""The middleware for all requests, the web page's included. The classes are in the order in which they run."""
 
 import asyncio
 import json
@@ -50,7 +50,8 @@ _SECURITY_HEADERS = {
     "connect-src 'self'; frame-ancestors 'self'; form-action 'self'",
     "Referrer-Policy": "same-origin",  # A link in a reply must not give the share link away.
 }
-_LOGIN_PATHS = ("/login", "/page/account/password", "/page/account/create")  # They may replace the caller's login.
+# These routes may replace the caller's login, so a revocation must not cancel them.
+_LOGIN_PATHS = ("/login", "/page/account/password", "/page/account/create")
 _GRADIO = "/gradio_api/"
 _PAGE_ROUTES = ("/page/", _GRADIO)
 
@@ -64,7 +65,7 @@ class SubpathMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and self._subpath:
-            if scope["path"] == self._subpath:  # The page's addresses are relative.
+            if scope["path"] == self._subpath:  # The page's URLs are relative, so they need the trailing slash.
                 query = scope["query_string"].decode("latin-1")
                 await RedirectResponse(f"{self._subpath}/{'?' * bool(query)}{query}")(scope, receive, send)
                 return
@@ -122,7 +123,7 @@ class _RequestObserver:
 
     @property
     def should_record(self) -> bool:
-        """Replies are recorded by the generator, and clients poll the routes that only read."""
+        """False for generations, which the generator records, and for read-only routes, which clients poll."""
         is_poll = self._scope["method"] != "POST" and not self._is_refused
         return self._is_api_call and not is_poll and not self._context.num_replies
 
@@ -210,7 +211,8 @@ class AccessMiddleware:
             raise GramaryeError(ErrorCode.FORBIDDEN, "Pages from another site may use only the API.")
         is_open = permission is Permission.PUBLIC or self._is_page_navigation(request, path)
         try:
-            # A proxy may send a login of its own, which must neither hide ours nor count as a wrong guess.
+            # A proxy may send its own HTTP Basic login, which must neither block our login page nor count as a wrong
+            # guess.
             return await self._policy.accounts.identify(request, is_own_page, may_use_password=not is_open)
         except GramaryeError:
             if is_open:
@@ -228,7 +230,7 @@ class AccessMiddleware:
         body = await read_bytes(request)
         try:
             event = json.loads(body or b"{}", object_hook=_refuse_file_references)
-        except (ValueError, RecursionError) as error:  # Gradio's parser might accept it, unchecked.
+        except (ValueError, RecursionError) as error:  # Gradio's parser might accept the body without our checks.
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The event is not readable JSON.") from error
         page_ids += [event.get("session_hash", "")] if isinstance(event, dict) else []
         for page_id in filter(None, page_ids):
@@ -247,7 +249,7 @@ def _authorize(request: Request, path: str, permission: Permission | None, ident
     require(permission or Permission.USER, identity)
     if identity:
         _check_page_user(request, path, identity)
-    if permission is None and path.startswith(_GRADIO):  # Its file routes would fetch any URL, for instance.
+    if permission is None and path.startswith(_GRADIO):  # Gradio's file routes would fetch any URL, for instance.
         raise GramaryeError(ErrorCode.FORBIDDEN, "This route of Gradio's is closed.")
     if permission is None:
         raise no_such_route(request.scope, None)
@@ -258,16 +260,16 @@ def _authorize(request: Request, path: str, permission: Permission | None, ident
 
 
 def _check_page_user(request: Request, path: str, identity: Identity) -> None:
-    """static/session.js names the user for whom a tab was opened, and reloads the tab when that is refused."""
+    """static/session.js sends the user for whom a tab was opened, and reloads the tab if this check fails."""
     if (name := request.headers.get("x-page-user")) is not None and unquote(name) != identity.name:
         raise GramaryeError(ErrorCode.UNAUTHORIZED, "This page was opened by another user. Reload it.")
-    # A key has no files of its own, so in the page it would edit the owner's.
+    # An API key has no files of its own, so in the page it would edit the owner's.
     if path.startswith(_PAGE_ROUTES) and not (identity.name or identity.is_owner):
         raise GramaryeError(ErrorCode.FORBIDDEN, "An API key is for the API. Log in to use the page.")
 
 
 def _refuse_file_references(value: dict[str, object]) -> dict[str, object]:
-    """Gradio would fetch or copy whatever such a value names, before any handler is asked."""
+    """Refuses a Gradio file reference, since Gradio would fetch or copy the file before any handler runs."""
     if isinstance(value.get("path"), str) and value.keys() & {"meta", "url"}:
         raise GramaryeError(ErrorCode.FORBIDDEN, "An event may not name a file or an address.")
     return value

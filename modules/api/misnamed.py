@@ -13,11 +13,11 @@ from pydantic import AliasChoices, BaseModel, model_validator
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 
-_MAX_UNKNOWN_FIELDS = 200  # Any more are not looked at.
+_MAX_UNKNOWN_FIELDS = 200  # Further unknown fields are not checked.
 _MAX_NAME_CHARACTERS = 64
 _MIN_SIMILARITY = 0.85  # Any lower, and guided_decoding_backend or reasoning_format would come close to a match.
 
-# An object takes its schema in the first of these fields that it has.
+# A misplaced schema belongs in the first of these fields that the object defines.
 _SCHEMA_FIELDS = ("json_schema", "parameters", "format")
 _CONSTRAINT_FIELDS = (
     *_SCHEMA_FIELDS,
@@ -82,7 +82,7 @@ def wire_names(model: type[BaseModel]) -> set[str]:
 
 
 def _is_repeated(value: object, given: Mapping[str, object]) -> bool:
-    """Clients that serve many back ends send one constraint under each one's name."""
+    """Clients that support many back ends send the same constraint under each back end's field name."""
     return any(given.get(name) == value for name in ("grammar", "grammar_string", "guided_grammar", "guided_json"))
 
 
@@ -132,7 +132,7 @@ def _is_schema(value: object) -> bool:
 
 
 def _closest(name: str, names: Collection[str]) -> str | None:
-    """The name that differs only in case and punctuation, or by a slip of the fingers."""
+    """The entry of `names` that differs from `name` only in case, in punctuation or by a typo."""
     letters, by_letters = _plain(name), {_plain(other): other for other in names}
     swapped = [other for other in by_letters if sorted(other) == sorted(letters)]
     similar = difflib.get_close_matches(letters, by_letters, 1, _MIN_SIMILARITY)

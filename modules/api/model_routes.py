@@ -43,16 +43,17 @@ class ModelRoutes:
         return JSONResponse({"object": "list", "data": list((await self._entries()).values())})
 
     async def model(self, name: str) -> Response:
-        """Unlike a request for a reply, this loads nothing."""
+        """Unlike a generation request, this never loads a model."""
         entries = await self._entries()
         if len(matches := best_matches(name, entries)) == 1:
             return JSONResponse(entries[matches[0]])
         with without_loading():
             found, _ = await self._host.find(name)
-            return JSONResponse((await self._entries())[model_name(found)])  # It may have loaded meanwhile.
+            # The entries are read again, since the model may have finished loading meanwhile.
+            return JSONResponse((await self._entries())[model_name(found)])
 
     async def _entries(self) -> dict[str, dict[str, object]]:
-        """One for each model and each of its aliases."""
+        """One entry for each model and each of its aliases."""
         loaded, on_disk = await self._host.offered()
         facts = {name: model_facts(s) for s in loaded if s.name for name in (model_name(s.name), *s.aliases)}
         facts |= {name: {"root": name, "status": "unloaded", "purpose": None} for name in on_disk}

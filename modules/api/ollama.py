@@ -27,7 +27,7 @@ from modules.serving.request_context import model_name, redact
 from modules.serving.services import Services
 
 NDJSON = "application/x-ndjson"
-_VERSION = "0.24.0"  # Apps switch features on by it. This is the Ollama that the routes were compared with.
+_VERSION = "0.24.0"  # Apps enable features by version. The routes were compared with this Ollama release.
 _NO_THOUGHT = "think asked for a thought, but the model wrote none. Not every model can think."
 _DOWNLOAD = "Use the Models tab or the download command. What Ollama itself has pulled is listed here too."
 _REFUSED_ROUTES = {
@@ -49,7 +49,7 @@ class OllamaEmbeddingsBody(WireModel):
 
 
 class _OllamaEncoder(BlockEncoder):
-    """A stream is one JSON object on each line, and its last one has the counts."""
+    """A stream has one JSON object per line. The last has the token counts and timings."""
 
     media_type = NDJSON
 
@@ -104,7 +104,7 @@ class _OllamaEncoder(BlockEncoder):
 
     def _ending(self) -> Json:
         finished, stats = self.finished, self._stats
-        # The official clients drop the field `constraint`, so the reason must show a cut reply.
+        # The official clients drop the `constraint` field, so done_reason must show that a reply is incomplete.
         is_cut = finished.reason == "length" or finished.constraint_status == "incomplete"
         started, first_token = stats.queue_seconds or 0, stats.first_token_seconds or stats.total_seconds
         return {
@@ -145,7 +145,7 @@ def _line(data: Json) -> bytes:
 
 
 def _nanoseconds(seconds: float) -> int:
-    return max(1, round(seconds * 1e9))  # Apps divide by these.
+    return max(1, round(seconds * 1e9))  # Never 0, since apps divide by durations.
 
 
 def ollama_routes(services: Services, has_page: bool) -> APIRouter:
@@ -207,7 +207,7 @@ def _add_embedding_routes(router: APIRouter, host: ModelHost) -> None:
 
 
 def _done(body: OllamaBody, name: str, reason: str) -> Response:
-    """It ends in a line break, so that it is a whole stream too."""
+    """The body ends in a line break, so that it is also a valid NDJSON stream."""
     return Response(_line(_reply(body, name) | {"done": True, "done_reason": reason}), media_type="application/json")
 
 
@@ -218,7 +218,7 @@ async def _refuse(request: Request) -> Response:
 
 
 async def _answer_probe(request: Request) -> Response:
-    """Ollama's command line and many apps begin with this, and some compare the text."""
+    """Ollama's command line and many apps first request / as a health check, and some compare the text."""
     if "text/html" in request.headers.get("accept", ""):  # A person who is looking for the page.
         raise no_such_route(request.scope, None)
     return PlainTextResponse("Ollama is running")

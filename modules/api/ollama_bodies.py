@@ -69,9 +69,9 @@ def _read_messages(given: object) -> list[OllamaMessage]:
 
 
 def _chat_messages(messages: Sequence[OllamaMessage], picture_field: str) -> list[dict[str, object]]:
-    """Ollama's clients send no ids, which many templates need, so calls get one and results are paired with them."""
+    """Gives each tool call an id and pairs it with its result. Many templates need ids, and Ollama apps send none."""
     transcript = Transcript()
-    names: dict[object, str] = {}  # By the call's id.
+    names: dict[object, str] = {}  # The tool's name for each call id.
     unanswered: list[str] = []
     for message in messages:
         parts: list[ContentPart] = [*(SentPicture(picture_field, image) for image in message.images), message.content]
@@ -94,7 +94,7 @@ def _chat_messages(messages: Sequence[OllamaMessage], picture_field: str) -> lis
 
 
 def as_context(messages: Sequence[OllamaMessage]) -> list[int]:
-    """Ollama's `context` is tokens. Ours is the bytes of the messages, so that the chat template still applies."""
+    """Ollama's `context` holds token ids. Ours holds the messages as JSON bytes, so the chat template still applies."""
     return list(_MESSAGES.dump_json(list(messages), include={"__all__": {"role", "content"}}))
 
 
@@ -111,7 +111,7 @@ def _chat_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     function = tool.get("function")
     if isinstance(function, dict) and isinstance(function.get("parameters"), dict):
         schema = dict(function["parameters"])
-        if "defs" in schema:  # The Python client's name for it.
+        if "defs" in schema:  # The Python client's name for $defs.
             schema.setdefault("$defs", schema.pop("defs"))
         function = function | {"parameters": _repaired(schema)}
     return without_nulls({**tool, "type": tool.get("type") or None, "function": function})
@@ -216,7 +216,7 @@ class OllamaBody(TranslatedBody):
 
     @property
     def is_empty(self) -> bool:
-        """Such a request loads or unloads its model."""
+        """A request with no input only loads or unloads its model."""
         raise NotImplementedError
 
     @property
@@ -255,7 +255,7 @@ class OllamaBody(TranslatedBody):
         return self._with_options(modelfile)._as_body(OllamaChat, fields | more)
 
     def _with_options(self, modelfile: Modelfile) -> "OllamaBody":
-        """A copy in which the options are fields. They override the body's own, and those the Modelfile's."""
+        """A copy with `options` as top-level fields. The priority is: options, the body's fields, the Modelfile."""
         defaults = {name: value for name, value in modelfile.parameters.items() if name not in (self.model_extra or {})}
         try:
             options = OllamaOptions.model_validate(defaults | self.options.model_dump(exclude_unset=True))
@@ -294,7 +294,8 @@ class OllamaChatBody(OllamaBody):
     def translated(self, modelfile: Modelfile) -> GenerationBody:
         *earlier, last = self.messages
         is_begun = last.role == "assistant" and not last.tool_calls
-        messages = earlier if is_begun and earlier and not last.content else self.messages  # An app's placeholder.
+        # An empty last message of the assistant is an app's placeholder for the reply.
+        messages = earlier if is_begun and earlier and not last.content else self.messages
         continues = is_begun and bool(last.content)
         tools = list(map(_chat_tool, self.tools))
         return self._chat(modelfile, messages, "messages", tools=tools, continue_=continues or None)
@@ -324,7 +325,7 @@ class OllamaGenerateBody(OllamaBody):
         return not (self.raw or self.suffix or _PROMPT_ALONE.fullmatch(self.template))
 
     def turns(self) -> list[OllamaMessage]:
-        """As in Ollama, the context keeps a system message, so that it need be sent only once."""
+        """As in Ollama, `context` keeps the system message, so a client has to send it only once."""
         earlier = _from_context(self.context)
         if self.system:
             earlier = [OllamaMessage(role="system", content=self.system), *(m for m in earlier if m.role != "system")]

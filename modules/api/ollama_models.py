@@ -53,7 +53,7 @@ class _OllamaEntry:
 
     @property
     def context_length(self) -> int | None:
-        """Apps fill the context that they are told of, so it is the one that the model has here."""
+        """The context length on this server, and not the trained one, since apps fill the context that is reported."""
         if self.info:
             return self.info.context_length
         return (self.report.memory or self.report).context_length if self.report else None
@@ -96,7 +96,7 @@ class OllamaModels:
     async def tags(self) -> Response:
         loaded, on_disk = await self._host.offered()
         if on_disk:
-            with suppress(TimeoutError):  # The reading goes on, for the next time.
+            with suppress(TimeoutError):  # The headers are still read in the background, for the next request.
                 await asyncio.wait_for(self._services.inventory.read(), _MAX_LISTING_SECONDS)
         reports = self._services.inventory.reports
         models = [*_loaded_models(loaded), *(_OllamaEntry(name, reports.get(name)) for name in on_disk)]
@@ -179,17 +179,18 @@ class OllamaModels:
 
 
 def _loaded_models(statuses: Sequence[ModelStatus]) -> list[_OllamaEntry]:
-    """One for each model and each of its aliases."""
+    """One entry for each model and each of its aliases."""
     return [_OllamaEntry(name, s.report, s) for s in statuses if s.name for name in (model_name(s.name), *s.aliases)]
 
 
 def _with_modelfile(asked: str, found: str, files: Sequence[Path]) -> tuple[str, Modelfile]:
-    """Several of Ollama's models may share their weights, and so a worker. The name that was asked for decides."""
-    is_listed = not may_load_models() and is_name_for(asked, found)  # A guest's name is for what guests are shown.
+    """Picks the Modelfile by the requested name, since several Ollama models may share their weights and worker."""
+    # For a guest, a name that matches the loaded model means that model, since guests are shown no others.
+    is_listed = not may_load_models() and is_name_for(asked, found)
     name = found if is_listed else next(iter(best_matches(asked, ollama_models())), found)
     if (modelfile := _modelfile_of(name, files)) is None:
         return found, _modelfile_of(found, files) or _NO_MODELFILE
-    # The system prompt and the examples of a model that is not loaded are the owner's alone.
+    # Only the owner may use the system prompt and example messages of a model that is not loaded.
     if not may_load_models() and modelfile not in (_NO_MODELFILE, _modelfile_of(found, files)):
         message = f"{asked} is not loaded. Name a model from /api/tags, or ask the server's owner to load it."
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, message, "model")

@@ -224,7 +224,7 @@ class PendingScores:
     """Holds each token's log-probability back until its text is sent, so that a stop string's tokens are left out."""
 
     def __init__(self, echo: str | None = None) -> None:
-        """With an echo the stop token is scored too, because evaluation tools take the last score for the reply's."""
+        """With `echo` the stop token is scored too, because evaluation tools treat the last log-prob as generated."""
         self._roles = ("text",) if echo is None else ("prompt", "text", "stop")
         self._remaining_echo = memoryview((echo or "").encode())
         self._scores: list[TokenScore] = []
@@ -254,7 +254,7 @@ class PendingScores:
         return released
 
     def next_offset(self, score: TokenScore) -> int:
-        """Where the token starts in the text. An echo lacks what the tokenizer adds: BOS, or a leading space."""
+        """Where the token starts in the text. The echoed prompt lacks the tokenizer's BOS or leading space."""
         offset, piece = self._num_characters, score.token.piece
         if score.role == "prompt":
             spellings = (piece, piece.removeprefix(b" "), b"")

@@ -1,4 +1,4 @@
-"""Decodes a chat request's pictures, and puts each one's mark, or a note, in its place."""
+"""Decodes a chat request's pictures, and replaces each with its text marker, or with a note that it was left out."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -37,9 +37,9 @@ def has_pictures(body: ChatBody) -> bool:
 
 
 async def read_chat(body: ChatBody, data: UserData, info: ModelInfo, generator: Generator, user: str) -> ReadChat:
-    """A tool's picture that cannot be shown becomes a note. So does an earlier turn's, for a model that cannot see.
+    """A tool's unusable picture becomes a note. For a model without vision, so does a picture in an earlier turn.
 
-    A refusal would end an agent's session for good, since it sends the same messages with every later request.
+    An error would end an agent's session for good, since the agent resends the same messages with every later request.
     """
     placed = list(_placed_pictures(body.messages))
     if info.sees:
@@ -59,7 +59,7 @@ async def read_chat(body: ChatBody, data: UserData, info: ModelInfo, generator: 
 
 
 def _placed_pictures(messages: Sequence[WireMessage]) -> Iterator[_Placed]:
-    # A last message of the assistant is one to continue.
+    # A final assistant message is a prefill to continue, and not a past reply.
     last_reply = max((index for index, each in enumerate(messages[:-1]) if each.role == "assistant"), default=-1)
     follows_tool = False
     for index, message in enumerate(messages):

@@ -31,7 +31,7 @@ Json = dict[str, object]
 class Encoder:
     """Writes a request's events in one wire format: as a whole JSON body, or as the frames of a stream."""
 
-    media_type = "text/event-stream"  # Of the stream.
+    media_type = "text/event-stream"  # The media type when streaming.
 
     def __init__(self) -> None:
         self.model = ""  # Known once the request has found its engine.
@@ -44,7 +44,7 @@ class Encoder:
         raise NotImplementedError
 
     def opening_frames(self) -> list[bytes]:
-        """Asked for only when the first other frame is ready, and sent before it."""
+        """Called only when the first other frame is ready. These frames are sent before it."""
         return []
 
     def frames(self, index: int, event: Event) -> list[bytes]:
@@ -66,7 +66,7 @@ def frame(data: object, event: str | None = None) -> bytes:
 async def generate(services: Services, body: GenerationBody, encoder: Encoder) -> Response:
     """A stream is returned only once it has its first frame, so that an early error gets its true HTTP status.
 
-    That is why these are not FastAPI's generator routes, which send 200 before they run.
+    FastAPI's generator routes are not used, because they send 200 before they run.
     """
 
     async def get_engine() -> Engine:
@@ -106,7 +106,7 @@ async def render_prompt_of(
 async def _prompts_of(
     services: Services, body: GenerationBody, get_engine: EngineSource
 ) -> tuple[list[Prompt], list[str]]:
-    """Also returns warnings. Only a request with pictures waits for its model here, to learn whether it can see."""
+    """Returns the prompts and warnings. Only a request with pictures waits for its model here, to check for vision."""
     data = services.callers_data()
     if not (isinstance(body, ChatBody) and has_pictures(body)):
         return body.prompts(data), []
@@ -123,7 +123,7 @@ class _ReplyStream(EventSourceResponse):
         super().__init__(self._content(first_chunk, encoder), headers=headers, media_type=encoder.media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Starlette never closes the iterator, so a generation could outlive its client and keep its slot."""
+        """Closes the iterator, which Starlette never does, so that a disconnect frees the generation's slot."""
         async with aclosing(self._chunks):
             await first_of(self.stream_response(send), wait_for_disconnect(receive))
 
@@ -137,7 +137,7 @@ class _ReplyStream(EventSourceResponse):
 
 
 async def _chunks(streams: Sequence[EventStream], encoder: Encoder) -> AsyncGenerator[bytes, None]:
-    """The events' frames, and then the closing frames. Those that are ready together are sent in one write."""
+    """Yields the events' frames, then the closing frames. Frames that are ready together are sent in one write."""
     frames: list[bytes] = []
     try:
         async with aclosing(_interleaved(streams)) as events:
@@ -177,13 +177,14 @@ async def _interleaved(streams: Sequence[EventStream]) -> AsyncGenerator[tuple[i
             while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
-                yield *item, queue.qsize() > num_others  # Up to `num_others` may be ends of streams.
+                # Up to `num_others` queued items may only mark the end of another stream.
+                yield *item, queue.qsize() > num_others
     finally:
         await cancel_all(tasks)
 
 
 def _settings_for_choice(settings: ReplySettings, index: int) -> ReplySettings:
-    """With the same seed, the choices would all be the same."""
+    """Gives each choice its own seed, since the same seed would make them all identical."""
     seed = settings.sampling.seed
     if seed is None or seed == -1 or not index:
         return settings

@@ -49,7 +49,7 @@ _ECHOED_FIELDS = {
     *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("text", "reasoning", "top_logprobs", "truncation", "metadata"),
 }
-# By the kind of a block, or for a call by the type of its tool.
+# The output item type for each kind of block. A tool call's depends on the type of its tool.
 _ITEM_TYPES = {
     "reasoning": "reasoning",
     "text": "message",
@@ -169,7 +169,7 @@ class ResponsesBody(TranslatedBody):
         return body
 
     def warnings(self) -> list[str]:
-        """What `for_chat` leaves out."""
+        """Warnings about what `for_chat` leaves out."""
         return [*self.tool_set.warnings(), *self._transcript.warnings]
 
     def echoed_fields(self) -> Json:
@@ -191,7 +191,7 @@ class _ResponsesEncoder(BlockEncoder):
     def __init__(self, body: ResponsesBody, chat: ChatBody) -> None:
         super().__init__(body.warnings())
         self._tools = body.tool_set
-        self._num_input_characters = 0  # Of the open call to a custom tool, those that have been sent.
+        self._num_input_characters = 0  # How much of the current custom tool call's input has been sent.
         samplers = chat.given_values()
         self._header: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -247,7 +247,7 @@ class _ResponsesEncoder(BlockEncoder):
         return [self._frame(f"response.{response['status']}", {"response": response})]
 
     def failure_frames(self, error: GramaryeError) -> list[bytes]:
-        """A failed response has a fixed set of codes, so ours goes in an `error` event, which makes clients raise."""
+        """response.failed allows only OpenAI's codes, so ours goes in an `error` event, which makes clients raise."""
         response = self._response("failed") | {
             "output": list(map(self._item, self.usable_blocks)),
             "error": {"code": "server_error", "message": error.message},
@@ -266,7 +266,8 @@ class _ResponsesEncoder(BlockEncoder):
         position: Json = {"item_id": _item_id(block, kind), "output_index": block.index}
         for name, data in self._content_events(block_event, kind):
             yield name, position | data
-        # Clients run a call that is done whatever its status, and only JSON shows that it was cut short.
+        # Clients run any call that is reported as done, whatever its status. A truncated function call fails on its
+        # invalid JSON, but these two kinds would run.
         if step == "stop" and (block.is_complete or kind not in ("custom_tool_call", "tool_search_call")):
             yield "output_item.done", {"output_index": block.index, "item": self._item(block)}
 

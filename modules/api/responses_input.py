@@ -21,7 +21,7 @@ from modules.api.translation import (
 
 _TEXT_TYPES = ("input_text", "output_text", "refusal")
 _MEDIA_TYPES = ("input_image", "input_file", "input_audio")
-_CIPHERTEXT_START = "gAAAAA"  # Of a Fernet token.
+_CIPHERTEXT_START = "gAAAAA"  # Every Fernet token starts with this.
 
 
 class InputPart(WireModel):
@@ -90,7 +90,7 @@ _AgentPart = Annotated[
 
 
 class AgentMessageItem(WireModel):
-    """From another of the client's agents. Its text names the sender."""
+    """A message from another of the client's agents. Its text names the sender."""
 
     type: Literal["agent_message"]
     content: list[_AgentPart] = Field(max_length=MAX_PARTS)

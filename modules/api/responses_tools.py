@@ -15,8 +15,8 @@ _HOSTED_TYPES = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
     *("clock", "video_read", "programmatic_tool_calling"),
 )
-_DEFAULT_NAMESPACE = "functions"  # It holds the tools that are in no other.
-_MAX_STEM_CHARACTERS = 120  # A function's name may have 128, and a number may be added.
+_DEFAULT_NAMESPACE = "functions"  # The namespace of the tools that name none.
+_MAX_STEM_CHARACTERS = 120  # A function's name may have 128 characters, and a number may be appended.
 
 SEARCH_NAME = "tool_search"
 CUSTOM_ARGUMENT = "input"
@@ -118,7 +118,7 @@ class _Key(NamedTuple):
 
     @property
     def qualified_name(self) -> str:
-        """A dot would mean something else in the call formats that look like Python or end in an index."""
+        """Joins with `__`, since a dot has its own meaning in call formats that look like Python or end in an index."""
         return f"{self.namespace}__{self.name}"[-_MAX_STEM_CHARACTERS:] if self.namespace else self.name
 
 
@@ -142,7 +142,8 @@ class ToolSet:
         """`found` are the results of the client's searches. A tool that is given again replaces the earlier one."""
         self.hosted = [hosted for tools in (*declared, *found) for hosted in _hosted(tools)]
         offered = _by_key(declared)
-        if any(isinstance(tool.definition, SearchTool) for tool in offered.values()):  # Else none could be found.
+        # Without a search tool, deferred tools are offered too, since the model could never load them.
+        if any(isinstance(tool.definition, SearchTool) for tool in offered.values()):
             offered = {key: tool for key, tool in offered.items() if not tool.is_deferred}
         offered |= _by_key(found)
         if len(offered) > MAX_TOOLS:
@@ -151,7 +152,7 @@ class ToolSet:
         self.by_name = {self._names[key]: tool for key, tool in offered.items()}
 
     def name_of(self, namespace: str | None, name: str) -> str:
-        """What the model calls a tool, which may be one that is no longer offered."""
+        """The name by which the model knows a tool, even one that is no longer offered."""
         key = _Key.of(namespace, name)
         return self._names.get(key, key.qualified_name)
 
@@ -163,7 +164,8 @@ class ToolSet:
         described: set[str] = set()
         for name, (definition, namespace) in self.by_name.items():
             description = definition.description or ""
-            if namespace and namespace.description and namespace.name not in described:  # Once, as it may be long.
+            # A namespace's description may be long, so only its first tool gets it.
+            if namespace and namespace.description and namespace.name not in described:
                 described.add(namespace.name)
                 description = paragraphs([description, f"About all {namespace.name} tools: {namespace.description}"])
             functions.append(function_tool(name, description, definition.parameters))

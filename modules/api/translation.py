@@ -92,7 +92,7 @@ def tool_types(kinds: tuple[str, ...], hosted_prefixes: tuple[str, ...]) -> Befo
 
 
 class HostedTool(WireModel):
-    """Stands for a tool such as web_search, which is sent with its own type."""
+    """A tool that the API's vendor would run, such as web_search. Clients send it with its own type."""
 
     type: Literal["hosted"]
     kind: Name
@@ -102,7 +102,7 @@ class HostedTool(WireModel):
         return f"The tool {self.name} was left out, since this server runs no tools itself. Offer it as a function."
 
     def refusal(self, param: str) -> GramaryeError:
-        """For a request that depends on it. Given no other tool, a model makes up what this one would have found."""
+        """The error for a request that needs this tool. With no other tool, a model would make up its results."""
         message = (
             f"The request needs the tool {self.name}, but this server runs no tools itself. Offer it as a function."
         )
@@ -131,7 +131,7 @@ def parse_arguments(arguments: str) -> object:
 
 
 def describe_loaded(names: Sequence[str]) -> str:
-    """The result of a search for tools. Their definitions go where the template lists all the tools."""
+    """The text of a tool search's result. The definitions go into the template's list of tools."""
     return f"You can now call these tools: {', '.join(names)}." if names else "No tool was found."
 
 
@@ -166,7 +166,7 @@ class Transcript:
     def note_unread(self, kind: str) -> str:
         """Returns what the model reads in place of a file or a sound that a tool gave.
 
-        A refusal would end an agent's session for good, since it sends the same result with every later request.
+        An error would end an agent's session for good, since the agent resends the result with every later request.
         """
         self.warnings.append(f"A tool's result held content of type {kind}, which was left out, since it is not read.")
         return f"[Content of type {kind} was left out here, since you cannot read that.]"
@@ -219,7 +219,7 @@ class BlockEncoder(Encoder):
     def __init__(self, warnings: Sequence[str]) -> None:
         super().__init__()
         self._warnings = warnings  # About what the translation of the request left out.
-        self.block_events: list[BlockEvent] = []  # Those of the latest event.
+        self.block_events: list[BlockEvent] = []  # The block events that the latest event caused.
         self._blocks: list[Block] = []
         self._open: Block | None = None
         self._pending_space = ""  # White space before a tool call must not become a text block.
