@@ -1,17 +1,17 @@
-"""Fits a message's advice to its reader, so that it names only the controls that the reader has.
+"""Rewrites the advice in an error or warning, so that it names only the controls that its reader has.
 
 Messages are written for the owner at the command line: the cause, then what anyone can do, then what only the owner
-can. They cross processes and are stored as plain text, so they are fitted where they are shown.
+can. They cross processes and are stored as plain text, so they are rewritten only when shown.
 """
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-# A user's own words are in quotes or braces, or on an indented line. They are neither read nor changed.
+# Text quoted from a user is in quotes or braces, or on an indented line. It is never matched or rewritten.
 _USERS_WORDS = re.compile(r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|“[^”\n]*”|\{[^{}\n]*\}|^ {4}.*""", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=\.) +|\n")
-_START, _END = r"(?<![\w/\\.$=-])", r"(?![\w/-]|\.\w)"  # Keeps out parts of paths, pointers and file names.
+_START, _END = r"(?<![\w/\\.$=-])", r"(?![\w/-]|\.\w)"  # No match inside a path, a JSON pointer or a file name.
 _FLAG = rf"{_START}--[a-z][a-z0-9-]*{_END}"
 _NAME = rf"{_FLAG}|{_START}(?:[a-z]+(?:_[a-z0-9]+)+|/v1/[a-z]+){_END}"  # Also an API's field or route.
 _COMMAND = r"\b[Rr]un:|scripts/start\.py|\bpip install\b|\brequirements\.txt"
@@ -22,7 +22,8 @@ _OWNERS_ALONE = re.compile(
     rf"{_OWNERS_TAB}|{_COMMAND}|--verbose\b|{_CLAUSE_START}(?i:(?:un)?load (?:an?|one|it|the))\b"
 )
 _LOAD_FIELDS = ("ctx_size", "served_model")
-# These are refused before anyone is identified, and most often to an owner who is setting the server up.
+# Errors that name these flags come before the caller is identified, and mostly reach an owner who is setting the server
+# up.
 _SETUP_FLAGS = ("--allowed-hosts", "--allowed-origins")
 _VERBS = (
     "add|allow|ask|change|check|choose|convert|correct|download|fetch|give|install|leave|load|lower|make|merge|move"
@@ -59,7 +60,7 @@ def for_guest(message: str, controls: Mapping[str, Control]) -> str:
             if has_asked := bool(starts or (action and kept)):
                 lead = sentence[: starts[-1]] if starts else ""
                 kept += gap + (lead + _ASK if lead else _ASK.capitalize())
-            else:  # It states a cause, which must not be lost.
+            else:  # The sentence states a cause, which must not be lost.
                 kept += gap + _as_settings(sentence, names)
     return kept
 
@@ -82,7 +83,7 @@ def _as_settings(sentence: str, names: list[re.Match[str]]) -> str:
 
 
 def _without_alternative(sentence: str) -> str:
-    """Whoever is sent to a tab has no need of the command line's way."""
+    """Drops the command-line alternative from a sentence that points to a tab."""
     match = _ALTERNATIVE_TO_A_TAB.search(_without_users_words(sentence))
     return f"{sentence[: match.start('rest')]}." if match else sentence
 
@@ -90,7 +91,7 @@ def _without_alternative(sentence: str) -> str:
 def _naming(sentence: str, controls: Mapping[str, Control]) -> str:
     mentions = [match for match in _MENTION.finditer(_without_users_words(sentence)) if match["name"] in controls]
     places = set()
-    for mention in reversed(mentions):  # A place is named once, after the last of its controls.
+    for mention in reversed(mentions):  # A tab or other place is named once, after the last of its controls.
         control = controls[mention["name"]]
         words = _phrase(control, mention["verb"], mention["value"])
         if control.place and control.place not in places:
@@ -110,7 +111,7 @@ def _phrase(control: Control, verb: str | None, value: str | None) -> str:
 
 
 def _sentences(message: str) -> Iterator[tuple[str, str]]:
-    """Each with the white space before it."""
+    """Yields the white space before each sentence, and the sentence."""
     gap, start = "", 0
     for end in _SENTENCE_END.finditer(_without_users_words(message)):
         yield gap, message[start : end.start()]
@@ -119,5 +120,5 @@ def _sentences(message: str) -> Iterator[tuple[str, str]]:
 
 
 def _without_users_words(text: str) -> str:
-    """Of the same length, so that a position holds for both."""
+    """Masks the text quoted from a user. The length stays the same, so positions also hold in the original."""
     return _USERS_WORDS.sub(lambda match: "□" * len(match[0]), text)

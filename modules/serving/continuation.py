@@ -36,9 +36,9 @@ _NOT_FOUND = f"{_AFRESH} The prompt does not end with one of your recent replies
 
 
 class _PastReply(NamedTuple):
-    """Texts are compared without white space, since clients trim it."""
+    """A recent reply. It is compared with prompts without white space, since clients trim that."""
 
-    context: str  # The end of the prompt before it.
+    context: str  # The end of the prompt that led to this reply.
     cue: str  # That prompt's last line, such as the speaker's name.
     text: str
     constraint_hash: int = 0
@@ -46,7 +46,7 @@ class _PastReply(NamedTuple):
 
 
 class RecentReplies:
-    """Keeps each user's recent plain completions in memory. No user's are compared with another's prompt."""
+    """Keeps each user's recent plain completions in memory. A prompt is only compared with the same user's replies."""
 
     def __init__(self) -> None:
         self._replies: LRUCache[str, deque[_PastReply]] = LRUCache(_MAX_USERS)
@@ -78,12 +78,13 @@ class RecentReplies:
                 async for event in events:
                     result.add(event)
                     yield event
-        finally:  # A client that leaves early has a cut reply too.
+        finally:  # A reply is also recorded, as truncated, when its client disconnects.
             began_afresh = any(each.startswith(_AFRESH) for each in result.finished.warnings)
             reply, was_cut = old if old and not began_afresh else fresh, result.finished.reason == "length"
             if result.text and len(text := reply.text + result.text) <= MAX_BEGUN_CHARACTERS:
                 replies.appendleft(reply._replace(text=text, constraint_hash=hash(constraint), was_cut=was_cut))
-                if tags := open_thought(prompt, constraint):  # A client may put the thought before the answer again.
+                # A client may send the reasoning back before the answer, so that form is recorded too.
+                if tags := open_thought(prompt, constraint):
                     thought = (fresh.context + squeezed(result.reasoning))[-_CONTEXT_CHARACTERS:]
                     closing = squeezed(tags.closing)
                     replies.appendleft(replies[0]._replace(context=thought + closing, cue=closing))
@@ -92,7 +93,7 @@ class RecentReplies:
 async def _continue(
     run: RunGeneration, prompt: Prompt, settings: ReplySettings, constraint: Constraint | None, submit: Submit, old: str
 ) -> EventStream:
-    """Continues `old`. If the engine refuses it as no valid prefix, which it does before any text, starts afresh."""
+    """Continues `old`, or starts afresh if the engine rejects it as a prefix. That happens before any output."""
     try:
         async with aclosing(run(prompt, replace(settings, begun_with=old), constraint, submit)) as events:
             async for event in events:
@@ -108,7 +109,7 @@ async def _continue(
 
 
 def _begun_answer(chat: Chat, constraint: Constraint | None) -> str:
-    """A thought is no part of the answer, unless the grammar describes it."""
+    """The text of the assistant message to continue, without its reasoning unless the grammar covers that too."""
     last = chat.messages[-1]
     if not chat.continues or last["role"] != "assistant" or last.get("tool_calls"):
         return ""
@@ -119,15 +120,15 @@ def _begun_answer(chat: Chat, constraint: Constraint | None) -> str:
 def _find_old_reply(
     prompt: str, replies: Sequence[_PastReply], settings: ReplySettings, constraint_hash: int
 ) -> _PastReply | None:
-    """The reply that the prompt ends with, with its text as far as the prompt has it."""
+    """The recent reply that the prompt ends with. Its text is cut to the part that is in the prompt."""
     visible, mode = squeezed(prompt), settings.continuation
     if mode != "asked" and any(visible.endswith(reply.context) for reply in replies):
-        return None  # The same prompt again, for another version of its reply.
+        return None  # The client sent the same prompt again to regenerate the reply.
     if mode == "cut_replies":
         replies = [reply for reply in replies if reply.was_cut and reply.constraint_hash == constraint_hash]
     lengths = [(_num_repeated(visible, reply, needs_context=mode == "cut_replies"), reply) for reply in replies]
     length, found = max(lengths, key=lambda pair: pair[0], default=(0, None))
-    if found and length:  # The white space inside it is the model's own, which the constraint has accepted.
+    if found and length:  # Keeps the model's own white space inside the reply, since the constraint has accepted that.
         return found._replace(text=found.text[: _end_of_visible(found.text, length)] + prompt[len(prompt.rstrip()) :])
     if mode == "cut_replies":
         return None
@@ -136,7 +137,10 @@ def _find_old_reply(
 
 
 def _num_repeated(visible: str, reply: _PastReply, needs_context: bool) -> int:
-    """How much of the reply ends the prompt. Clients drop an unfinished sentence, and move notes in the prompt."""
+    """How many characters of the reply, not counting white space, are at the end of the prompt.
+
+    The match is loose, since clients drop an unfinished sentence and move notes around in the prompt.
+    """
     text, before = squeezed(reply.text), reply.context if needs_context else reply.cue
     if not needs_context and len(text) >= _MIN_DISTINCT_CHARACTERS and visible.endswith(text):
         return len(text)
@@ -151,7 +155,7 @@ def _num_repeated(visible: str, reply: _PastReply, needs_context: bool) -> int:
 
 
 def _as_edited(prompt: str, visible: str, reply: _PastReply, stops: Iterable[str], is_asked: bool) -> _PastReply | None:
-    """Other text after the reply's prompt is the reply as the user has edited it, unless it leads to a new turn."""
+    """Treats different text after the reply's prompt as the user's edit of the reply, unless it starts a new turn."""
     _, context, rest = visible.rpartition(reply.context)
     if not (context and rest) or reply.cue in rest:
         return None
@@ -164,5 +168,5 @@ def _as_edited(prompt: str, visible: str, reply: _PastReply, stops: Iterable[str
 
 
 def _end_of_visible(text: str, count: int) -> int:
-    """The position after so many characters that are not white space."""
+    """The position after the first `count` characters that are not white space."""
     return next(islice(_VISIBLE.finditer(text), count - 1, None)).end()

@@ -37,7 +37,8 @@ from modules.serving.metrics import CANCELLED, Monitor, RequestStats
 from modules.serving.preparation import PreparedRequest, RequestPreparer
 from modules.serving.request_context import RequestContext, current_request, redact, redacted, working_for
 
-# No hooks run for these: a table or a score must not depend on the extensions, and a hook's own call would recurse.
+# No hooks run for these callers: extractions and scores must not depend on extensions, and a hook's own call would
+# recurse.
 _CALLERS_WITHOUT_HOOKS = ("extract", "perplexity", "extension")
 
 
@@ -83,7 +84,8 @@ class Generator:
             with working_for(context):
                 coded = as_coded(error)
             stats.fail(coded)
-            raise redacted(coded) from error  # Chats and extractions store the message, and guests can download them.
+            # Redacted here, since chats and extractions store the message, and guests can download them.
+            raise redacted(coded) from error
         except BaseException:
             stats.end(ErrorCode.MODEL_UNLOADED if self.queue.closed.is_set() else CANCELLED)
             raise
@@ -131,7 +133,7 @@ class Generator:
         return await self.preparer.render(engine, chat, settings, constraint)
 
     async def find_violation(self, constraint: Constraint, text: str, user: str) -> str | None:
-        """The final check, for a text that was put together from several replies."""
+        """Validates a text that was put together from several replies against the whole constraint."""
         return await self._grammars.find_violation(constraint, text, user)
 
     async def read_picture(self, data: bytes, name: str, user: str) -> Picture:
@@ -142,7 +144,8 @@ class Generator:
         await self.preparer.aclose()
 
     def _queue_place(self, context: RequestContext) -> AbstractContextManager[None]:
-        if context.num_replies > (limit := self.queue.limit_for(context.user)):  # No retry would help.
+        # Not an overload error, since no retry would help.
+        if context.num_replies > (limit := self.queue.limit_for(context.user)):
             message = (
                 f"It asks for more than {limit} replies at once. Lower n, or raise --max-queue or --max-user-queue."
             )
@@ -250,8 +253,8 @@ class Generator:
 
 
 def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
-    """An API request already has a context. Any other generation outlives the HTTP request that started it."""
-    if caller == "extension":  # It runs inside a hook, on the queue place of the request that is waiting for it.
+    """Reuses an API request's context. Other generations get their own, since they outlive their HTTP request."""
+    if caller == "extension":  # A hook's call uses the queue place of the request that is waiting for it.
         return RequestContext("extension", user=user, holds_place=True)
     if (context := current_request()) and context.holds_place:
         return context

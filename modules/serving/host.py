@@ -30,17 +30,18 @@ _MAX_KEPT_FAILURES = 8
 _SET_ASIDE = "to be loaded again after the training. Wait for that, and unload it"
 OnSwitched = Callable[[Mapping[str, Purpose]], None]  # Gets the loaded models, in order, after each change.
 
-MAX_AWAKE_ON_DEMAND = 3  # Weights that are mapped from a file count as free memory, so memory alone is no limit.
-_USEFUL_CONTEXT = 8192  # An automatic context shrinks to fit, but is not worth having below this.
+MAX_AWAKE_ON_DEMAND = 3  # Memory-mapped weights count as free memory, so the memory check alone would set no limit.
+_USEFUL_CONTEXT = 8192  # An automatic context length shrinks to fit memory. Below this, models are evicted instead.
 
 
 @dataclass(frozen=True)
 class HostSettings:
     supervision: SupervisorSettings = field(default_factory=SupervisorSettings)
     drain_seconds: float = 30  # How long running replies may hold up a switch or an unload.
-    aliases: Mapping[str, str | None] = field(default_factory=dict)  # A target of None follows the main model.
+    # An alias whose target is None means the main model.
+    aliases: Mapping[str, str | None] = field(default_factory=dict)
     embedding_model: str | None = None  # For embedding requests that name no known model.
-    keyed_server: str = ""  # The address that the key in the environment is meant for.
+    keyed_server: str = ""  # The only outside server that is sent the API key from the environment.
     supervise: Callable[[LoadPlan, SupervisorSettings, Callable[[], Awaitable[LoadPlan]]], Supervisor] = Supervisor
 
 
@@ -49,11 +50,11 @@ class ModelHost:
         self.planner = planner
         self._settings = settings
         self._on_switched = on_switched
-        self._models: list[HostedModel] = []  # In the order of their requests, until `make_main` reorders them.
+        self._models: list[HostedModel] = []  # In the order of their load requests, until `make_main` reorders them.
         self._last_values: dict[str, Values] = {}
         self._draining: dict[asyncio.Task[None], Sequence[HostedModel]] = {}  # Unloaded, but still in memory.
-        self._load_lock = asyncio.Lock()  # So that each load sees the memory that is really free.
-        self._num_memory_holds = 0  # Blocks of `unloaded` that are running.
+        self._load_lock = asyncio.Lock()  # One load at a time, so that each sees the memory that is really free.
+        self._num_memory_holds = 0  # The number of `unloaded` blocks that are running.
         self._router = ModelRouter(
             lambda: self._models, self._load_on_demand, planner, settings.aliases, settings.embedding_model
         )
@@ -69,7 +70,7 @@ class ModelHost:
         return model.status() if (model := self._router.exactly(name)) else None
 
     def uses(self) -> list[ModelUse]:
-        """All that needs a model's files now, here or elsewhere in the server."""
+        """Everything in the server that is using a model's files now."""
         models = [*self._models, *chain(*self._draining.values())]
         return [*filter(None, map(HostedModel.use, models)), *self.planner.uses.current]
 
@@ -108,7 +109,7 @@ class ModelHost:
 
     @asynccontextmanager
     async def unloaded(self) -> AsyncIterator[None]:
-        """Frees the models' memory for the block. They stay in the saved list, so a restart loads them too.
+        """Unloads the models while the block runs. They stay in the saved list, so a restart loads them too.
 
         Afterwards they are loaded again, unless others of their purpose have been loaded meanwhile.
         """
@@ -158,7 +159,7 @@ class ModelHost:
         return (await self.find())[1]
 
     def awake_engine(self, name: str) -> Engine | None:
-        """The model's engine, if a call now would load nothing. Of an outside engine that is never known."""
+        """The model's engine, if calling it now would load nothing. None for an outside engine: that is unknown."""
         engines = (model.supervisor for model in self._router.with_name(name))
         return next((engine for engine in engines if isinstance(engine, Supervisor) and engine.is_awake), None)
 
@@ -251,7 +252,7 @@ class ModelHost:
         return model.supervisor
 
     async def _replace_models(self, model: HostedModel, plan: LoadPlan | OutsidePlan) -> None:
-        """The replaced models go first, to make room, and come back if the new one does not load."""
+        """The replaced models are unloaded first to make room, and are restored if the new one fails to load."""
         replaced = [
             other
             for other in self._models[: self._models.index(model)]
@@ -265,7 +266,8 @@ class ModelHost:
             if self._draining:
                 await asyncio.wait(self._draining)
             engine = self._start(model, plan)
-            if isinstance(plan, LoadPlan):  # Where the headers have the template, it is tried while the worker loads.
+            # If the file's headers have the chat template, it is tested while the worker loads.
+            if isinstance(plan, LoadPlan):
                 chat_format = (model.report and model.report.chat_format) or (await engine.describe()).chat_format
                 model.load_warnings = await template_warnings(chat_format)
             info = await engine.describe()
@@ -284,7 +286,7 @@ class ModelHost:
             logger.warning("%s", warning)
 
     def _restore(self, models: Sequence[HostedModel], purpose: Purpose) -> None:
-        """Those that were loaded on demand wait for their next request, since they may not all fit at once."""
+        """Restarts replaced models. On-demand ones wait for their next request, since they may not all fit at once."""
         wanted = default_candidates(models, purpose)
         for model in models:
             model.successor = None
@@ -305,9 +307,10 @@ class ModelHost:
             logger.warning("%s", model.warnings[-1])
 
     def _end_load(self, model: HostedModel) -> None:
-        """Only the last of overlapping loads saves the list of models, so that an interrupted start loses none."""
+        """Only the last of overlapping loads saves the list of models, so an interrupted startup drops none."""
         is_last = not any(other.is_pending and not (other.progress or other.is_on_demand) for other in self._models)
-        if model.loading.cancelled() or (model.is_on_demand and model.error):  # Its request reports the error.
+        # The request that triggered an on-demand load reports its error.
+        if model.loading.cancelled() or (model.is_on_demand and model.error):
             self._forget([model])
         elif is_last and not model.is_on_demand and any(m.is_loaded and not m.is_on_demand for m in self._models):
             self._report_loaded()
@@ -348,7 +351,7 @@ async def _plan_with_eviction(
 ) -> LoadPlan:
     """Evicts the least recently used models until this one fits or none is left. The caller holds off other loads.
 
-    An evicted model rests: it has no worker, and its next request loads it again. So no job loses its model.
+    An evicted model only loses its worker, and its next request loads it again. So no job loses its model.
     """
     # Models that the owner loaded side by side never evict each other.
     supervisors = {
@@ -357,7 +360,7 @@ async def _plan_with_eviction(
         if isinstance(other.supervisor, Supervisor) and other.memory and (other.is_on_demand or model.is_on_demand)
     }
     for supervisor in supervisors.values():
-        await supervisor.wait_until_started()  # Otherwise the memory that it is about to take counts as free.
+        await supervisor.wait_until_started()  # Otherwise the memory that a starting worker will take counts as free.
     while True:
         result = await plan()  # A model that cannot load evicts nothing.
         candidates = [other for other in _evictable(model, list(supervisors)) if not supervisors[other].is_idle]

@@ -27,10 +27,12 @@ State = Literal["no_model", "downloading", "loading", "ready", "idle", "restarti
 @dataclass(frozen=True)
 class LoadRequest:
     name: str
-    values: Values | None = None  # None repeats those that this name was last loaded with.
+    values: Values | None = None  # None reuses the settings that this name was last loaded with.
     keep_others: bool = False  # Otherwise it replaces the models that have the same purpose.
     should_save: bool = False
-    is_on_demand: bool = False  # A request named it. It takes no other requests, and is not loaded after a restart.
+    # Loaded because a request named it. It serves unnamed requests only if no other model can, and is not loaded after
+    # a restart.
+    is_on_demand: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ class HostedModel:
     values: Values = field(default_factory=dict)  # Its saved settings, the flags and the request's, merged.
     canonical_name: str = ""  # The name that finds the model again after a restart. Set once it has loaded.
     plan: LoadPlan | None = None
-    path: Path = field(init=False)  # Set with the plan, which may open a converted copy in its place.
+    path: Path = field(init=False)  # The original path, set with the plan. The plan may load a converted copy instead.
     report: ModelReport | None = None  # As it was when the plan was made.
     outside: OutsidePlan | None = None  # In place of a plan, if another server runs the model.
     supervisor: Supervisor | OutsideEngine | None = None
-    load_warnings: tuple[str, ...] = ()  # Those that are not in its report.
+    load_warnings: tuple[str, ...] = ()  # The warnings that are not in its report.
     error: GramaryeError | None = None  # Why it did not load.
     successor: "HostedModel | None" = None  # Set while another is being loaded in its place.
 
@@ -82,7 +84,7 @@ class HostedModel:
 
     @property
     def lasting_name(self) -> str:
-        """It means the same model after a restart, which a relative path or a server's address may not."""
+        """A name that means the same model after a restart, which a relative path or a server's address may not."""
         return self.outside.alias if self.outside else self.canonical_name or self.name
 
     @property
@@ -107,7 +109,7 @@ class HostedModel:
 
     @property
     def is_resting(self) -> bool:
-        """It has no worker, and gets none until a request comes."""
+        """True if the model is idle, evicted or failed. It has no worker, and gets none until a request comes."""
         return self.supervisor is not None and (self.supervisor.is_idle or self.supervisor.failure is not None)
 
     @property
@@ -120,7 +122,7 @@ class HostedModel:
 
     @property
     def _all_aliases(self) -> tuple[str, ...]:
-        """An outside engine's model also answers to the name that it has there."""
+        """The aliases, plus the model's name on the outside server if there is one."""
         return tuple(dict.fromkeys([*self.aliases, self.outside.alias])) if self.outside else self.aliases
 
     def has_name(self, name: str | None) -> bool:

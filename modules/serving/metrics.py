@@ -122,7 +122,7 @@ class Monitor:
 
 
 class _ModelTotal:
-    """Adds up counts per model. They vanish when a model is unloaded, and a Prometheus counter must never fall."""
+    """Adds per-model counts to one counter. They vanish when a model is unloaded, but a counter must never fall."""
 
     def __init__(self, counter: Counter) -> None:
         self._counter = counter

@@ -60,7 +60,7 @@ async def keep_tunnel(host: str, port: int, folder: Path, on_open: Callable[[str
 
 
 def serve_tunnel(channel: Channel) -> None:
-    """The child's side. The main thread stays free to notice the parent's death."""
+    """Runs in the child process. The main thread stays free to notice the parent's death."""
     threading.Thread(target=_open, args=(channel, *pickle.loads(channel.receive())), daemon=True).start()
     channel.receive()
 

@@ -30,7 +30,7 @@ from modules.serving.token_counts import leaves_room
 
 MAX_TEMPLATE_SECONDS = 4.0
 _MAX_SCHEMA_CHARACTERS = 8000
-MAX_CHARACTERS_PER_TOKEN = 20  # Over a long text.
+MAX_CHARACTERS_PER_TOKEN = 20  # An upper bound on the average over a long text.
 _NO_ROOM_FOR_SCHEMA = (
     "The model was not shown the schema, since the context has no room for it. "
     "Shorten the request, lower max_tokens or raise --ctx-size."
@@ -45,7 +45,7 @@ class PreparedRequest:
     constraint: Constraint | None
     calls: CallConstraint | None = None
     warnings: tuple[str, ...] = ()
-    messages: Sequence[Message] = ()  # Those that a chat's template was given.
+    messages: Sequence[Message] = ()  # The messages that the chat template was given.
 
 
 class RequestPreparer:
@@ -58,7 +58,7 @@ class RequestPreparer:
         self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None
     ) -> PreparedRequest:
         prepared = await self._prepare_with_usable_tools(engine, request, prompt, constraint)
-        if isinstance(engine, OutsideEngine):  # It reads its own calls and makes its own final check.
+        if isinstance(engine, OutsideEngine):  # An outside engine parses tool calls and validates the reply itself.
             outside = await for_outside(
                 engine, prepared.request, prompt, prepared.constraint, prepared.messages, prepared.calls
             )
@@ -76,7 +76,8 @@ class RequestPreparer:
         context = settings.context_within(info.context_length)
         schema = await self._describe_schema(info, chat, settings, constraint)
         rendered = await render(schema)
-        if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):  # Old turns can make room.
+        # Dropping old turns can make room for the schema.
+        if schema is None or (chat.may_drop_turns and without_oldest_turns(chat)):
             return rendered
         if await leaves_room(engine, rendered.text, chat.pictures, schema.text, context, settings):
             return rendered
@@ -92,7 +93,8 @@ class RequestPreparer:
 
     async def without_surplus_turns(self, engine: Engine, chat: Chat, settings: ReplySettings) -> Chat:
         """Drops old turns that could not fit even without a schema's description or the tools."""
-        if not chat.may_drop_turns or isinstance(engine, OutsideEngine):  # Its token counts may be estimates.
+        # An outside engine's token counts may be estimates.
+        if not chat.may_drop_turns or isinstance(engine, OutsideEngine):
             return chat
         info = await engine.describe()
         context = settings.context_within(info.context_length)
@@ -112,7 +114,7 @@ class RequestPreparer:
             raise broken_template(str(error), "override") from error
 
     async def can_think(self, chat_format: ChatFormat) -> bool:
-        """Whether the chat template shows a thought."""
+        """Whether the chat template has reasoning tags."""
         try:
             return (await self._templates.run(summarize_format, chat_format)).thinks
         except SandboxError as error:
@@ -142,11 +144,12 @@ class RequestPreparer:
     async def _prepare_with_usable_tools(
         self, engine: Engine, request: GenerationRequest, prompt: Prompt, constraint: Constraint | None
     ) -> PreparedRequest:
-        """A tool whose schema is broken is left out, of the prompt too, so that the others can still be called."""
+        """A tool whose schema is broken is dropped, from the prompt too, so that the others can still be called."""
         if not isinstance(prompt, Chat) or prompt.tool_use is None:
             return await self._prepare(engine, request, prompt, constraint)
-        if prompt.tool_use.allowed_names is None:  # All the tools are compiled together, and nearly always succeed.
-            with suppress(GramaryeError):  # If no tool is the cause, it is raised again below.
+        # Fast path: compile all the tools together, which nearly always works.
+        if prompt.tool_use.allowed_names is None:
+            with suppress(GramaryeError):  # If no tool caused the error, it is raised again below.
                 return await self._prepare(engine, request, prompt, constraint)
         texts = await quotable_texts(engine, prompt, request.settings.begun_with)
         compile_schema = partial(self._grammars.compile_for, texts=texts, with_guide=False, user=request.settings.user)
@@ -194,7 +197,7 @@ def _with_rendered_chat(
     thought, markup = unless_in_grammar(rendered.thought, constraint), rendered.markup
     if rendered.thought and not thought:  # The grammar describes the whole reply.
         markup = replace(markup, openings=())
-    # Under a constraint, a model that does not think must not be offered a tag.
+    # Under a constraint, the usual think tags are not allowed unless the template has shown that the model thinks.
     is_free = not (constraint or (chat.tool_use and chat.tool_use.is_required))
     if rendered.may_open_turn and is_free:
         thought = thought or USUAL_TAGS

@@ -1,4 +1,4 @@
-"""Adds to a model's report what its chat template says of its replies, or that the template is broken."""
+"""Adds to a model's report whether its chat template supports reasoning and tool calls, or that it is broken."""
 
 from contextlib import aclosing
 from dataclasses import replace
@@ -39,7 +39,7 @@ class ReplySummarizer:
         return replace(report, thinks=outcome.thinks, tool_calls="native" if outcome.has_native_calls else "generic")
 
     async def summarize(self, chat_format: ChatFormat) -> FormatSummary | str:
-        """Returns a message if the template fails. `summarize_format` would only report that it has no features."""
+        """Returns a message if the template fails. `summarize_format` alone would just report no features."""
         outcome: FormatSummary | str
         context = ""
         try:
@@ -52,14 +52,14 @@ class ReplySummarizer:
             outcome = context + broken_template(str(error), chat_format.origin).message
         except GramaryeError as error:
             if error.code not in (ErrorCode.MODEL_INVALID, ErrorCode.INVALID_PARAMETER):
-                return error.message  # The sandbox was lost, and the next try may succeed.
+                return error.message  # Not cached: the sandbox process died, and the next try may succeed.
             outcome = context + error.message
         self._outcomes[repr(chat_format)] = outcome
         return outcome
 
 
 async def template_warnings(chat_format: ChatFormat) -> tuple[str, ...]:
-    """For a load: the fault that the first chat would run into, if there is one."""
+    """The error that the first chat would run into, if any, as a warning at load time."""
     if not (chat_format.template or chat_format.tool_template):
         return ()
     async with aclosing(Sandbox(TEMPLATE_LIMITS)) as sandbox:

@@ -38,10 +38,10 @@ class RequestContext:
     request_id: str = field(default_factory=new_request_id)
     user: str = OWNER
     num_replies: int = 0
-    holds_place: bool = False  # It has a place in the queue, which its first reply uses.
-    is_answering: bool = False  # The status has been sent.
+    holds_place: bool = False  # The request has a place in the queue, which its first reply uses.
+    is_answering: bool = False  # The HTTP status has been sent.
     is_over: bool = False
-    revocation: asyncio.Event | None = None  # Set when the password or key that it came with stops counting.
+    revocation: asyncio.Event | None = None  # Set when the request's password or key is revoked.
 
     def require_login(self) -> None:
         if self.revocation and self.revocation.is_set():
@@ -73,7 +73,7 @@ def working_for(request: RequestContext) -> Iterator[None]:
 
 @contextmanager
 def showing_to(identity: Identity | None, is_foreign_page: bool = False) -> Iterator[None]:
-    """Sets whether `redact` hides the server's paths, and `may_load_models`. Tasks started inside it inherit that."""
+    """Sets the caller's rights for `redact` and `may_load_models`. Tasks started in the block inherit them."""
     is_owner = identity is not None and identity.is_owner
     guest_token, load_token = _IS_FOR_GUEST.set(not is_owner), _MAY_LOAD.set(is_owner and not is_foreign_page)
     try:
@@ -125,14 +125,14 @@ def model_name(name: str) -> str:
 
 
 def _without_folders(match: re.Match[str]) -> str:
-    """Routes and JSON pointers look like paths. They are kept, since their first part is no folder here."""
+    """Removes a path's folders. Routes and JSON pointers are kept, since their first part is no folder on disk."""
     top = match["top"]
     is_network_share = os.name == "nt" and top.startswith("\\")
     return "" if top == "~/" or is_network_share or os.path.isdir(top) else match[0]
 
 
 class ServerFormatter(logging.Formatter):
-    """Each log line names its request, and quoted text cannot pass for a line of the server's."""
+    """Adds the request id to each log line, and prefixes continuation lines so quoted text cannot forge an entry."""
 
     def __init__(self, is_verbose: bool) -> None:
         super().__init__()

@@ -18,7 +18,8 @@ from modules.models.planner import Planner
 from modules.serving.hosted_model import HostedModel
 from modules.serving.request_context import may_load_models, model_name
 
-# A change deep inside a store, such as the end of a download, changes no file stamp, so entries expire.
+# Cached misses expire, since a change deep inside a model folder, such as a finished download, does not change the file
+# stamps that are watched.
 _KEPT_SECONDS = 2
 _MAX_NAMES = 256
 _MAX_NAME_CHARACTERS = 256
@@ -33,7 +34,7 @@ class ModelRouter:
         aliases: Mapping[str, str | None],
         embedding_model: str | None,
     ) -> None:
-        self._models = models  # Asked anew after each wait, since models come and go.
+        self._models = models  # Called again after each await, since models come and go.
         self._load_on_demand = load_on_demand  # Gets the name as it was asked for, and as it is listed.
         self._planner = planner
         self._lookup = ModelLookup(planner)
@@ -63,7 +64,7 @@ class ModelRouter:
         return models, [name for name in listed if name not in known]
 
     def exactly(self, name: str) -> HostedModel | None:
-        """By its own or its lasting name as the caller is shown them, and by no alias or short form."""
+        """Matches only the model's name or `lasting_name` as the caller sees them, and no alias or short form."""
         matches = [
             m for m in self._routable() if name in (m.shown_name, model_name(m.shown_name), model_name(m.lasting_name))
         ]
@@ -74,7 +75,7 @@ class ModelRouter:
         return [model for model in self._models() if found and model.name == found.name]
 
     def _reachable(self) -> list[HostedModel]:
-        """Leaves out resting models for a caller who may not load one, since waking them is a load."""
+        """For a caller who may not load models, leaves out those without a worker, unless they are default models."""
         defaults = default_candidates(self._models(), "generation")
         return [model for model in self._models() if may_load_models() or model in defaults or not model.is_resting]
 
@@ -87,7 +88,7 @@ class ModelRouter:
         if not name:
             return None
         model = _find_by_name(self._routable(), name)
-        # A guest is shown only the last part of a path, which therefore cannot mean another model.
+        # A guest is shown only the last part of a model's path, so that part must select this model and no other.
         if model and (model.has_full_name(name) or name == model_name(model.name)):
             return model
         target = self._aliases.get(name)
@@ -139,7 +140,7 @@ def _find_by_name(models: Sequence[HostedModel], name: str | None) -> HostedMode
 
 
 def default_candidates(models: Sequence[HostedModel], purpose: Purpose) -> list[HostedModel]:
-    """The models that may get a request which names none. One loaded on demand counts only if no other can answer."""
+    """The models that may serve a request without a model name. An on-demand one counts only if no other can."""
     chosen = [model for model in models if not model.is_on_demand]
     if any(not model.error and (purpose == "embedding" or model.purpose != "embedding") for model in chosen):
         return chosen
@@ -176,7 +177,7 @@ def _refuse_unknown(name: str | None) -> HostedModel:
 
 
 class ModelLookup:
-    """Remembers the names that mean no model on disk, since many clients send one such as gpt-4o every time."""
+    """Caches the names that match no model on disk, since many clients send one such as gpt-4o every time."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner

@@ -28,5 +28,5 @@ class Services:
     api_defaults: Mapping[str, Any] = field(default_factory=dict)  # For the fields that a request leaves out.
 
     def callers_data(self) -> UserData:
-        """The named files of the user whose API request is being served."""
+        """The data folder (presets, grammars and so on) of the user whose API request is being served."""
         return self.data.of(request.user) if (request := current_request()) else self.data

@@ -18,7 +18,7 @@ def is_from_outside(error: GramaryeError) -> bool:
 
 
 async def count_tokens(engine: Engine, text: str, pictures: Sequence[Picture] = (), user: str = OWNER) -> int:
-    """An estimate, where an outside engine cannot count."""
+    """Falls back to an estimate if an outside engine cannot tokenize."""
     try:
         return len(await engine.tokenize(text, pictures=pictures, user=user))
     except GramaryeError as error:
@@ -42,7 +42,7 @@ async def leaves_room(
             needed = min(needed, max(2 * num_added_tokens, min(settings.min_room, context // 2)))
         return num_prompt_tokens + needed <= context
 
-    # A token of text has at least one byte. This saves two calls.
+    # A text token has at least one byte, so if the byte counts fit, the two tokenizer calls can be skipped.
     if not pictures and fits(len(prompt.encode()) + 1, len(added.encode())):
         return True
     return fits(await count_tokens(engine, prompt, pictures, settings.user), await count_tokens(engine, added))

@@ -54,7 +54,7 @@ class ReplicaReport:
 
     replicas: tuple[ReplicaStatus, ...] = ()
     num_new_passes: int = 0
-    num_new_restarts: int = 0  # Of replicas, and of their workers.
+    num_new_restarts: int = 0  # Counts restarts of replicas and of their workers.
 
 
 class ClusterLink:
@@ -74,7 +74,7 @@ class ClusterLink:
         self._starting = asyncio.Lock()
 
     async def check(self) -> None:
-        """Reports a wrong address at once, and not after a download."""
+        """Checks the cluster's address early, so that a wrong one is not reported only after a download."""
         if not self.settings.is_local:
             await require_reachable(self.settings.address)
 
@@ -88,7 +88,7 @@ class ClusterLink:
                 await self._stop_head()
                 try:
                     self._head_address = await self._start_head()
-                except GramaryeError as error:  # Ray gives its node 30 seconds, which a busy machine can miss.
+                except GramaryeError as error:  # A busy machine can miss Ray's 30-second startup limit.
                     logger.warning("%s Trying once more.", error)
                     self._head_address = await self._start_head()
             return self._head_address
@@ -130,7 +130,8 @@ class Deployment(Supervisor):
         self._max_jobs *= link.settings.num_replicas
         self._link = link
         self._name = f"gramarye-{secrets.token_hex(4)}"  # Several servers may share a cluster.
-        self._replica_supervision = replace(supervision, idle_seconds=0)  # An idle model gives up its replicas.
+        # Replicas need no idle timeout, since the whole deployment is deleted when the model is idle.
+        self._replica_supervision = replace(supervision, idle_seconds=0)
 
     @property
     def worker_pid(self) -> int | None:
@@ -160,17 +161,17 @@ class _DriverProcess(Child):
         return message
 
     async def _kill(self) -> None:
-        """The deployment would outlive the driver. If the driver cannot delete it in time, the replicas do."""
+        """Has the driver delete the deployment, which would outlive it. If that times out, the replicas delete it."""
         self.send(Undeploy())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_UNDEPLOY_SECONDS):
-                await cast(asyncio.StreamReader, self._process.stdout).read()  # Until it exits.
+                await cast(asyncio.StreamReader, self._process.stdout).read()  # Waits for the driver to exit.
         self.on_report(ReplicaReport())
         await super()._kill()
 
 
 async def require_reachable(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """Fails fast if nothing listens at the address. Ray itself would keep trying for many minutes."""
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             _, writer = await asyncio.open_connection(*cast(tuple[str, int], host_and_port(address)))
@@ -184,7 +185,7 @@ async def require_reachable(address: str) -> None:
 
 
 def _environment_variables(settings: ClusterSettings, home: Path) -> dict[str, str]:
-    # Unless this file exists, a head node asks the metadata addresses of three clouds where it is running.
+    # Without this file, a head node queries three clouds' metadata servers to find out where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     variables = {
         "HOME": str(home),
@@ -195,7 +196,8 @@ def _environment_variables(settings: ClusterSettings, home: Path) -> dict[str, s
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
     }
     if settings.is_local or is_loopback(cast(tuple[str, int], host_and_port(settings.address))[0]):
-        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too: Ray takes 127.0.0.1 as its own address.
+        # Despite its name, this also makes Ray use 127.0.0.1 as its own address on Linux.
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if settings.is_local:  # Whoever can reach a cluster can run code on it, and other users can reach loopback.
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     elif (token := Path.home() / ".ray" / "auth_token").is_file():

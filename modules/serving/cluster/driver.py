@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _PACKAGES = ("modules", "loaders", "extensions")
 _LOAD_POLL_SECONDS = 0.2
-_MAX_ATTEMPTS = 3  # A job that outlives this many replicas may be what kills them.
+_MAX_ATTEMPTS = 3  # A job that has lost this many replicas may be what crashes them.
 _STATUS_POLL_SECONDS = 1
 _ANSWER_SECONDS = 5
 
@@ -54,7 +54,7 @@ class _ServeApplication:
     async def submit(self) -> DeploymentHandle:
         """Returns once the replicas have begun to load."""
         await self._connect()
-        await asyncio.to_thread(self._delete_own)  # An earlier driver may have left it.
+        await asyncio.to_thread(self._delete_own)  # An earlier driver may have left the application.
         await asyncio.to_thread(self._wait_for_resources)
         self._submitting = asyncio.create_task(asyncio.to_thread(self._submit))
         return await asyncio.shield(self._submitting)
@@ -105,7 +105,7 @@ class _ServeApplication:
             ) from error
 
     def _wait_for_resources(self) -> None:
-        """Serve would wait for ever. A placement group has a timeout, and also makes an autoscaler add nodes."""
+        """Uses a placement group, which can time out and triggers autoscaling. Serve would wait for ever."""
         if not self._reservation:
             return
         cluster = self._cluster
@@ -134,12 +134,12 @@ class _ServeApplication:
                 "num_gpus": self._cluster.num_gpus,
                 "runtime_env": {"env_vars": variables},
             },
-            # Requests wait in the engine, where users take turns and a short call passes the long ones.
+            # Requests queue in the engine, not in Serve: there users take turns and short calls overtake long ones.
             max_ongoing_requests=MAX_JOBS,
             max_constructor_retry_count=1,
             health_check_period_s=1,
             health_check_timeout_s=10,
-            graceful_shutdown_wait_loop_s=0.1,  # The server has let its requests finish.
+            graceful_shutdown_wait_loop_s=0.1,  # The server has already drained its requests.
             graceful_shutdown_timeout_s=3,
             logging_config={"enable_access_log": False},
         )
@@ -151,7 +151,7 @@ class _ServeApplication:
             serve.delete(self._deploy.name)
 
     def _shut_down_unused_serve(self) -> None:
-        """Left running with no HTTP proxy, Serve would surprise the cluster's next user."""
+        """Serve was started without an HTTP proxy, which would surprise the cluster's next user if it kept running."""
         status = serve.status()
         if not (self._cluster.is_local or status.applications or status.proxies):
             serve.shutdown()
@@ -227,7 +227,7 @@ class _Driver:
             match pickle.loads(await asyncio.to_thread(self._channel.receive)):
                 case Submit() as submit:
                     self._jobs[submit.job_id] = asyncio.create_task(self._forward(submit))
-                case Cancel(job_id) if job_id in self._jobs:  # The supervisor ends every job with it.
+                case Cancel(job_id) if job_id in self._jobs:  # The supervisor also sends this for finished jobs.
                     self._jobs.pop(job_id).cancel()
                 case StopReplies(user):
                     stopping = asyncio.create_task(_broadcast(self._handle, "stop_replies", user))
@@ -247,7 +247,7 @@ class _Driver:
         self._channel.send(Loaded(await self._describe()))
 
     async def _describe(self) -> ModelInfo:
-        """The nodes may differ, and a request must fit whichever it reaches."""
+        """Reports the smallest context of any replica, since nodes may differ and a request may reach any of them."""
         while not (
             infos := [each for each in await _broadcast(self._handle, "describe") if isinstance(each, ModelInfo)]
         ):

@@ -12,11 +12,12 @@ import ray
 
 from modules.isolation.channel import Channel, die_with_parent
 
-_OBJECT_STORE_BYTES = 256 * 2**20  # Only requests and events pass through it; Ray would take a third of the memory.
+# Only requests and events pass through the object store. By default it takes a third of the memory.
+_OBJECT_STORE_BYTES = 256 * 2**20
 _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,  # Ray would start an idle Python process for each core.
     "prestart_worker_first_driver": False,
-    "worker_niceness": 0,  # At Ray's 15, any other busy program starves the model.
+    "worker_niceness": 0,  # At Ray's default of 15, any other busy program starves the model.
 }
 
 

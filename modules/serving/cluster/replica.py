@@ -37,7 +37,7 @@ class Replica:
         self._lease = asyncio.create_task(self._delete_when_abandoned())
 
     async def run(self, task: Task) -> AsyncGenerator[list[Output], None]:
-        """Each yield costs a Ray object, so it holds all outputs that are ready. An error is the last output."""
+        """Each yield creates a Ray object, so all ready outputs are yielded together. An error is the last output."""
         outputs: asyncio.Queue[Output | None] = asyncio.Queue()
         working = asyncio.create_task(self._work(task, outputs))
         try:
@@ -62,12 +62,12 @@ class Replica:
         return ReplicaStatus(name, self._node, engine.worker_pid, engine.num_passes, engine.num_restarts)
 
     async def check_health(self) -> None:
-        """The supervisor restarts a worker. Where it has given up, Serve replaces the replica."""
+        """Fails only once the supervisor has given up restarting the worker. Serve then replaces the replica."""
         if self._engine.failure:
             raise RuntimeError(_serialized(self._engine.failure))
 
     async def __del__(self) -> None:
-        """Serve awaits it, so the memory is free before the next model loads."""
+        """Serve awaits `__del__`, so the memory is free before the next model loads."""
         if hasattr(self, "_engine"):
             await self._engine.aclose()
 
@@ -84,14 +84,14 @@ class Replica:
         outputs.put_nowait(None)
 
     async def _delete_when_abandoned(self) -> None:
-        """A server that was killed cannot free its GPUs, so the replica does when the polls stop."""
+        """Deletes the deployment when the polls stop, since a server that was killed cannot free its GPUs."""
         while (left := self._last_polled + _LEASE_SECONDS - time.monotonic()) > 0:
             await asyncio.sleep(left)
         await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name, _blocking=False)
 
 
 def parse_start_error(text: str) -> GramaryeError | None:
-    """When a replica fails to start, Serve keeps only the traceback's text, so the error is serialized into that."""
+    """Finds our serialized error in a traceback. Serve keeps only that text when a replica fails to start."""
     if match := re.search(r"<gramarye>(\[.*\])</gramarye>", text):
         code, message, param, details = json.loads(match[1])
         return GramaryeError(ErrorCode[code], message, param, **details)

@@ -22,12 +22,12 @@ class ClusterSettings:
         return self.address == LOCAL
 
     def with_threads(self, load: LoadSettings) -> LoadSettings:
-        """Left alone, each replica would take every core of its machine."""
+        """Sets the number of threads, since by default each replica would use every core of its machine."""
         share = max(1, _num_cores() // self.num_replicas) if self.is_local else 1
         return replace(load, num_threads=load.num_threads or self.num_cpus or share)
 
     def reservation(self, load: LoadSettings) -> dict[str, float]:
-        """The resources of one replica. Local replicas reserve no cores, so that models share them as without Ray."""
+        """One replica's Ray resources. Local replicas reserve no cores, so that models can share them."""
         num_cpus = self.num_cpus or (0 if self.is_local else self.with_threads(load).num_threads)
         return {name: amount for name, amount in (("CPU", num_cpus), ("GPU", self.num_gpus)) if amount}
 
@@ -38,6 +38,6 @@ def host_and_port(address: str) -> tuple[str, int] | None:
 
 
 def _num_cores() -> int:
-    from loaders.cores import num_usable_cores  # noqa: PLC0415  # Its libraries would slow --help.
+    from loaders.cores import num_usable_cores  # noqa: PLC0415  # A top-level import would slow --help.
 
     return num_usable_cores()

@@ -1,4 +1,4 @@
-"""One text of a reply, its answer or a call's arguments, of which only the checked part is released."""
+"""Streams an outside server's answer or tool arguments, and releases only the text that has passed the constraint."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -28,7 +28,7 @@ class CheckedStream:
         subject: str,
     ) -> None:
         """`subject` names the constraint in an error."""
-        self.text = check.begun_with  # All that has come.
+        self.text = check.begun_with  # All the text received so far.
         self.latest = CheckedText(len(self.text), True, False, False)
         self._check, self._usual = check, usual
         self._sandbox = sandbox
@@ -42,8 +42,8 @@ class CheckedStream:
         return self.text[len(self._check.begun_with) : self.latest.length]
 
     async def release(self) -> str:
-        """The text that has passed since the last call. Raises if the text has left the constraint."""
-        text = self.text.rstrip("\ufffd")  # It may stand for a character that max_tokens has cut.
+        """Returns the text that has been accepted since the last call. Raises if the text violates the constraint."""
+        text = self.text.rstrip("\ufffd")  # U+FFFD may be a character that max_tokens cut in half.
         return await self._follow(text, is_last=False) if len(text) > self._num_checked else ""
 
     async def finish(self, was_cut: bool) -> str:
@@ -61,7 +61,7 @@ class CheckedStream:
         return rest
 
     async def allowed_alternatives(self, scores: Sequence[TokenScore]) -> list[list[bool]]:
-        """The scores' pieces must spell the released text."""
+        """Which of each token's alternatives the constraint allows. The scores' pieces must spell the released text."""
         alternatives = [[alternative.piece for alternative in score.top] for score in scores]
         return await self._run(
             allowed_alternatives, self._check, self._usual, [score.token.piece for score in scores], alternatives

@@ -17,7 +17,7 @@ _STEP_CHARACTERS = 64
 
 @dataclass(frozen=True)
 class TextCheck:
-    """What one text is checked against. It compares by its id, so that a process finds its matcher again."""
+    """What one text is checked against. It compares by `id` alone, so a sandbox process finds its cached matcher."""
 
     id: int
     source: Constraint = field(compare=False)
@@ -27,7 +27,7 @@ class TextCheck:
 
 
 class CheckedText(NamedTuple):
-    length: int  # Of the start that is a valid prefix, and no part of a stop string.
+    length: int  # The length of the valid prefix, without any part of a stop string.
     is_valid: bool
     is_complete: bool
     is_over: bool  # Nothing more can follow.
@@ -79,7 +79,7 @@ class _IncrementalCheck:
 
 
 def follow(check: TextCheck, text: str, is_last: bool) -> CheckedText:
-    """`text` is all of it so far. A process that has seen a part goes on from there."""
+    """`text` is the whole text so far. A process that has already matched a prefix continues from there."""
     return _incremental_check(check).follow(text, is_last)
 
 
@@ -88,7 +88,7 @@ def allowed_alternatives(
 ) -> list[list[bool]]:
     """For each token of a valid text, which of its alternatives the constraint would have allowed in its place.
 
-    If the text has the `usual` keys, other keys are left out: the server would hardly have allowed them either.
+    If the text also matches `usual` (stricter JSON keys), that is used: the server is unlikely to allow other keys.
     """
     text = check.begun_with + b"".join(pieces).decode(errors="ignore")
     matcher, rest, found = _start(usual if usual and _start(usual).feed(text) else check.compiled), b"", []

@@ -1,4 +1,4 @@
-"""What a server streams, as OpenAI's API and its dialects shape it. Unknown fields are ignored, and null is absent."""
+"""The chunks that a server streams in OpenAI's API and its dialects. Unknown and null fields are ignored."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class ServerJson(BaseModel):
 
 
 def at(*path: str | int, default: Any = 0) -> Any:
-    """A field that lies further in."""
+    """A field whose value is nested at `path` in the JSON."""
     return Field(default, validation_alias=AliasPath(str(path[0]), *path[1:]))
 
 
@@ -88,7 +88,7 @@ class ChoicePart(ServerJson):
     logprobs: Logprobs = Logprobs()
     finish_reason: str = ""
     stop_reason: str | int | None = Field(default=None, validation_alias=AliasChoices("stop_reason", "matched_stop"))
-    # From a Gramarye.
+    # Only a Gramarye server sends the fields below.
     status: ConstraintStatus | None = at("constraint", "status", default=None)
     was_steered: bool = at("constraint", "steered", default=False)
     altered_values: list[ReportedAlteration] = []
@@ -126,7 +126,7 @@ class StreamChunk(ServerJson):
 
     @property
     def has_content(self) -> bool:
-        """False for one that only keeps the connection alive."""
+        """False for a chunk with no output, such as a keep-alive."""
         choice, delta = self.choice, self.choice.delta
         texts = (choice.text, choice.reasoning_content, choice.finish_reason, delta.content, delta.reasoning)
         return any((*texts, delta.tool_calls, choice.logprobs.content, choice.token_scores))

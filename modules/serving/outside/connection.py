@@ -20,9 +20,9 @@ _Shape = TypeVar("_Shape", bound=BaseModel)
 KEY_ADVICE = f"Give the key as api_key, or put it in {KEY_VARIABLE} and give the address with --model."
 
 _CONNECT_SECONDS = 10
-_MAX_BODY_BYTES = 256 * 2**20  # Thousands of embeddings.
+_MAX_BODY_BYTES = 256 * 2**20  # Enough for thousands of embeddings.
 _MAX_ERROR_BYTES = 2**20
-_MAX_CHUNK_BYTES = 32 * 2**20  # A whole prompt's log-probabilities may come in one.
+_MAX_CHUNK_BYTES = 32 * 2**20  # One chunk may hold a whole prompt's log-probabilities.
 _MAX_STREAM_BYTES = 2**30
 _MAX_QUOTED_CHARACTERS = 1000
 _MAX_RETRY_SECONDS = 60
@@ -38,7 +38,7 @@ _CODES_BY_STATUS: Mapping[int, ErrorCode] = {
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: ErrorCode.TOO_LARGE,
     HTTPStatus.TOO_MANY_REQUESTS: ErrorCode.RATE_LIMITED,
     HTTPStatus.NOT_IMPLEMENTED: ErrorCode.UNSUPPORTED,
-    # Not `overloaded`, which is waited out: a proxy also says this of a server that is gone for good.
+    # Not `overloaded`, which callers keep retrying: a proxy also sends these for a server that is gone for good.
     HTTPStatus.BAD_GATEWAY: ErrorCode.WORKER_CRASHED,
     HTTPStatus.SERVICE_UNAVAILABLE: ErrorCode.WORKER_CRASHED,
     HTTPStatus.GATEWAY_TIMEOUT: ErrorCode.WORKER_STALLED,
@@ -49,7 +49,7 @@ class Connection:
     """Paths begin at the server's root, which is its address without `/v1`."""
 
     def __init__(self, address: str, key: Secret | None, kind: str = "server", counts_hops: bool = False) -> None:
-        """`counts_hops` is for a Gramarye, which keeps a request's id and may pass the request on."""
+        """`counts_hops` marks each hop in the request id, to catch Gramarye servers that forward in a loop."""
         self.address = address.rstrip("/")
         self.name = f"The {kind} at {self.address}"
         self._key, self._kind, self._counts_hops = key, kind, counts_hops
@@ -59,13 +59,14 @@ class Connection:
             base_url=self.address.removesuffix("/v1"),
             headers=headers,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),  # Servers close idle ones after 2 to 5 s.
+            # Servers close idle connections after 2 to 5 seconds.
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
             follow_redirects=False,
             trust_env=False,
         )
 
     async def ask(self, shape: type[_Shape], path: str, body: object = None, *, seconds: float) -> _Shape:
-        """A GET, or with a body a POST."""
+        """Sends a GET, or a POST if there is a body, and parses the response as `shape`."""
         try:
             async with asyncio.timeout(seconds), self._open(path, body) as response:
                 data = await self._read(response, _MAX_BODY_BYTES)
@@ -74,7 +75,7 @@ class Connection:
         return await asyncio.to_thread(self.parse, shape, data)
 
     async def stream(self, path: str, body: object) -> AsyncGenerator[str | bytes, None]:
-        """The data of each server-sent event, or each line of JSON. Closing it ends the connection, which cancels."""
+        """Yields the data of each SSE event or JSON line. Closing it disconnects, which cancels the request."""
         num_bytes = 0
         async with self._open(path, body) as response:
             async for data in self._pieces(response):
@@ -110,7 +111,7 @@ class Connection:
         code, param = _CODES_BY_STATUS.get(status), None
         if "request_id" in fields and (
             ours := next((each for each in ErrorCode if each == given), None)
-        ):  # A Gramarye's.
+        ):  # The error is from a Gramarye server, so its code is kept.
             code, status, param = ours, ours.status, fields.get("param") and self.quote(str(fields["param"]))
         elif code is None and _TOO_LONG.search(f"{message} {given}"):
             code = ErrorCode.CONTEXT_LENGTH_EXCEEDED
@@ -124,7 +125,7 @@ class Connection:
         return text
 
     def quote(self, text: str) -> str:
-        """The server's own words, for a message."""
+        """Makes the server's text safe to quote in a message: one line of bounded length, without the key."""
         return " ".join(self.without_key(text).encode(errors="replace").decode().split())[:_MAX_QUOTED_CHARACTERS]
 
     async def aclose(self) -> None:
@@ -137,7 +138,8 @@ class Connection:
         headers |= {"X-Request-ID": self._id_with_hop()} if self._counts_hops else {}
         try:
             async with self._client.stream(method, path, content=content, headers=headers) as response:
-                if response.headers.get("content-encoding", "identity") != "identity":  # Its size would be unknown.
+                # The size limits could not bound a compressed body.
+                if response.headers.get("content-encoding", "identity") != "identity":
                     raise self.error(ErrorCode.GENERATION_FAILED, "compressed its answer, though asked not to.")
                 if not response.is_success:
                     raise await self._failure(response)
@@ -172,7 +174,7 @@ class Connection:
                     raise self._too_large(_MAX_CHUNK_BYTES)
                 for line in filter(bytes.strip, lines):
                     yield line
-        else:  # It does not stream.
+        else:  # The server sent one whole response instead of a stream.
             yield await self._read(response, _MAX_CHUNK_BYTES)
 
     async def _read(self, response: httpx2.Response, limit: int) -> bytes:
@@ -188,15 +190,15 @@ class Connection:
             problem = "answered with a redirect, which is never followed. Give the address that it leads to."
             return self.error(ErrorCode.MODEL_INVALID, problem)
         report: object = (await self._read(response, _MAX_ERROR_BYTES)).decode(errors="replace")
-        with suppress(ValueError, RecursionError):  # A proxy's page is quoted as it is.
+        with suppress(ValueError, RecursionError):  # A proxy's error page is not JSON, and is quoted as it is.
             report = json.loads(str(report))
         wait = re.fullmatch(r"[0-9]{1,9}", response.headers.get("retry-after", ""))
         details = {"retry_after": min(int(wait[0]), _MAX_RETRY_SECONDS)} if wait else {}
         return self.reported(report, response.status_code, **details)
 
     def _refused_key(self, status: int, message: str) -> GramaryeError:
-        """Not `unauthorized`, which would tell our client that its own key is wrong."""
-        # Some servers quote a part of the key.
+        """The code is not `unauthorized`, which would tell our client that its own key is wrong."""
+        # If a key was sent, the server's message is dropped, since some servers quote a part of the key.
         problem = f"refuses the key ({status})." if self._key else f"answered {status}: {message.rstrip('.')}."
         return self.error(ErrorCode.MODEL_INVALID, f"{problem} {KEY_ADVICE}", "api_key")
 

@@ -40,7 +40,7 @@ class ListedModel(ServerJson):
     context_length: int = Field(
         default=0, validation_alias=AliasChoices("max_model_len", "context_length", "context_window")
     )
-    # From a Gramarye.
+    # Only a Gramarye server sends the fields below.
     status: str = ""
     purpose: Purpose | None = None
     vision: bool = True
@@ -53,16 +53,16 @@ class ModelList(ServerJson):
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What is known of the server's model. An ability that the server does not report is left for it to refuse."""
+    """What is known of the server's model. An ability that is not reported is assumed, and the server may refuse it."""
 
     name: str
-    context_length: int = 0  # 0 if it does not say.
+    context_length: int = 0  # 0 if the server does not report it.
     num_slots: int = 8
     purpose: Purpose | None = None
     sees: bool = True
     calls_tools: bool = True
     thinks: bool = True
-    continues: bool = True  # Its template leaves a last message of the assistant open.
+    continues: bool = True  # Its template can continue a final assistant message (prefill).
     embedding_width: int | None = None
     version: tuple[int, ...] = ()  # Of the server.
 
@@ -87,12 +87,12 @@ class DecodedTokens(ServerJson):
 
 class Dialect:
     kind: ClassVar[str] = "OpenAI-compatible server"
-    # Our name for each sampling parameter that it has, and its own.
+    # Maps our name for each supported sampling parameter to the server's name.
     samplers: ClassVar[Mapping[str, str]] = {
         name: name for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed")
     }
     max_stops: ClassVar[int] = 4
-    needs_max_tokens: ClassVar[bool] = True  # Or it ends a completion after 16 tokens.
+    needs_max_tokens: ClassVar[bool] = True  # Without max_tokens, the server stops after 16 tokens.
     lists_models_without_key: ClassVar[bool] = False
     has_our_engine: ClassVar[bool] = False
 
@@ -103,14 +103,14 @@ class Dialect:
         self._seconds = seconds
 
     async def choose(self, listed: Sequence[ListedModel], purpose: Purpose) -> ListedModel:
-        """The model to use where the owner has named none."""
+        """The model to use if the owner has named none."""
         return min(listed, key=lambda each: ("embed" in each.id.lower()) != (purpose == "embedding"))
 
     async def describe(self, listed: ListedModel) -> ServedModel:
         return ServedModel(listed.id, listed.context_length)
 
     def write(self, request: OutsideRequest, constraint: PortableConstraint | None) -> tuple[str, Json]:
-        """The path and the body. Raises for anything in the request that the server would drop."""
+        """Returns the path and the body to send. Raises for anything in the request that the server would ignore."""
         self._refuse_our_features(request)
         path, body = self._plain_request(request)
         return path, self._with_constraint(body, constraint) if constraint else body
@@ -133,7 +133,7 @@ class Dialect:
         return self._embeddings(rows, len(texts), found.usage.prompt_tokens)
 
     async def ask_if_served(self, shape: type[_Shape], path: str, body: object = None) -> _Shape | None:
-        """For a route outside /v1, which an old version or a proxy may not have."""
+        """None if the route fails. It is for routes outside /v1, which an old version or a proxy may not have."""
         try:
             return await self._ask(shape, path, body)
         except GramaryeError as error:
@@ -146,11 +146,11 @@ class Dialect:
         return self.connection.error(ErrorCode.UNSUPPORTED, f"does not support {what}. {advice}", param)
 
     def _refuse_our_features(self, request: OutsideRequest) -> None:
-        """Those that need the token masks or the logits."""
+        """Refuses the features that need our token masks or the logits."""
         settings, scoring = request.settings, request.settings.scoring
         if request.constraint or request.calls:
             self._refuse_given(finish_in_budget=settings.finish_in_budget)
-            # A complete text would leave the server no token to draw, and llama-server dies of that.
+            # With EOS banned, a complete text leaves the server no token to sample, which crashes llama-server.
             if name := next((name for name in ("ignore_eos", "min_tokens") if getattr(settings.sampling, name)), None):
                 raise self.lacks(f"{name} beside a constraint or tools", param=name)
         if request.calls and request.calls.constraint.quoted:
@@ -197,7 +197,7 @@ class Dialect:
         raise self.lacks("suffix", param="suffix")
 
     def _template_fields(self, chat: Chat) -> Json:
-        """A model that can think does so unless it is told not to."""
+        """Only turning thinking off needs a field, since a model that can think does so by default."""
         variables = self._variables(chat)
         effort = "none" if variables.pop("enable_thinking", True) is False else None
         effort = variables.pop("reasoning_effort", effort)
@@ -219,7 +219,7 @@ class Dialect:
         return {}
 
     def _refuse_reply_to_itself(self, chat: Chat) -> None:
-        """For a server that would continue that message unasked, or take it for the user's."""
+        """Refuses a new reply after an assistant message. Some servers would continue it, or read it as the user's."""
         if chat.messages[-1]["role"] == "assistant" and not chat.continues:
             advice = "End with a message of the user, or send continue_final_message to go on with that one."
             raise self.lacks("a new reply right after a message of the assistant", advice, "messages")
@@ -270,14 +270,14 @@ class Dialect:
         return {}
 
     def _reasoning_budget(self, request: OutsideRequest) -> int | None:
-        """None unless it can cut a thought short. A budget of 0 has switched thinking off by now."""
+        """None unless the budget can cut the reasoning short. A budget of 0 is sent as enable_thinking=False."""
         settings = request.settings
         if not (settings.reasoning_budget and request.chat and self.model.thinks):
             return None
         return settings.reasoning_budget if settings.reasoning_budget < (settings.max_tokens or np.inf) else None
 
     def _stops(self, request: OutsideRequest) -> list[str]:
-        """Under a constraint, a stop string counts only where the text is complete. OutsideReply checks that."""
+        """None are sent with a constraint: they count only once the text is complete, which OutsideReply checks."""
         return [] if request.source else list(filter(None, request.settings.stop))[: self.max_stops]
 
     def _with_constraint(self, body: Json, constraint: PortableConstraint) -> Json:

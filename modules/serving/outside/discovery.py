@@ -18,7 +18,7 @@ from modules.serving.outside.llama_server import LlamaServerDialect
 from modules.serving.outside.ollama import OllamaDialect, RunningModels
 from modules.serving.outside.peer import GramaryeDialect
 
-# By what each server writes as a model's `owned_by`. Ollama writes the model's namespace there.
+# Keyed by the `owned_by` field in /v1/models. Ollama is missing, since it puts the model's namespace there.
 _DIALECTS: dict[str, type[Dialect]] = {
     "vllm": VllmDialect,
     "sglang": SglangDialect,
@@ -40,13 +40,13 @@ class OutsidePlan:
 
     @property
     def alias(self) -> str:
-        """The server's own name for the model, unless that is a path on its disk."""
+        """The server's own name for the model. If that is a path, only its last part."""
         path = PureWindowsPath(self.model.name)  # This class accepts both kinds of slash.
         return path.name if path.root else self.model.name
 
 
 async def discover(address: str, values: Values, purpose: Purpose, seconds: float, keyed_server: str) -> OutsidePlan:
-    """`purpose` is what the model is wanted for. It counts where the server does not say."""
+    """`purpose` is what the model is wanted for. It is used if the server does not report one."""
     address = address.strip().rstrip("/")
     check_address(address)
     if name := next((name for name in _LOCAL_SETTINGS if values.get(name)), None):
@@ -93,7 +93,7 @@ def check_address(address: str) -> None:
 
 
 async def _other_dialect(connection: Connection, seconds: float) -> type[Dialect]:
-    """Ollama is known by its own API. Behind a proxy that hides that, it is like any other server."""
+    """Detects Ollama by its own API. Behind a proxy that hides that API, it is treated as a generic server."""
     found = await Dialect(connection, seconds, ServedModel("")).ask_if_served(RunningModels, "/api/ps")
     return OllamaDialect if found else Dialect
 

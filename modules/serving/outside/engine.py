@@ -50,14 +50,15 @@ _DRAIN_POLL_SECONDS = 0.05
 
 Arrival = StreamChunk | GramaryeError | Literal["ended", "stopped"]
 
-_MAX_TIMEOUTS = 10  # For the first token, which waits for the server's queue and for the prefill.
+# The first token may take this many stall timeouts, since it waits for the server's queue and the prefill.
+_MAX_TIMEOUTS = 10
 _CHARACTERS_PER_TIMEOUT = 4000
 
 
 class StreamReceiver:
     """Reads one reply's stream, and tells a stalled server from a busy one.
 
-    It runs beside the checks, so that their time is not held against the server.
+    It runs concurrently with the constraint checks, so that their time does not count as a stall.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class StreamReceiver:
         self._has_finished = False
 
     async def run(self, request: OutsideRequest, path: str, body: Json) -> None:
-        """The last arrival is "ended" or an error. Once the reply has finished, only its usage can still be lost."""
+        """Queues the chunks, then "ended" or an error. An error after the last token is ignored: only usage is lost."""
         num_timeouts = 1 + len(request.prompt) / _CHARACTERS_PER_TIMEOUT + len(request.pictures)
         try:
             failure = await first_of(self._receive(path, body), self._watch(num_timeouts * self._timeout))
@@ -98,7 +99,7 @@ class StreamReceiver:
     async def _watch(self, first_token_seconds: float) -> GramaryeError:
         began = queued_until = time.monotonic()
         while True:
-            queued_until = max(queued_until, self._latest_token_at())  # This reply may be waiting behind those.
+            queued_until = max(queued_until, self._latest_token_at())  # This reply may be queued behind other replies.
             first_deadline = min(queued_until + first_token_seconds, began + _MAX_TIMEOUTS * self._timeout)
             deadline = self.last_token_at + self._timeout if self.last_token_at else first_deadline
             if (left := deadline - time.monotonic()) <= 0:
@@ -107,7 +108,7 @@ class StreamReceiver:
 
 
 class OutsideEngine:
-    """Implements Engine, and has the attributes by which the host follows a `Supervisor`."""
+    """Implements Engine, and has the attributes that the model host reads from a `Supervisor`."""
 
     is_idle = False
     worker_pid = None
@@ -132,7 +133,7 @@ class OutsideEngine:
             can_quote=plan.dialect.has_our_engine,
         )
         self.failure: GramaryeError | None = None
-        # One process for each lane, since a second would have to match every reply again.
+        # One process per sandbox lane, since matchers are cached per process and a second would match each reply again.
         self._checks = Sandbox(SandboxLimits(MAX_MATCH_SECONDS, num_processes=1))
         self._translations = self._checks.with_limits(SandboxLimits(MAX_MATCH_SECONDS, num_processes=1))
         self._translated: LRUCache[Constraint, PortableConstraint] = LRUCache(_CACHE_BYTES, getsizeof=_cache_cost)
@@ -217,7 +218,7 @@ class OutsideEngine:
             raise self.failure.with_traceback(None)
 
     def _completed(self, request: GenerationRequest) -> OutsideRequest:
-        """Applies what extensions have made of the request since the generator prepared it."""
+        """Applies the changes that extensions have made to the request since the generator prepared it."""
         assert isinstance(request, OutsideRequest)
         if request.extensions:
             names = ", ".join(extension.name for extension in request.extensions)
@@ -247,7 +248,8 @@ class OutsideEngine:
         constraint = await self._translate(request.source, settings.user) if request.source else None
         constraint = constraint and await self._continued(constraint, settings)
         path, body = dialect.write(request, constraint)
-        if settings.max_tokens == 0 and not dialect.has_our_engine:  # Others refuse it, or take it for no limit.
+        # Other servers refuse max_tokens=0, or read it as no limit.
+        if settings.max_tokens == 0 and not dialect.has_our_engine:
             yield Started()
             yield Finished("length", "incomplete" if constraint else None, Usage())
             return
@@ -297,7 +299,7 @@ class OutsideEngine:
         return found
 
     async def _continued(self, constraint: PortableConstraint, settings: ReplySettings) -> PortableConstraint:
-        """The server gets the grammar of what may follow the old text."""
+        """To continue a reply, the server gets a grammar for only what may follow `begun_with`."""
         if not (constraint.gbnf and settings.begun_with) or self._dialect.has_our_engine:
             return constraint
         gbnf = await self._run_translation(_GBNF_AFTER, constraint.gbnf, settings.begun_with, user=settings.user)

@@ -43,7 +43,7 @@ class _GpuDialect(Dialect):
 
     def _template_fields(self, chat: Chat) -> Json:
         variables = self._variables(chat)
-        # A server's own fields for these two win over its template's variables.
+        # These two go at the top level, since the server's own fields override the template's variables.
         fields = {
             name: variables.pop(name) for name in ("add_generation_prompt", "reasoning_effort") if name in variables
         }
@@ -53,7 +53,8 @@ class _GpuDialect(Dialect):
         return {"continue_final_message": True, "add_generation_prompt": False} if chat.continues else {}
 
     def _sampling_fields(self, sampling: SamplingParams) -> Json:
-        if sampling.repetition_penalty_range <= 0:  # It means all tokens, which is all that these servers do.
+        # A range of 0 or less means all tokens, which is the only range that these servers support.
+        if sampling.repetition_penalty_range <= 0:
             sampling = sampling.model_copy(
                 update={"repetition_penalty_range": SamplingParams().repetition_penalty_range}
             )
@@ -122,7 +123,7 @@ class SglangDialect(_GpuDialect):
 
 
 class TensorRtDialect(_GpuDialect):
-    """It refuses every field that it does not know."""
+    """TensorRT-LLM refuses every field that it does not know."""
 
     kind = "TensorRT-LLM server"
     tokenize, decode = Dialect.tokenize, Dialect.decode

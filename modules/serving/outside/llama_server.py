@@ -17,7 +17,7 @@ _SAME_NAMES = (
     *("top_k", "min_p", "typical_p", "top_n_sigma", "ignore_eos", "xtc_probability", "xtc_threshold"),
     *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_sequence_breakers", "mirostat_tau", "mirostat_eta"),
 )
-# Our stages, and llama.cpp's for them.
+# Maps our sampler names to those in llama.cpp's `samplers` list.
 _STAGES = {
     **{name: name for name in ("dry", "top_n_sigma", "temperature", "top_k", "top_p", "min_p", "xtc")},
     **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), "penalties"),
@@ -47,7 +47,7 @@ class LlamaServerDialect(Dialect):
         **{name: name for name in (*Dialect.samplers, *_SAME_NAMES)},
         "repetition_penalty": "repeat_penalty",
         "mirostat_mode": "mirostat",
-        # These have no field of the same meaning.
+        # These are supported, but `_sampling_fields` has to translate them.
         **dict.fromkeys(("repetition_penalty_range", "dry_range", "sampler_priority", "temperature_last"), ""),
     }
     max_stops = 256
@@ -78,13 +78,13 @@ class LlamaServerDialect(Dialect):
         return fields | ({"chat_template_kwargs": variables} if variables else {})
 
     def _continuation_fields(self, chat: Chat) -> Json:
-        """It continues a last message of the assistant unasked, unless it runs with --no-prefill-assistant."""
+        """llama-server always continues a final assistant message, unless it runs with --no-prefill-assistant."""
         self._refuse_reply_to_itself(chat)
         self._refuse_continuing_user(chat)
         return {"continue_final_message": True, "add_generation_prompt": False} if chat.continues else {}
 
     def _tool_fields(self, use: ToolUse) -> Json:
-        """It takes no tool's name in tool_choice, but by now that is the only tool."""
+        """llama-server takes no tool's name in tool_choice. None is needed, since only the allowed tools are sent."""
         return super()._tool_fields(use) | {"tool_choice": "required" if use.is_required else "auto"}
 
     def _sampling_fields(self, sampling: SamplingParams) -> Json:
@@ -93,7 +93,9 @@ class LlamaServerDialect(Dialect):
             dict.fromkeys(_STAGES[stage] for stage in sampler_order(sampling) if stage in _STAGES)
         )
         fields["repeat_last_n"] = window = sampling.repetition_penalty_range or -1
-        if biases := fields.get("logit_bias"):  # Not its own ban, `false`: it dies if a grammar is left no token.
+        # A ban is sent as a large negative bias. With llama-server's own `false`, it crashes if a grammar is left with
+        # no token.
+        if biases := fields.get("logit_bias"):
             fields["logit_bias"] = list(biases.items())
         return fields | ({"dry_penalty_last_n": sampling.dry_range or window} if sampling.dry_multiplier else {})
 
@@ -106,6 +108,6 @@ class LlamaServerDialect(Dialect):
         return super()._schema_fields(body, schema) if "messages" in body else {"json_schema": schema}
 
     def _grammar_fields(self, body: Json, constraint: PortableConstraint) -> Json:
-        """It applies a grammar from the first token, so the prompt must not open a thought."""
+        """Turns thinking off, since llama-server applies a grammar from the first token."""
         variables = {**body.get("chat_template_kwargs", {}), "enable_thinking": False}
         return {"grammar": constraint.gbnf} | ({"chat_template_kwargs": variables} if "messages" in body else {})

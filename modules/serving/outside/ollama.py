@@ -69,11 +69,11 @@ class OllamaDialect(Dialect):
         "repetition_penalty": "repeat_penalty",
         "repetition_penalty_range": "repeat_last_n",
     }
-    max_stops = 0  # They would replace the model's own.
+    max_stops = 0  # Stop strings in a request would replace the model's own.
     needs_max_tokens = False
 
     async def choose(self, listed: Sequence[ListedModel], purpose: Purpose) -> ListedModel:
-        """One that is in memory, or else the newest."""
+        """Prefers a model that is in memory, and then the newest."""
         running = await self._running()
         ranked = sorted(listed, key=lambda each: each.id not in running)
         for each in ranked[:_MAX_MODELS_ASKED]:
@@ -82,7 +82,7 @@ class OllamaDialect(Dialect):
         return ranked[0]
 
     async def describe(self, listed: ListedModel) -> ServedModel:
-        """Each request sets the context. Any other than that of a running model makes Ollama load it again."""
+        """Prefers a running model's context length. Each request sets num_ctx, and a change makes Ollama reload."""
         shown = await self._ask(_Shown, "/api/show", {"model": listed.id})
         trained = shown.model_info.get(f"{shown.model_info.get('general.architecture')}.context_length")
         own = re.search(r"^num_ctx\s+([0-9]{1,9})$", shown.parameters, re.MULTILINE)
@@ -123,7 +123,7 @@ class OllamaDialect(Dialect):
 
     def _chat_fields(self, request: OutsideRequest, chat: Chat) -> Json:
         fields: Json = {"messages": [_message(message, request.pictures) for message in chat.messages]}
-        if self.model.continues:  # It does so unasked.
+        if self.model.continues:  # Ollama then always continues a final assistant message.
             self._refuse_reply_to_itself(chat)
             self._refuse_continuing_user(chat)
         else:

@@ -22,14 +22,15 @@ class GramaryeDialect(Dialect):
     has_our_engine = True
 
     async def choose(self, listed: Sequence[ListedModel], purpose: Purpose) -> ListedModel:
-        """Its main model, which it lists first."""
+        """Prefers the other server's main model, which it lists first."""
         if not (loaded := [each for each in listed if each.status != "unloaded"]):
             raise self.connection.error(ErrorCode.MODEL_UNLOADED, "has no model loaded. Load one there.")
         return min(loaded, key=lambda each: (each.purpose or "generation") != purpose)
 
     async def describe(self, listed: ListedModel) -> ServedModel:
         models = (await self._ask(ModelList, "/v1/models")).data
-        # While it connects, a server lists the address among its own models, or for a guest the last part of it.
+        # Detects a connection to ourselves: while connecting, we list the address as a model that is loading. A guest
+        # sees only its last part, "v1".
         if any(each.status == "loading" and each.id.rstrip("/") in (self.connection.address, "v1") for each in models):
             raise self.connection.error(ErrorCode.MODEL_INVALID, "is this very server. Give another one's address.")
         if not listed.context_length:  # This call waits for the model to load.
@@ -68,7 +69,7 @@ class GramaryeDialect(Dialect):
         return fields | {"json_extra_properties": use.extra_properties}
 
     def _sampling_fields(self, sampling: SamplingParams) -> Json:
-        """All of them, so that none comes from the other server's own defaults."""
+        """Sends every parameter, so that none comes from the other server's own defaults."""
         return sampling.model_dump(mode="json")
 
     def _scoring_fields(self, request: OutsideRequest) -> Json:
@@ -84,13 +85,13 @@ class GramaryeDialect(Dialect):
             "reasoning_budget": -1 if settings.reasoning_budget is None else settings.reasoning_budget,
             "forced_tokens": settings.forced_tokens,
             "drafts": settings.drafts,
-            "show_schema": False,  # The messages have the description already.
+            "show_schema": False,  # The messages already have the schema's description.
             "quote_from": request.quotable or None,
             "answer_start": settings.begun_with,
         }
 
     def _refuse_our_features(self, request: OutsideRequest) -> None:
-        """It has them all."""
+        """Refuses nothing, since another Gramarye has all our features."""
 
     def _stops(self, request: OutsideRequest) -> list[str]:
         return list(request.settings.stop)

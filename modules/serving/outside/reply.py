@@ -1,4 +1,4 @@
-"""Turns a server's chunks into the engine's events, and holds the server to the request's constraints."""
+"""Turns an outside server's chunks into the engine's events, and checks them against the request's constraints."""
 
 import json
 import math
@@ -44,7 +44,7 @@ _MAX_GAP_BYTES = 16
 class _StreamedCall:
     id: str
     name: str = ""
-    pending: str = ""  # Arguments that its stream has not been given yet.
+    pending: str = ""  # Argument text that has not been passed to `stream` yet.
     stream: CheckedStream | None = None  # Set once the call has been announced.
 
 
@@ -56,7 +56,7 @@ class InlineThought:
         self._held = ""
 
     def split(self, text: str, is_last: bool = False) -> tuple[str, str]:
-        """Its part of the thought and of the answer. What may begin a tag is held back."""
+        """Returns the reasoning and the answer in `text`. Text that may be the start of a tag is held back."""
         text, self._held, thought = self._held + text, "", ""
         if self._state == "start":
             if USUAL_TAGS.opening.startswith(text.lstrip()) and not is_last:
@@ -76,7 +76,7 @@ class InlineThought:
 
 
 class OutsideReply:
-    """Give it the chunks with `add`, and take the events from `advance`, and at the end from `finish`."""
+    """Builds one reply. Feed it chunks with `add`, read events from `advance`, and read the last from `finish`."""
 
     def __init__(
         self,
@@ -91,11 +91,11 @@ class OutsideReply:
         self._arguments_of = arguments_of
         is_ours = dialect.has_our_engine
         self._stops = Detokenizer(() if is_ours else request.settings.stop, begun_with=request.settings.begun_with)
-        # A server applies a grammar from the first token, so there a tag is the grammar's own.
+        # Servers apply a grammar from the first token, so under a grammar a think tag is part of the answer.
         may_think = not is_ours and request.is_chat and (request.constraint is None or request.constraint.is_json)
         self._thought = InlineThought(may_think)
         self._ready: list[Event] = []
-        self._held_text = ""  # It came in the middle of a call.
+        self._held_text = ""  # Text that came after a tool call began. It is sent at the end.
         self._has_text = False
         self._calls: list[_StreamedCall] = []
         self._calls_by_index: dict[int | None, _StreamedCall] = {}
@@ -108,7 +108,7 @@ class OutsideReply:
 
     @property
     def has_stopped(self) -> bool:
-        """It has met a stop string that the server does not look for."""
+        """Whether we have found a stop string that the server did not stop at."""
         return self._stops.has_stopped or bool(self._answer and self._answer.latest.stop_string)
 
     def add(self, chunk: StreamChunk) -> None:
@@ -188,7 +188,8 @@ class OutsideReply:
         role: Literal["text", "stop", "other"] = "other" if is_other else "stop" if is_ending else "text"
         scores = [_token_score(entry, role, scoring.num_top) for entry in choice.logprobs.entries()]
         self._scores += scores
-        self._ready += () if scoring.with_odds else scores  # The odds are worked out once the text is whole.
+        # The probabilities under the constraint are computed once the text is whole.
+        self._ready += () if scoring.with_odds else scores
 
     async def _final_scores(self) -> Sequence[TokenScore]:
         scoring = self._settings.scoring
@@ -206,7 +207,7 @@ class OutsideReply:
         return list(_ignoring_white_space(scores)) if is_json and scoring.skips_forced else scores
 
     def _add_to_call(self, part: CallPart) -> None:
-        """Where a server does not number its calls, or numbers them all 0, a name begins the next one."""
+        """If a server gives its calls no index, or gives them all index 0, a name starts the next call."""
         name, arguments = part.function.name, part.function.arguments
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         call = self._calls_by_index.get(part.index)
@@ -217,7 +218,7 @@ class OutsideReply:
         self._count(name, text)
 
     async def _advance_calls(self, is_last: bool, was_cut: bool = False) -> AsyncIterator[Event]:
-        """One call after the other, however the server interleaves them."""
+        """Yields the calls one after the other, however the server interleaves them."""
         use = self._request.chat and self._request.chat.tool_use
         calls = self._calls[: 1 if use and use.is_parallel is False else None]
         for call in calls[self._num_finished_calls :]:
@@ -284,7 +285,8 @@ def _aligned_to_text(text: str, scores: Sequence[TokenScore]) -> list[TokenScore
     Servers also score tokens that are no part of it, and leave out some that are, such as the start of a character.
     """
     data, end, found = text.encode(), 0, []
-    num_before = b"".join(score.token.piece for score in scores).find(data)  # Such as a Markdown fence.
+    # The bytes before the text, such as a Markdown fence.
+    num_before = b"".join(score.token.piece for score in scores).find(data)
     for score in scores:
         if (num_before := num_before - len(score.token.piece)) >= 0:
             continue
@@ -296,7 +298,7 @@ def _aligned_to_text(text: str, scores: Sequence[TokenScore]) -> list[TokenScore
 
 
 def with_odds(score: TokenScore, fits: Sequence[bool]) -> TokenScore:
-    """`fits` says which of the top tokens the constraint allows. What the samplers made of them is not known."""
+    """Renormalizes over the top tokens that the constraint allows (`fits`). The samplers' effect is not known."""
     if score.token.logprob is None:
         return score
     chosen = score.token.piece

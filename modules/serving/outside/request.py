@@ -27,10 +27,10 @@ TRANSCRIPT_FORMAT = ChatFormat(
 
 @dataclass(frozen=True)
 class OutsideRequest(GenerationRequest):
-    """Has the chat and the constraints as they were before they were rendered and compiled."""
+    """A request that also keeps the unrendered chat and the uncompiled constraints."""
 
     chat: Chat | None = None  # None for a plain prompt.
-    rendered: str = ""  # The chat as the prompt had it, before any extension changed that.
+    rendered: str = ""  # The rendered prompt, before any extension changed it.
     source: Constraint | None = None
     tool_schemas: tuple[tuple[str, Constraint], ...] = ()  # Of the tools that may be called.
     quotable: tuple[str, ...] = ()  # For `x-quote`.
@@ -45,7 +45,7 @@ async def for_outside(
     messages: Sequence[Message],
     calls: CallConstraint | None,
 ) -> OutsideRequest:
-    """`messages` are those that the chat's template was given. A transcript has none, and goes as a plain prompt."""
+    """`messages` are the chat template's input. A role-play transcript has none, and is sent as a plain prompt."""
     chat = prompt if isinstance(prompt, Chat) else None
     has_quotes = any(each and each.quoted for each in (request.constraint, request.calls and request.calls.constraint))
     quotable = await quotable_texts(engine, prompt, request.settings.begun_with) if has_quotes else []
@@ -99,7 +99,7 @@ def _with_text_arguments(function: Mapping[str, Any]) -> Json:
 
 
 async def within_context(engine: Engine, request: OutsideRequest, context_length: int) -> OutsideRequest:
-    """Does what the server cannot: keeps to `context_limit` and `min_room`, and cuts a plain prompt's start."""
+    """Applies `context_limit` and `min_room`, which the server lacks. A plain prompt may be cut at its start."""
     settings, prompt = request.settings, request.prompt
     if not (settings.context_limit or settings.may_lose_start or settings.min_room > 1):
         return request

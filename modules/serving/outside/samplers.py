@@ -7,7 +7,7 @@ from modules.contracts.parameters import SamplingParams
 from modules.store.presets import BUILT_IN_PRESETS, DEFAULT_PRESET, OLLAMA_SAMPLING
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-# Each of these has an effect only beside one of the others named here.
+# Each key has an effect only if one of the parameters in its value is set.
 _SWITCHES = {
     **dict.fromkeys(("dynatemp_low", "dynatemp_high", "dynatemp_exponent"), ("dynamic_temperature",)),
     **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"), ("dry_multiplier",)),
@@ -54,7 +54,7 @@ def parameters_in_effect(sampling: SamplingParams) -> list[str]:
 
 
 def lacking_defaults(sampling: SamplingParams, supported: Collection[str]) -> list[str]:
-    """The parameters that a server lacks and that stand at our own defaults, so that nobody need have chosen them."""
+    """The unsupported parameters that equal our default preset or Ollama's defaults, so may not be a user's choice."""
     defaults, in_effect = {**OLLAMA_SAMPLING, **BUILT_IN_PRESETS[DEFAULT_PRESET]}, parameters_in_effect(sampling)
     return [name for name in in_effect if name not in supported and getattr(sampling, name) == defaults.get(name)]
 
