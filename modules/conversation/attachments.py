@@ -26,7 +26,7 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Also the wrapper of a DOCX with a password.
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html[\s>])", re.I)
 _HTML_CHARSET = re.compile(rb"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w-]+)", re.I)
-_ISO_2022_SHIFT = "\x1b$"  # These encodings use only the bytes of ASCII.
+_ISO_2022_SHIFT = "\x1b$"  # ISO-2022 text uses only ASCII bytes, so it looks like valid UTF-8.
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _EMAIL_SUFFIXES = (".eml", ".mht", ".mhtml")
 _HEAD_BYTES = 8192
@@ -36,7 +36,7 @@ _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 
 class AttachmentText(NamedTuple):
     text: str
-    warning: str = ""  # Tells the user what was guessed or skipped. The text tells the model of each gap.
+    warning: str = ""  # Tells the user what was guessed or skipped. For the model, each gap is noted in `text`.
     page_starts: tuple[int, ...] = ()  # Where each page of a PDF begins in the text.
 
 
@@ -58,7 +58,7 @@ def read_attachment_and_scans(file_name: str, data: bytes, max_scans: int | None
 
 
 def page_heading(number: int) -> str:
-    """Saved chats hold it, as the place where the page's picture goes."""
+    """Marks where a scanned page's picture goes. Saved chats contain this text, so it must not change."""
     return f"[Page {number}]"
 
 
@@ -106,7 +106,7 @@ def _is_pdf(file_name: str, data: bytes) -> bool:
 
 
 def _is_html(file_name: str, head: bytes) -> bool:
-    """Any other suffix, such as .txt or .php, says that the source itself is meant."""
+    """A file with any other suffix, such as .txt or .php, is read as source text even if it holds HTML."""
     suffix = _suffix(file_name)
     return suffix in _HTML_SUFFIXES or (not suffix and _HTML.match(head) is not None)
 
@@ -145,7 +145,7 @@ def _decoded(file_name: str, data: bytes) -> tuple[str, str]:
 def _read_html(file_name: str, data: bytes) -> AttachmentText:
     source, warning = _decoded(file_name, data)
     is_unicode = not warning and _ISO_2022_SHIFT not in source
-    # A page in Unicode was often saved again with its old declaration.
+    # The declared charset is ignored for Unicode text, since a re-saved page often keeps its old declaration.
     if not is_unicode and (declared := _HTML_CHARSET.search(data, 0, _HEAD_BYTES)):
         with suppress(LookupError, ValueError):
             source, warning = decode_declared(data, declared[1].decode()), ""

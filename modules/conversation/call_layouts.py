@@ -1,4 +1,4 @@
-"""Derives a CallLayout from how a few probe calls are written. A layout counts only if it reads them back."""
+"""Derives a CallLayout from a few rendered probe calls. A layout is accepted only if it parses them back."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     arguments: Any
 
 
-# The text of these calls, from where the first begins to where the turn ends. None if they cannot be written.
+# Renders calls, from the start of the first to the end of the turn. Returns None if they cannot be rendered.
 CallWriter = Callable[[Sequence[Call]], str | None]
 
 # Nine letters each, which even the strictest templates take as an id.
@@ -132,7 +132,7 @@ class _Probes:
         return replace(members, values=values, notation=notation, is_xml_escaped=bool(escaped))
 
     def _written(self, *arguments: Mapping[str, object]) -> str:
-        """The calls' text with placeholders."""
+        """Renders probe calls with these arguments. The names, the ids and the first key become placeholders."""
         calls = [call._replace(arguments=given) for call, given in zip((FIRST, SECOND), arguments, strict=False)]
         text = self._write(calls)
         for call in calls:
@@ -141,7 +141,7 @@ class _Probes:
 
 
 def _as_valid_python(text: str) -> str:
-    """Some templates print a call like Python's without its quotes or commas. Their models write both."""
+    """Adds the quotes and commas that some templates omit from Python-style calls. Their models do write them."""
     if f"({_KEY}=" not in text:
         return text
     text = re.sub(f"=({_TEXT}|{_SECOND_TEXT})", r'="\1"', text)
@@ -153,14 +153,14 @@ def _json_object(text: str) -> str:
 
 
 def _value_closing(before_next: str, before_end: str) -> str:
-    """What follows a value, whether or not another does."""
+    """The text that closes a value, whether or not another value follows."""
     closing = common_start(before_next, before_end)
     tags = list(TAG.finditer(closing))
     return closing[: tags[-1].end()] if tags else closing.rstrip() or closing
 
 
 def _layout(head: str, between: str, end: str) -> CallLayout:
-    """`between` leads from one call's arguments to the next's, and `end` from the last's to the end of the turn."""
+    """`between` is the text between two calls' arguments. `end` runs from the last arguments to the end of the turn."""
     head, between, end = (_COUNTER.sub(COUNTER, text) for text in (head.lstrip("\n"), between, end.rstrip()))
     if not between:
         return CallLayout((head,), (end,))

@@ -8,9 +8,10 @@ from modules.contracts.generation import Engine
 from modules.contracts.pictures import Picture, without_marks
 from modules.store.character import Lorebook
 
-# `role` and a text `content`; perhaps `reasoning_content`, `tool_call_id`, or `tool_calls` as templates read them.
+# Has `role` and a string `content`. It may have `reasoning_content`, `tool_call_id`, or `tool_calls` in the form that
+# templates read.
 Message = Mapping[str, Any]
-# Finds a request's engine, which may wait for a load. A bad constraint is refused before it is called.
+# Finds a request's engine, and may wait for a load. The constraint is compiled first, so a bad one fails at once.
 EngineSource = Callable[[], Awaitable[Engine]]
 
 
@@ -60,7 +61,7 @@ class Chat:
     persona: Persona | None = None
     merges_same_role: bool = False  # Merge consecutive messages of one role, as many templates require.
     quotable: Sequence[str] | None = None  # What `x-quote` values are taken from, if not the user's messages.
-    pictures: Sequence[Picture] = ()  # Those whose marks stand in the messages.
+    pictures: Sequence[Picture] = ()  # The pictures whose markers appear in the messages.
 
 
 @dataclass(frozen=True)

@@ -84,13 +84,13 @@ def _rewrite_as_text(parts: Sequence[Any]) -> None:
 
 
 def _append_headers_and_footers(body: Any, parts: Sequence[Any]) -> None:
-    """Appends each distinct one once, since every section has its own and they mostly repeat."""
+    """Appends each distinct header and footer once, since every section has its own and they mostly repeat."""
     for kind, title in _HEADER_FOOTER_TITLES.items():
         for words, header_or_footer in {_xml_text(part): part for part in parts if _local_name(part) == kind}.items():
             if words.strip():
                 paragraph = etree.SubElement(body, _tag(body, "p"))
                 etree.SubElement(paragraph, _tag(body, "r")).append(_new_text(body, title))
-                # A link's target is an id, which would mean something else in the body.
+                # A link's target is a relationship id, which would mean something else in the body.
                 etree.strip_tags(header_or_footer, "{*}hyperlink")
                 body.extend(header_or_footer)
 

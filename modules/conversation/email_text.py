@@ -21,13 +21,13 @@ _FLOWED_BREAK = re.compile(r"(?<!^--) \n(?=[^\n>])", re.MULTILINE)
 
 
 def looks_like_email(head: bytes) -> bool:
-    """Whether it begins with headers that a mail program wrote, and not a person."""
+    """Whether the file begins with headers that a mail program wrote, and not a person."""
     headers = _HEADER_LINES.match(head)
     return bool(headers and _SENDER.search(headers[0]) and _MAILER_HEADER.search(headers[0]))
 
 
 class _RawHeaders(policy.Compat32):
-    """The newer policy raises on many a malformed header, and the older one replaces the bytes beyond ASCII."""
+    """Keeps headers raw. `policy.default` raises on many malformed ones, and Compat32 replaces non-ASCII bytes."""
 
     def header_fetch_parse(self, name: str, value: str) -> str:
         return value
@@ -76,7 +76,7 @@ class EmailReader:
 
     def _parts(self, kind: str, parts: list[Message]) -> Iterator[str]:
         if kind == "multipart/alternative":
-            # The last is the fullest. The plain one is often only a notice that the message is in HTML.
+            # The last alternative is the richest. The plain-text one often only says that the message is in HTML.
             parts.sort(key=lambda part: part.get_content_type() in ("text/plain", "text/html") or part.is_multipart())
             versions = ([*filter(str.strip, self._content(part))] for part in reversed(parts))
             yield from next(filter(None, versions), ())
@@ -122,7 +122,7 @@ def _header_text(value: str) -> str:
 
 
 def _decoded(data: bytes, charset: str | None) -> str:
-    """The declared charset is often wrong or unknown, and is then detected."""
+    """Detects the encoding if the declared charset is wrong or unknown, as it often is."""
     with suppress(LookupError, ValueError):
         return decode_declared(data, charset or "utf-8")
     return decode_text(data).text

@@ -12,7 +12,8 @@ from modules.contracts.errors import GramaryeError
 from modules.contracts.pictures import with_marks_named
 from modules.conversation.chat import Message
 
-IdStyle = Literal["given", "short", "named"]  # Nine letters and digits, or functions.NAME:NUMBER.
+# "short" is nine letters and digits, and "named" is functions.NAME:NUMBER.
+IdStyle = Literal["given", "short", "named"]
 THOUGHT_PART = "a part of the content"
 _MARK = "\ue005{}\ue005"
 _MAX_NAMED_MESSAGES = 5
@@ -23,7 +24,7 @@ class MessageRules:
     """What a template expects of a message, where templates differ."""
 
     thought_key: str = "reasoning_content"  # Or THOUGHT_PART.
-    needs_thought: bool = False  # Each reply must have that key, if only with an empty text.
+    needs_thought: bool = False  # Each assistant message must have `thought_key`, even if it is empty.
     has_text_arguments: bool = False
     has_null_content: bool = False  # Calls are rendered only if the content is None.
     names_results: bool = False
@@ -32,7 +33,7 @@ class MessageRules:
 
 
 def by_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
-    calls: dict[str, tuple[str, str]] = {}  # The new id and the tool's name.
+    calls: dict[str, tuple[str, str]] = {}  # Maps each original call id to the new id and the tool's name.
     counter, changed = count(), list[Message]()
     for given in messages if rules.takes_parallel_calls else _one_call_at_a_time(messages):
         message = dict(given)
@@ -128,9 +129,9 @@ def _contents(messages: Iterable[Message]) -> list[str]:
 
 
 def fitted(messages: Sequence[Message], render: Callable[[list[Message]], str]) -> tuple[list[Message], list[str]]:
-    """The messages after the fewest changes that make the template show them all, and a warning if nothing does.
+    """Changes the messages as little as needed for the template to render them all. Warns if text is still lost.
 
-    It is tried with a short mark in place of each text. If every form is refused, the messages stay as they are.
+    Trial renders use a short marker in place of each text. If the template refuses every form, nothing is changed.
     """
     marked = [{**m, "content": _MARK.format(i)} if m["content"] else m for i, m in enumerate(messages)]
     indexes = [index for index, message in enumerate(messages) if message["content"]]
@@ -162,7 +163,7 @@ def _describe_loss(lost: Sequence[Message]) -> str:
 
 
 def _later_system_text_moved(messages: Sequence[Message], first: int | None = None) -> list[Message]:
-    """A system message joins the user's or the tool's text beside it. It stays in place, so the cached prefix holds."""
+    """Merges each later system message into the adjacent user or tool message, so the prefix cache stays valid."""
     if first is None:
         first = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     runs, is_moved = [[message] for message in merged_by_role(messages[:first])], False
@@ -194,7 +195,7 @@ def _text_before_calls(messages: Sequence[Message]) -> list[Message]:
 
 
 def _user_first(messages: Sequence[Message]) -> list[Message]:
-    """A chat that opens with a greeting."""
+    """Puts an empty user message before an opening greeting, for templates that need the user to begin."""
     first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
     if messages[first]["role"] != "assistant":
         return list(messages)

@@ -43,8 +43,8 @@ class _TextWriter:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._open = [_Element("")]
-        self._num_breaks = 0  # Written once more text follows.
-        self._follows_marker = False  # A cell or an item begins on its marker's line.
+        self._num_breaks = 0  # Pending line breaks, written when more text follows.
+        self._follows_marker = False  # True after a bullet or a cell's start, whose text stays on the same line.
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         parent, style = self._open[-1], attributes.get("style", "")

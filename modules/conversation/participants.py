@@ -68,7 +68,7 @@ class Participants:
     ) -> Chat:
         """The model continues `prefix`, or begins a new reply if `prefix` is an empty assistant message.
 
-        `thoughts` are those of `prefix`: one for each step, and a last one for its content.
+        `thoughts` is the reasoning of `prefix`: one text for each tool step, and a last one for its content.
         """
         messages: list[Message] = [message for body in history for message in past_messages(body)]
         messages += _tool_messages(prefix, thoughts[:-1]) if prefix else []

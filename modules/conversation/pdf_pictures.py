@@ -14,7 +14,7 @@ from modules.store.files import UnusableFileError, reporting_unusable
 _PIXELS_PER_POINT = 200 / 72
 _MIN_LONG_SIDE = 1024  # Some programs put a whole photograph on a tiny page.
 _MAX_STAMP_CHARACTERS = 80  # A scanner adds its name, a date or a number to the picture of a page.
-_MIN_PICTURE_SHARE = 0.1  # Of the page. A smaller picture beside a few words is a logo.
+_MIN_PICTURE_SHARE = 0.1  # A share of the page's area. A smaller picture beside a few words is a logo.
 
 
 def render_pages(data: bytes, numbers: Iterable[int]) -> Iterator[tuple[int, Image.Image]]:
@@ -28,7 +28,7 @@ def render_pages(data: bytes, numbers: Iterable[int]) -> Iterator[tuple[int, Ima
 
 
 def find_scans(data: bytes) -> tuple[list[int], int]:
-    """The pages that only a picture can show, and the number of those that are not blank."""
+    """Returns the numbers of the scanned pages, and how many pages are not blank."""
     scans, num_pages = [], 0
     with _opened(data) as document:
         for number, page in enumerate(document, 1):
@@ -56,7 +56,7 @@ def _opened(data: bytes) -> Iterator[pypdfium2.PdfDocument]:
 
 
 def _has_large_picture(page: pypdfium2.PdfPage) -> bool:
-    """Some scanners store a page as many strips."""
+    """Adds up the areas of all the page's images, since some scanners store a page as many strips."""
     area = 0.0
     for image in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]):
         part, scale = image, 1.0

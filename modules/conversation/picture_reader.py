@@ -1,4 +1,4 @@
-"""Has pictures decoded in a sandbox, and keeps the latest, since an API client sends each again in every turn."""
+"""Decodes pictures in a sandbox, and caches recent ones, since API clients resend them in every turn."""
 
 import asyncio
 import hashlib
@@ -13,7 +13,7 @@ from modules.isolation.sandbox import Sandbox, SandboxError, SandboxLimits
 from modules.store.files import UnusableFileError, reporting_unusable
 
 _CACHE_BYTES = 128 * 2**20
-_ENTRY_BYTES = 1024  # So that the number of tiny pictures is bounded too.
+_ENTRY_BYTES = 1024  # Added to each entry's size, so that the number of tiny pictures is bounded too.
 _PICTURE_LIMITS = SandboxLimits(seconds=30, num_processes=2, finishes_abandoned=True)
 _PDF_LIMITS = SandboxLimits(seconds=120, num_processes=2)
 _DECODE = "modules.conversation.pictures:read_picture"
@@ -31,7 +31,7 @@ class PictureFileReader:
     async def read(self, data: bytes, name: str, user: str) -> Picture:
         with reporting_unusable(name, ErrorCode.TOO_LARGE):
             check_picture_size(len(data))
-        # By user, or a quick answer would tell that someone else has sent the same picture.
+        # The cache is per user, or a quick answer would reveal that someone else has sent the same picture.
         key = user, (await asyncio.to_thread(hashlib.sha256, data)).digest()
         if (picture := self._recent.get(key)) is None:
             with reporting_unusable(name):
@@ -39,7 +39,7 @@ class PictureFileReader:
         return picture
 
     async def decode(self, function: str, *arguments: object, user: str) -> Picture:
-        """Runs a function that gives a picture, and keeps nothing. Past a limit, raises an UnusableFileError."""
+        """Runs a function that returns a picture, without caching. Raises UnusableFileError at a sandbox limit."""
         try:
             return await self._sandbox.run(function, *arguments, user=user)
         except SandboxError as error:

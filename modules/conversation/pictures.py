@@ -19,11 +19,11 @@ from modules.store.files import UnusableFileError, reporting_unusable
 MAX_PICTURES = 100  # In one request.
 MAX_PICTURE_BYTES = 64 * 2**20
 MAX_PIXELS = 80_000_000
-MAX_JPEG_PIXELS = 250_000_000  # Phones make 200 million. A JPEG can be decoded at a fraction of its size.
+MAX_JPEG_PIXELS = 250_000_000  # Phones take 200-megapixel photos. A JPEG can be decoded at a fraction of its size.
 MAX_ASPECT_RATIO = 200
-KEPT_PIXELS = 2048 * 2048  # An area and not a side, so that a long receipt or web page stays readable.
+KEPT_PIXELS = 2048 * 2048  # Limits the area and not a side, so that a long receipt or web page stays readable.
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
-_MAX_PNG_BYTES = 2 * 2**20  # A larger one is a photograph, which JPEG suits.
+_MAX_PNG_BYTES = 2 * 2**20  # A larger PNG is probably a photograph, and is stored as JPEG instead.
 
 _FORMATS = {
     "PNG": rb"\x89PNG",
@@ -42,7 +42,8 @@ _UNREADABLE_FORMATS = {
 }
 _OTHER_FORMATS = {"SVG": rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg", "PDF": rb"%PDF-"}
 _HEAD_BYTES = 512
-_WHITE_LEVELS = (1, 255, 4095, 65535)  # Floats, and 8, 12 and 16 bits. Wide samples are often only partly used.
+# White for floats and for 8, 12 and 16 bits. A file often uses fewer bits than its samples have.
+_WHITE_LEVELS = (1, 255, 4095, 65535)
 _MAX_PIXEL_STRETCH = 4  # A fax's dots are up to this many times as tall as wide.
 _WHITE_IS_ZERO, _SEPARATE_PLANES, _REDUCED_COPY = 0, 2, 1  # Values of TIFF's tags.
 _TRANSPOSITIONS = {
@@ -57,7 +58,7 @@ _TRANSPOSITIONS = {
 
 
 def is_picture(head: bytes) -> bool:
-    """Whether a file that begins so is a picture, even in a format that is refused."""
+    """Whether a file that begins with `head` is a picture, even in a format that is refused."""
     return b"\0" in head and _format_of(head, _FORMATS | _UNREADABLE_FORMATS) is not None  # A text may begin GIF89a.
 
 
@@ -67,7 +68,7 @@ def check_picture_size(num_bytes: int) -> None:
 
 
 def count_pages(data: bytes) -> int:
-    """Only a TIFF has several. Raises an UnusableFileError for what the header alone shows."""
+    """Only a TIFF has several pages. Raises an UnusableFileError for faults that show in the header."""
     with _opened(data) as image:
         return len(_page_frames(image)) if isinstance(image, TiffImageFile) else 1
 
@@ -136,7 +137,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def _page_frames(tiff: TiffImageFile) -> list[int]:
-    """A scanner may add a preview to each page. Of a RAW photo, Pillow finds only the preview."""
+    """The frames that are not previews. A scanner may add one per page, and in a RAW photo Pillow finds only that."""
     kinds = [frame.getexif().get(ExifTags.Base.NewSubfileType, 0) for frame in ImageSequence.Iterator(tiff)]
     if not (frames := [index for index, kind in enumerate(kinds) if not kind & _REDUCED_COPY]):
         raise UnusableFileError("it is a RAW photo, such as DNG or NEF, or only a preview. Save it as JPEG or PNG.")
@@ -156,8 +157,9 @@ def _seek_page(tiff: TiffImageFile, page: int | None) -> None:
 
 
 def _pixel_stretch(image: Image.Image) -> float:
-    """How many times as tall as wide a pixel is. A standard fax has 204 by 98 to the inch."""
-    if image.format != "TIFF" or image.getexif().get(ExifTags.Base.Orientation, 1) > 4:  # Loading swaps its sides.
+    """A pixel's height divided by its width. A standard fax has 204 by 98 dpi."""
+    # Pillow swaps the width and height of a rotated TIFF when it loads it.
+    if image.format != "TIFF" or image.getexif().get(ExifTags.Base.Orientation, 1) > 4:
         return 1.0
     across, down = map(float, image.info.get("dpi", (1, 1)))
     return across / down if 0 < down < across <= down * _MAX_PIXEL_STRETCH else 1.0
@@ -195,7 +197,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _as_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion of wide greys would cut off everything above 255."""
+    """Scales grey levels of more than 8 bits. Pillow's own conversion would clip everything above 255."""
     levels = image.convert("F")
     darkest, brightest = cast(tuple[float, float], levels.getextrema())
     if not math.isfinite(brightest - darkest):

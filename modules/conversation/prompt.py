@@ -24,7 +24,7 @@ _TRANSCRIPT_TEMPLATE = (
     "{% else %}{{ name1 if m.role == 'user' else name2 }}: {{ m.content }}\n{% endif %}{% endfor %}"
 )
 
-# How a property is named in JSON, Python, YAML, TypeScript or a list, and not by chance in a sentence.
+# How a property's name appears in JSON, Python, YAML, TypeScript or a list. A bare word could match by chance.
 _AS_KEY = ('"{}"', "'{}'", "`{}`", '"{}\\"', "{}:", "{}?:", "{} (")
 
 
@@ -33,7 +33,7 @@ class RenderedChat(NamedTuple):
     reply_format: ReplyFormat
     thought: ReasoningTags | None = None  # Set if the model may think now.
     markup: AnswerMarkup = AnswerMarkup()
-    may_open_turn: bool = False  # The reply starts a turn, and the prompt has not ruled a thought out.
+    may_open_turn: bool = False  # The reply starts a turn, and the prompt has not ruled out reasoning.
     stops: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     messages: Sequence[Message] = ()  # For an outside engine, which has a template of its own. A transcript has none.
@@ -42,7 +42,7 @@ class RenderedChat(NamedTuple):
 def render_prompt(
     chat_format: ChatFormat, chat: Chat, schema: SchemaDescription | None = None, marks: Collection[str] = ()
 ) -> RenderedChat:
-    """`marks` are those of the chat's pictures, whose data need not be sent to the sandbox."""
+    """`marks` are the markers of the chat's pictures, so the picture data need not be sent to the sandbox."""
     chat = _with_schema(chat, schema) if schema else chat
     own_template = (chat_format.tool_template if chat.tool_use else None) or chat_format.template
     chat_format = replace(chat_format, template=own_template)
@@ -66,7 +66,7 @@ def render_prompt(
         variables["enable_thinking"], warnings = True, [_MUST_THINK_WARNING]
 
     tags = learnt.thought or USUAL_TAGS
-    # A template would write a begun thought where the answer goes, so it follows a fresh prompt instead.
+    # A template would render unfinished reasoning as the answer, so it is appended to a fresh prompt instead.
     begun = messages.pop()["content"].lstrip() if chat.continues and _ends_in_thought(messages, tags) else ""
 
     def render(given: list[Message], marks: Collection[str] = ()) -> str:
@@ -98,7 +98,7 @@ def _with_reply_state(rendered: RenderedChat, continues: bool) -> RenderedChat:
     if continues:
         return rendered._replace(markup=replace(markup, openings=()))
     closing = thought.closing if thought and not learnt.restarts_turn else ""
-    # The model writes the rest of a closing that has several tags.
+    # If the prompt ends partway through a closing of several tags, the model writes the rest.
     for end in (len(closing), *(tag.end() for tag in TAG.finditer(closing))):
         if end and ends_with(text, closing[:end]):
             openings = (closing[end:],) * bool(closing[end:].strip()) + markup.openings
@@ -118,9 +118,9 @@ def without_oldest_turns(chat: Chat) -> Chat | None:
 
 
 async def without_surplus_turns(chat: Chat, context: int, count_tokens: Callable[[Chat], Awaitable[int]]) -> Chat:
-    """Applies `without_oldest_turns` as often as is sure to be needed, which saves a failed request for each.
+    """Applies `without_oldest_turns` as often as is certainly needed. Each step would otherwise cost a failed request.
 
-    It counts from the short end, so the turns that are far beyond the context are never rendered.
+    The shortest chats are counted first, so turns that are far beyond the context are never rendered.
     """
     chats = [chat]
     while _likely_tokens(chats[-1]) > context and (shorter := without_oldest_turns(chats[-1])):
@@ -132,19 +132,19 @@ async def without_surplus_turns(chat: Chat, context: int, count_tokens: Callable
 
 
 def _likely_tokens(chat: Chat) -> int:
-    """For English, with a few tokens of markup around each message."""
+    """An estimate for English, with a few tokens of markup around each message."""
     return sum(len(message["content"]) // 4 + 4 for message in chat.messages)
 
 
 def _as_transcript(
     chat_format: ChatFormat, chat: Chat, persona: Persona, marks: Collection[str]
 ) -> tuple[str, tuple[str, ...], list[Message]]:
-    """Returns the text, its stop strings, and the messages that a command wraps it in."""
+    """Returns the text, its stop strings, and in chat-instruct mode the messages that wrap the transcript."""
     messages = list(chat.messages)
     last = messages.pop() if chat.continues and messages else {"role": "assistant", "content": ""}
     is_impersonating = last["role"] == "user"
     speaker = persona.user_name if is_impersonating else persona.bot_name
-    # Under a command, the model's template writes the pictures, and does so only once.
+    # In chat-instruct mode only the model's template renders the pictures, so that they are wrapped just once.
     transcript = _transcript(chat_format, messages, persona, marks if persona.command is None else ())
     if persona.reminder.strip() and not is_impersonating:  # The reminder is for the character only.
         transcript += f"\n{_filled(persona.reminder, persona).strip()}\n\n"

@@ -1,11 +1,11 @@
-"""Thought tags where no template has shown them: in a plain prompt, in a grammar, or in a stored text."""
+"""Finds reasoning tags without a chat template: in a plain prompt, in a grammar, or in a stored text."""
 
 import re
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.reply_format import ReasoningTags, squeezed
 
-# Many fine-tunes think in these although their template was made for a model that does not.
+# Many fine-tunes reason in these tags, although their template was made for a model that does not reason.
 USUAL_TAGS = ReasoningTags("<think>", "</think>", is_open=False)
 _CHANNEL_TAGS = ReasoningTags("<|channel>thought", "<channel|>", is_open=False)
 
@@ -13,7 +13,7 @@ _NAME = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 _TAG = re.compile(rf"</?({_NAME})>|\[/?(THINK)\]")
 _MAX_TAG_CHARACTERS = 1000
 _LITERAL_OR_COMMENT = re.compile(r'("(?>\\.|[^"\\\n])*+"?|\[(?>\\.|[^\]\\\n])*+)|(?:#|//).*')
-_CHANNELS = (  # Those of gpt-oss and of Gemma.
+_CHANNELS = (  # The reasoning channels of gpt-oss and of Gemma.
     re.compile(
         r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>(?P<reasoning>.*?)(?:<\|end\|>|\Z)", re.DOTALL
     ),
@@ -35,7 +35,7 @@ def ends_with(prompt: str, markup: str) -> bool:
 
 
 def open_thought(prompt: str, constraint: Constraint | None) -> ReasoningTags | None:
-    """The tags of a thought that a plain prompt has begun."""
+    """The reasoning tags, if a plain prompt ends with the opening one."""
     end = prompt.rstrip()[-_MAX_TAG_CHARACTERS:]
     tags = tags_named_in(end[max(0, end.rfind("<"), end.rfind("[")) :])
     if tags is None or not end.endswith(tags.opening):
@@ -44,7 +44,7 @@ def open_thought(prompt: str, constraint: Constraint | None) -> ReasoningTags | 
 
 
 def unless_in_grammar(tags: ReasoningTags | None, constraint: Constraint | None) -> ReasoningTags | None:
-    """A grammar that holds the closing tag describes the thinking itself."""
+    """Returns `tags`, or None if the grammar contains the closing tag and so constrains the reasoning itself."""
     if tags is None or constraint is None or tags.closing.strip() not in constraint.source:
         return tags
     if constraint.kind in (ConstraintKind.GBNF, ConstraintKind.LARK):
@@ -53,7 +53,7 @@ def unless_in_grammar(tags: ReasoningTags | None, constraint: Constraint | None)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """Splits a message that another program stored. A tag that is only mentioned in the answer stays there."""
+    """Splits another program's message into reasoning and answer. A tag that the answer only mentions stays there."""
     for pattern in _CHANNELS:
         if match := pattern.match(text.lstrip()):
             return match["reasoning"].strip(), _FINAL_CHANNEL.sub("", text.lstrip()[match.end() :]).lstrip()

@@ -53,16 +53,16 @@ class ReplyFormat:
     thought: ReasoningTags | None
     markup: AnswerMarkup
     calls: CallLayout
-    restarts_turn: bool = False  # The thought's closing is also how a prompt ends.
+    restarts_turn: bool = False  # The text that closes the reasoning also ends the generation prompt.
     must_think: bool = False  # The template refuses to switch thinking off.
     lists_tools: bool = False  # The template shows the tools to the model.
     text_calls: TextCalls | None = None  # Set if the template renders no calls, so that they go into the content.
-    example: str = ""  # A call as the model should write it, for a prompt that the template does not explain.
+    example: str = ""  # An example call for the prompt, if the template does not describe the tools itself.
     has_native_calls: bool = False
 
 
 class FormatSummary(NamedTuple):
-    """What was learnt, for people."""
+    """The parts of a reply format that are shown to users."""
 
     thinks: bool
     has_native_calls: bool
@@ -100,7 +100,7 @@ def learn_format(chat_format: ChatFormat, variables: Mapping[str, Any] | None = 
 
 
 class _Prober:
-    """Every text here is what the template writes after the user's question."""
+    """Renders probe chats. Each starts with one user question, and only the text after it is compared."""
 
     def __init__(self, chat_format: ChatFormat, variables: Mapping[str, Any]) -> None:
         self._chat_format = chat_format
@@ -149,7 +149,7 @@ class _Prober:
     def calls(self, thought: ReasoningTags | None, calls: Sequence[Call]) -> str | None:
         before, text, _ = self._turn_with(calls)
         lead, prompt = self._lead(before, thought, _TOOLS), self.prompt(_TOOLS).rstrip()
-        # Some templates put instructions between the chat and the reply's header, which the lead then repeats.
+        # Some templates put instructions between the chat and the reply's header. They are in `lead` too, and are cut.
         repeated = (tag.end() for tag in TAG.finditer(lead) if prompt.endswith(lead[: tag.end()]))
         return lead[max(repeated, default=0) :] + text if text else None
 
@@ -157,7 +157,7 @@ class _Prober:
         return _distinct([self._turn_with([FIRST, SECOND][: 1 + self.rules.takes_parallel_calls])[2]])
 
     def _turn_with(self, calls: Sequence[Call]) -> tuple[str, str, str]:
-        """The text before the first name, the rest of the calls, and a tag that ends only such a turn."""
+        """Returns the text before the first tool name, the rest of the calls, and any end tag used only after calls."""
         turn = self._reply({"content": "", "tool_calls": _as_message(calls)}, _TOOLS).rstrip()
         before, name, text = turn.partition(calls[0].name)
         text = name + text
@@ -176,7 +176,7 @@ class _Prober:
         return found[0] if found else ""
 
     def _lead(self, text: str, thought: ReasoningTags | None, tools: object) -> str:
-        """What the model itself writes of a turn's start, which is `text`, after any thought."""
+        """The part of `text`, the start of a turn, that the model generates: after the prompt and any reasoning."""
         after_header = text[len(common_start(text, self._header)) :]
         if thought and (found := re.search(_loosely(thought.closing), after_header)):
             return after_header[found.end() :]
@@ -184,7 +184,7 @@ class _Prober:
 
     @cached_property
     def _header(self) -> str:
-        """What a prompt and a past reply have in common."""
+        """The assistant header: the prefix that the generation prompt and a past reply share."""
         return common_start(_after_question(self.prompt(self._tools)), self._plain)
 
     def _rendered_thought(self) -> ReasoningTags | None:
@@ -202,7 +202,7 @@ class _Prober:
             header = common_start(before, plain, prompt)
             gap, lead = after.partition(mark)[0], plain[len(header) :].partition(mark)[0]
             opening = opening or _thought_opening(before, prompt, len(header), gap)
-            is_always_there = squeezed(gap) in squeezed(lead)  # The plain turn has an empty thought.
+            is_always_there = squeezed(gap) in squeezed(lead)  # The turn without reasoning still has empty tags.
             closing = "" if is_always_there or not gap.endswith(lead.lstrip()) else gap.removesuffix(lead.lstrip())
             if closing.strip() and TAG.search(closing) and _first_tag(closing).strip() not in lead:
                 return ReasoningTags(opening, closing.rstrip(), is_open=False) if opening else None
@@ -259,12 +259,13 @@ class _Prober:
             for turn, tools in zip(turns, (None, _TOOLS), strict=True):
                 message = {"role": "assistant", "reasoning_content": _THOUGHT, **turn}
                 text = self._render([message], replace(self.rules, thought_key=key), tools)
-                if re.search(f"(?<![\"']){_THOUGHT}", text):  # In quotes, it is only a dump of the message.
+                # In quotes, the text is only part of a dump of the whole message.
+                if re.search(f"(?<![\"']){_THOUGHT}", text):
                     return key
         return MessageRules.thought_key
 
     def _reply(self, message: Message, tools: object) -> str:
-        # The probes' ids are short already, and are looked for as they are.
+        # The probes' ids are already short, and must stay unchanged so that they can be found in the text.
         rules = replace(self.rules, takes_parallel_calls=True)
         rules = replace(rules, id_style="given") if rules.id_style == "short" else rules
         return _after_question(self._render([{"role": "assistant", **message}], rules, tools))
@@ -284,7 +285,7 @@ def _after_question(text: str) -> str:
 
 
 def _thought_opening(before: str, prompt: str, start: int, closing: str) -> str:
-    """Where no past thought has an opening, it is the words that only a prompt has, or else the header's last tags."""
+    """The reasoning's opening. If past turns lack one, it is the prompt's extra words, or the header's last tags."""
     if before[start:].strip():
         return before[start:].rstrip()
     if prompt[start:].strip() and not TAG.search(prompt, start):
@@ -318,7 +319,7 @@ def _without_switches(variables: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _declared_fields(response_template: str) -> dict[str, Mapping[str, Any]]:
-    """The fields of transformers' `response_template`. Only those with literal marks can drive a token mask."""
+    """The fields of transformers' `response_template`. Only those with literal delimiters can drive a token mask."""
     document = json.loads(response_template or "{}")
     fields = document.get("fields") if isinstance(document, dict) else None
     return (
@@ -332,7 +333,7 @@ def _literals(field: Mapping[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _text_calls(declared: Mapping[str, Any], chat_format: ChatFormat, prompt: str) -> TextCalls | None:
-    """For a template that lists tools but renders no calls: what else shows how the model writes them."""
+    """Infers the call format from other clues, for a template that lists tools but renders no calls."""
     field = declared.get("tool_calls", {})
     opening, closing = _literals(field, "open")[:1], _literals(field, "close")[:1]
     if opening and closing and field.get("content") in ("json", "python-call-list"):

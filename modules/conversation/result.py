@@ -1,4 +1,4 @@
-"""A generation's result, folded from its events. Every front end reads replies through this."""
+"""A generation's result, accumulated from its events. Every front end reads replies through this."""
 
 from collections.abc import Sequence
 from contextlib import aclosing

@@ -35,9 +35,9 @@ _MAX_SCANNED_CHARACTERS = 100_000  # A message may hold a whole book.
 _MAX_PATTERN_SECONDS = 0.5
 # SillyTavern sets use_regex on every entry, and marks the real patterns with slashes.
 _PATTERN_KEY = re.compile(r"/(.+)/([dgimsuy]*)", re.DOTALL)
-# Other scripts have no spaces between words, or join particles to a word as Korean and Arabic do.
+# Letters of scripts with spaces between words. Others have none, or attach particles as Korean and Arabic do.
 _SPACED_LETTER = r"[\p{Latin}\p{Cyrillic}\p{Greek}\p{Armenian}\p{Georgian}\d]"
-# A pattern's \b is JavaScript's, where a word also ends at a Chinese character.
+# Replaces \b in a card's pattern, to match JavaScript's, where a word also ends at a Chinese character.
 _WORD_EDGE = rf"(?:\b|(?<={_SPACED_LETTER})(?!{_SPACED_LETTER})|(?<!{_SPACED_LETTER})(?={_SPACED_LETTER}))"
 _PATTERN_PIECE = re.compile(r"\[(?>\\.|[^\]\\])*+\]|\\.", re.DOTALL)
 _DECORATORS = re.compile(r"\A(?:\s*@@.*)+")
@@ -175,14 +175,14 @@ class _KeyMatcher:
             pattern = regex.compile(f"(?{flags}){source}" if flags else source)
             return pattern.search(self._text, timeout=_MAX_PATTERN_SECONDS) is not None
         except regex.error:
-            return False  # As the card format prescribes.
+            return False  # The card specification says that an invalid pattern never matches.
         except TimeoutError as error:
             message = f"The lorebook key {key[0][:100]} takes too long to match. Simplify it or switch its entry off."
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "character") from error
 
 
 def _normalized(text: str) -> str:
-    """Keyboards differ in full-width letters, composed accents and apostrophes."""
+    """Normalizes full-width letters, composed accents and apostrophes, which differ between keyboards."""
     return unicodedata.normalize("NFKC", text).replace("\u2019", "'")
 
 

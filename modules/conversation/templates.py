@@ -64,7 +64,7 @@ def render_chat(
     rules: MessageRules | None = None,
     marks: Collection[str] = (),
 ) -> str:
-    """With `continues`, the text ends where the last message's content does. `marks` are those of its pictures."""
+    """With `continues`, the text ends where the last message's content does. `marks` are the pictures' markers."""
     if continues:
         messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END_MARK}]
         variables = {**variables, "add_generation_prompt": False}
@@ -105,7 +105,8 @@ def _render_messages(chat_format: ChatFormat, messages: Sequence[Message], varia
     except GramaryeError as error:
         if given["tools"] is not None or not isinstance(error.__cause__, TypeError):
             raise
-        return _render(chat_format, given | {"tools": []})  # A template for tool use may loop over them unasked.
+        # A tool template may loop over `tools` even when it is None.
+        return _render(chat_format, given | {"tools": []})
 
 
 def _render(chat_format: ChatFormat, given: Mapping[str, Any]) -> str:
@@ -168,7 +169,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own would escape HTML, and refuse the generator that `map` returns."""
+    """Replaces Jinja's `tojson`, which escapes HTML and refuses the generator that `map` returns."""
     return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -193,7 +194,7 @@ def _roles_needing_parts(chat_format: ChatFormat, render: _Render) -> frozenset[
         return _try_render(render, chat_format, _with_text_parts(chat, roles))
 
     for role in ("user", "system", "assistant", "tool") if "text" in (chat_format.template or "") else ():
-        # In quotes, it is only a dump of the list.
+        # In quotes, the text is only part of a dump of the whole list.
         if _PROBE_AFTER not in text_with(role, _PROBE_AFTER) and re.search(
             f"(?<![\"']){_PROBE_AFTER}", text_with(role, [_text_part(_PROBE_AFTER)])
         ):
@@ -216,8 +217,8 @@ def _render_with_pictures(
     A template writes the same placeholder for every picture, and a user's text may spell it too. So the template is run
     with a sentinel in place of its placeholder, and each sentinel then becomes its picture's mark.
 
-    Many templates take pictures only from a user, and a transcript's takes none. There the picture goes into the text,
-    as the model's own template writes it.
+    Many templates take pictures only from the user, and a transcript's takes none. In those cases the mark goes into
+    the message's text, wrapped as the model's own template would wrap it.
     """
     probe, roles = (
         _with_sentinel(chat_format, chat_format.template),
@@ -295,13 +296,14 @@ def _add_break(branch: nodes.If, changing_names: set[str]) -> None:
     has_alternative = branch.elif_ or branch.else_
     only_sets_flags = branch.body and all(_sets_flag(statement, changing_names) for statement in branch.body)
     stop = nodes.Break(lineno=branch.lineno)
-    if _is_flag(branch.test, changing_names):  # A round that does nothing leaves the flag as it is.
+    # An iteration that does nothing leaves the flag unchanged, so all later ones do nothing too.
+    if _is_flag(branch.test, changing_names):
         if not branch.body:
             branch.body.append(stop)
         elif not has_alternative:
             branch.else_.append(stop)
     elif only_sets_flags and not (has_alternative or branch.find(nodes.Call)):
-        branch.body.append(stop)  # Later rounds could only set the same values again.
+        branch.body.append(stop)  # Later iterations could only set the same values again.
 
 
 def _is_flag(test: nodes.Node, changing_names: set[str]) -> bool:

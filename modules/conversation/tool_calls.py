@@ -1,4 +1,4 @@
-"""A request's tools: what the prompt says of them where the template does not, and the constraint on a call."""
+"""A request's tools: their description in the prompt if the template has none, and the constraint on a call."""
 
 import json
 import re
@@ -14,7 +14,8 @@ from modules.conversation.chat import Message, Tool, ToolUse
 from modules.conversation.history import results_as_user_text
 from modules.grammar.diagnostics import SourceError
 
-# Naming the tags of a result here makes small models write those tags. benchmarks/tool_calls.py measures a change.
+# Do not mention the tool result tags here, or small models write them. Measure any change with
+# benchmarks/tool_calls.py.
 _INSTRUCTIONS = """You may call these functions:
 <tools>
 {tools}
@@ -31,7 +32,7 @@ _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class TextCalls(NamedTuple):
-    """Writes calls for a template that does not."""
+    """Writes tool calls as text, for a template that does not render them."""
 
     opening: str
     closing: str
@@ -49,7 +50,7 @@ GENERIC_CALLS = TextCalls("<tool_call>", "</tool_call>", "json_list")
 
 _NAME_MEMBER = f'{{"name": "{NAME}", "arguments": '
 _HEADS = tuple(f"<tool_call>{gap}{_NAME_MEMBER}" for gap in ("[", "[\n", "\n[", "\n", ""))
-# The template does not show what the model was trained on, so a list and one object for each pair of tags both count.
+# The model's trained format is unknown, so both a JSON list and one object per pair of tags are accepted.
 GENERIC_LAYOUT = CallLayout(
     heads=_HEADS,
     tails=(*(f"}}{gap}</tool_call>" for gap in ("]", "\n]", "]\n", "\n", "")), "},"),
@@ -101,7 +102,7 @@ def results_in_question(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_instructions(messages: Sequence[Message], functions: Sequence[dict[str, Any]], example: str) -> list[Message]:
-    """Adds the tools' description to the system message. If the template takes none, `fitted` moves it later."""
+    """Adds the tools' description to the system message. If the template has no system role, `fitted` moves it."""
     tools = "\n".join(_json(function["function"]) for function in functions)
     instructions = _INSTRUCTIONS.format(tools=tools, example=example)
     first = messages[0]
@@ -159,7 +160,7 @@ def _arguments_schema(tool: Tool, extra_properties: bool) -> Constraint:
     if schema.setdefault("type", "object") != "object":
         raise _invalid(f'The parameters of the tool {tool.name} must have "type": "object".')
     schema.setdefault("properties", {})  # A function that names no parameters takes none.
-    if "$ref" in schema:  # Older drafts would ignore the type beside it.
+    if "$ref" in schema:  # Older JSON Schema drafts would ignore a `type` beside `$ref`.
         schema["allOf"] = [{"$ref": schema.pop("$ref")}, {"allOf": schema.get("allOf", [])}]
     return Constraint(ConstraintKind.JSON_SCHEMA, _json(schema), extra_properties=extra_properties)
 
