@@ -24,7 +24,7 @@ _REPAIR = "Correct it, or delete it to forget the users and keys that were added
 
 
 class StoredKey(BaseModel):
-    """A key is long and random, so a fast hash protects it."""
+    """An API key's hash. Keys are long and random, so a fast hash is enough."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -47,8 +47,8 @@ class StoredLogins(BaseModel):
 
 
 def read_logins(data: UserData) -> tuple[StoredLogins, dict[str, str]]:
-    """Also returns the name of every user id, including those that have no account now."""
-    if not os.path.lexists(data.logins):  # A link to a disk that is not there must not turn the login off.
+    """Also returns the name of every user id, even one with no account. Without a logins file, both are empty."""
+    if not os.path.lexists(data.logins):  # A dangling symlink must not turn the login off.
         return StoredLogins.empty(), {}
     names = read_names(data)
     with reporting_unusable(str(data.logins)):

@@ -248,7 +248,7 @@ def _embedded_card(data: bytes) -> bytes:
 
 
 def _is_archive(data: bytes) -> bool:
-    """RisuAI also puts a CHARX behind a JPEG."""
+    """RisuAI also appends a CHARX archive to a JPEG."""
     return data.startswith(_ZIP_SIGNATURE) or (data.startswith(b"\xff\xd8") and zipfile.is_zipfile(io.BytesIO(data)))
 
 
@@ -355,7 +355,8 @@ class _CardYamlDumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _CardYamlDumper, text: str) -> yaml.ScalarNode:
-    has_odd_breaks = any(character in text for character in "\x85\u2028\u2029")  # These survive only as escapes.
+    # YAML keeps these only as escapes, in double quotes.
+    has_odd_breaks = any(character in text for character in "\x85\u2028\u2029")
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if has_odd_breaks else "|" * ("\n" in text))
 
 

@@ -71,7 +71,7 @@ class LoreEntry(_LorePart):
     def _from_world_info(cls, given: object) -> object:
         """Translates the field names of SillyTavern's World Info files.
 
-        A card that was saved here may have both sets of names, with ours at their defaults.
+        A card that Gramarye saved may have both sets of names, with the Tavern fields at their defaults.
         """
         if not isinstance(given, dict):
             return given

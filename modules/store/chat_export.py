@@ -13,7 +13,7 @@ from modules.store.chats import ChatTree
 from modules.store.files import UnusableFileError
 
 FORMAT = "gramarye-chat"
-# Only a chat with pictures is written in the later one, which an older release refuses instead of dropping them.
+# Only a chat with pictures is written as version 2, so that older releases refuse it instead of dropping them.
 _TEXT_VERSION, _PICTURES_VERSION = 1, 2
 _MAX_TIMESTAMP = 2**34  # Every system can format times up to this as a date.
 
@@ -34,7 +34,7 @@ class ChatDocument:
     setup: ChatSetup
     updated_at: float
     messages: Sequence[ChatNode]
-    pictures: Mapping[str, str] = field(default_factory=dict)  # In Base64, by digest. Nothing has checked them.
+    pictures: Mapping[str, str] = field(default_factory=dict)  # In Base64, by digest. They are not validated yet.
 
     def used_pictures(self) -> dict[str, SavedPicture]:
         return {picture.digest: picture for node in self.messages for picture in node.body.pictures}

@@ -44,7 +44,7 @@ class PictureStore:
             return PreparedPicture(self.read(digest), self.thumbnail(digest))
 
     def put(self, pictures: Iterable[PreparedPicture]) -> None:
-        """Call it in the transaction that saves what uses them, or nothing would ever erase them."""
+        """Call it in the transaction that records the pictures' uses, since a picture without a use is never erased."""
         with self.database.transaction() as connection:
             for each in pictures:
                 picture = each.picture

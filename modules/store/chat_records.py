@@ -78,8 +78,9 @@ class ReplyFacts:
     seconds: float = 0
     warnings: tuple[str, ...] = ()
     error: str = ""
-    has_own_model: bool = False  # It was asked of another model than the chat's, which also continues or retries it.
-    earlier_models: tuple[str, ...] = ()  # Those that wrote a part of it before `model` continued it.
+    # Requested from a model other than the chat's. That model also continues or retries the reply.
+    has_own_model: bool = False
+    earlier_models: tuple[str, ...] = ()  # The models that wrote a part of the reply before `model` continued it.
 
     @property
     def models(self) -> list[str]:
@@ -93,7 +94,7 @@ class ToolCall:
     arguments: str = ""  # A JSON object, unless the reply ended in the middle of it.
     state: CallState = "writing"
     result: str = ""  # The tool's output or error, as the model sees it.
-    pictures: tuple[SavedPicture, ...] = ()  # The rest of its output.
+    pictures: tuple[SavedPicture, ...] = ()  # The pictures in the tool's output.
     sources: tuple[ToolSource, ...] = ()
 
     def settled(self) -> Self:
@@ -129,13 +130,13 @@ class MessageBody:
 
     @property
     def pictures(self) -> list[SavedPicture]:
-        """Those of its tool results and its attachments, in the order in which the model reads them."""
+        """The pictures of the tool results and the attachments, in the order in which the model reads them."""
         calls = [call for step in self.steps for call in step.calls]
         return [p for call in calls for p in call.pictures] + [p for file in self.attachments for p in file.pictures]
 
     @property
     def sources(self) -> list[ToolSource]:
-        """Those of its tool results, each once."""
+        """The sources of the tool results, without duplicates."""
         return list({each.url: each for step in self.steps for call in step.calls for each in call.sources}.values())
 
     def with_each_picture(self, change: Callable[[SavedPicture], SavedPicture]) -> Self:

@@ -75,7 +75,7 @@ class ChatTree:
         return SavedChat(self.summary, self._read_messages(path, children), next_id)
 
     def messages(self, ids: Sequence[int]) -> list[SavedMessage]:
-        """`ids` are of this chat's messages, selected or not."""
+        """`ids` must belong to this chat, but need not be selected versions."""
         return self._read_messages(ids, self.structure()[0])
 
     def all_messages(self) -> list[SavedMessage]:
@@ -92,7 +92,10 @@ class ChatTree:
 
     @contextmanager
     def adding(self) -> Iterator[Callable[[int | None, MessageRow], int]]:
-        """For many messages. Each call adds one as the selected child of a parent. The block may do nothing else."""
+        """Yields a function that adds a message as a parent's selected child, for bulk inserts.
+
+        The block may do nothing else, since the search index and the revision are updated only at its end.
+        """
         texts: dict[int, str] = {}
 
         def add(parent_id: int | None, row: MessageRow) -> int:
@@ -110,7 +113,7 @@ class ChatTree:
         self._update(replace(self.summary, revision=self.summary.revision + len(texts)))
 
     def update_message(self, message_id: int, body: MessageBody) -> None:
-        """Saves the progress of a reply that is being generated. The uses of new pictures must be added first."""
+        """Saves the progress of a reply that is being generated. Call `add_uses` for any new pictures first."""
         query = (
             "UPDATE messages SET facts = ?, content = ?, reasoning = ?, steps = ?, visible_html = ?"
             " WHERE id = ? AND chat_id = ?"
@@ -249,7 +252,7 @@ class ChatStore:
             return _summaries(islice(found, limit))
 
     def rename_speaker(self, role: Literal["character", "persona"], old: str, new: str) -> list[ChatSummary]:
-        """Follows a renamed character or persona, in deleted chats too. Returns the chats that have it."""
+        """Updates the chats of a renamed character or persona, deleted ones too, and returns them."""
         query = "SELECT * FROM chats WHERE user = :user AND json_extract(setup, '$.' || :role) = :old"
         with self.database.transaction() as connection:
             trees = [ChatTree(connection, chat, self.pictures) for chat in self._select(query, role=role, old=old)]
@@ -342,7 +345,7 @@ def _erase_expired(connection: sqlite3.Connection, user: str, before: float) -> 
 
 
 def _texts_beside_messages(connection: sqlite3.Connection, chat: sqlite3.Row) -> list[str]:
-    """Not the system prompt, which new chats inherit, so that its words would find them all."""
+    """A chat's other searchable texts. The system prompt is left out: new chats inherit it, so all would match."""
     texts = [chat["title"] or "", json.loads(chat["setup"]).get("character", "")]
     if draft := connection.execute("SELECT * FROM drafts WHERE chat_id = ?", (chat["id"],)).fetchone():
         texts += [draft["text"], *(text for file in attachments_of(draft) for text in (file.name, file.text))]

@@ -78,7 +78,7 @@ MIGRATIONS = (
             data BLOB NOT NULL,
             UNIQUE (user, digest)
         )""",
-        # A use without a message is that of the chat's draft.
+        # A row with no message_id belongs to the chat's draft.
         """CREATE TABLE picture_uses (
             chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
             message_id INTEGER REFERENCES messages ON DELETE CASCADE,
@@ -94,7 +94,8 @@ MIGRATIONS = (
     ),
     (
         "ALTER TABLE chats ADD COLUMN is_pinned INTEGER NOT NULL DEFAULT 0",
-        "ALTER TABLE messages ADD COLUMN index_bytes INTEGER NOT NULL DEFAULT 0",  # Its share of message_index.
+        # The message's estimated size in message_index.
+        "ALTER TABLE messages ADD COLUMN index_bytes INTEGER NOT NULL DEFAULT 0",
         """CREATE VIRTUAL TABLE message_index USING fts5 (
             text, content = '', detail = none, columnsize = 0, tokenize = 'trigram case_sensitive 1'
         )""",
@@ -107,7 +108,8 @@ MIGRATIONS = (
 
 MAX_VALUE_CHARACTERS = 4_000_000
 _BUSY_SECONDS = 10
-_ROW_BYTES = 200  # A flat charge for a row's numbers and index entries, so marking it deleted costs nothing.
+# A flat charge for a row's numeric columns and index entries, so that marking a row as deleted uses no quota.
+_ROW_BYTES = 200
 _TABLES = """SELECT name FROM sqlite_master
     WHERE type = 'table' AND name NOT LIKE 'sqlite%' AND name NOT LIKE 'message_index%'"""
 _USER_FILTER_BY_COLUMN = {"user": "user = ?", "chat_id": "chat_id IN (SELECT id FROM chats WHERE user = ?)"}
@@ -138,7 +140,7 @@ class Database:
                 raise self._unusable(f"{error}. Check the disk; if the file is damaged, move it away") from error
 
     def erase_user(self, user: str) -> None:
-        """The rows that name no user go with their chats."""
+        """Rows in tables without a `user` column are deleted with their chats, by cascade."""
         with self.transaction() as connection:
             for table, columns in _columns_by_table(connection).items():
                 if "user" in columns:

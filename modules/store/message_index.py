@@ -16,10 +16,10 @@ MAX_QUERY_CHARACTERS = 1000
 _COUNTED_AT_ONCE = 2**16
 # The accents of Latin, Greek and Cyrillic, and the vowel points of Hebrew and Arabic, which people leave out.
 _ACCENTS = re.compile(r"[\u0300-\u036f\u05b0-\u05bd\u05c1\u05c2\u064b-\u0652]")
-# Unicode does not decompose these. SQLite would end a text at the NUL.
+# Unicode does not decompose these letters. NUL is replaced since SQLite would end the text there.
 _PLAIN_FORMS = (*zip("øłđħ\u0131\u2019\0", "oldhi' ", strict=True), ("æ", "ae"), ("œ", "oe"))
 
-# As blobs, since a function gets a text only up to its first NUL.
+# Cast to blobs, since an SQL function receives a text only up to its first NUL.
 _PARTS = "CAST({0}.content AS BLOB), CAST({0}.reasoning AS BLOB), {0}.attachments, {0}.steps"
 _TEXT = f"searchable({_PARTS})"
 _ADD = f"""INSERT INTO message_index (rowid, text) VALUES (new.id, {_TEXT.format("new")});
@@ -38,7 +38,7 @@ def add_functions(connection: sqlite3.Connection) -> None:
 
 
 def add_triggers(connection: sqlite3.Connection) -> None:
-    """They are temporary, so that a program without our functions can still work on the file."""
+    """The triggers are temporary, so that a program without our SQL functions can still work on the file."""
     for name, definition in _TRIGGERS.items():
         connection.execute(f"CREATE TEMP TRIGGER {name} AFTER {definition}")
 
@@ -84,7 +84,7 @@ class WordSearch:
         return False
 
     def _look_up(self, word: str) -> set[int]:
-        """In quotes, FTS5's operators are plain text."""
+        """The ids of the messages that may hold the word. Trigrams are quoted, so FTS5 sees no operators in them."""
         terms = " ".join('"' + trigram.replace('"', '""') + '"' for trigram in _trigrams(word))
         return {row[0] for row in self._connection.execute("SELECT rowid FROM message_index(?)", (terms,))}
 
@@ -104,7 +104,7 @@ def _fold(text: str) -> str:
 
 
 def searchable(content: bytes | None, reasoning: bytes | None, attachments: str, steps: str) -> str:
-    """Each word of a message once, folded."""
+    """The text to index for a message: its distinct words, folded."""
     texts = [(text or b"").decode(errors="replace") for text in (content, reasoning)]
     texts += [file[key] for file in json.loads(attachments) for key in ("name", "text")]
     for step in json.loads(steps):
@@ -118,6 +118,6 @@ def _trigrams(text: str) -> set[str]:
 
 
 def index_size(text: str) -> int:
-    """About what the text takes in the index, for the quota: from 1 byte for a trigram in ASCII to 13 in Chinese."""
+    """Estimates the text's size in the index, for the quota: from 1 byte per trigram in ASCII to 13 in Chinese."""
     chunks = {text[start : start + _COUNTED_AT_ONCE] for start in range(0, len(text), _COUNTED_AT_ONCE)}
     return sum(2 * len("".join(trigrams).encode()) - 5 * len(trigrams) for trigrams in map(_trigrams, chunks))

@@ -15,7 +15,7 @@ _STEPS = TypeAdapter(tuple[ToolStep, ...])
 
 
 class MessageRow:
-    """Making one is most of the work of adding a message, so an import makes them before it locks the database."""
+    """A message ready to insert. Building it is most of the work, so imports do that before locking the database."""
 
     def __init__(self, body: MessageBody) -> None:
         facts, content, reasoning, steps, html = updatable_columns(body)

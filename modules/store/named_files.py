@@ -105,7 +105,7 @@ def replace_named(
 
 
 def remove_named(path: Path) -> None:
-    """Moves the file to a hidden subfolder, from which it can be restored. `path` must come from a look-up here."""
+    """Moves the file to a hidden subfolder, so it can be restored. `path` must come from this module's look-ups."""
     try:
         (path.parent / REMOVED_FOLDER).mkdir(exist_ok=True)
         path.replace(archived_path(path, REMOVED_FOLDER, time.time_ns()))

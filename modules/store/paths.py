@@ -36,7 +36,7 @@ class UserData:
         return UserData(self.root / "users" / f"{re.sub('[^A-Za-z0-9]', '', name)[:30]}-{digest}")
 
     def folders_of(self, user: str) -> list[Path]:
-        """Returns the folders that hold a user's files. The owner's lie among the server's own files."""
+        """Returns the folders that hold a user's files. The owner's share the root with the server's own files."""
         if (own := self.of(user)).root != self.root:
             return [own.root]
         prompts = (self.prompts, self.system_prompts)

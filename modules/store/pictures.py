@@ -67,7 +67,7 @@ def thumbnail_of(data: bytes) -> bytes:
 
 
 def media_type_of(data: bytes) -> str:
-    """For a checked picture or a thumbnail."""
+    """Only for a validated picture or a thumbnail, which is always a PNG, a WebP or a JPEG."""
     return "image/png" if data.startswith(PNG_SIGNATURE) else "image/webp" if data.startswith(b"RIFF") else "image/jpeg"
 
 
@@ -117,7 +117,7 @@ class _Chunk(NamedTuple):
 
 
 def _without_text(png: bytes) -> bytes:
-    """Pillow would refuse the whole picture over one large text chunk."""
+    """Removes the text chunks, since one large chunk makes Pillow refuse the whole picture."""
     kept = (png[chunk.start : chunk.end] for chunk in _chunks(io.BytesIO(png)) if chunk.kind not in _TEXT_KINDS)
     return PNG_SIGNATURE + b"".join(kept)
 

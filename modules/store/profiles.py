@@ -104,9 +104,9 @@ class ProfileLibrary(ABC, Generic[Profile]):
         return name
 
     def rename(self, name: str, follow: Callable[[str, str], None]) -> str:
-        """Moves the profile's files and earlier versions to the name inside it. Returns their new name.
+        """Renames the profile's files and earlier versions after the name inside the profile. Returns the new name.
 
-        `follow` gets the old name and the new, to change what refers to it. If that fails, the files move back.
+        `follow` gets the old and the new name, to update references. If it raises, the files are moved back.
         """
         with self._writing, ExitStack() as undo:
             if (new := self._unused_name(self.read(name), own=name)) == name:
@@ -263,7 +263,7 @@ class CharacterLibrary(ProfileLibrary[Character]):
         return texts + list(filter(holds_card, pictures))
 
     def _prefers_json(self, profile: Character) -> bool:
-        return bool(profile.lorebook or profile.extra)  # Only a Tavern card has these, so keep it one.
+        return bool(profile.lorebook or profile.extra)  # Only the Tavern card format has these fields.
 
     def _parse(self, file_name: str, data: bytes) -> Character:
         return read_card(file_name, data)

@@ -95,7 +95,7 @@ def charging(quota: Quota | None) -> Iterator[None]:
 
 @contextmanager
 def exempt_from_quota() -> Iterator[None]:
-    """For writes that a guest needs in order to download or delete results. The files count afterwards."""
+    """For writes that a guest needs in order to download or delete results. Later checks still count the files."""
     quota = charged_quota()
     try:
         with charging(None):
