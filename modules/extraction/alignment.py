@@ -49,7 +49,7 @@ def align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Ali
     last_row: set[str] | None = None
     for record in records:
         words = words_of(record["input"].values())
-        # A stray quote made one record of several rows, or a row was taken for the header.
+        # The old reader may have merged rows at a stray quote, or taken a row for the header.
         previous_words = words_of(record["input"]) if last_record is None else last_record
         while row and not _is_same(record, row, words_of) and words_of(row.values.values()) <= previous_words:
             found.missed.append(found.num_rows)
@@ -59,14 +59,14 @@ def align(records: Iterable[Record], table: Table, header: Sequence[str]) -> Ali
             found.num_rows, row = found.num_rows + 1, next(rows, None)
         elif not (
             _is_header_row(words, words_of(header)) if last_row is None else words <= last_row
-        ):  # Part of a split row.
+        ):  # The old reader made records of header rows and of parts of a row.
             raise CannotResumeError("The input has changed since the saved rows were made.")
         found.num_records, last_record = found.num_records + 1, words
     return found
 
 
 def align_files(records: Iterable[Record], plain_rows: Iterable[Row | None]) -> Alignment:
-    """A format 1 job read web pages and e-mails as their source, and skipped the other documents."""
+    """`align` for a folder. A format 1 job read web pages and e-mails as plain text, and skipped other documents."""
     found, rows = Alignment(), enumerate(plain_rows)
     for record in records:
         row = None
@@ -83,7 +83,7 @@ def align_files(records: Iterable[Record], plain_rows: Iterable[Row | None]) -> 
 def _is_same(record: Record, row: Row, words_of: _WordsOf) -> bool:
     old, new = list(record["input"].values()), list(row.values.values())
     old_words, new_words = words_of(old), words_of(new)
-    if len(old) == len(new) and any(old):  # A merged cell had its value in its first row only.
+    if len(old) == len(new) and any(old):  # The old reader filled only the first row of a merged cell.
         filled = (cell for before, cell in zip(old, new, strict=True) if before != "")
         if old_words == words_of(filled):
             return True
@@ -95,7 +95,7 @@ def _is_same(record: Record, row: Row, words_of: _WordsOf) -> bool:
 
 
 def _is_header_row(words: set[str], header: set[str]) -> bool:
-    """Whether the words were a lower row of the header. Half must match, since a wanted name omits its group."""
+    """Whether the words come from a lower header row. Half suffice, since a column's name may omit its group."""
     return 2 * len(words & header) >= len(words)
 
 

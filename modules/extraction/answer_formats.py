@@ -17,16 +17,16 @@ from modules.extraction.retrieval import KnownValue
 
 _SURE = 0.9
 _NOWHERE = float("inf")
-_SPARE_QUOTES = 3  # For fields that the model names twice.
+_SPARE_QUOTES = 3  # Extra list items, since the model may name a field twice.
 _NAME_WORD = regex.compile(r"\p{Lu}?\p{Ll}{3,}")
 
 
 class AnswerFormat(Protocol):
-    constraint: Constraint  # What the model writes under.
-    has_own_limits: bool = False  # They only stop a model that repeats itself, so they give no warning.
+    constraint: Constraint  # The constraint used in generation, which may differ from the user's.
+    has_own_limits: bool = False  # The format adds limits that only stop repetition, so reaching one gives no warning.
 
     def write(self, output: Any, cells: Mapping[str, str]) -> str:
-        """An example's answer."""
+        """Formats an example's output as the model should write it."""
 
     def write_known(self, values: Sequence[KnownValue]) -> str: ...
 
@@ -35,7 +35,7 @@ class AnswerFormat(Protocol):
 
 
 class TextFormat(AnswerFormat):
-    """A grammar's text is one field."""
+    """Text under a grammar. The whole reply counts as one field."""
 
     def __init__(self, constraint: Constraint) -> None:
         self.constraint = constraint
@@ -82,9 +82,9 @@ class RecordFormat(AnswerFormat):
     def _empty_borrowed(
         self, value: Any, steps: Steps, confidences: dict[str, float], cells: Mapping[str, str]
     ) -> None:
-        """Asked for a field that the text lacks, a model repeats another field's words rather than write null.
+        """Clears a field that repeats another's quote, as models do instead of writing null for a missing value.
 
-        So within an object, words belong to the field that is surest of them, unless the model is sure of both.
+        Within an object, the more confident field keeps the quote. Both keep it if the model is sure of both.
         """
         parts = list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
         for step, part in parts:
@@ -104,7 +104,7 @@ class RecordFormat(AnswerFormat):
                 taken.append(span)
 
     def _as_written(self, value: Any, path: FieldPath, cells: Mapping[str, str]) -> tuple[float, Any]:
-        """Where the value first stands in the text, and the value as the model should write it.
+        """Returns the value's first offset in the text, and the value as the model should write it.
 
         Empty fields are left out. The others follow the text's order, so that the model reads from left to right.
         """
@@ -121,12 +121,12 @@ class RecordFormat(AnswerFormat):
             for key, part in self._schema.completed(value, path).items()
             if key in needed or not is_empty(part)
         }
-        is_free = len(needed) < len(members)  # Otherwise the grammar fixes the order.
+        is_free = len(needed) < len(members)  # If all keys are required, the grammar fixes their order.
         keys = sorted(parts, key=lambda key: parts[key][0]) if is_free else list(parts)
         return min((place for place, _ in parts.values()), default=_NOWHERE), {key: parts[key][1] for key in keys}
 
     def _fields(self, value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
-        """Each leaf in the schema's order, with those that the record lacks."""
+        """Yields each leaf in the schema's order, including the fields that the record lacks."""
         members = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
         if isinstance(value, dict) and (value or members):
             for key in dict.fromkeys([*members, *value]):
@@ -138,7 +138,10 @@ class RecordFormat(AnswerFormat):
             yield steps, value
 
     def _absence(self, steps: Steps, odds: ReplyOdds) -> float:
-        """The model may have meant the field where it chose another key, or where it ended the object."""
+        """The confidence that an omitted field is empty.
+
+        It falls if the model nearly wrote the field's key, or was unsure whether to end the object.
+        """
         if not steps:
             return 1.0
         container, key = pointer_of(steps[:-1]), _json(steps[-1])[1:].encode()
@@ -159,7 +162,7 @@ class QuoteListFormat(AnswerFormat):
     has_own_limits = True
 
     def __init__(self, constraint: Constraint, schema: RecordSchema, labels: Mapping[str, str] | None = None) -> None:
-        """A taught model writes `labels` for the fields' names, and no spaces, since each token costs time."""
+        """A fine-tuned model writes short `labels` for the field names, and no spaces, since each token costs time."""
         self._schema = schema
         self._is_list = {field.name: "array" in field.types for field in schema.members(())}
         self._labels = labels or {name: name for name in self._is_list}
@@ -169,7 +172,7 @@ class QuoteListFormat(AnswerFormat):
         items = {"type": "array", "prefixItems": pair, "items": False, "minItems": len(pair)}
         limit = {} if any(self._is_list.values()) else {"maxItems": len(self._is_list) + _SPARE_QUOTES}
         source = _json({"type": "array", "items": items, **limit})
-        # Only the indented form leaves the space after a comma to the model.
+        # Only with `indent_json` may the model omit the space after a comma.
         self.constraint = replace(constraint, source=source, indent_json=constraint.indent_json or bool(labels))
 
     @staticmethod
@@ -208,7 +211,7 @@ class QuoteListFormat(AnswerFormat):
         for index, (text, label) in enumerate(answer):
             probability = odds.values.get(f"/{index}/0", 1.0) * odds.values.get(f"/{index}/1", 1.0)
             found.setdefault(self._names[label], {}).setdefault(text, probability)
-        # The list may lack a quote at its end, or one that the model nearly began and never came back to.
+        # A quote may be missing if the list ended early, or if the model nearly began one and never wrote it.
         starts = [_json(text)[1:].encode() for text, _ in answer]
         others = (token for token in odds.alternatives if token.pointer.endswith("/0") and token.is_first)
         skipped = sum(r.probability for r in others if not any(r.start.strip() in start for start in starts))
@@ -224,14 +227,14 @@ class QuoteListFormat(AnswerFormat):
             elif is_list:
                 output[name] = list(quotes)
                 confidences |= {pointer_of((name, index)): p for index, p in enumerate(quotes.values())}
-            else:  # Of several quotes for one field the likeliest stands, and the others make it doubtful.
+            else:  # The likeliest of several quotes for a field wins, and the others lower its confidence.
                 output[name] = best = max(quotes, key=quotes.__getitem__)
                 confidences[pointer_of((name,))] = quotes[best] ** 2 / (sum(quotes.values()) or 1.0)
         return self._schema.completed(output), confidences
 
 
 def _located(value: Any, span: Span | None, cells: Mapping[str, str]) -> tuple[float, Any]:
-    """The value's place in all the cells' text, and its spelling there."""
+    """Returns the value's offset in the concatenated cells, and its spelling there."""
     if span is None:
         return _NOWHERE, value
     before = sum(len(cells[name]) for name in list(cells)[: list(cells).index(span.column)])
@@ -239,7 +242,7 @@ def _located(value: Any, span: Span | None, cells: Mapping[str, str]) -> tuple[f
 
 
 def _confidence_in_empty(passed_over: float, ending: float, num_absent: int) -> float:
-    """The confidence in an empty field. The chance that the answer went on is shared among all that are empty."""
+    """The confidence in an empty field. The probability of a longer answer is split among all empty fields."""
     return max(0.0, 1 - passed_over) * (1 - (1 - ending) / max(1, num_absent))
 
 

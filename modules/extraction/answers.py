@@ -1,4 +1,4 @@
-"""The right answers for some of a job's rows. Each finds its row by the input cells, wherever the row stands."""
+"""Reference answers for some of a job's rows. They are matched to rows by their input cells, not by position."""
 
 import json
 import unicodedata
@@ -17,7 +17,7 @@ from modules.extraction.tables.table import Row, column_key, format_names
 
 
 class Answers:
-    """Show it each row with `see` and call `check` before the job runs. Afterwards, call `score`."""
+    """Call `see` with each row and then `check`, before the job runs. Afterwards, call `score`."""
 
     def __init__(self, path: Path, recipe: Recipe, template: PromptTemplate) -> None:
         """The recipe's constraint must compile."""
@@ -29,7 +29,8 @@ class Answers:
         if not self._shared:
             columns = format_names(template.input_columns)
             raise self._error(f"has no column of the input, so its answers fit no rows. Add one of {columns}.")
-        # The prompt's cells decide. The other shared columns tell equal texts apart, or stand in for the text.
+        # Rows are matched on the prompt's columns. The other shared columns break ties, or are used instead if the
+        # answers lack a prompt column.
         self._deciding = template.columns if set(template.columns) <= set(self._shared) else self._shared
         self._by_key: dict[str, list[Example]] = {}
         for answer in self._answers:
@@ -81,7 +82,7 @@ class Answers:
         return warnings
 
     def score(self, records: Iterable[Record]) -> Score:
-        """Rows that are alike in every shared cell take their answers in order."""
+        """Scores the records. Rows that are equal in every shared column take their answers in order."""
         score, num_used = Score(self._template, self._schema), Counter[str]()
         for record in records:
             if key := next((key for key in self._keys(record["input"]) if key in self._by_key), None):
@@ -91,17 +92,17 @@ class Answers:
         return score
 
     def _keys(self, values: Mapping[str, Any]) -> dict[str, None]:
-        """The closer match first."""
+        """The row's lookup keys, the most specific first."""
         return dict.fromkeys([_key(values, self._shared), _key(values, self._deciding)])
 
     def _conflicting_answers(self) -> Iterator[Example]:
-        """Those that differ from the first for their text, and have no row of their own."""
+        """Yields surplus answers for a text that disagree with the first answer for that text."""
         for key, num_rows in self._matches.items():
             alike = self._by_key[key]
             yield from (answer for answer in alike[num_rows:] if answer.output != alike[0].output)
 
     def _fields_without_answers(self) -> list[str]:
-        """An empty column is an answer, and a missing one may be an oversight."""
+        """The fields with no column and no value. An empty column is deliberate, but a missing one may not be."""
         paths = {path_of(steps) for each in self._answers for steps, part in leaves(each.output) if not is_empty(part)}
         filled = {path[:length] for path in paths for length in range(len(path) + 1)}
         named = set(map(column_key, self.table.columns))
@@ -115,7 +116,7 @@ class Answers:
 
 
 def _key(values: Mapping[str, Any], columns: Sequence[str]) -> str:
-    """Ignores what a trip through a spreadsheet changes: spacing, and whether a number is text."""
+    """A digest of the cells that ignores what a spreadsheet may change: spacing, and whether a number is text."""
     cells = {column_key(name): cell for name, cell in values.items()}
     return digest({column_key(name): _words(cells.get(column_key(name))) for name in columns})
 

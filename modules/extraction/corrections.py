@@ -1,6 +1,6 @@
 """A job's corrections and accepted rows, in an append-only file that outlasts its runs.
 
-A row is known by its input cells and not by its position. Only the cells that the user has set or accepted are fixed,
+A row is identified by its input cells, not by position. Only the cells that the user has set or accepted are fixed,
 so a later run still fills the others.
 """
 
@@ -36,7 +36,7 @@ _TYPES = {
 }
 _ABSENT = object()
 
-Keys = Sequence[str]  # They lead to a cell of a table, so a list is one cell.
+Keys = Sequence[str]  # The path to a table cell. It never enters a list, since a whole list is one cell.
 
 
 class Correction(TypedDict):
@@ -61,14 +61,14 @@ class _Offsets(NamedTuple):
 
 
 class Corrections:
-    """Memory holds only where each corrected row's lines are."""
+    """A job's corrections file. Only the offsets of each row's lines are kept in memory."""
 
     def __init__(self, folder: Path, schema: RecordSchema | None = None) -> None:
         """With the current `schema`, a correction is left out if its field is gone or has another type."""
         self.path, self._schema = folder / CORRECTIONS_FILE, schema
         self._columns = [[str(key) for key in field.path] for field in schema.columns()] if schema else None
         self._offsets: dict[str, _Offsets] = {}
-        self.size = 0  # Of the complete lines.
+        self.size = 0  # The bytes in the file's complete lines.
         for line, size in self._lines():
             self._note(line["row"], size)
 
@@ -104,16 +104,16 @@ class Corrections:
         return tuple(reversed(examples))
 
     def is_accepted(self, correction: Correction | None) -> bool:
-        """A field that was added since has yet to be seen."""
+        """An accepted row stops counting as accepted once the schema gains a field that the user has not seen."""
         return correction is not None and correction["is_accepted"] and self._is_whole(correction)
 
     def version_of(self, values: Mapping[str, Any]) -> int | None:
-        """What `restore` takes to bring back the row as it is now."""
+        """The version to pass to `restore` to bring back the row as it is now."""
         offsets = self._offsets.get(row_key(values))
         return offsets.latest if offsets else None
 
     def restore(self, values: Mapping[str, Any], version: int | None) -> None:
-        """With no `version`, the row is the model's again."""
+        """With no `version`, the row reverts to the model's output."""
         if version is not None and not self._is_version(row_key(values), version):
             raise GramaryeError(ErrorCode.NOT_FOUND, "That change was not made to this row, so it cannot be undone.")
         self.save(values, None if version is None else self._line_at(version)["correction"])
@@ -182,7 +182,7 @@ class Corrections:
 async def examples_from_corrections(
     folder: Path, constraint: Constraint, template: PromptTemplate, grammars: GrammarService, user: str
 ) -> tuple[Example, ...]:
-    """Those that a new run can use: the prompt and the constraint may have changed since they were made."""
+    """The corrected rows that are still valid examples, since the prompt and the constraint may have changed."""
     examples = await asyncio.to_thread(lambda: Corrections(folder, record_schema(constraint)).examples())
     examples = tuple(example for example in examples if any(template.texts(example.values).values()))
     violations = await find_violations([example.output for example in examples], constraint, grammars, user)
@@ -198,7 +198,7 @@ def with_correction(record: Record, correction: Correction | None) -> Record:
         return {**record, "output": correction["output"], "error": None, "fields": correction["fields"]}
     output, fields = record["output"], record.get("fields", {})
     for cell in fixed_cells(correction):
-        # Where the user left no object around the cell, there is none.
+        # If the correction has no object around the cell, that whole parent is replaced.
         around = (cell[:length] for length in range(len(cell)))
         keys = next((keys for keys in around if not isinstance(_value_at(correction["output"], keys), dict)), cell)
         output = _with_value(output, keys, _value_at(correction["output"], keys))
@@ -231,7 +231,7 @@ def evidence_outside(fields: Mapping[str, FieldEvidence], steps: Sequence[str | 
 
 
 def _rank(pointer: str, ranks: Mapping[str, int]) -> int:
-    """That of the cell or object around the value. What the user has not seen comes last."""
+    """The column position of the cell or object that holds the value. Fields that the user has not seen go last."""
     while pointer and pointer not in ranks:
         pointer = pointer.rpartition("/")[0]
     return ranks.get(pointer, len(ranks))
@@ -251,7 +251,7 @@ def _value_at(value: Any, keys: Keys) -> Any:
 
 
 def _with_value(whole: Any, keys: Keys, value: Any) -> Any:
-    """A changed copy."""
+    """Returns a copy of `whole` with the value at `keys` set, or removed if `value` is `_ABSENT`."""
     if not keys:
         return None if value is _ABSENT else copy.deepcopy(value)
     key, parts = keys[0], whole if isinstance(whole, dict) else {}

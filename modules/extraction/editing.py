@@ -1,4 +1,4 @@
-"""Lays a record out as the values that a user can change, and makes each change with its evidence."""
+"""Lists a record's editable values, and applies the user's edits to the values and their evidence."""
 
 import copy
 import json
@@ -33,7 +33,7 @@ class RecordEditor:
     def __init__(
         self, record: Record, correction: Correction | None, schema: RecordSchema, sources: Mapping[str, str]
     ) -> None:
-        """`record` has `correction` applied. `sources` are the cells that its values may stand in."""
+        """`record` has `correction` applied. `sources` are the input cells in which its values are looked for."""
         self._schema, self._sources, self._page_starts = schema, sources, record.get("page_starts", {})
         self._columns = [[str(key) for key in field.path] for field in schema.columns()]
         self.output = self._blank(()) if record["error"] else copy.deepcopy(record["output"])
@@ -41,8 +41,8 @@ class RecordEditor:
         self.corrected = list(correction["corrected"]) if correction else []
         self.is_accepted = bool(correction and correction["is_accepted"])
         if correction and any(keys not in correction["columns"] for keys in self._columns):
-            self.corrected, self.is_accepted = fixed_cells(correction), False  # A field was added since.
-        for steps, value in leaves(self.output):  # The released version saved no evidence.
+            self.corrected, self.is_accepted = fixed_cells(correction), False  # The schema has gained a field since.
+        for steps, value in leaves(self.output):  # Version 0.1.0 saved no evidence.
             if pointer_of(steps) not in self.fields and not is_empty(value):
                 self.fields[pointer_of(steps)] = self._evidence(value)
 
@@ -58,7 +58,7 @@ class RecordEditor:
         )
 
     def slots(self) -> Iterator[Slot]:
-        """In the schema's order, with the fields that the record lacks."""
+        """Yields the slots in the schema's order, including the fields that the record lacks."""
         return self._slots(self.output, ())
 
     def write(self, steps: Steps, text: str, span: Span | None = None) -> None:
@@ -72,7 +72,7 @@ class RecordEditor:
             self.remove(steps)
 
     def quote(self, steps: Steps, span: Span) -> None:
-        """Takes the value from a source, without the spaces around it."""
+        """Sets the value to a span of an input cell, without the spaces around it."""
         source = self._sources.get(span.column, "")
         if not (text := source[span.start : span.end]).strip():
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "The selection holds no text. Select some words.")
@@ -89,7 +89,7 @@ class RecordEditor:
             self._remove_item(steps[:-1], steps[-1])
             return
         self._empty(steps, field)
-        # An object that need not be there goes with its last value, since it may require that value.
+        # An optional object is removed with its last value, since an empty object may break the schema.
         while len(steps := steps[:-1]) and isinstance(steps[-1], str):
             outer, values = self._schema.fields.get(path_of(steps)), leaves(value_at(self.output, steps))
             if not (outer and outer.may_be_empty and all(is_empty(value) for _, value in values)):
@@ -102,7 +102,7 @@ class RecordEditor:
             if slot.kind in ("value", "list"):
                 if not (isinstance(slot.value, dict | list) and slot.value):
                     self.fields.setdefault(pointer_of(slot.steps), self._evidence(None))
-                if cell_of(slot.steps) not in self._columns:  # The schema does not name it.
+                if cell_of(slot.steps) not in self._columns:  # A key that the schema does not declare.
                     self._note_corrected(slot.steps)
         self.fields = {pointer: {**each, "confidence": 1.0} for pointer, each in self.fields.items()}
 
@@ -129,7 +129,7 @@ class RecordEditor:
         return slot
 
     def _field(self, steps: Steps, value: Any) -> Field:
-        """One that the schema does not name keeps its value's type."""
+        """The schema's field at `steps`. An undeclared field gets the type of its value."""
         types = frozenset() if value is None else frozenset([_TYPES[type(value)]])
         return self._schema.fields.get(path_of(steps)) or Field(path_of(steps), types, False, False, False)
 
@@ -146,7 +146,7 @@ class RecordEditor:
         self._note_corrected(steps)
 
     def _with(self, whole: Any, at: Steps, steps: Steps, value: Any) -> Any:
-        """`whole` stands at `at`. Objects and lists on the way are made where they are missing."""
+        """Returns a copy of `whole`, the value at `at`, with `value` put at `steps`. Missing parents are created."""
         if at == steps:
             return value
         step = steps[len(at)]
@@ -201,7 +201,7 @@ def cell_of(steps: Steps) -> list[str]:
 
 
 def value_at(value: Any, steps: Iterable[str | int | None]) -> Any:
-    """None where the record has nothing."""
+    """The value at `steps`, or None if there is none."""
     for step in steps:
         if isinstance(value, list) and isinstance(step, int):
             value = value[step] if step < len(value) else None
@@ -215,10 +215,10 @@ def value_text(value: Any) -> str:
 
 
 def inferred_schema(outputs: Iterable[Any]) -> RecordSchema:
-    """For a run whose own schema was not saved."""
+    """Infers a schema from the outputs, for a run whose schema was not saved."""
     root: dict[str, Any] = {}
     pending = [(root, output) for output in outputs]
-    for schema, value in pending:  # The list grows.
+    for schema, value in pending:  # Breadth first: the loop appends to `pending`.
         schema["type"] = list({*schema.get("type", ()), _TYPES.get(type(value), "null")})
         for key, part in value.items() if isinstance(value, dict) else ():
             pending.append((schema.setdefault("properties", {}).setdefault(key, {}), part))

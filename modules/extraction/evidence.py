@@ -1,4 +1,4 @@
-"""Says of each field where its value stands in the row, and how sure the model was of it."""
+"""Evidence for each field: where its value occurs in the row, and the model's confidence in it."""
 
 import json
 import unicodedata
@@ -13,7 +13,7 @@ from modules.grammar.charsets import UNSPACED_SCRIPTS
 DOUBTFUL_BELOW = 0.5
 _MAX_SOUGHT_CHARACTERS = 10_000
 _MAX_OCCURRENCES = 100
-_LETTER = rf"[\p{{L}}\d--[{UNSPACED_SCRIPTS}]]"  # No word ends between two of these.
+_LETTER = rf"[\p{{L}}\d--[{UNSPACED_SCRIPTS}]]"  # There is no word boundary between two of these.
 
 
 class FieldEvidence(TypedDict):
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 def field_evidence(output: Any, confidences: Mapping[str, float], cells: Mapping[str, str]) -> dict[str, FieldEvidence]:
-    """Adds each value's span to its confidence. Both are by JSON pointer."""
+    """Adds each value's span to its confidence. `confidences` and the result are keyed by JSON pointer."""
     values = {pointer_of(steps): value for steps, value in leaves(output)}
     evidence: dict[str, FieldEvidence] = {}
     for pointer, span in zip(confidences, find_spans(list(map(values.get, confidences)), cells), strict=True):
@@ -44,12 +44,12 @@ def field_evidence(output: Any, confidences: Mapping[str, float], cells: Mapping
 
 
 def doubtful_fields(fields: Mapping[str, FieldEvidence]) -> list[str]:
-    """Their pointers."""
+    """The JSON pointers of the fields with low confidence."""
     return [pointer for pointer, evidence in fields.items() if evidence["confidence"] < DOUBTFUL_BELOW]
 
 
 def find_spans(values: Sequence[Any], cells: Mapping[str, str]) -> list[Span | None]:
-    """Gives each value a place of its own, if it can. The longest go first, since a short one may occur inside them."""
+    """Finds a separate span for each value, if possible. Long values go first, since they may contain short ones."""
     found: dict[int, Span] = {}
     for index in sorted(range(len(values)), key=lambda index: -len(str(values[index]))):
         if span := find_span(values[index], cells, list(found.values())):
@@ -58,13 +58,13 @@ def find_spans(values: Sequence[Any], cells: Mapping[str, str]) -> list[Span | N
 
 
 def find_span(value: Any, cells: Mapping[str, str], taken: Sequence[Span] = ()) -> Span | None:
-    """Where the value stands as whole words, apart from `taken` if it can. Letter case counts only as a preference."""
+    """Finds the value as whole words. Prefers a match in the same letter case, and then one outside `taken`."""
     if is_empty(value) or isinstance(value, bool | list | dict):
         return None
     text = value.strip() if isinstance(value, str) else json.dumps(value).removesuffix(".0")
     if not text or len(text) > _MAX_SOUGHT_CHARACTERS:
         return None
-    # The prompt has each cell with one kind of line break and composed letters.
+    # The model saw the cells in NFC and with LF line breaks, so the search must allow for both.
     text, composed = unicodedata.normalize("NFC", text), {column: _composed(cell) for column, cell in cells.items()}
     body = r"\r?\n".join(map(regex.escape, text.split("\n")))
     before = rf"(?<!{_LETTER}\p{{M}}*)" * bool(regex.match(_LETTER, text[0], regex.VERSION1))
@@ -87,7 +87,7 @@ def find_span(value: Any, cells: Mapping[str, str], taken: Sequence[Span] = ()) 
 
 
 def _composed(cell: str) -> tuple[str, Sequence[int]]:
-    """The cell in NFC, and where each of its characters, and its end, is in the cell."""
+    """Returns the cell in NFC, and the original offset of each of its characters and of its end."""
     if unicodedata.is_normalized("NFC", cell):
         return cell, range(len(cell) + 1)
     pieces, offsets = list[str](), list[int]()

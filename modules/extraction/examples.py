@@ -21,13 +21,14 @@ MAX_EXAMPLES = 50_000
 MAX_EXAMPLE_CHARACTERS = 50_000_000
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.000")  # Many countries write two thousand as 2.000.
-_GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")  # As a CSV result protects such text.
+# The apostrophe that the CSV writer puts before formula-like text.
+_GUARDED_FORMULA = re.compile(r"(^|[;\n])'(?=[=+\-@\t\r])")
 
 
 def open_examples(
     path: Path, constraint: Constraint, columns: Sequence[str] = (), options: ReadOptions = ReadOptions()
 ) -> Table:
-    """`columns` are the prompt's, if it is known. The constraint must compile."""
+    """`columns` are the columns that the prompt names, if it is known. The constraint must compile."""
     schema = record_schema(constraint)
     return open_table(path, columns or [field.name for field in (schema.columns() if schema else ())], options)
 
@@ -37,13 +38,13 @@ def record_schema(constraint: Constraint) -> RecordSchema | None:
 
 
 def input_columns(table: Table, constraint: Constraint, prompted: Sequence[str]) -> list[str]:
-    """The columns that hold no answer, for examples that come without an input. `prompted` are the prompt's."""
+    """The columns that hold no answer, for examples given without an input file. The prompt names `prompted`."""
     if (first := _result_input(table)) is not None:
         return list(first)
     schema, present = record_schema(constraint), set(map(column_key, table.columns))
-    answers = {"error", "doubtful"}  # A result has these.
+    answers = {"error", "doubtful"}  # A job's exported result has these columns too.
     for name in [field.name or "output" for field in schema.fields.values()] if schema else ["output"]:
-        # Beside its field's column, which then has a prefix, one of the same name is the input's.
+        # If there is a column `output.NAME`, that holds the answer, and the column `NAME` is an input.
         answers.add(key if (key := column_key(f"output.{name}")) in present else column_key(name))
     answers -= set(map(column_key, prompted))
     if columns := [name for name in table.columns if column_key(name) not in answers]:
@@ -102,7 +103,7 @@ def read_cell(cell: Any, field: Field) -> Any:
     if not isinstance(cell, str):
         is_number = isinstance(cell, int | float) and not isinstance(cell, bool)
         return str(cell) if is_number and field.types - {"null"} == {"string"} else cell
-    text = unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())  # As the prompt has its cells.
+    text = unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())  # Normalized like the prompt's cells.
     if not text:
         return None
     if "boolean" in field.types and "string" not in field.types and text.lower() in _TRUTH:
@@ -125,7 +126,10 @@ def _result_input(table: Table) -> dict[str, Any] | None:
 
 
 def _error_column(table: Table, schema: RecordSchema | None, template: PromptTemplate) -> str | None:
-    """That of a result. It has a prefix if the input has such a column, and a field of that name has one more."""
+    """The error column, if the table is a job's result.
+
+    It is `output.error` if the input has an `error` column. A field named `error` has one more such prefix.
+    """
     name = "output.error" if "error" in map(column_key, template.input_columns) else "error"
     has_such_field = schema is not None and any(column_key(field.name) == "error" for field in schema.members(()))
     return name if name in table.columns and (not has_such_field or f"output.{name}" in table.columns) else None
@@ -134,7 +138,7 @@ def _error_column(table: Table, schema: RecordSchema | None, template: PromptTem
 def _answer_columns(
     table: Table, schema: RecordSchema | None, template: PromptTemplate, errors: str | None
 ) -> dict[str, Field | None]:
-    """The field that each column holds. A field that is named like an input column has the prefix of a result's."""
+    """Maps each answer column to its field. A field named like an input column has the prefix `output.`."""
     by_key = {column_key(name): name for name in table.columns if name != errors}
     taken, prompted = set(map(column_key, template.input_columns)), set(map(column_key, template.columns))
     fields: Iterable[Field | None] = (
@@ -154,7 +158,7 @@ def _answer_columns(
         if not any(field.path[: len(path)] == path for path in covered)
     ]
     unused = [name for key, name in by_key.items() if name not in found and key not in {*taken, "doubtful"}]
-    # A column that is simply not there means "always empty" only if nothing else could be meant for it.
+    # A field without a column counts as always empty, unless an unused column could be a misspelling of it.
     if not found or (missing and unused):
         raise _invalid(
             f"{table.name} has no column for {format_names(missing or wanted)}. "

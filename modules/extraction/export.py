@@ -96,7 +96,7 @@ class ColumnLayout:
         return list(map(_cell, self.values(record)))
 
     def confidences(self, record: Record) -> list[float | None]:
-        """For each column of the output, that of its least sure value."""
+        """The lowest confidence in each output column."""
         least: dict[_Path, float] = {}
         for pointer, evidence in record.get("fields", {}).items():
             path = _column_path(pointer, record["output"])
@@ -111,7 +111,7 @@ class ColumnLayout:
         return cells
 
     def _doubtful_columns(self, record: Record) -> list[int]:
-        """Doubt about an object that was left out falls on all of its columns."""
+        """The indexes of the low-confidence columns. An omitted object's confidence applies to all its columns."""
         doubted = {_column_path(pointer, record["output"]) for pointer in doubtful_fields(record.get("fields", {}))}
         return [
             index
@@ -127,7 +127,7 @@ def _with_absent_fields(record: Record) -> dict[_Path, Any]:
 
 
 def _column_path(pointer: str, output: Any) -> _Path:
-    """The part of the pointer that leads to a cell, which holds a list whole."""
+    """The path of the table cell that the pointer is in. It stops at a list, since a whole list is one cell."""
     steps = steps_of(pointer)
     for length, step in enumerate(steps):
         if isinstance(output, list):

@@ -12,7 +12,7 @@ from modules.grammar.diagnostics import pointer_to, steps_of, value_at
 
 
 def list_pointers(schema: RecordSchema | None) -> dict[str, str]:
-    """The lists that can give rows, by the names of their columns. The whole answer's is `output`."""
+    """The pointers of the lists that can be expanded into rows, by column name. A top-level list is `output`."""
     return {
         field.name or "output": pointer_to("", *map(str, path))
         for path, field in (schema.fields.items() if schema else ())
@@ -31,7 +31,10 @@ def find_list(name: str, schema: RecordSchema | None) -> str:
 
 
 def item_records(records: Iterable[Record], pointer: str | None) -> Iterator[Record]:
-    """Each has an item in the place of the list, and that item's evidence. A record with no items stays one."""
+    """Yields a record for each item, with the item and its evidence in place of the list.
+
+    A record with no items is yielded once.
+    """
     if pointer is None:
         yield from records
         return
@@ -51,7 +54,10 @@ _Evidence = dict[str, FieldEvidence]
 
 
 def _split_evidence(fields: _Evidence, pointer: str) -> tuple[_Evidence, dict[str, _Evidence], _Evidence]:
-    """What comes before the list, each item's by its index, and what comes after. The order gives that of columns."""
+    """Splits the evidence into that before the list, each item's by index, and that after the list.
+
+    The order matters, since it decides the order of the columns.
+    """
     before: _Evidence = {}
     after: _Evidence = {}
     own: dict[str, _Evidence] = {}

@@ -38,7 +38,7 @@ _PICTURES_STAY_OUT = (
     "This job was begun by a version that read no pictures, so it still leaves out pictures and scanned pages. "
     "Start it anew to read them."
 )
-_INPUT_FAULTS = (ErrorCode.INVALID_PARAMETER, ErrorCode.TOKEN_OUT_OF_RANGE)  # No setting helps such a row.
+_INPUT_FAULTS = (ErrorCode.INVALID_PARAMETER, ErrorCode.TOKEN_OUT_OF_RANGE)  # Only editing the row fixes these.
 
 
 @dataclass
@@ -46,7 +46,7 @@ class JobProgress:
     num_rows: int = 0
     num_done: int = 0
     num_failed: int = 0
-    num_to_retry: int = 0  # The failed rows that another run asks again. The others need another input.
+    num_to_retry: int = 0  # Failed rows that the next run retries. The others fail until their input is edited.
     num_server_errors: int = 0
     error_codes: Counter[str] = field(default_factory=Counter)
     first_errors: list[dict[str, str]] = field(default_factory=list)
@@ -90,7 +90,7 @@ class ExtractionJob:
         self._job_file = JobFile(made_from={}, rows=0, reading={k: v for k, v in asdict(options).items() if v})
         self._job_file.reads_pictures = reads_pictures
         self._journal_size = self._num_pictures = 0
-        self._num_to_retry = 0  # With the rows whose cells have been corrected.
+        self._num_to_retry = 0  # Includes failed rows whose input has since been edited.
         self._started, self._num_asked, self._num_to_ask = 0.0, 0, 0
         self.progress = JobProgress()
         self.warnings: dict[str, None] = {}
@@ -103,7 +103,7 @@ class ExtractionJob:
 
     @property
     def saved_estimate(self) -> Estimate | None:
-        """None also if examples failed in it under limits that have changed since."""
+        """The saved F1 estimate. None if it had failed examples and the limits have changed since."""
         saved = self._job_file.estimate
         return saved if saved and (not saved.num_failed or saved.limits == self._limits_digest()) else None
 
@@ -118,7 +118,7 @@ class ExtractionJob:
         return self.num_left(limit) + self._num_to_retry
 
     def num_to_hold_out(self, limit: int | None = None) -> int:
-        """Counts the examples that `estimate` would ask. Only a much larger sample replaces a saved estimate."""
+        """Counts the examples that `estimate` would run. Only a much larger sample replaces a saved estimate."""
         count = num_to_hold_out(self._recipe.examples, self.template, self.num_to_ask(limit))
         return 0 if self.saved_estimate and count < 2 * self.saved_estimate.num_examples else count
 
@@ -136,9 +136,9 @@ class ExtractionJob:
             self.warnings[_PICTURES_STAY_OUT] = None
 
     async def check_model(self, engine: Engine) -> None:
-        """Raises if the input has only pictures, and none could be asked. Beside texts, each fails its own row.
+        """Raises if the input has only pictures and the model cannot take them. In mixed input, only those rows fail.
 
-        It also raises if the job needs quotes and the engine cannot keep to them.
+        It also raises if the job needs quotes and the engine cannot enforce them.
         """
         needs_quotes = self._recipe.quote or (self._recipe.taught and self._recipe.taught.quoted)
         if needs_quotes and not (info := await engine.describe()).can_quote:
@@ -150,7 +150,7 @@ class ExtractionJob:
     def resume(self, retries: bool = True) -> None:
         """Skips the finished rows. Raises, and changes nothing, if they came from another input or recipe.
 
-        With `retries`, `run` asks the failed ones again.
+        With `retries`, `run` retries the failed rows.
         """
         saved = self._journal.read_job()
         self._journal.require_own_output(saved)
@@ -200,7 +200,7 @@ class ExtractionJob:
     async def estimate(
         self, generator: Generator, engine: Engine, count: int, on_row: Callable[[], object] = tuple
     ) -> Score:
-        """Asks `count` of the examples, with only the others in their prompts, and sets `saved_estimate`."""
+        """Scores `count` held-out examples, with only the others in the prompts, and sets `saved_estimate`."""
         held_out, others = await asyncio.to_thread(hold_out, self._recipe.examples, self.template, count)
         runner = await self._runner(replace(self._recipe, examples=others), generator, engine)
         score = await runner.score(held_out, on_row)
@@ -228,7 +228,7 @@ class ExtractionJob:
 
     def _check_recipe_for_pictures(self) -> None:
         has_texts = self._num_pictures < self.progress.num_rows
-        # Examples that only name their files make the names the prompt.
+        # If the examples only name their files, the prompt holds the file name instead of the text.
         if self._recipe.examples and not (has_texts and PICTURE_COLUMN in self.template.columns):
             message = "Only texts can be examples, and a picture is asked without them. Leave the examples out."
             raise GramaryeError(ErrorCode.UNSUPPORTED, message, "examples")
@@ -261,7 +261,7 @@ class ExtractionJob:
         self._job_file.rows = self.progress.num_rows
 
     def _harmless_changes(self, saved: JobFile) -> Iterator[str]:
-        """The parts whose changes concern only the failed rows."""
+        """Yields the keys of `made_from` whose changes affect only the failed rows."""
         changed = {part for part, new in self._job_file.made_from.items() if saved.made_from.get(part, new) != new}
         settings, schema = self._recipe.settings, self._job_file.json_schema
         if "sampling" in changed and has_same_samplers(settings, saved.made_from["sampling"], saved.token_limit):
@@ -275,7 +275,10 @@ class ExtractionJob:
                 yield "input"
 
     def _keep_showing_as_begun(self, saved: JobFile) -> None:
-        """All of a table's rows are asked in the same way. A job from before the default existed must still resume."""
+        """Keeps `show_schema` as the job began, so that all rows get the same prompt.
+
+        A job from before the schema was shown by default must still resume.
+        """
         if saved.shows_schema and not self._recipe.shows_schema:
             raise CannotResumeError("The model was shown the schema for the saved rows, and now that is turned off.")
         if self._recipe.shows_schema and not saved.shows_schema:
@@ -299,7 +302,7 @@ class ExtractionJob:
             raise CannotResumeError(f"Lines have been removed from {self._journal.path.name}.")
 
     def _rows_to_retry(self, num_records: int) -> Iterator[tuple[int, Row]]:
-        """With their positions. They are read from the input again, which knows more than a record, such as pages."""
+        """Yields each row to retry with its position. Rows are reread, since a record lacks details such as pages."""
         aligned = self._job_file.alignment or Alignment()
         rows = chain(repeat(None, aligned.num_records), _in_record_order(self._table.rows(), aligned))
         for position, record, row in zip(range(num_records), self._journal.records(), rows, strict=False):
@@ -339,7 +342,7 @@ def _may_succeed(record: Record) -> bool:
 
 
 def _needs_retry(record: Record, row: Row | None) -> bool:
-    """A failed row whose cells have been corrected gets a new record, whatever its error was."""
+    """A failed row whose input has since been edited is retried, whatever its error was."""
     return _may_succeed(record) or bool(record["error"] and row and not _is_for(record, row))
 
 
@@ -348,7 +351,7 @@ def _is_for(record: Record, row: Row) -> bool:
 
 
 def _in_record_order(rows: Iterator[Row], aligned: Alignment) -> Iterator[Row]:
-    """The rows of the records that follow the aligned ones."""
+    """The rows that the aligned records do not cover: first the missed ones, and then the rest of the input."""
     positions = set(aligned.missed)
     return chain([row for at, row in enumerate(islice(rows, aligned.num_rows)) if at in positions], rows)
 

@@ -12,7 +12,7 @@ _ABSENT = object()
 
 
 class Answer:
-    """What one part says of one field, object or list. `fields` has the part's evidence, with spans in the part."""
+    """One part's value for a field, object or list. `fields` is the part's evidence, with spans relative to it."""
 
     def __init__(self, part: Part, value: Any, fields: Mapping[str, FieldEvidence], steps: Steps = ()) -> None:
         self.part, self.value, self._fields, self._steps = part, value, fields, steps
@@ -30,7 +30,7 @@ class Answer:
 
     @cached_property
     def evidence(self) -> FieldEvidence:
-        """With its span in the whole cell. A field in an object that was left out has the evidence of that object."""
+        """The evidence, with its span relative to the whole cell. A field of an omitted object gets the object's."""
         pointers = (pointer_of(self._steps[:length]) for length in range(len(self._steps), -1, -1))
         found = next((self._fields[pointer] for pointer in pointers if pointer in self._fields), None)
         if found is None:  # An object whose fields are all empty.
@@ -43,7 +43,7 @@ class Answer:
 
     @property
     def span(self) -> list[int] | None:
-        """None also if the value is in a cell that every part repeats."""
+        """The span in the cell that was split. None if the value was not found, or is in another cell."""
         return self.evidence["span"] if self.evidence.get("column") == self.part.column else None
 
     @cached_property
@@ -77,7 +77,7 @@ class _Joiner:
         is_needed = field is not None and field.is_required and "null" not in field.types
         if is_needed and self._schema.members(path_of(steps)):
             return self._object(answers, steps)
-        confidence = min(answer.evidence["confidence"] for answer in answers)  # Any part may have passed it over.
+        confidence = min(answer.evidence["confidence"] for answer in answers)  # Any part may have missed the value.
         self.fields[pointer_of(steps)] = {"confidence": confidence, "span": None}
         if field and is_needed and field.types == {"object"}:
             return {}
@@ -91,10 +91,10 @@ class _Joiner:
         return {key: value for key, value in values.items() if value is not _ABSENT}
 
     def _scalar(self, answers: Sequence[Answer], steps: Steps, field: Field | None) -> Any:
-        is_choice = bool(field and field.choices)  # Its words are in the text only by chance.
+        is_choice = bool(field and field.choices)  # An enum value occurs in the text only by chance.
 
         def rank(answer: Answer) -> tuple[bool, bool, float]:
-            # A part that does not mention the matter says false, or makes up a value that is not in its text.
+            # For a part that does not mention the field, the model writes false or invents a value.
             is_in_text = not is_choice and answer.evidence["span"] is not None
             return answer.value is not False, is_in_text, answer.evidence["confidence"]
 
@@ -107,7 +107,7 @@ class _Joiner:
         return best.value
 
     def _items(self, lists: Sequence[Answer], are_unique: bool) -> list[list[Answer]]:
-        """Groups the answers that are the same item. What the text itself repeats stays repeated."""
+        """Groups the list items that several parts found. An item that the text itself repeats stays repeated."""
         groups: list[list[Answer]] = []
         by_value: dict[str, list[Answer]] = {}
         previous: list[list[Answer]] = []
@@ -118,7 +118,7 @@ class _Joiner:
                     continue
                 key = repr(sorted((repr(steps), repr(each.value)) for steps, each in item.scalars.items()))
                 repeats = (group for group in reversed(previous) if _is_repeat(group[-1], item))
-                # A label, such as a topic, is about the whole text.
+                # A string that is not in the text, such as a topic, describes the whole text and is kept once.
                 is_label = isinstance(item.value, str) and item.span is None
                 group = (by_value.get(key) if are_unique or is_label else None) or next(repeats, [])
                 groups += [group] * (not group)
@@ -132,7 +132,7 @@ class _Joiner:
 
 
 def _is_repeat(earlier: Answer, later: Answer) -> bool:
-    """Whether two items are one that was read twice, of which either part may have seen only some."""
+    """Whether two items are the same item seen by overlapping parts. Either part may have seen only some of it."""
     pairs = [(one, later.scalars[steps]) for steps, one in earlier.scalars.items() if steps in later.scalars]
     agreed = [(one, other) for one, other in pairs if _agree(one, other)]
     located = [other for _, other in agreed if other.span]
@@ -152,12 +152,12 @@ def _agree(one: Answer, other: Answer) -> bool:
 
 
 def _is_guess(guess: Answer, other: Answer) -> bool:
-    """Whether a value is not in the text, and the other is where its part could not see it."""
+    """Whether `guess` is not in the text, while `other` was found where the part of `guess` could not see it."""
     return guess.span is None and other.span is not None and not _is_seen_by(other, guess.part)
 
 
 def _is_cut_from(piece: Answer, whole: Answer) -> bool:
-    """Whether a value is another one, cut off at the border of its part."""
+    """Whether `piece` is `whole`, cut off at the border of the part that `piece` came from."""
     if not (piece.span and whole.span and piece.part.column == whole.part.column):
         return False
     return whole.span[0] <= piece.span[0] and piece.span[1] <= whole.span[1] and not _is_seen_by(whole, piece.part)

@@ -64,13 +64,13 @@ class Estimate(BaseModel):
     high: float
     num_examples: int
     num_failed: int
-    limits: str = ""  # A digest of those that the examples were asked under.
+    limits: str = ""  # A digest of the sampling settings, schema and context length that were used.
 
 
 class JobFile(BaseModel):
     """The content of `.NAME.job`."""
 
-    format: Literal[1, 2] = 2  # In format 1, the input's digest is of what an older reader made of the file.
+    format: Literal[1, 2] = 2  # In format 1, the input's digest covers the cells as an older reader parsed them.
     made_from: dict[str, str]  # A digest of each part, keyed by its name in error messages.
     rows: int
     table: str | None = None  # The digest of the table that was last written.
@@ -78,7 +78,7 @@ class JobFile(BaseModel):
     shows_schema: bool = False  # The model was shown the schema. Releases before this field never showed it.
     reads_pictures: bool = False  # Releases before this field skipped pictures and scanned pages.
     alignment: Alignment | None = None  # Set if the records are from format 1 and the input now reads differently.
-    # As in the digests, to tell a raised limit from another change. Version 0.1.0 recorded neither.
+    # Saved in full as well as digested, to tell a raised limit from another change. Version 0.1.0 saved neither.
     token_limit: TokenLimit | None = None
     json_schema: str | None = None
     estimate: Estimate | None = None
@@ -142,7 +142,7 @@ class Journal:
                     yield self._parsed(latest(position, line), position + 1)
 
     def records_from(self, offset: int, first_number: int) -> Iterator[tuple[int, Record]]:
-        """The records from a byte offset on, without retried ones, each with its end. Lines count from 1."""
+        """Yields each record from a byte offset on, with its end offset. Retries are ignored. Lines count from 1."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -152,7 +152,7 @@ class Journal:
                     yield (offset := offset + len(line)), self._parsed(line, number)
 
     def retried_from(self, offset: int) -> Iterator[tuple[int, int, Record]]:
-        """The retried records from a byte offset of their file on, each with its end and its position."""
+        """Yields the end offset, row position and record of each entry of `.NAME.retried`, from a byte offset on."""
         with self._open_retried() as file:
             file.seek(offset)
             for position, line in _whole_entries(file):
@@ -206,7 +206,7 @@ class Journal:
 
     @contextmanager
     def appending(self, size: int) -> Iterator[Callable[[Record], None]]:
-        """Yields a function that appends a record. It raises if anything else changes the file of `size` bytes."""
+        """Yields a function that appends a record. It raises if another writer changes the file, now `size` bytes."""
 
         def require_untouched() -> None:
             now = self.path.stat() if self.path.exists() else None
@@ -291,7 +291,7 @@ class Journal:
 
     def _merge_retried(self) -> None:
         """A kill at any point leaves the retried records to be merged again."""
-        # They were charged as they were saved, and a full quota must not keep the job from resuming.
+        # These bytes already count against the quota, and a full quota must not keep the job from resuming.
         with exempt_from_quota(), self._retried_lines() as latest, open_atomically(self.path) as file:
             for position, line in enumerate(self._verified_lines()):
                 file.write(latest(position, line))
@@ -378,7 +378,7 @@ def _checksum(line: bytes) -> bytes:
 
 
 def _whole_entries(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """The positions and lines of `.NAME.retried`. The row of one that a kill or a power cut tore is asked again."""
+    """Yields the positions and lines in `.NAME.retried`. An entry torn by a crash is skipped, so its row is rerun."""
     for entry in file:
         if (parts := _RETRIED_ENTRY.fullmatch(entry)) and _checksum(parts[3]).hex().encode() == parts[2]:
             yield int(parts[1]), parts[3]

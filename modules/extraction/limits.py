@@ -1,4 +1,4 @@
-"""Tells a raised limit from any other change to a job. A limit only decides which rows fail, so the others stay."""
+"""Tells a raised limit from other changes to a job. A limit only decides which rows fail, so finished rows are kept."""
 
 import operator
 import re
@@ -19,7 +19,10 @@ _REPEAT = re.compile(r"(?<!\\)\{([0-9]{1,9})(?:,([0-9]{1,9}))?\}")
 
 
 def has_same_samplers(settings: ReplySettings, saved_digest: str, saved_limit: TokenLimit | None) -> bool:
-    """The saved digest covers the token limit too. Version 0.1.0 did not record that limit, so it is searched for."""
+    """Whether the sampling settings are unchanged, apart from the token limit.
+
+    The saved digest covers that limit too. Version 0.1.0 did not record it, so likely values are tried.
+    """
     sampling = settings.sampling.model_dump(mode="json", exclude_defaults=True)
     if saved_limit:
         return digest([sampling, saved_limit.max_tokens, saved_limit.finish_in_budget]) == saved_digest
@@ -29,9 +32,9 @@ def has_same_samplers(settings: ReplySettings, saved_digest: str, saved_limit: T
 
 
 def is_widened(old: Any, new: Any) -> bool:
-    """Whether two schemas are alike, but for limits that cut values short and are now wider or gone.
+    """Whether two schemas are equal, except that limits that cut values short are now wider or gone.
 
-    `maxItems` is not among them: a list that it ended is kept, and would then pass as whole.
+    `maxItems` does not count: a list that it truncated is saved as a success, and would then look complete.
     """
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(is_widened, old, new))
@@ -42,7 +45,7 @@ def is_widened(old: Any, new: Any) -> bool:
 
 
 def _is_limit(key: str, value: Any) -> bool:
-    """A property may have such a name too."""
+    """Checks the value's type too, since a property may be named like a keyword."""
     if key == "pattern":
         return isinstance(value, str)
     return key in (*_UPPER_BOUNDS, *_LOWER_BOUNDS) and type(value) in (int, float)
@@ -55,6 +58,6 @@ def _comparison(key: str, old: Any, new: Any) -> Callable[[Any, Any], bool]:
 
 
 def _repeats_more(old: str, new: str) -> bool:
-    """As `[a-z]{1,40}` does, compared with `[a-z]{1,20}`."""
+    """Whether `new` only raises the repeat limits of `old`, as `[a-z]{1,40}` does for `[a-z]{1,20}`."""
     before, after = ([int(most or least) for least, most in _REPEAT.findall(each)] for each in (old, new))
     return _REPEAT.sub(r"{\1}", old) == _REPEAT.sub(r"{\1}", new) and all(map(operator.le, before, after))

@@ -1,6 +1,6 @@
 """Reads a JSON reply token by token, and attributes each token's probability to the value that it decided.
 
-A choice's probability is its share among the tokens that the constraint allowed.
+Probabilities are renormalized over the tokens that the constraint allowed.
 """
 
 import math
@@ -16,7 +16,7 @@ SCORING = Scoring(num_top=8, with_odds=True, skips_forced=True)
 class UnchosenToken(NamedTuple):
     """A token that the model did not choose."""
 
-    pointer: str  # Of the string, or for a key, of its object.
+    pointer: str  # The JSON pointer of the string, or for a key, of its object.
     is_key: bool
     start: bytes  # How the string would then have begun.
     probability: float
@@ -25,14 +25,15 @@ class UnchosenToken(NamedTuple):
 
 class ReplyOdds:
     def __init__(self, scores: Sequence[TokenScore]) -> None:
-        self.values: dict[str, float] = {}  # By pointer: that the value comes at all, with this key and this content.
-        self.endings: dict[str, float] = {}  # That an object or a list ended where it did.
+        # By pointer: the joint probability of the value's presence, key and content.
+        self.values: dict[str, float] = {}
+        self.endings: dict[str, float] = {}  # By pointer: the probability that an object or list ends where it did.
         self.alternatives: list[UnchosenToken] = []
         cursor, pending, written = JsonCursor(), 1.0, b""
         for score in (score for score in scores if score.role == "text"):
             piece, shares = score.token.piece, _shares(score)
             chosen, outcomes = _outcome(cursor, piece), {other: _outcome(cursor, other) for other in shares}
-            # Tokens that differ only in where they cut the same text are one choice.
+            # A token that is a prefix or an extension of the chosen one counts as the same choice.
             others = {other for other in shares if not (piece.startswith(other) or other.startswith(piece))}
             share = 1 - sum(shares[other] for other in others)
             self.alternatives += filter(None, (_unchosen(outcomes[other], written, shares[other]) for other in others))
@@ -97,7 +98,7 @@ def _outcome(start: JsonCursor, piece: bytes) -> _Outcome:
 
 
 def _shares(score: TokenScore) -> dict[bytes, float]:
-    """The model's odds among the likeliest tokens that the constraint allowed. Empty for a forced token."""
+    """The probabilities of the top allowed tokens, renormalized. Empty for a forced token."""
     allowed = {odds.piece: odds.before for odds in score.odds if odds.fits}
     total = sum(allowed.values())
     return {piece: p / total for piece, p in allowed.items()} if total and score.origin != "forced" else {}

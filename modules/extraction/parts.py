@@ -22,8 +22,8 @@ _OVERLAP_SHARE = 0.15
 _MAX_OVERLAP_CHARACTERS = 1500
 _TAG_TOKENS = 24  # More than a chat template writes around one message.
 _USUAL_CHARACTERS_PER_TOKEN = 4
-_MAX_CHARACTERS_PER_TOKEN = 16  # A text that is longer than this allows is not counted.
-# A paragraph, a sentence at the end of a line, a line, a sentence, a clause and a word.
+_MAX_CHARACTERS_PER_TOKEN = 16  # A text that is too long even at this ratio is not tokenized.
+# Places to cut, best first: a paragraph, a sentence at the end of a line, a line, a sentence, a clause and a word.
 _BORDERS = [
     re.compile(border)
     for border in (r"\n[ \t\r]*\n", r"[.!?。！？]\r?\n", r"\n", r"[.!?][\"'”’)]? |[。！？]", r"[,;:] |[，、；]", r"\s")
@@ -57,7 +57,7 @@ class ContextFitter:
         self.context_length = self._frame_tokens = self._schema_tokens = 0
 
     async def reply_rooms(self) -> list[int]:
-        """The usual room for the reply, and a larger one for a reply that the context has cut off. Call this first."""
+        """The tokens to reserve for the reply: the usual number, then more if that cuts it off. Call this first."""
         async with self._lock:
             if not self.context_length:
                 shown = await self._generator.render(
@@ -80,7 +80,7 @@ class ContextFitter:
         return most <= room or await self._count(chat) <= room
 
     async def with_fitting_examples(self, chat: Chat, reply_tokens: int) -> Chat:
-        """Drops the first examples, since the last are the nearest. The result may still be too long."""
+        """Drops examples from the front, since the last are most like the row. The result may still be too long."""
         if await self.fits(chat, reply_tokens):
             return chat
         low, high = 0, num_examples(chat) - 1
@@ -91,7 +91,7 @@ class ContextFitter:
         return _with_examples(chat, low)
 
     async def parts(self, chat: Chat, sources: Mapping[str, str], reply_tokens: int) -> list[Part]:
-        """Empty if the row is to be asked whole: because it fits, or because cutting it would not make room."""
+        """Splits the row into parts. Returns none if the row fits whole, or if splitting would not make room."""
         if await self.fits(chat, reply_tokens):
             return []
         bare = await self._count(_with_question(_with_examples(chat, 0), "."))
@@ -112,7 +112,7 @@ class ContextFitter:
         return parts
 
     async def _cut(self, part: Part, sources: Mapping[str, str], budget: int, fixed: int, parts: list[Part]) -> None:
-        """Appends the parts of a cell. `fixed` of a question's `budget` tokens are for what is around the cell."""
+        """Appends the parts of a cell. A question may have `budget` tokens, and `fixed` of them surround the cell."""
         text, length = sources[part.column], (budget - fixed) * _USUAL_CHARACTERS_PER_TOKEN
         while True:
             part = replace(part, end=_end_of_part(text, part.start, length))
@@ -159,14 +159,14 @@ def _with_question(chat: Chat, question: str) -> Chat:
 
 
 def _end_of_part(text: str, start: int, length: int) -> int:
-    """The last border of the strongest kind in the final third."""
+    """Where to cut: the last border of the best kind in the part's final third."""
     if (end := start + length) >= len(text):
         return len(text)
     return next((found[-1] for found in _borders(text, end - length // 3, end)), end)
 
 
 def _start_of_next(text: str, start: int, end: int) -> int:
-    """The first border of the strongest kind that repeats at least half of the usual overlap."""
+    """Where the next part starts: the first border of the best kind that gives at least half the usual overlap."""
     overlap = min(int((end - start) * _OVERLAP_SHARE), _MAX_OVERLAP_CHARACTERS)
     return next((found[0] for found in _borders(text, end - overlap * 3 // 2, end - overlap // 2)), end - overlap)
 
@@ -182,7 +182,7 @@ def part_schema(source: str) -> str:
     An item of a list keeps its required fields, since the overlap lets some part see all of it.
     """
     root = read_schema(source)
-    copies: dict[str, Any] = {}  # Of definitions, which items may refer to as well.
+    copies: dict[str, Any] = {}  # Relaxed copies of definitions, since list items may need the originals.
     names: dict[str, str] = {}
 
     def relaxed(schema: Any) -> Any:

@@ -20,9 +20,9 @@ from modules.extraction.record_schema import FieldPath, RecordSchema, leaves, pa
 from modules.extraction.retrieval import ExampleIndex, Glossary, KnownValue
 from modules.extraction.tables.picture_files import PICTURE_COLUMN
 
-TAUGHT_VARIABLES = MappingProxyType({"enable_thinking": False})  # Examples have no thoughts to learn from.
+TAUGHT_VARIABLES = MappingProxyType({"enable_thinking": False})  # The examples hold no reasoning to train on.
 _QUOTED_SHARE = 0.9
-# Every row's prompt begins with the same examples, which the prefix cache then holds. Only the nearest are read anew.
+# All prompts share their first examples, so those stay in the prefix cache. Only the nearest ones need prefill.
 _NUM_SHARED = 10
 _NUM_NEAREST = 3
 _CHARACTERS_PER_TOKEN = 3
@@ -47,7 +47,7 @@ class PromptBuilder:
     """Building one reads every example, so do it outside the event loop."""
 
     def __init__(self, recipe: Recipe, template: PromptTemplate, context_length: int, can_quote: bool = True) -> None:
-        """`can_quote` is the engine's ability. Without it, the examples make no field a quote."""
+        """`can_quote` says whether the engine can enforce quotes. If not, no field is limited to quotes."""
         self.template = template
         self.schema = record_schema(recipe.constraint)
         cells = [_cells_of(example, template) for example in recipe.examples]
@@ -74,14 +74,14 @@ class PromptBuilder:
         self._is_taught = recipe.taught is not None
         if self._is_taught:
             self.settings = replace(recipe.settings, show_schema=False, reasoning_budget=0)
-        elif self.schema and isinstance(self.format, QuoteListFormat):  # The list's own schema would say nothing.
+        elif self.schema and isinstance(self.format, QuoteListFormat):  # Its own schema omits field descriptions.
             self.settings = replace(recipe.settings, show_schema=False)
             task = _describe_quote_list(self.schema) if recipe.shows_schema else ""
             self._system = "\n\n".join(filter(None, [recipe.system, task]))
 
     @property
     def constraint(self) -> Constraint:
-        """What the model writes under."""
+        """The constraint used in generation, which may differ from the user's."""
         return self.format.constraint
 
     def chat(self, values: Mapping[str, Any]) -> Chat:
@@ -90,7 +90,7 @@ class PromptBuilder:
         question, texts = self._question(cells), list(cells.values())
         room = self._room - sum(self._shots[index].size for index in self._shared)
         nearest = self._fitting(self._index.nearest("\n".join(texts)), self._num_nearest, room)
-        # An empty system message keeps out the template's default one, which would be read for nothing.
+        # An empty system message suppresses the template's default one, which would only cost prefill.
         messages: list[Message] = [{"role": "system", "content": self._system}] * bool(self._system or self._is_taught)
         for shot in (self._shots[index] for index in [*self._shared, *reversed(nearest)]):
             messages += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.answer}]
@@ -98,7 +98,7 @@ class PromptBuilder:
         return Chat([*messages, {"role": "user", "content": question}], dict(variables), quotable=texts)
 
     def picture_chat(self, values: Mapping[str, Any], picture: Picture) -> Chat:
-        """The picture takes the place of the text, or comes first if the prompt does not name that."""
+        """The picture replaces the prompt's {text}, or comes first if the prompt has no such placeholder."""
         question = self.template.fill_with(self.template.texts(values) | {PICTURE_COLUMN: picture.mark})
         if question.strip() == picture.mark:
             question = picture.mark + _PICTURE_TASK
@@ -108,7 +108,10 @@ class PromptBuilder:
         return Chat([*system, {"role": "user", "content": question}], pictures=[picture])
 
     def _question(self, cells: Mapping[str, str], example: int | None = None) -> str:
-        """A value that the examples have labelled is pointed out, if not all of them can be shown."""
+        """Fills in the prompt.
+
+        If there are too many examples to show, it adds the values that they label in this text.
+        """
         known = self._glossary.known_in("\n".join(cells.values()), example)
         hint = f"\nKnown values: {self.format.write_known(known)}" if known else ""
         return self.template.fill_with(cells) + hint
@@ -167,7 +170,11 @@ def _last_key(path: FieldPath) -> str:
 
 
 def _quoted_fields(recipe: Recipe, schema: RecordSchema | None, cells: Sequence[Mapping[str, str]]) -> list[FieldPath]:
-    """With `quote`, every free string. Otherwise those whose examples nearly all stand in their text."""
+    """The fields to limit to quotes.
+
+    With `quote`, these are all free-text fields. Otherwise they are those whose example values nearly all occur
+    verbatim in their text.
+    """
     if recipe.taught or schema is None:
         return list(recipe.taught.quoted) if recipe.taught else []
     num_values: Counter[FieldPath] = Counter()
@@ -180,6 +187,6 @@ def _quoted_fields(recipe: Recipe, schema: RecordSchema | None, cells: Sequence[
                 num_found[path_of(steps)] += bool(span and texts[span.column][span.start : span.end] == value)
     free = [path for path, field in schema.fields.items() if field.is_free_text]
     shown = {path: num_found[path] >= _QUOTED_SHARE * num_values[path] for path in free if num_values[path]}
-    # A field that no example fills is taken to be like all the others.
+    # A field that no example fills is quoted only if all the others are.
     is_usual = bool(shown) and all(shown.values())
     return [path for path in free if recipe.quote or shown.get(path, is_usual)]

@@ -37,10 +37,10 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class TaughtFormat:
-    """How an adapter was taught to write its answers."""
+    """The answer format that an adapter was trained on."""
 
     quoted: tuple[FieldPath, ...]
-    labels: dict[str, str] | None  # What it calls each field in a list of quotes. None if it writes the record itself.
+    labels: dict[str, str] | None  # Each field's label in a quote list. None if the adapter writes the record itself.
     training_id: str  # Tells the adapter from another that was given the same name.
 
 
@@ -57,7 +57,7 @@ class Recipe:
     loading: LoadSettings | None = None  # Includes the model's saved settings. None if unknown.
     examples: tuple[Example, ...] = ()
     quote: bool = False  # Every free string is a quote of the row, whatever the examples show.
-    taught: TaughtFormat | None = None  # Set if an adapter has learnt the job, which then needs no examples.
+    taught: TaughtFormat | None = None  # Set if an adapter was trained for the job, which then needs no examples.
 
     @property
     def gives_json(self) -> bool:
@@ -95,12 +95,12 @@ class Recipe:
 
 
 def example_digests(examples: Sequence[Example] = (), quote: bool = False) -> dict[str, str]:
-    """With no arguments, they are those of a job that was begun before it could have examples."""
+    """With no arguments, gives the digests for a job from a version that had no examples."""
     return {"set of examples": digest([example[:2] for example in examples]), "setting of --quote": digest(quote)}
 
 
 def default_prompt(columns: Sequence[str], example_columns: Sequence[str] = ()) -> str:
-    """Just the text column, where it is plain which that is."""
+    """A prompt that is just the text column. Raises if it is unclear which column that is."""
     by_key = {column_key(name): name for name in columns}
     shared = [by_key[key] for key in map(column_key, example_columns) if key in by_key]
     usual = [name for key, name in by_key.items() if key in _TEXT_COLUMNS]
@@ -128,7 +128,7 @@ class PromptTemplate:
 
     @property
     def columns(self) -> list[str]:
-        """Those that the prompt names."""
+        """The columns that the prompt names."""
         return list(dict.fromkeys(self._columns.values()))
 
     def texts(self, values: Mapping[str, Any]) -> dict[str, str]:
@@ -136,7 +136,7 @@ class PromptTemplate:
         return {column: _cell(values, column) for column in self.columns}
 
     def sources(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """The prompt's cells as a record holds them, by the row's own names for them. A picture has no text."""
+        """The prompt's cells without normalization, keyed by the row's own column names. A picture's cell is empty."""
         names = (_key_in(values, column) for column in self.columns)
         return {
             name: "" if is_reference(values[name]) else _as_text(values[name]) for name in names if name is not None
@@ -211,7 +211,7 @@ def _cell(values: Mapping[str, Any], column: str) -> str:
     key = _key_in(values, column)
     text = "" if key is None else _as_text(values[key])
     text = text.encode(errors="replace").decode()  # JSON can hold lone surrogates.
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # The same on every system.
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())  # So that prompts match across systems.
 
 
 def _format_columns(columns: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """A job's JSON Schema, seen as the fields of a record.
 
-The model writes under a changed schema, in which quoted fields are marked and may be empty. Its answer is then put
+Generation uses a modified schema, in which quoted fields are marked and may be empty. The model's answer is then put
 back into the form that the user's schema asks for.
 """
 
@@ -15,7 +15,7 @@ from modules.grammar.readers.json_text import read_schema
 
 # The keys that lead to a value. None stands for any item of a list.
 FieldPath = tuple[str | None, ...]
-Steps = tuple[str | int, ...]  # The same within one record, with each item's index.
+Steps = tuple[str | int, ...]  # A path within one record, with each item's index in place of None.
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 10_000
@@ -58,11 +58,11 @@ class Field:
     has_unique_items: bool = False
     description: str = ""
     is_unrestricted: bool = False  # No keyword limits it beyond its type and its members.
-    is_tied: bool = False  # Whether it is needed depends on the rest of its object, as in a union.
+    is_tied: bool = False  # Whether the field is required depends on the rest of its object, as in a union.
 
     @property
     def name(self) -> str:
-        """As in a table's header."""
+        """The dotted name, as in a table's header."""
         return ".".join(step for step in self.path if step is not None)
 
     @property
@@ -88,9 +88,9 @@ class _Member(NamedTuple):
 
 class _Marks(NamedTuple):
     quoted: set[FieldPath]
-    on_the_way: set[FieldPath]  # Those fields and all that hold them.
+    on_the_way: set[FieldPath]  # The quoted fields and their ancestors.
     asks_all: bool
-    copies: dict[str, Any]  # Of recursive definitions, by their new names.
+    copies: dict[str, Any]  # Copies of recursive definitions, by their new names.
     is_in_recursion: bool = False
 
 
@@ -98,12 +98,12 @@ class RecordSchema:
     def __init__(self, source: str) -> None:
         """The schema must compile."""
         self._root = read_schema(source)
-        self.fields: dict[FieldPath, Field] = {}  # Objects and lists too, each before what it holds.
+        self.fields: dict[FieldPath, Field] = {}  # Includes objects and lists, each before its children.
         self._children: dict[FieldPath, list[Field]] = {}
         self._paths: dict[int, list[FieldPath]] = {}  # Where each part of the schema applies, by its id.
         self._is_recursive: dict[int, bool] = {}
         pending = [_Member((), [self._root])]
-        for member in pending:  # The list grows, so the upper levels come first.
+        for member in pending:  # Breadth first: the loop appends to `pending`.
             path, options = member.path, self._options(member.schemas)
             self.fields[path] = field = _field(member, options)
             for option in options:
@@ -125,11 +125,11 @@ class RecordSchema:
         return [column for field in members for column in self.columns(field.path)] if members else [self.fields[path]]
 
     def for_model(self, quoted: Collection[FieldPath], asks_all: bool) -> str:
-        """The schema that the model writes under. A quoted field may be left out, or with `asks_all`, be null."""
+        """The schema used in generation. A quoted field may be left out, or with `asks_all`, be null."""
         on_the_way = {path[:length] for path in quoted for length in range(len(path) + 1)}
         marks = _Marks(set(quoted), on_the_way, asks_all, {})
         changed = self._marked(self._root, (), marks, ())
-        # A reference to a field, or to the root, must not follow the changes that were made there.
+        # A `$ref` to a field or to the root must still mean the original schema, so it is pointed at a copy.
         if any(map(_is_into_fields, _objects_in([changed, marks.copies]))):
             marks.copies[_UNCHANGED] = _inner(self._root)
         if marks.copies:
@@ -155,7 +155,7 @@ class RecordSchema:
         return whole | {key: part for key, part in value.items() if key not in named}
 
     def _options(self, schemas: list[Any]) -> list[dict[str, Any]]:
-        """The schemas and all that they combine, each once. In a union, a field is known if any option has it."""
+        """Flattens `$ref`, anyOf, oneOf and allOf into distinct schemas. A union has the fields of all its options."""
         found: dict[int, dict[str, Any]] = {}
         pending = schemas[::-1]
         while pending:
@@ -166,7 +166,7 @@ class RecordSchema:
         return list(found.values())
 
     def _marked(self, schema: Any, path: FieldPath, marks: _Marks, seen: tuple[int, ...]) -> Any:
-        """A shared definition is copied, since it may be quoted in one place only."""
+        """Marks the quoted fields with `x-quote`. A shared definition is copied, since only one use may be quoted."""
         if not isinstance(schema, dict) or path not in marks.on_the_way or id(schema) in seen:
             return schema
 
@@ -243,7 +243,7 @@ def is_empty(value: Any) -> bool:
 
 
 def _quoted(schema: dict[str, Any], field: Field, marks: _Marks) -> dict[str, Any]:
-    """A field that cannot be left out may be blank instead."""
+    """Adds `x-quote` to a field's schema. A field that cannot be left out may be blank instead."""
     is_needed = field.is_tied or marks.is_in_recursion or not field.path
     if is_needed and field.may_be_blank and field.path[-1:] != (None,):
         return schema | {"allOf": [*schema.get("allOf", ()), _QUOTE_OR_BLANK]}
@@ -266,7 +266,7 @@ def _redirected(part: Any) -> Any:
 
 
 def _inner(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema as it can stand inside another."""
+    """The schema without its root-only keywords, so that it can be nested in another."""
     return {key: part for key, part in schema.items() if key not in _ROOT_ONLY}
 
 
@@ -312,7 +312,7 @@ def _members(owner: _Member, options: list[dict[str, Any]]) -> list[_Member]:
     for option in options:
         for key, inner in option["properties"].items() if isinstance(option.get("properties"), dict) else ():
             named.setdefault(key, []).append(inner)
-    # What only some options of a union require is not added to an answer.
+    # A field that only some options of a union require counts as optional, so `completed` does not add it.
     objects = [option for option in options if "properties" in option or "required" in option]
     has_choice = len(owner.schemas) > 1 or any(key in option for option in options for key in ("anyOf", "oneOf"))
     is_union = len(objects) > 1 and has_choice

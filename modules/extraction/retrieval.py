@@ -1,6 +1,6 @@
-"""Finds what the examples have to say about a row: the nearest of them, and values that they have labelled.
+"""Retrieves the examples most similar to a row, and the values in the row that examples have labelled.
 
-Both depend only on the texts, so a resumed job asks in the same way.
+Both depend only on the texts, so a resumed job builds the same prompts.
 """
 
 import heapq
@@ -16,7 +16,7 @@ import regex
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\d+|\w+")
 _MAX_WORDS = 400
 _MAX_CANDIDATES = 200
-_MAX_POSTINGS = 2000  # A term in more examples than this says little, and would make each search slow.
+_MAX_POSTINGS = 2000  # Examples scored per term. A more common term says little, and would make each search slow.
 _COVERED_WEIGHT = 0.3
 _MAX_PHRASE_WORDS = 6
 _MAX_KNOWN_VALUES = 20
@@ -61,7 +61,7 @@ class KnownValue(NamedTuple):
 
 
 class Glossary:
-    """The values of the examples, each with the field that it usually has where its words occur."""
+    """The values in the examples' answers, each with the field that it is usually labelled as."""
 
     def __init__(self, texts: Sequence[str], labelled: Sequence[Sequence[KnownValue]]) -> None:
         self._labels: dict[_Phrase, Counter[str]] = {}
@@ -72,7 +72,7 @@ class Glossary:
         self._num_texts = Counter(phrase for text in texts for phrase in {phrase for phrase, _ in self._longest(text)})
 
     def known_in(self, text: str, example: int | None = None) -> list[KnownValue]:
-        """In the order of the text. For an example's own text, its own labels do not count."""
+        """The known values in the text, in order. If the text is that of `example`, its own labels do not count."""
         own, found = set() if example is None else self._own[example], dict[KnownValue, None]()
         for phrase, spelling in self._longest(text, own):
             counts = self._counts(phrase, own)
@@ -102,7 +102,7 @@ def _phrase(text: str) -> _Phrase:
 
 
 def _terms(text: str) -> dict[str, None]:
-    """Words and pairs of words. Numbers are all alike."""
+    """The text's words and bigrams. All numbers count as the same word."""
     words = [
         "0" if word.isdecimal() else word for word in _WORD.findall(text[: 20 * _MAX_WORDS].casefold())[:_MAX_WORDS]
     ]

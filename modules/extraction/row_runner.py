@@ -44,10 +44,10 @@ _FULL_CONTEXT = "The context was full. Ask for less, or raise --ctx-size."
 # The last attempt runs alone, so that a row that crashes the worker does not fail others too.
 _ATTEMPT_RUNS_ALONE = (False, False, True)
 _RETRY_SECONDS = 1
-_MAX_LIMITED_SECONDS = 600  # An outside engine's quota may be used up for good.
+_MAX_LIMITED_SECONDS = 600  # How long to wait out a remote server's rate limit, since its quota may be gone for good.
 _MAX_WARNINGS = 20
 _SERVER_ERRORS = frozenset(code for code in ErrorCode if code.status >= HTTPStatus.INTERNAL_SERVER_ERROR)
-_MAX_ROWS_IN_PARTS = 2  # At once. If all long rows advanced together, none would be saved for a long time.
+_MAX_ROWS_IN_PARTS = 2  # Long rows that run at once. If all advanced together, none would be saved for a long time.
 _FEWER_EXAMPLES = "Some rows were asked with fewer examples, since the context has no room for all."
 _IN_PARTS = "Some texts are too long for the context. They were asked in parts, and the answers were joined."
 _NEEDS_SCHEMA = "A long text is asked in parts only under a JSON Schema, since a grammar's answers cannot be joined."
@@ -60,18 +60,18 @@ _QUOTED_FIELD = re.compile(r'"x-quote"\s*:\s*true')
 
 
 class _Question(NamedTuple):
-    """A row, or a part of one, as the model is asked it."""
+    """The request for a row, or for a part of one."""
 
     row: Row
     chat: Chat
     constraint: Constraint
-    prompts: PromptBuilder  # It has the settings, and reads the answer.
+    prompts: PromptBuilder  # Holds the reply settings, and parses the answer.
 
 
 class _RowResult(NamedTuple):
     record: Record
     should_retry: bool = False  # The same question might give another result.
-    needs_room: bool = False  # The context cut it off.
+    needs_room: bool = False  # The reply was cut off by the context length.
 
 
 class RowRunner:
@@ -90,7 +90,7 @@ class RowRunner:
         self._exclusive_lock = asyncio.Lock()
         self._fitter = ContextFitter(prompts, prompts.settings, generator, engine, self._probe)
         self._rows_in_parts = asyncio.Semaphore(_MAX_ROWS_IN_PARTS)
-        self._rows_with_pictures = asyncio.Semaphore(self._max_running)  # Waiting rows must not hold their pixels.
+        self._rows_with_pictures = asyncio.Semaphore(self._max_running)  # Keeps queued rows from decoding images.
         self.warnings: dict[str, None] = {}
 
     async def records(self, rows: AsyncIterator[Row]) -> AsyncGenerator[Record, None]:
@@ -109,7 +109,7 @@ class RowRunner:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def score(self, examples: Sequence[Example], on_row: Callable[[], object]) -> Score:
-        """Asks for the examples' rows, and compares the records with their answers."""
+        """Generates a record for each example, and scores it against the example's answer."""
 
         async def rows() -> AsyncIterator[Row]:
             for example in examples:
@@ -148,7 +148,7 @@ class RowRunner:
     @cached_property
     def _picture_prompts(self) -> PromptBuilder:
         plain = replace(self._recipe, examples=(), quote=False)
-        return PromptBuilder(plain, self._prompts.template, context_length=0)  # Only examples need its room.
+        return PromptBuilder(plain, self._prompts.template, context_length=0)  # The length only limits examples.
 
     async def _picture_record(self, row: Row, file: PictureFile) -> Record:
         prompts, info = self._picture_prompts, await self._engine.describe()
@@ -177,7 +177,7 @@ class RowRunner:
         reply = await self._ask(_Question(row, chat, self._prompts.constraint, self._prompts), reply_tokens)
         if (failure := reply.record["error"]) and failure["code"] == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
             failure["message"] += f" {_NO_ROOM_FOR_PARTS if schema else _NEEDS_SCHEMA}"
-        if self._prompts.quoted and not failure:  # The model wrote under another schema than the user's.
+        if self._prompts.quoted and not failure:  # Generation used a modified schema, so check against the user's.
             return _RowResult(await self._checked(row, reply.record, "The record of the quotes fails", _QUOTES_ADVICE))
         return reply
 
@@ -237,7 +237,7 @@ class RowRunner:
                 await self._require_working_model()
             elif is_alone:
                 await self._require_working_server()
-            elif is_from_outside(error):  # Unlike a worker's restart, its recovery is not waited for.
+            elif is_from_outside(error):  # A retry waits for a local worker to restart, but not for a remote server.
                 await asyncio.sleep(_retry_seconds(error))
             return _RowResult(_failed(row, error.code, error.message), should_retry=_is_server_error(error))
         if result.text and not result.scores and (await self._engine.describe()).served_model:
@@ -256,11 +256,14 @@ class RowRunner:
         try:
             await self._generate(self._probe, replace(self._recipe.settings, max_tokens=1), None)
         except GramaryeError as error:
-            if not _is_server_error(error):  # Otherwise another row may have caused it.
+            if not _is_server_error(error):  # A server error may have been caused by another row.
                 raise
 
     async def _require_working_server(self) -> None:
-        """Probes with the constraint, since compiling it needs processes of its own."""
+        """Raises if the server cannot generate.
+
+        The probe has the constraint, since that compiles in other processes.
+        """
         settings = replace(self._recipe.settings, max_tokens=1, finish_in_budget=False)
         try:
             await self._generate(self._probe, settings, self._recipe.constraint)
@@ -270,14 +273,14 @@ class RowRunner:
 
     def _to_record(self, row: Row, result: GenerationResult, prompts: PromptBuilder) -> Record:
         text, finished = result.text, result.finished
-        # A list that maxItems ended holds only whole items of the model's own, so it stays, with a warning.
+        # A list that maxItems ended has only complete items that the model chose, so it is kept with a warning.
         faults = [value for value in finished.altered_values if value.cause != "item_limit"]
         problems = describe_alterations(faults)
         hidden = describe_alterations(finished.altered_values) if prompts.format.has_own_limits else problems
         warnings = [warning for warning in finished.warnings if warning not in hidden]
         for warning in warnings:
             self._warn(warning)
-        # A text that only happens to match at the limit, as 2 does on the way to 25, is cut off too.
+        # A reply that hit the token limit is cut off even if it matches, since "2" may be the start of "25".
         if finished.constraint_status != "complete" or finished.reason == "length":
             cause = f"The reply was cut off after {finished.usage.num_completion_tokens:,} tokens."
             is_context_full = finished.usage.num_completion_tokens != self._recipe.settings.max_tokens

@@ -1,6 +1,6 @@
 """Scores records against their right answers, over (field, value) pairs.
 
-Values match but for letter case and outer spaces. An empty value is no pair, and a list's order does not count.
+Matching ignores letter case and outer spaces. An empty value makes no pair, and a list's order does not count.
 """
 
 import json
@@ -29,7 +29,7 @@ class _Value(NamedTuple):
 
 @dataclass
 class Counts:
-    """Of pairs. The shares run from 0 to 1, and are 0 where there is nothing to divide by."""
+    """Counts of (field, value) pairs. The ratios run from 0 to 1, and are 0 if the denominator is 0."""
 
     num_right: int = 0
     num_written: int = 0
@@ -52,7 +52,7 @@ class Mistake(NamedTuple):
     """What is wrong in one field of one row."""
 
     confidence: float | None
-    place: str  # Of the answer.
+    place: str  # Where the reference answer is in its file.
     text: str
     field: str
     wrong: list[Any]
@@ -65,17 +65,17 @@ class Score:
     def __init__(self, template: PromptTemplate, schema: RecordSchema | None) -> None:
         self._template, self._schema = template, schema
         self.num_rows = self.num_failed = self.num_wholly_right = 0
-        self.num_free_strings = self.num_not_in_text = 0  # A choice or a number need not stand in the text.
+        self.num_free_strings = self.num_not_in_text = 0  # Only free text counts, not enums or numbers.
         self.overall = Counts()
         self.worst_mistakes: list[Mistake] = []  # The most confident first.
         self._fields = defaultdict(Counts, {_name(path): Counts() for path in (schema.fields if schema else ())})
-        # Written values by their confidence, which has four decimals.
+        # Histograms of the predicted values by confidence, which is rounded to four decimals.
         self._right: Counter[float] = Counter()
         self._wrong: Counter[float] = Counter()
 
     @property
     def fields(self) -> dict[str, Counts]:
-        """Those that have a value on either side, by their names in a table's header."""
+        """The counts of each field that has a predicted or an expected value, by column name."""
         return {name: counts for name, counts in self._fields.items() if counts.num_written or counts.num_expected}
 
     @property
@@ -100,7 +100,7 @@ class Score:
 
     @property
     def errors_in_tenth(self) -> float:
-        """The wrong ones among the least confident tenth of the written values. A tie at its edge counts in part."""
+        """The number of errors among the least confident 10% of predicted values. Ties at the cutoff count pro rata."""
         room, num_errors = self.tenth_size, 0.0
         for confidence, count in sorted((self._right + self._wrong).items()):
             num_errors += self._wrong[confidence] * min(room, count) / count
@@ -195,7 +195,7 @@ def _values(found: Iterable[_Value]) -> list[Any]:
 
 
 def _without(values: Iterable[_Value], others: Iterable[_Value]) -> list[_Value]:
-    """Each of the others cancels one equal value."""
+    """The multiset difference: each of `others` removes one equal value."""
     unused, left = Counter(_comparable(value) for _, value in others), []
     for each in values:
         unused[key := _comparable(each.value)] -= 1
@@ -214,7 +214,7 @@ def _folded(text: str) -> str:
 
 
 def _canonical(value: Any) -> str:
-    """Equal for answers that match. Unlike their pairs, it shows which item of a list a value belongs to."""
+    """A form that is equal for matching answers. Unlike the pairs, it keeps which list item a value belongs to."""
     if isinstance(value, Mapping):
         parts = [f"{key!r}: {text}" for key, part in value.items() if (text := _canonical(part))]
     elif isinstance(value, list):
@@ -225,7 +225,7 @@ def _canonical(value: Any) -> str:
 
 
 def _confidence(record: Record, steps: Steps) -> float | None:
-    """For a value that is missing, that of the empty field around it."""
+    """The value's confidence. A missing value gets that of the nearest empty field that would hold it."""
     fields = record.get("fields", {})
     pointers = (pointer_of(steps[:length]) for length in range(len(steps), -1, -1))
     return next((fields[pointer]["confidence"] for pointer in pointers if pointer in fields), None)

@@ -1,4 +1,4 @@
-"""The recipe that an adapter carries once it has been taught a job, and how a later job takes it up."""
+"""The recipe saved with an adapter that was trained for a job, and how a later job applies it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,10 +17,10 @@ from modules.models.inspection.adapters import carried_recipe
 
 
 class TaughtRecipe(BaseModel):
-    """All that a job needs to ask the model just as it was taught."""
+    """All that a job needs to prompt the model exactly as in training."""
 
     format: Literal[1] = 1
-    model: str  # The base.
+    model: str  # The base model.
     prompt: str
     system: str
     constraint: Constraint
@@ -44,7 +44,7 @@ class TaughtRecipe(BaseModel):
         return replace(recipe, prompt=prompt, system=self.system, constraint=constraint, taught=self.answers)
 
     def _prompt_for(self, columns: Sequence[str]) -> str:
-        """The text may be in a column of another name than it had in the examples."""
+        """The training prompt, adapted to an input whose text column may have another name."""
         named = list(dict.fromkeys(named_columns(self.prompt)))
         missing = [name for name in named if column_key(name) not in map(column_key, columns)]
         if not missing:
@@ -56,7 +56,7 @@ class TaughtRecipe(BaseModel):
 
 
 def find_taught(paths: Sequence[Path]) -> TaughtRecipe | None:
-    """The recipe among these adapters and models, if one has any."""
+    """The recipe saved with one of these adapters or models, if any. Raises if several have one."""
     found = {path: text for path in paths if (text := carried_recipe(path))}
     if len(found) > 1:
         message = f"{format_names([path.name for path in found])} were each taught a job. Use one at a time."

@@ -47,7 +47,7 @@ _RULES = {
 
 
 class Violation(NamedTuple):
-    steps: tuple[str | int, ...]  # They lead to the value at fault.
+    steps: tuple[str | int, ...]  # The path to the invalid value.
     rule: str  # Completes a sentence that begins with the value's name.
 
     def __str__(self) -> str:
@@ -55,14 +55,14 @@ class Violation(NamedTuple):
 
 
 def field_name(steps: Sequence[str | int]) -> str:
-    """As in a table's header, with a list's items counted from 1."""
+    """The dotted name, as in a table's header, with a list's items counted from 1."""
     return "".join(f" #{step + 1}" if isinstance(step, int) else f".{step}" for step in steps)[1:] or "output"
 
 
 async def find_violations(
     outputs: Sequence[Any], constraint: Constraint, grammars: "GrammarService", user: str
 ) -> list[Violation | None]:
-    """One for each output. The constraint must compile."""
+    """Returns each output's first violation, or None. The constraint must compile."""
     found: list[Violation | None] = []
     for start in range(0, len(outputs), _CHECKED_AT_ONCE):
         found += await grammars.run(_violations, constraint, outputs[start : start + _CHECKED_AT_ONCE], user=user)
@@ -70,7 +70,7 @@ async def find_violations(
 
 
 def _violations(constraint: Constraint, outputs: Sequence[Any]) -> list[Violation | None]:
-    """Runs in a sandbox, which alone needs the compilers."""
+    """Runs in a sandbox. The compilers are imported here, since only that process needs them."""
     from modules.grammar.compiler import compile_constraint, normalized_source  # noqa: PLC0415
     from modules.grammar.matcher import Matcher  # noqa: PLC0415
     from modules.grammar.schema.compiler import validator_for  # noqa: PLC0415
@@ -93,7 +93,7 @@ def _violations(constraint: Constraint, outputs: Sequence[Any]) -> list[Violatio
 
 
 def _first(errors: Iterable["ValidationError"]) -> Violation | None:
-    """A wrong value comes before a missing one, which the user may be about to fill in."""
+    """The violation to report. A wrong value goes before a missing one, which the user may be about to fill in."""
     error = min(map(_innermost, errors), key=lambda error: error.validator == "required", default=None)
     if error is None:
         return None
@@ -105,7 +105,7 @@ def _first(errors: Iterable["ValidationError"]) -> Violation | None:
 
 
 def _innermost(error: "ValidationError") -> "ValidationError":
-    """Of a union's options, the one that the value comes nearest to."""
+    """For a union, the error of the option that the value comes closest to matching."""
     inner = [_innermost(each) for each in error.context or ()]
     return max(inner, key=_nearness, default=error)
 

@@ -236,13 +236,13 @@ def _candidates(splits: Sequence[_DelimiterTrial]) -> list[_DelimiterTrial]:
     tables = [split for split in named if split.is_table()]
     if not tables and whole.num_wanted == most and whole.may_be_one_column():
         return [whole]
-    # A first line that fits every row is the header, and no title above a column of lists.
+    # A line with as many cells as every later row is the header, not a title above one column of lists.
     first = min((split.header.number for split in tables if split.has_equal_widths()), default=math.inf)
     return [split for split in tables if split.header.number <= first] or named or [whole]
 
 
 def _sample(text: _DelimitedText, first_number: int) -> tuple[str, bool]:
-    """Returns the first lines and any later ones with unpaired or escaped quotes, and whether there are such."""
+    """Returns the first lines plus later ones with unpaired or escaped quotes, and whether any line has such quotes."""
     sample, has_odd_quotes = "", False
     for number, line in enumerate(text.lines(), text.first_number):
         is_odd = '"' in line and (line.count('"') % 2 == 1 or '\\"' in line)
@@ -332,7 +332,7 @@ class _DialectErrors:
             self.has_stray_quote |= row.is_loose or (has_wrong_width and row.num_lines > 1)
             if row.num_lines > 1 and _are_rows(row, dialect, len(self.header.cells)):
                 self.merged_lines = self.merged_lines or row
-                self.count += dialect.delimiter == "\t"  # Prose has commas, but hardly a tab in every line.
+                self.count += dialect.delimiter == "\t"  # Prose often has a comma in every line, but rarely a tab.
 
 
 def _are_rows(row: RawRow, dialect: _CsvDialect, width: int) -> bool:

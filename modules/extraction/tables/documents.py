@@ -35,13 +35,13 @@ _FIND_PICTURES = "modules.extraction.tables.scans:find_pictures"  # By name, so 
 
 class FoundPictures(NamedTuple):
     digest: str = ""
-    pages: list[int | None] | None = None  # Those that are pictures. A file that is one picture has the page None.
+    pages: list[int | None] | None = None  # The pages that are pictures. A single-picture file has [None].
     has_text: bool = False
     problem: str | None = None
 
 
 class Documents:
-    """Parses each file once. A job reads its rows several times, so the texts wait in a nameless temporary file."""
+    """Parses each file once. A job reads its rows several times, so the texts are cached in a temporary file."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
         """`paths` are by name, in the order in which their rows are read."""
@@ -103,14 +103,14 @@ async def _read_in(sandbox: Sandbox, name: str, path: Path) -> tuple[AttachmentT
         found = await sandbox.run(_FIND_PICTURES, path) if kind else FoundPictures()
     except SandboxError as error:
         return AttachmentText(""), f"Reading it {error}. Split it, or export it again.", FoundPictures()
-    # For a PDF that cannot be drawn, the text's own problem or warning says what is missing.
+    # If a PDF cannot be rendered, the text's own problem or warning already says what is missing.
     return text, problem, FoundPictures() if found.problem and kind == "pdf" else found
 
 
 def _read(name: str, path: Path) -> tuple[AttachmentText, str | None, Literal["picture", "pdf"] | None]:
     """Returns the text, the cause if there is none, and the kind of file if it may have pictures to show."""
     head = b""
-    with suppress(OSError):  # Reading the whole file reports it.
+    with suppress(OSError):  # The full read below reports the error.
         head = read_head(path)
     if is_picture(head):
         return AttachmentText(""), "It is a picture, where text is needed.", "picture"

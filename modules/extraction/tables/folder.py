@@ -19,7 +19,7 @@ from modules.extraction.tables.table import MAX_ROW_CHARACTERS, Row, Table, form
 from modules.store.files import UnusableFileError
 
 _COLUMNS = ("file", "text")
-_WORD_LOCK = "~$"  # Word keeps such a file beside each open document.
+_WORD_LOCK = "~$"  # The prefix of the lock file that Word keeps beside each open document.
 _SYSTEM_NAMES = ("desktop.ini", "thumbs.db", "__macosx")  # Hidden on the systems that make them.
 
 
@@ -115,7 +115,7 @@ def _head_of(path: Path) -> bytes | None:
     try:
         return read_head(path)
     except OSError:
-        return None  # As a text file, it gets a row with the error.
+        return None  # The file is then treated as text, and its row reports the error.
 
 
 def _is_document(file_name: str, head: bytes) -> bool:

@@ -30,7 +30,7 @@ class Grid:
 
     name: str
     raw_rows: Callable[[], Iterable[RawRow]]
-    delimiter: str | None  # None for a sheet, whose cells cannot slip into another column.
+    delimiter: str | None  # None for a spreadsheet, where a stray delimiter cannot shift cells into another column.
     max_scanned_rows: int | None = None  # How far to read ahead for the notes and for unnamed columns.
 
     def place(self, row: RawRow) -> str:

@@ -117,7 +117,10 @@ def _guess(candidates: Sequence[RawRow], used: set[int]) -> int:
 
 
 def _guess_in_one_column(candidates: Sequence[RawRow]) -> int:
-    """Titles and values look alike here. Only several words, a blank row and a single word mark a title."""
+    """Finds the header of a one-column table, where titles and values look alike.
+
+    Lines of several words are a title only if a blank row and then a single word follow.
+    """
     for index, row in enumerate(candidates[:5]):
         if len("".join(row.cells).split()) == 1:
             follows_gap = index > 0 and not row.follows(candidates[index - 1])
@@ -126,7 +129,7 @@ def _guess_in_one_column(candidates: Sequence[RawRow]) -> int:
 
 
 def _coverage(row: RawRow, used: set[int]) -> float:
-    """Returns the share of the used columns that the row would name. A gap counts half, as headers have some."""
+    """Returns the share of the used columns that the row would name. A blank cell counts half, as headers have some."""
     filled = set(row.filled())
     if not filled:
         return 0

@@ -47,7 +47,7 @@ async def picture_of(values: Mapping[str, Any], source: Path, reader: PictureFil
         return None
     name = str(values.get("file")).removesuffix(f"#page={found[1]}")
     relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts:  # Such cells come from a table, and not from a folder.
+    if relative.is_absolute() or ".." in relative.parts:  # A folder scan never gives such a name, so a user wrote it.
         return None
     file = PictureFile(source / relative if source.is_dir() else source, found[2], int(found[1] or 0) or None)
     return await read_picture(file, name, reader, user)

@@ -94,7 +94,7 @@ def _format_identifier(number: Decimal, code: str) -> str | None:
     """Formats a postal code, phone number or the like, whose format has only zeros and literal text."""
     if zeros := _WRITTEN_ZEROS.fullmatch(code):
         return zeros[1].strip('\\"') + _decimal_text(number)
-    code = code.replace("#", "0") if code.startswith("0") else code  # After a zero, every place is filled.
+    code = code.replace("#", "0") if code.startswith("0") else code  # After a leading 0, # acts like 0.
     pieces = _IDENTIFIER_PIECE.findall(code)
     num_digits = sum(bool(zero) for *_, zero in pieces)
     digits = _decimal_text(number).zfill(num_digits)

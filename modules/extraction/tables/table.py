@@ -34,7 +34,7 @@ class TypedCell(NamedTuple):
 
 class PictureFile(NamedTuple):
     path: Path
-    digest: str  # Of the whole file, when its rows were made.
+    digest: str  # The whole file's digest at the time its rows were made.
     page: int | None = None  # For a PDF, or a TIFF of several pages.
 
 
@@ -46,7 +46,7 @@ class Row:
     typed: Mapping[str, TypedCell] = field(default_factory=dict)  # The numbers and dates behind the text.
     page_starts: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By column: each page's offset in the cell.
     warning: str = ""  # What was guessed or left out in reading it.
-    has_legacy_encoding: bool = False  # As for a table, since each file in a folder has its own.
+    has_legacy_encoding: bool = False  # As on Table. Each file in a folder has its own encoding.
     picture: PictureFile | None = None  # What the model is shown in place of the text.
 
 

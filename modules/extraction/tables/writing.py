@@ -35,7 +35,7 @@ _FRAGILE_NUMBER = re.compile(r"0[0-9]+|-?[0-9]{16,}")
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _LIKE_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4})")
 
-# Not with a leading zero or more digits than a sheet keeps. 1.234 may mean 1,234, so it stays text.
+# Excludes numbers with a leading zero or more digits than a sheet keeps. 1.234 may mean 1,234, so it stays text.
 _NUMBER = re.compile(r"(?!-0$|-?[1-9][0-9]{0,2}\.[0-9]{3}$|-?[0-9.]{16})-?(?:0|[1-9][0-9]*)(?:\.([0-9]+))?")
 _DATE = re.compile(r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}( [0-9]{2}:[0-9]{2}(:[0-9]{2})?)?")
 

@@ -1,6 +1,6 @@
 """Streams the rows of an XLSX file, holding only its shared strings in memory, and refuses zip bombs.
 
-The libraries would give other cells, so only their helpers are used:
+The existing libraries read some cells wrongly, so only their helpers are used:
 
 - calamine does not expose number formats, so the postal code 00501 would read 501 and 15% would read 0.15.
 - openpyxl's read-only mode has no merged cells, deletes every "x005F_" from shared strings, replaces a large number in
