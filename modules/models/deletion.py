@@ -30,7 +30,7 @@ from modules.models.uses import ModelUse
 logger = logging.getLogger(__name__)
 
 _MAX_LINKS = 40
-# What repositories hold. The models folder may be any folder, so one with other files in it may be no model's at all.
+# File types found in model repositories. --model-dir can be any folder, so a subfolder with others may not be a model.
 _REPOSITORY_SUFFIX = re.compile(
     r"\.(gguf|safetensors|bin|pth?|onnx(_data)?|h5|msgpack|ot|tflite|mlmodel|xml|npz|imatrix|dat|jsonl?|jinja2?|model"
     r"|tiktoken|spm|vocab|codes|txt|ya?ml|pyc?|ipynb|md|pdf|log|csv|png|jpe?g|gif|webp|svg|chk|v?\d+|part(ial)?"
@@ -60,12 +60,12 @@ class Deletion:
 
     @property
     def digest(self) -> str:
-        """Tells whether a later plan is still the one that was asked about."""
+        """Identifies the plan, so that `delete` can check that it is the one that the user confirmed."""
         return hashlib.sha256(ascii((self.paths, self.num_files, self.freed_bytes)).encode()).hexdigest()
 
 
 def is_deletable(name: str, planner: Planner) -> bool:
-    """Whether it is a model of the models folder or the cache, by its listed name. The plan may still refuse."""
+    """Whether the listed name is in the models folder or the hub's cache. `plan_deletion` may still refuse."""
     if name in list_models(planner.models_dir):
         return not _other_program(planner.models_dir / name)
     return name in cached_models(name) and find_on_disk(name, planner.models_dir) is None
@@ -155,7 +155,7 @@ def _require_model_folder(
 
 
 def _models_held(folder: Path, files: Sequence[Path]) -> list[str]:
-    """At any depth, since a fine-tuned model or a training's checkpoint is often saved inside its base's folder."""
+    """The models in the folder at any depth, since fine-tunes and checkpoints are often saved inside their base."""
     ggufs = {model for parent in {file.parent for file in files} for model in gguf_models_in(parent)}
     models = ggufs | {file.parent for file in files if is_weights_name(file)}
     return [folder.name if model == folder else model.relative_to(folder).as_posix() for model in sorted(models)]
@@ -166,7 +166,7 @@ def _is_model_part(path: Path) -> bool:
 
 
 def _own_projectors(model: Path) -> list[Path]:
-    """Those that are named after the model, and after none of the others in its folder."""
+    """The projectors whose names match this model and no other model in its folder."""
     others = [other.name for other in gguf_models_in(model.parent) if other != model]
     return [
         entry
@@ -185,7 +185,7 @@ def _remove(paths: Iterable[Path]) -> None:
 
 
 def _other_program(path: Path) -> str | None:
-    """The program in whose folder the path is, or whose folder it holds. --model-dir may name such a folder."""
+    """Ollama or LM Studio, if the path is in or above its models folder. --model-dir may name such a folder."""
     own = _located(path)
     for program, folders in (("Ollama", ollama_folders()), ("LM Studio", lm_studio_folders())):
         for folder in (Path(os.path.realpath(each)) for each in folders):
@@ -209,14 +209,14 @@ def _require_unused(deletion: Deletion, planner: Planner, uses: Iterable[ModelUs
 def _files_named(name: str, planner: Planner) -> tuple[Path, ...]:
     try:
         path = None if is_server_address(name) else planner.local_path(name, {})
-    except GramaryeError as error:  # Its own load or job is about to report that.
+    except GramaryeError as error:  # The load or job that uses this name will report the error.
         logger.debug("%s names no files: %s", without_secrets(name), error)
         return ()
     return (path,) if path else ()
 
 
 def _needed_by(model: Path) -> Iterator[Path]:
-    """Every file, link and folder on the way to the model's files. A GGUF file is no part of a model folder."""
+    """Every file, link and folder needed to reach the model's files. GGUF files in a model folder do not count."""
     entries = visible_entries(model) if model.is_dir() else [model.parent / name for name in all_shards(model.name)]
     for start in (model, *(entry for entry in entries if not model.is_dir() or entry.suffix.lower() != ".gguf")):
         path = start
@@ -228,7 +228,7 @@ def _needed_by(model: Path) -> Iterator[Path]:
 
 
 def _located(path: Path) -> Path:
-    """Where the entry itself is. If it is a link, that one is not followed."""
+    """Resolves links in the path's parents, but not in its last component."""
     return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
 
 

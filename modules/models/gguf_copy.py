@@ -37,7 +37,7 @@ async def plan_copy(planner: Planner, original: LoadPlan, values: Values) -> tup
             return await _plan_made_copy(planner, original, values)
         except (GramaryeError, OSError) as error:
             warnings.append(f"It runs on transformers, since no Q8_0 copy could be made: {error}")
-    try:  # Only now does it matter whether the original fits in memory.
+    try:  # The original's fit in memory matters only if it is the one to be loaded.
         plan, report = await planner.plan(str(original.path), {**values, GGUF_COPY.name: False}, lambda _: None)
     except GramaryeError as error:
         raise GramaryeError(error.code, " ".join([*warnings, error.message]), error.param) from error
@@ -63,7 +63,7 @@ async def _plan_made_copy(planner: Planner, original: LoadPlan, values: Values) 
 
 
 def _path_of_copy(source: Path) -> Path:
-    """Each model has a folder, in which the file's name changes whenever the model's files or the converter do."""
+    """The copy's path: a folder per model, and a file name that changes with the model's files or the converter."""
     files = (path for path in source.iterdir() if path.is_file() and not path.name.startswith("."))
     stamps = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
     converter = [path.read_bytes() for path in sorted(_CONVERTER.glob("*.py"))]
@@ -74,7 +74,7 @@ def _path_of_copy(source: Path) -> Path:
 
 def _make_room(copy: Path, num_weights: int) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
-    for outdated in set(copy.parent.glob("*.gguf")) - {copy}:  # Another server may have just made that one.
+    for outdated in set(copy.parent.glob("*.gguf")) - {copy}:  # `copy` stays: another server may have just made it.
         outdated.unlink(missing_ok=True)
     needed, free = int(num_weights * _DISK_BYTES_PER_WEIGHT), shutil.disk_usage(copy.parent).free
     if needed > free:

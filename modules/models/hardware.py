@@ -1,4 +1,4 @@
-"""What this machine offers a loader: whether it can use a GPU, and where a model that is not here yet would fit."""
+"""Detects whether a loader can use a GPU, and where a model that is not yet downloaded would fit."""
 
 import platform
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from modules.models.inspection.libraries import has_other_gpu_backend, is_built_
 
 Place = Literal["gpu", "split", "ram"]
 
-# Without the model's headers, this stands for the KV cache of about 8,192 tokens.
+# A guess at the KV cache for about 8,192 tokens, used when the model's headers are not available.
 _USUAL_CACHE_BYTES = 2**30
 _CACHE_SHARE_OF_WEIGHTS = 0.05
 
@@ -39,7 +39,7 @@ class FreeMemory:
 
     def needed_for(self, variant: HubVariant) -> int:
         weights = variant.weight_bytes
-        if variant.num_parameters and self.spec.weight_bytes:  # On a CPU, transformers widens them to 32 bits.
+        if variant.num_parameters and self.spec.weight_bytes:  # On a CPU, transformers loads in float32.
             footprint = Footprint(weights, variant.num_parameters, 0, 0, None)
             weights = self.spec.weight_bytes(footprint, LoadSettings(), bool(self.gpu_bytes) or is_apple_silicon())
         cache = min(variant.weight_bytes, _USUAL_CACHE_BYTES) + int(variant.weight_bytes * _CACHE_SHARE_OF_WEIGHTS)
@@ -52,7 +52,7 @@ def usable_gpus(spec: LoaderSpec | None, device: str = "auto") -> list[memory.Gp
 
 
 def has_gpu(spec: LoaderSpec | None) -> bool:
-    """Other makers' GPUs cannot be seen without opening them, so a build for one counts as one."""
+    """Non-NVIDIA GPUs cannot be detected without opening them, so a build for such a GPU counts as having one."""
     if usable_gpus(spec) or is_apple_silicon():
         return True
     if spec and "llama-cpp-python" in spec.packages:

@@ -128,7 +128,7 @@ def _files_of(path: Path) -> Iterator[str]:
 
 
 def _projector_files(path: Path, settings: LoadSettings) -> list[str]:
-    """With their folders, since the other models there decide which projector is whose."""
+    """The possible projectors and their folders, since the other models there affect which projector is chosen."""
     found = possible_projectors(path, str(settings.options.get(MMPROJ.name, "")))
     return [str(each) for file in found for each in (file, file.parent)]
 

@@ -51,7 +51,7 @@ async def download(
 ) -> Path:
     """Returns a folder or a GGUF file. Cancelling stops the transfer at once, and the next call resumes it.
 
-    A GGUF model's projector comes after it, also where the model is here already.
+    A GGUF model's projector is downloaded afterwards, even if the model itself was already here.
     """
     name = name.strip()
     require_downloadable(name)

@@ -61,7 +61,7 @@ def find_in_ollama(name: str, models_dir: Path) -> OllamaModel | None:
 
 
 def name_in_store(name: str, models_dir: Path) -> str | None:
-    """The listed name of a model that this name finds among Ollama's or LM Studio's."""
+    """The listed name of the Ollama or LM Studio model that `name` refers to, if any."""
     if model := find_in_ollama(name, models_dir):
         return model.name
     return name if not _named_path(name, models_dir) and find_lm_studio_model(name) else None
@@ -82,7 +82,7 @@ def list_models(models_dir: Path) -> list[str]:
 
 
 def list_stored_models(named_in: str | None = None) -> list[str]:
-    """Those that Ollama and LM Studio have downloaded."""
+    """The names of the models that Ollama and LM Studio have downloaded."""
     names = {
         model.relative_to(store).as_posix()
         for store in filter(_can_enter, lm_studio_folders())
@@ -151,7 +151,7 @@ def refuse_leftovers(folder: Path, of_names: Sequence[str] = ("",)) -> None:
 
 
 def _named_path(name: str, models_dir: Path) -> Path | None:
-    paths = filter(os.path.exists, (str(models_dir / name), os.path.expanduser(name)))  # Path.exists refuses some text.
+    paths = filter(os.path.exists, (str(models_dir / name), os.path.expanduser(name)))  # Path.exists can raise here.
     return next((Path(path).absolute() for path in paths), None)
 
 

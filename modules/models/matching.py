@@ -7,7 +7,7 @@ _LATEST = ":latest"  # Ollama's clients add this tag to a name that has none.
 
 
 def is_name_for(asked: str, name: str) -> bool:
-    """A model answers to its name and to the last part of it, each without its tag or `.gguf` too, in any case."""
+    """Matches the full name or its last part, with or without its tag or `.gguf`, ignoring letter case."""
     folded = name.casefold()
     last_part = PurePath(folded).name
     forms = {folded, last_part, last_part.removesuffix(".gguf")}

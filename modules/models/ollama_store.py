@@ -21,7 +21,7 @@ from modules.models.inspection.report import invalid
 
 logger = logging.getLogger(__name__)
 
-# Where the service keeps them if it was installed by Ollama's script, by a distribution or as a snap.
+# Where Ollama's service keeps its models if it was installed by Ollama's script, by a distribution or as a snap.
 _SERVICE_FOLDERS = (
     *("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama/models"),
     *("/var/lib/ollama", "/var/snap/ollama/common/models"),
@@ -51,7 +51,7 @@ class _Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class Modelfile:
-    """What the model's author wants of every request that does not say otherwise."""
+    """The Modelfile's defaults for every request."""
 
     system: str
     messages: list[Any]

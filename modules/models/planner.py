@@ -74,7 +74,7 @@ class Planner:
             return matches or [
                 each for each in self.saved.models_with_alias(asked) if each in self.available_models(each)
             ]
-        except (GramaryeError, OSError) as error:  # The loaded models go on answering, as while a file is being edited.
+        except (GramaryeError, OSError) as error:  # Loaded models must keep serving, as during a file edit.
             logger.warning("The models on disk cannot be looked up: %s", error)
             return []
 
@@ -92,7 +92,7 @@ class Planner:
         return path.name if path.parent == self.models_dir else name_in_store(name, self.models_dir) or str(path)
 
     def values_for(self, name: str, own_values: Values) -> Values:
-        """The saved settings, overridden by the flags, and those by the settings of this one load."""
+        """Merges the settings: the saved ones, then the flags, then this load's own. Later ones win."""
         return merge_settings(without_cleared(self.saved_for(name), own_values), self.flag_values, own_values)
 
     def saved_for(self, name: str) -> Values:
@@ -130,7 +130,7 @@ class Planner:
         return to_load_settings(values, self.registry, self.lora_dir)
 
     def settings_for(self, name: str, values: Values) -> LoadSettings:
-        """With the projector and the adapters of one of Ollama's models, and the draft model if it is here."""
+        """The load settings, with an Ollama model's projector and adapters, and the draft model if it is downloaded."""
         if model := find_in_ollama(name, self.models_dir):
             values = {**values, "lora": [*map(str, model.adapters), *(values.get("lora") or ())]}
             values[MMPROJ.name] = values.get(MMPROJ.name) or str(model.projector or "")
@@ -186,7 +186,7 @@ class Planner:
         if (draft := report.draft) is None:
             return None
         own = replace(draft_settings(settings, self.registry), footprint=draft.footprint)
-        if report.memory:  # Left to itself, it would take the memory that the main model's context needs.
+        if report.memory:  # Otherwise the draft model would take the memory that the main model's KV cache needs.
             own = replace(own, context_length=report.memory.context_length)
         return LoadPlan(self.registry.named(draft.loader), draft.path, own)
 

@@ -46,7 +46,7 @@ _MAX_TEXT_LENGTH = 4096
 
 @dataclass(frozen=True)
 class Secret:
-    """A key. Printing it shows nothing, and JSON refuses it."""
+    """An API key. Its repr hides the value, and it cannot be serialized to JSON."""
 
     value: str = field(repr=False)
 
@@ -122,7 +122,7 @@ def to_load_settings(values: Values, registry: Registry, lora_dir: Path) -> Load
 
 
 def _validate_option(option: LoaderOption, value: object) -> object:
-    if isinstance(option.default, str) and type(value) in (int, float):  # Sizes are text, since they may be lists.
+    if isinstance(option.default, str) and type(value) in (int, float):  # Sizes are strings, since they may be lists.
         value = str(value)
     if type(value) is not type(option.default) or len(str(value)) > _MAX_TEXT_LENGTH:
         kind = {bool: "true or false", int: "a whole number", str: "a short text"}[type(option.default)]

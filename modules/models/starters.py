@@ -1,4 +1,4 @@
-"""The model of a first run, and better ones to suggest, by this machine's memory and cores."""
+"""The default model for a first run, and better ones to suggest for the machine's memory and cores."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from modules.models.hardware import FreeMemory, Place
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _AMPLE_RAM_GIB = 6
-_SHARE_OF_RAM = 0.75  # Of what is free, so that other programs can still be opened.
+_SHARE_OF_RAM = 0.75  # The share of free RAM that a model may take, so that other programs still have room.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ STARTERS = (
 
 
 def suggestions(registry: Registry, device: str) -> list[StarterCard]:
-    """Whether a model fits depends on the memory that is free now."""
+    """Rates each starter model against the memory that is free now."""
     memories = {kind: FreeMemory.now(registry.default_for(kind), device) for kind in {each.format for each in STARTERS}}
     num_cores = cores.num_usable_cores()
 
@@ -59,12 +59,12 @@ def suggestions(registry: Registry, device: str) -> list[StarterCard]:
 
 
 def recommended(cards: list[StarterCard]) -> Starter | None:
-    """The largest that runs well, unless that is the first run's own model."""
+    """The largest model that runs well, other than the default one."""
     return next((card.starter for card in cards[::-1] if card.runs_well and card.starter.name != DEFAULT_MODEL), None)
 
 
 def advice(cards: list[StarterCard], has_model: bool) -> str | None:
-    """For the terminal of a server that runs the first run's model, or none."""
+    """The advice to print when the server runs the default model, or no model."""
     lines = [] if has_model else [f"No model is loaded. For a tiny one, start with: --model {DEFAULT_MODEL}"]
     if best := recommended(cards):
         offer = f"This machine has room for {best.title}, a download of {best.download_gib} GiB."

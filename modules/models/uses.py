@@ -10,7 +10,7 @@ from pathlib import Path
 class ModelUse:
     name: str  # Any name that a load takes.
     activity: str  # Continues the sentence "The model is ...", and gives the next step.
-    files: tuple[Path, ...] = ()  # Where they are known. Otherwise the name finds them.
+    files: tuple[Path, ...] = ()  # If empty, the files are looked up by `name`.
 
 
 class ModelUses:

@@ -79,7 +79,7 @@ def write_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture) -
 
 
 def llama3_frequency_divisors(architecture: Architecture) -> NDArray[np.float32]:
-    """Llama 3 slows long wavelengths by a factor, leaves short ones, and blends in between."""
+    """Llama 3's RoPE scaling divides low frequencies by a factor, keeps high ones, and interpolates in between."""
     rope, head_dim = architecture.config.rope_parameters, architecture.head_dim
     frequencies = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
     turns = rope["original_max_position_embeddings"] * frequencies / math.tau

@@ -77,7 +77,7 @@ def convert_named(
 def convert(
     folder: Path, quant: str, out: Path, on_progress: OnProgress = lambda _: None, adapter: Path | None = None
 ) -> None:
-    """Converts a model folder, with `adapter` merged in. `quant` is f16, q8_0 or q4_k_m. `out` appears only whole."""
+    """Converts a model folder, with `adapter` merged in. `quant` is f16, q8_0 or q4_k_m. `out` appears atomically."""
     architecture = read_architecture(folder)
     require_convertible(architecture.config.to_dict())
     if quant != "f16":
@@ -221,7 +221,7 @@ def _tensors(
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a whole model has."""
+    """The safetensors files that the model needs, whether or not they exist."""
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").is_file() or not index.is_file():
         return [folder / "model.safetensors"]
@@ -244,7 +244,7 @@ def _lora_factors(adapter: Path, architecture: Architecture) -> Iterator[tuple[s
 
 
 def _find_base(adapter: Path, models_dir: Path | None, fetch: Callable[[str, str], Path]) -> Path:
-    """`fetch` gets the id and the revision of a base that is on the hub."""
+    """Finds the adapter's base model. If that is on the hub, `fetch` is called with its id and revision."""
     settings = _lora_settings(adapter)
     name = str(settings.get("base_model_name_or_path") or "")
     if path := local_base(name, adapter, models_dir):

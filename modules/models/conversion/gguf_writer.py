@@ -26,7 +26,7 @@ _TEKKEN_SPLIT = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# llama.cpp knows how to split text only by name. These are the names of the pre-tokenizers that we recognise.
+# A GGUF file names its pre-tokenizer rather than describing it. These are the ones that we recognise.
 _PRE_TOKENIZER_NAMES = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
@@ -120,7 +120,7 @@ def _write_sentencepiece(writer: gguf.GGUFWriter, tokenizer: HFTokenizer, token_
         writer.add_unk_token_id(model["unk_id"] or 0)
         scores = dict(model["vocab"])
     else:
-        writer.add_tokenizer_model("llama")  # It merges by score, so an earlier merge gets a higher one.
+        writer.add_tokenizer_model("llama")  # llama.cpp merges by score, so earlier merges score higher.
         scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(model["merges"])))}
     writer.add_token_scores([scores.get(tokenizer.pieces.get(token_id), -1e9) for token_id in token_ids])
     steps = [*pipeline_steps(definition["normalizer"]), *pipeline_steps(definition["pre_tokenizer"])]
@@ -134,7 +134,7 @@ def _write_special_tokens(writer: gguf.GGUFWriter, tokenizer: HFTokenizer, token
         writer.add_bos_token_id(tokenizer.bos_id)
     writer.add_add_bos_token(tokenizer.wants_bos)
     writer.add_add_eos_token(False)
-    # GGUF has three places for stop ids; llama.cpp recognises the usual others by name.
+    # GGUF has three keys for stop ids. llama.cpp recognises other common stop tokens by their text.
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token_id in zip(adders, (i for i in tokenizer.stop_ids if i in token_ids), strict=False):
         add(token_id)

@@ -1,4 +1,4 @@
-"""What can be converted to GGUF. It imports no torch, so the page asks it too before it offers a conversion."""
+"""Checks what can be converted to GGUF. It imports no torch, so the web UI can check before offering a conversion."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "mistral": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
 
-# A GGUF file for these architectures has no place for other values.
+# The only YaRN values that a GGUF file of these architectures can represent.
 _YARN_DEFAULTS = {
     "beta_fast": 32,
     "beta_slow": 1,
@@ -48,7 +48,7 @@ MERGE_ADVICE = "Load it with transformers, or merge it into its base with PEFT a
 
 
 def conversion_for(report: ModelReport, models_dir: Path) -> Literal["model", "adapter"] | None:
-    """What it can be converted as, by its config. A refusal's cause is only logged, since nobody has asked yet."""
+    """Whether the config allows conversion, and as what. A refusal is only logged, since none was requested yet."""
     is_damaged = report.error is not None and report.error.code == ErrorCode.MODEL_INVALID
     try:
         if report.format == "safetensors" and report.purpose == "generation" and not is_damaged:
@@ -67,7 +67,7 @@ def conversion_for(report: ModelReport, models_dir: Path) -> Literal["model", "a
 
 def require_known(config: Mapping[str, Any], subject: str = "this one") -> None:
     model_type = config.get("model_type")
-    if model_type == "mistral" and "layer_types" in config:  # As transformers reads it.
+    if model_type == "mistral" and "layer_types" in config:  # transformers loads this config as Ministral.
         model_type = "ministral"
     if str(model_type) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
@@ -75,7 +75,7 @@ def require_known(config: Mapping[str, Any], subject: str = "this one") -> None:
 
 
 def require_convertible(values: dict[str, Any]) -> None:
-    """Refuses the settings that llama.cpp would silently get wrong. They are config.json's, or transformers'."""
+    """Refuses settings that llama.cpp would silently get wrong. `values` is config.json, raw or from transformers."""
     require_known(values)
     config, kind = HfConfig(values), ARCHITECTURES[values["model_type"]]
     if values.get("quantization_config"):

@@ -23,7 +23,7 @@ class CacheRemoval:
     repo_id: str
     strategy: DeleteCacheStrategy
     num_files: int
-    shared_bytes: int  # Of the model's files, those that stay.
+    shared_bytes: int  # Bytes of the model's files that stay, since others share them.
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -38,7 +38,7 @@ def plan_removal(name: str, model: Path) -> CacheRemoval:
     repo = CachedRepo.in_folder(folder_name)
     refs = repo.refs()
     held = {each: {repo.snapshot(each) / file for file in files_in(repo.snapshot(each))} for each in repo.commits()}
-    detached = [each for each in held if each not in refs.values()]  # Mostly what main was before an update.
+    detached = [each for each in held if each not in refs.values()]  # Usually earlier commits of main.
     gone_refs: set[str] = set()
     if gguf := CachedFile.at(model):
         links = {link for each in {commit, *detached} for link in _gguf_links(repo.snapshot(each), held[each], gguf)}
@@ -83,7 +83,7 @@ def plan_removal(name: str, model: Path) -> CacheRemoval:
 
 
 def _gguf_links(snapshot: Path, held: set[Path], model: CachedFile) -> set[Path]:
-    """The model's shards. With a snapshot's last GGUF model, its projectors too."""
+    """The model's shards, plus the projectors if it is the last GGUF model in the snapshot."""
     shards = held & {snapshot / shard for shard in all_shards(model.name)}
     if not shards or gguf_models(file.relative_to(snapshot).as_posix() for file in held - shards):
         return shards
@@ -104,7 +104,7 @@ def _target(link: Path) -> Path:
 
 
 def _unshared(blobs: Collection[Path], cache: Path) -> set[Path]:
-    """The blobs whose bytes go with them."""
+    """The blobs whose deletion frees space, since no other repository links to their data."""
     linked = {blob for blob in blobs if blob.is_symlink()}
     in_use = {_target(blob) for blob in cache.glob("*--*/blobs/*") if blob not in linked} if linked else set()
     stored = {blob for blob in linked if _target(blob).is_relative_to(cache / "blobs") and _target(blob) not in in_use}

@@ -98,7 +98,7 @@ def fetch_projector(model: Path, on_progress: OnProgress = lambda _: None) -> No
 
 
 def preview(name: str) -> Path:
-    """Where the model will be once it is fetched. Its config.json is there already, if it has one."""
+    """Returns the path that the model will have once it is fetched. Downloads only its config.json, if it has one."""
     wanted = _parse(name)
     with _explaining_errors(wanted.repo_id):
         if path := cached_copy(name):
@@ -135,7 +135,7 @@ class _HubRevision:
         self.listing = Listing(source, names, lambda name: self.fetch_file(name).read_bytes())
 
     def fetch_file(self, name: str) -> Path:
-        """For a file whose blob is here, or that is not worth resuming, such as config.json."""
+        """Fetches through huggingface_hub. Use it if the blob is already here, or the file is too small to resume."""
         with disable_progress_bars():
             return Path(hf_hub_download(self._repo.repo_id, name, revision=self._commit))
 
@@ -153,7 +153,7 @@ class _HubRevision:
         return self.snapshot
 
     def _copy_blobs(self, files: list[RemoteFile], on_progress: OnProgress) -> int:
-        """Leaves the files that plain HTTP cannot carry to the library. Returns the bytes of all the files."""
+        """Downloads the blobs, leaving those too large for plain HTTP to huggingface_hub. Returns the total bytes."""
         huge = [file for file in files if file.size > _LARGEST_PLAIN_BYTES and not file.target.is_file()]
         plain = {file.target: file for file in files if file not in huge}  # Identical files share a blob.
         total = sum(file.size for file in (*huge, *plain.values()))
@@ -176,7 +176,7 @@ class _HubRevision:
         if metadata.size is None or not re.fullmatch(r"\w[\w.-]*", etag):
             raise ValueError(f"the hub's answer gives no size or version for {name}")
         read_from = functools.partial(read_url, url, build_hf_headers())
-        lock = folder.parent / ".locks" / folder.name / f"{etag}.lock"  # The one that other programs take too.
+        lock = folder.parent / ".locks" / folder.name / f"{etag}.lock"  # The same lock as huggingface_hub's.
         sha256 = etag if re.fullmatch("[0-9a-f]{64}", etag) else None
         return RemoteFile(name, metadata.size, read_from, folder / "blobs" / etag, lock, sha256)
 

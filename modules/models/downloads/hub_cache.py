@@ -37,7 +37,7 @@ def cached_copy(name: str, trust_remote_code: bool = False) -> Path | None:
     if (wanted := parse_hub_name(name)) is None:
         return None
     try:
-        # Pickles that are already here are found; whether to open them is decided at load.
+        # Cached pickles are found even without trust. Whether to open them is decided at load.
         trusts = (True,) if trust_remote_code else (True, False)
         copies = (CachedRepo(repo_id).find(wanted, trust) for repo_id in wanted.spellings for trust in trusts)
         return next(filter(None, copies), None)
@@ -98,7 +98,7 @@ class CachedRepo:
         return [name for name, path in paths.items() if (path.is_dir() or name in ggufs) and _is_text_model(path)]
 
     def save_file_list(self, commit: str, names: Collection[str]) -> None:
-        """With the commit's full list of files, a name selects the same model offline as it does online."""
+        """Saves the commit's full list of files, so that a name selects the same model offline as online."""
         _replace_text(self.file_list(commit), json.dumps(sorted(names)), self.folder)
 
     def save_ref(self, revision: str, commit: str) -> None:
@@ -134,7 +134,7 @@ class CachedRepo:
             yield from ((commit, "") for ref, commit in refs.items() if ref.lower() == name.tag.lower())
             yield name.tag, ""
         if name.revision == "main" and (name.tag or name.path.lower().endswith(".gguf")):
-            # Fetching a second quantization may have moved main on from the commit that holds the first.
+            # Downloading a second quantization may have moved main past the commit that holds the first.
             yield from ((commit, name.tag) for commit in self.commits() if commit not in refs.values())
 
     def _complete_selection(self, commit: str, path: str, tag: str, trust_remote_code: bool) -> Selection | None:
@@ -186,14 +186,14 @@ class CachedFile:
         return None if is_here else next(iter(wanted), None)
 
     def may_lack_projector(self) -> bool:
-        """Another program's download leaves no list of the commit's files."""
+        """Whether a projector may be missing. This is a guess if another program's download left no file list."""
         if self.repo.saved_file_list(self.commit) is not None:
             return self.missing_projector() is not None
         return not any(map(is_projector_name, files_in(self.repo.snapshot(self.commit))))
 
 
 def _looks_complete(listing: Listing, trust_remote_code: bool) -> bool:
-    """Another program may have fetched only the weights, and it leaves no list of what else there is."""
+    """Guesses whether a download by another program, which saves no file list, has more than the weights."""
     if "config.json" not in listing.names:
         return True  # An adapter uses its base's tokenizer.
     has_code = any(name.endswith(".py") for name in listing.names)
@@ -218,7 +218,7 @@ def _is_text_model(path: Path) -> bool:
 
 
 def _replace_text(path: Path, text: str, scratch_folder: Path) -> None:
-    """In one step, since other programs read the cache. They would take a scratch file in `refs/` for a branch."""
+    """Writes atomically, since other programs read the cache. A temporary file in `refs/` would pass for a branch."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_folder / f".{uuid.uuid4().hex}.tmp"
     scratch.write_text(text)

@@ -35,7 +35,7 @@ _EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")
 _TEXT_TASKS = (None, "text-generation", "text2text-generation", "image-text-to-text", "any-to-any", *_EMBEDDING_TASKS)
 _FORMAT_TAGS = ("gguf", "exl2", "exl3", "gptq", "awq", "safetensors")  # The first that a repository has is shown.
 _OTHER_RUNTIMES = frozenset({"mlx", "diffusers"})
-_OWN_FORMATS = ("exl2", "exl3", "gptq")  # The other quantized safetensors are transformers'.
+_OWN_FORMATS = ("exl2", "exl3", "gptq")  # Other quantized safetensors load with transformers.
 
 _Get = Callable[[str, Mapping[str, Any]], Awaitable[Any]]
 
@@ -55,7 +55,7 @@ class FoundRepo:
 class HubVariant:
     """One set of weights in a repository."""
 
-    name: str  # Downloads and loads it.
+    name: str  # The name by which to download and load it.
     label: str
     format: str
     weight_bytes: int  # 0 if the hub does not say, as some mirrors do not.
@@ -73,7 +73,7 @@ class RepoVariants:
 
 
 async def search(query: str, is_gguf_only: bool) -> list[FoundRepo]:
-    """The language and embedding models whose names match: one with this very id, then the most downloaded."""
+    """The language and embedding models whose names match: an exact id first, then the most downloaded."""
     query = " ".join(query.split())
     if len(query) > MAX_QUERY_LENGTH:
         raise GramaryeError(ErrorCode.TOO_LARGE, f"A search has at most {MAX_QUERY_LENGTH} characters. Shorten it.")
@@ -87,7 +87,7 @@ async def search(query: str, is_gguf_only: bool) -> list[FoundRepo]:
 
 
 async def list_variants(repo_id: str) -> RepoVariants:
-    """Those of the main branch. If it has none, as with most ExLlama models, those of the other branches."""
+    """Lists the variants on the main branch, or else on the other branches, as most ExLlama models need."""
     if parse_hub_name(repo_id) != HubName(repo_id):
         raise GramaryeError(ErrorCode.MODEL_NOT_FOUND, f"{repo_id[:200]} is not a Hugging Face id. Search again.")
     async with _asking_hub(repo_id) as get:
@@ -106,7 +106,7 @@ def _model_info(answer: Mapping[str, Any]) -> ModelInfo:
 
 
 def _found(info: ModelInfo) -> FoundRepo | None:
-    """None for what no loader opens."""
+    """Returns None for a repository that no loader can open."""
     tags = set(info.tags or ())
     kind = next((tag for tag in _FORMAT_TAGS if tag in tags), "")
     is_other = bool(tags & _OTHER_RUNTIMES) or "peft" in tags if kind != "gguf" else "diffusers" in tags
@@ -119,7 +119,7 @@ def _found(info: ModelInfo) -> FoundRepo | None:
 
 
 def _variants_in(repo_id: str, info: ModelInfo, branch: str = "") -> list[HubVariant]:
-    """Raises, with the cause, if there is none."""
+    """Lists the variants in one revision. Raises, with the cause, if there are none."""
     sizes = {file.rfilename: int(file.size or 0) for file in info.siblings or () if is_plain_path(file.rfilename)}
     ggufs = [] if branch else gguf_models(sizes)
     variants = [_gguf_variant(repo_id, model, ggufs, sizes) for model in ggufs]
@@ -135,7 +135,7 @@ def _variants_in(repo_id: str, info: ModelInfo, branch: str = "") -> list[HubVar
 
 def _gguf_variant(repo_id: str, model: GgufVariant, models: list[GgufVariant], sizes: dict[str, int]) -> HubVariant:
     tag = tag_of(model, models)
-    # A name has no room for some of the characters that a file's may have.
+    # A file name may have characters that owner/name:tag does not allow.
     name = f"{repo_id}:{tag}" if parse_hub_name(f"{repo_id}:{tag}") else f"hf://{repo_id}/{quote(model.files[0])}"
     projectors = projectors_for(model.files[0], sizes, is_one_repository=True)
     return HubVariant(
@@ -152,7 +152,7 @@ def _gguf_variant(repo_id: str, model: GgufVariant, models: list[GgufVariant], s
 
 def _folder_variant(repo_id: str, info: ModelInfo, branch: str, sizes: dict[str, int]) -> list[HubVariant]:
     """The weights that the repository's id alone stands for, unless those are a GGUF file."""
-    # Without the files that `select` would read, it goes by the shards' names.
+    # The index files are hidden so that `select` reads nothing, and goes by the shards' names.
     names = [name for name in sizes if not name.endswith((".index.json", "modules.json"))]
     selection = select(Listing(repo_id, names, lambda _: b"{}"))
     if not selection.supporting:

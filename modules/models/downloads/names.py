@@ -35,18 +35,18 @@ class HubName:
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        """Other programs cache a model under the id that they were given, which may lack the owner."""
+        """The ids to look for in the cache. Other programs cache a model by the id as typed, perhaps with no owner."""
         short = self.repo_id.partition("/")[2]
         return (self.repo_id, short) if _with_owner(short) == self.repo_id else (self.repo_id,)
 
 
 def is_server_address(name: str) -> bool:
-    """Whether it names an outside engine. A link to a model's page never does, whatever its revision is called."""
+    """Whether the name is a remote server's /v1 URL. A link to the hub never is, even with a revision named v1."""
     return bool(_SERVER.fullmatch(name.strip())) and not re.match(f"{_SITE}/", name.strip(), re.IGNORECASE)
 
 
 def refuse_server_address(name: str) -> None:
-    """For what needs a model's files."""
+    """Raises if the name is a server's URL. Call it where a model's files are needed."""
     if is_server_address(name):
         message = (
             f"{without_secrets(name)} is a server, and this needs a model's files. Name a folder, a file or an id."
@@ -84,7 +84,7 @@ def is_plain_path(path: str) -> bool:
 
 def without_secrets(text: str) -> str:
     """Removes the login and the query, which may hold a signature, from every URL in the text."""
-    text = re.sub(r"://\S*@", "://", text) if is_server_address(text) else text  # A key may hold a slash.
+    text = re.sub(r"://\S*@", "://", text) if is_server_address(text) else text  # An API key may hold a slash.
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
 
 

@@ -129,11 +129,11 @@ class _RemoteModel:
         selection = select(listing, trust_remote_code=trust_remote_code)
         if not trust_remote_code:
             refuse_remote_code(listing, selection)
-        # A listing may describe a link, and not the file behind it.
+        # A listing may describe a symlink rather than its target, so each file is looked up again.
         return {name: self._files.info(objects[name]["name"]) for name in selection.files}, selection
 
     def projector_of(self, copied_name: str) -> Mapping[str, Any] | None:
-        """Under a prefix, everything belongs to the model. Beside a single file, its name must show that it does."""
+        """Finds the model's projector. If the URL is a folder, any will do. Beside a single file, names must match."""
         if is_folder := self._files.info(self._path)["type"] == "directory":
             root = self._path.rstrip("/")
             paths = self._files.find(root)

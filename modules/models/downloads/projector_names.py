@@ -17,7 +17,7 @@ _PREFERRED = ("F16", "FP16", "BF16", "Q8_0", "F32")  # An encoder loses more by 
 
 class NameMatch(IntEnum):
     NONE = 0
-    PARTIAL = 1  # One name is within the other, as a fine-tune's is, or one with the uploader's prefix.
+    PARTIAL = 1  # One name contains the other, as with a fine-tune's suffix or an uploader's prefix.
     WHOLE = 2
 
 
@@ -42,7 +42,7 @@ def preference(name: str) -> tuple[bool, int, str]:
 
 
 def projector_folders(model: AnyPath) -> list[AnyPath]:
-    """Where a model's projector may be. A repository that has a folder for each quantization keeps it above those."""
+    """The folders to search for a projector. If each quantization has a folder, the projector is one level up."""
     homes = [model.parent, *([model.parent.parent] if QUANT.search(model.parent.name) else [])]
     return [folder for home in homes for folder in (home, home / PROJECTOR_FOLDER)]
 
@@ -50,7 +50,7 @@ def projector_folders(model: AnyPath) -> list[AnyPath]:
 def projectors_for(model: str, names: Collection[str], *, is_one_repository: bool) -> list[str]:
     """The files of a listing that may be the model's projector, the best first.
 
-    A repository's projector counts whatever its name. A bucket's folder may hold unrelated models.
+    In a repository, a projector counts whatever its name. Names matter in a bucket, which may hold unrelated models.
     """
     folders = projector_folders(PurePosixPath(model))
     found = [name for name in names if is_projector_name(name) and PurePosixPath(name).parent in folders]

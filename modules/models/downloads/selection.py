@@ -38,7 +38,7 @@ _BYTE_SPLIT = re.compile(r"\.gguf[.-](part|split|[a-z]$|\d+$)", re.IGNORECASE)
 class Listing:
     """The files of a repository, a bucket or a folder, and a way to read one."""
 
-    source: str  # What messages call it.
+    source: str  # Its name in error messages.
     names: Collection[str]
     read: Callable[[str], bytes]
 
@@ -115,7 +115,7 @@ def select(listing: Listing, path: str = "", tag: str = "", trust_remote_code: b
 
 
 def refuse_remote_code(listing: Listing, selection: Selection) -> None:
-    """Refuses a model that needs its own code before its weights are fetched. Many carry code that is not needed."""
+    """Refuses a model that needs remote code, before the weights are fetched. Many ship code they do not need."""
     if (name := posixpath.join(selection.entry, "config.json")) not in selection.files:
         return
     config = HfConfig(listing.read_json(name))

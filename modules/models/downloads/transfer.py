@@ -18,7 +18,7 @@ from modules.models.downloads.names import without_secrets
 
 logger = logging.getLogger(__name__)
 
-_SPARE_BYTES = 64 * 2**20  # A disk that is filled to the brim breaks everything else on it.
+_SPARE_BYTES = 64 * 2**20  # Left free, since a full disk breaks other programs.
 _RECONNECTIONS = 4
 _RECONNECT_SECONDS = 0.5
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EFBIG)

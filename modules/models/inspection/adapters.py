@@ -13,7 +13,7 @@ from modules.models.inspection.hf_weights import Shapes, WeightFiles
 from modules.models.inspection.report import invalid, join_names, pickle_refusal, unsupported
 from modules.models.locate import is_adapter_folder, visible_entries
 
-# An adapter that was taught an extraction job carries the job's recipe: in a file, or in a GGUF's header.
+# An adapter trained for an extraction job stores the job's recipe, in a file or in its GGUF header.
 RECIPE_FILE, RECIPE_KEY = "extraction-recipe.json", "gramarye.extraction_recipe"
 
 _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])(?:\.\w+)?\.weight")

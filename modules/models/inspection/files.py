@@ -47,7 +47,7 @@ def open_checked(path: Path) -> BinaryIO:
     """Opens the file, unless it is an unfinished download or a placeholder for the real file."""
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise _not_a_file(path)
-    if is_present(path.with_name(f"{path.name[:200]}.aria2")):  # The file has its full size from the start.
+    if is_present(path.with_name(f"{path.name[:200]}.aria2")):  # aria2 preallocates, so size proves nothing.
         raise invalid(f"{path} is an unfinished download. Let aria2 finish it; if it has, delete the .aria2 file.")
     with path.open("rb") as file:
         _refuse_placeholder(path, file.read(_SNIFFED_BYTES))
@@ -95,7 +95,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def require_plain_utf8(path: Path) -> None:
-    """Inspection reads UTF-16 and byte order marks, which editors on Windows write, but the back ends do not."""
+    """Refuses UTF-16 and byte order marks, which Windows editors write. Inspection reads them, but loaders do not."""
     if path.is_file() and (encoding := json.detect_encoding(first_bytes(path, 4))) != "utf-8":
         found = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is saved as {encoding[:6].upper()}"
         raise invalid(f"{path} {found}, which the loader cannot read. Save it as UTF-8 without a BOM.")

@@ -22,7 +22,7 @@ from modules.models.locate import GGUF_SHARD
 
 _MAX_LAYERS = 1024  # More than llama.cpp takes; a damaged header may claim billions.
 _KV_VALUE_BYTES = 2
-_STATE_VALUE_BYTES = 4  # Whatever the cache's type.
+_STATE_VALUE_BYTES = 4  # Recurrent state is float32, whatever the KV cache's type.
 
 _TYPE_NAMES = {member.value: member.name for member in GGMLQuantizationType}
 _FILE_TYPE_NAMES = {member.value: member.name.partition("_")[2] for member in LlamaFileType}
@@ -292,7 +292,7 @@ class _KvCacheSize:
         if not (heads := self._kv_heads[layer]):
             return 0
         usual_width = self._number("embedding_length") // (self._heads[0] or max(*self._heads, 1))
-        is_latent = self._number("attention.key_length_mla")  # The values are then a part of the cached key.
+        is_latent = self._number("attention.key_length_mla")  # With MLA, V is part of the cached K.
         indexer_width = 0 if is_windowed else self._number("attention.indexer.key_length")
         return heads * (head_width("key") + (0 if is_latent else head_width("value"))) + indexer_width
 

@@ -172,8 +172,8 @@ class ConfigMismatch:
     """A size in config.json that the weights do not have, as may happen in a merged model."""
 
     claim: str  # Completes the sentence "config.json says ...".
-    # Reads the size from a model's shapes. Some architectures pad or share what they declare, so the mismatch is fatal
-    # only if the model that transformers builds measures otherwise than the weights. None where it is never fatal.
+    # Reads the size from a model's shapes. Some architectures pad or share what they declare, so a mismatch is fatal
+    # only if this gives different results for the weights and for transformers' built model. None if never fatal.
     measure: Callable[[Shapes], object] | None
 
 
@@ -193,7 +193,7 @@ def config_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismat
     if config.num_layers and num_layers > config.num_layers + (config.number("num_nextn_predict_layers") or 0):
         yield ConfigMismatch(claim, None)  # The extra layers are ignored.
     pad_id = config.number("pad_token_id") or 0
-    if vocab_size and pad_id >= vocab_size:  # No shape shows this: either the model can be built or it cannot.
+    if vocab_size and pad_id >= vocab_size:  # No shape reveals this, so the only check is whether the model builds.
         yield ConfigMismatch(f"pad_token_id is {pad_id}, but there are only {vocab_size} embeddings", lambda _: None)
 
 
@@ -233,7 +233,7 @@ def cache_bytes_per_token(config: HfConfig, shapes: Shapes) -> int | None:
     cached = [rows.get(index, {}) for index in attending if index < end or not config.num_layers]
     if not cached or config.number("kv_lora_rank") or not all("k" in widths for widths in cached):
         return None
-    return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # One projection may give both.
+    return 2 * sum(widths["k"] + widths.get("v", widths["k"]) for widths in cached)  # K may also serve as V.
 
 
 def _is_multimodal_decoder(config: HfConfig, support: TransformersSupport) -> bool:
@@ -253,7 +253,7 @@ def _refuse_other_tasks(folder: Path, config: HfConfig, support: TransformersSup
 
 
 def _width_mismatches(config: HfConfig, shapes: Shapes) -> Iterator[ConfigMismatch]:
-    """For the many architectures that name their tensors as Llama does."""
+    """Compares the config's widths with layer 0, for the many architectures that use Llama's tensor names."""
 
     def rows_of(part: str) -> int | None:
         shape = shapes.get(f"model.layers.0.{part}.weight", ())

@@ -173,7 +173,7 @@ def _check_for_loader(
 
 
 def _check_for_exllama(model: _HfFolder, spec: LoaderSpec, builder: ReportBuilder) -> None:
-    """The loader checks the architecture, since importing ExLlama to ask it may compile kernels for minutes."""
+    """Leaves the architecture check to the loader, since importing ExLlama may compile kernels for minutes."""
     if model.quantization and model.quantization.method not in spec.formats:
         message = f"{model.path} is quantized with {model.quantization.method}, which {spec.name} cannot read."
         raise unsupported(f"{message} Use --loader transformers.")
@@ -269,7 +269,7 @@ def _check_architecture(
 
 
 def _refuse_fatal_mismatch(model: _HfFolder, mismatch: ConfigMismatch, is_generator: bool) -> None:
-    """Has transformers build the model, which takes seconds. So it is done only once a mismatch is found."""
+    """Raises if the mismatch would stop a load. This builds the model, which takes seconds, so it is done rarely."""
     if mismatch.measure is None:
         return
     problem = f"In {model.path}, config.json says {mismatch.claim}."

@@ -17,7 +17,7 @@ from modules.models.inspection.report import unsupported
 
 EXLLAMA_FORMATS = ("gptq", "exl2", "exl3")
 _METHODS_BY_TENSOR = {"q_invperm": "exl2", "q_groups": "exl2", "trellis": "exl3", "qweight": "gptq"}
-# What a checkpoint keeps beside a quantized tensor, and drops once that is expanded.
+# The scales and other tensors that accompany a quantized weight, and are dropped on dequantization.
 _SCALE = re.compile(r"(_scales|_scale_inv|_scale|_zero_point|weight_shape|_g_idx|\.scale|\.qscale_weight)$")
 _FP4_BLOCK_BYTES = 16  # 32 values, which share a scale.
 _PACKAGES = {
@@ -58,7 +58,7 @@ def declared_quantization(config: HfConfig) -> Quantization | None:
 
 
 def quantization_by_tensors(folder: Path, shapes: Shapes) -> Quantization | None:
-    """Early quantizers kept the config of the original model, and wrote their own settings beside it."""
+    """Infers the method from tensor names. Early quantizers left config.json unchanged and wrote a separate file."""
     endings = {name.rpartition(".")[2] for name in shapes}
     method = next((method for ending, method in _METHODS_BY_TENSOR.items() if ending in endings), None)
     if method != "gptq":

@@ -26,7 +26,7 @@ from modules.models.inspection.tokenizer import with_template_override
 from modules.models.locate import is_adapter_folder, models_in, resolve_model
 
 _LONGER_CONTEXT_FACTOR = 3  # A smaller gain is not worth a warning.
-_OPTIONS_FOR_DRAFTS = ("trust_remote_code", "dtype", "bf16")  # The others are chosen for the size of the main model.
+_OPTIONS_FOR_DRAFTS = ("trust_remote_code", "dtype", "bf16")  # The other options are tuned to the main model.
 
 
 def inspect_model(path: Path, registry: Registry, loader_name: str | None, settings: LoadSettings) -> ModelReport:
@@ -54,7 +54,7 @@ def read_headers(path: Path, registry: Registry, loader_name: str | None, settin
 
 
 def draft_settings(settings: LoadSettings, registry: Registry) -> LoadSettings:
-    """Those of the draft model, given the main model's."""
+    """The draft model's settings, derived from the main model's."""
     options = {option.name: option.default for spec in registry.specs for option in spec.options}
     options |= {name: settings.options[name] for name in _OPTIONS_FOR_DRAFTS if name in settings.options}
     options |= {MMPROJ.name: NO_PROJECTOR} | ({"gpu_layers": 0} if settings.options.get("gpu_layers") == 0 else {})

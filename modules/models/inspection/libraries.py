@@ -89,7 +89,7 @@ def projector_refusal(path: Path) -> str | None:
 
 def is_built_for_cpu(packages: tuple[str, ...]) -> bool:
     """Whether a loader's packages are a build that leaves the GPU unused."""
-    if "llama-cpp-python" in packages:  # llama.cpp can say this only by opening the GPU.
+    if "llama-cpp-python" in packages:  # Asking llama.cpp would open the GPU, so file names decide.
         names = [library.name for library in _llama_cpp_libraries()]
         return bool(names) and not any("cuda" in name or "vulkan" in name for name in names)
     return "transformers" in packages and (package_version("torch") or "").endswith("+cpu")
@@ -104,20 +104,20 @@ def _ask(package: str, question: str, *arguments: object) -> dict[str, Any] | No
     """Calls the probe's function of that name. Returns None if the package is missing, or cannot answer."""
     if (folder := _package_folder(package)) is None:
         return None
-    # Times rather than a version, which stays the same when a library is rebuilt or installed from git.
+    # The key uses mtimes, since the version stays the same when a library is rebuilt or installed from git.
     files = [_PROBE, folder / "__init__.py", *(_llama_cpp_libraries() if package == "llama_cpp" else ())]
     installation = repr([(str(file), file.stat().st_mtime_ns) for file in files if file.exists()])
     request = json.dumps([question, *arguments])
     key = hashlib.sha256(f"{installation}{request}".encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("gramarye", appauthor=False) / "libraries" / f"{key}.json"
-    try:  # First, since another process may have had an answer after this one's probe timed out.
+    try:  # The file is read first, since another process may have saved an answer after our own probe timed out.
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError) as error:  # Not asked yet, or another process is still writing the answer.
         logger.debug("No saved answer from %s: %s", package, error)
     return _probe_and_save(package, request, path)
 
 
-@functools.lru_cache(maxsize=256)  # For a cache folder that is read-only, or a library that is broken.
+@functools.lru_cache(maxsize=256)  # Avoids repeat probes if the cache is read-only or the library is broken.
 def _probe_and_save(package: str, request: str, path: Path) -> dict[str, Any] | None:
     if answer := _run_probe(package, request):
         try:

@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-_ERROR_LEVEL = 4  # Of llama.cpp's log.
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR.
 
 
 def transformers_support() -> dict[str, Any]:
@@ -51,7 +51,7 @@ def build_with_transformers(config: dict[str, Any], is_generator: bool) -> dict[
 
 
 def llama_cpp_support(architecture: str, is_cuda_build: bool) -> dict[str, Any]:
-    """llama.cpp has no call that lists its architectures, so it is given a file that names one and holds no more."""
+    """llama.cpp cannot list its architectures, so this tries to load a GGUF file that holds only the name of one."""
     if is_cuda_build:  # The wheel has no CUDA runtime. As in a worker, torch loads its own first.
         import torch  # noqa: F401
     import gguf

@@ -1,6 +1,6 @@
-"""Finds the projector (mmproj file) that lets a GGUF model see, and checks it against the model.
+"""Finds the projector (mmproj file) that gives a GGUF model vision, and checks it against the model.
 
-No fault of a projector is the model's error. The model then loads for text, and a warning gives the cause.
+A faulty projector never fails the load. The model then loads for text only, and a warning gives the cause.
 """
 
 import os
@@ -31,8 +31,10 @@ _PICTURE_TOKENS = {
     "idefics3": "<fake_token_around_image>",
     "pixtral": "[IMG_END]",
 }
-_NEED_POSITION_AXES = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")  # Qwen's text models have the token too.
-_DEPEND_ON_PLACE = ("deepseek4v",)  # A picture is encoded once, wherever it stands in a prompt.
+# These need M-RoPE. The picture token cannot identify their models, since Qwen's text models have it too.
+_NEED_POSITION_AXES = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")
+# Unsupported: their output depends on position, but we encode each picture only once.
+_DEPEND_ON_PLACE = ("deepseek4v",)
 _ADVICE = "Name the model's own with --mmproj, or pass --mmproj none."
 
 
@@ -67,7 +69,7 @@ def possible_projectors(model: Path, choice: str) -> list[Path]:
 
 
 def _places(model: Path) -> list[Path]:
-    """A link to a model, such as an import makes, also stands for its target."""
+    """The model's path, plus its target if it is a symlink, such as an import makes."""
     return [model, *([model.parent / model.readlink()] if model.is_symlink() else [])]
 
 
@@ -83,7 +85,7 @@ def _named(model: Path, choice: str) -> Path:
 
 
 def _find(model: GgufHeader, builder: ReportBuilder) -> Path | None:
-    """Raises the fault of the likeliest projector if none is usable. None if the model seems to have none."""
+    """Finds a usable projector, or raises the error of the likeliest one. None if the model seems to have none."""
     matches = {path: _match(path, model) for path in possible_projectors(model.path, "")}
     ranked = sorted(matches, key=lambda path: ([-match for match in matches[path]], preference(path.name)))
     faults, strangers = list[GramaryeError](), list[Path]()
@@ -113,11 +115,11 @@ def _find(model: GgufHeader, builder: ReportBuilder) -> Path | None:
 
 
 def _match(path: Path, model: GgufHeader) -> tuple[NameMatch, NameMatch]:
-    """By the better of the file's name and the name in its header, and then by the file's name."""
+    """How well the projector's names match the model: first the better of file and header name, then file name."""
     by_file = max(name_match(path.name, place.name) for place in _places(model.path))
     try:
         own_name = _read(path).text("general.name") or ""
-    except GramaryeError:  # It is reported if the file is meant for this model.
+    except GramaryeError:  # `_find` reports the error if the file is meant for this model.
         own_name = ""
     names = (model.text("general.name") or "", model.path.name)
     return max(by_file, *(name_match(own_name, name) for name in names)), by_file
@@ -156,7 +158,7 @@ def _mismatch(projector: GgufHeader, kind: str, model: GgufHeader) -> str | None
     if declared and projector.text("general.type") in ("mmproj", "clip-vision"):
         if declared != width:
             return f"its embeddings are {declared} wide, and this model's {width}"
-    # Older files declare the encoder's width instead, so the layers after the encoder must show the model's.
+    # Older files declare the encoder's width instead, so the model's width is looked for in the projection tensors.
     elif not any(width in tensor.shape for name, tensor in projector.tensors.items() if not name.startswith("v.")):
         return f"this model's embeddings are {width} wide, and its own are not"
     if (token := _PICTURE_TOKENS.get(kind)) and token.encode() not in (model.metadata.get(TOKENS_KEY) or ()):

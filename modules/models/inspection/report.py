@@ -52,12 +52,12 @@ class ModelReport:
     quantization: str | None = None
     context_length: int | None = None  # The trained length.
     template_source: str | None = None
-    chat_format: ChatFormat | None = None  # The next two are learnt from it, in a sandbox.
+    chat_format: ChatFormat | None = None  # `thinks` and `tool_calls` are derived from it, in a sandbox.
     thinks: bool | None = None
     tool_calls: Literal["native", "generic"] | None = None
     sees: bool = False  # Whether it takes pictures, on this loader and with these settings.
-    why_blind: str = ""  # If a GGUF model might see but does not: the cause and the next step.
-    projector: Path | None = None  # The mmproj file through which a GGUF model sees.
+    why_blind: str = ""  # Why a GGUF model's vision is unavailable, and how to fix it.
+    projector: Path | None = None  # The mmproj file that gives a GGUF model vision.
     projector_bytes: int = 0
     can_download_projector: bool = False  # Its repository has one that is not here.
     stop_tokens: tuple[StopToken, ...] = ()

@@ -90,7 +90,7 @@ def with_template_override(report: ModelReport, template: str | None) -> ModelRe
 def _special_tokens(
     settings: dict[str, Any], ids: dict[str, int], bos_id: int | None, eos_id: int | None
 ) -> dict[str, str]:
-    """A template's variables, such as bos_token. The two ids count where the tokenizer names no such token."""
+    """The template's token variables, such as bos_token. The ids are a fallback if the tokenizer names none."""
     texts = {token_id: text for text, token_id in ids.items() if token_id in (bos_id, eos_id)}
     found = {name: texts[i] for name, i in (("bos_token", bos_id), ("eos_token", eos_id)) if i in texts}
     named = {name: token for name, token in settings.items() if name.endswith("_token")}
@@ -173,7 +173,7 @@ class _Template:
 
 def _find_template(folder: Path, settings: dict[str, Any]) -> _Template | None:
     for name in ("chat_template.jinja", f"{_NAMED_TEMPLATES}/default.jinja"):
-        if is_present(folder / name):  # Even an empty file overrides the older places.
+        if is_present(folder / name):  # Even an empty file overrides the templates in the JSON files.
             return _Template(name, text) if (text := _read_template(folder / name)) else None
     if not _has_template_files(folder) and (inline := _named_template(settings, "default")):
         return _Template("tokenizer_config.json", inline)
