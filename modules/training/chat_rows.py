@@ -29,7 +29,7 @@ class BadRowError(Exception):
 
 class RowFormat(NamedTuple):
     columns: tuple[str, ...]  # A table that has all of these is in this format.
-    name: str  # It follows "120 chats".
+    name: str  # Completes a description that begins like "120 chats".
     read: Callable[[str, Fields], Sample]
 
 
@@ -46,7 +46,7 @@ def read_chat(place: str, given: object, row: Fields) -> Sample:
             raise BadRowError(f"Message {number}: {error}") from error
         if message["role"] == "assistant":
             unanswered = [call["id"] for call in message.get("tool_calls", ())]
-        elif message["role"] == "tool" and unanswered:  # A result that names no call answers the next one.
+        elif message["role"] == "tool" and unanswered:  # A result with no call id goes to the next open call.
             call_id = message.setdefault("tool_call_id", unanswered[0])
             unanswered = [other for other in unanswered if other != call_id]
         messages.append(message)
@@ -130,7 +130,7 @@ def _tools(given: object) -> list[Tool]:
 
 
 def _functions(given: object, subject: str) -> list[tuple[Fields, Fields]]:
-    """Each call or tool, with the object that has its name: its `function`, or itself."""
+    """Pairs each call or tool with the object that holds its name: its `function`, or the item itself."""
     parsed = _parsed(given, subject)
     pairs: list[tuple[Any, Fields]] = []
     for item in parsed if isinstance(parsed, list) else [parsed]:
@@ -142,7 +142,7 @@ def _functions(given: object, subject: str) -> list[tuple[Fields, Fields]]:
 
 
 def _parsed(value: object, subject: str) -> object:
-    """A cell of a sheet holds a list or an object as JSON text, and so do some JSON files."""
+    """Parses a string as JSON. Spreadsheet cells hold lists and objects as JSON text, and so do some JSON files."""
     try:
         return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
     except ValueError as error:
@@ -165,7 +165,7 @@ def _chat_format(column: str, name: str) -> RowFormat:
 
 def _pair_format(question: str, answer: str) -> RowFormat:
     def read(place: str, row: Fields) -> Sample:
-        if isinstance(row[question], list) and isinstance(row[answer], list):  # TRL learns only the second list.
+        if isinstance(row[question], list) and isinstance(row[answer], list):  # As in TRL, only the answer has loss.
             earlier = [item | {"weight": 0} if isinstance(item, dict) else item for item in row[question]]
             return read_chat(place, [*earlier, *row[answer]], row)
         return _exchange(place, [_cell(row, "context"), _cell(row, question)], _cell(row, answer), row)

@@ -42,7 +42,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _COLUMN_NAME = re.compile(r"[\w-]*( [\w-]+)?")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.\w+)?", re.IGNORECASE)
 _KEY_COLUMNS = tuple(dict.fromkeys(column for row_format in ROW_FORMATS for column in row_format.columns))
-# What collections of texts say about each. Any other column beside `text` is taken for a value to extract.
+# Metadata columns that text corpora often have. Any other column beside `text` is taken for a value to extract.
 _METADATA = re.compile(
     r"(.*[_ ])?(id|idx|index|url|file|path|source|title|meta|metadata|timestamp|lang|language|license|split|dump)"
     r"|column \d+|unnamed: \d+"
@@ -64,7 +64,7 @@ class Dataset(NamedTuple):
 def read_dataset(path: Path, options: ReadOptions = ReadOptions(), prefers_text: bool = False) -> Dataset:
     """Detects the format. It blocks, so call it outside the event loop.
 
-    With `prefers_text`, a table's `text` column is read whatever stands beside it.
+    With `prefers_text`, a table's `text` column is read whatever other columns it has.
     """
     collector, name = _Collector(options, prefers_text), replace_undecoded(path.name or str(path))
     with reporting_read_errors(name):
@@ -77,7 +77,7 @@ def read_dataset(path: Path, options: ReadOptions = ReadOptions(), prefers_text:
 
 
 def saved_chats(data: UserData, user: str = OWNER, chat_ids: Sequence[str] | None = None) -> Dataset:
-    """The shown branch of each of the user's chats. A server may be using the database meanwhile."""
+    """Reads the selected branch of each of the user's chats. A server may be using the database meanwhile."""
     with closing(Database(data.database)) as database:
         return stored_chats(ChatStore(database, user), data.of(user), chat_ids)
 
@@ -171,7 +171,7 @@ def _read_file(path: Path, name: str, collector: _Collector) -> bool:
 
 
 def _starts_as_table(start: str) -> bool:
-    """Spreadsheets save tables as .txt too."""
+    """Whether the text starts like JSON or a table's header, since spreadsheets save tables as .txt too."""
     names = {column_key(name).strip('"') for name in re.split("[\t,;]", re.split("[\r\n]", start)[0])}
     is_header = all(map(_COLUMN_NAME.fullmatch, names))
     return bool(_JSON_START.match(start)) or (
@@ -272,7 +272,7 @@ def _count_characters(value: object) -> int:
 
 def _chat_sample(place: str, participants: Participants, history: Sequence[MessageBody]) -> tuple[Sample, list[str]]:
     """A chat of the Chat tab as a sample. Only the replies that ended well are learnt, and notes name the others."""
-    # A reply to a picture that is not there would teach the model to make things up.
+    # Training omits pictures, and a reply to an unseen picture would teach the model to make things up.
     has_pictures, history = any(body.pictures for body in history), list(takewhile(lambda b: not b.pictures, history))
     chat = participants.chat(history, None, {})
     num_shown = sum(message["role"] != "system" for message in chat.messages)  # A greeting may have been dropped.
@@ -289,7 +289,7 @@ def _chat_sample(place: str, participants: Participants, history: Sequence[Messa
 
 
 def _exported_sample(place: str, document: ChatDocument) -> tuple[Sample, list[str]]:
-    """The file has every version of each message, but of a character only the name."""
+    """An exported chat's selected branch as a sample. The export has only the character's name, not its card."""
     history, parent, setup = [], None, document.setup
     for index, node in enumerate(document.messages):
         if node.parent == parent and node.is_chosen:
@@ -306,13 +306,13 @@ def _weighted(body: MessageBody) -> list[Message]:
     unlearnt = [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
     if not (body.content and _ended_well(body)):
         return unlearnt
-    # The thoughts of all rounds of calls are saved as one text, so they cannot be given to the last.
+    # The reasoning of all tool-call rounds is saved as one text, so it cannot be attributed to the last reply.
     thought = {"reasoning_content": body.reasoning.strip()} if body.reasoning.strip() and not body.steps else {}
     return [*unlearnt[:-1], {**messages[-1], **thought}]
 
 
 def _ended_well(body: MessageBody) -> bool:
-    """A message that the user wrote or edited has no facts."""
+    """Whether a reply finished normally. One that the user wrote or edited has no `facts`, and counts as finished."""
     if (facts := body.facts) is None:
         return True
     return facts.state == "finished" and not (
@@ -324,6 +324,6 @@ def _system_prompt(chat: Chat) -> str:
     system = [message for message in chat.messages if message["role"] == "system"]
     if chat.persona is None:
         return str(system[0]["content"]) if system else ""
-    # A transcript without turns. The lorebook is left out, since its entries change with each turn.
+    # Renders a transcript with no turns. The lorebook is left out, since its entries change with each turn.
     persona = replace(chat.persona, command=None, lorebook=None)
     return render_prompt(ChatFormat(), Chat(system, persona=persona)).text.removesuffix(f"{persona.bot_name}:").strip()

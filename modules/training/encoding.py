@@ -1,6 +1,6 @@
-"""Turns samples into tokens, and marks those that the loss falls on.
+"""Turns samples into tokens, and marks the tokens that the loss is computed on.
 
-A reply is learnt after exactly the tokens that the engine would feed the model for it. This runs the model's
+Each reply is trained with exactly the prompt tokens that the engine would feed the model. This runs the model's
 template, so call it in a process that can be killed.
 """
 
@@ -34,7 +34,7 @@ _SPECIAL_IN_TARGET = "The name of a special token is learnt as plain text, so th
 
 
 def learnt_replies(messages: Sequence[Message]) -> list[int]:
-    """The indexes of the replies that the loss falls on. A greeting answers nothing, so it is not one."""
+    """The indexes of the replies to train on. A greeting before the first user message is not one of them."""
     first = next((index for index, message in enumerate(messages) if message["role"] == "user"), len(messages))
     return [
         index
@@ -93,15 +93,15 @@ class SampleEncoder:
         first, *others = self._writer.as_plain_text(text).split(TOKEN_BREAK)
         tokens = self._tokenize(first) + self._exact_tokens([*others, self._writer.end_of_text])
         bos = self._vocabulary.with_bos([])
-        # Without BOS, nothing predicts a window's first token, so it is the last one of the window before.
+        # Without BOS, nothing predicts a window's first token, so consecutive windows overlap by one token.
         for start in range(1 - len(bos), len(tokens), self._max_length - 1):
             end = min(start + self._max_length - 1, len(tokens))
-            # The last window reaches back, so that the end of the text is not learnt without what leads to it.
+            # The last window is filled with earlier tokens as context, so that the text's end is not trained alone.
             window = bos + tokens[max(0, end - self._max_length + len(bos)) : end]
             yield TokenSequence(np.array(window, np.int32), np.arange(len(window)) >= len(window) - (end - start))
 
     def _encode_chat(self, sample: Sample, variables: Mapping[str, Any], notes: list[str]) -> list[TokenSequence]:
-        """A template that has thinking off by default gets it switched on, if a thought would be lost otherwise."""
+        """Encodes a chat. If the template's default would drop the reasoning, thinking is switched on."""
         found: list[str] = []
         sequences = self._encode_replies(sample, variables, found)
         if _LOST_THOUGHT in found and "enable_thinking" not in variables:
@@ -137,7 +137,7 @@ class SampleEncoder:
         return sequences
 
     def _in_turns(self, sample: Sample, variables: Mapping[str, Any]) -> Sequence[Message]:
-        """A model that makes one call at a time learns each call as a reply of its own."""
+        """Splits parallel tool calls into separate replies, if the model makes only one call at a time."""
         if all(len(message.get("tool_calls", ())) < 2 for message in sample.messages):
             return sample.messages
         template = (self._chat_format.tool_template if sample.tools else None) or self._chat_format.template
@@ -161,9 +161,9 @@ class SampleEncoder:
         written = self._writer.write(chat, rendered, reply, is_last)
         prompt, (first, *others) = self._tokenize(rendered.text), written.text.split(TOKEN_BREAK)
         closing: list[int] = []
-        if written.closing:  # In the tokens that the engine writes for it when a thought has no budget.
+        if written.closing:  # Tokenized as the engine does when it forces the closing tag at a reasoning budget of 0.
             closing = self._table.encode_markup(written.closing.encode(), self._table.markers_in([written.closing]))
-        # A reply is tokenized as it is in a transcript, unless a token would then reach back into the prompt.
+        # The reply is tokenized together with the prompt, unless a token would then span the boundary between them.
         before, together = prompt + closing, self._tokenize(rendered.text + written.closing + first)
         tokens = together[len(before) :] if together[: len(before)] == before else self._exact_tokens([first])
         has_special = any(self._writer.names_special_token(m["content"]) for m in chat.messages)
@@ -173,7 +173,7 @@ class SampleEncoder:
             _SPECIAL_IN_TARGET: bool(others),
             _SPECIAL_IN_PROMPT: has_special,
         }
-        # After a colon, a warning quotes the chat, which would make a note for each.
+        # A warning quotes the chat after its colon. That part is cut, so that equal warnings become one note.
         notes = [warning.partition(":")[0].removesuffix(".") for warning in rendered.warnings]
         notes += [note for note, is_found in findings.items() if is_found]
         return _Exchange(prompt, closing + tokens + self._exact_tokens(others), notes)

@@ -15,7 +15,7 @@ from modules.training.samples import Sample
 from modules.training.settings import DataKind, TrainingSettings
 
 _REPORT_FILE = "training-report.json"
-_NEUTRAL_VALUES = ("threads", "device", "cpu")  # A training may go on with other ones.
+_NEUTRAL_VALUES = ("threads", "device", "cpu")  # These may change when a training is resumed.
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class ExtractionTask:
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """It has either a task or samples."""
+    """A request to train. It has either `task` or `samples`."""
 
     model: str
-    description: str  # Of the data, such as "70 examples".
+    description: str  # Describes the data, such as "70 examples".
     task: ExtractionTask | None = None
     samples: tuple[Sample, ...] = ()
     settings: TrainingSettings = field(default_factory=TrainingSettings)
     values: dict[str, Any] = field(default_factory=dict)  # Loading settings, such as load_in_4bit.
-    origin: str = ""  # A mark by which whoever asked for the training knows it again, also in its report.
+    origin: str = ""  # A tag by which the requester recognizes the training. The report repeats it.
     format: Literal[1] = 1
 
     @classmethod

@@ -20,7 +20,7 @@ from modules.training.memory import MemoryForecast
 from modules.training.run import TrainingProgress
 from modules.training.work_folder import WorkFolder
 
-# One that is "asking" waits for permission to unload the models. A "failed" one has left nothing on the disk.
+# "asking" waits for permission to unload the served models. "failed" has left nothing on the disk.
 TrainingState = Literal["running", "asking", "stopped", "failed", "finished"]
 
 MAX_NAME_CHARACTERS = 60
@@ -37,8 +37,8 @@ class ListedTraining:
     losses: Sequence[float] = ()
     problem: str = ""
     can_resume: bool = False
-    report: TrainingReport | None = None  # Of a finished one.
-    progress: TrainingProgress | None = None  # With the next, of the one that is running.
+    report: TrainingReport | None = None  # Set for a finished training.
+    progress: TrainingProgress | None = None  # This and `forecast` are set for the running training.
     forecast: MemoryForecast | None = None
 
     @classmethod
@@ -47,7 +47,7 @@ class ListedTraining:
 
 
 class AdapterFolder:
-    """Its methods use the disk, so call them in a thread."""
+    """The folder of adapters. Its methods use the disk, so call them in a thread."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,7 +55,7 @@ class AdapterFolder:
         self._lock = threading.Lock()
 
     def listed(self, without: str = "") -> list[ListedTraining]:
-        """The unfinished ones first, and then the newest. An adapter that was trained elsewhere is left out."""
+        """Lists unfinished trainings, then finished ones from the newest. Adapters trained elsewhere are left out."""
         unfinished = [folder for folder in WorkFolder.all_in(self.path) if folder.out.name != without]
         names = {without, *(folder.out.name for folder in unfinished)}
         finished = [WorkFolder(self.path / name) for name in list_models(self.path) if name not in names]

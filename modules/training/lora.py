@@ -34,7 +34,7 @@ def train_lora(
     batch_size: int,
     on_step: Callable[[Stepped], None],
 ) -> Any:
-    """Goes on from the last checkpoint, saves the adapter in the task's folder, and returns the PEFT model."""
+    """Resumes from the last checkpoint, saves the adapter in the task's folder, and returns the PEFT model."""
     settings, path, loading = task.settings, task.plan.path, replace(task.plan.settings, loras=())
     weights = Weights(auto_class(path, bool(loading.options.get("trust_remote_code"))), path, loading)
     set_seed(settings.seed)
@@ -58,8 +58,8 @@ def train_lora(
         seed=settings.seed,
         logging_steps=1,
         logging_nan_inf_filter=False,
-        save_strategy="no",  # The callback saves by the clock.
-        save_total_limit=2,  # A kill may cut the newer one short.
+        save_strategy="no",  # The callback saves at timed intervals.
+        save_total_limit=2,  # A kill may leave the newer checkpoint incomplete.
         remove_unused_columns=False,
         dataloader_pin_memory=False,
         disable_tqdm=True,
@@ -99,7 +99,7 @@ class _PackedTrainer(Trainer):
 
 
 class _ProgressCallback(TrainerCallback):
-    """Reports each step, stops at a loss that is not finite, and saves by the clock."""
+    """Reports each step, stops at a loss that is not finite, and saves a checkpoint every `save_every` seconds."""
 
     def __init__(self, task: TrainerTask, snapshot_step: int | None, on_step: Callable[[Stepped], None]) -> None:
         self._task, self._snapshot_step, self._on_step = task, snapshot_step, on_step
@@ -137,7 +137,7 @@ def _not_finite(step: int, arguments: Any) -> GramaryeError:
 
 
 def _save(model: Any, folder: Path, base_name: str) -> None:
-    """PEFT would name the base by its place in this machine's cache, and write a model card full of blanks."""
+    """Saves the adapter, replacing the local cache path that PEFT records as its base. Drops the blank model card."""
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     config = json.loads((path := folder / "adapter_config.json").read_bytes())

@@ -20,7 +20,7 @@ from modules.training.work_folder import WorkFolder
 logger = logging.getLogger(__name__)
 
 _MAX_KEPT_FAILURES = 8
-# The same job would fail in the same way again.
+# Errors after which resuming is not offered, since the job would fail in the same way again.
 _LASTING_FAULTS = (ErrorCode.NON_FINITE_LOGITS, ErrorCode.INVALID_PARAMETER, ErrorCode.UNSUPPORTED)
 
 
@@ -53,7 +53,7 @@ class _Attempt:
 
 
 class TrainingManager:
-    """It checks no permission. Its callers must be acting for the owner."""
+    """Starts, stops and lists trainings. It checks no permissions, so callers must be acting for the owner."""
 
     def __init__(self, services: Services) -> None:
         self._services, self._planner = services, services.host.planner
@@ -141,7 +141,7 @@ class TrainingManager:
         self._failed.pop(name, None)
         self._running = attempt = _Attempt(Training(job, self._folder(name).out, self._planner))
         attempt.task = asyncio.create_task(self._train(attempt))
-        attempt.task.add_done_callback(lambda _: self._end(attempt))  # Also if it is cancelled before it starts.
+        attempt.task.add_done_callback(lambda _: self._end(attempt))  # Runs even if the task never starts.
 
     def _end(self, attempt: _Attempt) -> None:
         self._running = None
@@ -169,7 +169,10 @@ class TrainingManager:
             logger.error("Could not train %s: %s", attempt.name, attempt.error)
 
     async def _baseline_model(self) -> BaselineModel | None:
-        """The model that a job uses by default. One that was itself taught cannot be asked with examples."""
+        """The loaded model that extraction uses by default.
+
+        None if it is fine-tuned for a job, and so takes no examples.
+        """
         host = self._services.host
         usable = (each for each in host.statuses() if each.info and not each.error and each.purpose == "generation")
         if (status := next(usable, None)) is None:

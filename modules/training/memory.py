@@ -16,7 +16,7 @@ from modules.serving.host import ModelHost
 from modules.serving.hosted_model import ModelStatus
 
 _PROCESS_BYTES = 2**29  # Python, torch and transformers.
-_ADAPTER_VALUES_PER_RANK = 20  # In each layer, as a multiple of the model's width, like the next.
+_ADAPTER_VALUES_PER_RANK = 20  # This and the next are per layer, as multiples of the hidden size.
 _ACTIVATIONS_PER_TOKEN = 48
 _OPTIMIZER_BYTES = 16  # A float32 weight, its gradient and AdamW's two moments.
 _LOGIT_BYTES = 16  # A float32 logit, its log-softmax and their gradients.
@@ -29,7 +29,7 @@ class MemoryPlan:
     free_bytes: int
     total_bytes: int
     usual_bytes: int
-    least_bytes: int  # If activations are computed again in the backward pass, which takes a third longer.
+    least_bytes: int  # With activation checkpointing, which takes a third longer.
     weight_bytes: int
     may_quantize: bool
 
@@ -56,7 +56,7 @@ class MemoryPlan:
 
 
 def plan_memory(plan: LoadPlan, report: ModelReport, footprint: Footprint, rank: int, num_tokens: int) -> MemoryPlan:
-    """`num_tokens` are those of the largest forward pass."""
+    """`num_tokens` is the length of the largest forward pass."""
     settings, has_cuda = plan.settings, report.memory is not None and report.memory.device == "gpu"
     gpu = max(nvidia_gpus(settings.device), key=lambda gpu: gpu.free_bytes, default=None) if has_cuda else None
     weights = transformers_weight_bytes(footprint, settings, has_gpu=gpu is not None)
@@ -115,7 +115,7 @@ class MemoryForecast:
 
 
 async def forecast_memory(memory: MemoryPlan, host: ModelHost, inventory: Inventory) -> MemoryForecast:
-    """A model that rests, or runs on a cluster, has no worker here and so does not count."""
+    """An idle or failed model, or one that runs on a cluster, has no local worker and so does not count."""
     loaded = [status for status in host.statuses() if status.info and status.worker_pid and not status.replicas]
     held = [await _gpu_bytes(status, inventory) if memory.gpu else _ram_bytes(status) for status in loaded]
     return MemoryForecast(memory, tuple(str(status.name) for status in loaded), sum(held))

@@ -12,7 +12,10 @@ from modules.training.work_folder import WorkFolder
 
 @dataclass(frozen=True)
 class TrainerTask:
-    """Examples come as they are to be shown. The trainer itself holds out, repeats and shuffles chats and text."""
+    """The trainer's input.
+
+    Examples arrive in training order, while the trainer itself holds out, repeats and shuffles chats and text.
+    """
 
     plan: LoadPlan
     base_name: str  # For the adapter's config.
@@ -21,7 +24,7 @@ class TrainerTask:
     samples: Sequence[Sample]
     folder: WorkFolder
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the chat template.
-    snapshot_before: int | None = None  # The adapter is also saved before it is shown this sample.
+    snapshot_before: int | None = None  # A snapshot of the adapter is saved before training reaches this sample.
 
 
 @dataclass(frozen=True)

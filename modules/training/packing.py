@@ -1,4 +1,4 @@
-"""Lays a pass's sequences end to end in one row, so that no time goes on padding or on reading a prefix twice."""
+"""Packs a forward pass's sequences into one row, so that no time goes on padding or on repeating a shared prefix."""
 
 import inspect
 import logging
@@ -21,7 +21,7 @@ class PackedRow(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     owners: Tensor  # Each token's sequence, counted from 1. The shared prefix has 0.
-    predictors: Tensor  # The places whose logits predict a target.
+    predictors: Tensor  # The positions whose logits predict a target.
     targets: Tensor
 
 
@@ -42,7 +42,7 @@ def pack(sequences: Sequence[TokenSequence]) -> PackedRow:
 
 
 def target_logits(model: Any, row: PackedRow) -> Tensor:
-    """One row of logits for each target. The output layer is a large part of a small model, so it skips the rest."""
+    """Returns logits only for the targets, since the output layer is a large part of a small model's cost."""
     device, arguments = model.get_input_embeddings().weight.device, dict[str, Any]()
     row = PackedRow._make(part.to(device) for part in row)
     if row.owners[-1] > 1:
@@ -57,7 +57,7 @@ def target_logits(model: Any, row: PackedRow) -> Tensor:
 
 @torch.no_grad()
 def can_pack(model: Any, max_length: int) -> bool:
-    """Tries it, since recurrent layers, and some kinds of attention, would let one sequence see another."""
+    """Tests packing on the model, since recurrent layers and some kinds of attention leak between sequences."""
     config = model.config.get_text_config()
     if any(0 < (getattr(config, name, None) or 0) < max_length for name in _WINDOW_SETTINGS):
         return False  # Our mask would take the place of the window's.
@@ -74,7 +74,7 @@ def can_pack(model: Any, max_length: int) -> bool:
 
 
 def _shared_length(sequences: Sequence[TokenSequence]) -> int:
-    """The prefix ends before the token that predicts any first target."""
+    """The length of the common prefix. It ends before any token that predicts a target."""
     length = min(int(sequence.is_target.argmax()) for sequence in sequences) - 1
     starts = np.stack([sequence.token_ids[:length] for sequence in sequences])
     return int(np.logical_and.accumulate((starts == starts[0]).all(0)).sum())

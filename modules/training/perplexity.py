@@ -59,10 +59,10 @@ class PairResult(NamedTuple):
 class PairFailure(NamedTuple):
     pair: ModelPair
     error: GramaryeError
-    is_for_another_model: bool  # An adapter need fit only one of the models.
+    is_for_another_model: bool  # The adapter fits another of the models, so this failure is expected.
 
 
-# Gets the pair, its tokens that are scored so far, and their total. Both are 0 while it loads.
+# Called with the pair, the tokens scored so far and the total. Both numbers are 0 while the model loads.
 OnProgress = Callable[[ModelPair, int, int], None]
 
 

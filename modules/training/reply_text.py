@@ -1,6 +1,6 @@
 """The text that a model must write after its prompt for the server to return a given message.
 
-Templates show only past replies, and may write those differently from the end of a prompt. A template is a program
+A template renders only past replies, and may render them differently from a new one. A template is a program
 that may be hostile, so call this in a process that can be killed.
 """
 
@@ -26,7 +26,7 @@ from modules.conversation.prompt import RenderedChat, render_prompt
 from modules.conversation.reasoning import USUAL_TAGS
 from modules.conversation.templates import broken_template
 
-# These stand in for texts while a template runs. Letters and digits pass through all of its filters.
+# Placeholders for the real texts while a template runs. Letters and digits pass unchanged through its filters.
 _ANSWER, _THOUGHT, _HISTORY_END, _NEXT = "Answer7f3a9c", "Thought7f3a9c", "History7f3a9c", "Next7f3a9c"
 TOKEN_BREAK = "Break7f3a9c"  # No token may span this mark.
 _MAX_ENDING_CHARACTERS = 100
@@ -35,7 +35,7 @@ _END_OF_TEXT = re.compile(r"end.?of.?text", re.IGNORECASE)
 
 class ReplyText(NamedTuple):
     text: str  # With the token that ends the turn. It may hold TOKEN_BREAK.
-    closing: str = ""  # It comes before the text, and ends a thought that the prompt opens although thinking is off.
+    closing: str = ""  # Goes before `text`, to close a reasoning block that the prompt opens although thinking is off.
     lost_thought: bool = False  # Thinking is switched off, or the prompt has closed the thought.
     lost_text: bool = False  # The model's syntax has no place for text beside calls.
 
@@ -47,14 +47,14 @@ class ReplyWriter:
         stops = [vocabulary.written(token_id).decode(errors="replace") for token_id in sorted(vocabulary.stop_ids)]
         self._stop_token = _any_of(stops)
         eos = chat_format.special_tokens.get("eos_token")
-        # Only a stop token will do, since the engine would write on after any other.
+        # It must be a stop token, since the engine would keep generating after any other.
         self.end_of_text = min(stops, key=lambda name: (not _END_OF_TEXT.search(name), name != eos), default="")
 
     def names_special_token(self, text: str) -> bool:
         return self._special_token.search(text) is not None
 
     def as_plain_text(self, value: Any) -> Any:
-        """Breaks the names of special tokens in any JSON value, so that they are spelt out and end nothing."""
+        """Splits special tokens' names in any JSON value with TOKEN_BREAK, so that they are tokenized as plain text."""
         if isinstance(value, str):
             return self._special_token.sub(lambda name: name[0][0] + TOKEN_BREAK + name[0][1:], value)
         if isinstance(value, dict):
@@ -67,7 +67,7 @@ class ReplyWriter:
         is_switched_off = chat.variables.get("enable_thinking") is False
         tags = prompt.thought or (USUAL_TAGS if prompt.may_open_turn else None)
         may_think = tags is not None and not is_switched_off
-        # The white space stays, for the template to trim or to keep.
+        # The content's outer white space is kept, so that the template decides whether to trim it.
         marked = {"role": "assistant", "content": content.replace(content.strip(), _ANSWER) if content.strip() else ""}
         if calls := reply.get("tool_calls"):
             marked["tool_calls"] = self.as_plain_text(list(calls))
@@ -81,7 +81,7 @@ class ReplyWriter:
             raise broken_template("leaves a reply out, so it cannot be learnt", self._chat_format.origin)
         if self._chat_format.template:
             text = text[:data_end] + self._ending(chat, prompt, marked, text[data_end:])
-        else:  # A stop string ends a reply too, and lets a transcript stay in one sequence.
+        else:  # Earlier replies end in a stop string, so that the whole transcript stays one sequence.
             text = text.rpartition(prompt.stops[1])[0] + (self.end_of_text if is_last else prompt.stops[0])
         closing = ""
         if is_switched_off and prompt.thought:
@@ -101,7 +101,7 @@ class ReplyWriter:
                 return text
         text, follows_prompt = self._past_turn(chat, prompt, reply)
         answer = _after_thought(text, reply, tags) if tags else None
-        spaced = text if prompt.markup.openings else f"\n\n{text.lstrip()}"  # As most models go on after a thought.
+        spaced = text if prompt.markup.openings else f"\n\n{text.lstrip()}"  # The usual spacing after reasoning.
         if thinks_in:
             opening = "" if thinks_in.is_open else thinks_in.opening
             if answer is None:
@@ -114,7 +114,7 @@ class ReplyWriter:
         return answer if prompt.markup.follows_thought else answer.lstrip("\n")  # The prompt has an empty thought.
 
     def _past_turn(self, chat: Chat, prompt: RenderedChat, reply: Message) -> tuple[str, bool]:
-        """The reply from where it parts from the prompt, and whether that is the prompt's end."""
+        """Returns the rendered reply from where it diverges from the prompt, and whether that is the prompt's end."""
         turn, follows_prompt = self._after_history(chat, prompt.text, reply)
         if not any("tool_calls" in message for message in chat.messages) or _begins_calls(turn, reply, prompt):
             return turn, follows_prompt
@@ -145,7 +145,7 @@ class ReplyWriter:
         ).text
 
     def _has_text_and_calls(self, text: str, reply: Message, prompt: RenderedChat) -> bool:
-        """Whether the engine reads both from this turn."""
+        """Whether the engine would parse both the answer and the tool calls from this turn."""
         before, answer, after = text.partition(_ANSWER)
         between, name, _ = after.partition(reply["tool_calls"][0]["function"]["name"])
         tags = prompt.reply_format.thought
@@ -155,7 +155,7 @@ class ReplyWriter:
         return bool(answer and name and not is_thought and _THOUGHT not in after and (leads_on or not ends))
 
     def _ending(self, chat: Chat, prompt: RenderedChat, reply: Message, rest: str) -> str:
-        """`rest`, which follows the answer or the last call's name, up to where the turn ends."""
+        """Cuts `rest`, the text after the answer or the last call's name, at the end of the turn."""
         if stop := self._stop_token.search(rest):
             # Some templates leave a call's turn open, and go on with the instructions that end every prompt.
             shared = common_end(rest[: stop.start()], prompt.text.rpartition(stop[0])[0])
@@ -177,15 +177,15 @@ class ReplyWriter:
 
 
 def _with_text_before_calls(turn: str, prompt: RenderedChat) -> str:
-    """For a template that writes only the calls. The turn stays as it is if the engine would not read both."""
+    """Inserts the answer for a template that renders only the calls, unless the engine could not parse both."""
     markup = prompt.markup
     starts = [PLACEHOLDER.split(head)[0].split() for head in prompt.reply_format.calls.heads]
     pattern = "|".join(r"\s*".join(map(re.escape, words)) for words in starts if may_follow_text("".join(words)))
-    # Without a continuation, what closes an opened answer also ends the turn.
+    # Without a continuation tag, the tag that closes the answer also ends the turn, so no call can follow.
     if (markup.openings and not markup.continuation) or not (head := re.search(pattern or "(?!)", turn)):
         return turn
     before, calls = turn[: head.start()], turn[head.start() :]
-    if markup.continuation:  # The last opening is the one that a text before calls has.
+    if markup.continuation:  # The last of `openings` is the tag for text that comes before calls.
         space = before[len(before.rstrip(" ")) :]
         return f"{before.rstrip(' ')}{''.join(markup.openings[-1:])}{_ANSWER}{markup.continuation}{space}{calls}"
     return before + _ANSWER + calls
@@ -212,7 +212,7 @@ def _after_thought(text: str, reply: Message, tags: ReasoningTags) -> str | None
 
 
 def _after_visible(text: str, count: int) -> str:
-    """What follows so many characters that are not white space."""
+    """The text after the first `count` characters that are not white space."""
     positions = [index + 1 for index, character in enumerate(text) if not character.isspace()]
     return text[positions[count - 1] :] if count else text
 

@@ -41,14 +41,14 @@ Stage = Literal["checking", "downloading", "scoring before", "loading", "trainin
 _BYTES_PER_TOKEN = 3
 _TAG_TOKENS = 16  # What a chat template writes around a message.
 _LEARNT_PARTS = ("content", "reasoning_content", "tool_calls")
-_MAX_LOSS = 50  # Its exponential must stay a number.
+_MAX_LOSS = 50  # Keeps exp(loss) from overflowing.
 
 
 @dataclass
 class TrainingProgress:
     stage: Stage = "checking"
     download: Progress | None = None
-    num_scored: int = 0  # Of the held-out examples, while they are asked.
+    num_scored: int = 0  # Held-out examples scored so far.
     num_held_out: int = 0
     num_steps: int = 0
     losses: list[float] = field(default_factory=list)  # One for each finished step.
@@ -57,14 +57,14 @@ class TrainingProgress:
 
 
 class BaselineModel(NamedTuple):
-    """The model that a job has been using, which a taught one has to beat."""
+    """The model that a job has been using, which the fine-tuned one has to beat."""
 
     name: str
     engine: Engine
 
 
 class Training:
-    """Call `prepare` and then `run`. Cancelling either one stops the training, and a later one resumes it."""
+    """Call `prepare` and then `run`. Cancelling either stops the training, and a later `Training` resumes it."""
 
     def __init__(
         self, job: TrainingJob, out: Path, planner: Planner, is_afresh: bool = False, is_verbose: bool = False
@@ -79,14 +79,14 @@ class Training:
         job = self.job
         self.folder.require_free()
         await asyncio.to_thread(self._require_same_job)
-        # A name that finds the base from anywhere, also for other programs.
+        # An absolute path or a hub id, so that other programs can find the base from any folder.
         base_name = str(find_on_disk(job.model, self._planner.models_dir) or without_secrets(job.model))
         if job.task:
             training_id = digest([await asyncio.to_thread(job.fingerprint), time.time()])
             self._teaching = await asyncio.to_thread(Teaching, job.task, base_name, training_id)
             self.progress.num_held_out = len(self._teaching.held_out)
         values = self._planner.values_for(job.model, {**job.values, "lora": [], "model_draft": None})
-        # Before it is downloaded, or llama.cpp is asked for.
+        # A GGUF is refused here, before planning would download it or require llama.cpp.
         path = await asyncio.to_thread(self._planner.local_path, job.model, values)
         if str(path or job.model).lower().endswith(".gguf"):
             raise _untrainable(job.model, "in the format gguf")
@@ -113,7 +113,7 @@ class Training:
         baseline: BaselineModel | None = None,
         making_room: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> TrainingReport:
-        """`making_room` is entered once the baseline has been asked, and before anything else is loaded."""
+        """`making_room` is entered after the baseline model is scored, and before anything else is loaded."""
         with self.folder.locked():
             self.folder.require_free()
             await asyncio.to_thread(self._start_folder)
@@ -122,7 +122,7 @@ class Training:
             except BaseException as error:
                 has_diverged = isinstance(error, GramaryeError) and error.code is ErrorCode.NON_FINITE_LOGITS
                 if has_diverged or (isinstance(error, GramaryeError) and not self.folder.last_checkpoint()):
-                    self.folder.discard()  # There is nothing to go on from.
+                    self.folder.discard()  # There is nothing to resume from.
                 raise
             with reporting_unwritable("The adapter"):
                 if self._teaching:
@@ -140,7 +140,7 @@ class Training:
         making_room: Callable[[], AbstractAsyncContextManager[object]],
     ) -> TrainingReport:
         async with AsyncExitStack() as stack:
-            gpu = self._plan_memory().gpu  # With several in sight, the Trainer would split each batch among them.
+            gpu = self._plan_memory().gpu  # If it saw several GPUs, the Trainer would split each batch among them.
             variables = {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu else None
             trainer = await Child.start(
                 "modules.training.trainer:main", show_output=self._is_verbose, variables=variables
@@ -150,7 +150,7 @@ class Training:
             await self._follow(trainer)
             comparison = await self._score_before(generator, baseline) if baseline else None
             await stack.enter_async_context(making_room())
-            stack.push_async_callback(trainer.kill)  # Its memory must be free before the others come back.
+            stack.push_async_callback(trainer.kill)  # Frees its memory before the served models are reloaded.
             if not (memory := self._plan_memory()).fits:
                 raise memory.refusal()
             comparison = comparison or await self._score_before(generator, None)
@@ -200,7 +200,7 @@ class Training:
                     raise message
 
     async def _score_before(self, generator: Generator, baseline: BaselineModel | None) -> Comparison | None:
-        """The F1 without the adapter. It is kept, so that a resumed training need not ask again."""
+        """The F1 without the adapter. It is saved, so that a resumed training need not measure it again."""
         if not self._teaching:
             return None
         if (path := self.folder.baseline_file).exists():
@@ -212,7 +212,7 @@ class Training:
         return found
 
     async def _f1(self, generator: Generator, engine: Engine | None, adapter: Path | None) -> float:
-        """Asks `engine`, or else the base with `adapter`, just as a job would."""
+        """The F1 on the held-out examples of `engine`, or else of the base with `adapter`."""
         progress, teaching = self.progress, self._teaching
         assert teaching is not None
         progress.stage, progress.num_scored = "scoring after" if adapter else "scoring before", 0

@@ -23,7 +23,7 @@ class Sample:
 
 class TokenSequence(NamedTuple):
     token_ids: NDArray[np.int32]
-    is_target: NDArray[np.bool_]  # The tokens that the loss falls on. The first is never one.
+    is_target: NDArray[np.bool_]  # The tokens that the loss is computed on. The first is never one.
 
 
 class CountedNotes:

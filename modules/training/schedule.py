@@ -1,4 +1,4 @@
-"""Puts token sequences into the order, the steps and the forward passes of a training."""
+"""Orders token sequences for training, and splits them into optimizer steps and forward passes."""
 
 import random
 from collections import Counter
@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 
 class Pass(NamedTuple):
     sequences: Sequence[TokenSequence]
-    weight: float  # Of its summed loss, so that every target of a step counts the same.
+    weight: float  # Scales the summed loss, so that every target token in a step counts the same.
 
 
 def hold_out_groups(groups: Sequence[Sequence[TokenSequence]]) -> tuple[list[int], list[TokenSequence]]:

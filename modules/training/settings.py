@@ -10,7 +10,7 @@ from modules.contracts.loader import Footprint
 DataKind = Literal["examples", "chats", "text"]
 
 _MAX_LENGTHS = {"examples": 4096, "chats": 2048, "text": 512}
-_RATES = {"examples": 1e-3, "chats": 5e-4, "text": 3e-4}  # For a model of the size below.
+_RATES = {"examples": 1e-3, "chats": 5e-4, "text": 3e-4}  # For a model of _SMALL_MODEL_PARAMETERS.
 _SMALL_MODEL_PARAMETERS = 135e6
 
 
@@ -57,7 +57,7 @@ class TrainingSettings:
         )
 
     def num_to_show(self, kind: DataKind, num_sequences: int) -> int:
-        """How many sequences the training reads. A small set needs many passes, and a large one few."""
+        """How many sequences to train on, over all epochs. A small data set needs many epochs, and a large one few."""
         if self.epochs:
             return math.ceil(self.epochs * num_sequences)
         if kind == "examples":

@@ -1,4 +1,4 @@
-"""Turns an extraction job's examples into the chats that teach it, and scores a model on those that are held out."""
+"""Turns an extraction job's examples into training chats, and scores a model on the held-out examples."""
 
 import asyncio
 import copy
@@ -26,10 +26,10 @@ from modules.training.settings import TrainingSettings
 MIN_EXAMPLES = 2 * MIN_HELD_OUT
 _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 50
-# With few examples all are needed, so the held-out ones join after this share of the training.
+# With few examples, all are needed for training, so the held-out ones are added after this share of it.
 _SHARE_BEFORE_SNAPSHOT = 0.7
 _PLENTY = 1000
-_ANY_CONTEXT = 2048  # A taught prompt has no examples to fit.
+_ANY_CONTEXT = 2048  # The value is arbitrary, since a fine-tuned model's prompt has no examples to fit.
 _MIN_REPLY_TOKENS = 64
 
 _SWAPPED_SHARE = 0.6
@@ -53,7 +53,7 @@ class Teaching:
         self.recipe = TaughtRecipe(
             model=model, prompt=task.prompt, system=task.system, constraint=constraint, answers=answers
         )
-        # A reply that runs on is wrong in any case. A token has at least one byte.
+        # max_tokens is capped, since a much longer reply is wrong anyway. A token has at least one byte.
         longest = max(len(ascii(example.output)) for example in self.held_out)
         recipe = replace(recipe, settings=replace(settings, max_tokens=_MIN_REPLY_TOKENS + 2 * longest))
         self._untaught = replace(recipe, examples=self._others)
@@ -61,7 +61,7 @@ class Teaching:
         self._prompts = PromptBuilder(self._taught, self._template, _ANY_CONTEXT)
 
     def samples(self, settings: TrainingSettings) -> tuple[list[Sample], int | None]:
-        """The chats in the order of training, and the place from which they include the held-out examples, if any."""
+        """The chats in training order, and the index from which they include the held-out examples, if they do."""
         generator, count = random.Random(settings.seed), settings.num_to_show("examples", len(self._examples))
         if len(self._examples) >= _PLENTY:
             return self._varied(self._others, self._others, count, generator), None
@@ -71,7 +71,7 @@ class Teaching:
         return first + self._varied(pool, self._examples, max(1, count - len(first)), generator), len(first)
 
     async def f1(self, generator: Generator, engine: Engine, is_taught: bool, on_row: Callable[[], object]) -> float:
-        """A model that has not been taught gets the other examples in its prompt, as in any job."""
+        """The F1 on the held-out examples. A model that is not fine-tuned gets the other examples in its prompt."""
         recipe, info = self._taught if is_taught else self._untaught, await engine.describe()
         prompts = await asyncio.to_thread(PromptBuilder, recipe, self._template, info.context_length)
         score = await RowRunner(recipe, prompts, generator, engine, info.num_slots).score(self.held_out, on_row)
@@ -105,9 +105,9 @@ class _ExampleTemplate(NamedTuple):
 
 
 class Augmenter:
-    """Makes new examples from a few, by swapping the values that stand in their texts.
+    """Makes new examples from a few, by swapping the extracted values between their texts.
 
-    A model that meets each value in many sentences, and each sentence with many values, cannot learn them by heart.
+    A model that sees each value in many sentences, and each sentence with many values, cannot memorize them.
     """
 
     def __init__(
@@ -127,12 +127,12 @@ class Augmenter:
         self._values = {key: list(by_spelling.items()) for key, by_spelling in values.items()}
 
     def vary(self, example: Example) -> Example:
-        """`example` is one of those that it was built from."""
+        """Returns the example with some values swapped. It must be one of those given to the constructor."""
         pattern = self._patterns[id(example)]
         cells, output = dict(pattern.cells), [copy.deepcopy(example.output)]
         for steps, (column, start, end) in pattern.slots:
             spelling, value = self._generator.choice(self._values[pattern.rest, path_of(steps)])
-            # A value that the text has already would then stand in two places.
+            # A value that is already in the text is not swapped in, since it would then occur twice.
             if self._generator.random() < _SWAPPED_SHARE and not any(spelling in cell for cell in cells.values()):
                 cells[column] = cells[column][:start] + spelling + cells[column][end:]
                 _set(output, (0, *steps), value)
@@ -140,7 +140,7 @@ class Augmenter:
 
 
 def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldPath]) -> _ExampleTemplate:
-    """The slots come last first, so that replacing one moves no other."""
+    """Finds the replaceable values. They are sorted from last to first, so that replacing one shifts no other."""
     values = {steps: value for steps, value in leaves(output) if not is_empty(value)}
     copied = [steps for steps, value in values.items() if path_of(steps) in quoted or type(value) in (int, float)]
     spans = find_spans([values[steps] for steps in copied], cells)

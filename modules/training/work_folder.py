@@ -52,7 +52,7 @@ class WorkFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The folder goes when the lock is released, if nothing is left in it."""
+        """Locks the folder. On release, the folder is removed if it is empty."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK, blocking=False).acquire()
@@ -80,7 +80,7 @@ class WorkFolder:
         (self.checkpoints / f"checkpoint-{step}" / _COMPLETE).touch()
 
     def drop_incomplete(self) -> None:
-        """The Trainer keeps the newest checkpoints, and would take one of these for the newest."""
+        """Deletes incomplete checkpoints, which the Trainer's rotation would keep in place of complete ones."""
         for path in self.checkpoints.glob("checkpoint-*"):
             if not (path / _COMPLETE).exists():
                 shutil.rmtree(path)
