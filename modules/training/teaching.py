@@ -73,7 +73,7 @@ class Teaching:
     async def f1(self, generator: Generator, engine: Engine, is_taught: bool, on_row: Callable[[], object]) -> float:
         """The F1 on the held-out examples. A model that is not fine-tuned gets the other examples in its prompt."""
         recipe, info = self._taught if is_taught else self._untaught, await engine.describe()
-        prompts = await asyncio.to_thread(PromptBuilder, recipe, self._template, info.context_length)
+        prompts = await asyncio.to_thread(PromptBuilder, recipe, self._template, info.context_length, info.can_quote)
         score = await RowRunner(recipe, prompts, generator, engine, info.num_slots).score(self.held_out, on_row)
         return 100 * score.overall.f1
 

@@ -8,13 +8,14 @@ import pytest
 
 from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import ReplySettings
+from modules.contracts.generation import ChatFormat, ModelInfo, ReplySettings
 from modules.extraction.answer_formats import QuoteListFormat
 from modules.extraction.recipe import Example, PromptTemplate, Recipe
 from modules.extraction.record_schema import RecordSchema
 from modules.training.job import ExtractionTask, TrainingJob
 from modules.training.settings import TrainingSettings
 from modules.training.teaching import Augmenter, Teaching
+from tests.support.reciting_engine import RecitingEngine, RecitingLoader, open_generator
 from tests.support.training import ROWS, SCHEMA
 
 CONSTRAINT = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(SCHEMA))
@@ -62,6 +63,19 @@ def test_the_measured_adapter_has_seen_nothing_of_the_held_out_examples():
     assert {word for word in words if word.startswith("now")} <= late
     _, animal, _, direction, _ = samples[0].messages[1]["content"].split()
     assert samples[0].messages[2]["content"] == f'[["{animal}","animal"],["{direction}","direction"]]'
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("can_quote", "shown"), [(True, '[["fox",'), (False, '{"animal_kind":')])
+async def test_the_baseline_is_asked_for_quotes_only_if_its_engine_enforces_them(can_quote, shown):
+    class Baseline(RecitingEngine):
+        async def describe(self):
+            return ModelInfo("baseline", "cpu", 10_000, self.chat_format, can_quote=can_quote)
+
+    engine = Baseline(RecitingLoader(), ChatFormat("{% for m in messages %}{{ m.content }}\n{% endfor %}"))
+    async with open_generator() as generator:
+        await Teaching(TASK, "base", "id").f1(generator, engine, is_taught=False, on_row=lambda: None)
+    assert shown in engine.prompt
 
 
 def test_short_labels_are_distinct():
