@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 MARK = re.compile("(\ue001picture:[0-9a-f]{64}\ue001)")
+MAX_STAMP_CHARACTERS = 80  # A scanner adds its name, a date or a number to the picture of a PDF's page.
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from contextlib import closing, contextmanager
 import pypdfium2
 from PIL import Image
 
-from modules.contracts.pictures import Picture
+from modules.contracts.pictures import MAX_STAMP_CHARACTERS, Picture
 from modules.conversation.pictures import KEPT_PIXELS, check_shape, encode_picture
 from modules.store.files import UnusableFileError, reporting_unusable
 
 _PIXELS_PER_POINT = 200 / 72
 _MIN_LONG_SIDE = 1024  # Some programs put a whole photograph on a tiny page.
-_MAX_STAMP_CHARACTERS = 80  # A scanner adds its name, a date or a number to the picture of a page.
 _MIN_PICTURE_SHARE = 0.1  # A share of the page's area. A smaller picture beside a few words is a logo.
 
 
@@ -34,7 +33,7 @@ def find_scans(data: bytes) -> tuple[list[int], int]:
         for number, page in enumerate(document, 1):
             with closing(page), closing(page.get_textpage()) as texts:
                 length = len(texts.get_text_range().strip())
-                if length <= _MAX_STAMP_CHARACTERS and (_has_large_picture(page) or (not length and _render(page))):
+                if length <= MAX_STAMP_CHARACTERS and (_has_large_picture(page) or (not length and _render(page))):
                     scans.append(number)
                 num_pages += bool(length) or number in scans[-1:]
     return scans, num_pages

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pypdf
 from lxml import etree
 
+from modules.contracts.pictures import MAX_STAMP_CHARACTERS
 from modules.store.files import UnusableFileError
 
-_MAX_STAMP_CHARACTERS = 80  # A scanner adds its name, a date or a number to the picture of a page.
 _PUSH_BUTTON = 1 << 16  # Bits in a PDF field's flags.
 _PASSWORD = 1 << 13
 
@@ -34,7 +34,7 @@ def pdf_pages(data: bytes) -> Iterator[PdfPage]:
             if number == len(reader.pages) and not reader.get_fields():
                 lines += _xfa_values(reader)
             whole = "\n".join(filter(None, [text, *lines]))
-            yield PdfPage(whole, bool(whole) and len(text) <= _MAX_STAMP_CHARACTERS and len(page.images) > 0)
+            yield PdfPage(whole, bool(whole) and len(text) <= MAX_STAMP_CHARACTERS and len(page.images) > 0)
     except UnusableFileError:
         raise
     except pypdf.errors.LimitReachedError as error:
