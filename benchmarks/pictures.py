@@ -23,7 +23,7 @@ from loaders.registry import TRANSFORMERS
 from loaders.transformers.loader import TransformersLoader
 from loaders.transformers.picture_processor import open_processor
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import GenerationRequest, ReplySettings, cannot_see
+from modules.contracts.generation import GenerationRequest, ReplySettings, no_vision_error
 from modules.contracts.loader import LoadSettings
 from modules.contracts.parameters import SamplingParams
 from modules.contracts.pictures import Picture
@@ -42,7 +42,7 @@ class Ours:
     def __init__(self, folder: Path, settings: LoadSettings) -> None:
         self._loader = TransformersLoader(folder, settings)
         if not self._loader.sees:
-            raise cannot_see(self._loader.why_blind)
+            raise no_vision_error(self._loader.why_blind)
         self._loop = DecodeLoop(self._loader, TRANSFORMERS, _raise_errors)
         self._admission = Admission(self._loader, logits_device=self._loop.logits_device)
         self.device = self._loop.logits_device

@@ -125,7 +125,12 @@ class ExLlamaV2Loader(ExLlamaLoader):
         _replace_attention(self._model, sliding_windows(self._text_config))
         self._caches = self._load_with_caches(num_slots, num_pages(context) * PAGE_TOKENS, free_bytes)
         self.capacity = Capacity(
-            context, num_slots, config.max_input_len, context * num_slots, rewinds_anywhere=True, exact_batch_tokens=1
+            context,
+            num_slots,
+            config.max_input_len,
+            context * num_slots,
+            rewinds_anywhere=True,
+            batch_invariant_tokens=1,
         )
 
     def _read_config(self, path: Path) -> Any:

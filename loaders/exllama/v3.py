@@ -108,7 +108,7 @@ class ExLlamaV3Loader(ExLlamaLoader):
             chunk_tokens,
             max_cached_tokens,
             not self._is_recurrent,
-            exact_batch_tokens=1,
+            batch_invariant_tokens=1,
         )
         self._pages = PageTable(max_cached_tokens, settings.num_slots)
         self._states: dict[int, Any] = {}

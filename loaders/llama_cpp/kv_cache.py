@@ -62,7 +62,7 @@ class SlotCache:
 
     def decode(self, batch: Batch, items: Sequence[ForwardItem]) -> None:
         self._last_pass_starts.clear()
-        if not self._after_gaps.isdisjoint(repeating := [item.slot for item in items if item.must_repeat]):
+        if not self._after_gaps.isdisjoint(repeating := [item.slot for item in items if item.must_be_reproducible]):
             self._close_gaps(repeating)
         self._model.decode(self._context, batch)
         for item in items:

@@ -48,7 +48,7 @@ class LlamaCppLoader:
         self.sees = self._projector is not None
         self._picture_batch: PictureBatch | None = None
         if self._projector:
-            self._picture_batch = PictureBatch(self._model, self._context, self._cache, self._projector.is_two_way)
+            self._picture_batch = PictureBatch(self._model, self._context, self._cache, self._projector.is_non_causal)
 
         self.capacity = Capacity(
             context_length=min(context_length, llama_cpp.llama_n_ctx_seq(self._context)),
@@ -59,7 +59,7 @@ class LlamaCppLoader:
             rewinds_last_pass=self._cache.rewinds_last_pass,
         )
         self._batch = llama_cpp.llama_batch_init(self.capacity.max_batch_tokens, 0, 1)
-        self.capacity = replace(self.capacity, exact_batch_tokens=self._find_exact_batch_tokens())
+        self.capacity = replace(self.capacity, batch_invariant_tokens=self._find_batch_invariant_tokens())
         self.chat_format = self._tokenizer.chat_format()
         self._embeddings = _EmbeddingContext(self._model, self.capacity.context_length, has_own_pooling=False)
         self.embedding_capacity = self._embeddings.capacity
@@ -118,7 +118,7 @@ class LlamaCppLoader:
         llama_cpp.llama_free(self._context)
         self._model.close()
 
-    def _find_exact_batch_tokens(self) -> int:
+    def _find_batch_invariant_tokens(self) -> int:
         """The largest batch size that gives the same logits as decoding one token at a time.
 
         It is measured, because it depends on the quantization, the CPU and the build.
@@ -152,7 +152,7 @@ class LlamaCppLoader:
         try:
             return Projector(settings.projector, self._model, self.vocabulary, max_tokens)
         except GramaryeError as error:
-            self._go_blind(error.message)
+            self._disable_vision(error.message)
             return None
 
     def _require_projector(self) -> Projector:
@@ -160,7 +160,7 @@ class LlamaCppLoader:
             raise RuntimeError("the model was loaded without a projector")
         return self._projector
 
-    def _go_blind(self, cause: str) -> None:
+    def _disable_vision(self, cause: str) -> None:
         self.why_blind = cause
         self.warnings = [*self.warnings, f"The model cannot see pictures. {cause}"]
 
@@ -172,12 +172,12 @@ class LlamaCppLoader:
                 raise
         self._projector.close()
         self._projector = None
-        self._go_blind("Its projector left no memory for the context. Lower --ctx-size or --gpu-layers.")
+        self._disable_vision("Its projector left no memory for the context. Lower --ctx-size or --gpu-layers.")
         return self._create_context(self._model.context_length, settings)
 
     def _create_context(self, length: int, settings: LoadSettings) -> tuple[llama_cpp.llama_context_p, int]:
         """Returns the context and its length. An automatic length is an estimate, so it is halved until it fits."""
-        pass_tokens = max(_BATCH_TOKENS, self._projector.two_way_tokens if self._projector else 0)
+        pass_tokens = max(_BATCH_TOKENS, self._projector.max_non_causal_tokens if self._projector else 0)
         try:
             return self._model.new_context(
                 n_ctx=max(length, pass_tokens),

@@ -21,12 +21,12 @@ _Positions = llama_cpp.llama_pos * _NUM_AXES
 
 class PictureBatch:
     def __init__(
-        self, model: GgufModel, context: llama_cpp.llama_context_p, cache: SlotCache, is_two_way: bool
+        self, model: GgufModel, context: llama_cpp.llama_context_p, cache: SlotCache, is_non_causal: bool
     ) -> None:
         self._model, self._context, self._cache = model, context, cache
-        self._is_two_way = is_two_way
+        self._is_non_causal = is_non_causal
         self._batch: Any = llama_cpp.llama_batch_ext_init(context)
-        self._shares_passes = not is_two_way and self._can_mix()
+        self._shares_passes = not is_non_causal and self._can_mix()
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[range]:
         """Returns the batch indexes of each item's logits.
@@ -61,13 +61,13 @@ class PictureBatch:
         return logit_rows
 
     def _decode(self, items: Sequence[ForwardItem]) -> None:
-        is_two_way = self._is_two_way and any(item.pictures for item in items)
-        if is_two_way:
+        is_non_causal = self._is_non_causal and any(item.pictures for item in items)
+        if is_non_causal:
             llama_cpp.llama_set_causal_attn(self._context, False)
         try:
             self._cache.decode(self._batch, items)
         finally:
-            if is_two_way:
+            if is_non_causal:
                 llama_cpp.llama_set_causal_attn(self._context, True)
 
     def _add(self, item: ForwardItem) -> None:
@@ -75,7 +75,7 @@ class PictureBatch:
         position, done = self._cache.position(item.slot, self._cache.lengths[item.slot] + begun), 0
         for part in item.pictures:
             start, end = _extent(part, item)
-            if self._is_two_way and end - start < part.span.num_tokens:
+            if self._is_non_causal and end - start < part.span.num_tokens:
                 raise ValueError("a picture with two-way attention must be read in one pass")
             self._add_text(item.slot, item.tokens[done:start], position)
             position += start - done

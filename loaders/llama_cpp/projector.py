@@ -25,7 +25,7 @@ from modules.contracts.vocabulary import Vocabulary
 
 _MAX_ASPECT_RATIO = 32  # llama.cpp aborts if scaling leaves a side with no pixels.
 # A picture with bidirectional attention needs one pass, for which memory is reserved. Gemma 4 uses 1,120 tokens.
-_MAX_TWO_WAY_TOKENS = 1280
+_MAX_NON_CAUSAL_TOKENS = 1280
 _TRIAL_SIDE = 2048
 _SHRINK_FACTOR = 0.9
 _NODES_BETWEEN_STOPS = 16  # About half a layer. Each stop waits for the GPU.
@@ -103,7 +103,7 @@ class Projector:
         if not self._context:
             raise self._unusable(model.log.last_errors())
         try:
-            self.is_two_way, self.two_way_tokens = self._try_a_picture()
+            self.is_non_causal, self.max_non_causal_tokens = self._try_a_picture()
         except GramaryeError:
             self.close()
             raise
@@ -112,10 +112,10 @@ class Projector:
         with Image.open(io.BytesIO(picture.data), formats=("PNG", "JPEG")) as opened:
             image = _padded(opened.convert("RGB"))
         chunks = self._cut(image.size, image.tobytes())
-        while self.is_two_way and (longest := chunks.longest_tile()) > self.two_way_tokens:
+        while self.is_non_causal and (longest := chunks.longest_tile()) > self.max_non_causal_tokens:
             if min(image.size) == 1:
                 raise self._unusable(f"it makes {longest:,} tokens of any picture")
-            scale = min(_SHRINK_FACTOR, math.sqrt(self.two_way_tokens / longest))
+            scale = min(_SHRINK_FACTOR, math.sqrt(self.max_non_causal_tokens / longest))
             image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
             chunks = self._cut(image.size, image.tobytes())
         layout = self._layout(chunks)
@@ -143,15 +143,15 @@ class Projector:
         if not mtmd_cpp.mtmd_support_vision(self._context):
             raise self._unusable("it has no encoder for pictures")
         chunks = self._cut((_TRIAL_SIDE, _TRIAL_SIDE), None)
-        is_two_way = mtmd_cpp.mtmd_decode_use_non_causal(self._context, None)
+        is_non_causal = mtmd_cpp.mtmd_decode_use_non_causal(self._context, None)
         if any(token_id < 0 for chunk in chunks.all() for token_id in _text_tokens(chunk)):
             raise self._unusable("the model lacks the tokens that it puts around a picture")
-        if not is_two_way:
+        if not is_non_causal:
             return False, 0
         smallest = self._cut((1, 1), None).longest_tile()
         if smallest == chunks.longest_tile():  # Every picture is scaled to one size.
             return True, smallest
-        return True, max(smallest, _MAX_TWO_WAY_TOKENS)
+        return True, max(smallest, _MAX_NON_CAUSAL_TOKENS)
 
     def _cut(self, size: tuple[int, int], pixels: bytes | None) -> _Chunks:
         """Without pixels, the chunks have only their sizes."""
@@ -173,7 +173,7 @@ class Projector:
             if mtmd_cpp.mtmd_input_chunk_get_tokens_image(chunk):
                 num_tokens = mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk)
                 num_positions = mtmd_cpp.mtmd_input_chunk_get_n_pos(chunk)
-                spans.append(PictureSpan(len(tokens), num_tokens, num_positions, self.is_two_way))
+                spans.append(PictureSpan(len(tokens), num_tokens, num_positions, self.is_non_causal))
                 tokens += [self._filler_id] * num_tokens
             tokens += _text_tokens(chunk)
         return PictureLayout(tokens, spans)

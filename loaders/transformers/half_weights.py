@@ -35,7 +35,7 @@ class HalfWeightLinear(nn.Linear):
         return _unpack(self) if (tied := self.original()) is None else tied
 
 
-def halve_weights(model: nn.Module) -> bool:
+def store_weights_in_16_bits(model: nn.Module) -> bool:
     """Packs each large linear layer that loses nothing by it, and returns whether there was one."""
     if "fbgemm" not in torch.backends.quantized.supported_engines:  # It needs AVX2.
         return False

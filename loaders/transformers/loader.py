@@ -25,11 +25,11 @@ from loaders.memory import fit_context, fitting_tokens
 from loaders.transformers.embedder import token_states
 from loaders.transformers.longrope import CACHES_PER_SLOT, LongRopeRunner, longrope_boundary, longrope_modules
 from loaders.transformers.packed import PackedRunner, can_pack
-from loaders.transformers.picture_processor import BlindError, PictureProcessor
+from loaders.transformers.picture_processor import NoVisionError, PictureProcessor
 from loaders.transformers.sequential import SequentialRunner
 from loaders.transformers.vision import Vision, takes_encodings
 from loaders.transformers.weights import Weights
-from modules.contracts.generation import cannot_see
+from modules.contracts.generation import no_vision_error
 from modules.contracts.loader import Capacity, EmbeddingCapacity, ForwardItem, LoadSettings, PictureData, PictureLayout
 from modules.contracts.pictures import Picture
 
@@ -53,12 +53,12 @@ class TransformersLoader:
         self.why_blind, processor = "", None
         try:
             processor = _open_processor(path, settings)
-        except BlindError as error:
+        except NoVisionError as error:
             self.why_blind = str(error)
         weights = Weights(AutoModelForImageTextToText if processor else auto_class(path, trusts_code), path, settings)
         self._model, self._device = weights.model, weights.device
         self._decoder = _decoder_of(self._model)
-        weights.halve_for_inference(settings.options)
+        weights.compact_for_inference(settings.options)
         tune_linear_layers(self._model)
         if self._device.type == "cpu":
             _shorten_scans(self._model)
@@ -76,18 +76,18 @@ class TransformersLoader:
         self.device = weights.describe()
         try:
             self._vision = self._start_vision(processor, weights) if processor else None
-        except BlindError as error:
+        except NoVisionError as error:
             self.why_blind = str(error)
         self.sees = self._vision is not None
-        blindness = [cannot_see(self.why_blind).message] if self.why_blind else []
-        self.warnings: Sequence[str] = [*self._tokenizer.mismatch_warnings(num_embeddings), *blindness]
+        vision_warnings = [no_vision_error(self.why_blind).message] if self.why_blind else []
+        self.warnings: Sequence[str] = [*self._tokenizer.mismatch_warnings(num_embeddings), *vision_warnings]
 
     def forward(self, batch: Sequence[ForwardItem]) -> list[torch.Tensor]:
         return self._runner.forward(batch)
 
-    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
+    def num_tokens_to_recompute(self, batch: Sequence[ForwardItem]) -> int:
         """How many earlier tokens `forward` would prefill again for this batch, as when LongRoPE switches factors."""
-        return self._runner.num_tokens_to_reread(batch) if isinstance(self._runner, LongRopeRunner) else 0
+        return self._runner.num_tokens_to_recompute(batch) if isinstance(self._runner, LongRopeRunner) else 0
 
     def rewind(self, slot: int, num_tokens: int) -> int:
         return self._runner.rewind(slot, num_tokens)
@@ -121,15 +121,15 @@ class TransformersLoader:
 
     def _require_vision(self) -> Vision:
         if self._vision is None:
-            raise cannot_see(self.why_blind)
+            raise no_vision_error(self.why_blind)
         return self._vision
 
     def _start_vision(self, processor: PictureProcessor, weights: Weights) -> Vision:
         if isinstance(self._runner, LongRopeRunner):
             boundary = longrope_boundary(self._model.config.get_text_config())
-            raise BlindError(f"With LongRoPE, it sees only in a short context. Load it with --ctx-size {boundary}.")
+            raise NoVisionError(f"With LongRoPE, it sees only in a short context. Load it with --ctx-size {boundary}.")
         if skipped := weights.skipped_adapter_weights:
-            raise BlindError(f"Its adapter's {skipped[0]} could not be applied. Merge the adapter into the model.")
+            raise NoVisionError(f"Its adapter's {skipped[0]} could not be applied. Merge the adapter into the model.")
         vision = Vision(self._model, self._decoder, self._device, processor, self.vocabulary, self.tokenize)
         vision.require_exact(self._runner)
         template = processor.template or self.chat_format.template
@@ -166,9 +166,9 @@ def _open_processor(path: Path, settings: LoadSettings) -> PictureProcessor | No
     if not class_name or not has_processor(path):
         return None
     if trusts_code and "AutoModelForCausalLM" in config.get("auto_map", {}):
-        raise BlindError("A model's own code gets no pictures. Load it without --trust-remote-code.")
+        raise NoVisionError("A model's own code gets no pictures. Load it without --trust-remote-code.")
     if not takes_encodings(getattr(transformers, class_name)):
-        raise BlindError(
+        raise NoVisionError(
             f"The transformers loader cannot show pictures to {class_name} with transformers "
             f"{transformers.__version__}. Try the version in requirements.txt, or a GGUF of the model."
         )
@@ -206,7 +206,7 @@ def _capacity(weights: Weights, settings: LoadSettings, can_crop: bool) -> Capac
         cached_tokens = min(cached_tokens, max(context, fitting_tokens(settings.footprint, spare_bytes, cache_scale)))
     batch_tokens = _CPU_BATCH_TOKENS if weights.device.type == "cpu" else _GPU_BATCH_TOKENS
     exact = None if weights.dtype is torch.float32 and not getattr(weights.model, "is_quantized", False) else 1
-    return Capacity(context, settings.num_slots, batch_tokens, cached_tokens, can_crop, exact_batch_tokens=exact)
+    return Capacity(context, settings.num_slots, batch_tokens, cached_tokens, can_crop, batch_invariant_tokens=exact)
 
 
 def _shorten_scans(model: Any) -> None:

@@ -75,7 +75,7 @@ class LongRopeRunner:
         rows = iter(self._run([piece for pieces in plans for piece in pieces]))
         return [next(rows) if len(pieces) == 1 else torch.cat([next(rows), next(rows)]) for pieces in plans]
 
-    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int:
+    def num_tokens_to_recompute(self, batch: Sequence[ForwardItem]) -> int:
         pieces = (piece for item in batch for piece in self._plan(item))
         return sum(piece.start - self._num_cached(piece.slot, piece.is_long) for piece in pieces)
 

@@ -21,7 +21,7 @@ from modules.contracts.vocabulary import Vocabulary
 _SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 
 
-class BlindError(Exception):
+class NoVisionError(Exception):
     """The model cannot take pictures in this setup. The message gives the cause and the next step."""
 
 
@@ -31,10 +31,10 @@ class PictureProcessor:
         try:
             self._processor = open_processor(folder)
         except Exception as error:  # Each family's processor has errors of its own, and text must still work.
-            raise BlindError(_explain(error)) from error
+            raise NoVisionError(_explain(error)) from error
         placeholder = getattr(self._processor, "image_token", None)
         if not (placeholder and hasattr(self._processor, "image_processor")):
-            raise BlindError(f"Its {type(self._processor).__name__} names no placeholder for a picture. Try a GGUF.")
+            raise NoVisionError(f"Its {type(self._processor).__name__} names no placeholder for a picture. Try a GGUF.")
         self.placeholder = str(placeholder)
         template = self._processor.chat_template
         self.template: str | None = template.get("default") if isinstance(template, dict) else template

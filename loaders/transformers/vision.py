@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from loaders.pausing import PausableCall
 from loaders.transformers.picture_inputs import EncoderOutput, Encoding, ItemSlice, PictureStyle, picture_arguments
-from loaders.transformers.picture_processor import BlindError, PictureProcessor, split_off_text
+from loaders.transformers.picture_processor import NoVisionError, PictureProcessor, split_off_text
 from loaders.transformers.sequential import are_same_logits, trial_tokens
 from modules.contracts.errors import GramaryeError
-from modules.contracts.generation import cannot_see
+from modules.contracts.generation import no_vision_error
 from modules.contracts.loader import ForwardItem, PictureData, PictureLayout, PicturePart, PictureSpan
 from modules.contracts.pictures import Picture
 from modules.contracts.vocabulary import Vocabulary
@@ -155,7 +155,7 @@ class Vision:
         shape = int((prepared.tokens == self._style.token_id).sum()), self._model.get_input_embeddings().weight.shape[1]
         levels = [_as_rows(level) for level in (output.pooler_output, *(output.get("deepstack_features") or ()))]
         if any(level.shape != shape for level in levels):
-            raise cannot_see(str(self._unsupported("its encoder does not give one embedding for each token")))
+            raise no_vision_error(str(self._unsupported("its encoder does not give one embedding for each token")))
         return torch.stack(levels)
 
     def _require_fixed_layout(self) -> None:
@@ -223,9 +223,11 @@ class Vision:
             self._style = replace(self._style, takes_lists=False)
             return run()
 
-    def _unsupported(self, cause: str) -> BlindError:
+    def _unsupported(self, cause: str) -> NoVisionError:
         name = type(self._model).__name__
-        return BlindError(f"The transformers loader cannot show pictures to {name}, because {cause}. Try a GGUF of it.")
+        return NoVisionError(
+            f"The transformers loader cannot show pictures to {name}, because {cause}. Try a GGUF of it."
+        )
 
 
 def _as_rows(features: Any) -> Tensor:

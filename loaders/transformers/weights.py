@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from loaders.cores import num_usable_cores
 from loaders.memory import GPU_RESERVE_BYTES, free_ram_bytes, usable_bytes
 from loaders.registry import transformers_weight_bytes
-from loaders.transformers.half_weights import halve_weights
+from loaders.transformers.half_weights import store_weights_in_16_bits
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.loader import LoadSettings, OptionValue
 
@@ -47,16 +47,16 @@ class Weights:
         self.skipped_adapter_weights: list[str] = []  # Those for a vision or audio tower that was not found.
         if settings.loras:
             self._add_adapters(settings.loras, trust)
-        self._is_halved = False
+        self._has_16_bit_weights = False
 
-    def halve_for_inference(self, options: Mapping[str, OptionValue]) -> None:
+    def compact_for_inference(self, options: Mapping[str, OptionValue]) -> None:
         """Stores linear weights in 16 bits, unless the user chose a dtype. No gradient flows through those layers."""
         is_plain = self.device.type == "cpu" and not self._offloaded and not self._quantization(options)
         if is_plain and options.get("dtype", "auto") == "auto":
-            self._is_halved = halve_weights(self.model)
+            self._has_16_bit_weights = store_weights_in_16_bits(self.model)
 
     def describe(self) -> str:
-        kind = str(self.dtype).removeprefix("torch.") + " with 16-bit weights" * self._is_halved
+        kind = str(self.dtype).removeprefix("torch.") + " with 16-bit weights" * self._has_16_bit_weights
         kind = next((f"{n}-bit" for n in (4, 8) if getattr(self.model, f"is_loaded_in_{n}bit", False)), kind)
         return f"{' and '.join([self.device.type, *self._offloaded])}, {kind}"
 

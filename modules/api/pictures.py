@@ -9,7 +9,7 @@ from typing import NamedTuple
 from modules.api.bodies import ChatBody, WireMessage
 from modules.api.content import SentPicture
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import ModelInfo, cannot_see
+from modules.contracts.generation import ModelInfo, no_vision_error
 from modules.contracts.pictures import Picture
 from modules.conversation.chat import Chat
 from modules.conversation.pictures import MAX_PICTURES
@@ -17,7 +17,7 @@ from modules.serving.generator import Generator
 from modules.store.paths import UserData
 
 _MAX_WARNINGS = 5
-_BLIND = "This model cannot see pictures."
+_NO_VISION = "This model cannot see pictures."
 _TOO_MANY = f"Only the latest {MAX_PICTURES} pictures are shown."
 
 
@@ -46,9 +46,9 @@ async def read_chat(body: ChatBody, data: UserData, info: ModelInfo, generator: 
         outcomes = await _read_all(placed, generator, user)
     else:
         if asked := next((each for each in placed if not (each.is_from_tool or each.is_answered)), None):
-            refusal = cannot_see(info.why_blind)
+            refusal = no_vision_error(info.why_blind)
             raise GramaryeError(refusal.code, refusal.message, asked.picture.param)
-        outcomes = [_BLIND] * len(placed)
+        outcomes = [_NO_VISION] * len(placed)
     texts = (each.mark if isinstance(each, Picture) else f"[A picture was left out here. {each}]" for each in outcomes)
     messages = [_with_texts(message, texts) for message in body.messages]
     chat = body.model_copy(update={"messages": messages}).chat(data)

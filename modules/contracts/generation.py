@@ -262,12 +262,12 @@ class ModelInfo:
     served_model: str = ""  # For an outside engine: its own name for the model.
     can_quote: bool = True  # It enforces `x-quote`.
 
-    def require_sight(self) -> None:
+    def require_vision(self) -> None:
         if not self.sees:
-            raise cannot_see(self.why_blind)
+            raise no_vision_error(self.why_blind)
 
 
-def cannot_see(why_blind: str) -> GramaryeError:
+def no_vision_error(why_blind: str) -> GramaryeError:
     advice = why_blind or (
         "Leave them out, or load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct. "
         "The Models tab marks the models that see."

@@ -72,7 +72,7 @@ class ForwardItem:
     position_shift: int = 0
     unread_rows: Collection[int] = ()  # Indexes of logit rows that may hold anything, since nothing reads them.
     # For reproducible output: the item runs alone, and its logits should not depend on what else the cache has held.
-    must_repeat: bool = False
+    must_be_reproducible: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Capacity:
     rewinds_last_pass: bool = False  # `rewind` can at least undo the latest `forward`, which drafts need.
     # Passes of up to this many tokens round alike, so each token gets the same logits in any of them. None means that
     # rounding is too fine to matter, as in float32.
-    exact_batch_tokens: int | None = None
+    batch_invariant_tokens: int | None = None
 
     @property
     def can_undo_draft(self) -> bool:
@@ -174,13 +174,13 @@ class StateSaver(Protocol):
 
 
 @runtime_checkable
-class Rereader(Protocol):
+class Recomputer(Protocol):
     """A Loader whose `forward` sometimes recomputes cached tokens.
 
     The engine asks how many beforehand, so that it does not mistake the longer pass for a stall.
     """
 
-    def num_tokens_to_reread(self, batch: Sequence[ForwardItem]) -> int: ...
+    def num_tokens_to_recompute(self, batch: Sequence[ForwardItem]) -> int: ...
 
 
 @runtime_checkable

@@ -140,7 +140,7 @@ def without_indentation(text: str) -> str:
     return re.sub(r" {2,}(?=\n?<)", "", text)
 
 
-def squeezed(text: str) -> str:
+def without_whitespace(text: str) -> str:
     """Markup is compared without white space, in which models and their templates often differ."""
     return "".join(text.split())
 

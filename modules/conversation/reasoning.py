@@ -3,7 +3,7 @@
 import re
 
 from modules.contracts.constraints import Constraint, ConstraintKind
-from modules.contracts.reply_format import ReasoningTags, squeezed
+from modules.contracts.reply_format import ReasoningTags, without_whitespace
 
 # Many fine-tunes reason in these tags, although their template was made for a model that does not reason.
 USUAL_TAGS = ReasoningTags("<think>", "</think>", is_open=False)
@@ -31,7 +31,7 @@ def tags_named_in(text: str) -> ReasoningTags | None:
 
 
 def ends_with(prompt: str, markup: str) -> bool:
-    return squeezed(prompt.rstrip()[-_MAX_TAG_CHARACTERS:]).endswith(squeezed(markup))
+    return without_whitespace(prompt.rstrip()[-_MAX_TAG_CHARACTERS:]).endswith(without_whitespace(markup))
 
 
 def open_thought(prompt: str, constraint: Constraint | None) -> ReasoningTags | None:

@@ -23,7 +23,7 @@ from modules.contracts.reply_format import (
     ReasoningTags,
     common_end,
     common_start,
-    squeezed,
+    without_whitespace,
 )
 from modules.conversation.call_layouts import FIRST, PROBE_KEYS, SECOND, Call, learn_layout
 from modules.conversation.chat import Message
@@ -123,7 +123,7 @@ class _Prober:
         found = self._rendered_thought()
         field: Mapping[str, Any] = next((declared[key] for key in _THOUGHT_KEYS if key in declared), {})
         for opening, closing in zip(_literals(field, "open"), _literals(field, "close"), strict=False):
-            if not (found and squeezed(opening) in squeezed(found.opening)):
+            if not (found and without_whitespace(opening) in without_whitespace(found.opening)):
                 return ReasoningTags(opening, closing, is_open=False)
         return found or tags_named_in(self._chat_format.template or "")
 
@@ -139,9 +139,17 @@ class _Prober:
         endings = [text.partition(_ANSWER)[2].strip() for text, _ in replies[:2]] + [self._late_ending]
         head = layout.heads[0].partition(NAME)[0] if layout else ""
         continuation = after_text.removesuffix(head).strip() if after_text.endswith(head) else ""
-        is_thought = bool(thought and squeezed(thought.opening) in squeezed(before_call) and squeezed(continuation))
+        is_thought = bool(
+            thought
+            and without_whitespace(thought.opening) in without_whitespace(before_call)
+            and without_whitespace(continuation)
+        )
         return AnswerMarkup(
-            _distinct(opening for opening in openings if not thought or squeezed(thought.opening) != squeezed(opening)),
+            _distinct(
+                opening
+                for opening in openings
+                if not thought or without_whitespace(thought.opening) != without_whitespace(opening)
+            ),
             _distinct(ending for ending in endings if TAG.match(ending)),
             "" if is_thought or (self._ending and continuation.startswith(self._ending)) else continuation,
         )
@@ -202,7 +210,9 @@ class _Prober:
             header = common_start(before, plain, prompt)
             gap, lead = after.partition(mark)[0], plain[len(header) :].partition(mark)[0]
             opening = opening or _thought_opening(before, prompt, len(header), gap)
-            is_always_there = squeezed(gap) in squeezed(lead)  # The turn without reasoning still has empty tags.
+            is_always_there = without_whitespace(gap) in without_whitespace(
+                lead
+            )  # The turn without reasoning still has empty tags.
             closing = "" if is_always_there or not gap.endswith(lead.lstrip()) else gap.removesuffix(lead.lstrip())
             if closing.strip() and TAG.search(closing) and _first_tag(closing).strip() not in lead:
                 return ReasoningTags(opening, closing.rstrip(), is_open=False) if opening else None

@@ -13,7 +13,7 @@ import torch
 
 from modules.contracts.constraints import CompiledConstraint
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.generation import MAX_BEGUN_CHARACTERS, GenerationRequest, ReplySettings, cannot_see
+from modules.contracts.generation import MAX_BEGUN_CHARACTERS, GenerationRequest, ReplySettings, no_vision_error
 from modules.contracts.loader import Loader, PictureReader
 from modules.contracts.pictures import Picture
 from modules.contracts.reply_format import AnswerMarkup
@@ -170,8 +170,8 @@ def _wants_drafts(settings: ReplySettings) -> bool:
     """Whether to draft. A seed turns it off by default, since batch shape affects rounding and so the samples."""
     if settings.scoring and not settings.scoring.skips_forced:
         return False
-    is_repeatable = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
-    return not is_repeatable if settings.drafts is None else settings.drafts
+    is_reproducible = is_seeded(settings.sampling) and not is_greedy(settings.sampling)
+    return not is_reproducible if settings.drafts is None else settings.drafts
 
 
 def _consume_answer_start(matcher: AnyMatcher, text: str) -> None:
@@ -223,7 +223,7 @@ class _PromptTokenizer:
 
     def picture_tokenizer(self) -> PictureTokenizer:
         if self._pictures is None:
-            raise cannot_see(self._why_blind)
+            raise no_vision_error(self._why_blind)
         return self._pictures
 
     def tokenize(

@@ -60,7 +60,7 @@ class AlterationTracker:
     def consume(self, token_id: int) -> None:
         self._text += self._vocabulary.written(token_id)
         if isinstance(self.unbounded, Matcher):
-            self.unbounded.keep_fuelled()
+            self.unbounded.refill_fuel()
         if self.unbounded:
             self.unbounded.consume(token_id)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from modules.contracts.errors import ErrorCode, GramaryeError
-from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, Rereader
+from modules.contracts.loader import ForwardItem, Loader, LoaderSpec, Logits, Recomputer
 from modules.engine.draft_model import DraftLoader
 from modules.engine.health import explain_failure, require_logit_rows, trial_pass
 from modules.engine.messages import JobOutput, StepBegan
@@ -59,7 +59,7 @@ class DecodeLoop:
         self._spec = spec
         self._send = send
         self._scheduler = Scheduler.for_loader(loader)
-        self._rereader = loader if isinstance(loader, Rereader) else None
+        self._recomputer = loader if isinstance(loader, Recomputer) else None
         self._jobs: dict[int, _DecodeJob] = {}
         self._encoder = PictureEncoder()
         self._with_pictures: dict[int, RequestState] = {}
@@ -85,7 +85,7 @@ class DecodeLoop:
         if state.pictures:
             self._with_pictures[job_id] = state
         for sequence in job.sequences:
-            sequence.must_repeat = state.is_repeatable
+            sequence.must_be_reproducible = state.is_reproducible
             self._scheduler.add(sequence)
 
     def drop(self, job_id: int, *, keep_cache: bool = True) -> None:
@@ -136,15 +136,15 @@ class DecodeLoop:
     def _run_batch(self, batch: dict[Sequence, ForwardItem]) -> None:
         for sequence in batch:
             job = self._jobs[sequence.job_id]
-            if sequence.must_repeat and not job.has_begun:
-                self._speculator.begin_repeatable(job.state)
+            if sequence.must_be_reproducible and not job.has_begun:
+                self._speculator.begin_reproducible(job.state)
             job.has_begun = True
             job.state.usage.num_cached_tokens = min(job.sequences[0].num_reused or 0, job.state.usage.num_prompt_tokens)
             self._send_events(sequence.job_id, job.state)
         drafts = self._choose_drafts(batch)
         items = [drafts[sequence].added_to(item) if sequence in drafts else item for sequence, item in batch.items()]
         num_tokens = sum(len(item.tokens) for item in items)
-        num_tokens += self._rereader.num_tokens_to_reread(items) if self._rereader else 0
+        num_tokens += self._recomputer.num_tokens_to_recompute(items) if self._recomputer else 0
         self._send(StepBegan(expected_seconds=self._costs.seconds_at_worst(num_tokens)))
         began = time.perf_counter()
         try:

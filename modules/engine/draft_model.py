@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.contracts.loader import ForwardItem, Loader, Logits, Rereader, ThreadSetter
+from modules.contracts.loader import ForwardItem, Loader, Logits, Recomputer, ThreadSetter
 from modules.contracts.vocabulary import Vocabulary
 from modules.engine.drafter import NGRAM_LEVELS, Draft, DraftHistory
 from modules.engine.health import trial_pass
@@ -156,7 +156,7 @@ class _DraftJob:
     # These three are reset after each step.
     gain: float = 0.0
     has_run: bool = False
-    is_sitting_out: bool = False
+    is_skipped: bool = False
 
 
 class DraftModel:
@@ -177,18 +177,20 @@ class DraftModel:
         with torch_threads(draft.num_torch_threads):
             self._timed_costs = PassCosts(trial_pass(loader, slot=0)[0])
         self._assumed_costs = PassCosts.assumed(loader.device, draft.relative_cost)
-        self._must_repeat = False
+        self._must_be_reproducible = False
         count = min(_MIN_CATCH_UP_TOKENS, loader.capacity.max_batch_tokens, loader.capacity.context_length)
         # Time a larger pass too, since a prefill costs less per token than a decode.
         self._forward([ForwardItem(0, [0] * count, num_logit_rows=1)])
         loader.rewind(0, 0)
 
-    def extend(self, drafts: Mapping[int, tuple[RequestState, Draft]], prices: DraftPrices, must_repeat: bool) -> None:
+    def extend(
+        self, drafts: Mapping[int, tuple[RequestState, Draft]], prices: DraftPrices, must_be_reproducible: bool
+    ) -> None:
         """Extends these drafts, keyed by job id, for as long as the model's guesses are expected to save time.
 
-        With `must_repeat`, the costs are assumed, so that the choice depends on neither timings nor the cache.
+        With `must_be_reproducible`, the costs are assumed, so that the choice depends on neither timings nor the cache.
         """
-        self._must_repeat = must_repeat
+        self._must_be_reproducible = must_be_reproducible
         if self._steps_to_pause:
             self._steps_to_pause -= 1
             return
@@ -219,7 +221,7 @@ class DraftModel:
 
     @property
     def _costs(self) -> PassCosts:
-        return self._assumed_costs if self._must_repeat else self._timed_costs
+        return self._assumed_costs if self._must_be_reproducible else self._timed_costs
 
     @contextmanager
     def _containing_failures(self) -> Iterator[None]:
@@ -237,10 +239,10 @@ class DraftModel:
 
     def _end_step(self, job: _DraftJob, prices: DraftPrices) -> None:
         num_added, job.num_seen = len(job.state.tokens) - job.num_seen, len(job.state.tokens)
-        gain = job.gain - self._reading_seconds(num_added)
+        gain = job.gain - self._prefill_seconds(num_added)
         job.payoff.record_step(gain, idle_seconds=0 if job.has_run else prices.seconds_per_step)
         job.num_steps += 1
-        job.gain, job.has_run, job.is_sitting_out = 0.0, False, False
+        job.gain, job.has_run, job.is_skipped = 0.0, False, False
 
     def _run_round(self, drafts: dict[_DraftJob, Draft], prices: DraftPrices) -> None:
         """Extends each draft by n-gram lookup until it needs the model, then runs one pass for all that do."""
@@ -255,14 +257,14 @@ class DraftModel:
         ranked = sorted(values, key=values.__getitem__, reverse=True)
         totals = enumerate(accumulate(values[job] for job in ranked), 1)
         is_worthwhile = len(ranked) == len(drafts) or any(total > self._costs.seconds(n) for n, total in totals)
-        rows = self._read({job: drafts[job] for job in ranked}) if is_worthwhile else {}
-        while self._must_repeat and not rows and any(job.is_catching_up for job in ranked):
-            rows = self._read(drafts)
+        rows = self._run_pass({job: drafts[job] for job in ranked}) if is_worthwhile else {}
+        while self._must_be_reproducible and not rows and any(job.is_catching_up for job in ranked):
+            rows = self._run_pass(drafts)
         for job in ranked:
             draft = drafts[job]
             if job in rows and (guess := job.state.guess(rows[job], draft, self._salts)):
                 job.payoff.record_guess(draft, draft.weigh(guess))
-            job.is_sitting_out = job not in rows
+            job.is_skipped = job not in rows
             draft.extend()
 
     def _value_of_pass(self, job: _DraftJob, draft: Draft, prices: DraftPrices, pass_seconds: float) -> float | None:
@@ -273,39 +275,39 @@ class DraftModel:
         value = job.payoff.value_of_guess(draft, prices)
         job.gain += max(0.0, gain := value - pass_seconds)
         may_try = not (job.has_run or draft.tokens)
-        if job.is_sitting_out or not (gain > 0 or may_try):
+        if job.is_skipped or not (gain > 0 or may_try):
             return None
         if job.is_catching_up:
             return np.inf
         backlog = self._backlog(job, draft)
         if gain > 0 and job.payoff.should_catch_up(backlog, gain, job.num_steps, state.tokens_left):
             return value
-        job.is_sitting_out = gain > 0
+        job.is_skipped = gain > 0
         return np.inf if may_try and job.payoff.should_try_again(pass_seconds + backlog.seconds) else None
 
     def _backlog(self, job: _DraftJob, draft: Draft) -> Backlog:
         tokens, sequence = [*job.state.tokens, *draft.tokens], job.sequence
-        if self._must_repeat:
+        if self._must_be_reproducible:
             return Backlog(0, 0)
         if self._scheduler.slot_of(sequence) is None:
             num_cached = self._scheduler.longest_cached_prefix(tokens, sequence.user)
         else:
             num_cached = min(sequence.num_cached, _num_shared(sequence.tokens, tokens))
         num_recurring = job.state.usage.num_cached_tokens - num_cached
-        return Backlog(self._reading_seconds(len(tokens) - num_cached), self._reading_seconds(num_recurring))
+        return Backlog(self._prefill_seconds(len(tokens) - num_cached), self._prefill_seconds(num_recurring))
 
-    def _reading_seconds(self, num_tokens: int) -> float:
+    def _prefill_seconds(self, num_tokens: int) -> float:
         """The time that prefilling these tokens adds to a pass of one token."""
         return max(0.0, self._costs.seconds(num_tokens) - self._costs.seconds(1)) if num_tokens > 1 else 0.0
 
-    def _read(self, drafts: dict[_DraftJob, Draft]) -> dict[_DraftJob, NDArray[np.float32]]:
+    def _run_pass(self, drafts: dict[_DraftJob, Draft]) -> dict[_DraftJob, NDArray[np.float32]]:
         """Runs one pass. Returns the logits after each draft, except where the model is still catching up."""
         for job, draft in drafts.items():
             self._follow(job.sequence, [*job.state.tokens, *draft.tokens])
-            job.sequence.must_repeat = self._must_repeat
-            job.sequence.is_decoding = job.has_guessed or not self._must_repeat
+            job.sequence.must_be_reproducible = self._must_be_reproducible
+            job.sequence.is_decoding = job.has_guessed or not self._must_be_reproducible
         max_tokens = max(_MIN_CATCH_UP_TOKENS, self._timed_costs.max_tokens_within(_CATCH_UP_SECONDS))
-        scheduled = self._scheduler.schedule(None if self._must_repeat else max_tokens)
+        scheduled = self._scheduler.schedule(None if self._must_be_reproducible else max_tokens)
         batch = {job: scheduled[job.sequence] for job in drafts if job.sequence in scheduled}
         for job in self._jobs.values():
             # Dequeue a sequence that got no slot, or it could take one later when no guess is wanted.
@@ -315,11 +317,11 @@ class DraftModel:
         if not batch:
             return {}
         items = list(batch.values())
-        num_reread = self._loader.num_tokens_to_reread(items) if isinstance(self._loader, Rereader) else 0
-        num_tokens = sum(len(item.tokens) for item in items) + num_reread
+        num_recomputed = self._loader.num_tokens_to_recompute(items) if isinstance(self._loader, Recomputer) else 0
+        num_tokens = sum(len(item.tokens) for item in items) + num_recomputed
         self._send(StepBegan(self._timed_costs.seconds_at_worst(num_tokens), is_drafting=True))
         rows = {}
-        for (job, item), row in zip(batch.items(), self._forward(items, num_reread), strict=True):
+        for (job, item), row in zip(batch.items(), self._forward(items, num_recomputed), strict=True):
             job.sequence.num_cached += len(item.tokens)
             job.has_run, job.is_catching_up = True, row is None
             if row is not None:
@@ -335,14 +337,14 @@ class DraftModel:
         sequence.tokens = tokens
         self._scheduler.resume(sequence)
 
-    def _forward(self, items: list[ForwardItem], num_reread: int = 0) -> list[NDArray[np.float32] | None]:
+    def _forward(self, items: list[ForwardItem], num_recomputed: int = 0) -> list[NDArray[np.float32] | None]:
         # Ids that the draft model has no embedding for become 0. That can only make a guess worse.
         limit = self._loader.vocabulary.num_embeddings
         items = [replace(item, tokens=[i if i < limit else 0 for i in item.tokens]) for item in items]
         began = time.perf_counter()
         outputs = zip(items, self._draft.forward(items), strict=True)
         rows = [self._on_host(logits) if item.num_logit_rows else None for item, logits in outputs]
-        self._timed_costs.record(sum(len(item.tokens) for item in items) + num_reread, time.perf_counter() - began)
+        self._timed_costs.record(sum(len(item.tokens) for item in items) + num_recomputed, time.perf_counter() - began)
         return rows
 
     def _on_host(self, logits: Logits) -> NDArray[np.float32]:

@@ -119,7 +119,7 @@ class RequestState:
         return not self._transitions.is_undecided and not self._chain.has_state
 
     @property
-    def is_repeatable(self) -> bool:
+    def is_reproducible(self) -> bool:
         return self._chain.is_greedy or is_seeded(self._chain.params)
 
     @property

@@ -42,8 +42,10 @@ class Sequence:
     user: str = OWNER
     pictures: PromptPictures | None = None
     # Its output must be reproducible: it is greedy or seeded, and no other job has run beside it.
-    must_repeat: bool = False
-    reuses_repeatable: bool = False  # Any cached prefix that it reused was itself computed under `must_repeat`.
+    must_be_reproducible: bool = False
+    reuses_reproducible: bool = (
+        False  # Any cached prefix that it reused was itself computed under `must_be_reproducible`.
+    )
 
     @property
     def first_logit_position(self) -> int:
@@ -87,7 +89,9 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
         self._prefix_cache = PrefixCache(capacity.num_slots, rewind)
-        self._repeatable_slots: set[int] = set()  # Idle slots whose tokens were all computed under `must_repeat`.
+        self._reproducible_slots: set[int] = (
+            set()
+        )  # Idle slots whose tokens were all computed under `must_be_reproducible`.
         self._last_turns: dict[str, int] = {}  # When each user was last given a slot, as a counter.
         self.reset_limits()
 
@@ -143,8 +147,8 @@ class Scheduler:
                 self._waiting.remove(sequence)
             return
         slot = self._slots.pop(sequence)
-        if sequence.must_repeat and sequence.reuses_repeatable:
-            self._repeatable_slots.add(slot)
+        if sequence.must_be_reproducible and sequence.reuses_reproducible:
+            self._reproducible_slots.add(slot)
         sequence.num_cached, sequence.is_decoding = sequence.num_cached if keep_cache else 0, False
         self._prefix_cache.release(slot, sequence.cache_keys(sequence.num_cached), sequence.user)
 
@@ -220,23 +224,23 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, max_tokens: int) -> ForwardItem:
         slot, start = self._slots[sequence], sequence.num_cached
         count = self._checkpoints.begin_chunk(slot, start, max_tokens) if self._checkpoints else max_tokens
-        count = min(count, self._max_repeatable_tokens(sequence))
+        count = min(count, self._max_reproducible_tokens(sequence))
         if span := sequence.indivisible_around(start + count):
             count = (span.start if span.start > start else span.stop) - start
         sequence.num_reused = start if sequence.num_reused is None else sequence.num_reused
         num_rows = min(count, max(0, start + count - sequence.first_logit_position))
         item = ForwardItem(slot, sequence.tokens[start : start + count], num_rows, sequence.num_pending - count)
-        item = replace(item, must_repeat=True) if sequence.must_repeat else item
+        item = replace(item, must_be_reproducible=True) if sequence.must_be_reproducible else item
         if pictures := sequence.pictures:
             return replace(
                 item, pictures=pictures.parts(start, start + count), position_shift=pictures.position_shift(start)
             )
         return item
 
-    def _max_repeatable_tokens(self, sequence: Sequence) -> int:
+    def _max_reproducible_tokens(self, sequence: Sequence) -> int:
         """Limits a prefill chunk, so that the logits round alike whether or not the prompt is cached."""
-        exact, num_pending = self._capacity.exact_batch_tokens, sequence.num_pending
-        if not sequence.must_repeat or exact is None or num_pending <= exact or sequence.is_decoding:
+        exact, num_pending = self._capacity.batch_invariant_tokens, sequence.num_pending
+        if not sequence.must_be_reproducible or exact is None or num_pending <= exact or sequence.is_decoding:
             return num_pending
         # A first chunk of fixed size rounds the same in every reproducible request, so they can share it.
         if exact > 1 and sequence.num_cached < exact:
@@ -299,15 +303,15 @@ class Scheduler:
             slot = self._slots[sequence] = self._prefix_cache.acquire(reusable, len(sequence.tokens))
             sequence.num_cached = self._before_divided_picture(sequence, self._rewind(slot, shared[slot]))
             sequence.num_shared = max(shared.values())
-            sequence.reuses_repeatable = slot in self._repeatable_slots or not sequence.num_cached
-            self._repeatable_slots.discard(slot)
+            sequence.reuses_reproducible = slot in self._reproducible_slots or not sequence.num_cached
+            self._reproducible_slots.discard(slot)
             if self._checkpoints:
                 self._checkpoints.inherit(slot, slot, sequence.num_cached)
             sequence.needs_prefix_lookup = True
             self._last_turns[sequence.user] = max(self._last_turns.values(), default=0) + 1
             if len(self._running_jobs()) > 1:
                 for running in self._slots:
-                    running.must_repeat = False
+                    running.must_be_reproducible = False
 
     def _before_divided_picture(self, sequence: Sequence, num_kept: int) -> int:
         """Rewinds until the cut is not inside a picture. It loops, since a loader may rewind further than asked."""
@@ -348,19 +352,19 @@ class Scheduler:
             sequence.num_cached = self._before_divided_picture(
                 sequence, self._copy_prefix(source, target, shared[source])
             )
-            sequence.reuses_repeatable = source in self._repeatable_slots
+            sequence.reuses_reproducible = source in self._reproducible_slots
             if self._checkpoints:
                 self._checkpoints.inherit(source, target, sequence.num_cached)
         return True
 
     def _forgo_short_prefix(self, sequence: Sequence) -> None:
         """Discards a short cached prefix for a reproducible request, since another batch shape rounded it."""
-        exact = self._capacity.exact_batch_tokens
-        if not (sequence.must_repeat and exact) or (exact > 1 and sequence.reuses_repeatable):
+        exact = self._capacity.batch_invariant_tokens
+        if not (sequence.must_be_reproducible and exact) or (exact > 1 and sequence.reuses_reproducible):
             return
         is_short = sequence.num_shared < min(_TEMPLATE_START_TOKENS + 1, sequence.first_logit_position)
         if sequence.num_shared and is_short:
-            slot, sequence.reuses_repeatable = self._slots[sequence], True
+            slot, sequence.reuses_reproducible = self._slots[sequence], True
             sequence.num_cached = sequence.num_shared = self._rewind(slot, 0)
             if self._checkpoints:
                 self._checkpoints.inherit(slot, slot, 0)

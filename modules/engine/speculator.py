@@ -1,7 +1,7 @@
 """Adds draft tokens to a forward pass, where the expected saving is more than the cost of a larger pass.
 
 A greedy or seeded request that runs alone must give the same text each time. If the loader's logits are identical for
-all batches up to `exact_batch_tokens`, it is enough to stay within that size. Otherwise the batch sizes must repeat
+all batches up to `batch_invariant_tokens`, it is enough to stay within that size. Otherwise the batch sizes must repeat
 too, so drafts depend only on the request: costs are assumed rather than timed, and earlier replies are not used.
 """
 
@@ -36,19 +36,19 @@ class Speculator:
     def __init__(
         self, loader: Loader, costs: PassCosts, draft: DraftLoader | None, send: Callable[[StepBegan], None]
     ) -> None:
-        self._exact_batch_tokens = loader.capacity.exact_batch_tokens
+        self._batch_invariant_tokens = loader.capacity.batch_invariant_tokens
         self._timed_costs, self._assumed_costs = costs, PassCosts.assumed(loader.device)
         self._draft_model = DraftModel(draft, loader.vocabulary, send) if draft else None
 
-    def begin_repeatable(self, state: RequestState) -> None:
-        if self._exact_batch_tokens == 1:
+    def begin_reproducible(self, state: RequestState) -> None:
+        if self._batch_invariant_tokens == 1:
             state.forget_earlier_replies()
 
     def choose(
         self, states: Mapping[Sequence, RequestState], num_tokens: int, num_requests: int, num_spare: int
     ) -> dict[Sequence, ChosenDraft]:
         """Without drafts, `num_requests` would sample from a pass of `num_tokens`. Those in `states` may draft."""
-        exact = self._exact_batch_tokens if any(sequence.must_repeat for sequence in states) else None
+        exact = self._batch_invariant_tokens if any(sequence.must_be_reproducible for sequence in states) else None
         costs = self._assumed_costs if exact == 1 else self._timed_costs
         if exact and exact > 1:
             num_spare = min(num_spare, exact - num_tokens)
@@ -59,7 +59,7 @@ class Speculator:
         if self._draft_model and drafts:
             prices = DraftPrices(costs.seconds(num_requests) / num_requests, min_acceptance)
             by_job = {each.job_id: (states[each], draft) for each, draft in drafts.items()}
-            self._draft_model.extend(by_job, prices, must_repeat=exact == 1)
+            self._draft_model.extend(by_job, prices, must_be_reproducible=exact == 1)
         proposals = {sequence: draft.complete() for sequence, draft in drafts.items()}
         chosen = choose_drafts(proposals, costs, num_tokens, num_requests, num_spare)
         return {

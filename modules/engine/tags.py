@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import CallGate, GenerationRequest
-from modules.contracts.reply_format import NAME, PLACEHOLDER, TAG, may_follow_text, squeezed
+from modules.contracts.reply_format import NAME, PLACEHOLDER, TAG, may_follow_text, without_whitespace
 from modules.grammar.token_table import TokenTable
 
 _MAX_LINE_BREAK_TOKENS = 2
@@ -244,8 +244,10 @@ def _call_triggers(calls: CallGate, others: Sequence[str]) -> Iterator[str]:
     layout = calls.constraint.layout
     for head in layout.heads if layout else ():
         fixed = PLACEHOLDER.split(head)[0].rstrip()
-        is_taken = any(squeezed(other).startswith(squeezed(fixed)) for other in others)
-        is_telling = len(squeezed(fixed)) >= _MIN_DISTINCT_CHARACTERS and fixed[0] not in "{[" and not is_taken
+        is_taken = any(without_whitespace(other).startswith(without_whitespace(fixed)) for other in others)
+        is_telling = (
+            len(without_whitespace(fixed)) >= _MIN_DISTINCT_CHARACTERS and fixed[0] not in "{[" and not is_taken
+        )
         if trigger := _distinct_start(fixed, others) or fixed * is_telling:
             yield trigger
         else:  # Only the tool's name tells this call from a plain answer.
@@ -256,9 +258,9 @@ def _call_triggers(calls: CallGate, others: Sequence[str]) -> Iterator[str]:
 
 def _distinct_start(text: str, others: Iterable[str]) -> str:
     """The text up to the first tag at which it differs from the start of all the others."""
-    keys = [squeezed(other) for other in others]
+    keys = [without_whitespace(other) for other in others]
     starts = (text[: tag.end()] for tag in TAG.finditer(text))
-    return next((start for start in starts if not any(key.startswith(squeezed(start)) for key in keys)), "")
+    return next((start for start in starts if not any(key.startswith(without_whitespace(start)) for key in keys)), "")
 
 
 def _shortened(triggers: Iterable[str]) -> list[str]:

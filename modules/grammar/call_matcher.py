@@ -155,7 +155,7 @@ class ArgumentState(NamedTuple):
             state = state and state._step(data[position : position + 1])
         return state
 
-    def suspects(self) -> tuple[bytes, list[bytes]]:
+    def tokens_to_check(self) -> tuple[bytes, list[bytes]]:
         syntax, container = self.syntax, self.json.container
         patterns, texts = [syntax.whole_repeat], list[bytes]()
         if container is None:

@@ -142,7 +142,7 @@ class Matcher:
         data = text.encode()
         return len(data[: self.consume_bytes(data)].decode(errors="ignore"))
 
-    def keep_fuelled(self) -> None:
+    def refill_fuel(self) -> None:
         """Computes a mask now and then to refill llguidance's fuel. Call it per token if nothing else needs masks."""
         self._num_checks += 1
         if self._num_checks > _CHECKS_BETWEEN_MASKS and not self.is_over and not self._compute_fast_forward():
@@ -150,7 +150,7 @@ class Matcher:
 
     def allows(self, token_id: int) -> bool:
         """Checks one token without computing the mask."""
-        self.keep_fuelled()
+        self.refill_fuel()
         if self.is_over or not self._table.is_matchable(token_id) or self._validate([token_id]) != 1:
             return False
         return not self._scanner or token_id >= self._width or self._is_new(self._scanner, self._piece(token_id))
@@ -252,11 +252,11 @@ class Matcher:
         return accepts(state, data, probe)
 
     def _without_repeats(self, state: ScannerState, bitmask: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        pattern, texts = state.suspects()
-        suspects = np.frombuffer(self._table.tokens_containing(pattern), dtype=np.int64)
+        pattern, texts = state.tokens_to_check()
+        candidates = np.frombuffer(self._table.tokens_containing(pattern), dtype=np.int64)
         if texts:
-            suspects = np.union1d(suspects, [i for text in texts for i in self._table.tokens_matching(text)] or [0])
-        allowed = suspects[bitmask[suspects >> 3] >> (suspects & 7) & 1 == 1].tolist()
+            candidates = np.union1d(candidates, [i for text in texts for i in self._table.tokens_matching(text)] or [0])
+        allowed = candidates[bitmask[candidates >> 3] >> (candidates & 7) & 1 == 1].tolist()
         if repeats := [token_id for token_id in allowed if not self._is_new(state, self._piece(token_id))]:
             bitmask = bitmask.copy()
             for token_id in repeats:

@@ -40,7 +40,7 @@ class ScannerState(Protocol):
     def after(self, data: bytes) -> "ScannerState | None":
         """None if the data completes a repeat."""
 
-    def suspects(self) -> tuple[bytes, list[bytes]]:
+    def tokens_to_check(self) -> tuple[bytes, list[bytes]]:
         """Which tokens `accepts` might refuse: those that match the regex, and those that agree with one of the texts.
 
         Computing a mask then has to try only those tokens, not the whole vocabulary.
@@ -166,7 +166,7 @@ class JsonState(NamedTuple):
     text: bytes  # The key, unique item or call markup so far. Empty in any other string.
     value_names: frozenset[str]  # The definitions of the next value.
 
-    def suspects(self) -> tuple[bytes, list[bytes]]:
+    def tokens_to_check(self) -> tuple[bytes, list[bytes]]:
         container, text = self.container, self.text
         if container is None:
             return _WHOLE_REPEAT, []

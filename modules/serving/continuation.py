@@ -18,7 +18,7 @@ from modules.compat.hooks import RunGeneration, Submit
 from modules.contracts.constraints import Constraint
 from modules.contracts.errors import GramaryeError
 from modules.contracts.generation import MAX_BEGUN_CHARACTERS, EventStream, ReplySettings
-from modules.contracts.reply_format import squeezed
+from modules.contracts.reply_format import without_whitespace
 from modules.conversation.chat import Chat, Prompt
 from modules.conversation.reasoning import open_thought, split_reasoning, tags_named_in, unless_in_grammar
 from modules.conversation.result import GenerationResult, with_warnings
@@ -67,8 +67,8 @@ class RecentReplies:
     ) -> EventStream:
         replies = self._replies.setdefault(settings.user, deque(maxlen=_MAX_REPLIES_PER_USER))
         end = prompt[-MAX_BEGUN_CHARACTERS:] if len(prompt) > MAX_BEGUN_CHARACTERS else _PROMPT_START + prompt
-        cue = squeezed(end.rstrip().rpartition("\n")[2])[-_CUE_CHARACTERS:]
-        fresh = _PastReply(squeezed(end)[-_CONTEXT_CHARACTERS:], cue, "")
+        cue = without_whitespace(end.rstrip().rpartition("\n")[2])[-_CUE_CHARACTERS:]
+        fresh = _PastReply(without_whitespace(end)[-_CONTEXT_CHARACTERS:], cue, "")
         old = _find_old_reply(end, replies, settings, hash(constraint))
         warnings = (_NOT_FOUND,) if constraint and settings.continuation == "asked" and not old else ()
         result = GenerationResult()
@@ -85,8 +85,8 @@ class RecentReplies:
                 replies.appendleft(reply._replace(text=text, constraint_hash=hash(constraint), was_cut=was_cut))
                 # A client may send the reasoning back before the answer, so that form is recorded too.
                 if tags := open_thought(prompt, constraint):
-                    thought = (fresh.context + squeezed(result.reasoning))[-_CONTEXT_CHARACTERS:]
-                    closing = squeezed(tags.closing)
+                    thought = (fresh.context + without_whitespace(result.reasoning))[-_CONTEXT_CHARACTERS:]
+                    closing = without_whitespace(tags.closing)
                     replies.appendleft(replies[0]._replace(context=thought + closing, cue=closing))
 
 
@@ -121,7 +121,7 @@ def _find_old_reply(
     prompt: str, replies: Sequence[_PastReply], settings: ReplySettings, constraint_hash: int
 ) -> _PastReply | None:
     """The recent reply that the prompt ends with. Its text is cut to the part that is in the prompt."""
-    visible, mode = squeezed(prompt), settings.continuation
+    visible, mode = without_whitespace(prompt), settings.continuation
     if mode != "asked" and any(visible.endswith(reply.context) for reply in replies):
         return None  # The client sent the same prompt again to regenerate the reply.
     if mode == "cut_replies":
@@ -141,7 +141,7 @@ def _num_repeated(visible: str, reply: _PastReply, needs_context: bool) -> int:
 
     The match is loose, since clients drop an unfinished sentence and move notes around in the prompt.
     """
-    text, before = squeezed(reply.text), reply.context if needs_context else reply.cue
+    text, before = without_whitespace(reply.text), reply.context if needs_context else reply.cue
     if not needs_context and len(text) >= _MIN_DISTINCT_CHARACTERS and visible.endswith(text):
         return len(text)
     start = max(0, len(visible) - len(text) - len(before))

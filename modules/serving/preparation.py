@@ -71,7 +71,7 @@ class RequestPreparer:
         """The prompt that the model reads. It describes the constraint's schema, if there is room for that."""
         info = await engine.describe()
         if chat.pictures:
-            info.require_sight()
+            info.require_vision()
         render = partial(self._render, info.chat_format, chat, settings.user)
         context = settings.context_within(info.context_length)
         schema = await self._describe_schema(info, chat, settings, constraint)

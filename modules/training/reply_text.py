@@ -18,7 +18,7 @@ from modules.contracts.reply_format import (
     common_start,
     layout_pattern,
     may_follow_text,
-    squeezed,
+    without_whitespace,
 )
 from modules.contracts.vocabulary import Vocabulary
 from modules.conversation.chat import Chat, Message
@@ -132,7 +132,7 @@ class ReplyWriter:
         header = render_prompt(self._chat_format, chat).text.rpartition(_HISTORY_END)[2]
         turn = self._transcript(chat, [reply]).rpartition(_HISTORY_END)[2]
         # Some templates put other white space after a message that is not the last.
-        shared = common_start(squeezed(header), squeezed(turn))
+        shared = common_start(without_whitespace(header), without_whitespace(turn))
         header, turn = _after_visible(header, len(shared)), _after_visible(turn, len(shared))
         # Some put instructions between the chat and the reply's header, which the turn then repeats.
         repeated = max((tag.end() for tag in TAG.finditer(turn) if header.endswith(turn[: tag.end()])), default=0)
@@ -173,7 +173,7 @@ class ReplyWriter:
             if found := next((text for text in (rest, later) if ending in text), None):
                 return found[: found.rindex(ending) + len(ending)]
         text, closing = common_start(rest, later).rstrip(), prompt.reply_format.calls.closing * bool(calls)
-        return text + closing * (squeezed(closing) not in squeezed(text)) + self.end_of_text
+        return text + closing * (without_whitespace(closing) not in without_whitespace(text)) + self.end_of_text
 
 
 def _with_text_before_calls(turn: str, prompt: RenderedChat) -> str:
@@ -194,8 +194,8 @@ def _with_text_before_calls(turn: str, prompt: RenderedChat) -> str:
 def _begins_calls(text: str, reply: Message, prompt: RenderedChat) -> bool:
     """Whether the reply's calls, if it has any, begin as the engine expects."""
     names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
-    heads = map(squeezed, prompt.reply_format.calls.heads)
-    return not names or re.search(layout_pattern(heads, names), squeezed(text)) is not None
+    heads = map(without_whitespace, prompt.reply_format.calls.heads)
+    return not names or re.search(layout_pattern(heads, names), without_whitespace(text)) is not None
 
 
 def _data_end(text: str, reply: Message) -> int | None:

@@ -126,7 +126,7 @@ def test_it_is_set_aside_while_it_does_not_pay_and_is_tried_again(paired, tiny_m
 
 def test_a_long_prompt_is_read_only_if_it_recurs_and_never_for_another_user(paired, tiny_model, small_loader):
     main = open_loader("llama.cpp", tiny_model())
-    main.capacity = replace(main.capacity, exact_batch_tokens=None)  # Or a seeded request's costs would be assumed.
+    main.capacity = replace(main.capacity, batch_invariant_tokens=None)  # Or a seeded request's costs would be assumed.
     engine, draft = paired(main, small_loader("llama.cpp"), seconds=0.2)
     long = tuple(range(30, 230)) * 2
 

@@ -66,7 +66,7 @@ def test_a_repeat_gets_the_same_logits(tiny_model, logits_of, weights, num_promp
 @pytest.mark.parametrize("exact", [1, 63])
 def test_a_template_start_that_another_prompt_has_left_changes_nothing(tiny_model, logits_of, exact):
     loader = open_loader("llama.cpp", tiny_model(), num_slots=1)
-    loader.capacity = replace(loader.capacity, exact_batch_tokens=exact)
+    loader.capacity = replace(loader.capacity, batch_invariant_tokens=exact)
     engine = LocalEngine(loader)
     item = request(tokens(0, 25) + tokens(1, 25), RECORDS, 20, drafts=False)
     cold, _ = logits_of(engine, item)
@@ -80,7 +80,9 @@ def test_a_template_start_that_another_prompt_has_left_changes_nothing(tiny_mode
 def test_a_request_that_only_waits_beside_another_still_repeats(tiny_model, monkeypatch):
     engine, marks = LocalEngine(open_loader("llama.cpp", tiny_model(), num_slots=1)), []
     forward = engine.loader.forward
-    monkeypatch.setattr(engine.loader, "forward", lambda batch: marks.append(batch[0].must_repeat) or forward(batch))
+    monkeypatch.setattr(
+        engine.loader, "forward", lambda batch: marks.append(batch[0].must_be_reproducible) or forward(batch)
+    )
     engine.run_together([request(tokens(seed, 20), RECORDS, 10) for seed in range(2)])
     assert set(marks) == {True}
 
@@ -89,7 +91,9 @@ def test_a_request_repeats_if_the_one_before_it_is_cancelled_before_its_first_pa
     engine, marks = LocalEngine(open_loader("llama.cpp", tiny_model(), num_slots=2)), []
     forward = engine.loader.forward
     monkeypatch.setattr(
-        engine.loader, "forward", lambda batch: marks.append([each.must_repeat for each in batch]) or forward(batch)
+        engine.loader,
+        "forward",
+        lambda batch: marks.append([each.must_be_reproducible for each in batch]) or forward(batch),
     )
     engine.outcomes = defaultdict(Outcome)
 
@@ -134,21 +138,21 @@ def test_the_probe_at_load_finds_rounding_that_only_some_tokens_show(tiny_model,
         return [rows]
 
     monkeypatch.setattr(LlamaCppLoader, "forward", rounding)
-    assert open_loader("llama.cpp", tiny_model()).capacity.exact_batch_tokens == expected
+    assert open_loader("llama.cpp", tiny_model()).capacity.batch_invariant_tokens == expected
 
 
 def test_the_probe_at_load_stays_within_a_short_context(tiny_model, monkeypatch):
     """A table of positions may end there, and llama.cpp would abort."""
     lengths, forward = [], LlamaCppLoader.forward
     monkeypatch.setattr(LlamaCppLoader, "forward", lambda s, b: lengths.append(len(b[0].tokens)) or forward(s, b))
-    assert open_loader("llama.cpp", tiny_model(), context_length=16).capacity.exact_batch_tokens == 1
+    assert open_loader("llama.cpp", tiny_model(), context_length=16).capacity.batch_invariant_tokens == 1
     assert max(lengths, default=0) <= 16
 
 
 @pytest.mark.model
 def test_a_real_model_repeats_with_or_without_drafts_and_cached_prefixes(smollm_gguf, logits_of):
     engine = LocalEngine(open_loader("llama.cpp", smollm_gguf("q8_0")))
-    if engine.loader.capacity.exact_batch_tokens == 1:
+    if engine.loader.capacity.batch_invariant_tokens == 1:
         pytest.skip("this build of llama.cpp rounds differently at each width")
     schema = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(ORDERS["schema"]))
     first, second = (f"{ORDERS['system'] * 3}\n{case['message']}\n" for case in ORDERS["cases"][:2])

@@ -111,7 +111,7 @@ class AnyLayoutMatcher:
         return self.matcher.try_bytes(data := text.encode())[0] == len(data)
 
     def _consume(self, text: str) -> bool:
-        self.matcher.keep_fuelled()
+        self.matcher.refill_fuel()
         return self._fits(text) and self.matcher.consume_text(text) == len(text)
 
 

@@ -88,7 +88,7 @@ class _Rewriter:
         definitions = {}
         for index, schemas in enumerate(self._conjunctions):  # The list grows as inner schemas are met.
             branches = self._containers.without_invented_keys(self._expander.expand_all(schemas))
-            self._warnings |= dict.fromkeys(_idle_quotes(branches))
+            self._warnings |= dict.fromkeys(_ineffective_quote_warnings(branches))
             alternatives = (plain for branch in branches for plain in self._alternatives(branch))
             definitions[str(index)] = list({repr(plain): plain for plain in alternatives}.values())
         for union in definitions.values():
@@ -200,7 +200,7 @@ def _alternatives_of(inner: Any, definitions: dict[str, list[PlainAlternative]])
     return ANY_VALUE * inner if isinstance(inner, bool) else definitions[name_of(inner)]
 
 
-def _idle_quotes(branches: list[Branch]) -> list[Diagnostic]:
+def _ineffective_quote_warnings(branches: list[Branch]) -> list[Diagnostic]:
     """Warns of an x-quote that has no string to apply to, since the user counts on it against invented values."""
     if any(kind in branch.kinds for branch in branches for kind in ("string", "array")):
         return []

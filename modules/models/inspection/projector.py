@@ -32,7 +32,7 @@ _PICTURE_TOKENS = {
     "pixtral": "[IMG_END]",
 }
 # These need M-RoPE. The picture token cannot identify their models, since Qwen's text models have it too.
-_NEED_POSITION_AXES = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")
+_NEEDS_MROPE = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")
 # Unsupported: their output depends on position, but we encode each picture only once.
 _DEPEND_ON_PLACE = ("deepseek4v",)
 _ADVICE = "Name the model's own with --mmproj, or pass --mmproj none."
@@ -47,7 +47,7 @@ def check_projector(model: GgufHeader, settings: LoadSettings, builder: ReportBu
         if path := _require_fit(_named(model.path, choice), model) if choice else _find(model, builder):
             builder.record(sees=True, projector=path, projector_bytes=path.stat().st_size)
     except GramaryeError as error:
-        builder.report = _blind(builder.report, error.message)
+        builder.report = _without_vision(builder.report, error.message)
 
 
 def with_projector_tried(report: ModelReport) -> ModelReport:
@@ -57,7 +57,7 @@ def with_projector_tried(report: ModelReport) -> ModelReport:
     advice = "Download it again, update Gramarye, or name another with --mmproj."
     memory = report.memory and replace(report.memory, needed_bytes=report.memory.needed_bytes - report.projector_bytes)
     without = replace(report, sees=False, projector=None, projector_bytes=0, memory=memory)
-    return _blind(without, f"llama.cpp cannot use {report.projector} ({cause}). {advice}")
+    return _without_vision(without, f"llama.cpp cannot use {report.projector} ({cause}). {advice}")
 
 
 def possible_projectors(model: Path, choice: str) -> list[Path]:
@@ -88,7 +88,7 @@ def _find(model: GgufHeader, builder: ReportBuilder) -> Path | None:
     """Finds a usable projector, or raises the error of the likeliest one. None if the model seems to have none."""
     matches = {path: _match(path, model) for path in possible_projectors(model.path, "")}
     ranked = sorted(matches, key=lambda path: ([-match for match in matches[path]], preference(path.name)))
-    faults, strangers = list[GramaryeError](), list[Path]()
+    faults, unmatched = list[GramaryeError](), list[Path]()
     for path in ranked:
         is_alone = any(are_one_model(place.name, _models_near(path)) for place in _places(model.path))
         is_meant = is_alone or any(matches[path])
@@ -99,16 +99,16 @@ def _find(model: GgufHeader, builder: ReportBuilder) -> Path | None:
             continue
         if is_meant:
             return path
-        strangers.append(path)
+        unmatched.append(path)
     if (cached := CachedFile.at(model.path)) and cached.missing_projector():
         builder.record(can_download_projector=True)
         command = f"python3 scripts/start.py download {cached.link}"
         raise invalid(f"Its projector is not downloaded. Download it in the Models tab or with: {command}")
     if faults:
         raise faults[0]
-    if strangers:
+    if unmatched:
         raise invalid(
-            f"{strangers[0]} would fit it, but nothing shows which of the models there it belongs to. "
+            f"{unmatched[0]} would fit it, but nothing shows which of the models there it belongs to. "
             "If it is this one's, name it with --mmproj. If not, pass --mmproj none."
         )
     return None
@@ -163,10 +163,10 @@ def _mismatch(projector: GgufHeader, kind: str, model: GgufHeader) -> str | None
         return f"this model's embeddings are {width} wide, and its own are not"
     if (token := _PICTURE_TOKENS.get(kind)) and token.encode() not in (model.metadata.get(TOKENS_KEY) or ()):
         return f"this model lacks the token {token}"
-    if kind in _NEED_POSITION_AXES and f"{model.architecture}.rope.dimension_sections" not in model.metadata:
+    if kind in _NEEDS_MROPE and f"{model.architecture}.rope.dimension_sections" not in model.metadata:
         return "it needs several position axes, and this model has one"
     return None
 
 
-def _blind(report: ModelReport, cause: str) -> ModelReport:
+def _without_vision(report: ModelReport, cause: str) -> ModelReport:
     return replace(report, why_blind=cause, warnings=(*report.warnings, f"The model cannot see pictures. {cause}"))

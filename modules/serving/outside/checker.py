@@ -45,7 +45,7 @@ class _ExactMatcher:
         return type(self)(self.matcher.copy())
 
     def feed(self, text: str) -> bool:
-        self.matcher.keep_fuelled()
+        self.matcher.refill_fuel()
         self.num_matched += (count := self.matcher.consume_text(text))
         return count == len(text)
 

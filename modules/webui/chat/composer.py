@@ -121,12 +121,12 @@ class Composer:
 
     async def _read_picture(self, file: File, pictures: ChatPictures) -> _ReadFile:
         prepared = await pictures.read(file.data, file.name)
-        warning = "This model cannot see pictures. Choose one that can before you send them." * pictures.is_model_blind
+        warning = "This model cannot see pictures. Choose one that can before you send them." * pictures.lacks_vision
         return _ReadFile(Attachment(file.name, "", (prepared.saved_as(file.name),)), [prepared], warning)
 
     async def _read_document(self, file: File, room: int, pictures: ChatPictures) -> _ReadFile:
         """`room` is the number of pictures that the message can still take."""
-        user, max_scans = pictures.store.user, None if pictures.is_model_blind else room
+        user, max_scans = pictures.store.user, None if pictures.lacks_vision else room
         try:
             (text, warning, _), scans = await self._sandbox.run(read_attachment_and_scans, *file, max_scans, user=user)
         except SandboxError as error:

@@ -82,14 +82,16 @@ class ChatPictures:
     sandbox: Sandbox
 
     @property
-    def is_model_blind(self) -> bool:
+    def lacks_vision(self) -> bool:
         """Whether the model is known to have no vision. False while it is not loaded."""
-        return self._blind_model() is not None
+        return self._model_without_vision() is not None
 
     def check_model_sees(self, message: MessageBody) -> None:
         """Raises if an attachment has only pictures and the model has no vision. One that also has text passes."""
-        if any(file.pictures and not file.text for file in message.attachments) and (info := self._blind_model()):
-            info.require_sight()
+        if any(file.pictures and not file.text for file in message.attachments) and (
+            info := self._model_without_vision()
+        ):
+            info.require_vision()
 
     async def read(self, data: bytes, name: str) -> PreparedPicture:
         """Prepares a picture for storing. One that is stored already is reused, since encoding again loses quality."""
@@ -148,7 +150,7 @@ class ChatPictures:
         warning = f"The model was shown only the last {MAX_PICTURES} of the {len(saved):,} pictures in this chat."
         return ShownPictures([pictures[digest] for digest in digests], warning * (len(saved) > MAX_PICTURES))
 
-    def _blind_model(self) -> ModelInfo | None:
+    def _model_without_vision(self) -> ModelInfo | None:
         status = self.model.status()
         return status.info if status.purpose == "generation" and status.info and not status.info.sees else None
 

@@ -88,7 +88,7 @@ class Walk:
             return
         moves = sum(map(len, self.slots)) % 4 == 0  # The slots' cells are then moved to close any gaps.
         batch = [
-            ForwardItem(slot, words(self.rng, count), count, must_repeat=moves)
+            ForwardItem(slot, words(self.rng, count), count, must_be_reproducible=moves)
             for slot, count in zip(slots, counts, strict=True)
         ]
         for item, logits in zip(batch, self.loader.forward(batch), strict=True):
@@ -276,7 +276,9 @@ def test_drafts_stay_on_for_a_windowed_model(opened, monkeypatch):
 
 def test_a_windowed_model_drafts_for_another(opened):
     (loader, reference), (draft, _) = opened("windowed"), opened("windowed")
-    loader.capacity = replace(loader.capacity, exact_batch_tokens=1)  # So the clock does not decide what is drafted.
+    loader.capacity = replace(
+        loader.capacity, batch_invariant_tokens=1
+    )  # So the clock does not decide what is drafted.
     prompt = words(random.Random(0), 600)
     outcome = LocalEngine(loader, draft).run(prompt, max_tokens=80, ignore_eos=True)
     assert outcome.finished.usage.num_accepted_draft_tokens > 20

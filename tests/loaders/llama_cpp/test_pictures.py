@@ -209,7 +209,7 @@ class Walk:
             end = max(end, parts[-1].offset + parts[-1].span.num_tokens)
         parts = [replace(part, offset=part.offset - start) for part in parts]
         num_rows, moves = int(end == len(self.tokens)), sum(self.lengths) % 2 == 0  # Its cells, to close any gaps.
-        return ForwardItem(slot, self.tokens[start:end], num_rows, pictures=parts, must_repeat=moves)
+        return ForwardItem(slot, self.tokens[start:end], num_rows, pictures=parts, must_be_reproducible=moves)
 
     def save(self, slot, _):
         if self.lengths[slot] < len(self.tokens):
@@ -263,7 +263,7 @@ def test_no_shape_of_picture_aborts(opened, family):
 
 
 def test_a_picture_with_two_way_attention_is_scaled_to_fit_one_pass_and_never_divided(opened, monkeypatch):
-    monkeypatch.setattr(projector, "_MAX_TWO_WAY_TOKENS", 270)
+    monkeypatch.setattr(projector, "_MAX_NON_CAUSAL_TOKENS", 270)
     loader, _ = opened("two_way_of_any_size")
     layout, encoding = encoded(loader, LARGE)
     (span,) = layout.spans

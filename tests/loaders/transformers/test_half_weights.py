@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from loaders.transformers.half_weights import HalfWeightLinear, halve_weights
+from loaders.transformers.half_weights import HalfWeightLinear, store_weights_in_16_bits
 from tests.support.back_ends import open_loader
 from tests.support.exllama_models import write_adapter
 from tests.support.families import TOKENS, append, assert_same, reference_logits, reference_model, write_family
@@ -33,13 +33,13 @@ def layer_stored_as(dtype, scale=1.0):
     ],
 )
 def test_only_weights_that_lose_nothing_are_halved(dtype, scale, is_halved):
-    assert halve_weights(layer_stored_as(dtype, scale)) == is_halved
+    assert store_weights_in_16_bits(layer_stored_as(dtype, scale)) == is_halved
 
 
 @torch.inference_mode()
 def test_a_halved_layer_takes_any_shape_and_gives_its_weights_back():
     plain = layer_stored_as(torch.bfloat16)
-    halve_weights(halved := copy.deepcopy(plain))
+    store_weights_in_16_bits(halved := copy.deepcopy(plain))
     for rows in (torch.randn(1, 1, 256), torch.randn(2, 70, 256) * 1e3, torch.randn(256, 3).T):
         torch.testing.assert_close(halved(rows), plain(rows), atol=1e-5 * rows.abs().max(), rtol=0)
     assert [name for name, _ in halved.named_parameters()] == ["bias"]
@@ -52,14 +52,14 @@ def test_a_halved_layer_takes_any_shape_and_gives_its_weights_back():
 def test_reading_a_tied_weight_makes_no_second_copy():
     model = nn.Sequential(nn.Embedding(300, 256), layer_stored_as(torch.bfloat16))
     model[0].weight = model[1].weight
-    halve_weights(model)
+    store_weights_in_16_bits(model)
     assert model[1].weight is model[0].weight
     assert isinstance(model[1], HalfWeightLinear)
 
 
 def test_a_cpu_without_the_kernels_keeps_float32(monkeypatch):
     monkeypatch.setattr(type(torch.backends.quantized), "supported_engines", ["qnnpack"])
-    assert not halve_weights(layer_stored_as(torch.bfloat16))
+    assert not store_weights_in_16_bits(layer_stored_as(torch.bfloat16))
 
 
 @pytest.mark.parametrize("adapter", [None, {"use_dora": True}])

@@ -109,7 +109,7 @@ def test_the_loader_tells_beforehand_what_it_will_read_again(loader):
     for start, end, num_rows in [(0, 90, 1), (90, 100, 10), (100, 101, 1), (101, 200, 1), (200, 201, 1), (30, 31, 1)]:
         loader.rewind(0, start)
         batch = [ForwardItem(0, TOKENS[start:end], num_rows)]
-        counts.append(loader.num_tokens_to_reread(batch))
+        counts.append(loader.num_tokens_to_recompute(batch))
         with tokens_per_call(loader) as widths:
             loader.forward(batch)
         assert sum(widths) == end - start + counts[-1]
