@@ -200,7 +200,7 @@ class _AnthropicEncoder(BlockEncoder):
         self._id = f"msg_{uuid.uuid4().hex}"
         self._stop_sequences = stop_sequences
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         content = [_content(block, block.text) for block in self.usable_blocks]
         return self._message(content, self.finished.usage) | self._stop_fields() | self.extra_fields()
 

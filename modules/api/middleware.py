@@ -240,7 +240,7 @@ class AccessMiddleware:
 
 async def _fail_on_revocation(context: RequestContext, revocation: asyncio.Event) -> NoReturn:
     await revocation.wait()
-    if context.is_answering and context.holds_place:  # The generator ends this stream, with an error event.
+    if context.is_answering and context.is_admitted:  # The generator ends this stream, with an error event.
         await asyncio.Event().wait()
     raise login_revoked()
 
@@ -287,8 +287,8 @@ class QueueMiddleware:
         if context is None or not _needs_queue_place(scope):
             await self._app(scope, receive, send)
             return
-        with self._queue.place(context.user):
-            context.holds_place = True
+        with self._queue.admit(context.user):
+            context.is_admitted = True
             await first_of(self._app(scope, receive, send), self._fail_on_shutdown(context))
 
     async def _fail_on_shutdown(self, context: RequestContext) -> NoReturn:

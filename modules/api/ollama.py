@@ -65,7 +65,7 @@ class _OllamaEncoder(BlockEncoder):
         self._scores.add(event)
         super().add(index, self._with_own_warnings(event) if isinstance(event, Finished) else event)
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         return self._part([(block, block.text) for block in self.usable_blocks]) | self._ending()
 
     def frames(self, index: int, event: Event) -> list[bytes]:

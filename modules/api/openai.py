@@ -64,7 +64,7 @@ class _OpenAIEncoder(Encoder):
         super().add(index, event)
         self._scores[index].add(event)
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         choices = [
             self._choice(index, self._whole_content(index, choice) | self._token_scores(choice.scores), choice.finished)
             for index, choice in enumerate(self.choices)

@@ -40,7 +40,7 @@ class Encoder:
     def add(self, index: int, event: Event) -> None:
         self.choices[index].add(event)
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         raise NotImplementedError
 
     def opening_frames(self) -> list[bytes]:
@@ -90,7 +90,7 @@ async def generate(services: Services, body: GenerationBody, encoder: Encoder) -
     async with aclosing(_interleaved(streams)) as events:
         async for index, event, _ in events:
             encoder.add(index, event)
-    return JSONResponse(encoder.whole())
+    return JSONResponse(encoder.response_body())
 
 
 async def render_prompt_of(

@@ -213,7 +213,7 @@ class _ResponsesEncoder(BlockEncoder):
             self._new_scores = cast("list[Json]", chat_logprobs(self._pending_scores)["content"])
             self._scores += self._new_scores
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         usage, is_truncated = self.finished.usage, self.finished.reason == "length"
         return self._response("incomplete" if is_truncated else "completed") | {
             "output": list(map(self._item, self.usable_blocks)),
@@ -243,7 +243,7 @@ class _ResponsesEncoder(BlockEncoder):
         ]
 
     def closing_frames(self) -> list[bytes]:
-        response = self.whole()
+        response = self.response_body()
         return [self._frame(f"response.{response['status']}", {"response": response})]
 
     def failure_frames(self, error: GramaryeError) -> list[bytes]:

@@ -102,11 +102,11 @@ class PortableConstraint:
     check: CompiledConstraint | None  # None with token terminals, which only the model's vocabulary can match.
     schema: Mapping[str, Any] | None = None
     # Like `check` for a schema, but allows only the keys and key order that our own masks allow.
-    usual: CompiledConstraint | None = None
+    strict_check: CompiledConstraint | None = None
     gbnf: str = ""  # For every kind but a schema.
     regex: str = ""  # Only if every regex engine reads it alike.
     choices: tuple[str, ...] = ()
-    obstacle: str = ""  # A feature of the constraint that none of these forms can express, if any.
+    unsupported_feature: str = ""  # A feature of the constraint that none of these forms can express, if any.
 
 
 class SchemaDescription(NamedTuple):

@@ -32,13 +32,13 @@ class MessageRules:
     takes_parallel_calls: bool = True
 
 
-def by_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
+def apply_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
     calls: dict[str, tuple[str, str]] = {}  # Maps each original call id to the new id and the tool's name.
     counter, changed = count(), list[Message]()
     for given in messages if rules.takes_parallel_calls else _one_call_at_a_time(messages):
         message = dict(given)
         if "tool_calls" in message:
-            message["tool_calls"] = [_call_by_rules(call, next(counter), rules) for call in given["tool_calls"]]
+            message["tool_calls"] = [_apply_rules_to_call(call, next(counter), rules) for call in given["tool_calls"]]
             for old, new in zip(given["tool_calls"], message["tool_calls"], strict=True):
                 calls[old["id"]] = new["id"], new["function"]["name"]
         if message["role"] == "tool":
@@ -57,7 +57,7 @@ def by_rules(messages: Sequence[Message], rules: MessageRules) -> list[Message]:
     return changed
 
 
-def _call_by_rules(call: Message, number: int, rules: MessageRules) -> dict[str, Any]:
+def _apply_rules_to_call(call: Message, number: int, rules: MessageRules) -> dict[str, Any]:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if rules.has_text_arguments and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)

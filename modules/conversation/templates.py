@@ -27,7 +27,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat, TemplateOrigin
 from modules.contracts.pictures import MARK
 from modules.conversation.chat import Message
-from modules.conversation.history import MessageRules, by_rules
+from modules.conversation.history import MessageRules, apply_rules
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PLAIN_TYPES = frozenset({dict, list, str, Namespace, LoopContext})  # Their only unsafe attributes are private ones.
@@ -68,7 +68,7 @@ def render_chat(
     if continues:
         messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _END_MARK}]
         variables = {**variables, "add_generation_prompt": False}
-    messages = by_rules(messages, rules) if rules else messages
+    messages = apply_rules(messages, rules) if rules else messages
 
     def render(chat_format: ChatFormat, messages: Sequence[Message]) -> str:
         roles = _roles_needing_parts(chat_format, partial(_render_messages, variables={}))

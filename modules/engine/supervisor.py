@@ -99,7 +99,7 @@ class Supervisor:
         self._first_load_over = asyncio.Event()
         self._job_arrived = asyncio.Event()
         self._last_used = 0.0
-        self._should_rest = asyncio.Event()
+        self._should_sleep = asyncio.Event()
         self._is_stopped = asyncio.Event()  # No worker runs, and none is being started.
         self._task = asyncio.create_task(self._supervise())
         self._task.add_done_callback(lambda _: self._is_stopped.set())
@@ -111,7 +111,7 @@ class Supervisor:
     @property
     def is_awake(self) -> bool:
         """Whether the worker is running and has not been asked to stop."""
-        return self._worker is not None and not self._should_rest.is_set()
+        return self._worker is not None and not self._should_sleep.is_set()
 
     @property
     def last_used(self) -> float:
@@ -157,13 +157,13 @@ class Supervisor:
         while self._jobs and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         """Stops the worker once its requests have finished. Later requests wait, and load the model again."""
-        self._should_rest.set()
+        self._should_sleep.set()
         try:
             await self._is_stopped.wait()
         finally:
-            self._should_rest.clear()
+            self._should_sleep.clear()
             for job_id in [job_id for job_id, job in self._jobs.items() if job.is_held]:
                 self._submit(job_id)
 
@@ -191,7 +191,7 @@ class Supervisor:
         if len(self._jobs) >= self._max_jobs:
             message = f"{self._max_jobs} requests are already waiting. Try again shortly."
             raise GramaryeError(ErrorCode.OVERLOADED, message)
-        job_id, job = next(self._job_ids), _PendingJob(task, is_held=self._should_rest.is_set())
+        job_id, job = next(self._job_ids), _PendingJob(task, is_held=self._should_sleep.is_set())
         self._jobs[job_id] = job
         self._job_arrived.set()
         try:
@@ -273,7 +273,7 @@ class Supervisor:
             for job_id in self._jobs:
                 self._submit(job_id)
             watching = self._watchdog.watch(lambda: not self._jobs)
-            failure = await first_of(self._relay(child), watching, self._wait_until_idle(), self._wait_for_rest())
+            failure = await first_of(self._relay(child), watching, self._wait_until_idle(), self._wait_for_sleep())
             if failure is None:
                 self.is_idle = True
                 return
@@ -292,8 +292,8 @@ class Supervisor:
             await asyncio.sleep(left)
         return None
 
-    async def _wait_for_rest(self) -> GramaryeError | None:
-        while await self._should_rest.wait() and not all(job.is_held for job in self._jobs.values()):
+    async def _wait_for_sleep(self) -> GramaryeError | None:
+        while await self._should_sleep.wait() and not all(job.is_held for job in self._jobs.values()):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return None
 

@@ -35,10 +35,10 @@ def translate(constraint: Constraint) -> PortableConstraint:
         return _translate_schema(constraint)
     compiled = compile_constraint(constraint)
     if compiled.token_terminals:
-        return PortableConstraint(constraint, None, obstacle="a grammar with token terminals")
+        return PortableConstraint(constraint, None, unsupported_feature="a grammar with token terminals")
     grammar = read_grammar(constraint.kind, constraint.source)
-    if obstacle := "x-quote" if compiled.quotes else _outline_schemas(grammar, constraint):
-        return PortableConstraint(constraint, compiled, obstacle=obstacle)
+    if unsupported_feature := "x-quote" if compiled.quotes else _outline_schemas(grammar, constraint):
+        return PortableConstraint(constraint, compiled, unsupported_feature=unsupported_feature)
     portable = PortableConstraint(constraint, compiled, gbnf=write_gbnf(grammar.root))
     if constraint.kind is ConstraintKind.REGEX and _COMMON_REGEX.fullmatch(constraint.source):
         return replace(portable, regex=constraint.source)
@@ -57,8 +57,8 @@ def _translate_schema(constraint: Constraint) -> PortableConstraint:
         check = compile_any_layout(plain_schema(replace(constraint, source="true"), frozenset()))
     document: Any = read_schema(constraint.source)
     sent = document if isinstance(document, dict) and document else _any_value()
-    usual = None if has_quotes else compile_any_layout(plain_schema(constraint, frozenset()), in_any_order=False)
-    return PortableConstraint(constraint, check, sent, usual, obstacle="x-quote" * has_quotes)
+    strict_check = None if has_quotes else compile_any_layout(plain_schema(constraint, frozenset()), in_any_order=False)
+    return PortableConstraint(constraint, check, sent, strict_check, unsupported_feature="x-quote" * has_quotes)
 
 
 def _any_value() -> dict[str, Any]:

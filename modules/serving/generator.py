@@ -150,7 +150,7 @@ class Generator:
                 f"It asks for more than {limit} replies at once. Lower n, or raise --max-queue or --max-user-queue."
             )
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, message, "n")
-        return nullcontext() if context.holds_place and context.num_replies == 1 else self.queue.place(context.user)
+        return nullcontext() if context.is_admitted and context.num_replies == 1 else self.queue.admit(context.user)
 
     async def _events(
         self,
@@ -255,8 +255,8 @@ class Generator:
 def _context_for(caller: Caller | RequestHooks, user: str) -> RequestContext:
     """Reuses an API request's context. Other generations get their own, since they outlive their HTTP request."""
     if caller == "extension":  # A hook's call uses the queue place of the request that is waiting for it.
-        return RequestContext("extension", user=user, holds_place=True)
-    if (context := current_request()) and context.holds_place:
+        return RequestContext("extension", user=user, is_admitted=True)
+    if (context := current_request()) and context.is_admitted:
         return context
     return RequestContext(str(caller) if caller in _CALLERS_WITHOUT_HOOKS else "page", user=user)
 

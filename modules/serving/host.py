@@ -81,7 +81,7 @@ class ModelHost:
 
     def load(self, request: LoadRequest) -> HostedModel:
         """Starts a load and returns at once. An unfinished load of the same model is cancelled."""
-        if sum(not (model.error or (model.is_on_demand and model.is_resting)) for model in self._models) >= MAX_MODELS:
+        if sum(not (model.error or (model.is_on_demand and model.is_sleeping)) for model in self._models) >= MAX_MODELS:
             raise GramaryeError(ErrorCode.OVERLOADED, f"The server holds at most {MAX_MODELS} models. Unload one.")
         model = HostedModel(request)
         targets = self._settings.aliases.items()
@@ -368,7 +368,7 @@ async def _plan_with_eviction(
             return result
         evicted = min(candidates, key=lambda other: (not other.is_on_demand, supervisors[other].last_used))
         logger.info("%s rests, to make room for %s.", evicted.name, model.name)
-        await supervisors.pop(evicted).rest()
+        await supervisors.pop(evicted).sleep()
 
 
 def _evictable(model: HostedModel, others: Sequence[HostedModel]) -> list[HostedModel]:
@@ -376,7 +376,7 @@ def _evictable(model: HostedModel, others: Sequence[HostedModel]) -> list[Hosted
         # A cluster's replicas do not use this machine's memory.
         local = [other for other in others if other.supervisor and not other.supervisor.replicas]
         return [other for other in local if other.memory and other.memory.device == model.memory.device]
-    awake = [other for other in others if other.is_on_demand and not other.is_resting]
+    awake = [other for other in others if other.is_on_demand and not other.is_sleeping]
     return awake if model.is_on_demand and len(awake) >= MAX_AWAKE_ON_DEMAND else []
 
 

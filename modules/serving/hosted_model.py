@@ -52,7 +52,7 @@ class ModelStatus:
     values: Values = field(default_factory=dict)  # The settings that it is loaded with.
     files: tuple[Path, ...] = ()  # Its own path, and its adapters'.
     report: ModelReport | None = None
-    lasting_name: str = ""
+    stable_name: str = ""
     is_on_demand: bool = False
 
 
@@ -83,7 +83,7 @@ class HostedModel:
         return self.outside.alias if self.outside and is_for_guest() else self.name
 
     @property
-    def lasting_name(self) -> str:
+    def stable_name(self) -> str:
         """A name that means the same model after a restart, which a relative path or a server's address may not."""
         return self.outside.alias if self.outside else self.canonical_name or self.name
 
@@ -108,7 +108,7 @@ class HostedModel:
         return self.request.is_on_demand
 
     @property
-    def is_resting(self) -> bool:
+    def is_sleeping(self) -> bool:
         """True if the model is idle, evicted or failed. It has no worker, and gets none until a request comes."""
         return self.supervisor is not None and (self.supervisor.is_idle or self.supervisor.failure is not None)
 
@@ -159,7 +159,7 @@ class HostedModel:
             values=self.values,
             files=(self.path, *self.plan.settings.loras) if self.plan else (),
             report=self.report,
-            lasting_name=self.lasting_name,
+            stable_name=self.stable_name,
             is_on_demand=self.is_on_demand,
         )
         if self.is_pending:

@@ -38,7 +38,7 @@ class RequestContext:
     request_id: str = field(default_factory=new_request_id)
     user: str = OWNER
     num_replies: int = 0
-    holds_place: bool = False  # The request has a place in the queue, which its first reply uses.
+    is_admitted: bool = False  # The request has a place in the queue, which its first reply uses.
     is_answering: bool = False  # The HTTP status has been sent.
     is_over: bool = False
     revocation: asyncio.Event | None = None  # Set when the request's password or key is revoked.

@@ -25,7 +25,7 @@ class RequestQueue:
         return self.limit if user == self._owner else self._guest_limit
 
     @contextmanager
-    def place(self, user: str = OWNER) -> Iterator[None]:
+    def admit(self, user: str = OWNER) -> Iterator[None]:
         """Holds a place in the queue. It never waits: a full queue raises at once."""
         if self.closed.is_set():
             raise shutting_down()

@@ -64,9 +64,9 @@ class ModelRouter:
         return models, [name for name in listed if name not in known]
 
     def exactly(self, name: str) -> HostedModel | None:
-        """Matches only the model's name or `lasting_name` as the caller sees them, and no alias or short form."""
+        """Matches only the model's name or `stable_name` as the caller sees them, and no alias or short form."""
         matches = [
-            m for m in self._routable() if name in (m.shown_name, model_name(m.shown_name), model_name(m.lasting_name))
+            m for m in self._routable() if name in (m.shown_name, model_name(m.shown_name), model_name(m.stable_name))
         ]
         return min(matches, key=lambda m: (not m.is_pending, not m.is_loaded), default=None)
 
@@ -77,7 +77,7 @@ class ModelRouter:
     def _reachable(self) -> list[HostedModel]:
         """For a caller who may not load models, leaves out those without a worker, unless they are default models."""
         defaults = default_candidates(self._models(), "generation")
-        return [model for model in self._models() if may_load_models() or model in defaults or not model.is_resting]
+        return [model for model in self._models() if may_load_models() or model in defaults or not model.is_sleeping]
 
     def _routable(self) -> list[HostedModel]:
         """Leaves out the on-demand models whose supervisor has given up, so that a request loads them anew."""

@@ -16,7 +16,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import ChatFormat
 from modules.contracts.vocabulary import Vocabulary
 from modules.conversation.chat import Chat, Message, ToolUse
-from modules.conversation.history import MessageRules, by_rules
+from modules.conversation.history import MessageRules, apply_rules
 from modules.conversation.prompt import render_prompt, without_oldest_turns
 from modules.conversation.reply_formats import learn_format
 from modules.grammar.token_table import TokenTable
@@ -142,7 +142,7 @@ class SampleEncoder:
             return sample.messages
         template = (self._chat_format.tool_template if sample.tools else None) or self._chat_format.template
         rules = learn_format(replace(self._chat_format, template=template), variables).rules
-        return by_rules(sample.messages, MessageRules(takes_parallel_calls=rules.takes_parallel_calls))
+        return apply_rules(sample.messages, MessageRules(takes_parallel_calls=rules.takes_parallel_calls))
 
     def _fit(self, chat: Chat, reply: Message, is_last: bool) -> tuple[Chat, _Exchange]:
         """Drops the oldest turns, as the engine does, until the reply fits."""

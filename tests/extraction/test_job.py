@@ -135,7 +135,7 @@ async def test_a_row_waits_for_a_place_in_a_full_queue(tmp_path, generator, engi
     monitor = Monitor(1 if user == OWNER else 4, max_user_queue=1)
     job = prepared(tmp_path, numbered(2), replace(RECIPE, settings=replace(SETTINGS, user=user)))
     async with aclosing(Generator(generator._grammars, monitor)) as bounded:
-        with monitor.queue.place(user):
+        with monitor.queue.admit(user):
             task = asyncio.create_task(job.run(bounded, engine))
             while Scrape((await monitor.metrics.render([])).decode())("requests_total", outcome=refusal) < 5:
                 assert not task.done()

@@ -152,7 +152,7 @@ async def test_making_room_cuts_off_no_reply_and_loses_no_request(folder, monkey
         await anext(running)
         with as_owner():
             asked = asyncio.create_task(says_fine(host, "b"))
-        while not main.supervisor._should_rest.is_set():
+        while not main.supervisor._should_sleep.is_set():
             await anext(running)
         later = asyncio.create_task(says_fine(host))
         for _ in range(5):
@@ -174,7 +174,7 @@ async def test_a_cancelled_load_releases_the_requests_that_it_held(folder, monke
         pid = host.status().worker_pid
         with as_owner():
             asked = asyncio.create_task(host.find("b"))
-        while not main.supervisor._should_rest.is_set():
+        while not main.supervisor._should_sleep.is_set():
             await anext(running)
         later = asyncio.create_task(text_of(main.supervisor.generate(request(script("fine")))))
         await anext(running)

@@ -32,7 +32,7 @@ class _TextRelay(Encoder):
         if isinstance(event, TextDelta) and event.text:
             self._on_text(event.text)
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         return {}
 
 

@@ -21,7 +21,7 @@ class CheckedStream:
     def __init__(
         self,
         check: TextCheck,
-        usual: CompiledConstraint | None,
+        strict_check: CompiledConstraint | None,
         sandbox: Sandbox,
         connection: Connection,
         user: str,
@@ -30,7 +30,7 @@ class CheckedStream:
         """`subject` names the constraint in an error."""
         self.text = check.begun_with  # All the text received so far.
         self.latest = CheckedText(len(self.text), True, False, False)
-        self._check, self._usual = check, usual
+        self._check, self._strict_check = check, strict_check
         self._sandbox = sandbox
         self._connection = connection
         self._user = user
@@ -64,7 +64,7 @@ class CheckedStream:
         """Which of each token's alternatives the constraint allows. The scores' pieces must spell the released text."""
         alternatives = [[alternative.piece for alternative in score.top] for score in scores]
         return await self._run(
-            allowed_alternatives, self._check, self._usual, [score.token.piece for score in scores], alternatives
+            allowed_alternatives, self._check, self._strict_check, [score.token.piece for score in scores], alternatives
         )
 
     async def _follow(self, text: str, is_last: bool) -> str:

@@ -84,14 +84,18 @@ def follow(check: TextCheck, text: str, is_last: bool) -> CheckedText:
 
 
 def allowed_alternatives(
-    check: TextCheck, usual: CompiledConstraint | None, pieces: Sequence[bytes], alternatives: Sequence[Sequence[bytes]]
+    check: TextCheck,
+    strict_check: CompiledConstraint | None,
+    pieces: Sequence[bytes],
+    alternatives: Sequence[Sequence[bytes]],
 ) -> list[list[bool]]:
     """For each token of a valid text, which of its alternatives the constraint would have allowed in its place.
 
-    If the text also matches `usual` (stricter JSON keys), that is used: the server is unlikely to allow other keys.
+    If the text also matches `strict_check`, that is used: the server is unlikely to allow other JSON keys.
     """
     text = check.begun_with + b"".join(pieces).decode(errors="ignore")
-    matcher, rest, found = _start(usual if usual and _start(usual).feed(text) else check.compiled), b"", []
+    matcher = _start(strict_check if strict_check and _start(strict_check).feed(text) else check.compiled)
+    rest, found = b"", []
     matcher.feed(check.begun_with)
     for piece, others in zip(pieces, alternatives, strict=True):
         texts = ((rest + other).decode(errors="ignore") for other in others)

@@ -17,7 +17,7 @@ from modules.conversation.tool_calls import as_functions
 from modules.serving.outside.chunks import ServerJson, StreamChunk, TokenCounts
 from modules.serving.outside.connection import Connection
 from modules.serving.outside.request import Json, OutsideRequest, openai_message
-from modules.serving.outside.samplers import parameters_in_effect, takes_likeliest
+from modules.serving.outside.samplers import asks_for_greedy, parameters_in_effect
 
 _Shape = TypeVar("_Shape", bound=ServerJson)
 
@@ -94,7 +94,7 @@ class Dialect:
     max_stops: ClassVar[int] = 4
     needs_max_tokens: ClassVar[bool] = True  # Without max_tokens, the server stops after 16 tokens.
     lists_models_without_key: ClassVar[bool] = False
-    has_our_engine: ClassVar[bool] = False
+    is_gramarye: ClassVar[bool] = False
 
     def __init__(self, connection: Connection, seconds: float, model: ServedModel) -> None:
         """`seconds` is how long a call other than a reply may take."""
@@ -119,13 +119,13 @@ class Dialect:
         return self.connection.parse(StreamChunk, data)
 
     async def tokenize(self, text: str, add_bos: bool) -> list[int]:
-        raise self.lacks("token ids", "Use a model on this machine for that.")
+        raise self.unsupported("token ids", "Use a model on this machine for that.")
 
     async def decode(self, token_ids: Sequence[int]) -> str:
-        raise self.lacks("token ids", "Send text.")
+        raise self.unsupported("token ids", "Send text.")
 
     async def split(self, text: str, add_bos: bool) -> list[Token]:
-        raise self.lacks("a text's tokens with their pieces", "Use a model on this machine for that.")
+        raise self.unsupported("a text's tokens with their pieces", "Use a model on this machine for that.")
 
     async def embed(self, texts: Sequence[str], truncates: bool) -> Embeddings:
         found = await self._ask(_Vectors, "/v1/embeddings", {"model": self.model.name, "input": texts})
@@ -142,7 +142,7 @@ class Dialect:
                 raise
             return None
 
-    def lacks(self, what: str, advice: str = "Leave it out.", param: str | None = None) -> GramaryeError:
+    def unsupported(self, what: str, advice: str = "Leave it out.", param: str | None = None) -> GramaryeError:
         return self.connection.error(ErrorCode.UNSUPPORTED, f"does not support {what}. {advice}", param)
 
     def _refuse_our_features(self, request: OutsideRequest) -> None:
@@ -152,18 +152,20 @@ class Dialect:
             self._refuse_given(finish_in_budget=settings.finish_in_budget)
             # With EOS banned, a complete text leaves the server no token to sample, which crashes llama-server.
             if name := next((name for name in ("ignore_eos", "min_tokens") if getattr(settings.sampling, name)), None):
-                raise self.lacks(f"{name} beside a constraint or tools", param=name)
+                raise self.unsupported(f"{name} beside a constraint or tools", param=name)
         if request.calls and request.calls.constraint.quoted:
-            raise self.lacks("x-quote", "Take that out, or use a local model or another Gramarye.", "tools")
+            raise self.unsupported("x-quote", "Take that out, or use a local model or another Gramarye.", "tools")
         if settings.begun_with and request.constraint and request.constraint.is_json:
-            raise self.lacks("continuing a reply under a JSON Schema", "Ask for a new reply.", "continue_")
+            raise self.unsupported("continuing a reply under a JSON Schema", "Ask for a new reply.", "continue_")
         is_next_token = scoring and scoring.with_odds and not scoring.skips_forced and settings.max_tokens == 1
         if is_next_token and (request.constraint or parameters_in_effect(settings.sampling)):
-            raise self.lacks("the odds after samplers and a constraint", "Ask for the model's own.", "use_samplers")
+            raise self.unsupported(
+                "the odds after samplers and a constraint", "Ask for the model's own.", "use_samplers"
+            )
 
     def _refuse_given(self, **values: object) -> None:
         if name := next((name for name, value in values.items() if value), None):
-            raise self.lacks(name, param=name)
+            raise self.unsupported(name, param=name)
 
     async def _ask(self, shape: type[_Shape], path: str, body: object = None) -> _Shape:
         return await self.connection.ask(shape, path, body, seconds=self._seconds)
@@ -194,7 +196,7 @@ class Dialect:
         return {"prompt": request.prompt} | ({} if request.suffix is None else self._infill_fields(request.suffix))
 
     def _infill_fields(self, suffix: str) -> Json:
-        raise self.lacks("suffix", param="suffix")
+        raise self.unsupported("suffix", param="suffix")
 
     def _template_fields(self, chat: Chat) -> Json:
         """Only turning thinking off needs a field, since a model that can think does so by default."""
@@ -202,12 +204,12 @@ class Dialect:
         effort = "none" if variables.pop("enable_thinking", True) is False else None
         effort = variables.pop("reasoning_effort", effort)
         if variables:
-            raise self.lacks(f"the template variable {min(variables)[:100]}", param="chat_template_kwargs")
+            raise self.unsupported(f"the template variable {min(variables)[:100]}", param="chat_template_kwargs")
         return {"reasoning_effort": effort} if effort else {}
 
     def _variables(self, chat: Chat) -> Json:
         if chat.template:
-            raise self.lacks("a chat template from outside", "Use the model's own.", "instruction_template")
+            raise self.unsupported("a chat template from outside", "Use the model's own.", "instruction_template")
         return {
             name: value for name, value in chat.variables.items() if (name, value) != ("add_generation_prompt", True)
         }
@@ -215,23 +217,25 @@ class Dialect:
     def _continuation_fields(self, chat: Chat) -> Json:
         if chat.continues:
             advice = "Ask for a new reply; for a character, use the mode chat."
-            raise self.lacks("continuing a message that has begun", advice, "continue_")
+            raise self.unsupported("continuing a message that has begun", advice, "continue_")
         return {}
 
     def _refuse_reply_to_itself(self, chat: Chat) -> None:
         """Refuses a new reply after an assistant message. Some servers would continue it, or read it as the user's."""
         if chat.messages[-1]["role"] == "assistant" and not chat.continues:
             advice = "End with a message of the user, or send continue_final_message to go on with that one."
-            raise self.lacks("a new reply right after a message of the assistant", advice, "messages")
+            raise self.unsupported("a new reply right after a message of the assistant", advice, "messages")
 
     def _refuse_continuing_user(self, chat: Chat) -> None:
         if chat.continues and chat.messages[-1]["role"] != "assistant":
-            raise self.lacks("continuing a message of the user", "Write it yourself.")
+            raise self.unsupported("continuing a message of the user", "Write it yourself.")
 
     def _tool_fields(self, use: ToolUse) -> Json:
         tools = [tool for tool in use.tools if use.allowed_names is None or tool.name in use.allowed_names]
         if not self.model.calls_tools:
-            raise self.lacks("tools with this model", "Leave them out, or serve a model that calls tools.", "tools")
+            raise self.unsupported(
+                "tools with this model", "Leave them out, or serve a model that calls tools.", "tools"
+            )
         choice: object = "required" if use.is_required else "auto"
         if use.is_required and len(tools) == 1:
             choice = {"type": "function", "function": {"name": tools[0].name}}
@@ -245,10 +249,10 @@ class Dialect:
         in_effect = parameters_in_effect(sampling)
         if missing := [name for name in in_effect if name not in self.samplers]:
             advice = "Leave that out, or choose a preset without it, such as Neutral."
-            raise self.lacks(", ".join(missing), advice, missing[0])
+            raise self.unsupported(", ".join(missing), advice, missing[0])
         values: dict[str, Any] = {name: SamplingParams.model_fields[name].default for name in _ALWAYS_SENT}
         values |= {name: getattr(sampling, name) for name in in_effect}
-        values |= {"temperature": 0} if takes_likeliest(sampling) else {}
+        values |= {"temperature": 0} if asks_for_greedy(sampling) else {}
         values |= {"seed": values["seed"] % _MAX_SEED} if "seed" in values else {}
         return {self.samplers[name]: value for name, value in values.items() if self.samplers.get(name)}
 
@@ -256,7 +260,7 @@ class Dialect:
         if (scoring := request.settings.scoring) is None:
             return {}
         if scoring.with_prompt:
-            raise self.lacks("the log-probabilities of a prompt", "Leave echo out, or use a local model.", "echo")
+            raise self.unsupported("the log-probabilities of a prompt", "Leave echo out, or use a local model.", "echo")
         return (
             {"logprobs": True, "top_logprobs": scoring.num_top}
             if request.chat
@@ -281,10 +285,12 @@ class Dialect:
         return [] if request.source else list(filter(None, request.settings.stop))[: self.max_stops]
 
     def _with_constraint(self, body: Json, constraint: PortableConstraint) -> Json:
-        if constraint.obstacle:
-            raise self.lacks(constraint.obstacle, "Take that out, or use a local model or another Gramarye.")
+        if constraint.unsupported_feature:
+            raise self.unsupported(
+                constraint.unsupported_feature, "Take that out, or use a local model or another Gramarye."
+            )
         if "tools" in body:
-            raise self.lacks("a constraint beside tools", "Send one or the other.", "tools")
+            raise self.unsupported("a constraint beside tools", "Send one or the other.", "tools")
         return body | (
             self._schema_fields(body, constraint.schema)
             if constraint.schema
@@ -297,4 +303,4 @@ class Dialect:
     def _grammar_fields(self, body: Json, constraint: PortableConstraint) -> Json:
         kind = constraint.source.kind
         param = kind.value if kind in (ConstraintKind.REGEX, ConstraintKind.CHOICE) else "grammar"
-        raise self.lacks(_KIND_NAMES[kind], "Use a JSON Schema, or a server that takes grammars.", param)
+        raise self.unsupported(_KIND_NAMES[kind], "Use a JSON Schema, or a server that takes grammars.", param)

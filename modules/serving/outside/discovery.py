@@ -64,7 +64,7 @@ async def discover(address: str, values: Values, purpose: Purpose, seconds: floa
         chosen = _named(connection, listed, name) if name else await dialect.choose(listed, purpose)
         model = await dialect.describe(chosen)
         warnings = []
-        if not (name or kind.has_our_engine) and len(listed) > 1:
+        if not (name or kind.is_gramarye) and len(listed) > 1:
             names = connection.quote(join_names(each.id for each in listed))
             warnings.append(
                 f"The server has {names}. {connection.quote(model.name)} is used; served_model picks another."

@@ -41,7 +41,7 @@ from modules.serving.outside.dialect import Dialect
 from modules.serving.outside.discovery import OutsidePlan
 from modules.serving.outside.reply import OutsideReply
 from modules.serving.outside.request import TRANSCRIPT_FORMAT, Json, OutsideRequest, tokens_left, within_context
-from modules.serving.outside.samplers import lacking_defaults
+from modules.serving.outside.samplers import unsupported_defaults
 
 _TRANSLATE = "modules.grammar.translation:translate"
 _GBNF_AFTER = "modules.grammar.translation:gbnf_after"
@@ -117,7 +117,7 @@ class OutsideEngine:
 
     def __init__(self, plan: OutsidePlan, settings: SupervisorSettings) -> None:
         self._timeout = settings.stall_timeout_seconds
-        self._connection = Connection(plan.address, plan.key, plan.dialect.kind, plan.dialect.has_our_engine)
+        self._connection = Connection(plan.address, plan.key, plan.dialect.kind, plan.dialect.is_gramarye)
         self._dialect = plan.dialect(self._connection, self._timeout, model := plan.model)
         self.info = ModelInfo(
             plan.dialect.kind,
@@ -130,7 +130,7 @@ class OutsideEngine:
             model.sees and plan.purpose == "generation",
             "" if model.sees else f"{self._connection.name} runs it without vision. Leave them out.",
             served_model=plan.alias,
-            can_quote=plan.dialect.has_our_engine,
+            can_quote=plan.dialect.is_gramarye,
         )
         self.failure: GramaryeError | None = None
         # One process per sandbox lane, since matchers are cached per process and a second would match each reply again.
@@ -150,7 +150,7 @@ class OutsideEngine:
     ) -> list[int]:
         self._raise_if_closed()
         if pictures:
-            raise self._dialect.lacks("counting a picture's tokens", "Count the text alone.")
+            raise self._dialect.unsupported("counting a picture's tokens", "Count the text alone.")
         return await self._dialect.tokenize(text, add_bos)
 
     async def split(self, text: str, add_bos: bool = False) -> list[Token]:
@@ -162,7 +162,7 @@ class OutsideEngine:
         return await self._dialect.decode(token_ids)
 
     async def judge(self, constraint: CompiledConstraint, texts: Sequence[str]) -> list[Verdict]:
-        raise self._dialect.lacks("judging texts by token terminals", "Check this grammar with a local model.")
+        raise self._dialect.unsupported("judging texts by token terminals", "Check this grammar with a local model.")
 
     async def embed(self, texts: Sequence[str], truncates: bool = False) -> Embeddings:
         self._raise_if_closed()
@@ -174,7 +174,7 @@ class OutsideEngine:
         self._replies.add(receiver)
         try:
             outside = await within_context(self, self._completed(request), self.info.context_length)
-            outside = outside if self._dialect.has_our_engine else self._without_lacking_defaults(outside)
+            outside = outside if self._dialect.is_gramarye else self._without_unsupported_defaults(outside)
             while True:
                 has_begun = False
                 try:
@@ -222,19 +222,19 @@ class OutsideEngine:
         assert isinstance(request, OutsideRequest)
         if request.extensions:
             names = ", ".join(extension.name for extension in request.extensions)
-            raise self._dialect.lacks(f"the token-level hooks of {names}", "Switch that extension off.")
+            raise self._dialect.unsupported(f"the token-level hooks of {names}", "Switch that extension off.")
         if (chat := request.chat) is None or request.prompt == request.rendered:
             return request
         if not str(request.prompt).startswith(request.rendered):
-            raise self._dialect.lacks("a chat prompt that an extension has written", "Switch that extension off.")
+            raise self._dialect.unsupported("a chat prompt that an extension has written", "Switch that extension off.")
         earlier, last = (chat.messages[:-1], chat.messages[-1]) if chat.continues else (chat.messages, None)
         last = last or {"role": "assistant", "content": ""}
         last = {**last, "content": last["content"] + str(request.prompt).removeprefix(request.rendered)}
         return replace(request, chat=replace(chat, messages=[*earlier, last], continues=True))
 
-    def _without_lacking_defaults(self, request: OutsideRequest) -> OutsideRequest:
+    def _without_unsupported_defaults(self, request: OutsideRequest) -> OutsideRequest:
         settings = request.settings
-        if not (names := lacking_defaults(settings.sampling, self._dialect.samplers)):
+        if not (names := unsupported_defaults(settings.sampling, self._dialect.samplers)):
             return request
         sampling = settings.sampling.model_copy(update={name: getattr(SamplingParams(), name) for name in names})
         warnings = (*request.warnings, f"The server has no {' or '.join(names)}, so that was left out.")
@@ -249,7 +249,7 @@ class OutsideEngine:
         constraint = constraint and await self._continued(constraint, settings)
         path, body = dialect.write(request, constraint)
         # Other servers refuse max_tokens=0, or read it as no limit.
-        if settings.max_tokens == 0 and not dialect.has_our_engine:
+        if settings.max_tokens == 0 and not dialect.is_gramarye:
             yield Started()
             yield Finished("length", "incomplete" if constraint else None, Usage())
             return
@@ -280,7 +280,7 @@ class OutsideEngine:
         def stream(portable: PortableConstraint, subject: str, stops: tuple[str, ...], start: str) -> CheckedStream:
             assert portable.check
             check = TextCheck(next(self._check_ids), portable.source, portable.check, stops, start)
-            return CheckedStream(check, portable.usual, self._checks, self._connection, settings.user, subject)
+            return CheckedStream(check, portable.strict_check, self._checks, self._connection, settings.user, subject)
 
         async def arguments_of(name: str) -> CheckedStream:
             if name not in schemas:
@@ -288,7 +288,7 @@ class OutsideEngine:
                 raise self._connection.error(ErrorCode.CONSTRAINT_VIOLATED, problem)
             return stream(await self._translate(schemas[name], settings.user), f"the schema of the tool {name}", (), "")
 
-        stops = () if self._dialect.has_our_engine else settings.stop
+        stops = () if self._dialect.is_gramarye else settings.stop
         is_checked = constraint and constraint.check
         answer = stream(constraint, "the constraint", stops, settings.begun_with) if constraint and is_checked else None
         return OutsideReply(request, self._dialect, answer, arguments_of)
@@ -300,7 +300,7 @@ class OutsideEngine:
 
     async def _continued(self, constraint: PortableConstraint, settings: ReplySettings) -> PortableConstraint:
         """To continue a reply, the server gets a grammar for only what may follow `begun_with`."""
-        if not (constraint.gbnf and settings.begun_with) or self._dialect.has_our_engine:
+        if not (constraint.gbnf and settings.begun_with) or self._dialect.is_gramarye:
             return constraint
         gbnf = await self._run_translation(_GBNF_AFTER, constraint.gbnf, settings.begun_with, user=settings.user)
         if gbnf is None:
@@ -327,6 +327,6 @@ def _relaxed(request: OutsideRequest, error: GramaryeError) -> OutsideRequest | 
 
 
 def _cache_cost(portable: PortableConstraint) -> int:
-    programs = filter(None, [portable.check, portable.usual])
+    programs = filter(None, [portable.check, portable.strict_check])
     cost = 2 * len(portable.source.source) + len(portable.gbnf) + sum(map(cache_cost, programs))
     return min(cost, _CACHE_BYTES)

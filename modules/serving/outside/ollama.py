@@ -130,14 +130,14 @@ class OllamaDialect(Dialect):
             self._continuation_fields(chat)
         if use := chat.tool_use:
             if use.is_required:
-                raise self.lacks("a tool_choice that requires a call", 'Use "auto".', "tool_choice")
+                raise self.unsupported("a tool_choice that requires a call", 'Use "auto".', "tool_choice")
             fields["tools"] = self._tool_fields(use)["tools"]
         effort = self._template_fields(chat).get("reasoning_effort")
         return fields | ({"think": effort != "none" and effort} if effort and self.model.thinks else {})
 
     def _completion_fields(self, request: OutsideRequest) -> Json:
         if not isinstance(request.prompt, str) or not request.prompt:
-            raise self.lacks("token ids or an empty prompt", "Send text.", "prompt")
+            raise self.unsupported("token ids or an empty prompt", "Send text.", "prompt")
         return {"prompt": request.prompt} | ({"suffix": request.suffix} if request.suffix else {"raw": True})
 
     def _schema_fields(self, body: Json, schema: Mapping[str, Any]) -> Json:

@@ -19,7 +19,7 @@ _LOAD_SECONDS = 3600
 class GramaryeDialect(Dialect):
     kind = "Gramarye server"
     needs_max_tokens = False
-    has_our_engine = True
+    is_gramarye = True
 
     async def choose(self, listed: Sequence[ListedModel], purpose: Purpose) -> ListedModel:
         """Prefers the other server's main model, which it lists first."""

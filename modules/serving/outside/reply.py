@@ -89,7 +89,7 @@ class OutsideReply:
         self._dialect, self._connection = dialect, dialect.connection
         self._answer = answer
         self._arguments_of = arguments_of
-        is_ours = dialect.has_our_engine
+        is_ours = dialect.is_gramarye
         self._stops = Detokenizer(() if is_ours else request.settings.stop, begun_with=request.settings.begun_with)
         # Servers apply a grammar from the first token, so under a grammar a think tag is part of the answer.
         may_think = not is_ours and request.is_chat and (request.constraint is None or request.constraint.is_json)
@@ -193,10 +193,10 @@ class OutsideReply:
 
     async def _final_scores(self) -> Sequence[TokenScore]:
         scoring = self._settings.scoring
-        if scoring is None or self._dialect.has_our_engine:
+        if scoring is None or self._dialect.is_gramarye:
             return ()
         if not self._scores and self._has_text and not scoring.skips_forced:
-            raise self._dialect.lacks("log-probabilities", "Leave logprobs out.", "logprobs")
+            raise self._dialect.unsupported("log-probabilities", "Leave logprobs out.", "logprobs")
         if not (scoring.with_odds and self._scores):
             return ()
         if self._answer is None:
@@ -247,7 +247,7 @@ class OutsideReply:
 
     def _finished(self, was_cut: bool) -> Finished:
         ending, checked = self._ending, self._answer and self._answer.latest
-        status: ConstraintStatus | None = ending.status if self._dialect.has_our_engine else None
+        status: ConstraintStatus | None = ending.status if self._dialect.is_gramarye else None
         if self._calls:
             is_whole = self._num_finished_calls == len(self._calls) or not was_cut
             status = "complete" if is_whole else "incomplete"
@@ -255,7 +255,7 @@ class OutsideReply:
             status, was_cut = "complete" if checked.is_complete else "incomplete", was_cut and not checked.is_over
         elif self._request.calls and self._request.calls.is_required:
             status = "incomplete"
-        if self._dialect.has_our_engine and ending.finish_reason:
+        if self._dialect.is_gramarye and ending.finish_reason:
             was_cut = ending.finish_reason == "length"
         reason: FinishReason = "length" if was_cut else "tool_calls" if self._calls else "stop"
         named = ending.stop_reason if ending.stop_reason in self._settings.stop else None

@@ -35,7 +35,7 @@ _PARAMETERS_OF_STAGES = {
 _ORDER_PARAMETERS = ("sampler_priority", "temperature_last")
 
 
-def takes_likeliest(sampling: SamplingParams) -> bool:
+def asks_for_greedy(sampling: SamplingParams) -> bool:
     return not sampling.do_sample or sampling.temperature == 0
 
 
@@ -44,7 +44,7 @@ def parameters_in_effect(sampling: SamplingParams) -> list[str]:
     changed -= {name for name in _OFF_BELOW_ZERO if getattr(sampling, name) < 0}
     changed -= {"seed"} if sampling.seed == -1 else set()
     changed -= {"mirostat_mode"} if sampling.mirostat_mode == 1 else set()
-    changed -= _KEEPING_THE_BEST if takes_likeliest(sampling) else set()
+    changed -= _KEEPING_THE_BEST if asks_for_greedy(sampling) else set()
     names = [name for name in SamplingParams.model_fields if name in changed]
     names = [name for name in names if changed & {*_SWITCHES.get(name, [name])}]
     stages = [stage for stage in sampler_order(sampling) if _PARAMETERS_OF_STAGES.get(stage, stage) in changed]
@@ -53,7 +53,7 @@ def parameters_in_effect(sampling: SamplingParams) -> list[str]:
     return names
 
 
-def lacking_defaults(sampling: SamplingParams, supported: Collection[str]) -> list[str]:
+def unsupported_defaults(sampling: SamplingParams, supported: Collection[str]) -> list[str]:
     """The unsupported parameters that equal our default preset or Ollama's defaults, so may not be a user's choice."""
     defaults, in_effect = {**OLLAMA_SAMPLING, **BUILT_IN_PRESETS[DEFAULT_PRESET]}, parameters_in_effect(sampling)
     return [name for name in in_effect if name not in supported and getattr(sampling, name) == defaults.get(name)]

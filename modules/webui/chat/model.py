@@ -103,4 +103,4 @@ async def check_choice(host: ModelHost, inventory: Inventory, name: str) -> None
 
 def stored_name(status: ModelStatus) -> str:
     """The name by which this user's chats find the model again, also after a restart."""
-    return model_name(status.lasting_name)
+    return model_name(status.stable_name)

@@ -55,7 +55,7 @@ def test_a_message_that_is_too_long_does_not_fit(server, num_words):
 
 def test_a_resting_model_is_not_woken(server):
     exact = read_meter(server, chat_of(1), SCHEMA)
-    server.call(server.call(server.services.host.engine).rest)
+    server.call(server.call(server.services.host.engine).sleep)
     estimate = read_meter(server, chat_of(1), SCHEMA)
     assert server.services.host.status().state == "idle"
     assert estimate == replace(exact, num_tokens=pytest.approx(exact.num_tokens, rel=0.5), is_exact=False)
