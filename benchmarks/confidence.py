@@ -23,7 +23,7 @@ from modules.contracts.parameters import SamplingParams
 from modules.conversation.chat import Chat
 from modules.conversation.result import collect
 from modules.engine.supervisor import Supervisor, SupervisorSettings
-from modules.extraction.odds import SCORING, ReplyOdds
+from modules.extraction.confidence import SCORING, ReplyProbabilities
 from modules.grammar.service import GrammarService
 from modules.serving.generator import Generator
 from modules.serving.metrics import Monitor
@@ -51,7 +51,9 @@ async def measure(model: Path, prompts: list[Prompt], num_rounds: int) -> list[f
         async def ask(prompt: Prompt, scoring: Scoring | None) -> None:
             settings = ReplySettings(SamplingParams(do_sample=False), prompt.max_tokens, scoring=scoring)
             schema = Constraint(ConstraintKind.JSON_SCHEMA, json.dumps(prompt.schema))
-            ReplyOdds((await collect(generator.generate(get_engine, Chat(prompt.messages), settings, schema))).scores)
+            ReplyProbabilities(
+                (await collect(generator.generate(get_engine, Chat(prompt.messages), settings, schema))).scores
+            )
 
         async def timed(scoring: Scoring | None) -> float:
             began = _cpu_seconds()

@@ -53,7 +53,7 @@ def run(flags: Namespace, registry: Registry) -> int:
     recipe = taught.applied_to(recipe, table.columns) if taught else recipe
     items = None if flags.items is None else find_list(flags.items, record_schema(recipe.constraint))
     try:
-        job = ExtractionJob(table, options, recipe, journal, is_afresh=flags.restart)
+        job = ExtractionJob(table, options, recipe, journal, restart=flags.restart)
         answers = _scan(job, recipe, flags)
         check_output(flags.out, job.progress.num_rows)
         with _running(job, journal, flags):

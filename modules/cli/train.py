@@ -68,7 +68,7 @@ async def _train(flags: Namespace, registry: Registry) -> TrainingReport:
     planner = planner_for(flags, registry)
     async with aclosing(GrammarService()) as grammars:
         job = await _job(flags, planner, grammars)
-        training = Training(job, flags.out, planner, is_afresh=flags.restart, is_verbose=flags.verbose)
+        training = Training(job, flags.out, planner, restart=flags.restart, is_verbose=flags.verbose)
         async with aclosing(Generator(grammars, Monitor(_MAX_QUEUE, logs_requests=False))) as generator:
             return await run_with_progress(training, generator)
 

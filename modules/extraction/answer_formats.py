@@ -10,9 +10,9 @@ import regex
 
 from modules.contracts.constraints import Constraint
 from modules.contracts.generation import TokenScore
+from modules.extraction.confidence import ReplyProbabilities, text_probability
 from modules.extraction.evidence import Span, find_span, find_spans
-from modules.extraction.odds import ReplyOdds, text_probability
-from modules.extraction.record_schema import FieldPath, RecordSchema, Steps, is_empty, path_of, pointer_of
+from modules.extraction.record_schema import FieldPath, RecordSchema, ValuePath, is_empty, path_of, pointer_of
 from modules.extraction.retrieval import KnownValue
 
 _SURE = 0.9
@@ -68,19 +68,19 @@ class RecordFormat(AnswerFormat):
         return ", ".join(f"{_json(value.field)}: {_json(value.text)}" for value in values)
 
     def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
-        output, odds = self._schema.completed(answer) if self._quoted else answer, ReplyOdds(scores)
+        output, probs = self._schema.completed(answer) if self._quoted else answer, ReplyProbabilities(scores)
         confidences = {}
         for steps, value in self._fields(output, ()):
             pointer = pointer_of(steps)
-            is_absent = pointer not in odds.values and is_empty(value)
-            confidences[pointer] = self._absence(steps, odds) if is_absent else odds.values.get(pointer, 1.0)
+            is_absent = pointer not in probs.values and is_empty(value)
+            confidences[pointer] = self._absence(steps, probs) if is_absent else probs.values.get(pointer, 1.0)
         if self._quoted and not self._has_examples:
-            self._empty_borrowed(output, (), confidences, cells)
+            self._clear_repeated_quotes(output, (), confidences, cells)
             output = self._schema.completed(output)
         return output, confidences
 
-    def _empty_borrowed(
-        self, value: Any, steps: Steps, confidences: dict[str, float], cells: Mapping[str, str]
+    def _clear_repeated_quotes(
+        self, value: Any, steps: ValuePath, confidences: dict[str, float], cells: Mapping[str, str]
     ) -> None:
         """Clears a field that repeats another's quote, as models do instead of writing null for a missing value.
 
@@ -88,7 +88,7 @@ class RecordFormat(AnswerFormat):
         """
         parts = list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
         for step, part in parts:
-            self._empty_borrowed(part, (*steps, step), confidences, cells)
+            self._clear_repeated_quotes(part, (*steps, step), confidences, cells)
         quotes = {
             pointer_of((*steps, key)): key
             for key, part in parts
@@ -125,7 +125,7 @@ class RecordFormat(AnswerFormat):
         keys = sorted(parts, key=lambda key: parts[key][0]) if is_free else list(parts)
         return min((place for place, _ in parts.values()), default=_NOWHERE), {key: parts[key][1] for key in keys}
 
-    def _fields(self, value: Any, steps: Steps) -> Iterator[tuple[Steps, Any]]:
+    def _fields(self, value: Any, steps: ValuePath) -> Iterator[tuple[ValuePath, Any]]:
         """Yields each leaf in the schema's order, including the fields that the record lacks."""
         members = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
         if isinstance(value, dict) and (value or members):
@@ -137,7 +137,7 @@ class RecordFormat(AnswerFormat):
         else:
             yield steps, value
 
-    def _absence(self, steps: Steps, odds: ReplyOdds) -> float:
+    def _absence(self, steps: ValuePath, probs: ReplyProbabilities) -> float:
         """The confidence that an omitted field is empty.
 
         It falls if the model nearly wrote the field's key, or was unsure whether to end the object.
@@ -145,11 +145,13 @@ class RecordFormat(AnswerFormat):
         if not steps:
             return 1.0
         container, key = pointer_of(steps[:-1]), _json(steps[-1])[1:].encode()
-        alternatives = (t for t in odds.alternatives if t.is_key and t.pointer == container and key.startswith(t.start))
+        alternatives = (
+            t for t in probs.alternatives if t.is_key and t.pointer == container and key.startswith(t.start)
+        )
         names = (str(field.path[-1]) for field in self._schema.members(path_of(steps[:-1])))
-        num_absent = sum(pointer_of((*steps[:-1], name)) not in odds.values for name in names)
+        num_absent = sum(pointer_of((*steps[:-1], name)) not in probs.values for name in names)
         passed_over = sum(token.probability for token in alternatives)
-        return _confidence_in_empty(passed_over, odds.endings.get(container, 1.0), num_absent)
+        return _confidence_in_empty(passed_over, probs.endings.get(container, 1.0), num_absent)
 
 
 class QuoteListFormat(AnswerFormat):
@@ -189,7 +191,7 @@ class QuoteListFormat(AnswerFormat):
         texts = [schema.fields.get((*m.path, None), m) if m.types - {"null"} == {"array"} else m for m in members]
         return (
             len(members) > 1
-            and not any(field.is_tied for field in members)
+            and not any(field.is_conditional for field in members)
             and all(field.is_unrestricted for field in (schema.fields[()], *members, *texts))
             and all(field.path in quoted and field.types - {"null"} == {"string"} for field in texts)
         )
@@ -206,21 +208,21 @@ class QuoteListFormat(AnswerFormat):
         return _json([[value.text, value.field] for value in values])
 
     def read(self, answer: Any, scores: Sequence[TokenScore], cells: Mapping[str, str]) -> tuple[Any, dict[str, float]]:
-        odds = ReplyOdds(scores)
+        probs = ReplyProbabilities(scores)
         found: dict[str, dict[str, float]] = {}
         for index, (text, label) in enumerate(answer):
-            probability = odds.values.get(f"/{index}/0", 1.0) * odds.values.get(f"/{index}/1", 1.0)
+            probability = probs.values.get(f"/{index}/0", 1.0) * probs.values.get(f"/{index}/1", 1.0)
             found.setdefault(self._names[label], {}).setdefault(text, probability)
         # A quote may be missing if the list ended early, or if the model nearly began one and never wrote it.
         starts = [_json(text)[1:].encode() for text, _ in answer]
-        others = (token for token in odds.alternatives if token.pointer.endswith("/0") and token.is_first)
+        others = (token for token in probs.alternatives if token.pointer.endswith("/0") and token.is_first)
         skipped = sum(r.probability for r in others if not any(r.start.strip() in start for start in starts))
-        is_whole = odds.endings.get("", 1.0) * max(0.0, 1 - skipped)
+        is_whole = probs.endings.get("", 1.0) * max(0.0, 1 - skipped)
         output, confidences = dict[str, Any](), {}
         for name, is_list in self._is_list.items():
             if (quotes := found.get(name)) is None:
                 spelling = _json(self._labels[name])[1:].encode()
-                alternatives = (t for t in odds.alternatives if t.pointer.count("/") == 2 and t.pointer.endswith("/1"))
+                alternatives = (t for t in probs.alternatives if t.pointer.count("/") == 2 and t.pointer.endswith("/1"))
                 passed_over = sum(token.probability for token in alternatives if spelling.startswith(token.start))
                 num_absent = len(self._is_list) - len(found)
                 confidences[pointer_of((name,))] = _confidence_in_empty(passed_over, is_whole, num_absent)

@@ -12,7 +12,7 @@ from modules.extraction.corrections import Correction, evidence_in, evidence_out
 from modules.extraction.evidence import FieldEvidence, Span, find_span
 from modules.extraction.examples import read_cell
 from modules.extraction.journal import Record
-from modules.extraction.record_schema import Field, RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import Field, RecordSchema, ValuePath, is_empty, leaves, path_of, pointer_of
 
 MAX_VALUE_CHARACTERS = 100_000
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
@@ -22,7 +22,7 @@ class Slot(NamedTuple):
     """A place in a record. A `group` is a list's item that holds further slots."""
 
     kind: Literal["value", "list", "group", "new value", "new group"]
-    steps: Steps
+    steps: ValuePath
     field: Field
     value: Any = None
 
@@ -61,7 +61,7 @@ class RecordEditor:
         """Yields the slots in the schema's order, including the fields that the record lacks."""
         return self._slots(self.output, ())
 
-    def write(self, steps: Steps, text: str, span: Span | None = None) -> None:
+    def write(self, steps: ValuePath, text: str, span: Span | None = None) -> None:
         slot = self._slot(steps, "value", "new value")
         if len(text) > MAX_VALUE_CHARACTERS:
             message = f"A value may have at most {MAX_VALUE_CHARACTERS:,} characters. Shorten it."
@@ -71,7 +71,7 @@ class RecordEditor:
         elif slot.kind == "value":
             self.remove(steps)
 
-    def quote(self, steps: Steps, span: Span) -> None:
+    def quote(self, steps: ValuePath, span: Span) -> None:
         """Sets the value to a span of an input cell, without the spaces around it."""
         source = self._sources.get(span.column, "")
         if not (text := source[span.start : span.end]).strip():
@@ -79,10 +79,10 @@ class RecordEditor:
         start = span.start + len(text) - len(text.lstrip())
         self.write(steps, text.strip(), Span(span.column, start, start + len(text.strip())))
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: ValuePath) -> None:
         self._put(self._slot(steps, "new group").steps, self._blank(steps))
 
-    def remove(self, steps: Steps) -> None:
+    def remove(self, steps: ValuePath) -> None:
         """Takes an item out of its list, or empties a field."""
         field = self._slot(steps, "value", "list", "group").field
         if steps and isinstance(steps[-1], int):
@@ -106,7 +106,7 @@ class RecordEditor:
                     self._note_corrected(slot.steps)
         self.fields = {pointer: {**each, "confidence": 1.0} for pointer, each in self.fields.items()}
 
-    def _slots(self, value: Any, steps: Steps) -> Iterator[Slot]:
+    def _slots(self, value: Any, steps: ValuePath) -> Iterator[Slot]:
         field, members = self._field(steps, value), self._schema.members(path_of(steps))
         is_item = bool(steps) and isinstance(steps[-1], int)
         if members and isinstance(value, dict | None):
@@ -123,29 +123,29 @@ class RecordEditor:
         else:
             yield Slot("value", steps, field, value)
 
-    def _slot(self, steps: Steps, *kinds: str) -> Slot:
+    def _slot(self, steps: ValuePath, *kinds: str) -> Slot:
         if (slot := next((slot for slot in self.slots() if slot.steps == steps and slot.kind in kinds), None)) is None:
             raise GramaryeError(ErrorCode.NOT_FOUND, "The record no longer has that field. Open the row again.")
         return slot
 
-    def _field(self, steps: Steps, value: Any) -> Field:
+    def _field(self, steps: ValuePath, value: Any) -> Field:
         """The schema's field at `steps`. An undeclared field gets the type of its value."""
         types = frozenset() if value is None else frozenset([_TYPES[type(value)]])
         return self._schema.fields.get(path_of(steps)) or Field(path_of(steps), types, False, False, False)
 
-    def _blank(self, steps: Steps) -> Any:
+    def _blank(self, steps: ValuePath) -> Any:
         if self._schema.members(path_of(steps)):
             return self._schema.completed({}, path_of(steps))
         return [] if _is_list(self._field(steps, None)) else None
 
-    def _put(self, steps: Steps, value: Any, span: Span | None = None) -> None:
+    def _put(self, steps: ValuePath, value: Any, span: Span | None = None) -> None:
         self.output = self._with(self.output, (), steps, value)
         self.fields = evidence_outside(self.fields, steps)
         for inner, leaf in leaves(value, steps):
             self.fields[pointer_of(inner)] = self._evidence(leaf, span if inner == steps else None)
         self._note_corrected(steps)
 
-    def _with(self, whole: Any, at: Steps, steps: Steps, value: Any) -> Any:
+    def _with(self, whole: Any, at: ValuePath, steps: ValuePath, value: Any) -> Any:
         """Returns a copy of `whole`, the value at `at`, with `value` put at `steps`. Missing parents are created."""
         if at == steps:
             return value
@@ -158,7 +158,7 @@ class RecordEditor:
         order = [member.path[-1] for member in self._schema.members(path_of(at))]
         return {key: parts[key] for key in [*order, *parts] if key in parts}
 
-    def _empty(self, steps: Steps, field: Field) -> None:
+    def _empty(self, steps: ValuePath, field: Field) -> None:
         if "null" in field.types or _is_list(field) or ((field.is_required or not steps) and field.may_be_blank):
             self._put(steps, [] if _is_list(field) else None if "null" in field.types else "")
             return
@@ -166,7 +166,7 @@ class RecordEditor:
         if steps:
             del value_at(self.output, steps[:-1])[steps[-1]]
 
-    def _remove_item(self, steps: Steps, index: int) -> None:
+    def _remove_item(self, steps: ValuePath, index: int) -> None:
         """The later items' evidence moves up with them."""
         items = value_at(self.output, steps)
         for place in range(index, len(items)):
@@ -189,12 +189,12 @@ class RecordEditor:
             evidence["page"] = bisect_right(starts, span.start)
         return evidence
 
-    def _note_corrected(self, steps: Steps) -> None:
+    def _note_corrected(self, steps: ValuePath) -> None:
         if cell_of(steps) not in self.corrected:
             self.corrected.append(cell_of(steps))
 
 
-def cell_of(steps: Steps) -> list[str]:
+def cell_of(steps: ValuePath) -> list[str]:
     """The keys of the table's cell that holds the value."""
     end = next((place for place, step in enumerate(steps) if isinstance(step, int)), len(steps))
     return [str(step) for step in steps[:end]]

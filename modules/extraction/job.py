@@ -75,15 +75,15 @@ class ExtractionJob:
     """Call `scan_input`, and then with the journal locked `resume`, `run` and `write_output`."""
 
     def __init__(
-        self, table: Table, options: ReadOptions, recipe: Recipe, journal: Journal, is_afresh: bool = False
+        self, table: Table, options: ReadOptions, recipe: Recipe, journal: Journal, restart: bool = False
     ) -> None:
-        """`options` are those that opened `table`. `is_afresh` means that the journal is discarded before `resume`."""
+        """`options` are those that opened `table`. `restart` means that the journal is discarded before `resume`."""
         self._recipe, self._journal, self._header = recipe, journal, table.columns
-        saved = None if is_afresh else journal.read_job()
+        saved = None if restart else journal.read_job()
         reads_pictures = not saved or saved.reads_pictures or next(journal.records(), None) is None
         self._table_with_pictures = table if table.read_text_rows and not reads_pictures else None
         table = table if reads_pictures else table.without_pictures()
-        self._table = table if is_afresh else with_saved_columns(table, recipe, journal)
+        self._table = table if restart else with_saved_columns(table, recipe, journal)
         self.template = PromptTemplate(recipe.prompt, self._table.columns)
         self._scanned_digest, self._run_digest = InputDigest(), InputDigest()
         self._rows: Iterator[Row] = map(self._run_digest.add, self._table.rows())

@@ -6,23 +6,23 @@ from typing import Any
 
 from modules.extraction.evidence import FieldEvidence
 from modules.extraction.parts import Part
-from modules.extraction.record_schema import Field, RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import Field, RecordSchema, ValuePath, is_empty, leaves, path_of, pointer_of
 
 _ABSENT = object()
 
 
-class Answer:
+class PartValue:
     """One part's value for a field, object or list. `fields` is the part's evidence, with spans relative to it."""
 
-    def __init__(self, part: Part, value: Any, fields: Mapping[str, FieldEvidence], steps: Steps = ()) -> None:
+    def __init__(self, part: Part, value: Any, fields: Mapping[str, FieldEvidence], steps: ValuePath = ()) -> None:
         self.part, self.value, self._fields, self._steps = part, value, fields, steps
 
-    def inner(self, *steps: str | int) -> "Answer":
+    def inner(self, *steps: str | int) -> "PartValue":
         value = self.value
         for step in steps:
             is_there = isinstance(value, dict) and step in value if isinstance(step, str) else True
             value = value[step] if is_there else _ABSENT
-        return Answer(self.part, value, self._fields, (*self._steps, *steps))
+        return PartValue(self.part, value, self._fields, (*self._steps, *steps))
 
     @property
     def is_filled(self) -> bool:
@@ -47,11 +47,11 @@ class Answer:
         return self.evidence["span"] if self.evidence.get("column") == self.part.column else None
 
     @cached_property
-    def scalars(self) -> dict[Steps, "Answer"]:
+    def scalars(self) -> dict[ValuePath, "PartValue"]:
         return {steps: self.inner(*steps) for steps, value in leaves(self.value) if not is_empty(value)}
 
 
-def join(answers: Sequence[Answer], schema: RecordSchema) -> tuple[Any, dict[str, FieldEvidence]]:
+def join(answers: Sequence[PartValue], schema: RecordSchema) -> tuple[Any, dict[str, FieldEvidence]]:
     """Returns the record and its evidence. `answers` are in the order of the text. The record may break the schema."""
     joiner = _Joiner(schema)
     return schema.completed(joiner.join(answers, ())), joiner.fields
@@ -62,7 +62,7 @@ class _Joiner:
         self._schema = schema
         self.fields: dict[str, FieldEvidence] = {}
 
-    def join(self, answers: Sequence[Answer], steps: Steps) -> Any:
+    def join(self, answers: Sequence[PartValue], steps: ValuePath) -> Any:
         field, filled = self._schema.fields.get(path_of(steps)), [answer for answer in answers if answer.is_filled]
         if not filled:
             return self._empty(answers, steps, field)
@@ -73,7 +73,7 @@ class _Joiner:
             return [self.join(same, (*steps, index)) for index, same in enumerate(items)]
         return self._scalar(filled, steps, field)
 
-    def _empty(self, answers: Sequence[Answer], steps: Steps, field: Field | None) -> Any:
+    def _empty(self, answers: Sequence[PartValue], steps: ValuePath, field: Field | None) -> Any:
         is_needed = field is not None and field.is_required and "null" not in field.types
         if is_needed and self._schema.members(path_of(steps)):
             return self._object(answers, steps)
@@ -84,16 +84,16 @@ class _Joiner:
         written = (answer.value for answer in answers if answer.value is not _ABSENT)
         return next((value for value in written if not steps or not isinstance(value, dict)), _ABSENT)
 
-    def _object(self, answers: Sequence[Answer], steps: Steps) -> dict[str, Any]:
+    def _object(self, answers: Sequence[PartValue], steps: ValuePath) -> dict[str, Any]:
         keys = [str(field.path[-1]) for field in self._schema.members(path_of(steps))]
         keys += [key for answer in answers if isinstance(answer.value, dict) for key in answer.value]
         values = {key: self.join([each.inner(key) for each in answers], (*steps, key)) for key in dict.fromkeys(keys)}
         return {key: value for key, value in values.items() if value is not _ABSENT}
 
-    def _scalar(self, answers: Sequence[Answer], steps: Steps, field: Field | None) -> Any:
+    def _scalar(self, answers: Sequence[PartValue], steps: ValuePath, field: Field | None) -> Any:
         is_choice = bool(field and field.choices)  # An enum value occurs in the text only by chance.
 
-        def rank(answer: Answer) -> tuple[bool, bool, float]:
+        def rank(answer: PartValue) -> tuple[bool, bool, float]:
             # For a part that does not mention the field, the model writes false or invents a value.
             is_in_text = not is_choice and answer.evidence["span"] is not None
             return answer.value is not False, is_in_text, answer.evidence["confidence"]
@@ -106,11 +106,11 @@ class _Joiner:
         self.fields[pointer_of(steps)] = best.evidence | {"confidence": round(confidence, 4)}
         return best.value
 
-    def _items(self, lists: Sequence[Answer], are_unique: bool) -> list[list[Answer]]:
+    def _items(self, lists: Sequence[PartValue], are_unique: bool) -> list[list[PartValue]]:
         """Groups the list items that several parts found. An item that the text itself repeats stays repeated."""
-        groups: list[list[Answer]] = []
-        by_value: dict[str, list[Answer]] = {}
-        previous: list[list[Answer]] = []
+        groups: list[list[PartValue]] = []
+        by_value: dict[str, list[PartValue]] = {}
+        previous: list[list[PartValue]] = []
         for answer in lists:
             current, seen_here = [], {}
             for item in map(answer.inner, range(len(answer.value))):
@@ -131,7 +131,7 @@ class _Joiner:
         return groups
 
 
-def _is_repeat(earlier: Answer, later: Answer) -> bool:
+def _is_repeat(earlier: PartValue, later: PartValue) -> bool:
     """Whether two items are the same item seen by overlapping parts. Either part may have seen only some of it."""
     pairs = [(one, later.scalars[steps]) for steps, one in earlier.scalars.items() if steps in later.scalars]
     agreed = [(one, other) for one, other in pairs if _agree(one, other)]
@@ -147,22 +147,22 @@ def _are_adjacent(earlier: Part, later: Part) -> bool:
     return earlier.column != later.column or later.start <= earlier.end
 
 
-def _agree(one: Answer, other: Answer) -> bool:
+def _agree(one: PartValue, other: PartValue) -> bool:
     return bool(one.value == other.value) or _is_cut_from(one, other) or _is_cut_from(other, one)
 
 
-def _is_guess(guess: Answer, other: Answer) -> bool:
+def _is_guess(guess: PartValue, other: PartValue) -> bool:
     """Whether `guess` is not in the text, while `other` was found where the part of `guess` could not see it."""
     return guess.span is None and other.span is not None and not _is_seen_by(other, guess.part)
 
 
-def _is_cut_from(piece: Answer, whole: Answer) -> bool:
+def _is_cut_from(piece: PartValue, whole: PartValue) -> bool:
     """Whether `piece` is `whole`, cut off at the border of the part that `piece` came from."""
     if not (piece.span and whole.span and piece.part.column == whole.part.column):
         return False
     return whole.span[0] <= piece.span[0] and piece.span[1] <= whole.span[1] and not _is_seen_by(whole, piece.part)
 
 
-def _is_seen_by(answer: Answer, part: Part, partly: bool = False) -> bool:
+def _is_seen_by(answer: PartValue, part: Part, partly: bool = False) -> bool:
     start, end = answer.span or (0, 0)
     return start < part.end and part.start < end if partly else part.start <= start and end <= part.end

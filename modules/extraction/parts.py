@@ -56,7 +56,7 @@ class ContextFitter:
         self._lock = asyncio.Lock()
         self.context_length = self._frame_tokens = self._schema_tokens = 0
 
-    async def reply_rooms(self) -> list[int]:
+    async def reply_budgets(self) -> list[int]:
         """The tokens to reserve for the reply: the usual number, then more if that cuts it off. Call this first."""
         async with self._lock:
             if not self.context_length:

@@ -15,7 +15,7 @@ from modules.grammar.readers.json_text import read_schema
 
 # The keys that lead to a value. None stands for any item of a list.
 FieldPath = tuple[str | None, ...]
-Steps = tuple[str | int, ...]  # A path within one record, with each item's index in place of None.
+ValuePath = tuple[str | int, ...]  # A path within one record, with each item's index in place of None.
 
 _MAX_DEPTH = 8
 _MAX_FIELDS = 10_000
@@ -37,7 +37,7 @@ _DESCRIBING = {
         "x-quote",
     ),
 }
-_TYING = {
+_CONDITIONAL_KEYWORDS = {
     *("not", "if", "enum", "const", "minProperties", "maxProperties", "patternProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
@@ -58,7 +58,7 @@ class Field:
     has_unique_items: bool = False
     description: str = ""
     is_unrestricted: bool = False  # No keyword limits it beyond its type and its members.
-    is_tied: bool = False  # Whether the field is required depends on the rest of its object, as in a union.
+    is_conditional: bool = False  # Whether the field is required depends on the rest of its object, as in a union.
 
     @property
     def name(self) -> str:
@@ -76,19 +76,19 @@ class Field:
     @property
     def may_be_left_out(self) -> bool:
         """Whether an answer without it can be completed to a valid record."""
-        return self.may_be_empty and not self.is_tied
+        return self.may_be_empty and not self.is_conditional
 
 
 class _Member(NamedTuple):
     path: FieldPath
     schemas: list[Any]
     is_required: bool = True
-    is_tied: bool = False
+    is_conditional: bool = False
 
 
 class _Marks(NamedTuple):
     quoted: set[FieldPath]
-    on_the_way: set[FieldPath]  # The quoted fields and their ancestors.
+    quoted_and_ancestors: set[FieldPath]
     asks_all: bool
     copies: dict[str, Any]  # Copies of recursive definitions, by their new names.
     is_in_recursion: bool = False
@@ -126,8 +126,8 @@ class RecordSchema:
 
     def for_model(self, quoted: Collection[FieldPath], asks_all: bool) -> str:
         """The schema used in generation. A quoted field may be left out, or with `asks_all`, be null."""
-        on_the_way = {path[:length] for path in quoted for length in range(len(path) + 1)}
-        marks = _Marks(set(quoted), on_the_way, asks_all, {})
+        quoted_and_ancestors = {path[:length] for path in quoted for length in range(len(path) + 1)}
+        marks = _Marks(set(quoted), quoted_and_ancestors, asks_all, {})
         changed = self._marked(self._root, (), marks, ())
         # A `$ref` to a field or to the root must still mean the original schema, so it is pointed at a copy.
         if any(map(_is_into_fields, _objects_in([changed, marks.copies]))):
@@ -167,7 +167,7 @@ class RecordSchema:
 
     def _marked(self, schema: Any, path: FieldPath, marks: _Marks, seen: tuple[int, ...]) -> Any:
         """Marks the quoted fields with `x-quote`. A shared definition is copied, since only one use may be quoted."""
-        if not isinstance(schema, dict) or path not in marks.on_the_way or id(schema) in seen:
+        if not isinstance(schema, dict) or path not in marks.quoted_and_ancestors or id(schema) in seen:
             return schema
 
         def marked(inner: Any, *steps: str | None) -> Any:
@@ -200,7 +200,7 @@ class RecordSchema:
         name = f"quoted-{list(self._paths).index(id(target))}"
         if name not in marks.copies:
             marks.copies[name] = True  # Ends the recursion.
-            first = next(path for path in self._paths[id(target)] if path in marks.on_the_way)
+            first = next(path for path in self._paths[id(target)] if path in marks.quoted_and_ancestors)
             marks.copies[name] = _inner(self._marked(target, first, marks._replace(is_in_recursion=True), ()))
         return {"$ref": f"#/$defs/{name}"}
 
@@ -221,7 +221,7 @@ def referenced(schema: Mapping[str, Any], root: Any) -> Any:
     return value_at(root, unquote(schema["$ref"])) if _has_pointer(schema) else None
 
 
-def leaves(value: Any, steps: Steps = ()) -> Iterator[tuple[Steps, Any]]:
+def leaves(value: Any, steps: ValuePath = ()) -> Iterator[tuple[ValuePath, Any]]:
     """Each scalar, empty list and empty object, with the keys and indexes that lead to it."""
     parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     if not (value and isinstance(value, dict | list)):
@@ -230,11 +230,11 @@ def leaves(value: Any, steps: Steps = ()) -> Iterator[tuple[Steps, Any]]:
         yield from leaves(part, (*steps, step))
 
 
-def path_of(steps: Steps) -> FieldPath:
+def path_of(steps: ValuePath) -> FieldPath:
     return tuple(None if isinstance(step, int) else step for step in steps)
 
 
-def pointer_of(steps: Steps) -> str:
+def pointer_of(steps: ValuePath) -> str:
     return pointer_to("", *steps)
 
 
@@ -244,7 +244,7 @@ def is_empty(value: Any) -> bool:
 
 def _quoted(schema: dict[str, Any], field: Field, marks: _Marks) -> dict[str, Any]:
     """Adds `x-quote` to a field's schema. A field that cannot be left out may be blank instead."""
-    is_needed = field.is_tied or marks.is_in_recursion or not field.path
+    is_needed = field.is_conditional or marks.is_in_recursion or not field.path
     if is_needed and field.may_be_blank and field.path[-1:] != (None,):
         return schema | {"allOf": [*schema.get("allOf", ()), _QUOTE_OR_BLANK]}
     return schema | {"x-quote": True}
@@ -303,7 +303,7 @@ def _field(member: _Member, options: list[dict[str, Any]]) -> Field:
         is_unique,
         description,
         is_unrestricted,
-        member.is_tied,
+        member.is_conditional,
     )
 
 
@@ -320,9 +320,11 @@ def _members(owner: _Member, options: list[dict[str, Any]]) -> list[_Member]:
     required = set.intersection(*lists) if is_union else set[str]().union(*lists)
     if len(owner.schemas) == 1 and options:
         required |= set(map(str, _listed(options[0].get("required"))))
-    is_tied = is_union or any(option.keys() & _TYING for option in options)
+    is_conditional = is_union or any(option.keys() & _CONDITIONAL_KEYWORDS for option in options)
     path = owner.path
-    found = [_Member((*path, key), each, key in required, is_tied or len(each) > 1) for key, each in named.items()]
+    found = [
+        _Member((*path, key), each, key in required, is_conditional or len(each) > 1) for key, each in named.items()
+    ]
     items = [option["items"] for option in options if isinstance(option.get("items"), dict)]
     return [*found, *[_Member((*path, None), items)] * bool(items)]
 

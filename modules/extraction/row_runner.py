@@ -19,10 +19,10 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.contracts.generation import Engine, ModelInfo, ReplySettings
 from modules.conversation.chat import Chat
 from modules.conversation.result import GenerationResult, collect, describe_alterations
+from modules.extraction.confidence import SCORING
 from modules.extraction.evidence import field_evidence
-from modules.extraction.joining import Answer, join
+from modules.extraction.joining import PartValue, join
 from modules.extraction.journal import Record
-from modules.extraction.odds import SCORING
 from modules.extraction.parts import ContextFitter, Part, num_examples, part_schema
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, Recipe
@@ -139,7 +139,7 @@ class RowRunner:
             chat = self._prompts.chat(row.values)
         except GramaryeError as error:
             return _failed(row, error.code, error.message)
-        for reply_tokens in await self._fitter.reply_rooms():
+        for reply_tokens in await self._fitter.reply_budgets():
             reply = await self._ask_row(row, chat, reply_tokens)
             if not reply.needs_room:
                 break
@@ -159,7 +159,7 @@ class RowRunner:
             return _failed(row, error.code, error.message)
         self._warn(_PLAIN_PICTURES * bool(self._recipe.examples or self._recipe.quote))
         question = _Question(row, prompts.picture_chat(row.values, picture), prompts.constraint, prompts)
-        return (await self._ask(question, (await self._fitter.reply_rooms())[0])).record
+        return (await self._ask(question, (await self._fitter.reply_budgets())[0])).record
 
     async def _ask_row(self, row: Row, chat: Chat, reply_tokens: int) -> _RowResult:
         schema, sources = self._prompts.schema, self._prompts.template.sources(row.values)
@@ -187,7 +187,7 @@ class RowRunner:
         sources, constraint = self._prompts.template.sources(row.values), self._prompts.constraint
         constraint = replace(constraint, source=await asyncio.to_thread(part_schema, constraint.source))
         tasks: deque[asyncio.Task[_RowResult]] = deque()
-        answers: list[Answer] = []
+        answers: list[PartValue] = []
         try:
             for number, part in enumerate(parts, 1):
                 for later in parts[len(answers) + len(tasks) : len(answers) + self._max_running]:
@@ -199,12 +199,12 @@ class RowRunner:
                     place = f"Part {number:,} of {len(parts):,}, characters {part.start:,} to {part.end:,}"
                     error["message"] = f"{place}: {error['message']}"
                     return reply._replace(record=Record(input=row.values, output=None, error=error))
-                answers.append(Answer(part, reply.record["output"], reply.record["fields"]))
+                answers.append(PartValue(part, reply.record["output"], reply.record["fields"]))
         finally:
             await cancel_all(tasks)
         return _RowResult(await self._joined(row, answers, schema))
 
-    async def _joined(self, row: Row, answers: Sequence[Answer], schema: RecordSchema) -> Record:
+    async def _joined(self, row: Row, answers: Sequence[PartValue], schema: RecordSchema) -> Record:
         output, fields = await asyncio.to_thread(join, answers, schema)
         record = Record(input=row.values, output=output, error=None, fields=fields)
         cause = f"The answers for its {len(answers):,} parts, once joined, fail"

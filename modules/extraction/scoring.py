@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from modules.extraction.journal import Estimate, Record
 from modules.extraction.recipe import Example, PromptTemplate, digest
-from modules.extraction.record_schema import RecordSchema, Steps, is_empty, leaves, path_of, pointer_of
+from modules.extraction.record_schema import RecordSchema, ValuePath, is_empty, leaves, path_of, pointer_of
 
 MIN_HELD_OUT = 5
 _MAX_HELD_OUT = 50
@@ -23,7 +23,7 @@ _Z_95 = 1.96
 
 
 class _Value(NamedTuple):
-    steps: Steps
+    steps: ValuePath
     value: Any
 
 
@@ -224,7 +224,7 @@ def _canonical(value: Any) -> str:
     return f"({', '.join(sorted(parts))})" if parts else ""
 
 
-def _confidence(record: Record, steps: Steps) -> float | None:
+def _confidence(record: Record, steps: ValuePath) -> float | None:
     """The value's confidence. A missing value gets that of the nearest empty field that would hold it."""
     fields = record.get("fields", {})
     pointers = (pointer_of(steps[:length]) for length in range(len(steps), -1, -1))

@@ -31,7 +31,7 @@ from modules.store.database import Database
 from modules.store.files import UnusableFileError
 from modules.store.paths import UserData
 from modules.training.chat_rows import ROW_FORMATS, TEXT_ROWS, BadRowError, RowFormat, read_chat
-from modules.training.encoding import learnt_replies
+from modules.training.encoding import target_replies
 from modules.training.samples import CountedNotes, Sample
 
 MAX_CHARACTERS = 200_000_000
@@ -108,7 +108,7 @@ class _Collector:
         self._num_problems = self._num_characters = 0
 
     def add(self, sample: Sample, format_name: str = "", notes: Sequence[str] = ()) -> None:
-        if not (sample.text.strip() or learnt_replies(sample.messages)):
+        if not (sample.text.strip() or target_replies(sample.messages)):
             self._notes.add(sample.place, [_EMPTY, *(note for note in notes if note == PICTURES_NOTE)])
             return
         self._samples.append(sample)

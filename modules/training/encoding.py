@@ -33,7 +33,7 @@ _SPECIAL_IN_PROMPT = "A prompt holds the name of a special token, which is read 
 _SPECIAL_IN_TARGET = "The name of a special token is learnt as plain text, so that it ends nothing"
 
 
-def learnt_replies(messages: Sequence[Message]) -> list[int]:
+def target_replies(messages: Sequence[Message]) -> list[int]:
     """The indexes of the replies to train on. A greeting before the first user message is not one of them."""
     first = next((index for index, message in enumerate(messages) if message["role"] == "user"), len(messages))
     return [
@@ -115,7 +115,7 @@ class SampleEncoder:
     def _encode_replies(self, sample: Sample, variables: Mapping[str, Any], notes: list[str]) -> list[TokenSequence]:
         chat = Chat([], variables, ToolUse(sample.tools) if sample.tools else None)
         messages = self._in_turns(sample, variables)
-        if not (replies := learnt_replies(messages)):
+        if not (replies := target_replies(messages)):
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "It has no reply to learn. Add one, or remove it.")
         sequences: list[TokenSequence] = []
         for start, index in zip([0, *replies], replies, strict=False):

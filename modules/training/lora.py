@@ -22,7 +22,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.training.messages import Begin, Stepped, TrainerTask
 from modules.training.packing import PackedRow, can_pack, pack, target_logits
 from modules.training.samples import TokenSequence
-from modules.training.schedule import Pass, passes_of
+from modules.training.schedule import MicroBatch, micro_batches_of
 
 _WARMUP_SHARE = 0.06
 
@@ -42,14 +42,14 @@ def train_lora(
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # PEFT adjusts itself to GPT-2, and says so.
         model = get_peft_model(weights.model, lora).eval()
     longest = max(len(sequence.token_ids) for sequence in sequences)
-    passes, passes_per_step = passes_of(sequences, batch_size, can_pack(model, longest))
+    micro_batches, accumulation_steps = micro_batches_of(sequences, batch_size, can_pack(model, longest))
     is_on_gpu = weights.device.type == "cuda"
     arguments = TrainingArguments(
         str(task.folder.checkpoints),
-        num_train_epochs=1,  # `passes` holds every epoch.
+        num_train_epochs=1,  # `micro_batches` holds every epoch.
         train_sampling_strategy="sequential",
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=passes_per_step,
+        gradient_accumulation_steps=accumulation_steps,
         learning_rate=settings.learning_rate,
         warmup_steps=_WARMUP_SHARE,
         use_cpu=weights.device.type == "cpu",
@@ -65,11 +65,11 @@ def train_lora(
         disable_tqdm=True,
         report_to="none",
     )
-    if begin.recomputes and weights.model.supports_gradient_checkpointing:
+    if begin.gradient_checkpointing and weights.model.supports_gradient_checkpointing:
         weights.model.gradient_checkpointing_enable({"use_reentrant": False})
     snapshot_step = None if task.snapshot_before is None else task.snapshot_before // batch_size
     callback = _ProgressCallback(task, snapshot_step, on_step)
-    trainer = _PackedTrainer(model, arguments, _collate, passes, callbacks=[callback])
+    trainer = _PackedTrainer(model, arguments, _collate, micro_batches, callbacks=[callback])
     trainer.remove_callback(PrinterCallback)
     checkpoint = task.folder.last_checkpoint()
     trainer.train(str(checkpoint) if checkpoint else None)
@@ -88,8 +88,8 @@ def _summed_loss(model: Any, row: PackedRow) -> Tensor:
     return cross_entropy(logits, row.targets.to(logits.device), reduction="sum")
 
 
-def _collate(passes: list[Pass]) -> dict[str, Any]:
-    return {**pack(passes[0].sequences)._asdict(), "weight": passes[0].weight}
+def _collate(micro_batches: list[MicroBatch]) -> dict[str, Any]:
+    return {**pack(micro_batches[0].sequences)._asdict(), "weight": micro_batches[0].weight}
 
 
 class _PackedTrainer(Trainer):

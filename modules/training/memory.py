@@ -38,11 +38,11 @@ class MemoryPlan:
         return self.least_bytes <= self.free_bytes
 
     @property
-    def recomputes(self) -> bool:
+    def gradient_checkpointing(self) -> bool:
         return self.usual_bytes > self.free_bytes
 
     def describe(self) -> str:
-        needed = self.least_bytes if self.recomputes else self.usual_bytes
+        needed = self.least_bytes if self.gradient_checkpointing else self.usual_bytes
         place, kind = (self.gpu.name, "GPU memory") if self.gpu else ("this machine", "memory")
         free = size_text(self.free_bytes)
         return f"Training on {place} takes about {size_text(needed)} of {kind}, and {free} is free."

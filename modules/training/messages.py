@@ -37,7 +37,7 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Begin:
-    recomputes: bool  # Saves memory with activation checkpointing.
+    gradient_checkpointing: bool
 
 
 @dataclass(frozen=True)

@@ -20,24 +20,24 @@ _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 class PackedRow(NamedTuple):
     token_ids: Tensor
     positions: Tensor
-    owners: Tensor  # Each token's sequence, counted from 1. The shared prefix has 0.
-    predictors: Tensor  # The positions whose logits predict a target.
+    segment_ids: Tensor  # Each token's sequence, counted from 1. The shared prefix has 0.
+    logit_positions: Tensor  # The positions whose logits predict a target.
     targets: Tensor
 
 
 def pack(sequences: Sequence[TokenSequence]) -> PackedRow:
     num_shared = _shared_length(sequences) if len(sequences) > 1 else 0
     token_ids, positions = [sequences[0].token_ids[:num_shared]], [np.arange(num_shared)]
-    predictors, targets, length = [], [], num_shared
+    logit_positions, targets, length = [], [], num_shared
     for sequence in sequences:
         places = np.flatnonzero(sequence.is_target)
         token_ids.append(sequence.token_ids[num_shared : places[-1]])  # The last target predicts nothing.
         positions.append(np.arange(num_shared, places[-1]))
-        predictors.append(places - 1 - num_shared + length)
+        logit_positions.append(places - 1 - num_shared + length)
         targets.append(sequence.token_ids[places])
         length += len(token_ids[-1])
-    owners = [np.full(len(part), owner) for owner, part in enumerate(token_ids)]
-    parts = (token_ids, positions, owners, predictors, targets)
+    segment_ids = [np.full(len(part), segment_id) for segment_id, part in enumerate(token_ids)]
+    parts = (token_ids, positions, segment_ids, logit_positions, targets)
     return PackedRow._make(torch.from_numpy(np.concatenate(part)).long() for part in parts)
 
 
@@ -45,14 +45,14 @@ def target_logits(model: Any, row: PackedRow) -> Tensor:
     """Returns logits only for the targets, since the output layer is a large part of a small model's cost."""
     device, arguments = model.get_input_embeddings().weight.device, dict[str, Any]()
     row = PackedRow._make(part.to(device) for part in row)
-    if row.owners[-1] > 1:
-        is_seen = ((row.owners[:, None] == row.owners) | (row.owners == 0)).tril()
+    if row.segment_ids[-1] > 1:
+        is_seen = ((row.segment_ids[:, None] == row.segment_ids) | (row.segment_ids == 0)).tril()
         mask = torch.zeros_like(is_seen, dtype=model.dtype).masked_fill(~is_seen, torch.finfo(model.dtype).min)
         arguments |= {"attention_mask": mask[None, None], "position_ids": row.positions[None]}
     if can_skip := "logits_to_keep" in inspect.signature(model.get_base_model().forward).parameters:
-        arguments["logits_to_keep"] = row.predictors
+        arguments["logits_to_keep"] = row.logit_positions
     logits: Tensor = model(input_ids=row.token_ids[None], use_cache=False, **arguments).logits[0]
-    return (logits if can_skip else logits[row.predictors]).float()
+    return (logits if can_skip else logits[row.logit_positions]).float()
 
 
 @torch.no_grad()

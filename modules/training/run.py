@@ -67,11 +67,11 @@ class Training:
     """Call `prepare` and then `run`. Cancelling either stops the training, and a later `Training` resumes it."""
 
     def __init__(
-        self, job: TrainingJob, out: Path, planner: Planner, is_afresh: bool = False, is_verbose: bool = False
+        self, job: TrainingJob, out: Path, planner: Planner, restart: bool = False, is_verbose: bool = False
     ) -> None:
-        """`is_afresh` discards an unfinished training for `out`, once the checks have passed."""
+        """`restart` discards an unfinished training for `out`, once the checks have passed."""
         self.job, self.folder, self.progress = job, WorkFolder(out), TrainingProgress()
-        self._planner, self._is_afresh, self._is_verbose = planner, is_afresh, is_verbose
+        self._planner, self._restart, self._is_verbose = planner, restart, is_verbose
         self._teaching: Teaching | None = None
 
     async def prepare(self) -> MemoryPlan:
@@ -155,7 +155,7 @@ class Training:
                 raise memory.refusal()
             comparison = comparison or await self._score_before(generator, None)
             self.progress.stage = "loading"
-            trainer.send(Begin(memory.recomputes))
+            trainer.send(Begin(memory.gradient_checkpointing))
             trained = await self._follow(trainer)
             await trainer.kill()
             if comparison:
@@ -234,7 +234,7 @@ class Training:
         self.progress.stage, self.progress.download = "downloading" if download else "checking", download
 
     def _is_resumed(self) -> bool:
-        return not self._is_afresh and self.folder.job_file.exists() and self.folder.last_checkpoint() is not None
+        return not self._restart and self.folder.job_file.exists() and self.folder.last_checkpoint() is not None
 
     def _require_same_job(self) -> None:
         if not self._is_resumed():

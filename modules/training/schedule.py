@@ -1,4 +1,4 @@
-"""Orders token sequences for training, and splits them into optimizer steps and forward passes."""
+"""Orders token sequences for training, and splits them into optimizer steps and micro-batches."""
 
 import random
 from collections import Counter
@@ -16,7 +16,7 @@ _MAX_HELD_OUT = 50
 _Item = TypeVar("_Item")
 
 
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     sequences: Sequence[TokenSequence]
     weight: float  # Scales the summed loss, so that every target token in a step counts the same.
 
@@ -39,16 +39,18 @@ def shuffled_epochs(items: Sequence[_Item], count: int, generator: random.Random
     return list(islice(endless(), count))
 
 
-def passes_of(sequences: Sequence[TokenSequence], batch_size: int, can_pack: bool) -> tuple[list[Pass], int]:
-    """Returns the passes, and how many of them make a step."""
+def micro_batches_of(
+    sequences: Sequence[TokenSequence], batch_size: int, can_pack: bool
+) -> tuple[list[MicroBatch], int]:
+    """Returns the micro-batches, and how many of them make a step."""
     room = PACKED_TOKENS // max(len(sequence.token_ids) for sequence in sequences) if can_pack else 1
     size = max(size for size in range(1, max(1, room) + 1) if batch_size % size == 0)
-    passes = []
+    micro_batches = []
     for batch in _chunks(sequences, batch_size):
         parts = _chunks(batch, size)  # The trainer averages their losses.
         weight = len(parts) / sum(int(sequence.is_target.sum()) for sequence in batch)
-        passes += [Pass(part, weight) for part in parts]
-    return passes, batch_size // size
+        micro_batches += [MicroBatch(part, weight) for part in parts]
+    return micro_batches, batch_size // size
 
 
 def _chunks(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:

@@ -13,7 +13,7 @@ from modules.contracts.parameters import SamplingParams
 from modules.extraction.evidence import Span, find_span, find_spans
 from modules.extraction.prompts import PromptBuilder, format_to_teach
 from modules.extraction.recipe import Example, PromptTemplate, Recipe, digest
-from modules.extraction.record_schema import FieldPath, Steps, is_empty, leaves, path_of
+from modules.extraction.record_schema import FieldPath, ValuePath, is_empty, leaves, path_of
 from modules.extraction.row_runner import RowRunner
 from modules.extraction.scoring import MIN_HELD_OUT, hold_out, num_different
 from modules.extraction.taught import TaughtRecipe
@@ -28,7 +28,7 @@ _HELD_OUT_SHARE = 0.2
 _MAX_HELD_OUT = 50
 # With few examples, all are needed for training, so the held-out ones are added after this share of it.
 _SHARE_BEFORE_SNAPSHOT = 0.7
-_PLENTY = 1000
+_MIN_EXAMPLES_TO_KEEP_HELD_OUT = 1000  # With this many, the held-out ones are never trained on.
 _ANY_CONTEXT = 2048  # The value is arbitrary, since a fine-tuned model's prompt has no examples to fit.
 _MIN_REPLY_TOKENS = 64
 
@@ -63,7 +63,7 @@ class Teaching:
     def samples(self, settings: TrainingSettings) -> tuple[list[Sample], int | None]:
         """The chats in training order, and the index from which they include the held-out examples, if they do."""
         generator, count = random.Random(settings.seed), settings.num_to_show("examples", len(self._examples))
-        if len(self._examples) >= _PLENTY:
+        if len(self._examples) >= _MIN_EXAMPLES_TO_KEEP_HELD_OUT:
             return self._varied(self._others, self._others, count, generator), None
         first = self._varied(self._others, self._others, round(_SHARE_BEFORE_SNAPSHOT * count), generator)
         # The held-out examples join late, so they count twice in the pool.
@@ -92,7 +92,7 @@ class Teaching:
 class _ReplaceableValue(NamedTuple):
     """A value that can be replaced, in the text and in the answer."""
 
-    steps: Steps
+    steps: ValuePath
     span: Span
 
 
@@ -147,7 +147,7 @@ def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldP
     found = {steps: span for steps, span in zip(copied, spans, strict=True) if span}
     taken = list(found.values())
 
-    def stands_alone(steps: Steps, span: Span) -> bool:
+    def stands_alone(steps: ValuePath, span: Span) -> bool:
         another = find_span(values[steps], cells, taken) or span
         return sum(map(span.overlaps, taken)) == 1 and any(map(another.overlaps, taken))
 
@@ -156,7 +156,7 @@ def _pattern_of(output: Any, cells: Mapping[str, str], quoted: Collection[FieldP
     return _ExampleTemplate(cells, sorted(slots, key=lambda slot: -slot.span.start), rest)
 
 
-def _set(container: Any, steps: Steps, value: Any) -> None:
+def _set(container: Any, steps: ValuePath, value: Any) -> None:
     for step in steps[:-1]:
         container = container[step]
     container[steps[-1]] = value

@@ -11,7 +11,7 @@ from modules.contracts.constraints import Constraint, ConstraintKind
 from modules.contracts.generation import ChatFormat, ModelInfo, ReplySettings
 from modules.contracts.loader import Capacity
 from modules.contracts.parameters import SamplingParams
-from modules.extraction.joining import Answer, join
+from modules.extraction.joining import PartValue, join
 from modules.extraction.parts import Part, part_schema
 from modules.extraction.prompts import PromptBuilder
 from modules.extraction.recipe import Example, PromptTemplate, Recipe
@@ -166,7 +166,7 @@ def joined(schema, text, *parts):
             place = text[start:end].find(str(leaf))
             where = {"span": [place, place + len(str(leaf))], "column": "text"} if place >= 0 else {"span": None}
             fields[pointer_of(steps)] = {"confidence": confidence, **where}
-        answers.append(Answer(Part("text", start, end, {}), value, fields))
+        answers.append(PartValue(Part("text", start, end, {}), value, fields))
     return join(answers, RecordSchema(json.dumps(schema)))
 
 

@@ -115,7 +115,7 @@ def test_a_killed_training_on_chats_resumes_to_the_same_plain_peft_adapter(tmp_p
 
 
 def test_plain_text_trains_on_a_4_bit_base_with_little_memory(tmp_path, base, monkeypatch):
-    monkeypatch.setattr(memory.MemoryPlan, "recomputes", True)
+    monkeypatch.setattr(memory.MemoryPlan, "gradient_checkpointing", True)
     (tmp_path / "story.txt").write_text(" ".join(f"the quick brown fox {n} jumps" for n in range(60)))
     flags = ["--load-in-4bit", "--max-length", "32", "--epochs", "4", *QUICKLY]
     result = run(tmp_path, "train", "story.txt", "--model", base, "--out", "out", *flags)

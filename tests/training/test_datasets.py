@@ -22,7 +22,7 @@ from modules.store.paths import UserData
 from modules.store.profiles import CharacterLibrary
 from modules.training import datasets
 from modules.training.datasets import read_dataset, saved_chats
-from modules.training.encoding import learnt_replies
+from modules.training.encoding import target_replies
 from modules.training.samples import Sample
 
 SYSTEM, ASK = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où?\n\nHere"}
@@ -59,7 +59,7 @@ def read_rows(tmp_path, *rows, name="data.jsonl"):
 
 
 def learnt(sample):
-    return [sample.messages[index]["content"] for index in learnt_replies(sample.messages)]
+    return [sample.messages[index]["content"] for index in target_replies(sample.messages)]
 
 
 @pytest.mark.parametrize("name", ["data.jsonl", "data.json", "data.csv", "data.txt"])

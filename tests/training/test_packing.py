@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 
 from modules.training.packing import can_pack, pack, target_logits
 from modules.training.samples import TokenSequence
-from modules.training.schedule import hold_out_groups, passes_of
+from modules.training.schedule import hold_out_groups, micro_batches_of
 from tests.support.families import reference_logits, reference_model, write_family
 
 
@@ -41,7 +41,7 @@ def test_a_shared_prefix_is_read_once():
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_every_target_of_a_step_counts_the_same(packs):
-    passes, per_step = passes_of([*SEQUENCES, *SEQUENCES[:2]], 3, packs)
+    passes, per_step = micro_batches_of([*SEQUENCES, *SEQUENCES[:2]], 3, packs)
     assert per_step == (1 if packs else 3)
     for step in (passes[:per_step], passes[per_step:]):
         weighted = sum(each.weight * one.is_target.sum() for each in step for one in each.sequences)

@@ -90,15 +90,15 @@ def _checked_output(arguments: ExtractArguments) -> Path | None:
     return out
 
 
-async def _run(services: Services, table: Table, recipe: Recipe, journal: Journal, is_afresh: bool) -> list[str]:
+async def _run(services: Services, table: Table, recipe: Recipe, journal: Journal, restart: bool) -> list[str]:
     """Returns warnings."""
     engine = await services.host.engine()
     try:
-        job = ExtractionJob(table, ReadOptions(), recipe, journal, is_afresh)
+        job = ExtractionJob(table, ReadOptions(), recipe, journal, restart)
         await asyncio.to_thread(job.scan_input)
         await job.check_model(engine)
         with journal.locked():
-            if is_afresh:
+            if restart:
                 journal.discard()
             job.resume()
             if num_to_ask := job.num_to_ask():

@@ -291,7 +291,7 @@ class Runs:
     async def _extract(
         self, run: Run, setup: RunSetup, examples: Sequence[Example], user: str, task: Task, model: _RunModel
     ) -> None:
-        is_afresh = task == "start"
+        restart = task == "start"
         setup = replace(setup, model=model.name, num_examples=len(examples), is_taught=model.taught is not None)
         compiled = await self._services.grammars.compile(setup.constraint, user=user)
         table, options = await asyncio.to_thread(run.open_input, setup), setup.options or ReadOptions()
@@ -299,14 +299,14 @@ class Runs:
             setup.taught_recipe(user, model.taught, table.columns) if model.taught else setup.recipe(user, examples)
         )
         recipe = replace(recipe, adapters=tuple(path.name for path in model.loading.loras), loading=model.loading)
-        job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, is_afresh)
+        job = await asyncio.to_thread(ExtractionJob, table, options, recipe, run.journal, restart)
         job.warnings |= dict.fromkeys(map(str, compiled.warnings))
         await asyncio.to_thread(job.scan_input)
         with run.journal.locked():
             async with run.lock:
-                if is_afresh:  # Only after the checks, so that a mistake leaves the old results alone.
+                if restart:  # Only after the checks, so that a mistake leaves the old results alone.
                     await asyncio.to_thread(run.set_aside)
-                if is_afresh and examples:
+                if restart and examples:
                     await asyncio.to_thread(run.save_examples, examples)
                 await asyncio.to_thread(job.resume)
                 await asyncio.to_thread(run.save_setup, replace(setup, notes=tuple(table.notes)))

@@ -23,7 +23,7 @@ class UnchosenToken(NamedTuple):
     is_first: bool  # It would have been the string's first token.
 
 
-class ReplyOdds:
+class ReplyProbabilities:
     def __init__(self, scores: Sequence[TokenScore]) -> None:
         # By pointer: the joint probability of the value's presence, key and content.
         self.values: dict[str, float] = {}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from modules.extraction.odds import SCORING, ReplyOdds
+from modules.extraction.confidence import SCORING, ReplyProbabilities
 from tests.support.grammars import constraint_of
 from tests.support.local_engine import LocalEngine
 
@@ -23,5 +23,5 @@ def test_skipping_masks_and_forced_tokens_changes_no_confidence(smollm_loader):
         for scoring in (SCORING, replace(SCORING, skips_forced=False))
     )
     assert (quick.text, any(score.token.logprob is None for score in quick.scores)) == (full.text, True)
-    assert ReplyOdds(quick.scores).values == pytest.approx(ReplyOdds(full.scores).values, abs=0.05)
-    assert 0 < ReplyOdds(quick.scores).values["/city"] < 1
+    assert ReplyProbabilities(quick.scores).values == pytest.approx(ReplyProbabilities(full.scores).values, abs=0.05)
+    assert 0 < ReplyProbabilities(quick.scores).values["/city"] < 1
