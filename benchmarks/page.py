@@ -16,7 +16,7 @@ from typing import Any
 from playwright.sync_api import Page, sync_playwright
 
 from modules.contracts.users import OWNER
-from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts
+from modules.store.chat_records import ChatSetup, MessageBody, ReplyMetadata
 from modules.store.chats import ChatStore
 from modules.store.database import Database
 from modules.store.paths import UserData
@@ -59,7 +59,7 @@ _OPEN = """async ([id, count]) => {
 
 def write_chat(store: ChatStore, num_messages: int, salt: int) -> str:
     """The salt keeps the server's caches of rendered code from helping."""
-    facts = ReplyFacts(num_tokens=90, seconds=2, num_prompt_tokens=1000)
+    facts = ReplyMetadata(num_tokens=90, seconds=2, num_prompt_tokens=1000)
     with store.create(ChatSetup()) as tree:
         last_id = None
         for turn in range(salt * 1000, salt * 1000 + num_messages // 2):

@@ -16,7 +16,7 @@ from modules.conversation.reasoning import split_reasoning
 from modules.conversation.roleplay import fill_names
 from modules.store.chat_export import FORMAT, ChatDocument, ChatNode, from_json
 from modules.store.chat_pictures import PreparedPicture
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, Role, SavedPicture
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyMetadata, Role, SavedPicture
 from modules.store.chats import ChatStore, ChatTree
 from modules.store.files import UnusableFileError, decode_text, reporting_unusable
 from modules.store.message_rows import MessageRow
@@ -202,7 +202,7 @@ class _HistoryBuilder:
         thought, answer = split_reasoning(str(version["content"]))
         reasoning = "\n\n".join(filter(None, [*self._steps, *_tool_steps(version.get("tool_sequence")), thought]))
         model = str(version.get("model_name") or "")
-        facts = ReplyFacts(model=model, warnings=tuple(self._warnings)) if model or self._warnings else None
+        facts = ReplyMetadata(model=model, warnings=tuple(self._warnings)) if model or self._warnings else None
         return MessageBody("assistant", answer, reasoning, attachments, facts, self.time)
 
     def _attachments(self, metadata: _Fields) -> tuple[Attachment, ...]:
@@ -346,7 +346,7 @@ class _TavernBuilder:
             text = f"{name}: {text}"
         reasoning = "\n\n".join(filter(None, [*self._hidden, str(extra.get("reasoning") or ""), thought]))
         model = str(extra.get("model") or "")
-        facts = ReplyFacts(model=model, warnings=tuple(self._warnings)) if model or self._warnings else None
+        facts = ReplyMetadata(model=model, warnings=tuple(self._warnings)) if model or self._warnings else None
         return MessageBody("assistant", text, reasoning, attachments, facts, self._time)
 
     def _attachments(self, extra: _Fields) -> tuple[Attachment, ...]:

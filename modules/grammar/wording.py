@@ -8,7 +8,7 @@ from modules.grammar.charsets import CharSet
 from modules.grammar.readers.regex import characters_matching
 
 _NAMES = {" ": "space", "\n": "line break", "\t": "tab", "\r": "carriage return"}
-_SIGNS = {"\n": "↵", "\t": "⇥"}
+_ESCAPES = {"\n": "↵", "\t": "⇥"}
 _EASILY_MISSED_SPACES = re.compile(r"^ +| +\Z|  +")
 # Widest first, since each is taken out of the set before the next is tried.
 _UNICODE_CLASSES = (
@@ -29,7 +29,7 @@ _MAX_PARTS = 16
 def visible(text: str) -> str:
     """The text on one line, with a symbol for each invisible character."""
     marked = _EASILY_MISSED_SPACES.sub(lambda spaces: "␣" * len(spaces[0]), text)
-    return "".join(c if c.isprintable() else _SIGNS.get(c) or repr(c)[1:-1] for c in marked)
+    return "".join(c if c.isprintable() else _ESCAPES.get(c) or repr(c)[1:-1] for c in marked)
 
 
 def name_of_blank(text: str) -> str | None:

@@ -65,7 +65,7 @@ class ChatDraft:
 
 
 @dataclass(frozen=True)
-class ReplyFacts:
+class ReplyMetadata:
     """How a reply was generated. A state of "writing" with no generation running means that the server crashed."""
 
     state: Literal["writing", "finished", "stopped", "failed"] = "finished"
@@ -123,7 +123,7 @@ class MessageBody:
     content: str
     reasoning: str = ""
     attachments: tuple[Attachment, ...] = ()
-    facts: ReplyFacts | None = None
+    facts: ReplyMetadata | None = None
     created_at: float = field(default_factory=time)
     steps: tuple[ToolStep, ...] = ()  # Rounds of tool calls, which precede the content.
     visible_html: str = ""  # Extensions show this in place of the content. Sanitize it before storing it.

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pydantic import TypeAdapter
 
 from modules.store import message_index
-from modules.store.chat_records import Attachment, MessageBody, ReplyFacts, SavedMessage, ToolStep
+from modules.store.chat_records import Attachment, MessageBody, ReplyMetadata, SavedMessage, ToolStep
 
 _ATTACHMENTS = TypeAdapter(tuple[Attachment, ...])
-_FACTS = TypeAdapter(ReplyFacts)
+_FACTS = TypeAdapter(ReplyMetadata)
 _STEPS = TypeAdapter(tuple[ToolStep, ...])
 
 

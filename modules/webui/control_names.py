@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from modules.serving.advice import Control, for_guest, for_page
 from modules.serving.request_context import is_for_guest
-from modules.webui.models.setting_words import WORDS
+from modules.webui.models.setting_labels import SETTING_LABELS
 
 # The labels of the Extract tab's controls, by flag.
 LABELS: Mapping[str, str] = MappingProxyType(
@@ -27,8 +27,8 @@ LABELS: Mapping[str, str] = MappingProxyType(
 )
 _MODELS_TAB = "in the Models tab"
 # trust_remote_code is left out, since only the server's flag can allow it.
-_MODEL_SETTINGS = {name: words for name, words in WORDS.items() if name != "trust_remote_code"}
-_MODEL_SETTINGS |= dict.fromkeys(("load_in_4bit", "load_in_8bit"), WORDS["quantize"])
+_MODEL_SETTINGS = {name: words for name, words in SETTING_LABELS.items() if name != "trust_remote_code"}
+_MODEL_SETTINGS |= dict.fromkeys(("load_in_4bit", "load_in_8bit"), SETTING_LABELS["quantize"])
 _MODEL_CONTROLS = {
     name: Control(f"“{words.label}”", _MODELS_TAB, is_owners=True, verb="use")
     for name, words in _MODEL_SETTINGS.items()
@@ -59,17 +59,19 @@ JOB_CONTROLS: Mapping[str, Control] = MappingProxyType(
 )
 
 
-def naming_controls(message: str, controls: Mapping[str, Control] = CONTROLS) -> str:
+def with_control_names(message: str, controls: Mapping[str, Control] = CONTROLS) -> str:
     """Rewords a message for the current user of the page. Every notice and toast goes through here."""
     return for_page(for_guest(message, controls) if is_for_guest() else message, controls)
 
 
-def naming_settings(message: str) -> str:
+def with_setting_names(message: str) -> str:
     """Rewords a message for the Models tab. If it begins with a setting's name, the setting's label replaces that."""
     name, _, rest = message.partition(" ")
     here = {flag: control._replace(place="") for flag, control in CONTROLS.items() if control.place == _MODELS_TAB}
-    return naming_controls(f"“{WORDS[name].label}” {rest}" if name in WORDS else message, {**CONTROLS, **here})
+    return with_control_names(
+        f"“{SETTING_LABELS[name].label}” {rest}" if name in SETTING_LABELS else message, {**CONTROLS, **here}
+    )
 
 
-def naming_job_controls(message: str) -> str:
-    return naming_controls(message, JOB_CONTROLS)
+def with_job_control_names(message: str) -> str:
+    return with_control_names(message, JOB_CONTROLS)

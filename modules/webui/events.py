@@ -21,7 +21,7 @@ from modules.serving.request_context import redact, showing_to
 from modules.store.database import Database, Preferences
 from modules.store.paths import UserData
 from modules.store.quota import charging
-from modules.webui.control_names import naming_controls
+from modules.webui.control_names import with_control_names
 from modules.webui.markup import notice
 from modules.webui.routes import File, FileTransfers, Quotas
 
@@ -70,7 +70,7 @@ class UiEvent:
 
     def toast(self, text: str, kind: str = "note") -> None:
         """`kind` is as for `notice`. Not gr.Info, which works only in queued events, and ours skip the queue."""
-        self.run_script("page", "toast", {"text": redact(naming_controls(text)), "kind": kind})
+        self.run_script("page", "toast", {"text": redact(with_control_names(text)), "kind": kind})
 
     def send_download(self, file_name: str, data: bytes) -> None:
         """Has the browser download the data as a file."""

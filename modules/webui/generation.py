@@ -19,7 +19,7 @@ from modules.conversation.result import GenerationResult
 from modules.serving.generator import Generator
 from modules.serving.host import ModelHost
 from modules.serving.request_context import model_name, redacted
-from modules.store.chat_records import ReplyFacts
+from modules.store.chat_records import ReplyMetadata
 from modules.webui.chat.model import ChatModel
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class LiveGeneration:
     def __init__(self, generation_input: GenerationInput) -> None:
         self.input = generation_input
         self.result = GenerationResult()
-        self.facts = ReplyFacts("writing", constraint="incomplete" if generation_input.constraint else None)
+        self.facts = ReplyMetadata("writing", constraint="incomplete" if generation_input.constraint else None)
         self.engine: Engine | None = None  # Set once the model is found.
         self.has_ended = False  # The text and the facts are final.
         self.is_done = False  # The generation has ended and been saved.
@@ -190,7 +190,7 @@ class GenerationTasks:
             return 0
 
 
-def _finished_facts(facts: ReplyFacts, event: Finished, prompt: Prompt) -> ReplyFacts:
+def _finished_facts(facts: ReplyMetadata, event: Finished, prompt: Prompt) -> ReplyMetadata:
     warnings = event.warnings
     if isinstance(prompt, Chat) and (count := event.num_dropped_messages):
         first_kept = [message for message in prompt.messages if message["role"] != "system"][count]["content"]

@@ -12,7 +12,7 @@ from modules.models.inspection.report import size_text
 from modules.serving.request_context import model_name, redact
 from modules.store.drafts import UnsavedDrafts
 from modules.store.named_files import list_removed
-from modules.webui.control_names import naming_controls, naming_job_controls, naming_settings
+from modules.webui.control_names import with_control_names, with_job_control_names, with_setting_names
 
 _MAX_REMOVED_SHOWN = 50
 
@@ -57,9 +57,9 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         redact=redact,
         model_name=model_name,
-        naming_controls=naming_controls,
-        naming_job_controls=naming_job_controls,
-        naming_settings=naming_settings,
+        with_control_names=with_control_names,
+        with_job_control_names=with_job_control_names,
+        with_setting_names=with_setting_names,
         size_text=size_text,
     )
     return environment

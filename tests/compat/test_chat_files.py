@@ -8,7 +8,7 @@ from modules.compat.chat_files import MAX_MESSAGES
 from modules.contracts.errors import GramaryeError
 from modules.conversation.reasoning import split_reasoning
 from modules.store.chat_export import as_json, as_markdown
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyMetadata
 from tests.support.chats import import_chat
 
 GREETING = ["<|BEGIN-VISIBLE-CHAT|>", "Welcome."]
@@ -80,7 +80,7 @@ def test_times_models_and_attachments(upload):
     chat = upload([["", "A"], ["Q", "B"]], user_0={"attachments": attachments}, assistant_0=about_reply)
     first, reply, later, _ = (message.body for message in chat.messages)
     assert first.attachments == (Attachment("a.pdf", "Text ?"), Attachment("Page", "https://example.com\n\nWords"))
-    assert reply.facts == ReplyFacts(model="m.gguf", warnings=("The image cat.png was not imported.",))
+    assert reply.facts == ReplyMetadata(model="m.gguf", warnings=("The image cat.png was not imported.",))
     assert datetime.fromtimestamp(first.created_at) == datetime(2024, 1, 2, 3, 4, 5)
     assert reply.created_at == later.created_at == datetime(2025, 3, 4, 17, 30).timestamp()
 
@@ -115,7 +115,7 @@ def test_inline_reasoning(text, expected):
 
 @pytest.fixture
 def branched(store):
-    facts = ReplyFacts("stopped", "m", "incomplete", num_tokens=3, seconds=0.5, warnings=("Careful",))
+    facts = ReplyMetadata("stopped", "m", "incomplete", num_tokens=3, seconds=0.5, warnings=("Careful",))
     with store.create(ChatSetup("chat-instruct", "Ada", "Me", "Be brief.")) as tree:
         question = tree.add(None, MessageBody("user", "Q", attachments=(Attachment("a_b.md", "```\nx\n```"),)))
         first = tree.add(question, MessageBody("assistant", "A", "Hm\n\nSo", facts=facts))

@@ -6,7 +6,7 @@ import pytest
 
 from modules.contracts.errors import GramaryeError
 from modules.store.chat_export import as_json
-from modules.store.chat_records import Attachment, ChatDraft, ChatSetup, MessageBody, ReplyFacts
+from modules.store.chat_records import Attachment, ChatDraft, ChatSetup, MessageBody, ReplyMetadata
 from modules.store.chats import KEPT_DAYS, ChatStore, ChatTrash
 from modules.store.database import MIGRATIONS, Database, Preferences
 
@@ -32,7 +32,7 @@ def test_each_version_keeps_what_followed_it(database):
     store = ChatStore(database, "ann")
     with store.open(new_chat(store, "a", "b", "c")) as tree:
         first, second, _ = tree.read().messages
-        body = MessageBody("assistant", "B\0", "hm", (Attachment("f", "é"),), ReplyFacts(warnings=("w",)))
+        body = MessageBody("assistant", "B\0", "hm", (Attachment("f", "é"),), ReplyMetadata(warnings=("w",)))
         other = tree.add(first.id, body)
         assert [message.body for message in tree.read().messages] == [first.body, body]
         assert tree.read().messages[1].version_ids == (second.id, other)

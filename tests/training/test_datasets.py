@@ -15,7 +15,7 @@ from modules.extraction.tables.table import ReadOptions
 from modules.store.character import Character
 from modules.store.chat_export import as_json
 from modules.store.chat_pictures import PreparedPicture
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts, ToolCall, ToolStep
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyMetadata, ToolCall, ToolStep
 from modules.store.chats import ChatStore
 from modules.store.database import Database
 from modules.store.paths import UserData
@@ -225,8 +225,8 @@ def test_a_chat_is_learnt_up_to_its_first_picture(tmp_path, store):
 def test_only_replies_that_ended_well_are_learnt(tmp_path, store):
     step = ToolStep("Wait.", (ToolCall("1", "clock", "{}", "done", "noon"),))
     endings = [{"state": "stopped"}, {"state": "failed"}, {"reached_limit": True}, {"constraint": "incomplete"}]
-    replies = [MessageBody("assistant", "Half", facts=ReplyFacts(**facts)) for facts in endings]
-    replies += [MessageBody("assistant", text, steps=(step,), facts=ReplyFacts()) for text in ("", "Noon.")]
+    replies = [MessageBody("assistant", "Half", facts=ReplyMetadata(**facts)) for facts in endings]
+    replies += [MessageBody("assistant", text, steps=(step,), facts=ReplyMetadata()) for text in ("", "Noon.")]
     replies += [MessageBody("assistant", text) for text in ("", "Edited.")]
     save(store, *(body for reply in replies for body in (MessageBody("user", "Time?"), reply)))
     unanswered = save(store, MessageBody("user", "Hello?"))

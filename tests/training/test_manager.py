@@ -16,7 +16,7 @@ from modules.training.job import TrainingJob
 from modules.training.manager import TrainingManager
 from modules.training.settings import TrainingSettings
 from modules.training.work_folder import WorkFolder
-from modules.webui.control_names import naming_job_controls
+from modules.webui.control_names import with_job_control_names
 from tests.support.server import text_of, wait_until
 from tests.support.training import write_chats, write_trainable
 
@@ -123,7 +123,7 @@ def test_the_model_is_unloaded_only_with_leave_and_comes_back(server, manager, j
     reaching(server, manager, "wild", "asking")
     server.call(manager.allow_unloading, "wild")
     failed = reaching(server, manager, "wild", "failed")
-    assert naming_job_controls(failed.problem).startswith("“Maximum length” (under Settings) must be")
+    assert with_job_control_names(failed.problem).startswith("“Maximum length” (under Settings) must be")
     assert not failed.can_resume
     server.wait_for("ready")
 
@@ -132,7 +132,7 @@ def test_a_training_that_cannot_fit_is_refused_with_the_model_left_alone(server,
     monkeypatch.setattr(memory, "_PROCESS_BYTES", 2**50)
     pid = server.health()["worker_pid"]
     server.call(manager.start, "huge", job)
-    problem = naming_job_controls(reaching(server, manager, "huge", "failed").problem)
+    problem = with_job_control_names(reaching(server, manager, "huge", "failed").problem)
     assert "tick “4-bit base”" in problem
     assert "would not be enough" in problem
     assert server.health()["worker_pid"] == pid

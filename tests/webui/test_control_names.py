@@ -8,7 +8,7 @@ import pytest
 
 from modules.contracts.users import OWNER, Identity
 from modules.serving.request_context import redact, showing_to
-from modules.webui.control_names import CONTROLS, JOB_CONTROLS, naming_controls, naming_job_controls
+from modules.webui.control_names import CONTROLS, JOB_CONTROLS, with_control_names, with_job_control_names
 from modules.webui.markup import notice
 from tests.support.server import ROOT
 
@@ -70,10 +70,10 @@ WITHOUT_CONTROL = {
 def test_advice_is_fitted_to_its_reader(message, for_guest, on_owners_page):
     labels = {"ctx": CONTROLS["--ctx-size"].words, "cache": CONTROLS["--cache-type"].words}
     with showing_to(GUEST):
-        assert redact(message) == naming_controls(message) == (for_guest or message)
+        assert redact(message) == with_control_names(message) == (for_guest or message)
     with showing_to(Identity(OWNER)):
         assert redact(message) == message
-        assert naming_controls(message) == (on_owners_page.format(**labels) if on_owners_page else message)
+        assert with_control_names(message) == (on_owners_page.format(**labels) if on_owners_page else message)
 
 
 def test_a_guest_is_sent_to_the_controls_that_the_page_gives_them():
@@ -83,7 +83,7 @@ def test_a_guest_is_sent_to_the_controls_that_the_page_gives_them():
         shown = (
             "The sheet '--sheet' isn't right: set “Quoted cells” to none, or raise “Tokens for each row” under More."
         )
-        assert naming_job_controls(message) == shown
+        assert with_job_control_names(message) == shown
         assert shown.replace("'", "&#39;") in notice(shown)
 
 
@@ -129,8 +129,8 @@ def test_no_message_sends_a_guest_to_a_flag_or_an_owners_tab():
     )
     with showing_to(GUEST):
         shown = [(path, redact(f"It failed. {text}")) for path, text in in_modules(*GUESTS_CODE)]
-        shown += [(path, naming_job_controls(f"It failed. {text}")) for path, text in in_modules(*EXTRACTION_CODE)]
-        shown += [(path, naming_controls(f"It failed. {text}")) for path, text in messages_in("extensions")]
+        shown += [(path, with_job_control_names(f"It failed. {text}")) for path, text in in_modules(*EXTRACTION_CODE)]
+        shown += [(path, with_control_names(f"It failed. {text}")) for path, text in messages_in("extensions")]
         of_loading = [(path, redact(f"It failed. {text}")) for path, text in messages_in("modules/models", "loaders")]
     assert len(shown) > 50
     described_flag = r"“[a-z]+(-[a-z]+)*”"
@@ -143,7 +143,7 @@ def test_the_page_names_a_flag_only_where_it_has_no_control():
     """If this fails, add the flag to control_names.py, or else to WITHOUT_CONTROL."""
     general = messages_in("modules/models", "modules/plugins", "loaders", "extensions")
     general = [*general, *in_modules(*GUESTS_CODE[1:])]
-    shown = [(path, naming_controls(text)) for path, text in general]
-    shown += [(path, naming_job_controls(text)) for path, text in in_modules(*EXTRACTION_CODE, "training")]
+    shown = [(path, with_control_names(text)) for path, text in general]
+    shown += [(path, with_job_control_names(text)) for path, text in in_modules(*EXTRACTION_CODE, "training")]
     assert [(path, text) for path, text in shown if set(re.findall(FLAG, text)) - WITHOUT_CONTROL] == []
     assert not WITHOUT_CONTROL & JOB_CONTROLS.keys()

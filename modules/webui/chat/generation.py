@@ -14,7 +14,7 @@ from modules.conversation.reasoning import USUAL_TAGS, unless_in_grammar
 from modules.conversation.result import GenerationResult
 from modules.conversation.tool_calls import results_in_question
 from modules.isolation.child import first_of
-from modules.store.chat_records import MessageBody, ReplyFacts, ToolCall, ToolStep
+from modules.store.chat_records import MessageBody, ReplyMetadata, ToolCall, ToolStep
 from modules.webui.chat.prompt import ChatRequest
 from modules.webui.chat.tools import ToolRunner
 from modules.webui.generation import GenerationInput, LiveGeneration, Renderer
@@ -160,16 +160,16 @@ class ChatGeneration(LiveGeneration):
         await asyncio.sleep(_DISPLAY_SECONDS_AFTER_STOP)
         return ""
 
-    def _total_facts(self) -> ReplyFacts:
+    def _total_facts(self) -> ReplyMetadata:
         old = self._earlier.facts
         new = self._with_earlier_models(old) if old else self.facts
         if new.error and not self.result.text and (old is None or old.state != "writing"):
-            return replace(old or ReplyFacts(), error=new.error)
+            return replace(old or ReplyMetadata(), error=new.error)
         if old is None or old.state == "writing":
             return new
         return replace(new, num_tokens=old.num_tokens + new.num_tokens, seconds=old.seconds + new.seconds)
 
-    def _with_earlier_models(self, old: ReplyFacts) -> ReplyFacts:
+    def _with_earlier_models(self, old: ReplyMetadata) -> ReplyMetadata:
         """Returns the facts with model names. A model that continues a reply is named only once it has added to it."""
         if old.model and not (self.has_written and old.model != self.facts.model):
             return replace(

@@ -16,7 +16,7 @@ from modules.contracts.errors import ErrorCode, GramaryeError
 from modules.conversation.chat import Chat
 from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox
-from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, Role, SavedChat, SavedMessage
+from modules.store.chat_records import ChatSetup, MessageBody, ReplyMetadata, Role, SavedChat, SavedMessage
 from modules.store.chats import ChatTree
 from modules.store.paths import UserData
 from modules.webui.chat import session
@@ -247,7 +247,7 @@ class _ChatActions:
         request = await self._chat_request(event, [*(message.body for message in before), *new], prefix, own_model)
         if new:
             request = await request.with_input_hooks()
-        facts = ReplyFacts("writing", request.model.name, has_own_model=bool(own_model))
+        facts = ReplyMetadata("writing", request.model.name, has_own_model=bool(own_model))
         new, prefix = list(request.history[len(before) :]), replace(prefix, facts=facts)
         message_id = await self._sessions.change(key, session.append, before[-1].id if before else None, *new, prefix)
         self._start_generation(event, key, message_id, request, prefix)
@@ -271,7 +271,7 @@ class _ChatActions:
         elif message.body.role == "user":
             await self._reply(event, key, [*before, message], [])
         elif event.action == "continue" and (message.body.content or message.body.steps):
-            own_model = await self._own_model(message.body.facts or ReplyFacts())
+            own_model = await self._own_model(message.body.facts or ReplyMetadata())
             request = await self._chat_request(event, [m.body for m in before], message.body, own_model)
             await self._sessions.change(key, session.touch, message.body)
             self._start_generation(event, key, message.id, request, message.body)
@@ -291,7 +291,7 @@ class _ChatActions:
             await check_choice(services.host, services.inventory, name)
         return name
 
-    async def _own_model(self, facts: ReplyFacts) -> str:
+    async def _own_model(self, facts: ReplyMetadata) -> str:
         """Returns the model that was chosen for this one reply, or "" if the chat's model is to continue it.
 
         In that case the reply names both models.

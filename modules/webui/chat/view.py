@@ -14,7 +14,15 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from modules.conversation.participants import arguments_of
-from modules.store.chat_records import ChatDraft, MessageBody, ReplyFacts, SavedChat, SavedMessage, ToolCall, ToolStep
+from modules.store.chat_records import (
+    ChatDraft,
+    MessageBody,
+    ReplyMetadata,
+    SavedChat,
+    SavedMessage,
+    ToolCall,
+    ToolStep,
+)
 from modules.store.chats import ChatTree
 from modules.webui.chat.session import ActiveReply
 from modules.webui.json_layout import render_json
@@ -120,7 +128,7 @@ class ChatView:
         """Markdown would swallow the asterisks and spaces of constrained output, or of pasted code."""
         if body.role == "user":
             return not self._speakers and "```" not in body.content
-        return bool((body.facts or ReplyFacts()).constraint)
+        return bool((body.facts or ReplyMetadata()).constraint)
 
 
 def _step(step: ToolStep) -> str:

@@ -31,7 +31,7 @@ class JobFolders:
     def __init__(self, root: Path) -> None:
         self._root, self._jobs = root, root / _JOBS
         with reporting_unwritable("The folder of jobs"):
-            self._take_in_runs()
+            self._migrate_old_runs()
         keys, path = self._keys(), root / _OPEN_FILE
         chosen = path.read_text(encoding="utf-8", errors="replace") if path.exists() else FIRST_JOB
         self.open_folder = self._jobs / (chosen if chosen in keys else next(iter(keys), FIRST_JOB))
@@ -87,7 +87,7 @@ class JobFolders:
         keys = (path.name for path in self._jobs.glob("*") if path.name.isdecimal() and path.is_dir())
         return sorted(keys, key=int, reverse=True)
 
-    def _take_in_runs(self) -> None:
+    def _migrate_old_runs(self) -> None:
         """Migrates the layout of older versions: the current run in the root, and the others in `earlier`.
 
         It is safe to interrupt.

@@ -16,7 +16,7 @@ from modules.extraction.items import find_list, list_pointers
 from modules.extraction.journal import Record, reporting_unwritable
 from modules.store.paths import UserData
 from modules.store.quota import exempt_from_quota
-from modules.webui.control_names import naming_job_controls
+from modules.webui.control_names import with_job_control_names
 from modules.webui.extract.review import review_schema
 from modules.webui.extract.runs import TRIAL_ROWS, Run, Runs
 from modules.webui.extract.teach import TeachPanel
@@ -81,12 +81,12 @@ def _export(run: Run, path: Path, items: str) -> list[str]:
     pointer = find_list(items, schema) if items else None
 
     def records() -> Iterator[Record]:
-        return map(_naming_controls, map(corrections.applied, run.journal.records()))
+        return map(_with_control_names, map(corrections.applied, run.journal.records()))
 
     with reporting_unwritable("The download"), exempt_from_quota():
         return [*warnings, *export(records, path, run.progress.num_done, source, pointer)]
 
 
-def _naming_controls(record: Record) -> Record:
+def _with_control_names(record: Record) -> Record:
     error = record["error"]
-    return {**record, "error": error | {"message": naming_job_controls(error["message"])}} if error else record
+    return {**record, "error": error | {"message": with_job_control_names(error["message"])}} if error else record

@@ -21,7 +21,7 @@ from modules.store.database import Preferences
 from modules.store.quota import exempt_from_quota
 from modules.training.manager import TrainingManager
 from modules.webui.context import PageContext
-from modules.webui.control_names import naming_job_controls
+from modules.webui.control_names import with_job_control_names
 from modules.webui.events import UiEvent, Updates, widget
 from modules.webui.extract.controls import SENDING_TABLE, FormControls
 from modules.webui.extract.job_form import JobForm, form_of_preferences, form_of_setup, read_form, write_form
@@ -80,7 +80,7 @@ class ExtractTab:
         # A format 1 job takes its setup from the form, which must happen before the user can edit the form.
         if run.setup is None and run.can_resume:
             try:
-                await self._runs.adopt_setup(run, await self._bare_setup(event, form), event.user)
+                await self._runs.adopt_setup(run, await self._legacy_setup(event, form), event.user)
             except GramaryeError as error:  # Resume will tell the user.
                 logger.debug("The form does not hold the stopped run's setup: %s", error)
         return await self._controls.fill(event, run.folder.name, form)
@@ -91,13 +91,13 @@ class ExtractTab:
         # Another window has opened another job. The poll notices this too, and has the form replaced.
         if self._controls.job_key(event) != run.folder.name:
             return {}
-        with _naming_controls():
+        with _control_names_in_errors():
             return await self._views.show(event, run, await self._save_form(event, run))
 
     async def _manage_job(self, event: UiEvent) -> Updates:
         event.run_script("extract", "poll")
         run = await self._runs.of(event.data.extraction)
-        with _naming_controls():
+        with _control_names_in_errors():
             if self._controls.job_key(event) != run.folder.name:
                 return await self._catch_up(event, run)
             # The form is not saved first, since deleting must work when the quota is full.
@@ -123,7 +123,7 @@ class ExtractTab:
     async def _manage_run(self, event: UiEvent) -> Updates:
         event.run_script("extract", "poll")
         run = await self._runs.of(event.data.extraction)
-        with _naming_controls():
+        with _control_names_in_errors():
             if self._controls.job_key(event) != run.folder.name:
                 return await self._catch_up(event, run)
             if event.action not in _TEACHING_ACTIONS:
@@ -152,7 +152,7 @@ class ExtractTab:
                 return await self._put_back(event, run, run.setup)
             case "download":
                 for warning in await prepare_download(run, event.field("suffix"), event.field("items")):
-                    event.toast(naming_job_controls(warning), "warning")
+                    event.toast(with_job_control_names(warning), "warning")
                 event.run_script("extract", "download", event.field("suffix"))
         return {}
 
@@ -205,7 +205,7 @@ class ExtractTab:
         """Resumes with the run's saved setup and the form's limits. The form also supplies what format 1 left out."""
         if not run.can_resume:
             raise GramaryeError(ErrorCode.INVALID_PARAMETER, "This job has no stopped run and no failed row.")
-        setup = run.setup or await self._bare_setup(event, form)
+        setup = run.setup or await self._legacy_setup(event, form)
         if setup.adapter:  # The run may have been started by a user who was the owner then.
             require(Permission.OWNER, event.identity)
         setup = replace(setup, options=setup.options or form.options(), max_tokens=form.tokens())
@@ -229,7 +229,7 @@ class ExtractTab:
             await asyncio.to_thread(run.restore_examples, run.folder)
         return await self._controls.fill(event, run.folder.name, form) | await self._show(event, run, form)
 
-    async def _bare_setup(self, event: UiEvent, form: JobForm) -> RunSetup:
+    async def _legacy_setup(self, event: UiEvent, form: JobForm) -> RunSetup:
         """Builds a setup from the form for a format 1 job, which had neither examples nor quoting."""
         constraint = await self._controls.constraint(event, form)
         return RunSetup(form.prompt, form.system, constraint, form.tokens(), form.options(), False, form.show_schema)
@@ -259,7 +259,7 @@ class ExtractTab:
                 table = await asyncio.to_thread(fields_of_examples, examples, source, new)
                 new = replace(new, table=table or new.table)
             except GramaryeError as error:
-                event.toast(naming_job_controls(error.message), "problem")
+                event.toast(with_job_control_names(error.message), "problem")
         if new != old:
             await asyncio.to_thread(write_form, run.folder, new)
         return self._controls.changes(event, old, new) | await self._show(event, run, new)
@@ -324,8 +324,8 @@ def _read_error(path: Path, form: JobForm) -> str | None:
 
 
 @contextmanager
-def _naming_controls() -> Iterator[None]:
+def _control_names_in_errors() -> Iterator[None]:
     try:
         yield
     except GramaryeError as error:
-        raise GramaryeError(error.code, naming_job_controls(error.message), error.param) from error
+        raise GramaryeError(error.code, with_job_control_names(error.message), error.param) from error

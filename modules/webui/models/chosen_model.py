@@ -34,7 +34,7 @@ Parts = dict[str, str]  # HTML, by the id of its element.
 _MAX_PAGES = 1000
 
 
-class _Refill(NamedTuple):
+class _FormOverride(NamedTuple):
     """The entries that a button put into the form. A late report request from the old form must not undo them."""
 
     replaced: tuple[str, str]  # The `version` and `template_version` of the old form.
@@ -53,7 +53,7 @@ class ChosenModel:
         self._templates: UndoHistory[str] = UndoHistory()
         # The chosen model of each page. An event may carry an older name than this.
         self._names: LRUCache[str, str] = LRUCache(_MAX_PAGES)
-        self._refills: LRUCache[str, _Refill] = LRUCache(_MAX_PAGES)  # The latest refill of each page.
+        self._overrides: LRUCache[str, _FormOverride] = LRUCache(_MAX_PAGES)  # The latest override of each page.
         self.name = events.client_state({})
         self.outputs = (self.name,)
         frame = widget(render("chosen_model", "frame"), ("forms", "mount"), elem_id="chosen-model")
@@ -150,9 +150,9 @@ class ChosenModel:
             return
         versions = event.field("form.version"), event.field("form.template_version")
         if event.action not in ("report", "save"):
-            self._refills[event.page_id] = _Refill(versions, entries, uses_running)
-        elif event.action == "report" and (refill := self._refills.get(event.page_id)) and refill.replaced == versions:
-            entries, uses_running = refill.entries, refill.uses_running
+            self._overrides[event.page_id] = _FormOverride(versions, entries, uses_running)
+        elif event.action == "report" and (last := self._overrides.get(event.page_id)) and last.replaced == versions:
+            entries, uses_running = last.entries, last.uses_running
         self._latest_events[event.page_id] = event
         try:
             parts = await self._parts(event, name, entries, uses_running)

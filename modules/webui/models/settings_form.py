@@ -24,7 +24,7 @@ from modules.models.locate import list_models
 from modules.models.planner import Planner
 from modules.models.settings import COMMON_OPTIONS, MODEL_DRAFT, Values, declared_options, merge_settings
 from modules.models.starters import DEFAULT_MODEL
-from modules.webui.models.setting_words import WORDS, Wording, wording_of
+from modules.webui.models.setting_labels import SETTING_LABELS, SettingLabel, label_of
 
 Entries = Mapping[str, Any]  # Maps a control's name to its text, or for checkboxes to the list of ticked values.
 
@@ -39,7 +39,7 @@ _MAX_GPUS_IN_LIST = 2  # With more GPUs any subset may be wanted, so the list gi
 @dataclass(frozen=True)
 class FormField:
     name: str
-    words: Wording
+    words: SettingLabel
     kind: str  # "select", "checkbox", "number", "text" or "password".
     value: Any  # Empty for a text or number box whose setting is at its default.
     is_changed: bool
@@ -105,28 +105,28 @@ class SettingsForm:
         stored, values = _as_shown(stored), _as_shown(merge_settings(stored, entered))
         if is_server_address(model):
             values.pop("api_key", None)  # A key never goes to the browser.
-            return FormLayout([self._field(options[name], WORDS[name], values) for name in _SERVER_FIELDS])
+            return FormLayout([self._field(options[name], SETTING_LABELS[name], values) for name in _SERVER_FIELDS])
         if values.get("loader"):
             values["loader"] = registry.named(values["loader"]).name
-        offer = _Offer(registry, report, values, is_remote)
+        applicable = _ApplicableSettings(registry, report, values, is_remote)
 
         def is_shown(name: str) -> bool:
             """A setting that has a value stays visible, so that the user can clear it."""
             if name == _TRUST:
                 return bool(self._flags.get(_TRUST))
             is_set = any(each.get(name, options[name].default) != options[name].default for each in (stored, values))
-            return offer.can_work(name) or (is_set and name not in self._flags)
+            return applicable.has_effect(name) or (is_set and name not in self._flags)
 
-        shown = (options[name] for name in offer.names() if is_shown(name))
-        fields = [self._field(option, offer.wording(option), values) for option in shown]
-        loras = self._loras(offer.spec, report, stored.get("lora", ()), values.get("lora", ()))
+        shown = (options[name] for name in applicable.names() if is_shown(name))
+        fields = [self._field(option, applicable.label(option), values) for option in shown]
+        loras = self._loras(applicable.spec, report, stored.get("lora", ()), values.get("lora", ()))
         chats = not report or report.purpose == "generation"
         return FormLayout(fields, loras, values.get("chat_template", "") if chats else None)
 
     def _options(self) -> dict[str, LoaderOption]:
         return declared_options(self._planner.registry) | {option.name: option for option in _OWN_FIELDS}
 
-    def _field(self, option: LoaderOption, words: Wording, values: Values) -> FormField:
+    def _field(self, option: LoaderOption, words: SettingLabel, values: Values) -> FormField:
         value = values.get(option.name, option.default)
         is_changed, has_flag = value != option.default, option.name in self._flags
         if choices := words.choices or {choice: choice for choice in option.choices}:
@@ -151,7 +151,7 @@ class SettingsForm:
         return {name: name in ticked for name in (*stored, *names, *ticked)}
 
 
-class _Offer:
+class _ApplicableSettings:
     """Tells which settings can have an effect, for one model on this machine."""
 
     def __init__(self, registry: Registry, report: ModelReport | None, values: Values, is_remote: bool) -> None:
@@ -166,9 +166,9 @@ class _Offer:
         """The loader's settings and the common ones, in the form's order."""
         own = ["loader", *(option.name for option in (*COMMON_OPTIONS, *(self.spec.options if self.spec else ())))]
         own += ["quantize"] if _BITS.keys() <= set(own) else []
-        return [name for name in dict.fromkeys([*WORDS, *own]) if name in own and name not in _COVERED]
+        return [name for name in dict.fromkeys([*SETTING_LABELS, *own]) if name in own and name not in _COVERED]
 
-    def can_work(self, name: str) -> bool:
+    def has_effect(self, name: str) -> bool:
         report, values = self._report, self._values
         uses_gpu = self._has_gpu and values.get("device") != "cpu"
         writes, sees = not report or report.purpose == "generation", bool(report and report.sees)
@@ -194,8 +194,8 @@ class _Offer:
             "max_picture_tokens": sees,
         }.get(name, True)
 
-    def wording(self, option: LoaderOption) -> Wording:
-        words = wording_of(option)
+    def label(self, option: LoaderOption) -> SettingLabel:
+        words = label_of(option)
         if option.name == "loader":
             return replace(words, choices={**words.choices, **{name: name for name in self._loaders}})
         if option.name != "device":

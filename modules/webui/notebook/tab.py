@@ -26,7 +26,7 @@ from modules.webui.notebook.routes import (
     to_editor_text,
 )
 
-_SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "\\r"}
+_ESCAPES = {" ": "␣", "\n": "↵", "\t": "⇥", "\r": "\\r"}
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)
 MAX_TOKENS_SHOWN = 4000
 # The chart takes this many top tokens from before the grammar and the samplers, and as many from after.
@@ -166,13 +166,13 @@ def render_chart(odds: Sequence[Odds], has_grammar: bool, is_begun: bool) -> str
 
 class PiecePart(NamedTuple):
     text: str
-    is_sign: bool  # Whether `text` stands for whitespace, an invisible character, or a byte of an incomplete character.
+    is_escape: bool  # Whether `text` stands for whitespace, an invisible character, or a byte of a partial character.
 
 
 def visible_parts(piece: bytes) -> list[PiecePart]:
-    """Splits a token's bytes into printable text and signs for everything else, so that nothing is hidden."""
+    """Splits a token's bytes into printable text and escapes for everything else, so that nothing is hidden."""
     runs = groupby(piece.decode(errors="surrogateescape"), lambda c: c == " " or not c.isprintable())
-    return [PiecePart("".join(map(_sign, run) if is_sign else run), is_sign) for is_sign, run in runs]
+    return [PiecePart("".join(map(_escape, run) if is_escape else run), is_escape) for is_escape, run in runs]
 
 
 def whole_text(piece: bytes) -> str:
@@ -181,7 +181,7 @@ def whole_text(piece: bytes) -> str:
     return text if text.encode() == piece else ""
 
 
-def _sign(character: str) -> str:
+def _escape(character: str) -> str:
     if (code := ord(character)) in _ESCAPED_BYTES:
         return f"\\x{code & 0xFF:02X}"
-    return _SIGNS.get(character, f"U+{code:04X}")
+    return _ESCAPES.get(character, f"U+{code:04X}")

@@ -65,12 +65,12 @@ async function read(awaitsReply) {
     const response = await fetch(`page/chats/${chatId}`, { method: "POST", body, signal });
     for await (const view of events(response)) {
       if (signal.aborted) return;
-      if (view.problem) return arrange(["problem"], { problem: view.problem }, false);
+      if (view.problem) return reconcileMessages(["problem"], { problem: view.problem }, false);
       if (!view.keys) {
         updateReply(view.reply);
         continue;
       }
-      arrange(view.keys, view.html, (wasGenerating = view.isGenerating));
+      reconcileMessages(view.keys, view.html, (wasGenerating = view.isGenerating));
       fill($("taken-back"), view.takenBack);
       fill($("attached-files"), view.attached);
       refreshList();
@@ -143,7 +143,7 @@ function parseAll(htmlByKey) {
   return new Map(Object.keys(htmlByKey).map((key, index) => [key, parts[index].content.firstElementChild]));
 }
 
-function arrange(keys, html, isGenerating) {
+function reconcileMessages(keys, html, isGenerating) {
   const list = $("messages");
   const byKey = new Map([...list.children].map((message) => [message.dataset.key, message]));
   const byId = new Map([...list.children].map((message) => [message.dataset.id, message]));

@@ -4,7 +4,7 @@ import { create } from "./page.js";
 import { submitFrom } from "./widget.js";
 
 let awaited;
-let numQuestions = 0;
+let numRequests = 0;
 
 export function mount(element, trigger) {
   mountForm(element, trigger);
@@ -24,7 +24,7 @@ export function askForVariants(waiting) {
   const repo = document.querySelector(".hub-repo[open]");
   if (!repo) return;
   const part = repo.querySelector(".hub-variants");
-  part.id ||= `hub-variants-${numQuestions}`;
+  part.id ||= `hub-variants-${numRequests}`;
   ask(part, { action: "variants", repo: repo.dataset.repo }, waiting);
 }
 
@@ -33,7 +33,7 @@ export function show({ ticket, html }) {
 }
 
 function ask(part, fields, waiting) {
-  awaited = { ticket: String(++numQuestions), id: part.id };
+  awaited = { ticket: String(++numRequests), id: part.id };
   if (waiting) {
     part.shown = undefined;
     part.replaceChildren(create("p", { className: "muted pulse", textContent: waiting }));

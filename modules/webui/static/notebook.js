@@ -237,9 +237,9 @@ function listen(box, perform) {
   });
   document.addEventListener("keydown", (event) => {
     const isElsewhere = event.target !== box && event.target.closest("input, textarea, dialog");
-    if (!tab.offsetParent || isElsewhere || event.isComposing || !KEYS[chord(event)]) return;
+    if (!tab.offsetParent || isElsewhere || event.isComposing || !KEYS[shortcutOf(event)]) return;
     event.preventDefault();
-    perform(KEYS[chord(event)]);
+    perform(KEYS[shortcutOf(event)]);
   });
   box.addEventListener("beforeinput", (event) => { // Undo and Redo can also come from a menu or a non-Latin keyboard.
     const command = { historyUndo: "undo", historyRedo: "redo" }[event.inputType];
@@ -249,7 +249,7 @@ function listen(box, perform) {
   });
 }
 
-function chord({ ctrlKey, metaKey, altKey, shiftKey, key = "" }) {
+function shortcutOf({ ctrlKey, metaKey, altKey, shiftKey, key = "" }) {
   const keys = [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && "Shift"];
   return [...keys.filter(Boolean), key.length === 1 ? key.toLowerCase() : key].join("+");
 }

@@ -113,7 +113,7 @@ export class RowDialog {
     const name = this.#field(this.#active)?.querySelector("textarea")?.ariaLabel;
     if (hasSelection && name) this.#find(".advice").textContent = `Enter puts the selection into ${name}.`;
     else if (this.#find(".advice").textContent.startsWith("Enter")) this.#find(".advice").textContent = ADVICE;
-    this.#source.catchUp();
+    this.#source.applyPending();
   }
 
   #showProblem(text) {
@@ -178,8 +178,8 @@ export class RowDialog {
         getSelection().removeAllRanges();
         edit({ action: "quote", ...selection }, pointerOf(field));
       },
-      earlier: () => this.#turn(element, -1),
-      later: () => this.#turn(element, 1),
+      earlier: () => this.#moveExcerpt(element, -1),
+      later: () => this.#moveExcerpt(element, 1),
       undo: () => this.#enqueue(() => this.#undo()),
       revert: () => this.#enqueue(() => this.#restore(null, true)),
       previous: () => this.#enqueue(async () => (await this.#mayLeave()) && this.#move(-1)),
@@ -198,8 +198,8 @@ export class RowDialog {
     return [...this.#fields.querySelectorAll(".new-value")].find(isOfList);
   }
 
-  #turn(button, direction) {
-    this.#source.turn(button.closest(".excerpt"), direction);
+  #moveExcerpt(button, direction) {
+    this.#source.moveExcerpt(button.closest(".excerpt"), direction);
     getSelection().removeAllRanges();
     this.#enqueue(async () => {
       await this.#send("show");

@@ -18,7 +18,7 @@ export class SourcePane {
     for (const type of ["pointerup", "pointercancel"]) {
       addEventListener(type, () => {
         this.#isPressed = false;
-        setTimeout(() => this.catchUp()); // Waits for the click event, whose target must still exist.
+        setTimeout(() => this.applyPending()); // Waits for the click event, whose target must still exist.
       });
     }
   }
@@ -29,10 +29,10 @@ export class SourcePane {
     if (isNewRow) {
       this.#replace();
       this.#element.scrollTop = 0;
-    } else this.catchUp();
+    } else this.applyPending();
   }
 
-  catchUp() {
+  applyPending() {
     if (this.#waiting !== null && !this.#isPressed && !this.selection()) this.#replace();
   }
 
@@ -64,7 +64,7 @@ export class SourcePane {
   }
 
   /** Moves a long cell's excerpt by most of its length, so that a value at the edge is seen whole. */
-  turn(excerpt, direction) {
+  moveExcerpt(excerpt, direction) {
     const [start, end] = [excerpt.dataset.start, excerpt.dataset.end].map(Number);
     const middle = (start + end) / 2 + direction * 0.95 * (end - start);
     this.middles[JSON.parse(excerpt.dataset.column)] = Math.max(0, Math.round(middle));

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 _MAX_POINTS = 240
-_POINTS_PER_WINDOW = 16  # The moving average's window is the number of points divided by this.
+_WINDOWS_PER_CURVE = 16  # The moving average's window is the number of points divided by this.
 _MAX_TICKS = 5
 
 
@@ -33,7 +33,7 @@ def loss_curve(losses: Sequence[float], num_steps: int = 0) -> LossCurve | None:
     starts = range(0, len(losses), size)
     steps = [min(start + size, len(losses)) for start in starts]
     means = [fmean(losses[start : start + size]) for start in starts]
-    smoothed = _moving_average(means, len(means) // _POINTS_PER_WINDOW // 2)
+    smoothed = _moving_average(means, len(means) // _WINDOWS_PER_CURVE // 2)
     width, step_unit = max(num_steps, len(losses)), max(1, round(_round_unit(max(num_steps, len(losses)))))
     loss_unit = _round_unit(max(means) or 1)
     num_units = max(1, math.ceil(max(means) / loss_unit))

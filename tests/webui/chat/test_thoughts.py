@@ -11,7 +11,7 @@ from modules.contracts.parameters import SamplingParams
 from modules.contracts.reply_format import TAG
 from modules.contracts.users import OWNER, Identity
 from modules.conversation.participants import Participants
-from modules.store.chat_records import ChatSetup, MessageBody, ReplyFacts, ToolCall, ToolStep
+from modules.store.chat_records import ChatSetup, MessageBody, ReplyMetadata, ToolCall, ToolStep
 from modules.webui.chat.generation import ChatGeneration
 from modules.webui.chat.pictures import ChatPictures
 from modules.webui.chat.prompt import ChatRequest
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.anyio
 TAGS, CHANNELS, OPEN = STYLES["json in tags"], STYLES["channels"], STYLES["open thought"]
 NOTES, TO_USER = "<|lane|>notes<|body|>", "<|next|><|turn|>assistant<|lane|>user<|body|>"
 CALL = '<use>\n{"name": "clock", "arguments": {}}\n</use>'
-WRITTEN = ReplyFacts(num_tokens=9)
+WRITTEN = ReplyMetadata(num_tokens=9)
 
 
 class Model(RecitingEngine):
@@ -68,7 +68,7 @@ async def reply():
         history = [MessageBody("user", "Time?")]
         pictures = ChatPictures(None, generator, model, None)
         request = ChatRequest(Participants(ChatSetup(mode)), history, variables, settings, constraint, None, pictures)
-        prefix = MessageBody("assistant", start, facts=ReplyFacts("writing")) if isinstance(start, str) else start
+        prefix = MessageBody("assistant", start, facts=ReplyMetadata("writing")) if isinstance(start, str) else start
         async with aclosing(GenerationTasks(model, generator)) as generations:
             generation = generations.start("chat", ChatGeneration(request, prefix, tools))
             async for _ in generation.changes():
@@ -129,7 +129,7 @@ async def test_the_switch_reaches_the_template(reply):
 async def test_a_continued_answer_follows_its_own_thought_and_no_imported_one(reply):
     body, prompt = await reply(CHANNELS, "on", start=MessageBody("assistant", "No", "Hm", facts=WRITTEN))
     assert (body.reasoning, body.content, prompt.endswith(f"{NOTES}Hm{TO_USER}No")) == ("Hm", "Noon", True)
-    body, prompt = await reply(CHANNELS, "on", start=MessageBody("assistant", "No", "Hidden", facts=ReplyFacts()))
+    body, prompt = await reply(CHANNELS, "on", start=MessageBody("assistant", "No", "Hidden", facts=ReplyMetadata()))
     assert (body.reasoning, body.content, "Hidden" in prompt) == ("Hidden", "Noon", False)
 
 

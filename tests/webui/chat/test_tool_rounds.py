@@ -25,7 +25,7 @@ from modules.contracts.users import OWNER, Identity
 from modules.conversation.participants import Participants
 from modules.isolation.sandbox import Sandbox, SandboxLimits
 from modules.store.chat_export import as_json, as_markdown
-from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyFacts
+from modules.store.chat_records import Attachment, ChatSetup, MessageBody, ReplyMetadata
 from modules.store.database import Database
 from modules.webui.chat import generation as chat_generation
 from modules.webui.chat import tools as chat_tools
@@ -145,7 +145,7 @@ class ChatFixture:
 
     async def begin(self, *replies, history=(QUESTION,), prefix=None, constraint=None):
         self.model.replies += replies
-        prefix = prefix or MessageBody("assistant", "", facts=ReplyFacts("writing"))
+        prefix = prefix or MessageBody("assistant", "", facts=ReplyMetadata("writing"))
         message_id = await self.sessions.change(self.key, lambda tree: tree.add(None, prefix))
         keep = partial(self.pictures.keep, self.key.chat_id, message_id)
         tools = ToolRunner(Identity(self.key.user), {"free", "guarded", "private"}, self.trusted, self.model, keep)

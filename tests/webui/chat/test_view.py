@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
-from modules.store.chat_records import ChatDraft, MessageBody, ReplyFacts, SavedChat, SavedMessage
+from modules.store.chat_records import ChatDraft, MessageBody, ReplyMetadata, SavedChat, SavedMessage
 from modules.webui.chat.session import ActiveReply
 from modules.webui.chat.view import ChatView
 
-FINISHED = MessageBody("assistant", "Yes", facts=ReplyFacts("finished"))
+FINISHED = MessageBody("assistant", "Yes", facts=ReplyMetadata("finished"))
 
 
 def snapshot_of(generation):

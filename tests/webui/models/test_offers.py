@@ -9,7 +9,7 @@ from modules.models.downloads.hub_search import HubVariant
 from modules.models.downloads.selection import GgufVariant
 from modules.models.inspection.report import ModelReport
 from modules.models.starters import DEFAULT_MODEL
-from modules.webui.control_names import naming_settings
+from modules.webui.control_names import with_setting_names
 from modules.webui.models import hub_panel
 from modules.webui.models.settings_form import SettingsForm
 from tests.support.model_files import planner_in, report_on, write_adapter, write_files, write_folder, write_gguf
@@ -79,8 +79,8 @@ def test_the_entries_become_settings_and_leave_the_hidden_ones_and_the_flags_alo
 
 
 def test_a_message_names_the_controls():
-    assert naming_settings("ctx_size takes a whole number.") == "“Context length” takes a whole number."
-    assert naming_settings("Lower --ctx-size or --gpu-layers.") == "Lower “Context length” or “Layers on the GPU”."
+    assert with_setting_names("ctx_size takes a whole number.") == "“Context length” takes a whole number."
+    assert with_setting_names("Lower --ctx-size or --gpu-layers.") == "Lower “Context length” or “Layers on the GPU”."
 
 
 @pytest.mark.parametrize(
