@@ -210,9 +210,8 @@ class _Prober:
             header = common_start(before, plain, prompt)
             gap, lead = after.partition(mark)[0], plain[len(header) :].partition(mark)[0]
             opening = opening or _thought_opening(before, prompt, len(header), gap)
-            is_always_there = without_whitespace(gap) in without_whitespace(
-                lead
-            )  # The turn without reasoning still has empty tags.
+            # The turn without reasoning still has empty tags.
+            is_always_there = without_whitespace(gap) in without_whitespace(lead)
             closing = "" if is_always_there or not gap.endswith(lead.lstrip()) else gap.removesuffix(lead.lstrip())
             if closing.strip() and TAG.search(closing) and _first_tag(closing).strip() not in lead:
                 return ReasoningTags(opening, closing.rstrip(), is_open=False) if opening else None

@@ -43,9 +43,7 @@ class Sequence:
     pictures: PromptPictures | None = None
     # Its output must be reproducible: it is greedy or seeded, and no other job has run beside it.
     must_be_reproducible: bool = False
-    reuses_reproducible: bool = (
-        False  # Any cached prefix that it reused was itself computed under `must_be_reproducible`.
-    )
+    reuses_reproducible: bool = False  # Any cached prefix that it reused was computed under `must_be_reproducible`.
 
     @property
     def first_logit_position(self) -> int:
@@ -89,9 +87,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # Running sequences, oldest first.
         self._prefix_cache = PrefixCache(capacity.num_slots, rewind)
-        self._reproducible_slots: set[int] = (
-            set()
-        )  # Idle slots whose tokens were all computed under `must_be_reproducible`.
+        # Idle slots whose tokens were all computed under `must_be_reproducible`.
+        self._reproducible_slots: set[int] = set()
         self._last_turns: dict[str, int] = {}  # When each user was last given a slot, as a counter.
         self.reset_limits()
 

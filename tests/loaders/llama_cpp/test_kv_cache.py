@@ -276,9 +276,8 @@ def test_drafts_stay_on_for_a_windowed_model(opened, monkeypatch):
 
 def test_a_windowed_model_drafts_for_another(opened):
     (loader, reference), (draft, _) = opened("windowed"), opened("windowed")
-    loader.capacity = replace(
-        loader.capacity, batch_invariant_tokens=1
-    )  # So the clock does not decide what is drafted.
+    # So the clock does not decide what is drafted.
+    loader.capacity = replace(loader.capacity, batch_invariant_tokens=1)
     prompt = words(random.Random(0), 600)
     outcome = LocalEngine(loader, draft).run(prompt, max_tokens=80, ignore_eos=True)
     assert outcome.finished.usage.num_accepted_draft_tokens > 20
