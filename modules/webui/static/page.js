@@ -105,9 +105,10 @@ function closeMenusOutside(element) {
   for (const menu of document.querySelectorAll("details.menu[open]")) menu.open = menu.contains(element);
 }
 
+/** The focus may be elsewhere: Safari does not focus what is clicked, and a handler may have moved it since. */
 function closeMenuOnEscape(event) {
-  const menu = event.key === "Escape" && event.target.closest("details.menu[open]");
-  if (!menu) return;
+  const menu = event.key === "Escape" && document.querySelector("details.menu[open]");
+  if (!menu || !menu.checkVisibility()) return;
   event.preventDefault(); // It would also close a dialog, or stop a reply.
   event.stopPropagation();
   closeMenu(menu);

@@ -98,6 +98,7 @@ def test_typing_while_it_writes_two_browsers_and_saved_prompts(visit, scripted_s
     box(page).press("Control+Home")
     page.keyboard.type(" top")
     click(notebook(other), "Generate")
+    expect(other.locator("#notebook-status")).to_contain_text("Writing")
     click(notebook(other), "Stop")
     expect_end(other, "Stopped")
     expect(marked).to_contain_text(f"{marked.text_content()}aa")
