@@ -58,7 +58,7 @@ def chat_tab(page):
     expect(page.locator("#attached .chip")).to_be_visible()
     page.locator("#composer-menu summary").click()
     yield "chat"
-    chat.box.press("Escape")  # The focus need not be in the menu.
+    page.keyboard.press("Escape")
     expect(page.locator("#composer-menu details")).not_to_have_attribute("open", "")
     page.locator("#chat").evaluate("chat => chat.classList.add('shows-list')")
     chat.rows.first.locator("summary").click()

@@ -9,6 +9,9 @@ let shownChat = ""; // While a chat is showing, the header is about its model.
 let numStatusReads = 0;
 let lastEffect = Promise.resolve();
 
+// Added at import, so that it runs before the tabs' own shortcuts, for which Escape stops a reply.
+addEventListener("keydown", closeMenuOnEscape, { capture: true });
+
 export function start() {
   const asked = new URLSearchParams(location.search).get("__theme") ?? localStorage.getItem(THEME_KEY);
   if (asked === "dark" || asked === "light") document.body.classList.toggle("dark", asked === "dark");
@@ -20,7 +23,6 @@ export function start() {
     if (target.closest("[data-go-to]")) goTo(target.closest("[data-go-to]").dataset.goTo);
     if (isTrusted) closeMenusOutside(target); // Scripts click hidden buttons to poll, which must not close a menu.
   });
-  document.addEventListener("keydown", closeMenuOnEscape, { capture: true });
   document.addEventListener("keyup", ({ key, target }) => key === "Tab" && closeMenusOutside(target));
   document.body.classList.toggle("is-guest", !isOwner);
   startTabs().then((exists) => exists || toast({ text: "That address names a tab that you do not have.", kind: "warning" }));
@@ -109,8 +111,8 @@ function closeMenusOutside(element) {
 function closeMenuOnEscape(event) {
   const menu = event.key === "Escape" && document.querySelector("details.menu[open]");
   if (!menu || !menu.checkVisibility()) return;
-  event.preventDefault(); // It would also close a dialog, or stop a reply.
-  event.stopPropagation();
+  event.preventDefault(); // Escape would also close the dialog that holds the menu.
+  event.stopImmediatePropagation();
   closeMenu(menu);
 }
 

@@ -70,6 +70,10 @@ def test_two_browsers_write_at_once_and_a_crash_loses_nothing(visit, complaints,
         for chat in (stopped, crashed):
             chat.begin(ENDLESS)
             expect(chat.reply).to_contain_text("la")
+        stopped.page.locator("#composer-menu summary").click()
+        stopped.box.press("Escape")  # The first only closes the menu.
+        expect(stopped.page.locator("details.menu[open]")).to_have_count(0)
+        stopped.wait_for_more_text()
         stopped.box.press("Escape")
         expect(stopped.facts).to_contain_text("Stopped")
         crashed.wait_for_more_text()
