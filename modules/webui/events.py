@@ -69,7 +69,7 @@ class UiEvent:
         return [self.transfers.take(self.user, ticket) for ticket in self.field("tickets").split()]
 
     def toast(self, text: str, kind: str = "note") -> None:
-        """`kind` is as for `notice`. Not gr.Info, which works only in queued events, and ours skip the queue."""
+        """Shows a message, with a `kind` as for `notice`. gr.Info needs a queued event, and ours skip the queue."""
         self.run_script("page", "toast", {"text": redact(with_control_names(text)), "kind": kind})
 
     def send_download(self, file_name: str, data: bytes) -> None:
@@ -112,7 +112,7 @@ class EventRouter:
         self._quotas = quotas
         self._hidden_column = gr.Column(visible=False)
         self._dummy_input = self.client_state()  # Gradio passes a dict of values only if there is an input.
-        # All handlers share these two, since the page's load time grows with its components times its events.
+        # All handlers share the next two components, since load time grows with components times events.
         self._effects = self.client_state()
         self._effects_id = self.client_state()  # Changes with each list of effects, even one that repeats the last.
         self._effects_id.change(
@@ -333,6 +333,6 @@ def declared_permission(function: BlockFunction) -> Permission | None:
 
 
 def _api_name(handler: Handler) -> str:
-    """The tab and the function, as in models_poll."""
+    """Names the event after its tab and its function, as in models_poll."""
     function = handler.func if isinstance(handler, partial) else handler
     return f"{function.__module__.split('.')[2]}_{function.__name__.strip('_')}"

@@ -53,7 +53,7 @@ class GrammarPicker:
     def __init__(
         self, context: PageContext, tab: str, label: str = "Grammar", none_label: str = _NO_GRAMMAR, keeps: bool = True
     ) -> None:
-        """Without `keeps`, the tab saves the `choice` itself, and brings it back with `restore`."""
+        """The choice is saved in the user's preferences. With `keeps=False`, the tab saves and restores it instead."""
         self._tab, self._none_label = tab, none_label
         self._extensions, self._grammars = context.services.extensions, context.services.grammars
         self._name = gr.Dropdown(self._choices([]), label=label, filterable=False, elem_id=f"{tab}-grammar")
@@ -103,7 +103,7 @@ class GrammarPicker:
         return GrammarChoice(*map(event.text, self.inputs))
 
     def values(self, choice: GrammarChoice) -> Updates:
-        """The controls' values, as an event has them."""
+        """Maps each control to its value in the choice."""
         return {self._name: choice.name, self._source: choice.source, self._kind: choice.kind}
 
     async def restore(self, event: UiEvent, choice: GrammarChoice) -> Updates:
@@ -132,7 +132,7 @@ class GrammarPicker:
         try:
             constraint = await self.constraint(event)
             warnings = (await self._grammars.compile(constraint, user=event.user)).warnings if constraint else ()
-        except GramaryeError:  # It may be half typed. Generating with it reports the error.
+        except GramaryeError:  # The grammar may be half typed. Generating with it reports the error.
             warnings = ()
         texts = (str(replace(warning, excerpt="")).rstrip() for warning in warnings[:_MAX_WARNINGS])
         return {self._warnings: "".join(render("parts", "notice", text, "warning") for text in texts)}

@@ -55,7 +55,7 @@ class ParametersTab:
         events.on_load(self._start, self._preset_inputs, [self._applied], problem=self._problem)
 
     def build_shortcuts(self, events: EventRouter, tab: gr.Tab) -> None:
-        """Shows the preset and the temperature in another tab. They hold no values: they work this tab's controls."""
+        """Adds preset and temperature controls to another tab. They store nothing, and set this tab's controls."""
         shortcuts = widget(
             render("parameters", "shortcuts", _slider_range("temperature"), self._ranges["temperature"]),
             ("parameters", "mountShortcuts"),
@@ -158,7 +158,7 @@ class ParametersTab:
 
     def _wire_presets(self, events: EventRouter, tab: gr.Tab) -> None:
         self._applied = events.client_state({})  # The name and the values of the preset that was last applied.
-        self._before = events.client_state({})  # What Undo goes back to.
+        self._before = events.client_state({})  # The values that Undo restores.
         self._preset_inputs = inputs = [self._preset, self._applied, self._before, *self._samplers.values()]
         self._preset_outputs = outputs = [*inputs, self._summary, self._buttons]
         # `select` would miss a pick by keyboard, and `change` would also fire when the saved values are restored.
@@ -227,7 +227,7 @@ class ParametersTab:
         """The samplers whose values are not the preset's."""
         try:
             preset = await asyncio.to_thread(PresetLibrary(event.data.presets).read, name)
-        except GramaryeError:  # Its file is gone or damaged, which this tab reports. The values still apply.
+        except GramaryeError:  # The preset's file is gone or damaged, which this tab reports elsewhere.
             preset = {}
         params = SamplingParams(**preset)
         keys = (key for key in values if key in preset or key not in _KEPT_ACROSS_PRESETS)

@@ -1,12 +1,12 @@
 // The Grammar tab's editor and live views. A view asks the server again when it is visible and the draft has changed.
 // The server's half is LiveView in grammar/editor.py.
 import { editorChanged } from "./grammar_fields.js";
-import { ask } from "./page.js";
+import { ask, scrollBehavior } from "./page.js";
 import { submitFrom } from "./widget.js";
 
 const TYPING_PAUSE_MS = 150;
 const views = new Map(); // By the id of the widget.
-let editor; // A promise, from when the tab is first opened.
+let editor; // A promise of the editor, which is loaded when the tab is first opened.
 
 class View {
   #element; #submit; #timer;
@@ -38,7 +38,7 @@ class View {
   #resized() {
     const width = this.#element.clientWidth;
     if (width && this.#isDue) this.invalidate(0);
-    else if (width && Math.abs(width - this.#width) > 30) this.invalidate(); // More than a scroll bar's coming and going.
+    else if (width && Math.abs(width - this.#width) > 30) this.invalidate(); // A smaller change is only a scroll bar.
   }
 
   #ask() {
@@ -106,9 +106,9 @@ function putIntoTestBox(numKept, text) {
 }
 
 function showRule(element, box) {
-  const [name] = (box.querySelector("title") ?? box.querySelector("text")).textContent.split("{"); // Lark templates.
+  const [name] = (box.querySelector("title") ?? box.querySelector("text")).textContent.split("{"); // A Lark template has {arguments}.
   const figure = [...element.querySelectorAll("figure")].find(({ dataset }) => dataset.rule.split("{")[0] === name);
-  figure?.scrollIntoView({ block: "center", behavior: "smooth" });
+  figure?.scrollIntoView({ block: "center", behavior: scrollBehavior() });
   figure?.animate([{ background: "var(--color-accent-soft)" }, {}], 1500);
 }
 

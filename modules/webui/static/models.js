@@ -1,6 +1,6 @@
 // Polls the server for changes to the Models tab, but only while the tab is visible.
 import { askForVariants } from "./hub_search.js";
-import { ask } from "./page.js";
+import { ask, scrollBehavior } from "./page.js";
 import { submitFrom } from "./widget.js";
 
 const POLL_MS = 1000;
@@ -13,7 +13,7 @@ export function watch() {
 
 /** `selector` names the part in which the change will show, which is scrolled into view. */
 export function poll(selector) {
-  shownVersion = null; // It may catch a passing state, after which the version is the old one again.
+  shownVersion = null; // This poll may show a passing state, after which the version is the old one again.
   if (selector) reveal(document.querySelector(selector));
   document.getElementById("models-poll").click();
 }
@@ -51,5 +51,5 @@ async function pollIfChanged() {
 
 function reveal(part) {
   const { top } = (part.offsetParent ? part : part.parentElement).getBoundingClientRect();
-  if (top < 0 || top > innerHeight * 0.7) scrollBy({ top: top - 30, behavior: "smooth" });
+  if (top < 0 || top > innerHeight * 0.7) scrollBy({ top: top - 30, behavior: scrollBehavior() });
 }

@@ -5,7 +5,7 @@ import { goTo, startTabs } from "./tabs.js";
 
 const STATUS_MS = 1500;
 const THEME_KEY = "gramarye-theme";
-let shownChat = ""; // While a chat is showing, the header is about its model.
+let shownChat = ""; // While a chat is showing, the header shows that chat's model.
 let numStatusReads = 0;
 let lastEffect = Promise.resolve();
 
@@ -81,6 +81,10 @@ export function create(tag, properties, ...children) {
   return element;
 }
 
+export function scrollBehavior() {
+  return matchMedia("(prefers-reduced-motion)").matches ? "instant" : "smooth";
+}
+
 /** Leaves the element alone if nothing has changed, so that an open menu stays open. */
 export function fill(element, html) {
   if (html !== element.shown) element.innerHTML = element.shown = html;
@@ -97,7 +101,7 @@ export function showModelOf(chat) {
   refreshModel();
 }
 
-/** The focus goes to its button, since it would be lost with the item that had it. */
+/** Moves the focus to the menu's button, since it would be lost when the focused item is hidden. */
 export function closeMenu(menu) {
   if (menu.contains(document.activeElement)) menu.querySelector("summary").focus();
   menu.open = false;
@@ -126,7 +130,7 @@ export async function refreshModel() {
   const offline = { state: "offline", html: "<span>The server does not answer</span>" };
   const response = await fetch(shownChat ? `page/status?chat=${shownChat}` : "page/status").catch(() => null);
   const status = response?.ok ? await response.json().catch(() => offline) : offline;
-  if (number !== numStatusReads) return; // It may be about the chat that was open before.
+  if (number !== numStatusReads) return; // An older answer may be about the chat that was open before.
   const { state, html, note } = status;
   if (pill.dataset.state === "offline" && state !== "offline") dispatchEvent(new Event("gramarye:online"));
   document.body.dataset.model = pill.dataset.state = state;

@@ -1,5 +1,6 @@
-// Fills the Train tab whenever it is shown, and polls only while it is shown and the server is busy for it.
+// Fills the Train tab whenever it is shown. It polls only while it is shown and work such as a training is running.
 import { mount as mountForm, showParts } from "./forms.js";
+import { scrollBehavior } from "./page.js";
 import { submitFrom } from "./widget.js";
 
 const POLL_MS = 1000;
@@ -30,7 +31,7 @@ export async function poll() {
 export function revealList() {
   const list = document.getElementById("train-trainings");
   const { top } = list.getBoundingClientRect();
-  if (top < 0 || top > innerHeight / 2) list.scrollIntoView({ behavior: "smooth" });
+  if (top < 0 || top > innerHeight / 2) list.scrollIntoView({ behavior: scrollBehavior() });
 }
 
 function open() {
