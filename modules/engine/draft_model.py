@@ -58,7 +58,7 @@ class DraftPayoff:
     """Decides, for one user and constraint, when a draft model is worth a pass or a prefill. Times are in seconds."""
 
     def __init__(self) -> None:
-        # For each level of the n-gram's acceptance rate, recent pairs of the rate before and after a model's guess.
+        # For each level of the n-gram's acceptance rate: recent pairs of that rate and the best one with the model.
         self._outcomes = [
             deque([(rate, _OPTIMISTIC_RATE)] * 3 + [(rate, rate / 2)], _NUM_OUTCOMES) for rate in (0.0, *NGRAM_LEVELS)
         ]

@@ -29,7 +29,7 @@ class MemoryPlan:
     free_bytes: int
     total_bytes: int
     usual_bytes: int
-    least_bytes: int  # With activation checkpointing, which takes a third longer.
+    least_bytes: int  # With gradient checkpointing, which takes a third longer.
     weight_bytes: int
     may_quantize: bool
 

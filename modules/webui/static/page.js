@@ -23,7 +23,8 @@ export function start() {
     if (target.closest("[data-go-to]")) goTo(target.closest("[data-go-to]").dataset.goTo);
     if (isTrusted) closeMenusOutside(target); // Scripts click hidden buttons to poll, which must not close a menu.
   });
-  document.addEventListener("keyup", ({ key, target }) => key === "Tab" && closeMenusOutside(target));
+  document.addEventListener("keyup", ({ target }) => closeMenusOutside(target));
+  addEventListener("popstate", () => closeMenusOutside(document.body));
   document.body.classList.toggle("is-guest", !isOwner);
   startTabs().then((exists) => exists || toast({ text: "That address names a tab that you do not have.", kind: "warning" }));
   document.body.classList.add("is-ready");
@@ -113,9 +114,10 @@ function closeMenusOutside(element) {
 
 /** The focus may be elsewhere: Safari does not focus what is clicked, and a handler may have moved it since. */
 function closeMenuOnEscape(event) {
-  const menu = event.key === "Escape" && document.querySelector("details.menu[open]");
-  if (!menu || !menu.checkVisibility()) return;
-  event.preventDefault(); // Escape would also close the dialog that holds the menu.
+  if (event.key !== "Escape" || event.isComposing) return;
+  const menu = (document.querySelector("dialog:modal") ?? document).querySelector("details.menu[open]");
+  if (!menu?.checkVisibility()) return;
+  event.preventDefault();
   event.stopImmediatePropagation();
   closeMenu(menu);
 }

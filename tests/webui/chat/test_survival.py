@@ -68,8 +68,10 @@ def test_two_browsers_write_at_once_and_a_crash_loses_nothing(visit, complaints,
         crashed.last.get_by_text("Reasoning").click()
         expect(crashed.last.get_by_text("hmm")).to_be_visible()
         for chat in (stopped, crashed):
+            chat.page.locator("#composer-menu summary").click()
             chat.begin(ENDLESS)
             expect(chat.reply).to_contain_text("la")
+            expect(chat.page.locator("details.menu[open]")).to_have_count(0)  # A key outside the menu closes it.
         stopped.page.locator("#composer-menu summary").click()
         stopped.box.press("Escape")  # The first only closes the menu.
         expect(stopped.page.locator("details.menu[open]")).to_have_count(0)
