@@ -202,16 +202,20 @@ async def _reader_of(descriptor):
 
 
 def _serve(kind, listener):
-    running = {}  # By a descriptor that becomes readable when the fork ends: its pid, and the pipe for its status.
+    running = {}  # The pipe for each fork's exit status, by its pid.
+    # SIGCHLD wakes the loop through a pipe. os.pidfd_open would be simpler, but conda's Python lacks it.
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        for ready in select.select([sys.stdin, listener, *running], [], [])[0]:
+        for ready in select.select([sys.stdin, listener, signals], [], [])[0]:
             if ready is sys.stdin:
                 os._exit(0)
             elif ready is listener:
-                _fork(kind, listener, running)
+                _fork(kind, listener, running, (signals, wakeup))
             else:
-                _report_exit(*running.pop(ready))
-                os.close(ready)
+                os.read(signals, _MAX_MESSAGE_BYTES)
+                _report_exits(running)
 
 
 @functools.cache
@@ -230,7 +234,7 @@ def _modules_for(entry):
     return module, *_LATE_IMPORTS.get(module, ())
 
 
-def _fork(kind, listener, running):
+def _fork(kind, listener, running, signal_pipe):
     with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):  # A test may kill the client.
         message, descriptors, *_ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, 4)
         if not message:
@@ -239,25 +243,23 @@ def _fork(kind, listener, running):
         entry, folder, environment = json.loads(message)
         _preload(*_IMPORTS[kind], *_modules_for(entry))
         if (pid := os.fork()) == 0:
-            unused = [
-                listener.detach(),
-                connection.detach(),
-                reporter,
-                *running,
-                *(pipe for _, pipe in running.values()),
-            ]
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            unused = [listener.detach(), connection.detach(), reporter, *signal_pipe, *running.values()]
             _become_child(entry, folder, environment, streams, unused)
         for stream in streams:
             os.close(stream)
-        running[os.pidfd_open(pid)] = pid, reporter
+        running[pid] = reporter
         connection.send(str(pid).encode())
 
 
-def _report_exit(pid, reporter):
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    with contextlib.suppress(BrokenPipeError):  # The test's event loop has closed.
-        os.write(reporter, str(status).encode())
-    os.close(reporter)
+def _report_exits(running):
+    for pid in list(running):
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if has_ended:
+            with contextlib.suppress(BrokenPipeError):  # The test's event loop has closed.
+                os.write(running[pid], str(os.waitstatus_to_exitcode(status)).encode())
+            os.close(running.pop(pid))
 
 
 def _become_child(entry, folder, environment, streams, unused):
