@@ -85,5 +85,5 @@ class Window:
             self._values[component] = update.get("value", self._values[component]) if is_update else update
         effects = {function: argument for _, function, argument in data[0]}
         self.parts |= {key: html for _, name, parts in data[0] if name == "showParts" for key, html in parts.items()}
-        self._table = effects.get("write", self._table)
+        self._table = effects.get("open") or effects.get("write", self._table)
         return effects.get("toast", {}).get("text", "")

@@ -94,7 +94,8 @@ class FormControls:
         return changed_form(saved, values | {"grammar": self.grammar.choice(event), "table": table})
 
     async def fill(self, event: UiEvent, key: str, form: JobForm) -> Updates:
-        event.run_script("extract_form", "write", {"job": key, "table": asdict(form.table)})
+        function = "write" if key == self.job_key(event) else "open"
+        event.run_script("extract_form", function, {"job": key, "table": asdict(form.table)})
         values = {control: getattr(form, name) for name, control in self._controls.items()}
         return {self._job: [key]} | values | await self.grammar.restore(event, form.grammar)
 

@@ -22,9 +22,16 @@ export function mountTable(element, trigger) {
   if (written) table.open(written.table);
 }
 
+/** A click and a poll can both open the same job. The second must not erase what was typed in between. */
+export function open(content) {
+  if (content.job === written?.job) return;
+  table?.open(content.table);
+  written = content;
+}
+
 export function write(content) {
-  if (content.job === written?.job) table?.replace(content.table);
-  else table?.open(content.table);
+  if (content.job !== written?.job) return open(content);
+  table?.replace(content.table);
   written = content;
 }
 

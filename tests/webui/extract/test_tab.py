@@ -10,7 +10,7 @@ from modules.contracts.users import OWNER
 from modules.extraction.recipe import digest
 from modules.store.database import Database, Preferences
 from modules.webui.markup import duration_text
-from tests.support.browser import answer, choose, click, downloaded, open_tab, upload, wait_until_ready
+from tests.support.browser import answer, choose, click, downloaded, holding, open_tab, upload, wait_until_ready
 from tests.support.scripted_loader import script
 from tests.support.server import ROOT
 
@@ -97,10 +97,16 @@ def test_a_run_is_tried_outlasts_a_reload_and_is_cancelled_and_resumed(visit, sc
     expect(jobs).to_have_text(["new.csv"])
     expect(page.locator("#extract-prompt textarea")).to_have_value("Another: {script}")
 
-    click(page, "New job")
-    fields = page.locator("#extract-fields")
-    fields.get_by_label("Name").fill("city")
+    fields, bar = page.locator("#extract-fields"), page.locator("#extract-jobs .toolbar")
+    refresh = {"detail": {"action": "refresh"}, "bubbles": True}
+    submit = "(bar, options) => bar.dispatchEvent(new CustomEvent('gramarye:submit', options))"
+    # The poll's refresh arrives after the switch, and so opens the new job a second time.
+    with holding(page, lambda: bar.evaluate(submit, refresh), '"action":"refresh"', until="request"):
+        click(page, "New job")
+        fields.get_by_label("Name").fill("city")
     upload(source.locator("input[type=file]"), "trip.jsonl", json.dumps({"text": script('{"city": "Rome"}')}).encode())
+    expect(source).to_contain_text("trip.jsonl")
+    assert fields.get_by_label("Name").input_value() == "city"
     expect(page.locator("#extract-examples")).to_contain_text("No field is quoted")
     click(page, "Run all")
     expect(page.locator("#extract-records td.output")).to_have_text(["Rome"])
