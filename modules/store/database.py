@@ -158,7 +158,7 @@ class Database:
             cause = f"this Python has SQLite {sqlite3.sqlite_version}. Install a Python with SQLite 3.34 or newer"
             raise self._unusable(cause)
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             self._checked_version(connection)  # Refuses a newer format before anything is written.
             connection.row_factory = sqlite3.Row
