@@ -98,6 +98,7 @@ def _ask_transformers_in_this_process():
         return library_probe.answer(request) if package == "transformers" else ask_child(package, request)
 
     with mock.patch.object(libraries, "_run_probe", ask):
+        libraries.transformers_support()  # Servers and sandboxes then find the saved answer.
         yield
 
 
@@ -248,16 +249,3 @@ def gguf_server(serve, smollm_gguf):
     with serve("--model", smollm_gguf("q8_0"), "--ctx-size", "1024", "--nowebui") as server:
         server.wait_for("ready")
         yield server
-
-
-@pytest.fixture(scope="session")
-def transformers_server(serve, smollm_folder):
-    with serve("--model", SMOLLM, "--ctx-size", "1024", "--nowebui") as server:
-        server.wait_for("ready")
-        yield server
-
-
-@pytest.fixture(params=["transformers_server", "gguf_server"])
-def real_server(request, smollm_folder):
-    """For what depends on the loader. Other tests take `gguf_server`, which is four times as fast."""
-    return request.getfixturevalue(request.param)

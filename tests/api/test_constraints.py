@@ -1,7 +1,6 @@
 """Every kind of constraint, and /v1/grammar/check, over HTTP."""
 
 import json
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,21 +22,6 @@ def check(server, **fields):
     response = server.http.post("/v1/grammar/check", json=fields)
     assert response.status_code == 200, response.text
     return response.json()
-
-
-@pytest.mark.parametrize(
-    ("fields", "pattern"),
-    [
-        ({"regex": r"up down\n\d{2}"}, r"up down\n\d{2}"),
-        ({"choice": ["Paris", "Rome (Italy)"]}, r"Paris"),
-        ({"grammar": 'start: "capital=" NAME\nNAME: /[A-Z][a-z]{4}/'}, r"capital=[A-Z][a-z]{4}"),
-        ({"grammar": 'root ::= items\nitems ::= items ";" [x-z] | [x-z]', "max_tokens": 5}, r"[x-z](;[x-z])*"),
-        ({"grammar": "root ::= [A-Z] <|im_start|> !<|im_end|>"}, r"(?s)[A-Z]<\|im_start\|>.+"),
-        ({"json_schema": {"oneOf": [{"const": 1}, {"type": "null"}]}}, r"1|null"),
-    ],
-)
-def test_a_real_model_obeys_each_kind(real_server, fields, pattern):
-    assert re.fullmatch(pattern, text_of(real_server.chat("What is the capital of France? One word.", **fields)))
 
 
 def test_a_real_model_finishes_in_budget_only_when_asked(gguf_server):
@@ -137,11 +121,14 @@ def test_large_real_sized_constraints_pass_and_larger_ones_are_refused(scripted_
 
 
 @pytest.mark.slow
-def test_a_slow_compile_is_cut_off_and_holds_up_nobody(scripted_server):
-    with ThreadPoolExecutor() as pool:
-        slow = pool.submit(scripted_server.complete, "hi", grammar="root ::= " + '("a"|b)? ' * 200_000 + 'b ::= "b"')
-        for _ in range(3):
-            assert text_of(scripted_server.complete(script("abc"), regex="[a-c]+")) == "abc"
+def test_a_slow_compile_is_cut_off_and_holds_up_nobody(serve, scripted_model, monkeypatch):
+    monkeypatch.setattr("modules.grammar.service.MAX_COMPILE_SECONDS", 1.5)
+    flags = ("--model", scripted_model, "--loader", "scripted", "--parallel", "1", "--nowebui")
+    with serve(*flags) as server, ThreadPoolExecutor() as pool:
+        assert text_of(server.complete(script("abc"), regex="[a-c]+")) == "abc"
+        slow = pool.submit(server.complete, "hi", grammar="root ::= " + '("a"|b)? ' * 200_000 + 'b ::= "b"')
+        for count in range(3):
+            assert text_of(server.complete(script("abc"), regex=f"[a-c]{{{count},}}")) == "abc"
         assert not slow.done()
         assert (error_of(slow.result()), "limit" in slow.result().text) == ((400, "grammar_invalid"), True)
 

@@ -78,10 +78,8 @@ def test_a_malformed_body_gets_400(server, body):
     assert error_of(server.http.post("/v1/completions", content=body)) == (400, "invalid_parameter")
 
 
-def test_other_refusals_have_codes_too(server, page_server):
+def test_other_refusals_have_codes_too(server):
     assert error_of(server.http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1))) == (413, "too_large")
-    assert error_of(page_server.http.get("/v1/nothing")) == (404, "not_found")
-    assert error_of(page_server.http.post("/chat/completions")) == (404, "not_found")
     assert "a string, a list of token ids" in server.complete([1, "a"]).text
     assert error_of(server.complete([1, 999])) == (400, "token_out_of_range")
     assert error_of(server.chat([{"type": "image_url", "image_url": {"url": "data:,"}}])) == (400, "unsupported")
@@ -92,10 +90,9 @@ def test_blank_null_and_unknown_fields_mean_nothing(server):
     assert text_of(server.chat([{"type": "text", "text": script("free")}], **fields)) == "free"
 
 
-def test_other_sites_are_refused(server, page_server):
+def test_other_sites_are_refused(server):
     assert error_of(server.http.get("/health", headers={"Host": "example.com"})) == (403, "forbidden")
     assert error_of(server.http.get("/health", headers={"Origin": "https://example.com"})) == (403, "forbidden")
-    assert error_of(page_server.http.get(f"/gradio_api/file={server.url}/health")) == (403, "forbidden")
 
 
 def test_json_mode_cannot_pad_with_line_breaks(server):

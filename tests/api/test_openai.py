@@ -193,39 +193,6 @@ def test_choices_and_prompts_come_back_in_order_and_repeat_with_a_seed(gguf_serv
     assert ask(prompt=[[504, 2644]], max_tokens=0).choices[0].text == "The cat"
 
 
-def test_logprobs_cover_the_text_and_nothing_else(real_server):
-    client = openai_client(real_server)
-    choice = client.completions.create(
-        model="m", prompt="Count: 1, 2,", echo=True, logprobs=2, temperature=0, stop=" 5"
-    ).choices[0]
-    scores = choice.logprobs
-    assert ("".join(scores.tokens), scores.token_logprobs[0], scores.top_logprobs[0]) == (
-        "Count: 1, 2, 3, 4,",
-        None,
-        None,
-    )
-    assert [
-        choice.text[start:].startswith(token) for start, token in zip(scores.text_offset, scores.tokens, strict=True)
-    ] == [True] * len(scores.tokens)
-    asked = {
-        "model": "m",
-        "messages": [{"role": "user", "content": "Hi"}],
-        "logprobs": True,
-        "top_logprobs": 3,
-        "extra_body": {"choice": ["Hello 🦊 there"]},
-    }
-    whole = client.chat.completions.create(**asked).choices[0].logprobs.content
-    streamed = [
-        e
-        for chunk in client.chat.completions.create(stream=True, **asked)
-        if (s := chunk.choices[0].logprobs)
-        for e in s.content
-    ]
-    assert bytes(byte for entry in whole for byte in entry.bytes).decode() == "Hello 🦊 there"
-    assert [entry.token for entry in streamed] == [entry.token for entry in whole]
-    assert all(len(entry.top_logprobs) == 3 and entry.logprob <= entry.top_logprobs[0].logprob for entry in whole)
-
-
 def test_an_echos_offsets_skip_what_it_does_not_show(gguf_server):
     choice = gguf_server.complete([1, 4093, 198, 2], echo=True, logprobs=0, max_tokens=0).json()["choices"][0]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("user\n", [0, 0, 4, 5])

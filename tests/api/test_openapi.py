@@ -39,18 +39,24 @@ def test_every_body_has_a_schema_and_every_example_works(scripted_server):
         ("GET", "/v1/completions"),
         ("PROPFIND", "/v1/models"),
         ("GET", "/v1"),
+        ("GET", "/v1/nothing"),
         ("GET", "/v1/a%0Ab"),
         ("DELETE", "/metrics"),
         ("PUT", "/openapi.json"),
         ("POST", "/docs/static/swagger-ui.css"),
         ("GET", "/docs/static/missing"),
         ("POST", "/embeddings"),
+        ("POST", "/chat/completions"),
     ],
 )
 def test_an_unknown_route_or_method_has_a_code(server, method, path):
     response = server.http.request(method, path)
     assert error_of(response) == (404, "not_found")
     assert response.json()["error"]["request_id"] == response.headers["X-Request-ID"]
+
+
+def test_the_page_serves_no_file_from_another_site(page_server, scripted_server):
+    assert error_of(page_server.http.get(f"/gradio_api/file={scripted_server.url}/health")) == (403, "forbidden")
 
 
 def test_ollama_s_apps_find_the_server(server, scripted_server):

@@ -18,6 +18,20 @@ from tests.support.local_engine import ROLE_PLAY, ROLE_PLAY_PATTERN
 from tests.support.server import error_of, sse_chunks, text_of
 
 
+@pytest.fixture(scope="module")
+def transformers_server(serve, smollm_folder):
+    """Its tests are all in this file, so that only one of the parallel workers loads it."""
+    with serve("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--ctx-size", "1024", "--nowebui") as server:
+        server.wait_for("ready")
+        yield server
+
+
+@pytest.fixture(params=["transformers_server", "gguf_server"])
+def real_server(request, smollm_folder):
+    """For what depends on the loader. Other tests take `gguf_server`, which is four times as fast."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def client(real_server):
     with openai_client(real_server) as client:
@@ -40,6 +54,53 @@ def test_plain_chat_answers(client, real_server):
     assert "constraint" not in reply.choices[0].model_extra
     loaded = [model.id for model in client.models.list() if model.status != "unloaded"]
     assert loaded == [reply.model] == [real_server.health()["model"]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"up down\n\d{2}"}, r"up down\n\d{2}"),
+        ({"choice": ["Paris", "Rome (Italy)"]}, r"Paris"),
+        ({"grammar": 'start: "capital=" NAME\nNAME: /[A-Z][a-z]{4}/'}, r"capital=[A-Z][a-z]{4}"),
+        ({"grammar": 'root ::= items\nitems ::= items ";" [x-z] | [x-z]', "max_tokens": 5}, r"[x-z](;[x-z])*"),
+        ({"grammar": "root ::= [A-Z] <|im_start|> !<|im_end|>"}, r"(?s)[A-Z]<\|im_start\|>.+"),
+        ({"json_schema": {"oneOf": [{"const": 1}, {"type": "null"}]}}, r"1|null"),
+    ],
+)
+def test_a_real_model_obeys_each_kind(real_server, fields, pattern):
+    assert re.fullmatch(pattern, text_of(real_server.chat("What is the capital of France? One word.", **fields)))
+
+
+def test_logprobs_cover_the_text_and_nothing_else(client):
+    choice = client.completions.create(
+        model="m", prompt="Count: 1, 2,", echo=True, logprobs=2, temperature=0, stop=" 5"
+    ).choices[0]
+    scores = choice.logprobs
+    assert ("".join(scores.tokens), scores.token_logprobs[0], scores.top_logprobs[0]) == (
+        "Count: 1, 2, 3, 4,",
+        None,
+        None,
+    )
+    assert [
+        choice.text[start:].startswith(token) for start, token in zip(scores.text_offset, scores.tokens, strict=True)
+    ] == [True] * len(scores.tokens)
+    asked = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "logprobs": True,
+        "top_logprobs": 3,
+        "extra_body": {"choice": ["Hello 🦊 there"]},
+    }
+    whole = client.chat.completions.create(**asked).choices[0].logprobs.content
+    streamed = [
+        e
+        for chunk in client.chat.completions.create(stream=True, **asked)
+        if (s := chunk.choices[0].logprobs)
+        for e in s.content
+    ]
+    assert bytes(byte for entry in whole for byte in entry.bytes).decode() == "Hello 🦊 there"
+    assert [entry.token for entry in streamed] == [entry.token for entry in whole]
+    assert all(len(entry.top_logprobs) == 3 and entry.logprob <= entry.top_logprobs[0].logprob for entry in whole)
 
 
 def test_json_mode_gives_an_answer_and_not_an_empty_object(gguf_server):
@@ -104,9 +165,9 @@ def test_json_cut_by_the_limit_is_marked_incomplete(gguf_server):
         json.loads(choice["message"]["content"])
 
 
-def test_the_role_play_grammar_completes_or_names_its_dead_end(real_server, smollm_loader):
-    pieces = smollm_loader("transformers").vocabulary.token_bytes
-    spaces = [token_id for token_id, piece in enumerate(pieces) if b" " in piece]
+def test_the_role_play_grammar_completes_or_names_its_dead_end(real_server, smollm_folder):
+    pieces = json.loads((smollm_folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    spaces = [token_id for piece, token_id in pieces.items() if "Ġ" in piece]  # A byte-level vocabulary's space.
     message = 'Reply like this: *Waves* "Hello there"'
     blocked = real_server.chat(message, grammar=ROLE_PLAY, banned_tokens=spaces)
     assert error_of(blocked) == (422, "grammar_dead_end")
@@ -131,18 +192,18 @@ def test_eight_clients_at_once_get_valid_replies(real_server):
     assert json.loads(texts[4])["city"] == "Paris"
 
 
-def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):
-    pid = real_server.wait_for("ready")["worker_pid"]
-    with real_server.stream("Once upon a time", ignore_eos=True) as response:
+def test_a_killed_worker_is_reported_at_once_and_replaced(gguf_server):
+    pid = gguf_server.wait_for("ready")["worker_pid"]
+    with gguf_server.stream("Once upon a time", ignore_eos=True) as response:
         chunks = sse_chunks(response)
         next(chunks)
         os.kill(pid, signal.SIGKILL)
         killed_at = time.monotonic()
         assert list(chunks)[-1]["error"]["code"] == "worker_crashed"
     assert time.monotonic() - killed_at < 2
-    health = real_server.http.get("/health")
+    health = gguf_server.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "restarting")
-    assert text_of(real_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
+    assert text_of(gguf_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
 
 
 def biases(server, by_text):

@@ -55,7 +55,9 @@ def test_a_model_with_no_template_gets_a_transcript():
     ],
 )
 @pytest.mark.slow
-async def test_a_bad_template_ends_in_an_error(template, code, words):
+async def test_a_bad_template_ends_in_an_error(monkeypatch, template, code, words):
+    monkeypatch.setattr("modules.serving.preparation.MAX_TEMPLATE_SECONDS", 0.7)
+
     async def describe():
         return SimpleNamespace(chat_format=ChatFormat(template), context_length=512)
 
