@@ -37,6 +37,7 @@ _MIN_TUNED_WEIGHTS = 2**16  # For a smaller layer, the call overhead outweighs t
 _TUNED_ROWS = range(2, 129)  # For one row, and for many, both forms are equally fast.
 _TRIAL_ROWS = (4, 32)
 _NUM_TRIALS = 9
+_MAX_TRIAL_WEIGHTS = 2**26  # For each number of rows. Nine trials of an output layer alone would take seconds.
 _MAX_TIME_RATIO = 0.9
 
 _CPU_BATCH_TOKENS = 512
@@ -248,6 +249,7 @@ def _is_transposed_faster(layers: Sequence[nn.Linear]) -> bool:
     # The layers alternate, so that each product reads its weights from memory, as it does in a forward pass.
     shape = layers[len(layers) // 2].weight.shape
     same_shape = cycle(layer for layer in layers if layer.weight.shape == shape)
+    num_trials = min(_NUM_TRIALS, max(2, _MAX_TRIAL_WEIGHTS // shape.numel()))
 
     def seconds(product: Callable[[nn.Linear, Tensor], Tensor], rows: Tensor) -> float:
         layer, start = next(same_shape), time.perf_counter()
@@ -257,6 +259,6 @@ def _is_transposed_faster(layers: Sequence[nn.Linear]) -> bool:
     ratios = [
         seconds(_transposed_product, rows) / seconds(nn.Linear.forward, rows)
         for rows in (torch.ones(num_rows, shape[1]) for num_rows in _TRIAL_ROWS)
-        for _ in range(_NUM_TRIALS)
+        for _ in range(num_trials)
     ]
     return sorted(ratios)[len(ratios) // 2] < _MAX_TIME_RATIO
