@@ -122,7 +122,7 @@ def test_a_string_may_begin_in_the_text_that_is_continued(scripted):
 @pytest.mark.parametrize("kind", ["byte_level", "unigram"])
 @pytest.mark.slow
 def test_an_error_comes_only_where_the_grammar_leaves_nothing_else(tiny_engine, kind, forced_tokens):
-    engine, chance, num_errors = tiny_engine("transformers", kind), random.Random(1), 0
+    engine, chance, num_errors = tiny_engine("llama.cpp", kind), random.Random(1), 0
     parts = [["the ", "three "], ["one", "on"], [" up", " down", ""]]
     grammar = "root ::= " + " ".join("(" + " | ".join(f'"{each}"' for each in part) + ")" for part in parts)
     texts = ["".join(each) for each in product(*parts)]

@@ -20,7 +20,7 @@ COMPLETE = ("stop", "complete")
 
 @pytest.fixture
 def engine(tiny_engine):
-    return tiny_engine("transformers")
+    return tiny_engine("llama.cpp")
 
 
 def go_on(engine, start, grammar, *arguments, **options):

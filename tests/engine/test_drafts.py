@@ -67,7 +67,7 @@ def test_drafts_batches_and_skipped_masks_leave_every_draw_as_it_was(tiny_engine
 
 @pytest.mark.slow
 def test_drafted_tokens_come_as_often_as_the_model_says(tiny_engine):
-    engine, grammar, num_replies = tiny_engine("transformers"), "root ::= [ab]{40}", 400
+    engine, grammar, num_replies = tiny_engine("llama.cpp"), "root ::= [ab]{40}", 400
     letters = [engine.loader.vocabulary.token_bytes.index(letter) for letter in (b"a", b"b")]
     longer = set(engine.ids_holding(b"a") + engine.ids_holding(b"b")) - set(letters)
     options = {"temperature": 3, "banned_tokens": list(longer), "logit_bias": {letters[0]: 0.7}}
@@ -93,10 +93,10 @@ def test_drafted_tokens_come_as_often_as_the_model_says(tiny_engine):
 def test_a_real_model_extracts_the_same_in_fewer_passes(smollm_loader):
     people = [("Ottoline Farthingale", "Llanfairfechan"), ("Bartholomew Quisling", "Oberammergau")]
     prompts = [f"Message: I am {name} and I live in {city}.\nAs JSON: " for name, city in people]
-    runs = {}
+    engine, runs = LocalEngine(smollm_loader("transformers")), {}
     for drafts in (False, True):
-        engine = LocalEngine(smollm_loader("transformers"))
-        outcomes = engine.run_together([request(prompt, SCHEMA, drafts=drafts) for prompt in prompts])
+        engine.num_passes, user = 0, str(drafts)  # Another user, or the first replies would be the drafts.
+        outcomes = engine.run_together([request(prompt, SCHEMA, drafts=drafts, user=user) for prompt in prompts])
         runs[drafts] = told(outcomes), engine.num_passes
     assert runs[True][0] == runs[False][0]
     assert runs[True][1] < 0.7 * runs[False][1]

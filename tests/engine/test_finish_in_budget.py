@@ -21,7 +21,7 @@ COMPLETE = ("stop", "complete")
 def test_every_bundled_grammar_ends_complete(tiny_engine, name):
     constraint = LIBRARY.read(name)
     requests = [request("hi", constraint, 128, temperature=1, seed=seed, finish_in_budget="fill") for seed in range(3)]
-    for outcome in tiny_engine("transformers").run_together(requests):
+    for outcome in tiny_engine("llama.cpp").run_together(requests):
         assert outcome.finished.constraint_status == "complete"
         assert len(outcome.tokens) <= 128
         assert matcher_for(constraint.source, constraint.kind).match(outcome.text).status == "complete"
@@ -65,19 +65,19 @@ def test_a_long_ending_needs_no_search(item):
 
 
 def test_a_reply_that_fits_is_left_alone(tiny_engine):
-    engine, grammar = tiny_engine("transformers"), 'root ::= [a-z]{3,9} "." [0-9]'
+    engine, grammar = tiny_engine("llama.cpp"), 'root ::= [a-z]{3,9} "." [0-9]'
     plain, steered = (engine.run("hi", grammar, temperature=1, seed=1, finish_in_budget=on) for on in (False, True))
     assert (steered.tokens, steered.finished.was_steered) == (plain.tokens, False)
 
 
 def test_deep_nesting_is_closed(tiny_engine):
-    engine = tiny_engine("transformers")
+    engine = tiny_engine("llama.cpp")
     outcome = engine.run("hi", NESTED, 49, logit_bias={engine.ids_holding(b"(")[0]: 50}, finish_in_budget="fill")
     assert (outcome.text[:20], outcome.text[-20:], outcome.ending) == ("(" * 20, ")" * 20, COMPLETE)
 
 
 def test_an_ending_that_cannot_fit_or_is_banned_is_not_forced(tiny_engine):
-    engine = tiny_engine("transformers")
+    engine = tiny_engine("llama.cpp")
     assert engine.run("hi", "root ::= [0-9]{20}", 5, finish_in_budget=True).ending == ("length", "incomplete")
     banned = engine.run("hi", 'root ::= [0-9]+ "!"', 5, banned_tokens=engine.ids_holding(b"!"), finish_in_budget=True)
     assert banned.ending == ("length", "incomplete")
@@ -86,5 +86,5 @@ def test_an_ending_that_cannot_fit_or_is_banned_is_not_forced(tiny_engine):
 def test_an_enormous_forced_text_costs_only_the_tokens_asked_for(tiny_engine):
     doubling = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(40)) + 'r40 ::= "7"'
     for grammar in (doubling, 'root ::= "7"{1000000}'):
-        outcome = tiny_engine("transformers").run("hi", grammar, 8, finish_in_budget=True)
+        outcome = tiny_engine("llama.cpp").run("hi", grammar, 8, finish_in_budget=True)
         assert (outcome.text, outcome.ending) == ("7" * 8, ("length", "incomplete"))
