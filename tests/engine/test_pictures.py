@@ -175,11 +175,11 @@ def test_pictures_are_found_again_among_tokens_that_an_extension_has_moved(tmp_p
 @pytest.mark.slow
 async def test_through_a_worker_a_slow_encoder_is_no_stall_and_old_pictures_are_dropped_to_fit(tmp_path):
     template = "{% for m in messages[:-1] %}{{ m.content }}{% endfor %}{{ messages[-1].content | trim }}\n\n"
-    model = write_scripted_model(tmp_path / "model", sees=True, template=template, encoder_seconds=3)
+    model = write_scripted_model(tmp_path / "model", sees=True, template=template, encoder_seconds=1.6)
     plan = LoadPlan(SPEC, model, LoadSettings(context_length=64))
     turns = [("user", CAT.mark * 3), ("assistant", "Cats."), ("user", WIDE.mark + script("$sizes"))]
     chat = Chat([{"role": role, "content": text} for role, text in turns], may_drop_turns=True, pictures=[CAT, WIDE])
-    async with aclosing(Supervisor(plan, SupervisorSettings(2))) as engine, open_generator() as generator:
+    async with aclosing(Supervisor(plan, SupervisorSettings(1))) as engine, open_generator() as generator:
         assert (await engine.describe()).sees
         settings = request("", max_tokens=10).settings
         result = await collect(generator.generate(lambda: asyncio.sleep(0, engine), chat, settings, None))

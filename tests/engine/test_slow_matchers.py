@@ -10,7 +10,8 @@ AMBIGUOUS = 'root ::= text "\\x01"\ntext ::= text text | "(" text ")" | [a-z ]'
 UNAMBIGUOUS = 'root ::= text "\\x01"\ntext ::= ("(" text ")" | [a-z ])+'
 
 
-def test_an_ambiguous_grammar_ends_with_its_cause_and_the_advised_one_does_not(smollm_loader):
+def test_an_ambiguous_grammar_ends_with_its_cause_and_the_advised_one_does_not(smollm_loader, monkeypatch):
+    monkeypatch.setattr("modules.grammar.matcher.MATCHER_SPARE_SECONDS", 0.5)
     engine = LocalEngine(smollm_loader("llama.cpp"))
     options = {"max_tokens": 60, "banned_tokens": engine.ids_holding(b"\x01")}
     prompt = "once upon a time there was"

@@ -103,13 +103,13 @@ async def test_a_poisoned_device_or_an_abort_gets_a_new_worker_and_leaves_no_chi
 @pytest.mark.parametrize(("fault", "code"), [("hang", "worker_stalled"), ("abort", "worker_crashed")])
 @pytest.mark.slow
 async def test_a_load_that_hangs_or_aborts_ends_in_an_error(tmp_path, fault, code):
-    async with scripted(tmp_path, stall_timeout=2, load_fault=fault) as engine:
+    async with scripted(tmp_path, stall_timeout=1, load_fault=fault) as engine:
         assert (await failure(say(engine, "hi"))).code == code
 
 
 @pytest.mark.slow
 async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_replaced(tmp_path):
-    async with scripted(tmp_path, stall_timeout=2) as engine:
+    async with scripted(tmp_path, stall_timeout=1) as engine:
         for fault in ("hang", "freeze"):
             assert (await failure(say(engine, script("abcdef", fault=fault, at=3)))).code == "worker_stalled", fault
             assert await say(engine, script("fine")) == "fine"
@@ -117,7 +117,7 @@ async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_
         assert await say(engine, script("fine")) == "fine"
         pid = engine.worker_pid
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(say(engine, "hang"), 0.5)
+            await asyncio.wait_for(say(engine, "hang"), 0.3)
         async with asyncio.timeout(30):  # Its client has left, and yet the stuck thread is cleared away.
             while engine.worker_pid == pid:
                 await asyncio.sleep(0.1)
@@ -125,11 +125,11 @@ async def test_a_worker_that_stalls_in_a_step_or_while_it_prepares_a_request_is_
 
 @pytest.mark.slow
 async def test_slow_prefill_and_idleness_are_not_stalls_and_unloading_ends_replies_with_a_cause(tmp_path):
-    async with scripted(tmp_path, stall_timeout=2, seconds_per_token=0.02) as engine:
+    async with scripted(tmp_path, stall_timeout=1, seconds_per_token=0.02) as engine:
         await engine.describe()
         pid = engine.worker_pid
-        await asyncio.sleep(2.6)
-        assert await say(engine, script("ok", padding="x" * 170)) == "ok"  # One pass of four seconds.
+        await asyncio.sleep(1.4)
+        assert await say(engine, script("ok", padding="x" * 70)) == "ok"  # One pass of two seconds.
         assert engine.worker_pid == pid
         running = engine.generate(request(script("a", loop=True, delay=0.05), max_tokens=900))
         await anext(running)

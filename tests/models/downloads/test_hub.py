@@ -58,8 +58,8 @@ def test_a_connection_that_keeps_dropping_is_picked_up(hub):
     assert [offset for name, offset in hub.downloads if name == "model.safetensors"] == [0, 110_000, 220_000]
 
 
-@pytest.mark.slow
-def test_a_server_that_ignores_ranges_gives_the_right_file(hub, tmp_path):
+def test_a_server_that_ignores_ranges_gives_the_right_file(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.models.downloads.transfer._RECONNECT_SECONDS", 0)
     hub.ignores_ranges, hub.drop_after = True, 110_000
     with pytest.raises(GramaryeError, match="try again, which resumes"):
         fetch("o/m")
