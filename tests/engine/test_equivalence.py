@@ -9,17 +9,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from modules.engine.pass_costs import PassCosts
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.checkpoints import engine_with_chunks
+from tests.support.families import append, assert_same, reference_logits
 from tests.support.local_engine import LocalEngine, request
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, " * 8 + "there was"]
 
 
-def test_greedy_output_equals_generate(smollm_folder, smollm_loader):
+def test_logits_and_greedy_output_equal_those_of_transformers(smollm_folder, smollm_loader):
     model = AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(smollm_folder)
     cases = list(itertools.product(PROMPTS, [1.0, 1.3]))
     requests = [request(prompt, max_tokens=6, repetition_penalty=penalty) for prompt, penalty in cases]
-    outcomes = LocalEngine(smollm_loader("transformers")).run_together(requests)
+    engine = LocalEngine(smollm_loader("transformers"))
+    tokens = engine.loader.tokenize(PROMPTS[-1])
+    assert_same(append(engine.loader, tokens, rows=len(tokens)), reference_logits(model, tokens))
+    engine.loader.rewind(0, 0)
+    outcomes = engine.run_together(requests)
     for (prompt, penalty), outcome in zip(cases, outcomes, strict=True):
         inputs = tokenizer(prompt, return_tensors="pt")
         output = model.generate(**inputs, do_sample=False, max_new_tokens=6, repetition_penalty=penalty)
@@ -31,8 +36,8 @@ def test_greedy_output_equals_generate(smollm_folder, smollm_loader):
 @pytest.mark.parametrize("back_end", ["transformers", "llama.cpp"])
 def test_cached_and_concurrent_equal_alone_on_a_real_model(smollm_loader, back_end):
     requests = [request(prompt, max_tokens=6) for prompt in PROMPTS]
-    alone = [LocalEngine(smollm_loader(back_end)).run_together([item])[0] for item in requests]
     engine = LocalEngine(smollm_loader(back_end))
+    alone = [engine.run(prompt, max_tokens=6, user=prompt) for prompt in PROMPTS]  # Users share no cache.
     together, cached = engine.run_together(requests), engine.run_together(requests)
     assert [o.tokens for o in alone] == [o.tokens for o in together] == [o.tokens for o in cached]
     assert all(o.finished.usage.num_cached_tokens == 0 for o in alone)
