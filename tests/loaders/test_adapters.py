@@ -82,15 +82,17 @@ def write_wrapper_adapter(base, layout, folder, decoder_path):
 
 
 @pytest.mark.parametrize("back_end", TORCH_BACK_ENDS)
-@pytest.mark.parametrize("decoder_path", ["model.language_model", "language_model.model", "model"])
 @pytest.mark.parametrize("family", ["ministral-3", "qwen3-vl", "qwen3.5", "gemma-3"])
 @pytest.mark.slow
-def test_an_adapter_fits_whether_or_not_it_was_trained_in_the_wrapper(back_end, tmp_path, family, decoder_path):
-    base, adapter = write_checkpoint(tmp_path / "base", LAYOUTS[family]), tmp_path / "adapter"
-    expected = reference_logits(write_wrapper_adapter(base, LAYOUTS[family], adapter, decoder_path), TOKENS)
-    assert (expected - reference_logits(plain_model(base, LAYOUTS[family]), TOKENS)).abs().max() > 0.1
-    assert inspection_of(base, loras=(adapter,)).error is None
-    assert_same(append(open_loader(back_end, base, loras=(adapter,)), TOKENS, rows=len(TOKENS)), expected, 1e-3)
+def test_an_adapter_fits_whether_or_not_it_was_trained_in_the_wrapper(back_end, tmp_path, family):
+    base = write_checkpoint(tmp_path / "base", LAYOUTS[family])
+    plain = reference_logits(plain_model(base, LAYOUTS[family]), TOKENS)
+    for decoder_path in ("model.language_model", "language_model.model", "model"):
+        adapter = tmp_path / decoder_path
+        expected = reference_logits(write_wrapper_adapter(base, LAYOUTS[family], adapter, decoder_path), TOKENS)
+        assert (expected - plain).abs().max() > 0.1
+        assert inspection_of(base, loras=(adapter,)).error is None
+        assert_same(append(open_loader(back_end, base, loras=(adapter,)), TOKENS, rows=len(TOKENS)), expected, 1e-3)
 
 
 def test_a_wrappers_adapter_with_further_layers_is_refused(tmp_path):

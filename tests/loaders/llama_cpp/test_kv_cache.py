@@ -74,12 +74,23 @@ class Walk:
         self.loader, self.reference, self.rng = loader, reference, random.Random(seed)
         self.slots = [[] for _ in range(NUM_SLOTS)]
         self.saved = [set() for _ in range(NUM_SLOTS)]
+        self.unchecked = [[] for _ in range(NUM_SLOTS)]  # The logits of each pass, with where it ended.
         self.outcomes = Counter()
 
     def run(self, num_steps):
         for step in self.rng.choices([self.forward, self.save, self.rewind, self.copy], [4, 2, 2, 1], k=num_steps):
             step(*self.rng.sample(range(NUM_SLOTS), 2))
+        for slot in range(NUM_SLOTS):
+            self.check(slot)
         return self.outcomes
+
+    def check(self, slot):
+        """Put off until the slot loses tokens, so that one slow pass of the reference serves several."""
+        if passes := self.unchecked[slot]:
+            expected = reference_logits(self.reference, self.slots[slot])
+            for logits, end in passes:
+                assert_same(torch.as_tensor(logits), expected[end - len(logits) : end])
+            passes.clear()
 
     def forward(self, *slots):
         room = min(256, self.loader.capacity.max_cached_tokens - sum(map(len, self.slots)))
@@ -94,7 +105,8 @@ class Walk:
         for item, logits in zip(batch, self.loader.forward(batch), strict=True):
             tokens = self.slots[item.slot]
             tokens += item.tokens
-            assert_same(torch.as_tensor(logits), reference_logits(self.reference, tokens)[-len(item.tokens) :])
+            assert len(logits) == len(item.tokens)
+            self.unchecked[item.slot].append((logits, len(tokens)))
             if self.loader.capacity.rewinds_last_pass and self.rng.random() < 0.3:
                 target = len(tokens) - self.rng.randint(0, len(item.tokens))
                 assert self.reach(item.slot, target) == target
@@ -124,6 +136,8 @@ class Walk:
         self.saved[slot] = {length for length in self.saved[slot] if length <= target}
         reached = self.loader.rewind(slot, target)
         assert max(self.saved[slot], default=0) <= reached <= target
+        if reached < len(self.slots[slot]):
+            self.check(slot)
         del self.slots[slot][reached:]
         return reached
 

@@ -14,7 +14,6 @@ from tests.support.checkpoints import (
     LAYOUTS,
     Layout,
     engine_with_chunks,
-    generated,
     inspection_of,
     plain_model,
     random_tokens,
@@ -23,6 +22,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.families import append, assert_same, reference_logits
+from tests.support.tiny_models import SPECIAL_TOKENS
 
 pytestmark = pytest.mark.slow
 
@@ -70,11 +70,25 @@ def family(request, family_named):
 
 
 @pytest.fixture(params=TORCH_BACK_ENDS)
-def engine(request, family, loader_of):
-    return engine_with_chunks(loader_of(request.param, family.name), CHUNK)
+def loader(request, family, loader_of):
+    loader = loader_of(request.param, family.name)
+    for slot in range(loader.capacity.num_slots):
+        loader.rewind(slot, 0)
+    return loader
+
+
+@pytest.fixture
+def engine(loader):
+    return engine_with_chunks(loader, CHUNK)
 
 
 on_hybrids = pytest.mark.parametrize("family", sorted(HYBRIDS), indirect=True)
+
+
+def assert_greedy(family, prompt, tokens, num_tokens=NUM_NEW):
+    """Each token is transformers' likeliest after those before it, which one pass with no cache shows."""
+    rows = reference_logits(family.plain, prompt + tokens[:-1])[len(prompt) - 1 :, len(SPECIAL_TOKENS) :]
+    assert (tokens, len(tokens)) == ((rows.argmax(1) + len(SPECIAL_TOKENS)).tolist(), num_tokens)
 
 
 def test_the_inspection_finds_nothing_amiss(family):
@@ -110,19 +124,19 @@ def test_the_tiny_model_would_show_a_lost_past_or_a_wrong_position(family):
 
 def test_replies_together_a_second_turn_and_a_regenerate_give_transformers_tokens(family, engine):
     prompts = [PROMPT, PROMPT[:70] + random_tokens(45, seed=1), random_tokens(9, seed=2)]
-    expected = [generated(family.plain, prompt, NUM_NEW) for prompt in prompts]
-    assert [reply.tokens for reply in replies(engine, prompts, NUM_NEW)] == expected
+    together = replies(engine, prompts, NUM_NEW)
+    for prompt, reply in zip(prompts, together, strict=True):
+        assert_greedy(family, prompt, reply.tokens)
 
-    second_turn = PROMPT + expected[0] + random_tokens(60, seed=3)
-    answer = generated(family.plain, second_turn, NUM_NEW)
-    for least_reused in (len(PROMPT), len(second_turn) - 8):
-        [reply] = replies(engine, [second_turn], NUM_NEW)
-        assert reply.tokens == answer
-        assert reply.finished.usage.num_cached_tokens >= least_reused
+    second_turn = PROMPT + together[0].tokens + random_tokens(60, seed=3)
+    [answer], [again] = (replies(engine, [second_turn], NUM_NEW) for _ in range(2))
+    assert_greedy(family, second_turn, answer.tokens)
+    assert again.tokens == answer.tokens
+    assert answer.finished.usage.num_cached_tokens >= len(PROMPT)
+    assert again.finished.usage.num_cached_tokens >= len(second_turn) - 8
 
 
-def test_a_prompt_takes_one_call_for_each_chunk_and_gives_the_plain_logits(family, engine):
-    loader = engine.loader
+def test_a_prompt_takes_one_call_for_each_chunk_and_gives_the_plain_logits(family, loader):
     with tokens_per_call(loader) as widths:
         loader.forward([ForwardItem(0, PROMPT[:50], 0, 100)])
         loader.forward([ForwardItem(0, PROMPT[50:100], 0, 50)])
@@ -131,23 +145,23 @@ def test_a_prompt_takes_one_call_for_each_chunk_and_gives_the_plain_logits(famil
     assert_same(logits, reference_logits(family.plain, PROMPT)[-20:], 2e-4)
 
 
-def test_replies_share_a_pass_and_rewind_wherever_the_layers_allow(family, engine):
-    with tokens_per_call(engine.loader) as widths:
-        engine.loader.forward([ForwardItem(slot, PROMPT[:5], 1) for slot in range(3)])
+def test_replies_share_a_pass_and_rewind_wherever_the_layers_allow(family, loader):
+    with tokens_per_call(loader) as widths:
+        loader.forward([ForwardItem(slot, PROMPT[:5], 1) for slot in range(3)])
     assert widths == ([5, 5, 5] if family.name in HYBRIDS | SPARSE else [15])
-    assert engine.loader.capacity.rewinds_anywhere == (family.name not in HYBRIDS)
+    assert loader.capacity.rewinds_anywhere == (family.name not in HYBRIDS)
 
 
 @torch.inference_mode()
-def test_an_embedding_is_the_mean_of_the_last_states(family, engine):
+def test_an_embedding_is_the_mean_of_the_last_states(family, loader):
     texts = [PROMPT[:7], PROMPT[:30]]
     expected = [family.plain.get_decoder()(torch.tensor([text])).last_hidden_state[0].mean(0) for text in texts]
-    assert_same(engine.loader.embed(texts).cpu(), torch.stack(expected), 2e-4)
+    assert_same(loader.embed(texts).cpu(), torch.stack(expected), 2e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma-4-e2b"], indirect=True)
-def test_layers_that_share_keys_store_none_and_skip_tokens_that_need_no_logits(engine):
-    loader, widths = engine.loader, []
+def test_layers_that_share_keys_store_none_and_skip_tokens_that_need_no_logits(loader):
+    widths = []
     last_layer = loader._model.get_decoder().layers[-1]
     with last_layer.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
         loader.forward([ForwardItem(0, PROMPT[:30], 2), ForwardItem(1, PROMPT[:40], 0), ForwardItem(2, [9], 1)])
@@ -156,9 +170,9 @@ def test_layers_that_share_keys_store_none_and_skip_tokens_that_need_no_logits(e
 
 
 @pytest.mark.parametrize("family", sorted(set(LAYOUTS) - {"deepseek-v4"}), indirect=True)  # Its cache is compressed.
-def test_the_inspection_counts_the_cache_that_a_token_really_takes(family, engine):
-    append(engine.loader, PROMPT[:20], rows=0)
-    runner = getattr(engine.loader._runner, "_runner", engine.loader._runner)
+def test_the_inspection_counts_the_cache_that_a_token_really_takes(family, loader):
+    append(loader, PROMPT[:20], rows=0)
+    runner = getattr(loader._runner, "_runner", loader._runner)
     if family.name in HYBRIDS | SPARSE:
         layers = [layer for layer in runner._slots[0].cache.layers if getattr(layer, "keys", None) is not None]
         held = [part for layer in layers for part in (layer.keys, layer.values)]
@@ -169,8 +183,8 @@ def test_the_inspection_counts_the_cache_that_a_token_really_takes(family, engin
 
 
 @on_hybrids
-def test_a_rewind_reaches_the_latest_saved_state_as_often_as_asked(family, engine):
-    loader, expected = engine.loader, reference_logits(family.plain, PROMPT)
+def test_a_rewind_reaches_the_latest_saved_state_as_often_as_asked(family, loader):
+    expected = reference_logits(family.plain, PROMPT)
     for part in (PROMPT[:30], PROMPT[30:70]):
         append(loader, part, rows=0)
         loader.save_state(0)
@@ -201,18 +215,18 @@ def test_turn_ten_a_regenerate_and_an_edit_cost_about_their_new_tokens(family, e
 
     messages = [random_tokens(20, seed) for seed in range(20)]  # A system prompt, and ten turns.
     for turn in range(1, 10):
-        ask(messages[: 2 * turn])
+        replies(engine, [prompt_of(messages[: 2 * turn])], 2)
     edited = [*messages[:-1], random_tokens(20, seed=99)]
     for chat, num_new in [(messages, 2 * 22 + 3), (messages, 3), (edited, 22 + 3)]:
         with tokens_per_call(engine.loader) as widths:
             tokens, num_read = ask(chat)
-        assert tokens == generated(family.plain, prompt_of(chat), 4)
+        assert_greedy(family, prompt_of(chat), tokens, 4)
         assert sum(widths) - 3 == num_read <= num_new + 1
 
 
 @pytest.mark.parametrize("family", ["qwen3.5"], indirect=True)
-def test_a_saved_state_does_not_grow_with_the_chat(engine):
-    loader, sizes = engine.loader, []
+def test_a_saved_state_does_not_grow_with_the_chat(loader):
+    sizes = []
     for part in (PROMPT[:10], PROMPT[10:]):
         append(loader, part, rows=0)
         loader.save_state(0)
