@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import operator
 import os
 import signal
@@ -93,18 +94,24 @@ async def test_time_spent_waiting_for_the_cpu_does_not_count():
         assert await sandbox.run(time.sleep, 0.8) is None
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
-@pytest.mark.parametrize("is_idle", [True, False])
 @pytest.mark.slow
-async def test_a_call_survives_the_loss_of_its_process(blow, is_idle):
-    async with aclosing(Sandbox(SandboxLimits(60, stall_seconds=1))) as sandbox:
-        pid = await sandbox.run(os.getpid)
-        call = asyncio.create_task(sandbox.run(time.sleep, 0.4))
-        if not is_idle:
-            await asyncio.sleep(0.1)
-        os.kill(pid, blow)
-        assert await call is None
-        assert not psutil.pid_exists(pid)
+async def test_a_call_survives_the_loss_of_its_process():
+    """The cases run side by side, since they mostly wait."""
+
+    async def strike(blow, is_idle):
+        async with aclosing(Sandbox(SandboxLimits(60, stall_seconds=1))) as sandbox:
+            pid = await sandbox.run(os.getpid)
+            await all_started.wait()
+            call = asyncio.create_task(sandbox.run(time.sleep, 0.4))
+            if not is_idle:
+                await asyncio.sleep(0.1)
+            os.kill(pid, blow)
+            assert await call is None, (blow, is_idle)
+            assert not psutil.pid_exists(pid), (blow, is_idle)
+
+    cases = list(itertools.product([signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP], [True, False]))
+    all_started = asyncio.Barrier(len(cases))
+    await asyncio.gather(*itertools.starmap(strike, cases))
 
 
 @pytest.mark.parametrize(("blow", "code"), [(signal.SIGKILL, "worker_crashed"), (signal.SIGSTOP, "worker_stalled")])
