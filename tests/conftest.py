@@ -6,6 +6,7 @@ hands out the tests does not spend seconds on torch and transformers before the 
 
 # ruff: noqa: PLC0415
 
+import contextlib
 import functools
 import gc
 import os
@@ -36,12 +37,16 @@ FIXTURES_BY_MARK = {
 SLOWEST_FIRST = ("cluster", "packaging", "browser", "slow", "model")
 
 
-def pytest_configure():
+@pytest.hookimpl(tryfirst=True)  # So that no fork gets pytest's fault handler.
+def pytest_configure(config):
     gc.set_threshold(GC_THRESHOLD)
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")  # As server.py sets them.
     os.environ.update(OLLAMA_MODELS=os.devnull, LM_STUDIO_MODELS=os.devnull)  # The developer's models are not listed.
     # A shell's background job ignores Ctrl+C, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not config.option.numprocesses:  # This process runs tests. A parallel one is about to import every library.
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(running_fork_servers(shares_imports="PYTEST_XDIST_WORKER" in os.environ))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -83,7 +88,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _fork_children():
-    with running_fork_servers(), forking_children():
+    with forking_children():
         yield
 
 

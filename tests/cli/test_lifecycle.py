@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.commands import run_command
+from tests.support.fork_server import child_processes
 from tests.support.scripted_loader import script
 from tests.support.server import FORKED, SERVER, Server, error_of, is_running, sse_chunks, wait_until
 
@@ -19,11 +20,13 @@ def run(*arguments):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 @pytest.mark.slow
 def test_no_process_outlives_the_server(tmp_path, scripted_model, ending):
-    with Server.scripted(tmp_path, scripted_model, "--nowebui") as server:
+    """A server that can act on the signal must end its children itself, so for that forks will do."""
+    before, command = child_processes(), SERVER if ending == signal.SIGKILL else FORKED
+    with Server.scripted(tmp_path, scripted_model, "--nowebui", command=command) as server:
         with server.stream(script("abc", fault="hang", at=2), grammar="root ::= [a-z]+") as response:
             chunks = sse_chunks(response)
             next(chunks)
-            children = psutil.Process(server.process.pid).children(recursive=True)
+            children = child_processes() - before - {psutil.Process(server.process.pid)}
             assert len(children) == 2
             server.process.send_signal(ending)
             if ending != signal.SIGKILL:
@@ -47,7 +50,8 @@ def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
 @pytest.mark.slow
 def test_offline_the_page_opens_and_the_next_step_is_given(tmp_path):
     variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    with Server(tmp_path, "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", variables=variables) as server:
+    flags = ("--model", "HuggingFaceTB/SmolLM2-360M-Instruct")
+    with Server(tmp_path, *flags, command=FORKED, variables=variables) as server:
         assert "Connect to the internet" in server.wait_for("failed")["error"]["message"]
         assert (server.http.get("/").status_code, server.http.get("/health").status_code) == (200, 503)
         assert error_of(server.chat("hi")) == (404, "model_not_found")

@@ -16,7 +16,6 @@ from unittest import mock
 
 import gramarye
 import numpy as np
-import psutil
 import pytest
 from gramarye import ErrorCode, GramaryeError, IncompleteReplyError
 from gramarye.modules.library.frames import example_fields
@@ -24,6 +23,8 @@ from gramarye.modules.library.requests import constraint_fields
 from PIL import Image
 from pydantic import BaseModel, Field, NaiveDatetime, computed_field, field_validator
 
+from tests.support.fork_server import child_processes
+from tests.support.library import quick_library
 from tests.support.scripted_loader import script, write_scripted_model
 from tests.support.server import wait_until
 
@@ -76,7 +77,7 @@ def model(folder):
     (grammars / "no.gbnf").write_text('root ::= "no"')
     settings = {"loader": "scripted", "parallel": 1, "ctx_size": 2000, "user_data_dir": grammars.parent}
     # The thread that loads it ends, and the model must not end with it.
-    with ThreadPoolExecutor() as pool:
+    with quick_library(is_forked=False), ThreadPoolExecutor() as pool:
         loaded = pool.submit(gramarye.load, folder, **settings).result()
     with loaded:
         yield loaded
@@ -281,10 +282,10 @@ def test_a_crash_of_the_worker_is_an_error_and_the_model_comes_back(model):
     assert model.generate(script("back")) == "back"
 
 
-def test_a_call_does_not_wait_for_a_process_that_was_killed(folder):
-    before = set(psutil.Process().children())
+def test_a_call_does_not_wait_for_a_process_that_was_killed(tmp_path):
+    before, folder = child_processes(), write_scripted_model(tmp_path / "model", load_fault="hang")
     service = gramarye.modules.library.process.ServiceProcess()
-    (child,) = wait_until(lambda: set(psutil.Process().children()) - before)
+    (child,) = wait_until(lambda: child_processes() - before)
     threading.Timer(0.05, child.send_signal, [signal.SIGKILL]).start()
     with pytest.raises(GramaryeError, match="killed by SIGKILL"):
         service.call("load", {"model": folder, "settings": {}})
@@ -294,7 +295,7 @@ def test_a_call_does_not_wait_for_a_process_that_was_killed(folder):
 
 
 def test_a_failed_load_leaves_no_process(folder):
-    before = set(psutil.Process().children())
+    before = child_processes()
     with pytest.raises(GramaryeError, match="did you mean ctx_size"):
         gramarye.load(folder, ctx_sise=100)
-    assert set(psutil.Process().children()) <= before
+    assert child_processes() <= before

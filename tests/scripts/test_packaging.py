@@ -47,7 +47,7 @@ def install(target, folder, *flags):
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip = [folder / "bin/python", "-m", "pip"]
-    run(*pip, "install", "--no-index", "--no-build-isolation", "--no-compile", *flags, target)
+    run(*pip, "install", "--no-index", "--no-build-isolation", "--no-compile", "--no-warn-conflicts", *flags, target)
     return folder / "bin/gramarye"
 
 

@@ -36,7 +36,7 @@ def test_a_share_link_is_locked_and_its_failure_leaves_the_server_up(tmp_path):
     program.write_text(TUNNEL.format(python=sys.executable, pid_file=str(tmp_path / "pid")))
     program.chmod(0o755)
     variables = {"HF_HOME": str(tmp_path / "hf"), "GRADIO_SHARE_SERVER_ADDRESS": "127.0.0.1:1"}
-    with Server(tmp_path, "--share", "--nowebui", "--verbose", variables=variables) as server:
+    with Server(tmp_path, "--share", "--nowebui", "--verbose", command=FORKED, variables=variables) as server:
         wait_until(lambda: "Share link: https://abc.share.test (API" in server.log.read_text())
         key = re.search(r"API key: (\S+)", server.log.read_text())[1]
         shared = {"Host": "abc.share.test"}

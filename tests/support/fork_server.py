@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -43,13 +44,20 @@ _IMPORTS = {
     "workers": (*("modules.engine.worker", "loaders.transformers.loader", "transformers.models.llama.modeling_llama"),),
     "servers": ("server", "modules.cli.main", "modules.cli.serve"),
 }
-_LATE_IMPORTS = {"modules.training.trainer": ("peft.tuners.lora.bnb",)}  # PEFT imports it for its first adapter.
+_LATE_IMPORTS = {
+    "modules.training.trainer": ("peft.tuners.lora.bnb",),  # PEFT imports it for its first adapter.
+    "modules.serving.network": ("gradio",),
+    "tests.support.library": ("modules.library.service.main",),
+}
+# They read HF_HOME and the like only once, so each fork imports them again.
+_READERS_OF_VARIABLES = ("huggingface_hub.constants", "gradio.tunneling", "gradio.networking")
 _KIND_BY_MODULE = {
     "modules.isolation.channel": "sandboxes",
     "modules.engine.worker": "workers",
     "modules.models.job_process": "workers",
     "modules.training.trainer": "workers",
     "extensions.voice.worker": "workers",
+    "modules.serving.network": "servers",
 }
 _MAIN = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
@@ -58,11 +66,15 @@ with forks.forking_children(): sys.exit(server.main())
 """
 # A command that stands in for `server.py`. Its children are forks, so they lack its PYTHONPATH.
 QUICK_COMMAND = (sys.executable, "-c", _MAIN)
+_fork_server_pids = set()
 
 
 @contextlib.contextmanager
-def running_fork_servers():
-    """Each imports its libraries for the first fork, and ends with the block or when this process dies."""
+def running_fork_servers(shares_imports):
+    """Each imports its libraries for the first fork, and ends with the block or when this process dies.
+
+    With `shares_imports`, this process imports the workers' libraries now, and their fork server is a fork of it.
+    """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get(_FOLDER_VARIABLE)))
         stack.enter_context(mock.patch.dict(os.environ, {_FOLDER_VARIABLE: folder}))
@@ -70,16 +82,45 @@ def running_fork_servers():
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(f"{folder}/{kind}")
                 listener.listen()
-                command = [sys.executable, "-m", __name__, kind, str(listener.fileno())]
-                stack.enter_context(
-                    subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT, pass_fds=[listener.fileno()])
-                )
+                start = _serving_from_fork if shares_imports and kind == "workers" else _serving_afresh
+                _fork_server_pids.add(stack.enter_context(start(kind, listener)))
         yield
 
 
 @contextlib.contextmanager
+def _serving_afresh(kind, listener):
+    command = [sys.executable, "-m", __name__, kind, str(listener.fileno())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT, pass_fds=[listener.fileno()]) as process:
+        yield process.pid
+
+
+@contextlib.contextmanager
+def _serving_from_fork(kind, listener):
+    _preload(*_IMPORTS[kind])
+    stdin, lifeline = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # xdist's thread only reads a pipe.
+        pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(lifeline)
+            os.dup2(stdin, 0)
+            warnings.simplefilter("ignore", DeprecationWarning)  # As it is outside pytest.
+            _serve(kind, listener)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.close(stdin)
+    try:
+        yield pid
+    finally:
+        os.close(lifeline)
+        os.waitpid(pid, 0)
+
+
+@contextlib.contextmanager
 def forking_children():
-    """Within the block, sandboxes, workers, model jobs and trainers are forks. The fork servers must be running."""
+    """Within the block, sandboxes, workers, model jobs, trainers and tunnels are forks. It needs the fork servers."""
     start_fresh = Child.start
     by_module = {module: ForkServer(kind) for module, kind in _KIND_BY_MODULE.items()}
 
@@ -106,10 +147,7 @@ class ForkServer:
         return _IS_SUPPORTED and os.environ.get("PYTHONPATH") == self._python_path
 
     async def fork(self, entry):
-        (child_stdin, stdin), (stdout, child_stdout), (stderr, child_stderr), (status, reporter) = (
-            os.pipe() for _ in range(4)
-        )
-        pid = self.request(entry, [child_stdin, child_stdout, child_stderr, reporter], os.getcwd(), os.environ)
+        pid, stdin, stdout, stderr, status = self.request_with_pipes(entry)
         loop = asyncio.get_running_loop()
         try:
             pipe, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(stdin, "wb"))
@@ -119,6 +157,13 @@ class ForkServer:
                 (process := psutil.Process(pid)).kill()
                 process.wait()
             raise
+
+    def request_with_pipes(self, entry):
+        (child_stdin, stdin), (stdout, child_stdout), (stderr, child_stderr), (status, reporter) = (
+            os.pipe() for _ in range(4)
+        )
+        pid = self.request(entry, [child_stdin, child_stdout, child_stderr, reporter], os.getcwd(), os.environ)
+        return pid, stdin, stdout, stderr, status
 
     def request(self, entry, descriptors, folder, environment):
         """`entry` is as for `run_child`, or a list of arguments for `server.py`."""
@@ -131,7 +176,7 @@ class ForkServer:
             return int(connection.recv(_MAX_MESSAGE_BYTES))
 
 
-def fork_server_py(arguments, *, cwd, env, stdout, stderr):
+def fork_server_py(arguments, *, cwd, env=os.environ, stdout=sys.__stdout__, stderr=sys.__stderr__):
     """Like `Popen([*QUICK_COMMAND, *arguments], ...)`, but what the libraries read at import is already read."""
     if not (fork_server := ForkServer("servers")).can_fork():
         return subprocess.Popen([*QUICK_COMMAND, *arguments], cwd=cwd, env=env, stdout=stdout, stderr=stderr)
@@ -147,6 +192,12 @@ class _ForkedPopen:
         self.pid, self._status, self.returncode = pid, status, None
         self.terminate = functools.partial(self.send_signal, signal.SIGTERM)
         self.kill = functools.partial(self.send_signal, signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.wait(None)
 
     def poll(self, timeout=0):
         if self.returncode is None and select.select([self._status], [], [], timeout)[0]:
@@ -165,17 +216,23 @@ class _ForkedPopen:
                 os.kill(self.pid, number)
 
 
+class PipedFork(_ForkedPopen):
+    """Like `Popen(child_command(entry))` with three pipes."""
+
+    def __init__(self, entry):
+        pid, stdin, stdout, stderr, status = ForkServer("servers").request_with_pipes(entry)
+        super().__init__(pid, status)
+        self.stdin, self.stdout, self.stderr = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb"), os.fdopen(stderr, "rb")
+
+    def __exit__(self, *_):
+        for pipe in (self.stdin, self.stdout, self.stderr):
+            pipe.close()
+        super().__exit__()
+
+
 def child_processes():
     """Every process below this one, apart from the fork servers."""
-    parent = psutil.Process()
-    return set(parent.children(recursive=True)) - set(filter(_is_fork_server, parent.children()))
-
-
-def _is_fork_server(process):
-    try:
-        return process.cmdline()[1:3] == ["-m", __name__]
-    except psutil.NoSuchProcess:
-        return False
+    return {each for each in psutil.Process().children(recursive=True) if each.pid not in _fork_server_pids}
 
 
 class _ForkedProcess:
@@ -208,8 +265,8 @@ def _serve(kind, listener):
     signal.set_wakeup_fd(wakeup)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        for ready in select.select([sys.stdin, listener, signals], [], [])[0]:
-            if ready is sys.stdin:
+        for ready in select.select([sys.__stdin__, listener, signals], [], [])[0]:
+            if ready is sys.__stdin__:
                 os._exit(0)
             elif ready is listener:
                 _fork(kind, listener, running, (signals, wakeup))
@@ -229,7 +286,8 @@ def _preload(*modules):
 
 def _modules_for(entry):
     if isinstance(entry, list):
-        return () if "--nowebui" in entry else ("modules.webui.page",)
+        has_page = entry[0].startswith("-") and "--nowebui" not in entry  # A subcommand would come first.
+        return ("modules.webui.page",) if has_page else ()
     module = entry.partition(":")[0]
     return module, *_LATE_IMPORTS.get(module, ())
 
@@ -272,7 +330,8 @@ def _become_child(entry, folder, environment, streams, unused):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
-        importlib.reload(importlib.import_module("huggingface_hub.constants"))  # It reads HF_HOME and the like once.
+        for module in filter(None, map(sys.modules.get, _READERS_OF_VARIABLES)):
+            importlib.reload(module)
         if not isinstance(entry, list):
             run_child(entry)
             os._exit(0)

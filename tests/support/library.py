@@ -1,14 +1,19 @@
 """The Python library with its workers and sandboxes forked from the tests' fork servers, and the scripted loader."""
 
+import subprocess
 from unittest import mock
 
 from loaders.registry import Registry
-from tests.support.fork_server import forking_children
+from tests.support.fork_server import ForkServer, PipedFork, forking_children
 from tests.support.scripted_loader import SPEC
 
 
-def quick_library():
-    return mock.patch("gramarye.modules.library.process.ENTRY", f"{__name__}:serve")
+def quick_library(is_forked=True):
+    """Unless `is_forked`, the library's own process is still a fresh child of this one."""
+    entry, starter = f"{__name__}:serve", subprocess
+    if is_forked and ForkServer("servers").can_fork():
+        starter = mock.Mock(Popen=lambda *_, **__: PipedFork(entry))
+    return mock.patch.multiple("gramarye.modules.library.process", ENTRY=entry, subprocess=starter)
 
 
 def serve(channel):

@@ -3,9 +3,7 @@
 import json
 import shutil
 import signal
-import subprocess
 
-import psutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -17,7 +15,7 @@ from modules.training.job import TrainingReport
 from modules.training.work_folder import WorkFolder
 from tests.support.back_ends import gguf_of
 from tests.support.commands import run_command
-from tests.support.fork_server import QUICK_COMMAND
+from tests.support.fork_server import child_processes, fork_server_py
 from tests.support.server import is_running, wait_until
 from tests.support.tiny_models import edit_weights
 from tests.support.training import QUICKLY, ROWS, SCHEMA, write_chats, write_rows, write_trainable
@@ -90,10 +88,10 @@ def test_a_killed_training_on_chats_resumes_to_the_same_plain_peft_adapter(tmp_p
     command = ["train", "chats.jsonl", "--model", str(base), "--epochs", "16", *QUICKLY]
     assert "Perplexity on 1 held-out chat" in run(tmp_path, *command, "--out", "whole").stdout
     work, killed = WorkFolder(tmp_path / "killed"), [*command, "--out", "killed"]
-    flags = ["--save-every", "0", "--user-data-dir", "data"]
-    with psutil.Popen([*QUICK_COMMAND, *killed, *flags], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    before, flags = child_processes(), ["--save-every", "0", "--user-data-dir", "data"]
+    with fork_server_py([*killed, *flags], cwd=tmp_path) as process:
         wait_until(work.last_checkpoint)
-        children = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(tmp_path)]
+        children = child_processes() - before
         assert len(children) > 1
         process.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(is_running(child.pid) for child in children))
