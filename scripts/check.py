@@ -50,9 +50,10 @@ def main() -> int:
     }
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and two tests run at once.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of the tests' many processes compiles the source anew.
-    # They run beside the tests, since each would leave a core idle by itself.
+    # They run beside the tests, and with the lowest priority, so that they take the moments in which a core is idle.
+    nice = ["nice", "-n", "19"] if shutil.which("nice") else []
     running = {
-        name: subprocess.Popen(command, cwd=environment.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        name: subprocess.Popen(nice + command, cwd=environment.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         for name, command in checks.items()
     }
     print("==> pytest", flush=True)
