@@ -1,20 +1,22 @@
 """Starting and stopping the server, and the command line's failures."""
 
 import signal
-import subprocess
 
 import httpx
 import psutil
 import pytest
 
 from tests.support.commands import run_command
-from tests.support.fork_server import child_processes
+from tests.support.fork_server import child_processes, fork_server_py
 from tests.support.scripted_loader import script
 from tests.support.server import FORKED, SERVER, Server, error_of, is_running, sse_chunks, wait_until
 
 
-def run(*arguments):
-    return subprocess.run([*SERVER, *arguments], capture_output=True, text=True, check=False)
+def failure_of(folder, *flags):
+    """The exit status, and what was written to stderr."""
+    with (folder / "stderr").open("w") as stderr:
+        process = fork_server_py(["--nowebui", "--user-data-dir", folder / "data", *flags], cwd=folder, stderr=stderr)
+    return process.wait(120), (folder / "stderr").read_text()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
@@ -43,8 +45,8 @@ def test_with_no_model_the_server_is_healthy_and_on_loopback_only(tmp_path):
         assert all(model["status"] == "unloaded" for model in server.http.get("/v1/models").json()["data"])
         assert error_of(server.chat("hi")) == (503, "model_unloaded")
         assert {link.laddr.ip for link in psutil.Process(server.process.pid).net_connections()} == {"127.0.0.1"}
-        taken = run("--nowebui", "--listen-port", str(httpx.URL(server.url).port))
-        assert (taken.returncode, "--listen-port" in taken.stderr) == (1, True)
+        status, words = failure_of(tmp_path, "--listen-port", str(httpx.URL(server.url).port))
+        assert (status, "--listen-port" in words) == (1, True)
 
 
 @pytest.mark.slow
@@ -67,7 +69,7 @@ def test_convert_writes_into_the_models_folder_and_overwrites_nothing(tmp_path, 
 
 @pytest.mark.parametrize("flags", [("--loader", "nonesuch"), ("--parallel", "257")])
 @pytest.mark.slow
-def test_a_bad_flag_is_a_message(flags):
-    result = run(*flags)
-    assert (result.returncode != 0, "Traceback" in result.stderr) == (True, False)
-    assert flags[0].lstrip("-") in result.stderr
+def test_a_bad_flag_is_a_message(tmp_path, flags):
+    status, words = failure_of(tmp_path, "--listen-port", "0", *flags)
+    assert (status != 0, "Traceback" in words) == (True, False)
+    assert flags[0].lstrip("-") in words

@@ -145,7 +145,7 @@ class ScriptedLoader:
         if fault == "hang":
             time.sleep(3600)
         if fault == "hold":  # Until the test removes this file.
-            (held := self.log.with_name("held")).touch()
+            (held := self.log.with_name("held")).write_text(str(os.getpid()))
             while held.exists():
                 time.sleep(0.02)
         if fault == "freeze":

@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import json
 import os
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,9 +12,10 @@ import psutil
 import pytest
 
 from tests.support.extensions import write_extension
+from tests.support.fork_server import fork_server_py
 from tests.support.probes import growth
 from tests.support.scripted_loader import script, write_scripted_model
-from tests.support.server import SERVER, Server, error_of, is_running, sse_chunks, text_of, wait_until
+from tests.support.server import Server, error_of, is_running, sse_chunks, text_of, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -173,19 +173,24 @@ def test_killing_a_replica_loses_and_repeats_no_row_of_an_extraction(server, mod
     """The command joins the server's cluster, as it would any that exists."""
     head = child_running(server.process, "modules.serving.cluster.head:main")
     variables = {name: head.environ()[name] for name in ("PYTHONPATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
-    words, others = [f"row{number:04}" for number in range(120)], workers_in(head)
+    words, others = [f"row{number:04}" for number in range(64)], workers_in(head)
     rows, grammar, out = tmp_path / "in.jsonl", tmp_path / "word.gbnf", tmp_path / "out.jsonl"
-    rows.write_text("".join(json.dumps({"text": script(word, delay=0.01)}) + "\n" for word in words))
+    texts, held = [script(word) for word in words], model / "held"
+    texts[5] = script(words[5], fault="hold", at=3)  # Its replica is killed in the middle of the reply.
+    rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     grammar.write_text("root ::= [a-z0-9]+")
     job = ["extract", rows, "--grammar", grammar, "--prompt", "{text}", "--out", out, "--user-data-dir", tmp_path]
     job += ["--model", model, "--threads", "1", "--replicas", "2", "--ray-address", address_of(head)]
-    with subprocess.Popen([*SERVER, *job], env=os.environ | variables) as command:
+    with fork_server_py(job, cwd=tmp_path, env=os.environ | variables) as command:
         try:
-            wait_until(lambda: command.poll() is not None or (out.exists() and out.read_text().count("\n") >= 5), 280)
-            victim, survivor = workers_in(head) - others
+            wait_until(lambda: command.poll() is not None or (held.exists() and held.read_text()), 280)
+            victim = psutil.Process(int(held.read_text()))
+            (survivor,) = workers_in(head) - others - {victim}
             victim.parent().kill()
             assert out.read_text().count("\n") < len(words) - 32  # More is left than can be in flight.
-            assert command.wait(120) == 0
+            wait_until(lambda: not is_running(victim.pid))
+            wait_until(lambda: held.unlink(missing_ok=True) or command.poll() is not None)  # The row is held again.
+            assert command.returncode == 0
         finally:
             command.kill()
     records = [json.loads(line) for line in out.read_text().splitlines()]
