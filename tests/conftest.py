@@ -49,6 +49,17 @@ def pytest_configure(config):
         stack.enter_context(running_fork_servers(shares_imports="PYTEST_XDIST_WORKER" in os.environ))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries are a million objects that every collection of garbage would visit, now and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` does not even import the tests of the page and the API."""
     is_test_folder = collection_path.is_dir() and collection_path.parent == Path(__file__).parent
@@ -72,7 +83,6 @@ def pytest_collection_modifyitems(items):
         rank = [mark not in marks for mark in SLOWEST_FIRST]
         ranks[item.path] = min(rank, ranks.get(item.path, rank))
     items.sort(key=lambda item: (ranks[item.path], item.path))
-    gc.freeze()  # The imported libraries are a million objects that every full collection would visit.
 
 
 def pytest_sessionfinish():

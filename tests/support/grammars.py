@@ -12,6 +12,7 @@ from modules.grammar.matcher import Matcher
 from modules.grammar.token_table import TokenTable
 
 NUM_RANDOM_CASES = int(os.environ.get("GRAMARYE_NUM_RANDOM_CASES", "100"))
+_BYTES = TokenTable.of_bytes()
 
 
 def constraint_of(source, kind="gbnf", **options):
@@ -22,7 +23,7 @@ def constraint_of(source, kind="gbnf", **options):
 
 
 def matcher_for(source, kind="gbnf", table=None, **options):
-    return Matcher(table or TokenTable.of_bytes(), compile_constraint(constraint_of(source, kind, **options)))
+    return Matcher(table or _BYTES, compile_constraint(constraint_of(source, kind, **options)))
 
 
 def warnings_of(source, kind="gbnf"):

@@ -9,6 +9,7 @@ from loaders.registry import Registry
 from modules.cli.application import build_application
 from modules.cli.flags import parse_arguments
 from modules.cli.serve import _Server, _url_of, _uvicorn_config, listen, new_event_loop
+from modules.isolation.child import first_of
 from tests.support.scripted_loader import SPEC
 from tests.support.server import ServerClient
 
@@ -19,6 +20,17 @@ class InProcessServer(ServerClient):
     def __init__(self, ports, services, call):
         super().__init__(_url_of(ports.main), services.data.root)
         self.services, self.call, self.api_url = services, call, ports.api and _url_of(ports.api)
+
+
+class _StoppableServer(_Server):
+    """uvicorn would take up to a tenth of a second to notice `should_exit`."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.stop = asyncio.Event()
+
+    async def main_loop(self):
+        await first_of(super().main_loop(), self.stop.wait())
 
 
 @contextmanager
@@ -42,10 +54,10 @@ async def _listening(data, arguments):
         async with AsyncExitStack() as services:
             application = await build_application(services, flags, registry, ports.address)
             config = _uvicorn_config(ports.dispatch(application.main, application.new_api), flags)
-            server = _Server(config, services, application.services.monitor.queue)
+            server = _StoppableServer(config, services, application.services.monitor.queue)
             running = asyncio.create_task(server.serve(ports.sockets))
             try:
                 yield ports, application.services
             finally:
-                server.should_exit = True
+                server.stop.set()
                 await running
