@@ -92,7 +92,10 @@ def test_the_cpu_loaders_change_their_threads_between_passes(tiny_model, back_en
 
 
 def test_a_draft_model_on_transformers_has_its_threads_beside_llama_cpp(tiny_model, monkeypatch):
-    plan, counts = plan_for("transformers", tiny_model(), num_threads=2), []
+    plan, counts, given = plan_for("transformers", tiny_model(), num_threads=2), [], [1]
+    # On a busy machine, real threads would spin for seconds in the load's trial passes.
+    monkeypatch.setattr(torch, "set_num_threads", given.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: given[-1])
     draft = worker._open_draft(plan, plan.settings)
     open_loader("llama.cpp", tiny_model())
     monkeypatch.setattr(draft.loader, "forward", lambda _: counts.append(torch.get_num_threads()))

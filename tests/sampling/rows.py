@@ -37,9 +37,15 @@ def chain_for(width, num_prompt_tokens=0, pieces=(), stop_ids=(), **params):
 
 def process(requests, device="cpu"):
     """The results, and the scores that each row was drawn from."""
-    with mock.patch("modules.sampling.processor.gumbel_argmax", wraps=gumbel_argmax) as spy:
+    final_scores = []
+
+    def spy(scores, *rest):  # A Mock takes longer to make than a row to sample.
+        final_scores.append(scores)
+        return gumbel_argmax(scores, *rest)
+
+    with mock.patch("modules.sampling.processor.gumbel_argmax", spy):
         results = Processor(len(requests[0].logits), torch.device(device)).process(requests)
-    return results, [row for call in spy.call_args_list for row in call.args[0].cpu()]
+    return results, [row for scores in final_scores for row in scores.cpu()]
 
 
 class Drawn(NamedTuple):
