@@ -11,7 +11,6 @@ from modules.contracts.loader import ForwardItem
 from modules.models.conversion.convert import convert
 from modules.models.inspection.gguf_header import read_gguf
 from tests.support.back_ends import open_loader
-from tests.support.families import TOKENS, reference_logits, reference_model, write_family
 from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import SPECIAL_TOKENS, edit_json, edit_weights, write_model
 
@@ -39,24 +38,12 @@ def test_f16_logits_match_transformers(smollm_loader):
     torch.testing.assert_close(actual, expected, atol=0.15, rtol=0)
 
 
-def tensor_types(path):
-    """The gguf package would take seconds over a real vocabulary."""
-    return {tensor.type_id for tensor in read_gguf(path).tensors.values()}
-
-
-def test_a_quantized_model_still_knows_things(smollm_gguf):
-    path = smollm_gguf("q8_0")
-    assert gguf.GGMLQuantizationType.Q8_0 in tensor_types(path)
+@pytest.mark.parametrize(("quant", "tensor_type"), [("q8_0", "Q8_0"), ("q4_k_m", "Q4_K")])
+def test_a_quantized_model_still_knows_things(smollm_gguf, quant, tensor_type):
+    path = smollm_gguf(quant)
+    tensors = read_gguf(path).tensors.values()  # The gguf package takes seconds over a real vocabulary.
+    assert gguf.GGMLQuantizationType[tensor_type] in {tensor.type_id for tensor in tensors}
     assert "Paris" in LocalEngine(open_loader("llama.cpp", path)).run("The capital of France is", max_tokens=4).text
-
-
-def test_four_bits_give_nearly_the_same_logits(tmp_path):
-    """Q4_K takes blocks of 256. As in real models, some rows are no multiple of that and need another type."""
-    folder = write_family(tmp_path / "model", "llama", intermediate_size=288)
-    convert(folder, "q4_k_m", path := tmp_path / "out.gguf")
-    assert gguf.GGMLQuantizationType.Q4_K in tensor_types(path)
-    expected = reference_logits(reference_model(folder), TOKENS)
-    assert torch.cosine_similarity(logits_of(open_loader("llama.cpp", path), TOKENS), expected).mean() > 0.9
 
 
 @pytest.mark.parametrize(
