@@ -43,11 +43,21 @@ _CACHED_SEARCH = r"""function \1(root, id) {
 }"""
 
 
-def copy_with_cached_search(assets, copy):
-    (script,) = shutil.copytree(assets, copy).glob("core-*.js")
-    text, count = _TREE_SEARCH.subn(_CACHED_SEARCH, script.read_text(encoding="utf-8"))
-    assert count == 1, "Gradio's search has changed. Adapt the pattern, or drop this if the search is fast now."
-    script.write_text(text, encoding="utf-8")
+# Svelte copies each prop of those components with structuredClone, even a string, and a function, for which it throws.
+_CLONE = re.compile(r"if\(e instanceof EventTarget\)return e;try\{return structuredClone\(e\)\}")
+_CLONE_ONLY_OBJECTS = r'if(typeof e!="object"||e===null)return e;\g<0>'
+
+
+def copy_with_faster_scripts(assets, copy):
+    """The edits change no result."""
+    shutil.copytree(assets, copy)
+    for name, pattern, replacement in (("core", _TREE_SEARCH, _CACHED_SEARCH), ("index", _CLONE, _CLONE_ONLY_OBJECTS)):
+        num_edits = 0
+        for script in copy.glob(f"{name}-*.js"):
+            text, count = pattern.subn(replacement, script.read_text(encoding="utf-8"))
+            script.write_text(text, encoding="utf-8")
+            num_edits += count
+        assert num_edits == 1, f"Gradio's {name}.js has changed. Adapt the pattern, or drop it if the code is fast now."
 
 
 def launch(playwright):

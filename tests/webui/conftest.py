@@ -11,7 +11,7 @@ from gradio import routes
 from gradio.blocks import Block
 from playwright.sync_api import sync_playwright
 
-from tests.support.browser import copy_with_cached_search, launch, new_context, open_tab, wait_until_ready
+from tests.support.browser import copy_with_faster_scripts, launch, new_context, open_tab, wait_until_ready
 from tests.support.chat_page import ChatPage
 from tests.support.fork_server import ASSETS_VARIABLE
 from tests.support.preferences import preferences_of
@@ -33,7 +33,7 @@ def _cache_signatures():
 @pytest.fixture(scope="session")
 def _find_components_faster(made_once):
     """For servers in this process and forked ones. A real `server.py` serves Gradio's scripts as they are."""
-    assets = made_once("gradio-assets", functools.partial(copy_with_cached_search, routes.BUILD_PATH_LIB))
+    assets = made_once("gradio-assets", functools.partial(copy_with_faster_scripts, routes.BUILD_PATH_LIB))
     with (
         mock.patch.object(routes, "BUILD_PATH_LIB", str(assets)),
         mock.patch.dict(os.environ, {ASSETS_VARIABLE: str(assets)}),
