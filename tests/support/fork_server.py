@@ -121,17 +121,17 @@ def _serving_from_fork(kind, listener):
 @contextlib.contextmanager
 def forking_children():
     """Within the block, sandboxes, workers, model jobs, trainers and tunnels are forks. It needs the fork servers."""
-    start_fresh = Child.start
+    start_fresh = Child.start.__func__
     by_module = {module: ForkServer(kind) for module, kind in _KIND_BY_MODULE.items()}
 
-    async def start(entry, *, show_output=False, variables=None):
+    async def start(cls, entry, *, show_output=False, variables=None):
         fork_server = by_module.get(entry.partition(":")[0])
         # A fork goes without huge pages, which change only its speed.
         if fork_server and fork_server.can_fork() and (not variables or variables == huge_page_variables()):
-            return Child(await fork_server.fork(entry), show_output)
-        return await start_fresh(entry, show_output=show_output, variables=variables)
+            return cls(await fork_server.fork(entry), show_output)
+        return await start_fresh(cls, entry, show_output=show_output, variables=variables)
 
-    with mock.patch.object(Child, "start", start):
+    with mock.patch.object(Child, "start", classmethod(start)):
         yield
 
 
