@@ -110,6 +110,8 @@ def holding(page, act, text, until="answer"):
 
 def open_tab(page, name):
     page.get_by_role("tab", name=name, exact=True).click()
+    # A frame after it first draws a tab, Gradio sets its controls again, which would erase what a test had typed.
+    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
 
 
 def click(scope, name):
