@@ -54,6 +54,9 @@ async def test_a_failed_ui_leaves_nothing_and_handlers_are_the_owners_and_contai
         assert ("canary" in config, extensions.named("good").params["api_key"]) == (False, "canary")
         assert not any(words in config for words in ("left behind", "left_behind", "extension-half", "extension-stray"))
         assert all(declared_permission(function) for function in page.fns.values() if function.fn)
+        [kept] = [block for block in page.blocks.values() if getattr(block, "label", None) == "kept"]
+        on_load = [declared_permission(function) for function in page.fns.values() if kept in function.outputs]
+        assert on_load == [Permission.OWNER]  # A second would be Gradio's own, attached after the guard.
         [function] = [function for function in page.fns.values() if function.api_name == "set_level"]
         assert declared_permission(function) is Permission.OWNER
 
