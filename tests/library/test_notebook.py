@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 from tests.support.server import ROOT
 
-_QUICK = "from tests.support.library import quick_library; quick_library().start()"
+_QUICK = "from tests.support.library import quick_library; quick_library(is_forked=False).start()"
 
 
 def test_the_notebook_runs(smollm_gguf, monkeypatch):

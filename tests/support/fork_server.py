@@ -31,7 +31,7 @@ from modules.isolation.channel import run_child
 from modules.isolation.child import Child
 
 ROOT = Path(__file__).resolve().parents[2]
-_IS_SUPPORTED = sys.platform == "linux" and not shutil.which("nvidia-smi")  # CUDA does not survive a fork.
+CAN_FORK = sys.platform == "linux" and not shutil.which("nvidia-smi")  # CUDA does not survive a fork.
 _MAX_MESSAGE_BYTES = 2**17
 _FOLDER_VARIABLE = "GRAMARYE_FORK_SERVERS"  # Where their sockets are.
 ASSETS_VARIABLE = "GRAMARYE_GRADIO_ASSETS"  # A folder that a forked server serves in place of Gradio's.
@@ -78,7 +78,7 @@ def running_fork_servers(shares_imports):
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ.get(_FOLDER_VARIABLE)))
         stack.enter_context(mock.patch.dict(os.environ, {_FOLDER_VARIABLE: folder}))
-        for kind in _IMPORTS if _IS_SUPPORTED else ():
+        for kind in _IMPORTS if CAN_FORK else ():
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(f"{folder}/{kind}")
                 listener.listen()
@@ -144,7 +144,7 @@ class ForkServer:
 
     def can_fork(self):
         """A test that changes where modules are found needs a fresh interpreter."""
-        return _IS_SUPPORTED and os.environ.get("PYTHONPATH") == self._python_path
+        return CAN_FORK and os.environ.get("PYTHONPATH") == self._python_path
 
     async def fork(self, entry):
         pid, stdin, stdout, stderr, status = self.request_with_pipes(entry)
@@ -178,11 +178,11 @@ class ForkServer:
 
 def fork_server_py(arguments, *, cwd, env=os.environ, stdout=sys.__stdout__, stderr=sys.__stderr__):
     """Like `Popen([*QUICK_COMMAND, *arguments], ...)`, but what the libraries read at import is already read."""
-    if not (fork_server := ForkServer("servers")).can_fork():
+    if not CAN_FORK:
         return subprocess.Popen([*QUICK_COMMAND, *arguments], cwd=cwd, env=env, stdout=stdout, stderr=stderr)
     status, reporter = os.pipe()
     streams = [os.open(os.devnull, os.O_RDONLY), os.dup(stdout.fileno()), os.dup(stderr.fileno())]
-    return _ForkedPopen(fork_server.request(arguments, [*streams, reporter], cwd, env), status)
+    return _ForkedPopen(ForkServer("servers").request(arguments, [*streams, reporter], cwd, env), status)
 
 
 class _ForkedPopen:

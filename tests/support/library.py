@@ -4,14 +4,14 @@ import subprocess
 from unittest import mock
 
 from loaders.registry import Registry
-from tests.support.fork_server import ForkServer, PipedFork, forking_children
+from tests.support.fork_server import CAN_FORK, PipedFork, forking_children
 from tests.support.scripted_loader import SPEC
 
 
 def quick_library(is_forked=True):
     """Unless `is_forked`, the library's own process is still a fresh child of this one."""
     entry, starter = f"{__name__}:serve", subprocess
-    if is_forked and ForkServer("servers").can_fork():
+    if is_forked and CAN_FORK:
         starter = mock.Mock(Popen=lambda *_, **__: PipedFork(entry))
     return mock.patch.multiple("gramarye.modules.library.process", ENTRY=entry, subprocess=starter)
 
