@@ -50,7 +50,8 @@ class SequentialRunner:
         logits = self._run_model(trial, tokens, len(tokens))
         self.logits_width: int = logits.shape[-1]
         self._require_causal(tokens, logits)
-        is_stateful = getattr(model, "_is_stateful", False)  # Set by transformers 5.17; gone by 5.27.
+        # For 5.17, the oldest transformers that we support. It is gone by 5.27.
+        is_stateful = getattr(model, "_is_stateful", False)
         self.caches_kv_only = _holds_kv_only(trial.cache) and not is_stateful
         self.can_crop = self.caches_kv_only or (_is_croppable(trial.cache) and not is_stateful)
         self._takes_chunks = self.can_crop or self._continues_in_chunks(trial)

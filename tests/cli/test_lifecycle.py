@@ -16,7 +16,10 @@ def failure_of(folder, *flags):
     """The exit status, and what was written to stderr."""
     with (folder / "stderr").open("w") as stderr:
         process = fork_server_py(["--nowebui", "--user-data-dir", folder / "data", *flags], cwd=folder, stderr=stderr)
-    return process.wait(120), (folder / "stderr").read_text()
+    try:
+        return process.wait(120), (folder / "stderr").read_text()
+    finally:
+        process.kill()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])

@@ -15,7 +15,7 @@ from tests.support.fork_server import fork_server_py
 
 ROOT = Path(__file__).resolve().parents[2]
 SERVER = (sys.executable, ROOT / "server.py")
-FORKED = ()  # A command for tests that are about neither the start nor the process tree. It spares the imports.
+FORKED = ()  # A command that spares the imports. It cannot show what a start imports, or that children die with it.
 
 
 def wait_until(condition, seconds=120):
