@@ -277,12 +277,19 @@ def widget(html: str = "", mount: tuple[str, str] = ("widget", "mount"), **optio
     It serves where the buttons depend on the data, as in a list, or need a dialog or an upload. `mount` names another
     module and function to handle the element.
     """
-    return gr.HTML(html, js_on_load=script(*mount, "element, trigger"), apply_default_css=False, **options)
+    module, function = mount
+    mounting = script("widget", "mountWhenLoaded", f"loading, '{function}', element, trigger")
+    js_on_load = f"const loading = {_import(module)}; {mounting}"  # Both modules load at once.
+    return gr.HTML(html, js_on_load=js_on_load, apply_default_css=False, **options)
 
 
 def script(module: str, function: str, arguments: str = "...values") -> str:
     """Returns JavaScript that calls a function of `static/<module>.js`."""
-    return f"import(new URL('page/static/{module}.js', document.baseURI)).then(m => m.{function}({arguments}))"
+    return f"{_import(module)}.then(m => m.{function}({arguments}))"
+
+
+def _import(module: str) -> str:
+    return f"import(new URL('page/static/{module}.js', document.baseURI))"
 
 
 def edit_event(control: Any) -> Any:

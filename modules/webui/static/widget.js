@@ -33,6 +33,22 @@ export function mount(element, trigger) {
   });
 }
 
+/** Mounts a widget with the function `name` of a module. On a slow link, its buttons are pressed before that has loaded. */
+export async function mountWhenLoaded(loading, name, element, trigger) {
+  const pressed = new Set();
+  const hold = (event) => {
+    const button = event.target.closest("button[data-action]");
+    if (!element.contains(button)) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+    pressed.add(button);
+  };
+  addEventListener("click", hold, { capture: true });
+  const module = await loading.finally(() => removeEventListener("click", hold, { capture: true }));
+  await module[name](element, trigger);
+  for (const button of pressed) button.click();
+}
+
 /** Fires the `submit` event of the widget that holds `element`. */
 export function submitFrom(element, fields) {
   element.dispatchEvent(new CustomEvent("gramarye:submit", { detail: fields, bubbles: true }));

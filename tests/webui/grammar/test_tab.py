@@ -214,6 +214,18 @@ def test_the_field_table_rewrites_a_schema_and_all_survives_a_reload(visit, empt
     expect(used).to_have_value(re.compile("temper"))
 
 
+def test_a_button_that_is_pressed_while_its_script_loads_counts_once(visit, empty_server):
+    page, held, uses = visit(empty_server), [], []
+    page.route("**/static/grammar_fields.js", lambda route, _request: held.append(route))
+    page.on("request", lambda request: '"action":"notebook"' in (request.post_data or "") and uses.append(request))
+    with page.expect_request("**/static/grammar_fields.js"):
+        open_tab(page, "Grammar")
+    page.get_by_role("button", name="Use in Notebook").dblclick()
+    held[0].continue_()
+    expect(page.locator("#notebook-grammar-source textarea")).to_have_value(re.compile("::="))
+    assert len(uses) == 1
+
+
 def test_a_draft_outlasts_a_server_that_is_down_and_another_window(visit, empty_server, complaints):
     page, other = visit(empty_server, "Grammar"), visit(empty_server, "Grammar")
     draft = 'root ::= "typed with no server"'
