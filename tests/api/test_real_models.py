@@ -192,18 +192,18 @@ def test_eight_clients_at_once_get_valid_replies(real_server):
     assert json.loads(texts[4])["city"] == "Paris"
 
 
-def test_a_killed_worker_is_reported_at_once_and_replaced(gguf_server):
-    pid = gguf_server.wait_for("ready")["worker_pid"]
-    with gguf_server.stream("Once upon a time", ignore_eos=True) as response:
+def test_a_killed_worker_is_reported_at_once_and_replaced(real_server):
+    pid = real_server.wait_for("ready")["worker_pid"]
+    with real_server.stream("Once upon a time", ignore_eos=True) as response:
         chunks = sse_chunks(response)
         next(chunks)
         os.kill(pid, signal.SIGKILL)
         killed_at = time.monotonic()
         assert list(chunks)[-1]["error"]["code"] == "worker_crashed"
     assert time.monotonic() - killed_at < 2
-    health = gguf_server.http.get("/health")
+    health = real_server.http.get("/health")
     assert (health.status_code, health.json()["status"]) == (503, "restarting")
-    assert text_of(gguf_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
+    assert text_of(real_server.chat("Is snow cold?", grammar='root ::= "Yes" | "No"')) in ("Yes", "No")
 
 
 def biases(server, by_text):

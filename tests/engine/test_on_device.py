@@ -21,7 +21,7 @@ from tests.support.tiny_models import write_model
 
 pytestmark = [pytest.mark.parametrize("device", ACCELERATORS), pytest.mark.slow]
 
-WIDTH = 12_000  # Padded, so that even a row of bits would stand out among a step's few numbers.
+WIDTH = 24_000  # Padded, so that even a row of bits would stand out among a step's few numbers.
 RECORDS = 'root ::= ("name=" [a-c]{1,3} "; size=" [0-2] [0-2]? "\\n"){1,6}'
 KINDS = [
     {"grammar": ROLE_PLAY, "temperature": 0.8, "top_p": 0.9},
@@ -77,7 +77,7 @@ def told(outcomes):
     return [(outcome.tokens, outcome.text, outcome.reasoning, outcome.ending) for outcome in outcomes]
 
 
-@pytest.mark.parametrize("count", [1, 2 * len(KINDS)])
+@pytest.mark.parametrize("count", [1, 7, 14])
 def test_a_step_on_device_waits_once_and_takes_nothing_wide(loader, device, count):
     requests = requests_of(KINDS, count, 40)
     outcomes, waits, sizes, _ = run_watched(loader, device, requests)

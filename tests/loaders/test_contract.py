@@ -22,7 +22,7 @@ from tests.support.tiny_models import CHAT_TEMPLATE, STOP_IDS, TOKENIZER_KINDS
 
 REAL_MODELS = {"smollm": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 OPENS = {
-    "transformers": [*FAMILIES, "distilgpt2"],
+    "transformers": [*FAMILIES, *REAL_MODELS],
     "cuda": [*FAMILIES],
     "llama.cpp": ["llama", "gemma2", "qwen2", "lfm2", "smollm"],
     "exllamav2": ["llama", "gpt2", "mistral", "gemma2", "qwen2"],
