@@ -5,14 +5,12 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support.browser import wait_until_drawn
+
 AXE = Path(sys.prefix, "axe-core/node_modules/axe-core/axe.min.js")  # scripts/check.py installs it.
 DESKTOP, PHONE = {"width": 1366, "height": 800}, {"width": 390, "height": 800}
 MIN_TARGET_PIXELS = 40
 
-_SET_THEME = """async (isDark) => {
-  document.body.classList.toggle("dark", isDark);
-  for (const _ of [1, 2]) await new Promise(requestAnimationFrame); // Until the page has noticed its new size.
-}"""
 _VIOLATIONS = """async () => {
   document.getAnimations().forEach((animation) => animation.cancel()); // Or a colour is read as it fades.
   const exclude = [...document.querySelectorAll("[role=tabpanel]")].filter((tab) => !tab.checkVisibility());
@@ -39,7 +37,8 @@ _IS_TOO_WIDE = "document.documentElement.scrollWidth > innerWidth"
 def set_screen(page, size, scheme):
     page.set_viewport_size(size)
     page.emulate_media(color_scheme=scheme)
-    page.evaluate(_SET_THEME, scheme == "dark")
+    page.evaluate("(isDark) => document.body.classList.toggle('dark', isDark)", scheme == "dark")
+    wait_until_drawn(page)  # So that the page has noticed its new size.
     expect(page.locator("div[aria-busy=true]:visible")).to_have_count(0)  # A diagram fades while it is redrawn.
 
 

@@ -84,6 +84,11 @@ def wait_until_ready(page):
     page.locator("body.is-ready").wait_for(timeout=60_000)
 
 
+def wait_until_drawn(page):
+    """Two frames, since a frame's callbacks run before it is drawn."""
+    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
+
+
 @contextmanager
 def holding(page, act, text, until="answer"):
     """Runs `act`, and holds back the event that it sends with `text` in it, to force one order of a race.
@@ -110,8 +115,7 @@ def holding(page, act, text, until="answer"):
 
 def open_tab(page, name):
     page.get_by_role("tab", name=name, exact=True).click()
-    # A frame after it first draws a tab, Gradio sets its controls again, which would erase what a test had typed.
-    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
+    wait_until_drawn(page)  # Gradio then sets a new tab's controls again, which would erase what a test had typed.
 
 
 def click(scope, name):
