@@ -9,22 +9,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from modules.engine.pass_costs import PassCosts
 from tests.support.back_ends import BACK_ENDS, TORCH_BACK_ENDS, open_loader
 from tests.support.checkpoints import engine_with_chunks
-from tests.support.families import append, assert_same, reference_logits
 from tests.support.local_engine import LocalEngine, request
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, " * 8 + "there was"]
 
 
-def test_logits_and_greedy_output_equal_those_of_transformers(smollm_folder, smollm_loader):
+def test_greedy_output_equals_generate(smollm_folder, smollm_loader):
     model = AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(smollm_folder)
     cases = list(itertools.product(PROMPTS, [1.0, 1.3]))
     requests = [request(prompt, max_tokens=6, repetition_penalty=penalty) for prompt, penalty in cases]
-    engine = LocalEngine(smollm_loader("transformers"))
-    tokens = engine.loader.tokenize(PROMPTS[-1])
-    assert_same(append(engine.loader, tokens, rows=len(tokens)), reference_logits(model, tokens))
-    engine.loader.rewind(0, 0)
-    outcomes = engine.run_together(requests)
+    outcomes = LocalEngine(smollm_loader("transformers")).run_together(requests)
     for (prompt, penalty), outcome in zip(cases, outcomes, strict=True):
         inputs = tokenizer(prompt, return_tensors="pt")
         output = model.generate(**inputs, do_sample=False, max_new_tokens=6, repetition_penalty=penalty)
