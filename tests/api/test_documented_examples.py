@@ -7,15 +7,14 @@ run, so a block that installs or sets up another program is marked `bash`.
 """
 
 import json
-import re
+import os
+import shlex
 import subprocess
 
 import pytest
 
-from tests.support.commands import run_command
+from tests.support.fork_server import QUICK_COMMAND
 from tests.support.manual import START, examples_of
-
-OUR_COMMAND = re.compile(rf"^{re.escape(START)} ((?:.*\\\n)*.*)\n", re.MULTILINE)  # With its continued lines.
 
 
 def part_shown(actual, shown):
@@ -28,25 +27,14 @@ def part_shown(actual, shown):
 
 
 def run_shell(code, folder):
-    result = subprocess.run(["sh", "-ec", code], cwd=folder, capture_output=True, text=True, check=False)
+    variables = os.environ | {"XDG_DATA_HOME": str(folder)}
+    result = subprocess.run(["sh", "-ec", code], cwd=folder, env=variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def run_example(code, folder):
-    """Our own commands run in this process, which has done their imports. The shell still splits their arguments."""
-    before, *rest = OUR_COMMAND.split(code)
-    output = run_shell(before, folder)
-    for arguments, after in zip(rest[::2], rest[1::2], strict=True):
-        result = run_command(folder, *run_shell(f"printf '%s\\0' {arguments}", folder).split("\0")[:-1])
-        assert result.returncode == 0, result.stderr
-        output += result.stdout + run_shell(after, folder)
-    return output.replace(str(folder), "...").replace("\ufeff", "")  # A terminal hides a CSV file's BOM.
+    return result.stdout.replace(str(folder), "...").replace("\ufeff", "")  # A terminal hides a CSV file's BOM.
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/api.md"])
-def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, monkeypatch, page):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, page):
     examples = list(examples_of(page))
     assert any(shown for _, _, shown in examples)
     for language, documented, shown in examples:
@@ -56,5 +44,6 @@ def test_each_example_prints_what_the_page_shows(gguf_server, tmp_path, capsys, 
             exec(code, {"__name__": "example"})
             output = capsys.readouterr().out
         else:
-            output = run_example(code, tmp_path)
+            code = code.replace(START, shlex.join(QUICK_COMMAND))
+            output = run_shell(code, tmp_path)
         assert (output if isinstance(shown, str) else part_shown(json.loads(output), shown)) == shown, documented

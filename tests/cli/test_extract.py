@@ -4,16 +4,17 @@ import csv
 import json
 import os
 import signal
+import subprocess
 
+import psutil
 import pytest
 
 from modules.cli.terminal import treat_sigterm_as_ctrl_c
 from modules.store.paths import UserData
 from modules.store.settings_files import ModelSettingsFile
 from tests.support.commands import run_command
-from tests.support.fork_server import child_processes, fork_server_py
 from tests.support.scripted_loader import script
-from tests.support.server import ROOT, is_running, wait_until
+from tests.support.server import ROOT, SERVER, is_running, wait_until
 
 
 def arguments_in(folder, *arguments):
@@ -84,10 +85,10 @@ def test_the_same_command_finishes_a_job_that_was_killed(tmp_path, scripted_mode
         "out.jsonl",
     ]
     variables, out = os.environ | {"PYTHONPATH": f"{scripted_model}{os.pathsep}{ROOT}"}, tmp_path / "out.jsonl"
-    before, arguments = child_processes(), arguments_in(tmp_path, *flags, "--prompt", "{text}")
-    with fork_server_py(arguments, cwd=tmp_path, env=variables) as process:
+    command = [*SERVER, *arguments_in(tmp_path, *flags, "--prompt", "{text}")]
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as process:
         wait_until(lambda: process.poll() is not None or (out.exists() and out.stat().st_size))
-        children = child_processes() - before
+        children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(is_running(child.pid) for child in children))
     assert 0 < len(out.read_text().splitlines()) < 60

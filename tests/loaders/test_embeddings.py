@@ -12,8 +12,7 @@ from modules.contracts.loader import ForwardItem, LoadSettings
 from tests.support.back_ends import CUDA, open_loader
 from tests.support.tiny_models import edit_json, write_model
 
-SHORT_TEXTS = ["one two", "The quick brown fox jumps over the lazy dog, up and down.", "süß café 🦊"]
-TEXTS = [*SHORT_TEXTS, "three " * 150]
+TEXTS = ["one two", "The quick brown fox jumps over the lazy dog, up and down.", "süß café 🦊", "three " * 150]
 ON_CPU = LoadSettings(device="cpu")
 
 
@@ -52,7 +51,7 @@ def test_a_model_gets_its_own_pooling_prompt_and_projection(minilm_folder, refer
         modules=modules, prompts={"ask": "query: "}, default_prompt_name="ask", device="cpu"
     )
     model.save(str(tmp_path), create_model_card=False)
-    assert_close(TransformersEmbedder(tmp_path, ON_CPU), model.encode(SHORT_TEXTS), SHORT_TEXTS)
+    assert_close(TransformersEmbedder(tmp_path, ON_CPU), model.encode(TEXTS))
     edit_json(tmp_path / "1_Pooling/config.json", pooling_mode="novel")
     with pytest.raises(GramaryeError, match="pooling mode novel"):
         TransformersEmbedder(tmp_path, ON_CPU)

@@ -8,7 +8,6 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 from transformers.utils import is_torchvision_available
 
 from loaders import pausing
@@ -187,18 +186,7 @@ def test_a_model_that_would_be_run_wrongly_is_refused_by_name(family_named, monk
     assert "cannot show pictures to Gemma3ForConditionalGeneration" in refusal_by(folder)
 
 
-def test_smolvlm_reads_a_word_as_it_does_in_transformers(smolvlm_folder, monkeypatch):
-    encode, encoded = Idefics3VisionTransformer.forward, []
-
-    def encode_once(tower, **inputs):
-        """The tower takes seconds, so transformers gets its first output again, if it gives it the same inputs."""
-        if not encoded:
-            encoded.extend([inputs, encode(tower, **inputs)])
-        for name in ("pixel_values", "patch_attention_mask"):
-            assert torch.equal(inputs[name], encoded[0][name])
-        return encoded[1]
-
-    monkeypatch.setattr(Idefics3VisionTransformer, "forward", encode_once)
+def test_smolvlm_reads_a_word_as_it_does_in_transformers(smolvlm_folder):
     image = Image.new("RGB", (512, 256), "white")
     ImageDraw.Draw(image).text((60, 70), "TIGER", "black", ImageFont.load_default(110))
     chat = chat_of([as_picture(image), "What word is this?"])
